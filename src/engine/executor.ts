@@ -1,0 +1,72 @@
+/** How one token is chosen. The order of the fields is the order in which they apply. */
+export interface SamplingRule {
+  logitBias: { tokenIds: Int32Array; values: Float32Array };
+  /** Over the prompt and the output; 1 is off. */
+  repetitionPenalty: number;
+  /** These two look at the output alone; 0 is off. */
+  frequencyPenalty: number;
+  presencePenalty: number;
+  /** 0 takes the likeliest token. */
+  temperature: number;
+  /** 0 is off. */
+  minP: number;
+  /** 0 is off. */
+  topK: number;
+  /** 1 is off. */
+  topP: number;
+  /** Report the chosen token's raw log-probability and this many of the likeliest; undefined for none. */
+  logprobs: number | undefined;
+}
+
+/** Asks for the token that follows a chunk. */
+export interface SampleOrder {
+  rule: SamplingRule;
+  /** In [0, 1). The caller draws it, so that a seed gives the same tokens however steps are cut. */
+  uniform: number;
+  promptLength: number;
+  /** Ids that may not be chosen this time, such as EOS below the minimum length. */
+  banned: readonly number[];
+}
+
+/** Positions `start` to `start + length` of one sequence. Keys and values before `start` are in its blocks. */
+export interface Chunk {
+  /** The sequence from position 0. It may run on past the chunk. */
+  tokens: Int32Array;
+  start: number;
+  length: number;
+  /** Block `i` holds positions from `i * blockSize`. It covers `start + length` at least. */
+  blocks: readonly number[];
+  sample?: SampleOrder | undefined;
+  /** Multiplies rope's base for this sequence, as dynamic NTK does. */
+  ropeThetaScale?: number;
+  /** The chunk's last token is not known yet: it is this sample of the step submitted before. */
+  lastTokenFromSample?: number;
+  /** Rows of `hiddenSize` values that stand in for the embeddings of the chunk's first tokens. */
+  embeddings?: Float32Array;
+}
+
+/** A ragged batch. Chunks run as if in order: one may read blocks that an earlier one of the step writes. */
+export interface Step {
+  chunks: readonly Chunk[];
+  /** Done before the chunks. */
+  blockCopies?: readonly { from: number; to: number }[];
+}
+
+export interface TokenLogprob {
+  tokenId: number;
+  logprob: number;
+}
+
+export type Sample =
+  | { kind: "token"; tokenId: number; logprobs?: { chosen: number; top: TokenLogprob[] } }
+  /** The logits were not finite, or every token was banned. It concerns this sequence alone. */
+  | { kind: "no-token" };
+
+/** Runs steps. It keeps weights and cache contents, and knows nothing of requests. */
+export interface Executor {
+  /** Copies the step, so the caller may change its arrays afterwards. At most two steps can be uncollected. */
+  submit(step: Step): void;
+  /** Waits for the oldest uncollected step: a sample for each chunk that ordered one, in order. Throws if it failed. */
+  collect(): Sample[];
+  close(): void;
+}

@@ -1,0 +1,96 @@
+export type FloatFormat = "f32" | "f16" | "bf16";
+
+/** What the one native decoder needs to know. Every architecture is a way to fill this in. */
+export interface DecoderSpec {
+  vocabSize: number;
+  hiddenSize: number;
+  /** Width of the feed-forward layer's hidden part. */
+  intermediateSize: number;
+  layerCount: number;
+  headCount: number;
+  kvHeadCount: number;
+  /** A multiple of 16, at most 256. */
+  headSize: number;
+  /** `layer` norms have a bias. */
+  norm: "rms" | "layer";
+  normEpsilon: number;
+  activation: "silu" | "gelu-tanh";
+  /** Whether the feed-forward layer is activation(gate) * up, rather than activation(up). */
+  gated: boolean;
+  /** An RMS norm over each query and key head, before rope. */
+  qkNorm: boolean;
+  qkvBias: boolean;
+  attentionOutBias: boolean;
+  mlpBias: boolean;
+  /** The output head is the token embedding. */
+  tiedHead: boolean;
+  positions:
+    | { kind: "learned"; count: number }
+    /** `headSize / 2` radians a position; `scale` multiplies both cosine and sine. */
+    | { kind: "rope"; frequencies: number[]; scale: number };
+  /** For each layer, how many keys a query sees, itself included; null for all. */
+  windows: (number | null)[];
+}
+
+/**
+ * The decoder's weights. Matrices are [outputs, inputs], and a vector is one column.
+ * `qkv` is all query heads, then keys, then values; `up` is the gate's rows (if gated), then up's.
+ */
+export type WeightName =
+  | "embedding"
+  | "positionEmbedding"
+  | "finalNorm"
+  | "finalNormBias"
+  | "head"
+  | "attentionNorm"
+  | "attentionNormBias"
+  | "qkv"
+  | "qkvBias"
+  | "queryNorm"
+  | "keyNorm"
+  | "attentionOut"
+  | "attentionOutBias"
+  | "mlpNorm"
+  | "mlpNormBias"
+  | "up"
+  | "upBias"
+  | "down"
+  | "downBias";
+
+/** A run of bytes in a checkpoint, checked against the file's length, and the rows of a weight that it fills. */
+export interface WeightPiece {
+  /** The checkpoint's name for the tensor, for messages. */
+  tensor: string;
+  file: string;
+  byteOffset: number;
+  format: FloatFormat;
+  weight: WeightName;
+  /** 0 for weights outside the layers. */
+  layer: number;
+  firstRow: number;
+  rows: number;
+  /** All of the weight's columns; 1 for a vector. */
+  columns: number;
+  /** Stored as [columns, rows], as GPT-2's Conv1D is. */
+  transposed: boolean;
+}
+
+/** `format` is the width that matrices keep in memory. */
+export type Weights =
+  { kind: "dummy"; format: FloatFormat } | { kind: "checkpoint"; format: FloatFormat; pieces: WeightPiece[] };
+
+/** A model whose small files are on disk and checked. Its weights may still be on the hub. */
+export interface Model {
+  /** As the user named it. */
+  name: string;
+  architecture: string;
+  spec: DecoderSpec;
+  /** The most positions that the model supports. */
+  maxPositions: number;
+  /** From `config.json` and `generation_config.json`. The tokenizer may name one more. */
+  eosTokenIds: number[];
+  /** The folder with `tokenizer.json`; only dummy weights can go without. */
+  tokenizerFolder: string | undefined;
+  /** Downloads the weights if needed, and checks every tensor's name, shape and extent. */
+  fetchWeights(): Promise<Weights>;
+}

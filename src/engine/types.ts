@@ -1,0 +1,157 @@
+import type { ProgressListener } from "../progress.ts";
+import type { TokenLogprob } from "./executor.ts";
+
+export interface PipelineOptions {
+  backend?: "auto" | "cpu" | "cuda";
+  /** Default: the cores that this process may use. */
+  threads?: number;
+  /** A folder or hub id to take the tokenizer from, in place of the model's. */
+  tokenizer?: string;
+  /** Random weights in the model's shape; only `config.json` is needed. */
+  dummyWeights?: boolean;
+  /** The most sequences that run at once. Default 256. */
+  maxBatchSize?: number;
+  /** The limit on prompt plus output. Default 4,096, or the model's limit if lower. */
+  sessionLen?: number;
+  /** The share of the memory left after the weights that the cache may grow to. Default 0.8. */
+  cacheMaxEntryCount?: number;
+  /** Tokens in a cache block, a multiple of 16. Default 32. */
+  cacheBlockSeqLen?: number;
+  /** An exact number of cache blocks, in place of `cacheMaxEntryCount`. */
+  cacheBlocks?: number;
+  /** The most tokens kept only for prefix hits; 0 turns prefix caching off. Default 8,192, or the session length if higher. */
+  prefixCacheTokens?: number;
+  /** The most tokens in a step. Default: every running decode, plus 256 prompt tokens. */
+  numTokensPerIter?: number;
+  /** Raises the step's budget so that a prompt takes at most this many steps. Default: no limit. */
+  maxPrefillIters?: number;
+  /** Hears of downloading, building and loading. */
+  onProgress?: ProgressListener;
+}
+
+export interface GenerationSettings {
+  /** Default: whatever the session length leaves. */
+  maxTokens?: number;
+  /** EOS, stop ids and stop strings end nothing before this many tokens. */
+  minTokens?: number;
+  /** Default 0, which takes the likeliest token. */
+  temperature?: number;
+  /** 0 is off. */
+  topK?: number;
+  topP?: number;
+  minP?: number;
+  repetitionPenalty?: number;
+  presencePenalty?: number;
+  frequencyPenalty?: number;
+  /** Token id to the number added to its logit. */
+  logitBias?: Record<number, number>;
+  /** Default: a fresh one for each request. */
+  seed?: number;
+  /** The text ends before the first of these. */
+  stop?: string | string[];
+  stopTokenIds?: number[];
+  ignoreEos?: boolean;
+  /** Report each token's log-probability, with this many of the likeliest tokens (at most 20). */
+  logprobs?: number;
+}
+
+export interface ChatMessage {
+  role: string;
+  content: string;
+}
+
+/** `text` and `tokenIds` go in as they are; `messages` go through the model's chat template. */
+export type PromptContent = { text: string } | { tokenIds: readonly number[] } | { messages: readonly ChatMessage[] };
+
+/** A string is `{ text }`. A prompt's own settings win over the call's. */
+export type Prompt = string | (PromptContent & GenerationSettings);
+
+export type Prompts = Prompt | Iterable<Prompt> | AsyncIterable<Prompt>;
+
+export interface CallOptions extends GenerationSettings {
+  /** Stops reading prompts, and ends the open ones with the finish reason `aborted`. The call then returns. */
+  signal?: AbortSignal;
+}
+
+export type FinishReason = "stop" | "length" | "aborted" | "error";
+
+export interface StepLogprobs extends TokenLogprob {
+  top: TokenLogprob[];
+}
+
+export interface Result {
+  /** The prompt's place among those of the call. */
+  index: number;
+  text: string;
+  tokenIds: number[];
+  promptTokens: number;
+  /** Those of the prompt's tokens that came from the prefix cache. */
+  cachedTokens: number;
+  outputTokens: number;
+  finishReason: FinishReason;
+  /** The cause, when `finishReason` is `error`. */
+  error?: string;
+  /** One for each token, when asked for. */
+  logprobs?: StepLogprobs[];
+  /** When each token reached the calling thread, on the clock of its `performance.now()`. */
+  tokenTimesMs: number[];
+}
+
+/** What a prompt has produced since its last update. Exactly one update of each prompt, its last, has `result`. */
+export interface Update {
+  index: number;
+  text: string;
+  tokenIds: number[];
+  logprobs?: StepLogprobs[];
+  result?: Result;
+}
+
+export interface Pipeline {
+  /** One result for each prompt, in the prompts' order. A bad prompt fails alone, in its own result. */
+  generate(prompts: Prompts, options?: CallOptions): Promise<Result[]>;
+  /** Updates of all prompts as they come. Leaving the loop cancels what is still open. */
+  stream(prompts: Prompts, options?: CallOptions): AsyncIterable<Update>;
+  /** Aborts what is open and frees the model. An idle pipeline does not keep the process alive. */
+  close(): Promise<void>;
+}
+
+/** The engine's settings, with every default filled in. */
+export interface EngineInfo {
+  model: string;
+  architecture: string;
+  backend: "cpu";
+  /** The instruction set of the kernels, such as `avx2`. */
+  kernels: string;
+  threads: number;
+  weightFormat: string;
+  weightBytes: number;
+  cacheFormat: string;
+  blockSize: number;
+  blockCount: number;
+  blockBytes: number;
+  prefixCacheTokens: number;
+  maxBatchSize: number;
+  sessionLen: number;
+  vocabSize: number;
+}
+
+/** Counts and peaks are since the start, or since `Engine.reset`. */
+export interface EngineStats {
+  running: number;
+  waiting: number;
+  /** These three sum to the pool. */
+  heldBlocks: number;
+  cachedBlocks: number;
+  freeBlocks: number;
+  peakHeldBlocks: number;
+  /** Held and cached together: the cache's memory. */
+  peakUsedBlocks: number;
+  steps: number;
+  /** Time inside the executor. */
+  executorMs: number;
+  /** Time spent scheduling, checking stops and detokenizing. */
+  schedulingMs: number;
+  preemptions: number;
+  recomputedTokens: number;
+  prefixHitTokens: number;
+}
