@@ -1,0 +1,90 @@
+import { randomInt } from "node:crypto";
+import { InputError } from "../errors.ts";
+import { describeValue } from "./describe-value.ts";
+import { checkSettings, checkTokenIds, NEEDS_TOKENIZER, samplingRule, stopStrings } from "./settings.ts";
+import type { Tokenizer } from "./text/tokenizer.ts";
+import type { ChatMessage, GenerationSettings, Prompt } from "./types.ts";
+import type { Submission } from "./worker/messages.ts";
+
+export interface PromptContext {
+  vocabSize: number;
+  eosTokenIds: readonly number[];
+  tokenizer: Tokenizer | undefined;
+}
+
+interface Content {
+  text?: unknown;
+  tokenIds?: unknown;
+  messages?: unknown;
+}
+
+const EMPTY = "The prompt is empty. Give it at least one token.";
+
+/** Checks and tokenizes a prompt. Everything is read from the caller's objects before the first wait. */
+export async function toSubmission(
+  id: number,
+  prompt: Prompt,
+  callSettings: GenerationSettings,
+  context: PromptContext,
+): Promise<Submission> {
+  const { vocabSize, eosTokenIds, tokenizer } = context;
+  const { content, ownSettings } = splitPrompt(prompt);
+  const settings = checkSettings({ ...callSettings, ...ownSettings }, { vocabSize, hasTokenizer: !!tokenizer });
+  const tokens = await encode(content, context);
+  if (tokens.length === 0) throw new InputError(EMPTY);
+
+  const stop = stopStrings(settings);
+  return {
+    id,
+    prompt: tokens,
+    maxTokens: settings.maxTokens ?? Number.POSITIVE_INFINITY,
+    minTokens: settings.minTokens ?? 0,
+    stopTokenIds: [...new Set([...(settings.stopTokenIds ?? []), ...(settings.ignoreEos ? [] : eosTokenIds)])],
+    listenerMayStop: stop.length > 0,
+    rule: samplingRule(settings, vocabSize),
+    seed: settings.seed ?? randomInt(2 ** 47),
+    prefixSalt: 0,
+    stop,
+    continuesText: content.messages === undefined,
+  };
+}
+
+function splitPrompt(prompt: Prompt): { content: Content; ownSettings: object } {
+  if (typeof prompt === "string") return { content: { text: prompt }, ownSettings: {} };
+  const { text, tokenIds, messages, ...rest }: Content = prompt ?? {};
+  if ([text, tokenIds, messages].filter((field) => field !== undefined).length !== 1) {
+    throw new InputError(
+      `A prompt is a string, or an object with exactly one of text, tokenIds and messages, not ${describeValue(prompt)}.`,
+    );
+  }
+  // A field that is present but undefined must not hide the call's setting.
+  const ownSettings = Object.fromEntries(Object.entries(rest).filter(([, value]) => value !== undefined));
+  return { content: { text, tokenIds, messages }, ownSettings };
+}
+
+async function encode({ text, tokenIds, messages }: Content, context: PromptContext): Promise<Int32Array> {
+  const { tokenizer, vocabSize } = context;
+  if (tokenIds !== undefined) {
+    if (!Array.isArray(tokenIds) && !(tokenIds instanceof Int32Array)) {
+      throw new InputError(`tokenIds must be an array of token ids, not ${describeValue(tokenIds)}.`);
+    }
+    checkTokenIds("tokenIds", tokenIds, vocabSize);
+    return Int32Array.from(tokenIds);
+  }
+  if (!tokenizer) throw new InputError(`A text prompt ${NEEDS_TOKENIZER}, or give tokenIds.`);
+  if (messages !== undefined) {
+    if (!Array.isArray(messages) || !messages.every(isChatMessage)) {
+      throw new InputError(`messages must be an array of { role, content } strings, not ${describeValue(messages)}.`);
+    }
+    if (messages.length === 0) throw new InputError(EMPTY);
+    return tokenizer.encodeChat(messages);
+  }
+  if (typeof text !== "string") throw new InputError(`text must be a string, not ${describeValue(text)}.`);
+  // Some tokenizers would turn it into a lone BOS.
+  if (text === "") throw new InputError(EMPTY);
+  return tokenizer.encode(text);
+}
+
+function isChatMessage(message: Partial<ChatMessage> | null | undefined): message is ChatMessage {
+  return typeof message?.role === "string" && typeof message.content === "string";
+}

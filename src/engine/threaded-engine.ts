@@ -1,0 +1,227 @@
+import type { Worker } from "node:worker_threads";
+import { messageOf } from "../errors.ts";
+import { type RequestUpdate, ResultBuilder } from "./result.ts";
+import type { Outcome } from "./scheduler/request.ts";
+import { type PromptContext, toSubmission } from "./submission.ts";
+import type { Tokenizer } from "./text/tokenizer.ts";
+import type { EngineInfo, EngineStats, GenerationSettings, Prompt } from "./types.ts";
+import { Watchdog } from "./watchdog.ts";
+import type { Command, LoopMessage, Submission } from "./worker/messages.ts";
+import { forEachToken, type StepReport } from "./worker/step-report.ts";
+
+export type RequestListener = (update: RequestUpdate) => void;
+
+/** Why an engine takes no more work, and how that ends a request. */
+export class EngineHalt extends Error {
+  override readonly name = "EngineHalt";
+  readonly outcome: Outcome;
+
+  constructor(outcome: Outcome) {
+    super(outcome.reason === "error" ? outcome.error : "The engine is closed.");
+    this.outcome = outcome;
+  }
+}
+
+/** The one way into a running model. */
+export interface Engine {
+  readonly info: EngineInfo;
+  readonly tokenizer: Tokenizer | undefined;
+  /** Fires when the engine fails or is closed. Its reason is an `EngineHalt`. */
+  readonly halted: AbortSignal;
+  /**
+   * The listener gets exactly one update with a result, its last, whatever happens; a bad prompt's has the error.
+   * It is never called from inside `submit` or the returned function, which cancels the request.
+   */
+  submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void;
+  /** Rejects once the engine has halted. */
+  stats(): Promise<EngineStats>;
+  /** Forgets cached prefixes and zeroes counters and peaks. Rejects while requests are open. */
+  reset(): Promise<void>;
+  /** Aborts what is open and frees the model. */
+  close(): Promise<void>;
+}
+
+export interface EngineParts extends Omit<PromptContext, "vocabSize"> {
+  /** Running a `StepLoop`. */
+  worker: Worker;
+  heartbeat: Int32Array;
+  watchdogTickMs: number;
+  info: EngineInfo;
+}
+
+interface OpenRequest {
+  listener: RequestListener;
+  result: ResultBuilder;
+  /** Once it is `sent`, only the worker ends it, for as long as the worker lives. */
+  stage: "preparing" | "sent" | "ending";
+}
+
+const ABORTED: Outcome = { reason: "aborted" };
+
+/** The calling thread's side of the engine. It relays, and ends requests itself only where the worker cannot. */
+export class ThreadedEngine implements Engine {
+  readonly info: EngineInfo;
+  readonly tokenizer: Tokenizer | undefined;
+  readonly #context: PromptContext;
+  readonly #worker: Worker;
+  readonly #watchdog: Watchdog;
+  readonly #halt = new AbortController();
+  readonly #open = new Map<number, OpenRequest>();
+  readonly #questions: { resolve(stats: EngineStats): void; reject(error: unknown): void }[] = [];
+  readonly #finished: Promise<void>;
+  #markFinished = () => {};
+  /** While `closing`, the worker still reports; once `gone`, it is no longer heard. */
+  #state: "running" | "closing" | "gone" = "running";
+  #outbox: Command[] = [];
+  #unendedInWorker = 0;
+  #lastId = 0;
+
+  constructor({ worker, heartbeat, watchdogTickMs, info, tokenizer, eosTokenIds }: EngineParts) {
+    this.info = info;
+    this.tokenizer = tokenizer;
+    this.#context = { vocabSize: info.vocabSize, tokenizer, eosTokenIds };
+    this.#worker = worker;
+    this.#finished = new Promise((resolve) => {
+      this.#markFinished = resolve;
+    });
+    this.#watchdog = new Watchdog(heartbeat, watchdogTickMs, (why) => {
+      this.#abandon(`The engine stalled: ${why}.`);
+      // A thread stuck in native code may never exit, so nothing waits for it.
+      void worker.terminate();
+      worker.unref();
+      this.#markFinished();
+    });
+    worker.on("message", (message: LoopMessage) => this.#receive(message));
+    worker.on("error", (error) => this.#abandon(`The engine's thread died: ${messageOf(error)}`));
+    worker.on("exit", (code) => {
+      this.#abandon(`The engine's thread exited with code ${code}.`);
+      this.#markFinished();
+    });
+    this.#updateVigil();
+  }
+
+  get halted(): AbortSignal {
+    return this.#halt.signal;
+  }
+
+  submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void {
+    const id = ++this.#lastId;
+    const request: OpenRequest = { listener, result: new ResultBuilder(), stage: "preparing" };
+    this.#open.set(id, request);
+    if (this.halted.aborted) {
+      this.#endUnsent(id, request, this.#haltReason.outcome);
+    } else {
+      toSubmission(id, prompt, settings, this.#context).then(
+        (submission) => this.#forward(request, submission),
+        (error) => this.#endUnsent(id, request, { reason: "error", error: messageOf(error) }),
+      );
+    }
+    return () => {
+      if (request.stage === "sent") this.#send({ kind: "cancel", id });
+      else this.#endUnsent(id, request, ABORTED);
+    };
+  }
+
+  stats(): Promise<EngineStats> {
+    return this.#ask({ kind: "stats" });
+  }
+
+  async reset(): Promise<void> {
+    const { running, waiting } = await this.#ask({ kind: "reset" });
+    if (running + waiting > 0) throw new Error(`The engine cannot be reset with ${running + waiting} requests open.`);
+  }
+
+  close(): Promise<void> {
+    if (this.#state === "running") {
+      this.#send({ kind: "close" });
+      this.#state = "closing";
+      this.#halt.abort(new EngineHalt(ABORTED));
+    }
+    return this.#finished;
+  }
+
+  get #haltReason(): EngineHalt {
+    return this.halted.reason;
+  }
+
+  #forward(request: OpenRequest, submission: Submission): void {
+    if (request.stage !== "preparing" || this.halted.aborted) return;
+    request.stage = "sent";
+    request.result.begin(submission.prompt.length, submission.rule.logprobs !== undefined);
+    this.#unendedInWorker++;
+    this.#send({ kind: "submit", submission });
+  }
+
+  /** Waits a turn of the event loop, so that an endless run of bad prompts cannot starve it. */
+  #endUnsent(id: number, request: OpenRequest, outcome: Outcome): void {
+    if (request.stage !== "preparing") return;
+    request.stage = "ending";
+    setImmediate(() => this.#end(id, outcome));
+  }
+
+  #end(id: number, outcome: Outcome, text?: string, cachedTokens?: number): void {
+    const request = this.#open.get(id);
+    if (!request) return;
+    this.#open.delete(id);
+    if (request.stage === "sent") this.#unendedInWorker--;
+    request.stage = "ending";
+    request.listener(request.result.finish(outcome, text, cachedTokens));
+  }
+
+  async #ask(command: Command): Promise<EngineStats> {
+    this.halted.throwIfAborted();
+    return new Promise((resolve, reject) => {
+      this.#questions.push({ resolve, reject });
+      this.#send(command);
+    });
+  }
+
+  #send(command: Command): void {
+    if (this.#state !== "running" || this.#outbox.push(command) > 1) return;
+    setImmediate(() => {
+      this.#worker.postMessage(this.#outbox);
+      this.#outbox = [];
+      this.#updateVigil();
+    });
+  }
+
+  #receive(message: LoopMessage): void {
+    if (this.#state === "gone") return;
+    this.#watchdog.heardFrom();
+    if (message.kind === "report") this.#deliver(message.report);
+    else if (message.kind === "answer") this.#questions.shift()?.resolve(message.stats);
+    else this.#abandon(message.error, message.report);
+    this.#updateVigil();
+  }
+
+  #deliver(report: StepReport): void {
+    const now = performance.now();
+    forEachToken(report, (id, tokenId, text, logprobs) => {
+      const request = this.#open.get(id);
+      request?.listener(request.result.add(tokenId, text, logprobs, now));
+    });
+    for (const { id, outcome, text, cachedTokens } of report.endings) this.#end(id, outcome, text, cachedTokens);
+  }
+
+  /** The worker will say no more, so whatever it has not ended ends here: with `error`, unless the engine was closed first. */
+  #abandon(error: string, lastReport?: StepReport): void {
+    if (this.#state === "gone") return;
+    this.#state = "gone";
+    this.#watchdog.setWatching(false);
+    // Until its exit, which frees the model.
+    this.#worker.ref();
+    this.#halt.abort(new EngineHalt({ reason: "error", error }));
+    if (lastReport) this.#deliver(lastReport);
+    for (const id of [...this.#open.keys()]) this.#end(id, this.#haltReason.outcome);
+    for (const question of this.#questions.splice(0)) question.reject(this.#haltReason);
+  }
+
+  /** The worker keeps the process alive, and is watched, exactly while it owes an answer. */
+  #updateVigil(): void {
+    if (this.#state === "gone") return;
+    const owing = this.#state === "closing" || this.#unendedInWorker > 0 || this.#questions.length > 0;
+    this.#watchdog.setWatching(owing);
+    if (owing) this.#worker.ref();
+    else this.#worker.unref();
+  }
+}

@@ -1,0 +1,61 @@
+import type { Progress } from "../../progress.ts";
+import type { DecoderSpec, Weights } from "../models/types.ts";
+import type { Outcome, RequestSpec } from "../scheduler/request.ts";
+import type { SchedulerConfig } from "../scheduler/scheduler.ts";
+import type { Vocabulary } from "../text/vocabulary.ts";
+import type { EngineStats } from "../types.ts";
+import type { StepReport } from "./step-report.ts";
+
+/** Slots of the shared heartbeat. `PULSE` changes with each step and layer; `STEP_TOKENS` is 0 outside the executor. */
+export const PULSE = 0;
+export const STEP_TOKENS = 1;
+
+export function createHeartbeat(): Int32Array {
+  return new Int32Array(new SharedArrayBuffer(2 * Int32Array.BYTES_PER_ELEMENT));
+}
+
+export interface LoopSetup {
+  scheduling: SchedulerConfig;
+  /** Without one, requests produce no text. */
+  vocabulary: Vocabulary | undefined;
+  heartbeat: Int32Array;
+}
+
+export interface WorkerSetup extends LoopSetup {
+  library: string;
+  spec: DecoderSpec;
+  weights: Weights;
+  threads: number;
+}
+
+export interface Submission extends RequestSpec {
+  stop: readonly string[];
+  /** False after a chat template, where the answer starts a text of its own. */
+  continuesText: boolean;
+}
+
+/** To the worker, in arrays: all those of one tick together. */
+export type Command =
+  | { kind: "submit"; submission: Submission }
+  | { kind: "cancel"; id: number }
+  | { kind: "stats" }
+  | { kind: "reset" }
+  | { kind: "close" };
+
+export interface Ending {
+  id: number;
+  outcome: Outcome;
+  /** What the detokenizer had held back. */
+  text: string;
+  cachedTokens: number;
+}
+
+/** From the worker, until the model is loaded. */
+export type StartMessage =
+  { kind: "progress"; progress: Progress } | { kind: "ready"; kernels: string } | { kind: "refused"; error: string };
+
+/** From the worker, afterwards. Each `stats` and `reset` command gets one `answer`, in order. */
+export type LoopMessage =
+  | { kind: "report"; report: StepReport }
+  | { kind: "answer"; stats: EngineStats }
+  | { kind: "failed"; error: string; report: StepReport | undefined };

@@ -1,0 +1,42 @@
+import type { Outcome } from "../scheduler/request.ts";
+import type { SampledToken, SchedulerListener, TokenRole } from "../scheduler/scheduler.ts";
+import { Detokenizer } from "../text/detokenizer.ts";
+import type { Vocabulary } from "../text/vocabulary.ts";
+import type { Submission } from "./messages.ts";
+import { addToken, emptyReport, type StepReport } from "./step-report.ts";
+
+/** Turns the scheduler's tokens into text, watches for stop strings, and gathers the step's report. */
+export class Reporter implements SchedulerListener {
+  readonly #vocabulary: Vocabulary | undefined;
+  readonly #detokenizers = new Map<number, Detokenizer>();
+  #report = emptyReport();
+
+  constructor(vocabulary: Vocabulary | undefined) {
+    this.#vocabulary = vocabulary;
+  }
+
+  /** Comes before the scheduler hears of the request. */
+  open({ id, stop, continuesText }: Submission): void {
+    if (this.#vocabulary) this.#detokenizers.set(id, new Detokenizer(this.#vocabulary, { stop, continuesText }));
+  }
+
+  onToken(id: number, token: SampledToken, role: TokenRole): boolean {
+    const piece =
+      role === "stop-token" ? undefined : this.#detokenizers.get(id)?.push(token.tokenId, role === "ordinary");
+    addToken(this.#report, id, token, piece?.text ?? "");
+    return piece?.stopped ?? false;
+  }
+
+  onEnd(id: number, outcome: Outcome, cachedTokens: number): void {
+    this.#report.endings.push({ id, outcome, text: this.#detokenizers.get(id)?.finish() ?? "", cachedTokens });
+    this.#detokenizers.delete(id);
+  }
+
+  /** What has happened since the last call, if anything. */
+  takeReport(): StepReport | undefined {
+    const report = this.#report;
+    if (report.ids.length === 0 && report.endings.length === 0) return undefined;
+    this.#report = emptyReport();
+    return report;
+  }
+}

@@ -1,0 +1,30 @@
+import { Worker } from "node:worker_threads";
+import { InputError } from "../../errors.ts";
+import { packagePath } from "../../paths.ts";
+import type { ProgressListener } from "../../progress.ts";
+import type { StartMessage, WorkerSetup } from "./messages.ts";
+
+/** Starts the engine thread, and waits until it has loaded the model. */
+export async function startWorker(
+  setup: WorkerSetup,
+  onProgress: ProgressListener | undefined,
+): Promise<{ worker: Worker; kernels: string }> {
+  const worker = new Worker(packagePath("dist/engine/worker/main.js"), {
+    workerData: setup,
+    // Inherited flags such as --input-type would stop a file from loading.
+    execArgv: [],
+    // A step's garbage is small and short-lived; the default nursery would grow to 48 MB for nothing.
+    resourceLimits: { maxYoungGenerationSizeMb: 6 },
+  });
+  const kernels = await new Promise<string>((resolve, reject) => {
+    worker.on("message", (message: StartMessage) => {
+      if (message.kind === "progress") onProgress?.(message.progress);
+      else if (message.kind === "ready") resolve(message.kernels);
+      else reject(new InputError(message.error));
+    });
+    worker.once("error", reject);
+    worker.once("exit", (code) => reject(new Error(`The engine's thread exited with code ${code} while loading.`)));
+  });
+  worker.removeAllListeners("message");
+  return { worker, kernels };
+}

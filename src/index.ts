@@ -1,0 +1,17 @@
+export type { TokenLogprob } from "./engine/executor.ts";
+export { pipeline } from "./engine/pipeline.ts";
+export type {
+  CallOptions,
+  ChatMessage,
+  FinishReason,
+  GenerationSettings,
+  Pipeline,
+  PipelineOptions,
+  Prompt,
+  Prompts,
+  Result,
+  StepLogprobs,
+  Update,
+} from "./engine/types.ts";
+export { InputError } from "./errors.ts";
+export type { Progress } from "./progress.ts";
