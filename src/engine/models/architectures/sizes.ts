@@ -1,0 +1,20 @@
+import type { Config } from "../config.ts";
+
+const HEAD_SIZE_STEP = 16;
+const LARGEST_HEAD_SIZE = 256;
+const MOST_LAYERS = 4096;
+
+/** Refuses, under the name of the `key` that it came from, a head size that the kernels lack. */
+export function checkHeadSize(config: Config, key: string, headSize: number): number {
+  if (headSize % HEAD_SIZE_STEP !== 0 || headSize > LARGEST_HEAD_SIZE) {
+    const supported = `multiples of ${HEAD_SIZE_STEP} up to ${LARGEST_HEAD_SIZE}`;
+    throw config.refusal(key, `that gives a head size of ${headSize}, and only ${supported} are supported`);
+  }
+  return headSize;
+}
+
+export function readLayerCount(config: Config, key: string): number {
+  const layerCount = config.size(key);
+  if (layerCount > MOST_LAYERS) throw config.refusal(key, `at most ${MOST_LAYERS} layers are supported`);
+  return layerCount;
+}

@@ -1,0 +1,88 @@
+import { InputError } from "../../errors.ts";
+import { isJsonObject, type JsonObject, readJsonObject } from "./read-file.ts";
+
+const LARGEST_SIZE = 2 ** 31 - 1;
+
+const isIndex = (value: unknown): value is number =>
+  typeof value === "number" && Number.isInteger(value) && value >= 0 && value <= LARGEST_SIZE;
+const isSize = (value: unknown): value is number => isIndex(value) && value > 0;
+const isPositive = (value: unknown): value is number => typeof value === "number" && value > 0 && value < Infinity;
+const isBoolean = (value: unknown) => typeof value === "boolean";
+const isString = (value: unknown) => typeof value === "string";
+const isStrings = (value: unknown): value is string[] => Array.isArray(value) && value.every(isString);
+const isIds = (value: unknown): value is number | number[] => [value].flat().every(isIndex);
+
+/** Checked access to a JSON settings file. Null counts as absent; a key read with no fallback is required. */
+export class Config {
+  constructor(
+    private readonly values: JsonObject,
+    private readonly source: string,
+    private readonly keyPrefix = "",
+  ) {}
+
+  static async read(path: string): Promise<Config> {
+    return new Config(await readJsonObject(path), path);
+  }
+
+  has(key: string): boolean {
+    return (this.values[key] ?? null) !== null;
+  }
+
+  /** For the few keys whose null means something other than their default. */
+  isNull(key: string): boolean {
+    return this.values[key] === null;
+  }
+
+  size(key: string, fallback?: number): number {
+    return this.get(key, fallback, isSize, "a positive integer");
+  }
+
+  index(key: string, fallback?: number): number {
+    return this.get(key, fallback, isIndex, "an integer of at least 0");
+  }
+
+  positive(key: string, fallback?: number): number {
+    return this.get(key, fallback, isPositive, "a positive number");
+  }
+
+  flag(key: string, fallback: boolean): boolean {
+    return this.get(key, fallback, isBoolean, "true or false");
+  }
+
+  text(key: string, fallback?: string): string {
+    return this.get(key, fallback, isString, "a string");
+  }
+
+  texts(key: string): string[] {
+    return this.get(key, [], isStrings, "a list of strings");
+  }
+
+  tokenIds(key: string): number[] {
+    return [this.get(key, [], isIds, "a token id or a list of them")].flat();
+  }
+
+  /** A nested object; undefined when it is absent or empty. */
+  section(key: string): Config | undefined {
+    const values = this.get(key, {}, isJsonObject, "an object");
+    return Object.keys(values).length > 0 ? new Config(values, this.source, `${this.keyPrefix}${key}.`) : undefined;
+  }
+
+  /** Refuses a setting that we compute in one way only. */
+  require(key: string, supported: string | number | boolean): void {
+    if (this.has(key) && this.values[key] !== supported) {
+      throw this.refusal(key, `only ${JSON.stringify(supported)} is supported`);
+    }
+  }
+
+  refusal(key: string, reason: string): InputError {
+    const value = this.values[key];
+    const state = value === undefined ? "missing" : isJsonObject(value) ? "set" : JSON.stringify(value).slice(0, 80);
+    return new InputError(`${this.source}: ${this.keyPrefix}${key} is ${state}, but ${reason}.`);
+  }
+
+  private get<T>(key: string, fallback: T | undefined, accepts: (value: unknown) => value is T, wanted: string): T {
+    const value = this.values[key] ?? fallback;
+    if (!accepts(value)) throw this.refusal(key, `it must be ${wanted}`);
+    return value;
+  }
+}

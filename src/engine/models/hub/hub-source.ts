@@ -1,0 +1,113 @@
+import { randomUUID } from "node:crypto";
+import { existsSync } from "node:fs";
+import { mkdir, readdir, readFile, rename, symlink, writeFile } from "node:fs/promises";
+import { dirname, join } from "node:path";
+import { InputError, messageOf } from "../../../errors.ts";
+import type { ProgressListener } from "../../../progress.ts";
+import type { Source } from "../source.ts";
+import type { RemoteFile } from "./client.ts";
+import { cacheFolder, isOffline } from "./settings.ts";
+
+// Loaded on demand, so that a cached model does not pay for them at start-up.
+const loadClient = () => import("./client.ts");
+const loadDownloader = () => import("./download.ts");
+
+/** Makes an entry under another name and moves it into place, so that other processes see it whole or not at all. */
+async function place(path: string, make: (temporary: string) => Promise<void>): Promise<void> {
+  await mkdir(dirname(path), { recursive: true });
+  const temporary = `${path}.${randomUUID()}`;
+  await make(temporary);
+  await rename(temporary, path);
+}
+
+async function inCache<T>(work: () => Promise<T>): Promise<T> {
+  try {
+    return await work();
+  } catch (error) {
+    if (!(error instanceof Error && "syscall" in error)) throw error;
+    throw new InputError(`Cannot use the model cache: ${messageOf(error)}. Set HF_HOME to a writable folder.`);
+  }
+}
+
+/** One commit of a hub model, in the cache layout of Python's client. It asks the hub only what the cache cannot tell. */
+export class HubSource implements Source {
+  readonly folder: string;
+  private listing: Promise<RemoteFile[]> | undefined;
+
+  private constructor(
+    readonly name: string,
+    private readonly root: string,
+    private readonly commit: string,
+    private readonly onProgress: ProgressListener | undefined,
+  ) {
+    this.folder = join(root, "snapshots", commit);
+  }
+
+  static open(id: string, onProgress: ProgressListener | undefined): Promise<HubSource> {
+    return inCache(async () => {
+      const root = join(cacheFolder(), `models--${id.replace("/", "--")}`);
+      const ref = join(root, "refs", "main");
+      let commit = existsSync(ref) ? (await readFile(ref, "utf8")).trim() : "";
+      if (commit === "" || !existsSync(join(root, "snapshots", commit))) {
+        if (isOffline()) {
+          throw new InputError(`${id} is neither a folder here nor cached in ${cacheFolder()}. Unset HF_HUB_OFFLINE.`);
+        }
+        commit = await (await loadClient()).fetchLatestCommit(id);
+        await mkdir(join(root, "snapshots", commit), { recursive: true });
+        await place(ref, (temporary) => writeFile(temporary, commit));
+      }
+      return new HubSource(
+        isOffline() ? `${id} (as cached, since HF_HUB_OFFLINE is set)` : id,
+        root,
+        commit,
+        onProgress,
+      );
+    });
+  }
+
+  async has(file: string): Promise<boolean> {
+    if (existsSync(join(this.folder, file))) return true;
+    const absenceMarker = join(this.root, ".no_exist", this.commit, file);
+    if (isOffline() || existsSync(absenceMarker)) return false;
+    if ((await this.list()).includes(file)) return true;
+    await inCache(() => place(absenceMarker, (temporary) => writeFile(temporary, "")));
+    return false;
+  }
+
+  async list(): Promise<string[]> {
+    return isOffline() ? inCache(() => readdir(this.folder)) : (await this.remoteFiles()).map(({ name }) => name);
+  }
+
+  async fetch(names: readonly string[]): Promise<void> {
+    const missing = names.filter((name) => !existsSync(join(this.folder, name)));
+    if (missing.length === 0) return;
+    const files = (await this.remoteFiles()).filter(({ name }) => missing.includes(name));
+    const label = `Downloading ${files.length === 1 ? files[0]?.name : `${files.length} files`}`;
+    const total = files.reduce((sum, { size }) => sum + size, 0);
+    const report = (done: number, finished: boolean) =>
+      this.onProgress?.({ label, done, total, unit: "bytes", finished });
+    let done = 0;
+    report(done, false);
+    try {
+      for (const file of files) {
+        await inCache(() => this.download(file, (count) => report(done + count, false)));
+        done += file.size;
+      }
+    } finally {
+      report(done, true);
+    }
+  }
+
+  private remoteFiles(): Promise<RemoteFile[]> {
+    this.listing ??= loadClient().then((client) => client.fetchListing(this.name, this.commit));
+    return this.listing;
+  }
+
+  private async download(file: RemoteFile, onBytes: (count: number) => void): Promise<void> {
+    const blobs = join(this.root, "blobs");
+    await mkdir(blobs, { recursive: true });
+    const { downloadBlob } = await loadDownloader();
+    await downloadBlob({ id: this.name, commit: this.commit, file, onBytes }, join(blobs, file.hash));
+    await place(join(this.folder, file.name), (temporary) => symlink(join("..", "..", "blobs", file.hash), temporary));
+  }
+}

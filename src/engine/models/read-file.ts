@@ -1,0 +1,57 @@
+import { open, readFile } from "node:fs/promises";
+import { InputError, messageOf } from "../../errors.ts";
+
+const LFS_POINTER_START = "version https://git-lfs.github.com/spec/";
+
+export type JsonObject = Record<string, unknown>;
+
+export function isJsonObject(value: unknown): value is JsonObject {
+  return typeof value === "object" && value !== null && !Array.isArray(value);
+}
+
+function unreadable(path: string, error: unknown): InputError {
+  return new InputError(`Cannot read ${path}: ${messageOf(error)}`);
+}
+
+/** Up to `length` bytes from `position`, and the size of the whole file. */
+export async function readBytes(
+  path: string,
+  position: number,
+  length: number,
+): Promise<{ bytes: Buffer; fileSize: number }> {
+  try {
+    await using file = await open(path);
+    const { buffer, bytesRead } = await file.read(Buffer.alloc(length), 0, length, position);
+    return { bytes: buffer.subarray(0, bytesRead), fileSize: (await file.stat()).size };
+  } catch (error) {
+    throw unreadable(path, error);
+  }
+}
+
+/** A clone made without Git LFS has a few lines of text in place of each large file. */
+export async function refuseLfsPointer(path: string): Promise<void> {
+  const { bytes } = await readBytes(path, 0, LFS_POINTER_START.length);
+  if (bytes.toString() === LFS_POINTER_START) {
+    throw new InputError(`${path} is a Git LFS pointer, not the file itself. Run "git lfs pull" in its folder.`);
+  }
+}
+
+export async function readText(path: string): Promise<string> {
+  await refuseLfsPointer(path);
+  return readFile(path, "utf8").catch((error) => Promise.reject(unreadable(path, error)));
+}
+
+export function parseJsonObject(text: string, source: string): JsonObject {
+  let value: unknown;
+  try {
+    value = JSON.parse(text);
+  } catch (error) {
+    throw new InputError(`${source} is not valid JSON (${messageOf(error)}). Correct it or download it again.`);
+  }
+  if (!isJsonObject(value)) throw new InputError(`${source} must hold a JSON object.`);
+  return value;
+}
+
+export async function readJsonObject(path: string): Promise<JsonObject> {
+  return parseJsonObject(await readText(path), path);
+}

@@ -1,0 +1,47 @@
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { Template } from "@huggingface/jinja";
+import { InputError, messageOf } from "../../errors.ts";
+import { readText } from "../models/read-file.ts";
+import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
+import type { ChatMessage } from "../types.ts";
+
+export type ConfiguredTemplate = string | { name: string; template: string }[] | null | undefined;
+
+export class ChatTemplate {
+  private template: Template | undefined;
+
+  private constructor(
+    private readonly source: string,
+    private readonly namedTokens: Record<string, string>,
+  ) {}
+
+  /** The template's own file wins over the one in `tokenizer_config.json`. */
+  static async read(
+    folder: string,
+    configured: ConfiguredTemplate,
+    namedTokens: Record<string, string>,
+  ): Promise<ChatTemplate | undefined> {
+    const file = join(folder, TOKENIZER_FILES.chatTemplate);
+    const found = existsSync(file) ? await readText(file) : configured;
+    const source = Array.isArray(found) ? found.find(({ name }) => name === "default")?.template : found;
+    return source ? new ChatTemplate(source, namedTokens) : undefined;
+  }
+
+  /** The conversation, ending where the assistant's reply starts. */
+  render(messages: readonly ChatMessage[]): string {
+    try {
+      // Parsed on first use, so that a template we cannot parse leaves raw prompts working.
+      this.template ??= new Template(this.source);
+      return this.template.render({
+        ...this.namedTokens,
+        messages,
+        tools: null,
+        documents: null,
+        add_generation_prompt: true,
+      });
+    } catch (error) {
+      throw new InputError(`The model's chat template failed on these messages: ${messageOf(error)}`);
+    }
+  }
+}

@@ -1,0 +1,27 @@
+import type { ChatMessage } from "../types.ts";
+import type { Vocabulary } from "./vocabulary.ts";
+
+export interface TokenizerFacts {
+  hasChatTemplate: boolean;
+  eosTokenId: number | undefined;
+  /** The highest id, plus one. */
+  vocabSize: number;
+  specialTokenIds: number[];
+  vocabulary: Vocabulary;
+}
+
+export type Job = { text: string; addSpecialTokens: boolean } | { messages: readonly ChatMessage[] };
+
+export interface JobMessage {
+  id: number;
+  job: Job;
+}
+
+/** The worker answers this id unasked, with the facts, once it has read the tokenizer. */
+export const OPENING_ID = 0;
+
+/** An error loses its class between threads, so the kind goes by name. */
+export type Reply = { id: number } & (
+  | { kind: "done"; value: TokenizerFacts | Int32Array }
+  | { kind: "input-error" | "error"; message: string }
+);

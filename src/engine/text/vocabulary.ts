@@ -1,0 +1,117 @@
+import { InputError } from "../../errors.ts";
+
+/** What each token adds to the text. It is flat, so that it crosses threads cheaply. */
+export interface Vocabulary {
+  /** Token `id` is `bytes` from `offsets[id]` to `offsets[id + 1]`. Special tokens are empty. */
+  bytes: Uint8Array;
+  offsets: Uint32Array;
+  /** The tokenizer puts a space before a text, and its decoder drops it again. */
+  dropsLeadingSpace: boolean;
+}
+
+/** The `decoder` of a `tokenizer.json`. */
+export interface DecoderDefinition {
+  type: string;
+  decoders?: DecoderDefinition[];
+  pattern?: { String?: string };
+  content?: string;
+  replacement?: string;
+  prepend_scheme?: string;
+  add_prefix_space?: boolean;
+  start?: number;
+  stop?: number;
+}
+
+interface Decoding {
+  /** Writes a token's bytes, and gives their count. */
+  write(token: string, target: Buffer, offset: number): number;
+  dropsLeadingSpace: boolean;
+}
+
+const BYTE_TOKEN = /^<0x([0-9A-Fa-f]{2})>$/;
+
+/** Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on. */
+function byteLevelDecoding(): Decoding {
+  const byteOfCode: number[] = [];
+  for (let byte = 0, spare = 0x100; byte < 0x100; byte++) {
+    const visible = byte > 0x20 && (byte < 0x7f || byte > 0xa0) && byte !== 0xad;
+    byteOfCode[visible ? byte : spare++] = byte;
+  }
+  return {
+    dropsLeadingSpace: false,
+    write(token, target, offset) {
+      for (let at = 0; at < token.length; at++) {
+        const byte = byteOfCode[token.charCodeAt(at)];
+        // Added tokens are plain text.
+        if (byte === undefined) return target.write(token, offset);
+        target[offset + at] = byte;
+      }
+      return token.length;
+    },
+  };
+}
+
+function unsupported(step: DecoderDefinition | null): InputError {
+  return new InputError(
+    `the decoder ${JSON.stringify(step)} is not supported; only byte-level and SentencePiece-style ones are`,
+  );
+}
+
+function sentencePieceDecoding(steps: DecoderDefinition[]): Decoding {
+  const replacements: [string, string][] = [];
+  let byteFallback = false;
+  let fused = false;
+  let dropsLeadingSpace = false;
+  for (const step of steps) {
+    if (step.type === "Replace" && step.pattern?.String !== undefined && !fused) {
+      replacements.push([step.pattern.String, step.content ?? ""]);
+    } else if (step.type === "Metaspace" && !fused) {
+      replacements.push([step.replacement ?? "▁", " "]);
+      dropsLeadingSpace = step.prepend_scheme !== "never" && step.add_prefix_space !== false;
+    } else if (step.type === "ByteFallback" && !fused) {
+      byteFallback = true;
+    } else if (step.type === "Fuse") {
+      fused = true;
+    } else if (step.type === "Strip" && fused && step.content === " " && step.start === 1 && step.stop === 0) {
+      dropsLeadingSpace = true;
+    } else {
+      throw unsupported(step);
+    }
+  }
+  return {
+    dropsLeadingSpace,
+    write(token, target, offset) {
+      const hex = byteFallback ? BYTE_TOKEN.exec(token)?.[1] : undefined;
+      if (hex !== undefined) return target.write(hex, offset, "hex");
+      return target.write(
+        replacements.reduce((text, [from, to]) => text.replaceAll(from, to), token),
+        offset,
+      );
+    },
+  };
+}
+
+function chooseDecoding(decoder: DecoderDefinition | null): Decoding {
+  if (!decoder) throw unsupported(decoder);
+  const steps = decoder.decoders ?? [decoder];
+  return steps.length === 1 && steps[0]?.type === "ByteLevel" ? byteLevelDecoding() : sentencePieceDecoding(steps);
+}
+
+/** `tokens` is indexed by id, and may have holes. */
+export function buildVocabulary(
+  tokens: readonly (string | undefined)[],
+  specialIds: ReadonlySet<number>,
+  decoder: DecoderDefinition | null,
+): Vocabulary {
+  const { write, dropsLeadingSpace } = chooseDecoding(decoder);
+  // A UTF-16 unit takes at most three bytes.
+  const scratch = Buffer.alloc(3 * tokens.reduce((sum, token) => sum + (token?.length ?? 0), 0));
+  const offsets = new Uint32Array(tokens.length + 1);
+  let end = 0;
+  for (let id = 0; id < tokens.length; id++) {
+    const token = tokens[id];
+    if (token !== undefined && !specialIds.has(id)) end += write(token, scratch, end);
+    offsets[id + 1] = end;
+  }
+  return { bytes: new Uint8Array(scratch.subarray(0, end)), offsets, dropsLeadingSpace };
+}
