@@ -1,0 +1,10 @@
+import type { ProgressListener } from "../../progress.ts";
+import { type DatasetFile, indexFile } from "./file.ts";
+import { isShape, parseShape, type Shape } from "./shape.ts";
+
+export type Dataset = DatasetFile | Shape;
+
+/** Checks a file or a shape. It needs no tokenizer, so a bad dataset is refused before any model is touched. */
+export async function openDataset(source: string, onProgress?: ProgressListener): Promise<Dataset> {
+  return isShape(source) ? parseShape(source) : indexFile(source, onProgress);
+}

@@ -1,0 +1,47 @@
+import { createReadStream } from "node:fs";
+import { type ParseErrorCode, printParseErrorCode, visit } from "jsonc-parser";
+import { InputError } from "../../errors.ts";
+
+export interface JsonFault {
+  /** Counted from the start of the text that was checked. */
+  byte: number;
+  problem: string;
+}
+
+/** The first syntax error in `text`. `JSON.parse` is far faster, but gives no place for most errors. */
+export function firstFault(text: string): (JsonFault & { isAtEnd: boolean }) | undefined {
+  let fault: ReturnType<typeof firstFault>;
+  const onError = (code: ParseErrorCode, offset: number, length: number) => {
+    fault ??= {
+      isAtEnd: offset + length >= text.trimEnd().length,
+      byte: Buffer.byteLength(text.slice(0, offset)),
+      problem: printParseErrorCode(code)
+        .replace(/(?<=.)[A-Z]/g, " $&")
+        .toLowerCase(),
+    };
+  };
+  visit(text, { onError }, { disallowComments: true });
+  return fault;
+}
+
+/** Lines are counted only once a file has proved faulty, so that sound files don't pay for it. */
+async function placeOf(path: string, byte: number): Promise<string> {
+  let line = 1;
+  let column = 1;
+  const chunks: AsyncIterable<Buffer> | Buffer[] = byte > 0 ? createReadStream(path, { end: byte - 1 }) : [];
+  for await (const chunk of chunks) {
+    let lineStart = 0;
+    for (let at = chunk.indexOf("\n"); at >= 0; at = chunk.indexOf("\n", lineStart)) {
+      line++;
+      column = 1;
+      lineStart = at + 1;
+    }
+    column += chunk.length - lineStart;
+  }
+  return `line ${line}, column ${column}`;
+}
+
+export async function malformed(path: string, record: number, fault: JsonFault): Promise<InputError> {
+  const place = await placeOf(path, fault.byte);
+  return new InputError(`${path} is malformed in record ${record}, at ${place}: ${fault.problem}.`);
+}

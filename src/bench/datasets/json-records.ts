@@ -1,0 +1,173 @@
+import type { FileHandle } from "node:fs/promises";
+import { InputError } from "../../errors.ts";
+import { firstFault, type JsonFault, malformed } from "./json-fault.ts";
+
+export type JsonFormat = "JSON" | "JSON Lines";
+
+/** Where a record lies in its file, in bytes. */
+export interface Span {
+  start: number;
+  length: number;
+}
+
+export interface JsonRecord extends Span {
+  value: unknown;
+}
+
+const WINDOW_BYTES = 2 ** 20;
+/** Bounds the memory that an unclosed bracket, or one object around the whole file, can take. */
+const MAX_RECORD_BYTES = 2 ** 24;
+
+const QUOTE = 0x22;
+const COMMA = 0x2c;
+const OPEN_LIST = 0x5b;
+const BACKSLASH = 0x5c;
+const CLOSE_LIST = 0x5d;
+const OPEN_OBJECT = 0x7b;
+const CLOSE_OBJECT = 0x7d;
+const BOM = Buffer.from("\ufeff");
+
+const utf8 = new TextDecoder("utf-8", { fatal: true });
+
+function isSpace(byte: number | undefined): boolean {
+  return byte === 0x20 || byte === 0x0a || byte === 0x0d || byte === 0x09;
+}
+
+function closingQuote(bytes: Buffer, opening: number): number {
+  for (let at = bytes.indexOf(QUOTE, opening + 1); at >= 0; at = bytes.indexOf(QUOTE, at + 1)) {
+    let backslashes = 0;
+    while (bytes[at - 1 - backslashes] === BACKSLASH) backslashes++;
+    if (backslashes % 2 === 0) return at;
+  }
+  return bytes.length;
+}
+
+/** Where the value at `start` ends, if `bytes` reach that far. It only matches brackets; parsing finds the errors. */
+function endOfValue(bytes: Buffer, start: number): number | undefined {
+  let depth = 0;
+  for (let at = start; at < bytes.length; at++) {
+    const byte = bytes[at];
+    if (byte === QUOTE) at = closingQuote(bytes, at);
+    else if (byte === OPEN_OBJECT || byte === OPEN_LIST) depth++;
+    else if (byte === CLOSE_OBJECT || byte === CLOSE_LIST) {
+      if (depth === 0) return at;
+      if (--depth === 0) return at + 1;
+    } else if (depth === 0 && (byte === COMMA || isSpace(byte))) return at;
+  }
+  return undefined;
+}
+
+/** Reads the records of a JSON array, or of JSON Lines, holding only a window of the file in memory. */
+export class JsonRecordReader {
+  readonly #file: FileHandle;
+  readonly #path: string;
+  #buffer = Buffer.allocUnsafe(WINDOW_BYTES);
+  #window = Buffer.alloc(0);
+  #windowStart = 0;
+  #at = 0;
+  #recordsRead = 0;
+
+  constructor(file: FileHandle, path: string) {
+    this.#file = file;
+    this.#path = path;
+  }
+
+  /** Call once, first. Undefined for a file that is neither format. */
+  async format(): Promise<JsonFormat | undefined> {
+    await this.#slide();
+    if (this.#window.subarray(0, BOM.length).equals(BOM)) this.#at = BOM.length;
+    const first = await this.#peek();
+    if (first === undefined) throw new InputError(`${this.#path} is empty.`);
+    if (first === OPEN_LIST) return "JSON";
+    return first === OPEN_OBJECT ? "JSON Lines" : undefined;
+  }
+
+  async *records(format: JsonFormat): AsyncGenerator<JsonRecord> {
+    if (format === "JSON Lines") {
+      while ((await this.#peek()) !== undefined) yield await this.#record();
+      return;
+    }
+    this.#at++;
+    for (let next = await this.#peek(); next !== CLOSE_LIST; next = await this.#peek()) {
+      if (next === undefined) throw await this.#cutShort();
+      if (this.#recordsRead > 0) {
+        if (next !== COMMA) throw await this.#malformed({ byte: 0, problem: "comma expected" });
+        this.#at++;
+        await this.#peek();
+      }
+      yield await this.#record();
+    }
+    this.#at++;
+    if ((await this.#peek()) !== undefined) {
+      throw await this.#malformed({ byte: 0, problem: "text after the closing ]; the file must hold one list" });
+    }
+  }
+
+  /** Moves the window to start at the cursor. False if the file has nothing more to show. */
+  async #slide(): Promise<boolean> {
+    const unread = this.#window.length - this.#at;
+    if (unread === this.#buffer.length) this.#buffer = Buffer.allocUnsafe(2 * unread);
+    this.#windowStart += this.#at;
+    this.#at = 0;
+    const { bytesRead } = await this.#file.read(this.#buffer, 0, this.#buffer.length, this.#windowStart);
+    this.#window = this.#buffer.subarray(0, bytesRead);
+    return bytesRead > unread;
+  }
+
+  /** Skips white space, and gives the byte then at the cursor. */
+  async #peek(): Promise<number | undefined> {
+    do {
+      while (isSpace(this.#window[this.#at])) this.#at++;
+    } while (this.#at === this.#window.length && (await this.#slide()));
+    return this.#window[this.#at];
+  }
+
+  async #record(): Promise<JsonRecord> {
+    let end = endOfValue(this.#window, this.#at);
+    while (end === undefined) {
+      if (this.#window.length - this.#at >= MAX_RECORD_BYTES) throw await this.#unclosed(this.#tooLarge());
+      if (!(await this.#slide())) throw await this.#unclosed(await this.#cutShort());
+      end = endOfValue(this.#window, this.#at);
+    }
+    const bytes = this.#window.subarray(this.#at, end);
+    let value: unknown;
+    try {
+      value = JSON.parse(utf8.decode(bytes));
+    } catch {
+      const notText = { byte: 0, problem: "the record is not UTF-8 text; save the file as UTF-8" };
+      throw await this.#malformed(firstFault(bytes.toString()) ?? notText);
+    }
+    const start = this.#windowStart + this.#at;
+    this.#at = end;
+    this.#recordsRead++;
+    return { start, length: bytes.length, value };
+  }
+
+  /** A record that never closes has either lost a bracket or a quote further up, or is sound as far as it goes. */
+  async #unclosed(ifSound: InputError): Promise<InputError> {
+    const fault = firstFault(this.#window.subarray(this.#at).toString());
+    return fault === undefined || fault.isAtEnd ? ifSound : this.#malformed(fault);
+  }
+
+  #tooLarge(): InputError {
+    return new InputError(
+      `${this.#path}: record ${this.#recordsRead + 1} is larger than ${MAX_RECORD_BYTES / 2 ** 20} MiB. ` +
+        "The records must be the top-level list, or one a line, with no object around them.",
+    );
+  }
+
+  #cutShort(): Promise<InputError> {
+    const problem = "the file ends too soon; if it was cut short, copy or download it again";
+    return this.#malformed({ byte: this.#window.length - this.#at, problem });
+  }
+
+  #malformed({ byte, problem }: JsonFault): Promise<InputError> {
+    return malformed(this.#path, this.#recordsRead + 1, { byte: this.#windowStart + this.#at + byte, problem });
+  }
+}
+
+/** Reads again a record that a `JsonRecordReader` found. */
+export async function readRecordAt(file: FileHandle, { start, length }: Span): Promise<unknown> {
+  const { buffer } = await file.read(Buffer.alloc(length), 0, length, start);
+  return JSON.parse(utf8.decode(buffer));
+}

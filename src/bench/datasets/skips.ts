@@ -1,0 +1,28 @@
+import { grouped } from "../words.ts";
+
+export const SKIP_REASONS = {
+  "no-conversation": 'no "conversations" list, or an empty one',
+  "answer-first": "the model speaks first",
+  "no-answer": "no answer follows the first prompt",
+  "not-text": 'a turn has no text in "value" or "content"',
+  "empty-prompt": "the prompt is blank",
+  "empty-answer": "the answer is blank",
+  "prompt-too-short": "the prompt has fewer than 4 tokens",
+  "answer-too-short": "the answer has fewer than 4 tokens",
+  "prompt-too-long": "the prompt is over --max-prompt-len",
+  "total-too-long": "prompt and answer are over --max-total-len or the session length",
+} as const;
+
+export type SkipReason = keyof typeof SKIP_REASONS;
+export type SkipCounts = Partial<Record<SkipReason, number>>;
+
+export function countSkip(counts: SkipCounts, reason: SkipReason): void {
+  counts[reason] = (counts[reason] ?? 0) + 1;
+}
+
+/** One line a reason, commonest first. */
+export function describeSkips(counts: SkipCounts): string[] {
+  return (Object.entries(counts) as [SkipReason, number][])
+    .sort(([, a], [, b]) => b - a)
+    .map(([reason, count]) => `  ${grouped(count)} ${reason}: ${SKIP_REASONS[reason]}`);
+}

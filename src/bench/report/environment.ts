@@ -1,0 +1,13 @@
+import { availableParallelism, cpus, release, totalmem } from "node:os";
+
+/** The machine that measured. It has no host or user name, since results get published. */
+export function environment() {
+  return {
+    node: process.versions.node,
+    os: `${process.platform} ${release()}`,
+    arch: process.arch,
+    cpu: cpus()[0]?.model ?? null,
+    cores: availableParallelism(),
+    memoryBytes: totalmem(),
+  };
+}

@@ -1,0 +1,79 @@
+import type { Engine } from "../../engine/engine.ts";
+import { pipelineOver } from "../../engine/pipeline.ts";
+import type { GenerationSettings, Pipeline, Prompt, Result } from "../../engine/types.ts";
+import { messageOf } from "../../errors.ts";
+import type { Outcome } from "../record.ts";
+import type { BenchRequest, Workload } from "../workload/types.ts";
+import type { Reply, Target } from "./target.ts";
+
+export interface InProcessOptions extends Pick<GenerationSettings, "temperature" | "topK" | "topP"> {
+  seed: number;
+  /** Use the pipeline's streaming call in place of its batch call. */
+  stream: boolean;
+}
+
+const WARM_UP = { requests: 4, promptTokens: 16, outputTokens: 4 };
+
+function outcomeOf({ finishReason, error = "" }: Result): Outcome {
+  if (finishReason === "error") return { outcome: "failed", error: { cause: "engine", message: error } };
+  return { outcome: finishReason === "aborted" ? "interrupted" : "completed" };
+}
+
+export class InProcessTarget implements Target {
+  readonly #engine: Engine;
+  readonly #pipeline: Pipeline;
+  readonly #options: InProcessOptions;
+
+  constructor(engine: Engine, options: InProcessOptions) {
+    this.#engine = engine;
+    this.#pipeline = pipelineOver(engine);
+    this.#options = options;
+  }
+
+  /** Touches the weights and the code paths, then has the engine forget the prompts and zero its counters. */
+  async warmUp(workload: Workload): Promise<void> {
+    const replies = Array.from({ length: Math.min(workload.count, WARM_UP.requests) }, (_, index) => {
+      const { promptIds, outputTokens } = workload.requestAt(index);
+      return this.send({
+        index,
+        promptIds: promptIds.subarray(0, WARM_UP.promptTokens),
+        outputTokens: Math.min(outputTokens, WARM_UP.outputTokens),
+      });
+    });
+    await Promise.all(replies);
+    await this.#engine.reset();
+  }
+
+  async send(request: BenchRequest, signal?: AbortSignal): Promise<Reply> {
+    const { temperature, topK, topP, seed } = this.#options;
+    const prompt: Prompt = {
+      tokenIds: Array.from(request.promptIds),
+      maxTokens: request.outputTokens,
+      ignoreEos: true,
+      temperature,
+      topK,
+      topP,
+      seed: seed + request.index,
+    };
+    const sent = { sentMs: performance.now(), inputTokens: request.promptIds.length, tokenSource: "engine" } as const;
+    try {
+      const result = await this.#call(prompt, signal);
+      const { tokenTimesMs: chunksMs, outputTokens, cachedTokens } = result;
+      return { ...sent, endMs: performance.now(), chunksMs, outputTokens, cachedTokens, ...outcomeOf(result) };
+    } catch (thrown) {
+      const error = { cause: "engine", message: messageOf(thrown) };
+      return { ...sent, endMs: performance.now(), chunksMs: [], outputTokens: 0, outcome: "failed", error };
+    }
+  }
+
+  async #call(prompt: Prompt, signal: AbortSignal | undefined): Promise<Result> {
+    let result: Result | undefined;
+    if (this.#options.stream) {
+      for await (const update of this.#pipeline.stream(prompt, { signal })) result = update.result;
+    } else {
+      [result] = await this.#pipeline.generate(prompt, { signal });
+    }
+    if (!result) throw new Error("The engine ended the request with no result.");
+    return result;
+  }
+}
