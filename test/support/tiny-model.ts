@@ -1,0 +1,130 @@
+import { createHash } from "node:crypto";
+import { cpSync, existsSync, mkdirSync, mkdtempSync, readFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { packagePath } from "../../src/paths.ts";
+
+/** scripts/make_fixtures.py defines them. `llama3` is the smallest, for tests that are not about the model. */
+export const TINY_MODELS = [
+  "llama2",
+  "llama3",
+  "llama-biases",
+  "llama-linear",
+  "llama-yarn",
+  "mistral",
+  "qwen2",
+  "qwen3",
+  "internlm2",
+  "gpt2",
+  "gpt2-prefixed",
+] as const;
+
+export type TinyModelName = (typeof TINY_MODELS)[number];
+
+/** A tensor whose values are uniform in [low, high), and exact in its dtype. */
+export interface SeededTensor {
+  name: string;
+  file: string;
+  dtype: "BF16" | "F16" | "F32";
+  shape: number[];
+  seed: number;
+  low: number;
+  high: number;
+}
+
+export interface ModelFixture {
+  config: Record<string, unknown>;
+  tokenizer: string;
+  tensors: SeededTensor[];
+  /** The context that transformers ran, and the positions at which its predictions were kept. */
+  tokens: number[];
+  positions: number[];
+}
+
+const VALUE_BITS = { BF16: 7, F16: 10, F32: 23 };
+
+export const tokenizerFixture = (name: string) => packagePath("test/fixtures/tokenizers", name);
+
+export function modelFixture(name: TinyModelName): ModelFixture {
+  return JSON.parse(readFileSync(packagePath("test/fixtures/models", `${name}.json`), "utf8"));
+}
+
+/** The twin of the script's `random_words`. */
+function randomWord(seed: number, index: number): number {
+  let word = (Math.imul(index, 0x9e3779b1) + seed) | 0;
+  word = Math.imul(word ^ (word >>> 16), 0x85ebca6b);
+  word = Math.imul(word ^ (word >>> 13), 0xc2b2ae35);
+  return (word ^ (word >>> 16)) >>> 0;
+}
+
+function tensorBytes({ dtype, shape, seed, low, high }: SeededTensor): Buffer {
+  const bits = VALUE_BITS[dtype];
+  // This scale lines f32's exponent up with f16's, subnormals included.
+  const scale = dtype === "F16" ? 2 ** -112 : 1;
+  const values = new Float32Array(shape.reduce((product, size) => product * size)).map(
+    (_, index) => (low + ((high - low) * (randomWord(seed, index) >>> (32 - bits))) / 2 ** bits) * scale,
+  );
+  if (dtype === "F32") return Buffer.from(values.buffer);
+  const narrow = (word: number) => (dtype === "BF16" ? word >>> 16 : ((word >>> 16) & 0x8000) | (word >>> 13));
+  return Buffer.from(new Uint16Array(new Uint32Array(values.buffer).map(narrow)).buffer);
+}
+
+export function safetensorsBytes(header: object, data: Buffer): Buffer {
+  const json = Buffer.from(JSON.stringify(header));
+  const length = Buffer.alloc(8);
+  length.writeBigUInt64LE(BigInt(json.length));
+  return Buffer.concat([length, json, data]);
+}
+
+function writeShard(path: string, tensors: SeededTensor[]): void {
+  const header: Record<string, object> = { __metadata__: { format: "pt" } };
+  let end = 0;
+  const parts = tensors.map((tensor) => {
+    const bytes = tensorBytes(tensor);
+    header[tensor.name] = { dtype: tensor.dtype, shape: tensor.shape, data_offsets: [end, end + bytes.length] };
+    end += bytes.length;
+    return bytes;
+  });
+  writeFileSync(path, safetensorsBytes(header, Buffer.concat(parts)));
+}
+
+/** Writes a model in Hugging Face's layout into an existing folder. */
+export function writeModel(folder: string, { config, tokenizer, tensors }: ModelFixture): void {
+  writeFileSync(join(folder, "config.json"), JSON.stringify(config));
+  for (const file of ["tokenizer.json", "tokenizer_config.json"]) {
+    cpSync(join(tokenizerFixture(tokenizer), file), join(folder, file));
+  }
+  const shards = new Set(tensors.map(({ file }) => file));
+  for (const shard of shards) {
+    const held = tensors.filter(({ file }) => file === shard);
+    writeShard(join(folder, shard), held);
+  }
+  if (shards.size > 1) {
+    const index = { weight_map: Object.fromEntries(tensors.map(({ name, file }) => [name, file])) };
+    writeFileSync(join(folder, "model.safetensors.index.json"), JSON.stringify(index));
+  }
+}
+
+/** The model's folder, which all tests share: copy it before changing it. */
+export function tinyModel(name: TinyModelName): string {
+  const fixture = modelFixture(name);
+  const recipe = createHash("sha256")
+    .update(JSON.stringify(fixture))
+    .update(readFileSync(import.meta.filename));
+  recipe.update(readFileSync(join(tokenizerFixture(fixture.tokenizer), "tokenizer.json")));
+  recipe.update(readFileSync(join(tokenizerFixture(fixture.tokenizer), "tokenizer_config.json")));
+  const parent = packagePath("node_modules/.cache/tiny-models");
+  const folder = join(parent, `${name}-${recipe.digest("hex").slice(0, 12)}`);
+  if (existsSync(folder)) return folder;
+
+  mkdirSync(parent, { recursive: true });
+  const draft = mkdtempSync(`${folder}-`);
+  writeModel(draft, fixture);
+  try {
+    renameSync(draft, folder);
+  } catch (error) {
+    rmSync(draft, { recursive: true });
+    // A test file that runs beside this one may have finished first.
+    if (!existsSync(folder)) throw error;
+  }
+  return folder;
+}
