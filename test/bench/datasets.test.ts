@@ -101,7 +101,7 @@ describe("a bad dataset is refused with its cause", () => {
     ["a lost brace", `${good}\n{"id": 1\n${good}\n`, "record 2, at line 3, column 1: comma expected"],
     ["a lost quote", `${good}\n{"id": "x}\n${good}\n`, "record 2, at line 2, column 8: unexpected end of string"],
     ["a lost comma", `[\n${good}\n  ${good}]`, "record 2, at line 3, column 3: comma expected"],
-    ["a trailing comma", `[${good},\n]`, "record 2, at line 2, column 1: value expected"],
+    ["a trailing comma", `[${good},\n]`, "record 2, at line 2, column 1: remove the comma"],
     ["a stray brace", `${good}\n}`, "record 2, at line 2, column 1: value expected"],
     ["a cut inside a string", `[${good},\n{"id": "a } b`, "record 2, at line 2, column 14: the file ends too soon"],
     ["a cut between records", `[${good}\n`, "line 2, column 1: the file ends too soon"],

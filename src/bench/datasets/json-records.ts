@@ -93,7 +93,9 @@ export class JsonRecordReader {
       if (this.#recordsRead > 0) {
         if (next !== COMMA) throw await this.#malformed({ byte: 0, problem: "comma expected" });
         this.#at++;
-        await this.#peek();
+        if ((await this.#peek()) === CLOSE_LIST) {
+          throw await this.#malformed({ byte: 0, problem: "remove the comma before this ]" });
+        }
       }
       yield await this.#record();
     }

@@ -1,0 +1,67 @@
+import { type Command, Option } from "commander";
+import type { PipelineOptions } from "../../engine/types.ts";
+import { InputError } from "../../errors.ts";
+import { log } from "../log.ts";
+import { integer, numberWhere, oneOf, positiveShare, unavailable } from "./values.ts";
+
+const BACKENDS = ["auto", "cpu", "cuda", "turbomind", "pytorch"] as const;
+
+export interface EngineFlags extends Omit<PipelineOptions, "backend" | "onProgress"> {
+  backend?: (typeof BACKENDS)[number];
+}
+
+export function addEngineFlags(command: Command, defaultBatchSize = "256"): void {
+  const blockLength = numberWhere("a multiple of 16", (value) => value > 0 && value % 16 === 0);
+  command
+    .optionsGroup("Engine:")
+    .option("--backend <name>", "auto or cpu (default: auto)", oneOf(BACKENDS))
+    .option("--threads <n>", "compute threads (default: the cores available)", integer(1))
+    .option("--tokenizer <model>", "take the tokenizer from another folder or hub id")
+    .option("--dummy-weights", "random weights in the model's shape; needs only config.json")
+    .option("--max-batch-size <n>", `sequences that run at once (default: ${defaultBatchSize})`, integer(1))
+    .option("--session-len <n>", "limit on prompt plus output (default: 4096, or the model's if lower)", integer(1))
+    .option(
+      "--cache-max-entry-count <share>",
+      "share of free memory that the cache may take (default: 0.8)",
+      positiveShare,
+    )
+    .addOption(
+      new Option("--cache-blocks <n>", "an exact cache size, in blocks")
+        .argParser(integer(1))
+        .conflicts("cacheMaxEntryCount"),
+    )
+    .option("--cache-block-seq-len <n>", "tokens in a cache block (default: 32)", blockLength)
+    .option("--prefix-cache-tokens <n>", "most tokens kept for prefix hits; 0 for none (default: 8192)", integer(0))
+    .option("--num-tokens-per-iter <n>", "most tokens in a step (default: the decodes plus 256)", integer(1))
+    .option("--max-prefill-iters <n>", "most steps that a prompt may take (default: no limit)", integer(1))
+    .addOption(unavailable("--tp <n>", "tensor parallelism", "1"))
+    .addOption(unavailable("--quant-policy <n>", "cache quantization", "0"))
+    .addOption(unavailable("--model-format <name>", "quantized model formats", "hf"))
+    .addOption(unavailable("--quantize <format>", "weight quantization"));
+}
+
+function backendOf({ backend }: EngineFlags): PipelineOptions["backend"] {
+  if (backend === "cuda") {
+    throw new InputError("--backend cuda is not supported: this version has no CUDA back end. Use --backend cpu.");
+  }
+  if (backend !== "turbomind" && backend !== "pytorch") return backend;
+  log.warn(`--backend ${backend} names one of lmdeploy's engines; here it means auto.`);
+  return "auto";
+}
+
+export function pipelineOptionsOf(flags: EngineFlags): PipelineOptions {
+  return {
+    backend: backendOf(flags),
+    threads: flags.threads,
+    tokenizer: flags.tokenizer,
+    dummyWeights: flags.dummyWeights,
+    maxBatchSize: flags.maxBatchSize,
+    sessionLen: flags.sessionLen,
+    cacheMaxEntryCount: flags.cacheMaxEntryCount,
+    cacheBlocks: flags.cacheBlocks,
+    cacheBlockSeqLen: flags.cacheBlockSeqLen,
+    prefixCacheTokens: flags.prefixCacheTokens,
+    numTokensPerIter: flags.numTokensPerIter,
+    maxPrefillIters: flags.maxPrefillIters,
+  };
+}

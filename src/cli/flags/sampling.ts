@@ -1,0 +1,28 @@
+import type { Command } from "commander";
+import type { GenerationSettings } from "../../engine/types.ts";
+import { log } from "../log.ts";
+import { integer, numberWhere, positiveShare } from "./values.ts";
+
+export type SamplingFlags = Required<Pick<GenerationSettings, "temperature" | "topK" | "topP">>;
+
+export function addSamplingFlags(command: Command, defaults: SamplingFlags): void {
+  const temperature = numberWhere("a number of at least 0", (value) => value >= 0);
+  command
+    .optionsGroup("Sampling:")
+    .option("--temperature <t>", "0 takes the likeliest token", temperature, defaults.temperature)
+    .option("--top-k <k>", "draw from the k likeliest tokens; 0 for all", integer(0), defaults.topK)
+    .option("--top-p <p>", "draw from the likeliest tokens that sum to p", positiveShare, defaults.topP);
+}
+
+/** Warns of the flags among `names` that were given, but that greedy decoding makes idle. */
+export function warnOfIdleSampling(command: Command, names: (keyof GenerationSettings)[]): void {
+  const { temperature, topK } = command.opts<SamplingFlags>();
+  const greedy: Record<string, boolean> = { temperature: temperature === 0, topK: topK === 1 };
+  const causes = [greedy.temperature && "--temperature is 0", greedy.topK && "--top-k is 1"].filter(Boolean);
+  if (causes.length === 0) return;
+  for (const option of command.options) {
+    const name = names.find((each) => each === option.attributeName());
+    if (name === undefined || greedy[name] || command.getOptionValueSource(name) !== "cli") continue;
+    log.warn(`${option.long} has no effect while ${causes.join(" and ")}: the likeliest token is always taken.`);
+  }
+}

@@ -1,0 +1,49 @@
+import { InvalidArgumentError, Option } from "commander";
+import { InputError } from "../../errors.ts";
+
+/** `Number` alone would take "", "0x10" and "Infinity". */
+const DECIMAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
+const MAX_INTEGER = 2 ** 31 - 1;
+
+export function numberWhere(expected: string, accepts: (value: number) => boolean = () => true) {
+  return (text: string): number => {
+    const value = Number(text);
+    if (DECIMAL.test(text) && Number.isFinite(value) && accepts(value)) return value;
+    throw new InvalidArgumentError(`It must be ${expected}.`);
+  };
+}
+
+export function integer(min: number, max = MAX_INTEGER) {
+  return (text: string): number => {
+    const expected = Number(text) > max ? `a whole number from ${min} to ${max}` : `a whole number of at least ${min}`;
+    return numberWhere(expected, (value) => Number.isInteger(value) && value >= min && value <= max)(text);
+  };
+}
+
+export const anyNumber = numberWhere("a number");
+export const share = numberWhere("a number from 0 to 1", (value) => value >= 0 && value <= 1);
+export const positiveShare = numberWhere("a number above 0 and at most 1", (value) => value > 0 && value <= 1);
+export const seed = integer(0, 2 ** 48);
+
+export function oneOf<Name extends string>(names: readonly Name[]) {
+  return (text: string): Name => {
+    const name = names.find((each) => each === text.toLowerCase());
+    if (name === undefined) throw new InvalidArgumentError(`It must be one of ${names.join(", ")}.`);
+    return name;
+  };
+}
+
+/** For a flag that may be given several times. */
+export function collected<T>(parse: (text: string) => T) {
+  return (text: string, earlier: T[] = []): T[] => [...earlier, parse(text)];
+}
+
+/** A flag that scripts pass, for a feature that does not exist yet. Only its `neutral` value, if any, is taken. */
+export function unavailable(flags: string, feature: string, neutral?: string): Option {
+  const option = new Option(flags, `${feature}; only ${neutral} is supported`).hideHelp(neutral === undefined);
+  return option.argParser((value) => {
+    if (value === neutral) return value;
+    const fix = neutral === undefined ? "Drop the flag" : `Use ${option.long} ${neutral}`;
+    throw new InputError(`${option.long} ${value} is not supported: this version has no ${feature}. ${fix}.`);
+  });
+}

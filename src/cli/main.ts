@@ -1,0 +1,71 @@
+import { inspect } from "node:util";
+import { Command, CommanderError } from "commander";
+import { InputError, messageOf } from "../errors.ts";
+import { addDatasetCommand } from "./dataset.ts";
+import { EXIT, exitingWith } from "./exit.ts";
+import { oneOf } from "./flags/values.ts";
+import { addGenerateCommand } from "./generate.ts";
+import { handleInterrupts } from "./interrupt.ts";
+import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
+import { addThroughputCommand } from "./throughput.ts";
+import { VERSION } from "./version.ts";
+
+const EXAMPLES = `
+Examples:
+  llmbench throughput datasets/sample.json HuggingFaceTB/SmolLM2-135M-Instruct
+  llmbench generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+
+Exit status: 0 done, 1 the run failed, 2 bad usage or input, 130 interrupted.`;
+
+function buildProgram(): Command {
+  const program = new Command("llmbench")
+    .description("An LLM inference engine, and a benchmark that says when its figures can't be trusted.")
+    .version(VERSION)
+    .addHelpText("after", EXAMPLES)
+    .exitOverride()
+    .hook("preAction", (_, command) => setLogLevel(command.opts().logLevel ?? "info"));
+  addThroughputCommand(program);
+  addGenerateCommand(program);
+  addDatasetCommand(program);
+  program
+    .command("doctor")
+    .description("Check the installation")
+    .action(exitingWith(async () => (await import("./doctor.ts")).runDoctor()));
+
+  for (const command of program.commands) {
+    command
+      .showHelpAfterError(`Run "llmbench ${command.name()} --help" for usage.`)
+      .optionsGroup("General:")
+      .option("--log-level <level>", "debug, info, warning or error (default: info)", oneOf(LOG_LEVELS))
+      .helpOption("-h, --help", "show this help");
+  }
+  return program;
+}
+
+function reportFailure(error: unknown): number {
+  // Commander has already printed its own errors, and the help.
+  if (error instanceof CommanderError) return error.exitCode === 0 ? EXIT.done : EXIT.badInput;
+  log.error(messageOf(error));
+  log.debug(inspect(error));
+  return error instanceof InputError ? EXIT.badInput : EXIT.failed;
+}
+
+/** A reader that has left, as `head` does, is no fault. Nor is there anywhere to report that stderr failed. */
+function handleStreamErrors(): void {
+  process.stderr.on("error", () => {});
+  process.stdout.on("error", (error: NodeJS.ErrnoException) => {
+    if (error.code !== "EPIPE")
+      process.exitCode = reportFailure(new Error(`Could not write to stdout: ${error.message}`));
+  });
+}
+
+export async function main(argv: string[]): Promise<void> {
+  handleInterrupts();
+  handleStreamErrors();
+  process.on("uncaughtException", (error) => process.exit(reportFailure(error)));
+  try {
+    await buildProgram().parseAsync(argv);
+  } catch (error) {
+    process.exitCode = reportFailure(error);
+  }
+}

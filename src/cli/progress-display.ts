@@ -1,0 +1,116 @@
+import cliProgress from "cli-progress";
+import { grouped, megabytes } from "../bench/words.ts";
+import type { Progress } from "../progress.ts";
+import { divertLog, log, logs } from "./log.ts";
+
+/** `detail` replaces the plain count. */
+export type Status = Progress & { detail?: string };
+
+interface Task {
+  status: Status;
+  startedMs: number;
+  /** When it last had a plain line. */
+  shownMs?: number;
+  bar?: cliProgress.SingleBar;
+}
+
+/** Tasks that end sooner than this are not worth a line. */
+const QUIET_MS = 500;
+const TICK_MS = 200;
+const PLAIN_INTERVAL_MS = 5000;
+const BAR_WIDTH = 12;
+
+function describe({ status: { done, total, unit, detail }, startedMs }: Task): string {
+  const amount = unit === "bytes" ? megabytes : grouped;
+  const count = total > 0 ? `${amount(done)} of ${amount(total)}` : amount(done);
+  return `${detail ?? count}, ${grouped((performance.now() - startedMs) / 1000)} s`;
+}
+
+/** Shows any number of tasks on stderr: as bars on a terminal, and as a line every few seconds elsewhere. */
+export class ProgressDisplay {
+  readonly #tasks = new Map<string, Task>();
+  readonly #drawsBars = process.stderr.isTTY && process.env.TERM !== "dumb";
+  #bars: cliProgress.MultiBar | undefined;
+  #timer: NodeJS.Timeout | undefined;
+
+  /** Cheap to call often: drawing follows a timer. */
+  readonly update = (status: Status): void => {
+    if (!logs("info")) return;
+    const task = this.#tasks.get(status.label) ?? { status, startedMs: performance.now() };
+    task.status = status;
+    this.#tasks.set(status.label, task);
+    this.#timer ??= setInterval(() => this.#draw(), TICK_MS).unref();
+    if (status.finished) this.#finish(task);
+  };
+
+  /** Drops the tasks that never finished. */
+  close(): void {
+    this.#tasks.clear();
+    this.#stop();
+  }
+
+  #draw(): void {
+    const now = performance.now();
+    for (const task of this.#tasks.values()) {
+      if (now - task.startedMs < QUIET_MS) continue;
+      if (this.#drawsBars) this.#drawBar(task);
+      else if (task.shownMs === undefined || now - task.shownMs >= PLAIN_INTERVAL_MS) {
+        task.shownMs = now;
+        log.info(`${task.status.label}: ${describe(task)}`);
+      }
+    }
+  }
+
+  #drawBar(task: Task): void {
+    this.#bars ??= this.#startBars();
+    const { label, done, total } = task.status;
+    const payload = { label, text: describe(task) };
+    task.bar ??= this.#bars.create(1, 0, payload);
+    task.bar.update(total > 0 ? done / total : 0, payload);
+  }
+
+  #startBars(): cliProgress.MultiBar {
+    const bars = new cliProgress.MultiBar({
+      format: (options, { progress }, { label, text }) =>
+        `${label} [${cliProgress.Format.BarFormat(progress, options)}] ${text}`.slice(
+          0,
+          (process.stderr.columns || 80) - 1,
+        ),
+      barsize: BAR_WIDTH,
+      clearOnComplete: true,
+      forceRedraw: true,
+      // Leaves the terminal's wrapping alone, so that a sudden exit has nothing to restore.
+      linewrap: true,
+    });
+    divertLog((line) => {
+      bars.log(line);
+      bars.update();
+    });
+    return bars;
+  }
+
+  #finish(task: Task): void {
+    this.#tasks.delete(task.status.label);
+    if (task.bar) this.#bars?.remove(task.bar);
+    if (this.#tasks.size === 0) this.#stop();
+    if (performance.now() - task.startedMs >= QUIET_MS) log.info(`${task.status.label}: ${describe(task)}`);
+  }
+
+  #stop(): void {
+    clearInterval(this.#timer);
+    this.#timer = undefined;
+    this.#bars?.stop();
+    this.#bars = undefined;
+    divertLog(undefined);
+  }
+}
+
+/** Gives `work` a display, and clears it away before an error is printed. */
+export async function withProgress<T>(work: (display: ProgressDisplay) => Promise<T>): Promise<T> {
+  const display = new ProgressDisplay();
+  try {
+    return await work(display);
+  } finally {
+    display.close();
+  }
+}

@@ -1,0 +1,37 @@
+import type { Row } from "../../bench/report/text.ts";
+import { counted, grouped, megabytes, percent } from "../../bench/words.ts";
+import type { EngineInfo, EngineStats } from "../../engine/types.ts";
+
+/** The engine's counters over the timed run, with the figures that follow from them. */
+export interface EngineUse extends EngineStats {
+  executorBusyShare: number | null;
+  peakCacheBytes: number;
+}
+
+export function engineUse(info: EngineInfo, stats: EngineStats, durationS: number): EngineUse {
+  return {
+    ...stats,
+    // After Ctrl-C, the last step can outlast the last request.
+    executorBusyShare: durationS > 0 ? Math.min(1, stats.executorMs / 1000 / durationS) : null,
+    peakCacheBytes: stats.peakUsedBlocks * info.blockBytes,
+  };
+}
+
+export function modelRow({ model, weightFormat, backend, kernels, threads }: EngineInfo, dummyWeights = false): Row {
+  const weights = dummyWeights ? `dummy ${weightFormat}` : weightFormat;
+  return ["Model", `${model} (${weights}; ${backend}, ${kernels}, ${counted(threads, "thread")})`];
+}
+
+export function engineRows(info: EngineInfo, use: EngineUse | undefined): Row[] {
+  if (!use) return [["Engine", "stopped during the run, so its counters are lost"]];
+  const busy = use.executorBusyShare === null ? "-" : percent(use.executorBusyShare);
+  const blocks = `${grouped(use.peakUsedBlocks)} of ${counted(info.blockCount, "block")}`;
+  return [
+    ["Executor busy", `${busy} of the run, in ${counted(use.steps, "step")}`],
+    ["Preemptions", grouped(use.preemptions)],
+    [
+      "Peak cache use",
+      `${blocks} (${megabytes(use.peakCacheBytes)}); requests held at most ${grouped(use.peakHeldBlocks)}`,
+    ],
+  ];
+}

@@ -1,0 +1,71 @@
+import type { RequestRecord } from "../../bench/record.ts";
+import { CSV_HEADER, type CsvRun, csvRow } from "../../bench/report/csv.ts";
+import { InputError, messageOf } from "../../errors.ts";
+import { EXIT } from "../exit.ts";
+import type { ResultFlags } from "../flags/results.ts";
+import { log } from "../log.ts";
+import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
+
+export interface RunResult extends CsvRun {
+  /** What `--json` holds beside the report. */
+  context: object;
+  text: string;
+}
+
+/** Where a run's results go. Making one checks every path; a write that fails later spoils no other. */
+export class RunOutputs {
+  readonly #flags: ResultFlags;
+  readonly #csv: OutputFile;
+  readonly #json: OutputFile | undefined;
+  readonly #records: OutputFile | undefined;
+  readonly #failed = new Set<OutputFile>();
+
+  constructor(flags: ResultFlags, dataset: string) {
+    this.#flags = flags;
+    this.#csv = new OutputFile("--csv", flags.csv);
+    this.#json = optionalOutput("--json", flags.json);
+    this.#records = optionalOutput("--records", flags.records);
+    OutputFile.checkDistinct([this.#csv, this.#json, this.#records], { "the dataset": dataset });
+    if (flags.append) this.#checkColumns();
+  }
+
+  record(record: RequestRecord): void {
+    this.#attempt(this.#records, (file) => file.stream(`${JSON.stringify(record)}\n`));
+  }
+
+  /** Saves and prints the result, and gives the exit status. */
+  finish(result: RunResult): number {
+    const { report, context, text } = result;
+    this.#attempt(this.#csv, (file) => this.#saveRow(file, csvRow(result)));
+    this.#attempt(this.#json, (file) => file.replace(jsonText({ ...report, ...context })));
+    readerStream([this.#csv, this.#json, this.#records]).write(text);
+
+    if (report.interrupted) return EXIT.interrupted;
+    const passed = report.verdict === "valid" || (report.verdict === "suspect" && !this.#flags.strict);
+    return passed && this.#failed.size === 0 ? EXIT.done : EXIT.failed;
+  }
+
+  #checkColumns(): void {
+    const [header = ""] = this.#csv.read().split(/\r?\n/, 1);
+    if (header === "" || header.replaceAll('"', "") === CSV_HEADER.trimEnd()) return;
+    throw new InputError(
+      `Can't append to ${this.#flags.csv}: its columns are not this command's. Name another file, or drop --append to replace it.`,
+    );
+  }
+
+  #saveRow(file: OutputFile, row: string): void {
+    const earlier = this.#flags.append ? file.read() : "";
+    if (earlier.trim() === "") file.replace(CSV_HEADER + row);
+    else file.append(earlier.endsWith("\n") ? row : `\n${row}`);
+  }
+
+  #attempt(file: OutputFile | undefined, write: (file: OutputFile) => void): void {
+    if (!file || this.#failed.has(file)) return;
+    try {
+      write(file);
+    } catch (error) {
+      this.#failed.add(file);
+      log.error(messageOf(error));
+    }
+  }
+}

@@ -1,0 +1,141 @@
+import { statSync } from "node:fs";
+import { type Dataset, openDataset } from "../../bench/datasets/dataset.ts";
+import { isShape } from "../../bench/datasets/shape.ts";
+import type { RequestRecord } from "../../bench/record.ts";
+import { environment } from "../../bench/report/environment.ts";
+import { reportOf } from "../../bench/report/report.ts";
+import { type Row, reportText } from "../../bench/report/text.ts";
+import { runClosedLoop } from "../../bench/runner.ts";
+import { InProcessTarget } from "../../bench/targets/in-process.ts";
+import { counted, grouped } from "../../bench/words.ts";
+import { limitsOf } from "../../bench/workload/sampled.ts";
+import type { Workload } from "../../bench/workload/types.ts";
+import { buildWorkload } from "../../bench/workload/workload.ts";
+import { type Engine, prepareEngine } from "../../engine/engine.ts";
+import { InputError } from "../../errors.ts";
+import { pipelineOptionsOf } from "../flags/engine.ts";
+import { interruptible } from "../interrupt.ts";
+import { log } from "../log.ts";
+import { type ProgressDisplay, withProgress } from "../progress-display.ts";
+import type { ThroughputFlags } from "../throughput.ts";
+import { VERSION } from "../version.ts";
+import { engineRows, engineUse, modelRow } from "./engine-rows.ts";
+import { LiveFigures } from "./live-figures.ts";
+import { RunOutputs, type RunResult } from "./outputs.ts";
+
+interface Run {
+  flags: ThroughputFlags;
+  dataset: Dataset;
+  workload: Workload;
+  engine: Engine;
+}
+
+function isDataset(argument: string): boolean {
+  return isShape(argument) || (statSync(argument, { throwIfNoEntry: false })?.isFile() ?? false);
+}
+
+function refuseSwapped(dataset: string, model: string, { dummyWeights }: ThroughputFlags): void {
+  // With dummy weights, the model may be a file too: a lone config.
+  const modelIsDataset = isShape(model) || (isDataset(model) && !(dummyWeights && /config\.json$/.test(model)));
+  if (modelIsDataset && !isDataset(dataset)) {
+    throw new InputError(
+      `The arguments look swapped. The dataset comes first: llmbench throughput ${model} ${dataset}`,
+    );
+  }
+}
+
+async function measure({ flags, workload, engine }: Run, outputs: RunOutputs, display: ProgressDisplay) {
+  const { temperature, topK, topP, seed, concurrency, streamOutput = false } = flags;
+  const target = new InProcessTarget(engine, { temperature, topK, topP, seed, stream: streamOutput });
+  const warmUp = { label: "Warming up", total: 1, unit: "steps" } as const;
+  display.update({ ...warmUp, done: 0, finished: false });
+  await target.warmUp(workload);
+  display.update({ ...warmUp, done: 1, finished: true });
+
+  const live = new LiveFigures(display, workload.count, async () => {
+    const { running, steps } = await engine.stats();
+    return `${grouped(running)} running, step ${grouped(steps)}`;
+  });
+  const onRecord = (record: RequestRecord) => {
+    outputs.record(record);
+    live.add(record);
+  };
+  return runClosedLoop(workload, target, { concurrency, signal: interruptible(), onRecord }).finally(() =>
+    live.finish(),
+  );
+}
+
+function settingsOf({ flags, dataset, workload, engine }: Run) {
+  const { sessionLen, model } = engine.info;
+  return {
+    command: "throughput",
+    model,
+    dummyWeights: flags.dummyWeights ?? false,
+    tokenizer: flags.tokenizer ?? null,
+    dataset: dataset.name,
+    workload: workload.fingerprint,
+    numPrompts: workload.count,
+    repeatedPrompts: workload.repeatedPrompts,
+    ...(dataset.kind === "file" && { ...limitsOf({ ...flags, sessionLen }), shuffle: flags.shuffle }),
+    concurrency: flags.concurrency,
+    seed: flags.seed,
+    temperature: flags.temperature,
+    topK: flags.topK,
+    topP: flags.topP,
+    streamOutput: flags.streamOutput ?? false,
+    numTokensPerIter: flags.numTokensPerIter ?? null,
+    maxPrefillIters: flags.maxPrefillIters ?? null,
+    maxErrorRate: flags.maxErrorRate,
+  };
+}
+
+async function resultOf(run: Run, records: RequestRecord[]): Promise<RunResult> {
+  const { flags, dataset, workload, engine } = run;
+  const { concurrency, maxErrorRate } = flags;
+  // A halted engine has no counters. Its failed requests say why it halted.
+  const stats = await engine.stats().catch(() => undefined);
+  const report = reportOf(records, { maxErrorRate, counters: stats });
+  const use = stats && engineUse(engine.info, stats, report.durationS);
+  const setup: Row[] = [
+    modelRow(engine.info, flags.dummyWeights),
+    ["Workload", `${dataset.name}: ${counted(workload.count, "request")}, concurrency ${grouped(concurrency)}`],
+  ];
+  return {
+    report,
+    concurrency,
+    model: engine.info.model,
+    dataset: dataset.name,
+    text: reportText(report, setup, engineRows(engine.info, use)),
+    context: {
+      run: records[0]?.run,
+      peakMemoryBytes: process.resourceUsage().maxRSS * 1024,
+      engine: { info: engine.info, stats: use ?? null },
+      settings: settingsOf(run),
+      environment: { llmbench: VERSION, ...environment() },
+    },
+  };
+}
+
+export async function runThroughput(source: string, model: string, flags: ThroughputFlags): Promise<number> {
+  const options = pipelineOptionsOf({ maxBatchSize: flags.concurrency, ...flags });
+  const outputs = new RunOutputs(flags, source);
+  refuseSwapped(source, model, flags);
+  return withProgress(async (display) => {
+    const onProgress = display.update;
+    const dataset = await openDataset(source, onProgress);
+    const prepared = await prepareEngine(model, { ...options, onProgress });
+    try {
+      const { tokenizer, vocabSize, sessionLen } = prepared;
+      const { numPrompts: count, seed, shuffle, repeat, maxPromptLen, maxTotalLen } = flags;
+      const sampling = { count, seed, shuffle, repeat, maxPromptLen, maxTotalLen };
+      const workload = await buildWorkload(dataset, { tokenizer, vocabSize, sessionLen, ...sampling, onProgress });
+      for (const notice of workload.notices) log.warn(notice);
+
+      const run = { flags, dataset, workload, engine: await prepared.start() };
+      log.debug(`Engine: ${JSON.stringify(run.engine.info)}`);
+      return outputs.finish(await resultOf(run, await measure(run, outputs, display)));
+    } finally {
+      await prepared.close();
+    }
+  });
+}
