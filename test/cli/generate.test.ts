@@ -1,0 +1,68 @@
+import { once } from "node:events";
+import { cpSync, writeFileSync } from "node:fs";
+import { expect, test } from "vitest";
+import { tinyModel } from "../support/tiny-model.ts";
+import { Shell } from "./support.ts";
+
+const model = tinyModel("llama3");
+const SIX_TOKENS = ["--max-tokens", "6", "--ignore-eos"];
+
+test("one prompt prints just its text, through the chat template unless --raw", async () => {
+  const shell = new Shell();
+  const chat = await shell.run("generate", model, "Hello", ...SIX_TOKENS, "--json", "chat.json");
+  await shell.run("generate", model, "Hello", ...SIX_TOKENS, "--json", "raw.json", "--raw");
+  const [result] = shell.json("chat.json");
+  expect(chat).toMatchObject({ status: 0, stdout: `${result.text}\n` });
+  expect(Object.keys(result)).toEqual(["text", "tokenIds", "finishReason"]);
+  expect([result.tokenIds.length, result.finishReason]).toEqual([6, "length"]);
+  expect(shell.json("raw.json")[0].tokenIds).not.toEqual(result.tokenIds);
+});
+
+test("a bad prompt fails alone, and the settings reach the others", async () => {
+  const shell = new Shell();
+  const flags = [...SIX_TOKENS, "--logit-bias", "70=100", "--logprobs", "2", "--json", "out.json"];
+  const { status, stdout, stderr } = await shell.run("generate", model, "One", "", "Three", ...flags);
+  const [first, second, third] = shell.json("out.json");
+  expect(status).toBe(1);
+  expect(stderr).toContain("Prompt 2 failed: The prompt is empty");
+  expect(stdout).toBe(`[1] ${first.text}\n\n[2] \n\n[3] ${third.text}\n`);
+  expect(second.finishReason).toBe("error");
+  expect(third.tokenIds).toEqual([70, 70, 70, 70, 70, 70]);
+  expect(third.logprobs[0].top).toHaveLength(2);
+});
+
+test("a model with no chat template continues the text, with a notice", async () => {
+  const shell = new Shell();
+  cpSync(model, shell.path("base"), { recursive: true });
+  writeFileSync(shell.path("base/tokenizer_config.json"), "{}");
+  const { status, stderr } = await shell.run("generate", "base", "Hello", ...SIX_TOKENS, "--top-p", "0.5");
+  expect(status).toBe(0);
+  expect(stderr).toMatch(/--top-p has no effect while --temperature is 0.*\n.*no chat template/);
+});
+
+test("a reader that leaves ends it quietly", async () => {
+  const { child, ended } = new Shell().start(["generate", model, "Hello", "--ignore-eos", "--log-level", "warning"]);
+  child.stdout.destroy();
+  expect(await ended).toMatchObject({ status: 0, stderr: "" });
+});
+
+test("Ctrl-C saves the text so far", async () => {
+  const shell = new Shell();
+  const prompts = Array.from({ length: 2000 }, (_, at) => `Prompt ${at}`);
+  const { child, ended } = shell.start([
+    "generate",
+    model,
+    ...prompts,
+    "--ignore-eos",
+    "--max-batch-size",
+    "1",
+    "--json",
+    "out.json",
+  ]);
+  await once(child.stdout, "data");
+  child.kill("SIGINT");
+  expect((await ended).status).toBe(130);
+  const results = shell.json("out.json");
+  expect(results[0].tokenIds.length).toBeGreaterThan(0);
+  expect(results[1999]).toMatchObject({ finishReason: "aborted", tokenIds: [] });
+});
