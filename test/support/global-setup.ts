@@ -1,6 +1,8 @@
 import { execFileSync } from "node:child_process";
+import { ensureLibrary } from "../../src/engine/native/build.ts";
 
 /** Worker threads and the command line run the compiled sources, so they must be current. */
-export default function setup() {
+export default async function setup() {
   execFileSync("npx", ["tsc", "--noCheck"], { stdio: "inherit" });
+  await ensureLibrary();
 }

@@ -1,0 +1,86 @@
+// The C ABI: picks a back end, keeps steps in order, and turns exceptions into statuses.
+#include <cstdio>
+#include <deque>
+#include <new>
+
+#include "cpu/cpu_backend.h"
+#include "llmbench.h"
+#include "model/decoder.h"
+#include "model/require.h"
+
+struct lb_engine {
+  explicit lb_engine(lb::Config checked)
+      : config(std::move(checked)), backend(lb::cpu::make_backend(config)), decoder(config, *backend) {}
+
+  const lb::Config config;
+  const std::unique_ptr<lb::Backend> backend;
+  lb::Decoder decoder;
+  lb::Step step;
+  int previous_orders = 0;
+  std::deque<int> uncollected_result_counts;
+};
+
+namespace {
+
+thread_local char last_error[256];
+
+template <class Call>
+int32_t guarded(Call&& call) noexcept {
+  const auto fail = [](lb_status status, const char* message) {
+    std::snprintf(last_error, sizeof last_error, "%s", message);
+    return status;
+  };
+  try {
+    call();
+    return LB_OK;
+  } catch (const std::invalid_argument& error) {
+    return fail(LB_BAD_ARGUMENT, error.what());
+  } catch (const std::bad_alloc&) {
+    return fail(LB_OUT_OF_MEMORY, "the system refused to give more memory");
+  } catch (const std::exception& error) {
+    return fail(LB_FAILED, error.what());
+  }
+}
+
+}  // namespace
+
+const char* lb_last_error(void) { return last_error; }
+
+const char* lb_kernels(void) { return lb::cpu::instruction_set(); }
+
+int32_t lb_create(const lb_shape* shape, const float* rope_frequencies, const int32_t* windows,
+                  const lb_settings* settings, lb_engine** engine) {
+  return guarded([&] {
+    lb::require(shape && settings && engine, "an argument is null");
+    *engine = new lb_engine(lb::Config(*shape, rope_frequencies, windows, *settings));
+  });
+}
+
+int32_t lb_write_weight(lb_engine* engine, const lb_slab* slab, const void* data) {
+  return guarded([&] {
+    lb::require(engine && slab && data, "an argument is null");
+    engine->decoder.weights().write(*slab, data);
+  });
+}
+
+int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
+  return guarded([&] {
+    lb::require(engine && step, "an argument is null");
+    lb::require(engine->uncollected_result_counts.size() < LB_MAX_STEPS_IN_FLIGHT, "too many steps are uncollected");
+    engine->step.read(*step, engine->config, engine->previous_orders);
+    engine->decoder.forward(engine->step, heartbeat);
+    engine->previous_orders = step->order_count;
+    engine->uncollected_result_counts.push_back(engine->step.result_count);
+  });
+}
+
+int32_t lb_collect(lb_engine* engine, lb_token_value* results, int32_t capacity) {
+  return guarded([&] {
+    lb::require(engine && !engine->uncollected_result_counts.empty(), "no step is waiting to be collected");
+    lb::require(capacity >= engine->uncollected_result_counts.front(), "the results do not fit");
+    engine->uncollected_result_counts.pop_front();
+    engine->backend->collect(results);
+  });
+}
+
+void lb_destroy(lb_engine* engine) { delete engine; }

@@ -1,0 +1,203 @@
+#include "cpu/attention.h"
+
+#include <cstdlib>
+
+namespace lb::cpu {
+namespace {
+
+constexpr int kRowsPerTask = 8 * kTileRows;
+const int kTilesAhead = getenv("TILES") ? atoi(getenv("TILES")) : 2;
+
+Range covering(Range positions, int unit) { return {positions.begin / unit, ceil_div(positions.end, unit)}; }
+
+// The part of `positions` in a segment, counted from its start.
+Range in_segment(Range positions, int segment) {
+  const int start = segment * kSegmentTokens;
+  return {std::max(positions.begin - start, 0), std::min(positions.end - start, kSegmentTokens)};
+}
+
+}  // namespace
+
+template <class T>
+void Attention<T>::Results::resize(int rows, int head_size) {
+  partials.resize(size_t(rows));
+  weighted.resize(size_t(rows) * size_t(head_size));
+}
+
+template <class T>
+Attention<T>::Attention(const Config& config, const KvCache<T>& cache, ThreadPool& pool)
+    : config_(config), cache_(cache), pool_(pool), scratch_(size_t(pool.size())) {
+  for (Scratch& scratch : scratch_) {
+    scratch.queries.resize(size_t(kRowsPerTask * config.head_size));
+    scratch.segment.resize(kRowsPerTask, config.head_size);
+    scratch.total.resize(kRowsPerTask, config.head_size);
+  }
+}
+
+template <class T>
+void Attention<T>::begin_step(const Step& step) {
+  window_ = 0;
+  all_queries_.clear();
+  for (const Chunk& chunk : step.chunks) {
+    const int rows = chunk.length * config_.group_size();
+    for (int head = 0; head < config_.kv_head_count; ++head) {
+      for (int first = 0; first < rows; first += kRowsPerTask) {
+        all_queries_.push_back({&chunk, head, first, std::min(kRowsPerTask, rows - first)});
+      }
+    }
+  }
+}
+
+template <class T>
+Range Attention<T>::visible(const Queries& queries, int row) const {
+  const int end = queries.chunk->start + (queries.first + row) / config_.group_size() + 1;
+  return {std::max(end - window_, 0), end};
+}
+
+template <class T>
+Range Attention<T>::visible(const Queries& queries) const {
+  return {visible(queries, 0).begin, visible(queries, queries.count - 1).end};
+}
+
+template <class T>
+float* Attention<T>::query_in(RowSpan rows, const Queries& queries, int row) const {
+  const int group = config_.group_size(), index = queries.first + row;
+  return rows.row(queries.chunk->first_row + index / group) + (queries.head * group + index % group) * config_.head_size;
+}
+
+template <class T>
+void Attention<T>::plan(int window) {
+  window_ = window;
+  const auto cost = [&](const Queries& queries) {
+    const Range keys = visible(queries);
+    return int64_t{keys.end - keys.begin} * ceil_div(queries.count, kTileRows);
+  };
+  int64_t total = 0;
+  for (const Queries& queries : all_queries_) total += cost(queries);
+  const int64_t largest_fair_task = pool_.size() == 1 ? total : total / (4 * pool_.size());
+
+  tasks_.clear();
+  splits_.clear();
+  int saved = 0;
+  for (const Queries& queries : all_queries_) {
+    const Range segments = covering(visible(queries), kSegmentTokens);
+    if (segments.end - segments.begin == 1 || cost(queries) <= largest_fair_task) {
+      tasks_.push_back({queries, segments, LB_NONE});
+      continue;
+    }
+    splits_.push_back({queries, segments, saved});
+    for (int segment = segments.begin; segment < segments.end; ++segment, saved += queries.count) {
+      tasks_.push_back({queries, {segment, segment + 1}, saved});
+    }
+  }
+  saved_.resize(saved, config_.head_size);
+}
+
+template <class T>
+void Attention<T>::run(RowSpan out, RowSpan qkv, int layer) {
+  if (config_.windows[size_t(layer)] != window_) plan(config_.windows[size_t(layer)]);
+  pool_.run(int(tasks_.size()), [&](int task, int thread) { run_task(task, out, qkv, layer, scratch_[thread]); });
+  pool_.run(int(splits_.size()), [&](int index, int thread) {
+    const Task& split = splits_[index];
+    const int rows = split.queries.count;
+    Results& total = scratch_[thread].total;
+    std::fill_n(total.partials.begin(), rows, Partial{});
+    for (int part = 0; part < split.segments.end - split.segments.begin; ++part) {
+      merge_rows(total, saved_, split.saved + part * rows, rows);
+    }
+    write_out(out, split.queries, total);
+  });
+}
+
+template <class T>
+void Attention<T>::run_task(int index, RowSpan out, RowSpan qkv, int layer, Scratch& scratch) {
+  const Task& task = tasks_[index];
+  const int size = config_.head_size, rows = task.queries.count;
+  float* queries = scratch.queries.data();
+  const Vec scale = splat(kLog2E / std::sqrt(float(size)));
+  for (int row = 0; row < rows; ++row) {
+    const float* query = query_in(qkv, task.queries, row);
+    for (int at = 0; at < size; at += kLanes) store(queries + row * size + at, load(query + at) * scale);
+  }
+
+  if (task.saved != LB_NONE) {
+    return attend(index, task.segments.begin, layer, queries, &saved_.partials[task.saved],
+                  &saved_.weighted[size_t(task.saved) * size_t(size)]);
+  }
+  std::fill_n(scratch.total.partials.begin(), rows, Partial{});
+  for (int segment = task.segments.begin; segment < task.segments.end; ++segment) {
+    attend(index, segment, layer, queries, scratch.segment.partials.data(), scratch.segment.weighted.data());
+    merge_rows(scratch.total, scratch.segment, 0, rows);
+  }
+  write_out(out, task.queries, scratch.total);
+}
+
+template <class T>
+void Attention<T>::attend(int task_index, int index, int layer, const float* queries, Partial* partials,
+                          float* weighted) const {
+  const auto key_tile = [&](const Queries& of, int segment, int tile) {
+    return cache_.key_tile(*of.chunk, layer, of.head, segment * kSegmentTiles + tile);
+  };
+  const auto tiles_of = [&](const Queries& of, int segment) {
+    return covering(in_segment(visible(of), segment), kTileTokens);
+  };
+  const Task& task = tasks_[task_index];
+  const int size = config_.head_size;
+  const Range tiles = tiles_of(task.queries, index);
+  Segment<T> segment;
+  segment.values_offset = cache_.values_offset();
+  segment.head_size = size;
+  for (int tile = tiles.begin; tile < tiles.end; ++tile) segment.key_tiles[tile] = key_tile(task.queries, index, tile);
+  std::fill_n(segment.key_tiles + tiles.end, Segment<T>::kMostTilesAtOnce, segment.key_tiles[tiles.end - 1]);
+
+  // What this thread reads from here on: these keys, their values, and most likely the start of the next segment.
+  const void* upcoming[2 * kSegmentTiles + 16 + 1];
+  const void** last = std::copy(segment.key_tiles + tiles.begin, segment.key_tiles + tiles.end, upcoming);
+  for (int tile = tiles.begin; tile < tiles.end; ++tile) *last++ = segment.key_tiles[tile] + segment.values_offset;
+  const bool task_goes_on = index + 1 < task.segments.end;
+  const Task& next = task_goes_on ? task : tasks_[std::min(size_t(task_index) + 1, tasks_.size() - 1)];
+  const int next_index = task_goes_on ? index + 1 : next.segments.begin;
+  const Range next_tiles = tiles_of(next.queries, next_index);
+  for (int tile = next_tiles.begin; tile < next_tiles.begin + kTilesAhead; ++tile) {
+    *last++ = key_tile(next.queries, next_index, std::min(tile, next_tiles.end - 1));
+  }
+  *last = nullptr;
+  Lookahead ahead(upcoming + kTilesAhead, kTileTokens * size_t(size) * sizeof(T));
+
+  for_each_row_tile(task.queries.count, [&](int first, int count) {
+    Range ranges[kTileRows];
+    for (int row = 0; row < count; ++row) ranges[row] = in_segment(visible(task.queries, first + row), index);
+    with_constant<kTileRows>(count, [&](auto rows) {
+      const auto attend_tile = [&](auto& lookahead) {
+        segment.template attend<decltype(rows)::value>(queries + first * size, ranges, partials + first,
+                                                       weighted + first * size, lookahead);
+      };
+      NoLookahead already_cached;
+      first == 0 ? attend_tile(ahead) : attend_tile(already_cached);
+    });
+  });
+}
+
+template <class T>
+void Attention<T>::merge_rows(Results& total, const Results& next, int first, int count) const {
+  const size_t size = size_t(config_.head_size);
+  for (int row = 0; row < count; ++row) {
+    merge(total.partials[row], &total.weighted[size_t(row) * size], next.partials[first + row],
+          &next.weighted[size_t(first + row) * size], config_.head_size);
+  }
+}
+
+template <class T>
+void Attention<T>::write_out(RowSpan out, const Queries& queries, const Results& total) const {
+  const int size = config_.head_size;
+  for (int row = 0; row < queries.count; ++row) {
+    float* to = query_in(out, queries, row);
+    const Vec scale = splat(1 / total.partials[row].sum);
+    for (int at = 0; at < size; at += kLanes) store(to + at, load(&total.weighted[row * size + at]) * scale);
+  }
+}
+
+template class Attention<float>;
+template class Attention<F16>;
+
+}  // namespace lb::cpu

@@ -1,0 +1,176 @@
+// Attention of a few query rows over one segment of keys. Segments are fixed ranges of absolute position, and their
+// results are merged in order, so a row's result is the same however its step was cut or shared among threads.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/kv_cache.h"
+#include "cpu/tile.h"
+
+namespace lb::cpu {
+
+constexpr int kSegmentTokens = 256;
+constexpr int kSegmentTiles = kSegmentTokens / kTileTokens;
+
+// Positions [begin, end).
+struct Range {
+  int begin, end;
+
+  bool empty() const { return begin >= end; }
+};
+
+// A softmax not yet divided by its sum, with powers of two: `sum` and the weighted values are scaled by 2^-peak.
+struct Partial {
+  float peak = -INFINITY, sum = 0;
+};
+
+// Walks through the tiles that will be read next, a cache line for each line consumed. The hardware's prefetcher
+// cannot follow a block table.
+class Lookahead {
+ public:
+  // `tiles` ends with a null.
+  Lookahead(const void* const* tiles, size_t tile_bytes) : tiles_(tiles), tile_bytes_(tile_bytes) {}
+
+  template <size_t Bytes>
+  LB_INLINE void advance() {
+    LB_UNROLL
+    for (size_t done = 0; done < Bytes; done += kCacheLine) {
+      if (__builtin_expect(line_ == end_, 0)) {
+        if (*tiles_) start_ = static_cast<const char*>(*tiles_++);
+        line_ = start_;
+        end_ = start_ + tile_bytes_;
+      }
+      __builtin_prefetch(line_);
+      line_ += kCacheLine;
+    }
+  }
+
+ private:
+  const void* const* tiles_;
+  size_t tile_bytes_;
+  const char *start_ = nullptr, *line_ = nullptr, *end_ = nullptr;
+};
+
+struct NoLookahead {
+  template <size_t Bytes>
+  void advance() {}
+};
+
+// All positions here count from the segment's start.
+template <class T>
+struct Segment {
+  static constexpr int kMostTilesAtOnce = ceil_div(tile_vectors(1) * kLanes, kTileTokens);
+  static constexpr int kScoreStride = kSegmentTokens + kMostTilesAtOnce * kTileTokens;
+
+  // Entries after the last visible tile repeat it.
+  const T* key_tiles[kSegmentTiles + kMostTilesAtOnce];
+  size_t values_offset;
+  int head_size;
+
+  // `queries` and `weighted` are [Rows][head_size]; queries are scaled already. A row that sees nothing here gets an
+  // empty Partial.
+  template <int Rows, class Ahead>
+  void attend(const float* queries, const Range* visible, Partial* partials, float* weighted, Ahead& ahead) const {
+    Range all{kSegmentTokens, 0};
+    for (int row = 0; row < Rows; ++row) {
+      partials[row] = {};
+      if (!visible[row].empty()) all = {std::min(all.begin, visible[row].begin), std::max(all.end, visible[row].end)};
+    }
+    if (all.empty()) return;
+    const Range tiled{all.begin / kTileTokens * kTileTokens, round_up(all.end, kTileTokens)};
+
+    alignas(kCacheLine) float scores[Rows * kScoreStride];
+    score<Rows>(scores, queries, tiled, ahead);
+    for (int row = 0; row < Rows; ++row) partials[row] = soften(scores + row * kScoreStride, tiled, visible[row]);
+    weigh<Rows, tile_vectors(Rows)>(weighted, scores, all, 0, ahead);
+  }
+
+ private:
+  template <int Rows, class Ahead>
+  __attribute__((noinline)) void score(float* scores, const float* queries, Range tiled, Ahead& shared_ahead) const {
+    constexpr int kVectorsPerTile = kTileTokens / kLanes;
+    constexpr int Vectors = std::max(tile_vectors(Rows), kVectorsPerTile), Tiles = Vectors / kVectorsPerTile;
+    Ahead ahead = shared_ahead;  // a copy stays in registers
+    const int size = head_size;
+    for (int first = tiled.begin; first < tiled.end; first += Tiles * kTileTokens) {
+      const T* keys[Tiles];
+      std::copy_n(key_tiles + first / kTileTokens, Tiles, keys);
+      Tile<Rows, Vectors> tile;
+      tile.clear();
+      for (int pair = 0; pair < size; pair += 2) {
+        ahead.template advance<2 * Vectors * kLanes * sizeof(T)>();
+        LB_UNROLL
+        for (int odd = 0; odd < 2; ++odd) {
+          const size_t dimension = size_t(pair) + size_t(odd);
+          tile.add(queries + dimension, size_t(size), [&](int vector) {
+            return load(keys[vector / kVectorsPerTile] + dimension * kTileTokens + vector % kVectorsPerTile * kLanes);
+          });
+        }
+      }
+      tile.store_to(scores + first, kScoreStride);
+    }
+    shared_ahead = ahead;
+  }
+
+  // Turns scores into 2^(score - peak). What is not visible becomes exactly 0, and so changes no sum.
+  static Partial soften(float* scores, Range tiled, Range visible) {
+    if (visible.empty()) {
+      std::fill(scores + tiled.begin, scores + tiled.end, 0.0f);
+      return {};
+    }
+    std::fill(scores + tiled.begin, scores + visible.begin, -INFINITY);
+    std::fill(scores + visible.end, scores + tiled.end, -INFINITY);
+    Vec peaks = splat(-INFINITY), sums{};
+    for (int at = tiled.begin; at < tiled.end; at += kLanes) peaks = max(load(scores + at), peaks);
+    const float peak = max_lane(peaks);
+    for (int at = tiled.begin; at < tiled.end; at += kLanes) {
+      const Vec weight = exp2(load(scores + at) - splat(peak));
+      store(scores + at, weight);
+      sums += weight;
+    }
+    return {peak, sum_lanes(sums)};
+  }
+
+  // Sums weighted values for the dimensions from `first` on, in the widest tiles that fit.
+  template <int Rows, int Vectors, class Ahead>
+  __attribute__((noinline)) void weigh(float* out, const float* weights, Range all, int first,
+                                       Ahead& shared_ahead) const {
+    Ahead ahead = shared_ahead;
+    const int size = head_size;
+    for (; first + Vectors * kLanes <= size; first += Vectors * kLanes) {
+      Tile<Rows, Vectors> tile;
+      tile.clear();
+      for (int at = all.begin; at < all.end;) {
+        const T* value = key_tiles[at / kTileTokens] + values_offset + at % kTileTokens * size + first;
+        const int tile_end = std::min(all.end, (at / kTileTokens + 1) * kTileTokens);
+        for (; at < tile_end; ++at, value += size) {
+          ahead.template advance<Vectors * kLanes * sizeof(T)>();
+          tile.add(weights + at, kScoreStride, [&](int vector) { return load(value + vector * kLanes); });
+        }
+      }
+      tile.store_to(out + first, size_t(size));
+    }
+    shared_ahead = ahead;
+    if constexpr (Vectors * kLanes > 16) {
+      if (first < size) weigh<Rows, Vectors / 2>(out, weights, all, first, shared_ahead);
+    }
+  }
+};
+
+// Adds a later segment's result to a row's running one.
+inline void merge(Partial& total, float* total_weighted, Partial next, const float* next_weighted, int head_size) {
+  if (next.sum == 0) return;
+  if (total.sum == 0) {
+    total = next;
+    std::copy_n(next_weighted, head_size, total_weighted);
+    return;
+  }
+  const float peak = std::max(total.peak, next.peak);
+  const Vec old_scale = exp2(splat(total.peak - peak)), new_scale = exp2(splat(next.peak - peak));
+  total = {peak, total.sum * old_scale[0] + next.sum * new_scale[0]};
+  for (int at = 0; at < head_size; at += kLanes) {
+    store(total_weighted + at, fma(load(next_weighted + at), new_scale, load(total_weighted + at) * old_scale));
+  }
+}
+
+}  // namespace lb::cpu

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace lb::cpu {
+
+// Zeroed address space that takes memory only where it is touched, in huge pages where the system has them.
+class Pages {
+ public:
+  Pages() = default;
+  explicit Pages(size_t bytes);
+  Pages(Pages&& other) noexcept { swap(other); }
+  Pages& operator=(Pages&& other) noexcept {
+    swap(other);
+    return *this;
+  }
+  ~Pages();
+
+  char* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  void swap(Pages& other) noexcept;
+
+  void* mapping_ = nullptr;
+  char* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+// Lays allocations end to end, so that small matrices share huge pages and a pass over them is one stream.
+class Arena {
+ public:
+  char* allocate(size_t bytes);
+
+ private:
+  std::vector<Pages> regions_;
+  size_t used_ = 0;
+};
+
+}  // namespace lb::cpu

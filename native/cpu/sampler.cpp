@@ -1,0 +1,171 @@
+#include "cpu/sampler.h"
+
+#include <algorithm>
+
+#include "cpu/simd.h"
+
+namespace lb::cpu {
+namespace {
+
+constexpr int kStride = 4 * kLanes;  // four running results hide an operation's latency
+
+// NaN if any value is.
+float peak_of(const float* values, int padded_size) {
+  Vec peaks[4];
+  std::fill_n(peaks, 4, splat(-INFINITY));
+  Bits unordered{};
+  for (int at = 0; at < padded_size; at += kStride) {
+    LB_UNROLL
+    for (int part = 0; part < 4; ++part) {
+      const Vec value = load(values + at + part * kLanes);
+      peaks[part] = max(value, peaks[part]);
+      unordered |= value != value;
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (unordered[lane]) return NAN;
+  }
+  return max_lane(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
+}
+
+int first_at_peak(const float* values, float peak) {
+  int at = 0;
+  while (peak_of(values + at, kStride) != peak) at += kStride;
+  while (values[at] != peak) ++at;
+  return at;
+}
+
+template <class Term>
+float sum_of(const float* values, int padded_size, Term term) {
+  Vec sums[4] = {};
+  for (int at = 0; at < padded_size; at += kStride) {
+    LB_UNROLL
+    for (int part = 0; part < 4; ++part) sums[part] += term(load(values + at + part * kLanes));
+  }
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// The largest weight w such that weights of w and above hold `share` of the total. Positive floats are ordered as
+// their bits are, so 30 passes find it, where sorting a flat distribution would cost more than the forward pass.
+float nucleus_floor(const float* weights, int padded_size, float share) {
+  const auto mass_from = [&](float floor) {
+    return sum_of(weights, padded_size, [floor](Vec weight) { return weight >= splat(floor) ? weight : Vec{}; });
+  };
+  const float wanted = share * mass_from(0);
+  uint32_t low = 0, high = bit_cast<uint32_t>(1.0f);
+  while (low < high) {
+    const uint32_t middle = (low + high + 1) / 2;
+    if (mass_from(bit_cast<float>(middle)) >= wanted) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return bit_cast<float>(low);
+}
+
+}  // namespace
+
+Sampler::Sampler(int vocab_size)
+    : vocab_size_(vocab_size),
+      padded_size_(round_up(vocab_size, kStride)),
+      raw_(size_t(vocab_size)),
+      weights_(size_t(padded_size_)),
+      candidates_(size_t(vocab_size)),
+      occurrences_(size_t(vocab_size)),
+      heap_(size_t(vocab_size)) {}
+
+void Sampler::sample(float* logits, const Order& order, int last_token, lb_token_value* results) {
+  std::fill(logits + vocab_size_, logits + padded_size_, -INFINITY);
+  if (order.logprobs == LB_NONE) {
+    results[0] = {choose(logits, order, last_token), 0};
+    return;
+  }
+  const float peak = peak_of(logits, padded_size_);
+  if (!std::isfinite(peak)) {
+    std::fill_n(results, 1 + order.logprobs, lb_token_value{LB_NONE, 0});
+    return;
+  }
+  const float log_sum =
+      std::log(sum_of(logits, padded_size_, [peak](Vec logit) { return exp2((logit - peak) * kLog2E); }));
+  const auto logprob = [&](float logit) { return logit - peak - log_sum; };
+  const lb_token_value* top = largest(logits, order.logprobs);
+  for (int rank = 0; rank < order.logprobs; ++rank) results[1 + rank] = {top[rank].token, logprob(top[rank].value)};
+  std::copy_n(logits, vocab_size_, raw_.begin());
+  const int token = choose(logits, order, last_token);
+  results[0] = {token, token == LB_NONE ? 0 : logprob(raw_[size_t(token)])};
+}
+
+int Sampler::choose(float* logits, const Order& order, int last_token) {
+  for (int bias = 0; bias < order.bias_count; ++bias) logits[order.biases[bias].token] += order.biases[bias].value;
+  penalize(logits, order, last_token);
+  const float peak = peak_of(logits, padded_size_);
+  if (!std::isfinite(peak)) return LB_NONE;
+  return order.temperature == 0 || order.top_k == 1 ? first_at_peak(logits, peak) : draw(logits, peak, order);
+}
+
+void Sampler::penalize(float* logits, const Order& order, int last_token) {
+  const auto token_at = [&](int at) { return at == order.history_length - 1 ? last_token : order.history[at]; };
+  // Bit 0 marks a token as seen; the rest count it in the output.
+  for (int at = 0; at < order.history_length; ++at) {
+    int& occurrences = occurrences_[size_t(token_at(at))];
+    occurrences = (occurrences | 1) + (at >= order.prompt_length ? 2 : 0);
+  }
+  for (int at = 0; at < order.history_length; ++at) {
+    int& occurrences = occurrences_[size_t(token_at(at))];
+    if (occurrences == 0) continue;
+    float& logit = logits[token_at(at)];
+    logit = logit > 0 ? logit / order.repetition_penalty : logit * order.repetition_penalty;
+    if (occurrences > 1) logit -= order.frequency_penalty * float(occurrences / 2) + order.presence_penalty;
+    occurrences = 0;
+  }
+}
+
+// The likeliest first; of equals, the lowest id.
+const lb_token_value* Sampler::largest(const float* logits, int count) {
+  const auto likelier = [](lb_token_value a, lb_token_value b) {
+    return a.value > b.value || (a.value == b.value && a.token < b.token);
+  };
+  lb_token_value* heap = heap_.data();
+  if (count == 0) return heap;
+  for (int token = 0; token < count; ++token) heap[token] = {token, logits[token]};
+  std::make_heap(heap, heap + count, likelier);
+  for (int token = count; token < vocab_size_; ++token) {
+    if (logits[token] <= heap->value) continue;
+    std::pop_heap(heap, heap + count, likelier);
+    heap[count - 1] = {token, logits[token]};
+    std::push_heap(heap, heap + count, likelier);
+  }
+  std::sort_heap(heap, heap + count, likelier);
+  return heap;
+}
+
+int Sampler::draw(const float* logits, float peak, const Order& order) {
+  float floor = order.min_p > 0 ? peak + order.temperature * std::log(order.min_p) : -INFINITY;
+  if (order.top_k > 0 && order.top_k < vocab_size_) {
+    floor = std::max(floor, largest(logits, order.top_k)[order.top_k - 1].value);
+  }
+  float* weights = weights_.data();
+  int count = 0;
+  for (int token = 0; token < vocab_size_; ++token) {
+    candidates_[size_t(count)] = token;
+    weights[count] = logits[token];
+    count += logits[token] >= floor;
+  }
+  const int padded_count = round_up(count, kStride);
+  std::fill(weights + count, weights + padded_count, -INFINITY);
+  for (int at = 0; at < padded_count; at += kLanes) {
+    store(weights + at, exp2((load(weights + at) - peak) / order.temperature * kLog2E));
+  }
+
+  const float least = order.top_p < 1 ? nucleus_floor(weights, padded_count, order.top_p) : 0;
+  const auto kept = [&](int at) { return weights[at] >= least ? double(weights[at]) : 0.0; };
+  double total = 0;
+  for (int at = 0; at < count; ++at) total += kept(at);
+  const double target = double(order.uniform) * total;
+  int chosen = 0;
+  for (double mass = kept(0); mass <= target && chosen + 1 < count;) mass += kept(++chosen);
+  return candidates_[size_t(chosen)];
+}
+
+}  // namespace lb::cpu

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "model/step.h"
+
+namespace lb::cpu {
+
+// Chooses a token from a row of logits. It holds one thread's scratch space, and allocates nothing while sampling.
+class Sampler {
+ public:
+  explicit Sampler(int vocab_size);
+
+  // Changes `logits`, which must be padded as a FloatRows is. `last_token` ends the order's history, which may have
+  // been written before that token was known.
+  void sample(float* logits, const Order& order, int last_token, lb_token_value* results);
+
+ private:
+  int choose(float* logits, const Order& order, int last_token);
+  void penalize(float* logits, const Order& order, int last_token);
+  const lb_token_value* largest(const float* logits, int count);
+  int draw(const float* logits, float peak, const Order& order);
+
+  const int vocab_size_, padded_size_;
+  std::vector<float> raw_, weights_;
+  std::vector<int> candidates_, occurrences_;
+  std::vector<lb_token_value> heap_;
+};
+
+}  // namespace lb::cpu

@@ -1,0 +1,56 @@
+// Activations and vectors: plain floats, padded so that kernels may run whole vectors past the last column.
+#pragma once
+
+#include "cpu/pages.h"
+#include "model/backend.h"
+
+namespace lb::cpu {
+
+// The most columns that any kernel touches at once.
+constexpr int kColumnPadding = 128;
+
+// Some rows of a FloatRows.
+struct RowSpan {
+  float* data;
+  size_t stride;
+  int rows;
+
+  float* row(int index) const { return data + size_t(index) * stride; }
+  RowSpan slice(int first, int count) const { return {row(first), stride, count}; }
+};
+
+class FloatRows final : public Activations {
+ public:
+  explicit FloatRows(int width);
+
+  // Rows are kept when shrinking, and not when growing.
+  void resize(int rows);
+  RowSpan span() const { return {reinterpret_cast<float*>(pages_.data()), stride_, rows_}; }
+  int width() const { return width_; }
+
+  void assign(const std::vector<float>& values) override;
+  std::vector<float> values() const override;
+
+ private:
+  const int width_;
+  const size_t stride_;
+  int rows_ = 0;
+  Pages pages_;
+};
+
+class FloatVector final : public Weight {
+ public:
+  explicit FloatVector(int size) : values_(size_t(size) + kColumnPadding) {}
+
+  void write(const lb_slab& slab, const void* data) override;
+
+  // Null for a weight that the model does not have.
+  static const float* data(const Weight* weight) {
+    return weight ? static_cast<const FloatVector*>(weight)->values_.data() : nullptr;
+  }
+
+ private:
+  std::vector<float> values_;
+};
+
+}  // namespace lb::cpu

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace lb::cpu {
+
+// Standing threads that help the caller through a list of tasks. Each starts on a contiguous share, which keeps its
+// reads in one stream, then takes what is left of the others'. The caller never waits for a thread that has not
+// joined in, so a core lost to another process costs that core's work and no more.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int size() const { return size_; }
+
+  // Calls body(task, thread) once for each task. `body` must not throw.
+  template <class Body>
+  void run(int tasks, const Body& body) {
+    dispatch(tasks, &body,
+             [](const void* erased, int task, int thread) { (*static_cast<const Body*>(erased))(task, thread); });
+  }
+
+  // Helpers spin between runs. This lets them sleep at once, until the next run.
+  void rest() { resting_.store(true); }
+
+ private:
+  using Call = void (*)(const void* body, int task, int thread);
+
+  struct alignas(128) Share {
+    std::atomic<int> next{0};
+    int end = 0;
+  };
+
+  // `state_` is a run's number, whether helpers may still join it, and how many are in it.
+  static constexpr uint64_t kHelpers = 0xffff, kOpen = 0x10000, kRun = 0x20000;
+
+  void dispatch(int tasks, const void* body, Call call);
+  void take_tasks(int thread);
+  void help(int thread);
+  void await_run_after(uint64_t run);
+  void stop();
+
+  const int size_;
+  std::unique_ptr<Share[]> shares_;
+  std::vector<std::thread> helpers_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> resting_{true}, stopping_{false};
+  alignas(128) std::atomic<uint64_t> state_{0};
+  const void* body_ = nullptr;
+  Call call_ = nullptr;
+};
+
+}  // namespace lb::cpu

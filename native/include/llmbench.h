@@ -1,0 +1,145 @@
+/* The engine's C ABI. Every struct that is passed as an array has 32-bit fields only, so that a caller can fill it
+ * through a typed array. An engine belongs to one calling thread, and keeps no pointer that it is given. */
+#ifndef LLMBENCH_H
+#define LLMBENCH_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define LB_API __attribute__((visibility("default")))
+
+enum lb_status { LB_OK, LB_BAD_ARGUMENT, LB_OUT_OF_MEMORY, LB_FAILED };
+enum lb_format { LB_F32, LB_F16, LB_BF16 };
+enum lb_norm { LB_RMS_NORM, LB_LAYER_NORM };
+enum lb_activation { LB_SILU, LB_GELU_TANH };
+
+/* Matrices are [outputs, inputs]; a vector is one column. LB_QKV is queries, keys, values; a gated LB_UP is gate, up. */
+enum lb_weight {
+  LB_EMBEDDING,
+  LB_POSITION_EMBEDDING,
+  LB_FINAL_NORM,
+  LB_FINAL_NORM_BIAS,
+  LB_HEAD,
+  LB_ATTENTION_NORM,
+  LB_ATTENTION_NORM_BIAS,
+  LB_QKV,
+  LB_QKV_BIAS,
+  LB_QUERY_NORM,
+  LB_KEY_NORM,
+  LB_ATTENTION_OUT,
+  LB_ATTENTION_OUT_BIAS,
+  LB_MLP_NORM,
+  LB_MLP_NORM_BIAS,
+  LB_UP,
+  LB_UP_BIAS,
+  LB_DOWN,
+  LB_DOWN_BIAS,
+  LB_WEIGHT_COUNT
+};
+
+enum { LB_NONE = -1, LB_MAX_STEPS_IN_FLIGHT = 2 };
+
+typedef struct lb_shape {
+  int32_t vocab_size, hidden_size, intermediate_size, layer_count;
+  int32_t head_count, kv_head_count, head_size;
+  int32_t norm; /* lb_norm */
+  float norm_epsilon;
+  int32_t activation; /* lb_activation */
+  int32_t gated, qk_norm, qkv_bias, attention_out_bias, mlp_bias, tied_head;
+  int32_t learned_positions; /* rows of LB_POSITION_EMBEDDING; a model with none uses rope */
+  float rope_scale;
+} lb_shape;
+
+typedef struct lb_settings {
+  int32_t threads;
+  int32_t weight_format, cache_format; /* lb_format */
+  int32_t block_size, block_count;
+} lb_settings;
+
+/* A rectangle of one weight. Its data is [rows, columns], or [columns, rows] if transposed. */
+typedef struct lb_slab {
+  int32_t weight; /* lb_weight */
+  int32_t layer;
+  int32_t format; /* lb_format */
+  int32_t first_row, rows, first_column, columns;
+  int32_t transposed;
+} lb_slab;
+
+/* Positions [start, start + length) of one sequence. */
+typedef struct lb_chunk {
+  int32_t start, length;
+  int32_t carried_sample; /* the sample of the previous step that is this chunk's last token, or LB_NONE */
+  int32_t embedding_rows; /* how many of its first tokens have a supplied embedding */
+  float rope_theta_scale;
+} lb_chunk;
+
+/* Asks for the token after a chunk. The fields apply in the order given. */
+typedef struct lb_order {
+  int32_t chunk;
+  int32_t bias_count;
+  int32_t history_length; /* the whole sequence if a penalty is on, else 0 */
+  int32_t prompt_length;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  float temperature; /* 0 takes the likeliest token */
+  float min_p;
+  int32_t top_k; /* 0 keeps all */
+  float top_p;
+  float uniform;    /* the draw, in [0, 1) */
+  int32_t logprobs; /* how many of the likeliest tokens to report, or LB_NONE for no log-probabilities */
+} lb_order;
+
+/* A token with its bias, or with its log-probability before biases, penalties and temperature. */
+typedef struct lb_token_value {
+  int32_t token;
+  float value;
+} lb_token_value;
+
+typedef struct lb_block_copy {
+  int32_t from, to;
+} lb_block_copy;
+
+/* Lists without a count hold each chunk's or order's share, one after another. */
+typedef struct lb_step {
+  const lb_chunk* chunks;
+  const int32_t* tokens;
+  const int32_t* blocks; /* ceil((start + length) / block_size) for each chunk */
+  const float* embeddings;
+  const lb_order* orders; /* in the order of their chunks */
+  const lb_token_value* biases;
+  const int32_t* histories;
+  const lb_block_copy* copies; /* made before anything else */
+  int32_t chunk_count, order_count, copy_count;
+} lb_step;
+
+typedef struct lb_engine lb_engine;
+
+/* Why the last call on this thread returned something other than LB_OK. */
+LB_API const char* lb_last_error(void);
+
+/* The instruction set that the kernels were compiled for. */
+LB_API const char* lb_kernels(void);
+
+/* `rope_frequencies` has head_size / 2 values. `windows` has the keys that each layer's queries see, or LB_NONE. */
+LB_API int32_t lb_create(const lb_shape* shape, const float* rope_frequencies, const int32_t* windows,
+                         const lb_settings* settings, lb_engine** engine);
+
+/* Every weight must be written once, whole, before the first step. */
+LB_API int32_t lb_write_weight(lb_engine* engine, const lb_slab* slab, const void* data);
+
+/* Starts a step; the CPU also finishes it. `heartbeat`, if not null, goes up by one after each layer. */
+LB_API int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat);
+
+/* Waits for the oldest uncollected step. Each order yields its chosen token, then its `logprobs` likeliest. The chosen
+ * token is LB_NONE if the logits were not finite or all were banned. */
+LB_API int32_t lb_collect(lb_engine* engine, lb_token_value* results, int32_t capacity);
+
+LB_API void lb_destroy(lb_engine* engine);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,64 @@
+// The operations that the forward pass is written over. A back end keeps weights, activations and the cache in
+// whatever layout suits it, so they are opaque here.
+#pragma once
+
+#include <memory>
+
+#include "model/step.h"
+
+namespace lb {
+
+class Weight {
+ public:
+  virtual ~Weight() = default;
+  // The slab lies inside the weight.
+  virtual void write(const lb_slab& slab, const void* data) = 0;
+};
+
+// A row for each token of the step. An operation gives its output as many rows as its input has.
+class Activations {
+ public:
+  virtual ~Activations() = default;
+  // Tests compare back ends through these two.
+  virtual void assign(const std::vector<float>& values) = 0;
+  virtual std::vector<float> values() const = 0;
+};
+
+// What follows a product. A gated matrix has twice the rows of its output: activation(first half) * second half.
+enum class Epilogue { kNone, kActivation, kGatedActivation };
+
+// `bias` is null where the model has none.
+struct Affine {
+  const Weight* weight = nullptr;
+  const Weight* bias = nullptr;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::unique_ptr<Weight> make_matrix(int rows, int columns, Epilogue epilogue) = 0;
+  virtual std::unique_ptr<Weight> make_vector(int size) = 0;
+  virtual std::unique_ptr<Activations> make_activations(int width) = 0;
+
+  // The operations between these two work on this step. `begin_step` also makes its block copies.
+  virtual void begin_step(const Step& step) = 0;
+  virtual void end_step() = 0;
+
+  // `positions` is null for a model with rope.
+  virtual void embed(Activations& out, const Weight& tokens, const Weight* positions) = 0;
+  // residual += delta, if there is one; out = norm(residual).
+  virtual void add_and_norm(Activations& out, Activations& residual, const Activations* delta, Affine norm) = 0;
+  virtual void project(Activations& out, const Activations& in, Affine linear) = 0;
+  // Norms (if given) and rotates queries and keys in place, then writes keys and values to the cache.
+  virtual void rotate_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) = 0;
+  virtual void attend(Activations& out, const Activations& qkv, int layer) = 0;
+  // Drops all rows but the last of each chunk that ordered a sample.
+  virtual void keep_ordered_rows(Activations& rows) = 0;
+  virtual void sample(const Activations& hidden, const Weight& head) = 0;
+
+  // Waits for the oldest uncollected step, and writes its `result_count` results.
+  virtual void collect(lb_token_value* results) = 0;
+};
+
+}  // namespace lb

@@ -1,0 +1,87 @@
+#include "model/step.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "model/numbers.h"
+
+namespace lb {
+namespace {
+
+constexpr int kMaxPositions = 1 << 24;  // a float holds every position below this exactly
+
+bool all_within(const int32_t* values, int count, int limit) {
+  return std::all_of(values, values + count, [limit](int value) { return within(value, limit); });
+}
+
+}  // namespace
+
+void Step::read(const lb_step& step, const Config& config, int previous_orders) {
+  require(step.chunk_count > 0 && step.order_count >= 0 && step.copy_count >= 0, "a step needs a chunk");
+  read_chunks(step, config, previous_orders);
+  read_orders(step, config);
+  copies.assign(step.copies, step.copies + step.copy_count);
+  for (const lb_block_copy& copy : copies) {
+    require(within(copy.from, config.block_count) && within(copy.to, config.block_count) && copy.from != copy.to,
+            "a block copy is outside the cache, or onto itself");
+  }
+}
+
+void Step::read_chunks(const lb_step& step, const Config& config, int previous_orders) {
+  chunks.clear();
+  rows.clear();
+  const int positions = config.uses_rope() ? kMaxPositions : config.learned_positions;
+  const int32_t* blocks = step.blocks;
+  const float* embeddings = step.embeddings;
+  for (int index = 0; index < step.chunk_count; ++index) {
+    const Chunk chunk{step.chunks[index], int(rows.size()), blocks, embeddings};
+    require(chunk.start >= 0 && chunk.length > 0 && chunk.length <= positions - chunk.start,
+            "a chunk is empty, or past the model's last position");
+    require(chunk.carried_sample == LB_NONE || within(chunk.carried_sample, previous_orders),
+            "a chunk carries a sample that the previous step did not order");
+    require(within(chunk.embedding_rows, chunk.length + 1), "a chunk has more embeddings than tokens");
+    require(chunk.rope_theta_scale > 0, "a rope scale is not positive");
+    const int block_count = ceil_div(chunk.start + chunk.length, config.block_size);
+    require(all_within(blocks, block_count, config.block_count), "a block is outside the cache");
+    const int32_t* tokens = step.tokens + chunk.first_row;
+    require(all_within(tokens, chunk.length, config.vocab_size), "a token is outside the vocabulary");
+
+    for (int offset = 0; offset < chunk.length; ++offset) rows.push_back({index, chunk.start + offset, tokens[offset]});
+    chunks.push_back(chunk);
+    blocks += block_count;
+    embeddings += size_t(chunk.embedding_rows) * size_t(config.hidden_size);
+  }
+}
+
+void Step::read_orders(const lb_step& step, const Config& config) {
+  orders.clear();
+  result_count = 0;
+  const lb_token_value* biases = step.biases;
+  const int32_t* history = step.histories;
+  for (int index = 0; index < step.order_count; ++index) {
+    const Order order{step.orders[index], biases, history, result_count};
+    require(within(order.chunk, step.chunk_count) && (orders.empty() || order.chunk > orders.back().chunk),
+            "orders do not follow their chunks");
+    require(order.bias_count >= 0 && order.history_length >= 0 && order.prompt_length >= 0, "a count is negative");
+    require(order.repetition_penalty > 0 && order.temperature >= 0 && order.min_p >= 0 && order.min_p <= 1 &&
+                order.top_k >= 0 && order.top_p >= 0 && order.uniform >= 0 && order.uniform < 1,
+            "a sampling setting is out of range");
+    require(order.logprobs == LB_NONE || within(order.logprobs, config.vocab_size + 1),
+            "more log-probabilities were ordered than there are tokens");
+    require(all_within(history, order.history_length, config.vocab_size), "a past token is outside the vocabulary");
+    for (int bias = 0; bias < order.bias_count; ++bias) {
+      require(within(biases[bias].token, config.vocab_size), "a biased token is outside the vocabulary");
+    }
+
+    orders.push_back(order);
+    biases += order.bias_count;
+    history += order.history_length;
+    result_count += 1 + std::max(order.logprobs, 0);
+  }
+}
+
+float rope_frequency_scale(float theta_scale, int index, int head_size) {
+  return theta_scale == 1 ? 1 : float(std::pow(double(theta_scale), -2.0 * index / head_size));
+}
+
+}  // namespace lb

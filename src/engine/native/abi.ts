@@ -1,0 +1,99 @@
+// Mirrors native/include/llmbench.h.
+import koffi from "koffi";
+import type { DecoderSpec, FloatFormat, WeightName } from "../models/types.ts";
+
+export const NONE = -1;
+export const FORMATS: readonly FloatFormat[] = ["f32", "f16", "bf16"];
+export const NORMS: readonly DecoderSpec["norm"][] = ["rms", "layer"];
+export const ACTIVATIONS: readonly DecoderSpec["activation"][] = ["silu", "gelu-tanh"];
+export const WEIGHTS: readonly WeightName[] = [
+  "embedding",
+  "positionEmbedding",
+  "finalNorm",
+  "finalNormBias",
+  "head",
+  "attentionNorm",
+  "attentionNormBias",
+  "qkv",
+  "qkvBias",
+  "queryNorm",
+  "keyNorm",
+  "attentionOut",
+  "attentionOutBias",
+  "mlpNorm",
+  "mlpNormBias",
+  "up",
+  "upBias",
+  "down",
+  "downBias",
+];
+
+/** An `lb_step`. Each array holds 32-bit fields, integer or float. */
+export interface NativeStep {
+  chunks: Int32Array;
+  tokens: Int32Array;
+  blocks: Int32Array;
+  embeddings: Int32Array;
+  orders: Int32Array;
+  biases: Int32Array;
+  histories: Int32Array;
+  copies: Int32Array;
+  chunkCount: number;
+  orderCount: number;
+  copyCount: number;
+}
+
+type EngineHandle = bigint;
+
+/** The calls throw where the C function returns a failure. `shape`, `settings` and `slab` are their structs' fields. */
+export interface Abi {
+  kernels(): string;
+  create(
+    shape: Int32Array,
+    ropeFrequencies: Float32Array,
+    windows: Int32Array,
+    settings: Int32Array,
+    engine: [EngineHandle],
+  ): void;
+  writeWeight(engine: EngineHandle, slab: Int32Array, data: Uint8Array): void;
+  submit(engine: EngineHandle, step: NativeStep, heartbeat: Int32Array | null): void;
+  collect(engine: EngineHandle, results: Int32Array, capacity: number): void;
+  destroy(engine: EngineHandle): void;
+}
+
+// Native code runs on koffi's own stack, whose size is fixed once a library is loaded.
+koffi.config({ ...koffi.config(), sync_stack_size: 8 * 1024 * 1024 });
+
+const stepType = koffi.struct({
+  chunks: "const void *",
+  tokens: "const void *",
+  blocks: "const void *",
+  embeddings: "const void *",
+  orders: "const void *",
+  biases: "const void *",
+  histories: "const void *",
+  copies: "const void *",
+  chunkCount: "int32_t",
+  orderCount: "int32_t",
+  copyCount: "int32_t",
+} satisfies Record<keyof NativeStep, string>);
+
+export function loadAbi(path: string): Abi {
+  const library = koffi.load(path);
+  const lastError = library.func("const char *lb_last_error()");
+  const checked =
+    (call: (...args: unknown[]) => number) =>
+    (...args: unknown[]): void => {
+      if (call(...args) !== 0) throw new Error(lastError());
+    };
+  return {
+    kernels: library.func("const char *lb_kernels()"),
+    create: checked(
+      library.func("int32_t lb_create(const void *, const void *, const void *, const void *, _Out_ void **)"),
+    ),
+    writeWeight: checked(library.func("int32_t lb_write_weight(void *, const void *, const void *)")),
+    submit: checked(library.func("lb_submit", "int32_t", ["void *", koffi.pointer(stepType), "void *"])),
+    collect: checked(library.func("int32_t lb_collect(void *, void *, int32_t)")),
+    destroy: library.func("void lb_destroy(void *)"),
+  };
+}

@@ -1,0 +1,36 @@
+import { accessSync, constants, existsSync, mkdirSync } from "node:fs";
+import { dirname } from "node:path";
+import { InputError, messageOf } from "../../errors.ts";
+import type { ProgressListener } from "../../progress.ts";
+import { libraryPath } from "./library-path.ts";
+import { inspectToolchain } from "./toolchain.ts";
+
+/** Refuses at once if the library is not built and cannot be. */
+export async function checkToolchain(): Promise<void> {
+  if (process.platform === "win32") throw new InputError("The engine runs on Linux and macOS. On Windows, use WSL.");
+  const library = libraryPath();
+  if (existsSync(library)) return;
+  const problems = (await inspectToolchain()).flatMap((tool) => tool.problem ?? []);
+  if (problems.length > 0) {
+    throw new InputError(`The engine is compiled on first use, and that cannot be done here.\n${problems.join("\n")}`);
+  }
+  try {
+    mkdirSync(dirname(library), { recursive: true });
+    accessSync(dirname(library), constants.W_OK);
+  } catch (error) {
+    throw new InputError(
+      `The engine cannot be built in ${dirname(library)} (${messageOf(error)}). Set LLMBENCH_CACHE_DIR to a folder that you can write to.`,
+    );
+  }
+}
+
+/** The path of the native library, which is built on first use. */
+export async function ensureLibrary(onProgress?: ProgressListener): Promise<string> {
+  const library = libraryPath();
+  if (!existsSync(library)) {
+    await checkToolchain();
+    const { compileOnce } = await import("./compile.ts");
+    await compileOnce(library, onProgress);
+  }
+  return library;
+}

@@ -1,0 +1,68 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { existsSync } from "node:fs";
+import { rename, rm, writeFile } from "node:fs/promises";
+import { availableParallelism } from "node:os";
+import { join } from "node:path";
+import { createInterface } from "node:readline";
+import { lock } from "proper-lockfile";
+import { InputError } from "../../errors.ts";
+import type { ProgressListener } from "../../progress.ts";
+import { SOURCE_FOLDER } from "./library-path.ts";
+
+const LABEL = "Building the engine for this processor (first use only)";
+
+/** Runs CMake, passing on each line that it prints. Resolves to whether it succeeded. */
+async function cmake(args: string[], onLine: (line: string) => void): Promise<boolean> {
+  const child = spawn("cmake", args, { stdio: ["ignore", "pipe", "pipe"] });
+  for (const input of [child.stdout, child.stderr]) createInterface({ input }).on("line", onLine);
+  const [status] = await once(child, "close");
+  return status === 0;
+}
+
+async function compile(library: string, report: (percent: number) => void): Promise<void> {
+  const folder = `${library}.build`;
+  const log: string[] = [];
+  const onLine = (line: string): void => {
+    log.push(line);
+    const percent = /^\[ *(\d+)%\]/.exec(line)?.[1];
+    if (percent !== undefined) report(Math.min(Number(percent), 99));
+  };
+  await rm(folder, { recursive: true, force: true }); // an interrupted build may have left half a file
+  try {
+    const built =
+      (await cmake(["-S", SOURCE_FOLDER, "-B", folder], onLine)) &&
+      (await cmake(["--build", folder, "--parallel", String(availableParallelism())], onLine));
+    if (built) return await rename(join(folder, "libllmbench.so"), library);
+  } finally {
+    await rm(folder, { recursive: true, force: true });
+  }
+  await writeFile(`${library}.log`, log.join("\n"));
+  const firstError = log.findIndex((line) => /\berror\b/i.test(line));
+  const excerpt = (firstError < 0 ? log.slice(-8) : log.slice(firstError, firstError + 8)).join("\n");
+  throw new InputError(
+    `The engine did not build. It needs CMake 3.16 and GCC or Clang with C++17; check CXX and CXXFLAGS if they are set. ` +
+      `The whole log is in ${library}.log\n${excerpt}`,
+  );
+}
+
+/** Builds `library` unless another process does so first, in which case it waits for that one. */
+export async function compileOnce(library: string, onProgress: ProgressListener | undefined): Promise<void> {
+  const report = (done: number) =>
+    onProgress?.({ label: LABEL, done, total: 100, unit: "steps", finished: done === 100 });
+  report(0);
+  const release = await lock(library, {
+    realpath: false,
+    // A holder keeps its lock fresh, so this waits for a live build alone, and for half an hour at most.
+    retries: { retries: 7200, factor: 1, minTimeout: 250 },
+    stale: 30_000,
+    // The library appears by one rename, so losing the lock can fail this build but cannot spoil another.
+    onCompromised: () => {},
+  });
+  try {
+    if (!existsSync(library)) await compile(library, report);
+  } finally {
+    await release();
+  }
+  report(100);
+}

@@ -1,0 +1,105 @@
+import type { ProgressListener } from "../../progress.ts";
+import type { Executor } from "../executor.ts";
+import type { DecoderSpec, Weights } from "../models/types.ts";
+import { type Abi, ACTIVATIONS, FORMATS, loadAbi, NONE, NORMS, WEIGHTS } from "./abi.ts";
+import { cacheFormat, FORMAT_BYTES, weightRows } from "./footprint.ts";
+import { decodeSamples, type ResultLayout, resultCount, StepEncoder } from "./step-codec.ts";
+import { weightSlabs } from "./weight-slabs.ts";
+import { Words } from "./words.ts";
+
+export interface NativeExecutorOptions {
+  /** The path that `ensureLibrary` gives. */
+  library: string;
+  spec: DecoderSpec;
+  weights: Weights;
+  threads: number;
+  blockSize: number;
+  blockCount: number;
+  /** Its first element goes up after each layer, for a watchdog on another thread. */
+  heartbeat?: Int32Array | undefined;
+  onProgress?: ProgressListener | undefined;
+}
+
+function encodeShape(spec: DecoderSpec): Int32Array {
+  const { positions } = spec;
+  return new Words()
+    .int(spec.vocabSize)
+    .int(spec.hiddenSize)
+    .int(spec.intermediateSize)
+    .int(spec.layerCount)
+    .int(spec.headCount)
+    .int(spec.kvHeadCount)
+    .int(spec.headSize)
+    .int(NORMS.indexOf(spec.norm))
+    .float(spec.normEpsilon)
+    .int(ACTIVATIONS.indexOf(spec.activation))
+    .int(spec.gated)
+    .int(spec.qkNorm)
+    .int(spec.qkvBias)
+    .int(spec.attentionOutBias)
+    .int(spec.mlpBias)
+    .int(spec.tiedHead)
+    .int(positions.kind === "learned" ? positions.count : 0)
+    .float(positions.kind === "rope" ? positions.scale : 1).array;
+}
+
+function createEngine(abi: Abi, { spec, weights, threads, blockSize, blockCount }: NativeExecutorOptions): bigint {
+  const formats = [weights.format, cacheFormat(weights.format)].map((format) => FORMATS.indexOf(format));
+  const frequencies = spec.positions.kind === "rope" ? spec.positions.frequencies : [];
+  const engine: [bigint] = [0n];
+  abi.create(
+    encodeShape(spec),
+    Float32Array.from({ length: spec.headSize / 2 }, (_, index) => frequencies[index] ?? 0),
+    Int32Array.from({ length: spec.layerCount }, (_, layer) => spec.windows[layer] ?? NONE),
+    Int32Array.of(threads, ...formats, blockSize, blockCount),
+    engine,
+  );
+  return engine[0];
+}
+
+function loadWeights(abi: Abi, engine: bigint, { spec, weights, onProgress }: NativeExecutorOptions): void {
+  const valueBytes = FORMAT_BYTES[weights.format];
+  const total = weightRows(spec).reduce((sum, { rows, columns }) => sum + rows * columns * valueBytes, 0);
+  let done = 0;
+  for (const slab of weightSlabs(spec, weights)) {
+    const { layer, firstRow, rows, firstColumn, columns } = slab;
+    const [weight, format] = [WEIGHTS.indexOf(slab.weight), FORMATS.indexOf(slab.format)];
+    const fields = Int32Array.of(weight, layer, format, firstRow, rows, firstColumn, columns, Number(slab.transposed));
+    abi.writeWeight(engine, fields, slab.data);
+    done += rows * columns * valueBytes;
+    onProgress?.({ label: "Loading the weights", done, total, unit: "bytes", finished: done === total });
+  }
+}
+
+/** Loads a model into the native library. Every call blocks, so it belongs on a worker thread. */
+export function createNativeExecutor(options: NativeExecutorOptions): Executor & { kernels: string } {
+  const abi = loadAbi(options.library);
+  let engine = createEngine(abi, options);
+  try {
+    loadWeights(abi, engine, options);
+  } catch (error) {
+    abi.destroy(engine);
+    throw error;
+  }
+  const encoder = new StepEncoder(options.blockSize, options.spec);
+  const uncollected: ResultLayout[] = [];
+  return {
+    kernels: abi.kernels(),
+    submit(batch) {
+      const { step, layout } = encoder.encode(batch);
+      abi.submit(engine, step, options.heartbeat ?? null);
+      uncollected.push(layout);
+    },
+    collect() {
+      const layout = uncollected.shift() ?? [];
+      const count = resultCount(layout);
+      const results = new Int32Array(2 * count);
+      abi.collect(engine, results, count);
+      return decodeSamples(results, layout);
+    },
+    close() {
+      abi.destroy(engine);
+      engine = 0n; // the library refuses a null engine, where a freed one would crash
+    },
+  };
+}

@@ -1,0 +1,122 @@
+import type { Chunk, Sample, SampleOrder, Step, TokenLogprob } from "../executor.ts";
+import { type NativeStep, NONE } from "./abi.ts";
+import { Words } from "./words.ts";
+
+/** A draw just under 1 would round up to it as a float. */
+const LARGEST_UNIFORM = 1 - 2 ** -24;
+/** Settings are floats natively; one too small for that must not turn into 0, which means something else. */
+const SMALLEST_FLOAT = 2 ** -126;
+
+/** For each order of a step, how many likeliest tokens it asked for, if any log-probabilities. */
+export type ResultLayout = (number | undefined)[];
+
+/** Flattens steps into arrays that it reuses, so a result is good until the next call. */
+export class StepEncoder {
+  readonly #lists = {
+    chunks: new Words(),
+    tokens: new Words(),
+    blocks: new Words(),
+    embeddings: new Words(),
+    orders: new Words(),
+    biases: new Words(),
+    histories: new Words(),
+    copies: new Words(),
+  };
+  readonly #blockSize: number;
+  readonly #hiddenSize: number;
+  readonly #vocabSize: number;
+
+  constructor(blockSize: number, { hiddenSize, vocabSize }: { hiddenSize: number; vocabSize: number }) {
+    this.#blockSize = blockSize;
+    this.#hiddenSize = hiddenSize;
+    this.#vocabSize = vocabSize;
+  }
+
+  encode({ chunks, blockCopies = [] }: Step): { step: NativeStep; layout: ResultLayout } {
+    const lists = this.#lists;
+    for (const list of Object.values(lists)) list.clear();
+    const layout: ResultLayout = [];
+    chunks.forEach((chunk, index) => {
+      this.#addChunk(chunk);
+      if (chunk.sample) layout.push(this.#addOrder(index, chunk, chunk.sample));
+    });
+    for (const { from, to } of blockCopies) lists.copies.int(from).int(to);
+    const step = {
+      chunks: lists.chunks.array,
+      tokens: lists.tokens.array,
+      blocks: lists.blocks.array,
+      embeddings: lists.embeddings.array,
+      orders: lists.orders.array,
+      biases: lists.biases.array,
+      histories: lists.histories.array,
+      copies: lists.copies.array,
+      chunkCount: chunks.length,
+      orderCount: layout.length,
+      copyCount: blockCopies.length,
+    };
+    return { step, layout };
+  }
+
+  #addChunk({ tokens, start, length, blocks, lastTokenFromSample, embeddings, ropeThetaScale }: Chunk): void {
+    const embeddingRows = embeddings ? embeddings.length / this.#hiddenSize : 0;
+    if (!Number.isInteger(embeddingRows)) throw new RangeError("supplied embeddings are not whole rows");
+    this.#lists.chunks
+      .int(start)
+      .int(length)
+      .int(lastTokenFromSample ?? NONE)
+      .int(embeddingRows)
+      .float(ropeThetaScale ?? 1);
+    this.#lists.tokens.ints(tokens, start, start + length);
+    this.#lists.blocks.ints(blocks, 0, Math.ceil((start + length) / this.#blockSize));
+    if (embeddings) this.#lists.embeddings.floats(embeddings);
+  }
+
+  #addOrder(index: number, chunk: Chunk, { rule, uniform, promptLength, banned }: SampleOrder): number | undefined {
+    const { orders, biases, histories } = this.#lists;
+    const { tokenIds, values } = rule.logitBias;
+    for (let at = 0; at < tokenIds.length; at++) biases.int(tokenIds[at] as number).float(values[at] as number);
+    for (const tokenId of banned) biases.int(tokenId).float(Number.NEGATIVE_INFINITY);
+    const penalized = rule.repetitionPenalty !== 1 || rule.frequencyPenalty !== 0 || rule.presencePenalty !== 0;
+    const historyLength = penalized ? chunk.start + chunk.length : 0;
+    histories.ints(chunk.tokens, 0, historyLength);
+    const logprobs = rule.logprobs === undefined ? undefined : Math.min(rule.logprobs, this.#vocabSize);
+    orders
+      .int(index)
+      .int(tokenIds.length + banned.length)
+      .int(historyLength)
+      .int(promptLength)
+      .float(Math.max(rule.repetitionPenalty, SMALLEST_FLOAT))
+      .float(rule.frequencyPenalty)
+      .float(rule.presencePenalty)
+      .float(rule.temperature)
+      .float(rule.minP)
+      .int(Math.min(rule.topK, this.#vocabSize))
+      .float(rule.topP)
+      .float(Math.min(uniform, LARGEST_UNIFORM))
+      .int(logprobs ?? NONE);
+    return logprobs;
+  }
+}
+
+/** How many `lb_token_value`s a step gives. */
+export function resultCount(layout: ResultLayout): number {
+  return layout.reduce((count: number, logprobs) => count + 1 + (logprobs ?? 0), 0);
+}
+
+export function decodeSamples(results: Int32Array, layout: ResultLayout): Sample[] {
+  const floats = new Float32Array(results.buffer);
+  const entry = (index: number): TokenLogprob => ({
+    tokenId: results[2 * index] as number,
+    logprob: floats[2 * index + 1] as number,
+  });
+  let next = 0;
+  return layout.map((topCount): Sample => {
+    const first = next;
+    next += 1 + (topCount ?? 0);
+    const { tokenId, logprob } = entry(first);
+    if (tokenId === NONE) return { kind: "no-token" };
+    if (topCount === undefined) return { kind: "token", tokenId };
+    const top = Array.from({ length: topCount }, (_, rank) => entry(first + 1 + rank));
+    return { kind: "token", tokenId, logprobs: { chosen: logprob, top } };
+  });
+}

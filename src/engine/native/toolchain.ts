@@ -1,0 +1,43 @@
+import { execFile } from "node:child_process";
+import { promisify } from "node:util";
+
+export interface Tool {
+  name: string;
+  /** The first line of its `--version`; undefined if it cannot be used. */
+  version: string | undefined;
+  /** What is wrong and how to mend it, if anything is. */
+  problem: string | undefined;
+}
+
+const INSTALL =
+  process.platform === "darwin"
+    ? "`xcode-select --install && brew install cmake`"
+    : "`sudo apt install cmake g++ make` or `sudo dnf install cmake gcc-c++ make`";
+
+/** The version of the first of these commands that runs. */
+async function versionOf(commands: string[]): Promise<string | undefined> {
+  for (const command of commands) {
+    const output = await promisify(execFile)(command, ["--version"], { timeout: 20_000 }).catch(() => undefined);
+    if (output) return output.stdout.split("\n")[0]?.trim();
+  }
+  return undefined;
+}
+
+async function findTool(name: string, commands: string[], advice = `Install it, as with ${INSTALL}.`): Promise<Tool> {
+  const version = await versionOf(commands);
+  const problem = version === undefined ? `No ${name} was found (tried ${commands.join(", ")}). ${advice}` : undefined;
+  return { name, version, problem };
+}
+
+/** What building the native library takes, looked for as CMake would. */
+export function inspectToolchain(): Promise<Tool[]> {
+  // CXX may have flags, or a launcher such as ccache, after its first word.
+  const chosen = process.env.CXX?.trim().split(/\s+/)[0];
+  return Promise.all([
+    findTool("CMake", ["cmake"]),
+    chosen
+      ? findTool("C++ compiler", [chosen], "Point CXX at a C++17 compiler, or unset it.")
+      : findTool("C++ compiler", ["c++", "g++", "clang++"]),
+    findTool("Make", process.env.CMAKE_GENERATOR === "Ninja" ? ["ninja"] : ["make", "gmake"]),
+  ]);
+}
