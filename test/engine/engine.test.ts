@@ -1,0 +1,68 @@
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { expect, onTestFinished, test } from "vitest";
+import { prepareEngine } from "../../src/engine/engine.ts";
+import { pipelineOver } from "../../src/engine/pipeline.ts";
+import { InputError, type PipelineOptions, pipeline } from "../../src/index.ts";
+import { modelFixture, tinyModel } from "../support/tiny-model.ts";
+
+function configOnly(changes: object): string {
+  const folder = mkdtempSync(join(tmpdir(), "llmbench-"));
+  onTestFinished(() => rmSync(folder, { recursive: true }));
+  writeFileSync(join(folder, "config.json"), JSON.stringify({ ...modelFixture("llama3").config, ...changes }));
+  return folder;
+}
+
+async function expectRefusal(model: string, options: object, message: RegExp) {
+  const prepared = prepareEngine(model, options as PipelineOptions);
+  await expect(prepared).rejects.toThrow(InputError);
+  await expect(prepared).rejects.toThrow(message);
+}
+
+test.each([
+  [{ session_len: 10 }, /Unknown option session_len.*sessionLen/],
+  [{ threads: 0 }, /threads \(--threads\) must be a whole number from 1 to 1024, not 0/],
+  [{ cacheBlockSeqLen: 24 }, /cacheBlockSeqLen \(--cache-block-seq-len\) must be a multiple of 16/],
+  [{ cacheMaxEntryCount: 2 }, /--cache-max-entry-count\) must be a share above 0 and at most 1, not 2/],
+  [{ cacheMaxEntryCount: 0.5, cacheBlocks: 8 }, /Give one of them/],
+  [{ cacheBlocks: 2e9 }, /--cache-blocks.*or fewer/],
+  [{ sessionLen: 8193 }, /sessionLen \(--session-len\) is 8193.*supports 8192/],
+  [{ backend: "cuda" }, /no CUDA back end/],
+])("%o is refused before any long work", (options, message) => expectRefusal(tinyModel("llama3"), options, message));
+
+test("a tokenizer with more tokens than the model is refused", () => {
+  const options = { dummyWeights: true, tokenizer: tinyModel("llama3") };
+  return expectRefusal(configOnly({ vocab_size: 300, eos_token_id: 0 }), options, /500 tokens.*knows only 300/);
+});
+
+test("a model too large for memory is refused", () => {
+  const model = configOnly({ hidden_size: 65_536, intermediate_size: 2 ** 20, num_hidden_layers: 100 });
+  return expectRefusal(model, { dummyWeights: true }, /does not fit in memory.*GB for its weights/);
+});
+
+test("dummy weights run token ids with no tokenizer, in a session cut to the model's limit", async () => {
+  const pipe = await pipeline(configOnly({ max_position_embeddings: 24 }), { dummyWeights: true, threads: 1 });
+  onTestFinished(pipe.close);
+  expect(await pipe.generate({ tokenIds: [1, 2], ignoreEos: true })).toMatchObject([{ text: "", outputTokens: 22 }]);
+});
+
+test("the tokenizer's EOS stops an answer too", async () => {
+  const options = { dummyWeights: true, threads: 1, tokenizer: tinyModel("llama3") };
+  const pipe = await pipeline(configOnly({ eos_token_id: 0 }), options);
+  onTestFinished(pipe.close);
+  const results = await pipe.generate(
+    [0, 499, 1].map((id) => ({ text: "Hi", logitBias: { [id]: 100 }, maxTokens: 2 })),
+  );
+  expect(results.map(({ finishReason }) => finishReason)).toEqual(["stop", "stop", "length"]);
+});
+
+test("each start gives a fresh engine, and closing ends them all", async () => {
+  const prepared = await prepareEngine(tinyModel("llama3"), { threads: 1 });
+  const first = await prepared.start();
+  await pipelineOver(first).generate("Hello", { maxTokens: 2, ignoreEos: true });
+  const second = await prepared.start();
+  expect([(await first.stats()).steps, (await second.stats()).steps]).toEqual([2, 0]);
+  await prepared.close();
+  expect([first.halted.aborted, second.halted.aborted]).toEqual([true, true]);
+});

@@ -1,0 +1,40 @@
+import { afterEach, expect, test, vi } from "vitest";
+import { availableMemory, type MemoryPlanInput, planBlockCount } from "../../src/engine/memory-plan.ts";
+
+/** Leaves 1 GB, or 1,000 blocks, after the weights and the runtime. */
+const PLAN: MemoryPlanInput = {
+  availableBytes: 2.25e9,
+  weightBytes: 1e9,
+  blockBytes: 1e6,
+  blockSize: 32,
+  maxBatchSize: 256,
+  sessionLen: 4096,
+  prefixCacheTokens: 8192,
+  cacheBlocks: undefined,
+  cacheMaxEntryCount: undefined,
+};
+
+afterEach(() => vi.restoreAllMocks());
+
+test.each([
+  ["0.8 of what is left", {}, 800],
+  ["the share asked for", { cacheMaxEntryCount: 0.25 }, 250],
+  ["no more than the batch and the prefix cache can use", { maxBatchSize: 2 }, 2 * 128 + 256],
+  ["exactly cacheBlocks", { cacheBlocks: 999, maxBatchSize: 2 }, 999],
+])("the pool is %s", (_, change, blocks) => {
+  expect(planBlockCount({ ...PLAN, ...change })).toBe(blocks);
+});
+
+test.each([
+  [{ weightBytes: 16e9 }, /does not fit.*16.0 GB for its weights.*2.3 GB is available/],
+  [{ cacheBlocks: 1001 }, /--cache-blocks.*Use 1000 or fewer/],
+  [{ cacheMaxEntryCount: 1e-4 }, /--cache-max-entry-count.*less than one cache block/],
+])("%o is refused with the figures", (change, message) => {
+  expect(() => planBlockCount({ ...PLAN, ...change })).toThrow(message);
+});
+
+test("a container's limit counts, less what the process already uses", () => {
+  vi.spyOn(process, "constrainedMemory").mockReturnValue(300e6);
+  vi.spyOn(process.memoryUsage, "rss").mockReturnValue(200e6);
+  expect(availableMemory()).toBe(100e6);
+});

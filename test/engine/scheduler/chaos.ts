@@ -1,0 +1,60 @@
+import { seededRandom } from "../../../src/random.ts";
+import { SIMULATED_VOCAB } from "./simulated-executor.ts";
+import { promptOf, type SimulatedRequest, Simulation } from "./simulation.ts";
+
+/** One run in which the seed picks the configuration, the arrivals and the faults. `Simulation` judges it. */
+export function runChaos(seed: number, requestCount: number): Simulation {
+  const random = seededRandom(seed);
+  const between = (low: number, high: number) => low + Math.floor(random() * (high - low + 1));
+  const oneOf = <T>(choices: T[]) => choices[between(0, choices.length - 1)] as T;
+  const simulation = new Simulation({
+    blockSize: oneOf([1, 4, 16]),
+    blockCount: between(2, 64),
+    prefixCacheTokens: oneOf([0, 32, 8192, 8192]),
+    maxBatchSize: oneOf([1, 4, 256, 256]),
+    sessionLen: between(16, 200),
+    numTokensPerIter: oneOf([undefined, undefined, 1, 7, 40]),
+    maxPrefillIters: oneOf([undefined, undefined, 1, 3]),
+  });
+  const { blockSize, blockCount, sessionLen } = simulation.config;
+  const capacity = Math.min(sessionLen, blockSize * blockCount);
+  const meanGapMs = oneOf([1, 30, 300]);
+  const cancelChance = oneOf([0, 0.02, 0.2]);
+  const failureChance = oneOf([0, 0, 0.004]);
+
+  function randomRequest(): SimulatedRequest {
+    const shared = promptOf(between(0, 2), between(0, capacity / oneOf([1, 4, 4])));
+    const own = promptOf(between(3, 1e6), between(shared.length > 0 ? 0 : 1, 6));
+    const maxTokens = oneOf([Infinity, between(1, 8), between(1, capacity)]);
+    return {
+      prompt: [...shared, ...own],
+      maxTokens,
+      minTokens: oneOf([0, 0, Math.min(maxTokens, between(1, 20))]),
+      stopTokenIds: oneOf([[], Array.from({ length: 100 }, () => between(0, SIMULATED_VOCAB - 1))]),
+      // Mostly short, so that the occasional long answer comes as a surprise.
+      stopsAt: oneOf([undefined, between(1, 4), between(1, 4), between(1, capacity)]),
+    };
+  }
+
+  let nextArrivalMs = 0;
+  function disturb(): void {
+    while (simulation.requests.length < requestCount && nextArrivalMs <= simulation.executor.elapsedMs) {
+      simulation.add(randomRequest());
+      nextArrivalMs -= meanGapMs * Math.log(1 - random());
+    }
+    if (random() < cancelChance && simulation.open.size > 0) {
+      // The oldest are the ones that run; any request at all may have ended already.
+      simulation.cancel(oneOf(oneOf([[...simulation.open].slice(0, 4), simulation.requests])));
+    }
+    if (random() < failureChance) simulation.executor.failNextStep = true;
+  }
+
+  while (simulation.requests.length < requestCount || !simulation.scheduler.idle) {
+    if (simulation.scheduler.idle)
+      simulation.executor.elapsedMs = Math.max(simulation.executor.elapsedMs, nextArrivalMs);
+    disturb();
+    if (!simulation.scheduler.idle) simulation.step(disturb);
+  }
+  simulation.drain();
+  return simulation;
+}

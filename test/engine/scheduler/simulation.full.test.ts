@@ -1,0 +1,6 @@
+import { expect, test } from "vitest";
+import { runChaos } from "./chaos.ts";
+
+test.each(Array.from({ length: 30 }, (_, index) => 1000 + 100 * index))("a hundred seeds from %i", (first) => {
+  for (let seed = first; seed < first + 100; seed++) expect(() => runChaos(seed, 300), `seed ${seed}`).not.toThrow();
+});

@@ -1,0 +1,80 @@
+import { describe, expect, test } from "vitest";
+import { seededRandom } from "../../../src/random.ts";
+import { runChaos } from "./chaos.ts";
+import { promptOf, Simulation } from "./simulation.ts";
+
+test("random arrivals, cancellations, failures and starved pools lose no request, token or block", () => {
+  const seen = new Set<string>();
+  for (let seed = 0; seed < 120; seed++) {
+    let simulation: Simulation;
+    try {
+      simulation = runChaos(seed, 150);
+    } catch (cause) {
+      throw new Error(`seed ${seed} failed`, { cause });
+    }
+    const { preemptions, prefixHitTokens, recomputedTokens } = simulation.scheduler.stats();
+    if (preemptions > 0) seen.add("preemption");
+    if (prefixHitTokens > 0) seen.add("prefix hit");
+    if (recomputedTokens > 0) seen.add("recomputation");
+    for (const { outcome, tokenIds } of simulation.requests) {
+      seen.add(`${outcome?.reason} ${tokenIds.length > 0 ? "after" : "before"} a token`);
+    }
+  }
+  expect([...seen].sort()).toEqual([
+    "aborted after a token",
+    "aborted before a token",
+    "error after a token",
+    "error before a token",
+    "length after a token",
+    "preemption",
+    "prefix hit",
+    "recomputation",
+    "stop after a token",
+  ]);
+});
+
+test("10,000 prompts pass through a small cache", () => {
+  const simulation = new Simulation({ blockCount: 48 });
+  const random = seededRandom(1);
+  for (let index = 0; index < 10_000; index++) {
+    const prompt = [...promptOf(index % 5, 32 * (index % 2)), ...promptOf(5 + index, 1 + 30 * random())];
+    simulation.add({ prompt, stopsAt: Math.ceil(60 * random() ** 4) });
+  }
+  simulation.drain();
+  expect(simulation.requests.filter(({ outcome }) => outcome?.reason === "stop")).toHaveLength(10_000);
+  expect(simulation.scheduler.stats().preemptions).toBeGreaterThan(0);
+});
+
+describe("cases that hung other engines", () => {
+  test("a 100-token prompt on a 64-token pool fails at once, and the one behind it completes", () => {
+    const simulation = new Simulation({ blockCount: 4 });
+    const tooLong = simulation.add({ prompt: promptOf(1, 100), maxTokens: 4 });
+    const behind = simulation.add({ prompt: promptOf(2, 20), maxTokens: 10 });
+    expect(tooLong.outcome).toEqual({
+      reason: "error",
+      error: expect.stringMatching(/100 tokens.*cache of 64 tokens/),
+    });
+    simulation.drain();
+    expect(behind.tokenIds).toHaveLength(10);
+  });
+
+  test.each([
+    ["their lengths are known", { maxTokens: 60 }, 0],
+    ["they were expected to be short", { stopsAt: 60 }, 1],
+  ])("two 56-token prompts with 60 new tokens each finish on 8 blocks of 16, when %s", (_, length, preemptions) => {
+    const simulation = new Simulation({ blockCount: 8 });
+    for (let index = 0; index < 64; index++) simulation.add({ prompt: [index], stopsAt: 1 });
+    simulation.drain();
+    const pair = [1, 2].map((stream) => simulation.add({ prompt: promptOf(stream, 56), ...length }));
+    simulation.drain();
+    expect(pair.map(({ tokenIds }) => tokenIds.length)).toEqual([60, 60]);
+    expect(simulation.scheduler.stats().preemptions).toBe(preemptions);
+  });
+
+  test("prompt plus output exactly equal to the session length yields every token", () => {
+    const simulation = new Simulation({ sessionLen: 128, blockCount: 8 });
+    const request = simulation.add({ prompt: promptOf(1, 100), maxTokens: 28 });
+    simulation.drain();
+    expect(request.tokenIds).toHaveLength(28);
+  });
+});

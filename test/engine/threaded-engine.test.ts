@@ -1,0 +1,61 @@
+import { setImmediate as nextTurn } from "node:timers/promises";
+import { describe, expect, test, vi } from "vitest";
+import type { RequestUpdate } from "../../src/engine/result.ts";
+import { CUES, scriptedEngine } from "./scripted-engine.ts";
+
+describe.each([
+  ["a failed step", CUES.failStep, 1000, /The engine failed: the device fell over/],
+  ["a dead thread", CUES.exit, 1000, /thread exited with code 7/],
+  ["a stalled step", CUES.hang, 20, /stalled: no layer of a 8-token step finished in 1.2 s/],
+])("%s", (_, cue, watchdogTickMs, message) => {
+  test("ends every open request once, with the cause, and later calls fail at once", async () => {
+    const { engine, pipe } = await scriptedEngine({ watchdogTickMs });
+    const updates = Array.from({ length: 20 }, (): RequestUpdate[] => []);
+    for (const [index, own] of updates.entries()) {
+      engine.submit({ tokenIds: [index === 3 ? cue - 5 : index] }, {}, (update) => own.push(update));
+    }
+    const beyondTheWindow = await pipe.generate(Array(100).fill({ tokenIds: [1] }));
+    await expect(pipe.generate({ tokenIds: [1] })).rejects.toThrow(message);
+    await expect(engine.stats()).rejects.toThrow(message);
+    await engine.close();
+
+    const failed = { finishReason: "error", error: expect.stringMatching(message) };
+    expect(beyondTheWindow).toMatchObject(Array(100).fill(failed));
+    for (const own of updates) expect(own.filter((update) => update.result)).toMatchObject([{ result: failed }]);
+    expect(updates[0]?.at(-1)?.result?.tokenIds).toEqual([1, 2, 3, 4, 5]);
+  });
+});
+
+test("a failure with lazy prompts still unread makes the call throw", async () => {
+  const { pipe } = await scriptedEngine();
+  function* endless() {
+    for (;;) yield { tokenIds: [CUES.failStep] };
+  }
+  await expect(pipe.generate(endless())).rejects.toThrow(/the device fell over/);
+});
+
+test("a request cancelled at once, twice and after its end ends once, and never inside the call", async () => {
+  const { engine } = await scriptedEngine();
+  const listener = vi.fn();
+  const cancel = engine.submit({ tokenIds: [1] }, {}, listener);
+  cancel();
+  cancel();
+  expect(listener).not.toHaveBeenCalled();
+  await nextTurn();
+  cancel();
+  expect(await engine.stats()).toMatchObject({ steps: 0, waiting: 0 });
+  expect(listener.mock.calls).toMatchObject([[{ result: { finishReason: "aborted" } }]]);
+});
+
+test("reset forgets prefixes and counters, and is refused while requests are open", async () => {
+  const { engine, pipe } = await scriptedEngine();
+  const prompt = { tokenIds: Array(40).fill(1), maxTokens: 1 };
+  expect(await pipe.generate([prompt, prompt])).toMatchObject([{ cachedTokens: 0 }, { cachedTokens: 32 }]);
+  expect(await engine.stats()).toMatchObject({ steps: 1, prefixHitTokens: 32, cachedBlocks: 2, peakHeldBlocks: 4 });
+  await engine.reset();
+  expect(await engine.stats()).toMatchObject({ steps: 0, executorMs: 0, cachedBlocks: 0, peakUsedBlocks: 0 });
+  expect(await pipe.generate(prompt)).toMatchObject([{ cachedTokens: 0 }]);
+
+  await new Promise((started) => engine.submit({ tokenIds: [1] }, {}, started));
+  await expect(engine.reset()).rejects.toThrow(/1 requests open/);
+});
