@@ -62,7 +62,8 @@ Range Attention<T>::visible(const Queries& queries) const {
 template <class T>
 float* Attention<T>::query_in(RowSpan rows, const Queries& queries, int row) const {
   const int group = config_.group_size(), index = queries.first + row;
-  return rows.row(queries.chunk->first_row + index / group) + (queries.head * group + index % group) * config_.head_size;
+  return rows.row(queries.chunk->first_row + index / group) +
+         (queries.head * group + index % group) * config_.head_size;
 }
 
 template <class T>

@@ -16,7 +16,8 @@ enum lb_format { LB_F32, LB_F16, LB_BF16 };
 enum lb_norm { LB_RMS_NORM, LB_LAYER_NORM };
 enum lb_activation { LB_SILU, LB_GELU_TANH };
 
-/* Matrices are [outputs, inputs]; a vector is one column. LB_QKV is queries, keys, values; a gated LB_UP is gate, up. */
+/* Matrices are [outputs, inputs]; a vector is one column. LB_QKV is queries, keys, values; a gated LB_UP is gate, up.
+ */
 enum lb_weight {
   LB_EMBEDDING,
   LB_POSITION_EMBEDDING,

@@ -1,0 +1,87 @@
+// Prints this machine's multiply-add peak and read bandwidth as JSON. Each is the best of several tries, and the
+// bandwidth the best of several ways to read, since a limit that an engine can beat is no limit.
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "cpu/pages.h"
+#include "cpu/simd.h"
+
+using namespace lb::cpu;
+
+namespace {
+
+std::atomic<float> sink;  // keeps the loops from being optimised away
+
+template <class Work>
+double best_seconds(int threads, int tries, Work work) {
+  double best = INFINITY;
+  for (int attempt = 0; attempt < tries; ++attempt) {
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> team;
+    for (int thread = 0; thread < threads; ++thread) team.emplace_back([&, thread] { sink = work(thread); });
+    for (std::thread& member : team) member.join();
+    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best;
+}
+
+double flops(int threads) {
+  constexpr int kChains = kRegisters * 3 / 4, kRounds = 30'000'000;
+  const double seconds = best_seconds(threads, 10, [](int thread) {
+    Vec sums[kChains];
+    for (int chain = 0; chain < kChains; ++chain) sums[chain] = splat(float(chain));
+    const Vec factor = splat(0.5f), term = splat(float(thread + 1));
+    for (int round = 0; round < kRounds; ++round) {
+      LB_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) sums[chain] = lb::cpu::fma(sums[chain], factor, term);
+    }
+    Vec total{};
+    LB_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) total += sums[chain];
+    return sum_lanes(total);
+  });
+  return 2.0 * kLanes * kChains * kRounds * threads / seconds;
+}
+
+template <int Streams, int Ahead>
+double bytes_per_second(const Pages& memory, int threads) {
+  // Streams an odd number of lines apart fall in different cache sets.
+  const size_t length = ((memory.size() / size_t(threads * Streams * kCacheLine) - 1) | 1) * kCacheLine;
+  const double seconds = best_seconds(threads, 4, [&](int thread) {
+    const char* start = memory.data() + size_t(thread * Streams) * length;
+    Bits seen{};
+    for (const char* at = start; at < start + length; at += kCacheLine) {
+      LB_UNROLL
+      for (int stream = 0; stream < Streams; ++stream) {
+        if (Ahead > 0) __builtin_prefetch(at + stream * length + Ahead);
+        seen |= load_as<Bits>(at + stream * length);  // one load brings in the whole line
+      }
+    }
+    return float(seen[0]);
+  });
+  return double(length) * Streams * threads / seconds;
+}
+
+template <int... Streams>
+double bandwidth(int threads) {
+  const Pages memory(size_t{1} << 30);
+  std::memset(memory.data(), 1, memory.size());
+  return std::max(
+      {bytes_per_second<Streams, 0>(memory, threads)..., bytes_per_second<Streams, 1024>(memory, threads)...});
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
+  if (threads < 1) {
+    std::fputs("usage: limits THREADS\n", stderr);
+    return 2;
+  }
+  std::printf("{\"flops\": %.0f, \"bytesPerS\": %.0f}\n", flops(threads), bandwidth<1, 2, 4, 8>(threads));
+}

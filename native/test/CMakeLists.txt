@@ -1,0 +1,15 @@
+add_executable(native_tests
+  api_test.cpp
+  attention_test.cpp
+  decoder_test.cpp
+  harness.cpp
+  numbers_test.cpp
+  product_test.cpp
+  sampler_test.cpp
+  support.cpp
+  thread_pool_test.cpp
+  ../reference/reference_backend.cpp
+  ../reference/sampling.cpp)
+target_link_libraries(native_tests PRIVATE engine)
+# Only the kernels need to be fast, and this halves the wait for the rest.
+target_compile_options(native_tests PRIVATE -O1)

@@ -1,0 +1,126 @@
+#include <functional>
+
+#include "test/support.h"
+
+using namespace lb;
+using namespace lb::test;
+
+namespace {
+
+using Engine = std::unique_ptr<lb_engine, void (*)(lb_engine*)>;
+
+int32_t create(const TestModel& model, lb_engine** engine) {
+  return lb_create(&model.shape, model.rope_frequencies().data(), model.windows.data(), &model.settings, engine);
+}
+
+Engine make_engine(bool with_weights) {
+  const TestModel model;
+  lb_engine* engine = nullptr;
+  CHECK(create(model, &engine) == LB_OK);
+  for (const auto& [slab, values] : random_weights(model.config())) {
+    if (with_weights) CHECK(lb_write_weight(engine, &slab, values.data()) == LB_OK);
+  }
+  return {engine, lb_destroy};
+}
+
+StepData good_step() {
+  StepData data;
+  const int32_t table[] = {3, 1};
+  data.add_chunk(Random(1).ints(20, 101), table, 16, 0, 20);
+  data.add_order(greedy_order());
+  data.biases = {{4, 1}};
+  data.histories = data.tokens;
+  data.orders[0].bias_count = 1;
+  data.orders[0].history_length = 20;
+  return data;
+}
+
+int32_t submit(const Engine& engine, const StepData& data, int32_t* heartbeat = nullptr) {
+  const lb_step step = data.view();
+  return lb_submit(engine.get(), &step, heartbeat);
+}
+
+bool refused(int32_t status, const char* words) {
+  describe_case("expected '%s', got '%s'", words, lb_last_error());
+  return status == LB_BAD_ARGUMENT && std::strstr(lb_last_error(), words);
+}
+
+}  // namespace
+
+TEST(a_bad_shape_is_refused) {
+  const std::pair<const char*, std::function<void(TestModel&)>> faults[] = {
+      {"divide", [](TestModel& model) { model.shape.kv_head_count = 2; }},
+      {"head size", [](TestModel& model) { model.shape.head_size = 24; }},
+      {"width", [](TestModel& model) { model.shape.vocab_size = -1; }},
+      {"threads", [](TestModel& model) { model.settings.threads = 0; }},
+      {"block size", [](TestModel& model) { model.settings.block_size = 8; }},
+      {"format", [](TestModel& model) { model.settings.weight_format = 9; }},
+      {"f16 or f32", [](TestModel& model) { model.settings.cache_format = LB_BF16; }},
+      {"window", [](TestModel& model) { model.windows[1] = 0; }}};
+  for (const auto& [words, spoil] : faults) {
+    TestModel model;
+    spoil(model);
+    lb_engine* engine = nullptr;
+    CHECK(refused(create(model, &engine), words) && !engine);
+  }
+}
+
+TEST(a_cache_beyond_the_address_space_is_an_error) {
+  TestModel model;
+  model.settings.block_size = 1 << 20;
+  model.settings.block_count = 1 << 30;
+  lb_engine* engine = nullptr;
+  CHECK(create(model, &engine) == LB_OUT_OF_MEMORY && !engine);
+}
+
+TEST(weights_must_be_written_once_and_whole) {
+  const Engine engine = make_engine(false);
+  const Values values(101 * 42);
+  const auto write = [&](lb_slab slab) { return lb_write_weight(engine.get(), &slab, values.data()); };
+  CHECK(refused(write({LB_HEAD, 0, LB_F32, 0, 1, 0, 42, false}), "no such weight"));
+  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 100, 2, 0, 42, false}), "outside"));
+  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 0, 1, 1, 42, false}), "outside"));
+  CHECK(write({LB_EMBEDDING, 0, LB_F32, 0, 101, 0, 42, false}) == LB_OK);
+  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 0, 1, 0, 42, false}), "twice"));
+  CHECK(refused(submit(engine, good_step()), "before all weights"));
+}
+
+TEST(a_bad_step_is_refused_and_the_engine_goes_on) {
+  const std::pair<const char*, std::function<void(StepData&)>> faults[] = {
+      {"needs a chunk", [](StepData& step) { step.chunks.clear(); }},
+      {"empty", [](StepData& step) { step.chunks[0].length = 0; }},
+      {"last position", [](StepData& step) { step.chunks[0].start = INT32_MAX; }},
+      {"carries", [](StepData& step) { step.chunks[0].carried_sample = 0; }},
+      {"embeddings", [](StepData& step) { step.chunks[0].embedding_rows = 21; }},
+      {"a token is outside", [](StepData& step) { step.tokens[19] = 101; }},
+      {"a token is outside", [](StepData& step) { step.tokens[0] = -1; }},
+      {"a block is outside", [](StepData& step) { step.blocks[1] = 160; }},
+      {"block copy", [](StepData& step) { step.copies = {{0, 160}}; }},
+      {"follow", [](StepData& step) { step.orders[0].chunk = 1; }},
+      {"biased token", [](StepData& step) { step.biases[0].token = 101; }},
+      {"past token", [](StepData& step) { step.histories[7] = 101; }},
+      {"out of range", [](StepData& step) { step.orders[0].temperature = NAN; }},
+      {"log-probabilities", [](StepData& step) { step.orders[0].logprobs = 102; }}};
+  const Engine engine = make_engine(true);
+  for (const auto& [words, spoil] : faults) {
+    StepData step = good_step();
+    spoil(step);
+    CHECK(refused(submit(engine, step), words));
+  }
+  int32_t heartbeat = 0;
+  CHECK(submit(engine, good_step(), &heartbeat) == LB_OK && heartbeat == 2);
+}
+
+TEST(steps_are_collected_oldest_first) {
+  const Engine engine = make_engine(true);
+  lb_token_value result{};
+  CHECK(refused(lb_collect(engine.get(), &result, 1), "no step"));
+  for (int token : {11, 22}) {
+    StepData step = good_step();
+    step.biases[0] = {token, 1000};
+    CHECK(submit(engine, step) == LB_OK);
+  }
+  CHECK(refused(submit(engine, good_step()), "uncollected"));
+  CHECK(refused(lb_collect(engine.get(), &result, 0), "do not fit"));
+  for (int token : {11, 22}) CHECK(lb_collect(engine.get(), &result, 1) == LB_OK && result.token == token);
+}

@@ -1,0 +1,82 @@
+#include "test/support.h"
+
+using namespace lb;
+using namespace lb::test;
+
+namespace {
+
+struct Product {
+  int outputs, inputs, format;
+  Epilogue epilogue;
+  int activation;
+  bool biased;
+  int threads = 2;
+
+  Values run(MakeBackend make, const Values& input) const {
+    describe_case("%zu x %d x %d, format %d, epilogue %d", input.size() / size_t(inputs), outputs, inputs, format,
+                  int(epilogue));
+    TestModel model;
+    model.shape.activation = activation;
+    model.settings.weight_format = format;
+    model.settings.threads = threads;
+    const Config config = model.config();
+    const auto backend = make(config);
+    const int rows = epilogue == Epilogue::kGatedActivation ? 2 * outputs : outputs;
+    Random random(1);
+    const auto matrix = backend->make_matrix(rows, inputs, epilogue);
+    // Three slabs: the first row, then the rest as a first column and a transposed remainder.
+    const auto write = [&](int first_row, int count, int first_column, int columns, bool transposed) {
+      matrix->write({0, 0, LB_F32, first_row, count, first_column, columns, transposed},
+                    random.values(count * columns, 3 / std::sqrt(float(inputs))).data());
+    };
+    write(0, 1, 0, inputs, false);
+    write(1, rows - 1, 0, 1, false);
+    write(1, rows - 1, 1, inputs - 1, true);
+    const auto bias = make_vector(*backend, random.values(rows, 1));
+    const auto in = backend->make_activations(inputs), out = backend->make_activations(outputs);
+    in->assign(input);
+    backend->project(*out, *in, {matrix.get(), biased ? bias.get() : nullptr});
+    return out->values();
+  }
+};
+
+constexpr Epilogue kEpilogues[] = {Epilogue::kNone, Epilogue::kActivation, Epilogue::kGatedActivation};
+
+}  // namespace
+
+TEST(products_agree_with_the_reference) {
+  Random random(2);
+  for (int format : {LB_F32, LB_F16, LB_BF16}) {
+    for (Epilogue epilogue : kEpilogues) {
+      for (int rows : {1, 2, 3, 4, 5, 6, 7, 9, 13, 32, 77}) {
+        const Product product{2 + random.below(rows < 7 ? 600 : 150),
+                              2 + random.below(90),
+                              format,
+                              epilogue,
+                              random.below(2),
+                              random.below(2) == 0};
+        const Values input = random.values(rows * product.inputs, 2);
+        CHECK(close(product.run(cpu::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
+      }
+    }
+  }
+}
+
+TEST(deep_products_of_many_rows_agree_with_the_reference) {
+  const Product product{70, 4099, LB_BF16, Epilogue::kNone, LB_SILU, true};
+  const Values input = Random(3).values(131 * product.inputs, 1);
+  CHECK(close(product.run(cpu::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
+}
+
+TEST(a_row_of_a_product_ignores_its_batch_and_the_threads) {
+  for (Epilogue epilogue : kEpilogues) {
+    Product product{300, 1030, LB_BF16, epilogue, LB_SILU, true};
+    const Values input = Random(4).values(110 * product.inputs, 2);
+    const Values all = product.run(cpu::make_backend, input);
+    for (int rows : {1, 2, 3, 5, 8, 23}) {
+      product.threads = 1 + rows % 3;
+      const Values last = product.run(cpu::make_backend, {input.end() - rows * product.inputs, input.end()});
+      CHECK(same_bits(last, {all.end() - rows * product.outputs, all.end()}));
+    }
+  }
+}

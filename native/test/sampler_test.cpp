@@ -1,0 +1,114 @@
+#include "cpu/sampler.h"
+
+#include <set>
+
+#include "cpu/tensors.h"
+#include "reference/sampling.h"
+#include "test/support.h"
+
+using namespace lb;
+using namespace lb::test;
+
+namespace {
+
+std::vector<lb_token_value> sample(Values logits, const Order& order, int last_token = 0) {
+  cpu::Sampler sampler(int(logits.size()));
+  logits.resize(logits.size() + cpu::kColumnPadding, 1e9f);
+  std::vector<lb_token_value> results(size_t(1 + std::max(order.logprobs, 0)));
+  sampler.sample(logits.data(), order, last_token, results.data());
+  return results;
+}
+
+Order plain_order(float temperature) {
+  Order order{greedy_order(), nullptr, nullptr, 0};
+  order.temperature = temperature;
+  return order;
+}
+
+// How many of 1,000 evenly spaced draws each token gets.
+std::vector<int> shares(const Values& probabilities, Order order) {
+  Values logits;
+  for (float probability : probabilities) logits.push_back(std::log(probability));
+  std::vector<int> counts(logits.size());
+  for (int draw = 0; draw < 1000; ++draw) {
+    order.uniform = (float(draw) + 0.5f) / 1000;
+    ++counts.at(size_t(sample(logits, order)[0].token));
+  }
+  return counts;
+}
+
+}  // namespace
+
+TEST(filters_leave_the_distributions_worked_by_hand) {
+  using Counts = std::vector<int>;
+  const Values probabilities{0.1f, 0.4f, 0.2f, 0.3f};
+  Order order = plain_order(1);
+  CHECK(shares(probabilities, order) == Counts{100, 400, 200, 300});
+  CHECK(shares(probabilities, plain_order(0.5f)) == Counts{33, 534, 133, 300});
+  CHECK(shares(probabilities, plain_order(1e-30f)) == Counts{0, 1000, 0, 0});
+  order.top_p = 0.75f;  // the token that crosses it stays
+  CHECK(shares(probabilities, order) == Counts{0, 444, 223, 333});
+  order.top_k = 3;  // 0.7 of the 0.9 left is enough
+  CHECK(shares(probabilities, order) == Counts{0, 571, 0, 429});
+  order.top_p = 0;
+  CHECK(shares(probabilities, order) == Counts{0, 1000, 0, 0});
+  order = plain_order(1);
+  order.min_p = 0.6f;
+  CHECK(shares(probabilities, order) == Counts{0, 571, 0, 429});
+  order = plain_order(1);
+  order.top_k = 2;  // ties with the last stay
+  CHECK(shares({0.2f, 0.1f, 0.2f, 0.6f}, order) == Counts{200, 0, 200, 600});
+}
+
+TEST(sampling_agrees_with_the_reference) {
+  Random random(6);
+  const auto sometimes = [&](auto on, decltype(on) off) { return random.below(2) ? on : off; };
+  std::set<int> chosen;
+  for (int trial = 0; trial < 600; ++trial) {
+    describe_case("trial %d", trial);
+    const int vocab = 1 + random.below(300);
+    const Values logits = random.values(vocab, 6);
+    const std::vector<int32_t> history = random.ints(random.below(200), vocab);
+    std::vector<lb_token_value> biases;
+    for (int token : random.ints(random.below(5), vocab)) biases.push_back({token, sometimes(4.0f, -INFINITY)});
+    Order order{greedy_order(random.below(std::min(vocab, 5) + 2) - 1), biases.data(), history.data(), 0};
+    order.bias_count = int(biases.size());
+    order.history_length = int(history.size());
+    order.prompt_length = random.below(100);
+    order.repetition_penalty = sometimes(1.7f, 1);
+    order.frequency_penalty = sometimes(0.6f, 0);
+    order.presence_penalty = sometimes(-0.8f, 0);
+    order.temperature = random.below(4) ? 0.2f + 2 * random.unit() : 0;
+    order.min_p = sometimes(0.3f * random.unit(), 0);
+    order.top_k = sometimes(random.below(40), 0);
+    order.top_p = sometimes(random.unit(), 1);
+    order.uniform = random.unit();
+    const int last_token = random.below(vocab);
+    const auto actual = sample(logits, order, last_token), expected = reference::sample(logits, order, last_token);
+    for (size_t at = 0; at < expected.size(); ++at) {
+      CHECK(actual[at].token == expected[at].token && close({actual[at].value}, {expected[at].value}, 1e-5f));
+    }
+    chosen.insert(actual[0].token);
+  }
+  CHECK(chosen.size() > 100);
+}
+
+TEST(unusable_logits_give_no_token) {
+  for (float temperature : {0.0f, 1.0f}) {
+    for (int logprobs : {int{LB_NONE}, 2}) {
+      Order order = plain_order(temperature);
+      order.logprobs = logprobs;
+      for (const Values& logits : {Values{1, NAN, 2}, Values{1, INFINITY, 2}, Values(3, -INFINITY)}) {
+        CHECK(sample(logits, order)[0].token == LB_NONE);
+      }
+    }
+  }
+}
+
+TEST(the_extreme_draws_never_take_a_banned_token) {
+  Order order = plain_order(1);
+  for (float uniform : {0.0f, 1 - 0x1p-24f}) {
+    order.uniform = uniform;
+    CHECK(sample({-INFINITY, 0, 0, -INFINITY}, order)[0].token == (uniform == 0 ? 1 : 2));
+  }
+}
