@@ -40,7 +40,7 @@ class RandomExecutor implements Executor {
 
 function* submissions(): Generator<Command, never> {
   const random = seededRandom(2);
-  const rule = samplingRule({}, VOCAB_SIZE);
+  const rule = samplingRule({});
   for (let id = 0; ; id++) {
     const prompt = Int32Array.from({ length: 20 + random() * 200 }, () => random() * VOCAB_SIZE);
     const ending = { maxTokens: 50 + Math.floor(random() * 500), minTokens: 0, stopTokenIds: [0] };

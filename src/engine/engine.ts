@@ -113,10 +113,7 @@ async function startEngine(model: Model, tokenizer: Tokenizer | undefined, optio
     heartbeat,
     watchdogTickMs: WATCHDOG_TICK_MS,
     tokenizer,
-    // Some configs name an id that the model cannot produce, such as -1.
-    eosTokenIds: [...model.eosTokenIds, tokenizer?.eosTokenId].filter(
-      (id): id is number => id !== undefined && id >= 0 && id < spec.vocabSize,
-    ),
+    eosTokenIds: [...model.eosTokenIds, tokenizer?.eosTokenId].filter((id) => id !== undefined),
     info: {
       model: model.name,
       architecture: model.architecture,

@@ -1,29 +1,27 @@
-import { z } from "zod";
 import { InputError } from "../errors.ts";
-import { describeValue } from "./describe-value.ts";
+import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./fields.ts";
 import type { PipelineOptions } from "./types.ts";
 
-function wholeNumber(min: number, max = 2 ** 31 - 1) {
-  return z.int(`a whole number from ${min} to ${max}`).min(min).max(max);
-}
+const LARGEST_INT32 = 2 ** 31 - 1;
 
-const optionsSchema = z
-  .strictObject({
-    backend: z.enum(["auto", "cpu", "cuda"], "auto, cpu or cuda"),
-    threads: wholeNumber(1, 1024),
-    tokenizer: z.string("a folder or a hub id").min(1),
-    dummyWeights: z.boolean("true or false"),
-    maxBatchSize: wholeNumber(1),
-    sessionLen: wholeNumber(2),
-    cacheMaxEntryCount: z.number("a share above 0 and at most 1").gt(0).max(1),
-    cacheBlockSeqLen: z.int("a multiple of 16, at most 1024").min(16).max(1024).multipleOf(16),
-    cacheBlocks: wholeNumber(1),
-    prefixCacheTokens: wholeNumber(0),
-    numTokensPerIter: wholeNumber(1),
-    maxPrefillIters: wholeNumber(1),
-    onProgress: z.custom((value) => typeof value === "function", "a function"),
-  } satisfies Record<keyof PipelineOptions, z.ZodType>)
-  .partial();
+const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
+  backend: {
+    expected: "auto, cpu or cuda",
+    accepts: (value) => value === "auto" || value === "cpu" || value === "cuda",
+  },
+  threads: wholeNumber(1, 1024),
+  tokenizer: { expected: "a folder or a hub id", accepts: (value) => typeof value === "string" && value !== "" },
+  dummyWeights: BOOLEAN,
+  maxBatchSize: wholeNumber(1),
+  sessionLen: wholeNumber(2),
+  cacheMaxEntryCount: number("a share above 0 and at most 1", (share) => share > 0 && share <= 1),
+  cacheBlockSeqLen: number("a multiple of 16, at most 1024", (size) => size > 0 && size <= 1024 && size % 16 === 0),
+  cacheBlocks: wholeNumber(1, LARGEST_INT32),
+  prefixCacheTokens: wholeNumber(0),
+  numTokensPerIter: wholeNumber(1),
+  maxPrefillIters: wholeNumber(1),
+  onProgress: { expected: "a function", accepts: (value) => typeof value === "function" },
+};
 
 /** Names an option as both the library and the command line spell it. */
 export function optionName(key: keyof PipelineOptions): string {
@@ -31,16 +29,7 @@ export function optionName(key: keyof PipelineOptions): string {
 }
 
 export function checkOptions(options: PipelineOptions): void {
-  const issue = optionsSchema.safeParse(options, { reportInput: true }).error?.issues[0];
-  if (issue?.code === "unrecognized_keys") {
-    const known = Object.keys(optionsSchema.shape).join(", ");
-    throw new InputError(`Unknown option ${issue.keys.join(", ")}. The options are ${known}.`);
-  }
-  if (issue) {
-    const key = issue.path[0] as keyof PipelineOptions | undefined;
-    const rule = key ? `${optionName(key)} must be ${issue.message}` : "The options must be an object";
-    throw new InputError(`${rule}, not ${describeValue(issue.input)}.`);
-  }
+  checkFields<PipelineOptions>("option", options, OPTION_RULES, optionName);
   if (options.backend === "cuda") {
     throw new InputError(`This version has no CUDA back end. Set ${optionName("backend")} to cpu or auto.`);
   }

@@ -1,7 +1,7 @@
-import { z } from "zod";
 import { InputError } from "../errors.ts";
 import { describeValue } from "./describe-value.ts";
 import type { SamplingRule } from "./executor.ts";
+import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./fields.ts";
 import type { GenerationSettings } from "./types.ts";
 
 /** What settings and prompts are checked against. */
@@ -15,31 +15,36 @@ export const NEEDS_TOKENIZER = "needs a tokenizer, and this model has none. Name
 /** Below this, dividing by the temperature overflows; the likeliest token is all that could be drawn anyway. */
 const LOWEST_TEMPERATURE = 1e-5;
 
-const penalty = z.number("a number from -2 to 2").min(-2).max(2);
-const STOP = "a string or an array of strings, none of them empty";
-const stopString = z.string(STOP).min(1);
-const TOKEN_IDS = "an array of token ids";
-const BIASES = "an object from token ids to finite numbers";
+const PENALTY = number("a number from -2 to 2", (penalty) => Math.abs(penalty) <= 2);
 
-const settingsSchema = z
-  .strictObject({
-    maxTokens: z.int("a whole number of at least 1").min(1),
-    minTokens: z.int("a whole number of at least 0").min(0),
-    temperature: z.number("a number of at least 0").min(0),
-    topK: z.int("a whole number of at least 0, where 0 is off").min(0),
-    topP: z.number("a number above 0 and at most 1").gt(0).max(1),
-    minP: z.number("a number from 0 to 1").min(0).max(1),
-    repetitionPenalty: z.number("a number above 0").gt(0),
-    presencePenalty: penalty,
-    frequencyPenalty: penalty,
-    logitBias: z.record(z.string().regex(/^(0|-?[1-9]\d*)$/), z.number(BIASES), BIASES),
-    seed: z.int("a whole number"),
-    stop: z.union([stopString, z.array(stopString)], STOP),
-    stopTokenIds: z.array(z.number(TOKEN_IDS), TOKEN_IDS),
-    ignoreEos: z.boolean("true or false"),
-    logprobs: z.int("a whole number from 0 to 20").min(0).max(20),
-  } satisfies Record<keyof GenerationSettings, z.ZodType>)
-  .partial();
+const isStopString = (value: unknown) => typeof value === "string" && value !== "";
+
+function isBiasTable(value: unknown): boolean {
+  // A Map has no entries of this kind, and would pass as empty.
+  if (typeof value !== "object" || value === null || Symbol.iterator in value) return false;
+  return Object.entries(value).every(([id, bias]) => /^(0|-?[1-9]\d*)$/.test(id) && Number.isFinite(bias));
+}
+
+const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
+  maxTokens: wholeNumber(1),
+  minTokens: wholeNumber(0),
+  temperature: number("a number of at least 0", (temperature) => temperature >= 0),
+  topK: wholeNumber(0),
+  topP: number("a number above 0 and at most 1", (p) => p > 0 && p <= 1),
+  minP: number("a number from 0 to 1", (p) => p >= 0 && p <= 1),
+  repetitionPenalty: number("a number above 0", (penalty) => penalty > 0),
+  presencePenalty: PENALTY,
+  frequencyPenalty: PENALTY,
+  logitBias: { expected: "an object from token ids to finite numbers", accepts: isBiasTable },
+  seed: number("a whole number", Number.isSafeInteger),
+  stop: {
+    expected: "a string or an array of strings, none of them empty",
+    accepts: (value) => isStopString(value) || (Array.isArray(value) && Array.from(value).every(isStopString)),
+  },
+  stopTokenIds: { expected: "an array of token ids", accepts: Array.isArray },
+  ignoreEos: BOOLEAN,
+  logprobs: wholeNumber(0, 20),
+};
 
 export function checkTokenIds(field: string, tokenIds: Iterable<unknown>, vocabSize: number): void {
   for (const id of tokenIds) {
@@ -50,21 +55,8 @@ export function checkTokenIds(field: string, tokenIds: Iterable<unknown>, vocabS
   }
 }
 
-/** Returns a copy, so that later changes to the caller's arrays change nothing. */
-export function checkSettings(input: unknown, limits: ModelLimits): GenerationSettings {
-  const parsed = settingsSchema.safeParse(input, { reportInput: true });
-  const issue = parsed.error?.issues[0];
-  if (issue?.code === "unrecognized_keys") {
-    const known = Object.keys(settingsSchema.shape).join(", ");
-    throw new InputError(`Unknown setting ${issue.keys.join(", ")}. The settings are ${known}.`);
-  }
-  if (issue) {
-    const key = issue.path[0];
-    const rule = key ? `${String(key)} must be ${issue.message}` : "The settings must be an object";
-    throw new InputError(`${rule}, not ${describeValue(issue.input)}.`);
-  }
-
-  const settings = parsed.data as GenerationSettings;
+export function checkSettings(settings: unknown, limits: ModelLimits): GenerationSettings {
+  checkFields<GenerationSettings>("setting", settings, SETTING_RULES);
   const { minTokens = 0, maxTokens = Number.POSITIVE_INFINITY } = settings;
   if (minTokens > maxTokens) throw new InputError(`minTokens (${minTokens}) is above maxTokens (${maxTokens}).`);
   checkTokenIds("stopTokenIds", settings.stopTokenIds ?? [], limits.vocabSize);
@@ -74,13 +66,13 @@ export function checkSettings(input: unknown, limits: ModelLimits): GenerationSe
 }
 
 export function stopStrings({ stop = [] }: GenerationSettings): string[] {
-  return typeof stop === "string" ? [stop] : stop;
+  return typeof stop === "string" ? [stop] : [...stop];
 }
 
 const NO_BIAS = { tokenIds: new Int32Array(0), values: new Float32Array(0) };
 
-export function samplingRule(settings: GenerationSettings, vocabSize: number): SamplingRule {
-  const { logitBias, temperature = 0, topK = 0 } = settings;
+export function samplingRule(settings: GenerationSettings): SamplingRule {
+  const { logitBias, temperature = 0 } = settings;
   return {
     logitBias: logitBias
       ? {
@@ -93,7 +85,7 @@ export function samplingRule(settings: GenerationSettings, vocabSize: number): S
     presencePenalty: settings.presencePenalty ?? 0,
     temperature: temperature < LOWEST_TEMPERATURE ? 0 : temperature,
     minP: settings.minP ?? 0,
-    topK: topK < vocabSize ? topK : 0,
+    topK: settings.topK ?? 0,
     topP: settings.topP ?? 1,
     logprobs: settings.logprobs,
   };

@@ -30,23 +30,22 @@ export async function toSubmission(
   const { vocabSize, eosTokenIds, tokenizer } = context;
   const { content, ownSettings } = splitPrompt(prompt);
   const settings = checkSettings({ ...callSettings, ...ownSettings }, { vocabSize, hasTokenizer: !!tokenizer });
-  const tokens = await encode(content, context);
-  if (tokens.length === 0) throw new InputError(EMPTY);
-
   const stop = stopStrings(settings);
-  return {
+  const request = {
     id,
-    prompt: tokens,
     maxTokens: settings.maxTokens ?? Number.POSITIVE_INFINITY,
     minTokens: settings.minTokens ?? 0,
     stopTokenIds: [...new Set([...(settings.stopTokenIds ?? []), ...(settings.ignoreEos ? [] : eosTokenIds)])],
     listenerMayStop: stop.length > 0,
-    rule: samplingRule(settings, vocabSize),
+    rule: samplingRule(settings),
     seed: settings.seed ?? randomInt(2 ** 47),
     prefixSalt: 0,
     stop,
     continuesText: content.messages === undefined,
   };
+  const tokens = await encode(content, context);
+  if (tokens.length === 0) throw new InputError(EMPTY);
+  return { ...request, prompt: tokens };
 }
 
 function splitPrompt(prompt: Prompt): { content: Content; ownSettings: object } {

@@ -20,7 +20,7 @@ export interface Tracked {
   cachedTokens?: number;
 }
 
-const RULE = samplingRule({}, SIMULATED_VOCAB);
+const RULE = samplingRule({});
 
 /** Drives the real scheduler against the simulated executor, and checks its invariants around every step. */
 export class Simulation {
