@@ -36,6 +36,7 @@ test.each([
   ["throughput MODEL data.json", "look swapped"],
   ["throughput owner/name random:in=8,out=8", "look swapped"],
   ["throughput absent.json MODEL", "no such file"],
+  ["throughput absent.json data.json --dummy-weights", "no such file"],
   ["throughput broken.json MODEL --csv old.csv", "record 1, at line 2, column 9"],
   ["throughput data.json ./absent", 'There is no folder "./absent"'],
   ["throughput data.json MODEL -n 2 --records old.csv", "has 1 usable record. Lower -n, or add --repeat"],

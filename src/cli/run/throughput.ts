@@ -1,4 +1,4 @@
-import { statSync } from "node:fs";
+import { existsSync } from "node:fs";
 import { type Dataset, openDataset } from "../../bench/datasets/dataset.ts";
 import { isShape } from "../../bench/datasets/shape.ts";
 import type { RequestRecord } from "../../bench/record.ts";
@@ -12,6 +12,7 @@ import { limitsOf } from "../../bench/workload/sampled.ts";
 import type { Workload } from "../../bench/workload/types.ts";
 import { buildWorkload } from "../../bench/workload/workload.ts";
 import { type Engine, prepareEngine } from "../../engine/engine.ts";
+import { isFile } from "../../engine/models/locate.ts";
 import { InputError } from "../../errors.ts";
 import { pipelineOptionsOf } from "../flags/engine.ts";
 import { interruptible } from "../interrupt.ts";
@@ -30,14 +31,14 @@ interface Run {
   engine: Engine;
 }
 
-function isDataset(argument: string): boolean {
-  return isShape(argument) || (statSync(argument, { throwIfNoEntry: false })?.isFile() ?? false);
+function looksLikeDataset(argument: string): boolean {
+  return isShape(argument) || isFile(argument);
 }
 
 function refuseSwapped(dataset: string, model: string, { dummyWeights }: ThroughputFlags): void {
-  // With dummy weights, the model may be a file too: a lone config.
-  const modelIsDataset = isShape(model) || (isDataset(model) && !(dummyWeights && /config\.json$/.test(model)));
-  if (modelIsDataset && !isDataset(dataset)) {
+  // With dummy weights the model may be a file too, a lone config, and the dataset merely misspelt.
+  if (dummyWeights && isFile(model) && !existsSync(dataset)) return;
+  if (looksLikeDataset(model) && !looksLikeDataset(dataset)) {
     throw new InputError(
       `The arguments look swapped. The dataset comes first: llmbench throughput ${model} ${dataset}`,
     );
