@@ -1,0 +1,177 @@
+import { copyFileSync, readdirSync, readFileSync, renameSync, rmSync, truncateSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { describe, expect, test } from "vitest";
+import { openModel } from "../../../src/engine/models/open.ts";
+import {
+  type ModelFixture,
+  type SeededTensor,
+  safetensorsBytes,
+  tinyModel,
+  tokenizerFixture,
+} from "../../support/tiny-model.ts";
+import { changedModel, refusal, scratchFolder } from "./scratch.ts";
+
+const LFS_POINTER = `version https://git-lfs.github.com/spec/v1\noid sha256:${"0".repeat(64)}\nsize 12345\n`;
+const EMBEDDING = "model.embed_tokens.weight";
+const QUERY = "model.layers.1.self_attn.q_proj.weight";
+
+function tensorOf({ tensors }: ModelFixture, name: string): SeededTensor {
+  const tensor = tensors.find((candidate) => candidate.name === name);
+  if (!tensor) throw new Error(`no tensor ${name}`);
+  return tensor;
+}
+
+const withTensor = (like: string, changes: Partial<SeededTensor>) =>
+  changedModel("llama3", (fixture) => fixture.tensors.push({ ...tensorOf(fixture, like), ...changes }));
+
+const withChangedTensor = (name: string, changes: Partial<SeededTensor>) =>
+  changedModel("llama3", (fixture) => Object.assign(tensorOf(fixture, name), changes));
+
+/** The tiny Llama 3, with fields of one entry of its safetensors header replaced. */
+function withHeaderEntry(name: string, changes: object): string {
+  const folder = changedModel("llama3");
+  const path = join(folder, "model.safetensors");
+  const bytes = readFileSync(path);
+  const dataStart = 8 + Number(bytes.readBigUInt64LE());
+  const header = JSON.parse(bytes.toString("utf8", 8, dataStart));
+  Object.assign(header[name], changes);
+  writeFileSync(path, safetensorsBytes(header, bytes.subarray(dataStart)));
+  return folder;
+}
+
+const weightsOf = async (folder: string) => (await openModel(folder)).fetchWeights();
+
+describe("a sound folder", () => {
+  test("stops on the ids of both configs, 0 included", async () => {
+    const folder = changedModel("llama3", ({ config }) => Object.assign(config, { eos_token_id: 0 }));
+    writeFileSync(join(folder, "generation_config.json"), JSON.stringify({ eos_token_id: [7, 0, 128_001] }));
+    expect(await openModel(folder)).toMatchObject({ eosTokenIds: [0, 7], tokenizerFolder: folder, maxPositions: 8192 });
+  });
+
+  test("keeps its matrices' width, or f32 when they are mixed", async () => {
+    expect((await weightsOf(tinyModel("llama2"))).format).toBe("f16");
+    expect((await weightsOf(withChangedTensor("model.norm.weight", { dtype: "F32" }))).format).toBe("bf16");
+    expect((await weightsOf(withChangedTensor(QUERY, { dtype: "F16" }))).format).toBe("f32");
+  });
+
+  test("may carry old buffers, and its tied matrix under either name or both", async () => {
+    const folders = [
+      withTensor(QUERY, { name: "model.layers.0.self_attn.rotary_emb.inv_freq", shape: [32] }),
+      withTensor(EMBEDDING, { name: "lm_head.weight" }),
+      withChangedTensor(EMBEDDING, { name: "lm_head.weight" }),
+    ];
+    for (const folder of folders) expect(await weightsOf(folder)).toHaveProperty("pieces.length", 20);
+  });
+
+  test("takes its tokenizer from elsewhere when asked", async () => {
+    const tokenizer = tokenizerFixture("qwen2");
+    expect((await openModel(tinyModel("llama3"), { tokenizer })).tokenizerFolder).toBe(tokenizer);
+  });
+
+  test("needs only the config for dummy weights, as a folder or a file", async () => {
+    const folder = scratchFolder();
+    copyFileSync(join(tinyModel("qwen3"), "config.json"), join(folder, "config.json"));
+    for (const name of [folder, join(folder, "config.json")]) {
+      const model = await openModel(name, { dummyWeights: true });
+      expect(model).toMatchObject({ name, architecture: "qwen3", tokenizerFolder: undefined });
+      expect(await model.fetchWeights()).toEqual({ kind: "dummy", format: "bf16" });
+    }
+    expect(await refusal(openModel(folder))).toContain("--dummy-weights");
+  });
+});
+
+describe("a damaged folder is refused at once", () => {
+  test.each([0, 5, 100, 100_000])("weights cut to %i bytes", async (length) => {
+    const folder = changedModel("llama3");
+    truncateSync(join(folder, "model.safetensors"), length);
+    expect(await refusal(openModel(folder))).toContain(`model.safetensors is truncated: it has ${length} bytes`);
+  });
+
+  test.each(["model.safetensors", "config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"])(
+    "a Git LFS pointer as %s",
+    async (file) => {
+      const folder = changedModel("llama3");
+      writeFileSync(join(folder, file), LFS_POINTER);
+      expect(await refusal(openModel(folder))).toContain(`${file} is a Git LFS pointer`);
+    },
+  );
+
+  test.each([
+    ["model.safetensors", "<html>Sign in</html>", "is not a safetensors file"],
+    ["config.json", '{"model_type": ', "config.json is not valid JSON"],
+    ["config.json", "[]", "must hold a JSON object"],
+  ])("%s holding %s", async (file, text, words) => {
+    const folder = changedModel("llama3");
+    writeFileSync(join(folder, file), text);
+    expect(await refusal(openModel(folder))).toContain(words);
+  });
+
+  test.each([
+    [{ dtype: "I8" }, `${QUERY} is I8`],
+    [{ dtype: "F32" }, `${QUERY} has 32768 bytes, but its shape needs 65536`],
+    [{ data_offsets: [0, 32_768] }, "overlaps another tensor"],
+    [{ data_offsets: [-2, 32_766] }, `entry for ${QUERY} is malformed`],
+    [{ shape: [64, 256] }, `${QUERY} has the shape [64, 256], but config.json implies [256, 64]`],
+  ])("a header entry with %j", async (changes, words) => {
+    expect(await refusal(openModel(withHeaderEntry(QUERY, changes)))).toContain(words);
+  });
+
+  test("a missing tensor", async () => {
+    const folder = withChangedTensor(QUERY, { name: "other" });
+    expect(await refusal(openModel(folder))).toContain(`lacks the tensor ${QUERY}`);
+  });
+
+  test("a bias that the config does not declare", async () => {
+    const name = QUERY.replace("weight", "bias");
+    expect(await refusal(openModel(withTensor(QUERY, { name, shape: [256] })))).toContain(`holds ${name}`);
+  });
+
+  test("a head of its own, in a config that ties it", async () => {
+    const folder = withTensor(EMBEDDING, { name: "lm_head.weight", seed: 1 });
+    expect(await refusal(openModel(folder))).toContain("tie_word_embeddings");
+  });
+
+  test("a missing shard", async () => {
+    const folder = changedModel("mistral");
+    const shard = String(readdirSync(folder).find((file) => file.startsWith("model-00002")));
+    rmSync(join(folder, shard));
+    expect(await refusal(openModel(folder))).toContain(`lacks the shard ${shard}`);
+  });
+
+  test("an index that points outside the folder", async () => {
+    const folder = changedModel("mistral");
+    writeFileSync(join(folder, "model.safetensors.index.json"), '{"weight_map": {"a": "../a.safetensors"}}');
+    expect(await refusal(openModel(folder))).toContain("files of its own folder");
+  });
+
+  test.each([
+    ["model.safetensors", "model-q4.gguf", "only GGUF weights"],
+    ["model.safetensors", "pytorch_model.bin", "only PyTorch .bin"],
+    ["config.json", "adapter_config.json", "is an adapter"],
+    ["config.json", "params.json", "has no config.json"],
+    ["tokenizer.json", "tokenizer.model", "tokenizer.model is not supported"],
+  ])("%s replaced by %s", async (file, replacement, words) => {
+    const folder = changedModel("llama3");
+    renameSync(join(folder, file), join(folder, replacement));
+    expect(await refusal(openModel(folder))).toContain(words);
+  });
+});
+
+describe("a name that is no model", () => {
+  test.each([false, true])("a dataset, with dummy weights %s", async (dummyWeights) => {
+    const dataset = join(scratchFolder(), "chats.json");
+    writeFileSync(dataset, '[{"conversations": []}]');
+    for (const name of [dataset, "absent.jsonl", "random:in=8,out=8"]) {
+      expect(await refusal(openModel(name, { dummyWeights }))).toContain("swap the arguments");
+    }
+  });
+
+  test("a file of the model", async () => {
+    const folder = tinyModel("llama3");
+    expect(await refusal(openModel(join(folder, "model.safetensors")))).toContain(`Give its folder, ${folder}`);
+  });
+
+  test.each(["./absent", "absent/", "a/b/c", "../absent", ""])("the path %j", async (name) => {
+    expect(await refusal(openModel(name))).toContain(`There is no folder "${name}"`);
+  });
+});

@@ -1,0 +1,32 @@
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { expect, onTestFinished } from "vitest";
+import { InputError } from "../../../src/errors.ts";
+import { type ModelFixture, modelFixture, type TinyModelName, writeModel } from "../../support/tiny-model.ts";
+
+/** An empty folder that lasts as long as the running test. */
+export function scratchFolder(): string {
+  const folder = mkdtempSync(join(tmpdir(), "llmbench-"));
+  onTestFinished(() => rmSync(folder, { recursive: true }));
+  return folder;
+}
+
+/** A private copy of a tiny model, made after `change` has had its way with the recipe. */
+export function changedModel(name: TinyModelName, change?: (fixture: ModelFixture) => void): string {
+  const fixture = modelFixture(name);
+  change?.(fixture);
+  const folder = scratchFolder();
+  writeModel(folder, fixture);
+  return folder;
+}
+
+/** The message of the InputError that `attempt` must reject with. */
+export async function refusal(attempt: Promise<unknown>): Promise<string> {
+  const error = await attempt.then(
+    () => "no error",
+    (reason) => reason,
+  );
+  expect(error).toBeInstanceOf(InputError);
+  return error.message;
+}
