@@ -1,0 +1,45 @@
+import { spawnSync } from "node:child_process";
+import { expect, test } from "vitest";
+import { allPassed, buildNativeTests, runNativeTests } from "./support.ts";
+
+/** CI installs these tools, so there a missing one is a failure. */
+function need(context, present, packages) {
+  if (process.env.CI) expect(present, `install ${packages}`).toBe(true);
+  context.skip(!present, `needs the Debian packages ${packages}`);
+}
+
+const runs = (command, args, input = "") => spawnSync(command, args, { input }).status === 0;
+const onX86 = test.runIf(process.arch === "x64");
+
+test("AddressSanitizer and UndefinedBehaviorSanitizer find nothing", async () => {
+  expect(await runNativeTests("asan", { LLMBENCH_SANITIZE: "address,undefined" })).toMatch(allPassed());
+});
+
+test("ThreadSanitizer finds nothing", async () => {
+  // Older runtimes cannot map their shadow memory where the kernel randomises addresses widely.
+  const launcher = runs("setarch", ["-R", "true"]) ? ["setarch", "-R"] : [];
+  expect(await runNativeTests("tsan", { LLMBENCH_SANITIZE: "thread" }, launcher)).toMatch(allPassed());
+});
+
+onX86("the portable kernels pass on a baseline processor", async () => {
+  expect(await runNativeTests("portable", { LLMBENCH_TARGET: "-march=x86-64" })).toMatch(allPassed("portable"));
+});
+
+onX86("the AVX-512 kernels compile for the real instructions, and pass under SIMDe", async (context) => {
+  need(context, runs("c++", ["-E", "-xc++", "-"], "#include <simde/simde-common.h>"), "libsimde-dev");
+  await buildNativeTests("avx512", { LLMBENCH_TARGET: "-march=x86-64-v4", LLMBENCH_TESTS: "OFF" });
+  const emulated = { LLMBENCH_TARGET: "-march=native -DLB_EMULATE_AVX512 -Wno-psabi" };
+  expect(await runNativeTests("simde", emulated)).toMatch(allPassed("avx512"));
+});
+
+onX86("the NEON kernels pass under qemu", async (context) => {
+  const present = ["aarch64-linux-gnu-g++", "qemu-aarch64"].every((tool) => runs(tool, ["--version"]));
+  need(context, present, "g++-aarch64-linux-gnu and qemu-user");
+  const cross = {
+    CMAKE_SYSTEM_NAME: "Linux",
+    CMAKE_CXX_COMPILER: "aarch64-linux-gnu-g++",
+    LLMBENCH_TARGET: "-march=armv8-a",
+  };
+  const launcher = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"];
+  expect(await runNativeTests("neon", cross, launcher)).toMatch(allPassed("neon"));
+});
