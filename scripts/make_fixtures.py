@@ -239,7 +239,9 @@ CASES = {
     "llama-yarn": Case(
         "llama", "F32", "llama3", rope("yarn", 10000.0, factor=8.0, original_max_position_embeddings=256)
     ),
-    "mistral": Case("mistral", "BF16", "mistral", {"sliding_window": 100, "num_key_value_heads": 1}, shard_size="200KB"),
+    "mistral": Case(
+        "mistral", "BF16", "mistral", {"sliding_window": 100, "num_key_value_heads": 1}, shard_size="200KB"
+    ),
     "qwen2": Case(
         "qwen2",
         "F32",
