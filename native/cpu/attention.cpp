@@ -1,12 +1,10 @@
 #include "cpu/attention.h"
 
-#include <cstdlib>
-
 namespace lb::cpu {
 namespace {
 
 constexpr int kRowsPerTask = 8 * kTileRows;
-const int kTilesAhead = getenv("TILES") ? atoi(getenv("TILES")) : 2;
+constexpr int kTilesAhead = 2;
 
 Range covering(Range positions, int unit) { return {positions.begin / unit, ceil_div(positions.end, unit)}; }
 
@@ -152,7 +150,7 @@ void Attention<T>::attend(int task_index, int index, int layer, const float* que
   std::fill_n(segment.key_tiles + tiles.end, Segment<T>::kMostTilesAtOnce, segment.key_tiles[tiles.end - 1]);
 
   // What this thread reads from here on: these keys, their values, and most likely the start of the next segment.
-  const void* upcoming[2 * kSegmentTiles + 16 + 1];
+  const void* upcoming[2 * kSegmentTiles + kTilesAhead + 1];
   const void** last = std::copy(segment.key_tiles + tiles.begin, segment.key_tiles + tiles.end, upcoming);
   for (int tile = tiles.begin; tile < tiles.end; ++tile) *last++ = segment.key_tiles[tile] + segment.values_offset;
   const bool task_goes_on = index + 1 < task.segments.end;

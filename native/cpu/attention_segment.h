@@ -33,16 +33,13 @@ class Lookahead {
 
   template <size_t Bytes>
   LB_INLINE void advance() {
-    LB_UNROLL
-    for (size_t done = 0; done < Bytes; done += kCacheLine) {
-      if (__builtin_expect(line_ == end_, 0)) {
-        if (*tiles_) start_ = static_cast<const char*>(*tiles_++);
-        line_ = start_;
-        end_ = start_ + tile_bytes_;
-      }
-      __builtin_prefetch(line_);
-      line_ += kCacheLine;
+    if (__builtin_expect(line_ >= end_, 0)) {
+      if (*tiles_) start_ = static_cast<const char*>(*tiles_++);
+      line_ = start_;
+      end_ = start_ + tile_bytes_;
     }
+    prefetch<Bytes>(line_);
+    line_ += Bytes;
   }
 
  private:
@@ -82,7 +79,13 @@ struct Segment {
     alignas(kCacheLine) float scores[Rows * kScoreStride];
     score<Rows>(scores, queries, tiled, ahead);
     for (int row = 0; row < Rows; ++row) partials[row] = soften(scores + row * kScoreStride, tiled, visible[row]);
-    weigh<Rows, tile_vectors(Rows)>(weighted, scores, all, 0, ahead);
+    // Values that come from memory are used a short run at a time, so that they are read in the order fetched.
+    const int run = std::is_same_v<Ahead, Lookahead> ? 4 * kTileTokens : kSegmentTokens;
+    std::fill_n(weighted, Rows * head_size, 0.0f);
+    for (int first = tiled.begin; first < all.end; first += run) {
+      weigh<Rows, tile_vectors(Rows)>(weighted, scores, {std::max(first, all.begin), std::min(first + run, all.end)}, 0,
+                                      ahead);
+    }
   }
 
  private:
@@ -97,15 +100,17 @@ struct Segment {
       std::copy_n(key_tiles + first / kTileTokens, Tiles, keys);
       Tile<Rows, Vectors> tile;
       tile.clear();
-      for (int pair = 0; pair < size; pair += 2) {
-        ahead.template advance<2 * Vectors * kLanes * sizeof(T)>();
+      RowCursor query(queries, size_t(size));
+      for (int count = size / kUnroll; count > 0; --count, query.advance(kUnroll)) {
+        ahead.template advance<kUnroll * Vectors * kLanes * sizeof(T)>();
         LB_UNROLL
-        for (int odd = 0; odd < 2; ++odd) {
-          const size_t dimension = size_t(pair) + size_t(odd);
-          tile.add(queries + dimension, size_t(size), [&](int vector) {
-            return load(keys[vector / kVectorsPerTile] + dimension * kTileTokens + vector % kVectorsPerTile * kLanes);
+        for (int at = 0; at < kUnroll; ++at) {
+          tile.add(query, at, [&](int vector) {
+            return load(keys[vector / kVectorsPerTile] + at * kTileTokens + vector % kVectorsPerTile * kLanes);
           });
         }
+        LB_UNROLL
+        for (const T*& key : keys) advance(key, kUnroll * kTileTokens);
       }
       tile.store_to(scores + first, kScoreStride);
     }
@@ -131,7 +136,7 @@ struct Segment {
     return {peak, sum_lanes(sums)};
   }
 
-  // Sums weighted values for the dimensions from `first` on, in the widest tiles that fit.
+  // Adds weighted values for the dimensions from `first` on, in the widest tiles that fit.
   template <int Rows, int Vectors, class Ahead>
   __attribute__((noinline)) void weigh(float* out, const float* weights, Range all, int first,
                                        Ahead& shared_ahead) const {
@@ -139,14 +144,22 @@ struct Segment {
     const int size = head_size;
     for (; first + Vectors * kLanes <= size; first += Vectors * kLanes) {
       Tile<Rows, Vectors> tile;
-      tile.clear();
-      for (int at = all.begin; at < all.end;) {
+      tile.load_from(out + first, size_t(size));
+      RowCursor weight(weights + all.begin, kScoreStride);
+      for (size_t at = size_t(all.begin); at < size_t(all.end);) {
         const T* value = key_tiles[at / kTileTokens] + values_offset + at % kTileTokens * size + first;
-        const int tile_end = std::min(all.end, (at / kTileTokens + 1) * kTileTokens);
-        for (; at < tile_end; ++at, value += size) {
-          ahead.template advance<Vectors * kLanes * sizeof(T)>();
-          tile.add(weights + at, kScoreStride, [&](int vector) { return load(value + vector * kLanes); });
-        }
+        const auto add_tokens = [&](auto count) __attribute__((always_inline)) {
+          ahead.template advance<count() * Vectors * kLanes * sizeof(T)>();
+          LB_UNROLL
+          for (int token = 0; token < decltype(count)::value; ++token, advance(value, size_t(size))) {
+            tile.add(weight, token, [&](int vector) { return load(value + vector * kLanes); });
+          }
+          weight.advance(count());
+          at += count();
+        };
+        const size_t tile_end = std::min(size_t(all.end), (at / kTileTokens + 1) * kTileTokens);
+        while (at + kUnroll <= tile_end) add_tokens(std::integral_constant<int, kUnroll>{});
+        while (at < tile_end) add_tokens(std::integral_constant<int, 1>{});
       }
       tile.store_to(out + first, size_t(size));
     }

@@ -5,67 +5,92 @@
 namespace lb::cpu {
 namespace {
 
-template <class To, class From>
-To convert(From value) {
-  if constexpr (std::is_same_v<To, From>) {
-    return value;
-  } else {
-    return narrow<To>(widen(value));
+constexpr int kRowsPerTask = 16;
+
+template <class Source>
+void widen_row(float* to, const Source* from, size_t step, int count) {
+  int at = 0;
+  if (step == 1) {
+    if constexpr (std::is_same_v<Source, F16>) {
+      for (; at + kLanes <= count; at += kLanes) store(to + at, load(from + at));
+    }
+    for (; at < count; ++at) to[at] = widen(from[at]);
   }
+  for (; at < count; ++at) to[at] = widen(from[size_t(at) * step]);
+}
+
+// The power of two that puts the largest of the values in f16's top octave; NaN if one is not finite.
+float scale_for_f16(const float* values, int count) {
+  int32_t largest = 0;
+  for (int at = 0; at < count; ++at) largest = std::max(largest, bit_cast<int32_t>(values[at]) & 0x7fffffff);
+  const int biased_exponent = largest >> 23;
+  return biased_exponent == 255 ? NAN : bit_cast<float>(std::max(biased_exponent - 15, 1) << 23);
 }
 
 }  // namespace
 
 PackedMatrix::PackedMatrix(int rows, int columns, int format, Epilogue epilogue, Arena& arena, ThreadPool& pool)
-    : rows_(rows), columns_(columns), format_(format), epilogue_(epilogue), pool_(pool) {
-  const size_t value_bytes = with_type(format, [](auto type) { return sizeof type; });
-  data_ = arena.allocate(size_t(panel_count()) * panel_size() * value_bytes);
-}
+    : rows_(rows),
+      columns_(columns),
+      wide_(format == LB_F32),
+      epilogue_(epilogue),
+      values_bytes_(size_t(columns) * kPanelWidth * with_type(format, [](auto type) { return sizeof type; })),
+      pool_(pool),
+      data_(arena.allocate(size_t(panel_count()) * panel_bytes())) {}
 
-size_t PackedMatrix::offset_of(int row) const {
-  const int output = row % outputs();
-  int place = output % outputs_per_panel() + row / outputs() * outputs_per_panel();
-  if (format_ == LB_BF16) {
-    // Two vectors are interleaved, as load_panel_vector expects.
-    const int vector = place / kLanes, lane = place % kLanes;
-    place = vector / 2 * 2 * kLanes + 2 * lane + vector % 2;
-  }
-  return size_t(output / outputs_per_panel()) * panel_size() + size_t(place);
+PackedMatrix::Place PackedMatrix::place_of(int row) const {
+  const int output = row % outputs(), half = row / outputs();
+  return {output / outputs_per_panel(), half * outputs_per_panel() + output % outputs_per_panel()};
 }
 
 void PackedMatrix::write(const lb_slab& slab, const void* data) {
-  const size_t row_step = slab.transposed ? 1 : size_t(slab.columns);
-  const size_t column_step = slab.transposed ? size_t(slab.rows) : 1;
-  constexpr int kRowsPerTask = 16;
-  with_type(format_, [&](auto stored_type) {
-    with_type(slab.format, [&](auto source_type) {
-      using Stored = decltype(stored_type);
-      using Source = decltype(source_type);
-      pool_.run(ceil_div(slab.rows, kRowsPerTask), [&](int task, int) {
-        const int first = task * kRowsPerTask, count = std::min(kRowsPerTask, slab.rows - first);
-        size_t offsets[kRowsPerTask];
-        for (int row = 0; row < count; ++row) offsets[row] = offset_of(slab.first_row + first + row);
-        const Source* from = static_cast<const Source*>(data) + size_t(first) * row_step;
-        Stored* to = reinterpret_cast<Stored*>(data_) + size_t(slab.first_column) * kPanelWidth;
-        // A cache line's worth of columns at a time keeps both sides of the transposition in the first cache.
-        for (int start = 0; start < slab.columns; start += 32) {
-          const size_t end = size_t(std::min(start + 32, slab.columns));
-          for (int row = 0; row < count; ++row) {
-            for (size_t column = size_t(start); column < end; ++column) {
-              to[offsets[row] + column * kPanelWidth] =
-                  convert<Stored>(from[size_t(row) * row_step + column * column_step]);
-            }
-          }
-        }
-      });
-    });
+  with_stored_type([&](auto stored) {
+    with_type(slab.format,
+              [&](auto source) { pack<decltype(stored)>(slab, static_cast<const decltype(source)*>(data)); });
+  });
+}
+
+template <class Stored, class Source>
+void PackedMatrix::pack(const lb_slab& slab, const Source* source) {
+  const size_t row_step = slab.transposed ? 1 : size_t(columns_), column_step = slab.transposed ? size_t(slab.rows) : 1;
+  const size_t padded = size_t(round_up(columns_, kLanes));
+  const size_t threads = size_t(pool_.size());
+  const std::unique_ptr<float[]> all_widened(new float[threads * padded]());
+  const std::unique_ptr<Stored[]> all_narrowed(new Stored[threads * padded * kRowsPerTask]);
+  pool_.run(ceil_div(slab.rows, kRowsPerTask), [&](int task, int thread) {
+    float* widened = &all_widened[size_t(thread) * padded];
+    Stored* narrowed = &all_narrowed[size_t(thread) * padded * kRowsPerTask];
+    const int first = task * kRowsPerTask, count = std::min(kRowsPerTask, slab.rows - first);
+    Stored* lanes[kRowsPerTask];
+    for (int row = 0; row < count; ++row) {
+      widen_row(widened, source + size_t(first + row) * row_step, column_step, columns_);
+      const float scale = wide_ ? 1 : scale_for_f16(widened, columns_);
+      for (size_t at = 0; at < padded; at += kLanes)
+        store(narrowed + row * padded + at, load(widened + at) * (1 / scale));
+      const Place place = place_of(slab.first_row + first + row);
+      scales(place.panel)[place.lane] = scale;
+      lanes[row] = panel<Stored>(place.panel) + place.lane;
+    }
+    // A few columns at a time keeps both sides of the transposition in the first cache.
+    for (size_t start = 0; start < size_t(columns_); start += 64) {
+      const size_t end = std::min(start + 64, size_t(columns_));
+      for (int row = 0; row < count; ++row) {
+        const Stored* from = narrowed + row * padded;
+        Stored* to = lanes[row];
+#pragma GCC unroll 8
+        for (size_t column = start; column < end; ++column) to[column * kPanelWidth] = from[column];
+      }
+    }
   });
 }
 
 void PackedMatrix::add_row_to(float* out, int row) const {
-  with_type(format_, [&](auto type) {
-    const auto* values = panel<decltype(type)>(0) + offset_of(row);
-    for (int column = 0; column < columns_; ++column) out[column] += widen(values[size_t(column) * kPanelWidth]);
+  const Place place = place_of(row);
+  const float scale = scales(place.panel)[place.lane];
+  with_stored_type([&](auto type) {
+    const auto* values = panel<decltype(type)>(place.panel) + place.lane;
+    for (int column = 0; column < columns_; ++column)
+      out[column] += widen(values[size_t(column) * kPanelWidth]) * scale;
   });
 }
 

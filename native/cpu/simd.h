@@ -9,9 +9,7 @@
 #include "model/numbers.h"
 
 #if defined(LB_EMULATE_AVX512)
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#include <simde/x86/f16c.h>
+#include "test/emulated_avx512.h"
 #define LB_AVX512
 #elif defined(__AVX512F__)
 #include <immintrin.h>
@@ -60,14 +58,25 @@ LB_INLINE void store_as(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+template <size_t Bytes>
+LB_INLINE void prefetch(const void* start) {
+  LB_UNROLL
+  for (size_t line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(static_cast<const char*>(start) + line);
+}
+
 // Subtracting zero changes no value, -0 included, so this compiles to a plain broadcast.
 LB_INLINE Vec splat(float value) { return value - Vec{}; }
 LB_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
 LB_INLINE void store(float* to, Vec value) { store_as(to, value); }
 
-// Where either is NaN, these give `b`.
+// Where `b` is NaN, these give NaN. GCC would compare and blend, in two instructions, where `a` is a constant.
+#if defined(LB_AVX2)
+LB_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+LB_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 LB_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 LB_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 
 #if defined(LB_AVX512)
 LB_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -85,21 +94,14 @@ LB_INLINE void store_in_range(F16* to, Vec value) { store_as(to, vcvt_f16_f32(va
 LB_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec load(const F16* from) { return Vec{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])}; }
 inline void store_in_range(F16* to, Vec value) {
-  for (int lane = 0; lane < kLanes; ++lane) to[lane] = narrow<F16>(value[lane]);
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = narrow(value[lane]);
 }
 #endif
 
-// Saturates, as narrow<F16> does.
+// Saturates, as narrow does.
 LB_INLINE void store(F16* to, Vec value) {
   store_in_range(to, min(splat(kLargestF16), max(splat(-kLargestF16), value)));
 }
-
-// The even and the odd ones of 2 * kLanes values. A bf16 is the top half of a float, so each costs one instruction.
-LB_INLINE Vec load_even(const BF16* from) {
-  using Unsigned = uint32_t __attribute__((vector_size(4 * kLanes)));
-  return (Vec)(load_as<Unsigned>(from) << 16);
-}
-LB_INLINE Vec load_odd(const BF16* from) { return (Vec)(load_as<Bits>(from) & ~0xffff); }
 
 template <class Combine>
 LB_INLINE float reduce_lanes(Vec value, Combine combine) {

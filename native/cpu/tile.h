@@ -12,8 +12,54 @@ namespace lb::cpu {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 
+// Steps of a tile in one turn of its loop.
+constexpr int kUnroll = 4;
+
 // A tile of fewer rows is made wider, so that enough sums are under way to hide the multiply-add's latency.
 constexpr int tile_vectors(int rows) { return rows <= kTileRows / 2 ? 2 * kTileVectors : kTileVectors; }
+
+// Hides where a pointer came from. Left alone, GCC gives each address in an unrolled loop a register, runs out of
+// them, and loses a sixth of the speed.
+template <class T>
+LB_INLINE void advance(T*& pointer, size_t count) {
+  pointer += count;
+  asm("" : "+r"(pointer));
+}
+
+LB_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
+#ifdef LB_AVX2
+  // A tile takes all 16 registers. Given a choice of order or of instruction form, GCC shuffles and spills its sums.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
+// Walks along up to kTileRows rows of floats. Two pointers reach them all with x86's addressing modes.
+class RowCursor {
+ public:
+  LB_INLINE RowCursor(const float* first, size_t stride)
+      : low_(first), high_(first), stride_bytes_(stride * sizeof(float)) {
+    cpu::advance(high_, kHalf * stride);
+  }
+
+  LB_INLINE float at(int row, int column) const {
+    const char* start = reinterpret_cast<const char*>(row < kHalf ? low_ : high_) + row % kHalf * stride_bytes_;
+    return reinterpret_cast<const float*>(start)[column];
+  }
+
+  LB_INLINE void advance(size_t columns) {
+    cpu::advance(low_, columns);
+    cpu::advance(high_, columns);
+    asm("" : "+r"(stride_bytes_));
+  }
+
+ private:
+  static constexpr int kHalf = kTileRows / 2;
+
+  const float *low_, *high_;
+  size_t stride_bytes_;
+};
 
 template <int Rows, int Vectors>
 struct Tile {
@@ -27,19 +73,19 @@ struct Tile {
     }
   }
 
-  // sums[row][vector] += left[row * stride] * right(vector). Each lane is a sum of its own, taken in the order of
+  // sums[row][vector] += left.at(row, column) * right(vector). Each lane is a sum of its own, taken in the order of
   // these calls, so no result depends on the tile's shape or on what shares it.
   template <class Right>
-  LB_INLINE void add(const float* left, size_t stride, Right right) {
+  LB_INLINE void add(const RowCursor& left, int column, Right right) {
     if constexpr (Rows < Vectors) {
       Vec scalars[Rows];
       LB_UNROLL
-      for (int row = 0; row < Rows; ++row) scalars[row] = splat(left[row * stride]);
+      for (int row = 0; row < Rows; ++row) scalars[row] = splat(left.at(row, column));
       LB_UNROLL
       for (int vector = 0; vector < Vectors; ++vector) {
         const Vec operand = right(vector);
         LB_UNROLL
-        for (int row = 0; row < Rows; ++row) sums[row][vector] = fma(scalars[row], operand, sums[row][vector]);
+        for (int row = 0; row < Rows; ++row) accumulate(sums[row][vector], scalars[row], operand);
       }
     } else {
       Vec operands[Vectors];
@@ -47,12 +93,20 @@ struct Tile {
       for (int vector = 0; vector < Vectors; ++vector) operands[vector] = right(vector);
       LB_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        const Vec scalar = splat(left[row * stride]);
+        const Vec scalar = splat(left.at(row, column));
         LB_UNROLL
         for (int vector = 0; vector < Vectors; ++vector) {
-          sums[row][vector] = fma(scalar, operands[vector], sums[row][vector]);
+          accumulate(sums[row][vector], scalar, operands[vector]);
         }
       }
+    }
+  }
+
+  LB_INLINE void load_from(const float* in, size_t stride) {
+    LB_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      LB_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) sums[row][vector] = load(in + row * stride + vector * kLanes);
     }
   }
 

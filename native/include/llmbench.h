@@ -60,12 +60,12 @@ typedef struct lb_settings {
   int32_t block_size, block_count;
 } lb_settings;
 
-/* A rectangle of one weight. Its data is [rows, columns], or [columns, rows] if transposed. */
+/* Whole rows of one weight. Their data is [rows, columns], or [columns, rows] if transposed. */
 typedef struct lb_slab {
   int32_t weight; /* lb_weight */
   int32_t layer;
   int32_t format; /* lb_format */
-  int32_t first_row, rows, first_column, columns;
+  int32_t first_row, rows, columns;
   int32_t transposed;
 } lb_slab;
 

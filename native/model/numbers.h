@@ -50,24 +50,7 @@ inline float widen(F16 value) {
   return value.bits & 0x8000u ? -size : size;
 }
 
-// Rounds to the nearest, ties to even.
-template <class To>
-To narrow(float value);
-
-template <>
-inline float narrow(float value) {
-  return value;
-}
-
-template <>
-inline BF16 narrow(float value) {
-  if (std::isnan(value)) return {0x7fc0};
-  const uint32_t bits = bit_cast<uint32_t>(value);
-  return {uint16_t((bits + 0x7fffu + (bits >> 16 & 1)) >> 16)};
-}
-
-// Saturates: one infinite key would turn a whole sequence into NaN.
-template <>
+// Rounds to the nearest, ties to even. It saturates, since one infinite key would turn a whole sequence into NaN.
 inline F16 narrow(float value) {
   if (std::isnan(value)) return {0x7e00};
   const float size = std::fmin(std::fabs(value), kLargestF16);

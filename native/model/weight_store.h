@@ -21,8 +21,7 @@ class WeightStore {
  private:
   struct Entry {
     std::unique_ptr<Weight> weight;
-    int rows, columns;
-    int64_t unwritten;
+    int rows, columns, unwritten_rows;
   };
 
   const Weight* add(lb_weight name, int layer, int rows, int columns, std::unique_ptr<Weight> weight);

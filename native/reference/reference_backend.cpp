@@ -14,10 +14,6 @@ namespace {
 using Values = std::vector<float>;
 using Table = std::vector<Values>;
 
-float rounded_to(int format, float value) {
-  return with_type(format, [value](auto type) { return widen(narrow<decltype(type)>(value)); });
-}
-
 double dot(const float* a, const float* b, size_t size) {
   double sum = 0;
   for (size_t at = 0; at < size; ++at) sum += double(a[at]) * b[at];
@@ -25,23 +21,21 @@ double dot(const float* a, const float* b, size_t size) {
 }
 
 struct Matrix final : Weight {
-  Matrix(int row_count, int columns, int stored_format, Epilogue after)
-      : rows(size_t(row_count), Values(size_t(columns))), format(stored_format), epilogue(after) {}
+  Matrix(int row_count, int columns, Epilogue after)
+      : rows(size_t(row_count), Values(size_t(columns))), epilogue(after) {}
 
   void write(const lb_slab& slab, const void* data) override {
     with_type(slab.format, [&](auto type) {
       for (int row = 0; row < slab.rows; ++row) {
         for (int column = 0; column < slab.columns; ++column) {
           const int64_t at = slab.transposed ? int64_t{column} * slab.rows + row : int64_t{row} * slab.columns + column;
-          rows[slab.first_row + row][slab.first_column + column] =
-              rounded_to(format, widen(static_cast<const decltype(type)*>(data)[at]));
+          rows[slab.first_row + row][column] = widen(static_cast<const decltype(type)*>(data)[at]);
         }
       }
     });
   }
 
   Table rows;
-  int format;
   Epilogue epilogue;
 };
 
@@ -88,12 +82,10 @@ class ReferenceBackend final : public Backend {
   explicit ReferenceBackend(const Config& config) : config_(config) {}
 
   std::unique_ptr<Weight> make_matrix(int rows, int columns, Epilogue epilogue) override {
-    return std::make_unique<Matrix>(rows, columns, config_.weight_format, epilogue);
+    return std::make_unique<Matrix>(rows, columns, epilogue);
   }
 
-  std::unique_ptr<Weight> make_vector(int size) override {
-    return std::make_unique<Matrix>(size, 1, LB_F32, Epilogue::kNone);
-  }
+  std::unique_ptr<Weight> make_vector(int size) override { return std::make_unique<Matrix>(size, 1, Epilogue::kNone); }
 
   std::unique_ptr<Activations> make_activations(int width) override { return std::make_unique<Rows>(width); }
 
@@ -157,7 +149,7 @@ class ReferenceBackend final : public Backend {
       }
       Values& cached = slot(step_->chunks[row.chunk], layer, row.position);
       cached.assign(values.begin() + config_.query_width(), values.end());
-      for (float& value : cached) value = rounded_to(config_.cache_format, value);
+      for (float& value : cached) value = config_.cache_format == LB_F16 ? widen(narrow(value)) : value;
     }
   }
 

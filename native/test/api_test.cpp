@@ -77,11 +77,11 @@ TEST(weights_must_be_written_once_and_whole) {
   const Engine engine = make_engine(false);
   const Values values(101 * 42);
   const auto write = [&](lb_slab slab) { return lb_write_weight(engine.get(), &slab, values.data()); };
-  CHECK(refused(write({LB_HEAD, 0, LB_F32, 0, 1, 0, 42, false}), "no such weight"));
-  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 100, 2, 0, 42, false}), "outside"));
-  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 0, 1, 1, 42, false}), "outside"));
-  CHECK(write({LB_EMBEDDING, 0, LB_F32, 0, 101, 0, 42, false}) == LB_OK);
-  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 0, 1, 0, 42, false}), "twice"));
+  CHECK(refused(write({LB_HEAD, 0, LB_F32, 0, 1, 42, false}), "no such weight"));
+  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 100, 2, 42, false}), "whole rows"));
+  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 0, 1, 41, false}), "whole rows"));
+  CHECK(write({LB_EMBEDDING, 0, LB_F32, 0, 101, 42, false}) == LB_OK);
+  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 0, 1, 42, false}), "twice"));
   CHECK(refused(submit(engine, good_step()), "before all weights"));
 }
 

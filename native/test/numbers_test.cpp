@@ -9,8 +9,7 @@ TEST(half_formats_have_their_known_values) {
   CHECK(widen(F16{0x3c00}) == 1 && widen(F16{0xc100}) == -2.5f && widen(F16{0x7bff}) == 65504);
   CHECK(widen(F16{1}) == 0x1p-24f && std::isinf(widen(F16{0x7c00})) && std::isnan(widen(F16{0x7c01})));
   CHECK(widen(BF16{0x3f80}) == 1 && widen(BF16{0xc020}) == -2.5f);
-  CHECK(narrow<F16>(1 + 0x1p-11f).bits == 0x3c00 && narrow<F16>(1 + 0x3p-11f).bits == 0x3c02);
-  CHECK(narrow<BF16>(1 + 0x1p-8f).bits == 0x3f80 && narrow<BF16>(1 + 0x3p-8f).bits == 0x3f82);
+  CHECK(narrow(1 + 0x1p-11f).bits == 0x3c00 && narrow(1 + 0x3p-11f).bits == 0x3c02);
 }
 
 TEST(every_finite_f16_survives_both_conversions) {
@@ -18,7 +17,7 @@ TEST(every_finite_f16_survives_both_conversions) {
     if ((bits & 0x7c00) == 0x7c00) continue;
     F16 halves[kLanes];
     std::fill_n(halves, kLanes, F16{uint16_t(bits)});
-    CHECK(narrow<F16>(widen(halves[0])).bits == bits);
+    CHECK(narrow(widen(halves[0])).bits == bits);
     CHECK(load(halves)[kLanes - 1] == widen(halves[0]));
   }
 }
@@ -29,7 +28,7 @@ TEST(vector_stores_round_and_saturate_as_scalar_ones_do) {
     for (float value : random.values(500, spread)) {
       F16 halves[kLanes];
       store(halves, splat(value));
-      CHECK(halves[kLanes - 1].bits == narrow<F16>(value).bits && std::isfinite(widen(halves[0])));
+      CHECK(halves[kLanes - 1].bits == narrow(value).bits && std::isfinite(widen(halves[0])));
     }
   }
 }

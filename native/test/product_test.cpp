@@ -24,14 +24,12 @@ struct Product {
     const int rows = epilogue == Epilogue::kGatedActivation ? 2 * outputs : outputs;
     Random random(1);
     const auto matrix = backend->make_matrix(rows, inputs, epilogue);
-    // Three slabs: the first row, then the rest as a first column and a transposed remainder.
-    const auto write = [&](int first_row, int count, int first_column, int columns, bool transposed) {
-      matrix->write({0, 0, LB_F32, first_row, count, first_column, columns, transposed},
-                    random.values(count * columns, 3 / std::sqrt(float(inputs))).data());
+    const auto write = [&](int first_row, int count, bool transposed) {
+      matrix->write({0, 0, LB_F32, first_row, count, inputs, transposed},
+                    random.weights(count * inputs, 3 / std::sqrt(float(inputs))).data());
     };
-    write(0, 1, 0, inputs, false);
-    write(1, rows - 1, 0, 1, false);
-    write(1, rows - 1, 1, inputs - 1, true);
+    write(0, rows / 2, false);
+    write(rows / 2, rows - rows / 2, true);
     const auto bias = make_vector(*backend, random.values(rows, 1));
     const auto in = backend->make_activations(inputs), out = backend->make_activations(outputs);
     in->assign(input);
@@ -79,4 +77,36 @@ TEST(a_row_of_a_product_ignores_its_batch_and_the_threads) {
       CHECK(same_bits(last, {all.end() - rows * product.outputs, all.end()}));
     }
   }
+}
+
+TEST(bf16_weights_of_any_size_come_back_exactly) {
+  // Each row spans 32 binary orders of magnitude, from the smallest rows that matter to the largest there are.
+  constexpr int kColumns = 33;
+  const Config config = TestModel().config();
+  const auto backend = cpu::make_backend(config);
+  Random random(11);
+  std::vector<BF16> weights;
+  for (int top = -70; top <= 127; ++top) {
+    for (int column = 0; column < kColumns; ++column) {
+      weights.push_back({uint16_t(random.below(2) << 15 | (127 + top - column) << 7 | random.below(128))});
+    }
+  }
+  weights.insert(weights.end(), kColumns, BF16{0});
+  const int rows = int(weights.size()) / kColumns;
+  const auto matrix = backend->make_matrix(rows + 1, kColumns, Epilogue::kNone);
+  matrix->write({0, 0, LB_BF16, 0, rows, kColumns, false}, weights.data());
+  const std::vector<BF16> infinite(kColumns, BF16{0x7f80});
+  matrix->write({0, 0, LB_BF16, rows, 1, kColumns, false}, infinite.data());
+
+  Values identity(kColumns * kColumns);
+  for (int at = 0; at < kColumns; ++at) identity[at * kColumns + at] = 1;
+  const auto in = backend->make_activations(kColumns), out = backend->make_activations(rows + 1);
+  in->assign(identity);
+  backend->project(*out, *in, {matrix.get(), nullptr});
+  const Values columns = out->values();
+  for (int at = 0; at < int(weights.size()); ++at) {
+    describe_case("row %d, column %d", at / kColumns, at % kColumns);
+    CHECK(columns[at % kColumns * (rows + 1) + at / kColumns] == widen(weights[at]));
+  }
+  CHECK(std::isnan(columns[rows]));
 }

@@ -10,6 +10,12 @@ Values Random::values(int count, float spread, float centre) {
   return values;
 }
 
+Values Random::weights(int count, float spread, float centre) {
+  Values rounded = values(count, spread, centre);
+  for (float& value : rounded) value = bit_cast<float>(bit_cast<uint32_t>(value) & 0xffff0000u);
+  return rounded;
+}
+
 std::vector<int32_t> Random::ints(int count, int limit) {
   std::vector<int32_t> ints(size_t(count), 0);
   for (int32_t& value : ints) value = below(limit);
@@ -51,8 +57,7 @@ std::vector<std::pair<lb_slab, Values>> random_weights(const Config& config) {
   const auto add = [&](bool present, lb_weight name, int layer, int rows, int columns, float centre = 0) {
     const float spread = columns == 1 ? 0.5f : 2 / std::sqrt(float(columns));
     if (!present) return;
-    weights.push_back(
-        {{name, layer, LB_F32, 0, rows, 0, columns, false}, random.values(rows * columns, spread, centre)});
+    weights.push_back({{name, layer, LB_F32, 0, rows, columns, false}, random.weights(rows * columns, spread, centre)});
   };
   const int hidden = config.hidden_size, up_rows = config.intermediate_size * (config.gated ? 2 : 1);
   const bool norm_bias = config.norm == LB_LAYER_NORM;
@@ -79,7 +84,7 @@ std::vector<std::pair<lb_slab, Values>> random_weights(const Config& config) {
 
 std::unique_ptr<Weight> make_vector(Backend& backend, const Values& values) {
   auto vector = backend.make_vector(int(values.size()));
-  vector->write({0, 0, LB_F32, 0, int(values.size()), 0, 1, false}, values.data());
+  vector->write({0, 0, LB_F32, 0, int(values.size()), 1, false}, values.data());
   return vector;
 }
 

@@ -62,9 +62,9 @@ function loadWeights(abi: Abi, engine: bigint, { spec, weights, onProgress }: Na
   const total = weightRows(spec).reduce((sum, { rows, columns }) => sum + rows * columns * valueBytes, 0);
   let done = 0;
   for (const slab of weightSlabs(spec, weights)) {
-    const { layer, firstRow, rows, firstColumn, columns } = slab;
+    const { layer, firstRow, rows, columns } = slab;
     const [weight, format] = [WEIGHTS.indexOf(slab.weight), FORMATS.indexOf(slab.format)];
-    const fields = Int32Array.of(weight, layer, format, firstRow, rows, firstColumn, columns, Number(slab.transposed));
+    const fields = Int32Array.of(weight, layer, format, firstRow, rows, columns, Number(slab.transposed));
     abi.writeWeight(engine, fields, slab.data);
     done += rows * columns * valueBytes;
     onProgress?.({ label: "Loading the weights", done, total, unit: "bytes", finished: done === total });

@@ -7,27 +7,20 @@ import { FORMAT_BYTES, type WeightRows, weightRows } from "./footprint.ts";
 /** Small enough to be packed while still in the processor's cache, and to add nothing to peak memory. */
 const SLAB_BYTES = 2 * 1024 * 1024;
 
-/** A rectangle of a weight. `data` is good until the next slab is asked for. */
+/** Whole rows of a weight. `data` is good until the next slab is asked for. */
 export interface Slab extends WeightRows {
   format: FloatFormat;
-  firstColumn: number;
   transposed: boolean;
   data: Uint8Array;
 }
 
-type Source = WeightRows & { format: FloatFormat; transposed: boolean };
-
-/** Cuts along the stored rows, so that each slab is one run of bytes. `read` gives the run at an offset. */
-function* cut(source: Source, read: (offset: number, bytes: number) => Uint8Array): Generator<Slab> {
-  const [lines, lineLength] = source.transposed ? [source.columns, source.rows] : [source.rows, source.columns];
-  const lineBytes = lineLength * FORMAT_BYTES[source.format];
-  const linesPerSlab = Math.ceil(SLAB_BYTES / lineBytes);
-  for (let first = 0; first < lines; first += linesPerSlab) {
-    const count = Math.min(linesPerSlab, lines - first);
-    const data = read(first * lineBytes, count * lineBytes);
-    yield source.transposed
-      ? { ...source, firstColumn: first, columns: count, data }
-      : { ...source, firstColumn: 0, firstRow: source.firstRow + first, rows: count, data };
+/** `read` gives the bytes at an offset. A transposed tensor goes whole, since its rows are not runs of bytes. */
+function* cut(source: Omit<Slab, "data">, read: (offset: number, bytes: number) => Uint8Array): Generator<Slab> {
+  const rowBytes = source.columns * FORMAT_BYTES[source.format];
+  const rowsPerSlab = source.transposed ? source.rows : Math.ceil(SLAB_BYTES / rowBytes);
+  for (let first = 0; first < source.rows; first += rowsPerSlab) {
+    const rows = Math.min(rowsPerSlab, source.rows - first);
+    yield { ...source, firstRow: source.firstRow + first, rows, data: read(first * rowBytes, rows * rowBytes) };
   }
 }
 
