@@ -21,7 +21,6 @@ export interface Setup {
   dataset: string;
   /** What `llmbench throughput` samples from the dataset. */
   requests: BenchRequest[];
-  repeats: number;
 }
 
 export function note(text: string): void {

@@ -10,11 +10,12 @@ export interface Machine {
   bytesPerS: number;
 }
 
-export function measureMachine(threads: number): Machine {
+/** Builds the program that measures the machine, and gives a function that runs it. */
+export function machineMeter(threads: number): () => Machine {
   const folder = packagePath("build", "limits");
   run("cmake", ["-S", packagePath("native"), "-B", folder, "-DLLMBENCH_BENCHMARKS=ON"]);
   run("cmake", ["--build", folder, "--target", "limits"]);
-  return JSON.parse(run(join(folder, "limits"), [threads]));
+  return () => JSON.parse(run(join(folder, "limits"), [threads]));
 }
 
 /** Multiply-adds in the matrices that `counts` picks. */

@@ -1,14 +1,15 @@
 import { mkdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { type Pipeline, pipeline } from "../src/index.ts";
+import type { Pipeline } from "../src/index.ts";
 import { packagePath } from "../src/paths.ts";
 import { seededRandom } from "../src/random.ts";
-import { CASES, type Case, type Setup } from "./cases.ts";
+import type { Case, Setup } from "./cases.ts";
 import { run } from "./run.ts";
 
 const random = seededRandom(0);
 
-async function measure(pipe: Pipeline, { phase, batch, input, output }: Case): Promise<number> {
+/** Tokens a second through the public API, with its default settings. */
+export async function measureCase(pipe: Pipeline, { phase, batch, input, output }: Case): Promise<number> {
   // Fresh ids each time, so that nothing comes from the prefix cache.
   const prompts = Array.from({ length: batch }, () => ({
     tokenIds: Array.from({ length: input }, () => Math.floor(random() * 1000)),
@@ -25,23 +26,6 @@ async function measure(pipe: Pipeline, { phase, batch, input, output }: Case): P
   const until = Math.min(...results.map(({ tokenTimesMs }) => Math.max(...tokenTimesMs)));
   const tokens = results.flatMap(({ tokenTimesMs }) => tokenTimesMs).filter((time) => time > from && time <= until);
   return (1000 * tokens.length) / (until - from);
-}
-
-/** Each case's tokens a second, once for each repeat, through the public API with its default settings. */
-export async function measureCases({ model, threads, repeats }: Setup): Promise<number[][]> {
-  const pipe = await pipeline(model, { threads });
-  try {
-    await pipe.generate({ tokenIds: Array(256).fill(0) }, { maxTokens: 8, ignoreEos: true });
-    const speeds: number[][] = [];
-    for (const work of CASES) {
-      const samples: number[] = [];
-      while (samples.length < repeats) samples.push(await measure(pipe, work));
-      speeds.push(samples);
-    }
-    return speeds;
-  } finally {
-    await pipe.close();
-  }
 }
 
 export interface ThroughputResult {

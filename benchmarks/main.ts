@@ -1,24 +1,27 @@
 // `npm run bench`: this machine's limits, then llmbench and llama.cpp on the same model and requests.
 import { availableParallelism, cpus } from "node:os";
 import { Command } from "commander";
-import { median } from "simple-statistics";
 import { openDataset } from "../src/bench/datasets/dataset.ts";
 import { buildWorkload } from "../src/bench/workload/workload.ts";
 import { integer } from "../src/cli/flags/values.ts";
 import { prepareEngine } from "../src/engine/engine.ts";
 import { openModel } from "../src/engine/models/open.ts";
 import { messageOf } from "../src/errors.ts";
+import { pipeline } from "../src/index.ts";
 import { packagePath } from "../src/paths.ts";
-import { CASES, note, type Setup } from "./cases.ts";
-import { limitOf, measureMachine } from "./limits.ts";
-import { measureLlamaCpp } from "./llama-cpp/compare.ts";
+import { CASES, type Case, note, type Setup } from "./cases.ts";
+import { limitOf, type Machine, machineMeter } from "./limits.ts";
+import { measurePeerCase } from "./llama-cpp/cases.ts";
 import { installLlamaCpp } from "./llama-cpp/install.ts";
-import { measureCases, measureThroughput } from "./llmbench.ts";
+import { tryCase, tryConversations } from "./llama-cpp/search.ts";
+import { fastest, type Trial } from "./llama-cpp/settings.ts";
+import { measureCase, measureThroughput } from "./llmbench.ts";
 import { measureScheduling } from "./scheduling.ts";
-import { memoryLine, speedTable } from "./table.ts";
+import { machineLine, memoryLine, type Round, type SpeedRow, speedTable } from "./table.ts";
 
 interface Flags extends Omit<Setup, "requests"> {
   numPrompts: number;
+  rounds: number;
   peer: boolean;
 }
 
@@ -38,38 +41,50 @@ async function main(flags: Flags): Promise<void> {
   const { format } = await model.fetchWeights();
   const peer = flags.peer ? installLlamaCpp(model.name, model.tokenizerFolder as string) : undefined;
 
-  note("Measuring the machine");
-  const before = measureMachine(flags.threads);
-  note("Measuring llmbench");
-  const speeds = await measureCases(setup);
-  const throughput = measureThroughput(setup);
-  const scheduling = measureScheduling();
-  // A shared machine's limits drift, so they are measured on both sides of our runs, and the higher counts.
-  const after = measureMachine(flags.threads);
-  const machine = {
-    flops: Math.max(before.flops, after.flops),
-    bytesPerS: Math.max(before.bytesPerS, after.bytesPerS),
-  };
-  const peerTrials = peer && (await measureLlamaCpp(peer, setup));
+  const measureMachine = machineMeter(flags.threads);
+  const pipe = await pipeline(flags.model, { threads: flags.threads });
+  await pipe.generate({ tokenIds: Array(256).fill(0) }, { maxTokens: 8, ignoreEos: true });
 
-  const rows = [
-    ...CASES.map((work, index) => ({
-      name: work.name,
-      limit: limitOf(work, model.spec, format, machine),
-      ours: median(speeds[index] as number[]),
-    })),
-    { name: `${setup.requests.length} conversations`, ours: throughput.outputTokensPerS },
-  ].map((row, index) => ({ ...row, peer: peerTrials?.[index] }));
-  console.log(
-    [
-      `${model.name} in ${format}, on ${flags.threads} threads of ${cpus()[0]?.model.trim()}: ` +
-        `${(machine.flops / 1e9).toFixed(0)} GFLOP/s, ${(machine.bytesPerS / 1e9).toFixed(1)} GB/s.`,
-      speedTable(rows),
-      `The conversations have ${throughput.tokens.input} prompt and ${throughput.tokens.output} output tokens.`,
-      memoryLine(throughput),
-      `Scheduling: ${scheduling.medianMs.toFixed(2)} ms a step at the median, ${scheduling.p99Ms.toFixed(2)} ms at p99.`,
-    ].join("\n\n"),
-  );
+  // A shared machine's limits drift from minute to minute, so each round measures them beside both engines.
+  const machines: Machine[] = [];
+  const limitNow = (work: Case) => {
+    const machine = measureMachine();
+    machines.push(machine);
+    return limitOf(work, model.spec, format, machine);
+  };
+  const rows: SpeedRow[] = [];
+  const trials: Trial[] = [];
+  for (const work of CASES) {
+    const tried = peer && (await tryCase(peer, work, setup));
+    const setting = tried && fastest(tried).setting;
+    trials.push(...(tried ?? []));
+    const rounds: Round[] = [];
+    while (rounds.length < flags.rounds) {
+      const before = limitNow(work);
+      const ours = await measureCase(pipe, work);
+      const limit = Math.max(before, limitNow(work));
+      rounds.push({ limit, ours, theirs: peer && setting && measurePeerCase(peer, work, setting, setup) });
+      note(`${work.name}: ${JSON.stringify(rounds.at(-1))}`);
+    }
+    rows.push({ name: work.name, rounds, setting });
+  }
+  await pipe.close();
+
+  const served = peer && fastest(await tryConversations(peer, trials, setup));
+  note("llmbench: conversations");
+  const throughput = measureThroughput(setup);
+  const rounds = [{ ours: throughput.outputTokensPerS, theirs: served?.tokensPerS }];
+  rows.push({ name: `${setup.requests.length} conversations`, rounds, setting: served?.setting });
+  const scheduling = measureScheduling();
+
+  const paragraphs = [
+    `${model.name} in ${format}, on ${flags.threads} threads of ${cpus()[0]?.model.trim()}: ${machineLine(machines)}`,
+    speedTable(rows),
+    `The conversations have ${throughput.tokens.input} prompt and ${throughput.tokens.output} output tokens.`,
+    memoryLine(throughput),
+    `Scheduling: ${scheduling.medianMs.toFixed(2)} ms a step at the median, ${scheduling.p99Ms.toFixed(2)} ms at p99.`,
+  ];
+  console.log(paragraphs.join("\n\n"));
 }
 
 const flags = new Command("npm run bench --")
@@ -77,7 +92,7 @@ const flags = new Command("npm run bench --")
   .option("--dataset <file>", "a ShareGPT file", packagePath("datasets/sample.json"))
   .option("-n, --num-prompts <n>", "conversations to sample", integer(1), 32)
   .option("--threads <n>", "for every engine", integer(1), availableParallelism())
-  .option("--repeats <n>", "of each fixed case", integer(1), 5)
+  .option("--rounds <n>", "of each fixed case", integer(1), 5)
   .option("--no-peer", "leave llama.cpp out")
   .parse()
   .opts<Flags>();

@@ -31,8 +31,8 @@ double best_seconds(int threads, int tries, Work work) {
 }
 
 double flops(int threads) {
-  constexpr int kChains = kRegisters * 3 / 4, kRounds = 30'000'000;
-  const double seconds = best_seconds(threads, 10, [](int thread) {
+  constexpr int kChains = kRegisters * 3 / 4, kRounds = 10'000'000;
+  const double seconds = best_seconds(threads, 8, [](int thread) {
     Vec sums[kChains];
     for (int chain = 0; chain < kChains; ++chain) sums[chain] = splat(float(chain));
     const Vec factor = splat(0.5f), term = splat(float(thread + 1));
@@ -52,7 +52,7 @@ template <int Streams, int Ahead>
 double bytes_per_second(const Pages& memory, int threads) {
   // Streams an odd number of lines apart fall in different cache sets.
   const size_t length = ((memory.size() / size_t(threads * Streams * kCacheLine) - 1) | 1) * kCacheLine;
-  const double seconds = best_seconds(threads, 4, [&](int thread) {
+  const double seconds = best_seconds(threads, 2, [&](int thread) {
     const char* start = memory.data() + size_t(thread * Streams) * length;
     Bits seen{};
     for (const char* at = start; at < start + length; at += kCacheLine) {
@@ -71,8 +71,8 @@ template <int... Streams>
 double bandwidth(int threads) {
   const Pages memory(size_t{1} << 30);
   std::memset(memory.data(), 1, memory.size());
-  return std::max(
-      {bytes_per_second<Streams, 0>(memory, threads)..., bytes_per_second<Streams, 1024>(memory, threads)...});
+  return std::max({bytes_per_second<Streams, 0>(memory, threads)...,
+                   bytes_per_second<Streams, 2048 / Streams>(memory, threads)...});
 }
 
 }  // namespace

@@ -43,7 +43,8 @@ int choose(const std::vector<float>& logits, const Order& order) {
   for (float logit : logits) weights.push_back(std::exp(double(logit - logits[ranked[0]]) / order.temperature));
   const auto total = [&] { return std::accumulate(weights.begin(), weights.end(), 0.0); };
   const auto drop_below = [&](double floor) {
-    std::replace_if(weights.begin(), weights.end(), [floor](double weight) { return weight < floor; }, 0.0);
+    std::replace_if(
+        weights.begin(), weights.end(), [floor](double weight) { return weight < floor; }, 0.0);
   };
   drop_below(order.min_p);
   if (order.top_k > 0 && size_t(order.top_k) < ranked.size()) drop_below(weights[ranked[order.top_k - 1]]);

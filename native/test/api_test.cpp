@@ -95,7 +95,10 @@ TEST(a_bad_step_is_refused_and_the_engine_goes_on) {
       {"a token is outside", [](StepData& step) { step.tokens[19] = 101; }},
       {"a token is outside", [](StepData& step) { step.tokens[0] = -1; }},
       {"a block is outside", [](StepData& step) { step.blocks[1] = 160; }},
-      {"block copy", [](StepData& step) { step.copies = {{0, 160}}; }},
+      {"block copy",
+       [](StepData& step) {
+         step.copies = {{0, 160}};
+       }},
       {"follow", [](StepData& step) { step.orders[0].chunk = 1; }},
       {"biased token", [](StepData& step) { step.biases[0].token = 101; }},
       {"past token", [](StepData& step) { step.histories[7] = 101; }},

@@ -30,7 +30,7 @@ export interface PreparedEngine {
 const DEFAULT_SESSION_LEN = 4096;
 const DEFAULT_MAX_BATCH_SIZE = 256;
 const DEFAULT_BLOCK_SIZE = 32;
-const DEFAULT_PREFIX_CACHE_TOKENS = 8192;
+const DEFAULT_PREFIX_CACHE_TOKENS = 4096;
 const WATCHDOG_TICK_MS = 1000;
 
 export async function prepareEngine(name: string, options: PipelineOptions): Promise<PreparedEngine> {

@@ -10,6 +10,8 @@ export interface PromptContext {
   vocabSize: number;
   eosTokenIds: readonly number[];
   tokenizer: Tokenizer | undefined;
+  /** No text longer than this can fit a session, however it is tokenized. */
+  longestText: number;
 }
 
 interface Content {
@@ -76,12 +78,25 @@ async function encode({ text, tokenIds, messages }: Content, context: PromptCont
       throw new InputError(`messages must be an array of { role, content } strings, not ${describeValue(messages)}.`);
     }
     if (messages.length === 0) throw new InputError(EMPTY);
+    refuseEndless(
+      messages.reduce((sum, { role, content }) => sum + role.length + content.length, 0),
+      context,
+    );
     return tokenizer.encodeChat(messages);
   }
   if (typeof text !== "string") throw new InputError(`text must be a string, not ${describeValue(text)}.`);
   // Some tokenizers would turn it into a lone BOS.
   if (text === "") throw new InputError(EMPTY);
+  refuseEndless(text.length, context);
   return tokenizer.encode(text);
+}
+
+/** Tokenizing such a text would hold up every other prompt, and could use up the tokenizer's memory. */
+function refuseEndless(characters: number, { longestText }: PromptContext): void {
+  if (characters <= longestText) return;
+  throw new InputError(
+    `A prompt of ${characters} characters cannot fit the session length. Shorten it, or raise sessionLen (--session-len).`,
+  );
 }
 
 function isChatMessage(message: Partial<ChatMessage> | null | undefined): message is ChatMessage {

@@ -41,7 +41,7 @@ export interface Engine {
   close(): Promise<void>;
 }
 
-export interface EngineParts extends Omit<PromptContext, "vocabSize"> {
+export interface EngineParts extends Omit<PromptContext, "vocabSize" | "longestText"> {
   /** Running a `StepLoop`. */
   worker: Worker;
   heartbeat: Int32Array;
@@ -79,7 +79,8 @@ export class ThreadedEngine implements Engine {
   constructor({ worker, heartbeat, watchdogTickMs, info, tokenizer, eosTokenIds }: EngineParts) {
     this.info = info;
     this.tokenizer = tokenizer;
-    this.#context = { vocabSize: info.vocabSize, tokenizer, eosTokenIds };
+    const longestText = info.sessionLen * (tokenizer?.longestToken ?? 0);
+    this.#context = { vocabSize: info.vocabSize, tokenizer, eosTokenIds, longestText };
     this.#worker = worker;
     this.#finished = new Promise((resolve) => {
       this.#markFinished = resolve;

@@ -19,7 +19,7 @@ export interface PipelineOptions {
   cacheBlockSeqLen?: number;
   /** An exact number of cache blocks, in place of `cacheMaxEntryCount`. */
   cacheBlocks?: number;
-  /** The most tokens kept only for prefix hits; 0 turns prefix caching off. Default 8,192, or the session length if higher. */
+  /** The most tokens kept only for prefix hits; 0 turns prefix caching off. Default 4,096, or the session length if higher. */
   prefixCacheTokens?: number;
   /** The most tokens in a step. Default: every running decode, plus 256 prompt tokens. */
   numTokensPerIter?: number;
@@ -147,6 +147,7 @@ export interface EngineStats {
   /** Held and cached together: the cache's memory. */
   peakUsedBlocks: number;
   steps: number;
+  outputTokens: number;
   /** Time inside the executor. */
   executorMs: number;
   /** Time spent scheduling, checking stops and detokenizing. */

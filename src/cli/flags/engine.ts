@@ -31,7 +31,7 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
         .conflicts("cacheMaxEntryCount"),
     )
     .option("--cache-block-seq-len <n>", "tokens in a cache block (default: 32)", blockLength)
-    .option("--prefix-cache-tokens <n>", "most tokens kept for prefix hits; 0 for none (default: 8192)", integer(0))
+    .option("--prefix-cache-tokens <n>", "most tokens kept for prefix hits; 0 for none (default: 4096)", integer(0))
     .option("--num-tokens-per-iter <n>", "most tokens in a step (default: the decodes plus 256)", integer(1))
     .option("--max-prefill-iters <n>", "most steps that a prompt may take (default: no limit)", integer(1))
     .addOption(unavailable("--tp <n>", "tensor parallelism", "1"))

@@ -8,11 +8,9 @@ const POLL_MS = 500;
 export class LiveFigures {
   readonly #display: ProgressDisplay;
   readonly #total: number;
-  readonly #startedMs = performance.now();
   readonly #timer: NodeJS.Timeout;
   #ended = 0;
   #failed = 0;
-  #outputTokens = 0;
   #activity = "";
   #finished = false;
 
@@ -27,10 +25,9 @@ export class LiveFigures {
     this.#show();
   }
 
-  add({ outcome, outputTokens }: RequestRecord): void {
+  add({ outcome }: RequestRecord): void {
     if (outcome !== "interrupted") this.#ended++;
     if (outcome === "failed") this.#failed++;
-    if (outcome === "completed") this.#outputTokens += outputTokens;
   }
 
   finish(): void {
@@ -41,12 +38,10 @@ export class LiveFigures {
   }
 
   #show(): void {
-    const seconds = (performance.now() - this.#startedMs) / 1000;
     const parts = [
       `${grouped(this.#ended)} of ${grouped(this.#total)}`,
       this.#failed > 0 && `${grouped(this.#failed)} failed`,
       this.#activity,
-      this.#outputTokens > 0 && `${grouped(this.#outputTokens / seconds)} tok/s`,
     ];
     this.#display.update({
       label: "Requests",

@@ -53,9 +53,11 @@ async function measure({ flags, workload, engine }: Run, outputs: RunOutputs, di
   await target.warmUp(workload);
   display.update({ ...warmUp, done: 1, finished: true });
 
+  const startedMs = performance.now();
   const live = new LiveFigures(display, workload.count, async () => {
-    const { running, steps } = await engine.stats();
-    return `${grouped(running)} running, step ${grouped(steps)}`;
+    const { running, outputTokens } = await engine.stats();
+    const seconds = (performance.now() - startedMs) / 1000;
+    return `${grouped(running)} running, ${grouped(outputTokens)} tokens at ${grouped(outputTokens / seconds)}/s`;
   });
   const onRecord = (record: RequestRecord) => {
     outputs.record(record);

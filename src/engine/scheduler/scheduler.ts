@@ -39,7 +39,7 @@ const NOTHING_BANNED: readonly number[] = [];
 const NO_TOKEN = "No token could be chosen: the model's logits were not finite, or the settings ban every token.";
 
 function zeroCounters() {
-  return { steps: 0, preemptions: 0, recomputedTokens: 0, prefixHitTokens: 0 };
+  return { steps: 0, outputTokens: 0, preemptions: 0, recomputedTokens: 0, prefixHitTokens: 0 };
 }
 
 /**
@@ -263,6 +263,7 @@ export class Scheduler {
   #acceptToken(request: Request, sequence: Sequence, token: SampledToken): void {
     const { id, stopTokenIds, minTokens } = request.spec;
     sequence.append(token.tokenId);
+    this.#counters.outputTokens++;
     const produced = outputLength(request, sequence);
     const role =
       produced <= minTokens ? "below-minimum" : stopTokenIds.includes(token.tokenId) ? "stop-token" : "ordinary";

@@ -75,6 +75,10 @@ function build(definition: Definition, config: JsonObject, namedTokens: Record<s
   const facts = {
     eosTokenId: namedTokens.eos_token === undefined ? undefined : tokenizer.token_to_id(namedTokens.eos_token),
     vocabSize: tokenizer.model.vocab.length,
+    longestToken: tokenizer.model.vocab.reduce(
+      (longest: number, token?: string) => Math.max(longest, token?.length ?? 0),
+      0,
+    ),
     specialTokenIds: [...specialIds].sort((a, b) => a - b),
     vocabulary: buildVocabulary(tokenizer.model.vocab, specialIds, definition.decoder),
   };

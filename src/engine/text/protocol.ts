@@ -6,6 +6,8 @@ export interface TokenizerFacts {
   eosTokenId: number | undefined;
   /** The highest id, plus one. */
   vocabSize: number;
+  /** At least the most characters of a text that one token stands for. */
+  longestToken: number;
   specialTokenIds: number[];
   vocabulary: Vocabulary;
 }

@@ -1,5 +1,5 @@
-import { CASES, note, type Setup } from "../cases.ts";
-import { measureCase } from "./cases.ts";
+import { type Case, note, type Setup } from "../cases.ts";
+import { measurePeerCase } from "./cases.ts";
 import type { LlamaCpp } from "./install.ts";
 import { measureServer } from "./server.ts";
 import { BATCH_SETTINGS, describeSetting, fastest, type Setting, SINGLE_SETTINGS, type Trial } from "./settings.ts";
@@ -18,24 +18,24 @@ async function tryAll(
   return trials;
 }
 
-/** llama.cpp's best setting for each case, then for the conversations. */
-export async function measureLlamaCpp(peer: LlamaCpp, setup: Setup): Promise<Trial[]> {
-  const cases: Trial[][] = [];
-  for (const work of CASES) {
-    const settings = work.batch === 1 ? SINGLE_SETTINGS : BATCH_SETTINGS;
-    cases.push(await tryAll(work.name, settings, (setting) => measureCase(peer, work, setting, setup)));
-  }
+export function tryCase(peer: LlamaCpp, work: Case, setup: Setup): Promise<Trial[]> {
+  const settings = work.batch === 1 ? SINGLE_SETTINGS : BATCH_SETTINGS;
+  return tryAll(work.name, settings, (setting) => measurePeerCase(peer, work, setting, setup));
+}
 
-  // A server run takes minutes, so only the best batched setting of each cache layout goes on, and then the better
-  // of those two with fewer slots.
+/**
+ * A server run takes minutes, so only the best of `earlier` for each cache layout is tried, and then the better of
+ * those two with fewer slots.
+ */
+export async function tryConversations(peer: LlamaCpp, earlier: Trial[], setup: Setup): Promise<Trial[]> {
   const serve = (settings: Setting[]) => tryAll("conversations", settings, (each) => measureServer(peer, each, setup));
   const slots = setup.requests.length;
   const layouts = await serve(
     [false, true].map((unified) => ({
-      ...fastest(cases.flat().filter(({ setting }) => setting.unified === unified)).setting,
+      ...fastest(earlier.filter(({ setting }) => setting.unified === unified)).setting,
       slots,
     })),
   );
   const fewer = await serve([2, 4].map((share) => ({ ...fastest(layouts).setting, slots: Math.ceil(slots / share) })));
-  return [...cases, [...layouts, ...fewer]].map(fastest);
+  return [...layouts, ...fewer];
 }

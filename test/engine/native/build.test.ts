@@ -1,0 +1,67 @@
+import { execFile } from "node:child_process";
+import { mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { promisify } from "node:util";
+import { afterEach, beforeEach, expect, test } from "vitest";
+import { ensureLibrary } from "../../../src/engine/native/build.ts";
+import { packagePath } from "../../../src/paths.ts";
+import { tinyModel } from "../../support/tiny-model.ts";
+
+let folder = "";
+beforeEach(() => {
+  folder = mkdtempSync(join(tmpdir(), "llmbench build "));
+});
+afterEach(() => rmSync(folder, { recursive: true }));
+
+async function llmbench(args, env) {
+  const options = { env: { ...process.env, LLMBENCH_CACHE_DIR: join(folder, "cache"), ...env } };
+  const run = promisify(execFile)(process.execPath, [packagePath("bin/llmbench.js"), ...args], options);
+  const { code = 0, stdout, stderr } = await run.catch((error) => error);
+  return { code, stdout, stderr };
+}
+
+const generate = (env) => llmbench(["generate", tinyModel("llama3"), "Hi", "--max-tokens", "2"], env);
+
+/** Puts a script in CMake's place. `onBuild` runs for `cmake --build`, with the build folder in $2. */
+function withCmake(onBuild) {
+  const bin = join(folder, "bin");
+  mkdirSync(bin);
+  writeFileSync(join(bin, "cmake"), `#!/bin/sh\nif [ "$1" = --build ]; then ${onBuild}; fi\n`, { mode: 0o755 });
+  return { PATH: `${bin}:${process.env.PATH}` };
+}
+
+test("a missing compiler is named, with the fix, by a run and by doctor", async () => {
+  const run = await generate({ PATH: folder });
+  expect(run).toMatchObject({ code: 2, stderr: expect.stringMatching(/No C\+\+ compiler was found.*Install it/) });
+  const doctor = await llmbench(["doctor"], { CXX: "/no/such/c++" });
+  expect(doctor).toMatchObject({ code: 1, stdout: expect.stringContaining("Point CXX at") });
+});
+
+test("doctor builds nothing, and names the kernels of a library that is built", async () => {
+  expect(await llmbench(["doctor"], {})).toMatchObject({ code: 0, stdout: expect.stringContaining("not built yet") });
+  expect(readdirSync(join(folder, "cache"))).toEqual([]);
+  const built = await llmbench(["doctor"], { LLMBENCH_CACHE_DIR: process.env.LLMBENCH_CACHE_DIR });
+  expect(built.stdout).toMatch(/Engine +(avx2|avx512|neon|portable) kernels/);
+});
+
+test("a cache folder that cannot be made is named", async () => {
+  writeFileSync(join(folder, "cache"), "");
+  expect(await generate({})).toMatchObject({ code: 2, stderr: expect.stringContaining("Set LLMBENCH_CACHE_DIR") });
+});
+
+test("a failed build shows its first error and leaves only its log", async () => {
+  const run = await generate(withCmake("echo noise; echo 'a.cpp:1: error: broken'; exit 1"));
+  expect(run).toMatchObject({ code: 2, stderr: expect.stringMatching(/did not build.*\na.cpp:1: error: broken/) });
+  expect(readdirSync(join(folder, "cache"))).toEqual([expect.stringMatching(/\.log$/)]);
+});
+
+test("first runs at the same time share one build", async () => {
+  const builds = join(folder, "builds");
+  const env = withCmake(
+    `echo built >> '${builds}'; sleep 1; mkdir -p "$2"; cp '${await ensureLibrary()}' "$2/libllmbench.so"`,
+  );
+  const runs = await Promise.all([generate(env), generate(env), generate(env)]);
+  expect(runs.map((run) => run.code)).toEqual([0, 0, 0]);
+  expect(readFileSync(builds, "utf8")).toBe("built\n");
+});

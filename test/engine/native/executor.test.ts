@@ -1,0 +1,78 @@
+import { afterAll, expect, test } from "vitest";
+import { openModel } from "../../../src/engine/models/open.ts";
+import { ensureLibrary } from "../../../src/engine/native/build.ts";
+import { createNativeExecutor } from "../../../src/engine/native/executor.ts";
+import { blockBytes, weightBytes } from "../../../src/engine/native/footprint.ts";
+import { GREEDY } from "../../support/steps.ts";
+import { tinyModel } from "../../support/tiny-model.ts";
+
+const model = await openModel(tinyModel("llama3"));
+const settings = { library: await ensureLibrary(), spec: model.spec, threads: 1, blockSize: 16, blockCount: 8 };
+const heartbeat = new Int32Array(new SharedArrayBuffer(4));
+const tokens = Int32Array.from({ length: 20 }, (_, index) => 7 * index + 3);
+const sample = { rule: { ...GREEDY, logprobs: 3 }, uniform: 0, promptLength: 20, banned: [] };
+const prompt = { tokens, start: 0, length: 20, blocks: [0, 1], sample };
+const executor = createNativeExecutor({ ...settings, weights: await model.fetchWeights(), heartbeat });
+
+function run(chunk, blockCopies = []) {
+  executor.submit({ chunks: [{ ...prompt, ...chunk }], blockCopies });
+  return executor.collect()[0];
+}
+
+afterAll(() => executor.close());
+
+test("the heartbeat counts layers", () => {
+  const before = heartbeat[0];
+  run({});
+  expect(heartbeat[0] - before).toBe(model.spec.layerCount);
+});
+
+test("a block copy forks a sequence", () => {
+  const expected = run({});
+  const fork = { start: 19, length: 1, blocks: [0, 5] };
+  expect(run(fork)).not.toEqual(expected);
+  expect(run(fork, [{ from: 1, to: 5 }])).toEqual(expected);
+});
+
+test("a second step can be submitted before its token is known", () => {
+  const next = { start: 20, length: 1 };
+  executor.submit({ chunks: [prompt] });
+  executor.submit({ chunks: [{ ...prompt, ...next, tokens: Int32Array.of(...tokens, 0), lastTokenFromSample: 0 }] });
+  const [[first], [second]] = [executor.collect(), executor.collect()];
+  expect(second).toEqual(run({ ...next, tokens: Int32Array.of(...tokens, first.tokenId) }));
+});
+
+test("supplied embeddings take the place of tokens, and a rope scale is heard", () => {
+  const embeddings = Float32Array.from({ length: 2 * model.spec.hiddenSize }, (_, index) => Math.sin(index));
+  const others = Int32Array.of(1, 2, ...tokens.subarray(2));
+  expect(run({ embeddings })).toEqual(run({ embeddings, tokens: others }));
+  expect(run({ embeddings })).not.toEqual(run({}));
+  expect(run({ ropeThetaScale: 50 })).not.toEqual(run({}));
+});
+
+test("a bad step throws the library's reason, and the next one runs", () => {
+  expect(() => run({ blocks: [0, 8] })).toThrow("a block is outside the cache");
+  expect(() => run({ blocks: [0] })).toThrow("2 values were needed");
+  expect(run({}).kind).toBe("token");
+});
+
+test("settings at the edge of a float still give a token", () => {
+  const rule = { ...GREEDY, temperature: 1e-60, topP: 1e-60, topK: 2 ** 40 };
+  expect(run({ sample: { ...sample, rule, uniform: 1 - 2 ** -40 } }).tokenId).toBe(run({}).tokenId);
+});
+
+test.each(["f32", "f16", "bf16"])("dummy %s weights give finite, varied logits", (format) => {
+  const dummy = createNativeExecutor({ ...settings, weights: { kind: "dummy", format } });
+  dummy.submit({ chunks: [prompt] });
+  const { top } = dummy.collect()[0].logprobs;
+  dummy.close();
+  expect(top[0].logprob).toBeGreaterThan(top[2].logprob);
+  expect(() => dummy.submit({ chunks: [prompt] })).toThrow("null");
+});
+
+test("the footprint of Llama 3.1 8B is its published one", () => {
+  const sizes = { vocabSize: 128256, hiddenSize: 4096, intermediateSize: 14336, layerCount: 32 };
+  const spec = { ...model.spec, ...sizes, headCount: 32, kvHeadCount: 8, headSize: 128, tiedHead: false };
+  expect(weightBytes(spec, "f32")).toBe(4 * 8_030_261_248);
+  expect(blockBytes(spec, "bf16", 1)).toBe(128 * 1024);
+});
