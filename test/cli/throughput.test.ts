@@ -133,6 +133,15 @@ test("requests too large for the cache fail alone", async () => {
   expect((await shell.run(...args, "--max-error-rate", "0.5")).status).toBe(0);
 });
 
+test("an answer too long for the cache is refused with that cause, and no step is run for it", async () => {
+  const shell = new Shell();
+  const flags = ["-n", "2", "--cache-blocks", "2", "--json", "run.json"];
+  const { status, stdout } = await shell.run("throughput", "random:in=40,out=60", model, ...flags);
+  expect(status).toBe(1);
+  expect(stdout).toMatch(/2 x engine: .*the whole cache of 64 tokens.*--cache-blocks/);
+  expect(shell.json("run.json").engine.stats.steps).toBe(0);
+});
+
 test("Ctrl-C reports and saves what finished", async () => {
   const shell = new Shell();
   const { child, ended } = shell.start([

@@ -48,6 +48,8 @@ export class InProcessTarget implements Target {
     const { temperature, topK, topP, seed } = this.#options;
     const prompt: Prompt = {
       tokenIds: Array.from(request.promptIds),
+      // With a minimum, an answer that the cache cannot hold is refused at once, and not cut short after the work.
+      minTokens: request.outputTokens,
       maxTokens: request.outputTokens,
       ignoreEos: true,
       temperature,
