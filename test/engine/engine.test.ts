@@ -57,6 +57,14 @@ test("the tokenizer's EOS stops an answer too", async () => {
   expect(results.map(({ finishReason }) => finishReason)).toEqual(["stop", "stop", "length"]);
 });
 
+test("an error thrown by onProgress while the model loads rejects the call", async () => {
+  const error = new Error("the listener broke");
+  const onProgress = () => {
+    throw error;
+  };
+  await expect(pipeline(tinyModel("llama3"), { threads: 1, onProgress })).rejects.toBe(error);
+});
+
 test("each start gives a fresh engine, and closing ends them all", async () => {
   const prepared = await prepareEngine(tinyModel("llama3"), { threads: 1 });
   const first = await prepared.start();

@@ -2,7 +2,7 @@ import { Worker } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
 import { packagePath } from "../../paths.ts";
 import type { ProgressListener } from "../../progress.ts";
-import type { StartMessage, WorkerSetup } from "./messages.ts";
+import type { Command, StartMessage, WorkerSetup } from "./messages.ts";
 
 /** Starts the engine thread, and waits until it has loaded the model. */
 export async function startWorker(
@@ -16,14 +16,23 @@ export async function startWorker(
     // A step's garbage is small and short-lived; the default nursery would grow to 48 MB for nothing.
     resourceLimits: { maxYoungGenerationSizeMb: 6 },
   });
+  let listenerError: unknown;
   const kernels = await new Promise<string>((resolve, reject) => {
     worker.on("message", (message: StartMessage) => {
-      if (message.kind === "progress") onProgress?.(message.progress);
-      else if (message.kind === "ready") resolve(message.kernels);
-      else reject(new InputError(message.error));
+      try {
+        if (message.kind === "progress") onProgress?.(message.progress);
+        else if (message.kind === "ready") resolve(message.kernels);
+        else reject(new InputError(message.error));
+      } catch (error) {
+        // The caller's listener threw. Terminating the thread would leak the model, so it closes once loaded.
+        worker.removeAllListeners("message").postMessage([{ kind: "close" }] satisfies Command[]);
+        listenerError = error;
+      }
     });
     worker.once("error", reject);
-    worker.once("exit", (code) => reject(new Error(`The engine's thread exited with code ${code} while loading.`)));
+    worker.once("exit", (code) =>
+      reject(listenerError ?? new Error(`The engine's thread exited with code ${code} while loading.`)),
+    );
   });
   worker.removeAllListeners("message");
   return { worker, kernels };
