@@ -40,6 +40,13 @@ test("a model with no chat template continues the text, with a notice", async ()
   expect(stderr).toMatch(/--top-p has no effect while --temperature is 0.*\n.*no chat template/);
 });
 
+test("a prompt before a hub id is told apart from a missing folder", async () => {
+  expect(await new Shell().run("generate", "Why is the sky blue?", "owner/name")).toMatchObject({
+    status: 2,
+    stderr: expect.stringContaining("The model comes first: llmbench generate owner/name PROMPT"),
+  });
+});
+
 test("a reader that leaves ends it quietly", async () => {
   const { child, ended } = new Shell().start(["generate", model, "Hello", "--ignore-eos", "--log-level", "warning"]);
   child.stdout.destroy();

@@ -13,14 +13,24 @@ import { log } from "../log.ts";
 import { jsonText, optionalOutput, readerStream } from "../output-file.ts";
 import { withProgress } from "../progress-display.ts";
 
+const OWNER_AND_NAME = /^\S+\/\S+$/;
+
+/** The prompt that is really the model, if the arguments are swapped. */
+function misplacedModel(model: string, texts: string[]): string | undefined {
+  if (existsSync(model) || OWNER_AND_NAME.test(model)) return undefined;
+  const folder = texts.find((text) => text !== "" && existsSync(join(text, "config.json")));
+  // A single word may be a hub id, as gpt2 is.
+  return folder ?? (/\s/.test(model) ? texts.find((text) => OWNER_AND_NAME.test(text)) : undefined);
+}
+
 function checkArguments(
   model: string,
   texts: string[],
   { logprobs, json, minTokens = 0, maxTokens }: GenerateFlags,
 ): void {
-  const folder = texts.find((text) => text !== "" && existsSync(join(text, "config.json")));
-  if (folder !== undefined && !existsSync(model) && !/^\S+\/\S+$/.test(model)) {
-    throw new InputError(`The arguments look swapped. The model comes first: llmbench generate ${folder} PROMPT`);
+  const misplaced = misplacedModel(model, texts);
+  if (misplaced !== undefined) {
+    throw new InputError(`The arguments look swapped. The model comes first: llmbench generate ${misplaced} PROMPT`);
   }
   if (logprobs !== undefined && json === undefined) {
     throw new InputError("--logprobs are written only to the JSON result. Add --json FILE.");
