@@ -42,6 +42,14 @@ describe("sampling a file", () => {
     expect(tokenizer.encoded).toHaveLength(14);
   });
 
+  test("skips counted in part of the file say so", async () => {
+    const records = [sized(1, 4), ...numbered(2), sized(1, 4)];
+    expect((await workloadOf(records, { count: 2, shuffle: false })).notices[0]).toMatch(
+      /only in the 3 drawn\):\n +1 /,
+    );
+    expect((await workloadOf(records)).notices[0]).not.toContain("drawn");
+  });
+
   test("exactly n are found, however rare", async () => {
     const records = [...numbered(5), ...Array.from({ length: 500 }, () => sized(1, 1))];
     expect(textsOf(await workloadOf(records, { count: 5 })).sort()).toEqual(

@@ -35,15 +35,17 @@ async function drawUsable(file: DatasetFile, wanted: number, options: WorkloadOp
   const limits = limitsOf(options);
   const usable: TokenizedExchange[] = [];
   const skipped: SkipCounts = { ...file.skipped };
+  let drawn = 0;
   const progress = { label: "Sampling", total: Math.min(wanted, file.exchanges.length), unit: "steps" } as const;
   for await (const exchange of readExchanges(file.name, shuffle ? shuffled(file.exchanges, seed) : file.exchanges)) {
+    drawn++;
     const tokenized = await tokenizeWithin(limits, tokenizer, exchange);
     if (typeof tokenized === "string") countSkip(skipped, tokenized);
     else if (usable.push(tokenized) === wanted) break;
     onProgress?.({ ...progress, done: usable.length, finished: false });
   }
   onProgress?.({ ...progress, done: usable.length, finished: true });
-  return { usable, skipped };
+  return { usable, skipped, drawn };
 }
 
 function tooFew(file: DatasetFile, wanted: number, available: string): InputError {
@@ -59,7 +61,7 @@ export async function sampledWorkload(file: DatasetFile, options: WorkloadOption
   if (mustSuffice && wanted > file.exchanges.length && file.exchanges.length > DEFAULT_COUNT) {
     throw tooFew(file, wanted, `at most ${counted(file.exchanges.length, "usable record")}`);
   }
-  const { usable, skipped } = await drawUsable(file, wanted, options);
+  const { usable, skipped, drawn } = await drawUsable(file, wanted, options);
   const skips = describeSkips(skipped);
   if (usable.length === 0) throw new InputError([`${file.name} has no usable record. Skipped:`, ...skips].join("\n"));
   const available = counted(usable.length, "usable record");
@@ -71,7 +73,10 @@ export async function sampledWorkload(file: DatasetFile, options: WorkloadOption
   if ((options.maxTotalLen ?? 0) > options.sessionLen) {
     notices.push(`--max-total-len is lowered to the session length, ${grouped(options.sessionLen)}.`);
   }
-  if (skips.length > 0) notices.push([`Skipped in ${file.name}:`, ...skips].join("\n"));
+  if (skips.length > 0) {
+    const scope = drawn < file.exchanges.length ? ` (lengths were checked only in the ${grouped(drawn)} drawn)` : "";
+    notices.push([`Skipped in ${file.name}${scope}:`, ...skips].join("\n"));
+  }
   if (count < wanted) {
     notices.push(`${file.name} has ${available}, fewer than the default -n of ${grouped(wanted)}. Using them all.`);
   }
