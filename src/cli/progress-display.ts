@@ -19,11 +19,19 @@ const QUIET_MS = 500;
 const TICK_MS = 200;
 const PLAIN_INTERVAL_MS = 5000;
 const BAR_WIDTH = 12;
+const MIN_LABEL_WIDTH = 8;
 
 function describe({ status: { done, total, unit, detail }, startedMs }: Task): string {
   const amount = unit === "bytes" ? megabytes : grouped;
   const count = total > 0 ? `${amount(done)} of ${amount(total)}` : amount(done);
   return `${detail ?? count}, ${grouped((performance.now() - startedMs) / 1000)} s`;
+}
+
+/** A line that wrapped could not be redrawn. The label gives way first, since a figure cut short reads as another. */
+function fitLine(label: string, figures: string): string {
+  const width = (process.stderr.columns || 80) - 1;
+  const room = Math.max(MIN_LABEL_WIDTH, width - figures.length);
+  return `${label.length > room ? `${label.slice(0, room - 1)}…` : label}${figures}`.slice(0, width);
 }
 
 /** Shows any number of tasks on stderr: as bars on a terminal, and as a line every few seconds elsewhere. */
@@ -72,10 +80,7 @@ export class ProgressDisplay {
   #startBars(): cliProgress.MultiBar {
     const bars = new cliProgress.MultiBar({
       format: (options, { progress }, { label, text }) =>
-        `${label} [${cliProgress.Format.BarFormat(progress, options)}] ${text}`.slice(
-          0,
-          (process.stderr.columns || 80) - 1,
-        ),
+        fitLine(label, ` [${cliProgress.Format.BarFormat(progress, options)}] ${text}`),
       barsize: BAR_WIDTH,
       clearOnComplete: true,
       forceRedraw: true,
@@ -105,12 +110,15 @@ export class ProgressDisplay {
   }
 }
 
-/** Gives `work` a display, and clears it away before an error is printed. */
+/** Gives `work` a display, and clears it away before an error is printed or Ctrl-C exits. */
 export async function withProgress<T>(work: (display: ProgressDisplay) => Promise<T>): Promise<T> {
   const display = new ProgressDisplay();
+  const close = () => display.close();
+  process.once("exit", close);
   try {
     return await work(display);
   } finally {
-    display.close();
+    process.off("exit", close);
+    close();
   }
 }

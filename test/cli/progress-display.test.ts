@@ -1,5 +1,5 @@
-import { afterEach, expect, test, vi } from "vitest";
-import { ProgressDisplay } from "../../src/cli/progress-display.ts";
+import { afterEach, expect, onTestFinished, test, vi } from "vitest";
+import { ProgressDisplay, withProgress } from "../../src/cli/progress-display.ts";
 
 afterEach(() => {
   vi.useRealTimers();
@@ -23,4 +23,45 @@ test("off a terminal, two tasks get a line every few seconds, and a quick one ge
     "Download: 55.0 MB of 70.0 MB, 6 s\n",
     "Download: 70.0 MB of 70.0 MB, 7 s\n",
   ]);
+});
+
+/** Makes stderr an 80-column terminal, and gives what has been written to it since the last call. */
+function fakeTerminal(): () => string {
+  vi.useFakeTimers();
+  vi.stubEnv("TERM", "xterm");
+  const { isTTY, columns } = process.stderr;
+  Object.assign(process.stderr, { isTTY: true, columns: 80 });
+  onTestFinished(() => {
+    Object.assign(process.stderr, { isTTY, columns });
+    vi.unstubAllEnvs();
+  });
+  const write = vi.spyOn(process.stderr, "write").mockReturnValue(true);
+  return () =>
+    write.mock.calls
+      .splice(0)
+      .map(([text]) => text)
+      .join("");
+}
+
+const LONG_TASK = { label: "A long label ".repeat(5), done: 13, total: 100, unit: "steps", finished: false } as const;
+
+test("on a terminal, a long label is cut and its figures are not", () => {
+  const written = fakeTerminal();
+  const display = new ProgressDisplay();
+  display.update(LONG_TASK);
+  vi.advanceTimersByTime(1000);
+  display.close();
+  expect(written()).toContain(`${LONG_TASK.label.slice(0, 48)}… [==----------] 13 of 100, 1 s`);
+});
+
+test("an exit in the middle of a task erases its bar", async () => {
+  const written = fakeTerminal();
+  const earlier = process.listeners("exit");
+  await withProgress(async (display) => {
+    display.update(LONG_TASK);
+    vi.advanceTimersByTime(1000);
+    written();
+    for (const listener of process.listeners("exit")) if (!earlier.includes(listener)) listener(130);
+    expect(written()).toContain("\x1b[0J");
+  });
 });
