@@ -3,17 +3,15 @@ import { dirname } from "node:path";
 import { InputError, messageOf } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { libraryPath } from "./library-path.ts";
-import { inspectToolchain } from "./toolchain.ts";
+import { inspectToolchain, toolchainProblem } from "./toolchain.ts";
 
 /** Refuses at once if the library is not built and cannot be. */
 export async function checkToolchain(): Promise<void> {
   if (process.platform === "win32") throw new InputError("The engine runs on Linux and macOS. On Windows, use WSL.");
   const library = libraryPath();
   if (existsSync(library)) return;
-  const problems = (await inspectToolchain()).flatMap((tool) => tool.problem ?? []);
-  if (problems.length > 0) {
-    throw new InputError(`The engine is compiled on first use, and that cannot be done here.\n${problems.join("\n")}`);
-  }
+  const problem = toolchainProblem(await inspectToolchain());
+  if (problem) throw new InputError(`The engine is compiled on first use, and that cannot be done here.\n${problem}`);
   try {
     mkdirSync(dirname(library), { recursive: true });
     accessSync(dirname(library), constants.W_OK);

@@ -1,10 +1,11 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { existsSync } from "node:fs";
-import { rename, rm, writeFile } from "node:fs/promises";
+import { mkdtemp, readdir, rename, rm, writeFile } from "node:fs/promises";
 import { availableParallelism } from "node:os";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { createInterface } from "node:readline";
+import type { Readable } from "node:stream";
 import { lock } from "proper-lockfile";
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
@@ -15,27 +16,45 @@ const LABEL = "Building the engine for this processor (first use only)";
 /** Runs CMake, passing on each line that it prints. Resolves to whether it succeeded. */
 async function cmake(args: string[], onLine: (line: string) => void): Promise<boolean> {
   const child = spawn("cmake", args, { stdio: ["ignore", "pipe", "pipe"] });
-  for (const input of [child.stdout, child.stderr]) createInterface({ input }).on("line", onLine);
-  const [status] = await once(child, "close");
-  return status === 0;
+  const follow = async (input: Readable) => {
+    for await (const line of createInterface({ input })) onLine(line);
+  };
+  try {
+    const [[status]] = await Promise.all([once(child, "close"), follow(child.stdout), follow(child.stderr)]);
+    return status === 0;
+  } finally {
+    child.kill(); // it is still running if `onLine` threw
+  }
+}
+
+/** A compiler that outlived a killed run may still be writing there, hence the retries. */
+function remove(folder: string): Promise<void> {
+  return rm(folder, { recursive: true, force: true, maxRetries: 5 });
+}
+
+/** Each build has a folder of its own, so that nothing left by an interrupted one can get into it. */
+async function freshBuildFolder(library: string): Promise<string> {
+  const prefix = `${library}.build-`;
+  const siblings = (await readdir(dirname(library))).map((name) => join(dirname(library), name));
+  await Promise.all(siblings.filter((path) => path.startsWith(prefix)).map(remove));
+  return mkdtemp(prefix);
 }
 
 async function compile(library: string, report: (percent: number) => void): Promise<void> {
-  const folder = `${library}.build`;
+  const folder = await freshBuildFolder(library);
   const log: string[] = [];
   const onLine = (line: string): void => {
     log.push(line);
     const percent = /^\[ *(\d+)%\]/.exec(line)?.[1];
     if (percent !== undefined) report(Math.min(Number(percent), 99));
   };
-  await rm(folder, { recursive: true, force: true }); // an interrupted build may have left half a file
   try {
     const built =
       (await cmake(["-S", SOURCE_FOLDER, "-B", folder], onLine)) &&
       (await cmake(["--build", folder, "--parallel", String(availableParallelism())], onLine));
     if (built) return await rename(join(folder, "libllmbench.so"), library);
   } finally {
-    await rm(folder, { recursive: true, force: true });
+    await remove(folder);
   }
   await writeFile(`${library}.log`, log.join("\n"));
   const firstError = log.findIndex((line) => /\berror\b/i.test(line));

@@ -5,8 +5,7 @@ export interface Tool {
   name: string;
   /** The first line of its `--version`; undefined if it cannot be used. */
   version: string | undefined;
-  /** What is wrong and how to mend it, if anything is. */
-  problem: string | undefined;
+  tried: string[];
 }
 
 const INSTALL =
@@ -23,10 +22,19 @@ async function versionOf(commands: string[]): Promise<string | undefined> {
   return undefined;
 }
 
-async function findTool(name: string, commands: string[], advice = `Install it, as with ${INSTALL}.`): Promise<Tool> {
-  const version = await versionOf(commands);
-  const problem = version === undefined ? `No ${name} was found (tried ${commands.join(", ")}). ${advice}` : undefined;
-  return { name, version, problem };
+async function findTool(name: string, tried: string[]): Promise<Tool> {
+  return { name, version: await versionOf(tried), tried };
+}
+
+/** What is missing and how to get it, if anything is. */
+export function toolchainProblem(tools: Tool[]): string | undefined {
+  const missing = tools.filter(({ version }) => version === undefined);
+  if (missing.length === 0) return undefined;
+  return [
+    ...missing.map(({ name, tried }) => `No ${name} was found (tried ${tried.join(", ")}).`),
+    ...(process.env.CXX ? ["Point CXX at a C++17 compiler, or unset it."] : []),
+    `Install what is missing, as with ${INSTALL}.`,
+  ].join("\n");
 }
 
 /** What building the native library takes, looked for as CMake would. */
@@ -35,9 +43,7 @@ export function inspectToolchain(): Promise<Tool[]> {
   const chosen = process.env.CXX?.trim().split(/\s+/)[0];
   return Promise.all([
     findTool("CMake", ["cmake"]),
-    chosen
-      ? findTool("C++ compiler", [chosen], "Point CXX at a C++17 compiler, or unset it.")
-      : findTool("C++ compiler", ["c++", "g++", "clang++"]),
+    findTool("C++ compiler", chosen ? [chosen] : ["c++", "g++", "clang++"]),
     findTool("Make", process.env.CMAKE_GENERATOR === "Ninja" ? ["ninja"] : ["make", "gmake"]),
   ]);
 }

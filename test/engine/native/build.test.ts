@@ -3,8 +3,9 @@ import { mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSyn
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { promisify } from "node:util";
-import { afterEach, beforeEach, expect, test } from "vitest";
+import { afterEach, beforeEach, expect, test, vi } from "vitest";
 import { ensureLibrary } from "../../../src/engine/native/build.ts";
+import { libraryPath } from "../../../src/engine/native/library-path.ts";
 import { packagePath } from "../../../src/paths.ts";
 import { tinyModel } from "../../support/tiny-model.ts";
 
@@ -12,7 +13,10 @@ let folder = "";
 beforeEach(() => {
   folder = mkdtempSync(join(tmpdir(), "llmbench build "));
 });
-afterEach(() => rmSync(folder, { recursive: true }));
+afterEach(() => {
+  vi.unstubAllEnvs();
+  rmSync(folder, { recursive: true });
+});
 
 async function llmbench(args, env) {
   const options = { env: { ...process.env, LLMBENCH_CACHE_DIR: join(folder, "cache"), ...env } };
@@ -33,7 +37,7 @@ function withCmake(onBuild) {
 
 test("a missing compiler is named, with the fix, by a run and by doctor", async () => {
   const run = await generate({ PATH: folder });
-  expect(run).toMatchObject({ code: 2, stderr: expect.stringMatching(/No C\+\+ compiler was found.*Install it/) });
+  expect(run).toMatchObject({ code: 2, stderr: expect.stringMatching(/No C\+\+ compiler was found.*Install what/s) });
   const doctor = await llmbench(["doctor"], { CXX: "/no/such/c++" });
   expect(doctor).toMatchObject({ code: 1, stdout: expect.stringContaining("Point CXX at") });
 });
@@ -64,4 +68,15 @@ test("first runs at the same time share one build", async () => {
   const runs = await Promise.all([generate(env), generate(env), generate(env)]);
   expect(runs.map((run) => run.code)).toEqual([0, 0, 0]);
   expect(readFileSync(builds, "utf8")).toBe("built\n");
+});
+
+test("a listener that throws fails the build's caller, and no build folder stays, an interrupted one's included", async () => {
+  vi.stubEnv("PATH", withCmake("echo '[ 50%] Building'").PATH);
+  vi.stubEnv("LLMBENCH_CACHE_DIR", join(folder, "cache"));
+  mkdirSync(`${libraryPath()}.build-killed`, { recursive: true });
+  const listener = ({ done }) => {
+    if (done === 50) throw new Error("the listener's own");
+  };
+  await expect(ensureLibrary(listener)).rejects.toThrow("the listener's own");
+  expect(readdirSync(join(folder, "cache"))).toEqual([]);
 });
