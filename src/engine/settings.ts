@@ -15,6 +15,9 @@ export const NEEDS_TOKENIZER = "needs a tokenizer, and this model has none. Name
 /** Below this, dividing by the temperature overflows; the likeliest token is all that could be drawn anyway. */
 const LOWEST_TEMPERATURE = 1e-5;
 
+/** Logits are 32-bit floats, which a larger bias or factor could overflow. */
+const LARGEST_ADJUSTMENT = 1e9;
+
 const PENALTY = number("a number from -2 to 2", (penalty) => Math.abs(penalty) <= 2);
 
 const isStopString = (value: unknown) => typeof value === "string" && value !== "";
@@ -22,7 +25,9 @@ const isStopString = (value: unknown) => typeof value === "string" && value !== 
 function isBiasTable(value: unknown): boolean {
   // A Map has no entries of this kind, and would pass as empty.
   if (typeof value !== "object" || value === null || Symbol.iterator in value) return false;
-  return Object.entries(value).every(([id, bias]) => /^(0|-?[1-9]\d*)$/.test(id) && Number.isFinite(bias));
+  return Object.entries(value).every(
+    ([id, bias]) => /^(0|-?[1-9]\d*)$/.test(id) && Number.isFinite(bias) && Math.abs(bias) <= LARGEST_ADJUSTMENT,
+  );
 }
 
 const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
@@ -32,10 +37,13 @@ const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
   topK: wholeNumber(0),
   topP: number("a number above 0 and at most 1", (p) => p > 0 && p <= 1),
   minP: number("a number from 0 to 1", (p) => p >= 0 && p <= 1),
-  repetitionPenalty: number("a number above 0", (penalty) => penalty > 0),
+  repetitionPenalty: number(
+    "a number from 1e-9 to 1e9",
+    (penalty) => penalty >= 1 / LARGEST_ADJUSTMENT && penalty <= LARGEST_ADJUSTMENT,
+  ),
   presencePenalty: PENALTY,
   frequencyPenalty: PENALTY,
-  logitBias: { expected: "an object from token ids to finite numbers", accepts: isBiasTable },
+  logitBias: { expected: "an object from token ids to numbers from -1e9 to 1e9", accepts: isBiasTable },
   seed: number("a whole number", Number.isSafeInteger),
   stop: {
     expected: "a string or an array of strings, none of them empty",

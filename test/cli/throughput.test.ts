@@ -142,6 +142,21 @@ test("an answer too long for the cache is refused with that cause, and no step i
   expect(shell.json("run.json").engine.stats.steps).toBe(0);
 });
 
+test("the report says when the batch size makes requests queue", async () => {
+  const { stdout } = await new Shell().run(
+    "throughput",
+    "random:in=8,out=2",
+    model,
+    "-n",
+    "4",
+    "-c",
+    "4",
+    "--max-batch-size",
+    "2",
+  );
+  expect(stdout).toContain("concurrency 4, of which 2 run at once");
+});
+
 test("Ctrl-C reports and saves what finished", async () => {
   const shell = new Shell();
   const { child, ended } = shell.start([

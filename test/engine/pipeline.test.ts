@@ -97,8 +97,13 @@ describe("bad input", () => {
     [{ logprobs: 21 }, /logprobs must be a whole number from 0 to 20/],
     [{ stopTokenIds: [VOCAB_SIZE] }, /stopTokenIds has the token id 1000000/],
     [{ logitBias: { [VOCAB_SIZE]: 1 } }, /logitBias has the token id 1000000/],
-    [{ logitBias: { hello: 1 } }, /logitBias must be an object from token ids to finite numbers, not { hello: 1 }/],
+    [
+      { logitBias: { hello: 1 } },
+      /logitBias must be an object from token ids to numbers from -1e9 to 1e9, not { hello: 1 }/,
+    ],
     [{ logitBias: new Map([[1, 1]]) }, /logitBias must be an object.*not Map/],
+    [{ logitBias: { 1: 1e300 } }, /logitBias must be.*from -1e9 to 1e9/],
+    [{ repetitionPenalty: 1e-300 }, /repetitionPenalty must be a number from 1e-9 to 1e9/],
     [{ stop: [""] }, /stop must be a string or an array of strings, none of them empty/],
     [{ stop: "end" }, /stop needs a tokenizer/],
   ];

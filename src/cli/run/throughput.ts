@@ -99,9 +99,14 @@ async function resultOf(run: Run, records: RequestRecord[]): Promise<RunResult> 
   const stats = await engine.stats().catch(() => undefined);
   const report = reportOf(records, { maxErrorRate, counters: stats });
   const use = stats && engineUse(engine.info, stats, report.durationS);
+  const { maxBatchSize } = engine.info;
+  const queueing = maxBatchSize < concurrency ? `, of which ${grouped(maxBatchSize)} run at once` : "";
   const setup: Row[] = [
     modelRow(engine.info, flags.dummyWeights),
-    ["Workload", `${dataset.name}: ${counted(workload.count, "request")}, concurrency ${grouped(concurrency)}`],
+    [
+      "Workload",
+      `${dataset.name}: ${counted(workload.count, "request")}, concurrency ${grouped(concurrency)}${queueing}`,
+    ],
   ];
   return {
     report,

@@ -172,7 +172,7 @@ export class Scheduler {
           ? `the whole cache of ${blockCount * blockSize} tokens. Shorten it, or raise cacheBlocks (--cache-blocks) ` +
             "or cacheMaxEntryCount (--cache-max-entry-count)"
           : undefined;
-    const answer = minTokens > 1 ? `an answer of ${minTokens} (minTokens)` : "an answer";
+    const answer = minTokens > 1 ? `an answer of at least ${minTokens}` : "an answer";
     return limit && `A prompt of ${prompt.length} tokens and ${answer} do not fit ${limit}.`;
   }
 

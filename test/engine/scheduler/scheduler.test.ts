@@ -59,7 +59,7 @@ describe("limits on length", () => {
 
   test.each([
     [{ prompt: promptOf(0, 50) }, /50 tokens and an answer do not fit the session length of 50.*--session-len/],
-    [{ prompt: promptOf(0, 40), minTokens: 11 }, /answer of 11 \(minTokens\) do not fit the session length/],
+    [{ prompt: promptOf(0, 40), minTokens: 11 }, /answer of at least 11 do not fit the session length/],
   ])("what leaves no room for the answer is refused", (request, message) => {
     const { outcome } = new Simulation({ sessionLen: 50 }).add(request);
     expect(outcome).toEqual({ reason: "error", error: expect.stringMatching(message) });
