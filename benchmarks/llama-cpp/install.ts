@@ -33,7 +33,7 @@ export function installLlamaCpp(model: string, modelFolder: string): LlamaCpp {
   const program = (name: string) => join(build, "bin", name);
   if (!existsSync(source)) unpackSource(source);
   if (!PROGRAMS.every((name) => existsSync(program(name)))) {
-    note("Building llama.cpp, which takes about 15 minutes on two cores");
+    note("Building llama.cpp, which takes about 8 minutes on two cores");
     const settings = ["CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", "LLAMA_OPENSSL=OFF", "LLAMA_BUILD_TESTS=OFF"];
     run("cmake", ["-S", source, "-B", build, ...settings.map((setting) => `-D${setting}`)]);
     run("cmake", ["--build", build, "--parallel", availableParallelism(), "--target", ...PROGRAMS]);
