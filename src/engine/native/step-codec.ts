@@ -4,8 +4,6 @@ import { Words } from "./words.ts";
 
 /** A draw just under 1 would round up to it as a float. */
 const LARGEST_UNIFORM = 1 - 2 ** -24;
-/** Settings are floats natively; one too small for that must not turn into 0, which means something else. */
-const SMALLEST_FLOAT = 2 ** -126;
 
 /** For each order of a step, how many likeliest tokens it asked for, if any log-probabilities. */
 export type ResultLayout = (number | undefined)[];
@@ -85,7 +83,7 @@ export class StepEncoder {
       .int(tokenIds.length + banned.length)
       .int(historyLength)
       .int(promptLength)
-      .float(Math.max(rule.repetitionPenalty, SMALLEST_FLOAT))
+      .float(rule.repetitionPenalty)
       .float(rule.frequencyPenalty)
       .float(rule.presencePenalty)
       .float(rule.temperature)
