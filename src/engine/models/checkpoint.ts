@@ -3,12 +3,12 @@ import type { Description } from "./describe.ts";
 import { readBytes } from "./read-file.ts";
 import { readSafetensorsHeader, type StoredTensor } from "./safetensors.ts";
 import { type PlannedTensor, planTensors } from "./tensor-plan.ts";
-import type { FloatFormat, WeightPiece, Weights } from "./types.ts";
+import { type FloatFormat, FORMAT_BYTES, type WeightPiece, type Weights } from "./types.ts";
 
-const FLOAT_DTYPES = new Map<string, { format: FloatFormat; bytes: number }>([
-  ["F32", { format: "f32", bytes: 4 }],
-  ["F16", { format: "f16", bytes: 2 }],
-  ["BF16", { format: "bf16", bytes: 2 }],
+const FLOAT_DTYPES = new Map<string, FloatFormat>([
+  ["F32", "f32"],
+  ["F16", "f16"],
+  ["BF16", "bf16"],
 ]);
 
 /** A head trained apart from the embedding differs from it everywhere, so its first rows tell. */
@@ -47,8 +47,8 @@ async function mergeTiedHead(tensors: Map<string, StoredTensor>, embeddingName: 
 
 function cutIntoPieces(planned: PlannedTensor, stored: StoredTensor): WeightPiece[] {
   const { name: tensor, file, dtype, shape } = stored;
-  const float = FLOAT_DTYPES.get(dtype);
-  if (!float) {
+  const format = FLOAT_DTYPES.get(dtype);
+  if (!format) {
     throw new InputError(`${file}: ${tensor} is ${dtype}, which is not supported. Use a bf16, f16 or f32 release.`);
   }
   if (shape.join() !== planned.shape.join()) {
@@ -57,7 +57,7 @@ function cutIntoPieces(planned: PlannedTensor, stored: StoredTensor): WeightPiec
         `[${planned.shape.join(", ")}]. ${MISMATCH_FIX}`,
     );
   }
-  const byteLength = shape.reduce((product, size) => product * size, float.bytes);
+  const byteLength = shape.reduce((product, size) => product * size, FORMAT_BYTES[format]);
   if (stored.byteLength !== byteLength) {
     throw new InputError(
       `${file} is corrupt: ${tensor} has ${stored.byteLength} bytes, but its shape needs ${byteLength}. Download it again.`,
@@ -67,8 +67,8 @@ function cutIntoPieces(planned: PlannedTensor, stored: StoredTensor): WeightPiec
   let nextOffset = stored.byteOffset;
   return planned.runs.map(({ firstRow, rows }) => {
     const byteOffset = nextOffset;
-    nextOffset += rows * columns * float.bytes;
-    return { tensor, file, byteOffset, format: float.format, weight, layer, firstRow, rows, columns, transposed };
+    nextOffset += rows * columns * FORMAT_BYTES[format];
+    return { tensor, file, byteOffset, format, weight, layer, firstRow, rows, columns, transposed };
   });
 }
 

@@ -1,5 +1,7 @@
 export type FloatFormat = "f32" | "f16" | "bf16";
 
+export const FORMAT_BYTES: Record<FloatFormat, number> = { f32: 4, f16: 2, bf16: 2 };
+
 /** What the one native decoder needs to know. Every architecture is a way to fill this in. */
 export interface DecoderSpec {
   vocabSize: number;

@@ -1,8 +1,8 @@
 import type { ProgressListener } from "../../progress.ts";
 import type { Executor } from "../executor.ts";
-import type { DecoderSpec, Weights } from "../models/types.ts";
+import { type DecoderSpec, FORMAT_BYTES, type Weights } from "../models/types.ts";
 import { type Abi, ACTIVATIONS, FORMATS, loadAbi, NONE, NORMS, WEIGHTS } from "./abi.ts";
-import { cacheFormat, FORMAT_BYTES, weightRows } from "./footprint.ts";
+import { cacheFormat, weightRows } from "./footprint.ts";
 import { decodeSamples, type ResultLayout, resultCount, StepEncoder } from "./step-codec.ts";
 import { weightSlabs } from "./weight-slabs.ts";
 import { Words } from "./words.ts";

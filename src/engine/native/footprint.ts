@@ -1,7 +1,5 @@
 import { planTensors } from "../models/tensor-plan.ts";
-import type { DecoderSpec, FloatFormat, WeightName } from "../models/types.ts";
-
-export const FORMAT_BYTES: Record<FloatFormat, number> = { f32: 4, f16: 2, bf16: 2 };
+import { type DecoderSpec, type FloatFormat, FORMAT_BYTES, type WeightName } from "../models/types.ts";
 
 export interface WeightRows {
   weight: WeightName;

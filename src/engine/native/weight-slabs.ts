@@ -1,8 +1,8 @@
 import { closeSync, openSync, readSync } from "node:fs";
 import { InputError } from "../../errors.ts";
 import { seededRandom } from "../../random.ts";
-import type { DecoderSpec, FloatFormat, WeightPiece, Weights } from "../models/types.ts";
-import { FORMAT_BYTES, type WeightRows, weightRows } from "./footprint.ts";
+import { type DecoderSpec, type FloatFormat, FORMAT_BYTES, type WeightPiece, type Weights } from "../models/types.ts";
+import { type WeightRows, weightRows } from "./footprint.ts";
 
 /** Small enough to be packed while still in the processor's cache, and to add nothing to peak memory. */
 const SLAB_BYTES = 2 * 1024 * 1024;
