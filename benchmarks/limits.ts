@@ -15,7 +15,7 @@ export function machineMeter(threads: number): () => Machine {
   const folder = packagePath("build", "limits");
   run("cmake", ["-S", packagePath("native"), "-B", folder, "-DLLMBENCH_BENCHMARKS=ON"]);
   run("cmake", ["--build", folder, "--target", "limits"]);
-  return () => JSON.parse(run(join(folder, "limits"), [threads]));
+  return () => JSON.parse(run(join(folder, "benchmarks", "limits"), [threads]));
 }
 
 /** Multiply-adds in the matrices that `counts` picks. */

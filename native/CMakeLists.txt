@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.16)
 project(llmbench LANGUAGES CXX)
 
+set(LLMBENCH_BACKEND cpu CACHE STRING "cpu, cuda, or shim: the CUDA sources on the CPU, for tests")
 set(LLMBENCH_TARGET "" CACHE STRING "Compiler flags that choose the instruction set; empty for this processor")
 set(LLMBENCH_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 option(LLMBENCH_WERROR "Treat warnings as errors" OFF)
@@ -24,10 +25,11 @@ else()
 endif()
 
 # A multiply-add that the compiler fuses in one loop and not in another would make results depend on the batch.
-add_compile_options(${target_flags} -ffp-contract=off -fno-math-errno -Wall -Wextra)
+set(cxx_flags ${target_flags} -ffp-contract=off -fno-math-errno -Wall -Wextra)
 if(LLMBENCH_WERROR)
-  add_compile_options(-Werror)
+  list(APPEND cxx_flags -Werror)
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 if(LLMBENCH_SANITIZE)
   add_compile_options(-fsanitize=${LLMBENCH_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${LLMBENCH_SANITIZE})
@@ -35,27 +37,23 @@ endif()
 
 find_package(Threads REQUIRED)
 
-# The slowest to compile come first, so that a parallel build ends sooner.
-add_library(engine OBJECT
-  cpu/attention.cpp
-  cpu/matmul.cpp
-  cpu/cpu_backend.cpp
-  cpu/packed_matrix.cpp
-  cpu/pages.cpp
-  cpu/rowwise.cpp
-  cpu/sampler.cpp
-  cpu/tensors.cpp
-  cpu/thread_pool.cpp
-  model/config.cpp
-  model/decoder.cpp
-  model/step.cpp
-  model/weight_store.cpp
-  api.cpp)
-target_include_directories(engine PUBLIC . include)
-target_link_libraries(engine PUBLIC Threads::Threads)
+include_directories(. include)
+link_libraries(Threads::Threads)
+
+# Each back end's folder defines `kernels`.
+if(LLMBENCH_BACKEND MATCHES "^(cuda|shim)$")
+  add_subdirectory(cuda)
+elseif(LLMBENCH_BACKEND STREQUAL "cpu")
+  add_subdirectory(cpu)
+else()
+  message(FATAL_ERROR "LLMBENCH_BACKEND must be cpu, cuda or shim")
+endif()
+
+add_library(model OBJECT api.cpp model/config.cpp model/decoder.cpp model/step.cpp model/weight_store.cpp)
+add_library(reference STATIC EXCLUDE_FROM_ALL reference/reference_backend.cpp reference/sampling.cpp reference/seeded.cpp)
 
 add_library(llmbench MODULE)
-target_link_libraries(llmbench PRIVATE engine)
+target_link_libraries(llmbench PRIVATE model kernels)
 set_target_properties(llmbench PROPERTIES PREFIX "lib" SUFFIX ".so")
 if(NOT APPLE)
   # Ending a worker unloads the library, which would crash a thread of the pool that is still in it.
@@ -63,10 +61,12 @@ if(NOT APPLE)
 endif()
 
 if(LLMBENCH_TESTS)
-  add_subdirectory(test)
+  if(LLMBENCH_BACKEND STREQUAL "cpu")
+    add_subdirectory(test)
+  else()
+    add_subdirectory(test/cuda)
+  endif()
 endif()
 if(LLMBENCH_BENCHMARKS)
-  add_executable(limits benchmarks/limits.cpp cpu/pages.cpp)
-  target_include_directories(limits PRIVATE . include)
-  target_link_libraries(limits PRIVATE Threads::Threads)
+  add_subdirectory(benchmarks)
 endif()

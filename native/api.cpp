@@ -1,18 +1,17 @@
-// The C ABI: picks a back end, keeps steps in order, and turns exceptions into statuses.
+// The C ABI: keeps steps in order, and turns exceptions into statuses.
 #include <cstdio>
 #include <deque>
 #include <new>
 
-#include "cpu/cpu_backend.h"
 #include "llmbench.h"
 #include "model/decoder.h"
 #include "model/require.h"
 
 struct lb_engine {
   explicit lb_engine(lb::Config checked)
-      : config(std::move(checked)), backend(lb::cpu::make_backend(config)), decoder(config, *backend) {}
+      : config(std::move(checked)), backend(lb::make_backend(config)), decoder(config, *backend) {}
 
-  const lb::Config config;
+  lb::Config config;
   const std::unique_ptr<lb::Backend> backend;
   lb::Decoder decoder;
   lb::Step step;
@@ -35,6 +34,8 @@ int32_t guarded(Call&& call) noexcept {
     return LB_OK;
   } catch (const std::invalid_argument& error) {
     return fail(LB_BAD_ARGUMENT, error.what());
+  } catch (const lb::OutOfMemory& error) {
+    return fail(LB_OUT_OF_MEMORY, error.what());
   } catch (const std::bad_alloc&) {
     return fail(LB_OUT_OF_MEMORY, "the system refused to give more memory");
   } catch (const std::exception& error) {
@@ -46,7 +47,18 @@ int32_t guarded(Call&& call) noexcept {
 
 const char* lb_last_error(void) { return last_error; }
 
-const char* lb_kernels(void) { return lb::cpu::instruction_set(); }
+const char* lb_kernels(void) { return lb::kernel_name(); }
+
+int32_t lb_free_memory(double* bytes) {
+  return guarded([&] {
+    lb::require(bytes, "an argument is null");
+    *bytes = lb::free_device_memory();
+  });
+}
+
+int32_t lb_self_check(int32_t format, int32_t head_size) {
+  return guarded([&] { lb::check_device(format, head_size); });
+}
 
 int32_t lb_create(const lb_shape* shape, const float* rope_frequencies, const int32_t* windows,
                   const lb_settings* settings, lb_engine** engine) {
@@ -63,6 +75,15 @@ int32_t lb_write_weight(lb_engine* engine, const lb_slab* slab, const void* data
   });
 }
 
+int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count) {
+  return guarded([&] {
+    lb::require(engine && engine->config.block_count == 0, "the engine is null, or has its cache already");
+    lb::require(block_count > 0, "the cache has no blocks");
+    engine->backend->allocate_cache(block_count);
+    engine->config.block_count = block_count;
+  });
+}
+
 int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
   return guarded([&] {
     lb::require(engine && step, "an argument is null");
@@ -74,12 +95,13 @@ int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
   });
 }
 
-int32_t lb_collect(lb_engine* engine, lb_token_value* results, int32_t capacity) {
+int32_t lb_collect(lb_engine* engine, lb_token_value* results, int32_t capacity, double* busy_ms) {
   return guarded([&] {
-    lb::require(engine && !engine->uncollected_result_counts.empty(), "no step is waiting to be collected");
+    lb::require(engine && busy_ms, "an argument is null");
+    lb::require(!engine->uncollected_result_counts.empty(), "no step is waiting to be collected");
     lb::require(capacity >= engine->uncollected_result_counts.front(), "the results do not fit");
     engine->uncollected_result_counts.pop_front();
-    engine->backend->collect(results);
+    *busy_ms = engine->backend->collect(results);
   });
 }
 

@@ -1,5 +1,4 @@
-#include "cpu/cpu_backend.h"
-
+#include <chrono>
 #include <deque>
 
 #include "cpu/attention.h"
@@ -42,7 +41,10 @@ class CpuBackend final : public Backend {
 
   std::unique_ptr<Activations> make_activations(int width) override { return std::make_unique<FloatRows>(width); }
 
-  void begin_step(const Step& step) override {
+  void allocate_cache(int block_count) override { cache_.allocate(block_count); }
+
+  bool begin_step(const Step& step) override {
+    began_ = Clock::now();
     step_ = &step;
     tokens_.clear();
     for (const Row& row : step.rows) tokens_.push_back(row.token);
@@ -54,12 +56,13 @@ class CpuBackend final : public Backend {
     }
     for (lb_block_copy copy : step.copies) cache_.copy(copy);
     attention_.begin_step(step);
-    if (!config_.uses_rope()) return;
+    if (!config_.uses_rope()) return true;
     const RowSpan angles = resized(angles_, int(step.rows.size()));
     for_each_row(angles.rows, [&](int index) {
       const Row& row = step.rows[index];
       rope_angles(angles.row(index), config_, row.position, step.chunks[row.chunk].rope_theta_scale);
     });
+    return true;
   }
 
   void end_step() override { pool_.rest(); }
@@ -140,15 +143,24 @@ class CpuBackend final : public Backend {
     }
     last_samples_.clear();
     for (const Order& order : step_->orders) last_samples_.push_back(results[order.first_result].token);
-    uncollected_.push_back(std::move(results));
+    uncollected_.push_back({std::move(results), Clock::now() - began_});
   }
 
-  void collect(lb_token_value* results) override {
-    std::copy(uncollected_.front().begin(), uncollected_.front().end(), results);
+  double collect(lb_token_value* results) override {
+    const Finished oldest = std::move(uncollected_.front());
     uncollected_.pop_front();
+    std::copy(oldest.results.begin(), oldest.results.end(), results);
+    return oldest.duration.count();
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Finished {
+    std::vector<lb_token_value> results;
+    std::chrono::duration<double, std::milli> duration;
+  };
+
   // A row is too little work to hand to another core, so they go a few at a time.
   template <class Body>
   void for_each_row(int rows, const Body& body) {
@@ -167,17 +179,25 @@ class CpuBackend final : public Backend {
   std::vector<Sampler> samplers_;
   const Step* step_ = nullptr;
   std::vector<int> tokens_, last_samples_;
-  std::deque<std::vector<lb_token_value>> uncollected_;
+  Clock::time_point began_;
+  std::deque<Finished> uncollected_;
 };
 
 }  // namespace
+}  // namespace lb::cpu
 
-const char* instruction_set() { return kInstructionSet; }
+namespace lb {
 
 std::unique_ptr<Backend> make_backend(const Config& config) {
-  if (config.cache_format == LB_F32) return std::make_unique<CpuBackend<float>>(config);
+  if (config.cache_format == LB_F32) return std::make_unique<cpu::CpuBackend<float>>(config);
   require(config.cache_format == LB_F16, "the CPU keeps its cache in f16 or f32");
-  return std::make_unique<CpuBackend<F16>>(config);
+  return std::make_unique<cpu::CpuBackend<F16>>(config);
 }
 
-}  // namespace lb::cpu
+const char* kernel_name() { return cpu::kInstructionSet; }
+
+double free_device_memory() { throw std::invalid_argument("the CPU's library has no device"); }
+
+void check_device(int, int) { throw std::invalid_argument("the CPU's library has no device"); }
+
+}  // namespace lb

@@ -17,8 +17,12 @@ class KvCache {
   explicit KvCache(const Config& config)
       : config_(config),
         values_offset_(size_t(config.block_size) * size_t(config.head_size)),
-        block_size_(2 * values_offset_ * size_t(config.kv_head_count) * size_t(config.layer_count)),
-        pages_(total_bytes()) {}
+        block_size_(2 * values_offset_ * size_t(config.kv_head_count) * size_t(config.layer_count)) {}
+
+  void allocate(int block_count) {
+    require(block_size_ * sizeof(T) <= (SIZE_MAX / 2) / size_t(block_count), "the cache is too large");
+    pages_ = Pages(block_size_ * sizeof(T) * size_t(block_count));
+  }
 
   // The keys of positions from tile * kTileTokens. Their values are values_offset() further on.
   T* key_tile(const Chunk& chunk, int layer, int head, int tile) const {
@@ -45,11 +49,6 @@ class KvCache {
 
  private:
   T* block(int index) const { return reinterpret_cast<T*>(pages_.data()) + size_t(index) * block_size_; }
-
-  size_t total_bytes() const {
-    require(block_size_ * sizeof(T) <= (SIZE_MAX / 2) / size_t(config_.block_count), "the cache is too large");
-    return block_size_ * sizeof(T) * size_t(config_.block_count);
-  }
 
   const Config& config_;
   const size_t values_offset_, block_size_;

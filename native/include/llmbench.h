@@ -1,4 +1,5 @@
-/* The engine's C ABI. Every struct that is passed as an array has 32-bit fields only, so that a caller can fill it
+/* The engine's C ABI. A library holds one back end.
+ * Every struct that is passed as an array has 32-bit fields only, so that a caller can fill it
  * through a typed array. An engine belongs to one calling thread, and keeps no pointer that it is given. */
 #ifndef LLMBENCH_H
 #define LLMBENCH_H
@@ -57,7 +58,10 @@ typedef struct lb_shape {
 typedef struct lb_settings {
   int32_t threads;
   int32_t weight_format, cache_format; /* lb_format */
-  int32_t block_size, block_count;
+  int32_t block_size;
+  /* A GPU sizes its workspace by these, and refuses a step with more tokens or chunks. The CPU's grows as needed. */
+  int32_t max_step_tokens, max_sequences, max_positions;
+  int32_t graphs; /* whether a GPU replays decode steps as graphs */
 } lb_settings;
 
 /* Whole rows of one weight. Their data is [rows, columns], or [columns, rows] if transposed. */
@@ -123,6 +127,13 @@ LB_API const char* lb_last_error(void);
 /* The instruction set that the kernels were compiled for. */
 LB_API const char* lb_kernels(void);
 
+/* The GPU's unused memory. The CPU's library refuses it. */
+LB_API int32_t lb_free_memory(double* bytes);
+
+/* Runs a tiny model in the kernels that such a model would use, and fails unless they agree with the reference. The
+ * CPU's library refuses it. */
+LB_API int32_t lb_self_check(int32_t format, int32_t head_size);
+
 /* `rope_frequencies` has head_size / 2 values. `windows` has the keys that each layer's queries see, or LB_NONE. */
 LB_API int32_t lb_create(const lb_shape* shape, const float* rope_frequencies, const int32_t* windows,
                          const lb_settings* settings, lb_engine** engine);
@@ -130,12 +141,15 @@ LB_API int32_t lb_create(const lb_shape* shape, const float* rope_frequencies, c
 /* Every weight must be written once, whole, before the first step. */
 LB_API int32_t lb_write_weight(lb_engine* engine, const lb_slab* slab, const void* data);
 
+/* Once, before the first step. It comes apart from lb_create so that the cache can take what the rest leaves. */
+LB_API int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count);
+
 /* Starts a step; the CPU also finishes it. `heartbeat`, if not null, goes up by one after each layer. */
 LB_API int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat);
 
 /* Waits for the oldest uncollected step. Each order yields its chosen token, then its `logprobs` likeliest. The chosen
- * token is LB_NONE if the logits were not finite or all were banned. */
-LB_API int32_t lb_collect(lb_engine* engine, lb_token_value* results, int32_t capacity);
+ * token is LB_NONE if the logits were not finite or all were banned. `busy_ms` gets the time that the step ran for. */
+LB_API int32_t lb_collect(lb_engine* engine, lb_token_value* results, int32_t capacity, double* busy_ms);
 
 LB_API void lb_destroy(lb_engine* engine);
 

@@ -40,9 +40,13 @@ class Backend {
   virtual std::unique_ptr<Weight> make_matrix(int rows, int columns, Epilogue epilogue) = 0;
   virtual std::unique_ptr<Weight> make_vector(int size) = 0;
   virtual std::unique_ptr<Activations> make_activations(int width) = 0;
+  // The sum that runs through all layers, which a back end may keep more precisely.
+  virtual std::unique_ptr<Activations> make_residual(int width) { return make_activations(width); }
+  virtual void allocate_cache(int block_count) = 0;
 
-  // The operations between these two work on this step. `begin_step` also makes its block copies.
-  virtual void begin_step(const Step& step) = 0;
+  // The operations between these two work on this step. `begin_step` also makes its block copies. It returns
+  // false if it has replayed a recording of those operations, and only `end_step` is left to call.
+  virtual bool begin_step(const Step& step) = 0;
   virtual void end_step() = 0;
 
   // `positions` is null for a model with rope.
@@ -57,8 +61,14 @@ class Backend {
   virtual void keep_ordered_rows(Activations& rows) = 0;
   virtual void sample(const Activations& hidden, const Weight& head) = 0;
 
-  // Waits for the oldest uncollected step, and writes its `result_count` results.
-  virtual void collect(lb_token_value* results) = 0;
+  // Waits for the oldest uncollected step, and writes its `result_count` results. Gives the milliseconds it ran for.
+  virtual double collect(lb_token_value* results) = 0;
 };
+
+// Each library has one definition of what follows. `config` must outlive the back end.
+std::unique_ptr<Backend> make_backend(const Config& config);
+const char* kernel_name();
+double free_device_memory();
+void check_device(int format, int head_size);
 
 }  // namespace lb

@@ -18,6 +18,7 @@ struct Config : lb_shape, lb_settings {
   int kv_width() const { return kv_head_count * head_size; }
   int qkv_width() const { return query_width() + 2 * kv_width(); }
 
+  int block_count = 0;  // until the cache is allocated
   std::vector<float> rope_frequencies;
   std::vector<int> windows;  // INT_MAX where a layer has none
 };

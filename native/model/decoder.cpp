@@ -8,7 +8,7 @@ Decoder::Decoder(const Config& config, Backend& backend)
     : config_(config),
       backend_(backend),
       weights_(backend),
-      residual_(backend.make_activations(config.hidden_size)),
+      residual_(backend.make_residual(config.hidden_size)),
       normed_(backend.make_activations(config.hidden_size)),
       delta_(backend.make_activations(config.hidden_size)),
       qkv_(backend.make_activations(config.qkv_width())),
@@ -55,7 +55,11 @@ Decoder::Layer Decoder::add_layer(int index) {
 
 void Decoder::forward(const Step& step, int32_t* heartbeat) {
   require(weights_.complete(), "a step was submitted before all weights were written");
-  backend_.begin_step(step);
+  if (backend_.begin_step(step)) run_operations(heartbeat);
+  backend_.end_step();
+}
+
+void Decoder::run_operations(int32_t* heartbeat) {
   backend_.embed(*residual_, *embedding_, position_embedding_);
   for (int index = 0; index < config_.layer_count; ++index) {
     const Layer& layer = layers_[index];
@@ -76,7 +80,6 @@ void Decoder::forward(const Step& step, int32_t* heartbeat) {
   }
   backend_.add_and_norm(*normed_, *residual_, delta_.get(), final_norm_);
   backend_.sample(*normed_, *head_);
-  backend_.end_step();
 }
 
 }  // namespace lb

@@ -21,6 +21,7 @@ class Decoder {
 
   Affine add_norm(lb_weight name, lb_weight bias_name, int layer);
   Layer add_layer(int index);
+  void run_operations(int32_t* heartbeat);
 
   const Config& config_;
   Backend& backend_;

@@ -60,6 +60,11 @@ inline F16 narrow(float value) {
   return {uint16_t(magnitude | (std::signbit(value) ? 0x8000u : 0u))};
 }
 
+inline BF16 narrow_to_bf16(float value) {
+  const uint32_t bits = bit_cast<uint32_t>(value);
+  return {uint16_t(std::isnan(value) ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16)};
+}
+
 // Calls `use` with a value of the type that `format` names.
 template <class Use>
 decltype(auto) with_type(int format, Use&& use) {

@@ -14,6 +14,11 @@ namespace {
 using Values = std::vector<float>;
 using Table = std::vector<Values>;
 
+float rounded_to(int format, float value) {
+  if (format == LB_BF16) return widen(narrow_to_bf16(value));
+  return format == LB_F16 ? widen(narrow(value)) : value;
+}
+
 double dot(const float* a, const float* b, size_t size) {
   double sum = 0;
   for (size_t at = 0; at < size; ++at) sum += double(a[at]) * b[at];
@@ -89,9 +94,12 @@ class ReferenceBackend final : public Backend {
 
   std::unique_ptr<Activations> make_activations(int width) override { return std::make_unique<Rows>(width); }
 
-  void begin_step(const Step& step) override {
+  void allocate_cache(int) override {}
+
+  bool begin_step(const Step& step) override {
     step_ = &step;
     for (lb_block_copy copy : step.copies) blocks_[copy.to] = blocks_[copy.from];
+    return true;
   }
 
   void end_step() override {}
@@ -149,7 +157,7 @@ class ReferenceBackend final : public Backend {
       }
       Values& cached = slot(step_->chunks[row.chunk], layer, row.position);
       cached.assign(values.begin() + config_.query_width(), values.end());
-      for (float& value : cached) value = config_.cache_format == LB_F16 ? widen(narrow(value)) : value;
+      for (float& value : cached) value = rounded_to(config_.cache_format, value);
     }
   }
 
@@ -201,9 +209,10 @@ class ReferenceBackend final : public Backend {
     last_samples_ = samples;
   }
 
-  void collect(lb_token_value* results) override {
+  double collect(lb_token_value* results) override {
     std::copy(uncollected_.front().begin(), uncollected_.front().end(), results);
     uncollected_.pop_front();
+    return 0;
   }
 
  private:

@@ -6,10 +6,7 @@ add_executable(native_tests
   numbers_test.cpp
   product_test.cpp
   sampler_test.cpp
-  support.cpp
-  thread_pool_test.cpp
-  ../reference/reference_backend.cpp
-  ../reference/sampling.cpp)
-target_link_libraries(native_tests PRIVATE engine)
+  thread_pool_test.cpp)
+target_link_libraries(native_tests PRIVATE model kernels reference)
 # Only the kernels need to be fast, and this halves the wait for the rest.
 target_compile_options(native_tests PRIVATE -O1)

@@ -9,17 +9,18 @@ namespace {
 
 using Engine = std::unique_ptr<lb_engine, void (*)(lb_engine*)>;
 
-int32_t create(const TestModel& model, lb_engine** engine) {
+int32_t create(const SmallModel& model, lb_engine** engine) {
   return lb_create(&model.shape, model.rope_frequencies().data(), model.windows.data(), &model.settings, engine);
 }
 
 Engine make_engine(bool with_weights) {
-  const TestModel model;
+  const SmallModel model;
   lb_engine* engine = nullptr;
   CHECK(create(model, &engine) == LB_OK);
   for (const auto& [slab, values] : random_weights(model.config())) {
     if (with_weights) CHECK(lb_write_weight(engine, &slab, values.data()) == LB_OK);
   }
+  CHECK(lb_allocate_cache(engine, model.block_count) == LB_OK);
   return {engine, lb_destroy};
 }
 
@@ -48,17 +49,17 @@ bool refused(int32_t status, const char* words) {
 }  // namespace
 
 TEST(a_bad_shape_is_refused) {
-  const std::pair<const char*, std::function<void(TestModel&)>> faults[] = {
-      {"divide", [](TestModel& model) { model.shape.kv_head_count = 2; }},
-      {"head size", [](TestModel& model) { model.shape.head_size = 24; }},
-      {"width", [](TestModel& model) { model.shape.vocab_size = -1; }},
-      {"threads", [](TestModel& model) { model.settings.threads = 0; }},
-      {"block size", [](TestModel& model) { model.settings.block_size = 8; }},
-      {"format", [](TestModel& model) { model.settings.weight_format = 9; }},
-      {"f16 or f32", [](TestModel& model) { model.settings.cache_format = LB_BF16; }},
-      {"window", [](TestModel& model) { model.windows[1] = 0; }}};
+  const std::pair<const char*, std::function<void(SmallModel&)>> faults[] = {
+      {"divide", [](SmallModel& model) { model.shape.kv_head_count = 2; }},
+      {"head size", [](SmallModel& model) { model.shape.head_size = 24; }},
+      {"width", [](SmallModel& model) { model.shape.vocab_size = -1; }},
+      {"threads", [](SmallModel& model) { model.settings.threads = 0; }},
+      {"block size", [](SmallModel& model) { model.settings.block_size = 8; }},
+      {"format", [](SmallModel& model) { model.settings.weight_format = 9; }},
+      {"f16 or f32", [](SmallModel& model) { model.settings.cache_format = LB_BF16; }},
+      {"window", [](SmallModel& model) { model.windows[1] = 0; }}};
   for (const auto& [words, spoil] : faults) {
-    TestModel model;
+    SmallModel model;
     spoil(model);
     lb_engine* engine = nullptr;
     CHECK(refused(create(model, &engine), words) && !engine);
@@ -66,11 +67,13 @@ TEST(a_bad_shape_is_refused) {
 }
 
 TEST(a_cache_beyond_the_address_space_is_an_error) {
-  TestModel model;
+  SmallModel model;
   model.settings.block_size = 1 << 20;
-  model.settings.block_count = 1 << 30;
   lb_engine* engine = nullptr;
-  CHECK(create(model, &engine) == LB_OUT_OF_MEMORY && !engine);
+  CHECK(create(model, &engine) == LB_OK);
+  const Engine owner(engine, lb_destroy);
+  CHECK(lb_allocate_cache(engine, 1 << 30) == LB_OUT_OF_MEMORY);
+  CHECK(refused(submit(owner, good_step()), "outside the cache"));
 }
 
 TEST(weights_must_be_written_once_and_whole) {
@@ -117,13 +120,14 @@ TEST(a_bad_step_is_refused_and_the_engine_goes_on) {
 TEST(steps_are_collected_oldest_first) {
   const Engine engine = make_engine(true);
   lb_token_value result{};
-  CHECK(refused(lb_collect(engine.get(), &result, 1), "no step"));
+  double busy_ms = 0;
+  CHECK(refused(lb_collect(engine.get(), &result, 1, &busy_ms), "no step"));
   for (int token : {11, 22}) {
     StepData step = good_step();
     step.biases[0] = {token, 1000};
     CHECK(submit(engine, step) == LB_OK);
   }
   CHECK(refused(submit(engine, good_step()), "uncollected"));
-  CHECK(refused(lb_collect(engine.get(), &result, 0), "do not fit"));
-  for (int token : {11, 22}) CHECK(lb_collect(engine.get(), &result, 1) == LB_OK && result.token == token);
+  CHECK(refused(lb_collect(engine.get(), &result, 0, &busy_ms), "do not fit"));
+  for (int token : {11, 22}) CHECK(lb_collect(engine.get(), &result, 1, &busy_ms) == LB_OK && result.token == token);
 }

@@ -7,10 +7,10 @@ using namespace lb::test;
 
 namespace {
 
-TestModel attention_model(int heads, int kv_heads, int head_size, int block_size, int window, int cache_format) {
+SmallModel attention_model(int heads, int kv_heads, int head_size, int block_size, int window, int cache_format) {
   describe_case("%d/%d heads of %d, blocks of %d, window %d, cache format %d", heads, kv_heads, head_size, block_size,
                 window, cache_format);
-  TestModel model;
+  SmallModel model;
   model.shape.head_count = heads;
   model.shape.kv_head_count = kv_heads;
   model.shape.head_size = head_size;
@@ -22,9 +22,9 @@ TestModel attention_model(int heads, int kv_heads, int head_size, int block_size
 
 // Runs sequences of these lengths side by side in shuffled blocks, in chunks of up to `longest_chunk`, and gives all
 // of their outputs in order. Every slot first holds NaN, as a block freed by a failed sequence might.
-Values run_attention(MakeBackend make, const TestModel& model, const std::vector<int>& lengths, int longest_chunk) {
+Values run_attention(MakeBackend make, const SmallModel& model, const std::vector<int>& lengths, int longest_chunk) {
   const Config config = model.config();
-  const auto backend = make(config);
+  const auto backend = start(make, config);
   const int width = config.qkv_width(), out_width = config.query_width();
   const auto qkv = backend->make_activations(width), out = backend->make_activations(out_width);
   Random random(5), cuts{unsigned(longest_chunk)};
@@ -84,27 +84,27 @@ TEST(attention_agrees_with_the_reference) {
                            Case{7, 1, 16, 48, 40, 530}, Case{4, 2, 80, 64, 1, 70}, Case{2, 1, 32, 16, 270, 600},
                            Case{1, 1, 256, 16, LB_NONE, 40}, Case{50, 1, 48, 16, 17, 20}}) {
     for (int format : {LB_F32, LB_F16}) {
-      TestModel model =
+      SmallModel model =
           attention_model(each.heads, each.kv_heads, each.head_size, each.block_size, each.window, format);
       // In f16, a last-bit difference from rope or a norm can round a key the other way, so those are left out.
       model.shape.learned_positions = format == LB_F16 ? 4096 : 0;
       model.shape.qk_norm = format == LB_F32 && each.kv_heads == 2;
       const std::vector<int> lengths{each.length, 1, 33};
       const Values expected = run_attention(reference::make_backend, model, lengths, 1000);
-      CHECK(close(run_attention(cpu::make_backend, model, lengths, 90), expected, 1e-4f));
+      CHECK(close(run_attention(lb::make_backend, model, lengths, 90), expected, 1e-4f));
     }
   }
 }
 
 TEST(attention_ignores_chunking_and_threads) {
   for (int window : {int{LB_NONE}, 300}) {
-    TestModel model = attention_model(3, 1, 32, 16, window, LB_F16);
+    SmallModel model = attention_model(3, 1, 32, 16, window, LB_F16);
     const std::vector<int> lengths{790};
     model.settings.threads = 1;
-    const Values whole = run_attention(cpu::make_backend, model, lengths, 100000);
+    const Values whole = run_attention(lb::make_backend, model, lengths, 100000);
     for (int longest_chunk : {1, 4, 200}) {
       model.settings.threads = longest_chunk == 4 ? 3 : 2;
-      CHECK(same_bits(run_attention(cpu::make_backend, model, lengths, longest_chunk), whole));
+      CHECK(same_bits(run_attention(lb::make_backend, model, lengths, longest_chunk), whole));
     }
   }
 }

@@ -1,52 +1,15 @@
-#include "model/decoder.h"
+#include "reference/runner.h"
 
 #include "test/support.h"
 
 using namespace lb;
 using namespace lb::test;
+using reference::Runner;
 
 namespace {
 
-struct Runner {
-  Runner(MakeBackend make, const TestModel& model)
-      : config(model.config()), backend(make(config)), decoder(config, *backend) {
-    for (const auto& [slab, values] : random_weights(config)) decoder.weights().write(slab, values.data());
-  }
-
-  // Every order's log-probabilities, by token.
-  Values run(const StepData& data) {
-    step.read(data.view(), config, int(chosen.size()));
-    decoder.forward(step, nullptr);
-    std::vector<lb_token_value> results(size_t(step.result_count));
-    backend->collect(results.data());
-    Values logprobs(step.orders.size() * size_t(config.vocab_size), NAN);
-    chosen.clear();
-    for (const Order& order : step.orders) {
-      for (int rank = 1; rank <= order.logprobs; ++rank) {
-        const lb_token_value result = results[order.first_result + rank];
-        logprobs.at(chosen.size() * size_t(config.vocab_size) + size_t(result.token)) = result.value;
-      }
-      chosen.push_back(results[order.first_result].token);
-    }
-    return logprobs;
-  }
-
-  StepData chunk(const std::vector<int32_t>& tokens, const std::vector<int32_t>& table, int start) const {
-    StepData data;
-    data.add_chunk(tokens, table.data(), config.block_size, start, int(tokens.size()) - start);
-    data.add_order(greedy_order(config.vocab_size));
-    return data;
-  }
-
-  const Config config;
-  const std::unique_ptr<Backend> backend;
-  Decoder decoder;
-  Step step;
-  std::vector<int> chosen;
-};
-
-std::vector<TestModel> variants() {
-  TestModel llama, qwen, gpt2;
+std::vector<SmallModel> variants() {
+  SmallModel llama, qwen, gpt2;
   qwen.shape.qk_norm = qwen.shape.qkv_bias = qwen.shape.mlp_bias = true;
   qwen.shape.tied_head = false;
   qwen.shape.rope_scale = 1.1f;
@@ -67,11 +30,11 @@ const std::vector<int32_t> kTokens = Random(8).ints(40, 101), kTable{5, 0, 9};
 }  // namespace
 
 TEST(a_ragged_step_agrees_with_the_reference) {
-  for (const TestModel& model : variants()) {
+  for (const SmallModel& model : variants()) {
     // More orders than one batch of logits holds, a chunk without one, and supplied embeddings.
     Random random(9);
     StepData data;
-    const std::vector<int32_t> tables = random.permutation(model.settings.block_count);
+    const std::vector<int32_t> tables = random.permutation(model.block_count);
     for (int sequence = 0; sequence < 80; ++sequence) {
       const int length = sequence < 3 ? 30 : 1 + random.below(3);
       lb_chunk& chunk = data.add_chunk(random.ints(length, 101), &tables[2 * sequence], 16, 0, length);
@@ -80,12 +43,12 @@ TEST(a_ragged_step_agrees_with_the_reference) {
       if (sequence != 2) data.add_order(greedy_order(model.shape.vocab_size));
     }
     data.embeddings = random.values(8 * model.shape.hidden_size, 1);
-    CHECK(close(Runner(cpu::make_backend, model).run(data), Runner(reference::make_backend, model).run(data), 1e-4f));
+    CHECK(close(Runner(lb::make_backend, model).run(data), Runner(reference::make_backend, model).run(data), 1e-4f));
   }
 }
 
 TEST(a_step_without_orders_still_fills_the_cache) {
-  Runner whole(cpu::make_backend, TestModel()), split(cpu::make_backend, TestModel());
+  Runner whole(lb::make_backend, SmallModel()), split(lb::make_backend, SmallModel());
   StepData first;
   first.add_chunk(kTokens, kTable.data(), 16, 0, 39);
   CHECK(split.run(first).empty());
@@ -93,7 +56,7 @@ TEST(a_step_without_orders_still_fills_the_cache) {
 }
 
 TEST(a_chunk_reads_blocks_that_an_earlier_one_of_its_step_writes) {
-  Runner runner(cpu::make_backend, TestModel());
+  Runner runner(lb::make_backend, SmallModel());
   StepData data;
   data.add_chunk(kTokens, kTable.data(), 16, 0, 32);
   data.add_chunk(kTokens, kTable.data(), 16, 32, 8);
@@ -103,7 +66,7 @@ TEST(a_chunk_reads_blocks_that_an_earlier_one_of_its_step_writes) {
 }
 
 TEST(a_copied_block_continues_like_its_source) {
-  Runner runner(cpu::make_backend, TestModel());
+  Runner runner(lb::make_backend, SmallModel());
   const Values expected = runner.run(runner.chunk(kTokens, kTable, 0));
   CHECK(!same_bits(runner.run(runner.chunk(kTokens, {5, 0, 7}, 39)), expected));
   StepData fork = runner.chunk(kTokens, {5, 0, 8}, 39);
@@ -112,7 +75,7 @@ TEST(a_copied_block_continues_like_its_source) {
 }
 
 TEST(a_carried_sample_stands_in_for_the_last_token) {
-  Runner runner(cpu::make_backend, TestModel());
+  Runner runner(lb::make_backend, SmallModel());
   runner.run(runner.chunk(kTokens, kTable, 0));
   std::vector<int32_t> right = kTokens, wrong = kTokens;
   right.push_back(runner.chosen[0]);
@@ -125,12 +88,12 @@ TEST(a_carried_sample_stands_in_for_the_last_token) {
 }
 
 TEST(a_rope_theta_scale_equals_a_larger_base) {
-  TestModel model;
-  Runner runner(cpu::make_backend, model);
+  SmallModel model;
+  Runner runner(lb::make_backend, model);
   StepData scaled = runner.chunk(kTokens, kTable, 0);
   const Values plain = runner.run(scaled);
   scaled.chunks[0].rope_theta_scale = 100;
   CHECK(!same_bits(runner.run(scaled), plain));
   model.rope_base *= 100;
-  CHECK(close(runner.run(scaled), Runner(cpu::make_backend, model).run(runner.chunk(kTokens, kTable, 0)), 1e-4f));
+  CHECK(close(runner.run(scaled), Runner(lb::make_backend, model).run(runner.chunk(kTokens, kTable, 0)), 1e-4f));
 }

@@ -15,12 +15,12 @@ struct Product {
   Values run(MakeBackend make, const Values& input) const {
     describe_case("%zu x %d x %d, format %d, epilogue %d", input.size() / size_t(inputs), outputs, inputs, format,
                   int(epilogue));
-    TestModel model;
+    SmallModel model;
     model.shape.activation = activation;
     model.settings.weight_format = format;
     model.settings.threads = threads;
     const Config config = model.config();
-    const auto backend = make(config);
+    const auto backend = start(make, config);
     const int rows = epilogue == Epilogue::kGatedActivation ? 2 * outputs : outputs;
     Random random(1);
     const auto matrix = backend->make_matrix(rows, inputs, epilogue);
@@ -54,7 +54,7 @@ TEST(products_agree_with_the_reference) {
                               random.below(2),
                               random.below(2) == 0};
         const Values input = random.values(rows * product.inputs, 2);
-        CHECK(close(product.run(cpu::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
+        CHECK(close(product.run(lb::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
       }
     }
   }
@@ -63,17 +63,17 @@ TEST(products_agree_with_the_reference) {
 TEST(deep_products_of_many_rows_agree_with_the_reference) {
   const Product product{70, 4099, LB_BF16, Epilogue::kNone, LB_SILU, true};
   const Values input = Random(3).values(131 * product.inputs, 1);
-  CHECK(close(product.run(cpu::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
+  CHECK(close(product.run(lb::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
 }
 
 TEST(a_row_of_a_product_ignores_its_batch_and_the_threads) {
   for (Epilogue epilogue : kEpilogues) {
     Product product{300, 1030, LB_BF16, epilogue, LB_SILU, true};
     const Values input = Random(4).values(110 * product.inputs, 2);
-    const Values all = product.run(cpu::make_backend, input);
+    const Values all = product.run(lb::make_backend, input);
     for (int rows : {1, 2, 3, 5, 8, 23}) {
       product.threads = 1 + rows % 3;
-      const Values last = product.run(cpu::make_backend, {input.end() - rows * product.inputs, input.end()});
+      const Values last = product.run(lb::make_backend, {input.end() - rows * product.inputs, input.end()});
       CHECK(same_bits(last, {all.end() - rows * product.outputs, all.end()}));
     }
   }
@@ -82,8 +82,8 @@ TEST(a_row_of_a_product_ignores_its_batch_and_the_threads) {
 TEST(bf16_weights_of_any_size_come_back_exactly) {
   // Each row spans 32 binary orders of magnitude, from the smallest rows that matter to the largest there are.
   constexpr int kColumns = 33;
-  const Config config = TestModel().config();
-  const auto backend = cpu::make_backend(config);
+  const Config config = SmallModel().config();
+  const auto backend = lb::make_backend(config);
   Random random(11);
   std::vector<BF16> weights;
   for (int top = -70; top <= 127; ++top) {

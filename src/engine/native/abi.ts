@@ -48,6 +48,8 @@ type EngineHandle = bigint;
 /** The calls throw where the C function returns a failure. `shape`, `settings` and `slab` are their structs' fields. */
 export interface Abi {
   kernels(): string;
+  freeMemory(bytes: Float64Array): void;
+  selfCheck(format: number, headSize: number): void;
   create(
     shape: Int32Array,
     ropeFrequencies: Float32Array,
@@ -56,8 +58,9 @@ export interface Abi {
     engine: [EngineHandle],
   ): void;
   writeWeight(engine: EngineHandle, slab: Int32Array, data: Uint8Array): void;
+  allocateCache(engine: EngineHandle, blockCount: number): void;
   submit(engine: EngineHandle, step: NativeStep, heartbeat: Int32Array | null): void;
-  collect(engine: EngineHandle, results: Int32Array, capacity: number): void;
+  collect(engine: EngineHandle, results: Int32Array, capacity: number, busyMs: Float64Array): void;
   destroy(engine: EngineHandle): void;
 }
 
@@ -88,12 +91,15 @@ export function loadAbi(path: string): Abi {
     };
   return {
     kernels: library.func("const char *lb_kernels()"),
+    freeMemory: checked(library.func("int32_t lb_free_memory(double *)")),
+    selfCheck: checked(library.func("int32_t lb_self_check(int32_t, int32_t)")),
     create: checked(
       library.func("int32_t lb_create(const void *, const void *, const void *, const void *, _Out_ void **)"),
     ),
     writeWeight: checked(library.func("int32_t lb_write_weight(void *, const void *, const void *)")),
+    allocateCache: checked(library.func("int32_t lb_allocate_cache(void *, int32_t)")),
     submit: checked(library.func("lb_submit", "int32_t", ["void *", koffi.pointer(stepType), "void *"])),
-    collect: checked(library.func("int32_t lb_collect(void *, void *, int32_t)")),
+    collect: checked(library.func("int32_t lb_collect(void *, void *, int32_t, double *)")),
     destroy: library.func("void lb_destroy(void *)"),
   };
 }

@@ -43,7 +43,7 @@ function encodeShape(spec: DecoderSpec): Int32Array {
     .float(positions.kind === "rope" ? positions.scale : 1).array;
 }
 
-function createEngine(abi: Abi, { spec, weights, threads, blockSize, blockCount }: NativeExecutorOptions): bigint {
+function createEngine(abi: Abi, { spec, weights, threads, blockSize }: NativeExecutorOptions): bigint {
   const formats = [weights.format, cacheFormat(weights.format)].map((format) => FORMATS.indexOf(format));
   const frequencies = spec.positions.kind === "rope" ? spec.positions.frequencies : [];
   const engine: [bigint] = [0n];
@@ -51,7 +51,7 @@ function createEngine(abi: Abi, { spec, weights, threads, blockSize, blockCount 
     encodeShape(spec),
     Float32Array.from({ length: spec.headSize / 2 }, (_, index) => frequencies[index] ?? 0),
     Int32Array.from({ length: spec.layerCount }, (_, layer) => spec.windows[layer] ?? NONE),
-    Int32Array.of(threads, ...formats, blockSize, blockCount),
+    Int32Array.of(threads, ...formats, blockSize, 1, 1, 1, 0),
     engine,
   );
   return engine[0];
@@ -72,19 +72,27 @@ function loadWeights(abi: Abi, engine: bigint, { spec, weights, onProgress }: Na
 }
 
 /** Loads a model into the native library. Every call blocks, so it belongs on a worker thread. */
-export function createNativeExecutor(options: NativeExecutorOptions): Executor & { kernels: string } {
+export function createNativeExecutor(
+  options: NativeExecutorOptions,
+): Executor & { kernels: string; readonly busyMs: number } {
   const abi = loadAbi(options.library);
   let engine = createEngine(abi, options);
   try {
     loadWeights(abi, engine, options);
+    abi.allocateCache(engine, options.blockCount);
   } catch (error) {
     abi.destroy(engine);
     throw error;
   }
   const encoder = new StepEncoder(options.blockSize, options.spec);
   const uncollected: ResultLayout[] = [];
+  const stepMs = new Float64Array(1);
+  let busyMs = 0;
   return {
     kernels: abi.kernels(),
+    get busyMs() {
+      return busyMs;
+    },
     submit(batch) {
       const { step, layout } = encoder.encode(batch);
       abi.submit(engine, step, options.heartbeat ?? null);
@@ -94,7 +102,8 @@ export function createNativeExecutor(options: NativeExecutorOptions): Executor &
       const layout = uncollected.shift() ?? [];
       const count = resultCount(layout);
       const results = new Int32Array(2 * count);
-      abi.collect(engine, results, count);
+      abi.collect(engine, results, count, stepMs);
+      busyMs += stepMs[0] as number;
       return decodeSamples(results, layout);
     },
     close() {

@@ -8,7 +8,7 @@ export const SOURCE_FOLDER = packagePath("native");
 
 function sourceFiles(): string[] {
   const inFolder = (folder: string) => readdirSync(join(SOURCE_FOLDER, folder)).map((name) => join(folder, name));
-  return ["CMakeLists.txt", "api.cpp", ...["include", "model", "cpu"].flatMap(inFolder)].sort();
+  return ["CMakeLists.txt", "api.cpp", ...["include", "model", "reference", "cpu"].flatMap(inFolder)].sort();
 }
 
 /** Virtual machines of one model name can differ in their instructions, and a home folder can be shared by many. */

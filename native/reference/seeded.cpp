@@ -1,8 +1,8 @@
-#include "test/support.h"
+#include "reference/seeded.h"
 
 #include <numeric>
 
-namespace lb::test {
+namespace lb::reference {
 
 Values Random::values(int count, float spread, float centre) {
   Values values(size_t(count), centre);
@@ -29,7 +29,7 @@ std::vector<int32_t> Random::permutation(int count) {
   return order;
 }
 
-TestModel::TestModel() {
+SmallModel::SmallModel() {
   shape.vocab_size = 101;
   shape.hidden_size = 42;
   shape.intermediate_size = 75;
@@ -42,14 +42,24 @@ TestModel::TestModel() {
   shape.rope_scale = 1;
 }
 
-Values TestModel::rope_frequencies() const {
+Values SmallModel::rope_frequencies() const {
   Values frequencies;
   for (int at = 0; at < shape.head_size; at += 2)
     frequencies.push_back(float(std::pow(rope_base, -1.0 * at / shape.head_size)));
   return frequencies;
 }
 
-Config TestModel::config() const { return Config(shape, rope_frequencies().data(), windows.data(), settings); }
+Config SmallModel::config() const {
+  Config config(shape, rope_frequencies().data(), windows.data(), settings);
+  config.block_count = block_count;
+  return config;
+}
+
+std::unique_ptr<Backend> start(MakeBackend make, const Config& config) {
+  auto backend = make(config);
+  backend->allocate_cache(config.block_count);
+  return backend;
+}
 
 std::vector<std::pair<lb_slab, Values>> random_weights(const Config& config) {
   Random random(7);
@@ -112,4 +122,4 @@ lb_step StepData::view() const {
           histories.data(), copies.data(), int(chunks.size()), int(orders.size()), int(copies.size())};
 }
 
-}  // namespace lb::test
+}  // namespace lb::reference

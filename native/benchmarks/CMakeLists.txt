@@ -1,0 +1,1 @@
+add_executable(limits limits.cpp ../cpu/pages.cpp)
