@@ -58,9 +58,17 @@ export function measureScheduling(): { medianMs: number; p99Ms: number } {
   const { port1, port2 } = new MessageChannel();
   const executor = new RandomExecutor();
   const loop = new StepLoop(port1, executor, {
-    scheduling: { maxBatchSize: RUNNING, sessionLen: 4096, blockSize: 32, blockCount: 24_000, prefixCacheTokens: 8192 },
+    scheduling: {
+      backend: "cpu",
+      maxBatchSize: RUNNING,
+      sessionLen: 4096,
+      blockSize: 32,
+      blockCount: 24_000,
+      prefixCacheTokens: 8192,
+    },
     vocabulary: buildVocabulary(words, new Set([0]), { type: "ByteLevel" }),
     heartbeat: createHeartbeat(),
+    overlap: false,
   });
   const source = submissions();
   const submit = (count: number) => loop.obey(Array.from({ length: count }, () => source.next().value));

@@ -84,7 +84,8 @@ function planScheduling(model: Model, options: PipelineOptions, format: FloatFor
     cacheBlocks: options.cacheBlocks,
     cacheMaxEntryCount: options.cacheMaxEntryCount,
   });
-  return { ...sizes, blockCount, numTokensPerIter: options.numTokensPerIter, maxPrefillIters: options.maxPrefillIters };
+  const { numTokensPerIter, maxPrefillIters } = options;
+  return { ...sizes, backend: "cpu", blockCount, numTokensPerIter, maxPrefillIters };
 }
 
 async function openFittingTokenizer(model: Model): Promise<Tokenizer | undefined> {
@@ -105,7 +106,7 @@ async function startEngine(model: Model, tokenizer: Tokenizer | undefined, optio
   const threads = options.threads ?? availableParallelism();
   const heartbeat = createHeartbeat();
   const { worker, kernels } = await startWorker(
-    { library, spec, weights, threads, scheduling, heartbeat, vocabulary: tokenizer?.vocabulary },
+    { library, spec, weights, threads, scheduling, heartbeat, overlap: false, vocabulary: tokenizer?.vocabulary },
     options.onProgress,
   );
   return new ThreadedEngine({

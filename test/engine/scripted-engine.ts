@@ -15,7 +15,13 @@ export async function scriptedEngine({ maxBatchSize = 8, watchdogTickMs = 1000, 
   const scheduling = { maxBatchSize, sessionLen: 500_000, blockSize: 16, blockCount: 1e6, prefixCacheTokens: 1024 };
   const heartbeat = createHeartbeat();
   const worker = new Worker(new URL("scripted-worker.mjs", import.meta.url), {
-    workerData: { scheduling, heartbeat, cues: CUES, vocabSize: VOCAB_SIZE },
+    workerData: {
+      scheduling: { ...scheduling, backend: "cpu" },
+      heartbeat,
+      overlap: false,
+      cues: CUES,
+      vocabSize: VOCAB_SIZE,
+    },
     execArgv: [],
   });
   await once(worker, "message");

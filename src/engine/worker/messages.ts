@@ -19,6 +19,8 @@ export interface LoopSetup {
   /** Without one, requests produce no text. */
   vocabulary: Vocabulary | undefined;
   heartbeat: Int32Array;
+  /** Whether the next step is scheduled and submitted while this one runs. */
+  overlap: boolean;
 }
 
 export interface WorkerSetup extends LoopSetup {

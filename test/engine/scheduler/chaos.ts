@@ -8,6 +8,7 @@ export function runChaos(seed: number, requestCount: number): Simulation {
   const between = (low: number, high: number) => low + Math.floor(random() * (high - low + 1));
   const oneOf = <T>(choices: T[]) => choices[between(0, choices.length - 1)] as T;
   const simulation = new Simulation({
+    backend: oneOf(["cpu", "cuda"] as const),
     blockSize: oneOf([1, 4, 16]),
     blockCount: between(2, 64),
     prefixCacheTokens: oneOf([0, 32, 8192, 8192]),

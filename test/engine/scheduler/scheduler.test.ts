@@ -37,6 +37,11 @@ describe("the step's budget", () => {
     ]);
   });
 
+  test("is 8,192 tokens on a GPU, decodes included, at any context", () => {
+    const config = { backend: "cuda", sessionLen: 20_000, blockCount: 2000 } as const;
+    expect(stepsBesideThreeDecodes(config, [17_000]).map((step) => step[3])).toEqual([8189, 8189, 622]);
+  });
+
   test("shrinks at long contexts", () => {
     const simulation = new Simulation({ sessionLen: 20_000, blockCount: 2000 });
     simulation.add({ prompt: promptOf(0, 17_000), maxTokens: 1 });

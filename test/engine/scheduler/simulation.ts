@@ -2,6 +2,7 @@ import assert from "node:assert";
 import type { Step } from "../../../src/engine/executor.ts";
 import type { Outcome, RequestSpec } from "../../../src/engine/scheduler/request.ts";
 import { Scheduler, type SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
+import { maxStepTokens } from "../../../src/engine/scheduler/step-budget.ts";
 import { samplingRule } from "../../../src/engine/settings.ts";
 import { uniformAt } from "../../../src/random.ts";
 import { ReferenceModel, SIMULATED_VOCAB, SimulatedExecutor } from "./simulated-executor.ts";
@@ -37,6 +38,7 @@ export class Simulation {
 
   constructor(config: Partial<SchedulerConfig>) {
     this.config = {
+      backend: "cpu",
       blockSize: 16,
       blockCount: 1024,
       prefixCacheTokens: 8192,
@@ -126,10 +128,12 @@ export class Simulation {
   }
 
   #checkStep({ chunks }: Step): void {
-    const { blockSize, maxBatchSize, maxPrefillIters, numTokensPerIter = chunks.length + 256 } = this.config;
+    const { backend, blockSize, maxBatchSize, maxPrefillIters } = this.config;
+    const { numTokensPerIter = backend === "cuda" ? 8192 : chunks.length + 256 } = this.config;
     assert(chunks.length <= maxBatchSize);
     const tokens = chunks.reduce((sum, chunk) => sum + chunk.length, 0);
     assert(tokens <= numTokensPerIter || maxPrefillIters !== undefined, "the step is over its budget");
+    assert(tokens <= maxStepTokens(this.config), "the step would not fit a GPU's workspace");
     for (const { start, length, blocks } of chunks) {
       assert(length > 0 && blocks.length * blockSize >= start + length, "a chunk in flight lacks its blocks");
     }
