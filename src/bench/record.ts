@@ -1,6 +1,19 @@
 /** Saved records must stay readable. Adding an optional field keeps the version; any other change raises it. */
 export const RECORD_VERSION = 1;
 
+/** How requests were released. Under all but `concurrency`, each has a due time that the server cannot move. */
+export type LoadShape =
+  | { kind: "concurrency"; staggerMs: number }
+  | {
+      kind: "rate";
+      perS: number;
+      /** The gamma shape of the gaps: 1 is Poisson, less is burstier, and null is constant. */
+      burstiness: number | null;
+      /** The rate that a ramp ends at. */
+      rampToPerS?: number;
+    }
+  | { kind: "trace" };
+
 /** Repeated in every record, so that any subset of the lines of any files can be told apart and merged. */
 export interface RunIdentity {
   id: string;
@@ -8,16 +21,52 @@ export interface RunIdentity {
   originMs: number;
   /** The workload's fingerprint. */
   workload: string;
-  /** How many requests the run meant to send. */
+  /** How many requests the run meant to send. 0 where time bounds it, so that nobody knew. */
   planned: number;
+  /** The most requests in flight at once. 0 where a schedule runs with no such limit. */
   concurrency: number;
+  /** Absent: fixed concurrency, with no stagger. */
+  load?: LoadShape;
+  /** No request is started after this. Those in flight are waited for. */
+  durationMs?: number;
+  /** False where each answer was asked for in one piece, and so has one chunk. */
+  streamed?: boolean;
+  /** The workload repeats prompts or shares prefixes on purpose. */
+  expectsCacheHits?: boolean;
+  /** The user let answers end before `askedTokens`, at a stop word or the end token. */
+  expectsShortOutput?: boolean;
 }
 
+export type FailureCause =
+  /** The in-process engine failed the request, or gave another length than was asked for. */
+  | "engine"
+  | "short-output"
+  | "long-output"
+  /** No connection could be made, or it broke before any text. */
+  | "connect"
+  | "connection"
+  /** An error status, such as `http-503` or `grpc-UNAVAILABLE`. */
+  | `http-${number}`
+  | `grpc-${string}`
+  /** An error inside a reply whose status was good. */
+  | "server"
+  /** A reply with no generated text, or one that is not of the protocol. */
+  | "empty"
+  | "malformed"
+  /** No text came within the timeout. */
+  | "timeout"
+  /** Text came, then the stream hung or closed with no finish. */
+  | "lost-final"
+  /** This client ran out of file descriptors. */
+  | "fd-limit";
+
 export interface Failure {
-  /** A short code to group by, such as `engine` or `short-output`. */
-  cause: string;
+  /** A short code to group by. */
+  cause: FailureCause;
   /** The target's own words. */
   message: string;
+  /** The client gave up waiting: true of every `timeout`, and of a `lost-final` that hung. */
+  timedOut?: boolean;
 }
 
 export type Outcome = { outcome: "completed" | "interrupted" } | { outcome: "failed"; error: Failure };
@@ -27,16 +76,38 @@ export interface TokenCounts {
   outputTokens: number;
   /** Those of the input that came from a prefix cache, where the target says. */
   cachedTokens?: number;
-  /** Who counted. */
-  tokenSource: "engine";
+  /** Who counted the output. `usage` is the server's own count. */
+  tokenSource: "engine" | "usage" | "tokenizer" | "chunks";
+  /** Who counted the input, if not the same. `workload` is the length aimed at; under `none` the count is 0. */
+  inputSource?: "usage" | "tokenizer" | "workload" | "none";
+}
+
+/** How late this client was, through no fault of the server's. */
+export interface ClientLag {
+  /** From when the request could have left until it did. It leaves out a wait for a free slot. */
+  sendMs: number;
+  /** An estimate of how long the first chunk lay unread, which is in TTFT. */
+  firstReadMs: number;
+  /** The same for the chunk that lay longest. */
+  worstReadMs: number;
+}
+
+/** What a server's reply adds to a record. */
+export interface ServerFacts {
+  /** In the server's own word, such as `length` or `stop`. */
+  finishReason?: string;
+  /** The time to connect, where that is part of the latency. It starts at `sentMs`. */
+  connectMs?: number;
 }
 
 /** Times are milliseconds from the run's zero, on a monotonic clock, to the microsecond. */
 export type RequestRecord = {
   v: typeof RECORD_VERSION;
   run: RunIdentity;
-  /** The request's place in the workload. */
+  /** The request's place in the workload. The turns of a conversation share it. */
   index: number;
+  /** From 0, in a conversation of several turns. */
+  turn?: number;
   /** When it should have been sent. Latency counts from here. */
   dueMs: number;
   sentMs: number;
@@ -44,5 +115,7 @@ export type RequestRecord = {
   /** When each chunk of generated text arrived. */
   chunksMs: number[];
   askedTokens: number;
-} & TokenCounts &
+  lag?: ClientLag;
+} & ServerFacts &
+  TokenCounts &
   Outcome;

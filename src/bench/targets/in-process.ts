@@ -63,7 +63,7 @@ export class InProcessTarget implements Target {
       const { tokenTimesMs: chunksMs, outputTokens, cachedTokens } = result;
       return { ...sent, endMs: performance.now(), chunksMs, outputTokens, cachedTokens, ...outcomeOf(result) };
     } catch (thrown) {
-      const error = { cause: "engine", message: messageOf(thrown) };
+      const error = { cause: "engine", message: messageOf(thrown) } as const;
       return { ...sent, endMs: performance.now(), chunksMs: [], outputTokens: 0, outcome: "failed", error };
     }
   }

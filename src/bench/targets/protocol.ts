@@ -1,0 +1,116 @@
+import type { FailureCause } from "../record.ts";
+import type { BenchRequest } from "../workload/types.ts";
+
+/** What the user said of the server. It is plain data, as is `Server`, because worker threads get copies. */
+export interface Endpoint {
+  /** As given: a base, or a full route. */
+  url: string;
+  model?: string;
+  /** Names are in lower case, and the API key is among them. Over gRPC they are the call's metadata. */
+  headers: Record<string, string>;
+  /** Accept any TLS certificate. */
+  insecure: boolean;
+  keepAlive: boolean;
+}
+
+/** What every request asks for. A setting that is absent is left to the server. */
+export interface Generation {
+  stream: boolean;
+  /** On by default, so a protocol that cannot ask for it goes without. */
+  ignoreEos: boolean;
+  temperature?: number;
+  topK?: number;
+  topP?: number;
+  stop: string[];
+  stopTokenIds: number[];
+  /** More fields for the request. They win over ours, and null removes one. */
+  extraBody: Record<string, unknown>;
+}
+
+/** What discovery found. */
+export interface Server<Details = unknown> {
+  /** The `name` of its protocol. */
+  protocol: string;
+  /** The program, where it can be told: `vllm`, `llama.cpp`, `triton`, `mii` and so on. */
+  software?: string;
+  model: string;
+  /** Where requests go. */
+  url: string;
+  /** Where Prometheus metrics may be. */
+  metricsUrl?: string;
+  /** The limit on prompt plus output, where the server says. */
+  contextTokens?: number;
+  /** The forms of prompt that it takes besides text. */
+  takes: { messages: boolean; tokenIds: boolean };
+  /** Whatever else the protocol's `open` needs. */
+  details: Details;
+}
+
+export interface Probed {
+  status: number;
+  text: string;
+  /** Undefined unless the body is JSON. */
+  json: unknown;
+}
+
+/** A GET, or a POST of `body` as JSON, with the user's headers. It throws where the server can't be reached. */
+export type Probe = (url: string | URL, body?: object) => Promise<Probed>;
+
+/** Hears one reply. Over HTTP the transport keeps the time; elsewhere each call is stamped as it is made. */
+export interface Answer {
+  /** One chunk of generated text, reasoning included. An empty one is ignored. */
+  text(text: string): void;
+  /** The server's counts so far, as totals. Each replaces the last; undefined leaves it. */
+  usage(counts: { input?: number; output?: number; cached?: number }): void;
+  /** Generation ended well. More may follow, such as the counts. */
+  finish(reason?: string): void;
+  /** Nothing more will come. After `finish` that is a success; otherwise it is `lost-final` or `empty`. */
+  end(): void;
+  /** Ends the request too. Whatever is said after the end is ignored. */
+  fail(cause: FailureCause, message: string): void;
+}
+
+/** One request, ready to leave. */
+export interface Call {
+  /** The clock starts here, so it does as little as it can. */
+  send(): void;
+  /** Called once, when the request is over for any reason, sent or not. It drops whatever is still open. */
+  release(): void;
+}
+
+/** One thread's way to the server. Timeouts, Ctrl-C and counting tokens are the caller's. */
+export interface Transport {
+  /** Connects and serialises, before the clock starts. A rejection fails the request as `connect`. */
+  prepare(request: BenchRequest, answer: Answer): Promise<Call>;
+  close(): Promise<void>;
+}
+
+/** What a protocol over HTTP supplies to `httpTransport`. Requests are POSTs to the server's `url`. */
+export interface HttpCodec {
+  /** The JSON to send. The transport lays `extraBody` over it. */
+  body(request: BenchRequest): Record<string, unknown>;
+  /** Reads one server-sent event, or a whole JSON body. A throw fails the request as `malformed`. */
+  read(json: unknown, answer: Answer): void;
+  /** The protocol has no finish mark, so a body that ends in good order is the finish. */
+  finishesWithBody?: boolean;
+}
+
+export interface Protocol<Details = unknown> {
+  /** As `--protocol` spells it. */
+  name: string;
+  /** Such as `http:`. */
+  schemes: string[];
+  /**
+   * Undefined where the server does not speak this protocol. With `certain`, the user has said that it does.
+   * It throws InputError where the user must choose, as among models, or asked for what the protocol cannot do.
+   */
+  discover(endpoint: Endpoint, context: Discovery): Promise<Server<Details> | undefined>;
+  /** Runs in each thread that sends. */
+  open(server: Server<Details>, endpoint: Endpoint, generation: Generation): Transport | Promise<Transport>;
+}
+
+export interface Discovery {
+  probe: Probe;
+  certain: boolean;
+  generation: Generation;
+}
