@@ -1,0 +1,66 @@
+import { InputError } from "../../errors.ts";
+
+/** The finish reason of every message of a stream but the last. */
+export const UNFINISHED = "none";
+
+/** One prompt's answer over REST. */
+export interface RestReply {
+  generated_text: string;
+  prompt_length: number;
+  generated_length: number;
+  finish_reason: string;
+}
+
+/** Exactly one is set. There is no form for a list or a null. */
+export interface Value {
+  svalue?: string;
+  ivalue?: number;
+  fvalue?: number;
+  bvalue?: boolean;
+  mvalue?: { values: Record<string, Value> };
+}
+
+export interface GrpcRequest {
+  /** The prompts. */
+  request: string[];
+  query_kwargs: Record<string, Value>;
+}
+
+export interface GrpcReply {
+  /** The text; on a stream, what is new of it. */
+  response: string;
+  finish_reason: string;
+  prompt_tokens: number;
+  /** On a stream, the count so far. */
+  generated_tokens: number;
+  time_taken: number;
+  model_time_taken: number;
+}
+
+export interface GrpcReplies {
+  response: GrpcReply[];
+}
+
+export function packKwargs(kwargs: object): Record<string, Value> {
+  return Object.fromEntries(Object.entries(kwargs).map(([name, value]) => [name, packValue(name, value)]));
+}
+
+function packValue(name: string, value: unknown): Value {
+  if (typeof value === "string") return { svalue: value };
+  if (typeof value === "boolean") return { bvalue: value };
+  if (typeof value === "number") return Number.isSafeInteger(value) ? { ivalue: value } : { fvalue: value };
+  if (typeof value === "object" && value !== null && !Array.isArray(value))
+    return { mvalue: { values: packKwargs(value) } };
+  throw new InputError(
+    `${name} is ${JSON.stringify(value)}, but MII takes no list or null. Give one value, or leave it out.`,
+  );
+}
+
+export function unpackKwargs(values: Record<string, Value>): Record<string, unknown> {
+  return Object.fromEntries(
+    Object.entries(values).map(([name, { svalue, ivalue, fvalue, bvalue, mvalue }]) => [
+      name,
+      mvalue ? unpackKwargs(mvalue.values) : (svalue ?? ivalue ?? fvalue ?? bvalue),
+    ]),
+  );
+}
