@@ -1,4 +1,7 @@
-import type { BenchRequest } from "../src/bench/workload/types.ts";
+export interface IdsRequest {
+  promptIds: Int32Array;
+  outputTokens: number;
+}
 
 /** A fixed piece of work. Its figure is prompt tokens a second for `prefill`, and output tokens a second for `decode`. */
 export interface Case {
@@ -20,7 +23,7 @@ export interface Setup {
   threads: number;
   dataset: string;
   /** What `llmbench throughput` samples from the dataset. */
-  requests: BenchRequest[];
+  requests: IdsRequest[];
 }
 
 export function note(text: string): void {

@@ -29,7 +29,10 @@ async function sampleRequests({ model, dataset, numPrompts: count }: Flags): Pro
   const prepared = await prepareEngine(model, {});
   try {
     const workload = await buildWorkload(await openDataset(dataset), { ...prepared, count });
-    return Array.from({ length: workload.count }, (_, index) => workload.requestAt(index));
+    return Array.from({ length: workload.count }, (_, index) => {
+      const { prompt, outputTokens } = workload.requestAt(index);
+      return { promptIds: prompt as Int32Array, outputTokens };
+    });
   } finally {
     await prepared.close();
   }

@@ -4,8 +4,7 @@ import { request } from "node:http";
 import { type AddressInfo, createServer } from "node:net";
 import { json } from "node:stream/consumers";
 import { setTimeout } from "node:timers/promises";
-import type { BenchRequest } from "../../src/bench/workload/types.ts";
-import type { Setup } from "../cases.ts";
+import type { IdsRequest, Setup } from "../cases.ts";
 import type { LlamaCpp } from "./install.ts";
 import type { Setting } from "./settings.ts";
 
@@ -29,7 +28,7 @@ async function untilHealthy(server: ChildProcess, url: string): Promise<void> {
 }
 
 /** Not streamed, so that the server spends nothing on events; and not by fetch, which waits five minutes at most. */
-async function complete(url: string, { promptIds, outputTokens }: Omit<BenchRequest, "index">): Promise<void> {
+async function complete(url: string, { promptIds, outputTokens }: IdsRequest): Promise<void> {
   const body = { prompt: [...promptIds], n_predict: outputTokens, ignore_eos: true, cache_prompt: false };
   const signal = AbortSignal.timeout(LONGEST_REQUEST_MS);
   const sent = request(`${url}/completion`, { method: "POST", agent: false, signal });

@@ -6,8 +6,27 @@ import type { Reply, Target } from "../../src/bench/targets/target.ts";
 import type { Workload } from "../../src/bench/workload/types.ts";
 
 function workloadOf(count: number): Workload {
-  const requestAt = (index: number) => ({ index, promptIds: Int32Array.of(1, 2, 3), outputTokens: 2 });
-  return { count, requestAt, fingerprint: "print", repeatedPrompts: 0, notices: [] };
+  const requestAt = (index: number) => ({
+    index,
+    turn: 0,
+    prompt: Int32Array.of(1, 2, 3),
+    inputTokens: 3,
+    outputTokens: 2,
+  });
+  return {
+    count,
+    requestCount: count,
+    multiTurn: false,
+    timed: false,
+    exactLengths: true,
+    expectsCacheHits: false,
+    requestAt,
+    warmUpAt: requestAt,
+    nextTurn: () => undefined,
+    fingerprint: "print",
+    repeatedPrompts: 0,
+    notices: [],
+  };
 }
 
 function reply(outputTokens: number, outcome: "completed" | "interrupted" = "completed"): Reply {

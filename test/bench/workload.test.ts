@@ -10,9 +10,9 @@ async function workloadOf(source: string | unknown[], options: Partial<WorkloadO
 }
 
 const requestsOf = (workload: Workload) => Array.from({ length: workload.count }, (_, at) => workload.requestAt(at));
-const textsOf = (workload: Workload) => requestsOf(workload).map(({ promptIds }) => String.fromCharCode(...promptIds));
-const lengthsOf = (workload: Workload) =>
-  requestsOf(workload).map((each) => [each.promptIds.length, each.outputTokens]);
+const textsOf = (workload: Workload) =>
+  requestsOf(workload).map(({ prompt }) => String.fromCharCode(...(prompt as Int32Array)));
+const lengthsOf = (workload: Workload) => requestsOf(workload).map((each) => [each.prompt.length, each.outputTokens]);
 const sized = (prompt: number, answer: number) => conversation("p".repeat(prompt), "a".repeat(answer));
 const numbered = (count: number) => Array.from({ length: count }, (_, at) => conversation(`prompt ${at}`, "answer"));
 
@@ -103,7 +103,7 @@ describe("random shapes", () => {
 
   test("prompts differ as early as the vocabulary allows, and hold no special token", async () => {
     const prompts = requestsOf(await workloadOf("random:in=16,out=1", { vocabSize: 200 })).map(
-      (each) => each.promptIds,
+      (each) => each.prompt as Int32Array,
     );
     expect(new Set(prompts.slice(0, 126).map((ids) => ids[0])).size).toBe(126);
     expect(new Set(prompts.map((ids) => `${ids[0]} ${ids[1]}`)).size).toBe(5000);

@@ -8,3 +8,6 @@ export type Dataset = DatasetFile | Shape;
 export async function openDataset(source: string, onProgress?: ProgressListener): Promise<Dataset> {
   return isShape(source) ? parseShape(source) : indexFile(source, onProgress);
 }
+
+/** What a load on a server sends unless told otherwise. */
+export const DEFAULT_DATASET = "random:in=128,out=128";

@@ -33,11 +33,11 @@ export class InProcessTarget implements Target {
   /** Touches the weights and the code paths, then has the engine forget the prompts and zero its counters. */
   async warmUp(workload: Workload): Promise<void> {
     const replies = Array.from({ length: Math.min(workload.count, WARM_UP.requests) }, (_, index) => {
-      const { promptIds, outputTokens } = workload.requestAt(index);
+      const request = workload.requestAt(index);
       return this.send({
-        index,
-        promptIds: promptIds.subarray(0, WARM_UP.promptTokens),
-        outputTokens: Math.min(outputTokens, WARM_UP.outputTokens),
+        ...request,
+        prompt: request.prompt.slice(0, WARM_UP.promptTokens),
+        outputTokens: Math.min(request.outputTokens, WARM_UP.outputTokens),
       });
     });
     await Promise.all(replies);
@@ -47,7 +47,7 @@ export class InProcessTarget implements Target {
   async send(request: BenchRequest, signal?: AbortSignal): Promise<Reply> {
     const { temperature, topK, topP, seed } = this.#options;
     const prompt: Prompt = {
-      tokenIds: Array.from(request.promptIds),
+      tokenIds: Array.from(request.prompt as Int32Array),
       // With a minimum, an answer that the cache cannot hold is refused at once, and not cut short after the work.
       minTokens: request.outputTokens,
       maxTokens: request.outputTokens,
@@ -57,7 +57,7 @@ export class InProcessTarget implements Target {
       topP,
       seed: seed + request.index,
     };
-    const sent = { sentMs: performance.now(), inputTokens: request.promptIds.length, tokenSource: "engine" } as const;
+    const sent = { sentMs: performance.now(), inputTokens: request.inputTokens, tokenSource: "engine" } as const;
     try {
       const result = await this.#call(prompt, signal);
       const { tokenTimesMs: chunksMs, outputTokens, cachedTokens } = result;

@@ -2,9 +2,12 @@ import type { ProgressListener } from "../../progress.ts";
 import { type DatasetFile, readExchanges } from "../datasets/file.ts";
 import type { Exchange } from "../datasets/sharegpt.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "../datasets/skips.ts";
-import type { BenchRequest, BenchTokenizer, LengthLimits } from "./types.ts";
+import type { BenchTokenizer, LengthLimits } from "./types.ts";
 
-export type TokenizedExchange = Omit<BenchRequest, "index">;
+export interface TokenizedExchange {
+  promptIds: Int32Array;
+  outputTokens: number;
+}
 
 const MIN_TOKENS = 4;
 

@@ -5,7 +5,8 @@ import { countSkip, describeSkips, type SkipCounts } from "../datasets/skips.ts"
 import { counted, grouped } from "../words.ts";
 import { fingerprintOf } from "./fingerprint.ts";
 import { type TokenizedExchange, tokenizeWithin } from "./length-filter.ts";
-import { DEFAULT_COUNT, DEFAULT_LIMITS, type LengthLimits, type Workload, type WorkloadOptions } from "./types.ts";
+import type { WorkloadPlan } from "./plan.ts";
+import { DEFAULT_COUNT, DEFAULT_LIMITS, type LengthLimits, type WorkloadOptions } from "./types.ts";
 
 /** Shuffles from the front, so a smaller sample is the start of a larger one with the same seed. */
 function* shuffled<T>(items: readonly T[], seed: number): Generator<T> {
@@ -18,10 +19,10 @@ function* shuffled<T>(items: readonly T[], seed: number): Generator<T> {
   }
 }
 
-export function limitsOf(options: Partial<LengthLimits> & { sessionLen: number }): LengthLimits {
+export function limitsOf(options: Partial<LengthLimits> & { sessionLen?: number | undefined }): LengthLimits {
   return {
     maxPromptLen: options.maxPromptLen ?? DEFAULT_LIMITS.maxPromptLen,
-    maxTotalLen: Math.min(options.maxTotalLen ?? DEFAULT_LIMITS.maxTotalLen, options.sessionLen),
+    maxTotalLen: Math.min(options.maxTotalLen ?? DEFAULT_LIMITS.maxTotalLen, options.sessionLen ?? Infinity),
   };
 }
 
@@ -54,7 +55,7 @@ function tooFew(file: DatasetFile, wanted: number, available: string): InputErro
   );
 }
 
-export async function sampledWorkload(file: DatasetFile, options: WorkloadOptions): Promise<Workload> {
+export async function sampledWorkload(file: DatasetFile, options: WorkloadOptions): Promise<WorkloadPlan> {
   const wanted = options.count ?? DEFAULT_COUNT;
   const mustSuffice = options.count !== undefined && !options.repeat;
   // The exact number of usable records is not worth tokenizing a large file for.
@@ -70,7 +71,7 @@ export async function sampledWorkload(file: DatasetFile, options: WorkloadOption
   const count = options.repeat ? wanted : usable.length;
   const repeatedPrompts = count - new Set(usable.map(({ promptIds }) => fingerprintOf([promptIds]))).size;
   const notices: string[] = [];
-  if ((options.maxTotalLen ?? 0) > options.sessionLen) {
+  if (options.sessionLen && (options.maxTotalLen ?? 0) > options.sessionLen) {
     notices.push(`--max-total-len is lowered to the session length, ${grouped(options.sessionLen)}.`);
   }
   if (skips.length > 0) {
@@ -81,10 +82,17 @@ export async function sampledWorkload(file: DatasetFile, options: WorkloadOption
     notices.push(`${file.name} has ${available}, fewer than the default -n of ${grouped(wanted)}. Using them all.`);
   }
   return {
-    count,
-    requestAt: (index) => ({ index, ...(usable[index % usable.length] as TokenizedExchange) }),
-    fingerprint: fingerprintOf([`${count}`, ...usable.flatMap((each) => [each.promptIds, `${each.outputTokens}`])]),
-    repeatedPrompts,
-    notices,
+    source: { kind: "list", usable },
+    facts: {
+      count,
+      requestCount: count,
+      multiTurn: false,
+      timed: false,
+      exactLengths: true,
+      expectsCacheHits: false,
+      fingerprint: fingerprintOf([`${count}`, ...usable.flatMap((each) => [each.promptIds, `${each.outputTokens}`])]),
+      repeatedPrompts,
+      notices,
+    },
   };
 }

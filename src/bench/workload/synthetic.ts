@@ -3,9 +3,10 @@ import { seededRandom, uniformAt } from "../../random.ts";
 import type { Shape } from "../datasets/shape.ts";
 import { counted, grouped } from "../words.ts";
 import { fingerprintOf } from "./fingerprint.ts";
-import { DEFAULT_COUNT, type Workload, type WorkloadOptions } from "./types.ts";
+import type { WorkloadPlan } from "./plan.ts";
+import { DEFAULT_COUNT, type WorkloadOptions } from "./types.ts";
 
-function ordinaryTokenIds({ tokenizer, vocabSize }: WorkloadOptions): Int32Array {
+function ordinaryTokenIds({ tokenizer, vocabSize = tokenizer?.vocabSize ?? 0 }: WorkloadOptions): Int32Array {
   const special = new Set(tokenizer?.specialTokenIds);
   const length = Math.min(vocabSize, tokenizer?.vocabSize ?? vocabSize);
   return Int32Array.from({ length }, (_, id) => id).filter((id) => !special.has(id));
@@ -23,9 +24,20 @@ function promptAt(index: number, length: number, seed: number, vocabulary: Int32
   });
 }
 
-export function syntheticWorkload(shape: Shape, options: WorkloadOptions): Workload {
+export interface SyntheticSource {
+  kind: "synthetic";
+  shape: Shape;
+  seed: number;
+  vocabulary: Int32Array;
+}
+
+export function syntheticRequests({ shape, seed, vocabulary }: SyntheticSource, index: number) {
+  return { promptIds: promptAt(index, shape.inputTokens, seed, vocabulary), outputTokens: shape.outputTokens };
+}
+
+export function syntheticWorkload(shape: Shape, options: WorkloadOptions): WorkloadPlan {
   const { inputTokens, outputTokens } = shape;
-  const { seed = 0, sessionLen } = options;
+  const { seed = 0, sessionLen = Infinity } = options;
   if (inputTokens + outputTokens > sessionLen) {
     throw new InputError(
       `${shape.name} needs ${grouped(inputTokens + outputTokens)} tokens a request, but the session length is ` +
@@ -46,10 +58,17 @@ export function syntheticWorkload(shape: Shape, options: WorkloadOptions): Workl
   if (options.maxTotalLen !== undefined) notices.push("--max-total-len has no effect on a random: shape.");
   if (options.shuffle === false) notices.push("--no-shuffle has no effect on a random: shape.");
   return {
-    count,
-    requestAt: (index) => ({ index, promptIds: promptAt(index, inputTokens, seed, vocabulary), outputTokens }),
-    fingerprint: fingerprintOf([`random ${inputTokens} ${outputTokens} ${count} ${seed}`, vocabulary]),
-    repeatedPrompts,
-    notices,
+    source: { kind: "synthetic", shape, seed, vocabulary },
+    facts: {
+      count,
+      requestCount: count,
+      multiTurn: false,
+      timed: false,
+      exactLengths: true,
+      expectsCacheHits: false,
+      fingerprint: fingerprintOf([`random ${inputTokens} ${outputTokens} ${count} ${seed}`, vocabulary]),
+      repeatedPrompts,
+      notices,
+    },
   };
 }

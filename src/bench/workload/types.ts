@@ -5,26 +5,72 @@ export interface BenchTokenizer {
   encode(text: string, options?: { addSpecialTokens?: boolean }): Promise<Int32Array>;
   readonly vocabSize: number;
   readonly specialTokenIds: Iterable<number>;
+  /** Token `id` is `bytes` from `offsets[id]` to `offsets[id + 1]`. */
+  readonly vocabulary?: { bytes: Uint8Array; offsets: Uint32Array };
 }
+
+export interface Message {
+  role: string;
+  content: string;
+}
+
+export type PromptForm = "ids" | "text" | "messages";
+
+/** Every prompt of a workload has the form that `WorkloadOptions.form` asked for. */
+export type BenchPrompt = Int32Array | string | Message[];
 
 export interface BenchRequest {
-  /** Its place in the workload. */
+  /** Its place in the workload. The turns of a conversation share one. */
   index: number;
-  promptIds: Int32Array;
-  /** The exact length to generate. */
+  /** Its place in its conversation, from 0. */
+  turn: number;
+  prompt: BenchPrompt;
+  /** Without a chat template's own tokens. An estimate unless the workload has `exactLengths`. */
+  inputTokens: number;
+  /** The length to ask for. */
   outputTokens: number;
+  /** When a trace has it arrive, in milliseconds from the run's start, with the speed applied. It never falls. */
+  arrivalMs?: number;
 }
 
-/** Requests are made on demand, so a long run need not hold them, and any slice can be taken. */
-export interface Workload {
+/** What the target answered, for the next turn to follow. */
+export interface Answer {
+  text: string;
+  outputTokens: number;
+  /** Needed where prompts are ids. */
+  tokenIds?: ArrayLike<number>;
+}
+
+/** What is known of a workload before any request is made. */
+export interface WorkloadFacts {
+  /** How many indices there are: requests, or conversations if `multiTurn`. Infinity if only time ends the run. */
   count: number;
-  requestAt(index: number): BenchRequest;
-  /** Equal for workloads that send the same prompts and ask for the same lengths, in the same order. */
+  /** `count`, with the later turns. */
+  requestCount: number;
+  /** Some requests have a next turn, so the target must keep the text of its answers. */
+  multiTurn: boolean;
+  /** Every first turn has an `arrivalMs`. */
+  timed: boolean;
+  /** Lengths were counted by a tokenizer, not estimated. */
+  exactLengths: boolean;
+  /** Prompts share prefixes on purpose, so hits in a prefix cache are no fault of the run. */
+  expectsCacheHits: boolean;
+  /** Equal for workloads that send the same prompts, cache busting aside, and ask for the same lengths in order. */
   fingerprint: string;
-  /** Requests whose prompt an earlier one also has. */
+  /** Requests whose prompt an earlier one also has, cache busting aside. */
   repeatedPrompts: number;
   /** What the user should hear about how the workload differs from what they may expect. */
   notices: string[];
+}
+
+/** Each request is a pure function of its index, made on demand: a long run need not hold them. */
+export interface Workload extends WorkloadFacts {
+  /** The first turn of conversation `index`. */
+  requestAt(index: number): BenchRequest;
+  /** The turn that follows `request`, with `answer` in its history. Undefined after the last. */
+  nextTurn(request: BenchRequest, answer: Answer): BenchRequest | undefined;
+  /** For a check or a warm-up, with any index from 0: like the run's requests, but sharing no prefix with any other. */
+  warmUpAt(index: number): BenchRequest;
 }
 
 export interface LengthLimits {
@@ -33,12 +79,24 @@ export interface LengthLimits {
 }
 
 export interface WorkloadOptions extends Partial<LengthLimits> {
-  /** Shapes can do without. */
-  tokenizer: BenchTokenizer | undefined;
-  vocabSize: number;
-  sessionLen: number;
-  /** Default: 5,000, or as many as the dataset has if that is fewer. */
-  count?: number;
+  /** Default: ids, which need a tokenizer for a file, and `vocabSize` or a tokenizer for a shape. */
+  form?: PromptForm;
+  /** The target is a server, whose cache outlives the run. Prompts are then new to it, unless `cacheBust` is false. */
+  remote?: boolean;
+  cacheBust?: boolean;
+  tokenizer?: BenchTokenizer | undefined;
+  vocabSize?: number;
+  sessionLen?: number | undefined;
+  /** As `-n` gave it, or Infinity if only time ends the run. A trace that is not repeated still ends at its end. */
+  count?: number | undefined;
+  /** Without `count`, for a shape or one prompt. Default: 5,000. A file gives up to 5,000, or all it has if `remote`. */
+  defaultCount?: number;
+  /** Replaces every request's own output length. */
+  maxTokens?: number | undefined;
+  /** The most turns of a conversation to send. Default: 1. */
+  turns?: number;
+  /** How many times faster than recorded a trace is replayed. */
+  speed?: number;
   seed?: number;
   shuffle?: boolean;
   /** Go through the dataset again, if `count` needs it. */
@@ -47,4 +105,5 @@ export interface WorkloadOptions extends Partial<LengthLimits> {
 }
 
 export const DEFAULT_COUNT = 5000;
+export const DEFAULT_OUTPUT_TOKENS = 128;
 export const DEFAULT_LIMITS: LengthLimits = { maxPromptLen: 1024, maxTotalLen: 2048 };
