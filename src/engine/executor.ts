@@ -40,7 +40,7 @@ export interface Chunk {
   /** Multiplies rope's base for this sequence, as dynamic NTK does. */
   ropeThetaScale?: number;
   /** The chunk's last token is not known yet: it is this sample of the step submitted before. */
-  lastTokenFromSample?: number;
+  lastTokenFromSample?: number | undefined;
   /** Rows of `hiddenSize` values that stand in for the embeddings of the chunk's first tokens. */
   embeddings?: Float32Array;
 }
@@ -62,8 +62,13 @@ export type Sample =
   /** The logits were not finite, or every token was banned. It concerns this sequence alone. */
   | { kind: "no-token" };
 
-/** Runs steps. It keeps weights and cache contents, and knows nothing of requests. */
+/**
+ * Runs steps in the order submitted, so a step may reuse the blocks of one that is not collected yet.
+ * It keeps weights and cache contents, and knows nothing of requests.
+ */
 export interface Executor {
+  /** How long the device ran the steps collected so far. */
+  readonly busyMs: number;
   /** Copies the step, so the caller may change its arrays afterwards. At most two steps can be uncollected. */
   submit(step: Step): void;
   /** Waits for the oldest uncollected step: a sample for each chunk that ordered one, in order. Throws if it failed. */

@@ -148,7 +148,11 @@ export interface EngineStats {
   peakUsedBlocks: number;
   steps: number;
   outputTokens: number;
-  /** Time inside the executor. */
+  /** Time during which requests were open. */
+  activeMs: number;
+  /** The part of it in which the device ran steps; a GPU measures this itself. */
+  deviceMs: number;
+  /** Time inside the executor: on a CPU computing, on a GPU launching and waiting. */
   executorMs: number;
   /** Time spent scheduling, checking stops and detokenizing. */
   schedulingMs: number;

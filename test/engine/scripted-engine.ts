@@ -11,14 +11,19 @@ export const VOCAB_SIZE = 1_000_000;
 export const CUES = { noToken: 900_000, failStep: 910_000, exit: 920_000, hang: 930_000 };
 
 /** The whole engine but the model: token n is followed by n + 1. It has no tokenizer, and closes with the test. */
-export async function scriptedEngine({ maxBatchSize = 8, watchdogTickMs = 1000, eosTokenIds = [] as number[] } = {}) {
+export async function scriptedEngine({
+  maxBatchSize = 8,
+  watchdogTickMs = 1000,
+  eosTokenIds = [] as number[],
+  overlap = false,
+} = {}) {
   const scheduling = { maxBatchSize, sessionLen: 500_000, blockSize: 16, blockCount: 1e6, prefixCacheTokens: 1024 };
   const heartbeat = createHeartbeat();
   const worker = new Worker(new URL("scripted-worker.mjs", import.meta.url), {
     workerData: {
       scheduling: { ...scheduling, backend: "cpu" },
       heartbeat,
-      overlap: false,
+      overlap,
       cues: CUES,
       vocabSize: VOCAB_SIZE,
     },

@@ -1,9 +1,8 @@
 // The real step loop over an executor that counts upward from a sequence's last token, and misbehaves on cue.
 import { parentPort, workerData } from "node:worker_threads";
-import { PULSE } from "../../dist/engine/worker/messages.js";
 import { StepLoop } from "../../dist/engine/worker/step-loop.js";
 
-const { heartbeat, cues, vocabSize } = workerData;
+const { cues, vocabSize } = workerData;
 const sleep = (ms) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms);
 
 function sampleAfter(token) {
@@ -14,17 +13,22 @@ function sampleAfter(token) {
   return { kind: "token", tokenId: (token + 1) % vocabSize };
 }
 
-let lastTokens = [];
+const uncollected = [];
+let lastSamples = [];
 const executor = {
+  busyMs: 0,
   submit({ chunks }) {
-    lastTokens = chunks.filter(({ sample }) => sample).map(({ tokens, start, length }) => tokens[start + length - 1]);
+    const ordered = chunks.filter(({ sample }) => sample);
+    uncollected.push(ordered.map((chunk) => [chunk.lastTokenFromSample, chunk.tokens[chunk.start + chunk.length - 1]]));
   },
   collect() {
-    Atomics.add(heartbeat, PULSE, 1);
-    return lastTokens.map(sampleAfter);
+    const lastTokens = uncollected.shift().map(([carried, token]) => lastSamples[carried]?.tokenId ?? token);
+    lastSamples = lastTokens.map(sampleAfter);
+    executor.busyMs += 1;
+    return lastSamples;
   },
   close() {
-    lastTokens = [];
+    uncollected.length = 0;
   },
 };
 new StepLoop(parentPort, executor, workerData).listen();

@@ -8,22 +8,25 @@ describe.each([
   ["a dead thread", CUES.exit, 1000, /thread exited with code 7/],
   ["a stalled step", CUES.hang, 20, /stalled: no layer of a 8-token step finished in 1.2 s/],
 ])("%s", (_, cue, watchdogTickMs, message) => {
-  test("ends every open request once, with the cause, and later calls fail at once", async () => {
-    const { engine, pipe } = await scriptedEngine({ watchdogTickMs });
-    const updates = Array.from({ length: 20 }, (): RequestUpdate[] => []);
-    for (const [index, own] of updates.entries()) {
-      engine.submit({ tokenIds: [index === 3 ? cue - 5 : index] }, {}, (update) => own.push(update));
-    }
-    const beyondTheWindow = await pipe.generate(Array(100).fill({ tokenIds: [1] }));
-    await expect(pipe.generate({ tokenIds: [1] })).rejects.toThrow(message);
-    await expect(engine.stats()).rejects.toThrow(message);
-    await engine.close();
+  test.each([false, true])(
+    "ends every open request once, and later calls fail at once (overlap: %s)",
+    async (overlap) => {
+      const { engine, pipe } = await scriptedEngine({ watchdogTickMs, overlap });
+      const updates = Array.from({ length: 20 }, (): RequestUpdate[] => []);
+      for (const [index, own] of updates.entries()) {
+        engine.submit({ tokenIds: [index === 3 ? cue - 5 : index] }, {}, (update) => own.push(update));
+      }
+      const beyondTheWindow = await pipe.generate(Array(100).fill({ tokenIds: [1] }));
+      await expect(pipe.generate({ tokenIds: [1] })).rejects.toThrow(message);
+      await expect(engine.stats()).rejects.toThrow(message);
+      await engine.close();
 
-    const failed = { finishReason: "error", error: expect.stringMatching(message) };
-    expect(beyondTheWindow).toMatchObject(Array(100).fill(failed));
-    for (const own of updates) expect(own.filter((update) => update.result)).toMatchObject([{ result: failed }]);
-    expect(updates[0]?.at(-1)?.result?.tokenIds).toEqual([1, 2, 3, 4, 5]);
-  });
+      const failed = { finishReason: "error", error: expect.stringMatching(message) };
+      expect(beyondTheWindow).toMatchObject(Array(100).fill(failed));
+      for (const own of updates) expect(own.filter((update) => update.result)).toMatchObject([{ result: failed }]);
+      expect(updates[0]?.at(-1)?.result?.tokenIds).toEqual([1, 2, 3, 4, 5]);
+    },
+  );
 });
 
 test("a failure with lazy prompts still unread makes the call throw", async () => {
@@ -58,4 +61,15 @@ test("reset forgets prefixes and counters, and is refused while requests are ope
 
   await new Promise((started) => engine.submit({ tokenIds: [1] }, {}, started));
   await expect(engine.reset()).rejects.toThrow(/1 requests open/);
+});
+
+test("a step that outlasts its requests is collected before a reset, and counted with the earlier run", async () => {
+  const { engine, pipe } = await scriptedEngine({ overlap: true, eosTokenIds: [5] });
+  expect(await pipe.generate({ tokenIds: [1] })).toMatchObject([{ tokenIds: [2, 3, 4, 5], finishReason: "stop" }]);
+  await engine.reset();
+  expect(await pipe.generate({ tokenIds: [10], maxTokens: 3 })).toMatchObject([{ tokenIds: [11, 12, 13] }]);
+  const stats = await engine.stats();
+  // The scripted device counts a millisecond a step.
+  expect(stats).toMatchObject({ steps: 3, outputTokens: 3, deviceMs: 3 });
+  expect(stats.activeMs).toBeGreaterThanOrEqual(stats.executorMs + stats.schedulingMs);
 });

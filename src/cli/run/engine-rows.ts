@@ -9,10 +9,11 @@ export interface EngineUse extends EngineStats {
 }
 
 export function engineUse(info: EngineInfo, stats: EngineStats, durationS: number): EngineUse {
+  const busyMs = info.backend === "cpu" ? stats.executorMs : stats.deviceMs;
   return {
     ...stats,
     // After Ctrl-C, the last step can outlast the last request.
-    executorBusyShare: durationS > 0 ? Math.min(1, stats.executorMs / 1000 / durationS) : null,
+    executorBusyShare: durationS > 0 ? Math.min(1, busyMs / 1000 / durationS) : null,
     peakCacheBytes: stats.peakUsedBlocks * info.blockBytes,
   };
 }

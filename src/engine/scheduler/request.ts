@@ -21,8 +21,8 @@ export interface RequestSpec {
 
 export type Outcome = { reason: "stop" | "length" | "aborted" } | { reason: "error"; error: string };
 
-/** The step in flight writes to a request's blocks, so one that is cancelled then keeps them until the step is done. */
-export type RequestState = "waiting" | "running" | "in-flight" | "cancelled-in-flight" | "ended";
+/** A `finishing` request has its last token in flight, and has given up its blocks and its place in the batch. */
+export type RequestState = "waiting" | "running" | "finishing" | "ended";
 
 export interface Request extends Linked<Request> {
   readonly spec: RequestSpec;

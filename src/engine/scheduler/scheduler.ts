@@ -27,12 +27,12 @@ export interface SchedulerListener {
   onEnd(id: number, outcome: Outcome, cachedTokens: number): void;
 }
 
-export type SchedulerStats = Omit<EngineStats, "executorMs" | "schedulingMs">;
+export type SchedulerStats = Omit<EngineStats, `${string}Ms`>;
 
-/** A step, and whose each of its chunks is. */
+/** A step, and whose each of its samples is. */
 interface Plan {
   chunks: Chunk[];
-  owners: { request: Request; sequence: Sequence; sampled: boolean }[];
+  sampled: { request: Request; sequence: Sequence }[];
 }
 
 const NOTHING_BANNED: readonly number[] = [];
@@ -44,6 +44,7 @@ function zeroCounters() {
 
 /**
  * Owns every open request, and decides what each step computes. Call `schedule`, run the step, call `postprocess`.
+ * One more step may be scheduled before that call.
  *
  * It cannot deadlock: a request is cut to fit an empty pool, and the oldest one is in every step and never preempted.
  */
@@ -57,7 +58,8 @@ export class Scheduler {
   readonly #waiting = new LinkedList<Request>();
   #forecast = new OutputForecast();
   #counters = zeroCounters();
-  #inFlight: Plan | undefined;
+  /** Oldest first. */
+  #inFlight: Plan[] = [];
   /** The next in line did not fit, and is not worth trying again until some request ends. */
   #awaitingRoom = false;
 
@@ -69,6 +71,15 @@ export class Scheduler {
 
   get idle(): boolean {
     return this.#requests.size === 0;
+  }
+
+  get stepsInFlight(): number {
+    return this.#inFlight.length;
+  }
+
+  /** A step can outlast all its requests. */
+  get drained(): boolean {
+    return this.idle && this.#inFlight.length === 0;
   }
 
   /** A request that could never run ends before this returns. */
@@ -97,21 +108,24 @@ export class Scheduler {
   /** A request that has already ended is left at that. */
   cancel(id: number): void {
     const request = this.#requests.get(id);
-    if (request?.state === "in-flight") request.state = "cancelled-in-flight";
-    else if (request?.state === "waiting" || request?.state === "running") this.#end(request, { reason: "aborted" });
+    if (request) this.#end(request, { reason: "aborted" });
   }
 
-  /** Ends every open request. A step in flight is given up, and with it the cached blocks, which it may not have written. */
+  /** Ends every open request. Steps in flight are given up, and so are the cached blocks, which they may not have written. */
   endAll(outcome: Outcome): void {
-    this.#inFlight = undefined;
+    this.#inFlight = [];
     for (const request of this.#requests.values()) this.#end(request, outcome);
     this.#pool.dropCached();
   }
 
-  /** The next step. The scheduler must not be idle. */
-  schedule(): Step {
-    assert(!this.#inFlight, "a step is already in flight");
-    const plan: Plan = { chunks: [], owners: [] };
+  /** The next step, unless the step in flight has all the work that is left. The scheduler must not be drained. */
+  schedule(): Step | undefined {
+    const [previous, another] = this.#inFlight;
+    assert(!another, "two steps are already in flight");
+    if (previous) this.#runAheadOf(previous);
+    if (previous && this.#running.size + this.#waiting.size === 0) return undefined;
+
+    const plan: Plan = { chunks: [], sampled: [] };
     const prefilling: Request[] = [];
     for (let request = this.#running.first; request && this.#makeRoom(request); request = request.next) {
       if (request.sequences.some((sequence) => sequence.uncomputed > 1)) prefilling.push(request);
@@ -128,33 +142,31 @@ export class Scheduler {
     }
 
     assert(plan.chunks.length > 0, "the scheduler found nothing to run");
-    this.#inFlight = plan;
+    this.#inFlight.push(plan);
     this.#counters.steps++;
     return { chunks: plan.chunks };
   }
 
-  /** Takes the samples of the step in flight. */
+  /** Takes the samples of the oldest step in flight. Those of requests that have ended since are dropped. */
   postprocess(samples: readonly Sample[]): void {
-    assert(this.#inFlight, "no step is in flight");
-    const { owners } = this.#inFlight;
-    this.#inFlight = undefined;
+    const plan = this.#inFlight.shift();
+    assert(plan, "no step is in flight");
     let nextSample = 0;
-    for (const { request, sequence, sampled } of owners) {
-      const sample = sampled ? samples[nextSample++] : undefined;
-      assert(sample || !sampled, "the executor returned too few samples");
-      if (request.state === "cancelled-in-flight") this.#end(request, { reason: "aborted" });
+    for (const { request, sequence } of plan.sampled) {
+      const sample = samples[nextSample++];
+      assert(sample, "the executor returned too few samples");
       if (request.state === "ended") continue;
-      request.state = "running";
-      if (sample?.kind === "token") this.#acceptToken(request, sequence, sample);
-      else if (sample) this.#end(request, { reason: "error", error: NO_TOKEN });
+      if (sample.kind === "token") this.#acceptToken(request, sequence, sample);
+      else this.#end(request, { reason: "error", error: NO_TOKEN });
     }
   }
 
   stats(): SchedulerStats {
-    return { running: this.#running.size, waiting: this.#waiting.size, ...this.#pool.counts(), ...this.#counters };
+    const waiting = this.#waiting.size;
+    return { running: this.#requests.size - waiting, waiting, ...this.#pool.counts(), ...this.#counters };
   }
 
-  /** Forgets all that earlier requests left behind. The scheduler must be idle. */
+  /** Forgets all that earlier requests left behind. The scheduler must be drained. */
   reset(): void {
     this.#pool.dropCached();
     this.#pool.resetPeaks();
@@ -174,6 +186,15 @@ export class Scheduler {
           : undefined;
     const answer = minTokens > 1 ? `an answer of at least ${minTokens}` : "an answer";
     return limit && `A prompt of ${prompt.length} tokens and ${answer} do not fit ${limit}.`;
+  }
+
+  /** Takes it that no sample of the step in flight will be a stop. If one is, the next step computes a token in vain. */
+  #runAheadOf({ sampled }: Plan): void {
+    sampled.forEach(({ request, sequence }, sample) => {
+      if (request.state !== "running") return;
+      if (outputLength(request, sequence) + 1 < request.outputLimit) sequence.awaitToken(sample);
+      else this.#withdraw(request, "finishing");
+    });
   }
 
   /** Gives a running request the blocks for its newest tokens. False if it was the youngest, and had to go itself. */
@@ -218,6 +239,7 @@ export class Scheduler {
     }
     this.#waiting.remove(request);
     this.#running.append(request);
+    request.state = "running";
     return request;
   }
 
@@ -252,17 +274,16 @@ export class Scheduler {
   }
 
   #planChunk(plan: Plan, request: Request, sequence: Sequence, length: number): void {
-    const sampled = length === sequence.uncomputed;
-    const sample = sampled ? sampleOrder(request, sequence) : undefined;
-    plan.chunks.push({ tokens: sequence.tokens, start: sequence.computed, length, blocks: sequence.blocks, sample });
-    plan.owners.push({ request, sequence, sampled });
+    const { tokens, computed: start, blocks, awaitedSample } = sequence;
+    const sample = length === sequence.uncomputed ? sampleOrder(request, sequence) : undefined;
+    plan.chunks.push({ tokens, start, length, blocks, sample, lastTokenFromSample: awaitedSample });
+    if (sample) plan.sampled.push({ request, sequence });
     this.#counters.recomputedTokens += sequence.advance(length);
-    request.state = "in-flight";
   }
 
   #acceptToken(request: Request, sequence: Sequence, token: SampledToken): void {
     const { id, stopTokenIds, minTokens } = request.spec;
-    sequence.append(token.tokenId);
+    sequence.acceptToken(token.tokenId);
     this.#counters.outputTokens++;
     const produced = outputLength(request, sequence);
     const role =
@@ -273,12 +294,18 @@ export class Scheduler {
     this.#end(request, { reason: stopped ? "stop" : "length" });
   }
 
-  #end(request: Request, outcome: Outcome): void {
-    (request.state === "waiting" ? this.#waiting : this.#running).remove(request);
+  /** Its blocks are free at once, even with a step in flight: whoever gets them next writes in a later step. */
+  #withdraw(request: Request, state: "finishing" | "ended"): void {
+    if (request.state === "waiting") this.#waiting.remove(request);
+    if (request.state === "running") this.#running.remove(request);
     for (const sequence of request.sequences) sequence.releaseBlocks();
-    request.state = "ended";
+    if (request.state !== "finishing") this.#awaitingRoom = false;
+    request.state = state;
+  }
+
+  #end(request: Request, outcome: Outcome): void {
+    this.#withdraw(request, "ended");
     this.#requests.delete(request.spec.id);
-    this.#awaitingRoom = false;
     this.#listener.onEnd(request.spec.id, outcome, request.cachedTokens ?? 0);
   }
 }

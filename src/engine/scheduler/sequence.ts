@@ -6,7 +6,9 @@ export class Sequence {
   /** Valid up to `length`. */
   tokens: Int32Array;
   length: number;
-  /** Positions whose keys and values are in `blocks`, or will be once the step in flight is done. */
+  /** While the last token is in flight, which sample of its step it is. `tokens` holds a stand-in meanwhile. */
+  awaitedSample: number | undefined;
+  /** Positions whose keys and values are in `blocks`, or will be once the steps in flight are done. */
   computed = 0;
   readonly blocks: number[] = [];
   /** Those of `blocks` that another sequence held first. */
@@ -15,6 +17,7 @@ export class Sequence {
   readonly #blockSize: number;
   readonly #salt: number;
   #prefix = EMPTY_PREFIX;
+  #publishedBlocks = 0;
   #mostComputed = 0;
 
   constructor(prompt: Int32Array, salt: number, pool: BlockPool, blockSize: number) {
@@ -33,13 +36,20 @@ export class Sequence {
     return Math.ceil(this.length / this.#blockSize) - this.blocks.length;
   }
 
-  append(tokenId: number): void {
-    if (this.length === this.tokens.length) {
-      const grown = new Int32Array(2 * this.length + 16);
-      grown.set(this.tokens);
-      this.tokens = grown;
+  /** Grows by a token that the step in flight has yet to give. */
+  awaitToken(sample: number): void {
+    this.#append(0);
+    this.awaitedSample = sample;
+  }
+
+  acceptToken(tokenId: number): void {
+    if (this.awaitedSample === undefined) {
+      this.#append(tokenId);
+      return;
     }
-    this.tokens[this.length++] = tokenId;
+    this.tokens[this.length - 1] = tokenId;
+    this.awaitedSample = undefined;
+    this.#publishFullBlocks();
   }
 
   /** Leaves out the last token, which has to run to give logits. */
@@ -54,6 +64,7 @@ export class Sequence {
     }
     this.borrowedBlocks = match.heldBlocks;
     this.#prefix = match.prefix;
+    this.#publishedBlocks = match.blocks.length;
     this.computed = match.blocks.length * this.#blockSize;
   }
 
@@ -66,14 +77,9 @@ export class Sequence {
    * Blocks that they fill are published at once, so that a later chunk of the same step can already share them.
    */
   advance(count: number): number {
-    const size = this.#blockSize;
     const start = this.computed;
     this.computed += count;
-    for (let index = Math.floor(start / size); (index + 1) * size <= this.computed; index++) {
-      const tokens = this.tokens.subarray(index * size, (index + 1) * size);
-      const content = { salt: this.#salt, parent: this.#prefix, tokens };
-      this.#prefix = this.#pool.publish(this.blocks[index] as number, content);
-    }
+    if (this.awaitedSample === undefined) this.#publishFullBlocks();
     const repeated = Math.max(0, Math.min(this.computed, this.#mostComputed) - start);
     this.#mostComputed = Math.max(this.#mostComputed, this.computed);
     return repeated;
@@ -83,5 +89,24 @@ export class Sequence {
   releaseBlocks(): void {
     for (let block = this.blocks.pop(); block !== undefined; block = this.blocks.pop()) this.#pool.release(block);
     this.computed = 0;
+  }
+
+  #append(tokenId: number): void {
+    if (this.length === this.tokens.length) {
+      const grown = new Int32Array(2 * this.length + 16);
+      grown.set(this.tokens);
+      this.tokens = grown;
+    }
+    this.tokens[this.length++] = tokenId;
+  }
+
+  #publishFullBlocks(): void {
+    const size = this.#blockSize;
+    while ((this.#publishedBlocks + 1) * size <= this.computed) {
+      const index = this.#publishedBlocks++;
+      const tokens = this.tokens.subarray(index * size, (index + 1) * size);
+      const content = { salt: this.#salt, parent: this.#prefix, tokens };
+      this.#prefix = this.#pool.publish(this.blocks[index] as number, content);
+    }
   }
 }

@@ -1,24 +1,32 @@
 import { type MessagePort, receiveMessageOnPort } from "node:worker_threads";
 import { messageOf } from "../../errors.ts";
 import type { Executor } from "../executor.ts";
+import { overlappedTurn, plainTurn, type Turn } from "../scheduler/loops.ts";
 import type { Outcome } from "../scheduler/request.ts";
 import { Scheduler } from "../scheduler/scheduler.ts";
-import { type Command, type LoopMessage, type LoopSetup, PULSE, STEP_TOKENS } from "./messages.ts";
+import type { Command, LoopMessage, LoopSetup } from "./messages.ts";
 import { Reporter } from "./reporter.ts";
+import { WatchedExecutor } from "./watched-executor.ts";
+
+function zeroTimes() {
+  return { activeMs: 0, deviceMs: 0, executorMs: 0, schedulingMs: 0 };
+}
 
 /** The engine thread's work: steps while any request is open, and sleeps on its port otherwise. */
 export class StepLoop {
   readonly #port: MessagePort;
-  readonly #executor: Executor;
-  readonly #heartbeat: Int32Array;
+  readonly #executor: WatchedExecutor;
+  readonly #turn: Turn;
   readonly #reporter: Reporter;
   readonly #scheduler: Scheduler;
-  #times = { executorMs: 0, schedulingMs: 0 };
+  #times = zeroTimes();
+  /** Where `activeMs` has been counted up to. */
+  #activeSince = performance.now();
 
   constructor(port: MessagePort, executor: Executor, setup: LoopSetup) {
     this.#port = port;
-    this.#executor = executor;
-    this.#heartbeat = setup.heartbeat;
+    this.#executor = new WatchedExecutor(executor, setup.heartbeat);
+    this.#turn = setup.overlap ? overlappedTurn : plainTurn;
     this.#reporter = new Reporter(setup.vocabulary);
     this.#scheduler = new Scheduler(setup.scheduling, this.#reporter);
   }
@@ -26,7 +34,7 @@ export class StepLoop {
   listen(): void {
     this.#port.on("message", (commands: Command[]) => {
       try {
-        this.#runUntilIdle(commands);
+        this.#runUntilDrained(commands);
       } catch (cause) {
         const error = `The engine failed: ${messageOf(cause)}`;
         this.#shutDown({ reason: "error", error });
@@ -46,10 +54,7 @@ export class StepLoop {
           this.#scheduler.cancel(command.id);
           break;
         case "reset":
-          if (this.#scheduler.idle) {
-            this.#scheduler.reset();
-            this.#times = { executorMs: 0, schedulingMs: 0 };
-          }
+          if (this.#scheduler.idle) this.#reset();
           this.#answer();
           break;
         case "stats":
@@ -67,31 +72,34 @@ export class StepLoop {
 
   step(): void {
     const began = performance.now();
-    const step = this.#scheduler.schedule();
-    const tokens = step.chunks.reduce((sum, chunk) => sum + chunk.length, 0);
-    Atomics.store(this.#heartbeat, STEP_TOKENS, tokens);
-
-    const submitted = performance.now();
-    this.#executor.submit(step);
-    const samples = this.#executor.collect();
-    const executorMs = performance.now() - submitted;
-
-    Atomics.store(this.#heartbeat, STEP_TOKENS, 0);
-    Atomics.add(this.#heartbeat, PULSE, 1);
-    this.#scheduler.postprocess(samples);
+    const { callMs, busyMs } = this.#executor;
+    this.#turn(this.#scheduler, this.#executor);
     this.#sendReport();
+
+    const ended = performance.now();
+    const executorMs = this.#executor.callMs - callMs;
+    this.#times.activeMs += ended - this.#activeSince;
+    this.#times.deviceMs += this.#executor.busyMs - busyMs;
     this.#times.executorMs += executorMs;
-    this.#times.schedulingMs += performance.now() - began - executorMs;
+    this.#times.schedulingMs += ended - began - executorMs;
+    this.#activeSince = ended;
   }
 
   /** Reads the port directly between steps, rather than going round the event loop. */
-  #runUntilIdle(first: Command[]): void {
+  #runUntilDrained(first: Command[]): void {
     let commands: Command[] | undefined = first;
-    while (commands || !this.#scheduler.idle) {
+    while (commands || !this.#scheduler.drained) {
+      if (this.#scheduler.drained) this.#activeSince = performance.now();
       if (!commands) this.step();
       else if (!this.obey(commands)) return;
       commands = receiveMessageOnPort(this.#port)?.message;
     }
+  }
+
+  #reset(): void {
+    while (!this.#scheduler.drained) this.step();
+    this.#scheduler.reset();
+    this.#times = zeroTimes();
   }
 
   #answer(): void {

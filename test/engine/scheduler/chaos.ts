@@ -1,22 +1,27 @@
+import type { Turn } from "../../../src/engine/scheduler/loops.ts";
 import { seededRandom } from "../../../src/random.ts";
 import { SIMULATED_VOCAB } from "./simulated-executor.ts";
 import { promptOf, type SimulatedRequest, Simulation } from "./simulation.ts";
 
 /** One run in which the seed picks the configuration, the arrivals and the faults. `Simulation` judges it. */
-export function runChaos(seed: number, requestCount: number): Simulation {
+export function runChaos(seed: number, requestCount: number, turn: Turn): Simulation {
   const random = seededRandom(seed);
   const between = (low: number, high: number) => low + Math.floor(random() * (high - low + 1));
   const oneOf = <T>(choices: T[]) => choices[between(0, choices.length - 1)] as T;
-  const simulation = new Simulation({
-    backend: oneOf(["cpu", "cuda"] as const),
-    blockSize: oneOf([1, 4, 16]),
-    blockCount: between(2, 64),
-    prefixCacheTokens: oneOf([0, 32, 8192, 8192]),
-    maxBatchSize: oneOf([1, 4, 256, 256]),
-    sessionLen: between(16, 200),
-    numTokensPerIter: oneOf([undefined, undefined, 1, 7, 40]),
-    maxPrefillIters: oneOf([undefined, undefined, 1, 3]),
-  });
+  const simulation = new Simulation(
+    {
+      backend: oneOf(["cpu", "cuda"] as const),
+      blockSize: oneOf([1, 4, 16]),
+      blockCount: between(2, 64),
+      prefixCacheTokens: oneOf([0, 32, 8192, 8192]),
+      maxBatchSize: oneOf([1, 4, 256, 256]),
+      sessionLen: between(16, 200),
+      numTokensPerIter: oneOf([undefined, undefined, 1, 7, 40]),
+      maxPrefillIters: oneOf([undefined, undefined, 1, 3]),
+    },
+    turn,
+  );
+  simulation.executor.brittle = oneOf([false, true]);
   const { blockSize, blockCount, sessionLen } = simulation.config;
   const capacity = Math.min(sessionLen, blockSize * blockCount);
   const meanGapMs = oneOf([1, 30, 300]);
@@ -47,14 +52,14 @@ export function runChaos(seed: number, requestCount: number): Simulation {
       // The oldest are the ones that run; any request at all may have ended already.
       simulation.cancel(oneOf(oneOf([[...simulation.open].slice(0, 4), simulation.requests])));
     }
-    if (random() < failureChance) simulation.executor.failNextStep = true;
+    if (random() < failureChance) simulation.executor.failNextStep = oneOf(["submit", "collect"] as const);
   }
 
-  while (simulation.requests.length < requestCount || !simulation.scheduler.idle) {
-    if (simulation.scheduler.idle)
+  while (simulation.requests.length < requestCount || !simulation.scheduler.drained) {
+    if (simulation.scheduler.drained)
       simulation.executor.elapsedMs = Math.max(simulation.executor.elapsedMs, nextArrivalMs);
     disturb();
-    if (!simulation.scheduler.idle) simulation.step(disturb);
+    if (!simulation.scheduler.drained) simulation.step(disturb);
   }
   simulation.drain();
   return simulation;

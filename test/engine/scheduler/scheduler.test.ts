@@ -107,12 +107,12 @@ describe("the prefix cache", () => {
   });
 });
 
-test("a request cancelled in flight keeps its blocks until the step is done, and gets no more tokens", () => {
+test("a request cancelled in flight gives up its blocks at once, and gets no more tokens", () => {
   const simulation = new Simulation({});
   const request = simulation.add({ prompt: promptOf(0, 40) });
   simulation.step(() => {
     simulation.cancel(request);
-    expect([request.outcome, simulation.scheduler.stats().heldBlocks]).toEqual([undefined, 3]);
+    expect([request.outcome, simulation.scheduler.stats().heldBlocks]).toEqual([{ reason: "aborted" }, 0]);
   });
   expect([request.outcome, request.tokenIds]).toEqual([{ reason: "aborted" }, []]);
 });

@@ -1,7 +1,18 @@
 import assert from "node:assert";
-import type { Chunk, Executor, Sample, SampleOrder, Step } from "../../../src/engine/executor.ts";
+import type { Chunk, Executor, Sample, Step } from "../../../src/engine/executor.ts";
 
 export const SIMULATED_VOCAB = 4096;
+
+/** Milliseconds for a step: on the device, and on the engine's thread before it can start. */
+export interface CostModel {
+  deviceMs(chunks: readonly Chunk[]): number;
+  hostMs(chunks: readonly Chunk[]): number;
+}
+
+const SMALL_MODEL_ON_A_CPU: CostModel = {
+  deviceMs: (chunks) => chunks.reduce((ms, { start, length }) => ms + length * (1 + start / 3000), 10),
+  hostMs: () => 0,
+};
 
 function mix(state: number, value: number): number {
   const bits = Math.imul(state ^ value, 0x9e3779b1) + 0x7f4a7c15;
@@ -13,8 +24,11 @@ function entryFor(context: number, token: number): number {
   return mix(mix(context, token), 1);
 }
 
-function choose(context: number, uniform: number, banned: readonly number[]): number {
-  let token = (mix(context, Math.floor(uniform * 2 ** 31)) >>> 0) % SIMULATED_VOCAB;
+/** A `brittle` model gives no token now and then, as if its logits were not finite. */
+function choose(context: number, uniform: number, banned: readonly number[], brittle: boolean): number | undefined {
+  const draw = mix(context, Math.floor(uniform * 2 ** 31)) >>> 0;
+  if (brittle && draw % 199 === 0) return undefined;
+  let token = draw % SIMULATED_VOCAB;
   while (banned.includes(token)) token = (token + 1) % SIMULATED_VOCAB;
   return token;
 }
@@ -27,54 +41,91 @@ export class ReferenceModel {
     this.#context = mix(this.#context, entryFor(this.#context, token));
   }
 
-  next(uniform: number, banned: readonly number[]): number {
-    return choose(this.#context, uniform, banned);
+  next(uniform: number, banned: readonly number[], brittle: boolean): number | undefined {
+    return choose(this.#context, uniform, banned, brittle);
   }
 }
 
-/** Attends through the block table, so a wrong table, an overwritten block or a stale prefix hit gives wrong tokens. */
+export class SimulatedFailure extends Error {}
+
+/** Attends through the block table, so it notices a wrong table, an overwritten block or a stale prefix hit. */
 export class SimulatedExecutor implements Executor {
-  /** Simulated time, by a cost model in the proportions of a small model on a CPU. */
+  /** The engine thread's simulated time. */
   elapsedMs = 0;
-  /** Makes the next `collect` throw, with the step's blocks spoiled. */
-  failNextStep = false;
+  busyMs = 0;
+  costs = SMALL_MODEL_ON_A_CPU;
+  brittle = false;
+  /** Makes the next step spoil its blocks, and throw in this call. */
+  failNextStep: "submit" | "collect" | undefined;
   readonly #blockSize: number;
   readonly #cache: Int32Array;
-  readonly #pending: Chunk[][] = [];
+  /** A step that failed has no samples. */
+  readonly #uncollected: { samples: Sample[] | undefined; deviceMs: number; doneAtMs: number }[] = [];
+  #lastSamples: Sample[] = [];
 
   constructor(blockSize: number, blockCount: number) {
     this.#blockSize = blockSize;
     this.#cache = new Int32Array(blockSize * blockCount);
   }
 
-  submit(step: Step): void {
-    this.#pending.push(step.chunks.map((chunk) => ({ ...chunk, blocks: [...chunk.blocks] })));
+  submit({ chunks }: Step): void {
+    assert(this.#uncollected.length < 2, "too many steps are uncollected");
+    const [previous] = this.#uncollected;
+    const failure = this.failNextStep;
+    this.failNextStep = undefined;
+    let samples: Sample[] | undefined;
+    if (failure || (previous && !previous.samples)) {
+      for (const chunk of chunks) this.#cache[this.#slot(chunk, chunk.start)] = -1;
+    } else {
+      samples = chunks.flatMap((chunk) => this.#run(chunk));
+      this.#lastSamples = samples;
+    }
+    if (failure === "submit") throw new SimulatedFailure();
+
+    this.elapsedMs += this.costs.hostMs(chunks);
+    const deviceMs = this.costs.deviceMs(chunks);
+    this.#uncollected.push({
+      samples,
+      deviceMs,
+      doneAtMs: Math.max(this.elapsedMs, previous?.doneAtMs ?? 0) + deviceMs,
+    });
   }
 
   collect(): Sample[] {
-    const chunks = this.#pending.shift();
-    assert(chunks, "nothing was submitted");
-    this.elapsedMs += chunks.reduce((ms, { start, length }) => ms + length * (1 + start / 3000), 10);
-    if (this.failNextStep) {
-      this.failNextStep = false;
-      for (const chunk of chunks) this.#cache[this.#slot(chunk, chunk.start)] = -1;
-      throw new Error("simulated failure");
-    }
-    return chunks.flatMap((chunk) => this.#run(chunk, chunk.sample));
+    const step = this.#uncollected.shift();
+    assert(step, "nothing was submitted");
+    this.elapsedMs = Math.max(this.elapsedMs, step.doneAtMs);
+    this.busyMs += step.deviceMs;
+    if (!step.samples) throw new SimulatedFailure();
+    return step.samples;
   }
 
+  /** It can be used again afterwards, with whatever the abandoned steps left in the cache. */
   close(): void {
-    this.#pending.length = 0;
+    this.#uncollected.length = 0;
   }
 
-  #run(chunk: Chunk, order: SampleOrder | undefined): Sample[] {
+  #run(chunk: Chunk): Sample[] {
+    const { tokens, start, length, sample, lastTokenFromSample } = chunk;
     let context = 0;
-    for (let position = 0; position < chunk.start + chunk.length; position++) {
+    for (let position = 0; position < start + length; position++) {
+      const carried = lastTokenFromSample !== undefined && position === start + length - 1;
+      const entry = entryFor(context, carried ? this.#sampledToken(lastTokenFromSample) : (tokens[position] as number));
       const slot = this.#slot(chunk, position);
-      if (position >= chunk.start) this.#cache[slot] = entryFor(context, chunk.tokens[position] as number);
-      context = mix(context, this.#cache[slot] as number);
+      if (position >= start) this.#cache[slot] = entry;
+      // Penalties read these tokens, so a stand-in left among them matters even when the cache is right.
+      else if (this.#cache[slot] !== entry) assert.fail(`the cache and the tokens differ at position ${position}`);
+      context = mix(context, entry);
     }
-    return order ? [{ kind: "token", tokenId: choose(context, order.uniform, order.banned) }] : [];
+    if (!sample) return [];
+    const tokenId = choose(context, sample.uniform, sample.banned, this.brittle);
+    return [tokenId === undefined ? { kind: "no-token" } : { kind: "token", tokenId }];
+  }
+
+  #sampledToken(index: number): number {
+    const sample = this.#lastSamples[index];
+    assert(sample, "a chunk carries a sample that the previous step did not order");
+    return sample.kind === "token" ? sample.tokenId : 1;
   }
 
   #slot({ blocks }: Chunk, position: number): number {

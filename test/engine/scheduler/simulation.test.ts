@@ -1,14 +1,14 @@
 import { describe, expect, test } from "vitest";
 import { seededRandom } from "../../../src/random.ts";
 import { runChaos } from "./chaos.ts";
-import { promptOf, Simulation } from "./simulation.ts";
+import { LOOPS, promptOf, Simulation } from "./simulation.ts";
 
-test("random arrivals, cancellations, failures and starved pools lose no request, token or block", () => {
+test.each(LOOPS)("%s: random arrivals, faults and starved pools lose no request, token or block", (_, turn) => {
   const seen = new Set<string>();
   for (let seed = 0; seed < 120; seed++) {
     let simulation: Simulation;
     try {
-      simulation = runChaos(seed, 150);
+      simulation = runChaos(seed, 150, turn);
     } catch (cause) {
       throw new Error(`seed ${seed} failed`, { cause });
     }
@@ -18,6 +18,7 @@ test("random arrivals, cancellations, failures and starved pools lose no request
     if (recomputedTokens > 0) seen.add("recomputation");
     for (const { outcome, tokenIds } of simulation.requests) {
       seen.add(`${outcome?.reason} ${tokenIds.length > 0 ? "after" : "before"} a token`);
+      if (outcome?.reason === "error" && outcome.error.startsWith("No token")) seen.add("no token");
     }
   }
   expect([...seen].sort()).toEqual([
@@ -26,6 +27,7 @@ test("random arrivals, cancellations, failures and starved pools lose no request
     "error after a token",
     "error before a token",
     "length after a token",
+    "no token",
     "preemption",
     "prefix hit",
     "recomputation",
@@ -33,8 +35,8 @@ test("random arrivals, cancellations, failures and starved pools lose no request
   ]);
 });
 
-test("10,000 prompts pass through a small cache", () => {
-  const simulation = new Simulation({ blockCount: 48 });
+test.each(LOOPS)("%s: 10,000 prompts pass through a small cache", (_, turn) => {
+  const simulation = new Simulation({ blockCount: 48 }, turn);
   const random = seededRandom(1);
   for (let index = 0; index < 10_000; index++) {
     const prompt = [...promptOf(index % 5, 32 * (index % 2)), ...promptOf(5 + index, 1 + 30 * random())];
@@ -45,9 +47,9 @@ test("10,000 prompts pass through a small cache", () => {
   expect(simulation.scheduler.stats().preemptions).toBeGreaterThan(0);
 });
 
-describe("cases that hung other engines", () => {
+describe.each(LOOPS)("%s: cases that hung other engines", (_, turn) => {
   test("a 100-token prompt on a 64-token pool fails at once, and the one behind it completes", () => {
-    const simulation = new Simulation({ blockCount: 4 });
+    const simulation = new Simulation({ blockCount: 4 }, turn);
     const tooLong = simulation.add({ prompt: promptOf(1, 100), maxTokens: 4 });
     const behind = simulation.add({ prompt: promptOf(2, 20), maxTokens: 10 });
     expect(tooLong.outcome).toEqual({
@@ -62,7 +64,7 @@ describe("cases that hung other engines", () => {
     ["their lengths are known", { maxTokens: 60 }, 0],
     ["they were expected to be short", { stopsAt: 60 }, 1],
   ])("two 56-token prompts with 60 new tokens each finish on 8 blocks of 16, when %s", (_, length, preemptions) => {
-    const simulation = new Simulation({ blockCount: 8 });
+    const simulation = new Simulation({ blockCount: 8 }, turn);
     for (let index = 0; index < 64; index++) simulation.add({ prompt: [index], stopsAt: 1 });
     simulation.drain();
     const pair = [1, 2].map((stream) => simulation.add({ prompt: promptOf(stream, 56), ...length }));
@@ -72,7 +74,7 @@ describe("cases that hung other engines", () => {
   });
 
   test("prompt plus output exactly equal to the session length yields every token", () => {
-    const simulation = new Simulation({ sessionLen: 128, blockCount: 8 });
+    const simulation = new Simulation({ sessionLen: 128, blockCount: 8 }, turn);
     const request = simulation.add({ prompt: promptOf(1, 100), maxTokens: 28 });
     simulation.drain();
     expect(request.tokenIds).toHaveLength(28);

@@ -1,11 +1,12 @@
 import assert from "node:assert";
-import type { Step } from "../../../src/engine/executor.ts";
+import type { Executor, SamplingRule, Step } from "../../../src/engine/executor.ts";
+import { overlappedTurn, plainTurn, type Turn } from "../../../src/engine/scheduler/loops.ts";
 import type { Outcome, RequestSpec } from "../../../src/engine/scheduler/request.ts";
 import { Scheduler, type SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
 import { maxStepTokens } from "../../../src/engine/scheduler/step-budget.ts";
 import { samplingRule } from "../../../src/engine/settings.ts";
 import { uniformAt } from "../../../src/random.ts";
-import { ReferenceModel, SIMULATED_VOCAB, SimulatedExecutor } from "./simulated-executor.ts";
+import { ReferenceModel, SIMULATED_VOCAB, SimulatedExecutor, SimulatedFailure } from "./simulated-executor.ts";
 
 export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prompt">> {
   prompt: ArrayLike<number>;
@@ -17,9 +18,16 @@ export interface Tracked {
   spec: RequestSpec;
   stopsAt: number | undefined;
   tokenIds: number[];
+  /** Delivered or not. */
+  orderedSamples: number;
   outcome?: Outcome;
   cachedTokens?: number;
 }
+
+export const LOOPS: [string, Turn][] = [
+  ["plain", plainTurn],
+  ["overlapped", overlappedTurn],
+];
 
 const RULE = samplingRule({});
 
@@ -34,9 +42,13 @@ export class Simulation {
   /** The sequences' own block tables, which the scheduler empties when it releases them. */
   readonly #tables = new Set<readonly number[]>();
   readonly #cancelled = new Set<Tracked>();
+  /** Each request has a rule of its own, which tells whose a chunk is. */
+  readonly #byRule = new Map<SamplingRule, Tracked>();
+  readonly #turn: Turn;
   #stepsSinceEnding = 0;
 
-  constructor(config: Partial<SchedulerConfig>) {
+  constructor(config: Partial<SchedulerConfig>, turn = plainTurn) {
+    this.#turn = turn;
     this.config = {
       backend: "cpu",
       blockSize: 16,
@@ -70,13 +82,14 @@ export class Simulation {
       minTokens: 0,
       stopTokenIds: [],
       listenerMayStop: stopsAt !== undefined,
-      rule: RULE,
+      rule: { ...RULE },
       seed: id,
       prefixSalt: 0,
       ...overrides,
     };
-    const request: Tracked = { spec, stopsAt, tokenIds: [] };
+    const request: Tracked = { spec, stopsAt, tokenIds: [], orderedSamples: 0 };
     this.requests.push(request);
+    this.#byRule.set(spec.rule, request);
     this.open.add(request);
     this.scheduler.add(spec);
     return request;
@@ -85,37 +98,42 @@ export class Simulation {
   cancel(request: Tracked): void {
     this.#cancelled.add(request);
     this.scheduler.cancel(request.spec.id);
+    assert(request.outcome, "a request outlived its cancellation");
   }
 
+  /** One turn of the loop. Gives the step that it submitted, which is empty if it only collected. */
   step(whileInFlight?: () => void): Step {
-    const step = this.scheduler.schedule();
-    this.executor.submit(step);
-    for (const chunk of step.chunks) {
-      this.#tables.add(chunk.blocks);
-      this.computedTokens += chunk.length;
-    }
-    whileInFlight?.();
-    this.#checkStep(step);
-    this.#checkLedger();
-
-    // The oldest request gains a token in every step, and no request is longer than the session.
-    assert(++this.#stepsSinceEnding <= this.config.sessionLen, "no request has ended for too long");
-    if (this.executor.failNextStep) {
-      assert.throws(() => this.executor.collect());
+    let submitted: Step = { chunks: [] };
+    const checked: Executor = {
+      busyMs: 0,
+      submit: (step) => {
+        submitted = step;
+        this.#noteStep(step);
+        this.#checkStep(step);
+        this.executor.submit(step);
+        whileInFlight?.();
+        this.#checkLedger();
+      },
+      collect: () => this.executor.collect(),
+      close: () => this.executor.close(),
+    };
+    try {
+      this.#turn(this.scheduler, checked);
+    } catch (error) {
+      if (!(error instanceof SimulatedFailure)) throw error;
       this.scheduler.endAll({ reason: "error", error: "simulated failure" });
-      assert.equal(this.open.size, 0);
-    } else {
-      this.scheduler.postprocess(this.executor.collect());
+      checked.close();
+      assert(this.scheduler.drained && this.open.size === 0);
     }
     this.#checkLedger();
-    for (const request of this.#cancelled) assert(request.outcome, "a cancelled request outlived the step");
-    this.#cancelled.clear();
-    return step;
+    // The oldest request gains a token in every step, and no request is longer than the session.
+    assert(this.#stepsSinceEnding++ <= this.config.sessionLen, "no request has ended for too long");
+    return submitted;
   }
 
   drain(): Step[] {
     const steps: Step[] = [];
-    while (!this.scheduler.idle) steps.push(this.step());
+    while (!this.scheduler.drained) steps.push(this.step());
     assert.equal(this.open.size, 0, "a request was lost");
     assert.equal(this.scheduler.stats().heldBlocks, 0);
     return steps;
@@ -125,6 +143,14 @@ export class Simulation {
     const request = this.requests[id];
     assert(request && !request.outcome, `request ${id} was heard of after its end`);
     return request;
+  }
+
+  #noteStep({ chunks }: Step): void {
+    for (const { blocks, length, sample } of chunks) {
+      this.#tables.add(blocks);
+      this.computedTokens += length;
+      if (sample) (this.#byRule.get(sample.rule) as Tracked).orderedSamples++;
+    }
   }
 
   #checkStep({ chunks }: Step): void {
@@ -159,6 +185,10 @@ export class Simulation {
     const interrupted = outcome.reason === "aborted" || ("error" in outcome && outcome.error === "simulated failure");
     if (!interrupted) assert.equal(outcome.reason, expected.reason);
     assert.deepEqual(request.tokenIds, expected.tokenIds.slice(0, interrupted ? request.tokenIds.length : Infinity));
+    if (interrupted) return;
+    // Only an end that cannot be foreseen may cost a token more. An error's own sample is not among the tokens.
+    const spare = { length: 0, stop: 1, error: 2 }[outcome.reason as string] as number;
+    assert(request.orderedSamples <= request.tokenIds.length + spare, "tokens were computed in vain");
   }
 
   #outputAlone({ spec, stopsAt = Infinity }: Tracked): { reason: string; tokenIds: number[] } {
@@ -171,7 +201,12 @@ export class Simulation {
     for (const token of spec.prompt) model.read(token);
     while (tokenIds.length < Math.min(room, spec.maxTokens)) {
       const mayStop = tokenIds.length >= spec.minTokens;
-      const token = model.next(uniformAt(spec.seed, tokenIds.length), mayStop ? [] : spec.stopTokenIds);
+      const token = model.next(
+        uniformAt(spec.seed, tokenIds.length),
+        mayStop ? [] : spec.stopTokenIds,
+        this.executor.brittle,
+      );
+      if (token === undefined) return { reason: "error", tokenIds };
       tokenIds.push(token);
       if (mayStop && (spec.stopTokenIds.includes(token) || tokenIds.length >= stopsAt))
         return { reason: "stop", tokenIds };

@@ -1,0 +1,60 @@
+import { expect, test } from "vitest";
+import { openModel } from "../../../src/engine/models/open.ts";
+import { ensureLibrary } from "../../../src/engine/native/build.ts";
+import { createNativeExecutor } from "../../../src/engine/native/executor.ts";
+import { overlappedTurn, plainTurn, type Turn } from "../../../src/engine/scheduler/loops.ts";
+import { type SampledToken, Scheduler } from "../../../src/engine/scheduler/scheduler.ts";
+import { samplingRule } from "../../../src/engine/settings.ts";
+import type { GenerationSettings } from "../../../src/index.ts";
+import { tinyModel } from "../../support/tiny-model.ts";
+import { tinyPrompt } from "../tiny-engine.ts";
+
+const SETTINGS: GenerationSettings[] = [
+  {},
+  { repetitionPenalty: 1.8 },
+  { frequencyPenalty: 2, presencePenalty: 2 },
+  { temperature: 1.5, topP: 0.95, repetitionPenalty: 1.2 },
+  // These two would stop at once, but for their minimum.
+  { logitBias: { 9: 100 }, minTokens: 20 },
+  { logitBias: { 9: 100 }, minTokens: 33, temperature: 1 },
+];
+const TEACHERS = 64;
+const POOL = { blockSize: 16, blockCount: 14 };
+
+const model = await openModel(tinyModel("llama3"));
+const loading = { library: await ensureLibrary(), spec: model.spec, weights: await model.fetchWeights() };
+
+function generate(turn: Turn) {
+  const executor = createNativeExecutor({ ...loading, ...POOL, threads: 1 });
+  const outputs = Array.from({ length: TEACHERS + 3 * SETTINGS.length }, () => ({
+    tokens: [] as SampledToken[],
+    reason: "",
+  }));
+  const scheduler = new Scheduler(
+    { backend: "cpu", ...POOL, prefixCacheTokens: 128, maxBatchSize: 8, sessionLen: 200, numTokensPerIter: 24 },
+    {
+      onToken: (id, token) => outputs[id].tokens.push(token) < 0,
+      onEnd: (id, { reason }) => Object.assign(outputs[id], { reason }),
+    },
+  );
+  for (const id of outputs.keys()) {
+    const settings = SETTINGS[id % SETTINGS.length];
+    // The first answers teach the scheduler to expect one token, so that it admits too many of the rest.
+    const lengths =
+      id < TEACHERS ? { maxTokens: 1, minTokens: 0 } : { maxTokens: 60, minTokens: settings.minTokens ?? 0 };
+    const prompt = Int32Array.from(tinyPrompt(id % 2, 3 + ((7 * id) % 40)));
+    const rule = samplingRule({ ...settings, logprobs: 2 });
+    scheduler.add({ id, prompt, rule, ...lengths, stopTokenIds: [9], listenerMayStop: false, seed: id, prefixSalt: 0 });
+  }
+  while (!scheduler.drained) turn(scheduler, executor);
+  executor.close();
+  return { outputs, stats: scheduler.stats() };
+}
+
+test("on the CPU back end both loops give the same tokens and log-probabilities, bit for bit", () => {
+  const { outputs, stats } = generate(overlappedTurn);
+  expect(outputs).toEqual(generate(plainTurn).outputs);
+  const endings = outputs.map(({ reason, tokens }) => `${reason} at ${tokens.length}`);
+  expect(endings).toEqual(expect.arrayContaining(["length at 60", "stop at 21", "stop at 34"]));
+  expect(Math.min(stats.preemptions, stats.prefixHitTokens)).toBeGreaterThan(0);
+});
