@@ -56,7 +56,7 @@ export interface Probed {
 /** A GET, or a POST of `body` as JSON, with the user's headers. It throws where the server can't be reached. */
 export type Probe = (url: string | URL, body?: object) => Promise<Probed>;
 
-/** Hears one reply. Over HTTP the transport keeps the time; elsewhere each call is stamped as it is made. */
+/** Hears one reply. Unless the transport calls `stamp`, each call is stamped as it is made. */
 export interface Answer {
   /** One chunk of generated text, reasoning included. An empty one is ignored. */
   text(text: string): void;
@@ -64,10 +64,14 @@ export interface Answer {
   usage(counts: { input?: number; output?: number; cached?: number }): void;
   /** Generation ended well. More may follow, such as the counts. */
   finish(reason?: string): void;
-  /** Nothing more will come. After `finish` that is a success; otherwise it is `lost-final` or `empty`. */
-  end(): void;
+  /** Nothing more will come. After `finish` that is a success. `broken` says how the connection failed, if it did. */
+  end(broken?: string): void;
   /** Ends the request too. Whatever is said after the end is ignored. */
   fail(cause: FailureCause, message: string): void;
+  /** For a transport that keeps the time: the calls that follow tell of bytes read at `atMs`, `lagMs` after they came. */
+  stamp(atMs: number, lagMs: number): void;
+  /** The request had to wait this long for its connection, after the clock had started. */
+  connected(ms: number): void;
 }
 
 /** One request, ready to leave. */
@@ -75,13 +79,15 @@ export interface Call {
   /** The clock starts here, so it does as little as it can. */
   send(): void;
   /** Called once, when the request is over for any reason, sent or not. It drops whatever is still open. */
-  release(): void;
+  release(completed: boolean): void;
 }
 
 /** One thread's way to the server. Timeouts, Ctrl-C and counting tokens are the caller's. */
 export interface Transport {
   /** Connects and serialises, before the clock starts. A rejection fails the request as `connect`. */
   prepare(request: BenchRequest, answer: Answer): Promise<Call>;
+  /** Tells the answers of all that has been read, where the transport puts that off. */
+  catchUp?(): void;
   close(): Promise<void>;
 }
 

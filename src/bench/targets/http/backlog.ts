@@ -1,0 +1,68 @@
+/** Bytes that were stamped as they came, and wait to be parsed. */
+export interface Unparsed {
+  parse(): void;
+}
+
+/** How long the middle of a stream is left to gather. */
+const BATCH_MS = 100;
+/** How long one turn of the event loop may parse, and so keep new bytes waiting. */
+const SLICE_MS = 0.25;
+/** Past this, parsing comes before reading, so that memory stays bounded. */
+const MAX_BYTES = 32 << 20;
+
+/** Decides when connections are parsed: in batches and short slices, with reading in between. */
+export class Backlog {
+  /** Kept by the connections. */
+  bytes = 0;
+  readonly #urgent = new Set<Unparsed>();
+  #ripe: Unparsed[] = [];
+  #gathering: Unparsed[] = [];
+  #timer: NodeJS.Timeout | undefined;
+  #scheduled = false;
+
+  later(connection: Unparsed): void {
+    this.#gathering.push(connection);
+    this.#timer ??= setTimeout(this.#ripen, BATCH_MS).unref();
+  }
+
+  /** For what may end a request, since its client is waiting to send the next. */
+  soon(connection: Unparsed): void {
+    this.#urgent.add(connection);
+    this.#schedule();
+  }
+
+  parseAll(): void {
+    for (const connection of this.#gathering.splice(0)) connection.parse();
+    while (this.#parseNext());
+  }
+
+  readonly #ripen = (): void => {
+    this.#timer = undefined;
+    this.#ripe = this.#gathering.concat(this.#ripe);
+    this.#gathering = [];
+    this.#schedule();
+  };
+
+  #schedule(): void {
+    if (!this.#scheduled) setImmediate(this.#parseSlice);
+    this.#scheduled = true;
+  }
+
+  readonly #parseSlice = (): void => {
+    const untilMs = performance.now() + SLICE_MS;
+    this.#scheduled = false;
+    while (this.#parseNext()) {
+      if (performance.now() < untilMs || this.bytes > MAX_BYTES) continue;
+      this.#schedule();
+      return;
+    }
+  };
+
+  #parseNext(): boolean {
+    const [urgent] = this.#urgent;
+    if (urgent) this.#urgent.delete(urgent);
+    const next = urgent ?? this.#ripe.pop();
+    next?.parse();
+    return next !== undefined;
+  }
+}

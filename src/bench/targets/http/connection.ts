@@ -1,0 +1,81 @@
+import { Client } from "undici";
+import type { Answer, HttpCodec } from "../protocol.ts";
+import { ResponseReader } from "./response.ts";
+import { networkWords } from "./server-words.ts";
+import { ConnectError, type SocketContext, StampedSocket } from "./stamped-socket.ts";
+
+export interface Post {
+  headers: Record<string, string>;
+  body: Buffer;
+  keepAlive: boolean;
+}
+
+function isOutOfFiles({ cause }: ConnectError): boolean {
+  return /EMFILE|ENFILE/.test(networkWords(cause));
+}
+
+/** One connection, which carries one request at a time. */
+export class Connection {
+  /** Whether a response is still to end. */
+  busy = false;
+  /** Hears of the end of the response, once. */
+  onIdle: (() => void) | undefined;
+  readonly #url: URL;
+  readonly #client: Client;
+  #socket: StampedSocket | undefined;
+
+  constructor(context: SocketContext) {
+    this.#url = context.url;
+    this.#client = new Client(context.url.origin, {
+      headersTimeout: 0,
+      bodyTimeout: 0,
+      connect: (_, connected) => {
+        this.#socket = new StampedSocket(context);
+        // It is typed as a net.Socket, but undici uses it only as a stream.
+        queueMicrotask(() => connected(null, this.#socket as never));
+      },
+    });
+  }
+
+  /** Has undici write the request, and gives the socket that now holds it. */
+  stage({ headers, body, keepAlive }: Post, codec: HttpCodec, answer: Answer): Promise<StampedSocket> {
+    const { pathname, search } = this.#url;
+    let reader: ResponseReader | undefined;
+    this.busy = true;
+    return new Promise((resolve, reject) => {
+      this.#client.dispatch(
+        { method: "POST", path: pathname + search, headers, body, reset: !keepAlive },
+        {
+          onRequestStart: () => resolve(this.#socket as StampedSocket),
+          onResponseStart: (_, status, { location }) => {
+            reader = new ResponseReader(codec, answer, status, location);
+          },
+          onResponseData: (_, bytes) => reader?.data(bytes),
+          onResponseEnd: () => {
+            this.#ended();
+            reader?.end();
+          },
+          onResponseError: (_, error) => {
+            this.#ended();
+            reject(error);
+            const words = networkWords(error);
+            if (error instanceof ConnectError) answer.fail(isOutOfFiles(error) ? "fd-limit" : "connect", words);
+            else if (reader) reader.end(words);
+            else answer.fail("connection", words);
+          },
+        },
+      );
+    });
+  }
+
+  close(): Promise<void> {
+    return this.#client.destroy();
+  }
+
+  #ended(): void {
+    this.busy = false;
+    this.#socket?.idle();
+    this.onIdle?.();
+    this.onIdle = undefined;
+  }
+}

@@ -1,0 +1,106 @@
+import { STATUS_CODES } from "node:http";
+import { StringDecoder } from "node:string_decoder";
+import { createParser, type EventSourceParser } from "eventsource-parser";
+import { messageOf } from "../../../errors.ts";
+import type { Answer, HttpCodec } from "../protocol.ts";
+import { errorIn, parsedJson, serverWords } from "./server-words.ts";
+
+const MAX_PENDING_CHARACTERS = 64 << 20;
+/** Proxies and servers mislabel streams, so the body's first line decides. */
+const EVENT_STREAM_START = /^(data|event|id|retry|error)?:/;
+const LONGEST_START = "error:".length;
+
+/** Turns one response's body into calls on an answer, whether it is a stream of events or one JSON value. */
+export class ResponseReader {
+  readonly #codec: HttpCodec;
+  readonly #answer: Answer;
+  readonly #status: number;
+  readonly #location: unknown;
+  readonly #decoder = new StringDecoder();
+  #events: EventSourceParser | undefined;
+  #whole = false;
+  #body = "";
+
+  constructor(codec: HttpCodec, answer: Answer, status: number, location: unknown) {
+    this.#codec = codec;
+    this.#answer = answer;
+    this.#status = status;
+    this.#location = location;
+  }
+
+  data(bytes: Buffer): void {
+    const text = this.#decoder.write(bytes);
+    if (this.#events) {
+      this.#feed(text);
+      return;
+    }
+    this.#body += text;
+    if (this.#body.length > MAX_PENDING_CHARACTERS) this.#answer.fail("malformed", "The reply is over 64 MB long.");
+    if (this.#whole || this.#status >= 300) return;
+    const start = this.#body.trimStart();
+    if (EVENT_STREAM_START.test(start)) this.#beginEvents(start);
+    else this.#whole = start.length >= LONGEST_START;
+  }
+
+  /** `broken` says why, where the body did not end in good order. */
+  end(broken?: string): void {
+    const answer = this.#answer;
+    const status = this.#status;
+    if (status >= 300) {
+      const words = this.#location ? `Redirected to ${this.#location}` : serverWords(this.#body);
+      answer.fail(`http-${status}`, words || (STATUS_CODES[status] ?? "No message"));
+    } else if (broken !== undefined) answer.end(broken);
+    else {
+      // The last event may lack its blank line.
+      if (this.#events) this.#feed("\n\n");
+      else if (this.#body.trim() !== "") this.#read(this.#body);
+      if (this.#codec.finishesWithBody || !this.#events) answer.finish();
+      answer.end();
+    }
+  }
+
+  #beginEvents(start: string): void {
+    this.#body = "";
+    this.#events = createParser({
+      maxBufferSize: MAX_PENDING_CHARACTERS,
+      onEvent: ({ event, data }) => {
+        if (event === "error") this.#answer.fail("server", serverWords(data));
+        else if (event !== "ping" && data !== "") this.#read(data);
+      },
+      onError: ({ field, value = "", line = "" }) => {
+        // Older builds of llama.cpp name the field `error`, and some servers drop the framing once they fail.
+        const words = field === "error" ? serverWords(value) : errorIn(parsedJson(line));
+        if (words !== undefined) this.#answer.fail("server", words);
+      },
+    });
+    this.#feed(start);
+  }
+
+  #feed(text: string): void {
+    try {
+      this.#events?.feed(text);
+    } catch {
+      this.#answer.fail("malformed", "An event is over 64 MB long.");
+    }
+  }
+
+  #read(data: string): void {
+    const answer = this.#answer;
+    if (data.startsWith("[DONE]")) {
+      answer.finish();
+      answer.end();
+      return;
+    }
+    const json = parsedJson(data);
+    const words = errorIn(json);
+    if (words !== undefined) answer.fail("server", words);
+    else if (json === undefined) answer.fail("malformed", `Not JSON: ${data}`);
+    else {
+      try {
+        this.#codec.read(json, answer);
+      } catch (error) {
+        answer.fail("malformed", `${messageOf(error)}: ${data}`);
+      }
+    }
+  }
+}

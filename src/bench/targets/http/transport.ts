@@ -1,0 +1,93 @@
+import type { BenchRequest } from "../../workload/types.ts";
+import type { Answer, Call, Endpoint, Generation, HttpCodec, Server, Transport } from "../protocol.ts";
+import { ReadLag } from "../read-lag.ts";
+import { Backlog } from "./backlog.ts";
+import { Connection } from "./connection.ts";
+import type { SocketContext } from "./stamped-socket.ts";
+
+/** A server that is slower than this to accept has the rest counted in its latency. It allows for one lost SYN. */
+const UNTIMED_CONNECT_MS = 2000;
+/** How long the end of a body may trail the end of its answer. */
+const DRAIN_MS = 50;
+
+/** Whether `promise` settled in time. */
+function within(ms: number, promise: Promise<void>): Promise<boolean> {
+  return new Promise((resolve) => {
+    // A busy thread runs its timers before it reads, so it gets one more turn.
+    const timer = setTimeout(() => setImmediate(resolve, false), ms);
+    promise.then(() => {
+      clearTimeout(timer);
+      resolve(true);
+    });
+  });
+}
+
+class HttpTransport implements Transport {
+  readonly #codec: HttpCodec;
+  readonly #context: SocketContext;
+  readonly #headers: Record<string, string>;
+  readonly #keepAlive: boolean;
+  readonly #extraBody: Record<string, unknown>;
+  readonly #idle: Connection[] = [];
+  /** Connections whose answer has ended before its body. A client waits for one, rather than open a second. */
+  readonly #draining = new Set<Promise<void>>();
+  /** How many more bodies have ended in time than not. Below zero, this server holds them open. */
+  #drainScore = 0;
+
+  constructor(server: Server, endpoint: Endpoint, generation: Generation, codec: HttpCodec) {
+    const { insecure, headers, keepAlive } = endpoint;
+    this.#codec = codec;
+    this.#context = { url: new URL(server.url), insecure, backlog: new Backlog(), readLag: new ReadLag() };
+    this.#headers = { "content-type": "application/json", ...headers };
+    this.#keepAlive = keepAlive;
+    this.#extraBody = Object.fromEntries(
+      Object.entries(generation.extraBody).map(([name, value]) => [name, value ?? undefined]),
+    );
+  }
+
+  async prepare(request: BenchRequest, answer: Answer): Promise<Call> {
+    const body = Buffer.from(JSON.stringify({ ...this.#codec.body(request), ...this.#extraBody }));
+    const [draining] = this.#idle.length === 0 ? this.#draining : [];
+    if (draining) {
+      this.#draining.delete(draining);
+      await draining;
+    }
+    const connection = this.#idle.pop() ?? new Connection(this.#context);
+    const post = { headers: this.#headers, body, keepAlive: this.#keepAlive };
+    const socket = await connection.stage(post, this.#codec, answer);
+    const connecting = this.#keepAlive && socket.open();
+    if (connecting) await within(UNTIMED_CONNECT_MS, connecting);
+    return { send: () => socket.send(answer), release: (completed) => this.#release(connection, completed) };
+  }
+
+  catchUp(): void {
+    this.#context.backlog.parseAll();
+  }
+
+  async close(): Promise<void> {
+    this.#context.readLag.close();
+    await Promise.all(this.#draining);
+    await Promise.all(this.#idle.splice(0).map((connection) => connection.close()));
+  }
+
+  #release(connection: Connection, completed: boolean): void {
+    if (!connection.busy) this.#idle.push(connection);
+    else if (!completed || !this.#keepAlive || this.#drainScore < 0) void connection.close();
+    else {
+      const idle = new Promise<void>((resolve) => {
+        connection.onIdle = resolve;
+      });
+      const draining = within(DRAIN_MS, idle).then((inTime) => {
+        this.#draining.delete(draining);
+        this.#drainScore += inTime ? 1 : -1;
+        this.#release(connection, false);
+      });
+      this.#draining.add(draining);
+    }
+  }
+}
+
+/** Posts each request to the server's `url` as JSON, and reads the reply as events or as one JSON value. */
+export function httpTransport(server: Server, endpoint: Endpoint, generation: Generation, codec: HttpCodec): Transport {
+  return new HttpTransport(server, endpoint, generation, codec);
+}
