@@ -81,6 +81,7 @@ int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count) {
     lb::require(block_count > 0, "the cache has no blocks");
     engine->backend->allocate_cache(block_count);
     engine->config.block_count = block_count;
+    engine->decoder.record_steps();
   });
 }
 

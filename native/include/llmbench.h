@@ -141,7 +141,8 @@ LB_API int32_t lb_create(const lb_shape* shape, const float* rope_frequencies, c
 /* Every weight must be written once, whole, before the first step. */
 LB_API int32_t lb_write_weight(lb_engine* engine, const lb_slab* slab, const void* data);
 
-/* Once, before the first step. It comes apart from lb_create so that the cache can take what the rest leaves. */
+/* Once, after the weights and before the first step, so that the cache can take what the rest leaves. A GPU then
+ * records its graphs. */
 LB_API int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count);
 
 /* Starts a step; the CPU also finishes it. `heartbeat`, if not null, goes up by one after each layer. */

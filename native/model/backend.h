@@ -2,6 +2,7 @@
 // whatever layout suits it, so they are opaque here.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "model/step.h"
@@ -43,6 +44,8 @@ class Backend {
   // The sum that runs through all layers, which a back end may keep more precisely.
   virtual std::unique_ptr<Activations> make_residual(int width) { return make_activations(width); }
   virtual void allocate_cache(int block_count) = 0;
+  // Once the weights and the cache are there, a back end may record a step's operations, to replay them later.
+  virtual void record_steps(const std::function<void()>& /* run_operations */) {}
 
   // The operations between these two work on this step. `begin_step` also makes its block copies. It returns
   // false if it has replayed a recording of those operations, and only `end_step` is left to call.

@@ -53,6 +53,10 @@ Decoder::Layer Decoder::add_layer(int index) {
   return layer;
 }
 
+void Decoder::record_steps() {
+  if (weights_.complete()) backend_.record_steps([this] { run_operations(nullptr); });
+}
+
 void Decoder::forward(const Step& step, int32_t* heartbeat) {
   require(weights_.complete(), "a step was submitted before all weights were written");
   if (backend_.begin_step(step)) run_operations(heartbeat);

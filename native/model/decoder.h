@@ -10,6 +10,7 @@ class Decoder {
   Decoder(const Config& config, Backend& backend);
 
   WeightStore& weights() { return weights_; }
+  void record_steps();
   void forward(const Step& step, int32_t* heartbeat);
 
  private:

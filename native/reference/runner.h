@@ -10,6 +10,7 @@ struct Runner {
   Runner(MakeBackend make, const SmallModel& model)
       : config(model.config()), backend(start(make, config)), decoder(config, *backend) {
     for (const auto& [slab, values] : random_weights(config)) decoder.weights().write(slab, values.data());
+    decoder.record_steps();
   }
 
   // Every order's log-probabilities, by token.

@@ -1,0 +1,29 @@
+set(device_sources attention.cu sampler.cu rowwise.cu rope.cu transfers.cu)
+add_library(kernels OBJECT
+  ${device_sources}
+  attention_plan.cpp
+  cuda_backend.cpp
+  products.cpp
+  runtime.cpp
+  self_check.cpp
+  staging.cpp
+  tensors.cpp)
+target_link_libraries(kernels PUBLIC reference)
+
+if(LLMBENCH_BACKEND STREQUAL "shim")
+  add_subdirectory(../test/cuda/shim shim)
+  set_source_files_properties(${device_sources} PROPERTIES
+    LANGUAGE CXX COMPILE_OPTIONS "-xc++;-Wno-unknown-pragmas;-fno-strict-aliasing")
+  target_link_libraries(kernels PUBLIC cuda_shim)
+  return()
+endif()
+
+target_include_directories(kernels PRIVATE ptx)
+target_link_libraries(kernels PUBLIC CUDA::cudart_static CUDA::cublasLt)
+get_filename_component(cublas_folder "${CUDA_cublasLt_LIBRARY}" DIRECTORY)
+target_link_options(kernels PUBLIC "LINKER:-rpath,${cublas_folder}")
+set(nvcc_flags -lineinfo -Xcompiler=-Wall,-Wextra)
+if(LLMBENCH_WERROR)
+  list(APPEND nvcc_flags -Werror=all-warnings -Xcompiler=-Werror)
+endif()
+target_compile_options(kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")

@@ -1,0 +1,225 @@
+#include <cmath>
+
+#include "cuda/attention_tiles.cuh"
+
+namespace lb::cuda {
+namespace {
+
+__device__ Work work_of(const AttentionArguments& in, int index) {
+  return {in.tasks[index / in.cache.kv_head_count], index % in.cache.kv_head_count, in.group_size};
+}
+
+__device__ size_t output_at(const AttentionArguments& in, const Work& work, int query) {
+  return work.head_index(query, in.group_size * in.cache.kv_head_count) * in.cache.head_size;
+}
+
+__device__ size_t partial_index(const AttentionArguments& in, const Work& work, int split, int query) {
+  const size_t partial = size_t(work.task.first_partial + split) * in.cache.kv_head_count + work.kv_head;
+  return partial * min(in.group_size, kDecodeQueries) + query;
+}
+
+// A query that saw no key gets zeros.
+__device__ float inverse_or_zero(float sum) { return sum == 0 ? 0 : 1 / sum; }
+
+template <class Tile>
+__device__ void finish_prefill(const RunningSoftmax<Tile>& state, const AttentionArguments& in, const Work& work,
+                               int first_query) {
+  using T = typename Tile::Value;
+#pragma unroll
+  for (int row = 0; row < 2 * Tile::kRowTiles; ++row) {
+    const int tile = row / 2, half = row % 2, query = first_query + state.query_of(tile, half);
+    const float scale = inverse_or_zero(lane_sum(state.sums[tile][half], 4));
+    if (query >= work.task.query_count) continue;
+    T* out = static_cast<T*>(in.out) + output_at(in, work, query) + lane_index() % 4 * 2;
+#pragma unroll
+    for (int piece = 0; piece < Tile::kPieces; ++piece) {
+      const auto& fragment = state.outputs[tile][piece];
+      if (8 * piece >= in.cache.head_size) continue;
+      *reinterpret_cast<uint32_t*>(out + 8 * piece) =
+          pack_pair<T>(fragment[2 * half] * scale, fragment[2 * half + 1] * scale);
+    }
+  }
+}
+
+// What each warp of a decode found among its keys.
+template <class Tile>
+struct WarpResults {
+  float outputs[Tile::kWarps][kDecodeQueries][Tile::kSize + 8];  // the 8 spread rows over the banks
+  float peaks[Tile::kWarps][kDecodeQueries];
+  float sums[Tile::kWarps][kDecodeQueries];
+};
+
+template <class Tile>
+__device__ void finish_decode(const RunningSoftmax<Tile>& state, const AttentionArguments& in, const Work& work) {
+  using T = typename Tile::Value;
+  static_assert(sizeof(WarpResults<Tile>) <= 2 * Tile::kStageBytes);
+  auto& results = *reinterpret_cast<WarpResults<Tile>*>(shared_memory());
+  __syncthreads();  // the results take the place of the last keys and values
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = state.query_of(0, half), column = lane_index() % 4 * 2;
+    const float sum = lane_sum(state.sums[0][half], 4);
+    if (query >= work.task.query_count) continue;
+    if (column == 0) {
+      results.peaks[warp_index()][query] = state.peaks[0][half];
+      results.sums[warp_index()][query] = sum;
+    }
+#pragma unroll
+    for (int piece = 0; piece < Tile::kPieces; ++piece) {
+      const float pair[] = {state.outputs[0][piece][2 * half], state.outputs[0][piece][2 * half + 1]};
+      store(&results.outputs[warp_index()][query][8 * piece + column], pair);
+    }
+  }
+  __syncthreads();
+
+  for (int index = threadIdx.x; index < work.task.query_count * Tile::kSize; index += Tile::kThreads) {
+    const int query = index / Tile::kSize, at = index % Tile::kSize;
+    if (at >= in.cache.head_size) continue;
+    float peak = -INFINITY, sum = 0, output = 0;
+    for (int warp = 0; warp < Tile::kWarps; ++warp) peak = fmaxf(peak, results.peaks[warp][query]);
+    for (int warp = 0; warp < Tile::kWarps; ++warp) {
+      const float weight = fast_exp2(results.peaks[warp][query] - state.finite_base(peak));
+      sum += weight * results.sums[warp][query];
+      output += weight * results.outputs[warp][query][at];
+    }
+    output *= inverse_or_zero(sum);
+    if (work.task.split_count == 1) {
+      static_cast<T*>(in.out)[output_at(in, work, query) + at] = from_float<T>(output);
+    } else {
+      const size_t partial = partial_index(in, work, work.task.split, query);
+      in.partial_outputs[partial * in.cache.head_size + at] = output;
+      if (at == 0) in.partial_log_sums[partial] = peak + log2f(sum);
+    }
+  }
+}
+
+template <class Tile>
+__global__ void __launch_bounds__(Tile::kThreads) attention_kernel(AttentionArguments in) {
+  const Work work = work_of(in, blockIdx.x);
+  if (work.task.query_count == 0) return;
+  char* const stages = shared_memory();
+  char* const queries = stages + 2 * Tile::kStageBytes;
+
+  // Windows differ between layers, so the task names its share of the keys and not the keys themselves.
+  const int earliest = work.position(0), end = work.position(Tile::kQueries - 1) + 1;
+  const int origin = max(earliest + 1 - in.window, 0) / 16 * 16;
+  const int all_tiles = (end - origin + Tile::kKeys - 1) / Tile::kKeys;
+  const int begin = origin + all_tiles * work.task.split / work.task.split_count * Tile::kKeys;
+  const int stop = origin + all_tiles * (work.task.split + 1) / work.task.split_count * Tile::kKeys;
+
+  if (begin < stop) {
+    fetch_queries<Tile>(queries, in, work);
+    fetch_keys_and_values<Tile>(stages, in.cache, work, begin, end);
+    commit_copies();
+  }
+
+  RunningSoftmax<Tile> state;
+  const float scale = float(M_LOG2E) * rsqrtf(float(in.cache.head_size));
+  const int first_query = Tile::kDecode ? 0 : warp_index() * Tile::kRowTiles * 16;
+  for (int first_key = begin, stage = 0; first_key < stop; first_key += Tile::kKeys, stage ^= 1) {
+    wait_copies<0>();
+    __syncthreads();  // this stage has arrived for all, and all have left the other
+    if (first_key + Tile::kKeys < stop) {
+      fetch_keys_and_values<Tile>(stages + (stage ^ 1) * Tile::kStageBytes, in.cache, work, first_key + Tile::kKeys,
+                                  end);
+      commit_copies();
+    }
+    if (first_query >= work.task.query_count) continue;
+
+    const int warp_begin = Tile::kDecode ? warp_index() * Tile::kWarpKeys : 0;
+    const int warp_stop = Tile::kDecode ? warp_begin + Tile::kWarpKeys : Tile::kKeys;
+#pragma unroll 1
+    for (int offset = warp_begin; offset < warp_stop && first_key + offset < end; offset += Tile::kWarpKeys) {
+      const int key = first_key + offset;
+      const char* keys = stages + stage * Tile::kStageBytes + offset * Tile::kRowBytes;
+      typename RunningSoftmax<Tile>::Scores scores = {};
+      state.score(scores, queries + first_query * Tile::kRowBytes, keys);
+      const bool all_visible = key + Tile::kWarpKeys - 1 <= earliest && end - 1 - key < in.window;
+      if (!all_visible) state.mask(scores, work, first_query, key, in.window);
+      state.weigh(scores, scale);
+      state.add_values(scores, keys + Tile::kKeyBytes);
+    }
+  }
+
+  if constexpr (Tile::kDecode) {
+    finish_decode(state, in, work);
+  } else {
+    finish_prefill(state, in, work, first_query);
+  }
+}
+
+// Weighs the splits' outputs by the softmax of their log sums. A block a query, and a thread a dimension.
+template <class T>
+__global__ void attention_merge_kernel(AttentionArguments in) {
+  const Work work = work_of(in, blockIdx.x);
+  const int query = blockIdx.y, at = threadIdx.x;
+  if (query >= work.task.query_count) return;
+  float peak = -INFINITY, sum = 0, output = 0;
+#pragma unroll 8
+  for (int split = 0; split < work.task.split_count; ++split) {
+    peak = fmaxf(peak, in.partial_log_sums[partial_index(in, work, split, query)]);
+  }
+#pragma unroll 8
+  for (int split = 0; split < work.task.split_count; ++split) {
+    const size_t partial = partial_index(in, work, split, query);
+    const float weight = fast_exp2(in.partial_log_sums[partial] - peak);
+    sum += weight;
+    output += weight * in.partial_outputs[partial * in.cache.head_size + at];
+  }
+  static_cast<T*>(in.out)[output_at(in, work, query) + at] = from_float<T>(output / sum);
+}
+
+// Calls `use` with the tilings for prefill and for decode.
+template <class Use>
+decltype(auto) with_tilings(int format, int head_size, Use&& use) {
+  return with_half_type(format, [&](auto type) {
+    using T = decltype(type);
+    if (head_size <= 64) return use(Tiling<T, 64, false>{}, Tiling<T, 64, true>{});
+    if (head_size <= 128) return use(Tiling<T, 128, false>{}, Tiling<T, 128, true>{});
+    return use(Tiling<T, 256, false>{}, Tiling<T, 256, true>{});
+  });
+}
+
+template <class Tile>
+void allow_shared_memory() {
+  check(cudaFuncSetAttribute(attention_kernel<Tile>, cudaFuncAttributeMaxDynamicSharedMemorySize, Tile::kSharedBytes),
+        "loading the attention kernels");
+}
+
+template <class Tile>
+void run_tasks(AttentionArguments arguments, List<const AttentionTask> tasks, cudaStream_t stream) {
+  arguments.tasks = tasks.items;
+  const dim3 blocks(tasks.count * arguments.cache.kv_head_count);
+  launch(attention_kernel<Tile>, {blocks, Tile::kThreads, Tile::kSharedBytes}, stream, arguments);
+}
+
+}  // namespace
+
+AttentionGeometry prepare_attention(int format, int head_size) {
+  return with_tilings(format, head_size, [](auto prefill, auto decode) {
+    using Prefill = decltype(prefill);
+    using Decode = decltype(decode);
+    allow_shared_memory<Prefill>();
+    allow_shared_memory<Decode>();
+    int per_processor = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_processor, attention_kernel<Decode>, Decode::kThreads,
+                                                        Decode::kSharedBytes),
+          "loading the attention kernels");
+    return AttentionGeometry{Prefill::kQueries,
+                             std::max(per_processor, 1) * device_attribute(cudaDevAttrMultiProcessorCount)};
+  });
+}
+
+void attend(int format, AttentionArguments arguments, const DeviceStep& step, cudaStream_t stream) {
+  with_tilings(format, arguments.cache.head_size, [&](auto prefill, auto decode) {
+    using Decode = decltype(decode);
+    run_tasks<decltype(prefill)>(arguments, step.prefills, stream);
+    run_tasks<Decode>(arguments, step.decodes, stream);
+    arguments.tasks = step.merges.items;
+    const dim3 blocks(step.merges.count * arguments.cache.kv_head_count,
+                      std::min(arguments.group_size, kDecodeQueries));
+    launch(attention_merge_kernel<typename Decode::Value>, {blocks, arguments.cache.head_size}, stream, arguments);
+  });
+}
+
+}  // namespace lb::cuda

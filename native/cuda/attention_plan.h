@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/attention.h"
+#include "model/step.h"
+
+namespace lb::cuda {
+
+// Cuts a step's attention into tasks that fill the GPU evenly. One plan serves every layer.
+class AttentionPlan {
+ public:
+  AttentionPlan(const Config& config, AttentionGeometry geometry);
+
+  // `tables` has each chunk's block table on the device. If `padded_rows` is not 0, the step is all decodes and is
+  // padded to so many, and the lengths of the lists depend on that number alone.
+  void cut(const Step& step, const std::vector<const int32_t*>& tables, int padded_rows);
+
+  // Bounds over every step that the config allows.
+  size_t most_tasks() const;
+  size_t most_partial_queries() const;
+
+  std::vector<AttentionTask> prefills, decodes, merges;
+
+ private:
+  int keys_seen(const AttentionTask& task) const;
+  void split_decodes();
+  int most_decodes(int rows) const;
+  int most_merges(int rows) const;
+
+  const Config& config_;
+  const AttentionGeometry geometry_;
+  const int widest_window_;
+  const int tasks_per_decode_;
+  const int tasks_per_wave_;
+};
+
+}  // namespace lb::cuda

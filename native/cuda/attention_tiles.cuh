@@ -1,0 +1,196 @@
+// The pieces of flash attention: tiles in shared memory, and a warp's running softmax in tensor-core fragments.
+//
+// In a fragment of sums, lane l has rows l / 4 and l / 4 + 8, and columns 2 (l % 4) and the next. Element e is at
+// row e / 2 and column e % 2 of those.
+#pragma once
+
+#include "cuda/attention.h"
+#include "cuda/kernel.cuh"
+
+namespace lb::cuda {
+
+// `Size` is the head size, rounded up; the dimensions beyond the real ones are zeros.
+// In a prefill the warps share out the queries. A decode has few of them, so its warps share out the keys.
+template <class T, int Size, bool Decode>
+struct Tiling {
+  using Value = T;
+  static constexpr int kSize = Size;
+  static constexpr bool kDecode = Decode;
+  // These keep a block within 255 registers a thread, and the 99 KB of shared memory that every card allows.
+  static constexpr int kKeys = Size == 256 ? 32 : 64;
+  static constexpr int kWarps = Decode ? kKeys / 16 : 4;
+  static constexpr int kRowTiles = Decode || Size == 256 ? 1 : 2;  // a warp's, of 16 queries each
+  static constexpr int kQueries = Decode ? kDecodeQueries : kWarps * kRowTiles * 16;
+  static constexpr int kWarpKeys = Decode ? 16 : 32;  // scored at a time
+  static constexpr int kThreads = kWarps * kWarpSize;
+
+  static constexpr int kPieces = Size / 8;  // of 16 bytes, in a row
+  static constexpr int kRowBytes = 16 * kPieces;
+  static constexpr int kKeyBytes = kKeys * kRowBytes;
+  static constexpr int kStageBytes = 2 * kKeyBytes;  // keys, then values
+  static constexpr int kSharedBytes = 2 * kStageBytes + kQueries * kRowBytes;
+
+  // The XOR spreads a column of eight rows over all banks.
+  __device__ static int offset(int row, int piece) { return row * kRowBytes + 16 * (piece ^ (row % 8)); }
+};
+
+// A thread block's task, for its KV head.
+struct Work {
+  __device__ int position(int query) const {
+    return task.start + (task.first_query + min(query, task.query_count - 1)) / group_size;
+  }
+  // The place of the query's head, in activations whose rows have `heads` heads.
+  __device__ size_t head_index(int query, int heads) const {
+    const int index = task.first_query + query;
+    return size_t(task.first_row + index / group_size) * heads + kv_head * group_size + index % group_size;
+  }
+
+  AttentionTask task;
+  int kv_head, group_size;
+};
+
+template <class Tile>
+__device__ void fetch_queries(char* to, const AttentionArguments& in, const Work& work) {
+  const auto* qkv = static_cast<const typename Tile::Value*>(in.qkv);
+  const int heads = (in.group_size + 2) * in.cache.kv_head_count;
+  for (int index = threadIdx.x; index < Tile::kQueries * Tile::kPieces; index += Tile::kThreads) {
+    const int query = index / Tile::kPieces, piece = index % Tile::kPieces;
+    const bool wanted = query < work.task.query_count && 8 * piece < in.cache.head_size;
+    const size_t at = wanted ? work.head_index(query, heads) * in.cache.head_size + 8 * piece : 0;
+    copy_async(to + Tile::offset(query, piece), qkv + at, wanted);
+  }
+}
+
+// Keys from `end` on become zeros: the cache may hold anything there, and even a weight of 0 would keep a NaN.
+template <class Tile>
+__device__ void fetch_keys_and_values(char* to, const CacheLayer& cache, const Work& work, int first_key, int end) {
+  const auto* data = static_cast<const typename Tile::Value*>(cache.data);
+  const int piece = threadIdx.x % Tile::kPieces;
+  int block = first_key / cache.block_size, token = first_key % cache.block_size;
+  // Runs of 16 keys start at multiples of 16, so each lies in one block.
+#pragma unroll
+  for (int run = 0; run < Tile::kKeys; run += 16) {
+    const size_t run_at = first_key + run < end ? cache.keys_at(work.task.blocks[block], work.kv_head, token) : 0;
+#pragma unroll
+    for (int step = 0; step < 16; step += Tile::kThreads / Tile::kPieces) {
+      const int key = step + threadIdx.x / Tile::kPieces;
+      const bool wanted = first_key + run + key < end && 8 * piece < cache.head_size;
+      const auto* from = data + run_at + (wanted ? key * cache.head_size + 8 * piece : 0);
+      char* slot = to + Tile::offset(run + key, piece);
+      copy_async(slot, from, wanted);
+      copy_async(slot + Tile::kKeyBytes, from + cache.keys_to_values(), wanted);
+    }
+    token += 16;
+    if (token == cache.block_size) token = 0, ++block;
+  }
+}
+
+// A warp's queries against the keys that it has seen so far. Scores are in units of log 2.
+template <class Tile>
+struct RunningSoftmax {
+  using T = typename Tile::Value;
+  static constexpr int kRowTiles = Tile::kRowTiles, kKeyTiles = Tile::kWarpKeys / 8, kOutputTiles = Tile::kSize / 8;
+  using Scores = float[kRowTiles][kKeyTiles][4];
+
+  __device__ RunningSoftmax() {
+    for (auto& tile : peaks) tile[0] = tile[1] = -INFINITY;
+  }
+
+  // Which of the warp's queries this lane's `half` of a row tile is.
+  __device__ static int query_of(int row_tile, int half) { return 16 * row_tile + 8 * half + lane_index() / 4; }
+
+  __device__ static void score(Scores& scores, const char* queries, const char* keys) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int piece = 0; piece < Tile::kPieces; piece += 2) {
+      uint32_t query[kRowTiles][4];
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        load_matrices(query[tile], queries + Tile::offset(16 * tile + lane % 16, piece + lane / 16));
+      }
+#pragma unroll
+      for (int column = 0; column < kKeyTiles; column += 2) {
+        uint32_t key[4];
+        load_matrices(key, keys + Tile::offset(8 * column + lane % 8 + lane / 16 * 8, piece + lane / 8 % 2));
+#pragma unroll
+        for (int tile = 0; tile < kRowTiles; ++tile) {
+          multiply_add<T>(scores[tile][column], query[tile], key[0], key[1]);
+          multiply_add<T>(scores[tile][column + 1], query[tile], key[2], key[3]);
+        }
+      }
+    }
+  }
+
+  __device__ static void mask(Scores& scores, const Work& work, int first_query, int first_key, int window) {
+#pragma unroll
+    for (int row = 0; row < 2 * kRowTiles; ++row) {
+      const int age = work.position(first_query + query_of(row / 2, row % 2)) - first_key - lane_index() % 4 * 2;
+#pragma unroll
+      for (int key = 0; key < 2 * kKeyTiles; ++key) {
+        const int key_age = age - key / 2 * 8 - key % 2;
+        if (key_age < 0 || key_age >= window) scores[row / 2][key / 2][row % 2 * 2 + key % 2] = -INFINITY;
+      }
+    }
+  }
+
+  // Turns scores into weights, and scales what has been summed down to the new peaks.
+  __device__ void weigh(Scores& scores, float scale) {
+#pragma unroll
+    for (int row = 0; row < 2 * kRowTiles; ++row) {
+      const int tile = row / 2, half = row % 2;
+      float peak = -INFINITY;
+#pragma unroll
+      for (auto& fragment : scores[tile]) peak = fmaxf(peak, fmaxf(fragment[2 * half], fragment[2 * half + 1]));
+      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
+      peak = fmaxf(peak * scale, peaks[tile][half]);
+
+      const float base = finite_base(peak), fade = fast_exp2(peaks[tile][half] - base);
+      peaks[tile][half] = peak;
+      sums[tile][half] *= fade;
+#pragma unroll
+      for (int element = 2 * half; element < 2 * half + 2; ++element) {
+#pragma unroll
+        for (auto& fragment : outputs[tile]) fragment[element] *= fade;
+#pragma unroll
+        for (auto& fragment : scores[tile]) {
+          fragment[element] = fast_exp2(fragment[element] * scale - base);
+          sums[tile][half] += fragment[element];
+        }
+      }
+    }
+  }
+
+  __device__ void add_values(const Scores& weights, const char* values) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int column = 0; column < kKeyTiles; column += 2) {
+      // Two neighbouring fragments of sums are laid out as the left operand of the next product.
+      uint32_t left[kRowTiles][4];
+#pragma unroll
+      for (int index = 0; index < 4 * kRowTiles; ++index) {
+        const auto& fragment = weights[index / 4][column + index / 2 % 2];
+        left[index / 4][index % 4] = pack_pair<T>(fragment[index % 2 * 2], fragment[index % 2 * 2 + 1]);
+      }
+#pragma unroll
+      for (int piece = 0; piece < Tile::kPieces; piece += 2) {
+        uint32_t value[4];
+        load_matrices_transposed(value, values + Tile::offset(8 * column + lane % 16, piece + lane / 16));
+#pragma unroll
+        for (int tile = 0; tile < kRowTiles; ++tile) {
+          multiply_add<T>(outputs[tile][piece], left[tile], value[0], value[1]);
+          multiply_add<T>(outputs[tile][piece + 1], left[tile], value[2], value[3]);
+        }
+      }
+    }
+  }
+
+  // Until a query has seen a key its peak is minus infinity, and subtracting that would give NaN.
+  __device__ static float finite_base(float peak) { return peak == -INFINITY ? 0 : peak; }
+
+  float outputs[kRowTiles][kOutputTiles][4] = {};
+  float peaks[kRowTiles][2];
+  float sums[kRowTiles][2] = {};  // this lane's share; four lanes hold a row
+};
+
+}  // namespace lb::cuda

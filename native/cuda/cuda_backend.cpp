@@ -1,0 +1,214 @@
+// The operations of the forward pass as work on one CUDA stream. Only `collect` waits for it.
+#include <algorithm>
+#include <map>
+#include <string>
+
+#include "cuda/products.h"
+#include "cuda/rowwise.h"
+#include "cuda/sampler.h"
+#include "cuda/staging.h"
+#include "cuda/tensors.h"
+#include "cuda/transfers.h"
+#include "model/numbers.h"
+
+namespace lb::cuda {
+namespace {
+
+// Logits are made for so many orders at a time. It is enough for the product to be bound by arithmetic.
+constexpr int kLogitRows = 256;
+// A larger step runs for longer than the next one takes to launch, so a graph would gain nothing.
+constexpr int kLargestGraph = 256;
+
+int next_graph_size(int rows) { return rows < 8 ? 2 * rows : rows + (rows < 64 ? 8 : 16); }
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const Config& config)
+      : config_(config),
+        format_(config.weight_format),
+        logit_stride_(round_up(config.vocab_size, 8)),
+        uploader_(stream_),
+        products_(format_, stream_),
+        plan_(config, prepare_attention(format_, config.head_size)),
+        staging_(config, plan_, stream_) {
+    const size_t logit_bytes = sizeof(float) * std::min(config.max_sequences, kLogitRows) * logit_stride_;
+    for (DeviceMemory* rows : {&logits_, &adjusted_logits_, &token_counts_}) rows->reserve(logit_bytes);
+    last_samples_.reserve(sizeof(int) * config.max_sequences);
+    partial_log_sums_.reserve(sizeof(float) * plan_.most_partial_queries());
+    partial_outputs_.reserve(partial_log_sums_.size() * config.head_size);
+    if (config.uses_rope()) {
+      rope_frequencies_.reserve(sizeof(float) * config.rope_frequencies.size());
+      uploader_.write(rope_frequencies_.data(), LB_F32, {0, 0, LB_F32, 0, 1, config.head_size / 2, false},
+                      config.rope_frequencies.data());
+    }
+  }
+
+  // Uncollected steps are still using what is about to be freed.
+  ~CudaBackend() override { cudaStreamSynchronize(stream_); }
+
+  std::unique_ptr<Weight> make_matrix(int rows, int columns, Epilogue epilogue) override {
+    if (epilogue == Epilogue::kGatedActivation) scratch_.reserve(value_bytes(format_) * config_.max_step_tokens * rows);
+    return std::make_unique<DeviceWeight>(uploader_, format_, rows, columns, epilogue);
+  }
+
+  std::unique_ptr<Weight> make_vector(int size) override { return make_matrix(size, 1, Epilogue::kNone); }
+  std::unique_ptr<Activations> make_activations(int width) override { return make_rows(format_, width); }
+  std::unique_ptr<Activations> make_residual(int width) override { return make_rows(LB_F32, width); }
+
+  void allocate_cache(int block_count) override {
+    cache_.reserve(block_bytes() * block_count * config_.layer_count);
+    block_count_ = block_count;
+  }
+
+  void record_steps(const std::function<void()>& run_operations) override {
+    if (!config_.graphs) return;
+    const int largest = std::min({kLargestGraph, config_.max_sequences, config_.max_step_tokens});
+    for (int rows = 1;; rows = std::min(next_graph_size(rows), largest)) {
+      // A step of nothing but padding. It runs once first, since loading a kernel is not work that can be recorded.
+      step_ = staging_.send(Step{}, rows);
+      run_operations();
+      stream_.wait();
+      graphs_.try_emplace(rows, stream_, run_operations);
+      if (rows == largest) return;
+    }
+  }
+
+  bool begin_step(const Step& step) override {
+    // Each chunk has at most one order, so this many means single tokens that are all sampled from.
+    const bool only_decodes = step.orders.size() == step.rows.size();
+    const auto graph = only_decodes ? graphs_.lower_bound(int(step.rows.size())) : graphs_.end();
+    const bool recorded = graph != graphs_.end();
+    step_ = staging_.send(step, recorded ? graph->first : 0);
+    copy_blocks({cache_.data(), step_.copies, config_.layer_count, block_count_, block_bytes()}, stream_);
+    if (recorded) graph->second.replay(stream_);
+    return !recorded;
+  }
+
+  void end_step() override { staging_.fetch_results(); }
+
+  void embed(Activations& out, const Weight& tokens, const Weight* positions) override {
+    own(out).rows = step_.rows.count;
+    cuda::embed(format_,
+                {own(out).memory.data<float>(), data_of(&tokens), data_of(positions), step_.rows,
+                 last_samples_.data<int>(), own(out).width},
+                stream_);
+  }
+
+  void add_and_norm(Activations& out, Activations& residual, const Activations* delta, Affine norm) override {
+    const DeviceActivations& sums = own(residual);
+    own(out).rows = sums.rows;
+    cuda::add_and_norm(format_,
+                       {data_of(&out), sums.memory.data<float>(), data_of(delta), data_of(norm.weight),
+                        data_of(norm.bias), sums.rows, sums.width, config_.norm_epsilon},
+                       stream_);
+  }
+
+  void project(Activations& out, const Activations& in, Affine linear) override {
+    const DeviceWeight& weight = own(*linear.weight);
+    const bool gated = weight.epilogue == Epilogue::kGatedActivation;
+    const int rows = own(out).rows = own(in).rows;
+    char* sums = gated ? scratch_.data() : data_of(&out);
+    products_.run({sums, data_of(&in), data_of(&weight), data_of(linear.bias), rows, weight.rows, weight.columns,
+                   weight.rows, format_});
+    if (weight.epilogue == Epilogue::kNone) return;
+    activate(format_, {data_of(&out), sums, rows, own(out).width, config_.activation, gated}, stream_);
+  }
+
+  void rotate_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
+    cuda::rotate_and_cache(format_,
+                           {data_of(&qkv), data_of(query_norm), data_of(key_norm), rope_frequencies_.data<float>(),
+                            step_.rows, cache_of(layer), config_.head_count, config_.rope_scale, config_.norm_epsilon},
+                           stream_);
+  }
+
+  void attend(Activations& out, const Activations& qkv, int layer) override {
+    own(out).rows = step_.rows.count;
+    cuda::attend(format_,
+                 {data_of(&out), data_of(&qkv), cache_of(layer), config_.group_size(), config_.windows[layer],
+                  partial_outputs_.data<float>(), partial_log_sums_.data<float>(), nullptr},
+                 step_, stream_);
+  }
+
+  void keep_ordered_rows(Activations& rows) override {
+    DeviceActivations& kept = own(rows);
+    kept.rows = step_.orders.count;
+    if (step_.orders.count == step_.rows.count) return;
+    // Not in place, where one row could be overwritten before it is read.
+    gather_ordered_rows({scratch_.data(), data_of(&rows), step_.orders, int(kept.row_bytes())}, stream_);
+    stream_.copy(data_of(&rows), scratch_.data(), kept.rows * kept.row_bytes(), cudaMemcpyDeviceToDevice);
+  }
+
+  void sample(const Activations& hidden, const Weight& head) override {
+    for (int first = 0; first < step_.orders.count; first += kLogitRows) {
+      const int rows = std::min(kLogitRows, step_.orders.count - first);
+      products_.run({logits_.data(), data_of(&hidden) + first * own(hidden).row_bytes(), data_of(&head), nullptr, rows,
+                     own(head).rows, own(head).columns, logit_stride_, LB_F32});
+      cuda::sample({logits_.data<float>(), adjusted_logits_.data<float>(), token_counts_.data<int>(),
+                    List<const DeviceOrder>{step_.orders.items + first, rows}, step_.rows.items,
+                    last_samples_.data<int>() + first, config_.vocab_size, logit_stride_},
+                   stream_);
+    }
+  }
+
+  double collect(lb_token_value* results) override { return staging_.collect(results); }
+
+ private:
+  std::unique_ptr<Activations> make_rows(int format, int width) {
+    auto rows = std::make_unique<DeviceActivations>(uploader_, format, config_.max_step_tokens, width);
+    scratch_.reserve(config_.max_sequences * rows->row_bytes());
+    return rows;
+  }
+
+  // In one layer.
+  size_t block_bytes() const { return 2 * value_bytes(format_) * config_.block_size * config_.kv_width(); }
+
+  CacheLayer cache_of(int layer) const {
+    return {cache_.data() + block_bytes() * block_count_ * layer, config_.kv_head_count, config_.block_size,
+            config_.head_size};
+  }
+
+  const Config& config_;
+  const int format_, logit_stride_;
+  Stream stream_;
+  Uploader uploader_;
+  Products products_;
+  AttentionPlan plan_;
+  Staging staging_;
+  DeviceMemory cache_, rope_frequencies_, partial_outputs_, partial_log_sums_;
+  DeviceMemory logits_, adjusted_logits_, token_counts_, last_samples_;
+  DeviceMemory scratch_;  // a gated product's two halves, or gathered rows
+  int block_count_ = 0;
+  std::map<int, Graph> graphs_;  // by their rows
+  DeviceStep step_{};
+};
+
+}  // namespace
+}  // namespace lb::cuda
+
+namespace lb {
+
+std::unique_ptr<Backend> make_backend(const Config& config) {
+  require((config.weight_format == LB_F16 || config.weight_format == LB_BF16) &&
+              config.cache_format == config.weight_format,
+          "on a GPU the weights and the cache must both be f16, or both bf16");
+  return std::make_unique<cuda::CudaBackend>(config);
+}
+
+const char* kernel_name() {
+  static thread_local std::string name;
+  try {
+    name = "sm_" + std::to_string(10 * cuda::device_attribute(cudaDevAttrComputeCapabilityMajor) +
+                                  cuda::device_attribute(cudaDevAttrComputeCapabilityMinor));
+  } catch (const std::exception&) {
+    return "no GPU";  // the ABI gives this call no status
+  }
+  return name.c_str();
+}
+
+double free_device_memory() {
+  size_t free = 0, total = 0;
+  cuda::check(cudaMemGetInfo(&free, &total), "asking about the GPU's memory");
+  return double(free);
+}
+
+}  // namespace lb

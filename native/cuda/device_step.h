@@ -1,0 +1,65 @@
+// A step and the cache, as kernels see them. Every pointer is into device memory.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+#include "llmbench.h"
+
+namespace lb::cuda {
+
+template <class T>
+struct List {
+  T* items;
+  int count;
+};
+
+struct DeviceRow {
+  const float* embedding;  // null unless supplied
+  int token;               // a carried sample is written here when the row is embedded
+  int carried_sample;
+  int position;
+  int block;  // LB_NONE for a row that only pads the batch
+  float rope_theta_scale;
+};
+
+struct DeviceOrder {
+  lb_order rule;
+  int row;
+  const lb_token_value* biases;
+  const int32_t* history;
+  lb_token_value* results;  // null for an order that only pads the batch
+};
+
+// Some of a chunk's queries against a share of their keys: a thread block's work, for each KV head.
+// Query `q` of a chunk is head `q % group` of the KV head's group, at the chunk's token `q / group`.
+struct AttentionTask {
+  const int32_t* blocks;
+  int first_row, start;  // of the chunk; a row that pads the batch starts at -1, and so sees no key
+  int first_query;
+  int query_count;  // 0 for a task that only pads the list
+  int split, split_count;
+  int first_partial;  // where split 0 leaves its result, if there are several
+};
+
+struct DeviceStep {
+  List<DeviceRow> rows;
+  List<const DeviceOrder> orders;
+  List<const AttentionTask> prefills, decodes;
+  List<const AttentionTask> merges;  // one of the tasks of each decode that is split
+  List<const lb_block_copy> copies;
+};
+
+// One layer's cache: [block][KV head][keys, then values][token][dimension], in 16-bit values.
+struct CacheLayer {
+  __host__ __device__ size_t keys_at(int block, int kv_head, int token) const {
+    return (size_t(block) * kv_head_count + kv_head) * 2 * keys_to_values() + size_t(token) * head_size;
+  }
+  __host__ __device__ int keys_to_values() const { return block_size * head_size; }
+
+  void* data;
+  int kv_head_count, block_size, head_size;
+};
+
+}  // namespace lb::cuda

@@ -1,0 +1,103 @@
+// Norms and rotates queries and keys, and writes keys and values to the cache, in one pass over QKV.
+#include "cuda/kernel.cuh"
+#include "cuda/rowwise.h"
+
+namespace lb::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kPairs = 8;  // a thread's share of a head: dimensions i and i + half, for 8 values of i
+
+// A power of two, so that a head's threads can sum by shuffles.
+__host__ __device__ int lanes_per_head(int head_size) {
+  int lanes = 1;
+  while (lanes * 2 * kPairs < head_size) lanes *= 2;
+  return lanes;
+}
+
+// The row's cosines and sines, which all its heads share.
+__device__ void fill_turns(float2* turns, const RopeArguments& in, const DeviceRow& row) {
+  for (int at = threadIdx.x; at < in.cache.head_size / 2; at += kThreads) {
+    float frequency = in.frequencies[at];
+    if (row.rope_theta_scale != 1) {
+      frequency *= float(pow(double(row.rope_theta_scale), -2.0 * at / in.cache.head_size));
+    }
+    float sine, cosine;
+    sincosf(float(row.position) * frequency, &sine, &cosine);
+    turns[at] = {cosine * in.scale, sine * in.scale};
+  }
+}
+
+template <class T>
+__device__ void scale_by(float (&values)[kPairs], float scale, const T* weights) {
+  float factors[kPairs];
+  load(factors, weights);
+  for (int at = 0; at < kPairs; ++at) values[at] *= scale * factors[at];
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
+  const DeviceRow row = in.rows.items[blockIdx.x];
+  if (row.block == LB_NONE) return;
+  const CacheLayer cache = in.cache;
+  const int half = cache.head_size / 2, lanes = lanes_per_head(cache.head_size);
+  const int thread = blockIdx.y * kThreads + threadIdx.x;
+  const int head = thread / lanes, first = thread % lanes * kPairs;
+  const int first_value_head = in.head_count + cache.kv_head_count, heads = first_value_head + cache.kv_head_count;
+  const bool is_query = head < in.head_count, is_value = head >= first_value_head;
+  const bool active = head < heads && first < half;
+
+  T* own = static_cast<T*>(in.qkv) + (size_t(blockIdx.x) * heads + head) * cache.head_size + first;
+  float low[kPairs] = {}, high[kPairs] = {};
+  if (active) {
+    load(low, own);
+    load(high, own + half);
+  }
+  float2* turns = reinterpret_cast<float2*>(shared_memory());
+  if (in.frequencies) fill_turns(turns, in, row);
+  __syncthreads();
+
+  float squares = 0;
+  if (in.query_norm || in.key_norm) {
+    for (int at = 0; at < kPairs; ++at) squares += low[at] * low[at] + high[at] * high[at];
+    squares = lane_sum(squares, lanes);
+  }
+  if (!active) return;
+
+  if (!is_value) {
+    if (const T* norm = static_cast<const T*>(is_query ? in.query_norm : in.key_norm)) {
+      const float scale = rsqrtf(squares / float(cache.head_size) + in.epsilon);
+      scale_by(low, scale, norm + first);
+      scale_by(high, scale, norm + half + first);
+    }
+    if (in.frequencies) {
+      for (int at = 0; at < kPairs; ++at) {
+        const float2 turn = turns[first + at];
+        const float x = low[at], y = high[at];
+        low[at] = x * turn.x - y * turn.y;
+        high[at] = y * turn.x + x * turn.y;
+      }
+    }
+    store(own, low);
+    store(own + half, high);
+  }
+  if (is_query) return;
+
+  const int kv_head = head - (is_value ? first_value_head : in.head_count);
+  T* cached = static_cast<T*>(cache.data) + cache.keys_at(row.block, kv_head, row.position % cache.block_size) +
+              (is_value ? cache.keys_to_values() : 0) + first;
+  store(cached, low);
+  store(cached + half, high);
+}
+
+}  // namespace
+
+void rotate_and_cache(int format, const RopeArguments& arguments, cudaStream_t stream) {
+  const int head_size = arguments.cache.head_size;
+  const int threads = (arguments.head_count + 2 * arguments.cache.kv_head_count) * lanes_per_head(head_size);
+  const Launch size{dim3(arguments.rows.count, ceil_div(threads, kThreads)), kThreads,
+                    head_size / 2 * int(sizeof(float2))};
+  with_half_type(format, [&](auto type) { launch(rope_kernel<decltype(type)>, size, stream, arguments); });
+}
+
+}  // namespace lb::cuda

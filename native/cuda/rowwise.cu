@@ -1,0 +1,125 @@
+#include "cuda/kernel.cuh"
+#include "cuda/rowwise.h"
+
+namespace lb::cuda {
+namespace {
+
+// Calls `use` with a value of the format's type, and with how many values a thread can move at once in such rows.
+template <class Use>
+void with_row_type(int format, int width, Use&& use) {
+  with_half_type(format, [&](auto type) {
+    if (width % 8 == 0) return use(type, std::integral_constant<int, 8>{});
+    return use(type, std::integral_constant<int, 1>{});
+  });
+}
+
+template <class T>
+__global__ void embed_kernel(EmbedArguments in) {
+  DeviceRow& row = in.rows.items[blockIdx.x];
+  const bool carried = row.carried_sample != LB_NONE;
+  // A sequence that got no token is ended by the host, which ignores what follows.
+  const int token = carried ? max(in.last_samples[row.carried_sample], 0) : row.token;
+  if (carried && threadIdx.x == 0) row.token = token;
+
+  const T* tokens = static_cast<const T*>(in.tokens);
+  const T* positions = static_cast<const T*>(in.positions);
+  for (int at = threadIdx.x; at < in.width; at += blockDim.x) {
+    float value = row.embedding ? row.embedding[at] : to_float(tokens[size_t(token) * in.width + at]);
+    if (positions) value += to_float(positions[size_t(row.position) * in.width + at]);
+    in.out[size_t(blockIdx.x) * in.width + at] = value;
+  }
+}
+
+// A block a row. Each thread reads back only what it wrote itself.
+template <class T, int Count>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArguments in) {
+  float* scratch = reinterpret_cast<float*>(shared_memory());
+  const size_t row = size_t(blockIdx.x) * in.width;
+  const int first = threadIdx.x * Count, stride = blockDim.x * Count;
+  float* residual = in.residual + row;
+  float values[Count], others[Count];
+
+  float sum = 0, squares = 0;
+  for (int at = first; at < in.width; at += stride) {
+    load(values, residual + at);
+    if (in.delta) {
+      load(others, static_cast<const T*>(in.delta) + row + at);
+      for (int index = 0; index < Count; ++index) values[index] += others[index];
+      store(residual + at, values);
+    }
+    for (float value : values) {
+      sum += value;
+      squares += value * value;
+    }
+  }
+
+  float mean = 0;
+  if (in.bias) {
+    // A second pass, since squares less the squared mean would cancel badly.
+    mean = block_sum(sum, scratch) / float(in.width);
+    squares = 0;
+    for (int at = first; at < in.width; at += stride) {
+      load(values, residual + at);
+      for (float value : values) squares += (value - mean) * (value - mean);
+    }
+  }
+
+  const float scale = rsqrtf(block_sum(squares, scratch) / float(in.width) + in.epsilon);
+  for (int at = first; at < in.width; at += stride) {
+    load(values, residual + at);
+    load(others, static_cast<const T*>(in.weight) + at);
+    for (int index = 0; index < Count; ++index) values[index] = (values[index] - mean) * scale * others[index];
+    if (in.bias) {
+      load(others, static_cast<const T*>(in.bias) + at);
+      for (int index = 0; index < Count; ++index) values[index] += others[index];
+    }
+    store(static_cast<T*>(in.out) + row + at, values);
+  }
+}
+
+// Both are x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z).
+__device__ float activated(float x, int activation) {
+  const float y = activation == LB_SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+  return x / (1 + __expf(-y));
+}
+
+template <class T, int Count>
+__global__ void activation_kernel(ActivationArguments in) {
+  const int at = (blockIdx.y * blockDim.x + threadIdx.x) * Count;
+  if (at >= in.width) return;
+  const size_t row = size_t(blockIdx.x) * in.width;
+  const T* source = static_cast<const T*>(in.in) + (in.gated ? 2 * row : row) + at;
+  float values[Count], factors[Count];
+  load(values, source);
+  if (in.gated) load(factors, source + in.width);
+  for (int index = 0; index < Count; ++index) {
+    values[index] = activated(values[index], in.activation) * (in.gated ? factors[index] : 1);
+  }
+  store(static_cast<T*>(in.out) + row + at, values);
+}
+
+}  // namespace
+
+void embed(int format, const EmbedArguments& arguments, cudaStream_t stream) {
+  with_half_type(format, [&](auto type) {
+    launch(embed_kernel<decltype(type)>, {dim3(arguments.rows.count), threads_for(ceil_div(arguments.width, 4))},
+           stream, arguments);
+  });
+}
+
+void add_and_norm(int format, const NormArguments& arguments, cudaStream_t stream) {
+  with_row_type(format, arguments.width, [&](auto type, auto count) {
+    const Launch size{dim3(arguments.rows), threads_for(arguments.width / count()), kMaxWarps * sizeof(float)};
+    launch(norm_kernel<decltype(type), decltype(count)::value>, size, stream, arguments);
+  });
+}
+
+void activate(int format, const ActivationArguments& arguments, cudaStream_t stream) {
+  with_row_type(format, arguments.width, [&](auto type, auto count) {
+    const int packs = arguments.width / count(), threads = std::min(threads_for(packs), 256);
+    launch(activation_kernel<decltype(type), decltype(count)::value>,
+           {dim3(arguments.rows, ceil_div(packs, threads)), threads}, stream, arguments);
+  });
+}
+
+}  // namespace lb::cuda

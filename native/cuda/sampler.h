@@ -1,0 +1,21 @@
+#pragma once
+
+#include "cuda/device_step.h"
+
+namespace lb::cuda {
+
+// A row for each order, `stride` values apart, which is a multiple of 4. The last two arrays are scratch.
+struct SamplerArguments {
+  float* logits;
+  float* adjusted;
+  int* counts;
+  List<const DeviceOrder> orders;
+  const DeviceRow* rows;
+  int* samples;  // gets each order's token, for the next step
+  int vocab_size, stride;
+};
+
+// Applies biases, penalties and filters, draws a token and reports log-probabilities, without sorting.
+void sample(const SamplerArguments& arguments, cudaStream_t stream);
+
+}  // namespace lb::cuda

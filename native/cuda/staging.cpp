@@ -1,0 +1,150 @@
+#include "cuda/staging.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "model/numbers.h"
+
+namespace lb::cuda {
+namespace {
+
+// Room at the start for histories, biases, embeddings and results. A step with more has the buffer grown.
+constexpr size_t kMostSpareListBytes = 8 << 20;
+
+int table_length(const Chunk& chunk, const Config& config) {
+  return ceil_div(chunk.start + chunk.length, config.block_size);
+}
+
+size_t list_bytes(const Step& step, const Config& config) {
+  size_t bytes = step.copies.size() * sizeof(lb_block_copy) + step.result_count * sizeof(lb_token_value);
+  for (const Chunk& chunk : step.chunks) {
+    bytes += table_length(chunk, config) * sizeof(int32_t) + sizeof(float) * chunk.embedding_rows * config.hidden_size;
+  }
+  for (const Order& order : step.orders) {
+    bytes += order.bias_count * sizeof(lb_token_value) + order.history_length * sizeof(int32_t);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+// Fills a pinned buffer, and says where each part will be on the device. A buffer's types all have one alignment.
+class Staging::Packer {
+ public:
+  Packer(const PinnedMemory& host, const DeviceMemory& device, size_t start = 0)
+      : host_(host.data()), device_(device.data()), start_(start), end_(start) {}
+
+  template <class T>
+  T* add(const T* items, size_t count) {
+    std::copy_n(items, count, reinterpret_cast<T*>(host_ + end_));
+    return reinterpret_cast<T*>(device_ + std::exchange(end_, end_ + count * sizeof(T)));
+  }
+
+  template <class T>
+  List<const T> add(const std::vector<T>& items) {
+    return {add(items.data(), items.size()), int(items.size())};
+  }
+
+  void send(const Stream& stream) const {
+    stream.copy(device_ + start_, host_ + start_, end_ - start_, cudaMemcpyHostToDevice);
+  }
+
+ private:
+  char* const host_;
+  char* const device_;
+  const size_t start_;
+  size_t end_;
+};
+
+Staging::Staging(const Config& config, AttentionPlan& plan, const Stream& stream)
+    : config_(config), plan_(plan), stream_(stream) {
+  const size_t sequences = size_t(config.max_sequences);
+  tables_.reserve(config.max_step_tokens * sizeof(DeviceRow) + sequences * sizeof(DeviceOrder) +
+                  plan.most_tasks() * sizeof(AttentionTask));
+  const size_t block_table_bytes = sequences * ceil_div(config.max_positions, config.block_size) * sizeof(int32_t);
+  const size_t history_bytes = sequences * config.max_positions * sizeof(int32_t);
+  lists_.reserve(block_table_bytes + std::min(2 * history_bytes, kMostSpareListBytes));
+  for (Slot& slot : slots_) {
+    slot.tables.reserve(tables_.size());
+    slot.lists.reserve(lists_.size());
+  }
+}
+
+DeviceStep Staging::send(const Step& step, int padded_rows) {
+  require(step.rows.size() <= size_t(config_.max_step_tokens) && step.chunks.size() <= size_t(config_.max_sequences),
+          "the step has more tokens or chunks than the workspace was made for");
+  require(fetched_ - collected_ < slots_.size(), "too many steps are uncollected");
+  Slot& slot = slots_[fetched_ % slots_.size()];
+  make_room(slot, list_bytes(step, config_));
+
+  // The results come first in the lists, and are not sent.
+  slot.result_bytes = step.result_count * sizeof(lb_token_value);
+  Packer lists(slot.lists, lists_, slot.result_bytes);
+  list_rows(step, lists);
+  list_orders(step, lists, lists_.data<lb_token_value>());
+  if (padded_rows > 0) {
+    rows_.resize(size_t(padded_rows), {nullptr, 0, LB_NONE, 0, LB_NONE, 1});
+    orders_.resize(size_t(padded_rows));
+  }
+  plan_.cut(step, block_tables_, padded_rows);
+
+  Packer tables(slot.tables, tables_);
+  const DeviceStep sent{{tables.add(rows_.data(), rows_.size()), int(rows_.size())},
+                        tables.add(orders_),
+                        tables.add(plan_.prefills),
+                        tables.add(plan_.decodes),
+                        tables.add(plan_.merges),
+                        lists.add(step.copies)};
+  slot.started.record(stream_);
+  lists.send(stream_);
+  tables.send(stream_);
+  return sent;
+}
+
+void Staging::make_room(Slot& slot, size_t bytes) {
+  if (bytes > lists_.size()) {
+    stream_.wait();  // the step before this one is using the buffer
+    lists_.reserve(2 * bytes);
+  }
+  slot.lists.reserve(lists_.size());
+}
+
+void Staging::list_rows(const Step& step, Packer& lists) {
+  rows_.clear();
+  block_tables_.clear();
+  const size_t width = size_t(config_.hidden_size);
+  for (const Chunk& chunk : step.chunks) {
+    block_tables_.push_back(lists.add(chunk.blocks, size_t(table_length(chunk, config_))));
+    const float* embeddings = lists.add(chunk.embeddings, chunk.embedding_rows * width);
+    for (int offset = 0; offset < chunk.length; ++offset) {
+      const Row& row = step.rows[chunk.first_row + offset];
+      rows_.push_back({offset < chunk.embedding_rows ? embeddings + offset * width : nullptr, row.token,
+                       offset + 1 == chunk.length ? chunk.carried_sample : LB_NONE, row.position,
+                       chunk.blocks[row.position / config_.block_size], chunk.rope_theta_scale});
+    }
+  }
+}
+
+void Staging::list_orders(const Step& step, Packer& lists, lb_token_value* results) {
+  orders_.clear();
+  for (const Order& order : step.orders) {
+    orders_.push_back({order, step.last_row(order), lists.add(order.biases, size_t(order.bias_count)),
+                       lists.add(order.history, size_t(order.history_length)), results + order.first_result});
+  }
+}
+
+void Staging::fetch_results() {
+  Slot& slot = slots_[fetched_ % slots_.size()];
+  stream_.copy(slot.lists.data(), lists_.data(), slot.result_bytes, cudaMemcpyDeviceToHost);
+  slot.finished.record(stream_);
+  ++fetched_;
+}
+
+double Staging::collect(lb_token_value* results) {
+  const Slot& slot = slots_[collected_++ % slots_.size()];
+  slot.finished.wait();
+  std::copy_n(slot.lists.data<lb_token_value>(), slot.result_bytes / sizeof(lb_token_value), results);
+  return slot.finished.milliseconds_since(slot.started);
+}
+
+}  // namespace lb::cuda

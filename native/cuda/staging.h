@@ -1,0 +1,53 @@
+#pragma once
+
+#include <array>
+
+#include "cuda/attention_plan.h"
+#include "cuda/runtime.h"
+
+namespace lb::cuda {
+
+// Carries steps to the device and their results back, through pinned memory, without waiting in between.
+//
+// A step goes as two buffers. The tables (rows, orders, attention tasks) are what kernels are launched with. Their
+// buffer never moves, and the addresses in it depend only on their lengths, so a graph can be replayed over new
+// contents. The lists (block tables, histories, biases, embeddings, results) are reached through the tables, so their
+// buffer can grow.
+class Staging {
+ public:
+  Staging(const Config& config, AttentionPlan& plan, const Stream& stream);
+
+  // If `padded_rows` is not 0, rows and orders are padded to so many.
+  DeviceStep send(const Step& step, int padded_rows);
+  // After the step's work is on the stream.
+  void fetch_results();
+  // As Backend::collect.
+  double collect(lb_token_value* results);
+
+ private:
+  // The host's side of one step. It is in use from `send` to `collect`.
+  struct Slot {
+    PinnedMemory tables, lists;
+    Event started, finished;
+    size_t result_bytes = 0;
+  };
+
+  class Packer;
+
+  void make_room(Slot& slot, size_t list_bytes);
+  void list_rows(const Step& step, Packer& lists);
+  void list_orders(const Step& step, Packer& lists, lb_token_value* results);
+
+  const Config& config_;
+  AttentionPlan& plan_;
+  const Stream& stream_;
+  DeviceMemory tables_, lists_;
+  std::array<Slot, LB_MAX_STEPS_IN_FLIGHT> slots_;
+  size_t fetched_ = 0, collected_ = 0;
+
+  std::vector<DeviceRow> rows_;
+  std::vector<DeviceOrder> orders_;
+  std::vector<const int32_t*> block_tables_;
+};
+
+}  // namespace lb::cuda

@@ -1,0 +1,54 @@
+#include "cuda/tensors.h"
+
+#include <algorithm>
+
+#include "cuda/transfers.h"
+#include "model/numbers.h"
+
+namespace lb::cuda {
+
+size_t value_bytes(int format) {
+  return with_type(format, [](auto type) { return sizeof type; });
+}
+
+void Uploader::write(char* to, int format, const lb_slab& slab, const void* data) {
+  const size_t bytes = size_t(slab.rows) * slab.columns * value_bytes(slab.format);
+  to += size_t(slab.first_row) * slab.columns * value_bytes(format);
+  if (slab.format == format && !slab.transposed) {
+    stream_.copy(to, data, bytes, cudaMemcpyHostToDevice);
+  } else {
+    unconverted_.reserve(bytes);
+    stream_.copy(unconverted_.data(), data, bytes, cudaMemcpyHostToDevice);
+    convert(format, slab.format, {to, unconverted_.data(), slab.rows, slab.columns, slab.transposed != 0}, stream_);
+  }
+  stream_.wait();
+}
+
+DeviceWeight::DeviceWeight(Uploader& through, int value_format, int row_count, int column_count, Epilogue after)
+    : uploader(through), format(value_format), rows(row_count), columns(column_count), epilogue(after) {
+  memory.reserve(size_t(rows) * columns * value_bytes(format));
+}
+
+DeviceActivations::DeviceActivations(Uploader& through, int value_format, int most_rows, int columns)
+    : uploader(through), format(value_format), width(columns) {
+  memory.reserve(most_rows * row_bytes());
+}
+
+void DeviceActivations::assign(const std::vector<float>& values) {
+  require(values.size() * value_bytes(format) <= memory.size(), "there are more rows than a step may have");
+  rows = int(values.size() / size_t(width));
+  uploader.write(memory.data(), format, {0, 0, LB_F32, 0, rows, width, false}, values.data());
+}
+
+std::vector<float> DeviceActivations::values() const {
+  return with_type(format, [&](auto type) {
+    std::vector<decltype(type)> stored(size_t(rows) * width);
+    uploader.stream().copy(stored.data(), memory.data(), rows * row_bytes(), cudaMemcpyDeviceToHost);
+    uploader.stream().wait();
+    std::vector<float> widened(stored.size());
+    std::transform(stored.begin(), stored.end(), widened.begin(), [](auto value) { return widen(value); });
+    return widened;
+  });
+}
+
+}  // namespace lb::cuda

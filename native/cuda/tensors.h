@@ -1,0 +1,60 @@
+// Weights and activations on the device: plain row-major arrays.
+#pragma once
+
+#include "cuda/runtime.h"
+#include "model/backend.h"
+
+namespace lb::cuda {
+
+size_t value_bytes(int format);
+
+// Brings values to the device a slab at a time, and converts them there.
+class Uploader {
+ public:
+  explicit Uploader(const Stream& stream) : stream_(stream) {}
+
+  // `to` is the whole array, in `format`. On return `data` is no longer needed.
+  void write(char* to, int format, const lb_slab& slab, const void* data);
+  const Stream& stream() const { return stream_; }
+
+ private:
+  const Stream& stream_;
+  DeviceMemory unconverted_;
+};
+
+struct DeviceWeight final : Weight {
+  DeviceWeight(Uploader& through, int value_format, int row_count, int column_count, Epilogue after);
+
+  void write(const lb_slab& slab, const void* data) override { uploader.write(memory.data(), format, slab, data); }
+
+  Uploader& uploader;
+  const int format, rows, columns;
+  const Epilogue epilogue;
+  DeviceMemory memory;
+};
+
+// It has room for a whole step from the start, so its address never changes.
+struct DeviceActivations final : Activations {
+  DeviceActivations(Uploader& through, int value_format, int most_rows, int columns);
+
+  void assign(const std::vector<float>& values) override;
+  std::vector<float> values() const override;
+  size_t row_bytes() const { return size_t(width) * value_bytes(format); }
+
+  Uploader& uploader;
+  const int format, width;
+  int rows = 0;
+  DeviceMemory memory;
+};
+
+inline const DeviceWeight& own(const Weight& weight) { return static_cast<const DeviceWeight&>(weight); }
+inline DeviceActivations& own(Activations& rows) { return static_cast<DeviceActivations&>(rows); }
+inline const DeviceActivations& own(const Activations& rows) { return static_cast<const DeviceActivations&>(rows); }
+
+// Null for an absent one.
+template <class Tensor>
+char* data_of(const Tensor* tensor) {
+  return tensor ? own(*tensor).memory.data() : nullptr;
+}
+
+}  // namespace lb::cuda

@@ -1,0 +1,34 @@
+// Kernels that only move values about on the device.
+#pragma once
+
+#include "cuda/device_step.h"
+
+namespace lb::cuda {
+
+struct ConvertArguments {
+  void* to;          // [rows, columns]
+  const void* from;  // the same, or [columns, rows] if transposed
+  int rows, columns;
+  bool transposed;
+};
+
+// Row i of `to` becomes the row of `from` that order i samples from.
+struct GatherArguments {
+  void* to;
+  const void* from;
+  List<const DeviceOrder> orders;
+  int row_bytes;
+};
+
+struct BlockCopyArguments {
+  void* cache;
+  List<const lb_block_copy> copies;
+  int layer_count, block_count;
+  size_t block_bytes;  // in one layer
+};
+
+void convert(int to_format, int from_format, const ConvertArguments& arguments, cudaStream_t stream);
+void gather_ordered_rows(const GatherArguments& arguments, cudaStream_t stream);
+void copy_blocks(const BlockCopyArguments& arguments, cudaStream_t stream);
+
+}  // namespace lb::cuda
