@@ -7,6 +7,7 @@ import { oneOf } from "./flags/values.ts";
 import { addGenerateCommand } from "./generate.ts";
 import { handleInterrupts } from "./interrupt.ts";
 import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
+import { addMockCommand } from "./mock.ts";
 import { addThroughputCommand } from "./throughput.ts";
 import { VERSION } from "./version.ts";
 
@@ -27,6 +28,7 @@ function buildProgram(): Command {
   addThroughputCommand(program);
   addGenerateCommand(program);
   addDatasetCommand(program);
+  addMockCommand(program);
   program
     .command("doctor")
     .description("Check the installation")

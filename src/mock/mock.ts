@@ -1,0 +1,90 @@
+import { once } from "node:events";
+import { type AddressInfo, createServer, isIPv6, type Socket } from "node:net";
+import { InputError, messageOf } from "../errors.ts";
+import { Connection, errorBody, type HttpRequest, response } from "./connection.ts";
+import { type Counters, type Lateness, MockGenerator } from "./generator.ts";
+import { metricsText } from "./metrics.ts";
+import { askOf, Refusal } from "./request.ts";
+import { MOCK_DEFAULTS, type MockSettings } from "./settings.ts";
+import { Timetable } from "./timetable.ts";
+
+export interface MockOptions extends Partial<MockSettings> {
+  /** Hears of every request, on any route. */
+  onRequest?(request: HttpRequest): void;
+}
+
+export interface MockStats extends Counters {
+  /** How many it has accepted in all. */
+  connections: number;
+  lateness: Lateness;
+}
+
+export interface Mock {
+  /** Such as `http://127.0.0.1:41234`. */
+  url: string;
+  stats(): MockStats;
+  close(): Promise<void>;
+}
+
+/** The system lowers this to its own limit. */
+const BACKLOG = 65_535;
+
+/** An OpenAI-style server with known timing, and faults on request. */
+export async function startMock({ onRequest, ...options }: MockOptions = {}): Promise<Mock> {
+  const settings = { ...MOCK_DEFAULTS, ...options };
+  const timetable = new Timetable();
+  const generator = new MockGenerator(settings, timetable);
+  const sockets = new Set<Socket>();
+  let connections = 0;
+  const stats = () => ({ ...generator.counters(), connections, lateness: generator.lateness() });
+
+  function page(route: string): Buffer {
+    if (route === "GET /health") return response(200, "{}");
+    if (route === "GET /v1/models") {
+      const data = settings.models.map((id) => ({ id, object: "model", root: id, owned_by: "llmbench-mock" }));
+      return response(200, JSON.stringify({ object: "list", data }));
+    }
+    if (route === "GET /metrics" && settings.metrics)
+      return response(200, metricsText(generator.counters(), settings), "text/plain; version=0.0.4");
+    if (route !== "GET /stats" && route !== "DELETE /stats") throw new Refusal(404, `The mock has no ${route}.`);
+    const body = JSON.stringify(stats());
+    if (route === "DELETE /stats") generator.forgetLateness();
+    return response(200, body);
+  }
+
+  function handle(request: HttpRequest, connection: Connection): void {
+    onRequest?.(request);
+    const { method, path, headers, body, arrivedMs } = request;
+    const route = `${method} ${path.split("?", 1)[0]}`;
+    const chat = route === "POST /v1/chat/completions";
+    try {
+      if (settings.apiKey && path.startsWith("/v1/") && headers.authorization !== `Bearer ${settings.apiKey}`)
+        throw new Refusal(401, "The API key is missing or wrong.");
+      if (chat || route === "POST /v1/completions")
+        generator.submit(askOf(body, chat, settings), connection, arrivedMs);
+      else connection.reply(page(route));
+    } catch (error) {
+      const status = error instanceof Refusal ? error.status : 500;
+      connection.reply(response(status, errorBody(status, messageOf(error))));
+    }
+  }
+
+  const server = createServer({ noDelay: true }, (socket) => {
+    connections++;
+    sockets.add(socket.on("close", () => sockets.delete(socket)));
+    new Connection(socket, timetable, handle);
+  });
+  const { host, port } = settings;
+  await once(server.listen({ host, port, backlog: BACKLOG }), "listening").catch((error: unknown) => {
+    throw new InputError(`Can't listen on ${host} port ${port}: ${messageOf(error)}. Choose another --host or --port.`);
+  });
+  return {
+    url: `http://${isIPv6(host) ? `[${host}]` : host}:${(server.address() as AddressInfo).port}`,
+    stats,
+    async close() {
+      const closing = [...sockets].map((socket) => new Promise((resolve) => socket.destroy().on("close", resolve)));
+      await Promise.all([new Promise((resolve) => server.close(resolve)), ...closing]);
+      timetable.clear();
+    },
+  };
+}

@@ -1,0 +1,67 @@
+import { DEFAULT_TOKENS, MAX_TOKENS, type MockSettings } from "./settings.ts";
+
+export class Refusal extends Error {
+  readonly status: number;
+
+  constructor(status: number, message: string) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export interface Ask {
+  chat: boolean;
+  model: string;
+  stream: boolean;
+  wantsUsage: boolean;
+  /** The prompt's words or ids, with spaces between. */
+  prompt: string;
+  tokens: number;
+}
+
+type Fields = Record<string, unknown>;
+
+function textOf(value: unknown): string {
+  if (Array.isArray(value)) return value.map(textOf).join(" ");
+  if (typeof value !== "object" || value === null) return String(value ?? "");
+  return textOf((value as Fields).content ?? (value as Fields).text);
+}
+
+function fieldsOf(body: string): Fields {
+  try {
+    return { ...JSON.parse(body) };
+  } catch {
+    throw new Refusal(400, "The body is not JSON.");
+  }
+}
+
+export function askOf(body: string, chat: boolean, settings: MockSettings): Ask {
+  const fields = fieldsOf(body);
+  const model = String(fields.model ?? settings.models[0]);
+  if (!settings.models.includes(model)) throw new Refusal(404, `The model \`${model}\` does not exist.`);
+  const promptField = chat ? "messages" : "prompt";
+  if (fields[promptField] == null) throw new Refusal(400, `The request has no \`${promptField}\`.`);
+  const limit = fields.max_completion_tokens ?? fields.max_tokens ?? DEFAULT_TOKENS;
+  if (typeof limit !== "number" || !Number.isInteger(limit) || limit < 1 || limit > MAX_TOKENS)
+    throw new Refusal(400, `\`max_tokens\` must be a whole number from 1 to ${MAX_TOKENS}.`);
+  return {
+    chat,
+    model,
+    stream: fields.stream === true,
+    wantsUsage: (fields.stream_options as Fields | undefined)?.include_usage === true,
+    prompt: textOf(fields[promptField]),
+    tokens: settings.tokens ?? limit,
+  };
+}
+
+/** The mock has no tokenizer: a word is a token. */
+export function countWords(text: string): number {
+  let words = 0;
+  let inWord = false;
+  for (let at = 0; at < text.length; at++) {
+    const isSpace = text.charCodeAt(at) <= 0x20;
+    if (!isSpace && !inWord) words++;
+    inWord = !isSpace;
+  }
+  return words;
+}
