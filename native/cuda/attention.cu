@@ -94,7 +94,7 @@ __device__ void finish_decode(const RunningSoftmax<Tile>& state, const Attention
 }
 
 template <class Tile>
-__global__ void __launch_bounds__(Tile::kThreads) attention_kernel(AttentionArguments in) {
+__global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionArguments in) {
   const Work work = work_of(in, blockIdx.x);
   if (work.task.query_count == 0) return;
   char* const stages = shared_memory();

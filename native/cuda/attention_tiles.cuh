@@ -32,6 +32,11 @@ struct Tiling {
 
   // The XOR spreads a column of eight rows over all banks.
   __device__ static int offset(int row, int piece) { return row * kRowBytes + 16 * (piece ^ (row % 8)); }
+  // From an offset in piece 0 or 1, a multiple of 8 rows and of 2 pieces further. With constant steps, a whole tile's
+  // offsets fit in a few registers.
+  __device__ static int advance(int from, int rows, int pieces) {
+    return (from ^ (16 * (pieces % 8))) + 16 * (pieces / 8 * 8) + rows * kRowBytes;
+  }
 };
 
 // A thread block's task, for its KV head.
@@ -65,18 +70,21 @@ __device__ void fetch_queries(char* to, const AttentionArguments& in, const Work
 template <class Tile>
 __device__ void fetch_keys_and_values(char* to, const CacheLayer& cache, const Work& work, int first_key, int end) {
   const auto* data = static_cast<const typename Tile::Value*>(cache.data);
-  const int piece = threadIdx.x % Tile::kPieces;
+  constexpr int kKeysAtOnce = Tile::kThreads / Tile::kPieces;
+  const int piece = threadIdx.x % Tile::kPieces, own_key = threadIdx.x / Tile::kPieces;
+  const bool real_piece = 8 * piece < cache.head_size;
   int block = first_key / cache.block_size, token = first_key % cache.block_size;
   // Runs of 16 keys start at multiples of 16, so each lies in one block.
-#pragma unroll
+#pragma unroll Tile::kDecode ? Tile::kKeys / 16 : 1
   for (int run = 0; run < Tile::kKeys; run += 16) {
-    const size_t run_at = first_key + run < end ? cache.keys_at(work.task.blocks[block], work.kv_head, token) : 0;
+    const int keys_left = end - first_key - run;
+    const auto* keys = data + (keys_left > 0 ? cache.keys_at(work.task.blocks[block], work.kv_head, token) : 0);
 #pragma unroll
-    for (int step = 0; step < 16; step += Tile::kThreads / Tile::kPieces) {
-      const int key = step + threadIdx.x / Tile::kPieces;
-      const bool wanted = first_key + run + key < end && 8 * piece < cache.head_size;
-      const auto* from = data + run_at + (wanted ? key * cache.head_size + 8 * piece : 0);
-      char* slot = to + Tile::offset(run + key, piece);
+    for (int step = 0; step < 16; step += kKeysAtOnce) {
+      const int key = own_key + step;
+      const bool wanted = real_piece && key < keys_left;
+      const auto* from = keys + (wanted ? key * cache.head_size + 8 * piece : 0);
+      char* slot = to + Tile::offset(key, piece) + run * Tile::kRowBytes;
       copy_async(slot, from, wanted);
       copy_async(slot + Tile::kKeyBytes, from + cache.keys_to_values(), wanted);
     }
@@ -101,17 +109,19 @@ struct RunningSoftmax {
 
   __device__ static void score(Scores& scores, const char* queries, const char* keys) {
     const int lane = lane_index();
+    const int query_at = Tile::offset(lane % 16, lane / 16),
+              key_at = Tile::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
 #pragma unroll
     for (int piece = 0; piece < Tile::kPieces; piece += 2) {
       uint32_t query[kRowTiles][4];
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
-        load_matrices(query[tile], queries + Tile::offset(16 * tile + lane % 16, piece + lane / 16));
+        load_matrices(query[tile], queries + Tile::advance(query_at, 16 * tile, piece));
       }
 #pragma unroll
       for (int column = 0; column < kKeyTiles; column += 2) {
         uint32_t key[4];
-        load_matrices(key, keys + Tile::offset(8 * column + lane % 8 + lane / 16 * 8, piece + lane / 8 % 2));
+        load_matrices(key, keys + Tile::advance(key_at, 8 * column, piece));
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
           multiply_add<T>(scores[tile][column], query[tile], key[0], key[1]);
@@ -162,7 +172,7 @@ struct RunningSoftmax {
   }
 
   __device__ void add_values(const Scores& weights, const char* values) {
-    const int lane = lane_index();
+    const int value_at = Tile::offset(lane_index() % 16, lane_index() / 16);
 #pragma unroll
     for (int column = 0; column < kKeyTiles; column += 2) {
       // Two neighbouring fragments of sums are laid out as the left operand of the next product.
@@ -175,7 +185,7 @@ struct RunningSoftmax {
 #pragma unroll
       for (int piece = 0; piece < Tile::kPieces; piece += 2) {
         uint32_t value[4];
-        load_matrices_transposed(value, values + Tile::offset(8 * column + lane % 16, piece + lane / 16));
+        load_matrices_transposed(value, values + Tile::advance(value_at, 8 * column, piece));
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
           multiply_add<T>(outputs[tile][piece], left[tile], value[0], value[1]);
