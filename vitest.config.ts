@@ -3,12 +3,14 @@ import { defineConfig } from "vitest/config";
 export default defineConfig({
   test: {
     globalSetup: "test/support/global-setup.ts",
+    // Their expectations are the CPU's, whatever the machine has.
+    env: { CUDA_VISIBLE_DEVICES: "", LLMBENCH_CUDA_LIBRARY: "" },
     projects: [
       {
         test: {
           name: "quick",
           include: ["test/**/*.test.ts"],
-          exclude: ["test/peers/**", "test/**/*.full.test.ts"],
+          exclude: ["test/peers/**", "test/cuda/**", "test/**/*.full.test.ts"],
           testTimeout: 120_000,
           hookTimeout: 120_000,
         },
@@ -17,6 +19,15 @@ export default defineConfig({
         test: {
           name: "full",
           include: ["test/peers/**/*.test.ts", "test/**/*.full.test.ts"],
+          testTimeout: 1_200_000,
+          hookTimeout: 1_200_000,
+        },
+      },
+      {
+        test: {
+          name: "cuda",
+          include: ["test/cuda/**/*.test.ts"],
+          exclude: ["test/**/*.full.test.ts"],
           testTimeout: 1_200_000,
           hookTimeout: 1_200_000,
         },

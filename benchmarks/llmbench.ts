@@ -40,7 +40,7 @@ export function measureThroughput({ model, threads, dataset, requests }: Setup):
   const folder = packagePath("build", "bench");
   mkdirSync(folder, { recursive: true });
   const [json, csv] = [join(folder, "throughput.json"), join(folder, "throughput.csv")];
-  const flags = ["-n", requests.length, "--threads", threads, "--json", json, "--csv", csv];
+  const flags = ["-n", requests.length, "--backend", "cpu", "--threads", threads, "--json", json, "--csv", csv];
   run(process.execPath, [packagePath("bin/llmbench.js"), "throughput", dataset, model, ...flags]);
   return JSON.parse(readFileSync(json, "utf8"));
 }

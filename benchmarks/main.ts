@@ -26,7 +26,7 @@ interface Flags extends Omit<Setup, "requests"> {
 }
 
 async function sampleRequests({ model, dataset, numPrompts: count }: Flags): Promise<Setup["requests"]> {
-  const prepared = await prepareEngine(model, {});
+  const prepared = await prepareEngine(model, { backend: "cpu" });
   try {
     const workload = await buildWorkload(await openDataset(dataset), { ...prepared, count });
     return Array.from({ length: workload.count }, (_, index) => {
@@ -45,7 +45,7 @@ async function main(flags: Flags): Promise<void> {
   const peer = flags.peer ? installLlamaCpp(model.name, model.tokenizerFolder as string) : undefined;
 
   const measureMachine = machineMeter(flags.threads);
-  const pipe = await pipeline(flags.model, { threads: flags.threads });
+  const pipe = await pipeline(flags.model, { backend: "cpu", threads: flags.threads });
   await pipe.generate({ tokenIds: Array(256).fill(0) }, { maxTokens: 8, ignoreEos: true });
 
   // A shared machine's limits drift from minute to minute, so each round measures them beside both engines.

@@ -1,16 +1,16 @@
 import { availableParallelism } from "node:os";
 import { InputError } from "../errors.ts";
+import { type Candidate, type CpuBackend, chooseBackend, confirmBackend, type GpuBackend } from "./backend.ts";
 import { describeValue } from "./describe-value.ts";
-import { availableMemory, planBlockCount } from "./memory-plan.ts";
 import { openModel } from "./models/open.ts";
-import type { FloatFormat, Model } from "./models/types.ts";
-import { checkToolchain, ensureLibrary } from "./native/build.ts";
+import type { Model, Weights } from "./models/types.ts";
+import { ensureLibrary } from "./native/build.ts";
 import { blockBytes, cacheFormat, weightBytes } from "./native/footprint.ts";
-import { checkOptions, optionName } from "./options.ts";
-import type { SchedulerConfig } from "./scheduler/scheduler.ts";
+import { checkOptions, notify, optionName } from "./options.ts";
+import { type Plan, planCpu, type SizedOptions, withSessionLen } from "./plan.ts";
 import { openTokenizer, type Tokenizer } from "./text/tokenizer.ts";
 import { type Engine, ThreadedEngine } from "./threaded-engine.ts";
-import type { PipelineOptions } from "./types.ts";
+import type { PipelineOptions, Placement } from "./types.ts";
 import { createHeartbeat } from "./worker/messages.ts";
 import { startWorker } from "./worker/start.ts";
 
@@ -27,31 +27,26 @@ export interface PreparedEngine {
   close(): Promise<void>;
 }
 
-const DEFAULT_SESSION_LEN = 4096;
-const DEFAULT_MAX_BATCH_SIZE = 256;
-const DEFAULT_BLOCK_SIZE = 32;
-const DEFAULT_PREFIX_CACHE_TOKENS = 4096;
 const WATCHDOG_TICK_MS = 1000;
 
-export async function prepareEngine(name: string, options: PipelineOptions): Promise<PreparedEngine> {
+export async function prepareEngine(name: string, given: PipelineOptions): Promise<PreparedEngine> {
   if (typeof name !== "string" || name === "") {
     throw new InputError(`The model must be a folder or a hub id, not ${describeValue(name)}.`);
   }
-  checkOptions(options);
-  const { dummyWeights, onProgress } = options;
-  const model = await openModel(name, { tokenizer: options.tokenizer, dummyWeights, onProgress });
-  // No checkpoint is narrower than 16 bits, so what does not fit so is refused before its weights are downloaded.
-  const { sessionLen } = planScheduling(model, options, "bf16");
-  await checkToolchain();
+  checkOptions(given);
+  const { dummyWeights, onProgress } = given;
+  const model = await openModel(name, { tokenizer: given.tokenizer, dummyWeights, onProgress });
+  const options = withSessionLen(model, given);
+  const candidate = await chooseBackend(model, options);
   const tokenizer = await openFittingTokenizer(model);
 
   const engines: Promise<Engine>[] = [];
   return {
     tokenizer,
-    sessionLen,
+    sessionLen: options.sessionLen,
     vocabSize: model.spec.vocabSize,
     start() {
-      const engine = startEngine(model, tokenizer, options);
+      const engine = startEngine(model, tokenizer, options, candidate);
       engines.push(engine);
       return engine;
     },
@@ -61,31 +56,6 @@ export async function prepareEngine(name: string, options: PipelineOptions): Pro
       await tokenizer?.close();
     },
   };
-}
-
-function planScheduling(model: Model, options: PipelineOptions, format: FloatFormat): SchedulerConfig {
-  const sessionLen = options.sessionLen ?? Math.min(DEFAULT_SESSION_LEN, model.maxPositions);
-  if (sessionLen > model.maxPositions) {
-    throw new InputError(
-      `${optionName("sessionLen")} is ${sessionLen}, but ${model.name} supports ${model.maxPositions} positions. Use that or fewer.`,
-    );
-  }
-  const sizes = {
-    sessionLen,
-    maxBatchSize: options.maxBatchSize ?? DEFAULT_MAX_BATCH_SIZE,
-    blockSize: options.cacheBlockSeqLen ?? DEFAULT_BLOCK_SIZE,
-    prefixCacheTokens: options.prefixCacheTokens ?? Math.max(DEFAULT_PREFIX_CACHE_TOKENS, sessionLen),
-  };
-  const blockCount = planBlockCount({
-    ...sizes,
-    availableBytes: availableMemory(),
-    weightBytes: weightBytes(model.spec, format),
-    blockBytes: blockBytes(model.spec, format, sizes.blockSize),
-    cacheBlocks: options.cacheBlocks,
-    cacheMaxEntryCount: options.cacheMaxEntryCount,
-  });
-  const { numTokensPerIter, maxPrefillIters } = options;
-  return { ...sizes, backend: "cpu", blockCount, numTokensPerIter, maxPrefillIters };
 }
 
 async function openFittingTokenizer(model: Model): Promise<Tokenizer | undefined> {
@@ -99,14 +69,58 @@ async function openFittingTokenizer(model: Model): Promise<Tokenizer | undefined
   );
 }
 
-async function startEngine(model: Model, tokenizer: Tokenizer | undefined, options: PipelineOptions): Promise<Engine> {
-  const { spec } = model;
+/** What a back end needs to load the model. */
+interface Launch extends Plan {
+  library: string;
+  weights: Weights;
+  threads: number;
+  placement: Placement;
+}
+
+async function launchOnCpu(model: Model, options: SizedOptions, { problem }: CpuBackend): Promise<Launch> {
+  if (options.eager) notify(options, `${optionName("eager")} has no effect: the CPU always runs one step at a time.`);
   const [weights, library] = await Promise.all([model.fetchWeights(), ensureLibrary(options.onProgress)]);
-  const scheduling = planScheduling(model, options, weights.format);
-  const threads = options.threads ?? availableParallelism();
+  const whyNotCuda = problem ? { summary: problem.summary, message: problem.message } : null;
+  return {
+    ...planCpu(model.spec, options, weights.format),
+    library,
+    weights,
+    threads: options.threads ?? availableParallelism(),
+    placement: { backend: "cpu", device: null, whyNotCuda },
+  };
+}
+
+async function launchOnGpu(model: Model, options: SizedOptions, { cuda, plan }: GpuBackend): Promise<Launch> {
+  const useCpu = `Set ${optionName("backend")} to cpu`;
+  if (options.threads !== undefined) {
+    notify(options, `${optionName("threads")} has no effect on the GPU. ${useCpu} to compute on threads.`);
+  }
+  let weights = await model.fetchWeights();
+  if (weights.format === "f32") {
+    notify(options, `The GPU computes in 16 bits, so the weights of ${model.name} run as f16. ${useCpu} for f32.`);
+    weights = { ...weights, format: "f16" };
+  }
+  const placement: Placement = { backend: "cuda", device: cuda.card?.name ?? null, whyNotCuda: null };
+  return { ...plan, library: cuda.library, weights, threads: 1, placement };
+}
+
+async function startEngine(
+  model: Model,
+  tokenizer: Tokenizer | undefined,
+  options: SizedOptions,
+  candidate: Candidate,
+): Promise<Engine> {
+  const { spec } = model;
+  const backend = await confirmBackend(candidate, model, options);
+  const onGpu = backend.name === "cuda";
+  const { placement, ...launch } = await (onGpu
+    ? launchOnGpu(model, options, backend)
+    : launchOnCpu(model, options, backend));
+  const { format } = launch.weights;
+  const overlap = onGpu && !options.eager;
   const heartbeat = createHeartbeat();
-  const { worker, kernels } = await startWorker(
-    { library, spec, weights, threads, scheduling, heartbeat, overlap: false, vocabulary: tokenizer?.vocabulary },
+  const { worker, kernels, scheduling } = await startWorker(
+    { ...launch, spec, heartbeat, overlap, vocabulary: tokenizer?.vocabulary },
     options.onProgress,
   );
   return new ThreadedEngine({
@@ -118,15 +132,16 @@ async function startEngine(model: Model, tokenizer: Tokenizer | undefined, optio
     info: {
       model: model.name,
       architecture: model.architecture,
-      backend: "cpu",
+      ...placement,
       kernels,
-      threads,
-      weightFormat: weights.format,
-      weightBytes: weightBytes(spec, weights.format),
-      cacheFormat: cacheFormat(weights.format),
+      threads: launch.threads,
+      eager: !overlap,
+      weightFormat: format,
+      weightBytes: weightBytes(spec, format),
+      cacheFormat: cacheFormat(format, onGpu),
       blockSize: scheduling.blockSize,
       blockCount: scheduling.blockCount,
-      blockBytes: blockBytes(spec, weights.format, scheduling.blockSize),
+      blockBytes: blockBytes(spec, format, scheduling.blockSize),
       prefixCacheTokens: scheduling.prefixCacheTokens,
       maxBatchSize: scheduling.maxBatchSize,
       sessionLen: scheduling.sessionLen,

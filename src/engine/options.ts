@@ -3,12 +3,14 @@ import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./fie
 import type { PipelineOptions } from "./types.ts";
 
 const LARGEST_INT32 = 2 ** 31 - 1;
+const FUNCTION: FieldRule = { expected: "a function", accepts: (value) => typeof value === "function" };
 
 const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
   backend: {
     expected: "auto, cpu or cuda",
     accepts: (value) => value === "auto" || value === "cpu" || value === "cuda",
   },
+  eager: BOOLEAN,
   threads: wholeNumber(1, 1024),
   tokenizer: { expected: "a folder or a hub id", accepts: (value) => typeof value === "string" && value !== "" },
   dummyWeights: BOOLEAN,
@@ -20,19 +22,24 @@ const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
   prefixCacheTokens: wholeNumber(0),
   numTokensPerIter: wholeNumber(1),
   maxPrefillIters: wholeNumber(1),
-  onProgress: { expected: "a function", accepts: (value) => typeof value === "function" },
+  onProgress: FUNCTION,
+  onNotice: FUNCTION,
 };
 
 /** Names an option as both the library and the command line spell it. */
 export function optionName(key: keyof PipelineOptions): string {
-  return key === "onProgress" ? key : `${key} (--${key.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)})`;
+  return OPTION_RULES[key] === FUNCTION
+    ? key
+    : `${key} (--${key.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)})`;
+}
+
+export function notify({ onNotice }: PipelineOptions, message: string): void {
+  if (onNotice) onNotice(message);
+  else process.emitWarning(message, "LlmbenchWarning");
 }
 
 export function checkOptions(options: PipelineOptions): void {
   checkFields<PipelineOptions>("option", options, OPTION_RULES, optionName);
-  if (options.backend === "cuda") {
-    throw new InputError(`This version has no CUDA back end. Set ${optionName("backend")} to cpu or auto.`);
-  }
   if (options.cacheBlocks !== undefined && options.cacheMaxEntryCount !== undefined) {
     throw new InputError(
       `${optionName("cacheBlocks")} and ${optionName("cacheMaxEntryCount")} both set the cache's size. Give one of them.`,

@@ -32,7 +32,11 @@ export function pipelineOver(engine: Engine): Pipeline {
     return new Call(engine, { prompts, settings: checkSettings(settings, limits), signal, resultsOnly }).updates();
   }
 
+  const { backend, device, whyNotCuda } = engine.info;
   return {
+    backend,
+    device,
+    whyNotCuda,
     async generate(prompts, options = {}) {
       const results: Result[] = [];
       for await (const { index, result } of call(prompts, options, true)) results[index] = result as Result;

@@ -2,8 +2,11 @@ import type { ProgressListener } from "../progress.ts";
 import type { TokenLogprob } from "./executor.ts";
 
 export interface PipelineOptions {
+  /** Default `auto`: the GPU if there is one that passes its checks, and else the CPU. `cuda` never falls back. */
   backend?: "auto" | "cpu" | "cuda";
-  /** Default: the cores that this process may use. */
+  /** On a GPU, runs one step at a time, without CUDA graphs. */
+  eager?: boolean;
+  /** The CPU back end's. Default: the cores that this process may use. */
   threads?: number;
   /** A folder or hub id to take the tokenizer from, in place of the model's. */
   tokenizer?: string;
@@ -19,14 +22,16 @@ export interface PipelineOptions {
   cacheBlockSeqLen?: number;
   /** An exact number of cache blocks, in place of `cacheMaxEntryCount`. */
   cacheBlocks?: number;
-  /** The most tokens kept only for prefix hits; 0 turns prefix caching off. Default 4,096, or the session length if higher. */
+  /** The most tokens kept only for prefix hits; 0 turns prefix caching off. Default 4,096, or the session length if higher; on a GPU, the whole cache. */
   prefixCacheTokens?: number;
-  /** The most tokens in a step. Default: every running decode, plus 256 prompt tokens. */
+  /** The most tokens in a step. Default: every running decode, plus 256 prompt tokens; on a GPU, 8,192. */
   numTokensPerIter?: number;
   /** Raises the step's budget so that a prompt takes at most this many steps. Default: no limit. */
   maxPrefillIters?: number;
   /** Hears of downloading, building and loading. */
   onProgress?: ProgressListener;
+  /** Hears of a GPU passed over, weights narrowed or an option without effect. Default: `process.emitWarning`. */
+  onNotice?: (message: string) => void;
 }
 
 export interface GenerationSettings {
@@ -106,7 +111,16 @@ export interface Update {
   result?: Result;
 }
 
-export interface Pipeline {
+/** Where the model runs. */
+export interface Placement {
+  backend: "cpu" | "cuda";
+  /** The GPU's name; null on the CPU, and with a prebuilt library. */
+  device: string | null;
+  /** Why `auto` did not take a GPU: in a few words, and in full with the fix. */
+  whyNotCuda: { summary: string; message: string } | null;
+}
+
+export interface Pipeline extends Readonly<Placement> {
   /** One result for each prompt, in the prompts' order. A bad prompt fails alone, in its own result. */
   generate(prompts: Prompts, options?: CallOptions): Promise<Result[]>;
   /** Updates of all prompts as they come. Leaving the loop cancels what is still open. */
@@ -116,13 +130,14 @@ export interface Pipeline {
 }
 
 /** The engine's settings, with every default filled in. */
-export interface EngineInfo {
+export interface EngineInfo extends Placement {
   model: string;
   architecture: string;
-  backend: "cpu";
-  /** The instruction set of the kernels, such as `avx2`. */
+  /** The instruction set of the kernels, such as `avx2` or `sm_90`. */
   kernels: string;
   threads: number;
+  /** Whether steps run one at a time, without graphs. The CPU's always do. */
+  eager: boolean;
   weightFormat: string;
   weightBytes: number;
   cacheFormat: string;

@@ -28,7 +28,7 @@ test.each([
   [{ cacheMaxEntryCount: 0.5, cacheBlocks: 8 }, /Give one of them/],
   [{ cacheBlocks: 2e9 }, /--cache-blocks.*or fewer/],
   [{ sessionLen: 8193 }, /sessionLen \(--session-len\) is 8193.*supports 8192/],
-  [{ backend: "cuda" }, /no CUDA back end/],
+  [{ backend: "cuda" }, /is cuda, but the GPU cannot be used/],
 ])("%o is refused before any long work", (options, message) => expectRefusal(tinyModel("llama3"), options, message));
 
 test("a tokenizer with more tokens than the model is refused", () => {

@@ -1,12 +1,11 @@
 import { type Command, Option } from "commander";
 import type { PipelineOptions } from "../../engine/types.ts";
-import { InputError } from "../../errors.ts";
 import { log } from "../log.ts";
 import { integer, numberWhere, oneOf, positiveShare, unavailable } from "./values.ts";
 
 const BACKENDS = ["auto", "cpu", "cuda", "turbomind", "pytorch"] as const;
 
-export interface EngineFlags extends Omit<PipelineOptions, "backend" | "onProgress"> {
+export interface EngineFlags extends Omit<PipelineOptions, "backend" | "onProgress" | "onNotice"> {
   backend?: (typeof BACKENDS)[number];
 }
 
@@ -14,8 +13,9 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
   const blockLength = numberWhere("a multiple of 16", (value) => value > 0 && value % 16 === 0);
   command
     .optionsGroup("Engine:")
-    .option("--backend <name>", "auto or cpu (default: auto)", oneOf(BACKENDS))
-    .option("--threads <n>", "compute threads (default: the cores available)", integer(1))
+    .option("--backend <name>", "auto, cpu or cuda (default: auto, which takes a GPU that works)", oneOf(BACKENDS))
+    .option("--eager", "on a GPU, run one step at a time, without CUDA graphs")
+    .option("--threads <n>", "compute threads on the CPU (default: the cores available)", integer(1))
     .option("--tokenizer <model>", "take the tokenizer from another folder or hub id")
     .option("--dummy-weights", "random weights in the model's shape; needs only config.json")
     .option("--max-batch-size <n>", `sequences that run at once (default: ${defaultBatchSize})`, integer(1))
@@ -31,8 +31,16 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
         .conflicts("cacheMaxEntryCount"),
     )
     .option("--cache-block-seq-len <n>", "tokens in a cache block (default: 32)", blockLength)
-    .option("--prefix-cache-tokens <n>", "most tokens kept for prefix hits; 0 for none (default: 4096)", integer(0))
-    .option("--num-tokens-per-iter <n>", "most tokens in a step (default: the decodes plus 256)", integer(1))
+    .option(
+      "--prefix-cache-tokens <n>",
+      "most tokens kept for prefix hits; 0 for none (default: 4096; on a GPU, all)",
+      integer(0),
+    )
+    .option(
+      "--num-tokens-per-iter <n>",
+      "most tokens in a step (default: the decodes plus 256; on a GPU, 8192)",
+      integer(1),
+    )
     .option("--max-prefill-iters <n>", "most steps that a prompt may take (default: no limit)", integer(1))
     .addOption(unavailable("--tp <n>", "tensor parallelism", "1"))
     .addOption(unavailable("--quant-policy <n>", "cache quantization", "0"))
@@ -41,9 +49,6 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
 }
 
 function backendOf({ backend }: EngineFlags): PipelineOptions["backend"] {
-  if (backend === "cuda") {
-    throw new InputError("--backend cuda is not supported: this version has no CUDA back end. Use --backend cpu.");
-  }
   if (backend !== "turbomind" && backend !== "pytorch") return backend;
   log.warn(`--backend ${backend} names one of lmdeploy's engines; here it means auto.`);
   return "auto";
@@ -52,6 +57,7 @@ function backendOf({ backend }: EngineFlags): PipelineOptions["backend"] {
 export function pipelineOptionsOf(flags: EngineFlags): PipelineOptions {
   return {
     backend: backendOf(flags),
+    eager: flags.eager,
     threads: flags.threads,
     tokenizer: flags.tokenizer,
     dummyWeights: flags.dummyWeights,
@@ -63,5 +69,6 @@ export function pipelineOptionsOf(flags: EngineFlags): PipelineOptions {
     prefixCacheTokens: flags.prefixCacheTokens,
     numTokensPerIter: flags.numTokensPerIter,
     maxPrefillIters: flags.maxPrefillIters,
+    onNotice: log.warn,
   };
 }

@@ -18,9 +18,13 @@ export function engineUse(info: EngineInfo, stats: EngineStats, durationS: numbe
   };
 }
 
-export function modelRow({ model, weightFormat, backend, kernels, threads }: EngineInfo, dummyWeights = false): Row {
-  const weights = dummyWeights ? `dummy ${weightFormat}` : weightFormat;
-  return ["Model", `${model} (${weights}; ${backend}, ${kernels}, ${counted(threads, "thread")})`];
+function whereItRuns({ backend, device, kernels, threads, eager, whyNotCuda }: EngineInfo): string {
+  if (backend === "cuda") return [backend, device, kernels, eager && "eager"].filter(Boolean).join(", ");
+  return `${backend}, ${kernels}, ${counted(threads, "thread")}${whyNotCuda ? `; ${whyNotCuda.summary}` : ""}`;
+}
+
+export function modelRow(info: EngineInfo, dummyWeights = false): Row {
+  return ["Model", `${info.model} (${dummyWeights ? "dummy " : ""}${info.weightFormat}; ${whereItRuns(info)})`];
 }
 
 export function engineRows(info: EngineInfo, use: EngineUse | undefined): Row[] {

@@ -45,6 +45,10 @@ export interface NativeStep {
 
 type EngineHandle = bigint;
 
+const OUT_OF_MEMORY = 2;
+
+export class OutOfMemory extends Error {}
+
 /** The calls throw where the C function returns a failure. `shape`, `settings` and `slab` are their structs' fields. */
 export interface Abi {
   kernels(): string;
@@ -87,7 +91,8 @@ export function loadAbi(path: string): Abi {
   const checked =
     (call: (...args: unknown[]) => number) =>
     (...args: unknown[]): void => {
-      if (call(...args) !== 0) throw new Error(lastError());
+      const status = call(...args);
+      if (status !== 0) throw status === OUT_OF_MEMORY ? new OutOfMemory(lastError()) : new Error(lastError());
     };
   return {
     kernels: library.func("const char *lb_kernels()"),
@@ -102,4 +107,10 @@ export function loadAbi(path: string): Abi {
     collect: checked(library.func("int32_t lb_collect(void *, void *, int32_t, double *)")),
     destroy: library.func("void lb_destroy(void *)"),
   };
+}
+
+export function freeMemory(abi: Abi): number {
+  const bytes = new Float64Array(1);
+  abi.freeMemory(bytes);
+  return bytes[0] as number;
 }

@@ -2,13 +2,13 @@ import { accessSync, constants, existsSync, mkdirSync } from "node:fs";
 import { dirname } from "node:path";
 import { InputError, messageOf } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
-import { libraryPath } from "./library-path.ts";
+import { CPU_RECIPE, libraryPath } from "./library-path.ts";
 import { inspectToolchain, toolchainProblem } from "./toolchain.ts";
 
 /** Refuses at once if the library is not built and cannot be. */
-export async function checkToolchain(): Promise<void> {
+export async function checkToolchain(recipe = CPU_RECIPE): Promise<void> {
   if (process.platform === "win32") throw new InputError("The engine runs on Linux and macOS. On Windows, use WSL.");
-  const library = libraryPath();
+  const library = libraryPath(recipe);
   if (existsSync(library)) return;
   const problem = toolchainProblem(await inspectToolchain());
   if (problem) throw new InputError(`The engine is compiled on first use, and that cannot be done here.\n${problem}`);
@@ -23,12 +23,12 @@ export async function checkToolchain(): Promise<void> {
 }
 
 /** The path of the native library, which is built on first use. */
-export async function ensureLibrary(onProgress?: ProgressListener): Promise<string> {
-  const library = libraryPath();
+export async function ensureLibrary(onProgress?: ProgressListener, recipe = CPU_RECIPE): Promise<string> {
+  const library = libraryPath(recipe);
   if (!existsSync(library)) {
-    await checkToolchain();
+    await checkToolchain(recipe);
     const { compileOnce } = await import("./compile.ts");
-    await compileOnce(library, onProgress);
+    await compileOnce(library, recipe, onProgress);
   }
   return library;
 }

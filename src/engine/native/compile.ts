@@ -9,9 +9,7 @@ import type { Readable } from "node:stream";
 import { lock } from "proper-lockfile";
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
-import { SOURCE_FOLDER } from "./library-path.ts";
-
-const LABEL = "Building the engine for this processor (first use only)";
+import { type Recipe, SOURCE_FOLDER } from "./library-path.ts";
 
 /** Runs CMake, passing on each line that it prints. Resolves to whether it succeeded. */
 async function cmake(args: string[], onLine: (line: string) => void): Promise<boolean> {
@@ -40,7 +38,7 @@ async function freshBuildFolder(library: string): Promise<string> {
   return mkdtemp(prefix);
 }
 
-async function compile(library: string, report: (percent: number) => void): Promise<void> {
+async function compile(library: string, recipe: Recipe, report: (percent: number) => void): Promise<void> {
   const folder = await freshBuildFolder(library);
   const log: string[] = [];
   const onLine = (line: string): void => {
@@ -48,9 +46,10 @@ async function compile(library: string, report: (percent: number) => void): Prom
     const percent = /^\[ *(\d+)%\]/.exec(line)?.[1];
     if (percent !== undefined) report(Math.min(Number(percent), 99));
   };
+  const definitions = Object.entries(recipe.definitions).map(([name, value]) => `-D${name}=${value}`);
   try {
     const built =
-      (await cmake(["-S", SOURCE_FOLDER, "-B", folder], onLine)) &&
+      (await cmake(["-S", SOURCE_FOLDER, "-B", folder, ...definitions], onLine)) &&
       (await cmake(["--build", folder, "--parallel", String(availableParallelism())], onLine));
     if (built) return await rename(join(folder, "libllmbench.so"), library);
   } finally {
@@ -59,16 +58,17 @@ async function compile(library: string, report: (percent: number) => void): Prom
   await writeFile(`${library}.log`, log.join("\n"));
   const firstError = log.findIndex((line) => /\berror\b/i.test(line));
   const excerpt = (firstError < 0 ? log.slice(-8) : log.slice(firstError, firstError + 8)).join("\n");
-  throw new InputError(
-    `The engine did not build. It needs CMake 3.16 and GCC or Clang with C++17; check CXX and CXXFLAGS if they are set. ` +
-      `The whole log is in ${library}.log\n${excerpt}`,
-  );
+  throw new InputError(`${recipe.failure} The whole log is in ${library}.log\n${excerpt}`);
 }
 
 /** Builds `library` unless another process does so first, in which case it waits for that one. */
-export async function compileOnce(library: string, onProgress: ProgressListener | undefined): Promise<void> {
+export async function compileOnce(
+  library: string,
+  recipe: Recipe,
+  onProgress: ProgressListener | undefined,
+): Promise<void> {
   const report = (done: number) =>
-    onProgress?.({ label: LABEL, done, total: 100, unit: "steps", finished: done === 100 });
+    onProgress?.({ label: recipe.label, done, total: 100, unit: "steps", finished: done === 100 });
   report(0);
   const release = await lock(library, {
     realpath: false,
@@ -79,7 +79,7 @@ export async function compileOnce(library: string, onProgress: ProgressListener 
     onCompromised: () => {},
   });
   try {
-    if (!existsSync(library)) await compile(library, report);
+    if (!existsSync(library)) await compile(library, recipe, report);
   } finally {
     await release();
   }

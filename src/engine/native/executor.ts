@@ -1,11 +1,23 @@
 import type { ProgressListener } from "../../progress.ts";
 import type { Executor } from "../executor.ts";
 import { type DecoderSpec, FORMAT_BYTES, type Weights } from "../models/types.ts";
-import { type Abi, ACTIVATIONS, FORMATS, loadAbi, NONE, NORMS, WEIGHTS } from "./abi.ts";
+import { type Abi, ACTIVATIONS, FORMATS, freeMemory, loadAbi, NONE, NORMS, WEIGHTS } from "./abi.ts";
 import { cacheFormat, weightRows } from "./footprint.ts";
 import { decodeSamples, type ResultLayout, resultCount, StepEncoder } from "./step-codec.ts";
 import { weightSlabs } from "./weight-slabs.ts";
 import { Words } from "./words.ts";
+
+/** What a GPU sizes its workspace by. It refuses a step beyond them. */
+export interface GpuLimits {
+  maxStepTokens: number;
+  maxSequences: number;
+  maxPositions: number;
+  /** Whether decode steps are replayed as CUDA graphs. */
+  graphs: boolean;
+}
+
+/** The CPU's workspace grows as needed. */
+const UNUSED_LIMITS: GpuLimits = { maxStepTokens: 1, maxSequences: 1, maxPositions: 1, graphs: false };
 
 export interface NativeExecutorOptions {
   /** The path that `ensureLibrary` gives. */
@@ -14,7 +26,10 @@ export interface NativeExecutorOptions {
   weights: Weights;
   threads: number;
   blockSize: number;
-  blockCount: number;
+  /** A function is given the GPU's free bytes, once the weights are loaded. */
+  blockCount: number | ((freeBytes: number) => number);
+  /** With a CUDA library, for which `weights.format` must be 16 bits wide. */
+  gpu?: GpuLimits | undefined;
   /** Its first element goes up after each layer, for a watchdog on another thread. */
   heartbeat?: Int32Array | undefined;
   onProgress?: ProgressListener | undefined;
@@ -43,15 +58,18 @@ function encodeShape(spec: DecoderSpec): Int32Array {
     .float(positions.kind === "rope" ? positions.scale : 1).array;
 }
 
-function createEngine(abi: Abi, { spec, weights, threads, blockSize }: NativeExecutorOptions): bigint {
-  const formats = [weights.format, cacheFormat(weights.format)].map((format) => FORMATS.indexOf(format));
+function createEngine(abi: Abi, { spec, weights, threads, blockSize, gpu }: NativeExecutorOptions): bigint {
+  const formats = [weights.format, cacheFormat(weights.format, gpu !== undefined)].map((format) =>
+    FORMATS.indexOf(format),
+  );
+  const { maxStepTokens, maxSequences, maxPositions, graphs } = gpu ?? UNUSED_LIMITS;
   const frequencies = spec.positions.kind === "rope" ? spec.positions.frequencies : [];
   const engine: [bigint] = [0n];
   abi.create(
     encodeShape(spec),
     Float32Array.from({ length: spec.headSize / 2 }, (_, index) => frequencies[index] ?? 0),
     Int32Array.from({ length: spec.layerCount }, (_, layer) => spec.windows[layer] ?? NONE),
-    Int32Array.of(threads, ...formats, blockSize, 1, 1, 1, 0),
+    Int32Array.of(threads, ...formats, blockSize, maxStepTokens, maxSequences, maxPositions, Number(graphs)),
     engine,
   );
   return engine[0];
@@ -74,12 +92,14 @@ function loadWeights(abi: Abi, engine: bigint, { spec, weights, onProgress }: Na
 /** Loads a model into the native library. Every call blocks, so it belongs on a worker thread. */
 export function createNativeExecutor(
   options: NativeExecutorOptions,
-): Executor & { kernels: string; readonly busyMs: number } {
+): Executor & { kernels: string; blockCount: number; readonly busyMs: number } {
   const abi = loadAbi(options.library);
   let engine = createEngine(abi, options);
+  let { blockCount } = options;
   try {
     loadWeights(abi, engine, options);
-    abi.allocateCache(engine, options.blockCount);
+    if (typeof blockCount === "function") blockCount = blockCount(freeMemory(abi));
+    abi.allocateCache(engine, blockCount);
   } catch (error) {
     abi.destroy(engine);
     throw error;
@@ -90,6 +110,7 @@ export function createNativeExecutor(
   let busyMs = 0;
   return {
     kernels: abi.kernels(),
+    blockCount,
     get busyMs() {
       return busyMs;
     },

@@ -42,11 +42,21 @@ export function weightBytes(spec: DecoderSpec, format: FloatFormat): number {
   );
 }
 
-/** The cache is as wide as the weights. Of the 16-bit formats, f16 keeps three more bits of each key than bf16. */
-export function cacheFormat(weightFormat: FloatFormat): FloatFormat {
-  return weightFormat === "f32" ? "f32" : "f16";
+/** The cache is as wide as the weights. On the CPU it is f16 rather than bf16, which keeps three more bits of each key. */
+export function cacheFormat(weightFormat: FloatFormat, onGpu: boolean): FloatFormat {
+  return onGpu || weightFormat === "f32" ? weightFormat : "f16";
 }
 
 export function blockBytes(spec: DecoderSpec, weightFormat: FloatFormat, blockSize: number): number {
-  return 2 * spec.layerCount * spec.kvHeadCount * spec.headSize * blockSize * FORMAT_BYTES[cacheFormat(weightFormat)];
+  return 2 * spec.layerCount * spec.kvHeadCount * spec.headSize * blockSize * FORMAT_BYTES[weightFormat];
+}
+
+const SAMPLED_ROWS = 256;
+const CUBLAS_WORKSPACE_BYTES = 32 * 2 ** 20;
+
+/** About what a GPU allocates beside the weights: a step's activations, logits and token counts, and cuBLASLt's room. */
+export function gpuWorkspaceBytes(spec: DecoderSpec, maxStepTokens: number): number {
+  const { hiddenSize, intermediateSize, headCount, kvHeadCount, headSize, vocabSize } = spec;
+  const rowValues = 10 * hiddenSize + 2 * (headCount + kvHeadCount) * headSize + 3 * intermediateSize;
+  return 2 * rowValues * maxStepTokens + 8 * SAMPLED_ROWS * vocabSize + CUBLAS_WORKSPACE_BYTES;
 }

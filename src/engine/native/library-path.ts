@@ -6,9 +6,37 @@ import { packagePath } from "../../paths.ts";
 
 export const SOURCE_FOLDER = packagePath("native");
 
-function sourceFiles(): string[] {
-  const inFolder = (folder: string) => readdirSync(join(SOURCE_FOLDER, folder)).map((name) => join(folder, name));
-  return ["CMakeLists.txt", "api.cpp", ...["include", "model", "reference", "cpu"].flatMap(inFolder)].sort();
+/** How one back end's library is built. */
+export interface Recipe {
+  /** For the progress bar. */
+  label: string;
+  /** Its sources, beside those that every back end has. */
+  folders: string[];
+  /** For CMake. */
+  definitions: Record<string, string>;
+  /** Whatever else changes the library. */
+  dependsOn: (string | undefined)[];
+  /** Opens the message if the build fails. */
+  failure: string;
+}
+
+export const CPU_RECIPE: Recipe = {
+  label: "Building the engine for this processor (first use only)",
+  folders: ["cpu"],
+  definitions: {},
+  dependsOn: [],
+  failure:
+    "The engine did not build. It needs CMake 3.16 and GCC or Clang with C++17; check CXX and CXXFLAGS if they are set.",
+};
+
+function filesIn(folder: string): string[] {
+  return readdirSync(join(SOURCE_FOLDER, folder), { withFileTypes: true }).flatMap((entry) =>
+    entry.isDirectory() ? filesIn(join(folder, entry.name)) : join(folder, entry.name),
+  );
+}
+
+function sourceFiles({ folders }: Recipe): string[] {
+  return ["CMakeLists.txt", "api.cpp", ...["include", "model", "reference", ...folders].flatMap(filesIn)].sort();
 }
 
 /** Virtual machines of one model name can differ in their instructions, and a home folder can be shared by many. */
@@ -19,11 +47,12 @@ function processor(): string {
 }
 
 /** Where the library for these sources, flags and processor is, or will be once built. */
-export function libraryPath(): string {
+export function libraryPath(recipe = CPU_RECIPE): string {
   const { LLMBENCH_CACHE_DIR, XDG_CACHE_HOME, CXX, CXXFLAGS, LDFLAGS } = process.env;
   const hash = createHash("sha256");
   hash.update(JSON.stringify([process.platform, process.arch, processor(), CXX, CXXFLAGS, LDFLAGS]));
-  for (const file of sourceFiles()) hash.update(file).update(readFileSync(join(SOURCE_FOLDER, file)));
+  hash.update(JSON.stringify([recipe.definitions, recipe.dependsOn]));
+  for (const file of sourceFiles(recipe)) hash.update(file).update(readFileSync(join(SOURCE_FOLDER, file)));
   const cache = LLMBENCH_CACHE_DIR || join(XDG_CACHE_HOME || join(homedir(), ".cache"), "llmbench");
   return resolve(cache, `libllmbench-${hash.digest("hex").slice(0, 16)}.so`);
 }

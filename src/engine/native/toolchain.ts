@@ -13,11 +13,16 @@ const INSTALL =
     ? "`xcode-select --install && brew install cmake`"
     : "`sudo apt install cmake g++ make` or `sudo dnf install cmake gcc-c++ make`";
 
+/** What a command prints, or undefined if it fails. */
+export async function outputOf(command: string, flag: string): Promise<string | undefined> {
+  return (await promisify(execFile)(command, [flag], { timeout: 20_000 }).catch(() => undefined))?.stdout;
+}
+
 /** The version of the first of these commands that runs. */
 async function versionOf(commands: string[]): Promise<string | undefined> {
   for (const command of commands) {
-    const output = await promisify(execFile)(command, ["--version"], { timeout: 20_000 }).catch(() => undefined);
-    if (output) return output.stdout.split("\n")[0]?.trim();
+    const output = await outputOf(command, "--version");
+    if (output !== undefined) return output.split("\n")[0]?.trim();
   }
   return undefined;
 }

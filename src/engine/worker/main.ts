@@ -1,7 +1,10 @@
 import assert from "node:assert";
 import { parentPort, workerData } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
+import { gpuFull, planGpuBlockCount } from "../memory-plan.ts";
+import { OutOfMemory } from "../native/abi.ts";
 import { createNativeExecutor } from "../native/executor.ts";
+import type { SchedulerConfig } from "../scheduler/scheduler.ts";
 import type { StartMessage, WorkerSetup } from "./messages.ts";
 import { StepLoop } from "./step-loop.ts";
 
@@ -9,6 +12,14 @@ assert(parentPort, "this file is a worker's entry point");
 const port = parentPort;
 const setup: WorkerSetup = workerData;
 const send = (message: StartMessage) => port.postMessage(message);
+const { gpu } = setup;
+
+/** A GPU's pool is sized here, by what the card has left. */
+function allocated(planned: SchedulerConfig, blockCount: number): SchedulerConfig {
+  if (!gpu) return planned;
+  const prefixCacheTokens = Math.min(planned.prefixCacheTokens, blockCount * planned.blockSize);
+  return { ...planned, blockCount, prefixCacheTokens };
+}
 
 try {
   const executor = createNativeExecutor({
@@ -17,13 +28,16 @@ try {
     weights: setup.weights,
     threads: setup.threads,
     blockSize: setup.scheduling.blockSize,
-    blockCount: setup.scheduling.blockCount,
+    blockCount: gpu ? (freeBytes) => planGpuBlockCount(gpu.cache, freeBytes) : setup.scheduling.blockCount,
+    gpu: gpu?.limits,
     heartbeat: setup.heartbeat,
     onProgress: (progress) => send({ kind: "progress", progress }),
   });
-  new StepLoop(port, executor, setup).listen();
-  send({ kind: "ready", kernels: executor.kernels });
-} catch (error) {
+  const scheduling = allocated(setup.scheduling, executor.blockCount);
+  new StepLoop(port, executor, { ...setup, scheduling }).listen();
+  send({ kind: "ready", kernels: executor.kernels, scheduling });
+} catch (cause) {
+  const error = gpu && cause instanceof OutOfMemory ? gpuFull(cause.message) : cause;
   // An error's class does not survive the trip to another thread.
   if (!(error instanceof InputError)) throw error;
   send({ kind: "refused", error: error.message });

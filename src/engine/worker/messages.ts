@@ -1,5 +1,6 @@
 import type { Progress } from "../../progress.ts";
 import type { DecoderSpec, Weights } from "../models/types.ts";
+import type { Plan } from "../plan.ts";
 import type { Outcome, RequestSpec } from "../scheduler/request.ts";
 import type { SchedulerConfig } from "../scheduler/scheduler.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
@@ -23,7 +24,7 @@ export interface LoopSetup {
   overlap: boolean;
 }
 
-export interface WorkerSetup extends LoopSetup {
+export interface WorkerSetup extends LoopSetup, Plan {
   library: string;
   spec: DecoderSpec;
   weights: Weights;
@@ -52,9 +53,15 @@ export interface Ending {
   cachedTokens: number;
 }
 
+export interface Loaded {
+  kernels: string;
+  /** With the pool as it was allocated. */
+  scheduling: SchedulerConfig;
+}
+
 /** From the worker, until the model is loaded. */
 export type StartMessage =
-  { kind: "progress"; progress: Progress } | { kind: "ready"; kernels: string } | { kind: "refused"; error: string };
+  { kind: "progress"; progress: Progress } | ({ kind: "ready" } & Loaded) | { kind: "refused"; error: string };
 
 /** From the worker, afterwards. Each `stats` and `reset` command gets one `answer`, in order. */
 export type LoopMessage =

@@ -2,13 +2,13 @@ import { Worker } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
 import { packagePath } from "../../paths.ts";
 import type { ProgressListener } from "../../progress.ts";
-import type { Command, StartMessage, WorkerSetup } from "./messages.ts";
+import type { Command, Loaded, StartMessage, WorkerSetup } from "./messages.ts";
 
 /** Starts the engine thread, and waits until it has loaded the model. */
 export async function startWorker(
   setup: WorkerSetup,
   onProgress: ProgressListener | undefined,
-): Promise<{ worker: Worker; kernels: string }> {
+): Promise<{ worker: Worker } & Loaded> {
   const worker = new Worker(packagePath("dist/engine/worker/main.js"), {
     workerData: setup,
     // Inherited flags such as --input-type would stop a file from loading.
@@ -17,11 +17,11 @@ export async function startWorker(
     resourceLimits: { maxYoungGenerationSizeMb: 6 },
   });
   let listenerError: unknown;
-  const kernels = await new Promise<string>((resolve, reject) => {
+  const { kernels, scheduling } = await new Promise<Loaded>((resolve, reject) => {
     worker.on("message", (message: StartMessage) => {
       try {
         if (message.kind === "progress") onProgress?.(message.progress);
-        else if (message.kind === "ready") resolve(message.kernels);
+        else if (message.kind === "ready") resolve(message);
         else reject(new InputError(message.error));
       } catch (error) {
         // The caller's listener threw. Terminating the thread would leak the model, so it closes once loaded.
@@ -35,5 +35,5 @@ export async function startWorker(
     );
   });
   worker.removeAllListeners("message");
-  return { worker, kernels };
+  return { worker, kernels, scheduling };
 }

@@ -1,0 +1,25 @@
+import { InputError } from "../../../errors.ts";
+
+export const TOO_LITTLE_MEMORY = "too little GPU memory";
+
+/** Why the GPU cannot be used. The message gives the cause and the fix; `summary` is the cause in a few words. */
+export class CudaProblem extends InputError {
+  readonly summary: string;
+  /** There is no GPU to speak of, so running on the CPU surprises nobody. */
+  readonly expected: boolean;
+
+  constructor(summary: string, message: string, { expected = false } = {}) {
+    super(message);
+    this.summary = summary;
+    this.expected = expected;
+  }
+}
+
+/** Makes a refusal by `work` a reason not to use the GPU. */
+export async function asCudaProblem<T>(summary: string, work: () => T | Promise<T>): Promise<T> {
+  try {
+    return await work();
+  } catch (error) {
+    throw error instanceof InputError ? new CudaProblem(summary, error.message) : error;
+  }
+}
