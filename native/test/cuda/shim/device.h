@@ -1,0 +1,41 @@
+// The state of the process's one device, and how a broken rule becomes an error.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <random>
+#include <string>
+
+namespace shim {
+
+// The limits of sm_86, the tightest of the supported cards.
+constexpr size_t kDefaultSharedBytes = 48 << 10, kMaxSharedBytes = 99 << 10;
+constexpr int kWarpSize = 32, kMaxThreads = 1024;
+
+struct Fault {
+  cudaError_t code;
+  std::string message;
+};
+
+[[noreturn]] void fail(cudaError_t code, const char* format, ...) __attribute__((format(printf, 2, 3)));
+
+inline void require(bool holds, const char* otherwise, cudaError_t code = cudaErrorInvalidValue) {
+  if (!holds) fail(code, "%s", otherwise);
+}
+
+// Runs the body of a runtime call under the device's lock, unless the device has failed. A Fault fails it for good.
+cudaError_t call(const std::function<void()>& body);
+// The same for a call that frees something, which happens even on a failed device.
+cudaError_t release(const std::function<void()>& body);
+bool failed();
+cudaError_t sticky_error();
+
+// The number in an environment variable.
+long long setting(const char* name, long long otherwise);
+
+// Decides every order that hardware leaves open.
+std::minstd_rand& chance();
+
+extern Counts counted;
+
+}  // namespace shim
