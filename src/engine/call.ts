@@ -1,3 +1,4 @@
+import { Mailbox } from "./mailbox.ts";
 import { onAbort } from "./on-abort.ts";
 import { PromptSource } from "./prompt-source.ts";
 import { type RequestUpdate, ResultBuilder } from "./result.ts";
@@ -26,8 +27,7 @@ export class Call {
   readonly #plan: CallPlan;
   readonly #source: PromptSource;
   readonly #cancels = new Map<number, () => void>();
-  /** By index, oldest first. A prompt's updates merge while they wait, so a slow consumer costs bounded memory. */
-  readonly #untaken = new Map<number, Update>();
+  readonly #untaken = new Mailbox();
   #readPrompts = 0;
   #takenResults = 0;
   #feeding = false;
@@ -105,20 +105,10 @@ export class Call {
     this.#wakeConsumer();
   }
 
-  #receive(index: number, { result, ...produced }: RequestUpdate): void {
-    if (result) this.#cancels.delete(index);
+  #receive(index: number, update: RequestUpdate): void {
+    if (update.result) this.#cancels.delete(index);
     else if (this.#plan.resultsOnly) return;
-
-    let update = this.#untaken.get(index);
-    if (update) {
-      update.text += produced.text;
-      update.tokenIds.push(...produced.tokenIds);
-      update.logprobs?.push(...(produced.logprobs ?? []));
-    } else {
-      update = { index, ...produced };
-      this.#untaken.set(index, update);
-    }
-    if (result) update.result = { index, ...result };
+    this.#untaken.add(index, update);
     this.#wakeConsumer();
   }
 

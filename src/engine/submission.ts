@@ -14,6 +14,8 @@ export interface PromptContext {
   longestText: number;
 }
 
+export type CheckedRequest = Omit<Submission, "id">;
+
 interface Content {
   text?: unknown;
   tokenIds?: unknown;
@@ -23,18 +25,16 @@ interface Content {
 const EMPTY = "The prompt is empty. Give it at least one token.";
 
 /** Checks and tokenizes a prompt. Everything is read from the caller's objects before the first wait. */
-export async function toSubmission(
-  id: number,
+export async function checkRequest(
   prompt: Prompt,
   callSettings: GenerationSettings,
   context: PromptContext,
-): Promise<Submission> {
+): Promise<CheckedRequest> {
   const { vocabSize, eosTokenIds, tokenizer } = context;
   const { content, ownSettings } = splitPrompt(prompt);
   const settings = checkSettings({ ...callSettings, ...ownSettings }, { vocabSize, hasTokenizer: !!tokenizer });
   const stop = stopStrings(settings);
   const request = {
-    id,
     maxTokens: settings.maxTokens ?? Number.POSITIVE_INFINITY,
     minTokens: settings.minTokens ?? 0,
     stopTokenIds: [...new Set([...(settings.stopTokenIds ?? []), ...(settings.ignoreEos ? [] : eosTokenIds)])],

@@ -1,13 +1,15 @@
 import type { Worker } from "node:worker_threads";
-import { messageOf } from "../errors.ts";
+import { InputError, messageOf } from "../errors.ts";
 import { type RequestUpdate, ResultBuilder } from "./result.ts";
+import { whyUnfit } from "./scheduler/fit.ts";
 import type { Outcome } from "./scheduler/request.ts";
-import { type PromptContext, toSubmission } from "./submission.ts";
+import type { SchedulerStats } from "./scheduler/scheduler.ts";
+import { type CheckedRequest, checkRequest, type PromptContext } from "./submission.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
 import type { EngineInfo, EngineStats, GenerationSettings, Prompt } from "./types.ts";
 import { Watchdog } from "./watchdog.ts";
 import type { Command, LoopMessage, Submission } from "./worker/messages.ts";
-import { forEachToken, type StepReport } from "./worker/step-report.ts";
+import { forEachToken, processTimeMs, type StepReport } from "./worker/step-report.ts";
 
 export type RequestListener = (update: RequestUpdate) => void;
 
@@ -33,6 +35,12 @@ export interface Engine {
    * It is never called from inside `submit` or the returned function, which cancels the request.
    */
   submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void;
+  /** The first half of `submit`: checks and tokenizes. A prompt that could never run is refused with an `InputError`. */
+  check(prompt: Prompt, settings: GenerationSettings): Promise<CheckedRequest>;
+  /** The second half. `onStart` hears when the request left the queue, on the clock of `performance.now()`. */
+  run(request: CheckedRequest, listener: RequestListener, onStart?: (timeMs: number) => void): () => void;
+  /** As of the last step that started, advanced or ended a request. Unlike `stats`, it does not wait for a step. */
+  readonly lastStats: SchedulerStats | undefined;
   /** Rejects once the engine has halted. */
   stats(): Promise<EngineStats>;
   /** Forgets cached prefixes and zeroes counters and peaks. Rejects while requests are open. */
@@ -51,6 +59,7 @@ export interface EngineParts extends Omit<PromptContext, "vocabSize" | "longestT
 
 interface OpenRequest {
   listener: RequestListener;
+  onStart: ((timeMs: number) => void) | undefined;
   result: ResultBuilder;
   /** Once it is `sent`, only the worker ends it, for as long as the worker lives. */
   stage: "preparing" | "sent" | "ending";
@@ -62,6 +71,7 @@ const ABORTED: Outcome = { reason: "aborted" };
 export class ThreadedEngine implements Engine {
   readonly info: EngineInfo;
   readonly tokenizer: Tokenizer | undefined;
+  lastStats: SchedulerStats | undefined;
   readonly #context: PromptContext;
   readonly #worker: Worker;
   readonly #watchdog: Watchdog;
@@ -106,21 +116,18 @@ export class ThreadedEngine implements Engine {
   }
 
   submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void {
-    const id = ++this.#lastId;
-    const request: OpenRequest = { listener, result: new ResultBuilder(), stage: "preparing" };
-    this.#open.set(id, request);
-    if (this.halted.aborted) {
-      this.#endUnsent(id, request, this.#haltReason.outcome);
-    } else {
-      toSubmission(id, prompt, settings, this.#context).then(
-        (submission) => this.#forward(request, submission),
-        (error) => this.#endUnsent(id, request, { reason: "error", error: messageOf(error) }),
-      );
-    }
-    return () => {
-      if (request.stage === "sent") this.#send({ kind: "cancel", id });
-      else this.#endUnsent(id, request, ABORTED);
-    };
+    return this.#begin(() => checkRequest(prompt, settings, this.#context), listener);
+  }
+
+  async check(prompt: Prompt, settings: GenerationSettings): Promise<CheckedRequest> {
+    const request = await checkRequest(prompt, settings, this.#context);
+    const unfit = whyUnfit(request, this.info);
+    if (unfit) throw new InputError(unfit);
+    return request;
+  }
+
+  run(request: CheckedRequest, listener: RequestListener, onStart?: (timeMs: number) => void): () => void {
+    return this.#begin(async () => request, listener, onStart);
   }
 
   stats(): Promise<EngineStats> {
@@ -143,6 +150,28 @@ export class ThreadedEngine implements Engine {
 
   get #haltReason(): EngineHalt {
     return this.halted.reason;
+  }
+
+  #begin(
+    check: () => Promise<CheckedRequest>,
+    listener: RequestListener,
+    onStart?: OpenRequest["onStart"],
+  ): () => void {
+    const id = ++this.#lastId;
+    const request: OpenRequest = { listener, onStart, result: new ResultBuilder(), stage: "preparing" };
+    this.#open.set(id, request);
+    if (this.halted.aborted) {
+      this.#endUnsent(id, request, this.#haltReason.outcome);
+    } else {
+      check().then(
+        (checked) => this.#forward(request, { ...checked, id }),
+        (error) => this.#endUnsent(id, request, { reason: "error", error: messageOf(error) }),
+      );
+    }
+    return () => {
+      if (request.stage === "sent") this.#send({ kind: "cancel", id });
+      else this.#endUnsent(id, request, ABORTED);
+    };
   }
 
   #forward(request: OpenRequest, submission: Submission): void {
@@ -189,6 +218,7 @@ export class ThreadedEngine implements Engine {
   #receive(message: LoopMessage): void {
     if (this.#state === "gone") return;
     this.#watchdog.heardFrom();
+    if (message.kind !== "failed") this.lastStats = message.stats;
     if (message.kind === "report") this.#deliver(message.report);
     else if (message.kind === "answer") this.#questions.shift()?.resolve(message.stats);
     else this.#abandon(message.error, message.report);
@@ -197,6 +227,7 @@ export class ThreadedEngine implements Engine {
 
   #deliver(report: StepReport): void {
     const now = performance.now();
+    for (const { id, timeMs } of report.starts) this.#open.get(id)?.onStart?.(timeMs - processTimeMs() + now);
     forEachToken(report, (id, tokenId, text, logprobs) => {
       const request = this.#open.get(id);
       request?.listener(request.result.add(tokenId, text, logprobs, now));

@@ -3,6 +3,7 @@ import { uniformAt } from "../../random.ts";
 import type { Chunk, Sample, SampleOrder, Step } from "../executor.ts";
 import type { EngineStats } from "../types.ts";
 import { BlockPool, type PoolShape, type PrefixMatch } from "./block-pool.ts";
+import { whyUnfit } from "./fit.ts";
 import { LinkedList } from "./linked-list.ts";
 import { OutputForecast } from "./output-forecast.ts";
 import { type Claim, peakDemand } from "./peak-demand.ts";
@@ -21,6 +22,8 @@ export type SampledToken = Extract<Sample, { kind: "token" }>;
 export type TokenRole = "stop-token" | "below-minimum" | "ordinary";
 
 export interface SchedulerListener {
+  /** When a request first leaves the queue. */
+  onStart?(id: number): void;
   /** Returns whether the request stops here. */
   onToken(id: number, token: SampledToken, role: TokenRole): boolean;
   /** Exactly once for each request added. */
@@ -85,7 +88,7 @@ export class Scheduler {
   /** A request that could never run ends before this returns. */
   add(spec: RequestSpec): void {
     const { sessionLen, blockCount, blockSize } = this.#config;
-    const error = this.#refusal(spec);
+    const error = whyUnfit(spec, this.#config);
     if (error) {
       this.#listener.onEnd(spec.id, { reason: "error", error }, 0);
       return;
@@ -174,20 +177,6 @@ export class Scheduler {
     this.#counters = zeroCounters();
   }
 
-  #refusal({ prompt, minTokens }: RequestSpec): string | undefined {
-    const { sessionLen, blockCount, blockSize } = this.#config;
-    const needed = prompt.length + Math.max(1, minTokens);
-    const limit =
-      needed > sessionLen
-        ? `the session length of ${sessionLen}. Shorten it, or raise sessionLen (--session-len)`
-        : needed > blockCount * blockSize + 1
-          ? `the whole cache of ${blockCount * blockSize} tokens. Shorten it, or raise cacheBlocks (--cache-blocks) ` +
-            "or cacheMaxEntryCount (--cache-max-entry-count)"
-          : undefined;
-    const answer = minTokens > 1 ? `an answer of at least ${minTokens}` : "an answer";
-    return limit && `A prompt of ${prompt.length} tokens and ${answer} do not fit ${limit}.`;
-  }
-
   /** Takes it that no sample of the step in flight will be a stop. If one is, the next step computes a token in vain. */
   #runAheadOf({ sampled }: Plan): void {
     sampled.forEach(({ request, sequence }, sample) => {
@@ -236,6 +225,7 @@ export class Scheduler {
     if (request.cachedTokens === undefined) {
       request.cachedTokens = Math.min(...request.sequences.map((sequence) => sequence.computed));
       this.#counters.prefixHitTokens += request.cachedTokens;
+      this.#listener.onStart?.(request.spec.id);
     }
     this.#waiting.remove(request);
     this.#running.append(request);

@@ -2,7 +2,7 @@ import type { Progress } from "../../progress.ts";
 import type { DecoderSpec, Weights } from "../models/types.ts";
 import type { Plan } from "../plan.ts";
 import type { Outcome, RequestSpec } from "../scheduler/request.ts";
-import type { SchedulerConfig } from "../scheduler/scheduler.ts";
+import type { SchedulerConfig, SchedulerStats } from "../scheduler/scheduler.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
 import type { EngineStats } from "../types.ts";
 import type { StepReport } from "./step-report.ts";
@@ -65,6 +65,6 @@ export type StartMessage =
 
 /** From the worker, afterwards. Each `stats` and `reset` command gets one `answer`, in order. */
 export type LoopMessage =
-  | { kind: "report"; report: StepReport }
+  | { kind: "report"; report: StepReport; stats: SchedulerStats }
   | { kind: "answer"; stats: EngineStats }
   | { kind: "failed"; error: string; report: StepReport | undefined };

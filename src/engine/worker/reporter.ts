@@ -3,7 +3,7 @@ import type { SampledToken, SchedulerListener, TokenRole } from "../scheduler/sc
 import { Detokenizer } from "../text/detokenizer.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
 import type { Submission } from "./messages.ts";
-import { addToken, emptyReport, type StepReport } from "./step-report.ts";
+import { addToken, emptyReport, processTimeMs, type StepReport } from "./step-report.ts";
 
 /** Turns the scheduler's tokens into text, watches for stop strings, and gathers the step's report. */
 export class Reporter implements SchedulerListener {
@@ -18,6 +18,10 @@ export class Reporter implements SchedulerListener {
   /** Comes before the scheduler hears of the request. */
   open({ id, stop, continuesText }: Submission): void {
     if (this.#vocabulary) this.#detokenizers.set(id, new Detokenizer(this.#vocabulary, { stop, continuesText }));
+  }
+
+  onStart(id: number): void {
+    this.#report.starts.push({ id, timeMs: processTimeMs() });
   }
 
   onToken(id: number, token: SampledToken, role: TokenRole): boolean {
@@ -35,7 +39,7 @@ export class Reporter implements SchedulerListener {
   /** What has happened since the last call, if anything. */
   takeReport(): StepReport | undefined {
     const report = this.#report;
-    if (report.ids.length === 0 && report.endings.length === 0) return undefined;
+    if (report.starts.length + report.ids.length + report.endings.length === 0) return undefined;
     this.#report = emptyReport();
     return report;
   }

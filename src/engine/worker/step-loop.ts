@@ -112,7 +112,7 @@ export class StepLoop {
     // One message, so that the caller never sees a failed request from an engine that still seems well.
     const report = this.#reporter.takeReport();
     if (outcome.reason === "error") this.#send({ kind: "failed", error: outcome.error, report });
-    else if (report) this.#send({ kind: "report", report });
+    else if (report) this.#send({ kind: "report", report, stats: this.#scheduler.stats() });
     this.#port.removeAllListeners("message");
     this.#port.close();
     this.#executor.close();
@@ -120,7 +120,7 @@ export class StepLoop {
 
   #sendReport(): void {
     const report = this.#reporter.takeReport();
-    if (report) this.#send({ kind: "report", report });
+    if (report) this.#send({ kind: "report", report, stats: this.#scheduler.stats() });
   }
 
   #send(message: LoopMessage): void {

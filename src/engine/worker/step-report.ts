@@ -4,6 +4,8 @@ import type { Ending } from "./messages.ts";
 
 /** What one step produced, for all requests. The arrays are flat, since objects are slow to copy between threads. */
 export interface StepReport {
+  /** The requests that have left the queue, and when, on the clock of `processTimeMs`. */
+  starts: { id: number; timeMs: number }[];
   /** These three have a row for each token. */
   ids: number[];
   tokenIds: number[];
@@ -14,8 +16,11 @@ export interface StepReport {
   endings: Ending[];
 }
 
+/** The same on every thread, as `performance.now()` need not be. */
+export const processTimeMs = () => Number(process.hrtime.bigint()) / 1e6;
+
 export function emptyReport(): StepReport {
-  return { ids: [], tokenIds: [], texts: [], logprobs: [], endings: [] };
+  return { starts: [], ids: [], tokenIds: [], texts: [], logprobs: [], endings: [] };
 }
 
 export function addToken(report: StepReport, id: number, { tokenId, logprobs }: SampledToken, text: string): void {

@@ -1,0 +1,84 @@
+import { randomUUID } from "node:crypto";
+import cors from "@fastify/cors";
+import { type FastifyError, type FastifyInstance, type FastifyReply, fastify } from "fastify";
+import { messageOf } from "../../errors.ts";
+import { LIMITS } from "../limits.ts";
+import { HTTP_STATUS, Refusal, refusalOf } from "../refusal.ts";
+import type { Service } from "../service.ts";
+import type { HttpProtocol } from "./protocol.ts";
+
+const LOCAL_PAGE = /^https?:\/\/(localhost|127\.0\.0\.1|\[::1\])(:\d+)?$/;
+const PLAIN_REQUEST_ID = /^[!-~]{1,128}$/;
+
+function refusalOfHttp(error: unknown): Refusal {
+  const { code, statusCode = 500 } = error as FastifyError;
+  if (code === "FST_ERR_CTP_BODY_TOO_LARGE") {
+    return new Refusal("too-large", `The body is above the limit of ${LIMITS.bodyBytes / 2 ** 20} MiB.`);
+  }
+  if (code === "ECONNRESET") return new Refusal("cancelled", "The client left.");
+  return statusCode < 500 ? new Refusal("invalid", messageOf(error)) : refusalOf(error);
+}
+
+/** `protocols` are in the order in which their prefixes are tried, and the last takes every other path. */
+export function buildApp(
+  service: Service,
+  protocols: readonly HttpProtocol[],
+  allowOrigins: readonly string[] | undefined,
+): FastifyInstance {
+  function refuse(reply: FastifyReply, error: unknown): void {
+    const { id, url } = reply.request;
+    const protocol =
+      protocols.find(({ pathPrefix }) => url.startsWith(pathPrefix)) ?? (protocols.at(-1) as HttpProtocol);
+    const refusal = refusalOfHttp(error);
+    service.recordRefusal({ protocol: protocol.name, id }, refusal);
+    if (refusal.kind === "overloaded" || refusal.kind === "unavailable") reply.header("retry-after", 1);
+    if (refusal.kind === "unauthorized") reply.header("www-authenticate", "Bearer");
+    reply.code(HTTP_STATUS[refusal.kind]).send(protocol.errorBody(refusal));
+  }
+
+  const app = fastify({
+    bodyLimit: LIMITS.bodyBytes,
+    requestTimeout: LIMITS.clientPatienceMs,
+    // The service refuses latecomers itself, in their protocol's shape.
+    return503OnClosing: false,
+    forceCloseConnections: false,
+    routerOptions: { ignoreTrailingSlash: true, ignoreDuplicateSlashes: true, maxParamLength: 1024 },
+    genReqId({ headers }) {
+      const given = headers["x-request-id"];
+      return typeof given === "string" && PLAIN_REQUEST_ID.test(given) ? given : randomUUID();
+    },
+    frameworkErrors: (error, _, reply) => refuse(reply, error),
+  });
+  app.register(cors, {
+    origin: allowOrigins?.includes("*") ? "*" : [...(allowOrigins ?? [LOCAL_PAGE])],
+    exposedHeaders: ["x-request-id", "retry-after"],
+    strictPreflight: false,
+  });
+
+  // Whatever the type says: curl -d sends JSON as a form.
+  app.removeAllContentTypeParsers();
+  app.addContentTypeParser("*", { parseAs: "string" }, async (_: unknown, text: string) => {
+    try {
+      return text === "" ? undefined : JSON.parse(text);
+    } catch (error) {
+      throw new Refusal("invalid", `The body is not JSON: ${messageOf(error)}.`);
+    }
+  });
+  app.setErrorHandler((error, _, reply) => refuse(reply, error));
+  app.setNotFoundHandler(({ method, url }) => {
+    throw new Refusal("not-found", `There is no route ${method} ${url.split("?")[0]}.`);
+  });
+
+  // After CORS, so that a preflight needs no key, and before the body is read.
+  app.addHook("preParsing", (request, reply, payload, done) => {
+    reply.header("x-request-id", request.id);
+    if (!request.routeOptions.config.keyless) service.authorize(request.headers.authorization);
+    done(null, payload);
+  });
+  app.addHook("onSend", (_, reply, payload, done) => {
+    reply.raw.setTimeout(LIMITS.clientPatienceMs);
+    done(null, payload);
+  });
+  for (const protocol of protocols) app.register(async (scope) => protocol.addRoutes(scope, service));
+  return app;
+}

@@ -1,0 +1,45 @@
+import type { AddressInfo } from "node:net";
+import type { FastifyInstance } from "fastify";
+import { onAbort } from "../../engine/on-abort.ts";
+import { LIMITS } from "../limits.ts";
+import { cannotListen, hostAndPort, type Listener } from "../listener.ts";
+import { whenClosed } from "./protocol.ts";
+
+export async function listenHttp(app: FastifyInstance, host: string, port: number): Promise<Listener> {
+  const { server } = app;
+  const unsent = new Set<unknown>();
+  let onAllSent = () => {};
+  server.on("request", ({ socket }, response) => {
+    const settle = () => {
+      unsent.delete(response);
+      if (unsent.size === 0) onAllSent();
+    };
+    unsent.add(response);
+    const unwatch = onAbort(whenClosed(socket), settle);
+    response.once("close", () => {
+      unwatch();
+      settle();
+    });
+  });
+
+  await app.ready();
+  // Fastify's own listen would serve a name's second address from a server that is out of our reach.
+  await new Promise<void>((resolve, reject) => {
+    server.once("error", (error) => reject(cannotListen(error, host, port, "--port")));
+    server.listen({ host, port, backlog: LIMITS.backlog }, resolve);
+  });
+  return {
+    url: `http://${hostAndPort(host, (server.address() as AddressInfo).port)}`,
+    async close() {
+      // Node's close would cut off a reply that is ended and not yet sent.
+      await new Promise<void>((resolve) => {
+        onAllSent = resolve;
+        if (unsent.size === 0) resolve();
+      });
+      const closed = new Promise((resolve) => server.close(resolve));
+      server.closeAllConnections();
+      await closed;
+    },
+    destroy: () => server.closeAllConnections(),
+  };
+}

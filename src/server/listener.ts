@@ -1,0 +1,26 @@
+import { InputError, messageOf } from "../errors.ts";
+
+/** A port that the server answers on. It stays open while the service drains, so that latecomers hear why. */
+export interface Listener {
+  /** Such as `http://127.0.0.1:23333`. */
+  url: string;
+  /** Comes after the service has drained. Stops listening, and resolves once the last replies have been sent. */
+  close(): Promise<void>;
+  /** Drops the connections that are left, which lets `close` resolve. */
+  destroy(): void;
+}
+
+export function hostAndPort(host: string, port: number): string {
+  return `${host.includes(":") ? `[${host}]` : host}:${port}`;
+}
+
+/** `flag` is the one that sets this port. */
+export function cannotListen(error: unknown, host: string, port: number, flag: string): InputError {
+  const text = messageOf(error);
+  const why = text.includes("EADDRINUSE")
+    ? `the port is in use. Stop the program that has it, or choose another with ${flag}`
+    : text.includes("EACCES")
+      ? `permission denied. Choose a port above 1023 with ${flag}`
+      : `${text}. Check that --host is an address of this machine`;
+  return new InputError(`Cannot listen on ${hostAndPort(host, port)}: ${why}.`);
+}

@@ -1,0 +1,41 @@
+import type { Result } from "../engine/types.ts";
+import type { Refusal } from "./refusal.ts";
+import type { Caller, GenerationRequest } from "./request.ts";
+
+export type Log = (level: "info" | "warning" | "error", event: string, fields?: object) => void;
+
+/** What is known of a request once it is over. */
+export interface Ended {
+  caller: Pick<Caller, "protocol" | "id">;
+  refusal?: Refusal | undefined;
+  request?: GenerationRequest;
+  results?: readonly Result[];
+  ttftMs?: number | undefined;
+  totalMs?: number;
+}
+
+const rounded = (ms: number | undefined) => ms && Math.round(ms * 10) / 10;
+
+export function logRequest(log: Log, withPrompts: boolean, ended: Ended): void {
+  const { caller, refusal, request, results = [], ttftMs, totalMs } = ended;
+  const sum = (field: "promptTokens" | "cachedTokens" | "outputTokens") =>
+    results.reduce((total, result) => total + result[field], 0);
+  const level = refusal?.kind === "failed" ? "error" : refusal && refusal.kind !== "cancelled" ? "warning" : "info";
+  log(level, "request", {
+    id: caller.id,
+    protocol: caller.protocol,
+    outcome: refusal?.kind ?? "completed",
+    field: refusal?.field,
+    // A complaint about a request may quote it.
+    error: withPrompts || refusal?.kind !== "invalid" ? refusal?.message : undefined,
+    ...(results.length > 0 && {
+      finishReasons: [...new Set(results.map((result) => result.finishReason))],
+      promptTokens: sum("promptTokens"),
+      cachedTokens: sum("cachedTokens"),
+      outputTokens: sum("outputTokens"),
+    }),
+    ttftMs: rounded(ttftMs),
+    totalMs: rounded(totalMs),
+    prompts: withPrompts ? request?.prompts : undefined,
+  });
+}

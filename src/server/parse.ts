@@ -1,0 +1,29 @@
+import type { z } from "zod";
+import { describeValue } from "../engine/describe-value.ts";
+import { Refusal } from "./refusal.ts";
+
+const KINDS: Record<string, string> = {
+  string: "a string",
+  number: "a number",
+  int: "a whole number",
+  boolean: "true or false",
+  array: "an array",
+  object: "an object",
+  record: "an object",
+};
+
+/** Refuses a body that does not fit the schema, naming the field. A schema's own messages complete "FIELD must be". */
+export function parseBody<Schema extends z.ZodType>(schema: Schema, body: unknown): z.output<Schema> {
+  const parsed = schema.safeParse(body, {
+    reportInput: true,
+    error: (issue) => (issue.code === "invalid_type" ? KINDS[issue.expected] : undefined),
+  });
+  if (parsed.success) return parsed.data;
+  const { path, message, input } = parsed.error.issues[0] as z.core.$ZodIssue;
+  const field = path
+    .map((key) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`))
+    .join("")
+    .slice(1);
+  const found = input === undefined ? "and is missing" : `not ${describeValue(input)}`;
+  throw new Refusal("invalid", `${field || "The body"} must be ${message}, ${found}.`, field || undefined);
+}

@@ -1,0 +1,34 @@
+import { InputError, messageOf } from "../errors.ts";
+
+export const HTTP_STATUS = {
+  invalid: 400,
+  unauthorized: 401,
+  "not-found": 404,
+  "too-large": 413,
+  overloaded: 429,
+  /** The client left, so nobody hears of it. */
+  cancelled: 499,
+  failed: 500,
+  unavailable: 503,
+};
+
+export type RefusalKind = keyof typeof HTTP_STATUS;
+
+/** Why a request gets no answer, or no more of one. Each protocol puts it in its own error shape. */
+export class Refusal extends Error {
+  override readonly name = "Refusal";
+  readonly kind: RefusalKind;
+  /** The request's field at fault, as its protocol spells it. */
+  readonly field: string | undefined;
+
+  constructor(kind: RefusalKind, message: string, field?: string) {
+    super(message);
+    this.kind = kind;
+    this.field = field;
+  }
+}
+
+export function refusalOf(error: unknown): Refusal {
+  if (error instanceof Refusal) return error;
+  return new Refusal(error instanceof InputError ? "invalid" : "failed", messageOf(error));
+}

@@ -1,0 +1,73 @@
+import type { GenerationSettings, Prompt } from "../engine/types.ts";
+import { InputError } from "../errors.ts";
+import { LIMITS } from "./limits.ts";
+import { Refusal, refusalOf } from "./refusal.ts";
+
+/** Who asks, as the transport knows them. */
+export interface Caller {
+  /** For logs, such as `openai`. */
+  protocol: string;
+  id: string;
+  /** The value of the `authorization` header or metadata. */
+  authorization: string | undefined;
+  /** Fires when the client has gone. Many requests may share one. */
+  signal: AbortSignal;
+}
+
+export type FieldNames = Partial<Record<keyof GenerationSettings | "tokenIds" | "text", string>>;
+
+export interface GenerationRequest {
+  prompts: readonly Prompt[];
+  /** The engine checks their types and ranges. */
+  settings: GenerationSettings;
+  /** Answers to each prompt; 1 by default. Answer `c` to prompt `p` has the index `p * choices + c`. */
+  choices?: number;
+  /** What error messages call the engine's fields, where that is not their snake_case. */
+  fieldNames?: FieldNames;
+}
+
+/** The one-word fields count only at the start, since they are ordinary words too. */
+const ENGINE_FIELD =
+  /^(?:stop|seed|temperature|logprobs|text)\b|\b(?:m(?:ax|in)Tokens|top[KP]|minP|[a-z]+Penalty|logitBias|stopTokenIds|ignoreEos|tokenIds)\b/g;
+const ENGINE_OPTION = /\w+ \((--[\w-]+)\)/g;
+
+/** Restates the engine's complaint in the words of the client's protocol. */
+export function inClientTerms(error: unknown, names: FieldNames = {}): Refusal {
+  if (!(error instanceof InputError)) return refusalOf(error);
+  let first: string | undefined;
+  const message = error.message.replace(ENGINE_OPTION, "the server's $1").replace(ENGINE_FIELD, (field) => {
+    const name = names[field as keyof FieldNames] ?? field.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
+    first ??= name;
+    return name;
+  });
+  return new Refusal("invalid", message, first);
+}
+
+function checkStops({ stop, stopTokenIds }: GenerationSettings): void {
+  const strings = Array.isArray(stop) ? stop : [stop];
+  if (strings.length > LIMITS.stopStrings) {
+    throw new InputError(`stop has ${strings.length} strings, and the limit is ${LIMITS.stopStrings}.`);
+  }
+  if (strings.some((text) => typeof text === "string" && text.length > LIMITS.stopStringLength)) {
+    throw new InputError(`stop has a string above the limit of ${LIMITS.stopStringLength} characters.`);
+  }
+  if (Array.isArray(stopTokenIds) && stopTokenIds.length > LIMITS.stopTokenIds) {
+    throw new InputError(`stopTokenIds has ${stopTokenIds.length} ids, and the limit is ${LIMITS.stopTokenIds}.`);
+  }
+}
+
+/** Gives the request's number of sequences, which may not pass `capacity`. */
+export function checkLimits({ prompts, settings, choices = 1 }: GenerationRequest, capacity: number): number {
+  if (prompts.length === 0) throw new InputError("The request has no prompt. Give at least one.");
+  if (!Number.isInteger(choices) || choices < 1 || choices > LIMITS.choices) {
+    throw new Refusal("invalid", `n must be a whole number from 1 to ${LIMITS.choices}, not ${choices}.`, "n");
+  }
+  const sequences = prompts.length * choices;
+  const limit = Math.min(LIMITS.sequences, capacity);
+  if (sequences > limit) {
+    throw new InputError(`The request asks for ${sequences} answers, and the limit is ${limit}. Split it.`);
+  }
+  checkStops(settings);
+  for (const prompt of prompts) if (typeof prompt === "object" && prompt !== null) checkStops(prompt);
+  return sequences;
+}

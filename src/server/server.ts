@@ -1,0 +1,89 @@
+import { onAbort } from "../engine/on-abort.ts";
+import type { Engine } from "../engine/threaded-engine.ts";
+import { buildApp } from "./http/app.ts";
+import { listenHttp } from "./http/listen.ts";
+import type { HttpProtocol } from "./http/protocol.ts";
+import type { Listener } from "./listener.ts";
+import { openAi } from "./openai/routes.ts";
+import { Refusal } from "./refusal.ts";
+import { Service, type ServiceOptions } from "./service.ts";
+
+export interface ServerOptions extends ServiceOptions {
+  host: string;
+  /** 0 takes any free port. */
+  port: number;
+  /** The web pages that may call the server. Default: those of localhost. */
+  allowOrigins?: readonly string[] | undefined;
+}
+
+export interface Server {
+  /** HTTP's comes first. */
+  urls: string[];
+  /** Resolves when the last listener has closed: with the cause, if the engine failed. The engine stays open. */
+  stopped: Promise<string | undefined>;
+  /** Refuses new requests, lets the open ones finish, and stops. */
+  drain(): void;
+  /** Ends the open requests with an error, and stops. */
+  abort(): void;
+}
+
+const HTTP_PROTOCOLS: HttpProtocol[] = [openAi];
+
+/** How long clients have to read their last replies. */
+const GRACE_MS = { drained: 10_000, aborted: 2000 };
+
+async function listenAll(service: Service, options: ServerOptions): Promise<Listener[]> {
+  const { host, port, allowOrigins } = options;
+  const listeners: Listener[] = [];
+  try {
+    listeners.push(await listenHttp(buildApp(service, HTTP_PROTOCOLS, allowOrigins), host, port));
+    return listeners;
+  } catch (error) {
+    await Promise.all(listeners.map((listener) => listener.close()));
+    throw error;
+  }
+}
+
+export async function startServer(engine: Engine, options: ServerOptions): Promise<Server> {
+  const { log } = options;
+  const service = new Service(engine, options);
+  const listeners = await listenAll(service, options);
+  const dropClientsAfter = (ms: number) =>
+    setTimeout(() => {
+      for (const listener of listeners) listener.destroy();
+    }, ms).unref();
+
+  let failure: string | undefined;
+  let drain = () => {};
+  const stopped = new Promise<void>((resolve) => {
+    drain = resolve;
+  }).then(async () => {
+    log("info", "draining", { openRequests: service.openRequests });
+    await service.drain();
+    dropClientsAfter(GRACE_MS.drained);
+    await Promise.all(listeners.map((listener) => listener.close()));
+    unwatch();
+    log("info", "stopped");
+    return failure;
+  });
+  const abort = (refusal: Refusal) => {
+    drain();
+    service.endOpenRequests(refusal);
+    dropClientsAfter(GRACE_MS.aborted);
+  };
+  const unwatch = onAbort(engine.halted, () => {
+    failure = engine.halted.reason.message as string;
+    log("error", "engine-failed", { error: failure });
+    // After the engine has delivered its last tokens.
+    queueMicrotask(() => abort(new Refusal("failed", failure as string)));
+  });
+
+  const urls = listeners.map(({ url }) => url);
+  log("info", "listening", { urls, model: service.modelName });
+  return {
+    urls,
+    stopped,
+    drain,
+    abort: () => abort(new Refusal("unavailable", "The server was stopped before this request finished.")),
+  };
+}
