@@ -19,10 +19,12 @@ export interface Ended {
 export class Shell {
   readonly folder = scratchFolder();
 
+  constructor(readonly env: NodeJS.ProcessEnv = {}) {}
+
   start(args: string[]): { child: ChildProcessWithoutNullStreams; ended: Promise<Ended> } {
     const child = spawn(process.execPath, [BIN, ...args], {
       cwd: this.folder,
-      env: { ...process.env, HF_HUB_OFFLINE: "1" },
+      env: { ...process.env, HF_HUB_OFFLINE: "1", ...this.env },
     });
     onTestFinished(() => void child.kill("SIGKILL"));
     const output = { stdout: "", stderr: "" };

@@ -1,5 +1,10 @@
 import { afterEach, expect, test, vi } from "vitest";
-import { availableMemory, type MemoryPlanInput, planBlockCount } from "../../src/engine/memory-plan.ts";
+import {
+  availableMemory,
+  type MemoryPlanInput,
+  planBlockCount,
+  planGpuBlockCount,
+} from "../../src/engine/memory-plan.ts";
 
 /** Leaves 1 GB, or 1,000 blocks, after the weights and the runtime. */
 const PLAN: MemoryPlanInput = {
@@ -31,6 +36,22 @@ test.each([
   [{ cacheMaxEntryCount: 1e-4 }, /--cache-max-entry-count.*less than one cache block/],
 ])("%o is refused with the figures", (change, message) => {
   expect(() => planBlockCount({ ...PLAN, ...change })).toThrow(message);
+});
+
+const GPU_CACHE = { ...PLAN, prefixCacheTokens: Number.POSITIVE_INFINITY };
+
+test.each([
+  ["0.8 of what is free, however small the batch", { maxBatchSize: 1 }, 8000],
+  ["all but the graphs' room at a share of 1", { cacheMaxEntryCount: 1 }, 9600],
+  ["no more than can be used if the prefix cache is limited", { maxBatchSize: 1, prefixCacheTokens: 0 }, 128],
+  ["no more than 32-bit positions reach", { blockBytes: 100 }, 2 ** 26 - 1],
+])("a GPU's pool is %s", (_, change, blocks) => {
+  expect(planGpuBlockCount({ ...GPU_CACHE, ...change }, 10e9)).toBe(blocks);
+});
+
+test("a GPU with no room for graphs and a block is refused", () => {
+  expect(() => planGpuBlockCount(GPU_CACHE, 400e6)).toThrow(/does not fit in the GPU's memory.*leave 400.0 MB/);
+  expect(() => planGpuBlockCount({ ...GPU_CACHE, cacheBlocks: 601 }, 1e9)).toThrow("Use 600 or fewer");
 });
 
 test("a container's limit counts, less what the process already uses", () => {

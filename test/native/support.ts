@@ -4,7 +4,7 @@ import { promisify } from "node:util";
 import { packagePath } from "../../src/paths.ts";
 
 /** Rejects with all that the command printed, which is where a sanitizer or a failed check explains itself. */
-async function run(command, args) {
+export async function run(command, args) {
   const { stdout } = await promisify(execFile)(command, args, { maxBuffer: 2 ** 26 }).catch((error) => {
     throw new Error(`${error.message}\n${error.stdout}`);
   });
@@ -12,7 +12,7 @@ async function run(command, args) {
 }
 
 /** Each variant keeps a folder of its own, so a second run rebuilds only what changed. */
-export async function buildNativeTests(name, settings) {
+export async function buildNative(name, settings) {
   const folder = packagePath("build", `native-${name}`);
   const definitions = Object.entries({
     LLMBENCH_TESTS: "ON",
@@ -27,8 +27,10 @@ export async function buildNativeTests(name, settings) {
     ...definitions.map(([key, value]) => `-D${key}=${value}`),
   ]);
   await run("cmake", ["--build", folder, "--parallel", String(availableParallelism())]);
-  return `${folder}/test/native_tests`;
+  return folder;
 }
+
+export const buildNativeTests = async (name, settings) => `${await buildNative(name, settings)}/test/native_tests`;
 
 /** Resolves to the last line that they print. */
 export async function runNativeTests(name, settings, launcher = []) {
