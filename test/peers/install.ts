@@ -17,7 +17,8 @@ interface Recipe {
 
 /** Each has an environment of its own, since their requirements clash. */
 const PEERS = {
-  lmdeploy: { pypi: ["requests"], pypiAlone: ["lmdeploy==0.18.0"] },
+  // Later releases have no APIClient.
+  lmdeploy: { pypi: ["requests"], pypiAlone: ["lmdeploy==0.14.0"] },
   openai: { pypi: ["openai==3.76.1", "prometheus-client"] },
   tritonclient: { pypi: ["tritonclient[grpc,http]==2.75.0"] },
   aiperf: { pypi: ["aiperf==0.13.0"] },
