@@ -1,0 +1,39 @@
+import { expect, test } from "vitest";
+import { changedModel } from "../engine/models/scratch.ts";
+import { largestError, load } from "../support/logits.ts";
+import { modelFixture, TINY_MODELS, type TinyModelName, tinyModel } from "../support/tiny-model.ts";
+import { shimLibrary } from "./support.ts";
+
+/** The most that a log-probability may be off. transformers ran in f32; here activations have the weights' 16 bits. */
+const TOLERANCES = { f16: 0.07, bf16: 0.56 };
+/** This one magnifies rounding: transformers' own bf16 is 0.48 off its f32. */
+const ALLOWANCES = { llama3: 3 };
+
+const library = await shimLibrary();
+
+/** The error, in tolerances. */
+async function errorOf(name: TinyModelName, folder = tinyModel(name), widen = false): Promise<number> {
+  const { spec, weights } = await load(folder);
+  const format = weights.format === "bf16" && !widen ? "bf16" : "f16";
+  const { length } = modelFixture(name).tokens;
+  const gpu = { maxStepTokens: length, maxSequences: 1, maxPositions: length, graphs: true };
+  const error = await largestError(name, { library, spec, weights: { ...weights, format }, gpu });
+  return error / TOLERANCES[format] / (ALLOWANCES[name] ?? 1);
+}
+
+test.each(TINY_MODELS)("%s predicts as transformers does", async (name) => {
+  expect(await errorOf(name)).toBeLessThan(1);
+});
+
+// bf16's rounding could hide a small fault in what only these models have.
+test.each<TinyModelName>(["llama3", "mistral", "qwen3"])(
+  "%s, converted to f16, meets the f16 tolerance",
+  async (name) => {
+    expect(await errorOf(name, tinyModel(name), true)).toBeLessThan(1);
+  },
+);
+
+test("the check catches a rope base 1% off", async () => {
+  const folder = changedModel("llama2", ({ config }) => Object.assign(config, { rope_theta: 10_100 }));
+  expect(await errorOf("llama2", folder)).toBeGreaterThan(5);
+});
