@@ -27,7 +27,7 @@ export interface RunIdentity {
   concurrency: number;
   /** Absent: fixed concurrency, with no stagger. */
   load?: LoadShape;
-  /** No request is started after this. Those in flight are waited for. */
+  /** No request is due after this. Those that were due before are waited for. */
   durationMs?: number;
   /** False where each answer was asked for in one piece, and so has one chunk. */
   streamed?: boolean;

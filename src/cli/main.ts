@@ -8,12 +8,14 @@ import { addGenerateCommand } from "./generate.ts";
 import { handleInterrupts } from "./interrupt.ts";
 import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
 import { addMockCommand } from "./mock.ts";
+import { addStressCommand } from "./stress.ts";
 import { addThroughputCommand } from "./throughput.ts";
 import { VERSION } from "./version.ts";
 
 const EXAMPLES = `
 Examples:
   llmbench throughput datasets/sample.json HuggingFaceTB/SmolLM2-135M-Instruct
+  llmbench stress --url http://localhost:8000 --concurrency 100
   llmbench generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
 
 Exit status: 0 done, 1 the run failed, 2 bad usage or input, 130 interrupted.`;
@@ -26,6 +28,7 @@ function buildProgram(): Command {
     .exitOverride()
     .hook("preAction", (_, command) => setLogLevel(command.opts().logLevel ?? "info"));
   addThroughputCommand(program);
+  addStressCommand(program);
   addGenerateCommand(program);
   addDatasetCommand(program);
   addMockCommand(program);

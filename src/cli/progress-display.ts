@@ -51,6 +51,13 @@ export class ProgressDisplay {
     if (status.finished) this.#finish(task);
   };
 
+  /** Shows a wait that has no measure, until the function that it gives is called. */
+  begin(label: string): () => void {
+    const status = { label, done: 0, total: 1, unit: "steps", finished: false } as const;
+    this.update(status);
+    return () => this.update({ ...status, done: 1, finished: true });
+  }
+
   /** Drops the tasks that never finished. */
   close(): void {
     this.#tasks.clear();

@@ -4,7 +4,7 @@ import type { GenerationSettings, Pipeline, Prompt, Result } from "../../engine/
 import { messageOf } from "../../errors.ts";
 import type { Outcome } from "../record.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
-import type { Reply, Target } from "./target.ts";
+import type { Reply, Send, Target } from "./target.ts";
 
 export interface InProcessOptions extends Pick<GenerationSettings, "temperature" | "topK" | "topP"> {
   seed: number;
@@ -14,9 +14,13 @@ export interface InProcessOptions extends Pick<GenerationSettings, "temperature"
 
 const WARM_UP = { requests: 4, promptTokens: 16, outputTokens: 4 };
 
-function outcomeOf({ finishReason, error = "" }: Result): Outcome {
+/** An answer of another length is other work than was asked for, so it can't count as a success. */
+export function outcomeOf({ finishReason, outputTokens, error = "" }: Result, askedTokens: number): Outcome {
   if (finishReason === "error") return { outcome: "failed", error: { cause: "engine", message: error } };
-  return { outcome: finishReason === "aborted" ? "interrupted" : "completed" };
+  if (finishReason === "aborted") return { outcome: "interrupted" };
+  if (outputTokens === askedTokens) return { outcome: "completed" };
+  const cause = outputTokens < askedTokens ? "short-output" : "long-output";
+  return { outcome: "failed", error: { cause, message: `${outputTokens} of the ${askedTokens} tokens asked for` } };
 }
 
 export class InProcessTarget implements Target {
@@ -34,7 +38,7 @@ export class InProcessTarget implements Target {
   async warmUp(workload: Workload): Promise<void> {
     const replies = Array.from({ length: Math.min(workload.count, WARM_UP.requests) }, (_, index) => {
       const request = workload.requestAt(index);
-      return this.send({
+      return this.#send({
         ...request,
         prompt: request.prompt.slice(0, WARM_UP.promptTokens),
         outputTokens: Math.min(request.outputTokens, WARM_UP.outputTokens),
@@ -44,7 +48,11 @@ export class InProcessTarget implements Target {
     await this.#engine.reset();
   }
 
-  async send(request: BenchRequest, signal?: AbortSignal): Promise<Reply> {
+  async prepare(request: BenchRequest, signal: AbortSignal): Promise<Send> {
+    return () => this.#send(request, signal);
+  }
+
+  async #send(request: BenchRequest, signal?: AbortSignal): Promise<Reply> {
     const { temperature, topK, topP, seed } = this.#options;
     const prompt: Prompt = {
       tokenIds: Array.from(request.prompt as Int32Array),
@@ -61,7 +69,14 @@ export class InProcessTarget implements Target {
     try {
       const result = await this.#call(prompt, signal);
       const { tokenTimesMs: chunksMs, outputTokens, cachedTokens } = result;
-      return { ...sent, endMs: performance.now(), chunksMs, outputTokens, cachedTokens, ...outcomeOf(result) };
+      return {
+        ...sent,
+        endMs: performance.now(),
+        chunksMs,
+        outputTokens,
+        cachedTokens,
+        ...outcomeOf(result, request.outputTokens),
+      };
     } catch (thrown) {
       const error = { cause: "engine", message: messageOf(thrown) } as const;
       return { ...sent, endMs: performance.now(), chunksMs: [], outputTokens: 0, outcome: "failed", error };

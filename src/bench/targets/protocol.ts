@@ -33,7 +33,10 @@ export interface Server<Details = unknown> {
   protocol: string;
   /** The program, where it can be told: `vllm`, `llama.cpp`, `triton`, `mii` and so on. */
   software?: string;
+  /** Empty where the server lists none and the user named none. */
   model: string;
+  /** Those that it lists. */
+  models?: string[];
   /** Where requests go. */
   url: string;
   /** Where Prometheus metrics may be. */

@@ -1,12 +1,27 @@
-import type { Outcome, TokenCounts } from "../record.ts";
+import type { ClientLag, Outcome, ServerFacts, TokenCounts } from "../record.ts";
 import type { BenchRequest } from "../workload/types.ts";
 
 /** What became of one request. Times are on the clock of `performance.now()`. */
-export type Reply = { sentMs: number; chunksMs: number[]; endMs: number } & TokenCounts & Outcome;
+export type Reply = {
+  sentMs: number;
+  chunksMs: number[];
+  endMs: number;
+  readLag?: Omit<ClientLag, "sendMs">;
+  /** The answer, where the target was told to keep it. */
+  text?: string;
+} & ServerFacts &
+  TokenCounts &
+  Outcome;
+
+/** Starts the clock and the request. */
+export type Send = () => Promise<Reply>;
 
 export interface Target {
-  /** Never rejects: a failure is a reply. After `signal` aborts, it resolves promptly as `interrupted`. */
-  send(request: BenchRequest, signal: AbortSignal): Promise<Reply>;
+  /**
+   * Does all that can be done before the clock starts. Neither step rejects: a failure is a reply. After `signal`
+   * aborts, a request that was sent resolves promptly as `interrupted`, and one that was not may be dropped.
+   */
+  prepare(request: BenchRequest, signal: AbortSignal): Promise<Send>;
 }
 
 /** What a target counted for itself over the timed run. */

@@ -5,7 +5,7 @@ import { integer, numberWhere, positiveShare } from "./values.ts";
 
 export type SamplingFlags = Required<Pick<GenerationSettings, "temperature" | "topK" | "topP">>;
 
-export function addSamplingFlags(command: Command, defaults: SamplingFlags): void {
+export function addSamplingFlags(command: Command, defaults: Partial<SamplingFlags>): void {
   const temperature = numberWhere("a number of at least 0", (value) => value >= 0);
   command
     .optionsGroup("Sampling:")

@@ -24,6 +24,7 @@ export const anyNumber = numberWhere("a number");
 export const share = numberWhere("a number from 0 to 1", (value) => value >= 0 && value <= 1);
 export const positiveShare = numberWhere("a number above 0 and at most 1", (value) => value > 0 && value <= 1);
 export const seed = integer(0, 2 ** 48);
+export const seconds = numberWhere("a number of seconds above 0", (value) => value > 0);
 
 export function oneOf<Name extends string>(names: readonly Name[]) {
   return (text: string): Name => {

@@ -4,15 +4,13 @@ import { describeSkips, type SkipCounts } from "../../bench/datasets/skips.ts";
 import { grouped } from "../../bench/words.ts";
 import { skipsWithLengths } from "../../bench/workload/length-filter.ts";
 import { DEFAULT_LIMITS } from "../../bench/workload/types.ts";
-import { locate } from "../../engine/models/locate.ts";
-import { fetchTokenizerFiles } from "../../engine/models/tokenizer-files.ts";
-import { openTokenizer } from "../../engine/text/tokenizer.ts";
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
 import type { DatasetCommandFlags } from "../dataset.ts";
 import { EXIT } from "../exit.ts";
 import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
 import { withProgress } from "../progress-display.ts";
+import { tokenizerOf } from "./tokenizer.ts";
 
 async function skipsOf(
   file: DatasetFile,
@@ -20,7 +18,7 @@ async function skipsOf(
   onProgress: ProgressListener,
 ): Promise<SkipCounts> {
   if (flags.tokenizer === undefined) return file.skipped;
-  const tokenizer = await openTokenizer(await fetchTokenizerFiles(await locate(flags.tokenizer, onProgress)));
+  const tokenizer = await tokenizerOf(flags.tokenizer, onProgress);
   try {
     return await skipsWithLengths(file, { ...DEFAULT_LIMITS, ...flags }, tokenizer, onProgress);
   } finally {

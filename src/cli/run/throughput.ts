@@ -1,11 +1,12 @@
 import { existsSync } from "node:fs";
 import { type Dataset, openDataset } from "../../bench/datasets/dataset.ts";
 import { isShape } from "../../bench/datasets/shape.ts";
+import { runHere } from "../../bench/load/local.ts";
+import { closedLoop } from "../../bench/load/plan.ts";
 import type { RequestRecord } from "../../bench/record.ts";
 import { environment } from "../../bench/report/environment.ts";
 import { reportOf } from "../../bench/report/report.ts";
 import { type Row, reportText } from "../../bench/report/text.ts";
-import { runClosedLoop } from "../../bench/runner.ts";
 import { InProcessTarget } from "../../bench/targets/in-process.ts";
 import { counted, grouped } from "../../bench/words.ts";
 import { limitsOf } from "../../bench/workload/sampled.ts";
@@ -48,24 +49,24 @@ function refuseSwapped(dataset: string, model: string, { dummyWeights }: Through
 async function measure({ flags, workload, engine }: Run, outputs: RunOutputs, display: ProgressDisplay) {
   const { temperature, topK, topP, seed, concurrency, streamOutput = false } = flags;
   const target = new InProcessTarget(engine, { temperature, topK, topP, seed, stream: streamOutput });
-  const warmUp = { label: "Warming up", total: 1, unit: "steps" } as const;
-  display.update({ ...warmUp, done: 0, finished: false });
+  const warmedUp = display.begin("Warming up");
   await target.warmUp(workload);
-  display.update({ ...warmUp, done: 1, finished: true });
+  warmedUp();
 
-  const startedMs = performance.now();
-  const live = new LiveFigures(display, workload.count, async () => {
+  const live = new LiveFigures(display, { requests: workload.count }, async (seconds) => {
     const { running, outputTokens } = await engine.stats();
-    const seconds = (performance.now() - startedMs) / 1000;
     return `${grouped(running)} running, ${grouped(outputTokens)} tokens at ${grouped(outputTokens / seconds)}/s`;
   });
+  const records: RequestRecord[] = [];
   const onRecord = (record: RequestRecord) => {
+    records.push(record);
     outputs.record(record);
     live.add(record);
   };
-  return runClosedLoop(workload, target, { concurrency, signal: interruptible(), onRecord }).finally(() =>
+  await runHere(workload, target, closedLoop(concurrency), { signal: interruptible(), onRecord }).finally(() =>
     live.finish(),
   );
+  return records;
 }
 
 function settingsOf({ flags, dataset, workload, engine }: Run) {

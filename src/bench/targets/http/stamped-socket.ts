@@ -47,6 +47,7 @@ export class StampedSocket extends Duplex implements Unparsed {
   #piece: Buffer | null = null;
   /** How the network went away, until undici has been told. */
   #closure: Error | "end" | undefined;
+  #closedMs = 0;
 
   constructor(context: SocketContext) {
     super();
@@ -87,7 +88,7 @@ export class StampedSocket extends Duplex implements Unparsed {
     const closure = this.#closure;
     this.#closure = undefined;
     if (!closure || !this.#listener || this.destroyed) return;
-    this.#listener.stamp(performance.now(), 0);
+    this.#listener.stamp(this.#closedMs, 0);
     if (closure === "end") this.emit("end");
     else this.destroy(closure);
   }
@@ -127,6 +128,7 @@ export class StampedSocket extends Duplex implements Unparsed {
         resolve();
         if (this.#network !== network) return;
         this.#closure = this.#connecting ? new ConnectError("", { cause: error }) : (error ?? "end");
+        this.#closedMs = performance.now();
         this.#disconnect();
         if (this.#listener) this.#context.backlog.soon(this);
         else this.#closure = undefined;

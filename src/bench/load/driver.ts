@@ -1,0 +1,204 @@
+import { setImmediate } from "node:timers/promises";
+import { RECORD_VERSION, type RequestRecord, type RunIdentity } from "../record.ts";
+import type { Reply, Target } from "../targets/target.ts";
+import type { BenchRequest, Workload } from "../workload/types.ts";
+import { arrivalTimes } from "./arrivals.ts";
+import { clientsOf, type LoadPlan, toMicrosecond } from "./plan.ts";
+import { Timetable } from "./timetable.ts";
+
+export interface Start {
+  run: RunIdentity;
+  /** On this thread's clock. */
+  zeroMs: number;
+}
+
+/** One thread's part in a run. */
+export interface Share {
+  /** Of `threads`, from 0. */
+  thread: number;
+  threads: number;
+  /** Takes the next index of the workload that no thread has taken. */
+  claim(): number;
+  /** Waits for every thread to have warmed up. */
+  warmedUp(failures: number): Promise<void>;
+  /** Waits for every thread to have its first requests ready. */
+  ready(): Promise<Start>;
+  /** How long sending may keep the thread from reading. */
+  sliceMs: number;
+  /** Stops sending, and interrupts the requests in flight. */
+  signal: AbortSignal;
+  /** Hears of each request as it ends. */
+  onRecord(record: RequestRecord, text: string | undefined): void;
+}
+
+/** How long before it is due a request is made ready. A longer lead would hold many idle connections. */
+export const LEAD_MS = 250;
+/** A schedule with no limit makes this many requests ready at a go, before the start and after it. */
+const BURST = { before: 2048, after: 16 };
+
+/** Sends one thread's share of a workload. Request `index` and its due time are the same whichever thread takes it. */
+class Driver {
+  readonly #workload: Workload;
+  readonly #target: Target;
+  readonly #plan: LoadPlan;
+  readonly #share: Share;
+  readonly #timetable: Timetable;
+  readonly #dueAt: (request: BenchRequest) => number;
+  readonly #closed: boolean;
+  readonly #endMs: number;
+  /** What the start waits for. */
+  #preparing: Promise<unknown>[] | undefined = [];
+  #start: Start | undefined;
+
+  constructor(workload: Workload, target: Target, plan: LoadPlan, share: Share) {
+    this.#workload = workload;
+    this.#target = target;
+    this.#plan = plan;
+    this.#share = share;
+    this.#timetable = new Timetable(share.sliceMs);
+    this.#dueAt = this.#schedule();
+    this.#closed = plan.shape.kind === "concurrency";
+    this.#endMs = plan.durationMs ?? Number.POSITIVE_INFINITY;
+  }
+
+  async run(): Promise<void> {
+    const { thread, threads, signal } = this.#share;
+    const clients = Array.from({ length: clientsOf(this.#plan, this.#workload) || 1 }, (_, client) => client);
+    const own = clients.filter((client) => client % threads === thread);
+    signal.addEventListener("abort", () => this.#timetable.cancel());
+    const failures = await Promise.all(own.map((client) => this.#warmUp(client)));
+    await this.#share.warmedUp(failures.reduce((sum, count) => sum + count, 0));
+
+    const sending = this.#plan.concurrency > 0 ? own.map(() => this.#client()) : [this.#dispatch()];
+    await Promise.all([...sending, this.#begin()]);
+  }
+
+  async #begin(): Promise<void> {
+    await Promise.all(this.#preparing ?? []);
+    this.#preparing = undefined;
+    this.#start = await this.#share.ready();
+    this.#timetable.start(this.#start.zeroMs);
+  }
+
+  #schedule(): (request: BenchRequest) => number {
+    const { shape, seed, durationMs } = this.#plan;
+    if (shape.kind === "rate") {
+      const arrivalAt = arrivalTimes(shape, seed, this.#workload.count, durationMs);
+      return ({ index }) => arrivalAt(index);
+    }
+    if (shape.kind === "trace") return ({ arrivalMs = 0 }) => arrivalMs;
+    const clients = clientsOf(this.#plan, this.#workload);
+    return ({ index }) => (index < clients ? (shape.staggerMs * index) / clients : 0);
+  }
+
+  /** Gives how many failed. Warm-up request 0 is left for the check. */
+  async #warmUp(client: number): Promise<number> {
+    const { warmUp } = this.#plan;
+    const { signal } = this.#share;
+    let failures = 0;
+    for (let round = 0; round < warmUp && !signal.aborted; round++) {
+      const send = await this.#target.prepare(this.#workload.warmUpAt(1 + client * warmUp + round), signal);
+      if ((await send()).outcome === "failed") failures++;
+    }
+    return failures;
+  }
+
+  #claim(): { request: BenchRequest; dueMs: number } | undefined {
+    if (this.#share.signal.aborted || (this.#closed && this.#timetable.now() >= this.#endMs)) return undefined;
+    const index = this.#share.claim();
+    if (index >= this.#workload.count) return undefined;
+    const request = this.#workload.requestAt(index);
+    const dueMs = this.#dueAt(request);
+    return dueMs < this.#endMs ? { request, dueMs } : undefined;
+  }
+
+  /** Undefined where there is no need to wait, so that the first requests are being prepared when `#begin` looks. */
+  #untilLead(dueMs: number): Promise<unknown> | undefined {
+    return dueMs - LEAD_MS > this.#timetable.now() ? this.#timetable.at(dueMs - LEAD_MS, () => {}) : undefined;
+  }
+
+  /** One slot: it takes the next request as soon as its last has ended. */
+  async #client(): Promise<void> {
+    let freeMs = 0;
+    for (let next = this.#claim(); next; next = this.#claim()) {
+      const lead = this.#untilLead(next.dueMs);
+      if (lead) await lead;
+      freeMs = await this.#converse(next.request, next.dueMs, freeMs);
+    }
+  }
+
+  /** Starts each request when it is due, however many are in flight. */
+  async #dispatch(): Promise<void> {
+    const open = new Set<Promise<unknown>>();
+    let burst = BURST.before;
+    for (let next = this.#claim(); next; next = this.#claim()) {
+      const wait = this.#untilLead(next.dueMs) ?? (burst-- > 0 ? undefined : this.#timetable.at(0, setImmediate));
+      if (wait) {
+        await wait;
+        burst = BURST.after;
+      }
+      const conversation: Promise<unknown> = this.#converse(next.request, next.dueMs, 0).then(() =>
+        open.delete(conversation),
+      );
+      open.add(conversation);
+    }
+    await Promise.all(open);
+  }
+
+  /** Sends each turn of a conversation, and gives the time that it ended. */
+  async #converse(first: BenchRequest, dueMs: number, slotFreeMs: number): Promise<number> {
+    const { signal } = this.#share;
+    let freeMs = slotFreeMs;
+    let request: BenchRequest | undefined = first;
+    while (request && !signal.aborted) {
+      const askedMs = this.#timetable.now();
+      const preparing = this.#target.prepare(request, signal);
+      this.#preparing?.push(preparing);
+      const send = await preparing;
+      const readyMs = this.#timetable.now();
+      const reply: Reply | undefined = await this.#timetable.at(dueMs, send, !this.#closed);
+      if (!reply) break;
+
+      // The time in `prepare` is left out, since a server that is slow to accept would be in it.
+      const couldMs = Math.max(dueMs, freeMs);
+      const lateMs = Math.max(0, askedMs - couldMs) + this.#sinceZero(reply.sentMs) - Math.max(couldMs, readyMs);
+      const record = this.#recordOf(request, reply, this.#closed || request.turn > 0 ? undefined : dueMs, lateMs);
+      this.#share.onRecord(record, reply.text);
+      freeMs = record.endMs;
+      if (reply.outcome !== "completed" || freeMs >= this.#endMs) break;
+      request = this.#workload.nextTurn(request, { text: reply.text ?? "", outputTokens: reply.outputTokens });
+    }
+    return freeMs;
+  }
+
+  #sinceZero(ms: number): number {
+    return toMicrosecond(ms - (this.#start as Start).zeroMs);
+  }
+
+  /** A request with no `dueMs` follows another, and has no schedule to fall behind. */
+  #recordOf(request: BenchRequest, reply: Reply, dueMs: number | undefined, lateMs: number): RequestRecord {
+    const { sentMs, endMs, chunksMs, connectMs, readLag, text: _, ...rest } = reply;
+    return {
+      v: RECORD_VERSION,
+      run: (this.#start as Start).run,
+      index: request.index,
+      turn: this.#workload.multiTurn ? request.turn : undefined,
+      ...rest,
+      askedTokens: request.outputTokens,
+      dueMs: dueMs === undefined ? this.#sinceZero(sentMs) : toMicrosecond(dueMs),
+      sentMs: this.#sinceZero(sentMs),
+      endMs: this.#sinceZero(endMs),
+      connectMs: connectMs && toMicrosecond(connectMs),
+      lag: readLag && {
+        sendMs: toMicrosecond(Math.max(0, lateMs)),
+        firstReadMs: toMicrosecond(readLag.firstReadMs),
+        worstReadMs: toMicrosecond(readLag.worstReadMs),
+      },
+      chunksMs: chunksMs.map((ms) => this.#sinceZero(ms)),
+    };
+  }
+}
+
+export function drive(workload: Workload, target: Target, plan: LoadPlan, share: Share): Promise<void> {
+  return new Driver(workload, target, plan, share).run();
+}

@@ -1,0 +1,35 @@
+import type { RequestRecord, RunIdentity } from "../record.ts";
+import type { Remote, RemoteOptions } from "../targets/remote.ts";
+import type { WorkloadPlan } from "../workload/plan.ts";
+import type { LoadPlan } from "./plan.ts";
+
+export interface ThreadSetup {
+  thread: number;
+  threads: number;
+  workload: WorkloadPlan;
+  plan: LoadPlan;
+  remote: Remote;
+  options: RemoteOptions;
+  /** One number, shared: the first index of the workload that no thread has taken. */
+  next: BigInt64Array;
+}
+
+/** `text` is there where no server counted it. */
+export interface Ended {
+  record: RequestRecord;
+  text?: string;
+}
+
+export interface Activity {
+  inFlight: number;
+  chunks: number;
+}
+
+export type FromThread =
+  | { kind: "warmed-up"; failures: number }
+  | { kind: "ready" }
+  | { kind: "news"; ended: Ended[]; activity: Activity }
+  | { kind: "done" };
+
+export type ToThread =
+  { kind: "prepare" } | { kind: "start"; run: RunIdentity; sharedZeroMs: number } | { kind: "stop" };

@@ -1,0 +1,29 @@
+import { readdirSync } from "node:fs";
+import { InputError } from "../../errors.ts";
+import { counted, grouped } from "../words.ts";
+
+/** For a thread's event loop and the modules that it loads. */
+const FILES_A_THREAD = 10;
+/** For result files, the tokenizer's thread and the server's metrics. */
+const SPARE_FILES = 12;
+
+/** Undefined where there is none. Node has already raised the soft limit as far as the hard one. */
+function openFileLimit(): number | undefined {
+  const { userLimits } = process.report.getReport() as { userLimits?: { open_files?: { soft: number | string } } };
+  const limit = userLimits?.open_files?.soft;
+  return typeof limit === "number" ? limit : undefined;
+}
+
+/** Connections past the limit would fail here, and look like the server's errors. */
+export function checkOpenFiles(connections: number, threads: number): void {
+  const limit = openFileLimit();
+  if (limit === undefined) return;
+  const needed = connections + readdirSync("/dev/fd").length + threads * FILES_A_THREAD + SPARE_FILES;
+  if (needed <= limit) return;
+  const raised = 2 ** Math.ceil(Math.log2(needed));
+  throw new InputError(
+    `fd-limit: holding ${counted(connections, "connection")} takes about ${grouped(needed)} open files, and the limit ` +
+      `is ${grouped(limit)}. Run "ulimit -n ${raised}" first, or lower --concurrency. If the shell refuses, its hard ` +
+      `limit is too low: run "sudo prlimit --pid $$ --nofile=${raised}:${raised}".`,
+  );
+}

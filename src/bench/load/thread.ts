@@ -1,0 +1,61 @@
+import { type MessagePort, parentPort, workerData } from "node:worker_threads";
+import { TO_SHARED_MS } from "../shared-clock.ts";
+import { RemoteTarget } from "../targets/remote.ts";
+import { workloadFrom } from "../workload/plan.ts";
+import { drive } from "./driver.ts";
+import type { Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
+
+const NEWS_MS = 100;
+/** Copying more than this at once would keep the thread from its sockets. */
+const MOST_TIMES_A_MESSAGE = 4096;
+const TIMES_IN_A_RECORD = 32;
+const SEND_SLICE_MS = 0.5;
+
+const port = parentPort as MessagePort;
+const { thread, threads, workload, plan, remote, options, next } = workerData as ThreadSetup;
+const tell = (message: FromThread) => port.postMessage(message);
+
+function answerTo<Kind extends ToThread["kind"]>(message: FromThread, kind: Kind) {
+  tell(message);
+  return new Promise<Extract<ToThread, { kind: Kind }>>((resolve) => {
+    port.on("message", (answer) => answer.kind === kind && resolve(answer));
+  });
+}
+
+const target = await RemoteTarget.open(remote, options);
+const stop = new AbortController();
+port.on("message", ({ kind }: ToThread) => kind === "stop" && stop.abort());
+
+let ended: Ended[] = [];
+let times = 0;
+function tellNews(): void {
+  tell({ kind: "news", ended, activity: { inFlight: target.inFlight, chunks: target.chunks } });
+  ended = [];
+  times = 0;
+}
+const news = setInterval(tellNews, NEWS_MS);
+
+await drive(workloadFrom(workload), target, plan, {
+  thread,
+  threads,
+  claim: () => Number(Atomics.add(next, 0, 1n)),
+  sliceMs: SEND_SLICE_MS,
+  signal: stop.signal,
+  async warmedUp(failures) {
+    await answerTo({ kind: "warmed-up", failures }, "prepare");
+  },
+  async ready() {
+    const { run, sharedZeroMs } = await answerTo({ kind: "ready" }, "start");
+    target.chunks = 0;
+    return { run, zeroMs: sharedZeroMs - TO_SHARED_MS };
+  },
+  onRecord(record, text) {
+    ended.push({ record, text: record.tokenSource === "chunks" ? text : undefined });
+    times += TIMES_IN_A_RECORD + record.chunksMs.length;
+    if (times >= MOST_TIMES_A_MESSAGE) tellNews();
+  },
+});
+clearInterval(news);
+tellNews();
+await target.close();
+tell({ kind: "done" });

@@ -1,0 +1,127 @@
+import { Worker } from "node:worker_threads";
+import { messageOf } from "../../errors.ts";
+import { packagePath } from "../../paths.ts";
+import type { RequestRecord, RunIdentity } from "../record.ts";
+import { TO_SHARED_MS } from "../shared-clock.ts";
+import type { Remote } from "../targets/remote.ts";
+import { redactor } from "../targets/secrets.ts";
+import type { PlannedWorkload } from "../workload/plan.ts";
+import type { BenchTokenizer } from "../workload/types.ts";
+import type { RunHooks } from "./local.ts";
+import type { Activity, Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
+import { identityOf, type LoadPlan } from "./plan.ts";
+
+export interface ServerRun extends RunHooks {
+  workload: PlannedWorkload;
+  plan: LoadPlan;
+  remote: Remote;
+  threads: number;
+  /** Counts the answers that the server does not. */
+  tokenizer?: BenchTokenizer | undefined;
+  /** The clock starts once this has settled. */
+  onWarmedUp?(failures: number): void | Promise<void>;
+  onActivity?(activity: Activity): void;
+}
+
+/** Time for the threads to hear of the start. */
+const COUNTDOWN_MS = 20;
+
+async function counted({ record, text }: Ended, tokenizer: BenchTokenizer | undefined): Promise<RequestRecord> {
+  if (!tokenizer || !text) return record;
+  const { length } = await tokenizer.encode(text, { addSpecialTokens: false });
+  return { ...record, outputTokens: length, tokenSource: "tokenizer" };
+}
+
+/** A thread that sends, and the stages that it goes through. */
+class LoadThread {
+  activity: Activity = { inFlight: 0, chunks: 0 };
+  readonly #worker: Worker;
+  readonly #failed: Promise<never>;
+
+  constructor(setup: ThreadSetup, onNews: (ended: Ended[]) => void) {
+    this.#worker = new Worker(packagePath("dist/bench/load/thread.js"), { workerData: setup, execArgv: [] });
+    this.#failed = new Promise((_, reject) => {
+      this.#worker.on("error", (cause) => reject(new Error(`A sending thread failed: ${messageOf(cause)}`, { cause })));
+    });
+    this.#worker.on("message", (message: FromThread) => {
+      if (message.kind !== "news") return;
+      this.activity = message.activity;
+      onNews(message.ended);
+    });
+  }
+
+  tell(message: ToThread): void {
+    this.#worker.postMessage(message);
+  }
+
+  reaches<Kind extends FromThread["kind"]>(kind: Kind) {
+    const reached = new Promise<Extract<FromThread, { kind: Kind }>>((resolve) => {
+      this.#worker.on("message", (message) => message.kind === kind && resolve(message));
+    });
+    return Promise.race([reached, this.#failed]);
+  }
+
+  end(): Promise<unknown> {
+    return this.#worker.terminate();
+  }
+}
+
+/**
+ * One run against a server. Other threads do the sending and the timing, so that counting tokens, tallying, writing
+ * files and drawing progress, which happen on this one, delay no byte.
+ */
+export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
+  const { workload, plan, remote, threads: count, tokenizer, signal } = options;
+  const redact = redactor(remote);
+  let delivered = Promise.resolve();
+  const onNews = (ended: Ended[]) => {
+    const sum = (name: keyof Activity) => threads.reduce((total, { activity }) => total + activity[name], 0);
+    options.onActivity?.({ inFlight: sum("inFlight"), chunks: sum("chunks") });
+    const records = Promise.all(ended.map((each) => counted(each, tokenizer)));
+    delivered = Promise.all([records, delivered]).then(([batch]) => {
+      for (const record of batch) {
+        if (record.outcome === "failed") record.error.message = redact(record.error.message);
+        options.onRecord(record);
+      }
+    });
+  };
+  const setup: Omit<ThreadSetup, "thread"> = {
+    threads: count,
+    workload: workload.plan,
+    plan,
+    remote,
+    options: {
+      keepText: workload.multiTurn || tokenizer !== undefined,
+      inputSource: workload.exactLengths ? "tokenizer" : "workload",
+      progress: new Float64Array(new SharedArrayBuffer(8)),
+    },
+    next: new BigInt64Array(new SharedArrayBuffer(8)),
+  };
+  const threads = Array.from({ length: count }, (_, thread) => new LoadThread({ ...setup, thread }, onNews));
+  const tellAll = (message: ToThread) => {
+    for (const thread of threads) thread.tell(message);
+  };
+  const allReach = <Kind extends FromThread["kind"]>(kind: Kind) =>
+    Promise.all(threads.map((thread) => thread.reaches(kind)));
+  const stop = () => tellAll({ kind: "stop" });
+  if (signal.aborted) stop();
+  signal.addEventListener("abort", stop);
+
+  try {
+    const warmed = await allReach("warmed-up");
+    await options.onWarmedUp?.(warmed.reduce((sum, { failures }) => sum + failures, 0));
+    tellAll({ kind: "prepare" });
+    await allReach("ready");
+    const zeroMs = performance.now() + COUNTDOWN_MS;
+    const { stream, ignoreEos, stop: words, stopTokenIds } = remote.generation;
+    const expectsShortOutput = !ignoreEos || words.length + stopTokenIds.length > 0;
+    const run = { ...identityOf(plan, workload, zeroMs), streamed: stream, expectsShortOutput };
+    tellAll({ kind: "start", run, sharedZeroMs: zeroMs + TO_SHARED_MS });
+    await allReach("done");
+    await delivered;
+    return run;
+  } finally {
+    signal.removeEventListener("abort", stop);
+    await Promise.all(threads.map((thread) => thread.end()));
+  }
+}

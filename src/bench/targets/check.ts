@@ -1,0 +1,94 @@
+import { InputError } from "../../errors.ts";
+import type { Failure } from "../record.ts";
+import type { BenchRequest, Workload } from "../workload/types.ts";
+import { keyAdvice, type Search, serversAt } from "./discover.ts";
+import type { Server } from "./protocol.ts";
+import { type Remote, RemoteTarget } from "./remote.ts";
+import { publicUrl, redactor } from "./secrets.ts";
+import type { Reply } from "./target.ts";
+
+export interface Checked<W> {
+  remote: Remote;
+  workload: W;
+  /** What the user should hear before the run. */
+  notices: string[];
+}
+
+const CHECK_TOKENS = 16;
+/** Fields that we add unasked, and what comes of going without each. Strict servers refuse them by name. */
+const OPTIONAL_FIELDS = {
+  ignore_eos: "answers may end before the asked length",
+  stream_options: "it may not count tokens",
+  max_tokens: "max_completion_tokens is sent in its place",
+};
+const UNKNOWN_FIELD = /unknown|unrecognized|unexpected|unsupported|not (supported|permitted|allowed)|extra/i;
+
+async function sendOne(remote: Remote, request: BenchRequest): Promise<Reply> {
+  const target = await RemoteTarget.open(remote, { keepText: false, inputSource: "workload" });
+  try {
+    return await (await target.prepare(request, new AbortController().signal))();
+  } finally {
+    await target.close();
+  }
+}
+
+const isBadRequest = ({ cause }: Failure) => cause === "http-400" || cause === "http-422";
+
+function isWrongRoute(failure: Failure): boolean {
+  return /^http-(3\d\d|404|405|501)$/.test(failure.cause) || /chat[ _-]?template|template error/i.test(failure.message);
+}
+
+function refusedFields({ generation }: Remote, failure: Failure): [string, string][] {
+  if (!isBadRequest(failure) || !UNKNOWN_FIELD.test(failure.message)) return [];
+  return Object.entries(OPTIONAL_FIELDS).filter(
+    ([name]) => failure.message.includes(name) && !(name in generation.extraBody),
+  );
+}
+
+/** Sends the request, and again without any field of ours that the server refuses. */
+async function check(first: Remote, request: BenchRequest) {
+  const notices: string[] = [];
+  for (let remote = first; ; ) {
+    const reply = await sendOne(remote, { ...request, outputTokens: Math.min(request.outputTokens, CHECK_TOKENS) });
+    const failure = reply.outcome === "failed" ? reply.error : undefined;
+    const refused = failure && remote.server.protocol.startsWith("openai") ? refusedFields(remote, failure) : [];
+    if (refused.length === 0) return { remote, notices, failure };
+    notices.push(...refused.map(([name, effect]) => `The server refuses ${name}, so ${effect}.`));
+    const extraBody = { ...remote.generation.extraBody, ...Object.fromEntries(refused.map(([name]) => [name, null])) };
+    remote = { ...remote, generation: { ...remote.generation, extraBody } };
+  }
+}
+
+function routeAdvice({ model, models = [] }: Server): string {
+  if (models.length > 0 && !models.includes(model)) return `It lists no ${model}, only: ${models.join(", ")}.`;
+  return "Check --url, or give the full route; --protocol and --model may be needed too.";
+}
+
+/**
+ * Finds how to talk to the server, and tries one request. A wrong address or key is refused here. Any other failure is
+ * only a notice, since the run is what shows how a server fails.
+ */
+export async function findAndCheck<W extends Workload>(
+  search: Search,
+  timeoutMs: number,
+  workloadFor: (server: Server) => Promise<W>,
+): Promise<Checked<W>> {
+  const { endpoint, generation } = search;
+  const redact = redactor(search);
+  let wrongRoute: string | undefined;
+  for await (const server of serversAt(search)) {
+    const workload = await workloadFor(server);
+    const { remote, notices, failure } = await check({ server, endpoint, generation, timeoutMs }, workload.warmUpAt(0));
+    if (!failure) return { remote, workload, notices };
+    const said = `${publicUrl(server.url)} failed the first request (${failure.cause}): ${redact(failure.message)}`;
+    if (/^(http-40[13]|grpc-(UNAUTHENTICATED|PERMISSION_DENIED))$/.test(failure.cause)) {
+      throw new InputError(`${said}\n${keyAdvice(endpoint)}`);
+    }
+    if (!isWrongRoute(failure)) return { remote, workload, notices: [...notices, said] };
+    wrongRoute ??= `${said}\n${routeAdvice(server)}`;
+  }
+  const wanted = search.protocol ? `--protocol ${search.protocol}` : "any protocol that llmbench knows";
+  throw new InputError(
+    wrongRoute ?? `${publicUrl(endpoint.url)} does not fit ${wanted}. Check its scheme, port and path.`,
+  );
+}

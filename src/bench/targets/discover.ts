@@ -1,0 +1,58 @@
+import { InputError } from "../../errors.ts";
+import { probeOf } from "./http/probe.ts";
+import { serverWords } from "./http/server-words.ts";
+import type { Endpoint, Generation, Probe, Probed, Server } from "./protocol.ts";
+import { PROTOCOL_NAMES, protocolNamed } from "./protocols.ts";
+import { publicUrl, redactor } from "./secrets.ts";
+
+export interface Search {
+  endpoint: Endpoint;
+  generation: Generation;
+  /** A protocol's name, or the first word of several. */
+  protocol?: string | undefined;
+  /** Prompts have set lengths, which a chat template would add to. */
+  prefersText: boolean;
+}
+
+export function keyAdvice({ headers }: Endpoint): string {
+  return "authorization" in headers ? "Check the API key." : "Give its key with --api-key or OPENAI_API_KEY.";
+}
+
+function namesFor({ protocol, prefersText }: Search): string[] {
+  const names = PROTOCOL_NAMES.filter((name) => !protocol || name === protocol || name.startsWith(`${protocol}-`));
+  const first = prefersText ? names.filter((name) => name === "openai-completions") : [];
+  return [...new Set([...first, ...names])];
+}
+
+/** The ways to talk to the server, the likeliest first. Each is looked for only if the last would not do. */
+export async function* serversAt(search: Search): AsyncGenerator<Server> {
+  const { endpoint, generation } = search;
+  const scheme = new URL(endpoint.url).protocol;
+  const ask = probeOf(endpoint);
+  let refusal: Probed | undefined;
+  const probe: Probe = async (url, body) => {
+    const probed = await ask(url, body);
+    if (probed.status === 401 || probed.status === 403) refusal = probed;
+    return probed;
+  };
+
+  let found = false;
+  async function* among(names: string[], certain: boolean) {
+    for (const name of names) {
+      const protocol = await protocolNamed(name);
+      if (!protocol.schemes.includes(scheme)) continue;
+      const server = await protocol.discover(endpoint, { probe, certain, generation });
+      found ||= server !== undefined;
+      if (server) yield server;
+    }
+  }
+  const names = namesFor(search);
+  yield* among(names, search.protocol !== undefined);
+  if (found) return;
+  if (refusal && endpoint.model === undefined) {
+    const words = redactor(search)(serverWords(refusal.text));
+    throw new InputError(`${publicUrl(endpoint.url)} answered ${refusal.status}: ${words}\n${keyAdvice(endpoint)}`);
+  }
+  // Many gateways list no models. The check will tell whether the guess is right.
+  if (!search.protocol) yield* among(namesFor({ ...search, protocol: "openai" }), true);
+}

@@ -1,0 +1,152 @@
+import type { Failure, FailureCause, Outcome } from "../record.ts";
+import { counted, grouped } from "../words.ts";
+import type { BenchRequest } from "../workload/types.ts";
+import type { Answer } from "./protocol.ts";
+import type { ReadLag } from "./read-lag.ts";
+import type { Reply } from "./target.ts";
+
+/** What the exchanges of one thread share. */
+export interface ExchangeContext {
+  keepText: boolean;
+  /** Who counted each request's `inputTokens`. */
+  inputSource: "tokenizer" | "workload";
+  /** For transports that do not keep the time. */
+  readLag(): ReadLag;
+  onChunk(atMs: number): void;
+}
+
+/** Keep-alive comments are bytes, but a stream of nothing else must still end: after this many timeouts. */
+const TIMEOUTS_WITHOUT_TEXT = 10;
+
+/** One request to a server, from what its transport hears to its one reply. */
+export class Exchange implements Answer {
+  readonly reply: Promise<Reply>;
+  readonly #request: BenchRequest;
+  readonly #context: ExchangeContext;
+  readonly #chunksMs: number[] = [];
+  #resolve: ((reply: Reply) => void) | undefined;
+  #sentMs: number | undefined;
+  #connectMs: number | undefined;
+  #stamped = false;
+  #heardMs = 0;
+  #lagMs = 0;
+  #firstReadMs = 0;
+  #worstReadMs = 0;
+  #text = "";
+  #usage: Parameters<Answer["usage"]>[0] = {};
+  #finished = false;
+  #finishReason: string | undefined;
+
+  constructor(request: BenchRequest, context: ExchangeContext) {
+    this.#request = request;
+    this.#context = context;
+    this.reply = new Promise((resolve) => {
+      this.#resolve = resolve;
+    });
+  }
+
+  get over(): boolean {
+    return this.#resolve === undefined;
+  }
+
+  start(): void {
+    this.#sentMs = performance.now();
+    this.#heardMs = this.#sentMs;
+  }
+
+  stamp(atMs: number, lagMs: number): void {
+    this.#stamped = true;
+    this.#heardMs = atMs;
+    this.#lagMs = lagMs;
+  }
+
+  connected(ms: number): void {
+    this.#connectMs = ms;
+  }
+
+  text(text: string): void {
+    this.#hear();
+    if (text === "" || this.over) return;
+    if (this.#chunksMs.push(this.#heardMs) === 1) this.#firstReadMs = this.#lagMs;
+    if (this.#lagMs > this.#worstReadMs) this.#worstReadMs = this.#lagMs;
+    if (this.#context.keepText) this.#text += text;
+    this.#context.onChunk(this.#heardMs);
+  }
+
+  usage({ input, output, cached }: Parameters<Answer["usage"]>[0]): void {
+    const last = this.#usage;
+    // Some servers send zeros until they have counted, or for want of a count.
+    this.#usage = { input: input || last.input, output: output || last.output, cached: cached ?? last.cached };
+  }
+
+  finish(reason?: string): void {
+    this.#finished = true;
+    this.#finishReason = reason ?? this.#finishReason;
+  }
+
+  end(broken?: string): void {
+    const chunks = this.#chunksMs.length;
+    if (this.#finished && (chunks > 0 || this.#usage.output)) {
+      this.#hear();
+      this.#settle({ outcome: "completed" }, this.#heardMs);
+    } else if (chunks > 0) {
+      const how = broken === undefined ? "ended" : `broke (${broken})`;
+      this.fail("lost-final", `The stream ${how} after ${counted(chunks, "chunk")}, with no finish.`);
+    } else if (broken === undefined) this.fail("empty", "The reply had no generated text.");
+    else this.fail("connection", broken);
+  }
+
+  fail(cause: FailureCause, message: string): void {
+    this.#hear();
+    this.#settle({ outcome: "failed", error: { cause, message } }, this.#heardMs);
+  }
+
+  interrupt(): void {
+    this.#settle({ outcome: "interrupted" }, performance.now());
+  }
+
+  /** One that waits for its first token is in the server's queue for as long as others get text: until `progressMs`. */
+  isOverdue(nowMs: number, timeoutMs: number, progressMs: number): boolean {
+    if (this.#sentMs === undefined) return false;
+    const textMs = this.#chunksMs.at(-1) ?? Math.max(this.#sentMs, progressMs);
+    return nowMs - Math.max(this.#heardMs, textMs) >= timeoutMs || nowMs - textMs >= TIMEOUTS_WITHOUT_TEXT * timeoutMs;
+  }
+
+  timeOut(timeoutMs: number): void {
+    const chunks = this.#chunksMs.length;
+    const limit = `--timeout ${timeoutMs / 1000}`;
+    const error: Failure =
+      chunks === 0
+        ? { cause: "timeout", message: `No text came (${limit}).` }
+        : { cause: "lost-final", message: `The stream hung after chunk ${grouped(chunks)} (${limit}).` };
+    this.#settle({ outcome: "failed", error: { ...error, timedOut: true } }, performance.now());
+  }
+
+  #hear(): void {
+    if (this.#stamped) return;
+    this.#heardMs = performance.now();
+    this.#lagMs = this.#context.readLag().at(this.#heardMs);
+  }
+
+  #settle(outcome: Outcome, endMs: number): void {
+    const { input, output, cached } = this.#usage;
+    const tokenSource = output === undefined ? "chunks" : "usage";
+    const inputSource = input === undefined ? this.#context.inputSource : "usage";
+    this.#resolve?.({
+      sentMs: this.#sentMs ?? endMs,
+      endMs,
+      chunksMs: this.#chunksMs,
+      connectMs: this.#connectMs,
+      readLag: { firstReadMs: this.#firstReadMs, worstReadMs: this.#worstReadMs },
+      text: this.#context.keepText ? this.#text : undefined,
+      finishReason: this.#finishReason,
+      inputTokens: input ?? this.#request.inputTokens,
+      outputTokens: output ?? this.#chunksMs.length,
+      cachedTokens: cached,
+      tokenSource,
+      inputSource: inputSource === tokenSource ? undefined : inputSource,
+      ...outcome,
+    });
+    this.#resolve = undefined;
+  }
+}

@@ -1,0 +1,40 @@
+import { Agent, request } from "undici";
+import { InputError } from "../../../errors.ts";
+import type { Endpoint, Probe } from "../protocol.ts";
+import { networkWords, parsedJson } from "./server-words.ts";
+
+const PROBE_MS = 15_000;
+const MAX_BYTES = 16 << 20;
+
+function advice(url: URL, words: string): string {
+  if (/certificate/i.test(words)) return "Name its authority in NODE_EXTRA_CA_CERTS, or add --insecure.";
+  if (/wrong version number|packet length/i.test(words)) return "It does not speak TLS: use http://.";
+  if (/HTTP\/1.1 protocol|other side closed|ECONNRESET/.test(words)) {
+    return `If it speaks TLS or gRPC, use https://${url.host} or grpc://${url.host}.`;
+  }
+  return "Check that the server is running, and that --url has its host and port.";
+}
+
+/** Each call has a connection of its own, so that none is left open to hold one of the server's threads. */
+export function probeOf({ headers, insecure }: Endpoint): Probe {
+  return async (address, body) => {
+    const url = new URL(address);
+    const dispatcher = new Agent({ connect: { rejectUnauthorized: !insecure }, maxResponseSize: MAX_BYTES });
+    try {
+      const response = await request(url, {
+        dispatcher,
+        method: body ? "POST" : "GET",
+        headers: body ? { "content-type": "application/json", ...headers } : headers,
+        body: body && JSON.stringify(body),
+        signal: AbortSignal.timeout(PROBE_MS),
+      });
+      const text = await response.body.text();
+      return { status: response.statusCode, text, json: parsedJson(text) };
+    } catch (error) {
+      const words = networkWords(error);
+      throw new InputError(`No answer from ${url.origin}: ${words}. ${advice(url, words)}`, { cause: error });
+    } finally {
+      await dispatcher.destroy();
+    }
+  };
+}

@@ -1,0 +1,88 @@
+import type { BenchRequest } from "../../workload/types.ts";
+import type { Answer, Generation, HttpCodec, Server } from "../protocol.ts";
+
+/** A `delta` or a whole `message`. */
+interface Said {
+  content?: unknown;
+  reasoning?: unknown;
+  reasoning_content?: unknown;
+  refusal?: unknown;
+  tool_calls?: { function?: { name?: string; arguments?: string } }[] | null;
+}
+
+interface Chunk {
+  choices?: { text?: unknown; delta?: Said | null; message?: Said | null; finish_reason?: unknown }[] | null;
+  usage?: {
+    prompt_tokens?: unknown;
+    completion_tokens?: unknown;
+    prompt_tokens_details?: { cached_tokens?: unknown } | null;
+  } | null;
+  /** llama.cpp's own counts. */
+  timings?: { cache_n?: unknown } | null;
+}
+
+/** Content is a string, or a list of parts. */
+function textIn(value: unknown): string {
+  if (typeof value === "string") return value;
+  return Array.isArray(value) ? value.map((part) => textIn(part?.text)).join("") : "";
+}
+
+function generatedIn({ reasoning_content, reasoning, content, refusal, tool_calls }: Said): string {
+  // A server may send the same reasoning under both of its names.
+  const text = textIn(reasoning_content || reasoning) + textIn(content) + textIn(refusal);
+  if (!tool_calls) return text;
+  return text + tool_calls.map((call) => textIn(call.function?.name) + textIn(call.function?.arguments)).join("");
+}
+
+function countIn(value: unknown): number | undefined {
+  return Number.isSafeInteger(value) && (value as number) >= 0 ? (value as number) : undefined;
+}
+
+function read(json: unknown, answer: Answer): void {
+  const { choices, usage, timings } = json as Chunk;
+  if (usage || timings) {
+    answer.usage({
+      input: countIn(usage?.prompt_tokens),
+      output: countIn(usage?.completion_tokens),
+      cached: countIn(usage?.prompt_tokens_details?.cached_tokens ?? timings?.cache_n),
+    });
+  }
+  const choice = choices?.[0];
+  if (!choice) return;
+  const said = choice.delta ?? choice.message;
+  answer.text(said ? generatedIn(said) : textIn(choice.text));
+  const reason = choice.finish_reason;
+  if (reason === "error" || reason === "abort") {
+    answer.fail("server", `The server ended the request with finish_reason "${reason}".`);
+  } else if (typeof reason === "string" && reason !== "") answer.finish(reason);
+}
+
+function promptField(prompt: BenchRequest["prompt"], chat: boolean) {
+  if (chat) return { messages: typeof prompt === "string" ? [{ role: "user", content: prompt }] : prompt };
+  return { prompt: prompt instanceof Int32Array ? Array.from(prompt) : prompt };
+}
+
+export function openAiCodec({ model, takes }: Server, generation: Generation): HttpCodec {
+  const { stream, ignoreEos, temperature, topK, topP, stop, stopTokenIds } = generation;
+  const settings = {
+    stream,
+    stream_options: stream ? { include_usage: true } : undefined,
+    ignore_eos: ignoreEos || undefined,
+    temperature,
+    top_k: topK,
+    top_p: topP,
+    stop: stop.length > 0 ? stop : undefined,
+    stop_token_ids: stopTokenIds.length > 0 ? stopTokenIds : undefined,
+  };
+  // Every dialect reads `max_tokens`. Where it has been taken out, the newer name stands in.
+  const limit = generation.extraBody.max_tokens === null ? "max_completion_tokens" : "max_tokens";
+  return {
+    body: ({ prompt, outputTokens }) => ({
+      model: model || undefined,
+      ...promptField(prompt, takes.messages),
+      [limit]: outputTokens,
+      ...settings,
+    }),
+    read,
+  };
+}

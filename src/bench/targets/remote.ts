@@ -1,0 +1,112 @@
+import { messageOf } from "../../errors.ts";
+import { TO_SHARED_MS } from "../shared-clock.ts";
+import type { BenchRequest } from "../workload/types.ts";
+import { Exchange, type ExchangeContext } from "./exchange.ts";
+import type { Endpoint, Generation, Server, Transport } from "./protocol.ts";
+import { protocolNamed } from "./protocols.ts";
+import { ReadLag } from "./read-lag.ts";
+import type { Send, Target } from "./target.ts";
+
+/** All that a thread needs to talk to a server, as plain data. */
+export interface Remote {
+  server: Server;
+  endpoint: Endpoint;
+  generation: Generation;
+  timeoutMs: number;
+}
+
+export interface RemoteOptions extends Pick<ExchangeContext, "keepText" | "inputSource"> {
+  /** One number: when any thread last got text, on the shared clock. */
+  progress?: Float64Array;
+}
+
+const LONGEST_SWEEP_MS = 250;
+
+/** A server as a target. Whatever its transport does, each request gets one reply, and gets it in bounded time. */
+export class RemoteTarget implements Target {
+  /** Of generated text, so far. */
+  chunks = 0;
+  /** Requests sent and not ended. */
+  inFlight = 0;
+  readonly #transport: Transport;
+  readonly #timeoutMs: number;
+  readonly #progress: Float64Array;
+  readonly #context: ExchangeContext;
+  readonly #open = new Set<Exchange>();
+  readonly #sweeper: NodeJS.Timeout;
+  #readLag: ReadLag | undefined;
+  #lastChunkMs = Number.NEGATIVE_INFINITY;
+
+  static async open({ server, endpoint, generation, timeoutMs }: Remote, options: RemoteOptions) {
+    const protocol = await protocolNamed(server.protocol);
+    return new RemoteTarget(await protocol.open(server, endpoint, generation), timeoutMs, options);
+  }
+
+  constructor(transport: Transport, timeoutMs: number, { progress = new Float64Array(1), ...options }: RemoteOptions) {
+    this.#transport = transport;
+    this.#timeoutMs = timeoutMs;
+    this.#progress = progress;
+    this.#context = {
+      ...options,
+      readLag: () => (this.#readLag ??= new ReadLag()),
+      onChunk: (atMs) => {
+        this.chunks++;
+        if (atMs > this.#lastChunkMs) this.#lastChunkMs = atMs;
+      },
+    };
+    // Timers run before the loop reads, so a thread that was itself held up would blame the server.
+    this.#sweeper = setInterval(() => setImmediate(this.#sweep), Math.min(LONGEST_SWEEP_MS, timeoutMs / 10));
+  }
+
+  async prepare(request: BenchRequest, signal: AbortSignal): Promise<Send> {
+    signal.addEventListener("abort", this.#interrupt);
+    const exchange = new Exchange(request, this.#context);
+    let sent = false;
+    this.#open.add(exchange);
+    const call = this.#transport
+      .prepare(request, exchange)
+      .catch((error) => exchange.fail("connect", messageOf(error)));
+    // A transport that is still connecting must not hold up Ctrl-C.
+    const ready = await Promise.race([call, exchange.reply.then(() => undefined)]);
+    const reply = exchange.reply.then(async (reply) => {
+      this.#open.delete(exchange);
+      if (sent) this.inFlight--;
+      if (ready) ready.release(reply.outcome === "completed");
+      else void call.then((late) => late?.release(false));
+      return reply;
+    });
+    return () => {
+      if (exchange.over)
+        return reply.then((early) => ({ ...early, sentMs: performance.now(), endMs: performance.now() }));
+      sent = true;
+      this.inFlight++;
+      exchange.start();
+      ready?.send();
+      return reply;
+    };
+  }
+
+  async close(): Promise<void> {
+    clearInterval(this.#sweeper);
+    this.#readLag?.close();
+    await this.#transport.close();
+  }
+
+  readonly #interrupt = (): void => {
+    this.#transport.catchUp?.();
+    for (const exchange of this.#open) exchange.interrupt();
+  };
+
+  #overdue(): Exchange[] {
+    const nowMs = performance.now();
+    const progressMs = Math.max((this.#progress[0] as number) - TO_SHARED_MS, this.#lastChunkMs);
+    this.#progress[0] = progressMs + TO_SHARED_MS;
+    return [...this.#open].filter((exchange) => exchange.isOverdue(nowMs, this.#timeoutMs, progressMs));
+  }
+
+  readonly #sweep = (): void => {
+    if (this.#overdue().length === 0) return;
+    this.#transport.catchUp?.();
+    for (const exchange of this.#overdue()) exchange.timeOut(this.#timeoutMs);
+  };
+}

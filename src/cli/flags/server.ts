@@ -1,0 +1,50 @@
+import { type Command, InvalidArgumentError, Option } from "commander";
+import { PROTOCOL_NAMES } from "../../bench/targets/protocols.ts";
+import { addSamplingFlags, type SamplingFlags } from "./sampling.ts";
+import { collected, integer, oneOf, seconds } from "./values.ts";
+
+export interface ServerFlags extends Partial<SamplingFlags> {
+  url: string;
+  protocol?: string;
+  model?: string;
+  tokenizer?: string;
+  apiKey?: string;
+  header?: string[];
+  insecure?: boolean;
+  keepAlive: boolean;
+  timeout: number;
+  stream: boolean;
+  ignoreEos: boolean;
+  stop?: string[];
+  stopTokenId?: number[];
+  extraBody?: string;
+}
+
+const PROTOCOLS = [...new Set(PROTOCOL_NAMES.flatMap((name) => [name.replace(/-.*/, ""), name]))];
+
+function someText(text: string): string {
+  if (text === "") throw new InvalidArgumentError("It must not be empty.");
+  return text;
+}
+
+/** Those that may hold a secret are parsed later, since commander quotes a value that it refuses. */
+export function addServerFlags(command: Command): void {
+  command
+    .optionsGroup("Server:")
+    .requiredOption("--url <url>", "http, https or grpc: a base, one ending in /v1, or a full route")
+    .option("--protocol <name>", `${PROTOCOLS.join(", ")} (default: found by asking)`, oneOf(PROTOCOLS))
+    .option("--model <name>", "needed where the server has several", someText)
+    .option("--tokenizer <model>", "a folder or hub id; makes lengths exact, and counts what the server doesn't")
+    .addOption(new Option("--api-key <key>", "sent as a bearer token").env("OPENAI_API_KEY"))
+    .option("-H, --header <line>", '"Name: value"; may be repeated', collected(String))
+    .option("--insecure", "accept any TLS certificate")
+    .option("--no-keep-alive", "open a connection for each request, and time it")
+    .option("--timeout <s>", "fail a request after this long without a byte", seconds, 300);
+  addSamplingFlags(command, {});
+  command
+    .option("--stop <text>", "end an answer at this text; may be repeated", collected(someText))
+    .option("--stop-token-id <id>", "end an answer at this token; may be repeated", collected(integer(0)))
+    .option("--no-ignore-eos", "let the model end its answers")
+    .option("--no-stream", "ask for each answer in one piece")
+    .option("--extra-body <json>", "more fields for each request; null removes one");
+}

@@ -1,0 +1,71 @@
+import { validateHeaderName, validateHeaderValue } from "node:http";
+import { parsedJson } from "../../bench/targets/http/server-words.ts";
+import type { Endpoint, Generation } from "../../bench/targets/protocol.ts";
+import { InputError } from "../../errors.ts";
+import type { ServerFlags } from "../flags/server.ts";
+
+const FRAMING_HEADERS = ["connection", "content-length", "expect", "keep-alive", "transfer-encoding", "upgrade"];
+/** The report would describe another run than was made, if these were set behind its back. */
+const OWN_FIELDS = new Map([
+  ["model", "--model"],
+  ["prompt", "--prompt"],
+  ["messages", "--dataset"],
+  ["stream", "--no-stream"],
+  ["max_tokens", "--max-tokens"],
+  ["max_completion_tokens", "--max-tokens"],
+]);
+
+function urlOf(text: string): URL {
+  const url = URL.parse(text.includes("://") ? text : `http://${text}`);
+  if (url?.hostname && /^(https?|grpcs?):$/.test(url.protocol)) return url;
+  throw new InputError("--url must be an http, https or grpc URL, such as http://localhost:8000.");
+}
+
+/** A message names the flag and never its value, which may be a secret. */
+function checkedHeader(flag: string, name: string, value: string): [string, string] {
+  try {
+    validateHeaderName(name);
+    validateHeaderValue(name, value);
+  } catch {
+    throw new InputError(`${flag} does not make an HTTP header. One is "Name: value", in ASCII, on one line.`);
+  }
+  if (FRAMING_HEADERS.includes(name)) throw new InputError(`--header can't set ${name}: the client sets it. Drop it.`);
+  return [name, value];
+}
+
+export function endpointOf(flags: ServerFlags): Endpoint {
+  const url = urlOf(flags.url.trim());
+  const headers: [string, string][] = [];
+  if (flags.apiKey) headers.push(checkedHeader("--api-key", "authorization", `Bearer ${flags.apiKey.trim()}`));
+  if (url.username || url.password) {
+    headers.push(["authorization", `Basic ${btoa(unescape(`${url.username}:${url.password}`))}`]);
+    Object.assign(url, { username: "", password: "" });
+  }
+  for (const line of flags.header ?? []) {
+    const [, name = "", value = ""] = /^([^:]*):(.*)$/s.exec(line) ?? [];
+    headers.push(checkedHeader("--header", name.trim().toLowerCase(), value.trim()));
+  }
+  if (flags.insecure && !url.protocol.endsWith("s:")) throw new InputError("--insecure needs an https URL. Drop it.");
+  const { model, insecure = false, keepAlive } = flags;
+  return { url: url.href, model, headers: Object.fromEntries(headers), insecure, keepAlive };
+}
+
+function extraBodyOf(text: string): Record<string, unknown> {
+  const body = parsedJson(text);
+  if (typeof body !== "object" || body === null || Array.isArray(body)) {
+    throw new InputError(`--extra-body must be a JSON object, such as '{"min_p": 0.1}'.`);
+  }
+  for (const [name, value] of Object.entries(body)) {
+    const flag = value !== null && OWN_FIELDS.get(name);
+    if (flag) throw new InputError(`--extra-body can't set ${name}. Use ${flag}.`);
+  }
+  return body as Record<string, unknown>;
+}
+
+export function generationOf(flags: ServerFlags): Generation {
+  const { stream, temperature, topK, topP, stop = [], stopTokenId: stopTokenIds = [] } = flags;
+  const extraBody = extraBodyOf(flags.extraBody ?? "{}");
+  // Some servers ignore stop tokens along with the end token.
+  const ignoreEos = flags.ignoreEos && stop.length + stopTokenIds.length === 0 && extraBody.ignore_eos !== false;
+  return { stream, ignoreEos, temperature, topK, topP, stop, stopTokenIds, extraBody };
+}

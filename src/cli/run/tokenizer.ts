@@ -1,0 +1,9 @@
+import { locate } from "../../engine/models/locate.ts";
+import { fetchTokenizerFiles } from "../../engine/models/tokenizer-files.ts";
+import { openTokenizer, type Tokenizer } from "../../engine/text/tokenizer.ts";
+import type { ProgressListener } from "../../progress.ts";
+
+/** The tokenizer alone of a folder or hub id. */
+export async function tokenizerOf(model: string, onProgress: ProgressListener): Promise<Tokenizer> {
+  return openTokenizer(await fetchTokenizerFiles(await locate(model, onProgress)));
+}

@@ -1,0 +1,36 @@
+import type { Command } from "commander";
+import { exitingWith } from "./exit.ts";
+import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
+import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
+import { addResultFlags, type ResultFlags } from "./flags/results.ts";
+import { warnOfIdleSampling } from "./flags/sampling.ts";
+import { addServerFlags, type ServerFlags } from "./flags/server.ts";
+
+export interface StressFlags extends ServerFlags, LoadFlags, DatasetFlags, ResultFlags {
+  dataset?: string;
+}
+
+const EXAMPLES = `
+Examples:
+  llmbench stress --url http://localhost:8000 --concurrency 1000
+  llmbench stress --url http://localhost:8000 --rate 20 --duration 60 --dataset sharegpt.json
+  llmbench stress --url grpc://localhost:8001 --model ensemble -c 26 --prompt "Tell me a story"`;
+
+export function addStressCommand(program: Command): void {
+  const command = program
+    .command("stress")
+    .summary("Load a server, and say whether the figures can be trusted")
+    .description("Load a server; report latency and throughput, whether they can be trusted, and what is wrong")
+    .addHelpText("after", EXAMPLES);
+  addLoadFlags(command);
+  addServerFlags(command);
+  addDatasetFlags(command);
+  command.option("--dataset <source>", "a file or a shape");
+  addResultFlags(command, "./profile_stress.csv");
+  command.action(
+    exitingWith(async (flags: StressFlags) => {
+      warnOfIdleSampling(command, ["temperature", "topK", "topP"]);
+      return (await import("./run/stress.ts")).runStress(flags);
+    }),
+  );
+}
