@@ -1,7 +1,6 @@
 import { describe, expect, test } from "vitest";
 import type { RequestRecord } from "../../src/bench/record.ts";
 import { CSV_HEADER, csvRow } from "../../src/bench/report/csv.ts";
-import { figuresOf } from "../../src/bench/report/figures.ts";
 import { type ReportOptions, reportOf } from "../../src/bench/report/report.ts";
 import { reportText } from "../../src/bench/report/text.ts";
 import { record } from "./support.ts";
@@ -9,6 +8,8 @@ import { record } from "./support.ts";
 const failed = (cause: string, message: string) => record({ outcome: "failed", error: { cause, message } });
 const healthy = (count: number, fields: Partial<RequestRecord> = {}) =>
   Array.from({ length: count }, () => record(fields));
+
+const figuresOf = (records: RequestRecord[], options = {}) => reportOf(records, { maxErrorRate: 0, ...options });
 
 function judged(records: RequestRecord[], options: Partial<ReportOptions> = {}) {
   const report = reportOf(records, { maxErrorRate: 0, ...options });
@@ -71,7 +72,9 @@ describe("the verdict", () => {
   test("with no success it is invalid, and figures are absent", () => {
     const report = judged([failed("engine", "no")], { maxErrorRate: 1 });
     expect(report).toMatchObject({ verdict: "invalid", rps: null, outputTokensPerS: null, ttftMs: null });
-    expect(csvRow({ report, concurrency: 1, model: "m", dataset: "d" })).toBe(`1,1${",".repeat(17)}1,invalid,m,d\n`);
+    expect(csvRow({ report, concurrency: 1, model: "m", dataset: "d" })).toBe(
+      `1,1${",".repeat(17)}1,invalid,m,d,,1,0,0,1,1,,,,,,errors\n`,
+    );
     expect(reportText(report, [], [])).toMatch(/^TTFT( +-){7}$/m);
   });
 
@@ -103,7 +106,7 @@ describe("the verdict", () => {
 test("the CSV opens with lmdeploy's columns, and keeps names as text", () => {
   expect(CSV_HEADER).toMatch(/^batch,num_promts,RPS,RPM,throughput\(out tok\/s\),throughput\(total tok\/s\),/);
   expect(csvRow({ report: judged([record()]), concurrency: 8, model: "=1+1", dataset: 'a,"b".json' })).toBe(
-    `8,1,50,3000,100,600,10,10,10,10,10,10,10,10,10,20,20,20,0,valid,'=1+1,"a,""b"".json"\n`,
+    `8,1,50,3000,100,600,10,10,10,10,10,10,10,10,10,20,20,20,0,valid,'=1+1,"a,""b"".json",2,0,0,0,1,1,,50,50,50,engine,few-samples\n`,
   );
 });
 

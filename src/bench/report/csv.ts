@@ -1,4 +1,5 @@
 import { stringify } from "csv-stringify/sync";
+import { FASTGEN_SPEEDS } from "./objectives.ts";
 import type { Report } from "./report.ts";
 
 export interface CsvRun {
@@ -22,7 +23,7 @@ function latencyColumns(name: "ttft" | "tpot" | "itl" | "e2e"): [string, Cell][]
 }
 
 /** The first six are lmdeploy's, spelling included, because scripts read them. */
-const COLUMNS: [string, Cell][] = [
+const FIRST_COLUMNS: [string, Cell][] = [
   ["batch", (run) => run.concurrency],
   ["num_promts", ({ report }) => report.requests.sent],
   ["RPS", ({ report }) => figure(report.rps)],
@@ -39,8 +40,32 @@ const COLUMNS: [string, Cell][] = [
   ["dataset", (run) => run.dataset],
 ];
 
+const COLUMNS: [string, Cell][] = [
+  ...FIRST_COLUMNS,
+  ["mean_output_tokens", ({ report }) => figure(report.meanOutputTokens)],
+  ["error_share", ({ report }) => figure(report.shares?.error)],
+  ["timeout_share", ({ report }) => figure(report.shares?.timeout)],
+  ["slow_share", ({ report }) => figure(report.shares?.slow)],
+  ["in_flight_mean", ({ report }) => figure(report.inFlight?.mean)],
+  ["in_flight_peak", ({ report }) => report.inFlight?.peak],
+  ["goodput_rps", ({ report }) => figure(report.goodput?.rps)],
+  ...FASTGEN_SPEEDS.map((speed, at): [string, Cell] => [
+    `effective_rps_${speed}`,
+    ({ report }) => figure(report.effectiveThroughput?.[at]?.rps),
+  ]),
+  ["token_source", ({ report }) => Object.keys(report.tokenSources.output).sort().join(" ")],
+  ["findings", ({ report }) => report.findings.map(({ code }) => code).join(" ")],
+];
+
 export const CSV_HEADER = stringify([COLUMNS.map(([name]) => name)]);
 
-export function csvRow(run: CsvRun): string {
-  return stringify([COLUMNS.map(([, cell]) => cell(run))], { escape_formulas: true });
+/** How many columns a file with this header takes, if it is ours. Older files end at `dataset`. */
+export function csvWidth(header: string): number | undefined {
+  const names = header.replaceAll('"', "").split(",");
+  const isOurs = names.length >= FIRST_COLUMNS.length && names.every((name, at) => name === COLUMNS[at]?.[0]);
+  return isOurs ? names.length : undefined;
+}
+
+export function csvRow(run: CsvRun, width = COLUMNS.length): string {
+  return stringify([COLUMNS.slice(0, width).map(([, cell]) => cell(run))], { escape_formulas: true });
 }

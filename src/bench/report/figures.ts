@@ -1,86 +1,166 @@
-import { mean, quantileSorted } from "simple-statistics";
-import type { RequestRecord } from "../record.ts";
+import type { RequestRecord, TokenCounts } from "../record.ts";
+import { DEFAULT_SLOW_AFTER_MS, FASTGEN_SPEEDS, fastGenSpeed, meetsSlo, type Slo } from "./objectives.ts";
+import { type Distribution, Samples } from "./samples.ts";
+import { Level, type Timeline } from "./timeline.ts";
 
-export const STATISTICS = ["mean", "min", "p50", "p90", "p95", "p99", "max"] as const;
-export type Distribution = Record<(typeof STATISTICS)[number], number>;
+export interface FigureOptions {
+  slo?: Slo | undefined;
+  /** A completed request that took longer counts as slow. */
+  slowAfterMs?: number | undefined;
+}
+
+export type TokenSource = TokenCounts["tokenSource"] | NonNullable<TokenCounts["inputSource"]>;
+/** How many completed requests each source counted. */
+export type Sources = Partial<Record<TokenSource, number>>;
+
+/** The requests that met some objective: how many a second, and their share of those that completed or failed. */
+export interface Attainment {
+  rps: number;
+  share: number;
+}
 
 /** A figure with nothing to rest on is null, never zero. */
 export interface Figures {
   requests: { sent: number; completed: number; failed: number; interrupted: number };
   /** Of completed requests. `cached` is the part of `input` that came from a prefix cache. */
   tokens: { input: number; output: number; cached: number };
+  tokenSources: { input: Sources; output: Sources };
+  meanOutputTokens: number | null;
   durationS: number;
   rps: number | null;
   outputTokensPerS: number | null;
   totalTokensPerS: number | null;
+  /** Of the requests that completed or failed. Timeouts are among the errors. */
+  shares: { error: number; timeout: number; slow: number } | null;
+  slowAfterS: number;
+  inFlight: { mean: number; peak: number } | null;
+  goodput: (Attainment & { slo: Slo }) | null;
+  effectiveThroughput: (Attainment & { tokensPerS: number })[] | null;
   ttftMs: Distribution | null;
   tpotMs: Distribution | null;
   itlMs: Distribution | null;
   e2eMs: Distribution | null;
+  connectMs: Distribution | null;
+  /** What this client's own lateness added to each wait for a first chunk, by its own estimate. */
+  clientLagMs: Distribution | null;
+  /** False once some latency has too many samples to keep. Its percentiles are then within 0.05%. */
+  exactPercentiles: boolean;
 }
 
-/** Sorts `samples` in place: a long run has millions of gaps. */
-function distributionOf(samples: number[]): Distribution | null {
-  if (samples.length === 0) return null;
-  samples.sort((a, b) => a - b);
-  const at = (share: number) => quantileSorted(samples, share);
-  return { mean: mean(samples), min: at(0), p50: at(0.5), p90: at(0.9), p95: at(0.95), p99: at(0.99), max: at(1) };
+function clientLagOf({ lag, run, dueMs, sentMs }: RequestRecord): number | undefined {
+  // Lateness in sending is in the latency only as far as the request left after it was due.
+  if (lag) return Math.min(lag.sendMs, sentMs - dueMs) + lag.firstReadMs;
+  return run.concurrency === 0 ? sentMs - dueMs : undefined;
 }
 
-function latenciesOf(completed: readonly RequestRecord[]) {
-  const ttft: number[] = [];
-  const tpot: number[] = [];
-  const itl: number[] = [];
-  const e2e: number[] = [];
-  for (const { dueMs, chunksMs, outputTokens } of completed) {
-    const [first, ...later] = chunksMs;
-    if (first === undefined) continue;
-    let last = first;
-    for (const time of later) {
-      itl.push(time - last);
-      last = time;
-    }
-    ttft.push(first - dueMs);
-    e2e.push(last - dueMs);
-    if (outputTokens > 1) tpot.push((last - first) / (outputTokens - 1));
+export class FigureTally {
+  readonly #slo: Slo | undefined;
+  readonly #slowAfterMs: number;
+  readonly #inFlight: Level;
+  readonly #requests = { sent: 0, completed: 0, failed: 0, interrupted: 0 };
+  readonly #tokens = { input: 0, output: 0, cached: 0 };
+  readonly #sources: Figures["tokenSources"] = { input: {}, output: {} };
+  readonly #counts = { timedOut: 0, slow: 0, good: 0, streamed: 0 };
+  readonly #effective = FASTGEN_SPEEDS.map((tokensPerS) => ({ tokensPerS, count: 0 }));
+  readonly #ttft = new Samples();
+  readonly #tpot = new Samples();
+  readonly #itl = new Samples();
+  readonly #e2e = new Samples();
+  readonly #connect = new Samples();
+  readonly #clientLag = new Samples();
+  #startMs = Number.POSITIVE_INFINITY;
+  #endMs = Number.NEGATIVE_INFINITY;
+  #inFlightMs = 0;
+
+  constructor(timeline: Timeline, { slo, slowAfterMs = DEFAULT_SLOW_AFTER_MS }: FigureOptions) {
+    this.#slo = slo;
+    this.#slowAfterMs = slowAfterMs;
+    this.#inFlight = new Level(timeline);
   }
-  return {
-    ttftMs: distributionOf(ttft),
-    tpotMs: distributionOf(tpot),
-    itlMs: distributionOf(itl),
-    e2eMs: distributionOf(e2e),
-  };
-}
 
-function durationMsOf(records: readonly RequestRecord[]): number {
-  if (records.length === 0) return 0;
-  const start = records.reduce((earliest, { dueMs }) => Math.min(earliest, dueMs), Number.POSITIVE_INFINITY);
-  return records.reduce((latest, { endMs }) => Math.max(latest, endMs), start) - start;
-}
-
-export function figuresOf(records: readonly RequestRecord[]): Figures {
-  const withOutcome = (outcome: RequestRecord["outcome"]) => records.filter((record) => record.outcome === outcome);
-  const completed = withOutcome("completed");
-  const tokens = { input: 0, output: 0, cached: 0 };
-  for (const record of completed) {
-    tokens.input += record.inputTokens;
-    tokens.output += record.outputTokens;
-    tokens.cached += record.cachedTokens ?? 0;
+  add(record: RequestRecord): void {
+    this.#requests.sent++;
+    this.#requests[record.outcome]++;
+    this.#startMs = Math.min(this.#startMs, record.dueMs);
+    this.#endMs = Math.max(this.#endMs, record.endMs);
+    this.#inFlight.add(record.sentMs, record.endMs);
+    this.#inFlightMs += record.endMs - record.sentMs;
+    if (record.outcome === "failed" && (record.error.timedOut || record.error.cause === "timeout"))
+      this.#counts.timedOut++;
+    if (record.outcome !== "completed") return;
+    this.#addTokens(record);
+    if (record.chunksMs.length > 0) this.#addLatencies(record);
   }
-  const durationS = durationMsOf(records) / 1000;
-  const perSecond = (count: number) => (completed.length > 0 && durationS > 0 ? count / durationS : null);
-  return {
-    requests: {
-      sent: records.length,
-      completed: completed.length,
-      failed: withOutcome("failed").length,
-      interrupted: withOutcome("interrupted").length,
-    },
-    tokens,
-    durationS,
-    rps: perSecond(completed.length),
-    outputTokensPerS: perSecond(tokens.output),
-    totalTokensPerS: perSecond(tokens.input + tokens.output),
-    ...latenciesOf(completed),
-  };
+
+  figures(): Figures {
+    const { sent, completed, failed } = this.#requests;
+    const { input, output } = this.#tokens;
+    const { timedOut, slow, good, streamed } = this.#counts;
+    const ended = completed + failed;
+    const durationMs = sent > 0 ? this.#endMs - this.#startMs : 0;
+    const durationS = durationMs / 1000;
+    const hasRates = completed > 0 && durationS > 0;
+    const perSecond = (count: number) => (hasRates ? count / durationS : null);
+    const attainment = (count: number) => ({ rps: count / durationS, share: count / ended });
+    const knowsInput = !this.#sources.input.none;
+    return {
+      requests: { ...this.#requests },
+      tokens: { ...this.#tokens },
+      tokenSources: structuredClone(this.#sources),
+      meanOutputTokens: completed > 0 ? output / completed : null,
+      durationS,
+      rps: perSecond(completed),
+      outputTokensPerS: perSecond(output),
+      totalTokensPerS: knowsInput ? perSecond(input + output) : null,
+      shares: ended > 0 ? { error: failed / ended, timeout: timedOut / ended, slow: slow / ended } : null,
+      slowAfterS: this.#slowAfterMs / 1000,
+      inFlight:
+        durationMs > 0 ? { mean: this.#inFlightMs / durationMs, peak: Math.max(1, this.#inFlight.read().peak) } : null,
+      goodput: hasRates && this.#slo ? { slo: this.#slo, ...attainment(good) } : null,
+      effectiveThroughput:
+        hasRates && knowsInput && streamed > 0
+          ? this.#effective.map(({ tokensPerS, count }) => ({ tokensPerS, ...attainment(count) }))
+          : null,
+      ttftMs: this.#ttft.distribution(),
+      tpotMs: this.#tpot.distribution(),
+      itlMs: this.#itl.distribution(),
+      e2eMs: this.#e2e.distribution(),
+      connectMs: this.#connect.distribution(),
+      clientLagMs: this.#clientLag.distribution(),
+      exactPercentiles: this.#itl.exact && this.#e2e.exact,
+    };
+  }
+
+  #addTokens({ inputTokens, outputTokens, cachedTokens = 0, tokenSource, inputSource }: RequestRecord): void {
+    this.#tokens.input += inputTokens;
+    this.#tokens.output += outputTokens;
+    this.#tokens.cached += cachedTokens;
+    const { input, output } = this.#sources;
+    input[inputSource ?? tokenSource] = (input[inputSource ?? tokenSource] ?? 0) + 1;
+    output[tokenSource] = (output[tokenSource] ?? 0) + 1;
+  }
+
+  #addLatencies(record: RequestRecord): void {
+    const { dueMs, chunksMs, outputTokens, connectMs } = record;
+    const [first, last] = [chunksMs[0] as number, chunksMs.at(-1) as number];
+    const streamed = record.run.streamed !== false;
+    const ttftMs = first - dueMs;
+    const e2eMs = last - dueMs;
+    const tpotMs = streamed && outputTokens > 1 ? (last - first) / (outputTokens - 1) : undefined;
+    const lagMs = clientLagOf(record);
+    this.#e2e.add(e2eMs);
+    if (tpotMs !== undefined) this.#tpot.add(tpotMs);
+    if (connectMs !== undefined) this.#connect.add(connectMs);
+    if (lagMs !== undefined) this.#clientLag.add(lagMs);
+    if (e2eMs > this.#slowAfterMs) this.#counts.slow++;
+    if (this.#slo && meetsSlo({ ttftMs, tpotMs, e2eMs }, this.#slo)) this.#counts.good++;
+    if (!streamed) return;
+
+    this.#counts.streamed++;
+    this.#ttft.add(ttftMs);
+    for (let chunk = 1; chunk < chunksMs.length; chunk++)
+      this.#itl.add((chunksMs[chunk] as number) - (chunksMs[chunk - 1] as number));
+    const speed = fastGenSpeed(record);
+    for (const level of this.#effective) if (speed > level.tokensPerS) level.count++;
+  }
 }

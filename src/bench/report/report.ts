@@ -1,7 +1,9 @@
-import type { RequestRecord } from "../record.ts";
-import type { TargetCounters } from "../targets/target.ts";
-import { type Figures, figuresOf } from "./figures.ts";
-import { doubtsFigures, type Finding, findingsOf } from "./findings.ts";
+import type { RequestRecord, RunIdentity } from "../record.ts";
+import type { ServerMetrics } from "../server-metrics.ts";
+import { type FigureOptions, type Figures, FigureTally } from "./figures.ts";
+import type { Circumstances } from "./findings/evidence.ts";
+import { doubtsFigures, type Finding, FindingTally } from "./findings/findings.ts";
+import { Timeline } from "./timeline.ts";
 
 export type Verdict = "valid" | "suspect" | "invalid";
 
@@ -11,23 +13,57 @@ export interface Report extends Figures {
   findings: Finding[];
   /** The run stopped before every planned request had ended. */
   interrupted: boolean;
+  serverMetrics: ServerMetrics | null;
 }
 
-export interface ReportOptions {
+export interface JudgingOptions extends Circumstances {
   /** The share of requests that may fail in a run that is not `invalid`. */
   maxErrorRate: number;
-  counters?: TargetCounters;
+  /** Where the caller knows. Otherwise the records tell, by falling short of their plan. */
+  interrupted?: boolean;
 }
 
-export function reportOf(records: readonly RequestRecord[], { maxErrorRate, counters }: ReportOptions): Report {
-  const figures = figuresOf(records);
-  const findings = findingsOf({ records, figures, counters });
-  const { completed, failed } = figures.requests;
-  const ended = completed + failed;
-  const interrupted = records[0] === undefined || ended < records[0].run.planned;
+export type ReportOptions = FigureOptions & JudgingOptions;
 
-  let verdict: Verdict = "valid";
-  if (completed === 0 || failed / ended > maxErrorRate) verdict = "invalid";
-  else if (interrupted || findings.some(doubtsFigures)) verdict = "suspect";
-  return { schema: 1, verdict, findings, interrupted, ...figures };
+/** Takes one run's records one at a time, in any order, in bounded memory. */
+export class Tally {
+  readonly #timeline = new Timeline();
+  readonly #findings = new FindingTally(this.#timeline);
+  readonly #figures: FigureTally;
+  #run: RunIdentity | undefined;
+
+  constructor(options: FigureOptions = {}) {
+    this.#figures = new FigureTally(this.#timeline, options);
+  }
+
+  get run(): RunIdentity | undefined {
+    return this.#run;
+  }
+
+  add(record: RequestRecord): void {
+    this.#run ??= record.run;
+    this.#timeline.extendTo(Math.max(record.endMs, record.chunksMs.at(-1) ?? 0));
+    this.#figures.add(record);
+    this.#findings.add(record);
+  }
+
+  report(options: JudgingOptions): Report {
+    const run = this.#run;
+    const figures = this.#figures.figures();
+    const findings = this.#findings.findings({ ...options, run, figures });
+    const { completed, failed, interrupted: cutShort } = figures.requests;
+    const ended = completed + failed;
+    const interrupted = options.interrupted ?? (run === undefined || cutShort > 0 || ended < run.planned);
+
+    let verdict: Verdict = "valid";
+    if (completed === 0 || failed / ended > options.maxErrorRate) verdict = "invalid";
+    else if (interrupted || findings.some(doubtsFigures)) verdict = "suspect";
+    return { schema: 1, verdict, findings, interrupted, ...figures, serverMetrics: options.serverMetrics ?? null };
+  }
+}
+
+export function reportOf(records: Iterable<RequestRecord>, options: ReportOptions): Report {
+  const tally = new Tally(options);
+  for (const record of records) tally.add(record);
+  return tally.report(options);
 }

@@ -1,11 +1,23 @@
-import { grouped } from "../words.ts";
-import { type Distribution, STATISTICS } from "./figures.ts";
+import type { Gauge } from "../server-metrics.ts";
+import { grouped, percent } from "../words.ts";
+import type { Sources, TokenSource } from "./figures.ts";
+import type { Slo } from "./objectives.ts";
 import type { Report } from "./report.ts";
+import { type Distribution, STATISTICS } from "./samples.ts";
 
 export type Row = [label: string, value: string];
 
 const LABEL_WIDTH = 16;
 const ABSENT = "-";
+const SLO_NAMES = { ttftMs: "TTFT", tpotMs: "TPOT", e2eMs: "end-to-end" };
+const SOURCE_NAMES: Record<TokenSource, string> = {
+  engine: "the engine",
+  usage: "the server's usage",
+  tokenizer: "the tokenizer",
+  chunks: "chunks, each taken as one token (--tokenizer counts exactly)",
+  workload: "the lengths aimed at",
+  none: "nothing",
+};
 
 function rate(value: number | null, decimals: number): string {
   return value === null ? ABSENT : grouped(value, decimals);
@@ -15,16 +27,82 @@ function labelled(rows: Row[]): string {
   return rows.map(([label, value]) => label.padEnd(LABEL_WIDTH) + value).join("\n");
 }
 
-function totals({ requests, tokens, durationS, rps, outputTokensPerS, totalTokensPerS }: Report): Row[] {
-  const interrupted = requests.interrupted > 0 ? `, ${grouped(requests.interrupted)} interrupted` : "";
+function requestsRow({ requests, shares, slowAfterS }: Report): Row {
+  const parts = [
+    `${grouped(requests.completed)} completed`,
+    `${grouped(requests.failed)} failed${shares?.error ? ` (${percent(shares.error)})` : ""}`,
+    requests.interrupted > 0 && `${grouped(requests.interrupted)} interrupted`,
+  ];
+  const notes = [
+    shares?.timeout && `${percent(shares.timeout)} timed out`,
+    shares?.slow && `${percent(shares.slow)} took over ${slowAfterS} s`,
+  ];
+  return ["Requests", [parts.filter(Boolean).join(", "), ...notes.filter(Boolean)].join("; ")];
+}
+
+function sourcesText(sources: Sources): string {
+  return (Object.keys(SOURCE_NAMES) as TokenSource[])
+    .flatMap((source) => (sources[source] ? SOURCE_NAMES[source] : []))
+    .join(" and ");
+}
+
+function tokenRows({ tokens, tokenSources, meanOutputTokens }: Report): Row[] {
+  if (meanOutputTokens === null) return [["Tokens", ABSENT]];
+  const input = tokenSources.input.none ? ABSENT : grouped(tokens.input);
   const cached = tokens.cached > 0 ? ` (${grouped(tokens.cached)} from the prefix cache)` : "";
+  const counts = `${input} in${cached}, ${grouped(tokens.output)} out, ${grouped(meanOutputTokens, 1)} an answer`;
+  if (tokenSources.output.engine) return [["Tokens", counts]];
+  const [inputBy, outputBy] = [sourcesText(tokenSources.input), sourcesText(tokenSources.output)];
   return [
-    ["Requests", `${grouped(requests.completed)} completed, ${grouped(requests.failed)} failed${interrupted}`],
-    ["Tokens", `${grouped(tokens.input)} in${cached}, ${grouped(tokens.output)} out`],
+    ["Tokens", counts],
+    ["Counted by", inputBy === outputBy ? outputBy : `in: ${inputBy}; out: ${outputBy}`],
+  ];
+}
+
+function objectiveRows({ goodput, effectiveThroughput }: Report): Row[] {
+  const rows: Row[] = [];
+  if (goodput) {
+    const limits = (Object.keys(goodput.slo) as (keyof Slo)[]).map(
+      (name) => `${SLO_NAMES[name]} ${goodput.slo[name]} ms`,
+    );
+    rows.push([
+      "Goodput",
+      `${grouped(goodput.rps, 3)} RPS: ${percent(goodput.share)} kept within ${limits.join(", ")}`,
+    ]);
+  }
+  if (effectiveThroughput) {
+    const levels = effectiveThroughput.map(({ rps, tokensPerS }) => `${grouped(rps, 3)} at ${tokensPerS}`);
+    rows.push(["Effective RPS", `${levels.join(", ")} tokens/s (as in DeepSpeed-FastGen)`]);
+  }
+  return rows;
+}
+
+function totals(report: Report): Row[] {
+  const { durationS, inFlight, rps, outputTokensPerS, totalTokensPerS } = report;
+  return [
+    requestsRow(report),
+    ...tokenRows(report),
     ["Duration", `${grouped(durationS, 2)} s`],
+    ["In flight", inFlight ? `${grouped(inFlight.mean, 1)} on average, ${grouped(inFlight.peak)} at most` : ABSENT],
     ["RPS", `${rate(rps, 3)} (${rate(rps && 60 * rps, 1)} a minute)`],
     ["Throughput", `${rate(outputTokensPerS, 1)} output tokens/s, ${rate(totalTokensPerS, 1)} total tokens/s`],
+    ...objectiveRows(report),
   ];
+}
+
+function serverRows({ serverMetrics }: Report): Row[] {
+  if (!serverMetrics) return [];
+  const { running, waiting, cacheUse, preemptions, prefixCache } = serverMetrics;
+  const counts = (gauge: Gauge | null) =>
+    gauge && `${grouped(gauge.mean, 1)} on average, ${grouped(gauge.max)} at most`;
+  const rows: [string, string | null][] = [
+    ["Server running", counts(running)],
+    ["Server queue", counts(waiting)],
+    ["Cache use", cacheUse && `${percent(cacheUse.mean)} on average, ${percent(cacheUse.max)} at most`],
+    ["Preemptions", preemptions === null ? null : grouped(preemptions)],
+    ["Prefix hits", prefixCache && `${percent(prefixCache.hits / prefixCache.queries)} of prompt tokens`],
+  ];
+  return rows.filter((row): row is Row => row[1] !== null);
 }
 
 function latencies(report: Report): Row[] {
@@ -36,6 +114,8 @@ function latencies(report: Report): Row[] {
     ["ITL", cells(report.itlMs)],
     ["End-to-end", cells(report.e2eMs)],
   ];
+  if (report.connectMs) table.push(["Connecting", cells(report.connectMs)]);
+  if (report.clientLagMs) table.push(["Client's lag", cells(report.clientLagMs)]);
   const width = Math.max(...table.flatMap(([, row]) => row.map((cell) => cell.length)));
   return table.map(([label, row]) => [label, row.map((cell) => cell.padStart(width)).join("  ")]);
 }
@@ -49,6 +129,8 @@ function judgement({ verdict, findings, interrupted }: Report): string {
 
 /** `setup` says what ran, and `target` what the target counted for itself. */
 export function reportText(report: Report, setup: Row[], target: Row[]): string {
-  const sections = [setup, totals(report), latencies(report), target].map(labelled);
+  const sections = [setup, totals(report), latencies(report), [...target, ...serverRows(report)]]
+    .filter((rows) => rows.length > 0)
+    .map(labelled);
   return `${[...sections, judgement(report)].join("\n\n")}\n`;
 }

@@ -1,5 +1,7 @@
-import type { Command } from "commander";
-import { share, unavailable } from "./values.ts";
+import { type Command, InvalidArgumentError } from "commander";
+import type { FigureOptions } from "../../bench/report/figures.ts";
+import { DEFAULT_SLOW_AFTER_MS, type Slo } from "../../bench/report/objectives.ts";
+import { numberWhere, share, unavailable } from "./values.ts";
 
 export interface ResultFlags {
   csv: string;
@@ -8,6 +10,37 @@ export interface ResultFlags {
   records?: string;
   maxErrorRate: number;
   strict?: boolean;
+  slo?: Slo;
+  slowAfter: number;
+}
+
+/** `e2el` is vLLM's spelling. */
+const SLO_KEYS = new Map<string, keyof Slo>([
+  ["ttft", "ttftMs"],
+  ["tpot", "tpotMs"],
+  ["e2e", "e2eMs"],
+  ["e2el", "e2eMs"],
+]);
+
+function slo(text: string, earlier: Slo = {}): Slo {
+  const limits = { ...earlier };
+  for (const part of text
+    .toLowerCase()
+    .trim()
+    .split(/[\s,]+/)) {
+    const [, name = "", amount, unit] = /^(\w+)(?:[:=]|<=?)(\d*\.?\d+)(ms|s)?$/.exec(part) ?? [];
+    const key = SLO_KEYS.get(name);
+    const ms = Number(unit === "s" ? `${amount}e3` : amount);
+    if (!key || !(ms > 0))
+      throw new InvalidArgumentError("It must be limits above 0 on ttft, tpot or e2e, like ttft:500,tpot:50,e2e:10s.");
+    if (key in limits) throw new InvalidArgumentError(`It limits ${name} twice.`);
+    limits[key] = ms;
+  }
+  return limits;
+}
+
+export function figureOptionsOf({ slo, slowAfter }: ResultFlags): FigureOptions {
+  return { slo, slowAfterMs: 1000 * slowAfter };
 }
 
 export function addResultFlags(command: Command, defaultCsv: string): void {
@@ -17,6 +50,13 @@ export function addResultFlags(command: Command, defaultCsv: string): void {
     .option("--append", "add the row to the CSV in place of replacing it")
     .option("--json <file>", "every figure, with the settings and the environment")
     .option("--records <file>", "JSON Lines, one record a request, written as the run goes")
+    .option("--slo <limits>", "report goodput under limits in ms, like ttft:500,tpot:50,e2e:10s", slo)
+    .option(
+      "--slow-after <seconds>",
+      "count longer requests as slow",
+      numberWhere("seconds, above 0", (value) => value > 0),
+      DEFAULT_SLOW_AFTER_MS / 1000,
+    )
     .option("--max-error-rate <share>", "share of requests that may fail before the run is invalid", share, 0)
     .option("--strict", "exit 1 on a suspect run too")
     .addOption(unavailable("--html <file>", "HTML reports"));

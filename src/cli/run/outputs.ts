@@ -1,5 +1,5 @@
 import type { RequestRecord } from "../../bench/record.ts";
-import { CSV_HEADER, type CsvRun, csvRow } from "../../bench/report/csv.ts";
+import { CSV_HEADER, type CsvRun, csvRow, csvWidth } from "../../bench/report/csv.ts";
 import { InputError, messageOf } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
@@ -26,7 +26,7 @@ export class RunOutputs {
     this.#json = optionalOutput("--json", flags.json);
     this.#records = optionalOutput("--records", flags.records);
     OutputFile.checkDistinct([this.#csv, this.#json, this.#records], { "the dataset": dataset });
-    if (flags.append) this.#checkColumns();
+    if (flags.append) this.#widthOf(this.#csv.read());
   }
 
   record(record: RequestRecord): void {
@@ -36,7 +36,7 @@ export class RunOutputs {
   /** Saves and prints the result, and gives the exit status. */
   finish(result: RunResult): number {
     const { report, context, text } = result;
-    this.#attempt(this.#csv, (file) => this.#saveRow(file, csvRow(result)));
+    this.#attempt(this.#csv, (file) => this.#saveRow(file, result));
     this.#attempt(this.#json, (file) => file.replace(jsonText({ ...report, ...context })));
     readerStream([this.#csv, this.#json, this.#records]).write(text);
 
@@ -45,16 +45,18 @@ export class RunOutputs {
     return passed && this.#failed.size === 0 ? EXIT.done : EXIT.failed;
   }
 
-  #checkColumns(): void {
-    const [header = ""] = this.#csv.read().split(/\r?\n/, 1);
-    if (header === "" || header.replaceAll('"', "") === CSV_HEADER.trimEnd()) return;
+  #widthOf(earlier: string): number | undefined {
+    const [header = ""] = earlier.split(/\r?\n/, 1);
+    const width = csvWidth(header);
+    if (header === "" || width !== undefined) return width;
     throw new InputError(
       `Can't append to ${this.#flags.csv}: its columns are not this command's. Name another file, or drop --append to replace it.`,
     );
   }
 
-  #saveRow(file: OutputFile, row: string): void {
+  #saveRow(file: OutputFile, run: CsvRun): void {
     const earlier = this.#flags.append ? file.read() : "";
+    const row = csvRow(run, this.#widthOf(earlier));
     if (earlier.trim() === "") file.replace(CSV_HEADER + row);
     else file.append(earlier.endsWith("\n") ? row : `\n${row}`);
   }

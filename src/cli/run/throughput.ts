@@ -16,6 +16,7 @@ import { type Engine, prepareEngine } from "../../engine/engine.ts";
 import { isFile } from "../../engine/models/locate.ts";
 import { InputError } from "../../errors.ts";
 import { pipelineOptionsOf } from "../flags/engine.ts";
+import { figureOptionsOf } from "../flags/results.ts";
 import { interruptible } from "../interrupt.ts";
 import { log } from "../log.ts";
 import { type ProgressDisplay, withProgress } from "../progress-display.ts";
@@ -98,7 +99,7 @@ async function resultOf(run: Run, records: RequestRecord[]): Promise<RunResult> 
   const { concurrency, maxErrorRate } = flags;
   // A halted engine has no counters. Its failed requests say why it halted.
   const stats = await engine.stats().catch(() => undefined);
-  const report = reportOf(records, { maxErrorRate, counters: stats });
+  const report = reportOf(records, { ...figureOptionsOf(flags), maxErrorRate, counters: stats });
   const use = stats && engineUse(engine.info, stats, report.durationS);
   const { maxBatchSize } = engine.info;
   const queueing = maxBatchSize < concurrency ? `, of which ${grouped(maxBatchSize)} run at once` : "";

@@ -1,0 +1,51 @@
+import { type Evidence, ranInProcess } from "./evidence.ts";
+
+/** By `software`, in lower case. `engine` is a run in this process. */
+type Advice = { other: string } & Record<string, string>;
+
+const MORE_CACHE = "Lower the concurrency, or raise --cache-max-entry-count or --cache-blocks.";
+
+const ADVICE = {
+  serialised: {
+    engine: "Raise --max-batch-size, or --cache-max-entry-count if the cache was full.",
+    llmbench: "Raise the server's --max-batch-size, or its --cache-max-entry-count if the cache was full.",
+    triton:
+      "Raise instance_group's count (bls_instance_count, 1 by default) in tensorrt_llm_bls/config.pbtxt to the " +
+      "batch size, or call the ensemble model instead (--model ensemble).",
+    vllm: "Raise vLLM's --max-num-seqs, or its --gpu-memory-utilization if the KV cache was full.",
+    sglang: "Raise SGLang's --max-running-requests, or its --mem-fraction-static if the KV cache was full.",
+    lmdeploy: "Raise lmdeploy's --max-batch-size, or its --cache-max-entry-count if the KV cache was full.",
+    "llama.cpp": "Raise llama-server's --parallel, and its --ctx-size with it.",
+    ollama: "Raise OLLAMA_NUM_PARALLEL, which is 1 by default.",
+    tgi: "Raise TGI's --max-batch-size or --max-batch-total-tokens.",
+    mii: "MII's REST gateway takes restful_processes requests at once (32 by default): raise it, or use gRPC.",
+    other: "Raise the server's batch size or slots, and look for a gateway in front of it with too few workers.",
+  },
+  "kv-thrash": {
+    engine: MORE_CACHE,
+    llmbench: MORE_CACHE,
+    vllm: "Lower the load or vLLM's --max-num-seqs, or raise its --gpu-memory-utilization.",
+    sglang: "Lower the load, or raise SGLang's --schedule-conservativeness or --mem-fraction-static.",
+    lmdeploy: "Lower the load or lmdeploy's --max-batch-size, or raise its --cache-max-entry-count.",
+    "llama.cpp": "Lower the load or llama-server's --parallel, or raise its --ctx-size.",
+    triton:
+      "Lower the load, or in tensorrt_llm/config.pbtxt raise kv_cache_free_gpu_mem_fraction or set " +
+      "batch_scheduler_policy to guaranteed_no_evict.",
+    other: "Lower the load, or give the server's KV cache more memory.",
+  },
+  "short-output": {
+    engine: "Compare askedTokens and outputTokens in --records to see which.",
+    tgi: "TGI has no ignore_eos, so use prompts that draw long answers, or a lower --max-tokens.",
+    ollama: "Ollama has no ignore_eos, so use prompts that draw long answers, or a lower --max-tokens.",
+    "llama.cpp":
+      "Each of llama-server's slots may have too little context: raise its --ctx-size, or lower --max-tokens.",
+    other: "The server may ignore ignore_eos, or cap the length. Lower --max-tokens, or raise the server's limit.",
+  },
+} satisfies Record<string, Advice>;
+
+export function adviceOn(code: keyof typeof ADVICE, evidence: Evidence): string {
+  const advice: Advice = ADVICE[code];
+  const { software = "", protocol = "" } = evidence.server ?? {};
+  const names = ranInProcess(evidence) ? ["engine"] : [software.toLowerCase(), protocol.replace(/-.*/, "")];
+  return advice[names.find((name) => Object.hasOwn(advice, name)) ?? "other"] as string;
+}

@@ -1,0 +1,54 @@
+import type { RequestRecord } from "../../record.ts";
+import { grouped } from "../../words.ts";
+import { type Distribution, Samples } from "../samples.ts";
+import type { Evidence, Witness } from "./evidence.ts";
+
+/** Lag matters once it passes both the floor and the share of the figure that it is part of. */
+const LIMITS = {
+  median: { floorMs: 5, share: 0.05 },
+  tail: { floorMs: 20, share: 0.1 },
+  gaps: { floorMs: 10, share: 0.5 },
+};
+
+function matters(lagMs: number, figureMs: number, { floorMs, share }: typeof LIMITS.median): boolean {
+  return lagMs > floorMs && lagMs > share * figureMs;
+}
+
+function inWaits(lag: Distribution | null, waits: Distribution | null, name: string): string | undefined {
+  if (!lag || !waits) return undefined;
+  if (!matters(lag.p50, waits.p50, LIMITS.median) && !matters(lag.p99, waits.p99, LIMITS.tail)) return undefined;
+  return (
+    `It added about ${grouped(lag.p50, 1)} ms to the median ${name} of ${grouped(waits.p50, 1)} ms, and ` +
+    `${grouped(lag.p99, 1)} ms at p99.`
+  );
+}
+
+export class ClientLateness implements Witness {
+  readonly #sending = new Samples();
+  readonly #reading = new Samples();
+
+  add({ outcome, lag }: RequestRecord): void {
+    if (outcome !== "completed" || !lag) return;
+    this.#sending.add(lag.sendMs);
+    this.#reading.add(lag.worstReadMs);
+  }
+
+  clientLag({ figures: { clientLagMs, ttftMs, itlMs, e2eMs } }: Evidence): string | undefined {
+    const sendMs = this.#sending.distribution()?.mean ?? 0;
+    const readMs = this.#reading.distribution()?.p50 ?? 0;
+    const signs = [
+      inWaits(clientLagMs, ttftMs ?? e2eMs, ttftMs ? "TTFT" : "latency"),
+      e2eMs &&
+        matters(sendMs, e2eMs.mean, LIMITS.median) &&
+        `Requests left ${grouped(sendMs, 1)} ms late on average, so the server had less load than was asked for.`,
+      itlMs &&
+        matters(readMs, itlMs.p99, LIMITS.gaps) &&
+        `In half the streams a chunk lay unread for ${grouped(readMs, 1)} ms or more, which distorts ITL.`,
+    ].filter(Boolean);
+    if (signs.length === 0) return undefined;
+    return (
+      `This client fell behind, so the figures are partly its own. ${signs.join(" ")} Lower the load, or run the ` +
+      "client on idle cores of its own; `llmbench calibrate` shows what this machine can carry."
+    );
+  }
+}

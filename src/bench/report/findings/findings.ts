@@ -1,0 +1,85 @@
+import type { RequestRecord } from "../../record.ts";
+import { flowOf } from "../flow.ts";
+import type { Timeline } from "../timeline.ts";
+import { Answers } from "./answers.ts";
+import { CacheHits } from "./cache.ts";
+import { ClientLateness } from "./client-lag.ts";
+import type { Evidence, Witness } from "./evidence.ts";
+import { Failures } from "./failures.ts";
+import { Pauses } from "./pauses.ts";
+import { Queueing } from "./queueing.ts";
+
+/** In the order shown. False where a finding describes the target truly, or marks only one figure. */
+const DOUBTS_FIGURES = {
+  "fd-limit": true,
+  errors: true,
+  "lost-final": true,
+  "client-lag": true,
+  "buffered-stream": true,
+  "short-output": true,
+  "cache-warm": true,
+  serialised: false,
+  stall: false,
+  "kv-thrash": false,
+  "few-samples": false,
+};
+
+export interface Finding {
+  code: keyof typeof DOUBTS_FIGURES;
+  message: string;
+}
+
+export function doubtsFigures({ code }: Finding): boolean {
+  return DOUBTS_FIGURES[code];
+}
+
+/** The requests needed for one of them to lie beyond the percentile. */
+const SAMPLES_NEEDED = { p90: 10, p95: 20, p99: 100 };
+
+function fewSamples({ run, figures: { requests } }: Evidence): string | undefined {
+  const weak = Object.entries(SAMPLES_NEEDED).filter(([, needed]) => requests.completed < needed);
+  if (requests.completed === 0 || weak.length === 0) return undefined;
+  const names = new Intl.ListFormat("en-GB").format(weak.map(([name]) => name));
+  const how = run?.planned === 0 ? "a longer --duration" : "-n";
+  return `Too few requests (${requests.completed}) to estimate ${names}. Run at least ${SAMPLES_NEEDED.p99} with ${how}.`;
+}
+
+export class FindingTally {
+  readonly #witnesses: Witness[];
+  readonly #checks: Record<Finding["code"], (evidence: Evidence) => string | undefined>;
+
+  constructor(timeline: Timeline) {
+    const failures = new Failures();
+    const lateness = new ClientLateness();
+    const answers = new Answers();
+    const cache = new CacheHits();
+    const queueing = new Queueing(timeline);
+    const pauses = new Pauses(timeline);
+    this.#witnesses = [failures, lateness, answers, cache, queueing, pauses];
+    this.#checks = {
+      "fd-limit": (evidence) => failures.fdLimit(evidence),
+      errors: (evidence) => failures.errors(evidence),
+      "lost-final": () => failures.lostFinal(),
+      "client-lag": (evidence) => lateness.clientLag(evidence),
+      "buffered-stream": (evidence) => answers.bufferedStream(evidence),
+      "short-output": (evidence) => answers.shortOutput(evidence),
+      "cache-warm": (evidence) => cache.cacheWarm(evidence),
+      serialised: (evidence) => queueing.serialised(evidence),
+      stall: (evidence) => pauses.stall(evidence),
+      "kv-thrash": (evidence) => pauses.kvThrash(evidence),
+      "few-samples": fewSamples,
+    };
+  }
+
+  add(record: RequestRecord): void {
+    const flow = flowOf(record);
+    for (const witness of this.#witnesses) witness.add(record, flow);
+  }
+
+  findings(evidence: Evidence): Finding[] {
+    return (Object.keys(DOUBTS_FIGURES) as Finding["code"][]).flatMap((code) => {
+      const message = this.#checks[code](evidence);
+      return message === undefined ? [] : [{ code, message }];
+    });
+  }
+}

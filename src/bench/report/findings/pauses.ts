@@ -1,0 +1,182 @@
+import type { RequestRecord } from "../../record.ts";
+import { counted, grouped } from "../../words.ts";
+import type { Flow } from "../flow.ts";
+import { Samples } from "../samples.ts";
+import { Level, type Timeline } from "../timeline.ts";
+import { adviceOn } from "./advice.ts";
+import { type Evidence, ranInProcess, type Witness } from "./evidence.ts";
+
+/** A pause is a gap at least this long, and this many times its stream's usual gap. */
+const MIN_PAUSE_MS = 500;
+const PAUSE_FACTOR = 10;
+/** Streams that stop within this, or two usual gaps, stop together. */
+const TOGETHER_MS = 100;
+/** Unless one prompt is longer, no server reads more than this between two tokens of a stream. */
+const MAX_STEP_TOKENS = 16_384;
+/** A long prompt costs more a token than the best rate seen. */
+const PREFILL_MARGIN = 3;
+const THRASH_SHARE = 0.01;
+
+interface Silence {
+  fromMs: number;
+  toMs: number;
+}
+
+/** The mean gap without the longest tenth, which any pauses are among. */
+function usualGapMs(gapsMs: number[]): number {
+  const kept = gapsMs.toSorted((a, b) => a - b).slice(0, Math.floor(0.9 * gapsMs.length));
+  return kept.reduce((sum, gap) => sum + gap, 0) / kept.length;
+}
+
+/** Streams that stop for a while: all together in a stall, or some while others flow, as when a cache is full. */
+export class Pauses implements Witness {
+  readonly #timeline: Timeline;
+  readonly #firstChunkMs: Float64Array;
+  readonly #lastChunkMs: Float64Array;
+  readonly #streams: Level;
+  readonly #paused: Level;
+  readonly #resumed: Level;
+  readonly #unreadPromptTokens: Level;
+  readonly #pausesMs = new Samples();
+  readonly #usualGapsMs = new Samples();
+  readonly #prompts = { total: 0, longest: 0, bestMsPerToken: Number.POSITIVE_INFINITY };
+
+  constructor(timeline: Timeline) {
+    this.#timeline = timeline;
+    this.#firstChunkMs = timeline.series("min");
+    this.#lastChunkMs = timeline.series("max");
+    this.#streams = new Level(timeline);
+    this.#paused = new Level(timeline);
+    this.#resumed = new Level(timeline);
+    this.#unreadPromptTokens = new Level(timeline);
+  }
+
+  add(record: RequestRecord, flow: Flow): void {
+    const { chunksMs, endMs } = record;
+    this.#addPrompt(record);
+    for (const time of chunksMs) {
+      const bin = this.#timeline.binOf(time);
+      if (time < (this.#firstChunkMs[bin] as number)) this.#firstChunkMs[bin] = time;
+      if (time > (this.#lastChunkMs[bin] as number)) this.#lastChunkMs[bin] = time;
+    }
+    if (flow.kind !== "steady") return;
+    // A stream that never finished was silent until it was given up.
+    const unfinished = record.outcome !== "completed" && record.outputTokens < record.askedTokens;
+    const times = unfinished ? [...chunksMs, endMs] : chunksMs;
+    this.#streams.add(times[0] as number, times.at(-1) as number);
+    if (!unfinished && flow.longestGapMs < MIN_PAUSE_MS) return;
+
+    const gapsMs = times.slice(1).map((time, gap) => time - (times[gap] as number));
+    const usualMs = usualGapMs(gapsMs);
+    const leastMs = Math.max(MIN_PAUSE_MS, PAUSE_FACTOR * usualMs, 2 * (record.lag?.worstReadMs ?? 0));
+    for (const [gap, gapMs] of gapsMs.entries()) {
+      if (!(gapMs >= leastMs)) continue;
+      const fromMs = times[gap] as number;
+      this.#usualGapsMs.add(usualMs);
+      this.#paused.add(fromMs, fromMs + gapMs);
+      if (gap + 1 === chunksMs.length) continue;
+      this.#resumed.add(fromMs, fromMs + gapMs);
+      this.#pausesMs.add(gapMs);
+    }
+  }
+
+  stall(evidence: Evidence): string | undefined {
+    const stalls = this.#stalls(evidence);
+    if (stalls.length === 0) return undefined;
+    const lengthOf = ({ fromMs, toMs }: Silence) => (toMs - fromMs) / 1000;
+    const worst = stalls.reduce((a, b) => (lengthOf(b) > lengthOf(a) ? b : a));
+    const totalS = stalls.reduce((sum, stall) => sum + lengthOf(stall), 0);
+    const who =
+      worst.streams === 1 ? "The only stream fell silent" : `All ${grouped(worst.streams)} streams fell silent`;
+    const others =
+      stalls.length > 1 ? ` That was the longest of ${stalls.length} stalls, ${grouped(totalS, 1)} s in all.` : "";
+    const advice = ranInProcess(evidence)
+      ? "Check that the machine was not swapping, or busy with other work."
+      : "See the server's log for then. Usual causes are compilation, garbage collection, swapping and a blocked " +
+        "scheduler.";
+    return `${who} for ${grouped(lengthOf(worst), 1)} s, ${grouped(worst.fromMs / 1000, 1)} s into the run.${others} ${advice}`;
+  }
+
+  kvThrash(evidence: Evidence): string | undefined {
+    const sign = this.#thrashSign(evidence);
+    return sign && `${sign} ${adviceOn("kv-thrash", evidence)}`;
+  }
+
+  #thrashSign({ counters, serverMetrics, figures }: Evidence): string | undefined {
+    if (counters) {
+      if (counters.preemptions === 0) return undefined;
+      const recomputed = counted(counters.recomputedTokens, "token");
+      return `The cache ran out: ${counted(counters.preemptions, "preemption")}, and ${recomputed} computed again.`;
+    }
+    if (serverMetrics?.preemptions)
+      return `The server counted ${counted(serverMetrics.preemptions, "preemption")}: its KV cache ran out.`;
+    const count = this.#lonePauses();
+    if (count < Math.max(2, THRASH_SHARE * figures.requests.sent)) return undefined;
+    return (
+      `Streams paused and resumed ${grouped(count)} times while others flowed, typically for ` +
+      `${grouped(this.#pausesMs.quantile(0.5) / 1000, 1)} s, as when a full KV cache preempts them.`
+    );
+  }
+
+  #addPrompt({ inputTokens, cachedTokens = 0, sentMs, chunksMs: [firstMs], endMs }: RequestRecord): void {
+    const tokens = inputTokens - cachedTokens;
+    if (tokens <= 0) return;
+    this.#unreadPromptTokens.add(sentMs, firstMs ?? endMs, tokens);
+    if (firstMs === undefined) return;
+    const prompts = this.#prompts;
+    prompts.total += tokens;
+    prompts.longest = Math.max(prompts.longest, tokens);
+    prompts.bestMsPerToken = Math.min(prompts.bestMsPerToken, (firstMs - sentMs) / tokens);
+  }
+
+  get #togetherMs(): number {
+    return Math.max(TOGETHER_MS, 2 * this.#usualGapsMs.quantile(0.5)) + this.#timeline.widthMs;
+  }
+
+  /** Stretches with no chunk from any stream. */
+  *#silences(leastMs: number): Generator<Silence> {
+    const { bins, widthMs } = this.#timeline;
+    let fromMs = Number.POSITIVE_INFINITY;
+    for (let bin = 0; bin <= bins; bin++) {
+      const toMs = bin === bins ? (bins - 1) * widthMs : (this.#firstChunkMs[bin] as number);
+      if (toMs === Number.POSITIVE_INFINITY) continue;
+      if (toMs - fromMs >= leastMs) yield { fromMs, toMs };
+      fromMs = this.#lastChunkMs[bin] as number;
+    }
+  }
+
+  #stalls({ figures }: Evidence): (Silence & { streams: number })[] {
+    if (this.#usualGapsMs.count === 0) return [];
+    const timeline = this.#timeline;
+    const [streams, paused, unread] = [this.#streams.read(), this.#paused.read(), this.#unreadPromptTokens.read()];
+    const { total, longest, bestMsPerToken } = this.#prompts;
+    const msPerToken = total > 0 ? Math.min(bestMsPerToken, (1000 * figures.durationS) / total) : 0;
+    const togetherMs = this.#togetherMs;
+    return [...this.#silences(MIN_PAUSE_MS)].flatMap(({ fromMs, toMs }) => {
+      const [before, start] = [timeline.binOf(fromMs - togetherMs), timeline.binOf(fromMs)];
+      const stopped = Math.min(paused.at(start), paused.started(start) - paused.started(before - 1));
+      const flowing = streams.at(before) - paused.at(before);
+      // One stream alone, in a run that had many, is only its own pause.
+      if (stopped < Math.max(flowing / 2, streams.peak > 2 ? 2 : 1)) return [];
+      // A server may make its streams wait while it reads new prompts.
+      const waiting = unread.at(timeline.binOf(fromMs + (toMs - fromMs) / 10));
+      const prefillMs = msPerToken * Math.min(waiting, Math.max(longest, MAX_STEP_TOKENS));
+      return toMs - fromMs > PREFILL_MARGIN * prefillMs ? [{ fromMs, toMs, streams: streams.at(start) }] : [];
+    });
+  }
+
+  /** How many pauses ended, and did not begin with a silence of the whole server. */
+  #lonePauses(): number {
+    let count = this.#pausesMs.count;
+    if (count === 0) return 0;
+    const { started } = this.#resumed.read();
+    const togetherMs = this.#togetherMs;
+    let done = -1;
+    for (const { fromMs } of this.#silences(MIN_PAUSE_MS / 2)) {
+      const start = this.#timeline.binOf(fromMs);
+      count -= started(start) - started(Math.max(done, this.#timeline.binOf(fromMs - togetherMs) - 1));
+      done = start;
+    }
+    return count;
+  }
+}

@@ -1,0 +1,143 @@
+import type { RequestRecord } from "../../record.ts";
+import { counted, grouped } from "../../words.ts";
+import type { Flow } from "../flow.ts";
+import { Level, type LevelReading, type Timeline } from "../timeline.ts";
+import { adviceOn } from "./advice.ts";
+import type { Evidence, Witness } from "./evidence.ts";
+
+/** A crowd is this many times the requests that the server generates for, and must last this share of the run. */
+const CROWD = 2;
+const CROWDED_SHARE = 0.25;
+/** A request that stood in a queue waited at least this many times the quickest wait. */
+const QUEUED_WAIT = 1.5;
+/** With fewer requests sent into a crowd, their waits may be long by chance. */
+const MIN_LATECOMERS = 8;
+/**
+ * A server with slots to spare still admits only so many prompt tokens at each step, so long prompts with short answers
+ * leave few generating. Servers take 256 or more; this leaves a margin.
+ */
+const PROMPT_TOKENS_PER_STEP = 192;
+
+interface Crowd {
+  meanInFlight: number;
+  meanGenerating: number;
+}
+
+/**
+ * Tells a server with too few slots from one that is only slow to a first token. Both generate for few at once, but
+ * only the first makes a newcomer wait until those ahead of it have finished.
+ */
+export class Queueing implements Witness {
+  readonly #timeline: Timeline;
+  readonly #inFlight: Level;
+  readonly #generating: Level;
+  /** The least among the requests sent in each bin. */
+  readonly #waitMs: Float64Array;
+  readonly #answeredMs: Float64Array;
+  readonly #sums = { answers: 0, steady: 0, promptTokens: 0, steps: 0, tokens: 0, waitMs: 0, generatingMs: 0 };
+  #quickestWaitMs = Number.POSITIVE_INFINITY;
+  #bestMsPerToken = Number.POSITIVE_INFINITY;
+
+  constructor(timeline: Timeline) {
+    this.#timeline = timeline;
+    this.#inFlight = new Level(timeline);
+    this.#generating = new Level(timeline);
+    this.#waitMs = timeline.series("min");
+    this.#answeredMs = timeline.series("min");
+  }
+
+  add({ sentMs, endMs, chunksMs, inputTokens, cachedTokens = 0 }: RequestRecord, flow: Flow): void {
+    const [firstMs, lastMs = endMs] = [chunksMs[0], chunksMs.at(-1)];
+    this.#inFlight.add(sentMs, lastMs);
+    if (firstMs === undefined) return;
+    const waitMs = firstMs - sentMs;
+    const tokens = Math.max(1, flow.tokens);
+    const bin = this.#timeline.binOf(sentMs);
+    this.#generating.add(firstMs, lastMs);
+    this.#waitMs[bin] = Math.min(this.#waitMs[bin] as number, waitMs);
+    this.#answeredMs[bin] = Math.min(this.#answeredMs[bin] as number, firstMs);
+    this.#quickestWaitMs = Math.min(this.#quickestWaitMs, waitMs);
+    this.#bestMsPerToken = Math.min(this.#bestMsPerToken, (lastMs - sentMs) / tokens);
+
+    const sums = this.#sums;
+    sums.answers++;
+    if (flow.kind === "steady") sums.steady++;
+    sums.promptTokens += inputTokens - cachedTokens;
+    sums.steps += flow.kind === "steady" ? chunksMs.length : tokens;
+    sums.tokens += tokens;
+    sums.waitMs += waitMs;
+    sums.generatingMs += lastMs - firstMs;
+  }
+
+  serialised(evidence: Evidence): string | undefined {
+    const { run, figures, serverMetrics } = evidence;
+    const { answers, steady, promptTokens, steps, tokens, waitMs } = this.#sums;
+    if (answers < 2) return undefined;
+    const [inFlight, generating] = [this.#inFlight.read(), this.#generating.read()];
+    const durationMs = 1000 * figures.durationS;
+    const seen = steady >= answers / 2;
+    // Where generating can't be seen, it is judged by how many requests at the best pace would do the run's work.
+    const paces = (this.#bestMsPerToken * tokens) / durationMs;
+    const atOnce = Math.max(1, seen ? generating.peak : Math.round(paces));
+    // Under a schedule the best pace is a lone request's, and a batch that is merely slower would pass for a few slots.
+    if (!seen && atOnce > 1 && (run?.load?.kind ?? "concurrency") !== "concurrency") return undefined;
+    if (atOnce * promptTokens >= PROMPT_TOKENS_PER_STEP * steps) return undefined;
+    if ((serverMetrics?.running?.max ?? 0) >= CROWD * atOnce + 1) return undefined;
+    if (waitMs / answers < 0.9 * QUEUED_WAIT * this.#quickestWaitMs) return undefined;
+
+    const crowd = this.#crowd(inFlight, generating, atOnce, durationMs);
+    const latecomers = crowd && this.#queuedLatecomers(inFlight, atOnce);
+    if (!crowd || latecomers === undefined) return undefined;
+    const tookTurns = seen
+      ? this.#keptSlotsFull(crowd, atOnce)
+      : Math.abs(paces - 1) < 0.1 && crowd.meanInFlight > inFlight.peak / 2;
+    if (latecomers < MIN_LATECOMERS && !tookTurns) return undefined;
+
+    return (
+      `The server generated for ${seen ? "at most" : "about"} ${counted(atOnce, "request")} at once while up to ` +
+      `${grouped(inFlight.peak)} were in flight. The rest queued: the mean wait was ` +
+      `${grouped(waitMs / answers)} ms, and the shortest ${grouped(this.#quickestWaitMs)} ms. ` +
+      adviceOn("serialised", evidence)
+    );
+  }
+
+  #crowd(inFlight: LevelReading, generating: LevelReading, atOnce: number, durationMs: number): Crowd | undefined {
+    const { bins, widthMs } = this.#timeline;
+    const sums = { bins: 0, inFlight: 0, generating: 0 };
+    for (let bin = 0; bin < bins; bin++) {
+      if (inFlight.at(bin) < CROWD * atOnce) continue;
+      sums.bins++;
+      sums.inFlight += inFlight.at(bin);
+      sums.generating += generating.at(bin);
+    }
+    if (sums.bins * widthMs < CROWDED_SHARE * durationMs) return undefined;
+    return { meanInFlight: sums.inFlight / sums.bins, meanGenerating: sums.generating / sums.bins };
+  }
+
+  /** How many times requests were sent into a crowd. Undefined unless they had to wait their turn. */
+  #queuedLatecomers({ started, ended }: LevelReading, atOnce: number): number | undefined {
+    const timeline = this.#timeline;
+    // Requests sent almost together reach the server in any order.
+    const head = Math.ceil(this.#quickestWaitMs / timeline.widthMs / 2) + 1;
+    let latecomers = 0;
+    let jumpers = 0;
+    for (let bin = 0; bin < timeline.bins; bin++) {
+      const waitMs = this.#waitMs[bin] as number;
+      const ahead = started(bin - head) - ended(bin);
+      if (waitMs === Number.POSITIVE_INFINITY || ahead < CROWD * atOnce) continue;
+      if (waitMs < QUEUED_WAIT * this.#quickestWaitMs) return undefined;
+      const sent = started(bin) - started(bin - 1);
+      latecomers += sent;
+      if (ended(timeline.binOf(this.#answeredMs[bin] as number)) - ended(bin) < (ahead - atOnce) / 2) jumpers += sent;
+    }
+    return jumpers <= latecomers / 20 ? latecomers : undefined;
+  }
+
+  /** A slot is also taken while its prompt is read, which lasts about the quickest wait. */
+  #keptSlotsFull({ meanGenerating }: Crowd, atOnce: number): boolean {
+    const { answers, generatingMs } = this.#sums;
+    const generatingShare = meanGenerating / atOnce;
+    const takenShare = generatingShare * (1 + (answers * this.#quickestWaitMs) / generatingMs);
+    return generatingShare > 0.8 || Math.abs(takenShare - 1) < 0.1;
+  }
+}

@@ -1,0 +1,43 @@
+import type { RequestRecord } from "../record.ts";
+
+/** How an answer's chunks came. */
+export interface Flow {
+  /** The answer's length, as well as it is known. */
+  tokens: number;
+  longestGapMs: number;
+  /** `whole` and `clumps` were held back on the way. `unknown` has too few chunks to say, or this client held it up. */
+  kind: "steady" | "whole" | "clumps" | "unknown";
+}
+
+/** Speculative decoding gives a few tokens at a step, so fewer than this at once prove nothing. */
+const MIN_BUFFERED_TOKENS = 5;
+/** No model makes one stream's tokens this close together. */
+const INSTANT_MS = 0.1;
+const INSTANT_ANSWER_MS = 1;
+const MIN_CLUMPED_GAPS = 20;
+const CLUMPED_SHARE = 0.9;
+
+export function flowOf(record: RequestRecord): Flow {
+  const { chunksMs, sentMs, outputTokens, askedTokens, tokenSource, lag } = record;
+  const gaps = chunksMs.length - 1;
+  const uncounted = tokenSource === "chunks" && gaps === 0 && record.finishReason === "length";
+  const tokens = uncounted ? askedTokens : outputTokens;
+  let longestGapMs = 0;
+  let instantGaps = 0;
+  for (let chunk = 1; chunk <= gaps; chunk++) {
+    const gapMs = (chunksMs[chunk] as number) - (chunksMs[chunk - 1] as number);
+    if (gapMs > longestGapMs) longestGapMs = gapMs;
+    if (gapMs < INSTANT_MS) instantGaps++;
+  }
+  const flow = (kind: Flow["kind"]) => ({ tokens, longestGapMs, kind });
+  if (gaps < 0 || record.run.streamed === false) return flow("unknown");
+  if (tokenSource !== "engine" && tokens >= MIN_BUFFERED_TOKENS) {
+    const waitMs = (chunksMs[0] as number) - sentMs;
+    const spanMs = (chunksMs[gaps] as number) - (chunksMs[0] as number);
+    if (spanMs < Math.max(INSTANT_ANSWER_MS, INSTANT_MS * tokens) && spanMs < waitMs / 10)
+      return flow((lag?.firstReadMs ?? 0) < waitMs / 4 ? "whole" : "unknown");
+    if (gaps >= MIN_CLUMPED_GAPS && instantGaps >= CLUMPED_SHARE * gaps && longestGapMs > 50 * INSTANT_MS)
+      return flow((lag?.worstReadMs ?? 0) < longestGapMs / 4 ? "clumps" : "unknown");
+  }
+  return flow(gaps > 0 ? "steady" : "unknown");
+}

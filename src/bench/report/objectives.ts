@@ -1,0 +1,38 @@
+import type { RequestRecord } from "../record.ts";
+
+export const DEFAULT_SLOW_AFTER_MS = 10_000;
+
+/** The limits that a request must keep to count toward goodput. */
+export interface Slo {
+  ttftMs?: number;
+  tpotMs?: number;
+  e2eMs?: number;
+}
+
+/** A limit on a latency that the request lacks, as TPOT in an answer of one token, is met. */
+export function meetsSlo(latencies: Slo, slo: Slo): boolean {
+  return (Object.keys(slo) as (keyof Slo)[]).every((name) => !((latencies[name] ?? 0) > (slo[name] as number)));
+}
+
+/** The reading speeds of DeepSpeed-FastGen's effective throughput, in tokens a second. */
+export const FASTGEN_SPEEDS = [2, 4, 6];
+const PROMPT_TOKENS_PER_S = 512;
+/** An exponential mean of span 16. */
+const DECAY = 15 / 17;
+
+/** The speed that the stream's smoothed pace never fell to, or 0 if its first chunk was too late for its prompt. */
+export function fastGenSpeed({ dueMs, chunksMs, inputTokens }: RequestRecord): number {
+  let previous = chunksMs[0] as number;
+  if (previous - dueMs > (1000 * inputTokens) / PROMPT_TOKENS_PER_S) return 0;
+  let sum = 0;
+  let weight = 0;
+  let slowestMs = 0;
+  for (let chunk = 1; chunk < chunksMs.length; chunk++) {
+    const time = chunksMs[chunk] as number;
+    sum = DECAY * sum + time - previous;
+    weight = DECAY * weight + 1;
+    if (sum > slowestMs * weight) slowestMs = sum / weight;
+    previous = time;
+  }
+  return 1000 / slowestMs;
+}

@@ -1,0 +1,91 @@
+const BINS = 2 ** 15;
+const FIRST_WIDTH_MS = 0.25;
+
+const MERGES = {
+  sum: { empty: 0, merge: (a: number, b: number) => a + b },
+  min: { empty: Number.POSITIVE_INFINITY, merge: Math.min },
+  max: { empty: Number.NEGATIVE_INFINITY, merge: Math.max },
+};
+
+/**
+ * A run's time in a fixed number of bins, which double in width as it grows. So memory is bounded, and what the bins
+ * hold does not depend on the order of the records.
+ */
+export class Timeline {
+  readonly #series: { values: Float64Array; kind: keyof typeof MERGES }[] = [];
+  #widthMs = FIRST_WIDTH_MS;
+  #lengthMs = 0;
+
+  get widthMs(): number {
+    return this.#widthMs;
+  }
+
+  /** How many bins are in use. */
+  get bins(): number {
+    return this.binOf(this.#lengthMs) + 1;
+  }
+
+  /** One value a bin. `kind` says how two bins become one. */
+  series(kind: keyof typeof MERGES): Float64Array {
+    const values = new Float64Array(BINS).fill(MERGES[kind].empty);
+    this.#series.push({ values, kind });
+    return values;
+  }
+
+  binOf(ms: number): number {
+    return Math.floor(Math.max(0, Math.min(ms, this.#lengthMs)) / this.#widthMs);
+  }
+
+  /** Must come before any time up to `ms` is binned. */
+  extendTo(ms: number): void {
+    while (ms >= BINS * this.#widthMs) {
+      const used = this.bins;
+      for (const { values, kind } of this.#series) {
+        const { empty, merge } = MERGES[kind];
+        for (let bin = 0; bin < used; bin += 2) values[bin / 2] = merge(values[bin] ?? empty, values[bin + 1] ?? empty);
+        values.fill(empty, Math.ceil(used / 2), used);
+      }
+      this.#widthMs *= 2;
+    }
+    this.#lengthMs = Math.max(this.#lengthMs, ms);
+  }
+}
+
+/** How many of something there are at each moment, such as requests in flight. */
+export class Level {
+  readonly #timeline: Timeline;
+  readonly #starts: Float64Array;
+  readonly #ends: Float64Array;
+
+  constructor(timeline: Timeline) {
+    this.#timeline = timeline;
+    this.#starts = timeline.series("sum");
+    this.#ends = timeline.series("sum");
+  }
+
+  add(fromMs: number, toMs: number, weight = 1): void {
+    (this.#starts[this.#timeline.binOf(fromMs)] as number) += weight;
+    (this.#ends[this.#timeline.binOf(toMs)] as number) += weight;
+  }
+
+  /** The totals as each bin closes. Before the first, they are 0. */
+  read(): LevelReading {
+    const running = (values: Float64Array) => {
+      const totals = values.slice(0, this.#timeline.bins);
+      for (let bin = 1; bin < totals.length; bin++) (totals[bin] as number) += totals[bin - 1] as number;
+      return (bin: number) => totals[bin] ?? 0;
+    };
+    const [started, ended] = [running(this.#starts), running(this.#ends)];
+    const at = (bin: number) => started(bin) - ended(bin);
+    let peak = 0;
+    for (let bin = this.#timeline.bins - 1; bin >= 0; bin--) peak = Math.max(peak, at(bin));
+    return { started, ended, at, peak };
+  }
+}
+
+export interface LevelReading {
+  started(bin: number): number;
+  ended(bin: number): number;
+  at(bin: number): number;
+  peak: number;
+}

@@ -1,0 +1,174 @@
+import { setTimeout as sleep } from "node:timers/promises";
+
+/** A gauge over the samples taken during a run. */
+export interface Gauge {
+  mean: number;
+  max: number;
+}
+
+/** What a server's Prometheus page said over a run. What it does not publish is null. */
+export interface ServerMetrics {
+  samples: number;
+  waiting: Gauge | null;
+  running: Gauge | null;
+  /** From 0 to 1. */
+  cacheUse: Gauge | null;
+  preemptions: number | null;
+  /** In prompt tokens. */
+  prefixCache: { hits: number; queries: number } | null;
+}
+
+/** The first that a page has is used. What follows a space is a label that the series must have. */
+const NAMES = {
+  waiting: [
+    "vllm:num_requests_waiting",
+    "sglang:num_queue_reqs",
+    "lmdeploy:num_requests_waiting",
+    "llamacpp:requests_deferred",
+    "tgi_queue_size",
+    "trtllm_num_requests_waiting",
+    // Requests held in front of TensorRT-LLM, as by too few BLS instances, show only in the first of these.
+    "nv_inference_pending_request_count",
+    'nv_trt_llm_request_metrics request_type="waiting"',
+  ],
+  running: [
+    "vllm:num_requests_running",
+    "sglang:num_running_reqs",
+    "lmdeploy:num_requests_running",
+    "llamacpp:requests_processing",
+    "tgi_batch_current_size",
+    "trtllm_num_requests_running",
+    'nv_trt_llm_request_metrics request_type="scheduled"',
+  ],
+  cacheUse: [
+    "vllm:kv_cache_usage_perc",
+    "vllm:gpu_cache_usage_perc",
+    "sglang:token_usage",
+    "lmdeploy:gpu_cache_usage_perc",
+    "llamacpp:kv_cache_usage_ratio",
+    "trtllm_kv_cache_utilization",
+    'nv_trt_llm_kv_cache_block_metrics kv_cache_block_type="fraction"',
+  ],
+  preemptions: ["vllm:num_preemptions_total", "sglang:num_retracted_requests_total"],
+  paused: [
+    "trtllm_num_paused_requests",
+    'nv_trt_llm_inflight_batcher_metrics inflight_batcher_specific_metric="paused_requests"',
+  ],
+  hits: [
+    "vllm:prefix_cache_hits_total",
+    "vllm:gpu_prefix_cache_hits_total",
+    "sglang:cached_tokens_total",
+    "lmdeploy:cached_tokens_total",
+  ],
+  queries: [
+    "vllm:prefix_cache_queries_total",
+    "vllm:gpu_prefix_cache_queries_total",
+    "sglang:prompt_tokens_total",
+    "lmdeploy:prompt_tokens_total",
+  ],
+};
+
+type Quantity = keyof typeof NAMES;
+type Reading = Partial<Record<Quantity, number>>;
+
+const FAMILIES = Object.values(NAMES).flatMap((names) => names.map((name) => name.split(" ")[0]));
+/** Pages are mostly histograms, and are read while the run is timed, so only known lines are taken apart. */
+const SERIES = new RegExp(`^(${FAMILIES.join("|")})(\\{.*\\})?[ \\t]+(\\S+)`, "gm");
+
+function readingOf(page: string): Reading {
+  const series = [...page.matchAll(SERIES)].filter((match) => Number.isFinite(Number(match[3])));
+  const reading: Reading = {};
+  for (const quantity of Object.keys(NAMES) as Quantity[]) {
+    for (const name of NAMES[quantity]) {
+      const [family, label = ""] = name.split(" ");
+      const values = series
+        .filter(([, each, labels = ""]) => each === family && labels.includes(label))
+        .map((match) => Number(match[3]));
+      if (values.length === 0) continue;
+      // A series is one engine or model. Counts add up, and the fullest cache is the one that matters.
+      reading[quantity] ??= quantity === "cacheUse" ? Math.max(...values) : values.reduce((a, b) => a + b);
+    }
+  }
+  return reading;
+}
+
+/** Gives the page's text. It may reject, or give undefined, where the page can't be had. */
+export type MetricsReader = () => Promise<string | undefined>;
+
+const SAMPLE_EVERY_MS = 500;
+const FINAL_WAIT_MS = 2000;
+
+/** Samples a server's Prometheus page through a run. A server that fails to answer only leaves fewer samples. */
+export class MetricsSampler {
+  readonly #read: MetricsReader;
+  readonly #timer: NodeJS.Timeout;
+  readonly #gauges = new Map<Quantity, { sum: number; count: number; max: number }>();
+  readonly #growth: Reading = {};
+  #latest: Reading;
+  #samples = 0;
+  #reading = false;
+
+  /** Undefined where the page is absent, or has no name that is known here. Start it after the warm-up. */
+  static async start(read: MetricsReader, everyMs = SAMPLE_EVERY_MS): Promise<MetricsSampler | undefined> {
+    const first = readingOf((await read().catch(() => undefined)) ?? "");
+    return Object.keys(first).length > 0 ? new MetricsSampler(read, first, everyMs) : undefined;
+  }
+
+  private constructor(read: MetricsReader, first: Reading, everyMs: number) {
+    this.#read = read;
+    this.#latest = first;
+    this.#timer = setInterval(() => void this.#sample(), everyMs).unref();
+  }
+
+  /** The newest values, for live figures. */
+  get latest(): Pick<Reading, "waiting" | "running" | "cacheUse"> {
+    return this.#latest;
+  }
+
+  async stop(): Promise<ServerMetrics> {
+    clearInterval(this.#timer);
+    await Promise.race([this.#update(), sleep(FINAL_WAIT_MS, undefined, { ref: false })]);
+    const gauge = (quantity: Quantity) => {
+      const seen = this.#gauges.get(quantity);
+      return seen ? { mean: seen.sum / seen.count, max: seen.max } : null;
+    };
+    const { preemptions, paused, hits, queries } = this.#growth;
+    return {
+      samples: this.#samples,
+      waiting: gauge("waiting"),
+      running: gauge("running"),
+      cacheUse: gauge("cacheUse"),
+      preemptions: preemptions ?? paused ?? null,
+      prefixCache: hits !== undefined && queries ? { hits, queries } : null,
+    };
+  }
+
+  async #sample(): Promise<void> {
+    if (this.#reading) return;
+    this.#reading = true;
+    const reading = await this.#update();
+    this.#reading = false;
+    if (!reading) return;
+    this.#samples++;
+    for (const quantity of ["waiting", "running", "cacheUse"] as const) {
+      const value = reading[quantity];
+      if (value === undefined) continue;
+      const { sum = 0, count = 0, max = 0 } = this.#gauges.get(quantity) ?? {};
+      this.#gauges.set(quantity, { sum: sum + value, count: count + 1, max: Math.max(max, value) });
+    }
+  }
+
+  async #update(): Promise<Reading | undefined> {
+    const page = await this.#read().catch(() => undefined);
+    if (page === undefined) return undefined;
+    const reading = readingOf(page);
+    for (const quantity of ["preemptions", "paused", "hits", "queries"] as const) {
+      const value = reading[quantity];
+      if (value === undefined) continue;
+      // Only rises count: `paused` is a gauge, and a counter falls when its server restarts.
+      this.#growth[quantity] = (this.#growth[quantity] ?? 0) + Math.max(0, value - (this.#latest[quantity] ?? 0));
+    }
+    this.#latest = { ...this.#latest, ...reading };
+    return reading;
+  }
+}
