@@ -28,8 +28,16 @@ export function runChaos(seed: number, requestCount: number, turn: Turn): Simula
   const cancelChance = oneOf([0, 0.02, 0.2]);
   const failureChance = oneOf([0, 0, 0.004]);
 
+  /** Part of an earlier conversation, then perhaps the 0 that stands in for a token in flight. */
+  function earlierTurn(): number[] {
+    const answered = simulation.requests.filter(({ tokenIds }) => tokenIds.length > 0).slice(-8);
+    if (answered.length === 0) return [];
+    const { spec, tokenIds } = oneOf(answered);
+    return [...spec.prompt, ...tokenIds.slice(0, oneOf([0, between(1, tokenIds.length)])), ...oneOf([[], [0]])];
+  }
+
   function randomRequest(): SimulatedRequest {
-    const shared = promptOf(between(0, 2), between(0, capacity / oneOf([1, 4, 4])));
+    const shared = random() < 0.2 ? earlierTurn() : promptOf(between(0, 2), between(0, capacity / oneOf([1, 4, 4])));
     const own = promptOf(between(3, 1e6), between(shared.length > 0 ? 0 : 1, 6));
     const maxTokens = oneOf([Infinity, between(1, 8), between(1, capacity)]);
     return {
