@@ -6,7 +6,7 @@ set(LLMBENCH_TARGET "" CACHE STRING "Compiler flags that choose the instruction 
 set(LLMBENCH_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 option(LLMBENCH_WERROR "Treat warnings as errors" OFF)
 option(LLMBENCH_TESTS "Build the test executable" OFF)
-option(LLMBENCH_BENCHMARKS "Build the program that measures this machine's limits" OFF)
+option(LLMBENCH_BENCHMARKS "Build the back end's measuring program" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

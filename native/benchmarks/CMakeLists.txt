@@ -1,1 +1,6 @@
-add_executable(limits limits.cpp ../cpu/pages.cpp)
+if(LLMBENCH_BACKEND STREQUAL "cpu")
+  add_executable(limits limits.cpp ../cpu/pages.cpp)
+else()
+  add_executable(decode_attention decode_attention.cpp)
+  target_link_libraries(decode_attention PRIVATE model kernels)
+endif()

@@ -1,0 +1,125 @@
+// The stages that run the engine, each in a process of its own: `engine-stage.js FOLDER TASK [CHECKPOINT]`.
+import { readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { type Engine, prepareEngine } from "../engine/engine.ts";
+import { findCuda } from "../engine/native/cuda/find.ts";
+import { startUpCheck } from "../engine/native/cuda/start-up-check.ts";
+import { pipelineOver } from "../engine/pipeline.ts";
+import type { GenerationSettings, PipelineOptions, Result } from "../engine/types.ts";
+import { seededRandom } from "../random.ts";
+import type { Job } from "./job.ts";
+import type { Lengths } from "./lengths.ts";
+import type { Figures } from "./runner.ts";
+
+const [folder = "", task = "", checkpoint = ""] = process.argv.slice(2);
+const job: Job = JSON.parse(readFileSync(join(folder, "job.json"), "utf8"));
+
+const report = (figures: Figures) => console.log(JSON.stringify(figures));
+
+type Request = GenerationSettings & { tokenIds: number[]; maxTokens: number };
+
+function requestsOf(lengths: Lengths[], vocabSize: number): Request[] {
+  const random = seededRandom(1);
+  return lengths.map(({ prompt, output }) => ({
+    tokenIds: Array.from({ length: prompt }, () => Math.floor(random() * vocabSize)),
+    maxTokens: output,
+    ignoreEos: true,
+  }));
+}
+
+async function withEngine<T>(model: string, options: PipelineOptions, use: (engine: Engine) => Promise<T>): Promise<T> {
+  const prepared = await prepareEngine(model, { backend: "cuda", ...options });
+  try {
+    return await use(await prepared.start());
+  } finally {
+    await prepared.close();
+  }
+}
+
+/** From an empty cache, and in full. */
+async function generate(engine: Engine, requests: Request[]): Promise<{ results: Result[]; seconds: number }> {
+  await engine.reset();
+  const began = performance.now();
+  const results = await pipelineOver(engine).generate(requests);
+  const seconds = (performance.now() - began) / 1000;
+  const short = results.find(({ index, outputTokens }) => outputTokens !== requests[index]?.maxTokens);
+  if (short) throw new Error(`Request ${short.index} ended early: ${short.error ?? short.finishReason}`);
+  return { results, seconds };
+}
+
+async function buildLibrary(): Promise<void> {
+  const cuda = await findCuda();
+  await cuda.build();
+  await startUpCheck(cuda.library, job.model.head_dim);
+}
+
+/** Leaves both loops' tokens and log-probabilities for transformers to judge. */
+async function generateWithBothLoops(): Promise<void> {
+  const { requests: lengths, stepTokens } = job.logits;
+  const options = { numTokensPerIter: stepTokens, maxBatchSize: lengths.length, cacheBlocks: 256 };
+  const run = (eager: boolean) =>
+    withEngine(join(folder, checkpoint), { ...options, eager }, async (engine) => {
+      const requests = requestsOf(lengths, engine.info.vocabSize).map((request, seed) => ({
+        ...request,
+        logprobs: 20,
+        ...(seed % 2 === 1 && { temperature: 1, topK: 20, topP: 0.9, seed }),
+      }));
+      const { results } = await generate(engine, requests);
+      return requests.map(({ tokenIds, topK = 1 }, index) => ({
+        prompt: tokenIds,
+        topK,
+        steps: results[index]?.logprobs,
+      }));
+    });
+  const loops = { plain: await run(true), overlapped: await run(false) };
+  writeFileSync(join(folder, `${checkpoint}.generated.json`), JSON.stringify(loops));
+}
+
+function withDummyModel(options: PipelineOptions, use: (engine: Engine) => Promise<void>): Promise<void> {
+  const config = join(folder, `${task}.config.json`);
+  writeFileSync(config, JSON.stringify(job.model));
+  return withEngine(config, { dummyWeights: true, ...options }, use);
+}
+
+function measureSingle(): Promise<void> {
+  const { single, model } = job;
+  return withDummyModel({ maxBatchSize: 1 }, async (engine) => {
+    const requests = requestsOf([single], model.vocab_size);
+    await generate(engine, requests);
+    const times = (await generate(engine, requests)).results.flatMap(({ tokenTimesMs }) => tokenTimesMs);
+    const tokensPerS = (1000 * (times.length - 1)) / (Math.max(...times) - Math.min(...times));
+    const { weightBytes, blockBytes, blockSize } = engine.info;
+    // A step reads one row of the embedding, and all else.
+    const embeddingBytes = 2 * model.vocab_size * model.hidden_size;
+    const cacheBytes = (blockBytes / blockSize) * (single.prompt + single.output / 2);
+    report({ tokensPerS, bytesPerS: tokensPerS * (weightBytes - embeddingBytes + cacheBytes) });
+  });
+}
+
+function measureOffline(): Promise<void> {
+  const requests = requestsOf(job.offline, job.model.vocab_size);
+  return withDummyModel({ maxBatchSize: requests.length }, async (engine) => {
+    const time = async (timed: Request[]) => {
+      const { seconds } = await generate(engine, timed);
+      const stats = await engine.stats();
+      return { ...stats, seconds, outputTokensPerS: stats.outputTokens / seconds };
+    };
+    await time(requests.map((request) => ({ ...request, maxTokens: 2 })));
+    const { outputTokensPerS, outputTokens, seconds, deviceMs, schedulingMs, steps, preemptions } =
+      await time(requests);
+    const busyShare = deviceMs / 1000 / seconds;
+    report({ outputTokensPerS, busyShare, outputTokens, seconds, steps, schedulingMs, preemptions });
+    report({ comparedTokensPerS: (await time(requests.slice(0, job.comparedRequests))).outputTokensPerS });
+  });
+}
+
+const TASKS = {
+  library: buildLibrary,
+  generate: generateWithBothLoops,
+  single: measureSingle,
+  offline: measureOffline,
+};
+
+export type EngineTask = keyof typeof TASKS;
+
+await TASKS[task as EngineTask]();

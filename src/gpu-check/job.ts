@@ -1,0 +1,125 @@
+import { type Lengths, shareGptLengths } from "./lengths.ts";
+
+/** What a `config.json` holds. */
+type ModelConfig = Record<string, unknown> & { vocab_size: number };
+
+/** The sizes of all the work. Stages read it from `job.json`, in the folder that they share. */
+export interface Job {
+  /** Torch's. */
+  device: "cuda" | "cpu";
+  logits: {
+    checkpoints: Record<string, ModelConfig>;
+    requests: Lengths[];
+    /** Below the longest prompt, so that steps mix its chunks with decodes. */
+    stepTokens: number;
+  };
+  model: typeof LLAMA_3_1_8B;
+  single: Lengths;
+  offline: Lengths[];
+  /** transformers pads a batch to its longest request, so it gets only the first few. */
+  comparedRequests: number;
+  attention: { batch: number; context: number };
+  card: { copyBytes: number; productSize: number };
+}
+
+const LLAMA_3_1_8B = {
+  model_type: "llama",
+  dtype: "bfloat16",
+  vocab_size: 128_256,
+  hidden_size: 4096,
+  intermediate_size: 14_336,
+  num_hidden_layers: 32,
+  num_attention_heads: 32,
+  num_key_value_heads: 8,
+  head_dim: 128,
+  rms_norm_eps: 1e-5,
+  tie_word_embeddings: false,
+  max_position_embeddings: 131_072,
+  rope_theta: 500_000,
+  rope_scaling: {
+    rope_type: "llama3",
+    factor: 8,
+    low_freq_factor: 1,
+    high_freq_factor: 4,
+    original_max_position_embeddings: 8192,
+  },
+};
+
+/** Between them: both formats, both head sizes, groups of 1 to 7 heads, biases, a window and learned positions. */
+function checkpoints(llama: Job["model"], vocab_size: number, kvHeads: number, window: number) {
+  const sized = (group: number, head_dim: number) => ({
+    vocab_size,
+    hidden_size: kvHeads * group * 64,
+    intermediate_size: kvHeads * 200,
+    num_hidden_layers: 2,
+    num_attention_heads: kvHeads * group,
+    num_key_value_heads: kvHeads,
+    head_dim,
+    max_position_embeddings: 4096,
+  });
+  const gpt2 = { vocab_size, n_embd: kvHeads * 64, n_head: kvHeads, n_layer: 2, n_positions: 4096 };
+  return {
+    llama: { ...llama, num_hidden_layers: 2 },
+    qwen2: { model_type: "qwen2", dtype: "float16", ...sized(7, 64), tie_word_embeddings: true },
+    qwen3: { model_type: "qwen3", dtype: "float16", ...sized(2, 128) },
+    mistral: { model_type: "mistral", dtype: "bfloat16", ...sized(3, 64), sliding_window: window },
+    gpt2: { model_type: "gpt2", dtype: "float16", ...gpt2, bos_token_id: 0, eos_token_id: 0 },
+  };
+}
+
+const lengths = (...pairs: [number, number][]) => pairs.map(([prompt, output]) => ({ prompt, output }));
+
+export const GPU_JOB: Job = {
+  device: "cuda",
+  logits: {
+    checkpoints: checkpoints(LLAMA_3_1_8B, 50_257, 4, 300),
+    // Answers end one by one, so the batch shrinks through several graphs.
+    requests: lengths(
+      [1, 70],
+      [17, 40],
+      [31, 36],
+      [64, 9],
+      [130, 20],
+      [255, 30],
+      [700, 50],
+      [3000, 60],
+      [5, 12],
+      [90, 45],
+    ),
+    stepTokens: 1024,
+  },
+  model: LLAMA_3_1_8B,
+  single: { prompt: 128, output: 256 },
+  offline: shareGptLengths(1000),
+  comparedRequests: 64,
+  attention: { batch: 64, context: 8192 },
+  card: { copyBytes: 2 ** 32, productSize: 8192 },
+};
+
+const SMALL_LLAMA = {
+  ...LLAMA_3_1_8B,
+  vocab_size: 300,
+  hidden_size: 128,
+  intermediate_size: 192,
+  num_hidden_layers: 2,
+  num_attention_heads: 4,
+  num_key_value_heads: 1,
+};
+
+export const REHEARSAL_JOB: Job = {
+  device: "cpu",
+  logits: {
+    checkpoints: checkpoints(SMALL_LLAMA, 257, 1, 20),
+    requests: lengths([1, 8], [17, 4], [70, 6]),
+    stepTokens: 48,
+  },
+  model: SMALL_LLAMA,
+  single: { prompt: 8, output: 6 },
+  offline: shareGptLengths(8).map(({ prompt, output }) => ({
+    prompt: Math.ceil(prompt / 16),
+    output: Math.ceil(output / 64),
+  })),
+  comparedRequests: 3,
+  attention: { batch: 2, context: 160 },
+  card: { copyBytes: 2 ** 20, productSize: 64 },
+};

@@ -1,0 +1,104 @@
+// Checks and measures the CUDA back end on a GPU. It needs no development dependency and no network.
+import { mkdirSync, rmSync, writeFileSync } from "node:fs";
+import { delimiter, dirname, join, resolve } from "node:path";
+import { Command } from "commander";
+import { environment } from "../bench/report/environment.ts";
+import { EXIT } from "../cli/exit.ts";
+import { collected, integer, oneOf } from "../cli/flags/values.ts";
+import { handleInterrupts, interruptible } from "../cli/interrupt.ts";
+import { jsonText, OutputFile, readerStream } from "../cli/output-file.ts";
+import { VERSION } from "../cli/version.ts";
+import { probeCard } from "../engine/native/cuda/driver.ts";
+import { architectureOf, chooseToolkit, findToolkits } from "../engine/native/cuda/toolkit.ts";
+import { InputError, messageOf } from "../errors.ts";
+import { packagePath } from "../paths.ts";
+import { GPU_JOB, REHEARSAL_JOB } from "./job.ts";
+import { type Progress, resultOf, summaryOf } from "./result.ts";
+import { runPhases } from "./runner.ts";
+import { PARTS, type Part, planPhases } from "./stages.ts";
+
+interface Flags {
+  rehearse?: boolean;
+  only?: Part[];
+  minutes: number;
+  json?: string;
+}
+
+const MINUTES = 8;
+/** Left for starting and for the result. */
+const SPARE_S = 15;
+
+async function findGpu() {
+  if (process.env.LLMBENCH_CUDA_LIBRARY) {
+    throw new InputError("The check builds the library that it measures. Unset LLMBENCH_CUDA_LIBRARY.");
+  }
+  const card = probeCard();
+  const { nvcc, release } = chooseToolkit(card, await findToolkits());
+  return { card, release, toolkit: { nvcc, architecture: architectureOf(card) } };
+}
+
+async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], minutes, json }: Flags): Promise<number> {
+  const gpu = rehearsal ? undefined : await findGpu();
+  const job = rehearsal ? REHEARSAL_JOB : GPU_JOB;
+  const home = packagePath("build", rehearsal ? "gpu-rehearsal" : "gpu-check");
+  const [folder, buildFolder] = [join(home, "work"), join(home, "native")];
+  mkdirSync(home, { recursive: true });
+  const resultPath = json ?? join(home, "result.json");
+  const output = new OutputFile("--json", resultPath);
+  rmSync(folder, { recursive: true, force: true });
+  mkdirSync(folder);
+  writeFileSync(join(folder, "job.json"), JSON.stringify(job));
+
+  const python = process.env.LLMBENCH_PYTHON || "python3";
+  const phases = planPhases({ job, parts, folder, buildFolder, python, toolkit: gpu?.toolkit }).map((phase) =>
+    phase.map((stage) => ({ ...stage, limitS: (stage.limitS * minutes) / MINUTES })),
+  );
+  const progress: Progress = { rehearsal, stages: phases.flat(), results: new Map() };
+  const context = {
+    schema: 1,
+    started: new Date().toISOString(),
+    environment: { llmbench: VERSION, ...environment(), card: gpu?.card ?? null, nvcc: gpu?.release ?? null },
+  };
+  const save = () => output.replace(jsonText({ ...resultOf(progress), ...context }));
+  save();
+
+  // compute-sanitizer is beside nvcc.
+  const overrides = gpu
+    ? { PATH: [process.env.PATH, dirname(gpu.toolkit.nvcc)].join(delimiter) }
+    : { LLMBENCH_CUDA_LIBRARY: join(buildFolder, "libllmbench.so") };
+  const [interrupt, deadline] = [interruptible(), new AbortController()];
+  setTimeout(() => deadline.abort(), 1000 * (60 * minutes - SPARE_S)).unref();
+  await runPhases(phases, {
+    env: { ...process.env, ...overrides, HF_HUB_OFFLINE: "1", PYTHONUNBUFFERED: "1" },
+    signal: AbortSignal.any([interrupt, deadline.signal]),
+    onResult({ name }, result, log) {
+      progress.results.set(name, result);
+      save();
+      writeFileSync(join(folder, `${name}.log`), log.join("\n"));
+      console.error([`${name}: ${result.status}, ${result.seconds} s`, ...(result.why ?? [])].join("\n  "));
+    },
+  });
+
+  const result = resultOf(progress);
+  readerStream([output]).write(
+    `${summaryOf(result)}\nThe result is in ${resolve(resultPath)}, and logs in ${folder}\n`,
+  );
+  if (interrupt.aborted) return EXIT.interrupted;
+  return result.verdict === "passed" ? EXIT.done : EXIT.failed;
+}
+
+const program = new Command("gpu:check")
+  .description("Build the CUDA back end, check it and measure it. LLMBENCH_PYTHON names a Python with transformers.")
+  .option("--only <part>", `${PARTS.join(", ")}; may be repeated (default: all)`, collected(oneOf(PARTS)))
+  .option("--minutes <n>", "the whole run's limit, which scales each stage's", integer(1, 1440), MINUTES)
+  .option("--json <file>", "the result (default: build/gpu-check/result.json)")
+  .option("--rehearse", "run at a small shape under the CPU shim, withholding every figure")
+  .exitOverride(({ exitCode }) => process.exit(exitCode === 0 ? EXIT.done : EXIT.badInput));
+
+handleInterrupts();
+try {
+  process.exitCode = await check(program.parse().opts());
+} catch (error) {
+  console.error(`error: ${messageOf(error)}`);
+  process.exitCode = error instanceof InputError ? EXIT.badInput : EXIT.failed;
+}

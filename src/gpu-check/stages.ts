@@ -1,0 +1,113 @@
+import { availableParallelism } from "node:os";
+import { join } from "node:path";
+import { packagePath } from "../paths.ts";
+import type { EngineTask } from "./engine-stage.ts";
+import type { Job } from "./job.ts";
+import type { Stage } from "./runner.ts";
+
+export const PARTS = ["kernels", "logits", "speed"] as const;
+export type Part = (typeof PARTS)[number];
+
+export interface Setup {
+  job: Job;
+  parts: readonly Part[];
+  /** Holds `job.json`, and what stages leave for each other. */
+  folder: string;
+  buildFolder: string;
+  python: string;
+  /** Undefined in a rehearsal. */
+  toolkit: { nvcc: string; architecture: string } | undefined;
+}
+
+/** initcheck must see every kernel, or what cuBLASLt writes would count as never written. */
+const OWN_KERNELS = ["--kernel-name", "kns=2lb4cuda"];
+
+function buildPrograms({ buildFolder, toolkit }: Setup): string[][] {
+  const backend = toolkit
+    ? [
+        "LLMBENCH_BACKEND=cuda",
+        `CMAKE_CUDA_COMPILER=${toolkit.nvcc}`,
+        `CMAKE_CUDA_ARCHITECTURES=${toolkit.architecture}-real`,
+      ]
+    : ["LLMBENCH_BACKEND=shim"];
+  const definitions = [...backend, "LLMBENCH_TESTS=ON", "LLMBENCH_BENCHMARKS=ON"].map((each) => `-D${each}`);
+  return [
+    ["cmake", "-S", packagePath("native"), "-B", buildFolder, ...definitions],
+    ["cmake", "--build", buildFolder, "--parallel", String(availableParallelism())],
+  ];
+}
+
+/** Checks run side by side, and timings alone. The limits are those of an eight-minute run. */
+export function planPhases(setup: Setup): Stage[][] {
+  const { job, parts, folder, buildFolder, toolkit } = setup;
+  const stage = (name: string, limitS: number, needs: string[], ...commands: string[][]): Stage => ({
+    name,
+    limitS,
+    needs,
+    commands,
+  });
+  const engine = (task: EngineTask, ...args: string[]) => [
+    process.execPath,
+    packagePath("dist/gpu-check/engine-stage.js"),
+    folder,
+    task,
+    ...args,
+  ];
+  const torch = (task: string) => [setup.python, packagePath("scripts/gpu_check.py"), folder, task];
+  const cudaTests = join(buildFolder, "test/cuda/cuda_tests");
+  const sanitized = (tool: string, limitS: number, ...flags: string[]): Stage[] => {
+    // The back end checks every call's status itself, and some tests make calls fail on purpose.
+    const command = [
+      "compute-sanitizer",
+      "--tool",
+      tool,
+      "--error-exitcode",
+      "1",
+      "--report-api-errors",
+      "no",
+      ...flags,
+    ];
+    return toolkit
+      ? [{ ...stage(tool, limitS, ["programs"], [...command, cudaTests]), optional: tool !== "memcheck" }]
+      : [];
+  };
+  const { num_attention_heads, num_key_value_heads, head_dim } = job.model;
+  const attentionSizes = [
+    job.attention.batch,
+    job.attention.context,
+    num_attention_heads,
+    num_key_value_heads,
+    head_dim,
+  ];
+  const attention = [join(buildFolder, "benchmarks/decode_attention"), ...attentionSizes.map(String)];
+  const generations = Object.keys(job.logits.checkpoints).map((name) =>
+    stage(`generate-${name}`, 60, ["library", "checkpoints"], engine("generate", name)),
+  );
+  const within = (part: Part, ...stages: Stage[]) => (parts.includes(part) ? stages : []);
+
+  return [
+    [
+      stage("programs", 150, [], ...buildPrograms(setup)),
+      // On a GPU this is the build that a user's first run makes.
+      stage("library", 150, toolkit ? [] : ["programs"], engine("library")),
+      ...within("logits", stage("checkpoints", 120, [], torch("checkpoints")), ...generations),
+      ...within("kernels", stage("kernels", 60, ["programs"], [cudaTests]), ...sanitized("memcheck", 150)),
+    ],
+    // It judges whichever checkpoints were generated from.
+    within("logits", stage("logits", 60, ["checkpoints", "library"], torch("judge"))),
+    ...within(
+      "speed",
+      stage("card", 30, [], torch("card")),
+      stage("attention", 20, ["programs"], attention),
+      stage("single", 40, ["library"], engine("single")),
+      stage("offline", 90, ["library"], engine("offline")),
+      stage("transformers", 75, [], torch("generate")),
+    ).map((timed) => [timed]),
+    within(
+      "kernels",
+      ...sanitized("initcheck", 300),
+      ...sanitized("racecheck", 300, ...OWN_KERNELS),
+      ...sanitized("synccheck", 300, ...OWN_KERNELS),
+    ),
+  ];
+}

@@ -1,0 +1,58 @@
+import { spawnSync } from "node:child_process";
+import { readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { expect, test } from "vitest";
+import { packagePath } from "../../src/paths.ts";
+import { ensurePython } from "../peers/python.ts";
+
+const HOME = packagePath("build/gpu-rehearsal");
+const WORK = join(HOME, "work");
+const python = ensurePython();
+
+function gpuCheck(...flags: string[]) {
+  const env = { ...process.env, LLMBENCH_PYTHON: python };
+  return spawnSync(process.execPath, [packagePath("dist/gpu-check/main.js"), ...flags], { env, encoding: "utf8" });
+}
+
+test("with no GPU it says so at once", () => {
+  expect(gpuCheck()).toMatchObject({ status: 2, stderr: expect.stringMatching(/^error: .*NVIDIA driver/) });
+});
+
+test("the rehearsal runs every stage under the shim, and gives no figure", () => {
+  // The limits are meant for a GPU and many cores.
+  const { status, stdout, stderr } = gpuCheck("--rehearse", "--minutes", "80");
+  expect(status, stderr).toBe(0);
+  expect(stdout).toContain("Rehearsal, on no GPU: passed");
+  const result = JSON.parse(readFileSync(join(HOME, "result.json"), "utf8"));
+  expect(result).toMatchObject({
+    rehearsal: true,
+    targets: Array(4).fill({ measured: "withheld", outcome: "rehearsed" }),
+    comparisons: Array(2).fill({ measured: "withheld" }),
+  });
+  expect(new Set(result.stages.flatMap(({ figures }) => Object.values(figures)))).toEqual(new Set(["withheld"]));
+});
+
+test("its judge fails a wrong model, a NaN, loops that differ and a token from outside the top k", () => {
+  const change = (path: string, edit: (value) => void) => {
+    const value = JSON.parse(readFileSync(join(WORK, path), "utf8"));
+    edit(value);
+    writeFileSync(join(WORK, path), JSON.stringify(value).replace('"NaN"', "NaN"));
+  };
+  change("mistral/config.json", (config) => config.sliding_window++);
+  change("qwen2.generated.json", ({ plain }) => Object.assign(plain[2].steps[1].top[5], { logprob: "NaN" }));
+  change("qwen3.generated.json", ({ overlapped }) => overlapped[0].steps[0].top[0].logprob--);
+  change("gpt2.generated.json", ({ plain }) => plain[0].steps[3].logprob--);
+  const { status, stderr } = spawnSync(python, [packagePath("scripts/gpu_check.py"), WORK, "judge"], {
+    encoding: "utf8",
+  });
+  expect(status).toBe(1);
+  for (const fault of [
+    "mistral: overlapped is off",
+    "qwen2: plain is off by nan",
+    "qwen3: betweenLoops is off",
+    "gpt2: a token was chosen from outside",
+  ]) {
+    expect(stderr).toContain(fault);
+  }
+  expect(stderr).not.toContain("llama:");
+});

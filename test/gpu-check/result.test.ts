@@ -1,0 +1,63 @@
+import { mean, median } from "simple-statistics";
+import { expect, test } from "vitest";
+import { GPU_JOB } from "../../src/gpu-check/job.ts";
+import { resultOf, summaryOf } from "../../src/gpu-check/result.ts";
+import type { StageResult } from "../../src/gpu-check/runner.ts";
+import { PARTS, planPhases } from "../../src/gpu-check/stages.ts";
+
+const paths = { folder: "work", buildFolder: "native", python: "python3" };
+const toolkit = { nvcc: "nvcc", architecture: "90" };
+const stages = planPhases({ job: GPU_JOB, parts: PARTS, toolkit, ...paths }).flat();
+
+/** Invented, to test the arithmetic. */
+const FIGURES = {
+  card: { bytesPerS: 1000 },
+  single: { bytesPerS: 799, tokensPerS: 30 },
+  attention: { bytesPerS: 850 },
+  offline: { outputTokensPerS: 77_777 },
+  transformers: { singleTokensPerS: 10 },
+};
+
+function resultWith(statuses: Record<string, StageResult["status"]>, rehearsal = false) {
+  const results = new Map(
+    stages.map(({ name }) => [name, { status: statuses[name] ?? "passed", seconds: 1, figures: FIGURES[name] ?? {} }]),
+  );
+  return resultOf({ rehearsal, stages, results });
+}
+
+test("each target is met, missed or not measured", () => {
+  const { targets, comparisons } = resultWith({});
+  expect(targets.map(({ measured, outcome }) => [measured, outcome])).toEqual([
+    [77_777, "met"],
+    [0.799, "missed"],
+    [0.85, "met"],
+    [null, "not measured"],
+  ]);
+  expect(comparisons.map(({ measured }) => measured)).toEqual([3, null]);
+});
+
+test.each([
+  [{}, "passed"],
+  [{ racecheck: "out of time", synccheck: "not run" }, "passed"],
+  [{ racecheck: "failed" }, "failed"],
+  [{ memcheck: "out of time" }, "unfinished"],
+  [{ logits: "not run" }, "unfinished"],
+] as const)("with %o the check is %s", (statuses, verdict) => {
+  expect(resultWith(statuses).verdict).toBe(verdict);
+});
+
+test("a result that was cut off before its first stage is not a pass", () => {
+  expect(resultOf({ rehearsal: false, stages, results: new Map() }).verdict).toBe("unfinished");
+});
+
+test("a rehearsal meets no target and shows no figure", () => {
+  const result = resultWith({}, true);
+  expect(JSON.stringify(result) + summaryOf(result)).not.toMatch(/77,?777|799|79\.9|\bmet\b|missed/);
+});
+
+test("the offline requests have the lengths of their source", () => {
+  const [prompts, outputs] = (["prompt", "output"] as const).map((part) => GPU_JOB.offline.map((each) => each[part]));
+  expect([median(prompts), median(outputs)]).toEqual([28, 275]);
+  expect(Math.abs(mean(prompts) / 103 - 1)).toBeLessThan(0.02);
+  expect(Math.abs(mean(outputs) / 307 - 1)).toBeLessThan(0.02);
+});
