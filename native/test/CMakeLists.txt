@@ -1,6 +1,7 @@
 add_executable(native_tests
   api_test.cpp
   attention_test.cpp
+  cases.cpp
   decoder_test.cpp
   harness.cpp
   numbers_test.cpp

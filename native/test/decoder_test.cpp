@@ -1,6 +1,6 @@
 #include "reference/runner.h"
 
-#include "test/support.h"
+#include "test/cases.h"
 
 using namespace lb;
 using namespace lb::test;
@@ -8,41 +8,13 @@ using reference::Runner;
 
 namespace {
 
-std::vector<SmallModel> variants() {
-  SmallModel llama, qwen, gpt2;
-  qwen.shape.qk_norm = qwen.shape.qkv_bias = qwen.shape.mlp_bias = true;
-  qwen.shape.tied_head = false;
-  qwen.shape.rope_scale = 1.1f;
-  qwen.windows[0] = 9;
-  qwen.settings.weight_format = LB_F16;
-  gpt2.shape.norm = LB_LAYER_NORM;
-  gpt2.shape.activation = LB_GELU_TANH;
-  gpt2.shape.gated = false;
-  gpt2.shape.qkv_bias = gpt2.shape.attention_out_bias = gpt2.shape.mlp_bias = true;
-  gpt2.shape.learned_positions = 64;
-  gpt2.shape.kv_head_count = 3;
-  gpt2.settings.weight_format = LB_F32;
-  return {llama, qwen, gpt2};
-}
-
 const std::vector<int32_t> kTokens = Random(8).ints(40, 101), kTable{5, 0, 9};
 
 }  // namespace
 
 TEST(a_ragged_step_agrees_with_the_reference) {
-  for (const SmallModel& model : variants()) {
-    // More orders than one batch of logits holds, a chunk without one, and supplied embeddings.
-    Random random(9);
-    StepData data;
-    const std::vector<int32_t> tables = random.permutation(model.block_count);
-    for (int sequence = 0; sequence < 80; ++sequence) {
-      const int length = sequence < 3 ? 30 : 1 + random.below(3);
-      lb_chunk& chunk = data.add_chunk(random.ints(length, 101), &tables[2 * sequence], 16, 0, length);
-      chunk.rope_theta_scale = sequence == 0 ? 3 : 1;
-      chunk.embedding_rows = sequence < 2 ? 4 : 0;
-      if (sequence != 2) data.add_order(greedy_order(model.shape.vocab_size));
-    }
-    data.embeddings = random.values(8 * model.shape.hidden_size, 1);
+  for (const SmallModel& model : model_variants()) {
+    const StepData data = ragged_step(model, 80);  // more orders than one batch of logits holds
     CHECK(close(Runner(lb::make_backend, model).run(data), Runner(reference::make_backend, model).run(data), 1e-4f));
   }
 }

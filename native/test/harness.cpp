@@ -50,10 +50,13 @@ bool same_bits(const std::vector<float>& a, const std::vector<float>& b) {
 
 }  // namespace lb::test
 
-int main() {
+// Runs the tests whose names contain the argument, or all of them.
+int main(int count, char** arguments) {
   using namespace lb::test;
-  int failed = 0;
+  int ran = 0, failed = 0;
   for (const auto& [name, body] : tests()) {
+    if (count > 1 && name.find(arguments[1]) == std::string::npos) continue;
+    ++ran;
     current_case[0] = '\0';
     try {
       body();
@@ -62,6 +65,6 @@ int main() {
       ++failed;
     }
   }
-  std::printf("%s: %d passed, %d failed\n", lb_kernels(), int(tests().size()) - failed, failed);
-  return failed > 0;
+  std::printf("%s: %d passed, %d failed\n", lb_kernels(), ran - failed, failed);
+  return failed > 0 || ran == 0;
 }

@@ -1,46 +1,7 @@
-#include "test/support.h"
+#include "test/cases.h"
 
 using namespace lb;
 using namespace lb::test;
-
-namespace {
-
-struct Product {
-  int outputs, inputs, format;
-  Epilogue epilogue;
-  int activation;
-  bool biased;
-  int threads = 2;
-
-  Values run(MakeBackend make, const Values& input) const {
-    describe_case("%zu x %d x %d, format %d, epilogue %d", input.size() / size_t(inputs), outputs, inputs, format,
-                  int(epilogue));
-    SmallModel model;
-    model.shape.activation = activation;
-    model.settings.weight_format = format;
-    model.settings.threads = threads;
-    const Config config = model.config();
-    const auto backend = start(make, config);
-    const int rows = epilogue == Epilogue::kGatedActivation ? 2 * outputs : outputs;
-    Random random(1);
-    const auto matrix = backend->make_matrix(rows, inputs, epilogue);
-    const auto write = [&](int first_row, int count, bool transposed) {
-      matrix->write({0, 0, LB_F32, first_row, count, inputs, transposed},
-                    random.weights(count * inputs, 3 / std::sqrt(float(inputs))).data());
-    };
-    write(0, rows / 2, false);
-    write(rows / 2, rows - rows / 2, true);
-    const auto bias = make_vector(*backend, random.values(rows, 1));
-    const auto in = backend->make_activations(inputs), out = backend->make_activations(outputs);
-    in->assign(input);
-    backend->project(*out, *in, {matrix.get(), biased ? bias.get() : nullptr});
-    return out->values();
-  }
-};
-
-constexpr Epilogue kEpilogues[] = {Epilogue::kNone, Epilogue::kActivation, Epilogue::kGatedActivation};
-
-}  // namespace
 
 TEST(products_agree_with_the_reference) {
   Random random(2);

@@ -4,7 +4,7 @@
 
 #include "cpu/tensors.h"
 #include "reference/sampling.h"
-#include "test/support.h"
+#include "test/cases.h"
 
 using namespace lb;
 using namespace lb::test;
@@ -62,27 +62,14 @@ TEST(filters_leave_the_distributions_worked_by_hand) {
 
 TEST(sampling_agrees_with_the_reference) {
   Random random(6);
-  const auto sometimes = [&](auto on, decltype(on) off) { return random.below(2) ? on : off; };
   std::set<int> chosen;
   for (int trial = 0; trial < 600; ++trial) {
     describe_case("trial %d", trial);
     const int vocab = 1 + random.below(300);
     const Values logits = random.values(vocab, 6);
-    const std::vector<int32_t> history = random.ints(random.below(200), vocab);
-    std::vector<lb_token_value> biases;
-    for (int token : random.ints(random.below(5), vocab)) biases.push_back({token, sometimes(4.0f, -INFINITY)});
-    Order order{greedy_order(random.below(std::min(vocab, 5) + 2) - 1), biases.data(), history.data(), 0};
-    order.bias_count = int(biases.size());
-    order.history_length = int(history.size());
-    order.prompt_length = random.below(100);
-    order.repetition_penalty = sometimes(1.7f, 1);
-    order.frequency_penalty = sometimes(0.6f, 0);
-    order.presence_penalty = sometimes(-0.8f, 0);
-    order.temperature = random.below(4) ? 0.2f + 2 * random.unit() : 0;
-    order.min_p = sometimes(0.3f * random.unit(), 0);
-    order.top_k = sometimes(random.below(40), 0);
-    order.top_p = sometimes(random.unit(), 1);
-    order.uniform = random.unit();
+    StepData lists;
+    const lb_order rule = random_order(random, vocab, lists);
+    const Order order{rule, lists.biases.data(), lists.histories.data(), 0};
     const int last_token = random.below(vocab);
     const auto actual = sample(logits, order, last_token), expected = reference::sample(logits, order, last_token);
     for (size_t at = 0; at < expected.size(); ++at) {

@@ -1,0 +1,36 @@
+// Cases that every back end is put through.
+#pragma once
+
+#include "test/support.h"
+
+namespace lb::test {
+
+// A Llama, a Qwen and a GPT-2, which between them use every option.
+std::vector<SmallModel> model_variants();
+
+// Prompts of many lengths, a chunk without an order, a rope scale and supplied embeddings. Takes two blocks each.
+StepData ragged_step(const SmallModel& model, int sequences);
+
+SmallModel attention_model(int heads, int kv_heads, int head_size, int block_size, int window, int cache_format);
+
+// Runs sequences of these lengths side by side in shuffled blocks, in chunks of up to `longest_chunk`, and gives all
+// of their outputs in order. Every slot first holds NaN, as a block freed by a failed sequence might.
+Values run_attention(MakeBackend make, const SmallModel& model, const std::vector<int>& lengths, int longest_chunk);
+
+struct Product {
+  Values run(MakeBackend make, const Values& input) const;
+
+  int outputs, inputs, format;
+  Epilogue epilogue;
+  int activation;
+  bool biased;
+  int cache_format = LB_F32;  // a GPU wants that of the weights
+  int threads = 2;
+};
+
+constexpr Epilogue kEpilogues[] = {Epilogue::kNone, Epilogue::kActivation, Epilogue::kGatedActivation};
+
+// Any mix of sampling settings. Its biases and history are added to `lists`.
+lb_order random_order(Random& random, int vocab, StepData& lists);
+
+}  // namespace lb::test

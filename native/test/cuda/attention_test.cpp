@@ -1,0 +1,123 @@
+#include "test/cuda/support.h"
+
+using namespace lb;
+using namespace lb::test;
+
+namespace {
+
+struct Heads {
+  int count, kv_count, size;
+};
+
+// Without rope, so that both back ends attend over the very same keys.
+SmallModel model_of(int format, Heads heads, int block_size, int window) {
+  SmallModel model =
+      on_gpu(format, attention_model(heads.count, heads.kv_count, heads.size, block_size, window, format));
+  model.shape.learned_positions = model.settings.max_step_tokens = 8192;
+  model.block_count = 8192 / block_size;
+  return model;
+}
+
+// The softmax's weights are rounded, and so is their sum with values of up to 3.
+float tolerance(int format) { return 4 * rounding(format); }
+
+// Single queries at the end of these lengths, over one sequence's cache.
+Values run_decodes(MakeBackend make, const SmallModel& model, const std::vector<int>& lengths) {
+  Random random(3);
+  const std::vector<int32_t> table = random.permutation(model.block_count), tokens(size_t(lengths[0]), 0);
+  StepData prompt, decodes;
+  prompt.add_chunk(tokens, table.data(), model.settings.block_size, 0, lengths[0]);
+  for (int length : lengths) decodes.add_chunk(tokens, table.data(), model.settings.block_size, length - 1, 1);
+
+  InStep in(make, model, prompt);
+  const int width = in.config.qkv_width();
+  const auto qkv = in.rows(random.weights(lengths[0] * width, 3), width);
+  const auto out = in.backend->make_activations(in.config.query_width());
+  in.backend->rotate_and_cache(*qkv, 1, nullptr, nullptr);
+  in.step.read(decodes.view(), in.config, 0);
+  in.backend->begin_step(in.step);
+  qkv->assign(random.weights(int(lengths.size()) * width, 3));
+  in.backend->attend(*out, *qkv, 1);
+  return out->values();
+}
+
+}  // namespace
+
+TEST(attention_agrees_on_ragged_steps) {
+  struct Case {
+    Heads heads;
+    int block_size, window, length;
+  };
+  for (const Case& each :
+       {Case{{3, 1, 64}, 16, LB_NONE, 200}, Case{{2, 2, 128}, 32, LB_NONE, 140}, Case{{7, 1, 16}, 48, 40, 150},
+        Case{{8, 2, 80}, 32, 1, 50}, Case{{8, 1, 32}, 16, 70, 140}, Case{{2, 1, 256}, 48, LB_NONE, 100},
+        Case{{19, 1, 48}, 16, 17, 40}, Case{{1, 1, 144}, 16, 33, 70}}) {
+    for (int format : kFormats) {
+      const SmallModel model = model_of(format, each.heads, each.block_size, each.window);
+      const std::vector<int> lengths{each.length, 1, 33};
+      CHECK(close(run_attention(lb::make_backend, model, lengths, 90),
+                  run_attention(reference::make_backend, model, lengths, 1000), tolerance(format)));
+    }
+  }
+}
+
+TEST(attention_agrees_on_prompts_that_end_at_tile_edges) {
+  for (int head_size : {64, 128, 256}) {
+    const int format = kFormats[head_size == 128];
+    const SmallModel model = model_of(format, {1, 1, head_size}, 16, LB_NONE);
+    const std::vector<int> lengths{2, 16, 17, 31, 32, 33, 64, 65, 127, 128, 129};
+    CHECK(agrees(tolerance(format), [&](MakeBackend make) { return run_attention(make, model, lengths, 1 << 30); }));
+  }
+}
+
+TEST(attention_agrees_when_decodes_and_short_chunks_share_steps) {
+  for (int format : kFormats) {
+    const SmallModel model = model_of(format, {8, 2, 64}, 16, format == LB_F16 ? 9 : LB_NONE);
+    CHECK(agrees(tolerance(format), [&](MakeBackend make) { return run_attention(make, model, {36, 20, 5}, 3); }));
+  }
+}
+
+TEST(attention_agrees_on_split_decodes) {
+  struct Case {
+    Heads heads;
+    int block_size, window;
+    std::vector<int> lengths;
+  };
+  for (const Case& each :
+       {Case{{4, 1, 128}, 16, LB_NONE, {1100}}, Case{{3, 1, 64}, 48, LB_NONE, {257, 256, 129, 128, 65, 64, 17, 16, 1}},
+        Case{{14, 2, 32}, 32, 300, {700, 301, 300}}, Case{{33, 1, 16}, 16, LB_NONE, {400, 130}},
+        Case{{1, 1, 256}, 16, LB_NONE, {300, 33, 32}},
+        // The plan splits for the other layer, which has no window, so most splits here find no key.
+        Case{{8, 1, 96}, 16, 20, {900}}, Case{{1, 1, 16}, 16, LB_NONE, {8192, 5000}}}) {
+    for (int format : kFormats) {
+      const SmallModel model = model_of(format, each.heads, each.block_size, each.window);
+      CHECK(agrees(tolerance(format), [&](MakeBackend make) { return run_decodes(make, model, each.lengths); }));
+    }
+  }
+}
+
+TEST(rope_and_head_norms_agree) {
+  for (Heads heads : {Heads{3, 1, 16}, Heads{4, 2, 48}, Heads{7, 1, 80}, Heads{18, 3, 128}, Heads{2, 2, 256}}) {
+    for (int format : kFormats) {
+      for (bool normed : {false, true}) {
+        SmallModel model = model_of(format, heads, 48, LB_NONE);
+        model.shape.learned_positions = 0;
+        model.shape.rope_scale = normed ? 1.2f : 1;
+        const std::vector<int32_t> table = Random(1).permutation(model.block_count), tokens(8000);
+        StepData data;
+        data.add_chunk(tokens, table.data(), 48, 0, 3);
+        data.add_chunk(tokens, table.data(), 48, 46, 4).rope_theta_scale = 2.5f;
+        data.add_chunk(tokens, table.data(), 48, 7999, 1);
+        CHECK(agrees(1.5f * rounding(format), [&](MakeBackend make) {
+          const InStep in(make, model, data);
+          Random random(2);
+          const auto qkv = in.rows(random.weights(8 * in.config.qkv_width(), 3), in.config.qkv_width());
+          const auto query_norm = make_vector(*in.backend, random.weights(heads.size, 1, 2));
+          const auto key_norm = make_vector(*in.backend, random.weights(heads.size, 1, 1));
+          in.backend->rotate_and_cache(*qkv, 0, normed ? query_norm.get() : nullptr, normed ? key_norm.get() : nullptr);
+          return qkv->values();
+        }));
+      }
+    }
+  }
+}

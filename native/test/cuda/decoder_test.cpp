@@ -1,0 +1,230 @@
+#include <deque>
+
+#include "reference/runner.h"
+#include "test/cuda/support.h"
+
+#ifdef LB_SHIM
+#include <cuda_runtime.h>
+#endif
+
+using namespace lb;
+using namespace lb::test;
+using reference::Runner;
+
+namespace {
+
+constexpr int kVocab = 23;
+
+// For log-probabilities, after the dozens of roundings in two layers.
+float tolerance(int format) { return 12 * rounding(format); }
+
+SmallModel model_of(int format, int sequences, SmallModel model = {}) {
+  describe_case("format %d, norm %d, window %d", format, model.shape.norm, model.windows[0]);
+  model.shape.vocab_size = kVocab;
+  model.settings.max_sequences = sequences;
+  return on_gpu(format, model);
+}
+
+// Sequences that join and leave a batch of changing size. Each step carries what samples it can from the one before.
+// Biases settle every token, so back ends that round differently stay in step, and a penalty on the carried token
+// changes the outcome if it goes to the stand-in.
+std::vector<StepData> script(const SmallModel& model, const std::vector<int>& batch_sizes, int longest_prompt) {
+  Random random(4);
+  const int blocks_each = ceil_div(longest_prompt + int(batch_sizes.size()), 16);
+  const std::vector<int32_t> tables = random.permutation(model.block_count);
+  std::vector<std::vector<int32_t>> sequences;
+  std::vector<StepData> steps;
+  int previous_size = 0;
+  for (int size : batch_sizes) {
+    StepData& data = steps.emplace_back();
+    for (int index = size - 1; index >= 0; --index) {
+      if (size_t(size) > sequences.size()) sequences.resize(size_t(size));
+      std::vector<int32_t>& sequence = sequences[index];
+      const int start = std::max(int(sequence.size()) - 1, 0);
+      if (sequence.empty()) sequence = random.ints(index == 0 ? longest_prompt : 1 + random.below(9), kVocab);
+      const int last = sequence.back(), next = (last + 1 + random.below(kVocab - 1)) % kVocab;
+      std::vector<int32_t> sent = sequence;
+      if (index < previous_size) sent.back() = next;
+      lb_chunk& chunk = data.add_chunk(sent, &tables.at(index * blocks_each), 16, start, int(sent.size()) - start);
+      if (index < previous_size) chunk.carried_sample = previous_size - 1 - index;
+      chunk.rope_theta_scale = index == 1 ? 4 : 1;
+
+      lb_order order = greedy_order(kVocab);
+      order.bias_count = 2;
+      data.biases.insert(data.biases.end(), {{last, 200}, {next, 100}});
+      order.history_length = int(sent.size());
+      order.prompt_length = order.history_length - 1;
+      order.presence_penalty = 150;
+      data.histories.insert(data.histories.end(), sent.begin(), sent.end());
+      data.add_order(order);
+      sequence.push_back(next);
+    }
+    previous_size = size;
+  }
+  return steps;
+}
+
+// Each order's chosen token, then its log-probabilities by token.
+Values play(Runner& runner, const std::vector<StepData>& steps, size_t in_flight) {
+  Values all;
+  std::deque<int> uncollected;
+  const auto collect = [&] {
+    std::vector<lb_token_value> results(size_t(uncollected.front()));
+    uncollected.pop_front();
+    CHECK(runner.backend->collect(results.data()) >= 0);
+    for (auto order = results.begin(); order != results.end(); order += 1 + kVocab) {
+      CHECK(order->token != LB_NONE);
+      all.push_back(float(order->token));
+      const size_t first = all.size();
+      all.resize(first + kVocab, NAN);
+      for (int rank = 1; rank <= kVocab; ++rank) all.at(first + order[rank].token) = order[rank].value;
+    }
+  };
+  for (StepData data : steps) {  // a copy, since the engine may keep no pointer into a step
+    runner.step.read(data.view(), runner.config, int(runner.step.orders.size()));
+    runner.decoder.forward(runner.step, nullptr);
+    uncollected.push_back(runner.step.result_count);
+    if (uncollected.size() == in_flight) collect();
+  }
+  while (!uncollected.empty()) collect();
+  return all;
+}
+
+Values play(MakeBackend make, const SmallModel& model, const std::vector<StepData>& steps, size_t in_flight = 2) {
+  Runner runner(make, model);
+  return play(runner, steps, in_flight);
+}
+
+void check_steps(const SmallModel& model, const std::vector<StepData>& steps) {
+  CHECK(agrees(tolerance(model.settings.weight_format), [&](MakeBackend make) { return play(make, model, steps); }));
+}
+
+StepData chunk_of(const std::vector<int32_t>& table, int start, int length, bool ordered = true) {
+  StepData data;
+  data.add_chunk(Random(8).ints(start + length, kVocab), table.data(), 16, start, length);
+  if (ordered) data.add_order(greedy_order(kVocab));
+  return data;
+}
+
+}  // namespace
+
+TEST(a_ragged_step_of_each_model_agrees) {
+  for (const SmallModel& variant : model_variants()) {
+    for (int format : kFormats) {
+      SmallModel model = model_of(format, 6, variant);
+      model.settings.graphs = false;
+      CHECK(
+          agrees(tolerance(format), [&](MakeBackend make) { return Runner(make, model).run(ragged_step(model, 6)); }));
+    }
+  }
+}
+
+TEST(graphs_and_steps_in_flight_agree_with_the_plain_loop) {
+  int turn = 0;
+  for (const SmallModel& variant : model_variants()) {
+    const int format = kFormats[turn++ % 2];
+    SmallModel model = model_of(format, 10, variant);
+    // Long enough for a decode to be split, where the model has so many positions.
+    const auto steps = script(model, {2, 1, 2, 10, 9, 3, 10, 5, 1}, model.shape.learned_positions ? 14 : 126);
+    const Values fast = play(lb::make_backend, model, steps);
+    CHECK(close(fast, play(reference::make_backend, model, steps), tolerance(format)));
+    model.settings.graphs = false;
+    const Values plain = play(lb::make_backend, model, steps, 1);
+#ifdef LB_SHIM
+    CHECK(same_bits(fast, plain));
+#else
+    CHECK(close(fast, plain, tolerance(format)));  // padding a batch can change cuBLASLt's algorithm
+#endif
+  }
+}
+
+TEST(samples_are_carried_between_steps_of_more_orders_than_one_batch_of_logits) {
+  SmallModel model = model_of(LB_F16, 259);
+  model.shape.layer_count = 1;
+  model.settings.graphs = false;
+  model.block_count = 259;
+  check_steps(model, script(model, {259, 259}, 9));
+}
+
+TEST(a_step_without_orders_still_fills_the_cache) {
+  check_steps(model_of(LB_F16, 2),
+              {chunk_of({5, 0, 9}, 0, 38, false), chunk_of({5, 0, 9}, 38, 1, false), chunk_of({5, 0, 9}, 39, 1)});
+}
+
+TEST(a_chunk_reads_blocks_that_an_earlier_one_of_its_step_writes) {
+  const std::vector<int32_t> table{5, 0, 9};
+  StepData data = chunk_of(table, 0, 32, false);
+  data.add_chunk(Random(8).ints(40, kVocab), table.data(), 16, 32, 8);
+  data.add_order(greedy_order(kVocab));
+  check_steps(model_of(LB_F16, 2), {data});
+}
+
+TEST(block_copies_come_first_and_in_order) {
+  for (int format : kFormats) {
+    SmallModel model = model_of(format, 2);
+    model.shape.head_size = 80;  // a block of the cache is then no whole number of thread blocks
+    StepData decode = chunk_of({5, 0, 7}, 39, 1), prefill = chunk_of({5, 159, 8}, 38, 4);
+    decode.copies = {{9, 8}, {8, 7}};
+    prefill.copies = {{0, 159}};
+    check_steps(model, {chunk_of({5, 0, 9}, 0, 39), decode, prefill});
+  }
+}
+
+TEST(a_step_whose_lists_outgrow_their_buffers_leaves_the_one_before_it_whole) {
+  SmallModel model = model_of(LB_F16, 1);
+  model.settings.max_positions = 48;
+  StepData embedded = chunk_of({5, 0, 9}, 4, 30);
+  embedded.chunks[0].embedding_rows = 29;
+  embedded.embeddings = Random(1).values(29 * model.shape.hidden_size, 1);
+  StepData single = chunk_of({5, 0, 9}, 34, 1);
+  single.chunks[0].embedding_rows = 1;
+  single.embeddings = embedded.embeddings;
+  check_steps(model, {chunk_of({5}, 0, 3), chunk_of({5}, 3, 1), embedded, single, chunk_of({5, 0, 9}, 35, 1)});
+}
+
+TEST(a_step_too_large_for_the_workspace_is_refused_and_does_no_harm) {
+  SmallModel model = model_of(LB_F16, 2);
+  model.settings.max_step_tokens = 100;
+  Runner runner(lb::make_backend, model);
+  for (const StepData& data : {chunk_of({0, 1, 2, 3, 4, 5, 6}, 0, 101), ragged_step(model, 3)}) {
+    bool refused = false;
+    try {
+      runner.run(data);
+    } catch (const std::invalid_argument&) {
+      refused = true;
+    }
+    CHECK(refused);
+  }
+  const StepData full = chunk_of({0, 1, 2, 3, 4, 5, 6}, 0, 100);
+  CHECK(close(runner.run(full), Runner(reference::make_backend, model).run(full), tolerance(LB_F16)));
+}
+
+TEST(the_self_check_passes) {
+  for (int format : kFormats) {
+    for (int head_size : {64, 128}) {
+      const int status = lb_self_check(format, head_size);
+      describe_case("%s", lb_last_error());
+      CHECK(status == LB_OK);
+    }
+  }
+}
+
+#ifdef LB_SHIM
+TEST(the_self_check_notices_wrong_products) {
+  setenv("LLMBENCH_SHIM_WRONG_PRODUCTS", "1", true);
+  const int status = lb_self_check(LB_BF16, 64);
+  unsetenv("LLMBENCH_SHIM_WRONG_PRODUCTS");
+  CHECK(status == LB_FAILED && std::strstr(lb_last_error(), "in the reference kernels"));
+}
+
+TEST(a_step_allocates_nothing_and_waits_only_to_be_collected) {
+  const SmallModel model = model_of(LB_BF16, 3);
+  Runner runner(lb::make_backend, model);
+  const shim::Counts before = shim::counts();
+  play(runner, script(model, {3, 3, 1, 2}, 20), 2);
+  const shim::Counts after = shim::counts();
+  CHECK(after.allocations == before.allocations);
+  CHECK(after.waits == before.waits + 4);
+  CHECK(after.graph_launches == before.graph_launches + 3);
+}
+#endif

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "test/cases.h"
+
+namespace lb::test {
+
+constexpr int kFormats[] = {LB_F16, LB_BF16};
+
+// The largest relative error of rounding once.
+inline float rounding(int format) { return format == LB_F16 ? 0x1p-11f : 0x1p-8f; }
+
+inline SmallModel on_gpu(int format, SmallModel model = {}) {
+  model.settings.weight_format = model.settings.cache_format = format;
+  return model;
+}
+
+// Whether `run`, given either back end, returns nearly the same values.
+template <class Run>
+bool agrees(float tolerance, Run run) {
+  return close(run(lb::make_backend), run(reference::make_backend), tolerance);
+}
+
+// A back end in the middle of a step, for testing one operation.
+struct InStep {
+  InStep(MakeBackend make, const SmallModel& model, const StepData& data)
+      : config(model.config()), backend(start(make, config)) {
+    step.read(data.view(), config, 0);
+    backend->begin_step(step);
+  }
+
+  std::unique_ptr<Weight> matrix(const Values& values, int columns) const {
+    const int rows = int(values.size()) / columns;
+    auto weight = backend->make_matrix(rows, columns, Epilogue::kNone);
+    weight->write({0, 0, LB_F32, 0, rows, columns, false}, values.data());
+    return weight;
+  }
+
+  std::unique_ptr<Activations> rows(const Values& values, int width) const {
+    auto activations = backend->make_activations(width);
+    activations->assign(values);
+    return activations;
+  }
+
+  const Config config;
+  const std::unique_ptr<Backend> backend;
+  Step step;
+};
+
+}  // namespace lb::test
