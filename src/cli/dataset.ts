@@ -1,9 +1,8 @@
 import type { Command } from "commander";
-import type { LengthLimits } from "../bench/workload/types.ts";
 import { exitingWith } from "./exit.ts";
-import { addLengthFlags } from "./flags/dataset.ts";
+import { addReadingFlags, type ReadingFlags } from "./flags/dataset.ts";
 
-export interface DatasetCommandFlags extends Partial<LengthLimits> {
+export interface DatasetCommandFlags extends ReadingFlags {
   tokenizer?: string;
   json?: string;
 }
@@ -11,6 +10,7 @@ export interface DatasetCommandFlags extends Partial<LengthLimits> {
 const EXAMPLES = `
 Examples:
   llmbench dataset sharegpt.json
+  llmbench dataset questions.xlsx --column Question
   llmbench dataset sharegpt.json --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct`;
 
 export function addDatasetCommand(program: Command): void {
@@ -18,11 +18,11 @@ export function addDatasetCommand(program: Command): void {
     .command("dataset")
     .summary("Say how a dataset file is read")
     .description("Say how a dataset file is read: its records, and why any are skipped")
-    .argument("<file>", "a ShareGPT file (JSON or JSON Lines)")
+    .argument("<file>", "prompts, conversations or a trace, as JSON, JSON Lines, .csv, .xlsx or .txt")
     .option("--json <file>", "write {records, usable, skipped: {reason: count}}")
     .option("--tokenizer <model>", "apply the length filter too, with this folder's or hub id's tokenizer")
     .addHelpText("after", EXAMPLES);
-  addLengthFlags(command);
+  addReadingFlags(command);
   command.action(
     exitingWith(async (file: string, flags: DatasetCommandFlags) => {
       const { runDataset } = await import("./run/dataset.ts");

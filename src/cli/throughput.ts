@@ -1,7 +1,7 @@
 import type { Command } from "commander";
 import { DEFAULT_COUNT } from "../bench/workload/types.ts";
 import { exitingWith } from "./exit.ts";
-import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
+import { addDatasetFlags, DATASET_HELP, type DatasetFlags } from "./flags/dataset.ts";
 import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
 import { addSamplingFlags, type SamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
@@ -25,7 +25,7 @@ export function addThroughputCommand(program: Command): void {
     .command("throughput")
     .summary("Benchmark the engine on a dataset")
     .description("Run a dataset through the engine, and report latency and throughput")
-    .argument("<dataset>", "a ShareGPT file (JSON or JSON Lines), or a shape like random:in=512,out=128")
+    .argument("<dataset>", DATASET_HELP)
     .argument("<model>", "a Hugging Face folder or hub id")
     .optionsGroup("Load:")
     .option("-c, --concurrency <n>", "requests in flight", integer(1), 256)

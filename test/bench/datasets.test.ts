@@ -2,16 +2,18 @@ import { existsSync } from "node:fs";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { openDataset } from "../../src/bench/datasets/dataset.ts";
-import { indexFile, readExchanges } from "../../src/bench/datasets/file.ts";
-import { type Exchange, firstExchange } from "../../src/bench/datasets/sharegpt.ts";
+import { indexFile, type PromptFile, readConversations } from "../../src/bench/datasets/file.ts";
+import { readShareGpt } from "../../src/bench/datasets/sharegpt.ts";
 import { InputError } from "../../src/errors.ts";
 import { packagePath } from "../../src/paths.ts";
 import { conversation, scratchFile, scratchFolder } from "./support.ts";
 
-async function exchangesIn(content: string): Promise<Exchange[]> {
-  const file = await indexFile(scratchFile(content));
-  const exchanges: Exchange[] = [];
-  for await (const exchange of readExchanges(file.name, file.exchanges)) exchanges.push(exchange);
+const indexPrompts = (path: string) => indexFile(path) as Promise<PromptFile>;
+
+async function exchangesIn(content: string) {
+  const file = await indexPrompts(scratchFile(content));
+  const exchanges = [];
+  for await (const { turns } of readConversations(file, file.prompts)) exchanges.push(turns[0]);
   return exchanges;
 }
 
@@ -62,7 +64,7 @@ describe("the first exchange", () => {
     ["unknown names", turns(["Alice", "q"], ["Bob", "a"])],
     ["role and content", { conversations: ["user", "assistant"].map((role, at) => ({ role, content: "qa"[at] })) }],
   ])("is found with %s", (_, record) => {
-    expect(firstExchange(record)).toEqual({ prompt: "q", answer: "a" });
+    expect(readShareGpt(record)).toMatchObject({ history: [], turns: { 0: { prompt: "q", answer: "a" } } });
   });
 
   test("is missing for a counted reason", async () => {
@@ -80,8 +82,8 @@ describe("the first exchange", () => {
       conversation(" \n", "a"),
       conversation("q", ""),
     ];
-    const file = await indexFile(scratchFile(JSON.stringify(records)));
-    expect([file.records, file.exchanges.length]).toEqual([12, 1]);
+    const file = await indexPrompts(scratchFile(JSON.stringify(records)));
+    expect([file.records, file.prompts.length]).toEqual([12, 1]);
     expect(file.skipped).toEqual({
       "no-conversation": 4,
       "answer-first": 1,
@@ -115,7 +117,7 @@ describe("a bad dataset is refused with its cause", () => {
     ["no records", "[ ]", "holds no records"],
     ["a CSV", "act,prompt\n", "is not JSON or JSON Lines"],
     ["a Git LFS pointer", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"],
-    ["another layout", '[{"instruction": "q", "output": "a"}]', 'the first has the keys ["instruction","output"]'],
+    ["another layout", '[{"title": "q", "body": "a"}]', 'the first has the keys ["title","body"]'],
     ["one huge object", `{"data": [${`${good},`.repeat(250_000)}${good}]}`, "with no object around them"],
   ])("%s", async (_, content, message) => {
     expect(await refusal(scratchFile(content))).toContain(message);
@@ -131,7 +133,10 @@ describe("a bad dataset is refused with its cause", () => {
     ["random:in=0,out=8", '"in=0" is not'],
     ["random:in=8.5,out=8", '"in=8.5" is not'],
     ["random:in=8,out=8,in=9", '"in" is given twice'],
-    ["random:in=8,out=8,prefix=4", '"prefix=4" is not'],
+    ["random:in=8,out=8,suffix=4", '"suffix=4" is not'],
+    ["random:in=9..8,out=8", '"in=9..8" is not'],
+    ["random:in=8,out=8,prefix=1..4", "the prefix has one length"],
+    ["random:in=8,out=8,turns=4", "set by --turns"],
   ])("%s", async (shape, message) => {
     expect(await refusal(shape)).toContain(message);
   });
@@ -144,6 +149,6 @@ test.for([
 ] as const)("real conversations: %s", async ([name, records, usable], { skip }) => {
   const path = packagePath("../shared/data/conversations", name);
   skip(!existsSync(path), `${path} is not here`);
-  const file = await indexFile(path);
-  expect([file.records, file.exchanges.length]).toEqual([records, usable]);
+  const file = await indexPrompts(path);
+  expect([file.records, file.prompts.length]).toEqual([records, usable]);
 });

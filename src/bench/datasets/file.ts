@@ -1,92 +1,156 @@
-import { type FileHandle, open, stat } from "node:fs/promises";
-import { InputError, messageOf } from "../../errors.ts";
+import { stat } from "node:fs/promises";
+import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
-import { type JsonFormat, JsonRecordReader, readRecordAt, type Span } from "./json-records.ts";
-import { type Exchange, firstExchange } from "./sharegpt.ts";
-import { countSkip, type SkipCounts } from "./skips.ts";
+import type { Conversation } from "./conversation.ts";
+import { fieldsOf, isObject } from "./fields.ts";
+import { openSource } from "./formats.ts";
+import { readLayout } from "./layouts.ts";
+import { isShareGpt, readShareGpt } from "./sharegpt.ts";
+import { countSkip, type SkipCounts, type SkipReason } from "./skips.ts";
+import type { PlacedRecord, RecordSource, Span } from "./source.ts";
+import { type Arrival, arrivalReader, type TraceLayout, traceLayoutOf } from "./trace.ts";
 
-/** A file that has been checked from end to end. Its text stays on disk until it is sampled. */
-export interface DatasetFile {
-  kind: "file";
+/** A file that has been checked from end to end. Its content stays on disk until a workload needs it. */
+interface CheckedFile {
   name: string;
-  format: JsonFormat;
+  source: RecordSource;
+  layout: string;
   records: number;
-  /** The records that hold an exchange, whatever its length in tokens. */
-  exchanges: Span[];
   skipped: SkipCounts;
 }
 
-const LAYOUT =
-  "Datasets are ShareGPT records, in a UTF-8 JSON list or one a line: " +
-  '{"conversations": [{"from": "human", "value": "..."}, {"from": "gpt", "value": "..."}]}';
-
-async function openRegularFile(path: string): Promise<FileHandle> {
-  try {
-    const stats = await stat(path);
-    if (stats.isDirectory()) throw new Error("it is a folder; name the file in it");
-    if (!stats.isFile()) throw new Error("sampling reads it twice, so it can't be a pipe; save it to a file first");
-    return await open(path);
-  } catch (error) {
-    const missing = (error as NodeJS.ErrnoException).code === "ENOENT";
-    const cause = missing
-      ? "no such file. Give a ShareGPT file, or a shape like random:in=512,out=128"
-      : messageOf(error);
-    throw new InputError(`Can't read the dataset ${path}: ${cause}.`);
-  }
+export interface PromptFile extends CheckedFile {
+  kind: "file";
+  /** The records that hold a prompt, whatever its length in tokens. */
+  prompts: Span[];
+  read(record: unknown): Conversation | SkipReason;
 }
 
-async function notJson(file: FileHandle, path: string): Promise<InputError> {
-  const { buffer } = await file.read(Buffer.alloc(64), 0, 64, 0);
-  if (buffer.toString().startsWith("version https://git-lfs")) {
-    return new InputError(`${path} is a Git LFS pointer, not the dataset. Run "git lfs pull" in its repository.`);
-  }
-  return new InputError(`${path} is not JSON or JSON Lines: it does not start with [ or {. ${LAYOUT}`);
+export interface TraceFile extends CheckedFile {
+  kind: "trace";
+  /** No row has an earlier time than the row before it. */
+  isOrdered: boolean;
+  read(record: unknown): Arrival | SkipReason;
 }
 
-function otherLayout(path: string, first: unknown): InputError {
-  const isObject = typeof first === "object" && first !== null && !Array.isArray(first);
-  const found = isObject ? `has the keys ${JSON.stringify(Object.keys(first).slice(0, 8))}` : "is not an object";
+export type DatasetFile = PromptFile | TraceFile;
+
+export interface ReadingOptions {
+  /** The column, or the JSON field, that holds the prompts. */
+  column?: string | undefined;
+}
+
+export const SHAREGPT = "ShareGPT";
+
+/** Takes a file's records one by one, and then says what the file is. */
+interface Tally {
+  add(record: PlacedRecord): void;
+  finish(file: Pick<CheckedFile, "name" | "source" | "records">): DatasetFile;
+}
+
+function otherLayout(path: string, first: unknown, column: string | undefined): InputError {
+  const keys = isObject(first) ? Object.keys(first) : undefined;
+  const found = keys ? `has the keys ${JSON.stringify(keys.slice(0, 8))}` : "is not an object";
+  if (column !== undefined)
+    return new InputError(`No record of ${path} has the field "${column}": the first ${found}.`);
+  const trace = traceLayoutOf(Object.keys(fieldsOf(first)));
+  const fix = trace
+    ? `A trace also needs "${trace.missing}".`
+    : 'Records need "conversations", "messages", "turns", "prompt", "instruction" or "input", and must be the ' +
+      "top-level list or one a line. If another field holds the prompt, name it with --column.";
   return new InputError(
-    `${path} has a layout that is not supported: no record has a conversation, and the first ${found}. ${LAYOUT}`,
+    `${path} has a layout that is not supported: no record has a prompt, and the first ${found}. ${fix}`,
   );
 }
 
-export async function indexFile(path: string, onProgress?: ProgressListener): Promise<DatasetFile> {
-  const file = await openRegularFile(path);
-  try {
-    const reader = new JsonRecordReader(file, path);
-    const format = await reader.format();
-    if (!format) throw await notJson(file, path);
+function promptTally(first: unknown, column: string | undefined): Tally {
+  const layouts = new Set<string>();
+  let prompts: Span[] = [];
+  let skipped: SkipCounts = {};
+  let records = 0;
+  const read = (record: unknown) => {
+    if (layouts.has(SHAREGPT)) return readShareGpt(record);
+    const found = readLayout(record, column);
+    if (found) layouts.add(found.layout);
+    return found?.reading ?? "no-prompt";
+  };
+  return {
+    add({ value, start, length }) {
+      // One such record makes it a ShareGPT file, in which no other layout counts.
+      if (column === undefined && !layouts.has(SHAREGPT) && isShareGpt(value)) {
+        layouts.clear();
+        layouts.add(SHAREGPT);
+        prompts = [];
+        skipped = records > 0 ? { "no-conversation": records } : {};
+      }
+      records++;
+      const reading = read(value);
+      if (typeof reading === "string") countSkip(skipped, reading);
+      else prompts.push({ start, length });
+    },
+    finish(file) {
+      if (layouts.size === 0) throw otherLayout(file.name, first, column);
+      return { ...file, kind: "file", layout: [...layouts].join(" and "), skipped, prompts, read };
+    },
+  };
+}
 
-    const dataset: DatasetFile = { kind: "file", name: path, format, records: 0, exchanges: [], skipped: {} };
-    const progress = { label: "Reading the dataset", total: (await file.stat()).size, unit: "bytes" } as const;
-    let first: unknown;
-    for await (const { value, start, length } of reader.records(format)) {
-      if (dataset.records++ === 0) first = value;
-      const exchange = firstExchange(value);
-      if (typeof exchange === "string") countSkip(dataset.skipped, exchange);
-      else dataset.exchanges.push({ start, length });
-      onProgress?.({ ...progress, done: start, finished: false });
-    }
-    onProgress?.({ ...progress, done: progress.total, finished: true });
+function traceTally(path: string, layout: TraceLayout): Tally {
+  const read = arrivalReader(path, layout);
+  const skipped: SkipCounts = {};
+  let isOrdered = true;
+  let lastMs = Number.NEGATIVE_INFINITY;
+  return {
+    add({ value }) {
+      const arrival = read(value);
+      if (typeof arrival === "string") return countSkip(skipped, arrival);
+      isOrdered &&= arrival.timeMs >= lastMs;
+      lastMs = arrival.timeMs;
+    },
+    finish: (file) => ({ ...file, kind: "trace", layout: layout.name, skipped, isOrdered, read }),
+  };
+}
 
-    if (dataset.records === 0) throw new InputError(`${path} holds no records.`);
-    if (dataset.skipped["no-conversation"] === dataset.records) throw otherLayout(path, first);
-    return dataset;
-  } finally {
-    await file.close();
+function tallyFor(path: string, first: unknown, column: string | undefined): Tally {
+  const hasText = column !== undefined || readLayout(first) !== undefined;
+  const trace = hasText ? undefined : traceLayoutOf(Object.keys(fieldsOf(first)));
+  return trace?.missing.length === 0 ? traceTally(path, trace.layout) : promptTally(first, column);
+}
+
+export async function indexFile(
+  path: string,
+  onProgress?: ProgressListener,
+  { column }: ReadingOptions = {},
+): Promise<DatasetFile> {
+  const source = await openSource(path, column);
+  // A table has already put its chosen column under `prompt`.
+  const field = source.format.startsWith("JSON") ? column : undefined;
+  const progress = { label: "Reading the dataset", total: (await stat(path)).size, unit: "bytes" } as const;
+  let tally: Tally | undefined;
+  let records = 0;
+  for await (const record of source.records()) {
+    records++;
+    tally ??= tallyFor(path, record.value, field);
+    tally.add(record);
+    onProgress?.({ ...progress, done: record.start, finished: false });
+  }
+  onProgress?.({ ...progress, done: progress.total, finished: true });
+  if (!tally) throw new InputError(`${path} holds no records.`);
+  return tally.finish({ name: path, source, records });
+}
+
+export async function* readConversations(file: PromptFile, spans: Iterable<Span>): AsyncGenerator<Conversation> {
+  for await (const record of file.source.recordsAt(spans)) {
+    const reading = file.read(record);
+    if (typeof reading === "string") throw new InputError(`${file.name} changed while it was being read. Run again.`);
+    yield reading;
   }
 }
 
-export async function* readExchanges(path: string, spans: Iterable<Span>): AsyncGenerator<Exchange> {
-  const file = await openRegularFile(path);
-  try {
-    for (const span of spans) {
-      const exchange = firstExchange(await readRecordAt(file, span).catch(() => undefined));
-      if (typeof exchange === "string") throw new InputError(`${path} changed while it was being read. Run again.`);
-      yield exchange;
-    }
-  } finally {
-    await file.close();
+/** The rows that are requests, in the file's order. */
+export async function* readArrivals(file: TraceFile): AsyncGenerator<Arrival> {
+  for await (const { value } of file.source.records()) {
+    const arrival = file.read(value);
+    if (typeof arrival !== "string") yield arrival;
   }
 }

@@ -1,22 +1,11 @@
-import type { FileHandle } from "node:fs/promises";
+import { type FileHandle, open } from "node:fs/promises";
 import { InputError } from "../../errors.ts";
 import { firstFault, type JsonFault, malformed } from "./json-fault.ts";
+import { MAX_RECORD_BYTES, type PlacedRecord, type RecordSource, readSpans } from "./source.ts";
 
-export type JsonFormat = "JSON" | "JSON Lines";
-
-/** Where a record lies in its file, in bytes. */
-export interface Span {
-  start: number;
-  length: number;
-}
-
-export interface JsonRecord extends Span {
-  value: unknown;
-}
+type JsonFormat = "JSON" | "JSON Lines";
 
 const WINDOW_BYTES = 2 ** 20;
-/** Bounds the memory that an unclosed bracket, or one object around the whole file, can take. */
-const MAX_RECORD_BYTES = 2 ** 24;
 
 const QUOTE = 0x22;
 const COMMA = 0x2c;
@@ -47,8 +36,10 @@ function endOfValue(bytes: Buffer, start: number): number | undefined {
   let depth = 0;
   for (let at = start; at < bytes.length; at++) {
     const byte = bytes[at];
-    if (byte === QUOTE) at = closingQuote(bytes, at);
-    else if (byte === OPEN_OBJECT || byte === OPEN_LIST) depth++;
+    if (byte === QUOTE) {
+      at = closingQuote(bytes, at);
+      if (depth === 0 && at < bytes.length) return at + 1;
+    } else if (byte === OPEN_OBJECT || byte === OPEN_LIST) depth++;
     else if (byte === CLOSE_OBJECT || byte === CLOSE_LIST) {
       if (depth === 0) return at;
       if (--depth === 0) return at + 1;
@@ -58,7 +49,7 @@ function endOfValue(bytes: Buffer, start: number): number | undefined {
 }
 
 /** Reads the records of a JSON array, or of JSON Lines, holding only a window of the file in memory. */
-export class JsonRecordReader {
+class JsonRecordReader {
   readonly #file: FileHandle;
   readonly #path: string;
   #buffer = Buffer.allocUnsafe(WINDOW_BYTES);
@@ -78,11 +69,11 @@ export class JsonRecordReader {
     if (this.#window.subarray(0, BOM.length).equals(BOM)) this.#at = BOM.length;
     const first = await this.#peek();
     if (first === undefined) throw new InputError(`${this.#path} is empty.`);
-    if (first === OPEN_LIST) return "JSON";
-    return first === OPEN_OBJECT ? "JSON Lines" : undefined;
+    if (first === OPEN_LIST) return this.#startsWithTriple() ? "JSON Lines" : "JSON";
+    return first === OPEN_OBJECT || first === QUOTE ? "JSON Lines" : undefined;
   }
 
-  async *records(format: JsonFormat): AsyncGenerator<JsonRecord> {
+  async *records(format: JsonFormat): AsyncGenerator<PlacedRecord> {
     if (format === "JSON Lines") {
       while ((await this.#peek()) !== undefined) yield await this.#record();
       return;
@@ -105,6 +96,13 @@ export class JsonRecordReader {
     }
   }
 
+  /** A list that is a record, not the list of records. */
+  #startsWithTriple(): boolean {
+    const end = endOfValue(this.#window, this.#at) ?? this.#at;
+    const list = this.#window.toString("latin1", this.#at, end);
+    return /^\[\s*"/.test(list) && /"\s*,\s*\d+\s*,\s*\d+\s*\]$/.test(list);
+  }
+
   /** Moves the window to start at the cursor. False if the file has nothing more to show. */
   async #slide(): Promise<boolean> {
     const unread = this.#window.length - this.#at;
@@ -124,7 +122,7 @@ export class JsonRecordReader {
     return this.#window[this.#at];
   }
 
-  async #record(): Promise<JsonRecord> {
+  async #record(): Promise<PlacedRecord> {
     let end = endOfValue(this.#window, this.#at);
     while (end === undefined) {
       if (this.#window.length - this.#at >= MAX_RECORD_BYTES) throw await this.#unclosed(this.#tooLarge());
@@ -168,8 +166,28 @@ export class JsonRecordReader {
   }
 }
 
-/** Reads again a record that a `JsonRecordReader` found. */
-export async function readRecordAt(file: FileHandle, { start, length }: Span): Promise<unknown> {
-  const { buffer } = await file.read(Buffer.alloc(length), 0, length, start);
-  return JSON.parse(utf8.decode(buffer));
+export async function openJson(path: string): Promise<RecordSource> {
+  const probe = await open(path);
+  const format = await new JsonRecordReader(probe, path).format().finally(() => probe.close());
+  if (!format) {
+    throw new InputError(
+      `${path} is not JSON or JSON Lines: it does not start with [, { or ". ` +
+        "If it is a table, name it .csv; if it has one prompt a line, .txt.",
+    );
+  }
+  return {
+    format,
+    notes: [],
+    async *records() {
+      const file = await open(path);
+      try {
+        const reader = new JsonRecordReader(file, path);
+        await reader.format();
+        yield* reader.records(format);
+      } finally {
+        await file.close();
+      }
+    },
+    recordsAt: (spans) => readSpans(path, spans, (bytes) => JSON.parse(utf8.decode(bytes))),
+  };
 }

@@ -1,31 +1,58 @@
 import { InputError } from "../../errors.ts";
 
-/** Synthetic requests of exact lengths, in tokens. */
+/** Lengths in tokens, from `min` to `max`: uniform, or normal and cut off there. */
+export interface Lengths {
+  min: number;
+  max: number;
+  normal?: { mean: number; deviation: number };
+}
+
+/** Synthetic requests. */
 export interface Shape {
   kind: "shape";
   name: string;
-  inputTokens: number;
-  outputTokens: number;
+  input: Lengths;
+  output: Lengths;
+  /** Tokens that every conversation starts with, on top of `input`. */
+  prefix: number;
 }
 
-const PREFIX = "random:";
+const SCHEME = "random:";
+const MAX_DEVIATIONS = 3;
 
 export function isShape(source: string): boolean {
-  return source.startsWith(PREFIX);
+  return source.startsWith(SCHEME);
+}
+
+function parseLengths(text: string): Lengths | undefined {
+  const [, first, mark, second] = /^([1-9]\d{0,6})(?:(\.\.|-|~)(\d{1,7}))?$/.exec(text) ?? [];
+  if (first === undefined) return undefined;
+  const [a, b] = [Number(first), Number(second ?? first)];
+  if (mark !== "~") return a <= b ? { min: a, max: b } : undefined;
+  // As far below the mean as above it, so that the mean holds.
+  const reach = Math.min(MAX_DEVIATIONS * b, a - 1);
+  return { min: a - reach, max: a + reach, normal: { mean: a, deviation: b } };
 }
 
 export function parseShape(source: string): Shape {
   const refuse = (cause: string) =>
-    new InputError(`Bad shape "${source}": ${cause}. Write it like random:in=512,out=128.`);
-  const lengths = new Map<string, number>();
-  for (const part of source.slice(PREFIX.length).split(",")) {
-    const [, key, digits] = /^\s*(in|out)=([1-9]\d{0,8})\s*$/.exec(part) ?? [];
-    if (!key) throw refuse(`"${part}" is not in=N or out=N, with N a whole number of at least 1`);
+    new InputError(
+      `Bad shape "${source}": ${cause}. Write it like random:in=512,out=128, with an optional prefix=N. ` +
+        "A length may be uniform, as 256..1024, or normal, as 512~100.",
+    );
+  const lengths = new Map<string, Lengths>();
+  for (const part of source.slice(SCHEME.length).split(",")) {
+    const [, key, text = ""] = /^\s*(in|out|prefix)=(\S*)\s*$/.exec(part) ?? [];
+    if (!key)
+      throw refuse(`"${part}" is not in=, out= or prefix=${/turns/.test(part) ? "; turns are set by --turns" : ""}`);
     if (lengths.has(key)) throw refuse(`"${key}" is given twice`);
-    lengths.set(key, Number(digits));
+    const parsed = part.trim() === "prefix=0" ? { min: 0, max: 0 } : parseLengths(text);
+    if (!parsed) throw refuse(`"${part}" is not a length, in whole numbers from 1 to 9,999,999`);
+    if (key === "prefix" && parsed.min !== parsed.max) throw refuse("the prefix has one length");
+    lengths.set(key, parsed);
   }
-  const inputTokens = lengths.get("in");
-  const outputTokens = lengths.get("out");
-  if (!inputTokens || !outputTokens) throw refuse(`"${inputTokens ? "out" : "in"}" is missing`);
-  return { kind: "shape", name: source, inputTokens, outputTokens };
+  const input = lengths.get("in");
+  const output = lengths.get("out");
+  if (!input || !output) throw refuse(`"${input ? "out" : "in"}" is missing`);
+  return { kind: "shape", name: source, input, output, prefix: lengths.get("prefix")?.max ?? 0 };
 }

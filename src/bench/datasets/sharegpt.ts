@@ -1,33 +1,74 @@
+import type { Conversation, Turn } from "./conversation.ts";
+import { type Fields, fieldsOf, firstOf, isBlank, isObject } from "./fields.ts";
 import type { SkipReason } from "./skips.ts";
 
-export interface Exchange {
-  prompt: string;
-  answer: string;
+export interface Speech {
+  /** Undefined for an unknown name. */
+  role: "system" | "user" | "assistant" | undefined;
+  text: unknown;
 }
 
-const USER_NAMES = new Set(["human", "user"]);
-const MODEL_NAMES = new Set(["gpt", "chatgpt", "assistant", "bot", "model", "ai", "bing", "bard"]);
-const SYSTEM_NAMES = new Set(["system", "developer"]);
+const USER_NAMES = ["human", "user"];
+const MODEL_NAMES = ["gpt", "chatgpt", "assistant", "bot", "model", "ai", "bing", "bard"];
+const SYSTEM_NAMES = ["system", "developer"];
 
-function fieldsOf(value: unknown): Record<string, unknown> {
-  return typeof value === "object" && value !== null ? (value as Record<string, unknown>) : {};
+function roleOf(speaker: unknown): Speech["role"] {
+  const name = typeof speaker === "string" ? speaker.trim().toLowerCase() : "";
+  if (USER_NAMES.includes(name)) return "user";
+  if (MODEL_NAMES.includes(name)) return "assistant";
+  return SYSTEM_NAMES.includes(name) ? "system" : undefined;
 }
 
-function readTurn(turn: unknown): { speaker: string; text: unknown } {
-  const { from, role, value, content } = fieldsOf(turn);
-  const speaker = from ?? role;
-  return { speaker: typeof speaker === "string" ? speaker.trim().toLowerCase() : "", text: value ?? content };
+/** An item is one speaker's text, or in Firefly's layout a prompt with its answer. */
+function speechesIn(item: unknown): Speech | Speech[] {
+  if (typeof item === "string") return { role: undefined, text: item };
+  const { from, role, value, content }: Fields = isObject(item) ? item : {};
+  if ((value ?? content) !== undefined) return { role: roleOf(from ?? role), text: value ?? content };
+  const fields = fieldsOf(item);
+  const prompt = firstOf(fields, [...USER_NAMES, "input"]);
+  if (prompt !== undefined) {
+    return [
+      { role: "user", text: prompt },
+      { role: "assistant", text: firstOf(fields, [...MODEL_NAMES, "output"]) },
+    ];
+  }
+  return {
+    role: roleOf(firstOf(fields, ["from", "role", "speaker"])),
+    text: firstOf(fields, ["value", "content", "text"]),
+  };
 }
 
-/** The first prompt and its answer, system turns aside. Speakers with unknown names are told apart by their order. */
-export function firstExchange(record: unknown): Exchange | SkipReason {
-  const { conversations } = fieldsOf(record);
-  if (!Array.isArray(conversations) || conversations.length === 0) return "no-conversation";
-  const [prompt, answer] = conversations.map(readTurn).filter((turn) => !SYSTEM_NAMES.has(turn.speaker));
-  if (prompt && MODEL_NAMES.has(prompt.speaker)) return "answer-first";
-  if (!prompt || !answer || USER_NAMES.has(answer.speaker)) return "no-answer";
+export function speechesOf(items: unknown[]): Speech[] {
+  return items.flatMap(speechesIn);
+}
+
+/** As far as the speakers alternate. Those with unknown names are told apart by their order. */
+export function turnsOf(speeches: Speech[]): Turn[] {
+  const turns: Turn[] = [];
+  for (let at = 0; at < speeches.length; at += 2) {
+    const { role, text: prompt } = speeches[at] as Speech;
+    if (role === "assistant" || typeof prompt !== "string" || isBlank(prompt)) break;
+    const reply = speeches[at + 1];
+    const answer = typeof reply?.text === "string" && !isBlank(reply.text) ? reply.text : undefined;
+    turns.push({ prompt, answer: reply?.role === "user" ? undefined : answer });
+    if (reply?.role === "user") break;
+  }
+  return turns;
+}
+
+export function isShareGpt(record: unknown): record is { conversations: unknown[] } {
+  return isObject(record) && Array.isArray(record.conversations) && record.conversations.length > 0;
+}
+
+/** The first prompt must have its answer. System turns are passed over. */
+export function readShareGpt(record: unknown): Conversation | SkipReason {
+  if (!isShareGpt(record)) return "no-conversation";
+  const speeches = speechesOf(record.conversations).filter(({ role }) => role !== "system");
+  const [prompt, answer] = speeches;
+  if (prompt?.role === "assistant") return "answer-first";
+  if (!prompt || !answer || answer.role === "user") return "no-answer";
   if (typeof prompt.text !== "string" || typeof answer.text !== "string") return "not-text";
-  if (prompt.text.trim() === "") return "empty-prompt";
-  if (answer.text.trim() === "") return "empty-answer";
-  return { prompt: prompt.text, answer: answer.text };
+  if (isBlank(prompt.text)) return "empty-prompt";
+  if (isBlank(answer.text)) return "empty-answer";
+  return { history: [], turns: turnsOf(speeches) as Conversation["turns"] };
 }

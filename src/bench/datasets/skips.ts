@@ -2,11 +2,15 @@ import { grouped } from "../words.ts";
 
 export const SKIP_REASONS = {
   "no-conversation": 'no "conversations" list, or an empty one',
+  "no-prompt": "no field holds a prompt",
   "answer-first": "the model speaks first",
   "no-answer": "no answer follows the first prompt",
-  "not-text": 'a turn has no text in "value" or "content"',
+  "not-text": "a prompt or a turn is not text",
   "empty-prompt": "the prompt is blank",
   "empty-answer": "the answer is blank",
+  "bad-length": "a length is missing, or is not a whole number of tokens",
+  "no-time": "the row has no time",
+  "no-tokens": "a length is 0, as for a request that failed",
   "prompt-too-short": "the prompt has fewer than 4 tokens",
   "answer-too-short": "the answer has fewer than 4 tokens",
   "prompt-too-long": "the prompt is over --max-prompt-len",

@@ -1,26 +1,53 @@
-import type { TokenizedExchange } from "./length-filter.ts";
-import { type SyntheticSource, syntheticRequests } from "./synthetic.ts";
-import type { BenchRequest, Workload, WorkloadFacts } from "./types.ts";
+import { joined, type Source, type Utterance, utteranceAt } from "./sources.ts";
+import type { Answer, BenchPrompt, BenchRequest, PromptForm, Workload, WorkloadFacts } from "./types.ts";
 
 /** All that a workload's requests are made from, as plain data that can be posted to a worker thread. */
 export interface WorkloadPlan {
   facts: WorkloadFacts;
-  source: SyntheticSource | { kind: "list"; usable: TokenizedExchange[] };
+  form: PromptForm;
+  source: Source;
 }
 
 export interface PlannedWorkload extends Workload {
   plan: WorkloadPlan;
 }
 
+/** Between the turns of a conversation that is sent as one text. */
+export const TURN_BREAK = "\n\n";
+
+function continued(prompt: BenchPrompt, answer: Answer, { content }: Utterance): BenchPrompt {
+  if (typeof prompt === "string") return `${prompt}${answer.text}${TURN_BREAK}${content}`;
+  if (Array.isArray(prompt)) {
+    return [...prompt, { role: "assistant", content: answer.text }, { role: "user", content: content as string }];
+  }
+  if (!answer.tokenIds) throw new Error("A conversation of token ids needs the ids of each answer.");
+  return joined(prompt, answer.tokenIds, content as Int32Array);
+}
+
 /** Any thread gets the very same requests from the same plan. */
 export function workloadFrom(plan: WorkloadPlan): PlannedWorkload {
-  const { source, facts } = plan;
-  const requestAt = (index: number): BenchRequest => {
-    const { promptIds, outputTokens } =
-      source.kind === "list"
-        ? (source.usable[index % source.usable.length] as TokenizedExchange)
-        : syntheticRequests(source, index);
-    return { index, turn: 0, prompt: promptIds, inputTokens: promptIds.length, outputTokens };
+  const { facts, form, source } = plan;
+  const firstTurn = (index: number): BenchRequest => {
+    const { history = [], content, ...rest } = utteranceAt(source, index, 0) as Utterance;
+    const prompt = form === "messages" ? [...history, { role: "user", content: content as string }] : content;
+    return { index, turn: 0, prompt, ...rest };
   };
-  return { ...facts, plan, requestAt, nextTurn: () => undefined, warmUpAt: requestAt };
+  return {
+    ...facts,
+    plan,
+    requestAt: firstTurn,
+    warmUpAt: (index) => firstTurn(-1 - index),
+    nextTurn({ index, turn, prompt, inputTokens }, answer) {
+      const next = facts.multiTurn && index >= 0 ? utteranceAt(source, index, turn + 1) : undefined;
+      return (
+        next && {
+          index,
+          turn: turn + 1,
+          prompt: continued(prompt, answer, next),
+          inputTokens: inputTokens + answer.outputTokens + next.inputTokens,
+          outputTokens: next.outputTokens,
+        }
+      );
+    },
+  };
 }

@@ -1,74 +1,78 @@
 import { InputError } from "../../errors.ts";
-import { seededRandom, uniformAt } from "../../random.ts";
-import type { Shape } from "../datasets/shape.ts";
+import type { Lengths, Shape } from "../datasets/shape.ts";
 import { counted, grouped } from "../words.ts";
+import type { Draft, DraftOptions } from "./draft.ts";
 import { fingerprintOf } from "./fingerprint.ts";
-import type { WorkloadPlan } from "./plan.ts";
-import { DEFAULT_COUNT, type WorkloadOptions } from "./types.ts";
+import { proseOf } from "./prose.ts";
+import { type ShapeSource, shapeLengths } from "./sources.ts";
+import { DEFAULT_COUNT } from "./types.ts";
 
-function ordinaryTokenIds({ tokenizer, vocabSize = tokenizer?.vocabSize ?? 0 }: WorkloadOptions): Int32Array {
-  const special = new Set(tokenizer?.specialTokenIds);
-  const length = Math.min(vocabSize, tokenizer?.vocabSize ?? vocabSize);
-  return Int32Array.from({ length }, (_, id) => id).filter((id) => !special.has(id));
+/** Repeats among prompts of varied lengths are looked for in so many requests. */
+const MAX_SEARCHED = 1e6;
+
+function spelt({ min, max, normal }: Lengths): string {
+  if (normal) return `${normal.mean}~${normal.deviation}`;
+  return min === max ? `${min}` : `${min}..${max}`;
 }
 
-/** A prompt opens with its index, written in tokens from the lowest digit, so prompts differ as early as they can. */
-function promptAt(index: number, length: number, seed: number, vocabulary: Int32Array): Int32Array {
-  const base = vocabulary.length;
-  const random = seededRandom(Math.floor(uniformAt(seed, index) * 2 ** 32));
-  return Int32Array.from({ length }, (_, position) => {
-    const placeValue = base ** position;
-    const draw =
-      placeValue < 2 ** 32 ? Math.floor(index / placeValue) + uniformAt(seed, -1 - position) * base : random() * base;
-    return vocabulary[Math.floor(draw) % base] as number;
-  });
+function checkFits({ name, input, output, prefix }: Shape, turns: number, options: DraftOptions): void {
+  if (turns === Infinity) throw new InputError(`${name} has no last turn. Give --turns a number.`);
+  const { sessionLen = Infinity, remote } = options;
+  const longest = prefix + turns * (input.max + output.max);
+  if (longest <= sessionLen) return;
+  const isFixed = input.min + output.min === input.max + output.max;
+  const fix = remote
+    ? "Give --dataset a shorter shape"
+    : "Shorten the shape, or raise --session-len if the model allows";
+  throw new InputError(
+    `${name} needs ${isFixed ? "" : "up to "}${grouped(longest)} tokens a ${turns > 1 ? "conversation" : "request"}, ` +
+      `but the session length is ${grouped(sessionLen)}. ${fix}.`,
+  );
 }
 
-export interface SyntheticSource {
-  kind: "synthetic";
-  shape: Shape;
-  seed: number;
-  vocabulary: Int32Array;
-}
-
-export function syntheticRequests({ shape, seed, vocabulary }: SyntheticSource, index: number) {
-  return { promptIds: promptAt(index, shape.inputTokens, seed, vocabulary), outputTokens: shape.outputTokens };
-}
-
-export function syntheticWorkload(shape: Shape, options: WorkloadOptions): WorkloadPlan {
-  const { inputTokens, outputTokens } = shape;
-  const { seed = 0, sessionLen = Infinity } = options;
-  if (inputTokens + outputTokens > sessionLen) {
-    throw new InputError(
-      `${shape.name} needs ${grouped(inputTokens + outputTokens)} tokens a request, but the session length is ` +
-        `${grouped(sessionLen)}. Shorten the shape, or raise --session-len if the model allows.`,
-    );
+/** Only prompts of a token or two can run out. */
+function repeatsIn(source: ShapeSource, count: number): number {
+  const { shape, prose } = source;
+  const added = shape.prefix > 0 ? 0 : prose.addedTokens;
+  const kindsOf = (length: number) => prose.alphabet.length ** Math.max(1, length - added);
+  const fewest = kindsOf(shape.input.min);
+  if (count <= fewest || fewest > 2 ** 32) return 0;
+  if (shape.input.min === shape.input.max) return count - fewest;
+  const seen = new Set<string>();
+  let short = 0;
+  for (let index = 0; index < Math.min(count, MAX_SEARCHED); index++) {
+    const kinds = kindsOf(shapeLengths(source, index, 0).inputTokens);
+    if (kinds >= Math.min(count, MAX_SEARCHED)) continue;
+    short++;
+    seen.add(`${kinds} ${index % kinds}`);
   }
-  const vocabulary = ordinaryTokenIds(options);
-  const count = options.count ?? DEFAULT_COUNT;
-  const repeatedPrompts = Math.max(0, count - vocabulary.length ** inputTokens);
-  if (repeatedPrompts > 0 && !options.repeat) {
+  return short - seen.size;
+}
+
+export async function syntheticDraft(given: Shape, options: DraftOptions): Promise<Draft> {
+  const { seed = 0, turns = 1, key, maxTokens } = options;
+  const shape = maxTokens === undefined ? given : { ...given, output: { min: maxTokens, max: maxTokens } };
+  const { name, input, output, prefix } = shape;
+  checkFits(shape, turns, options);
+  const source: ShapeSource = { kind: "shape", shape, turns, seed, key, prose: await proseOf(options) };
+  const count = options.count ?? options.defaultCount ?? DEFAULT_COUNT;
+  const repeats = repeatsIn(source, count);
+  if (repeats > 0 && count < Infinity && input.min === input.max && !options.repeat) {
     throw new InputError(
-      `${shape.name} has only ${counted(count - repeatedPrompts, "different prompt")}, and the run needs ` +
+      `${name} has only ${counted(count - repeats, "different prompt")}, and the run needs ` +
         `${grouped(count)}. Lower -n, lengthen the prompts, or add --repeat.`,
     );
   }
-  const notices: string[] = [];
-  if (options.maxPromptLen !== undefined) notices.push("--max-prompt-len has no effect on a random: shape.");
-  if (options.maxTotalLen !== undefined) notices.push("--max-total-len has no effect on a random: shape.");
-  if (options.shuffle === false) notices.push("--no-shuffle has no effect on a random: shape.");
+  const { alphabet } = source.prose;
+  const extras = prefix > 0 || turns > 1 ? ` ${prefix} ${turns}` : "";
+  const summary = `random ${spelt(input)} ${spelt(output)} ${count} ${seed}${extras}`;
   return {
-    source: { kind: "synthetic", shape, seed, vocabulary },
-    facts: {
-      count,
-      requestCount: count,
-      multiTurn: false,
-      timed: false,
-      exactLengths: true,
-      expectsCacheHits: false,
-      fingerprint: fingerprintOf([`random ${inputTokens} ${outputTokens} ${count} ${seed}`, vocabulary]),
-      repeatedPrompts,
-      notices,
-    },
+    source,
+    count,
+    laterTurns: turns > 1 ? count * (turns - 1) : 0,
+    fingerprint: fingerprintOf([summary, Array.isArray(alphabet) ? alphabet.join() : alphabet]),
+    repeatedPrompts: count < Infinity ? repeats : 0,
+    sharesPrefixes: prefix > 0,
+    notices: count === Infinity && repeats > 0 ? [`${name} has prompts so short that a long run repeats them.`] : [],
   };
 }

@@ -20,7 +20,7 @@ export type PromptForm = "ids" | "text" | "messages";
 export type BenchPrompt = Int32Array | string | Message[];
 
 export interface BenchRequest {
-  /** Its place in the workload. The turns of a conversation share one. */
+  /** Its place in the workload. The turns of a conversation share one, and a warm-up's is negative. */
   index: number;
   /** Its place in its conversation, from 0. */
   turn: number;
@@ -89,14 +89,16 @@ export interface WorkloadOptions extends Partial<LengthLimits> {
   sessionLen?: number | undefined;
   /** As `-n` gave it, or Infinity if only time ends the run. A trace that is not repeated still ends at its end. */
   count?: number | undefined;
+  /** How long the run may last. A trace is read no further. */
+  durationS?: number | undefined;
   /** Without `count`, for a shape or one prompt. Default: 5,000. A file gives up to 5,000, or all it has if `remote`. */
   defaultCount?: number;
   /** Replaces every request's own output length. */
   maxTokens?: number | undefined;
   /** The most turns of a conversation to send. Default: 1. */
-  turns?: number;
+  turns?: number | undefined;
   /** How many times faster than recorded a trace is replayed. */
-  speed?: number;
+  speed?: number | undefined;
   seed?: number;
   shuffle?: boolean;
   /** Go through the dataset again, if `count` needs it. */

@@ -1,16 +1,70 @@
+import { randomInt } from "node:crypto";
 import type { Dataset } from "../datasets/dataset.ts";
 import { counted, grouped } from "../words.ts";
+import type { Draft, DraftOptions } from "./draft.ts";
 import { type PlannedWorkload, workloadFrom } from "./plan.ts";
-import { sampledWorkload } from "./sampled.ts";
-import { syntheticWorkload } from "./synthetic.ts";
+import { replayDraft } from "./replay.ts";
+import { onePromptDraft, sampledDraft } from "./sampled.ts";
+import { syntheticDraft } from "./synthetic.ts";
 import type { WorkloadOptions } from "./types.ts";
+
+const KINDS = { file: "a file of prompts", trace: "a trace", shape: "a random: shape", prompt: "--prompt" };
+
+function draftOf(dataset: Dataset, options: DraftOptions): Promise<Draft> {
+  switch (dataset.kind) {
+    case "file":
+      return sampledDraft(dataset, options);
+    case "trace":
+      return replayDraft(dataset, options);
+    case "shape":
+      return syntheticDraft(dataset, options);
+    case "prompt":
+      return onePromptDraft(dataset, options);
+  }
+}
+
+function flagNotices({ kind }: Dataset, options: WorkloadOptions): string[] {
+  const { maxPromptLen, maxTotalLen, sessionLen = Infinity } = options;
+  const flags: [flag: string, isGiven: boolean, appliesTo: Dataset["kind"][]][] = [
+    ["--max-prompt-len", maxPromptLen !== undefined, ["file", "trace"]],
+    ["--max-total-len", maxTotalLen !== undefined, ["file", "trace"]],
+    ["--no-shuffle", options.shuffle === false, ["file", "trace"]],
+    ["--turns", (options.turns ?? 1) > 1, ["file", "shape"]],
+    ["--speed", options.speed !== undefined, ["trace"]],
+  ];
+  const notices = flags
+    .filter(([, isGiven, appliesTo]) => isGiven && !appliesTo.includes(kind))
+    .map(([flag]) => `${flag} has no effect on ${KINDS[kind]}.`);
+  if ((kind === "file" || kind === "trace") && (maxTotalLen ?? 0) > sessionLen) {
+    notices.push(`--max-total-len is lowered to the session length, ${grouped(sessionLen)}.`);
+  }
+  return notices;
+}
 
 /** The requests of a run. Cache busting aside, they are the same for the same dataset, tokenizer and options. */
 export async function buildWorkload(dataset: Dataset, options: WorkloadOptions): Promise<PlannedWorkload> {
-  const plan = dataset.kind === "file" ? await sampledWorkload(dataset, options) : syntheticWorkload(dataset, options);
-  const { repeatedPrompts, count, notices } = plan.facts;
-  if (repeatedPrompts > 0) {
-    notices.push(`An earlier prompt is repeated in ${counted(repeatedPrompts, "request")} of ${grouped(count)}.`);
+  const { form = "ids", seed = 0, remote = false, cacheBust = true } = options;
+  const isBusted = remote && cacheBust;
+  const draft = await draftOf(dataset, { ...options, key: isBusted ? randomInt(2 ** 47) : seed });
+  const { source, count, fingerprint, laterTurns = 0, repeatedPrompts = 0, sharesPrefixes = false } = draft;
+
+  const notes = "source" in dataset ? dataset.source.notes : [];
+  const notices = [...notes, ...flagNotices(dataset, options), ...draft.notices];
+  if (repeatedPrompts > 0 && dataset.kind !== "prompt") {
+    const among = count < Infinity ? ` of ${grouped(count)}` : "";
+    const tagged = isBusted && dataset.kind === "file" ? ", behind a tag that keeps it out of the cache" : "";
+    notices.push(`An earlier prompt is repeated in ${counted(repeatedPrompts, "request")}${among}${tagged}.`);
   }
-  return workloadFrom(plan);
+  const facts = {
+    count,
+    requestCount: count + laterTurns,
+    multiTurn: laterTurns > 0,
+    timed: dataset.kind === "trace",
+    exactLengths: form === "ids" || options.tokenizer !== undefined,
+    expectsCacheHits: !cacheBust || sharesPrefixes || laterTurns > 0,
+    fingerprint,
+    repeatedPrompts,
+    notices,
+  };
+  return workloadFrom({ facts, form, source });
 }

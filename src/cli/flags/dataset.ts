@@ -1,20 +1,48 @@
 import type { Command } from "commander";
-import { DEFAULT_LIMITS, type LengthLimits } from "../../bench/workload/types.ts";
-import { integer } from "./values.ts";
+import { DEFAULT_LIMITS, type LengthLimits, type WorkloadOptions } from "../../bench/workload/types.ts";
+import { integer, numberWhere } from "./values.ts";
 
-export interface DatasetFlags extends Partial<LengthLimits> {
-  shuffle: boolean;
-  repeat?: boolean;
+export interface ReadingFlags extends Partial<LengthLimits> {
+  column?: string;
 }
 
-export function addLengthFlags(command: Command): void {
+export interface DatasetFlags extends ReadingFlags {
+  shuffle: boolean;
+  repeat?: boolean;
+  cacheBust: boolean;
+  turns?: number;
+  speed?: number;
+}
+
+export const DATASET_HELP = "a file of prompts, conversations or a trace, or a shape like random:in=512,out=128";
+
+const turnCount = numberWhere(
+  'a whole number from 1 to 10000, or "all"',
+  (n) => Number.isInteger(n) && n >= 1 && n <= 1e4,
+);
+const turns = (text: string) => (text.toLowerCase() === "all" ? Infinity : turnCount(text));
+const speed = numberWhere("a number from 0.001 to 1000000", (factor) => factor >= 1e-3 && factor <= 1e6);
+
+export function addReadingFlags(command: Command): void {
   const { maxPromptLen, maxTotalLen } = DEFAULT_LIMITS;
   command
-    .option("--max-prompt-len <n>", `skip longer prompts, in tokens (default: ${maxPromptLen})`, integer(1))
-    .option("--max-total-len <n>", `skip longer exchanges, in tokens (default: ${maxTotalLen})`, integer(1));
+    .option("--column <name>", "the column (a name or a number) or JSON field that holds the prompts")
+    .option("--max-prompt-len <n>", `skip longer prompts, in tokens (ShareGPT's default: ${maxPromptLen})`, integer(1))
+    .option("--max-total-len <n>", `skip longer exchanges, in tokens (ShareGPT's default: ${maxTotalLen})`, integer(1));
 }
 
 export function addDatasetFlags(command: Command): void {
-  addLengthFlags(command.optionsGroup("Dataset:"));
-  command.option("--no-shuffle", "keep the file's order").option("--repeat", "use prompts again when -n needs more");
+  addReadingFlags(command.optionsGroup("Dataset:"));
+  command
+    .option("--no-shuffle", "keep the file's order")
+    .option("--repeat", "use prompts again when -n needs more")
+    .option("--turns <n>", 'send up to n turns of each conversation, or "all"; -n then counts conversations', turns)
+    .option("--speed <factor>", "replay a trace so many times faster", speed)
+    .option("--no-cache-bust", "send prompts unaltered, and expect hits in the prefix cache");
+}
+
+/** The part of a workload's options that these flags set. */
+export function workloadOptionsOf(flags: DatasetFlags): WorkloadOptions {
+  const { maxPromptLen, maxTotalLen, shuffle, repeat, cacheBust, turns, speed } = flags;
+  return { maxPromptLen, maxTotalLen, shuffle, repeat, cacheBust, turns, speed };
 }

@@ -9,12 +9,13 @@ import { reportOf } from "../../bench/report/report.ts";
 import { type Row, reportText } from "../../bench/report/text.ts";
 import { InProcessTarget } from "../../bench/targets/in-process.ts";
 import { counted, grouped } from "../../bench/words.ts";
-import { limitsOf } from "../../bench/workload/sampled.ts";
+import { limitsOf } from "../../bench/workload/length-filter.ts";
 import type { Workload } from "../../bench/workload/types.ts";
 import { buildWorkload } from "../../bench/workload/workload.ts";
 import { type Engine, prepareEngine } from "../../engine/engine.ts";
 import { isFile } from "../../engine/models/locate.ts";
 import { InputError } from "../../errors.ts";
+import { workloadOptionsOf } from "../flags/dataset.ts";
 import { pipelineOptionsOf } from "../flags/engine.ts";
 import { figureOptionsOf } from "../flags/results.ts";
 import { interruptible } from "../interrupt.ts";
@@ -81,7 +82,7 @@ function settingsOf({ flags, dataset, workload, engine }: Run) {
     workload: workload.fingerprint,
     numPrompts: workload.count,
     repeatedPrompts: workload.repeatedPrompts,
-    ...(dataset.kind === "file" && { ...limitsOf({ ...flags, sessionLen }), shuffle: flags.shuffle }),
+    ...(dataset.kind === "file" && { ...limitsOf(dataset, { ...flags, sessionLen }), shuffle: flags.shuffle }),
     concurrency: flags.concurrency,
     seed: flags.seed,
     temperature: flags.temperature,
@@ -132,12 +133,12 @@ export async function runThroughput(source: string, model: string, flags: Throug
   refuseSwapped(source, model, flags);
   return withProgress(async (display) => {
     const onProgress = display.update;
-    const dataset = await openDataset(source, onProgress);
+    const dataset = await openDataset(source, onProgress, flags);
     const prepared = await prepareEngine(model, { ...options, onProgress });
     try {
       const { tokenizer, vocabSize, sessionLen } = prepared;
-      const { numPrompts: count, seed, shuffle, repeat, maxPromptLen, maxTotalLen } = flags;
-      const sampling = { count, seed, shuffle, repeat, maxPromptLen, maxTotalLen };
+      const { numPrompts: count, seed } = flags;
+      const sampling = { count, seed, ...workloadOptionsOf(flags) };
       const workload = await buildWorkload(dataset, { tokenizer, vocabSize, sessionLen, ...sampling, onProgress });
       for (const notice of workload.notices) log.warn(notice);
 

@@ -1,0 +1,17 @@
+import type { Message } from "../workload/types.ts";
+
+/** What the user says, with whatever the record tells of its answer. */
+export interface Turn {
+  prompt: string;
+  answer?: string | undefined;
+  /** Lengths that the record states, in tokens. */
+  promptTokens?: number | undefined;
+  outputTokens?: number | undefined;
+}
+
+/** A record of any layout with text. */
+export interface Conversation {
+  /** What goes before the first prompt, such as a system message. */
+  history: Message[];
+  turns: [Turn, ...Turn[]];
+}

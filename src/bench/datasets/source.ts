@@ -1,0 +1,38 @@
+import { open } from "node:fs/promises";
+
+/** Where a record lies in its file: in bytes, or for a workbook in rows. */
+export interface Span {
+  start: number;
+  length: number;
+}
+
+export interface PlacedRecord extends Span {
+  value: unknown;
+}
+
+/** A file of any format, as records. */
+export interface RecordSource {
+  format: string;
+  /** Choices made in reading it that the user should hear of. */
+  notes: string[];
+  records(): AsyncIterable<PlacedRecord>;
+  /** Reads again records that `records` found. One that no longer parses is undefined. */
+  recordsAt(spans: Iterable<Span>): AsyncIterable<unknown>;
+}
+
+/** Bounds the memory that an unclosed bracket or quote, or one object around the whole file, can take. */
+export const MAX_RECORD_BYTES = 2 ** 24;
+
+export async function* readSpans<T>(path: string, spans: Iterable<Span>, parse: (bytes: Buffer) => T) {
+  const file = await open(path);
+  try {
+    for (const { start, length } of spans) {
+      yield await file
+        .read(Buffer.alloc(length), 0, length, start)
+        .then(({ buffer }) => parse(buffer))
+        .catch(() => undefined);
+    }
+  } finally {
+    await file.close();
+  }
+}

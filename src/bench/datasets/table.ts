@@ -1,0 +1,122 @@
+import { InputError } from "../../errors.ts";
+import { type Fields, isBlank, numberIn, plainName } from "./fields.ts";
+import { LENGTH_FIELDS, QUESTION_FIELDS } from "./layouts.ts";
+import { traceLayoutOf } from "./trace.ts";
+
+export type Row = unknown[];
+
+/** How a table's rows become records. */
+export interface Table {
+  /** How many of the rows that are not empty come before the data. */
+  rowsAbove: number;
+  /** Of the header, or 0 if there is none. */
+  width: number;
+  recordOf(row: Row): Fields;
+  notes: string[];
+}
+
+/** A header is looked for in so many rows that are not empty. */
+export const HEAD_ROWS = 40;
+
+const textOf = (cell: unknown) => (isBlank(cell) ? "" : String(cell).trim());
+const namesIn = (row: Row) => row.map((cell) => plainName(textOf(cell)));
+const filled = (row: Row) => row.filter((cell) => !isBlank(cell));
+
+export function isEmpty(row: Row): boolean {
+  return row.every(isBlank);
+}
+
+/** Up to its last cell that is not blank. */
+export function widthOf(row: Row): number {
+  return row.findLastIndex((cell) => !isBlank(cell)) + 1;
+}
+
+function promptColumnIn(row: Row, column: string | undefined): number {
+  const wanted = column === undefined ? ["prompt", "prompts"] : [plainName(column)];
+  return namesIn(row).findIndex((name) => wanted.includes(name));
+}
+
+const isPosition = (column: string | undefined): column is string => /^[1-9]\d*$/.test(column ?? "");
+
+/** The row that names the prompts' column or a trace's columns, or -1. A title of one cell gives way to a fuller row. */
+export function namedHeaderIn(head: Row[], column: string | undefined): number {
+  if (isPosition(column)) return -1;
+  const isHeader = (row: Row) => promptColumnIn(row, column) >= 0 || (!column && traceLayoutOf(namesIn(row)));
+  const full = head.findIndex((row) => isHeader(row) && filled(row).length > 1 && filled(row).every(isLabel));
+  return full >= 0 ? full : head.findIndex(isHeader);
+}
+
+function isLabel(cell: unknown): boolean {
+  const text = textOf(cell);
+  return Number.isNaN(numberIn(text)) && text.length <= 30 && text.split(" ").length <= 3 && !/[?!？。]$/.test(text);
+}
+
+function listed(header: Row): string {
+  return filled(header)
+    .slice(0, 12)
+    .map((cell) => JSON.stringify(textOf(cell).slice(0, 30)))
+    .join(", ");
+}
+
+/** Of a table of prompts only these are read: a column of answers says little of the length wanted. */
+function promptRecords(header: Row, promptAt: number): Table["recordOf"] {
+  const names = namesIn(header);
+  const lengthAt = names.findIndex((name) => LENGTH_FIELDS.includes(name));
+  return (row) => ({ prompt: textOf(row[promptAt]).replace(/\r\n?/g, "\n"), maxtokens: row[lengthAt] });
+}
+
+function namedTable(path: string, head: Row[], at: number, column: string | undefined): Table {
+  const header = head[at] as Row;
+  const table = { rowsAbove: at + 1, width: widthOf(header), notes: [] };
+  const promptAt = promptColumnIn(header, column);
+  if (promptAt >= 0) return { ...table, recordOf: promptRecords(header, promptAt) };
+  const names = namesIn(header);
+  const trace = traceLayoutOf(names);
+  if (trace?.missing.length) {
+    throw new InputError(`${path} has the columns of a trace (${trace.layout.name}), but no ${trace.missing}. Add it.`);
+  }
+  return { ...table, recordOf: (row) => Object.fromEntries(names.map((name, index) => [name, row[index] ?? ""])) };
+}
+
+/** With no name to go by, the table starts at the first row that is about as full as the rest: titles are not. */
+function unnamedTable(path: string, head: Row[], column: string | undefined): Table {
+  const sizes = head.map((row) => filled(row).length);
+  const usual = sizes.toSorted((a, b) => a - b)[Math.floor(sizes.length / 2)] ?? 0;
+  const start = sizes.findIndex((size) => size >= Math.min(usual, Math.max(2, usual - 1)));
+  const [first = [], ...rest] = head.slice(start);
+  const hasHeader = filled(first).every(isLabel);
+  const columns = hasHeader ? `Its columns are ${listed(first)}` : "It has no header";
+  if (column !== undefined && !isPosition(column)) {
+    throw new InputError(`${path} has no column named "${column}". ${columns}. Give --column a name or a number.`);
+  }
+  const left = Math.min(...[first, ...rest].map((row) => row.findIndex((cell) => !isBlank(cell))));
+  const promptAt = column === undefined ? left + (usual > 1 ? 1 : 0) : Number(column) - 1;
+  const name = hasHeader && !isBlank(first[promptAt]) ? `, ${listed([first[promptAt]])},` : "";
+  const cells = filled((hasHeader ? rest : [first, ...rest]).map((row) => row[promptAt]));
+  if (rest.length > 0 && cells.every((cell) => cell instanceof Date || numberIn(cell) >= 0)) {
+    throw new InputError(
+      `${path} has no column named prompt, and column ${promptAt + 1}${name} holds no text. ${columns}. ` +
+        "Choose the prompts' with --column.",
+    );
+  }
+  const likelyAt = namesIn(first).findIndex((each) =>
+    ["instruction", ...QUESTION_FIELDS].includes(each.replace(/s$/, "")),
+  );
+  const other = hasHeader && likelyAt >= 0 && likelyAt !== promptAt ? textOf(first[likelyAt]) : "NAME or NUMBER";
+  const note =
+    `No column is named prompt, so column ${promptAt + 1}${name} is read${hasHeader ? "" : ", with no header"}. ` +
+    `For another, add --column ${other}.`;
+  return {
+    rowsAbove: start + (hasHeader ? 1 : 0),
+    width: hasHeader ? widthOf(first) : 0,
+    recordOf: promptRecords(hasHeader ? first : [], promptAt),
+    notes: column === undefined ? [note] : [],
+  };
+}
+
+/** `head` is the first rows that are not empty. */
+export function tableOf(path: string, head: Row[], column: string | undefined): Table {
+  if (head.length === 0) throw new InputError(`${path} holds no records.`);
+  const at = namedHeaderIn(head, column);
+  return at >= 0 ? namedTable(path, head, at, column) : unnamedTable(path, head, column);
+}

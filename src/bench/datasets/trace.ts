@@ -1,0 +1,67 @@
+import { InputError } from "../../errors.ts";
+import { type Fields, fieldsOf, lengthIn, numberIn, plainName } from "./fields.ts";
+import type { SkipReason } from "./skips.ts";
+
+export interface TraceLayout {
+  name: string;
+  /** The time, the input's length and the output's, as the trace spells them. */
+  columns: [string, string, string];
+  /** What a time that is a bare number counts. */
+  unitMs: number;
+}
+
+export interface Arrival {
+  timeMs: number;
+  inputTokens: number;
+  outputTokens: number;
+  /** One for each block of the prompt. Equal ids stand for equal blocks. */
+  blockIds: unknown[];
+}
+
+const LAYOUTS: TraceLayout[] = [
+  { name: "Azure trace", columns: ["TIMESTAMP", "ContextTokens", "GeneratedTokens"], unitMs: 1000 },
+  { name: "BurstGPT trace", columns: ["Timestamp", "Request tokens", "Response tokens"], unitMs: 1000 },
+  { name: "Mooncake trace", columns: ["timestamp", "input_length", "output_length"], unitMs: 1 },
+];
+
+const DATE_TIME = /^(\d{4})[-/](\d\d?)[-/](\d\d?)[T ](\d\d?)(:\d\d:\d\d)([.,]\d+)? ?(Z|UTC|[+-]\d\d:?\d\d)?$/i;
+
+/** The trace that has most of its columns among these plain names, and those that it lacks. */
+export function traceLayoutOf(names: string[]): { layout: TraceLayout; missing: string[] } | undefined {
+  return LAYOUTS.map((layout) => ({
+    layout,
+    missing: layout.columns.filter((column) => !names.includes(plainName(column))),
+  })).find(({ missing }) => missing.length <= 1);
+}
+
+/** Only differences matter, so a time with no zone is read as UTC, whose clocks never change. */
+function timeIn(value: unknown, unitMs: number): number {
+  if (value instanceof Date) return value.getTime();
+  const parts = typeof value === "string" && DATE_TIME.exec(value.trim());
+  if (!parts) return numberIn(value) * unitMs;
+  const [, year, month, day, hour, rest, fraction = ".0", zone = "Z"] = parts;
+  const two = (digits = "") => digits.padStart(2, "0");
+  const whole = Date.parse(`${year}-${two(month)}-${two(day)}T${two(hour)}${rest}${/\d/.test(zone) ? zone : "Z"}`);
+  return whole + 1000 * Number(`0.${fraction.slice(1)}`);
+}
+
+export function arrivalReader(path: string, { columns, unitMs }: TraceLayout) {
+  const [time, input, output] = columns.map(plainName) as TraceLayout["columns"];
+  return (record: unknown): Arrival | SkipReason => {
+    const fields: Fields = fieldsOf(record);
+    const timeMs = timeIn(fields[time], unitMs);
+    if (!Number.isFinite(timeMs)) {
+      // A row of totals or of units has no digits here. One that has would be a request lost.
+      if (!/^\d/.test(String(fields[time]))) return "no-time";
+      throw new InputError(
+        `${path} has a time that can't be read for certain: ${JSON.stringify(fields[time])}. Write ${columns[0]} like ` +
+          `2024-01-31 18:17:03.98, or as ${unitMs === 1 ? "milliseconds" : "seconds"} like 1234.5.`,
+      );
+    }
+    const inputTokens = lengthIn(fields[input]);
+    const outputTokens = lengthIn(fields[output]);
+    if (inputTokens === undefined || outputTokens === undefined) return "bad-length";
+    if (inputTokens === 0 || outputTokens === 0) return "no-tokens";
+    return { timeMs, inputTokens, outputTokens, blockIds: Array.isArray(fields.hashids) ? fields.hashids : [] };
+  };
+}

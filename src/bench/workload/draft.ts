@@ -1,0 +1,34 @@
+import { InputError } from "../../errors.ts";
+import { describeSkips, type SkipCounts } from "../datasets/skips.ts";
+import { grouped } from "../words.ts";
+import type { Source } from "./sources.ts";
+import type { WorkloadFacts, WorkloadOptions } from "./types.ts";
+
+/** What each kind of dataset makes of the options. The remaining facts follow from it. */
+export interface Draft extends Pick<WorkloadFacts, "count" | "fingerprint" | "notices"> {
+  source: Source;
+  /** Default: 0. */
+  laterTurns?: number;
+  repeatedPrompts?: number;
+  sharesPrefixes?: boolean;
+}
+
+export interface DraftOptions extends WorkloadOptions {
+  /** Picks made-up tokens: the seed, or a new number each run for a server that must not have seen them. */
+  key: number;
+}
+
+export function tooFew(name: string, wanted: number, available: string): InputError {
+  return new InputError(
+    `-n asks for ${grouped(wanted)} prompts, but ${name} has ${available}. Lower -n, or add --repeat to use them again.`,
+  );
+}
+
+export function noneUsable(name: string, skipped: SkipCounts): InputError {
+  return new InputError([`${name} has no usable record. Skipped:`, ...describeSkips(skipped)].join("\n"));
+}
+
+export function skipNotices(where: string, skipped: SkipCounts): string[] {
+  const skips = describeSkips(skipped);
+  return skips.length > 0 ? [[`Skipped in ${where}:`, ...skips].join("\n")] : [];
+}

@@ -1,0 +1,40 @@
+import { type Alphabet, alphabetOf, type Passage, spell, tokensIn } from "./alphabet.ts";
+import type { WorkloadOptions } from "./types.ts";
+
+/** How made-up prompts of a given length are written. */
+export interface Prose {
+  alphabet: Alphabet;
+  /** What the server adds to a text, such as BOS. It counts towards the length. */
+  addedTokens: number;
+  /** Words that end a prompt, one token each. Empty for ids, or where the tokenizer splits them. */
+  closing: string[];
+}
+
+/** A server that can't be told to ignore the end token needs a reason to go on. */
+const CLOSING = "now write a very long story with all these words".split(" ");
+
+export async function proseOf(options: WorkloadOptions): Promise<Prose> {
+  const { tokenizer, form = "ids" } = options;
+  const alphabet = await alphabetOf(options);
+  if (form === "ids") return { alphabet, addedTokens: 0, closing: [] };
+  if (!tokenizer) return { alphabet, addedTokens: 0, closing: CLOSING };
+  const word = `${alphabet[0]}`;
+  const addedTokens = form === "text" ? (await tokenizer.encode(word, { addSpecialTokens: true })).length - 1 : 0;
+  const isWhole = (await tokensIn(tokenizer, [word, ...CLOSING].join(" "))) === 1 + CLOSING.length;
+  return { alphabet, addedTokens, closing: isWhole ? CLOSING : [] };
+}
+
+/** The `shared` passages and then `own`, as long as they are together. Added tokens come out of the first. */
+export function compose(prose: Prose, shared: Passage[], own: Passage, opensConversation = true): Int32Array | string {
+  const closing = own.length >= 3 * prose.closing.length ? prose.closing : [];
+  const whole = [...shared, { ...own, length: own.length - closing.length }];
+  const total = whole.reduce((sum, { length }) => sum + length, 0);
+  let owed = opensConversation ? Math.min(prose.addedTokens, total - 1) : 0;
+  const passages = whole.map((passage) => {
+    const taken = Math.min(owed, passage.length);
+    owed -= taken;
+    return { ...passage, length: passage.length - taken };
+  });
+  const content = spell(prose.alphabet, passages);
+  return closing.length > 0 ? `${content} ${closing.join(" ")}` : content;
+}
