@@ -9,6 +9,7 @@ import { handleInterrupts } from "./interrupt.ts";
 import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
 import { addMockCommand } from "./mock.ts";
 import { addStressCommand } from "./stress.ts";
+import { addServeCommand } from "./serve.ts";
 import { addThroughputCommand } from "./throughput.ts";
 import { VERSION } from "./version.ts";
 
@@ -30,6 +31,7 @@ function buildProgram(): Command {
   addThroughputCommand(program);
   addStressCommand(program);
   addGenerateCommand(program);
+  addServeCommand(program);
   addDatasetCommand(program);
   addMockCommand(program);
   program

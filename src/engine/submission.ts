@@ -1,7 +1,8 @@
-import { randomInt } from "node:crypto";
+import { createHash, randomInt } from "node:crypto";
 import { InputError } from "../errors.ts";
 import { describeValue } from "./describe-value.ts";
 import { checkSettings, checkTokenIds, NEEDS_TOKENIZER, samplingRule, stopStrings } from "./settings.ts";
+import type { TemplateVariables } from "./text/protocol.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
 import type { ChatMessage, GenerationSettings, Prompt } from "./types.ts";
 import type { Submission } from "./worker/messages.ts";
@@ -16,6 +17,15 @@ export interface PromptContext {
 
 export type CheckedRequest = Omit<Submission, "id">;
 
+/** What a server's clients may ask of a prompt, beyond the library's settings. */
+export interface PromptOptions {
+  /** For text. Default true. */
+  addSpecialTokens?: boolean | undefined;
+  templateVariables?: TemplateVariables | undefined;
+  /** Requests share cached prefixes only if theirs are equal. */
+  cacheSalt?: string | undefined;
+}
+
 interface Content {
   text?: unknown;
   tokenIds?: unknown;
@@ -29,6 +39,7 @@ export async function checkRequest(
   prompt: Prompt,
   callSettings: GenerationSettings,
   context: PromptContext,
+  options: PromptOptions = {},
 ): Promise<CheckedRequest> {
   const { vocabSize, eosTokenIds, tokenizer } = context;
   const { content, ownSettings } = splitPrompt(prompt);
@@ -41,11 +52,11 @@ export async function checkRequest(
     listenerMayStop: stop.length > 0,
     rule: samplingRule(settings),
     seed: settings.seed ?? randomInt(2 ** 47),
-    prefixSalt: 0,
+    prefixSalt: options.cacheSalt ? createHash("sha256").update(options.cacheSalt).digest().readUIntLE(0, 6) : 0,
     stop,
     continuesText: content.messages === undefined,
   };
-  const tokens = await encode(content, context);
+  const tokens = await encode(content, context, options);
   if (tokens.length === 0) throw new InputError(EMPTY);
   return { ...request, prompt: tokens };
 }
@@ -63,7 +74,11 @@ function splitPrompt(prompt: Prompt): { content: Content; ownSettings: object } 
   return { content: { text, tokenIds, messages }, ownSettings };
 }
 
-async function encode({ text, tokenIds, messages }: Content, context: PromptContext): Promise<Int32Array> {
+async function encode(
+  { text, tokenIds, messages }: Content,
+  context: PromptContext,
+  options: PromptOptions,
+): Promise<Int32Array> {
   const { tokenizer, vocabSize } = context;
   if (tokenIds !== undefined) {
     if (!Array.isArray(tokenIds) && !(tokenIds instanceof Int32Array)) {
@@ -82,13 +97,13 @@ async function encode({ text, tokenIds, messages }: Content, context: PromptCont
       messages.reduce((sum, { role, content }) => sum + role.length + content.length, 0),
       context,
     );
-    return tokenizer.encodeChat(messages);
+    return tokenizer.encodeChat(messages, options.templateVariables);
   }
   if (typeof text !== "string") throw new InputError(`text must be a string, not ${describeValue(text)}.`);
   // Some tokenizers would turn it into a lone BOS.
   if (text === "") throw new InputError(EMPTY);
   refuseEndless(text.length, context);
-  return tokenizer.encode(text);
+  return tokenizer.encode(text, options);
 }
 
 /** Tokenizing such a text would hold up every other prompt, and could use up the tokenizer's memory. */

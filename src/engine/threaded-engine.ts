@@ -4,7 +4,7 @@ import { type RequestUpdate, ResultBuilder } from "./result.ts";
 import { whyUnfit } from "./scheduler/fit.ts";
 import type { Outcome } from "./scheduler/request.ts";
 import type { SchedulerStats } from "./scheduler/scheduler.ts";
-import { type CheckedRequest, checkRequest, type PromptContext } from "./submission.ts";
+import { type CheckedRequest, checkRequest, type PromptContext, type PromptOptions } from "./submission.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
 import type { EngineInfo, EngineStats, GenerationSettings, Prompt } from "./types.ts";
 import { Watchdog } from "./watchdog.ts";
@@ -30,13 +30,15 @@ export interface Engine {
   readonly tokenizer: Tokenizer | undefined;
   /** Fires when the engine fails or is closed. Its reason is an `EngineHalt`. */
   readonly halted: AbortSignal;
+  /** It has shown no sign of life for half the time after which it is given up. */
+  readonly overdue: boolean;
   /**
    * The listener gets exactly one update with a result, its last, whatever happens; a bad prompt's has the error.
    * It is never called from inside `submit` or the returned function, which cancels the request.
    */
   submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void;
   /** The first half of `submit`: checks and tokenizes. A prompt that could never run is refused with an `InputError`. */
-  check(prompt: Prompt, settings: GenerationSettings): Promise<CheckedRequest>;
+  check(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<CheckedRequest>;
   /** The second half. `onStart` hears when the request left the queue, on the clock of `performance.now()`. */
   run(request: CheckedRequest, listener: RequestListener, onStart?: (timeMs: number) => void): () => void;
   /** As of the last step that started, advanced or ended a request. Unlike `stats`, it does not wait for a step. */
@@ -115,12 +117,16 @@ export class ThreadedEngine implements Engine {
     return this.#halt.signal;
   }
 
+  get overdue(): boolean {
+    return this.#watchdog.overdue;
+  }
+
   submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void {
     return this.#begin(() => checkRequest(prompt, settings, this.#context), listener);
   }
 
-  async check(prompt: Prompt, settings: GenerationSettings): Promise<CheckedRequest> {
-    const request = await checkRequest(prompt, settings, this.#context);
+  async check(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<CheckedRequest> {
+    const request = await checkRequest(prompt, settings, this.#context, options);
     const unfit = whyUnfit(request, this.info);
     if (unfit) throw new InputError(unfit);
     return request;

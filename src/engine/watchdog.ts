@@ -38,13 +38,21 @@ export class Watchdog {
     this.#silentTicks = 0;
   }
 
+  get overdue(): boolean {
+    return this.#silentTicks >= this.#patience / 2;
+  }
+
+  get #patience(): number {
+    return PATIENCE_TICKS * Math.max(1, Atomics.load(this.#heartbeat, STEP_TOKENS) / ORDINARY_STEP_TOKENS);
+  }
+
   #tick(): void {
     const pulse = Atomics.load(this.#heartbeat, PULSE);
     this.#silentTicks = pulse === this.#lastPulse ? this.#silentTicks + 1 : 0;
     this.#lastPulse = pulse;
-    const tokens = Atomics.load(this.#heartbeat, STEP_TOKENS);
-    if (this.#silentTicks < PATIENCE_TICKS * Math.max(1, tokens / ORDINARY_STEP_TOKENS)) return;
+    if (this.#silentTicks < this.#patience) return;
 
+    const tokens = Atomics.load(this.#heartbeat, STEP_TOKENS);
     const seconds = (this.#silentTicks * this.#tickMs) / 1000;
     this.setWatching(false);
     this.#onStall(

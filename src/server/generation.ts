@@ -56,19 +56,21 @@ export class Generation {
   }
 
   /** All prompts are checked before any runs, and one at a time, so that a long list holds up nobody's tokenizing. */
-  async #start({ prompts, settings, choices = 1, fieldNames }: GenerationRequest): Promise<void> {
+  async #start(request: GenerationRequest): Promise<void> {
+    const { prompts, settings, choices = 1, fieldNames, promptOptions } = request;
     const checked: CheckedRequest[] = [];
     for (const prompt of prompts) {
       try {
-        checked.push(await this.#context.engine.check(prompt, settings));
+        checked.push(await this.#context.engine.check(prompt, settings, promptOptions));
       } catch (error) {
         const { kind, message, field } = inClientTerms(error, fieldNames);
         this.cut(new Refusal(kind, prompts.length > 1 ? `Prompt ${checked.length + 1}: ${message}` : message, field));
       }
       if (this.refusal) return this.#count(this.#unended);
     }
-    for (const request of checked) {
-      for (let choice = 0; choice < choices; choice++) this.#run({ ...request, seed: request.seed + choice });
+    request.onTokenized?.(checked.map(({ prompt }) => prompt));
+    for (const each of checked) {
+      for (let choice = 0; choice < choices; choice++) this.#run({ ...each, seed: each.seed + choice });
     }
   }
 

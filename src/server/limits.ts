@@ -3,9 +3,17 @@ export const LIMITS = {
   choices: 128,
   /** Prompts times choices, in one request. */
   sequences: 1024,
+  /** In a chat. Each part of a message's content counts as one. */
+  messages: 10_000,
+  /** Characters of JSON. */
+  templateVariables: 16_384,
   stopStrings: 64,
   stopStringLength: 1024,
   stopTokenIds: 256,
+  /** Log-probabilities in one reply, those of the likeliest tokens included. */
+  logprobs: 1_000_000,
+  /** Characters in a request that only tokenizes. */
+  tokenizedText: 1_000_000,
   /** Connections that the system holds until they are accepted. */
   backlog: 4096,
   /** How long a client may take to send a request, or go without reading its reply. */

@@ -1,8 +1,27 @@
+import type { Writable } from "node:stream";
 import type { Result } from "../engine/types.ts";
 import type { Refusal } from "./refusal.ts";
 import type { Caller, GenerationRequest } from "./request.ts";
 
-export type Log = (level: "info" | "warning" | "error", event: string, fields?: object) => void;
+type Level = "info" | "warning" | "error";
+export type Log = (level: Level, event: string, fields?: object) => void;
+
+const UNREAD_LIMIT = 4 * 2 ** 20;
+
+/** A log of one JSON object a line. While its reader is far behind, lines are dropped and counted, not hoarded. */
+export function jsonLines(out: Writable, wanted: (level: Level) => boolean): Log {
+  let dropped = 0;
+  return (level, event, fields) => {
+    if (!wanted(level)) return;
+    if (out.writableLength > UNREAD_LIMIT) {
+      dropped++;
+      return;
+    }
+    const line = { time: new Date().toISOString(), level, event, ...fields, linesDropped: dropped || undefined };
+    out.write(`${JSON.stringify(line)}\n`);
+    dropped = 0;
+  };
+}
 
 /** What is known of a request once it is over. */
 export interface Ended {

@@ -12,18 +12,19 @@ const KINDS: Record<string, string> = {
   record: "an object",
 };
 
-/** Refuses a body that does not fit the schema, naming the field. A schema's own messages complete "FIELD must be". */
-export function parseBody<Schema extends z.ZodType>(schema: Schema, body: unknown): z.output<Schema> {
+/**
+ * Refuses a body, or its part `at` a field, that does not fit the schema, and names the field at fault.
+ * A schema's own messages complete "FIELD must be".
+ */
+export function parseBody<Schema extends z.ZodType>(schema: Schema, body: unknown, at = ""): z.output<Schema> {
   const parsed = schema.safeParse(body, {
     reportInput: true,
     error: (issue) => (issue.code === "invalid_type" ? KINDS[issue.expected] : undefined),
   });
   if (parsed.success) return parsed.data;
   const { path, message, input } = parsed.error.issues[0] as z.core.$ZodIssue;
-  const field = path
-    .map((key) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`))
-    .join("")
-    .slice(1);
+  const steps = path.map((key) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`));
+  const field = (at + steps.join("")).replace(/^\./, "");
   const found = input === undefined ? "and is missing" : `not ${describeValue(input)}`;
   throw new Refusal("invalid", `${field || "The body"} must be ${message}, ${found}.`, field || undefined);
 }

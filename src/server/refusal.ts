@@ -28,6 +28,8 @@ export class Refusal extends Error {
   }
 }
 
+export const clientLeft = () => new Refusal("cancelled", "The client left.");
+
 export function refusalOf(error: unknown): Refusal {
   if (error instanceof Refusal) return error;
   return new Refusal(error instanceof InputError ? "invalid" : "failed", messageOf(error));

@@ -1,3 +1,4 @@
+import type { PromptOptions } from "../engine/submission.ts";
 import type { GenerationSettings, Prompt } from "../engine/types.ts";
 import { InputError } from "../errors.ts";
 import { LIMITS } from "./limits.ts";
@@ -24,6 +25,9 @@ export interface GenerationRequest {
   choices?: number;
   /** What error messages call the engine's fields, where that is not their snake_case. */
   fieldNames?: FieldNames;
+  promptOptions?: PromptOptions;
+  /** Hears of each prompt's tokens, before any update. */
+  onTokenized?(prompts: Int32Array[]): void;
 }
 
 /** The one-word fields count only at the start, since they are ordinary words too. */
@@ -57,7 +61,11 @@ function checkStops({ stop, stopTokenIds }: GenerationSettings): void {
 }
 
 /** Gives the request's number of sequences, which may not pass `capacity`. */
-export function checkLimits({ prompts, settings, choices = 1 }: GenerationRequest, capacity: number): number {
+export function checkLimits(
+  { prompts, settings, choices = 1 }: GenerationRequest,
+  capacity: number,
+  sessionLen: number,
+): number {
   if (prompts.length === 0) throw new InputError("The request has no prompt. Give at least one.");
   if (!Number.isInteger(choices) || choices < 1 || choices > LIMITS.choices) {
     throw new Refusal("invalid", `n must be a whole number from 1 to ${LIMITS.choices}, not ${choices}.`, "n");
@@ -66,6 +74,14 @@ export function checkLimits({ prompts, settings, choices = 1 }: GenerationReques
   const limit = Math.min(LIMITS.sequences, capacity);
   if (sequences > limit) {
     throw new InputError(`The request asks for ${sequences} answers, and the limit is ${limit}. Split it.`);
+  }
+  const { logprobs, maxTokens = sessionLen } = settings;
+  const entries =
+    logprobs === undefined ? 0 : sequences * Math.min(maxTokens, sessionLen) * (Math.min(logprobs, 20) + 1);
+  if (entries > LIMITS.logprobs) {
+    throw new InputError(
+      `logprobs could come to ${entries} values, and the limit is ${LIMITS.logprobs}. Lower maxTokens, or ask for fewer answers.`,
+    );
   }
   checkStops(settings);
   for (const prompt of prompts) if (typeof prompt === "object" && prompt !== null) checkStops(prompt);

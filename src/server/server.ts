@@ -1,5 +1,6 @@
 import { onAbort } from "../engine/on-abort.ts";
 import type { Engine } from "../engine/threaded-engine.ts";
+import { messageOf } from "../errors.ts";
 import { buildApp } from "./http/app.ts";
 import { listenHttp } from "./http/listen.ts";
 import type { HttpProtocol } from "./http/protocol.ts";
@@ -71,11 +72,13 @@ export async function startServer(engine: Engine, options: ServerOptions): Promi
     service.endOpenRequests(refusal);
     dropClientsAfter(GRACE_MS.aborted);
   };
-  const unwatch = onAbort(engine.halted, () => {
-    failure = engine.halted.reason.message as string;
-    log("error", "engine-failed", { error: failure });
+  const halted = AbortSignal.any([engine.halted, engine.tokenizer?.ended ?? []].flat());
+  const unwatch = onAbort(halted, () => {
+    const error = messageOf(halted.reason);
+    failure = error;
+    log("error", "engine-failed", { error });
     // After the engine has delivered its last tokens.
-    queueMicrotask(() => abort(new Refusal("failed", failure as string)));
+    queueMicrotask(() => abort(new Refusal("failed", error)));
   });
 
   const urls = listeners.map(({ url }) => url);

@@ -6,7 +6,7 @@ import { keyCheck } from "./api-keys.ts";
 import { Generation } from "./generation.ts";
 import { type Ended, type Log, logRequest } from "./log.ts";
 import { Metrics } from "./metrics.ts";
-import { Refusal } from "./refusal.ts";
+import { clientLeft, Refusal } from "./refusal.ts";
 import { type Caller, checkLimits, type GenerationRequest, inClientTerms } from "./request.ts";
 
 export interface ServiceOptions {
@@ -50,12 +50,14 @@ export class Service {
 
   /** False once the engine is dead or stuck. */
   get live(): boolean {
-    return !this.#engine.halted.aborted;
+    return !this.#engine.halted.aborted && !this.#engine.overdue;
   }
 
   /** Why no request would be admitted, if that is so. A full queue does not count. */
   get whyUnready(): string | undefined {
-    return this.live ? this.#closedBecause : this.#engine.halted.reason.message;
+    const { halted, overdue } = this.#engine;
+    if (halted.aborted) return halted.reason.message;
+    return overdue ? "The engine has stopped making progress." : this.#closedBecause;
   }
 
   get openRequests(): number {
@@ -142,7 +144,7 @@ export class Service {
     if (whyUnready) throw new Refusal("unavailable", whyUnready);
     const { maxQueue } = this.#options;
     const capacity = this.info.maxBatchSize + maxQueue;
-    const sequences = checkLimits(request, capacity);
+    const sequences = checkLimits(request, capacity, this.info.sessionLen);
     if (this.#openSequences + sequences <= capacity) return sequences;
     throw new Refusal("overloaded", `The queue of ${maxQueue} is full. Try again, or raise the server's --max-queue.`);
   }
@@ -155,5 +157,3 @@ export class Service {
     logRequest(this.#options.log, this.#options.logPrompts, ended);
   }
 }
-
-const clientLeft = () => new Refusal("cancelled", "The client left.");

@@ -6,6 +6,10 @@ import { type ServerOptions, startServer } from "../../src/server/server.ts";
 import { tinyEngine } from "../engine/tiny-engine.ts";
 
 export const MODEL_NAME = "tiny";
+export const CHAT = "/v1/chat/completions";
+export const COMPLETIONS = "/v1/completions";
+
+export const user = (content: string) => [{ role: "user", content }];
 
 /** A server in this process, on a free port, over any engine: `scriptedEngine` gives endless and failing requests. */
 export async function serverOver(engine: Engine, options: Partial<ServerOptions> = {}) {
@@ -60,4 +64,15 @@ export async function eventsOf(response: Response) {
     .slice(0, -2)
     .split("\n\n")
     .map((event) => (event === "data: [DONE]" ? "[DONE]" : JSON.parse(/^data: ([^\r\n]+)$/.exec(event)?.[1] ?? "")));
+}
+
+/** Each sample of /metrics, by its name and the value of its reason, if it has one: `name{reason}`. */
+export async function metricsOf(url: string): Promise<Record<string, number>> {
+  const samples = (await (await fetch(`${url}/metrics`)).text()).matchAll(/^([\w:]+)\{(.*)\} (\S+)$/gm);
+  return Object.fromEntries(
+    [...samples].map(([, name, labels, value]) => {
+      const reason = /reason="(.*?)"/.exec(labels)?.[1];
+      return [reason ? `${name}{${reason}}` : name, Number(value)];
+    }),
+  );
 }

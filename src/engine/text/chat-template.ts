@@ -5,6 +5,7 @@ import { InputError, messageOf } from "../../errors.ts";
 import { readText } from "../models/read-file.ts";
 import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import type { ChatMessage } from "../types.ts";
+import type { TemplateVariables } from "./protocol.ts";
 
 export type ConfiguredTemplate = string | { name: string; template: string }[] | null | undefined;
 
@@ -29,16 +30,17 @@ export class ChatTemplate {
   }
 
   /** The conversation, ending where the assistant's reply starts. */
-  render(messages: readonly ChatMessage[]): string {
+  render(messages: readonly ChatMessage[], variables?: TemplateVariables): string {
     try {
       // Parsed on first use, so that a template we cannot parse leaves raw prompts working.
       this.template ??= new Template(this.source);
       return this.template.render({
         ...this.namedTokens,
+        add_generation_prompt: true,
+        ...variables,
         messages,
         tools: null,
         documents: null,
-        add_generation_prompt: true,
       });
     } catch (error) {
       throw new InputError(`The model's chat template failed on these messages: ${messageOf(error)}`);

@@ -7,7 +7,7 @@ import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import type { ChatMessage } from "../types.ts";
 import { ChatTemplate, type ConfiguredTemplate } from "./chat-template.ts";
 import { matchRustSplitting, type PreTokenizerDefinition } from "./pre-tokenizer.ts";
-import type { TokenizerFacts } from "./protocol.ts";
+import type { TemplateVariables, TokenizerFacts } from "./protocol.ts";
 import { buildVocabulary, type DecoderDefinition } from "./vocabulary.ts";
 
 interface AddedToken {
@@ -35,7 +35,7 @@ interface LibraryTokenizer {
 export interface Encoder {
   facts: TokenizerFacts;
   encode(text: string, addSpecialTokens: boolean): Int32Array<ArrayBuffer>;
-  encodeChat(messages: readonly ChatMessage[]): Int32Array<ArrayBuffer>;
+  encodeChat(messages: readonly ChatMessage[], variables?: TemplateVariables): Int32Array<ArrayBuffer>;
 }
 
 async function readOptional(path: string): Promise<JsonObject> {
@@ -80,6 +80,7 @@ function build(definition: Definition, config: JsonObject, namedTokens: Record<s
       0,
     ),
     specialTokenIds: [...specialIds].sort((a, b) => a - b),
+    specialTokens: new Map([...specialIds].map((id) => [id, tokenizer.model.vocab[id] ?? ""])),
     vocabulary: buildVocabulary(tokenizer.model.vocab, specialIds, definition.decoder),
   };
   // The library has its own tables now, but would keep these alive: they are more than half of its memory.
@@ -109,10 +110,10 @@ export async function openEncoder(folder: string): Promise<Encoder> {
   return {
     facts: { ...facts, hasChatTemplate: template !== undefined },
     encode,
-    encodeChat(messages) {
+    encodeChat(messages, variables) {
       if (!template) throw new InputError("This model has no chat template. Give the prompt as plain text.");
       // The template writes BOS itself.
-      return encode(template.render(messages), false);
+      return encode(template.render(messages, variables), false);
     },
   };
 }

@@ -9,10 +9,17 @@ export interface TokenizerFacts {
   /** At least the most characters of a text that one token stands for. */
   longestToken: number;
   specialTokenIds: number[];
+  /** How each of those is spelt. In `vocabulary` they are empty. */
+  specialTokens: Map<number, string>;
   vocabulary: Vocabulary;
 }
 
-export type Job = { text: string; addSpecialTokens: boolean } | { messages: readonly ChatMessage[] };
+/** What a chat template reads besides the messages, such as `enable_thinking`. */
+export type TemplateVariables = Record<string, unknown>;
+
+export type Job =
+  | { text: string; addSpecialTokens: boolean }
+  | { messages: readonly ChatMessage[]; variables: TemplateVariables | undefined };
 
 export interface JobMessage {
   id: number;

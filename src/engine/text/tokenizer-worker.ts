@@ -11,7 +11,10 @@ function failure(id: number, error: unknown): Reply {
 
 function answer(encoder: Encoder, { id, job }: JobMessage): Reply {
   try {
-    const value = "messages" in job ? encoder.encodeChat(job.messages) : encoder.encode(job.text, job.addSpecialTokens);
+    const value =
+      "messages" in job
+        ? encoder.encodeChat(job.messages, job.variables)
+        : encoder.encode(job.text, job.addSpecialTokens);
     return { id, kind: "done", value };
   } catch (error) {
     return failure(id, error);

@@ -4,7 +4,14 @@ import { packagePath } from "../../paths.ts";
 import { folderSource } from "../models/locate.ts";
 import { fetchTokenizerFiles } from "../models/tokenizer-files.ts";
 import type { ChatMessage } from "../types.ts";
-import { type Job, type JobMessage, OPENING_ID, type Reply, type TokenizerFacts } from "./protocol.ts";
+import {
+  type Job,
+  type JobMessage,
+  OPENING_ID,
+  type Reply,
+  type TemplateVariables,
+  type TokenizerFacts,
+} from "./protocol.ts";
 
 /** Tokenizing makes only short-lived garbage, which would otherwise grow the young generation to 48 MB. */
 const YOUNG_GENERATION_MB = 6;
@@ -13,7 +20,9 @@ export interface Tokenizer extends TokenizerFacts {
   /** Special tokens, such as BOS, are added unless told otherwise. */
   encode(text: string, options?: { addSpecialTokens?: boolean }): Promise<Int32Array>;
   /** Through the chat template, up to where the assistant's reply starts. */
-  encodeChat(messages: readonly ChatMessage[]): Promise<Int32Array>;
+  encodeChat(messages: readonly ChatMessage[], variables?: TemplateVariables): Promise<Int32Array>;
+  /** Fires when it can tokenize no more, closed or not. Its reason is an `Error`. */
+  readonly ended: AbortSignal;
   close(): Promise<void>;
 }
 
@@ -22,7 +31,7 @@ class TokenizerThread {
   private readonly worker: Worker;
   private readonly waiting = new Map<number, { resolve(value: unknown): void; reject(error: Error): void }>();
   private lastId = OPENING_ID;
-  private ended: Error | undefined;
+  readonly ended = new AbortController();
 
   constructor(folder: string) {
     this.worker = new Worker(packagePath("dist/engine/text/tokenizer-worker.js"), {
@@ -41,7 +50,7 @@ class TokenizerThread {
   }
 
   async run(job: Job): Promise<Int32Array> {
-    if (this.ended) throw this.ended;
+    this.ended.signal.throwIfAborted();
     const id = ++this.lastId;
     this.worker.postMessage({ id, job } satisfies JobMessage);
     return this.replyTo(id);
@@ -67,8 +76,8 @@ class TokenizerThread {
   }
 
   private end(reason: string): void {
-    this.ended ??= new Error(reason);
-    for (const caller of this.waiting.values()) caller.reject(this.ended);
+    this.ended.abort(new Error(reason));
+    for (const caller of this.waiting.values()) caller.reject(this.ended.signal.reason);
     this.waiting.clear();
   }
 }
@@ -80,7 +89,8 @@ export async function openTokenizer(folder: string): Promise<Tokenizer> {
     return {
       ...(await thread.opened()),
       encode: (text, options) => thread.run({ text, addSpecialTokens: options?.addSpecialTokens ?? true }),
-      encodeChat: (messages) => thread.run({ messages }),
+      encodeChat: (messages, variables) => thread.run({ messages, variables }),
+      ended: thread.ended.signal,
       close: () => thread.close(),
     };
   } catch (error) {

@@ -3,8 +3,9 @@ import cors from "@fastify/cors";
 import { type FastifyError, type FastifyInstance, type FastifyReply, fastify } from "fastify";
 import { messageOf } from "../../errors.ts";
 import { LIMITS } from "../limits.ts";
-import { HTTP_STATUS, Refusal, refusalOf } from "../refusal.ts";
+import { clientLeft, HTTP_STATUS, Refusal, refusalOf } from "../refusal.ts";
 import type { Service } from "../service.ts";
+import { addOperationRoutes } from "./operation.ts";
 import type { HttpProtocol } from "./protocol.ts";
 
 const LOCAL_PAGE = /^https?:\/\/(localhost|127\.0\.0\.1|\[::1\])(:\d+)?$/;
@@ -15,7 +16,7 @@ function refusalOfHttp(error: unknown): Refusal {
   if (code === "FST_ERR_CTP_BODY_TOO_LARGE") {
     return new Refusal("too-large", `The body is above the limit of ${LIMITS.bodyBytes / 2 ** 20} MiB.`);
   }
-  if (code === "ECONNRESET") return new Refusal("cancelled", "The client left.");
+  if (code === "ECONNRESET") return clientLeft();
   return statusCode < 500 ? new Refusal("invalid", messageOf(error)) : refusalOf(error);
 }
 
@@ -79,6 +80,7 @@ export function buildApp(
     reply.raw.setTimeout(LIMITS.clientPatienceMs);
     done(null, payload);
   });
+  app.register(async (scope) => addOperationRoutes(scope, service));
   for (const protocol of protocols) app.register(async (scope) => protocol.addRoutes(scope, service));
   return app;
 }

@@ -1,21 +1,50 @@
-import { type HttpProtocol, KEYLESS } from "../http/protocol.ts";
-import { HTTP_STATUS, Refusal } from "../refusal.ts";
+import type { FastifyReply } from "fastify";
+import { sendEvents } from "../http/event-stream.ts";
+import { callerOf, type HttpProtocol } from "../http/protocol.ts";
+import type { Service } from "../service.ts";
+import { Answer, type Route } from "./answer.ts";
+import { checkModel } from "./body.ts";
+import { errorBody } from "./errors.ts";
+import { type Order, readChat, readCompletion } from "./requests.ts";
+import { addTokenizerRoutes } from "./tokenize.ts";
+
+const NAME = "openai";
+
+async function generate(route: Route, order: Order, service: Service, reply: FastifyReply) {
+  const caller = callerOf(reply.request, NAME);
+  const answer = new Answer(route, order, service, caller.id);
+  const onTokenized = (prompts: Int32Array[]) => {
+    answer.prompts = prompts;
+  };
+  const request = { ...order.generation, onTokenized };
+  if (order.stream) return sendEvents(reply, service.stream(caller, request), answer);
+  return answer.whole(await service.complete(caller, request));
+}
 
 export const openAi: HttpProtocol = {
-  name: "openai",
+  name: NAME,
   pathPrefix: "/v1",
-  errorBody: ({ kind, message, field }) => ({
-    error: { message, type: kind, param: field ?? null, code: HTTP_STATUS[kind] },
-  }),
+  errorBody,
   addRoutes(app, service) {
-    app.get("/health", KEYLESS, async () => {
-      if (service.whyUnready) throw new Refusal("unavailable", service.whyUnready);
-      return { status: "ok" };
+    const model = {
+      id: service.modelName,
+      object: "model",
+      created: Math.floor(Date.now() / 1000),
+      owned_by: "llmbench",
+      // Load generators take their tokenizer from it.
+      root: service.info.model,
+      parent: null,
+      max_model_len: service.info.sessionLen,
+    };
+    app.get("/v1/models", async () => ({ object: "list", data: [model] }));
+    app.get<{ Params: { "*": string } }>("/v1/models/*", async ({ params }) => {
+      checkModel(params["*"], service);
+      return model;
     });
-    app.get("/metrics", KEYLESS, (_, reply) => {
-      const { registry } = service.metrics;
-      reply.type(registry.contentType);
-      return registry.metrics();
-    });
+    app.post("/v1/completions", ({ body }, reply) =>
+      generate("completion", readCompletion(body, service), service, reply),
+    );
+    app.post("/v1/chat/completions", ({ body }, reply) => generate("chat", readChat(body, service), service, reply));
+    addTokenizerRoutes(app, service);
   },
 };

@@ -1,0 +1,57 @@
+import { type Engine, prepareEngine } from "../../engine/engine.ts";
+import { exitWithoutWaiting } from "../../engine/native/exit.ts";
+import { hostWarnings, isLoopback, tryPort } from "../../server/host-checks.ts";
+import { jsonLines } from "../../server/log.ts";
+import { startServer } from "../../server/server.ts";
+import { EXIT } from "../exit.ts";
+import { pipelineOptionsOf } from "../flags/engine.ts";
+import { interruptible, nextInterrupt } from "../interrupt.ts";
+import { log, logs } from "../log.ts";
+import { withProgress } from "../progress-display.ts";
+import type { ServeFlags } from "../serve.ts";
+import { VERSION } from "../version.ts";
+
+const EXIT_PATIENCE_MS = 2000;
+
+async function serve(engine: Engine, modelName: string, flags: ServeFlags): Promise<number> {
+  for (const warning of hostWarnings(engine.info.maxBatchSize + flags.maxQueue)) log.warn(warning);
+  const server = await startServer(engine, {
+    ...flags,
+    modelName,
+    version: VERSION,
+    apiKeys: flags.apiKeys ?? [],
+    log: jsonLines(process.stderr, logs),
+    logPrompts: flags.logPrompts ?? false,
+  });
+  interruptible().addEventListener("abort", server.drain);
+  const second = nextInterrupt();
+  second.addEventListener("abort", server.abort);
+  process.stdout.write(`Serving ${modelName} at ${server.urls.join(" and ")}\n`);
+
+  const failure = await server.stopped;
+  const status = failure ? EXIT.failed : second.aborted ? EXIT.interrupted : EXIT.done;
+  // Neither a stuck thread nor a log that nobody reads may keep the process alive.
+  setTimeout(() => exitWithoutWaiting(status), EXIT_PATIENCE_MS).unref();
+  if (failure) process.once("exit", () => exitWithoutWaiting(status));
+  return status;
+}
+
+export async function runServe(model: string, flags: ServeFlags): Promise<number> {
+  const options = pipelineOptionsOf(flags);
+  const address = await tryPort(flags.host, flags.port, "--port");
+  if (!isLoopback(address) && !flags.apiKeys) {
+    log.warn(
+      `Anyone who can reach ${flags.host} can use this server. Set --api-keys or LLMBENCH_API_KEYS to guard it.`,
+    );
+  }
+  return withProgress(async (display) => {
+    const prepared = await prepareEngine(model, { ...options, onProgress: display.update });
+    try {
+      const engine = await prepared.start();
+      display.close();
+      return await serve(engine, flags.modelName ?? model, flags);
+    } finally {
+      await prepared.close();
+    }
+  });
+}

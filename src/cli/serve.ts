@@ -1,0 +1,78 @@
+import { type Command, InvalidArgumentError, Option } from "commander";
+import { InputError } from "../errors.ts";
+import { DEFAULT_MAX_QUEUE } from "../server/limits.ts";
+import { exitingWith } from "./exit.ts";
+import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
+import { integer } from "./flags/values.ts";
+
+export interface ServeFlags extends EngineFlags {
+  host: string;
+  port: number;
+  modelName?: string;
+  apiKeys?: string[];
+  allowOrigins?: string[];
+  maxQueue: number;
+  logPrompts?: boolean;
+}
+
+const EXAMPLE = "llmbench serve HuggingFaceTB/SmolLM2-135M-Instruct";
+const EXAMPLES = `
+Examples:
+  ${EXAMPLE}
+  llmbench serve ./model --host 0.0.0.0 --port 8000 --model-name chat --api-keys KEY
+
+SIGTERM or Ctrl-C lets open requests finish; a second one ends them with an error.`;
+
+function notEmpty(text: string): string {
+  if (text.trim() === "") throw new InvalidArgumentError("It must not be empty.");
+  return text;
+}
+
+const commaSeparated = (text: string) => text.split(",").map((item) => item.trim());
+
+function apiKeys(text: string, earlier: string[] = []): string[] {
+  const keys = commaSeparated(text).filter(Boolean);
+  if (keys.length > 0 && keys.every((key) => /^[!-~]+$/.test(key))) return [...earlier, ...keys];
+  // Commander's own error would print the keys.
+  throw new InputError(
+    "--api-keys and LLMBENCH_API_KEYS take one or more keys, separated by commas, in ASCII without spaces. " +
+      "For a server without keys, set neither.",
+  );
+}
+
+function origins(text: string, earlier: string[] = []): string[] {
+  const given = commaSeparated(text).map((origin) => origin.replace(/\/$/, "").toLowerCase());
+  if (given.every((origin) => origin === "*" || /^[a-z][\w+.-]*:\/\/[^/*\s]+$/.test(origin)))
+    return [...earlier, ...given];
+  throw new InvalidArgumentError("It must be * or origins like https://chat.example.com, separated by commas.");
+}
+
+export function addServeCommand(program: Command): void {
+  const command = program
+    .command("serve")
+    .summary("Serve a model")
+    .description("Serve a model to OpenAI, lmdeploy, Triton and DeepSpeed-MII clients")
+    .argument("[model]", "a Hugging Face folder or hub id (default: LLMBENCH_MODEL)")
+    .optionsGroup("Server:")
+    .option("--host <address>", "the address to listen on; 0.0.0.0 for all", notEmpty, "127.0.0.1")
+    .option("--port <n>", "the HTTP port; 0 for any free one", integer(0, 65535), 23333)
+    .option("--model-name <name>", "what clients call the model (default: the model as given)", notEmpty)
+    .addOption(
+      new Option("--api-keys <keys>", "comma-separated keys, one of which each client must send")
+        .env("LLMBENCH_API_KEYS")
+        .argParser(apiKeys),
+    )
+    .option("--allow-origins <origins>", "web pages that may call the server, or * (default: localhost's)", origins)
+    .option("--max-queue <n>", "sequences that may wait beyond a full batch", integer(0), DEFAULT_MAX_QUEUE)
+    .option("--log-prompts", "put each request's prompts in its log line")
+    .addHelpText("after", EXAMPLES);
+  addEngineFlags(command);
+  command.action(
+    exitingWith(async (given: string | undefined, flags: ServeFlags) => {
+      const model = given ?? process.env.LLMBENCH_MODEL;
+      if (!model) throw new InputError(`Name a model, or set LLMBENCH_MODEL. For example:\n  ${EXAMPLE}`);
+      const { runServe } = await import("./run/serve.ts");
+      return runServe(model, flags);
+    }),
+  );
+}

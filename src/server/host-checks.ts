@@ -1,0 +1,49 @@
+import { once } from "node:events";
+import { existsSync, readFileSync } from "node:fs";
+import { type AddressInfo, createServer } from "node:net";
+import { LIMITS } from "./limits.ts";
+import { cannotListen } from "./listener.ts";
+
+/** For the process's own files and threads. */
+const SPARE_FILES = 64;
+const BACKLOG_SETTING = "/proc/sys/net/core/somaxconn";
+
+/** Tries a port, so that a busy one is reported before a model is loaded. Gives the address that `host` stands for. */
+export async function tryPort(host: string, port: number, flag: string): Promise<string> {
+  const probe = createServer((socket) => socket.destroy()).listen({ host, port });
+  await once(probe, "listening").catch((error) => {
+    throw cannotListen(error, host, port, flag);
+  });
+  const { address } = probe.address() as AddressInfo;
+  await once(probe.close(), "close");
+  return address;
+}
+
+export function isLoopback(address: string): boolean {
+  return address === "::1" || /^(::ffff:)?127\./.test(address);
+}
+
+function openFileLimit(): number {
+  const report = process.report.getReport() as { userLimits?: { open_files?: { soft: number | "unlimited" } } };
+  const limit = report.userLimits?.open_files?.soft;
+  return typeof limit === "number" ? limit : Number.POSITIVE_INFINITY;
+}
+
+/** The system's limits that would turn clients away before the server's own do. */
+export function hostWarnings(connections: number): string[] {
+  const warnings: string[] = [];
+  const files = openFileLimit();
+  if (files < connections + SPARE_FILES) {
+    warnings.push(
+      `The open-file limit of ${files} allows about ${files - SPARE_FILES} connections, and the batch and queue hold ` +
+        `${connections}. Raise it with "ulimit -n ${connections + SPARE_FILES}", or lower --max-queue.`,
+    );
+  }
+  const backlog = existsSync(BACKLOG_SETTING) ? Number(readFileSync(BACKLOG_SETTING, "utf8")) : LIMITS.backlog;
+  if (backlog < LIMITS.backlog) {
+    warnings.push(
+      `The system holds only ${backlog} new connections at once. Raise that with "sysctl -w net.core.somaxconn=${LIMITS.backlog}".`,
+    );
+  }
+  return warnings;
+}

@@ -1,0 +1,137 @@
+import { spell } from "../../engine/text/spelling.ts";
+import type { Result, Update } from "../../engine/types.ts";
+import { dataEvent, type EventFormat } from "../http/event-stream.ts";
+import type { Refusal } from "../refusal.ts";
+import type { Service } from "../service.ts";
+import { errorBody } from "./errors.ts";
+import { chatLogprobs, completionLogprobs, type TokenNamer, tokenNamer } from "./logprobs.ts";
+import type { Order } from "./requests.ts";
+
+const DONE = "data: [DONE]\n\n";
+
+export type Route = "chat" | "completion";
+
+const NAMES = {
+  chat: { id: "chatcmpl", whole: "chat.completion", chunk: "chat.completion.chunk" },
+  completion: { id: "cmpl", whole: "text_completion", chunk: "text_completion" },
+};
+
+/** What one choice has sent so far. */
+interface Progress {
+  outputTokens: number;
+  cachedTokens: number;
+  offset: number;
+}
+
+/**
+ * Writes one request's reply, whole or as a stream. In a stream the role rides on the first token and the finish on the
+ * last, since load generators time every chunk that has a choice as a token.
+ */
+export class Answer implements EventFormat<Update[]> {
+  /** Each prompt's tokens, to be set before any update. */
+  prompts: Int32Array[] = [];
+  readonly #route: Route;
+  readonly #order: Order;
+  readonly #service: Service;
+  readonly #head: object;
+  readonly #chunkStart: string;
+  readonly #name: TokenNamer;
+  readonly #choicesEach: number;
+  readonly #progress: Progress[] = [];
+
+  constructor(route: Route, order: Order, service: Service, requestId: string) {
+    this.#route = route;
+    this.#order = order;
+    this.#service = service;
+    const { id, whole, chunk } = NAMES[route];
+    const created = Math.floor(Date.now() / 1000);
+    this.#head = { id: `${id}-${requestId}`, object: order.stream ? chunk : whole, created, model: service.modelName };
+    this.#chunkStart = `data: ${JSON.stringify(this.#head).slice(0, -1)},`;
+    this.#name = tokenNamer(service.tokenizer, order.tokensAsIds);
+    this.#choicesEach = order.generation.choices ?? 1;
+  }
+
+  whole(results: Result[]): object {
+    const choices = results.map((result) => this.#choice({ ...result, result }));
+    return { ...this.#head, choices, usage: this.#usage(), prompt_token_ids: this.#chatPromptIds() };
+  }
+
+  events(updates: Update[]): string {
+    let events = "";
+    for (const update of updates) {
+      const prompt_token_ids = this.#progress.length === 0 ? this.#chatPromptIds() : undefined;
+      const choices = [this.#choice(update)];
+      events += this.#chunk({
+        choices,
+        usage: this.#order.usage === "all" ? this.#usage() : undefined,
+        prompt_token_ids,
+      });
+    }
+    return events;
+  }
+
+  end(): string {
+    return this.#order.usage === "none" ? DONE : this.#chunk({ choices: [], usage: this.#usage() }) + DONE;
+  }
+
+  failure(refusal: Refusal): string {
+    return dataEvent(errorBody(refusal)) + DONE;
+  }
+
+  #chunk(fields: object): string {
+    return `${this.#chunkStart}${JSON.stringify(fields).slice(1)}\n\n`;
+  }
+
+  #choice({ index, text, tokenIds, logprobs, result }: Update): object {
+    const { stream, returnTokenIds } = this.#order;
+    const first = this.#progress[index] === undefined;
+    const promptIndex = Math.floor(index / this.#choicesEach);
+    const echo = first ? this.#echo(promptIndex) : "";
+    this.#progress[index] ??= { outputTokens: 0, cachedTokens: 0, offset: 0 };
+    const progress = this.#progress[index];
+    progress.outputTokens += tokenIds.length;
+    progress.cachedTokens = result?.cachedTokens ?? 0;
+
+    const finish_reason = result?.finishReason ?? null;
+    const token_ids = returnTokenIds ? tokenIds : undefined;
+    if (this.#route === "completion") {
+      const named = logprobs ? completionLogprobs(logprobs, this.#name, progress) : null;
+      const prompt_token_ids = first ? this.#promptIds(promptIndex) : undefined;
+      return { index, text: echo + text, logprobs: named, finish_reason, token_ids, prompt_token_ids };
+    }
+    const message = first ? { role: "assistant", content: text } : { content: text };
+    const named = logprobs ? chatLogprobs(logprobs, this.#name) : null;
+    return stream
+      ? { index, delta: message, logprobs: named, finish_reason, token_ids }
+      : { index, message, logprobs: named, finish_reason, token_ids };
+  }
+
+  #echo(promptIndex: number): string {
+    if (!this.#order.echo) return "";
+    const prompt = this.#order.generation.prompts[promptIndex];
+    if (typeof prompt === "string") return prompt;
+    const { tokenizer } = this.#service;
+    return tokenizer ? spell(tokenizer, this.prompts[promptIndex] ?? []) : "";
+  }
+
+  #promptIds(promptIndex: number): number[] | undefined {
+    return this.#order.returnTokenIds ? [...(this.prompts[promptIndex] ?? [])] : undefined;
+  }
+
+  #chatPromptIds(): number[] | undefined {
+    return this.#route === "chat" ? this.#promptIds(0) : undefined;
+  }
+
+  /** A prompt counts once, however many choices it has. */
+  #usage(): object {
+    const prompt_tokens = this.prompts.reduce((sum, prompt) => sum + prompt.length, 0);
+    let completion_tokens = 0;
+    let cached_tokens = 0;
+    this.#progress.forEach(({ outputTokens, cachedTokens }, index) => {
+      completion_tokens += outputTokens;
+      if (index % this.#choicesEach === 0) cached_tokens += cachedTokens;
+    });
+    const total_tokens = prompt_tokens + completion_tokens;
+    return { prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details: { cached_tokens } };
+  }
+}

@@ -1,0 +1,54 @@
+import { isUtf8 } from "node:buffer";
+import type { TokenLogprob } from "../../engine/executor.ts";
+import { tokenBytes } from "../../engine/text/spelling.ts";
+import type { Tokenizer } from "../../engine/text/tokenizer.ts";
+import type { StepLogprobs } from "../../engine/types.ts";
+
+/** JSON has no infinity, so OpenAI writes this. */
+const LOWEST = -9999;
+
+export interface NamedToken {
+  token: string;
+  logprob: number;
+  bytes: number[] | null;
+}
+
+export type TokenNamer = (token: TokenLogprob) => NamedToken;
+
+/** A piece of a character is named as OpenAI names it, so that no two pieces share a name. */
+export function tokenName(bytes: Buffer): string {
+  return isUtf8(bytes) ? bytes.toString() : `bytes:${bytes.toString("hex").replace(/../g, "\\x$&")}`;
+}
+
+export function tokenNamer(tokenizer: Tokenizer | undefined, asIds: boolean): TokenNamer {
+  return ({ tokenId, logprob }) => {
+    const bytes = tokenizer && tokenBytes(tokenizer, tokenId);
+    const token = bytes && !asIds ? tokenName(bytes) : `token_id:${tokenId}`;
+    return { token, logprob: Math.max(LOWEST, logprob), bytes: bytes ? [...bytes] : null };
+  };
+}
+
+export function chatLogprobs(steps: StepLogprobs[], name: TokenNamer) {
+  return { content: steps.map((step) => ({ ...name(step), top_logprobs: step.top.map(name) })) };
+}
+
+/** Counts the bytes that start a character. */
+const characters = ({ bytes }: NamedToken) => bytes?.filter((byte) => (byte & 0xc0) !== 0x80).length ?? 0;
+
+/** `cursor` holds the characters of this choice's earlier tokens, and is moved past these. */
+export function completionLogprobs(steps: StepLogprobs[], name: TokenNamer, cursor: { offset: number }) {
+  const chosen = steps.map(name);
+  return {
+    tokens: chosen.map(({ token }) => token),
+    token_logprobs: chosen.map(({ logprob }) => logprob),
+    // The chosen token is always among them.
+    top_logprobs: steps.map((step) =>
+      Object.fromEntries([...step.top, step].map(name).map(({ token, logprob }) => [token, logprob])),
+    ),
+    text_offset: chosen.map((token) => {
+      const { offset } = cursor;
+      cursor.offset += characters(token);
+      return offset;
+    }),
+  };
+}

@@ -1,0 +1,65 @@
+import { z } from "zod";
+import type { TemplateVariables } from "../../engine/text/protocol.ts";
+import type { ChatMessage } from "../../engine/types.ts";
+import { LIMITS } from "../limits.ts";
+import { parseBody } from "../parse.ts";
+import { Refusal } from "../refusal.ts";
+import { anyArray } from "./body.ts";
+import { unsupported } from "./unsupported.ts";
+
+const MESSAGE = z.object({
+  role: z.string().min(1, { error: "a role, such as user" }),
+  content: z.union([z.string(), anyArray("an array")], { error: "a string or an array of parts" }).nullish(),
+  tool_calls: anyArray("an array").nullish(),
+  function_call: z.unknown().optional(),
+});
+const PART = z.object({ type: z.string(), text: z.string().nullish(), refusal: z.string().nullish() });
+const TEXT_PARTS = new Set(["text", "input_text", "output_text", "refusal"]);
+
+/** The fields that steer the chat template. */
+export const TEMPLATE_FIELDS = {
+  add_generation_prompt: z.boolean().optional(),
+  enable_thinking: z.boolean().optional(),
+  chat_template_kwargs: z
+    .record(z.string(), z.unknown())
+    .refine((variables) => JSON.stringify(variables).length <= LIMITS.templateVariables, {
+      error: `at most ${LIMITS.templateVariables} characters of JSON`,
+    })
+    .optional(),
+};
+
+export function templateVariables(body: z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>): TemplateVariables {
+  const { add_generation_prompt = true, enable_thinking, chat_template_kwargs } = body;
+  return { add_generation_prompt, ...(enable_thinking !== undefined && { enable_thinking }), ...chat_template_kwargs };
+}
+
+function textOf(part: unknown, at: string): string {
+  if (typeof part === "string") return part;
+  const { type, text, refusal } = parseBody(PART, part, at);
+  if (!TEXT_PARTS.has(type)) throw unsupported(`${at}.type`, `reads only text, not ${type.slice(0, 40)}`);
+  return parseBody(z.string(), text ?? refusal ?? undefined, `${at}.text`);
+}
+
+export function readMessages(messages: unknown[]): ChatMessage[] {
+  if (messages.length === 0) throw new Refusal("invalid", "messages is empty. Give at least one.", "messages");
+  const pieces = messages.reduce((sum: number, message) => {
+    const content = (message as { content?: unknown } | null)?.content;
+    return sum + (Array.isArray(content) ? content.length || 1 : 1);
+  }, 0);
+  if (pieces > LIMITS.messages) {
+    throw new Refusal("invalid", `messages has ${pieces} parts, and the limit is ${LIMITS.messages}.`, "messages");
+  }
+  return messages.map((message, index) => {
+    const at = `messages[${index}]`;
+    const { role, content, tool_calls, function_call } = parseBody(MESSAGE, message, at);
+    if (role === "tool" || role === "function")
+      throw unsupported(`${at}.role`, `does not call tools, so it has no role ${role}`);
+    if (tool_calls?.length) throw unsupported(`${at}.tool_calls`, "does not call tools");
+    if (function_call) throw unsupported(`${at}.function_call`, "does not call tools");
+    const text = Array.isArray(content)
+      ? content.map((part, place) => textOf(part, `${at}.content[${place}]`)).join("\n")
+      : parseBody(z.string(), content ?? (role === "assistant" ? "" : undefined), `${at}.content`);
+    // Templates know OpenAI's developer by its older name.
+    return { role: role === "developer" ? "system" : role, content: text };
+  });
+}

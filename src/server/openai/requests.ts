@@ -1,0 +1,199 @@
+import { z } from "zod";
+import type { GenerationSettings, Prompt } from "../../engine/types.ts";
+import { LIMITS } from "../limits.ts";
+import { parseBody } from "../parse.ts";
+import { Refusal } from "../refusal.ts";
+import type { GenerationRequest } from "../request.ts";
+import type { Service } from "../service.ts";
+import { anyArray, checkModel, givenFields } from "./body.ts";
+import { readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
+import { refuseUnsupported, unsupported } from "./unsupported.ts";
+
+/** A request to either generating route: what to run, and how to report it. */
+export interface Order {
+  generation: GenerationRequest;
+  stream: boolean;
+  /** Which chunks of a stream carry it. */
+  usage: "none" | "last" | "all";
+  echo: boolean;
+  returnTokenIds: boolean;
+  /** Log-probabilities name tokens by id. */
+  tokensAsIds: boolean;
+}
+
+const DEFAULT_COMPLETION_TOKENS = 16;
+
+const number = z.number().optional();
+const flag = z.boolean().optional();
+/** Left to the engine, whose message names the field. */
+const checkedLater = <Value>() => z.custom<Value>().optional();
+
+const SHARED_FIELDS = {
+  model: z.string().optional(),
+  stream: flag,
+  stream_options: z
+    .object({ include_usage: z.boolean().nullish(), continuous_usage_stats: z.boolean().nullish() })
+    .optional(),
+  n: number,
+  echo: flag,
+  max_tokens: number,
+  max_completion_tokens: number,
+  min_tokens: number,
+  min_new_tokens: number,
+  temperature: number,
+  top_k: number,
+  top_p: number,
+  min_p: number,
+  repetition_penalty: number,
+  presence_penalty: number,
+  frequency_penalty: number,
+  logit_bias: checkedLater<Record<number, number>>(),
+  seed: number,
+  stop: checkedLater<string | string[] | false>(),
+  stop_token_ids: checkedLater<number[]>(),
+  ignore_eos: flag,
+  add_special_tokens: flag,
+  cache_salt: z.string().optional(),
+  return_token_ids: flag,
+  return_tokens_as_token_ids: flag,
+};
+
+const stringOrArray = (error: string) => z.union([z.string(), anyArray(error)], { error });
+
+const COMPLETION = z.object({
+  ...SHARED_FIELDS,
+  prompt: stringOrArray("a string, an array of token ids, or an array of either"),
+  // lmdeploy's users send false here, as they do to the chat route.
+  logprobs: z.union([z.number(), z.literal(false)], { error: "a whole number from 0 to 20" }).optional(),
+});
+
+const CHAT = z.object({
+  ...SHARED_FIELDS,
+  ...TEMPLATE_FIELDS,
+  messages: stringOrArray("an array of messages"),
+  logprobs: flag,
+  top_logprobs: number,
+});
+
+type SharedBody = z.output<z.ZodObject<typeof SHARED_FIELDS>>;
+type LengthField = "max_tokens" | "max_completion_tokens";
+
+/** Other servers read -1 as "not set". */
+const unlessMinusOne = (value: number | undefined) => (value === -1 ? undefined : value);
+
+function stopOf({ stop }: SharedBody): GenerationSettings["stop"] {
+  if (stop === false || stop === "") return undefined;
+  return Array.isArray(stop) && stop.length <= LIMITS.stopStrings ? stop.filter((text) => text !== "") : stop;
+}
+
+function settingsOf(body: SharedBody, maxTokens: number | undefined, logprobs: number | undefined): GenerationSettings {
+  const seed = unlessMinusOne(body.seed);
+  return {
+    maxTokens: unlessMinusOne(maxTokens),
+    minTokens: body.min_tokens ?? body.min_new_tokens,
+    temperature: body.temperature ?? 1,
+    // A top_p of 0 leaves the likeliest token alone.
+    topK: body.top_p === 0 ? 1 : unlessMinusOne(body.top_k),
+    topP: body.top_p || undefined,
+    minP: body.min_p,
+    repetitionPenalty: body.repetition_penalty,
+    presencePenalty: body.presence_penalty,
+    frequencyPenalty: body.frequency_penalty,
+    logitBias: body.logit_bias,
+    // Clients draw 64-bit seeds.
+    seed: seed && seed % Number.MAX_SAFE_INTEGER,
+    stop: stopOf(body),
+    stopTokenIds: body.stop_token_ids,
+    ignoreEos: body.ignore_eos,
+    logprobs,
+  } satisfies Record<keyof GenerationSettings, unknown>;
+}
+
+function orderOf(body: SharedBody, lengthField: LengthField, generation: GenerationRequest): Order {
+  const { include_usage, continuous_usage_stats } = body.stream_options ?? {};
+  return {
+    generation: {
+      ...generation,
+      choices: body.n,
+      promptOptions: {
+        addSpecialTokens: body.add_special_tokens,
+        cacheSalt: body.cache_salt,
+        ...generation.promptOptions,
+      },
+      fieldNames: {
+        maxTokens: lengthField,
+        minTokens: body.min_tokens === undefined ? "min_new_tokens" : "min_tokens",
+        ...generation.fieldNames,
+      },
+    },
+    stream: body.stream ?? false,
+    usage: !include_usage ? "none" : continuous_usage_stats ? "all" : "last",
+    echo: body.echo ?? false,
+    returnTokenIds: body.return_token_ids ?? false,
+    tokensAsIds: body.return_tokens_as_token_ids ?? false,
+  };
+}
+
+function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, service: Service): Body {
+  const fields = givenFields(raw);
+  const body = parseBody(schema, fields);
+  checkModel(body.model, service);
+  // All of n answers are returned, so none is chosen as the best.
+  if (fields.best_of === body.n) delete fields.best_of;
+  refuseUnsupported(fields);
+  return body;
+}
+
+function promptsOf(prompt: string | unknown[]): Prompt[] {
+  const list = typeof prompt === "string" || typeof prompt[0] === "number" ? [prompt] : prompt;
+  if (list.length > LIMITS.sequences) {
+    throw new Refusal("invalid", `prompt has ${list.length} items, and the limit is ${LIMITS.sequences}.`, "prompt");
+  }
+  const item = stringOrArray("a string or an array of token ids");
+  return list.map((each, index) => {
+    const content = typeof each === "string" ? each : parseBody(item, each, `prompt[${index}]`);
+    return typeof content === "string" ? content : { tokenIds: content as number[] };
+  });
+}
+
+export function readCompletion(raw: unknown, service: Service): Order {
+  const body = read(COMPLETION, raw, service);
+  const logprobs = body.logprobs === false ? undefined : body.logprobs;
+  if (body.echo && logprobs !== undefined) {
+    throw unsupported("echo", "reports no log-probabilities for a prompt, so echo cannot go with logprobs");
+  }
+  // lmdeploy's client sends the default in whichever of the two its caller did not set.
+  const newer = body.max_completion_tokens;
+  const superseded = newer !== undefined && (newer !== DEFAULT_COMPLETION_TOKENS || body.max_tokens === undefined);
+  const lengthField = superseded ? "max_completion_tokens" : "max_tokens";
+  const maxTokens = body[lengthField] ?? Math.max(DEFAULT_COMPLETION_TOKENS, body.min_tokens ?? 0);
+  return orderOf(body, lengthField, {
+    prompts: promptsOf(body.prompt),
+    settings: settingsOf(body, maxTokens, logprobs),
+    fieldNames: { tokenIds: "prompt" },
+  });
+}
+
+export function readChat(raw: unknown, service: Service): Order {
+  const body = read(CHAT, raw, service);
+  const { messages, logprobs, top_logprobs = 0 } = body;
+  if (body.echo) throw unsupported("echo", "echoes only the prompts of /v1/completions");
+  if (top_logprobs !== 0 && !logprobs) {
+    throw new Refusal("invalid", "top_logprobs needs logprobs to be true.", "top_logprobs");
+  }
+  if (typeof messages !== "string") checkChatTemplate(service, body.add_special_tokens);
+  const lengthField = body.max_completion_tokens === undefined ? "max_tokens" : "max_completion_tokens";
+  return orderOf(body, lengthField, {
+    // As in lmdeploy, a bare string is a raw prompt.
+    prompts: [typeof messages === "string" ? messages : { messages: readMessages(messages) }],
+    settings: settingsOf(body, body[lengthField], logprobs ? top_logprobs : undefined),
+    promptOptions: { templateVariables: templateVariables(body) },
+    fieldNames: { logprobs: "top_logprobs" },
+  });
+}
+
+export function checkChatTemplate({ tokenizer }: Service, addSpecialTokens: boolean | undefined): void {
+  if (addSpecialTokens) throw unsupported("add_special_tokens", "leaves a chat's special tokens to its template");
+  if (tokenizer?.hasChatTemplate) return;
+  throw new Refusal("invalid", "This model has no chat template. Send a prompt to /v1/completions.", "messages");
+}

@@ -1,0 +1,107 @@
+import type { FastifyInstance } from "fastify";
+import { z } from "zod";
+import { checkTokenIds } from "../../engine/settings.ts";
+import { spell, tokenBytes } from "../../engine/text/spelling.ts";
+import type { Tokenizer } from "../../engine/text/tokenizer.ts";
+import { whenClosed } from "../http/protocol.ts";
+import { LIMITS } from "../limits.ts";
+import { parseBody } from "../parse.ts";
+import { clientLeft, Refusal } from "../refusal.ts";
+import type { Service } from "../service.ts";
+import { anyArray, checkModel, givenFields } from "./body.ts";
+import { tokenName } from "./logprobs.ts";
+import { readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
+import { checkChatTemplate } from "./requests.ts";
+import { refuseUnsupported } from "./unsupported.ts";
+
+const flag = z.boolean().optional();
+const model = z.string().optional();
+
+const ENCODE = z.object({
+  input: z.union([z.string(), anyArray("an array")], { error: "a string or an array of strings" }),
+  do_preprocess: flag,
+  add_bos: flag,
+});
+const TOKENIZE = z.object({
+  ...TEMPLATE_FIELDS,
+  model,
+  prompt: z.string().optional(),
+  messages: anyArray("an array of messages").optional(),
+  add_special_tokens: flag,
+  return_token_strs: flag,
+});
+const DETOKENIZE = z.object({ model, tokens: anyArray("an array of token ids") });
+
+function tokenizerOf({ tokenizer }: Service): Tokenizer {
+  if (tokenizer) return tokenizer;
+  throw new Refusal("invalid", "This model has no tokenizer. Start the server with --tokenizer.");
+}
+
+function checkSize(field: string, size: number, unit: string, limit: number): void {
+  if (size > limit) throw new Refusal("invalid", `${field} has ${size} ${unit}, and the limit is ${limit}.`, field);
+}
+
+function checkText(field: string, texts: string[]): void {
+  const characters = texts.reduce((sum, text) => sum + text.length, 0);
+  checkSize(field, characters, "characters", LIMITS.tokenizedText);
+}
+
+/** lmdeploy's route. */
+async function encode(raw: unknown, service: Service, gone: AbortSignal) {
+  const { input, do_preprocess, add_bos } = parseBody(ENCODE, givenFields(raw));
+  const tokenizer = tokenizerOf(service);
+  const list = typeof input === "string" ? [input] : input;
+  checkSize("input", list.length, "items", LIMITS.sequences);
+  const texts = parseBody(z.array(z.string()), list, "input");
+  checkText("input", texts);
+  const ids: number[][] = [];
+  for (const content of texts) {
+    if (gone.aborted) throw clientLeft();
+    const tokens = do_preprocess
+      ? tokenizer.encodeChat([{ role: "user", content }])
+      : tokenizer.encode(content, { addSpecialTokens: add_bos });
+    ids.push([...(await tokens)]);
+  }
+  const length = ids.map((tokens) => tokens.length);
+  return typeof input === "string" ? { input_ids: ids[0], length: length[0] } : { input_ids: ids, length };
+}
+
+function tokensOf(body: z.output<typeof TOKENIZE>, service: Service): Promise<Int32Array> {
+  const tokenizer = tokenizerOf(service);
+  if (body.messages === undefined) {
+    const text = parseBody(z.string(), body.prompt, "prompt");
+    checkText("prompt", [text]);
+    return tokenizer.encode(text, { addSpecialTokens: body.add_special_tokens });
+  }
+  if (body.prompt !== undefined) throw new Refusal("invalid", "Give prompt or messages, not both.", "prompt");
+  checkChatTemplate(service, body.add_special_tokens);
+  const messages = readMessages(body.messages);
+  checkText("messages", messages.flatMap(Object.values));
+  return tokenizer.encodeChat(messages, templateVariables(body));
+}
+
+/** vLLM's route, as is the next. */
+async function tokenize(raw: unknown, service: Service) {
+  const fields = givenFields(raw);
+  const body = parseBody(TOKENIZE, fields);
+  checkModel(body.model, service);
+  refuseUnsupported(fields);
+  const tokens = [...(await tokensOf(body, service))];
+  const tokenizer = tokenizerOf(service);
+  const token_strs = body.return_token_strs ? tokens.map((id) => tokenName(tokenBytes(tokenizer, id))) : null;
+  return { count: tokens.length, max_model_len: service.info.sessionLen, tokens, token_strs };
+}
+
+function detokenize(raw: unknown, service: Service) {
+  const { model, tokens } = parseBody(DETOKENIZE, givenFields(raw));
+  checkModel(model, service);
+  checkSize("tokens", tokens.length, "ids", LIMITS.tokenizedText);
+  checkTokenIds("tokens", tokens, service.info.vocabSize);
+  return { prompt: spell(tokenizerOf(service), tokens as number[]) };
+}
+
+export function addTokenizerRoutes(app: FastifyInstance, service: Service): void {
+  app.post("/v1/encode", ({ body, socket }) => encode(body, service, whenClosed(socket)));
+  app.post("/tokenize", ({ body }) => tokenize(body, service));
+  app.post("/detokenize", async ({ body }) => detokenize(body, service));
+}

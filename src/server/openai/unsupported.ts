@@ -1,0 +1,107 @@
+import { isDeepStrictEqual } from "node:util";
+import { Refusal } from "../refusal.ts";
+
+interface Unsupported {
+  /** Follows "this server". */
+  lack: string;
+  /** Each field, and the values at which it asks for nothing. Null always does. */
+  fields: Record<string, unknown[]>;
+}
+
+/** The fields of OpenAI, vLLM, lmdeploy, SGLang and llama.cpp that would change the output. */
+const UNSUPPORTED: Unsupported[] = [
+  {
+    lack: "does not call tools",
+    fields: {
+      tools: [[]],
+      tool_choice: ["none", "auto"],
+      functions: [[]],
+      function_call: ["none", "auto"],
+      web_search_options: [],
+    },
+  },
+  {
+    lack: "does not constrain its output",
+    fields: {
+      response_format: [{ type: "text" }],
+      structured_outputs: [{}],
+      guided_json: [],
+      guided_regex: [],
+      guided_choice: [],
+      guided_grammar: [],
+      structural_tag: [],
+      json_schema: [],
+      grammar: [""],
+      regex: [],
+      ebnf: [],
+      allowed_token_ids: [],
+      bad_words: [[]],
+    },
+  },
+  {
+    lack: "reads and writes only text",
+    fields: { modalities: [["text"]], audio: [], image_data: [], prompt_embeds: [], documents: [[]] },
+  },
+  { lack: "has no beam search", fields: { best_of: [1], use_beam_search: [false], length_penalty: [1] } },
+  {
+    lack: "has no such sampler",
+    fields: {
+      typical_p: [1],
+      top_a: [0],
+      tfs_z: [1],
+      mirostat: [0],
+      dry_multiplier: [0],
+      xtc_probability: [0],
+      dynatemp_range: [0],
+      top_n_sigma: [-1],
+      no_repeat_ngram_size: [0],
+      repetition_ngram_size: [0],
+      repetition_detection: [],
+      logits_processors: [[]],
+      watermarking: [false],
+      stop_regex: [[]],
+    },
+  },
+  {
+    lack: "has no reasoning controls but chat_template_kwargs",
+    fields: { reasoning_effort: [], thinking_token_budget: [], verbosity: ["medium"] },
+  },
+  {
+    lack: "leaves special tokens and stop strings out of the text",
+    fields: { skip_special_tokens: [true], include_stop_str_in_output: [false], no_stop_trim: [false] },
+  },
+  {
+    lack: "reports log-probabilities only for generated tokens, through logprobs",
+    fields: { prompt_logprobs: [], logprob_token_ids: [[]], return_logprob: [false], n_probs: [0] },
+  },
+  {
+    lack: "runs a prompt whole, as it is or through the model's own template",
+    fields: {
+      suffix: [""],
+      truncate_prompt_tokens: [],
+      chat_template: [],
+      continue_final_message: [false],
+      do_preprocess: [true],
+    },
+  },
+  { lack: "has no adapters", fields: { lora_path: [], lora: [[]] } },
+  { lack: "takes token ids as the prompt of /v1/completions", fields: { input_ids: [] } },
+  { lack: "calls it max_tokens", fields: { max_new_tokens: [], n_predict: [-1] } },
+  { lack: "calls it repetition_penalty", fields: { repeat_penalty: [1] } },
+];
+
+const BY_NAME = new Map(
+  UNSUPPORTED.flatMap(({ lack, fields }) => Object.entries(fields).map(([name, idle]) => [name, { lack, idle }])),
+);
+
+export function unsupported(field: string, lack: string): Refusal {
+  return new Refusal("invalid", `${field} is not supported: this server ${lack}.`, field);
+}
+
+/** A field that is in nobody's list passes, since clients send many that mean nothing to a model. */
+export function refuseUnsupported(body: Record<string, unknown>): void {
+  for (const name in body) {
+    const { lack, idle } = BY_NAME.get(name) ?? {};
+    if (lack && !idle?.some((value) => isDeepStrictEqual(value, body[name]))) throw unsupported(name, lack);
+  }
+}

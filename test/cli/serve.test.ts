@@ -1,0 +1,86 @@
+import { spawnSync } from "node:child_process";
+import { once } from "node:events";
+import { type AddressInfo, createServer } from "node:net";
+import { setTimeout as sleep } from "node:timers/promises";
+import { afterEach, expect, onTestFinished, test, vi } from "vitest";
+import { packagePath } from "../../src/paths.ts";
+import { COMPLETIONS, eventsOf, eventually } from "../server/support.ts";
+import { tinyModel } from "../support/tiny-model.ts";
+import { Shell } from "./support.ts";
+
+const MODEL = tinyModel("llama3");
+afterEach(() => vi.unstubAllEnvs());
+
+async function serve(...args: string[]) {
+  const { child, ended } = new Shell().start(["serve", "--port", "0", "--threads", "1", ...args]);
+  const [line] = await once(child.stdout, "data");
+  const url = /^Serving .* at (http:\/\/127\.0\.0\.1:\d+)\n$/.exec(line)?.[1];
+  const stream = (body: object, key = "") =>
+    fetch(url + COMPLETIONS, {
+      method: "POST",
+      headers: { authorization: `Bearer ${key}` },
+      body: JSON.stringify({ prompt: "Hello", ignore_eos: true, stream: true, ...body }),
+    });
+  return { child, ended, url, stream };
+}
+
+test("takes its model and keys from the environment, and on SIGTERM finishes what is open", async () => {
+  vi.stubEnv("LLMBENCH_MODEL", MODEL).stubEnv("LLMBENCH_API_KEYS", "one, two");
+  const { child, ended, stream } = await serve("--model-name", "org/chat");
+  expect((await stream({})).status).toBe(401);
+  const response = await stream({ model: "org/chat", max_tokens: 1000 }, "two");
+  child.kill("SIGTERM");
+  expect((await eventsOf(response)).slice(-2)).toMatchObject([{ choices: [{ finish_reason: "length" }] }, "[DONE]"]);
+
+  const { status, stderr } = await ended;
+  expect(status).toBe(0);
+  const lines = stderr.match(/^\{.*/gm).map((line) => JSON.parse(line));
+  expect(lines.map(({ event }) => event).sort()).toEqual(["draining", "listening", "request", "request", "stopped"]);
+  expect(stderr).not.toMatch(/Hello|two/);
+});
+
+test("a second signal ends open requests with an error", async () => {
+  const { child, ended, url, stream } = await serve(MODEL, "--max-batch-size", "1");
+  const events = eventsOf(await stream({ n: 128, max_tokens: 4000 }));
+  child.kill("SIGTERM");
+  await eventually(async () => expect((await fetch(`${url}/health`)).status).toBe(503));
+  // Or it would pass for an echo of the first.
+  await sleep(60);
+  child.kill("SIGTERM");
+  expect((await events).slice(-2)).toMatchObject([{ error: { code: 503 } }, "[DONE]"]);
+  expect((await ended).status).toBe(130);
+});
+
+test("a busy port is reported before the model is looked for", async () => {
+  const other = createServer().listen(0, "127.0.0.1");
+  onTestFinished(() => void other.close());
+  await once(other, "listening");
+  const { port } = other.address() as AddressInfo;
+  expect(await new Shell().run("serve", "./absent", "--port", String(port))).toMatchObject({
+    status: 2,
+    stderr: expect.stringMatching(`^error: Cannot listen on 127.0.0.1:${port}: the port is in use.*--port`),
+  });
+});
+
+test.each([
+  [[], /Name a model, or set LLMBENCH_MODEL. For example:\n {2}llmbench serve \S+/],
+  [[MODEL, "--api-keys", ""], /take one or more keys/],
+  [[MODEL, "--allow-origins", "example.com"], /origins like https:/],
+])("refuses bad usage (%#)", async (args, message) => {
+  expect(await new Shell().run("serve", ...args)).toMatchObject({ status: 2, stderr: expect.stringMatching(message) });
+});
+
+test("a low open-file limit is reported, with the command that raises it", () => {
+  const script = `import("${packagePath("dist/server/host-checks.js")}").then((m) => console.log(m.hostWarnings(1000)[0]))`;
+  const { stdout } = spawnSync("sh", ["-c", 'ulimit -n 256 && exec "$0" -e "$1"', process.execPath, script]);
+  expect(String(stdout)).toMatch(/limit of 256 allows about 192 connections.*ulimit -n 1064/);
+});
+
+test("the process can exit while a thread is stuck in native code", () => {
+  const stuck = `const sleep = require("koffi").load(null).func("int sleep(int)");
+    require("node:worker_threads").parentPort.postMessage(0); sleep(1000)`;
+  const script = `import("${packagePath("dist/engine/native/exit.js")}").then(({ exitWithoutWaiting }) =>
+    new (require("node:worker_threads").Worker)(process.argv[1], { eval: true })
+      .on("message", () => setTimeout(exitWithoutWaiting, 50, 9)))`;
+  expect(spawnSync(process.execPath, ["-e", script, stuck], { cwd: packagePath(), timeout: 60_000 }).status).toBe(9);
+});

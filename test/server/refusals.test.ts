@@ -1,0 +1,110 @@
+import { afterAll, beforeAll, describe, expect, test } from "vitest";
+import { LIMITS } from "../../src/server/limits.ts";
+import { CHAT, COMPLETIONS, type TinyServer, tinyServer, user } from "./support.ts";
+
+let server: TinyServer;
+beforeAll(async () => {
+  server = await tinyServer({}, { sessionLen: 128 });
+});
+afterAll(() => server.close());
+
+async function expectRefusal(response: Response, code: number, param: string | null, message: RegExp) {
+  expect({ status: response.status, body: await response.json() }).toEqual({
+    status: code,
+    body: { error: { code, param, type: expect.any(String), message: expect.stringMatching(message) } },
+  });
+  expect(await server.engine.stats()).toMatchObject({ steps: 0 });
+}
+
+const image = { type: "image_url", image_url: { url: "data:," } };
+
+describe.each([false, true])("with stream %s, a true status refuses", (stream) => {
+  test.each<[string, object, RegExp]>([
+    ["temperature", { temperature: -1 }, /^temperature must be a number of at least 0, not -1/],
+    ["temperature", { temperature: "1" }, /^temperature must be a number, not '1'/],
+    ["top_p", { top_p: 1.5 }, /^top_p must be/],
+    ["max_tokens", { max_tokens: 0 }, /^max_tokens must be a whole number of at least 1/],
+    ["max_completion_tokens", { max_completion_tokens: 1.5 }, /^max_completion_tokens must be/],
+    ["min_tokens", { min_tokens: 9, max_tokens: 3 }, /min_tokens \(9\) is above max_tokens \(3\)/],
+    ["seed", { seed: 0.5 }, /whole number/],
+    ["n", { n: 0 }, /from 1 to 128/],
+    ["n", { n: 129 }, /from 1 to 128/],
+    ["stop", { stop: Array(65).fill("x") }, /limit is 64/],
+    ["stop", { stop: "x".repeat(1025) }, /limit of 1024/],
+    ["stop", { stop: [1] }, /array of strings/],
+    ["stop_token_ids", { stop_token_ids: [500] }, /outside the vocabulary/],
+    ["stop_token_ids", { stop_token_ids: Array(257).fill(1) }, /limit is 256/],
+    ["logit_bias", { logit_bias: { "-1": 1 } }, /outside the vocabulary/],
+    ["logit_bias", { logit_bias: { word: 1 } }, /object from token ids/],
+    ["stream_options.include_usage", { stream_options: { include_usage: 1 } }, /true or false/],
+    ["tools", { tools: [{ type: "function" }] }, /^tools is not supported/],
+    ["tool_choice", { tool_choice: "required" }, /not supported/],
+    ["response_format", { response_format: { type: "json_object" } }, /not supported/],
+    ["response_format", { kwargs: { response_format: { type: "json_object" } } }, /not supported/],
+    ["best_of", { best_of: 3 }, /not supported/],
+    ["skip_special_tokens", { skip_special_tokens: false }, /not supported/],
+    ["max_new_tokens", { max_new_tokens: 5 }, /calls it max_tokens/],
+  ])("%s on both routes (%#)", async (param, fields, message) => {
+    await expectRefusal(await server.post(CHAT, { messages: user("Hi"), stream, ...fields }), 400, param, message);
+    await expectRefusal(await server.post(COMPLETIONS, { prompt: "Hi", stream, ...fields }), 400, param, message);
+  });
+
+  test.each<[string, string | null, object, RegExp]>([
+    [COMPLETIONS, "prompt", {}, /^prompt must be a string.*and is missing/],
+    [COMPLETIONS, null, { prompt: "" }, /empty/],
+    [COMPLETIONS, null, { prompt: [] }, /no prompt/],
+    [COMPLETIONS, "prompt", { prompt: [1, 500] }, /^prompt has the token id 500/],
+    [COMPLETIONS, "prompt", { prompt: [[1], [2 ** 32 + 1]] }, /^Prompt 2: prompt has the token id/],
+    [COMPLETIONS, "prompt[1]", { prompt: ["a", {}] }, /string or an array of token ids/],
+    [
+      COMPLETIONS,
+      null,
+      { prompt: Array(128).fill(1) },
+      /128 tokens .* session length of 128.*the server's --session-len/,
+    ],
+    [COMPLETIONS, null, { prompt: "word ".repeat(100_000) }, /500000 characters cannot fit/],
+    [COMPLETIONS, null, { prompt: Array(9).fill("a"), n: 128 }, /1152 answers, and the limit is 1024/],
+    [COMPLETIONS, "logprobs", { prompt: "a", logprobs: 21 }, /from 0 to 20/],
+    [COMPLETIONS, "logprobs", { prompt: Array(8).fill("a"), n: 128, logprobs: 20, max_tokens: 99 }, /limit is 1000000/],
+    [COMPLETIONS, "echo", { prompt: "a", echo: true, logprobs: 0 }, /echo cannot go with logprobs/],
+    [COMPLETIONS, "suffix", { prompt: "a", suffix: "b" }, /not supported/],
+    [CHAT, "messages", { messages: [] }, /empty/],
+    [CHAT, "messages", { messages: Array(10_001).fill(null) }, /limit is 10000/],
+    [CHAT, "messages[0]", { messages: [null] }, /must be an object/],
+    [CHAT, "messages[0].content", { messages: [{ role: "user" }] }, /is missing/],
+    [CHAT, "messages[0].content[0].type", { messages: [{ role: "user", content: [image] }] }, /not image_url/],
+    [CHAT, "messages[0].role", { messages: [{ role: "tool", content: "4" }] }, /does not call tools/],
+    [CHAT, null, { messages: [{ role: "narrator", content: "Hi" }] }, /Unknown role: narrator/],
+    [CHAT, "top_logprobs", { messages: user("Hi"), top_logprobs: 2 }, /needs logprobs/],
+    [CHAT, "top_logprobs", { messages: user("Hi"), logprobs: true, top_logprobs: 21 }, /from 0 to 20/],
+    ["/tokenize", "prompt", { prompt: "a".repeat(LIMITS.tokenizedText + 1) }, /limit is 1000000/],
+    ["/v1/encode", "input[1]", { input: ["a", 1] }, /must be a string/],
+    ["/detokenize", null, { tokens: [-1] }, /^tokens has the token id -1/],
+  ])("%s: %s (%#)", async (path, param, body, message) => {
+    await expectRefusal(await server.post(path, { stream, ...body }), 400, param, message);
+  });
+});
+
+test("an unknown model or route is a 404 that says what there is", async () => {
+  await expectRefusal(await server.post(CHAT, { model: "gpt-4", messages: user("Hi") }), 404, "model", /has "tiny"/);
+  await expectRefusal(await server.post("/v1/embeddings?key=1", {}), 404, null, /no route POST \/v1\/embeddings\.$/);
+});
+
+test("a body that is not a JSON object is refused, whatever its content type", async () => {
+  const send = (body: string, type: string) => server.post(CHAT, null, { body, headers: { "content-type": type } });
+  await expectRefusal(await send("{", "application/json"), 400, null, /^The body is not JSON/);
+  await expectRefusal(
+    await send("[]", "application/x-www-form-urlencoded"),
+    400,
+    null,
+    /must be a JSON object, not \[\]/,
+  );
+  await expectRefusal(await send("", "application/json"), 400, null, /is missing/);
+  await expectRefusal(await fetch(`${server.url}/v1/models/%zz`), 400, null, /not a valid url/);
+});
+
+test("a body of 32 MiB is read, and a larger one is refused", async () => {
+  const body = (bytes: number) => ({ body: "{}".padEnd(bytes) });
+  await expectRefusal(await server.post(CHAT, null, body(LIMITS.bodyBytes)), 400, "messages", /is missing/);
+  await expectRefusal(await server.post(CHAT, null, body(LIMITS.bodyBytes + 1)), 413, null, /limit of 32 MiB/);
+});
