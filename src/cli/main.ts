@@ -8,8 +8,8 @@ import { addGenerateCommand } from "./generate.ts";
 import { handleInterrupts } from "./interrupt.ts";
 import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
 import { addMockCommand } from "./mock.ts";
-import { addStressCommand } from "./stress.ts";
 import { addServeCommand } from "./serve.ts";
+import { addStressCommand } from "./stress.ts";
 import { addThroughputCommand } from "./throughput.ts";
 import { VERSION } from "./version.ts";
 

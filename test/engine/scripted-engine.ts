@@ -16,6 +16,7 @@ export async function scriptedEngine({
   watchdogTickMs = 1000,
   eosTokenIds = [] as number[],
   overlap = false,
+  stepMs = 0,
 } = {}) {
   const scheduling = { maxBatchSize, sessionLen: 500_000, blockSize: 16, blockCount: 1e6, prefixCacheTokens: 1024 };
   const heartbeat = createHeartbeat();
@@ -24,6 +25,7 @@ export async function scriptedEngine({
       scheduling: { ...scheduling, backend: "cpu" },
       heartbeat,
       overlap,
+      stepMs,
       cues: CUES,
       vocabSize: VOCAB_SIZE,
     },

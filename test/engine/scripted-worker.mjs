@@ -2,7 +2,7 @@
 import { parentPort, workerData } from "node:worker_threads";
 import { StepLoop } from "../../dist/engine/worker/step-loop.js";
 
-const { cues, vocabSize } = workerData;
+const { cues, vocabSize, stepMs } = workerData;
 const sleep = (ms) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms);
 
 function sampleAfter(token) {
@@ -22,6 +22,7 @@ const executor = {
     uncollected.push(ordered.map((chunk) => [chunk.lastTokenFromSample, chunk.tokens[chunk.start + chunk.length - 1]]));
   },
   collect() {
+    if (stepMs) sleep(stepMs);
     const lastTokens = uncollected.shift().map(([carried, token]) => lastSamples[carried]?.tokenId ?? token);
     lastSamples = lastTokens.map(sampleAfter);
     executor.busyMs += 1;

@@ -13,7 +13,7 @@ const ENDLESS = { prompt: [1], max_tokens: 400_000 };
 const IDLE = { running: 0, waiting: 0, heldBlocks: 0 };
 
 async function scripted(options: Partial<ServerOptions> = {}, engineOptions = {}) {
-  const server = await serverOver((await scriptedEngine(engineOptions)).engine, options);
+  const server = await serverOver((await scriptedEngine({ stepMs: 2, ...engineOptions })).engine, options);
   onTestFinished(server.close);
   return server;
 }
@@ -69,7 +69,7 @@ describe("a client that leaves frees its place", () => {
 
 test("a client that stops reading holds up nobody, and later gets the rest in one chunk", async () => {
   // The name makes chunks large enough to fill the socket's buffers soon.
-  const server = await scripted({ modelName: "m".repeat(20_000) });
+  const server = await scripted({ modelName: "m".repeat(20_000) }, { stepMs: 0 });
   const stalled = rawClient(server.url, wire({ prompt: [0], max_tokens: 5000, stream: true, return_token_ids: true }));
   await server.reaches({ ...IDLE, outputTokens: 5000 });
   expect((await server.post(COMPLETIONS, { prompt: [1] })).status).toBe(200);

@@ -36,27 +36,36 @@ export async function sendEvents<Item>(
 ): Promise<void> {
   const response = reply.raw;
   const signal = whenClosed(reply.request.socket);
+  let unwritten = "";
   const begin = () => {
     if (response.headersSent) return;
     reply.hijack();
     response.writeHead(200, { ...(reply.getHeaders() as OutgoingHttpHeaders), ...HEADERS });
   };
-  let last: string;
+  const flush = () => {
+    if (unwritten !== "") response.write(unwritten);
+    unwritten = "";
+  };
   try {
     for await (const item of items) {
       const events = format.events(item);
       if (events === "") continue;
       begin();
-      if (response.write(events)) continue;
+      // One write for each turn of the event loop, so that a server that falls behind its engine makes fewer system calls.
+      if (unwritten === "") setImmediate(flush);
+      unwritten += events;
+      if (unwritten.length >= response.writableHighWaterMark) flush();
+      if (!response.writableNeedDrain) continue;
       response.setTimeout(LIMITS.clientPatienceMs);
       await once(response, "drain", { signal });
       response.setTimeout(0);
     }
-    last = format.end?.() ?? "";
+    unwritten += format.end?.() ?? "";
   } catch (error) {
     if (!response.headersSent) throw error;
-    last = format.failure(refusalOf(error));
+    unwritten += format.failure(refusalOf(error));
   }
   begin();
-  response.setTimeout(LIMITS.clientPatienceMs).end(last);
+  response.setTimeout(LIMITS.clientPatienceMs).end(unwritten);
+  unwritten = "";
 }
