@@ -19,8 +19,10 @@ export interface GpuBackend {
   plan: Plan;
 }
 
+export type Backend = CpuBackend | GpuBackend;
+
 /** A GPU has no plan until it has been tried. */
-export type Candidate = CpuBackend | Omit<GpuBackend, "plan">;
+type Candidate = CpuBackend | Omit<GpuBackend, "plan">;
 
 async function cpu(model: Model, options: SizedOptions, problem?: CudaProblem): Promise<CpuBackend> {
   // No checkpoint is narrower than 16 bits, so what does not fit so is refused before its weights are downloaded.
@@ -29,7 +31,8 @@ async function cpu(model: Model, options: SizedOptions, problem?: CudaProblem): 
   return { name: "cpu", problem };
 }
 
-async function fallBack(model: Model, options: SizedOptions, error: unknown): Promise<CpuBackend> {
+/** Rethrows, unless `error` is a problem with the GPU and the CPU may stand in. */
+export async function fallBack(model: Model, options: SizedOptions, error: unknown): Promise<CpuBackend> {
   if (!(error instanceof CudaProblem)) throw error;
   if (options.backend === "cuda") {
     throw new InputError(`${optionName("backend")} is cuda, but the GPU cannot be used. ${error.message}`);
@@ -54,21 +57,13 @@ export async function chooseBackend(model: Model, options: SizedOptions): Promis
 }
 
 /** Builds a CUDA library and tries it on the card. The weights are not needed, so a refusal spares their download. */
-export async function confirmBackend(
-  backend: Candidate,
-  model: Model,
-  options: SizedOptions,
-): Promise<CpuBackend | GpuBackend> {
+export async function confirmBackend(backend: Candidate, model: Model, options: SizedOptions): Promise<Backend> {
   if (backend.name === "cpu") return backend;
   const { onProgress } = options;
   const report = (done: number) =>
     onProgress?.({ label: "Checking the GPU", done, total: 1, unit: "steps", finished: done === 1 });
-  try {
-    await backend.cuda.build(onProgress);
-    report(0);
-    const { freeBytes } = await startUpCheck(backend.cuda.library, model.spec.headSize).finally(() => report(1));
-    return { ...backend, plan: await asCudaProblem(TOO_LITTLE_MEMORY, () => planGpu(model.spec, options, freeBytes)) };
-  } catch (error) {
-    return fallBack(model, options, error);
-  }
+  await backend.cuda.build(onProgress);
+  report(0);
+  const { freeBytes } = await startUpCheck(backend.cuda.library, model.spec.headSize).finally(() => report(1));
+  return { ...backend, plan: await asCudaProblem(TOO_LITTLE_MEMORY, () => planGpu(model.spec, options, freeBytes)) };
 }

@@ -1,6 +1,6 @@
 import { availableParallelism } from "node:os";
 import { InputError } from "../errors.ts";
-import { type Candidate, type CpuBackend, chooseBackend, confirmBackend, type GpuBackend } from "./backend.ts";
+import { type Backend, type CpuBackend, chooseBackend, confirmBackend, fallBack, type GpuBackend } from "./backend.ts";
 import { describeValue } from "./describe-value.ts";
 import { openModel } from "./models/open.ts";
 import type { Model, Weights } from "./models/types.ts";
@@ -46,7 +46,10 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
     sessionLen: options.sessionLen,
     vocabSize: model.spec.vocabSize,
     start() {
-      const engine = startEngine(model, tokenizer, options, candidate);
+      const startOn = (backend: Backend) => startEngine(model, tokenizer, options, backend);
+      const engine = confirmBackend(candidate, model, options)
+        .then(startOn)
+        .catch((error) => fallBack(model, options, error).then(startOn));
       engines.push(engine);
       return engine;
     },
@@ -108,10 +111,9 @@ async function startEngine(
   model: Model,
   tokenizer: Tokenizer | undefined,
   options: SizedOptions,
-  candidate: Candidate,
+  backend: Backend,
 ): Promise<Engine> {
   const { spec } = model;
-  const backend = await confirmBackend(candidate, model, options);
   const onGpu = backend.name === "cuda";
   const { placement, ...launch } = await (onGpu
     ? launchOnGpu(model, options, backend)

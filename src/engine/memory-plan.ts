@@ -1,5 +1,6 @@
 import { freemem } from "node:os";
 import { InputError } from "../errors.ts";
+import { CudaProblem, TOO_LITTLE_MEMORY } from "./native/cuda/problem.ts";
 import { optionName } from "./options.ts";
 import type { PoolShape } from "./scheduler/block-pool.ts";
 
@@ -68,8 +69,9 @@ export function planBlockCount(plan: MemoryPlanInput): number {
   );
 }
 
-export function gpuFull(cause: string): InputError {
-  return new InputError(
+export function gpuFull(cause: string): CudaProblem {
+  return new CudaProblem(
+    TOO_LITTLE_MEMORY,
     `The model does not fit in the GPU's memory: ${cause}. Use a smaller model, end what else \`nvidia-smi\` shows on ` +
       `the card, or shrink the workspace with a lower ${optionName("numTokensPerIter")}.`,
   );

@@ -47,7 +47,8 @@ type EngineHandle = bigint;
 
 const OUT_OF_MEMORY = 2;
 
-export class OutOfMemory extends Error {}
+export class NativeError extends Error {}
+export class OutOfMemory extends NativeError {}
 
 /** The calls throw where the C function returns a failure. `shape`, `settings` and `slab` are their structs' fields. */
 export interface Abi {
@@ -92,7 +93,7 @@ export function loadAbi(path: string): Abi {
     (call: (...args: unknown[]) => number) =>
     (...args: unknown[]): void => {
       const status = call(...args);
-      if (status !== 0) throw status === OUT_OF_MEMORY ? new OutOfMemory(lastError()) : new Error(lastError());
+      if (status !== 0) throw status === OUT_OF_MEMORY ? new OutOfMemory(lastError()) : new NativeError(lastError());
     };
   return {
     kernels: library.func("const char *lb_kernels()"),

@@ -2,7 +2,8 @@ import assert from "node:assert";
 import { parentPort, workerData } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
 import { gpuFull, planGpuBlockCount } from "../memory-plan.ts";
-import { OutOfMemory } from "../native/abi.ts";
+import { NativeError, OutOfMemory } from "../native/abi.ts";
+import { CudaProblem } from "../native/cuda/problem.ts";
 import { createNativeExecutor } from "../native/executor.ts";
 import type { SchedulerConfig } from "../scheduler/scheduler.ts";
 import type { StartMessage, WorkerSetup } from "./messages.ts";
@@ -21,6 +22,13 @@ function allocated(planned: SchedulerConfig, blockCount: number): SchedulerConfi
   return { ...planned, blockCount, prefixCacheTokens };
 }
 
+function asGpuRefusal(error: unknown): unknown {
+  if (error instanceof OutOfMemory) return gpuFull(error.message);
+  if (!(error instanceof NativeError)) return error;
+  const message = `The model did not load on the GPU: ${error.message}. Please report this, with the output of \`llmbench doctor\`.`;
+  return new CudaProblem("the model did not load on the GPU", message);
+}
+
 try {
   const executor = createNativeExecutor({
     library: setup.library,
@@ -36,9 +44,13 @@ try {
   const scheduling = allocated(setup.scheduling, executor.blockCount);
   new StepLoop(port, executor, { ...setup, scheduling }).listen();
   send({ kind: "ready", kernels: executor.kernels, scheduling });
-} catch (cause) {
-  const error = gpu && cause instanceof OutOfMemory ? gpuFull(cause.message) : cause;
+} catch (error) {
   // An error's class does not survive the trip to another thread.
-  if (!(error instanceof InputError)) throw error;
-  send({ kind: "refused", error: error.message });
+  const refusal = gpu ? asGpuRefusal(error) : error;
+  if (!(refusal instanceof InputError)) throw error;
+  send({
+    kind: "refused",
+    error: refusal.message,
+    cudaProblem: refusal instanceof CudaProblem ? refusal.summary : undefined,
+  });
 }

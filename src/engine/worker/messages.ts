@@ -61,7 +61,9 @@ export interface Loaded {
 
 /** From the worker, until the model is loaded. */
 export type StartMessage =
-  { kind: "progress"; progress: Progress } | ({ kind: "ready" } & Loaded) | { kind: "refused"; error: string };
+  | { kind: "progress"; progress: Progress }
+  | ({ kind: "ready" } & Loaded) /** `cudaProblem` is its summary, if the GPU is at fault. */
+  | { kind: "refused"; error: string; cudaProblem: string | undefined };
 
 /** From the worker, afterwards. Each `stats` and `reset` command gets one `answer`, in order. */
 export type LoopMessage =

@@ -2,6 +2,7 @@ import { Worker } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
 import { packagePath } from "../../paths.ts";
 import type { ProgressListener } from "../../progress.ts";
+import { CudaProblem } from "../native/cuda/problem.ts";
 import type { Command, Loaded, StartMessage, WorkerSetup } from "./messages.ts";
 
 /** Starts the engine thread, and waits until it has loaded the model. */
@@ -22,6 +23,7 @@ export async function startWorker(
       try {
         if (message.kind === "progress") onProgress?.(message.progress);
         else if (message.kind === "ready") resolve(message);
+        else if (message.cudaProblem) reject(new CudaProblem(message.cudaProblem, message.error));
         else reject(new InputError(message.error));
       } catch (error) {
         // The caller's listener threw. Terminating the thread would leak the model, so it closes once loaded.
