@@ -89,3 +89,40 @@ export interface LevelReading {
   at(bin: number): number;
   peak: number;
 }
+
+export interface Silence {
+  fromMs: number;
+  toMs: number;
+}
+
+/** When things happened, kept well enough to know exactly each silence that is longer than a bin. */
+export class Moments {
+  readonly #timeline: Timeline;
+  readonly #firstMs: Float64Array;
+  readonly #lastMs: Float64Array;
+
+  constructor(timeline: Timeline) {
+    this.#timeline = timeline;
+    this.#firstMs = timeline.series("min");
+    this.#lastMs = timeline.series("max");
+  }
+
+  add(ms: number): void {
+    const bin = this.#timeline.binOf(ms);
+    if (ms < (this.#firstMs[bin] as number)) this.#firstMs[bin] = ms;
+    if (ms > (this.#lastMs[bin] as number)) this.#lastMs[bin] = ms;
+  }
+
+  /** Stretches of the run with no moment of this kind, nor of `other`'s. */
+  *silences(leastMs: number, other: Moments = this): Generator<Silence> {
+    const { bins, widthMs } = this.#timeline;
+    let fromMs = 0;
+    for (let bin = 0; bin <= bins; bin++) {
+      const toMs =
+        bin === bins ? (bins - 1) * widthMs : Math.min(this.#firstMs[bin] as number, other.#firstMs[bin] as number);
+      if (toMs === Number.POSITIVE_INFINITY) continue;
+      if (toMs - fromMs >= leastMs) yield { fromMs, toMs };
+      fromMs = Math.max(this.#lastMs[bin] as number, other.#lastMs[bin] as number);
+    }
+  }
+}

@@ -2,7 +2,7 @@ import type { RequestRecord } from "../../record.ts";
 import { counted, grouped } from "../../words.ts";
 import type { Flow } from "../flow.ts";
 import { Samples } from "../samples.ts";
-import { Level, type Timeline } from "../timeline.ts";
+import { Level, Moments, type Silence, type Timeline } from "../timeline.ts";
 import { adviceOn } from "./advice.ts";
 import { type Evidence, ranInProcess, type Witness } from "./evidence.ts";
 
@@ -11,16 +11,9 @@ const MIN_PAUSE_MS = 500;
 const PAUSE_FACTOR = 10;
 /** Streams that stop within this, or two usual gaps, stop together. */
 const TOGETHER_MS = 100;
-/** Unless one prompt is longer, no server reads more than this between two tokens of a stream. */
-const MAX_STEP_TOKENS = 16_384;
 /** A long prompt costs more a token than the best rate seen. */
 const PREFILL_MARGIN = 3;
 const THRASH_SHARE = 0.01;
-
-interface Silence {
-  fromMs: number;
-  toMs: number;
-}
 
 /** The mean gap without the longest tenth, which any pauses are among. */
 function usualGapMs(gapsMs: number[]): number {
@@ -31,8 +24,8 @@ function usualGapMs(gapsMs: number[]): number {
 /** Streams that stop for a while: all together in a stall, or some while others flow, as when a cache is full. */
 export class Pauses implements Witness {
   readonly #timeline: Timeline;
-  readonly #firstChunkMs: Float64Array;
-  readonly #lastChunkMs: Float64Array;
+  readonly #firstChunks: Moments;
+  readonly #laterChunks: Moments;
   readonly #streams: Level;
   readonly #paused: Level;
   readonly #resumed: Level;
@@ -43,8 +36,8 @@ export class Pauses implements Witness {
 
   constructor(timeline: Timeline) {
     this.#timeline = timeline;
-    this.#firstChunkMs = timeline.series("min");
-    this.#lastChunkMs = timeline.series("max");
+    this.#firstChunks = new Moments(timeline);
+    this.#laterChunks = new Moments(timeline);
     this.#streams = new Level(timeline);
     this.#paused = new Level(timeline);
     this.#resumed = new Level(timeline);
@@ -54,11 +47,8 @@ export class Pauses implements Witness {
   add(record: RequestRecord, flow: Flow): void {
     const { chunksMs, endMs } = record;
     this.#addPrompt(record);
-    for (const time of chunksMs) {
-      const bin = this.#timeline.binOf(time);
-      if (time < (this.#firstChunkMs[bin] as number)) this.#firstChunkMs[bin] = time;
-      if (time > (this.#lastChunkMs[bin] as number)) this.#lastChunkMs[bin] = time;
-    }
+    for (let chunk = 0; chunk < chunksMs.length; chunk++)
+      (chunk === 0 ? this.#firstChunks : this.#laterChunks).add(chunksMs[chunk] as number);
     if (flow.kind !== "steady") return;
     // A stream that never finished was silent until it was given up.
     const unfinished = record.outcome !== "completed" && record.outputTokens < record.askedTokens;
@@ -133,18 +123,6 @@ export class Pauses implements Witness {
     return Math.max(TOGETHER_MS, 2 * this.#usualGapsMs.quantile(0.5)) + this.#timeline.widthMs;
   }
 
-  /** Stretches with no chunk from any stream. */
-  *#silences(leastMs: number): Generator<Silence> {
-    const { bins, widthMs } = this.#timeline;
-    let fromMs = Number.POSITIVE_INFINITY;
-    for (let bin = 0; bin <= bins; bin++) {
-      const toMs = bin === bins ? (bins - 1) * widthMs : (this.#firstChunkMs[bin] as number);
-      if (toMs === Number.POSITIVE_INFINITY) continue;
-      if (toMs - fromMs >= leastMs) yield { fromMs, toMs };
-      fromMs = this.#lastChunkMs[bin] as number;
-    }
-  }
-
   #stalls({ figures }: Evidence): (Silence & { streams: number })[] {
     if (this.#usualGapsMs.count === 0) return [];
     const timeline = this.#timeline;
@@ -152,30 +130,31 @@ export class Pauses implements Witness {
     const { total, longest, bestMsPerToken } = this.#prompts;
     const msPerToken = total > 0 ? Math.min(bestMsPerToken, (1000 * figures.durationS) / total) : 0;
     const togetherMs = this.#togetherMs;
-    return [...this.#silences(MIN_PAUSE_MS)].flatMap(({ fromMs, toMs }) => {
+    return [...this.#laterChunks.silences(MIN_PAUSE_MS, this.#firstChunks)].flatMap(({ fromMs, toMs }) => {
       const [before, start] = [timeline.binOf(fromMs - togetherMs), timeline.binOf(fromMs)];
       const stopped = Math.min(paused.at(start), paused.started(start) - paused.started(before - 1));
       const flowing = streams.at(before) - paused.at(before);
       // One stream alone, in a run that had many, is only its own pause.
       if (stopped < Math.max(flowing / 2, streams.peak > 2 ? 2 : 1)) return [];
-      // A server may make its streams wait while it reads new prompts.
+      // A server may make its streams wait while it reads prompts: those it then answers, and part of one more.
+      const answered = unread.ended(timeline.binOf(toMs + (toMs - fromMs) / 50) + 1) - unread.ended(start);
       const waiting = unread.at(timeline.binOf(fromMs + (toMs - fromMs) / 10));
-      const prefillMs = msPerToken * Math.min(waiting, Math.max(longest, MAX_STEP_TOKENS));
+      const prefillMs = msPerToken * Math.min(waiting, answered + longest);
       return toMs - fromMs > PREFILL_MARGIN * prefillMs ? [{ fromMs, toMs, streams: streams.at(start) }] : [];
     });
   }
 
-  /** How many pauses ended, and did not begin with a silence of the whole server. */
+  /** How many pauses ended, and did not begin when every stream was silent. */
   #lonePauses(): number {
     let count = this.#pausesMs.count;
     if (count === 0) return 0;
     const { started } = this.#resumed.read();
     const togetherMs = this.#togetherMs;
     let done = -1;
-    for (const { fromMs } of this.#silences(MIN_PAUSE_MS / 2)) {
-      const start = this.#timeline.binOf(fromMs);
-      count -= started(start) - started(Math.max(done, this.#timeline.binOf(fromMs - togetherMs) - 1));
-      done = start;
+    for (const { fromMs, toMs } of this.#laterChunks.silences(MIN_PAUSE_MS / 2)) {
+      const last = this.#timeline.binOf(toMs - MIN_PAUSE_MS / 2);
+      count -= started(last) - started(Math.max(done, this.#timeline.binOf(fromMs - togetherMs) - 1));
+      done = last;
     }
     return count;
   }

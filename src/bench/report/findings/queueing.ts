@@ -5,9 +5,12 @@ import { Level, type LevelReading, type Timeline } from "../timeline.ts";
 import { adviceOn } from "./advice.ts";
 import type { Evidence, Witness } from "./evidence.ts";
 
-/** A crowd is this many times the requests that the server generates for, and must last this share of the run. */
+/** A crowd is this many times the requests that the server generates for, and must hold this share of all time in flight. */
 const CROWD = 2;
-const CROWDED_SHARE = 0.25;
+const CROWDED_SHARE = 0.5;
+/** Fewer requests than this line up by chance, and a shorter time in a queue troubles nobody. */
+const MIN_REQUESTS = 3;
+const MIN_QUEUED_MS = 50;
 /** A request that stood in a queue waited at least this many times the quickest wait. */
 const QUEUED_WAIT = 1.5;
 /** With fewer requests sent into a crowd, their waits may be long by chance. */
@@ -72,7 +75,7 @@ export class Queueing implements Witness {
   serialised(evidence: Evidence): string | undefined {
     const { run, figures, serverMetrics } = evidence;
     const { answers, steady, promptTokens, steps, tokens, waitMs } = this.#sums;
-    if (answers < 2) return undefined;
+    if (answers < MIN_REQUESTS) return undefined;
     const [inFlight, generating] = [this.#inFlight.read(), this.#generating.read()];
     const durationMs = 1000 * figures.durationS;
     const seen = steady >= answers / 2;
@@ -81,11 +84,12 @@ export class Queueing implements Witness {
     const atOnce = Math.max(1, seen ? generating.peak : Math.round(paces));
     // Under a schedule the best pace is a lone request's, and a batch that is merely slower would pass for a few slots.
     if (!seen && atOnce > 1 && (run?.load?.kind ?? "concurrency") !== "concurrency") return undefined;
+    if (!seen && inFlight.peak < atOnce + MIN_REQUESTS) return undefined;
     if (atOnce * promptTokens >= PROMPT_TOKENS_PER_STEP * steps) return undefined;
     if ((serverMetrics?.running?.max ?? 0) >= CROWD * atOnce + 1) return undefined;
-    if (waitMs / answers < 0.9 * QUEUED_WAIT * this.#quickestWaitMs) return undefined;
+    if (waitMs / answers < QUEUED_WAIT * this.#quickestWaitMs + MIN_QUEUED_MS) return undefined;
 
-    const crowd = this.#crowd(inFlight, generating, atOnce, durationMs);
+    const crowd = this.#crowd(inFlight, generating, atOnce);
     const latecomers = crowd && this.#queuedLatecomers(inFlight, atOnce);
     if (!crowd || latecomers === undefined) return undefined;
     const tookTurns = seen
@@ -97,20 +101,21 @@ export class Queueing implements Witness {
       `The server generated for ${seen ? "at most" : "about"} ${counted(atOnce, "request")} at once while up to ` +
       `${grouped(inFlight.peak)} were in flight. The rest queued: the mean wait was ` +
       `${grouped(waitMs / answers)} ms, and the shortest ${grouped(this.#quickestWaitMs)} ms. ` +
-      adviceOn("serialised", evidence)
+      adviceOn("serialised", evidence) +
+      (steps < 2 * answers ? " With answers this short, the server may instead be fully busy reading prompts." : "")
     );
   }
 
-  #crowd(inFlight: LevelReading, generating: LevelReading, atOnce: number, durationMs: number): Crowd | undefined {
-    const { bins, widthMs } = this.#timeline;
-    const sums = { bins: 0, inFlight: 0, generating: 0 };
-    for (let bin = 0; bin < bins; bin++) {
+  #crowd(inFlight: LevelReading, generating: LevelReading, atOnce: number): Crowd | undefined {
+    const sums = { bins: 0, always: 0, inFlight: 0, generating: 0 };
+    for (let bin = 0; bin < this.#timeline.bins; bin++) {
+      sums.always += inFlight.at(bin);
       if (inFlight.at(bin) < CROWD * atOnce) continue;
       sums.bins++;
       sums.inFlight += inFlight.at(bin);
       sums.generating += generating.at(bin);
     }
-    if (sums.bins * widthMs < CROWDED_SHARE * durationMs) return undefined;
+    if (sums.inFlight <= CROWDED_SHARE * sums.always) return undefined;
     return { meanInFlight: sums.inFlight / sums.bins, meanGenerating: sums.generating / sums.bins };
   }
 
