@@ -57,11 +57,13 @@ export class Generation {
 
   /** All prompts are checked before any runs, and one at a time, so that a long list holds up nobody's tokenizing. */
   async #start(request: GenerationRequest): Promise<void> {
-    const { prompts, settings, choices = 1, fieldNames, promptOptions } = request;
+    const { prompts, settings, choices = 1, fieldNames, promptOptions, onPrompt } = request;
     const checked: CheckedRequest[] = [];
     for (const prompt of prompts) {
       try {
-        checked.push(await this.#context.engine.check(prompt, settings, promptOptions));
+        const next = await this.#context.engine.check(prompt, settings, promptOptions);
+        onPrompt?.(next);
+        checked.push(next);
       } catch (error) {
         const { kind, message, field } = inClientTerms(error, fieldNames);
         this.cut(new Refusal(kind, prompts.length > 1 ? `Prompt ${checked.length + 1}: ${message}` : message, field));

@@ -1,4 +1,4 @@
-import type { PromptOptions } from "../engine/submission.ts";
+import type { CheckedRequest, PromptOptions } from "../engine/submission.ts";
 import type { GenerationSettings, Prompt } from "../engine/types.ts";
 import { InputError } from "../errors.ts";
 import { LIMITS } from "./limits.ts";
@@ -15,7 +15,7 @@ export interface Caller {
   signal: AbortSignal;
 }
 
-export type FieldNames = Partial<Record<keyof GenerationSettings | "tokenIds" | "text", string>>;
+export type FieldNames = Partial<Record<keyof GenerationSettings | "tokenIds" | "text" | "choices", string>>;
 
 export interface GenerationRequest {
   prompts: readonly Prompt[];
@@ -23,6 +23,8 @@ export interface GenerationRequest {
   settings: GenerationSettings;
   /** Answers to each prompt; 1 by default. Answer `c` to prompt `p` has the index `p * choices + c`. */
   choices?: number;
+  /** Hears of each prompt in turn, once it is tokenized and before any runs. It may lower `maxTokens`, or refuse. */
+  onPrompt?(checked: CheckedRequest): void;
   /** What error messages call the engine's fields, where that is not their snake_case. */
   fieldNames?: FieldNames;
   promptOptions?: PromptOptions;
@@ -62,13 +64,14 @@ function checkStops({ stop, stopTokenIds }: GenerationSettings): void {
 
 /** Gives the request's number of sequences, which may not pass `capacity`. */
 export function checkLimits(
-  { prompts, settings, choices = 1 }: GenerationRequest,
+  { prompts, settings, choices = 1, fieldNames }: GenerationRequest,
   capacity: number,
   sessionLen: number,
 ): number {
   if (prompts.length === 0) throw new InputError("The request has no prompt. Give at least one.");
   if (!Number.isInteger(choices) || choices < 1 || choices > LIMITS.choices) {
-    throw new Refusal("invalid", `n must be a whole number from 1 to ${LIMITS.choices}, not ${choices}.`, "n");
+    const name = fieldNames?.choices ?? "n";
+    throw new Refusal("invalid", `${name} must be a whole number from 1 to ${LIMITS.choices}, not ${choices}.`, name);
   }
   const sequences = prompts.length * choices;
   const limit = Math.min(LIMITS.sequences, capacity);

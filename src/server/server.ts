@@ -5,14 +5,18 @@ import { buildApp } from "./http/app.ts";
 import { listenHttp } from "./http/listen.ts";
 import type { HttpProtocol } from "./http/protocol.ts";
 import type { Listener } from "./listener.ts";
+import { mii } from "./mii/routes.ts";
 import { openAi } from "./openai/routes.ts";
 import { Refusal } from "./refusal.ts";
 import { Service, type ServiceOptions } from "./service.ts";
+import { triton } from "./triton/routes.ts";
 
 export interface ServerOptions extends ServiceOptions {
   host: string;
   /** 0 takes any free port. */
   port: number;
+  /** Default: no gRPC. */
+  grpcPort?: number | undefined;
   /** The web pages that may call the server. Default: those of localhost. */
   allowOrigins?: readonly string[] | undefined;
 }
@@ -28,16 +32,20 @@ export interface Server {
   abort(): void;
 }
 
-const HTTP_PROTOCOLS: HttpProtocol[] = [openAi];
+const HTTP_PROTOCOLS: HttpProtocol[] = [triton, mii, openAi];
 
 /** How long clients have to read their last replies. */
 const GRACE_MS = { drained: 10_000, aborted: 2000 };
 
 async function listenAll(service: Service, options: ServerOptions): Promise<Listener[]> {
-  const { host, port, allowOrigins } = options;
+  const { host, port, grpcPort, allowOrigins } = options;
   const listeners: Listener[] = [];
   try {
     listeners.push(await listenHttp(buildApp(service, HTTP_PROTOCOLS, allowOrigins), host, port));
+    if (grpcPort !== undefined) {
+      const { listenGrpc } = await import("./grpc/listen.ts");
+      listeners.push(await listenGrpc(service, host, grpcPort));
+    }
     return listeners;
   } catch (error) {
     await Promise.all(listeners.map((listener) => listener.close()));

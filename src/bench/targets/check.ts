@@ -47,8 +47,10 @@ function refusedFields({ generation }: Remote, failure: Failure): [string, strin
 
 /** Sends the request, and again without any field of ours that the server refuses. */
 async function check(first: Remote, request: BenchRequest) {
-  const notices: string[] = [];
-  for (let remote = first; ; ) {
+  const { server, generation } = first;
+  const unstreamed = server.unstreamed && generation.stream;
+  const notices = unstreamed ? [`${publicUrl(server.url)} answers in one piece, so this run is not streamed.`] : [];
+  for (let remote = unstreamed ? { ...first, generation: { ...generation, stream: false } } : first; ; ) {
     const reply = await sendOne(remote, { ...request, outputTokens: Math.min(request.outputTokens, CHECK_TOKENS) });
     const failure = reply.outcome === "failed" ? reply.error : undefined;
     const refused = failure && remote.server.protocol.startsWith("openai") ? refusedFields(remote, failure) : [];

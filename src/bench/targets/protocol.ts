@@ -45,6 +45,8 @@ export interface Server<Details = unknown> {
   contextTokens?: number;
   /** The forms of prompt that it takes besides text. */
   takes: { messages: boolean; tokenIds: boolean };
+  /** This route or model answers only in one piece, so the run is not streamed, whatever was asked. */
+  unstreamed?: boolean;
   /** Whatever else the protocol's `open` needs. */
   details: Details;
 }

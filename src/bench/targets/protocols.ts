@@ -4,6 +4,8 @@ import type { Protocol } from "./protocol.ts";
 const PROTOCOLS = {
   "openai-chat": async () => (await import("./openai/protocol.ts")).OPENAI_CHAT,
   "openai-completions": async () => (await import("./openai/protocol.ts")).OPENAI_COMPLETIONS,
+  triton: async () => (await import("./triton/protocol.ts")).TRITON,
+  mii: async () => (await import("./mii/protocol.ts")).MII,
 } satisfies Record<string, () => Promise<Protocol>>;
 
 export const PROTOCOL_NAMES = Object.keys(PROTOCOLS);

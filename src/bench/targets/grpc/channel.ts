@@ -1,0 +1,78 @@
+import { Client, credentials, Metadata, type ServiceError, status } from "@grpc/grpc-js";
+import { InputError } from "../../../errors.ts";
+import { keyAdvice } from "../discover.ts";
+import type { Endpoint } from "../protocol.ts";
+import { publicUrl } from "../secrets.ts";
+
+export interface Method<Request, Response> {
+  path: string;
+  requestSerialize(request: Request): Buffer;
+  responseDeserialize(bytes: Buffer): Response;
+}
+
+export const CONNECT_TIMEOUT_MS = 10_000;
+
+/** A client with a connection of its own. */
+export function openClient({ url, insecure }: Endpoint): Client {
+  const { protocol, host } = new URL(url);
+  const security =
+    protocol === "grpcs:"
+      ? credentials.createSsl(null, null, null, { rejectUnauthorized: !insecure })
+      : credentials.createInsecure();
+  return new Client(`dns:${host}`, security, {
+    "grpc.use_local_subchannel_pool": 1,
+    // A retry would hide a failure, and a proxy from the environment would be measured too.
+    "grpc.enable_retries": 0,
+    "grpc.enable_http_proxy": 0,
+    "grpc.service_config_disable_resolution": 1,
+    "grpc.enable_channelz": 0,
+  });
+}
+
+export function callMetadata({ headers }: Endpoint): Metadata {
+  const metadata = new Metadata();
+  for (const [name, value] of Object.entries(headers)) {
+    try {
+      metadata.set(name, name.endsWith("-bin") ? Buffer.from(value) : value);
+    } catch {
+      // The library's message would show the value, which may be a secret.
+      throw new InputError(`The header ${name} cannot go over gRPC, which takes only printable ASCII.`);
+    }
+  }
+  return metadata;
+}
+
+/** One call, for discovery. Undefined where the server lacks the method, or what it names. */
+export function ask<Request, Response>(
+  endpoint: Endpoint,
+  { path, requestSerialize, responseDeserialize }: Method<Request, Response>,
+  request: Request,
+): Promise<Response | undefined> {
+  const metadata = callMetadata(endpoint);
+  const client = openClient(endpoint);
+  const deadline = Date.now() + CONNECT_TIMEOUT_MS;
+  return new Promise((resolve, reject) => {
+    client.makeUnaryRequest(
+      path,
+      requestSerialize,
+      responseDeserialize,
+      request,
+      metadata,
+      { deadline },
+      (error, response) => {
+        client.close();
+        if (!error || error.code === status.UNIMPLEMENTED || error.code === status.NOT_FOUND) resolve(response);
+        else reject(explain(error, endpoint));
+      },
+    );
+  });
+}
+
+function explain({ code, details }: ServiceError, endpoint: Endpoint): InputError {
+  const url = publicUrl(endpoint.url);
+  if (code === status.UNAUTHENTICATED || code === status.PERMISSION_DENIED) {
+    return new InputError(`${url} answered ${status[code]}. ${keyAdvice(endpoint)}`);
+  }
+  const advice = "Check that the server is running, and that --url has its gRPC port. Over TLS, use grpcs://.";
+  return new InputError(`${url} gave no answer over gRPC (${status[code]}: ${details.trim()}). ${advice}`);
+}

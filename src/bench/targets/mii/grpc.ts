@@ -1,0 +1,35 @@
+import { MII_SERVICE } from "../../../protocols/mii/service.ts";
+import { packKwargs, UNFINISHED } from "../../../protocols/mii/wire.ts";
+import { ask } from "../grpc/channel.ts";
+import { grpcTransport } from "../grpc/transport.ts";
+import type { Endpoint, Generation, Transport } from "../protocol.ts";
+import { miiKwargs } from "./kwargs.ts";
+
+/** MII has no health call, but answers no prompts with no replies. */
+export async function speaksMii(endpoint: Endpoint): Promise<boolean> {
+  return (await ask(endpoint, MII_SERVICE.GeneratorReply, {})) !== undefined;
+}
+
+export function openGrpc(endpoint: Endpoint, generation: Generation): Transport {
+  const { stream } = generation;
+  const kwargsFor = miiKwargs(generation);
+  return grpcTransport(
+    endpoint,
+    MII_SERVICE[stream ? "GeneratorReplyStream" : "GeneratorReply"],
+    (request, answer) => ({
+      request: {
+        request: [request.prompt as string],
+        query_kwargs: packKwargs({ stream, ...kwargsFor(request.outputTokens) }),
+      },
+      read({ response: [reply] }) {
+        if (!reply) return false;
+        answer.text(reply.response);
+        // An unset count reads as 0.
+        answer.usage({ input: reply.prompt_tokens || undefined, output: reply.generated_tokens || undefined });
+        if ([UNFINISHED, ""].includes(reply.finish_reason)) return false;
+        answer.finish(reply.finish_reason);
+        return true;
+      },
+    }),
+  );
+}

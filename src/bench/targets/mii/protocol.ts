@@ -1,0 +1,76 @@
+import { InputError } from "../../../errors.ts";
+import type { RestReply } from "../../../protocols/mii/wire.ts";
+import { GRPC_SCHEMES, isGrpc } from "../grpc/url.ts";
+import { httpTransport } from "../http/transport.ts";
+import { keyedProbe } from "../keyed-probe.ts";
+import type { Answer, Discovery, Endpoint, Protocol } from "../protocol.ts";
+import { miiKwargs } from "./kwargs.ts";
+
+const ROUTE = /^(.*?)(?:\/mii(?:\/(.+?))?)?\/*$/;
+
+/** What MII adds to a model's name, for a deployment that has none of its own. */
+const DEFAULT_SUFFIX = "-mii-deployment";
+
+/** Many servers answer /healthz. MII is the one that is also written on Flask. */
+const FLASK_NOT_FOUND = "The requested URL was not found on the server";
+
+interface Found {
+  url: string;
+  model: string;
+}
+
+/** It looks only at paths that it can name: a GET of MII's /terminate would stop the server. */
+async function findRest(endpoint: Endpoint, { probe, certain }: Discovery): Promise<Found | undefined> {
+  const { origin, pathname } = new URL(endpoint.url);
+  const [, prefix, deployment] = ROUTE.exec(pathname) ?? [];
+  const base = origin + prefix;
+  if (deployment) return { url: endpoint.url, model: deployment };
+  const listing = await (certain ? keyedProbe(probe, endpoint) : probe)(`${base}/v1/models`);
+  if (!certain && !(listing.text.includes(FLASK_NOT_FOUND) && (await probe(`${base}/healthz`)).text === "ok"))
+    return undefined;
+
+  const model: string | undefined = endpoint.model ?? Object(listing.json).data?.[0]?.id;
+  if (model === undefined) {
+    throw new InputError("MII does not list its deployments. Name one with --model, or end --url with /mii/NAME.");
+  }
+  // The route exists for POST only, so a GET of it is 405 and not 404.
+  const route = `${base}/mii/${model}`;
+  const suffixed = (await probe(route + DEFAULT_SUFFIX)).status === 405 && (await probe(route)).status === 404;
+  return { url: suffixed ? route + DEFAULT_SUFFIX : route, model };
+}
+
+async function findGrpc(endpoint: Endpoint): Promise<Found | undefined> {
+  const { speaksMii } = await import("./grpc.ts");
+  return (await speaksMii(endpoint)) ? { url: endpoint.url, model: endpoint.model ?? "" } : undefined;
+}
+
+function readRest(json: unknown, answer: Answer): void {
+  const reply = (json as Partial<RestReply>[] | null)?.[0];
+  if (typeof reply?.generated_text !== "string") throw new Error("Not a list of replies with generated_text");
+  answer.text(reply.generated_text);
+  answer.usage({ input: reply.prompt_length, output: reply.generated_length });
+  answer.finish(reply.finish_reason);
+}
+
+export const MII: Protocol<undefined> = {
+  name: "mii",
+  schemes: ["http:", "https:", ...GRPC_SCHEMES],
+
+  async discover(endpoint, context) {
+    const overGrpc = isGrpc(endpoint.url);
+    const found = await (overGrpc ? findGrpc(endpoint) : findRest(endpoint, context));
+    if (!found) return undefined;
+    miiKwargs(context.generation);
+    const takes = { messages: false, tokenIds: false };
+    return { protocol: MII.name, software: "mii", ...found, takes, unstreamed: !overGrpc, details: undefined };
+  },
+
+  async open(server, endpoint, generation) {
+    if (isGrpc(server.url)) return (await import("./grpc.ts")).openGrpc(endpoint, generation);
+    const kwargsFor = miiKwargs(generation);
+    return httpTransport(server, endpoint, generation, {
+      body: ({ prompt, outputTokens }) => ({ prompts: [prompt], ...kwargsFor(outputTokens) }),
+      read: readRest,
+    });
+  },
+};

@@ -1,0 +1,35 @@
+import type { Answer } from "../protocol.ts";
+
+/** The first element of a response's output, by name. */
+export type Outputs = (name: string) => unknown;
+
+/** vLLM's backend sends Python's None as text. */
+const UNFINISHED = ["", "None", "not_finished"];
+const CUT_SHORT = ["abort", "error", "cancelled", "timeout"];
+
+/** Reads the responses to the request that had these fields. */
+export function responseReader(fields: Record<string, unknown>, answer: Answer): (outputs: Outputs) => void {
+  // An unstreamed answer starts with the prompt, where the model could not be told to leave it out.
+  const bare =
+    fields.stream ||
+    fields.streaming ||
+    Object.keys(fields).some((name) => name.includes("exclude_input") && fields[name]);
+  let echo = bare ? "" : String(fields.text_input);
+  let outputTokens: number | undefined;
+  return (outputs) => {
+    const text = outputs("text_output") ?? "";
+    if (typeof text !== "string") throw new Error("text_output is not text.");
+    answer.text(text.startsWith(echo) ? text.slice(echo.length) : text);
+    echo = "";
+
+    // Each response counts its own tokens.
+    const [input, output] = [outputs("num_input_tokens"), outputs("num_output_tokens")];
+    if (typeof output === "number") outputTokens = (outputTokens ?? 0) + output;
+    answer.usage({ input: typeof input === "number" ? input : undefined, output: outputTokens });
+
+    const reason = outputs("finish_reason");
+    if (typeof reason !== "string" || UNFINISHED.includes(reason)) return;
+    if (CUT_SHORT.includes(reason)) answer.fail("server", `The answer ended with the finish reason "${reason}".`);
+    else answer.finish(reason);
+  };
+}

@@ -1,0 +1,46 @@
+import type { ModelConfig } from "../../../protocols/triton/wire.ts";
+import { GRPC_SCHEMES, isGrpc } from "../grpc/url.ts";
+import type { Protocol } from "../protocol.ts";
+import { findModel } from "./catalog.ts";
+import { httpCatalog, modelUrl, openHttp, parseRoute } from "./http.ts";
+import { requestFields } from "./inputs.ts";
+
+/** Not every version tells of an ensemble whether a part of it is decoupled. */
+const mayStream = (config: ModelConfig) => config.model_transaction_policy?.decoupled || config.platform === "ensemble";
+
+export const TRITON: Protocol<{ config: ModelConfig; version: string }> = {
+  name: "triton",
+  schemes: ["http:", "https:", ...GRPC_SCHEMES],
+
+  async discover(endpoint, context) {
+    const { url } = endpoint;
+    const grpc = isGrpc(url) ? await import("./grpc.ts") : undefined;
+    const catalog = await (grpc ? grpc.grpcCatalog(endpoint) : httpCatalog(endpoint, context));
+    if (!catalog) return undefined;
+    const { base, name, version, action } = parseRoute(url);
+    const config = await findModel(catalog, endpoint.model ?? name, version);
+
+    const unstreamed = action === "generate" || !mayStream(config);
+    const stream = context.generation.stream && !unstreamed;
+    // Whatever cannot be sent is refused now, and not by every request.
+    const sample = requestFields(config, { ...context.generation, stream })({ prompt: "", outputTokens: 1 });
+    grpc?.inferRequest(config, sample);
+
+    const route = action ?? (stream ? "generate_stream" : "generate");
+    return {
+      protocol: TRITON.name,
+      software: catalog.server === "llmbench" ? "llmbench" : "triton",
+      model: config.name,
+      url: grpc ? url : `${modelUrl(base, { name: config.name, version })}/${route}`,
+      takes: { messages: false, tokenIds: false },
+      unstreamed,
+      details: { config, version },
+    };
+  },
+
+  async open(server, endpoint, generation) {
+    const { config, version } = server.details;
+    if (isGrpc(server.url)) return (await import("./grpc.ts")).openGrpc(config, version, endpoint, generation);
+    return openHttp(server, config, endpoint, generation);
+  },
+};

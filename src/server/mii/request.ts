@@ -1,0 +1,73 @@
+import { z } from "zod";
+import { describeValue } from "../../engine/describe-value.ts";
+import { parseBody } from "../parse.ts";
+import { Refusal } from "../refusal.ts";
+import type { GenerationRequest } from "../request.ts";
+
+/** With MII's defaults. */
+const KWARGS = z.object({
+  max_length: z.int().optional(),
+  max_new_tokens: z.int().optional(),
+  min_new_tokens: z.int().optional(),
+  ignore_eos: z.boolean().optional(),
+  do_sample: z.boolean().default(true),
+  temperature: z.number().default(1),
+  top_k: z.int().optional(),
+  top_p: z.number().default(0.9),
+  stop: z.union([z.string(), z.array(z.string())], "a string or an array of strings").optional(),
+  return_full_text: z.boolean().optional(),
+  stream: z.boolean().optional(),
+  // MII overwrites it.
+  prompt_length: z.unknown().optional(),
+});
+
+export interface MiiRequest {
+  generation: GenerationRequest;
+  stream: boolean;
+  /** What comes before the answer to a prompt. */
+  echo(index: number): string;
+  /** Known from a prompt's first update on. */
+  promptTokens: number[];
+}
+
+export function readRequest(prompts: string[], given: Record<string, unknown>): MiiRequest {
+  const entries = Object.entries(given).filter(([, value]) => value != null);
+  const unknown = entries.find(([name]) => !Object.hasOwn(KWARGS.shape, name));
+  if (unknown) {
+    const known = Object.keys(KWARGS.shape).join(", ");
+    throw new Refusal("invalid", `${describeValue(unknown[0])} is not supported. MII's settings are ${known}.`);
+  }
+  const kwargs = parseBody(KWARGS, Object.fromEntries(entries));
+  const { max_length: maxLength = Number.POSITIVE_INFINITY } = kwargs;
+  const promptTokens: number[] = [];
+  return {
+    stream: kwargs.stream ?? false,
+    echo: (index) => (kwargs.return_full_text && prompts[index]) || "",
+    promptTokens,
+    generation: {
+      prompts,
+      settings: {
+        maxTokens: kwargs.max_new_tokens,
+        minTokens: kwargs.min_new_tokens,
+        ignoreEos: kwargs.ignore_eos,
+        temperature: kwargs.do_sample ? kwargs.temperature : 0,
+        topK: kwargs.top_k,
+        topP: kwargs.top_p,
+        stop: kwargs.stop,
+      },
+      onPrompt(checked) {
+        const { length } = checked.prompt;
+        if (length >= maxLength) {
+          throw new Refusal(
+            "invalid",
+            `max_length (${maxLength}) must be above the prompt's ${length} tokens.`,
+            "max_length",
+          );
+        }
+        checked.maxTokens = Math.min(checked.maxTokens, maxLength - length);
+        promptTokens.push(length);
+      },
+      fieldNames: { maxTokens: "max_new_tokens", minTokens: "min_new_tokens" },
+    },
+  };
+}

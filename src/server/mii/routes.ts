@@ -1,0 +1,42 @@
+import { z } from "zod";
+import { describeValue } from "../../engine/describe-value.ts";
+import type { RestReply } from "../../protocols/mii/wire.ts";
+import { callerOf, type HttpProtocol, KEYLESS } from "../http/protocol.ts";
+import { parseBody } from "../parse.ts";
+import { Refusal } from "../refusal.ts";
+import { readRequest } from "./request.ts";
+
+const BODY = z.looseObject({ prompts: z.union([z.string(), z.array(z.string())], "a string or an array of strings") });
+
+export const mii: HttpProtocol = {
+  name: "mii",
+  pathPrefix: "/mii",
+  errorBody: ({ message }) => ({ message }),
+  addRoutes(app, service) {
+    app.get("/healthz", KEYLESS, async () => {
+      if (service.whyUnready) throw new Refusal("unavailable", service.whyUnready);
+      return "ok";
+    });
+
+    // A folder's leading slash does not survive in a URL.
+    const deployment = service.modelName.replace(/^\//, "");
+    app.post<{ Params: { "*": string } }>("/mii/*", async (request): Promise<RestReply[]> => {
+      const asked = request.params["*"];
+      if (![deployment, `${deployment}-mii-deployment`].includes(asked.replace(/^\//, ""))) {
+        const fix = `Post to /mii/${deployment}, or start the server with that as --model-name.`;
+        throw new Refusal("not-found", `There is no deployment ${describeValue(asked)}. ${fix}`);
+      }
+      const { prompts, ...kwargs } = parseBody(BODY, request.body);
+      const { generation, stream, echo } = readRequest([prompts].flat(), kwargs);
+      if (stream)
+        throw new Refusal("invalid", "stream is not supported over REST. Use gRPC's GeneratorReplyStream.", "stream");
+      const results = await service.complete(callerOf(request, mii.name), generation);
+      return results.map(({ index, text, promptTokens, outputTokens, finishReason }) => ({
+        generated_text: echo(index) + text,
+        prompt_length: promptTokens,
+        generated_length: outputTokens,
+        finish_reason: finishReason,
+      }));
+    });
+  },
+};

@@ -1,0 +1,108 @@
+import { randomUUID } from "node:crypto";
+import { type ServerDuplexStream, status } from "@grpc/grpc-js";
+import { onAbort } from "../../engine/on-abort.ts";
+import { TRITON_SERVICE } from "../../protocols/triton/service.ts";
+import { encodeElements, readTensors, type Tensor } from "../../protocols/triton/tensors.ts";
+import {
+  FINAL_RESPONSE,
+  type InferRequest,
+  type InferResponse,
+  type ModelRef,
+  type StreamResponse,
+} from "../../protocols/triton/wire.ts";
+import { callerOf, type GrpcProtocol, refuse, sender, unary } from "../grpc/call.ts";
+import { LIMITS } from "../limits.ts";
+import type { Caller } from "../request.ts";
+import type { Service } from "../service.ts";
+import { Inference } from "./inference.ts";
+import { readRows } from "./inputs.ts";
+import { checkModel, modelConfig, modelIndex, modelMetadata, serverMetadata, serves, VERSION } from "./model.ts";
+
+const NAME = "triton-grpc";
+
+function inferenceOf(service: Service, caller: Caller, request: InferRequest): Inference {
+  checkModel(service, { name: request.model_name, version: request.model_version });
+  const rows = readRows(
+    readTensors(request.inputs, request.raw_input_contents),
+    Object.entries(request.parameters).map(([name, parameter]) => [name, Object.values(parameter ?? {})[0] ?? null]),
+  );
+  const wanted = request.outputs.map(({ name }) => name);
+  return new Inference(service, caller, rows, wanted);
+}
+
+function responseTo({ model_name, id }: InferRequest, outputs: Tensor[], final: boolean): InferResponse {
+  const parameters = { [FINAL_RESPONSE]: { bool_param: final } };
+  return {
+    model_name,
+    model_version: VERSION,
+    id,
+    parameters,
+    outputs,
+    raw_output_contents: outputs.map(encodeElements),
+  };
+}
+
+/** Each request starts as it arrives. One that fails says so in a message, and the others go on. */
+function streamInfer(
+  service: Service,
+  closing: AbortSignal,
+  call: ServerDuplexStream<InferRequest, StreamResponse>,
+): void {
+  const connection = callerOf(call, NAME);
+  const failsWhole = call.metadata.get("triton_grpc_error")[0] === "true";
+  const send = sender<StreamResponse>(call, connection.signal);
+  let open = 0;
+
+  function settle(): void {
+    if (call.writableEnded) return;
+    // Answers leave the engine's queue before they are read, so only this bounds a client that sends and never reads.
+    if (open >= LIMITS.sequences && call.writableNeedDrain) call.pause();
+    else call.resume();
+    if (open > 0) return;
+    if (call.readableEnded) call.end();
+    else if (closing.aborted) call.emit("error", { code: status.UNAVAILABLE, details: service.whyUnready });
+  }
+
+  async function answer(request: InferRequest): Promise<void> {
+    const caller = { ...connection, id: randomUUID() };
+    try {
+      for await (const responses of inferenceOf(service, caller, request).responses()) {
+        for (const { outputs, final } of responses) {
+          await send({ error_message: "", infer_response: responseTo(request, outputs, final) });
+        }
+      }
+    } catch (error) {
+      const failure = refuse(service, caller, error);
+      if (!failsWhole) await send({ error_message: failure.details, infer_response: responseTo(request, [], true) });
+      else if (!call.writableEnded) call.emit("error", failure);
+    }
+  }
+
+  call.on("data", async (request: InferRequest) => {
+    open++;
+    settle();
+    await answer(request);
+    open--;
+    settle();
+  });
+  call.on("end", settle).on("drain", settle).once("close", onAbort(closing, settle));
+}
+
+export const tritonGrpc: GrpcProtocol = {
+  name: NAME,
+  definition: TRITON_SERVICE,
+  keyless: ["ServerLive", "ServerReady", "ModelReady"],
+  handlers: (service, closing) => ({
+    ServerLive: unary(service, NAME, () => ({ live: service.live })),
+    ServerReady: unary(service, NAME, () => ({ ready: !service.whyUnready })),
+    ServerMetadata: unary(service, NAME, () => serverMetadata(service)),
+    RepositoryIndex: unary(service, NAME, () => ({ models: modelIndex(service) })),
+    ModelReady: unary(service, NAME, (model: ModelRef) => ({ ready: !service.whyUnready && serves(service, model) })),
+    ModelMetadata: unary(service, NAME, (model: ModelRef) => modelMetadata(service, model)),
+    ModelConfig: unary(service, NAME, (model: ModelRef) => ({ config: modelConfig(service, model) })),
+    ModelInfer: unary(service, NAME, async (request: InferRequest, caller) =>
+      responseTo(request, await inferenceOf(service, caller, request).whole(), true),
+    ),
+    ModelStreamInfer: (call: ServerDuplexStream<InferRequest, StreamResponse>) => streamInfer(service, closing, call),
+  }),
+};

@@ -1,0 +1,142 @@
+import { describeValue } from "../../engine/describe-value.ts";
+import type { Update } from "../../engine/types.ts";
+import type { Element, Tensor } from "../../protocols/triton/tensors.ts";
+import { Refusal } from "../refusal.ts";
+import type { Caller, GenerationRequest } from "../request.ts";
+import type { Service } from "../service.ts";
+import { invalid, type Row } from "./inputs.ts";
+import { type InputName, OUTPUTS, type OutputName } from "./model.ts";
+import { toPrompt } from "./prompt.ts";
+
+export interface Response {
+  outputs: Tensor[];
+  /** The request's last. */
+  final: boolean;
+}
+
+/** The inputs that ask for outputs, where the request names none. */
+const ASKED_BY: Partial<Record<OutputName, InputName>> = {
+  cum_log_probs: "return_log_probs",
+  output_log_probs: "return_log_probs",
+  num_input_tokens: "return_num_input_tokens",
+  num_output_tokens: "return_num_output_tokens",
+  finish_reason: "return_finish_reason",
+};
+
+const isOutput = (name: string): name is OutputName => Object.hasOwn(OUTPUTS, name);
+
+/** One request, from its rows to its responses, on either wire. */
+export class Inference {
+  readonly #service: Service;
+  readonly #caller: Caller;
+  readonly #rows: Row[];
+  readonly #choices: number;
+  readonly #streams: boolean;
+  readonly #outputs: OutputName[];
+  readonly #promptTokens: number[] = [];
+  readonly #cumulative: number[] = [];
+
+  constructor(service: Service, caller: Caller, rows: Row[], wanted: string[] = []) {
+    this.#service = service;
+    this.#caller = caller;
+    this.#rows = rows;
+    this.#choices = this.#shared("num_return_sequences") ?? 1;
+    this.#streams = this.#shared("stream") ?? false;
+    const unknown = wanted.find((name) => !isOutput(name));
+    if (unknown !== undefined) {
+      const names = Object.keys(OUTPUTS).join(", ");
+      throw new Refusal("invalid", `There is no output ${describeValue(unknown)}. The outputs are ${names}.`);
+    }
+    this.#outputs = wanted.length > 0 ? [...new Set(wanted.filter(isOutput))] : this.#defaultOutputs();
+  }
+
+  /** Token by token under `stream`, and otherwise one response for each answer. Each has all of the outputs. */
+  async *responses(): AsyncGenerator<Response[]> {
+    let open = this.#rows.length * this.#choices;
+    for await (const updates of this.#service.stream(this.#caller, await this.#request())) {
+      const ready = this.#streams ? updates : updates.flatMap(({ result }) => (result ? [{ ...result, result }] : []));
+      yield ready.map((update) => ({ outputs: this.#tensors([update]), final: !!update.result && --open === 0 }));
+    }
+  }
+
+  /** For the calls that answer once: every answer, whole. */
+  async whole(): Promise<Tensor[]> {
+    const results = await this.#service.complete(this.#caller, await this.#request());
+    return this.#tensors(results.map((result) => ({ ...result, result })));
+  }
+
+  #shared<Name extends InputName>(name: Name): Row[Name] | undefined {
+    const value = this.#rows[0]?.[name];
+    if (this.#rows.every((row) => Object.is(row[name], value))) return value;
+    throw invalid(name, "must be the same for every prompt of a batch");
+  }
+
+  #defaultOutputs(): OutputName[] {
+    const needed = { text_output: true, batch_index: this.#rows.length > 1, sequence_index: this.#choices > 1 };
+    return (Object.keys(OUTPUTS) as OutputName[]).filter((name) => {
+      const flag = ASKED_BY[name];
+      return flag ? this.#rows.some((row) => row[flag]) : needed[name as keyof typeof needed];
+    });
+  }
+
+  async #request(): Promise<GenerationRequest> {
+    const prompts = [];
+    for (const row of this.#rows) prompts.push(await toPrompt(row, this.#service));
+    const spelt = (name: InputName, otherwise: InputName) => (this.#rows[0]?.[name] === undefined ? otherwise : name);
+    return {
+      prompts,
+      settings: { logprobs: this.#outputs.some((name) => name.endsWith("log_probs")) ? 0 : undefined },
+      choices: this.#choices,
+      onPrompt: ({ prompt }) => void this.#promptTokens.push(prompt.length),
+      fieldNames: {
+        text: "text_input",
+        stop: "stop_words",
+        choices: "num_return_sequences",
+        logitBias: "embedding_bias_weights",
+        minTokens: spelt("min_tokens", "min_length"),
+        seed: spelt("seed", "random_seed"),
+      },
+    };
+  }
+
+  /** Shaped as the ensemble shapes them, which gives text no batch dimension. There is always one beam. */
+  #tensors(updates: Update[]): Tensor[] {
+    const longest = Math.max(...updates.map(({ logprobs }) => logprobs?.length ?? 0));
+    return this.#outputs.map((name) => {
+      const [datatype] = OUTPUTS[name];
+      const inner = datatype === "BYTES" ? [] : name === "output_log_probs" ? [1, longest] : [1];
+      const data = updates.flatMap((update) => this.#elements(name, update, longest));
+      return { name, datatype, shape: [updates.length, ...inner], data };
+    });
+  }
+
+  #elements(
+    name: OutputName,
+    { index, text, tokenIds, logprobs = [], result }: Update,
+    longest: number,
+  ): Element | Element[] {
+    const prompt = Math.floor(index / this.#choices);
+    switch (name) {
+      case "text_output": {
+        const row = this.#rows[prompt] as Row;
+        return this.#streams || row.exclude_input_in_output ? text : row.text_input + text;
+      }
+      case "cum_log_probs":
+        this.#cumulative[index] = logprobs.reduce((sum, { logprob }) => sum + logprob, this.#cumulative[index] ?? 0);
+        return this.#cumulative[index];
+      case "output_log_probs":
+        return Array.from({ length: longest }, (_, position) => logprobs[position]?.logprob ?? 0);
+      case "batch_index":
+        return prompt;
+      case "sequence_index":
+        return index % this.#choices;
+      case "num_input_tokens":
+        return this.#promptTokens[prompt] as number;
+      case "num_output_tokens":
+        return tokenIds.length;
+      case "finish_reason":
+        // As Triton's vLLM backend spells it.
+        return result?.finishReason ?? "None";
+    }
+  }
+}

@@ -1,0 +1,104 @@
+import { describeValue } from "../../engine/describe-value.ts";
+import { elementCount, type LazyTensor } from "../../protocols/triton/tensors.ts";
+import { LIMITS } from "../limits.ts";
+import { Refusal } from "../refusal.ts";
+import { INPUTS, type InputName, REQUIRED } from "./model.ts";
+
+type Element<Type> = Type extends "BYTES" ? string : Type extends "BOOL" ? boolean : number;
+
+/** One prompt's inputs. A list is an array, and any other input is its one element. */
+export type Row = {
+  [Name in InputName]?: (typeof INPUTS)[Name] extends readonly [infer Type, -1]
+    ? Element<Type>[]
+    : Element<(typeof INPUTS)[Name][0]>;
+} & { text_input: string };
+
+/** Inputs of Triton's LLM backends that this engine has nothing for. Left empty, 0 or false, they ask for nothing. */
+const UNSUPPORTED =
+  /^(prompt_(embedding_table|vocab_size|table_extra_id)|return_((context|generation)_logits|perf_metrics|kv_cache_reuse_stats|(cumulative_)?logprobs?)|decoder_text_input|no_repeat_ngram_size|beam_search_diversity_rate|use_beam_search|logit_bias|lora_\w+|guided_\w+|image(_\w+)?|video_\w+|sampling_param\w+)$/;
+
+/** Drafting changes only the speed. */
+const WITHOUT_EFFECT = ["num_draft_tokens", "use_draft_logits"];
+
+/** What Triton's other LLM models call the same inputs. */
+const SYNONYMS = new Map<string, InputName>([
+  ["streaming", "stream"],
+  ["stop", "stop_words"],
+  ["n", "num_return_sequences"],
+]);
+
+const MOST_ELEMENTS = LIMITS.sequences;
+
+export const invalid = (name: string, fault: string) => new Refusal("invalid", `${name} ${fault}.`, name);
+
+const isInput = (name: string): name is InputName => Object.hasOwn(INPUTS, name);
+
+type Given = Omit<LazyTensor, "read"> & { read(): unknown[] };
+
+/** As in Triton, a field that names an input is that input, and any other is a parameter that the model may ignore. */
+function inputsAmong(fields: [string, unknown][]): Given[] {
+  return fields.flatMap(([key, value]) => {
+    const name = SYNONYMS.get(key) ?? key;
+    if (value === null || !(isInput(name) || UNSUPPORTED.test(name))) return [];
+    const elements = Array.isArray(value) ? value.flat() : [value];
+    return [{ name, datatype: "", shape: [elements.length], read: () => elements }];
+  });
+}
+
+/** Checks a request's tensors and fields, and splits them by the batch dimension. An input of one row serves all. */
+export function readRows(tensors: LazyTensor[], fields: [string, unknown][]): Row[] {
+  const inputs = new Map<InputName, unknown[]>();
+  for (const given of [...tensors, ...inputsAmong(fields)]) {
+    const name = given.name === "streaming" ? "stream" : given.name;
+    if (!isInput(name)) checkNeutral(given);
+    else if (inputs.has(name)) throw invalid(name, "is given twice. Give it once");
+    else inputs.set(name, rowsOf(name, given));
+  }
+  for (const name of REQUIRED) if (!inputs.has(name as InputName)) throw invalid(name, "is missing, and is required");
+
+  const prompts = inputs.get("text_input") as unknown[];
+  for (const [name, { length }] of inputs) {
+    if (length !== 1 && length !== prompts.length) {
+      throw invalid(name, `has ${length} rows, and text_input has ${prompts.length}. Give as many, or one`);
+    }
+  }
+  return prompts.map(
+    (_, row) => Object.fromEntries([...inputs].map(([name, rows]) => [name, rows[row % rows.length]])) as Row,
+  );
+}
+
+function checkNeutral(given: Given): void {
+  const { name, datatype } = given;
+  if (WITHOUT_EFFECT.includes(name)) return;
+  if (!UNSUPPORTED.test(name)) {
+    throw new Refusal("invalid", `There is no input ${describeValue(name)}. The model's metadata lists its inputs.`);
+  }
+  const count = elementCount(given);
+  if (count === 0 || (count <= MOST_ELEMENTS && !datatype.endsWith("16") && !given.read().some(Boolean))) return;
+  throw invalid(name.slice(0, 100), "is not supported. Leave it out");
+}
+
+const KINDS = { string: "text", boolean: "true or false", number: "a number" };
+
+/** Any width of number will do, since TensorRT-LLM's have changed over its versions. */
+function rowsOf(name: InputName, given: Given): unknown[] {
+  const [datatype, size] = INPUTS[name];
+  const count = elementCount(given);
+  const rows = given.shape.length > 1 ? (given.shape[0] as number) : 1;
+  if (Math.max(count, rows) > MOST_ELEMENTS)
+    throw invalid(name, `has the shape [${given.shape}], and the limit is ${MOST_ELEMENTS} elements`);
+  if (rows === 0 || (size === 1 && count !== rows)) {
+    throw invalid(
+      name,
+      `has the shape [${given.shape}], but takes ${size === 1 ? "one value" : "a list"} for each prompt`,
+    );
+  }
+  const elements = given.read();
+  const kind = datatype === "BYTES" ? "string" : datatype === "BOOL" ? "boolean" : "number";
+  const wrong = elements.findIndex((element) => typeof element !== kind);
+  if (wrong >= 0) throw invalid(name, `must be ${KINDS[kind]}, not ${describeValue(elements[wrong])}`);
+  const width = count / rows;
+  return size === 1
+    ? elements
+    : Array.from({ length: rows }, (_, row) => elements.slice(row * width, (row + 1) * width));
+}

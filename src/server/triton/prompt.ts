@@ -1,0 +1,87 @@
+import { describeValue } from "../../engine/describe-value.ts";
+import { checkTokenIds, NEEDS_TOKENIZER } from "../../engine/settings.ts";
+import type { GenerationSettings, Prompt } from "../../engine/types.ts";
+import { LIMITS } from "../limits.ts";
+import type { Service } from "../service.ts";
+import { invalid, type Row } from "./inputs.ts";
+
+/** The lowest bias that the engine takes. */
+const BANNED = -1e9;
+
+/** As `end_id` or `pad_id`. */
+const NO_TOKEN = -1;
+
+/** One row of a request, with the meanings that TensorRT-LLM gives its inputs. */
+export async function toPrompt(row: Row, service: Service): Promise<Prompt> {
+  const { beam_width: beams = 1, end_id: endId, stop_token_ids: stopIds = [] } = row;
+  if (beams !== 1) throw invalid("beam_width", `is ${beams}, but beam search is not supported. Use 1`);
+  for (const name of ["end_id", "pad_id"] as const) {
+    const id = row[name] ?? NO_TOKEN;
+    if (id !== NO_TOKEN) checkTokenIds(name, [id], service.info.vocabSize);
+  }
+  return {
+    text: row.text_input,
+    maxTokens: row.max_tokens,
+    minTokens: row.min_tokens ?? row.min_length,
+    // Lists are padded with empty words, and one alone is the usual way to send none.
+    stop: row.stop_words?.filter(Boolean),
+    // An `end_id` takes the place of the model's own.
+    ignoreEos: row.ignore_eos || endId !== undefined,
+    stopTokenIds: endId === undefined || endId === NO_TOKEN || row.ignore_eos ? stopIds : [endId, ...stopIds],
+    repetitionPenalty: row.repetition_penalty,
+    presencePenalty: row.presence_penalty,
+    frequencyPenalty: row.frequency_penalty,
+    logitBias: await logitBias(row, service),
+    ...sampling(row),
+  };
+}
+
+/** TensorRT-LLM is greedy unless asked otherwise, and its clients send these neutral values for not asking. */
+function sampling(row: Row): GenerationSettings {
+  const { temperature = 1, top_k: topK = 0, top_p: topP = 0, min_p: minP = 0, seed = row.random_seed } = row;
+  const greedy = temperature === 1 && topK === 0 && topP === 0 && minP === 0;
+  return {
+    temperature: greedy ? 0 : temperature,
+    topK,
+    topP: topP === 0 ? 1 : topP,
+    minP,
+    seed: seed && narrowed(seed),
+  };
+}
+
+/** The engine's seeds have 53 bits. Dropping the low ones keeps large seeds apart. */
+const narrowed = (seed: number) => (seed > Number.MAX_SAFE_INTEGER ? Math.floor(seed / 2 ** 12) : seed);
+
+async function logitBias(row: Row, { tokenizer }: Service): Promise<Record<number, number> | undefined> {
+  async function tokensOf(name: string, word: string): Promise<Iterable<number> & { length: number }> {
+    if (word === "") return [];
+    if (!tokenizer) throw invalid(name, NEEDS_TOKENIZER);
+    if (word.length > LIMITS.stopStringLength)
+      throw invalid(name, `has a word above the limit of ${LIMITS.stopStringLength} characters`);
+    return tokenizer.encode(word, { addSpecialTokens: false });
+  }
+
+  const { embedding_bias_words: words = [], embedding_bias_weights: weights = [] } = row;
+  if (words.length !== weights.length && (words.some(Boolean) || weights.some(Boolean))) {
+    throw invalid(
+      "embedding_bias_weights",
+      `has ${weights.length} weights for ${words.length} embedding_bias_words. Give one for each`,
+    );
+  }
+  const bias = new Map<number, number>();
+  for (const [index, word] of words.entries()) {
+    for (const id of await tokensOf("embedding_bias_words", word))
+      bias.set(id, (bias.get(id) ?? 0) + (weights[index] as number));
+  }
+  for (const word of row.bad_words ?? []) {
+    const ids = await tokensOf("bad_words", word);
+    if (ids.length > 1) {
+      throw invalid(
+        "bad_words",
+        `has ${describeValue(word)}, which is ${ids.length} tokens. Only words of one token can be banned`,
+      );
+    }
+    for (const id of ids) bias.set(id, BANNED);
+  }
+  return bias.size > 0 ? Object.fromEntries(bias) : undefined;
+}

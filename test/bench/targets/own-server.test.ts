@@ -1,0 +1,74 @@
+import { afterAll, beforeAll, expect, test } from "vitest";
+import { InputError } from "../../../src/errors.ts";
+import { Shell } from "../../cli/support.ts";
+import { type TinyServer, tinyServer } from "../../server/support.ts";
+import { reach } from "./remote-support.ts";
+
+const endpoint = { headers: { authorization: "Bearer secret" } };
+const prompt = "The quick brown fox";
+
+let server: TinyServer;
+beforeAll(async () => {
+  server = await tinyServer({ grpcPort: 0, modelName: "org/tiny", apiKeys: ["secret"] });
+});
+afterAll(() => server.close());
+
+const HTTP = 0;
+const GRPC = 1;
+
+test.each([
+  ["triton", HTTP, "", "triton", true],
+  ["triton", HTTP, "/v2/models/ensemble/generate_stream", undefined, true],
+  ["triton", HTTP, "/v2/models/org/tiny/versions/1/generate", undefined, false],
+  ["triton", GRPC, "", undefined, true],
+  ["mii", HTTP, "", "mii", false],
+  ["mii", HTTP, "/mii/org/tiny", undefined, false],
+  ["mii", GRPC, "", "mii", true],
+])(
+  "%s on port %i at '%s' (--protocol %s) gives the engine's own answer",
+  async (name, port, path, protocol, streams) => {
+    const [whole] = await server.pipe.generate(prompt, { maxTokens: 12, ignoreEos: true });
+    const stop = /[a-z]{2}/.exec(whole.text)[0];
+    for (const stream of [true, false]) {
+      const found = (generation) =>
+        reach(server.urls[port] + path, { endpoint, protocol, generation: { stream, temperature: 0, ...generation } });
+      const remote = await found({});
+      expect([remote.server.protocol, remote.generation.stream]).toEqual([name, stream && streams]);
+      expect(remote.notices).toEqual(stream && !streams ? [expect.stringContaining("not streamed")] : []);
+      const counts = { inputTokens: whole.promptTokens, outputTokens: 12, tokenSource: "usage" };
+      expect(await remote.send({ prompt, outputTokens: 12 })).toMatchObject({
+        outcome: "completed",
+        text: whole.text,
+        ...counts,
+      });
+
+      const stopped = await (await found({ stop: [stop] })).send({ prompt, outputTokens: 12 });
+      expect(stopped).toMatchObject({ text: whole.text.split(stop)[0], finishReason: "stop" });
+    }
+  },
+);
+
+test.each([
+  ["triton", HTTP, { beam_width: 2 }, "http-400"],
+  ["triton", GRPC, { beam_width: 2 }, "server"],
+  ["mii", HTTP, { num_beams: 2 }, "http-400"],
+  ["mii", GRPC, { num_beams: 2 }, "grpc-INVALID_ARGUMENT"],
+])("%s on port %i passes %j on, and needs the key", async (protocol, port, extraBody, cause) => {
+  const { send } = await reach(server.urls[port], { endpoint, protocol, generation: { extraBody } });
+  expect((await send()).error).toEqual({ cause, message: expect.stringContaining(Object.keys(extraBody)[0]) });
+  const keyless = await reach(server.urls[port], { protocol }).catch((error) => error);
+  expect(keyless).toBeInstanceOf(InputError);
+  expect(keyless.message).toContain("--api-key");
+});
+
+test("stress needs only a grpc URL", async () => {
+  const shell = new Shell();
+  const flags = ["-c", "4", "--max-tokens", "8", "--api-key", "secret", "--json", "run.json"];
+  const { status, stderr } = await shell.run("stress", "--url", server.urls[GRPC], ...flags);
+  expect(status, stderr).toBe(0);
+  expect(shell.json("run.json")).toMatchObject({
+    requests: { completed: 8, failed: 0 },
+    tokens: { output: 64 },
+    settings: { protocol: "triton", model: "org/tiny" },
+  });
+});

@@ -1,0 +1,246 @@
+import { status } from "@grpc/grpc-js";
+import { afterAll, beforeAll, describe, expect, test } from "vitest";
+import type { Result } from "../../src/index.ts";
+import { grpcClient, heard, inferRequest, isFinal, outputsOf } from "./grpc-support.ts";
+import { eventsOf, type TinyServer, tinyServer } from "./support.ts";
+
+const NAME = "org/tiny";
+const PROMPT = "The quick brown fox";
+const BASE = { text_input: PROMPT, max_tokens: 12 };
+
+let server: TinyServer;
+let greedy: Result;
+const expected = async (settings, prompt = PROMPT) =>
+  (await server.pipe.generate(prompt, { maxTokens: 12, ...settings }))[0];
+const post = (body, route = "generate", model = "ensemble") => server.post(`/v2/models/${model}/${route}`, body);
+
+beforeAll(async () => {
+  server = await tinyServer({ grpcPort: 0, modelName: NAME });
+  greedy = await expected({ logprobs: 0 });
+});
+afterAll(() => server.close());
+
+/** Each gives the outputs of one request as arrays, or throws the server's words. */
+const WIRES = {
+  async http(values) {
+    const response = await post({ ...BASE, ...values });
+    const { model_name, model_version, error, ...outputs } = await response.json();
+    if (error) throw new Error(`${response.status === 400 ? "invalid" : response.status}: ${error}`);
+    return Object.fromEntries(Object.entries(outputs).map(([name, value]) => [name, [value].flat()]));
+  },
+  grpc: (values) =>
+    grpcClient(server)
+      .ask("ModelInfer", inferRequest({ ...BASE, ...values }))
+      .then(outputsOf, ({ code, details }) => {
+        throw new Error(`${code === status.INVALID_ARGUMENT ? "invalid" : code}: ${details}`);
+      }),
+};
+
+describe.each(Object.keys(WIRES))("inputs over %s", (wire) => {
+  const infer = WIRES[wire];
+  const textOf = async (values) => (await infer({ exclude_input_in_output: true, ...values })).text_output[0];
+
+  test("the answer is greedy and follows its prompt, whatever neutral values come with it", async () => {
+    const neutral = {
+      ...{ bad_words: [""], stop_words: [""], top_k: 0, top_p: 0, temperature: 1, beam_width: 1, length_penalty: 1.5 },
+      ...{ repetition_penalty: 1, presence_penalty: 0, pad_id: 2, prompt_vocab_size: 0, return_context_logits: false },
+      ...{ embedding_bias_words: [""], embedding_bias_weights: [0], return_log_probs: false, min_length: 1 },
+    };
+    for (const values of [{}, neutral]) expect(await infer(values)).toEqual({ text_output: [PROMPT + greedy.text] });
+  });
+
+  test.each([
+    [
+      { top_k: 0, top_p: 1, random_seed: 5 },
+      { temperature: 1, seed: 5 },
+    ],
+    [
+      { top_k: 4, seed: 6 },
+      { temperature: 1, topK: 4, seed: 6 },
+    ],
+    [
+      { temperature: 1.5, top_p: 0.75, seed: 0 },
+      { temperature: 1.5, topP: 0.75, seed: 0 },
+    ],
+    [{ repetition_penalty: 0.125 }, { repetitionPenalty: 0.125 }],
+    [
+      { presence_penalty: -2, frequency_penalty: -2 },
+      { presencePenalty: -2, frequencyPenalty: -2 },
+    ],
+  ])("%j is the engine's %j", async (values, settings) => {
+    const { text } = await expected(settings);
+    expect(text).not.toBe(greedy.text);
+    expect(await textOf(values)).toBe(text);
+  });
+
+  test("end_id and stop_words end the answer, and min_length puts that off", async () => {
+    const end = greedy.tokenIds[3];
+    const ended = await expected({ stopTokenIds: [end] });
+    expect(ended.outputTokens).toBeLessThan(5);
+    expect(await textOf({ end_id: end })).toBe(ended.text);
+    expect(await textOf({ end_id: end, min_length: 8 })).toBe(
+      (await expected({ stopTokenIds: [end], minTokens: 8 })).text,
+    );
+    const word = /[a-z]{2}/.exec(greedy.text)[0];
+    expect(await textOf({ stop_words: ["", word] })).toBe(greedy.text.split(word)[0]);
+  });
+
+  test("a bias favours a word, and bad_words bans it even so", async () => {
+    const favoured = { embedding_bias_words: ["e"], embedding_bias_weights: [1000] };
+    expect(await textOf(favoured)).toBe("e".repeat(12));
+    const [id] = await server.engine.tokenizer.encode("e", { addSpecialTokens: false });
+    expect(await textOf({ ...favoured, bad_words: ["e"] })).toBe((await expected({ logitBias: { [id]: -1e9 } })).text);
+  });
+
+  test("log-probabilities, counts and the finish reason come when asked for", async () => {
+    const flags = { return_num_input_tokens: true, return_num_output_tokens: true, return_finish_reason: true };
+    const logprobs = greedy.logprobs.map(({ logprob }) => logprob);
+    expect(await infer({ return_log_probs: true, ...flags })).toMatchObject({
+      output_log_probs: logprobs,
+      cum_log_probs: [
+        expect.closeTo(
+          logprobs.reduce((sum, logprob) => sum + logprob),
+          3,
+        ),
+      ],
+      num_input_tokens: [greedy.promptTokens],
+      num_output_tokens: [12],
+      finish_reason: ["length"],
+    });
+  });
+
+  test.each([
+    [{ beam_width: 2 }, "beam_width is 2"],
+    [{ bad_words: ["several tokens long"] }, "bad_words has 'several tokens long'"],
+    [{ prompt_embedding_table: [0.5, 0.25] }, "prompt_embedding_table is not supported"],
+    [{ prompt_vocab_size: 4 }, "prompt_vocab_size is not supported"],
+    [{ guided_decoding_guide: "{}" }, "guided_decoding_guide is not supported"],
+    [{ sampling_parameters: "{}" }, "sampling_parameters is not supported"],
+    [{ lora_task_id: 3 }, "lora_task_id is not supported"],
+    [{ end_id: 1e6 }, "end_id has the token id 1000000"],
+    [{ pad_id: -2 }, "pad_id has the token id -2"],
+    [{ max_tokens: 0 }, "max_tokens must be"],
+    [{ max_tokens: "8" }, "max_tokens must be a number"],
+    [{ top_p: -0.5 }, "top_p must be"],
+    [{ min_length: 13 }, "min_length (13) is above max_tokens (12)"],
+    [{ num_return_sequences: 129 }, "num_return_sequences must be"],
+    [{ text_input: ["a", "b"] }, "text_input has the shape"],
+    [{ text_input: "" }, "The prompt is empty"],
+    [{ text_input: "word ".repeat(5000) }, "A prompt of"],
+    [{ stop_words: Array(65).fill("a") }, "stop_words has 65 strings"],
+    [{ bad_words: Array(1025).fill("a") }, "bad_words has the shape"],
+    [{ embedding_bias_words: ["a"] }, "embedding_bias_weights has 0 weights for 1"],
+  ])("bad case %$ is refused by name", async (values, words) => {
+    await expect(infer(values)).rejects.toThrow(`invalid: ${words}`);
+  });
+});
+
+describe("HTTP", () => {
+  test("health, metadata and generate answer under each of the model's names", async () => {
+    for (const path of ["health/live", "health/ready"])
+      expect((await fetch(`${server.url}/v2/${path}`)).status).toBe(200);
+    for (const model of [NAME, encodeURIComponent(NAME), "ensemble", "tensorrt_llm_bls/versions/1"]) {
+      const at = (path) => fetch(`${server.url}/v2/models/${model}${path}`);
+      expect((await at("/ready")).status).toBe(200);
+      expect((await (await at("")).json()).inputs[0]).toEqual({
+        name: "text_input",
+        datatype: "BYTES",
+        shape: [-1, 1],
+      });
+      expect(await (await post({ ...BASE, id: "7" }, "generate", model)).json()).toMatchObject({
+        id: "7",
+        model_version: "1",
+        text_output: PROMPT + greedy.text,
+      });
+    }
+  });
+
+  test("a stream has only new text, and settings may be among the parameters", async () => {
+    const body = {
+      text_input: PROMPT,
+      bad_words: "",
+      accumulate_tokens: true,
+      parameters: { max_tokens: 12, stream: true },
+    };
+    const events = await eventsOf(await post(body, "generate_stream"));
+    expect(events.map((event) => event.text_output).join("")).toBe(greedy.text);
+    const unstreamed = await eventsOf(await post(BASE, "generate_stream"));
+    expect(unstreamed).toEqual([{ model_name: "ensemble", model_version: "1", text_output: PROMPT + greedy.text }]);
+  });
+
+  test.each([
+    ["other/generate", BASE, 404, "There is no model 'other'"],
+    ["ensemble/versions/2/generate", BASE, 404, "version '2'"],
+    ["ensemble/infer", BASE, 404, "use gRPC"],
+    ["ensemble/generate_stream", { text_input: PROMPT }, 400, "max_tokens is missing"],
+    ["ensemble/generate", { ...BASE, parameters: { max_tokens: 1 } }, 400, "max_tokens is given twice"],
+    ["ensemble/generate", [], 400, "The body must be an object"],
+  ])("%s with %j is %i, in Triton's shape", async (path, body, code, words) => {
+    const response = await server.post(`/v2/models/${path}`, body);
+    expect([response.status, await response.json()]).toEqual([code, { error: expect.stringContaining(words) }]);
+  });
+});
+
+describe("gRPC", () => {
+  test("requests share a stream: each has one final response, with text, and a bad one fails alone", async () => {
+    const call = grpcClient(server).tritonStream();
+    call.write(inferRequest({ ...BASE, stream: true, return_num_output_tokens: true }, { id: "streamed" }));
+    call.write(inferRequest({ ...BASE, surprise: 1 }, { id: "bad" }));
+    call.write(inferRequest(BASE, { id: "whole" }));
+    const { messages, code } = await heard(call.end());
+    const of = (id) => messages.filter(({ infer_response }) => infer_response.id === id);
+    const outputs = (id, name) => of(id).map(({ infer_response }) => outputsOf(infer_response)[name][0]);
+
+    expect(code).toBe(status.OK);
+    for (const id of ["streamed", "bad", "whole"]) expect(of(id).findIndex(isFinal)).toBe(of(id).length - 1);
+    expect(outputs("streamed", "text_output").join("")).toBe(greedy.text);
+    expect(outputs("streamed", "num_output_tokens").reduce((sum, count) => sum + count)).toBe(12);
+    expect(outputs("whole", "text_output")).toEqual([PROMPT + greedy.text]);
+    expect(of("bad")).toMatchObject([{ error_message: expect.stringContaining("no input 'surprise'") }]);
+  });
+
+  test("triton_grpc_error turns a failure into the stream's status", async () => {
+    const call = grpcClient(server, { triton_grpc_error: "true" }).tritonStream();
+    call.write(inferRequest(BASE, { model_name: "other" }));
+    expect(await heard(call)).toMatchObject({ messages: [], code: status.NOT_FOUND });
+  });
+
+  test("each row of a batch has its own settings, and each answer says which it is", async () => {
+    const call = grpcClient(server).tritonStream();
+    const rows = { text_input: [[PROMPT], ["Hello"]], max_tokens: [[12], [3]] };
+    call.write(inferRequest({ ...rows, num_return_sequences: 2, exclude_input_in_output: true }));
+    const { messages } = await heard(call.end());
+    const texts = [greedy.text, (await expected({ maxTokens: 3 }, "Hello")).text];
+    expect(messages.map(isFinal)).toEqual([false, false, false, true]);
+    expect(new Set(messages.map(({ infer_response }) => outputsOf(infer_response)))).toEqual(
+      new Set(
+        texts.flatMap((text, row) =>
+          [0, 1].map((n) => ({ text_output: [text], batch_index: [row], sequence_index: [n] })),
+        ),
+      ),
+    );
+  });
+
+  test("typed contents, parameters, 64-bit seeds and named outputs are read", async () => {
+    const request = (seed) => ({
+      model_name: NAME,
+      inputs: [
+        { name: "text_input", datatype: "BYTES", shape: [1], contents: { bytes_contents: [Buffer.from(PROMPT)] } },
+        { name: "max_tokens", datatype: "UINT32", shape: [1, 1], contents: { uint_contents: [12] } },
+        { name: "seed", datatype: "UINT64", shape: [1, 1], contents: { uint64_contents: [seed] } },
+        { name: "prompt_embedding_table", datatype: "FP16", shape: [1, 0, 0] },
+      ],
+      parameters: { temperature: { double_param: 2 }, priority: { int64_param: 1 } },
+      outputs: [{ name: "cum_log_probs" }],
+    });
+    const client = grpcClient(server);
+    const draw = async (seed) => outputsOf(await client.ask("ModelInfer", request(seed)));
+    const first = await draw("18446744073709551615");
+    expect(Object.keys(first)).toEqual(["cum_log_probs"]);
+    expect(await draw("18446744073709551615")).toEqual(first);
+    expect(await draw("9446744073709551615")).not.toEqual(first);
+    await expect(client.ask("ModelInfer", { ...request(1), outputs: [{ name: "context_logits" }] })).rejects.toThrow(
+      "no output 'context_logits'",
+    );
+  });
+});
