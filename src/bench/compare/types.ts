@@ -1,0 +1,65 @@
+// A comparison as `--json` saves it. Every other output is made from this.
+import type { Decision } from "./change.ts";
+
+export interface Measured {
+  /** What the runs come to together. */
+  value: number;
+  /** Each run's own figure, in the order made. */
+  runs: number[];
+}
+
+export interface FigureName {
+  /** As `--metrics` spells it, such as `ttft.p50`. */
+  name: string;
+  /** Such as "TTFT p50". */
+  label: string;
+  unit: string;
+  higherIsBetter: boolean;
+}
+
+export interface ComparedFigure extends FigureName {
+  decision: Decision;
+  baseline: Measured;
+  candidate: Measured;
+  /** A share of the baseline: 0.1 is a tenth more. */
+  change: number;
+  /** Null with one run a side. */
+  interval: [low: number, high: number] | null;
+  /** Of an inconclusive figure: about how many runs a side would settle it. Null if that is unknown or too many. */
+  runsToSettle: number | null;
+}
+
+/** An absolute limit on the candidate: a ceiling, or a floor where higher is better. */
+export interface CheckedLimit extends FigureName {
+  decision: Decision;
+  limit: number;
+  candidate: Measured;
+}
+
+export interface Side {
+  /** Its path or URL. */
+  name: string;
+  runs: number;
+}
+
+export interface Comparison {
+  schema: 1;
+  kind: "comparison";
+  decision: Decision;
+  /** The decision and its reason, in a sentence or two. */
+  summary: string;
+  /** The share by which a figure may worsen. */
+  threshold: number;
+  /** Of each interval. */
+  confidence: number;
+  /** The runs were made in turns, and are judged in pairs. */
+  interleaved: boolean;
+  /** What both sides ran, in a few words. */
+  workload: string;
+  baseline: Side;
+  candidate: Side;
+  figures: ComparedFigure[];
+  limits: CheckedLimit[];
+  /** What else a reader should know, such as that the two machines differ. */
+  notes: string[];
+}

@@ -1,0 +1,41 @@
+// A sweep as `--json` saves it.
+import type { Slo } from "../report/objectives.ts";
+import type { Report } from "../report/report.ts";
+
+export type Axis = "concurrency" | "rate";
+
+/** A load meets it when each latency, at the percentile, is within its limit. */
+export interface Objective {
+  slo: Slo;
+  percentile: "mean" | "p50" | "p90" | "p95" | "p99" | "max";
+}
+
+export interface Point {
+  /** A concurrency, or requests a second. */
+  load: number;
+  /** Null with no objective. */
+  meets: boolean | null;
+  /** Why it does not, such as "TTFT p99 is 612 ms, over 500 ms". */
+  misses: string[];
+  /** All that `--json` saves of a single run. */
+  result: Report;
+}
+
+export interface Sweep {
+  schema: 1;
+  kind: "sweep";
+  axis: Axis;
+  /** The knee and the answer, in a sentence. */
+  summary: string;
+  /** What was measured, and with what workload, in a few words each. */
+  subject: string;
+  workload: string;
+  objective: Objective | null;
+  /** The load past which latency grows and throughput hardly does. Null if the points show none. */
+  knee: number | null;
+  /** The most load that met the objective, with none below it that missed. */
+  best: number | null;
+  interrupted: boolean;
+  /** By rising load. */
+  points: Point[];
+}
