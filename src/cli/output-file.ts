@@ -118,6 +118,24 @@ export class OutputFile {
     this.#write(text, "w");
   }
 
+  /** False of a pipe or a terminal, where what was written has gone. */
+  get isAmendable(): boolean {
+    return this.#destination.kind === "file";
+  }
+
+  /** Takes back the last `bytes` that `stream` wrote, by writing the longer `text` over them. */
+  amend(bytes: number, text: string): void {
+    try {
+      const descriptor = this.#descriptor as number;
+      const replacement = Buffer.from(text);
+      const position = fs.fstatSync(descriptor).size - bytes;
+      fs.writeFileSync(descriptor, replacement.subarray(bytes));
+      fs.writeSync(descriptor, replacement, 0, bytes, position);
+    } catch (error) {
+      throw this.#failure(error);
+    }
+  }
+
   #write(text: string, openFlags: "a" | "w"): void {
     const destination = this.#destination;
     try {

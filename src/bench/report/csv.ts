@@ -57,7 +57,8 @@ const COLUMNS: [string, Cell][] = [
   ["findings", ({ report }) => report.findings.map(({ code }) => code).join(" ")],
 ];
 
-export const CSV_HEADER = stringify([COLUMNS.map(([name]) => name)]);
+export const CSV_COLUMNS = COLUMNS.map(([name]) => name);
+export const CSV_HEADER = stringify([CSV_COLUMNS]);
 
 /** How many columns a file with this header takes, if it is ours. Older files end at `dataset`. */
 export function csvWidth(header: string): number | undefined {
@@ -66,6 +67,10 @@ export function csvWidth(header: string): number | undefined {
   return isOurs ? names.length : undefined;
 }
 
+export function csvCells(run: CsvRun): ReturnType<Cell>[] {
+  return COLUMNS.map(([, cell]) => cell(run));
+}
+
 export function csvRow(run: CsvRun, width = COLUMNS.length): string {
-  return stringify([COLUMNS.slice(0, width).map(([, cell]) => cell(run))], { escape_formulas: true });
+  return stringify([csvCells(run).slice(0, width)], { escape_formulas: true });
 }

@@ -12,6 +12,7 @@ export interface ResultFlags {
   strict?: boolean;
   slo?: Slo;
   slowAfter: number;
+  runs?: number;
 }
 
 /** `e2el` is vLLM's spelling. */

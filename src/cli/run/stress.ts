@@ -6,7 +6,7 @@ import { runOnServer } from "../../bench/load/threads.ts";
 import type { RequestRecord } from "../../bench/record.ts";
 import { environment } from "../../bench/report/environment.ts";
 import { reportOf } from "../../bench/report/report.ts";
-import { type Row, reportText } from "../../bench/report/text.ts";
+import type { Row } from "../../bench/report/text.ts";
 import { findAndCheck } from "../../bench/targets/check.ts";
 import type { Search } from "../../bench/targets/discover.ts";
 import type { Server } from "../../bench/targets/protocol.ts";
@@ -68,6 +68,9 @@ async function prepare(inputs: Inputs, search: Search, display: ProgressDisplay)
 
 async function measure(run: Run, outputs: RunOutputs, display: ProgressDisplay): Promise<RunResult> {
   const { flags, dataset, remote, workload, plan } = run;
+  const options = { maxErrorRate: flags.maxErrorRate };
+  const about = { model: remote.server.model, dataset: dataset.name, concurrency: plan.concurrency };
+  outputs.begin({ ...about, setup: setupRows(run), settings: settingsOf(run), options });
   const records: RequestRecord[] = [];
   const warmedUp = display.begin(plan.warmUp > 0 ? "Warming up" : "Starting");
   let activity: Activity = { inFlight: 0, chunks: 0 };
@@ -94,13 +97,12 @@ async function measure(run: Run, outputs: RunOutputs, display: ProgressDisplay):
     },
   }).finally(() => live?.finish());
 
-  const report = reportOf(records, { maxErrorRate: flags.maxErrorRate });
   return {
-    report,
-    concurrency: plan.concurrency,
-    model: remote.server.model,
-    dataset: dataset.name,
-    text: reportText(report, setupRows(run), []),
+    ...about,
+    report: reportOf(records, options),
+    setup: setupRows(run),
+    target: [],
+    options,
     context: {
       run: identity,
       peakMemoryBytes: process.resourceUsage().maxRSS * 1024,
@@ -161,7 +163,7 @@ export async function runStress(flags: StressFlags): Promise<number> {
     try {
       const prefersText = flags.dataset !== undefined && dataset.kind !== "file";
       const run = await prepare({ flags, dataset, tokenizer }, { ...search, prefersText }, display);
-      return outputs.finish(await measure(run, outputs, display));
+      return outputs.finish([await measure(run, outputs, display)]);
     } finally {
       await tokenizer?.close();
     }

@@ -6,7 +6,8 @@ import { closedLoop } from "../../bench/load/plan.ts";
 import type { RequestRecord } from "../../bench/record.ts";
 import { environment } from "../../bench/report/environment.ts";
 import { reportOf } from "../../bench/report/report.ts";
-import { type Row, reportText } from "../../bench/report/text.ts";
+import type { Row } from "../../bench/report/text.ts";
+import type { RunAbout } from "../../bench/saved/notes.ts";
 import { InProcessTarget } from "../../bench/targets/in-process.ts";
 import { counted, grouped } from "../../bench/words.ts";
 import { limitsOf } from "../../bench/workload/length-filter.ts";
@@ -95,14 +96,10 @@ function settingsOf({ flags, dataset, workload, engine }: Run) {
   };
 }
 
-async function resultOf(run: Run, records: RequestRecord[]): Promise<RunResult> {
+function aboutOf(run: Run): RunAbout {
   const { flags, dataset, workload, engine } = run;
   const { concurrency, maxErrorRate } = flags;
-  // A halted engine has no counters. Its failed requests say why it halted.
-  const stats = await engine.stats().catch(() => undefined);
-  const report = reportOf(records, { ...figureOptionsOf(flags), maxErrorRate, counters: stats });
-  const use = stats && engineUse(engine.info, stats, report.durationS);
-  const { maxBatchSize } = engine.info;
+  const { maxBatchSize, model } = engine.info;
   const queueing = maxBatchSize < concurrency ? `, of which ${grouped(maxBatchSize)} run at once` : "";
   const setup: Row[] = [
     modelRow(engine.info, flags.dummyWeights),
@@ -111,12 +108,23 @@ async function resultOf(run: Run, records: RequestRecord[]): Promise<RunResult> 
       `${dataset.name}: ${counted(workload.count, "request")}, concurrency ${grouped(concurrency)}${queueing}`,
     ],
   ];
+  const options = { ...figureOptionsOf(flags), maxErrorRate };
+  return { model, dataset: dataset.name, concurrency, setup, settings: settingsOf(run), options };
+}
+
+async function resultOf(run: Run, records: RequestRecord[]): Promise<RunResult> {
+  const { engine } = run;
+  const about = aboutOf(run);
+  // A halted engine has no counters. Its failed requests say why it halted.
+  const stats = await engine.stats().catch(() => undefined);
+  const options = { ...about.options, counters: stats };
+  const report = reportOf(records, options);
+  const use = stats && engineUse(engine.info, stats, report.durationS);
   return {
+    ...about,
     report,
-    concurrency,
-    model: engine.info.model,
-    dataset: dataset.name,
-    text: reportText(report, setup, engineRows(engine.info, use)),
+    options,
+    target: engineRows(engine.info, use),
     context: {
       run: records[0]?.run,
       peakMemoryBytes: process.resourceUsage().maxRSS * 1024,
@@ -144,7 +152,8 @@ export async function runThroughput(source: string, model: string, flags: Throug
 
       const run = { flags, dataset, workload, engine: await prepared.start() };
       log.debug(`Engine: ${JSON.stringify(run.engine.info)}`);
-      return outputs.finish(await resultOf(run, await measure(run, outputs, display)));
+      outputs.begin(aboutOf(run));
+      return outputs.finish([await resultOf(run, await measure(run, outputs, display))]);
     } finally {
       await prepared.close();
     }

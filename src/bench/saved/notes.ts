@@ -1,0 +1,29 @@
+import type { RequestRecord } from "../record.ts";
+import type { ReportOptions } from "../report/report.ts";
+import type { Row } from "../report/text.ts";
+
+/** What is known of a run before its first request. */
+export interface RunAbout {
+  model: string;
+  dataset: string;
+  concurrency: number;
+  /** What ran, for people. */
+  setup: Row[];
+  settings: object;
+  options: ReportOptions;
+}
+
+/** What is known once it has ended. */
+export interface RunClosing {
+  /** What the target counted for itself, for people. */
+  target: Row[];
+  options: ReportOptions;
+  /** What `--json` holds beside the report. */
+  context: object;
+}
+
+/**
+ * A line of a record file. A file has only requests, so what a report needs beyond them rides on a run's first and
+ * last. A run that has an opening and no closing was cut off.
+ */
+export type SavedRecord = RequestRecord & { opening?: RunAbout; closing?: RunClosing };

@@ -1,0 +1,36 @@
+import type { RequestRecord } from "../../bench/record.ts";
+import type { RunAbout, RunClosing } from "../../bench/saved/notes.ts";
+import type { OutputFile } from "../output-file.ts";
+
+const LINE_END = "}\n";
+
+/**
+ * Writes runs as JSON Lines, each run's opening on its first record and its closing on its last. Nobody knows which is
+ * the last until the run ends, so a file has its last line amended, and a pipe is kept one record behind.
+ */
+export class RecordWriter {
+  #opening: RunAbout | undefined;
+  /** The run's newest line. */
+  #newest: string | undefined;
+
+  open(about: RunAbout): void {
+    this.#opening = about;
+  }
+
+  write(file: OutputFile, record: RequestRecord): void {
+    const line = `${JSON.stringify(this.#opening ? { ...record, opening: this.#opening } : record)}\n`;
+    const ready = file.isAmendable ? line : this.#newest;
+    this.#opening = undefined;
+    this.#newest = line;
+    if (ready) file.stream(ready);
+  }
+
+  close(file: OutputFile, closing: RunClosing): void {
+    const line = this.#newest;
+    this.#newest = undefined;
+    if (line === undefined) return;
+    const ending = `,"closing":${JSON.stringify(closing)}${LINE_END}`;
+    if (file.isAmendable) file.amend(LINE_END.length, ending);
+    else file.stream(line.slice(0, -LINE_END.length) + ending);
+  }
+}
