@@ -8,6 +8,7 @@ import { integer } from "./flags/values.ts";
 export interface ServeFlags extends EngineFlags {
   host: string;
   port: number;
+  grpcPort?: number;
   modelName?: string;
   apiKeys?: string[];
   allowOrigins?: string[];
@@ -56,6 +57,7 @@ export function addServeCommand(program: Command): void {
     .optionsGroup("Server:")
     .option("--host <address>", "the address to listen on; 0.0.0.0 for all", notEmpty, "127.0.0.1")
     .option("--port <n>", "the HTTP port; 0 for any free one", integer(0, 65535), 23333)
+    .option("--grpc-port <n>", "the port of Triton's and MII's gRPC calls (default: no gRPC)", integer(0, 65535))
     .option("--model-name <name>", "what clients call the model (default: the model as given)", notEmpty)
     .addOption(
       new Option("--api-keys <keys>", "comma-separated keys, one of which each client must send")

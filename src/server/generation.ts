@@ -70,7 +70,6 @@ export class Generation {
       }
       if (this.refusal) return this.#count(this.#unended);
     }
-    request.onTokenized?.(checked.map(({ prompt }) => prompt));
     for (const each of checked) {
       for (let choice = 0; choice < choices; choice++) this.#run({ ...each, seed: each.seed + choice });
     }

@@ -28,8 +28,6 @@ export interface GenerationRequest {
   /** What error messages call the engine's fields, where that is not their snake_case. */
   fieldNames?: FieldNames;
   promptOptions?: PromptOptions;
-  /** Hears of each prompt's tokens, before any update. */
-  onTokenized?(prompts: Int32Array[]): void;
 }
 
 /** The one-word fields count only at the start, since they are ordinary words too. */

@@ -4,6 +4,7 @@ import { type AddressInfo, createServer } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
 import { afterEach, expect, onTestFinished, test, vi } from "vitest";
 import { packagePath } from "../../src/paths.ts";
+import { grpcClient, miiRequest } from "../server/grpc-support.ts";
 import { COMPLETIONS, eventsOf, eventually } from "../server/support.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import { Shell } from "./support.ts";
@@ -14,14 +15,16 @@ afterEach(() => vi.unstubAllEnvs());
 async function serve(...args: string[]) {
   const { child, ended } = new Shell().start(["serve", "--port", "0", "--threads", "1", ...args]);
   const [line] = await once(child.stdout, "data");
-  const url = /^Serving .* at (http:\/\/127\.0\.0\.1:\d+)\n$/.exec(line)?.[1];
+  expect(line).toMatch(/^Serving .* at http:\/\/127\.0\.0\.1:\d+( and grpc:\S+)?\n$/);
+  const urls = line.match(/\w+:\/\/\S+/g);
+  const [url] = urls;
   const stream = (body: object, key = "") =>
     fetch(url + COMPLETIONS, {
       method: "POST",
       headers: { authorization: `Bearer ${key}` },
       body: JSON.stringify({ prompt: "Hello", ignore_eos: true, stream: true, ...body }),
     });
-  return { child, ended, url, stream };
+  return { child, ended, url, urls, stream };
 }
 
 test("takes its model and keys from the environment, and on SIGTERM finishes what is open", async () => {
@@ -39,6 +42,16 @@ test("takes its model and keys from the environment, and on SIGTERM finishes wha
   expect(stderr).not.toMatch(/Hello|two/);
 });
 
+test("--grpc-port serves gRPC beside HTTP, under the same keys", async () => {
+  const server = await serve(MODEL, "--grpc-port", "0", "--api-keys", "key");
+  const ask = (headers: object) =>
+    grpcClient(server, headers).ask("GeneratorReply", miiRequest("Hello", { max_new_tokens: 3, ignore_eos: true }));
+  await expect(ask({})).rejects.toThrow(/UNAUTHENTICATED/);
+  expect(await ask({ authorization: "Bearer key" })).toMatchObject({ response: [{ finish_reason: "length" }] });
+  server.child.kill("SIGTERM");
+  expect((await server.ended).status).toBe(0);
+});
+
 test("a second signal ends open requests with an error", async () => {
   const { child, ended, url, stream } = await serve(MODEL, "--max-batch-size", "1");
   const events = eventsOf(await stream({ n: 128, max_tokens: 4000 }));
@@ -51,20 +64,21 @@ test("a second signal ends open requests with an error", async () => {
   expect((await ended).status).toBe(130);
 });
 
-test("a busy port is reported before the model is looked for", async () => {
+test.each(["--port", "--grpc-port"])("a busy %s is reported before the model is looked for", async (flag) => {
   const other = createServer().listen(0, "127.0.0.1");
   onTestFinished(() => void other.close());
   await once(other, "listening");
   const { port } = other.address() as AddressInfo;
-  expect(await new Shell().run("serve", "./absent", "--port", String(port))).toMatchObject({
+  expect(await new Shell().run("serve", "./absent", "--port", "0", flag, String(port))).toMatchObject({
     status: 2,
-    stderr: expect.stringMatching(`^error: Cannot listen on 127.0.0.1:${port}: the port is in use.*--port`),
+    stderr: expect.stringMatching(`^error: Cannot listen on 127.0.0.1:${port}: the port is in use.* ${flag}`),
   });
 });
 
 test.each([
   [[], /Name a model, or set LLMBENCH_MODEL. For example:\n {2}llmbench serve \S+/],
   [[MODEL, "--api-keys", ""], /take one or more keys/],
+  [[MODEL, "--port", "9000", "--grpc-port", "9000"], /both 9000/],
   [[MODEL, "--allow-origins", "example.com"], /origins like https:/],
 ])("refuses bad usage (%#)", async (args, message) => {
   expect(await new Shell().run("serve", ...args)).toMatchObject({ status: 2, stderr: expect.stringMatching(message) });

@@ -258,5 +258,5 @@ test("tokenizes as lmdeploy and vLLM do", async () => {
 
   const { tokens, token_strs } = await answer("/tokenize", { messages: user("你是谁"), return_token_strs: true });
   expect(tokens).toEqual(chat);
-  expect(token_strs).toEqual(expect.arrayContaining(["<|begin_of_text|>", expect.stringMatching(/^bytes:\\xe4/)]));
+  expect(token_strs).toEqual(expect.arrayContaining(["<|begin_of_text|>", "你", "bytes:\\xb0"]));
 });

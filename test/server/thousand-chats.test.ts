@@ -19,8 +19,8 @@ function planClients(): Plan[] {
   const below = (limit: number) => Math.floor(random() * limit);
   return Array.from({ length: CLIENTS }, (_, seed) => ({
     stream: random() < 0.5,
-    // Answers that may stop early, and mostly do, lead the scheduler to admit more than the long ones leave room for.
-    settings: { seed, maxTokens: 100, stopTokenIds: Array.from({ length: seed % 4 ? 100 : 1 }, (_, id) => id) },
+    // A run of short answers leads the scheduler to admit more of the long ones that follow than there is room for.
+    settings: { seed, maxTokens: 100, stopTokenIds: Array.from({ length: seed % 200 < 170 ? 100 : 1 }, (_, id) => id) },
     leaves: random() < 0.75 ? "never" : (["sent", "first-chunk", below(CLIENTS / 2)] as const)[below(3)],
   }));
 }

@@ -1,5 +1,6 @@
 import { type Engine, prepareEngine } from "../../engine/engine.ts";
 import { exitWithoutWaiting } from "../../engine/native/exit.ts";
+import { InputError } from "../../errors.ts";
 import { hostWarnings, isLoopback, tryPort } from "../../server/host-checks.ts";
 import { jsonLines } from "../../server/log.ts";
 import { startServer } from "../../server/server.ts";
@@ -38,11 +39,13 @@ async function serve(engine: Engine, modelName: string, flags: ServeFlags): Prom
 
 export async function runServe(model: string, flags: ServeFlags): Promise<number> {
   const options = pipelineOptionsOf(flags);
-  const address = await tryPort(flags.host, flags.port, "--port");
+  const { host, port, grpcPort } = flags;
+  if (grpcPort && grpcPort === port)
+    throw new InputError(`--port and --grpc-port are both ${port}. Give each its own.`);
+  const address = await tryPort(host, port, "--port");
+  if (grpcPort) await tryPort(host, grpcPort, "--grpc-port");
   if (!isLoopback(address) && !flags.apiKeys) {
-    log.warn(
-      `Anyone who can reach ${flags.host} can use this server. Set --api-keys or LLMBENCH_API_KEYS to guard it.`,
-    );
+    log.warn(`Anyone who can reach ${host} can use this server. Set --api-keys or LLMBENCH_API_KEYS to guard it.`);
   }
   return withProgress(async (display) => {
     const prepared = await prepareEngine(model, { ...options, onProgress: display.update });

@@ -28,8 +28,8 @@ interface Progress {
  * last, since load generators time every chunk that has a choice as a token.
  */
 export class Answer implements EventFormat<Update[]> {
-  /** Each prompt's tokens, to be set before any update. */
-  prompts: Int32Array[] = [];
+  /** Each prompt's tokens, to be added before any update. */
+  readonly prompts: Int32Array[] = [];
   readonly #route: Route;
   readonly #order: Order;
   readonly #service: Service;

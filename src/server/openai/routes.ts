@@ -1,6 +1,7 @@
 import type { FastifyReply } from "fastify";
 import { sendEvents } from "../http/event-stream.ts";
 import { callerOf, type HttpProtocol } from "../http/protocol.ts";
+import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
 import { Answer, type Route } from "./answer.ts";
 import { checkModel } from "./body.ts";
@@ -13,10 +14,7 @@ const NAME = "openai";
 async function generate(route: Route, order: Order, service: Service, reply: FastifyReply) {
   const caller = callerOf(reply.request, NAME);
   const answer = new Answer(route, order, service, caller.id);
-  const onTokenized = (prompts: Int32Array[]) => {
-    answer.prompts = prompts;
-  };
-  const request = { ...order.generation, onTokenized };
+  const request: GenerationRequest = { ...order.generation, onPrompt: ({ prompt }) => answer.prompts.push(prompt) };
   if (order.stream) return sendEvents(reply, service.stream(caller, request), answer);
   return answer.whole(await service.complete(caller, request));
 }
