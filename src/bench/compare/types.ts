@@ -6,6 +6,8 @@ export interface Measured {
   value: number;
   /** Each run's own figure, in the order made. */
   runs: number[];
+  /** The places in `runs` of those that lay too far from the rest to count. */
+  setAside: number[];
 }
 
 export interface FigureName {
@@ -56,7 +58,8 @@ export interface Comparison {
   interleaved: boolean;
   /** What both sides ran, in a few words. */
   workload: string;
-  baseline: Side;
+  /** Null where one result was only checked against limits. There are then no figures. */
+  baseline: Side | null;
   candidate: Side;
   figures: ComparedFigure[];
   limits: CheckedLimit[];

@@ -33,7 +33,7 @@ export interface Sweep {
   objective: Objective | null;
   /** The load past which latency grows and throughput hardly does. Null if the points show none. */
   knee: number | null;
-  /** The most load that met the objective, with none below it that missed. */
+  /** The most load that met the objective. */
   best: number | null;
   interrupted: boolean;
   /** By rising load. */

@@ -1,6 +1,7 @@
-import { type Command, InvalidArgumentError } from "commander";
+import type { Command } from "commander";
 import type { FigureOptions } from "../../bench/report/figures.ts";
 import { DEFAULT_SLOW_AFTER_MS, type Slo } from "../../bench/report/objectives.ts";
+import { slo } from "./slo.ts";
 import { numberWhere, share, unavailable } from "./values.ts";
 
 export interface ResultFlags {
@@ -13,31 +14,6 @@ export interface ResultFlags {
   slo?: Slo;
   slowAfter: number;
   runs?: number;
-}
-
-/** `e2el` is vLLM's spelling. */
-const SLO_KEYS = new Map<string, keyof Slo>([
-  ["ttft", "ttftMs"],
-  ["tpot", "tpotMs"],
-  ["e2e", "e2eMs"],
-  ["e2el", "e2eMs"],
-]);
-
-function slo(text: string, earlier: Slo = {}): Slo {
-  const limits = { ...earlier };
-  for (const part of text
-    .toLowerCase()
-    .trim()
-    .split(/[\s,]+/)) {
-    const [, name = "", amount, unit] = /^(\w+)(?:[:=]|<=?)(\d*\.?\d+)(ms|s)?$/.exec(part) ?? [];
-    const key = SLO_KEYS.get(name);
-    const ms = Number(unit === "s" ? `${amount}e3` : amount);
-    if (!key || !(ms > 0))
-      throw new InvalidArgumentError("It must be limits above 0 on ttft, tpot or e2e, like ttft:500,tpot:50,e2e:10s.");
-    if (key in limits) throw new InvalidArgumentError(`It limits ${name} twice.`);
-    limits[key] = ms;
-  }
-  return limits;
 }
 
 export function figureOptionsOf({ slo, slowAfter }: ResultFlags): FigureOptions {
