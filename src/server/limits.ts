@@ -1,5 +1,7 @@
 export const LIMITS = {
   bodyBytes: 32 * 2 ** 20,
+  /** The characters `{`, `[` and `:` in a JSON body. Parsing millions of objects would pause every stream for seconds. */
+  bodyStructure: 500_000,
   choices: 128,
   /** Prompts times choices, in one request. */
   sequences: 1024,
@@ -14,6 +16,8 @@ export const LIMITS = {
   logprobs: 1_000_000,
   /** Characters in a request that only tokenizes. */
   tokenizedText: 1_000_000,
+  /** Tokens that such a request turns into text. */
+  spelledTokens: 200_000,
   /** Connections that the system holds until they are accepted. */
   backlog: 4096,
   /** How long a client may take to send a request, or go without reading its reply. */

@@ -22,6 +22,7 @@ export class Metrics {
   readonly #seconds;
   readonly #promptSizes;
   readonly #outputSizes;
+  readonly #longestOutputs;
   readonly #finishes;
   readonly #refusals;
   #promptTokens = 0;
@@ -32,14 +33,14 @@ export class Metrics {
     this.registry.setDefaultLabels({ model_name: modelName, engine: "0" });
 
     const gauge = (name: string, help: string, read: () => number) => {
-      const metric: Gauge = new Gauge({ name: `vllm:${name}`, help, registers, collect: () => metric.set(read()) });
+      const metric: Gauge = new Gauge({ name, help, registers, collect: () => metric.set(read()) });
     };
     const running = () => engine.lastStats?.running ?? 0;
     const cacheUse = () => (engine.lastStats?.heldBlocks ?? 0) / blockCount;
-    gauge("num_requests_running", "Requests in the batch.", running);
-    gauge("num_requests_waiting", "Requests accepted and not in the batch.", () => openSequences() - running());
-    gauge("kv_cache_usage_perc", "The share of the cache that requests hold, from 0 to 1.", cacheUse);
-    gauge("gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc.", cacheUse);
+    gauge("vllm:num_requests_running", "Requests in the batch.", running);
+    gauge("vllm:num_requests_waiting", "Requests accepted and not in the batch.", () => openSequences() - running());
+    gauge("vllm:kv_cache_usage_perc", "The share of the cache that requests hold, from 0 to 1.", cacheUse);
+    gauge("vllm:gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc.", cacheUse);
     const cache = {
       block_size: blockSize,
       num_gpu_blocks: blockCount,
@@ -53,13 +54,31 @@ export class Metrics {
         metric.reset();
         metric.inc(read() ?? 0);
       };
-      const metric: Counter = new Counter({ name: `vllm:${name}_total`, help, registers, collect });
+      const metric: Counter = new Counter({ name, help, registers, collect });
     };
-    counter("prompt_tokens", "Prompt tokens of the requests that have started.", () => this.#promptTokens);
-    counter("generation_tokens", "Tokens generated.", () => engine.lastStats?.outputTokens);
-    counter("num_preemptions", "Times that a request gave up its cache.", () => engine.lastStats?.preemptions);
-    counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", () => this.#promptTokens);
-    counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.", () => engine.lastStats?.prefixHitTokens);
+    counter("vllm:prompt_tokens_total", "Prompt tokens of the requests that have started.", () => this.#promptTokens);
+    counter("vllm:generation_tokens_total", "Tokens generated.", () => engine.lastStats?.outputTokens);
+    counter(
+      "vllm:num_preemptions_total",
+      "Times that a request gave up its cache.",
+      () => engine.lastStats?.preemptions,
+    );
+    counter(
+      "vllm:prefix_cache_queries_total",
+      "Prompt tokens looked up in the prefix cache.",
+      () => this.#promptTokens,
+    );
+    counter(
+      "vllm:prefix_cache_hits_total",
+      "Prompt tokens found in the prefix cache.",
+      () => engine.lastStats?.prefixHitTokens,
+    );
+
+    gauge("process_resident_memory_bytes", "Memory in use.", process.memoryUsage.rss);
+    counter("process_cpu_seconds_total", "Processor time, of all threads.", () => {
+      const { user, system } = process.cpuUsage();
+      return (user + system) / 1e6;
+    });
 
     const histogram = (name: string, help: string, low: number, high: number) =>
       new Histogram({ name: `vllm:${name}`, help, registers, buckets: buckets(low, high) });
@@ -67,6 +86,7 @@ export class Metrics {
     this.#seconds = {
       firstToken: seconds("time_to_first_token", "From arrival to the first token."),
       gap: seconds("inter_token_latency", "From each token to the next."),
+      olderGap: seconds("time_per_output_token", "The older name of vllm:inter_token_latency_seconds."),
       perToken: seconds("request_time_per_output_token", "A request's mean time for a token after its first."),
       whole: seconds("e2e_request_latency", "From arrival to the end."),
       queue: seconds("request_queue_time", "From arrival to joining the batch."),
@@ -76,6 +96,7 @@ export class Metrics {
     };
     this.#promptSizes = histogram("request_prompt_tokens", "A request's prompt tokens.", 1, sessionLen);
     this.#outputSizes = histogram("request_generation_tokens", "A request's output tokens.", 1, sessionLen);
+    this.#longestOutputs = histogram("request_max_num_generation_tokens", "A request's longest choice.", 1, sessionLen);
     this.#finishes = new Counter({
       name: "vllm:request_success_total",
       help: "Requests that the engine has ended.",
@@ -91,12 +112,16 @@ export class Metrics {
     });
   }
 
+  completed(results: readonly RequestResult[]): void {
+    this.#longestOutputs.observe(Math.max(...results.map(({ outputTokens }) => outputTokens)));
+  }
+
   refused(reason: RefusalKind): void {
     this.#refusals.inc({ reason });
   }
 
   follow(arrivedMs: number, promptTokens: number): SequenceMeter {
-    const { firstToken, gap, perToken, whole, queue, prefill, decode, inference } = this.#seconds;
+    const { firstToken, gap, olderGap, perToken, whole, queue, prefill, decode, inference } = this.#seconds;
     const observe = (histogram: Histogram, ms: number) => histogram.observe(Math.max(0, ms) / 1000);
     let startedMs = arrivedMs;
     let lastMs: number | undefined;
@@ -107,7 +132,12 @@ export class Metrics {
         observe(queue, timeMs - arrivedMs);
       },
       token: (timeMs) => {
-        observe(lastMs === undefined ? firstToken : gap, timeMs - (lastMs ?? arrivedMs));
+        if (lastMs === undefined) {
+          observe(firstToken, timeMs - arrivedMs);
+        } else {
+          observe(gap, timeMs - lastMs);
+          observe(olderGap, timeMs - lastMs);
+        }
         lastMs = timeMs;
       },
       end: ({ finishReason, outputTokens, tokenTimesMs }) => {

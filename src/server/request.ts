@@ -85,6 +85,15 @@ export function checkLimits(
     );
   }
   checkStops(settings);
-  for (const prompt of prompts) if (typeof prompt === "object" && prompt !== null) checkStops(prompt);
+  for (const prompt of prompts) {
+    if (typeof prompt !== "object" || prompt === null) continue;
+    checkStops(prompt);
+    // Before the engine looks at each of what may be millions of ids.
+    if ("tokenIds" in prompt && prompt.tokenIds.length > sessionLen) {
+      throw new InputError(
+        `tokenIds has ${prompt.tokenIds.length} tokens, and the session length is ${sessionLen}. Shorten it, or raise sessionLen (--session-len).`,
+      );
+    }
+  }
   return sequences;
 }

@@ -127,6 +127,7 @@ export class Service {
       onEnded: () => {
         unwatch();
         const { refusal, results, arrivedMs, firstTokenMs } = generation;
+        if (!refusal) this.metrics.completed(results);
         const ttftMs = firstTokenMs && firstTokenMs - arrivedMs;
         this.#record({ caller, refusal, request, results, ttftMs, totalMs: performance.now() - arrivedMs });
         this.#open.delete(generation);

@@ -1,13 +1,16 @@
-import { spawnSync } from "node:child_process";
+import { spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
-import { type AddressInfo, createServer } from "node:net";
+import { type AddressInfo, connect, createServer } from "node:net";
+import { text } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
 import { afterEach, expect, onTestFinished, test, vi } from "vitest";
 import { packagePath } from "../../src/paths.ts";
+import { hostWarnings } from "../../src/server/host-checks.ts";
+import { LIMITS } from "../../src/server/limits.ts";
 import { grpcClient, miiRequest } from "../server/grpc-support.ts";
 import { COMPLETIONS, eventsOf, eventually } from "../server/support.ts";
 import { tinyModel } from "../support/tiny-model.ts";
-import { Shell } from "./support.ts";
+import { BIN, Shell } from "./support.ts";
 
 const MODEL = tinyModel("llama3");
 afterEach(() => vi.unstubAllEnvs());
@@ -84,10 +87,40 @@ test.each([
   expect(await new Shell().run("serve", ...args)).toMatchObject({ status: 2, stderr: expect.stringMatching(message) });
 });
 
-test("a low open-file limit is reported, with the command that raises it", () => {
-  const script = `import("${packagePath("dist/server/host-checks.js")}").then((m) => console.log(m.hostWarnings(1000)[0]))`;
-  const { stdout } = spawnSync("sh", ["-c", 'ulimit -n 256 && exec "$0" -e "$1"', process.execPath, script]);
-  expect(String(stdout)).toMatch(/limit of 256 allows about 192 connections.*ulimit -n 1064/);
+test("a low open-file limit is reported at start, with the command that raises it", async () => {
+  const command = [process.execPath, BIN, "serve", MODEL, "--port", "0", "--threads", "1", "--max-queue", "744"];
+  const child = spawn("sh", ["-c", 'ulimit -n 256 && exec "$@"', "sh", ...command]);
+  onTestFinished(() => void child.kill("SIGKILL"));
+  child.stdout.once("data", () => child.kill("SIGTERM"));
+  expect(await text(child.stderr)).toMatch(/limit of 256 allows about 192 connections.*ulimit -n 1064/);
+});
+
+test.each([
+  ["dies", "die", /thread exited/],
+  ["makes no progress", "freeze", /stalled/],
+])("when the engine %s, open requests get an error and the exit status is 1", async (_, fault, cause) => {
+  vi.stubEnv("NODE_OPTIONS", `--import ${new URL("engine-fault.mjs", import.meta.url)}`).stubEnv("ENGINE_FAULT", fault);
+  const { child, ended, stream } = await serve(MODEL, "--max-batch-size", "1");
+  const events = eventsOf(await stream({ n: 128, max_tokens: 4000 }));
+  child.kill("SIGUSR2");
+  expect((await events).slice(-2)).toMatchObject([{ error: { message: expect.stringMatching(cause) } }, "[DONE]"]);
+  expect(await ended).toMatchObject({ status: 1, stderr: expect.stringContaining('"event":"engine-failed"') });
+});
+
+test("4,096 connections wait for a server that accepts none, and all are then answered", async ({ skip }) => {
+  const [obstacle] = hostWarnings(LIMITS.backlog);
+  skip(obstacle !== undefined, obstacle);
+  const { child, url } = await serve(MODEL);
+  child.kill("SIGSTOP");
+  const sockets = Array.from({ length: LIMITS.backlog }, () => connect(Number(new URL(url).port), "127.0.0.1"));
+  onTestFinished(() => {
+    for (const socket of sockets) socket.destroy();
+  });
+  await Promise.all(sockets.map((socket) => once(socket, "connect")));
+  for (const socket of sockets) socket.write("GET /health HTTP/1.1\r\nHost: test\r\n\r\n");
+  child.kill("SIGCONT");
+  const replies = await Promise.all(sockets.map((socket) => once(socket, "data")));
+  expect(new Set(replies.map(([reply]) => reply.toString("latin1", 0, 12)))).toEqual(new Set(["HTTP/1.1 200"]));
 });
 
 test("the process can exit while a thread is stuck in native code", () => {

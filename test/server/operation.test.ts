@@ -1,11 +1,16 @@
 import { once } from "node:events";
+import { cpSync, writeFileSync } from "node:fs";
 import { connect, type Socket } from "node:net";
+import { join } from "node:path";
 import { PassThrough } from "node:stream";
 import { describe, expect, onTestFinished, test } from "vitest";
+import type { EngineStats } from "../../src/engine/types.ts";
 import { jsonLines } from "../../src/server/log.ts";
 import type { ServerOptions } from "../../src/server/server.ts";
+import { scratchFolder } from "../bench/support.ts";
 import { CUES, scriptedEngine } from "../engine/scripted-engine.ts";
 import { tinyPrompt } from "../engine/tiny-engine.ts";
+import { tokenizerFixture } from "../support/tiny-model.ts";
 import { CHAT, COMPLETIONS, eventsOf, eventually, metricsOf, serverOver, tinyServer, user } from "./support.ts";
 
 /** Long enough never to end on its own. */
@@ -24,9 +29,9 @@ async function tiny(options: Partial<ServerOptions> = {}) {
   return server;
 }
 
-function wire(body: object): string {
+function wire(body: object, path = COMPLETIONS): string {
   const json = JSON.stringify(body);
-  return `POST ${COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: ${json.length}\r\n\r\n${json}`;
+  return `POST ${path} HTTP/1.1\r\nHost: test\r\nContent-Length: ${json.length}\r\n\r\n${json}`;
 }
 
 /** A client that sends these bytes, and reads nothing until told to. */
@@ -49,6 +54,34 @@ describe("a client that leaves frees its place", () => {
     running.destroy();
     await server.reaches(IDLE);
     expect((await metricsOf(server.url))["vllm:request_success_total{abort}"]).toBe(3);
+  });
+
+  test.each([
+    ["prefill", false],
+    ["prefill", true],
+    ["decode", false],
+    ["decode", true],
+  ])("within two steps of the engine hearing of it, during %s, with overlap %s", async (stage, overlap) => {
+    const server = await scripted({}, { overlap });
+    const { engine } = server;
+    const run = engine.run.bind(engine);
+    // The question reaches the engine's thread in the same message as the cancellation.
+    const heard = new Promise<EngineStats>((resolve) => {
+      engine.run = (...args) => {
+        const cancel = run(...args);
+        return () => {
+          cancel();
+          resolve(engine.stats());
+        };
+      };
+    });
+    const client = rawClient(server.url, wire(stage === "prefill" ? { prompt: Array(400_000).fill(1) } : ENDLESS));
+    await server.reaches({ running: 1, ...(stage === "decode" && { outputTokens: expect.toSatisfy((n) => n > 0) }) });
+    client.destroy();
+    const then = await heard;
+    await server.reaches(IDLE);
+    expect((await engine.stats()).steps - then.steps).toBeLessThanOrEqual(2);
+    expect(then.outputTokens > 0).toBe(stage === "decode");
   });
 
   test("with pipelined requests, half a body, or its prompts still being tokenized", async () => {
@@ -100,6 +133,31 @@ test("a full queue is a 429 with Retry-After, until there is room again", async 
   filler.destroy();
   await server.reaches(IDLE);
   expect((await server.post(COMPLETIONS, { prompt: [1], n: 3 })).status).toBe(200);
+});
+
+test("by default 10,000 may wait", async () => {
+  const server = await scripted({}, { maxBatchSize: 1 });
+  rawClient(server.url, wire(ENDLESS));
+  await server.reaches({ running: 1 });
+  rawClient(server.url, wire({ prompt: Array(10).fill([1]), n: 100 }).repeat(10));
+  await eventually(async () => expect((await metricsOf(server.url))["vllm:num_requests_waiting"]).toBe(10_000));
+  expect((await server.post(COMPLETIONS, { prompt: [1] })).status).toBe(429);
+});
+
+test("a prompt that takes for ever to tokenize pauses no stream", async () => {
+  const folder = scratchFolder();
+  cpSync(tokenizerFixture("llama3"), folder, { recursive: true });
+  const loop = (body: string) => `{% for i in range(10000) %}${body}{% endfor %}`;
+  writeFileSync(join(folder, "tokenizer_config.json"), JSON.stringify({ chat_template: loop(loop(loop(""))) }));
+  const server = await tinyServer({}, { tokenizer: folder });
+  onTestFinished(() => server.engine.tokenizer.close().then(server.close));
+
+  rawClient(server.url, wire({ messages: user("Hi") }, CHAT));
+  await eventually(async () => expect((await metricsOf(server.url))["vllm:num_requests_waiting"]).toBe(1));
+  const body = { prompt: [1], max_tokens: 20, ignore_eos: true, stream: true };
+  const events = await eventsOf(await server.post(COMPLETIONS, body));
+  expect(events.slice(-2)).toMatchObject([{ choices: [{ finish_reason: "length" }] }, "[DONE]"]);
+  expect((await metricsOf(server.url))["vllm:num_requests_waiting"]).toBe(1);
 });
 
 test("keys guard every route but the probes", async () => {
@@ -206,7 +264,9 @@ test("metrics count what was served", async () => {
     "vllm:request_success_total{length}": 2,
     "vllm:time_to_first_token_seconds_count": 2,
     "vllm:inter_token_latency_seconds_count": 8,
+    "vllm:time_per_output_token_seconds_count": 8,
     "vllm:request_prompt_tokens_sum": 80,
+    "vllm:request_max_num_generation_tokens_sum": 10,
     "vllm:kv_cache_usage_perc": 0,
   });
   const seconds = (name: string) => metrics[`vllm:${name}_seconds_sum`];

@@ -43,6 +43,7 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
     ["response_format", { kwargs: { response_format: { type: "json_object" } } }, /not supported/],
     ["best_of", { best_of: 3 }, /not supported/],
     ["skip_special_tokens", { skip_special_tokens: false }, /not supported/],
+    ["do_sample", { do_sample: false }, /greedy at temperature 0/],
     ["max_new_tokens", { max_new_tokens: 5 }, /calls it max_tokens/],
   ])("%s on both routes (%#)", async (param, fields, message) => {
     await expectRefusal(await server.post(CHAT, { messages: user("Hi"), stream, ...fields }), 400, param, message);
@@ -62,6 +63,7 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
       { prompt: Array(128).fill(1) },
       /128 tokens .* session length of 128.*the server's --session-len/,
     ],
+    [COMPLETIONS, "prompt", { prompt: Array(129).fill(-1) }, /^prompt has 129 tokens.*the server's --session-len/],
     [COMPLETIONS, null, { prompt: "word ".repeat(100_000) }, /500000 characters cannot fit/],
     [COMPLETIONS, null, { prompt: Array(9).fill("a"), n: 128 }, /1152 answers, and the limit is 1024/],
     [COMPLETIONS, "logprobs", { prompt: "a", logprobs: 21 }, /from 0 to 20/],
@@ -79,6 +81,7 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
     [CHAT, "top_logprobs", { messages: user("Hi"), logprobs: true, top_logprobs: 21 }, /from 0 to 20/],
     ["/tokenize", "prompt", { prompt: "a".repeat(LIMITS.tokenizedText + 1) }, /limit is 1000000/],
     ["/v1/encode", "input[1]", { input: ["a", 1] }, /must be a string/],
+    ["/detokenize", "tokens", { tokens: Array(200_001).fill(1) }, /limit is 200000/],
     ["/detokenize", null, { tokens: [-1] }, /^tokens has the token id -1/],
   ])("%s: %s (%#)", async (path, param, body, message) => {
     await expectRefusal(await server.post(path, { stream, ...body }), 400, param, message);
@@ -107,4 +110,10 @@ test("a body of 32 MiB is read, and a larger one is refused", async () => {
   const body = (bytes: number) => ({ body: "{}".padEnd(bytes) });
   await expectRefusal(await server.post(CHAT, null, body(LIMITS.bodyBytes)), 400, "messages", /is missing/);
   await expectRefusal(await server.post(CHAT, null, body(LIMITS.bodyBytes + 1)), 413, null, /limit of 32 MiB/);
+});
+
+test("a body of too many objects is refused unparsed", async () => {
+  const send = (arrays: number) => server.post(CHAT, null, { body: "[".repeat(arrays) });
+  await expectRefusal(await send(LIMITS.bodyStructure), 400, null, /not JSON/);
+  await expectRefusal(await send(LIMITS.bodyStructure + 1), 413, null, /more than 500000/);
 });

@@ -5,6 +5,7 @@ import { messageOf } from "../../errors.ts";
 import { LIMITS } from "../limits.ts";
 import { clientLeft, HTTP_STATUS, Refusal, refusalOf } from "../refusal.ts";
 import type { Service } from "../service.ts";
+import { parseJsonBody } from "./json-body.ts";
 import { addOperationRoutes } from "./operation.ts";
 import type { HttpProtocol } from "./protocol.ts";
 
@@ -58,13 +59,7 @@ export function buildApp(
 
   // Whatever the type says: curl -d sends JSON as a form.
   app.removeAllContentTypeParsers();
-  app.addContentTypeParser("*", { parseAs: "string" }, async (_: unknown, text: string) => {
-    try {
-      return text === "" ? undefined : JSON.parse(text);
-    } catch (error) {
-      throw new Refusal("invalid", `The body is not JSON: ${messageOf(error)}.`);
-    }
-  });
+  app.addContentTypeParser("*", { parseAs: "string" }, async (_: unknown, text: string) => parseJsonBody(text));
   app.setErrorHandler((error, _, reply) => refuse(reply, error));
   app.setNotFoundHandler(({ method, url }) => {
     throw new Refusal("not-found", `There is no route ${method} ${url.split("?")[0]}.`);

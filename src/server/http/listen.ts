@@ -25,7 +25,7 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
   await app.ready();
   // Fastify's own listen would serve a name's second address from a server that is out of our reach.
   await new Promise<void>((resolve, reject) => {
-    server.once("error", (error) => reject(cannotListen(error, host, port, "--port")));
+    server.on("error", (error) => reject(cannotListen(error, host, port, "--port")));
     server.listen({ host, port, backlog: LIMITS.backlog }, resolve);
   });
   return {

@@ -88,6 +88,7 @@ async function tokenize(raw: unknown, service: Service) {
   refuseUnsupported(fields);
   const tokens = [...(await tokensOf(body, service))];
   const tokenizer = tokenizerOf(service);
+  if (body.return_token_strs) checkSize("return_token_strs", tokens.length, "tokens to spell", LIMITS.spelledTokens);
   const token_strs = body.return_token_strs ? tokens.map((id) => tokenName(tokenBytes(tokenizer, id))) : null;
   return { count: tokens.length, max_model_len: service.info.sessionLen, tokens, token_strs };
 }
@@ -95,7 +96,7 @@ async function tokenize(raw: unknown, service: Service) {
 function detokenize(raw: unknown, service: Service) {
   const { model, tokens } = parseBody(DETOKENIZE, givenFields(raw));
   checkModel(model, service);
-  checkSize("tokens", tokens.length, "ids", LIMITS.tokenizedText);
+  checkSize("tokens", tokens.length, "ids", LIMITS.spelledTokens);
   checkTokenIds("tokens", tokens, service.info.vocabSize);
   return { prompt: spell(tokenizerOf(service), tokens as number[]) };
 }

@@ -86,7 +86,10 @@ const UNSUPPORTED: Unsupported[] = [
   },
   { lack: "has no adapters", fields: { lora_path: [], lora: [[]] } },
   { lack: "takes token ids as the prompt of /v1/completions", fields: { input_ids: [] } },
-  { lack: "calls it max_tokens", fields: { max_new_tokens: [], n_predict: [-1] } },
+  { lack: "calls it max_tokens", fields: { max_new_tokens: [], max_output_tokens: [], n_predict: [-1] } },
+  { lack: "calls it stop", fields: { stop_words: [[]], stop_sequences: [[]] } },
+  { lack: "calls it seed", fields: { sampling_seed: [], random_seed: [] } },
+  { lack: "is greedy at temperature 0", fields: { do_sample: [true] } },
   { lack: "calls it repetition_penalty", fields: { repeat_penalty: [1] } },
 ];
 
