@@ -14,6 +14,12 @@ export type LoadShape =
     }
   | { kind: "trace" };
 
+/** Shard `index` of `count`, from 0, takes the requests and the clients whose number leaves `index` over `count`. */
+export interface Shard {
+  index: number;
+  count: number;
+}
+
 /** Repeated in every record, so that any subset of the lines of any files can be told apart and merged. */
 export interface RunIdentity {
   id: string;
@@ -35,6 +41,12 @@ export interface RunIdentity {
   expectsCacheHits?: boolean;
   /** The user let answers end before `askedTokens`, at a stop word or the end token. */
   expectsShortOutput?: boolean;
+  /** `planned` and `concurrency` are then this shard's part, and add up over the shards. `load` is the whole's. */
+  shard?: Shard;
+  /** The `originMs` that was asked for. One that was not ready in time has a later origin. */
+  startAtMs?: number;
+  /** Bounds on how far the server's clock was ahead of this shard's. Shards whose bounds don't meet are skewed. */
+  serverClockAheadMs?: { min: number; max: number };
 }
 
 export type FailureCause =
@@ -76,6 +88,8 @@ export interface TokenCounts {
   outputTokens: number;
   /** Those of the input that came from a prefix cache, where the target says. */
   cachedTokens?: number;
+  /** The workload's own count of the prompt, given beside cache hits: the rest of the input is a chat template. */
+  ownTokens?: number;
   /** Who counted the output. `usage` is the server's own count. */
   tokenSource: "engine" | "usage" | "tokenizer" | "chunks";
   /** Who counted the input, if not the same. `workload` is the length aimed at; under `none` the count is 0. */

@@ -1,14 +1,12 @@
 import type { Command } from "commander";
 import { exitingWith } from "./exit.ts";
 import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
-import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
+import { addLoadFlags, DEFAULT_CONCURRENCY, type LoadFlags, type RunsFlags } from "./flags/load.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
 import { warnOfIdleSampling } from "./flags/sampling.ts";
-import { addServerFlags, type ServerFlags } from "./flags/server.ts";
+import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
 
-export interface StressFlags extends ServerFlags, LoadFlags, DatasetFlags, ResultFlags {
-  dataset?: string;
-}
+export type StressFlags = ServerFlags & PromptFlags & DatasetFlags & LoadFlags & RunsFlags & ResultFlags;
 
 const EXAMPLES = `
 Examples:
@@ -22,10 +20,10 @@ export function addStressCommand(program: Command): void {
     .summary("Load a server, and say whether the figures can be trusted")
     .description("Load a server; report latency and throughput, whether they can be trusted, and what is wrong")
     .addHelpText("after", EXAMPLES);
-  addLoadFlags(command);
+  addLoadFlags(command, { concurrency: DEFAULT_CONCURRENCY, count: "twice the concurrency, or a whole file" });
   addServerFlags(command);
+  addPromptFlags(command);
   addDatasetFlags(command);
-  command.option("--dataset <source>", "a file or a shape");
   addResultFlags(command, "./profile_stress.csv");
   command.action(
     exitingWith(async (flags: StressFlags) => {

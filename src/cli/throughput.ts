@@ -1,18 +1,14 @@
 import type { Command } from "commander";
 import { DEFAULT_COUNT } from "../bench/workload/types.ts";
 import { exitingWith } from "./exit.ts";
-import { addDatasetFlags, DATASET_HELP, type DatasetFlags } from "./flags/dataset.ts";
-import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
+import { addDatasetFlags, DATASET_HELP } from "./flags/dataset.ts";
+import { addEngineFlags } from "./flags/engine.ts";
+import { addLoadFlags, DEFAULT_ENGINE_CONCURRENCY, type LoadFlags, type RunsFlags } from "./flags/load.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
-import { addSamplingFlags, type SamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
-import { integer, seed } from "./flags/values.ts";
+import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
+import type { EngineSubjectFlags } from "./run/engine-subject.ts";
 
-export interface ThroughputFlags extends DatasetFlags, SamplingFlags, EngineFlags, ResultFlags {
-  concurrency: number;
-  numPrompts?: number;
-  seed: number;
-  streamOutput?: boolean;
-}
+export type ThroughputFlags = EngineSubjectFlags & LoadFlags & RunsFlags & ResultFlags;
 
 const EXAMPLES = `
 Examples:
@@ -27,12 +23,9 @@ export function addThroughputCommand(program: Command): void {
     .description("Run a dataset through the engine, and report latency and throughput")
     .argument("<dataset>", DATASET_HELP)
     .argument("<model>", "a Hugging Face folder or hub id")
-    .optionsGroup("Load:")
-    .option("-c, --concurrency <n>", "requests in flight", integer(1), 256)
-    .option("-n, --num-prompts <n>", `requests in all (default: ${DEFAULT_COUNT}, or all the file has)`, integer(1))
-    .option("--seed <n>", "picks the prompts, and seeds sampling", seed, 0)
-    .option("--stream-output", "use the pipeline's streaming call, not its batch call")
     .addHelpText("after", EXAMPLES);
+  addLoadFlags(command, { concurrency: DEFAULT_ENGINE_CONCURRENCY, count: `${DEFAULT_COUNT}, or all the file has` });
+  command.option("--stream-output", "use the pipeline's streaming call, not its batch call");
   addDatasetFlags(command);
   addSamplingFlags(command, { temperature: 0.8, topK: 1, topP: 0.8 });
   addResultFlags(command, "./profile_throughput.csv");

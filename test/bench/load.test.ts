@@ -3,7 +3,6 @@ import { mean, standardDeviation } from "simple-statistics";
 import { expect, test } from "vitest";
 import { arrivalTimes } from "../../src/bench/load/arrivals.ts";
 import { runHere } from "../../src/bench/load/local.ts";
-import { closedLoop } from "../../src/bench/load/plan.ts";
 import { outcomeOf } from "../../src/bench/targets/in-process.ts";
 
 function workloadOf(count, fields = {}) {
@@ -31,6 +30,7 @@ async function recordsOf(workload, work, plan, controller = new AbortController(
   return records;
 }
 
+const closedLoop = (concurrency) => ({ shape: { kind: "concurrency", staggerMs: 0 }, concurrency, warmUp: 0, seed: 0 });
 const constant = (perS) => ({ kind: "rate", perS, burstiness: null });
 
 test("a free slot is refilled while a slow request is still open", async () => {

@@ -1,23 +1,17 @@
 import { setImmediate } from "node:timers/promises";
-import { RECORD_VERSION, type RequestRecord, type RunIdentity } from "../record.ts";
+import { RECORD_VERSION, type RequestRecord } from "../record.ts";
 import type { Reply, Target } from "../targets/target.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
 import { arrivalTimes } from "./arrivals.ts";
-import { clientsOf, type LoadPlan, toMicrosecond } from "./plan.ts";
+import { clientsOf, type LoadPlan, type Start, shareOf, toMicrosecond, WHOLE } from "./plan.ts";
 import { Timetable } from "./timetable.ts";
-
-export interface Start {
-  run: RunIdentity;
-  /** On this thread's clock. */
-  zeroMs: number;
-}
 
 /** One thread's part in a run. */
 export interface Share {
   /** Of `threads`, from 0. */
   thread: number;
   threads: number;
-  /** Takes the next index of the workload that no thread has taken. */
+  /** Takes the next of the shard's requests that no thread has taken, counting from 0. */
   claim(): number;
   /** Waits for every thread to have warmed up. */
   warmedUp(failures: number): Promise<void>;
@@ -63,14 +57,20 @@ class Driver {
 
   async run(): Promise<void> {
     const { thread, threads, signal } = this.#share;
-    const clients = Array.from({ length: clientsOf(this.#plan, this.#workload) || 1 }, (_, client) => client);
-    const own = clients.filter((client) => client % threads === thread);
+    const length = shareOf(clientsOf(this.#plan, this.#workload), this.#plan.shard) || 1;
+    const own = Array.from({ length }, (_, nth) => this.#inWhole(nth)).filter((_, nth) => nth % threads === thread);
     signal.addEventListener("abort", () => this.#timetable.cancel());
     const failures = await Promise.all(own.map((client) => this.#warmUp(client)));
     await this.#share.warmedUp(failures.reduce((sum, count) => sum + count, 0));
 
     const sending = this.#plan.concurrency > 0 ? own.map(() => this.#client()) : [this.#dispatch()];
     await Promise.all([...sending, this.#begin()]);
+  }
+
+  /** The number, among those of all the shards, of this one's `nth` client or request. */
+  #inWhole(nth: number): number {
+    const { index, count } = this.#plan.shard ?? WHOLE;
+    return index + nth * count;
   }
 
   async #begin(): Promise<void> {
@@ -105,7 +105,7 @@ class Driver {
 
   #claim(): { request: BenchRequest; dueMs: number } | undefined {
     if (this.#share.signal.aborted || (this.#closed && this.#timetable.now() >= this.#endMs)) return undefined;
-    const index = this.#share.claim();
+    const index = this.#inWhole(this.#share.claim());
     if (index >= this.#workload.count) return undefined;
     const request = this.#workload.requestAt(index);
     const dueMs = this.#dueAt(request);
@@ -166,7 +166,7 @@ class Driver {
       this.#share.onRecord(record, reply.text);
       freeMs = record.endMs;
       if (reply.outcome !== "completed" || freeMs >= this.#endMs) break;
-      request = this.#workload.nextTurn(request, { text: reply.text ?? "", outputTokens: reply.outputTokens });
+      request = this.#workload.nextTurn(request, { ...reply, text: reply.text ?? "" });
     }
     return freeMs;
   }
@@ -177,7 +177,7 @@ class Driver {
 
   /** A request with no `dueMs` follows another, and has no schedule to fall behind. */
   #recordOf(request: BenchRequest, reply: Reply, dueMs: number | undefined, lateMs: number): RequestRecord {
-    const { sentMs, endMs, chunksMs, connectMs, readLag, text: _, ...rest } = reply;
+    const { sentMs, endMs, chunksMs, connectMs, readLag, text: _, tokenIds: __, ...rest } = reply;
     return {
       v: RECORD_VERSION,
       run: (this.#start as Start).run,

@@ -1,15 +1,9 @@
-import type { RequestRecord, RunIdentity } from "../record.ts";
+import type { RunIdentity } from "../record.ts";
 import type { Target } from "../targets/target.ts";
 import type { Workload } from "../workload/types.ts";
-import { drive, type Start } from "./driver.ts";
-import { identityOf, type LoadPlan } from "./plan.ts";
-
-export interface RunHooks {
-  /** Stops sending, and interrupts the requests in flight. */
-  signal: AbortSignal;
-  /** Hears of each request as it ends. Nothing else keeps the records. */
-  onRecord(record: RequestRecord): void;
-}
+import { drive } from "./driver.ts";
+import type { RunHooks } from "./hooks.ts";
+import { type LoadPlan, type Start, startOf } from "./plan.ts";
 
 /** One run, on this thread. */
 export async function runHere(
@@ -27,10 +21,9 @@ export async function runHere(
     claim: () => next++,
     // The engine stamps its own tokens, and batches what is submitted together.
     sliceMs: Number.POSITIVE_INFINITY,
-    warmedUp: async () => {},
+    warmedUp: async (failures) => hooks.onWarmedUp?.(failures),
     async ready() {
-      const zeroMs = performance.now();
-      start = { zeroMs, run: identityOf(plan, workload, zeroMs) };
+      start = startOf(plan, workload, 0);
       return start;
     },
   });

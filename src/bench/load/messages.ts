@@ -10,7 +10,7 @@ export interface ThreadSetup {
   plan: LoadPlan;
   remote: Remote;
   options: RemoteOptions;
-  /** One number, shared: the first index of the workload that no thread has taken. */
+  /** One number, shared: how many requests the threads have taken. */
   next: BigInt64Array;
 }
 

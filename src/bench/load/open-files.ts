@@ -1,11 +1,20 @@
 import { readdirSync } from "node:fs";
 import { InputError } from "../../errors.ts";
-import { counted, grouped } from "../words.ts";
+import { fileLimitMessage } from "../report/findings/failures.ts";
 
 /** For a thread's event loop and the modules that it loads. */
 const FILES_A_THREAD = 10;
 /** For result files, the tokenizer's thread and the server's metrics. */
 const SPARE_FILES = 12;
+
+export class FileLimitError extends InputError {
+  readonly fileLimit: { limit: number; needed: number };
+
+  constructor(fileLimit: FileLimitError["fileLimit"]) {
+    super(`fd-limit: ${fileLimitMessage(fileLimit)}`);
+    this.fileLimit = fileLimit;
+  }
+}
 
 /** Undefined where there is none. Node has already raised the soft limit as far as the hard one. */
 function openFileLimit(): number | undefined {
@@ -19,11 +28,5 @@ export function checkOpenFiles(connections: number, threads: number): void {
   const limit = openFileLimit();
   if (limit === undefined) return;
   const needed = connections + readdirSync("/dev/fd").length + threads * FILES_A_THREAD + SPARE_FILES;
-  if (needed <= limit) return;
-  const raised = 2 ** Math.ceil(Math.log2(needed));
-  throw new InputError(
-    `fd-limit: holding ${counted(connections, "connection")} takes about ${grouped(needed)} open files, and the limit ` +
-      `is ${grouped(limit)}. Run "ulimit -n ${raised}" first, or lower --concurrency. If the shell refuses, its hard ` +
-      `limit is too low: run "sudo prlimit --pid $$ --nofile=${raised}:${raised}".`,
-  );
+  if (needed > limit) throw new FileLimitError({ limit, needed });
 }

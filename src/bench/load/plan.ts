@@ -1,6 +1,6 @@
 import { randomBytes } from "node:crypto";
-import type { LoadShape, RunIdentity } from "../record.ts";
-import type { WorkloadFacts } from "../workload/types.ts";
+import type { LoadShape, RunIdentity, Shard } from "../record.ts";
+import type { BenchRequest, Workload, WorkloadFacts } from "../workload/types.ts";
 
 export interface LoadPlan {
   shape: LoadShape;
@@ -10,13 +10,20 @@ export interface LoadPlan {
   /** Requests that each client sends before the clock starts. A schedule with no limit is one client. */
   warmUp: number;
   seed: number;
+  /** The part of all this that is sent from here. */
+  shard?: Shard | undefined;
+  /** The wall-clock time to start at. */
+  startAtMs?: number | undefined;
 }
 
-export function closedLoop(concurrency: number): LoadPlan {
-  return { shape: { kind: "concurrency", staggerMs: 0 }, concurrency, warmUp: 0, seed: 0 };
+export const WHOLE: Shard = { index: 0, count: 1 };
+
+/** How many of `total` things, numbered from 0, are the shard's. */
+export function shareOf(total: number, { index, count }: Shard = WHOLE): number {
+  return Math.max(0, Math.ceil((total - index) / count));
 }
 
-/** How many clients have something to send. */
+/** How many clients have something to send, in all the shards. */
 export function clientsOf({ concurrency }: LoadPlan, { count }: WorkloadFacts): number {
   return Math.min(concurrency, count);
 }
@@ -25,16 +32,40 @@ export function toMicrosecond(ms: number): number {
   return Math.round(ms * 1000) / 1000;
 }
 
-/** `zeroMs` is on this thread's clock. */
-export function identityOf(plan: LoadPlan, workload: WorkloadFacts, zeroMs: number): RunIdentity {
-  return {
+/** Those of this shard, with their later turns. */
+export function plannedRequests({ shard }: LoadPlan, workload: Workload): number {
+  if (!shard || !Number.isFinite(workload.count)) return workload.requestCount;
+  if (!workload.multiTurn) return shareOf(workload.count, shard);
+  let requests = 0;
+  for (let index = shard.index; index < workload.count; index += shard.count) {
+    let request: BenchRequest | undefined = workload.requestAt(index);
+    for (; request; requests++) request = workload.nextTurn(request, { text: "", outputTokens: 0, tokenIds: [] });
+  }
+  return requests;
+}
+
+export interface Start {
+  run: RunIdentity;
+  /** On this thread's clock. */
+  zeroMs: number;
+}
+
+/** The run starts when its plan says, or else `countdownMs` from now. */
+export function startOf(plan: LoadPlan, workload: Workload, countdownMs: number): Start {
+  const { shape, durationMs, shard, startAtMs } = plan;
+  const planned = durationMs === undefined ? plannedRequests(plan, workload) : 0;
+  const zeroMs = Math.max(performance.now() + countdownMs, (startAtMs ?? 0) - performance.timeOrigin);
+  const run = {
     id: randomBytes(6).toString("hex"),
     originMs: toMicrosecond(performance.timeOrigin + zeroMs),
     workload: workload.fingerprint,
-    planned: plan.durationMs === undefined ? workload.requestCount : 0,
-    concurrency: plan.concurrency,
-    load: plan.shape,
-    durationMs: plan.durationMs,
+    planned,
+    concurrency: shareOf(plan.concurrency, shard),
+    load: shape,
+    durationMs,
     expectsCacheHits: workload.expectsCacheHits,
+    shard,
+    startAtMs,
   };
+  return { run, zeroMs };
 }

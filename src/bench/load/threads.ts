@@ -7,19 +7,17 @@ import type { Remote } from "../targets/remote.ts";
 import { redactor } from "../targets/secrets.ts";
 import type { PlannedWorkload } from "../workload/plan.ts";
 import type { BenchTokenizer } from "../workload/types.ts";
-import type { RunHooks } from "./local.ts";
+import type { RunHooks } from "./hooks.ts";
 import type { Activity, Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
-import { identityOf, type LoadPlan } from "./plan.ts";
+import { type LoadPlan, startOf } from "./plan.ts";
 
-export interface ServerRun extends RunHooks {
+export interface ServerRun extends RunHooks, Pick<RunIdentity, "serverClockAheadMs"> {
   workload: PlannedWorkload;
   plan: LoadPlan;
   remote: Remote;
   threads: number;
   /** Counts the answers that the server does not. */
   tokenizer?: BenchTokenizer | undefined;
-  /** The clock starts once this has settled. */
-  onWarmedUp?(failures: number): void | Promise<void>;
   onActivity?(activity: Activity): void;
 }
 
@@ -71,7 +69,7 @@ class LoadThread {
  * files and drawing progress, which happen on this one, delay no byte.
  */
 export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
-  const { workload, plan, remote, threads: count, tokenizer, signal } = options;
+  const { workload, plan, remote, threads: count, tokenizer, signal, serverClockAheadMs } = options;
   const redact = redactor(remote);
   let delivered = Promise.resolve();
   const onNews = (ended: Ended[]) => {
@@ -112,10 +110,10 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
     await options.onWarmedUp?.(warmed.reduce((sum, { failures }) => sum + failures, 0));
     tellAll({ kind: "prepare" });
     await allReach("ready");
-    const zeroMs = performance.now() + COUNTDOWN_MS;
+    const { zeroMs, run: identity } = startOf(plan, workload, COUNTDOWN_MS);
     const { stream, ignoreEos, stop: words, stopTokenIds } = remote.generation;
     const expectsShortOutput = !ignoreEos || words.length + stopTokenIds.length > 0;
-    const run = { ...identityOf(plan, workload, zeroMs), streamed: stream, expectsShortOutput };
+    const run = { ...identity, streamed: stream, expectsShortOutput, serverClockAheadMs };
     tellAll({ kind: "start", run, sharedZeroMs: zeroMs + TO_SHARED_MS });
     await allReach("done");
     await delivered;

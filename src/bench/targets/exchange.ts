@@ -143,6 +143,7 @@ export class Exchange implements Answer {
       inputTokens: input ?? this.#request.inputTokens,
       outputTokens: output ?? this.#chunksMs.length,
       cachedTokens: cached,
+      ownTokens: cached ? this.#request.inputTokens : undefined,
       tokenSource,
       inputSource: inputSource === tokenSource ? undefined : inputSource,
       ...outcome,

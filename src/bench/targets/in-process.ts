@@ -68,13 +68,14 @@ export class InProcessTarget implements Target {
     const sent = { sentMs: performance.now(), inputTokens: request.inputTokens, tokenSource: "engine" } as const;
     try {
       const result = await this.#call(prompt, signal);
-      const { tokenTimesMs: chunksMs, outputTokens, cachedTokens } = result;
+      const { tokenTimesMs: chunksMs, outputTokens, cachedTokens, tokenIds } = result;
       return {
         ...sent,
         endMs: performance.now(),
         chunksMs,
         outputTokens,
         cachedTokens,
+        tokenIds,
         ...outcomeOf(result, request.outputTokens),
       };
     } catch (thrown) {

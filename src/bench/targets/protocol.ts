@@ -56,6 +56,8 @@ export interface Probed {
   text: string;
   /** Undefined unless the body is JSON. */
   json: unknown;
+  /** The Date header. */
+  date?: string | undefined;
 }
 
 /** A GET, or a POST of `body` as JSON, with the user's headers. It throws where the server can't be reached. */

@@ -9,6 +9,8 @@ export type Reply = {
   readLag?: Omit<ClientLag, "sendMs">;
   /** The answer, where the target was told to keep it. */
   text?: string;
+  /** The answer, where prompts are ids. */
+  tokenIds?: number[];
 } & ServerFacts &
   TokenCounts &
   Outcome;

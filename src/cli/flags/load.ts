@@ -1,10 +1,15 @@
-import { type Command, Option } from "commander";
+import { type Command, InvalidArgumentError, Option } from "commander";
+import type { Shard } from "../../bench/record.ts";
+import { DEFAULT_OUTPUT_TOKENS } from "../../bench/workload/types.ts";
 import { integer, numberWhere, oneOf, seconds, seed } from "./values.ts";
 
 const ARRIVALS = ["poisson", "constant", "gamma"] as const;
 export const DEFAULT_CONCURRENCY = 16;
+export const DEFAULT_ENGINE_CONCURRENCY = 256;
 const MAX_CONCURRENCY = 1_000_000;
 const MAX_RATE = 1_000_000;
+/** A shard that came up a little late still joins in. Any further from now, and the time is a mistake. */
+const START_RANGE_MS = { past: 60_000, ahead: 86_400_000 };
 
 export interface LoadFlags {
   concurrency?: number;
@@ -17,20 +22,47 @@ export interface LoadFlags {
   stagger?: number;
   warmup: number;
   workers?: number;
+  maxTokens?: number;
   seed: number;
+  shard?: Shard;
+  /** In milliseconds since 1970. */
+  startAt?: number;
 }
 
-export function addLoadFlags(command: Command): void {
+export interface RunsFlags {
+  runs: number;
+}
+
+function shard(text: string): Shard {
+  const [, index, count] = (/^(\d{1,6})\/(\d{1,6})$/.exec(text) ?? []).map(Number);
+  if (index !== undefined && count !== undefined && index < count) return { index, count };
+  throw new InvalidArgumentError("It must be I/N with I from 0 to N-1, such as 0/4.");
+}
+
+function startTime(text: string): number {
+  // Eleven digits of seconds would be after the year 2286.
+  const unixMs = /^\d{1,10}(\.\d+)?$/.test(text) ? 1000 * Number(text) : /^\d+$/.test(text) ? Number(text) : undefined;
+  const time = new Date(unixMs ?? (/^\d{4}-\d\d-\d\d[T ]\d/i.test(text) ? text : Number.NaN));
+  const aheadMs = time.getTime() - Date.now();
+  if (Number.isNaN(aheadMs)) throw new InvalidArgumentError("It must be Unix time, or like 2030-01-31T12:00:00Z.");
+  if (aheadMs >= -START_RANGE_MS.past && aheadMs <= START_RANGE_MS.ahead) return time.getTime();
+  throw new InvalidArgumentError(
+    `It must be in the next 24 hours, but it is ${time.toISOString()}, and this clock says ${new Date().toISOString()}.`,
+  );
+}
+
+/** `defaults` is for the help: what applies depends on the dataset and on other flags. */
+export function addLoadFlags(command: Command, defaults: { concurrency: number; count: string }): void {
   const rate = numberWhere(`requests a second, above 0 and at most ${MAX_RATE}`, (r) => r > 0 && r <= MAX_RATE);
   const shape = numberWhere("a number from 0.01 to 1000", (value) => value >= 0.01 && value <= 1000);
   command
     .optionsGroup("Load:")
     .option(
       "-c, --concurrency <n>",
-      `requests in flight (default: ${DEFAULT_CONCURRENCY}; with a rate or a trace, no limit)`,
+      `requests in flight (default: ${defaults.concurrency}; with a rate or a trace, no limit)`,
       integer(1, MAX_CONCURRENCY),
     )
-    .option("-n, --num-prompts <n>", "requests in all (default: twice the concurrency, or a whole file)", integer(1))
+    .option("-n, --num-prompts <n>", `requests in all (default: ${defaults.count})`, integer(1))
     .option("--duration <s>", "start requests for this long, then wait for them", seconds)
     .option("--rate <r>", "start this many requests a second, however the server fares", rate)
     .option("--arrival <kind>", `gaps at a rate: ${ARRIVALS.join(", ")} (default: poisson)`, oneOf(ARRIVALS))
@@ -42,6 +74,13 @@ export function addLoadFlags(command: Command): void {
         .conflicts("rate"),
     )
     .option("--warmup <n>", "requests that each client sends before the clock starts", integer(0), 0)
-    .option("--workers <n>", "threads that send (default: by the load, up to half the cores)", integer(1, 256))
-    .option("--seed <n>", "picks the prompts, their lengths and their arrivals", seed, 0);
+    .option("--max-tokens <n>", `of each answer (default: the record's own, else ${DEFAULT_OUTPUT_TOKENS})`, integer(1))
+    .option("--seed <n>", "picks the prompts, their lengths and their arrivals", seed, 0)
+    .option("--runs <n>", "repeat the run, for llmbench compare to judge its noise", integer(1, 10_000), 1)
+    .option("--shard <i/n>", "send part i of n, from 0; the other flags describe the whole load", shard)
+    .addOption(
+      new Option("--start-at <time>", "start at this Unix or ISO 8601 time, as all shards must")
+        .argParser(startTime)
+        .conflicts("runs"),
+    );
 }

@@ -16,7 +16,7 @@ export interface ResultFlags {
   runs?: number;
 }
 
-export function figureOptionsOf({ slo, slowAfter }: ResultFlags): FigureOptions {
+export function figureOptionsOf({ slo, slowAfter }: Pick<ResultFlags, "slo" | "slowAfter">): FigureOptions {
   return { slo, slowAfterMs: 1000 * slowAfter };
 }
 

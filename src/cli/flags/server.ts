@@ -1,5 +1,6 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
 import { PROTOCOL_NAMES } from "../../bench/targets/protocols.ts";
+import { DATASET_HELP } from "./dataset.ts";
 import { addSamplingFlags, type SamplingFlags } from "./sampling.ts";
 import { collected, integer, oneOf, seconds } from "./values.ts";
 
@@ -13,11 +14,17 @@ export interface ServerFlags extends Partial<SamplingFlags> {
   insecure?: boolean;
   keepAlive: boolean;
   timeout: number;
+  metricsUrl?: string;
   stream: boolean;
   ignoreEos: boolean;
   stop?: string[];
   stopTokenId?: number[];
   extraBody?: string;
+}
+
+export interface PromptFlags {
+  dataset?: string;
+  prompt?: string;
 }
 
 const PROTOCOLS = [...new Set(PROTOCOL_NAMES.flatMap((name) => [name.replace(/-.*/, ""), name]))];
@@ -39,7 +46,9 @@ export function addServerFlags(command: Command): void {
     .option("-H, --header <line>", '"Name: value"; may be repeated', collected(String))
     .option("--insecure", "accept any TLS certificate")
     .option("--no-keep-alive", "open a connection for each request, and time it")
-    .option("--timeout <s>", "fail a request after this long without a byte", seconds, 300);
+    .option("--timeout <s>", "fail a request after this long without a byte", seconds, 300)
+    .option("--metrics-url <url>", "the server's Prometheus page (default: /metrics beside its routes)")
+    .option("--workers <n>", "threads that send (default: by the load, up to half the cores)", integer(1, 256));
   addSamplingFlags(command, {});
   command
     .option("--stop <text>", "end an answer at this text; may be repeated", collected(someText))
@@ -47,4 +56,11 @@ export function addServerFlags(command: Command): void {
     .option("--no-ignore-eos", "let the model end its answers")
     .option("--no-stream", "ask for each answer in one piece")
     .option("--extra-body <json>", "more fields for each request; null removes one");
+}
+
+export function addPromptFlags(command: Command): void {
+  command
+    .optionsGroup("Dataset:")
+    .option("--dataset <source>", `${DATASET_HELP} (default: 128 words in, 128 tokens out)`)
+    .addOption(new Option("--prompt <text>", "send this very text each time").conflicts("dataset"));
 }

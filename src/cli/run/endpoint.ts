@@ -21,6 +21,13 @@ function urlOf(text: string): URL {
   throw new InputError("--url must be an http, https or grpc URL, such as http://localhost:8000.");
 }
 
+export function metricsUrlOf({ metricsUrl }: ServerFlags): string | undefined {
+  if (metricsUrl === undefined) return undefined;
+  const url = URL.parse(metricsUrl);
+  if (url && /^https?:$/.test(url.protocol)) return url.href;
+  throw new InputError("--metrics-url must be an http or https URL, such as http://localhost:8002/metrics.");
+}
+
 /** A message names the flag and never its value, which may be a secret. */
 function checkedHeader(flag: string, name: string, value: string): [string, string] {
   try {

@@ -1,7 +1,8 @@
 import { availableParallelism } from "node:os";
-import type { LoadPlan } from "../../bench/load/plan.ts";
+import { type LoadPlan, plannedRequests, shareOf } from "../../bench/load/plan.ts";
 import type { LoadShape } from "../../bench/record.ts";
 import { counted, grouped } from "../../bench/words.ts";
+import type { Workload, WorkloadFacts } from "../../bench/workload/types.ts";
 import { InputError } from "../../errors.ts";
 import { DEFAULT_CONCURRENCY, type LoadFlags } from "../flags/load.ts";
 
@@ -11,7 +12,7 @@ const MOST_THREADS = 16;
 /** For want of better knowledge: how long a run at a rate lasts, and how long a request does. */
 const TYPICAL_S = 10;
 
-export function rateOf({ rate, arrival, burstiness, rampTo }: LoadFlags): LoadShape | undefined {
+function rateOf({ rate, arrival, burstiness, rampTo }: LoadFlags): LoadShape | undefined {
   if (rate === undefined) {
     const flag = (arrival && "--arrival") || (burstiness && "--burstiness") || (rampTo && "--ramp-to");
     if (flag) throw new InputError(`${flag} shapes a rate. Add --rate.`);
@@ -28,36 +29,63 @@ export function rateOf({ rate, arrival, burstiness, rampTo }: LoadFlags): LoadSh
   };
 }
 
+/** Refuses what can be refused before anything is opened. */
+export function checkLoadFlags(flags: LoadFlags): void {
+  rateOf(flags);
+}
+
 /** How many requests to send, where neither a flag nor a file says. */
 export function defaultCountOf({ concurrency, rate }: LoadFlags): number {
   if (concurrency !== undefined) return 2 * concurrency;
   return Math.max(2 * DEFAULT_CONCURRENCY, Math.ceil((rate ?? 0) * TYPICAL_S));
 }
 
-/** `timed` says that the workload has arrival times of its own. */
-export function planOf(flags: LoadFlags, timed: boolean): LoadPlan {
-  const { stagger, duration, warmup: warmUp, seed } = flags;
+function checkShard({ shard, concurrency }: LoadPlan, { count }: WorkloadFacts): void {
+  const [fewest, what] = concurrency > 0 && concurrency < count ? [concurrency, "client"] : [count, "request"];
+  if (!shard || shard.count <= fewest) return;
+  throw new InputError(
+    `${counted(fewest, what)} can't be shared among ${grouped(shard.count)} shards. Use fewer shards, or raise ` +
+      `${what === "client" ? "--concurrency" : "-n"}, which counts those of all the shards.`,
+  );
+}
+
+export function planOf(flags: LoadFlags, workload: WorkloadFacts, defaultConcurrency: number): LoadPlan {
+  const { stagger, duration, warmup: warmUp, seed, shard, startAt: startAtMs } = flags;
+  const { timed } = workload;
   if (timed && stagger !== undefined) throw new InputError("A trace has its own start times. Drop --stagger.");
   const schedule = rateOf(flags) ?? (timed ? { kind: "trace" } : undefined);
-  return {
+  const plan: LoadPlan = {
     shape: schedule ?? { kind: "concurrency", staggerMs: 1000 * (stagger ?? 0) },
-    concurrency: flags.concurrency ?? (schedule ? 0 : DEFAULT_CONCURRENCY),
+    concurrency: flags.concurrency ?? (schedule ? 0 : defaultConcurrency),
     durationMs: duration && 1000 * duration,
     warmUp,
     seed,
+    shard,
+    startAtMs,
   };
+  checkShard(plan, workload);
+  return plan;
 }
 
 /** Half the cores are left for a server on the same machine, and for the report. */
-export function threadsFor({ workers }: LoadFlags, { concurrency, shape }: LoadPlan, count: number): number {
+export function threadsFor({ workers }: LoadFlags, { concurrency, shape, shard }: LoadPlan, { count }: WorkloadFacts) {
   const rate = shape.kind === "rate" ? Math.max(shape.perS, shape.rampToPerS ?? 0) : STREAMS_A_THREAD / TYPICAL_S;
-  const streams = Math.min(count, concurrency || rate * TYPICAL_S);
+  const streams = shareOf(Math.min(count, concurrency || rate * TYPICAL_S), shard);
   const cores = Math.max(1, Math.floor(availableParallelism() / 2));
-  return Math.min(
-    concurrency || count,
-    count,
-    workers ?? Math.min(Math.ceil(streams / STREAMS_A_THREAD), cores, MOST_THREADS),
-  );
+  const wanted = workers ?? Math.min(Math.ceil(streams / STREAMS_A_THREAD), cores, MOST_THREADS);
+  return Math.max(1, Math.min(wanted, shareOf(Math.min(concurrency || count, count), shard)));
+}
+
+export function describeExtent(plan: LoadPlan, workload: Workload): string {
+  const { durationMs, shard } = plan;
+  const bounds = [
+    Number.isFinite(workload.requestCount) && counted(workload.requestCount, "request"),
+    durationMs !== undefined && `${durationMs / 1000} s`,
+  ];
+  const whole = bounds.filter(Boolean).join(" or ");
+  if (!shard) return whole;
+  const own = plannedRequests(plan, workload);
+  return `shard ${shard.index}/${shard.count}${Number.isFinite(own) ? ` (${counted(own, "request")})` : ""} of ${whole}`;
 }
 
 function gapsOf(burstiness: number | null): string {

@@ -16,7 +16,7 @@ function advice(url: URL, words: string): string {
 }
 
 /** Each call has a connection of its own, so that none is left open to hold one of the server's threads. */
-export function probeOf({ headers, insecure }: Endpoint): Probe {
+export function probeOf({ headers, insecure }: Endpoint, timeoutMs = PROBE_MS): Probe {
   return async (address, body) => {
     const url = new URL(address);
     const dispatcher = new Agent({ connect: { rejectUnauthorized: !insecure }, maxResponseSize: MAX_BYTES });
@@ -26,10 +26,10 @@ export function probeOf({ headers, insecure }: Endpoint): Probe {
         method: body ? "POST" : "GET",
         headers: body ? { "content-type": "application/json", ...headers } : headers,
         body: body && JSON.stringify(body),
-        signal: AbortSignal.timeout(PROBE_MS),
+        signal: AbortSignal.timeout(timeoutMs),
       });
       const text = await response.body.text();
-      return { status: response.statusCode, text, json: parsedJson(text) };
+      return { status: response.statusCode, text, json: parsedJson(text), date: response.headers.date?.toString() };
     } catch (error) {
       const words = networkWords(error);
       throw new InputError(`No answer from ${url.origin}: ${words}. ${advice(url, words)}`, { cause: error });
