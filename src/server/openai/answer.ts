@@ -59,13 +59,12 @@ export class Answer implements EventFormat<Update[]> {
   events(updates: Update[]): string {
     let events = "";
     for (const update of updates) {
-      const prompt_token_ids = this.#progress.length === 0 ? this.#chatPromptIds() : undefined;
-      const choices = [this.#choice(update)];
-      events += this.#chunk({
-        choices,
-        usage: this.#order.usage === "all" ? this.#usage() : undefined,
-        prompt_token_ids,
-      });
+      const { index, logprobs } = update;
+      // OpenAI's SDK counts the log-probabilities of a choice's first chunk twice, so that one has only the role.
+      if (logprobs && this.#route === "chat" && !this.#progress[index]) {
+        events += this.#event({ index, text: "", tokenIds: [] });
+      }
+      events += this.#event(update);
     }
     return events;
   }
@@ -76,6 +75,12 @@ export class Answer implements EventFormat<Update[]> {
 
   failure(refusal: Refusal): string {
     return dataEvent(errorBody(refusal)) + DONE;
+  }
+
+  #event(update: Update): string {
+    const prompt_token_ids = this.#progress.length === 0 ? this.#chatPromptIds() : undefined;
+    const choices = [this.#choice(update)];
+    return this.#chunk({ choices, usage: this.#order.usage === "all" ? this.#usage() : undefined, prompt_token_ids });
   }
 
   #chunk(fields: object): string {
