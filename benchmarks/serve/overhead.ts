@@ -1,0 +1,97 @@
+// `npm run bench:serve`: the same conversations in-process and streamed over HTTP, in turn, and then an idle server.
+import { availableParallelism } from "node:os";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Command } from "commander";
+import { mean, sum } from "simple-statistics";
+import { openDataset } from "../../src/bench/datasets/dataset.ts";
+import { buildWorkload } from "../../src/bench/workload/workload.ts";
+import { integer } from "../../src/cli/flags/values.ts";
+import { prepareEngine } from "../../src/engine/engine.ts";
+import { pipelineOver } from "../../src/engine/pipeline.ts";
+import { spell } from "../../src/engine/text/spelling.ts";
+import { packagePath } from "../../src/paths.ts";
+import { note } from "../cases.ts";
+import { served } from "./served.ts";
+
+const IDLE_S = 10;
+
+interface Conversation {
+  text: string;
+  tokenIds: number[];
+  outputTokens: number;
+}
+
+const { model, dataset, numPrompts, threads, rounds } = new Command("npm run bench:serve --")
+  .option("--model <model>", "a folder or hub id", "HuggingFaceTB/SmolLM2-135M-Instruct")
+  .option("--dataset <file>", "a ShareGPT file", packagePath("datasets/sample.json"))
+  .option("-n, --num-prompts <n>", "conversations to sample, all sent at once", integer(1), 32)
+  .option("--threads <n>", "for both engines", integer(1), availableParallelism())
+  .option("--rounds <n>", "of each way", integer(1), 4)
+  .parse()
+  .opts<{ model: string; dataset: string; numPrompts: number; threads: number; rounds: number }>();
+
+// Without a prefix cache, a later round does the same work as the first.
+const prepared = await prepareEngine(model, { backend: "cpu", threads, prefixCacheTokens: 0 });
+const pipe = pipelineOver(await prepared.start());
+const server = await served(model, ["--backend", "cpu", "--threads", threads, "--prefix-cache-tokens", 0]);
+
+async function sampleConversations(): Promise<Conversation[]> {
+  const { tokenizer } = prepared;
+  if (!tokenizer) throw new Error(`${model} has no tokenizer.`);
+  const workload = await buildWorkload(await openDataset(dataset), { ...prepared, count: numPrompts });
+  return Promise.all(
+    Array.from({ length: workload.count }, async (_, index) => {
+      const { prompt, outputTokens } = workload.requestAt(index);
+      const text = spell(tokenizer, prompt as Int32Array);
+      return { text, tokenIds: [...(await tokenizer.encode(text, { addSpecialTokens: false }))], outputTokens };
+    }),
+  );
+}
+
+/** Each gives the prompt tokens that it ran. Only the server has to tokenize. */
+const WAYS = {
+  async inProcess(conversations: Conversation[]) {
+    const prompts = conversations.map(({ tokenIds, outputTokens }) => ({ tokenIds, maxTokens: outputTokens }));
+    const results = await pipe.generate(prompts, { ignoreEos: true });
+    const short = results.find(({ outputTokens, index }) => outputTokens !== prompts[index]?.maxTokens);
+    if (short) throw new Error(`An answer ended early: ${short.error ?? short.finishReason}`);
+    return results.map(({ promptTokens }) => promptTokens);
+  },
+  overHttp(conversations: Conversation[]) {
+    return Promise.all(
+      conversations.map(({ text, outputTokens }) => {
+        const fields = { prompt: text, temperature: 0, add_special_tokens: false };
+        return server.ask({ route: "/v1/completions", fields, outputTokens, stream: true });
+      }),
+    );
+  },
+};
+
+const conversations = await sampleConversations();
+const input = sum(conversations.map(({ tokenIds }) => tokenIds.length));
+const output = sum(conversations.map(({ outputTokens }) => outputTokens));
+const warmUp = conversations.slice(0, 4).map((conversation) => ({ ...conversation, outputTokens: 8 }));
+for (const run of Object.values(WAYS)) await run(warmUp);
+
+const speeds = { inProcess: [] as number[], overHttp: [] as number[] };
+for (let round = 0; round < rounds; round++) {
+  // The order alternates, so that a drift in the machine's speed favours neither.
+  for (const way of round % 2 ? (["overHttp", "inProcess"] as const) : (["inProcess", "overHttp"] as const)) {
+    const began = performance.now();
+    const ran = sum(await WAYS[way](conversations));
+    speeds[way].push((1000 * output) / (performance.now() - began));
+    if (ran !== input) throw new Error(`${way} ran ${ran} prompt tokens, not ${input}.`);
+    note(`${way}: ${speeds[way].at(-1)?.toFixed(1)}`);
+  }
+}
+
+const cpuBefore = await server.metric("process_cpu_seconds_total");
+await sleep(1000 * IDLE_S);
+const idleMs = 1000 * ((await server.metric("process_cpu_seconds_total")) - cpuBefore);
+await Promise.all([server.stop(), prepared.close()]);
+
+const summary = (each: number[]) => `${mean(each).toFixed(0)} (${each.map((speed) => speed.toFixed(0)).join(", ")})`;
+console.log(`${conversations.length} conversations, of ${input} prompt and ${output} output tokens, on ${threads} threads
+In-process: ${summary(speeds.inProcess)} output tokens a second
+Over HTTP: ${summary(speeds.overHttp)}, or ${((100 * mean(speeds.overHttp)) / mean(speeds.inProcess)).toFixed(1)}%
+Idle for ${IDLE_S} s, the server used ${idleMs.toFixed(0)} ms of processor time, one reading of /metrics included`);

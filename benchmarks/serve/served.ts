@@ -1,0 +1,90 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { createInterface } from "node:readline";
+import { createParser } from "eventsource-parser";
+import { Pool } from "undici";
+import { packagePath } from "../../src/paths.ts";
+
+interface Reply {
+  choices?: { finish_reason: string | null }[];
+  usage?: { prompt_tokens: number; completion_tokens: number };
+  error?: { message: string };
+}
+
+export interface Ask {
+  route: "/v1/completions" | "/v1/chat/completions";
+  /** The prompt or the messages, and any other fields. */
+  fields: object;
+  outputTokens: number;
+  stream: boolean;
+}
+
+/** `llmbench serve` in a process of its own, and a client that checks each reply as it comes. */
+export async function served(model: string, flags: (string | number)[]) {
+  const args = [packagePath("bin/llmbench.js"), "serve", model, "--port", "0", ...flags.map(String)];
+  const child = spawn(process.execPath, args, { env: { ...process.env, LLMBENCH_API_KEYS: undefined } });
+  process.once("exit", () => child.kill("SIGKILL"));
+  const exited = once(child, "close");
+  // The log is on, as it is by default. Only what is not routine is shown.
+  createInterface(child.stderr).on("line", (line) => line.includes('"level":"info"') || console.error(line));
+  const [started] = await Promise.race([once(child.stdout, "data"), exited]);
+  const url = /http:\/\/\S+/.exec(String(started))?.[0];
+  if (!url) throw new Error("The server did not start.");
+  const pool = new Pool(url);
+
+  function post({ route, fields, outputTokens, stream }: Ask) {
+    const length = { max_tokens: outputTokens, ignore_eos: true };
+    const body = JSON.stringify({ ...fields, ...length, stream, stream_options: { include_usage: true } });
+    return pool.request({ path: route, method: "POST", body });
+  }
+
+  return {
+    /** Gives the prompt's token count. Throws unless the answer is whole and finishes exactly once. */
+    async ask(ask: Ask): Promise<number> {
+      const { statusCode, body } = await post(ask);
+      if (statusCode !== 200) throw new Error(`Status ${statusCode}: ${await body.text()}`);
+      let [finishes, done] = [0, !ask.stream];
+      let usage: Reply["usage"];
+      const read = (reply: Reply) => {
+        if (reply.error) throw new Error(reply.error.message);
+        if (reply.choices?.[0]?.finish_reason) finishes++;
+        usage = reply.usage ?? usage;
+      };
+      if (ask.stream) {
+        const parser = createParser({
+          onEvent({ data }) {
+            done = data === "[DONE]";
+            if (!done) read(JSON.parse(data));
+          },
+        });
+        const decoder = new TextDecoder();
+        for await (const bytes of body) parser.feed(decoder.decode(bytes, { stream: true }));
+      } else {
+        read((await body.json()) as Reply);
+      }
+      if (done && finishes === 1 && usage?.completion_tokens === ask.outputTokens) return usage.prompt_tokens;
+      throw new Error(`An answer of ${ask.outputTokens} tokens ended as ${JSON.stringify({ done, finishes, usage })}`);
+    },
+
+    /** Hangs up at the first token. */
+    async leave(ask: Ask): Promise<void> {
+      (await post({ ...ask, stream: true })).body.on("error", () => {}).destroy();
+    },
+
+    /** The first sample of a metric. */
+    async metric(name: string): Promise<number> {
+      const text = await (await pool.request({ path: "/metrics", method: "GET" })).body.text();
+      return Number(new RegExp(`^${name}\\{.*\\} (\\S+)$`, "m").exec(text)?.[1]);
+    },
+
+    /** Gives the exit status. */
+    async stop(): Promise<number | null> {
+      child.kill("SIGTERM");
+      const [status] = await exited;
+      await pool.destroy();
+      return status;
+    },
+  };
+}
+
+export type Served = Awaited<ReturnType<typeof served>>;
