@@ -1,6 +1,7 @@
 import { MessageChannel, receiveMessageOnPort } from "node:worker_threads";
 import { quantile } from "simple-statistics";
 import type { Executor, Sample, Step } from "../src/engine/executor.ts";
+import type { DecoderSpec } from "../src/engine/models/types.ts";
 import { decodeSamples, type ResultLayout, StepEncoder } from "../src/engine/native/step-codec.ts";
 import { samplingRule } from "../src/engine/settings.ts";
 import { buildVocabulary } from "../src/engine/text/vocabulary.ts";
@@ -32,7 +33,10 @@ class TimedExecutor implements Executor {
   lastBatch = 0;
   readonly #deviceMs: number;
   readonly #random = seededRandom(1);
-  readonly #encoder = new StepEncoder(BLOCK_SIZE, { hiddenSize: 1, vocabSize: VOCAB_SIZE });
+  readonly #encoder = new StepEncoder(BLOCK_SIZE, {
+    vocabSize: VOCAB_SIZE,
+    positions: { kind: "rope" },
+  } as DecoderSpec);
   readonly #uncollected: { layout: ResultLayout; doneAt: number }[] = [];
   readonly #sleeper = new Int32Array(new SharedArrayBuffer(4));
 

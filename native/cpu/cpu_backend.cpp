@@ -60,7 +60,7 @@ class CpuBackend final : public Backend {
     const RowSpan angles = resized(angles_, int(step.rows.size()));
     for_each_row(angles.rows, [&](int index) {
       const Row& row = step.rows[index];
-      rope_angles(angles.row(index), config_, row.position, step.chunks[row.chunk].rope_theta_scale);
+      rope_angles(angles.row(index), config_, row.position, row.rope_theta_scale);
     });
     return true;
   }
@@ -72,11 +72,9 @@ class CpuBackend final : public Backend {
     const int width = config_.hidden_size;
     for_each_row(rows.rows, [&](int index) {
       const Row& row = step_->rows[index];
-      const Chunk& chunk = step_->chunks[row.chunk];
-      const int offset = index - chunk.first_row;
       std::fill_n(rows.row(index), width, 0.0f);
-      if (offset < chunk.embedding_rows) {
-        add_to(rows.row(index), chunk.embeddings + size_t(offset) * size_t(width), width);
+      if (row.embedding) {
+        add_to(rows.row(index), row.embedding, width);
       } else {
         packed(tokens).add_row_to(rows.row(index), tokens_[index]);
       }

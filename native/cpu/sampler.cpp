@@ -89,11 +89,25 @@ void Sampler::sample(float* logits, const Order& order, int last_token, lb_token
   const float log_sum =
       std::log(sum_of(logits, padded_size_, [peak](Vec logit) { return exp2((logit - peak) * kLog2E); }));
   const auto logprob = [&](float logit) { return logit - peak - log_sum; };
+  if (order.scores_beam) {
+    std::transform(logits, logits + vocab_size_, logits, logprob);
+    return score_beam(logits, order, last_token, results);
+  }
   const lb_token_value* top = largest(logits, order.logprobs);
   for (int rank = 0; rank < order.logprobs; ++rank) results[1 + rank] = {top[rank].token, logprob(top[rank].value)};
   std::copy_n(logits, vocab_size_, raw_.begin());
   const int token = choose(logits, order, last_token);
   results[0] = {token, token == LB_NONE ? 0 : logprob(raw_[size_t(token)])};
+}
+
+void Sampler::score_beam(float* logprobs, const Order& order, int last_token, lb_token_value* results) {
+  const int token = choose(logprobs, order, last_token);
+  if (token == LB_NONE) {
+    std::fill_n(results, 1 + order.logprobs, lb_token_value{LB_NONE, 0});
+    return;
+  }
+  results[0] = {token, logprobs[token]};
+  std::copy_n(largest(logprobs, order.logprobs), order.logprobs, results + 1);
 }
 
 int Sampler::choose(float* logits, const Order& order, int last_token) {

@@ -16,6 +16,7 @@ class Sampler {
   void sample(float* logits, const Order& order, int last_token, lb_token_value* results);
 
  private:
+  void score_beam(float* logprobs, const Order& order, int last_token, lb_token_value* results);
   int choose(float* logits, const Order& order, int last_token);
   void penalize(float* logits, const Order& order, int last_token);
   const lb_token_value* largest(const float* logits, int count);

@@ -48,6 +48,17 @@ __device__ int choose(const LogitRow& row, const lb_order& rule) {
   return row.draw(rule.uniform, weigh);
 }
 
+__device__ float log_sum_below(const LogitRow& row, float peak) {
+  return logf(row.total([peak](float logit) { return expf(logit - peak); }));
+}
+
+// Logits that are not finite stay so.
+__device__ void to_log_probabilities(const LogitRow& row, float* logits) {
+  const float peak = row.best().logit, log_sum = log_sum_below(row, peak);
+  row.for_each([=](int token, float logit) { logits[token] = logit - peak - log_sum; });
+  __syncthreads();
+}
+
 __device__ void report(const LogitRow& raw, int token, const DeviceOrder& order) {
   const int wanted = order.rule.logprobs;
   Candidate next = wanted == LB_NONE ? Candidate{INFINITY, LB_NONE} : raw.best();
@@ -55,7 +66,8 @@ __device__ void report(const LogitRow& raw, int token, const DeviceOrder& order)
     for (int at = threadIdx.x; at <= max(wanted, 0); at += blockDim.x) order.results[at] = {at ? LB_NONE : token, 0};
     return;
   }
-  const float peak = next.logit, log_sum = logf(raw.total([peak](float logit) { return expf(logit - peak); }));
+  const float peak = order.rule.scores_beam ? 0 : next.logit;
+  const float log_sum = order.rule.scores_beam ? 0 : log_sum_below(raw, peak);
   if (threadIdx.x == 0) order.results[0] = {token, token == LB_NONE ? 0 : raw.logits[token] - peak - log_sum};
   for (int rank = 1; rank <= wanted; ++rank) {
     if (rank > 1) next = raw.best_below(next);
@@ -73,8 +85,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) sampler_kernel(SamplerAr
   float* logits = in.logits + first;
   const LogitRow raw{logits, in.vocab_size, scratch};
 
+  if (rule.scores_beam) to_log_probabilities(raw, logits);
   if (rule.bias_count > 0 || rule.history_length > 0) {
-    if (rule.logprobs != LB_NONE) {
+    if (rule.logprobs != LB_NONE && !rule.scores_beam) {
       // Log-probabilities are those of the raw logits, so they must survive.
       logits = in.adjusted + first;
       raw.for_each([logits](int token, float logit) { logits[token] = logit; });

@@ -17,9 +17,8 @@ int table_length(const Chunk& chunk, const Config& config) {
 
 size_t list_bytes(const Step& step, const Config& config) {
   size_t bytes = step.copies.size() * sizeof(lb_block_copy) + step.result_count * sizeof(lb_token_value);
-  for (const Chunk& chunk : step.chunks) {
-    bytes += table_length(chunk, config) * sizeof(int32_t) + sizeof(float) * chunk.embedding_rows * config.hidden_size;
-  }
+  for (const Chunk& chunk : step.chunks) bytes += table_length(chunk, config) * sizeof(int32_t);
+  for (const Row& row : step.rows) bytes += row.embedding ? sizeof(float) * config.hidden_size : 0;
   for (const Order& order : step.orders) {
     bytes += order.bias_count * sizeof(lb_token_value) + order.history_length * sizeof(int32_t);
   }
@@ -115,12 +114,11 @@ void Staging::list_rows(const Step& step, Packer& lists) {
   const size_t width = size_t(config_.hidden_size);
   for (const Chunk& chunk : step.chunks) {
     block_tables_.push_back(lists.add(chunk.blocks, size_t(table_length(chunk, config_))));
-    const float* embeddings = lists.add(chunk.embeddings, chunk.embedding_rows * width);
     for (int offset = 0; offset < chunk.length; ++offset) {
       const Row& row = step.rows[chunk.first_row + offset];
-      rows_.push_back({offset < chunk.embedding_rows ? embeddings + offset * width : nullptr, row.token,
+      rows_.push_back({row.embedding ? lists.add(row.embedding, width) : nullptr, row.token,
                        offset + 1 == chunk.length ? chunk.carried_sample : LB_NONE, row.position,
-                       chunk.blocks[row.position / config_.block_size], chunk.rope_theta_scale});
+                       chunk.blocks[row.position / config_.block_size], row.rope_theta_scale});
     }
   }
 }

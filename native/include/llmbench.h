@@ -77,8 +77,6 @@ typedef struct lb_slab {
 typedef struct lb_chunk {
   int32_t start, length;
   int32_t carried_sample; /* the sample of the previous step that is this chunk's last token, or LB_NONE */
-  int32_t embedding_rows; /* how many of its first tokens have a supplied embedding */
-  float rope_theta_scale;
 } lb_chunk;
 
 /* Asks for the token after a chunk. The fields apply in the order given. */
@@ -94,6 +92,9 @@ typedef struct lb_order {
   float top_p;
   float uniform;    /* the draw, in [0, 1) */
   int32_t logprobs; /* how many of the likeliest tokens to report, or LB_NONE for no log-probabilities */
+  /* For beam search: the logits first become log-probabilities, which are reported as biases and penalties leave them.
+   * It needs `logprobs`, and takes the likeliest token. */
+  int32_t scores_beam;
 } lb_order;
 
 /* A token with its bias, or with its log-probability before biases, penalties and temperature. */
@@ -110,13 +111,15 @@ typedef struct lb_block_copy {
 typedef struct lb_step {
   const lb_chunk* chunks;
   const int32_t* tokens;
-  const int32_t* blocks; /* ceil((start + length) / block_size) for each chunk */
-  const float* embeddings;
-  const lb_order* orders; /* in the order of their chunks */
+  const float* rope_theta_scales; /* for each token, what rope's base is multiplied by */
+  const int32_t* blocks;          /* ceil((start + length) / block_size) for each chunk */
+  const int32_t* embedded;        /* the places in `tokens` whose embedding is supplied, rising */
+  const float* embeddings;        /* a row for each of them */
+  const lb_order* orders;         /* in the order of their chunks */
   const lb_token_value* biases;
   const int32_t* histories;
   const lb_block_copy* copies; /* made before anything else */
-  int32_t chunk_count, order_count, copy_count;
+  int32_t chunk_count, embedded_count, order_count, copy_count;
 } lb_step;
 
 typedef struct lb_engine lb_engine;

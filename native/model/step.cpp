@@ -19,6 +19,7 @@ bool all_within(const int32_t* values, int count, int limit) {
 void Step::read(const lb_step& step, const Config& config, int previous_orders) {
   require(step.chunk_count > 0 && step.order_count >= 0 && step.copy_count >= 0, "a step needs a chunk");
   read_chunks(step, config, previous_orders);
+  read_embeddings(step, config);
   read_orders(step, config);
   copies.assign(step.copies, step.copies + step.copy_count);
   for (const lb_block_copy& copy : copies) {
@@ -32,24 +33,33 @@ void Step::read_chunks(const lb_step& step, const Config& config, int previous_o
   rows.clear();
   const int positions = config.uses_rope() ? kMaxPositions : config.learned_positions;
   const int32_t* blocks = step.blocks;
-  const float* embeddings = step.embeddings;
   for (int index = 0; index < step.chunk_count; ++index) {
-    const Chunk chunk{step.chunks[index], int(rows.size()), blocks, embeddings};
+    const Chunk chunk{step.chunks[index], int(rows.size()), blocks};
     require(chunk.start >= 0 && chunk.length > 0 && chunk.length <= positions - chunk.start,
             "a chunk is empty, or past the model's last position");
     require(chunk.carried_sample == LB_NONE || within(chunk.carried_sample, previous_orders),
             "a chunk carries a sample that the previous step did not order");
-    require(within(chunk.embedding_rows, chunk.length + 1), "a chunk has more embeddings than tokens");
-    require(chunk.rope_theta_scale > 0, "a rope scale is not positive");
     const int block_count = ceil_div(chunk.start + chunk.length, config.block_size);
     require(all_within(blocks, block_count, config.block_count), "a block is outside the cache");
     const int32_t* tokens = step.tokens + chunk.first_row;
     require(all_within(tokens, chunk.length, config.vocab_size), "a token is outside the vocabulary");
 
-    for (int offset = 0; offset < chunk.length; ++offset) rows.push_back({index, chunk.start + offset, tokens[offset]});
+    for (int offset = 0; offset < chunk.length; ++offset) {
+      const float rope_theta_scale = step.rope_theta_scales[rows.size()];
+      require(rope_theta_scale > 0, "a rope scale is not positive");
+      rows.push_back({index, chunk.start + offset, tokens[offset], rope_theta_scale, nullptr});
+    }
     chunks.push_back(chunk);
     blocks += block_count;
-    embeddings += size_t(chunk.embedding_rows) * size_t(config.hidden_size);
+  }
+}
+
+void Step::read_embeddings(const lb_step& step, const Config& config) {
+  for (int index = 0; index < step.embedded_count; ++index) {
+    const int row = step.embedded[index];
+    require(within(row, int(rows.size())) && (index == 0 || row > step.embedded[index - 1]),
+            "embeddings do not follow the step's tokens");
+    rows[size_t(row)].embedding = step.embeddings + size_t(index) * size_t(config.hidden_size);
   }
 }
 
@@ -68,6 +78,8 @@ void Step::read_orders(const lb_step& step, const Config& config) {
             "a sampling setting is out of range");
     require(order.logprobs == LB_NONE || within(order.logprobs, config.vocab_size + 1),
             "more log-probabilities were ordered than there are tokens");
+    require(!order.scores_beam || (order.logprobs != LB_NONE && order.temperature == 0),
+            "a beam's order must report log-probabilities, and draw nothing");
     require(all_within(history, order.history_length, config.vocab_size), "a past token is outside the vocabulary");
     for (int bias = 0; bias < order.bias_count; ++bias) {
       require(within(biases[bias].token, config.vocab_size), "a biased token is outside the vocabulary");

@@ -9,7 +9,6 @@ namespace lb {
 struct Chunk : lb_chunk {
   int first_row;  // in the step's activations
   const int32_t* blocks;
-  const float* embeddings;
 };
 
 struct Order : lb_order {
@@ -21,6 +20,8 @@ struct Order : lb_order {
 // One token of the step.
 struct Row {
   int chunk, position, token;
+  float rope_theta_scale;
+  const float* embedding;  // in place of the token's, or null
 };
 
 // A checked view of an lb_step, valid while that is. No kernel needs to check an index again.
@@ -38,10 +39,11 @@ struct Step {
 
  private:
   void read_chunks(const lb_step& step, const Config& config, int previous_orders);
+  void read_embeddings(const lb_step& step, const Config& config);
   void read_orders(const lb_step& step, const Config& config);
 };
 
-// The factor by which a sequence's `rope_theta_scale` changes rope frequency `index`.
+// The factor by which a token's `rope_theta_scale` changes rope frequency `index`.
 float rope_frequency_scale(float theta_scale, int index, int head_size);
 
 }  // namespace lb

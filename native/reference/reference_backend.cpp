@@ -107,11 +107,9 @@ class ReferenceBackend final : public Backend {
   void embed(Activations& out, const Weight& tokens, const Weight* positions) override {
     table(out).clear();
     for (const Row& row : step_->rows) {
-      const Chunk& chunk = step_->chunks[row.chunk];
-      const int offset = row.position - chunk.start;
       Values values = matrix(tokens).rows[token_of(row)];
       for (size_t at = 0; at < values.size(); ++at) {
-        if (offset < chunk.embedding_rows) values[at] = chunk.embeddings[size_t(offset) * values.size() + at];
+        if (row.embedding) values[at] = row.embedding[at];
         if (positions) values[at] += matrix(*positions).rows[row.position][at];
       }
       table(out).push_back(values);
@@ -225,7 +223,7 @@ class ReferenceBackend final : public Backend {
   void rotate(float* head, const Row& row) const {
     const int half = config_.head_size / 2;
     for (int at = 0; at < half; ++at) {
-      const float scale = rope_frequency_scale(step_->chunks[row.chunk].rope_theta_scale, at, config_.head_size);
+      const float scale = rope_frequency_scale(row.rope_theta_scale, at, config_.head_size);
       const double angle = float(row.position) * (config_.rope_frequencies[at] * scale);
       const double x = head[at] * config_.rope_scale, y = head[half + at] * config_.rope_scale;
       head[at] = float(x * std::cos(angle) - y * std::sin(angle));

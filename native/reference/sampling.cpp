@@ -58,20 +58,28 @@ int choose(const std::vector<float>& logits, const Order& order) {
   return token;
 }
 
+std::vector<float> log_probabilities(std::vector<float> logits) {
+  const double peak = *std::max_element(logits.begin(), logits.end());
+  double sum = 0;
+  for (float logit : logits) sum += std::exp(logit - peak);
+  for (float& logit : logits) logit = float(logit - peak - std::log(sum));
+  return logits;
+}
+
 }  // namespace
 
 std::vector<lb_token_value> sample(const std::vector<float>& logits, const Order& order, int last_token) {
   std::vector<lb_token_value> results(size_t(1 + std::max(order.logprobs, 0)), {LB_NONE, 0});
-  results[0].token = choose(adjusted(logits, order, last_token), order);
-  if (order.logprobs == LB_NONE || !usable(logits)) return results;
+  const std::vector<float> scores = adjusted(order.scores_beam ? log_probabilities(logits) : logits, order, last_token);
+  results[0].token = choose(scores, order);
+  const std::vector<float>& ranked_by = order.scores_beam ? scores : logits;
+  if (order.logprobs == LB_NONE || !usable(ranked_by)) return results;
 
-  const std::vector<int> ranked = likeliest_first(logits);
-  const double peak = logits[ranked[0]];
-  double sum = 0;
-  for (float logit : logits) sum += std::exp(logit - peak);
+  const std::vector<int> ranked = likeliest_first(ranked_by);
+  const std::vector<float> values = order.scores_beam ? scores : log_probabilities(logits);
   for (int rank = 0; rank < order.logprobs; ++rank) results[1 + rank].token = ranked[rank];
   for (lb_token_value& result : results) {
-    if (result.token != LB_NONE) result.value = float(logits[result.token] - peak - std::log(sum));
+    if (result.token != LB_NONE) result.value = values[result.token];
   }
   return results;
 }

@@ -106,10 +106,17 @@ lb_order greedy_order(int logprobs) {
 }
 
 lb_chunk& StepData::add_chunk(const std::vector<int32_t>& sequence, const int32_t* table, int block_size, int start,
-                              int length) {
+                              int length, float rope_theta_scale) {
+  rope_theta_scales.insert(rope_theta_scales.end(), size_t(length), rope_theta_scale);
   tokens.insert(tokens.end(), sequence.begin() + start, sequence.begin() + start + length);
   blocks.insert(blocks.end(), table, table + ceil_div(start + length, block_size));
-  return chunks.emplace_back(lb_chunk{start, length, LB_NONE, 0, 1});
+  return chunks.emplace_back(lb_chunk{start, length, LB_NONE});
+}
+
+void StepData::embed(int offset, int count, const Values& rows) {
+  const int first = int(tokens.size()) - chunks.back().length + offset;
+  for (int at = first; at < first + count; ++at) embedded.push_back(at);
+  embeddings.insert(embeddings.end(), rows.begin(), rows.end());
 }
 
 void StepData::add_order(lb_order order) {
@@ -118,8 +125,11 @@ void StepData::add_order(lb_order order) {
 }
 
 lb_step StepData::view() const {
-  return {chunks.data(),    tokens.data(), blocks.data(),      embeddings.data(),  orders.data(),     biases.data(),
-          histories.data(), copies.data(), int(chunks.size()), int(orders.size()), int(copies.size())};
+  return {chunks.data(),      tokens.data(),      rope_theta_scales.data(),
+          blocks.data(),      embedded.data(),    embeddings.data(),
+          orders.data(),      biases.data(),      histories.data(),
+          copies.data(),      int(chunks.size()), int(embedded.size()),
+          int(orders.size()), int(copies.size())};
 }
 
 }  // namespace lb::reference

@@ -54,15 +54,17 @@ std::unique_ptr<Backend> start(MakeBackend make, const Config& config);
 // The arrays behind an lb_step.
 struct StepData {
   // `sequence` and `table` start at position 0.
-  lb_chunk& add_chunk(const std::vector<int32_t>& sequence, const int32_t* table, int block_size, int start,
-                      int length);
+  lb_chunk& add_chunk(const std::vector<int32_t>& sequence, const int32_t* table, int block_size, int start, int length,
+                      float rope_theta_scale = 1);
+  // Supplies embeddings for `count` tokens of the last chunk, from its token `offset` on.
+  void embed(int offset, int count, const Values& rows);
   // Orders a sample after the last chunk.
   void add_order(lb_order order);
   lb_step view() const;
 
   std::vector<lb_chunk> chunks;
-  std::vector<int32_t> tokens, blocks, histories;
-  Values embeddings;
+  std::vector<int32_t> tokens, blocks, embedded, histories;
+  Values rope_theta_scales, embeddings;
   std::vector<lb_order> orders;
   std::vector<lb_token_value> biases;
   std::vector<lb_block_copy> copies;

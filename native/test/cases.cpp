@@ -27,12 +27,12 @@ StepData ragged_step(const SmallModel& model, int sequences) {
   const std::vector<int32_t> tables = random.permutation(model.block_count);
   for (int sequence = 0; sequence < sequences; ++sequence) {
     const int length = sequence < 3 ? 30 : 1 + random.below(3);
-    lb_chunk& chunk = data.add_chunk(random.ints(length, model.shape.vocab_size), &tables[2 * sequence], 16, 0, length);
-    chunk.rope_theta_scale = sequence == 0 ? 3 : 1;
-    chunk.embedding_rows = sequence < 2 ? 4 : 0;
+    data.add_chunk(random.ints(length, model.shape.vocab_size), &tables[2 * sequence], 16, 0, length,
+                   sequence == 0 ? 3 : 1);
+    if (sequence == 0) data.rope_theta_scales.back() = 5;
+    if (sequence < 2) data.embed(7 * sequence, 4, random.values(4 * model.shape.hidden_size, 1));
     if (sequence != 2) data.add_order(greedy_order(model.shape.vocab_size));
   }
-  data.embeddings = random.values(8 * model.shape.hidden_size, 1);
   return data;
 }
 
@@ -143,6 +143,7 @@ lb_order random_order(Random& random, int vocab, StepData& lists) {
   order.top_k = sometimes(random.below(40), 0);
   order.top_p = sometimes(random.unit(), 1);
   order.uniform = random.unit();
+  order.scores_beam = order.temperature == 0 && order.logprobs != LB_NONE && random.below(2);
   return order;
 }
 

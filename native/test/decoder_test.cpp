@@ -64,7 +64,7 @@ TEST(a_rope_theta_scale_equals_a_larger_base) {
   Runner runner(lb::make_backend, model);
   StepData scaled = runner.chunk(kTokens, kTable, 0);
   const Values plain = runner.run(scaled);
-  scaled.chunks[0].rope_theta_scale = 100;
+  scaled.rope_theta_scales.assign(scaled.tokens.size(), 100);
   CHECK(!same_bits(runner.run(scaled), plain));
   model.rope_base *= 100;
   CHECK(close(runner.run(scaled), Runner(lb::make_backend, model).run(runner.chunk(kTokens, kTable, 0)), 1e-4f));

@@ -73,11 +73,26 @@ TEST(sampling_agrees_with_the_reference) {
     const int last_token = random.below(vocab);
     const auto actual = sample(logits, order, last_token), expected = reference::sample(logits, order, last_token);
     for (size_t at = 0; at < expected.size(); ++at) {
-      CHECK(actual[at].token == expected[at].token && close({actual[at].value}, {expected[at].value}, 1e-5f));
+      CHECK(actual[at].token == expected[at].token);
+      CHECK(actual[at].value == expected[at].value || close({actual[at].value}, {expected[at].value}, 1e-5f));
     }
     chosen.insert(actual[0].token);
   }
   CHECK(chosen.size() > 100);
+}
+
+TEST(a_beam_is_scored_by_log_probabilities_after_biases_and_penalties) {
+  const lb_token_value ban{3, -INFINITY};
+  const int32_t seen = 1;
+  Order order{greedy_order(4), &ban, &seen, 0};
+  order.scores_beam = order.bias_count = order.history_length = 1;
+  order.repetition_penalty = 2;  // squares a probability
+  const auto results = sample({std::log(10.0f), std::log(40.0f), std::log(20.0f), std::log(30.0f)}, order, seen);
+  const std::pair<int, float> expected[] = {{2, 0.2f}, {2, 0.2f}, {1, 0.16f}, {0, 0.1f}, {3, 0.0f}};
+  for (size_t at = 0; at < results.size(); ++at) {
+    CHECK(results[at].token == expected[at].first);
+    CHECK(std::abs(std::exp(results[at].value) - expected[at].second) < 1e-5f);
+  }
 }
 
 TEST(unusable_logits_give_no_token) {

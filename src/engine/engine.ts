@@ -3,11 +3,12 @@ import { InputError } from "../errors.ts";
 import { type Backend, type CpuBackend, chooseBackend, confirmBackend, fallBack, type GpuBackend } from "./backend.ts";
 import { describeValue } from "./describe-value.ts";
 import { openModel } from "./models/open.ts";
+import { dynamicRopeOf } from "./models/rope.ts";
 import type { Model, Weights } from "./models/types.ts";
 import { ensureLibrary } from "./native/build.ts";
 import { blockBytes, cacheFormat, weightBytes } from "./native/footprint.ts";
 import { checkOptions, notify, optionName } from "./options.ts";
-import { type Plan, planCpu, type SizedOptions, withSessionLen } from "./plan.ts";
+import { type Plan, planCpu, type SizedOptions, withRopeScaling, withSessionLen } from "./plan.ts";
 import { openTokenizer, type Tokenizer } from "./text/tokenizer.ts";
 import { type Engine, ThreadedEngine } from "./threaded-engine.ts";
 import type { PipelineOptions, Placement } from "./types.ts";
@@ -21,6 +22,7 @@ export interface PreparedEngine {
   tokenizer: Tokenizer | undefined;
   sessionLen: number;
   vocabSize: number;
+  hiddenSize: number;
   /** Does the long work. Each call gives a fresh engine. */
   start(): Promise<Engine>;
   /** Closes the tokenizer, and any engine that is still open. */
@@ -35,7 +37,8 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   }
   checkOptions(given);
   const { dummyWeights, onProgress } = given;
-  const model = await openModel(name, { tokenizer: given.tokenizer, dummyWeights, onProgress });
+  const opened = await openModel(name, { tokenizer: given.tokenizer, dummyWeights, onProgress });
+  const model = withRopeScaling(opened, given);
   const options = withSessionLen(model, given);
   const candidate = await chooseBackend(model, options);
   const tokenizer = await openFittingTokenizer(model);
@@ -45,6 +48,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
     tokenizer,
     sessionLen: options.sessionLen,
     vocabSize: model.spec.vocabSize,
+    hiddenSize: model.spec.hiddenSize,
     start() {
       const startOn = (backend: Backend) => startEngine(model, tokenizer, options, backend);
       const engine = confirmBackend(candidate, model, options)
@@ -131,6 +135,8 @@ async function startEngine(
     watchdogTickMs: WATCHDOG_TICK_MS,
     tokenizer,
     eosTokenIds: [...model.eosTokenIds, tokenizer?.eosTokenId].filter((id) => id !== undefined),
+    dynamicRope: dynamicRopeOf(spec),
+    room: scheduling,
     info: {
       model: model.name,
       architecture: model.architecture,
@@ -148,6 +154,7 @@ async function startEngine(
       maxBatchSize: scheduling.maxBatchSize,
       sessionLen: scheduling.sessionLen,
       vocabSize: spec.vocabSize,
+      hiddenSize: spec.hiddenSize,
     },
   });
 }

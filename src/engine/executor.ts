@@ -16,6 +16,8 @@ export interface SamplingRule {
   topP: number;
   /** Report the chosen token's raw log-probability and this many of the likeliest; undefined for none. */
   logprobs: number | undefined;
+  /** Biases and penalties apply to log-probabilities, which are reported as they leave them. */
+  scoresBeam?: boolean;
 }
 
 /** Asks for the token that follows a chunk. */
@@ -23,7 +25,6 @@ export interface SampleOrder {
   rule: SamplingRule;
   /** In [0, 1). The caller draws it, so that a seed gives the same tokens however steps are cut. */
   uniform: number;
-  promptLength: number;
   /** Ids that may not be chosen this time, such as EOS below the minimum length. */
   banned: readonly number[];
 }
@@ -37,12 +38,12 @@ export interface Chunk {
   /** Block `i` holds positions from `i * blockSize`. It covers `start + length` at least. */
   blocks: readonly number[];
   sample?: SampleOrder | undefined;
-  /** Multiplies rope's base for this sequence, as dynamic NTK does. */
-  ropeThetaScale?: number;
+  /** Dynamic rope depends on it. */
+  promptLength: number;
   /** The chunk's last token is not known yet: it is this sample of the step submitted before. */
   lastTokenFromSample?: number | undefined;
-  /** Rows of `hiddenSize` values that stand in for the embeddings of the chunk's first tokens. */
-  embeddings?: Float32Array;
+  /** Rows of `hiddenSize` values. The token `vocabSize + i` stands for row `i`. */
+  embeddings?: Float32Array | undefined;
 }
 
 /** A ragged batch. Chunks run as if in order: one may read blocks that an earlier one of the step writes. */

@@ -16,6 +16,10 @@ const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
   dummyWeights: BOOLEAN,
   maxBatchSize: wholeNumber(1),
   sessionLen: wholeNumber(2),
+  ropeScalingFactor: number(
+    "0, or a number from 1 to 1000",
+    (factor) => factor === 0 || (factor >= 1 && factor <= 1000),
+  ),
   cacheMaxEntryCount: number("a share above 0 and at most 1", (share) => share > 0 && share <= 1),
   cacheBlockSeqLen: number("a multiple of 16, at most 1024", (size) => size > 0 && size <= 1024 && size % 16 === 0),
   cacheBlocks: wholeNumber(1, LARGEST_INT32),

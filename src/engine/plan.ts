@@ -1,14 +1,17 @@
 import { InputError } from "../errors.ts";
 import { availableMemory, type CacheRequest, foreseeGpuBlockCount, planBlockCount } from "./memory-plan.ts";
+import { dynamicRopeOf } from "./models/rope.ts";
 import type { DecoderSpec, FloatFormat, Model } from "./models/types.ts";
 import type { GpuLimits } from "./native/executor.ts";
 import { blockBytes, gpuWorkspaceBytes, weightBytes } from "./native/footprint.ts";
-import { optionName } from "./options.ts";
+import { notify, optionName } from "./options.ts";
 import type { SchedulerConfig } from "./scheduler/scheduler.ts";
 import { maxStepTokens } from "./scheduler/step-budget.ts";
 import type { PipelineOptions } from "./types.ts";
 
 const DEFAULT_SESSION_LEN = 4096;
+/** A 32-bit float holds every position up to here. */
+const MOST_ROPE_POSITIONS = 2 ** 24;
 const DEFAULT_MAX_BATCH_SIZE = 256;
 const DEFAULT_BLOCK_SIZE = 32;
 const DEFAULT_PREFIX_CACHE_TOKENS = 4096;
@@ -21,11 +24,33 @@ export interface Plan {
   gpu?: { limits: GpuLimits; cache: CacheRequest } | undefined;
 }
 
+/** `ropeScalingFactor` replaces a dynamic rope's factor, and extends any other rope from where that ends. */
+export function withRopeScaling(model: Model, { ropeScalingFactor: factor }: PipelineOptions): Model {
+  if (!factor) return model;
+  const { positions } = model.spec;
+  if (positions.kind !== "rope") {
+    throw new InputError(`${optionName("ropeScalingFactor")} is set, but ${model.name} has no rope. Leave it out.`);
+  }
+  const dynamic = { factor, from: model.maxPositions };
+  return { ...model, spec: { ...model.spec, positions: { ...positions, dynamic } } };
+}
+
 export function withSessionLen(model: Model, options: PipelineOptions): SizedOptions {
   const sessionLen = options.sessionLen ?? Math.min(DEFAULT_SESSION_LEN, model.maxPositions);
-  if (sessionLen <= model.maxPositions) return { ...options, sessionLen };
+  const dynamic = dynamicRopeOf(model.spec);
+  if (options.ropeScalingFactor && sessionLen <= model.maxPositions) {
+    const raise = `Raise ${optionName("sessionLen")} above that`;
+    notify(
+      options,
+      `${optionName("ropeScalingFactor")} has no effect on the first ${model.maxPositions} positions. ${raise}.`,
+    );
+  }
+  const limit = dynamic ? MOST_ROPE_POSITIONS : Math.min(model.maxPositions, MOST_ROPE_POSITIONS);
+  if (sessionLen <= limit) return { ...options, sessionLen };
+  const extensible = model.spec.positions.kind === "rope" && sessionLen <= MOST_ROPE_POSITIONS;
   throw new InputError(
-    `${optionName("sessionLen")} is ${sessionLen}, but ${model.name} supports ${model.maxPositions} positions. Use that or fewer.`,
+    `${optionName("sessionLen")} is ${sessionLen}, but ${model.name} supports ${limit} positions. Use that or fewer` +
+      `${extensible ? `, or stretch its rope with ${optionName("ropeScalingFactor")}, such as 2` : ""}.`,
   );
 }
 

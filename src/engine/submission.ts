@@ -1,6 +1,7 @@
 import { createHash, randomInt } from "node:crypto";
 import { InputError } from "../errors.ts";
 import { describeValue } from "./describe-value.ts";
+import type { DynamicRope } from "./models/types.ts";
 import { checkSettings, checkTokenIds, NEEDS_TOKENIZER, samplingRule, stopStrings } from "./settings.ts";
 import type { TemplateVariables } from "./text/protocol.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
@@ -13,6 +14,7 @@ export interface PromptContext {
   tokenizer: Tokenizer | undefined;
   /** No text longer than this can fit a session, however it is tokenized. */
   longestText: number;
+  dynamicRope?: DynamicRope | undefined;
 }
 
 export type CheckedRequest = Omit<Submission, "id">;
@@ -52,13 +54,19 @@ export async function checkRequest(
     listenerMayStop: stop.length > 0,
     rule: samplingRule(settings),
     seed: settings.seed ?? randomInt(2 ** 47),
-    prefixSalt: options.cacheSalt ? createHash("sha256").update(options.cacheSalt).digest().readUIntLE(0, 6) : 0,
     stop,
     continuesText: content.messages === undefined,
   };
   const tokens = await encode(content, context, options);
   if (tokens.length === 0) throw new InputError(EMPTY);
-  return { ...request, prompt: tokens };
+  return { ...request, prompt: tokens, prefixSalt: prefixSalt(tokens.length, context, options) };
+}
+
+/** Stands for all that must be equal, besides their tokens, for two prompts to share cached blocks. */
+function prefixSalt(promptLength: number, { dynamicRope }: PromptContext, { cacheSalt = "" }: PromptOptions): number {
+  const rotatedFor = dynamicRope && promptLength > dynamicRope.from ? promptLength : 0;
+  if (!rotatedFor && !cacheSalt) return 0;
+  return createHash("sha256").update(`${rotatedFor} ${cacheSalt}`).digest().readUIntLE(0, 6);
 }
 
 function splitPrompt(prompt: Prompt): { content: Content; ownSettings: object } {

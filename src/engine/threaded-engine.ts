@@ -1,7 +1,7 @@
 import type { Worker } from "node:worker_threads";
 import { InputError, messageOf } from "../errors.ts";
 import { type RequestUpdate, ResultBuilder } from "./result.ts";
-import { whyUnfit } from "./scheduler/fit.ts";
+import { type Room, whyUnfit } from "./scheduler/fit.ts";
 import type { Outcome } from "./scheduler/request.ts";
 import type { SchedulerStats } from "./scheduler/scheduler.ts";
 import { type CheckedRequest, checkRequest, type PromptContext, type PromptOptions } from "./submission.ts";
@@ -57,6 +57,7 @@ export interface EngineParts extends Omit<PromptContext, "vocabSize" | "longestT
   heartbeat: Int32Array;
   watchdogTickMs: number;
   info: EngineInfo;
+  room: Room;
 }
 
 interface OpenRequest {
@@ -75,6 +76,7 @@ export class ThreadedEngine implements Engine {
   readonly tokenizer: Tokenizer | undefined;
   lastStats: SchedulerStats | undefined;
   readonly #context: PromptContext;
+  readonly #room: Room;
   readonly #worker: Worker;
   readonly #watchdog: Watchdog;
   readonly #halt = new AbortController();
@@ -88,11 +90,12 @@ export class ThreadedEngine implements Engine {
   #unendedInWorker = 0;
   #lastId = 0;
 
-  constructor({ worker, heartbeat, watchdogTickMs, info, tokenizer, eosTokenIds }: EngineParts) {
+  constructor({ worker, heartbeat, watchdogTickMs, info, room, tokenizer, eosTokenIds, dynamicRope }: EngineParts) {
+    this.#room = room;
     this.info = info;
     this.tokenizer = tokenizer;
     const longestText = info.sessionLen * (tokenizer?.longestToken ?? 0);
-    this.#context = { vocabSize: info.vocabSize, tokenizer, eosTokenIds, longestText };
+    this.#context = { vocabSize: info.vocabSize, tokenizer, eosTokenIds, longestText, dynamicRope };
     this.#worker = worker;
     this.#finished = new Promise((resolve) => {
       this.#markFinished = resolve;
@@ -127,7 +130,7 @@ export class ThreadedEngine implements Engine {
 
   async check(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<CheckedRequest> {
     const request = await checkRequest(prompt, settings, this.#context, options);
-    const unfit = whyUnfit(request, this.info);
+    const unfit = whyUnfit(request, this.#room);
     if (unfit) throw new InputError(unfit);
     return request;
   }

@@ -16,6 +16,8 @@ export interface PipelineOptions {
   maxBatchSize?: number;
   /** The limit on prompt plus output. Default 4,096, or the model's limit if lower. */
   sessionLen?: number;
+  /** Stretches rope by dynamic NTK past the model's limit, so that `sessionLen` may exceed it. Default 0: as the model's config says. */
+  ropeScalingFactor?: number;
   /** The share of the memory left after the weights that the cache may grow to. Default 0.8. */
   cacheMaxEntryCount?: number;
   /** Tokens in a cache block, a multiple of 16. Default 32. */
@@ -148,6 +150,7 @@ export interface EngineInfo extends Placement {
   maxBatchSize: number;
   sessionLen: number;
   vocabSize: number;
+  hiddenSize: number;
 }
 
 /** Counts and peaks are since the start, or since `Engine.reset`. */

@@ -38,6 +38,7 @@ export async function scriptedEngine({
     watchdogTickMs,
     tokenizer: undefined,
     eosTokenIds,
+    room: scheduling,
     info: {
       ...scheduling,
       model: "scripted",

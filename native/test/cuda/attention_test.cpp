@@ -106,7 +106,7 @@ TEST(rope_and_head_norms_agree) {
         const std::vector<int32_t> table = Random(1).permutation(model.block_count), tokens(8000);
         StepData data;
         data.add_chunk(tokens, table.data(), 48, 0, 3);
-        data.add_chunk(tokens, table.data(), 48, 46, 4).rope_theta_scale = 2.5f;
+        data.add_chunk(tokens, table.data(), 48, 46, 4, 2.5f);
         data.add_chunk(tokens, table.data(), 48, 7999, 1);
         CHECK(agrees(1.5f * rounding(format), [&](MakeBackend make) {
           const InStep in(make, model, data);

@@ -45,9 +45,9 @@ std::vector<StepData> script(const SmallModel& model, const std::vector<int>& ba
       const int last = sequence.back(), next = (last + 1 + random.below(kVocab - 1)) % kVocab;
       std::vector<int32_t> sent = sequence;
       if (index < previous_size) sent.back() = next;
-      lb_chunk& chunk = data.add_chunk(sent, &tables.at(index * blocks_each), 16, start, int(sent.size()) - start);
+      lb_chunk& chunk = data.add_chunk(sent, &tables.at(index * blocks_each), 16, start, int(sent.size()) - start,
+                                       index == 1 ? 4 : 1);
       if (index < previous_size) chunk.carried_sample = previous_size - 1 - index;
-      chunk.rope_theta_scale = index == 1 ? 4 : 1;
 
       lb_order order = greedy_order(kVocab);
       order.bias_count = 2;
@@ -174,11 +174,9 @@ TEST(a_step_whose_lists_outgrow_their_buffers_leaves_the_one_before_it_whole) {
   SmallModel model = model_of(LB_F16, 1);
   model.settings.max_positions = 48;
   StepData embedded = chunk_of({5, 0, 9}, 4, 30);
-  embedded.chunks[0].embedding_rows = 29;
-  embedded.embeddings = Random(1).values(29 * model.shape.hidden_size, 1);
+  embedded.embed(0, 29, Random(1).values(29 * model.shape.hidden_size, 1));
   StepData single = chunk_of({5, 0, 9}, 34, 1);
-  single.chunks[0].embedding_rows = 1;
-  single.embeddings = embedded.embeddings;
+  single.embed(0, 1, embedded.embeddings);
   check_steps(model, {chunk_of({5}, 0, 3), chunk_of({5}, 3, 1), embedded, single, chunk_of({5, 0, 9}, 35, 1)});
 }
 

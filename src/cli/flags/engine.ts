@@ -21,6 +21,11 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
     .option("--max-batch-size <n>", `sequences that run at once (default: ${defaultBatchSize})`, integer(1))
     .option("--session-len <n>", "limit on prompt plus output (default: 4096, or the model's if lower)", integer(1))
     .option(
+      "--rope-scaling-factor <factor>",
+      "dynamic NTK, for a session past the model's limit (default: 0, as its config says)",
+      numberWhere("0, or a number of at least 1", (factor) => factor === 0 || factor >= 1),
+    )
+    .option(
       "--cache-max-entry-count <share>",
       "share of free memory that the cache may take (default: 0.8)",
       positiveShare,
@@ -63,6 +68,7 @@ export function pipelineOptionsOf(flags: EngineFlags): PipelineOptions {
     dummyWeights: flags.dummyWeights,
     maxBatchSize: flags.maxBatchSize,
     sessionLen: flags.sessionLen,
+    ropeScalingFactor: flags.ropeScalingFactor,
     cacheMaxEntryCount: flags.cacheMaxEntryCount,
     cacheBlocks: flags.cacheBlocks,
     cacheBlockSeqLen: flags.cacheBlockSeqLen,

@@ -8,7 +8,7 @@ import { type Description, declaredFormat, describeModel } from "./describe.ts";
 import { DATASET_HINT, isFile, locate } from "./locate.ts";
 import { readBytes } from "./read-file.ts";
 import type { Source } from "./source.ts";
-import { fetchTokenizerFiles, TOKENIZER_FILES } from "./tokenizer-files.ts";
+import { fetchTokenizerFiles, hasTokenizer } from "./tokenizer-files.ts";
 import type { Model, Weights } from "./types.ts";
 import { explainMissing, findWeightFiles } from "./weight-files.ts";
 
@@ -62,7 +62,7 @@ function prepareDummyWeights(config: Config): () => Promise<Weights> {
 
 async function findTokenizer(source: Source | undefined, options: OpenOptions): Promise<string | undefined> {
   if (options.tokenizer !== undefined) return fetchTokenizerFiles(await locate(options.tokenizer, options.onProgress));
-  if (!source || (options.dummyWeights && !(await source.has(TOKENIZER_FILES.definition)))) return undefined;
+  if (!source || (options.dummyWeights && !(await hasTokenizer(source)))) return undefined;
   return fetchTokenizerFiles(source);
 }
 

@@ -1,5 +1,5 @@
 import type { Config } from "./config.ts";
-import type { DecoderSpec } from "./types.ts";
+import type { DecoderSpec, DynamicRope } from "./types.ts";
 
 // transformers computes frequencies in f32. Their last bit matters, since a position of 100,000 multiplies it.
 const f32 = Math.fround;
@@ -18,6 +18,7 @@ interface Rope {
   frequencies: number[];
   scale?: number;
   maxPositions?: number;
+  dynamic?: DynamicRope;
 }
 
 const clampToUnit = (value: number) => Math.min(Math.max(value, 0), 1);
@@ -28,7 +29,14 @@ function unscaled({ periods }: RopeInput): Rope {
 
 function linear(input: RopeInput): Rope {
   const factor = f32(input.parameters.positive("factor"));
-  return { frequencies: unscaled(input).frequencies.map((frequency) => f32(frequency / factor)) };
+  return {
+    frequencies: unscaled(input).frequencies.map((frequency) => f32(frequency / factor)),
+    maxPositions: Math.max(input.maxPositions, Math.floor(factor * input.originalPositions)),
+  };
+}
+
+function dynamic(input: RopeInput): Rope {
+  return { ...unscaled(input), dynamic: { factor: input.parameters.positive("factor"), from: input.maxPositions } };
 }
 
 function llama3(input: RopeInput): Rope {
@@ -78,8 +86,7 @@ function yarn({ parameters, theta, periods, originalPositions, maxPositions }: R
   };
 }
 
-// Dynamic NTK starts to scale only past max_position_embeddings, which is where we stop.
-const ROPE_KINDS = new Map(Object.entries({ default: unscaled, dynamic: unscaled, linear, llama3, yarn }));
+const ROPE_KINDS = new Map(Object.entries({ default: unscaled, dynamic, linear, llama3, yarn }));
 
 /** Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`. */
 export function describeRope(
@@ -109,7 +116,27 @@ export function describeRope(
     maxPositions,
   });
   return {
-    positions: { kind: "rope", frequencies: rope.frequencies, scale: rope.scale ?? 1 },
+    positions: {
+      kind: "rope",
+      frequencies: rope.frequencies,
+      scale: rope.scale ?? 1,
+      ...(rope.dynamic && { dynamic: rope.dynamic }),
+    },
     maxPositions: rope.maxPositions ?? maxPositions,
   };
+}
+
+export function dynamicRopeOf({ positions }: DecoderSpec): DynamicRope | undefined {
+  return positions.kind === "rope" ? positions.dynamic : undefined;
+}
+
+/**
+ * What multiplies rope's base at a position. As in transformers, a prompt is rotated for its whole length, and each
+ * later token for the length that it brings the sequence to. So a position has the same keys whenever it is computed.
+ */
+export function ropeThetaScale(spec: DecoderSpec, promptLength: number, position: number): number {
+  const dynamic = dynamicRopeOf(spec);
+  const length = Math.max(promptLength, position + 1);
+  if (!dynamic || length <= dynamic.from) return 1;
+  return ((dynamic.factor * length) / dynamic.from - (dynamic.factor - 1)) ** (spec.headSize / (spec.headSize - 2));
 }

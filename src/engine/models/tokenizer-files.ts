@@ -10,6 +10,11 @@ export const TOKENIZER_FILES = {
   chatTemplate: "chat_template.jinja",
 };
 
+/** Whether `fetchTokenizerFiles` would find one. */
+export async function hasTokenizer(source: Source): Promise<boolean> {
+  return source.has(TOKENIZER_FILES.definition);
+}
+
 /** Fetches the tokenizer's files, and gives their folder. */
 export async function fetchTokenizerFiles(source: Source): Promise<string> {
   if (!(await source.has(TOKENIZER_FILES.definition))) {

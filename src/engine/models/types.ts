@@ -2,6 +2,12 @@ export type FloatFormat = "f32" | "f16" | "bf16";
 
 export const FORMAT_BYTES: Record<FloatFormat, number> = { f32: 4, f16: 2, bf16: 2 };
 
+/** Dynamic NTK: rope's base grows with a sequence, once that is longer than `from`. */
+export interface DynamicRope {
+  factor: number;
+  from: number;
+}
+
 /** What the one native decoder needs to know. Every architecture is a way to fill this in. */
 export interface DecoderSpec {
   vocabSize: number;
@@ -29,7 +35,7 @@ export interface DecoderSpec {
   positions:
     | { kind: "learned"; count: number }
     /** `headSize / 2` radians a position; `scale` multiplies both cosine and sine. */
-    | { kind: "rope"; frequencies: number[]; scale: number };
+    | { kind: "rope"; frequencies: number[]; scale: number; dynamic?: DynamicRope };
   /** For each layer, how many keys a query sees, itself included; null for all. */
   windows: (number | null)[];
 }
@@ -87,11 +93,11 @@ export interface Model {
   name: string;
   architecture: string;
   spec: DecoderSpec;
-  /** The most positions that the model supports. */
+  /** The most positions that the model supports, without dynamic rope. */
   maxPositions: number;
   /** From `config.json` and `generation_config.json`. The tokenizer may name one more. */
   eosTokenIds: number[];
-  /** The folder with `tokenizer.json`; only dummy weights can go without. */
+  /** The folder with the tokenizer's files; only dummy weights can go without. */
   tokenizerFolder: string | undefined;
   /** Downloads the weights if needed, and checks every tensor's name, shape and extent. */
   fetchWeights(): Promise<Weights>;

@@ -32,13 +32,16 @@ export const WEIGHTS: readonly WeightName[] = [
 export interface NativeStep {
   chunks: Int32Array;
   tokens: Int32Array;
+  ropeThetaScales: Int32Array;
   blocks: Int32Array;
+  embedded: Int32Array;
   embeddings: Int32Array;
   orders: Int32Array;
   biases: Int32Array;
   histories: Int32Array;
   copies: Int32Array;
   chunkCount: number;
+  embeddedCount: number;
   orderCount: number;
   copyCount: number;
 }
@@ -75,13 +78,16 @@ koffi.config({ ...koffi.config(), sync_stack_size: 8 * 1024 * 1024 });
 const stepType = koffi.struct({
   chunks: "const void *",
   tokens: "const void *",
+  ropeThetaScales: "const void *",
   blocks: "const void *",
+  embedded: "const void *",
   embeddings: "const void *",
   orders: "const void *",
   biases: "const void *",
   histories: "const void *",
   copies: "const void *",
   chunkCount: "int32_t",
+  embeddedCount: "int32_t",
   orderCount: "int32_t",
   copyCount: "int32_t",
 } satisfies Record<keyof NativeStep, string>);

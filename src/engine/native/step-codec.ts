@@ -1,4 +1,6 @@
 import type { Chunk, Sample, SampleOrder, Step, TokenLogprob } from "../executor.ts";
+import { ropeThetaScale } from "../models/rope.ts";
+import type { DecoderSpec } from "../models/types.ts";
 import { type NativeStep, NONE } from "./abi.ts";
 import { Words } from "./words.ts";
 
@@ -13,7 +15,9 @@ export class StepEncoder {
   readonly #lists = {
     chunks: new Words(),
     tokens: new Words(),
+    ropeThetaScales: new Words(),
     blocks: new Words(),
+    embedded: new Words(),
     embeddings: new Words(),
     orders: new Words(),
     biases: new Words(),
@@ -21,13 +25,11 @@ export class StepEncoder {
     copies: new Words(),
   };
   readonly #blockSize: number;
-  readonly #hiddenSize: number;
-  readonly #vocabSize: number;
+  readonly #spec: DecoderSpec;
 
-  constructor(blockSize: number, { hiddenSize, vocabSize }: { hiddenSize: number; vocabSize: number }) {
+  constructor(blockSize: number, spec: DecoderSpec) {
     this.#blockSize = blockSize;
-    this.#hiddenSize = hiddenSize;
-    this.#vocabSize = vocabSize;
+    this.#spec = spec;
   }
 
   encode({ chunks, blockCopies = [] }: Step): { step: NativeStep; layout: ResultLayout } {
@@ -42,34 +44,50 @@ export class StepEncoder {
     const step = {
       chunks: lists.chunks.array,
       tokens: lists.tokens.array,
+      ropeThetaScales: lists.ropeThetaScales.array,
       blocks: lists.blocks.array,
+      embedded: lists.embedded.array,
       embeddings: lists.embeddings.array,
       orders: lists.orders.array,
       biases: lists.biases.array,
       histories: lists.histories.array,
       copies: lists.copies.array,
       chunkCount: chunks.length,
+      embeddedCount: lists.embedded.length,
       orderCount: layout.length,
       copyCount: blockCopies.length,
     };
     return { step, layout };
   }
 
-  #addChunk({ tokens, start, length, blocks, lastTokenFromSample, embeddings, ropeThetaScale }: Chunk): void {
-    const embeddingRows = embeddings ? embeddings.length / this.#hiddenSize : 0;
-    if (!Number.isInteger(embeddingRows)) throw new RangeError("supplied embeddings are not whole rows");
-    this.#lists.chunks
+  #addChunk({ tokens, start, length, blocks, lastTokenFromSample, embeddings, promptLength }: Chunk): void {
+    const lists = this.#lists;
+    const end = start + length;
+    lists.chunks
       .int(start)
       .int(length)
-      .int(lastTokenFromSample ?? NONE)
-      .int(embeddingRows)
-      .float(ropeThetaScale ?? 1);
-    this.#lists.tokens.ints(tokens, start, start + length);
-    this.#lists.blocks.ints(blocks, 0, Math.ceil((start + length) / this.#blockSize));
-    if (embeddings) this.#lists.embeddings.floats(embeddings);
+      .int(lastTokenFromSample ?? NONE);
+    if (embeddings) this.#addEmbeddedTokens(tokens.subarray(start, end), embeddings);
+    else lists.tokens.ints(tokens, start, end);
+    for (let at = start; at < end; at++) lists.ropeThetaScales.float(ropeThetaScale(this.#spec, promptLength, at));
+    lists.blocks.ints(blocks, 0, Math.ceil(end / this.#blockSize));
   }
 
-  #addOrder(index: number, chunk: Chunk, { rule, uniform, promptLength, banned }: SampleOrder): number | undefined {
+  #addEmbeddedTokens(tokens: Int32Array, embeddings: Float32Array): void {
+    const lists = this.#lists;
+    const { vocabSize, hiddenSize } = this.#spec;
+    for (const token of tokens) {
+      const first = (token - vocabSize) * hiddenSize;
+      if (first + hiddenSize > embeddings.length) throw new RangeError(`token ${token} has no supplied embedding`);
+      if (first >= 0) {
+        lists.embedded.int(lists.tokens.length);
+        lists.embeddings.floats(embeddings.subarray(first, first + hiddenSize));
+      }
+      lists.tokens.int(first >= 0 ? 0 : token);
+    }
+  }
+
+  #addOrder(index: number, chunk: Chunk, { rule, uniform, banned }: SampleOrder): number | undefined {
     const { orders, biases, histories } = this.#lists;
     const { tokenIds, values } = rule.logitBias;
     for (let at = 0; at < tokenIds.length; at++) biases.int(tokenIds[at] as number).float(values[at] as number);
@@ -77,21 +95,22 @@ export class StepEncoder {
     const penalized = rule.repetitionPenalty !== 1 || rule.frequencyPenalty !== 0 || rule.presencePenalty !== 0;
     const historyLength = penalized ? chunk.start + chunk.length : 0;
     histories.ints(chunk.tokens, 0, historyLength);
-    const logprobs = rule.logprobs === undefined ? undefined : Math.min(rule.logprobs, this.#vocabSize);
+    const logprobs = rule.logprobs === undefined ? undefined : Math.min(rule.logprobs, this.#spec.vocabSize);
     orders
       .int(index)
       .int(tokenIds.length + banned.length)
       .int(historyLength)
-      .int(promptLength)
+      .int(chunk.promptLength)
       .float(rule.repetitionPenalty)
       .float(rule.frequencyPenalty)
       .float(rule.presencePenalty)
       .float(rule.temperature)
       .float(rule.minP)
-      .int(Math.min(rule.topK, this.#vocabSize))
+      .int(Math.min(rule.topK, this.#spec.vocabSize))
       .float(rule.topP)
       .float(Math.min(uniform, LARGEST_UNIFORM))
-      .int(logprobs ?? NONE);
+      .int(logprobs ?? NONE)
+      .int(rule.scoresBeam ?? false);
     return logprobs;
   }
 }

@@ -1,3 +1,6 @@
+/** Up to here, a loop is quicker than making a view to copy from. */
+const SHORT_RUN = 64;
+
 /** A growing list of 32-bit fields, which is how C structs and their arrays cross the ABI. */
 export class Words {
   #ints = new Int32Array(256);
@@ -7,6 +10,10 @@ export class Words {
   /** The fields so far, followed by spare room. */
   get array(): Int32Array {
     return this.#ints;
+  }
+
+  get length(): number {
+    return this.#length;
   }
 
   clear(): void {
@@ -30,7 +37,8 @@ export class Words {
     if (end > values.length) throw new RangeError(`${end} values were needed, and ${values.length} given`);
     const offset = this.#reserve(end - start) - start;
     const ints = this.#ints;
-    for (let index = start; index < end; index++) ints[offset + index] = values[index] as number;
+    if (end - start > SHORT_RUN && values instanceof Int32Array) ints.set(values.subarray(start, end), offset + start);
+    else for (let index = start; index < end; index++) ints[offset + index] = values[index] as number;
   }
 
   floats(values: Float32Array): void {

@@ -1,6 +1,6 @@
 import type { RequestSpec } from "./request.ts";
 
-interface Room {
+export interface Room {
   sessionLen: number;
   blockCount: number;
   blockSize: number;

@@ -266,7 +266,8 @@ export class Scheduler {
   #planChunk(plan: Plan, request: Request, sequence: Sequence, length: number): void {
     const { tokens, computed: start, blocks, awaitedSample } = sequence;
     const sample = length === sequence.uncomputed ? sampleOrder(request, sequence) : undefined;
-    plan.chunks.push({ tokens, start, length, blocks, sample, lastTokenFromSample: awaitedSample });
+    const promptLength = request.spec.prompt.length;
+    plan.chunks.push({ tokens, start, length, blocks, sample, promptLength, lastTokenFromSample: awaitedSample });
     if (sample) plan.sampled.push({ request, sequence });
     this.#counters.recomputedTokens += sequence.advance(length);
   }
@@ -301,12 +302,11 @@ export class Scheduler {
 }
 
 function sampleOrder(request: Request, sequence: Sequence): SampleOrder {
-  const { rule, seed, prompt, minTokens, stopTokenIds } = request.spec;
+  const { rule, seed, minTokens, stopTokenIds } = request.spec;
   const produced = outputLength(request, sequence);
   return {
     rule,
     uniform: uniformAt(seed, produced),
-    promptLength: prompt.length,
     banned: produced < minTokens ? stopTokenIds : NOTHING_BANNED,
   };
 }

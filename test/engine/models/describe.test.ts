@@ -60,10 +60,12 @@ test("absent keys take each family's own defaults", () => {
   expect(describeChanged("llama3", { tie_word_embeddings: undefined }).spec.tiedHead).toBe(false);
 });
 
-test("YaRN extends the positions, and dynamic rope does not", () => {
+test("YaRN and linear rope extend the positions, and dynamic rope starts where they end", () => {
   const scaling = { factor: 4, original_max_position_embeddings: 2048 };
   expect(describeChanged("qwen2", { rope_scaling: { type: "yarn", ...scaling } }).maxPositions).toBe(8192);
-  expect(describeChanged("qwen2", { rope_scaling: { type: "dynamic", ...scaling } }).maxPositions).toBe(2048);
+  expect(describeChanged("qwen2", { rope_scaling: { type: "linear", factor: 3 } }).maxPositions).toBe(6144);
+  const { spec, maxPositions } = describeChanged("qwen2", { rope_scaling: { type: "dynamic", ...scaling } });
+  expect([spec.positions.dynamic, maxPositions]).toEqual([{ factor: 4, from: 2048 }, 2048]);
 });
 
 const ropes: { config: object; frequencies: number[]; scale: number }[] = JSON.parse(

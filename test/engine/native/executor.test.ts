@@ -10,8 +10,8 @@ const model = await openModel(tinyModel("llama3"));
 const settings = { library: await ensureLibrary(), spec: model.spec, threads: 1, blockSize: 16, blockCount: 8 };
 const heartbeat = new Int32Array(new SharedArrayBuffer(4));
 const tokens = Int32Array.from({ length: 20 }, (_, index) => 7 * index + 3);
-const sample = { rule: { ...GREEDY, logprobs: 3 }, uniform: 0, promptLength: 20, banned: [] };
-const prompt = { tokens, start: 0, length: 20, blocks: [0, 1], sample };
+const sample = { rule: { ...GREEDY, logprobs: 3 }, uniform: 0, banned: [] };
+const prompt = { tokens, start: 0, length: 20, blocks: [0, 1], sample, promptLength: 20 };
 const executor = createNativeExecutor({ ...settings, weights: await model.fetchWeights(), heartbeat });
 
 function run(chunk, blockCopies = []) {
@@ -42,12 +42,14 @@ test("a second step can be submitted before its token is known", () => {
   expect(second).toEqual(run({ ...next, tokens: Int32Array.of(...tokens, first.tokenId) }));
 });
 
-test("supplied embeddings take the place of tokens, and a rope scale is heard", () => {
-  const embeddings = Float32Array.from({ length: 2 * model.spec.hiddenSize }, (_, index) => Math.sin(index));
-  const others = Int32Array.of(1, 2, ...tokens.subarray(2));
-  expect(run({ embeddings })).toEqual(run({ embeddings, tokens: others }));
-  expect(run({ embeddings })).not.toEqual(run({}));
-  expect(run({ ropeThetaScale: 50 })).not.toEqual(run({}));
+test("a token past the vocabulary takes its row of the supplied embeddings", () => {
+  const { hiddenSize, vocabSize } = model.spec;
+  const rows = [Math.sin, Math.cos].map((wave) => Array.from({ length: hiddenSize }, (_, index) => wave(index)));
+  const runWith = (row, table) =>
+    run({ tokens: tokens.with(5, vocabSize + row), embeddings: Float32Array.from(table.flat()) });
+  expect(runWith(1, rows)).toEqual(runWith(0, [rows[1]]));
+  expect(runWith(1, rows)).not.toEqual(runWith(0, rows));
+  expect(() => runWith(2, rows)).toThrow("no supplied embedding");
 });
 
 test("a bad step throws the library's reason, and the next one runs", () => {
