@@ -1,7 +1,8 @@
 import { expect, test } from "vitest";
-import { allPassed, buildNative, run } from "../native/support.ts";
+import { allPassed, run } from "../native/support.ts";
+import { buildKernelTests } from "./support.ts";
 
 test("under the shim and both sanitizers, each kernel agrees with its reference", async () => {
-  const folder = await buildNative("shim-asan", { LLMBENCH_BACKEND: "shim", LLMBENCH_SANITIZE: "address,undefined" });
-  expect((await run(`${folder}/test/cuda/cuda_tests`, [])).trim().split("\n").at(-1)).toMatch(allPassed());
+  const printed = await run(`${await buildKernelTests()}/test/cuda/cuda_tests`, []);
+  expect(printed.trim().split("\n").at(-1)).toMatch(allPassed());
 });
