@@ -1,6 +1,7 @@
 // The stages that run the engine, each in a process of its own: `engine-stage.js FOLDER TASK [CHECKPOINT]`.
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import { median, sum } from "simple-statistics";
 import { type Engine, prepareEngine } from "../engine/engine.ts";
 import { findCuda } from "../engine/native/cuda/find.ts";
 import { startUpCheck } from "../engine/native/cuda/start-up-check.ts";
@@ -13,6 +14,9 @@ import type { Figures } from "./runner.ts";
 
 const [folder = "", task = "", checkpoint = ""] = process.argv.slice(2);
 const job: Job = JSON.parse(readFileSync(join(folder, "job.json"), "utf8"));
+
+/** The head has as many. */
+const EMBEDDING_WEIGHTS = job.model.vocab_size * job.model.hidden_size;
 
 const report = (figures: Figures) => console.log(JSON.stringify(figures));
 
@@ -85,14 +89,19 @@ function measureSingle(): Promise<void> {
   const { single, model } = job;
   return withDummyModel({ maxBatchSize: 1 }, async (engine) => {
     const requests = requestsOf([single], model.vocab_size);
-    await generate(engine, requests);
-    const times = (await generate(engine, requests)).results.flatMap(({ tokenTimesMs }) => tokenTimesMs);
-    const tokensPerS = (1000 * (times.length - 1)) / (Math.max(...times) - Math.min(...times));
+    const rate = async () => {
+      const times = (await generate(engine, requests)).results.flatMap(({ tokenTimesMs }) => tokenTimesMs);
+      return (1000 * (times.length - 1)) / (Math.max(...times) - Math.min(...times));
+    };
+    await rate();
+    const rates = [await rate(), await rate(), await rate()];
+    const tokensPerS = median(rates);
     const { weightBytes, blockBytes, blockSize } = engine.info;
     // A step reads one row of the embedding, and all else.
-    const embeddingBytes = 2 * model.vocab_size * model.hidden_size;
+    const embeddingBytes = 2 * EMBEDDING_WEIGHTS;
     const cacheBytes = (blockBytes / blockSize) * (single.prompt + single.output / 2);
     report({ tokensPerS, bytesPerS: tokensPerS * (weightBytes - embeddingBytes + cacheBytes) });
+    report({ spread: (Math.max(...rates) - Math.min(...rates)) / tokensPerS });
   });
 }
 
@@ -109,6 +118,10 @@ function measureOffline(): Promise<void> {
       await time(requests);
     const busyShare = deviceMs / 1000 / seconds;
     report({ outputTokensPerS, busyShare, outputTokens, seconds, steps, schedulingMs, preemptions });
+    // Each token but an answer's last passes through the layers, and each sample through the head.
+    const layerWeights = engine.info.weightBytes / 2 - 2 * EMBEDDING_WEIGHTS;
+    const rows = sum(job.offline.map(({ prompt, output }) => prompt + output - 1));
+    report({ productFlops: (2 * (layerWeights * rows + EMBEDDING_WEIGHTS * outputTokens)) / seconds });
     report({ comparedTokensPerS: (await time(requests.slice(0, job.comparedRequests))).outputTokensPerS });
   });
 }

@@ -6,9 +6,11 @@ interface Measure {
   work: string;
   figure: [stage: string, name: string];
   over?: [stage: string, name: string];
+  unit?: number;
 }
 
-const BANDWIDTH: Measure["over"] = ["card", "bytesPerS"];
+const BANDWIDTH: Measure["figure"] = ["card", "bytesPerS"];
+const PRODUCT_PEAK: Measure["figure"] = ["card", "productFlops"];
 
 /** Set for an H100. */
 const TARGETS: (Measure & { target: number })[] = [
@@ -19,6 +21,10 @@ const TARGETS: (Measure & { target: number })[] = [
 ];
 
 const COMPARISONS: Measure[] = [
+  { work: "The card's bandwidth, GB/s", figure: BANDWIDTH, unit: 1e9 },
+  { work: "The card's bf16 product peak, TFLOP/s", figure: PRODUCT_PEAK, unit: 1e12 },
+  { work: "Offline products, % of that peak", figure: ["offline", "productFlops"], over: PRODUCT_PEAK, unit: 0.01 },
+  { work: "Batch-1 decode, tokens/s", figure: ["single", "tokensPerS"] },
   {
     work: "Batch-1 decode, times transformers",
     figure: ["single", "tokensPerS"],
@@ -40,9 +46,9 @@ export interface Progress {
   results: Map<string, StageResult>;
 }
 
-function measure({ figure, over }: Measure, { results }: Progress): number | null {
+function measure({ figure, over, unit = 1 }: Measure, { results }: Progress): number | null {
   const read = ([stage, name]: Measure["figure"]) => results.get(stage)?.figures[name] ?? Number.NaN;
-  const value = read(figure) / (over ? read(over) : 1);
+  const value = read(figure) / (over ? read(over) : 1) / unit;
   return Number.isFinite(value) && value > 0 ? value : null;
 }
 

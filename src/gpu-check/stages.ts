@@ -29,7 +29,7 @@ function buildPrograms({ buildFolder, toolkit }: Setup): string[][] {
         `CMAKE_CUDA_COMPILER=${toolkit.nvcc}`,
         `CMAKE_CUDA_ARCHITECTURES=${toolkit.architecture}-real`,
       ]
-    : ["LLMBENCH_BACKEND=shim"];
+    : ["LLMBENCH_BACKEND=shim", "CMAKE_CXX_FLAGS_RELEASE=-O1"];
   const definitions = [...backend, "LLMBENCH_TESTS=ON", "LLMBENCH_BENCHMARKS=ON"].map((each) => `-D${each}`);
   return [
     ["cmake", "-S", packagePath("native"), "-B", buildFolder, ...definitions],

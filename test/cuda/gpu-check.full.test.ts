@@ -1,17 +1,28 @@
 import { spawnSync } from "node:child_process";
-import { readFileSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
-import { expect, test } from "vitest";
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { dirname, join } from "node:path";
+import { beforeAll, expect, test } from "vitest";
 import { packagePath } from "../../src/paths.ts";
+import { run } from "../native/support.ts";
 import { ensurePython } from "../peers/python.ts";
 
-const HOME = packagePath("build/gpu-rehearsal");
+// Outside the project, where Node cannot find a package that the archive lacks.
+const UNPACKED = join(mkdtempSync(join(tmpdir(), "llmbench-")), "gpu-check");
+const HOME = join(UNPACKED, "build/gpu-rehearsal");
 const WORK = join(HOME, "work");
 const python = ensurePython();
 
+beforeAll(async () => {
+  await run(packagePath("scripts/pack-gpu-check.sh"), []);
+  await run("tar", ["-xzf", packagePath("build/gpu-check.tar.gz"), "-C", dirname(UNPACKED)]);
+  return () => rmSync(dirname(UNPACKED), { recursive: true });
+});
+
+/** As on a machine that has only the archive. */
 function gpuCheck(...flags: string[]) {
   const env = { ...process.env, LLMBENCH_PYTHON: python };
-  return spawnSync(process.execPath, [packagePath("dist/gpu-check/main.js"), ...flags], { env, encoding: "utf8" });
+  return spawnSync("./node", ["dist/gpu-check/main.js", ...flags], { cwd: UNPACKED, env, encoding: "utf8" });
 }
 
 test("with no GPU it says so at once", () => {
@@ -27,7 +38,7 @@ test("the rehearsal runs every stage under the shim, and gives no figure", () =>
   expect(result).toMatchObject({
     rehearsal: true,
     targets: Array(4).fill({ measured: "withheld", outcome: "rehearsed" }),
-    comparisons: Array(2).fill({ measured: "withheld" }),
+    comparisons: Array(6).fill({ measured: "withheld" }),
   });
   expect(new Set(result.stages.flatMap(({ figures }) => Object.values(figures)))).toEqual(new Set(["withheld"]));
 });

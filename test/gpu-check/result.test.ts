@@ -11,10 +11,10 @@ const stages = planPhases({ job: GPU_JOB, parts: PARTS, toolkit, ...paths }).fla
 
 /** Invented, to test the arithmetic. */
 const FIGURES = {
-  card: { bytesPerS: 1000 },
-  single: { bytesPerS: 799, tokensPerS: 30 },
-  attention: { bytesPerS: 850 },
-  offline: { outputTokensPerS: 77_777 },
+  card: { bytesPerS: 1000e9, productFlops: 200e12 },
+  single: { bytesPerS: 799e9, tokensPerS: 30 },
+  attention: { bytesPerS: 850e9 },
+  offline: { outputTokensPerS: 77_777, productFlops: 100e12 },
   transformers: { singleTokensPerS: 10 },
 };
 
@@ -33,7 +33,7 @@ test("each target is met, missed or not measured", () => {
     [0.85, "met"],
     [null, "not measured"],
   ]);
-  expect(comparisons.map(({ measured }) => measured)).toEqual([3, null]);
+  expect(comparisons.map(({ measured }) => measured)).toEqual([1000, 200, 50, 30, 3, null]);
 });
 
 test.each([
