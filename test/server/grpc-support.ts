@@ -72,7 +72,7 @@ export async function scriptedGrpcServer(options = {}, engineOptions = {}) {
   const check = engine.check.bind(engine);
   engine.check = (prompt, settings) => {
     const { text, ...own } = typeof prompt === "string" ? { text: prompt } : prompt;
-    return check({ ...own, tokenIds: [Number(text)] }, settings);
+    return check({ ...own, tokenIds: [Number(text) || 1] }, settings);
   };
   const server = await serverOver(engine, { grpcPort: 0, ...options });
   onTestFinished(() => server.close());

@@ -1,4 +1,5 @@
 import { once } from "node:events";
+import { request } from "node:http";
 import { createServer } from "node:net";
 import { status } from "@grpc/grpc-js";
 import { expect, onTestFinished, test } from "vitest";
@@ -12,6 +13,20 @@ const triton = (maxTokens, id = "") =>
 const mii = (maxTokens) => miiRequest("1", { max_new_tokens: maxTokens, stream: true });
 const tokensIn = (messages) =>
   messages.reduce((sum, { infer_response }) => sum + outputsOf(infer_response).num_output_tokens[0], 0);
+
+const BODIES = {
+  "/v2/models/ensemble/generate": (max_tokens) => ({ text_input: "1", max_tokens }),
+  "/v2/models/ensemble/generate_stream": (max_tokens) => ({ text_input: "1", max_tokens, stream: true }),
+  "/v2/models/ensemble/infer": (maxTokens) => ({ inputs: triton(maxTokens).inputs }),
+  "/mii/tiny": (max_new_tokens) => ({ prompts: ["1"], max_new_tokens }),
+};
+const ROUTES = Object.keys(BODIES);
+
+/** The status, and the words where that protocol's clients look for them. */
+async function refusalAt(path, pending) {
+  const response = await pending;
+  return [response.status, (await response.json())[path.startsWith("/mii") ? "message" : "error"]];
+}
 
 function tritonStream(client, ...requests) {
   const call = client.tritonStream();
@@ -43,6 +58,15 @@ test.each([
   call.cancel();
   await server.reaches({ running: 0, heldBlocks: 0 });
   expect(server.logs.at(-1)).toMatchObject({ outcome: "cancelled" });
+});
+
+test("leaving any HTTP route ends its request", async () => {
+  const server = await scriptedGrpcServer();
+  const leave = new AbortController();
+  for (const path of ROUTES) server.post(path, BODIES[path](ENDLESS), { signal: leave.signal }).catch(() => {});
+  await server.reaches({ running: ROUTES.length });
+  leave.abort();
+  await server.reaches({ running: 0, heldBlocks: 0 });
 });
 
 /** Every response repeats its request's id, so a few of these fill a connection. */
@@ -97,8 +121,11 @@ test("a key guards everything but health, on both wires", async () => {
       expect(await heard(call())).toMatchObject({ messages: [], code: status.UNAUTHENTICATED });
     }
     expect(await client.ask("ServerReady")).toEqual({ ready: true });
-    for (const path of ["/v2/models/ensemble/generate", "/v2/models/ensemble/generate_stream", "/mii/tiny"]) {
-      expect((await server.post(path, {}, { headers })).status).toBe(401);
+    for (const path of ROUTES) {
+      expect(await refusalAt(path, server.post(path, {}, { headers }))).toEqual([
+        401,
+        expect.stringContaining("API key"),
+      ]);
     }
   }
   const statusOf = async (path) => (await fetch(server.url + path)).status;
@@ -124,8 +151,33 @@ test("a full queue and a message past the limit are refused at once", async () =
   tritonStream(other, triton(ENDLESS), triton(ENDLESS));
   await server.reaches({ running: 1, waiting: 1 });
   await expect(other.ask("GeneratorReply", mii(1))).rejects.toMatchObject({ code: status.RESOURCE_EXHAUSTED });
+  for (const path of ROUTES) {
+    const pending = server.post(path, BODIES[path](1));
+    expect(await refusalAt(path, pending)).toEqual([429, expect.stringContaining("queue of 1 is full")]);
+    expect((await pending).headers.get("retry-after")).toBe("1");
+  }
+  for (const path of ROUTES.slice(-2)) {
+    const declared = request(server.url + path, { method: "POST", headers: { "content-length": 2 ** 25 + 1 } });
+    declared.flushHeaders();
+    const [response] = await once(declared, "response");
+    const pending = new Response(Buffer.concat(await response.toArray()), { status: response.statusCode });
+    expect(await refusalAt(path, pending)).toEqual([413, expect.stringContaining("32 MiB")]);
+    declared.destroy();
+  }
   const { messages } = await heard(tritonStream(grpcClient(server), triton(1)).end());
   expect(messages).toMatchObject([{ error_message: expect.stringContaining("queue of 1 is full") }]);
+});
+
+test("a message may be long in its text, but not in its parts", async () => {
+  const client = grpcClient(await scriptedGrpcServer());
+  const long = "1".padEnd(2 ** 21);
+  expect((await client.ask("GeneratorReply", miiRequest(long, { max_new_tokens: 1 }))).response).toHaveLength(1);
+  expect((await client.ask("ModelInfer", inferRequest({ text_input: long, max_tokens: 1 }))).outputs).toHaveLength(1);
+
+  const refusal = { code: status.RESOURCE_EXHAUSTED, details: expect.stringContaining("may have 1000000 bytes") };
+  await expect(client.ask("GeneratorReply", miiRequest(Array(510_000).fill("")))).rejects.toMatchObject(refusal);
+  const inputs = [{ name: "stop_token_ids", contents: { int_contents: Array(120_000).fill(-1) } }];
+  expect(await heard(tritonStream(client, { inputs }))).toMatchObject(refusal);
 });
 
 test("draining finishes what is open, refuses what is new, and closes streams that are left open", async () => {
@@ -139,6 +191,9 @@ test("draining finishes what is open, refuses what is new, and closes streams th
   server.drain();
   await eventually(async () => expect(await client.ask("ServerReady")).toEqual({ ready: false }));
   await expect(client.ask("GeneratorReply", mii(1))).rejects.toMatchObject({ code: status.UNAVAILABLE });
+  for (const path of ROUTES) {
+    expect(await refusalAt(path, server.post(path, BODIES[path](1)))).toEqual([503, "The server is shutting down."]);
+  }
   holder.cancel();
 
   const { messages, code } = await open;

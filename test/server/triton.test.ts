@@ -1,3 +1,4 @@
+import { gzipSync } from "node:zlib";
 import { status } from "@grpc/grpc-js";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import type { Result } from "../../src/index.ts";
@@ -62,6 +63,10 @@ describe.each(Object.keys(WIRES))("inputs over %s", (wire) => {
       { temperature: 1.5, top_p: 0.75, seed: 0 },
       { temperature: 1.5, topP: 0.75, seed: 0 },
     ],
+    [
+      { runtime_top_k: 4, seed: 6 },
+      { temperature: 1, topK: 4, seed: 6 },
+    ],
     [{ repetition_penalty: 0.125 }, { repetitionPenalty: 0.125 }],
     [
       { presence_penalty: -2, frequency_penalty: -2 },
@@ -116,6 +121,7 @@ describe.each(Object.keys(WIRES))("inputs over %s", (wire) => {
     [{ prompt_vocab_size: 4 }, "prompt_vocab_size is not supported"],
     [{ guided_decoding_guide: "{}" }, "guided_decoding_guide is not supported"],
     [{ sampling_parameters: "{}" }, "sampling_parameters is not supported"],
+    [{ top_p_decay: 0.5 }, "top_p_decay is not supported"],
     [{ lora_task_id: 3 }, "lora_task_id is not supported"],
     [{ end_id: 1e6 }, "end_id has the token id 1000000"],
     [{ pad_id: -2 }, "pad_id has the token id -2"],
@@ -135,7 +141,42 @@ describe.each(Object.keys(WIRES))("inputs over %s", (wire) => {
   });
 });
 
+const inferBody = (text = {}) => ({
+  inputs: [
+    { name: "text_input", datatype: "BYTES", shape: [1, 1], data: [[PROMPT]], ...text },
+    { name: "max_tokens", datatype: "INT32", shape: [1, 1], data: [12] },
+  ],
+});
+
 describe("HTTP", () => {
+  test("infer takes tensors as JSON or raw, and answers in the form asked for", async () => {
+    const text = PROMPT + greedy.text;
+    const header = { name: "text_output", datatype: "BYTES", shape: [1] };
+    expect((await (await post(inferBody(), "infer")).json()).outputs).toEqual([{ ...header, data: [text] }]);
+
+    const framed = (words) => Buffer.concat([Buffer.of(Buffer.byteLength(words), 0, 0, 0), Buffer.from(words)]);
+    const raw = (words) => ({ data: undefined, parameters: { binary_data_size: framed(words).length } });
+    const json = Buffer.from(JSON.stringify({ ...inferBody(raw(PROMPT)), parameters: { binary_data_output: true } }));
+    const response = await server.post("/v2/models/ensemble/infer", undefined, {
+      body: gzipSync(Buffer.concat([json, framed(PROMPT)])),
+      headers: { "inference-header-content-length": `${json.length}`, "content-encoding": "gzip" },
+    });
+    const bytes = Buffer.from(await response.arrayBuffer());
+    const length = Number(response.headers.get("inference-header-content-length"));
+    expect(JSON.parse(bytes.toString("utf8", 0, length)).outputs).toEqual([{ ...header, ...raw(text) }]);
+    expect(bytes.subarray(length)).toEqual(framed(text));
+  });
+
+  test.each([
+    [{}, () => "{", 400, "not JSON"],
+    [{ "inference-header-content-length": "3" }, () => "{}", 400, "within the body's 2 bytes"],
+    [{ "content-encoding": "gzip" }, () => "{}", 400, "Content-Encoding"],
+    [{ "content-encoding": "gzip" }, () => gzipSync(Buffer.alloc(2 ** 25 + 1), { level: 1 }), 413, "32 MiB"],
+  ])("bad body %$ is refused in Triton's shape", async (headers, body, code, words) => {
+    const response = await server.post("/v2/models/ensemble/infer", undefined, { headers, body: body() });
+    expect([response.status, await response.json()]).toEqual([code, { error: expect.stringContaining(words) }]);
+  });
+
   test("health, metadata and generate answer under each of the model's names", async () => {
     for (const path of ["health/live", "health/ready"])
       expect((await fetch(`${server.url}/v2/${path}`)).status).toBe(200);
@@ -171,7 +212,14 @@ describe("HTTP", () => {
   test.each([
     ["other/generate", BASE, 404, "There is no model 'other'"],
     ["ensemble/versions/2/generate", BASE, 404, "version '2'"],
-    ["ensemble/infer", BASE, 404, "use gRPC"],
+    ["ensemble/classify", BASE, 404, "generate, generate_stream or infer"],
+    ["ensemble/generate", { ...BASE, typical_p: 0.5 }, 400, "typical_p is not supported"],
+    ["ensemble/generate", { ...BASE, parameters: { do_sample: true } }, 400, "do_sample is not supported"],
+    ["ensemble/infer", BASE, 400, "inputs must be an array"],
+    ["ensemble/infer", inferBody({ data: undefined }), 400, "text_input needs data or"],
+    ["ensemble/infer", inferBody({ data: ["a", "b"] }), 400, "which is 1 elements, but it has 2"],
+    ["ensemble/infer", inferBody({ data: [1] }), 400, "text_input must be text"],
+    ["ensemble/infer", inferBody({ data: undefined, parameters: { binary_data_size: 9 } }), 400, "9 bytes, but 0"],
     ["ensemble/generate_stream", { text_input: PROMPT }, 400, "max_tokens is missing"],
     ["ensemble/generate", { ...BASE, parameters: { max_tokens: 1 } }, 400, "max_tokens is given twice"],
     ["ensemble/generate", [], 400, "The body must be an object"],

@@ -3,6 +3,9 @@ import { InputError } from "../../errors.ts";
 /** The finish reason of every message of a stream but the last. */
 export const UNFINISHED = "none";
 
+/** What MII adds to a model's name, for a deployment that has none of its own. */
+export const DEFAULT_SUFFIX = "-mii-deployment";
+
 /** One prompt's answer over REST. */
 export interface RestReply {
   generated_text: string;

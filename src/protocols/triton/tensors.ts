@@ -89,7 +89,7 @@ export function elementCount({ name, shape }: TensorHeader): number {
   throw new InputError(`${name} has the shape [${shape}], but sizes are whole numbers of at least 0.`);
 }
 
-function mismatch(tensor: TensorHeader, found: string): InputError {
+export function mismatch(tensor: TensorHeader, found: string): InputError {
   const { name, datatype, shape } = tensor;
   return new InputError(
     `${name} is ${datatype} [${shape}], which is ${elementCount(tensor)} elements, but it has ${found}.`,
@@ -120,7 +120,7 @@ export function encodeElements(tensor: Tensor): Buffer {
   return bytes;
 }
 
-function decodeRaw(tensor: TensorHeader, bytes: Buffer): Element[] {
+export function decodeRaw(tensor: TensorHeader, bytes: Buffer): Element[] {
   const count = elementCount(tensor);
   if (tensor.datatype !== "BYTES") {
     const { width, read } = fixedType(tensor);

@@ -17,6 +17,8 @@ export interface GrpcProtocol {
   definition: ServiceDefinition;
   /** The calls that need no API key, such as health checks. */
   keyless: readonly string[];
+  /** The number of the field that holds a request's text. */
+  bulkField: number;
   /** `closing` fires once the service has drained. Streams that are still open must then end. */
   handlers(service: Service, closing: AbortSignal): UntypedServiceImplementation;
 }

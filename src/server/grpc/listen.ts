@@ -1,49 +1,72 @@
 import { randomUUID } from "node:crypto";
 import { type AddressInfo, createServer, type Socket } from "node:net";
-import { Server, ServerCredentials, ServerInterceptingCall, type ServerInterceptor } from "@grpc/grpc-js";
+import {
+  Server,
+  ServerCredentials,
+  ServerInterceptingCall,
+  type ServerInterceptor,
+  type ServiceDefinition,
+} from "@grpc/grpc-js";
 import { LIMITS } from "../limits.ts";
 import { cannotListen, hostAndPort, type Listener } from "../listener.ts";
 import { miiGrpc } from "../mii/grpc.ts";
+import { Refusal } from "../refusal.ts";
 import type { Service } from "../service.ts";
 import { tritonGrpc } from "../triton/grpc.ts";
-import { authorizationOf, refuse } from "./call.ts";
+import { authorizationOf, type GrpcProtocol, refuse } from "./call.ts";
+import { tooIntricate } from "./structure.ts";
 
 const PROTOCOLS = [tritonGrpc, miiGrpc];
 
-/** Checks the key before any message is read. */
-function keyGuard(service: Service): ServerInterceptor {
-  const guarded = new Map(
-    PROTOCOLS.flatMap(({ name, definition, keyless }) =>
-      Object.entries(definition).flatMap(([call, { path }]) => (keyless.includes(call) ? [] : [[path, name] as const])),
-    ),
+const CALLS = new Map(
+  PROTOCOLS.flatMap(({ name, definition, keyless }) =>
+    Object.entries(definition).map(([call, { path }]) => [path, { protocol: name, keyless: keyless.includes(call) }]),
+  ),
+);
+
+/** A message that would cost too much to decode becomes a `Refusal`, for `guard` to send. */
+function decodingWithin({ definition, bulkField }: GrpcProtocol): ServiceDefinition {
+  return Object.fromEntries(
+    Object.entries(definition).map(([call, method]) => {
+      const requestDeserialize = (bytes: Buffer) => tooIntricate(bytes, bulkField) ?? method.requestDeserialize(bytes);
+      return [call, { ...method, requestDeserialize }];
+    }),
   );
-  return ({ path }, call) =>
-    new ServerInterceptingCall(call, {
+}
+
+/** Checks the key before any message is read. */
+function guard(service: Service): ServerInterceptor {
+  return ({ path }, call) => {
+    const { protocol = "", keyless = false } = CALLS.get(path) ?? {};
+    const end = (error: unknown) => call.sendStatus(refuse(service, { protocol, id: randomUUID() }, error));
+    return new ServerInterceptingCall(call, {
       start: (listen) =>
         listen({
           onReceiveMetadata(metadata, pass) {
-            const protocol = guarded.get(path);
             try {
-              if (protocol) service.authorize(authorizationOf(metadata));
+              if (!keyless) service.authorize(authorizationOf(metadata));
             } catch (error) {
-              return call.sendStatus(refuse(service, { protocol: protocol as string, id: randomUUID() }, error));
+              return end(error);
             }
             pass(metadata);
           },
+          onReceiveMessage: (message, pass) => (message instanceof Refusal ? end(message) : pass(message)),
         }),
     });
+  };
 }
 
 export async function listenGrpc(service: Service, host: string, port: number): Promise<Listener> {
   const grpc = new Server({
-    interceptors: [keyGuard(service)],
+    interceptors: [guard(service)],
     "grpc.max_receive_message_length": LIMITS.bodyBytes,
     // Finds the clients that vanished without a word.
     "grpc.keepalive_time_ms": LIMITS.clientPatienceMs,
     "grpc.enable_channelz": 0,
   });
   const closing = new AbortController();
-  for (const protocol of PROTOCOLS) grpc.addService(protocol.definition, protocol.handlers(service, closing.signal));
+  for (const protocol of PROTOCOLS)
+    grpc.addService(decodingWithin(protocol), protocol.handlers(service, closing.signal));
 
   // The library's own listener has no setting for its backlog.
   const injector = grpc.createConnectionInjector(ServerCredentials.createInsecure());

@@ -63,6 +63,7 @@ export const miiGrpc: GrpcProtocol = {
   name: NAME,
   definition: MII_SERVICE,
   keyless: [],
+  bulkField: 1,
   handlers: (service) => ({
     GeneratorReply: unary(service, NAME, (request: GrpcRequest, caller) => wholeReplies(service, caller, request)),
     async GeneratorReplyStream(call: ServerWritableStream<GrpcRequest, GrpcReplies>) {

@@ -1,7 +1,8 @@
 import { z } from "zod";
 import { describeValue } from "../../engine/describe-value.ts";
-import type { RestReply } from "../../protocols/mii/wire.ts";
+import { DEFAULT_SUFFIX, type RestReply } from "../../protocols/mii/wire.ts";
 import { callerOf, type HttpProtocol, KEYLESS } from "../http/protocol.ts";
+import { namesInUrls } from "../model-names.ts";
 import { parseBody } from "../parse.ts";
 import { Refusal } from "../refusal.ts";
 import { readRequest } from "./request.ts";
@@ -18,12 +19,11 @@ export const mii: HttpProtocol = {
       return "ok";
     });
 
-    // A folder's leading slash does not survive in a URL.
-    const deployment = service.modelName.replace(/^\//, "");
+    const deployments = namesInUrls(service.modelName).flatMap((name) => [name, name + DEFAULT_SUFFIX]);
     app.post<{ Params: { "*": string } }>("/mii/*", async (request): Promise<RestReply[]> => {
       const asked = request.params["*"];
-      if (![deployment, `${deployment}-mii-deployment`].includes(asked.replace(/^\//, ""))) {
-        const fix = `Post to /mii/${deployment}, or start the server with that as --model-name.`;
+      if (!deployments.includes(asked)) {
+        const fix = `Post to /mii/${deployments[0]}, or start the server with yours as --model-name.`;
         throw new Refusal("not-found", `There is no deployment ${describeValue(asked)}. ${fix}`);
       }
       const { prompts, ...kwargs } = parseBody(BODY, request.body);

@@ -92,6 +92,7 @@ export const tritonGrpc: GrpcProtocol = {
   name: NAME,
   definition: TRITON_SERVICE,
   keyless: ["ServerLive", "ServerReady", "ModelReady"],
+  bulkField: 7,
   handlers: (service, closing) => ({
     ServerLive: unary(service, NAME, () => ({ live: service.live })),
     ServerReady: unary(service, NAME, () => ({ ready: !service.whyUnready })),

@@ -6,7 +6,7 @@ import type { Caller, GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
 import { invalid, type Row } from "./inputs.ts";
 import { type InputName, OUTPUTS, type OutputName } from "./model.ts";
-import { toPrompt } from "./prompt.ts";
+import { toPrompt, wordTokens } from "./prompt.ts";
 
 export interface Response {
   outputs: Tensor[];
@@ -81,7 +81,8 @@ export class Inference {
 
   async #request(): Promise<GenerationRequest> {
     const prompts = [];
-    for (const row of this.#rows) prompts.push(await toPrompt(row, this.#service));
+    const tokensOf = wordTokens(this.#service);
+    for (const row of this.#rows) prompts.push(await toPrompt(row, this.#service, tokensOf));
     const spelt = (name: InputName, otherwise: InputName) => (this.#rows[0]?.[name] === undefined ? otherwise : name);
     return {
       prompts,

@@ -1,6 +1,7 @@
 import { describeValue } from "../../engine/describe-value.ts";
 import { elementCount, type LazyTensor } from "../../protocols/triton/tensors.ts";
 import { LIMITS } from "../limits.ts";
+import { refuseUnsupported } from "../openai/unsupported.ts";
 import { Refusal } from "../refusal.ts";
 import { INPUTS, type InputName, REQUIRED } from "./model.ts";
 
@@ -14,8 +15,16 @@ export type Row = {
 } & { text_input: string };
 
 /** Inputs of Triton's LLM backends that this engine has nothing for. Left empty, 0 or false, they ask for nothing. */
-const UNSUPPORTED =
-  /^(prompt_(embedding_table|vocab_size|table_extra_id)|return_((context|generation)_logits|perf_metrics|kv_cache_reuse_stats|(cumulative_)?logprobs?)|decoder_text_input|no_repeat_ngram_size|beam_search_diversity_rate|use_beam_search|logit_bias|lora_\w+|guided_\w+|image(_\w+)?|video_\w+|sampling_param\w+)$/;
+const UNSUPPORTED = new RegExp(
+  `^(${[
+    "prompt_(embedding_table|vocab_size|table_extra_ids?)",
+    "return_((context|generation)_logits|perf_metrics|kv_cache_reuse_stats|(cumulative_)?logprobs?)",
+    "beam_search_diversity_rate|use_beam_search|early_stopping",
+    "(runtime_)?top_p_(min|decay|reset_ids)|no_repeat_ngram_size|logit_bias",
+    "embedding_bias|(bad|stop)_words_list|decoder_text_input",
+    "(lora|guided|image|video|sampling)_\\w+|image",
+  ].join("|")})$`,
+);
 
 /** Drafting changes only the speed. */
 const WITHOUT_EFFECT = ["num_draft_tokens", "use_draft_logits"];
@@ -25,6 +34,13 @@ const SYNONYMS = new Map<string, InputName>([
   ["streaming", "stream"],
   ["stop", "stop_words"],
   ["n", "num_return_sequences"],
+  ["runtime_top_k", "top_k"],
+  ["runtime_top_p", "top_p"],
+  ["len_penalty", "length_penalty"],
+  // And what transformers calls them.
+  ["max_new_tokens", "max_tokens"],
+  ["min_new_tokens", "min_tokens"],
+  ["num_beams", "beam_width"],
 ]);
 
 const MOST_ELEMENTS = LIMITS.sequences;
@@ -33,23 +49,31 @@ export const invalid = (name: string, fault: string) => new Refusal("invalid", `
 
 const isInput = (name: string): name is InputName => Object.hasOwn(INPUTS, name);
 
-type Given = Omit<LazyTensor, "read"> & { read(): unknown[] };
+export type Given = Omit<LazyTensor, "read"> & { read(): unknown[] };
 
-/** As in Triton, a field that names an input is that input, and any other is a parameter that the model may ignore. */
+/**
+ * As in Triton, a field that names an input is that input, and any other is a parameter. One that is known to change
+ * another server's output is refused, and the rest pass: clients send many that mean nothing to a model.
+ */
 function inputsAmong(fields: [string, unknown][]): Given[] {
   return fields.flatMap(([key, value]) => {
     const name = SYNONYMS.get(key) ?? key;
-    if (value === null || !(isInput(name) || UNSUPPORTED.test(name))) return [];
+    if (value === null) return [];
+    if (!isInput(name) && !UNSUPPORTED.test(name)) {
+      if (name === "do_sample") throw invalid(name, "is not supported. Give top_k 1 for greedy, or top_p to sample");
+      refuseUnsupported({ [name]: value });
+      return [];
+    }
     const elements = Array.isArray(value) ? value.flat() : [value];
     return [{ name, datatype: "", shape: [elements.length], read: () => elements }];
   });
 }
 
 /** Checks a request's tensors and fields, and splits them by the batch dimension. An input of one row serves all. */
-export function readRows(tensors: LazyTensor[], fields: [string, unknown][]): Row[] {
+export function readRows(tensors: Given[], fields: [string, unknown][]): Row[] {
   const inputs = new Map<InputName, unknown[]>();
   for (const given of [...tensors, ...inputsAmong(fields)]) {
-    const name = given.name === "streaming" ? "stream" : given.name;
+    const name = SYNONYMS.get(given.name) ?? given.name;
     if (!isInput(name)) checkNeutral(given);
     else if (inputs.has(name)) throw invalid(name, "is given twice. Give it once");
     else inputs.set(name, rowsOf(name, given));

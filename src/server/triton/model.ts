@@ -9,6 +9,7 @@ import type {
   ServerMetadata,
 } from "../../protocols/triton/wire.ts";
 import { LIMITS } from "../limits.ts";
+import { namesInUrls } from "../model-names.ts";
 import { Refusal } from "../refusal.ts";
 import type { Service } from "../service.ts";
 
@@ -72,24 +73,23 @@ export type OutputName = keyof typeof OUTPUTS;
 export const REQUIRED: readonly string[] = ["text_input", "max_tokens"] satisfies InputName[];
 
 export function serves({ modelName }: Service, { name, version }: ModelRef): boolean {
-  // A folder's leading slash does not survive in a URL.
-  return [modelName, modelName.replace(/^\//, ""), ...ALIASES].includes(name) && ["", VERSION].includes(version);
+  return [...namesInUrls(modelName), ...ALIASES].includes(name) && ["", VERSION].includes(version);
 }
 
 export function checkModel(service: Service, model: ModelRef): void {
   if (serves(service, model)) return;
   const asked = `${describeValue(model.name)}${model.version && `, version ${describeValue(model.version)}`}`;
-  const served = `${service.modelName}, ${ALIASES.join(" or ")}, version ${VERSION}`;
+  const served = `${namesInUrls(service.modelName)[0]}, ${ALIASES.join(" or ")}, version ${VERSION}`;
   throw new Refusal("not-found", `There is no model ${asked}. Use ${served}.`);
 }
 
 export function serverMetadata({ version }: Service): ServerMetadata {
-  return { name: "llmbench", version, extensions: ["generate", "model_configuration"] };
+  return { name: "llmbench", version, extensions: ["generate", "model_configuration", "binary_tensor_data"] };
 }
 
 /** Without the aliases, so that a client that looks for the only model finds one. */
 export function modelIndex({ modelName, whyUnready }: Service): ModelEntry[] {
-  return [{ name: modelName, version: VERSION, state: whyUnready ? "UNAVAILABLE" : "READY" }];
+  return [{ name: namesInUrls(modelName)[0] as string, version: VERSION, state: whyUnready ? "UNAVAILABLE" : "READY" }];
 }
 
 export function modelMetadata(service: Service, model: ModelRef): ModelMetadata {

@@ -12,7 +12,7 @@ const BANNED = -1e9;
 const NO_TOKEN = -1;
 
 /** One row of a request, with the meanings that TensorRT-LLM gives its inputs. */
-export async function toPrompt(row: Row, service: Service): Promise<Prompt> {
+export async function toPrompt(row: Row, service: Service, tokensOf: WordTokens): Promise<Prompt> {
   const { beam_width: beams = 1, end_id: endId, stop_token_ids: stopIds = [] } = row;
   if (beams !== 1) throw invalid("beam_width", `is ${beams}, but beam search is not supported. Use 1`);
   for (const name of ["end_id", "pad_id"] as const) {
@@ -31,7 +31,7 @@ export async function toPrompt(row: Row, service: Service): Promise<Prompt> {
     repetitionPenalty: row.repetition_penalty,
     presencePenalty: row.presence_penalty,
     frequencyPenalty: row.frequency_penalty,
-    logitBias: await logitBias(row, service),
+    logitBias: await logitBias(row, tokensOf),
     ...sampling(row),
   };
 }
@@ -52,15 +52,24 @@ function sampling(row: Row): GenerationSettings {
 /** The engine's seeds have 53 bits. Dropping the low ones keeps large seeds apart. */
 const narrowed = (seed: number) => (seed > Number.MAX_SAFE_INTEGER ? Math.floor(seed / 2 ** 12) : seed);
 
-async function logitBias(row: Row, { tokenizer }: Service): Promise<Record<number, number> | undefined> {
-  async function tokensOf(name: string, word: string): Promise<Iterable<number> & { length: number }> {
+/** Gives the tokens of a word of the input `name`. */
+type WordTokens = (name: string, word: string) => Promise<Int32Array | never[]>;
+
+/** For one request. A list may serve every row of a batch, so each word is tokenized once. */
+export function wordTokens({ tokenizer }: Service): WordTokens {
+  const known = new Map<string, Int32Array>();
+  return async (name, word) => {
     if (word === "") return [];
     if (!tokenizer) throw invalid(name, NEEDS_TOKENIZER);
     if (word.length > LIMITS.stopStringLength)
       throw invalid(name, `has a word above the limit of ${LIMITS.stopStringLength} characters`);
-    return tokenizer.encode(word, { addSpecialTokens: false });
-  }
+    const ids = known.get(word) ?? (await tokenizer.encode(word, { addSpecialTokens: false }));
+    known.set(word, ids);
+    return ids;
+  };
+}
 
+async function logitBias(row: Row, tokensOf: WordTokens): Promise<Record<number, number> | undefined> {
   const { embedding_bias_words: words = [], embedding_bias_weights: weights = [] } = row;
   if (words.length !== weights.length && (words.some(Boolean) || weights.some(Boolean))) {
     throw invalid(

@@ -1,15 +1,9 @@
 import type { FastifyRequest } from "fastify";
-import { z } from "zod";
-import type { Tensor } from "../../protocols/triton/tensors.ts";
-import { dataEvent, sendEvents } from "../http/event-stream.ts";
 import { callerOf, type HttpProtocol, KEYLESS } from "../http/protocol.ts";
-import { parseBody } from "../parse.ts";
 import { Refusal } from "../refusal.ts";
-import { Inference } from "./inference.ts";
-import { readRows } from "./inputs.ts";
-import { checkModel, modelConfig, modelIndex, modelMetadata, serverMetadata, VERSION } from "./model.ts";
-
-const BODY = z.looseObject({ id: z.string().nullish(), parameters: z.looseObject({}).nullish() });
+import { readBody } from "./http-body.ts";
+import { errorBody, HTTP_CALLS } from "./http-calls.ts";
+import { checkModel, modelConfig, modelIndex, modelMetadata, serverMetadata } from "./model.ts";
 
 /** A model's name may hold slashes, as a hub id does. */
 const MODEL_PATH = /^(.*?)(?:\/versions\/([^/]+))?(?:\/(ready|config|generate|generate_stream|infer|stats))?$/s;
@@ -19,13 +13,15 @@ function routeOf({ params }: FastifyRequest) {
   return { model: { name, version }, action };
 }
 
-const errorBody = ({ message }: Refusal) => ({ error: message });
-
 export const triton: HttpProtocol = {
   name: "triton",
   pathPrefix: "/v2",
   errorBody,
   addRoutes(app, service) {
+    // Only part of a body of infer is JSON.
+    app.removeAllContentTypeParsers();
+    app.addContentTypeParser("*", { parseAs: "buffer" }, async (_: unknown, bytes: Buffer) => bytes);
+
     function checkReady(): string {
       if (service.whyUnready) throw new Refusal("unavailable", service.whyUnready);
       return "";
@@ -48,27 +44,12 @@ export const triton: HttpProtocol = {
 
     app.post("/v2/models/*", async (request, reply) => {
       const { model, action } = routeOf(request);
-      if (action !== "generate" && action !== "generate_stream") {
-        throw new Refusal(
-          "not-found",
-          "Over HTTP, post to the model's generate or generate_stream. For infer, use gRPC.",
-        );
-      }
+      const answer = HTTP_CALLS.get(action);
+      if (!answer) throw new Refusal("not-found", "Post to the model's generate, generate_stream or infer.");
       checkModel(service, model);
-      const { id, parameters, ...fields } = parseBody(BODY, request.body);
-      const rows = readRows([], [...Object.entries(fields), ...Object.entries(parameters ?? {})]);
-      const inference = new Inference(service, callerOf(request, triton.name), rows);
-      const json = (outputs: Tensor[]) => ({
-        id: id ?? undefined,
-        model_name: model.name,
-        model_version: VERSION,
-        ...Object.fromEntries(outputs.map(({ name, data }) => [name, data.length === 1 ? data[0] : data])),
-      });
-      if (action === "generate") return json(await inference.whole());
-      await sendEvents(reply, inference.responses(), {
-        events: (responses) => responses.map(({ outputs }) => dataEvent(json(outputs))).join(""),
-        failure: (refusal) => dataEvent(errorBody(refusal)),
-      });
+      const body = await readBody(request);
+      const caller = callerOf(request, triton.name);
+      return answer({ service, caller, model: model.name, body, reply });
     });
   },
 };
