@@ -49,6 +49,7 @@ export interface ModelConfig {
   max_batch_size: number;
   input: ConfiguredTensor[];
   output: ConfiguredTensor[];
+  ensemble_scheduling?: { step: { model_name: string }[] } | null;
   /** Only a decoupled model can answer a request more than once. */
   model_transaction_policy?: { decoupled: boolean } | null;
 }

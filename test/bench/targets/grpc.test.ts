@@ -116,10 +116,15 @@ test.each([
   [[reply("none", 1), reply("length", 3)], { outcome: "completed", outputTokens: 3 }],
   [[reply("none", 1)], failed("lost-final")],
 ])("MII is found from a bare URL, and its stream %j gives %j", async (messages, expected) => {
-  const { url } = await grpcServer(MII_SERVICE, {
-    GeneratorReply: answering({}),
-    GeneratorReplyStream: ending(...messages),
-  });
+  const { url } = await grpcServer(
+    { ...MII_SERVICE, ...TRITON_SERVICE },
+    {
+      // As its load balancer answers a call that it does not know.
+      ServerMetadata: (_, respond) => respond({ code: status.UNKNOWN, details: "Error in service handler!" }),
+      GeneratorReply: answering({}),
+      GeneratorReplyStream: ending(...messages),
+    },
+  );
   expect(await (await reach(url)).send()).toMatchObject(expected);
 });
 

@@ -1,6 +1,7 @@
 import { afterAll, beforeAll, expect, test } from "vitest";
 import { InputError } from "../../../src/errors.ts";
 import { Shell } from "../../cli/support.ts";
+import { scriptedGrpcServer } from "../../server/grpc-support.ts";
 import { type TinyServer, tinyServer } from "../../server/support.ts";
 import { reach } from "./remote-support.ts";
 
@@ -33,7 +34,10 @@ test.each([
       const found = (generation) =>
         reach(server.urls[port] + path, { endpoint, protocol, generation: { stream, temperature: 0, ...generation } });
       const remote = await found({});
-      expect([remote.server.protocol, remote.generation.stream]).toEqual([name, stream && streams]);
+      expect(remote.server).toMatchObject({ protocol: name, software: "llmbench" });
+      expect(remote.server.model).toBe(path.includes("ensemble") ? "ensemble" : "org/tiny");
+      expect(remote.server.metricsUrl).toBe(port === HTTP ? `${server.url}/metrics` : undefined);
+      expect(remote.generation.stream).toBe(stream && streams);
       expect(remote.notices).toEqual(stream && !streams ? [expect.stringContaining("not streamed")] : []);
       const counts = { inputTokens: whole.promptTokens, outputTokens: 12, tokenSource: "usage" };
       expect(await remote.send({ prompt, outputTokens: 12 })).toMatchObject({
@@ -60,6 +64,20 @@ test.each([
   expect(keyless).toBeInstanceOf(InputError);
   expect(keyless.message).toContain("--api-key");
 });
+
+test.each(["./models/tiny/", "/models/tiny", "../tiny"])(
+  "a model served as %s is found on every route",
+  async (modelName) => {
+    const { urls } = await scriptedGrpcServer({ modelName });
+    for (const url of urls) {
+      for (const protocol of ["triton", "mii"]) {
+        expect(await (await reach(url, { protocol })).send({ prompt: "1" })).toMatchObject({ outputTokens: 4 });
+      }
+    }
+    const body = JSON.stringify({ prompts: ["1"], max_new_tokens: 1 });
+    expect((await fetch(`${urls[HTTP]}/mii/tiny-mii-deployment`, { method: "POST", body })).status).toBe(200);
+  },
+);
 
 test("stress needs only a grpc URL", async () => {
   const shell = new Shell();

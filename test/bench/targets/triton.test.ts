@@ -75,6 +75,14 @@ test("a model that is not decoupled is not streamed, and the prompt that it repe
   expect(requests.at(-1)).toMatchObject({ url: "/v2/models/ensemble/generate", body: { stream: false } });
 });
 
+test.each([true, false])("an ensemble is streamed if a part of it is decoupled: %s", async (decoupled) => {
+  const part = { ...PREPROCESSING, name: "part", model_transaction_policy: { decoupled } };
+  const step = [{ model_name: "preprocessing" }, { model_name: "part" }];
+  const ensemble = { ...ENSEMBLE, model_transaction_policy: undefined, ensemble_scheduling: { step } };
+  const { url } = await tritonWith([ensemble, PREPROCESSING, part]);
+  expect((await reach(url)).generation.stream).toBe(decoupled);
+});
+
 const counted = (tokens, finish_reason) => event({ text_output: "ab", num_output_tokens: tokens, finish_reason });
 
 test.each([

@@ -61,11 +61,18 @@ export function ask<Request, Response>(
       { deadline },
       (error, response) => {
         client.close();
-        if (!error || error.code === status.UNIMPLEMENTED || error.code === status.NOT_FOUND) resolve(response);
+        if (!error || lacks(error)) resolve(response);
         else reject(explain(error, endpoint));
       },
     );
   });
+}
+
+/** MII's load balancer crashes on a call that it does not know, and Python's gRPC then says this. */
+const HANDLER_CRASHED = "Error in service handler";
+
+function lacks({ code, details }: ServiceError): boolean {
+  return code === status.UNIMPLEMENTED || code === status.NOT_FOUND || details.startsWith(HANDLER_CRASHED);
 }
 
 function explain({ code, details }: ServiceError, endpoint: Endpoint): InputError {

@@ -1,47 +1,50 @@
 import { InputError } from "../../../errors.ts";
-import type { RestReply } from "../../../protocols/mii/wire.ts";
+import { DEFAULT_SUFFIX, type RestReply } from "../../../protocols/mii/wire.ts";
 import { GRPC_SCHEMES, isGrpc } from "../grpc/url.ts";
 import { httpTransport } from "../http/transport.ts";
 import { keyedProbe } from "../keyed-probe.ts";
-import type { Answer, Discovery, Endpoint, Protocol } from "../protocol.ts";
+import type { Answer, Discovery, Endpoint, Protocol, Server } from "../protocol.ts";
 import { miiKwargs } from "./kwargs.ts";
 
 const ROUTE = /^(.*?)(?:\/mii(?:\/(.+?))?)?\/*$/;
 
-/** What MII adds to a model's name, for a deployment that has none of its own. */
-const DEFAULT_SUFFIX = "-mii-deployment";
-
 /** Many servers answer /healthz. MII is the one that is also written on Flask. */
 const FLASK_NOT_FOUND = "The requested URL was not found on the server";
 
-interface Found {
-  url: string;
-  model: string;
-}
+type Found = Pick<Server, "url" | "model" | "metricsUrl"> & { isOurs: boolean };
 
 /** It looks only at paths that it can name: a GET of MII's /terminate would stop the server. */
 async function findRest(endpoint: Endpoint, { probe, certain }: Discovery): Promise<Found | undefined> {
   const { origin, pathname } = new URL(endpoint.url);
   const [, prefix, deployment] = ROUTE.exec(pathname) ?? [];
   const base = origin + prefix;
-  if (deployment) return { url: endpoint.url, model: deployment };
+  const known = certain || deployment !== undefined;
   const listing = await (certain ? keyedProbe(probe, endpoint) : probe)(`${base}/v1/models`);
-  if (!certain && !(listing.text.includes(FLASK_NOT_FOUND) && (await probe(`${base}/healthz`)).text === "ok"))
+  if (!known && !(listing.text.includes(FLASK_NOT_FOUND) && (await probe(`${base}/healthz`)).text === "ok"))
     return undefined;
 
-  const model: string | undefined = endpoint.model ?? Object(listing.json).data?.[0]?.id;
+  // MII has neither a list nor metrics, but `llmbench serve` has both.
+  const listed = Object(listing.json).data?.[0];
+  const isOurs = listed?.owned_by === "llmbench";
+  const about = { isOurs, metricsUrl: isOurs ? `${base}/metrics` : undefined };
+  if (deployment) return { ...about, url: endpoint.url, model: deployment };
+  const model: string | undefined = endpoint.model ?? listed?.id;
   if (model === undefined) {
     throw new InputError("MII does not list its deployments. Name one with --model, or end --url with /mii/NAME.");
   }
   // The route exists for POST only, so a GET of it is 405 and not 404.
-  const route = `${base}/mii/${model}`;
+  const route = `${base}/mii/${encodeURIComponent(model)}`;
   const suffixed = (await probe(route + DEFAULT_SUFFIX)).status === 405 && (await probe(route)).status === 404;
-  return { url: suffixed ? route + DEFAULT_SUFFIX : route, model };
+  return { ...about, url: suffixed ? route + DEFAULT_SUFFIX : route, model };
 }
 
 async function findGrpc(endpoint: Endpoint): Promise<Found | undefined> {
   const { speaksMii } = await import("./grpc.ts");
-  return (await speaksMii(endpoint)) ? { url: endpoint.url, model: endpoint.model ?? "" } : undefined;
+  if (!(await speaksMii(endpoint))) return undefined;
+  // MII never names its model, but `llmbench serve` does, through Triton's calls.
+  const catalog = await (await import("../triton/grpc.ts")).grpcCatalog(endpoint);
+  const model = endpoint.model ?? (await catalog?.list())?.[0]?.name ?? "";
+  return { url: endpoint.url, model, isOurs: catalog?.server === "llmbench" };
 }
 
 function readRest(json: unknown, answer: Answer): void {
@@ -61,8 +64,15 @@ export const MII: Protocol<undefined> = {
     const found = await (overGrpc ? findGrpc(endpoint) : findRest(endpoint, context));
     if (!found) return undefined;
     miiKwargs(context.generation);
-    const takes = { messages: false, tokenIds: false };
-    return { protocol: MII.name, software: "mii", ...found, takes, unstreamed: !overGrpc, details: undefined };
+    const { isOurs, ...where } = found;
+    return {
+      protocol: MII.name,
+      software: isOurs ? "llmbench" : "mii",
+      ...where,
+      takes: { messages: false, tokenIds: false },
+      unstreamed: !overGrpc,
+      details: undefined,
+    };
   },
 
   async open(server, endpoint, generation) {

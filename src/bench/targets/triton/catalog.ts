@@ -32,3 +32,12 @@ async function textModels(catalog: Catalog): Promise<string[]> {
   const configs = await Promise.all(names.map((name) => catalog.config({ name, version: "" })));
   return names.filter((_, index) => generatesText(configs[index]));
 }
+
+/** An ensemble does not always say that a part of it is decoupled. A part that can't be seen is taken to be. */
+export async function canStream(catalog: Catalog, config: ModelConfig | undefined): Promise<boolean> {
+  if (!config || config.model_transaction_policy?.decoupled) return true;
+  for (const { model_name: name } of config.ensemble_scheduling?.step ?? []) {
+    if (await canStream(catalog, await catalog.config({ name, version: "" }))) return true;
+  }
+  return false;
+}

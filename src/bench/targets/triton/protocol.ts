@@ -1,12 +1,9 @@
 import type { ModelConfig } from "../../../protocols/triton/wire.ts";
 import { GRPC_SCHEMES, isGrpc } from "../grpc/url.ts";
 import type { Protocol } from "../protocol.ts";
-import { findModel } from "./catalog.ts";
+import { canStream, findModel } from "./catalog.ts";
 import { httpCatalog, modelUrl, openHttp, parseRoute } from "./http.ts";
 import { requestFields } from "./inputs.ts";
-
-/** Not every version tells of an ensemble whether a part of it is decoupled. */
-const mayStream = (config: ModelConfig) => config.model_transaction_policy?.decoupled || config.platform === "ensemble";
 
 export const TRITON: Protocol<{ config: ModelConfig; version: string }> = {
   name: "triton",
@@ -20,7 +17,7 @@ export const TRITON: Protocol<{ config: ModelConfig; version: string }> = {
     const { base, name, version, action } = parseRoute(url);
     const config = await findModel(catalog, endpoint.model ?? name, version);
 
-    const unstreamed = action === "generate" || !mayStream(config);
+    const unstreamed = action === "generate" || !(await canStream(catalog, config));
     const stream = context.generation.stream && !unstreamed;
     // Whatever cannot be sent is refused now, and not by every request.
     const sample = requestFields(config, { ...context.generation, stream })({ prompt: "", outputTokens: 1 });
@@ -32,6 +29,8 @@ export const TRITON: Protocol<{ config: ModelConfig; version: string }> = {
       software: catalog.server === "llmbench" ? "llmbench" : "triton",
       model: config.name,
       url: grpc ? url : `${modelUrl(base, { name: config.name, version })}/${route}`,
+      // Triton's own are on another port, which only the user can name.
+      metricsUrl: grpc ? undefined : base.replace(/v2$/, "metrics"),
       takes: { messages: false, tokenIds: false },
       unstreamed,
       details: { config, version },
