@@ -21,7 +21,7 @@ const PEERS = {
   lmdeploy: { pypi: ["requests"], pypiAlone: ["lmdeploy==0.14.0"] },
   openai: { pypi: ["openai==3.76.1", "prometheus-client"] },
   tritonclient: { pypi: ["tritonclient[grpc,http]==2.75.0"] },
-  mii: { pypi: ["grpcio", "protobuf"], pypiAlone: ["deepspeed-mii==0.3.3"] },
+  mii: { pypi: ["grpcio", "protobuf", "flask-restful", "requests"], pypiAlone: ["deepspeed-mii==0.3.3"] },
   triton: { pypi: ["nvidia-pytriton==0.7.0"] },
   aiperf: { pypi: ["aiperf==0.13.0"] },
   guidellm: { pypi: ["guidellm==0.8.1"] },

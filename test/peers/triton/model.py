@@ -29,13 +29,14 @@ def respond(request, text, tokens, finished):
 
 def responses(request):
     count = read(request, "max_tokens") or json.loads(read(request, "sampling_parameters"))["max_tokens"]
+    prompt = read(request, "text_input") or read(request, "prompt")
     if not read(request, "stream"):
         time.sleep(GAP_S * count)
-        yield respond(request, " word" * count, count, True)
+        yield respond(request, ("" if read(request, "exclude_input_in_output") else prompt) + " word" * count, count, True)
         return
     for index in range(count):
         time.sleep(GAP_S)
-        if index == 3 and "fail" in read(request, "text_input"):
+        if index == 3 and prompt == "Fail":
             yield pb.InferenceResponse(error=pb.TritonError("The model gave up."))
             return
         yield respond(request, " word", 1, index == count - 1)
@@ -55,7 +56,8 @@ class TritonPythonModel:
 
     def execute(self, requests):
         if not self.decoupled:
-            return [next(responses(request)) for request in requests]
+            refusal = pb.InferenceResponse(error=pb.TritonError("Streaming needs a decoupled model."))
+            return [refusal if read(request, "stream") else next(responses(request)) for request in requests]
         for request in requests:
             thread = threading.Thread(target=send_all, args=(request, request.get_response_sender()), daemon=True)
             thread.start()

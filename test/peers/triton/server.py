@@ -10,41 +10,62 @@ from pathlib import Path
 folder, http_port, grpc_port = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 triton = Path(importlib.util.find_spec("pytriton").origin).parent / "tritonserver"
 
+# The inputs of TensorRT-LLM 0.5, of 0.19, and of the vLLM backend. A name that ends in _ is optional.
+OLD = dict(
+    max_tokens="UINT32", bad_words="STRING", stop_words="STRING",
+    end_id_="UINT32", min_length_="UINT32", top_k_="UINT32", temperature_="FP32", stream_="BOOL",
+)
+NEW = dict(
+    max_tokens="INT32", end_id_="INT32", min_length_="INT32", top_k_="INT32", top_p_="FP32", temperature_="FP32",
+    random_seed_="UINT64", stop_words_="STRING", stream_="BOOL", exclude_input_in_output_="BOOL",
+)
+VLLM = dict(
+    sampling_parameters_="STRING", stream_="BOOL", exclude_input_in_output_="BOOL",
+    return_finish_reason_="BOOL", return_num_input_tokens_="BOOL", return_num_output_tokens_="BOOL",
+)
+COUNTS = dict(finish_reason="STRING", num_input_tokens="UINT32", num_output_tokens="UINT32")
 
-def tensors(kind, optional=False, **types):
-    flag = "optional: true" if optional else ""
+
+def tensors(kind, **types):
     return "".join(
-        f'{kind} {{ name: "{name}" data_type: TYPE_{type} dims: {-1 if name.endswith("_words") else 1} {flag} }}\n'
+        f'{kind} {{ name: "{name.rstrip("_")}" data_type: TYPE_{type} dims: {-1 if "_words" in name else 1} '
+        f'{"optional: true" if name.endswith("_") else ""} }}\n'
         for name, type in types.items()
     )
 
 
-TEXT = tensors("input", text_input="STRING") + tensors("output", text_output="STRING")
-# The tensors of TensorRT-LLM 0.5, of 0.19, and of the vLLM backend.
-OLD = tensors("input", max_tokens="UINT32", bad_words="STRING", stop_words="STRING") + tensors(
-    "input", True, end_id="UINT32", min_length="UINT32", top_k="UINT32", temperature="FP32", stream="BOOL"
-)
-NEW = tensors("input", max_tokens="INT32") + tensors(
-    "input", True, end_id="INT32", min_length="INT32", top_k="INT32", top_p="FP32", temperature="FP32",
-    random_seed="UINT64", stop_words="STRING", stream="BOOL", exclude_input_in_output="BOOL",
-)
-VLLM = tensors(
-    "input", True, sampling_parameters="STRING", stream="BOOL", exclude_input_in_output="BOOL",
-    return_finish_reason="BOOL", return_num_input_tokens="BOOL", return_num_output_tokens="BOOL",
-) + tensors("output", finish_reason="STRING", num_input_tokens="UINT32", num_output_tokens="UINT32")
-DECOUPLED = "model_transaction_policy { decoupled: true }\n"
-BATCHED = "max_batch_size: 8\n"
-
-for name, config in {
-    "ensemble": NEW + BATCHED + DECOUPLED,
-    "tensorrt_llm_bls": NEW + BATCHED + DECOUPLED,
-    "vllm_model": VLLM + DECOUPLED,
-    "old_unstreamed": OLD + BATCHED,
-}.items():
+def write(name, config, batch):
     model = folder / "models" / name
     (model / "1").mkdir(parents=True)
-    (model / "config.pbtxt").write_text('backend: "python"\ninstance_group { kind: KIND_CPU count: 1 }\n' + TEXT + config)
-    shutil.copy(Path(__file__).with_name("model.py"), model / "1")
+    (model / "config.pbtxt").write_text(f"max_batch_size: {batch}\n" + tensors("output", text_output="STRING") + config)
+    return model / "1"
+
+
+def python_model(name, inputs, decoupled=True, batch=8, outputs={}, text="text_input"):
+    config = f"""backend: "python"
+instance_group {{ kind: KIND_CPU count: 1 }}
+model_transaction_policy {{ decoupled: {str(decoupled).lower()} }}
+{tensors("input", **{text: "STRING"}, **inputs)}{tensors("output", **outputs)}"""
+    shutil.copy(Path(__file__).with_name("model.py"), write(name, config, batch))
+
+
+def ensemble(name, inputs, decoupled):
+    """As in TensorRT-LLM's, the part that generates has no text_input of its own."""
+    python_model(f"{name}_part", inputs, decoupled, text="prompt")
+    sources = {"prompt": "text_input", **{name.rstrip("_"): name.rstrip("_") for name in inputs}}
+    maps = " ".join(f'input_map {{ key: "{key}" value: "{value}" }}' for key, value in sources.items())
+    config = f"""platform: "ensemble"
+{tensors("input", text_input="STRING", **inputs)}
+ensemble_scheduling {{ step {{
+  model_name: "{name}_part" model_version: -1 {maps} output_map {{ key: "text_output" value: "text_output" }}
+}} }}"""
+    write(name, config, 8)
+
+
+ensemble("ensemble", NEW, decoupled=True)
+ensemble("old_unstreamed", OLD, decoupled=False)
+python_model("tensorrt_llm_bls", NEW)
+python_model("vllm_model", VLLM, batch=0, outputs=COUNTS)
 
 backend = folder / "backends" / "python"
 backend.mkdir(parents=True)
