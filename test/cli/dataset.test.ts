@@ -36,3 +36,20 @@ test("a tokenizer adds the length filter's reasons", async () => {
   });
   expect(stdout).toMatch(/Usable +1\nSkipped +3\n.*1 empty-answer/);
 });
+
+test.each([
+  [
+    "chats.jsonl",
+    '{"system": "s", "turns": ["Why?", "And?"]}\n{"prompt": "How?", "max_tokens": 5}',
+    /First +"Why\?"\nOutput +the record's own limit in 1; 128 tokens in 1\nHistory .* 1 record\nTurns +up to 2,/,
+  ],
+  [
+    "trace.csv",
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n10,100,1\n11,200,2\n14,600,9\n",
+    /Azure trace, as CSV\n.*Arrivals over 4.0 s, 0.5 a second.*\nInput +300 tokens on average, 600 at most.*\nOutput +4 /s,
+  ],
+])("it says what requests %s makes", async (name, content, summary) => {
+  const shell = new Shell();
+  writeFileSync(shell.path(name), content);
+  expect((await shell.run("dataset", name)).stdout).toMatch(summary);
+});

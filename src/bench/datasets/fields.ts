@@ -38,7 +38,8 @@ export function numberIn(value: unknown): number {
 }
 
 /** A length in tokens, which may be 0. */
-export function lengthIn(value: unknown): number | undefined {
+export function lengthIn(cell: unknown): number | undefined {
+  const value = typeof cell === "string" ? cell.normalize("NFKC").trim() : cell;
   const isGrouped = typeof value === "string" && GROUPED.test(value);
   if (isGrouped && /^\d+\.000$/.test(value)) return undefined;
   const length = numberIn(isGrouped ? value.replace(/\D/g, "") : value);

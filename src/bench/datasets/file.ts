@@ -8,6 +8,7 @@ import { readLayout } from "./layouts.ts";
 import { isShareGpt, readShareGpt } from "./sharegpt.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "./skips.ts";
 import type { PlacedRecord, RecordSource, Span } from "./source.ts";
+import { PromptSummary, TraceSummary } from "./summary.ts";
 import { type Arrival, arrivalReader, type TraceLayout, traceLayoutOf } from "./trace.ts";
 
 /** A file that has been checked from end to end. Its content stays on disk until a workload needs it. */
@@ -23,13 +24,13 @@ export interface PromptFile extends CheckedFile {
   kind: "file";
   /** The records that hold a prompt, whatever its length in tokens. */
   prompts: Span[];
+  summary: PromptSummary;
   read(record: unknown): Conversation | SkipReason;
 }
 
 export interface TraceFile extends CheckedFile {
   kind: "trace";
-  /** No row has an earlier time than the row before it. */
-  isOrdered: boolean;
+  summary: TraceSummary;
   read(record: unknown): Arrival | SkipReason;
 }
 
@@ -41,6 +42,7 @@ export interface ReadingOptions {
 }
 
 export const SHAREGPT = "ShareGPT";
+const HEAD_RECORDS = 100;
 
 /** Takes a file's records one by one, and then says what the file is. */
 interface Tally {
@@ -66,6 +68,7 @@ function otherLayout(path: string, first: unknown, column: string | undefined): 
 function promptTally(first: unknown, column: string | undefined): Tally {
   const layouts = new Set<string>();
   let prompts: Span[] = [];
+  let summary = new PromptSummary();
   let skipped: SkipCounts = {};
   let records = 0;
   const read = (record: unknown) => {
@@ -81,16 +84,18 @@ function promptTally(first: unknown, column: string | undefined): Tally {
         layouts.clear();
         layouts.add(SHAREGPT);
         prompts = [];
+        summary = new PromptSummary();
         skipped = records > 0 ? { "no-conversation": records } : {};
       }
       records++;
       const reading = read(value);
-      if (typeof reading === "string") countSkip(skipped, reading);
-      else prompts.push({ start, length });
+      if (typeof reading === "string") return countSkip(skipped, reading);
+      prompts.push({ start, length });
+      summary.add(reading);
     },
     finish(file) {
       if (layouts.size === 0) throw otherLayout(file.name, first, column);
-      return { ...file, kind: "file", layout: [...layouts].join(" and "), skipped, prompts, read };
+      return { ...file, kind: "file", layout: [...layouts].join(" and "), skipped, prompts, summary, read };
     },
   };
 }
@@ -98,23 +103,27 @@ function promptTally(first: unknown, column: string | undefined): Tally {
 function traceTally(path: string, layout: TraceLayout): Tally {
   const read = arrivalReader(path, layout);
   const skipped: SkipCounts = {};
-  let isOrdered = true;
-  let lastMs = Number.NEGATIVE_INFINITY;
+  const summary = new TraceSummary();
   return {
     add({ value }) {
       const arrival = read(value);
-      if (typeof arrival === "string") return countSkip(skipped, arrival);
-      isOrdered &&= arrival.timeMs >= lastMs;
-      lastMs = arrival.timeMs;
+      if (typeof arrival === "string") countSkip(skipped, arrival);
+      else summary.add(arrival);
     },
-    finish: (file) => ({ ...file, kind: "trace", layout: layout.name, skipped, isOrdered, read }),
+    finish: (file) => ({ ...file, kind: "trace", layout: layout.name, skipped, summary, read }),
   };
 }
 
-function tallyFor(path: string, first: unknown, column: string | undefined): Tally {
-  const hasText = column !== undefined || readLayout(first) !== undefined;
-  const trace = hasText ? undefined : traceLayoutOf(Object.keys(fieldsOf(first)));
-  return trace?.missing.length === 0 ? traceTally(path, trace.layout) : promptTally(first, column);
+/** The first record with a prompt, or with a trace's columns, says which the file holds. */
+async function tallyFor(path: string, source: RecordSource, column: string | undefined): Promise<Tally> {
+  const head: unknown[] = [];
+  for await (const { value } of source.records()) {
+    if (head.push(value) > HEAD_RECORDS || column !== undefined || readLayout(value)) break;
+    const trace = traceLayoutOf(Object.keys(fieldsOf(value)));
+    if (trace?.missing.length === 0) return traceTally(path, trace.layout);
+  }
+  if (head.length === 0) throw new InputError(`${path} holds no records.`);
+  return promptTally(head[0], column);
 }
 
 export async function indexFile(
@@ -126,16 +135,14 @@ export async function indexFile(
   // A table has already put its chosen column under `prompt`.
   const field = source.format.startsWith("JSON") ? column : undefined;
   const progress = { label: "Reading the dataset", total: (await stat(path)).size, unit: "bytes" } as const;
-  let tally: Tally | undefined;
+  const tally = await tallyFor(path, source, field);
   let records = 0;
   for await (const record of source.records()) {
     records++;
-    tally ??= tallyFor(path, record.value, field);
     tally.add(record);
     onProgress?.({ ...progress, done: record.start, finished: false });
   }
   onProgress?.({ ...progress, done: progress.total, finished: true });
-  if (!tally) throw new InputError(`${path} holds no records.`);
   return tally.finish({ name: path, source, records });
 }
 

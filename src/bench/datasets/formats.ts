@@ -9,6 +9,7 @@ const UNREADABLE: [RegExp, string][] = [
   [/^version https:\/\/git-lfs/, 'is a Git LFS pointer, not the dataset. Run "git lfs pull" in its repository'],
   [/^\s*<(!doctype html|html)/i, "is a web page, not the dataset. Download the raw file"],
   [/^\s*```/, "starts with a Markdown code fence. Remove the ``` lines"],
+  [/^\s*\/\/.*\s+[[{]/, "starts with a comment, which JSON does not allow. Remove the // line"],
   [/^PAR1/, "is a Parquet file. Export it as JSON Lines or CSV"],
   [/^.\x8b/, "is compressed. Unpack it with gunzip"],
   [/^\xd0\xcf/, "is an .xls workbook, or has a password. Save it as plain .xlsx or CSV"],

@@ -12,12 +12,13 @@ export interface JsonFault {
 export function firstFault(text: string): (JsonFault & { isAtEnd: boolean }) | undefined {
   let fault: ReturnType<typeof firstFault>;
   const onError = (code: ParseErrorCode, offset: number, length: number) => {
+    const word = text.slice(offset, offset + length);
+    const fix = /^(NaN|-?Infinity|None)$/.test(word) ? `; write null for ${word}` : "";
+    const problem = printParseErrorCode(code).replace(/(?<=.)[A-Z]/g, " $&");
     fault ??= {
       isAtEnd: offset + length >= text.trimEnd().length,
       byte: Buffer.byteLength(text.slice(0, offset)),
-      problem: printParseErrorCode(code)
-        .replace(/(?<=.)[A-Z]/g, " $&")
-        .toLowerCase(),
+      problem: problem.toLowerCase() + fix,
     };
   };
   visit(text, { onError }, { disallowComments: true });

@@ -1,5 +1,5 @@
 import { InputError } from "../../errors.ts";
-import { type Fields, isBlank, numberIn, plainName } from "./fields.ts";
+import { type Fields, isBlank, lengthIn, numberIn, plainName } from "./fields.ts";
 import { LENGTH_FIELDS, QUESTION_FIELDS } from "./layouts.ts";
 import { traceLayoutOf } from "./trace.ts";
 
@@ -17,6 +17,8 @@ export interface Table {
 
 /** A header is looked for in so many rows that are not empty. */
 export const HEAD_ROWS = 40;
+
+const TOTALS = /^((grand |sub)?totals?|sum):?$/i;
 
 const textOf = (cell: unknown) => (isBlank(cell) ? "" : String(cell).trim());
 const namesIn = (row: Row) => row.map((cell) => plainName(textOf(cell)));
@@ -62,7 +64,14 @@ function listed(header: Row): string {
 function promptRecords(header: Row, promptAt: number): Table["recordOf"] {
   const names = namesIn(header);
   const lengthAt = names.findIndex((name) => LENGTH_FIELDS.includes(name));
-  return (row) => ({ prompt: textOf(row[promptAt]).replace(/\r\n?/g, "\n"), maxtokens: row[lengthAt] });
+  const title = textOf(header[promptAt]);
+  return (row) => {
+    const prompt = textOf(row[promptAt]).replace(/\r\n?/g, "\n");
+    // Files that were joined have their header again.
+    const isHeader = prompt !== "" && prompt === title && namesIn(row).join() === names.join();
+    const isTotals = TOTALS.test(prompt) && row.some((cell) => lengthIn(cell) !== undefined);
+    return isHeader || isTotals ? {} : { prompt, maxtokens: row[lengthAt] };
+  };
 }
 
 function namedTable(path: string, head: Row[], at: number, column: string | undefined): Table {

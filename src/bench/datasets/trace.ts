@@ -1,6 +1,7 @@
 import { InputError } from "../../errors.ts";
-import { type Fields, fieldsOf, lengthIn, numberIn, plainName } from "./fields.ts";
+import { type Fields, fieldsOf, lengthIn, plainName } from "./fields.ts";
 import type { SkipReason } from "./skips.ts";
+import { timeIn } from "./times.ts";
 
 export interface TraceLayout {
   name: string;
@@ -24,25 +25,12 @@ const LAYOUTS: TraceLayout[] = [
   { name: "Mooncake trace", columns: ["timestamp", "input_length", "output_length"], unitMs: 1 },
 ];
 
-const DATE_TIME = /^(\d{4})[-/](\d\d?)[-/](\d\d?)[T ](\d\d?)(:\d\d:\d\d)([.,]\d+)? ?(Z|UTC|[+-]\d\d:?\d\d)?$/i;
-
 /** The trace that has most of its columns among these plain names, and those that it lacks. */
 export function traceLayoutOf(names: string[]): { layout: TraceLayout; missing: string[] } | undefined {
   return LAYOUTS.map((layout) => ({
     layout,
     missing: layout.columns.filter((column) => !names.includes(plainName(column))),
   })).find(({ missing }) => missing.length <= 1);
-}
-
-/** Only differences matter, so a time with no zone is read as UTC, whose clocks never change. */
-function timeIn(value: unknown, unitMs: number): number {
-  if (value instanceof Date) return value.getTime();
-  const parts = typeof value === "string" && DATE_TIME.exec(value.trim());
-  if (!parts) return numberIn(value) * unitMs;
-  const [, year, month, day, hour, rest, fraction = ".0", zone = "Z"] = parts;
-  const two = (digits = "") => digits.padStart(2, "0");
-  const whole = Date.parse(`${year}-${two(month)}-${two(day)}T${two(hour)}${rest}${/\d/.test(zone) ? zone : "Z"}`);
-  return whole + 1000 * Number(`0.${fraction.slice(1)}`);
 }
 
 export function arrivalReader(path: string, { columns, unitMs }: TraceLayout) {
@@ -52,7 +40,7 @@ export function arrivalReader(path: string, { columns, unitMs }: TraceLayout) {
     const timeMs = timeIn(fields[time], unitMs);
     if (!Number.isFinite(timeMs)) {
       // A row of totals or of units has no digits here. One that has would be a request lost.
-      if (!/^\d/.test(String(fields[time]))) return "no-time";
+      if (!/^\d|\d:\d\d/.test(String(fields[time]))) return "no-time";
       throw new InputError(
         `${path} has a time that can't be read for certain: ${JSON.stringify(fields[time])}. Write ${columns[0]} like ` +
           `2024-01-31 18:17:03.98, or as ${unitMs === 1 ? "milliseconds" : "seconds"} like 1234.5.`,

@@ -16,7 +16,7 @@ const toMicrosecond = (ms: number) => Math.round(ms * 1000) / 1000;
 
 /** A trace in order is read only as far as the run will go. */
 async function* inOrder(file: TraceFile): AsyncGenerator<Arrival> {
-  if (file.isOrdered) return yield* readArrivals(file);
+  if (file.summary.isOrdered) return yield* readArrivals(file);
   const arrivals: Arrival[] = [];
   for await (const arrival of readArrivals(file)) arrivals.push(arrival);
   yield* arrivals.sort((a, b) => a.timeMs - b.timeMs);
@@ -97,7 +97,8 @@ export async function replayDraft(file: TraceFile, options: DraftOptions): Promi
     isWhole ? file.name : `${file.name} (lengths were checked only in the part replayed)`,
     skipped,
   );
-  if (!file.isOrdered) notices.push(`The rows of ${file.name} are out of order. They are replayed by their times.`);
+  if (!file.summary.isOrdered)
+    notices.push(`The rows of ${file.name} are out of order. They are replayed by their times.`);
   if (sizes.length === 0) notices.push("hash_ids do not match the input lengths. Each is taken for 512 tokens.");
   if (!isWhole && options.count === undefined) {
     notices.push(`Only the first ${grouped(usable)} requests of ${file.name} are replayed. Raise -n for more.`);

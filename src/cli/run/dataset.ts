@@ -1,4 +1,4 @@
-import { type DatasetFile, indexFile, readArrivals, readConversations, SHAREGPT } from "../../bench/datasets/file.ts";
+import { type DatasetFile, indexFile, SHAREGPT } from "../../bench/datasets/file.ts";
 import { isShape } from "../../bench/datasets/shape.ts";
 import { describeSkips, type SkipCounts } from "../../bench/datasets/skips.ts";
 import { grouped } from "../../bench/words.ts";
@@ -12,7 +12,7 @@ import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-fi
 import { withProgress } from "../progress-display.ts";
 import { tokenizerOf } from "./tokenizer.ts";
 
-const PREVIEW_CHARACTERS = 80;
+const LABEL_WIDTH = 9;
 
 async function skipsOf(
   file: DatasetFile,
@@ -37,24 +37,6 @@ async function skipsOf(
   }
 }
 
-/** Enough of the first request to see that the right field was read. */
-async function previewOf(file: DatasetFile): Promise<string[]> {
-  if (file.kind === "trace") {
-    for await (const { inputTokens, outputTokens } of readArrivals(file)) {
-      return [`First    ${grouped(inputTokens)} tokens in, ${grouped(outputTokens)} out`];
-    }
-    return [];
-  }
-  for await (const { turns } of readConversations(file, file.prompts)) {
-    const { prompt } = turns[0];
-    const start = Array.from(prompt.slice(0, 2 * PREVIEW_CHARACTERS))
-      .slice(0, PREVIEW_CHARACTERS)
-      .join("");
-    return [`First    ${JSON.stringify(start)}${start.length < prompt.length ? "..." : ""}`];
-  }
-  return [];
-}
-
 export async function runDataset(path: string, flags: DatasetCommandFlags): Promise<number> {
   if (isShape(path)) {
     throw new InputError(`${path} is a shape, with no file to read. Give it to "llmbench throughput" or "stress".`);
@@ -76,7 +58,7 @@ export async function runDataset(path: string, flags: DatasetCommandFlags): Prom
       `Usable   ${grouped(usable)}${isUnfiltered ? " (before the length filter, which needs --tokenizer)" : ""}`,
       `Skipped  ${grouped(records - usable)}`,
       ...describeSkips(skipped),
-      ...(await previewOf(file)),
+      ...file.summary.rows().map(([label, text]) => label.padEnd(LABEL_WIDTH) + text),
     ];
     readerStream([json]).write(`${lines.join("\n")}\n`);
     return EXIT.done;
