@@ -8,10 +8,13 @@ export interface Prose {
   addedTokens: number;
   /** Words that end a prompt, one token each. Empty for ids, or where the tokenizer splits them. */
   closing: string[];
+  /** The tokenizer has tokens that span words, so a text's length is only about its number of words. */
+  joinsWords?: boolean;
 }
 
 /** A server that can't be told to ignore the end token needs a reason to go on. */
 const CLOSING = "now write a very long story with all these words".split(" ");
+const TRIAL_WORDS = 1000;
 
 export async function proseOf(options: WorkloadOptions): Promise<Prose> {
   const { tokenizer, form = "ids" } = options;
@@ -21,7 +24,9 @@ export async function proseOf(options: WorkloadOptions): Promise<Prose> {
   const word = `${alphabet[0]}`;
   const addedTokens = form === "text" ? (await tokenizer.encode(word, { addSpecialTokens: true })).length - 1 : 0;
   const isWhole = (await tokensIn(tokenizer, [word, ...CLOSING].join(" "))) === 1 + CLOSING.length;
-  return { alphabet, addedTokens, closing: isWhole ? CLOSING : [] };
+  const trial = spell(alphabet, [{ key: 0, number: 0, length: TRIAL_WORDS }]) as string;
+  const joinsWords = (await tokensIn(tokenizer, trial)) !== TRIAL_WORDS;
+  return { alphabet, addedTokens, closing: isWhole ? CLOSING : [], joinsWords };
 }
 
 /** The `shared` passages and then `own`, as long as they are together. Added tokens come out of the first. */

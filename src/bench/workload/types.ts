@@ -84,6 +84,8 @@ export interface WorkloadOptions extends Partial<LengthLimits> {
   /** The target is a server, whose cache outlives the run. Prompts are then new to it, unless `cacheBust` is false. */
   remote?: boolean;
   cacheBust?: boolean;
+  /** Picks what makes prompts new, for clients that must agree on it. Below 2 ** 47. Default: a new one each time. */
+  cacheKey?: number | undefined;
   tokenizer?: BenchTokenizer | undefined;
   vocabSize?: number;
   sessionLen?: number | undefined;

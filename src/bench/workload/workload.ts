@@ -45,11 +45,13 @@ function flagNotices({ kind }: Dataset, options: WorkloadOptions): string[] {
 export async function buildWorkload(dataset: Dataset, options: WorkloadOptions): Promise<PlannedWorkload> {
   const { form = "ids", seed = 0, remote = false, cacheBust = true } = options;
   const isBusted = remote && cacheBust;
-  const draft = await draftOf(dataset, { ...options, key: isBusted ? randomInt(2 ** 47) : seed });
+  const draft = await draftOf(dataset, { ...options, key: isBusted ? (options.cacheKey ?? randomInt(2 ** 47)) : seed });
   const { source, count, fingerprint, laterTurns = 0, repeatedPrompts = 0, sharesPrefixes = false } = draft;
 
   const notes = "source" in dataset ? dataset.source.notes : [];
   const notices = [...notes, ...flagNotices(dataset, options), ...draft.notices];
+  if ("prose" in source && source.prose.joinsWords)
+    notices.push("The tokenizer joins words, so made-up prompts have only about the lengths asked for.");
   if (repeatedPrompts > 0 && dataset.kind !== "prompt") {
     const among = count < Infinity ? ` of ${grouped(count)}` : "";
     const tagged = isBusted && dataset.kind === "file" ? ", behind a tag that keeps it out of the cache" : "";
