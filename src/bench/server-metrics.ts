@@ -6,6 +6,9 @@ export interface Gauge {
   max: number;
 }
 
+/** The gauges through a run, thinned as it grows. `atMs` is Unix time. */
+export type GaugeSeries = { atMs: number[] } & Record<(typeof GAUGES)[number], (number | null)[]>;
+
 /** What a server's Prometheus page said over a run. What it does not publish is null. */
 export interface ServerMetrics {
   samples: number;
@@ -16,7 +19,10 @@ export interface ServerMetrics {
   preemptions: number | null;
   /** In prompt tokens. */
   prefixCache: { hits: number; queries: number } | null;
+  series: GaugeSeries;
 }
+
+const GAUGES = ["waiting", "running", "cacheUse"] as const;
 
 /** The first that a page has is used. What follows a space is a label that the series must have. */
 const NAMES = {
@@ -97,6 +103,7 @@ export type MetricsReader = () => Promise<string | undefined>;
 
 const SAMPLE_EVERY_MS = 500;
 const FINAL_WAIT_MS = 2000;
+const MAX_POINTS = 600;
 
 /** Samples a server's Prometheus page through a run. A server that fails to answer only leaves fewer samples. */
 export class MetricsSampler {
@@ -104,6 +111,8 @@ export class MetricsSampler {
   readonly #timer: NodeJS.Timeout;
   readonly #gauges = new Map<Quantity, { sum: number; count: number; max: number }>();
   readonly #growth: Reading = {};
+  #points: (Reading & { atMs: number })[] = [];
+  #samplesPerPoint = 1;
   #latest: Reading;
   #samples = 0;
   #reading = false;
@@ -132,6 +141,8 @@ export class MetricsSampler {
       const seen = this.#gauges.get(quantity);
       return seen ? { mean: seen.sum / seen.count, max: seen.max } : null;
     };
+    const line = (quantity: Quantity) => this.#points.map((point) => point[quantity] ?? null);
+    const atMs = this.#points.map((point) => point.atMs);
     const { preemptions, paused, hits, queries } = this.#growth;
     return {
       samples: this.#samples,
@@ -140,6 +151,7 @@ export class MetricsSampler {
       cacheUse: gauge("cacheUse"),
       preemptions: preemptions ?? paused ?? null,
       prefixCache: hits !== undefined && queries ? { hits, queries } : null,
+      series: { atMs, waiting: line("waiting"), running: line("running"), cacheUse: line("cacheUse") },
     };
   }
 
@@ -149,8 +161,12 @@ export class MetricsSampler {
     const reading = await this.#update();
     this.#reading = false;
     if (!reading) return;
-    this.#samples++;
-    for (const quantity of ["waiting", "running", "cacheUse"] as const) {
+    if (this.#samples++ % this.#samplesPerPoint === 0) this.#points.push({ ...reading, atMs: Date.now() });
+    if (this.#points.length === MAX_POINTS) {
+      this.#points = this.#points.filter((_, at) => at % 2 === 0);
+      this.#samplesPerPoint *= 2;
+    }
+    for (const quantity of GAUGES) {
       const value = reading[quantity];
       if (value === undefined) continue;
       const { sum = 0, count = 0, max = 0 } = this.#gauges.get(quantity) ?? {};
