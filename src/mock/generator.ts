@@ -71,7 +71,9 @@ export class MockGenerator {
 
   submit(ask: Ask, connection: Connection, arrivedMs: number): void {
     const fault = faultOf(this.#settings, this.#counts.requests++);
-    const plan = { ask, fault, promptTokens: countWords(ask.prompt), cachedTokens: this.#cache?.admit(ask.prompt) };
+    const promptTokens = countWords(ask.prompt);
+    const cachedTokens = fault === "cached" ? promptTokens : this.#cache?.admit(ask.prompt);
+    const plan = { ask, fault, promptTokens, cachedTokens };
     this.#counts.promptTokens += plan.promptTokens;
     this.#counts.cachedTokens += plan.cachedTokens ?? 0;
     const answer: Answer = {

@@ -9,6 +9,7 @@ export const FAULTS = {
   disconnect: "half the tokens, then the connection closes",
   "stay-open": "a whole answer, but the stream stays open after [DONE]",
   short: "half the tokens asked for",
+  cached: "the usage says that the whole prompt came from the prefix cache",
   buffer: "the whole answer at once, when its last token is due",
   pause: "the stream stops halfway for --hold, and counts as preempted",
   stall: "when the stream is halfway, the whole server stops for --hold",

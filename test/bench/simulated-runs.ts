@@ -1,4 +1,5 @@
 import type { RequestRecord, RunIdentity } from "../../src/bench/record.ts";
+import { reportOf } from "../../src/bench/report/report.ts";
 import { seededRandom } from "../../src/random.ts";
 import { record } from "./support.ts";
 
@@ -154,4 +155,13 @@ export function healthyRun(seed: number) {
   }
   const server = pick<Batcher>(GPU, { ...GPU, promptsFirst: true }, CPU, { ...CPU, budget: 2048 });
   return { load, server, records: runOnBatcher(load, server, seed) };
+}
+
+/** The findings of the healthy runs with these seeds, but for `few-samples`, which is true of many. */
+export function falseAlarms(fromSeed: number, toSeed: number) {
+  return Array.from({ length: toSeed - fromSeed }, (_, at) => fromSeed + at).flatMap((seed) => {
+    const { records, ...setup } = healthyRun(seed);
+    const { findings } = reportOf(records, { maxErrorRate: 0 });
+    return findings.filter(({ code }) => code !== "few-samples").map((finding) => ({ seed, ...setup, ...finding }));
+  });
 }

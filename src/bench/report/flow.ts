@@ -14,6 +14,8 @@ const MIN_BUFFERED_TOKENS = 5;
 /** No model makes one stream's tokens this close together. */
 const INSTANT_MS = 0.1;
 const INSTANT_ANSWER_MS = 1;
+/** A proxy that writes held events one by one takes up to this long over each. */
+const HURRIED_MS = 0.5;
 const MIN_CLUMPED_GAPS = 20;
 const CLUMPED_SHARE = 0.9;
 
@@ -34,7 +36,8 @@ export function flowOf(record: RequestRecord): Flow {
   if (tokenSource !== "engine" && tokens >= MIN_BUFFERED_TOKENS) {
     const waitMs = (chunksMs[0] as number) - sentMs;
     const spanMs = (chunksMs[gaps] as number) - (chunksMs[0] as number);
-    if (spanMs < Math.max(INSTANT_ANSWER_MS, INSTANT_MS * tokens) && spanMs < waitMs / 10)
+    const isInstant = spanMs < Math.max(INSTANT_ANSWER_MS, INSTANT_MS * tokens) && spanMs < waitMs / 10;
+    if (isInstant || (spanMs < HURRIED_MS * gaps && spanMs < waitMs / 25))
       return flow((lag?.firstReadMs ?? 0) < waitMs / 4 ? "whole" : "unknown");
     if (gaps >= MIN_CLUMPED_GAPS && instantGaps >= CLUMPED_SHARE * gaps && longestGapMs > 50 * INSTANT_MS)
       return flow((lag?.worstReadMs ?? 0) < longestGapMs / 4 ? "clumps" : "unknown");

@@ -2,7 +2,7 @@ import type { RequestRecord, RunIdentity } from "../record.ts";
 import type { ServerMetrics } from "../server-metrics.ts";
 import { type FigureOptions, type Figures, FigureTally } from "./figures.ts";
 import type { Circumstances } from "./findings/evidence.ts";
-import { doubtsFigures, type Finding, FindingTally } from "./findings/findings.ts";
+import { type Caveat, doubtsFigures, type Finding, FindingTally } from "./findings/findings.ts";
 import { Timeline } from "./timeline.ts";
 
 export type Verdict = "valid" | "suspect" | "invalid";
@@ -21,6 +21,7 @@ export interface JudgingOptions extends Circumstances {
   maxErrorRate: number;
   /** Where the caller knows. Otherwise the records tell, by falling short of their plan. */
   interrupted?: boolean;
+  caveats?: Caveat[] | undefined;
 }
 
 export type ReportOptions = FigureOptions & JudgingOptions;
@@ -50,7 +51,7 @@ export class Tally {
   report(options: JudgingOptions): Report {
     const run = this.#run;
     const figures = this.#figures.figures();
-    const findings = this.#findings.findings({ ...options, run, figures });
+    const findings = [...(options.caveats ?? []), ...this.#findings.findings({ ...options, run, figures })];
     const { completed, failed, interrupted: cutShort } = figures.requests;
     const ended = completed + failed;
     const interrupted = options.interrupted ?? (run === undefined || cutShort > 0 || ended < run.planned);

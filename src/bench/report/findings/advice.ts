@@ -3,8 +3,6 @@ import { type Evidence, ranInProcess } from "./evidence.ts";
 /** By `software`, in lower case. `engine` is a run in this process. */
 type Advice = { other: string } & Record<string, string>;
 
-const MORE_CACHE = "Lower the concurrency, or raise --cache-max-entry-count or --cache-blocks.";
-
 const ADVICE = {
   serialised: {
     engine: "Raise --max-batch-size, or --cache-max-entry-count if the cache was full.",
@@ -18,12 +16,16 @@ const ADVICE = {
     "llama.cpp": "Raise llama-server's --parallel, and its --ctx-size with it.",
     ollama: "Raise OLLAMA_NUM_PARALLEL, which is 1 by default.",
     tgi: "Raise TGI's --max-batch-size or --max-batch-total-tokens.",
-    mii: "MII's REST gateway takes restful_processes requests at once (32 by default): raise it, or use gRPC.",
+    mii:
+      "MII's REST gateway takes restful_processes requests at once (32 by default), and its gRPC balancer 256. " +
+      "Raise the first, use gRPC, or add replicas (replica_num).",
+    trtllm:
+      "Raise trtllm-serve's --max_batch_size, or its --kv_cache_free_gpu_memory_fraction if the KV cache was full.",
     other: "Raise the server's batch size or slots, and look for a gateway in front of it with too few workers.",
   },
   "kv-thrash": {
-    engine: MORE_CACHE,
-    llmbench: MORE_CACHE,
+    engine: "Lower the concurrency, or raise --cache-max-entry-count or --cache-blocks.",
+    llmbench: "Lower the load, or raise the server's --cache-max-entry-count or --cache-blocks.",
     vllm: "Lower the load or vLLM's --max-num-seqs, or raise its --gpu-memory-utilization.",
     sglang: "Lower the load, or raise SGLang's --schedule-conservativeness or --mem-fraction-static.",
     lmdeploy: "Lower the load or lmdeploy's --max-batch-size, or raise its --cache-max-entry-count.",
@@ -31,6 +33,7 @@ const ADVICE = {
     triton:
       "Lower the load, or in tensorrt_llm/config.pbtxt raise kv_cache_free_gpu_mem_fraction or set " +
       "batch_scheduler_policy to guaranteed_no_evict.",
+    trtllm: "Lower the load, or raise trtllm-serve's --kv_cache_free_gpu_memory_fraction.",
     other: "Lower the load, or give the server's KV cache more memory.",
   },
   "short-output": {
@@ -40,6 +43,16 @@ const ADVICE = {
     "llama.cpp":
       "Each of llama-server's slots may have too little context: raise its --ctx-size, or lower --max-tokens.",
     other: "The server may ignore ignore_eos, or cap the length. Lower --max-tokens, or raise the server's limit.",
+  },
+  "cache-warm": {
+    engine: "Use prompts that differ, or --prefix-cache-tokens 0.",
+    llmbench: "Start the server with --prefix-cache-tokens 0.",
+    vllm: "Start vLLM with --no-enable-prefix-caching.",
+    sglang: "Start SGLang with --disable-radix-cache.",
+    lmdeploy: "Start lmdeploy without --enable-prefix-caching.",
+    "llama.cpp": `Add --extra-body '{"cache_prompt": false}'.`,
+    triton: "Set enable_kv_cache_reuse to false in tensorrt_llm/config.pbtxt.",
+    other: "Turn off the server's prefix cache, or look for a long system prompt that it puts before each request.",
   },
 } satisfies Record<string, Advice>;
 

@@ -1,43 +1,45 @@
 import type { RequestRecord } from "../../record.ts";
 import { counted, percent } from "../../words.ts";
-import { type Evidence, ranInProcess, type Witness } from "./evidence.ts";
+import { adviceOn } from "./advice.ts";
+import type { Evidence, Witness } from "./evidence.ts";
 
 /** Real conversations share a few opening words by chance, which moves no figure. */
 const WARM_SHARE = 0.01;
 /** A server's chat template opens every prompt alike, with up to about this many tokens. No workload can avoid that. */
 const TEMPLATE_TOKENS = 80;
-/** From here hits flatter the figures, even if each is short enough to be a template. */
-const MOSTLY = 0.5;
+/** BOS, and a first word that is the same by chance. */
+const CHANCE_TOKENS = 4;
+/** A prompt has at least this share of the tokens that its characters suggest. */
+const LEAST_OF_ESTIMATE = 0.7;
 
-function isWarm(hits: number, beyondTemplates: number, prompts: number): boolean {
-  return hits > 0 && (beyondTemplates >= WARM_SHARE * prompts || hits >= MOSTLY * prompts);
+/** How many of a request's hits a chat template can explain. */
+function templateTokens({ tokenSource, inputTokens, ownTokens = 0 }: RequestRecord): number {
+  if (tokenSource === "engine") return 0;
+  return Math.min(TEMPLATE_TOKENS, Math.max(CHANCE_TOKENS, inputTokens - LEAST_OF_ESTIMATE * ownTokens));
 }
 
 export class CacheHits implements Witness {
   #beyondTemplates = 0;
   #reported = false;
 
-  add({ outcome, cachedTokens, tokenSource }: RequestRecord): void {
+  add(record: RequestRecord): void {
+    const { outcome, cachedTokens } = record;
     if (outcome !== "completed" || cachedTokens === undefined) return;
     this.#reported = true;
-    if (tokenSource === "engine" || cachedTokens > TEMPLATE_TOKENS) this.#beyondTemplates += cachedTokens;
+    if (cachedTokens > templateTokens(record)) this.#beyondTemplates += cachedTokens;
   }
 
   cacheWarm(evidence: Evidence): string | undefined {
     const { run, figures, serverMetrics } = evidence;
     if (run?.expectsCacheHits || figures.requests.completed === 0) return undefined;
     const counter = this.#reported ? undefined : serverMetrics?.prefixCache;
-    const { cached: hits, input: prompts } = counter
-      ? { cached: counter.hits, input: counter.queries }
-      : figures.tokens;
+    const { hits, queries } = counter ?? { hits: figures.tokens.cached, queries: figures.tokens.input };
     const beyondTemplates = counter ? hits - TEMPLATE_TOKENS * figures.requests.sent : this.#beyondTemplates;
-    if (!isWarm(hits, beyondTemplates, prompts)) return undefined;
-    const advice = ranInProcess(evidence)
-      ? "Use prompts that differ, or --prefix-cache-tokens 0."
-      : "Use longer prompts that differ from their first word, or turn off the server's prefix cache.";
+    if (beyondTemplates <= 0 || beyondTemplates < WARM_SHARE * queries) return undefined;
+    const source = counter ? " by the server's metrics, which count other clients too" : "";
     return (
-      `${counted(hits, "prompt token")} (${percent(Math.min(1, hits / prompts))}) came from the prefix cache` +
-      `${counter ? " by the server's metrics" : ""}, which flatters TTFT and throughput. ${advice}`
+      `${counted(hits, "prompt token")} (${percent(Math.min(1, hits / queries))}) came from the prefix cache${source}. ` +
+      `That flatters TTFT and throughput. ${adviceOn("cache-warm", evidence)}`
     );
   }
 }

@@ -24,8 +24,8 @@ function inWaits(lag: Distribution | null, waits: Distribution | null, name: str
 }
 
 export class ClientLateness implements Witness {
-  readonly #sending = new Samples();
-  readonly #reading = new Samples();
+  readonly #sending = new Samples(0);
+  readonly #reading = new Samples(0);
 
   add({ outcome, lag }: RequestRecord): void {
     if (outcome !== "completed" || !lag) return;

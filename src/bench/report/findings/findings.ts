@@ -24,13 +24,21 @@ const DOUBTS_FIGURES = {
   "few-samples": false,
 };
 
+type RunCode = keyof typeof DOUBTS_FIGURES;
+
+/** What is wrong with saved records, not with their run. It always puts the figures in doubt. */
+export interface Caveat {
+  code: "cut-off" | "missing-shard" | "clock-skew";
+  message: string;
+}
+
 export interface Finding {
-  code: keyof typeof DOUBTS_FIGURES;
+  code: RunCode | Caveat["code"];
   message: string;
 }
 
 export function doubtsFigures({ code }: Finding): boolean {
-  return DOUBTS_FIGURES[code];
+  return DOUBTS_FIGURES[code as RunCode] ?? true;
 }
 
 /** The requests needed for one of them to lie beyond the percentile. */
@@ -46,7 +54,7 @@ function fewSamples({ run, figures: { requests } }: Evidence): string | undefine
 
 export class FindingTally {
   readonly #witnesses: Witness[];
-  readonly #checks: Record<Finding["code"], (evidence: Evidence) => string | undefined>;
+  readonly #checks: Record<RunCode, (evidence: Evidence) => string | undefined>;
 
   constructor(timeline: Timeline) {
     const failures = new Failures();
@@ -77,7 +85,7 @@ export class FindingTally {
   }
 
   findings(evidence: Evidence): Finding[] {
-    return (Object.keys(DOUBTS_FIGURES) as Finding["code"][]).flatMap((code) => {
+    return (Object.keys(DOUBTS_FIGURES) as RunCode[]).flatMap((code) => {
       const message = this.#checks[code](evidence);
       return message === undefined ? [] : [{ code, message }];
     });

@@ -30,8 +30,8 @@ export class Pauses implements Witness {
   readonly #paused: Level;
   readonly #resumed: Level;
   readonly #unreadPromptTokens: Level;
-  readonly #pausesMs = new Samples();
-  readonly #usualGapsMs = new Samples();
+  readonly #pausesMs = new Samples(0);
+  readonly #usualGapsMs = new Samples(0);
   readonly #prompts = { total: 0, longest: 0, bestMsPerToken: Number.POSITIVE_INFINITY };
 
   constructor(timeline: Timeline) {

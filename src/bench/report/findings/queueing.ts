@@ -1,6 +1,7 @@
 import type { RequestRecord } from "../../record.ts";
 import { counted, grouped } from "../../words.ts";
 import type { Flow } from "../flow.ts";
+import { Samples } from "../samples.ts";
 import { Level, type LevelReading, type Timeline } from "../timeline.ts";
 import { adviceOn } from "./advice.ts";
 import type { Evidence, Witness } from "./evidence.ts";
@@ -21,9 +22,15 @@ const MIN_LATECOMERS = 8;
  */
 const PROMPT_TOKENS_PER_STEP = 192;
 
+/** Answers asked to be shorter than this are nearly all prompt, and leave little generating to see. */
+const BRIEF_TOKENS = 4;
+/** So many of the answers may seem to end together only because this client was held up. */
+const STRAY_SHARE = 0.1;
+
 interface Crowd {
   meanInFlight: number;
   meanGenerating: number;
+  answersPerMs: number;
 }
 
 /**
@@ -37,7 +44,16 @@ export class Queueing implements Witness {
   /** The least among the requests sent in each bin. */
   readonly #waitMs: Float64Array;
   readonly #answeredMs: Float64Array;
-  readonly #sums = { answers: 0, steady: 0, promptTokens: 0, steps: 0, tokens: 0, waitMs: 0, generatingMs: 0 };
+  readonly #sums = {
+    answers: 0,
+    steady: 0,
+    promptTokens: 0,
+    steps: 0,
+    tokens: 0,
+    asked: 0,
+    waitMs: 0,
+    generatingMs: 0,
+  };
   #quickestWaitMs = Number.POSITIVE_INFINITY;
   #bestMsPerToken = Number.POSITIVE_INFINITY;
 
@@ -49,7 +65,7 @@ export class Queueing implements Witness {
     this.#answeredMs = timeline.series("min");
   }
 
-  add({ sentMs, endMs, chunksMs, inputTokens, cachedTokens = 0 }: RequestRecord, flow: Flow): void {
+  add({ sentMs, endMs, chunksMs, inputTokens, cachedTokens = 0, askedTokens }: RequestRecord, flow: Flow): void {
     const [firstMs, lastMs = endMs] = [chunksMs[0], chunksMs.at(-1)];
     this.#inFlight.add(sentMs, lastMs);
     if (firstMs === undefined) return;
@@ -68,20 +84,25 @@ export class Queueing implements Witness {
     sums.promptTokens += inputTokens - cachedTokens;
     sums.steps += flow.kind === "steady" ? chunksMs.length : tokens;
     sums.tokens += tokens;
+    sums.asked += askedTokens;
     sums.waitMs += waitMs;
     sums.generatingMs += lastMs - firstMs;
   }
 
   serialised(evidence: Evidence): string | undefined {
     const { run, figures, serverMetrics } = evidence;
-    const { answers, steady, promptTokens, steps, tokens, waitMs } = this.#sums;
+    const { answers, steady, promptTokens, steps, tokens, asked, waitMs } = this.#sums;
     if (answers < MIN_REQUESTS) return undefined;
     const [inFlight, generating] = [this.#inFlight.read(), this.#generating.read()];
     const durationMs = 1000 * figures.durationS;
     const seen = steady >= answers / 2;
     // Where generating can't be seen, it is judged by how many requests at the best pace would do the run's work.
     const paces = (this.#bestMsPerToken * tokens) / durationMs;
-    const atOnce = Math.max(1, seen ? generating.peak : Math.round(paces));
+    const together = seen ? generating.peak : this.#endedTogether(generating);
+    const atOnce = Math.max(1, together, seen ? 0 : Math.round(paces));
+    // Answers that end together, at little gain in pace, shared a batch on a server with no compute to spare.
+    if (!seen && atOnce > 1 && together > 1.5 * paces) return undefined;
+    if (atOnce > 1 && asked < BRIEF_TOKENS * answers) return undefined;
     // Under a schedule the best pace is a lone request's, and a batch that is merely slower would pass for a few slots.
     if (!seen && atOnce > 1 && (run?.load?.kind ?? "concurrency") !== "concurrency") return undefined;
     if (!seen && inFlight.peak < atOnce + MIN_REQUESTS) return undefined;
@@ -92,6 +113,8 @@ export class Queueing implements Witness {
     const crowd = this.#crowd(inFlight, generating, atOnce);
     const latecomers = crowd && this.#queuedLatecomers(inFlight, atOnce);
     if (!crowd || latecomers === undefined) return undefined;
+    // Slots with a queue before them turn out answers at close to their best pace.
+    if (!seen && crowd.answersPerMs * (tokens / answers) * this.#bestMsPerToken < atOnce / 2) return undefined;
     const tookTurns = seen
       ? this.#keptSlotsFull(crowd, atOnce)
       : Math.abs(paces - 1) < 0.1 && crowd.meanInFlight > inFlight.peak / 2;
@@ -107,16 +130,31 @@ export class Queueing implements Witness {
   }
 
   #crowd(inFlight: LevelReading, generating: LevelReading, atOnce: number): Crowd | undefined {
-    const sums = { bins: 0, always: 0, inFlight: 0, generating: 0 };
+    const sums = { bins: 0, always: 0, inFlight: 0, generating: 0, answers: 0 };
     for (let bin = 0; bin < this.#timeline.bins; bin++) {
       sums.always += inFlight.at(bin);
       if (inFlight.at(bin) < CROWD * atOnce) continue;
       sums.bins++;
       sums.inFlight += inFlight.at(bin);
       sums.generating += generating.at(bin);
+      sums.answers += generating.ended(Math.min(bin + 1, this.#timeline.bins - 1)) - generating.ended(bin);
     }
     if (sums.inFlight <= CROWDED_SHARE * sums.always) return undefined;
-    return { meanInFlight: sums.inFlight / sums.bins, meanGenerating: sums.generating / sums.bins };
+    return {
+      meanInFlight: sums.inFlight / sums.bins,
+      meanGenerating: sums.generating / sums.bins,
+      answersPerMs: sums.answers / (sums.bins * this.#timeline.widthMs),
+    };
+  }
+
+  /** One slot can't end two answers in much less than the quickest wait, so there are at least this many. */
+  #endedTogether({ ended }: LevelReading): number {
+    const span = Math.floor(this.#quickestWaitMs / 4 / this.#timeline.widthMs) + 1;
+    const company = new Samples(0);
+    for (let bin = 0; bin < this.#timeline.bins; bin++) {
+      for (let answer = ended(bin - 1); answer < ended(bin); answer++) company.add(ended(bin) - ended(bin - span));
+    }
+    return Math.round(company.quantile(1 - STRAY_SHARE));
   }
 
   /** How many times requests were sent into a crowd. Undefined unless they had to wait their turn. */

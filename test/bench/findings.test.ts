@@ -1,0 +1,131 @@
+import { describe, expect, test } from "vitest";
+import { reportOf } from "../../src/bench/report/report.ts";
+import { BATCHERS, falseAlarms, runOnBatcher, runOnRoomy } from "./simulated-runs.ts";
+
+const { GPU, CPU } = BATCHERS;
+const LOAD = { concurrency: 26, count: 104, input: 128, output: 64 };
+const healthy = (fields = (_) => ({})) => runOnBatcher(LOAD, GPU).map((each) => ({ ...each, ...fields(each) }));
+
+/** The messages by their codes. */
+function found(records, options = {}) {
+  const { findings } = reportOf(records, { maxErrorRate: 1, ...options });
+  return Object.fromEntries(
+    findings.filter(({ code }) => code !== "few-samples").map((each) => [each.code, each.message]),
+  );
+}
+
+const saying = (pattern) => expect.stringMatching(pattern);
+
+test("healthy servers raise no finding, under loads of many kinds", () => {
+  expect(falseAlarms(0, 120)).toEqual([]);
+});
+
+describe("serialised", () => {
+  test.each([
+    [LOAD, 1, "at most 1 request at once while up to 26"],
+    [{ ...LOAD, spread: 1 }, 4, "at most 4 requests at once while up to 26"],
+    [{ ...LOAD, count: 26 }, 2, "at most 2 requests"],
+    [{ ...LOAD, concurrency: 0, perS: 10 }, 1, "at most 1 request"],
+    [{ ...LOAD, streamed: false }, 1, "about 1 request"],
+    [{ ...LOAD, streamed: false }, 4, "about 4 requests"],
+    [{ ...LOAD, output: 1 }, 1, "about 1 request.*busy reading prompts"],
+  ])("%j on %i slots", (load, slots, message) => {
+    expect(found(runOnBatcher(load, { ...GPU, slots }))).toEqual({ serialised: saying(message) });
+  });
+
+  test.each([
+    ["a few more requests than slots", runOnBatcher(LOAD, { ...GPU, slots: 20 })],
+    ["one slot that keeps up", runOnBatcher({ ...LOAD, concurrency: 0, perS: 0.1 }, { ...GPU, slots: 1 })],
+    ["a slow first token", runOnRoomy({ ...LOAD, staggerMs: 5000 }, { ttftMs: 5000, ttftSpread: 0.3, gapMs: 2 })],
+    ["a batch that is busy with prompts", runOnBatcher({ ...LOAD, output: 1 }, CPU)],
+  ])("is not %s", (_, records) => expect(found(records)).toEqual({}));
+
+  test.each([
+    [
+      { protocol: "triton-grpc" },
+      /instance_group.*bls_instance_count, 1 by default.*tensorrt_llm_bls\/config.pbtxt.*ensemble/,
+    ],
+    [{ protocol: "triton-http", software: "llmbench" }, /--max-batch-size/],
+    [{ protocol: "openai-chat", software: "llama.cpp" }, /--parallel/],
+    [{ protocol: "openai-chat", software: "constructor" }, /batch size or slots/],
+  ])("has advice for %j", (server, advice) => {
+    expect(found(runOnBatcher(LOAD, { ...GPU, slots: 1 }), { server }).serialised).toMatch(advice);
+  });
+});
+
+describe("pauses", () => {
+  test("of all streams are a stall, with its time", () => {
+    const records = runOnBatcher({ ...LOAD, spread: 0.3 }, { ...GPU, stall: { atMs: 500, forMs: 2000 } });
+    expect(found(records)).toEqual({ stall: saying(/^All 26 streams fell silent for 2.0 s, 0.5 s into/) });
+  });
+
+  test("of some, while others flow, are thrashing", () => {
+    const records = runOnBatcher(LOAD, { ...GPU, preempt: { every: 20, forMs: 1500 } });
+    expect(found(records)).toEqual({ "kv-thrash": saying(/paused and resumed \d+ times .* 1.5 s/) });
+  });
+
+  test("for long prompts are neither", () => {
+    const records = runOnBatcher(
+      { ...LOAD, input: 4000, spread: 0.3 },
+      { ...GPU, msPerToken: 0.3, promptsFirst: true },
+    );
+    expect(reportOf(records, { maxErrorRate: 0 }).itlMs.max).toBeGreaterThan(2000);
+    expect(found(records)).toEqual({});
+  });
+
+  test("of the client are its own", () => {
+    const lag = { sendMs: 0, firstReadMs: 0, worstReadMs: 1000 };
+    const records = runOnBatcher({ ...LOAD, count: 26 }, { ...GPU, stall: { atMs: 500, forMs: 1900 } });
+    expect(Object.keys(found(records.map((each) => ({ ...each, lag }))))).toEqual(["client-lag"]);
+  });
+});
+
+const spaced = (gapMs) => (each) => ({ chunksMs: each.chunksMs.map((_, at) => each.endMs - (63 - at) * gapMs) });
+const lagging = (lag) => () => ({ lag: { sendMs: 0, firstReadMs: 0, worstReadMs: 0, ...lag } });
+
+test.each([
+  ["buffered-stream", "one chunk an answer", (each) => ({ chunksMs: [each.endMs] })],
+  ["buffered-stream", "a proxy's hurried writes", spaced(0.3)],
+  [undefined, "a model of 1,000 tokens/s", spaced(1)],
+  ["short-output", "half the tokens", () => ({ outputTokens: 32, finishReason: "stop" })],
+  [
+    undefined,
+    "half the tokens, as allowed",
+    (each) => ({ outputTokens: 32, run: { ...each.run, expectsShortOutput: true } }),
+  ],
+  [undefined, "fewer chunks than tokens", () => ({ outputTokens: 32, tokenSource: "chunks", finishReason: "length" })],
+  ["cache-warm", "half of each prompt cached", () => ({ cachedTokens: 64, ownTokens: 128 })],
+  [undefined, "a template that is most of a prompt", () => ({ inputTokens: 50, cachedTokens: 35, ownTokens: 12 })],
+  [
+    undefined,
+    "hits that were asked for",
+    (each) => ({ cachedTokens: 128, run: { ...each.run, expectsCacheHits: true } }),
+  ],
+  ["client-lag", "late reading", lagging({ firstReadMs: 30 })],
+  ["client-lag", "late sending", lagging({ sendMs: 200 })],
+  [undefined, "a millisecond's lag", lagging({ sendMs: 1, firstReadMs: 1, worstReadMs: 3 })],
+])("the finding is %s for %s", (code, _, fields) => {
+  expect(Object.keys(found(healthy(fields)))).toEqual(code ? [code] : []);
+});
+
+test("the server's own counters are evidence too", () => {
+  const serverMetrics = { preemptions: 4, prefixCache: { hits: 12_000, queries: 13_312 } };
+  expect(found(healthy(), { serverMetrics, server: { protocol: "openai-chat", software: "vllm" } })).toEqual({
+    "cache-warm": saying(/90.1%.*server's metrics.*--no-enable-prefix-caching/),
+    "kv-thrash": saying(/counted 4 preemptions.*--max-num-seqs/),
+  });
+});
+
+test("errors are grouped, and a server's words can't drive the terminal", () => {
+  const fail = ({ index }) => {
+    const error =
+      index % 4
+        ? { cause: "http-429", message: `Request ${index}\n\x1b[2Jrefused` }
+        : { cause: "fd-limit", message: "EMFILE" };
+    return { outcome: "failed", error, chunksMs: [] };
+  };
+  expect(found(healthy(fail))).toEqual({
+    errors: saying(/\n78 x http-429: Request 1 \[2Jrefused\n26 x fd-limit: EMFILE\nThe server is shedding load/),
+    "fd-limit": saying(/^26 requests .* ulimit -n \d+$/),
+  });
+});
