@@ -85,7 +85,7 @@ describe.each(["http", "grpc"])("Triton's own server, over %s", (wire) => {
   });
 
   test("26 clients find one BLS instance serialised, and the ensemble not", async () => {
-    expect(await stress("tensorrt_llm_bls")).toMatch(/26 were in flight.*bls_instance_count.*ensemble/s);
+    expect(await stress("tensorrt_llm_bls")).toMatch(/The rest queued.*bls_instance_count.*ensemble/s);
     expect(await stress("ensemble")).toBeUndefined();
   });
 });

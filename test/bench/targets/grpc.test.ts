@@ -1,3 +1,4 @@
+import { execFileSync } from "node:child_process";
 import { once } from "node:events";
 import { createServer } from "node:net";
 import { Server, ServerCredentials, status } from "@grpc/grpc-js";
@@ -8,10 +9,10 @@ import { encodeElements } from "../../../src/protocols/triton/tensors.ts";
 import { reach } from "./remote-support.ts";
 import { ENSEMBLE } from "./triton-support.ts";
 
-async function grpcServer(definition, handlers) {
+async function grpcServer(definition, handlers, security = ServerCredentials.createInsecure()) {
   const grpc = new Server();
   grpc.addService(definition, handlers);
-  const injector = grpc.createConnectionInjector(ServerCredentials.createInsecure());
+  const injector = grpc.createConnectionInjector(security);
   const sockets = [];
   const server = createServer((socket) => sockets.push(socket) && injector.injectConnection(socket));
   await once(server.listen(0, "127.0.0.1"), "listening");
@@ -133,4 +134,14 @@ test("a gRPC server of another kind, or none, is bad input", async () => {
   await expect(reach(url)).rejects.toThrow("does not fit any protocol");
   close();
   await expect(reach(url)).rejects.toThrow(/no answer over gRPC.*ECONNREFUSED/);
+});
+
+test("grpcs checks the certificate unless told not to", async () => {
+  const options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout - -out -";
+  const pem = execFileSync("openssl", options.split(" "), { stdio: "pipe" });
+  const handlers = { GeneratorReply: answering({}), GeneratorReplyStream: ending(reply("length", 1)) };
+  const security = ServerCredentials.createSsl(null, [{ private_key: pem, cert_chain: pem }]);
+  const url = (await grpcServer(MII_SERVICE, handlers, security)).url.replace("grpc", "grpcs");
+  await expect(reach(url)).rejects.toThrow(/self-signed.*--insecure/);
+  expect(await (await reach(url, { endpoint: { insecure: true } })).send()).toMatchObject({ outcome: "completed" });
 });

@@ -80,6 +80,9 @@ function explain({ code, details }: ServiceError, endpoint: Endpoint): InputErro
   if (code === status.UNAUTHENTICATED || code === status.PERMISSION_DENIED) {
     return new InputError(`${url} answered ${status[code]}. ${keyAdvice(endpoint)}`);
   }
-  const advice = "Check that the server is running, and that --url has its gRPC port. Over TLS, use grpcs://.";
-  return new InputError(`${url} gave no answer over gRPC (${status[code]}: ${details.trim()}). ${advice}`);
+  const advice = /certificate/i.test(details)
+    ? "Name its authority in GRPC_DEFAULT_SSL_ROOTS_FILE_PATH, or add --insecure."
+    : "Check that the server is running, and that --url has its gRPC port. Use grpcs:// for TLS, and http:// for HTTP.";
+  const words = details.replace(/Resolution note:\s*$/, "").trim();
+  return new InputError(`${url} gave no answer over gRPC (${status[code]}: ${words}). ${advice}`);
 }
