@@ -19,7 +19,7 @@ class Bench {
   Bench(const Config& config, int context)
       : config_(config),
         context_(context),
-        backend_(start(make_backend, config_)),
+        backend_(start(lb::make_backend, config_)),
         qkv_(backend_->make_activations(config.qkv_width())),
         attended_(backend_->make_activations(config.query_width())),
         blocks_(random_.permutation(config.block_count)),

@@ -12,10 +12,11 @@
 #include "streams.h"
 
 #ifdef LB_SHIM_ASAN
+// Not its macros, which do nothing in a file that is compiled without the sanitizer, as this one is.
 #include <sanitizer/asan_interface.h>
 #else
-#define ASAN_POISON_MEMORY_REGION(first, size) (void)(first)
-#define ASAN_UNPOISON_MEMORY_REGION(first, size) (void)(first)
+#define __asan_poison_memory_region(first, size) (void)(first)
+#define __asan_unpoison_memory_region(first, size) (void)(first)
 #endif
 
 namespace shim {
@@ -95,11 +96,11 @@ Place place_of(const void* pointer) {
 }  // namespace
 
 void Region::raise_margins() const {
-  for (char* margin : {first - kMargin, first + size}) ASAN_POISON_MEMORY_REGION(margin, kMargin);
+  for (char* margin : {first - kMargin, first + size}) __asan_poison_memory_region(margin, kMargin);
 }
 
 void Region::lower_margins() const {
-  for (char* margin : {first - kMargin, first + size}) ASAN_UNPOISON_MEMORY_REGION(margin, kMargin);
+  for (char* margin : {first - kMargin, first + size}) __asan_unpoison_memory_region(margin, kMargin);
 }
 
 void Region::check_margins(const char* name) const {
