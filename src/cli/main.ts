@@ -8,6 +8,7 @@ import { addGenerateCommand } from "./generate.ts";
 import { handleInterrupts } from "./interrupt.ts";
 import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
 import { addMockCommand } from "./mock.ts";
+import { addReportCommand } from "./report.ts";
 import { addServeCommand } from "./serve.ts";
 import { addStressCommand } from "./stress.ts";
 import { addThroughputCommand } from "./throughput.ts";
@@ -30,6 +31,7 @@ function buildProgram(): Command {
     .hook("preAction", (_, command) => setLogLevel(command.opts().logLevel ?? "info"));
   addThroughputCommand(program);
   addStressCommand(program);
+  addReportCommand(program);
   addGenerateCommand(program);
   addServeCommand(program);
   addDatasetCommand(program);

@@ -11,7 +11,7 @@ test("several runs get a row each as they end, and one result for all", () => {
   const folder = scratchFolder();
   const [csv, json, records] = ["r.csv", "r.json", "r.jsonl"].map((name) => join(folder, name));
   const lines = (path) => readFileSync(path, "utf8").trimEnd().split("\n");
-  const outputs = new RunOutputs({ csv, json, records, runs: 2, maxErrorRate: 0, slowAfter: 10 }, "none");
+  const outputs = new RunOutputs({ csv, json, records, runs: 2, maxErrorRate: 0, slowAfter: 10 }, {});
   const about = { model: "m", dataset: "d", concurrency: 1, setup: [], settings: {}, options: { maxErrorRate: 0 } };
 
   const results = [100, 300].map((endMs, at) => {

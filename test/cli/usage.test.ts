@@ -26,7 +26,6 @@ test.each([
   ["throughput data.json MODEL --quant-policy 8", "--quant-policy 8 is not supported"],
   ["throughput data.json MODEL --model-format awq", "--model-format awq is not supported"],
   ["throughput data.json MODEL --quantize int8", "--quantize int8 is not supported"],
-  ["throughput data.json MODEL --html run.html", "--html run.html is not supported"],
   ["throughput data.json MODEL --backend cuda", "(--backend) is cuda, but the GPU cannot be used"],
   ["throughput data.json MODEL --json absent/run.json", "the folder absent does not exist"],
   ["throughput data.json MODEL --csv .", "it is a folder"],

@@ -3,6 +3,7 @@ import { ensureLibrary } from "../../src/engine/native/build.ts";
 
 /** Worker threads and the command line run the compiled sources, so they must be current. */
 export default async function setup() {
-  execFileSync("npx", ["tsc", "--noCheck"], { stdio: "inherit" });
+  for (const project of [".", "src/bench/html/browser"])
+    execFileSync("npx", ["tsc", "--noCheck", "-p", project], { stdio: "inherit" });
   await ensureLibrary();
 }

@@ -77,7 +77,7 @@ function objectiveRows({ goodput, effectiveThroughput }: Report): Row[] {
   return rows;
 }
 
-function totals(report: Report): Row[] {
+export function totals(report: Report): Row[] {
   const { durationS, inFlight, rps, outputTokensPerS, totalTokensPerS } = report;
   return [
     requestsRow(report),
@@ -90,7 +90,7 @@ function totals(report: Report): Row[] {
   ];
 }
 
-function serverRows({ serverMetrics }: Report): Row[] {
+export function serverRows({ serverMetrics }: Report): Row[] {
   if (!serverMetrics) return [];
   const { running, waiting, cacheUse, preemptions, prefixCache } = serverMetrics;
   const counts = (gauge: Gauge | null) =>

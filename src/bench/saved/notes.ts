@@ -1,4 +1,5 @@
 import type { RequestRecord } from "../record.ts";
+import type { Definitions } from "../report/definitions.ts";
 import type { ReportOptions } from "../report/report.ts";
 import type { Row } from "../report/text.ts";
 
@@ -19,11 +20,11 @@ export interface RunClosing {
   target: Row[];
   options: ReportOptions;
   /** What `--json` holds beside the report. */
-  context: object;
+  context: { settings?: object; environment?: object; definitions?: Definitions; [key: string]: unknown };
 }
 
 /**
  * A line of a record file. A file has only requests, so what a report needs beyond them rides on a run's first and
- * last. A run that has an opening and no closing was cut off.
+ * last. A run that has an opening and no closing was cut off. `records` is how many it had.
  */
-export type SavedRecord = RequestRecord & { opening?: RunAbout; closing?: RunClosing };
+export type SavedRecord = RequestRecord & { opening?: RunAbout; closing?: RunClosing & { records: number } };

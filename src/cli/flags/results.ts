@@ -2,12 +2,13 @@ import type { Command } from "commander";
 import type { FigureOptions } from "../../bench/report/figures.ts";
 import { DEFAULT_SLOW_AFTER_MS, type Slo } from "../../bench/report/objectives.ts";
 import { slo } from "./slo.ts";
-import { numberWhere, share, unavailable } from "./values.ts";
+import { numberWhere, share } from "./values.ts";
 
 export interface ResultFlags {
   csv: string;
   append?: boolean;
   json?: string;
+  html?: string;
   records?: string;
   maxErrorRate: number;
   strict?: boolean;
@@ -20,21 +21,30 @@ export function figureOptionsOf({ slo, slowAfter }: Pick<ResultFlags, "slo" | "s
   return { slo, slowAfterMs: 1000 * slowAfter };
 }
 
-export function addResultFlags(command: Command, defaultCsv: string): void {
+/** With no `defaultCsv` the runs are saved ones: nothing is written unasked, and their own settings are the defaults. */
+export function addResultFlags(command: Command, defaultCsv?: string): void {
+  const isLive = defaultCsv !== undefined;
+  const orOwn = isLive ? "" : " (default: the run's own)";
   command
     .optionsGroup("Results:")
-    .option("--csv <file>", "a header and one row for the run", defaultCsv)
-    .option("--append", "add the row to the CSV in place of replacing it")
+    .option("--csv <file>", "a header and one row a run", defaultCsv)
+    .option("--append", "add to the CSV in place of replacing it")
     .option("--json <file>", "every figure, with the settings and the environment")
-    .option("--records <file>", "JSON Lines, one record a request, written as the run goes")
-    .option("--slo <limits>", "report goodput under limits in ms, like ttft:500,tpot:50,e2e:10s", slo)
+    .option("--html <file>", "a page with the findings and plots, which works offline");
+  if (isLive) command.option("--records <file>", "JSON Lines, one record a request, written as the run goes");
+  command
+    .option("--slo <limits>", `report goodput under limits in ms, like ttft:500,tpot:50,e2e:10s${orOwn}`, slo)
     .option(
       "--slow-after <seconds>",
-      "count longer requests as slow",
+      `count longer requests as slow${orOwn}`,
       numberWhere("seconds, above 0", (value) => value > 0),
-      DEFAULT_SLOW_AFTER_MS / 1000,
+      isLive ? DEFAULT_SLOW_AFTER_MS / 1000 : undefined,
     )
-    .option("--max-error-rate <share>", "share of requests that may fail before the run is invalid", share, 0)
-    .option("--strict", "exit 1 on a suspect run too")
-    .addOption(unavailable("--html <file>", "HTML reports"));
+    .option(
+      "--max-error-rate <share>",
+      `share of requests that may fail before the run is invalid${orOwn}`,
+      share,
+      isLive ? 0 : undefined,
+    )
+    .option("--strict", "exit 1 on a suspect run too");
 }

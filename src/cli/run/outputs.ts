@@ -1,12 +1,15 @@
+import { runPage } from "../../bench/html/run.ts";
+import { Trace } from "../../bench/html/trace.ts";
 import type { RequestRecord } from "../../bench/record.ts";
 import { CSV_HEADER, type CsvRun, csvRow, csvWidth } from "../../bench/report/csv.ts";
+import { definitionText } from "../../bench/report/definitions.ts";
 import { pooledReport } from "../../bench/report/pooled.ts";
 import { type Report, Tally } from "../../bench/report/report.ts";
 import { type Row, reportText } from "../../bench/report/text.ts";
 import type { RunAbout, RunClosing } from "../../bench/saved/notes.ts";
 import { InputError, messageOf } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
-import { figureOptionsOf, type ResultFlags } from "../flags/results.ts";
+import type { ResultFlags } from "../flags/results.ts";
 import { log } from "../log.ts";
 import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
 import { RecordWriter } from "./record-writer.ts";
@@ -22,34 +25,52 @@ function jsonOf({ report, context }: Pick<RunResult, "report" | "context">): obj
 
 /** Where the results of one or more runs go. Making one checks every path; a write that fails later spoils no other. */
 export class RunOutputs {
-  readonly #flags: ResultFlags;
-  readonly #csv: OutputFile;
+  readonly #flags: Partial<ResultFlags>;
+  readonly #csv: OutputFile | undefined;
   readonly #json: OutputFile | undefined;
+  readonly #html: OutputFile | undefined;
   readonly #records: OutputFile | undefined;
   readonly #writer = new RecordWriter();
+  #runs: number;
+  #areSaved = false;
   /** The records of all runs, where there are to be several. */
-  readonly #pool: Tally | undefined;
+  #pool: Tally | undefined;
+  /** One a run, where there is a page to draw. */
+  readonly #traces: Trace[] = [];
   readonly #saved = new Set<RunResult>();
   readonly #failed = new Set<OutputFile>();
 
-  constructor(flags: ResultFlags, dataset: string) {
+  /** No output may overwrite one of `inputs`, which are paths by name. */
+  constructor(flags: Partial<ResultFlags>, inputs: Record<string, string>) {
     this.#flags = flags;
-    this.#csv = new OutputFile("--csv", flags.csv);
+    this.#runs = flags.runs ?? 1;
+    this.#csv = optionalOutput("--csv", flags.csv);
     this.#json = optionalOutput("--json", flags.json);
+    this.#html = optionalOutput("--html", flags.html);
     this.#records = optionalOutput("--records", flags.records);
-    OutputFile.checkDistinct([this.#csv, this.#json, this.#records], { "the dataset": dataset });
-    if (flags.append) this.#widthOf(this.#csv.read());
-    if ((flags.runs ?? 1) > 1) this.#pool = new Tally(figureOptionsOf(flags));
+    OutputFile.checkDistinct(this.#files, inputs);
+    if (flags.append) this.#widthOf(this.#csv?.read() ?? "");
   }
 
   /** Comes before a run's first record. */
   begin(about: RunAbout): void {
     this.#writer.open(about);
+    if (this.#runs > 1) this.#pool ??= new Tally(about.options);
+    if (this.#html) this.#traces.push(new Trace());
   }
 
-  record(record: RequestRecord): void {
+  /** In place of `begin`, for runs that ended long ago, whose records come in any order. */
+  beginSaved(runs: RunAbout[]): void {
+    this.#runs = runs.length;
+    this.#areSaved = true;
+    for (const about of runs) this.begin(about);
+  }
+
+  /** `run` counts from 0, and is the one begun last unless given. */
+  record(record: RequestRecord, run = -1): void {
     this.#attempt(this.#records, (file) => this.#writer.write(file, record));
     this.#pool?.add(record);
+    this.#traces.at(run)?.add(record);
   }
 
   /** Saves and prints a run that has ended, so that a crash in the next one does not lose it. */
@@ -58,9 +79,11 @@ export class RunOutputs {
     const { report, setup, target, options, context } = result;
     this.#attempt(this.#records, (file) => this.#writer.close(file, { target, options, context }));
     this.#attempt(this.#csv, (file) => this.#saveRow(file, result));
+    if (this.#saved.size > 0) this.#print("\n");
     this.#saved.add(result);
-    const place: Row[] = this.#pool ? [["Run", `${this.#saved.size} of ${this.#flags.runs}`]] : [];
-    this.#print(`${this.#saved.size > 1 ? "\n" : ""}${reportText(report, [...place, ...setup], target)}`);
+    const place: Row[] = this.#pool ? [["Run", `${this.#saved.size} of ${this.#runs}`]] : [];
+    this.#print(reportText(report, [...place, ...setup], target));
+    if (context.definitions) this.#print(`\n${definitionText(report, context.definitions)}`);
   }
 
   /** Saves and prints what remains, and gives the exit status. */
@@ -68,20 +91,25 @@ export class RunOutputs {
     for (const result of results) this.save(result);
     const first = results[0] as RunResult;
     const pooled = results.length > 1 ? this.#pooled(results) : undefined;
-    const json = pooled
-      ? { ...jsonOf({ report: pooled, context: first.context }), run: undefined, runs: results.map(jsonOf) }
-      : jsonOf(first);
+    const { settings, environment } = first.context;
+    const json = pooled ? { ...pooled, settings, environment, runs: results.map(jsonOf) } : jsonOf(first);
     this.#attempt(this.#json, (file) => file.replace(jsonText(json)));
+    const drawn = results.map((result, at) => ({ ...result, trace: this.#traces[at] as Trace }));
+    this.#attempt(this.#html, (file) => file.replace(runPage(drawn, pooled)));
     if (pooled) this.#print(`\n${reportText({ ...pooled, findings: [] }, [["Runs", `all ${results.length}`]], [])}`);
 
     const { interrupted, verdict } = pooled ?? first.report;
-    if (interrupted) return EXIT.interrupted;
+    if (interrupted && !this.#areSaved) return EXIT.interrupted;
     const passed = verdict === "valid" || (verdict === "suspect" && !this.#flags.strict);
     return passed && this.#failed.size === 0 ? EXIT.done : EXIT.failed;
   }
 
+  get #files(): (OutputFile | undefined)[] {
+    return [this.#csv, this.#json, this.#html, this.#records];
+  }
+
   #pooled(results: RunResult[]): Report {
-    const overlaid = (this.#pool as Tally).report({ maxErrorRate: this.#flags.maxErrorRate });
+    const overlaid = (this.#pool as Tally).report({ maxErrorRate: 1 });
     return pooledReport(
       overlaid,
       results.map(({ report }) => report),
@@ -89,7 +117,7 @@ export class RunOutputs {
   }
 
   #print(text: string): void {
-    readerStream([this.#csv, this.#json, this.#records]).write(text);
+    readerStream(this.#files).write(text);
   }
 
   #widthOf(earlier: string): number | undefined {

@@ -12,9 +12,11 @@ export class RecordWriter {
   #opening: RunAbout | undefined;
   /** The run's newest line. */
   #newest: string | undefined;
+  #records = 0;
 
   open(about: RunAbout): void {
     this.#opening = about;
+    this.#records = 0;
   }
 
   write(file: OutputFile, record: RequestRecord): void {
@@ -22,6 +24,7 @@ export class RecordWriter {
     const ready = file.isAmendable ? line : this.#newest;
     this.#opening = undefined;
     this.#newest = line;
+    this.#records++;
     if (ready) file.stream(ready);
   }
 
@@ -29,7 +32,7 @@ export class RecordWriter {
     const line = this.#newest;
     this.#newest = undefined;
     if (line === undefined) return;
-    const ending = `,"closing":${JSON.stringify(closing)}${LINE_END}`;
+    const ending = `,"closing":${JSON.stringify({ records: this.#records, ...closing })}${LINE_END}`;
     if (file.isAmendable) file.amend(LINE_END.length, ending);
     else file.stream(line.slice(0, -LINE_END.length) + ending);
   }

@@ -21,7 +21,7 @@ export function runAndReport(
   open: (display: ProgressDisplay) => Promise<Subject>,
 ): Promise<number> {
   checkLoadFlags(flags);
-  const outputs = new RunOutputs(flags, dataset);
+  const outputs = new RunOutputs(flags, { "the dataset": dataset });
   return withProgress(async (display) => {
     const subject = await open(display);
     const results: RunResult[] = [];

@@ -1,0 +1,91 @@
+import type { CheckedLimit, ComparedFigure, Comparison, Measured } from "../compare/types.ts";
+import { counted, grouped } from "../words.ts";
+import type { Ink, Series } from "./browser/chart.ts";
+import { type Content, html } from "./markup.ts";
+import { page } from "./page.ts";
+import { amount, badge, columns, figure, section, TONES, table, verdictCard } from "./parts.ts";
+
+function signed(share: number): string {
+  return `${share > 0 ? "+" : ""}${grouped(100 * share, 1)}%`;
+}
+
+/** A change and its interval, on an axis from `-reach` to `reach`. What lies past the threshold is shaded. */
+function intervalBar({ change, interval, decision, higherIsBetter }: ComparedFigure, threshold: number, reach: number) {
+  const place = (share: number) => Math.max(0, Math.min(100, 50 + (50 * share) / reach));
+  const span = (name: string, from: number, to: number) =>
+    html`<span class="${name}" style="left: ${place(from)}%; right: ${100 - place(to)}%"></span>`;
+  return html`<div class="interval ${TONES[decision]}">${[
+    higherIsBetter ? span("beyond", -reach, -threshold) : span("beyond", threshold, reach),
+    span("zero", 0, 0),
+    interval && span("range", ...interval),
+    span("change", change, change),
+  ]}</div>`;
+}
+
+function changeTable({ figures, threshold, confidence }: Comparison): Content {
+  const extents = figures.flatMap(({ change, interval }) => [change, ...(interval ?? [])].map(Math.abs));
+  const reach = 1.15 * Math.max(2 * threshold, 0.01, ...extents);
+  const sure = `${Number((100 * confidence).toPrecision(4))}% interval`;
+  return table(
+    ["", "Baseline", "Candidate", "Change", sure, `Shaded: over ${grouped(100 * threshold, 1)}% worse`, ""],
+    figures.map((each) => [
+      `${each.label} (${each.unit})`,
+      amount(each.baseline.value),
+      amount(each.candidate.value),
+      signed(each.change),
+      each.interval?.map(signed).join(" to ") ?? "unknown",
+      intervalBar(each, threshold, reach),
+      badge(each.decision, TONES[each.decision]),
+    ]),
+  );
+}
+
+function limitTable(limits: CheckedLimit[]): Content {
+  return table(
+    ["", "Limit", "Candidate", ""],
+    limits.map(({ label, unit, higherIsBetter, limit, candidate, decision }) => [
+      `${label} (${unit})`,
+      `${higherIsBetter ? "at least" : "at most"} ${amount(limit)}`,
+      amount(candidate.value),
+      badge(decision === "regression" ? "missed" : decision, TONES[decision]),
+    ]),
+  );
+}
+
+function runSeries(side: string, ink: Ink, { runs, setAside }: Measured, xs: number[]): Series[] {
+  const values = (areAside: boolean) =>
+    xs.map((_, at) => (setAside.includes(at) === areAside ? (runs[at] ?? null) : null));
+  return [
+    { label: side, ink, style: "points", values: values(false) },
+    { label: `${side}, set aside`, ink, style: "rings", values: values(true) },
+  ];
+}
+
+function runsFigure({ label, unit, higherIsBetter, baseline, candidate }: ComparedFigure): Content {
+  const xs = Array.from({ length: Math.max(baseline.runs.length, candidate.runs.length) }, (_, at) => at + 1);
+  const step = Math.ceil(xs.length / 12);
+  return figure(label, `${higherIsBetter ? "higher" : "lower"} is better`, {
+    kind: "curves",
+    x: { label: "run", ticks: xs.filter((run) => run % step === 0) },
+    y: { label: unit, floats: true },
+    xs,
+    series: [...runSeries("baseline", "muted", baseline, xs), ...runSeries("candidate", "blue", candidate, xs)],
+  });
+}
+
+export function comparisonPage(comparison: Comparison): string {
+  const { baseline, candidate, workload, interleaved, decision, summary, notes, figures, limits } = comparison;
+  const sides = [baseline ?? [], candidate].flat().map(({ name, runs }) => `${counted(runs, "run")} of ${name}`);
+  const lines = [workload, sides.join(" and ") + (interleaved ? ", made in turns" : "")];
+  return page({ kind: "comparison", title: `${candidate.name} against ${baseline?.name ?? "its limits"}`, lines }, [
+    verdictCard(
+      decision,
+      TONES[decision],
+      summary,
+      notes.map((note) => ["note", note]),
+    ),
+    figures.length > 0 && changeTable(comparison),
+    limits.length > 0 && section("Limits", limitTable(limits)),
+    figures.length > 0 && section("Each run", columns(figures.map(runsFigure))),
+  ]);
+}

@@ -1,0 +1,197 @@
+import { DEFINITION_NOTES, definitionTable } from "../report/definitions.ts";
+import type { Report, Verdict } from "../report/report.ts";
+import { type Distribution, STATISTICS } from "../report/samples.ts";
+import { type Row, serverRows, totals } from "../report/text.ts";
+import type { RunClosing } from "../saved/notes.ts";
+import { counted, grouped } from "../words.ts";
+import type { Curves, Ink, Series } from "./browser/chart.ts";
+import { histogram } from "./histogram.ts";
+import { type Content, html } from "./markup.ts";
+import { page } from "./page.ts";
+import { amount, badge, card, columns, facts, figure, section, TONES, table, tiles, verdictCard } from "./parts.ts";
+import { MAX_DRAWN } from "./request-log.ts";
+import type { Trace } from "./trace.ts";
+
+export interface DrawnRun extends RunClosing {
+  report: Report;
+  model: string;
+  setup: Row[];
+  trace: Trace;
+}
+
+const MEANINGS: Record<Verdict, string> = {
+  valid: "Nothing casts doubt on these figures.",
+  suspect: "These figures may not describe the server.",
+  invalid: "Too many requests failed for these figures to count.",
+};
+
+const LATENCIES = [
+  ["ttft", "TTFT", "time to the first token"],
+  ["tpot", "TPOT", "each answer's mean time per token"],
+  ["itl", "ITL", "every gap between chunks"],
+  ["e2e", "End-to-end", "time to the last token"],
+] as const;
+
+const PHASES: [Ink, string][] = [
+  ["amber", "waiting"],
+  ["blue", "generating"],
+  ["violet", "paused"],
+  ["red", "failed or interrupted"],
+];
+
+function headline(report: Report): Content {
+  const { verdict, findings, interrupted, requests, rps, outputTokensPerS, totalTokensPerS } = report;
+  const rows = findings.map(({ code, message }): Row => [code, message]);
+  if (interrupted) rows.unshift(["interrupted", "Figures count only the requests that finished, so rates read low."]);
+  const latency = (name: string, ms: Distribution | null): [string, string, string, string] => [
+    `${name}, median`,
+    amount(ms?.p50),
+    "ms",
+    ms ? `p99 ${amount(ms.p99)} ms` : "no sample",
+  ];
+  const total = totalTokensPerS === null ? "" : `${amount(totalTokensPerS)} with prompts`;
+  return [
+    verdictCard(verdict, TONES[verdict], requests.completed > 0 ? MEANINGS[verdict] : "No request completed.", rows),
+    tiles([
+      ["Output throughput", amount(outputTokensPerS), "tokens/s", total],
+      ["Requests", amount(rps), "a second", `${grouped(requests.completed)} done, ${grouped(requests.failed)} failed`],
+      latency("TTFT", report.ttftMs),
+      latency("TPOT", report.tpotMs),
+      latency("End-to-end", report.e2eMs),
+    ]),
+  ];
+}
+
+function latencyTable(report: Report): Content {
+  return table(
+    ["ms", ...STATISTICS],
+    LATENCIES.map(([key, name]) => [name, ...STATISTICS.map((statistic) => amount(report[`${key}Ms`]?.[statistic]))]),
+  );
+}
+
+function overTime(spanS: number, xs: number[], unit: string, ...series: Series[]): Curves {
+  return { kind: "curves", spanS, x: { label: "seconds" }, y: { label: unit }, xs, series };
+}
+
+function serverFigures({ report, trace }: DrawnRun, spanS: number): Content {
+  const series = report.serverMetrics?.series;
+  if (!series || series.atMs.length < 2) return undefined;
+  const xs = series.atMs.map((ms) => Math.round(ms - trace.originMs) / 1000);
+  const percents = series.cacheUse.map((share) => share && 100 * share);
+  return [
+    figure(
+      "Server's requests",
+      "from its metrics page",
+      overTime(
+        spanS,
+        xs,
+        "requests",
+        { label: "queued", ink: "amber", style: "line", values: series.waiting },
+        { label: "running", ink: "blue", style: "line", values: series.running },
+      ),
+    ),
+    figure(
+      "Server's KV cache",
+      "from its metrics page",
+      overTime(spanS, xs, "%", { label: "in use", ink: "green", style: "area", values: percents }),
+    ),
+  ];
+}
+
+function timeSections(run: DrawnRun): [timeline: Content, curves: Content] {
+  const { report, trace } = run;
+  if (report.requests.sent === 0) return [undefined, undefined];
+  const course = trace.course.read(5 * (report.itlMs?.p50 ?? report.e2eMs?.p50 ?? 0));
+  const { spanS, seconds } = course;
+  const part = report.requests.sent > MAX_DRAWN ? `only ${grouped(MAX_DRAWN)} are drawn; ` : "";
+  const key = html`<div class="key">${PHASES.map(
+    ([ink, name]) => html`<span><i style="background: var(--${ink})"></i>${name}</span>`,
+  )}<output></output></div>`;
+  const chart = (unit: string, ...series: Series[]) => overTime(spanS, seconds, unit, ...series);
+  const curves = [
+    figure(
+      "Throughput",
+      "of the requests that completed",
+      chart("tokens/s", { label: "output tokens/s", ink: "blue", style: "area", values: course.tokensPerS }),
+    ),
+    figure(
+      "Concurrency",
+      "as this client saw it",
+      chart(
+        "requests",
+        { label: "generating", ink: "blue", style: "stacked", values: course.generating },
+        { label: "waiting", ink: "amber", style: "stacked", values: course.waiting },
+      ),
+    ),
+    serverFigures(run, spanS),
+    figure(
+      report.ttftMs ? "TTFT" : "Latency",
+      "by when the request was due",
+      chart(
+        "ms",
+        { label: "longest", ink: "violet", style: "line", values: course.longestWaitMs },
+        { label: "mean", ink: "blue", style: "line", values: course.meanWaitMs },
+      ),
+    ),
+  ];
+  return [
+    figure("Every request", `${part}drag to zoom, double-click to go back`, trace.requests.chart(spanS), key),
+    section("Over time", columns(curves)),
+  ];
+}
+
+function flattened(values: object = {}): Row[] {
+  return Object.entries(values)
+    .filter(([, value]) => value !== undefined && value !== null)
+    .map(([name, value]) => [name, typeof value === "string" ? value : JSON.stringify(value)]);
+}
+
+function details(run: DrawnRun): Content {
+  const { report, target, context, trace } = run;
+  const [timeline, curves] = timeSections(run);
+  const histograms = LATENCIES.map(([key, name, meaning]) => {
+    const chart = histogram(trace.latencies[key]);
+    return chart && figure(name, meaning, chart);
+  });
+  const [header, ...rows] = context.definitions ? definitionTable(report, context.definitions, amount) : [];
+  const settings = [...flattened(context.settings), ...flattened(context.environment)];
+  return html`<article>${[
+    timeline,
+    section("Latency", columns(histograms), latencyTable(report)),
+    curves,
+    section("Totals", card(facts([...totals(report), ...target, ...serverRows(report)]))),
+    header && section("By other tools' definitions", table(header, rows), card(facts(DEFINITION_NOTES))),
+    settings.length > 0 && html`<details><summary>Settings and machine</summary>${card(facts(settings))}</details>`,
+  ]}</article>`;
+}
+
+function eachRun(runs: DrawnRun[], pooled: Report): Content {
+  const rows = runs.map(({ report }, at) => [
+    at + 1,
+    badge(report.verdict, TONES[report.verdict]),
+    grouped(report.requests.completed),
+    ...[report.rps, report.outputTokensPerS].map(amount),
+    ...[report.ttftMs, report.tpotMs].flatMap((ms) => [amount(ms?.p50), amount(ms?.p99)]),
+  ]);
+  const header = ["Run", "Verdict", "Completed", "RPS", "Output tokens/s"];
+  return [
+    table([...header, "TTFT p50 (ms)", "TTFT p99", "TPOT p50 (ms)", "TPOT p99"], rows),
+    latencyTable(pooled),
+    runs.map(
+      (run, at) =>
+        html`<details ${at === 0 && "open"}><summary>Run ${at + 1}</summary>${card(facts(run.setup))}${details(run)}</details>`,
+    ),
+  ];
+}
+
+/** `pooled` is the report of all the runs together, where there are several. */
+export function runPage(runs: DrawnRun[], pooled?: Report): string {
+  const first = runs[0] as DrawnRun;
+  const { originMs } = first.trace;
+  const lines = first.setup.flatMap(([label, value]) => (value === first.model ? [] : `${label}: ${value}`));
+  const when = originMs > 0 ? `, ${new Date(originMs).toISOString().slice(0, 16).replace("T", " ")} UTC` : "";
+  return page({ kind: (pooled ? counted(runs.length, "run") : "run") + when, title: first.model || "A run", lines }, [
+    headline(pooled ?? first.report),
+    pooled ? eachRun(runs, pooled) : details(first),
+  ]);
+}

@@ -1,0 +1,170 @@
+// One run's figures as other benchmarks define them. test/peers/definitions.test.ts checks each against its own code.
+import type { RequestRecord } from "../record.ts";
+import { grouped } from "../words.ts";
+import type { Figures } from "./figures.ts";
+import { Samples } from "./samples.ts";
+
+const TOOLS = { vllm: "vLLM", aiperf: "AIPerf", guidellm: "GuideLLM", lmdeploy: "lmdeploy" };
+const LATENCIES = { ttftMs: "TTFT", tpotMs: "TPOT", itlMs: "ITL", e2eMs: "End-to-end" };
+const SUMMARIES = ["mean", "p50", "p99"] as const;
+
+type Tool = keyof typeof TOOLS;
+type Latency = keyof typeof LATENCIES;
+type Summary = Record<(typeof SUMMARIES)[number], number>;
+
+export type ToolFigures = Pick<Figures, "rps" | "outputTokensPerS"> & Record<Latency, Summary | null>;
+export type Definitions = Record<Tool, ToolFigures>;
+
+export const DEFINITION_NOTES: [tool: string, note: string][] = [
+  ["All four", "count from when a request was sent, not from when it was due."],
+  ["vLLM", "also takes an event with no text as the first token, which records don't keep."],
+  ["AIPerf", "has no TPOT: its ITL is each answer's mean gap. Its clock stops at the last token."],
+  ["GuideLLM", "includes TTFT in TPOT, weights TPOT and ITL by tokens, and does not interpolate."],
+  ["lmdeploy", "drops answers shorter than asked, and leaves the whole first chunk out of TPOT."],
+];
+
+export function addGaps(samples: Pick<Samples, "add">, chunksMs: number[]): void {
+  for (let chunk = 1; chunk < chunksMs.length; chunk++)
+    samples.add((chunksMs[chunk] as number) - (chunksMs[chunk - 1] as number));
+}
+
+interface Collector {
+  add(value: number, weight?: number): void;
+  distribution(): Summary | null;
+}
+
+/** A percentile is the smallest value whose cumulative weight reaches it. */
+class WeightedSamples implements Collector {
+  readonly #samples: { value: number; weight: number }[] = [];
+
+  add(value: number, weight = 1): void {
+    this.#samples.push({ value, weight });
+  }
+
+  distribution(): Summary | null {
+    const samples = this.#samples.sort((a, b) => a.value - b.value);
+    const total = samples.reduce((sum, { weight }) => sum + weight, 0);
+    if (total === 0) return null;
+    const quantile = (share: number) => {
+      let reached = 0;
+      for (const { value, weight } of samples) {
+        reached += weight;
+        if (reached / total >= share) return value;
+      }
+      return Number.NaN;
+    };
+    const mean = samples.reduce((sum, { value, weight }) => sum + value * weight, 0) / total;
+    return { mean, p50: quantile(0.5), p99: quantile(0.99) };
+  }
+}
+
+type Collectors = Record<Latency, Collector>;
+
+interface Answer extends Pick<RequestRecord, "sentMs" | "endMs" | "chunksMs"> {
+  firstMs: number;
+  lastMs: number;
+  tokens: number;
+}
+
+/** What each makes of an answer, beyond its TTFT. */
+const MEASURES: Record<Tool, (answer: Answer, into: Collectors) => void> = {
+  vllm({ sentMs, firstMs, lastMs, tokens, chunksMs }, { tpotMs, itlMs, e2eMs }) {
+    if (tokens > 1) tpotMs.add((lastMs - firstMs) / (tokens - 1));
+    addGaps(itlMs, chunksMs);
+    e2eMs.add(lastMs - sentMs);
+  },
+  aiperf({ sentMs, firstMs, lastMs, tokens }, { itlMs, e2eMs }) {
+    if (tokens > 1) itlMs.add((lastMs - firstMs) / (tokens - 1));
+    e2eMs.add(lastMs - sentMs);
+  },
+  guidellm({ sentMs, firstMs, lastMs, endMs, tokens }, { tpotMs, itlMs, e2eMs }) {
+    if (tokens > 0) tpotMs.add((lastMs - sentMs) / tokens, tokens);
+    if (tokens > 1) itlMs.add((lastMs - firstMs) / (tokens - 1), tokens - 1);
+    e2eMs.add(endMs - sentMs);
+  },
+  lmdeploy({ sentMs, firstMs, lastMs, tokens, chunksMs }, { tpotMs, itlMs, e2eMs }) {
+    // Records don't count each chunk's tokens, so the first is taken to hold its even share.
+    const laterTokens = tokens - Math.ceil(tokens / chunksMs.length);
+    if (laterTokens > 0) tpotMs.add((lastMs - firstMs) / laterTokens);
+    else if (tokens > 0) tpotMs.add((lastMs - sentMs) / tokens);
+    addGaps(itlMs, chunksMs);
+    e2eMs.add(lastMs - sentMs);
+  },
+};
+
+function succeeded(tool: Tool, record: RequestRecord): boolean {
+  if (record.chunksMs.length === 0 || record.outcome === "interrupted") return false;
+  if (tool === "lmdeploy" && record.outputTokens < record.askedTokens) return false;
+  // An answer of the wrong length fails here, and nowhere else.
+  return record.outcome !== "failed" || ["short-output", "long-output"].includes(record.error.cause);
+}
+
+function mapValues<Key extends string, From, To>(object: Record<Key, From>, map: (value: From, key: Key) => To) {
+  const entries = Object.entries<From>(object).map(([key, value]) => [key, map(value, key as Key)]);
+  return Object.fromEntries(entries) as Record<Key, To>;
+}
+
+export class DefinitionTally {
+  readonly #tools = mapValues(TOOLS, (_, tool) => ({
+    tool,
+    successes: 0,
+    tokens: 0,
+    fromMs: Number.POSITIVE_INFINITY,
+    toMs: Number.NEGATIVE_INFINITY,
+    latencies: mapValues(LATENCIES, (): Collector => (tool === "guidellm" ? new WeightedSamples() : new Samples())),
+  }));
+
+  add(record: RequestRecord): void {
+    const { sentMs, endMs, chunksMs, outputTokens: tokens } = record;
+    const [firstMs, lastMs] = [chunksMs[0] as number, chunksMs.at(-1) as number];
+    for (const tally of Object.values(this.#tools)) {
+      const { tool, latencies } = tally;
+      const isSuccess = succeeded(tool, record);
+      if (isSuccess || tool !== "aiperf") {
+        tally.fromMs = Math.min(tally.fromMs, sentMs);
+        tally.toMs = Math.max(tally.toMs, tool === "aiperf" ? lastMs : endMs);
+      }
+      if (!isSuccess) continue;
+      tally.successes++;
+      tally.tokens += tokens;
+      latencies.ttftMs.add(firstMs - sentMs);
+      MEASURES[tool]({ sentMs, endMs, chunksMs, firstMs, lastMs, tokens }, latencies);
+    }
+  }
+
+  figures(): Definitions {
+    return mapValues(this.#tools, ({ successes, tokens, fromMs, toMs, latencies }) => {
+      const perSecond = (count: number) => (successes > 0 && toMs > fromMs ? (1000 * count) / (toMs - fromMs) : null);
+      const summaries = mapValues(latencies, (collector) => {
+        const all = collector.distribution();
+        return all && { mean: all.mean, p50: all.p50, p99: all.p99 };
+      });
+      return { rps: perSecond(successes), outputTokensPerS: perSecond(tokens), ...summaries };
+    });
+  }
+}
+
+/** A header, then a row a figure, with a column for each tool. */
+export function definitionTable(own: ToolFigures, others: Definitions, shown: (value: number) => string): string[][] {
+  const all = [own, ...Object.values(others)];
+  const row = (label: string, of: (figures: ToolFigures) => number | null | undefined) => [
+    label,
+    ...all.map((figures) => of(figures) ?? null).map((value) => (value === null ? "-" : shown(value))),
+  ];
+  return [
+    ["As defined by", "llmbench", ...Object.values(TOOLS)],
+    row("RPS", ({ rps }) => rps),
+    row("Output tokens/s", ({ outputTokensPerS }) => outputTokensPerS),
+    ...(Object.keys(LATENCIES) as Latency[]).flatMap((key) =>
+      SUMMARIES.map((name) => row(`${LATENCIES[key]} ${name} (ms)`, (figures) => figures[key]?.[name])),
+    ),
+  ];
+}
+
+export function definitionText(own: ToolFigures, others: Definitions): string {
+  const rows = definitionTable(own, others, (value) => grouped(value, 2));
+  const width = Math.max(...rows.flatMap(([, ...cells]) => cells.map((cell) => cell.length)));
+  const lines = rows.map(([label = "", ...cells]) => [label.padEnd(20), ...cells.map((cell) => cell.padStart(width))]);
+  const notes = DEFINITION_NOTES.map((note) => `  ${note.join(" ")}`);
+  return `${[...lines.map((cells) => cells.join("  ")), ...notes].join("\n")}\n`;
+}

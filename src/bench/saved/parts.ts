@@ -1,0 +1,77 @@
+import { InputError } from "../../errors.ts";
+import type { RunIdentity } from "../record.ts";
+import type { SavedRecord } from "./notes.ts";
+import type { RecordFile } from "./record-file.ts";
+
+/** What the files hold of one process's run: a whole run, or one shard of it. */
+export interface Part extends Pick<SavedRecord, "opening" | "closing"> {
+  run: RunIdentity;
+  /** Where it was first seen. */
+  file: string;
+  records: number;
+  /** Some request was ended by Ctrl-C. */
+  wasInterrupted: boolean;
+  lengthMs: number;
+}
+
+export async function surveyParts(files: RecordFile[], warn: (message: string) => void): Promise<Part[]> {
+  const parts = new Map<string, Part & { seen: Set<string> }>();
+  for (const file of files) {
+    const warnings = await file.survey(({ run, index, turn, sentMs, endMs, outcome, opening, closing }) => {
+      const fresh = () => ({ run, file: file.name, records: 0, wasInterrupted: false, lengthMs: 0 });
+      const part = parts.get(run.id) ?? { ...fresh(), seen: new Set<string>() };
+      parts.set(run.id, part);
+      if (part.seen.add(`${index} ${turn} ${sentMs}`).size === part.records) return false;
+      part.records++;
+      part.wasInterrupted ||= outcome === "interrupted";
+      part.lengthMs = Math.max(part.lengthMs, endMs);
+      part.opening ??= opening;
+      part.closing ??= closing;
+      return true;
+    });
+    warnings.forEach(warn);
+  }
+  if (parts.size === 0) throw new InputError("There is no whole record to report on.");
+  return [...parts.values()].map(({ seen, ...part }) => part).sort((a, b) => a.run.originMs - b.run.originMs);
+}
+
+function groupsOf(parts: Part[], keyOf: (run: RunIdentity) => unknown): Part[][] {
+  const groups = new Map<unknown, Part[]>();
+  for (const part of parts) groups.set(keyOf(part.run), [...(groups.get(keyOf(part.run)) ?? []), part]);
+  return [...groups.values()];
+}
+
+function byShard(parts: Part[]): Part[][] {
+  return groupsOf(parts, ({ shard }) => shard?.index);
+}
+
+function repeatedShard(attempts: Part[]): InputError {
+  const { index, count } = attempts[0]?.run.shard ?? {};
+  const each = attempts.map(({ file, run }) => `${file}, from ${new Date(run.originMs).toISOString()}`);
+  return new InputError(
+    `Shard ${index}/${count} is here more than once, as after a retry:\n  ${each.join("\n  ")}\n` +
+      "Give only the one that ran with the other shards.",
+  );
+}
+
+/** Shards of one workload are one run, or one for each start time, or one for each of `--runs`. */
+function runsOfShards(parts: Part[]): Part[][] {
+  const shards = byShard(parts);
+  const repeated = shards.find((attempts) => attempts.length > 1);
+  if (!repeated) return [parts];
+  const starts = groupsOf(parts, ({ startAtMs }) => startAtMs);
+  if (starts.length > 1) return starts.flatMap(runsOfShards);
+  const isInTurns = shards.every((attempts) => attempts.every(({ file }) => file === attempts[0]?.file));
+  if (!isInTurns || parts[0]?.run.startAtMs !== undefined) throw repeatedShard(repeated);
+  const turns = Math.max(...shards.map((attempts) => attempts.length));
+  return Array.from({ length: turns }, (_, turn) => shards.flatMap((attempts) => attempts[turn] ?? []));
+}
+
+/** The parts of each run, by shard; the earliest run first. */
+export function runsOf(parts: Part[]): Part[][] {
+  const startOf = (run: Part[]) => Math.min(...run.map((part) => part.run.originMs));
+  return groupsOf(parts, ({ shard, workload, id }) => JSON.stringify(shard ? [workload, shard.count] : id))
+    .flatMap(runsOfShards)
+    .map((run) => run.sort((a, b) => (a.run.shard?.index ?? 0) - (b.run.shard?.index ?? 0)))
+    .sort((a, b) => startOf(a) - startOf(b));
+}

@@ -1,0 +1,120 @@
+import { createReadStream, readdirSync, statSync } from "node:fs";
+import { join } from "node:path";
+import { createInterface } from "node:readline";
+import { Readable } from "node:stream";
+import { InputError, messageOf } from "../../errors.ts";
+import { RECORD_VERSION } from "../record.ts";
+import { counted, grouped } from "../words.ts";
+import type { SavedRecord } from "./notes.ts";
+import { SAVED_RECORD } from "./schema.ts";
+
+const RECORD_START = '{"v":';
+export const STDIN = "-";
+
+/** A folder stands for the .jsonl files in it. */
+export function recordPaths(path: string): string[] {
+  if (path === STDIN) return [path];
+  const stats = statSync(path, { throwIfNoEntry: false });
+  if (!stats) throw new InputError(`Can't read ${path}: there is no such file.`);
+  if (!stats.isDirectory()) return [path];
+  const names = readdirSync(path).filter((name) => /\.jsonl$/i.test(name));
+  if (names.length === 0) throw new InputError(`The folder ${path} has no .jsonl file. Name the files of records.`);
+  return names.sort().map((name) => join(path, name));
+}
+
+function parsed(text: string): { v?: unknown } | null | undefined {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return undefined;
+  }
+}
+
+/** In a pod's log, or where a file was joined to one that was cut off, other text comes before the record. */
+function recordIn(line: string): { v?: unknown } | undefined {
+  const value = parsed(line.trim()) ?? parsed(line.slice(Math.max(0, line.lastIndexOf(RECORD_START))));
+  return value?.v === undefined ? undefined : value;
+}
+
+/** A file of `--records`, which is read twice: to learn what runs it has, and then for their figures. */
+export class RecordFile {
+  readonly name: string;
+  readonly #path: string;
+  /** A pipe gives its bytes only once. */
+  #piped: Buffer[] | undefined;
+  /** The lines that the survey took. */
+  readonly #taken = new Set<number>();
+
+  constructor(path: string) {
+    this.#path = path;
+    this.name = path === STDIN ? "standard input" : path;
+  }
+
+  /** Checks each record and offers it to `takes`, which declines one that it has had. Gives the warnings. */
+  async survey(takes: (record: SavedRecord) => boolean): Promise<string[]> {
+    const skipped = { broken: [] as number[], other: [] as number[], repeated: [] as number[] };
+    let opening: string | undefined;
+    for await (const [number, line] of this.#lines()) {
+      opening ??= line.trim();
+      const value = recordIn(line);
+      if (!value) skipped[line.includes(RECORD_START) ? "broken" : "other"].push(number);
+      else if (takes(this.#checked(value, number))) this.#taken.add(number);
+      else skipped.repeated.push(number);
+    }
+    if (opening === undefined) return [`${this.name} is empty.`];
+    if (this.#taken.size + skipped.repeated.length === 0 && !opening.startsWith(RECORD_START))
+      throw this.#notRecords(opening);
+    const warning = (numbers: number[], what: string) => {
+      const place = `${numbers.length > 1 ? "the first at " : ""}line ${grouped(numbers[0] ?? 0)}`;
+      return numbers.length > 0 ? `${this.name}: skipped ${counted(numbers.length, "line")} ${what} (${place}).` : [];
+    };
+    return [
+      warning(skipped.broken, "with a record that is cut off"),
+      warning(skipped.other, "with no record"),
+      warning(skipped.repeated, "with a record that was given twice"),
+    ].flat();
+  }
+
+  async *records(): AsyncGenerator<SavedRecord> {
+    for await (const [number, line] of this.#lines()) if (this.#taken.has(number)) yield recordIn(line) as SavedRecord;
+  }
+
+  async *#lines(): AsyncGenerator<[number: number, line: string]> {
+    let number = 0;
+    try {
+      for await (const line of createInterface({ input: await this.#open(), crlfDelay: Number.POSITIVE_INFINITY })) {
+        number++;
+        if (line.trim() !== "") yield [number, line];
+      }
+    } catch (error) {
+      throw new InputError(`Can't read ${this.name}: ${messageOf(error)}.`);
+    }
+  }
+
+  async #open(): Promise<Readable> {
+    const path = this.#path;
+    if (path !== STDIN && statSync(path).isFile()) return createReadStream(path);
+    this.#piped ??= await (path === STDIN ? process.stdin : createReadStream(path)).toArray();
+    return Readable.from(this.#piped);
+  }
+
+  #checked(value: { v?: unknown }, number: number): SavedRecord {
+    const place = `${this.name}, line ${grouped(number)},`;
+    if (value.v !== RECORD_VERSION) {
+      const version = JSON.stringify(value.v).slice(0, 20);
+      throw new InputError(`${place} has version ${version}, and this llmbench reads ${RECORD_VERSION}. Update it.`);
+    }
+    const [issue] = SAVED_RECORD.safeParse(value).error?.issues ?? [];
+    if (!issue) return value as SavedRecord;
+    throw new InputError(`${place} has a bad "${issue.path.join(".")}" (${issue.message}). Mend or delete that line.`);
+  }
+
+  #notRecords(opening: string): InputError {
+    const cause = /[\0\uFFFD]/.test(opening)
+      ? "it is not UTF-8 text. Unpack it, or save it as UTF-8"
+      : /^[[{]$|^\[\s*\{/.test(opening)
+        ? "they must be JSON Lines, each whole on a line of its own"
+        : "give a file that llmbench saved with --records";
+    return new InputError(`${this.name} has no records: ${cause}.`);
+  }
+}

@@ -1,0 +1,140 @@
+import type { RequestRecord, RunIdentity } from "../record.ts";
+import { DefinitionTally } from "../report/definitions.ts";
+import type { Caveat } from "../report/findings/findings.ts";
+import { type Report, type ReportOptions, Tally } from "../report/report.ts";
+import type { Row } from "../report/text.ts";
+import { counted, grouped } from "../words.ts";
+import { type Alignment, alignmentOf } from "./clocks.ts";
+import type { RunAbout, RunClosing } from "./notes.ts";
+import type { Part } from "./parts.ts";
+
+const MISSING_SHOWN = 12;
+
+/** It never came to its end. Files of the first release have no opening or closing, so only their plan tells. */
+function wasCutOff({ opening, closing, run, records, wasInterrupted }: Part): boolean {
+  return !closing && (opening !== undefined || (!wasInterrupted && (records < run.planned || run.planned === 0)));
+}
+
+function lossOf(part: Part): string | undefined {
+  const { closing, file, records, run } = part;
+  const name = run.shard ? `Shard ${run.shard.index} (${file})` : `The run in ${file}`;
+  if (closing && records < closing.records)
+    return `${name} has ${grouped(records)} of the ${counted(closing.records, "record")} that it saved.`;
+  if (!wasCutOff(part)) return undefined;
+  const plan = run.planned > 0 ? ` of ${grouped(run.planned)} planned` : "";
+  return `${name} is cut off after ${counted(records, "request")}${plan}, as by a crash.`;
+}
+
+function missingShards(parts: Part[]): string | undefined {
+  const { count = parts.length } = parts[0]?.run.shard ?? {};
+  if (count === parts.length) return undefined;
+  const present = new Set(parts.map(({ run }) => run.shard?.index));
+  const missing = Array.from({ length: count }, (_, index) => index).filter((index) => !present.has(index));
+  const names = missing.slice(0, MISSING_SHOWN).join(", ") + (missing.length > MISSING_SHOWN ? ", ..." : "");
+  return (
+    `${missing.length > 1 ? `Shards ${names} of ${count} are` : `Shard ${names} of ${count} is`} missing, so counts ` +
+    "and rates are only part of the load's. Give every shard's records, made with the same flags."
+  );
+}
+
+function setupOf(parts: Part[], concurrency: number): Row[] {
+  const { run, opening } = parts[0] as Part;
+  const rows: Row[] = opening?.setup ?? [["Workload", `${run.workload}, concurrency ${concurrency || "unlimited"}`]];
+  if (!run.shard) return rows;
+  // A shard describes itself as a part "of" the whole load.
+  const whole = rows.map(([label, value]): Row => [label, value.replace(/shard \d+\/\d+( \(.*?\))? of /, "")]);
+  return [...whole, ["Shards", `${parts.length} of ${run.shard.count}`]];
+}
+
+/** One run, put together again from the records of its parts. */
+export class SavedRun {
+  readonly parts: Part[];
+  readonly about: RunAbout;
+  readonly identity: RunIdentity;
+  readonly #alignment: Alignment;
+  readonly #shiftsMs: Map<string, number>;
+  readonly #tally: Tally;
+  readonly #definitions = new DefinitionTally();
+
+  /** `asked` replaces the options that the run itself had. */
+  constructor(parts: Part[], asked: Partial<ReportOptions>) {
+    const { run, opening, closing } = parts[0] as Part;
+    const total = (name: "planned" | "concurrency") => parts.reduce((sum, part) => sum + part.run[name], 0);
+    const alignment = alignmentOf(parts);
+    const { shard, serverClockAheadMs, ...shared } = run;
+    this.parts = parts;
+    this.identity = shard
+      ? { ...shared, originMs: alignment.originMs, planned: total("planned"), concurrency: total("concurrency") }
+      : run;
+    this.#alignment = alignment;
+    this.#shiftsMs = new Map(parts.map((part, at) => [part.run.id, alignment.shiftsMs[at] as number]));
+
+    const { concurrency } = this.identity;
+    const interrupted = parts.some(
+      (part) => part.closing?.options.interrupted ?? (part.wasInterrupted || wasCutOff(part)),
+    );
+    this.about = {
+      model: opening?.model ?? "",
+      dataset: opening?.dataset ?? "",
+      concurrency,
+      setup: setupOf(parts, concurrency),
+      settings: { ...opening?.settings, ...(shard && { shard: null }) },
+      options: {
+        maxErrorRate: 0,
+        ...opening?.options,
+        ...closing?.options,
+        ...asked,
+        interrupted,
+        caveats: this.#caveats(),
+      },
+    };
+    this.#tally = new Tally(this.about.options);
+  }
+
+  /** Gives the record as the whole run has it. */
+  add(saved: RequestRecord): RequestRecord {
+    const shiftMs = this.#shiftsMs.get(saved.run.id) as number;
+    const record = {
+      ...saved,
+      run: this.identity,
+      dueMs: saved.dueMs + shiftMs,
+      sentMs: saved.sentMs + shiftMs,
+      endMs: saved.endMs + shiftMs,
+      chunksMs: shiftMs === 0 ? saved.chunksMs : saved.chunksMs.map((ms) => ms + shiftMs),
+    };
+    this.#tally.add(record);
+    this.#definitions.add(record);
+    return record;
+  }
+
+  result(): RunAbout & RunClosing & { report: Report } {
+    const { about, identity, parts } = this;
+    const { closing, run } = parts[0] as Part;
+    const shards = run.shard && parts.map((part) => ({ ...part.run, records: part.records }));
+    // What one shard's process counted for itself is not the run's.
+    const own = parts.length === 1 ? closing : undefined;
+    return {
+      ...about,
+      report: this.#tally.report(about.options),
+      target: own?.target ?? [],
+      context: {
+        ...own?.context,
+        run: identity,
+        settings: about.settings,
+        environment: closing?.context.environment ?? {},
+        shards,
+        definitions: this.#definitions.figures(),
+      },
+    };
+  }
+
+  #caveats(): Caveat[] {
+    const losses = this.parts.flatMap((part) => lossOf(part) ?? []);
+    const messages: [Caveat["code"], string | undefined][] = [
+      ["cut-off", losses.length > 0 ? [...losses, "The figures leave out what was not saved."].join("\n") : undefined],
+      ["missing-shard", missingShards(this.parts)],
+      ["clock-skew", this.#alignment.doubt],
+    ];
+    return messages.flatMap(([code, message]) => (message === undefined ? [] : { code, message }));
+  }
+}

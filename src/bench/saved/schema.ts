@@ -1,0 +1,70 @@
+import { z } from "zod";
+
+/** Ten years. Times size the bins of timelines, so a wild one must not get that far. */
+const LONGEST_MS = 3.2e11;
+
+const time = z.number().min(-LONGEST_MS).max(LONGEST_MS);
+const unixMs = z.number().min(0).max(8e15);
+const count = z.int().nonnegative();
+const rows = z.array(z.tuple([z.string(), z.string()]));
+const anyObject = z.object({});
+const gauge = z.object({ mean: z.number(), max: z.number() }).nullable();
+const readings = z.array(z.number().nullable());
+
+const options = z.object({
+  maxErrorRate: z.number(),
+  slowAfterMs: z.number().optional(),
+  slo: z.partialRecord(z.enum(["ttftMs", "tpotMs", "e2eMs"]), z.number()).optional(),
+  server: z.object({ protocol: z.string(), software: z.string().optional() }).optional(),
+  serverMetrics: z
+    .object({
+      waiting: gauge,
+      running: gauge,
+      cacheUse: gauge,
+      preemptions: z.number().nullable(),
+      series: z.object({ atMs: z.array(unixMs), waiting: readings, running: readings, cacheUse: readings }),
+    })
+    .optional(),
+});
+
+const run = z.object({
+  id: z.string(),
+  originMs: unixMs,
+  workload: z.string(),
+  planned: count,
+  concurrency: count,
+  startAtMs: unixMs.optional(),
+  serverClockAheadMs: z.object({ min: z.number(), max: z.number() }).optional(),
+  shard: z
+    .object({ index: count, count: count.max(1e6) })
+    .refine((shard) => shard.index < shard.count, "the index is not below the count")
+    .optional(),
+});
+
+/** What a report relies on in a `SavedRecord`. Any other key is let through, since later versions may add some. */
+export const SAVED_RECORD = z
+  .object({
+    run,
+    index: count,
+    outcome: z.enum(["completed", "failed", "interrupted"]),
+    error: z.object({ cause: z.string(), message: z.string() }).optional(),
+    dueMs: time,
+    sentMs: time,
+    endMs: time,
+    // One check for the whole list, which is most of a file.
+    chunksMs: z.custom<number[]>(
+      (chunks) => Array.isArray(chunks) && chunks.every((ms) => typeof ms === "number" && Math.abs(ms) <= LONGEST_MS),
+      "expected a list of times",
+    ),
+    askedTokens: count,
+    inputTokens: count,
+    outputTokens: count,
+    cachedTokens: count.optional(),
+    tokenSource: z.string(),
+    connectMs: time.optional(),
+    lag: z.object({ sendMs: time, firstReadMs: time, worstReadMs: time }).optional(),
+    opening: z.object({ model: z.string(), dataset: z.string(), setup: rows, settings: anyObject, options }).optional(),
+    closing: z.object({ records: count, target: rows, options, context: anyObject }).optional(),
+  })
+  .refine(({ outcome, error }) => outcome !== "failed" || error, { path: ["error"], error: "a failure must have one" })
+  .refine(({ sentMs, endMs }) => endMs >= sentMs, { path: ["endMs"], error: "it is before sentMs" });
