@@ -13,7 +13,9 @@ import { packagePath } from "../../src/paths.ts";
 import { note } from "../cases.ts";
 import { served } from "./served.ts";
 
-const IDLE_S = 10;
+/** Node collects its garbage a few times after work stops. */
+const SETTLING_S = 30;
+const IDLE_S = 20;
 
 interface Conversation {
   text: string;
@@ -21,14 +23,15 @@ interface Conversation {
   outputTokens: number;
 }
 
-const { model, dataset, numPrompts, threads, rounds } = new Command("npm run bench:serve --")
+const { model, dataset, numPrompts, threads, rounds, idle } = new Command("npm run bench:serve --")
   .option("--model <model>", "a folder or hub id", "HuggingFaceTB/SmolLM2-135M-Instruct")
   .option("--dataset <file>", "a ShareGPT file", packagePath("datasets/sample.json"))
   .option("-n, --num-prompts <n>", "conversations to sample, all sent at once", integer(1), 32)
   .option("--threads <n>", "for both engines", integer(1), availableParallelism())
   .option("--rounds <n>", "of each way", integer(1), 4)
+  .option("--no-idle", "leave the idle server out")
   .parse()
-  .opts<{ model: string; dataset: string; numPrompts: number; threads: number; rounds: number }>();
+  .opts<{ model: string; dataset: string; numPrompts: number; threads: number; rounds: number; idle: boolean }>();
 
 // Without a prefix cache, a later round does the same work as the first.
 const prepared = await prepareEngine(model, { backend: "cpu", threads, prefixCacheTokens: 0 });
@@ -85,13 +88,16 @@ for (let round = 0; round < rounds; round++) {
   }
 }
 
-const cpuBefore = await server.metric("process_cpu_seconds_total");
-await sleep(1000 * IDLE_S);
-const idleMs = 1000 * ((await server.metric("process_cpu_seconds_total")) - cpuBefore);
-await Promise.all([server.stop(), prepared.close()]);
-
 const summary = (each: number[]) => `${mean(each).toFixed(0)} (${each.map((speed) => speed.toFixed(0)).join(", ")})`;
 console.log(`${conversations.length} conversations, of ${input} prompt and ${output} output tokens, on ${threads} threads
 In-process: ${summary(speeds.inProcess)} output tokens a second
-Over HTTP: ${summary(speeds.overHttp)}, or ${((100 * mean(speeds.overHttp)) / mean(speeds.inProcess)).toFixed(1)}%
-Idle for ${IDLE_S} s, the server used ${idleMs.toFixed(0)} ms of processor time, one reading of /metrics included`);
+Over HTTP: ${summary(speeds.overHttp)}, or ${((100 * mean(speeds.overHttp)) / mean(speeds.inProcess)).toFixed(1)}%`);
+
+if (idle) {
+  await sleep(1000 * SETTLING_S);
+  const before = await server.metric("process_cpu_seconds_total");
+  await sleep(1000 * IDLE_S);
+  const ms = 1000 * ((await server.metric("process_cpu_seconds_total")) - before);
+  console.log(`Idle for ${IDLE_S} s: ${ms.toFixed(0)} ms of processor time, one reading of /metrics included`);
+}
+await Promise.all([server.stop(), prepared.close()]);

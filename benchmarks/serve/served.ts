@@ -4,6 +4,7 @@ import { createInterface } from "node:readline";
 import { createParser } from "eventsource-parser";
 import { Pool } from "undici";
 import { packagePath } from "../../src/paths.ts";
+import { note } from "../cases.ts";
 
 interface Reply {
   choices?: { finish_reason: string | null }[];
@@ -25,8 +26,8 @@ export async function served(model: string, flags: (string | number)[]) {
   const child = spawn(process.execPath, args, { env: { ...process.env, LLMBENCH_API_KEYS: undefined } });
   process.once("exit", () => child.kill("SIGKILL"));
   const exited = once(child, "close");
-  // The log is on, as it is by default. Only what is not routine is shown.
-  createInterface(child.stderr).on("line", (line) => line.includes('"level":"info"') || console.error(line));
+  // The log is on, as it is by default. A request's failure shows in its reply.
+  createInterface(child.stderr).on("line", (line) => /"level":"info"|"event":"request"/.test(line) || note(line));
   const [started] = await Promise.race([once(child.stdout, "data"), exited]);
   const url = /http:\/\/\S+/.exec(String(started))?.[0];
   if (!url) throw new Error("The server did not start.");

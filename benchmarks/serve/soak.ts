@@ -20,6 +20,11 @@ const { requests, concurrency } = new Command("npm run soak --")
   .parse()
   .opts<{ requests: number; concurrency: number }>();
 
+function fail(problem: string): never {
+  console.error(problem);
+  process.exit(1);
+}
+
 function askAt(index: number): Ask {
   const below = (limit: number, draw: number) => Math.floor(uniformAt(index, draw) * limit);
   const content = `${index}: 你是谁? ${"and why ".repeat(below(6, 0))}`;
@@ -34,7 +39,6 @@ function askAt(index: number): Ask {
 }
 
 const server = await served(tinyModel("llama3"), ["--backend", "cpu", "--threads", 1]);
-const problems: string[] = [];
 const megabytes: number[] = [];
 let [sent, answered, left] = [0, 0, 0];
 
@@ -44,7 +48,7 @@ async function sampleMemory(): Promise<void> {
 }
 
 async function client(): Promise<void> {
-  while (sent < requests && problems.length === 0) {
+  while (sent < requests) {
     const index = sent++;
     try {
       if (uniformAt(index, 5) < LEAVING_SHARE) {
@@ -54,7 +58,7 @@ async function client(): Promise<void> {
       await server.ask(askAt(index));
       if (++answered % Math.floor(requests / MEMORY_SAMPLES) === 0) await sampleMemory();
     } catch (error) {
-      problems.push(`Request ${index}: ${messageOf(error)}`);
+      fail(`Request ${index}: ${messageOf(error)}`);
     }
   }
 }
@@ -68,19 +72,17 @@ console.log(`${answered} of ${requests} requests answered whole in ${seconds.toF
 await server.ask({ ...askAt(0), outputTokens: 400 });
 for (const gauge of ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]) {
   const value = await server.metric(gauge);
-  if (value !== 0) problems.push(`${gauge} ended at ${value}.`);
+  if (value !== 0) fail(`${gauge} ended at ${value}.`);
 }
 const status = await server.stop();
-if (status !== 0) problems.push(`The server exited with status ${status}.`);
+if (status !== 0) fail(`The server exited with status ${status}.`);
 
 if (answered >= 4 * WARM_UP_REQUESTS) {
   const quarter = (index: number) =>
     median(megabytes.slice((index * MEMORY_SAMPLES) / 4, ((index + 1) * MEMORY_SAMPLES) / 4));
   const [warm, last] = [quarter(1), quarter(3)];
   console.log(`Median memory: ${warm.toFixed(0)} MB in the second quarter, and ${last.toFixed(0)} MB in the last.`);
-  if (!(last <= warm * (1 + ALLOWED_GROWTH))) problems.push(`Memory grew by more than ${100 * ALLOWED_GROWTH}%.`);
+  if (!(last <= warm * (1 + ALLOWED_GROWTH))) fail(`Memory grew by more than ${100 * ALLOWED_GROWTH}%.`);
 } else {
   console.log(`Memory is judged only from ${4 * WARM_UP_REQUESTS} requests up.`);
 }
-for (const problem of problems.slice(0, 10)) console.error(problem);
-process.exitCode = problems.length > 0 ? 1 : 0;

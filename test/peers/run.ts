@@ -1,4 +1,4 @@
-import { execFile } from "node:child_process";
+import { execFile, type SpawnOptions } from "node:child_process";
 import { promisify } from "node:util";
 import { packagePath } from "../../src/paths.ts";
 import { type PeerName, peerProgram } from "./install.ts";
@@ -7,8 +7,13 @@ import { type PeerName, peerProgram } from "./install.ts";
 const OFFLINE = { HF_HUB_OFFLINE: "1", DO_NOT_TRACK: "1" };
 
 /** Runs a peer's program to its end, and gives what it printed. If it fails, the error carries its output. */
-export async function runPeer(peer: PeerName, program: string, args: string[], cwd?: string): Promise<string> {
-  const options = { cwd, env: { ...process.env, ...OFFLINE }, maxBuffer: 2 ** 26, timeout: 600_000 };
+export async function runPeer(
+  peer: PeerName,
+  program: string,
+  args: string[],
+  { cwd, env }: SpawnOptions = {},
+): Promise<string> {
+  const options = { cwd, env: { ...process.env, ...OFFLINE, ...env }, maxBuffer: 2 ** 26, timeout: 600_000 };
   const { stdout } = await promisify(execFile)(await peerProgram(peer, program), args, options).catch((error) => {
     throw new Error(`${error.message}\n${error.stdout}`);
   });
