@@ -17,6 +17,9 @@ beforeAll(async () => {
   const folder = await buildNative("nvcc", {
     LLMBENCH_BACKEND: "cuda",
     LLMBENCH_WERROR: "ON",
+    LLMBENCH_BENCHMARKS: "ON",
+    // Device code is compiled as users get it. The host's only has to compile.
+    CMAKE_CXX_FLAGS_RELEASE: "-O0",
     CMAKE_CUDA_COMPILER: nvcc,
     CMAKE_CUDA_ARCHITECTURES: ARCHITECTURES.map((architecture) => `${architecture}-real`).join(";"),
   });
