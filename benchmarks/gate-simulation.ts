@@ -1,5 +1,7 @@
 // The regression gate on made-up runs, whose true change is known.
-import { type Decision, independentChange, judgeChange, pairedChange } from "../src/bench/compare/change.ts";
+import { independentChange, interleavedChange, judgeChange } from "../src/bench/compare/change.ts";
+import { worstOf } from "../src/bench/compare/compare.ts";
+import type { Decision } from "../src/bench/compare/types.ts";
 import { seededRandom } from "../src/random.ts";
 
 export interface Scenario {
@@ -32,10 +34,10 @@ function trial(scenario: Scenario, worseFigure: number, random: () => number): D
     const [baseline = [], candidate = []] = slowness.map((side, index) =>
       side.map((slow) => (higherIsBetter ? 1 / slow : slow) * (index ? truth : 1) * (1 + noise * normal())),
     );
-    const estimate = (interleaved ? pairedChange : independentChange)(baseline, candidate);
+    const estimate = (interleaved ? interleavedChange : independentChange)(baseline, candidate);
     return judgeChange(estimate, { threshold, higherIsBetter, figureCount: HIGHER_IS_BETTER.length }).decision;
   });
-  return (["regression", "inconclusive"] as const).find((decision) => decisions.includes(decision)) ?? "pass";
+  return worstOf(decisions);
 }
 
 /** The share of comparisons that end in each decision. */

@@ -14,3 +14,13 @@ export function percent(share: number): string {
 export function megabytes(bytes: number): string {
   return `${grouped(bytes / 1e6, 1)} MB`;
 }
+
+export function listed(items: string[]): string {
+  return new Intl.ListFormat("en-GB").format(items);
+}
+
+/** To four figures, or to the unit where that is more. */
+export function amountOf(value: number, unit: string): string {
+  const digits = value >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };
+  return `${value.toLocaleString("en-US", digits)} ${unit}`;
+}

@@ -1,67 +1,102 @@
 // How much a figure changed between two sets of runs. It works on logarithms, since noise and change are both relative.
 import jStat from "jstat";
 import { mean, sampleVariance } from "simple-statistics";
+import { outliersIn } from "./outliers.ts";
+import type { Decision, Measured } from "./types.ts";
 
 /** Each end of an interval is wrong one time in twenty. */
 export const CONFIDENCE = 0.9;
-/** Of unchanged code being called a regression, over all the figures of a comparison, whatever the threshold. */
-const FALSE_ALARM_RATE = 0.01;
-/** Of every so many runs, the highest and the lowest are set aside. With fewer, that would cost too much power. */
-const RUNS_PER_TRIM = 10;
+/**
+ * Of unchanged code being called a regression, over all the figures of a comparison, whatever the threshold. The aim
+ * is 1%; setting outliers aside and choosing whether to pair both narrow the noise by chance, and take up the rest.
+ */
+const FALSE_ALARM_RATE = 0.006;
 /** Planned runs should settle the question four times in five: this is the normal quantile of 0.8. */
 const PLANNING_MARGIN = 0.84;
 export const MOST_RUNS_PLANNED = 200;
 
-export type Decision = "pass" | "regression" | "inconclusive";
+interface Noise {
+  standardError: number;
+  degreesOfFreedom: number;
+  /** With n runs a side, the standard error would be this over the root of n. */
+  spread: number;
+  paired: boolean;
+}
 
-/** The logarithm of candidate over baseline. */
 export interface Estimate {
+  /** The logarithm of candidate over baseline. */
   value: number;
+  baseline: Measured;
+  candidate: Measured;
   /** Absent with one run a side. */
-  noise?: {
-    standardError: number;
-    degreesOfFreedom: number;
-    /** With n runs a side, the standard error would be this over the root of n. */
-    spread: number;
-    paired: boolean;
-  };
+  noise: Noise | undefined;
 }
 
-/** A trimmed mean, and its variance by Yuen's method. With nothing trimmed they are the ordinary ones. */
+function without(values: number[], places: number[]): number[] {
+  return values.filter((_, place) => !places.includes(place));
+}
+
 function summarise(values: number[]) {
-  const trimmed = Math.floor(values.length / RUNS_PER_TRIM);
-  const kept = values.toSorted((a, b) => a - b).slice(trimmed, values.length - trimmed);
-  const winsorised = values.map((value) => Math.min(Math.max(value, Math.min(...kept)), Math.max(...kept)));
-  const degrees = kept.length - 1;
-  const variance = degrees > 0 ? (sampleVariance(winsorised) * (values.length - 1)) / (kept.length * degrees) : 0;
-  return { centre: mean(kept), variance, degrees, runVariance: variance * values.length };
+  const degrees = values.length - 1;
+  const runVariance = degrees > 0 ? sampleVariance(values) : 0;
+  return { variance: runVariance / values.length, degrees, runVariance };
 }
 
-/** For runs made apart. Each side has its own noise (Welch), except that a lone run is given the other side's. */
-export function independentChange(baseline: number[], candidate: number[]): Estimate {
-  const before = summarise(baseline.map(Math.log));
-  const after = summarise(candidate.map(Math.log));
-  const value = after.centre - before.centre;
-  if (before.degrees + after.degrees === 0) return { value };
-
+/** Each side has its own noise (Welch), except that a lone run is given the other side's. */
+function independentNoise(baseline: number[], candidate: number[]): Noise | undefined {
+  const [before, after] = [summarise(baseline), summarise(candidate)];
+  if (before.degrees + after.degrees === 0) return undefined;
   if (before.degrees === 0 || after.degrees === 0) {
     const { variance, runVariance, degrees } = before.degrees > 0 ? before : after;
     const [standardError, spread] = [Math.sqrt(variance + runVariance), Math.sqrt(2 * runVariance)];
-    return { value, noise: { standardError, degreesOfFreedom: degrees, spread, paired: false } };
+    return { standardError, degreesOfFreedom: degrees, spread, paired: false };
   }
   const variance = before.variance + after.variance;
   const doubt = before.variance ** 2 / before.degrees + after.variance ** 2 / after.degrees;
   const degreesOfFreedom = doubt > 0 ? variance ** 2 / doubt : before.degrees + after.degrees;
   const spread = Math.sqrt(before.runVariance + after.runVariance);
-  return { value, noise: { standardError: Math.sqrt(variance), degreesOfFreedom, spread, paired: false } };
+  return { standardError: Math.sqrt(variance), degreesOfFreedom, spread, paired: false };
 }
 
-/** For runs made in turns. Whatever both runs of a pair suffered cancels. */
-export function pairedChange(baseline: number[], candidate: number[]): Estimate {
-  const ratios = summarise(candidate.map((value, index) => Math.log(value / (baseline[index] as number))));
-  if (ratios.degrees === 0) return { value: ratios.centre };
-  const [standardError, spread] = [Math.sqrt(ratios.variance), Math.sqrt(ratios.runVariance)];
-  return { value: ratios.centre, noise: { standardError, degreesOfFreedom: ratios.degrees, spread, paired: true } };
+function logRatios(baseline: number[], candidate: number[]): number[] {
+  return candidate.map((value, place) => value - (baseline[place] as number));
+}
+
+function pairedNoise(baseline: number[], candidate: number[]): Noise | undefined {
+  const { variance, runVariance, degrees } = summarise(logRatios(baseline, candidate));
+  if (degrees === 0) return undefined;
+  const [standardError, spread] = [Math.sqrt(variance), Math.sqrt(runVariance)];
+  return { standardError, degreesOfFreedom: degrees, spread, paired: true };
+}
+
+type Sides = [baseline: number[], candidate: number[]];
+
+function estimateOf(runs: Sides, setAside: Sides, noiseOf: typeof pairedNoise): Estimate {
+  const kept = runs.map((values, side) => without(values, setAside[side] as number[]).map(Math.log)) as Sides;
+  const measured = (side: 0 | 1) => ({ value: Math.exp(mean(kept[side])), runs: runs[side], setAside: setAside[side] });
+  return {
+    value: mean(kept[1]) - mean(kept[0]),
+    baseline: measured(0),
+    candidate: measured(1),
+    noise: noiseOf(...kept),
+  };
+}
+
+/** For runs made apart. */
+export function independentChange(...runs: Sides): Estimate {
+  return estimateOf(runs, outliersIn(runs.map((values) => values.map(Math.log))) as Sides, independentNoise);
+}
+
+/**
+ * For runs made in turns. Whatever both runs of a pair suffered cancels, but pairs cost half the degrees of freedom.
+ * So they are used only where they remove noise, as in a mixed model whose variance between pairs can't be negative.
+ */
+export function interleavedChange(...runs: Sides): Estimate {
+  const apart = independentChange(...runs);
+  const spoilt = [...new Set([...apart.baseline.setAside, ...apart.candidate.setAside])].sort((a, b) => a - b);
+  const paired = estimateOf(runs, [spoilt, spoilt], pairedNoise);
+  const reach = ({ noise }: Estimate) => (noise ? marginOf(noise.standardError, noise.degreesOfFreedom) : 0);
+  return reach(paired) < reach(apart) ? paired : apart;
 }
 
 export interface Gate {

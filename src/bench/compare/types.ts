@@ -1,5 +1,6 @@
 // A comparison as `--json` saves it. Every other output is made from this.
-import type { Decision } from "./change.ts";
+
+export type Decision = "pass" | "regression" | "inconclusive";
 
 export interface Measured {
   /** What the runs come to together. */

@@ -1,0 +1,152 @@
+// The regression gate: from two sets of runs to a decision.
+import { median } from "simple-statistics";
+import { InputError } from "../../errors.ts";
+import type { LoadShape } from "../record.ts";
+import { amountOf, counted, listed } from "../words.ts";
+import { CONFIDENCE, independentChange, interleavedChange, judgeChange, runsToSettle } from "./change.ts";
+import { describeShape, notesOnPair, notesOnSide, refuseUnlike } from "./likeness.ts";
+import { defaultMetrics, type Limit, lackingRun, type Metric, nameOf } from "./metrics.ts";
+import { areInterleaved, type Run, type Runs } from "./runs.ts";
+import type { CheckedLimit, ComparedFigure, Comparison, Decision } from "./types.ts";
+import { summaryOf } from "./wording.ts";
+
+export interface CompareOptions {
+  threshold: number;
+  metrics?: Metric[] | undefined;
+  limits?: Limit[] | undefined;
+  /** Refuse suspect runs too. */
+  strict?: boolean | undefined;
+}
+
+export function worstOf(decisions: Decision[]): Decision {
+  return (["regression", "inconclusive"] as const).find((decision) => decisions.includes(decision)) ?? "pass";
+}
+
+function noFigure(metric: Metric, run: Run, flag: string): InputError {
+  return new InputError(
+    `There is no ${metric.label} in ${run.source}, as when answers are not streamed or have one token. ` +
+      `Name another figure in ${flag}.`,
+  );
+}
+
+export function refuseLacking(runs: Run[], { metrics = [], limits = [] }: CompareOptions): void {
+  for (const metric of metrics) {
+    const run = lackingRun(metric, runs);
+    if (run) throw noFigure(metric, run, "--metrics");
+  }
+  for (const { metric } of limits) {
+    const run = runs.find((each) => metric.read(each) === undefined);
+    if (run) throw noFigure(metric, run, "--limit");
+  }
+}
+
+function valuesOf(metric: Metric, runs: Run[]): number[] {
+  return runs.map((run) => metric.read(run) as number);
+}
+
+function compareFigures(baseline: Run[], candidate: Run[], options: CompareOptions): ComparedFigure[] {
+  const all = [...baseline, ...candidate];
+  const metrics = options.metrics ?? defaultMetrics(all);
+  refuseLacking(all, { ...options, metrics, limits: [] });
+  const estimateChange = areInterleaved(baseline, candidate) ? interleavedChange : independentChange;
+  return metrics.map((metric) => {
+    const estimate = estimateChange(valuesOf(metric, baseline), valuesOf(metric, candidate));
+    const gate = { threshold: options.threshold, higherIsBetter: metric.higherIsBetter, figureCount: metrics.length };
+    const { decision, change, interval = null } = judgeChange(estimate, gate);
+    const needed = decision === "inconclusive" ? runsToSettle(estimate, gate) : undefined;
+    // A plan takes the sides as alike in noise, so it can come to no more runs than have already failed to settle it.
+    const moreThanNow = Math.min(baseline.length, candidate.length) + 1;
+    return {
+      ...nameOf(metric),
+      decision,
+      baseline: estimate.baseline,
+      candidate: estimate.candidate,
+      change,
+      interval,
+      runsToSettle: needed === undefined ? null : Math.max(needed, moreThanNow),
+    };
+  });
+}
+
+function breaks(limit: number, value: number, higherIsBetter: boolean): boolean {
+  return higherIsBetter ? value < limit : value > limit;
+}
+
+/** The median run is judged, so one disturbed run breaks no limit. */
+function checkLimit({ metric, value: limit }: Limit, candidate: Run[]): CheckedLimit {
+  const runs = valuesOf(metric, candidate);
+  const value = median(runs);
+  const decision = breaks(limit, value, metric.higherIsBetter) ? "regression" : "pass";
+  return { ...nameOf(metric), decision, limit, candidate: { value, runs, setAside: [] } };
+}
+
+function limitNotes({ label, unit, limit, higherIsBetter, decision, candidate: { runs } }: CheckedLimit): string[] {
+  const broken = runs.filter((value) => breaks(limit, value, higherIsBetter)).length;
+  if (decision !== "pass" || broken === 0) return [];
+  return [
+    `${label} broke its limit of ${amountOf(limit, unit)} in ${broken} of ${runs.length} runs, but not at their median.`,
+  ];
+}
+
+function outlierNotes(side: "baseline" | "candidate", figures: ComparedFigure[], runs: Run[]): string[] {
+  return runs.flatMap((run, place) => {
+    const labels = figures.filter((figure) => figure[side].setAside.includes(place)).map(({ label }) => label);
+    return labels.length === 0 ? [] : `Set aside for ${listed(labels)}, as an outlier or its partner: ${run.source}.`;
+  });
+}
+
+function designNotes(baseline: Run[], candidate: Run[], figures: ComparedFigure[]): string[] {
+  const [{ settings }] = candidate as [Run];
+  const isScheduled = ((settings.load as LoadShape | undefined)?.kind ?? "concurrency") !== "concurrency";
+  const lone = baseline.length === 1 ? "baseline" : "candidate";
+  return [
+    (baseline.length === 1) !== (candidate.length === 1) &&
+      `The ${lone} has one run, so its noise is taken to be the other side's.`,
+    isScheduled &&
+      figures.some(({ higherIsBetter }) => higherIsBetter) &&
+      "Requests came on a schedule, so throughput shows a slowdown only once the server falls behind.",
+  ].filter((note) => note !== false);
+}
+
+export function describeWorkload({ settings, requests }: Run): string {
+  const { dataset, maxTokens, durationS, concurrency, load } = settings as Record<string, string | number> & {
+    load?: LoadShape;
+  };
+  const extent = durationS ? `${durationS} s` : counted(requests.sent, "request");
+  const parts = [
+    dataset,
+    maxTokens && `answers of ${maxTokens} tokens`,
+    extent,
+    concurrency && `concurrency ${concurrency}`,
+  ];
+  return [...parts, load && load.kind !== "concurrency" && describeShape(load)].filter(Boolean).join(", ");
+}
+
+/** With no baseline, only the limits are checked. Throws an `InputError` where the runs can't be compared. */
+export function compareRuns(baseline: Runs | undefined, candidate: Runs, options: CompareOptions): Comparison {
+  const [before, after] = [baseline?.runs ?? [], candidate.runs];
+  refuseUnlike([...before, ...after], options.strict ?? false);
+  refuseLacking(after, options);
+  const figures = baseline ? compareFigures(before, after, options) : [];
+  const limits = (options.limits ?? []).map((limit) => checkLimit(limit, after));
+  const judged = {
+    decision: worstOf([...figures, ...limits].map(({ decision }) => decision)),
+    threshold: options.threshold,
+    confidence: CONFIDENCE,
+    interleaved: areInterleaved(before, after),
+    workload: describeWorkload(after[0] as Run),
+    baseline: baseline ? { name: baseline.name, runs: before.length } : null,
+    candidate: { name: candidate.name, runs: after.length },
+    figures,
+    limits,
+    notes: [
+      ...(baseline ? [...notesOnPair(before, after), ...designNotes(before, after, figures)] : []),
+      ...notesOnSide("baseline", before),
+      ...notesOnSide("candidate", after),
+      ...outlierNotes("baseline", figures, before),
+      ...outlierNotes("candidate", figures, after),
+      ...limits.flatMap(limitNotes),
+    ],
+  };
+  return { schema: 1, kind: "comparison", summary: summaryOf(judged), ...judged };
+}

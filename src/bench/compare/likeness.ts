@@ -1,0 +1,168 @@
+// Whether runs may be compared. What was asked of the subject must be the same; the subject and its machine may differ.
+import { InputError } from "../../errors.ts";
+import type { LoadShape } from "../record.ts";
+import { doubtsFigures, type Finding } from "../report/findings/findings.ts";
+import { grouped, percent } from "../words.ts";
+import type { Run } from "./runs.ts";
+
+type Facts = Record<string, unknown>;
+
+/** What a run asked for, with the value that a result means by having none. */
+const LOAD: Facts = {
+  command: null,
+  numPrompts: null,
+  concurrency: null,
+  load: { kind: "concurrency", staggerMs: 0 },
+  durationS: null,
+  shard: null,
+  warmup: 0,
+  cacheBust: true,
+  stream: true,
+  streamOutput: false,
+  keepAlive: true,
+  ignoreEos: true,
+  stop: [],
+  stopTokenIds: [],
+  temperature: null,
+  topK: null,
+  topP: null,
+  extraBody: {},
+};
+/** These count only through the prompts that they pick, so they explain another fingerprint and prove nothing. */
+const PROMPT_SETTINGS = ["dataset", "seed", "maxTokens", "tokenizer", "maxPromptLen", "maxTotalLen", "shuffle"];
+const SUBJECT_SETTINGS = ["model", "dummyWeights", "protocol", "software", "numTokensPerIter", "maxPrefillIters"];
+/** These follow the memory that happened to be free, or repeat a setting. */
+const UNTOLD = ["blockCount", "memoryBytes", "model"];
+/** Sides whose answers differ in length by more than this did unlike work. */
+const LENGTH_TOLERANCE = 0.02;
+
+export function describeShape(load: LoadShape): string {
+  if (load.kind === "trace") return "a trace's times";
+  if (load.kind === "concurrency")
+    return load.staggerMs > 0 ? `a stagger of ${load.staggerMs / 1000} s` : "a closed loop";
+  const ramp = load.rampToPerS === undefined ? "" : ` to ${load.rampToPerS}`;
+  const gaps = load.burstiness === null ? "constant" : load.burstiness === 1 ? "Poisson" : `gamma ${load.burstiness}`;
+  return `${load.perS}${ramp} requests/s (${gaps})`;
+}
+
+/** Equal values are spelt alike, whatever the order of their keys. */
+function spelt(key: string, value: unknown): string {
+  if (value === undefined || value === null) return "not set";
+  if (key === "load") return describeShape(value as LoadShape);
+  if (typeof value !== "object") return String(value);
+  const inOrder = (_: string, each: unknown) =>
+    each?.constructor === Object ? Object.fromEntries(Object.entries(each).sort(([a], [b]) => (a < b ? -1 : 1))) : each;
+  return JSON.stringify(value, inOrder);
+}
+
+function differences(keys: string[], one: Facts, other: Facts): string[] {
+  return keys.flatMap((key) => {
+    const [a, b] = [one, other].map((facts) => spelt(key, facts[key] ?? LOAD[key]));
+    return a === b ? [] : `${key} is ${a} against ${b}`;
+  });
+}
+
+function workloadDifferences({ settings: one }: Run, { settings: other }: Run): string[] {
+  if (one.command !== other.command) return differences(["command"], one, other);
+  // At a rate the seed also sets the arrivals.
+  const isAtRate = (one.load as LoadShape | undefined)?.kind === "rate";
+  const found = differences([...Object.keys(LOAD), ...(isAtRate ? ["seed"] : [])], one, other);
+  if (one.workload !== undefined && one.workload === other.workload) return found;
+  const causes = differences(PROMPT_SETTINGS, one, other);
+  const isUnexplained = causes.length === 0 && one.numPrompts === other.numPrompts && one.workload !== other.workload;
+  if (isUnexplained) {
+    causes.push(
+      `the prompts or their lengths differ, though both name ${spelt("", one.dataset)}: the file's content, the ` +
+        "model's tokenizer, the server's context length or a flag such as --turns has changed",
+    );
+  }
+  return [...new Set([...causes, ...found])];
+}
+
+function refuseUnsound({ source, verdict, interrupted, findings }: Run, strict: boolean): void {
+  if (interrupted) throw new InputError(`Can't judge ${source}: the run was interrupted. Run it again.`);
+  if (verdict === "valid" || (verdict === "suspect" && !strict)) return;
+  const causes = findings.map(({ code, message }) => `\n  ${code}: ${message.replaceAll("\n", "\n    ")}`);
+  throw new InputError(
+    `Can't judge ${source}: the run is ${verdict}. Mend the cause, and run it again.${causes.join("")}`,
+  );
+}
+
+/** A copy would pass for a run with no noise at all. */
+function refuseCopies(runs: Run[]): void {
+  const seen = new Map<string, Run>();
+  for (const run of runs.filter((each) => each.run?.id !== undefined)) {
+    const key = JSON.stringify([run.run, run.outputTokensPerS, run.ttftMs, run.tpotMs, run.e2eMs]);
+    const first = seen.get(key);
+    if (first) {
+      const which =
+        first.source === run.source ? `${run.source} is given twice` : `${run.source} is a copy of ${first.source}`;
+      throw new InputError(`${which}. Give each run once; to see the noise, run the same code again.`);
+    }
+    seen.set(key, run);
+  }
+}
+
+export function refuseUnlike(runs: Run[], strict: boolean): void {
+  for (const run of runs) refuseUnsound(run, strict);
+  refuseCopies(runs);
+  const [first] = runs as [Run];
+  for (const run of runs) {
+    const found = workloadDifferences(first, run);
+    if (found.length === 0) continue;
+    throw new InputError(
+      `Can't compare ${first.source} with ${run.source}, since their workloads differ: ${found.join("; ")}. ` +
+        "Run both with the same flags.",
+    );
+  }
+}
+
+/** A fact that only one run has came with a later version, and is no difference. */
+function circumstances(one: Run, other: Run): [topic: string, differences: string[]][] {
+  const shared = (a: Facts = {}, b: Facts = {}) =>
+    differences(
+      Object.keys(a).filter((key) => key in b && !UNTOLD.includes(key)),
+      a,
+      b,
+    );
+  const settings = differences(SUBJECT_SETTINGS, one.settings, other.settings);
+  return [
+    ["environment", shared(one.environment, other.environment)],
+    ["settings", [...settings, ...shared(one.engine?.info, other.engine?.info)]],
+  ];
+}
+
+function meanLength(runs: Run[]): number {
+  const sum = (count: (run: Run) => number) => runs.reduce((total, run) => total + count(run), 0);
+  return sum(({ tokens }) => tokens.output) / sum(({ requests }) => requests.completed);
+}
+
+/** Doubts about one side's own runs. */
+export function notesOnSide(side: string, runs: Run[]): string[] {
+  const suspects = runs.filter(({ verdict }) => verdict === "suspect");
+  const doubts = suspects.flatMap(({ findings }) => (findings as Finding[]).filter(doubtsFigures));
+  const codes = new Set(doubts.map(({ code }) => code));
+  const failed = runs.reduce((sum, { requests }) => sum + requests.failed, 0);
+  const sent = runs.reduce((sum, { requests }) => sum + requests.sent, 0);
+  const mixed = new Set(runs.flatMap((run) => circumstances(runs[0] as Run, run).flatMap(([, found]) => found)));
+  return [
+    suspects.length > 0 &&
+      `Of the ${side}'s runs, ${suspects.length} of ${runs.length} had the verdict suspect (${[...codes].join(", ")}).`,
+    failed > 0 && `Of the ${side}'s requests, ${percent(failed / sent)} failed, and are in no figure.`,
+    mixed.size > 0 && `The ${side}'s runs differ among themselves: ${[...mixed].join("; ")}.`,
+  ].filter((note) => note !== false);
+}
+
+/** What differs between the sides, and may be the cause of a change. */
+export function notesOnPair(baseline: Run[], candidate: Run[]): string[] {
+  const notes = circumstances(baseline[0] as Run, candidate[0] as Run)
+    .filter(([, found]) => found.length > 0)
+    .map(([topic, found]) => `The sides differ in ${topic}: ${found.join("; ")}.`);
+  const [before, after] = [meanLength(baseline), meanLength(candidate)];
+  if (Math.abs(after / before - 1) > LENGTH_TOLERANCE) {
+    notes.push(
+      `Answers had ${grouped(before, 1)} tokens on average against ${grouped(after, 1)}, so the work differed.`,
+    );
+  }
+  return notes;
+}

@@ -1,0 +1,71 @@
+// The figures that a gate can judge, by the names that `--metrics` and `--limit` give them.
+import { STATISTICS } from "../report/samples.ts";
+import type { Run } from "./runs.ts";
+import type { FigureName } from "./types.ts";
+
+export interface Metric extends FigureName {
+  /** Undefined where the run has no such figure. */
+  read(run: Run): number | undefined;
+}
+
+export interface Limit {
+  metric: Metric;
+  value: number;
+}
+
+const RATES = [
+  { name: "throughput", label: "Output throughput", unit: "tokens/s", key: "outputTokensPerS" },
+  { name: "total-throughput", label: "Total throughput", unit: "tokens/s", key: "totalTokensPerS" },
+  { name: "rps", label: "Request throughput", unit: "requests/s", key: "rps" },
+] as const;
+
+const LATENCIES = [
+  { name: "ttft", label: "TTFT" },
+  { name: "tpot", label: "TPOT" },
+  { name: "itl", label: "ITL" },
+  { name: "e2e", label: "End-to-end" },
+] as const;
+
+/** vLLM's spellings. */
+const SYNONYMS = new Map([
+  ["e2el", "e2e"],
+  ["median", "p50"],
+]);
+
+export const METRICS: Metric[] = [
+  ...RATES.map(({ key, ...names }) => ({ ...names, higherIsBetter: true, read: (run: Run) => run[key] ?? undefined })),
+  ...LATENCIES.flatMap(({ name, label }) =>
+    STATISTICS.map((statistic) => ({
+      name: `${name}.${statistic}`,
+      label: `${label} ${statistic}`,
+      unit: "ms",
+      higherIsBetter: false,
+      read: (run: Run) => run[`${name}Ms`]?.[statistic],
+    })),
+  ),
+];
+
+export const METRIC_HELP = `${RATES.map(({ name }) => name).join(", ")}, or ttft, tpot, itl or e2e with a statistic, as in ttft.p99 (${STATISTICS.join(", ")})`;
+
+/** Takes `ttft.p99`, `ttft_p99` or `p99_ttft`. A latency with no statistic gets `statistic`. */
+export function metricNamed(text: string, statistic: "p50" | "p99"): Metric | undefined {
+  const words = text.split(/[._-]/).map((word) => SYNONYMS.get(word) ?? word);
+  const spellings = [text, words.join("."), words.toReversed().join("."), [...words, statistic].join(".")];
+  return METRICS.find(({ name }) => spellings.includes(name));
+}
+
+/** A ratio needs a figure above 0 in every run. TPOT is 0 where whole answers arrive at once. */
+export function lackingRun(metric: Metric, runs: Run[]): Run | undefined {
+  return runs.find((run) => !((metric.read(run) ?? 0) > 0));
+}
+
+/** Throughput, TTFT and TPOT. End-to-end latency stands in where answers were not streamed. */
+export function defaultMetrics(runs: Run[]): Metric[] {
+  const named = (...names: string[]) => names.map((name) => metricNamed(name, "p50") as Metric);
+  const usable = named("throughput", "ttft", "tpot").filter((metric) => !lackingRun(metric, runs));
+  return usable.length === 3 ? usable : [...usable, ...named("e2e")];
+}
+
+export function nameOf({ name, label, unit, higherIsBetter }: Metric): FigureName {
+  return { name, label, unit, higherIsBetter };
+}

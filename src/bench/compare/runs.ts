@@ -1,0 +1,88 @@
+// One side of a comparison, read from what `--json` saved.
+import { readdirSync, statSync } from "node:fs";
+import { join } from "node:path";
+import { z } from "zod";
+import { InputError } from "../../errors.ts";
+import { STATISTICS } from "../report/samples.ts";
+import { readSavedJson } from "../saved-json.ts";
+
+const amount = z.number().nonnegative();
+const distribution = z.object(Object.fromEntries(STATISTICS.map((name) => [name, amount]))).nullable();
+const facts = z.record(z.string(), z.unknown());
+
+/** What every result of schema 1 has is required, and what came later is not. */
+const RESULT = z.object({
+  verdict: z.enum(["valid", "suspect", "invalid"]),
+  findings: z.array(z.object({ code: z.string(), message: z.string() })),
+  interrupted: z.boolean().optional(),
+  requests: z.object({ sent: amount, completed: amount, failed: amount }),
+  tokens: z.object({ input: amount, output: amount }),
+  durationS: amount,
+  rps: amount.nullable(),
+  outputTokensPerS: amount.nullable(),
+  totalTokensPerS: amount.nullable(),
+  ttftMs: distribution,
+  tpotMs: distribution,
+  itlMs: distribution,
+  e2eMs: distribution,
+  goodput: z.object({ rps: amount }).nullish(),
+  inFlight: z.object({ peak: amount }).nullish(),
+  run: z.object({ id: z.string(), originMs: z.number() }).partial().optional(),
+  engine: z.object({ info: facts }).optional(),
+  settings: facts,
+  environment: facts,
+});
+
+export type Run = z.infer<typeof RESULT> & {
+  /** Where it came from, for messages. */
+  source: string;
+};
+
+export interface Runs {
+  /** A path or a URL. */
+  name: string;
+  /** At least one. */
+  runs: Run[];
+}
+
+export function runOf(result: unknown, source: string): Run {
+  const parsed = RESULT.safeParse(result);
+  if (parsed.success) return { ...parsed.data, source };
+  const field = parsed.error.issues[0]?.path.join(".") || "run";
+  throw new InputError(`${source} has no usable "${field}". Give a file as llmbench saved it with --json.`);
+}
+
+function runsInFile(path: string): Run[] {
+  const saved = readSavedJson(path);
+  if (saved.kind !== undefined) {
+    throw new InputError(`${path} is a saved ${saved.kind}. Give only results of llmbench throughput or stress.`);
+  }
+  const { runs } = saved as { runs?: unknown };
+  if (!Array.isArray(runs) || runs.length === 0) return [runOf(saved, path)];
+  return runs.map((run, place) => runOf(run, `run ${place + 1} of ${path}`));
+}
+
+/** The files that a side is read from: itself, or those of a folder that end in .json. */
+export function filesOf(path: string): string[] {
+  if (!statSync(path, { throwIfNoEntry: false })?.isDirectory()) return [path];
+  const names = readdirSync(path).filter((name) => /^[^.].*\.json$/i.test(name));
+  if (names.length === 0) throw new InputError(`The folder ${path} has no .json file. Save results there with --json.`);
+  return names.sort(new Intl.Collator("en", { numeric: true }).compare).map((name) => join(path, name));
+}
+
+export function readRuns(path: string): Runs {
+  const runs = filesOf(path).flatMap(runsInFile);
+  const isTimed = runs.every(({ run }) => run?.originMs !== undefined);
+  return { name: path, runs: isTimed ? runs.toSorted((a, b) => startOf(a) - startOf(b)) : runs };
+}
+
+function startOf({ run }: Run): number {
+  return run?.originMs ?? Number.NaN;
+}
+
+/** Whether the sides took turns: each run has a partner on the other side, and no pair began before the last ended. */
+export function areInterleaved(baseline: Run[], candidate: Run[]): boolean {
+  if (baseline.length !== candidate.length || baseline.length < 2) return false;
+  const pairs = baseline.map((run, place) => [startOf(run), startOf(candidate[place] as Run)]);
+  return pairs.slice(1).every((pair, place) => Math.min(...pair) > Math.max(...(pairs[place] as number[])));
+}

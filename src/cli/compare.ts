@@ -1,0 +1,107 @@
+import { type Command, Option } from "commander";
+import { InputError } from "../errors.ts";
+import { exitingWith } from "./exit.ts";
+import { borrowFlags, refuseFlags } from "./flags/borrow.ts";
+import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
+import { addGateFlags, type GateFlags } from "./flags/gate.ts";
+import { addLoadFlags, DEFAULT_CONCURRENCY, type LoadFlags, type RunsFlags } from "./flags/load.ts";
+import { warnOfIdleSampling } from "./flags/sampling.ts";
+import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
+import { integer, share } from "./flags/values.ts";
+
+export interface CompareFlags extends GateFlags {
+  json?: string;
+  markdown?: string;
+  junit?: string;
+  vllmJson?: string;
+  benchmarkAction?: string;
+}
+
+export interface AbFlags
+  extends CompareFlags,
+    Omit<ServerFlags, "url">,
+    PromptFlags,
+    DatasetFlags,
+    LoadFlags,
+    RunsFlags {
+  candidateModel?: string;
+  maxErrorRate: number;
+  save?: string;
+}
+
+/** Even, so that each side goes first as often. */
+const DEFAULT_RUNS = 6;
+
+const EXAMPLES = `
+Examples:
+  llmbench compare baseline.json candidate.json --threshold 5 --limit ttft.p99:500
+  llmbench compare results/main results/branch --markdown summary.md --junit gate.xml
+  llmbench compare http://localhost:8000 http://localhost:8001 -c 32 -n 128 --runs 10
+
+Exit status: 0 pass, 1 a regression or a broken limit, 2 runs that can't be compared, 3 inconclusive.`;
+
+function isUrl(side: string): boolean {
+  return /^[a-z]+:\/\//i.test(side);
+}
+
+function addAbFlags(command: Command): void {
+  command
+    .optionsGroup("With two URLs:")
+    .addOption(
+      new Option("--runs <n>", "runs a side, made in turns").argParser(integer(1, 10_000)).default(DEFAULT_RUNS),
+    )
+    .option("--candidate-model <name>", "where it is not the baseline's --model")
+    .option("--max-error-rate <share>", "share of requests that may fail before a run is invalid", share, 0)
+    .option("--save <folder>", "keep each run's result, in baseline/ and candidate/ there");
+  const load = (lender: Command) =>
+    addLoadFlags(lender, { concurrency: DEFAULT_CONCURRENCY, count: "twice the concurrency, or a whole file" });
+  borrowFlags(command, load, ["--shard", "--start-at"]);
+  borrowFlags(command, addServerFlags, ["--url"]);
+  addPromptFlags(command);
+  addDatasetFlags(command);
+}
+
+export function addCompareCommand(program: Command): void {
+  const command = program
+    .command("compare")
+    .summary("Say whether a change made it slower: the regression gate")
+    .description("Judge a candidate against a baseline, by the noise between their runs")
+    .argument("<baseline>", "a --json result, a folder of them, or a URL")
+    .argument("[candidate]", "the same; without it, the first is only checked against --limit, or exported")
+    .addHelpText("after", EXAMPLES);
+  addGateFlags(command);
+  command
+    .optionsGroup("Results:")
+    .option("--json <file>", "the whole comparison")
+    .option("--markdown <file>", "for a job summary or a pull request")
+    .option("--junit <file>", "a test for each figure and limit")
+    .option("--vllm-json <file>", "the candidate, in the keys of vllm bench serve")
+    .option("--benchmark-action <file>", "the candidate, for github-action-benchmark's customSmallerIsBetter");
+  const abFlags = borrowFlags(command, addAbFlags);
+  const pairFlags = command.options.filter(({ long }) => long === "--threshold" || long === "--inconclusive");
+
+  command.action(
+    exitingWith(async (first: string, second: string | undefined, flags: AbFlags) => {
+      if (second !== undefined && isUrl(first) && isUrl(second)) {
+        warnOfIdleSampling(command, ["temperature", "topK", "topP"]);
+        return (await import("./run/compare-servers.ts")).compareServers([first, second], flags);
+      }
+      if (isUrl(first) || isUrl(second ?? "")) {
+        throw new InputError("Give two URLs, or two saved results. llmbench stress --runs 5 --json saves a server's.");
+      }
+      refuseFlags(command, abFlags, "is for comparing two URLs, and saved results have already run. Drop it.");
+      if (second === undefined) {
+        if ([flags.limit, flags.vllmJson, flags.benchmarkAction].every((flag) => flag === undefined)) {
+          throw new InputError(
+            "The candidate is missing: llmbench compare BASELINE CANDIDATE. One result needs --limit.",
+          );
+        }
+        refuseFlags(command, pairFlags, "needs both a baseline and a candidate.");
+        if (flags.metrics && flags.benchmarkAction === undefined)
+          throw new InputError("--metrics needs both a baseline and a candidate, or --benchmark-action.");
+      }
+      const { compareSaved } = await import("./run/compare.ts");
+      return second === undefined ? compareSaved(undefined, first, flags) : compareSaved(first, second, flags);
+    }),
+  );
+}

@@ -1,0 +1,51 @@
+import { benchmarkActionEntries, vllmResult } from "../../bench/compare/exports.ts";
+import { comparisonJunit, comparisonMarkdown, comparisonText } from "../../bench/compare/formats.ts";
+import { defaultMetrics } from "../../bench/compare/metrics.ts";
+import type { Run } from "../../bench/compare/runs.ts";
+import type { Comparison } from "../../bench/compare/types.ts";
+import type { CompareFlags } from "../compare.ts";
+import { EXIT } from "../exit.ts";
+import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
+import { Saver } from "./saving.ts";
+
+type Render = (comparison: Comparison, candidate: Run[]) => string;
+
+/** Where a comparison goes. Making one checks every path. */
+export class CompareOutputs {
+  readonly saver = new Saver();
+  readonly #flags: CompareFlags;
+  readonly #files: [file: OutputFile | undefined, render: Render][];
+
+  /** `inputs` are files that must not be overwritten, by name. */
+  constructor(flags: CompareFlags, inputs: Record<string, string>) {
+    this.#flags = flags;
+    this.#files = [
+      [optionalOutput("--json", flags.json), jsonText],
+      [optionalOutput("--markdown", flags.markdown), comparisonMarkdown],
+      [
+        optionalOutput("--junit", flags.junit),
+        (comparison) => comparisonJunit(comparison, flags.inconclusive === "fail"),
+      ],
+      [optionalOutput("--vllm-json", flags.vllmJson), (_, runs) => jsonText(vllmResult(runs))],
+      [
+        optionalOutput("--benchmark-action", flags.benchmarkAction),
+        (_, runs) => jsonText(benchmarkActionEntries(runs, flags.metrics ?? defaultMetrics(runs))),
+      ],
+    ];
+    OutputFile.checkDistinct(
+      this.#files.map(([file]) => file),
+      inputs,
+    );
+  }
+
+  /** Saves and prints, and gives the exit status. */
+  finish(comparison: Comparison, candidate: Run[]): number {
+    for (const [file, render] of this.#files)
+      this.saver.attempt(file, (to) => to.replace(render(comparison, candidate)));
+    readerStream(this.#files.map(([file]) => file)).write(comparisonText(comparison));
+    const { inconclusive } = this.#flags;
+    const outcome = comparison.decision === "inconclusive" ? (inconclusive ?? "inconclusive") : comparison.decision;
+    if (this.saver.hasFailed || outcome === "regression" || outcome === "fail") return EXIT.failed;
+    return outcome === "pass" ? EXIT.done : EXIT.inconclusive;
+  }
+}

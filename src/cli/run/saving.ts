@@ -1,0 +1,34 @@
+import { mkdirSync, readdirSync } from "node:fs";
+import { InputError, messageOf } from "../../errors.ts";
+import { log } from "../log.ts";
+import type { OutputFile } from "../output-file.ts";
+
+/** Writes to result files. One that fails is reported once, and spoils no other. */
+export class Saver {
+  readonly #failed = new Set<OutputFile>();
+
+  get hasFailed(): boolean {
+    return this.#failed.size > 0;
+  }
+
+  attempt(file: OutputFile | undefined, write: (file: OutputFile) => void): void {
+    if (!file || this.#failed.has(file)) return;
+    try {
+      write(file);
+    } catch (error) {
+      this.#failed.add(file);
+      log.error(messageOf(error));
+    }
+  }
+}
+
+/** Makes a folder for a file a run. Files from before would be taken for this command's, so it must be empty. */
+export function emptyFolder(flag: string, path: string): string {
+  try {
+    mkdirSync(path, { recursive: true });
+    if (readdirSync(path).length === 0) return path;
+  } catch (error) {
+    throw new InputError(`Can't make the folder ${path} for ${flag}: ${messageOf(error)}.`);
+  }
+  throw new InputError(`The folder ${path} is not empty. Give ${flag} another, or empty it.`);
+}
