@@ -1,6 +1,7 @@
 import { inspect } from "node:util";
 import { Command, CommanderError } from "commander";
 import { InputError, messageOf } from "../errors.ts";
+import { addCompareCommand } from "./compare.ts";
 import { addDatasetCommand } from "./dataset.ts";
 import { EXIT, exitingWith } from "./exit.ts";
 import { oneOf } from "./flags/values.ts";
@@ -11,6 +12,7 @@ import { addMockCommand } from "./mock.ts";
 import { addReportCommand } from "./report.ts";
 import { addServeCommand } from "./serve.ts";
 import { addStressCommand } from "./stress.ts";
+import { addSweepCommand } from "./sweep.ts";
 import { addThroughputCommand } from "./throughput.ts";
 import { VERSION } from "./version.ts";
 
@@ -20,7 +22,7 @@ Examples:
   llmbench stress --url http://localhost:8000 --concurrency 100
   llmbench generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
 
-Exit status: 0 done, 1 the run failed, 2 bad usage or input, 130 interrupted.`;
+Exit status: 0 done, 1 the run failed, 2 bad usage or input, 3 inconclusive, 130 interrupted.`;
 
 function buildProgram(): Command {
   const program = new Command("llmbench")
@@ -32,6 +34,8 @@ function buildProgram(): Command {
   addThroughputCommand(program);
   addStressCommand(program);
   addReportCommand(program);
+  addSweepCommand(program);
+  addCompareCommand(program);
   addGenerateCommand(program);
   addServeCommand(program);
   addDatasetCommand(program);

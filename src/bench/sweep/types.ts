@@ -4,18 +4,22 @@ import type { Report } from "../report/report.ts";
 
 export type Axis = "concurrency" | "rate";
 
+export const PERCENTILES = ["mean", "p50", "p90", "p95", "p99", "max"] as const;
+
 /** A load meets it when each latency, at the percentile, is within its limit. */
 export interface Objective {
   slo: Slo;
-  percentile: "mean" | "p50" | "p90" | "p95" | "p99" | "max";
+  percentile: (typeof PERCENTILES)[number];
 }
 
 export interface Point {
   /** A concurrency, or requests a second. */
   load: number;
+  /** At a rate: how many requests a second the random gaps came to. */
+  arrivedPerS?: number | undefined;
   /** Null with no objective. */
   meets: boolean | null;
-  /** Why it does not, such as "TTFT p99 is 612 ms, over 500 ms". */
+  /** What went wrong at this load, such as "TTFT p99 is 612 ms". Empty if nothing did. */
   misses: string[];
   /** All that `--json` saves of a single run. */
   result: Report;

@@ -40,6 +40,10 @@ const warned = new Set<string>();
 /** Until the first run there is nothing to save, so Ctrl-C exits at once. */
 let interruption: AbortSignal | undefined;
 
+export function wasInterrupted(): boolean {
+  return interruption?.aborted ?? false;
+}
+
 function warnOnce(notice: string): void {
   if (!warned.has(notice)) log.warn(notice);
   warned.add(notice);

@@ -1,0 +1,42 @@
+import { median } from "simple-statistics";
+import type { RequestRecord } from "../record.ts";
+
+/** A server that is this much short of the rate makes each request wait that share of the run's time longer. */
+const LEAST_SHORTFALL = 0.05;
+const LEAST_FACTOR = 1.5;
+const LEAST_REQUESTS = 15;
+
+/** A short run at too high a rate can end before its queue breaks any limit. The queue's growth gives it away. */
+export class Backlog {
+  readonly #requests: { dueMs: number; waitMs: number }[] = [];
+
+  #arrivals = 0;
+  #lastDueMs = 0;
+
+  add({ dueMs, chunksMs: [firstMs], outcome, turn }: RequestRecord): void {
+    // Only a conversation's first turn comes on the schedule.
+    if (turn) return;
+    this.#arrivals++;
+    this.#lastDueMs = Math.max(this.#lastDueMs, dueMs);
+    if (outcome === "completed" && firstMs !== undefined) this.#requests.push({ dueMs, waitMs: firstMs - dueMs });
+  }
+
+  /** The first request is due at once. */
+  get arrivedPerS(): number | undefined {
+    return this.#lastDueMs > 0 ? (1000 * (this.#arrivals - 1)) / this.#lastDueMs : undefined;
+  }
+
+  /** The median wait for a first chunk in the run's first and last thirds, if it grew. */
+  growth(): [earlyMs: number, lateMs: number] | undefined {
+    if (this.#requests.length < LEAST_REQUESTS) return undefined;
+    const inOrder = this.#requests.toSorted((a, b) => a.dueMs - b.dueMs);
+    const third = Math.floor(inOrder.length / 3);
+    const middleOf = (requests: typeof inOrder) => ({
+      dueMs: median(requests.map(({ dueMs }) => dueMs)),
+      waitMs: median(requests.map(({ waitMs }) => waitMs)),
+    });
+    const [early, late] = [middleOf(inOrder.slice(0, third)), middleOf(inOrder.slice(-third))];
+    const isSteep = late.waitMs - early.waitMs > LEAST_SHORTFALL * (late.dueMs - early.dueMs);
+    return isSteep && late.waitMs > LEAST_FACTOR * early.waitMs ? [early.waitMs, late.waitMs] : undefined;
+  }
+}

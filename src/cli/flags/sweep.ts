@@ -1,0 +1,76 @@
+import { type Command, InvalidArgumentError, Option } from "commander";
+import type { Slo } from "../../bench/report/objectives.ts";
+import type { Loads } from "../../bench/sweep/search.ts";
+import { type Objective, PERCENTILES } from "../../bench/sweep/types.ts";
+import { PRESET_NAMES, SLO_PRESETS, slo } from "./slo.ts";
+import { integer, numberWhere, oneOf, seconds } from "./values.ts";
+
+const MAX_LOAD = 1_000_000;
+
+export interface StepFlags {
+  concurrency?: Loads;
+  rate?: Loads;
+  slo?: { limits: Slo; hasPreset: boolean };
+  percentile?: Objective["percentile"];
+  staggerEach?: number;
+}
+
+function loads(parse: (text: string) => number) {
+  const each = (text: string) => {
+    try {
+      return parse(text.trim());
+    } catch (error) {
+      throw new InvalidArgumentError(
+        `Give steps, as 1,2,4, or a range to search, as 1..64. ${(error as Error).message.replace(/^It/, "Each")}`,
+      );
+    }
+  };
+  return (text: string): Loads => {
+    const [, low, high] = /^(.+?)\.\.(.+)$/.exec(text) ?? [];
+    if (low !== undefined && high !== undefined) {
+      const range = { from: each(low), to: each(high) };
+      if (range.from < range.to) return range;
+      throw new InvalidArgumentError("A range must rise, as 1..64 does.");
+    }
+    const steps = text
+      .trim()
+      .split(/[\s,]+/)
+      .map(each);
+    if (new Set(steps).size < steps.length) throw new InvalidArgumentError("It has a step twice.");
+    return steps;
+  };
+}
+
+function objective(text: string, earlier?: StepFlags["slo"]): StepFlags["slo"] {
+  const hasPreset = [...SLO_PRESETS.keys()].some((name) => text.toLowerCase().includes(name));
+  return { limits: slo(text, earlier?.limits), hasPreset: hasPreset || (earlier?.hasPreset ?? false) };
+}
+
+export function addStepFlags(command: Command): void {
+  const rate = numberWhere(`above 0 and at most ${MAX_LOAD}`, (perS) => perS > 0 && perS <= MAX_LOAD);
+  const percentile = (text: string) => oneOf(PERCENTILES)(text.replace(/^\d/, "p$&"));
+  command
+    .optionsGroup("Load:")
+    .option(
+      "-c, --concurrency <loads>",
+      "steps, as 1,2,4, or a range to search (default: 1..1024)",
+      loads(integer(1, MAX_LOAD)),
+    )
+    .option("--rate <loads>", "the same, in requests a second; -c is then one limit on those in flight", loads(rate))
+    .option(
+      "--slo <limits>",
+      `find the most load within limits in ms, like ttft:500,tpot:50; or ${PRESET_NAMES}, which search rates`,
+      objective,
+    )
+    .option("--percentile <name>", `where the limits apply: ${PERCENTILES.join(", ")} (default: p99)`, percentile)
+    .option(
+      "-n, --num-prompts <n>",
+      "requests a point (default: 4 a client plus 32; at a rate, 20 s of them)",
+      integer(1),
+    )
+    .addOption(
+      new Option("--stagger-each <s>", "spread the clients' starts over this long for each client")
+        .argParser(seconds)
+        .conflicts(["stagger", "rate"]),
+    );
+}

@@ -1,0 +1,81 @@
+import type { Command } from "commander";
+import { InputError } from "../errors.ts";
+import { exitingWith } from "./exit.ts";
+import { borrowFlags, refuseFlags } from "./flags/borrow.ts";
+import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
+import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
+import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
+import { addResultFlags, type ResultFlags } from "./flags/results.ts";
+import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
+import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
+import { addStepFlags, type StepFlags } from "./flags/sweep.ts";
+
+export type SweepFlags = StepFlags &
+  Omit<LoadFlags & ResultFlags, keyof StepFlags> &
+  Omit<ServerFlags, "url"> &
+  PromptFlags &
+  DatasetFlags &
+  EngineFlags & { url?: string };
+
+/** As `throughput` samples. A server has its own defaults. */
+const ENGINE_SAMPLING = { temperature: 0.8, topK: 1, topP: 0.8 };
+
+const EXAMPLES = `
+Examples:
+  llmbench sweep --url http://localhost:8000 -c 1,2,4,8,16,32
+  llmbench sweep --url http://localhost:8000 --slo ttft:500,tpot:50
+  llmbench sweep --url http://localhost:8000 --slo mlperf-8b --duration 600 --dataset sharegpt.json
+  llmbench sweep random:in=128,out=32 HuggingFaceTB/SmolLM2-135M-Instruct -c 1,4,16`;
+
+export function addSweepCommand(program: Command): void {
+  const command = program
+    .command("sweep")
+    .summary("Step the load, and find the most that meets a latency objective")
+    .description("Measure a server or the engine at several loads; report the knee, and the most load that meets --slo")
+    .argument("[dataset]", "without --url: a file or a shape, as for throughput")
+    .argument("[model]", "without --url: a Hugging Face folder or hub id, run in this process")
+    .addHelpText("after", EXAMPLES);
+  addStepFlags(command);
+  const load = (lender: Command) => addLoadFlags(lender, { concurrency: 1, count: "" });
+  borrowFlags(command, load, ["--ramp-to", "--runs", "--shard", "--start-at"]);
+  command
+    .optionsGroup("Results:")
+    .option("--csv <file>", "a row a point, saved as the sweep goes", "./profile_sweep.csv")
+    .option("--append", "add the rows to the CSV in place of replacing it")
+    .option("--json <file>", "the answer, and every point's figures")
+    .option("--records <folder>", "a file of records for each point, for llmbench report")
+    .option("--strict", "exit 1 on a suspect point too");
+  borrowFlags(command, (lender) => addResultFlags(lender, ""));
+  addSamplingFlags(command, {});
+  const serverFlags = [addServerFlags, addPromptFlags]
+    .flatMap((add) => borrowFlags(command, add))
+    .filter(({ long }) => long !== "--tokenizer" && long !== "--dataset");
+  borrowFlags(command, addDatasetFlags, ["--speed"]);
+  const engineFlags = borrowFlags(command, (lender) => addEngineFlags(lender, "256, or the highest concurrency"));
+
+  command.action(
+    exitingWith(async (first: string | undefined, second: string | undefined, flags: SweepFlags) => {
+      if (first?.includes("://")) throw new InputError("A server is named by a flag: llmbench sweep --url URL.");
+      if ((first === undefined) === (flags.url === undefined)) {
+        throw new InputError(
+          "Name one subject: a server, with --url URL, or a model, as llmbench sweep DATASET MODEL.",
+        );
+      }
+      if (second !== undefined && flags.dataset !== undefined)
+        throw new InputError("The dataset is given twice. Drop --dataset.");
+      if (first === undefined)
+        refuseFlags(command, engineFlags, "sets up an engine in this process, not a server. Drop it.");
+      else {
+        refuseFlags(command, serverFlags, "is for a server, at --url. Drop it.");
+        for (const [name, value] of Object.entries(ENGINE_SAMPLING))
+          if (command.getOptionValue(name) === undefined) command.setOptionValueWithSource(name, value, "default");
+      }
+      warnOfIdleSampling(command, ["temperature", "topK", "topP"]);
+      const { runSweep } = await import("./run/sweep.ts");
+      return runSweep(second ?? first, {
+        ...command.opts<SweepFlags>(),
+        dataset: second === undefined ? flags.dataset : first,
+      });
+    }),
+  );
+}
