@@ -40,6 +40,8 @@ export async function served(model: string, flags: (string | number)[]) {
   }
 
   return {
+    url,
+
     /** Gives the prompt's token count. Throws unless the answer is whole and finishes exactly once. */
     async ask(ask: Ask): Promise<number> {
       const { statusCode, body } = await post(ask);

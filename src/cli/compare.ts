@@ -11,6 +11,7 @@ import { integer, share } from "./flags/values.ts";
 
 export interface CompareFlags extends GateFlags {
   json?: string;
+  html?: string;
   markdown?: string;
   junit?: string;
   vllmJson?: string;
@@ -73,6 +74,7 @@ export function addCompareCommand(program: Command): void {
   command
     .optionsGroup("Results:")
     .option("--json <file>", "the whole comparison")
+    .option("--html <file>", "a page with the intervals and each run, which works offline")
     .option("--markdown <file>", "for a job summary or a pull request")
     .option("--junit <file>", "a test for each figure and limit")
     .option("--vllm-json <file>", "the candidate, in the keys of vllm bench serve")

@@ -51,7 +51,7 @@ test("the exit status is the decision, and a job chooses what inconclusive means
 
 test("every output is saved, and none over an input", async () => {
   const shell = shellWith({ a: results(), b: results({ ttft: 120 }) });
-  const outputs = ["json", "junit", "vllm-json", "benchmark-action"].flatMap((name) => [`--${name}`, name]);
+  const outputs = ["json", "html", "junit", "vllm-json", "benchmark-action"].flatMap((name) => [`--${name}`, name]);
   const { status, stdout, stderr } = await shell.run(
     "compare",
     "a",
@@ -67,6 +67,7 @@ test("every output is saved, and none over an input", async () => {
   expect(stderr).toContain("Pass: no figure is more than 25% worse.");
   expect(shell.json("json")).toMatchObject({ kind: "comparison", threshold: 0.25, candidate: { name: "b", runs: 5 } });
   expect(readFileSync(shell.path("junit"), "utf8")).toContain('tests="3" failures="0"');
+  expect(readFileSync(shell.path("html"), "utf8")).toContain("no figure is more than 25% worse");
   expect(shell.json("vllm-json").median_ttft_ms).toBe(120);
   expect(shell.json("benchmark-action")[1].value).toBe(120);
   expect(await shell.run("compare", "a", "b", "--json", "./b")).toMatchObject({

@@ -34,7 +34,7 @@ test("each step makes a row, with prompts that the server has not seen", async (
   const server = await mock({ onRequest: ({ method, body }) => method === "POST" && prompts.push(String(body)) });
   const shell = new Shell();
   writeFileSync(shell.path("prompts.txt"), "One\nTwo\nThree\n");
-  const outputs = ["--json", "sweep.json", "--records", "records"];
+  const outputs = ["--json", "sweep.json", "--html", "sweep.html", "--records", "records"];
   const { status, stdout } = await shell.run(
     "sweep",
     ...server,
@@ -59,6 +59,7 @@ test("each step makes a row, with prompts that the server has not seen", async (
     points: [{ load: 2, result: { settings: { concurrency: 2 } } }, { load: 4 }],
   });
   expect(stdout).toContain(sweep.summary);
+  expect(shell.lines("sweep.html").join()).toContain(sweep.summary);
   expect(readdirSync(shell.path("records"))).toEqual(["concurrency-2.jsonl", "concurrency-4.jsonl"]);
   expect(shell.lines("records/concurrency-4.jsonl")).toHaveLength(48);
 

@@ -3,6 +3,7 @@ import { comparisonJunit, comparisonMarkdown, comparisonText } from "../../bench
 import { defaultMetrics } from "../../bench/compare/metrics.ts";
 import type { Run } from "../../bench/compare/runs.ts";
 import type { Comparison } from "../../bench/compare/types.ts";
+import { comparisonPage } from "../../bench/html/comparison.ts";
 import type { CompareFlags } from "../compare.ts";
 import { EXIT } from "../exit.ts";
 import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
@@ -21,6 +22,7 @@ export class CompareOutputs {
     this.#flags = flags;
     this.#files = [
       [optionalOutput("--json", flags.json), jsonText],
+      [optionalOutput("--html", flags.html), comparisonPage],
       [optionalOutput("--markdown", flags.markdown), comparisonMarkdown],
       [
         optionalOutput("--junit", flags.junit),

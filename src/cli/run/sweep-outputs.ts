@@ -1,4 +1,5 @@
 import { join } from "node:path";
+import { sweepPage } from "../../bench/html/sweep.ts";
 import { SWEEP_CSV_HEADER, sweepCsvRow, sweepText } from "../../bench/sweep/formats.ts";
 import type { Axis, Point, Sweep } from "../../bench/sweep/types.ts";
 import { InputError } from "../../errors.ts";
@@ -15,6 +16,7 @@ export class SweepOutputs {
   readonly #axis: Axis;
   readonly #csv: OutputFile;
   readonly #json: OutputFile | undefined;
+  readonly #html: OutputFile | undefined;
   readonly #saver = new Saver();
   readonly #writer = new RecordWriter();
   /** Of the point being measured. */
@@ -27,8 +29,9 @@ export class SweepOutputs {
     this.#axis = axis;
     this.#csv = new OutputFile("--csv", flags.csv);
     this.#json = optionalOutput("--json", flags.json);
+    this.#html = optionalOutput("--html", flags.html);
     OutputFile.checkDistinct(
-      [this.#csv, this.#json],
+      [this.#csv, this.#json, this.#html],
       flags.dataset === undefined ? {} : { "the dataset": flags.dataset },
     );
     const earlier = flags.append ? this.#csv.read() : "";
@@ -68,7 +71,8 @@ export class SweepOutputs {
     const { points, objective, best, interrupted } = sweep;
     if (points.length > 0) {
       this.#saver.attempt(this.#json, (file) => file.replace(jsonText(sweep)));
-      readerStream([this.#csv, this.#json]).write(sweepText(sweep));
+      this.#saver.attempt(this.#html, (file) => file.replace(sweepPage(sweep)));
+      readerStream([this.#csv, this.#json, this.#html]).write(sweepText(sweep));
     }
     if (interrupted) return EXIT.interrupted;
     const has = (verdict: string) => points.some(({ result }) => result.verdict === verdict);
