@@ -1,5 +1,5 @@
 // The pieces that every kind of page is made of.
-import type { Decision } from "../compare/change.ts";
+import type { Decision } from "../compare/types.ts";
 import type { Verdict } from "../report/report.ts";
 import type { Row } from "../report/text.ts";
 import { grouped } from "../words.ts";
