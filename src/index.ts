@@ -3,6 +3,7 @@ export { pipeline } from "./engine/pipeline.ts";
 export type {
   CallOptions,
   ChatMessage,
+  Choice,
   FinishReason,
   GenerationSettings,
   Pipeline,

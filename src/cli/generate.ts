@@ -5,19 +5,26 @@ import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
 import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
 import { anyNumber, collected, integer, numberWhere, seed, share } from "./flags/values.ts";
 
-export interface GenerateFlags extends EngineFlags, Omit<GenerationSettings, "stopTokenIds"> {
+type Respelt = "n" | "stopTokenIds" | "badWords" | "biasWords" | "promptEmbeddingTable";
+
+export interface GenerateFlags extends EngineFlags, Omit<GenerationSettings, Respelt> {
   raw?: boolean;
   json?: string;
   stopTokenId?: number[];
+  numAnswers?: number;
+  badWord?: string[];
+  biasWord?: Record<string, number>;
+  promptEmbeddingTable?: string;
 }
 
 const EXAMPLES = `
 Examples:
   llmbench generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
   llmbench generate ./model --raw --max-tokens 40 "Once upon a time" "In 1969,"
-  llmbench generate ./model "Name a colour" --temperature 0.8 --json out.json`;
+  llmbench generate ./model "Name a colour" --temperature 0.8 --json out.json
+  llmbench generate ./model "Name a colour" --beam-width 4 -n 2 --max-tokens 20 --bad-word blue`;
 
-function stopString(text: string): string {
+function someText(text: string): string {
   if (text === "") throw new InvalidArgumentError("It must not be empty.");
   return text;
 }
@@ -26,6 +33,12 @@ function logitBias(text: string, earlier: Record<number, number> = {}): Record<n
   const [, id, bias] = /^(\d+)=(.+)$/.exec(text) ?? [];
   if (!id || !bias) throw new InvalidArgumentError("It must be a token id and a number, like 42=-5.");
   return { ...earlier, [integer(0)(id)]: anyNumber(bias) };
+}
+
+function biasWord(text: string, earlier: Record<string, number> = {}): Record<string, number> {
+  const [, word, bias] = /^(.+)=([^=]+)$/s.exec(text) ?? [];
+  if (!word || !bias) throw new InvalidArgumentError("It must be a text and a number, like ' sea=2.5'.");
+  return { ...earlier, [word]: anyNumber(bias) };
 }
 
 export function addGenerateCommand(program: Command): void {
@@ -37,13 +50,17 @@ export function addGenerateCommand(program: Command): void {
     .argument("<prompt...>", "each argument is one prompt, so quote it")
     .optionsGroup("Output:")
     .option("--raw", "skip the chat template")
+    .option("--prompt-embedding-table <file>", "embeddings that go before each prompt: a JSON array of rows")
+    .option("-n, --num-answers <n>", "answers to each prompt: drawn one by one, or the best beams", integer(1, 128))
+    .option("--pad-id <id>", "in --json, fill each answer's tokenIds to the longest's length", integer(0))
     .option("--json <file>", "write [{text, tokenIds, finishReason}]")
     .option("--logprobs <n>", "add log-probabilities to --json, with the n likeliest tokens", integer(0, 20))
     .optionsGroup("Stopping:")
     .option("--max-tokens <n>", "most tokens to generate (default: what the session length leaves)", integer(1))
     .option("--min-tokens <n>", "nothing stops the text before this many tokens", integer(0))
-    .option("--stop <text>", "end before this text; may be repeated", collected(stopString))
+    .option("--stop <text>", "end before this text; may be repeated", collected(someText))
     .option("--stop-token-id <id>", "end at this token; may be repeated", collected(integer(0)))
+    .option("--end-id <id>", "end at this token, in place of the model's end-of-text token", integer(0))
     .option("--ignore-eos", "go on past the model's end-of-text token")
     .addHelpText("after", EXAMPLES);
   addSamplingFlags(command, { temperature: 0, topK: 0, topP: 1 });
@@ -55,7 +72,12 @@ export function addGenerateCommand(program: Command): void {
     .option("--repetition-penalty <x>", "above 1, discourages tokens already seen", positive)
     .option("--presence-penalty <x>", "taken from the logit of each token already generated", penalty)
     .option("--frequency-penalty <x>", "the same, once for each time it was generated", penalty)
-    .option("--logit-bias <id=bias>", "add to a token's logit; may be repeated", logitBias);
+    .option("--logit-bias <id=bias>", "add to a token's logit; may be repeated", logitBias)
+    .option("--bias-word <text=bias>", "add to the logit of each of the text's tokens; may be repeated", biasWord)
+    .option("--bad-word <text>", "never complete this text; may be repeated", collected(someText))
+    .optionsGroup("Beam search:")
+    .option("--beam-width <n>", "search with n beams; the text comes at the end", integer(1, 128))
+    .option("--length-penalty <p>", "a beam scores its log-probability / length^p (default: 1)", anyNumber);
   addEngineFlags(command);
   command.action(
     exitingWith(async (model: string, prompts: string[], flags: GenerateFlags) => {

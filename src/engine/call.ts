@@ -56,8 +56,7 @@ export class Call {
             this.#wakeConsumer = resolve;
           });
         }
-        for (const update of this.#untaken.values()) {
-          this.#untaken.delete(update.index);
+        for (const update of this.#untaken.take()) {
           if (update.result) {
             this.#takenResults++;
             void this.#feed();

@@ -50,7 +50,12 @@ export interface Chunk {
 export interface Step {
   chunks: readonly Chunk[];
   /** Done before the chunks. */
-  blockCopies?: readonly { from: number; to: number }[];
+  blockCopies?: readonly BlockCopy[];
+}
+
+export interface BlockCopy {
+  from: number;
+  to: number;
 }
 
 export interface TokenLogprob {
@@ -58,8 +63,10 @@ export interface TokenLogprob {
   logprob: number;
 }
 
+export type SampledToken = { kind: "token"; tokenId: number; logprobs?: { chosen: number; top: TokenLogprob[] } };
+
 export type Sample =
-  | { kind: "token"; tokenId: number; logprobs?: { chosen: number; top: TokenLogprob[] } }
+  | SampledToken
   /** The logits were not finite, or every token was banned. It concerns this sequence alone. */
   | { kind: "no-token" };
 

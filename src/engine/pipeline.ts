@@ -18,7 +18,8 @@ export async function pipeline(model: string, options: PipelineOptions = {}): Pr
 
 /** The pipeline's calls on a running engine. Closing it closes the engine. */
 export function pipelineOver(engine: Engine): Pipeline {
-  const limits = { vocabSize: engine.info.vocabSize, hasTokenizer: engine.tokenizer !== undefined };
+  const { vocabSize, hiddenSize } = engine.info;
+  const limits = { vocabSize, hiddenSize, hasTokenizer: engine.tokenizer !== undefined };
 
   function call(prompts: Prompts, options: CallOptions, resultsOnly: boolean): AsyncIterable<Update> {
     engine.halted.throwIfAborted();

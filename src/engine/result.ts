@@ -36,6 +36,7 @@ export class ResultBuilder {
       outputTokens: this.#tokenIds.length,
       finishReason: outcome.reason,
       ...(outcome.reason === "error" && { error: outcome.error }),
+      ...("score" in outcome && { score: outcome.score }),
       ...(this.#logprobs && { logprobs: this.#logprobs }),
       tokenTimesMs: this.#tokenTimesMs,
     };

@@ -1,5 +1,6 @@
 import { InputError } from "../errors.ts";
 import { describeValue } from "./describe-value.ts";
+import { checkEmbeddingTable } from "./embedding-table.ts";
 import type { SamplingRule } from "./executor.ts";
 import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./fields.ts";
 import type { GenerationSettings } from "./types.ts";
@@ -7,10 +8,14 @@ import type { GenerationSettings } from "./types.ts";
 /** What settings and prompts are checked against. */
 export interface ModelLimits {
   vocabSize: number;
+  hiddenSize: number;
   hasTokenizer: boolean;
 }
 
 export const NEEDS_TOKENIZER = "needs a tokenizer, and this model has none. Name one with tokenizer (--tokenizer)";
+
+/** For `n`, and for beams. */
+export const MOST_CHOICES = 128;
 
 /** Below this, dividing by the temperature overflows; the likeliest token is all that could be drawn anyway. */
 const LOWEST_TEMPERATURE = 1e-5;
@@ -20,14 +25,20 @@ const LARGEST_ADJUSTMENT = 1e9;
 
 const PENALTY = number("a number from -2 to 2", (penalty) => Math.abs(penalty) <= 2);
 
-const isStopString = (value: unknown) => typeof value === "string" && value !== "";
+const isText = (value: unknown) => typeof value === "string" && value !== "";
+const isWord = (value: unknown) => isText(value) || (Array.isArray(value) && value.length > 0);
 
-function isBiasTable(value: unknown): boolean {
-  // A Map has no entries of this kind, and would pass as empty.
-  if (typeof value !== "object" || value === null || Symbol.iterator in value) return false;
-  return Object.entries(value).every(
-    ([id, bias]) => /^(0|-?[1-9]\d*)$/.test(id) && Number.isFinite(bias) && Math.abs(bias) <= LARGEST_ADJUSTMENT,
-  );
+function biasTable(keys: string, isKey: (key: string) => boolean): FieldRule {
+  return {
+    expected: `an object from ${keys} to numbers from -1e9 to 1e9`,
+    accepts(value) {
+      // A Map has no entries of this kind, and would pass as empty.
+      if (typeof value !== "object" || value === null || Symbol.iterator in value) return false;
+      return Object.entries(value).every(
+        ([key, bias]) => isKey(key) && Number.isFinite(bias) && Math.abs(bias) <= LARGEST_ADJUSTMENT,
+      );
+    },
+  };
 }
 
 const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
@@ -43,15 +54,29 @@ const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
   ),
   presencePenalty: PENALTY,
   frequencyPenalty: PENALTY,
-  logitBias: { expected: "an object from token ids to numbers from -1e9 to 1e9", accepts: isBiasTable },
+  logitBias: biasTable("token ids", (id) => /^(0|-?[1-9]\d*)$/.test(id)),
+  biasWords: biasTable("texts that are not empty", isText),
+  badWords: {
+    expected: "an array of strings and arrays of token ids, none of them empty",
+    accepts: (value) => Array.isArray(value) && Array.from(value).every(isWord),
+  },
   seed: number("a whole number", Number.isSafeInteger),
   stop: {
     expected: "a string or an array of strings, none of them empty",
-    accepts: (value) => isStopString(value) || (Array.isArray(value) && Array.from(value).every(isStopString)),
+    accepts: (value) => isText(value) || (Array.isArray(value) && Array.from(value).every(isText)),
   },
   stopTokenIds: { expected: "an array of token ids", accepts: Array.isArray },
   ignoreEos: BOOLEAN,
+  endId: wholeNumber(0),
   logprobs: wholeNumber(0, 20),
+  n: wholeNumber(1, MOST_CHOICES),
+  padId: wholeNumber(0),
+  beamWidth: wholeNumber(1, MOST_CHOICES),
+  lengthPenalty: number("a number from -10 to 10", (penalty) => Math.abs(penalty) <= 10),
+  promptEmbeddingTable: {
+    expected: "an array of at least one row",
+    accepts: (value) => Array.isArray(value) && value.length > 0,
+  },
 };
 
 export function checkTokenIds(field: string, tokenIds: Iterable<unknown>, vocabSize: number): void {
@@ -69,8 +94,31 @@ export function checkSettings(settings: unknown, limits: ModelLimits): Generatio
   if (minTokens > maxTokens) throw new InputError(`minTokens (${minTokens}) is above maxTokens (${maxTokens}).`);
   checkTokenIds("stopTokenIds", settings.stopTokenIds ?? [], limits.vocabSize);
   checkTokenIds("logitBias", Object.keys(settings.logitBias ?? {}).map(Number), limits.vocabSize);
-  if (stopStrings(settings).length > 0 && !limits.hasTokenizer) throw new InputError(`stop ${NEEDS_TOKENIZER}.`);
+  const { badWords = [], biasWords = {}, promptEmbeddingTable = [] } = settings;
+  for (const word of badWords) if (typeof word !== "string") checkTokenIds("badWords", word, limits.vocabSize);
+  for (const key of ["endId", "padId"] as const) checkTokenIds(key, [settings[key] ?? 0], limits.vocabSize);
+  checkEmbeddingTable(promptEmbeddingTable, limits.hiddenSize);
+  const texts = { stop: stopStrings(settings), badWords, biasWords: Object.keys(biasWords) };
+  for (const [key, values] of limits.hasTokenizer ? [] : Object.entries(texts)) {
+    if (values.some(isText)) throw new InputError(`${key} ${NEEDS_TOKENIZER}.`);
+  }
   return settings;
+}
+
+/** Refuses settings that contradict each other. A call's own need not be whole, since each prompt may add to them. */
+export function checkCombination(settings: GenerationSettings): void {
+  const { beamWidth = 1, n = 1, lengthPenalty = 1, temperature = 0, topK, endId, ignoreEos } = settings;
+  if (endId !== undefined && ignoreEos)
+    throw new InputError("endId ends an answer, and ignoreEos says not to. Give one of them.");
+  if (beamWidth === 1) {
+    if (lengthPenalty !== 1)
+      throw new InputError("lengthPenalty only ranks beams. Set beamWidth above 1, or leave it out.");
+    return;
+  }
+  if (n > beamWidth) throw new InputError(`n is ${n}, but beamWidth is ${beamWidth}, and each answer is a beam.`);
+  if (temperature >= LOWEST_TEMPERATURE && topK !== 1) {
+    throw new InputError("A beam search draws nothing. Set temperature to 0, or beamWidth to 1.");
+  }
 }
 
 export function stopStrings({ stop = [] }: GenerationSettings): string[] {

@@ -1,15 +1,25 @@
 import { createHash, randomInt } from "node:crypto";
 import { InputError } from "../errors.ts";
 import { describeValue } from "./describe-value.ts";
+import { flatten, placeRows } from "./embedding-table.ts";
 import type { DynamicRope } from "./models/types.ts";
-import { checkSettings, checkTokenIds, NEEDS_TOKENIZER, samplingRule, stopStrings } from "./settings.ts";
+import {
+  checkCombination,
+  checkSettings,
+  checkTokenIds,
+  NEEDS_TOKENIZER,
+  samplingRule,
+  stopStrings,
+} from "./settings.ts";
 import type { TemplateVariables } from "./text/protocol.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
 import type { ChatMessage, GenerationSettings, Prompt } from "./types.ts";
+import { badWordTokens, biasByToken } from "./words.ts";
 import type { Submission } from "./worker/messages.ts";
 
 export interface PromptContext {
   vocabSize: number;
+  hiddenSize: number;
   eosTokenIds: readonly number[];
   tokenizer: Tokenizer | undefined;
   /** No text longer than this can fit a session, however it is tokenized. */
@@ -17,7 +27,7 @@ export interface PromptContext {
   dynamicRope?: DynamicRope | undefined;
 }
 
-export type CheckedRequest = Omit<Submission, "id">;
+export type CheckedRequest = Omit<Submission, "id"> & { choices: number; padId: number | undefined };
 
 /** What a server's clients may ask of a prompt, beyond the library's settings. */
 export interface PromptOptions {
@@ -26,6 +36,8 @@ export interface PromptOptions {
   templateVariables?: TemplateVariables | undefined;
   /** Requests share cached prefixes only if theirs are equal. */
   cacheSalt?: string | undefined;
+  /** A bad word is banned only as it is spelt, and not also after a space. */
+  literalBadWords?: boolean | undefined;
 }
 
 interface Content {
@@ -43,30 +55,59 @@ export async function checkRequest(
   context: PromptContext,
   options: PromptOptions = {},
 ): Promise<CheckedRequest> {
-  const { vocabSize, eosTokenIds, tokenizer } = context;
+  const { vocabSize, hiddenSize, tokenizer } = context;
   const { content, ownSettings } = splitPrompt(prompt);
-  const settings = checkSettings({ ...callSettings, ...ownSettings }, { vocabSize, hasTokenizer: !!tokenizer });
+  const limits = { vocabSize, hiddenSize, hasTokenizer: tokenizer !== undefined };
+  const settings = checkSettings({ ...callSettings, ...ownSettings }, limits);
+  checkCombination(settings);
+  const { endId, ignoreEos, beamWidth: width = 1, lengthPenalty = 1, promptEmbeddingTable: table } = settings;
+  const eosTokenIds = ignoreEos ? [] : endId === undefined ? context.eosTokenIds : [endId];
   const stop = stopStrings(settings);
   const request = {
+    choices: settings.n ?? 1,
+    padId: settings.padId,
+    embeddings: table && flatten(table, hiddenSize),
     maxTokens: settings.maxTokens ?? Number.POSITIVE_INFINITY,
     minTokens: settings.minTokens ?? 0,
-    stopTokenIds: [...new Set([...(settings.stopTokenIds ?? []), ...(settings.ignoreEos ? [] : eosTokenIds)])],
+    stopTokenIds: [...new Set([...(settings.stopTokenIds ?? []), ...eosTokenIds])],
     listenerMayStop: stop.length > 0,
-    rule: samplingRule(settings),
+    beams: width > 1 ? { width, lengthPenalty } : undefined,
     seed: settings.seed ?? randomInt(2 ** 47),
     stop,
     continuesText: content.messages === undefined,
   };
-  const tokens = await encode(content, context, options);
+  const rowCount = table?.length ?? 0;
+  // Settings with text have been refused if there is no tokenizer.
+  const [tokens, badWords, logitBias] = await Promise.all([
+    encode(content, { ...context, vocabSize: vocabSize + rowCount }, options),
+    settings.badWords && badWordTokens(settings.badWords, tokenizer as Tokenizer, options.literalBadWords),
+    (settings.logitBias || settings.biasWords) && biasByToken(settings, tokenizer as Tokenizer),
+  ]);
   if (tokens.length === 0) throw new InputError(EMPTY);
-  return { ...request, prompt: tokens, prefixSalt: prefixSalt(tokens.length, context, options) };
+  const placed = placeRows(tokens, rowCount, vocabSize);
+  return {
+    ...request,
+    prompt: placed,
+    badWords,
+    rule: samplingRule({ ...settings, logitBias }),
+    prefixSalt: prefixSalt(placed.length, request.embeddings, context, options),
+  };
 }
 
 /** Stands for all that must be equal, besides their tokens, for two prompts to share cached blocks. */
-function prefixSalt(promptLength: number, { dynamicRope }: PromptContext, { cacheSalt = "" }: PromptOptions): number {
+function prefixSalt(
+  promptLength: number,
+  embeddings: Float32Array | undefined,
+  { dynamicRope }: PromptContext,
+  { cacheSalt = "" }: PromptOptions,
+): number {
   const rotatedFor = dynamicRope && promptLength > dynamicRope.from ? promptLength : 0;
-  if (!rotatedFor && !cacheSalt) return 0;
-  return createHash("sha256").update(`${rotatedFor} ${cacheSalt}`).digest().readUIntLE(0, 6);
+  if (!rotatedFor && !cacheSalt && !embeddings) return 0;
+  const hash = createHash("sha256").update(JSON.stringify([rotatedFor, cacheSalt]));
+  return hash
+    .update(embeddings ?? "")
+    .digest()
+    .readUIntLE(0, 6);
 }
 
 function splitPrompt(prompt: Prompt): { content: Content; ownSettings: object } {

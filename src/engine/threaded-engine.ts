@@ -1,17 +1,20 @@
 import type { Worker } from "node:worker_threads";
 import { InputError, messageOf } from "../errors.ts";
+import { type ChoiceListener, gatherChoices } from "./choices.ts";
 import { type RequestUpdate, ResultBuilder } from "./result.ts";
 import { type Room, whyUnfit } from "./scheduler/fit.ts";
-import type { Outcome } from "./scheduler/request.ts";
+import { choiceIds, type Outcome } from "./scheduler/request.ts";
 import type { SchedulerStats } from "./scheduler/scheduler.ts";
 import { type CheckedRequest, checkRequest, type PromptContext, type PromptOptions } from "./submission.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
 import type { EngineInfo, EngineStats, GenerationSettings, Prompt } from "./types.ts";
 import { Watchdog } from "./watchdog.ts";
-import type { Command, LoopMessage, Submission } from "./worker/messages.ts";
+import type { Command, LoopMessage } from "./worker/messages.ts";
 import { forEachToken, processTimeMs, type StepReport } from "./worker/step-report.ts";
 
 export type RequestListener = (update: RequestUpdate) => void;
+
+type StartListener = (timeMs: number, choice: number) => void;
 
 /** Why an engine takes no more work, and how that ends a request. */
 export class EngineHalt extends Error {
@@ -39,8 +42,8 @@ export interface Engine {
   submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void;
   /** The first half of `submit`: checks and tokenizes. A prompt that could never run is refused with an `InputError`. */
   check(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<CheckedRequest>;
-  /** The second half. `onStart` hears when the request left the queue, on the clock of `performance.now()`. */
-  run(request: CheckedRequest, listener: RequestListener, onStart?: (timeMs: number) => void): () => void;
+  /** The second half. Each answer has a result of its own. `onStart` hears when it left the queue, on the clock of `performance.now()`. */
+  run(request: CheckedRequest, listener: ChoiceListener, onStart?: StartListener): () => void;
   /** As of the last step that started, advanced or ended a request. Unlike `stats`, it does not wait for a step. */
   readonly lastStats: SchedulerStats | undefined;
   /** Rejects once the engine has halted. */
@@ -51,7 +54,7 @@ export interface Engine {
   close(): Promise<void>;
 }
 
-export interface EngineParts extends Omit<PromptContext, "vocabSize" | "longestText"> {
+export interface EngineParts extends Omit<PromptContext, "vocabSize" | "hiddenSize" | "longestText"> {
   /** Running a `StepLoop`. */
   worker: Worker;
   heartbeat: Int32Array;
@@ -60,15 +63,20 @@ export interface EngineParts extends Omit<PromptContext, "vocabSize" | "longestT
   room: Room;
 }
 
-interface OpenRequest {
-  listener: RequestListener;
-  onStart: ((timeMs: number) => void) | undefined;
+/** An answer that the worker has been told of. Only the worker ends it, for as long as the worker lives. */
+interface OpenAnswer {
+  choice: number;
+  listener: ChoiceListener;
+  onStart: StartListener | undefined;
   result: ResultBuilder;
-  /** Once it is `sent`, only the worker ends it, for as long as the worker lives. */
-  stage: "preparing" | "sent" | "ending";
 }
 
 const ABORTED: Outcome = { reason: "aborted" };
+
+/** Waits a turn of the event loop, so that an endless run of bad prompts cannot starve it. */
+function endLater(listener: RequestListener, outcome: Outcome): void {
+  setImmediate(() => listener(new ResultBuilder().finish(outcome)));
+}
 
 /** The calling thread's side of the engine. It relays, and ends requests itself only where the worker cannot. */
 export class ThreadedEngine implements Engine {
@@ -80,14 +88,15 @@ export class ThreadedEngine implements Engine {
   readonly #worker: Worker;
   readonly #watchdog: Watchdog;
   readonly #halt = new AbortController();
-  readonly #open = new Map<number, OpenRequest>();
+  readonly #open = new Map<number, OpenAnswer>();
+  /** How to end each request that is being checked. */
+  readonly #unchecked = new Set<(outcome: Outcome) => void>();
   readonly #questions: { resolve(stats: EngineStats): void; reject(error: unknown): void }[] = [];
   readonly #finished: Promise<void>;
   #markFinished = () => {};
   /** While `closing`, the worker still reports; once `gone`, it is no longer heard. */
   #state: "running" | "closing" | "gone" = "running";
   #outbox: Command[] = [];
-  #unendedInWorker = 0;
   #lastId = 0;
 
   constructor({ worker, heartbeat, watchdogTickMs, info, room, tokenizer, eosTokenIds, dynamicRope }: EngineParts) {
@@ -95,7 +104,14 @@ export class ThreadedEngine implements Engine {
     this.info = info;
     this.tokenizer = tokenizer;
     const longestText = info.sessionLen * (tokenizer?.longestToken ?? 0);
-    this.#context = { vocabSize: info.vocabSize, tokenizer, eosTokenIds, longestText, dynamicRope };
+    this.#context = {
+      vocabSize: info.vocabSize,
+      hiddenSize: info.hiddenSize,
+      tokenizer,
+      eosTokenIds,
+      longestText,
+      dynamicRope,
+    };
     this.#worker = worker;
     this.#finished = new Promise((resolve) => {
       this.#markFinished = resolve;
@@ -125,7 +141,22 @@ export class ThreadedEngine implements Engine {
   }
 
   submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void {
-    return this.#begin(() => checkRequest(prompt, settings, this.#context), listener);
+    const endUnchecked = (outcome: Outcome) => {
+      if (this.#unchecked.delete(endUnchecked)) endLater(listener, outcome);
+    };
+    let cancel = () => endUnchecked(ABORTED);
+    this.#unchecked.add(endUnchecked);
+    if (this.halted.aborted) {
+      endUnchecked(this.#haltReason.outcome);
+    } else {
+      checkRequest(prompt, settings, this.#context).then(
+        (request) => {
+          if (this.#unchecked.delete(endUnchecked)) cancel = this.run(request, gatherChoices(request, listener));
+        },
+        (error) => endUnchecked({ reason: "error", error: messageOf(error) }),
+      );
+    }
+    return () => cancel();
   }
 
   async check(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<CheckedRequest> {
@@ -135,8 +166,23 @@ export class ThreadedEngine implements Engine {
     return request;
   }
 
-  run(request: CheckedRequest, listener: RequestListener, onStart?: (timeMs: number) => void): () => void {
-    return this.#begin(async () => request, listener, onStart);
+  run(request: CheckedRequest, listener: ChoiceListener, onStart?: StartListener): () => void {
+    const submission = { ...request, id: this.#lastId + 1 };
+    const ids = choiceIds(submission);
+    this.#lastId += ids.length;
+    for (const [choice, id] of ids.entries()) {
+      if (this.halted.aborted) {
+        endLater((update) => listener(update, choice), this.#haltReason.outcome);
+        continue;
+      }
+      const result = new ResultBuilder();
+      result.begin(request.prompt.length, request.rule.logprobs !== undefined);
+      this.#open.set(id, { choice, listener, onStart, result });
+    }
+    this.#send({ kind: "submit", submission });
+    return () => {
+      for (const id of ids) if (this.#open.has(id)) this.#send({ kind: "cancel", id });
+    };
   }
 
   stats(): Promise<EngineStats> {
@@ -161,50 +207,10 @@ export class ThreadedEngine implements Engine {
     return this.halted.reason;
   }
 
-  #begin(
-    check: () => Promise<CheckedRequest>,
-    listener: RequestListener,
-    onStart?: OpenRequest["onStart"],
-  ): () => void {
-    const id = ++this.#lastId;
-    const request: OpenRequest = { listener, onStart, result: new ResultBuilder(), stage: "preparing" };
-    this.#open.set(id, request);
-    if (this.halted.aborted) {
-      this.#endUnsent(id, request, this.#haltReason.outcome);
-    } else {
-      check().then(
-        (checked) => this.#forward(request, { ...checked, id }),
-        (error) => this.#endUnsent(id, request, { reason: "error", error: messageOf(error) }),
-      );
-    }
-    return () => {
-      if (request.stage === "sent") this.#send({ kind: "cancel", id });
-      else this.#endUnsent(id, request, ABORTED);
-    };
-  }
-
-  #forward(request: OpenRequest, submission: Submission): void {
-    if (request.stage !== "preparing" || this.halted.aborted) return;
-    request.stage = "sent";
-    request.result.begin(submission.prompt.length, submission.rule.logprobs !== undefined);
-    this.#unendedInWorker++;
-    this.#send({ kind: "submit", submission });
-  }
-
-  /** Waits a turn of the event loop, so that an endless run of bad prompts cannot starve it. */
-  #endUnsent(id: number, request: OpenRequest, outcome: Outcome): void {
-    if (request.stage !== "preparing") return;
-    request.stage = "ending";
-    setImmediate(() => this.#end(id, outcome));
-  }
-
   #end(id: number, outcome: Outcome, text?: string, cachedTokens?: number): void {
-    const request = this.#open.get(id);
-    if (!request) return;
+    const answer = this.#open.get(id);
     this.#open.delete(id);
-    if (request.stage === "sent") this.#unendedInWorker--;
-    request.stage = "ending";
-    request.listener(request.result.finish(outcome, text, cachedTokens));
+    answer?.listener(answer.result.finish(outcome, text, cachedTokens), answer.choice);
   }
 
   async #ask(command: Command): Promise<EngineStats> {
@@ -236,10 +242,13 @@ export class ThreadedEngine implements Engine {
 
   #deliver(report: StepReport): void {
     const now = performance.now();
-    for (const { id, timeMs } of report.starts) this.#open.get(id)?.onStart?.(timeMs - processTimeMs() + now);
+    for (const { id, timeMs } of report.starts) {
+      const answer = this.#open.get(id);
+      answer?.onStart?.(timeMs - processTimeMs() + now, answer.choice);
+    }
     forEachToken(report, (id, tokenId, text, logprobs) => {
-      const request = this.#open.get(id);
-      request?.listener(request.result.add(tokenId, text, logprobs, now));
+      const answer = this.#open.get(id);
+      answer?.listener(answer.result.add(tokenId, text, logprobs, now), answer.choice);
     });
     for (const { id, outcome, text, cachedTokens } of report.endings) this.#end(id, outcome, text, cachedTokens);
   }
@@ -254,13 +263,14 @@ export class ThreadedEngine implements Engine {
     this.#halt.abort(new EngineHalt({ reason: "error", error }));
     if (lastReport) this.#deliver(lastReport);
     for (const id of [...this.#open.keys()]) this.#end(id, this.#haltReason.outcome);
+    for (const end of this.#unchecked) end(this.#haltReason.outcome);
     for (const question of this.#questions.splice(0)) question.reject(this.#haltReason);
   }
 
   /** The worker keeps the process alive, and is watched, exactly while it owes an answer. */
   #updateVigil(): void {
     if (this.#state === "gone") return;
-    const owing = this.#state === "closing" || this.#unendedInWorker > 0 || this.#questions.length > 0;
+    const owing = this.#state === "closing" || this.#open.size > 0 || this.#questions.length > 0;
     this.#watchdog.setWatching(owing);
     if (owing) this.#worker.ref();
     else this.#worker.unref();

@@ -52,14 +52,30 @@ export interface GenerationSettings {
   frequencyPenalty?: number;
   /** Token id to the number added to its logit. */
   logitBias?: Record<number, number>;
+  /** Text to the number added to the logit of each of its tokens. */
+  biasWords?: Record<string, number>;
+  /** Texts, with or without a space before them, and runs of token ids, that no answer may complete. */
+  badWords?: readonly (string | readonly number[])[];
   /** Default: a fresh one for each request. */
   seed?: number;
   /** The text ends before the first of these. */
   stop?: string | string[];
   stopTokenIds?: number[];
   ignoreEos?: boolean;
+  /** The token that ends an answer, in place of the model's EOS. */
+  endId?: number;
   /** Report each token's log-probability, with this many of the likeliest tokens (at most 20). */
   logprobs?: number;
+  /** How many answers to give, at most 128: drawn one by one, or the best beams. Default 1. */
+  n?: number;
+  /** Fills the `tokenIds` of each of several answers to the length of the longest. */
+  padId?: number;
+  /** Above 1, searches with this many beams, at most 128. Their tokens all come at the end. */
+  beamWidth?: number;
+  /** A beam scores its log-probability over its length to this power. Default 1. */
+  lengthPenalty?: number;
+  /** Embeddings, of which the token id `vocab_size + i` stands for row `i`. A prompt with no such id follows all the rows. */
+  promptEmbeddingTable?: readonly (readonly number[] | Float32Array)[];
 }
 
 export interface ChatMessage {
@@ -86,14 +102,10 @@ export interface StepLogprobs extends TokenLogprob {
   top: TokenLogprob[];
 }
 
-export interface Result {
-  /** The prompt's place among those of the call. */
-  index: number;
+/** One answer. */
+export interface Choice {
   text: string;
   tokenIds: number[];
-  promptTokens: number;
-  /** Those of the prompt's tokens that came from the prefix cache. */
-  cachedTokens: number;
   outputTokens: number;
   finishReason: FinishReason;
   /** The cause, when `finishReason` is `error`. */
@@ -102,11 +114,26 @@ export interface Result {
   logprobs?: StepLogprobs[];
   /** When each token reached the calling thread, on the clock of its `performance.now()`. */
   tokenTimesMs: number[];
+  /** What a beam was ranked by. */
+  score?: number;
+}
+
+/** A prompt's answer, or the first of its `choices`. */
+export interface Result extends Choice {
+  /** The prompt's place among those of the call. */
+  index: number;
+  promptTokens: number;
+  /** Those of the prompt's tokens that came from the prefix cache. */
+  cachedTokens: number;
+  /** With `n` above 1, all the answers, unless the prompt was refused before it was tokenized. Beams come best first. */
+  choices?: Choice[];
 }
 
 /** What a prompt has produced since its last update. Exactly one update of each prompt, its last, has `result`. */
 export interface Update {
   index: number;
+  /** With `n` above 1, which answer it continues. */
+  choice?: number;
   text: string;
   tokenIds: number[];
   logprobs?: StepLogprobs[];
@@ -155,6 +182,7 @@ export interface EngineInfo extends Placement {
 
 /** Counts and peaks are since the start, or since `Engine.reset`. */
 export interface EngineStats {
+  /** These two count answers. */
   running: number;
   waiting: number;
   /** These three sum to the pool. */

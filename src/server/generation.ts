@@ -50,9 +50,7 @@ export class Generation {
       });
     }
     if (this.#untaken.size === 0 && this.refusal) throw this.refusal;
-    const updates = [...this.#untaken.values()];
-    this.#untaken.clear();
-    return updates;
+    return [...this.#untaken.take()];
   }
 
   /** All prompts are checked before any runs, and one at a time, so that a long list holds up nobody's tokenizing. */
@@ -61,7 +59,7 @@ export class Generation {
     const checked: CheckedRequest[] = [];
     for (const prompt of prompts) {
       try {
-        const next = await this.#context.engine.check(prompt, settings, promptOptions);
+        const next = await this.#context.engine.check(prompt, { ...settings, n: choices }, promptOptions);
         onPrompt?.(next);
         checked.push(next);
       } catch (error) {
@@ -70,15 +68,14 @@ export class Generation {
       }
       if (this.refusal) return this.#count(this.#unended);
     }
-    for (const each of checked) {
-      for (let choice = 0; choice < choices; choice++) this.#run({ ...each, seed: each.seed + choice });
-    }
+    for (const [at, each] of checked.entries()) this.#run(each, at * choices);
   }
 
-  #run(request: CheckedRequest): void {
-    const index = this.#cancels.length;
-    const meter = this.#context.metrics.follow(this.arrivedMs, request.prompt.length);
-    const listener = (update: RequestUpdate) => {
+  #run(request: CheckedRequest, firstIndex: number): void {
+    const { engine, metrics } = this.#context;
+    const meters = Array.from({ length: request.choices }, () => metrics.follow(this.arrivedMs, request.prompt.length));
+    const listener = (update: RequestUpdate, choice: number) => {
+      const [index, meter] = [firstIndex + choice, meters[choice]];
       const { result } = update;
       if (result?.finishReason === "error") this.cut(new Refusal("failed", result.error ?? "The engine failed."));
       if (result?.finishReason === "aborted") this.cut(new Refusal("unavailable", "The engine is closed."));
@@ -86,15 +83,15 @@ export class Generation {
       this.#wakeReader();
       if (result) {
         this.results[index] = { index, ...result };
-        meter.end(result);
+        meter?.end(result);
         this.#count(1);
       } else {
         const now = performance.now();
         this.firstTokenMs ??= now;
-        meter.token(now);
+        meter?.token(now);
       }
     };
-    this.#cancels.push(this.#context.engine.run(request, listener, meter.start));
+    this.#cancels.push(engine.run(request, listener, (timeMs, choice) => meters[choice]?.start(timeMs)));
   }
 
   #count(ended: number): void {

@@ -12,6 +12,9 @@ export const LIMITS = {
   stopStrings: 64,
   stopStringLength: 1024,
   stopTokenIds: 256,
+  /** Bad words, and biased ones. */
+  words: 1024,
+  wordLength: 1024,
   /** Log-probabilities in one reply, those of the likeliest tokens included. */
   logprobs: 1_000_000,
   /** Characters in a request that only tokenizes. */

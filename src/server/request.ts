@@ -15,7 +15,7 @@ export interface Caller {
   signal: AbortSignal;
 }
 
-export type FieldNames = Partial<Record<keyof GenerationSettings | "tokenIds" | "text" | "choices", string>>;
+export type FieldNames = Partial<Record<keyof GenerationSettings | "tokenIds" | "text", string>>;
 
 export interface GenerationRequest {
   prompts: readonly Prompt[];
@@ -32,7 +32,7 @@ export interface GenerationRequest {
 
 /** The one-word fields count only at the start, since they are ordinary words too. */
 const ENGINE_FIELD =
-  /^(?:stop|seed|temperature|logprobs|text)\b|\b(?:m(?:ax|in)Tokens|top[KP]|minP|[a-z]+Penalty|logitBias|stopTokenIds|ignoreEos|tokenIds)\b/g;
+  /^(?:n|stop|seed|temperature|logprobs|text)\b|\b(?:m(?:ax|in)Tokens|top[KP]|minP|[a-z]+Penalty|logitBias|stopTokenIds|ignoreEos|tokenIds|b(?:ad|ias)Words|(?:end|pad)Id|beamWidth|promptEmbeddingTable)\b/g;
 const ENGINE_OPTION = /\w+ \((--[\w-]+)\)/g;
 
 /** Restates the engine's complaint in the words of the client's protocol. */
@@ -47,7 +47,7 @@ export function inClientTerms(error: unknown, names: FieldNames = {}): Refusal {
   return new Refusal("invalid", message, first);
 }
 
-function checkStops({ stop, stopTokenIds }: GenerationSettings): void {
+function checkWords({ stop, stopTokenIds, badWords = [], biasWords = {} }: GenerationSettings): void {
   const strings = Array.isArray(stop) ? stop : [stop];
   if (strings.length > LIMITS.stopStrings) {
     throw new InputError(`stop has ${strings.length} strings, and the limit is ${LIMITS.stopStrings}.`);
@@ -57,6 +57,13 @@ function checkStops({ stop, stopTokenIds }: GenerationSettings): void {
   }
   if (Array.isArray(stopTokenIds) && stopTokenIds.length > LIMITS.stopTokenIds) {
     throw new InputError(`stopTokenIds has ${stopTokenIds.length} ids, and the limit is ${LIMITS.stopTokenIds}.`);
+  }
+  for (const [name, words] of Object.entries({ badWords, biasWords: Object.keys(biasWords) })) {
+    if (words.length > LIMITS.words)
+      throw new InputError(`${name} has ${words.length} words, and the limit is ${LIMITS.words}.`);
+    if (words.some(({ length }) => length > LIMITS.wordLength)) {
+      throw new InputError(`${name} has a word above the limit of ${LIMITS.wordLength} characters.`);
+    }
   }
 }
 
@@ -68,7 +75,7 @@ export function checkLimits(
 ): number {
   if (prompts.length === 0) throw new InputError("The request has no prompt. Give at least one.");
   if (!Number.isInteger(choices) || choices < 1 || choices > LIMITS.choices) {
-    const name = fieldNames?.choices ?? "n";
+    const name = fieldNames?.n ?? "n";
     throw new Refusal("invalid", `${name} must be a whole number from 1 to ${LIMITS.choices}, not ${choices}.`, name);
   }
   const sequences = prompts.length * choices;
@@ -84,10 +91,10 @@ export function checkLimits(
       `logprobs could come to ${entries} values, and the limit is ${LIMITS.logprobs}. Lower maxTokens, or ask for fewer answers.`,
     );
   }
-  checkStops(settings);
+  checkWords(settings);
   for (const prompt of prompts) {
     if (typeof prompt !== "object" || prompt === null) continue;
-    checkStops(prompt);
+    checkWords(prompt);
     // Before the engine looks at each of what may be millions of ids.
     if ("tokenIds" in prompt && prompt.tokenIds.length > sessionLen) {
       throw new InputError(

@@ -73,3 +73,35 @@ test("Ctrl-C saves the text so far", async () => {
   expect(results[0].tokenIds.length).toBeGreaterThan(0);
   expect(results[1999]).toMatchObject({ finishReason: "aborted", tokenIds: [] });
 });
+
+test("beams print best first, and the JSON has each with its score", async () => {
+  const shell = new Shell();
+  const flags = ["--beam-width", "3", "-n", "2", "--length-penalty", "0", "--logprobs", "0", "--json", "out.json"];
+  const { status, stdout } = await shell.run("generate", model, "One", "Two", ...SIX_TOKENS, ...flags);
+  const [[a, b], [c, d]] = shell.json("out.json").map(({ choices }) => choices);
+  expect({ status, stdout }).toEqual({
+    status: 0,
+    stdout: `[1.1] ${a.text}\n\n[1.2] ${b.text}\n\n[2.1] ${c.text}\n\n[2.2] ${d.text}\n`,
+  });
+  expect(a.score).toBeGreaterThan(b.score);
+  expect(a.score).toBeCloseTo(a.logprobs.reduce((sum, { logprob }) => sum + logprob, 0));
+});
+
+test("words, the end id and an embedding table reach the engine", async () => {
+  const shell = new Shell();
+  writeFileSync(shell.path("table.json"), JSON.stringify([Array(64).fill(0.5)]));
+  const flags = ["--raw", "--bias-word", "z=200", "--bias-word", "==100", "--bad-word", "zz", "--logprobs", "0"];
+  await shell.run("generate", model, "Hi", ...flags, ...SIX_TOKENS, "--json", "plain.json");
+  const [plain] = shell.json("plain.json");
+  expect(plain.text).toBe("z=z=z=");
+  const more = ["--end-id", `${plain.tokenIds[1]}`, "--prompt-embedding-table", "table.json", "--json", "more.json"];
+  expect(await shell.run("generate", model, "Hi", ...flags, ...more)).toMatchObject({ status: 0, stdout: "z\n" });
+  expect(shell.json("more.json")[0].logprobs[0]).not.toEqual(plain.logprobs[0]);
+});
+
+test("controls that contradict each other are refused by their flags' names", async () => {
+  expect(await new Shell().run("generate", model, "Hi", "--beam-width", "2", "-n", "3")).toMatchObject({
+    status: 2,
+    stderr: expect.stringContaining("-n is 3, but --beam-width is 2"),
+  });
+});

@@ -7,6 +7,8 @@ import { Words } from "./words.ts";
 /** A draw just under 1 would round up to it as a float. */
 const LARGEST_UNIFORM = 1 - 2 ** -24;
 
+const NO_TOKENS = new Int32Array();
+
 /** For each order of a step, how many likeliest tokens it asked for, if any log-probabilities. */
 export type ResultLayout = (number | undefined)[];
 
@@ -24,6 +26,8 @@ export class StepEncoder {
     histories: new Words(),
     copies: new Words(),
   };
+  /** By a sequence's tokens, whose array seldom changes. */
+  readonly #distinctOfPrompt = new WeakMap<Int32Array, Int32Array>();
   readonly #blockSize: number;
   readonly #spec: DecoderSpec;
 
@@ -60,31 +64,45 @@ export class StepEncoder {
     return { step, layout };
   }
 
-  #addChunk({ tokens, start, length, blocks, lastTokenFromSample, embeddings, promptLength }: Chunk): void {
+  #addChunk(chunk: Chunk): void {
+    const { tokens, start, length, blocks, lastTokenFromSample, embeddings, promptLength } = chunk;
     const lists = this.#lists;
     const end = start + length;
     lists.chunks
       .int(start)
       .int(length)
       .int(lastTokenFromSample ?? NONE);
-    if (embeddings) this.#addEmbeddedTokens(tokens.subarray(start, end), embeddings);
+    if (embeddings) this.#addEmbeddedTokens(chunk, embeddings);
     else lists.tokens.ints(tokens, start, end);
     for (let at = start; at < end; at++) lists.ropeThetaScales.float(ropeThetaScale(this.#spec, promptLength, at));
     lists.blocks.ints(blocks, 0, Math.ceil(end / this.#blockSize));
   }
 
-  #addEmbeddedTokens(tokens: Int32Array, embeddings: Float32Array): void {
+  #addEmbeddedTokens(chunk: Chunk, embeddings: Float32Array): void {
     const lists = this.#lists;
     const { vocabSize, hiddenSize } = this.#spec;
-    for (const token of tokens) {
+    // A sampler takes a chunk's last token for the end of its history, so this must be one that is in it.
+    const standIn = this.#distinctPromptTokens(chunk).at(-1) ?? 0;
+    for (const token of chunk.tokens.subarray(chunk.start, chunk.start + chunk.length)) {
       const first = (token - vocabSize) * hiddenSize;
       if (first + hiddenSize > embeddings.length) throw new RangeError(`token ${token} has no supplied embedding`);
       if (first >= 0) {
         lists.embedded.int(lists.tokens.length);
         lists.embeddings.floats(embeddings.subarray(first, first + hiddenSize));
       }
-      lists.tokens.int(first >= 0 ? 0 : token);
+      lists.tokens.int(first >= 0 ? standIn : token);
     }
+  }
+
+  /** All that a penalty needs of a prompt, however long that is. Its last real token comes last. */
+  #distinctPromptTokens({ tokens, promptLength }: Chunk): Int32Array {
+    let distinct = this.#distinctOfPrompt.get(tokens);
+    if (!distinct) {
+      const lastFirst = new Set(tokens.slice(0, promptLength).reverse());
+      distinct = Int32Array.from([...lastFirst].filter((token) => token < this.#spec.vocabSize)).reverse();
+      this.#distinctOfPrompt.set(tokens, distinct);
+    }
+    return distinct;
   }
 
   #addOrder(index: number, chunk: Chunk, { rule, uniform, banned }: SampleOrder): number | undefined {
@@ -93,14 +111,18 @@ export class StepEncoder {
     for (let at = 0; at < tokenIds.length; at++) biases.int(tokenIds[at] as number).float(values[at] as number);
     for (const tokenId of banned) biases.int(tokenId).float(Number.NEGATIVE_INFINITY);
     const penalized = rule.repetitionPenalty !== 1 || rule.frequencyPenalty !== 0 || rule.presencePenalty !== 0;
-    const historyLength = penalized ? chunk.start + chunk.length : 0;
-    histories.ints(chunk.tokens, 0, historyLength);
+    const prompt = rule.repetitionPenalty === 1 ? NO_TOKENS : this.#distinctPromptTokens(chunk);
+    const outputLength = penalized ? chunk.start + chunk.length - chunk.promptLength : 0;
+    if (penalized) {
+      histories.ints(prompt, 0, prompt.length);
+      histories.ints(chunk.tokens, chunk.promptLength, chunk.promptLength + outputLength);
+    }
     const logprobs = rule.logprobs === undefined ? undefined : Math.min(rule.logprobs, this.#spec.vocabSize);
     orders
       .int(index)
       .int(tokenIds.length + banned.length)
-      .int(historyLength)
-      .int(chunk.promptLength)
+      .int(prompt.length + outputLength)
+      .int(prompt.length)
       .float(rule.repetitionPenalty)
       .float(rule.frequencyPenalty)
       .float(rule.presencePenalty)

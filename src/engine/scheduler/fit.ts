@@ -4,21 +4,46 @@ export interface Room {
   sessionLen: number;
   blockCount: number;
   blockSize: number;
+  maxBatchSize: number;
+  numTokensPerIter?: number | undefined;
+}
+
+type Demand = Pick<RequestSpec, "prompt" | "minTokens" | "beams">;
+
+/** The most sequences that run at once. Each needs a token of every step. */
+export function seatCount({ maxBatchSize, numTokensPerIter = maxBatchSize }: Room): number {
+  return Math.min(maxBatchSize, numTokensPerIter);
+}
+
+/** The longest answer that an empty pool holds. At worst, beams share only the prompt's full blocks. */
+function roomInPool({ prompt, beams }: Demand, { blockCount, blockSize }: Room): number {
+  const shared = Math.min(Math.floor(prompt.length / blockSize), blockCount);
+  const blocksEach = shared + Math.floor((blockCount - shared) / (beams?.width ?? 1));
+  // The last token of an answer is never run, so it needs no place in the cache.
+  return blocksEach * blockSize + 1 - prompt.length;
+}
+
+export function outputRoom(demand: Demand, room: Room): number {
+  return Math.min(room.sessionLen - demand.prompt.length, roomInPool(demand, room));
 }
 
 /** Why a request could never run, even alone. */
-export function whyUnfit(
-  { prompt, minTokens }: Pick<RequestSpec, "prompt" | "minTokens">,
-  { sessionLen, blockCount, blockSize }: Room,
-): string | undefined {
-  const needed = prompt.length + Math.max(1, minTokens);
+export function whyUnfit(demand: Demand, room: Room): string | undefined {
+  const { prompt, minTokens, beams } = demand;
+  const { sessionLen, blockCount, blockSize, maxBatchSize } = room;
+  if (beams && beams.width > seatCount(room)) {
+    const option =
+      beams.width > maxBatchSize ? "maxBatchSize (--max-batch-size)" : "numTokensPerIter (--num-tokens-per-iter)";
+    return `${beams.width} beams do not fit a step of ${seatCount(room)} sequences. Use fewer, or raise ${option}.`;
+  }
+  const least = Math.max(1, minTokens);
   const limit =
-    needed > sessionLen
+    prompt.length + least > sessionLen
       ? `the session length of ${sessionLen}. Shorten it, or raise sessionLen (--session-len)`
-      : needed > blockCount * blockSize + 1
+      : least > roomInPool(demand, room)
         ? `the whole cache of ${blockCount * blockSize} tokens. Shorten it, or raise cacheBlocks (--cache-blocks) ` +
           "or cacheMaxEntryCount (--cache-max-entry-count)"
         : undefined;
-  const answer = minTokens > 1 ? `an answer of at least ${minTokens}` : "an answer";
+  const answer = `${beams ? `${beams.width} beams` : "an answer"}${minTokens > 1 ? ` of at least ${minTokens}` : ""}`;
   return limit && `A prompt of ${prompt.length} tokens and ${answer} do not fit ${limit}.`;
 }

@@ -50,6 +50,9 @@ export class PrefixIndex {
 
   /** Returns the id of the prefix that ends with this block. Of two blocks with one hash, only the first is listed. */
   add(block: number, content: BlockContent): PrefixId {
+    // Each sequence that shares a block offers it.
+    const own = this.#byBlock.get(block);
+    if (own) return own.id;
     const hash = hashContent(content);
     const listed = this.#byHash.get(hash);
     if (listed) return sameContent(listed, content) ? listed.id : ++this.#lastId;

@@ -1,14 +1,26 @@
 import assert from "node:assert";
-import { uniformAt } from "../../random.ts";
-import type { Chunk, Sample, SampleOrder, Step } from "../executor.ts";
+import type { BlockCopy, Chunk, Sample, SampledToken, Step } from "../executor.ts";
 import type { EngineStats } from "../types.ts";
-import { BlockPool, type PoolShape, type PrefixMatch } from "./block-pool.ts";
-import { whyUnfit } from "./fit.ts";
+import { Admission } from "./admission.ts";
+import { moveBeams } from "./beam-blocks.ts";
+import type { BeamSearch } from "./beam-search.ts";
+import { BlockPool, type PoolShape } from "./block-pool.ts";
+import { seatCount, whyUnfit } from "./fit.ts";
 import { LinkedList } from "./linked-list.ts";
+import { openRequests } from "./open-requests.ts";
 import { OutputForecast } from "./output-forecast.ts";
-import { type Claim, peakDemand } from "./peak-demand.ts";
-import { type Outcome, outputLength, type Request, type RequestSpec } from "./request.ts";
-import { Sequence } from "./sequence.ts";
+import {
+  answerCount,
+  choiceIds,
+  type Outcome,
+  outputLength,
+  type Request,
+  type RequestSpec,
+  roleOf,
+  type TokenRole,
+} from "./request.ts";
+import { needsItsSamples, sampleOrder } from "./sample-order.ts";
+import type { Sequence } from "./sequence.ts";
 import { type BudgetPolicy, StepBudget } from "./step-budget.ts";
 
 export interface SchedulerConfig extends PoolShape, BudgetPolicy {
@@ -16,17 +28,15 @@ export interface SchedulerConfig extends PoolShape, BudgetPolicy {
   sessionLen: number;
 }
 
-export type SampledToken = Extract<Sample, { kind: "token" }>;
-
-/** A `stop-token` ends the request; a token `below-minimum` may not; at an `ordinary` one the listener decides. */
-export type TokenRole = "stop-token" | "below-minimum" | "ordinary";
-
+/** Hears of each answer under its own id. A beam search's tokens all come at its end. */
 export interface SchedulerListener {
   /** When a request first leaves the queue. */
   onStart?(id: number): void;
-  /** Returns whether the request stops here. */
+  /** Returns whether the answer stops here. */
   onToken(id: number, token: SampledToken, role: TokenRole): boolean;
-  /** Exactly once for each request added. */
+  /** For a beam: what `onToken` would return for an ordinary token that followed `output`. */
+  wouldStop?(id: number, output: Int32Array, tokenId: number): boolean;
+  /** Exactly once for each answer. */
   onEnd(id: number, outcome: Outcome, cachedTokens: number): void;
 }
 
@@ -35,11 +45,15 @@ export type SchedulerStats = Omit<EngineStats, `${string}Ms`>;
 /** A step, and whose each of its samples is. */
 interface Plan {
   chunks: Chunk[];
+  blockCopies: BlockCopy[];
   sampled: { request: Request; sequence: Sequence }[];
 }
 
-const NOTHING_BANNED: readonly number[] = [];
-const NO_TOKEN = "No token could be chosen: the model's logits were not finite, or the settings ban every token.";
+const NO_TOKEN: Outcome = {
+  reason: "error",
+  error: "No token could be chosen: the model's logits were not finite, or the settings ban every token.",
+};
+const TOO_FEW_BEAMS: Outcome = { reason: "error", error: "The settings allow fewer answers than were asked for." };
 
 function zeroCounters() {
   return { steps: 0, outputTokens: 0, preemptions: 0, recomputedTokens: 0, prefixHitTokens: 0 };
@@ -55,11 +69,14 @@ export class Scheduler {
   readonly #config: SchedulerConfig;
   readonly #listener: SchedulerListener;
   readonly #pool: BlockPool;
+  readonly #admission: Admission;
   readonly #requests = new Map<number, Request>();
   /** Both oldest first, and all that run are older than all that wait. */
   readonly #running = new LinkedList<Request>();
   readonly #waiting = new LinkedList<Request>();
-  #forecast = new OutputForecast();
+  #freeSeats: number;
+  #openAnswers = 0;
+  #waitingAnswers = 0;
   #counters = zeroCounters();
   /** Oldest first. */
   #inFlight: Plan[] = [];
@@ -70,6 +87,8 @@ export class Scheduler {
     this.#config = config;
     this.#listener = listener;
     this.#pool = new BlockPool(config);
+    this.#admission = new Admission(config, this.#pool, this.#running);
+    this.#freeSeats = seatCount(config);
   }
 
   get idle(): boolean {
@@ -87,28 +106,20 @@ export class Scheduler {
 
   /** A request that could never run ends before this returns. */
   add(spec: RequestSpec): void {
-    const { sessionLen, blockCount, blockSize } = this.#config;
     const error = whyUnfit(spec, this.#config);
     if (error) {
-      this.#listener.onEnd(spec.id, { reason: "error", error }, 0);
+      for (const id of choiceIds(spec)) this.#listener.onEnd(id, { reason: "error", error }, 0);
       return;
     }
-    // The last token of an answer is never run, so it needs no place in the cache.
-    const room = Math.min(sessionLen, blockCount * blockSize + 1) - spec.prompt.length;
-    const request: Request = {
-      spec,
-      outputLimit: Math.min(spec.maxTokens, room),
-      sequences: [new Sequence(spec.prompt, spec.prefixSalt, this.#pool, blockSize)],
-      state: "waiting",
-      cachedTokens: undefined,
-      previous: undefined,
-      next: undefined,
-    };
-    this.#requests.set(spec.id, request);
-    this.#waiting.append(request);
+    for (const request of openRequests(spec, this.#config, this.#pool)) {
+      this.#requests.set(request.spec.id, request);
+      this.#waiting.append(request);
+      this.#openAnswers += answerCount(request);
+      this.#waitingAnswers += answerCount(request);
+    }
   }
 
-  /** A request that has already ended is left at that. */
+  /** An answer that has already ended is left at that. A beam search's first id stands for all of its answers. */
   cancel(id: number): void {
     const request = this.#requests.get(id);
     if (request) this.#end(request, { reason: "aborted" });
@@ -121,18 +132,17 @@ export class Scheduler {
     this.#pool.dropCached();
   }
 
-  /** The next step, unless the step in flight has all the work that is left. The scheduler must not be drained. */
+  /** The next step, unless it depends on the one in flight, or that has all the work left. The scheduler must not be drained. */
   schedule(): Step | undefined {
     const [previous, another] = this.#inFlight;
     assert(!another, "two steps are already in flight");
-    if (previous) this.#runAheadOf(previous);
-    if (previous && this.#running.size + this.#waiting.size === 0) return undefined;
+    if (previous && !this.#runAheadOf(previous)) return undefined;
 
-    const plan: Plan = { chunks: [], sampled: [] };
+    const plan: Plan = { chunks: [], blockCopies: [], sampled: [] };
     const prefilling: Request[] = [];
-    for (let request = this.#running.first; request && this.#makeRoom(request); request = request.next) {
+    for (let request = this.#running.first; request && this.#makeRoom(request, plan); request = request.next) {
       if (request.sequences.some((sequence) => sequence.uncomputed > 1)) prefilling.push(request);
-      else for (const sequence of request.sequences) this.#planChunk(plan, request, sequence, 1);
+      else for (const sequence of request.sequences) this.#planChunk(plan, request, sequence, sequence.uncomputed);
     }
 
     const budget = new StepBudget(this.#config, plan.chunks.length);
@@ -140,14 +150,14 @@ export class Scheduler {
       const request = prefilling.shift() ?? this.#admitNext(budget);
       if (!request) break;
       for (const sequence of request.sequences) {
-        this.#planChunk(plan, request, sequence, budget.take(sequence.computed, sequence.length));
+        if (!budget.spent) this.#planChunk(plan, request, sequence, budget.take(sequence.computed, sequence.length));
       }
     }
 
     assert(plan.chunks.length > 0, "the scheduler found nothing to run");
     this.#inFlight.push(plan);
     this.#counters.steps++;
-    return { chunks: plan.chunks };
+    return { chunks: plan.chunks, blockCopies: plan.blockCopies };
   }
 
   /** Takes the samples of the oldest step in flight. Those of requests that have ended since are dropped. */
@@ -159,51 +169,60 @@ export class Scheduler {
       const sample = samples[nextSample++];
       assert(sample, "the executor returned too few samples");
       if (request.state === "ended") continue;
-      if (sample.kind === "token") this.#acceptToken(request, sequence, sample);
-      else this.#end(request, { reason: "error", error: NO_TOKEN });
+      const { search } = request;
+      if (sample.kind !== "token") this.#end(request, NO_TOKEN);
+      else if (!search) this.#acceptToken(request, sequence, sample);
+      else if (search.offer(request.sequences.indexOf(sequence), sample)) this.#advanceBeams(request, search);
     }
   }
 
   stats(): SchedulerStats {
-    const waiting = this.#waiting.size;
-    return { running: this.#requests.size - waiting, waiting, ...this.#pool.counts(), ...this.#counters };
+    const waiting = this.#waitingAnswers;
+    return { running: this.#openAnswers - waiting, waiting, ...this.#pool.counts(), ...this.#counters };
   }
 
   /** Forgets all that earlier requests left behind. The scheduler must be drained. */
   reset(): void {
     this.#pool.dropCached();
     this.#pool.resetPeaks();
-    this.#forecast = new OutputForecast();
+    this.#admission.forecast = new OutputForecast();
     this.#counters = zeroCounters();
   }
 
-  /** Takes it that no sample of the step in flight will be a stop. If one is, the next step computes a token in vain. */
-  #runAheadOf({ sampled }: Plan): void {
+  /**
+   * Takes it that no sample of the step in flight will be a stop. If one is, the next step computes a token in vain.
+   * False if there can be no next step yet.
+   */
+  #runAheadOf({ sampled }: Plan): boolean {
+    if (sampled.some(({ request }) => needsItsSamples(request))) return false;
     sampled.forEach(({ request, sequence }, sample) => {
       if (request.state !== "running") return;
-      if (outputLength(request, sequence) + 1 < request.outputLimit) sequence.awaitToken(sample);
+      if (outputLength(request) + 1 < request.outputLimit) sequence.awaitToken(sample);
       else this.#withdraw(request, "finishing");
     });
+    return this.#running.size + this.#waiting.size > 0;
   }
 
   /** Gives a running request the blocks for its newest tokens. False if it was the youngest, and had to go itself. */
-  #makeRoom(request: Request): boolean {
+  #makeRoom(request: Request, { blockCopies }: Plan): boolean {
     let missing = 0;
     for (const sequence of request.sequences) missing += sequence.missingBlocks;
+    if (missing === 0) return true;
     while (missing > this.#pool.available) {
       const youngest = this.#running.last as Request;
       this.#preempt(youngest);
       if (youngest === request) return false;
     }
-    for (const sequence of request.sequences) sequence.allocateMissingBlocks();
+    for (const sequence of request.sequences) sequence.allocateMissingBlocks(blockCopies);
     return true;
   }
 
   #preempt(request: Request): void {
     assert(request !== this.#running.first, "the oldest request does not fit the pool");
-    for (const sequence of request.sequences) sequence.releaseBlocks();
-    this.#running.remove(request);
+    this.#stopRunning(request);
+    request.search?.forgetOffers();
     this.#waiting.prepend(request);
+    this.#waitingAnswers += answerCount(request);
     request.state = "waiting";
     this.#awaitingRoom = true;
     this.#counters.preemptions++;
@@ -212,101 +231,106 @@ export class Scheduler {
   /** Strictly in order of arrival, so that a long prompt is never starved by short ones. */
   #admitNext(budget: StepBudget): Request | undefined {
     const request = this.#waiting.first;
-    if (!request || this.#awaitingRoom || this.#running.size >= this.#config.maxBatchSize) return undefined;
-    const prefixes = request.sequences.map((sequence) => ({ sequence, match: sequence.matchPrefix() }));
-    if (this.#running.size > 0 && this.#forecastPeak(request, prefixes, budget) > this.#config.blockCount) {
+    if (!request || this.#awaitingRoom || request.seats > this.#freeSeats) return undefined;
+    const cachedTokens = this.#admission.tryAdmit(request, budget);
+    if (cachedTokens === undefined) {
       this.#awaitingRoom = true;
       return undefined;
     }
-
-    // Hits are pinned first, or allocating could evict them.
-    for (const { sequence, match } of prefixes) sequence.adoptPrefix(match);
-    for (const sequence of request.sequences) sequence.allocateMissingBlocks();
     if (request.cachedTokens === undefined) {
-      request.cachedTokens = Math.min(...request.sequences.map((sequence) => sequence.computed));
-      this.#counters.prefixHitTokens += request.cachedTokens;
-      this.#listener.onStart?.(request.spec.id);
+      request.cachedTokens = cachedTokens;
+      this.#counters.prefixHitTokens += cachedTokens;
+      for (const id of choiceIds(request.spec)) this.#listener.onStart?.(id);
     }
-    this.#waiting.remove(request);
+    this.#stopWaiting(request);
     this.#running.append(request);
+    this.#freeSeats -= request.seats;
     request.state = "running";
     return request;
   }
 
-  /** The most blocks that would be held at once, from now on, if `candidate` were admitted. */
-  #forecastPeak(
-    candidate: Request,
-    prefixes: { sequence: Sequence; match: PrefixMatch }[],
-    budget: StepBudget,
-  ): number {
-    const { blockSize } = this.#config;
-    const claim = (request: Request, sequence: Sequence, borrowedBlocks: number, delay: number): Claim => ({
-      tokens: sequence.length - borrowedBlocks * blockSize,
-      steps: delay + this.#forecast.remaining(request, outputLength(request, sequence)) - 1,
-    });
-    const claims = prefixes.map(({ sequence, match }) =>
-      claim(
-        candidate,
-        sequence,
-        match.heldBlocks,
-        budget.extraSteps(sequence.length - match.blocks.length * blockSize),
-      ),
-    );
-    // Shared blocks that have outlived their first holder are in nobody's claim.
-    let unclaimed = this.#pool.held;
-    for (let request = this.#running.first; request; request = request.next) {
-      for (const sequence of request.sequences) {
-        claims.push(claim(request, sequence, sequence.borrowedBlocks, 0));
-        unclaimed -= sequence.blocks.length - sequence.borrowedBlocks;
-      }
-    }
-    return unclaimed + peakDemand(claims, blockSize);
-  }
-
   #planChunk(plan: Plan, request: Request, sequence: Sequence, length: number): void {
-    const { tokens, computed: start, blocks, awaitedSample } = sequence;
+    // A recomputed beam waits for the others.
+    if (length === 0) return;
+    const { tokens, computed: start, blocks, awaitedSample: lastTokenFromSample } = sequence;
+    const { prompt, embeddings } = request.spec;
     const sample = length === sequence.uncomputed ? sampleOrder(request, sequence) : undefined;
-    const promptLength = request.spec.prompt.length;
-    plan.chunks.push({ tokens, start, length, blocks, sample, promptLength, lastTokenFromSample: awaitedSample });
+    plan.chunks.push({
+      tokens,
+      start,
+      length,
+      blocks,
+      sample,
+      promptLength: prompt.length,
+      lastTokenFromSample,
+      embeddings,
+    });
     if (sample) plan.sampled.push({ request, sequence });
     this.#counters.recomputedTokens += sequence.advance(length);
   }
 
   #acceptToken(request: Request, sequence: Sequence, token: SampledToken): void {
-    const { id, stopTokenIds, minTokens } = request.spec;
     sequence.acceptToken(token.tokenId);
     this.#counters.outputTokens++;
-    const produced = outputLength(request, sequence);
-    const role =
-      produced <= minTokens ? "below-minimum" : stopTokenIds.includes(token.tokenId) ? "stop-token" : "ordinary";
-    const stopped = this.#listener.onToken(id, token, role) || role === "stop-token";
+    const produced = outputLength(request);
+    const role = roleOf(request.spec, produced, token.tokenId);
+    const stopped = this.#listener.onToken(request.spec.id, token, role) || role === "stop-token";
     if (!stopped && produced < request.outputLimit) return;
-    this.#forecast.record(request, produced);
+    this.#admission.forecast.record(request, produced);
     this.#end(request, { reason: stopped ? "stop" : "length" });
   }
 
+  #advanceBeams(request: Request, search: BeamSearch): void {
+    const { spec } = request;
+    const produced = outputLength(request) + 1;
+    const moves = search.advance(({ parent, tokenId }) => {
+      const role = roleOf(spec, produced, tokenId);
+      if (role !== "ordinary" || !spec.listenerMayStop) return role === "stop-token";
+      const { tokens, length } = request.sequences[parent] as Sequence;
+      return this.#listener.wouldStop?.(spec.id, tokens.subarray(spec.prompt.length, length), tokenId) ?? false;
+    });
+    if (moves.length > 0) {
+      moveBeams(request, moves);
+    } else {
+      this.#admission.forecast.record(request, produced);
+      this.#end(request, undefined);
+    }
+  }
+
+  #stopWaiting(request: Request): void {
+    this.#waiting.remove(request);
+    this.#waitingAnswers -= answerCount(request);
+  }
+
   /** Its blocks are free at once, even with a step in flight: whoever gets them next writes in a later step. */
-  #withdraw(request: Request, state: "finishing" | "ended"): void {
-    if (request.state === "waiting") this.#waiting.remove(request);
-    if (request.state === "running") this.#running.remove(request);
+  #stopRunning(request: Request): void {
     for (const sequence of request.sequences) sequence.releaseBlocks();
+    this.#running.remove(request);
+    this.#freeSeats += request.seats;
+  }
+
+  #withdraw(request: Request, state: "finishing" | "ended"): void {
+    if (request.state === "waiting") this.#stopWaiting(request);
+    if (request.state === "running") this.#stopRunning(request);
     if (request.state !== "finishing") this.#awaitingRoom = false;
     request.state = state;
   }
 
-  #end(request: Request, outcome: Outcome): void {
+  /** A beam search that has run its course has no `outcome`: each answer has its own. */
+  #end(request: Request, outcome: Outcome | undefined): void {
+    const { spec, search, cachedTokens = 0 } = request;
     this.#withdraw(request, "ended");
-    this.#requests.delete(request.spec.id);
-    this.#listener.onEnd(request.spec.id, outcome, request.cachedTokens ?? 0);
+    this.#requests.delete(spec.id);
+    this.#openAnswers -= answerCount(request);
+    const answers = search?.answers(answerCount(request)) ?? [];
+    for (const id of choiceIds(spec)) {
+      const answer = answers[id - spec.id];
+      for (const [at, token] of answer?.tokens.entries() ?? []) {
+        this.#listener.onToken(id, token, roleOf(spec, at + 1, token.tokenId));
+        this.#counters.outputTokens++;
+      }
+      const own = answer ? { reason: answer.reason, score: answer.score } : TOO_FEW_BEAMS;
+      this.#listener.onEnd(id, outcome ?? own, cachedTokens);
+    }
   }
-}
-
-function sampleOrder(request: Request, sequence: Sequence): SampleOrder {
-  const { rule, seed, minTokens, stopTokenIds } = request.spec;
-  const produced = outputLength(request, sequence);
-  return {
-    rule,
-    uniform: uniformAt(seed, produced),
-    banned: produced < minTokens ? stopTokenIds : NOTHING_BANNED,
-  };
 }

@@ -3,6 +3,9 @@ import type { Vocabulary } from "./vocabulary.ts";
 
 const LONE_SURROGATE = /\p{Surrogate}/u;
 
+/** A UTF-16 unit takes at most this many bytes. */
+const UNIT_BYTES = 3;
+
 export interface DetokenizerOptions {
   stop: readonly string[];
   /** The output continues raw prompt text, so a leading space is its own. */
@@ -37,6 +40,18 @@ export class Detokenizer {
     return { text: text.slice(0, safeEnd), stopped: this.stopped };
   }
 
+  /** For a beam, before anything is pushed: whether a stop string ends in `tokenId`, if that follows `output`. */
+  wouldStop(output: Int32Array, tokenId: number): boolean {
+    const { vocabulary, stop } = this;
+    let start = output.length;
+    // Only the end is read, with a unit to spare, since it may begin inside a character.
+    let wanted = UNIT_BYTES * stop.reduce((longest, { length }) => Math.max(longest, length + 1), 0);
+    while (start > 0 && wanted > 0) wanted -= this.bytesOf(output[--start] as number).length;
+    const trial = new Detokenizer(vocabulary, { stop, continuesText: start > 0 || !this.dropsNextSpace });
+    for (const id of output.subarray(start)) trial.push(id, false);
+    return trial.push(tokenId, true).stopped;
+  }
+
   /** What was held back, once no more tokens will come. An unfinished character becomes U+FFFD. */
   finish(): string {
     const rest = this.stopped ? "" : this.held + this.utf8.end();
@@ -44,11 +59,14 @@ export class Detokenizer {
     return rest;
   }
 
-  private decode(tokenId: number): string {
+  private bytesOf(tokenId: number): Uint8Array {
     const { bytes, offsets } = this.vocabulary;
     // Models pad their embeddings beyond the tokenizer's last id.
-    if (tokenId >= offsets.length - 1) return "";
-    const text = this.utf8.write(bytes.subarray(offsets[tokenId], offsets[tokenId + 1]));
+    return bytes.subarray(offsets[tokenId] ?? bytes.length, offsets[tokenId + 1]);
+  }
+
+  private decode(tokenId: number): string {
+    const text = this.utf8.write(this.bytesOf(tokenId));
     if (!this.dropsNextSpace || text === "") return text;
     this.dropsNextSpace = false;
     return text.startsWith(" ") ? text.slice(1) : text;

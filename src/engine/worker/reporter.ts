@@ -1,5 +1,6 @@
-import type { Outcome } from "../scheduler/request.ts";
-import type { SampledToken, SchedulerListener, TokenRole } from "../scheduler/scheduler.ts";
+import type { SampledToken } from "../executor.ts";
+import { choiceIds, type Outcome, type TokenRole } from "../scheduler/request.ts";
+import type { SchedulerListener } from "../scheduler/scheduler.ts";
 import { Detokenizer } from "../text/detokenizer.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
 import type { Submission } from "./messages.ts";
@@ -16,8 +17,9 @@ export class Reporter implements SchedulerListener {
   }
 
   /** Comes before the scheduler hears of the request. */
-  open({ id, stop, continuesText }: Submission): void {
-    if (this.#vocabulary) this.#detokenizers.set(id, new Detokenizer(this.#vocabulary, { stop, continuesText }));
+  open(submission: Submission): void {
+    if (!this.#vocabulary) return;
+    for (const id of choiceIds(submission)) this.#detokenizers.set(id, new Detokenizer(this.#vocabulary, submission));
   }
 
   onStart(id: number): void {
@@ -29,6 +31,10 @@ export class Reporter implements SchedulerListener {
       role === "stop-token" ? undefined : this.#detokenizers.get(id)?.push(token.tokenId, role === "ordinary");
     addToken(this.#report, id, token, piece?.text ?? "");
     return piece?.stopped ?? false;
+  }
+
+  wouldStop(id: number, output: Int32Array, tokenId: number): boolean {
+    return this.#detokenizers.get(id)?.wouldStop(output, tokenId) ?? false;
   }
 
   onEnd(id: number, outcome: Outcome, cachedTokens: number): void {

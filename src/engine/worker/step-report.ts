@@ -1,4 +1,4 @@
-import type { SampledToken } from "../scheduler/scheduler.ts";
+import type { SampledToken } from "../executor.ts";
 import type { StepLogprobs } from "../types.ts";
 import type { Ending } from "./messages.ts";
 

@@ -35,6 +35,9 @@ const SHARED_FIELDS = {
     .object({ include_usage: z.boolean().nullish(), continuous_usage_stats: z.boolean().nullish() })
     .optional(),
   n: number,
+  best_of: number,
+  use_beam_search: flag,
+  length_penalty: number,
   echo: flag,
   max_tokens: number,
   max_completion_tokens: number,
@@ -48,6 +51,7 @@ const SHARED_FIELDS = {
   presence_penalty: number,
   frequency_penalty: number,
   logit_bias: checkedLater<Record<number, number>>(),
+  bad_words: z.array(z.string()).optional(),
   seed: number,
   stop: checkedLater<string | string[] | false>(),
   stop_token_ids: checkedLater<number[]>(),
@@ -76,6 +80,8 @@ const CHAT = z.object({
 });
 
 type SharedBody = z.output<z.ZodObject<typeof SHARED_FIELDS>>;
+/** `n` goes as the request's `choices`; only Triton has inputs for the rest. */
+type SetElsewhere = "n" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
 type LengthField = "max_tokens" | "max_completion_tokens";
 
 /** Other servers read -1 as "not set". */
@@ -88,10 +94,12 @@ function stopOf({ stop }: SharedBody): GenerationSettings["stop"] {
 
 function settingsOf(body: SharedBody, maxTokens: number | undefined, logprobs: number | undefined): GenerationSettings {
   const seed = unlessMinusOne(body.seed);
+  // Older vLLM clients give the width as best_of.
+  const beamWidth = body.use_beam_search ? (body.best_of ?? body.n) : undefined;
   return {
     maxTokens: unlessMinusOne(maxTokens),
     minTokens: body.min_tokens ?? body.min_new_tokens,
-    temperature: body.temperature ?? 1,
+    temperature: body.use_beam_search ? 0 : (body.temperature ?? 1),
     // A top_p of 0 leaves the likeliest token alone.
     topK: body.top_p === 0 ? 1 : unlessMinusOne(body.top_k),
     topP: body.top_p || undefined,
@@ -100,13 +108,16 @@ function settingsOf(body: SharedBody, maxTokens: number | undefined, logprobs: n
     presencePenalty: body.presence_penalty,
     frequencyPenalty: body.frequency_penalty,
     logitBias: body.logit_bias,
+    badWords: body.bad_words,
     // Clients draw 64-bit seeds.
     seed: seed && seed % Number.MAX_SAFE_INTEGER,
     stop: stopOf(body),
     stopTokenIds: body.stop_token_ids,
     ignoreEos: body.ignore_eos,
     logprobs,
-  } satisfies Record<keyof GenerationSettings, unknown>;
+    beamWidth,
+    lengthPenalty: (beamWidth ?? 1) > 1 ? body.length_penalty : undefined,
+  } satisfies Record<Exclude<keyof GenerationSettings, SetElsewhere>, unknown>;
 }
 
 function orderOf(body: SharedBody, lengthField: LengthField, generation: GenerationRequest): Order {
@@ -122,6 +133,7 @@ function orderOf(body: SharedBody, lengthField: LengthField, generation: Generat
       },
       fieldNames: {
         maxTokens: lengthField,
+        beamWidth: body.best_of === undefined ? "n" : "best_of",
         minTokens: body.min_tokens === undefined ? "min_new_tokens" : "min_tokens",
         ...generation.fieldNames,
       },
@@ -139,7 +151,8 @@ function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, se
   const body = parseBody(schema, fields);
   checkModel(body.model, service);
   // All of n answers are returned, so none is chosen as the best.
-  if (fields.best_of === body.n) delete fields.best_of;
+  if (fields.best_of === body.n || body.use_beam_search) delete fields.best_of;
+  if (body.use_beam_search) delete fields.length_penalty;
   refuseUnsupported(fields);
   return body;
 }

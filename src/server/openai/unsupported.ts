@@ -35,14 +35,14 @@ const UNSUPPORTED: Unsupported[] = [
       regex: [],
       ebnf: [],
       allowed_token_ids: [],
-      bad_words: [[]],
     },
   },
   {
     lack: "reads and writes only text",
     fields: { modalities: [["text"]], audio: [], image_data: [], prompt_embeds: [], documents: [[]] },
   },
-  { lack: "has no beam search", fields: { best_of: [1], use_beam_search: [false], length_penalty: [1] } },
+  { lack: "ranks answers only under use_beam_search", fields: { best_of: [1], length_penalty: [1] } },
+  { lack: "ends a beam search as transformers does by default", fields: { early_stopping: [false] } },
   {
     lack: "has no such sampler",
     fields: {

@@ -92,7 +92,7 @@ export class Inference {
       fieldNames: {
         text: "text_input",
         stop: "stop_words",
-        choices: "num_return_sequences",
+        n: "num_return_sequences",
         logitBias: "embedding_bias_weights",
         minTokens: spelt("min_tokens", "min_length"),
         seed: spelt("seed", "random_seed"),

@@ -26,6 +26,7 @@ export function runChaos(seed: number, requestCount: number, turn: Turn): Simula
   const capacity = Math.min(sessionLen, blockSize * blockCount);
   const meanGapMs = oneOf([1, 30, 300]);
   const cancelChance = oneOf([0, 0.02, 0.2]);
+  const controlChance = oneOf([0, 0.15, 0.5]);
   const failureChance = oneOf([0, 0, 0.004]);
 
   /** Part of an earlier conversation, then perhaps the 0 that stands in for a token in flight. */
@@ -34,6 +35,16 @@ export function runChaos(seed: number, requestCount: number, turn: Turn): Simula
     if (answered.length === 0) return [];
     const { spec, tokenIds } = oneOf(answered);
     return [...spec.prompt, ...tokenIds.slice(0, oneOf([0, between(1, tokenIds.length)])), ...oneOf([[], [0]])];
+  }
+
+  function randomControls(): Partial<SimulatedRequest> {
+    const width = between(2, 5);
+    const beams = { beams: { width, lengthPenalty: oneOf([0, 1, 2]) }, choices: between(1, width) };
+    const span = (start: number): [number, number] => [start, start + between(1, 3)];
+    return {
+      ...oneOf([beams, beams, { choices: between(2, 6) }, {}]),
+      badSpans: oneOf([undefined, undefined, [span(between(0, 2)), span(between(0, 20))]]),
+    };
   }
 
   function randomRequest(): SimulatedRequest {
@@ -47,6 +58,7 @@ export function runChaos(seed: number, requestCount: number, turn: Turn): Simula
       stopTokenIds: oneOf([[], Array.from({ length: 100 }, () => between(0, SIMULATED_VOCAB - 1))]),
       // Mostly short, so that the occasional long answer comes as a surprise.
       stopsAt: oneOf([undefined, between(1, 4), between(1, 4), between(1, capacity)]),
+      ...(random() < controlChance && randomControls()),
     };
   }
 

@@ -1,9 +1,10 @@
 import { expect, test } from "vitest";
+import type { SampledToken } from "../../../src/engine/executor.ts";
 import { openModel } from "../../../src/engine/models/open.ts";
 import { ensureLibrary } from "../../../src/engine/native/build.ts";
 import { createNativeExecutor } from "../../../src/engine/native/executor.ts";
 import { overlappedTurn, plainTurn, type Turn } from "../../../src/engine/scheduler/loops.ts";
-import { type SampledToken, Scheduler } from "../../../src/engine/scheduler/scheduler.ts";
+import { Scheduler } from "../../../src/engine/scheduler/scheduler.ts";
 import { samplingRule } from "../../../src/engine/settings.ts";
 import type { GenerationSettings } from "../../../src/index.ts";
 import { tinyModel } from "../../support/tiny-model.ts";

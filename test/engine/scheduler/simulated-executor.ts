@@ -1,5 +1,5 @@
 import assert from "node:assert";
-import type { Chunk, Executor, Sample, Step } from "../../../src/engine/executor.ts";
+import type { Chunk, Executor, Sample, Step, TokenLogprob } from "../../../src/engine/executor.ts";
 
 export const SIMULATED_VOCAB = 4096;
 
@@ -33,16 +33,37 @@ function choose(context: number, uniform: number, banned: readonly number[], bri
   return token;
 }
 
+/** Tokens in an order of the context's own, each a little less likely than the last. */
+function likeliest(context: number, count: number, banned: readonly number[]): TokenLogprob[] {
+  const top: TokenLogprob[] = [];
+  for (let rank = 0, logprob = 0; top.length < count; rank++) {
+    logprob -= (1 + (mix(context, rank) >>> 0)) / 2 ** 32;
+    const tokenId = ((context >>> 0) + 1237 * rank) % SIMULATED_VOCAB;
+    if (!banned.includes(tokenId)) top.push({ tokenId, logprob });
+  }
+  return top;
+}
+
 /** The same model with no cache and no batching: what each request should get. */
 export class ReferenceModel {
-  #context = 0;
+  readonly #context: number;
 
-  read(token: number): void {
-    this.#context = mix(this.#context, entryFor(this.#context, token));
+  constructor(context = 0) {
+    this.#context = context;
+  }
+
+  after(tokens: Iterable<number>): ReferenceModel {
+    let context = this.#context;
+    for (const token of tokens) context = mix(context, entryFor(context, token));
+    return new ReferenceModel(context);
   }
 
   next(uniform: number, banned: readonly number[], brittle: boolean): number | undefined {
     return choose(this.#context, uniform, banned, brittle);
+  }
+
+  likeliest(count: number, banned: readonly number[]): TokenLogprob[] {
+    return likeliest(this.#context, count, banned);
   }
 }
 
@@ -68,7 +89,7 @@ export class SimulatedExecutor implements Executor {
     this.#cache = new Int32Array(blockSize * blockCount);
   }
 
-  submit({ chunks }: Step): void {
+  submit({ chunks, blockCopies = [] }: Step): void {
     assert(this.#uncollected.length < 2, "too many steps are uncollected");
     const [previous] = this.#uncollected;
     const failure = this.failNextStep;
@@ -77,6 +98,11 @@ export class SimulatedExecutor implements Executor {
     if (failure || (previous && !previous.samples)) {
       for (const chunk of chunks) this.#cache[this.#slot(chunk, chunk.start)] = -1;
     } else {
+      // A GPU makes them all at once.
+      const size = this.#blockSize;
+      const written = new Set(blockCopies.map(({ to }) => to));
+      assert(written.size === blockCopies.length && !blockCopies.some(({ from }) => written.has(from)));
+      for (const { from, to } of blockCopies) this.#cache.copyWithin(to * size, from * size, (from + 1) * size);
       samples = chunks.flatMap((chunk) => this.#run(chunk));
       this.#lastSamples = samples;
     }
@@ -118,6 +144,10 @@ export class SimulatedExecutor implements Executor {
       context = mix(context, entry);
     }
     if (!sample) return [];
+    if (sample.rule.scoresBeam) {
+      const top = likeliest(context, sample.rule.logprobs, sample.banned);
+      return [{ kind: "token", tokenId: top[0].tokenId, logprobs: { chosen: top[0].logprob, top } }];
+    }
     const tokenId = choose(context, sample.uniform, sample.banned, this.brittle);
     return [tokenId === undefined ? { kind: "no-token" } : { kind: "token", tokenId }];
   }

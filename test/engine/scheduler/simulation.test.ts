@@ -16,7 +16,8 @@ test.each(LOOPS)("%s: random arrivals, faults and starved pools lose no request,
     if (preemptions > 0) seen.add("preemption");
     if (prefixHitTokens > 0) seen.add("prefix hit");
     if (recomputedTokens > 0) seen.add("recomputation");
-    for (const { outcome, tokenIds } of simulation.requests) {
+    for (const { outcome, tokenIds, spec } of simulation.requests) {
+      if (spec.beams) seen.add(`beam: ${outcome?.reason}`);
       seen.add(`${outcome?.reason} ${tokenIds.length > 0 ? "after" : "before"} a token`);
       if (outcome?.reason === "error" && outcome.error.startsWith("No token")) seen.add("no token");
     }
@@ -24,6 +25,10 @@ test.each(LOOPS)("%s: random arrivals, faults and starved pools lose no request,
   expect([...seen].sort()).toEqual([
     "aborted after a token",
     "aborted before a token",
+    "beam: aborted",
+    "beam: error",
+    "beam: length",
+    "beam: stop",
     "error after a token",
     "error before a token",
     "length after a token",

@@ -3,19 +3,26 @@ import type { Executor, SamplingRule, Step } from "../../../src/engine/executor.
 import { overlappedTurn, plainTurn, type Turn } from "../../../src/engine/scheduler/loops.ts";
 import type { Outcome, RequestSpec } from "../../../src/engine/scheduler/request.ts";
 import { Scheduler, type SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
+import { Sequence } from "../../../src/engine/scheduler/sequence.ts";
 import { maxStepTokens } from "../../../src/engine/scheduler/step-budget.ts";
 import { samplingRule } from "../../../src/engine/settings.ts";
 import { uniformAt } from "../../../src/random.ts";
-import { ReferenceModel, SIMULATED_VOCAB, SimulatedExecutor, SimulatedFailure } from "./simulated-executor.ts";
+import { answersAlone, beamMeetsStop, type Expected } from "./answers-alone.ts";
+import { SIMULATED_VOCAB, SimulatedExecutor, SimulatedFailure } from "./simulated-executor.ts";
 
 export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prompt">> {
   prompt: ArrayLike<number>;
   /** The listener stops it at this length, as a stop string would: the scheduler cannot know it beforehand. */
   stopsAt?: number;
+  /** Where bad words start and end, in the answer that it would get without them. */
+  badSpans?: [number, number][];
 }
 
+/** One answer. */
 export interface Tracked {
+  id: number;
   spec: RequestSpec;
+  expected: Expected;
   stopsAt: number | undefined;
   tokenIds: number[];
   /** Delivered or not. */
@@ -31,6 +38,14 @@ export const LOOPS: [string, Turn][] = [
 
 const RULE = samplingRule({});
 
+/** A beam can hold blocks before any step shows its table, so tables are noted as they get blocks. */
+let onTable = (_: readonly number[]) => {};
+const { allocateMissingBlocks } = Sequence.prototype;
+Sequence.prototype.allocateMissingBlocks = function (copies) {
+  onTable(this.blocks);
+  allocateMissingBlocks.call(this, copies);
+};
+
 /** Drives the real scheduler against the simulated executor, and checks its invariants around every step. */
 export class Simulation {
   readonly config: SchedulerConfig;
@@ -42,8 +57,8 @@ export class Simulation {
   /** The sequences' own block tables, which the scheduler empties when it releases them. */
   readonly #tables = new Set<readonly number[]>();
   readonly #cancelled = new Set<Tracked>();
-  /** Each request has a rule of its own, which tells whose a chunk is. */
-  readonly #byRule = new Map<SamplingRule, Tracked>();
+  /** Each request has a bias table of its own, which tells whose a chunk is. */
+  readonly #byBias = new Map<SamplingRule["logitBias"], Tracked>();
   readonly #turn: Turn;
   #stepsSinceEnding = 0;
 
@@ -64,6 +79,7 @@ export class Simulation {
         const request = this.#openRequest(id);
         return request.tokenIds.push(tokenId) >= (request.stopsAt ?? Infinity) && role === "ordinary";
       },
+      wouldStop: (id, { length }, tokenId) => beamMeetsStop(length + 1, tokenId, this.#openRequest(id).stopsAt),
       onEnd: (id, outcome, cachedTokens) => {
         const request = Object.assign(this.#openRequest(id), { outcome, cachedTokens });
         this.open.delete(request);
@@ -73,7 +89,8 @@ export class Simulation {
     });
   }
 
-  add({ prompt, stopsAt, ...overrides }: SimulatedRequest): Tracked {
+  /** Gives the first answer. */
+  add({ prompt, stopsAt, badSpans, ...overrides }: SimulatedRequest): Tracked {
     const id = this.requests.length;
     const spec: RequestSpec = {
       id,
@@ -82,28 +99,39 @@ export class Simulation {
       minTokens: 0,
       stopTokenIds: [],
       listenerMayStop: stopsAt !== undefined,
-      rule: { ...RULE },
+      rule: { ...RULE, logitBias: { ...RULE.logitBias } },
       seed: id,
       prefixSalt: 0,
       ...overrides,
     };
-    const request: Tracked = { spec, stopsAt, tokenIds: [], orderedSamples: 0 };
-    this.requests.push(request);
-    this.#byRule.set(spec.rule, request);
-    this.open.add(request);
+    const expect = () =>
+      answersAlone({ spec, stopsAt: stopsAt ?? Infinity, brittle: this.executor.brittle }, this.config);
+    if (badSpans) {
+      const [{ tokenIds }] = expect();
+      spec.badWords = badSpans.map(([start, end]) => tokenIds.slice(start, end)).filter(({ length }) => length > 0);
+    }
+    for (const [choice, expected] of expect().entries()) {
+      const request: Tracked = { id: id + choice, spec, expected, stopsAt, tokenIds: [], orderedSamples: 0 };
+      this.requests.push(request);
+      this.open.add(request);
+    }
+    this.#byBias.set(spec.rule.logitBias, this.requests[id]);
     this.scheduler.add(spec);
-    return request;
+    return this.requests[id];
   }
 
   cancel(request: Tracked): void {
-    this.#cancelled.add(request);
-    this.scheduler.cancel(request.spec.id);
+    const { id, beams, choices = 1 } = request.spec;
+    const together = beams ? this.requests.slice(id, id + choices) : [request];
+    for (const each of together) this.#cancelled.add(each);
+    this.scheduler.cancel(together[0].id);
     assert(request.outcome, "a request outlived its cancellation");
   }
 
   /** One turn of the loop. Gives the step that it submitted, which is empty if it only collected. */
   step(whileInFlight?: () => void): Step {
     let submitted: Step = { chunks: [] };
+    onTable = (table) => this.#tables.add(table);
     const checked: Executor = {
       busyMs: 0,
       submit: (step) => {
@@ -126,8 +154,9 @@ export class Simulation {
       assert(this.scheduler.drained && this.open.size === 0);
     }
     this.#checkLedger();
-    // The oldest request gains a token in every step, and no request is longer than the session.
-    assert(this.#stepsSinceEnding++ <= this.config.sessionLen, "no request has ended for too long");
+    // The oldest request gains a token for each beam in every step, and none is longer than the session.
+    if (submitted.chunks.length > 0) this.#stepsSinceEnding++;
+    assert(this.#stepsSinceEnding <= this.config.sessionLen + 1, "no request has ended for too long");
     return submitted;
   }
 
@@ -146,10 +175,9 @@ export class Simulation {
   }
 
   #noteStep({ chunks }: Step): void {
-    for (const { blocks, length, sample } of chunks) {
-      this.#tables.add(blocks);
+    for (const { length, sample } of chunks) {
       this.computedTokens += length;
-      if (sample) (this.#byRule.get(sample.rule) as Tracked).orderedSamples++;
+      if (sample) (this.#byBias.get(sample.rule.logitBias) as Tracked).orderedSamples++;
     }
   }
 
@@ -180,39 +208,17 @@ export class Simulation {
   }
 
   #checkOutput(request: Tracked, outcome: Outcome): void {
-    const expected = this.#outputAlone(request);
+    const { expected, spec } = request;
     if (outcome.reason === "aborted") assert(this.#cancelled.has(request));
     const interrupted = outcome.reason === "aborted" || ("error" in outcome && outcome.error === "simulated failure");
     if (!interrupted) assert.equal(outcome.reason, expected.reason);
+    // A search that is cut short gives its best so far, which need not start the final answer.
+    if (interrupted && spec.beams) return;
     assert.deepEqual(request.tokenIds, expected.tokenIds.slice(0, interrupted ? request.tokenIds.length : Infinity));
-    if (interrupted) return;
+    if (interrupted || spec.beams || spec.choices > 1) return;
     // Only an end that cannot be foreseen may cost a token more. An error's own sample is not among the tokens.
     const spare = { length: 0, stop: 1, error: 2 }[outcome.reason as string] as number;
     assert(request.orderedSamples <= request.tokenIds.length + spare, "tokens were computed in vain");
-  }
-
-  #outputAlone({ spec, stopsAt = Infinity }: Tracked): { reason: string; tokenIds: number[] } {
-    const { sessionLen, blockCount, blockSize } = this.config;
-    const room = Math.min(sessionLen, blockCount * blockSize + 1) - spec.prompt.length;
-    const tokenIds: number[] = [];
-    if (room < Math.max(1, spec.minTokens)) return { reason: "error", tokenIds };
-
-    const model = new ReferenceModel();
-    for (const token of spec.prompt) model.read(token);
-    while (tokenIds.length < Math.min(room, spec.maxTokens)) {
-      const mayStop = tokenIds.length >= spec.minTokens;
-      const token = model.next(
-        uniformAt(spec.seed, tokenIds.length),
-        mayStop ? [] : spec.stopTokenIds,
-        this.executor.brittle,
-      );
-      if (token === undefined) return { reason: "error", tokenIds };
-      tokenIds.push(token);
-      if (mayStop && (spec.stopTokenIds.includes(token) || tokenIds.length >= stopsAt))
-        return { reason: "stop", tokenIds };
-      model.read(token);
-    }
-    return { reason: "length", tokenIds };
   }
 }
 

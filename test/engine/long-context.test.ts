@@ -1,0 +1,80 @@
+import { describe, expect, test } from "vitest";
+import { prepareEngine } from "../../src/engine/engine.ts";
+import { tinyModel } from "../support/tiny-model.ts";
+import {
+  changedModel,
+  EXPECTED,
+  engineOn,
+  expectAnswers,
+  fixturePrompt,
+  misleadForecast,
+  promptOfCase,
+} from "./generation-fixtures.ts";
+
+const dynamic = EXPECTED.ropes.find(({ name }) => name === "dynamic");
+const UNSCALED = { config: { max_position_embeddings: 64 } };
+
+async function expectRuns(model, options, { runs }) {
+  const { pipe } = await engineOn(model, { sessionLen: 384, ...options });
+  const results = await pipe.generate(runs.map(promptOfCase));
+  for (const [at, run] of runs.entries()) expectAnswers(results[at], run);
+}
+
+test.each(EXPECTED.ropes)("past the original length, $name rope generates as in transformers", async (expected) => {
+  await expectRuns(changedModel(expected), {}, expected);
+});
+
+test("ropeScalingFactor makes a plain rope dynamic", async () => {
+  await expectRuns(changedModel(UNSCALED), { ropeScalingFactor: 2 }, dynamic);
+});
+
+describe("dynamic rope", () => {
+  const settings = { ignoreEos: true, logprobs: 0, maxTokens: 60, stop: "never in any answer" };
+  const logprobsOf = (results) => results.map(({ logprobs }) => logprobs);
+
+  test("gives the same bits when a sequence is recomputed", async () => {
+    const model = changedModel(dynamic);
+    const prompts = [40, 70, 50, 90].map((length, stream) => ({ tokenIds: fixturePrompt(stream, length) }));
+    const roomy = await engineOn(model, { sessionLen: 384 });
+    const small = await engineOn(model, { sessionLen: 384, cacheBlocks: 22, prefixCacheTokens: 0 });
+    await misleadForecast(small.pipe);
+    expect(logprobsOf(await small.pipe.generate(prompts, settings))).toEqual(
+      logprobsOf(await roomy.pipe.generate(prompts, settings)),
+    );
+    expect((await small.engine.stats()).recomputedTokens).toBeGreaterThan(64);
+  });
+
+  test("takes from the prefix cache only keys that were rotated for the same length", async () => {
+    const { engine, pipe } = await engineOn(changedModel(dynamic), { sessionLen: 384 });
+    const run = async (length) =>
+      (await pipe.generate({ tokenIds: fixturePrompt(0, length) }, { ...settings, maxTokens: 3 }))[0];
+    const lengths = [40, 64, 65, 200, 100, 200];
+    const inTurn = [];
+    for (const length of lengths) inTurn.push(await run(length));
+    expect(inTurn.map(({ cachedTokens }) => cachedTokens)).toEqual([0, 32, 0, 0, 0, 192]);
+    for (const [at, length] of lengths.entries()) {
+      await engine.reset();
+      expect((await run(length)).logprobs).toEqual(inTurn[at].logprobs);
+    }
+  });
+});
+
+test.each([
+  ["llama3", { sessionLen: 160_000 }, /supports 8192 positions.*stretch its rope with .*--rope-scaling-factor/],
+  ["llama3", { sessionLen: 2 ** 24 + 1, ropeScalingFactor: 2 }, /supports 16777216 positions\. Use that or fewer\.$/],
+  ["llama3", { ropeScalingFactor: 0.5 }, /must be 0, or a number from 1/],
+  ["gpt2", { sessionLen: 641 }, /supports 640 positions\. Use that or fewer\.$/],
+  ["gpt2", { ropeScalingFactor: 2 }, /has no rope/],
+])("%s with %o is refused", async (name, options, message) => {
+  await expect(prepareEngine(tinyModel(name), options)).rejects.toThrow(message);
+});
+
+test("a ropeScalingFactor that the session never reaches gets a notice", async () => {
+  const notices = [];
+  const prepared = await prepareEngine(tinyModel("llama3"), {
+    ropeScalingFactor: 2,
+    onNotice: (text) => notices.push(text),
+  });
+  await prepared.close();
+  expect(notices).toEqual([expect.stringContaining("has no effect on the first 8192 positions")]);
+});

@@ -1,0 +1,96 @@
+import type { RequestSpec } from "../../../src/engine/scheduler/request.ts";
+import type { SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
+import { uniformAt } from "../../../src/random.ts";
+import { ReferenceModel } from "./simulated-executor.ts";
+
+export interface Expected {
+  reason: string;
+  tokenIds: number[];
+}
+
+interface Case {
+  spec: RequestSpec;
+  stopsAt: number;
+  brittle: boolean;
+}
+
+/** Stands for a stop string, which only some of a search's beams meet. */
+export const beamMeetsStop = (length: number, tokenId: number, stopsAt = Infinity) =>
+  length >= stopsAt && tokenId % 3 > 0;
+
+function banned({ prompt, minTokens, stopTokenIds, badWords = [] }: RequestSpec, output: number[]): number[] {
+  const text = badWords.length > 0 ? `,${[...prompt, ...output]}` : "";
+  const begun = badWords.filter((word) => word.length === 1 || text.endsWith(`,${word.slice(0, -1)}`));
+  return [...(output.length < minTokens ? stopTokenIds : []), ...begun.map((word) => word.at(-1))];
+}
+
+function drawn({ spec, stopsAt, brittle }: Case, limit: number, seed: number): Expected {
+  let model = new ReferenceModel().after(spec.prompt);
+  const tokenIds: number[] = [];
+  while (tokenIds.length < limit) {
+    const token = model.next(uniformAt(seed, tokenIds.length), banned(spec, tokenIds), brittle);
+    if (token === undefined) return { reason: "error", tokenIds };
+    tokenIds.push(token);
+    const stops = spec.stopTokenIds.includes(token) || tokenIds.length >= stopsAt;
+    if (stops && tokenIds.length > spec.minTokens) return { reason: "stop", tokenIds };
+    model = model.after([token]);
+  }
+  return { reason: "length", tokenIds };
+}
+
+/** Every beam is a whole copy, and every step sorts all candidates. */
+function searched({ spec, stopsAt }: Case, limit: number): Expected[] {
+  const { width, lengthPenalty } = spec.beams;
+  let beams = [{ model: new ReferenceModel().after(spec.prompt), tokenIds: [], sum: 0 }];
+  let ended = [];
+  for (let length = 1; length <= limit && beams.length > 0; length++) {
+    const candidates = beams.flatMap(({ model, tokenIds, sum }) =>
+      model.likeliest(2 * width + spec.stopTokenIds.length, banned(spec, tokenIds)).map(({ tokenId, logprob }) => {
+        const stops = spec.stopTokenIds.includes(tokenId) || beamMeetsStop(length, tokenId, stopsAt);
+        const reason = stops && length > spec.minTokens ? "stop" : length === limit ? "length" : undefined;
+        return { model, before: tokenIds, tokenId, sum: sum + logprob, reason };
+      }),
+    );
+    candidates.sort((a, b) => b.sum - a.sum);
+    const grown = ({ model, before, tokenId, sum, reason }) => ({
+      model: model.after([tokenId]),
+      tokenIds: [...before, tokenId],
+      sum,
+      reason,
+      score: sum / length ** lengthPenalty,
+    });
+    const ending = candidates.slice(0, width).filter(({ reason }) => reason);
+    ended = [...ended, ...ending.map(grown)].sort((a, b) => b.score - a.score).slice(0, width);
+    const going = candidates
+      .filter(({ reason }) => !reason)
+      .slice(0, width)
+      .map(grown);
+    beams = ended.length === width && !(going[0]?.score > ended.at(-1).score) ? [] : going;
+  }
+  return ended;
+}
+
+/** The longest answer, by trying each length. Beams are sure to share only the prompt's full blocks. */
+function outputLimit({ prompt, maxTokens, beams }: RequestSpec, config: SchedulerConfig): number {
+  const { sessionLen, blockCount, blockSize, maxBatchSize, numTokensPerIter = Infinity } = config;
+  const width = beams?.width ?? 1;
+  if (width > Math.min(maxBatchSize, numTokensPerIter)) return 0;
+  const shared = Math.floor(prompt.length / blockSize);
+  const fits = (length: number) =>
+    prompt.length + length <= sessionLen &&
+    shared + width * (Math.ceil((prompt.length + length - 1) / blockSize) - shared) <= blockCount;
+  let limit = 0;
+  while (limit < maxTokens && fits(limit + 1)) limit++;
+  return limit;
+}
+
+/** What a request would get with no cache, no batching and no other request. */
+export function answersAlone(given: Case, config: SchedulerConfig): Expected[] {
+  const { beams, choices = 1, minTokens, seed } = given.spec;
+  const limit = outputLimit(given.spec, config);
+  const refused = limit < Math.max(1, minTokens);
+  const found = beams && !refused ? searched(given, limit) : [];
+  return Array.from({ length: choices }, (_, choice) =>
+    refused || beams ? (found[choice] ?? { reason: "error", tokenIds: [] }) : drawn(given, limit, seed + choice),
+  );
+}
