@@ -36,8 +36,6 @@ export interface PromptOptions {
   templateVariables?: TemplateVariables | undefined;
   /** Requests share cached prefixes only if theirs are equal. */
   cacheSalt?: string | undefined;
-  /** A bad word is banned only as it is spelt, and not also after a space. */
-  literalBadWords?: boolean | undefined;
 }
 
 interface Content {
@@ -80,7 +78,7 @@ export async function checkRequest(
   // Settings with text have been refused if there is no tokenizer.
   const [tokens, badWords, logitBias] = await Promise.all([
     encode(content, { ...context, vocabSize: vocabSize + rowCount }, options),
-    settings.badWords && badWordTokens(settings.badWords, tokenizer as Tokenizer, options.literalBadWords),
+    settings.badWords && badWordTokens(settings.badWords, tokenizer as Tokenizer),
     (settings.logitBias || settings.biasWords) && biasByToken(settings, tokenizer as Tokenizer),
   ]);
   if (tokens.length === 0) throw new InputError(EMPTY);

@@ -9,14 +9,13 @@ async function tokensOf(setting: string, word: string, tokenizer: Tokenizer): Pr
   throw new InputError(`${setting} has ${describeValue(word)}, for which the tokenizer gives no token. Leave it out.`);
 }
 
-/** A word has other tokens after a space than at the start of a line, so both spellings are banned, unless `literal`. */
+/** A word has other tokens after a space than at the start of a line, so both spellings are banned. */
 export function badWordTokens(
   badWords: NonNullable<GenerationSettings["badWords"]>,
   tokenizer: Tokenizer,
-  literal = false,
 ): Promise<number[][]> {
   const words = badWords.flatMap((word) =>
-    !literal && typeof word === "string" && /^\S/.test(word) ? [word, ` ${word}`] : [word],
+    typeof word === "string" && /^\S/.test(word) ? [word, ` ${word}`] : [word],
   );
   return Promise.all(
     words.map((word) => (typeof word === "string" ? tokensOf("badWords", word, tokenizer) : [...word])),

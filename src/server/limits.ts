@@ -15,6 +15,8 @@ export const LIMITS = {
   /** Bad words, and biased ones. */
   words: 1024,
   wordLength: 1024,
+  /** In one request's embedding tables, counted once for each prompt that they serve. */
+  embeddingValues: 2 ** 23,
   /** Log-probabilities in one reply, those of the likeliest tokens included. */
   logprobs: 1_000_000,
   /** Characters in a request that only tokenizes. */

@@ -31,13 +31,14 @@ test.each(EXPECTED.controls.map((each, at) => [each.name, each, at]))("as in tra
 });
 
 test("the same bits come from a small cache, under preemption and in short chunks", async () => {
-  const small = await engineOn(model, { cacheBlocks: 20, numTokensPerIter: 23, prefixCacheTokens: 0 });
-  for (let first = 0; first < together.length; first += 4) {
+  const small = await engineOn(model, { cacheBlocks: 18, numTokensPerIter: 23, prefixCacheTokens: 0 });
+  // Older than the case, and far longer than the forecast. The stop string hides the answers' lengths.
+  const crowd = { tokenIds: fixturePrompt(9, 12), n: 5, maxTokens: 40, ignoreEos: true };
+  for (const [at, expected] of EXPECTED.controls.entries()) {
+    if (!/everything|embeddings|late/.test(expected.name)) continue;
     await misleadForecast(small.pipe);
-    // The stop string hides the answers' lengths.
-    const prompts = EXPECTED.controls.slice(first, first + 4).map(promptOfCase);
-    const results = await small.pipe.generate(prompts, { stop: "never in any answer" });
-    expect(results.map(outputs)).toEqual(together.slice(first, first + 4).map(outputs));
+    const [, result] = await small.pipe.generate([crowd, promptOfCase(expected)], { stop: "never in any answer" });
+    expect(outputs(result), expected.name).toEqual(outputs(together[at]));
   }
   const { preemptions, heldBlocks } = await small.engine.stats();
   expect(preemptions).toBeGreaterThan(3);

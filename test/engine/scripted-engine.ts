@@ -50,6 +50,7 @@ export async function scriptedEngine({
       weightBytes: 0,
       cacheFormat: "f32",
       blockBytes: 0,
+      hiddenSize: 1,
       vocabSize: VOCAB_SIZE,
     },
   });

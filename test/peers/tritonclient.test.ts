@@ -43,3 +43,42 @@ test.each([
     unsupported: expect.stringContaining(`${codes[2]}: lora_task_id is not supported`),
   });
 });
+
+test.each(["http", "grpc"])(
+  "tritonclient.%s searches with every control at once, as the library does",
+  async (wire) => {
+    const server = await tinyServer({ grpcPort: 0, apiKeys: ["secret"] });
+    onTestFinished(server.close);
+    const prompts = ["The quick brown fox", "你是谁"];
+    const [z, q] = await server.engine.tokenizer.encode("zq", { addSpecialTokens: false });
+    // Exact in FP16, with a subnormal.
+    const table = [3, 5].map((row) =>
+      Array.from({ length: 64 }, (_, at) => (at ? (((row * at) % 33) - 16) / 32 : 2 ** -20)),
+    );
+    const results = await server.pipe.generate(prompts, {
+      ...{ beamWidth: 3, n: 3, lengthPenalty: 0.5, repetitionPenalty: 1.25, promptEmbeddingTable: table, logprobs: 0 },
+      ...{ badWords: [[z, z]], biasWords: { zq: 6 }, minTokens: 3, maxTokens: 10, endId: q },
+    });
+    const logprobs = results.map(({ choices }) =>
+      choices.map((choice) => choice.logprobs.map(({ logprob }) => logprob)),
+    );
+    const longest = Math.max(...logprobs.flat().map(({ length }) => length));
+    expect(results.flatMap(({ choices }) => choices.map(({ finishReason }) => finishReason))).toContain("stop");
+
+    const { host } = new URL(server.urls[wire === "http" ? 0 : 1]);
+    expect(await askPeer("tritonclient", "controls", wire, host, JSON.stringify(table), `${q}`, ...prompts)).toEqual({
+      texts: results.flatMap(({ choices }) => choices.map(({ text }) => text)),
+      cum_log_probs: logprobs.map((beams) =>
+        beams.map((each) =>
+          expect.closeTo(
+            each.reduce((a, b) => a + b),
+            3,
+          ),
+        ),
+      ),
+      output_log_probs: logprobs.map((beams) =>
+        beams.map((each) => [...each, ...Array(longest - each.length).fill(0)]),
+      ),
+    });
+  },
+);

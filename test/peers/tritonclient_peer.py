@@ -15,7 +15,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 KEY = {"authorization": "Bearer secret"}
 
 
-def inputs(wire, prompts, max_tokens, stream=False, raw=True, **more):
+def inputs(wire, prompts, max_tokens, stream=False, raw=True, table=None, **more):
     values = {
         "max_tokens": (max_tokens, np.int32), "stream": (stream, bool), "exclude_input_in_output": (True, bool),
         "bad_words": ("", object), "stop_words": ("", object), "beam_width": (1, np.int32),
@@ -24,6 +24,8 @@ def inputs(wire, prompts, max_tokens, stream=False, raw=True, **more):
     }
     arrays = {name: np.full((len(prompts), 1), value, type) for name, (value, type) in values.items()}
     arrays["text_input"] = np.array([[prompt] for prompt in prompts], object)
+    if table is not None:
+        arrays["prompt_embedding_table"] = np.array([table] * len(prompts), np.float16)
     return [
         wire.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
         .set_data_from_numpy(array, **({} if raw else {"binary_data": False}))
@@ -107,4 +109,18 @@ def calls(name, host, *prompts):
     return heard
 
 
-print(json.dumps({"crowd": crowd, "calls": calls}[sys.argv[1]](*sys.argv[2:])))
+def controls(name, host, table, end_id, *prompts):
+    """Every generation control at once."""
+    wire, table = getattr(tritonclient, name), json.loads(table)
+    request = inputs(
+        wire, prompts, 10, table=table, prompt_vocab_size=(len(table), np.int32),
+        beam_width=(3, np.int32), length_penalty=(0.5, np.float32), repetition_penalty=(1.25, np.float32),
+        bad_words=("zz", object), embedding_bias_words=("zq", object), embedding_bias_weights=(6, np.float32),
+        min_length=(3, np.int32), end_id=(int(end_id), np.int32), pad_id=(0, np.int32), return_log_probs=(True, bool),
+    )
+    with wire.InferenceServerClient(host) as client:
+        result = client.infer("ensemble", request, headers=dict(KEY))
+    return {"texts": texts(result), **{key: result.as_numpy(key).tolist() for key in ["cum_log_probs", "output_log_probs"]}}
+
+
+print(json.dumps({"crowd": crowd, "controls": controls, "calls": calls}[sys.argv[1]](*sys.argv[2:])))

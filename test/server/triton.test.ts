@@ -115,10 +115,6 @@ describe.each(Object.keys(WIRES))("inputs over %s", (wire) => {
   });
 
   test.each([
-    [{ beam_width: 2 }, "beam_width is 2"],
-    [{ bad_words: ["several tokens long"] }, "bad_words has 'several tokens long'"],
-    [{ prompt_embedding_table: [0.5, 0.25] }, "prompt_embedding_table is not supported"],
-    [{ prompt_vocab_size: 4 }, "prompt_vocab_size is not supported"],
     [{ guided_decoding_guide: "{}" }, "guided_decoding_guide is not supported"],
     [{ sampling_parameters: "{}" }, "sampling_parameters is not supported"],
     [{ top_p_decay: 0.5 }, "top_p_decay is not supported"],

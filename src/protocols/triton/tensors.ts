@@ -61,8 +61,21 @@ const BOOL: FixedType = {
   write: (bytes, value, at) => bytes.writeUInt8(value, at),
 };
 
+function readHalf(bytes: Buffer, at: number): number {
+  const bits = bytes.readUInt16LE(at);
+  const [exponent, fraction] = [(bits >> 10) & 31, bits & 1023];
+  const special = fraction === 0 ? Number.POSITIVE_INFINITY : Number.NaN;
+  const size =
+    exponent === 31 ? special : exponent === 0 ? fraction / 2 ** 24 : (1024 + fraction) * 2 ** (exponent - 25);
+  return bits >> 15 ? -size : size;
+}
+
+/** It has no field of `contents`, and is only ever received. */
+const FP16: FixedType = { width: 2, field: "raw contents", accepts: () => false, read: readHalf, write() {} };
+
 const FIXED_TYPES = new Map<string, FixedType>([
   ["BOOL", BOOL],
+  ["FP16", FP16],
   ["FP32", float(4, "Float")],
   ["FP64", float(8, "Double")],
   ...([1, 2, 4, 8] as const).flatMap((width) => [

@@ -31,6 +31,8 @@ export class Inference {
   readonly #caller: Caller;
   readonly #rows: Row[];
   readonly #choices: number;
+  /** The answers that make one response: all the beams of a prompt that are returned, or else one. */
+  readonly #together: number;
   readonly #streams: boolean;
   readonly #outputs: OutputName[];
   readonly #promptTokens: number[] = [];
@@ -40,7 +42,9 @@ export class Inference {
     this.#service = service;
     this.#caller = caller;
     this.#rows = rows;
-    this.#choices = this.#shared("num_return_sequences") ?? 1;
+    const beams = this.#shared("beam_width") ?? 1;
+    this.#choices = this.#shared("num_return_sequences") ?? beams;
+    this.#together = beams > 1 ? this.#choices : 1;
     this.#streams = this.#shared("stream") ?? false;
     const unknown = wanted.find((name) => !isOutput(name));
     if (unknown !== undefined) {
@@ -50,12 +54,24 @@ export class Inference {
     this.#outputs = wanted.length > 0 ? [...new Set(wanted.filter(isOutput))] : this.#defaultOutputs();
   }
 
-  /** Token by token under `stream`, and otherwise one response for each answer. Each has all of the outputs. */
+  /** Token by token under `stream`, and otherwise each answer whole, as beams always are. Each has all of the outputs. */
   async *responses(): AsyncGenerator<Response[]> {
-    let open = this.#rows.length * this.#choices;
+    const together = this.#together;
+    let open = (this.#rows.length * this.#choices) / together;
+    const ended = new Map<number, Update[]>();
+    const readyAfter = (update: Update): Update[][] => {
+      const { index, result } = update;
+      if (this.#streams && together === 1) return [[update]];
+      if (!result) return [];
+      const key = Math.floor(index / together);
+      const answers = [...(ended.get(key) ?? []), { ...result, result }];
+      if (answers.length < together) ended.set(key, answers);
+      return answers.length < together ? [] : [answers.sort((a, b) => a.index - b.index)];
+    };
     for await (const updates of this.#service.stream(this.#caller, await this.#request())) {
-      const ready = this.#streams ? updates : updates.flatMap(({ result }) => (result ? [{ ...result, result }] : []));
-      yield ready.map((update) => ({ outputs: this.#tensors([update]), final: !!update.result && --open === 0 }));
+      yield updates
+        .flatMap(readyAfter)
+        .map((answers) => ({ outputs: this.#tensors(answers), final: !!answers[0]?.result && --open === 0 }));
     }
   }
 
@@ -72,7 +88,11 @@ export class Inference {
   }
 
   #defaultOutputs(): OutputName[] {
-    const needed = { text_output: true, batch_index: this.#rows.length > 1, sequence_index: this.#choices > 1 };
+    const needed = {
+      text_output: true,
+      batch_index: this.#rows.length > 1,
+      sequence_index: this.#choices > this.#together,
+    };
     return (Object.keys(OUTPUTS) as OutputName[]).filter((name) => {
       const flag = ASKED_BY[name];
       return flag ? this.#rows.some((row) => row[flag]) : needed[name as keyof typeof needed];
@@ -92,7 +112,7 @@ export class Inference {
       fieldNames: {
         text: "text_input",
         stop: "stop_words",
-        n: "num_return_sequences",
+        n: spelt("num_return_sequences", "beam_width"),
         logitBias: "embedding_bias_weights",
         minTokens: spelt("min_tokens", "min_length"),
         seed: spelt("seed", "random_seed"),
@@ -100,14 +120,15 @@ export class Inference {
     };
   }
 
-  /** Shaped as the ensemble shapes them, which gives text no batch dimension. There is always one beam. */
+  /** Shaped as the ensemble shapes them, which gives text no batch dimension. */
   #tensors(updates: Update[]): Tensor[] {
     const longest = Math.max(...updates.map(({ logprobs }) => logprobs?.length ?? 0));
     return this.#outputs.map((name) => {
       const [datatype] = OUTPUTS[name];
-      const inner = datatype === "BYTES" ? [] : name === "output_log_probs" ? [1, longest] : [1];
-      const data = updates.flatMap((update) => this.#elements(name, update, longest));
-      return { name, datatype, shape: [updates.length, ...inner], data };
+      const beams = [updates.length / this.#together, this.#together];
+      const shapes = { cum_log_probs: beams, output_log_probs: [...beams, longest] };
+      const shape = shapes[name as keyof typeof shapes] ?? [updates.length, ...(datatype === "BYTES" ? [] : [1])];
+      return { name, datatype, shape, data: updates.flatMap((update) => this.#elements(name, update, longest)) };
     });
   }
 

@@ -7,17 +7,27 @@ import { INPUTS, type InputName, REQUIRED } from "./model.ts";
 
 type Element<Type> = Type extends "BYTES" ? string : Type extends "BOOL" ? boolean : number;
 
+const TABLE = "prompt_embedding_table";
+
+/** A flat list has no width. */
+interface Table {
+  values: number[];
+  width: number | undefined;
+}
+
 /** One prompt's inputs. A list is an array, and any other input is its one element. */
 export type Row = {
   [Name in InputName]?: (typeof INPUTS)[Name] extends readonly [infer Type, -1]
     ? Element<Type>[]
-    : Element<(typeof INPUTS)[Name][0]>;
+    : Name extends typeof TABLE
+      ? Table
+      : Element<(typeof INPUTS)[Name][0]>;
 } & { text_input: string };
 
 /** Inputs of Triton's LLM backends that this engine has nothing for. Left empty, 0 or false, they ask for nothing. */
 const UNSUPPORTED = new RegExp(
   `^(${[
-    "prompt_(embedding_table|vocab_size|table_extra_ids?)",
+    "prompt_table_extra_ids?",
     "return_((context|generation)_logits|perf_metrics|kv_cache_reuse_stats|(cumulative_)?logprobs?)",
     "beam_search_diversity_rate|use_beam_search|early_stopping",
     "(runtime_)?top_p_(min|decay|reset_ids)|no_repeat_ngram_size|logit_bias",
@@ -65,8 +75,15 @@ function inputsAmong(fields: [string, unknown][]): Given[] {
       return [];
     }
     const elements = Array.isArray(value) ? value.flat() : [value];
-    return [{ name, datatype: "", shape: [elements.length], read: () => elements }];
+    const shape = name === TABLE && Array.isArray(value) ? tableShape(value) : [elements.length];
+    return [{ name, datatype: "", shape, read: () => elements }];
   });
+}
+
+function tableShape(rows: unknown[]): number[] {
+  const widths = new Set(rows.map((row) => (Array.isArray(row) ? row.length : undefined)));
+  if (widths.size > 1) throw invalid(TABLE, "has rows of different lengths");
+  return [rows.length, ...widths].filter((size) => size !== undefined);
 }
 
 /** Checks a request's tensors and fields, and splits them by the batch dimension. An input of one row serves all. */
@@ -76,7 +93,7 @@ export function readRows(tensors: Given[], fields: [string, unknown][]): Row[] {
     const name = SYNONYMS.get(given.name) ?? given.name;
     if (!isInput(name)) checkNeutral(given);
     else if (inputs.has(name)) throw invalid(name, "is given twice. Give it once");
-    else inputs.set(name, rowsOf(name, given));
+    else inputs.set(name, name === TABLE ? tablesOf(given) : rowsOf(name, given));
   }
   for (const name of REQUIRED) if (!inputs.has(name as InputName)) throw invalid(name, "is missing, and is required");
 
@@ -86,6 +103,8 @@ export function readRows(tensors: Given[], fields: [string, unknown][]): Row[] {
       throw invalid(name, `has ${length} rows, and text_input has ${prompts.length}. Give as many, or one`);
     }
   }
+  const [table] = (inputs.get(TABLE) ?? []) as Table[];
+  checkTableSize(prompts.length * (table?.values.length ?? 0));
   return prompts.map(
     (_, row) => Object.fromEntries([...inputs].map(([name, rows]) => [name, rows[row % rows.length]])) as Row,
   );
@@ -100,6 +119,25 @@ function checkNeutral(given: Given): void {
   const count = elementCount(given);
   if (count === 0 || (count <= MOST_ELEMENTS && !datatype.endsWith("16") && !given.read().some(Boolean))) return;
   throw invalid(name.slice(0, 100), "is not supported. Leave it out");
+}
+
+function checkTableSize(values: number): void {
+  if (values <= LIMITS.embeddingValues) return;
+  throw invalid(TABLE, `comes to ${values} values for all prompts, and the limit is ${LIMITS.embeddingValues}`);
+}
+
+/** Only with three axes is the first one the batch's. The engine checks the values. */
+function tablesOf(given: Given): Table[] {
+  const { shape } = given;
+  const count = elementCount(given);
+  const tables = shape.length > 2 && count > 0 ? (shape[0] as number) : 1;
+  if (shape.length > 3 || tables > MOST_ELEMENTS)
+    throw invalid(TABLE, `has the shape [${shape}]. Give [prompts, rows, hidden size]`);
+  checkTableSize(count);
+  const values = count === 0 ? [] : (given.read() as number[]);
+  const size = count / tables;
+  const width = shape.length > 1 ? shape.at(-1) : undefined;
+  return Array.from({ length: tables }, (_, at) => ({ values: values.slice(at * size, (at + 1) * size), width }));
 }
 
 const KINDS = { string: "text", boolean: "true or false", number: "a number" };

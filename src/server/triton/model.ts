@@ -47,6 +47,8 @@ export const INPUTS = {
   beam_width: ["INT32", 1],
   // It weighs beams against each other, so with one it does nothing.
   length_penalty: ["FP32", 1],
+  prompt_embedding_table: ["FP16", -1, -1],
+  prompt_vocab_size: ["INT32", 1],
   return_log_probs: ["BOOL", 1],
   return_num_input_tokens: ["BOOL", 1],
   return_num_output_tokens: ["BOOL", 1],

@@ -1,20 +1,16 @@
-import { describeValue } from "../../engine/describe-value.ts";
 import { checkTokenIds, NEEDS_TOKENIZER } from "../../engine/settings.ts";
 import type { GenerationSettings, Prompt } from "../../engine/types.ts";
 import { LIMITS } from "../limits.ts";
 import type { Service } from "../service.ts";
+import { embeddingTableOf } from "./embedding-table.ts";
 import { invalid, type Row } from "./inputs.ts";
-
-/** The lowest bias that the engine takes. */
-const BANNED = -1e9;
 
 /** As `end_id` or `pad_id`. */
 const NO_TOKEN = -1;
 
 /** One row of a request, with the meanings that TensorRT-LLM gives its inputs. */
 export async function toPrompt(row: Row, service: Service, tokensOf: WordTokens): Promise<Prompt> {
-  const { beam_width: beams = 1, end_id: endId, stop_token_ids: stopIds = [] } = row;
-  if (beams !== 1) throw invalid("beam_width", `is ${beams}, but beam search is not supported. Use 1`);
+  const { beam_width: beams = 1, bad_words: badWords = [], end_id: endId, stop_token_ids: stopIds = [] } = row;
   for (const name of ["end_id", "pad_id"] as const) {
     const id = row[name] ?? NO_TOKEN;
     if (id !== NO_TOKEN) checkTokenIds(name, [id], service.info.vocabSize);
@@ -32,8 +28,21 @@ export async function toPrompt(row: Row, service: Service, tokensOf: WordTokens)
     presencePenalty: row.presence_penalty,
     frequencyPenalty: row.frequency_penalty,
     logitBias: await logitBias(row, tokensOf),
-    ...sampling(row),
+    // As tokens, since TensorRT-LLM bans a word only as it is spelt.
+    badWords: await Promise.all(badWords.filter(Boolean).map(async (word) => [...(await tokensOf("bad_words", word))])),
+    promptEmbeddingTable: embeddingTableOf(row, service.info.hiddenSize),
+    ...(beams === 1 ? sampling(row) : search(row)),
   };
+}
+
+/** As in TensorRT-LLM, a search ignores `top_k`, `top_p` and the seed, and by default a beam's length. */
+function search({
+  beam_width: beamWidth,
+  length_penalty: lengthPenalty = 0,
+  temperature = 1,
+}: Row): GenerationSettings {
+  if (temperature === 0 || temperature === 1) return { beamWidth, lengthPenalty };
+  throw invalid("temperature", `is ${temperature}, but beams are scored without one. Use 1`);
 }
 
 /** TensorRT-LLM is greedy unless asked otherwise, and its clients send these neutral values for not asking. */
@@ -61,8 +70,8 @@ export function wordTokens({ tokenizer }: Service): WordTokens {
   return async (name, word) => {
     if (word === "") return [];
     if (!tokenizer) throw invalid(name, NEEDS_TOKENIZER);
-    if (word.length > LIMITS.stopStringLength)
-      throw invalid(name, `has a word above the limit of ${LIMITS.stopStringLength} characters`);
+    if (word.length > LIMITS.wordLength)
+      throw invalid(name, `has a word above the limit of ${LIMITS.wordLength} characters`);
     const ids = known.get(word) ?? (await tokenizer.encode(word, { addSpecialTokens: false }));
     known.set(word, ids);
     return ids;
@@ -81,16 +90,6 @@ async function logitBias(row: Row, tokensOf: WordTokens): Promise<Record<number,
   for (const [index, word] of words.entries()) {
     for (const id of await tokensOf("embedding_bias_words", word))
       bias.set(id, (bias.get(id) ?? 0) + (weights[index] as number));
-  }
-  for (const word of row.bad_words ?? []) {
-    const ids = await tokensOf("bad_words", word);
-    if (ids.length > 1) {
-      throw invalid(
-        "bad_words",
-        `has ${describeValue(word)}, which is ${ids.length} tokens. Only words of one token can be banned`,
-      );
-    }
-    for (const id of ids) bias.set(id, BANNED);
   }
   return bias.size > 0 ? Object.fromEntries(bias) : undefined;
 }

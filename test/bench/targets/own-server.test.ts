@@ -53,8 +53,8 @@ test.each([
 );
 
 test.each([
-  ["triton", HTTP, { beam_width: 2 }, "http-400"],
-  ["triton", GRPC, { beam_width: 2 }, "server"],
+  ["triton", HTTP, { lora_task_id: 1 }, "http-400"],
+  ["triton", GRPC, { lora_task_id: 1 }, "server"],
   ["mii", HTTP, { num_beams: 2 }, "http-400"],
   ["mii", GRPC, { num_beams: 2 }, "grpc-INVALID_ARGUMENT"],
 ])("%s on port %i passes %j on, and needs the key", async (protocol, port, extraBody, cause) => {
