@@ -10,23 +10,23 @@ export const TOKENIZER_FILES = {
   chatTemplate: "chat_template.jinja",
 };
 
+/** It defines the tokenizer only where there is no `tokenizer.json`. */
+export const SENTENCEPIECE_FILE = "tokenizer.model";
+
 /** Whether `fetchTokenizerFiles` would find one. */
 export async function hasTokenizer(source: Source): Promise<boolean> {
-  return source.has(TOKENIZER_FILES.definition);
+  return (await source.has(TOKENIZER_FILES.definition)) || source.has(SENTENCEPIECE_FILE);
 }
 
 /** Fetches the tokenizer's files, and gives their folder. */
 export async function fetchTokenizerFiles(source: Source): Promise<string> {
-  if (!(await source.has(TOKENIZER_FILES.definition))) {
-    const instead = (await source.list()).includes("tokenizer.model")
-      ? " Its SentencePiece tokenizer.model is not supported."
-      : "";
+  if (!(await hasTokenizer(source))) {
     throw new InputError(
-      `${source.name} has no tokenizer.json.${instead} Write one with transformers' ` +
+      `${source.name} has no tokenizer.json or tokenizer.model. Write one with transformers' ` +
         "AutoTokenizer.from_pretrained(...).save_pretrained(...), or pass --tokenizer with a model that has one.",
     );
   }
-  const present = [];
+  const present = (await source.has(TOKENIZER_FILES.definition)) ? [] : [SENTENCEPIECE_FILE];
   for (const file of Object.values(TOKENIZER_FILES)) if (await source.has(file)) present.push(file);
   await source.fetch(present);
   for (const file of present) await refuseLfsPointer(join(source.folder, file));

@@ -1,35 +1,17 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import * as library from "@huggingface/tokenizers";
 import { InputError, messageOf } from "../../errors.ts";
 import { isJsonObject, type JsonObject, readJsonObject } from "../models/read-file.ts";
-import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
+import { SENTENCEPIECE_FILE, TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import type { ChatMessage } from "../types.ts";
 import { ChatTemplate, type ConfiguredTemplate } from "./chat-template.ts";
-import { matchRustSplitting, type PreTokenizerDefinition } from "./pre-tokenizer.ts";
 import type { TemplateVariables, TokenizerFacts } from "./protocol.ts";
-import { buildVocabulary, type DecoderDefinition } from "./vocabulary.ts";
+import type { TokenModel } from "./token-model.ts";
+import { fromTokenizerJson } from "./tokenizer-json.ts";
+import { buildVocabulary } from "./vocabulary.ts";
 
-interface AddedToken {
-  id: number;
-  content: string;
-  special?: boolean;
-}
-
-/** What we read of `tokenizer.json`. */
-interface Definition {
-  added_tokens?: AddedToken[];
-  pre_tokenizer: PreTokenizerDefinition | null;
-  decoder: DecoderDefinition | null;
-  model: { vocab?: unknown; merges?: unknown };
-}
-
-/** What we use of the library's tokenizer, whose own declarations do not resolve under Node's ESM rules. */
-interface LibraryTokenizer {
-  encode(text: string, options: { add_special_tokens: boolean }): { ids: number[] };
-  token_to_id(token: string): number | undefined;
-  model: { vocab: (string | undefined)[]; merges?: unknown };
-}
+/** What the classes that read a `tokenizer.model` assume. */
+const SENTENCEPIECE_NAMES = { bos_token: "<s>", eos_token: "</s>", unk_token: "<unk>" };
 
 /** Tokenizes synchronously, on the thread that opened it. */
 export interface Encoder {
@@ -51,62 +33,41 @@ function readNamedTokens(config: JsonObject): Record<string, string> {
   return Object.fromEntries(named);
 }
 
-/** Those of `tokenizer_config.json` replace those of `tokenizer.json` that have the same id. */
-function mergeAddedTokens(definition: Definition, config: JsonObject): AddedToken[] {
-  const byId = new Map(definition.added_tokens?.map((token) => [token.id, token]));
-  for (const [id, token] of Object.entries(config.added_tokens_decoder ?? {})) {
-    byId.set(Number(id), { ...token, id: Number(id) });
-  }
-  return [...byId.values()];
-}
-
-function build(definition: Definition, config: JsonObject, namedTokens: Record<string, string>) {
-  const addedTokens = mergeAddedTokens(definition, config);
-  const tokenizer: LibraryTokenizer = new library.Tokenizer(
-    {
-      ...definition,
-      added_tokens: addedTokens,
-      pre_tokenizer: definition.pre_tokenizer && matchRustSplitting(definition.pre_tokenizer),
-    },
-    {},
-  );
-  const namedIds = Object.values(namedTokens).flatMap((token) => tokenizer.token_to_id(token) ?? []);
-  const specialIds = new Set([...addedTokens.filter(({ special }) => special).map(({ id }) => id), ...namedIds]);
-  const facts = {
-    eosTokenId: namedTokens.eos_token === undefined ? undefined : tokenizer.token_to_id(namedTokens.eos_token),
-    vocabSize: tokenizer.model.vocab.length,
-    longestToken: tokenizer.model.vocab.reduce(
-      (longest: number, token?: string) => Math.max(longest, token?.length ?? 0),
-      0,
-    ),
+function factsOf({ tokens, idOf, specialIds: marked, decoder }: TokenModel, namedTokens: Record<string, string>) {
+  const specialIds = new Set([...marked, ...Object.values(namedTokens).flatMap((token) => idOf(token) ?? [])]);
+  return {
+    eosTokenId: namedTokens.eos_token === undefined ? undefined : idOf(namedTokens.eos_token),
+    vocabSize: tokens.length,
+    longestToken: tokens.reduce((longest: number, token) => Math.max(longest, token?.length ?? 0), 0),
     specialTokenIds: [...specialIds].sort((a, b) => a - b),
-    specialTokens: new Map([...specialIds].map((id) => [id, tokenizer.model.vocab[id] ?? ""])),
-    vocabulary: buildVocabulary(tokenizer.model.vocab, specialIds, definition.decoder),
+    specialTokens: new Map([...specialIds].map((id) => [id, tokens[id] ?? ""])),
+    vocabulary: buildVocabulary(tokens, specialIds, decoder),
   };
-  // The library has its own tables now, but would keep these alive: they are more than half of its memory.
-  definition.model.vocab = definition.model.merges = tokenizer.model.merges = undefined;
-  return { tokenizer, facts };
 }
 
 export async function openEncoder(folder: string): Promise<Encoder> {
+  const isJson = existsSync(join(folder, TOKENIZER_FILES.definition));
+  const path = join(folder, isJson ? TOKENIZER_FILES.definition : SENTENCEPIECE_FILE);
   const config = await readOptional(join(folder, TOKENIZER_FILES.config));
   const namedTokens = {
+    ...(!isJson && SENTENCEPIECE_NAMES),
     ...readNamedTokens(await readOptional(join(folder, TOKENIZER_FILES.specialTokens))),
     ...readNamedTokens(config),
   };
   const template = await ChatTemplate.read(folder, config.chat_template as ConfiguredTemplate, namedTokens);
-  const path = join(folder, TOKENIZER_FILES.definition);
-  const definition = (await readJsonObject(path)) as unknown as Definition;
-  let built: ReturnType<typeof build>;
+  const definition = isJson && (await readJsonObject(path));
+  let model: TokenModel;
+  let facts: ReturnType<typeof factsOf>;
   try {
-    built = build(definition, config, namedTokens);
+    model = definition
+      ? fromTokenizerJson(definition, config)
+      : await (await import("./sentencepiece.ts")).fromSentencePiece(path, config, namedTokens);
+    facts = factsOf(model, namedTokens);
   } catch (error) {
     throw new InputError(`Cannot use ${path}: ${messageOf(error)}. Pass --tokenizer to use another.`);
   }
 
-  const { tokenizer, facts } = built;
-  const encode = (text: string, addSpecialTokens: boolean) =>
-    Int32Array.from(tokenizer.encode(text, { add_special_tokens: addSpecialTokens }).ids);
+  const encode = (text: string, addSpecialTokens: boolean) => Int32Array.from(model.encode(text, addSpecialTokens));
   return {
     facts: { ...facts, hasChatTemplate: template !== undefined },
     encode,

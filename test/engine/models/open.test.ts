@@ -149,7 +149,7 @@ describe("a damaged folder is refused at once", () => {
     ["model.safetensors", "pytorch_model.bin", "only PyTorch .bin"],
     ["config.json", "adapter_config.json", "is an adapter"],
     ["config.json", "params.json", "has no config.json"],
-    ["tokenizer.json", "tokenizer.model", "tokenizer.model is not supported"],
+    ["tokenizer.json", "vocab.json", "no tokenizer.json or tokenizer.model"],
   ])("%s replaced by %s", async (file, replacement, words) => {
     const folder = changedModel("llama3");
     renameSync(join(folder, file), join(folder, replacement));

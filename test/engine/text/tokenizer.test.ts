@@ -1,5 +1,5 @@
 import { execFile } from "node:child_process";
-import { cpSync, readFileSync, renameSync, writeFileSync } from "node:fs";
+import { cpSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { promisify } from "node:util";
@@ -29,7 +29,7 @@ function changed(file: string, changes: object): string {
   return folder;
 }
 
-test.each(["llama2", "llama3", "mistral", "metaspace", "qwen2", "smollm2"])(
+test.each(["llama2", "llama3", "mistral", "metaspace", "qwen2", "smollm2", "internlm2-pieces", "llama-pieces"])(
   "a tokenizer in the style of %s agrees with Python's",
   async (name) => {
     const expected = readJson(tokenizerFixture(name), "expected.json");
@@ -91,12 +91,6 @@ test.each([
   [{ model: undefined }, '"model"'],
 ])("a tokenizer.json with %j is refused by name", async (changes, words) => {
   expect(await refusal(openTokenizer(changed("tokenizer.json", changes)))).toContain(words);
-});
-
-test("a folder with only tokenizer.model is refused, with the fix", async () => {
-  const folder = changed("tokenizer.json", {});
-  renameSync(join(folder, "tokenizer.json"), join(folder, "tokenizer.model"));
-  expect(await refusal(openTokenizer(folder))).toMatch(/tokenizer\.model.*save_pretrained/);
 });
 
 test("closing rejects what is pending, and what comes after", async () => {
