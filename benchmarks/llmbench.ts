@@ -36,11 +36,14 @@ export interface ThroughputResult {
 }
 
 /** The main job, as a user runs it. */
-export function measureThroughput({ model, threads, dataset, requests }: Setup): ThroughputResult {
+export function measureThroughput(
+  { model, threads, dataset, requests }: Setup,
+  engineFlags: string[] = [],
+): ThroughputResult {
   const folder = packagePath("build", "bench");
   mkdirSync(folder, { recursive: true });
   const [json, csv] = [join(folder, "throughput.json"), join(folder, "throughput.csv")];
   const flags = ["-n", requests.length, "--backend", "cpu", "--threads", threads, "--json", json, "--csv", csv];
-  run(process.execPath, [packagePath("bin/llmbench.js"), "throughput", dataset, model, ...flags]);
+  run(process.execPath, [packagePath("bin/llmbench.js"), "throughput", dataset, model, ...flags, ...engineFlags]);
   return JSON.parse(readFileSync(json, "utf8"));
 }

@@ -1,10 +1,7 @@
 // `npm run bench`: this machine's limits, then llmbench and llama.cpp on the same model and requests.
 import { availableParallelism, cpus } from "node:os";
 import { Command } from "commander";
-import { openDataset } from "../src/bench/datasets/dataset.ts";
-import { buildWorkload } from "../src/bench/workload/workload.ts";
 import { integer } from "../src/cli/flags/values.ts";
-import { prepareEngine } from "../src/engine/engine.ts";
 import { openModel } from "../src/engine/models/open.ts";
 import { messageOf } from "../src/errors.ts";
 import { pipeline } from "../src/index.ts";
@@ -16,6 +13,7 @@ import { installLlamaCpp } from "./llama-cpp/install.ts";
 import { tryCase, tryConversations } from "./llama-cpp/search.ts";
 import { fastest, type Trial } from "./llama-cpp/settings.ts";
 import { measureCase, measureThroughput } from "./llmbench.ts";
+import { sampleRequests } from "./requests.ts";
 import { measureScheduling } from "./scheduling.ts";
 import { machineLine, memoryLine, type Round, type SpeedRow, speedTable } from "./table.ts";
 
@@ -23,19 +21,6 @@ interface Flags extends Omit<Setup, "requests"> {
   numPrompts: number;
   rounds: number;
   peer: boolean;
-}
-
-async function sampleRequests({ model, dataset, numPrompts: count }: Flags): Promise<Setup["requests"]> {
-  const prepared = await prepareEngine(model, { backend: "cpu" });
-  try {
-    const workload = await buildWorkload(await openDataset(dataset), { ...prepared, count });
-    return Array.from({ length: workload.count }, (_, index) => {
-      const { prompt, outputTokens } = workload.requestAt(index);
-      return { promptIds: prompt as Int32Array, outputTokens };
-    });
-  } finally {
-    await prepared.close();
-  }
 }
 
 async function main(flags: Flags): Promise<void> {

@@ -57,7 +57,14 @@ else()
   message(FATAL_ERROR "LLMBENCH_BACKEND must be cpu, cuda or shim")
 endif()
 
-add_library(model OBJECT api.cpp model/config.cpp model/decoder.cpp model/step.cpp model/weight_store.cpp)
+add_library(model OBJECT
+  api.cpp
+  model/config.cpp
+  model/decoder.cpp
+  model/packed_formats.cpp
+  model/ranks.cpp
+  model/step.cpp
+  model/weight_store.cpp)
 add_library(reference STATIC EXCLUDE_FROM_ALL reference/reference_backend.cpp reference/sampling.cpp reference/seeded.cpp)
 
 add_library(llmbench MODULE)

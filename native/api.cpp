@@ -4,16 +4,14 @@
 #include <new>
 
 #include "llmbench.h"
-#include "model/decoder.h"
+#include "model/ranks.h"
 #include "model/require.h"
 
 struct lb_engine {
-  explicit lb_engine(lb::Config checked)
-      : config(std::move(checked)), backend(lb::make_backend(config)), decoder(config, *backend) {}
+  explicit lb_engine(lb::Config checked) : config(std::move(checked)), ranks(config) {}
 
   lb::Config config;
-  const std::unique_ptr<lb::Backend> backend;
-  lb::Decoder decoder;
+  lb::Ranks ranks;
   lb::Step step;
   int previous_orders = 0;
   std::deque<int> uncollected_result_counts;
@@ -49,10 +47,10 @@ const char* lb_last_error(void) { return last_error; }
 
 const char* lb_kernels(void) { return lb::kernel_name(); }
 
-int32_t lb_free_memory(double* bytes) {
+int32_t lb_free_memory(int32_t ranks, double* bytes) {
   return guarded([&] {
     lb::require(bytes, "an argument is null");
-    *bytes = lb::free_device_memory();
+    *bytes = lb::free_device_memory(ranks);
   });
 }
 
@@ -61,17 +59,24 @@ int32_t lb_self_check(int32_t format, int32_t head_size) {
 }
 
 int32_t lb_create(const lb_shape* shape, const float* rope_frequencies, const int32_t* windows,
-                  const lb_settings* settings, lb_engine** engine) {
+                  const int32_t* sparse_layers, const lb_settings* settings, lb_engine** engine) {
   return guarded([&] {
     lb::require(shape && settings && engine, "an argument is null");
-    *engine = new lb_engine(lb::Config(*shape, rope_frequencies, windows, *settings));
+    *engine = new lb_engine(lb::Config(*shape, rope_frequencies, windows, sparse_layers, *settings));
   });
 }
 
 int32_t lb_write_weight(lb_engine* engine, const lb_slab* slab, const void* data) {
   return guarded([&] {
     lb::require(engine && slab && data, "an argument is null");
-    engine->decoder.weights().write(*slab, data);
+    engine->ranks.each([&](lb::Rank& rank) { rank.decoder.weights().write(*slab, data); });
+  });
+}
+
+int32_t lb_write_packed_weight(lb_engine* engine, const lb_slab* slab, const lb_packed* packed) {
+  return guarded([&] {
+    lb::require(engine && slab && packed, "an argument is null");
+    engine->ranks.each([&](lb::Rank& rank) { rank.decoder.weights().write(*slab, *packed); });
   });
 }
 
@@ -79,9 +84,12 @@ int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count) {
   return guarded([&] {
     lb::require(engine && engine->config.block_count == 0, "the engine is null, or has its cache already");
     lb::require(block_count > 0, "the cache has no blocks");
-    engine->backend->allocate_cache(block_count);
+    engine->ranks.each([&](lb::Rank& rank) {
+      rank.backend->allocate_cache(block_count);
+      rank.config.block_count = block_count;
+    });
     engine->config.block_count = block_count;
-    engine->decoder.record_steps();
+    engine->ranks.each([](lb::Rank& rank) { rank.decoder.record_steps(); });
   });
 }
 
@@ -90,7 +98,9 @@ int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
     lb::require(engine && step, "an argument is null");
     lb::require(engine->uncollected_result_counts.size() < LB_MAX_STEPS_IN_FLIGHT, "too many steps are uncollected");
     engine->step.read(*step, engine->config, engine->previous_orders);
-    engine->decoder.forward(engine->step, heartbeat);
+    // Beginning may allocate, which can wait for every GPU, so no rank may be waiting for another by then.
+    engine->ranks.each([&](lb::Rank& rank) { rank.decoder.begin(engine->step); });
+    engine->ranks.each([&](lb::Rank& rank) { rank.decoder.run(heartbeat); });
     engine->previous_orders = step->order_count;
     engine->uncollected_result_counts.push_back(engine->step.result_count);
   });
@@ -102,7 +112,10 @@ int32_t lb_collect(lb_engine* engine, lb_token_value* results, int32_t capacity,
     lb::require(!engine->uncollected_result_counts.empty(), "no step is waiting to be collected");
     lb::require(capacity >= engine->uncollected_result_counts.front(), "the results do not fit");
     engine->uncollected_result_counts.pop_front();
-    *busy_ms = engine->backend->collect(results);
+    engine->ranks.each([&](lb::Rank& rank) {
+      const double milliseconds = rank.backend->collect(results);
+      if (rank.config.rank == 0) *busy_ms = milliseconds;
+    });
   });
 }
 

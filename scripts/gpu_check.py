@@ -42,7 +42,7 @@ def checkpoints():
                 if values.dim() == 1:
                     values.normal_(1 if kind == "weight" else 0, 0.2)
                 else:
-                    inputs = values.shape[0 if type(module).__name__ == "Conv1D" else 1]
+                    inputs = values.shape[0 if type(module).__name__ == "Conv1D" else -1]
                     values.normal_(0, 1.3 / math.sqrt(inputs))
         model.save_pretrained(FOLDER / name)
         tokenizer.save(str(FOLDER / name / "tokenizer.json"))
@@ -89,7 +89,7 @@ def judge_checkpoint(name, loops):
         reported = [top_of(request, "logprob").flatten().repeat(2) for request in requests]
         errors[loop] = largest([got - wanted for got, wanted in zip(reported, expected)])
     errors["betweenLoops"] = largest([row for pair in zip(*loops.values()) for row in loop_differences(*pair)])
-    tolerance = TOLERANCE_FACTOR * largest(roundings)
+    tolerance = TOLERANCE_FACTOR * largest(roundings) + JOB["logits"]["variants"].get(name, {}).get("allowance", 0)
     report(**{f"{name}.{what}": value for what, value in {**errors, "tolerance": tolerance}.items()})
 
     faults = [f"{what} is off by {error:.3g}" for what, error in errors.items() if not error <= tolerance]

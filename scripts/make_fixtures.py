@@ -1,12 +1,16 @@
 """Writes the tokenizers and models of test/fixtures, with what tokenizers and transformers compute from them.
 
-    pip install -r scripts/requirements.txt && python scripts/make_fixtures.py
+    pip install -r scripts/requirements.txt accelerate && pip install --no-deps auto-gptq==0.7.1 autoawq==0.2.7.post3
+    python scripts/make_fixtures.py [MODEL...]
 
-Weights are not stored. Each tensor is a seed and a range, from which test/support/tiny-model.ts makes the same values.
+Only packed weights are stored. Any other tensor is a seed and a range, from which test/support/tiny-model.ts makes the
+same values.
 """
 
+import base64
 import json
 import math
+import sys
 import tempfile
 import zlib
 from dataclasses import dataclass, field
@@ -15,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from packers import pack
 from safetensors import safe_open
 from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -199,6 +204,8 @@ class Case:
     old_spelling: bool = False
     # Save the decoder without its head, which also drops the prefix of its tensors' names.
     bare: bool = False
+    # A quantization_config, by which the layers' matrices are packed in 4 bits.
+    packing: dict = None
 
 
 LLAMA = {
@@ -223,6 +230,13 @@ def llama3_rope(factor, original):
     bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": original}
     return rope("llama3", 500000.0, factor=factor, **bands)
 
+
+# Eight ranks can share these, and each then holds a copy of a KV head.
+EIGHT_HEADS = {"hidden_size": 64, "num_attention_heads": 8, "head_dim": 16}
+# Small, since packed matrices are stored whole.
+PACKED = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 1}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm", "zero_point": True}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
 
 CASES = {
     "llama2": Case("llama", "F16", "llama2", {"num_attention_heads": 2}, old_spelling=True),
@@ -265,6 +279,27 @@ CASES = {
     ),
     "gpt2": Case("gpt2", "F32", "smollm2", bare=True),
     "gpt2-prefixed": Case("gpt2", "F16", "smollm2", {"n_inner": 200}),
+    "llama-ranks": Case("llama", "F32", "smollm2", EIGHT_HEADS | {"attention_bias": True, "mlp_bias": True}),
+    "mixtral": Case("mixtral", "F32", "mistral", EIGHT_HEADS | {"intermediate_size": 72, "num_local_experts": 4}),
+    "qwen3-moe": Case(
+        "qwen3_moe",
+        "F32",
+        "qwen2",
+        EIGHT_HEADS
+        | {"num_hidden_layers": 3, "mlp_only_layers": [1], "moe_intermediate_size": 40}
+        | {"num_experts": 10, "num_experts_per_tok": 3, "norm_topk_prob": False},
+    ),
+    "qwen2-awq": Case("qwen2", "F16", "qwen2", PACKED, packing=AWQ),
+    "internlm2-awq": Case("internlm2", "F16", "llama2", PACKED | {"head_dim": 16}, old_spelling=True, packing=AWQ),
+    "llama-gptq": Case("llama", "F16", "llama2", PACKED, packing=GPTQ),
+    "llama-gptq-reordered": Case("llama", "F16", "llama2", PACKED, packing=GPTQ | {"sym": True, "desc_act": True}),
+    "qwen3-moe-gptq": Case(
+        "qwen3_moe",
+        "F16",
+        "qwen2",
+        PACKED | {"moe_intermediate_size": 64, "num_experts": 3, "num_experts_per_tok": 3, "norm_topk_prob": True},
+        packing=GPTQ | {"group_size": -1},
+    ),
 }
 
 
@@ -374,6 +409,20 @@ def save_skeleton(case, eos_token_id, folder):
     return saved
 
 
+def is_layer_matrix(tensor):
+    return ".layers." in tensor["name"] and len(tensor["shape"]) == 2 and not tensor["name"].endswith(".gate.weight")
+
+
+def stored_tensor(matrix, suffix, values):
+    return {
+        "name": matrix["name"].removesuffix("weight") + suffix,
+        "file": matrix["file"],
+        "dtype": {torch.int32: "I32", torch.float16: "F16"}[values.dtype],
+        "shape": list(values.shape),
+        "base64": base64.b64encode(values.contiguous().numpy().tobytes()).decode(),
+    }
+
+
 def write_model(name, case, eos_token_id, folder):
     config = save_skeleton(case, eos_token_id, folder)
     layout = list(list_tensors(folder))
@@ -385,6 +434,12 @@ def write_model(name, case, eos_token_id, folder):
         seed = zlib.crc32(f"{name}/{tensor_name}".encode())
         tensors.append(dict(name=tensor_name, file=file, dtype=case.dtype, shape=shape, seed=seed, low=low, high=high))
     values = {tensor["name"]: make_values(tensor) for tensor in tensors}
+    if case.packing:
+        # transformers gets each matrix as its format's library reads it back.
+        for tensor in [tensor for tensor in tensors if is_layer_matrix(tensor)]:
+            stored, values[tensor["name"]] = pack(values[tensor["name"]].float(), case.packing)
+            tensors.remove(tensor)
+            tensors += [stored_tensor(tensor, suffix, part) for suffix, part in stored.items()]
     if is_internlm2:
         values = {llama_name: llama_tensor_from_internlm2(llama_name, values, config) for _, llama_name, _ in layout}
     for shard in {file for file, _, _ in layout}:
@@ -399,7 +454,8 @@ def write_model(name, case, eos_token_id, folder):
         logprobs = model(torch.tensor([tokens])).logits[0, POSITIONS].log_softmax(-1)
 
     fixture = {
-        "config": internlm2_config(config) if is_internlm2 else config,
+        "config": (internlm2_config(config) if is_internlm2 else config)
+        | ({"quantization_config": case.packing} if case.packing else {}),
         "tokenizer": case.tokenizer,
         "tensors": tensors,
         "tokens": tokens,
@@ -440,7 +496,8 @@ def main():
     trained = train_tokenizers()
     for name, (tokenizer, config) in trained.items():
         write_tokenizer(name, tokenizer, config)
-    for name, case in CASES.items():
+    for name in sys.argv[1:] or CASES:
+        case = CASES[name]
         tokenizer, config = trained[case.tokenizer]
         with tempfile.TemporaryDirectory() as folder:
             write_model(name, case, tokenizer.token_to_id(config["eos_token"]), Path(folder))

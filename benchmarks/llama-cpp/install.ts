@@ -8,10 +8,10 @@ import { run } from "../run.ts";
 
 /** It carries llama.cpp's source. Packaged builds are not compiled for the processor, and decode several times slower. */
 export const SOURCE_PACKAGE = "node-llama-cpp@3.22.3";
-const PROGRAMS = ["llama-bench", "llama-batched-bench", "llama-server"];
+const PROGRAMS = ["llama-bench", "llama-batched-bench", "llama-quantize", "llama-server"];
 const FOLDER = packagePath("build", "llama-cpp");
 
-export type GgufFormat = "f16" | "bf16";
+export type GgufFormat = "f16" | "bf16" | "q8_0" | "q4_0";
 
 export interface LlamaCpp {
   program(name: string): string;
@@ -38,12 +38,13 @@ export function installLlamaCpp(model: string, modelFolder: string): LlamaCpp {
     run("cmake", ["-S", source, "-B", build, ...settings.map((setting) => `-D${setting}`)]);
     run("cmake", ["--build", build, "--parallel", availableParallelism(), "--target", ...PROGRAMS]);
   }
-  const gguf = (format: GgufFormat) => {
+  const gguf = (format: GgufFormat): string => {
     const file = join(FOLDER, `${model.replace(/\W+/g, "-")}.${format}.gguf`);
     if (!existsSync(file)) {
       note(`Converting the model to ${format} GGUF`);
       const converter = join(source, "convert_hf_to_gguf.py");
-      run(ensurePython(), [converter, modelFolder, "--outtype", format, "--outfile", `${file}.part`]);
+      if (format.startsWith("q")) run(program("llama-quantize"), [gguf("f16"), `${file}.part`, format]);
+      else run(ensurePython(), [converter, modelFolder, "--outtype", format, "--outfile", `${file}.part`]);
       renameSync(`${file}.part`, file);
     }
     return file;

@@ -87,7 +87,7 @@ int main(int argc, char** argv) try {
   model.shape.head_count = std::atoi(argv[3]);
   model.shape.kv_head_count = std::atoi(argv[4]);
   model.shape.head_size = std::atoi(argv[5]);
-  model.settings = {1, LB_BF16, LB_BF16, kBlockSize, std::max(batch, context), batch, context, false};
+  model.settings = {1, LB_BF16, LB_BF16, kBlockSize, std::max(batch, context), batch, context, false, 1, 0, 0, 0, 0};
   model.block_count = batch * ceil_div(context, kBlockSize);
   const Config config = model.config();
 

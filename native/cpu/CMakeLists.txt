@@ -1,9 +1,14 @@
 # The slowest to compile come first, so that a parallel build ends sooner.
 add_library(kernels OBJECT
-  attention.cpp
-  matmul.cpp
+  quantized_attention.cpp
+  float_attention.cpp
+  integer_product.cpp
+  float_product.cpp
   cpu_backend.cpp
-  packed_matrix.cpp
+  experts.cpp
+  float_matrix.cpp
+  integer_matrix.cpp
+  matrix.cpp
   pages.cpp
   rowwise.cpp
   sampler.cpp

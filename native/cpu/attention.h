@@ -1,19 +1,21 @@
 #pragma once
 
 #include "cpu/attention_segment.h"
-#include "cpu/tensors.h"
-#include "cpu/thread_pool.h"
+#include "cpu/cached_attention.h"
 
 namespace lb::cpu {
 
 // Paged flash attention over a ragged step: cuts the work into tasks, and merges their segments.
 template <class T>
-class Attention {
+class Attention final : public CachedAttention {
  public:
-  Attention(const Config& config, const KvCache<T>& cache, ThreadPool& pool);
+  Attention(const Config& config, ThreadPool& pool);
 
-  void begin_step(const Step& step);
-  void run(RowSpan out, RowSpan qkv, int layer);
+  void allocate(int block_count) override { cache_.allocate(block_count); }
+  void begin_step(const Step& step) override;
+  bool caches_rows_apart() const override { return kCodeBits<T> != 4; }
+  void cache_row(RowSpan qkv, int row, int layer, int kv_head) override;
+  void run(RowSpan out, RowSpan qkv, int layer) override;
 
  private:
   // Query rows of one KV head in one chunk. Row r is query head r % group of the chunk's token r / group, so the
@@ -53,8 +55,9 @@ class Attention {
   void write_out(RowSpan out, const Queries& queries, const Results& total) const;
 
   const Config& config_;
-  const KvCache<T>& cache_;
+  KvCache<T> cache_;
   ThreadPool& pool_;
+  const Step* step_ = nullptr;
   int window_ = 0;  // that the plan was made for
   std::vector<Queries> all_queries_;
   std::vector<Task> tasks_, splits_;

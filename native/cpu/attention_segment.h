@@ -78,10 +78,16 @@ struct Segment {
 
     alignas(kCacheLine) float scores[Rows * kScoreStride];
     score<Rows>(scores, queries, tiled, ahead);
-    for (int row = 0; row < Rows; ++row) partials[row] = soften(scores + row * kScoreStride, tiled, visible[row]);
+    for (int row = 0; row < Rows; ++row) {
+      float* own = scores + row * kScoreStride;
+      if constexpr (kCodeBits<T> != 0) scale_scores(own, queries + row * head_size, tiled);
+      partials[row] = soften(own, tiled, visible[row]);
+      float start = 0;
+      if constexpr (kCodeBits<T> != 0) start = scale_weights(own, tiled);
+      std::fill_n(weighted + row * head_size, head_size, start);
+    }
     // Values that come from memory are used a short run at a time, so that they are read in the order fetched.
     const int run = std::is_same_v<Ahead, Lookahead> ? 4 * kTileTokens : kSegmentTokens;
-    std::fill_n(weighted, Rows * head_size, 0.0f);
     for (int first = tiled.begin; first < all.end; first += run) {
       weigh<Rows, tile_vectors(Rows)>(weighted, scores, {std::max(first, all.begin), std::min(first + run, all.end)}, 0,
                                       ahead);
@@ -102,19 +108,45 @@ struct Segment {
       tile.clear();
       RowCursor query(queries, size_t(size));
       for (int count = size / kUnroll; count > 0; --count, query.advance(kUnroll)) {
-        ahead.template advance<kUnroll * Vectors * kLanes * sizeof(T)>();
+        ahead.template advance<slots_for<T>(kUnroll * Vectors * kLanes) * sizeof(T)>();
         LB_UNROLL
         for (int at = 0; at < kUnroll; ++at) {
           tile.add(query, at, [&](int vector) {
-            return load(keys[vector / kVectorsPerTile] + at * kTileTokens + vector % kVectorsPerTile * kLanes);
+            return load(keys[vector / kVectorsPerTile] +
+                        slots_for<T>(at * kTileTokens + vector % kVectorsPerTile * kLanes));
           });
         }
         LB_UNROLL
-        for (const T*& key : keys) advance(key, kUnroll * kTileTokens);
+        for (const T*& key : keys) advance(key, slots_for<T>(kUnroll * kTileTokens));
       }
       tile.store_to(scores + first, kScoreStride);
     }
     shared_ahead = ahead;
+  }
+
+  // A quantised cache's products are with its codes. These two bring in each token's scale and zero.
+  void scale_scores(float* scores, const float* query, Range tiled) const {
+    Vec sums{};
+    for (int at = 0; at < head_size; at += kLanes) sums += load(query + at);
+    const Vec query_sum = splat(sum_lanes(sums));
+    for (int at = tiled.begin; at < tiled.end; at += kLanes) {
+      const TileScales& tile = KvCache<T>::scales_of(key_tiles[at / kTileTokens], head_size);
+      const int token = at % kTileTokens;
+      store(scores + at, fma(load(scores + at), load(tile.scales + token), query_sum * load(tile.zeros + token)));
+    }
+  }
+
+  // Gives what the zeros add to every dimension. A token with no weight may have anything for its scale, NaN included.
+  float scale_weights(float* weights, Range tiled) const {
+    Vec sums{};
+    for (int at = tiled.begin; at < tiled.end; at += kLanes) {
+      const TileScales& tile = KvCache<T>::scales_of(key_tiles[at / kTileTokens] + values_offset, head_size);
+      const int token = at % kTileTokens;
+      const Vec weight = load(weights + at);
+      sums += weight == 0 ? Vec{} : weight * load(tile.zeros + token);
+      store(weights + at, weight == 0 ? Vec{} : weight * load(tile.scales + token));
+    }
+    return sum_lanes(sums);
   }
 
   // Turns scores into 2^(score - peak). What is not visible becomes exactly 0, and so changes no sum.
@@ -147,12 +179,12 @@ struct Segment {
       tile.load_from(out + first, size_t(size));
       RowCursor weight(weights + all.begin, kScoreStride);
       for (size_t at = size_t(all.begin); at < size_t(all.end);) {
-        const T* value = key_tiles[at / kTileTokens] + values_offset + at % kTileTokens * size + first;
+        const T* value = key_tiles[at / kTileTokens] + values_offset + slots_for<T>(at % kTileTokens * size + first);
         const auto add_tokens = [&](auto count) __attribute__((always_inline)) {
-          ahead.template advance<count() * Vectors * kLanes * sizeof(T)>();
+          ahead.template advance<slots_for<T>(count() * Vectors * kLanes) * sizeof(T)>();
           LB_UNROLL
-          for (int token = 0; token < decltype(count)::value; ++token, advance(value, size_t(size))) {
-            tile.add(weight, token, [&](int vector) { return load(value + vector * kLanes); });
+          for (int token = 0; token < decltype(count)::value; ++token, advance(value, slots_for<T>(size_t(size)))) {
+            tile.add(weight, token, [&](int vector) { return load(value + slots_for<T>(vector * kLanes)); });
           }
           weight.advance(count());
           at += count();

@@ -1,10 +1,11 @@
 #include <chrono>
 #include <deque>
 
-#include "cpu/attention.h"
-#include "cpu/matmul.h"
+#include "cpu/cached_attention.h"
+#include "cpu/experts.h"
 #include "cpu/rowwise.h"
 #include "cpu/sampler.h"
+#include "cpu/thread_link.h"
 
 namespace lb::cpu {
 namespace {
@@ -12,36 +13,34 @@ namespace {
 // Logits are made for this many rows at a time. It bounds their memory, and is enough to amortise reading the head.
 constexpr int kLogitRows = 12 * kTileRows;
 
-const PackedMatrix& packed(const Weight& weight) { return static_cast<const PackedMatrix&>(weight); }
-
 RowSpan rows_of(const Activations& activations) { return static_cast<const FloatRows&>(activations).span(); }
 
-RowSpan resized(Activations& activations, int rows) {
-  static_cast<FloatRows&>(activations).resize(rows);
-  return rows_of(activations);
-}
+RowSpan resized(Activations& activations, int rows) { return static_cast<FloatRows&>(activations).resize(rows); }
 
-template <class CacheValue>
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Config& config)
       : config_(config),
-        pool_(config.threads),
-        cache_(config),
-        attention_(config, cache_, pool_),
+        own_tokens_(config.tokens_of(config.rank)),
+        link_(static_cast<ThreadLink*>(config.link)),
+        workshop_(config),
+        pool_(workshop_.pool),
+        attention_((config.cache_bits ? make_quantized_attention : make_float_attention)(config, pool_)),
+        mixer_(config),
         angles_(config.head_size),
-        logits_(config.vocab_size),
-        samplers_(size_t(config.threads), Sampler(config.vocab_size)) {}
+        logits_(config.rank == 0 ? config.vocab_size : own_tokens_.count),
+        samplers_(config.rank == 0 ? size_t(config.threads) : 0, Sampler(config.vocab_size)) {}
 
-  std::unique_ptr<Weight> make_matrix(int rows, int columns, Epilogue epilogue) override {
-    return std::make_unique<PackedMatrix>(rows, columns, config_.weight_format, epilogue, arena_, pool_);
+  std::unique_ptr<Weight> make_matrix(int rows, int columns, MatrixKind kind) override {
+    if (kind.experts > 0) return std::make_unique<MatrixStack>(rows, columns, kind, workshop_);
+    return cpu::make_matrix(rows, columns, kind.epilogue, kind.bits, workshop_);
   }
 
   std::unique_ptr<Weight> make_vector(int size) override { return std::make_unique<FloatVector>(size); }
 
   std::unique_ptr<Activations> make_activations(int width) override { return std::make_unique<FloatRows>(width); }
 
-  void allocate_cache(int block_count) override { cache_.allocate(block_count); }
+  void allocate_cache(int block_count) override { attention_->allocate(block_count); }
 
   bool begin_step(const Step& step) override {
     began_ = Clock::now();
@@ -54,8 +53,7 @@ class CpuBackend final : public Backend {
         tokens_[chunk.first_row + chunk.length - 1] = std::max(last_samples_[chunk.carried_sample], 0);
       }
     }
-    for (lb_block_copy copy : step.copies) cache_.copy(copy);
-    attention_.begin_step(step);
+    attention_->begin_step(step);
     if (!config_.uses_rope()) return true;
     const RowSpan angles = resized(angles_, int(step.rows.size()));
     for_each_row(angles.rows, [&](int index) {
@@ -74,11 +72,11 @@ class CpuBackend final : public Backend {
       const Row& row = step_->rows[index];
       std::fill_n(rows.row(index), width, 0.0f);
       if (row.embedding) {
-        add_to(rows.row(index), row.embedding, width);
-      } else {
-        packed(tokens).add_row_to(rows.row(index), tokens_[index]);
+        if (config_.rank == 0) add_to(rows.row(index), row.embedding, width);
+      } else if (own_tokens_.holds(tokens_[index])) {
+        matrix(tokens).add_row_to(rows.row(index), tokens_[index] - own_tokens_.first);
       }
-      if (positions) packed(*positions).add_row_to(rows.row(index), row.position);
+      if (positions) matrix(*positions).add_row_to(rows.row(index), row.position);
     });
   }
 
@@ -92,13 +90,32 @@ class CpuBackend final : public Backend {
   }
 
   void project(Activations& out, const Activations& in, Affine linear) override {
-    multiply(resized(out, rows_of(in).rows), rows_of(in), packed(*linear.weight), FloatVector::data(linear.bias),
-             config_.activation, pool_);
+    matrix(*linear.weight).multiply(resized(out, rows_of(in).rows), rows_of(in), FloatVector::data(linear.bias));
+  }
+
+  void mix_experts(Activations& out, const Activations& in, const Experts& experts) override {
+    mixer_.mix(resized(out, rows_of(in).rows), rows_of(in), experts);
+  }
+
+  // Each rank sums some of the columns for all, in the ranks' order.
+  void sum_over_ranks(Activations& part) override {
+    const int width = config_.hidden_size, ranks = config_.ranks;
+    const auto edge = [&](int64_t rank) { return int(width * rank / ranks); };
+    const int first = edge(config_.rank), count = edge(config_.rank + 1) - first;
+    const RowSpan own = rows_of(part);
+    link_->meet(config_.rank, own, [&](auto part_of) {
+      for (int row = 0; row < own.rows; ++row) {
+        float* sums = part_of(0).row(row) + first;
+        for (int rank = 1; rank < ranks; ++rank) add_to(sums, part_of(rank).row(row) + first, count);
+        for (int rank = 1; rank < ranks; ++rank) std::copy_n(sums, count, part_of(rank).row(row) + first);
+      }
+    });
   }
 
   void rotate_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
     const RowSpan rows = rows_of(qkv);
     const int size = config_.head_size;
+    const bool rows_apart = attention_->caches_rows_apart();
     for_each_row(rows.rows, [&](int index) {
       for (int head = 0; head < config_.head_count + config_.kv_head_count; ++head) {
         float* values = rows.row(index) + head * size;
@@ -106,16 +123,17 @@ class CpuBackend final : public Backend {
         if (norm) normalize(values, values, norm, nullptr, size, config_.norm_epsilon);
         if (config_.uses_rope()) rotate(values, angles_.span().row(index), size);
       }
-      const Row& row = step_->rows[index];
-      for (int head = 0; head < config_.kv_head_count; ++head) {
-        const float* key = rows.row(index) + config_.query_width() + head * size;
-        cache_.write(step_->chunks[row.chunk], layer, head, row.position, key, key + config_.kv_width());
-      }
+      for (int head = 0; rows_apart && head < config_.kv_head_count; ++head)
+        attention_->cache_row(rows, index, layer, head);
+    });
+    if (rows_apart) return;
+    pool_.run(config_.kv_head_count, [&](int head, int) {
+      for (int index = 0; index < rows.rows; ++index) attention_->cache_row(rows, index, layer, head);
     });
   }
 
   void attend(Activations& out, const Activations& qkv, int layer) override {
-    attention_.run(resized(out, rows_of(qkv).rows), rows_of(qkv), layer);
+    attention_->run(resized(out, rows_of(qkv).rows), rows_of(qkv), layer);
   }
 
   void keep_ordered_rows(Activations& activations) override {
@@ -132,8 +150,9 @@ class CpuBackend final : public Backend {
     std::vector<lb_token_value> results(size_t(step_->result_count));
     for (int first = 0, parts = ceil_div(rows.rows, kLogitRows); parts > 0; --parts) {
       const RowSpan logits = resized(logits_, ceil_div(rows.rows - first, parts));
-      multiply(logits, rows.slice(first, logits.rows), packed(head), nullptr, config_.activation, pool_);
-      pool_.run(logits.rows, [&](int row, int thread) {
+      matrix(head).multiply(logits, rows.slice(first, logits.rows), nullptr);
+      if (link_) gather(logits);
+      pool_.run(config_.rank == 0 ? logits.rows : 0, [&](int row, int thread) {
         const Order& order = step_->orders[first + row];
         samplers_[thread].sample(logits.row(row), order, tokens_[step_->last_row(order)], &results[order.first_result]);
       });
@@ -141,13 +160,18 @@ class CpuBackend final : public Backend {
     }
     last_samples_.clear();
     for (const Order& order : step_->orders) last_samples_.push_back(results[order.first_result].token);
+    if (link_) {
+      link_->meet(config_.rank, last_samples_.data(), [&](auto samples_of) {
+        if (config_.rank > 0) std::copy_n(samples_of(0), last_samples_.size(), last_samples_.begin());
+      });
+    }
     uncollected_.push_back({std::move(results), Clock::now() - began_});
   }
 
   double collect(lb_token_value* results) override {
     const Finished oldest = std::move(uncollected_.front());
     uncollected_.pop_front();
-    std::copy(oldest.results.begin(), oldest.results.end(), results);
+    if (config_.rank == 0) std::copy(oldest.results.begin(), oldest.results.end(), results);
     return oldest.duration.count();
   }
 
@@ -159,6 +183,15 @@ class CpuBackend final : public Backend {
     std::chrono::duration<double, std::milli> duration;
   };
 
+  // Puts every rank's logits after the first's.
+  void gather(RowSpan logits) {
+    link_->meet(config_.rank, logits, [&](auto logits_of) {
+      for (int row = 0; config_.rank > 0 && row < logits.rows; ++row) {
+        std::copy_n(logits.row(row), own_tokens_.count, logits_of(0).row(row) + own_tokens_.first);
+      }
+    });
+  }
+
   // A row is too little work to hand to another core, so they go a few at a time.
   template <class Body>
   void for_each_row(int rows, const Body& body) {
@@ -169,10 +202,12 @@ class CpuBackend final : public Backend {
   }
 
   const Config& config_;
-  ThreadPool pool_;
-  Arena arena_;
-  KvCache<CacheValue> cache_;
-  Attention<CacheValue> attention_;
+  const Span own_tokens_;
+  ThreadLink* const link_;
+  Workshop workshop_;
+  ThreadPool& pool_;
+  const std::unique_ptr<CachedAttention> attention_;
+  ExpertMixer mixer_;
   FloatRows angles_, logits_;
   std::vector<Sampler> samplers_;
   const Step* step_ = nullptr;
@@ -186,15 +221,13 @@ class CpuBackend final : public Backend {
 
 namespace lb {
 
-std::unique_ptr<Backend> make_backend(const Config& config) {
-  if (config.cache_format == LB_F32) return std::make_unique<cpu::CpuBackend<float>>(config);
-  require(config.cache_format == LB_F16, "the CPU keeps its cache in f16 or f32");
-  return std::make_unique<cpu::CpuBackend<F16>>(config);
-}
+std::unique_ptr<Backend> make_backend(const Config& config) { return std::make_unique<cpu::CpuBackend>(config); }
+
+std::unique_ptr<Link> make_link(int ranks) { return std::make_unique<cpu::ThreadLink>(ranks); }
 
 const char* kernel_name() { return cpu::kInstructionSet; }
 
-double free_device_memory() { throw std::invalid_argument("the CPU's library has no device"); }
+double free_device_memory(int) { throw std::invalid_argument("the CPU's library has no device"); }
 
 void check_device(int, int) { throw std::invalid_argument("the CPU's library has no device"); }
 

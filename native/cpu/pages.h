@@ -17,6 +17,11 @@ class Pages {
   }
   ~Pages();
 
+  // If that takes new pages, the contents are lost.
+  void make_room(size_t bytes) {
+    if (bytes > size_) *this = Pages(bytes > 2 * size_ ? bytes : 2 * size_);
+  }
+
   char* data() const { return data_; }
   size_t size() const { return size_; }
 

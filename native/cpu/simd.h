@@ -98,6 +98,34 @@ inline void store_in_range(F16* to, Vec value) {
 }
 #endif
 
+// kLanes unsigned bytes, a lane each; and half as many, whose low halves fill the first lanes and high halves the rest.
+#if defined(LB_AVX512) && !defined(LB_EMULATE_AVX512)
+LB_INLINE Bits load_bytes(const void* from) { return (Bits)_mm512_maskz_cvtepu8_epi32(0xffff, load_as<__m128i>(from)); }
+LB_INLINE Bits load_nibbles(const void* from) {
+  const Bits twice = (Bits)_mm512_maskz_cvtepu8_epi32(0xffff, _mm_set1_epi64x(load_as<int64_t>(from)));
+  return twice >> Bits{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4} & 15;
+}
+#elif defined(LB_AVX2)
+LB_INLINE Bits load_bytes(const void* from) {
+  return (Bits)_mm256_cvtepu8_epi32(_mm_set_epi64x(0, load_as<int64_t>(from)));
+}
+LB_INLINE Bits load_nibbles(const void* from) {
+  return (load_as<int32_t>(from) + Bits{}) >> Bits{0, 8, 16, 24, 4, 12, 20, 28} & 15;
+}
+#else
+LB_INLINE Bits load_bytes(const void* from) {
+  using Narrow = uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load_as<Narrow>(from), Bits);
+}
+inline Bits load_nibbles(const void* from) {
+  Bits lanes;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    lanes[lane] = static_cast<const uint8_t*>(from)[lane % (kLanes / 2)] >> lane / (kLanes / 2) * 4 & 15;
+  }
+  return lanes;
+}
+#endif
+
 // Saturates, as narrow does.
 LB_INLINE void store(F16* to, Vec value) {
   store_in_range(to, min(splat(kLargestF16), max(splat(-kLargestF16), value)));

@@ -9,10 +9,10 @@ namespace lb::cpu {
 // An odd number of cache lines from row to row puts a tile's rows in different cache sets.
 FloatRows::FloatRows(int width) : width_(width), stride_(size_t(round_up(width, kColumnPadding)) + 16) {}
 
-void FloatRows::resize(int rows) {
-  const size_t bytes = size_t(rows) * stride_ * sizeof(float);
-  if (bytes > pages_.size()) pages_ = Pages(std::max(bytes, 2 * pages_.size()));
+RowSpan FloatRows::resize(int rows) {
+  pages_.make_room(size_t(rows) * stride_ * sizeof(float));
   rows_ = rows;
+  return span();
 }
 
 void FloatRows::assign(const std::vector<float>& values) {

@@ -24,7 +24,7 @@ class FloatRows final : public Activations {
   explicit FloatRows(int width);
 
   // Rows are kept when shrinking, and not when growing.
-  void resize(int rows);
+  RowSpan resize(int rows);
   RowSpan span() const { return {reinterpret_cast<float*>(pages_.data()), stride_, rows_}; }
   int width() const { return width_; }
 

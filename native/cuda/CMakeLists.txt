@@ -1,9 +1,12 @@
-set(device_sources attention.cu sampler.cu rowwise.cu rope.cu transfers.cu)
+set(device_sources attention.cu tiled_product.cu sampler.cu rowwise.cu rope.cu routing.cu transfers.cu)
 add_library(kernels OBJECT
   ${device_sources}
   attention_plan.cpp
+  coded_weight.cpp
+  collectives.cpp
   cuda_backend.cpp
   products.cpp
+  projector.cpp
   runtime.cpp
   self_check.cpp
   staging.cpp
@@ -18,8 +21,9 @@ if(LLMBENCH_BACKEND STREQUAL "shim")
   return()
 endif()
 
+target_sources(kernels PRIVATE nccl_api.cpp)
 target_include_directories(kernels PRIVATE ptx)
-target_link_libraries(kernels PUBLIC CUDA::cudart_static CUDA::cublasLt)
+target_link_libraries(kernels PUBLIC CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})
 get_filename_component(cublas_folder "${CUDA_cublasLt_LIBRARY}" DIRECTORY)
 target_link_options(kernels PUBLIC "LINKER:-rpath,${cublas_folder}")
 set(nvcc_flags -lineinfo -Xcompiler=-Wall,-Wextra)

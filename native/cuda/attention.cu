@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "cuda/attention_tiles.cuh"
+#include "cuda/attention_codes.cuh"
 
 namespace lb::cuda {
 namespace {
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
   const Work work = work_of(in, blockIdx.x);
   if (work.task.query_count == 0) return;
   char* const stages = shared_memory();
-  char* const queries = stages + 2 * Tile::kStageBytes;
+  char* const queries = stages + Tile::kAllStageBytes;
 
   // Windows differ between layers, so the task names its share of the keys and not the keys themselves.
   const int earliest = work.position(0), end = work.position(Tile::kQueries - 1) + 1;
@@ -107,10 +107,18 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
   const int begin = origin + all_tiles * work.task.split / work.task.split_count * Tile::kKeys;
   const int stop = origin + all_tiles * (work.task.split + 1) / work.task.split_count * Tile::kKeys;
 
+  const auto codes_of = [stages](int stage) { return stages + Tile::kStageBytes + stage * Tile::kCodeStageBytes; };
+  const auto fetch = [&](int stage, int first_key) {
+    if constexpr (Tile::kQuantized) {
+      fetch_codes<Tile>(codes_of(stage), in.cache, work, first_key, end);
+    } else {
+      fetch_keys_and_values<Tile>(stages + stage * Tile::kStageBytes, in.cache, work, first_key, end);
+    }
+    commit_copies();
+  };
   if (begin < stop) {
     fetch_queries<Tile>(queries, in, work);
-    fetch_keys_and_values<Tile>(stages, in.cache, work, begin, end);
-    commit_copies();
+    fetch(0, begin);
   }
 
   RunningSoftmax<Tile> state;
@@ -119,10 +127,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
   for (int first_key = begin, stage = 0; first_key < stop; first_key += Tile::kKeys, stage ^= 1) {
     wait_copies<0>();
     __syncthreads();  // this stage has arrived for all, and all have left the other
-    if (first_key + Tile::kKeys < stop) {
-      fetch_keys_and_values<Tile>(stages + (stage ^ 1) * Tile::kStageBytes, in.cache, work, first_key + Tile::kKeys,
-                                  end);
-      commit_copies();
+    if (first_key + Tile::kKeys < stop) fetch(stage ^ 1, first_key + Tile::kKeys);
+    if constexpr (Tile::kQuantized) {
+      expand_codes<Tile>(stages, codes_of(stage), in.cache, first_key, end);
+      __syncthreads();
     }
     if (first_query >= work.task.query_count) continue;
 
@@ -131,7 +139,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
 #pragma unroll 1
     for (int offset = warp_begin; offset < warp_stop && first_key + offset < end; offset += Tile::kWarpKeys) {
       const int key = first_key + offset;
-      const char* keys = stages + stage * Tile::kStageBytes + offset * Tile::kRowBytes;
+      const char* keys = stages + (Tile::kQuantized ? 0 : stage) * Tile::kStageBytes + offset * Tile::kRowBytes;
       typename RunningSoftmax<Tile>::Scores scores = {};
       state.score(scores, queries + first_query * Tile::kRowBytes, keys);
       const bool all_visible = key + Tile::kWarpKeys - 1 <= earliest && end - 1 - key < in.window;
@@ -169,14 +177,20 @@ __global__ void attention_merge_kernel(AttentionArguments in) {
   static_cast<T*>(in.out)[output_at(in, work, query) + at] = from_float<T>(output / sum);
 }
 
+template <class T, int Size, class Use>
+decltype(auto) with_cache_kind(const CacheLayer& cache, Use& use) {
+  if (cache.bits) return use(Tiling<T, Size, false, true>{}, Tiling<T, Size, true, true>{});
+  return use(Tiling<T, Size, false, false>{}, Tiling<T, Size, true, false>{});
+}
+
 // Calls `use` with the tilings for prefill and for decode.
 template <class Use>
-decltype(auto) with_tilings(int format, int head_size, Use&& use) {
+decltype(auto) with_tilings(int format, const CacheLayer& cache, Use&& use) {
   return with_half_type(format, [&](auto type) {
     using T = decltype(type);
-    if (head_size <= 64) return use(Tiling<T, 64, false>{}, Tiling<T, 64, true>{});
-    if (head_size <= 128) return use(Tiling<T, 128, false>{}, Tiling<T, 128, true>{});
-    return use(Tiling<T, 256, false>{}, Tiling<T, 256, true>{});
+    if (cache.head_size <= 64) return with_cache_kind<T, 64>(cache, use);
+    if (cache.head_size <= 128) return with_cache_kind<T, 128>(cache, use);
+    return with_cache_kind<T, 256>(cache, use);
   });
 }
 
@@ -195,8 +209,8 @@ void run_tasks(AttentionArguments arguments, List<const AttentionTask> tasks, cu
 
 }  // namespace
 
-AttentionGeometry prepare_attention(int format, int head_size) {
-  return with_tilings(format, head_size, [](auto prefill, auto decode) {
+AttentionGeometry prepare_attention(int format, const CacheLayer& cache) {
+  return with_tilings(format, cache, [](auto prefill, auto decode) {
     using Prefill = decltype(prefill);
     using Decode = decltype(decode);
     allow_shared_memory<Prefill>();
@@ -211,7 +225,7 @@ AttentionGeometry prepare_attention(int format, int head_size) {
 }
 
 void attend(int format, AttentionArguments arguments, const DeviceStep& step, cudaStream_t stream) {
-  with_tilings(format, arguments.cache.head_size, [&](auto prefill, auto decode) {
+  with_tilings(format, arguments.cache, [&](auto prefill, auto decode) {
     using Decode = decltype(decode);
     run_tasks<decltype(prefill)>(arguments, step.prefills, stream);
     run_tasks<Decode>(arguments, step.decodes, stream);

@@ -25,7 +25,7 @@ struct AttentionArguments {
 };
 
 // Once, before `attend`.
-AttentionGeometry prepare_attention(int format, int head_size);
+AttentionGeometry prepare_attention(int format, const CacheLayer& cache);
 
 void attend(int format, AttentionArguments arguments, const DeviceStep& step, cudaStream_t stream);
 

@@ -19,7 +19,7 @@ AttentionPlan::AttentionPlan(const Config& config, AttentionGeometry geometry)
       geometry_(geometry),
       widest_window_(*std::max_element(config.windows.begin(), config.windows.end())),
       tasks_per_decode_(ceil_div(config.group_size(), kDecodeQueries)),
-      tasks_per_wave_(ceil_div(geometry.resident_decodes, config.kv_head_count)) {}
+      tasks_per_wave_(std::max(geometry.resident_decodes / config.kv_head_count, 1)) {}
 
 void AttentionPlan::cut(const Step& step, const std::vector<const int32_t*>& tables, int padded_rows) {
   prefills.clear();

@@ -11,15 +11,16 @@ namespace lb::cuda {
 
 // `Size` is the head size, rounded up; the dimensions beyond the real ones are zeros.
 // In a prefill the warps share out the queries. A decode has few of them, so its warps share out the keys.
-template <class T, int Size, bool Decode>
+template <class T, int Size, bool Decode, bool Quantized>
 struct Tiling {
   using Value = T;
   static constexpr int kSize = Size;
-  static constexpr bool kDecode = Decode;
+  static constexpr bool kDecode = Decode, kQuantized = Quantized;
   // These keep a block within 255 registers a thread, and the 99 KB of shared memory that every card allows.
   static constexpr int kKeys = Size == 256 ? 32 : 64;
   static constexpr int kWarps = Decode ? kKeys / 16 : 4;
-  static constexpr int kRowTiles = Decode || Size == 256 ? 1 : 2;  // a warp's, of 16 queries each
+  static constexpr int kRowTiles =
+      Decode || Size == 256 || (Quantized && Size == 128) ? 1 : 2;  // a warp's, of 16 queries each
   static constexpr int kQueries = Decode ? kDecodeQueries : kWarps * kRowTiles * 16;
   static constexpr int kWarpKeys = Decode ? 16 : 32;  // scored at a time
   static constexpr int kThreads = kWarps * kWarpSize;
@@ -28,7 +29,10 @@ struct Tiling {
   static constexpr int kRowBytes = 16 * kPieces;
   static constexpr int kKeyBytes = kKeys * kRowBytes;
   static constexpr int kStageBytes = 2 * kKeyBytes;  // keys, then values
-  static constexpr int kSharedBytes = 2 * kStageBytes + kQueries * kRowBytes;
+  // Codes arrive in two stages of their own, and are expanded into a single one.
+  static constexpr int kCodeStageBytes = 2 * kKeys * (Size + 4);
+  static constexpr int kAllStageBytes = kStageBytes + (Quantized ? 2 * kCodeStageBytes : kStageBytes);
+  static constexpr int kSharedBytes = kAllStageBytes + kQueries * kRowBytes;
 
   // The XOR spreads a column of eight rows over all banks.
   __device__ static int offset(int row, int piece) { return row * kRowBytes + 16 * (piece ^ (row % 8)); }

@@ -3,7 +3,8 @@
 #include <map>
 #include <string>
 
-#include "cuda/products.h"
+#include "cuda/collectives.h"
+#include "cuda/projector.h"
 #include "cuda/rowwise.h"
 #include "cuda/sampler.h"
 #include "cuda/staging.h"
@@ -16,10 +17,10 @@ namespace {
 
 // Logits are made for so many orders at a time. It is enough for the product to be bound by arithmetic.
 constexpr int kLogitRows = 256;
-// A larger step runs for longer than the next one takes to launch, so a graph would gain nothing.
-constexpr int kLargestGraph = 256;
+// Even on a small model, a larger step runs for longer than the next one takes to launch.
+constexpr int kLargestGraph = 512;
 
-int next_graph_size(int rows) { return rows < 8 ? 2 * rows : rows + (rows < 64 ? 8 : 16); }
+int next_graph_size(int rows) { return rows < 8 ? 2 * rows : rows + (rows < 64 ? 8 : rows < 256 ? 16 : 32); }
 
 class CudaBackend final : public Backend {
  public:
@@ -27,12 +28,22 @@ class CudaBackend final : public Backend {
       : config_(config),
         format_(config.weight_format),
         logit_stride_(round_up(config.vocab_size, 8)),
+        own_tokens_(config.tokens_of(config.rank)),
+        share_stride_(round_up(config.tokens_of(0).count, 64)),  // each rank's share is aligned for cuBLASLt
+        link_(static_cast<NcclLink*>(config.link)),
+        stream_(link_),
         uploader_(stream_),
-        products_(format_, stream_),
-        plan_(config, prepare_attention(format_, config.head_size)),
+        projector_(config, uploader_),
+        layer_{nullptr, config.kv_head_count, config.block_size, config.head_size, config.cache_bits},
+        plan_(config, prepare_attention(format_, layer_)),
         staging_(config, plan_, stream_) {
-    const size_t logit_bytes = sizeof(float) * std::min(config.max_sequences, kLogitRows) * logit_stride_;
-    for (DeviceMemory* rows : {&logits_, &adjusted_logits_, &token_counts_}) rows->reserve(logit_bytes);
+    const size_t column_bytes = sizeof(float) * std::min(config.max_sequences, kLogitRows);
+    if (link_) logit_shares_.reserve(column_bytes * config.ranks * share_stride_);
+    if (config.rank == 0) {
+      for (DeviceMemory* rows : {&logits_, &adjusted_logits_, &token_counts_})
+        rows->reserve(column_bytes * logit_stride_);
+      stream_.zero(token_counts_);
+    }
     last_samples_.reserve(sizeof(int) * config.max_sequences);
     partial_log_sums_.reserve(sizeof(float) * plan_.most_partial_queries());
     partial_outputs_.reserve(partial_log_sums_.size() * config.head_size);
@@ -43,20 +54,24 @@ class CudaBackend final : public Backend {
     }
   }
 
-  // Uncollected steps are still using what is about to be freed.
-  ~CudaBackend() override { cudaStreamSynchronize(stream_); }
+  ~CudaBackend() override { finish(); }
 
-  std::unique_ptr<Weight> make_matrix(int rows, int columns, Epilogue epilogue) override {
-    if (epilogue == Epilogue::kGatedActivation) scratch_.reserve(value_bytes(format_) * config_.max_step_tokens * rows);
-    return std::make_unique<DeviceWeight>(uploader_, format_, rows, columns, epilogue);
+  void finish() noexcept override {
+    graphs_.clear();
+    if (link_) link_->leave(config_.rank);
+    cudaStreamSynchronize(stream_);
   }
 
-  std::unique_ptr<Weight> make_vector(int size) override { return make_matrix(size, 1, Epilogue::kNone); }
+  std::unique_ptr<Weight> make_matrix(int rows, int columns, MatrixKind kind) override {
+    return projector_.make_matrix(rows, columns, kind);
+  }
+
+  std::unique_ptr<Weight> make_vector(int size) override { return make_matrix(size, 1, {}); }
   std::unique_ptr<Activations> make_activations(int width) override { return make_rows(format_, width); }
   std::unique_ptr<Activations> make_residual(int width) override { return make_rows(LB_F32, width); }
 
   void allocate_cache(int block_count) override {
-    cache_.reserve(block_bytes() * block_count * config_.layer_count);
+    cache_.reserve(layer_.block_bytes() * block_count * config_.layer_count);
     block_count_ = block_count;
   }
 
@@ -77,20 +92,22 @@ class CudaBackend final : public Backend {
     // Each chunk has at most one order, so this many means single tokens that are all sampled from.
     const bool only_decodes = step.orders.size() == step.rows.size();
     const auto graph = only_decodes ? graphs_.lower_bound(int(step.rows.size())) : graphs_.end();
-    const bool recorded = graph != graphs_.end();
-    step_ = staging_.send(step, recorded ? graph->first : 0);
-    copy_blocks({cache_.data(), step_.copies, config_.layer_count, block_count_, block_bytes()}, stream_);
-    if (recorded) graph->second.replay(stream_);
-    return !recorded;
+    graph_ = graph == graphs_.end() ? nullptr : &graph->second;
+    step_ = staging_.send(step, graph_ ? graph->first : 0);
+    copy_blocks({cache_.data(), step_.copies, config_.layer_count, block_count_, layer_.block_bytes()}, stream_);
+    return !graph_;
   }
 
-  void end_step() override { staging_.fetch_results(); }
+  void end_step() override {
+    if (graph_) graph_->replay(stream_);
+    staging_.fetch_results();
+  }
 
   void embed(Activations& out, const Weight& tokens, const Weight* positions) override {
     own(out).rows = step_.rows.count;
     cuda::embed(format_,
                 {own(out).memory.data<float>(), data_of(&tokens), data_of(positions), step_.rows,
-                 last_samples_.data<int>(), own(out).width},
+                 last_samples_.data<int>(), own(out).width, own_tokens_.first, own(tokens).rows},
                 stream_);
   }
 
@@ -104,14 +121,16 @@ class CudaBackend final : public Backend {
   }
 
   void project(Activations& out, const Activations& in, Affine linear) override {
-    const DeviceWeight& weight = own(*linear.weight);
-    const bool gated = weight.epilogue == Epilogue::kGatedActivation;
-    const int rows = own(out).rows = own(in).rows;
-    char* sums = gated ? scratch_.data() : data_of(&out);
-    products_.run({sums, data_of(&in), data_of(&weight), data_of(linear.bias), rows, weight.rows, weight.columns,
-                   weight.rows, format_});
-    if (weight.epilogue == Epilogue::kNone) return;
-    activate(format_, {data_of(&out), sums, rows, own(out).width, config_.activation, gated}, stream_);
+    projector_.project(own(out), own(in), linear);
+  }
+
+  void mix_experts(Activations& out, const Activations& in, const Experts& experts) override {
+    projector_.mix_experts(own(out), own(in), experts);
+  }
+
+  void sum_over_ranks(Activations& part) override {
+    const DeviceActivations& rows = own(part);
+    link_->sum(config_.rank, rows.memory.data(), size_t(rows.rows) * rows.width, rows.format, stream_);
   }
 
   void rotate_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
@@ -141,13 +160,14 @@ class CudaBackend final : public Backend {
   void sample(const Activations& hidden, const Weight& head) override {
     for (int first = 0; first < step_.orders.count; first += kLogitRows) {
       const int rows = std::min(kLogitRows, step_.orders.count - first);
-      products_.run({logits_.data(), data_of(&hidden) + first * own(hidden).row_bytes(), data_of(&head), nullptr, rows,
-                     own(head).rows, own(head).columns, logit_stride_, LB_F32});
+      make_logits(data_of(&hidden) + first * own(hidden).row_bytes(), rows, own(head));
+      if (config_.rank > 0) continue;
       cuda::sample({logits_.data<float>(), adjusted_logits_.data<float>(), token_counts_.data<int>(),
                     List<const DeviceOrder>{step_.orders.items + first, rows}, step_.rows.items,
                     last_samples_.data<int>() + first, config_.vocab_size, logit_stride_},
                    stream_);
     }
+    if (link_) link_->copy_from_first(config_.rank, last_samples_.data<int>(), size_t(step_.orders.count), stream_);
   }
 
   double collect(lb_token_value* results) override { return staging_.collect(results); }
@@ -159,26 +179,41 @@ class CudaBackend final : public Backend {
     return rows;
   }
 
-  // In one layer.
-  size_t block_bytes() const { return 2 * value_bytes(format_) * config_.block_size * config_.kv_width(); }
-
   CacheLayer cache_of(int layer) const {
-    return {cache_.data() + block_bytes() * block_count_ * layer, config_.kv_head_count, config_.block_size,
-            config_.head_size};
+    CacheLayer cache = layer_;
+    cache.data = cache_.data() + layer_.block_bytes() * block_count_ * layer;
+    return cache;
+  }
+
+  void make_logits(const char* hidden, int rows, const DeviceWeight& head) {
+    if (!link_) return projector_.score(logits_.data<float>(), logit_stride_, hidden, rows, head);
+    float* shares = logit_shares_.data<float>();
+    const size_t share = size_t(rows) * share_stride_;
+    projector_.score(shares + config_.rank * share, share_stride_, hidden, rows, head);
+    link_->gather(config_.rank, shares, share, stream_);
+    if (config_.rank > 0) return;
+    join_logits(
+        {logits_.data<float>(), shares, rows, logit_stride_, config_.vocab_size, own_tokens_.count, share_stride_},
+        stream_);
   }
 
   const Config& config_;
   const int format_, logit_stride_;
+  const Span own_tokens_;
+  const int share_stride_;
+  NcclLink* const link_;
   Stream stream_;
   Uploader uploader_;
-  Products products_;
+  Projector projector_;
+  const CacheLayer layer_;  // with no data
   AttentionPlan plan_;
   Staging staging_;
   DeviceMemory cache_, rope_frequencies_, partial_outputs_, partial_log_sums_;
-  DeviceMemory logits_, adjusted_logits_, token_counts_, last_samples_;
-  DeviceMemory scratch_;  // a gated product's two halves, or gathered rows
+  DeviceMemory logit_shares_, logits_, adjusted_logits_, token_counts_, last_samples_;
+  DeviceMemory scratch_;  // gathered rows
   int block_count_ = 0;
-  std::map<int, Graph> graphs_;  // by their rows
+  std::map<int, Graph> graphs_;   // by their rows
+  const Graph* graph_ = nullptr;  // this step's
   DeviceStep step_{};
 };
 
@@ -191,8 +226,12 @@ std::unique_ptr<Backend> make_backend(const Config& config) {
   require((config.weight_format == LB_F16 || config.weight_format == LB_BF16) &&
               config.cache_format == config.weight_format,
           "on a GPU the weights and the cache must both be f16, or both bf16");
+  require(config.table_bits == 0, "on a GPU the embedding and the head are not quantised");
+  cuda::check(cudaSetDevice(config.rank), "choosing a GPU");
   return std::make_unique<cuda::CudaBackend>(config);
 }
+
+std::unique_ptr<Link> make_link(int ranks) { return std::make_unique<cuda::NcclLink>(ranks); }
 
 const char* kernel_name() {
   static thread_local std::string name;
@@ -205,10 +244,16 @@ const char* kernel_name() {
   return name.c_str();
 }
 
-double free_device_memory() {
-  size_t free = 0, total = 0;
-  cuda::check(cudaMemGetInfo(&free, &total), "asking about the GPU's memory");
-  return double(free);
+double free_device_memory(int ranks) {
+  size_t least = SIZE_MAX;
+  // Downwards, which leaves this thread on the first.
+  for (int device = ranks - 1; device >= 0; --device) {
+    size_t free = 0, total = 0;
+    cuda::check(cudaSetDevice(device), "choosing a GPU");
+    cuda::check(cudaMemGetInfo(&free, &total), "asking about the GPU's memory");
+    least = std::min(least, free);
+  }
+  return double(least);
 }
 
 }  // namespace lb

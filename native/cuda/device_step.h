@@ -52,14 +52,28 @@ struct DeviceStep {
 };
 
 // One layer's cache: [block][KV head][keys, then values][token][dimension], in 16-bit values.
+// If quantised, each run of 16 tokens is their codes, then each one's scale and zero in f16.
 struct CacheLayer {
   __host__ __device__ size_t keys_at(int block, int kv_head, int token) const {
     return (size_t(block) * kv_head_count + kv_head) * 2 * keys_to_values() + size_t(token) * head_size;
   }
   __host__ __device__ int keys_to_values() const { return block_size * head_size; }
 
+  __host__ __device__ int code_bytes() const { return head_size * bits / 8; }
+  __host__ __device__ int run_bytes() const { return 16 * (code_bytes() + 4); }
+  __host__ __device__ int keys_to_value_codes() const { return block_size / 16 * run_bytes(); }
+  __host__ __device__ char* run_at(int block, int kv_head, int token) const {
+    return static_cast<char*>(data) + (size_t(block) * kv_head_count + kv_head) * 2 * keys_to_value_codes() +
+           token / 16 * run_bytes();
+  }
+
+  size_t block_bytes() const {
+    return size_t(kv_head_count) * 2 * (bits ? keys_to_value_codes() : 2 * keys_to_values());
+  }
+
   void* data;
   int kv_head_count, block_size, head_size;
+  int bits;  // 0 unless quantised
 };
 
 }  // namespace lb::cuda

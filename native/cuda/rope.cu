@@ -35,6 +35,41 @@ __device__ void scale_by(float (&values)[kPairs], float scale, const T* weights)
   for (int at = 0; at < kPairs; ++at) values[at] *= scale * factors[at];
 }
 
+// As CacheScale has it, with the head spread over `lanes` lanes. All of a warp must call it.
+struct HeadScale {
+  __device__ HeadScale(const float (&low)[kPairs], const float (&high)[kPairs], bool active, int lanes, int code_bits)
+      : bits(code_bits), top(float((1 << code_bits) - 1)) {
+    float least = INFINITY, most = -INFINITY, zero_if_finite = 0;
+    for (int at = 0; active && at < kPairs; ++at) {
+      least = fminf(least, fminf(low[at], high[at]));
+      most = fmaxf(most, fmaxf(low[at], high[at]));
+      zero_if_finite += 0 * low[at] + 0 * high[at];
+    }
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+      least = fminf(least, __shfl_xor_sync(kAllLanes, least, distance));
+      most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, distance));
+    }
+    const auto rounded = [](float value) { return to_float(from_float<__half>(value)); };
+    line[0] = rounded((most - least) / top + lane_sum(zero_if_finite, lanes));
+    line[1] = rounded(least);
+  }
+
+  __device__ void store_codes(char* to, const float (&values)[kPairs]) const {
+    uint32_t halves[2] = {};
+#pragma unroll
+    for (int at = 0; at < kPairs; ++at) {
+      const float code = fminf(fmaxf((values[at] - line[1]) / fmaxf(line[0], 0x1p-100f), 0), top);
+      halves[at / 4] |= uint32_t(rintf(code)) << at % 4 * bits;
+    }
+    uint32_t* words = reinterpret_cast<uint32_t*>(to);
+    words[0] = bits == 8 ? halves[0] : halves[0] | halves[1] << 16;
+    if (bits == 8) words[1] = halves[1];
+  }
+
+  int bits;
+  float top, line[2];  // the scale and the zero
+};
+
 template <class T>
 __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
   const DeviceRow row = in.rows.items[blockIdx.x];
@@ -62,9 +97,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
     for (int at = 0; at < kPairs; ++at) squares += low[at] * low[at] + high[at] * high[at];
     squares = lane_sum(squares, lanes);
   }
-  if (!active) return;
 
-  if (!is_value) {
+  if (active && !is_value) {
     if (const T* norm = static_cast<const T*>(is_query ? in.query_norm : in.key_norm)) {
       const float scale = rsqrtf(squares / float(cache.head_size) + in.epsilon);
       scale_by(low, scale, norm + first);
@@ -81,10 +115,20 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
     store(own, low);
     store(own + half, high);
   }
-  if (is_query) return;
 
-  const int kv_head = head - (is_value ? first_value_head : in.head_count);
-  T* cached = static_cast<T*>(cache.data) + cache.keys_at(row.block, kv_head, row.position % cache.block_size) +
+  const int kv_head = head - (is_value ? first_value_head : in.head_count), token = row.position % cache.block_size;
+  if (cache.bits) {
+    const HeadScale scale(low, high, active, lanes, cache.bits);
+    if (!active || is_query) return;
+    char* run = cache.run_at(row.block, kv_head, token) + (is_value ? cache.keys_to_value_codes() : 0);
+    char* codes = run + token % 16 * cache.code_bytes() + first * cache.bits / 8;
+    scale.store_codes(codes, low);
+    scale.store_codes(codes + cache.code_bytes() / 2, high);
+    if (first == 0) store(reinterpret_cast<__half*>(run + 16 * cache.code_bytes()) + token % 16 * 2, scale.line);
+    return;
+  }
+  if (!active || is_query) return;
+  T* cached = static_cast<T*>(cache.data) + cache.keys_at(row.block, kv_head, token) +
               (is_value ? cache.keys_to_values() : 0) + first;
   store(cached, low);
   store(cached + half, high);

@@ -14,7 +14,7 @@ void with_row_type(int format, int width, Use&& use) {
 }
 
 template <class T>
-__global__ void embed_kernel(EmbedArguments in) {
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize) embed_kernel(EmbedArguments in) {
   DeviceRow& row = in.rows.items[blockIdx.x];
   const bool carried = row.carried_sample != LB_NONE;
   // A sequence that got no token is ended by the host, which ignores what follows.
@@ -23,8 +23,10 @@ __global__ void embed_kernel(EmbedArguments in) {
 
   const T* tokens = static_cast<const T*>(in.tokens);
   const T* positions = static_cast<const T*>(in.positions);
+  const int own = token - in.first_token;
+  const bool held = row.embedding ? in.first_token == 0 : own >= 0 && own < in.token_count;
   for (int at = threadIdx.x; at < in.width; at += blockDim.x) {
-    float value = row.embedding ? row.embedding[at] : to_float(tokens[size_t(token) * in.width + at]);
+    float value = !held ? 0 : row.embedding ? row.embedding[at] : to_float(tokens[size_t(own) * in.width + at]);
     if (positions) value += to_float(positions[size_t(row.position) * in.width + at]);
     in.out[size_t(blockIdx.x) * in.width + at] = value;
   }
@@ -37,7 +39,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArgument
   const size_t row = size_t(blockIdx.x) * in.width;
   const int first = threadIdx.x * Count, stride = blockDim.x * Count;
   float* residual = in.residual + row;
-  float values[Count], others[Count];
+  // Where one pass covers the row, it stays in registers, and the weights are on their way during the sums.
+  const bool one_pass = in.width <= stride;
+  float values[Count] = {}, weights[Count] = {}, others[Count];
+  if (first < in.width) load(weights, static_cast<const T*>(in.weight) + first);
 
   float sum = 0, squares = 0;
   for (int at = first; at < in.width; at += stride) {
@@ -59,16 +64,18 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArgument
     mean = block_sum(sum, scratch) / float(in.width);
     squares = 0;
     for (int at = first; at < in.width; at += stride) {
-      load(values, residual + at);
+      if (!one_pass) load(values, residual + at);
       for (float value : values) squares += (value - mean) * (value - mean);
     }
   }
 
   const float scale = rsqrtf(block_sum(squares, scratch) / float(in.width) + in.epsilon);
   for (int at = first; at < in.width; at += stride) {
-    load(values, residual + at);
-    load(others, static_cast<const T*>(in.weight) + at);
-    for (int index = 0; index < Count; ++index) values[index] = (values[index] - mean) * scale * others[index];
+    if (!one_pass) {
+      load(values, residual + at);
+      load(weights, static_cast<const T*>(in.weight) + at);
+    }
+    for (int index = 0; index < Count; ++index) values[index] = (values[index] - mean) * scale * weights[index];
     if (in.bias) {
       load(others, static_cast<const T*>(in.bias) + at);
       for (int index = 0; index < Count; ++index) values[index] += others[index];

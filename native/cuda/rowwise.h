@@ -12,6 +12,7 @@ struct EmbedArguments {
   List<DeviceRow> rows;
   const int* last_samples;
   int width;
+  int first_token, token_count;  // that `tokens` has
 };
 
 struct NormArguments {

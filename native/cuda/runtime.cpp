@@ -1,10 +1,26 @@
 #include "cuda/runtime.h"
 
+#include <chrono>
 #include <string>
+#include <thread>
 
 #include "model/require.h"
 
 namespace lb::cuda {
+namespace {
+
+// A collective whose peer has failed never ends, so a rank cannot block on its GPU.
+template <class Query>
+cudaError_t poll(const Link& link, Query query) {
+  for (;; std::this_thread::sleep_for(std::chrono::microseconds(20))) {
+    const cudaError_t status = query();
+    if (status != cudaErrorNotReady) return status;
+    cudaGetLastError();
+    link.throw_if_failed();
+  }
+}
+
+}  // namespace
 
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
@@ -39,7 +55,7 @@ void Memory<Where>::reserve(size_t bytes) {
 template class Memory<Place::kDevice>;
 template class Memory<Place::kPinnedHost>;
 
-Stream::Stream() {
+Stream::Stream(const Link* link) : link_(link) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting on the GPU");
   stream_.reset(stream);
@@ -49,7 +65,14 @@ void Stream::copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direc
   if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, direction, *this), "copying");
 }
 
-void Stream::wait() const { check(cudaStreamSynchronize(*this), "waiting for the GPU"); }
+void Stream::zero(const DeviceMemory& memory) const {
+  check(cudaMemsetAsync(memory.data(), 0, memory.size(), *this), "clearing memory");
+}
+
+void Stream::wait() const {
+  check(link_ ? poll(*link_, [&] { return cudaStreamQuery(*this); }) : cudaStreamSynchronize(*this),
+        "waiting for the GPU");
+}
 
 Event::Event() {
   cudaEvent_t event = nullptr;
@@ -59,7 +82,11 @@ Event::Event() {
 
 void Event::record(const Stream& stream) { check(cudaEventRecord(event_.get(), stream), "marking a step"); }
 
-void Event::wait() const { check(cudaEventSynchronize(event_.get()), "running a step"); }
+void Event::wait(const Stream& stream) const {
+  const cudaEvent_t event = event_.get();
+  check(stream.link() ? poll(*stream.link(), [&] { return cudaEventQuery(event); }) : cudaEventSynchronize(event),
+        "running a step");
+}
 
 float Event::milliseconds_since(const Event& earlier) const {
   float milliseconds = 0;
@@ -85,6 +112,8 @@ Graph::Graph(const Stream& stream, const std::function<void()>& enqueue) {
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, recorded, 0), "preparing a graph");
   executable_.reset(executable);
+  // Or its first replay would do this, inside a step.
+  check(cudaGraphUpload(executable, stream), "preparing a graph");
 }
 
 void Graph::replay(const Stream& stream) const {

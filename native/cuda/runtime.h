@@ -7,6 +7,8 @@
 #include <memory>
 #include <type_traits>
 
+#include "model/link.h"
+
 namespace lb::cuda {
 
 // `doing` completes "CUDA failed while ...".
@@ -53,14 +55,18 @@ using PinnedMemory = Memory<Place::kPinnedHost>;
 
 class Stream {
  public:
-  Stream();
+  // With a link, no wait outlasts the failure of another rank.
+  explicit Stream(const Link* link = nullptr);
 
   operator cudaStream_t() const { return stream_.get(); }
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) const;
+  void zero(const DeviceMemory& memory) const;
   void wait() const;
+  const Link* link() const { return link_; }
 
  private:
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  const Link* link_;
 };
 
 class Event {
@@ -69,7 +75,7 @@ class Event {
 
   void record(const Stream& stream);
   // Sleeps rather than spins, which leaves the core to the server.
-  void wait() const;
+  void wait(const Stream& stream) const;
   float milliseconds_since(const Event& earlier) const;
 
  private:

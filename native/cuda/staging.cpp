@@ -133,15 +133,16 @@ void Staging::list_orders(const Step& step, Packer& lists, lb_token_value* resul
 
 void Staging::fetch_results() {
   Slot& slot = slots_[fetched_ % slots_.size()];
-  stream_.copy(slot.lists.data(), lists_.data(), slot.result_bytes, cudaMemcpyDeviceToHost);
+  if (config_.rank == 0) stream_.copy(slot.lists.data(), lists_.data(), slot.result_bytes, cudaMemcpyDeviceToHost);
   slot.finished.record(stream_);
   ++fetched_;
 }
 
 double Staging::collect(lb_token_value* results) {
   const Slot& slot = slots_[collected_++ % slots_.size()];
-  slot.finished.wait();
-  std::copy_n(slot.lists.data<lb_token_value>(), slot.result_bytes / sizeof(lb_token_value), results);
+  slot.finished.wait(stream_);
+  if (config_.rank == 0)
+    std::copy_n(slot.lists.data<lb_token_value>(), slot.result_bytes / sizeof(lb_token_value), results);
   return slot.finished.milliseconds_since(slot.started);
 }
 

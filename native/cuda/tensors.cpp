@@ -24,9 +24,14 @@ void Uploader::write(char* to, int format, const lb_slab& slab, const void* data
   stream_.wait();
 }
 
-DeviceWeight::DeviceWeight(Uploader& through, int value_format, int row_count, int column_count, Epilogue after)
-    : uploader(through), format(value_format), rows(row_count), columns(column_count), epilogue(after) {
-  memory.reserve(size_t(rows) * columns * value_bytes(format));
+void Uploader::copy(void* to, const void* from, size_t bytes) {
+  stream_.copy(to, from, bytes, cudaMemcpyHostToDevice);
+  stream_.wait();
+}
+
+FloatWeight::FloatWeight(Uploader& through, int value_format, int row_count, int column_count, MatrixKind of_kind)
+    : DeviceWeight(through, value_format, row_count, column_count, of_kind) {
+  memory.reserve(size_t(matrix_count()) * rows * columns * value_bytes(format));
 }
 
 DeviceActivations::DeviceActivations(Uploader& through, int value_format, int most_rows, int columns)

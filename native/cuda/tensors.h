@@ -15,6 +15,7 @@ class Uploader {
 
   // `to` is the whole array, in `format`. On return `data` is no longer needed.
   void write(char* to, int format, const lb_slab& slab, const void* data);
+  void copy(void* to, const void* from, size_t bytes);
   const Stream& stream() const { return stream_; }
 
  private:
@@ -22,15 +23,22 @@ class Uploader {
   DeviceMemory unconverted_;
 };
 
-struct DeviceWeight final : Weight {
-  DeviceWeight(Uploader& through, int value_format, int row_count, int column_count, Epilogue after);
+struct DeviceWeight : Weight {
+  DeviceWeight(Uploader& through, int value_format, int row_count, int column_count, MatrixKind of_kind)
+      : uploader(through), format(value_format), rows(row_count), columns(column_count), kind(of_kind) {}
 
-  void write(const lb_slab& slab, const void* data) override { uploader.write(memory.data(), format, slab, data); }
+  int matrix_count() const { return std::max(kind.experts, 1); }
 
   Uploader& uploader;
   const int format, rows, columns;
-  const Epilogue epilogue;
+  const MatrixKind kind;
   DeviceMemory memory;
+};
+
+struct FloatWeight final : DeviceWeight {
+  FloatWeight(Uploader& through, int value_format, int row_count, int column_count, MatrixKind of_kind);
+
+  void write(const lb_slab& slab, const void* data) override { uploader.write(memory.data(), format, slab, data); }
 };
 
 // It has room for a whole step from the start, so its address never changes.

@@ -23,11 +23,26 @@ __global__ void convert_kernel(ConvertArguments in) {
   }
 }
 
-__global__ void gather_kernel(GatherArguments in) {
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize) gather_kernel(GatherArguments in) {
   const size_t width = in.row_bytes / sizeof(uint16_t);
   const uint16_t* from = static_cast<const uint16_t*>(in.from) + in.orders.items[blockIdx.x].row * width;
   uint16_t* to = static_cast<uint16_t*>(in.to) + blockIdx.x * width;
   for (size_t at = threadIdx.x; at < width; at += blockDim.x) to[at] = from[at];
+}
+
+__global__ void reorder_kernel(ReorderArguments in) {
+  const size_t row = size_t(blockIdx.x) * in.width;
+  const int at = blockIdx.y * kThreads + threadIdx.x;
+  if (at < in.width)
+    static_cast<uint16_t*>(in.to)[row + at] = static_cast<const uint16_t*>(in.from)[row + in.order[at]];
+}
+
+__global__ void join_kernel(JoinArguments in) {
+  const size_t row = blockIdx.x;
+  const int token = blockIdx.y * kThreads + threadIdx.x;
+  if (token >= in.vocab_size) return;
+  in.to[row * in.stride + token] =
+      in.from[(size_t(token / in.share) * in.rows + row) * in.share_stride + token % in.share];
 }
 
 // A thread has the same 16 bytes of every block of a layer, so a copy sees the ones before it.
@@ -54,6 +69,14 @@ void convert(int to_format, int from_format, const ConvertArguments& arguments, 
 void gather_ordered_rows(const GatherArguments& arguments, cudaStream_t stream) {
   const int threads = threads_for(ceil_div(arguments.row_bytes, 16));
   launch(gather_kernel, {dim3(arguments.orders.count), threads}, stream, arguments);
+}
+
+void reorder_columns(const ReorderArguments& arguments, cudaStream_t stream) {
+  launch(reorder_kernel, {dim3(arguments.rows, ceil_div(arguments.width, kThreads)), kThreads}, stream, arguments);
+}
+
+void join_logits(const JoinArguments& arguments, cudaStream_t stream) {
+  launch(join_kernel, {dim3(arguments.rows, ceil_div(arguments.vocab_size, kThreads)), kThreads}, stream, arguments);
 }
 
 void copy_blocks(const BlockCopyArguments& arguments, cudaStream_t stream) {

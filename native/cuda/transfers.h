@@ -20,6 +20,22 @@ struct GatherArguments {
   int row_bytes;
 };
 
+// Column i of `to` becomes column order[i] of `from`, in 16-bit values.
+struct ReorderArguments {
+  void* to;
+  const void* from;
+  const int* order;
+  int rows, width;
+};
+
+// Lays the ranks' shares of each row of logits side by side.
+struct JoinArguments {
+  float* to;
+  const float* from;  // [rank][row], in rows of `share_stride`
+  int rows, stride;
+  int vocab_size, share, share_stride;
+};
+
 struct BlockCopyArguments {
   void* cache;
   List<const lb_block_copy> copies;
@@ -29,6 +45,8 @@ struct BlockCopyArguments {
 
 void convert(int to_format, int from_format, const ConvertArguments& arguments, cudaStream_t stream);
 void gather_ordered_rows(const GatherArguments& arguments, cudaStream_t stream);
+void reorder_columns(const ReorderArguments& arguments, cudaStream_t stream);
+void join_logits(const JoinArguments& arguments, cudaStream_t stream);
 void copy_blocks(const BlockCopyArguments& arguments, cudaStream_t stream);
 
 }  // namespace lb::cuda

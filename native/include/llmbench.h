@@ -16,9 +16,10 @@ enum lb_status { LB_OK, LB_BAD_ARGUMENT, LB_OUT_OF_MEMORY, LB_FAILED };
 enum lb_format { LB_F32, LB_F16, LB_BF16 };
 enum lb_norm { LB_RMS_NORM, LB_LAYER_NORM };
 enum lb_activation { LB_SILU, LB_GELU_TANH };
+enum lb_packing { LB_AWQ, LB_GPTQ, LB_GPTQ_V2 };
 
 /* Matrices are [outputs, inputs]; a vector is one column. LB_QKV is queries, keys, values; a gated LB_UP is gate, up.
- */
+ * In a sparse layer, LB_UP and LB_DOWN are the experts' matrices, one below another. */
 enum lb_weight {
   LB_EMBEDDING,
   LB_POSITION_EMBEDDING,
@@ -39,6 +40,7 @@ enum lb_weight {
   LB_UP_BIAS,
   LB_DOWN,
   LB_DOWN_BIAS,
+  LB_ROUTER,
   LB_WEIGHT_COUNT
 };
 
@@ -53,6 +55,8 @@ typedef struct lb_shape {
   int32_t gated, qk_norm, qkv_bias, attention_out_bias, mlp_bias, tied_head;
   int32_t learned_positions; /* rows of LB_POSITION_EMBEDDING; a model with none uses rope */
   float rope_scale;
+  int32_t expert_count, experts_per_token, expert_size; /* of the sparse layers */
+  int32_t renormalize_experts;                          /* whether the chosen experts' weights sum to 1 */
 } lb_shape;
 
 typedef struct lb_settings {
@@ -62,6 +66,10 @@ typedef struct lb_settings {
   /* A GPU sizes its workspace by these, and refuses a step with more tokens or chunks. The CPU's grows as needed. */
   int32_t max_step_tokens, max_sequences, max_positions;
   int32_t graphs; /* whether a GPU replays decode steps as graphs */
+  int32_t ranks;  /* of tensor parallelism: GPUs, or groups that share the threads */
+  /* 0 keeps the format above. Weights of 8 bits are rounded as they are written, and those of 4 come packed. */
+  int32_t layer_bits, table_bits, cache_bits; /* the layers' matrices; the embedding and the head; the cache */
+  int32_t packed_group;                       /* inputs to a scale of 4-bit weights, as kept: 32, 64 or 128 */
 } lb_settings;
 
 /* Whole rows of one weight. Their data is [rows, columns], or [columns, rows] if transposed. */
@@ -72,6 +80,16 @@ typedef struct lb_slab {
   int32_t first_row, rows, columns;
   int32_t transposed;
 } lb_slab;
+
+/* The tensors of a 4-bit checkpoint's matrix, as stored. A slab of it is the outputs from `first_output` on. */
+typedef struct lb_packed {
+  const uint32_t* codes;
+  const uint32_t* zeros;
+  const void* scales;    /* in the slab's format */
+  const int32_t* groups; /* each input's, or null if they are in order */
+  int32_t packing;       /* lb_packing */
+  int32_t group_size, outputs, first_output;
+} lb_packed;
 
 /* Positions [start, start + length) of one sequence. */
 typedef struct lb_chunk {
@@ -130,19 +148,21 @@ LB_API const char* lb_last_error(void);
 /* The instruction set that the kernels were compiled for. */
 LB_API const char* lb_kernels(void);
 
-/* The GPU's unused memory. The CPU's library refuses it. */
-LB_API int32_t lb_free_memory(double* bytes);
+/* The least unused memory among the first `ranks` GPUs. The CPU's library refuses it. */
+LB_API int32_t lb_free_memory(int32_t ranks, double* bytes);
 
 /* Runs a tiny model in the kernels that such a model would use, and fails unless they agree with the reference. The
  * CPU's library refuses it. */
 LB_API int32_t lb_self_check(int32_t format, int32_t head_size);
 
-/* `rope_frequencies` has head_size / 2 values. `windows` has the keys that each layer's queries see, or LB_NONE. */
+/* `rope_frequencies` has head_size / 2 values. `windows` has the keys that each layer's queries see, or LB_NONE.
+ * `sparse_layers` says which have experts, and may be null. */
 LB_API int32_t lb_create(const lb_shape* shape, const float* rope_frequencies, const int32_t* windows,
-                         const lb_settings* settings, lb_engine** engine);
+                         const int32_t* sparse_layers, const lb_settings* settings, lb_engine** engine);
 
-/* Every weight must be written once, whole, before the first step. */
+/* Every weight must be written once, whole, before the first step. Each rank keeps its own part. */
 LB_API int32_t lb_write_weight(lb_engine* engine, const lb_slab* slab, const void* data);
+LB_API int32_t lb_write_packed_weight(lb_engine* engine, const lb_slab* slab, const lb_packed* packed);
 
 /* Once, after the weights and before the first step, so that the cache can take what the rest leaves. A GPU then
  * records its graphs. */

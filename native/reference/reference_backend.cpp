@@ -25,23 +25,43 @@ double dot(const float* a, const float* b, size_t size) {
   return sum;
 }
 
+void round_to_codes(float* head, int size, int bits) {
+  const CacheScale scale(head, size, bits);
+  uint8_t codes[kMaxHeadSize];
+  scale.encode(head, size, codes);
+  for (int at = 0; at < size; ++at) head[at] = float(codes[at]) * widen(scale.scale) + widen(scale.zero);
+}
+
 struct Matrix final : Weight {
-  Matrix(int row_count, int columns, Epilogue after)
-      : rows(size_t(row_count), Values(size_t(columns))), epilogue(after) {}
+  Matrix(int row_count, int columns, MatrixKind of_kind = {}, int packed_group = 0)
+      : rows(size_t(row_count * std::max(of_kind.experts, 1)), Values(size_t(columns))),
+        kind(of_kind),
+        group_size(packed_group) {}
 
   void write(const lb_slab& slab, const void* data) override {
-    with_type(slab.format, [&](auto type) {
-      for (int row = 0; row < slab.rows; ++row) {
-        for (int column = 0; column < slab.columns; ++column) {
-          const int64_t at = slab.transposed ? int64_t{column} * slab.rows + row : int64_t{row} * slab.columns + column;
-          rows[slab.first_row + row][column] = widen(static_cast<const decltype(type)*>(data)[at]);
-        }
+    for (int row = 0; row < slab.rows; ++row) {
+      Values& values = rows[slab.first_row + row];
+      widen_row(slab, data, row, values.data());
+      if (kind.bits != 8) continue;
+      std::vector<int8_t> codes(values.size());
+      const float scale = round_to_int8(values.data(), slab.columns, codes.data());
+      for (size_t at = 0; at < values.size(); ++at) values[at] = float(codes[at]) * scale;
+    }
+  }
+
+  void write_codes(const CodedRows& band) override {
+    for (int row = 0; row < band.rows; ++row) {
+      Values& values = rows[band.first_row + row];
+      for (int column = 0; column < int(values.size()); ++column) {
+        const int code = band.word(row, column / 8) >> column % 8 * 4 & 15, group = column / group_size;
+        values[band.order ? band.order[column] : column] = float(code - band.zero(row, group)) * band.scale(row, group);
       }
-    });
+    }
   }
 
   Table rows;
-  Epilogue epilogue;
+  MatrixKind kind;
+  int group_size;
 };
 
 struct Rows final : Activations {
@@ -86,11 +106,11 @@ class ReferenceBackend final : public Backend {
  public:
   explicit ReferenceBackend(const Config& config) : config_(config) {}
 
-  std::unique_ptr<Weight> make_matrix(int rows, int columns, Epilogue epilogue) override {
-    return std::make_unique<Matrix>(rows, columns, epilogue);
+  std::unique_ptr<Weight> make_matrix(int rows, int columns, MatrixKind kind) override {
+    return std::make_unique<Matrix>(rows, columns, kind, config_.packed_group);
   }
 
-  std::unique_ptr<Weight> make_vector(int size) override { return std::make_unique<Matrix>(size, 1, Epilogue::kNone); }
+  std::unique_ptr<Weight> make_vector(int size) override { return std::make_unique<Matrix>(size, 1); }
 
   std::unique_ptr<Activations> make_activations(int width) override { return std::make_unique<Rows>(width); }
 
@@ -126,22 +146,32 @@ class ReferenceBackend final : public Backend {
   }
 
   void project(Activations& out, const Activations& in, Affine linear) override {
-    const Matrix& weights = matrix(*linear.weight);
-    const bool gated = weights.epilogue == Epilogue::kGatedActivation;
+    table(out).clear();
+    for (const Values& input : table(in)) table(out).push_back(multiply(input, linear));
+  }
+
+  void mix_experts(Activations& out, const Activations& in, const Experts& experts) override {
     table(out).clear();
     for (const Values& input : table(in)) {
-      const auto product = [&](size_t row) {
-        return dot(input.data(), weights.rows[row].data(), input.size()) + element(linear.bias, row);
-      };
-      Values output(weights.rows.size() / (gated ? 2 : 1));
-      for (size_t at = 0; at < output.size(); ++at) {
-        output[at] =
-            weights.epilogue == Epilogue::kNone ? float(product(at)) : activate(product(at), config_.activation);
-        if (gated) output[at] *= float(product(output.size() + at));
+      const Values logits = multiply(input, {&experts.router});
+      std::vector<int> ranked(logits.size());
+      std::iota(ranked.begin(), ranked.end(), 0);
+      std::stable_sort(ranked.begin(), ranked.end(), [&](int a, int b) { return logits[a] > logits[b]; });
+      const auto odds = [&](int place) { return std::exp(double(logits[ranked[place]]) - logits[ranked[0]]); };
+      const int counted = config_.renormalize_experts ? config_.experts_per_token : config_.expert_count;
+      double total = 0;
+      for (int place = 0; place < counted; ++place) total += odds(place);
+
+      Values mixed(input.size());
+      for (int place = 0; place < config_.experts_per_token; ++place) {
+        const Values own = multiply(multiply(input, {&experts.up}, ranked[place]), {&experts.down}, ranked[place]);
+        for (size_t at = 0; at < mixed.size(); ++at) mixed[at] += float(odds(place) / total * own[at]);
       }
-      table(out).push_back(output);
+      table(out).push_back(mixed);
     }
   }
+
+  void sum_over_ranks(Activations&) override { throw std::logic_error("the reference has one rank"); }
 
   void rotate_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
     for (size_t index = 0; index < step_->rows.size(); ++index) {
@@ -155,7 +185,13 @@ class ReferenceBackend final : public Backend {
       }
       Values& cached = slot(step_->chunks[row.chunk], layer, row.position);
       cached.assign(values.begin() + config_.query_width(), values.end());
-      for (float& value : cached) value = rounded_to(config_.cache_format, value);
+      if (config_.cache_bits == 0) {
+        for (float& value : cached) value = rounded_to(config_.cache_format, value);
+        continue;
+      }
+      for (int head = 0; head < 2 * config_.kv_head_count; ++head) {
+        round_to_codes(&cached[head * config_.head_size], config_.head_size, config_.cache_bits);
+      }
     }
   }
 
@@ -214,6 +250,23 @@ class ReferenceBackend final : public Backend {
   }
 
  private:
+  Values multiply(const Values& input, Affine linear, int expert = 0) const {
+    const Matrix& weights = matrix(*linear.weight);
+    const Epilogue epilogue = weights.kind.epilogue;
+    const size_t rows = weights.rows.size() / size_t(std::max(weights.kind.experts, 1));
+    const auto product = [&](size_t row) {
+      const Values& own = weights.rows[size_t(expert) * rows + row];
+      return dot(input.data(), own.data(), input.size()) + element(linear.bias, row);
+    };
+    const bool gated = epilogue == Epilogue::kGatedActivation;
+    Values output(gated ? rows / 2 : rows);
+    for (size_t at = 0; at < output.size(); ++at) {
+      output[at] = epilogue == Epilogue::kNone ? float(product(at)) : activate(product(at), config_.activation);
+      if (gated) output[at] *= float(product(output.size() + at));
+    }
+    return output;
+  }
+
   int token_of(const Row& row) const {
     const Chunk& chunk = step_->chunks[row.chunk];
     const bool carried = chunk.carried_sample != LB_NONE && row.position == chunk.start + chunk.length - 1;

@@ -16,7 +16,8 @@ struct Runner {
   // Every order's log-probabilities, by token.
   Values run(const StepData& data) {
     step.read(data.view(), config, int(chosen.size()));
-    decoder.forward(step, nullptr);
+    decoder.begin(step);
+    decoder.run(nullptr);
     std::vector<lb_token_value> results(size_t(step.result_count));
     backend->collect(results.data());
     Values logprobs(step.orders.size() * size_t(config.vocab_size), NAN);

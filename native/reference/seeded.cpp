@@ -50,7 +50,7 @@ Values SmallModel::rope_frequencies() const {
 }
 
 Config SmallModel::config() const {
-  Config config(shape, rope_frequencies().data(), windows.data(), settings);
+  Config config(shape, rope_frequencies().data(), windows.data(), sparse_layers.data(), settings);
   config.block_count = block_count;
   return config;
 }
@@ -69,7 +69,7 @@ std::vector<std::pair<lb_slab, Values>> random_weights(const Config& config) {
     if (!present) return;
     weights.push_back({{name, layer, LB_F32, 0, rows, columns, false}, random.weights(rows * columns, spread, centre)});
   };
-  const int hidden = config.hidden_size, up_rows = config.intermediate_size * (config.gated ? 2 : 1);
+  const int hidden = config.hidden_size;
   const bool norm_bias = config.norm == LB_LAYER_NORM;
   add(true, LB_EMBEDDING, 0, config.vocab_size, hidden);
   add(!config.uses_rope(), LB_POSITION_EMBEDDING, 0, config.learned_positions, hidden);
@@ -84,9 +84,14 @@ std::vector<std::pair<lb_slab, Values>> random_weights(const Config& config) {
     add(config.qkv_bias, LB_QKV_BIAS, layer, config.qkv_width(), 1);
     add(true, LB_ATTENTION_OUT, layer, hidden, config.query_width());
     add(config.attention_out_bias, LB_ATTENTION_OUT_BIAS, layer, hidden, 1);
-    add(true, LB_UP, layer, up_rows, hidden);
+    const bool sparse = config.sparse[layer];
+    const int experts = sparse ? config.expert_count : 1,
+              width = sparse ? config.expert_size : config.intermediate_size;
+    const int up_rows = width * (config.gated ? 2 : 1);
+    add(sparse, LB_ROUTER, layer, experts, hidden);
+    add(true, LB_UP, layer, experts * up_rows, hidden);
     add(config.mlp_bias, LB_UP_BIAS, layer, up_rows, 1);
-    add(true, LB_DOWN, layer, hidden, config.intermediate_size);
+    add(true, LB_DOWN, layer, experts * hidden, width);
     add(config.mlp_bias, LB_DOWN_BIAS, layer, hidden, 1);
   }
   return weights;

@@ -36,9 +36,9 @@ struct SmallModel {
 
   lb_shape shape{};
   double rope_base = 1e4;
-  lb_settings settings{2, LB_BF16, LB_F32, 16, 2048, 128, 2048, true};
+  lb_settings settings{2, LB_BF16, LB_F32, 16, 2048, 128, 2048, true, 1, 0, 0, 0, 0};
   int block_count = 160;
-  std::vector<int32_t> windows{LB_NONE, LB_NONE};
+  std::vector<int32_t> windows{LB_NONE, LB_NONE}, sparse_layers{false, false};
 };
 
 // Every weight of the model, whole, in f32.

@@ -6,6 +6,8 @@ add_executable(native_tests
   harness.cpp
   numbers_test.cpp
   product_test.cpp
+  quantized_test.cpp
+  ranks_test.cpp
   sampler_test.cpp
   thread_pool_test.cpp)
 target_link_libraries(native_tests PRIVATE model kernels reference)

@@ -10,7 +10,8 @@ namespace {
 using Engine = std::unique_ptr<lb_engine, void (*)(lb_engine*)>;
 
 int32_t create(const SmallModel& model, lb_engine** engine) {
-  return lb_create(&model.shape, model.rope_frequencies().data(), model.windows.data(), &model.settings, engine);
+  return lb_create(&model.shape, model.rope_frequencies().data(), model.windows.data(), nullptr, &model.settings,
+                   engine);
 }
 
 Engine make_engine(bool with_weights) {

@@ -3,6 +3,28 @@
 #include <algorithm>
 
 namespace lb::test {
+namespace {
+
+void write_random(Weight& matrix, Random& random, Span rows, int columns, const lb_settings& settings, bool transposed,
+                  const int32_t* order = nullptr) {
+  const float spread = 3 / std::sqrt(float(columns));
+  if (settings.layer_bits != 4) {
+    return matrix.write({0, 0, LB_F32, rows.first, rows.count, columns, transposed},
+                        random.weights(rows.count * columns, spread).data());
+  }
+  const int groups = columns / settings.packed_group;
+  std::vector<uint32_t> words(size_t(rows.count * columns / 8));
+  for (uint32_t& word : words) word = uint32_t(random.below(1 << 16)) << 16 | uint32_t(random.below(1 << 16));
+  const std::vector<int32_t> wide_zeros = random.ints(rows.count * groups, 16);
+  const std::vector<uint8_t> zeros(wide_zeros.begin(), wide_zeros.end());
+  // Four bits, so that a scale times a code is exact in any 16-bit format.
+  Values scales = random.values(rows.count * groups, spread / 32, spread / 16);
+  for (float& scale : scales) scale = bit_cast<float>(bit_cast<uint32_t>(scale) & 0xfff00000u);
+  matrix.write_codes(
+      {rows.first, rows.count, words.data(), zeros.data(), scales.data(), size_t(columns / 8), size_t(groups), order});
+}
+
+}  // namespace
 
 std::vector<SmallModel> model_variants() {
   SmallModel llama, qwen, gpt2;
@@ -102,28 +124,77 @@ Values run_attention(MakeBackend make, const SmallModel& model, const std::vecto
 }
 
 Values Product::run(MakeBackend make, const Values& input) const {
-  describe_case("%zu x %d x %d, format %d, epilogue %d", input.size() / size_t(inputs), outputs, inputs, format,
-                int(epilogue));
+  describe_case("%zu x %d x %d, format %d, epilogue %d, %d bits in groups of %d", input.size() / size_t(inputs),
+                outputs, inputs, format, int(epilogue), bits, packed_group);
   SmallModel model;
   model.settings.weight_format = format;
   model.settings.cache_format = cache_format;
   model.shape.activation = activation;
   model.settings.threads = threads;
+  model.settings.layer_bits = bits;
+  model.settings.packed_group = packed_group;
+  model.shape.intermediate_size = 128;
   const Config config = model.config();
   const auto backend = start(make, config);
   const int rows = epilogue == Epilogue::kGatedActivation ? 2 * outputs : outputs;
   Random random(1);
-  const auto matrix = backend->make_matrix(rows, inputs, epilogue);
-  const auto write = [&](int first_row, int count, bool transposed) {
-    matrix->write({0, 0, LB_F32, first_row, count, inputs, transposed},
-                  random.weights(count * inputs, 3 / std::sqrt(float(inputs))).data());
-  };
-  write(0, rows / 2, false);
-  write(rows / 2, rows - rows / 2, true);
+  const auto matrix = backend->make_matrix(rows, inputs, {epilogue, bits});
+  // Whole runs change places, and each is reversed, so that exact inputs stay exact.
+  std::vector<int32_t> order;
+  for (int run : random.permutation(shuffled ? inputs / 32 : 0)) {
+    for (int at = 31; at >= 0; --at) order.push_back(32 * run + at);
+  }
+  write_random(*matrix, random, {0, rows / 2}, inputs, config, false, shuffled ? order.data() : nullptr);
+  write_random(*matrix, random, {rows / 2, rows - rows / 2}, inputs, config, true, shuffled ? order.data() : nullptr);
   const auto bias = make_vector(*backend, random.weights(rows, 1));
   const auto in = backend->make_activations(inputs), out = backend->make_activations(outputs);
   in->assign(input);
   backend->project(*out, *in, {matrix.get(), biased ? bias.get() : nullptr});
+  return out->values();
+}
+
+Values exact_inputs(Random& random, int rows, int width) {
+  Values values;
+  for (int row = 0; row < rows; ++row) {
+    for (int first = 0; first < width; first += 32) {
+      const int count = std::min(32, width - first), peak = random.below(count);
+      const float scale = std::ldexp(random.below(2) ? 1.0f : -1.0f, -6 - random.below(4));
+      for (int at = 0; at < count; ++at) values.push_back(scale * float(at == peak ? 127 : random.below(255) - 127));
+    }
+  }
+  return values;
+}
+
+SmallModel with_experts(int count, int chosen, SmallModel model) {
+  model.shape.expert_count = count;
+  model.shape.experts_per_token = chosen;
+  model.shape.hidden_size = model.shape.intermediate_size = 64;
+  model.shape.expert_size = 96;
+  model.sparse_layers[1] = true;
+  return model;
+}
+
+Values run_experts(MakeBackend make, const SmallModel& model, int rows) {
+  const Config config = model.config();
+  const int count = config.expert_count, hidden = config.hidden_size, width = config.expert_size;
+  describe_case("%d rows, %d of %d experts, %d bits", rows, config.experts_per_token, count, config.layer_bits);
+  const auto backend = start(make, config);
+  Random random(6);
+  const auto router = backend->make_matrix(count, hidden, {});
+  const auto up = backend->make_matrix(2 * width, hidden, {Epilogue::kGatedActivation, config.layer_bits, count});
+  const auto down = backend->make_matrix(hidden, width, {Epilogue::kNone, config.layer_bits, count});
+  // A logit is one input, plus a little of the last. Such a sum is exact in f32.
+  Values scores(size_t(count * hidden)), inputs = exact_inputs(random, rows, hidden);
+  for (int expert = 0; expert < count; ++expert) {
+    scores[size_t(expert * hidden + expert % 31)] = 1;
+    scores[size_t(expert * hidden + hidden - 1)] = float(expert) * 0x1p-10f;
+    write_random(*up, random, {expert * 2 * width, 2 * width}, hidden, config, false);
+    write_random(*down, random, {expert * hidden, hidden}, width, config, false);
+  }
+  router->write({0, 0, LB_F32, 0, count, hidden, false}, scores.data());
+  const auto in = backend->make_activations(hidden), out = backend->make_activations(hidden);
+  in->assign(inputs);
+  backend->mix_experts(*out, *in, {*router, *up, *down});
   return out->values();
 }
 

@@ -26,7 +26,18 @@ struct Product {
   bool biased;
   int cache_format = LB_F32;  // a GPU wants that of the weights
   int threads = 2;
+  int bits = 0, packed_group = 0;
+  bool shuffled = false;  // with 4 bits, whether the columns are out of order
 };
+
+// Runs of 32 that rounding to bytes leaves as they are, and that fit any 16-bit format.
+Values exact_inputs(Random& random, int rows, int width);
+
+// A SmallModel whose second layer has experts.
+SmallModel with_experts(int count, int chosen, SmallModel model = {});
+
+// The outputs of seeded experts. The router's logits are exact, so that no back end chooses differently.
+Values run_experts(MakeBackend make, const SmallModel& model, int rows);
 
 constexpr Epilogue kEpilogues[] = {Epilogue::kNone, Epilogue::kActivation, Epilogue::kGatedActivation};
 

@@ -54,7 +54,7 @@ TEST(bf16_weights_of_any_size_come_back_exactly) {
   }
   weights.insert(weights.end(), kColumns, BF16{0});
   const int rows = int(weights.size()) / kColumns;
-  const auto matrix = backend->make_matrix(rows + 1, kColumns, Epilogue::kNone);
+  const auto matrix = backend->make_matrix(rows + 1, kColumns, {});
   matrix->write({0, 0, LB_BF16, 0, rows, kColumns, false}, weights.data());
   const std::vector<BF16> infinite(kColumns, BF16{0x7f80});
   matrix->write({0, 0, LB_BF16, rows, 1, kColumns, false}, infinite.data());

@@ -1,87 +1,45 @@
-import { existsSync } from "node:fs";
-import { availableParallelism, cpus } from "node:os";
-import { availableMemory, formatBytes } from "../engine/memory-plan.ts";
-import { cacheFolder } from "../engine/models/hub/settings.ts";
-import { loadAbi } from "../engine/native/abi.ts";
-import { checkToolchain } from "../engine/native/build.ts";
-import { dotted, probeCard } from "../engine/native/cuda/driver.ts";
-import { findCuda } from "../engine/native/cuda/find.ts";
-import { CudaProblem } from "../engine/native/cuda/problem.ts";
-import { startUpCheck } from "../engine/native/cuda/start-up-check.ts";
-import { findToolkits } from "../engine/native/cuda/toolkit.ts";
-import { libraryPath } from "../engine/native/library-path.ts";
-import { inspectToolchain } from "../engine/native/toolchain.ts";
-import { messageOf } from "../errors.ts";
+import { type Command, InvalidArgumentError } from "commander";
+import { InputError } from "../errors.ts";
+import { exitingWith } from "./exit.ts";
+import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
 
-interface Health {
-  state: string;
-  problem?: string;
+export interface DoctorFlags extends EngineFlags {
+  memory?: number;
 }
 
-const NOT_BUILT = "not built yet; the first command that loads a model builds it";
-/** That of most models. */
-const HEAD_SIZE = 128;
+const EXAMPLES = `
+Examples:
+  llmbench doctor
+  llmbench doctor meta-llama/Llama-3.1-70B --memory 80GB --tp 4 --quant-policy 8 --session-len 131072`;
 
-async function cpuHealth(): Promise<Health> {
-  try {
-    await checkToolchain();
-    const library = libraryPath();
-    return { state: existsSync(library) ? `${loadAbi(library).kernels()} kernels, in ${library}` : NOT_BUILT };
-  } catch (error) {
-    return { state: "cannot run", problem: messageOf(error) };
-  }
+function memorySize(text: string): number {
+  const [, amount, prefix = "", binary] = /^(\d+(?:\.\d+)?) ?([mgt])(i?)b?$/i.exec(text.trim()) ?? [];
+  if (!(Number(amount) > 0))
+    throw new InvalidArgumentError("It must be a size with its unit, such as 24GB, 24GiB or 81559MiB.");
+  return Number(amount) * (binary ? 1024 : 1000) ** (2 + "mgt".indexOf(prefix.toLowerCase()));
 }
 
-async function cudaHealth(): Promise<Health> {
-  try {
-    const { library } = await findCuda();
-    if (!existsSync(library)) {
-      const log = `${library}.log`;
-      if (!existsSync(log)) return { state: NOT_BUILT };
-      const message = `The CUDA back end did not build when it was last tried. The log is in ${log}`;
-      throw new CudaProblem("the CUDA build failed", message);
-    }
-    const { kernels, freeBytes } = await startUpCheck(library, HEAD_SIZE);
-    return { state: `${kernels} kernels pass the start-up check, with ${formatBytes(freeBytes)} free, in ${library}` };
-  } catch (error) {
-    if (!(error instanceof CudaProblem)) throw error;
-    if (error.expected) return { state: `not in use. ${error.message}` };
-    return { state: `cannot run: ${error.summary}`, problem: error.message };
-  }
+async function run(model: string | undefined, flags: DoctorFlags, command: Command): Promise<number> {
+  if (model !== undefined) return (await import("./run/fit.ts")).runFit(model, flags);
+  const given = command.options.find(
+    (option) => option.attributeName() !== "logLevel" && option.attributeName() in flags,
+  );
+  if (given)
+    throw new InputError(`${given.long} is for planning a model. Name one: llmbench doctor MODEL ${given.flags}`);
+  return (await import("./run/doctor.ts")).runDoctor();
 }
 
-function describeCard(): string {
-  try {
-    const { name, capability, totalBytes, driver, deviceCount } = probeCard();
-    const others = deviceCount > 1 ? `; the first of ${deviceCount}, as CUDA_VISIBLE_DEVICES chooses` : "";
-    return `${name}, compute capability ${dotted(capability)}, ${formatBytes(totalBytes)}, driver for CUDA ${dotted(driver)}${others}`;
-  } catch (error) {
-    if (error instanceof CudaProblem) return "not found";
-    throw error;
-  }
-}
-
-/** Prints what is installed and what to mend, and builds nothing. The status is 1 if the engine cannot run at all. */
-export async function runDoctor(): Promise<number> {
-  const [tools, toolkits, cpu, cuda] = await Promise.all([
-    inspectToolchain(),
-    findToolkits(),
-    cpuHealth(),
-    cudaHealth(),
-  ]);
-  const rows: [string, string][] = [
-    ["Node", `${process.version} on ${process.platform} ${process.arch}`],
-    ["Processor", `${cpus()[0]?.model.trim() ?? "unknown"}, ${availableParallelism()} threads`],
-    ["Memory", `${formatBytes(availableMemory())} available`],
-    ...tools.map(({ name, version }): [string, string] => [name, version ?? "not found"]),
-    ["Engine", cpu.state],
-    ["GPU", describeCard()],
-    ["CUDA toolkit", toolkits.map(({ release, nvcc }) => `${release} (${nvcc})`).join(", ") || "not found"],
-    ["CUDA back end", cuda.state],
-    ["Model cache", cacheFolder()],
-  ];
-  for (const [name, value] of rows) console.log(`${name.padEnd(15)}${value}`);
-  const problems = new Set([cpu.problem, cuda.problem].filter((problem) => problem !== undefined));
-  console.log(`\n${[...problems].join("\n\n") || "Nothing to fix."}`);
-  return cpu.problem === undefined ? 0 : 1;
+export function addDoctorCommand(program: Command): void {
+  const command = program
+    .command("doctor")
+    .description("Check the installation, or say whether a model will fit")
+    .argument("[model]", "a Hugging Face folder, a hub id or a config.json, to plan from its config alone")
+    .option(
+      "--memory <size>",
+      "each GPU's memory, or the machine's with --backend cpu (default: what is here)",
+      memorySize,
+    )
+    .addHelpText("after", EXAMPLES)
+    .action(exitingWith(run));
+  addEngineFlags(command);
 }

@@ -3,7 +3,8 @@ import { Command, CommanderError } from "commander";
 import { InputError, messageOf } from "../errors.ts";
 import { addCompareCommand } from "./compare.ts";
 import { addDatasetCommand } from "./dataset.ts";
-import { EXIT, exitingWith } from "./exit.ts";
+import { addDoctorCommand } from "./doctor.ts";
+import { EXIT } from "./exit.ts";
 import { oneOf } from "./flags/values.ts";
 import { addGenerateCommand } from "./generate.ts";
 import { handleInterrupts } from "./interrupt.ts";
@@ -40,10 +41,7 @@ function buildProgram(): Command {
   addServeCommand(program);
   addDatasetCommand(program);
   addMockCommand(program);
-  program
-    .command("doctor")
-    .description("Check the installation")
-    .action(exitingWith(async () => (await import("./doctor.ts")).runDoctor()));
+  addDoctorCommand(program);
 
   for (const command of program.commands) {
     command

@@ -49,6 +49,13 @@ export async function chooseBackend(model: Model, options: SizedOptions): Promis
   try {
     const cuda = await findCuda();
     const { card } = cuda;
+    if (card && card.deviceCount < (options.tp ?? 1)) {
+      const fix = "Lower it, or show more cards in CUDA_VISIBLE_DEVICES.";
+      throw new CudaProblem(
+        "too few GPUs",
+        `${optionName("tp")} is ${options.tp}, but CUDA sees only ${card.deviceCount}. ${fix}`,
+      );
+    }
     if (card) await asCudaProblem(TOO_LITTLE_MEMORY, () => planGpu(model.spec, options, card.totalBytes));
     return { name: "cuda", cuda };
   } catch (error) {

@@ -6,9 +6,9 @@ import { openModel } from "./models/open.ts";
 import { dynamicRopeOf } from "./models/rope.ts";
 import type { Model, Weights } from "./models/types.ts";
 import { ensureLibrary } from "./native/build.ts";
-import { blockBytes, cacheFormat, weightBytes } from "./native/footprint.ts";
+import { blockBytes, formatNames, weightBytes } from "./native/footprint.ts";
 import { checkOptions, notify, optionName } from "./options.ts";
-import { type Plan, planCpu, type SizedOptions, withRopeScaling, withSessionLen } from "./plan.ts";
+import { fitToOptions, type Plan, planCpu, type SizedOptions } from "./plan.ts";
 import { openTokenizer, type Tokenizer } from "./text/tokenizer.ts";
 import { type Engine, ThreadedEngine } from "./threaded-engine.ts";
 import type { PipelineOptions, Placement } from "./types.ts";
@@ -38,8 +38,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   checkOptions(given);
   const { dummyWeights, onProgress } = given;
   const opened = await openModel(name, { tokenizer: given.tokenizer, dummyWeights, onProgress });
-  const model = withRopeScaling(opened, given);
-  const options = withSessionLen(model, given);
+  const { model, options } = fitToOptions(opened, given);
   const candidate = await chooseBackend(model, options);
   const tokenizer = await openFittingTokenizer(model);
 
@@ -86,13 +85,16 @@ interface Launch extends Plan {
 
 async function launchOnCpu(model: Model, options: SizedOptions, { problem }: CpuBackend): Promise<Launch> {
   if (options.eager) notify(options, `${optionName("eager")} has no effect: the CPU always runs one step at a time.`);
+  const { tp = 1, threads = tp } = options;
+  if (threads < tp)
+    notify(options, `${optionName("threads")} is ${threads}, but each of the ${tp} ranks needs a thread.`);
   const [weights, library] = await Promise.all([model.fetchWeights(), ensureLibrary(options.onProgress)]);
   const whyNotCuda = problem ? { summary: problem.summary, message: problem.message } : null;
   return {
     ...planCpu(model.spec, options, weights.format),
     library,
     weights,
-    threads: options.threads ?? availableParallelism(),
+    threads: Math.max(options.threads ?? availableParallelism(), tp),
     placement: { backend: "cpu", device: null, whyNotCuda },
   };
 }
@@ -101,6 +103,9 @@ async function launchOnGpu(model: Model, options: SizedOptions, { cuda, plan }: 
   const useCpu = `Set ${optionName("backend")} to cpu`;
   if (options.threads !== undefined) {
     notify(options, `${optionName("threads")} has no effect on the GPU. ${useCpu} to compute on threads.`);
+  }
+  if (options.quantize && model.spec.packing) {
+    notify(options, `${optionName("quantize")} has no effect: the layers have 4 bits, and a GPU keeps the rest in 16.`);
   }
   let weights = await model.fetchWeights();
   if (weights.format === "f32") {
@@ -122,6 +127,7 @@ async function startEngine(
   const { placement, ...launch } = await (onGpu
     ? launchOnGpu(model, options, backend)
     : launchOnCpu(model, options, backend));
+  const { storage } = launch;
   const { format } = launch.weights;
   const overlap = onGpu && !options.eager;
   const heartbeat = createHeartbeat();
@@ -144,12 +150,12 @@ async function startEngine(
       kernels,
       threads: launch.threads,
       eager: !overlap,
-      weightFormat: format,
-      weightBytes: weightBytes(spec, format),
-      cacheFormat: cacheFormat(format, onGpu),
+      tp: storage.ranks,
+      ...formatNames(spec, format, storage, onGpu),
+      weightBytes: storage.ranks * weightBytes(spec, format, storage),
       blockSize: scheduling.blockSize,
       blockCount: scheduling.blockCount,
-      blockBytes: blockBytes(spec, format, scheduling.blockSize),
+      blockBytes: storage.ranks * blockBytes(spec, format, scheduling.blockSize, storage),
       prefixCacheTokens: scheduling.prefixCacheTokens,
       maxBatchSize: scheduling.maxBatchSize,
       sessionLen: scheduling.sessionLen,

@@ -5,9 +5,9 @@ import { optionName } from "./options.ts";
 import type { PoolShape } from "./scheduler/block-pool.ts";
 
 /** The threads' heaps and the native workspace. */
-const RUNTIME_BYTES = 250e6;
+export const RUNTIME_BYTES = 250e6;
 /** What a GPU takes after its cache is allocated: the decode graphs, and kernels that load on first use. */
-const GPU_RESERVE_BYTES = 400e6;
+export const GPU_RESERVE_BYTES = 400e6;
 const DEFAULT_CACHE_SHARE = 0.8;
 
 export interface CacheRequest extends Omit<PoolShape, "blockCount"> {
@@ -65,14 +65,15 @@ export function planBlockCount(plan: MemoryPlanInput): number {
   throw new InputError(
     `The model does not fit in memory: it needs ${formatBytes(weightBytes)} for its weights, ` +
       `${formatBytes(RUNTIME_BYTES)} to run and room for a cache, and ${formatBytes(availableBytes)} is available. ` +
-      "Use a smaller model, or free some memory.",
+      `Use a smaller model, ${optionName("quantize")} or a 4-bit release, or free some memory.`,
   );
 }
 
 export function gpuFull(cause: string): CudaProblem {
   return new CudaProblem(
     TOO_LITTLE_MEMORY,
-    `The model does not fit in the GPU's memory: ${cause}. Use a smaller model, end what else \`nvidia-smi\` shows on ` +
+    `The model does not fit in the GPU's memory: ${cause}. Use a smaller or a quantised model, more cards with ` +
+      `${optionName("tp")}, end what else \`nvidia-smi\` shows on ` +
       `the card, or shrink the workspace with a lower ${optionName("numTokensPerIter")}.`,
   );
 }

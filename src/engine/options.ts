@@ -5,15 +5,21 @@ import type { PipelineOptions } from "./types.ts";
 const LARGEST_INT32 = 2 ** 31 - 1;
 const FUNCTION: FieldRule = { expected: "a function", accepts: (value) => typeof value === "function" };
 
+function oneOf(...choices: unknown[]): FieldRule {
+  const expected = choices.join(", ").replace(/, (?=[^,]*$)/, " or ");
+  return { expected, accepts: (value) => choices.includes(value) };
+}
+
 const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
-  backend: {
-    expected: "auto, cpu or cuda",
-    accepts: (value) => value === "auto" || value === "cpu" || value === "cuda",
-  },
+  backend: oneOf("auto", "cpu", "cuda"),
   eager: BOOLEAN,
   threads: wholeNumber(1, 1024),
   tokenizer: { expected: "a folder or a hub id", accepts: (value) => typeof value === "string" && value !== "" },
   dummyWeights: BOOLEAN,
+  tp: wholeNumber(1, 1024),
+  quantPolicy: oneOf(0, 4, 8),
+  modelFormat: oneOf("hf", "awq", "gptq"),
+  quantize: oneOf("int8"),
   maxBatchSize: wholeNumber(1),
   sessionLen: wholeNumber(2),
   ropeScalingFactor: number(
@@ -30,11 +36,11 @@ const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
   onNotice: FUNCTION,
 };
 
+export const flagName = (key: string) => `--${key.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)}`;
+
 /** Names an option as both the library and the command line spell it. */
 export function optionName(key: keyof PipelineOptions): string {
-  return OPTION_RULES[key] === FUNCTION
-    ? key
-    : `${key} (--${key.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)})`;
+  return OPTION_RULES[key] === FUNCTION ? key : `${key} (${flagName(key)})`;
 }
 
 export function notify({ onNotice }: PipelineOptions, message: string): void {

@@ -7,6 +7,7 @@ import { blockBytes, gpuWorkspaceBytes, weightBytes } from "./native/footprint.t
 import { notify, optionName } from "./options.ts";
 import type { SchedulerConfig } from "./scheduler/scheduler.ts";
 import { maxStepTokens } from "./scheduler/step-budget.ts";
+import { type Storage, storageOf, withModelFormat } from "./storage.ts";
 import type { PipelineOptions } from "./types.ts";
 
 const DEFAULT_SESSION_LEN = 4096;
@@ -21,6 +22,7 @@ export type SizedOptions = PipelineOptions & { sessionLen: number };
 /** On a GPU the pool's size is an estimate, which the engine's thread replaces once it has loaded the weights. */
 export interface Plan {
   scheduling: SchedulerConfig;
+  storage: Storage;
   gpu?: { limits: GpuLimits; cache: CacheRequest } | undefined;
 }
 
@@ -54,7 +56,15 @@ export function withSessionLen(model: Model, options: PipelineOptions): SizedOpt
   );
 }
 
-function sizesOf(spec: DecoderSpec, options: SizedOptions, format: FloatFormat, defaultPrefixCacheTokens: number) {
+/** The model as the options change it, and the options with the session length settled. */
+export function fitToOptions(opened: Model, given: PipelineOptions): { model: Model; options: SizedOptions } {
+  const model = withModelFormat(withRopeScaling(opened, given), given);
+  // A split that no back end can make is refused before one is chosen.
+  storageOf(model.spec, given, false);
+  return { model, options: withSessionLen(model, given) };
+}
+
+function sizesOf(options: SizedOptions, defaultPrefixCacheTokens: number) {
   const { sessionLen, numTokensPerIter, maxPrefillIters, cacheBlocks, cacheMaxEntryCount } = options;
   const sizes = {
     sessionLen,
@@ -64,29 +74,50 @@ function sizesOf(spec: DecoderSpec, options: SizedOptions, format: FloatFormat, 
   };
   return {
     policy: { ...sizes, numTokensPerIter, maxPrefillIters },
-    cache: { ...sizes, cacheBlocks, cacheMaxEntryCount, blockBytes: blockBytes(spec, format, sizes.blockSize) },
+    cache: { ...sizes, cacheBlocks, cacheMaxEntryCount },
   };
 }
 
 /** Refuses what the machine's memory cannot hold. */
-export function planCpu(spec: DecoderSpec, options: SizedOptions, format: FloatFormat): Plan {
-  const { policy, cache } = sizesOf(spec, options, format, Math.max(DEFAULT_PREFIX_CACHE_TOKENS, options.sessionLen));
-  const memory = { availableBytes: availableMemory(), weightBytes: weightBytes(spec, format) };
-  return { scheduling: { ...policy, backend: "cpu", blockCount: planBlockCount({ ...cache, ...memory }) } };
+export function planCpu(
+  spec: DecoderSpec,
+  options: SizedOptions,
+  format: FloatFormat,
+  availableBytes = availableMemory(),
+): Plan {
+  const storage = storageOf(spec, options, false);
+  const { policy, cache } = sizesOf(options, Math.max(DEFAULT_PREFIX_CACHE_TOKENS, options.sessionLen));
+  const blockCount = planBlockCount({
+    ...cache,
+    availableBytes,
+    weightBytes: storage.ranks * weightBytes(spec, format, storage),
+    blockBytes: storage.ranks * blockBytes(spec, format, cache.blockSize, storage),
+  });
+  return { scheduling: { ...policy, backend: "cpu", blockCount }, storage };
 }
 
-/** Refuses what `availableBytes` of a GPU's memory cannot hold. */
-export function planGpu(spec: DecoderSpec, options: SizedOptions, availableBytes: number): Plan {
-  // A GPU's pool is allocated whole, so keeping idle blocks for prefix hits costs nothing.
-  const { policy, cache } = sizesOf(spec, options, "f16", Number.POSITIVE_INFINITY);
+export function gpuLimitsOf(options: SizedOptions): GpuLimits {
+  const { policy } = sizesOf(options, 0);
   const stepTokens = maxStepTokens({ ...policy, backend: "cuda" });
-  const limits = {
+  return {
     maxStepTokens: stepTokens,
     maxSequences: Math.min(policy.maxBatchSize, stepTokens),
     maxPositions: policy.sessionLen,
     graphs: !options.eager,
   };
-  const needs = { weightBytes: weightBytes(spec, "f16"), workspaceBytes: gpuWorkspaceBytes(spec, stepTokens) };
+}
+
+/** Refuses what `availableBytes` of each GPU's memory cannot hold. */
+export function planGpu(spec: DecoderSpec, options: SizedOptions, availableBytes: number): Plan {
+  const storage = storageOf(spec, options, true);
+  // A GPU's pool is allocated whole, so keeping idle blocks for prefix hits costs nothing.
+  const { policy, cache: sizes } = sizesOf(options, Number.POSITIVE_INFINITY);
+  const cache = { ...sizes, blockBytes: blockBytes(spec, "f16", sizes.blockSize, storage) };
+  const limits = gpuLimitsOf(options);
+  const needs = {
+    weightBytes: weightBytes(spec, "f16", storage),
+    workspaceBytes: gpuWorkspaceBytes(spec, limits, storage),
+  };
   const blockCount = foreseeGpuBlockCount({ ...cache, ...needs, availableBytes });
-  return { scheduling: { ...policy, backend: "cuda", blockCount }, gpu: { limits, cache } };
+  return { scheduling: { ...policy, backend: "cuda", blockCount }, storage, gpu: { limits, cache } };
 }

@@ -12,6 +12,14 @@ export interface PipelineOptions {
   tokenizer?: string;
   /** Random weights in the model's shape; only `config.json` is needed. */
   dummyWeights?: boolean;
+  /** Splits the model among so many GPUs, or groups of the CPU's threads. Default 1. */
+  tp?: number;
+  /** Keeps the cache in 8 or 4 bits. Default 0, which keeps it in floats. */
+  quantPolicy?: 0 | 4 | 8;
+  /** Refuses a checkpoint of any other kind. Default: what its config says. */
+  modelFormat?: "hf" | "awq" | "gptq";
+  /** Rounds matrices of floats to 8 bits as they load. */
+  quantize?: "int8";
   /** The most sequences that run at once. Default 256. */
   maxBatchSize?: number;
   /** The limit on prompt plus output. Default 4,096, or the model's limit if lower. */
@@ -167,7 +175,9 @@ export interface EngineInfo extends Placement {
   threads: number;
   /** Whether steps run one at a time, without graphs. The CPU's always do. */
   eager: boolean;
+  tp: number;
   weightFormat: string;
+  /** This and `blockBytes` are over all ranks. */
   weightBytes: number;
   cacheFormat: string;
   blockSize: number;

@@ -62,19 +62,23 @@ async function generateWithBothLoops(): Promise<void> {
   const { requests: lengths, stepTokens } = job.logits;
   const options = { numTokensPerIter: stepTokens, maxBatchSize: lengths.length, cacheBlocks: 256 };
   const run = (eager: boolean) =>
-    withEngine(join(folder, checkpoint), { ...options, eager }, async (engine) => {
-      const requests = requestsOf(lengths, engine.info.vocabSize).map((request, seed) => ({
-        ...request,
-        logprobs: 20,
-        ...(seed % 2 === 1 && { temperature: 1, topK: 20, topP: 0.9, seed }),
-      }));
-      const { results } = await generate(engine, requests);
-      return requests.map(({ tokenIds, topK = 1 }, index) => ({
-        prompt: tokenIds,
-        topK,
-        steps: results[index]?.logprobs,
-      }));
-    });
+    withEngine(
+      join(folder, checkpoint),
+      { ...options, ...job.logits.variants[checkpoint]?.options, eager },
+      async (engine) => {
+        const requests = requestsOf(lengths, engine.info.vocabSize).map((request, seed) => ({
+          ...request,
+          logprobs: 20,
+          ...(seed % 2 === 1 && { temperature: 1, topK: 20, topP: 0.9, seed }),
+        }));
+        const { results } = await generate(engine, requests);
+        return requests.map(({ tokenIds, topK = 1 }, index) => ({
+          prompt: tokenIds,
+          topK,
+          steps: results[index]?.logprobs,
+        }));
+      },
+    );
   const loops = { plain: await run(true), overlapped: await run(false) };
   writeFileSync(join(folder, `${checkpoint}.generated.json`), JSON.stringify(loops));
 }
@@ -85,16 +89,21 @@ function withDummyModel(options: PipelineOptions, use: (engine: Engine) => Promi
   return withEngine(config, { dummyWeights: true, ...options }, use);
 }
 
+/** Three decode rates at batch 1, after one to warm up. */
+async function singleRates(engine: Engine): Promise<number[]> {
+  const requests = requestsOf([job.single], job.model.vocab_size);
+  const rate = async () => {
+    const times = (await generate(engine, requests)).results.flatMap(({ tokenTimesMs }) => tokenTimesMs);
+    return (1000 * (times.length - 1)) / (Math.max(...times) - Math.min(...times));
+  };
+  await rate();
+  return [await rate(), await rate(), await rate()];
+}
+
 function measureSingle(): Promise<void> {
-  const { single, model } = job;
+  const { single } = job;
   return withDummyModel({ maxBatchSize: 1 }, async (engine) => {
-    const requests = requestsOf([single], model.vocab_size);
-    const rate = async () => {
-      const times = (await generate(engine, requests)).results.flatMap(({ tokenTimesMs }) => tokenTimesMs);
-      return (1000 * (times.length - 1)) / (Math.max(...times) - Math.min(...times));
-    };
-    await rate();
-    const rates = [await rate(), await rate(), await rate()];
+    const rates = await singleRates(engine);
     const tokensPerS = median(rates);
     const { weightBytes, blockBytes, blockSize } = engine.info;
     // A step reads one row of the embedding, and all else.
@@ -102,6 +111,13 @@ function measureSingle(): Promise<void> {
     const cacheBytes = (blockBytes / blockSize) * (single.prompt + single.output / 2);
     report({ tokensPerS, bytesPerS: tokensPerS * (weightBytes - embeddingBytes + cacheBytes) });
     report({ spread: (Math.max(...rates) - Math.min(...rates)) / tokensPerS });
+  });
+}
+
+/** Dummy weights are not an AWQ checkpoint's, so this times the 4-bit kernels, and the kernel tests check them. */
+function measurePacked(): Promise<void> {
+  return withDummyModel({ maxBatchSize: 1, modelFormat: "awq", quantPolicy: 4 }, async (engine) => {
+    report({ tokensPerS: median(await singleRates(engine)) });
   });
 }
 
@@ -130,6 +146,7 @@ const TASKS = {
   library: buildLibrary,
   generate: generateWithBothLoops,
   single: measureSingle,
+  packed: measurePacked,
   offline: measureOffline,
 };
 

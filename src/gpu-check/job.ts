@@ -1,3 +1,4 @@
+import type { PipelineOptions } from "../engine/types.ts";
 import { type Lengths, shareGptLengths } from "./lengths.ts";
 
 /** What a `config.json` holds. */
@@ -9,6 +10,8 @@ export interface Job {
   device: "cuda" | "cpu";
   logits: {
     checkpoints: Record<string, ModelConfig>;
+    /** For the checkpoints of these names: options, and what their rounding may add to an error. */
+    variants: Record<string, { options: PipelineOptions; allowance: number }>;
     requests: Lengths[];
     /** Below the longest prompt, so that steps mix its chunks with decodes. */
     stepTokens: number;
@@ -64,7 +67,24 @@ function checkpoints(llama: Job["model"], vocab_size: number, kvHeads: number, w
     qwen3: { model_type: "qwen3", dtype: "float16", ...sized(2, 128) },
     mistral: { model_type: "mistral", dtype: "bfloat16", ...sized(3, 64), sliding_window: window },
     gpt2: { model_type: "gpt2", dtype: "float16", ...gpt2, bos_token_id: 0, eos_token_id: 0 },
+    // Every expert is chosen, since a near tie would let rounding change the choice. The kernel tests check the choosing.
+    mixtral: { model_type: "mixtral", dtype: "float16", ...sized(2, 64), num_local_experts: 3, num_experts_per_tok: 3 },
+    int8: { model_type: "llama", dtype: "bfloat16", ...sized(2, 128) },
+    "int8-cache": { model_type: "llama", dtype: "float16", ...sized(4, 128) },
+    split: { model_type: "qwen2", dtype: "float16", ...sized(2, 64) },
   };
+}
+
+const VARIANTS: Job["logits"]["variants"] = {
+  int8: { options: { quantize: "int8" }, allowance: 0.3 },
+  "int8-cache": { options: { quantPolicy: 8 }, allowance: 0.2 },
+  split: { options: { tp: 2 }, allowance: 0 },
+};
+
+/** Without the work that needs a second card. */
+export function forOneCard(job: Job): Job {
+  const { split: _, ...others } = job.logits.checkpoints;
+  return { ...job, logits: { ...job.logits, checkpoints: others } };
 }
 
 const lengths = (...pairs: [number, number][]) => pairs.map(([prompt, output]) => ({ prompt, output }));
@@ -73,6 +93,7 @@ export const GPU_JOB: Job = {
   device: "cuda",
   logits: {
     checkpoints: checkpoints(LLAMA_3_1_8B, 50_257, 4, 300),
+    variants: VARIANTS,
     // Answers end one by one, so the batch shrinks through several graphs.
     requests: lengths(
       [1, 70],
@@ -110,6 +131,7 @@ export const REHEARSAL_JOB: Job = {
   device: "cpu",
   logits: {
     checkpoints: checkpoints(SMALL_LLAMA, 257, 1, 20),
+    variants: VARIANTS,
     requests: lengths([1, 8], [17, 4], [70, 6]),
     stepTokens: 48,
   },

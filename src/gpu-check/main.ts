@@ -12,7 +12,7 @@ import { probeCard } from "../engine/native/cuda/driver.ts";
 import { architectureOf, chooseToolkit, findToolkits } from "../engine/native/cuda/toolkit.ts";
 import { InputError, messageOf } from "../errors.ts";
 import { packagePath } from "../paths.ts";
-import { GPU_JOB, REHEARSAL_JOB } from "./job.ts";
+import { forOneCard, GPU_JOB, REHEARSAL_JOB } from "./job.ts";
 import { type Progress, resultOf, summaryOf } from "./result.ts";
 import { runPhases } from "./runner.ts";
 import { PARTS, type Part, planPhases } from "./stages.ts";
@@ -39,7 +39,7 @@ async function findGpu() {
 
 async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], minutes, json }: Flags): Promise<number> {
   const gpu = rehearsal ? undefined : await findGpu();
-  const job = rehearsal ? REHEARSAL_JOB : GPU_JOB;
+  const job = gpu ? (gpu.card.deviceCount > 1 ? GPU_JOB : forOneCard(GPU_JOB)) : REHEARSAL_JOB;
   const home = packagePath("build", rehearsal ? "gpu-rehearsal" : "gpu-check");
   const [folder, buildFolder] = [join(home, "work"), join(home, "native")];
   mkdirSync(home, { recursive: true });

@@ -25,6 +25,7 @@ const COMPARISONS: Measure[] = [
   { work: "The card's bf16 product peak, TFLOP/s", figure: PRODUCT_PEAK, unit: 1e12 },
   { work: "Offline products, % of that peak", figure: ["offline", "productFlops"], over: PRODUCT_PEAK, unit: 0.01 },
   { work: "Batch-1 decode, tokens/s", figure: ["single", "tokensPerS"] },
+  { work: "Batch-1 decode in 4 bits, times 16 bits", figure: ["packed", "tokensPerS"], over: ["single", "tokensPerS"] },
   {
     work: "Batch-1 decode, times transformers",
     figure: ["single", "tokensPerS"],

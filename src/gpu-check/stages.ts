@@ -102,6 +102,7 @@ export function planPhases(setup: Setup): Stage[][] {
       stage("single", 40, ["library"], engine("single")),
       stage("offline", 90, ["library"], engine("offline")),
       stage("transformers", 75, [], torch("generate")),
+      stage("packed", 40, ["library"], engine("packed")),
     ).map((timed) => [timed]),
     within(
       "kernels",

@@ -87,3 +87,21 @@ test.each([[[]], [["--eager"]]])(
     expect(results.map(({ tokenIds }) => tokenIds.length > 0)).toEqual([true, true, true, true, false, false]);
   },
 );
+
+test("two cards print what the CPU does, with graphs and steps in flight", async () => {
+  const model = tinyModel("mixtral");
+  const cpu = await generate(machine(), model, "--backend", "cpu");
+  expect(cpu.stdout.trim()).not.toBe("");
+  expect(await generate(machine(), model, "--backend", "cuda", "--tp", "2")).toMatchObject({
+    status: 0,
+    stdout: cpu.stdout,
+  });
+});
+
+test("a card that fails ends every request, though the other is waiting for it", async () => {
+  const shell = machine({ LLMBENCH_SHIM_FAIL_AFTER: "12", LLMBENCH_SHIM_FAILING_DEVICE: "1" });
+  const settings = ["--raw", "--ignore-eos", "--max-tokens", "40", "--json", "out.json", ...SMALL, "--tp", "2"];
+  expect((await shell.run("generate", MODEL, "one", "two", "--backend", "cuda", ...settings)).status).toBe(1);
+  const failed = { finishReason: "error", error: expect.stringMatching(/rank 1: CUDA failed while .*cudaError/) };
+  expect(shell.json("out.json")).toMatchObject([failed, failed]);
+});

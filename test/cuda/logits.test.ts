@@ -6,8 +6,8 @@ import { shimLibrary } from "./support.ts";
 
 /** The most that a log-probability may be off. transformers ran in f32; here activations have the weights' 16 bits. */
 const TOLERANCES = { f16: 0.07, bf16: 0.56 };
-/** This one magnifies rounding: transformers' own bf16 is 0.48 off its f32. */
-const ALLOWANCES = { llama3: 3 };
+/** These magnify rounding. transformers' own 16 bits are 0.48 and 0.59 off its f32, the second by other experts' being chosen. */
+const ALLOWANCES = { llama3: 3, "qwen3-moe": 10 };
 
 const library = await shimLibrary();
 

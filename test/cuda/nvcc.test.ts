@@ -2,6 +2,7 @@ import { dirname, join } from "node:path";
 import { beforeAll, expect, test } from "vitest";
 import { startUpCheck } from "../../src/engine/native/cuda/start-up-check.ts";
 import { findToolkits } from "../../src/engine/native/cuda/toolkit.ts";
+import { packagePath } from "../../src/paths.ts";
 import { scratchFile } from "../bench/support.ts";
 import { buildNative, run } from "../native/support.ts";
 
@@ -27,16 +28,16 @@ beforeAll(async () => {
 });
 
 /** Spilled registers go on a kernel's stack. So do arrays that could not be kept in registers, which are as slow. */
-async function attentionKernels(binary: string, architecture: string) {
+async function tensorCoreKernels(binary: string, architecture: string) {
   const cuobjdump = join(dirname(nvcc), "cuobjdump");
   const usage = await run(cuobjdump, ["--dump-resource-usage", "--gpu-architecture", `sm_${architecture}`, binary]);
-  return [...usage.matchAll(/Function (\S*attention\S*):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)/g)].map(
-    ([, name, stack, local]) => ({ name, spilledBytes: Number(stack) + Number(local) }),
-  );
+  return [
+    ...usage.matchAll(/Function (\S*(?:attention|product)\S*):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)/g),
+  ].map(([, name, stack, local]) => ({ name, spilledBytes: Number(stack) + Number(local) }));
 }
 
-test.each(ARCHITECTURES)("no attention kernel spills on sm_%s", async (architecture) => {
-  const kernels = await attentionKernels(library, architecture);
+test.each(ARCHITECTURES)("no attention or product kernel spills on sm_%s", async (architecture) => {
+  const kernels = await tensorCoreKernels(library, architecture);
   expect(kernels.map(({ name }) => name)).toContainEqual(expect.stringContaining("attention_kernel"));
   expect(kernels.filter(({ spilledBytes }) => spilledBytes > 0)).toEqual([]);
 });
@@ -54,7 +55,7 @@ test("a kernel short of registers is seen to spill", async () => {
   );
   const spilledWith = async (registers: number) => {
     await run(nvcc, ["-c", "-arch=sm_90", `-maxrregcount=${registers}`, source, "-o", `${source}.o`]);
-    return (await attentionKernels(`${source}.o`, "90"))[0]?.spilledBytes;
+    return (await tensorCoreKernels(`${source}.o`, "90"))[0]?.spilledBytes;
   };
   expect(await spilledWith(128)).toBe(0);
   expect(await spilledWith(32)).toBeGreaterThan(0);
@@ -64,4 +65,17 @@ test("the library finds cuBLASLt by itself, and with no GPU fails its check in C
   await expect(startUpCheck(library, 128)).rejects.toThrow(
     /CUDA failed while .*\(cudaError(InsufficientDriver|NoDevice)\)/,
   );
+});
+
+test("our declarations of NCCL are those of its own header", async () => {
+  const includes = [packagePath("native"), join(dirname(nvcc), "../include")].map((folder) => `-I${folder}`);
+  const compiling = run(nvcc, [
+    "-std=c++17",
+    ...includes,
+    "-c",
+    packagePath("native/test/cuda/nccl_declarations.cpp"),
+    "-o",
+    "/dev/null",
+  ]);
+  await expect(compiling).resolves.toBe("");
 });

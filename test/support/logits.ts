@@ -10,7 +10,7 @@ import { modelFixture, type TinyModelName } from "./tiny-model.ts";
 const BLOCK_SIZE = 32;
 
 /** With no library, the CPU's is used. */
-export type Loaded = Pick<NativeExecutorOptions, "spec" | "weights" | "gpu"> & { library?: string };
+export type Loaded = Pick<NativeExecutorOptions, "spec" | "weights" | "gpu" | "storage"> & { library?: string };
 
 export async function load(folder: string): Promise<Loaded> {
   const model = await openModel(folder);
@@ -18,7 +18,7 @@ export async function load(folder: string): Promise<Loaded> {
 }
 
 /** The whole next-token distribution at each of the fixture's positions, row after row. */
-async function predict(name: TinyModelName, loaded: Loaded): Promise<Float32Array> {
+export async function predict(name: TinyModelName, loaded: Loaded): Promise<Float32Array> {
   const { spec } = loaded;
   const fixture = modelFixture(name);
   const tokens = Int32Array.from(fixture.tokens);
@@ -48,5 +48,7 @@ export async function largestError(name: TinyModelName, loaded: Loaded): Promise
   const expected = readFileSync(packagePath("test/fixtures/models", `${name}.logprobs.f32`));
   const actual = await predict(name, loaded);
   expect(actual.byteLength).toBe(expected.length);
-  return actual.reduce((worst, value, at) => Math.max(worst, Math.abs(value - expected.readFloatLE(4 * at))), 0);
+  return largestGap(actual, new Float32Array(Uint8Array.from(expected).buffer));
 }
+
+export const largestGap = (a, b) => a.reduce((worst, value, at) => Math.max(worst, Math.abs(value - b[at])), 0);

@@ -16,9 +16,21 @@ export const TINY_MODELS = [
   "internlm2",
   "gpt2",
   "gpt2-prefixed",
+  "llama-ranks",
+  "mixtral",
+  "qwen3-moe",
 ] as const;
 
-export type TinyModelName = (typeof TINY_MODELS)[number];
+/** Their layers were packed by AutoAWQ and AutoGPTQ. */
+export const PACKED_MODELS = [
+  "qwen2-awq",
+  "internlm2-awq",
+  "llama-gptq",
+  "llama-gptq-reordered",
+  "qwen3-moe-gptq",
+] as const;
+
+export type TinyModelName = (typeof TINY_MODELS | typeof PACKED_MODELS)[number];
 
 /** A tensor whose values are uniform in [low, high), and exact in its dtype. */
 export interface SeededTensor {
@@ -29,6 +41,8 @@ export interface SeededTensor {
   seed: number;
   low: number;
   high: number;
+  /** The bytes of a packed tensor, in place of all that. */
+  base64?: string;
 }
 
 export interface ModelFixture {
@@ -56,7 +70,8 @@ function randomWord(seed: number, index: number): number {
   return (word ^ (word >>> 16)) >>> 0;
 }
 
-function tensorBytes({ dtype, shape, seed, low, high }: SeededTensor): Buffer {
+function tensorBytes({ dtype, shape, seed, low, high, base64 }: SeededTensor): Buffer {
+  if (base64) return Buffer.from(base64, "base64");
   const bits = VALUE_BITS[dtype];
   // This scale lines f32's exponent up with f16's, subnormals included.
   const scale = dtype === "F16" ? 2 ** -112 : 1;

@@ -66,6 +66,27 @@ __device__ inline void multiply_add(float (&sums)[4], const uint32_t (&a)[4], ui
   }
 }
 
+// Two 16-bit values a register, each rounded once.
+template <class T>
+using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
+template <class T, class Operation>
+__device__ inline uint32_t on_pairs(uint32_t a, uint32_t b, Operation operation) {
+  const PairOf<T> result = operation(reinterpret_cast<const PairOf<T>&>(a), reinterpret_cast<const PairOf<T>&>(b));
+  memcpy(&a, &result, sizeof a);
+  return a;
+}
+
+template <class T>
+__device__ inline uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return on_pairs<T>(a, b, [](auto x, auto y) { return __hsub2(x, y); });
+}
+
+template <class T>
+__device__ inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return on_pairs<T>(a, b, [](auto x, auto y) { return __hmul2(x, y); });
+}
+
 // One instruction, good to 2 ulp. Minus infinity gives 0.
 __device__ inline float fast_exp2(float power) {
   float result;

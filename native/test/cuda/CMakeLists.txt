@@ -3,6 +3,8 @@ add_executable(cuda_tests
   ../harness.cpp
   attention_test.cpp
   decoder_test.cpp
+  quantized_test.cpp
+  ../ranks_test.cpp
   rowwise_test.cpp
   sampler_test.cpp)
 if(LLMBENCH_BACKEND STREQUAL "shim")

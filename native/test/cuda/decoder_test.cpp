@@ -82,7 +82,8 @@ Values play(Runner& runner, const std::vector<StepData>& steps, size_t in_flight
   };
   for (StepData data : steps) {  // a copy, since the engine may keep no pointer into a step
     runner.step.read(data.view(), runner.config, int(runner.step.orders.size()));
-    runner.decoder.forward(runner.step, nullptr);
+    runner.decoder.begin(runner.step);
+    runner.decoder.run(nullptr);
     uncollected.push_back(runner.step.result_count);
     if (uncollected.size() == in_flight) collect();
   }

@@ -93,7 +93,7 @@ TEST(slabs_of_every_format_and_direction_arrive_exactly) {
     data.add_chunk(Random(4).permutation(model.shape.vocab_size), table.data(), 16, 0, model.shape.vocab_size);
     CHECK(agrees(0, [&](MakeBackend make) {
       const InStep in(make, model, data);
-      const auto matrix = in.backend->make_matrix(model.shape.vocab_size, kColumns, Epilogue::kNone);
+      const auto matrix = in.backend->make_matrix(model.shape.vocab_size, kColumns, {});
       Random random(5);
       for (int slab : random.permutation(6)) {
         const Values values = random.weights(kSlabRows * kColumns, 1, 2);

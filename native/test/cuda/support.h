@@ -30,7 +30,7 @@ struct InStep {
 
   std::unique_ptr<Weight> matrix(const Values& values, int columns) const {
     const int rows = int(values.size()) / columns;
-    auto weight = backend->make_matrix(rows, columns, Epilogue::kNone);
+    auto weight = backend->make_matrix(rows, columns, {});
     weight->write({0, 0, LB_F32, 0, rows, columns, false}, values.data());
     return weight;
   }

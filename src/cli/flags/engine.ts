@@ -1,7 +1,7 @@
 import { type Command, Option } from "commander";
 import type { PipelineOptions } from "../../engine/types.ts";
 import { log } from "../log.ts";
-import { integer, numberWhere, oneOf, positiveShare, unavailable } from "./values.ts";
+import { integer, numberWhere, oneOf, positiveShare } from "./values.ts";
 
 const BACKENDS = ["auto", "cpu", "cuda", "turbomind", "pytorch"] as const;
 
@@ -47,10 +47,14 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
       integer(1),
     )
     .option("--max-prefill-iters <n>", "most steps that a prompt may take (default: no limit)", integer(1))
-    .addOption(unavailable("--tp <n>", "tensor parallelism", "1"))
-    .addOption(unavailable("--quant-policy <n>", "cache quantization", "0"))
-    .addOption(unavailable("--model-format <name>", "quantized model formats", "hf"))
-    .addOption(unavailable("--quantize <format>", "weight quantization"));
+    .option("--tp <n>", "split the model among so many GPUs, or groups of threads (default: 1)", integer(1))
+    .option(
+      "--quant-policy <bits>",
+      "keep the cache in 8 or 4 bits (default: 0, in floats)",
+      numberWhere("0, 4 or 8", (bits) => [0, 4, 8].includes(bits)),
+    )
+    .option("--model-format <name>", "hf, awq or gptq (default: what the config says)", oneOf(["hf", "awq", "gptq"]))
+    .option("--quantize <format>", "int8: round the weights to 8 bits as they load", oneOf(["int8"]));
 }
 
 function backendOf({ backend }: EngineFlags): PipelineOptions["backend"] {
@@ -66,6 +70,10 @@ export function pipelineOptionsOf(flags: EngineFlags): PipelineOptions {
     threads: flags.threads,
     tokenizer: flags.tokenizer,
     dummyWeights: flags.dummyWeights,
+    tp: flags.tp,
+    quantPolicy: flags.quantPolicy,
+    modelFormat: flags.modelFormat,
+    quantize: flags.quantize,
     maxBatchSize: flags.maxBatchSize,
     sessionLen: flags.sessionLen,
     ropeScalingFactor: flags.ropeScalingFactor,

@@ -1,5 +1,4 @@
-import { InvalidArgumentError, Option } from "commander";
-import { InputError } from "../../errors.ts";
+import { InvalidArgumentError } from "commander";
 
 /** `Number` alone would take "", "0x10" and "Infinity". */
 const DECIMAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
@@ -37,14 +36,4 @@ export function oneOf<Name extends string>(names: readonly Name[]) {
 /** For a flag that may be given several times. */
 export function collected<T>(parse: (text: string) => T) {
   return (text: string, earlier: T[] = []): T[] => [...earlier, parse(text)];
-}
-
-/** A flag that scripts pass, for a feature that does not exist yet. Only its `neutral` value, if any, is taken. */
-export function unavailable(flags: string, feature: string, neutral?: string): Option {
-  const option = new Option(flags, `${feature}; only ${neutral} is supported`).hideHelp(neutral === undefined);
-  return option.argParser((value) => {
-    if (value === neutral) return value;
-    const fix = neutral === undefined ? "Drop the flag" : `Use ${option.long} ${neutral}`;
-    throw new InputError(`${option.long} ${value} is not supported: this version has no ${feature}. ${fix}.`);
-  });
 }

@@ -18,13 +18,15 @@ export function engineUse(info: EngineInfo, stats: EngineStats, durationS: numbe
   };
 }
 
-function whereItRuns({ backend, device, kernels, threads, eager, whyNotCuda }: EngineInfo): string {
-  if (backend === "cuda") return [backend, device, kernels, eager && "eager"].filter(Boolean).join(", ");
-  return `${backend}, ${kernels}, ${counted(threads, "thread")}${whyNotCuda ? `; ${whyNotCuda.summary}` : ""}`;
+function whereItRuns({ backend, device, kernels, threads, eager, whyNotCuda, tp }: EngineInfo): string {
+  if (backend === "cuda")
+    return [backend, tp > 1 && `${tp} cards`, device, kernels, eager && "eager"].filter(Boolean).join(", ");
+  return `${backend}, ${kernels}, ${counted(threads, "thread")}${tp > 1 ? ` in ${tp} ranks` : ""}${whyNotCuda ? `; ${whyNotCuda.summary}` : ""}`;
 }
 
 export function modelRow(info: EngineInfo, dummyWeights = false): Row {
-  return ["Model", `${info.model} (${dummyWeights ? "dummy " : ""}${info.weightFormat}; ${whereItRuns(info)})`];
+  const cache = info.cacheFormat.startsWith("int") ? `, ${info.cacheFormat} cache` : "";
+  return ["Model", `${info.model} (${dummyWeights ? "dummy " : ""}${info.weightFormat}${cache}; ${whereItRuns(info)})`];
 }
 
 export function engineRows(info: EngineInfo, use: EngineUse | undefined): Row[] {

@@ -1,41 +1,19 @@
 import { InputError } from "../../errors.ts";
 import type { Description } from "./describe.ts";
-import { readBytes } from "./read-file.ts";
-import { readSafetensorsHeader, type StoredTensor } from "./safetensors.ts";
-import { type PlannedTensor, planTensors } from "./tensor-plan.ts";
-import { type FloatFormat, FORMAT_BYTES, type WeightPiece, type Weights } from "./types.ts";
-
-const FLOAT_DTYPES = new Map<string, FloatFormat>([
-  ["F32", "f32"],
-  ["F16", "f16"],
-  ["BF16", "bf16"],
-]);
+import type { StoredTensor } from "./safetensors.ts";
+import { firstBytes, MISMATCH_FIX, StoredTensors } from "./stored-tensors.ts";
+import { isLayerMatrix, type PlannedTensor, planTensors, rowCount } from "./tensor-plan.ts";
+import { FORMAT_BYTES, type PackedPiece, type Packing, type WeightPiece, type Weights } from "./types.ts";
 
 /** A head trained apart from the embedding differs from it everywhere, so its first rows tell. */
 const TIE_SAMPLE_BYTES = 1 << 16;
-
-const MISMATCH_FIX = "Check that config.json and the weights come from the same model.";
-
-async function readTensors(files: readonly string[]): Promise<Map<string, StoredTensor>> {
-  const tensors = new Map<string, StoredTensor>();
-  for (const file of files) {
-    for (const tensor of await readSafetensorsHeader(file)) {
-      const twin = tensors.get(tensor.name);
-      if (twin) throw new InputError(`Both ${twin.file} and ${file} hold ${tensor.name}. Download the model again.`);
-      tensors.set(tensor.name, tensor);
-    }
-  }
-  return tensors;
-}
 
 /** A tied checkpoint may store the shared matrix under either name, or both. Leaves it under the embedding's. */
 async function mergeTiedHead(tensors: Map<string, StoredTensor>, embeddingName: string, headName: string) {
   const head = tensors.get(headName);
   if (!head) return;
   const embedding = tensors.get(embeddingName) ?? head;
-  const sample = async ({ file, byteOffset, byteLength }: StoredTensor) =>
-    (await readBytes(file, byteOffset, Math.min(byteLength, TIE_SAMPLE_BYTES))).bytes;
-  if (!(await sample(head)).equals(await sample(embedding))) {
+  if (!(await firstBytes(head, TIE_SAMPLE_BYTES)).equals(await firstBytes(embedding, TIE_SAMPLE_BYTES))) {
     throw new InputError(
       `${head.file}: ${headName} differs from ${embeddingName}, but config.json ties them. ` +
         "Set tie_word_embeddings to false.",
@@ -45,31 +23,43 @@ async function mergeTiedHead(tensors: Map<string, StoredTensor>, embeddingName: 
   tensors.set(embeddingName, embedding);
 }
 
-function cutIntoPieces(planned: PlannedTensor, stored: StoredTensor): WeightPiece[] {
-  const { name: tensor, file, dtype, shape } = stored;
-  const format = FLOAT_DTYPES.get(dtype);
-  if (!format) {
-    throw new InputError(`${file}: ${tensor} is ${dtype}, which is not supported. Use a bf16, f16 or f32 release.`);
-  }
-  if (shape.join() !== planned.shape.join()) {
-    throw new InputError(
-      `${file}: ${tensor} has the shape [${shape.join(", ")}], but config.json implies ` +
-        `[${planned.shape.join(", ")}]. ${MISMATCH_FIX}`,
-    );
-  }
-  const byteLength = shape.reduce((product, size) => product * size, FORMAT_BYTES[format]);
-  if (stored.byteLength !== byteLength) {
-    throw new InputError(
-      `${file} is corrupt: ${tensor} has ${stored.byteLength} bytes, but its shape needs ${byteLength}. Download it again.`,
-    );
-  }
+function takePieces(tensors: StoredTensors, planned: PlannedTensor): WeightPiece[] {
+  const { name: tensor, file, format, byteOffset: start } = tensors.takeFloats(planned.name, planned.shape);
   const { weight, layer, columns, transposed } = planned;
-  let nextOffset = stored.byteOffset;
+  let nextOffset = start;
   return planned.runs.map(({ firstRow, rows }) => {
     const byteOffset = nextOffset;
     nextOffset += rows * columns * FORMAT_BYTES[format];
     return { tensor, file, byteOffset, format, weight, layer, firstRow, rows, columns, transposed };
   });
+}
+
+function takePacked(tensors: StoredTensors, planned: PlannedTensor, packing: Packing): PackedPiece {
+  const { weight, layer, columns, runs } = planned;
+  const module = planned.name.replace(/\.weight$/, "");
+  const outputs = rowCount(runs);
+  const groupSize = packing.groupSize ?? columns;
+  const isAwq = packing.layout === "awq";
+  const hasGroups = packing.reordered || (!isAwq && tensors.left.has(`${module}.g_idx`));
+  return {
+    weight,
+    layer,
+    columns,
+    runs,
+    groupSize,
+    codes: tensors.takeWords(`${module}.qweight`, isAwq ? [columns, outputs / 8] : [columns / 8, outputs]),
+    zeros: tensors.takeWords(`${module}.qzeros`, [columns / groupSize, outputs / 8]),
+    scales: tensors.takeFloats(`${module}.scales`, [columns / groupSize, outputs]),
+    groups: hasGroups ? tensors.takeWords(`${module}.g_idx`, [columns]) : undefined,
+  };
+}
+
+/** AutoGPTQ has saved a bias of zeros with every matrix, whether the model has one or not. */
+async function dropEmptyBiases({ left }: StoredTensors, packed: PackedPiece[]): Promise<void> {
+  for (const { codes } of packed) {
+    const bias = left.get(codes.name.replace(/qweight$/, "bias"));
+    if (bias && (await firstBytes(bias, 1 << 20)).every((byte) => byte === 0)) left.delete(bias.name);
+  }
 }
 
 /** Matches the files' tensors with those that the description implies, one to one. It reads headers, not weights. */
@@ -78,18 +68,20 @@ export async function readCheckpoint(
   files: readonly string[],
   { spec, architecture }: Description,
 ): Promise<Weights> {
-  const tensors = await readTensors(files);
-  const hasPrefix = [...tensors.keys()].some((name) => name.startsWith(architecture.tensors.prefix));
+  const tensors = await StoredTensors.read(modelName, files);
+  const hasPrefix = [...tensors.left.keys()].some((name) => name.startsWith(architecture.tensors.prefix));
   const names = hasPrefix ? architecture.tensors : { ...architecture.tensors, prefix: "" };
-  if (spec.tiedHead) await mergeTiedHead(tensors, `${names.prefix}${names.embedding}.weight`, `${names.head}.weight`);
+  if (spec.tiedHead)
+    await mergeTiedHead(tensors.left, `${names.prefix}${names.embedding}.weight`, `${names.head}.weight`);
 
-  const pieces = planTensors(spec, names).flatMap((planned) => {
-    const stored = tensors.get(planned.name);
-    if (!stored) throw new InputError(`${modelName} lacks the tensor ${planned.name}. ${MISMATCH_FIX}`);
-    tensors.delete(planned.name);
-    return cutIntoPieces(planned, stored);
-  });
-  const unexpected = [...tensors.values()].find(({ name }) => !names.ignored.test(name));
+  const pieces: WeightPiece[] = [];
+  const packed: PackedPiece[] = [];
+  for (const planned of planTensors(spec, names)) {
+    if (spec.packing && isLayerMatrix(planned.weight)) packed.push(takePacked(tensors, planned, spec.packing));
+    else pieces.push(...takePieces(tensors, planned));
+  }
+  await dropEmptyBiases(tensors, packed);
+  const unexpected = [...tensors.left.values()].find(({ name }) => !names.ignored.test(name));
   if (unexpected) {
     throw new InputError(
       `${unexpected.file} holds ${unexpected.name}, which this ${architecture.modelType} config has no place for. ` +
@@ -99,5 +91,5 @@ export async function readCheckpoint(
 
   // Only f32 holds both 16-bit formats exactly.
   const [format, ...others] = new Set(pieces.filter(({ columns }) => columns > 1).map((piece) => piece.format));
-  return { kind: "checkpoint", format: format !== undefined && others.length === 0 ? format : "f32", pieces };
+  return { kind: "checkpoint", format: format !== undefined && others.length === 0 ? format : "f32", pieces, packed };
 }

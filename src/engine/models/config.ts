@@ -33,6 +33,10 @@ export class Config {
     return this.values[key] === null;
   }
 
+  is(key: string, value: number): boolean {
+    return this.values[key] === value;
+  }
+
   size(key: string, fallback?: number): number {
     return this.get(key, fallback, isSize, "a positive integer");
   }
@@ -55,6 +59,10 @@ export class Config {
 
   texts(key: string): string[] {
     return this.get(key, [], isStrings, "a list of strings");
+  }
+
+  indices(key: string): number[] {
+    return [this.get(key, [], isIds, "a list of integers of at least 0")].flat();
   }
 
   tokenIds(key: string): number[] {

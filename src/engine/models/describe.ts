@@ -1,16 +1,18 @@
 import type { Architecture, Shape } from "./architectures/architecture.ts";
 import { gpt2 } from "./architectures/gpt2.ts";
 import { internlm2, llama, mistral, qwen2, qwen3 } from "./architectures/llama-family.ts";
+import { mixtral, qwen3Moe } from "./architectures/mixtures.ts";
 import type { Config } from "./config.ts";
+import { describePacking } from "./packing.ts";
 import type { FloatFormat } from "./types.ts";
 
-const ARCHITECTURES = [llama, mistral, qwen2, qwen3, internlm2, gpt2];
+const ARCHITECTURES = [llama, mistral, mixtral, qwen2, qwen3, qwen3Moe, internlm2, gpt2];
 const SUPPORTED = `The supported model types are ${ARCHITECTURES.map(({ modelType }) => modelType).join(", ")}`;
 
 /** Keys whose presence marks a kind of model that the decoder cannot run. */
 const UNSUPPORTED_KINDS = [
   { kind: "vision models", keys: ["vision_config", "mm_vision_tower"] },
-  { kind: "mixtures of experts", keys: ["num_local_experts", "num_experts", "n_routed_experts"] },
+  { kind: "mixtures with shared experts", keys: ["n_shared_experts", "shared_expert_intermediate_size"] },
   { kind: "models whose layers differ in shape", keys: ["per_layer_config"] },
 ];
 
@@ -34,17 +36,18 @@ export function describeModel(config: Config): Description {
   const architecture = ARCHITECTURES.find((candidate) => candidate.modelType === modelType);
   if (!architecture) throw config.refusal("model_type", `that architecture is not supported. ${SUPPORTED}`);
 
+  const expertsKey = ["num_local_experts", "num_experts", "n_routed_experts"].find((key) => config.has(key));
+  if (expertsKey && !architecture.tensors.experts) {
+    throw config.refusal(expertsKey, "mixtures of experts are supported only as mixtral and qwen3_moe");
+  }
   const classNames = config.texts("architectures").map((name) => name.toLowerCase());
   if (classNames.length > 0 && !classNames.includes(architecture.className.toLowerCase())) {
     throw config.refusal("architectures", `only ${architecture.className} is supported for this model type`);
   }
-  const quantization = config.section("quantization_config");
-  if (quantization) {
-    const method = quantization.text("quant_method", "quantised");
-    throw config.refusal("quantization_config", `${method} weights are not supported. Use a bf16, f16 or f32 release`);
-  }
   config.require("is_causal", true);
-  return { architecture, ...architecture.shape(config) };
+  const { spec, ...limits } = architecture.shape(config);
+  const packing = describePacking(config, spec);
+  return { architecture, ...limits, spec: { ...spec, ...(packing && { packing }) } };
 }
 
 /** The width that the config declares. Dummy weights take it; real ones have their own. */

@@ -17,6 +17,7 @@ const LARGEST_CONFIG_BYTES = 1 << 20;
 export interface OpenOptions {
   tokenizer?: string | undefined;
   dummyWeights?: boolean | undefined;
+  skipTokenizer?: boolean;
   onProgress?: ProgressListener | undefined;
 }
 
@@ -85,7 +86,7 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
     maxPositions,
     // Shrunken models keep their parent's EOS, which they can never produce.
     eosTokenIds: [...eosTokenIds].filter((id) => id < spec.vocabSize),
-    tokenizerFolder: await findTokenizer(source, options),
+    tokenizerFolder: options.skipTokenizer ? undefined : await findTokenizer(source, options),
     fetchWeights,
   };
 }

@@ -93,6 +93,7 @@ export function describeRope(
   config: Config,
   headSize: number,
   maxPositions: number,
+  defaultTheta = 10_000,
 ): { positions: DecoderSpec["positions"]; maxPositions: number } {
   const section = config.section("rope_scaling") ?? config.section("rope_parameters");
   const parameters = section ?? config;
@@ -106,7 +107,7 @@ export function describeRope(
   const compute = ROPE_KINDS.get(section?.text(kindKey, "default") ?? "default");
   if (!compute) throw parameters.refusal(kindKey, `the supported kinds are ${[...ROPE_KINDS.keys()].join(", ")}`);
 
-  const theta = parameters.positive("rope_theta", config.positive("rope_theta", 10_000));
+  const theta = parameters.positive("rope_theta", config.positive("rope_theta", defaultTheta));
   const originalKey = "original_max_position_embeddings";
   const rope = compute({
     parameters,

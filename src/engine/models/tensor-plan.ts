@@ -1,11 +1,5 @@
-import type { TensorNames } from "./architectures/architecture.ts";
-import type { DecoderSpec, WeightName } from "./types.ts";
-
-/** Consecutive rows of a tensor, and the row of the weight where they start. */
-interface Run {
-  firstRow: number;
-  rows: number;
-}
+import type { ExpertNames, TensorNames } from "./architectures/architecture.ts";
+import type { DecoderSpec, Experts, Run, WeightName } from "./types.ts";
 
 /** A tensor that the checkpoint must have. */
 export interface PlannedTensor {
@@ -20,11 +14,16 @@ export interface PlannedTensor {
   runs: Run[];
 }
 
-type Linear = "qkv" | "attentionOut" | "up" | "down";
+const LAYER_MATRICES = ["qkv", "attentionOut", "up", "down"] as const;
+
+type Linear = (typeof LAYER_MATRICES)[number];
 type Norm = "attentionNorm" | "mlpNorm" | "finalNorm";
 
 const whole = (rows: number, firstRow = 0): Run[] => [{ firstRow, rows }];
-const rowCount = (runs: Run[]) => runs.reduce((sum, run) => sum + run.rows, 0);
+export const rowCount = (runs: Run[]) => runs.reduce((sum, run) => sum + run.rows, 0);
+
+/** Those that a quantised model keeps in fewer bits. */
+export const isLayerMatrix = (weight: WeightName) => LAYER_MATRICES.includes(weight as Linear);
 
 function vector(name: string, weight: WeightName, layer: number, runs: Run[]): PlannedTensor {
   return { name, shape: [rowCount(runs)], weight, layer, columns: 1, transposed: false, runs };
@@ -69,17 +68,35 @@ function planLayer(spec: DecoderSpec, names: TensorNames, layer: number): Planne
     return biased ? [matrix, vector(`${module}.bias`, `${weight}Bias`, layer, runs)] : [matrix];
   };
   const headNorms = (["queryNorm", "keyNorm"] as const).filter((weight) => names[weight] !== undefined);
-  const upModules = names.gate === undefined ? [names.up] : [names.gate, names.up];
+  const feedForward = (
+    modules: Pick<TensorNames, "gate" | "up" | "down">,
+    under: string,
+    width: number,
+    expert = 0,
+  ) => {
+    const ups = [modules.gate, modules.up].filter((module) => module !== undefined);
+    return [
+      ...ups.flatMap((module, place) =>
+        linear(under + module, "up", whole(width, (expert * ups.length + place) * width), hiddenSize, spec.mlpBias),
+      ),
+      ...linear(under + modules.down, "down", whole(hiddenSize, expert * hiddenSize), width, spec.mlpBias),
+    ];
+  };
+  const mixture = (modules: ExpertNames, { count, size }: Experts) => [
+    { ...table(modules.router, "router", count, hiddenSize), layer },
+    ...Array.from({ length: count }, (_, expert) =>
+      feedForward(modules, `${modules.list}.${expert}.`, size, expert),
+    ).flat(),
+  ];
   return [
     ...norm(spec, names.attentionNorm, "attentionNorm", layer),
     ...qkvModules(spec, names.qkv).flatMap(([module, runs]) => linear(module, "qkv", runs, hiddenSize, spec.qkvBias)),
     ...headNorms.map((weight) => vector(`${names[weight]}.weight`, weight, layer, whole(headSize))),
     ...linear(names.attentionOut, "attentionOut", whole(hiddenSize), spec.headCount * headSize, spec.attentionOutBias),
     ...norm(spec, names.mlpNorm, "mlpNorm", layer),
-    ...upModules.flatMap((module, place) =>
-      linear(module, "up", whole(intermediateSize, place * intermediateSize), hiddenSize, spec.mlpBias),
-    ),
-    ...linear(names.down, "down", whole(hiddenSize), intermediateSize, spec.mlpBias),
+    ...(names.experts && spec.experts?.layers[layer]
+      ? mixture(names.experts, spec.experts)
+      : feedForward(names, "", intermediateSize)),
   ].map((tensor) => ({ ...tensor, name: `${names.prefix}${names.layers}.${layer}.${tensor.name}` }));
 }
 

@@ -1,3 +1,5 @@
+import type { StoredTensor } from "./safetensors.ts";
+
 export type FloatFormat = "f32" | "f16" | "bf16";
 
 export const FORMAT_BYTES: Record<FloatFormat, number> = { f32: 4, f16: 2, bf16: 2 };
@@ -6,6 +8,27 @@ export const FORMAT_BYTES: Record<FloatFormat, number> = { f32: 4, f16: 2, bf16:
 export interface DynamicRope {
   factor: number;
   from: number;
+}
+
+/** Gated feed-forward networks, of which a router picks a few for each token. */
+export interface Experts {
+  count: number;
+  perToken: number;
+  /** Each one's hidden width. */
+  size: number;
+  /** Whether the chosen ones' weights are scaled to sum to 1. */
+  renormalize: boolean;
+  /** Which layers have them. */
+  layers: boolean[];
+}
+
+/** How a checkpoint holds its layers' matrices in 4 bits. */
+export interface Packing {
+  layout: "awq" | "gptq" | "gptq_v2";
+  /** The inputs to each scale; null for all of a matrix's. */
+  groupSize: number | null;
+  /** A group's inputs are not neighbours. */
+  reordered: boolean;
 }
 
 /** What the one native decoder needs to know. Every architecture is a way to fill this in. */
@@ -38,11 +61,14 @@ export interface DecoderSpec {
     | { kind: "rope"; frequencies: number[]; scale: number; dynamic?: DynamicRope };
   /** For each layer, how many keys a query sees, itself included; null for all. */
   windows: (number | null)[];
+  experts?: Experts;
+  packing?: Packing;
 }
 
 /**
  * The decoder's weights. Matrices are [outputs, inputs], and a vector is one column.
  * `qkv` is all query heads, then keys, then values; `up` is the gate's rows (if gated), then up's.
+ * In a layer with experts, `up` and `down` are theirs, one below another.
  */
 export type WeightName =
   | "embedding"
@@ -63,7 +89,8 @@ export type WeightName =
   | "up"
   | "upBias"
   | "down"
-  | "downBias";
+  | "downBias"
+  | "router";
 
 /** A run of bytes in a checkpoint, checked against the file's length, and the rows of a weight that it fills. */
 export interface WeightPiece {
@@ -83,9 +110,26 @@ export interface WeightPiece {
   transposed: boolean;
 }
 
-/** `format` is the width that matrices keep in memory. */
+/** Consecutive rows of a tensor, and the row of the weight where they start. */
+export interface Run {
+  firstRow: number;
+  rows: number;
+}
+
+/** The checked tensors of a 4-bit matrix, and the rows of a weight that its outputs fill. */
+export interface PackedPiece extends Pick<WeightPiece, "weight" | "layer" | "columns"> {
+  runs: Run[];
+  groupSize: number;
+  codes: StoredTensor;
+  zeros: StoredTensor;
+  scales: StoredTensor & { format: FloatFormat };
+  groups: StoredTensor | undefined;
+}
+
+/** `format` is the width that matrices of floats keep in memory. */
 export type Weights =
-  { kind: "dummy"; format: FloatFormat } | { kind: "checkpoint"; format: FloatFormat; pieces: WeightPiece[] };
+  | { kind: "dummy"; format: FloatFormat }
+  | { kind: "checkpoint"; format: FloatFormat; pieces: WeightPiece[]; packed: PackedPiece[] };
 
 /** A model whose small files are on disk and checked. Its weights may still be on the hub. */
 export interface Model {

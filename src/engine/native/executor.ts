@@ -1,10 +1,11 @@
 import type { ProgressListener } from "../../progress.ts";
 import type { Executor } from "../executor.ts";
-import { type DecoderSpec, FORMAT_BYTES, type Weights } from "../models/types.ts";
-import { type Abi, ACTIVATIONS, FORMATS, freeMemory, loadAbi, NONE, NORMS, WEIGHTS } from "./abi.ts";
-import { cacheFormat, weightRows } from "./footprint.ts";
+import type { DecoderSpec, Weights } from "../models/types.ts";
+import { type Storage, storageOf } from "../storage.ts";
+import { type Abi, ACTIVATIONS, FORMATS, freeMemory, loadAbi, NONE, NORMS } from "./abi.ts";
+import { cacheFormat } from "./footprint.ts";
+import { loadWeights } from "./load-weights.ts";
 import { decodeSamples, type ResultLayout, resultCount, StepEncoder } from "./step-codec.ts";
-import { weightSlabs } from "./weight-slabs.ts";
 import { Words } from "./words.ts";
 
 /** What a GPU sizes its workspace by. It refuses a step beyond them. */
@@ -24,6 +25,8 @@ export interface NativeExecutorOptions {
   library: string;
   spec: DecoderSpec;
   weights: Weights;
+  /** Default: one rank, and nothing narrower than the checkpoint has it. */
+  storage?: Storage;
   threads: number;
   blockSize: number;
   /** A function is given the GPU's free bytes, once the weights are loaded. */
@@ -36,7 +39,7 @@ export interface NativeExecutorOptions {
 }
 
 function encodeShape(spec: DecoderSpec): Int32Array {
-  const { positions } = spec;
+  const { positions, experts } = spec;
   return new Words()
     .int(spec.vocabSize)
     .int(spec.hiddenSize)
@@ -55,10 +58,19 @@ function encodeShape(spec: DecoderSpec): Int32Array {
     .int(spec.mlpBias)
     .int(spec.tiedHead)
     .int(positions.kind === "learned" ? positions.count : 0)
-    .float(positions.kind === "rope" ? positions.scale : 1).array;
+    .float(positions.kind === "rope" ? positions.scale : 1)
+    .int(experts?.count ?? 0)
+    .int(experts?.perToken ?? 0)
+    .int(experts?.size ?? 0)
+    .int(experts?.renormalize ?? false).array;
 }
 
-function createEngine(abi: Abi, { spec, weights, threads, blockSize, gpu }: NativeExecutorOptions): bigint {
+function createEngine(
+  abi: Abi,
+  { spec, weights, threads, blockSize, gpu }: NativeExecutorOptions,
+  storage: Storage,
+): bigint {
+  const { ranks, layerBits, tableBits, cacheBits, packedGroup } = storage;
   const formats = [weights.format, cacheFormat(weights.format, gpu !== undefined)].map((format) =>
     FORMATS.indexOf(format),
   );
@@ -69,24 +81,24 @@ function createEngine(abi: Abi, { spec, weights, threads, blockSize, gpu }: Nati
     encodeShape(spec),
     Float32Array.from({ length: spec.headSize / 2 }, (_, index) => frequencies[index] ?? 0),
     Int32Array.from({ length: spec.layerCount }, (_, layer) => spec.windows[layer] ?? NONE),
-    Int32Array.of(threads, ...formats, blockSize, maxStepTokens, maxSequences, maxPositions, Number(graphs)),
+    Int32Array.from({ length: spec.layerCount }, (_, layer) => Number(spec.experts?.layers[layer] ?? false)),
+    Int32Array.of(
+      threads,
+      ...formats,
+      blockSize,
+      maxStepTokens,
+      maxSequences,
+      maxPositions,
+      Number(graphs),
+      ranks,
+      layerBits,
+      tableBits,
+      cacheBits,
+      packedGroup,
+    ),
     engine,
   );
   return engine[0];
-}
-
-function loadWeights(abi: Abi, engine: bigint, { spec, weights, onProgress }: NativeExecutorOptions): void {
-  const valueBytes = FORMAT_BYTES[weights.format];
-  const total = weightRows(spec).reduce((sum, { rows, columns }) => sum + rows * columns * valueBytes, 0);
-  let done = 0;
-  for (const slab of weightSlabs(spec, weights)) {
-    const { layer, firstRow, rows, columns } = slab;
-    const [weight, format] = [WEIGHTS.indexOf(slab.weight), FORMATS.indexOf(slab.format)];
-    const fields = Int32Array.of(weight, layer, format, firstRow, rows, columns, Number(slab.transposed));
-    abi.writeWeight(engine, fields, slab.data);
-    done += rows * columns * valueBytes;
-    onProgress?.({ label: "Loading the weights", done, total, unit: "bytes", finished: done === total });
-  }
 }
 
 /** Loads a model into the native library. Every call blocks, so it belongs on a worker thread. */
@@ -94,11 +106,12 @@ export function createNativeExecutor(
   options: NativeExecutorOptions,
 ): Executor & { kernels: string; blockCount: number; readonly busyMs: number } {
   const abi = loadAbi(options.library);
-  let engine = createEngine(abi, options);
+  const storage = options.storage ?? storageOf(options.spec, {}, options.gpu !== undefined);
+  let engine = createEngine(abi, options, storage);
   let { blockCount } = options;
   try {
     loadWeights(abi, engine, options);
-    if (typeof blockCount === "function") blockCount = blockCount(freeMemory(abi));
+    if (typeof blockCount === "function") blockCount = blockCount(freeMemory(abi, storage.ranks));
     abi.allocateCache(engine, blockCount);
   } catch (error) {
     abi.destroy(engine);

@@ -2,7 +2,7 @@ import assert from "node:assert";
 import { parentPort, workerData } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
 import { gpuFull, planGpuBlockCount } from "../memory-plan.ts";
-import { NativeError, OutOfMemory } from "../native/abi.ts";
+import { BadArgument, NativeError, OutOfMemory } from "../native/abi.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
 import { createNativeExecutor } from "../native/executor.ts";
 import type { SchedulerConfig } from "../scheduler/scheduler.ts";
@@ -24,6 +24,8 @@ function allocated(planned: SchedulerConfig, blockCount: number): SchedulerConfi
 
 function asGpuRefusal(error: unknown): unknown {
   if (error instanceof OutOfMemory) return gpuFull(error.message);
+  if (error instanceof BadArgument)
+    return new CudaProblem("the GPU cannot run this model", `The model did not load: ${error.message}.`);
   if (!(error instanceof NativeError)) return error;
   const message = `The model did not load on the GPU: ${error.message}. Please report this, with the output of \`llmbench doctor\`.`;
   return new CudaProblem("the model did not load on the GPU", message);
@@ -34,6 +36,7 @@ try {
     library: setup.library,
     spec: setup.spec,
     weights: setup.weights,
+    storage: setup.storage,
     threads: setup.threads,
     blockSize: setup.scheduling.blockSize,
     blockCount: gpu ? (freeBytes) => planGpuBlockCount(gpu.cache, freeBytes) : setup.scheduling.blockCount,

@@ -1,5 +1,6 @@
 # Runs CUDA sources on the CPU, as an sm_86 card would if it took every liberty that it is allowed.
-add_library(cuda_shim STATIC cublas.cpp device.cpp fibre.cpp grid.cpp instructions.cpp launch.cpp memory.cpp streams.cpp)
+add_library(cuda_shim STATIC cublas.cpp device.cpp fibre.cpp grid.cpp instructions.cpp launch.cpp memory.cpp nccl.cpp
+  streams.cpp)
 target_include_directories(cuda_shim PUBLIC include)
 target_compile_options(cuda_shim PUBLIC -fno-strict-aliasing -Wno-unknown-pragmas)
 # It checks the addresses that it is given by itself, and is several times faster without the sanitizers.

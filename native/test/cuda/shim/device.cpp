@@ -9,18 +9,20 @@ namespace shim {
 namespace {
 
 std::mutex lock;
-cudaError_t sticky = cudaSuccess;
-char sticky_message[512];
+cudaError_t sticky_errors[kMaxDevices];
+char sticky_messages[kMaxDevices][512];
+thread_local int current = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 
 cudaError_t run(const std::function<void()>& body, bool even_if_failed) {
   const std::lock_guard<std::mutex> guard(lock);
+  cudaError_t& sticky = sticky_errors[current];
   try {
     if (even_if_failed || !failed()) body();
   } catch (const Fault& fault) {
     if (failed()) return sticky;
     if (fault.code == cudaErrorMemoryAllocation) return last_error = fault.code;
-    std::snprintf(sticky_message, sizeof sticky_message, "%s", fault.message.c_str());
+    std::snprintf(sticky_messages[current], sizeof sticky_messages[0], "%s", fault.message.c_str());
     sticky = fault.code;
   }
   return sticky;
@@ -31,7 +33,7 @@ cudaError_t run(const std::function<void()>& body, bool even_if_failed) {
 Counts counted;
 
 void fail(cudaError_t code, const char* format, ...) {
-  char message[sizeof sticky_message];
+  char message[sizeof sticky_messages[0]];
   va_list arguments;
   va_start(arguments, format);
   std::vsnprintf(message, sizeof message, format, arguments);
@@ -41,7 +43,10 @@ void fail(cudaError_t code, const char* format, ...) {
 
 cudaError_t call(const std::function<void()>& body) { return run(body, false); }
 cudaError_t release(const std::function<void()>& body) { return run(body, true); }
-bool failed() { return sticky != cudaSuccess; }
+bool failed() { return sticky_errors[current] != cudaSuccess; }
+
+int device_count() { return int(setting("LLMBENCH_SHIM_DEVICES", kMaxDevices)); }
+int current_device() { return current; }
 
 cudaError_t sticky_error() {
   return call([] {});
@@ -69,7 +74,7 @@ using namespace shim;
 const char* cudaGetErrorString(cudaError_t error) {
   if (error == cudaSuccess) return "no error";
   if (error == cudaErrorMemoryAllocation) return "out of memory";
-  return error == sticky_error() ? sticky_message : cudaGetErrorName(error);
+  return error == sticky_error() ? sticky_messages[current] : cudaGetErrorName(error);
 }
 
 const char* cudaGetErrorName(cudaError_t error) {
@@ -81,6 +86,7 @@ const char* cudaGetErrorName(cudaError_t error) {
     NAME(cudaErrorInvalidValue);
     NAME(cudaErrorMemoryAllocation);
     NAME(cudaErrorInvalidConfiguration);
+    NAME(cudaErrorInvalidDevice);
     NAME(cudaErrorInvalidResourceHandle);
     NAME(cudaErrorIllegalState);
     NAME(cudaErrorNotReady);
@@ -98,13 +104,19 @@ cudaError_t cudaGetLastError() {
   return error != cudaSuccess ? error : exchange(&last_error, cudaSuccess);
 }
 
+cudaError_t cudaSetDevice(int device) {
+  if (!lb::within(device, device_count())) return last_error = cudaErrorInvalidDevice;
+  current = device;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDevice(int* device) {
-  return call([&] { *device = 0; });
+  return call([&] { *device = current; });
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   return call([&] {
-    require(device == 0, "there is only device 0");
+    require(lb::within(device, device_count()), "there is no such device");
     if (attribute == cudaDevAttrMultiProcessorCount) *value = int(setting("LLMBENCH_SHIM_SMS", 4));
     if (attribute == cudaDevAttrComputeCapabilityMajor) *value = 8;
     if (attribute == cudaDevAttrComputeCapabilityMinor) *value = 6;

@@ -1,4 +1,4 @@
-// The state of the process's one device, and how a broken rule becomes an error.
+// The state of the process's devices, and how a broken rule becomes an error.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -11,6 +11,7 @@ namespace shim {
 // The limits of sm_86, the tightest of the supported cards.
 constexpr size_t kDefaultSharedBytes = 48 << 10, kMaxSharedBytes = 99 << 10;
 constexpr int kWarpSize = 32, kMaxThreads = 1024;
+constexpr int kMaxDevices = 8;
 
 struct Fault {
   cudaError_t code;
@@ -23,12 +24,15 @@ inline void require(bool holds, const char* otherwise, cudaError_t code = cudaEr
   if (!holds) fail(code, "%s", otherwise);
 }
 
-// Runs the body of a runtime call under the device's lock, unless the device has failed. A Fault fails it for good.
+// Runs the body of a runtime call under the one lock, unless the thread's device has failed. A Fault fails it for good.
 cudaError_t call(const std::function<void()>& body);
 // The same for a call that frees something, which happens even on a failed device.
 cudaError_t release(const std::function<void()>& body);
 bool failed();
 cudaError_t sticky_error();
+
+int device_count();
+int current_device();
 
 // The number in an environment variable.
 long long setting(const char* name, long long otherwise);

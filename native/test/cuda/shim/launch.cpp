@@ -14,10 +14,10 @@
 namespace shim {
 namespace {
 
-auto& allowed_shared_bytes = *new std::map<const void*, size_t>;
+auto& allowed_shared_bytes = *new std::map<std::pair<int, const void*>, size_t>;  // by device and kernel
 
 size_t shared_limit(const void* kernel) {
-  const auto found = allowed_shared_bytes.find(kernel);
+  const auto found = allowed_shared_bytes.find({current_device(), kernel});
   return found == allowed_shared_bytes.end() ? kDefaultSharedBytes : found->second;
 }
 
@@ -53,7 +53,9 @@ std::vector<const Allocation*> check_argument(const std::vector<char>& argument)
     if (allocation ? allocation->place == Place::kFreed : is_host_memory(reinterpret_cast<uintptr_t>(pointer))) {
       fail(cudaErrorIllegalAddress, "byte %zu of the argument holds a %s pointer", at, allocation ? "freed" : "host");
     }
-    if (allocation) reached.push_back(allocation);
+    if (!allocation) continue;
+    require(allocation->device == current_device(), "the argument points to another device", cudaErrorIllegalAddress);
+    reached.push_back(allocation);
   }
   return reached;
 }
@@ -89,7 +91,7 @@ cudaError_t allow_shared_memory(const void* kernel, int bytes) {
   return call([&] {
     if (size_t(bytes) > kMaxSharedBytes)
       fail(cudaErrorInvalidValue, "no block can have %d bytes of shared memory", bytes);
-    allowed_shared_bytes[kernel] = size_t(bytes);
+    allowed_shared_bytes[{current_device(), kernel}] = size_t(bytes);
   });
 }
 

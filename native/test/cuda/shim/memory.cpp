@@ -28,12 +28,12 @@ constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 // Keyed by the end of their pages. Freed addresses are never used again, so a dangling pointer is always known for one.
 auto& allocations = *new std::map<const char*, Allocation>;
 auto& on_device = *new std::set<const Allocation*>;
-size_t device_bytes = 0;
+size_t device_bytes[kMaxDevices];
 
 char* first_page(const Region& region) { return region.first - Region::kMargin; }
 size_t paged_size(size_t size) { return lb::round_up(size + 2 * Region::kMargin, getpagesize()); }
 size_t total_bytes() { return size_t(setting("LLMBENCH_SHIM_MEMORY", 1 << 30)); }
-size_t free_bytes() { return total_bytes() - std::min(device_bytes, total_bytes()); }
+size_t free_bytes() { return total_bytes() - std::min(device_bytes[current_device()], total_bytes()); }
 
 // Private mappings of this file are poisoned without being touched, so a large cache costs only the pages in use.
 int poison_file() {
@@ -62,11 +62,12 @@ void* allocate(size_t size, Place place) {
                               MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, poison_file(), 0);
     require(mapped != MAP_FAILED, "out of memory", cudaErrorMemoryAllocation);
   }
-  const Allocation& allocation = allocations[pages + paged] = {{pages + Region::kMargin, size}, place};
+  const Allocation& allocation =
+      allocations[pages + paged] = {{pages + Region::kMargin, size}, place, current_device()};
   allocation.raise_margins();
   if (place == Place::kDevice) {
     on_device.insert(&allocation);
-    device_bytes += size;
+    device_bytes[allocation.device] += size;
   }
   return allocation.first;
 }
@@ -78,7 +79,7 @@ void deallocate(void* pointer, Place place) {
           "memory was freed twice, or by the wrong call");
   require_no_capture("freeing memory");
   finish_all_streams();
-  if (on_device.erase(allocation)) device_bytes -= allocation->size;
+  if (on_device.erase(allocation)) device_bytes[allocation->device] -= allocation->size;
   allocation->place = Place::kFreed;
   mmap(first_page(*allocation), paged_size(allocation->size), PROT_NONE, kAnonymous | MAP_FIXED, -1, 0);
 }
@@ -126,6 +127,7 @@ void require_reachable(const void* pointer, size_t bytes, const char* name) {
   if (!recent || !recent->holds(pointer, bytes)) recent = find_allocation(pointer);
   if (!recent) fail(cudaErrorIllegalAddress, "%s is a host pointer, or a wild one", name);
   if (recent->place == Place::kFreed) fail(cudaErrorIllegalAddress, "%s is in freed memory", name);
+  if (recent->device != current_device()) fail(cudaErrorIllegalAddress, "%s is on another device", name);
   if (!recent->holds(pointer, bytes)) {
     fail(cudaErrorIllegalAddress, "%s is out of bounds: %zu bytes at %td of %zu", name, bytes,
          static_cast<const char*>(pointer) - recent->first, recent->size);

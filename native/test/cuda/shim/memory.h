@@ -28,6 +28,7 @@ enum class Place { kPageable, kPinned, kDevice, kFreed };
 
 struct Allocation : Region {
   Place place;
+  int device;
 };
 
 // The allocation that `pointer` is in or just outside, even a freed one. Null for pageable memory.

@@ -9,6 +9,9 @@ using Work = std::function<void()>;
 
 // Adds to the stream, or to the graph that it is capturing.
 void enqueue(cudaStream_t stream, Work work);
+// Holds up what follows it until `open` says otherwise.
+void enqueue_gate(cudaStream_t stream, std::function<bool()> open);
+// Those of the thread's device.
 void finish_all_streams();
 void require_no_capture(const char* action);
 

@@ -1,6 +1,15 @@
 import type { Config } from "../config.ts";
 import type { DecoderSpec } from "../types.ts";
 
+/** The last three are under `<list>.<number>.` */
+export interface ExpertNames {
+  router: string;
+  list: string;
+  gate: string;
+  up: string;
+  down: string;
+}
+
 /** Module names; `.weight` and `.bias` follow each. The spec decides which of them a checkpoint must have. */
 export interface TensorNames {
   /** Comes before every name but the head's. A checkpoint saved from the bare decoder goes without. */
@@ -21,6 +30,7 @@ export interface TensorNames {
   gate?: string;
   up: string;
   down: string;
+  experts?: ExpertNames;
   /** The layers' matrices are stored as [inputs, outputs]. */
   transposed: boolean;
   /** Buffers that old checkpoints carry, and that follow from the config. */

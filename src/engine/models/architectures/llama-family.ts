@@ -7,7 +7,7 @@ import { checkHeadSize, readLayerCount } from "./sizes.ts";
 /** How a family differs from Llama 2. */
 interface Variant {
   /** What transformers assumes for absent keys. */
-  defaults: { maxPositions: number; kvHeadCount?: number; headSize?: number };
+  defaults: { maxPositions: number; kvHeadCount?: number; headSize?: number; normEpsilon?: number; ropeTheta?: number };
   features?: Partial<Pick<DecoderSpec, "qkNorm" | "qkvBias" | "attentionOutBias" | "mlpBias">>;
   /** The first layer to use `sliding_window`, unless `layer_types` names each. Undefined when none may. */
   firstSlidingLayer?: number | undefined;
@@ -24,7 +24,7 @@ function readWindows(config: Config, layerCount: number, firstSlidingLayer: numb
   return types.map((type) => (type === "sliding_attention" ? window : null));
 }
 
-function llamaShape(config: Config, { defaults, features, firstSlidingLayer }: Variant): Shape {
+export function llamaShape(config: Config, { defaults, features, firstSlidingLayer }: Variant): Shape {
   config.require("hidden_act", "silu");
   if (config.texts("layer_types").some((type) => type !== "full_attention" && type !== "sliding_attention")) {
     throw config.refusal("layer_types", "only full_attention and sliding_attention are supported");
@@ -38,7 +38,12 @@ function llamaShape(config: Config, { defaults, features, firstSlidingLayer }: V
   const headSize = config.has("head_dim")
     ? checkHeadSize(config, "head_dim", config.size("head_dim"))
     : checkHeadSize(config, "num_attention_heads", defaults.headSize ?? hiddenSize / headCount);
-  const rope = describeRope(config, headSize, config.size("max_position_embeddings", defaults.maxPositions));
+  const rope = describeRope(
+    config,
+    headSize,
+    config.size("max_position_embeddings", defaults.maxPositions),
+    defaults.ropeTheta,
+  );
   return {
     maxPositions: rope.maxPositions,
     spec: {
@@ -50,7 +55,7 @@ function llamaShape(config: Config, { defaults, features, firstSlidingLayer }: V
       kvHeadCount,
       headSize,
       norm: "rms",
-      normEpsilon: config.positive("rms_norm_eps", 1e-6),
+      normEpsilon: config.positive("rms_norm_eps", defaults.normEpsilon ?? 1e-6),
       activation: "silu",
       gated: true,
       qkNorm: false,
@@ -65,12 +70,12 @@ function llamaShape(config: Config, { defaults, features, firstSlidingLayer }: V
   };
 }
 
-const attentionBiases = (present: boolean) => ({ qkvBias: present, attentionOutBias: present });
+export const attentionBiases = (present: boolean) => ({ qkvBias: present, attentionOutBias: present });
 
 const qwenSlidingLayer = (config: Config) =>
   config.flag("use_sliding_window", false) ? config.index("max_window_layers", 28) : undefined;
 
-const LLAMA_TENSORS: TensorNames = {
+export const LLAMA_TENSORS: TensorNames = {
   prefix: "model.",
   embedding: "embed_tokens",
   finalNorm: "norm",

@@ -30,6 +30,26 @@ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
   shim::multiply_add(std::is_same_v<T, __half>, sums, a, b0, b1, site);
 }
 
+template <class T, class Operation>
+uint32_t on_pairs(uint32_t a, uint32_t b, Operation operation) {
+  const auto half = [&](int shift) -> uint32_t {
+    const auto value = [shift](uint32_t pair) { return widen(decltype(T::value){uint16_t(pair >> shift)}); };
+    const float result = operation(value(a), value(b));
+    return std::is_same_v<T, __half> ? __float2half_rn(result).value.bits : narrow_to_bf16(result).bits;
+  };
+  return half(0) | half(16) << 16;
+}
+
+template <class T>
+uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return on_pairs<T>(a, b, [](float x, float y) { return x - y; });
+}
+
+template <class T>
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return on_pairs<T>(a, b, [](float x, float y) { return x * y; });
+}
+
 inline float fast_exp2(float power) { return power < -126 ? 0 : exp2f(power); }
 
 }  // namespace lb::cuda

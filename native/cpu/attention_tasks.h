@@ -1,20 +1,22 @@
+// The members of Attention, for the sources that compile it for each kind of cache.
+#pragma once
+
 #include "cpu/attention.h"
 
 namespace lb::cpu {
-namespace {
 
 constexpr int kRowsPerTask = 8 * kTileRows;
 constexpr int kTilesAhead = 2;
+// Of split tasks' results. It bounds their memory, and lets 64 heads decode at 256,000 tokens.
+constexpr int kMostSavedRows = 1 << 16;
 
-Range covering(Range positions, int unit) { return {positions.begin / unit, ceil_div(positions.end, unit)}; }
+inline Range covering(Range positions, int unit) { return {positions.begin / unit, ceil_div(positions.end, unit)}; }
 
 // The part of `positions` in a segment, counted from its start.
-Range in_segment(Range positions, int segment) {
+inline Range in_segment(Range positions, int segment) {
   const int start = segment * kSegmentTokens;
   return {std::max(positions.begin - start, 0), std::min(positions.end - start, kSegmentTokens)};
 }
-
-}  // namespace
 
 template <class T>
 void Attention<T>::Results::resize(int rows, int head_size) {
@@ -23,8 +25,8 @@ void Attention<T>::Results::resize(int rows, int head_size) {
 }
 
 template <class T>
-Attention<T>::Attention(const Config& config, const KvCache<T>& cache, ThreadPool& pool)
-    : config_(config), cache_(cache), pool_(pool), scratch_(size_t(pool.size())) {
+Attention<T>::Attention(const Config& config, ThreadPool& pool)
+    : config_(config), cache_(config), pool_(pool), scratch_(size_t(pool.size())) {
   for (Scratch& scratch : scratch_) {
     scratch.queries.resize(size_t(kRowsPerTask * config.head_size));
     scratch.segment.resize(kRowsPerTask, config.head_size);
@@ -34,6 +36,8 @@ Attention<T>::Attention(const Config& config, const KvCache<T>& cache, ThreadPoo
 
 template <class T>
 void Attention<T>::begin_step(const Step& step) {
+  step_ = &step;
+  for (lb_block_copy copy : step.copies) cache_.copy(copy);
   window_ = 0;
   all_queries_.clear();
   for (const Chunk& chunk : step.chunks) {
@@ -44,6 +48,13 @@ void Attention<T>::begin_step(const Step& step) {
       }
     }
   }
+}
+
+template <class T>
+void Attention<T>::cache_row(RowSpan qkv, int index, int layer, int kv_head) {
+  const Row& row = step_->rows[index];
+  const float* key = qkv.row(index) + config_.query_width() + kv_head * config_.head_size;
+  cache_.write(step_->chunks[row.chunk], layer, kv_head, row.position, key, key + config_.kv_width());
 }
 
 template <class T>
@@ -80,7 +91,8 @@ void Attention<T>::plan(int window) {
   int saved = 0;
   for (const Queries& queries : all_queries_) {
     const Range segments = covering(visible(queries), kSegmentTokens);
-    if (segments.end - segments.begin == 1 || cost(queries) <= largest_fair_task) {
+    const bool too_much_to_save = saved + int64_t{segments.end - segments.begin} * queries.count > kMostSavedRows;
+    if (segments.end - segments.begin == 1 || cost(queries) <= largest_fair_task || too_much_to_save) {
       tasks_.push_back({queries, segments, LB_NONE});
       continue;
     }
@@ -161,7 +173,7 @@ void Attention<T>::attend(int task_index, int index, int layer, const float* que
     *last++ = key_tile(next.queries, next_index, std::min(tile, next_tiles.end - 1));
   }
   *last = nullptr;
-  Lookahead ahead(upcoming + kTilesAhead, kTileTokens * size_t(size) * sizeof(T));
+  Lookahead ahead(upcoming + kTilesAhead, cache_.tile_bytes());
 
   for_each_row_tile(task.queries.count, [&](int first, int count) {
     Range ranges[kTileRows];
@@ -195,8 +207,5 @@ void Attention<T>::write_out(RowSpan out, const Queries& queries, const Results&
     for (int at = 0; at < size; at += kLanes) store(to + at, load(&total.weighted[row * size + at]) * scale);
   }
 }
-
-template class Attention<float>;
-template class Attention<F16>;
 
 }  // namespace lb::cpu

@@ -1,4 +1,4 @@
-#include "cpu/packed_matrix.h"
+#include "cpu/float_matrix.h"
 
 #include <algorithm>
 
@@ -8,7 +8,7 @@ namespace {
 constexpr int kRowsPerTask = 16;
 
 template <class Source>
-void widen_row(float* to, const Source* from, size_t step, int count) {
+void widen_values(float* to, const Source* from, size_t step, int count) {
   int at = 0;
   if (step == 1) {
     if constexpr (std::is_same_v<Source, F16>) {
@@ -19,31 +19,16 @@ void widen_row(float* to, const Source* from, size_t step, int count) {
   for (; at < count; ++at) to[at] = widen(from[size_t(at) * step]);
 }
 
-// The power of two that puts the largest of the values in f16's top octave; NaN if one is not finite.
-float scale_for_f16(const float* values, int count) {
-  int32_t largest = 0;
-  for (int at = 0; at < count; ++at) largest = std::max(largest, bit_cast<int32_t>(values[at]) & 0x7fffffff);
-  const int biased_exponent = largest >> 23;
-  return biased_exponent == 255 ? NAN : bit_cast<float>(std::max(biased_exponent - 15, 1) << 23);
-}
-
 }  // namespace
 
-PackedMatrix::PackedMatrix(int rows, int columns, int format, Epilogue epilogue, Arena& arena, ThreadPool& pool)
-    : rows_(rows),
-      columns_(columns),
-      wide_(format == LB_F32),
-      epilogue_(epilogue),
-      values_bytes_(size_t(columns) * kPanelWidth * with_type(format, [](auto type) { return sizeof type; })),
-      pool_(pool),
-      data_(arena.allocate(size_t(panel_count()) * panel_bytes())) {}
+FloatMatrix::FloatMatrix(int rows, int columns, Epilogue epilogue, Workshop& workshop)
+    : Matrix(rows, columns, epilogue,
+             size_t(columns) * kPanelWidth *
+                 with_type(workshop.config.weight_format, [](auto type) { return sizeof type; }),
+             workshop),
+      wide_(workshop.config.weight_format == LB_F32) {}
 
-PackedMatrix::Place PackedMatrix::place_of(int row) const {
-  const int output = row % outputs(), half = row / outputs();
-  return {output / outputs_per_panel(), half * outputs_per_panel() + output % outputs_per_panel()};
-}
-
-void PackedMatrix::write(const lb_slab& slab, const void* data) {
+void FloatMatrix::write(const lb_slab& slab, const void* data) {
   with_stored_type([&](auto stored) {
     with_type(slab.format,
               [&](auto source) { pack<decltype(stored)>(slab, static_cast<const decltype(source)*>(data)); });
@@ -51,20 +36,21 @@ void PackedMatrix::write(const lb_slab& slab, const void* data) {
 }
 
 template <class Stored, class Source>
-void PackedMatrix::pack(const lb_slab& slab, const Source* source) {
-  const size_t row_step = slab.transposed ? 1 : size_t(columns_), column_step = slab.transposed ? size_t(slab.rows) : 1;
-  const size_t padded = size_t(round_up(columns_, kLanes));
-  const size_t threads = size_t(pool_.size());
+void FloatMatrix::pack(const lb_slab& slab, const Source* source) {
+  const size_t row_step = slab.transposed ? 1 : size_t(columns()),
+               column_step = slab.transposed ? size_t(slab.rows) : 1;
+  const size_t padded = size_t(round_up(columns(), kLanes));
+  const size_t threads = size_t(workshop_.pool.size());
   const std::unique_ptr<float[]> all_widened(new float[threads * padded]());
   const std::unique_ptr<Stored[]> all_narrowed(new Stored[threads * padded * kRowsPerTask]);
-  pool_.run(ceil_div(slab.rows, kRowsPerTask), [&](int task, int thread) {
+  workshop_.pool.run(ceil_div(slab.rows, kRowsPerTask), [&](int task, int thread) {
     float* widened = &all_widened[size_t(thread) * padded];
     Stored* narrowed = &all_narrowed[size_t(thread) * padded * kRowsPerTask];
     const int first = task * kRowsPerTask, count = std::min(kRowsPerTask, slab.rows - first);
     Stored* lanes[kRowsPerTask];
     for (int row = 0; row < count; ++row) {
-      widen_row(widened, source + size_t(first + row) * row_step, column_step, columns_);
-      const float scale = wide_ ? 1 : scale_for_f16(widened, columns_);
+      widen_values(widened, source + size_t(first + row) * row_step, column_step, columns());
+      const float scale = wide_ ? 1 : scale_for_f16(widened, columns());
       for (size_t at = 0; at < padded; at += kLanes)
         store(narrowed + row * padded + at, load(widened + at) * (1 / scale));
       const Place place = place_of(slab.first_row + first + row);
@@ -72,8 +58,8 @@ void PackedMatrix::pack(const lb_slab& slab, const Source* source) {
       lanes[row] = panel<Stored>(place.panel) + place.lane;
     }
     // A few columns at a time keeps both sides of the transposition in the first cache.
-    for (size_t start = 0; start < size_t(columns_); start += 64) {
-      const size_t end = std::min(start + 64, size_t(columns_));
+    for (size_t start = 0; start < size_t(columns()); start += 64) {
+      const size_t end = std::min(start + 64, size_t(columns()));
       for (int row = 0; row < count; ++row) {
         const Stored* from = narrowed + row * padded;
         Stored* to = lanes[row];
@@ -84,12 +70,12 @@ void PackedMatrix::pack(const lb_slab& slab, const Source* source) {
   });
 }
 
-void PackedMatrix::add_row_to(float* out, int row) const {
+void FloatMatrix::add_row_to(float* out, int row) const {
   const Place place = place_of(row);
   const float scale = scales(place.panel)[place.lane];
   with_stored_type([&](auto type) {
     const auto* values = panel<decltype(type)>(place.panel) + place.lane;
-    for (int column = 0; column < columns_; ++column)
+    for (int column = 0; column < columns(); ++column)
       out[column] += widen(values[size_t(column) * kPanelWidth]) * scale;
   });
 }

@@ -1,6 +1,4 @@
-#include "cpu/matmul.h"
-
-#include <algorithm>
+#include "cpu/float_matrix.h"
 
 namespace lb::cpu {
 namespace {
@@ -8,18 +6,11 @@ namespace {
 constexpr size_t kStreamBytesAhead = 2048;  // over all of a thread's streams
 constexpr int kBlockRows = 16 * kTileRows;
 
-LB_INLINE Vec activate(Vec x, int activation) {
-  // Both are x * sigmoid(something); tanh's GELU has 2 * sqrt(2 / pi) * (x + 0.044715 x^3).
-  const Vec argument = activation == LB_SILU ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
-  return x / (splat(1) + exp2(argument * splat(-kLog2E)));
-}
-
 template <class T>
 struct Product {
   RowSpan out, in;
-  const PackedMatrix& matrix;
+  const Matrix& matrix;
   const float* bias;
-  int activation;
 
   // Up to three rows, for which memory is the limit. Reading several panels side by side keeps more loads in flight.
   template <int Rows>
@@ -67,7 +58,8 @@ struct Product {
     alignas(kCacheLine) float sums[Rows * Panels * kPanelWidth];
     tile.store_to(sums, Panels * kPanelWidth);
     for (int panel = 0; panel < Panels; ++panel) {
-      finish(sums + panel * kPanelWidth, Panels * kPanelWidth, out.slice(0, Rows), first_panel + panel * spacing);
+      matrix.finish(sums + panel * kPanelWidth, Panels * kPanelWidth, out.slice(0, Rows), first_panel + panel * spacing,
+                    bias);
     }
   }
 
@@ -96,36 +88,18 @@ struct Product {
     }
     alignas(kCacheLine) float sums[Rows * kPanelWidth];
     tile.store_to(sums, kPanelWidth);
-    finish(sums, kPanelWidth, out.slice(first_row, Rows), panel);
-  }
-
-  // Scales one panel's sums, adds the bias and applies the epilogue.
-  void finish(const float* sums, size_t stride, RowSpan rows, int panel) const {
-    const int width = matrix.outputs_per_panel(), first = panel * width;
-    const bool gated = matrix.gated(), activated = matrix.epilogue() != Epilogue::kNone;
-    const float* scales = matrix.scales(panel);
-    for (int column = 0; column < width; column += kLanes) {
-      const Vec shift = bias ? load(bias + first + column) : Vec{};
-      const Vec up_shift = bias && gated ? load(bias + matrix.outputs() + first + column) : Vec{};
-      for (int row = 0; row < rows.rows; ++row) {
-        const float* sum = sums + size_t(row) * stride + column;
-        Vec value = fma(load(sum), load(scales + column), shift);
-        if (activated) value = activate(value, activation);
-        if (gated) value *= fma(load(sum + width), load(scales + width + column), up_shift);
-        store(rows.row(row) + first + column, value);
-      }
-    }
+    matrix.finish(sums, kPanelWidth, out.slice(first_row, Rows), panel, bias);
   }
 };
 
 }  // namespace
 
-void multiply(RowSpan out, RowSpan in, const PackedMatrix& matrix, const float* bias, int activation,
-              ThreadPool& pool) {
+void FloatMatrix::multiply(RowSpan out, RowSpan in, const float* bias) const {
+  ThreadPool& pool = workshop_.pool;
   constexpr int kMostStreamedRows = kTileRows / 2;
   if (in.rows == 0) return;
-  matrix.with_stored_type([&](auto type) {
-    const Product<decltype(type)> product{out, in, matrix, bias, activation};
+  with_stored_type([&](auto type) {
+    const Product<decltype(type)> product{out, in, *this, bias};
     if (in.rows > kMostStreamedRows) return product.run_tiled(pool);
     with_constant<kMostStreamedRows>(in.rows, [&](auto rows) { product.template run_streaming<rows()>(pool); });
   });

@@ -1,0 +1,50 @@
+#include "cpu/float_matrix.h"
+#include "cpu/integer_matrix.h"
+
+namespace lb::cpu {
+namespace {
+
+LB_INLINE Vec activate(Vec x, int activation) {
+  // Both are x * sigmoid(something); tanh's GELU has 2 * sqrt(2 / pi) * (x + 0.044715 x^3).
+  const Vec argument = activation == LB_SILU ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  return x / (splat(1) + exp2(argument * splat(-kLog2E)));
+}
+
+}  // namespace
+
+Matrix::Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workshop& workshop)
+    : workshop_(workshop),
+      rows_(rows),
+      columns_(columns),
+      epilogue_(epilogue),
+      values_bytes_(values_bytes),
+      data_(workshop.arena.allocate(size_t(panel_count()) * panel_bytes())) {}
+
+Matrix::Place Matrix::place_of(int row) const {
+  const int output = row % outputs(), half = row / outputs();
+  return {output / outputs_per_panel(), half * outputs_per_panel() + output % outputs_per_panel()};
+}
+
+void Matrix::finish(const float* sums, size_t stride, RowSpan out, int index, const float* bias) const {
+  const int width = outputs_per_panel(), first = index * width, activation = workshop_.config.activation;
+  const bool is_gated = gated(), activated = epilogue_ != Epilogue::kNone;
+  const float* row_scales = scales(index);
+  for (int column = 0; column < width; column += kLanes) {
+    const Vec shift = bias ? load(bias + first + column) : Vec{};
+    const Vec up_shift = bias && is_gated ? load(bias + outputs() + first + column) : Vec{};
+    for (int row = 0; row < out.rows; ++row) {
+      const float* sum = sums + size_t(row) * stride + column;
+      Vec value = fma(load(sum), load(row_scales + column), shift);
+      if (activated) value = activate(value, activation);
+      if (is_gated) value *= fma(load(sum + width), load(row_scales + width + column), up_shift);
+      store(out.row(row) + first + column, value);
+    }
+  }
+}
+
+std::unique_ptr<Matrix> make_matrix(int rows, int columns, Epilogue epilogue, int bits, Workshop& workshop) {
+  if (bits == 0) return std::make_unique<FloatMatrix>(rows, columns, epilogue, workshop);
+  return std::make_unique<IntegerMatrix>(rows, columns, epilogue, bits, workshop);
+}
+
+}  // namespace lb::cpu

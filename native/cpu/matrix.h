@@ -1,0 +1,71 @@
+#pragma once
+
+#include "cpu/tensors.h"
+#include "cpu/thread_pool.h"
+#include "cpu/tile.h"
+
+namespace lb::cpu {
+
+constexpr int kPanelWidth = kTileVectors * kLanes;
+
+// What a rank's matrices share.
+struct Workshop {
+  explicit Workshop(const Config& rank_config) : config(rank_config), pool(rank_config.threads) {}
+
+  const Config& config;
+  ThreadPool pool;
+  Arena arena;
+  Pages rounded_inputs;
+};
+
+// A matrix cut into panels of kPanelWidth rows. A panel is stored by columns, so a product reads it front to back and
+// needs no sum across lanes. A gated matrix's panel is half gate rows, half their up rows.
+class Matrix : public Weight {
+ public:
+  // out = epilogue(in * matrix' + bias). `bias` may be null.
+  virtual void multiply(RowSpan out, RowSpan in, const float* bias) const = 0;
+  // out += the row: an embedding is looked up in the same copy that a tied head multiplies by.
+  virtual void add_row_to(float* out, int row) const = 0;
+
+  int columns() const { return columns_; }
+  int outputs_per_panel() const { return gated() ? kPanelWidth / 2 : kPanelWidth; }
+  int panel_count() const { return ceil_div(outputs(), outputs_per_panel()); }
+
+  // A panel's values are followed by its rows' scales, so that one stream brings in both.
+  size_t panel_bytes() const { return values_bytes_ + round_up(kPanelWidth * sizeof(float), kCacheLine); }
+  template <class T>
+  T* panel(int index) const {
+    return reinterpret_cast<T*>(data_ + size_t(index) * panel_bytes());
+  }
+
+  // Scales one panel's sums, adds the bias and applies the epilogue.
+  void finish(const float* sums, size_t stride, RowSpan out, int index, const float* bias) const;
+
+ protected:
+  struct Place {
+    int panel, lane;
+  };
+
+  Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workshop& workshop);
+
+  Place place_of(int row) const;
+  float* scales(int index) const { return reinterpret_cast<float*>(panel<char>(index) + values_bytes_); }
+
+  Workshop& workshop_;
+
+ private:
+  bool gated() const { return epilogue_ == Epilogue::kGatedActivation; }
+  int outputs() const { return gated() ? rows_ / 2 : rows_; }
+
+  const int rows_, columns_;
+  const Epilogue epilogue_;
+  const size_t values_bytes_;
+  char* const data_;
+};
+
+inline const Matrix& matrix(const Weight& weight) { return static_cast<const Matrix&>(weight); }
+
+// `bits` is 0 for floats.
+std::unique_ptr<Matrix> make_matrix(int rows, int columns, Epilogue epilogue, int bits, Workshop& workshop);
+
+}  // namespace lb::cpu

@@ -1,0 +1,48 @@
+#include "cuda/collectives.h"
+
+#include <numeric>
+#include <string>
+#include <utility>
+
+#include "llmbench.h"
+
+namespace lb::cuda {
+namespace {
+
+void check_nccl(int status, const char* doing) {
+  if (status == 0) return;
+  throw std::runtime_error(std::string("NCCL failed while ") + doing + ": " + nccl().error_string(status));
+}
+
+}  // namespace
+
+NcclLink::NcclLink(int ranks) : communicators_(size_t(ranks)) {
+  std::vector<int> devices(size_t(ranks), 0);
+  std::iota(devices.begin(), devices.end(), 0);
+  check_nccl(nccl().init_all(communicators_.data(), ranks, devices.data()), "joining the GPUs");
+}
+
+NcclLink::~NcclLink() {
+  for (size_t rank = 0; rank < communicators_.size(); ++rank) leave(int(rank));
+}
+
+void NcclLink::sum(int rank, void* values, size_t count, int format, const Stream& stream) {
+  const auto type = format == LB_F32 ? NcclApi::kFloat32 : format == LB_F16 ? NcclApi::kFloat16 : NcclApi::kBfloat16;
+  check_nccl(nccl().all_reduce(values, values, count, type, NcclApi::kSum, communicators_[rank], stream), "summing");
+}
+
+void NcclLink::gather(int rank, float* values, size_t count, const Stream& stream) {
+  check_nccl(nccl().all_gather(values + rank * count, values, count, NcclApi::kFloat32, communicators_[rank], stream),
+             "gathering logits");
+}
+
+void NcclLink::copy_from_first(int rank, int* values, size_t count, const Stream& stream) {
+  check_nccl(nccl().broadcast(values, values, count, NcclApi::kInt32, 0, communicators_[rank], stream),
+             "sharing samples");
+}
+
+void NcclLink::leave(int rank) noexcept {
+  if (communicators_[rank]) nccl().abort(std::exchange(communicators_[rank], nullptr));
+}
+
+}  // namespace lb::cuda

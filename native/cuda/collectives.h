@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/nccl_api.h"
+#include "cuda/runtime.h"
+
+namespace lb::cuda {
+
+// Ranks that are GPUs: rank r is device r. Each calls these from its own thread, and they work in place.
+class NcclLink final : public Link {
+ public:
+  explicit NcclLink(int ranks);
+  ~NcclLink() override;
+
+  void sum(int rank, void* values, size_t count, int format, const Stream& stream);
+  // Rank r gives the `count` values from r * count on.
+  void gather(int rank, float* values, size_t count, const Stream& stream);
+  void copy_from_first(int rank, int* values, size_t count, const Stream& stream);
+  // Also ends any of the rank's collectives that still wait for a peer. Its graphs must be destroyed first.
+  void leave(int rank) noexcept;
+
+ private:
+  std::vector<ncclComm*> communicators_;
+};
+
+}  // namespace lb::cuda

@@ -1,0 +1,104 @@
+#include <climits>
+
+#include "cuda/kernel.cuh"
+#include "cuda/routing.h"
+
+namespace lb::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Experts rank by logit, then by number, so that even NaN leaves an order.
+struct Candidate {
+  __device__ bool beats(Candidate other) const {
+    return logit > other.logit || (logit == other.logit && expert < other.expert);
+  }
+
+  float logit;
+  int expert;
+};
+
+// A warp a row. Lane i keeps the ith choice.
+__global__ void __launch_bounds__(kWarpSize) choose_kernel(RoutingArguments in) {
+  const float* logits = in.logits + size_t(blockIdx.x) * in.stride;
+  const int lane = lane_index();
+  Candidate previous{INFINITY, -1};
+  int own = 0;
+  for (int place = 0; place < in.chosen; ++place) {
+    Candidate best{-INFINITY, INT_MAX};
+    for (int expert = lane; expert < in.expert_count; expert += kWarpSize) {
+      const Candidate candidate{fmaxf(logits[expert], -INFINITY), expert};
+      if (previous.beats(candidate) && candidate.beats(best)) best = candidate;
+    }
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+      const float logit = __shfl_xor_sync(kAllLanes, best.logit, distance);
+      const Candidate other{logit, __shfl_xor_sync(kAllLanes, best.expert, distance)};
+      if (other.beats(best)) best = other;
+    }
+    if (lane == place) own = best.expert;
+    previous = best;
+  }
+
+  const float peak = __shfl_sync(kAllLanes, logits[own], 0), odds = lane < in.chosen ? __expf(logits[own] - peak) : 0;
+  float total = in.renormalize ? odds : 0;
+  for (int expert = lane; !in.renormalize && expert < in.expert_count; expert += kWarpSize)
+    total += __expf(logits[expert] - peak);
+  total = lane_sum(total);
+  if (lane >= in.chosen) return;
+  in.experts[blockIdx.x * in.chosen + lane] = own;
+  in.weights[blockIdx.x * in.chosen + lane] = odds / total;
+}
+
+// A counting sort in one block. The order within an expert varies, and changes no result.
+__global__ void __launch_bounds__(kThreads) group_kernel(RoutingArguments in) {
+  int* counts = reinterpret_cast<int*>(shared_memory());
+  int* next = counts + in.expert_count;
+  const int choices = in.rows * in.chosen;
+  for (int expert = threadIdx.x; expert < in.expert_count; expert += kThreads) counts[expert] = 0;
+  for (int tile = threadIdx.x; tile < in.tile_count; tile += kThreads) in.tiles[tile] = {};
+  __syncthreads();
+  for (int choice = threadIdx.x; choice < choices; choice += kThreads) atomicAdd(&counts[in.experts[choice]], 1);
+  __syncthreads();
+  for (int expert = threadIdx.x; expert < in.expert_count; expert += kThreads) {
+    int first = 0, padded = 0;
+    for (int earlier = 0; earlier < expert; ++earlier) {
+      first += counts[earlier];
+      padded += (counts[earlier] + in.tile_rows - 1) & -in.tile_rows;
+    }
+    next[expert] = first;
+    for (int done = 0; done < counts[expert]; done += in.tile_rows) {
+      in.tiles[(padded + done) / in.tile_rows] = {expert, first + done, min(in.tile_rows, counts[expert] - done)};
+    }
+  }
+  __syncthreads();
+  for (int choice = threadIdx.x; choice < choices; choice += kThreads)
+    in.grouped[atomicAdd(&next[in.experts[choice]], 1)] = choice;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) mix_kernel(MixArguments in) {
+  const int at = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
+  if (at >= in.width) return;
+  float sums[8] = {}, values[8];
+  for (size_t choice = size_t(blockIdx.x) * in.chosen, end = choice + in.chosen; choice < end; ++choice) {
+    load(values, static_cast<const T*>(in.outputs) + choice * in.width + at);
+    for (int index = 0; index < 8; ++index) sums[index] += in.weights[choice] * values[index];
+  }
+  store(static_cast<T*>(in.out) + size_t(blockIdx.x) * in.width + at, sums);
+}
+
+}  // namespace
+
+void route(const RoutingArguments& arguments, cudaStream_t stream) {
+  launch(choose_kernel, {dim3(arguments.rows), kWarpSize}, stream, arguments);
+  launch(group_kernel, {dim3(1), kThreads, 2 * arguments.expert_count * int(sizeof(int))}, stream, arguments);
+}
+
+void mix(int format, const MixArguments& arguments, cudaStream_t stream) {
+  const int packs = arguments.width / 8, threads = std::min(threads_for(packs), kThreads);
+  with_half_type(format, [&](auto type) {
+    launch(mix_kernel<decltype(type)>, {dim3(arguments.rows, ceil_div(packs, threads)), threads}, stream, arguments);
+  });
+}
+
+}  // namespace lb::cuda

@@ -1,0 +1,74 @@
+// Integer weights, the quantised cache and experts.
+#include "test/cuda/support.h"
+
+using namespace lb;
+using namespace lb::test;
+
+TEST(integer_products_agree) {
+  struct Case {
+    int rows, outputs, inputs, packed_group;
+  };
+  int turn = 0;
+  // Either tiling, with rows, outputs and inputs that end inside a tile, and with more steps than warps.
+  for (const Case& each : {Case{1, 40, 1280, 128}, Case{9, 7, 96, 32}, Case{17, 33, 192, 64}, Case{49, 70, 160, 32},
+                           Case{70, 131, 384, 128}}) {
+    for (int bits : {4, 8}) {
+      const int format = kFormats[(turn + turn / 2) % 2], inputs = each.inputs - (bits == 8 ? 24 : 0);
+      const Product product{each.outputs,
+                            inputs,
+                            format,
+                            kEpilogues[turn % 3],
+                            LB_SILU,
+                            turn % 4 < 2,
+                            format,
+                            1,
+                            bits,
+                            each.packed_group,
+                            bits == 4 && each.rows % 8 == 1};
+      Random random(unsigned(++turn));
+      const Values input = exact_inputs(random, each.rows, inputs);
+      CHECK(agrees(6 * rounding(format), [&](MakeBackend make) { return product.run(make, input); }));
+    }
+  }
+}
+
+TEST(attention_agrees_over_a_quantised_cache) {
+  struct Case {
+    int heads, kv_heads, head_size, block_size, window, length, longest_chunk;
+  };
+  int turn = 0;
+  for (const Case& each :
+       {Case{3, 1, 64, 16, LB_NONE, 150, 90}, Case{2, 2, 128, 32, LB_NONE, 140, 140}, Case{7, 1, 16, 48, 40, 100, 60},
+        Case{2, 1, 80, 32, LB_NONE, 20, 2}, Case{1, 1, 256, 48, 33, 70, 40}}) {
+    ++turn;
+    for (int bits : {4, 8}) {
+      const int format = kFormats[(turn + bits / 8) % 2];
+      SmallModel model = on_gpu(
+          format, attention_model(each.heads, each.kv_heads, each.head_size, each.block_size, each.window, format));
+      model.shape.learned_positions = 4096;  // rope's last bit could round a key the other way
+      model.settings.cache_bits = bits;
+      // Here keys and values are rounded too, as they are expanded.
+      CHECK(agrees(16 * rounding(format), [&](MakeBackend make) {
+        return run_attention(make, model, {each.length, 1, 18}, each.longest_chunk);
+      }));
+    }
+  }
+}
+
+TEST(experts_agree) {
+  struct Case {
+    int rows, experts, chosen;
+  };
+  int turn = 0;
+  for (const Case& each : {Case{1, 40, 8}, Case{37, 4, 2}, Case{90, 3, 2}}) {
+    for (int bits : {0, 4, 8}) {
+      const int format = kFormats[turn++ % 2];
+      SmallModel model = on_gpu(format, with_experts(each.experts, each.chosen));
+      model.shape.renormalize_experts = each.experts != 4;
+      model.shape.expert_size = bits == 4 ? 96 : 72;
+      model.settings.layer_bits = bits;
+      model.settings.packed_group = 32;
+      CHECK(agrees(12 * rounding(format), [&](MakeBackend make) { return run_experts(make, model, each.rows); }));
+    }
+  }
+}

@@ -1,0 +1,117 @@
+// Integer weights, the quantised cache and experts.
+#include "test/cases.h"
+
+using namespace lb;
+using namespace lb::test;
+
+namespace {
+
+Product integer_product(Random& random, int bits, Epilogue epilogue, int most_outputs) {
+  Product product{
+      2 + random.below(most_outputs), 2 + random.below(200), LB_BF16, epilogue, random.below(2), random.below(2) == 0};
+  product.bits = bits;
+  if (bits == 8) return product;
+  product.packed_group = 32 << random.below(3);
+  product.inputs = product.packed_group * (1 + random.below(3));
+  product.shuffled = random.below(2);
+  return product;
+}
+
+}  // namespace
+
+TEST(integer_products_agree_with_the_reference) {
+  Random random(2);
+  for (int bits : {4, 8}) {
+    for (Epilogue epilogue : kEpilogues) {
+      for (int rows : {1, 2, 3, 4, 5, 6, 7, 13, 32, 200}) {
+        const Product product = integer_product(random, bits, epilogue, rows < 7 ? 400 : 100);
+        const Values input = exact_inputs(random, rows, product.inputs);
+        CHECK(close(product.run(lb::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
+      }
+    }
+  }
+}
+
+TEST(the_largest_integer_sums_do_not_overflow) {
+  SmallModel model;
+  model.settings.packed_group = 32;
+  const Config config = model.config();
+  const auto backend = lb::make_backend(config);
+  const auto in = backend->make_activations(32), out = backend->make_activations(1);
+  const auto bytes = backend->make_matrix(1, 32, {Epilogue::kNone, 8}),
+             nibbles = backend->make_matrix(1, 32, {Epilogue::kNone, 4});
+  bytes->write({0, 0, LB_F32, 0, 1, 32, false}, Values(32, 15).data());
+  const uint32_t words[] = {~0u, ~0u, ~0u, ~0u};
+  const uint8_t zero = 0;
+  const float scale = 1;
+  nibbles->write_codes({0, 1, words, &zero, &scale, 4, 1, nullptr});
+  for (const Weight* weight : {bytes.get(), nibbles.get()}) {
+    for (float input : {1.0f, -1.0f, 0.0f}) {
+      in->assign(Values(32, input));
+      backend->project(*out, *in, {weight});
+      CHECK(close(out->values(), {480 * input}, 1e-6f));
+    }
+    Values spoilt(32, 1);
+    spoilt[17] = NAN;
+    in->assign(spoilt);
+    backend->project(*out, *in, {weight});
+    CHECK(std::isnan(out->values()[0]));
+  }
+}
+
+TEST(a_row_of_an_integer_product_ignores_its_batch_and_the_threads) {
+  Random random(4);
+  for (int bits : {4, 8}) {
+    Product product = integer_product(random, bits, Epilogue::kGatedActivation, 300);
+    const Values input = random.values(210 * product.inputs, 2);
+    const Values all = product.run(lb::make_backend, input);
+    for (int rows : {1, 2, 3, 5, 8, 23}) {
+      product.threads = 1 + rows % 3;
+      const Values last = product.run(lb::make_backend, {input.end() - rows * product.inputs, input.end()});
+      CHECK(same_bits(last, {all.end() - rows * product.outputs, all.end()}));
+    }
+  }
+}
+
+TEST(a_cache_scale_spans_the_values_with_an_unrounded_zero) {
+  const float values[] = {-1.25f, 0.3f, 6.25f, 2};
+  const CacheScale scale(values, 4, 4);
+  uint8_t codes[4];
+  scale.encode(values, 4, codes);
+  CHECK(widen(scale.scale) == 0.5f && widen(scale.zero) == -1.25f);
+  CHECK(codes[0] == 0 && codes[1] == 3 && codes[2] == 15 && codes[3] == 6);
+}
+
+TEST(attention_over_a_quantised_cache_agrees_with_the_reference) {
+  struct Case {
+    int heads, kv_heads, head_size, block_size, window, length;
+  };
+  for (const Case& each : {Case{3, 1, 64, 16, LB_NONE, 300}, Case{2, 2, 128, 32, LB_NONE, 70},
+                           Case{7, 1, 16, 48, 41, 290}, Case{4, 2, 80, 64, 1, 40}, Case{1, 1, 256, 16, LB_NONE, 40}}) {
+    for (int bits : {4, 8}) {
+      SmallModel model =
+          attention_model(each.heads, each.kv_heads, each.head_size, each.block_size, each.window, LB_F16);
+      model.shape.learned_positions = 4096;  // rope's last bit could round a key the other way
+      model.settings.cache_bits = bits;
+      const std::vector<int> lengths{each.length, 1, 33};
+      const Values actual = run_attention(lb::make_backend, model, lengths, 90);
+      CHECK(close(actual, run_attention(reference::make_backend, model, lengths, 1000), 1e-4f));
+      model.settings.threads = 3;
+      CHECK(same_bits(run_attention(lb::make_backend, model, lengths, 3), actual));
+    }
+  }
+}
+
+TEST(experts_agree_with_the_reference) {
+  for (int bits : {0, 4, 8}) {
+    for (int rows : {1, 5, 70}) {
+      SmallModel model = with_experts(rows == 5 ? 40 : 6, rows == 5 ? 8 : 2);
+      model.shape.renormalize_experts = rows != 5;
+      model.settings.layer_bits = bits;
+      model.settings.packed_group = 32;
+      // With integers, the second product's inputs are rounded.
+      CHECK(close(run_experts(lb::make_backend, model, rows), run_experts(reference::make_backend, model, rows),
+                  bits ? 0.2f : 5e-5f));
+    }
+  }
+}

@@ -1,0 +1,85 @@
+import { InputError } from "../../errors.ts";
+import { readBytes } from "./read-file.ts";
+import { readSafetensorsHeader, type StoredTensor } from "./safetensors.ts";
+import { type FloatFormat, FORMAT_BYTES } from "./types.ts";
+
+const FLOAT_DTYPES = new Map<string, FloatFormat>([
+  ["F32", "f32"],
+  ["F16", "f16"],
+  ["BF16", "bf16"],
+]);
+
+export const MISMATCH_FIX = "Check that config.json and the weights come from the same model.";
+
+export async function firstBytes({ file, byteOffset, byteLength }: StoredTensor, most = byteLength): Promise<Buffer> {
+  return (await readBytes(file, byteOffset, Math.min(byteLength, most))).bytes;
+}
+
+function checkShape({ name, file, shape, byteLength }: StoredTensor, implied: number[], valueBytes: number): void {
+  if (shape.join() !== implied.join()) {
+    throw new InputError(
+      `${file}: ${name} has the shape [${shape.join(", ")}], but config.json implies [${implied.join(", ")}]. ${MISMATCH_FIX}`,
+    );
+  }
+  const needed = shape.reduce((product, size) => product * size, valueBytes);
+  if (byteLength !== needed) {
+    throw new InputError(
+      `${file} is corrupt: ${name} has ${byteLength} bytes, but its shape needs ${needed}. Download it again.`,
+    );
+  }
+}
+
+/** A checkpoint's tensors that have not been given a place yet. Each is checked as it is taken. */
+export class StoredTensors {
+  private constructor(
+    private readonly modelName: string,
+    readonly left: Map<string, StoredTensor>,
+  ) {}
+
+  static async read(modelName: string, files: readonly string[]): Promise<StoredTensors> {
+    const tensors = new Map<string, StoredTensor>();
+    for (const file of files) {
+      for (const tensor of await readSafetensorsHeader(file)) {
+        const twin = tensors.get(tensor.name);
+        if (twin) throw new InputError(`Both ${twin.file} and ${file} hold ${tensor.name}. Download the model again.`);
+        tensors.set(tensor.name, tensor);
+      }
+    }
+    return new StoredTensors(modelName, tensors);
+  }
+
+  takeFloats(name: string, shape: number[]): StoredTensor & { format: FloatFormat } {
+    const stored = this.take(name);
+    const format = FLOAT_DTYPES.get(stored.dtype);
+    if (!format) {
+      throw new InputError(
+        `${stored.file}: ${stored.name} is ${stored.dtype}, which is not supported. Use a bf16, f16 or f32 release.`,
+      );
+    }
+    checkShape(stored, shape, FORMAT_BYTES[format]);
+    return { ...stored, format };
+  }
+
+  takeWords(name: string, shape: number[]): StoredTensor {
+    const stored = this.take(name);
+    if (stored.dtype !== "I32")
+      throw new InputError(`${stored.file}: ${name} is ${stored.dtype}, not I32. ${MISMATCH_FIX}`);
+    checkShape(stored, shape, 4);
+    return stored;
+  }
+
+  private take(name: string): StoredTensor {
+    const stored = this.left.get(name);
+    if (this.left.delete(name) && stored) return stored;
+    const packed = this.left.has(name.replace(/\.weight$/, ".qweight"));
+    const plain = this.left.has(name.replace(/\.qweight$/, ".weight"));
+    let fix = MISMATCH_FIX;
+    if (packed)
+      fix =
+        "It is packed in 4 bits, which needs a quantization_config in config.json, and only in the layers' own matrices.";
+    if (plain)
+      fix =
+        "That matrix is not packed, and a 4-bit model must have all of its layers' matrices packed, but for routers.";
+    throw new InputError(`${this.modelName} lacks the tensor ${name}. ${fix}`);
+  }
+}

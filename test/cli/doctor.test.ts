@@ -1,0 +1,89 @@
+import { existsSync, readdirSync } from "node:fs";
+import { join } from "node:path";
+import { expect, test } from "vitest";
+import { fitOf } from "../../src/engine/fit.ts";
+import { openModel } from "../../src/engine/models/open.ts";
+import { packagePath } from "../../src/paths.ts";
+import { tinyModel } from "../support/tiny-model.ts";
+import { Shell } from "./support.ts";
+
+const PUBLISHED = packagePath("../shared/data/model-configs");
+const published = (name) => join(PUBLISHED, `${name}.json`);
+const withConfigs = (title, body) =>
+  test(title, ({ skip }) => {
+    skip(!existsSync(PUBLISHED), `${PUBLISHED} is absent`);
+    return body();
+  });
+
+/** Gigabytes of weights in the published files, and bytes a token: 2 x layers x KV heads x head size x 2. */
+const SIZES = {
+  "HuggingFaceTB--SmolLM2-135M-Instruct": [0.269, 23_040],
+  "Qwen--Qwen2.5-0.5B": [0.988, 12_288],
+  "Qwen--Qwen2.5-7B": [15.23, 57_344],
+  "Qwen--Qwen3-0.6B": [1.192, 114_688],
+  "Qwen--Qwen3-30B-A3B": [61.06, 98_304],
+  "Qwen--Qwen3-8B": [16.38, 147_456],
+  "internlm--internlm2-7b": [15.48, 131_072],
+  "meta-llama--Llama-2-70b-hf": [137.95, 327_680],
+  "meta-llama--Llama-2-7b-hf": [13.48, 524_288],
+  "meta-llama--Llama-3.1-70B": [141.11, 327_680],
+  "meta-llama--Llama-3.1-8B": [16.06, 131_072],
+  "meta-llama--Llama-3.2-1B-Instruct": [2.472, 32_768],
+  "mistralai--Mistral-7B-v0.1": [14.48, 131_072],
+  "mistralai--Mixtral-8x7B-v0.1": [93.41, 131_072],
+  "openai-community--gpt2": [0.249, 36_864],
+};
+
+withConfigs("every published config is planned at its known size, or refused", async () => {
+  for (const file of readdirSync(PUBLISHED)) {
+    const sizes = SIZES[file.replace(/\.json$/, "")];
+    const opening = openModel(join(PUBLISHED, file), { dummyWeights: true });
+    if (!sizes) {
+      await expect(opening, file).rejects.toThrow(/not supported/);
+      continue;
+    }
+    const fit = fitOf((await opening).spec, "bf16", { sessionLen: 1024 }, { onGpu: true, bytes: 200e9 });
+    expect(fit.weightBytes / 1e9 / sizes[0], file).toBeCloseTo(1, 2);
+    expect(fit.bytesPerToken, file).toBe(sizes[1]);
+    const share = (fit.tokens * fit.bytesPerToken) / (200e9 - fit.weightBytes - fit.workspaceBytes);
+    expect(share, file).toBeCloseTo(0.8, 1);
+  }
+});
+
+withConfigs("a 70B model's plan gives each rank's share, and what to change if it does not fit", async () => {
+  const doctor = (...flags) => new Shell().run("doctor", published("meta-llama--Llama-3.1-70B"), ...flags);
+  const split = await doctor("--memory", "80GB", "--tp", "4", "--quant-policy", "8");
+  expect(split).toMatchObject({
+    status: 0,
+    stdout: expect.stringMatching(/4 GPUs of 80.0 GB.*35.3 GB a rank, in bf16/s),
+  });
+  expect(split.stdout).toContain("in int8, at 42,240 bytes a token");
+  const single = await doctor("--memory", "81559 MiB");
+  expect(single).toMatchObject({
+    status: 1,
+    stdout: expect.stringMatching(/does not fit.*With --tp 2, .*With --quantize int8, /s),
+  });
+  expect((await doctor("--memory", "48GB", "--model-format", "awq")).stdout).toMatch(
+    /40.6 GB, in awq int4 and bf16.*It fits/s,
+  );
+});
+
+test("the plan for the CPU is what a run then takes", async () => {
+  const shell = new Shell();
+  const flags = [tinyModel("mixtral"), "--backend", "cpu", "--tp", "2", "--quant-policy", "4", "--quantize", "int8"];
+  const { stdout } = await shell.run("doctor", ...flags, "--memory", "1GB");
+  const run = await shell.run("throughput", "random:in=8,out=4", ...flags, "-n", "2", "--json", "run.json");
+  expect(run.stdout).toMatch(/int8, int4 cache; cpu, .* in 2 ranks/);
+  const { blockBytes, blockSize } = shell.json("run.json").engine.info;
+  expect(stdout).toContain(`in int4, at ${blockBytes / blockSize / 2} bytes a token`);
+});
+
+test.each([
+  [["--tp", "2"], "--tp is for planning a model"],
+  [["MODEL", "--memory", "80"], "a size with its unit"],
+  [["MODEL", "--tp", "3"], "Use 1, 2, 4 or 8."],
+  [["MODEL", "--backend", "cuda"], "Give --memory"],
+])("doctor %j is refused", async (args, words) => {
+  const run = await new Shell().run("doctor", ...args.map((arg) => arg.replace("MODEL", tinyModel("mixtral"))));
+  expect(run).toMatchObject({ status: 2, stdout: "", stderr: expect.stringContaining(words) });
+});
