@@ -81,7 +81,7 @@ export function comparisonPage(comparison: Comparison): string {
     verdictCard(
       decision,
       TONES[decision],
-      summary,
+      summary.replace(/^(pass|regression|inconclusive): /i, ""),
       notes.map((note) => ["note", note]),
     ),
     figures.length > 0 && changeTable(comparison),

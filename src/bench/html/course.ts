@@ -1,7 +1,8 @@
 import type { RequestRecord } from "../record.ts";
 import { Level, Timeline } from "../report/timeline.ts";
 
-const MOST_POINTS = 160;
+/** A rate over only a few chunks is noise. */
+const POINTS = { least: 24, most: 160, chunksInEach: 40 };
 
 type Values = (number | null)[];
 
@@ -15,6 +16,8 @@ export interface CourseReading {
   /** To the first chunk, of the requests that were due then. */
   meanWaitMs: Values;
   longestWaitMs: Values;
+  /** Of the gaps between chunks that began then. */
+  longestGapMs: Values;
 }
 
 export class Course {
@@ -25,6 +28,8 @@ export class Course {
   readonly #answered = this.#timeline.series("sum");
   readonly #waitsMs = this.#timeline.series("sum");
   readonly #longestWaitMs = this.#timeline.series("max");
+  readonly #longestGapMs = this.#timeline.series("max");
+  #chunks = 0;
 
   add({ outcome, dueMs, endMs, chunksMs, outputTokens }: RequestRecord): void {
     const timeline = this.#timeline;
@@ -33,17 +38,24 @@ export class Course {
     this.#waiting.add(dueMs, firstMs);
     this.#generating.add(firstMs, endMs);
     if (outcome !== "completed") return;
-    for (const ms of chunksMs) (this.#tokens[timeline.binOf(ms)] as number) += outputTokens / chunksMs.length;
+    this.#chunks += chunksMs.length;
+    for (const [chunk, ms] of chunksMs.entries()) {
+      const bin = timeline.binOf(ms);
+      const gapMs = (chunksMs[chunk + 1] ?? Number.NaN) - ms;
+      (this.#tokens[bin] as number) += outputTokens / chunksMs.length;
+      if (gapMs > (this.#longestGapMs[bin] as number)) this.#longestGapMs[bin] = gapMs;
+    }
     const bin = timeline.binOf(dueMs);
     (this.#answered[bin] as number)++;
     (this.#waitsMs[bin] as number) += firstMs - dueMs;
     this.#longestWaitMs[bin] = Math.max(this.#longestWaitMs[bin] as number, firstMs - dueMs);
   }
 
-  /** Each point covers `leastMs` or more, since a rate over less than a few tokens' time is only noise. */
+  /** Unless the run is short, each point covers `leastMs` or more. */
   read(leastMs: number): CourseReading {
     const { bins, widthMs } = this.#timeline;
-    const count = Math.min(bins, MOST_POINTS, Math.max(8, Math.floor((bins * widthMs) / leastMs)));
+    const steady = Math.floor(Math.min((bins * widthMs) / leastMs, this.#chunks / POINTS.chunksInEach));
+    const count = Math.min(bins, POINTS.most, Math.max(POINTS.least, steady));
     const points = Array.from({ length: count }, (_, point) => {
       const [from, to] = [Math.floor((point * bins) / count), Math.floor(((point + 1) * bins) / count)];
       return Array.from({ length: to - from }, (_, offset) => from + offset);
@@ -52,6 +64,8 @@ export class Course {
       point.reduce((total, bin) => total + (of(bin) as number), 0);
     const short = (value: number) => (Number.isFinite(value) ? Number(value.toPrecision(5)) : null);
     const means = (of: (bin: number) => number) => points.map((point) => short(sum(point, of) / point.length));
+    const peaks = (values: Float64Array) =>
+      points.map((point) => short(Math.max(...point.map((bin) => values[bin] as number))));
     return {
       spanS: (bins * widthMs) / 1000,
       seconds: means((bin) => ((bin + 0.5) * widthMs) / 1000) as number[],
@@ -61,7 +75,8 @@ export class Course {
       meanWaitMs: points.map((point) =>
         short(sum(point, (bin) => this.#waitsMs[bin]) / sum(point, (bin) => this.#answered[bin])),
       ),
-      longestWaitMs: points.map((point) => short(Math.max(...point.map((bin) => this.#longestWaitMs[bin] as number)))),
+      longestWaitMs: peaks(this.#longestWaitMs),
+      longestGapMs: peaks(this.#longestGapMs),
     };
   }
 }

@@ -38,19 +38,32 @@ function faultOf(record: RequestRecord): string | undefined {
   return record.outcome === "interrupted" ? "Interrupted." : undefined;
 }
 
-/** Each request takes the lane freed last, or a new one. So there are as many as were ever in flight at once. */
+function insertFalling(values: number[], value: number): void {
+  let [low, high] = [0, values.length];
+  while (low < high) {
+    const middle = (low + high) >>> 1;
+    if ((values[middle] as number) > value) low = middle + 1;
+    else high = middle;
+  }
+  values.splice(low, 0, value);
+}
+
+/** Each request takes the lowest free lane, so there are as many as were ever in flight at once. */
 function lanesOf(entries: Entry[]): { lane: number[]; lanes: number } {
   const byEnd = entries.map(({ endMs }, place) => ({ endMs, place })).sort((a, b) => a.endMs - b.endMs);
   const lane: number[] = [];
   const free: number[] = [];
-  let lanes = 0;
+  const firstAnswersMs: number[] = [];
   let ended = 0;
-  for (const { dueMs } of entries) {
+  for (const { dueMs, firstMs } of entries) {
     for (let next = byEnd[ended]; next && next.endMs <= dueMs && next.place < lane.length; next = byEnd[++ended])
-      free.push(lane[next.place] as number);
-    lane.push(free.pop() ?? lanes++);
+      insertFalling(free, lane[next.place] as number);
+    lane.push(free.pop() ?? firstAnswersMs.push(firstMs) - 1);
   }
-  return { lane, lanes };
+  // In the order that they were first answered, requests served one at a time make a staircase.
+  const order = firstAnswersMs.map((ms, each) => ({ ms, each })).sort((a, b) => a.ms - b.ms);
+  const ranks = new Map(order.map(({ each }, rank) => [each, rank]));
+  return { lane: lane.map((each) => ranks.get(each) as number), lanes: ranks.size };
 }
 
 /** The little of each request that the timeline draws. */

@@ -1,9 +1,9 @@
 import { DEFINITION_NOTES, definitionTable } from "../report/definitions.ts";
-import type { Report, Verdict } from "../report/report.ts";
+import type { Report } from "../report/report.ts";
 import { type Distribution, STATISTICS } from "../report/samples.ts";
 import { type Row, serverRows, totals } from "../report/text.ts";
 import type { RunClosing } from "../saved/notes.ts";
-import { counted, grouped } from "../words.ts";
+import { grouped } from "../words.ts";
 import type { Curves, Ink, Series } from "./browser/chart.ts";
 import { histogram } from "./histogram.ts";
 import { type Content, html } from "./markup.ts";
@@ -19,12 +19,6 @@ export interface DrawnRun extends RunClosing {
   trace: Trace;
 }
 
-const MEANINGS: Record<Verdict, string> = {
-  valid: "Nothing casts doubt on these figures.",
-  suspect: "These figures may not describe the server.",
-  invalid: "Too many requests failed for these figures to count.",
-};
-
 const LATENCIES = [
   ["ttft", "TTFT", "time to the first token"],
   ["tpot", "TPOT", "each answer's mean time per token"],
@@ -39,6 +33,15 @@ const PHASES: [Ink, string][] = [
   ["red", "failed or interrupted"],
 ];
 
+function meaningOf({ verdict, requests, findings }: Report): string {
+  if (requests.completed === 0) return "No request completed.";
+  if (verdict === "invalid") return "Too many requests failed for these figures to count.";
+  if (verdict === "suspect") return "These figures may not describe the server.";
+  return findings.some(({ code }) => code !== "few-samples")
+    ? "These figures can be trusted, and they show a problem."
+    : "Nothing casts doubt on these figures.";
+}
+
 function headline(report: Report): Content {
   const { verdict, findings, interrupted, requests, rps, outputTokensPerS, totalTokensPerS } = report;
   const rows = findings.map(({ code, message }): Row => [code, message]);
@@ -51,7 +54,7 @@ function headline(report: Report): Content {
   ];
   const total = totalTokensPerS === null ? "" : `${amount(totalTokensPerS)} with prompts`;
   return [
-    verdictCard(verdict, TONES[verdict], requests.completed > 0 ? MEANINGS[verdict] : "No request completed.", rows),
+    verdictCard(verdict, TONES[verdict], meaningOf(report), rows),
     tiles([
       ["Output throughput", amount(outputTokensPerS), "tokens/s", total],
       ["Requests", amount(rps), "a second", `${grouped(requests.completed)} done, ${grouped(requests.failed)} failed`],
@@ -90,11 +93,12 @@ function serverFigures({ report, trace }: DrawnRun, spanS: number): Content {
         { label: "running", ink: "blue", style: "line", values: series.running },
       ),
     ),
-    figure(
-      "Server's KV cache",
-      "from its metrics page",
-      overTime(spanS, xs, "%", { label: "in use", ink: "green", style: "area", values: percents }),
-    ),
+    percents.some(Boolean) &&
+      figure(
+        "Server's KV cache",
+        "from its metrics page",
+        overTime(spanS, xs, "%", { label: "in use", ink: "green", style: "area", values: percents }),
+      ),
   ];
 }
 
@@ -123,16 +127,21 @@ function timeSections(run: DrawnRun): [timeline: Content, curves: Content] {
         { label: "waiting", ink: "amber", style: "stacked", values: course.waiting },
       ),
     ),
-    serverFigures(run, spanS),
     figure(
       report.ttftMs ? "TTFT" : "Latency",
       "by when the request was due",
       chart(
         "ms",
-        { label: "longest", ink: "violet", style: "line", values: course.longestWaitMs },
+        { label: "longest", ink: "violet", style: "dots", values: course.longestWaitMs },
         { label: "mean", ink: "blue", style: "line", values: course.meanWaitMs },
       ),
     ),
+    figure(
+      "Longest gap",
+      "between two chunks of a stream",
+      chart("ms", { label: "longest gap", ink: "violet", style: "dots", values: course.longestGapMs }),
+    ),
+    serverFigures(run, spanS),
   ];
   return [
     figure("Every request", `${part}drag to zoom, double-click to go back`, trace.requests.chart(spanS), key),
@@ -190,8 +199,8 @@ export function runPage(runs: DrawnRun[], pooled?: Report): string {
   const { originMs } = first.trace;
   const lines = first.setup.flatMap(([label, value]) => (value === first.model ? [] : `${label}: ${value}`));
   const when = originMs > 0 ? `, ${new Date(originMs).toISOString().slice(0, 16).replace("T", " ")} UTC` : "";
-  return page({ kind: (pooled ? counted(runs.length, "run") : "run") + when, title: first.model || "A run", lines }, [
-    headline(pooled ?? first.report),
-    pooled ? eachRun(runs, pooled) : details(first),
-  ]);
+  return page(
+    { kind: `report${pooled ? ` of ${runs.length} runs` : ""}${when}`, title: first.model || "A run", lines },
+    [headline(pooled ?? first.report), pooled ? eachRun(runs, pooled) : details(first)],
+  );
 }

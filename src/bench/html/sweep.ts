@@ -60,8 +60,8 @@ function latencyThroughput({ points, axis }: Sweep): Content {
     x: { label: "mean end-to-end latency (s)" },
     y: { label: "requests a second" },
     xs: measured.map(seconds),
-    series: [seriesOf(measured, "completed", "blue", ({ rps }) => rps)],
-    pointLabels: measured.map(({ load }) => loadText(load)),
+    series: [{ ...seriesOf(measured, "completed", "blue", ({ rps }) => rps), style: "dots" }],
+    route: points.filter(seconds).map((point) => ({ place: measured.indexOf(point), label: loadText(point.load) })),
   });
 }
 
@@ -123,7 +123,8 @@ function findingRows({ points, axis }: Sweep): Row[] {
 
 function outcomeOf({ interrupted, objective, best, points }: Sweep): [word: string, tone: Tone] {
   if (interrupted) return ["interrupted", "doubtful"];
-  if (objective) return best === null ? ["limits missed", "bad"] : ["limits met", "good"];
+  const answer = points.find(({ load }) => load === best);
+  if (objective) return answer ? ["limits met", TONES[answer.result.verdict]] : ["limits missed", "bad"];
   const verdict = (["invalid", "suspect"] as const).find((each) =>
     points.some(({ result }) => result.verdict === each),
   );

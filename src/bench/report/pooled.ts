@@ -1,6 +1,19 @@
+import type { Finding } from "./findings/findings.ts";
 import type { Report, Verdict } from "./report.ts";
 
 const WORST_FIRST: Verdict[] = ["invalid", "suspect", "valid"];
+
+/** A finding is told once, as the first run with it had it. Whether samples are few is a matter of all the runs. */
+function findingsOf(runs: Report[]): Finding[] {
+  const all = runs.flatMap(({ findings }, at) => findings.map((finding) => ({ ...finding, run: at + 1 })));
+  return [...new Set(all.map(({ code }) => code))]
+    .filter((code) => code !== "few-samples")
+    .map((code) => {
+      const [first, ...others] = all.filter((finding) => finding.code === code);
+      const also = others.length > 0 ? ` (also in ${others.map(({ run }) => run).join(", ")})` : "";
+      return { code, message: `Run ${first?.run}${also}: ${first?.message}` };
+    });
+}
 
 /**
  * Several runs as one: latencies over all their requests, rates over the sum of their durations, the worst verdict.
@@ -15,9 +28,7 @@ export function pooledReport(overlaid: Report, runs: Report[]): Report {
   return {
     ...overlaid,
     verdict: WORST_FIRST.find((verdict) => runs.some((run) => run.verdict === verdict)) ?? "invalid",
-    findings: runs.flatMap(({ findings }, at) =>
-      findings.map((finding) => ({ ...finding, message: `Run ${at + 1}: ${finding.message}` })),
-    ),
+    findings: [...findingsOf(runs), ...overlaid.findings.filter(({ code }) => code === "few-samples")],
     interrupted: runs.some((run) => run.interrupted),
     durationS,
     rps: spread(overlaid.rps),

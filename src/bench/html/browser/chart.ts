@@ -15,8 +15,8 @@ export interface Scale {
 export interface Series {
   label: string;
   ink: Ink;
-  /** Each `stacked` series lies on those before it. */
-  style: "line" | "area" | "stacked" | "bars" | "points" | "rings";
+  /** Each `stacked` series lies on those before it. `points` are joined, and `dots` are not. */
+  style: "line" | "area" | "stacked" | "bars" | "dots" | "points" | "rings";
   values: (number | null)[];
 }
 
@@ -36,8 +36,8 @@ export interface Curves {
   xs: number[];
   series: Series[];
   marks?: Mark[];
-  /** Written beside the first series' points. */
-  pointLabels?: string[];
+  /** Joins the first series' points in another order than that of `xs`, and names each. */
+  route?: { place: number; label: string }[];
   /** The run's length in seconds, where x is its time. Such charts of one run zoom together. */
   spanS?: number;
 }

@@ -53,7 +53,7 @@ function scaleOf({ log, floats }: Scale, values: number[], isX: boolean): UPlot.
     return { time: false, distr: 3, range: [min / margin, max * margin] };
   }
   const low = floats || isX ? min : 0;
-  const margin = (isX ? 0.04 : floats ? 0.25 : 0.12) * (max - low || max || 1);
+  const margin = (isX ? 0.04 : 0.25) * (max - low || max || 1);
   return { time: false, range: [floats || isX ? low - margin : 0, max + margin] };
 }
 
@@ -88,13 +88,26 @@ function drawMark(plot: UPlot, { on, at: value, label, ink }: Mark, order: numbe
   write(plot, label, x, y + (on === "x" ? 7 + 14 * order : -8) * uPlot.pxRatio, colour(ink));
 }
 
-function annotate(plot: UPlot, { marks = [], pointLabels = [], xs, series }: Curves): void {
+function drawRoute(plot: UPlot, { route = [], xs, series }: Curves): void {
+  const { ctx } = plot;
+  const { values, ink } = at(series, 0);
+  const stops = route.map(({ place, label }) => ({
+    label,
+    x: plot.valToPos(at(xs, place), "x", true),
+    y: plot.valToPos(values[place] ?? 0, "y", true),
+  }));
+  ctx.beginPath();
+  ctx.lineWidth = 2 * uPlot.pxRatio;
+  ctx.strokeStyle = colour(ink);
+  for (const { x, y } of stops) ctx.lineTo(x, y);
+  ctx.stroke();
+  for (const { label, x, y } of stops) write(plot, label, x, y + 8 * uPlot.pxRatio, colour("muted"));
+}
+
+function annotate(plot: UPlot, chart: Curves): void {
   plot.ctx.save();
-  for (const [order, mark] of marks.entries()) drawMark(plot, mark, order);
-  for (const [place, label] of pointLabels.entries()) {
-    const y = plot.valToPos(at(series, 0).values[place] ?? 0, "y", true);
-    write(plot, label, plot.valToPos(at(xs, place), "x", true), y + 10 * uPlot.pxRatio, colour("muted"));
-  }
+  drawRoute(plot, chart);
+  for (const [order, mark] of (chart.marks ?? []).entries()) drawMark(plot, mark, order);
   plot.ctx.restore();
 }
 
@@ -105,6 +118,7 @@ function seriesOf({ label, ink, style, values }: Series): UPlot.Series {
     area: { fill: `${stroke}26` },
     stacked: { fill: stroke, width: 0.01 },
     bars: { fill: stroke, width: 0.01, paths: uPlot.paths.bars?.({ size: [0.85, 24] }) },
+    dots: { paths: () => null, points: { show: true, size: 5, width: 0, fill: stroke } },
     points: { width: 2, spanGaps: true, points: { show: true, size: 7, fill: stroke } },
     rings: { paths: () => null, points: { show: true, size: 9, width: 1.5, fill: colour("card") } },
   };
@@ -260,7 +274,7 @@ function zoomTogether(plot: UPlot, run: Element | null, spanS: number): void {
     for (const other of plots)
       if (other.scales.x?.min !== min || other.scales.x?.max !== max) other.setScale("x", { min, max });
   };
-  plot.hooks.setSelect = [() => queueMicrotask(follow)];
+  plot.hooks.setScale = [follow];
   plot.hooks.destroy = [() => plots.delete(plot)];
   plot.over.addEventListener("dblclick", () => {
     for (const each of plots) each.setScale("x", { min: 0, max: spanS });
@@ -271,8 +285,8 @@ function show(figure: HTMLElement): void {
   const holder = figure.querySelector(".plot") as HTMLElement;
   let plot: UPlot | undefined;
   const redraw = () => {
+    if (figure.closest("details")?.open === false) return;
     const width = holder.clientWidth;
-    // A figure in a closed section has no width, and is drawn when that opens.
     if (width === 0 || width === plot?.width) return;
     if (plot) return plot.setSize({ width, height: plot.height });
     const chart: Chart = JSON.parse(figure.querySelector("script")?.textContent ?? "");
@@ -281,6 +295,7 @@ function show(figure: HTMLElement): void {
     if (chart.spanS) zoomTogether(plot, figure.closest("article"), chart.spanS);
   };
   new ResizeObserver(() => requestAnimationFrame(redraw)).observe(holder);
+  figure.closest("details")?.addEventListener("toggle", redraw);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
     plot?.destroy();
     plot = undefined;
