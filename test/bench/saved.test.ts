@@ -134,7 +134,7 @@ describe("a file", () => {
     const { report, findings, warnings } = await reported(cut);
     expect(report).toMatchObject({ verdict: "suspect", interrupted: true, requests: { completed: 119 } });
     expect(findings["cut-off"]).toContain("cut off after 119 requests of 120 planned");
-    expect(warnings).toContain("skipped 1 line with a record that is cut off (line 120)");
+    expect(warnings).toContain("skipped 1 line with a record that is cut off or is not JSON (line 120)");
     const { reports } = await reported(cut + text.replaceAll('"id":"run"', '"id":"next"'));
     expect(reports.map(({ requests }) => requests.sent)).toEqual([119, 120]);
   });
@@ -161,6 +161,7 @@ describe("a file", () => {
     [lines([record({ chunksMs: [1, "2"] })]), /line 1, has a bad "chunksMs"/],
     [lines([record({ outcome: "failed" })]), /bad "error"/],
     [lines([record({ endMs: 1e300 })]), /bad "endMs"/],
+    [lines([record({ v: "1" })]), /bad "v"/],
     [lines([record({ run: null })]), /bad "run"/],
   ])("that is bad is refused with the cause (%#)", async (content, message) => {
     await expect(reported(content)).rejects.toMatchObject({

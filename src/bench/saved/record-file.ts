@@ -69,7 +69,7 @@ export class RecordFile {
       return numbers.length > 0 ? `${this.name}: skipped ${counted(numbers.length, "line")} ${what} (${place}).` : [];
     };
     return [
-      warning(skipped.broken, "with a record that is cut off"),
+      warning(skipped.broken, "with a record that is cut off or is not JSON"),
       warning(skipped.other, "with no record"),
       warning(skipped.repeated, "with a record that was given twice"),
     ].flat();
@@ -100,10 +100,8 @@ export class RecordFile {
 
   #checked(value: { v?: unknown }, number: number): SavedRecord {
     const place = `${this.name}, line ${grouped(number)},`;
-    if (value.v !== RECORD_VERSION) {
-      const version = JSON.stringify(value.v).slice(0, 20);
-      throw new InputError(`${place} has version ${version}, and this llmbench reads ${RECORD_VERSION}. Update it.`);
-    }
+    if (typeof value.v === "number" && value.v > RECORD_VERSION)
+      throw new InputError(`${place} has version ${value.v}, and this llmbench reads ${RECORD_VERSION}. Update it.`);
     const [issue] = SAVED_RECORD.safeParse(value).error?.issues ?? [];
     if (!issue) return value as SavedRecord;
     throw new InputError(`${place} has a bad "${issue.path.join(".")}" (${issue.message}). Mend or delete that line.`);

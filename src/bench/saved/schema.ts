@@ -1,4 +1,5 @@
 import { z } from "zod";
+import { RECORD_VERSION } from "../record.ts";
 
 /** Ten years. Times size the bins of timelines, so a wild one must not get that far. */
 const LONGEST_MS = 3.2e11;
@@ -44,6 +45,7 @@ const run = z.object({
 /** What a report relies on in a `SavedRecord`. Any other key is let through, since later versions may add some. */
 export const SAVED_RECORD = z
   .object({
+    v: z.literal(RECORD_VERSION),
     run,
     index: count,
     outcome: z.enum(["completed", "failed", "interrupted"]),
