@@ -31,7 +31,8 @@ export async function surveyParts(files: RecordFile[], warn: (message: string) =
     });
     warnings.forEach(warn);
   }
-  if (parts.size === 0) throw new InputError(`There is no whole record in ${files.map(({ name }) => name).join(", ")}.`);
+  if (parts.size === 0)
+    throw new InputError(`There is no whole record in ${files.map(({ name }) => name).join(", ")}.`);
   return [...parts.values()].map(({ seen, ...part }) => part).sort((a, b) => a.run.originMs - b.run.originMs);
 }
 
