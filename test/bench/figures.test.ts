@@ -72,6 +72,14 @@ test("answers that are not streamed have only an end-to-end latency", () => {
   });
 });
 
+test.each([true, false])("whole answers that nobody counted give no token figures (streamed: %s)", (streamed) => {
+  const report = figuresOf([
+    answer([80], { tokenSource: "chunks", askedTokens: 10, run: { ...record().run, streamed } }),
+  ]);
+  expect(report).toMatchObject({ rps: 12.5, meanOutputTokens: null, outputTokensPerS: null, totalTokensPerS: null });
+  expect(reportText(report, [], [])).toMatch(/^Tokens +not counted.*--tokenizer/m);
+});
+
 test("the report says who counted", () => {
   const report = figuresOf([answer([1, 2]), answer([1, 2], { tokenSource: "chunks", inputSource: "workload" })]);
   expect(report.tokenSources).toEqual({ input: { usage: 1, workload: 1 }, output: { usage: 1, chunks: 1 } });

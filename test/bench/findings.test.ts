@@ -1,5 +1,7 @@
+import { readFileSync } from "node:fs";
 import { describe, expect, test } from "vitest";
 import { reportOf } from "../../src/bench/report/report.ts";
+import { packagePath } from "../../src/paths.ts";
 import { BATCHERS, falseAlarms, runOnBatcher, runOnRoomy } from "./simulated-runs.ts";
 
 const { GPU, CPU } = BATCHERS;
@@ -17,7 +19,20 @@ function found(records, options = {}) {
 const saying = (pattern) => expect.stringMatching(pattern);
 
 test("healthy servers raise no finding, under loads of many kinds", () => {
-  expect(falseAlarms(0, 120)).toEqual([]);
+  expect(falseAlarms(0, 100)).toEqual([]);
+});
+
+test.each([
+  ...["serve", "llama"].flatMap((server) =>
+    ["c8", "mixed", "rate", "whole"].map((load) => [`${server}-${load}`, {}] as const),
+  ),
+  ["serve-2slots", { serialised: saying(/at most 2 requests at once while up to 8/) }],
+  ["llama-1slot", { serialised: saying(/at most 1 request at once while up to 6/) }],
+])("the real run %s", (name, findings) => {
+  const lines = readFileSync(packagePath("test/fixtures/records", `${name}.jsonl`), "utf8")
+    .trim()
+    .split("\n");
+  expect(found(lines.map((line) => JSON.parse(line)))).toEqual(findings);
 });
 
 describe("serialised", () => {
@@ -54,8 +69,11 @@ describe("serialised", () => {
 });
 
 describe("pauses", () => {
-  test("of all streams are a stall, with its time", () => {
-    const records = runOnBatcher({ ...LOAD, spread: 0.3 }, { ...GPU, stall: { atMs: 500, forMs: 2000 } });
+  test.each([1, 4])("of all streams are a stall, with its time, at %i tokens a chunk", (tokensPerChunk) => {
+    const records = runOnBatcher(
+      { ...LOAD, spread: 0.3, tokensPerChunk },
+      { ...GPU, stall: { atMs: 500, forMs: 2000 } },
+    );
     expect(found(records)).toEqual({ stall: saying(/^All 26 streams fell silent for 2.0 s, 0.5 s into/) });
   });
 

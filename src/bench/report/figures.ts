@@ -1,4 +1,5 @@
 import type { RequestRecord, TokenCounts } from "../record.ts";
+import { isUncounted } from "./flow.ts";
 import { DEFAULT_SLOW_AFTER_MS, FASTGEN_SPEEDS, fastGenSpeed, meetsSlo, type Slo } from "./objectives.ts";
 import { type Distribution, Samples } from "./samples.ts";
 import { Level, type Timeline } from "./timeline.ts";
@@ -60,7 +61,7 @@ export class FigureTally {
   readonly #requests = { sent: 0, completed: 0, failed: 0, interrupted: 0 };
   readonly #tokens = { input: 0, output: 0, cached: 0 };
   readonly #sources: Figures["tokenSources"] = { input: {}, output: {} };
-  readonly #counts = { timedOut: 0, slow: 0, good: 0, streamed: 0 };
+  readonly #counts = { timedOut: 0, slow: 0, good: 0, streamed: 0, uncounted: 0 };
   readonly #effective = FASTGEN_SPEEDS.map((tokensPerS) => ({ tokensPerS, count: 0 }));
   readonly #ttft = new Samples();
   readonly #tpot = new Samples();
@@ -89,29 +90,31 @@ export class FigureTally {
       this.#counts.timedOut++;
     if (record.outcome !== "completed") return;
     this.#addTokens(record);
+    if (isUncounted(record)) this.#counts.uncounted++;
     if (record.chunksMs.length > 0) this.#addLatencies(record);
   }
 
   figures(): Figures {
     const { sent, completed, failed } = this.#requests;
     const { input, output } = this.#tokens;
-    const { timedOut, slow, good, streamed } = this.#counts;
+    const { timedOut, slow, good, streamed, uncounted } = this.#counts;
     const ended = completed + failed;
     const durationMs = sent > 0 ? this.#endMs - this.#startMs : 0;
     const durationS = durationMs / 1000;
     const hasRates = completed > 0 && durationS > 0;
     const perSecond = (count: number) => (hasRates ? count / durationS : null);
     const attainment = (count: number) => ({ rps: count / durationS, share: count / ended });
+    const knowsOutput = uncounted < completed / 2;
     const knowsInput = !this.#sources.input.none;
     return {
       requests: { ...this.#requests },
       tokens: { ...this.#tokens },
       tokenSources: structuredClone(this.#sources),
-      meanOutputTokens: completed > 0 ? output / completed : null,
+      meanOutputTokens: knowsOutput ? output / completed : null,
       durationS,
       rps: perSecond(completed),
-      outputTokensPerS: perSecond(output),
-      totalTokensPerS: knowsInput ? perSecond(input + output) : null,
+      outputTokensPerS: knowsOutput ? perSecond(output) : null,
+      totalTokensPerS: knowsInput && knowsOutput ? perSecond(input + output) : null,
       shares: ended > 0 ? { error: failed / ended, timeout: timedOut / ended, slow: slow / ended } : null,
       slowAfterS: this.#slowAfterMs / 1000,
       inFlight:

@@ -19,11 +19,22 @@ const HURRIED_MS = 0.5;
 const MIN_CLUMPED_GAPS = 20;
 const CLUMPED_SHARE = 0.9;
 
+/** The answer came in one piece and nobody counted its tokens, so its count of 1 says nothing. */
+export function isUncounted({
+  tokenSource,
+  chunksMs,
+  askedTokens,
+  finishReason = "length",
+  run,
+}: RequestRecord): boolean {
+  const mayBeLonger = askedTokens > 1 && (finishReason === "length" || run.streamed === false);
+  return tokenSource === "chunks" && chunksMs.length === 1 && mayBeLonger;
+}
+
 export function flowOf(record: RequestRecord): Flow {
   const { chunksMs, sentMs, outputTokens, askedTokens, tokenSource, lag } = record;
   const gaps = chunksMs.length - 1;
-  const uncounted = tokenSource === "chunks" && gaps === 0 && record.finishReason === "length";
-  const tokens = uncounted ? askedTokens : outputTokens;
+  const tokens = isUncounted(record) ? askedTokens : outputTokens;
   let longestGapMs = 0;
   let instantGaps = 0;
   for (let chunk = 1; chunk <= gaps; chunk++) {

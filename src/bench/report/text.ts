@@ -46,8 +46,10 @@ function sourcesText(sources: Sources): string {
     .join(" and ");
 }
 
-function tokenRows({ tokens, tokenSources, meanOutputTokens }: Report): Row[] {
-  if (meanOutputTokens === null) return [["Tokens", ABSENT]];
+function tokenRows({ requests, tokens, tokenSources, meanOutputTokens }: Report): Row[] {
+  if (requests.completed === 0) return [["Tokens", ABSENT]];
+  if (meanOutputTokens === null)
+    return [["Tokens", "not counted: answers came in one piece, with no usage. Add --tokenizer to count them"]];
   const input = tokenSources.input.none ? ABSENT : grouped(tokens.input);
   const cached = tokens.cached > 0 ? ` (${grouped(tokens.cached)} from the prefix cache)` : "";
   const counts = `${input} in${cached}, ${grouped(tokens.output)} out, ${grouped(meanOutputTokens, 1)} an answer`;

@@ -45,9 +45,13 @@ export class Answers implements Witness {
   shortOutput(evidence: Evidence): string | undefined {
     const { count, failed, tokens, asked } = this.#short;
     if (count === 0 || (failed === 0 && asked - tokens < SHORT_SHARE * this.#askedTokens)) return undefined;
+    // A chunk may hold any number of tokens.
+    const extent = evidence.figures.tokenSources.output.chunks
+      ? ""
+      : `, with ${grouped(tokens)} of ${counted(asked, "token")}`;
     return (
-      `${counted(count, "answer")} ended before the asked length, with ${grouped(tokens)} of ` +
-      `${counted(asked, "token")}, so less work was done than was asked for. ${adviceOn("short-output", evidence)}`
+      `${counted(count, "answer")} ended before the asked length${extent}, ` +
+      `so less work was done than was asked for. ${adviceOn("short-output", evidence)}`
     );
   }
 
@@ -57,7 +61,7 @@ export class Answers implements Witness {
     const how = whole >= clumps ? "all at once" : "in clumps of ten chunks or more";
     return (
       `${counted(whole + clumps, "answer")} (${percent((whole + clumps) / requests.completed)}) arrived ${how}, so ` +
-      "TTFT, TPOT and ITL mean little; end-to-end latency and throughput hold. Turn off buffering and compression " +
+      "TTFT, TPOT and ITL mean little; end-to-end latency and RPS hold. Turn off buffering and compression " +
       "in any proxy (nginx: proxy_buffering off), or check that the server streams."
     );
   }

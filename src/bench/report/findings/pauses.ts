@@ -13,6 +13,8 @@ const PAUSE_FACTOR = 10;
 const TOGETHER_MS = 100;
 /** A long prompt costs more a token than the best rate seen. */
 const PREFILL_MARGIN = 3;
+/** From this many tokens a chunk, a gap spans several of the server's steps. */
+const BUNDLE = 1.5;
 const THRASH_SHARE = 0.01;
 
 /** The mean gap without the longest tenth, which any pauses are among. */
@@ -32,6 +34,7 @@ export class Pauses implements Witness {
   readonly #unreadPromptTokens: Level;
   readonly #pausesMs = new Samples(0);
   readonly #usualGapsMs = new Samples(0);
+  readonly #bundling = { tokens: 0, chunks: 0 };
   readonly #prompts = { total: 0, longest: 0, bestMsPerToken: Number.POSITIVE_INFINITY };
 
   constructor(timeline: Timeline) {
@@ -50,6 +53,8 @@ export class Pauses implements Witness {
     for (let chunk = 0; chunk < chunksMs.length; chunk++)
       (chunk === 0 ? this.#firstChunks : this.#laterChunks).add(chunksMs[chunk] as number);
     if (flow.kind !== "steady") return;
+    this.#bundling.tokens += flow.tokens;
+    this.#bundling.chunks += chunksMs.length;
     // A stream that never finished was silent until it was given up.
     const unfinished = record.outcome !== "completed" && record.outputTokens < record.askedTokens;
     const times = unfinished ? [...chunksMs, endMs] : chunksMs;
@@ -64,7 +69,7 @@ export class Pauses implements Witness {
       const fromMs = times[gap] as number;
       this.#usualGapsMs.add(usualMs);
       this.#paused.add(fromMs, fromMs + gapMs);
-      if (gap + 1 === chunksMs.length) continue;
+      if (gap + 1 === chunksMs.length || gapMs < (MIN_PAUSE_MS * flow.tokens) / chunksMs.length) continue;
       this.#resumed.add(fromMs, fromMs + gapMs);
       this.#pausesMs.add(gapMs);
     }
@@ -130,6 +135,7 @@ export class Pauses implements Witness {
     const { total, longest, bestMsPerToken } = this.#prompts;
     const msPerToken = total > 0 ? Math.min(bestMsPerToken, (1000 * figures.durationS) / total) : 0;
     const togetherMs = this.#togetherMs;
+    const isBundled = this.#bundling.tokens >= BUNDLE * this.#bundling.chunks;
     return [...this.#laterChunks.silences(MIN_PAUSE_MS, this.#firstChunks)].flatMap(({ fromMs, toMs }) => {
       const [before, start] = [timeline.binOf(fromMs - togetherMs), timeline.binOf(fromMs)];
       const stopped = Math.min(paused.at(start), paused.started(start) - paused.started(before - 1));
@@ -139,7 +145,9 @@ export class Pauses implements Witness {
       // A server may make its streams wait while it reads prompts: those it then answers, and part of one more.
       const answered = unread.ended(timeline.binOf(toMs + (toMs - fromMs) / 50) + 1) - unread.ended(start);
       const waiting = unread.at(timeline.binOf(fromMs + (toMs - fromMs) / 10));
-      const prefillMs = msPerToken * Math.min(waiting, answered + longest);
+      // Where a chunk waits for several tokens, prompts that were read do not show until later.
+      const read = isBundled ? unread.at(timeline.binOf(toMs) - 1) : Math.min(waiting, answered + longest);
+      const prefillMs = msPerToken * read;
       return toMs - fromMs > PREFILL_MARGIN * prefillMs ? [{ fromMs, toMs, streams: streams.at(start) }] : [];
     });
   }

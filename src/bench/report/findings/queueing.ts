@@ -9,6 +9,9 @@ import type { Evidence, Witness } from "./evidence.ts";
 /** A crowd is this many times the requests that the server generates for, and must hold this share of all time in flight. */
 const CROWD = 2;
 const CROWDED_SHARE = 0.5;
+/** Where generating is seen for only part of the time, or not at all, the count is an estimate and needs a wider margin. */
+const UNSEEN_CROWD = 3;
+const SELDOM_SEEN = 0.6;
 /** Fewer requests than this line up by chance, and a shorter time in a queue troubles nobody. */
 const MIN_REQUESTS = 3;
 const MIN_QUEUED_MS = 50;
@@ -26,6 +29,15 @@ const PROMPT_TOKENS_PER_STEP = 192;
 const BRIEF_TOKENS = 4;
 /** So many of the answers may seem to end together only because this client was held up. */
 const STRAY_SHARE = 0.1;
+
+type Levels = Record<"inFlight" | "generating", LevelReading>;
+
+/** How many requests the server seems to take at once, while more were in flight. */
+interface Slots {
+  atOnce: number;
+  /** Whether the answers' times prove it, where few requests were sent into the crowd. */
+  tookTurns(latecomers: number): boolean;
+}
 
 interface Crowd {
   meanInFlight: number;
@@ -90,46 +102,68 @@ export class Queueing implements Witness {
   }
 
   serialised(evidence: Evidence): string | undefined {
-    const { run, figures, serverMetrics } = evidence;
-    const { answers, steady, promptTokens, steps, tokens, asked, waitMs } = this.#sums;
-    if (answers < MIN_REQUESTS) return undefined;
-    const [inFlight, generating] = [this.#inFlight.read(), this.#generating.read()];
-    const durationMs = 1000 * figures.durationS;
-    const seen = steady >= answers / 2;
-    // Where generating can't be seen, it is judged by how many requests at the best pace would do the run's work.
-    const paces = (this.#bestMsPerToken * tokens) / durationMs;
-    const together = seen ? generating.peak : this.#endedTogether(generating);
-    const atOnce = Math.max(1, together, seen ? 0 : Math.round(paces));
-    // Answers that end together, at little gain in pace, shared a batch on a server with no compute to spare.
-    if (!seen && atOnce > 1 && together > 1.5 * paces) return undefined;
-    if (atOnce > 1 && asked < BRIEF_TOKENS * answers) return undefined;
-    // Under a schedule the best pace is a lone request's, and a batch that is merely slower would pass for a few slots.
-    if (!seen && atOnce > 1 && (run?.load?.kind ?? "concurrency") !== "concurrency") return undefined;
-    if (!seen && inFlight.peak < atOnce + MIN_REQUESTS) return undefined;
-    if (atOnce * promptTokens >= PROMPT_TOKENS_PER_STEP * steps) return undefined;
-    if ((serverMetrics?.running?.max ?? 0) >= CROWD * atOnce + 1) return undefined;
-    if (waitMs / answers < QUEUED_WAIT * this.#quickestWaitMs + MIN_QUEUED_MS) return undefined;
+    const { answers, steady, promptTokens, steps, asked, waitMs } = this.#sums;
+    if (answers < MIN_REQUESTS || waitMs / answers < QUEUED_WAIT * this.#quickestWaitMs + MIN_QUEUED_MS)
+      return undefined;
+    const levels = { inFlight: this.#inFlight.read(), generating: this.#generating.read() };
+    const areBrief = asked < BRIEF_TOKENS * answers;
+    const seen = steady >= answers / 2 && !areBrief;
+    const slots = seen ? this.#seenSlots(levels) : this.#inferredSlots(levels, evidence);
+    if (!slots) return undefined;
 
-    const crowd = this.#crowd(inFlight, generating, atOnce);
-    const latecomers = crowd && this.#queuedLatecomers(inFlight, atOnce);
-    if (!crowd || latecomers === undefined) return undefined;
-    // Slots with a queue before them turn out answers at close to their best pace.
-    if (!seen && crowd.answersPerMs * (tokens / answers) * this.#bestMsPerToken < atOnce / 2) return undefined;
-    const tookTurns = seen
-      ? this.#keptSlotsFull(crowd, atOnce)
-      : Math.abs(paces - 1) < 0.1 && crowd.meanInFlight > inFlight.peak / 2;
-    if (latecomers < MIN_LATECOMERS && !tookTurns) return undefined;
+    const { atOnce, tookTurns } = slots;
+    if ((areBrief && atOnce > 1) || atOnce * promptTokens >= PROMPT_TOKENS_PER_STEP * steps) return undefined;
+    const { running, waiting } = evidence.serverMetrics ?? {};
+    if (running && running.max > CROWD * atOnce) return undefined;
+    const latecomers = this.#queuedLatecomers(levels.inFlight, atOnce);
+    if (latecomers === undefined) return undefined;
+    const serverAgrees = running && waiting && running.max <= atOnce && waiting.mean >= atOnce;
+    if (latecomers < MIN_LATECOMERS && !serverAgrees && (areBrief || !tookTurns(latecomers))) return undefined;
 
     return (
       `The server generated for ${seen ? "at most" : "about"} ${counted(atOnce, "request")} at once while up to ` +
-      `${grouped(inFlight.peak)} were in flight. The rest queued: the mean wait was ` +
+      `${grouped(levels.inFlight.peak)} were in flight. The rest queued: the mean wait was ` +
       `${grouped(waitMs / answers)} ms, and the shortest ${grouped(this.#quickestWaitMs)} ms. ` +
       adviceOn("serialised", evidence) +
-      (steps < 2 * answers ? " With answers this short, the server may instead be fully busy reading prompts." : "")
+      (areBrief ? " With answers this short, the server may instead be fully busy reading prompts." : "")
     );
   }
 
-  #crowd(inFlight: LevelReading, generating: LevelReading, atOnce: number): Crowd | undefined {
+  #seenSlots(levels: Levels): Slots | undefined {
+    const { answers, generatingMs } = this.#sums;
+    const atOnce = Math.max(1, levels.generating.peak);
+    const crowd = this.#crowd(levels, atOnce);
+    if (!crowd) return undefined;
+    const generatingShare = crowd.meanGenerating / atOnce;
+    if (generatingShare < SELDOM_SEEN && levels.inFlight.peak < UNSEEN_CROWD * atOnce) return undefined;
+    // A slot is also taken while its prompt is read, which lasts about the quickest wait.
+    const takenShare = generatingShare * (1 + (answers * this.#quickestWaitMs) / generatingMs);
+    const wereFull = generatingShare > 0.8 || Math.abs(takenShare - 1) < 0.1;
+    // With room for all, about this many answers would have run into another's time.
+    const overlapsByChance = (answers * generatingShare ** atOnce) / atOnce;
+    return { atOnce, tookTurns: (latecomers) => wereFull || Math.min(latecomers, overlapsByChance) >= MIN_REQUESTS };
+  }
+
+  /** Where generating can't be seen, it is judged by how many requests at the best pace would do the run's work. */
+  #inferredSlots(levels: Levels, { run, figures }: Evidence): Slots | undefined {
+    const { answers, tokens } = this.#sums;
+    const { peak } = levels.inFlight;
+    const bestWorkMs = this.#bestMsPerToken * tokens;
+    const paces = bestWorkMs / (1000 * figures.durationS);
+    const together = this.#endedTogether(levels.generating);
+    const atOnce = Math.max(1, together, Math.round(paces));
+    // Answers that end together, at little gain in pace, shared a batch on a server with no compute to spare.
+    if (atOnce > 1 && together > 1.5 * paces) return undefined;
+    // Under a schedule the best pace is a lone request's, and a batch that is merely slower would pass for a few slots.
+    if (atOnce > 1 && (run?.load?.kind ?? "concurrency") !== "concurrency") return undefined;
+    if (peak < Math.max(atOnce + MIN_REQUESTS, UNSEEN_CROWD * atOnce)) return undefined;
+    const crowd = this.#crowd(levels, atOnce);
+    // Slots with a queue before them turn out answers at close to their best pace.
+    if (!crowd || (crowd.answersPerMs * bestWorkMs) / answers < atOnce / 2) return undefined;
+    return { atOnce, tookTurns: () => Math.abs(paces - 1) < 0.1 && crowd.meanInFlight > peak / 2 };
+  }
+
+  #crowd({ inFlight, generating }: Levels, atOnce: number): Crowd | undefined {
     const sums = { bins: 0, always: 0, inFlight: 0, generating: 0, answers: 0 };
     for (let bin = 0; bin < this.#timeline.bins; bin++) {
       sums.always += inFlight.at(bin);
@@ -174,13 +208,5 @@ export class Queueing implements Witness {
       if (ended(timeline.binOf(this.#answeredMs[bin] as number)) - ended(bin) < (ahead - atOnce) / 2) jumpers += sent;
     }
     return jumpers <= latecomers / 20 ? latecomers : undefined;
-  }
-
-  /** A slot is also taken while its prompt is read, which lasts about the quickest wait. */
-  #keptSlotsFull({ meanGenerating }: Crowd, atOnce: number): boolean {
-    const { answers, generatingMs } = this.#sums;
-    const generatingShare = meanGenerating / atOnce;
-    const takenShare = generatingShare * (1 + (answers * this.#quickestWaitMs) / generatingMs);
-    return generatingShare > 0.8 || Math.abs(takenShare - 1) < 0.1;
   }
 }
