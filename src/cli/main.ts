@@ -1,6 +1,7 @@
 import { inspect } from "node:util";
 import { Command, CommanderError } from "commander";
 import { InputError, messageOf } from "../errors.ts";
+import { addCalibrateCommand } from "./calibrate.ts";
 import { addCompareCommand } from "./compare.ts";
 import { addDatasetCommand } from "./dataset.ts";
 import { addDoctorCommand } from "./doctor.ts";
@@ -41,6 +42,7 @@ function buildProgram(): Command {
   addServeCommand(program);
   addDatasetCommand(program);
   addMockCommand(program);
+  addCalibrateCommand(program);
   addDoctorCommand(program);
 
   for (const command of program.commands) {

@@ -33,6 +33,10 @@ export interface RunsFlags {
   runs: number;
 }
 
+export const concurrency = integer(1, MAX_CONCURRENCY);
+export const stagger = numberWhere("a number of seconds, from 0 to 86400", (value) => value >= 0 && value <= 86_400);
+export const workers = integer(1, 256);
+
 function shard(text: string): Shard {
   const [, index, count] = (/^(\d{1,6})\/(\d{1,6})$/.exec(text) ?? []).map(Number);
   if (index !== undefined && count !== undefined && index < count) return { index, count };
@@ -60,7 +64,7 @@ export function addLoadFlags(command: Command, defaults: { concurrency: number; 
     .option(
       "-c, --concurrency <n>",
       `requests in flight (default: ${defaults.concurrency}; with a rate or a trace, no limit)`,
-      integer(1, MAX_CONCURRENCY),
+      concurrency,
     )
     .option("-n, --num-prompts <n>", `requests in all (default: ${defaults.count})`, integer(1))
     .option("--duration <s>", "start requests for this long, then wait for them", seconds)
@@ -70,7 +74,7 @@ export function addLoadFlags(command: Command, defaults: { concurrency: number; 
     .option("--ramp-to <r>", "move the rate evenly to this by the end", rate)
     .addOption(
       new Option("--stagger <s>", "spread the clients' starts over this long (default: all at once)")
-        .argParser(numberWhere("a number of seconds, from 0 to 86400", (value) => value >= 0 && value <= 86_400))
+        .argParser(stagger)
         .conflicts("rate"),
     )
     .option("--warmup <n>", "requests that each client sends before the clock starts", integer(0), 0)

@@ -1,6 +1,7 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
 import { PROTOCOL_NAMES } from "../../bench/targets/protocols.ts";
 import { DATASET_HELP } from "./dataset.ts";
+import { workers } from "./load.ts";
 import { addSamplingFlags, type SamplingFlags } from "./sampling.ts";
 import { collected, integer, oneOf, seconds } from "./values.ts";
 
@@ -48,7 +49,7 @@ export function addServerFlags(command: Command): void {
     .option("--no-keep-alive", "open a connection for each request, and time it")
     .option("--timeout <s>", "fail a request after this long without a byte", seconds, 300)
     .option("--metrics-url <url>", "the server's Prometheus page (default: /metrics beside its routes)")
-    .option("--workers <n>", "threads that send (default: by the load, up to half the cores)", integer(1, 256));
+    .option("--workers <n>", "threads that send (default: by the load, up to half the cores)", workers);
   addSamplingFlags(command, {});
   command
     .option("--stop <text>", "end an answer at this text; may be repeated", collected(someText))

@@ -1,0 +1,32 @@
+import { fork } from "node:child_process";
+import { once } from "node:events";
+import { request } from "undici";
+import { packagePath } from "../paths.ts";
+import type { MockStats } from "./mock.ts";
+import type { MockSettings } from "./settings.ts";
+
+export interface MockProcess {
+  url: string;
+  /** Its lateness is that since the last call. */
+  takeStats(): Promise<MockStats>;
+  close(): Promise<void>;
+}
+
+/** A mock in a process of its own, where the client that it times can't hold it up. */
+export async function forkMock(settings: Partial<MockSettings>): Promise<MockProcess> {
+  const child = fork(packagePath("dist/mock/child.js"), [JSON.stringify(settings)], { execArgv: [] });
+  const exited = once(child, "exit");
+  const [url] = await Promise.race([once(child, "message"), exited]);
+  if (typeof url !== "string") throw new Error("The mock did not start.");
+  return {
+    url,
+    async takeStats() {
+      const { body } = await request(`${url}/stats`, { method: "DELETE", reset: true });
+      return (await body.json()) as MockStats;
+    },
+    async close() {
+      child.kill();
+      await exited;
+    },
+  };
+}
