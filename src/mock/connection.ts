@@ -1,6 +1,7 @@
 import { STATUS_CODES } from "node:http";
 import type { Socket } from "node:net";
-import type { Task, Timetable } from "./timetable.ts";
+import type { Task } from "./task-queue.ts";
+import type { Timetable } from "./timetable.ts";
 
 export interface HttpRequest {
   method: string;
@@ -34,6 +35,7 @@ export function errorBody(status: number, message: string): string {
  */
 export class Connection implements Task {
   dueMs = 0;
+  readonly urgent = true;
   /** Hears that the client left before its answer ended. */
   onGone: (() => void) | undefined;
   readonly #socket: Socket;

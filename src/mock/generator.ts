@@ -4,7 +4,8 @@ import { PrefixCache } from "./prefix-cache.ts";
 import { type Ask, countWords } from "./request.ts";
 import { type Step, scriptOf } from "./script.ts";
 import { faultOf, type MockSettings } from "./settings.ts";
-import type { Task, Timetable } from "./timetable.ts";
+import type { Task } from "./task-queue.ts";
+import type { Timetable } from "./timetable.ts";
 import { Wire } from "./wire.ts";
 
 export interface Counters {
@@ -82,6 +83,7 @@ export class MockGenerator {
       step: undefined,
       zeroMs: arrivedMs,
       dueMs: arrivedMs,
+      urgent: true,
       tokens: 0,
       ended: false,
       run: () => this.#play(answer),
@@ -112,6 +114,7 @@ export class MockGenerator {
       return;
     }
     answer.dueMs = answer.zeroMs + answer.step.atMs;
+    answer.urgent = answer.tokens === 0;
     this.#timetable.add(answer);
   }
 

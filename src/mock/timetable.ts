@@ -1,7 +1,4 @@
-export interface Task {
-  dueMs: number;
-  run(): void;
-}
+import { type Task, TaskQueue } from "./task-queue.ts";
 
 /** Sockets are looked at no less often than this, so that a request's arrival is known to within it. */
 const SLICE_MS = 0.1;
@@ -11,8 +8,8 @@ const napCell = new Int32Array(new SharedArrayBuffer(4));
 
 /** Runs tasks when they are due, on a clock that can be stopped. */
 export class Timetable {
-  /** A binary heap, earliest first. */
-  readonly #tasks: Task[] = [];
+  readonly #urgent = new TaskQueue();
+  readonly #ordinary = new TaskQueue();
   #stoppedForMs = 0;
   #resumesAtMs = 0;
   #timer: NodeJS.Timeout | undefined;
@@ -31,16 +28,7 @@ export class Timetable {
   }
 
   add(task: Task): void {
-    const tasks = this.#tasks;
-    let at = tasks.length;
-    while (at > 0) {
-      const above = (at - 1) >> 1;
-      const parent = tasks[above] as Task;
-      if (parent.dueMs <= task.dueMs) break;
-      tasks[at] = parent;
-      at = above;
-    }
-    tasks[at] = task;
+    (task.urgent ? this.#urgent : this.#ordinary).add(task);
     this.#wake();
   }
 
@@ -53,8 +41,13 @@ export class Timetable {
   }
 
   clear(): void {
-    this.#tasks.length = 0;
+    this.#urgent.clear();
+    this.#ordinary.clear();
     clearTimeout(this.#timer);
+  }
+
+  #nextRealMs({ nextDueMs }: TaskQueue): number {
+    return Math.max(nextDueMs + this.#stoppedForMs, this.#resumesAtMs);
   }
 
   readonly #wake = (): void => {
@@ -65,16 +58,16 @@ export class Timetable {
     const heardSomething = this.#turnArrivalMs !== undefined;
     this.#turnArrivalMs = undefined;
     const sliceEndMs = performance.now() + SLICE_MS;
-    let waitMs = 0;
-    for (let next = this.#tasks[0]; next; next = this.#tasks[0]) {
+    let waitMs: number;
+    for (;;) {
       const realMs = performance.now();
-      waitMs = Math.max(next.dueMs + this.#stoppedForMs, this.#resumesAtMs) - realMs;
+      const urgentWaitMs = this.#nextRealMs(this.#urgent) - realMs;
+      waitMs = Math.min(urgentWaitMs, this.#nextRealMs(this.#ordinary) - realMs);
       if (waitMs > 0 || realMs > sliceEndMs) break;
-      this.#removeFirst();
-      next.run();
+      (urgentWaitMs <= 0 ? this.#urgent : this.#ordinary).take().run();
     }
     this.#turn = undefined;
-    if (this.#tasks.length === 0) return;
+    if (waitMs === Number.POSITIVE_INFINITY) return;
     if (waitMs > TIMER_ERROR_MS + 1) {
       clearTimeout(this.#timer);
       this.#timer = setTimeout(this.#wake, waitMs - TIMER_ERROR_MS);
@@ -83,19 +76,4 @@ export class Timetable {
     if (waitMs > SLICE_MS && !heardSomething) Atomics.wait(napCell, 0, 0, SLICE_MS / 2);
     this.#wake();
   };
-
-  #removeFirst(): void {
-    const tasks = this.#tasks;
-    const last = tasks.pop() as Task;
-    if (tasks.length === 0) return;
-    let at = 0;
-    for (let below = 1; below < tasks.length; below = 2 * at + 1) {
-      if (below + 1 < tasks.length && (tasks[below + 1] as Task).dueMs < (tasks[below] as Task).dueMs) below++;
-      const child = tasks[below] as Task;
-      if (last.dueMs <= child.dueMs) break;
-      tasks[at] = child;
-      at = below;
-    }
-    tasks[at] = last;
-  }
 }
