@@ -25,8 +25,8 @@ export interface Share {
   onRecord(record: RequestRecord, text: string | undefined): void;
 }
 
-/** How long before it is due a request is made ready. A longer lead would hold many idle connections. */
-export const LEAD_MS = 250;
+/** How long before it is due a request is made ready. On a schedule, a longer lead would hold many idle connections. */
+const LEAD_MS = { closed: 5000, scheduled: 250 };
 /** A schedule with no limit makes this many requests ready at a go, before the start and after it. */
 const BURST = { before: 2048, after: 16 };
 
@@ -114,7 +114,8 @@ class Driver {
 
   /** Undefined where there is no need to wait, so that the first requests are being prepared when `#begin` looks. */
   #untilLead(dueMs: number): Promise<unknown> | undefined {
-    return dueMs - LEAD_MS > this.#timetable.now() ? this.#timetable.at(dueMs - LEAD_MS, () => {}) : undefined;
+    const leadAtMs = dueMs - (this.#closed ? LEAD_MS.closed : LEAD_MS.scheduled);
+    return leadAtMs > this.#timetable.now() ? this.#timetable.at(leadAtMs, () => {}) : undefined;
   }
 
   /** One slot: it takes the next request as soon as its last has ended. */

@@ -1,3 +1,5 @@
+import { setFlagsFromString } from "node:v8";
+import { runInNewContext } from "node:vm";
 import { type MessagePort, parentPort, workerData } from "node:worker_threads";
 import { TO_SHARED_MS } from "../shared-clock.ts";
 import { RemoteTarget } from "../targets/remote.ts";
@@ -20,6 +22,12 @@ function answerTo<Kind extends ToThread["kind"]>(message: FromThread, kind: Kind
   return new Promise<Extract<ToThread, { kind: Kind }>>((resolve) => {
     port.on("message", (answer) => answer.kind === kind && resolve(answer));
   });
+}
+
+/** Left alone, the collector would stop to copy every new connection just as the first tokens come. */
+function collectGarbage(): void {
+  setFlagsFromString("--expose-gc");
+  runInNewContext("gc")();
 }
 
 const target = await RemoteTarget.open(remote, options);
@@ -45,6 +53,7 @@ await drive(workloadFrom(workload), target, plan, {
     await answerTo({ kind: "warmed-up", failures }, "prepare");
   },
   async ready() {
+    collectGarbage();
     const { run, sharedZeroMs } = await answerTo({ kind: "ready" }, "start");
     target.chunks = 0;
     return { run, zeroMs: sharedZeroMs - TO_SHARED_MS };

@@ -44,7 +44,7 @@ export interface Server<Details = unknown> {
   /** The limit on prompt plus output, where the server says. */
   contextTokens?: number;
   /** The forms of prompt that it takes besides text. */
-  takes: { messages: boolean; tokenIds: boolean };
+  takes: { messages: boolean };
   /** This route or model answers only in one piece, so the run is not streamed, whatever was asked. */
   unstreamed?: boolean;
   /** Whatever else the protocol's `open` needs. */
@@ -104,6 +104,8 @@ export interface HttpCodec {
   body(request: BenchRequest): Record<string, unknown>;
   /** Reads one server-sent event, or a whole JSON body. A throw fails the request as `malformed`. */
   read(json: unknown, answer: Answer): void;
+  /** The text of an event that tells nothing else, so that its like need not be parsed. */
+  onlyText?(json: unknown): string | undefined;
   /** The protocol has no finish mark, so a body that ends in good order is the finish. */
   finishesWithBody?: boolean;
 }

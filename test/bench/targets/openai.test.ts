@@ -114,6 +114,26 @@ test("framing and cuts at any byte leave the result as it is", async () => {
   );
 });
 
+test("events that look alike are read as parsing each would read them", async () => {
+  let events = [];
+  const send = await chatWith((await scriptedServer((response) => response.end(events.join("") + DONE))).url);
+  const text = fc.oneof(fc.constantFrom("a", "", "content", "x", '"', "\\", 'a","id":"b', "\n", "三"), fc.string());
+  const said = fc.oneof(
+    text.map((content) => ({ content })),
+    text.map((content) => ({ id: content, content: "x" })),
+    fc.tuple(text, text).map(([reasoning, content]) => ({ reasoning, content })),
+  );
+  await fc.assert(
+    fc.asyncProperty(fc.array(said, { minLength: 20, maxLength: 40 }), async (all) => {
+      events = [delta({ content: "a" }), ...all.map((each) => delta(each))];
+      const texts = ["a", ...all.map(({ reasoning = "", content }) => reasoning + content)];
+      const reply = await send();
+      expect([reply.text, reply.chunksMs.length]).toEqual([texts.join(""), texts.filter(Boolean).length]);
+    }),
+    { seed: 5, numRuns: 100 },
+  );
+});
+
 test("a request carries the settings and headers, and extra fields win", async () => {
   const { url, requests } = await scriptedServer((response) => response.end(GOOD_STREAM));
   const extraBody = { min_p: 0.1, top_p: 0.5, stream_options: null };

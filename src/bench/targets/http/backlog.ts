@@ -6,7 +6,9 @@ export interface Unparsed {
 /** How long the middle of a stream is left to gather. */
 const BATCH_MS = 100;
 /** How long one turn of the event loop may parse, and so keep new bytes waiting. */
-const SLICE_MS = 0.25;
+const SLICE_MS = { least: 0.25, most: 2 };
+/** Of the time that the rest of the turn took. With a fixed slice, a thread that has much to read would never catch up. */
+const SLICE_SHARE = 0.5;
 /** Past this, parsing comes before reading, so that memory stays bounded. */
 const MAX_BYTES = 32 << 20;
 
@@ -18,7 +20,8 @@ export class Backlog {
   #ripe: Unparsed[] = [];
   #gathering: Unparsed[] = [];
   #timer: NodeJS.Timeout | undefined;
-  #scheduled = false;
+  /** When the next slice was asked for, if it has been. */
+  #askedMs: number | undefined;
 
   later(connection: Unparsed): void {
     this.#gathering.push(connection);
@@ -44,13 +47,16 @@ export class Backlog {
   };
 
   #schedule(): void {
-    if (!this.#scheduled) setImmediate(this.#parseSlice);
-    this.#scheduled = true;
+    if (this.#askedMs !== undefined) return;
+    this.#askedMs = performance.now();
+    setImmediate(this.#parseSlice);
   }
 
   readonly #parseSlice = (): void => {
-    const untilMs = performance.now() + SLICE_MS;
-    this.#scheduled = false;
+    const nowMs = performance.now();
+    const shareMs = SLICE_SHARE * (nowMs - (this.#askedMs as number));
+    const untilMs = nowMs + Math.min(SLICE_MS.most, Math.max(SLICE_MS.least, shareMs));
+    this.#askedMs = undefined;
     while (this.#parseNext()) {
       if (performance.now() < untilMs || this.bytes > MAX_BYTES) continue;
       this.#schedule();

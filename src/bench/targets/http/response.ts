@@ -4,6 +4,7 @@ import { createParser, type EventSourceParser } from "eventsource-parser";
 import { messageOf } from "../../../errors.ts";
 import type { Answer, HttpCodec } from "../protocol.ts";
 import { errorIn, parsedJson, serverWords } from "./server-words.ts";
+import { TextEvent } from "./text-event.ts";
 
 const MAX_PENDING_CHARACTERS = 64 << 20;
 /** Proxies and servers mislabel streams, so the body's first line decides. */
@@ -18,6 +19,7 @@ export class ResponseReader {
   readonly #location: unknown;
   readonly #decoder = new StringDecoder();
   #events: EventSourceParser | undefined;
+  #textEvent: TextEvent | undefined;
   #whole = false;
   #body = "";
 
@@ -91,6 +93,11 @@ export class ResponseReader {
       answer.end();
       return;
     }
+    const text = this.#textEvent?.textIn(data);
+    if (text !== undefined) {
+      answer.text(text);
+      return;
+    }
     const json = parsedJson(data);
     const words = errorIn(json);
     if (words !== undefined) answer.fail("server", words);
@@ -98,6 +105,7 @@ export class ResponseReader {
     else {
       try {
         this.#codec.read(json, answer);
+        this.#textEvent = TextEvent.around(this.#codec.onlyText?.(json) ?? "", data) ?? this.#textEvent;
       } catch (error) {
         answer.fail("malformed", `${messageOf(error)}: ${data}`);
       }

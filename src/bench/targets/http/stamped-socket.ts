@@ -43,7 +43,8 @@ export class StampedSocket extends Duplex implements Unparsed {
   #received: Buffer = NO_BYTES;
   #receivedLength = 0;
   /** Three numbers a read: where it ends in `#received`, its time, and its lag. */
-  #stamps: number[] = [];
+  readonly #stamps: number[] = [];
+  #stampsLength = 0;
   #piece: Buffer | null = null;
   /** How the network went away, until undici has been told. */
   #closure: Error | "end" | undefined;
@@ -75,10 +76,11 @@ export class StampedSocket extends Duplex implements Unparsed {
   parse(): void {
     const bytes = Buffer.from(this.#received.subarray(0, this.#receivedLength));
     const stamps = this.#stamps;
+    const stampsLength = this.#stampsLength;
     this.#context.backlog.bytes -= bytes.length;
     this.#receivedLength = 0;
-    this.#stamps = [];
-    for (let at = 0, start = 0; at < stamps.length && this.#listener; at += 3) {
+    this.#stampsLength = 0;
+    for (let at = 0, start = 0; at < stampsLength && this.#listener; at += 3) {
       const end = stamps[at] as number;
       this.#listener.stamp(stamps[at + 1] as number, stamps[at + 2] as number);
       this.#piece = bytes.subarray(start, end);
@@ -166,7 +168,9 @@ export class StampedSocket extends Duplex implements Unparsed {
     }
     READ_BUFFER.copy(this.#received, start, 0, length);
     this.#receivedLength = end;
-    this.#stamps.push(end, nowMs, readLag.at(nowMs));
+    this.#stamps[this.#stampsLength++] = end;
+    this.#stamps[this.#stampsLength++] = nowMs;
+    this.#stamps[this.#stampsLength++] = readLag.at(nowMs);
     backlog.bytes += length;
     if (!looksUnfinished(length)) backlog.soon(this);
     else if (start === 0) backlog.later(this);

@@ -69,7 +69,7 @@ export const MII: Protocol<undefined> = {
       protocol: MII.name,
       software: isOurs ? "llmbench" : "mii",
       ...where,
-      takes: { messages: false, tokenIds: false },
+      takes: { messages: false },
       unstreamed: !overGrpc,
       details: undefined,
     };

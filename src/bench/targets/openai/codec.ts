@@ -57,9 +57,16 @@ function read(json: unknown, answer: Answer): void {
   } else if (typeof reason === "string" && reason !== "") answer.finish(reason);
 }
 
+function onlyText(json: unknown): string | undefined {
+  const { choices, usage, timings } = json as Chunk;
+  const choice = choices?.[0];
+  if (!choice || usage || timings || choice.finish_reason) return undefined;
+  return choice.delta ? generatedIn(choice.delta) : textIn(choice.text);
+}
+
 function promptField(prompt: BenchRequest["prompt"], chat: boolean) {
   if (chat) return { messages: typeof prompt === "string" ? [{ role: "user", content: prompt }] : prompt };
-  return { prompt: prompt instanceof Int32Array ? Array.from(prompt) : prompt };
+  return { prompt };
 }
 
 export function openAiCodec({ model, takes }: Server, generation: Generation): HttpCodec {
@@ -84,5 +91,6 @@ export function openAiCodec({ model, takes }: Server, generation: Generation): H
       ...settings,
     }),
     read,
+    onlyText,
   };
 }

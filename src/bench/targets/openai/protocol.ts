@@ -23,7 +23,6 @@ const SOFTWARE = new Map([
   ["tensorrt_llm", "trtllm"],
   ["llmbench", "llmbench"],
 ]);
-const TAKE_TOKEN_IDS = ["vllm", "sglang", "llama.cpp", "trtllm", "llmbench"];
 const IGNORE_STOP_TOKEN_IDS = ["llama.cpp", "ollama", "tgi", "lmdeploy"];
 const IGNORE_TOP_K = ["ollama", "tgi"];
 
@@ -80,7 +79,7 @@ async function discover(name: string, route: Route, endpoint: Endpoint, context:
     url: withPath(url, `${api}/${route}`).href,
     metricsUrl: withPath(url, `${api.replace(/\/v1$/, "")}/${software === "trtllm" ? "prometheus/" : ""}metrics`).href,
     contextTokens: typeof contextTokens === "number" && contextTokens > 0 ? contextTokens : undefined,
-    takes: { messages: chat, tokenIds: !chat && TAKE_TOKEN_IDS.includes(software ?? "") },
+    takes: { messages: chat },
     details: undefined,
   } satisfies Server;
 }
