@@ -14,8 +14,8 @@ export interface Calibration {
   ttftErrorMs: { p50: number; p99: number } | null;
   /** Of the median, as a share of the true gap. */
   tpotError: number | null;
-  /** The part of `ttftErrorMs` that the mock owns up to. */
-  mockLateMs: { p50: number; p99: number } | null;
+  /** How late the mock says that it was, at the median: with first tokens, and with all. */
+  mockLateMs: { first: number; all: number } | null;
   verdict: Report["verdict"];
   /** The codes that make the verdict what it is. */
   findings: string[];
@@ -28,12 +28,18 @@ function less(distribution: Distribution | null, ms: number) {
   return distribution && { p50: distribution.p50 - ms, p99: distribution.p99 - ms };
 }
 
-export function calibrationOf(concurrency: number, report: Report, truth: KnownTiming, mockLate: Distribution | null) {
+export interface MockLateness {
+  firstTokenMs: Distribution | null;
+  everyWriteMs: Distribution | null;
+}
+
+export function calibrationOf(concurrency: number, report: Report, truth: KnownTiming, mock: MockLateness) {
+  const { firstTokenMs: first, everyWriteMs: all } = mock;
   return {
     concurrency,
     ttftErrorMs: less(report.ttftMs, truth.ttftMs),
     tpotError: report.tpotMs && report.tpotMs.p50 / truth.gapMs - 1,
-    mockLateMs: less(mockLate, 0),
+    mockLateMs: first && all && { first: first.p50, all: all.p50 },
     verdict: report.verdict,
     findings: report.findings.filter(doubtsFigures).map(({ code }) => code),
   } satisfies Calibration;
@@ -44,22 +50,23 @@ function isAccurate({ verdict, ttftErrorMs, tpotError }: Calibration): boolean {
   return ttftErrorMs.p50 <= TOLERANCE.ttftMs && Math.abs(tpotError) <= TOLERANCE.tpot;
 }
 
-const HEADER = ["Streams", "TTFT error p50", "p99", "Mock late p50", "p99", "TPOT error"];
-const WIDTHS = [7, 16, 9, 15, 9, 12];
+const HEADER = ["Streams", "TTFT error p50", "p99", "TPOT error", "Mock late: first", "all"];
+const WIDTHS = [7, 16, 9, 12, 18, 9];
 
 const line = (cells: string[], last: string) =>
   `${cells.map((cell, at) => cell.padStart(WIDTHS[at] as number)).join("")}  ${last}\n`;
 
 export function calibrationHeading({ ttftMs, gapMs }: KnownTiming, tokens: number): string {
   const truth = `The mock's TTFT is ${ttftMs} ms, and its ${grouped(tokens)} tokens come ${gapMs} ms apart.`;
-  return `${truth} Errors are in ms, and include the mock's own lateness.\n\n${line(HEADER, "Verdict")}`;
+  return `${truth}\nErrors are in ms. They include the mock's own lateness, with first tokens and with all.\n\n${line(HEADER, "Verdict")}`;
 }
 
 export function calibrationLine({ concurrency, ttftErrorMs, tpotError, mockLateMs, verdict, findings }: Calibration) {
-  const pair = (ms: Calibration["mockLateMs"]) => (ms ? [grouped(ms.p50, 2), grouped(ms.p99, 2)] : ["-", "-"]);
+  const pair = (ms: Record<string, number> | null) =>
+    ms ? Object.values(ms).map((each) => grouped(each, 2)) : ["-", "-"];
   const tpot = tpotError === null ? "-" : `${grouped(100 * Math.abs(tpotError), 2)}%`;
   return line(
-    [grouped(concurrency), ...pair(ttftErrorMs), ...pair(mockLateMs), tpot],
+    [grouped(concurrency), ...pair(ttftErrorMs), tpot, ...pair(mockLateMs)],
     [verdict, ...findings].join(" "),
   );
 }

@@ -21,8 +21,11 @@ export class Shell {
 
   constructor(readonly env: NodeJS.ProcessEnv = {}) {}
 
-  start(args: string[]): { child: ChildProcessWithoutNullStreams; ended: Promise<Ended> } {
-    const child = spawn(process.execPath, [BIN, ...args], {
+  /** `before` is a shell command that sets a limit for it. */
+  start(args: string[], before?: string): { child: ChildProcessWithoutNullStreams; ended: Promise<Ended> } {
+    const limited = before ? ["sh", "-c", `${before} && exec "$@"`, "sh"] : [];
+    const [program, ...rest] = [...limited, process.execPath, BIN, ...args];
+    const child = spawn(program, rest, {
       cwd: this.folder,
       env: { ...process.env, HF_HUB_OFFLINE: "1", ...this.env },
     });

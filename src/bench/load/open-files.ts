@@ -23,10 +23,12 @@ function openFileLimit(): number | undefined {
   return typeof limit === "number" ? limit : undefined;
 }
 
-/** Connections past the limit would fail here, and look like the server's errors. */
-export function checkOpenFiles(connections: number, threads: number): void {
+/** Connections past the limit would fail here, and look like the server's errors. Gives how many there is room for. */
+export function checkOpenFiles(connections: number, threads: number): number {
   const limit = openFileLimit();
-  if (limit === undefined) return;
-  const needed = connections + readdirSync("/dev/fd").length + threads * FILES_A_THREAD + SPARE_FILES;
+  if (limit === undefined) return Number.POSITIVE_INFINITY;
+  const others = readdirSync("/dev/fd").length + threads * FILES_A_THREAD + SPARE_FILES;
+  const needed = Math.max(connections, threads) + others;
   if (needed > limit) throw new FileLimitError({ limit, needed });
+  return limit - others;
 }

@@ -16,8 +16,12 @@ export interface ServerRun extends RunHooks, Pick<RunIdentity, "serverClockAhead
   plan: LoadPlan;
   remote: Remote;
   threads: number;
+  /** What the open-file limit leaves room for. Only a schedule with no limit can reach it. */
+  mostConnections: number;
   /** Counts the answers that the server does not. */
   tokenizer?: BenchTokenizer | undefined;
+  /** The first requests are ready. */
+  onStart?(): void;
   onActivity?(activity: Activity): void;
 }
 
@@ -91,6 +95,7 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
     options: {
       keepText: workload.multiTurn || tokenizer !== undefined,
       inputSource: workload.exactLengths ? "tokenizer" : "workload",
+      mostOpen: plan.concurrency === 0 ? Math.floor(options.mostConnections / count) : undefined,
       progress: new Float64Array(new SharedArrayBuffer(8)),
     },
     next: new BigInt64Array(new SharedArrayBuffer(8)),
@@ -114,6 +119,7 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
     const { stream, ignoreEos, stop: words, stopTokenIds } = remote.generation;
     const expectsShortOutput = !ignoreEos || words.length + stopTokenIds.length > 0;
     const run = { ...identity, streamed: stream, expectsShortOutput, serverClockAheadMs };
+    options.onStart?.();
     tellAll({ kind: "start", run, sharedZeroMs: zeroMs + TO_SHARED_MS });
     await allReach("done");
     await delivered;

@@ -2,7 +2,7 @@ import { messageOf } from "../../errors.ts";
 import { TO_SHARED_MS } from "../shared-clock.ts";
 import type { BenchRequest } from "../workload/types.ts";
 import { Exchange, type ExchangeContext } from "./exchange.ts";
-import type { Endpoint, Generation, Server, Transport } from "./protocol.ts";
+import type { Call, Endpoint, Generation, Server, Transport } from "./protocol.ts";
 import { protocolNamed } from "./protocols.ts";
 import { ReadLag } from "./read-lag.ts";
 import type { Send, Target } from "./target.ts";
@@ -18,6 +18,8 @@ export interface Remote {
 export interface RemoteOptions extends Pick<ExchangeContext, "keepText" | "inputSource"> {
   /** One number: when any thread last got text, on the shared clock. */
   progress?: Float64Array;
+  /** Requests past this fail, so that files are left for saving the results. */
+  mostOpen?: number | undefined;
 }
 
 const LONGEST_SWEEP_MS = 250;
@@ -30,6 +32,7 @@ export class RemoteTarget implements Target {
   inFlight = 0;
   readonly #transport: Transport;
   readonly #timeoutMs: number;
+  readonly #mostOpen: number;
   readonly #progress: Float64Array;
   readonly #context: ExchangeContext;
   readonly #open = new Set<Exchange>();
@@ -42,7 +45,9 @@ export class RemoteTarget implements Target {
     return new RemoteTarget(await protocol.open(server, endpoint, generation), timeoutMs, options);
   }
 
-  constructor(transport: Transport, timeoutMs: number, { progress = new Float64Array(1), ...options }: RemoteOptions) {
+  constructor(transport: Transport, timeoutMs: number, given: RemoteOptions) {
+    const { progress = new Float64Array(1), mostOpen = Number.POSITIVE_INFINITY, ...options } = given;
+    this.#mostOpen = mostOpen;
     this.#transport = transport;
     this.#timeoutMs = timeoutMs;
     this.#progress = progress;
@@ -63,9 +68,7 @@ export class RemoteTarget implements Target {
     const exchange = new Exchange(request, this.#context);
     let sent = false;
     this.#open.add(exchange);
-    const call = this.#transport
-      .prepare(request, exchange)
-      .catch((error) => exchange.fail("connect", messageOf(error)));
+    const call = this.#call(request, exchange);
     // A transport that is still connecting must not hold up Ctrl-C.
     const ready = await Promise.race([call, exchange.reply.then(() => undefined)]);
     const reply = exchange.reply.then(async (reply) => {
@@ -90,6 +93,16 @@ export class RemoteTarget implements Target {
     clearInterval(this.#sweeper);
     this.#readLag?.close();
     await this.#transport.close();
+  }
+
+  async #call(request: BenchRequest, exchange: Exchange): Promise<Call | undefined> {
+    try {
+      if (this.#open.size <= this.#mostOpen) return await this.#transport.prepare(request, exchange);
+      exchange.fail("fd-limit", "The open-file limit leaves no room for another connection.");
+    } catch (error) {
+      exchange.fail("connect", messageOf(error));
+    }
+    return undefined;
   }
 
   readonly #interrupt = (): void => {

@@ -68,7 +68,11 @@ export function addLoadFlags(command: Command, defaults: { concurrency: number; 
     )
     .option("-n, --num-prompts <n>", `requests in all (default: ${defaults.count})`, integer(1))
     .option("--duration <s>", "start requests for this long, then wait for them", seconds)
-    .option("--rate <r>", "start this many requests a second, however the server fares", rate)
+    .addOption(
+      new Option("--rate <r>", "start this many requests a second, however the server fares")
+        .argParser(rate)
+        .conflicts("speed"),
+    )
     .option("--arrival <kind>", `gaps at a rate: ${ARRIVALS.join(", ")} (default: poisson)`, oneOf(ARRIVALS))
     .option("--burstiness <shape>", "of gamma gaps: 1 is Poisson, less is burstier", shape)
     .option("--ramp-to <r>", "move the rate evenly to this by the end", rate)

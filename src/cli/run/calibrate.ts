@@ -30,7 +30,7 @@ async function* calibrations(flags: CalibrateFlags, levels: number[], mock: Mock
     await mock.takeStats();
     const { report } = await measure(subject, { ...RUN, concurrency, maxTokens, stagger, workers }, { display });
     if (report.interrupted) return;
-    yield calibrationOf(concurrency, report, { ttftMs, gapMs }, (await mock.takeStats()).lateness.firstTokenMs);
+    yield calibrationOf(concurrency, report, { ttftMs, gapMs }, (await mock.takeStats()).lateness);
   }
 }
 

@@ -50,13 +50,15 @@ function warnOnce(notice: string): void {
 }
 
 function workloadOf(subject: Subject, flags: LoadFlags, display: ProgressDisplay): Promise<PlannedWorkload> {
-  const { numPrompts, duration, maxTokens, seed } = flags;
+  const { numPrompts, duration, maxTokens, seed, startAt } = flags;
   return buildWorkload(subject.dataset, {
     ...subject.workloadOptions(flags),
     count: numPrompts ?? (duration === undefined ? undefined : Number.POSITIVE_INFINITY),
-    durationS: duration,
+    durationS: flags.rate === undefined ? duration : undefined,
     maxTokens,
     seed,
+    // Shards that start together must spell a shared prefix alike.
+    cacheKey: flags.shard && startAt,
     onProgress: display.update,
   });
 }
@@ -123,6 +125,8 @@ export async function measure(subject: Subject, flags: MeasureFlags, watch: Watc
   const plan = planOf(flags, workload, subject.defaultConcurrency);
   const trial = { flags, workload, plan };
   workload.notices.forEach(warnOnce);
+  if (workload.timed && plan.shape.kind === "rate")
+    warnOnce("--rate replaces the trace's times. Its lengths are kept.");
   const stage = await subject.stage(workload, plan, flags);
 
   const { name: dataset } = subject.dataset;

@@ -1,5 +1,6 @@
 import { type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../../bench/datasets/dataset.ts";
 import type { RunHooks } from "../../bench/load/hooks.ts";
+import { watchMachine } from "../../bench/load/machine-use.ts";
 import type { Activity } from "../../bench/load/messages.ts";
 import { checkOpenFiles } from "../../bench/load/open-files.ts";
 import { clientsOf, type LoadPlan, shareOf } from "../../bench/load/plan.ts";
@@ -40,6 +41,7 @@ interface Opened {
 
 /** A server that is too busy to answer in this time has one sample fewer. */
 const METRICS_WAIT_MS = 2000;
+const LOOPBACK = /^(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])$/;
 
 async function metricsOf({ flags, remote: { server, endpoint } }: Opened): Promise<string | undefined> {
   const url = metricsUrlOf(flags) ?? server.metricsUrl;
@@ -72,18 +74,20 @@ async function stageOf(opened: Opened, workload: PlannedWorkload, plan: LoadPlan
   const { flags, remote, tokenizer } = opened;
   const { server } = remote;
   const threads = threadsFor(load, plan, workload);
-  checkOpenFiles(shareOf(clientsOf(plan, workload), plan.shard), threads);
+  const mostConnections = checkOpenFiles(shareOf(clientsOf(plan, workload), plan.shard), threads);
   const serverClockAheadMs = plan.shard && (await serverClockAhead(remote));
   let activity: Activity = { inFlight: 0, chunks: 0 };
   let sampler: MetricsSampler | undefined;
 
   async function run(hooks: RunHooks): Promise<Ran> {
+    let machineUse: ReturnType<typeof watchMachine> | undefined;
     const identity = await runOnServer({
       ...hooks,
       workload,
       plan,
       remote,
       threads,
+      mostConnections,
       tokenizer,
       serverClockAheadMs,
       async onWarmedUp(failures) {
@@ -91,11 +95,14 @@ async function stageOf(opened: Opened, workload: PlannedWorkload, plan: LoadPlan
         sampler = await MetricsSampler.start(() => metricsOf(opened));
         if (!sampler && flags.metricsUrl) log.warn("--metrics-url gave no metrics that llmbench knows.");
       },
+      onStart() {
+        if (LOOPBACK.test(new URL(server.url).hostname)) machineUse = watchMachine();
+      },
       onActivity(latest) {
         activity = latest;
       },
     });
-    return { identity, circumstances: { serverMetrics: await sampler?.stop() } };
+    return { identity, circumstances: { sharedMachine: machineUse?.(), serverMetrics: await sampler?.stop() } };
   }
   const { url, software, protocol, model } = server;
   return {

@@ -1,5 +1,5 @@
 import type { RequestRecord } from "../../record.ts";
-import { grouped } from "../../words.ts";
+import { grouped, percent } from "../../words.ts";
 import { type Distribution, Samples } from "../samples.ts";
 import type { Evidence, Witness } from "./evidence.ts";
 
@@ -9,6 +9,8 @@ const LIMITS = {
   tail: { floorMs: 20, share: 0.1 },
   gaps: { floorMs: 10, share: 0.5 },
 };
+
+const CROWDED = { clientShare: 1 / 3, busyShare: 0.85 };
 
 function matters(lagMs: number, figureMs: number, { floorMs, share }: typeof LIMITS.median): boolean {
   return lagMs > floorMs && lagMs > share * figureMs;
@@ -23,6 +25,12 @@ function inWaits(lag: Distribution | null, waits: Distribution | null, name: str
   );
 }
 
+/** A client can keep up, and still slow a server by taking the cores that it needs. */
+function crowding(use: Evidence["sharedMachine"]): string | undefined {
+  if (!use || use.clientShare < CROWDED.clientShare || use.busyShare < CROWDED.busyShare) return undefined;
+  return `It took ${percent(use.clientShare)} of the cores that it shares with the server, which were ${percent(use.busyShare)} busy.`;
+}
+
 export class ClientLateness implements Witness {
   readonly #sending = new Samples(0);
   readonly #reading = new Samples(0);
@@ -33,7 +41,7 @@ export class ClientLateness implements Witness {
     this.#reading.add(lag.worstReadMs);
   }
 
-  clientLag({ figures: { clientLagMs, ttftMs, itlMs, e2eMs } }: Evidence): string | undefined {
+  clientLag({ figures: { clientLagMs, ttftMs, itlMs, e2eMs }, sharedMachine }: Evidence): string | undefined {
     const sendMs = this.#sending.distribution()?.mean ?? 0;
     const readMs = this.#reading.distribution()?.p50 ?? 0;
     const signs = [
@@ -44,6 +52,7 @@ export class ClientLateness implements Witness {
       itlMs &&
         matters(readMs, itlMs.p99, LIMITS.gaps) &&
         `In half the streams a chunk lay unread for ${grouped(readMs, 1)} ms or more, which distorts ITL.`,
+      crowding(sharedMachine),
     ].filter(Boolean);
     if (signs.length === 0) return undefined;
     return (

@@ -1,3 +1,4 @@
+import type { MachineUse } from "../../load/machine-use.ts";
 import type { RequestRecord, RunIdentity } from "../../record.ts";
 import type { ServerMetrics } from "../../server-metrics.ts";
 import type { TargetCounters } from "../../targets/target.ts";
@@ -11,6 +12,8 @@ export interface Circumstances {
   /** Advice is worded for this server. */
   server?: { protocol: string; software?: string | undefined } | undefined;
   serverMetrics?: ServerMetrics | undefined;
+  /** Given only where the server ran on the client's machine. */
+  sharedMachine?: MachineUse | undefined;
   /** Given only where the open-file limit kept the run from starting. */
   fileLimit?: { limit: number; needed: number } | undefined;
 }

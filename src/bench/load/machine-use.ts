@@ -1,0 +1,27 @@
+import { availableParallelism, cpus } from "node:os";
+
+/** Shares of the processor time that this process could have had. */
+export interface MachineUse {
+  clientShare: number;
+  busyShare: number;
+}
+
+/** The system counts time in ticks, and a shorter run is mostly the client's start. */
+const SHORTEST_MS = 1000;
+
+const idleMs = () => cpus().reduce((sum, { times }) => sum + times.idle, 0);
+
+/** Starts watching the machine. The function that it gives says how it has been used since. */
+export function watchMachine(): () => MachineUse | undefined {
+  const began = { ms: performance.now(), idleMs: idleMs(), used: process.cpuUsage() };
+  return () => {
+    const elapsedMs = performance.now() - began.ms;
+    if (elapsedMs < SHORTEST_MS) return undefined;
+    const { user, system } = process.cpuUsage(began.used);
+    const coreMs = elapsedMs * availableParallelism();
+    return {
+      clientShare: (user + system) / 1000 / coreMs,
+      busyShare: Math.max(0, 1 - (idleMs() - began.idleMs) / coreMs),
+    };
+  };
+}
