@@ -11,15 +11,17 @@ function need(context, present, packages) {
 
 const runs = (command, args, input = "") => spawnSync(command, args, { input }).status === 0;
 const onX86 = test.runIf(process.arch === "x64");
+/** With a sanitizer, optimising further takes longer than it saves. */
+const QUICK_BUILD = { CMAKE_CXX_FLAGS_RELEASE: "-O1" };
 
 test("AddressSanitizer and UndefinedBehaviorSanitizer find nothing", async () => {
-  expect(await runNativeTests("asan", { LLMBENCH_SANITIZE: "address,undefined" })).toMatch(allPassed());
+  expect(await runNativeTests("asan", { ...QUICK_BUILD, LLMBENCH_SANITIZE: "address,undefined" })).toMatch(allPassed());
 });
 
 test("ThreadSanitizer finds nothing", async () => {
   // Older runtimes cannot map their shadow memory where the kernel randomises addresses widely.
   const launcher = runs("setarch", ["-R", "true"]) ? ["setarch", "-R"] : [];
-  expect(await runNativeTests("tsan", { LLMBENCH_SANITIZE: "thread" }, launcher)).toMatch(allPassed());
+  expect(await runNativeTests("tsan", { ...QUICK_BUILD, LLMBENCH_SANITIZE: "thread" }, launcher)).toMatch(allPassed());
 });
 
 onX86("the portable kernels pass on a baseline processor", async () => {
