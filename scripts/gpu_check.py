@@ -57,7 +57,9 @@ def predict(model, request):
     """The log-probabilities of the tokens that the engine reported, given the tokens that it chose."""
     steps = request["steps"]
     tokens = torch.tensor([request["prompt"] + [step["tokenId"] for step in steps[:-1]]], device=DEVICE)
-    rows = model(tokens, logits_to_keep=len(steps)).logits[0].float().log_softmax(-1).cpu()
+    own = model.get_input_embeddings().weight
+    table = torch.cat([own, own.new_tensor(request["table"])]) if "table" in request else own
+    rows = model(inputs_embeds=table[tokens], logits_to_keep=len(steps)).logits[0].float().log_softmax(-1).cpu()
     # The likeliest, whichever they are, come second, so that a token that the engine left out is missed.
     return torch.cat([rows.gather(1, top_of(request, "tokenId")), rows.topk(len(steps[0]["top"])).values]).flatten()
 

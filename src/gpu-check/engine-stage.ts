@@ -6,7 +6,7 @@ import { type Engine, prepareEngine } from "../engine/engine.ts";
 import { findCuda } from "../engine/native/cuda/find.ts";
 import { startUpCheck } from "../engine/native/cuda/start-up-check.ts";
 import { pipelineOver } from "../engine/pipeline.ts";
-import type { GenerationSettings, PipelineOptions, Result } from "../engine/types.ts";
+import type { EngineInfo, GenerationSettings, PipelineOptions, Result } from "../engine/types.ts";
 import { seededRandom } from "../random.ts";
 import type { Job } from "./job.ts";
 import type { Lengths } from "./lengths.ts";
@@ -57,28 +57,46 @@ async function buildLibrary(): Promise<void> {
   await startUpCheck(cuda.library, job.model.head_dim);
 }
 
+/** Requests that fork, share a prompt, or bring embeddings. None has a control that changes a beam's log-probabilities. */
+function controlledRequests({ vocabSize, hiddenSize }: EngineInfo): Request[] {
+  const [base] = requestsOf([{ prompt: 37, output: 6 }], vocabSize) as [Request];
+  const random = seededRandom(2);
+  const table = [0, 1].map(() => Array.from({ length: hiddenSize }, () => (random() - 0.5) / 8));
+  return [
+    { ...base, beamWidth: 3, n: 3, topK: 20 },
+    { ...base, n: 2, temperature: 1, topK: 20, seed: 0 },
+    { ...base, tokenIds: base.tokenIds.with(3, vocabSize).with(35, vocabSize + 1), promptEmbeddingTable: table },
+  ];
+}
+
 /** Leaves both loops' tokens and log-probabilities for transformers to judge. */
 async function generateWithBothLoops(): Promise<void> {
   const { requests: lengths, stepTokens } = job.logits;
-  const options = { numTokensPerIter: stepTokens, maxBatchSize: lengths.length, cacheBlocks: 256 };
+  const options = {
+    numTokensPerIter: stepTokens,
+    maxBatchSize: lengths.length,
+    cacheBlocks: 256,
+    sessionLen: 4096,
+    ...job.logits.variants[checkpoint]?.options,
+  };
   const run = (eager: boolean) =>
-    withEngine(
-      join(folder, checkpoint),
-      { ...options, ...job.logits.variants[checkpoint]?.options, eager },
-      async (engine) => {
-        const requests = requestsOf(lengths, engine.info.vocabSize).map((request, seed) => ({
-          ...request,
-          logprobs: 20,
-          ...(seed % 2 === 1 && { temperature: 1, topK: 20, topP: 0.9, seed }),
-        }));
-        const { results } = await generate(engine, requests);
-        return requests.map(({ tokenIds, topK = 1 }, index) => ({
-          prompt: tokenIds,
-          topK,
-          steps: results[index]?.logprobs,
-        }));
-      },
-    );
+    withEngine(join(folder, checkpoint), { ...options, eager }, async (engine) => {
+      const plain = requestsOf(lengths, engine.info.vocabSize).map((request, seed) => ({
+        ...request,
+        ...(seed % 2 === 1 && { temperature: 1, topK: 20, topP: 0.9, seed }),
+      }));
+      // The judge reads a sequence in one pass, which a dynamic rope rotates as it does a prompt.
+      const chosen: Request[] =
+        checkpoint === "dynamic"
+          ? plain.map((request) => ({ ...request, maxTokens: 1 }))
+          : [...plain, ...controlledRequests(engine.info)];
+      const requests = chosen.map((request) => ({ ...request, logprobs: 20 }));
+      const { results } = await generate(engine, requests);
+      return results.flatMap((result) => {
+        const { tokenIds: prompt, topK = 1, promptEmbeddingTable: table } = requests[result.index] as Request;
+        return (result.choices ?? [result]).map(({ logprobs: steps }) => ({ prompt, topK, table, steps }));
+      });
+    });
   const loops = { plain: await run(true), overlapped: await run(false) };
   writeFileSync(join(folder, `${checkpoint}.generated.json`), JSON.stringify(loops));
 }

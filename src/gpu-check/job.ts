@@ -48,7 +48,7 @@ const LLAMA_3_1_8B = {
   },
 };
 
-/** Between them: both formats, both head sizes, groups of 1 to 7 heads, biases, a window and learned positions. */
+/** Between them: both formats, both head sizes, groups of 1 to 7 heads, biases, a window, dynamic rope and learned positions. */
 function checkpoints(llama: Job["model"], vocab_size: number, kvHeads: number, window: number) {
   const sized = (group: number, head_dim: number) => ({
     vocab_size,
@@ -66,6 +66,13 @@ function checkpoints(llama: Job["model"], vocab_size: number, kvHeads: number, w
     qwen2: { model_type: "qwen2", dtype: "float16", ...sized(7, 64), tie_word_embeddings: true },
     qwen3: { model_type: "qwen3", dtype: "float16", ...sized(2, 128) },
     mistral: { model_type: "mistral", dtype: "bfloat16", ...sized(3, 64), sliding_window: window },
+    dynamic: {
+      model_type: "llama",
+      dtype: "float16",
+      ...sized(2, 64),
+      max_position_embeddings: 40,
+      rope_scaling: { rope_type: "dynamic", factor: 2 },
+    },
     gpt2: { model_type: "gpt2", dtype: "float16", ...gpt2, bos_token_id: 0, eos_token_id: 0 },
     // Every expert is chosen, since a near tie would let rounding change the choice. The kernel tests check the choosing.
     mixtral: { model_type: "mixtral", dtype: "float16", ...sized(2, 64), num_local_experts: 3, num_experts_per_tok: 3 },
@@ -78,6 +85,8 @@ function checkpoints(llama: Job["model"], vocab_size: number, kvHeads: number, w
 const VARIANTS: Job["logits"]["variants"] = {
   int8: { options: { quantize: "int8" }, allowance: 0.3 },
   "int8-cache": { options: { quantPolicy: 8 }, allowance: 0.2 },
+  // One token of each request gives a low estimate of transformers' own rounding.
+  dynamic: { options: {}, allowance: 0.01 },
   split: { options: { tp: 2 }, allowance: 0 },
 };
 

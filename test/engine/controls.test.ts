@@ -63,6 +63,19 @@ describe("beams", () => {
     expect(byText.text).not.toContain(stop);
   });
 
+  test("on two ranks with an 8-bit cache score as their tokens do when computed with no forks", async () => {
+    const { pipe } = await engineOn(model, { tp: 2, threads: 2, quantPolicy: 8, prefixCacheTokens: 0 });
+    const [{ choices }] = await pipe.generate({ ...search, ignoreEos: true, logprobs: 0 });
+    for (const { tokenIds, logprobs } of choices) {
+      const forced = {
+        tokenIds: [...search.tokenIds, ...tokenIds.slice(0, -1)],
+        logitBias: { [tokenIds.at(-1)]: 1000 },
+      };
+      const [alone] = await pipe.generate(forced, { maxTokens: 1, logprobs: 0 });
+      expect(alone.logprobs).toEqual(logprobs.slice(-1));
+    }
+  });
+
   test("hold the prompt's blocks once", async () => {
     await engine.reset();
     await one({ tokenIds: fixturePrompt(5, 320), beamWidth: 8, maxTokens: 10 });

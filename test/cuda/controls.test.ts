@@ -1,0 +1,38 @@
+import { expect, test, vi } from "vitest";
+import {
+  changedModel,
+  EXPECTED,
+  engineOn,
+  expectAnswers,
+  fixturePrompt,
+  misleadForecast,
+  promptOfCase,
+} from "../engine/generation-fixtures.ts";
+import { shimLibrary } from "./support.ts";
+
+vi.stubEnv("LLMBENCH_CUDA_LIBRARY", await shimLibrary());
+
+const ON_GPU = { backend: "cuda", threads: undefined, maxBatchSize: 8, sessionLen: 384, onNotice() {} };
+/** The GPU rounds the fixtures' f32 model to f16. */
+const TOLERANCE = 0.05;
+
+test.each([true, false])("with eager %s, controls give transformers' answers, through preemption", async (eager) => {
+  const { engine, pipe } = await engineOn(changedModel(), { ...ON_GPU, eager, cacheBlocks: 18, maxBatchSize: 12 });
+  // Older than the case, and far longer than the forecast. The stop string hides the answers' lengths.
+  const crowd = { tokenIds: fixturePrompt(9, 12), n: 5, maxTokens: 40, ignoreEos: true };
+  for (const expected of EXPECTED.controls) {
+    if (!/^(greedy|2 beams|4 beams), (everything|supplied)/.test(expected.name)) continue;
+    await misleadForecast(pipe);
+    const [, result] = await pipe.generate([crowd, promptOfCase(expected)], { stop: "never in any answer" });
+    expectAnswers(result, expected, TOLERANCE);
+  }
+  const { preemptions, heldBlocks } = await engine.stats();
+  expect(preemptions).toBeGreaterThan(0);
+  expect(heldBlocks).toBe(0);
+});
+
+test.each(EXPECTED.ropes)("past the original length, $name rope generates as in transformers", async (expected) => {
+  const { pipe } = await engineOn(changedModel(expected), { ...ON_GPU, cacheBlocks: 32 });
+  const results = await pipe.generate(expected.runs.map(promptOfCase));
+  for (const [at, run] of expected.runs.entries()) expectAnswers(results[at], run, TOLERANCE);
+});
