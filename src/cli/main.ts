@@ -1,21 +1,10 @@
 import { inspect } from "node:util";
 import { Command, CommanderError } from "commander";
 import { InputError, messageOf } from "../errors.ts";
-import { addCalibrateCommand } from "./calibrate.ts";
-import { addCompareCommand } from "./compare.ts";
-import { addDatasetCommand } from "./dataset.ts";
-import { addDoctorCommand } from "./doctor.ts";
 import { EXIT } from "./exit.ts";
 import { oneOf } from "./flags/values.ts";
-import { addGenerateCommand } from "./generate.ts";
 import { handleInterrupts } from "./interrupt.ts";
 import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
-import { addMockCommand } from "./mock.ts";
-import { addReportCommand } from "./report.ts";
-import { addServeCommand } from "./serve.ts";
-import { addStressCommand } from "./stress.ts";
-import { addSweepCommand } from "./sweep.ts";
-import { addThroughputCommand } from "./throughput.ts";
 import { VERSION } from "./version.ts";
 
 const EXAMPLES = `
@@ -26,24 +15,30 @@ Examples:
 
 Exit status: 0 done, 1 the run failed, 2 bad usage or input, 3 inconclusive, 130 interrupted.`;
 
-function buildProgram(): Command {
+/** Only the command that was asked for is loaded, so that it starts quickly. */
+const COMMANDS = {
+  throughput: async () => (await import("./throughput.ts")).addThroughputCommand,
+  stress: async () => (await import("./stress.ts")).addStressCommand,
+  report: async () => (await import("./report.ts")).addReportCommand,
+  sweep: async () => (await import("./sweep.ts")).addSweepCommand,
+  compare: async () => (await import("./compare.ts")).addCompareCommand,
+  generate: async () => (await import("./generate.ts")).addGenerateCommand,
+  serve: async () => (await import("./serve.ts")).addServeCommand,
+  dataset: async () => (await import("./dataset.ts")).addDatasetCommand,
+  mock: async () => (await import("./mock.ts")).addMockCommand,
+  calibrate: async () => (await import("./calibrate.ts")).addCalibrateCommand,
+  doctor: async () => (await import("./doctor.ts")).addDoctorCommand,
+};
+
+async function buildProgram(asked = ""): Promise<Command> {
   const program = new Command("llmbench")
     .description("An LLM inference engine, and a benchmark that says when its figures can't be trusted.")
     .version(VERSION)
     .addHelpText("after", EXAMPLES)
     .exitOverride()
     .hook("preAction", (_, command) => setLogLevel(command.opts().logLevel ?? "info"));
-  addThroughputCommand(program);
-  addStressCommand(program);
-  addReportCommand(program);
-  addSweepCommand(program);
-  addCompareCommand(program);
-  addGenerateCommand(program);
-  addServeCommand(program);
-  addDatasetCommand(program);
-  addMockCommand(program);
-  addCalibrateCommand(program);
-  addDoctorCommand(program);
+  const loaders = Object.hasOwn(COMMANDS, asked) ? [COMMANDS[asked as keyof typeof COMMANDS]] : Object.values(COMMANDS);
+  for (const addCommand of await Promise.all(loaders.map((load) => load()))) addCommand(program);
 
   for (const command of program.commands) {
     command
@@ -77,7 +72,7 @@ export async function main(argv: string[]): Promise<void> {
   handleStreamErrors();
   process.on("uncaughtException", (error) => process.exit(reportFailure(error)));
   try {
-    await buildProgram().parseAsync(argv);
+    await (await buildProgram(argv[2])).parseAsync(argv);
   } catch (error) {
     process.exitCode = reportFailure(error);
   }
