@@ -21,7 +21,8 @@ export async function overload(): Promise<Outcome> {
 export async function slowStreams(): Promise<Outcome> {
   const streams = 10_000;
   const result = await against({ gapMs: 1000 }, "-c", streams, "-n", streams, "--max-tokens", 12, "--stagger", 10);
-  const { requests, inFlight, ttftMs, peakMemoryBytes, verdict } = result;
+  const { requests, inFlight, ttftMs, peakMemoryBytes, findings } = result;
+  const verdict = [result.verdict, ...findings.map(({ message }) => message)].join(". ");
   const seen = `${grouped(inFlight?.peak ?? 0)} at once, ${requests.failed} failed, ${megabytes(peakMemoryBytes)}`;
   const target = `10,000 streams hold: ${seen}, median TTFT ${grouped(ttftMs?.p50 ?? 0, 1)} ms for a true 50, ${verdict}`;
   return { checks: [{ target, met: inFlight?.peak === streams && requests.completed === streams }] };

@@ -89,7 +89,8 @@ async function vllm(load: Load): Promise<Measured> {
     ["--num-prompts", load.requests, "--max-concurrency", load.streams, "--ignore-eos", "--disable-tqdm"],
     // With one seed its prompts would be in the server's cache from the second round on.
     ["--seed", Date.now() % 2 ** 31, "--save-result", "--result-filename", "run.json"],
-    rate ? ["--request-rate", rate, "--burstiness", "inf"] : [],
+    // With "inf" for constant gaps, its result file is not JSON.
+    rate ? ["--request-rate", rate, "--burstiness", 1e6] : [],
   ]);
   return {
     completed: result.completed,
