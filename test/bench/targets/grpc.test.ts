@@ -1,7 +1,7 @@
 import { execFileSync } from "node:child_process";
 import { once } from "node:events";
 import { createServer } from "node:net";
-import { Server, ServerCredentials, status } from "@grpc/grpc-js";
+import { credentials, Server, ServerCredentials, status } from "@grpc/grpc-js";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { MII_SERVICE } from "../../../src/protocols/mii/service.ts";
 import { TRITON_SERVICE } from "../../../src/protocols/triton/service.ts";
@@ -136,12 +136,30 @@ test("a gRPC server of another kind, or none, is bad input", async () => {
   await expect(reach(url)).rejects.toThrow(/no answer over gRPC.*ECONNREFUSED/);
 });
 
-test("grpcs checks the certificate unless told not to", async () => {
+async function tlsServer(certifiedAddress) {
   const options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout - -out -";
-  const pem = execFileSync("openssl", options.split(" "), { stdio: "pipe" });
+  const args = [...options.split(" "), "-addext", `subjectAltName=IP:${certifiedAddress}`];
+  const pem = execFileSync("openssl", args, { stdio: "pipe" });
   const handlers = { GeneratorReply: answering({}), GeneratorReplyStream: ending(reply("length", 1)) };
   const security = ServerCredentials.createSsl(null, [{ private_key: pem, cert_chain: pem }]);
-  const url = (await grpcServer(MII_SERVICE, handlers, security)).url.replace("grpc", "grpcs");
+  return { pem, url: (await grpcServer(MII_SERVICE, handlers, security)).url.replace("grpc", "grpcs") };
+}
+
+test("grpcs checks the certificate unless told not to, and Node has no warning for an address", async () => {
+  const warn = vi.spyOn(process, "emitWarning");
+  const { url } = await tlsServer("127.0.0.1");
   await expect(reach(url)).rejects.toThrow(/self-signed.*--insecure/);
   expect(await (await reach(url, { endpoint: { insecure: true } })).send()).toMatchObject({ outcome: "completed" });
+  expect(warn).not.toHaveBeenCalled();
+});
+
+test("a trusted certificate must be for the URL's address", async () => {
+  const [right, wrong] = [await tlsServer("127.0.0.1"), await tlsServer("127.0.0.2")];
+  const { createSsl } = credentials;
+  const trust = vi.spyOn(credentials, "createSsl");
+  onTestFinished(() => trust.mockRestore());
+  trust.mockImplementation((_, ...rest) => createSsl(right.pem, ...rest));
+  expect(await (await reach(right.url)).send()).toMatchObject({ outcome: "completed" });
+  trust.mockImplementation((_, ...rest) => createSsl(wrong.pem, ...rest));
+  await expect(reach(wrong.url)).rejects.toThrow(/127.0.0.1 is not in the cert's list/);
 });

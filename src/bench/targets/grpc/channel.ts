@@ -1,3 +1,5 @@
+import { isIP } from "node:net";
+import { checkServerIdentity } from "node:tls";
 import { Client, credentials, Metadata, type ServiceError, status } from "@grpc/grpc-js";
 import { InputError } from "../../../errors.ts";
 import { keyAdvice } from "../discover.ts";
@@ -14,12 +16,18 @@ export const CONNECT_TIMEOUT_MS = 10_000;
 
 /** A client with a connection of its own. */
 export function openClient({ url, insecure }: Endpoint): Client {
-  const { protocol, host } = new URL(url);
+  const { protocol, host, hostname } = new URL(url);
+  const name = hostname.replace(/[[\]]/g, "");
   const security =
     protocol === "grpcs:"
-      ? credentials.createSsl(null, null, null, { rejectUnauthorized: !insecure })
+      ? credentials.createSsl(null, null, null, {
+          rejectUnauthorized: !insecure,
+          checkServerIdentity: (_, certificate) => checkServerIdentity(name, certificate),
+        })
       : credentials.createInsecure();
   return new Client(`dns:${host}`, security, {
+    // The library always sends a server name, and TLS allows no address there.
+    ...(isIP(name) && { "grpc.ssl_target_name_override": "address.invalid" }),
     "grpc.use_local_subchannel_pool": 1,
     // A retry would hide a failure, and a proxy from the environment would be measured too.
     "grpc.enable_retries": 0,
