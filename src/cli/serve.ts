@@ -1,3 +1,4 @@
+import { isIP } from "node:net";
 import { type Command, InvalidArgumentError, Option } from "commander";
 import { InputError } from "../errors.ts";
 import { DEFAULT_MAX_QUEUE } from "../server/limits.ts";
@@ -22,11 +23,19 @@ Examples:
   ${EXAMPLE}
   llmbench serve ./model --host 0.0.0.0 --port 8000 --model-name chat --api-keys KEY
 
+vLLM's --served-model-name and --max-model-len are --model-name and --session-len here.
+lmdeploy's --server-name and --server-port are --host and --port.
+
 SIGTERM or Ctrl-C lets open requests finish; a second one ends them with an error.`;
 
 function notEmpty(text: string): string {
   if (text.trim() === "") throw new InvalidArgumentError("It must not be empty.");
   return text;
+}
+
+function host(text: string): string {
+  if (isIP(text) || /^[\w.-]+$/.test(text)) return text;
+  throw new InvalidArgumentError("It must be a bare name or address, such as 0.0.0.0 or ::1. The port goes in --port.");
 }
 
 const commaSeparated = (text: string) => text.split(",").map((item) => item.trim());
@@ -55,7 +64,7 @@ export function addServeCommand(program: Command): void {
     .description("Serve a model to OpenAI, lmdeploy, Triton and DeepSpeed-MII clients")
     .argument("[model]", "a Hugging Face folder or hub id (default: LLMBENCH_MODEL)")
     .optionsGroup("Server:")
-    .option("--host <address>", "the address to listen on; 0.0.0.0 for all", notEmpty, "127.0.0.1")
+    .option("--host <address>", "the address to listen on; 0.0.0.0 for all", host, "127.0.0.1")
     .option("--port <n>", "the HTTP port; 0 for any free one", integer(0, 65535), 23333)
     .option("--grpc-port <n>", "the port of Triton's and MII's gRPC calls (default: no gRPC)", integer(0, 65535))
     .option("--model-name <name>", "what clients call the model (default: the model as given)", notEmpty)

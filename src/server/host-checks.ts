@@ -1,8 +1,8 @@
 import { once } from "node:events";
 import { existsSync, readFileSync } from "node:fs";
-import { type AddressInfo, createServer } from "node:net";
+import { createServer } from "node:net";
 import { LIMITS } from "./limits.ts";
-import { cannotListen } from "./listener.ts";
+import { listen } from "./listener.ts";
 
 /** For the process's own files and threads. */
 const SPARE_FILES = 64;
@@ -10,11 +10,8 @@ const BACKLOG_SETTING = "/proc/sys/net/core/somaxconn";
 
 /** Tries a port, so that a busy one is reported before a model is loaded. Gives the address that `host` stands for. */
 export async function tryPort(host: string, port: number, flag: string): Promise<string> {
-  const probe = createServer((socket) => socket.destroy()).listen({ host, port });
-  await once(probe, "listening").catch((error) => {
-    throw cannotListen(error, host, port, flag);
-  });
-  const { address } = probe.address() as AddressInfo;
+  const probe = createServer((socket) => socket.destroy());
+  const { address } = await listen(probe, host, port, flag);
   await once(probe.close(), "close");
   return address;
 }

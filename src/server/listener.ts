@@ -1,4 +1,6 @@
+import type { AddressInfo, Server } from "node:net";
 import { InputError, messageOf } from "../errors.ts";
+import { LIMITS } from "./limits.ts";
 
 /** A port that the server answers on. It stays open while the service drains, so that latecomers hear why. */
 export interface Listener {
@@ -14,8 +16,7 @@ export function hostAndPort(host: string, port: number): string {
   return `${host.includes(":") ? `[${host}]` : host}:${port}`;
 }
 
-/** `flag` is the one that sets this port. */
-export function cannotListen(error: unknown, host: string, port: number, flag: string): InputError {
+function cannotListen(error: unknown, host: string, port: number, flag: string): InputError {
   const text = messageOf(error);
   const why = text.includes("EADDRINUSE")
     ? `the port is in use. Stop the program that has it, or choose another with ${flag}`
@@ -23,4 +24,13 @@ export function cannotListen(error: unknown, host: string, port: number, flag: s
       ? `permission denied. Choose a port above 1023 with ${flag}`
       : `${text}. Check that --host is an address of this machine`;
   return new InputError(`Cannot listen on ${hostAndPort(host, port)}: ${why}.`);
+}
+
+/** `flag` is the one that sets this port. */
+export function listen(server: Server, host: string, port: number, flag: string): Promise<AddressInfo> {
+  return new Promise((resolve, reject) => {
+    // It stays, so that a connection that cannot be accepted does not end the process.
+    server.on("error", (error) => reject(cannotListen(error, host, port, flag)));
+    server.listen({ host, port, backlog: LIMITS.backlog }, () => resolve(server.address() as AddressInfo));
+  });
 }

@@ -1,3 +1,4 @@
+import { MOST_CHOICES } from "../engine/settings.ts";
 import type { CheckedRequest, PromptOptions } from "../engine/submission.ts";
 import type { GenerationSettings, Prompt } from "../engine/types.ts";
 import { InputError } from "../errors.ts";
@@ -32,15 +33,22 @@ export interface GenerationRequest {
 
 /** The one-word fields count only at the start, since they are ordinary words too. */
 const ENGINE_FIELD =
-  /^(?:n|stop|seed|temperature|logprobs|text)\b|\b(?:m(?:ax|in)Tokens|top[KP]|minP|[a-z]+Penalty|logitBias|stopTokenIds|ignoreEos|tokenIds|b(?:ad|ias)Words|(?:end|pad)Id|beamWidth|promptEmbeddingTable)\b/g;
-const ENGINE_OPTION = /\w+ \((--[\w-]+)\)/g;
+  /^(?:n|stop|seed|temperature|logprobs|text)\b|\b(?:m(?:ax|in)Tokens|top[KP]|minP|[a-z]+Penalty|logitBias|stopTokenIds|ignoreEos|tokenIds|b(?:ad|ias)Words|(?:end|pad)Id|beamWidth|promptEmbeddingTable)\b/;
+const ENGINE_OPTION = /\w+ \((--[\w-]+)\)/;
+/** The client's own text, as `describeValue` quotes it. */
+const QUOTED = /(?<!\w)(?:'(?:\\.|[^'\\])*'|"[^"]*"|`[^`]*`)/;
+const RESTATED = new RegExp(`(${QUOTED.source})|${ENGINE_OPTION.source}|${ENGINE_FIELD.source}`, "g");
+
+const snakeCase = (name: string) => name.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
 
 /** Restates the engine's complaint in the words of the client's protocol. */
 export function inClientTerms(error: unknown, names: FieldNames = {}): Refusal {
   if (!(error instanceof InputError)) return refusalOf(error);
   let first: string | undefined;
-  const message = error.message.replace(ENGINE_OPTION, "the server's $1").replace(ENGINE_FIELD, (field) => {
-    const name = names[field as keyof FieldNames] ?? field.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
+  const message = error.message.replace(RESTATED, (field, quoted?: string, flag?: string) => {
+    if (quoted) return quoted;
+    if (flag) return `the server's ${flag}`;
+    const name = names[field as keyof FieldNames] ?? snakeCase(field);
     first ??= name;
     return name;
   });
@@ -74,9 +82,9 @@ export function checkLimits(
   sessionLen: number,
 ): number {
   if (prompts.length === 0) throw new InputError("The request has no prompt. Give at least one.");
-  if (!Number.isInteger(choices) || choices < 1 || choices > LIMITS.choices) {
+  if (!Number.isInteger(choices) || choices < 1 || choices > MOST_CHOICES) {
     const name = fieldNames?.n ?? "n";
-    throw new Refusal("invalid", `${name} must be a whole number from 1 to ${LIMITS.choices}, not ${choices}.`, name);
+    throw new Refusal("invalid", `${name} must be a whole number from 1 to ${MOST_CHOICES}, not ${choices}.`, name);
   }
   const sequences = prompts.length * choices;
   const limit = Math.min(LIMITS.sequences, capacity);

@@ -60,6 +60,11 @@ export class Service {
     return overdue ? "The engine has stopped making progress." : this.#closedBecause;
   }
 
+  checkReady(): void {
+    const { whyUnready } = this;
+    if (whyUnready) throw new Refusal("unavailable", whyUnready);
+  }
+
   get openRequests(): number {
     return this.#open.size;
   }
@@ -141,8 +146,7 @@ export class Service {
 
   #checkAdmission(caller: Caller, request: GenerationRequest): number {
     this.authorize(caller.authorization);
-    const { whyUnready } = this;
-    if (whyUnready) throw new Refusal("unavailable", whyUnready);
+    this.checkReady();
     const { maxQueue } = this.#options;
     const capacity = this.info.maxBatchSize + maxQueue;
     const sequences = checkLimits(request, capacity, this.info.sessionLen);

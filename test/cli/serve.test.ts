@@ -82,6 +82,7 @@ test.each([
   [[], /Name a model, or set LLMBENCH_MODEL. For example:\n {2}llmbench serve \S+/],
   [[MODEL, "--api-keys", ""], /take one or more keys/],
   [[MODEL, "--port", "9000", "--grpc-port", "9000"], /both 9000/],
+  [[MODEL, "--host", "localhost:8000"], /bare name or address.*--port/],
   [[MODEL, "--allow-origins", "example.com"], /origins like https:/],
 ])("refuses bad usage (%#)", async (args, message) => {
   expect(await new Shell().run("serve", ...args)).toMatchObject({ status: 2, stderr: expect.stringMatching(message) });

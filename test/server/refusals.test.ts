@@ -1,3 +1,4 @@
+import { gzipSync } from "node:zlib";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { LIMITS } from "../../src/server/limits.ts";
 import { CHAT, COMPLETIONS, type TinyServer, tinyServer, user } from "./support.ts";
@@ -44,6 +45,11 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
     ["best_of", { best_of: 3 }, /not supported/],
     ["skip_special_tokens", { skip_special_tokens: false }, /not supported/],
     ["do_sample", { do_sample: false }, /greedy at temperature 0/],
+    ["max_length", { max_length: 5 }, /calls it max_tokens/],
+    ["num_beams", { num_beams: 4 }, /use_beam_search/],
+    ["eos_token_id", { eos_token_id: 4 }, /calls it stop_token_ids/],
+    ["maxTokens", { maxTokens: 5 }, /^maxTokens is not supported: this server calls it max_tokens/],
+    ["stop", { stop: ["maxTokens", "it's topK (--k)", 1] }, /not \[ 'maxTokens', "it's topK \(--k\)", 1 \]/],
     ["max_new_tokens", { max_new_tokens: 5 }, /calls it max_tokens/],
   ])("%s on both routes (%#)", async (param, fields, message) => {
     await expectRefusal(await server.post(CHAT, { messages: user("Hi"), stream, ...fields }), 400, param, message);
@@ -90,7 +96,9 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
 
 test("an unknown model or route is a 404 that says what there is", async () => {
   await expectRefusal(await server.post(CHAT, { model: "gpt-4", messages: user("Hi") }), 404, "model", /has "tiny"/);
-  await expectRefusal(await server.post("/v1/embeddings?key=1", {}), 404, null, /no route POST \/v1\/embeddings\.$/);
+  await expectRefusal(await server.post("/v1/embeddings?key=1", {}), 404, null, /no route POST \/v1\/embeddings\. /);
+  await expectRefusal(await server.post("/chat/completions", {}), 404, null, /base URL ends in \/v1/);
+  await expectRefusal(await fetch(server.url + CHAT), 404, null, /no route GET .* Post to \/v1\/chat/);
 });
 
 test("a body that is not a JSON object is refused, whatever its content type", async () => {
@@ -102,8 +110,20 @@ test("a body that is not a JSON object is refused, whatever its content type", a
     null,
     /must be a JSON object, not \[\]/,
   );
+  await expectRefusal(await send("{", "json"), 400, null, /^The body is not JSON/);
   await expectRefusal(await send("", "application/json"), 400, null, /is missing/);
   await expectRefusal(await fetch(`${server.url}/v1/models/%zz`), 400, null, /not a valid url/);
+});
+
+test("a body may be gzipped or start with a byte order mark, and one that is not UTF-8 is refused", async () => {
+  const json = '{"prompt": "café"}';
+  const send = (body: BodyInit, headers = {}) => server.post("/tokenize", null, { body, headers });
+  const plain = await (await send(json)).json();
+  expect(plain.count).toBeGreaterThan(0);
+  expect(await (await send(`\ufeff${json}\r\n`)).json()).toEqual(plain);
+  expect(await (await send(gzipSync(json), { "content-encoding": "gzip" })).json()).toEqual(plain);
+  await expectRefusal(await send(Buffer.from(json, "latin1")), 400, null, /not UTF-8/);
+  await expectRefusal(await send(Buffer.from(`\ufeff${json}`, "utf16le")), 400, null, /not UTF-8/);
 });
 
 test("a body of 32 MiB is read, and a larger one is refused", async () => {

@@ -165,6 +165,7 @@ describe("HTTP", () => {
 
   test.each([
     [{}, () => "{", 400, "not JSON"],
+    [{}, () => Buffer.from('"é"', "latin1"), 400, "not UTF-8"],
     [{ "inference-header-content-length": "3" }, () => "{}", 400, "within the body's 2 bytes"],
     [{ "content-encoding": "gzip" }, () => "{}", 400, "Content-Encoding"],
     [{ "content-encoding": "gzip" }, () => gzipSync(Buffer.alloc(2 ** 25 + 1), { level: 1 }), 413, "32 MiB"],
@@ -209,6 +210,7 @@ describe("HTTP", () => {
     ["other/generate", BASE, 404, "There is no model 'other'"],
     ["ensemble/versions/2/generate", BASE, 404, "version '2'"],
     ["ensemble/classify", BASE, 404, "generate, generate_stream or infer"],
+    ["ensemble/generate", { ...BASE, parameters: { logprobs: 2 } }, 400, "logprobs is not supported"],
     ["ensemble/generate", { ...BASE, typical_p: 0.5 }, 400, "typical_p is not supported"],
     ["ensemble/generate", { ...BASE, parameters: { do_sample: true } }, 400, "do_sample is not supported"],
     ["ensemble/infer", BASE, 400, "inputs must be an array"],

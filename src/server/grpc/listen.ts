@@ -1,5 +1,5 @@
 import { randomUUID } from "node:crypto";
-import { type AddressInfo, createServer, type Socket } from "node:net";
+import { createServer, type Socket } from "node:net";
 import {
   Server,
   ServerCredentials,
@@ -8,7 +8,7 @@ import {
   type ServiceDefinition,
 } from "@grpc/grpc-js";
 import { LIMITS } from "../limits.ts";
-import { cannotListen, hostAndPort, type Listener } from "../listener.ts";
+import { hostAndPort, type Listener, listen } from "../listener.ts";
 import { miiGrpc } from "../mii/grpc.ts";
 import { Refusal } from "../refusal.ts";
 import type { Service } from "../service.ts";
@@ -75,12 +75,9 @@ export async function listenGrpc(service: Service, host: string, port: number): 
     sockets.add(socket.once("close", () => sockets.delete(socket)));
     injector.injectConnection(socket);
   });
-  await new Promise<void>((resolve, reject) => {
-    server.on("error", (error) => reject(cannotListen(error, host, port, "--grpc-port")));
-    server.listen({ host, port, backlog: LIMITS.backlog }, resolve);
-  });
+  const bound = await listen(server, host, port, "--grpc-port");
   return {
-    url: `grpc://${hostAndPort(host, (server.address() as AddressInfo).port)}`,
+    url: `grpc://${hostAndPort(host, bound.port)}`,
     async close() {
       closing.abort();
       grpc.tryShutdown(() => {});

@@ -1,11 +1,11 @@
 import { randomUUID } from "node:crypto";
 import cors from "@fastify/cors";
-import { type FastifyError, type FastifyInstance, type FastifyReply, fastify } from "fastify";
+import { type FastifyError, type FastifyInstance, type FastifyReply, type FastifyRequest, fastify } from "fastify";
 import { messageOf } from "../../errors.ts";
 import { LIMITS } from "../limits.ts";
 import { clientLeft, HTTP_STATUS, Refusal, refusalOf } from "../refusal.ts";
 import type { Service } from "../service.ts";
-import { parseJsonBody } from "./json-body.ts";
+import { bodyTooLarge, inflated, parseJsonBody } from "./body.ts";
 import { addOperationRoutes } from "./operation.ts";
 import type { HttpProtocol } from "./protocol.ts";
 
@@ -14,9 +14,7 @@ const PLAIN_REQUEST_ID = /^[!-~]{1,128}$/;
 
 function refusalOfHttp(error: unknown): Refusal {
   const { code, statusCode = 500 } = error as FastifyError;
-  if (code === "FST_ERR_CTP_BODY_TOO_LARGE") {
-    return new Refusal("too-large", `The body is above the limit of ${LIMITS.bodyBytes / 2 ** 20} MiB.`);
-  }
+  if (code === "FST_ERR_CTP_BODY_TOO_LARGE") return bodyTooLarge();
   if (code === "ECONNRESET") return clientLeft();
   return statusCode < 500 ? new Refusal("invalid", messageOf(error)) : refusalOf(error);
 }
@@ -27,10 +25,12 @@ export function buildApp(
   protocols: readonly HttpProtocol[],
   allowOrigins: readonly string[] | undefined,
 ): FastifyInstance {
+  const protocolAt = (url: string) =>
+    protocols.find(({ pathPrefix }) => url.startsWith(pathPrefix)) ?? (protocols.at(-1) as HttpProtocol);
+
   function refuse(reply: FastifyReply, error: unknown): void {
     const { id, url } = reply.request;
-    const protocol =
-      protocols.find(({ pathPrefix }) => url.startsWith(pathPrefix)) ?? (protocols.at(-1) as HttpProtocol);
+    const protocol = protocolAt(url);
     const refusal = refusalOfHttp(error);
     service.recordRefusal({ protocol: protocol.name, id }, refusal);
     if (refusal.kind === "overloaded" || refusal.kind === "unavailable") reply.header("retry-after", 1);
@@ -57,17 +57,19 @@ export function buildApp(
     strictPreflight: false,
   });
 
-  // Whatever the type says: curl -d sends JSON as a form.
-  app.removeAllContentTypeParsers();
-  app.addContentTypeParser("*", { parseAs: "string" }, async (_: unknown, text: string) => parseJsonBody(text));
+  app.addContentTypeParser("*", { parseAs: "buffer" }, async ({ headers }: FastifyRequest, sent: Buffer) =>
+    parseJsonBody(await inflated(headers, sent)),
+  );
   app.setErrorHandler((error, _, reply) => refuse(reply, error));
   app.setNotFoundHandler(({ method, url }) => {
-    throw new Refusal("not-found", `There is no route ${method} ${url.split("?")[0]}.`);
+    throw new Refusal("not-found", `There is no route ${method} ${url.split("?")[0]}. ${protocolAt(url).directions}`);
   });
 
   // After CORS, so that a preflight needs no key, and before the body is read.
   app.addHook("preParsing", (request, reply, payload, done) => {
     reply.header("x-request-id", request.id);
+    // A body is JSON whatever its type says: curl -d sends it as a form.
+    delete request.headers["content-type"];
     if (!request.routeOptions.config.keyless) service.authorize(request.headers.authorization);
     done(null, payload);
   });

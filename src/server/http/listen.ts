@@ -1,8 +1,6 @@
-import type { AddressInfo } from "node:net";
 import type { FastifyInstance } from "fastify";
 import { onAbort } from "../../engine/on-abort.ts";
-import { LIMITS } from "../limits.ts";
-import { cannotListen, hostAndPort, type Listener } from "../listener.ts";
+import { hostAndPort, type Listener, listen } from "../listener.ts";
 import { whenClosed } from "./protocol.ts";
 
 export async function listenHttp(app: FastifyInstance, host: string, port: number): Promise<Listener> {
@@ -24,12 +22,9 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
 
   await app.ready();
   // Fastify's own listen would serve a name's second address from a server that is out of our reach.
-  await new Promise<void>((resolve, reject) => {
-    server.on("error", (error) => reject(cannotListen(error, host, port, "--port")));
-    server.listen({ host, port, backlog: LIMITS.backlog }, resolve);
-  });
+  const bound = await listen(server, host, port, "--port");
   return {
-    url: `http://${hostAndPort(host, (server.address() as AddressInfo).port)}`,
+    url: `http://${hostAndPort(host, bound.port)}`,
     async close() {
       // Node's close would cut off a reply that is ended and not yet sent.
       await new Promise<void>((resolve) => {

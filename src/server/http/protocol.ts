@@ -18,6 +18,8 @@ export interface HttpProtocol {
   name: string;
   /** Unknown paths that start so are refused in this protocol's shape. */
   pathPrefix: string;
+  /** Tells a client that asked for such a path where to go. */
+  directions: string;
   errorBody(refusal: Refusal): unknown;
   addRoutes(app: FastifyInstance, service: Service): void;
 }

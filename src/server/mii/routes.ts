@@ -12,10 +12,11 @@ const BODY = z.looseObject({ prompts: z.union([z.string(), z.array(z.string())],
 export const mii: HttpProtocol = {
   name: "mii",
   pathPrefix: "/mii",
+  directions: "Post to /mii/NAME, with the name of the model.",
   errorBody: ({ message }) => ({ message }),
   addRoutes(app, service) {
     app.get("/healthz", KEYLESS, async () => {
-      if (service.whyUnready) throw new Refusal("unavailable", service.whyUnready);
+      service.checkReady();
       return "ok";
     });
 

@@ -4,8 +4,8 @@ import type { ChatMessage } from "../../engine/types.ts";
 import { LIMITS } from "../limits.ts";
 import { parseBody } from "../parse.ts";
 import { Refusal } from "../refusal.ts";
+import { unsupported } from "../unsupported.ts";
 import { anyArray } from "./body.ts";
-import { unsupported } from "./unsupported.ts";
 
 const MESSAGE = z.object({
   role: z.string().min(1, { error: "a role, such as user" }),

@@ -5,9 +5,9 @@ import { parseBody } from "../parse.ts";
 import { Refusal } from "../refusal.ts";
 import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
+import { refuseUnsupported, unsupported } from "../unsupported.ts";
 import { anyArray, checkModel, givenFields } from "./body.ts";
 import { readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
-import { refuseUnsupported, unsupported } from "./unsupported.ts";
 
 /** A request to either generating route: what to run, and how to report it. */
 export interface Order {
@@ -61,6 +61,10 @@ const SHARED_FIELDS = {
   return_token_ids: flag,
   return_tokens_as_token_ids: flag,
 };
+
+const CAMEL_CASE = Object.keys(SHARED_FIELDS).map(
+  (name) => [name.replace(/_(.)/g, (_, letter) => letter.toUpperCase()), name] as const,
+);
 
 const stringOrArray = (error: string) => z.union([z.string(), anyArray(error)], { error });
 
@@ -146,6 +150,13 @@ function orderOf(body: SharedBody, lengthField: LengthField, generation: Generat
   };
 }
 
+/** The library and JavaScript's SDKs spell settings so, and here they would pass as unknown fields. */
+function refuseCamelCase(fields: Record<string, unknown>): void {
+  for (const [camel, snake] of CAMEL_CASE) {
+    if (camel in fields && !(snake in fields)) throw unsupported(camel, `calls it ${snake}`);
+  }
+}
+
 function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, service: Service): Body {
   const fields = givenFields(raw);
   const body = parseBody(schema, fields);
@@ -154,6 +165,7 @@ function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, se
   if (fields.best_of === body.n || body.use_beam_search) delete fields.best_of;
   if (body.use_beam_search) delete fields.length_penalty;
   refuseUnsupported(fields);
+  refuseCamelCase(fields);
   return body;
 }
 

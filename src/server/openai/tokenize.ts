@@ -8,11 +8,11 @@ import { LIMITS } from "../limits.ts";
 import { parseBody } from "../parse.ts";
 import { clientLeft, Refusal } from "../refusal.ts";
 import type { Service } from "../service.ts";
+import { refuseUnsupported } from "../unsupported.ts";
 import { anyArray, checkModel, givenFields } from "./body.ts";
 import { tokenName } from "./logprobs.ts";
 import { readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
 import { checkChatTemplate } from "./requests.ts";
-import { refuseUnsupported } from "./unsupported.ts";
 
 const flag = z.boolean().optional();
 const model = z.string().optional();

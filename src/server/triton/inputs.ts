@@ -1,8 +1,8 @@
 import { describeValue } from "../../engine/describe-value.ts";
 import { elementCount, type LazyTensor } from "../../protocols/triton/tensors.ts";
 import { LIMITS } from "../limits.ts";
-import { refuseUnsupported } from "../openai/unsupported.ts";
 import { Refusal } from "../refusal.ts";
+import { refuseUnsupported } from "../unsupported.ts";
 import { INPUTS, type InputName, REQUIRED } from "./model.ts";
 
 type Element<Type> = Type extends "BYTES" ? string : Type extends "BOOL" ? boolean : number;
@@ -30,7 +30,7 @@ const UNSUPPORTED = new RegExp(
     "prompt_table_extra_ids?",
     "return_((context|generation)_logits|perf_metrics|kv_cache_reuse_stats|(cumulative_)?logprobs?)",
     "beam_search_diversity_rate|use_beam_search|early_stopping",
-    "(runtime_)?top_p_(min|decay|reset_ids)|no_repeat_ngram_size|logit_bias",
+    "(runtime_)?top_p_(min|decay|reset_ids)|no_repeat_ngram_size|logit_bias|(top_)?logprobs",
     "embedding_bias|(bad|stop)_words_list|decoder_text_input",
     "(lora|guided|image|video|sampling)_\\w+|image",
   ].join("|")})$`,
@@ -51,6 +51,7 @@ const SYNONYMS = new Map<string, InputName>([
   ["max_new_tokens", "max_tokens"],
   ["min_new_tokens", "min_tokens"],
   ["num_beams", "beam_width"],
+  ["eos_token_id", "end_id"],
 ]);
 
 const MOST_ELEMENTS = LIMITS.sequences;

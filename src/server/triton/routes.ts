@@ -1,6 +1,5 @@
 import type { FastifyRequest } from "fastify";
 import { callerOf, type HttpProtocol, KEYLESS } from "../http/protocol.ts";
-import { Refusal } from "../refusal.ts";
 import { readBody } from "./http-body.ts";
 import { errorBody, HTTP_CALLS } from "./http-calls.ts";
 import { checkModel, modelConfig, modelIndex, modelMetadata, serverMetadata } from "./model.ts";
@@ -16,6 +15,7 @@ function routeOf({ params }: FastifyRequest) {
 export const triton: HttpProtocol = {
   name: "triton",
   pathPrefix: "/v2",
+  directions: "Post to /v2/models/ensemble/generate, generate_stream or infer.",
   errorBody,
   addRoutes(app, service) {
     // Only part of a body of infer is JSON.
@@ -23,7 +23,7 @@ export const triton: HttpProtocol = {
     app.addContentTypeParser("*", { parseAs: "buffer" }, async (_: unknown, bytes: Buffer) => bytes);
 
     function checkReady(): string {
-      if (service.whyUnready) throw new Refusal("unavailable", service.whyUnready);
+      service.checkReady();
       return "";
     }
     app.get("/v2/health/live", KEYLESS, async () => (service.live ? "" : checkReady()));
@@ -45,7 +45,7 @@ export const triton: HttpProtocol = {
     app.post("/v2/models/*", async (request, reply) => {
       const { model, action } = routeOf(request);
       const answer = HTTP_CALLS.get(action);
-      if (!answer) throw new Refusal("not-found", "Post to the model's generate, generate_stream or infer.");
+      if (!answer) return reply.callNotFound();
       checkModel(service, model);
       const body = await readBody(request);
       const caller = callerOf(request, triton.name);

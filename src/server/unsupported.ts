@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from "node:util";
-import { Refusal } from "../refusal.ts";
+import { Refusal } from "./refusal.ts";
 
 interface Unsupported {
   /** Follows "this server". */
@@ -8,7 +8,7 @@ interface Unsupported {
   fields: Record<string, unknown[]>;
 }
 
-/** The fields of OpenAI, vLLM, lmdeploy, SGLang and llama.cpp that would change the output. */
+/** The fields of OpenAI, vLLM, lmdeploy, SGLang, llama.cpp and transformers that would change the output. */
 const UNSUPPORTED: Unsupported[] = [
   {
     lack: "does not call tools",
@@ -86,8 +86,15 @@ const UNSUPPORTED: Unsupported[] = [
   },
   { lack: "has no adapters", fields: { lora_path: [], lora: [[]] } },
   { lack: "takes token ids as the prompt of /v1/completions", fields: { input_ids: [] } },
-  { lack: "calls it max_tokens", fields: { max_new_tokens: [], max_output_tokens: [], n_predict: [-1] } },
+  {
+    lack: "calls it max_tokens",
+    fields: { max_new_tokens: [], max_output_tokens: [], max_length: [], n_predict: [-1] },
+  },
   { lack: "calls it stop", fields: { stop_words: [[]], stop_sequences: [[]] } },
+  { lack: "calls it stop_token_ids", fields: { eos_token_id: [], end_id: [] } },
+  { lack: "calls it bad_words", fields: { bad_words_ids: [[]] } },
+  { lack: "calls it n", fields: { num_return_sequences: [1] } },
+  { lack: "calls it best_of, under use_beam_search", fields: { num_beams: [1], beam_width: [1] } },
   { lack: "calls it seed", fields: { sampling_seed: [], random_seed: [] } },
   { lack: "is greedy at temperature 0", fields: { do_sample: [true] } },
   { lack: "calls it repetition_penalty", fields: { repeat_penalty: [1] } },

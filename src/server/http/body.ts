@@ -1,0 +1,54 @@
+import type { IncomingHttpHeaders } from "node:http";
+import { promisify } from "node:util";
+import { unzip } from "node:zlib";
+import { messageOf } from "../../errors.ts";
+import { LIMITS } from "../limits.ts";
+import { Refusal } from "../refusal.ts";
+
+const utf8 = new TextDecoder("utf-8", { fatal: true });
+
+export const bodyTooLarge = () =>
+  new Refusal("too-large", `The body is above the limit of ${LIMITS.bodyBytes / 2 ** 20} MiB.`);
+
+/** A body's bytes, with its Content-Encoding undone. */
+export async function inflated(headers: IncomingHttpHeaders, sent: Buffer): Promise<Buffer> {
+  if (!["gzip", "deflate"].includes(headers["content-encoding"] ?? "")) return sent;
+  try {
+    return await promisify(unzip)(sent, { maxOutputLength: LIMITS.bodyBytes });
+  } catch (error) {
+    if (error instanceof RangeError) throw bodyTooLarge();
+    throw new Refusal("invalid", `The body does not fit its Content-Encoding: ${messageOf(error)}.`);
+  }
+}
+
+function textOf(bytes: Buffer): string {
+  try {
+    return utf8.decode(bytes);
+  } catch {
+    throw new Refusal(
+      "invalid",
+      "The body is not UTF-8. Send it in that encoding, plain or under Content-Encoding: gzip.",
+    );
+  }
+}
+
+function checkStructure(text: string): void {
+  const mark = /[{[:]/g;
+  for (let marks = 1; mark.test(text); marks++) {
+    if (marks <= LIMITS.bodyStructure) continue;
+    throw new Refusal(
+      "too-large",
+      `The body has more than ${LIMITS.bodyStructure} of the characters {, [ and :, which is the limit. Split the request.`,
+    );
+  }
+}
+
+export function parseJsonBody(bytes: Buffer): unknown {
+  const text = textOf(bytes);
+  if (text.length > LIMITS.bodyStructure) checkStructure(text);
+  try {
+    return text === "" ? undefined : JSON.parse(text);
+  } catch (error) {
+    throw new Refusal("invalid", `The body is not JSON: ${messageOf(error)}.`);
+  }
+}
