@@ -21,9 +21,9 @@ export interface Ask {
 }
 
 /** `llmbench serve` in a process of its own, and a client that checks each reply as it comes. */
-export async function served(model: string, flags: (string | number)[]) {
+export async function served(model: string, flags: (string | number)[], env: NodeJS.ProcessEnv = {}) {
   const args = [packagePath("bin/llmbench.js"), "serve", model, "--port", "0", ...flags.map(String)];
-  const child = spawn(process.execPath, args, { env: { ...process.env, LLMBENCH_API_KEYS: undefined } });
+  const child = spawn(process.execPath, args, { env: { ...process.env, LLMBENCH_API_KEYS: undefined, ...env } });
   process.once("exit", () => child.kill("SIGKILL"));
   const exited = once(child, "close");
   // The log is on, as it is by default. A request's failure shows in its reply.
@@ -41,6 +41,7 @@ export async function served(model: string, flags: (string | number)[]) {
 
   return {
     url,
+    child,
 
     /** Gives the prompt's token count. Throws unless the answer is whole and finishes exactly once. */
     async ask(ask: Ask): Promise<number> {

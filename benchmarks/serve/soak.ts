@@ -1,4 +1,5 @@
 // `npm run soak`: a long run of requests on a tiny model. It fails if one is lost, or if the server's memory grows.
+import { once } from "node:events";
 import { Command } from "commander";
 import { median } from "simple-statistics";
 import { integer } from "../../src/cli/flags/values.ts";
@@ -8,14 +9,17 @@ import { tinyModel } from "../../test/support/tiny-model.ts";
 import { note } from "../cases.ts";
 import { type Ask, served } from "./served.ts";
 
-const MEMORY_SAMPLES = 100;
-/** Node's heaps take this many requests to reach their size. */
-const WARM_UP_REQUESTS = 50_000;
-const ALLOWED_GROWTH = 0.05;
+const RESIDENT_SAMPLES = 100;
+/** Over the last three quarters of a full run, 3 MB is 20 bytes a request. */
+const LIVE_GROWTH_MB = 3;
+/** Resident memory wanders by several percent with no leak, so it is there only to catch native code's. */
+const RESIDENT_GROWTH = 0.2;
+/** Node's heaps take a quarter of this to reach their size. */
+const FULL_RUN = 200_000;
 const LEAVING_SHARE = 0.02;
 
 const { requests, concurrency } = new Command("npm run soak --")
-  .option("-n, --requests <n>", "to see through; 2% more hang up", integer(MEMORY_SAMPLES), 200_000)
+  .option("-n, --requests <n>", "to see through; 2% more hang up", integer(RESIDENT_SAMPLES), FULL_RUN)
   .option("-c, --concurrency <n>", "clients", integer(1), 1000)
   .parse()
   .opts<{ requests: number; concurrency: number }>();
@@ -38,17 +42,12 @@ function askAt(index: number): Ask {
   };
 }
 
-const server = await served(tinyModel("llama3"), ["--backend", "cpu", "--threads", 1]);
-const megabytes: number[] = [];
+const NODE_OPTIONS = `${process.env.NODE_OPTIONS ?? ""} --import ${new URL("live-memory.mjs", import.meta.url)}`;
+const server = await served(tinyModel("llama3"), ["--backend", "cpu", "--threads", 1], { NODE_OPTIONS });
 let [sent, answered, left] = [0, 0, 0];
 
-async function sampleMemory(): Promise<void> {
-  const now = (await server.metric("process_resident_memory_bytes")) / 1e6;
-  if (megabytes.push(now) % 10 === 0) note(`${answered} answered, ${now.toFixed(0)} MB`);
-}
-
-async function client(): Promise<void> {
-  while (sent < requests) {
+async function client(until: number, residentMb: number[]): Promise<void> {
+  while (sent < until) {
     const index = sent++;
     try {
       if (uniformAt(index, 5) < LEAVING_SHARE) {
@@ -56,33 +55,46 @@ async function client(): Promise<void> {
         left++;
       }
       await server.ask(askAt(index));
-      if (++answered % Math.floor(requests / MEMORY_SAMPLES) === 0) await sampleMemory();
+      if (++answered % Math.floor(requests / RESIDENT_SAMPLES) !== 0) continue;
+      residentMb.push((await server.metric("process_resident_memory_bytes")) / 1e6);
     } catch (error) {
       fail(`Request ${index}: ${messageOf(error)}`);
     }
   }
 }
 
+async function checkIdle(): Promise<void> {
+  // The last hang-ups are heard before this ends.
+  await server.ask({ ...askAt(0), outputTokens: 400 });
+  for (const gauge of ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]) {
+    const value = await server.metric(gauge);
+    if (value !== 0) fail(`${gauge} ended at ${value}.`);
+  }
+}
+
+/** Ends with the server idle, so that open requests are no part of its live memory. */
+async function runQuarter(quarter: number) {
+  const samples: number[] = [];
+  await Promise.all(Array.from({ length: concurrency }, () => client((requests * quarter) / 4, samples)));
+  await checkIdle();
+  server.child.kill("SIGUSR2");
+  const [printed] = await once(server.child.stdout, "data");
+  const [liveMb, residentMb] = [Number(printed) / 1e6, median(samples)];
+  note(`${answered} answered: ${liveMb.toFixed(1)} MB live, and a median of ${residentMb.toFixed(0)} MB resident`);
+  return { liveMb, residentMb };
+}
+
 const began = performance.now();
-await Promise.all(Array.from({ length: concurrency }, client));
+const [first, second, , last] = [await runQuarter(1), await runQuarter(2), await runQuarter(3), await runQuarter(4)];
 const seconds = (performance.now() - began) / 1000;
 console.log(`${answered} of ${requests} requests answered whole in ${seconds.toFixed(0)} s; ${left} more hung up.`);
-
-// The last hang-ups are heard before this ends.
-await server.ask({ ...askAt(0), outputTokens: 400 });
-for (const gauge of ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]) {
-  const value = await server.metric(gauge);
-  if (value !== 0) fail(`${gauge} ended at ${value}.`);
-}
 const status = await server.stop();
 if (status !== 0) fail(`The server exited with status ${status}.`);
 
-if (answered >= 4 * WARM_UP_REQUESTS) {
-  const quarter = (index: number) =>
-    median(megabytes.slice((index * MEMORY_SAMPLES) / 4, ((index + 1) * MEMORY_SAMPLES) / 4));
-  const [warm, last] = [quarter(1), quarter(3)];
-  console.log(`Median memory: ${warm.toFixed(0)} MB in the second quarter, and ${last.toFixed(0)} MB in the last.`);
-  if (!(last <= warm * (1 + ALLOWED_GROWTH))) fail(`Memory grew by more than ${100 * ALLOWED_GROWTH}%.`);
-} else {
-  console.log(`Memory is judged only from ${4 * WARM_UP_REQUESTS} requests up.`);
+const grownMb = last.liveMb - first.liveMb;
+console.log(`Live memory changed by ${grownMb.toFixed(1)} MB after the first quarter.`);
+if (!(grownMb <= LIVE_GROWTH_MB)) fail(`Live memory grew by more than ${LIVE_GROWTH_MB} MB.`);
+if (requests < FULL_RUN) console.log(`Resident memory is judged only from ${FULL_RUN} requests up.`);
+else if (!(last.residentMb <= second.residentMb * (1 + RESIDENT_GROWTH))) {
+  fail(`Resident memory grew by more than ${100 * RESIDENT_GROWTH}% after the second quarter.`);
 }
