@@ -38,7 +38,7 @@ test("the rehearsal runs every stage under the shim, and gives no figure", () =>
   expect(result).toMatchObject({
     rehearsal: true,
     targets: Array(4).fill({ measured: "withheld", outcome: "rehearsed" }),
-    comparisons: Array(6).fill({ measured: "withheld" }),
+    comparisons: Array(7).fill({ measured: "withheld" }),
   });
   expect(new Set(result.stages.flatMap(({ figures }) => Object.values(figures)))).toEqual(new Set(["withheld"]));
 });

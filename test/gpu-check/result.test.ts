@@ -13,6 +13,7 @@ const stages = planPhases({ job: GPU_JOB, parts: PARTS, toolkit, ...paths }).fla
 const FIGURES = {
   card: { bytesPerS: 1000e9, productFlops: 200e12 },
   single: { bytesPerS: 799e9, tokensPerS: 30 },
+  packed: { tokensPerS: 60 },
   attention: { bytesPerS: 850e9 },
   offline: { outputTokensPerS: 77_777, productFlops: 100e12 },
   transformers: { singleTokensPerS: 10 },
@@ -33,7 +34,7 @@ test("each target is met, missed or not measured", () => {
     [0.85, "met"],
     [null, "not measured"],
   ]);
-  expect(comparisons.map(({ measured }) => measured)).toEqual([1000, 200, 50, 30, 3, null]);
+  expect(comparisons.map(({ measured }) => measured)).toEqual([1000, 200, 50, 30, 2, 3, null]);
 });
 
 test.each([
