@@ -1,6 +1,6 @@
 import { describe, expect, test } from "vitest";
 import type { RequestRecord } from "../../src/bench/record.ts";
-import { CSV_HEADER, csvRow } from "../../src/bench/report/csv.ts";
+import { csvCells, csvLine, RUN_CSV } from "../../src/bench/report/csv.ts";
 import { type ReportOptions, reportOf } from "../../src/bench/report/report.ts";
 import { reportText } from "../../src/bench/report/text.ts";
 import { record } from "./support.ts";
@@ -72,7 +72,7 @@ describe("the verdict", () => {
   test("with no success it is invalid, and figures are absent", () => {
     const report = judged([failed("engine", "no")], { maxErrorRate: 1 });
     expect(report).toMatchObject({ verdict: "invalid", rps: null, outputTokensPerS: null, ttftMs: null });
-    expect(csvRow({ report, concurrency: 1, model: "m", dataset: "d" })).toBe(
+    expect(csvLine(csvCells({ report, concurrency: 1, model: "m", dataset: "d" }))).toBe(
       `1,1${",".repeat(17)}1,invalid,m,d,,1,0,0,1,1,,,,,,errors\n`,
     );
     expect(reportText(report, [], [])).toMatch(/^TTFT( +-){7}$/m);
@@ -104,8 +104,10 @@ describe("the verdict", () => {
 });
 
 test("the CSV opens with lmdeploy's columns, and keeps names as text", () => {
-  expect(CSV_HEADER).toMatch(/^batch,num_promts,RPS,RPM,throughput\(out tok\/s\),throughput\(total tok\/s\),/);
-  expect(csvRow({ report: judged([record()]), concurrency: 8, model: "=1+1", dataset: 'a,"b".json' })).toBe(
+  expect(csvLine(RUN_CSV.columns)).toMatch(
+    /^batch,num_promts,RPS,RPM,throughput\(out tok\/s\),throughput\(total tok\/s\),/,
+  );
+  expect(csvLine(csvCells({ report: judged([record()]), concurrency: 8, model: "=1+1", dataset: 'a,"b".json' }))).toBe(
     `8,1,50,3000,100,600,10,10,10,10,10,10,10,10,10,20,20,20,0,valid,'=1+1,"a,""b"".json",2,0,0,0,1,1,,50,50,50,engine,few-samples\n`,
   );
 });

@@ -1,5 +1,6 @@
 // Whether runs may be compared. What was asked of the subject must be the same; the subject and its machine may differ.
 import { InputError } from "../../errors.ts";
+import { describeRate } from "../load/arrivals.ts";
 import type { LoadShape } from "../record.ts";
 import { doubtsFigures, type Finding } from "../report/findings/findings.ts";
 import { grouped, percent } from "../words.ts";
@@ -40,9 +41,7 @@ export function describeShape(load: LoadShape): string {
   if (load.kind === "trace") return "a trace's times";
   if (load.kind === "concurrency")
     return load.staggerMs > 0 ? `a stagger of ${load.staggerMs / 1000} s` : "a closed loop";
-  const ramp = load.rampToPerS === undefined ? "" : ` to ${load.rampToPerS}`;
-  const gaps = load.burstiness === null ? "constant" : load.burstiness === 1 ? "Poisson" : `gamma ${load.burstiness}`;
-  return `${load.perS}${ramp} requests/s (${gaps})`;
+  return describeRate(load);
 }
 
 /** Equal values are spelt alike, whatever the order of their keys. */

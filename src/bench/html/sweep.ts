@@ -1,6 +1,6 @@
 import { FASTGEN_SPEEDS } from "../report/objectives.ts";
-import type { Report } from "../report/report.ts";
-import type { Row } from "../report/text.ts";
+import { type Report, worstVerdict } from "../report/report.ts";
+import { findingRows } from "../sweep/findings.ts";
 import type { Point, Sweep } from "../sweep/types.ts";
 import { grouped } from "../words.ts";
 import type { Curves, Ink, Mark, Series } from "./browser/chart.ts";
@@ -104,36 +104,21 @@ function pointTable({ axis, points, objective }: Sweep): Content {
   );
 }
 
-/** A finding is told once, as it was at the lowest load that had it. */
-function findingRows({ points, axis }: Sweep): Row[] {
-  const seen = new Map<string, { loads: string[]; message: string }>();
-  for (const { load, misses, result } of points) {
-    const missed = misses.length > 0 ? [{ code: "missed", message: `${misses.join("; ")}.` }] : [];
-    for (const { code, message } of [...missed, ...result.findings]) {
-      const entry = seen.get(code) ?? { loads: [], message };
-      entry.loads.push(loadText(load));
-      seen.set(code, entry);
-    }
-  }
-  return [...seen].map(([code, { loads, message }]) => {
-    const others = loads.length > 1 ? ` (also at ${loads.slice(1).join(", ")})` : "";
-    return [code, `At ${axis} ${loads[0]}${others}: ${message}`];
-  });
+function missesAndFindings({ misses, result }: Point) {
+  return [...(misses.length > 0 ? [{ code: "missed", message: `${misses.join("; ")}.` }] : []), ...result.findings];
 }
 
 function outcomeOf({ interrupted, objective, best, points }: Sweep): [word: string, tone: Tone] {
   if (interrupted) return ["interrupted", "doubtful"];
   const answer = points.find(({ load }) => load === best);
   if (objective) return answer ? ["limits met", TONES[answer.result.verdict]] : ["limits missed", "bad"];
-  const verdict = (["invalid", "suspect"] as const).find((each) =>
-    points.some(({ result }) => result.verdict === each),
-  );
-  return [verdict ?? "valid", TONES[verdict ?? "valid"]];
+  const verdict = worstVerdict(points.map(({ result }) => result));
+  return [verdict, TONES[verdict]];
 }
 
 export function sweepPage(sweep: Sweep): string {
   return page({ kind: "sweep", title: sweep.subject, lines: [sweep.workload] }, [
-    verdictCard(...outcomeOf(sweep), sweep.summary, findingRows(sweep)),
+    verdictCard(...outcomeOf(sweep), sweep.summary, findingRows(sweep, missesAndFindings)),
     sweep.points.length > 0 && [curves(sweep), section("Each point", pointTable(sweep))],
   ]);
 }

@@ -31,3 +31,8 @@ export function arrivalTimes(rate: Rate, seed: number, count: number, durationMs
     return 1000 * secondsUntil(gaps, perS, rampToPerS, rampS);
   };
 }
+
+export function describeRate({ perS, rampToPerS, burstiness }: Rate): string {
+  const gaps = burstiness === null ? "constant" : burstiness === 1 ? "Poisson" : `gamma ${burstiness}`;
+  return `${perS}${rampToPerS === undefined ? "" : ` to ${rampToPerS}`} requests/s (${gaps})`;
+}

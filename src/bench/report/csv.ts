@@ -9,7 +9,8 @@ export interface CsvRun {
   dataset: string;
 }
 
-type Cell = (run: CsvRun) => string | number | undefined;
+export type CsvCell = string | number | undefined;
+type Cell = (run: CsvRun) => CsvCell;
 
 function figure(value: number | null | undefined): number | undefined {
   return typeof value === "number" ? Number(value.toPrecision(6)) : undefined;
@@ -57,20 +58,18 @@ const COLUMNS: [string, Cell][] = [
   ["findings", ({ report }) => report.findings.map(({ code }) => code).join(" ")],
 ];
 
-export const CSV_COLUMNS = COLUMNS.map(([name]) => name);
-export const CSV_HEADER = stringify([CSV_COLUMNS]);
-
-/** How many columns a file with this header takes, if it is ours. Older files end at `dataset`. */
-export function csvWidth(header: string): number | undefined {
-  const names = header.replaceAll('"', "").split(",");
-  const isOurs = names.length >= FIRST_COLUMNS.length && names.every((name, at) => name === COLUMNS[at]?.[0]);
-  return isOurs ? names.length : undefined;
+export interface CsvLayout {
+  columns: string[];
+  /** Older files end after so many. */
+  leastColumns: number;
 }
 
-export function csvCells(run: CsvRun): ReturnType<Cell>[] {
+export const RUN_CSV: CsvLayout = { columns: COLUMNS.map(([name]) => name), leastColumns: FIRST_COLUMNS.length };
+
+export function csvCells(run: CsvRun): CsvCell[] {
   return COLUMNS.map(([, cell]) => cell(run));
 }
 
-export function csvRow(run: CsvRun, width = COLUMNS.length): string {
-  return stringify([csvCells(run).slice(0, width)], { escape_formulas: true });
+export function csvLine(cells: CsvCell[]): string {
+  return stringify([cells], { escape_formulas: true });
 }

@@ -1,7 +1,5 @@
 import type { Finding } from "./findings/findings.ts";
-import type { Report, Verdict } from "./report.ts";
-
-const WORST_FIRST: Verdict[] = ["invalid", "suspect", "valid"];
+import { type Report, worstVerdict } from "./report.ts";
 
 /** A finding is told once, as the first run with it had it. Whether samples are few is a matter of all the runs. */
 function findingsOf(runs: Report[]): Finding[] {
@@ -27,7 +25,7 @@ export function pooledReport(overlaid: Report, runs: Report[]): Report {
   const { inFlight, goodput, effectiveThroughput } = overlaid;
   return {
     ...overlaid,
-    verdict: WORST_FIRST.find((verdict) => runs.some((run) => run.verdict === verdict)) ?? "invalid",
+    verdict: worstVerdict(runs),
     findings: [...findingsOf(runs), ...overlaid.findings.filter(({ code }) => code === "few-samples")],
     interrupted: runs.some((run) => run.interrupted),
     durationS,

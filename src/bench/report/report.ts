@@ -68,3 +68,7 @@ export function reportOf(records: Iterable<RequestRecord>, options: ReportOption
   for (const record of records) tally.add(record);
   return tally.report(options);
 }
+
+export function worstVerdict(reports: Report[]): Verdict {
+  return (["invalid", "suspect"] as const).find((each) => reports.some(({ verdict }) => verdict === each)) ?? "valid";
+}

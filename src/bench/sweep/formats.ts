@@ -1,16 +1,16 @@
 // A sweep for a terminal and a spreadsheet.
-import { stringify } from "csv-stringify/sync";
-import { CSV_COLUMNS, type CsvRun, csvCells } from "../report/csv.ts";
+import { type CsvCell, type CsvLayout, type CsvRun, csvCells, RUN_CSV } from "../report/csv.ts";
 import { textTable } from "../text-table.ts";
 import { grouped } from "../words.ts";
-import { describeObjective, loadName } from "./conclude.ts";
+import { describeObjective } from "./conclude.ts";
+import { findingRows } from "./findings.ts";
 import type { Axis, Point, Sweep } from "./types.ts";
 
-export const SWEEP_CSV_HEADER = stringify([[...CSV_COLUMNS, "rate", "meets_slo", "misses"]]);
+const COLUMNS = [...RUN_CSV.columns, "rate", "meets_slo", "misses"];
+export const SWEEP_CSV: CsvLayout = { columns: COLUMNS, leastColumns: COLUMNS.length };
 
-export function sweepCsvRow(axis: Axis, { load, meets, misses }: Point, run: CsvRun): string {
-  const own = [axis === "rate" ? load : undefined, meets?.toString(), misses.join("; ")];
-  return stringify([[...csvCells(run), ...own]], { escape_formulas: true });
+export function sweepCsvCells(axis: Axis, { load, meets, misses }: Point, run: CsvRun): CsvCell[] {
+  return [...csvCells(run), axis === "rate" ? load : undefined, meets?.toString(), misses.join("; ")];
 }
 
 function pointTable({ axis, points, objective, knee, best }: Sweep): string {
@@ -40,26 +40,13 @@ function pointTable({ axis, points, objective, knee, best }: Sweep): string {
   ]);
 }
 
-/** Each finding once, in the words of the highest load that had it. */
-function findingLines({ axis, points }: Sweep): string[] {
-  const seen = new Map<string, { loads: number[]; message: string }>();
-  for (const { load, result } of points) {
-    for (const { code, message } of result.findings) {
-      seen.set(code, { loads: [...(seen.get(code)?.loads ?? []), load], message });
-    }
-  }
-  return [...seen].map(([code, { loads, message }]) => {
-    const others = loads.length > 1 ? ` (also at ${loads.slice(0, -1).join(", ")})` : "";
-    return `${code} at ${loadName(axis, loads.at(-1) as number)}${others}: ${message.replaceAll("\n", "\n  ")}`;
-  });
-}
-
 export function sweepText(sweep: Sweep): string {
   const setup = [
     ["Subject", sweep.subject],
     ["Workload", sweep.workload],
     ...(sweep.objective ? [["Objective", describeObjective(sweep.objective)]] : []),
   ];
-  const sections = [textTable(setup), pointTable(sweep), findingLines(sweep).join("\n"), sweep.summary];
+  const findings = findingRows(sweep).map(([code, words]) => `${code}: ${words.replaceAll("\n", "\n  ")}`);
+  const sections = [textTable(setup), pointTable(sweep), findings.join("\n"), sweep.summary];
   return `${sections.filter(Boolean).join("\n\n")}\n`;
 }

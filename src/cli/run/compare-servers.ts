@@ -17,6 +17,7 @@ import { CompareOutputs } from "./compare-outputs.ts";
 import { endpointOf } from "./endpoint.ts";
 import { checkLoadFlags } from "./load-plan.ts";
 import { measure } from "./measure.ts";
+import { jsonOf } from "./outputs.ts";
 import { emptyFolder } from "./saving.ts";
 import { openServer, type ServerSubjectFlags } from "./server-subject.ts";
 import type { Subject } from "./subject.ts";
@@ -47,13 +48,12 @@ async function takeTurns(sides: Side[], flags: AbFlags, outputs: CompareOutputs,
   const load = { ...flags, slowAfter: DEFAULT_SLOW_AFTER_MS / 1000 };
   for (let turn = 1; turn <= flags.runs; turn++) {
     for (const { role, subject, folder, runs } of turn % 2 === 1 ? sides : sides.toReversed()) {
-      const { report, context } = await measure(subject as Subject, load, { display });
-      if (report.interrupted) return;
-      const result = { ...report, ...context };
+      const result = jsonOf(await measure(subject as Subject, load, { display }));
+      if (result.interrupted) return;
       const file = folder === undefined ? undefined : new OutputFile("--save", join(folder, `${turn}.json`));
       outputs.saver.attempt(file, (to) => to.replace(jsonText(result)));
       log.info(
-        `Run ${turn} of ${flags.runs}, ${role}: ${amountOf(report.outputTokensPerS ?? 0, "output tokens/s")}, ${report.verdict}`,
+        `Run ${turn} of ${flags.runs}, ${role}: ${amountOf(result.outputTokensPerS ?? 0, "output tokens/s")}, ${result.verdict}`,
       );
 
       const run = runOf(result, `run ${turn} of the ${role}`);
@@ -61,7 +61,7 @@ async function takeTurns(sides: Side[], flags: AbFlags, outputs: CompareOutputs,
         refuseUnlike([...sides.flatMap((side) => side.runs.slice(0, 1)), run], flags.strict ?? false);
       } catch (error) {
         // A run that went wrong is a failure, not bad usage.
-        throw report.verdict === "valid" ? error : new Error(messageOf(error));
+        throw result.verdict === "valid" ? error : new Error(messageOf(error));
       }
       refuseLacking([run], gateOptionsOf(flags));
       runs.push(run);

@@ -1,4 +1,5 @@
 import { availableParallelism } from "node:os";
+import { describeRate } from "../../bench/load/arrivals.ts";
 import { type LoadPlan, plannedRequests, shareOf } from "../../bench/load/plan.ts";
 import type { LoadShape } from "../../bench/record.ts";
 import { counted, grouped } from "../../bench/words.ts";
@@ -88,11 +89,6 @@ export function describeExtent(plan: LoadPlan, workload: Workload): string {
   return `shard ${shard.index}/${shard.count}${Number.isFinite(own) ? ` (${counted(own, "request")})` : ""} of ${whole}`;
 }
 
-function gapsOf(burstiness: number | null): string {
-  if (burstiness === null) return "constant";
-  return burstiness === 1 ? "Poisson" : `gamma ${burstiness}`;
-}
-
 export function describeLoad({ shape, concurrency, warmUp }: LoadPlan): string {
   const warm = warmUp > 0 ? `, after ${counted(warmUp, "warm-up request")} a client` : "";
   if (shape.kind === "concurrency") {
@@ -101,6 +97,5 @@ export function describeLoad({ shape, concurrency, warmUp }: LoadPlan): string {
   }
   const limit = concurrency > 0 ? `, at most ${grouped(concurrency)} in flight` : "";
   if (shape.kind === "trace") return `at the trace's times${limit}${warm}`;
-  const ramp = shape.rampToPerS === undefined ? "" : ` to ${shape.rampToPerS}`;
-  return `${shape.perS}${ramp} requests/s (${gapsOf(shape.burstiness)})${limit}${warm}`;
+  return `${describeRate(shape)}${limit}${warm}`;
 }

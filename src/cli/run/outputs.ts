@@ -1,32 +1,33 @@
 import { runPage } from "../../bench/html/run.ts";
 import { Trace } from "../../bench/html/trace.ts";
 import type { RequestRecord } from "../../bench/record.ts";
-import { CSV_HEADER, type CsvRun, csvRow, csvWidth } from "../../bench/report/csv.ts";
+import { type CsvRun, csvCells, RUN_CSV } from "../../bench/report/csv.ts";
 import { definitionText } from "../../bench/report/definitions.ts";
 import { pooledReport } from "../../bench/report/pooled.ts";
 import { type Report, Tally } from "../../bench/report/report.ts";
 import { type Row, reportText } from "../../bench/report/text.ts";
 import type { RunAbout, RunClosing } from "../../bench/saved/notes.ts";
-import { InputError, messageOf } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
-import { log } from "../log.ts";
 import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
+import { CsvFile } from "./csv-file.ts";
 import { RecordWriter } from "./record-writer.ts";
+import { Saver } from "./saving.ts";
 
 export interface RunResult extends CsvRun, RunClosing {
   /** What ran, for people. */
   setup: Row[];
 }
 
-function jsonOf({ report, context }: Pick<RunResult, "report" | "context">): object {
+/** A run as `--json` saves it. */
+export function jsonOf({ report, context }: RunResult): Report {
   return { ...report, ...context };
 }
 
 /** Where the results of one or more runs go. Making one checks every path; a write that fails later spoils no other. */
 export class RunOutputs {
   readonly #flags: Partial<ResultFlags>;
-  readonly #csv: OutputFile | undefined;
+  readonly #csv: CsvFile | undefined;
   readonly #json: OutputFile | undefined;
   readonly #html: OutputFile | undefined;
   readonly #records: OutputFile | undefined;
@@ -38,18 +39,17 @@ export class RunOutputs {
   /** One a run, where there is a page to draw. */
   readonly #traces: Trace[] = [];
   readonly #saved = new Set<RunResult>();
-  readonly #failed = new Set<OutputFile>();
+  readonly #saver = new Saver();
 
   /** No output may overwrite one of `inputs`, which are paths by name. */
   constructor(flags: Partial<ResultFlags>, inputs: Record<string, string>) {
     this.#flags = flags;
     this.#runs = flags.runs ?? 1;
-    this.#csv = optionalOutput("--csv", flags.csv);
+    this.#csv = flags.csv === undefined ? undefined : new CsvFile(flags.csv, RUN_CSV, flags.append);
     this.#json = optionalOutput("--json", flags.json);
     this.#html = optionalOutput("--html", flags.html);
     this.#records = optionalOutput("--records", flags.records);
     OutputFile.checkDistinct(this.#files, inputs);
-    if (flags.append) this.#widthOf(this.#csv?.read() ?? "");
   }
 
   /** Comes before a run's first record. */
@@ -68,7 +68,7 @@ export class RunOutputs {
 
   /** `run` counts from 0, and is the one begun last unless given. */
   record(record: RequestRecord, run = -1): void {
-    this.#attempt(this.#records, (file) => this.#writer.write(file, record));
+    this.#saver.attempt(this.#records, (file) => this.#writer.write(file, record));
     this.#pool?.add(record);
     this.#traces.at(run)?.add(record);
   }
@@ -76,9 +76,9 @@ export class RunOutputs {
   /** Saves and prints a run that has ended, so that a crash in the next one does not lose it. */
   save(result: RunResult): void {
     if (this.#saved.has(result)) return;
-    const { report, setup, target, options, context } = result;
-    this.#attempt(this.#records, (file) => this.#writer.close(file, { target, options, context }));
-    this.#attempt(this.#csv, (file) => this.#saveRow(file, result));
+    const { report, setup, target, context } = result;
+    this.#saver.attempt(this.#records, (file) => this.#writer.close(file, result));
+    this.#saver.attempt(this.#csv, (file) => file.addRow(csvCells(result)));
     if (this.#saved.size > 0) this.#print("\n");
     this.#saved.add(result);
     const place: Row[] = this.#pool ? [["Run", `${this.#saved.size} of ${this.#runs}`]] : [];
@@ -93,15 +93,15 @@ export class RunOutputs {
     const pooled = results.length > 1 ? this.#pooled(results) : undefined;
     const { settings, environment } = first.context;
     const json = pooled ? { ...pooled, settings, environment, runs: results.map(jsonOf) } : jsonOf(first);
-    this.#attempt(this.#json, (file) => file.replace(jsonText(json)));
+    this.#saver.attempt(this.#json, (file) => file.replace(jsonText(json)));
     const drawn = results.map((result, at) => ({ ...result, trace: this.#traces[at] as Trace }));
-    this.#attempt(this.#html, (file) => file.replace(runPage(drawn, pooled)));
+    this.#saver.attempt(this.#html, (file) => file.replace(runPage(drawn, pooled)));
     if (pooled) this.#print(`\n${reportText({ ...pooled, findings: [] }, [["Runs", `all ${results.length}`]], [])}`);
 
     const { interrupted, verdict } = pooled ?? first.report;
     if (interrupted && !this.#areSaved) return EXIT.interrupted;
     const passed = verdict === "valid" || (verdict === "suspect" && !this.#flags.strict);
-    return passed && this.#failed.size === 0 ? EXIT.done : EXIT.failed;
+    return passed && !this.#saver.hasFailed ? EXIT.done : EXIT.failed;
   }
 
   get #files(): (OutputFile | undefined)[] {
@@ -118,32 +118,5 @@ export class RunOutputs {
 
   #print(text: string): void {
     readerStream(this.#files).write(text);
-  }
-
-  #widthOf(earlier: string): number | undefined {
-    const [header = ""] = earlier.split(/\r?\n/, 1);
-    const width = csvWidth(header);
-    if (header === "" || width !== undefined) return width;
-    throw new InputError(
-      `Can't append to ${this.#flags.csv}: its columns are not this command's. Name another file, or drop --append to replace it.`,
-    );
-  }
-
-  #saveRow(file: OutputFile, run: CsvRun): void {
-    const isFirst = this.#saved.size === 0;
-    const earlier = this.#flags.append || !isFirst ? file.read() : "";
-    const row = csvRow(run, this.#widthOf(earlier));
-    if (isFirst && earlier.trim() === "") file.replace(CSV_HEADER + row);
-    else file.append(earlier === "" || earlier.endsWith("\n") ? row : `\n${row}`);
-  }
-
-  #attempt(file: OutputFile | undefined, write: (file: OutputFile) => void): void {
-    if (!file || this.#failed.has(file)) return;
-    try {
-      write(file);
-    } catch (error) {
-      this.#failed.add(file);
-      log.error(messageOf(error));
-    }
   }
 }

@@ -28,11 +28,11 @@ export class RecordWriter {
     if (ready) file.stream(ready);
   }
 
-  close(file: OutputFile, closing: RunClosing): void {
+  close(file: OutputFile, { target, options, context }: RunClosing): void {
     const line = this.#newest;
     this.#newest = undefined;
     if (line === undefined) return;
-    const ending = `,"closing":${JSON.stringify({ records: this.#records, ...closing })}${LINE_END}`;
+    const ending = `,"closing":${JSON.stringify({ records: this.#records, target, options, context })}${LINE_END}`;
     if (file.isAmendable) file.amend(LINE_END.length, ending);
     else file.stream(line.slice(0, -LINE_END.length) + ending);
   }

@@ -11,7 +11,7 @@ export class Saver {
     return this.#failed.size > 0;
   }
 
-  attempt(file: OutputFile | undefined, write: (file: OutputFile) => void): void {
+  attempt<File extends OutputFile>(file: File | undefined, write: (file: File) => void): void {
     if (!file || this.#failed.has(file)) return;
     try {
       write(file);

@@ -12,7 +12,7 @@ import { log } from "../log.ts";
 import { type ProgressDisplay, withProgress } from "../progress-display.ts";
 import type { SweepFlags } from "../sweep.ts";
 import { measure } from "./measure.ts";
-import type { RunResult } from "./outputs.ts";
+import { jsonOf, type RunResult } from "./outputs.ts";
 import { openServer, type ServerSubject } from "./server-subject.ts";
 import type { Subject } from "./subject.ts";
 import { requireRecovery, untilIdle } from "./sweep-drain.ts";
@@ -63,8 +63,7 @@ async function measureAt(
       },
     },
   });
-  const { report, context } = result;
-  const point = report.interrupted ? undefined : pointOf(load, { ...report, ...context }, plan.objective, backlog);
+  const point = result.report.interrupted ? undefined : pointOf(load, jsonOf(result), plan.objective, backlog);
   outputs.save(result, point);
   return { result, point };
 }
