@@ -148,6 +148,18 @@ test.each([
   expect(standardDeviation(gaps) / 20 / variation).toBeCloseTo(1, 1);
 });
 
+test("a short run has the rate asked for, whatever its seed", () => {
+  for (let seed = 0; seed < 20; seed++) {
+    for (const burstiness of [1, 0.25]) {
+      const rate = { kind: "rate", perS: 4, burstiness };
+      expect(arrivalTimes(rate, seed, 33)(32)).toBe(8000);
+      for (const count of [1000, Number.POSITIVE_INFINITY])
+        expect(arrivalTimes(rate, seed, count, 5000)(20)).toBe(5000);
+      expect(arrivalTimes(rate, seed, 1)(0)).toBe(0);
+    }
+  }
+});
+
 test("a due time depends on the seed, and not on which others were asked for", () => {
   const [dense, sparse, other] = [7, 7, 8].map((seed) =>
     arrivalTimes({ kind: "rate", perS: 5, burstiness: 1 }, seed, 99),

@@ -126,12 +126,3 @@ test("a search of rates goes down from its start only while requests overlap", (
     best: null,
   });
 });
-
-test("the answer says when the arrivals were not the rate asked for", () => {
-  const backlog = new Backlog();
-  const records = simulate("rate", 8, { slots: 9, count: 20 });
-  for (const each of records) backlog.add(each);
-  const point = pointOf(10, reportOf(records, { maxErrorRate: 0 }), null, backlog);
-  const { summary } = concludeSweep({ axis: "rate", loads: [10], objective: null }, [point], {});
-  expect(summary).toContain("By chance, 10 requests/s came to 8 a second");
-});

@@ -6,6 +6,8 @@ type Rate = Extract<LoadShape, { kind: "rate" }>;
 
 /** Keeps the gaps apart from the workload's own draws for the same seed. */
 const SEED_OFFSET = 2 ** 49;
+/** More gaps than this keep their rate unaided: Poisson ones to about 0.3%. */
+const MOST_GAPS_SCALED = 100_000;
 
 /** When a rate that moves evenly from `from` to `to` over `rampS`, and then stays, has let `count` requests go. */
 function secondsUntil(count: number, from: number, to: number, rampS: number): number {
@@ -15,20 +17,32 @@ function secondsUntil(count: number, from: number, to: number, rampS: number): n
   return (2 * count) / (from + Math.sqrt(from * from + (2 * (to - from) * count) / rampS));
 }
 
+/** Gives the sum of the first `index` gaps, whose mean is 1; indices must not fall. */
+function gapSums(burstiness: number | null, seed: number): (index: number) => number {
+  if (burstiness === null) return (index) => index;
+  const gap = randomGamma.source(seededRandom(seed + SEED_OFFSET))(burstiness, 1 / burstiness);
+  let reached = 0;
+  let sum = 0;
+  return (index) => {
+    for (; reached < index; reached++) sum += gap();
+    return sum;
+  };
+}
+
 /**
  * Gives the due time of each request, in milliseconds from the start; indices must not fall. It is the same for a seed
- * whichever indices are asked for. A ramp spans `durationMs`, or else `count` requests.
+ * whichever indices are asked for. A ramp spans `durationMs`, or else `count` requests. Random gaps are scaled so
+ * that the run as a whole has the rate asked for, which 32 Poisson arrivals would miss by 18% or so.
  */
 export function arrivalTimes(rate: Rate, seed: number, count: number, durationMs?: number): (index: number) => number {
   const { perS, burstiness, rampToPerS = perS } = rate;
   const rampS = durationMs === undefined ? (2 * count) / (perS + rampToPerS) : durationMs / 1000;
-  const gap =
-    burstiness === null ? () => 1 : randomGamma.source(seededRandom(seed + SEED_OFFSET))(burstiness, 1 / burstiness);
-  let reached = 0;
-  let gaps = 0;
+  const gaps = Math.min(count - 1, Math.ceil(((perS + rampToPerS) / 2) * rampS));
+  const drawn = burstiness !== null && gaps <= MOST_GAPS_SCALED ? gapSums(burstiness, seed)(gaps) : 0;
+  const sumTo = gapSums(burstiness, seed);
   return (index) => {
-    for (; reached < index; reached++) gaps += gap();
-    return 1000 * secondsUntil(gaps, perS, rampToPerS, rampS);
+    const sum = drawn > 0 ? gaps * (sumTo(index) / drawn) : sumTo(index);
+    return 1000 * secondsUntil(sum, perS, rampToPerS, rampS);
   };
 }
 

@@ -10,20 +10,10 @@ const LEAST_REQUESTS = 15;
 export class Backlog {
   readonly #requests: { dueMs: number; waitMs: number }[] = [];
 
-  #arrivals = 0;
-  #lastDueMs = 0;
-
   add({ dueMs, chunksMs: [firstMs], outcome, turn }: RequestRecord): void {
     // Only a conversation's first turn comes on the schedule.
     if (turn) return;
-    this.#arrivals++;
-    this.#lastDueMs = Math.max(this.#lastDueMs, dueMs);
     if (outcome === "completed" && firstMs !== undefined) this.#requests.push({ dueMs, waitMs: firstMs - dueMs });
-  }
-
-  /** The first request is due at once. */
-  get arrivedPerS(): number | undefined {
-    return this.#lastDueMs > 0 ? (1000 * (this.#arrivals - 1)) / this.#lastDueMs : undefined;
   }
 
   /** The median wait for a first chunk in the run's first and last thirds, if it grew. */

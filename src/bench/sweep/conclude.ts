@@ -4,8 +4,6 @@ import { byLoad, holds, limitsOf } from "./point.ts";
 import type { SweepPlan } from "./search.ts";
 import type { Axis, Objective, Point, Sweep } from "./types.ts";
 
-const RATE_TOLERANCE = 0.05;
-
 /** Kleinrock's power. Past its peak, more load raises latency by a larger share than it raises throughput. */
 function powerOf({ result: { rps, e2eMs } }: Point): number {
   return rps && e2eMs ? rps / e2eMs.mean : 0;
@@ -63,10 +61,7 @@ function doubts(axis: Axis, points: Point[]): string[] {
   const best = points.findLast(holds);
   const missedBelow = points.filter((point) => !holds(point) && point.load < (best?.load ?? 0));
   const suspects = points.filter(({ result }) => result.verdict === "suspect");
-  const { load = 0, arrivedPerS = load } = best ?? {};
   return [
-    Math.abs(arrivedPerS - load) > RATE_TOLERANCE * load &&
-      `By chance, ${loadName(axis, load)} came to ${amountOf(arrivedPerS, "a second")}; longer runs come nearer.`,
     missedBelow.length > 0 && `A lower load missed (${names(missedBelow)}), so make longer runs to be sure.`,
     suspects.length > 0 && `The figures are suspect at ${names(suspects)}.`,
   ].filter((doubt) => doubt !== false);

@@ -29,7 +29,7 @@ export function pointOf(load: number, result: Report, objective: Objective | nul
   const growth = misses.length === 0 && backlog?.growth();
   if (growth)
     misses.push(`a queue builds, with waits rising from ${growth.map((ms) => amountOf(ms, "ms")).join(" to ")}`);
-  return { load, arrivedPerS: backlog?.arrivedPerS, meets: objective && misses.length === 0, misses, result };
+  return { load, meets: objective && misses.length === 0, misses, result };
 }
 
 export function holds({ misses }: Point): boolean {

@@ -15,8 +15,6 @@ export interface Objective {
 export interface Point {
   /** A concurrency, or requests a second. */
   load: number;
-  /** At a rate: how many requests a second the random gaps came to. */
-  arrivedPerS?: number | undefined;
   /** Null with no objective. */
   meets: boolean | null;
   /** What went wrong at this load, such as "TTFT p99 is 612 ms". Empty if nothing did. */
