@@ -27,7 +27,16 @@ describe("figures", () => {
   test("percentiles interpolate linearly", () => {
     const { ttftMs } = figuresOf([40, 10, 110, 20].map((first) => record({ chunksMs: [first, 200] })));
     const near = (value: number) => expect.closeTo(value, 9);
-    expect(ttftMs).toEqual({ mean: 45, min: 10, p50: 30, p90: near(89), p95: near(99.5), p99: near(107.9), max: 110 });
+    expect(ttftMs).toEqual({
+      mean: 45,
+      std: near(Math.sqrt(1525)),
+      min: 10,
+      p50: 30,
+      p90: near(89),
+      p95: near(99.5),
+      p99: near(107.9),
+      max: 110,
+    });
   });
 
   test("latency counts from when a request was due", () => {

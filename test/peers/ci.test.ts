@@ -45,7 +45,7 @@ test("--vllm-json has the keys, types and counts that vllm bench serve saves of 
   expect(theirs).toMatchObject(Object.fromEntries(Object.entries(ours).filter(([key]) => !timed.test(key))));
   expect(
     Object.keys(theirs)
-      .filter((key) => !(key in ours) && !key.startsWith("std_"))
+      .filter((key) => !(key in ours))
       .sort(),
   ).toEqual(["latencies", "max_output_tokens_per_s", "queue_times", "rtfx"]);
 });

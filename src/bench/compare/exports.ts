@@ -7,7 +7,7 @@ import type { Metric } from "./metrics.ts";
 import type { Run } from "./runs.ts";
 
 const VLLM_LATENCIES = { ttft: "ttftMs", tpot: "tpotMs", itl: "itlMs", e2el: "e2eMs" } as const;
-const VLLM_STATISTICS = { mean: "mean", median: "p50", p90: "p90", p95: "p95", p99: "p99" } as const;
+const VLLM_STATISTICS = { mean: "mean", median: "p50", std: "std", p90: "p90", p95: "p95", p99: "p99" } as const;
 const VLLM_BACKENDS = new Map([
   ["openai-completions", "openai"],
   ["openai-chat", "openai-chat"],

@@ -3,11 +3,14 @@ import { readdirSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { z } from "zod";
 import { InputError } from "../../errors.ts";
-import { STATISTICS } from "../report/samples.ts";
+import { STATISTICS, type Statistic } from "../report/samples.ts";
 import { readSavedJson } from "../saved-json.ts";
 
 const amount = z.number().nonnegative();
-const distribution = z.object(Object.fromEntries(STATISTICS.map((name) => [name, amount]))).nullable();
+const statistics = Object.fromEntries(STATISTICS.map((name) => [name, amount]));
+const distribution = z
+  .object({ ...(statistics as Record<Statistic, typeof amount>), std: amount.optional() })
+  .nullable();
 const facts = z.record(z.string(), z.unknown());
 
 /** What every result of schema 1 has is required, and what came later is not. */

@@ -1,5 +1,7 @@
 export const STATISTICS = ["mean", "min", "p50", "p90", "p95", "p99", "max"] as const;
-export type Distribution = Record<(typeof STATISTICS)[number], number>;
+export type Statistic = (typeof STATISTICS)[number];
+/** `std` is the standard deviation of the samples themselves, as numpy has it. */
+export type Distribution = Record<Statistic | "std", number>;
 
 /** Percentiles are exact up to this many samples. */
 export const EXACT_SAMPLES = 1_000_000;
@@ -37,6 +39,7 @@ export class Samples {
   #buckets: Float64Array | undefined;
   #count = 0;
   #sum = 0;
+  #sumOfSquares = 0;
   #min = Number.POSITIVE_INFINITY;
   #max = Number.NEGATIVE_INFINITY;
 
@@ -58,6 +61,7 @@ export class Samples {
     else this.#keep(value);
     this.#count++;
     this.#sum += value;
+    this.#sumOfSquares += value * value;
     if (value < this.#min) this.#min = value;
     if (value > this.#max) this.#max = value;
   }
@@ -74,7 +78,8 @@ export class Samples {
     if (this.#count === 0) return null;
     const at = (share: number) => this.quantile(share);
     const mean = this.#sum / this.#count;
-    return { mean, min: this.#min, p50: at(0.5), p90: at(0.9), p95: at(0.95), p99: at(0.99), max: this.#max };
+    const std = Math.sqrt(Math.max(0, this.#sumOfSquares / this.#count - mean * mean));
+    return { mean, std, min: this.#min, p50: at(0.5), p90: at(0.9), p95: at(0.95), p99: at(0.99), max: this.#max };
   }
 
   #keep(value: number): void {

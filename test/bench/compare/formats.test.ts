@@ -77,6 +77,13 @@ test("vLLM's keys hold the median run's figures, and none that the runs lack", (
   expect(Object.keys(exported).filter((key) => /tpot|itl/.test(key))).toEqual([]);
 });
 
+test("vLLM's deviations are exported where a result has them", () => {
+  const saved = results();
+  for (const { ttftMs } of saved) ttftMs.std = 7;
+  const exported = Object.entries(vllmResult(side("branch", saved).runs));
+  expect(exported.filter(([key]) => key.startsWith("std_"))).toEqual([["std_ttft_ms", 7]]);
+});
+
 test("for github-action-benchmark, smaller is better in every entry", () => {
   const { runs } = side("branch", results({ throughput: 500 }));
   expect(benchmarkActionEntries(runs, defaultMetrics(runs))).toMatchObject([
