@@ -7,7 +7,7 @@ import { addGateFlags, type GateFlags } from "./flags/gate.ts";
 import { addLoadFlags, DEFAULT_CONCURRENCY, type LoadFlags, type RunsFlags } from "./flags/load.ts";
 import { warnOfIdleSampling } from "./flags/sampling.ts";
 import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
-import { integer, share } from "./flags/values.ts";
+import { integer, namesServer, share } from "./flags/values.ts";
 
 export interface CompareFlags extends GateFlags {
   json?: string;
@@ -41,10 +41,6 @@ Examples:
 
 Exit status: 0 pass, 1 a regression or a broken limit, 2 runs that can't be compared, 3 inconclusive.`;
 
-function isUrl(side: string): boolean {
-  return /^[a-z]+:\/\//i.test(side);
-}
-
 function addAbFlags(command: Command): void {
   command
     .optionsGroup("With two URLs:")
@@ -69,6 +65,7 @@ export function addCompareCommand(program: Command): void {
     .description("Judge a candidate against a baseline, by the noise between their runs")
     .argument("<baseline>", "a --json result, a folder of them, or a URL")
     .argument("[candidate]", "the same; without it, the first is only checked against --limit, or exported")
+    .allowExcessArguments()
     .addHelpText("after", EXAMPLES);
   addGateFlags(command);
   command
@@ -84,11 +81,16 @@ export function addCompareCommand(program: Command): void {
 
   command.action(
     exitingWith(async (first: string, second: string | undefined, flags: AbFlags) => {
-      if (second !== undefined && isUrl(first) && isUrl(second)) {
+      if (command.args.length > 2) {
+        throw new InputError(
+          `There are two sides, and ${command.args.length} were given. Put each side's results in a folder, and name the folders.`,
+        );
+      }
+      if (second !== undefined && namesServer(first) && namesServer(second)) {
         warnOfIdleSampling(command, ["temperature", "topK", "topP"]);
         return (await import("./run/compare-servers.ts")).compareServers([first, second], flags);
       }
-      if (isUrl(first) || isUrl(second ?? "")) {
+      if (namesServer(first) || namesServer(second ?? "")) {
         throw new InputError("Give two URLs, or two saved results. llmbench stress --runs 5 --json saves a server's.");
       }
       refuseFlags(command, abFlags, "is for comparing two URLs, and saved results have already run. Drop it.");

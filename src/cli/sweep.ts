@@ -9,6 +9,7 @@ import { addResultFlags, type ResultFlags } from "./flags/results.ts";
 import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
 import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
 import { addStepFlags, type StepFlags } from "./flags/sweep.ts";
+import { namesServer } from "./flags/values.ts";
 
 export type SweepFlags = StepFlags &
   Omit<LoadFlags & ResultFlags, keyof StepFlags> &
@@ -55,7 +56,8 @@ export function addSweepCommand(program: Command): void {
 
   command.action(
     exitingWith(async (first: string | undefined, second: string | undefined, flags: SweepFlags) => {
-      if (first?.includes("://")) throw new InputError("A server is named by a flag: llmbench sweep --url URL.");
+      if (first !== undefined && namesServer(first))
+        throw new InputError("A server is named by a flag: llmbench sweep --url URL.");
       if ((first === undefined) === (flags.url === undefined)) {
         throw new InputError(
           "Name one subject: a server, with --url URL, or a model, as llmbench sweep DATASET MODEL.",

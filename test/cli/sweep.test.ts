@@ -149,6 +149,8 @@ test.each([
   ["-c 1,2", "Name one subject"],
   ["shape model --url 127.0.0.1:1", "Name one subject"],
   ["http://127.0.0.1:1", "sweep --url URL"],
+  ["127.0.0.1:1", "sweep --url URL"],
+  ["model --slo ttft.p95:500", "--slo ttft:500 --percentile p95"],
   ["--url 127.0.0.1:1 --threads 2", "--threads sets up an engine"],
   ["shape model --timeout 5", "--timeout is for a server"],
   ["model -c 1,x", "Each must be a whole number"],

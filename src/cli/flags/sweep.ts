@@ -2,7 +2,7 @@ import { type Command, InvalidArgumentError, Option } from "commander";
 import type { Slo } from "../../bench/report/objectives.ts";
 import type { Loads } from "../../bench/sweep/search.ts";
 import { type Objective, PERCENTILES } from "../../bench/sweep/types.ts";
-import { PRESET_NAMES, SLO_PRESETS, slo } from "./slo.ts";
+import { boundsIn, PRESET_NAMES, SLO_PRESETS, slo } from "./slo.ts";
 import { integer, numberWhere, oneOf, seconds } from "./values.ts";
 
 const MAX_LOAD = 1_000_000;
@@ -42,6 +42,13 @@ function loads(parse: (text: string) => number) {
 }
 
 function objective(text: string, earlier?: StepFlags["slo"]): StepFlags["slo"] {
+  const statistic = PERCENTILES.find((name) =>
+    boundsIn(text).some((bound) => bound.name.split(/[._-]/).includes(name)),
+  );
+  if (statistic)
+    throw new InvalidArgumentError(
+      `All limits apply at one percentile, as in --slo ttft:500 --percentile ${statistic}.`,
+    );
   const hasPreset = [...SLO_PRESETS.keys()].some((name) => text.toLowerCase().includes(name));
   return { limits: slo(text, earlier?.limits), hasPreset: hasPreset || (earlier?.hasPreset ?? false) };
 }

@@ -12,7 +12,7 @@ function advice(url: URL, words: string): string {
   if (/HTTP\/1.1 protocol|other side closed|ECONNRESET/.test(words)) {
     return `If it speaks TLS or gRPC, use https://${url.host} or grpc://${url.host}.`;
   }
-  return "Check that the server is running, and that --url has its host and port.";
+  return "Check that the server is running, and that the URL has its host and port.";
 }
 
 /** Each call has a connection of its own, so that none is left open to hold one of the server's threads. */
