@@ -1,0 +1,42 @@
+// The shell steps of the workflow in docs/ci.md, with this checkout on both sides.
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { readFileSync, symlinkSync } from "node:fs";
+import { join } from "node:path";
+import { expect, onTestFinished, test } from "vitest";
+import { parse } from "yaml";
+import { packagePath } from "../../src/paths.ts";
+import { scratchFolder } from "../bench/support.ts";
+import { freePort } from "../deploy/support.ts";
+import { tinyModel } from "../support/tiny-model.ts";
+
+async function runSteps(model) {
+  const [, workflow] = /```yaml\n(.*?)```/s.exec(readFileSync(packagePath("docs/ci.md"), "utf8"));
+  const ports = { 8000: await freePort(), 8001: await freePort() };
+  const steps = parse(workflow)
+    .jobs.gate.steps.flatMap(({ run }) => run ?? [])
+    .join("\n")
+    .replace(/800[01]/g, (port) => ports[port])
+    .replace(/HuggingFaceTB\S+/, model);
+  const cwd = scratchFolder();
+  for (const side of ["baseline", "candidate"]) symlinkSync(packagePath("."), join(cwd, side));
+  const summary = join(cwd, "summary.md");
+  // The checkout is installed already, and a runner ends what a job leaves running.
+  const script = `npm() { :; }; trap 'kill $(jobs -p) || :' EXIT; exec 2>&1\n${steps}`;
+  const child = spawn("bash", ["-ec", script], { cwd, env: { ...process.env, GITHUB_STEP_SUMMARY: summary } });
+  onTestFinished(() => void child.kill());
+  const [output, [status]] = await Promise.all([child.stdout.setEncoding("utf8").toArray(), once(child, "close")]);
+  return { status, output: output.join(""), summary };
+}
+
+test("the workflow serves both sides, and its status is that of its summary", async () => {
+  const { status, output, summary } = await runSteps(tinyModel("llama3"));
+  expect(output).toContain("Run 10 of 10, baseline");
+  const markdown = readFileSync(summary, "utf8");
+  expect(markdown).toMatch(/^### llmbench: .*Output throughput.*10 runs, in turns/s);
+  expect(status).toBe(markdown.startsWith("### llmbench: regression") ? 1 : 0);
+});
+
+test("a server that can't start ends the job at once, with its log", async () => {
+  expect(await runSteps("./absent")).toMatchObject({ status: 1, output: expect.stringMatching(/error: .*absent/) });
+});
