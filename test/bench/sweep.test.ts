@@ -126,3 +126,10 @@ test("a search of rates goes down from its start only while requests overlap", (
     best: null,
   });
 });
+
+test("a queue in a short run is not stated as a fact", () => {
+  // Four slots serve 40 a second, yet these arrivals bunch toward the end.
+  const at = (count) => sweep({ axis: "rate", loads: [34], slots: 4, burstiness: 1, count }).points[0].misses;
+  expect(at(32)).toEqual([expect.stringMatching(/^a queue may be building.*only 32 requests/)]);
+  expect(at(400)).toEqual([]);
+});

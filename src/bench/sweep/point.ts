@@ -5,6 +5,8 @@ import type { Backlog } from "./backlog.ts";
 import type { Objective, Point } from "./types.ts";
 
 const LABELS = { ttftMs: "TTFT", tpotMs: "TPOT", e2eMs: "end-to-end" };
+/** In fewer, a server that could take a quarter more often looks as if it fell behind. */
+const TELLING_REQUESTS = 100;
 
 export function limitsOf({ slo, percentile }: Objective) {
   return (Object.keys(slo) as (keyof Slo)[]).map((key) => ({
@@ -21,14 +23,19 @@ function latencyMisses(result: Report, objective: Objective): string[] {
   });
 }
 
+function queueMiss(waitsMs: number[], requests: number): string {
+  const rise = `with waits rising from ${waitsMs.map((ms) => amountOf(ms, "ms")).join(" to ")}`;
+  if (requests >= TELLING_REQUESTS) return `a queue builds, ${rise}`;
+  return `a queue may be building, ${rise} (in only ${requests} requests a burst can do that, so raise -n or --duration)`;
+}
+
 /** `backlog` is for a run at a rate. Failed requests have no latency, so an invalid run meets nothing. */
 export function pointOf(load: number, result: Report, objective: Objective | null, backlog?: Backlog): Point {
   const { failed, sent } = result.requests;
   const misses = objective ? latencyMisses(result, objective) : [];
   if (result.verdict === "invalid") misses.unshift(`${grouped(failed)} of ${grouped(sent)} requests failed`);
   const growth = misses.length === 0 && backlog?.growth();
-  if (growth)
-    misses.push(`a queue builds, with waits rising from ${growth.map((ms) => amountOf(ms, "ms")).join(" to ")}`);
+  if (growth) misses.push(queueMiss(growth, sent));
   return { load, meets: objective && misses.length === 0, misses, result };
 }
 
