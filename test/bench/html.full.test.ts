@@ -157,7 +157,7 @@ test("a sweep draws its curves, with the limit on them", async () => {
   const objective = { slo: { ttftMs: 500 }, percentile: "p99" };
   const words = { summary: MARKUP, subject: MARKUP, workload: MARKUP };
   const page = await opened(sweepPage({ ...words, axis: "concurrency", objective, knee: 16, best: 16, points }));
-  expect(await page.innerText(".verdict")).toContain(`At concurrency 64: ${MARKUP}`);
+  expect(await page.locator(".reason").allInnerTexts()).toEqual(["", "", "", MARKUP]);
   const latencies = ["TTFT", "TPOT", "End-to-end latency"];
   const figures = await expectAllDrawn(page, [
     "Throughput",
@@ -179,7 +179,9 @@ test("a comparison shows each change against the threshold, and each run", async
   };
   const sides = { baseline: { name: MARKUP, runs: 4 }, candidate: { name: "new", runs: 3 } };
   const verdict = { decision: "regression", summary: "Slower.", threshold: 0.05, confidence: 0.99, notes: [MARKUP] };
-  const page = await opened(comparisonPage({ ...sides, ...verdict, figures: [{ ...name, ...change }], limits: [] }));
+  const limits = [{ ...name, limit: 110, candidate: change.candidate }];
+  const page = await opened(comparisonPage({ ...sides, ...verdict, figures: [{ ...name, ...change }], limits }));
+  expect(await page.locator("table").nth(1).innerText()).toMatch(/at most 110\s+120\s+broken/);
   expect(await page.innerText("h1")).toBe(`new against ${MARKUP}`);
   expect(await page.innerText("table")).toMatch(/100\s+120\s+\+20.0%\s+\+10.0% to \+30.0%/);
   const [zero, beyond, range] = await Promise.all(

@@ -47,7 +47,7 @@ function limitTable(limits: CheckedLimit[]): Content {
       `${label} (${unit})`,
       `${higherIsBetter ? "at least" : "at most"} ${amount(limit)}`,
       amount(candidate.value),
-      badge(decision === "regression" ? "missed" : decision, TONES[decision]),
+      badge(decision === "pass" ? "met" : "broken", TONES[decision]),
     ]),
   );
 }

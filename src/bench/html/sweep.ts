@@ -1,10 +1,11 @@
 import { FASTGEN_SPEEDS } from "../report/objectives.ts";
 import { type Report, worstVerdict } from "../report/report.ts";
 import { findingRows } from "../sweep/findings.ts";
+import { holds } from "../sweep/point.ts";
 import type { Point, Sweep } from "../sweep/types.ts";
 import { grouped } from "../words.ts";
 import type { Curves, Ink, Mark, Series } from "./browser/chart.ts";
-import type { Content } from "./markup.ts";
+import { type Content, html } from "./markup.ts";
 import { page } from "./page.ts";
 import { amount, badge, columns, figure, section, TONES, type Tone, table, verdictCard } from "./parts.ts";
 
@@ -90,22 +91,20 @@ function curves(sweep: Sweep): Content {
 }
 
 function pointTable({ axis, points, objective }: Sweep): Content {
+  const outcomes = [objective && "Limits", !points.every(holds) && "Why it missed"];
   const header = [axis === "rate" ? "Rate" : "Concurrency", "RPS", "Output tokens/s"];
   return table(
-    [...header, "TTFT p50 (ms)", "TTFT p99", "TPOT p50 (ms)", "TPOT p99", "Failed", "Verdict", objective && "Limits"],
-    points.map(({ load, meets, result }) => [
+    [...header, "TTFT p50 (ms)", "TTFT p99", "TPOT p50 (ms)", "TPOT p99", "Failed", "Verdict", ...outcomes],
+    points.map(({ load, meets, misses, result }) => [
       loadText(load),
       ...[result.rps, result.outputTokensPerS].map(amount),
       ...[result.ttftMs, result.tpotMs].flatMap((ms) => [amount(ms?.p50), amount(ms?.p99)]),
       grouped(result.requests.failed),
       badge(result.verdict, TONES[result.verdict]),
       meets !== null && badge(meets ? "met" : "missed", meets ? "good" : "bad"),
+      html`<div class="reason">${misses.join("; ")}</div>`,
     ]),
   );
-}
-
-function missesAndFindings({ misses, result }: Point) {
-  return [...(misses.length > 0 ? [{ code: "missed", message: `${misses.join("; ")}.` }] : []), ...result.findings];
 }
 
 function outcomeOf({ interrupted, objective, best, points }: Sweep): [word: string, tone: Tone] {
@@ -118,7 +117,7 @@ function outcomeOf({ interrupted, objective, best, points }: Sweep): [word: stri
 
 export function sweepPage(sweep: Sweep): string {
   return page({ kind: "sweep", title: sweep.subject, lines: [sweep.workload] }, [
-    verdictCard(...outcomeOf(sweep), sweep.summary, findingRows(sweep, missesAndFindings)),
+    verdictCard(...outcomeOf(sweep), sweep.summary, findingRows(sweep)),
     sweep.points.length > 0 && [curves(sweep), section("Each point", pointTable(sweep))],
   ]);
 }
