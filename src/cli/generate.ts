@@ -3,7 +3,7 @@ import type { GenerationSettings } from "../engine/types.ts";
 import { exitingWith } from "./exit.ts";
 import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
 import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
-import { anyNumber, collected, integer, numberWhere, seed, share } from "./flags/values.ts";
+import { anyNumber, collected, integer, numberWhere, seed, share, someText } from "./flags/values.ts";
 
 type Respelt = "n" | "stopTokenIds" | "badWords" | "biasWords" | "promptEmbeddingTable";
 
@@ -23,11 +23,6 @@ Examples:
   llmbench generate ./model --raw --max-tokens 40 "Once upon a time" "In 1969,"
   llmbench generate ./model "Name a colour" --temperature 0.8 --json out.json
   llmbench generate ./model "Name a colour" --beam-width 4 -n 2 --max-tokens 20 --bad-word blue`;
-
-function someText(text: string): string {
-  if (text === "") throw new InvalidArgumentError("It must not be empty.");
-  return text;
-}
 
 function logitBias(text: string, earlier: Record<number, number> = {}): Record<number, number> {
   const [, id, bias] = /^(\d+)=(.+)$/.exec(text) ?? [];

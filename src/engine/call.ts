@@ -2,7 +2,7 @@ import { Mailbox } from "./mailbox.ts";
 import { onAbort } from "./on-abort.ts";
 import { PromptSource } from "./prompt-source.ts";
 import { type RequestUpdate, ResultBuilder } from "./result.ts";
-import type { Outcome } from "./scheduler/request.ts";
+import { ABORTED, type Outcome } from "./scheduler/request.ts";
 import type { Engine, EngineHalt } from "./threaded-engine.ts";
 import type { GenerationSettings, Prompts, Update } from "./types.ts";
 
@@ -13,8 +13,6 @@ export interface CallPlan {
   /** Leave out the updates before each prompt's last. */
   resultsOnly: boolean;
 }
-
-const ABORTED: Outcome = { reason: "aborted" };
 
 /** A full batch and as many again in line, so that the engine never waits for the next prompt. */
 export function readAheadLimit(maxBatchSize: number): number {

@@ -3,7 +3,7 @@ import { InputError, messageOf } from "../errors.ts";
 import { type ChoiceListener, gatherChoices } from "./choices.ts";
 import { type RequestUpdate, ResultBuilder } from "./result.ts";
 import { type Room, whyUnfit } from "./scheduler/fit.ts";
-import { choiceIds, type Outcome } from "./scheduler/request.ts";
+import { ABORTED, choiceIds, type Outcome } from "./scheduler/request.ts";
 import type { SchedulerStats } from "./scheduler/scheduler.ts";
 import { type CheckedRequest, checkRequest, type PromptContext, type PromptOptions } from "./submission.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
@@ -70,8 +70,6 @@ interface OpenAnswer {
   onStart: StartListener | undefined;
   result: ResultBuilder;
 }
-
-const ABORTED: Outcome = { reason: "aborted" };
 
 /** Waits a turn of the event loop, so that an endless run of bad prompts cannot starve it. */
 function endLater(listener: RequestListener, outcome: Outcome): void {

@@ -1,6 +1,7 @@
 import { once } from "node:events";
 import { existsSync, readFileSync } from "node:fs";
 import { createServer } from "node:net";
+import { openFileLimit } from "../open-file-limit.ts";
 import { LIMITS } from "./limits.ts";
 import { listen } from "./listener.ts";
 
@@ -18,12 +19,6 @@ export async function tryPort(host: string, port: number, flag: string): Promise
 
 export function isLoopback(address: string): boolean {
   return address === "::1" || /^(::ffff:)?127\./.test(address);
-}
-
-function openFileLimit(): number {
-  const report = process.report.getReport() as { userLimits?: { open_files?: { soft: number | "unlimited" } } };
-  const limit = report.userLimits?.open_files?.soft;
-  return typeof limit === "number" ? limit : Number.POSITIVE_INFINITY;
 }
 
 /** The system's limits that would turn clients away before the server's own do. */

@@ -1,5 +1,6 @@
 import { readdirSync } from "node:fs";
 import { InputError } from "../../errors.ts";
+import { openFileLimit } from "../../open-file-limit.ts";
 import { fileLimitMessage } from "../report/findings/failures.ts";
 
 /** For a thread's event loop and the modules that it loads. */
@@ -16,17 +17,10 @@ export class FileLimitError extends InputError {
   }
 }
 
-/** Undefined where there is none. Node has already raised the soft limit as far as the hard one. */
-function openFileLimit(): number | undefined {
-  const { userLimits } = process.report.getReport() as { userLimits?: { open_files?: { soft: number | string } } };
-  const limit = userLimits?.open_files?.soft;
-  return typeof limit === "number" ? limit : undefined;
-}
-
 /** Connections past the limit would fail here, and look like the server's errors. Gives how many there is room for. */
 export function checkOpenFiles(connections: number, threads: number): number {
   const limit = openFileLimit();
-  if (limit === undefined) return Number.POSITIVE_INFINITY;
+  if (!Number.isFinite(limit)) return limit;
   const others = readdirSync("/dev/fd").length + threads * FILES_A_THREAD + SPARE_FILES;
   const needed = Math.max(connections, threads) + others;
   if (needed > limit) throw new FileLimitError({ limit, needed });

@@ -1,9 +1,9 @@
-import { type Command, InvalidArgumentError, Option } from "commander";
+import { type Command, Option } from "commander";
 import { PROTOCOL_NAMES } from "../../bench/targets/protocols.ts";
 import { DATASET_HELP } from "./dataset.ts";
 import { workers } from "./load.ts";
 import { addSamplingFlags, type SamplingFlags } from "./sampling.ts";
-import { collected, integer, oneOf, seconds } from "./values.ts";
+import { collected, integer, oneOf, seconds, someText } from "./values.ts";
 
 export interface ServerFlags extends Partial<SamplingFlags> {
   url: string;
@@ -29,11 +29,6 @@ export interface PromptFlags {
 }
 
 const PROTOCOLS = [...new Set(PROTOCOL_NAMES.flatMap((name) => [name.replace(/-.*/, ""), name]))];
-
-function someText(text: string): string {
-  if (text === "") throw new InvalidArgumentError("It must not be empty.");
-  return text;
-}
 
 /** Those that may hold a secret are parsed later, since commander quotes a value that it refuses. */
 export function addServerFlags(command: Command): void {

@@ -26,6 +26,11 @@ export const positiveShare = numberWhere("a number above 0 and at most 1", (valu
 export const seed = integer(0, 2 ** 48);
 export const seconds = numberWhere("a number of seconds above 0", (value) => value > 0);
 
+export function someText(text: string): string {
+  if (text === "") throw new InvalidArgumentError("It must not be empty.");
+  return text;
+}
+
 export function oneOf<Name extends string>(names: readonly Name[]) {
   return (text: string): Name => {
     const name = names.find((each) => each === text.toLowerCase());

@@ -33,6 +33,8 @@ export interface RequestSpec {
 /** Only a beam has a score. */
 export type Outcome = { reason: "stop" | "length" | "aborted"; score?: number } | { reason: "error"; error: string };
 
+export const ABORTED: Outcome = { reason: "aborted" };
+
 /** A `stop-token` ends an answer; a token `below-minimum` may not; at an `ordinary` one the listener decides. */
 export type TokenRole = "stop-token" | "below-minimum" | "ordinary";
 

@@ -1,0 +1,6 @@
+/** Infinite where there is none. Node has already raised the soft limit as far as the hard one. */
+export function openFileLimit(): number {
+  const { userLimits } = process.report.getReport() as { userLimits?: { open_files?: { soft: number | "unlimited" } } };
+  const limit = userLimits?.open_files?.soft;
+  return typeof limit === "number" ? limit : Number.POSITIVE_INFINITY;
+}
