@@ -54,8 +54,8 @@ export class ProgressDisplay {
   /** Shows a wait that has no measure, until the function that it gives is called. */
   begin(label: string): () => void {
     const status = { label, done: 0, total: 1, unit: "steps", finished: false } as const;
-    this.update(status);
-    return () => this.update({ ...status, done: 1, finished: true });
+    this.update({ ...status, detail: "waiting" });
+    return () => this.update({ ...status, done: 1, detail: "done", finished: true });
   }
 
   /** Drops the tasks that never finished. */

@@ -1,6 +1,7 @@
 import { execFileSync } from "node:child_process";
 import { readdirSync, readFileSync } from "node:fs";
 import { expect, test, vi } from "vitest";
+import { defaultCountOf } from "../../src/cli/run/load-plan.ts";
 import { scratchFile } from "../bench/support.ts";
 import { GOOD_STREAM, scriptedServer } from "../bench/targets/scripted-server.ts";
 import { tokenizerFixture } from "../support/tiny-model.ts";
@@ -163,4 +164,21 @@ test("over HTTPS, secrets reach the server and no file or message, even when the
     status: 2,
     stderr: expect.stringMatching(/self-signed.*--insecure/),
   });
+});
+
+test("a limit on requests in flight does not shorten a run at a rate", () => {
+  expect(defaultCountOf({ rate: 100, concurrency: 8, warmup: 0, seed: 0 })).toBe(1000);
+  expect(defaultCountOf({ concurrency: 8, warmup: 0, seed: 0 })).toBe(16);
+});
+
+test("several answers in one stream are refused, and clients that would start too late are warned of", async () => {
+  const mock = await listeningMock();
+  const several = ["--extra-body", '{"n":3}'];
+  expect(await stress(mock.url, several)).toMatchObject({
+    status: 2,
+    stderr: expect.stringContaining("Add --no-stream"),
+  });
+  const { stderr } = await stress(mock.url, "--no-stream -c 2 --stagger 10 --duration 0.1", several);
+  expect(stderr).toContain("the last never send");
+  expect(mock.asked[0].n).toBe(3);
 });

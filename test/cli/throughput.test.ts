@@ -2,6 +2,7 @@ import { existsSync, readdirSync, statSync, writeFileSync } from "node:fs";
 import { expect, test, vi } from "vitest";
 import { reportOf } from "../../src/bench/report/report.ts";
 import { modelFixture, tinyModel } from "../support/tiny-model.ts";
+import { recordsIn } from "./stress-support.ts";
 import { SAMPLE, Shell } from "./support.ts";
 
 const model = tinyModel("llama3");
@@ -189,4 +190,19 @@ test("a full disk fails the run, but spoils no other result", async ({ skip }) =
   expect(status).toBe(1);
   expect(stderr.match(/Could not write --records \/dev\/full: no space/g)).toHaveLength(1);
   expect(shell.lines("profile_throughput.csv")).toHaveLength(2);
+});
+
+test("a trace is replayed at its times, and a later turn carries the earlier one", async () => {
+  const shell = new Shell();
+  const recordsOf = async (...args) => {
+    await shell.run("throughput", ...args, tinyModel("llama3"), "--records", "run.jsonl");
+    return recordsIn(shell);
+  };
+  const rows = ["03.0", "04.0", "05.5"].map((second) => `2023-11-16 18:17:${second},20,4`);
+  writeFileSync(shell.path("trace.csv"), ["TIMESTAMP,ContextTokens,GeneratedTokens", ...rows].join("\n"));
+  const replayed = await recordsOf("trace.csv", "--speed", "10");
+  expect(replayed.map(({ dueMs }) => dueMs)).toEqual([0, 100, 250]);
+  expect(replayed.every(({ dueMs, sentMs }) => sentMs >= dueMs)).toBe(true);
+  const turns = await recordsOf("random:in=8,out=4", "--turns", "2", "-n", "1");
+  expect(turns.map(({ inputTokens }) => inputTokens)).toEqual([8, 8 + 4 + 8]);
 });

@@ -72,6 +72,11 @@ function extraBodyOf(text: string): Record<string, unknown> {
 export function generationOf(flags: ServerFlags): Generation {
   const { stream, temperature, topK, topP, stop = [], stopTokenId: stopTokenIds = [] } = flags;
   const extraBody = extraBodyOf(flags.extraBody ?? "{}");
+  if (stream && Number(extraBody.n) > 1) {
+    throw new InputError(
+      "With n in --extra-body, several answers share a stream, and TPOT and ITL would be wrong. Add --no-stream.",
+    );
+  }
   // Some servers ignore stop tokens along with the end token.
   const ignoreEos = flags.ignoreEos && stop.length + stopTokenIds.length === 0 && extraBody.ignore_eos !== false;
   return { stream, ignoreEos, temperature, topK, topP, stop, stopTokenIds, extraBody };

@@ -37,8 +37,8 @@ export function checkLoadFlags(flags: LoadFlags): void {
 
 /** How many requests to send, where neither a flag nor a file says. */
 export function defaultCountOf({ concurrency, rate }: LoadFlags): number {
-  if (concurrency !== undefined) return 2 * concurrency;
-  return Math.max(2 * DEFAULT_CONCURRENCY, Math.ceil((rate ?? 0) * TYPICAL_S));
+  if (rate === undefined) return 2 * (concurrency ?? DEFAULT_CONCURRENCY);
+  return Math.max(2 * DEFAULT_CONCURRENCY, Math.ceil(rate * TYPICAL_S));
 }
 
 function checkShard({ shard, concurrency }: LoadPlan, { count }: WorkloadFacts): void {

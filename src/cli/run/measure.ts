@@ -127,6 +127,10 @@ export async function measure(subject: Subject, flags: MeasureFlags, watch: Watc
   workload.notices.forEach(warnOnce);
   if (workload.timed && plan.shape.kind === "rate")
     warnOnce("--rate replaces the trace's times. Its lengths are kept.");
+  if (flags.duration !== undefined && (flags.stagger ?? 0) > flags.duration)
+    warnOnce(
+      "The clients start over a longer time than --duration, so the last never send. Raise it, or stagger less.",
+    );
   const stage = await subject.stage(workload, plan, flags);
 
   const { name: dataset } = subject.dataset;
