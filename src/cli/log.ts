@@ -22,7 +22,8 @@ export function logs(level: LogLevel): boolean {
 function writer(level: LogLevel, prefix: string) {
   return (message: string): void => {
     if (!logs(level)) return;
-    const line = `${prefix}${message}\n`;
+    // A message may quote a file, whose control characters a terminal would act on.
+    const line = `${prefix}${message.replace(/[^\P{Cc}\n\t]/gu, " ")}\n`;
     if (diversion) diversion(line);
     else process.stderr.write(line);
   };

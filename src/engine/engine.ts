@@ -87,7 +87,10 @@ async function launchOnCpu(model: Model, options: SizedOptions, { problem }: Cpu
   if (options.eager) notify(options, `${optionName("eager")} has no effect: the CPU always runs one step at a time.`);
   const { tp = 1, threads = tp } = options;
   if (threads < tp)
-    notify(options, `${optionName("threads")} is ${threads}, but each of the ${tp} ranks needs a thread.`);
+    notify(
+      options,
+      `${optionName("threads")} is ${threads}, but each of the ${tp} ranks needs a thread, so ${tp} run.`,
+    );
   const [weights, library] = await Promise.all([model.fetchWeights(), ensureLibrary(options.onProgress)]);
   const whyNotCuda = problem ? { summary: problem.summary, message: problem.message } : null;
   return {

@@ -89,7 +89,7 @@ test("beams print best first, and the JSON has each with its score", async () =>
 
 test("words, the end id and an embedding table reach the engine", async () => {
   const shell = new Shell();
-  writeFileSync(shell.path("table.json"), JSON.stringify([Array(64).fill(0.5)]));
+  writeFileSync(shell.path("table.json"), `\ufeff${JSON.stringify([Array(64).fill(0.5)])}`);
   const flags = ["--raw", "--bias-word", "z=200", "--bias-word", "==100", "--bad-word", "zz", "--logprobs", "0"];
   await shell.run("generate", model, "Hi", ...flags, ...SIX_TOKENS, "--json", "plain.json");
   const [plain] = shell.json("plain.json");
@@ -105,3 +105,12 @@ test("controls that contradict each other are refused by their flags' names", as
     stderr: expect.stringContaining("-n is 3, but --beam-width is 2"),
   });
 });
+
+test.each(["model.safetensors", "config.json"])(
+  "%s as an embedding table is refused in a line of text",
+  async (file) => {
+    const run = await new Shell().run("generate", model, "Hi", "--prompt-embedding-table", `${model}/${file}`);
+    expect(run.status).toBe(2);
+    expect(run.stderr.replace(model, "")).toMatch(/^error: --prompt-embedding-table .*must be \P{Cc}{20,200}\n$/u);
+  },
+);

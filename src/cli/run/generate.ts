@@ -53,7 +53,9 @@ async function readEmbeddingTable(path: string): Promise<number[][]> {
   try {
     return JSON.parse(text) ?? [];
   } catch (error) {
-    throw new InputError(`--prompt-embedding-table ${path} must be a JSON array of rows: ${messageOf(error)}`);
+    throw new InputError(
+      `--prompt-embedding-table ${path} must be a JSON array of rows, such as a tensor's tolist(): ${messageOf(error)}`,
+    );
   }
 }
 

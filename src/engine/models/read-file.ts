@@ -38,7 +38,8 @@ export async function refuseLfsPointer(path: string): Promise<void> {
 
 export async function readText(path: string): Promise<string> {
   await refuseLfsPointer(path);
-  return readFile(path, "utf8").catch((error) => Promise.reject(unreadable(path, error)));
+  const bytes = await readFile(path).catch((error) => Promise.reject(unreadable(path, error)));
+  return new TextDecoder().decode(bytes);
 }
 
 export function parseJsonObject(text: string, source: string): JsonObject {
