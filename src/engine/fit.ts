@@ -53,23 +53,33 @@ export function fitOf(spec: DecoderSpec, declared: FloatFormat, options: SizedOp
   }
 }
 
-/** Single changes to the options after which a whole session fits, with the tokens that then do. */
+type Change = Partial<SizedOptions>;
+
+const SMALLER_WEIGHTS: Change[] = [{ quantize: "int8" }, { modelFormat: "awq" }];
+const SMALLER_CACHE: Change[] = [{ quantPolicy: 8 }, { quantPolicy: 4 }];
+
+const pairsOf = (firsts: Change[], seconds: Change[]) =>
+  firsts.flatMap((first) => seconds.map((second) => ({ ...first, ...second })));
+
+/** Changes after which a whole session fits, with the tokens that then do. Several are joined only where one won't do. */
 export function remedies(spec: DecoderSpec, declared: FloatFormat, options: SizedOptions, memory: Memory) {
-  const tokensWith = (change: Partial<SizedOptions>) => {
+  const tokensWith = (change: Change) => {
     const changed = change.modelFormat ? asPacked(spec, "awq") : spec;
     const possible = changed && possibleRanks(changed).includes(change.tp ?? options.tp ?? 1);
     return possible ? fitOf(changed, declared, { ...options, ...change }, memory).tokens : 0;
   };
-  const firstThatFits = (changes: Partial<SizedOptions>[]) =>
+  const firstThatFits = (changes: Change[]) =>
     changes
       .map((change) => ({ change, tokens: tokensWith(change) }))
       .find(({ tokens }) => tokens >= options.sessionLen) ?? [];
-  const moreCards = possibleRanks(spec).filter(
-    (tp) => memory.onGpu && tp > (options.tp ?? 1) && tp <= MOST_SUGGESTED_RANKS,
-  );
-  return [
-    firstThatFits(moreCards.map((tp) => ({ tp }))),
-    firstThatFits([{ quantize: "int8" }, { modelFormat: "awq" }]),
-    firstThatFits([{ quantPolicy: 8 }, { quantPolicy: 4 }]),
-  ].flat();
+  const moreCards = possibleRanks(spec)
+    .filter((tp) => memory.onGpu && tp > (options.tp ?? 1) && tp <= MOST_SUGGESTED_RANKS)
+    .map((tp) => ({ tp }));
+  // The cache in 4 bits costs the most in quality, so it comes last.
+  const bothSmaller = pairsOf(SMALLER_CACHE, SMALLER_WEIGHTS);
+  const singles = [SMALLER_WEIGHTS, SMALLER_CACHE].flatMap(firstThatFits);
+  const onTheseCards = singles.length > 0 ? singles : firstThatFits(bothSmaller);
+  const found = [firstThatFits(moreCards), onTheseCards].flat();
+  if (found.length > 0) return found;
+  return [firstThatFits(pairsOf(moreCards, [...SMALLER_WEIGHTS, ...SMALLER_CACHE, ...bothSmaller]))].flat();
 }

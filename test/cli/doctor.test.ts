@@ -1,7 +1,7 @@
 import { existsSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { fitOf } from "../../src/engine/fit.ts";
+import { fitOf, remedies } from "../../src/engine/fit.ts";
 import { openModel } from "../../src/engine/models/open.ts";
 import { packagePath } from "../../src/paths.ts";
 import { tinyModel } from "../support/tiny-model.ts";
@@ -61,11 +61,34 @@ withConfigs("a 70B model's plan gives each rank's share, and what to change if i
   const single = await doctor("--memory", "81559 MiB");
   expect(single).toMatchObject({
     status: 1,
-    stdout: expect.stringMatching(/does not fit.*With --tp 2, .*With --quantize int8, /s),
+    stdout: expect.stringMatching(
+      /does not fit: with no cache at all, it needs 144.9 GB of the 85.5 GB.*With --tp 2, .*With --quantize int8, /s,
+    ),
   });
   expect((await doctor("--memory", "48GB", "--model-format", "awq")).stdout).toMatch(
     /40.6 GB, in awq int4 and bf16.*It fits/s,
   );
+});
+
+withConfigs("where no one flag makes a session fit, several are named together", async () => {
+  const changesFor = async (name, sessionLen) => {
+    const { spec } = await openModel(published(name), { dummyWeights: true });
+    return remedies(spec, "bf16", { sessionLen }, { onGpu: true, bytes: 24e9 }).map(({ change }) => change);
+  };
+  expect(await changesFor("meta-llama--Llama-3.1-8B", 160_000)).toEqual([
+    { tp: 2 },
+    { quantPolicy: 8, modelFormat: "awq" },
+  ]);
+  expect(await changesFor("meta-llama--Llama-3.1-70B", 131_072)).toEqual([
+    { tp: 4, quantPolicy: 8, modelFormat: "awq" },
+  ]);
+});
+
+test("a cache of too few blocks is blamed on that flag", async () => {
+  expect(await new Shell().run("doctor", tinyModel("llama3"), "--memory", "8GB", "--cache-blocks", "2")).toMatchObject({
+    status: 1,
+    stdout: expect.stringContaining("or raise --cache-blocks."),
+  });
 });
 
 test("the plan for the CPU is what a run then takes", async () => {

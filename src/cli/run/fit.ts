@@ -58,6 +58,15 @@ function rowsOf(
   ];
 }
 
+function shortfallOf(fit: Fit, { onGpu, bytes }: Memory, { cacheBlocks }: PipelineOptions): string {
+  const needed = (fit.weightBytes + fit.workspaceBytes) * (onGpu ? 1 : fit.storage.ranks);
+  if (needed >= bytes) {
+    return `It does not fit: with no cache at all, it needs ${formatBytes(needed)} of the ${formatBytes(bytes)}.`;
+  }
+  const size = flagName(cacheBlocks === undefined ? "cacheMaxEntryCount" : "cacheBlocks");
+  return fit.refusal ?? `The weights fit, but a whole session does not. Lower --session-len, or raise ${size}.`;
+}
+
 /** The status is 1 unless the weights and at least one whole session fit. */
 export async function runFit(name: string, flags: DoctorFlags): Promise<number> {
   const given = { ...pipelineOptionsOf(flags), dummyWeights: true };
@@ -72,12 +81,11 @@ export async function runFit(name: string, flags: DoctorFlags): Promise<number> 
     console.log("\nIt fits.");
     return EXIT.done;
   }
-  console.log(
-    `\n${fit.refusal ?? "The weights fit, but a whole session does not. Lower --session-len, or raise --cache-max-entry-count."}`,
-  );
+  console.log(`\n${shortfallOf(fit, memory, options)}`);
   for (const { change, tokens } of remedies(model.spec, format, options, memory)) {
     const asFlags = Object.entries(change).map(([key, value]) => `${flagName(key)} ${value}`);
-    console.log(`With ${asFlags.join(" ")}, ${grouped(tokens)} tokens would fit.`);
+    const release = change.modelFormat ? " That takes a 4-bit release of the model." : "";
+    console.log(`With ${asFlags.join(" ")}, ${grouped(tokens)} tokens would fit.${release}`);
   }
   return EXIT.failed;
 }
