@@ -182,3 +182,12 @@ test("several answers in one stream are refused, and clients that would start to
   expect(stderr).toContain("the last never send");
   expect(mock.asked[0].n).toBe(3);
 });
+
+test("a limit on TTFT is refused where none is measured, since every request would keep it", async () => {
+  const mock = await listeningMock();
+  expect(await stress(mock.url, "--no-stream --slo ttft:1")).toMatchObject({
+    status: 2,
+    stderr: expect.stringContaining("no TTFT or TPOT"),
+  });
+  expect(mock.asked).toHaveLength(1);
+});

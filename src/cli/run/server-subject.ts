@@ -20,11 +20,12 @@ import { InputError } from "../../errors.ts";
 import { type DatasetFlags, workloadOptionsOf } from "../flags/dataset.ts";
 import { DEFAULT_CONCURRENCY, type LoadFlags } from "../flags/load.ts";
 import type { PromptFlags, ServerFlags } from "../flags/server.ts";
+import { checkUnstreamedSlo } from "../flags/slo.ts";
 import { log } from "../log.ts";
 import type { ProgressDisplay } from "../progress-display.ts";
 import { endpointOf, generationOf, metricsUrlOf } from "./endpoint.ts";
 import { defaultCountOf, threadsFor } from "./load-plan.ts";
-import type { Ran, Stage, Subject } from "./subject.ts";
+import type { Ran, Stage, StageFlags, Subject } from "./subject.ts";
 
 export type ServerSubjectFlags = ServerFlags & PromptFlags & DatasetFlags & Pick<LoadFlags, "maxTokens">;
 
@@ -70,9 +71,10 @@ function settingsOf({ flags, remote: { server, endpoint, generation } }: Opened,
   };
 }
 
-async function stageOf(opened: Opened, workload: PlannedWorkload, plan: LoadPlan, load: LoadFlags): Promise<Stage> {
+async function stageOf(opened: Opened, workload: PlannedWorkload, plan: LoadPlan, load: StageFlags): Promise<Stage> {
   const { flags, remote, tokenizer } = opened;
   const { server } = remote;
+  if (!remote.generation.stream) checkUnstreamedSlo(load.slo);
   const threads = threadsFor(load, plan, workload);
   const mostConnections = checkOpenFiles(shareOf(clientsOf(plan, workload), plan.shard), threads);
   const serverClockAheadMs = plan.shard && (await serverClockAhead(remote));

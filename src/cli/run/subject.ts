@@ -8,6 +8,9 @@ import type { Row } from "../../bench/report/text.ts";
 import type { PlannedWorkload } from "../../bench/workload/plan.ts";
 import type { WorkloadOptions } from "../../bench/workload/types.ts";
 import type { LoadFlags } from "../flags/load.ts";
+import type { ResultFlags } from "../flags/results.ts";
+
+export type StageFlags = LoadFlags & Pick<ResultFlags, "slo">;
 
 /** A server or a model, with the dataset to send it. `measure` takes one, any number of times. */
 export interface Subject {
@@ -17,7 +20,7 @@ export interface Subject {
   /** What the subject needs of its prompts, and what the dataset's flags ask. */
   workloadOptions(load: LoadFlags): WorkloadOptions;
   /** Does the slow work before one run, or refuses it. */
-  stage(workload: PlannedWorkload, plan: LoadPlan, load: LoadFlags): Promise<Stage>;
+  stage(workload: PlannedWorkload, plan: LoadPlan, load: StageFlags): Promise<Stage>;
   close(): Promise<void>;
 }
 

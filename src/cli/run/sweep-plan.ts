@@ -1,5 +1,6 @@
 import { DEFAULT_RANGES, type Loads, requestsAt, type SweepPlan } from "../../bench/sweep/search.ts";
 import { InputError } from "../../errors.ts";
+import { checkUnstreamedSlo } from "../flags/slo.ts";
 import type { SweepFlags } from "../sweep.ts";
 import { checkLoadFlags } from "./load-plan.ts";
 import type { MeasureFlags } from "./measure.ts";
@@ -33,9 +34,7 @@ export function sweepPlanOf(flags: SweepFlags): SweepPlan {
     throw new InputError("At a rate there are no clients to stagger. Drop the flag, or sweep -c.");
   }
   if (percentile && !slo) throw new InputError("--percentile says where the limits of --slo apply. Add --slo.");
-  if (!flags.stream && (slo?.limits.ttftMs ?? slo?.limits.tpotMs) !== undefined) {
-    throw new InputError("With --no-stream there is no TTFT or TPOT to limit. Give --slo only e2e, or stream.");
-  }
+  if (!flags.stream) checkUnstreamedSlo(slo?.limits);
   const plan: SweepPlan = { axis, loads, objective: slo ? { slo: slo.limits, percentile: percentile ?? "p99" } : null };
   checkLoadFlags(flagsAt(plan, flags, highestOf(loads)));
   if (axis === "rate" || numPrompts === undefined || numPrompts >= highestOf(loads)) return plan;
