@@ -21,7 +21,7 @@ export function checkEmbeddingTable(table: Table, hiddenSize: number): void {
     for (const value of row) {
       if (isValue(value)) continue;
       throw new InputError(
-        `${where} has ${describeValue(value)}. Values run from -${LARGEST_VALUE} to ${LARGEST_VALUE}.`,
+        `${where} has ${describeValue(value)}. Values are numbers from -${LARGEST_VALUE} to ${LARGEST_VALUE}.`,
       );
     }
   }

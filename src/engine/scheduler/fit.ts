@@ -37,11 +37,12 @@ export function whyUnfit(demand: Demand, room: Room): string | undefined {
     return `${beams.width} beams do not fit a step of ${seatCount(room)} sequences. Use fewer, or raise ${option}.`;
   }
   const least = Math.max(1, minTokens);
+  const less = beams ? "Shorten it, use fewer beams" : "Shorten it";
   const limit =
     prompt.length + least > sessionLen
       ? `the session length of ${sessionLen}. Shorten it, or raise sessionLen (--session-len)`
       : least > roomInPool(demand, room)
-        ? `the whole cache of ${blockCount * blockSize} tokens. Shorten it, or raise cacheBlocks (--cache-blocks) ` +
+        ? `the whole cache of ${blockCount * blockSize} tokens. ${less}, or raise cacheBlocks (--cache-blocks) ` +
           "or cacheMaxEntryCount (--cache-max-entry-count)"
         : undefined;
   const answer = `${beams ? `${beams.width} beams` : "an answer"}${minTokens > 1 ? ` of at least ${minTokens}` : ""}`;

@@ -22,7 +22,7 @@ describe.each(LOOPS)("%s", (_, turn) => {
     expect(lengthsOf(simulation, 4)).toEqual([25, 25, 25, 25]);
     expect(simulation.add({ prompt: promptOf(0, 40), ...beams(9) }).outcome).toEqual({
       reason: "error",
-      error: expect.stringMatching(/40 tokens and 9 beams do not fit the whole cache of 160 tokens/),
+      error: expect.stringMatching(/40 tokens and 9 beams do not fit the whole cache of 160 tokens.*fewer beams/),
     });
   });
 
