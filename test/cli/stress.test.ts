@@ -190,4 +190,7 @@ test("a limit on TTFT is refused where none is measured, since every request wou
     stderr: expect.stringContaining("no TTFT or TPOT"),
   });
   expect(mock.asked).toHaveLength(1);
+  const { shell, result } = await stress(mock.url, "--no-stream -c 1 --slo e2e:100s");
+  expect(result.goodput.share).toBe(1);
+  expect((await shell.run("report", "run.jsonl", "--slo", "tpot:1")).stderr).toContain("no TTFT or TPOT");
 });

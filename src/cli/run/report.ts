@@ -10,6 +10,7 @@ import { readSavedJson } from "../../bench/saved-json.ts";
 import type { Sweep } from "../../bench/sweep/types.ts";
 import { InputError } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
+import { checkUnstreamedSlo } from "../flags/slo.ts";
 import { log } from "../log.ts";
 import { OutputFile } from "../output-file.ts";
 import { withProgress } from "../progress-display.ts";
@@ -73,6 +74,7 @@ export async function runReport(given: string[], flags: ReportFlags): Promise<nu
     const parts = await surveyParts(files, log.warn);
     surveyed();
     const runs = runsOf(parts).map((each) => new SavedRun(each, askedOptions(flags)));
+    if (runs.some(({ identity }) => identity.streamed === false)) checkUnstreamedSlo(flags.slo);
     warnOfPooling(runs);
     for (const { message } of runs.flatMap(({ about }) => about.options.caveats ?? [])) log.warn(message);
 
