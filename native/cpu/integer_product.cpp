@@ -6,8 +6,9 @@ namespace lb::cpu {
 namespace {
 
 constexpr size_t kLineBytes = IntegerMatrix::kLineBytes;
-constexpr size_t kStreamBytesAhead = 4096;  // over all of a thread's streams
+constexpr size_t kStreamBytesAhead = 2048;  // over all of a thread's streams
 constexpr int kMostStreamedRows = 2;
+constexpr int kRunSteps = kRunColumns / 4;
 constexpr int kBlockTiles = 192 / kIntegerTileRows;
 
 // One row's inputs in one run of columns.
@@ -94,7 +95,7 @@ struct Product {
 
   template <int Rows, int Panels>
   void stream(int panel, int spacing) const {
-    const size_t pace = matrix.panel_bytes() / size_t(run_count());
+    const size_t pace = matrix.panel_bytes() / size_t(run_count() * kRunSteps);
     tile<Rows, Panels>(0, panel, spacing, matrix.panel<char>(panel) + kStreamBytesAhead / Panels, pace);
   }
 
@@ -106,8 +107,8 @@ struct Product {
                 end = (task / panels + 1) * tiles / blocks;
       // The tiles share out fetching the next panel, so that memory works evenly all the while.
       const char* ahead = matrix.panel<char>(panel + 1);
-      const size_t pace = ceil_div(matrix.panel_bytes(), (end - first) * run_count());
-      for (int index = first; index < end; ++index, ahead += pace * size_t(run_count())) {
+      const size_t pace = ceil_div(matrix.panel_bytes(), (end - first) * run_count() * kRunSteps);
+      for (int index = first; index < end; ++index, ahead += pace * size_t(run_count() * kRunSteps)) {
         const Span rows = rows_of(index);
         with_constant<kIntegerTileRows>(rows.count,
                                         [&](auto count) { tile<count(), 1>(rows.first, panel, 0, ahead, pace); });
@@ -115,7 +116,7 @@ struct Product {
     });
   }
 
-  // Fetches `pace` bytes from `ahead` on for each run.
+  // Fetches `pace` bytes from `ahead` on in each step. Fetching a run's bytes in one burst is a quarter slower.
   template <int Rows, int Panels>
   __attribute__((noinline)) void tile(int first_row, int panel, int spacing, const char* ahead, size_t pace) const {
     constexpr int Vectors = Panels * kTileVectors;
@@ -138,15 +139,13 @@ struct Product {
         weights += kLineBytes;
         left_in_group = runs_per_group - 1;
       }
-      for (const char* line = ahead; line < ahead + pace; line += kCacheLine) {
-        LB_UNROLL
-        for (int index = 0; index < Panels; ++index) __builtin_prefetch(line + index * apart);
-      }
-      ahead += pace;
 
       Bits sums[Rows][Vectors] = {};
       LB_UNROLL
-      for (int step = 0; step < kRunColumns / 4; ++step) {
+      for (int step = 0; step < kRunSteps; ++step) {
+        LB_UNROLL
+        for (int index = 0; index < Panels; ++index) prefetch<kLineBytes>(ahead + index * apart);
+        advance(ahead, pace);
         Bits operands[Vectors];
         LB_UNROLL
         for (int vector = 0; vector < Vectors; ++vector) {
