@@ -1,3 +1,4 @@
+import { existsSync } from "node:fs";
 import { isIP } from "node:net";
 import { type Command, InvalidArgumentError, Option } from "commander";
 import { InputError } from "../errors.ts";
@@ -50,6 +51,16 @@ function apiKeys(text: string, earlier: string[] = []): string[] {
   );
 }
 
+/** lmdeploy separates keys by spaces. A second key taken for the model would be sent to the hub, and printed. */
+function refuseKeyAsModel(given: string, args: string[]): void {
+  const followsKeys = args.some((arg, index) => arg === "--api-keys" && args[index + 2] === given);
+  if (followsKeys && !given.includes("/") && !existsSync(given)) {
+    throw new InputError(
+      "Separate the keys of --api-keys with commas. If the word after them is the model, put it first.",
+    );
+  }
+}
+
 function origins(text: string, earlier: string[] = []): string[] {
   const given = commaSeparated(text).map((origin) => origin.replace(/\/$/, "").toLowerCase());
   if (given.every((origin) => origin === "*" || /^[a-z][\w+.-]*:\/\/[^/*\s]+$/.test(origin)))
@@ -80,6 +91,7 @@ export function addServeCommand(program: Command): void {
   addEngineFlags(command);
   command.action(
     exitingWith(async (given: string | undefined, flags: ServeFlags) => {
+      if (given !== undefined) refuseKeyAsModel(given, program.args);
       const model = given ?? process.env.LLMBENCH_MODEL;
       if (!model) throw new InputError(`Name a model, or set LLMBENCH_MODEL. For example:\n  ${EXAMPLE}`);
       const { runServe } = await import("./run/serve.ts");

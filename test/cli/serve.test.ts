@@ -132,3 +132,9 @@ test("the process can exit while a thread is stuck in native code", () => {
       .on("message", () => setTimeout(exitWithoutWaiting, 50, 9)))`;
   expect(spawnSync(process.execPath, ["-e", script, stuck], { cwd: packagePath(), timeout: 60_000 }).status).toBe(9);
 });
+
+test("keys separated by spaces are refused, and the second is not taken for the model", async () => {
+  const { status, stderr } = await new Shell().run("serve", "--api-keys", "first", "second-secret");
+  expect([status, stderr]).toEqual([2, expect.stringContaining("with commas")]);
+  expect(stderr).not.toContain("second-secret");
+});
