@@ -3,6 +3,8 @@ import { defineConfig } from "vitest/config";
 export default defineConfig({
   test: {
     globalSetup: "test/support/global-setup.ts",
+    // The default leaves a core idle, which on two is half of the machine.
+    maxWorkers: "100%",
     // Their expectations are the CPU's, whatever the machine has.
     env: { CUDA_VISIBLE_DEVICES: "", LLMBENCH_CUDA_LIBRARY: "" },
     projects: [

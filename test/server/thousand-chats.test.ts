@@ -20,7 +20,7 @@ function planClients(): Plan[] {
   return Array.from({ length: CLIENTS }, (_, seed) => ({
     stream: random() < 0.5,
     // A run of short answers leads the scheduler to admit more of the long ones that follow than there is room for.
-    settings: { seed, maxTokens: 100, stopTokenIds: Array.from({ length: seed % 200 < 170 ? 100 : 1 }, (_, id) => id) },
+    settings: { seed, maxTokens: 100, stopTokenIds: Array.from({ length: seed % 100 < 80 ? 100 : 1 }, (_, id) => id) },
     leaves: random() < 0.75 ? "never" : (["sent", "first-chunk", below(CLIENTS / 2)] as const)[below(3)],
   }));
 }
@@ -46,11 +46,11 @@ test("1,000 parallel chats on a small cache: each client that stays gets its ans
     const { seed, maxTokens: max_tokens, stopTokenIds: stop_token_ids } = settings;
     const call = request(server.url + CHAT, { method: "POST", agent: false });
     const leave = () => void call.destroy();
-    call.end(
-      JSON.stringify({ messages, stream, seed, max_tokens, stop_token_ids }),
-      () => leaves === "sent" && leave(),
-    );
-    if (typeof leaves === "number") leavers[leaves + 1].push(leave);
+    // Nobody leaves before sending, so the server hears of every client.
+    call.end(JSON.stringify({ messages, stream, seed, max_tokens, stop_token_ids }), () => {
+      if (leaves === "sent" || (typeof leaves === "number" && leaves < ended)) leave();
+      else if (typeof leaves === "number") leavers[leaves + 1].push(leave);
+    });
     try {
       const [response] = await once(call, "response");
       if (leaves === "first-chunk") leave();
