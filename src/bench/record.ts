@@ -72,6 +72,9 @@ export type FailureCause =
   /** This client ran out of file descriptors. */
   | "fd-limit";
 
+/** The causes that mean a missing or wrong API key. */
+export const KEY_REFUSED = /^(http-40[13]|grpc-(UNAUTHENTICATED|PERMISSION_DENIED))$/;
+
 export interface Failure {
   /** A short code to group by. */
   cause: FailureCause;
@@ -133,3 +136,7 @@ export type RequestRecord = {
 } & ServerFacts &
   TokenCounts &
   Outcome;
+
+export function toMicrosecond(ms: number): number {
+  return Math.round(ms * 1000) / 1000;
+}

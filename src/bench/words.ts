@@ -1,5 +1,11 @@
+export type Row = [label: string, value: string];
+
 export function grouped(value: number, decimals = 0): string {
   return value.toLocaleString("en-US", { minimumFractionDigits: decimals, maximumFractionDigits: decimals });
+}
+
+export function groupedOrDash(value: number | null | undefined, decimals = 1): string {
+  return typeof value === "number" ? grouped(value, decimals) : "-";
 }
 
 /** "1 request", "2,027 requests". */
@@ -23,4 +29,10 @@ export function listed(items: string[]): string {
 export function amountOf(value: number, unit: string): string {
   const digits = value >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };
   return `${value.toLocaleString("en-US", digits)} ${unit}`;
+}
+
+/** A server's words, cut to length, on one line and with nothing that a terminal would obey. */
+export function printable(words: string, mostCharacters: number): string {
+  const line = words.replace(/[\p{Cc}\s]+/gu, " ").trim();
+  return line.length > mostCharacters ? `${line.slice(0, mostCharacters)}...` : line;
 }

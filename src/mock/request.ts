@@ -1,3 +1,4 @@
+import { type Fields, isObject, parsedJson } from "../json.ts";
 import { DEFAULT_TOKENS, MAX_TOKENS, type MockSettings } from "./settings.ts";
 
 export class Refusal extends Error {
@@ -19,24 +20,14 @@ export interface Ask {
   tokens: number;
 }
 
-type Fields = Record<string, unknown>;
-
 function textOf(value: unknown): string {
   if (Array.isArray(value)) return value.map(textOf).join(" ");
-  if (typeof value !== "object" || value === null) return String(value ?? "");
-  return textOf((value as Fields).content ?? (value as Fields).text);
-}
-
-function fieldsOf(body: string): Fields {
-  try {
-    return { ...JSON.parse(body) };
-  } catch {
-    throw new Refusal(400, "The body is not JSON.");
-  }
+  return isObject(value) ? textOf(value.content ?? value.text) : String(value ?? "");
 }
 
 export function askOf(body: string, chat: boolean, settings: MockSettings): Ask {
-  const fields = fieldsOf(body);
+  const fields = parsedJson(body);
+  if (!isObject(fields)) throw new Refusal(400, "The body is not a JSON object.");
   const model = String(fields.model ?? settings.models[0]);
   if (!settings.models.includes(model)) throw new Refusal(404, `The model \`${model}\` does not exist.`);
   const promptField = chat ? "messages" : "prompt";

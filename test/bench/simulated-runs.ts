@@ -135,7 +135,7 @@ const CPU = { stepMs: 25, msPerToken: 3, budget: 256 };
 export const BATCHERS = { GPU, CPU };
 
 /** A seeded load of any shape, on a server with nothing wrong. */
-export function healthyRun(seed: number) {
+function healthyRun(seed: number) {
   const { pick } = draws(seed + 2);
   const concurrency = pick(1, 2, 4, 8, 26, 64);
   const closed = { concurrency, count: concurrency * pick(1, 2, 5), staggerMs: pick(0, 0, 10 * concurrency) };

@@ -1,15 +1,15 @@
 // Whether runs may be compared. What was asked of the subject must be the same; the subject and its machine may differ.
+
 import { InputError } from "../../errors.ts";
+import { type Fields, isObject } from "../../json.ts";
 import { describeRate } from "../load/arrivals.ts";
 import type { LoadShape } from "../record.ts";
-import { doubtsFigures, type Finding } from "../report/findings/findings.ts";
+import { doubtsFigures, type Finding, findingText } from "../report/findings/findings.ts";
 import { grouped, percent } from "../words.ts";
 import type { Run } from "./runs.ts";
 
-type Facts = Record<string, unknown>;
-
 /** What a run asked for, with the value that a result means by having none. */
-const LOAD: Facts = {
+const LOAD: Fields = {
   command: null,
   numPrompts: null,
   concurrency: null,
@@ -50,11 +50,11 @@ function spelt(key: string, value: unknown): string {
   if (key === "load") return describeShape(value as LoadShape);
   if (typeof value !== "object") return String(value);
   const inOrder = (_: string, each: unknown) =>
-    each?.constructor === Object ? Object.fromEntries(Object.entries(each).sort(([a], [b]) => (a < b ? -1 : 1))) : each;
+    isObject(each) ? Object.fromEntries(Object.entries(each).sort(([a], [b]) => (a < b ? -1 : 1))) : each;
   return JSON.stringify(value, inOrder);
 }
 
-function differences(keys: string[], one: Facts, other: Facts): string[] {
+function differences(keys: string[], one: Fields, other: Fields): string[] {
   return keys.flatMap((key) => {
     const [a, b] = [one, other].map((facts) => spelt(key, facts[key] ?? LOAD[key]));
     return a === b ? [] : `${key} is ${a} against ${b}`;
@@ -81,7 +81,7 @@ function workloadDifferences({ settings: one }: Run, { settings: other }: Run): 
 function refuseUnsound({ source, verdict, interrupted, findings }: Run, strict: boolean): void {
   if (interrupted) throw new InputError(`Can't judge ${source}: the run was interrupted. Run it again.`);
   if (verdict === "valid" || (verdict === "suspect" && !strict)) return;
-  const causes = findings.map(({ code, message }) => `\n  ${code}: ${message.replaceAll("\n", "\n    ")}`);
+  const causes = findings.map((finding) => `\n${findingText(finding)}`);
   throw new InputError(
     `Can't judge ${source}: the run is ${verdict}. Mend the cause, and run it again.${causes.join("")}`,
   );
@@ -118,7 +118,7 @@ export function refuseUnlike(runs: Run[], strict: boolean): void {
 
 /** A fact that only one run has came with a later version, and is no difference. */
 function circumstances(one: Run, other: Run): [topic: string, differences: string[]][] {
-  const shared = (a: Facts = {}, b: Facts = {}) =>
+  const shared = (a: Fields = {}, b: Fields = {}) =>
     differences(
       Object.keys(a).filter((key) => key in b && !UNTOLD.includes(key)),
       a,

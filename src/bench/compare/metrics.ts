@@ -1,4 +1,5 @@
 // The figures that a gate can judge, by the names that `--metrics` and `--limit` give them.
+import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import { STATISTICS } from "../report/samples.ts";
 import type { Run } from "./runs.ts";
 import type { FigureName } from "./types.ts";
@@ -19,25 +20,18 @@ const RATES = [
   { name: "rps", label: "Request throughput", unit: "requests/s", key: "rps" },
 ] as const;
 
-const LATENCIES = [
-  { name: "ttft", label: "TTFT" },
-  { name: "tpot", label: "TPOT" },
-  { name: "itl", label: "ITL" },
-  { name: "e2e", label: "End-to-end" },
-] as const;
-
 /** vLLM's spellings. */
 const SYNONYMS = new Map([
   ["e2el", "e2e"],
   ["median", "p50"],
 ]);
 
-export const METRICS: Metric[] = [
+const METRICS: Metric[] = [
   ...RATES.map(({ key, ...names }) => ({ ...names, higherIsBetter: true, read: (run: Run) => run[key] ?? undefined })),
-  ...LATENCIES.flatMap(({ name, label }) =>
+  ...LATENCIES.flatMap((name) =>
     STATISTICS.map((statistic) => ({
       name: `${name}.${statistic}`,
-      label: `${label} ${statistic}`,
+      label: `${LATENCY_LABELS[name]} ${statistic}`,
       unit: "ms",
       higherIsBetter: false,
       read: (run: Run) => run[`${name}Ms`]?.[statistic],

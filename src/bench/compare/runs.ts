@@ -1,10 +1,10 @@
 // One side of a comparison, read from what `--json` saved.
-import { readdirSync, statSync } from "node:fs";
-import { join } from "node:path";
+
 import { z } from "zod";
 import { InputError } from "../../errors.ts";
 import { STATISTICS, type Statistic } from "../report/samples.ts";
-import { readSavedJson } from "../saved-json.ts";
+import { savedFiles } from "../saved/folder.ts";
+import { readSavedJson } from "../saved/json-file.ts";
 
 const amount = z.number().nonnegative();
 const statistics = Object.fromEntries(STATISTICS.map((name) => [name, amount]));
@@ -65,12 +65,8 @@ function runsInFile(path: string): Run[] {
   return runs.map((run, place) => runOf(run, `run ${place + 1} of ${path}`));
 }
 
-/** The files that a side is read from: itself, or those of a folder that end in .json. */
 export function filesOf(path: string): string[] {
-  if (!statSync(path, { throwIfNoEntry: false })?.isDirectory()) return [path];
-  const names = readdirSync(path).filter((name) => /^[^.].*\.json$/i.test(name));
-  if (names.length === 0) throw new InputError(`The folder ${path} has no .json file. Save results there with --json.`);
-  return names.sort(new Intl.Collator("en", { numeric: true }).compare).map((name) => join(path, name));
+  return savedFiles(path, ".json", "Save results there with --json.");
 }
 
 export function readRuns(path: string): Runs {

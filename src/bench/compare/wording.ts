@@ -8,7 +8,7 @@ type Judged = Pick<Comparison, "decision" | "threshold" | "figures" | "limits">;
 /** Five a side catch a regression of 15% through noise of 3%. */
 const RUNS_TO_START_WITH = 5;
 
-function percentOf(share: number, signDisplay: "exceptZero" | "never" = "exceptZero"): string {
+export function percentOf(share: number, signDisplay: "exceptZero" | "never" = "exceptZero"): string {
   return share.toLocaleString("en-US", { style: "percent", minimumFractionDigits: 1, signDisplay });
 }
 
@@ -16,7 +16,7 @@ function thresholdOf({ threshold }: Judged): string {
   return threshold.toLocaleString("en-US", { style: "percent", maximumFractionDigits: 3 });
 }
 
-function intervalOf({ interval }: ComparedFigure): string {
+export function intervalOf({ interval }: ComparedFigure): string {
   return interval ? `${percentOf(interval[0])} to ${percentOf(interval[1])}` : "unknown";
 }
 

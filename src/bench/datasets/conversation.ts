@@ -1,4 +1,10 @@
-import type { Message } from "../workload/types.ts";
+/** Of a turn that tells nothing of its answer. */
+export const DEFAULT_OUTPUT_TOKENS = 128;
+
+export interface Message {
+  role: string;
+  content: string;
+}
 
 /** What the user says, with whatever the record tells of its answer. */
 export interface Turn {

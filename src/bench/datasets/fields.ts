@@ -1,12 +1,8 @@
-export type Fields = Record<string, unknown>;
+import { type Fields, isObject } from "../../json.ts";
 
 /** "Context Tokens", `context_tokens` and `ContextTokens` are one name. */
 export function plainName(name: string): string {
   return name.toLowerCase().replace(/[\s_-]/g, "");
-}
-
-export function isObject(value: unknown): value is Fields {
-  return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
 /** An object's fields by their plain names, without those that are null. */

@@ -1,8 +1,9 @@
 import { stat } from "node:fs/promises";
 import { InputError } from "../../errors.ts";
+import { isObject } from "../../json.ts";
 import type { ProgressListener } from "../../progress.ts";
 import type { Conversation } from "./conversation.ts";
-import { fieldsOf, isObject } from "./fields.ts";
+import { fieldsOf } from "./fields.ts";
 import { openSource } from "./formats.ts";
 import { readLayout } from "./layouts.ts";
 import { isShareGpt, readShareGpt } from "./sharegpt.ts";

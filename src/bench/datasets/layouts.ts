@@ -1,6 +1,6 @@
-import type { Message } from "../workload/types.ts";
-import type { Conversation, Turn } from "./conversation.ts";
-import { type Fields, fieldsOf, firstOf, isBlank, isObject, lengthIn, plainName } from "./fields.ts";
+import { type Fields, isObject } from "../../json.ts";
+import type { Conversation, Message, Turn } from "./conversation.ts";
+import { fieldsOf, firstOf, isBlank, lengthIn, plainName } from "./fields.ts";
 import { type Speech, speechesOf, turnsOf } from "./sharegpt.ts";
 import type { SkipReason } from "./skips.ts";
 
@@ -28,7 +28,7 @@ export const LENGTH_FIELDS = [
 const textIn = (value: unknown) => (typeof value === "string" && !isBlank(value) ? value : undefined);
 
 /** A prompt made of the parts that are not blank. */
-function onePrompt(parts: unknown[], rest: Omit<Turn, "prompt"> = {}): Reading {
+function oneTurn(parts: unknown[], rest: Omit<Turn, "prompt"> = {}): Reading {
   const given = parts.filter((part) => !isBlank(part));
   if (given.length === 0) return "empty-prompt";
   if (given.some((part) => typeof part !== "string")) return "not-text";
@@ -56,7 +56,7 @@ function readMessages(items: unknown[]): Reading {
 }
 
 function readTurns([first, ...later]: unknown[]): Reading {
-  const reading = onePrompt([first]);
+  const reading = oneTurn([first]);
   if (typeof reading === "string") return reading;
   if (!later.every(textIn)) return "not-text";
   return { history: [], turns: [reading.turns[0], ...later.map((prompt) => ({ prompt: prompt as string }))] };
@@ -74,7 +74,7 @@ function readList(list: unknown[]): LaidOut | undefined {
   if (list.length > 0 && list.every(isObject)) return { layout: "OpenAI messages", reading: readMessages(list) };
   if (list.length !== 3) return undefined;
   const [prompt, promptLength, outputLength] = list;
-  const reading = onePrompt([prompt], { promptTokens: lengthIn(promptLength) || undefined });
+  const reading = oneTurn([prompt], { promptTokens: lengthIn(promptLength) || undefined });
   return { layout: "[prompt, prompt_len, output_len] triples", reading: withLength(reading, outputLength) };
 }
 
@@ -93,14 +93,14 @@ function readFields(fields: Fields, promptField: string | undefined): LaidOut | 
     }
     if (Array.isArray(value)) return { layout: "Turns", reading: readTurns(value) };
     const layout = context === undefined ? "Prompts" : "Questions with a context";
-    return { layout, reading: onePrompt([context, value], { answer }) };
+    return { layout, reading: oneTurn([context, value], { answer }) };
   };
   if (promptField !== undefined) return from(promptField);
   const listed = [...MESSAGE_FIELDS, "turns"].find((name) => Array.isArray(fields[name]));
   if (listed !== undefined) return from(listed);
   if (fields.prompt !== undefined) return from("prompt");
   if (fields.instruction !== undefined) {
-    return { layout: "Alpaca", reading: onePrompt([fields.instruction, fields.context, fields.input], { answer }) };
+    return { layout: "Alpaca", reading: oneTurn([fields.instruction, fields.context, fields.input], { answer }) };
   }
   const question = QUESTION_FIELDS.find((name) => fields[name] !== undefined);
   return question === undefined ? undefined : from(question, textIn(fields.context));
@@ -108,7 +108,7 @@ function readFields(fields: Fields, promptField: string | undefined): LaidOut | 
 
 /** Reads a record of any layout with text but ShareGPT's. Undefined if it has none of them. */
 export function readLayout(record: unknown, column?: string): LaidOut | undefined {
-  if (typeof record === "string") return { layout: "Prompts", reading: onePrompt([record]) };
+  if (typeof record === "string") return { layout: "Prompts", reading: oneTurn([record]) };
   if (Array.isArray(record)) return readList(record);
   const outer = fieldsOf(record);
   const isBatch = isObject(outer.body);

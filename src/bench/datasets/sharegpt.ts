@@ -1,5 +1,6 @@
+import { type Fields, isObject } from "../../json.ts";
 import type { Conversation, Turn } from "./conversation.ts";
-import { type Fields, fieldsOf, firstOf, isBlank, isObject } from "./fields.ts";
+import { fieldsOf, firstOf, isBlank } from "./fields.ts";
 import type { SkipReason } from "./skips.ts";
 
 export interface Speech {

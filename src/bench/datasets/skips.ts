@@ -1,6 +1,6 @@
 import { grouped } from "../words.ts";
 
-export const SKIP_REASONS = {
+const SKIP_REASONS = {
   "no-conversation": 'no "conversations" list, or an empty one',
   "no-prompt": "no field holds a prompt",
   "answer-first": "the model speaks first",

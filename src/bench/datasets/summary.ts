@@ -1,9 +1,7 @@
-import { counted, grouped } from "../words.ts";
-import { DEFAULT_OUTPUT_TOKENS } from "../workload/types.ts";
+import { counted, grouped, type Row } from "../words.ts";
 import type { Conversation } from "./conversation.ts";
+import { DEFAULT_OUTPUT_TOKENS } from "./conversation.ts";
 import type { Arrival } from "./trace.ts";
-
-export type SummaryRow = [label: string, text: string];
 
 const PREVIEW_CHARACTERS = 80;
 
@@ -38,13 +36,13 @@ export class PromptSummary {
     this.#mostTurns = Math.max(this.#mostTurns, turns.length);
   }
 
-  rows(): SummaryRow[] {
+  rows(): Row[] {
     if (this.#first === undefined) return [];
     const kinds = (Object.keys(OUTPUTS) as (keyof typeof OUTPUTS)[]).filter((kind) => this.#outputs[kind] > 0);
     const outputs = kinds.map(
       (kind) => OUTPUTS[kind] + (kinds.length > 1 ? ` in ${grouped(this.#outputs[kind])}` : ""),
     );
-    const rows: SummaryRow[] = [
+    const rows: Row[] = [
       ["First", this.#first],
       ["Output", outputs.join("; ")],
     ];
@@ -84,7 +82,7 @@ export class TraceSummary {
     }
   }
 
-  rows(): SummaryRow[] {
+  rows(): Row[] {
     if (this.#count === 0) return [];
     const spanS = (this.#lastMs - this.#firstMs) / 1000;
     const rate = Number(((this.#count - 1) / spanS).toPrecision(3));

@@ -1,5 +1,6 @@
 import { InputError } from "../../errors.ts";
-import { type Fields, isBlank, lengthIn, numberIn, plainName } from "./fields.ts";
+import type { Fields } from "../../json.ts";
+import { isBlank, lengthIn, numberIn, plainName } from "./fields.ts";
 import { LENGTH_FIELDS, QUESTION_FIELDS } from "./layouts.ts";
 import { traceLayoutOf } from "./trace.ts";
 
@@ -53,7 +54,7 @@ function isLabel(cell: unknown): boolean {
   return Number.isNaN(numberIn(text)) && text.length <= 30 && text.split(" ").length <= 3 && !/[?!？。]$/.test(text);
 }
 
-function listed(header: Row): string {
+function quotedNames(header: Row): string {
   return filled(header)
     .slice(0, 12)
     .map((cell) => JSON.stringify(textOf(cell).slice(0, 30)))
@@ -94,13 +95,13 @@ function unnamedTable(path: string, head: Row[], column: string | undefined): Ta
   const start = sizes.findIndex((size) => size >= Math.min(usual, Math.max(2, usual - 1)));
   const [first = [], ...rest] = head.slice(start);
   const hasHeader = filled(first).every(isLabel);
-  const columns = hasHeader ? `Its columns are ${listed(first)}` : "It has no header";
+  const columns = hasHeader ? `Its columns are ${quotedNames(first)}` : "It has no header";
   if (column !== undefined && !isPosition(column)) {
     throw new InputError(`${path} has no column named "${column}". ${columns}. Give --column a name or a number.`);
   }
   const left = Math.min(...[first, ...rest].map((row) => row.findIndex((cell) => !isBlank(cell))));
   const promptAt = column === undefined ? left + (usual > 1 ? 1 : 0) : Number(column) - 1;
-  const name = hasHeader && !isBlank(first[promptAt]) ? `, ${listed([first[promptAt]])},` : "";
+  const name = hasHeader && !isBlank(first[promptAt]) ? `, ${quotedNames([first[promptAt]])},` : "";
   const cells = filled((hasHeader ? rest : [first, ...rest]).map((row) => row[promptAt]));
   if (rest.length > 0 && cells.every((cell) => cell instanceof Date || numberIn(cell) >= 0)) {
     throw new InputError(

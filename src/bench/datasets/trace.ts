@@ -1,5 +1,6 @@
 import { InputError } from "../../errors.ts";
-import { type Fields, fieldsOf, lengthIn, plainName } from "./fields.ts";
+import type { Fields } from "../../json.ts";
+import { fieldsOf, lengthIn, plainName } from "./fields.ts";
 import type { SkipReason } from "./skips.ts";
 import { timeIn } from "./times.ts";
 

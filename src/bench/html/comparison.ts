@@ -1,13 +1,10 @@
 import type { CheckedLimit, ComparedFigure, Comparison, Measured } from "../compare/types.ts";
+import { intervalOf, percentOf } from "../compare/wording.ts";
 import { counted, grouped } from "../words.ts";
 import type { Ink, Series } from "./browser/chart.ts";
 import { type Content, html } from "./markup.ts";
 import { page } from "./page.ts";
 import { amount, badge, columns, figure, section, TONES, table, verdictCard } from "./parts.ts";
-
-function signed(share: number): string {
-  return `${share > 0 ? "+" : ""}${grouped(100 * share, 1)}%`;
-}
 
 /** A change and its interval, on an axis from `-reach` to `reach`. What lies past the threshold is shaded. */
 function intervalBar({ change, interval, decision, higherIsBetter }: ComparedFigure, threshold: number, reach: number) {
@@ -32,8 +29,8 @@ function changeTable({ figures, threshold, confidence }: Comparison): Content {
       `${each.label} (${each.unit})`,
       amount(each.baseline.value),
       amount(each.candidate.value),
-      signed(each.change),
-      each.interval?.map(signed).join(" to ") ?? "unknown",
+      percentOf(each.change),
+      intervalOf(each),
       intervalBar(each, threshold, reach),
       badge(each.decision, TONES[each.decision]),
     ]),

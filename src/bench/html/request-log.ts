@@ -7,7 +7,7 @@ export const MAX_DRAWN = 200_000;
 const PAUSE = { leastMs: 100, timesUsual: 5, mostKept: 8 };
 const MAX_FAULT_LENGTH = 200;
 
-type Span = [fromMs: number, toMs: number];
+type Pause = [fromMs: number, toMs: number];
 
 interface Entry {
   index: number;
@@ -16,11 +16,11 @@ interface Entry {
   endMs: number;
   input: number;
   output: number;
-  pauses: Span[];
+  pauses: Pause[];
   fault: string | undefined;
 }
 
-function pausesOf({ chunksMs, endMs }: RequestRecord): Span[] {
+function pausesOf({ chunksMs, endMs }: RequestRecord): Pause[] {
   // A stream that hangs is silent from its last chunk to its end.
   const gaps = chunksMs.map((ms, at) => (chunksMs[at + 1] ?? endMs) - ms);
   if (!gaps.some((gap) => gap >= PAUSE.leastMs)) return [];

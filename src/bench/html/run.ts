@@ -1,9 +1,10 @@
 import { DEFINITION_NOTES, definitionTable } from "../report/definitions.ts";
+import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import type { Report } from "../report/report.ts";
 import { type Distribution, STATISTICS } from "../report/samples.ts";
-import { type Row, serverRows, totals } from "../report/text.ts";
+import { serverRows, totals } from "../report/text.ts";
 import type { RunClosing } from "../saved/notes.ts";
-import { grouped } from "../words.ts";
+import { grouped, type Row } from "../words.ts";
 import type { Curves, Ink, Series } from "./browser/chart.ts";
 import { histogram } from "./histogram.ts";
 import { type Content, html } from "./markup.ts";
@@ -19,12 +20,12 @@ export interface DrawnRun extends RunClosing {
   trace: Trace;
 }
 
-const LATENCIES = [
-  ["ttft", "TTFT", "time to the first token"],
-  ["tpot", "TPOT", "each answer's mean time per token"],
-  ["itl", "ITL", "every gap between chunks"],
-  ["e2e", "End-to-end", "time to the last token"],
-] as const;
+const MEANINGS = {
+  ttft: "time to the first token",
+  tpot: "each answer's mean time per token",
+  itl: "every gap between chunks",
+  e2e: "time to the last token",
+};
 
 const PHASES: [Ink, string][] = [
   ["amber", "waiting"],
@@ -68,7 +69,10 @@ function headline(report: Report): Content {
 function latencyTable(report: Report): Content {
   return table(
     ["ms", ...STATISTICS],
-    LATENCIES.map(([key, name]) => [name, ...STATISTICS.map((statistic) => amount(report[`${key}Ms`]?.[statistic]))]),
+    LATENCIES.map((key) => [
+      LATENCY_LABELS[key],
+      ...STATISTICS.map((statistic) => amount(report[`${key}Ms`]?.[statistic])),
+    ]),
   );
 }
 
@@ -158,9 +162,9 @@ function flattened(values: object = {}): Row[] {
 function details(run: DrawnRun): Content {
   const { report, target, context, trace } = run;
   const [timeline, curves] = timeSections(run);
-  const histograms = LATENCIES.map(([key, name, meaning]) => {
+  const histograms = LATENCIES.map((key) => {
     const chart = histogram(trace.latencies[key]);
-    return chart && figure(name, meaning, chart);
+    return chart && figure(LATENCY_LABELS[key], MEANINGS[key], chart);
   });
   const [header, ...rows] = context.definitions ? definitionTable(report, context.definitions, amount) : [];
   const settings = [...flattened(context.settings), ...flattened(context.environment)];

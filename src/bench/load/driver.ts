@@ -1,9 +1,9 @@
 import { setImmediate } from "node:timers/promises";
-import { RECORD_VERSION, type RequestRecord } from "../record.ts";
+import { RECORD_VERSION, type RequestRecord, toMicrosecond } from "../record.ts";
 import type { Reply, Target } from "../targets/target.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
 import { arrivalTimes } from "./arrivals.ts";
-import { clientsOf, type LoadPlan, type Start, shareOf, toMicrosecond, WHOLE } from "./plan.ts";
+import { clientsOf, type LoadPlan, type Start, shareOf, WHOLE } from "./plan.ts";
 import { Timetable } from "./timetable.ts";
 
 /** One thread's part in a run. */

@@ -1,5 +1,6 @@
 import { randomBytes } from "node:crypto";
 import type { LoadShape, RunIdentity, Shard } from "../record.ts";
+import { toMicrosecond } from "../record.ts";
 import type { BenchRequest, Workload, WorkloadFacts } from "../workload/types.ts";
 
 export interface LoadPlan {
@@ -26,10 +27,6 @@ export function shareOf(total: number, { index, count }: Shard = WHOLE): number 
 /** How many clients have something to send, in all the shards. */
 export function clientsOf({ concurrency }: LoadPlan, { count }: WorkloadFacts): number {
   return Math.min(concurrency, count);
-}
-
-export function toMicrosecond(ms: number): number {
-  return Math.round(ms * 1000) / 1000;
 }
 
 /** Those of this shard, with their later turns. */

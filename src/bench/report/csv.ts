@@ -1,4 +1,5 @@
 import { stringify } from "csv-stringify/sync";
+import { LATENCIES, type Latency } from "./latencies.ts";
 import { FASTGEN_SPEEDS } from "./objectives.ts";
 import type { Report } from "./report.ts";
 
@@ -16,7 +17,7 @@ function figure(value: number | null | undefined): number | undefined {
   return typeof value === "number" ? Number(value.toPrecision(6)) : undefined;
 }
 
-function latencyColumns(name: "ttft" | "tpot" | "itl" | "e2e"): [string, Cell][] {
+function latencyColumns(name: Latency): [string, Cell][] {
   return (["mean", "p50", "p99"] as const).map((statistic) => [
     `${name}_${statistic}_ms`,
     ({ report }) => figure(report[`${name}Ms`]?.[statistic]),
@@ -31,10 +32,7 @@ const FIRST_COLUMNS: [string, Cell][] = [
   ["RPM", ({ report }) => figure(report.rps && 60 * report.rps)],
   ["throughput(out tok/s)", ({ report }) => figure(report.outputTokensPerS)],
   ["throughput(total tok/s)", ({ report }) => figure(report.totalTokensPerS)],
-  ...latencyColumns("ttft"),
-  ...latencyColumns("tpot"),
-  ...latencyColumns("itl"),
-  ...latencyColumns("e2e"),
+  ...LATENCIES.flatMap(latencyColumns),
   ["errors", ({ report }) => report.requests.failed],
   ["verdict", ({ report }) => report.verdict],
   ["model", (run) => run.model],

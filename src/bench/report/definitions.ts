@@ -1,18 +1,19 @@
 // One run's figures as other benchmarks define them. test/peers/definitions.test.ts checks each against its own code.
+
 import type { RequestRecord } from "../record.ts";
 import { grouped } from "../words.ts";
 import type { Figures } from "./figures.ts";
+import { addGaps, LATENCIES, LATENCY_LABELS, type Latency } from "./latencies.ts";
 import { Samples } from "./samples.ts";
 
 const TOOLS = { vllm: "vLLM", aiperf: "AIPerf", guidellm: "GuideLLM", lmdeploy: "lmdeploy" };
-const LATENCIES = { ttftMs: "TTFT", tpotMs: "TPOT", itlMs: "ITL", e2eMs: "End-to-end" };
 const SUMMARIES = ["mean", "p50", "p99"] as const;
 
 type Tool = keyof typeof TOOLS;
-type Latency = keyof typeof LATENCIES;
+
 type Summary = Record<(typeof SUMMARIES)[number], number>;
 
-export type ToolFigures = Pick<Figures, "rps" | "outputTokensPerS"> & Record<Latency, Summary | null>;
+export type ToolFigures = Pick<Figures, "rps" | "outputTokensPerS"> & Record<`${Latency}Ms`, Summary | null>;
 export type Definitions = Record<Tool, ToolFigures>;
 
 export const DEFINITION_NOTES: [tool: string, note: string][] = [
@@ -22,11 +23,6 @@ export const DEFINITION_NOTES: [tool: string, note: string][] = [
   ["GuideLLM", "includes TTFT in TPOT, weights TPOT and ITL by tokens, and does not interpolate."],
   ["lmdeploy", "drops answers shorter than asked, and leaves the whole first chunk out of TPOT."],
 ];
-
-export function addGaps(samples: Pick<Samples, "add">, chunksMs: number[]): void {
-  for (let chunk = 1; chunk < chunksMs.length; chunk++)
-    samples.add((chunksMs[chunk] as number) - (chunksMs[chunk - 1] as number));
-}
 
 interface Collector {
   add(value: number, weight?: number): void;
@@ -68,27 +64,27 @@ interface Answer extends Pick<RequestRecord, "sentMs" | "endMs" | "chunksMs"> {
 
 /** What each makes of an answer, beyond its TTFT. */
 const MEASURES: Record<Tool, (answer: Answer, into: Collectors) => void> = {
-  vllm({ sentMs, firstMs, lastMs, tokens, chunksMs }, { tpotMs, itlMs, e2eMs }) {
-    if (tokens > 1) tpotMs.add((lastMs - firstMs) / (tokens - 1));
-    addGaps(itlMs, chunksMs);
-    e2eMs.add(lastMs - sentMs);
+  vllm({ sentMs, firstMs, lastMs, tokens, chunksMs }, { tpot, itl, e2e }) {
+    if (tokens > 1) tpot.add((lastMs - firstMs) / (tokens - 1));
+    addGaps(itl, chunksMs);
+    e2e.add(lastMs - sentMs);
   },
-  aiperf({ sentMs, firstMs, lastMs, tokens }, { itlMs, e2eMs }) {
-    if (tokens > 1) itlMs.add((lastMs - firstMs) / (tokens - 1));
-    e2eMs.add(lastMs - sentMs);
+  aiperf({ sentMs, firstMs, lastMs, tokens }, { itl, e2e }) {
+    if (tokens > 1) itl.add((lastMs - firstMs) / (tokens - 1));
+    e2e.add(lastMs - sentMs);
   },
-  guidellm({ sentMs, firstMs, lastMs, endMs, tokens }, { tpotMs, itlMs, e2eMs }) {
-    if (tokens > 0) tpotMs.add((lastMs - sentMs) / tokens, tokens);
-    if (tokens > 1) itlMs.add((lastMs - firstMs) / (tokens - 1), tokens - 1);
-    e2eMs.add(endMs - sentMs);
+  guidellm({ sentMs, firstMs, lastMs, endMs, tokens }, { tpot, itl, e2e }) {
+    if (tokens > 0) tpot.add((lastMs - sentMs) / tokens, tokens);
+    if (tokens > 1) itl.add((lastMs - firstMs) / (tokens - 1), tokens - 1);
+    e2e.add(endMs - sentMs);
   },
-  lmdeploy({ sentMs, firstMs, lastMs, tokens, chunksMs }, { tpotMs, itlMs, e2eMs }) {
+  lmdeploy({ sentMs, firstMs, lastMs, tokens, chunksMs }, { tpot, itl, e2e }) {
     // Records don't count each chunk's tokens, so the first is taken to hold its even share.
     const laterTokens = tokens - Math.ceil(tokens / chunksMs.length);
-    if (laterTokens > 0) tpotMs.add((lastMs - firstMs) / laterTokens);
-    else if (tokens > 0) tpotMs.add((lastMs - sentMs) / tokens);
-    addGaps(itlMs, chunksMs);
-    e2eMs.add(lastMs - sentMs);
+    if (laterTokens > 0) tpot.add((lastMs - firstMs) / laterTokens);
+    else if (tokens > 0) tpot.add((lastMs - sentMs) / tokens);
+    addGaps(itl, chunksMs);
+    e2e.add(lastMs - sentMs);
   },
 };
 
@@ -111,7 +107,10 @@ export class DefinitionTally {
     tokens: 0,
     fromMs: Number.POSITIVE_INFINITY,
     toMs: Number.NEGATIVE_INFINITY,
-    latencies: mapValues(LATENCIES, (): Collector => (tool === "guidellm" ? new WeightedSamples() : new Samples())),
+    latencies: mapValues(
+      LATENCY_LABELS,
+      (): Collector => (tool === "guidellm" ? new WeightedSamples() : new Samples()),
+    ),
   }));
 
   add(record: RequestRecord): void {
@@ -127,7 +126,7 @@ export class DefinitionTally {
       if (!isSuccess) continue;
       tally.successes++;
       tally.tokens += tokens;
-      latencies.ttftMs.add(firstMs - sentMs);
+      latencies.ttft.add(firstMs - sentMs);
       MEASURES[tool]({ sentMs, endMs, chunksMs, firstMs, lastMs, tokens }, latencies);
     }
   }
@@ -135,11 +134,12 @@ export class DefinitionTally {
   figures(): Definitions {
     return mapValues(this.#tools, ({ successes, tokens, fromMs, toMs, latencies }) => {
       const perSecond = (count: number) => (successes > 0 && toMs > fromMs ? (1000 * count) / (toMs - fromMs) : null);
-      const summaries = mapValues(latencies, (collector) => {
+      const { ttft, tpot, itl, e2e } = mapValues(latencies, (collector) => {
         const all = collector.distribution();
         return all && { mean: all.mean, p50: all.p50, p99: all.p99 };
       });
-      return { rps: perSecond(successes), outputTokensPerS: perSecond(tokens), ...summaries };
+      const rates = { rps: perSecond(successes), outputTokensPerS: perSecond(tokens) };
+      return { ...rates, ttftMs: ttft, tpotMs: tpot, itlMs: itl, e2eMs: e2e };
     });
   }
 }
@@ -155,8 +155,8 @@ export function definitionTable(own: ToolFigures, others: Definitions, shown: (v
     ["As defined by", "llmbench", ...Object.values(TOOLS)],
     row("RPS", ({ rps }) => rps),
     row("Output tokens/s", ({ outputTokensPerS }) => outputTokensPerS),
-    ...(Object.keys(LATENCIES) as Latency[]).flatMap((key) =>
-      SUMMARIES.map((name) => row(`${LATENCIES[key]} ${name} (ms)`, (figures) => figures[key]?.[name])),
+    ...LATENCIES.flatMap((key) =>
+      SUMMARIES.map((name) => row(`${LATENCY_LABELS[key]} ${name} (ms)`, (figures) => figures[`${key}Ms`]?.[name])),
     ),
   ];
 }

@@ -1,5 +1,6 @@
 import type { RequestRecord, TokenCounts } from "../record.ts";
 import { isUncounted } from "./flow.ts";
+import { LatencySamples } from "./latencies.ts";
 import { DEFAULT_SLOW_AFTER_MS, FASTGEN_SPEEDS, fastGenSpeed, meetsSlo, type Slo } from "./objectives.ts";
 import { type Distribution, Samples } from "./samples.ts";
 import { Level, type Timeline } from "./timeline.ts";
@@ -63,10 +64,7 @@ export class FigureTally {
   readonly #sources: Figures["tokenSources"] = { input: {}, output: {} };
   readonly #counts = { timedOut: 0, slow: 0, good: 0, streamed: 0, uncounted: 0 };
   readonly #effective = FASTGEN_SPEEDS.map((tokensPerS) => ({ tokensPerS, count: 0 }));
-  readonly #ttft = new Samples();
-  readonly #tpot = new Samples();
-  readonly #itl = new Samples();
-  readonly #e2e = new Samples();
+  readonly #latencies = new LatencySamples();
   readonly #connect = new Samples();
   readonly #clientLag = new Samples();
   #startMs = Number.POSITIVE_INFINITY;
@@ -98,6 +96,7 @@ export class FigureTally {
     const { sent, completed, failed } = this.#requests;
     const { input, output } = this.#tokens;
     const { timedOut, slow, good, streamed, uncounted } = this.#counts;
+    const { ttft, tpot, itl, e2e } = this.#latencies;
     const ended = completed + failed;
     const durationMs = sent > 0 ? this.#endMs - this.#startMs : 0;
     const durationS = durationMs / 1000;
@@ -124,13 +123,13 @@ export class FigureTally {
         hasRates && knowsInput && streamed > 0
           ? this.#effective.map(({ tokensPerS, count }) => ({ tokensPerS, ...attainment(count) }))
           : null,
-      ttftMs: this.#ttft.distribution(),
-      tpotMs: this.#tpot.distribution(),
-      itlMs: this.#itl.distribution(),
-      e2eMs: this.#e2e.distribution(),
+      ttftMs: ttft.distribution(),
+      tpotMs: tpot.distribution(),
+      itlMs: itl.distribution(),
+      e2eMs: e2e.distribution(),
       connectMs: this.#connect.distribution(),
       clientLagMs: this.#clientLag.distribution(),
-      exactPercentiles: this.#itl.exact && this.#e2e.exact,
+      exactPercentiles: itl.exact && e2e.exact,
     };
   }
 
@@ -144,25 +143,16 @@ export class FigureTally {
   }
 
   #addLatencies(record: RequestRecord): void {
-    const { dueMs, chunksMs, outputTokens, connectMs } = record;
-    const [first, last] = [chunksMs[0] as number, chunksMs.at(-1) as number];
-    const streamed = record.run.streamed !== false;
-    const ttftMs = first - dueMs;
-    const e2eMs = last - dueMs;
-    const tpotMs = streamed && outputTokens > 1 ? (last - first) / (outputTokens - 1) : undefined;
+    const { connectMs, run } = record;
+    const latencies = this.#latencies.add(record);
     const lagMs = clientLagOf(record);
-    this.#e2e.add(e2eMs);
-    if (tpotMs !== undefined) this.#tpot.add(tpotMs);
     if (connectMs !== undefined) this.#connect.add(connectMs);
     if (lagMs !== undefined) this.#clientLag.add(lagMs);
-    if (e2eMs > this.#slowAfterMs) this.#counts.slow++;
-    if (this.#slo && meetsSlo({ ttftMs, tpotMs, e2eMs }, this.#slo)) this.#counts.good++;
-    if (!streamed) return;
+    if (latencies.e2eMs > this.#slowAfterMs) this.#counts.slow++;
+    if (this.#slo && meetsSlo(latencies, this.#slo)) this.#counts.good++;
+    if (run.streamed === false) return;
 
     this.#counts.streamed++;
-    this.#ttft.add(ttftMs);
-    for (let chunk = 1; chunk < chunksMs.length; chunk++)
-      this.#itl.add((chunksMs[chunk] as number) - (chunksMs[chunk - 1] as number));
     const speed = fastGenSpeed(record);
     for (const level of this.#effective) if (speed > level.tokensPerS) level.count++;
   }

@@ -9,6 +9,8 @@ export interface Slo {
   e2eMs?: number;
 }
 
+export const SLO_LABELS = { ttftMs: "TTFT", tpotMs: "TPOT", e2eMs: "end-to-end" };
+
 /** A limit on a latency that the request lacks, as TPOT in an answer of one token, is met. */
 export function meetsSlo(latencies: Slo, slo: Slo): boolean {
   return (Object.keys(slo) as (keyof Slo)[]).every((name) => !((latencies[name] ?? 0) > (slo[name] as number)));

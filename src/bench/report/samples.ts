@@ -4,7 +4,7 @@ export type Statistic = (typeof STATISTICS)[number];
 export type Distribution = Record<Statistic | "std", number>;
 
 /** Percentiles are exact up to this many samples. */
-export const EXACT_SAMPLES = 1_000_000;
+const EXACT_SAMPLES = 1_000_000;
 
 // Past that, a sample is known by its float32 exponent and first ten bits, and stands for the middle of that range.
 const DROPPED_BITS = 13;

@@ -1,15 +1,15 @@
 import type { Gauge } from "../server-metrics.ts";
-import { grouped, percent } from "../words.ts";
+import { grouped, groupedOrDash, percent, type Row } from "../words.ts";
 import type { Sources, TokenSource } from "./figures.ts";
+import { findingText } from "./findings/findings.ts";
+import { LATENCIES, LATENCY_LABELS } from "./latencies.ts";
 import type { Slo } from "./objectives.ts";
+import { SLO_LABELS } from "./objectives.ts";
 import type { Report } from "./report.ts";
 import { type Distribution, STATISTICS } from "./samples.ts";
 
-export type Row = [label: string, value: string];
-
 const LABEL_WIDTH = 16;
 const ABSENT = "-";
-const SLO_NAMES = { ttftMs: "TTFT", tpotMs: "TPOT", e2eMs: "end-to-end" };
 const SOURCE_NAMES: Record<TokenSource, string> = {
   engine: "the engine",
   usage: "the server's usage",
@@ -18,10 +18,6 @@ const SOURCE_NAMES: Record<TokenSource, string> = {
   workload: "the lengths aimed at",
   none: "nothing",
 };
-
-function rate(value: number | null, decimals: number): string {
-  return value === null ? ABSENT : grouped(value, decimals);
-}
 
 function labelled(rows: Row[]): string {
   return rows.map(([label, value]) => label.padEnd(LABEL_WIDTH) + value).join("\n");
@@ -65,7 +61,7 @@ function objectiveRows({ goodput, effectiveThroughput }: Report): Row[] {
   const rows: Row[] = [];
   if (goodput) {
     const limits = (Object.keys(goodput.slo) as (keyof Slo)[]).map(
-      (name) => `${SLO_NAMES[name]} ${goodput.slo[name]} ms`,
+      (name) => `${SLO_LABELS[name]} ${goodput.slo[name]} ms`,
     );
     rows.push([
       "Goodput",
@@ -86,8 +82,11 @@ export function totals(report: Report): Row[] {
     ...tokenRows(report),
     ["Duration", `${grouped(durationS, 2)} s`],
     ["In flight", inFlight ? `${grouped(inFlight.mean, 1)} on average, ${grouped(inFlight.peak)} at most` : ABSENT],
-    ["RPS", `${rate(rps, 3)} (${rate(rps && 60 * rps, 1)} a minute)`],
-    ["Throughput", `${rate(outputTokensPerS, 1)} output tokens/s, ${rate(totalTokensPerS, 1)} total tokens/s`],
+    ["RPS", `${groupedOrDash(rps, 3)} (${groupedOrDash(rps && 60 * rps)} a minute)`],
+    [
+      "Throughput",
+      `${groupedOrDash(outputTokensPerS)} output tokens/s, ${groupedOrDash(totalTokensPerS)} total tokens/s`,
+    ],
     ...objectiveRows(report),
   ];
 }
@@ -108,13 +107,10 @@ export function serverRows({ serverMetrics }: Report): Row[] {
 }
 
 function latencies(report: Report): Row[] {
-  const cells = (distribution: Distribution | null) => STATISTICS.map((name) => rate(distribution?.[name] ?? null, 1));
+  const cells = (distribution: Distribution | null) => STATISTICS.map((name) => groupedOrDash(distribution?.[name]));
   const table: [string, readonly string[]][] = [
     ["Latency (ms)", STATISTICS],
-    ["TTFT", cells(report.ttftMs)],
-    ["TPOT", cells(report.tpotMs)],
-    ["ITL", cells(report.itlMs)],
-    ["End-to-end", cells(report.e2eMs)],
+    ...LATENCIES.map((name): [string, string[]] => [LATENCY_LABELS[name], cells(report[`${name}Ms`])]),
   ];
   if (report.connectMs) table.push(["Connecting", cells(report.connectMs)]);
   if (report.clientLagMs) table.push(["Client's lag", cells(report.clientLagMs)]);
@@ -123,7 +119,7 @@ function latencies(report: Report): Row[] {
 }
 
 function judgement({ verdict, findings, interrupted }: Report): string {
-  const lines = findings.map(({ code, message }) => `  ${code}: ${message.replaceAll("\n", "\n    ")}`);
+  const lines = findings.map(findingText);
   if (interrupted)
     lines.unshift("  The run was interrupted. Figures count only the requests that finished, so rates read low.");
   return [labelled([["Verdict", verdict]]), ...lines].join("\n");

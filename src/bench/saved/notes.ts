@@ -1,7 +1,7 @@
 import type { RequestRecord } from "../record.ts";
 import type { Definitions } from "../report/definitions.ts";
 import type { ReportOptions } from "../report/report.ts";
-import type { Row } from "../report/text.ts";
+import type { Row } from "../words.ts";
 
 /** What is known of a run before its first request. */
 export interface RunAbout {

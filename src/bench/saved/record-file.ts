@@ -1,39 +1,25 @@
-import { createReadStream, readdirSync, statSync } from "node:fs";
-import { join } from "node:path";
+import { createReadStream, statSync } from "node:fs";
 import { createInterface } from "node:readline";
 import { Readable } from "node:stream";
-import { InputError, messageOf } from "../../errors.ts";
+import { InputError } from "../../errors.ts";
+import { type Fields, isObject, parsedJson } from "../../json.ts";
 import { RECORD_VERSION } from "../record.ts";
 import { counted, grouped } from "../words.ts";
+import { savedFiles, unreadable } from "./folder.ts";
 import type { SavedRecord } from "./notes.ts";
 import { SAVED_RECORD } from "./schema.ts";
 
 const RECORD_START = '{"v":';
 export const STDIN = "-";
 
-/** A folder stands for the .jsonl files in it. */
 export function recordPaths(path: string): string[] {
-  if (path === STDIN) return [path];
-  const stats = statSync(path, { throwIfNoEntry: false });
-  if (!stats) throw new InputError(`Can't read ${path}: there is no such file.`);
-  if (!stats.isDirectory()) return [path];
-  const names = readdirSync(path).filter((name) => /\.jsonl$/i.test(name));
-  if (names.length === 0) throw new InputError(`The folder ${path} has no .jsonl file. Name the files of records.`);
-  return names.sort().map((name) => join(path, name));
-}
-
-function parsed(text: string): { v?: unknown } | null | undefined {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return undefined;
-  }
+  return path === STDIN ? [path] : savedFiles(path, ".jsonl", "Name the files of records.");
 }
 
 /** In a pod's log, or where a file was joined to one that was cut off, other text comes before the record. */
-function recordIn(line: string): { v?: unknown } | undefined {
-  const value = parsed(line.trim()) ?? parsed(line.slice(Math.max(0, line.lastIndexOf(RECORD_START))));
-  return value?.v === undefined ? undefined : value;
+function recordIn(line: string): Fields | undefined {
+  const value = parsedJson(line.trim()) ?? parsedJson(line.slice(Math.max(0, line.lastIndexOf(RECORD_START))));
+  return isObject(value) && value.v !== undefined ? value : undefined;
 }
 
 /** A file of `--records`, which is read twice: to learn what runs it has, and then for their figures. */
@@ -76,7 +62,8 @@ export class RecordFile {
   }
 
   async *records(): AsyncGenerator<SavedRecord> {
-    for await (const [number, line] of this.#lines()) if (this.#taken.has(number)) yield recordIn(line) as SavedRecord;
+    for await (const [number, line] of this.#lines())
+      if (this.#taken.has(number)) yield recordIn(line) as Fields & SavedRecord;
   }
 
   async *#lines(): AsyncGenerator<[number: number, line: string]> {
@@ -87,7 +74,7 @@ export class RecordFile {
         if (line.trim() !== "") yield [number, line];
       }
     } catch (error) {
-      throw new InputError(`Can't read ${this.name}: ${messageOf(error)}.`);
+      throw unreadable(this.name, error);
     }
   }
 
@@ -98,12 +85,12 @@ export class RecordFile {
     return Readable.from(this.#piped);
   }
 
-  #checked(value: { v?: unknown }, number: number): SavedRecord {
+  #checked(value: Fields, number: number): SavedRecord {
     const place = `${this.name}, line ${grouped(number)},`;
     if (typeof value.v === "number" && value.v > RECORD_VERSION)
       throw new InputError(`${place} has version ${value.v}, and this llmbench reads ${RECORD_VERSION}. Update it.`);
     const [issue] = SAVED_RECORD.safeParse(value).error?.issues ?? [];
-    if (!issue) return value as SavedRecord;
+    if (!issue) return value as Fields & SavedRecord;
     throw new InputError(`${place} has a bad "${issue.path.join(".")}" (${issue.message}). Mend or delete that line.`);
   }
 

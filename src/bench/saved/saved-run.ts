@@ -2,7 +2,7 @@ import type { RequestRecord, RunIdentity } from "../record.ts";
 import { DefinitionTally } from "../report/definitions.ts";
 import type { Caveat } from "../report/findings/findings.ts";
 import { type Report, type ReportOptions, Tally } from "../report/report.ts";
-import type { Row } from "../report/text.ts";
+import type { Row } from "../words.ts";
 import { counted, grouped } from "../words.ts";
 import { type Alignment, alignmentOf } from "./clocks.ts";
 import type { RunAbout, RunClosing } from "./notes.ts";

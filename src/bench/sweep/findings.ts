@@ -1,4 +1,4 @@
-import type { Row } from "../report/text.ts";
+import type { Row } from "../words.ts";
 import { loadName } from "./conclude.ts";
 import type { Sweep } from "./types.ts";
 

@@ -1,7 +1,7 @@
 // A sweep for a terminal and a spreadsheet.
 import { type CsvCell, type CsvLayout, type CsvRun, csvCells, RUN_CSV } from "../report/csv.ts";
 import { textTable } from "../text-table.ts";
-import { grouped } from "../words.ts";
+import { groupedOrDash } from "../words.ts";
 import { describeObjective } from "./conclude.ts";
 import { findingRows } from "./findings.ts";
 import type { Axis, Point, Sweep } from "./types.ts";
@@ -15,14 +15,13 @@ export function sweepCsvCells(axis: Axis, { load, meets, misses }: Point, run: C
 
 function pointTable({ axis, points, objective, knee, best }: Sweep): string {
   const statistic = objective?.percentile ?? "p99";
-  const cell = (value: number | null | undefined, decimals = 1) =>
-    typeof value === "number" ? grouped(value, decimals) : "-";
+
   const rows = points.map(({ load, meets, misses, result }) => [
     `${load}`,
-    cell(result.rps, 2),
-    cell(result.outputTokensPerS),
-    ...[result.ttftMs, result.tpotMs, result.e2eMs].map((latency) => cell(latency?.[statistic])),
-    ...(objective ? [cell(result.goodput?.rps, 2)] : []),
+    groupedOrDash(result.rps, 2),
+    groupedOrDash(result.outputTokensPerS),
+    ...[result.ttftMs, result.tpotMs, result.e2eMs].map((latency) => groupedOrDash(latency?.[statistic])),
+    ...(objective ? [groupedOrDash(result.goodput?.rps, 2)] : []),
     [
       result.verdict,
       objective ? (meets ? "meets" : "misses") : misses.length > 0 && result.verdict !== "invalid" && "falls behind",

@@ -1,17 +1,17 @@
 import type { Slo } from "../report/objectives.ts";
+import { SLO_LABELS } from "../report/objectives.ts";
 import type { Report } from "../report/report.ts";
 import { amountOf, grouped } from "../words.ts";
 import type { Backlog } from "./backlog.ts";
 import type { Objective, Point } from "./types.ts";
 
-const LABELS = { ttftMs: "TTFT", tpotMs: "TPOT", e2eMs: "end-to-end" };
 /** In fewer, a server that could take a quarter more often looks as if it fell behind. */
 const TELLING_REQUESTS = 100;
 
 export function limitsOf({ slo, percentile }: Objective) {
   return (Object.keys(slo) as (keyof Slo)[]).map((key) => ({
     key,
-    label: `${LABELS[key]} ${percentile}`,
+    label: `${SLO_LABELS[key]} ${percentile}`,
     limitMs: slo[key] as number,
   }));
 }

@@ -1,7 +1,9 @@
 import { InputError } from "../../errors.ts";
 import type { Failure } from "../record.ts";
+import { KEY_REFUSED } from "../record.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
-import { keyAdvice, type Search, serversAt } from "./discover.ts";
+import { keyAdvice } from "./api-key.ts";
+import { type Search, serversAt } from "./discover.ts";
 import type { Server } from "./protocol.ts";
 import { type Remote, RemoteTarget } from "./remote.ts";
 import { publicUrl, redactor } from "./secrets.ts";
@@ -83,7 +85,7 @@ export async function findAndCheck<W extends Workload>(
     const { remote, notices, failure } = await check({ server, endpoint, generation, timeoutMs }, workload.warmUpAt(0));
     if (!failure) return { remote, workload, notices };
     const said = `${publicUrl(server.url)} failed the first request (${failure.cause}): ${redact(failure.message)}`;
-    if (/^(http-40[13]|grpc-(UNAUTHENTICATED|PERMISSION_DENIED))$/.test(failure.cause)) {
+    if (KEY_REFUSED.test(failure.cause)) {
       throw new InputError(`${said}\n${keyAdvice(endpoint)}`);
     }
     if (!isWrongRoute(failure)) return { remote, workload, notices: [...notices, said] };

@@ -1,4 +1,6 @@
 import { InputError } from "../../errors.ts";
+import { KEY_REFUSED } from "../record.ts";
+import { keyAdvice } from "./api-key.ts";
 import { probeOf } from "./http/probe.ts";
 import { serverWords } from "./http/server-words.ts";
 import type { Endpoint, Generation, Probe, Probed, Server } from "./protocol.ts";
@@ -12,10 +14,6 @@ export interface Search {
   protocol?: string | undefined;
   /** Prompts have set lengths, which a chat template would add to. */
   prefersText: boolean;
-}
-
-export function keyAdvice({ headers }: Endpoint): string {
-  return "authorization" in headers ? "Check the API key." : "Give its key with --api-key or OPENAI_API_KEY.";
 }
 
 function namesFor({ protocol, prefersText }: Search): string[] {
@@ -32,7 +30,7 @@ export async function* serversAt(search: Search): AsyncGenerator<Server> {
   let refusal: Probed | undefined;
   const probe: Probe = async (url, body) => {
     const probed = await ask(url, body);
-    if (probed.status === 401 || probed.status === 403) refusal = probed;
+    if (KEY_REFUSED.test(`http-${probed.status}`)) refusal = probed;
     return probed;
   };
 

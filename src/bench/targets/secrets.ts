@@ -1,3 +1,4 @@
+import { printable } from "../words.ts";
 import type { Endpoint, Generation } from "./protocol.ts";
 
 const HIDDEN = "[hidden]";
@@ -33,8 +34,9 @@ export function redactor({ endpoint, generation }: { endpoint: Endpoint; generat
     .filter((secret) => secret.length >= SHORTEST_SECRET)
     .flatMap((secret) => [secret, encodeURIComponent(secret), JSON.stringify(secret).slice(1, -1)])
     .sort((a, b) => b.length - a.length);
-  return (words: string): string => {
-    const line = forms.reduce((text, secret) => text.replaceAll(secret, HIDDEN), words).replace(/[\s\p{Cc}]+/gu, " ");
-    return line.length > LONGEST_MESSAGE ? `${line.slice(0, LONGEST_MESSAGE)}…` : line;
-  };
+  return (words: string) =>
+    printable(
+      forms.reduce((text, secret) => text.replaceAll(secret, HIDDEN), words),
+      LONGEST_MESSAGE,
+    );
 }

@@ -25,9 +25,3 @@ export interface Target {
    */
   prepare(request: BenchRequest, signal: AbortSignal): Promise<Send>;
 }
-
-/** What a target counted for itself over the timed run. */
-export interface TargetCounters {
-  preemptions: number;
-  recomputedTokens: number;
-}

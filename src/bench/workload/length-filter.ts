@@ -1,11 +1,12 @@
 import type { ProgressListener } from "../../progress.ts";
 import type { Conversation, Turn } from "../datasets/conversation.ts";
+import { DEFAULT_OUTPUT_TOKENS } from "../datasets/conversation.ts";
 import { type DatasetFile, readArrivals, readConversations, SHAREGPT } from "../datasets/file.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "../datasets/skips.ts";
 import { tokensIn } from "./alphabet.ts";
 import { TURN_BREAK } from "./plan.ts";
 import type { Utterance } from "./sources.ts";
-import { DEFAULT_LIMITS, DEFAULT_OUTPUT_TOKENS, type LengthLimits, type WorkloadOptions } from "./types.ts";
+import { DEFAULT_LIMITS, type LengthLimits, type WorkloadOptions } from "./types.ts";
 
 export interface LengthFilter extends LengthLimits {
   minTokens: number;
@@ -37,7 +38,7 @@ export function tooLong(limits: LengthLimits, inputTokens: number, outputTokens:
 }
 
 /** Four characters of English make about one token, and so does one of Chinese, which takes three bytes. */
-export function estimatedTokens(text: string): number {
+function estimatedTokens(text: string): number {
   return Math.ceil(text.length / 4 + ((Buffer.byteLength(text) - text.length) * 3) / 8);
 }
 

@@ -1,5 +1,5 @@
 import { joined, type Source, type Utterance, utteranceAt } from "./sources.ts";
-import type { Answer, BenchPrompt, BenchRequest, PromptForm, Workload, WorkloadFacts } from "./types.ts";
+import type { BenchPrompt, BenchRequest, PastAnswer, PromptForm, Workload, WorkloadFacts } from "./types.ts";
 
 /** All that a workload's requests are made from, as plain data that can be posted to a worker thread. */
 export interface WorkloadPlan {
@@ -15,7 +15,7 @@ export interface PlannedWorkload extends Workload {
 /** Between the turns of a conversation that is sent as one text. */
 export const TURN_BREAK = "\n\n";
 
-function continued(prompt: BenchPrompt, answer: Answer, { content }: Utterance): BenchPrompt {
+function continued(prompt: BenchPrompt, answer: PastAnswer, { content }: Utterance): BenchPrompt {
   if (typeof prompt === "string") return `${prompt}${answer.text}${TURN_BREAK}${content}`;
   if (Array.isArray(prompt)) {
     return [...prompt, { role: "assistant", content: answer.text }, { role: "user", content: content as string }];

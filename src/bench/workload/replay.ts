@@ -1,6 +1,7 @@
 import { readArrivals, type TraceFile } from "../datasets/file.ts";
 import { countSkip } from "../datasets/skips.ts";
 import type { Arrival } from "../datasets/trace.ts";
+import { toMicrosecond } from "../record.ts";
 import { counted, grouped } from "../words.ts";
 import { type Draft, type DraftOptions, noneUsable, skipNotices, tooFew } from "./draft.ts";
 import { fingerprintOf } from "./fingerprint.ts";
@@ -11,8 +12,6 @@ import { DEFAULT_COUNT } from "./types.ts";
 
 /** Mooncake's own comes first. Traces made in its image use the others. */
 const BLOCK_SIZES = [512, 16, 32, 64, 128, 256, 1024];
-
-const toMicrosecond = (ms: number) => Math.round(ms * 1000) / 1000;
 
 /** A trace in order is read only as far as the run will go. */
 async function* inOrder(file: TraceFile): AsyncGenerator<Arrival> {

@@ -1,9 +1,9 @@
 import { uniformAt } from "../../random.ts";
+import type { Message } from "../datasets/conversation.ts";
 import type { Lengths, Shape } from "../datasets/shape.ts";
 import { type Alphabet, branch, type Passage, spell } from "./alphabet.ts";
 import { compose, type Prose } from "./prose.ts";
 import { type SharedList, sizeOf, valueAt } from "./shared-list.ts";
-import type { Message } from "./types.ts";
 
 /** What one turn adds to its conversation. */
 export interface Utterance {
@@ -84,7 +84,7 @@ function listTurn({ conversations, tags }: ListSource, index: number, turn: numb
   return utterance;
 }
 
-export function lengthAt({ min, max, normal }: Lengths, key: number, index: number): number {
+function lengthAt({ min, max, normal }: Lengths, key: number, index: number): number {
   if (!normal) return min + Math.floor(uniformAt(key, index) * (max - min + 1));
   const radius = Math.sqrt(-2 * Math.log(1 - uniformAt(key, 2 * index)));
   const draw = normal.mean + normal.deviation * radius * Math.cos(2 * Math.PI * uniformAt(key, 2 * index + 1));

@@ -1,4 +1,5 @@
 import type { ProgressListener } from "../../progress.ts";
+import type { Message } from "../datasets/conversation.ts";
 
 /** What the harness needs of a tokenizer. */
 export interface BenchTokenizer {
@@ -7,11 +8,6 @@ export interface BenchTokenizer {
   readonly specialTokenIds: Iterable<number>;
   /** Token `id` is `bytes` from `offsets[id]` to `offsets[id + 1]`. */
   readonly vocabulary?: { bytes: Uint8Array; offsets: Uint32Array };
-}
-
-export interface Message {
-  role: string;
-  content: string;
 }
 
 export type PromptForm = "ids" | "text" | "messages";
@@ -34,7 +30,7 @@ export interface BenchRequest {
 }
 
 /** What the target answered, for the next turn to follow. */
-export interface Answer {
+export interface PastAnswer {
   text: string;
   outputTokens: number;
   /** Needed where prompts are ids. */
@@ -68,7 +64,7 @@ export interface Workload extends WorkloadFacts {
   /** The first turn of conversation `index`. */
   requestAt(index: number): BenchRequest;
   /** The turn that follows `request`, with `answer` in its history. Undefined after the last. */
-  nextTurn(request: BenchRequest, answer: Answer): BenchRequest | undefined;
+  nextTurn(request: BenchRequest, answer: PastAnswer): BenchRequest | undefined;
   /** For a check or a warm-up, with any index from 0: like the run's requests, but sharing no prefix with any other. */
   warmUpAt(index: number): BenchRequest;
 }
@@ -109,5 +105,4 @@ export interface WorkloadOptions extends Partial<LengthLimits> {
 }
 
 export const DEFAULT_COUNT = 5000;
-export const DEFAULT_OUTPUT_TOKENS = 128;
 export const DEFAULT_LIMITS: LengthLimits = { maxPromptLen: 1024, maxTotalLen: 2048 };

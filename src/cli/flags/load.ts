@@ -1,6 +1,6 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
+import { DEFAULT_OUTPUT_TOKENS } from "../../bench/datasets/conversation.ts";
 import type { Shard } from "../../bench/record.ts";
-import { DEFAULT_OUTPUT_TOKENS } from "../../bench/workload/types.ts";
 import { integer, numberWhere, oneOf, seconds, seed } from "./values.ts";
 
 const ARRIVALS = ["poisson", "constant", "gamma"] as const;

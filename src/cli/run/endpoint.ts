@@ -1,7 +1,7 @@
 import { validateHeaderName, validateHeaderValue } from "node:http";
-import { parsedJson } from "../../bench/targets/http/server-words.ts";
 import type { Endpoint, Generation } from "../../bench/targets/protocol.ts";
 import { InputError } from "../../errors.ts";
+import { parsedJson } from "../../json.ts";
 import type { ServerFlags } from "../flags/server.ts";
 
 const FRAMING_HEADERS = ["connection", "content-length", "expect", "keep-alive", "transfer-encoding", "upgrade"];

@@ -1,4 +1,4 @@
-import type { Row } from "../../bench/report/text.ts";
+import type { Row } from "../../bench/words.ts";
 import { counted, grouped, megabytes, percent } from "../../bench/words.ts";
 import type { EngineInfo, EngineStats } from "../../engine/types.ts";
 

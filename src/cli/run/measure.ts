@@ -2,7 +2,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { clientsOf, type LoadPlan, plannedRequests, shareOf } from "../../bench/load/plan.ts";
 import { environment } from "../../bench/report/environment.ts";
 import { Tally } from "../../bench/report/report.ts";
-import type { Row } from "../../bench/report/text.ts";
+import type { Row } from "../../bench/words.ts";
 import { counted, grouped } from "../../bench/words.ts";
 import type { PlannedWorkload } from "../../bench/workload/plan.ts";
 import { buildWorkload } from "../../bench/workload/workload.ts";

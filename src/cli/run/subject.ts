@@ -4,7 +4,7 @@ import type { LoadPlan } from "../../bench/load/plan.ts";
 import type { RunIdentity } from "../../bench/record.ts";
 import type { Circumstances } from "../../bench/report/findings/evidence.ts";
 import type { Report } from "../../bench/report/report.ts";
-import type { Row } from "../../bench/report/text.ts";
+import type { Row } from "../../bench/words.ts";
 import type { PlannedWorkload } from "../../bench/workload/plan.ts";
 import type { WorkloadOptions } from "../../bench/workload/types.ts";
 import type { LoadFlags } from "../flags/load.ts";

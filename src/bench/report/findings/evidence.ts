@@ -1,9 +1,19 @@
-import type { MachineUse } from "../../load/machine-use.ts";
 import type { RequestRecord, RunIdentity } from "../../record.ts";
 import type { ServerMetrics } from "../../server-metrics.ts";
-import type { TargetCounters } from "../../targets/target.ts";
 import type { Figures } from "../figures.ts";
 import type { Flow } from "../flow.ts";
+
+/** What a target counted for itself over the timed run. */
+export interface TargetCounters {
+  preemptions: number;
+  recomputedTokens: number;
+}
+
+/** Shares of the processor time that this process could have had. */
+export interface MachineUse {
+  clientShare: number;
+  busyShare: number;
+}
 
 /** What is known of a run beyond its records. */
 export interface Circumstances {

@@ -1,5 +1,6 @@
 import type { Failure, FailureCause, RequestRecord } from "../../record.ts";
-import { counted, grouped } from "../../words.ts";
+import { KEY_REFUSED } from "../../record.ts";
+import { counted, grouped, printable } from "../../words.ts";
 import type { Evidence, Witness } from "./evidence.ts";
 
 const CAUSES_SHOWN = 5;
@@ -8,7 +9,7 @@ const MAX_GROUPS = 1000;
 const MAX_MESSAGE_LENGTH = 400;
 
 const NEXT_STEPS: [cause: RegExp, step: string][] = [
-  [/^http-40[13]$|^grpc-(UNAUTHENTICATED|PERMISSION_DENIED)$/, "Check the API key."],
+  [KEY_REFUSED, "Check the API key."],
   [/^http-(429|503)$|^grpc-RESOURCE_EXHAUSTED$/, "The server is shedding load: lower the load, or raise its limits."],
   [/^http-(400|413|422)$|^grpc-INVALID_ARGUMENT$/, "Check that prompts and --max-tokens fit the server's context."],
   [/^http-50[24]$/, "A proxy lost the server or gave up on it: check the logs of both, and the proxy's timeout."],
@@ -22,12 +23,6 @@ interface Group {
   /** The earliest in the workload, so that the order of the records does not matter. */
   example: Failure;
   index: number;
-}
-
-/** A server's words, on one line and with nothing that a terminal would obey. */
-function printable(message: string): string {
-  const line = message.replace(/[\p{Cc}\s]+/gu, " ").trim();
-  return line.length > MAX_MESSAGE_LENGTH ? `${line.slice(0, MAX_MESSAGE_LENGTH)}...` : line;
 }
 
 export function fileLimitMessage({ limit, needed }: { limit: number; needed: number }): string {
@@ -51,7 +46,7 @@ export class Failures implements Witness {
     if (cause === "lost-final" && error.timedOut) this.#lost.hung++;
     if (cause === "lost-final" && record.outputTokens >= record.askedTokens) this.#lost.whole++;
 
-    const example = { cause, message: printable(error.message) };
+    const example = { cause, message: printable(error.message, MAX_MESSAGE_LENGTH) };
     // Messages that differ only in their numbers or ids have one cause.
     let key = `${cause} ${example.message.replace(/[\da-f][\da-f-]{7,}|\d[\d,]*/gi, "N")}`;
     if (!this.#groups.has(key) && this.#groups.size >= MAX_GROUPS) key = cause;

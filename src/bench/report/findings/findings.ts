@@ -1,4 +1,5 @@
 import type { RequestRecord } from "../../record.ts";
+import { listed } from "../../words.ts";
 import { flowOf } from "../flow.ts";
 import type { Timeline } from "../timeline.ts";
 import { Answers } from "./answers.ts";
@@ -41,13 +42,18 @@ export function doubtsFigures({ code }: Finding): boolean {
   return DOUBTS_FIGURES[code as RunCode] ?? true;
 }
 
+/** As it stands under a verdict. */
+export function findingText({ code, message }: { code: string; message: string }): string {
+  return `  ${code}: ${message.replaceAll("\n", "\n    ")}`;
+}
+
 /** The requests needed for one of them to lie beyond the percentile. */
 const SAMPLES_NEEDED = { p90: 10, p95: 20, p99: 100 };
 
 function fewSamples({ run, figures: { requests } }: Evidence): string | undefined {
   const weak = Object.entries(SAMPLES_NEEDED).filter(([, needed]) => requests.completed < needed);
   if (requests.completed === 0 || weak.length === 0) return undefined;
-  const names = new Intl.ListFormat("en-GB").format(weak.map(([name]) => name));
+  const names = listed(weak.map(([name]) => name));
   const how = run?.planned === 0 ? "a longer --duration" : "-n";
   return `Too few requests (${requests.completed}) to estimate ${names}. Run at least ${SAMPLES_NEEDED.p99} with ${how}.`;
 }

@@ -2,7 +2,8 @@ import { isIP } from "node:net";
 import { checkServerIdentity } from "node:tls";
 import { Client, credentials, Metadata, type ServiceError, status } from "@grpc/grpc-js";
 import { InputError } from "../../../errors.ts";
-import { keyAdvice } from "../discover.ts";
+import { KEY_REFUSED } from "../../record.ts";
+import { keyAdvice } from "../api-key.ts";
 import type { Endpoint } from "../protocol.ts";
 import { publicUrl } from "../secrets.ts";
 
@@ -85,7 +86,7 @@ function lacks({ code, details }: ServiceError): boolean {
 
 function explain({ code, details }: ServiceError, endpoint: Endpoint): InputError {
   const url = publicUrl(endpoint.url);
-  if (code === status.UNAUTHENTICATED || code === status.PERMISSION_DENIED) {
+  if (KEY_REFUSED.test(`grpc-${status[code]}`)) {
     return new InputError(`${url} answered ${status[code]}. ${keyAdvice(endpoint)}`);
   }
   const advice = /certificate/i.test(details)

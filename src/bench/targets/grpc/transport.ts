@@ -6,7 +6,7 @@ import type { Answer, Endpoint, Transport } from "../protocol.ts";
 import { CONNECT_TIMEOUT_MS, callMetadata, type Method, openClient } from "./channel.ts";
 
 /** What a protocol supplies for one request. On the wire, every kind of call is one message out and any number back. */
-export interface Exchange<Request, Response> {
+export interface GrpcCodec<Request, Response> {
   request: Request;
   /** True for the protocol's last message. A throw fails the request as `malformed`. */
   read(response: Response): boolean;
@@ -23,7 +23,7 @@ const same = (bytes: Buffer) => bytes;
 export function grpcTransport<Request, Response>(
   endpoint: Endpoint,
   method: Method<Request, Response>,
-  begin: (request: BenchRequest, answer: Answer) => Exchange<Request, Response>,
+  begin: (request: BenchRequest, answer: Answer) => GrpcCodec<Request, Response>,
 ): Transport {
   const metadata = callMetadata(endpoint);
   const clients = new Set<Client>();
@@ -41,8 +41,8 @@ export function grpcTransport<Request, Response>(
 
   return {
     async prepare(request, answer) {
-      const exchange = begin(request, answer);
-      const bytes = method.requestSerialize(exchange.request);
+      const codec = begin(request, answer);
+      const bytes = method.requestSerialize(codec.request);
       const client = idle.pop() ?? openClient(endpoint);
       clients.add(client);
       if (endpoint.keepAlive) await connect(client);
@@ -53,7 +53,7 @@ export function grpcTransport<Request, Response>(
       function hear(message: Buffer): void {
         if (stage !== "open") return;
         try {
-          if (!exchange.read(method.responseDeserialize(message))) return;
+          if (!codec.read(method.responseDeserialize(message))) return;
           stage = "answered";
           answer.end();
         } catch (error) {
@@ -64,7 +64,7 @@ export function grpcTransport<Request, Response>(
       function close(error: ServiceError | undefined): void {
         stage = "closed";
         clearTimeout(closing);
-        if (!error) exchange.closed?.();
+        if (!error) codec.closed?.();
         const cause = error && causeOf(error);
         if (cause && cause !== "connection") answer.fail(cause, error.details);
         else answer.end(error?.details);

@@ -1,7 +1,8 @@
 import { Agent, request } from "undici";
 import { InputError } from "../../../errors.ts";
+import { parsedJson } from "../../../json.ts";
 import type { Endpoint, Probe } from "../protocol.ts";
-import { networkWords, parsedJson } from "./server-words.ts";
+import { networkWords } from "./server-words.ts";
 
 const PROBE_MS = 15_000;
 const MAX_BYTES = 16 << 20;

@@ -2,8 +2,9 @@ import { STATUS_CODES } from "node:http";
 import { StringDecoder } from "node:string_decoder";
 import { createParser, type EventSourceParser } from "eventsource-parser";
 import { messageOf } from "../../../errors.ts";
+import { parsedJson } from "../../../json.ts";
 import type { Answer, HttpCodec } from "../protocol.ts";
-import { errorIn, parsedJson, serverWords } from "./server-words.ts";
+import { errorIn, serverWords } from "./server-words.ts";
 import { TextEvent } from "./text-event.ts";
 
 const MAX_PENDING_CHARACTERS = 64 << 20;

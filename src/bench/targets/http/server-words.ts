@@ -1,17 +1,10 @@
 import { messageOf } from "../../../errors.ts";
-
-export function parsedJson(text: string): unknown {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return undefined;
-  }
-}
+import { isObject, parsedJson } from "../../../json.ts";
 
 /** The message of an error body or event, in any of the shapes that servers give them. Undefined for other JSON. */
 export function errorIn(json: unknown): string | undefined {
-  if (typeof json !== "object" || json === null) return undefined;
-  const { error, object } = json as Record<string, unknown>;
+  if (!isObject(json)) return undefined;
+  const { error, object } = json;
   return error || object === "error" ? wordsIn(error || json) : undefined;
 }
 

@@ -1,6 +1,6 @@
 import { InputError } from "../../../errors.ts";
+import { withoutNulls } from "../../../json.ts";
 import { packKwargs } from "../../../protocols/mii/wire.ts";
-import { withoutNulls } from "../fields.ts";
 import type { Generation } from "../protocol.ts";
 
 /** Gives the settings of a request for so many tokens. Throws at once for what MII cannot be asked. */

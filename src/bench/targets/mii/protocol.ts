@@ -1,8 +1,8 @@
 import { InputError } from "../../../errors.ts";
 import { DEFAULT_SUFFIX, type RestReply } from "../../../protocols/mii/wire.ts";
+import { keyedProbe } from "../api-key.ts";
 import { GRPC_SCHEMES, isGrpc } from "../grpc/url.ts";
 import { httpTransport } from "../http/transport.ts";
-import { keyedProbe } from "../keyed-probe.ts";
 import type { Answer, Discovery, Endpoint, Protocol, Server } from "../protocol.ts";
 import { miiKwargs } from "./kwargs.ts";
 

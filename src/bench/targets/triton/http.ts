@@ -1,6 +1,6 @@
 import type { ModelConfig, ModelRef } from "../../../protocols/triton/wire.ts";
+import { keyedProbe } from "../api-key.ts";
 import { httpTransport } from "../http/transport.ts";
-import { keyedProbe } from "../keyed-probe.ts";
 import type { Answer, Discovery, Endpoint, Generation, Server, Transport } from "../protocol.ts";
 import type { Catalog } from "./catalog.ts";
 import { requestFields } from "./inputs.ts";

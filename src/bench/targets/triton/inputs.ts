@@ -1,10 +1,8 @@
 import { InputError } from "../../../errors.ts";
+import { type Fields, withoutNulls } from "../../../json.ts";
 import type { ModelConfig } from "../../../protocols/triton/wire.ts";
 import type { BenchRequest } from "../../workload/types.ts";
-import { withoutNulls } from "../fields.ts";
 import type { Generation } from "../protocol.ts";
-
-type Fields = Record<string, unknown>;
 
 /** The vLLM backend's input for its settings, as JSON. */
 const VLLM_SETTINGS = "sampling_parameters";

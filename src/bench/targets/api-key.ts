@@ -1,13 +1,17 @@
 import { InputError } from "../../errors.ts";
-import { keyAdvice } from "./discover.ts";
+import { KEY_REFUSED } from "../record.ts";
 import type { Endpoint, Probe } from "./protocol.ts";
 import { publicUrl } from "./secrets.ts";
+
+export function keyAdvice({ headers }: Endpoint): string {
+  return "authorization" in headers ? "Check the API key." : "Give its key with --api-key or OPENAI_API_KEY.";
+}
 
 /** For once the protocol is known, so that a refused key is not taken for a missing model. */
 export function keyedProbe(probe: Probe, endpoint: Endpoint): Probe {
   return async (url, body) => {
     const probed = await probe(url, body);
-    if (probed.status !== 401 && probed.status !== 403) return probed;
+    if (!KEY_REFUSED.test(`http-${probed.status}`)) return probed;
     throw new InputError(`${publicUrl(endpoint.url)} answered ${probed.status}. ${keyAdvice(endpoint)}`);
   };
 }

@@ -1,5 +1,6 @@
 import { readFileSync } from "node:fs";
-import { InputError, messageOf } from "../errors.ts";
+import { InputError } from "../../errors.ts";
+import { unreadable } from "./folder.ts";
 
 /** What `--json` wrote: a run's result, which has no `kind`, or a sweep or a comparison. Only its head is checked. */
 export interface SavedJson {
@@ -12,8 +13,7 @@ export function readSavedJson(path: string): SavedJson {
   try {
     text = new TextDecoder().decode(readFileSync(path));
   } catch (error) {
-    const isMissing = (error as NodeJS.ErrnoException).code === "ENOENT";
-    throw new InputError(`Can't read ${path}: ${isMissing ? "there is no such file" : messageOf(error)}.`);
+    throw unreadable(path, error);
   }
   const refusal = (cause: string) => new InputError(`${path} ${cause}. Give a file that llmbench saved with --json.`);
   let saved: Partial<SavedJson> | null;

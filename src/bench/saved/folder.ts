@@ -1,0 +1,21 @@
+import { readdirSync, statSync } from "node:fs";
+import { join } from "node:path";
+import { InputError, messageOf } from "../../errors.ts";
+
+export function unreadable(path: string, error: unknown): InputError {
+  const isMissing = (error as NodeJS.ErrnoException).code === "ENOENT";
+  return new InputError(`Can't read ${path}: ${isMissing ? "there is no such file" : messageOf(error)}.`);
+}
+
+/** The file itself, or those of a folder that have the extension and are not hidden. `fix` is told if there are none. */
+export function savedFiles(path: string, extension: string, fix: string): string[] {
+  let names: string[];
+  try {
+    if (!statSync(path).isDirectory()) return [path];
+    names = readdirSync(path).filter((name) => !name.startsWith(".") && name.toLowerCase().endsWith(extension));
+  } catch (error) {
+    throw unreadable(path, error);
+  }
+  if (names.length === 0) throw new InputError(`The folder ${path} has no ${extension} file. ${fix}`);
+  return names.sort(new Intl.Collator("en", { numeric: true }).compare).map((name) => join(path, name));
+}
