@@ -6,7 +6,7 @@ import { addEngineFlags } from "./flags/engine.ts";
 import { addLoadFlags, DEFAULT_ENGINE_CONCURRENCY, type LoadFlags, type RunsFlags } from "./flags/load.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
 import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
-import type { EngineSubjectFlags } from "./run/engine-subject.ts";
+import type { EngineSubjectFlags } from "./measure/engine-subject.ts";
 
 export type ThroughputFlags = EngineSubjectFlags & LoadFlags & RunsFlags & ResultFlags;
 

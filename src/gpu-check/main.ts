@@ -6,7 +6,7 @@ import { environment } from "../bench/report/environment.ts";
 import { EXIT } from "../cli/exit.ts";
 import { collected, integer, oneOf } from "../cli/flags/values.ts";
 import { handleInterrupts, interruptible } from "../cli/interrupt.ts";
-import { jsonText, OutputFile, readerStream } from "../cli/output-file.ts";
+import { jsonText, OutputFile, readerStream } from "../cli/output/file.ts";
 import { VERSION } from "../cli/version.ts";
 import { probeCard } from "../engine/native/cuda/driver.ts";
 import { architectureOf, chooseToolkit, findToolkits } from "../engine/native/cuda/toolkit.ts";

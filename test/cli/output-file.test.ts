@@ -2,7 +2,7 @@ import { execFileSync } from "node:child_process";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { OutputFile } from "../../src/cli/output-file.ts";
+import { OutputFile } from "../../src/cli/output/file.ts";
 import { scratchFile, scratchFolder } from "../bench/support.ts";
 import { BIN, SAMPLE } from "./support.ts";
 

@@ -2,7 +2,7 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { reportOf } from "../../src/bench/report/report.ts";
-import { RunOutputs } from "../../src/cli/run/outputs.ts";
+import { RunOutputs } from "../../src/cli/output/runs.ts";
 import { record, scratchFolder } from "../bench/support.ts";
 
 test("several runs get a row each as they end, and one result for all", () => {

@@ -1,7 +1,7 @@
 import { execFileSync } from "node:child_process";
 import { readdirSync, readFileSync } from "node:fs";
 import { expect, test, vi } from "vitest";
-import { defaultCountOf } from "../../src/cli/run/load-plan.ts";
+import { defaultCountOf } from "../../src/cli/measure/load-plan.ts";
 import { scratchFile } from "../bench/support.ts";
 import { GOOD_STREAM, scriptedServer } from "../bench/targets/scripted-server.ts";
 import { tokenizerFixture } from "../support/tiny-model.ts";

@@ -11,11 +11,11 @@ import { DEFAULT_SLOW_AFTER_MS } from "../../bench/report/objectives.ts";
 import { forkMock, type MockProcess } from "../../mock/process.ts";
 import type { CalibrateFlags } from "../calibrate.ts";
 import { EXIT } from "../exit.ts";
-import { jsonText, optionalOutput, readerStream } from "../output-file.ts";
+import { measure } from "../measure/measure.ts";
+import { openServer } from "../measure/server-subject.ts";
+import { jsonText, optionalOutput, readerStream } from "../output/file.ts";
 import { type ProgressDisplay, withProgress } from "../progress-display.ts";
 import { VERSION } from "../version.ts";
-import { measure } from "./measure.ts";
-import { openServer } from "./server-subject.ts";
 
 const TIMEOUT_S = 120;
 /** As `stress` has them by default. */

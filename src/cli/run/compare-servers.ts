@@ -11,16 +11,16 @@ import type { AbFlags } from "../compare.ts";
 import { EXIT } from "../exit.ts";
 import { gateOptionsOf } from "../flags/gate.ts";
 import { log } from "../log.ts";
-import { jsonText, OutputFile } from "../output-file.ts";
+import { endpointOf } from "../measure/endpoint.ts";
+import { checkLoadFlags } from "../measure/load-plan.ts";
+import { measure } from "../measure/measure.ts";
+import { openServer, type ServerSubjectFlags } from "../measure/server-subject.ts";
+import type { Subject } from "../measure/subject.ts";
+import { CompareOutputs } from "../output/comparison.ts";
+import { jsonText, OutputFile } from "../output/file.ts";
+import { jsonOf } from "../output/runs.ts";
+import { emptyFolder } from "../output/saving.ts";
 import { type ProgressDisplay, withProgress } from "../progress-display.ts";
-import { CompareOutputs } from "./compare-outputs.ts";
-import { endpointOf } from "./endpoint.ts";
-import { checkLoadFlags } from "./load-plan.ts";
-import { measure } from "./measure.ts";
-import { jsonOf } from "./outputs.ts";
-import { emptyFolder } from "./saving.ts";
-import { openServer, type ServerSubjectFlags } from "./server-subject.ts";
-import type { Subject } from "./subject.ts";
 
 interface Side extends Runs {
   role: "baseline" | "candidate";

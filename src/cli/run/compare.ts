@@ -2,7 +2,7 @@ import { compareRuns } from "../../bench/compare/compare.ts";
 import { filesOf, readRuns } from "../../bench/compare/runs.ts";
 import type { CompareFlags } from "../compare.ts";
 import { gateOptionsOf } from "../flags/gate.ts";
-import { CompareOutputs } from "./compare-outputs.ts";
+import { CompareOutputs } from "../output/comparison.ts";
 
 export function compareSaved(baselinePath: string | undefined, candidatePath: string, flags: CompareFlags): number {
   const inputs = [baselinePath ?? [], candidatePath].flat().flatMap(filesOf);

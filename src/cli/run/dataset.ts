@@ -8,7 +8,7 @@ import type { ProgressListener } from "../../progress.ts";
 import type { DatasetCommandFlags } from "../dataset.ts";
 import { EXIT } from "../exit.ts";
 import { log } from "../log.ts";
-import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
+import { jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
 import { withProgress } from "../progress-display.ts";
 import { tokenizerOf } from "./tokenizer.ts";
 

@@ -11,7 +11,7 @@ import { pipelineOptionsOf } from "../flags/engine.ts";
 import type { GenerateFlags } from "../generate.ts";
 import { interruptible } from "../interrupt.ts";
 import { log } from "../log.ts";
-import { jsonText, optionalOutput, readerStream } from "../output-file.ts";
+import { jsonText, optionalOutput, readerStream } from "../output/file.ts";
 import { withProgress } from "../progress-display.ts";
 
 const OWNER_AND_NAME = /^\S+\/\S+$/;

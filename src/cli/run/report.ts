@@ -12,10 +12,10 @@ import { InputError } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
 import { checkUnstreamedSlo } from "../flags/slo.ts";
 import { log } from "../log.ts";
-import { OutputFile } from "../output-file.ts";
+import { OutputFile } from "../output/file.ts";
+import { RunOutputs } from "../output/runs.ts";
 import { withProgress } from "../progress-display.ts";
 import type { ReportFlags } from "../report.ts";
-import { RunOutputs } from "./outputs.ts";
 
 async function isSavedJson(path: string): Promise<boolean> {
   if (path === STDIN || !statSync(path).isFile()) return false;

@@ -3,9 +3,9 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { MetricsSampler } from "../../bench/server-metrics.ts";
 import { counted } from "../../bench/words.ts";
 import { log } from "../log.ts";
+import { type MeasureFlags, measure, wasInterrupted } from "../measure/measure.ts";
+import type { ServerSubject } from "../measure/server-subject.ts";
 import type { ProgressDisplay } from "../progress-display.ts";
-import { type MeasureFlags, measure, wasInterrupted } from "./measure.ts";
-import type { ServerSubject } from "./server-subject.ts";
 
 const POLL_MS = 100;
 /** A count that has not fallen for this long is other people's work. */

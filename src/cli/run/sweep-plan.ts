@@ -1,9 +1,9 @@
 import { DEFAULT_RANGES, type Loads, requestsAt, type SweepPlan } from "../../bench/sweep/search.ts";
 import { InputError } from "../../errors.ts";
 import { checkUnstreamedSlo } from "../flags/slo.ts";
+import { checkLoadFlags } from "../measure/load-plan.ts";
+import type { MeasureFlags } from "../measure/measure.ts";
 import type { SweepFlags } from "../sweep.ts";
-import { checkLoadFlags } from "./load-plan.ts";
-import type { MeasureFlags } from "./measure.ts";
 
 export function highestOf(loads: Loads): number {
   return Array.isArray(loads) ? Math.max(...loads) : loads.to;

@@ -9,14 +9,14 @@ import { InputError, messageOf } from "../../errors.ts";
 import { DEFAULT_ENGINE_CONCURRENCY } from "../flags/load.ts";
 import type { SamplingFlags } from "../flags/sampling.ts";
 import { log } from "../log.ts";
+import { measure } from "../measure/measure.ts";
+import { openServer, type ServerSubject } from "../measure/server-subject.ts";
+import type { Subject } from "../measure/subject.ts";
+import { jsonOf, type RunResult } from "../output/runs.ts";
+import { SweepOutputs } from "../output/sweep.ts";
 import { type ProgressDisplay, withProgress } from "../progress-display.ts";
 import type { SweepFlags } from "../sweep.ts";
-import { measure } from "./measure.ts";
-import { jsonOf, type RunResult } from "./outputs.ts";
-import { openServer, type ServerSubject } from "./server-subject.ts";
-import type { Subject } from "./subject.ts";
 import { requireRecovery, untilIdle } from "./sweep-drain.ts";
-import { SweepOutputs } from "./sweep-outputs.ts";
 import { flagsAt, highestOf, sweepPlanOf } from "./sweep-plan.ts";
 
 interface Sweeping {
@@ -29,7 +29,7 @@ interface Sweeping {
 
 async function openModel(model: string, flags: SweepFlags, display: ProgressDisplay): Promise<Subject> {
   const [{ openEngine }, { refuseSwapped }] = await Promise.all([
-    import("./engine-subject.ts"),
+    import("../measure/engine-subject.ts"),
     import("./throughput.ts"),
   ]);
   if (flags.dataset !== undefined) refuseSwapped("sweep", flags.dataset, model, flags);

@@ -4,9 +4,9 @@ import { isFile } from "../../engine/models/locate.ts";
 import { InputError } from "../../errors.ts";
 import type { EngineFlags } from "../flags/engine.ts";
 import { DEFAULT_ENGINE_CONCURRENCY } from "../flags/load.ts";
+import { openEngine } from "../measure/engine-subject.ts";
+import { runAndReport } from "../measure/runs.ts";
 import type { ThroughputFlags } from "../throughput.ts";
-import { openEngine } from "./engine-subject.ts";
-import { runAndReport } from "./runs.ts";
 
 function looksLikeDataset(argument: string): boolean {
   return isShape(argument) || isFile(argument);

@@ -10,11 +10,11 @@ import type { LoadFlags } from "../flags/load.ts";
 import { figureOptionsOf, type ResultFlags } from "../flags/results.ts";
 import { interruptible } from "../interrupt.ts";
 import { log } from "../log.ts";
+import type { RunOutputs, RunResult } from "../output/runs.ts";
 import type { ProgressDisplay } from "../progress-display.ts";
 import { VERSION } from "../version.ts";
 import { LiveFigures } from "./live-figures.ts";
 import { describeExtent, describeLoad, planOf } from "./load-plan.ts";
-import type { RunOutputs, RunResult } from "./outputs.ts";
 import type { Stage, Subject } from "./subject.ts";
 
 export type MeasureFlags = LoadFlags & Pick<ResultFlags, "maxErrorRate" | "slo" | "slowAfter">;

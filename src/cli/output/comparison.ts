@@ -6,7 +6,7 @@ import type { Comparison } from "../../bench/compare/types.ts";
 import { comparisonPage } from "../../bench/html/comparison.ts";
 import type { CompareFlags } from "../compare.ts";
 import { EXIT } from "../exit.ts";
-import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
+import { jsonText, OutputFile, optionalOutput, readerStream } from "./file.ts";
 import { Saver } from "./saving.ts";
 
 type Render = (comparison: Comparison, candidate: Run[]) => string;

@@ -10,8 +10,8 @@ import type { RunAbout, RunClosing } from "../../bench/saved/notes.ts";
 import type { Row } from "../../bench/words.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
-import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
 import { CsvFile } from "./csv-file.ts";
+import { jsonText, OutputFile, optionalOutput, readerStream } from "./file.ts";
 import { RecordWriter } from "./record-writer.ts";
 import { Saver } from "./saving.ts";
 

@@ -2,11 +2,11 @@ import { FileLimitError } from "../../bench/load/open-files.ts";
 import { reportOf } from "../../bench/report/report.ts";
 import type { LoadFlags, RunsFlags } from "../flags/load.ts";
 import type { ResultFlags } from "../flags/results.ts";
-import { jsonText, optionalOutput } from "../output-file.ts";
+import { jsonText, optionalOutput } from "../output/file.ts";
+import { RunOutputs, type RunResult } from "../output/runs.ts";
 import { type ProgressDisplay, withProgress } from "../progress-display.ts";
 import { checkLoadFlags } from "./load-plan.ts";
 import { measure } from "./measure.ts";
-import { RunOutputs, type RunResult } from "./outputs.ts";
 import type { Subject } from "./subject.ts";
 
 /** Nothing ran, but scripts look for a finding's code in the JSON. */

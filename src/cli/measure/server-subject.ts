@@ -137,7 +137,7 @@ export async function openServer(flags: ServerSubjectFlags, display: ProgressDis
   const tokenizer =
     flags.tokenizer === undefined
       ? undefined
-      : await (await import("./tokenizer.ts")).tokenizerOf(flags.tokenizer, display.update);
+      : await (await import("../run/tokenizer.ts")).tokenizerOf(flags.tokenizer, display.update);
   const close = async () => tokenizer?.close();
   const optionsFor = (server: Server): WorkloadOptions => ({
     ...workloadOptionsOf(flags),

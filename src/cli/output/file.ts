@@ -2,7 +2,7 @@ import * as fs from "node:fs";
 import { devNull } from "node:os";
 import { basename, dirname, join, resolve, sep } from "node:path";
 import { getSystemErrorMap } from "node:util";
-import { InputError, messageOf } from "../errors.ts";
+import { InputError, messageOf } from "../../errors.ts";
 
 function causeOf(error: unknown): string {
   return getSystemErrorMap().get((error as NodeJS.ErrnoException).errno ?? 0)?.[1] ?? messageOf(error);

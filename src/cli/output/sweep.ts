@@ -3,11 +3,11 @@ import { sweepPage } from "../../bench/html/sweep.ts";
 import { SWEEP_CSV, sweepCsvCells, sweepText } from "../../bench/sweep/formats.ts";
 import type { Axis, Point, Sweep } from "../../bench/sweep/types.ts";
 import { EXIT } from "../exit.ts";
-import { jsonText, OutputFile, optionalOutput, readerStream } from "../output-file.ts";
 import type { SweepFlags } from "../sweep.ts";
 import { CsvFile } from "./csv-file.ts";
-import type { RunOutputs, RunResult } from "./outputs.ts";
+import { jsonText, OutputFile, optionalOutput, readerStream } from "./file.ts";
 import { RecordWriter } from "./record-writer.ts";
+import type { RunOutputs, RunResult } from "./runs.ts";
 import { emptyFolder, Saver } from "./saving.ts";
 
 /** Where a sweep goes. Making one checks every path. */

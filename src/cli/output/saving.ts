@@ -1,7 +1,7 @@
 import { mkdirSync, readdirSync } from "node:fs";
 import { InputError, messageOf } from "../../errors.ts";
 import { log } from "../log.ts";
-import type { OutputFile } from "../output-file.ts";
+import type { OutputFile } from "./file.ts";
 
 /** Writes to result files. One that fails is reported once, and spoils no other. */
 export class Saver {

@@ -1,6 +1,6 @@
 import { type CsvCell, type CsvLayout, csvLine } from "../../bench/report/csv.ts";
 import { InputError } from "../../errors.ts";
-import { OutputFile } from "../output-file.ts";
+import { OutputFile } from "./file.ts";
 
 /** The file of `--csv`, which gets a row at a time. Making one checks that it can be appended to, if it is to be. */
 export class CsvFile extends OutputFile {

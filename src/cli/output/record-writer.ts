@@ -1,6 +1,6 @@
 import type { RequestRecord } from "../../bench/record.ts";
 import type { RunAbout, RunClosing } from "../../bench/saved/notes.ts";
-import type { OutputFile } from "../output-file.ts";
+import type { OutputFile } from "./file.ts";
 
 const LINE_END = "}\n";
 
