@@ -3,19 +3,9 @@
 
 #include <climits>
 
-#include "cuda/kernel.cuh"
+#include "cuda/candidate.cuh"
 
 namespace lb::cuda {
-
-struct Candidate {
-  // Ties go to the lower token.
-  __device__ bool beats(Candidate other) const {
-    return logit > other.logit || (logit == other.logit && token < other.token);
-  }
-
-  float logit;
-  int token;
-};
 
 constexpr int kDigitBits = 4, kDigits = 1 << kDigitBits;
 
@@ -133,15 +123,6 @@ struct LogitRow {
   RowScratch& scratch;
 
  private:
-  __device__ static Candidate best_of_warp(Candidate best) {
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-      const Candidate other{__shfl_xor_sync(kAllLanes, best.logit, distance),
-                            __shfl_xor_sync(kAllLanes, best.token, distance)};
-      if (other.beats(best)) best = other;
-    }
-    return best;
-  }
-
   // Lane d of every warp gets the block's total for digit d.
   __device__ float total_for_lane(const float (&sums)[kDigits]) const {
 #pragma unroll

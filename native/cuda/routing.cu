@@ -1,22 +1,12 @@
 #include <climits>
 
-#include "cuda/kernel.cuh"
+#include "cuda/candidate.cuh"
 #include "cuda/routing.h"
 
 namespace lb::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-
-// Experts rank by logit, then by number, so that even NaN leaves an order.
-struct Candidate {
-  __device__ bool beats(Candidate other) const {
-    return logit > other.logit || (logit == other.logit && expert < other.expert);
-  }
-
-  float logit;
-  int expert;
-};
 
 // A warp a row. Lane i keeps the ith choice.
 __global__ void __launch_bounds__(kWarpSize) choose_kernel(RoutingArguments in) {
@@ -27,15 +17,11 @@ __global__ void __launch_bounds__(kWarpSize) choose_kernel(RoutingArguments in) 
   for (int place = 0; place < in.chosen; ++place) {
     Candidate best{-INFINITY, INT_MAX};
     for (int expert = lane; expert < in.expert_count; expert += kWarpSize) {
-      const Candidate candidate{fmaxf(logits[expert], -INFINITY), expert};
+      const Candidate candidate{fmaxf(logits[expert], -INFINITY), expert};  // a NaN ranks last
       if (previous.beats(candidate) && candidate.beats(best)) best = candidate;
     }
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-      const float logit = __shfl_xor_sync(kAllLanes, best.logit, distance);
-      const Candidate other{logit, __shfl_xor_sync(kAllLanes, best.expert, distance)};
-      if (other.beats(best)) best = other;
-    }
-    if (lane == place) own = best.expert;
+    best = best_of_warp(best);
+    if (lane == place) own = best.index;
     previous = best;
   }
 

@@ -32,7 +32,7 @@ __device__ void penalize(float* logits, int* counts, const DeviceOrder& order, i
 __device__ int choose(const LogitRow& row, const lb_order& rule) {
   const Candidate best = row.best();
   if (!is_finite(best.logit)) return LB_NONE;
-  if (rule.temperature == 0 || rule.top_k == 1) return best.token;
+  if (rule.temperature == 0 || rule.top_k == 1) return best.index;
 
   // Bounded, or the least temperatures would make the best token's exponent 0 times infinity.
   const float steepness = fminf(float(M_LOG2E) / rule.temperature, 1e38f);
@@ -71,7 +71,7 @@ __device__ void report(const LogitRow& raw, int token, const DeviceOrder& order)
   if (threadIdx.x == 0) order.results[0] = {token, token == LB_NONE ? 0 : raw.logits[token] - peak - log_sum};
   for (int rank = 1; rank <= wanted; ++rank) {
     if (rank > 1) next = raw.best_below(next);
-    if (threadIdx.x == 0) order.results[rank] = {next.token, next.logit - peak - log_sum};
+    if (threadIdx.x == 0) order.results[rank] = {next.index, next.logit - peak - log_sum};
   }
 }
 
