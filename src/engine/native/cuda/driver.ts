@@ -41,10 +41,14 @@ function noDevice(): CudaProblem {
   });
 }
 
+/** Held for good: koffi unloads a library once it is collected, and this one has threads of its own after `cuInit`. */
+let loaded: ReturnType<typeof koffi.load> | undefined;
+
 function loadDriver() {
   if (process.platform !== "linux") throw noDriver("the CUDA back end runs on Linux alone");
   try {
-    return koffi.load(DRIVER);
+    loaded ??= koffi.load(DRIVER);
+    return loaded;
   } catch (error) {
     throw noDriver(`${DRIVER}: ${messageOf(error).replace("Failed to load shared library: ", "")}`);
   }
