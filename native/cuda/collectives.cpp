@@ -2,6 +2,7 @@
 
 #include <numeric>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "llmbench.h"
@@ -28,17 +29,29 @@ NcclLink::~NcclLink() {
 
 void NcclLink::sum(int rank, void* values, size_t count, int format, const Stream& stream) {
   const auto type = format == LB_F32 ? NcclApi::kFloat32 : format == LB_F16 ? NcclApi::kFloat16 : NcclApi::kBfloat16;
-  check_nccl(nccl().all_reduce(values, values, count, type, NcclApi::kSum, communicators_[rank], stream), "summing");
+  together([&] {
+    check_nccl(nccl().all_reduce(values, values, count, type, NcclApi::kSum, communicators_[rank], stream), "summing");
+  });
 }
 
 void NcclLink::gather(int rank, float* values, size_t count, const Stream& stream) {
-  check_nccl(nccl().all_gather(values + rank * count, values, count, NcclApi::kFloat32, communicators_[rank], stream),
-             "gathering logits");
+  together([&] {
+    check_nccl(nccl().all_gather(values + rank * count, values, count, NcclApi::kFloat32, communicators_[rank], stream),
+               "gathering logits");
+  });
 }
 
 void NcclLink::copy_from_first(int rank, int* values, size_t count, const Stream& stream) {
-  check_nccl(nccl().broadcast(values, values, count, NcclApi::kInt32, 0, communicators_[rank], stream),
-             "sharing samples");
+  together([&] {
+    check_nccl(nccl().broadcast(values, values, count, NcclApi::kInt32, 0, communicators_[rank], stream),
+               "sharing samples");
+  });
+}
+
+// Only the ranks' threads meet here. Their GPUs go on with what is queued.
+void NcclLink::wait_for_all() {
+  const uint64_t ranks = communicators_.size(), all_arrived = (arrivals_++ / ranks + 1) * ranks;
+  for (; arrivals_ < all_arrived; std::this_thread::yield()) throw_if_failed();
 }
 
 void NcclLink::leave(int rank) noexcept {

@@ -17,11 +17,23 @@ class NcclLink final : public Link {
   // Rank r gives the `count` values from r * count on.
   void gather(int rank, float* values, size_t count, const Stream& stream);
   void copy_from_first(int rank, int* values, size_t count, const Stream& stream);
+  // For `enqueue`, which starts collectives. A collective spins on its GPU until every rank has started it, and in one
+  // process a call that waits for that GPU (loading a kernel, allocating, launching into a full queue) can hold up the
+  // ranks that have not. So while any rank is starting one, no rank may do anything else.
+  template <class Enqueue>
+  void together(Enqueue&& enqueue) {
+    wait_for_all();
+    enqueue();
+    wait_for_all();
+  }
   // Also ends any of the rank's collectives that still wait for a peer. Its graphs must be destroyed first.
   void leave(int rank) noexcept;
 
  private:
+  void wait_for_all();
+
   std::vector<ncclComm*> communicators_;
+  std::atomic<uint64_t> arrivals_{0};
 };
 
 }  // namespace lb::cuda

@@ -42,7 +42,6 @@ class CudaBackend final : public Backend {
     if (config.rank == 0) {
       for (DeviceMemory* rows : {&logits_, &adjusted_logits_, &token_counts_})
         rows->reserve(column_bytes * logit_stride_);
-      stream_.zero(token_counts_);
     }
     last_samples_.reserve(sizeof(int) * config.max_sequences);
     partial_log_sums_.reserve(sizeof(float) * plan_.most_partial_queries());
@@ -99,7 +98,8 @@ class CudaBackend final : public Backend {
   }
 
   void end_step() override {
-    if (graph_) graph_->replay(stream_);
+    const auto replay = [this] { graph_->replay(stream_); };
+    if (graph_) link_ ? link_->together(replay) : replay();
     staging_.fetch_results();
   }
 

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -9,6 +10,8 @@ namespace lb::cuda {
 namespace {
 
 NcclApi load() {
+  // From 2.22 on, NCCL would allocate each algorithm's buffers at its first use, when the cache has taken the memory.
+  setenv("NCCL_RUNTIME_CONNECT", "0", /* overwrite */ false);
   const auto found = [](void* address) {
     if (address) return address;
     throw std::invalid_argument(

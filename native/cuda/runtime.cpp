@@ -65,10 +65,6 @@ void Stream::copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direc
   if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, direction, *this), "copying");
 }
 
-void Stream::zero(const DeviceMemory& memory) const {
-  check(cudaMemsetAsync(memory.data(), 0, memory.size(), *this), "clearing memory");
-}
-
 void Stream::wait() const {
   check(link_ ? poll(*link_, [&] { return cudaStreamQuery(*this); }) : cudaStreamSynchronize(*this),
         "waiting for the GPU");

@@ -60,7 +60,6 @@ class Stream {
 
   operator cudaStream_t() const { return stream_.get(); }
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) const;
-  void zero(const DeviceMemory& memory) const;
   void wait() const;
   const Link* link() const { return link_; }
 

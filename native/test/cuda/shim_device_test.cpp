@@ -141,17 +141,15 @@ TEST(shim_delivers_async_copies_only_at_their_wait) {
 }
 
 TEST(shim_shuffles_between_the_documented_lanes) {
-  int* seen = pinned(3 * 64);
+  int* seen = pinned(2 * 64);
   launch(1, 64, 0, [seen] {
     const int own = int(threadIdx.x);
     seen[own] = __shfl_sync(~0u, own, 35);
     seen[64 + own] = __shfl_xor_sync(~0u, own, 5);
-    seen[128 + own] = __shfl_up_sync(~0u, own, 2);
   });
   CHECK(finished());
   for (int own = 0; own < 64; ++own) {
     CHECK(seen[own] == own / 32 * 32 + 3 && seen[64 + own] == (own ^ 5));
-    CHECK(seen[128 + own] == (own % 32 < 2 ? own : own - 2));
   }
 }
 

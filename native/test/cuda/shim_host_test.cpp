@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "cuda/nccl_api.h"
 #include "test/cuda/shim_support.h"
 
 using namespace lb::test;
@@ -60,7 +61,6 @@ TEST(shim_keeps_the_host_out_of_device_memory) {
               [&] { cudaMemcpyAsync(host, device, 4, cudaMemcpyHostToDevice, stream()); }));
   CHECK(fails("a copy's target is out of bounds",
               [&] { cudaMemcpyAsync(device, host, sizeof host, cudaMemcpyHostToDevice, stream()); }));
-  CHECK(fails("a memset's target is a host pointer", [&] { cudaMemsetAsync(host, 0, 4, stream()); }));
   CHECK(fails("by the wrong call", [&] { cudaFreeHost(device); }));
 }
 
@@ -81,9 +81,9 @@ TEST(shim_does_a_streams_work_only_when_it_is_waited_for) {
 TEST(shim_sometimes_runs_past_the_event_that_is_waited_for) {
   int *value = pinned(), ran_ahead = 0;
   for (int trial = 0; trial < 40; ++trial) {
-    cudaMemsetAsync(value, 0, 4, stream());
+    launch(1, 1, 0, [value] { *value = 0; });
     const cudaEvent_t event = recorded_event();
-    cudaMemsetAsync(value, 1, 1, stream());
+    launch(1, 1, 0, [value] { *value = 1; });
     cudaEventSynchronize(event);
     ran_ahead += *value;
     cudaEventDestroy(event);
@@ -121,6 +121,19 @@ TEST(shim_refuses_what_a_capture_forbids) {
       call.second();
     }));
   }
+}
+
+TEST(shim_refuses_work_while_a_peer_has_yet_to_start_a_collective) {
+  using lb::cuda::nccl, lb::cuda::NcclApi;
+  const auto sum_alone = [] {
+    const int devices[] = {0, 1};
+    ncclComm* ranks[2];
+    float* values = on_device<float>();
+    nccl().init_all(ranks, 2, devices);
+    nccl().all_reduce(values, values, 1, NcclApi::kFloat32, NcclApi::kSum, ranks[0], stream());
+  };
+  CHECK(fails("a launch could deadlock", [&] { sum_alone(), launch(1, 1, 0, [] {}); }));
+  CHECK(fails("an allocation could deadlock", [&] { sum_alone(), on_device(); }));
 }
 
 TEST(shim_runs_out_of_memory_and_recovers) {

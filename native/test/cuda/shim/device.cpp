@@ -120,6 +120,5 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
     if (attribute == cudaDevAttrMultiProcessorCount) *value = int(setting("LLMBENCH_SHIM_SMS", 4));
     if (attribute == cudaDevAttrComputeCapabilityMajor) *value = 8;
     if (attribute == cudaDevAttrComputeCapabilityMinor) *value = 6;
-    if (attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin) *value = int(kMaxSharedBytes);
   });
 }

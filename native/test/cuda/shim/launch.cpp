@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "grid.h"
+#include "partial_collective.h"
 #include "streams.h"
 
 namespace shim {
@@ -76,6 +77,7 @@ void naming_the_kernel(const Launch& launch, Body body) {
 
 cudaError_t launch(Launch launch) {
   return call([&] {
+    require_no_partial_collective("a launch");
     naming_the_kernel(launch, [&] { check_shape(launch); });
     enqueue(launch.config.stream, [launch] {
       naming_the_kernel(launch, [&] {

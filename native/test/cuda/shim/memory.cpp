@@ -9,6 +9,7 @@
 #include <map>
 #include <set>
 
+#include "partial_collective.h"
 #include "streams.h"
 
 #ifdef LB_SHIM_ASAN
@@ -49,6 +50,7 @@ int poison_file() {
 
 void* allocate(size_t size, Place place) {
   require_no_capture("an allocation");
+  require_no_partial_collective("an allocation");
   ++counted.allocations;
   if (size == 0) return nullptr;
   require(place != Place::kDevice || size <= free_bytes(), "out of memory", cudaErrorMemoryAllocation);
@@ -168,8 +170,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
   return call([&] {
     if (size == 0) return;
     const Place source = place_of(from), target = place_of(to);
-    require(kind == cudaMemcpyDefault || ((source == Place::kDevice) == (kind != cudaMemcpyHostToDevice) &&
-                                          (target == Place::kDevice) == (kind != cudaMemcpyDeviceToHost)),
+    require((source == Place::kDevice) == (kind != cudaMemcpyHostToDevice) &&
+                (target == Place::kDevice) == (kind != cudaMemcpyDeviceToHost),
             "a copy's pointers are not where its direction says");
     const auto distance = std::abs(reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from));
     require(size_t(distance) >= size, "a copy overlaps itself");
@@ -182,16 +184,6 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
       if (source != Place::kPageable) require_reachable(from, size, "a copy's source");
       if (target != Place::kPageable) require_reachable(to, size, "a copy's target");
       std::memcpy(to, staged.empty() ? from : staged.data(), size);
-    });
-  });
-}
-
-cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) {
-  return call([&] {
-    if (size == 0) return;
-    enqueue(stream, [=] {
-      require_reachable(to, size, "a memset's target");
-      std::memset(to, value, size);
     });
   });
 }

@@ -6,6 +6,7 @@
 
 #include "cuda/nccl_api.h"
 #include "memory.h"
+#include "partial_collective.h"
 #include "streams.h"
 
 using namespace shim;
@@ -27,11 +28,14 @@ struct Call {
 };
 
 struct Group {
-  explicit Group(int ranks) : arrived(size_t(ranks)), left(size_t(ranks)) {}
+  explicit Group(int ranks) : started(size_t(ranks)), arrived(size_t(ranks)), left(size_t(ranks)) {}
 
-  std::vector<std::deque<Call>> arrived;
+  std::vector<long> started;              // by each rank's thread
+  std::vector<std::deque<Call>> arrived;  // on each rank's stream
   std::vector<bool> left;
 };
+
+thread_local std::weak_ptr<Group> own_group;
 
 template <class T, class Narrow>
 void add_to(char* sums, const void* values, size_t count, Narrow narrow) {
@@ -75,6 +79,8 @@ int start(Call given, ncclComm* communicator, cudaStream_t stream) {
   return call([&] {
     const ncclComm own = *communicator;
     require(int(own.rank) == current_device(), "a communicator was used on another device");
+    own_group = own.group;
+    ++own.group->started[own.rank];
     enqueue(stream, [own, given] {
       Group& group = *own.group;
       if (group.left[own.rank] || given.count == 0) return;
@@ -118,5 +124,11 @@ const NcclApi kApi{
     [](int status) { return cudaGetErrorString(cudaError_t(status)); }};
 
 }  // namespace
+
+void shim::require_no_partial_collective(const char* action) {
+  const auto group = own_group.lock();
+  if (!group || std::equal(group->started.begin() + 1, group->started.end(), group->started.begin())) return;
+  fail(cudaErrorLaunchFailure, "%s could deadlock, since only some ranks have started a collective", action);
+}
 
 const NcclApi& lb::cuda::nccl() { return kApi; }

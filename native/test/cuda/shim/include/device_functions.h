@@ -11,7 +11,6 @@
 #define __global__
 #define __host__
 #define __device__
-#define __forceinline__ inline
 #define __launch_bounds__(...)
 
 struct uint3 {
@@ -27,17 +26,9 @@ struct alignas(8) float2 {
   float x, y;
 };
 
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
-
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
-
-inline float2 make_float2(float x, float y) { return {x, y}; }
-inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
-inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 
 // One thread runs at a time in the whole process.
 extern uint3 threadIdx, blockIdx;
@@ -83,16 +74,8 @@ T __shfl_xor_sync(unsigned mask, T value, int lane_mask, shim::Site site = {}) {
   return shim::shuffle(mask, value, (shim::lane() ^ lane_mask) & 31, site);
 }
 
-template <class T>
-T __shfl_up_sync(unsigned mask, T value, unsigned delta, shim::Site site = {}) {
-  const int lane = shim::lane();
-  return shim::shuffle(mask, value, lane >= int(delta) ? lane - int(delta) : lane, site);
-}
-
 inline float atomicAdd(float* at, float value) { return shim::exchange(at, *at + value); }
 inline int atomicAdd(int* at, int value) { return shim::exchange(at, *at + value); }
-inline unsigned atomicAdd(unsigned* at, unsigned value) { return shim::exchange(at, *at + value); }
-inline int atomicOr(int* at, int value) { return shim::exchange(at, *at | value); }
 inline int atomicExch(int* at, int value) { return shim::exchange(at, value); }
 
 inline unsigned __float_as_uint(float value) { return lb::bit_cast<unsigned>(value); }
