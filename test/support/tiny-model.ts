@@ -83,8 +83,8 @@ function tensorBytes({ dtype, shape, seed, low, high, base64 }: SeededTensor): B
   return Buffer.from(new Uint16Array(new Uint32Array(values.buffer).map(narrow)).buffer);
 }
 
-export function safetensorsBytes(header: object, data: Buffer): Buffer {
-  const json = Buffer.from(JSON.stringify(header));
+export function safetensorsBytes(header: string, data: Buffer): Buffer {
+  const json = Buffer.from(header);
   const length = Buffer.alloc(8);
   length.writeBigUInt64LE(BigInt(json.length));
   return Buffer.concat([length, json, data]);
@@ -99,7 +99,7 @@ function writeShard(path: string, tensors: SeededTensor[]): void {
     end += bytes.length;
     return bytes;
   });
-  writeFileSync(path, safetensorsBytes(header, Buffer.concat(parts)));
+  writeFileSync(path, safetensorsBytes(JSON.stringify(header), Buffer.concat(parts)));
 }
 
 /** Writes a model in Hugging Face's layout into an existing folder. */

@@ -84,7 +84,8 @@ export class Config {
 
   refusal(key: string, reason: string): InputError {
     const value = this.values[key];
-    const state = value === undefined ? "missing" : isJsonObject(value) ? "set" : JSON.stringify(value).slice(0, 80);
+    const nested = isJsonObject(value) || (Array.isArray(value) && value.some((item) => item instanceof Object));
+    const state = value === undefined ? "missing" : nested ? "set" : JSON.stringify(value).slice(0, 80);
     return new InputError(`${this.source}: ${this.keyPrefix}${key} is ${state}, but ${reason}.`);
   }
 

@@ -116,6 +116,9 @@ export function describeRope(
     originalPositions: config.size(originalKey, parameters.size(originalKey, maxPositions)),
     maxPositions,
   });
+  if (!rope.frequencies.every(Number.isFinite)) {
+    throw parameters.refusal("rope_theta", "with the rope's other settings that gives frequencies that are not finite");
+  }
   return {
     positions: {
       kind: "rope",

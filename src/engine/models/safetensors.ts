@@ -22,6 +22,10 @@ function truncated(file: string, fileSize: number, needed: number): InputError {
   return new InputError(`${file} is truncated: it has ${fileSize} bytes and needs ${needed}. Download it again.`);
 }
 
+export function corrupt(file: string, fault: string): InputError {
+  return new InputError(`${file} is corrupt: ${fault}. Download it again.`);
+}
+
 function parseEntry(file: string, name: string, entry: unknown, dataStart: number): StoredTensor {
   if (isJsonObject(entry) && typeof entry.dtype === "string" && areCounts(entry.shape)) {
     const [start, end] = areCounts(entry.data_offsets) ? entry.data_offsets : [];
@@ -30,10 +34,13 @@ function parseEntry(file: string, name: string, entry: unknown, dataStart: numbe
       return { name, file, dtype, shape, byteOffset: dataStart + start, byteLength: end - start };
     }
   }
-  throw new InputError(`${file} is corrupt: its header's entry for ${name} is malformed. Download it again.`);
+  throw corrupt(file, `its header's entry for ${name} is malformed`);
 }
 
-/** The tensors of one file, each known to lie within it and apart from the others. */
+/**
+ * The tensors of one file. As the format demands, they must fill it exactly: that is all that shows a damaged header
+ * length, which would shift every weight.
+ */
 export async function readSafetensorsHeader(file: string): Promise<StoredTensor[]> {
   await refuseLfsPointer(file);
   const { bytes, fileSize } = await readBytes(file, 0, LENGTH_BYTES);
@@ -53,10 +60,11 @@ export async function readSafetensorsHeader(file: string): Promise<StoredTensor[
 
   let end = dataStart;
   for (const { name, byteOffset, byteLength } of tensors) {
-    if (byteOffset < end)
-      throw new InputError(`${file} is corrupt: ${name} overlaps another tensor. Download it again.`);
+    if (byteOffset < end) throw corrupt(file, `${name} overlaps another tensor`);
+    if (byteOffset > end) throw corrupt(file, `the ${byteOffset - end} bytes before ${name} belong to no tensor`);
     end = byteOffset + byteLength;
   }
   if (fileSize < end) throw truncated(file, fileSize, end);
+  if (fileSize > end) throw corrupt(file, `its last ${fileSize - end} bytes belong to no tensor`);
   return tensors;
 }

@@ -1,6 +1,6 @@
 import { InputError } from "../../errors.ts";
 import { readBytes } from "./read-file.ts";
-import { readSafetensorsHeader, type StoredTensor } from "./safetensors.ts";
+import { corrupt, readSafetensorsHeader, type StoredTensor } from "./safetensors.ts";
 import { type FloatFormat, FORMAT_BYTES } from "./types.ts";
 
 const FLOAT_DTYPES = new Map<string, FloatFormat>([
@@ -22,11 +22,7 @@ function checkShape({ name, file, shape, byteLength }: StoredTensor, implied: nu
     );
   }
   const needed = shape.reduce((product, size) => product * size, valueBytes);
-  if (byteLength !== needed) {
-    throw new InputError(
-      `${file} is corrupt: ${name} has ${byteLength} bytes, but its shape needs ${needed}. Download it again.`,
-    );
-  }
+  if (byteLength !== needed) throw corrupt(file, `${name} has ${byteLength} bytes, but its shape needs ${needed}`);
 }
 
 /** A checkpoint's tensors that have not been given a place yet. Each is checked as it is taken. */

@@ -7,8 +7,6 @@ import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import type { ChatMessage } from "../types.ts";
 import type { TemplateVariables } from "./protocol.ts";
 
-export type ConfiguredTemplate = string | { name: string; template: string }[] | null | undefined;
-
 export class ChatTemplate {
   private template: Template | undefined;
 
@@ -20,13 +18,13 @@ export class ChatTemplate {
   /** The template's own file wins over the one in `tokenizer_config.json`. */
   static async read(
     folder: string,
-    configured: ConfiguredTemplate,
+    configured: unknown,
     namedTokens: Record<string, string>,
   ): Promise<ChatTemplate | undefined> {
     const file = join(folder, TOKENIZER_FILES.chatTemplate);
     const found = existsSync(file) ? await readText(file) : configured;
-    const source = Array.isArray(found) ? found.find(({ name }) => name === "default")?.template : found;
-    return source ? new ChatTemplate(source, namedTokens) : undefined;
+    const source = Array.isArray(found) ? found.find((named) => named?.name === "default")?.template : found;
+    return typeof source === "string" && source !== "" ? new ChatTemplate(source, namedTokens) : undefined;
   }
 
   /** The conversation, ending where the assistant's reply starts. */

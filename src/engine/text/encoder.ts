@@ -4,7 +4,7 @@ import { InputError, messageOf } from "../../errors.ts";
 import { isJsonObject, type JsonObject, readJsonObject } from "../models/read-file.ts";
 import { SENTENCEPIECE_FILE, TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import type { ChatMessage } from "../types.ts";
-import { ChatTemplate, type ConfiguredTemplate } from "./chat-template.ts";
+import { ChatTemplate } from "./chat-template.ts";
 import type { TemplateVariables, TokenizerFacts } from "./protocol.ts";
 import type { TokenModel } from "./token-model.ts";
 import { fromTokenizerJson } from "./tokenizer-json.ts";
@@ -54,7 +54,7 @@ export async function openEncoder(folder: string): Promise<Encoder> {
     ...readNamedTokens(await readOptional(join(folder, TOKENIZER_FILES.specialTokens))),
     ...readNamedTokens(config),
   };
-  const template = await ChatTemplate.read(folder, config.chat_template as ConfiguredTemplate, namedTokens);
+  const template = await ChatTemplate.read(folder, config.chat_template, namedTokens);
   const definition = isJson && (await readJsonObject(path));
   let model: TokenModel;
   let facts: ReturnType<typeof factsOf>;

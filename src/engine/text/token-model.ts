@@ -1,6 +1,9 @@
 import type { JsonObject } from "../models/read-file.ts";
 import type { DecoderDefinition } from "./vocabulary.ts";
 
+/** Far above any model's. Tables have a place for every id up to the highest. */
+const MOST_TOKENS = 2 ** 24;
+
 export interface AddedToken {
   id: number;
   content: string;
@@ -24,6 +27,10 @@ export function mergeAddedTokens(defined: readonly AddedToken[], config: JsonObj
   const byId = new Map(defined.map((token) => [token.id, token]));
   for (const [id, token] of Object.entries(config.added_tokens_decoder ?? {})) {
     byId.set(Number(id), { ...token, id: Number(id) });
+  }
+  for (const { id, content } of byId.values()) {
+    if (Number.isInteger(id) && id >= 0 && id < MOST_TOKENS && typeof content === "string") continue;
+    throw new Error(`the added token ${id} needs a whole id below ${MOST_TOKENS} and a text as its content`);
   }
   return [...byId.values()];
 }

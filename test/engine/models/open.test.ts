@@ -35,7 +35,7 @@ function withHeaderEntry(name: string, changes: object): string {
   const dataStart = 8 + Number(bytes.readBigUInt64LE());
   const header = JSON.parse(bytes.toString("utf8", 8, dataStart));
   Object.assign(header[name], changes);
-  writeFileSync(path, safetensorsBytes(header, bytes.subarray(dataStart)));
+  writeFileSync(path, safetensorsBytes(JSON.stringify(header), bytes.subarray(dataStart)));
   return folder;
 }
 
@@ -114,6 +114,15 @@ describe("a damaged folder is refused at once", () => {
     [{ shape: [64, 256] }, `${QUERY} has the shape [64, 256], but config.json implies [256, 64]`],
   ])("a header entry with %j", async (changes, words) => {
     expect(await refusal(openModel(withHeaderEntry(QUERY, changes)))).toContain(words);
+  });
+
+  test("a header length that cuts only the header's padding, and so shifts every weight", async () => {
+    const folder = changedModel("llama3");
+    const path = join(folder, "model.safetensors");
+    const bytes = readFileSync(path);
+    const dataStart = 8 + Number(bytes.readBigUInt64LE());
+    writeFileSync(path, Buffer.concat([bytes.subarray(0, dataStart), Buffer.from("  "), bytes.subarray(dataStart)]));
+    expect(await refusal(openModel(folder))).toContain("its last 2 bytes belong to no tensor");
   });
 
   test("a missing tensor", async () => {

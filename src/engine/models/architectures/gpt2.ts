@@ -1,5 +1,5 @@
 import type { Architecture } from "./architecture.ts";
-import { checkHeadSize, readLayerCount } from "./sizes.ts";
+import { checkHeadSize, readCount } from "./sizes.ts";
 
 const TANH_GELU_NAMES = ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"];
 
@@ -14,8 +14,8 @@ export const gpt2: Architecture = {
     config.require("scale_attn_by_inverse_layer_idx", false);
     config.require("add_cross_attention", false);
     const hiddenSize = config.size("n_embd");
-    const layerCount = readLayerCount(config, "n_layer");
-    const headCount = config.size("n_head");
+    const layerCount = readCount(config, "n_layer", "layers");
+    const headCount = readCount(config, "n_head", "heads");
     const maxPositions = config.size("n_positions", 1024);
     return {
       maxPositions,

@@ -2,7 +2,7 @@ import type { Config } from "../config.ts";
 import { describeRope } from "../rope.ts";
 import type { DecoderSpec } from "../types.ts";
 import type { Architecture, Shape, TensorNames } from "./architecture.ts";
-import { checkHeadSize, readLayerCount } from "./sizes.ts";
+import { checkHeadSize, readCount } from "./sizes.ts";
 
 /** How a family differs from Llama 2. */
 interface Variant {
@@ -30,8 +30,8 @@ export function llamaShape(config: Config, { defaults, features, firstSlidingLay
     throw config.refusal("layer_types", "only full_attention and sliding_attention are supported");
   }
   const hiddenSize = config.size("hidden_size");
-  const layerCount = readLayerCount(config, "num_hidden_layers");
-  const headCount = config.size("num_attention_heads");
+  const layerCount = readCount(config, "num_hidden_layers", "layers");
+  const headCount = readCount(config, "num_attention_heads", "heads");
   const kvKey = "num_key_value_heads";
   const kvHeadCount = config.isNull(kvKey) ? headCount : config.size(kvKey, defaults.kvHeadCount ?? headCount);
   if (headCount % kvHeadCount !== 0) throw config.refusal(kvKey, `it must divide the ${headCount} attention heads`);

@@ -2,8 +2,8 @@ import type { Config } from "../config.ts";
 import type { Experts } from "../types.ts";
 import type { Architecture, Shape } from "./architecture.ts";
 import { attentionBiases, LLAMA_TENSORS, llamaShape, qwen3 } from "./llama-family.ts";
+import { readCount } from "./sizes.ts";
 
-const MOST_EXPERTS = 4096;
 const MOST_CHOSEN = 32;
 
 type Routing = Pick<Experts, "size" | "renormalize"> & {
@@ -15,8 +15,7 @@ type Routing = Pick<Experts, "size" | "renormalize"> & {
 /** `count` and `perToken` are what transformers assumes for absent keys. */
 function withExperts(config: Config, shape: Shape, { isSparse, ...routing }: Routing): Shape {
   const countKey = config.has("num_experts") ? "num_experts" : "num_local_experts";
-  const count = config.size(countKey, routing.count);
-  if (count > MOST_EXPERTS) throw config.refusal(countKey, `at most ${MOST_EXPERTS} experts are supported`);
+  const count = readCount(config, countKey, "experts", routing.count);
   const perToken = config.size("num_experts_per_tok", routing.perToken);
   const most = Math.min(count, MOST_CHOSEN);
   if (perToken > most) throw config.refusal("num_experts_per_tok", `it must be at most ${most}`);

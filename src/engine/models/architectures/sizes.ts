@@ -2,7 +2,8 @@ import type { Config } from "../config.ts";
 
 const HEAD_SIZE_STEP = 16;
 const LARGEST_HEAD_SIZE = 256;
-const MOST_LAYERS = 4096;
+/** Far above any model's. Planning makes an entry for each, so a damaged count could use up the memory. */
+const MOST_PARTS = 4096;
 
 /** Refuses, under the name of the `key` that it came from, a head size that the kernels lack. */
 export function checkHeadSize(config: Config, key: string, headSize: number): number {
@@ -13,8 +14,13 @@ export function checkHeadSize(config: Config, key: string, headSize: number): nu
   return headSize;
 }
 
-export function readLayerCount(config: Config, key: string): number {
-  const layerCount = config.size(key);
-  if (layerCount > MOST_LAYERS) throw config.refusal(key, `at most ${MOST_LAYERS} layers are supported`);
-  return layerCount;
+export function readCount(
+  config: Config,
+  key: string,
+  parts: "layers" | "heads" | "experts",
+  fallback?: number,
+): number {
+  const count = config.size(key, fallback);
+  if (count > MOST_PARTS) throw config.refusal(key, `at most ${MOST_PARTS} ${parts} are supported`);
+  return count;
 }
