@@ -2,6 +2,8 @@ export const LIMITS = {
   bodyBytes: 32 * 2 ** 20,
   /** The characters `{`, `[` and `:` in a JSON body. Parsing millions of objects would pause every stream for seconds. */
   bodyStructure: 500_000,
+  /** Arrays and objects within each other. Logging thousands, or passing them to a thread, would overflow the stack. */
+  bodyDepth: 64,
   /** Prompts times choices, in one request. */
   sequences: 1024,
   /** In a chat. Each part of a message's content counts as one. */

@@ -60,6 +60,7 @@ const UNSUPPORTED: Unsupported[] = [
       logits_processors: [[]],
       watermarking: [false],
       stop_regex: [[]],
+      vllm_xargs: [{}],
     },
   },
   {
@@ -84,6 +85,11 @@ const UNSUPPORTED: Unsupported[] = [
       do_preprocess: [true],
     },
   },
+  {
+    lack: "tells of a prompt only through echo and return_token_ids",
+    fields: { return_prompt_text: [false], return_token_offsets: [false] },
+  },
+  { lack: "moderates nothing", fields: { moderation: [] } },
   { lack: "has no adapters", fields: { lora_path: [], lora: [[]] } },
   { lack: "takes token ids as the prompt of /v1/completions", fields: { input_ids: [] } },
   {

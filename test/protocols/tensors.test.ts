@@ -3,6 +3,7 @@ import { expect, test } from "vitest";
 import { InputError } from "../../src/errors.ts";
 import { TRITON_SERVICE } from "../../src/protocols/triton/service.ts";
 import { encodeElements, readTensors } from "../../src/protocols/triton/tensors.ts";
+import { campaign, damagedBytes } from "../support/fuzz.ts";
 
 const whole = (min, max) => fc.bigInt(BigInt(min), BigInt(max)).map(Number);
 const TYPES = [
@@ -64,6 +65,31 @@ test.each(TYPES)("raw %s that is cut short or runs on is refused", (datatype, _f
     }),
     { seed: 2, numRuns: 30 },
   );
+});
+
+test.each(TYPES.filter(([datatype]) => /^(BYTES|U?INT(8|16|32))$/.test(datatype)))(
+  "damaged raw %s is refused, or read as just what it holds",
+  (datatype, _field, element) => {
+    const cases = fc.array(element, { maxLength: 4 }).chain((data) => {
+      const tensor = tensorOf(datatype, data);
+      return fc.tuple(fc.constant(tensor), damagedBytes(encodeElements(tensor)));
+    });
+    const property = fc.property(cases, ([tensor, bytes]) => {
+      try {
+        expect(encodeElements({ ...tensor, data: overTheWire(tensor, [bytes]) })).toEqual(bytes);
+      } catch (error) {
+        if (!(error instanceof InputError)) throw error;
+      }
+    });
+    fc.assert(property, campaign(100));
+  },
+);
+
+test("text that is not UTF-8 is refused, raw and in contents", () => {
+  const [tensor, latin1] = [tensorOf("BYTES", [""]), Buffer.from("café", "latin1")];
+  const words = "x has an element that is not UTF-8";
+  expect(() => overTheWire(tensor, [Buffer.concat([Buffer.of(4, 0, 0, 0), latin1])])).toThrow(words);
+  expect(() => overTheWire({ ...tensor, contents: { bytes_contents: [latin1] } })).toThrow(words);
 });
 
 test("malformed tensors are refused by name", () => {

@@ -38,7 +38,14 @@ describe("chat", () => {
       object: "chat.completion",
       created: expect.closeTo(Date.now() / 1000, -3),
       model: MODEL_NAME,
-      choices: [{ index: 0, message: { role: "assistant", content: text }, logprobs: null, finish_reason: "length" }],
+      choices: [
+        {
+          index: 0,
+          message: { role: "assistant", content: text, refusal: null },
+          logprobs: null,
+          finish_reason: "length",
+        },
+      ],
       usage: {
         prompt_tokens: promptTokens,
         completion_tokens: 12,
@@ -63,6 +70,7 @@ describe("chat", () => {
       [undefined, "length", undefined],
       [undefined, undefined, 3],
     ]);
+    expect(chunks.slice(0, 3).map(({ usage }) => usage)).toEqual([null, null, null]);
     const always = await chunksOf(CHAT, {
       ...body,
       stream_options: { include_usage: true, continuous_usage_stats: true },
@@ -102,7 +110,8 @@ describe("chat", () => {
   test("reports the engine's log-probabilities, with bytes that spell the text", async () => {
     const expected = await inProcess({ messages: user("Hi") }, { logprobs: 3 });
     const { choices } = await answer(CHAT, { ...GREEDY, messages: user("Hi"), logprobs: true, top_logprobs: 3 });
-    const { content } = choices[0].logprobs;
+    const { content, refusal } = choices[0].logprobs;
+    expect(refusal).toBeNull();
     const values = (step, top) => [step, ...top].map(({ logprob }) => logprob);
     expect(content.map((step) => values(step, step.top_logprobs))).toEqual(
       expected.logprobs.map((s) => values(s, s.top)),
@@ -129,6 +138,8 @@ describe("completions", () => {
 
   test.each([
     [{}, 16],
+    [{ min_tokens: 20 }, 20],
+    [{ min_new_tokens: 20 }, 20],
     [{ max_tokens: 16, max_completion_tokens: 5 }, 5],
     [{ max_tokens: 5, max_completion_tokens: 16 }, 5],
     [{ max_tokens: 7, max_completion_tokens: 5 }, 5],

@@ -42,6 +42,8 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
     ["tool_choice", { tool_choice: "required" }, /not supported/],
     ["response_format", { response_format: { type: "json_object" } }, /not supported/],
     ["response_format", { kwargs: { response_format: { type: "json_object" } } }, /not supported/],
+    ["moderation", { moderation: { model: "any" } }, /moderates nothing/],
+    ["return_prompt_text", { return_prompt_text: true }, /return_token_ids/],
     ["best_of", { best_of: 3 }, /not supported/],
     ["skip_special_tokens", { skip_special_tokens: false }, /not supported/],
     ["do_sample", { do_sample: false }, /greedy at temperature 0/],
@@ -121,7 +123,7 @@ test("a body may be gzipped or start with a byte order mark, and one that is not
   const plain = await (await send(json)).json();
   expect(plain.count).toBeGreaterThan(0);
   expect(await (await send(`\ufeff${json}\r\n`)).json()).toEqual(plain);
-  expect(await (await send(gzipSync(json), { "content-encoding": "gzip" })).json()).toEqual(plain);
+  expect(await (await send(gzipSync(json), { "content-encoding": "GZip" })).json()).toEqual(plain);
   await expectRefusal(await send(Buffer.from(json, "latin1")), 400, null, /not UTF-8/);
   await expectRefusal(await send(Buffer.from(`\ufeff${json}`, "utf16le")), 400, null, /not UTF-8/);
 });
@@ -136,4 +138,10 @@ test("a body of too many objects is refused unparsed", async () => {
   const send = (arrays: number) => server.post(CHAT, null, { body: "[".repeat(arrays) });
   await expectRefusal(await send(LIMITS.bodyStructure), 400, null, /not JSON/);
   await expectRefusal(await send(LIMITS.bodyStructure + 1), 413, null, /more than 500000/);
+});
+
+test("a body may nest 64 deep, and no deeper", async () => {
+  const send = (depth: number) => server.post(CHAT, null, { body: "[".repeat(depth) + "]".repeat(depth) });
+  await expectRefusal(await send(64), 400, null, /must be a JSON object/);
+  await expectRefusal(await send(65), 400, null, /nest more than 64 deep/);
 });

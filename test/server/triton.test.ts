@@ -144,6 +144,8 @@ const inferBody = (text = {}) => ({
   ],
 });
 
+const CLASSIFIED = { name: "text_output", parameters: { classification: 2 } };
+
 describe("HTTP", () => {
   test("infer takes tensors as JSON or raw, and answers in the form asked for", async () => {
     const text = PROMPT + greedy.text;
@@ -218,6 +220,8 @@ describe("HTTP", () => {
     ["ensemble/infer", inferBody({ data: ["a", "b"] }), 400, "which is 1 elements, but it has 2"],
     ["ensemble/infer", inferBody({ data: [1] }), 400, "text_input must be text"],
     ["ensemble/infer", inferBody({ data: undefined, parameters: { binary_data_size: 9 } }), 400, "9 bytes, but 0"],
+    ["ensemble/infer", inferBody({ parameters: { shared_memory_region: "r" } }), 400, "shared_memory_region, which"],
+    ["ensemble/infer", { ...inferBody(), outputs: [CLASSIFIED] }, 400, "text_output has the parameter classification"],
     ["ensemble/generate_stream", { text_input: PROMPT }, 400, "max_tokens is missing"],
     ["ensemble/generate", { ...BASE, parameters: { max_tokens: 1 } }, 400, "max_tokens is given twice"],
     ["ensemble/generate", [], 400, "The body must be an object"],
@@ -249,6 +253,13 @@ describe("gRPC", () => {
     const call = grpcClient(server, { triton_grpc_error: "true" }).tritonStream();
     call.write(inferRequest(BASE, { model_name: "other" }));
     expect(await heard(call)).toMatchObject({ messages: [], code: status.NOT_FOUND });
+  });
+
+  test("an output that is wanted in shared memory is refused, and not sent in the reply instead", async () => {
+    const outputs = [{ name: "text_output", parameters: { shared_memory_region: { string_param: "r" } } }];
+    await expect(grpcClient(server).ask("ModelInfer", inferRequest(BASE, { outputs }))).rejects.toThrow(
+      "text_output has the parameter shared_memory_region",
+    );
   });
 
   test("each row of a batch has its own settings, and each answer says which it is", async () => {

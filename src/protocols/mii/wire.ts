@@ -59,11 +59,12 @@ function packValue(name: string, value: unknown): Value {
   );
 }
 
-export function unpackKwargs(values: Record<string, Value>): Record<string, unknown> {
+/** A map's entry may come without its value. */
+export function unpackKwargs(values: Record<string, Value | null>): Record<string, unknown> {
   return Object.fromEntries(
-    Object.entries(values).map(([name, { svalue, ivalue, fvalue, bvalue, mvalue }]) => [
-      name,
-      mvalue ? unpackKwargs(mvalue.values) : (svalue ?? ivalue ?? fvalue ?? bvalue),
-    ]),
+    Object.entries(values).map(([name, value]) => {
+      const { svalue, ivalue, fvalue, bvalue, mvalue } = value ?? {};
+      return [name, mvalue ? unpackKwargs(mvalue.values) : (svalue ?? ivalue ?? fvalue ?? bvalue)];
+    }),
   );
 }

@@ -1,3 +1,4 @@
+import { isUtf8 } from "node:buffer";
 import { InputError } from "../../errors.ts";
 
 /** BYTES elements are UTF-8 text here, and 64-bit integers are rounded past 2^53. */
@@ -109,6 +110,11 @@ export function mismatch(tensor: TensorHeader, found: string): InputError {
   );
 }
 
+function textOf({ name }: TensorHeader, bytes: Buffer): string {
+  if (isUtf8(bytes)) return bytes.toString();
+  throw new InputError(`${name} has an element that is not UTF-8. Send text in that encoding.`);
+}
+
 /** The raw form: little-endian and unpadded. */
 export function encodeElements(tensor: Tensor): Buffer {
   const { name, datatype, data } = tensor;
@@ -140,14 +146,14 @@ export function decodeRaw(tensor: TensorHeader, bytes: Buffer): Element[] {
     if (bytes.length !== count * width) throw mismatch(tensor, `${bytes.length} bytes`);
     return Array.from({ length: count }, (_, index) => read(bytes, index * width));
   }
-  const texts: string[] = [];
+  const texts: Buffer[] = [];
   let at = 0;
   while (texts.length < count && at + LENGTH_BYTES <= bytes.length) {
     const start = at + LENGTH_BYTES;
     at = start + bytes.readUInt32LE(at);
-    texts.push(bytes.toString("utf8", start, at));
+    texts.push(bytes.subarray(start, at));
   }
-  if (texts.length === count && at === bytes.length) return texts;
+  if (texts.length === count && at === bytes.length) return texts.map((text) => textOf(tensor, text));
   throw mismatch(tensor, `${bytes.length} bytes that are not as many strings, each after its 32-bit length`);
 }
 
@@ -155,7 +161,7 @@ function decodeTyped(tensor: WireTensor): Element[] {
   const field = tensor.datatype === "BYTES" ? "bytes_contents" : fixedType(tensor).field;
   const values = tensor.contents?.[field] ?? [];
   if (values.length !== elementCount(tensor)) throw mismatch(tensor, `${values.length} in ${field}`);
-  return values.map((value) => (typeof value === "object" ? value.toString() : value));
+  return values.map((value) => (typeof value === "object" ? textOf(tensor, value) : value));
 }
 
 /** A tensor whose elements are decoded only if they are wanted, and only after its size has been looked at. */

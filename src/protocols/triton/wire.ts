@@ -63,6 +63,10 @@ export interface Parameter {
   uint64_param?: number;
 }
 
+interface Parameterised {
+  parameters?: Record<string, Parameter>;
+}
+
 interface Envelope {
   model_name: string;
   model_version: string;
@@ -71,9 +75,9 @@ interface Envelope {
 }
 
 export interface InferRequest extends Envelope {
-  inputs: WireTensor[];
+  inputs: (WireTensor & Parameterised)[];
   /** None means all. */
-  outputs: { name: string }[];
+  outputs: ({ name: string } & Parameterised)[];
   raw_input_contents: Buffer[];
 }
 

@@ -24,11 +24,18 @@ const CALLS = new Map(
   ),
 );
 
-/** A message that would cost too much to decode becomes a `Refusal`, for `guard` to send. */
+/** A message that is malformed, or would cost too much to decode, becomes a `Refusal` for `guard` to send. */
 function decodingWithin({ definition, bulkField }: GrpcProtocol): ServiceDefinition {
   return Object.fromEntries(
     Object.entries(definition).map(([call, method]) => {
-      const requestDeserialize = (bytes: Buffer) => tooIntricate(bytes, bulkField) ?? method.requestDeserialize(bytes);
+      const requestDeserialize = (bytes: Buffer) => {
+        try {
+          return tooIntricate(bytes, bulkField) ?? method.requestDeserialize(bytes);
+        } catch {
+          // The library's words are of offsets and wire types.
+          return new Refusal("invalid", `The message is not a request of ${call}. Check the client's .proto file.`);
+        }
+      };
       return [call, { ...method, requestDeserialize }];
     }),
   );

@@ -12,7 +12,7 @@ export const bodyTooLarge = () =>
 
 /** A body's bytes, with its Content-Encoding undone. */
 export async function inflated(headers: IncomingHttpHeaders, sent: Buffer): Promise<Buffer> {
-  if (!["gzip", "deflate"].includes(headers["content-encoding"] ?? "")) return sent;
+  if (!["gzip", "deflate"].includes(headers["content-encoding"]?.toLowerCase() ?? "")) return sent;
   try {
     return await promisify(unzip)(sent, { maxOutputLength: LIMITS.bodyBytes });
   } catch (error) {
@@ -43,12 +43,27 @@ function checkStructure(text: string): void {
   }
 }
 
-export function parseJsonBody(bytes: Buffer): unknown {
-  const text = textOf(bytes);
-  if (text.length > LIMITS.bodyStructure) checkStructure(text);
+function parsed(text: string): unknown {
   try {
     return text === "" ? undefined : JSON.parse(text);
   } catch (error) {
     throw new Refusal("invalid", `The body is not JSON: ${messageOf(error)}.`);
   }
+}
+
+function nestsDeeper(value: unknown, levels: number): boolean {
+  if (typeof value !== "object" || value === null) return false;
+  const parts = Array.isArray(value) ? value : Object.values(value);
+  return levels === 0 || parts.some((part) => nestsDeeper(part, levels - 1));
+}
+
+export function parseJsonBody(bytes: Buffer): unknown {
+  const text = textOf(bytes);
+  if (text.length > LIMITS.bodyStructure) checkStructure(text);
+  const body = parsed(text);
+  if (!nestsDeeper(body, LIMITS.bodyDepth)) return body;
+  throw new Refusal(
+    "invalid",
+    `The body's arrays and objects nest more than ${LIMITS.bodyDepth} deep, which is the limit.`,
+  );
 }

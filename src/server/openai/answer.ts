@@ -80,7 +80,9 @@ export class Answer implements EventFormat<Update[]> {
   #event(update: Update): string {
     const prompt_token_ids = this.#progress.length === 0 ? this.#chatPromptIds() : undefined;
     const choices = [this.#choice(update)];
-    return this.#chunk({ choices, usage: this.#order.usage === "all" ? this.#usage() : undefined, prompt_token_ids });
+    const { usage: carriers } = this.#order;
+    const usage = carriers === "all" ? this.#usage() : carriers === "last" ? null : undefined;
+    return this.#chunk({ choices, usage, prompt_token_ids });
   }
 
   #chunk(fields: object): string {
@@ -108,7 +110,7 @@ export class Answer implements EventFormat<Update[]> {
     const named = logprobs ? chatLogprobs(logprobs, this.#name) : null;
     return stream
       ? { index, delta: message, logprobs: named, finish_reason, token_ids }
-      : { index, message, logprobs: named, finish_reason, token_ids };
+      : { index, message: { ...message, refusal: null }, logprobs: named, finish_reason, token_ids };
   }
 
   #echo(promptIndex: number): string {

@@ -29,7 +29,7 @@ export function tokenNamer(tokenizer: Tokenizer | undefined, asIds: boolean): To
 }
 
 export function chatLogprobs(steps: StepLogprobs[], name: TokenNamer) {
-  return { content: steps.map((step) => ({ ...name(step), top_logprobs: step.top.map(name) })) };
+  return { content: steps.map((step) => ({ ...name(step), top_logprobs: step.top.map(name) })), refusal: null };
 }
 
 /** Counts the bytes that start a character. */

@@ -91,6 +91,8 @@ type LengthField = "max_tokens" | "max_completion_tokens";
 /** Other servers read -1 as "not set". */
 const unlessMinusOne = (value: number | undefined) => (value === -1 ? undefined : value);
 
+const minTokensOf = (body: SharedBody) => body.min_tokens ?? body.min_new_tokens;
+
 function stopOf({ stop }: SharedBody): GenerationSettings["stop"] {
   if (stop === false || stop === "") return undefined;
   return Array.isArray(stop) && stop.length <= LIMITS.stopStrings ? stop.filter((text) => text !== "") : stop;
@@ -102,7 +104,7 @@ function settingsOf(body: SharedBody, maxTokens: number | undefined, logprobs: n
   const beamWidth = body.use_beam_search ? (body.best_of ?? body.n) : undefined;
   return {
     maxTokens: unlessMinusOne(maxTokens),
-    minTokens: body.min_tokens ?? body.min_new_tokens,
+    minTokens: minTokensOf(body),
     temperature: body.use_beam_search ? 0 : (body.temperature ?? 1),
     // A top_p of 0 leaves the likeliest token alone.
     topK: body.top_p === 0 ? 1 : unlessMinusOne(body.top_k),
@@ -191,7 +193,7 @@ export function readCompletion(raw: unknown, service: Service): Order {
   const newer = body.max_completion_tokens;
   const superseded = newer !== undefined && (newer !== DEFAULT_COMPLETION_TOKENS || body.max_tokens === undefined);
   const lengthField = superseded ? "max_completion_tokens" : "max_tokens";
-  const maxTokens = body[lengthField] ?? Math.max(DEFAULT_COMPLETION_TOKENS, body.min_tokens ?? 0);
+  const maxTokens = body[lengthField] ?? Math.max(DEFAULT_COMPLETION_TOKENS, minTokensOf(body) ?? 0);
   return orderOf(body, lengthField, {
     prompts: promptsOf(body.prompt),
     settings: settingsOf(body, maxTokens, logprobs),

@@ -15,13 +15,14 @@ import { LIMITS } from "../limits.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 import { Inference } from "./inference.ts";
-import { readRows } from "./inputs.ts";
+import { checkTensorParameters, readRows } from "./inputs.ts";
 import { checkModel, modelConfig, modelIndex, modelMetadata, serverMetadata, serves, VERSION } from "./model.ts";
 
 const NAME = "triton-grpc";
 
 function inferenceOf(service: Service, caller: Caller, request: InferRequest): Inference {
   checkModel(service, { name: request.model_name, version: request.model_version });
+  checkTensorParameters([...request.inputs, ...request.outputs]);
   const rows = readRows(
     readTensors(request.inputs, request.raw_input_contents),
     Object.entries(request.parameters).map(([name, parameter]) => [name, Object.values(parameter ?? {})[0] ?? null]),

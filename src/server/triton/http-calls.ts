@@ -8,7 +8,7 @@ import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 import { type Body, JSON_LENGTH } from "./http-body.ts";
 import { Inference } from "./inference.ts";
-import { type Given, invalid, readRows } from "./inputs.ts";
+import { checkTensorParameters, type Given, invalid, readRows } from "./inputs.ts";
 import { VERSION } from "./model.ts";
 
 interface HttpCall {
@@ -63,10 +63,13 @@ const INPUT = z.object({
   name: z.string(),
   datatype: z.string(),
   shape: z.array(z.int()).max(MOST_AXES, `at most ${MOST_AXES} sizes`),
-  parameters: z.object({ binary_data_size: z.int().min(0, "at least 0").optional() }).nullish(),
+  parameters: z.looseObject({ binary_data_size: z.int().min(0, "at least 0").optional() }).nullish(),
   data: z.array(z.unknown()).optional(),
 });
-const OUTPUT = z.object({ name: z.string(), parameters: z.object({ binary_data: z.boolean().optional() }).nullish() });
+const OUTPUT = z.object({
+  name: z.string(),
+  parameters: z.looseObject({ binary_data: z.boolean().optional() }).nullish(),
+});
 const INFER = z.object({ ...ENVELOPE, inputs: z.array(INPUT), outputs: z.array(OUTPUT).nullish() });
 
 /** Each input has its elements in the JSON, or else takes its turn of the raw bytes. */
@@ -97,6 +100,7 @@ function tensorsOf(inputs: z.output<typeof INPUT>[], raw: Buffer): Given[] {
 /** What `tritonclient.http` calls. */
 async function infer({ service, caller, model, body, reply }: HttpCall): Promise<object> {
   const { id, parameters, inputs, outputs: wanted } = parseBody(INFER, body.json);
+  checkTensorParameters([...inputs, ...(wanted ?? [])]);
   const rows = readRows(tensorsOf(inputs, body.raw), Object.entries(parameters ?? {}));
   const asksRaw = new Map(wanted?.map(({ name, parameters }) => [name, parameters?.binary_data]));
   const tensors = await new Inference(service, caller, rows, [...asksRaw.keys()]).whole();

@@ -111,14 +111,22 @@ export function readRows(tensors: Given[], fields: [string, unknown][]): Row[] {
   );
 }
 
+/** Triton's ways to pass or reshape a tensor, which this server lacks. */
+export function checkTensorParameters(tensors: { name: string; parameters?: object | null | undefined }[]): void {
+  for (const { name, parameters } of tensors) {
+    const asked = ["shared_memory_region", "classification"].find((key) => key in (parameters ?? {}));
+    if (asked) throw invalid(name.slice(0, 100), `has the parameter ${asked}, which is not supported. Leave it out`);
+  }
+}
+
 function checkNeutral(given: Given): void {
-  const { name, datatype } = given;
+  const { name } = given;
   if (WITHOUT_EFFECT.includes(name)) return;
   if (!UNSUPPORTED.test(name)) {
     throw new Refusal("invalid", `There is no input ${describeValue(name)}. The model's metadata lists its inputs.`);
   }
   const count = elementCount(given);
-  if (count === 0 || (count <= MOST_ELEMENTS && !datatype.endsWith("16") && !given.read().some(Boolean))) return;
+  if (count === 0 || (count <= MOST_ELEMENTS && !given.read().some(Boolean))) return;
   throw invalid(name.slice(0, 100), "is not supported. Leave it out");
 }
 

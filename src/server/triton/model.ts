@@ -86,7 +86,11 @@ export function checkModel(service: Service, model: ModelRef): void {
 }
 
 export function serverMetadata({ version }: Service): ServerMetadata {
-  return { name: "llmbench", version, extensions: ["generate", "model_configuration", "binary_tensor_data"] };
+  return {
+    name: "llmbench",
+    version,
+    extensions: ["generate", "model_configuration", "binary_tensor_data", "parameters"],
+  };
 }
 
 /** Without the aliases, so that a client that looks for the only model finds one. */
