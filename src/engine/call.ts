@@ -6,7 +6,7 @@ import { ABORTED, type Outcome } from "./scheduler/request.ts";
 import type { Engine, EngineHalt } from "./threaded-engine.ts";
 import type { GenerationSettings, Prompts, Update } from "./types.ts";
 
-export interface CallPlan {
+interface CallPlan {
   prompts: Prompts;
   settings: GenerationSettings;
   signal: AbortSignal | undefined;

@@ -27,7 +27,7 @@ export interface Plan {
 }
 
 /** `ropeScalingFactor` replaces a dynamic rope's factor, and extends any other rope from where that ends. */
-export function withRopeScaling(model: Model, { ropeScalingFactor: factor }: PipelineOptions): Model {
+function withRopeScaling(model: Model, { ropeScalingFactor: factor }: PipelineOptions): Model {
   if (!factor) return model;
   const { positions } = model.spec;
   if (positions.kind !== "rope") {
@@ -37,7 +37,7 @@ export function withRopeScaling(model: Model, { ropeScalingFactor: factor }: Pip
   return { ...model, spec: { ...model.spec, positions: { ...positions, dynamic } } };
 }
 
-export function withSessionLen(model: Model, options: PipelineOptions): SizedOptions {
+function withSessionLen(model: Model, options: PipelineOptions): SizedOptions {
   const sessionLen = options.sessionLen ?? Math.min(DEFAULT_SESSION_LEN, model.maxPositions);
   const dynamic = dynamicRopeOf(model.spec);
   if (options.ropeScalingFactor && sessionLen <= model.maxPositions) {

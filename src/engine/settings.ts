@@ -6,7 +6,7 @@ import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./fie
 import type { GenerationSettings } from "./types.ts";
 
 /** What settings and prompts are checked against. */
-export interface ModelLimits {
+interface ModelLimits {
   vocabSize: number;
   hiddenSize: number;
   hasTokenizer: boolean;
@@ -16,6 +16,9 @@ export const NEEDS_TOKENIZER = "needs a tokenizer, and this model has none. Name
 
 /** For `n`, and for beams. */
 export const MOST_CHOICES = 128;
+
+/** The likeliest tokens that can be reported beside each one. */
+export const MOST_LOGPROBS = 20;
 
 /** Below this, dividing by the temperature overflows; the likeliest token is all that could be drawn anyway. */
 const LOWEST_TEMPERATURE = 1e-5;
@@ -68,7 +71,7 @@ const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
   stopTokenIds: { expected: "an array of token ids", accepts: Array.isArray },
   ignoreEos: BOOLEAN,
   endId: wholeNumber(0),
-  logprobs: wholeNumber(0, 20),
+  logprobs: wholeNumber(0, MOST_LOGPROBS),
   n: wholeNumber(1, MOST_CHOICES),
   padId: wholeNumber(0),
   beamWidth: wholeNumber(1, MOST_CHOICES),

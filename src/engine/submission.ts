@@ -14,7 +14,7 @@ import {
 import type { TemplateVariables } from "./text/protocol.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
 import type { ChatMessage, GenerationSettings, Prompt } from "./types.ts";
-import { badWordTokens, biasByToken } from "./words.ts";
+import { badWordTokens, biasByToken } from "./word-tokens.ts";
 import type { Submission } from "./worker/messages.ts";
 
 export interface PromptContext {

@@ -2,8 +2,8 @@ import type { Worker } from "node:worker_threads";
 import { InputError, messageOf } from "../errors.ts";
 import { type ChoiceListener, gatherChoices } from "./choices.ts";
 import { type RequestUpdate, ResultBuilder } from "./result.ts";
-import { type Room, whyUnfit } from "./scheduler/fit.ts";
 import { ABORTED, choiceIds, type Outcome } from "./scheduler/request.ts";
+import { type Room, whyUnfit } from "./scheduler/room.ts";
 import type { SchedulerStats } from "./scheduler/scheduler.ts";
 import { type CheckedRequest, checkRequest, type PromptContext, type PromptOptions } from "./submission.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
@@ -12,7 +12,7 @@ import { Watchdog } from "./watchdog.ts";
 import type { Command, LoopMessage } from "./worker/messages.ts";
 import { forEachToken, processTimeMs, type StepReport } from "./worker/step-report.ts";
 
-export type RequestListener = (update: RequestUpdate) => void;
+type RequestListener = (update: RequestUpdate) => void;
 
 type StartListener = (timeMs: number, choice: number) => void;
 
@@ -54,7 +54,7 @@ export interface Engine {
   close(): Promise<void>;
 }
 
-export interface EngineParts extends Omit<PromptContext, "vocabSize" | "hiddenSize" | "longestText"> {
+interface EngineParts extends Omit<PromptContext, "vocabSize" | "hiddenSize" | "longestText"> {
   /** Running a `StepLoop`. */
   worker: Worker;
   heartbeat: Int32Array;

@@ -2,9 +2,9 @@ import { loadSync, type MethodDefinition } from "@grpc/proto-loader";
 import { packagePath } from "../paths.ts";
 
 /** Each call's request and response, by the call's name. */
-export type Calls = Record<string, [request: object, response: object]>;
+type Calls = Record<string, [request: object, response: object]>;
 
-export type Service<Of extends Calls> = {
+type Service<Of extends Calls> = {
   [Name in keyof Of]: MethodDefinition<Partial<Of[Name][0]>, Partial<Of[Name][1]>, Of[Name][0], Of[Name][1]>;
 };
 

@@ -1,11 +1,12 @@
+import type { Engine } from "../engine/engine.ts";
 import { Mailbox } from "../engine/mailbox.ts";
 import type { RequestUpdate } from "../engine/result.ts";
 import type { CheckedRequest } from "../engine/submission.ts";
-import type { Engine } from "../engine/threaded-engine.ts";
 import type { Result, Update } from "../engine/types.ts";
+import { inClientTerms } from "./client-terms.ts";
 import type { Metrics } from "./metrics.ts";
 import { Refusal } from "./refusal.ts";
-import { type GenerationRequest, inClientTerms } from "./request.ts";
+import type { GenerationRequest } from "./request.ts";
 
 interface GenerationContext {
   engine: Engine;

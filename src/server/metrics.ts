@@ -1,6 +1,6 @@
 import { Counter, Gauge, Histogram, Registry } from "prom-client";
+import type { Engine } from "../engine/engine.ts";
 import type { RequestResult } from "../engine/result.ts";
-import type { Engine } from "../engine/threaded-engine.ts";
 import type { RefusalKind } from "./refusal.ts";
 
 /** 1, 2 and 5 times each power of ten, from `low` to `high`. */
@@ -10,7 +10,7 @@ function buckets(low: number, high: number): number[] {
 }
 
 /** Follows one sequence from its arrival. */
-export interface SequenceMeter {
+interface SequenceMeter {
   start(timeMs: number): void;
   token(timeMs: number): void;
   end(result: RequestResult): void;

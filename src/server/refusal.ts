@@ -28,6 +28,13 @@ export class Refusal extends Error {
   }
 }
 
+/** `fault` follows the field's name. */
+export const invalid = (field: string, fault: string) => new Refusal("invalid", `${field} ${fault}.`, field);
+
+export function checkSize(field: string, size: number, unit: string, limit: number): void {
+  if (size > limit) throw invalid(field, `has ${size} ${unit}, and the limit is ${limit}`);
+}
+
 export const clientLeft = () => new Refusal("cancelled", "The client left.");
 
 export function refusalOf(error: unknown): Refusal {

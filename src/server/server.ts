@@ -1,5 +1,5 @@
+import type { Engine } from "../engine/engine.ts";
 import { onAbort } from "../engine/on-abort.ts";
-import type { Engine } from "../engine/threaded-engine.ts";
 import { messageOf } from "../errors.ts";
 import { buildApp } from "./http/app.ts";
 import { listenHttp } from "./http/listen.ts";

@@ -1,13 +1,15 @@
+import type { Engine } from "../engine/engine.ts";
 import { onAbort } from "../engine/on-abort.ts";
 import type { Tokenizer } from "../engine/text/tokenizer.ts";
-import type { Engine } from "../engine/threaded-engine.ts";
 import type { EngineInfo, Result, Update } from "../engine/types.ts";
 import { keyCheck } from "./api-keys.ts";
+import { inClientTerms } from "./client-terms.ts";
 import { Generation } from "./generation.ts";
 import { type Ended, type Log, logRequest } from "./log.ts";
 import { Metrics } from "./metrics.ts";
 import { clientLeft, Refusal } from "./refusal.ts";
-import { type Caller, checkLimits, type GenerationRequest, inClientTerms } from "./request.ts";
+import type { Caller, GenerationRequest } from "./request.ts";
+import { checkLimits } from "./request-limits.ts";
 
 export interface ServiceOptions {
   modelName: string;

@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from "node:util";
-import { Refusal } from "./refusal.ts";
+import { invalid, type Refusal } from "./refusal.ts";
 
 interface Unsupported {
   /** Follows "this server". */
@@ -111,7 +111,7 @@ const BY_NAME = new Map(
 );
 
 export function unsupported(field: string, lack: string): Refusal {
-  return new Refusal("invalid", `${field} is not supported: this server ${lack}.`, field);
+  return invalid(field, `is not supported: this server ${lack}`);
 }
 
 /** A field that is in nobody's list passes, since clients send many that mean nothing to a model. */

@@ -1,9 +1,9 @@
 import { expect, test, vi } from "vitest";
 import {
-  changedModel,
   EXPECTED,
   engineOn,
   expectAnswers,
+  fixtureModel,
   fixturePrompt,
   misleadForecast,
   promptOfCase,
@@ -17,7 +17,7 @@ const ON_GPU = { backend: "cuda", threads: undefined, maxBatchSize: 8, sessionLe
 const TOLERANCE = 0.05;
 
 test.each([true, false])("with eager %s, controls give transformers' answers, through preemption", async (eager) => {
-  const { engine, pipe } = await engineOn(changedModel(), { ...ON_GPU, eager, cacheBlocks: 18, maxBatchSize: 12 });
+  const { engine, pipe } = await engineOn(fixtureModel(), { ...ON_GPU, eager, cacheBlocks: 18, maxBatchSize: 12 });
   // Older than the case, and far longer than the forecast. The stop string hides the answers' lengths.
   const crowd = { tokenIds: fixturePrompt(9, 12), n: 5, maxTokens: 40, ignoreEos: true };
   for (const expected of EXPECTED.controls) {
@@ -32,7 +32,7 @@ test.each([true, false])("with eager %s, controls give transformers' answers, th
 });
 
 test.each(EXPECTED.ropes)("past the original length, $name rope generates as in transformers", async (expected) => {
-  const { pipe } = await engineOn(changedModel(expected), { ...ON_GPU, cacheBlocks: 32 });
+  const { pipe } = await engineOn(fixtureModel(expected), { ...ON_GPU, cacheBlocks: 32 });
   const results = await pipe.generate(expected.runs.map(promptOfCase));
   for (const [at, run] of expected.runs.entries()) expectAnswers(results[at], run, TOLERANCE);
 });

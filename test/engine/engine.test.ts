@@ -1,15 +1,14 @@
-import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
+import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { prepareEngine } from "../../src/engine/engine.ts";
 import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { InputError, type PipelineOptions, pipeline } from "../../src/index.ts";
+import { scratchFolder } from "../bench/support.ts";
 import { modelFixture, tinyModel } from "../support/tiny-model.ts";
 
 function configOnly(changes: object): string {
-  const folder = mkdtempSync(join(tmpdir(), "llmbench-"));
-  onTestFinished(() => rmSync(folder, { recursive: true }));
+  const folder = scratchFolder();
   writeFileSync(join(folder, "config.json"), JSON.stringify({ ...modelFixture("llama3").config, ...changes }));
   return folder;
 }

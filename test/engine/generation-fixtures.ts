@@ -1,18 +1,17 @@
-import { mkdtempSync, readFileSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { readFileSync } from "node:fs";
 import { expect, onTestFinished } from "vitest";
 import { prepareEngine } from "../../src/engine/engine.ts";
 import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { packagePath } from "../../src/paths.ts";
-import { modelFixture, writeModel } from "../support/tiny-model.ts";
+import { modelFixture } from "../support/tiny-model.ts";
+import { changedModel } from "./models/scratch.ts";
 
 /** What transformers generated, by scripts/make_generation_fixtures.py. */
 export const EXPECTED = JSON.parse(readFileSync(packagePath("test/fixtures/generation.json"), "utf8"));
 
 const BASE = modelFixture("llama-biases");
 export const VOCAB_SIZE = BASE.config.vocab_size as number;
-export const HIDDEN_SIZE = BASE.config.hidden_size as number;
+const HIDDEN_SIZE = BASE.config.hidden_size as number;
 
 export function fixturePrompt(stream: number, length: number): number[] {
   return Array.from({ length }, (_, index) => {
@@ -50,11 +49,10 @@ export function expectAnswers(result, { name = "", answers }, tolerance = 1e-3):
 }
 
 /** The fixtures' model with changes to its config, in a folder that goes with the test. */
-export function changedModel({ config = {}, tensors = BASE.tensors } = {}): string {
-  const folder = mkdtempSync(join(tmpdir(), "llmbench-model-"));
-  onTestFinished(() => rmSync(folder, { recursive: true }));
-  writeModel(folder, { ...BASE, config: { ...BASE.config, ...config }, tensors });
-  return folder;
+export function fixtureModel({ config = {}, tensors = BASE.tensors } = {}): string {
+  return changedModel("llama-biases", (base) =>
+    Object.assign(base, { config: { ...base.config, ...config }, tensors }),
+  );
 }
 
 export async function engineOn(model: string, options = {}) {

@@ -1,9 +1,9 @@
 import { expect, test } from "vitest";
 import type { Result } from "../../src/index.ts";
-import { changedModel, EXPECTED, engineOn, expectAnswers, promptOfCase } from "./generation-fixtures.ts";
+import { EXPECTED, engineOn, expectAnswers, fixtureModel, promptOfCase } from "./generation-fixtures.ts";
 
 test("a 160k-token prompt gets transformers' answer, while short requests stream a token in every step", async () => {
-  const { engine, pipe } = await engineOn(changedModel(EXPECTED.long), { sessionLen: 160_000, cacheBlockSeqLen: 64 });
+  const { engine, pipe } = await engineOn(fixtureModel(EXPECTED.long), { sessionLen: 160_000, cacheBlockSeqLen: 64 });
   let result: Result | undefined;
   const long = pipe.generate(promptOfCase(EXPECTED.long)).then((results) => ([result] = results));
   let shortTokens = 0;

@@ -2,10 +2,10 @@ import { describe, expect, test } from "vitest";
 import { prepareEngine } from "../../src/engine/engine.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import {
-  changedModel,
   EXPECTED,
   engineOn,
   expectAnswers,
+  fixtureModel,
   fixturePrompt,
   misleadForecast,
   promptOfCase,
@@ -21,11 +21,11 @@ async function expectRuns(model, options, { runs }) {
 }
 
 test.each(EXPECTED.ropes)("past the original length, $name rope generates as in transformers", async (expected) => {
-  await expectRuns(changedModel(expected), {}, expected);
+  await expectRuns(fixtureModel(expected), {}, expected);
 });
 
 test("ropeScalingFactor makes a plain rope dynamic", async () => {
-  await expectRuns(changedModel(UNSCALED), { ropeScalingFactor: 2 }, dynamic);
+  await expectRuns(fixtureModel(UNSCALED), { ropeScalingFactor: 2 }, dynamic);
 });
 
 describe("dynamic rope", () => {
@@ -33,7 +33,7 @@ describe("dynamic rope", () => {
   const logprobsOf = (results) => results.map(({ logprobs }) => logprobs);
 
   test("gives the same bits when a sequence is recomputed", async () => {
-    const model = changedModel(dynamic);
+    const model = fixtureModel(dynamic);
     const prompts = [40, 70, 50, 90].map((length, stream) => ({ tokenIds: fixturePrompt(stream, length) }));
     const roomy = await engineOn(model, { sessionLen: 384 });
     const small = await engineOn(model, { sessionLen: 384, cacheBlocks: 22, prefixCacheTokens: 0 });
@@ -45,7 +45,7 @@ describe("dynamic rope", () => {
   });
 
   test("takes from the prefix cache only keys that were rotated for the same length", async () => {
-    const { engine, pipe } = await engineOn(changedModel(dynamic), { sessionLen: 384 });
+    const { engine, pipe } = await engineOn(fixtureModel(dynamic), { sessionLen: 384 });
     const run = async (length) =>
       (await pipe.generate({ tokenIds: fixturePrompt(0, length) }, { ...settings, maxTokens: 3 }))[0];
     const lengths = [40, 64, 65, 200, 100, 200];

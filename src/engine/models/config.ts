@@ -1,5 +1,6 @@
 import { InputError } from "../../errors.ts";
-import { isJsonObject, type JsonObject, readJsonObject } from "./read-file.ts";
+import { type Fields, isObject } from "../../json.ts";
+import { readJsonObject } from "./read-file.ts";
 
 const LARGEST_SIZE = 2 ** 31 - 1;
 
@@ -14,83 +15,87 @@ const isIds = (value: unknown): value is number | number[] => [value].flat().eve
 
 /** Checked access to a JSON settings file. Null counts as absent; a key read with no fallback is required. */
 export class Config {
-  constructor(
-    private readonly values: JsonObject,
-    private readonly source: string,
-    private readonly keyPrefix = "",
-  ) {}
+  readonly #values: Fields;
+  readonly #source: string;
+  readonly #keyPrefix: string;
+
+  constructor(values: Fields, source: string, keyPrefix = "") {
+    this.#values = values;
+    this.#source = source;
+    this.#keyPrefix = keyPrefix;
+  }
 
   static async read(path: string): Promise<Config> {
     return new Config(await readJsonObject(path), path);
   }
 
   has(key: string): boolean {
-    return (this.values[key] ?? null) !== null;
+    return (this.#values[key] ?? null) !== null;
   }
 
   /** For the few keys whose null means something other than their default. */
   isNull(key: string): boolean {
-    return this.values[key] === null;
+    return this.#values[key] === null;
   }
 
   is(key: string, value: number): boolean {
-    return this.values[key] === value;
+    return this.#values[key] === value;
   }
 
   size(key: string, fallback?: number): number {
-    return this.get(key, fallback, isSize, "a positive integer");
+    return this.#get(key, fallback, isSize, "a positive integer");
   }
 
   index(key: string, fallback?: number): number {
-    return this.get(key, fallback, isIndex, "an integer of at least 0");
+    return this.#get(key, fallback, isIndex, "an integer of at least 0");
   }
 
   positive(key: string, fallback?: number): number {
-    return this.get(key, fallback, isPositive, "a positive number");
+    return this.#get(key, fallback, isPositive, "a positive number");
   }
 
   flag(key: string, fallback: boolean): boolean {
-    return this.get(key, fallback, isBoolean, "true or false");
+    return this.#get(key, fallback, isBoolean, "true or false");
   }
 
   text(key: string, fallback?: string): string {
-    return this.get(key, fallback, isString, "a string");
+    return this.#get(key, fallback, isString, "a string");
   }
 
   texts(key: string): string[] {
-    return this.get(key, [], isStrings, "a list of strings");
+    return this.#get(key, [], isStrings, "a list of strings");
   }
 
   indices(key: string): number[] {
-    return [this.get(key, [], isIds, "a list of integers of at least 0")].flat();
+    return [this.#get(key, [], isIds, "a list of integers of at least 0")].flat();
   }
 
   tokenIds(key: string): number[] {
-    return [this.get(key, [], isIds, "a token id or a list of them")].flat();
+    return [this.#get(key, [], isIds, "a token id or a list of them")].flat();
   }
 
   /** A nested object; undefined when it is absent or empty. */
   section(key: string): Config | undefined {
-    const values = this.get(key, {}, isJsonObject, "an object");
-    return Object.keys(values).length > 0 ? new Config(values, this.source, `${this.keyPrefix}${key}.`) : undefined;
+    const values = this.#get(key, {}, isObject, "an object");
+    return Object.keys(values).length > 0 ? new Config(values, this.#source, `${this.#keyPrefix}${key}.`) : undefined;
   }
 
   /** Refuses a setting that we compute in one way only. */
   require(key: string, supported: string | number | boolean): void {
-    if (this.has(key) && this.values[key] !== supported) {
+    if (this.has(key) && this.#values[key] !== supported) {
       throw this.refusal(key, `only ${JSON.stringify(supported)} is supported`);
     }
   }
 
   refusal(key: string, reason: string): InputError {
-    const value = this.values[key];
-    const nested = isJsonObject(value) || (Array.isArray(value) && value.some((item) => item instanceof Object));
+    const value = this.#values[key];
+    const nested = isObject(value) || (Array.isArray(value) && value.some((item) => item instanceof Object));
     const state = value === undefined ? "missing" : nested ? "set" : JSON.stringify(value).slice(0, 80);
-    return new InputError(`${this.source}: ${this.keyPrefix}${key} is ${state}, but ${reason}.`);
+    return new InputError(`${this.#source}: ${this.#keyPrefix}${key} is ${state}, but ${reason}.`);
   }
 
-  private get<T>(key: string, fallback: T | undefined, accepts: (value: unknown) => value is T, wanted: string): T {
-    const value = this.values[key] ?? fallback;
+  #get<T>(key: string, fallback: T | undefined, accepts: (value: unknown) => value is T, wanted: string): T {
+    const value = this.#values[key] ?? fallback;
     if (!accepts(value)) throw this.refusal(key, `it must be ${wanted}`);
     return value;
   }

@@ -14,7 +14,7 @@ import { explainMissing, findWeightFiles } from "./weight-files.ts";
 
 const LARGEST_CONFIG_BYTES = 1 << 20;
 
-export interface OpenOptions {
+interface OpenOptions {
   tokenizer?: string | undefined;
   dummyWeights?: boolean | undefined;
   skipTokenizer?: boolean;

@@ -1,13 +1,8 @@
 import { open, readFile } from "node:fs/promises";
 import { InputError, messageOf } from "../../errors.ts";
+import { type Fields, isObject } from "../../json.ts";
 
 const LFS_POINTER_START = "version https://git-lfs.github.com/spec/";
-
-export type JsonObject = Record<string, unknown>;
-
-export function isJsonObject(value: unknown): value is JsonObject {
-  return typeof value === "object" && value !== null && !Array.isArray(value);
-}
 
 function unreadable(path: string, error: unknown): InputError {
   return new InputError(`Cannot read ${path}: ${messageOf(error)}`);
@@ -42,17 +37,17 @@ export async function readText(path: string): Promise<string> {
   return new TextDecoder().decode(bytes);
 }
 
-export function parseJsonObject(text: string, source: string): JsonObject {
+export function parseJsonObject(text: string, source: string): Fields {
   let value: unknown;
   try {
     value = JSON.parse(text);
   } catch (error) {
     throw new InputError(`${source} is not valid JSON (${messageOf(error)}). Correct it or download it again.`);
   }
-  if (!isJsonObject(value)) throw new InputError(`${source} must hold a JSON object.`);
+  if (!isObject(value)) throw new InputError(`${source} must hold a JSON object.`);
   return value;
 }
 
-export async function readJsonObject(path: string): Promise<JsonObject> {
+export async function readJsonObject(path: string): Promise<Fields> {
   return parseJsonObject(await readText(path), path);
 }

@@ -1,5 +1,6 @@
 import { InputError } from "../../errors.ts";
-import { isJsonObject, parseJsonObject, readBytes, refuseLfsPointer } from "./read-file.ts";
+import { isObject } from "../../json.ts";
+import { parseJsonObject, readBytes, refuseLfsPointer } from "./read-file.ts";
 
 const LENGTH_BYTES = 8;
 /** The format's own limit. */
@@ -27,7 +28,7 @@ export function corrupt(file: string, fault: string): InputError {
 }
 
 function parseEntry(file: string, name: string, entry: unknown, dataStart: number): StoredTensor {
-  if (isJsonObject(entry) && typeof entry.dtype === "string" && areCounts(entry.shape)) {
+  if (isObject(entry) && typeof entry.dtype === "string" && areCounts(entry.shape)) {
     const [start, end] = areCounts(entry.data_offsets) ? entry.data_offsets : [];
     if (start !== undefined && end !== undefined && start <= end) {
       const { dtype, shape } = entry;

@@ -27,10 +27,13 @@ function checkShape({ name, file, shape, byteLength }: StoredTensor, implied: nu
 
 /** A checkpoint's tensors that have not been given a place yet. Each is checked as it is taken. */
 export class StoredTensors {
-  private constructor(
-    private readonly modelName: string,
-    readonly left: Map<string, StoredTensor>,
-  ) {}
+  readonly #modelName: string;
+  readonly left: Map<string, StoredTensor>;
+
+  private constructor(modelName: string, left: Map<string, StoredTensor>) {
+    this.#modelName = modelName;
+    this.left = left;
+  }
 
   static async read(modelName: string, files: readonly string[]): Promise<StoredTensors> {
     const tensors = new Map<string, StoredTensor>();
@@ -45,7 +48,7 @@ export class StoredTensors {
   }
 
   takeFloats(name: string, shape: number[]): StoredTensor & { format: FloatFormat } {
-    const stored = this.take(name);
+    const stored = this.#take(name);
     const format = FLOAT_DTYPES.get(stored.dtype);
     if (!format) {
       throw new InputError(
@@ -57,14 +60,14 @@ export class StoredTensors {
   }
 
   takeWords(name: string, shape: number[]): StoredTensor {
-    const stored = this.take(name);
+    const stored = this.#take(name);
     if (stored.dtype !== "I32")
       throw new InputError(`${stored.file}: ${name} is ${stored.dtype}, not I32. ${MISMATCH_FIX}`);
     checkShape(stored, shape, 4);
     return stored;
   }
 
-  private take(name: string): StoredTensor {
+  #take(name: string): StoredTensor {
     const stored = this.left.get(name);
     if (this.left.delete(name) && stored) return stored;
     const packed = this.left.has(name.replace(/\.weight$/, ".qweight"));
@@ -76,6 +79,6 @@ export class StoredTensors {
     if (plain)
       fix =
         "That matrix is not packed, and a 4-bit model must have all of its layers' matrices packed, but for routers.";
-    throw new InputError(`${this.modelName} lacks the tensor ${name}. ${fix}`);
+    throw new InputError(`${this.#modelName} lacks the tensor ${name}. ${fix}`);
   }
 }

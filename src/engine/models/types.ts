@@ -92,32 +92,33 @@ export type WeightName =
   | "downBias"
   | "router";
 
-/** A run of bytes in a checkpoint, checked against the file's length, and the rows of a weight that it fills. */
-export interface WeightPiece {
-  /** The checkpoint's name for the tensor, for messages. */
-  tensor: string;
-  file: string;
-  byteOffset: number;
-  format: FloatFormat;
-  weight: WeightName;
-  /** 0 for weights outside the layers. */
-  layer: number;
-  firstRow: number;
-  rows: number;
-  /** All of the weight's columns; 1 for a vector. */
-  columns: number;
-  /** Stored as [columns, rows], as GPT-2's Conv1D is. */
-  transposed: boolean;
-}
-
 /** Consecutive rows of a tensor, and the row of the weight where they start. */
 export interface Run {
   firstRow: number;
   rows: number;
 }
 
+export interface WeightRows extends Run {
+  weight: WeightName;
+  /** 0 for weights outside the layers. */
+  layer: number;
+  /** All of the weight's columns; 1 for a vector. */
+  columns: number;
+}
+
+/** A run of bytes in a checkpoint, checked against the file's length, and the rows of a weight that it fills. */
+export interface WeightPiece extends WeightRows {
+  /** The checkpoint's name for the tensor, for messages. */
+  tensor: string;
+  file: string;
+  byteOffset: number;
+  format: FloatFormat;
+  /** Stored as [columns, rows], as GPT-2's Conv1D is. */
+  transposed: boolean;
+}
+
 /** The checked tensors of a 4-bit matrix, and the rows of a weight that its outputs fill. */
-export interface PackedPiece extends Pick<WeightPiece, "weight" | "layer" | "columns"> {
+export interface PackedPiece extends Omit<WeightRows, keyof Run> {
   runs: Run[];
   groupSize: number;
   codes: StoredTensor;

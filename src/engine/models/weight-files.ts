@@ -1,6 +1,7 @@
 import { basename, join } from "node:path";
 import { InputError } from "../../errors.ts";
-import { isJsonObject, readJsonObject } from "./read-file.ts";
+import { isObject } from "../../json.ts";
+import { readJsonObject } from "./read-file.ts";
 import type { Source } from "./source.ts";
 
 const SINGLE_FILE = "model.safetensors";
@@ -29,7 +30,7 @@ export async function explainMissing(source: Source, wanted: string, fix: string
 
 async function readShardNames(indexPath: string): Promise<string[]> {
   const { weight_map: weightMap } = await readJsonObject(indexPath);
-  const shards = isJsonObject(weightMap) ? [...new Set(Object.values(weightMap))] : [];
+  const shards = isObject(weightMap) ? [...new Set(Object.values(weightMap))] : [];
   const isPlainName = (shard: unknown): shard is string => typeof shard === "string" && basename(shard) === shard;
   if (shards.length === 0 || !shards.every(isPlainName)) {
     throw new InputError(`${indexPath} must have a weight_map that names files of its own folder. Download it again.`);

@@ -1,7 +1,7 @@
 import { seededRandom } from "../../random.ts";
 import { isLayerMatrix } from "../models/tensor-plan.ts";
-import { type DecoderSpec, type FloatFormat, FORMAT_BYTES, type Packing } from "../models/types.ts";
-import { type WeightRows, weightRows } from "./footprint.ts";
+import { type DecoderSpec, type FloatFormat, FORMAT_BYTES, type Packing, type WeightRows } from "../models/types.ts";
+import { weightRows } from "./footprint.ts";
 import { cut, SLAB_BYTES, type Slab } from "./weight-slabs.ts";
 
 /** Signs and mantissas at random, with sizes from 2^-6 to 2^-5: like a trained model's, and never subnormal. */

@@ -104,7 +104,7 @@ function createEngine(
 /** Loads a model into the native library. Every call blocks, so it belongs on a worker thread. */
 export function createNativeExecutor(
   options: NativeExecutorOptions,
-): Executor & { kernels: string; blockCount: number; readonly busyMs: number } {
+): Executor & { kernels: string; blockCount: number } {
   const abi = loadAbi(options.library);
   const storage = options.storage ?? storageOf(options.spec, {}, options.gpu !== undefined);
   let engine = createEngine(abi, options, storage);

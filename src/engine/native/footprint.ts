@@ -1,15 +1,7 @@
 import { isLayerMatrix, planTensors } from "../models/tensor-plan.ts";
-import { type DecoderSpec, type FloatFormat, FORMAT_BYTES, type WeightName } from "../models/types.ts";
+import { type DecoderSpec, type FloatFormat, FORMAT_BYTES, type WeightRows } from "../models/types.ts";
 import { type Storage, storageOf, widestRank } from "../storage.ts";
 import type { GpuLimits } from "./executor.ts";
-
-export interface WeightRows {
-  weight: WeightName;
-  layer: number;
-  firstRow: number;
-  rows: number;
-  columns: number;
-}
 
 /** Every row of every weight, with no checkpoint at hand. */
 export function weightRows(spec: DecoderSpec): WeightRows[] {

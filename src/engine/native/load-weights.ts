@@ -1,10 +1,10 @@
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { isLayerMatrix } from "../models/tensor-plan.ts";
-import { type DecoderSpec, FORMAT_BYTES, type Weights } from "../models/types.ts";
+import { type DecoderSpec, FORMAT_BYTES, type WeightRows, type Weights } from "../models/types.ts";
 import { type Abi, BadArgument, FORMATS, PACKINGS, WEIGHTS } from "./abi.ts";
 import { dummySlabs } from "./dummy-slabs.ts";
-import { type WeightRows, weightRows } from "./footprint.ts";
+import { weightRows } from "./footprint.ts";
 import { checkpointSlabs, type Slab } from "./weight-slabs.ts";
 
 function write(abi: Abi, engine: bigint, { packing }: DecoderSpec, slab: Slab): void {

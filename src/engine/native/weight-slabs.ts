@@ -3,9 +3,9 @@ import { closeSync, openSync, readSync } from "node:fs";
 import { InputError } from "../../errors.ts";
 import type { StoredTensor } from "../models/safetensors.ts";
 import { rowCount } from "../models/tensor-plan.ts";
+import type { WeightRows } from "../models/types.ts";
 import { type FloatFormat, FORMAT_BYTES, type PackedPiece, type WeightPiece } from "../models/types.ts";
 import type { NativePacked } from "./abi.ts";
-import type { WeightRows } from "./footprint.ts";
 
 /** Small enough to be packed while still in the processor's cache, and to add nothing to peak memory. */
 export const SLAB_BYTES = 2 * 1024 * 1024;

@@ -1,8 +1,8 @@
 import { BadWords } from "./bad-words.ts";
 import { BeamSearch } from "./beam-search.ts";
 import type { BlockPool } from "./block-pool.ts";
-import { outputRoom, type Room } from "./fit.ts";
 import { choiceIds, type Request, type RequestSpec } from "./request.ts";
+import { outputRoom, type Room } from "./room.ts";
 import { Sequence } from "./sequence.ts";
 
 /**

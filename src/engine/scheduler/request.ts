@@ -39,7 +39,7 @@ export const ABORTED: Outcome = { reason: "aborted" };
 export type TokenRole = "stop-token" | "below-minimum" | "ordinary";
 
 /** A `finishing` request has its last token in flight, and has given up its blocks and its place in the batch. */
-export type RequestState = "waiting" | "running" | "finishing" | "ended";
+type RequestState = "waiting" | "running" | "finishing" | "ended";
 
 /** What is admitted and preempted as one: a sampled answer, or a whole beam search. */
 export interface Request extends Linked<Request> {

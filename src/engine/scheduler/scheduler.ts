@@ -5,7 +5,6 @@ import { Admission } from "./admission.ts";
 import { moveBeams } from "./beam-blocks.ts";
 import type { BeamSearch } from "./beam-search.ts";
 import { BlockPool, type PoolShape } from "./block-pool.ts";
-import { seatCount, whyUnfit } from "./fit.ts";
 import { LinkedList } from "./linked-list.ts";
 import { openRequests } from "./open-requests.ts";
 import { OutputForecast } from "./output-forecast.ts";
@@ -19,6 +18,7 @@ import {
   roleOf,
   type TokenRole,
 } from "./request.ts";
+import { seatCount, whyUnfit } from "./room.ts";
 import { needsItsSamples, sampleOrder } from "./sample-order.ts";
 import type { Sequence } from "./sequence.ts";
 import { type BudgetPolicy, StepBudget } from "./step-budget.ts";

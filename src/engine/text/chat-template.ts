@@ -8,12 +8,14 @@ import type { ChatMessage } from "../types.ts";
 import type { TemplateVariables } from "./protocol.ts";
 
 export class ChatTemplate {
-  private template: Template | undefined;
+  readonly #source: string;
+  readonly #namedTokens: Record<string, string>;
+  #template: Template | undefined;
 
-  private constructor(
-    private readonly source: string,
-    private readonly namedTokens: Record<string, string>,
-  ) {}
+  private constructor(source: string, namedTokens: Record<string, string>) {
+    this.#source = source;
+    this.#namedTokens = namedTokens;
+  }
 
   /** The template's own file wins over the one in `tokenizer_config.json`. */
   static async read(
@@ -31,9 +33,9 @@ export class ChatTemplate {
   render(messages: readonly ChatMessage[], variables?: TemplateVariables): string {
     try {
       // Parsed on first use, so that a template we cannot parse leaves raw prompts working.
-      this.template ??= new Template(this.source);
-      return this.template.render({
-        ...this.namedTokens,
+      this.#template ??= new Template(this.#source);
+      return this.#template.render({
+        ...this.#namedTokens,
         add_generation_prompt: true,
         ...variables,
         messages,

@@ -1,7 +1,8 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { InputError, messageOf } from "../../errors.ts";
-import { isJsonObject, type JsonObject, readJsonObject } from "../models/read-file.ts";
+import { type Fields, isObject } from "../../json.ts";
+import { readJsonObject } from "../models/read-file.ts";
 import { SENTENCEPIECE_FILE, TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import type { ChatMessage } from "../types.ts";
 import { ChatTemplate } from "./chat-template.ts";
@@ -20,14 +21,14 @@ export interface Encoder {
   encodeChat(messages: readonly ChatMessage[], variables?: TemplateVariables): Int32Array<ArrayBuffer>;
 }
 
-async function readOptional(path: string): Promise<JsonObject> {
+async function readOptional(path: string): Promise<Fields> {
   return existsSync(path) ? readJsonObject(path) : {};
 }
 
 /** `bos_token`, `eos_token` and their like, each of which is a string or an object with its `content`. */
-function readNamedTokens(config: JsonObject): Record<string, string> {
+function readNamedTokens(config: Fields): Record<string, string> {
   const named = Object.entries(config).flatMap(([key, value]) => {
-    const content = isJsonObject(value) ? value.content : value;
+    const content = isObject(value) ? value.content : value;
     return key.endsWith("_token") && typeof content === "string" ? [[key, content]] : [];
   });
   return Object.fromEntries(named);

@@ -1,8 +1,8 @@
 import { readFile } from "node:fs/promises";
 import { createRequire } from "node:module";
 import protobuf from "protobufjs";
+import type { Fields } from "../../json.ts";
 import { describeValue } from "../describe-value.ts";
-import type { JsonObject } from "../models/read-file.ts";
 import { type AddedToken, mergeAddedTokens, specialIdsOf, type TokenModel } from "./token-model.ts";
 
 /** Google's SentencePiece, compiled to WebAssembly. The package has no types, and cannot list a model's pieces. */
@@ -30,7 +30,7 @@ const PLAIN_CLASS = /^(InternLM2|Llama)Tokenizer(Fast)?$/;
 
 const CONVERT = "Write a tokenizer.json with transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...)";
 
-function checkConfig({ tokenizer_class: name = "LlamaTokenizer", ...config }: JsonObject): void {
+function checkConfig({ tokenizer_class: name = "LlamaTokenizer", ...config }: Fields): void {
   if (!PLAIN_CLASS.test(String(name))) throw new Error(`its class ${describeValue(name)} is not supported. ${CONVERT}`);
   for (const key of ["legacy", "add_prefix_space"]) {
     if (config[key] === false) throw new Error(`its config sets ${key} to false, which is not supported. ${CONVERT}`);
@@ -69,7 +69,7 @@ function splitter(added: readonly AddedToken[]): RegExp {
 /** An added token replaces the piece that has its id: InternLM2's chat marks are placeholders in its model. */
 export async function fromSentencePiece(
   path: string,
-  config: JsonObject,
+  config: Fields,
   namedTokens: Record<string, string>,
 ): Promise<TokenModel> {
   checkConfig(config);

@@ -1,4 +1,4 @@
-import type { JsonObject } from "../models/read-file.ts";
+import type { Fields } from "../../json.ts";
 import type { DecoderDefinition } from "./vocabulary.ts";
 
 /** Far above any model's. Tables have a place for every id up to the highest. */
@@ -23,7 +23,7 @@ export interface TokenModel {
 }
 
 /** Those of `tokenizer_config.json` replace those of the definition that have the same id. */
-export function mergeAddedTokens(defined: readonly AddedToken[], config: JsonObject): AddedToken[] {
+export function mergeAddedTokens(defined: readonly AddedToken[], config: Fields): AddedToken[] {
   const byId = new Map(defined.map((token) => [token.id, token]));
   for (const [id, token] of Object.entries(config.added_tokens_decoder ?? {})) {
     byId.set(Number(id), { ...token, id: Number(id) });

@@ -1,5 +1,5 @@
 import * as library from "@huggingface/tokenizers";
-import type { JsonObject } from "../models/read-file.ts";
+import type { Fields } from "../../json.ts";
 import { matchRustSplitting, type PreTokenizerDefinition } from "./pre-tokenizer.ts";
 import { type AddedToken, mergeAddedTokens, specialIdsOf, type TokenModel } from "./token-model.ts";
 import type { DecoderDefinition } from "./vocabulary.ts";
@@ -19,7 +19,7 @@ interface LibraryTokenizer {
   model: { vocab: (string | undefined)[]; merges?: unknown };
 }
 
-export function fromTokenizerJson(file: JsonObject, config: JsonObject): TokenModel {
+export function fromTokenizerJson(file: Fields, config: Fields): TokenModel {
   const definition = file as unknown as Definition;
   const addedTokens = mergeAddedTokens(definition.added_tokens ?? [], config);
   const tokenizer: LibraryTokenizer = new library.Tokenizer(

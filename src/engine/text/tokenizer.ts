@@ -1,8 +1,8 @@
-import { Worker } from "node:worker_threads";
+import type { Worker } from "node:worker_threads";
 import { InputError, messageOf } from "../../errors.ts";
-import { packagePath } from "../../paths.ts";
 import { folderSource } from "../models/locate.ts";
 import { fetchTokenizerFiles } from "../models/tokenizer-files.ts";
+import { startThread } from "../thread.ts";
 import type { ChatMessage } from "../types.ts";
 import {
   type Job,
@@ -12,9 +12,6 @@ import {
   type TemplateVariables,
   type TokenizerFacts,
 } from "./protocol.ts";
-
-/** Tokenizing makes only short-lived garbage, which would otherwise grow the young generation to 48 MB. */
-const YOUNG_GENERATION_MB = 6;
 
 export interface Tokenizer extends TokenizerFacts {
   /** Special tokens, such as BOS, are added unless told otherwise. */
@@ -28,57 +25,52 @@ export interface Tokenizer extends TokenizerFacts {
 
 /** Pairs jobs with replies. The thread keeps the process alive only while someone waits for it. */
 class TokenizerThread {
-  private readonly worker: Worker;
-  private readonly waiting = new Map<number, { resolve(value: unknown): void; reject(error: Error): void }>();
-  private lastId = OPENING_ID;
+  readonly #worker: Worker;
+  readonly #waiting = new Map<number, { resolve(value: unknown): void; reject(error: Error): void }>();
+  #lastId = OPENING_ID;
   readonly ended = new AbortController();
 
   constructor(folder: string) {
-    this.worker = new Worker(packagePath("dist/engine/text/tokenizer-worker.js"), {
-      workerData: folder,
-      // The host's flags, such as --input-type or a loader, are not meant for this thread.
-      execArgv: [],
-      resourceLimits: { maxYoungGenerationSizeMb: YOUNG_GENERATION_MB },
-    });
-    this.worker.on("message", (reply: Reply) => this.settle(reply));
-    this.worker.on("error", (error) => this.end(`The tokenizer's thread failed: ${messageOf(error)}`));
-    this.worker.on("exit", () => this.end("The tokenizer's thread has ended."));
+    this.#worker = startThread("text/tokenizer-worker.js", folder);
+    this.#worker.on("message", (reply: Reply) => this.#settle(reply));
+    this.#worker.on("error", (error) => this.#end(`The tokenizer's thread failed: ${messageOf(error)}`));
+    this.#worker.on("exit", () => this.#end("The tokenizer's thread has ended."));
   }
 
   opened(): Promise<TokenizerFacts> {
-    return this.replyTo(OPENING_ID);
+    return this.#replyTo(OPENING_ID);
   }
 
   async run(job: Job): Promise<Int32Array> {
     this.ended.signal.throwIfAborted();
-    const id = ++this.lastId;
-    this.worker.postMessage({ id, job } satisfies JobMessage);
-    return this.replyTo(id);
+    const id = ++this.#lastId;
+    this.#worker.postMessage({ id, job } satisfies JobMessage);
+    return this.#replyTo(id);
   }
 
   async close(): Promise<void> {
-    this.end("The tokenizer is closed.");
-    await this.worker.terminate();
+    this.#end("The tokenizer is closed.");
+    await this.#worker.terminate();
   }
 
-  private replyTo<T>(id: number): Promise<T> {
-    this.worker.ref();
-    return new Promise<T>((resolve, reject) => this.waiting.set(id, { resolve, reject }));
+  #replyTo<T>(id: number): Promise<T> {
+    this.#worker.ref();
+    return new Promise<T>((resolve, reject) => this.#waiting.set(id, { resolve, reject }));
   }
 
-  private settle(reply: Reply): void {
-    const caller = this.waiting.get(reply.id);
+  #settle(reply: Reply): void {
+    const caller = this.#waiting.get(reply.id);
     if (!caller) return;
-    this.waiting.delete(reply.id);
-    if (this.waiting.size === 0) this.worker.unref();
+    this.#waiting.delete(reply.id);
+    if (this.#waiting.size === 0) this.#worker.unref();
     if (reply.kind === "done") caller.resolve(reply.value);
     else caller.reject(reply.kind === "input-error" ? new InputError(reply.message) : new Error(reply.message));
   }
 
-  private end(reason: string): void {
+  #end(reason: string): void {
     this.ended.abort(new Error(reason));
-    for (const caller of this.waiting.values()) caller.reject(this.ended.signal.reason);
-    this.waiting.clear();
+    for (const caller of this.#waiting.values()) caller.reject(this.ended.signal.reason);
+    this.#waiting.clear();
   }
 }
 

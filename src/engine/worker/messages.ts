@@ -1,7 +1,7 @@
 import type { Progress } from "../../progress.ts";
 import type { DecoderSpec, Weights } from "../models/types.ts";
 import type { Plan } from "../plan.ts";
-import type { Outcome, RequestSpec } from "../scheduler/request.ts";
+import type { RequestSpec } from "../scheduler/request.ts";
 import type { SchedulerConfig, SchedulerStats } from "../scheduler/scheduler.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
 import type { EngineStats } from "../types.ts";
@@ -45,14 +45,6 @@ export type Command =
   | { kind: "reset" }
   | { kind: "close" };
 
-export interface Ending {
-  id: number;
-  outcome: Outcome;
-  /** What the detokenizer had held back. */
-  text: string;
-  cachedTokens: number;
-}
-
 export interface Loaded {
   kernels: string;
   /** With the pool as it was allocated. */
@@ -62,7 +54,8 @@ export interface Loaded {
 /** From the worker, until the model is loaded. */
 export type StartMessage =
   | { kind: "progress"; progress: Progress }
-  | ({ kind: "ready" } & Loaded) /** `cudaProblem` is its summary, if the GPU is at fault. */
+  | ({ kind: "ready" } & Loaded)
+  /** `cudaProblem` is its summary, if the GPU is at fault. */
   | { kind: "refused"; error: string; cudaProblem: string | undefined };
 
 /** From the worker, afterwards. Each `stats` and `reset` command gets one `answer`, in order. */

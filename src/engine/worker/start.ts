@@ -1,8 +1,8 @@
-import { Worker } from "node:worker_threads";
+import type { Worker } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
-import { packagePath } from "../../paths.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
+import { startThread } from "../thread.ts";
 import type { Command, Loaded, StartMessage, WorkerSetup } from "./messages.ts";
 
 /** Starts the engine thread, and waits until it has loaded the model. */
@@ -10,13 +10,7 @@ export async function startWorker(
   setup: WorkerSetup,
   onProgress: ProgressListener | undefined,
 ): Promise<{ worker: Worker } & Loaded> {
-  const worker = new Worker(packagePath("dist/engine/worker/main.js"), {
-    workerData: setup,
-    // Inherited flags such as --input-type would stop a file from loading.
-    execArgv: [],
-    // A step's garbage is small and short-lived; the default nursery would grow to 48 MB for nothing.
-    resourceLimits: { maxYoungGenerationSizeMb: 6 },
-  });
+  const worker = startThread("worker/main.js", setup);
   let listenerError: unknown;
   const { kernels, scheduling } = await new Promise<Loaded>((resolve, reject) => {
     worker.on("message", (message: StartMessage) => {

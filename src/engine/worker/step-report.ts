@@ -1,6 +1,14 @@
 import type { SampledToken } from "../executor.ts";
+import type { Outcome } from "../scheduler/request.ts";
 import type { StepLogprobs } from "../types.ts";
-import type { Ending } from "./messages.ts";
+
+interface Ending {
+  id: number;
+  outcome: Outcome;
+  /** What the detokenizer had held back. */
+  text: string;
+  cachedTokens: number;
+}
 
 /** What one step produced, for all requests. The arrays are flat, since objects are slow to copy between threads. */
 export interface StepReport {

@@ -1,4 +1,5 @@
 import { InputError } from "../../errors.ts";
+import { isObject } from "../../json.ts";
 
 /** The finish reason of every message of a stream but the last. */
 export const UNFINISHED = "none";
@@ -52,8 +53,7 @@ function packValue(name: string, value: unknown): Value {
   if (typeof value === "string") return { svalue: value };
   if (typeof value === "boolean") return { bvalue: value };
   if (typeof value === "number") return Number.isSafeInteger(value) ? { ivalue: value } : { fvalue: value };
-  if (typeof value === "object" && value !== null && !Array.isArray(value))
-    return { mvalue: { values: packKwargs(value) } };
+  if (isObject(value)) return { mvalue: { values: packKwargs(value) } };
   throw new InputError(
     `${name} is ${JSON.stringify(value)}, but MII takes no list or null. Give one value, or leave it out.`,
   );

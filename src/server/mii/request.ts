@@ -1,8 +1,11 @@
 import { z } from "zod";
 import { describeValue } from "../../engine/describe-value.ts";
+import { type Fields, withoutNulls } from "../../json.ts";
 import { parseBody } from "../parse.ts";
-import { Refusal } from "../refusal.ts";
+import { invalid, Refusal } from "../refusal.ts";
 import type { GenerationRequest } from "../request.ts";
+
+export const TEXTS = z.union([z.string(), z.array(z.string())], "a string or an array of strings");
 
 /** With MII's defaults. */
 const KWARGS = z.object({
@@ -14,14 +17,14 @@ const KWARGS = z.object({
   temperature: z.number().default(1),
   top_k: z.int().optional(),
   top_p: z.number().default(0.9),
-  stop: z.union([z.string(), z.array(z.string())], "a string or an array of strings").optional(),
+  stop: TEXTS.optional(),
   return_full_text: z.boolean().optional(),
   stream: z.boolean().optional(),
   // MII overwrites it.
   prompt_length: z.unknown().optional(),
 });
 
-export interface MiiRequest {
+interface MiiRequest {
   generation: GenerationRequest;
   stream: boolean;
   /** What comes before the answer to a prompt. */
@@ -30,14 +33,14 @@ export interface MiiRequest {
   promptTokens: number[];
 }
 
-export function readRequest(prompts: string[], given: Record<string, unknown>): MiiRequest {
-  const entries = Object.entries(given).filter(([, value]) => value != null);
-  const unknown = entries.find(([name]) => !Object.hasOwn(KWARGS.shape, name));
-  if (unknown) {
+export function readRequest(prompts: string[], given: Fields): MiiRequest {
+  const fields = withoutNulls(given);
+  const unknown = Object.keys(fields).find((name) => !Object.hasOwn(KWARGS.shape, name));
+  if (unknown !== undefined) {
     const known = Object.keys(KWARGS.shape).join(", ");
-    throw new Refusal("invalid", `${describeValue(unknown[0])} is not supported. MII's settings are ${known}.`);
+    throw new Refusal("invalid", `${describeValue(unknown)} is not supported. MII's settings are ${known}.`);
   }
-  const kwargs = parseBody(KWARGS, Object.fromEntries(entries));
+  const kwargs = parseBody(KWARGS, fields);
   const { max_length: maxLength = Number.POSITIVE_INFINITY } = kwargs;
   const promptTokens: number[] = [];
   return {
@@ -58,11 +61,7 @@ export function readRequest(prompts: string[], given: Record<string, unknown>): 
       onPrompt(checked) {
         const { length } = checked.prompt;
         if (length >= maxLength) {
-          throw new Refusal(
-            "invalid",
-            `max_length (${maxLength}) must be above the prompt's ${length} tokens.`,
-            "max_length",
-          );
+          throw invalid("max_length", `(${maxLength}) must be above the prompt's ${length} tokens`);
         }
         checked.maxTokens = Math.min(checked.maxTokens, maxLength - length);
         promptTokens.push(length);

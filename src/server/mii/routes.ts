@@ -4,10 +4,10 @@ import { DEFAULT_SUFFIX, type RestReply } from "../../protocols/mii/wire.ts";
 import { callerOf, type HttpProtocol, KEYLESS } from "../http/protocol.ts";
 import { namesInUrls } from "../model-names.ts";
 import { parseBody } from "../parse.ts";
-import { Refusal } from "../refusal.ts";
-import { readRequest } from "./request.ts";
+import { invalid, Refusal } from "../refusal.ts";
+import { readRequest, TEXTS } from "./request.ts";
 
-const BODY = z.looseObject({ prompts: z.union([z.string(), z.array(z.string())], "a string or an array of strings") });
+const BODY = z.looseObject({ prompts: TEXTS });
 
 export const mii: HttpProtocol = {
   name: "mii",
@@ -29,8 +29,7 @@ export const mii: HttpProtocol = {
       }
       const { prompts, ...kwargs } = parseBody(BODY, request.body);
       const { generation, stream, echo } = readRequest([prompts].flat(), kwargs);
-      if (stream)
-        throw new Refusal("invalid", "stream is not supported over REST. Use gRPC's GeneratorReplyStream.", "stream");
+      if (stream) throw invalid("stream", "is not supported over REST. Use gRPC's GeneratorReplyStream");
       const results = await service.complete(callerOf(request, mii.name), generation);
       return results.map(({ index, text, promptTokens, outputTokens, finishReason }) => ({
         generated_text: echo(index) + text,

@@ -17,7 +17,7 @@ const NAMES = {
 };
 
 /** What one choice has sent so far. */
-interface Progress {
+interface ChoiceProgress {
   outputTokens: number;
   cachedTokens: number;
   offset: number;
@@ -37,7 +37,7 @@ export class Answer implements EventFormat<Update[]> {
   readonly #chunkStart: string;
   readonly #name: TokenNamer;
   readonly #choicesEach: number;
-  readonly #progress: Progress[] = [];
+  readonly #progress: ChoiceProgress[] = [];
 
   constructor(route: Route, order: Order, service: Service, requestId: string) {
     this.#route = route;

@@ -1,16 +1,15 @@
 import { z } from "zod";
-import { isJsonObject } from "../../engine/models/read-file.ts";
+import { type Fields, isObject, withoutNulls } from "../../json.ts";
 import { parseBody } from "../parse.ts";
 import { Refusal } from "../refusal.ts";
 import type { Service } from "../service.ts";
 
-const ANY_OBJECT = z.custom<Record<string, unknown>>(isJsonObject, { error: "a JSON object" });
+const ANY_OBJECT = z.custom<Fields>(isObject, { error: "a JSON object" });
 
 /** A body's fields, without those that are null. lmdeploy's client nests its caller's extra ones under `kwargs`. */
-export function givenFields(body: unknown): Record<string, unknown> {
+export function givenFields(body: unknown): Fields {
   const fields = parseBody(ANY_OBJECT, body);
-  const entries = [...Object.entries(isJsonObject(fields.kwargs) ? fields.kwargs : {}), ...Object.entries(fields)];
-  return Object.fromEntries(entries.filter(([, value]) => value !== null));
+  return withoutNulls({ ...(isObject(fields.kwargs) && fields.kwargs), ...fields });
 }
 
 /** A request may leave the model out. */
@@ -22,3 +21,7 @@ export function checkModel(model: string | undefined, { modelName }: Service): v
 
 /** Checked without a look at its items, of which a body can hold millions. */
 export const anyArray = (error: string) => z.custom<unknown[]>(Array.isArray, { error });
+
+export const stringOrArray = (error: string) => z.union([z.string(), anyArray(error)], { error });
+
+export const flag = z.boolean().optional();

@@ -7,7 +7,7 @@ import type { StepLogprobs } from "../../engine/types.ts";
 /** JSON has no infinity, so OpenAI writes this. */
 const LOWEST = -9999;
 
-export interface NamedToken {
+interface NamedToken {
   token: string;
   logprob: number;
   bytes: number[] | null;

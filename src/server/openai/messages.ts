@@ -3,13 +3,14 @@ import type { TemplateVariables } from "../../engine/text/protocol.ts";
 import type { ChatMessage } from "../../engine/types.ts";
 import { LIMITS } from "../limits.ts";
 import { parseBody } from "../parse.ts";
-import { Refusal } from "../refusal.ts";
+import { checkSize, invalid, Refusal } from "../refusal.ts";
+import type { Service } from "../service.ts";
 import { unsupported } from "../unsupported.ts";
-import { anyArray } from "./body.ts";
+import { anyArray, flag, stringOrArray } from "./body.ts";
 
 const MESSAGE = z.object({
   role: z.string().min(1, { error: "a role, such as user" }),
-  content: z.union([z.string(), anyArray("an array")], { error: "a string or an array of parts" }).nullish(),
+  content: stringOrArray("a string or an array of parts").nullish(),
   tool_calls: anyArray("an array").nullish(),
   function_call: z.unknown().optional(),
 });
@@ -18,8 +19,8 @@ const TEXT_PARTS = new Set(["text", "input_text", "output_text", "refusal"]);
 
 /** The fields that steer the chat template. */
 export const TEMPLATE_FIELDS = {
-  add_generation_prompt: z.boolean().optional(),
-  enable_thinking: z.boolean().optional(),
+  add_generation_prompt: flag,
+  enable_thinking: flag,
   chat_template_kwargs: z
     .record(z.string(), z.unknown())
     .refine((variables) => JSON.stringify(variables).length <= LIMITS.templateVariables, {
@@ -41,14 +42,12 @@ function textOf(part: unknown, at: string): string {
 }
 
 export function readMessages(messages: unknown[]): ChatMessage[] {
-  if (messages.length === 0) throw new Refusal("invalid", "messages is empty. Give at least one.", "messages");
+  if (messages.length === 0) throw invalid("messages", "is empty. Give at least one");
   const pieces = messages.reduce((sum: number, message) => {
     const content = (message as { content?: unknown } | null)?.content;
     return sum + (Array.isArray(content) ? content.length || 1 : 1);
   }, 0);
-  if (pieces > LIMITS.messages) {
-    throw new Refusal("invalid", `messages has ${pieces} parts, and the limit is ${LIMITS.messages}.`, "messages");
-  }
+  checkSize("messages", pieces, "parts", LIMITS.messages);
   return messages.map((message, index) => {
     const at = `messages[${index}]`;
     const { role, content, tool_calls, function_call } = parseBody(MESSAGE, message, at);
@@ -62,4 +61,10 @@ export function readMessages(messages: unknown[]): ChatMessage[] {
     // Templates know OpenAI's developer by its older name.
     return { role: role === "developer" ? "system" : role, content: text };
   });
+}
+
+export function checkChatTemplate({ tokenizer }: Service, addSpecialTokens: boolean | undefined): void {
+  if (addSpecialTokens) throw unsupported("add_special_tokens", "leaves a chat's special tokens to its template");
+  if (tokenizer?.hasChatTemplate) return;
+  throw new Refusal("invalid", "This model has no chat template. Send a prompt to /v1/completions.", "messages");
 }

@@ -2,12 +2,12 @@ import { z } from "zod";
 import type { GenerationSettings, Prompt } from "../../engine/types.ts";
 import { LIMITS } from "../limits.ts";
 import { parseBody } from "../parse.ts";
-import { Refusal } from "../refusal.ts";
+import { checkSize, invalid } from "../refusal.ts";
 import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
 import { refuseUnsupported, unsupported } from "../unsupported.ts";
-import { anyArray, checkModel, givenFields } from "./body.ts";
-import { readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
+import { checkModel, flag, givenFields, stringOrArray } from "./body.ts";
+import { checkChatTemplate, readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
 
 /** A request to either generating route: what to run, and how to report it. */
 export interface Order {
@@ -24,7 +24,6 @@ export interface Order {
 const DEFAULT_COMPLETION_TOKENS = 16;
 
 const number = z.number().optional();
-const flag = z.boolean().optional();
 /** Left to the engine, whose message names the field. */
 const checkedLater = <Value>() => z.custom<Value>().optional();
 
@@ -65,8 +64,6 @@ const SHARED_FIELDS = {
 const CAMEL_CASE = Object.keys(SHARED_FIELDS).map(
   (name) => [name.replace(/_(.)/g, (_, letter) => letter.toUpperCase()), name] as const,
 );
-
-const stringOrArray = (error: string) => z.union([z.string(), anyArray(error)], { error });
 
 const COMPLETION = z.object({
   ...SHARED_FIELDS,
@@ -173,9 +170,7 @@ function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, se
 
 function promptsOf(prompt: string | unknown[]): Prompt[] {
   const list = typeof prompt === "string" || typeof prompt[0] === "number" ? [prompt] : prompt;
-  if (list.length > LIMITS.sequences) {
-    throw new Refusal("invalid", `prompt has ${list.length} items, and the limit is ${LIMITS.sequences}.`, "prompt");
-  }
+  checkSize("prompt", list.length, "items", LIMITS.sequences);
   const item = stringOrArray("a string or an array of token ids");
   return list.map((each, index) => {
     const content = typeof each === "string" ? each : parseBody(item, each, `prompt[${index}]`);
@@ -206,7 +201,7 @@ export function readChat(raw: unknown, service: Service): Order {
   const { messages, logprobs, top_logprobs = 0 } = body;
   if (body.echo) throw unsupported("echo", "echoes only the prompts of /v1/completions");
   if (top_logprobs !== 0 && !logprobs) {
-    throw new Refusal("invalid", "top_logprobs needs logprobs to be true.", "top_logprobs");
+    throw invalid("top_logprobs", "needs logprobs to be true");
   }
   if (typeof messages !== "string") checkChatTemplate(service, body.add_special_tokens);
   const lengthField = body.max_completion_tokens === undefined ? "max_tokens" : "max_completion_tokens";
@@ -217,10 +212,4 @@ export function readChat(raw: unknown, service: Service): Order {
     promptOptions: { templateVariables: templateVariables(body) },
     fieldNames: { logprobs: "top_logprobs" },
   });
-}
-
-export function checkChatTemplate({ tokenizer }: Service, addSpecialTokens: boolean | undefined): void {
-  if (addSpecialTokens) throw unsupported("add_special_tokens", "leaves a chat's special tokens to its template");
-  if (tokenizer?.hasChatTemplate) return;
-  throw new Refusal("invalid", "This model has no chat template. Send a prompt to /v1/completions.", "messages");
 }

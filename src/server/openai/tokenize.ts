@@ -6,19 +6,17 @@ import type { Tokenizer } from "../../engine/text/tokenizer.ts";
 import { whenClosed } from "../http/protocol.ts";
 import { LIMITS } from "../limits.ts";
 import { parseBody } from "../parse.ts";
-import { clientLeft, Refusal } from "../refusal.ts";
+import { checkSize, clientLeft, Refusal } from "../refusal.ts";
 import type { Service } from "../service.ts";
 import { refuseUnsupported } from "../unsupported.ts";
-import { anyArray, checkModel, givenFields } from "./body.ts";
+import { anyArray, checkModel, flag, givenFields, stringOrArray } from "./body.ts";
 import { tokenName } from "./logprobs.ts";
-import { readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
-import { checkChatTemplate } from "./requests.ts";
+import { checkChatTemplate, readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
 
-const flag = z.boolean().optional();
 const model = z.string().optional();
 
 const ENCODE = z.object({
-  input: z.union([z.string(), anyArray("an array")], { error: "a string or an array of strings" }),
+  input: stringOrArray("a string or an array of strings"),
   do_preprocess: flag,
   add_bos: flag,
 });
@@ -35,10 +33,6 @@ const DETOKENIZE = z.object({ model, tokens: anyArray("an array of token ids") }
 function tokenizerOf({ tokenizer }: Service): Tokenizer {
   if (tokenizer) return tokenizer;
   throw new Refusal("invalid", "This model has no tokenizer. Start the server with --tokenizer.");
-}
-
-function checkSize(field: string, size: number, unit: string, limit: number): void {
-  if (size > limit) throw new Refusal("invalid", `${field} has ${size} ${unit}, and the limit is ${limit}.`, field);
 }
 
 function checkText(field: string, texts: string[]): void {

@@ -1,4 +1,5 @@
-import { invalid, type Row } from "./inputs.ts";
+import { invalid } from "../refusal.ts";
+import type { Row } from "./inputs.ts";
 
 /** The rows of a prompt's table, if it has any. A flat list is cut at the model's width. */
 export function embeddingTableOf(row: Row, hiddenSize: number): number[][] | undefined {

@@ -3,12 +3,12 @@ import { z } from "zod";
 import { decodeRaw, elementCount, encodeElements, mismatch, type Tensor } from "../../protocols/triton/tensors.ts";
 import { dataEvent, sendEvents } from "../http/event-stream.ts";
 import { parseBody } from "../parse.ts";
-import { Refusal } from "../refusal.ts";
+import { invalid, Refusal } from "../refusal.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 import { type Body, JSON_LENGTH } from "./http-body.ts";
 import { Inference } from "./inference.ts";
-import { checkTensorParameters, type Given, invalid, readRows } from "./inputs.ts";
+import { checkTensorParameters, type Given, readRows } from "./inputs.ts";
 import { VERSION } from "./model.ts";
 
 interface HttpCall {

@@ -1,14 +1,14 @@
 import { describeValue } from "../../engine/describe-value.ts";
 import type { Update } from "../../engine/types.ts";
 import type { Element, Tensor } from "../../protocols/triton/tensors.ts";
-import { Refusal } from "../refusal.ts";
+import { invalid, Refusal } from "../refusal.ts";
 import type { Caller, GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
-import { invalid, type Row } from "./inputs.ts";
+import type { Row } from "./inputs.ts";
 import { type InputName, OUTPUTS, type OutputName } from "./model.ts";
 import { toPrompt, wordTokens } from "./prompt.ts";
 
-export interface Response {
+interface Response {
   outputs: Tensor[];
   /** The request's last. */
   final: boolean;

@@ -1,11 +1,11 @@
 import { describeValue } from "../../engine/describe-value.ts";
 import { elementCount, type LazyTensor } from "../../protocols/triton/tensors.ts";
 import { LIMITS } from "../limits.ts";
-import { Refusal } from "../refusal.ts";
+import { invalid, Refusal } from "../refusal.ts";
 import { refuseUnsupported } from "../unsupported.ts";
 import { INPUTS, type InputName, REQUIRED } from "./model.ts";
 
-type Element<Type> = Type extends "BYTES" ? string : Type extends "BOOL" ? boolean : number;
+type ValueOf<Type> = Type extends "BYTES" ? string : Type extends "BOOL" ? boolean : number;
 
 const TABLE = "prompt_embedding_table";
 
@@ -18,10 +18,10 @@ interface Table {
 /** One prompt's inputs. A list is an array, and any other input is its one element. */
 export type Row = {
   [Name in InputName]?: (typeof INPUTS)[Name] extends readonly [infer Type, -1]
-    ? Element<Type>[]
+    ? ValueOf<Type>[]
     : Name extends typeof TABLE
       ? Table
-      : Element<(typeof INPUTS)[Name][0]>;
+      : ValueOf<(typeof INPUTS)[Name][0]>;
 } & { text_input: string };
 
 /** Inputs of Triton's LLM backends that this engine has nothing for. Left empty, 0 or false, they ask for nothing. */
@@ -55,8 +55,6 @@ const SYNONYMS = new Map<string, InputName>([
 ]);
 
 const MOST_ELEMENTS = LIMITS.sequences;
-
-export const invalid = (name: string, fault: string) => new Refusal("invalid", `${name} ${fault}.`, name);
 
 const isInput = (name: string): name is InputName => Object.hasOwn(INPUTS, name);
 

@@ -1,9 +1,10 @@
 import { checkTokenIds, NEEDS_TOKENIZER } from "../../engine/settings.ts";
 import type { GenerationSettings, Prompt } from "../../engine/types.ts";
 import { LIMITS } from "../limits.ts";
+import { invalid } from "../refusal.ts";
 import type { Service } from "../service.ts";
 import { embeddingTableOf } from "./embedding-table.ts";
-import { invalid, type Row } from "./inputs.ts";
+import type { Row } from "./inputs.ts";
 
 /** As `end_id` or `pad_id`. */
 const NO_TOKEN = -1;

@@ -8,9 +8,10 @@ import { afterEach, expect, test, vi } from "vitest";
 import { openModel } from "../../../src/engine/models/open.ts";
 import { packagePath } from "../../../src/paths.ts";
 import type { Progress } from "../../../src/progress.ts";
+import { scratchFolder } from "../../bench/support.ts";
 import { type TinyModelName, tinyModel } from "../../support/tiny-model.ts";
 import { blobName, COMMIT, MODEL_ID, type MockHub, startMockHub } from "./mock-hub.ts";
-import { refusal, scratchFolder } from "./scratch.ts";
+import { refusal } from "./scratch.ts";
 
 const WEIGHTS = "model.safetensors";
 

@@ -2,6 +2,7 @@ import { copyFileSync, readdirSync, readFileSync, renameSync, rmSync, truncateSy
 import { join } from "node:path";
 import { describe, expect, test } from "vitest";
 import { openModel } from "../../../src/engine/models/open.ts";
+import { scratchFolder } from "../../bench/support.ts";
 import {
   type ModelFixture,
   type SeededTensor,
@@ -9,7 +10,7 @@ import {
   tinyModel,
   tokenizerFixture,
 } from "../../support/tiny-model.ts";
-import { changedModel, refusal, scratchFolder } from "./scratch.ts";
+import { changedModel, refusal } from "./scratch.ts";
 
 const LFS_POINTER = `version https://git-lfs.github.com/spec/v1\noid sha256:${"0".repeat(64)}\nsize 12345\n`;
 const EMBEDDING = "model.embed_tokens.weight";

@@ -1,16 +1,7 @@
-import { mkdtempSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
-import { expect, onTestFinished } from "vitest";
+import { expect } from "vitest";
 import { InputError } from "../../../src/errors.ts";
+import { scratchFolder } from "../../bench/support.ts";
 import { type ModelFixture, modelFixture, type TinyModelName, writeModel } from "../../support/tiny-model.ts";
-
-/** An empty folder that lasts as long as the running test. */
-export function scratchFolder(): string {
-  const folder = mkdtempSync(join(tmpdir(), "llmbench-"));
-  onTestFinished(() => rmSync(folder, { recursive: true }));
-  return folder;
-}
 
 /** A private copy of a tiny model, made after `change` has had its way with the recipe. */
 export function changedModel(name: TinyModelName, change?: (fixture: ModelFixture) => void): string {

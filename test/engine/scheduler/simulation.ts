@@ -19,7 +19,7 @@ export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prom
 }
 
 /** One answer. */
-export interface Tracked {
+interface Tracked {
   id: number;
   spec: RequestSpec;
   expected: Expected;

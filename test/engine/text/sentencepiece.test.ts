@@ -2,9 +2,10 @@ import { cpSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { openTokenizer } from "../../../src/engine/text/tokenizer.ts";
+import { scratchFolder } from "../../bench/support.ts";
 import { tinyModel, tokenizerFixture } from "../../support/tiny-model.ts";
 import { engineOn } from "../generation-fixtures.ts";
-import { refusal, scratchFolder } from "../models/scratch.ts";
+import { refusal } from "../models/scratch.ts";
 import { collect } from "../scripted-engine.ts";
 
 const FIXTURE = tokenizerFixture("internlm2-pieces");

@@ -8,8 +8,9 @@ import { expect, onTestFinished, test, vi } from "vitest";
 import { Detokenizer } from "../../../src/engine/text/detokenizer.ts";
 import { openTokenizer } from "../../../src/engine/text/tokenizer.ts";
 import { packagePath } from "../../../src/paths.ts";
+import { scratchFolder } from "../../bench/support.ts";
 import { tokenizerFixture } from "../../support/tiny-model.ts";
-import { refusal, scratchFolder } from "../models/scratch.ts";
+import { refusal } from "../models/scratch.ts";
 
 const HELLO = [{ role: "user", content: "Hello" }];
 

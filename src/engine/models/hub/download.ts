@@ -1,6 +1,7 @@
 import { createHash } from "node:crypto";
 import { createReadStream, existsSync, statSync } from "node:fs";
 import { rename, rm } from "node:fs/promises";
+import { setTimeout as sleep } from "node:timers/promises";
 import { lock } from "proper-lockfile";
 import { InputError } from "../../../errors.ts";
 import { fetchContents, type RemoteFile, type Transfer } from "./client.ts";
@@ -25,7 +26,7 @@ async function acquire(path: string, onWait: () => void): Promise<() => Promise<
     } catch (error) {
       if ((error as NodeJS.ErrnoException).code !== "ELOCKED") throw error;
       onWait();
-      await new Promise((resolve) => setTimeout(resolve, LOCK_POLL_MS));
+      await sleep(LOCK_POLL_MS);
     }
   }
 }

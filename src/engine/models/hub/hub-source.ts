@@ -31,15 +31,18 @@ async function inCache<T>(work: () => Promise<T>): Promise<T> {
 
 /** One commit of a hub model, in the cache layout of Python's client. It asks the hub only what the cache cannot tell. */
 export class HubSource implements Source {
+  readonly name: string;
+  readonly #root: string;
+  readonly #commit: string;
+  readonly #onProgress: ProgressListener | undefined;
   readonly folder: string;
-  private listing: Promise<RemoteFile[]> | undefined;
+  #listing: Promise<RemoteFile[]> | undefined;
 
-  private constructor(
-    readonly name: string,
-    private readonly root: string,
-    private readonly commit: string,
-    private readonly onProgress: ProgressListener | undefined,
-  ) {
+  private constructor(name: string, root: string, commit: string, onProgress: ProgressListener | undefined) {
+    this.name = name;
+    this.#root = root;
+    this.#commit = commit;
+    this.#onProgress = onProgress;
     this.folder = join(root, "snapshots", commit);
   }
 
@@ -67,7 +70,7 @@ export class HubSource implements Source {
 
   async has(file: string): Promise<boolean> {
     if (existsSync(join(this.folder, file))) return true;
-    const absenceMarker = join(this.root, ".no_exist", this.commit, file);
+    const absenceMarker = join(this.#root, ".no_exist", this.#commit, file);
     if (isOffline() || existsSync(absenceMarker)) return false;
     if ((await this.list()).includes(file)) return true;
     await inCache(() => place(absenceMarker, (temporary) => writeFile(temporary, "")));
@@ -75,22 +78,22 @@ export class HubSource implements Source {
   }
 
   async list(): Promise<string[]> {
-    return isOffline() ? inCache(() => readdir(this.folder)) : (await this.remoteFiles()).map(({ name }) => name);
+    return isOffline() ? inCache(() => readdir(this.folder)) : (await this.#remoteFiles()).map(({ name }) => name);
   }
 
   async fetch(names: readonly string[]): Promise<void> {
     const missing = names.filter((name) => !existsSync(join(this.folder, name)));
     if (missing.length === 0) return;
-    const files = (await this.remoteFiles()).filter(({ name }) => missing.includes(name));
+    const files = (await this.#remoteFiles()).filter(({ name }) => missing.includes(name));
     const label = `Downloading ${files.length === 1 ? files[0]?.name : `${files.length} files`}`;
     const total = files.reduce((sum, { size }) => sum + size, 0);
     const report = (done: number, finished: boolean) =>
-      this.onProgress?.({ label, done, total, unit: "bytes", finished });
+      this.#onProgress?.({ label, done, total, unit: "bytes", finished });
     let done = 0;
     report(done, false);
     try {
       for (const file of files) {
-        await inCache(() => this.download(file, (count) => report(done + count, false)));
+        await inCache(() => this.#download(file, (count) => report(done + count, false)));
         done += file.size;
       }
     } finally {
@@ -98,16 +101,16 @@ export class HubSource implements Source {
     }
   }
 
-  private remoteFiles(): Promise<RemoteFile[]> {
-    this.listing ??= loadClient().then((client) => client.fetchListing(this.name, this.commit));
-    return this.listing;
+  #remoteFiles(): Promise<RemoteFile[]> {
+    this.#listing ??= loadClient().then((client) => client.fetchListing(this.name, this.#commit));
+    return this.#listing;
   }
 
-  private async download(file: RemoteFile, onBytes: (count: number) => void): Promise<void> {
-    const blobs = join(this.root, "blobs");
+  async #download(file: RemoteFile, onBytes: (count: number) => void): Promise<void> {
+    const blobs = join(this.#root, "blobs");
     await mkdir(blobs, { recursive: true });
     const { downloadBlob } = await loadDownloader();
-    await downloadBlob({ id: this.name, commit: this.commit, file, onBytes }, join(blobs, file.hash));
+    await downloadBlob({ id: this.name, commit: this.#commit, file, onBytes }, join(blobs, file.hash));
     await place(join(this.folder, file.name), (temporary) => symlink(join("..", "..", "blobs", file.hash), temporary));
   }
 }

@@ -1,0 +1,64 @@
+import { MOST_CHOICES, MOST_LOGPROBS } from "../engine/settings.ts";
+import type { GenerationSettings } from "../engine/types.ts";
+import { InputError } from "../errors.ts";
+import { LIMITS } from "./limits.ts";
+import { invalid } from "./refusal.ts";
+import type { GenerationRequest } from "./request.ts";
+
+function checkWords({ stop, stopTokenIds, badWords = [], biasWords = {} }: GenerationSettings): void {
+  const strings = Array.isArray(stop) ? stop : [stop];
+  if (strings.length > LIMITS.stopStrings) {
+    throw new InputError(`stop has ${strings.length} strings, and the limit is ${LIMITS.stopStrings}.`);
+  }
+  if (strings.some((text) => typeof text === "string" && text.length > LIMITS.stopStringLength)) {
+    throw new InputError(`stop has a string above the limit of ${LIMITS.stopStringLength} characters.`);
+  }
+  if (Array.isArray(stopTokenIds) && stopTokenIds.length > LIMITS.stopTokenIds) {
+    throw new InputError(`stopTokenIds has ${stopTokenIds.length} ids, and the limit is ${LIMITS.stopTokenIds}.`);
+  }
+  for (const [name, words] of Object.entries({ badWords, biasWords: Object.keys(biasWords) })) {
+    if (words.length > LIMITS.words)
+      throw new InputError(`${name} has ${words.length} words, and the limit is ${LIMITS.words}.`);
+    if (words.some(({ length }) => length > LIMITS.wordLength)) {
+      throw new InputError(`${name} has a word above the limit of ${LIMITS.wordLength} characters.`);
+    }
+  }
+}
+
+/** Gives the request's number of sequences, which may not pass `capacity`. */
+export function checkLimits(
+  { prompts, settings, choices = 1, fieldNames }: GenerationRequest,
+  capacity: number,
+  sessionLen: number,
+): number {
+  if (prompts.length === 0) throw new InputError("The request has no prompt. Give at least one.");
+  if (!Number.isInteger(choices) || choices < 1 || choices > MOST_CHOICES) {
+    const name = fieldNames?.n ?? "n";
+    throw invalid(name, `must be a whole number from 1 to ${MOST_CHOICES}, not ${choices}`);
+  }
+  const sequences = prompts.length * choices;
+  const limit = Math.min(LIMITS.sequences, capacity);
+  if (sequences > limit) {
+    throw new InputError(`The request asks for ${sequences} answers, and the limit is ${limit}. Split it.`);
+  }
+  const { logprobs, maxTokens = sessionLen } = settings;
+  const entries =
+    logprobs === undefined ? 0 : sequences * Math.min(maxTokens, sessionLen) * (Math.min(logprobs, MOST_LOGPROBS) + 1);
+  if (entries > LIMITS.logprobs) {
+    throw new InputError(
+      `logprobs could come to ${entries} values, and the limit is ${LIMITS.logprobs}. Lower maxTokens, or ask for fewer answers.`,
+    );
+  }
+  checkWords(settings);
+  for (const prompt of prompts) {
+    if (typeof prompt !== "object" || prompt === null) continue;
+    checkWords(prompt);
+    // Before the engine looks at each of what may be millions of ids.
+    if ("tokenIds" in prompt && prompt.tokenIds.length > sessionLen) {
+      throw new InputError(
+        `tokenIds has ${prompt.tokenIds.length} tokens, and the session length is ${sessionLen}. Shorten it, or raise sessionLen (--session-len).`,
+      );
+    }
+  }
+  return sequences;
+}
