@@ -6,7 +6,7 @@ import { packagePath } from "../../src/paths.ts";
 import { modelFixture } from "../support/tiny-model.ts";
 import { changedModel } from "./models/scratch.ts";
 
-/** What transformers generated, by scripts/make_generation_fixtures.py. */
+/** What transformers generated, by scripts/fixtures/make_generation.py. */
 export const EXPECTED = JSON.parse(readFileSync(packagePath("test/fixtures/generation.json"), "utf8"));
 
 const BASE = modelFixture("llama-biases");

@@ -3,7 +3,7 @@ import { cpSync, existsSync, mkdirSync, mkdtempSync, readFileSync, renameSync, r
 import { join } from "node:path";
 import { packagePath } from "../../src/paths.ts";
 
-/** scripts/make_fixtures.py defines them. `llama3` is the smallest, for tests that are not about the model. */
+/** scripts/fixtures/model_cases.py defines them. `llama3` is the smallest, for tests that are not about the model. */
 export const TINY_MODELS = [
   "llama2",
   "llama3",
