@@ -145,6 +145,11 @@ describe("traces", () => {
     expect(read(azure(time), "a.csv")).rejects.toThrow(`can't be read for certain: "${time}"`),
   );
 
+  test("a spreadsheet's day numbers are not taken for seconds, where a trace has dates", async () => {
+    await expect(read(azure("45246.761851"), "a.csv")).rejects.toThrow("45246.76185, which may be seconds or a");
+    expect((await read(`${azure("0")}45246;1;1`, "a.csv")).arrivals[1].timeMs).toBe(45_246_000);
+  });
+
   test("BurstGPT counts seconds, and marks a failure with no tokens", async () => {
     const content =
       "Timestamp,Model,Request tokens,Response tokens\n5,GPT-4,4,2\n6,GPT-4,4,0\n7,GPT-4,n/a,1\nTotal,,8,3";

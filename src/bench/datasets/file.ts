@@ -10,7 +10,7 @@ import { isShareGpt, readShareGpt } from "./sharegpt.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "./skips.ts";
 import type { PlacedRecord, RecordSource, Span } from "./source.ts";
 import { PromptSummary, TraceSummary } from "./summary.ts";
-import { type Arrival, arrivalReader, type TraceLayout, traceLayoutOf } from "./trace.ts";
+import { type Arrival, arrivalReader, refuseDayNumbers, type TraceLayout, traceLayoutOf } from "./trace.ts";
 
 /** A file that has been checked from end to end. Its content stays on disk until a workload needs it. */
 interface CheckedFile {
@@ -111,7 +111,10 @@ function traceTally(path: string, layout: TraceLayout): Tally {
       if (typeof arrival === "string") countSkip(skipped, arrival);
       else summary.add(arrival);
     },
-    finish: (file) => ({ ...file, kind: "trace", layout: layout.name, skipped, summary, read }),
+    finish(file) {
+      refuseDayNumbers(path, layout, summary.firstMs, summary.lastMs);
+      return { ...file, kind: "trace", layout: layout.name, skipped, summary, read };
+    },
   };
 }
 

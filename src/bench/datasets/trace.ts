@@ -1,5 +1,4 @@
 import { InputError } from "../../errors.ts";
-import type { Fields } from "../../json.ts";
 import { fieldsOf, lengthIn, plainName } from "./fields.ts";
 import type { SkipReason } from "./skips.ts";
 import { timeIn } from "./times.ts";
@@ -10,6 +9,8 @@ export interface TraceLayout {
   columns: [string, string, string];
   /** What a time that is a bare number counts. */
   unitMs: number;
+  /** Its times are dates, as published. */
+  isDated?: boolean;
 }
 
 export interface Arrival {
@@ -21,7 +22,7 @@ export interface Arrival {
 }
 
 const LAYOUTS: TraceLayout[] = [
-  { name: "Azure trace", columns: ["TIMESTAMP", "ContextTokens", "GeneratedTokens"], unitMs: 1000 },
+  { name: "Azure trace", columns: ["TIMESTAMP", "ContextTokens", "GeneratedTokens"], unitMs: 1000, isDated: true },
   { name: "BurstGPT trace", columns: ["Timestamp", "Request tokens", "Response tokens"], unitMs: 1000 },
   { name: "Mooncake trace", columns: ["timestamp", "input_length", "output_length"], unitMs: 1 },
 ];
@@ -37,13 +38,14 @@ export function traceLayoutOf(names: string[]): { layout: TraceLayout; missing: 
 export function arrivalReader(path: string, { columns, unitMs }: TraceLayout) {
   const [time, input, output] = columns.map(plainName) as TraceLayout["columns"];
   return (record: unknown): Arrival | SkipReason => {
-    const fields: Fields = fieldsOf(record);
-    const timeMs = timeIn(fields[time], unitMs);
+    const fields = fieldsOf(record);
+    const cell = fields[time];
+    const timeMs = timeIn(cell, unitMs);
     if (!Number.isFinite(timeMs)) {
       // A row of totals or of units has no digits here. One that has would be a request lost.
-      if (!/^\d|\d:\d\d/.test(String(fields[time]))) return "no-time";
+      if (typeof cell !== "string" || !/^\d|\d:\d\d/.test(cell)) return "no-time";
       throw new InputError(
-        `${path} has a time that can't be read for certain: ${JSON.stringify(fields[time])}. Write ${columns[0]} like ` +
+        `${path} has a time that can't be read for certain: ${JSON.stringify(cell)}. Write ${columns[0]} like ` +
           `2024-01-31 18:17:03.98, or as ${unitMs === 1 ? "milliseconds" : "seconds"} like 1234.5.`,
       );
     }
@@ -53,4 +55,17 @@ export function arrivalReader(path: string, { columns, unitMs }: TraceLayout) {
     if (inputTokens === 0 || outputTokens === 0) return "no-tokens";
     return { timeMs, inputTokens, outputTokens, blockIds: Array.isArray(fields.hashids) ? fields.hashids : [] };
   };
+}
+
+/** The years 2000 to 2099, as a spreadsheet counts their days. */
+const DAY_NUMBERS = { from: 36_526, to: 73_051 };
+
+/** A spreadsheet writes a date that has lost its format as a number of days, which would be replayed as seconds. */
+export function refuseDayNumbers(path: string, layout: TraceLayout, firstMs: number, lastMs: number): void {
+  const [first, last] = [firstMs / layout.unitMs, lastMs / layout.unitMs];
+  if (!layout.isDated || !(DAY_NUMBERS.from <= first && first <= last && last < DAY_NUMBERS.to)) return;
+  throw new InputError(
+    `${path} has times such as ${Number(first.toFixed(5))}, which may be seconds or a spreadsheet's count of days. ` +
+      `Format ${layout.columns[0]} like 2024-01-31 18:17:03.98, or count the seconds from 0.`,
+  );
 }
