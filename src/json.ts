@@ -4,10 +4,19 @@ export function isObject(value: unknown): value is Fields {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
-/** Undefined unless `text` is JSON. */
+/** `JSON.parse` takes any depth, but code that walks a value, `JSON.stringify` too, runs out of stack. */
+const MOST_LEVELS = 500;
+
+function fitsIn(levels: number, value: unknown): boolean {
+  if (typeof value !== "object" || value === null) return true;
+  return levels > 0 && Object.values(value).every((inner) => fitsIn(levels - 1, inner));
+}
+
+/** Undefined unless `text` is JSON, of a depth that is safe to walk. */
 export function parsedJson(text: string): unknown {
   try {
-    return JSON.parse(text);
+    const value = JSON.parse(text);
+    return text.length <= 2 * MOST_LEVELS || fitsIn(MOST_LEVELS, value) ? value : undefined;
   } catch {
     return undefined;
   }

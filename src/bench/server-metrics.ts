@@ -78,8 +78,10 @@ type Quantity = keyof typeof NAMES;
 type Reading = Partial<Record<Quantity, number>>;
 
 const FAMILIES = Object.values(NAMES).flatMap((names) => names.map((name) => name.split(" ")[0]));
+/** A label's value is quoted, and may hold braces. */
+const LABELS = String.raw`\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*\}`;
 /** Pages are mostly histograms, and are read while the run is timed, so only known lines are taken apart. */
-const SERIES = new RegExp(`^(${FAMILIES.join("|")})(\\{.*\\})?[ \\t]+(\\S+)`, "gm");
+const SERIES = new RegExp(String.raw`(?:^|\n)[ \t]*(${FAMILIES.join("|")})(?:[ \t]*(${LABELS})|[ \t])[ \t]*(\S+)`, "g");
 
 function readingOf(page: string): Reading {
   const series = [...page.matchAll(SERIES)].filter((match) => Number.isFinite(Number(match[3])));

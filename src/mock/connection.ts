@@ -1,19 +1,15 @@
 import { STATUS_CODES } from "node:http";
 import type { Socket } from "node:net";
+import { messageOf } from "../errors.ts";
+import { headIn, type RequestHead } from "./head.ts";
+import { Refusal } from "./request.ts";
 import type { Task } from "./task-queue.ts";
 import type { Timetable } from "./timetable.ts";
 
-export interface HttpRequest {
-  method: string;
-  path: string;
-  /** Names are in lower case. */
-  headers: Record<string, string>;
+export interface HttpRequest extends RequestHead {
   body: string;
   arrivedMs: number;
 }
-
-const MAX_REQUEST_BYTES = 64 * 2 ** 20;
-const MAX_HEAD_BYTES = 64 * 2 ** 10;
 
 export function responseHead(status: number, type: string, length?: number): string {
   const framing = length === undefined ? "transfer-encoding: chunked" : `content-length: ${length}`;
@@ -27,6 +23,11 @@ export function response(status: number, body: string, type = "application/json"
 export function errorBody(status: number, message: string): string {
   const type = status < 500 ? "invalid_request_error" : "server_error";
   return JSON.stringify({ error: { message, type, param: null, code: status } });
+}
+
+export function errorResponse(error: unknown): Buffer {
+  const status = error instanceof Refusal ? error.status : 500;
+  return response(status, errorBody(status, messageOf(error)));
 }
 
 /**
@@ -88,8 +89,14 @@ export class Connection implements Task {
   }
 
   run(): void {
-    const request = this.#socket.destroyed ? undefined : this.#parse();
-    if (request) this.#handle(request, this);
+    if (this.#socket.destroyed) return;
+    try {
+      const request = this.#parse();
+      if (request) this.#handle(request, this);
+    } catch (error) {
+      this.write(errorResponse(error));
+      this.close();
+    }
   }
 
   #readLater(): void {
@@ -101,43 +108,22 @@ export class Connection implements Task {
 
   #parse(): HttpRequest | undefined {
     const bytes = this.#unread.length === 1 ? (this.#unread[0] as Buffer) : Buffer.concat(this.#unread);
-    const headEnd = bytes.indexOf("\r\n\r\n");
-    if (headEnd < 0) {
-      const isText = (bytes[0] as number) >= 0x20;
-      if (!isText || bytes.length > MAX_HEAD_BYTES) return this.#refuse(400, "The mock speaks plain HTTP/1.1 only.");
-      return this.#waitFor(bytes.length + 1);
-    }
-    const [first = "", ...lines] = bytes.toString("latin1", 0, headEnd).split("\r\n");
-    const [method = "", path = "", version] = first.split(" ");
-    if (version !== "HTTP/1.1") return this.#refuse(505, "The mock speaks plain HTTP/1.1 only.");
-    const headers: Record<string, string> = {};
-    for (const line of lines) {
-      const colon = line.indexOf(":");
-      headers[line.slice(0, colon).toLowerCase()] = line.slice(colon + 1).trim();
-    }
-    const length = Number(headers["content-length"] ?? 0);
-    if (headers["transfer-encoding"] || !Number.isInteger(length) || length < 0)
-      return this.#refuse(411, "The mock needs a Content-Length.");
-    if (length > MAX_REQUEST_BYTES) return this.#refuse(413, `The mock reads at most ${MAX_REQUEST_BYTES} bytes.`);
-    const end = headEnd + 4 + length;
+    const found = headIn(bytes);
+    if (!found) return this.#waitFor(bytes.length + 1);
+    const { head, start, end } = found;
     if (bytes.length < end) {
-      if (headers.expect) this.#socket.write("HTTP/1.1 100 Continue\r\n\r\n");
+      if (head.headers.expect) this.#socket.write("HTTP/1.1 100 Continue\r\n\r\n");
       return this.#waitFor(end);
     }
     this.#unread = end < bytes.length ? [bytes.subarray(end)] : [];
     this.#unreadBytes -= end;
     this.#neededBytes = 1;
-    this.#closesAfter = headers.connection?.toLowerCase() === "close";
-    return { method, path, headers, body: bytes.toString("utf8", headEnd + 4, end), arrivedMs: this.#arrivedMs };
+    this.#closesAfter = head.headers.connection?.toLowerCase() === "close";
+    return { ...head, body: bytes.toString("utf8", start, end), arrivedMs: this.#arrivedMs };
   }
 
   #waitFor(bytes: number): undefined {
     this.#neededBytes = bytes;
     this.#busy = false;
-  }
-
-  #refuse(status: number, message: string): undefined {
-    this.write(response(status, errorBody(status, message)));
-    this.close();
   }
 }

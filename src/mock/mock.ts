@@ -1,7 +1,7 @@
 import { once } from "node:events";
 import { type AddressInfo, createServer, isIPv6, type Socket } from "node:net";
 import { InputError, messageOf } from "../errors.ts";
-import { Connection, errorBody, type HttpRequest, response } from "./connection.ts";
+import { Connection, errorResponse, type HttpRequest, response } from "./connection.ts";
 import { type Counters, type Lateness, MockGenerator } from "./generator.ts";
 import { metricsText } from "./metrics.ts";
 import { askOf, Refusal } from "./request.ts";
@@ -64,8 +64,7 @@ export async function startMock({ onRequest, ...options }: MockOptions = {}): Pr
         generator.submit(askOf(body, chat, settings), connection, arrivedMs);
       else connection.reply(page(route));
     } catch (error) {
-      const status = error instanceof Refusal ? error.status : 500;
-      connection.reply(response(status, errorBody(status, messageOf(error))));
+      connection.reply(errorResponse(error));
     }
   }
 

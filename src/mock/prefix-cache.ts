@@ -10,7 +10,7 @@ export class PrefixCache {
   /** How many of the prompt's first words have been seen before. */
   admit(prompt: string): number {
     if (this.#blocks.size > MAX_BLOCKS) this.#blocks.clear();
-    const words = prompt.match(/\S+/g) ?? [];
+    const words = prompt.match(/[!-\uffff]+/g) ?? [];
     let key = "";
     let hits = 0;
     for (let end = BLOCK_WORDS; end <= words.length; end += BLOCK_WORDS) {

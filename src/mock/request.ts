@@ -28,7 +28,8 @@ function textOf(value: unknown): string {
 export function askOf(body: string, chat: boolean, settings: MockSettings): Ask {
   const fields = parsedJson(body);
   if (!isObject(fields)) throw new Refusal(400, "The body is not a JSON object.");
-  const model = String(fields.model ?? settings.models[0]);
+  const model = fields.model ?? settings.models[0];
+  if (typeof model !== "string") throw new Refusal(400, "`model` must be a string.");
   if (!settings.models.includes(model)) throw new Refusal(404, `The model \`${model}\` does not exist.`);
   const promptField = chat ? "messages" : "prompt";
   if (fields[promptField] == null) throw new Refusal(400, `The request has no \`${promptField}\`.`);

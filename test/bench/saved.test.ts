@@ -121,6 +121,7 @@ describe("a file", () => {
     ["Windows line ends and a byte order mark", `\uFEFF${text.replaceAll("\n", "\r\n")}`, /^$/],
     ["empty lines and no last line end", text.replaceAll("\n", "\n\n").trimEnd(), /^$/],
     ["kubectl's prefixes", text.replace(/^\{/gm, "[pod/load-0/stress] {"), /^$/],
+    ["those, and a later key named v", text.replace(/^\{(.*)\}$/gm, '[pod] {$1,"new":{"v":0}}'), /^$/],
     ["keys of a later version", text.replaceAll('"index"', '"new":{"a":1},"index"'), /^$/],
     ["a log's other lines", `Warming up\n${text}Verdict valid\n`, /2 lines with no record \(the first at line 1\)/],
   ])("with %s gives the clean file's result", async (_, content, warning) => {

@@ -21,7 +21,12 @@ export function firstFault(text: string): (JsonFault & { isAtEnd: boolean }) | u
       problem: problem.toLowerCase() + fix,
     };
   };
-  visit(text, { onError }, { disallowComments: true });
+  try {
+    visit(text, { onError }, { disallowComments: true });
+  } catch (error) {
+    if (!(error instanceof RangeError)) throw error;
+    fault ??= { isAtEnd: false, byte: 0, problem: "its brackets are nested too deeply" };
+  }
   return fault;
 }
 

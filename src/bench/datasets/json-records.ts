@@ -1,5 +1,6 @@
 import { type FileHandle, open } from "node:fs/promises";
 import { InputError } from "../../errors.ts";
+import { parsedJson } from "../../json.ts";
 import { firstFault, type JsonFault, malformed } from "./json-fault.ts";
 import { MAX_RECORD_BYTES, type PlacedRecord, type RecordSource, readSpans } from "./source.ts";
 
@@ -126,8 +127,7 @@ class JsonRecordReader {
     let end = endOfValue(this.#window, this.#at);
     while (end === undefined) {
       if (this.#window.length - this.#at >= MAX_RECORD_BYTES) throw await this.#unclosed(this.#tooLarge());
-      if (!(await this.#slide())) throw await this.#unclosed(await this.#cutShort());
-      end = endOfValue(this.#window, this.#at);
+      end = (await this.#slide()) ? endOfValue(this.#window, this.#at) : await this.#endOfLast();
     }
     const bytes = this.#window.subarray(this.#at, end);
     let value: unknown;
@@ -141,6 +141,12 @@ class JsonRecordReader {
     this.#at = end;
     this.#recordsRead++;
     return { start, length: bytes.length, value };
+  }
+
+  /** Nothing but the end of the file closes a number or a `null` on the last line. */
+  async #endOfLast(): Promise<number> {
+    if (parsedJson(this.#window.toString("utf8", this.#at)) !== undefined) return this.#window.length;
+    throw await this.#unclosed(await this.#cutShort());
   }
 
   /** A record that never closes has either lost a bracket or a quote further up, or is sound as far as it goes. */

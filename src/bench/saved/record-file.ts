@@ -18,7 +18,9 @@ export function recordPaths(path: string): string[] {
 
 /** In a pod's log, or where a file was joined to one that was cut off, other text comes before the record. */
 function recordIn(line: string): Fields | undefined {
-  const value = parsedJson(line.trim()) ?? parsedJson(line.slice(Math.max(0, line.lastIndexOf(RECORD_START))));
+  let value = parsedJson(line.trim());
+  for (let at = line.indexOf(RECORD_START); value === undefined && at >= 0; at = line.indexOf(RECORD_START, at + 1))
+    value = parsedJson(line.slice(at));
   return isObject(value) && value.v !== undefined ? value : undefined;
 }
 

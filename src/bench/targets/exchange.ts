@@ -1,7 +1,7 @@
 import type { Failure, FailureCause, Outcome } from "../record.ts";
 import { counted, grouped } from "../words.ts";
 import type { BenchRequest } from "../workload/types.ts";
-import type { Answer } from "./protocol.ts";
+import type { Answer, Usage } from "./protocol.ts";
 import type { ReadLag } from "./read-lag.ts";
 import type { Reply } from "./target.ts";
 
@@ -18,6 +18,10 @@ export interface ExchangeContext {
 /** Keep-alive comments are bytes, but a stream of nothing else must still end: after this many timeouts. */
 const TIMEOUTS_WITHOUT_TEXT = 10;
 
+function countIn(value: unknown): number | undefined {
+  return Number.isSafeInteger(value) && (value as number) >= 0 ? (value as number) : undefined;
+}
+
 /** One request to a server, from what its transport hears to its one reply. */
 export class Exchange implements Answer {
   readonly reply: Promise<Reply>;
@@ -33,7 +37,7 @@ export class Exchange implements Answer {
   #firstReadMs = 0;
   #worstReadMs = 0;
   #text = "";
-  #usage: Parameters<Answer["usage"]>[0] = {};
+  #usage: Usage<number> = {};
   #finished = false;
   #finishReason: string | undefined;
 
@@ -73,10 +77,14 @@ export class Exchange implements Answer {
     this.#context.onChunk(this.#heardMs);
   }
 
-  usage({ input, output, cached }: Parameters<Answer["usage"]>[0]): void {
+  usage({ input, output, cached }: Usage<unknown>): void {
     const last = this.#usage;
     // Some servers send zeros until they have counted, or for want of a count.
-    this.#usage = { input: input || last.input, output: output || last.output, cached: cached ?? last.cached };
+    this.#usage = {
+      input: countIn(input) || last.input,
+      output: countIn(output) || last.output,
+      cached: countIn(cached) ?? last.cached,
+    };
   }
 
   finish(reason?: string): void {

@@ -63,12 +63,14 @@ export interface Probed {
 /** A GET, or a POST of `body` as JSON, with the user's headers. It throws where the server can't be reached. */
 export type Probe = (url: string | URL, body?: object) => Promise<Probed>;
 
+export type Usage<Count> = Partial<Record<"input" | "output" | "cached", Count>>;
+
 /** Hears one reply. Unless the transport calls `stamp`, each call is stamped as it is made. */
 export interface Answer {
   /** One chunk of generated text, reasoning included. An empty one is ignored. */
   text(text: string): void;
-  /** The server's counts so far, as totals. Each replaces the last; undefined leaves it. */
-  usage(counts: { input?: number; output?: number; cached?: number }): void;
+  /** The server's counts so far, as totals. Each replaces the last, unless it is 0 or no whole number. */
+  usage(counts: Usage<unknown>): void;
   /** Generation ended well. More may follow, such as the counts. */
   finish(reason?: string): void;
   /** Nothing more will come. After `finish` that is a success. `broken` says how the connection failed, if it did. */

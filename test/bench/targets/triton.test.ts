@@ -1,4 +1,5 @@
 import { expect, test } from "vitest";
+import { parseRoute } from "../../../src/bench/targets/triton/http.ts";
 import { requestFields } from "../../../src/bench/targets/triton/inputs.ts";
 import { reach } from "./remote-support.ts";
 import { event, GENERATION, REQUEST, scriptedServer } from "./scripted-server.ts";
@@ -56,6 +57,10 @@ function tritonWith(configs, body = event({ text_output: "a" })) {
 }
 
 const PREPROCESSING = { name: "preprocessing", input: [{ name: "QUERY" }] };
+
+test("a model's name may hold a percent sign", () => {
+  expect(["a%20b", "100%"].map((name) => parseRoute(`http://host/v2/models/${name}`).name)).toEqual(["a b", "100%"]);
+});
 
 test("a bare URL finds the one model that takes text, and asks where there are two", async () => {
   const { url } = await tritonWith([PREPROCESSING, ENSEMBLE]);

@@ -24,8 +24,7 @@ export function openGrpc(endpoint: Endpoint, generation: Generation): Transport 
       read({ response: [reply] }) {
         if (!reply) return false;
         answer.text(reply.response);
-        // An unset count reads as 0.
-        answer.usage({ input: reply.prompt_tokens || undefined, output: reply.generated_tokens || undefined });
+        answer.usage({ input: reply.prompt_tokens, output: reply.generated_tokens });
         if ([UNFINISHED, ""].includes(reply.finish_reason)) return false;
         answer.finish(reply.finish_reason);
         return true;

@@ -34,17 +34,13 @@ function generatedIn({ reasoning_content, reasoning, content, refusal, tool_call
   return text + tool_calls.map((call) => textIn(call.function?.name) + textIn(call.function?.arguments)).join("");
 }
 
-function countIn(value: unknown): number | undefined {
-  return Number.isSafeInteger(value) && (value as number) >= 0 ? (value as number) : undefined;
-}
-
 function read(json: unknown, answer: Answer): void {
   const { choices, usage, timings } = json as Chunk;
   if (usage || timings) {
     answer.usage({
-      input: countIn(usage?.prompt_tokens),
-      output: countIn(usage?.completion_tokens),
-      cached: countIn(usage?.prompt_tokens_details?.cached_tokens ?? timings?.cache_n),
+      input: usage?.prompt_tokens,
+      output: usage?.completion_tokens,
+      cached: usage?.prompt_tokens_details?.cached_tokens ?? timings?.cache_n,
     });
   }
   const choice = choices?.[0];

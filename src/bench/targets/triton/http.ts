@@ -1,3 +1,4 @@
+import { unescape as unescapeUrl } from "node:querystring";
 import type { ModelConfig, ModelRef } from "../../../protocols/triton/wire.ts";
 import { keyedProbe } from "../api-key.ts";
 import { httpTransport } from "../http/transport.ts";
@@ -12,7 +13,7 @@ const ROUTE = /^(.*?)(?:\/v2(?:\/models(?:\/(.+?)(?:\/versions\/(\d+))?(?:\/(gen
 export function parseRoute(url: string) {
   const { origin, pathname } = new URL(url);
   const [, prefix, name, version = "", action] = ROUTE.exec(pathname) ?? [];
-  return { base: `${origin}${prefix}/v2`, name: name && decodeURIComponent(name), version, action };
+  return { base: `${origin}${prefix}/v2`, name: name && unescapeUrl(name), version, action };
 }
 
 export function modelUrl(base: string, { name, version }: ModelRef): string {

@@ -23,9 +23,9 @@ export function responseReader(fields: Record<string, unknown>, answer: Answer):
     echo = "";
 
     // Each response counts its own tokens.
-    const [input, output] = [outputs("num_input_tokens"), outputs("num_output_tokens")];
+    const output = outputs("num_output_tokens");
     if (typeof output === "number") outputTokens = (outputTokens ?? 0) + output;
-    answer.usage({ input: typeof input === "number" ? input : undefined, output: outputTokens });
+    answer.usage({ input: outputs("num_input_tokens"), output: outputTokens });
 
     const reason = outputs("finish_reason");
     if (typeof reason !== "string" || UNFINISHED.includes(reason)) return;
