@@ -80,6 +80,7 @@ describe("pauses", () => {
   test("of some, while others flow, are thrashing", () => {
     const records = runOnBatcher(LOAD, { ...GPU, preempt: { every: 20, forMs: 1500 } });
     expect(found(records)).toEqual({ "kv-thrash": saying(/paused and resumed \d+ times .* 1.5 s/) });
+    expect(found(records, { serverMetrics: { preemptions: 0 } })["kv-thrash"]).toContain("counted no preemption");
   });
 
   test("for long prompts are neither", () => {

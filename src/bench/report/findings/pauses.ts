@@ -109,7 +109,10 @@ export class Pauses implements Witness {
     if (count < Math.max(2, THRASH_SHARE * figures.requests.sent)) return undefined;
     return (
       `Streams paused and resumed ${grouped(count)} times while others flowed, typically for ` +
-      `${grouped(this.#pausesMs.quantile(0.5) / 1000, 1)} s, as when a full KV cache preempts them.`
+      `${grouped(this.#pausesMs.quantile(0.5) / 1000, 1)} s, as when a full KV cache preempts them.` +
+      (serverMetrics?.preemptions === 0
+        ? " The server counted no preemption, so it may only be short of processor time."
+        : "")
     );
   }
 
