@@ -1,7 +1,7 @@
 import { crc32 } from "node:zlib";
 import { indexFile, type ReadingOptions, readArrivals, readConversations } from "../../src/bench/datasets/file.ts";
 
-async function listOf<T>(items: AsyncIterable<T>): Promise<T[]> {
+export async function listOf<T>(items: AsyncIterable<T>): Promise<T[]> {
   const list = [];
   for await (const item of items) list.push(item);
   return list;

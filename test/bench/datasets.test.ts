@@ -2,19 +2,17 @@ import { existsSync } from "node:fs";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { openDataset } from "../../src/bench/datasets/dataset.ts";
-import { indexFile, type PromptFile, readConversations } from "../../src/bench/datasets/file.ts";
+import { indexFile, type PromptFile } from "../../src/bench/datasets/file.ts";
 import { readShareGpt } from "../../src/bench/datasets/sharegpt.ts";
 import { InputError } from "../../src/errors.ts";
 import { packagePath } from "../../src/paths.ts";
-import { conversation, scratchFile, scratchFolder } from "./support.ts";
+import { contentOf } from "./dataset-support.ts";
+import { conversation, jsonLines, scratchFile, scratchFolder } from "./support.ts";
 
 const indexPrompts = (path: string) => indexFile(path) as Promise<PromptFile>;
 
 async function exchangesIn(content: string) {
-  const file = await indexPrompts(scratchFile(content));
-  const exchanges = [];
-  for await (const { turns } of readConversations(file, file.prompts)) exchanges.push(turns[0]);
-  return exchanges;
+  return (await contentOf(scratchFile(content))).conversations.map(({ turns }) => turns[0]);
 }
 
 async function refusal(source: string): Promise<string> {
@@ -22,8 +20,6 @@ async function refusal(source: string): Promise<string> {
   expect(error).toBeInstanceOf(InputError);
   return error.message;
 }
-
-const asLines = (records: unknown[], separator = "\n") => records.map((each) => JSON.stringify(each)).join(separator);
 
 describe("ways of saving a file", () => {
   const exchanges = [
@@ -35,8 +31,8 @@ describe("ways of saving a file", () => {
   test.each([
     ["a list on one line", JSON.stringify(records)],
     ["a pretty list with CRLF and a BOM", `\ufeff${JSON.stringify(records, null, "\t").replaceAll("\n", "\r\n")}\r\n`],
-    ["lines, in a file named .json", `${asLines(records)}\n`],
-    ["lines with a BOM, CRLF and blank lines", `\ufeff\r\n${asLines(records, "\r\n \r\n")}\r\n\r\n`],
+    ["lines, in a file named .json", jsonLines(records)],
+    ["lines with a BOM, CRLF and blank lines", `\ufeff\r\n${jsonLines(records, "\r\n \r\n")}\r\n\r\n`],
     ["pretty objects in a row", records.map((each) => JSON.stringify(each, null, 2)).join("\n")],
   ])("%s", async (_, content) => {
     expect(await exchangesIn(content)).toEqual(exchanges);
@@ -50,7 +46,7 @@ describe("ways of saving a file", () => {
     many.push({ prompt: '\\"'.repeat(700_000), answer: "last" });
     const content = many.map(({ prompt, answer }) => conversation(prompt, answer));
     expect(await exchangesIn(JSON.stringify(content))).toEqual(many);
-    expect(await exchangesIn(asLines(content))).toEqual(many);
+    expect(await exchangesIn(jsonLines(content))).toEqual(many);
   });
 });
 

@@ -1,9 +1,8 @@
 import { describe, expect, test } from "vitest";
 import { contentOf, workbookOf } from "./dataset-support.ts";
-import { scratchFile } from "./support.ts";
+import { jsonLines, scratchFile } from "./support.ts";
 
 const read = (content, name = "data.json", column = undefined) => contentOf(scratchFile(content, name), { column });
-const lines = (records) => records.map((each) => JSON.stringify(each)).join("\n");
 const said = (role, content) => ({ role, content });
 const SYSTEM = said("system", "s");
 
@@ -20,7 +19,7 @@ describe("JSON layouts", () => {
     ["OpenAI messages", { messages: [said("user", [{ type: "text", text: "q" }])] }, [{ prompt: "q" }]],
     ["OpenAI batch", { body: { prompt: "q", max_completion_tokens: 5 } }, [{ prompt: "q", outputTokens: 5 }]],
   ])("%s: %j", async (layout, record, turns) => {
-    for (const content of [JSON.stringify([record, record]), lines([record, record])]) {
+    for (const content of [JSON.stringify([record, record]), jsonLines([record, record])]) {
       const { file, conversations } = await read(content);
       expect([file.layout, ...conversations]).toEqual([layout, { history: [], turns }, { history: [], turns }]);
     }
@@ -29,7 +28,9 @@ describe("JSON layouts", () => {
   test("messages that end with the user's are one request, and others a conversation", async () => {
     const messages = [SYSTEM, said("User", "q"), said("bot", "a"), said("human", "r")];
     const firefly = { system: "s", conversation: [{ human: "q", assistant: "a" }] };
-    const { conversations } = await read(lines([{ messages }, { messages: [...messages, said("AI", "b")] }, firefly]));
+    const { conversations } = await read(
+      jsonLines([{ messages }, { messages: [...messages, said("AI", "b")] }, firefly]),
+    );
     const first = { prompt: "q", answer: "a" };
     expect(conversations).toEqual([
       { history: [SYSTEM, said("user", "q"), said("assistant", "a")], turns: [{ prompt: "r" }] },
@@ -47,8 +48,8 @@ describe("JSON layouts", () => {
   });
 
   test("--column names a field", async () => {
-    expect((await read(lines([{ prompt: "no", Task: "q" }]), "a.jsonl", "task")).prompts).toEqual(["q"]);
-    await expect(read(lines([{ prompt: "q" }]), "a.jsonl", "task")).rejects.toThrow('has the field "task"');
+    expect((await read(jsonLines([{ prompt: "no", Task: "q" }]), "a.jsonl", "task")).prompts).toEqual(["q"]);
+    await expect(read(jsonLines([{ prompt: "q" }]), "a.jsonl", "task")).rejects.toThrow('has the field "task"');
   });
 
   test.each([
@@ -163,7 +164,7 @@ describe("traces", () => {
 
   test("Mooncake counts milliseconds, and a faulty first row spoils no other", async () => {
     const row = { timestamp: 5, input_length: 600, output_length: 2, hash_ids: [0, 1] };
-    const { file, arrivals } = await read(lines([{ ...row, output_length: undefined }, row]));
+    const { file, arrivals } = await read(jsonLines([{ ...row, output_length: undefined }, row]));
     expect(arrivals).toEqual([{ timeMs: 5, inputTokens: 600, outputTokens: 2, blockIds: [0, 1] }]);
     expect(file.skipped).toEqual({ "bad-length": 1 });
   });

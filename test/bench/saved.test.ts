@@ -8,11 +8,10 @@ import { RecordFile } from "../../src/bench/saved/record-file.ts";
 import { SavedRun } from "../../src/bench/saved/saved-run.ts";
 import { packagePath } from "../../src/paths.ts";
 import { BATCHERS, runOnBatcher } from "./simulated-runs.ts";
-import { record, scratchFile } from "./support.ts";
+import { jsonLines, record, scratchFile } from "./support.ts";
 
 const ORIGIN_MS = 1_800_000_000_000;
 const WHOLE = runOnBatcher({ count: 120, concurrency: 12, input: 100, output: 20, spread: 0.3 }, BATCHERS.GPU);
-const lines = (records) => records.map((each) => `${JSON.stringify(each)}\n`).join("");
 
 async function reported(...contents: (string | Buffer)[]) {
   const files = contents.map((content, at) => new RecordFile(scratchFile(content, `${at}.jsonl`)));
@@ -41,7 +40,7 @@ function shard(index: number, { earlyMs = 0, aheadMs = 0, ...identity } = {}) {
     ...identity,
   };
   const own = (ms: number) => ms + earlyMs;
-  return lines(
+  return jsonLines(
     WHOLE.filter((each) => each.index % 3 === index).map(({ dueMs, sentMs, endMs, chunksMs, ...rest }) => {
       return { ...rest, run, dueMs: own(dueMs), sentMs: own(sentMs), endMs: own(endMs), chunksMs: chunksMs.map(own) };
     }),
@@ -107,7 +106,7 @@ describe("shards", () => {
 });
 
 describe("a file", () => {
-  const text = lines(WHOLE);
+  const text = jsonLines(WHOLE);
 
   test("of version 0.1.0 gives the result that its run gave", async () => {
     const fixture = (suffix) => readFileSync(packagePath(`test/fixtures/records/v0.1.0.${suffix}`), "utf8");
@@ -145,9 +144,9 @@ describe("a file", () => {
     const timed = WHOLE.map((each) => ({ ...each, run: { ...each.run, planned: 0 } }));
     timed[0].opening = { model: "m", dataset: "d", setup: [], settings: {}, options };
     timed[119].closing = { records: 120, target: [], options, context: {} };
-    expect((await reported(lines(timed))).report.verdict).toBe("valid");
-    expect((await reported(lines(timed.slice(0, 50)))).findings["cut-off"]).toContain("cut off after 50 requests,");
-    expect((await reported(lines(timed.slice(50)))).findings["cut-off"]).toContain("has 70 of the 120 records");
+    expect((await reported(jsonLines(timed))).report.verdict).toBe("valid");
+    expect((await reported(jsonLines(timed.slice(0, 50)))).findings["cut-off"]).toContain("cut off after 50 requests,");
+    expect((await reported(jsonLines(timed.slice(50)))).findings["cut-off"]).toContain("has 70 of the 120 records");
   });
 
   test.each([
@@ -158,12 +157,12 @@ describe("a file", () => {
     [JSON.stringify(WHOLE), /JSON Lines/],
     [gzipSync(text), /not UTF-8/],
     [Buffer.from(`\uFEFF${text}`, "utf16le"), /not UTF-8/],
-    [lines([record(), record({ v: 2 })]), /0\.jsonl, line 2, has version 2/],
-    [lines([record({ chunksMs: [1, "2"] })]), /line 1, has a bad "chunksMs"/],
-    [lines([record({ outcome: "failed" })]), /bad "error"/],
-    [lines([record({ endMs: 1e300 })]), /bad "endMs"/],
-    [lines([record({ v: "1" })]), /bad "v"/],
-    [lines([record({ run: null })]), /bad "run"/],
+    [jsonLines([record(), record({ v: 2 })]), /0\.jsonl, line 2, has version 2/],
+    [jsonLines([record({ chunksMs: [1, "2"] })]), /line 1, has a bad "chunksMs"/],
+    [jsonLines([record({ outcome: "failed" })]), /bad "error"/],
+    [jsonLines([record({ endMs: 1e300 })]), /bad "endMs"/],
+    [jsonLines([record({ v: "1" })]), /bad "v"/],
+    [jsonLines([record({ run: null })]), /bad "run"/],
   ])("that is bad is refused with the cause (%#)", async (content, message) => {
     await expect(reported(content)).rejects.toMatchObject({
       name: "InputError",

@@ -59,3 +59,16 @@ export function record(fields: Partial<RequestRecord> = {}): RequestRecord {
     ...fields,
   } as RequestRecord;
 }
+
+/** `bytes` in pieces, cut at each place. */
+export function cutAt(bytes: Buffer, places: number[]): Buffer[] {
+  const edges = [0, ...places.toSorted((a, b) => a - b), bytes.length];
+  return edges
+    .slice(1)
+    .map((end, at) => bytes.subarray(edges[at], end))
+    .filter(({ length }) => length > 0);
+}
+
+export function jsonLines(records: unknown[], lineEnd = "\n"): string {
+  return records.map((each) => JSON.stringify(each) + lineEnd).join("");
+}

@@ -1,6 +1,7 @@
 import { setImmediate, setTimeout } from "node:timers/promises";
 import fc from "fast-check";
 import { expect, test } from "vitest";
+import { cutAt } from "../support.ts";
 import { chatWith, DONE, delta, event, GOOD_STREAM, scriptedServer } from "./scripted-server.ts";
 
 async function replyTo(body, status = 200) {
@@ -104,8 +105,7 @@ test("framing and cuts at any byte leave the result as it is", async () => {
       let text = comments ? plain.replaceAll("data:", ": ping\n\n:\nid: 1\ndata:") : plain;
       if (noSpace) text = text.replaceAll("data: ", "data:");
       const bytes = Buffer.from(crlf ? text.replaceAll("\n", "\r\n") : text);
-      const edges = [0, ...at.toSorted((a, b) => a - b), bytes.length];
-      pieces = edges.slice(1).map((end, index) => bytes.subarray(edges[index], end));
+      pieces = cutAt(bytes, at);
       const { chunksMs, ...reply } = await send();
       expect(reply).toMatchObject({ outcome: "completed", text: "é🙂三四", outputTokens: 4, finishReason: "length" });
       expect(chunksMs).toHaveLength(2);

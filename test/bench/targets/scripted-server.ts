@@ -41,5 +41,5 @@ export async function chatWith(url, { timeoutMs = 60_000, endpoint = {}, generat
   const target = await RemoteTarget.open(remote, { keepText: true, inputSource: "workload" });
   onTestFinished(() => target.close());
   const prepare = (signal = new AbortController().signal, request = REQUEST) => target.prepare(request, signal);
-  return Object.assign(async (...args) => (await prepare(...args))(), { prepare });
+  return Object.assign(async (...args) => (await prepare(...args))(), { prepare, close: () => target.close() });
 }
