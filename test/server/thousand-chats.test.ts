@@ -1,5 +1,5 @@
 import { once } from "node:events";
-import { request } from "node:http";
+import { Agent, get, request } from "node:http";
 import { expect, onTestFinished, test } from "vitest";
 import { seededRandom } from "../../src/random.ts";
 import { CHAT, eventually, metricsOf, tinyServer, user } from "./support.ts";
@@ -40,11 +40,23 @@ test("1,000 parallel chats on a small cache: each client that stays gets its ans
   const expected = await server.pipe.generate(plans.map(({ settings }) => ({ messages, temperature: 1, ...settings })));
   await server.engine.reset();
 
+  // On open connections the chats arrive together. Otherwise the server may keep up with them, and never fill its cache.
+  const agent = new Agent({ keepAlive: true, maxFreeSockets: CLIENTS });
+  onTestFinished(() => agent.destroy());
+  await Promise.all(
+    plans.map(() =>
+      once(
+        get(`${server.url}/health`, { agent }, (reply) => reply.resume()),
+        "close",
+      ),
+    ),
+  );
+
   const leavers = Array.from({ length: CLIENTS + 1 }, (): (() => void)[] => []);
   let ended = 0;
   async function chat({ stream, settings, leaves }: Plan): Promise<string> {
     const { seed, maxTokens: max_tokens, stopTokenIds: stop_token_ids } = settings;
-    const call = request(server.url + CHAT, { method: "POST", agent: false });
+    const call = request(server.url + CHAT, { method: "POST", agent });
     const leave = () => void call.destroy();
     // Nobody leaves before sending, so the server hears of every client.
     call.end(JSON.stringify({ messages, stream, seed, max_tokens, stop_token_ids }), () => {
