@@ -1,4 +1,4 @@
-// Prints this machine's multiply-add peak and read bandwidth as JSON. Each is the best of several tries, and the
+// Prints this machine's multiply-add peaks and read bandwidth as JSON. Each is the best of several tries, and the
 // bandwidth the best of several ways to read, since a limit that an engine can beat is no limit.
 #include <algorithm>
 #include <atomic>
@@ -8,12 +8,14 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/integer_dot.h"
 #include "cpu/pages.h"
-#include "cpu/simd.h"
 
 using namespace lb::cpu;
 
 namespace {
+
+constexpr int kChains = kRegisters * 3 / 4, kRounds = 5'000'000, kTries = 8;
 
 std::atomic<float> sink;  // keeps the loops from being optimised away
 
@@ -31,8 +33,7 @@ double best_seconds(int threads, int tries, Work work) {
 }
 
 double flops(int threads) {
-  constexpr int kChains = kRegisters * 3 / 4, kRounds = 10'000'000;
-  const double seconds = best_seconds(threads, 8, [](int thread) {
+  const double seconds = best_seconds(threads, kTries, [](int thread) {
     Vec sums[kChains];
     for (int chain = 0; chain < kChains; ++chain) sums[chain] = splat(float(chain));
     const Vec factor = splat(0.5f), term = splat(float(thread + 1));
@@ -46,6 +47,23 @@ double flops(int threads) {
     return sum_lanes(total);
   });
   return 2.0 * kLanes * kChains * kRounds * threads / seconds;
+}
+
+double short_flops(int threads) {
+#ifdef LB_MULTIPLIES_SHORTS
+  const double seconds = best_seconds(threads, kTries, [](int thread) {
+    Bits sums[kChains] = {};
+    const Bits factor = Bits{} + (thread + 0x12345678);
+    for (int round = 0; round < kRounds; ++round) {
+      LB_UNROLL
+      for (Bits& sum : sums) add_pairs(sum, factor, factor);
+    }
+    return float(sums[0][0]);
+  });
+  return 4.0 * kLanes * kChains * kRounds * threads / seconds;
+#else
+  return flops(threads);
+#endif
 }
 
 template <int Streams, int Ahead>
@@ -83,5 +101,6 @@ int main(int argc, char** argv) {
     std::fputs("usage: limits THREADS\n", stderr);
     return 2;
   }
-  std::printf("{\"flops\": %.0f, \"bytesPerS\": %.0f}\n", flops(threads), bandwidth<1, 2, 4, 8>(threads));
+  std::printf("{\"flops\": %.0f, \"shortFlops\": %.0f, \"bytesPerS\": %.0f}\n", flops(threads), short_flops(threads),
+              bandwidth<1, 2, 4, 8>(threads));
 }

@@ -3,6 +3,7 @@ add_library(kernels OBJECT
   quantized_attention.cpp
   float_attention.cpp
   integer_product.cpp
+  short_product.cpp
   float_product.cpp
   cpu_backend.cpp
   experts.cpp
@@ -12,5 +13,6 @@ add_library(kernels OBJECT
   pages.cpp
   rowwise.cpp
   sampler.cpp
+  short_matrix.cpp
   tensors.cpp
   thread_pool.cpp)

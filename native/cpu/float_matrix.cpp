@@ -1,23 +1,11 @@
 #include "cpu/float_matrix.h"
 
-#include <algorithm>
+#include "model/quantization.h"
 
 namespace lb::cpu {
 namespace {
 
 constexpr int kRowsPerTask = 16;
-
-template <class Source>
-void widen_values(float* to, const Source* from, size_t step, int count) {
-  int at = 0;
-  if (step == 1) {
-    if constexpr (std::is_same_v<Source, F16>) {
-      for (; at + kLanes <= count; at += kLanes) store(to + at, load(from + at));
-    }
-    for (; at < count; ++at) to[at] = widen(from[at]);
-  }
-  for (; at < count; ++at) to[at] = widen(from[size_t(at) * step]);
-}
 
 }  // namespace
 
@@ -29,16 +17,11 @@ FloatMatrix::FloatMatrix(int rows, int columns, Epilogue epilogue, Workshop& wor
       wide_(workshop.config.weight_format == LB_F32) {}
 
 void FloatMatrix::write(const lb_slab& slab, const void* data) {
-  with_stored_type([&](auto stored) {
-    with_type(slab.format,
-              [&](auto source) { pack<decltype(stored)>(slab, static_cast<const decltype(source)*>(data)); });
-  });
+  with_stored_type([&](auto stored) { pack<decltype(stored)>(slab, data); });
 }
 
-template <class Stored, class Source>
-void FloatMatrix::pack(const lb_slab& slab, const Source* source) {
-  const size_t row_step = slab.transposed ? 1 : size_t(columns()),
-               column_step = slab.transposed ? size_t(slab.rows) : 1;
+template <class Stored>
+void FloatMatrix::pack(const lb_slab& slab, const void* data) {
   const size_t padded = size_t(round_up(columns(), kLanes));
   const size_t threads = size_t(workshop_.pool.size());
   const std::unique_ptr<float[]> all_widened(new float[threads * padded]());
@@ -49,7 +32,7 @@ void FloatMatrix::pack(const lb_slab& slab, const Source* source) {
     const int first = task * kRowsPerTask, count = std::min(kRowsPerTask, slab.rows - first);
     Stored* lanes[kRowsPerTask];
     for (int row = 0; row < count; ++row) {
-      widen_values(widened, source + size_t(first + row) * row_step, column_step, columns());
+      read_row(slab, data, first + row, widened);
       const float scale = wide_ ? 1 : scale_for_f16(widened, columns());
       for (size_t at = 0; at < padded; at += kLanes)
         store(narrowed + row * padded + at, load(widened + at) * (1 / scale));

@@ -1,13 +1,14 @@
 #pragma once
 
+#include "cpu/integer_dot.h"
 #include "cpu/matrix.h"
 
 namespace lb::cpu {
 
-// Panels of [columns][kPanelWidth] floats, in the weights' own width.
+// Panels of [columns][kPanelWidth] floats, for f32 weights, and for 16-bit ones where there is no ShortMatrix.
 //
-// bf16 is kept as f16 times a power of two for each row, because widening f16 leaves the multiply-add units free and
-// widening bf16 does not. That is exact for every weight within 2^-32 of its row's largest.
+// Those are kept as f16 times a power of two for each row, which is exact for every weight within 2^-32 of its row's
+// largest.
 class FloatMatrix final : public Matrix {
  public:
   FloatMatrix(int rows, int columns, Epilogue epilogue, Workshop& workshop);
@@ -20,11 +21,14 @@ class FloatMatrix final : public Matrix {
   // Calls `use` with a value of the type that panels hold.
   template <class Use>
   void with_stored_type(Use&& use) const {
-    wide_ ? use(float{}) : use(F16{});
+#ifndef LB_MULTIPLIES_SHORTS
+    if (!wide_) return use(F16{});
+#endif
+    use(float{});
   }
 
-  template <class Stored, class Source>
-  void pack(const lb_slab& slab, const Source* source);
+  template <class Stored>
+  void pack(const lb_slab& slab, const void* data);
 
   const bool wide_;
 };

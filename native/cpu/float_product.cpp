@@ -1,10 +1,10 @@
 #include "cpu/float_matrix.h"
+#include "cpu/panel_tasks.h"
 
 namespace lb::cpu {
 namespace {
 
-constexpr size_t kStreamBytesAhead = 2048;  // over all of a thread's streams
-constexpr int kBlockRows = 16 * kTileRows;
+constexpr int kBlockTiles = 16;
 
 template <class T>
 struct Product {
@@ -12,30 +12,22 @@ struct Product {
   const Matrix& matrix;
   const float* bias;
 
-  // Up to three rows, for which memory is the limit. Reading several panels side by side keeps more loads in flight.
   template <int Rows>
   void run_streaming(ThreadPool& pool) const {
-    constexpr int Panels = Rows == 1 ? 4 : 2;
-    const int panels = matrix.panel_count(), spacing = panels / Panels;
-    pool.run(spacing + panels % Panels, [&](int task, int) {
-      if (task < spacing) return stream<Rows, Panels>(task, spacing);
-      stream<Rows, 1>(spacing * Panels + task - spacing, 0);
-    });
+    stream_panels<Rows == 1 ? 4 : 2>(
+        pool, matrix, [&](auto panels, int first, int spacing) { stream<Rows, panels()>(first, spacing); });
   }
 
-  // More rows, for which arithmetic is the limit. A block of rows stays in cache while panels pass by.
   void run_tiled(ThreadPool& pool) const {
-    const int block_rows = round_up(ceil_div(in.rows, ceil_div(in.rows, kBlockRows)), kTileRows);
-    const int panels = matrix.panel_count();
-    pool.run(ceil_div(in.rows, block_rows) * panels, [&](int task, int) {
-      const int panel = task % panels, first = task / panels * block_rows, rows = std::min(block_rows, in.rows - first);
+    const RowTiles tiles(in.rows, kTileRows);
+    tiles.for_each_block(pool, matrix, kBlockTiles, [&](int panel, Span block) {
       // The tiles share out fetching the next panel, so that memory works evenly all the while.
       const char* ahead = matrix.panel<char>(panel + 1);
-      const size_t pace = ceil_div(kUnroll * kPanelWidth * sizeof(T), ceil_div(rows, kTileRows));
-      for_each_row_tile(rows, [&](int offset, int count) {
-        with_constant<kTileRows>(count, [&](auto constant) { tile<constant()>(first + offset, panel, ahead, pace); });
-        ahead += pace * size_t(matrix.columns() / kUnroll);
-      });
+      const size_t pace = ceil_div(kUnroll * kPanelWidth * sizeof(T), block.count);
+      for (int index = block.first; index < block.end(); ++index, ahead += pace * size_t(matrix.columns() / kUnroll)) {
+        const Span rows = tiles[index];
+        with_constant<kTileRows>(rows.count, [&](auto count) { tile<count()>(rows.first, panel, ahead, pace); });
+      }
     });
   }
 
@@ -68,9 +60,7 @@ struct Product {
   __attribute__((noinline)) void tile(int first_row, int panel, const char* ahead, size_t pace) const {
     const T* weights = matrix.panel<T>(panel);
     RowCursor left(in.row(first_row), in.stride);
-    // The results' cache lines may be in memory or on another core, and a store that waits holds up all behind it.
-    for (int row = 0; row < Rows; ++row)
-      __builtin_prefetch(out.row(first_row + row) + panel * matrix.outputs_per_panel(), 1);
+    matrix.prefetch_results(out.slice(first_row, Rows), panel);
     Tile<Rows, kTileVectors> tile;
     tile.clear();
     for (int count = matrix.columns() / kUnroll; count > 0; --count) {

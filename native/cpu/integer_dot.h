@@ -1,4 +1,4 @@
-// Dot products of bytes. Each 32-bit lane has four weights of one output, and all lanes meet the same four inputs.
+// Dot products of integers. Each 32-bit lane has several weights of one output, and all lanes meet the same inputs.
 #pragma once
 
 #include "cpu/simd.h"
@@ -8,6 +8,23 @@ namespace lb::cpu {
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
+
+// x86 multiplies 16-bit integers at up to twice the rate of floats, with no widening first. NEON would gain nothing.
+#if defined(LB_AVX2) || (defined(LB_AVX512) && defined(__AVX512BW__) && !defined(LB_EMULATE_AVX512))
+#define LB_MULTIPLIES_SHORTS
+
+// Adds the products of each lane's two shorts. As in Tile, GCC would otherwise shuffle and spill the sums.
+LB_INLINE void add_pairs(Bits& sum, Bits a, Bits b) {
+#if defined(LB_AVX512) && defined(__AVX512VNNI__)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(LB_AVX2) && defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  Bits products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#endif
+}
+#endif
 
 // Dot<Width> adds products of weights of so many bits with inputs from -127 to 127. A sum may take eight calls of
 // `add`, and `total` then gives its value. Weights of 4 bits are unsigned, and those of 8 are stored plus kByteOffset.
@@ -31,7 +48,7 @@ struct Dot {
   static LB_INLINE Bits total(Bits sum) { return sum; }
 };
 
-#elif defined(LB_AVX2) || (defined(LB_AVX512) && defined(__AVX512BW__) && !defined(LB_EMULATE_AVX512))
+#elif defined(LB_MULTIPLIES_SHORTS)
 
 constexpr int kByteOffset = 0;
 constexpr int kIntegerTileRows = 4;

@@ -39,7 +39,7 @@ void IntegerMatrix::write(const lb_slab& slab, const void* data) {
   for_each_row(workshop_.pool, slab.rows, [&](int row, int thread) {
     float* widened = &all_widened[size_t(thread) * padded];
     int8_t* codes = &all_codes[size_t(thread) * padded];
-    widen_row(slab, data, row, widened);
+    read_row(slab, data, row, widened);
     const Place place = place_of(slab.first_row + row);
     scales(place.panel)[place.lane] = round_to_int8(widened, columns(), codes);
     uint32_t* words = panel<uint32_t>(place.panel) + place.lane;

@@ -1,12 +1,12 @@
 // Products with 8-bit or 4-bit weights. Each run of columns is summed exactly in integers, and the runs in order in
 // floats, so no result depends on the batch.
 #include "cpu/integer_matrix.h"
+#include "cpu/panel_tasks.h"
 
 namespace lb::cpu {
 namespace {
 
 constexpr size_t kLineBytes = IntegerMatrix::kLineBytes;
-constexpr size_t kStreamBytesAhead = 2048;  // over all of a thread's streams
 constexpr int kMostStreamedRows = 2;
 constexpr int kRunSteps = kRunColumns / 4;
 constexpr int kBlockTiles = 192 / kIntegerTileRows;
@@ -49,9 +49,10 @@ struct Product {
   const int32_t* order;
   int runs_per_group;
   RoundedRun* rounded;  // [tile][run][row of the tile]
+  RowTiles tiles{in.rows, kIntegerTileRows};
 
   void run(ThreadPool& pool) const {
-    pool.run(tile_count(), [&](int index, int) { round_inputs(rows_of(index)); });
+    pool.run(tiles.count(), [&](int index, int) { round_inputs(tiles[index]); });
     if (in.rows > kMostStreamedRows) return run_tiled(pool);
     with_constant<kMostStreamedRows>(in.rows, [&](auto rows) { run_streaming<rows()>(pool); });
   }
@@ -60,11 +61,6 @@ struct Product {
   static constexpr size_t kRunBytes = kRunColumns * Width / 32 * kLineBytes;
 
   int run_count() const { return ceil_div(matrix.columns(), kRunColumns); }
-  int tile_count() const { return ceil_div(in.rows, kIntegerTileRows); }
-  Span rows_of(int tile) const {
-    const auto edge = [&](int64_t index) { return int(index * in.rows / tile_count()); };
-    return {edge(tile), edge(tile + 1) - edge(tile)};
-  }
 
   void round_inputs(Span rows) const {
     RoundedRun* next = rounded + size_t(rows.first) * size_t(run_count());
@@ -82,34 +78,21 @@ struct Product {
     }
   }
 
-  // Memory is the limit. Reading several narrow panels side by side keeps more loads in flight.
   template <int Rows>
   void run_streaming(ThreadPool& pool) const {
-    constexpr int Panels = kLineBytes > kCacheLine ? 1 : 2;
-    const int panels = matrix.panel_count(), spacing = panels / Panels;
-    pool.run(spacing + panels % Panels, [&](int task, int) {
-      if (task < spacing) return stream<Rows, Panels>(task, spacing);
-      stream<Rows, 1>(spacing * Panels + task - spacing, 0);
+    const size_t pace = matrix.panel_bytes() / size_t(run_count() * kRunSteps);
+    stream_panels<(kLineBytes > kCacheLine ? 1 : 2)>(pool, matrix, [&](auto panels, int first, int spacing) {
+      tile<Rows, panels()>(0, first, spacing, matrix.panel<char>(first) + kStreamBytesAhead / panels(), pace);
     });
   }
 
-  template <int Rows, int Panels>
-  void stream(int panel, int spacing) const {
-    const size_t pace = matrix.panel_bytes() / size_t(run_count() * kRunSteps);
-    tile<Rows, Panels>(0, panel, spacing, matrix.panel<char>(panel) + kStreamBytesAhead / Panels, pace);
-  }
-
-  // Arithmetic is the limit. A block of rows stays in cache while panels pass by.
   void run_tiled(ThreadPool& pool) const {
-    const int tiles = tile_count(), blocks = ceil_div(tiles, kBlockTiles), panels = matrix.panel_count();
-    pool.run(blocks * panels, [&](int task, int) {
-      const int panel = task % panels, first = task / panels * tiles / blocks,
-                end = (task / panels + 1) * tiles / blocks;
+    tiles.for_each_block(pool, matrix, kBlockTiles, [&](int panel, Span block) {
       // The tiles share out fetching the next panel, so that memory works evenly all the while.
       const char* ahead = matrix.panel<char>(panel + 1);
-      const size_t pace = ceil_div(matrix.panel_bytes(), (end - first) * run_count() * kRunSteps);
-      for (int index = first; index < end; ++index, ahead += pace * size_t(run_count() * kRunSteps)) {
-        const Span rows = rows_of(index);
+      const size_t pace = ceil_div(matrix.panel_bytes(), block.count * run_count() * kRunSteps);
+      for (int index = block.first; index < block.end(); ++index, ahead += pace * size_t(run_count() * kRunSteps)) {
+        const Span rows = tiles[index];
         with_constant<kIntegerTileRows>(rows.count,
                                         [&](auto count) { tile<count(), 1>(rows.first, panel, 0, ahead, pace); });
       }

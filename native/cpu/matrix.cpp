@@ -1,5 +1,6 @@
 #include "cpu/float_matrix.h"
 #include "cpu/integer_matrix.h"
+#include "cpu/short_matrix.h"
 
 namespace lb::cpu {
 namespace {
@@ -19,6 +20,12 @@ Matrix::Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Wo
       epilogue_(epilogue),
       values_bytes_(values_bytes),
       data_(workshop.arena.allocate(size_t(panel_count()) * panel_bytes())) {}
+
+void Matrix::read_row(const lb_slab& slab, const void* data, int row, float* to) {
+  if (slab.format != LB_F16 || slab.transposed || slab.columns % kLanes != 0) return widen_row(slab, data, row, to);
+  const F16* from = static_cast<const F16*>(data) + size_t(row) * size_t(slab.columns);
+  for (int at = 0; at < slab.columns; at += kLanes) store(to + at, load(from + at));
+}
 
 Matrix::Place Matrix::place_of(int row) const {
   const int output = row % outputs(), half = row / outputs();
@@ -43,6 +50,11 @@ void Matrix::finish(const float* sums, size_t stride, RowSpan out, int index, co
 }
 
 std::unique_ptr<Matrix> make_matrix(int rows, int columns, Epilogue epilogue, int bits, Workshop& workshop) {
+#ifdef LB_MULTIPLIES_SHORTS
+  if (bits == 0 && workshop.config.weight_format != LB_F32) {
+    return std::make_unique<ShortMatrix>(rows, columns, epilogue, workshop);
+  }
+#endif
   if (bits == 0) return std::make_unique<FloatMatrix>(rows, columns, epilogue, workshop);
   return std::make_unique<IntegerMatrix>(rows, columns, epilogue, bits, workshop);
 }

@@ -38,6 +38,14 @@ class Matrix : public Weight {
     return reinterpret_cast<T*>(data_ + size_t(index) * panel_bytes());
   }
 
+  // The results' cache lines may be in memory or on another core, and a store that waits holds up all behind it.
+  void prefetch_results(RowSpan out, int index) const {
+    for (int row = 0; row < out.rows; ++row) {
+      const float* first = out.row(row) + index * outputs_per_panel();
+      for (int at = 0; at < outputs_per_panel(); at += kCacheLine / sizeof(float)) __builtin_prefetch(first + at, 1);
+    }
+  }
+
   // Scales one panel's sums, adds the bias and applies the epilogue.
   void finish(const float* sums, size_t stride, RowSpan out, int index, const float* bias) const;
 
@@ -47,6 +55,9 @@ class Matrix : public Weight {
   };
 
   Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workshop& workshop);
+
+  // As widen_row, but quicker for f16, which the compiler does not vectorise.
+  static void read_row(const lb_slab& slab, const void* data, int row, float* to);
 
   Place place_of(int row) const;
   float* scales(int index) const { return reinterpret_cast<float*>(panel<char>(index) + values_bytes_); }

@@ -2,7 +2,6 @@
 
 #include <numeric>
 #include <string>
-#include <thread>
 #include <utility>
 
 #include "llmbench.h"
@@ -17,7 +16,7 @@ void check_nccl(int status, const char* doing) {
 
 }  // namespace
 
-NcclLink::NcclLink(int ranks) : communicators_(size_t(ranks)) {
+NcclLink::NcclLink(int ranks) : Link(ranks), communicators_(size_t(ranks)) {
   std::vector<int> devices(size_t(ranks), 0);
   std::iota(devices.begin(), devices.end(), 0);
   check_nccl(nccl().init_all(communicators_.data(), ranks, devices.data()), "joining the GPUs");
@@ -46,12 +45,6 @@ void NcclLink::copy_from_first(int rank, int* values, size_t count, const Stream
     check_nccl(nccl().broadcast(values, values, count, NcclApi::kInt32, 0, communicators_[rank], stream),
                "sharing samples");
   });
-}
-
-// Only the ranks' threads meet here. Their GPUs go on with what is queued.
-void NcclLink::wait_for_all() {
-  const uint64_t ranks = communicators_.size(), all_arrived = (arrivals_++ / ranks + 1) * ranks;
-  for (; arrivals_ < all_arrived; std::this_thread::yield()) throw_if_failed();
 }
 
 void NcclLink::leave(int rank) noexcept {

@@ -30,10 +30,7 @@ class NcclLink final : public Link {
   void leave(int rank) noexcept;
 
  private:
-  void wait_for_all();
-
   std::vector<ncclComm*> communicators_;
-  std::atomic<uint64_t> arrivals_{0};
 };
 
 }  // namespace lb::cuda

@@ -26,6 +26,7 @@ Config::Config(const lb_shape& shape, const float* frequencies, const int32_t* l
   require(head_count % kv_head_count == 0, "the KV heads do not divide the query heads");
   require(head_size > 0 && head_size <= kMaxHeadSize && head_size % 16 == 0,
           "the head size is not a multiple of 16 up to 256");
+  with_type(weight_format, [](auto) {});  // refuses an unknown one
   require(block_size % 16 == 0, "the block size is not a multiple of 16");
   require(within(learned_positions, kMaxWidth), "the number of learned positions is out of range");
   require(norm == LB_RMS_NORM || norm == LB_LAYER_NORM, "unknown norm");

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <stdexcept>
+#include <thread>
 
 namespace lb {
 
@@ -13,6 +15,7 @@ struct PeerFailed : std::runtime_error {
 // What an engine's ranks have in common. Each back end adds its own way of exchanging values.
 class Link {
  public:
+  explicit Link(int ranks) : ranks_(uint64_t(ranks)) {}
   virtual ~Link() = default;
 
   void report_failure() { failed_.store(true); }
@@ -21,7 +24,21 @@ class Link {
     if (failed_.load()) throw PeerFailed();
   }
 
+ protected:
+  // The ranks' threads meet here. They do equal work, so a wait is short unless they outnumber the cores.
+  void wait_for_all() {
+    constexpr int kYieldsBeforeSleep = 2000;
+    const uint64_t all_arrived = (arrivals_.fetch_add(1) / ranks_ + 1) * ranks_;
+    for (int turns = 0; arrivals_.load() < all_arrived; turns += turns < kYieldsBeforeSleep) {
+      throw_if_failed();
+      turns < kYieldsBeforeSleep ? std::this_thread::yield()
+                                 : std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+
  private:
+  const uint64_t ranks_;
+  std::atomic<uint64_t> arrivals_{0};
   std::atomic<bool> failed_{false};
 };
 

@@ -3,6 +3,33 @@
 using namespace lb;
 using namespace lb::test;
 
+namespace {
+
+// The root mean square of the errors, as a share of that of the values.
+double relative_error(const Values& actual, const Values& expected) {
+  double errors = 0, values = 0;
+  for (size_t at = 0; at < expected.size(); ++at) {
+    errors += std::pow(double(actual.at(at)) - expected[at], 2);
+    values += std::pow(double(expected[at]), 2);
+  }
+  return std::sqrt(errors / values);
+}
+
+// Multiplies by rows of bf16 weights, with no bias or activation.
+Values multiply(const std::vector<BF16>& weights, int columns, const Values& input) {
+  const Config config = SmallModel().config();
+  const auto backend = lb::make_backend(config);
+  const int rows = int(weights.size()) / columns;
+  const auto matrix = backend->make_matrix(rows, columns, {});
+  matrix->write({0, 0, LB_BF16, 0, rows, columns, false}, weights.data());
+  const auto in = backend->make_activations(columns), out = backend->make_activations(rows);
+  in->assign(input);
+  backend->project(*out, *in, {matrix.get(), nullptr});
+  return out->values();
+}
+
+}  // namespace
+
 TEST(products_agree_with_the_reference) {
   Random random(2);
   for (int format : {LB_F32, LB_F16, LB_BF16}) {
@@ -15,16 +42,41 @@ TEST(products_agree_with_the_reference) {
                               random.below(2),
                               random.below(2) == 0};
         const Values input = random.values(rows * product.inputs, 2);
-        CHECK(close(product.run(lb::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
+        const float tolerance = format == LB_F32 ? 5e-5f : 1e-2f;
+        CHECK(close(product.run(lb::make_backend, input), product.run(reference::make_backend, input), tolerance));
       }
     }
   }
 }
 
-TEST(deep_products_of_many_rows_agree_with_the_reference) {
-  const Product product{70, 4099, LB_BF16, Epilogue::kNone, LB_SILU, true};
-  const Values input = Random(3).values(131 * product.inputs, 1);
-  CHECK(close(product.run(lb::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
+TEST(a_16_bit_product_errs_less_than_rounding_its_inputs_to_f16_would) {
+  const Product product{70, 4099, LB_BF16, Epilogue::kNone, LB_SILU, false};
+  for (float outlier : {1.0f, 30.0f, 3000.0f}) {
+    Values input = Random(3).values(131 * product.inputs, 1), narrowed;
+    for (size_t at = 0; at < input.size(); at += 311) input[at] *= outlier;
+    for (float value : input) narrowed.push_back(widen(narrow(value)));
+    const Values exact = product.run(reference::make_backend, input);
+    CHECK(relative_error(product.run(lb::make_backend, input), exact) <
+          relative_error(product.run(reference::make_backend, narrowed), exact));
+  }
+}
+
+TEST(inputs_in_line_with_the_weights_do_not_overflow) {
+  for (int columns : {1, 2, 4, 5, 31, 192, 1000}) {
+    for (float input : {-1e15f, -3.0f, 1e-12f, 1.0f, 7e4f}) {
+      describe_case("%d columns of %g", columns, double(input));
+      const Values sums = multiply(std::vector(columns, narrow_to_bf16(0.75f)), columns, Values(columns, input));
+      CHECK(close({sums[0] / input / float(columns)}, {0.75f}, 5e-4f));
+    }
+  }
+}
+
+TEST(inputs_of_zero_give_zero_and_one_that_is_not_finite_spoils_only_its_row) {
+  Values input(4 * 40, 0);
+  input[45] = NAN;
+  input[119] = INFINITY;
+  const Values sums = multiply(std::vector(40, narrow_to_bf16(2)), 40, input);
+  CHECK(sums[0] == 0 && std::isnan(sums[1]) && !std::isfinite(sums[2]) && sums[3] == 0);
 }
 
 TEST(a_row_of_a_product_ignores_its_batch_and_the_threads) {
@@ -40,11 +92,9 @@ TEST(a_row_of_a_product_ignores_its_batch_and_the_threads) {
   }
 }
 
-TEST(bf16_weights_of_any_size_come_back_exactly) {
+TEST(bf16_weights_of_any_size_come_back_to_15_bits_of_their_rows_largest) {
   // Each row spans 32 binary orders of magnitude, from the smallest rows that matter to the largest there are.
   constexpr int kColumns = 33;
-  const Config config = SmallModel().config();
-  const auto backend = lb::make_backend(config);
   Random random(11);
   std::vector<BF16> weights;
   for (int top = -70; top <= 127; ++top) {
@@ -54,20 +104,15 @@ TEST(bf16_weights_of_any_size_come_back_exactly) {
   }
   weights.insert(weights.end(), kColumns, BF16{0});
   const int rows = int(weights.size()) / kColumns;
-  const auto matrix = backend->make_matrix(rows + 1, kColumns, {});
-  matrix->write({0, 0, LB_BF16, 0, rows, kColumns, false}, weights.data());
-  const std::vector<BF16> infinite(kColumns, BF16{0x7f80});
-  matrix->write({0, 0, LB_BF16, rows, 1, kColumns, false}, infinite.data());
+  weights.insert(weights.end(), kColumns, BF16{0x7f80});
 
   Values identity(kColumns * kColumns);
   for (int at = 0; at < kColumns; ++at) identity[at * kColumns + at] = 1;
-  const auto in = backend->make_activations(kColumns), out = backend->make_activations(rows + 1);
-  in->assign(identity);
-  backend->project(*out, *in, {matrix.get(), nullptr});
-  const Values columns = out->values();
-  for (int at = 0; at < int(weights.size()); ++at) {
+  const Values columns = multiply(weights, kColumns, identity);
+  for (int at = 0; at < rows * kColumns; ++at) {
     describe_case("row %d, column %d", at / kColumns, at % kColumns);
-    CHECK(columns[at % kColumns * (rows + 1) + at / kColumns] == widen(weights[at]));
+    const float error = columns[at % kColumns * (rows + 1) + at / kColumns] - widen(weights[at]);
+    CHECK(std::fabs(error) <= 0x1p-15f * std::fabs(widen(weights[at / kColumns * kColumns])));
   }
   CHECK(std::isnan(columns[rows]));
 }

@@ -1,0 +1,160 @@
+// Products with 16-bit integers. Each run of columns is summed exactly, and the runs in order in floats, so no result
+// depends on the batch.
+#include "cpu/panel_tasks.h"
+#include "cpu/short_matrix.h"
+
+#ifdef LB_MULTIPLIES_SHORTS
+
+namespace lb::cpu {
+namespace {
+
+constexpr int kRunColumns = ShortMatrix::kRunColumns;
+constexpr size_t kLineBytes = ShortMatrix::kLineBytes;
+constexpr int kMostStreamedRows = kTileRows / 2;
+constexpr int kBlockTiles = 16;
+
+// One row's inputs in one run of columns.
+struct alignas(kCacheLine) RoundedRun {
+  int16_t codes[kRunColumns];
+  float scale;
+};
+
+// What to fetch meanwhile. Each of a turn's kUnroll steps has a place of its own, which moves on once a turn.
+struct Fetches {
+  const char* first;
+  size_t apart, pace;
+};
+
+// totals += the products over one run. Its panels are `apart` bytes from one another.
+template <int Rows, int Panels, size_t FetchedBytes>
+__attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, const char* weights, size_t apart,
+                                       int turns, Fetches ahead) {
+  constexpr int Vectors = Panels * kTileVectors;
+  const char* codes = reinterpret_cast<const char*>(inputs);
+  Bits sums[Rows][Vectors] = {};
+  do {
+    LB_UNROLL
+    for (int step = 0; step < kUnroll; ++step) {
+      LB_UNROLL
+      for (int panel = 0; panel < Panels; ++panel) {
+        prefetch<FetchedBytes>(ahead.first + panel * apart + step * (Panels > 1 ? kLineBytes : ahead.apart));
+      }
+      const auto pair = [&](int row) { return load_as<int32_t>(codes + row * sizeof(RoundedRun) + 4 * step) + Bits{}; };
+      const auto operand = [&](int vector) {
+        return load_as<Bits>(weights + vector / kTileVectors * apart + step * kLineBytes +
+                             vector % kTileVectors * sizeof(Bits));
+      };
+      add_outer_product(sums, pair, operand, [](Bits& sum, Bits a, Bits b) { add_pairs(sum, a, b); });
+    }
+    advance(ahead.first, ahead.pace);
+    advance(codes, 4 * kUnroll);
+    advance(weights, kUnroll * kLineBytes);
+  } while (--turns > 0);
+  LB_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    LB_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      float* total = totals + (row * Vectors + vector) * kLanes;
+      store(total, fma(__builtin_convertvector(sums[row][vector], Vec), splat(inputs[row].scale), load(total)));
+    }
+  }
+}
+
+struct Product {
+  RowSpan out, in;
+  const ShortMatrix& matrix;
+  const float* bias;
+  RoundedRun* rounded;  // [run][row]
+  RowTiles tiles{in.rows, kTileRows};
+
+  void run(ThreadPool& pool) const {
+    pool.run(tiles.count(), [&](int tile, int) {
+      for (int row = tiles[tile].first; row < tiles[tile].end(); ++row) round_inputs(row);
+    });
+    if (in.rows > kMostStreamedRows) {
+      return tiles.for_each_block(pool, matrix, kBlockTiles, [&](int panel, Span block) { multiply(panel, block); });
+    }
+    with_constant<kMostStreamedRows>(in.rows, [&](auto rows) {
+      constexpr int Rows = rows();
+      stream_panels<Rows == 1 ? 4 : 2>(
+          pool, matrix, [&](auto panels, int first, int spacing) { stream<Rows, panels()>(first, spacing); });
+    });
+  }
+
+ private:
+  int run_count() const { return ceil_div(matrix.columns(), kRunColumns); }
+  int columns_of(int run) const { return std::min(kRunColumns, matrix.padded_columns() - run * kRunColumns); }
+  int turns_of(int run) const { return columns_of(run) / 2 / kUnroll; }
+  RoundedRun* inputs_of(int run, int row) const { return rounded + size_t(run) * size_t(in.rows) + row; }
+  const char* weights_of(int panel, int run) const {
+    return matrix.panel<char>(panel) + size_t(run) * kRunColumns / 2 * kLineBytes;
+  }
+
+  void round_inputs(int row) const {
+    for (int run = 0; run < run_count(); ++run) {
+      const int count = columns_of(run), given = matrix.columns() - run * kRunColumns;
+      const float* values = in.row(row) + run * kRunColumns;
+      float padded[kRunColumns];
+      if (given < count) {
+        std::fill(std::copy_n(values, given, padded), padded + count, 0.0f);
+        values = padded;
+      }
+      RoundedRun& to = *inputs_of(run, row);
+      // The addend covers values whose squares are too small for a float.
+      to.scale = (length_of(values, count) + 0x1p-50f) * (1 / ShortMatrix::kLargestCode);
+      round_to_shorts(to.codes, values, count, 1 / to.scale);
+    }
+  }
+
+  template <int Rows, int Panels>
+  void stream(int panel, int spacing) const {
+    alignas(kCacheLine) float totals[Rows * Panels * kPanelWidth] = {};
+    for (int run = 0; run < run_count(); ++run) {
+      const char* weights = weights_of(panel, run);
+      add_run<Rows, Panels, kLineBytes>(totals, inputs_of(run, 0), weights, matrix.panel_bytes() * size_t(spacing),
+                                        turns_of(run),
+                                        {weights + kStreamBytesAhead / Panels, kLineBytes, kUnroll * kLineBytes});
+    }
+    for (int index = 0; index < Panels; ++index) {
+      matrix.finish(totals + index * kPanelWidth, Panels * kPanelWidth, out, panel + index * spacing, bias);
+    }
+  }
+
+  // A run of weights stays in the first cache while the block's tiles pass by.
+  void multiply(int panel, Span block) const {
+    Span spans[kBlockTiles];
+    for (int tile = 0; tile < block.count; ++tile) spans[tile] = tiles[block.first + tile];
+    const int first_row = spans[0].first, row_count = spans[block.count - 1].end() - first_row;
+    alignas(kCacheLine) float totals[kBlockTiles * kTileRows * kPanelWidth];
+    std::fill_n(totals, row_count * kPanelWidth, 0.0f);
+    for (int run = 0; run < run_count(); ++run) {
+      const char* weights = weights_of(panel, run);
+      // The tiles share out fetching the next run, in several streams, so that memory works evenly all the while.
+      const size_t turns = size_t(turns_of(run));
+      Fetches ahead{weights + kRunColumns / 2 * kLineBytes, turns * kLineBytes, ceil_div(kLineBytes, block.count)};
+      for (int tile = 0; tile < block.count; ++tile, ahead.first += turns * ahead.pace) {
+        const Span rows = spans[tile];
+        if (run == run_count() - 1) matrix.prefetch_results(out.slice(rows.first, rows.count), panel);
+        with_constant<kTileRows>(rows.count, [&](auto count) {
+          const auto add = ahead.pace > kCacheLine ? add_run<count(), 1, kLineBytes> : add_run<count(), 1, kCacheLine>;
+          add(totals + (rows.first - first_row) * kPanelWidth, inputs_of(run, rows.first), weights, 0, int(turns),
+              ahead);
+        });
+      }
+    }
+    matrix.finish(totals, kPanelWidth, out.slice(first_row, row_count), panel, bias);
+  }
+};
+
+}  // namespace
+
+void ShortMatrix::multiply(RowSpan out, RowSpan in, const float* bias) const {
+  if (in.rows == 0) return;
+  Pages& pages = workshop_.rounded_inputs;
+  pages.make_room(size_t(in.rows) * size_t(ceil_div(columns(), kRunColumns)) * sizeof(RoundedRun));
+  Product{out, in, *this, bias, reinterpret_cast<RoundedRun*>(pages.data())}.run(workshop_.pool);
+}
+
+}  // namespace lb::cpu
+
+#endif
