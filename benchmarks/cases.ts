@@ -1,29 +1,58 @@
+import { seededRandom } from "../src/random.ts";
+
 export interface IdsRequest {
-  promptIds: Int32Array;
+  promptIds: number[];
   outputTokens: number;
 }
 
-/** A fixed piece of work. Its figure is prompt tokens a second for `prefill`, and output tokens a second for `decode`. */
+/** In milliseconds, on any one clock. */
+export interface Timing {
+  sentMs: number;
+  tokenTimesMs: number[];
+}
+
+export type Phase = "prefill" | "decode";
+
+/** Prompt tokens a second for `prefill`, and output tokens a second for `decode`. */
+export type Speeds = Record<Phase, number>;
+
+/** A fixed piece of work, and the name of each figure that is taken from it. */
 export interface Case {
-  name: string;
-  phase: "prefill" | "decode";
   batch: number;
   input: number;
   output: number;
+  figures: Partial<Record<Phase, string>>;
 }
 
-export const CASES: readonly Case[] = [
-  { name: "Prefill, 512 tokens", phase: "prefill", batch: 1, input: 512, output: 1 },
-  { name: "Decode, batch 1", phase: "decode", batch: 1, input: 1, output: 128 },
-  { name: "Decode, batch 32, 128 in and 128 out", phase: "decode", batch: 32, input: 128, output: 128 },
-];
+export const PREFILL: Case = { batch: 1, input: 512, output: 1, figures: { prefill: "Prefill, 512 tokens" } };
+export const SINGLE: Case = { batch: 1, input: 1, output: 64, figures: { decode: "Decode, batch 1" } };
+export const BATCH: Case = { batch: 32, input: 128, output: 128, figures: { decode: "Decode, batch 32" } };
+export const CASES = [PREFILL, SINGLE, BATCH];
 
-export interface Setup {
-  model: string;
-  threads: number;
-  dataset: string;
-  /** What `llmbench throughput` samples from the dataset. */
-  requests: IdsRequest[];
+export const phasesOf = (work: Case) => Object.keys(work.figures) as Phase[];
+
+const random = seededRandom(0);
+
+/** Fresh ids each time, so that nothing comes from a prefix cache. */
+export function randomRequest(input: number, outputTokens: number): IdsRequest {
+  return { promptIds: Array.from({ length: input }, () => 100 + Math.floor(random() * 10_000)), outputTokens };
+}
+
+export const requestsOf = ({ batch, input, output }: Case) =>
+  Array.from({ length: batch }, () => randomRequest(input, output));
+
+export function speedsOf({ batch, input }: Case, timings: Timing[]): Speeds {
+  const sent = Math.min(...timings.map(({ sentMs }) => sentMs));
+  // Decoding alone: from when every prompt is in until the first request ends.
+  const from = Math.max(...timings.map(({ tokenTimesMs }) => tokenTimesMs[0] as number));
+  const until = Math.min(...timings.map(({ tokenTimesMs }) => tokenTimesMs.at(-1) as number));
+  const tokens = timings.flatMap(({ tokenTimesMs }) => tokenTimesMs).filter((time) => time > from && time <= until);
+  return { prefill: (1000 * batch * input) / (from - sent), decode: (1000 * tokens.length) / (until - from) };
+}
+
+export function secondsOf(timings: Timing[]): number {
+  const ended = Math.max(...timings.map(({ tokenTimesMs }) => tokenTimesMs.at(-1) as number));
+  return (ended - Math.min(...timings.map(({ sentMs }) => sentMs))) / 1000;
 }
 
 export function note(text: string): void {

@@ -1,52 +1,60 @@
-import { extent, median } from "simple-statistics";
-import type { Machine } from "./limits.ts";
-import { describeSetting, type Setting } from "./llama-cpp/settings.ts";
-import type { ThroughputResult } from "./llmbench.ts";
+import { median } from "simple-statistics";
+import { grouped } from "../src/bench/words.ts";
 
-/** Tokens a second, measured one after another. */
 export interface Round {
+  /** One for each engine, ours first. */
+  figures: number[];
   limit?: number;
-  ours: number;
-  theirs: number | undefined;
+  floatLimit?: number;
 }
 
-export interface SpeedRow {
+export interface Row {
   name: string;
   rounds: Round[];
-  setting: Setting | undefined;
+  /** One for each engine. */
+  settings?: string[];
 }
 
-/** Markdown. Every cell is the median over the rounds, so a ratio is of figures measured side by side. */
-export function speedTable(rows: SpeedRow[]): string {
-  const header = ["Work", "Limit", "llmbench", "Of the limit", "llama.cpp", "Ratio", "llama.cpp's best setting"];
-  const body = rows.map(({ name, rounds, setting }) => {
-    const cell = (figure: (round: Round) => number | undefined, digits = 0, unit = "") => {
-      const values = rounds.flatMap((round) => figure(round) ?? []);
-      return values.length > 0 ? median(values).toFixed(digits) + unit : "";
-    };
-    return [
-      name,
-      cell(({ limit }) => limit),
-      cell(({ ours }) => ours),
-      cell(({ ours, limit }) => limit && (100 * ours) / limit, 0, "%"),
-      cell(({ theirs }) => theirs),
-      cell(({ ours, theirs }) => theirs && ours / theirs, 2),
-      setting ? describeSetting(setting) : "",
-    ];
+export interface Table {
+  title: string;
+  columns: string[];
+  rows: Row[];
+  /** How our figure compares with the others. Left out where they are not peers'. */
+  better?: "higher" | "lower";
+  notes?: string[];
+}
+
+export const figure = (value: number) => grouped(value, value < 10 ? 2 : value < 100 ? 1 : 0);
+
+const markdown = (rows: string[][]) =>
+  rows
+    .toSpliced(1, 0, rows[0]?.map(() => "---") ?? [])
+    .map((cells) => `| ${cells.join(" | ")} |`)
+    .join("\n");
+
+/** Every cell is its own median over the rounds, so a ratio is of figures measured side by side. */
+export function tableText({ title, columns, rows, better, notes = [] }: Table): string {
+  const cells: [string, (round: Round) => number, (value: number) => string][] = columns.map((name, index) => [
+    name,
+    ({ figures }) => figures[index] as number,
+    figure,
+  ]);
+  const ours = ({ figures }: Round) => figures[0] as number;
+  const share = (value: number) => `${grouped(100 * value)}%`;
+  if (better && columns.length > 1) {
+    const lead = ({ figures: [own = 0, ...peers] }: Round) =>
+      better === "higher" ? own / Math.max(...peers) : Math.min(...peers) / own;
+    cells.push(["Over the best peer", lead, figure]);
+  }
+  if (rows[0]?.rounds[0]?.limit) {
+    cells.push(["Of the limit", (round) => ours(round) / (round.limit as number), share]);
+    cells.push(["Of the f32 limit", (round) => ours(round) / (round.floatLimit as number), share]);
+  }
+  const body = rows.map(({ name, rounds }) => [name, ...cells.map(([, of, show]) => show(median(rounds.map(of))))]);
+  const settings = rows.flatMap(({ name, settings = [] }) => {
+    const chosen = settings.flatMap((setting, index) => (setting ? `${columns[index]}: ${setting}` : []));
+    return chosen.length > 0 ? `- ${name}. ${chosen.join("; ")}` : [];
   });
-  return [header, header.map(() => "---"), ...body].map((cells) => `| ${cells.join(" | ")} |`).join("\n");
-}
-
-export function machineLine(machines: Machine[]): string {
-  const range = (key: keyof Machine) => extent(machines.map((machine) => Math.round(machine[key] / 1e9))).join(" to ");
-  return `${range("flops")} GFLOP/s, ${range("bytesPerS")} GB/s.`;
-}
-
-export function memoryLine({ peakMemoryBytes, engine: { info, stats } }: ThroughputResult): string {
-  const megabytes = (bytes: number) => `${(bytes / 1e6).toFixed(0)} MB`;
-  const cacheBytes = stats.peakUsedBlocks * info.blockBytes;
-  return (
-    `Peak memory: ${megabytes(peakMemoryBytes)}, of which ${megabytes(info.weightBytes)} is weights, ` +
-    `${megabytes(cacheBytes)} cache and ${megabytes(peakMemoryBytes - info.weightBytes - cacheBytes)} the rest.`
-  );
+  const table = markdown([["", ...cells.map(([name]) => name)], ...body]);
+  return [`## ${title}`, table, settings.join("\n"), ...notes].filter(Boolean).join("\n\n");
 }

@@ -18,7 +18,7 @@ export function meetsSlo(latencies: Slo, slo: Slo): boolean {
 
 /** The reading speeds of DeepSpeed-FastGen's effective throughput, in tokens a second. */
 export const FASTGEN_SPEEDS = [2, 4, 6];
-const PROMPT_TOKENS_PER_S = 512;
+export const PROMPT_TOKENS_PER_S = 512;
 /** An exponential mean of span 16. */
 const DECAY = 15 / 17;
 

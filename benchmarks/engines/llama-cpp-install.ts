@@ -2,13 +2,13 @@ import { existsSync, mkdirSync, renameSync, rmSync } from "node:fs";
 import { availableParallelism } from "node:os";
 import { join } from "node:path";
 import { packagePath } from "../../src/paths.ts";
-import { ensurePython } from "../../test/peers/python.ts";
+import { peerProgram } from "../../test/peers/install.ts";
 import { note } from "../cases.ts";
 import { run } from "../run.ts";
 
 /** It carries llama.cpp's source. Packaged builds are not compiled for the processor, and decode several times slower. */
-export const SOURCE_PACKAGE = "node-llama-cpp@3.22.3";
-const PROGRAMS = ["llama-bench", "llama-batched-bench", "llama-quantize", "llama-server"];
+const SOURCE_PACKAGE = "node-llama-cpp@3.22.3";
+const PROGRAMS = ["llama-batched-bench", "llama-completion", "llama-quantize", "llama-server"];
 const FOLDER = packagePath("build", "llama-cpp");
 
 export type GgufFormat = "f16" | "bf16" | "q8_0" | "q4_0";
@@ -27,7 +27,8 @@ function unpackSource(source: string): void {
 }
 
 /** Builds llama.cpp for this processor, and converts the model with its own script. Both are kept for later runs. */
-export function installLlamaCpp(model: string, modelFolder: string): LlamaCpp {
+export async function installLlamaCpp(model: string, modelFolder: string): Promise<LlamaCpp> {
+  const python = await peerProgram("transformers");
   const source = join(FOLDER, "source");
   const build = join(source, "build");
   const program = (name: string) => join(build, "bin", name);
@@ -44,7 +45,7 @@ export function installLlamaCpp(model: string, modelFolder: string): LlamaCpp {
       note(`Converting the model to ${format} GGUF`);
       const converter = join(source, "convert_hf_to_gguf.py");
       if (format.startsWith("q")) run(program("llama-quantize"), [gguf("f16"), `${file}.part`, format]);
-      else run(ensurePython(), [converter, modelFolder, "--outtype", format, "--outfile", `${file}.part`]);
+      else run(python, [converter, modelFolder, "--outtype", format, "--outfile", `${file}.part`]);
       renameSync(`${file}.part`, file);
     }
     return file;

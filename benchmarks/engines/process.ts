@@ -1,0 +1,53 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { type AddressInfo, createServer } from "node:net";
+import { setTimeout } from "node:timers/promises";
+import type { Command } from "./engine.ts";
+
+export const HOST = "127.0.0.1";
+const LONGEST_START_MS = 900_000;
+const KEPT_LOG_CHARACTERS = 4000;
+
+/** `stop` ends the processes that it started too. */
+export function launch({ program, args, env }: Command) {
+  const child = spawn(program, args.map(String), { env: { ...process.env, ...env }, detached: true });
+  let log = "";
+  child.stderr.on("data", (text) => {
+    log = (log + text).slice(-KEPT_LOG_CHARACTERS);
+  });
+  const kill = () => child.exitCode === null && process.kill(-(child.pid as number), "SIGKILL");
+  process.once("exit", kill);
+  const closed = once(child, "close").finally(() => process.off("exit", kill));
+  return {
+    child,
+    /** Rejects, with the end of its log, if the process ends first. */
+    async whileAlive<T>(work: Promise<T>): Promise<T> {
+      return Promise.race([work, closed.then(() => Promise.reject(new Error(`${program} ended:\n${log}`)))]);
+    },
+    async stop(): Promise<void> {
+      kill();
+      await closed;
+    },
+  };
+}
+
+async function freePort(): Promise<number> {
+  const server = createServer().listen(0, HOST);
+  await once(server, "listening");
+  const { port } = server.address() as AddressInfo;
+  await once(server.close(), "close");
+  return port;
+}
+
+export async function launchServer(commandFor: (port: number) => Command) {
+  const port = await freePort();
+  const { child, whileAlive, stop } = launch(commandFor(port));
+  child.stdout.resume();
+  const url = `http://${HOST}:${port}`;
+  const deadline = performance.now() + LONGEST_START_MS;
+  while (!(await fetch(`${url}/health`).catch(() => undefined))?.ok) {
+    if (performance.now() > deadline) throw new Error(`It did not start: ${child.spawnargs.join(" ")}`);
+    await whileAlive(setTimeout(200));
+  }
+  return { url, stop };
+}

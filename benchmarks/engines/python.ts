@@ -1,0 +1,92 @@
+// The peers that are Python libraries. Each is stepped in its own process, by its script in `python/`.
+import { existsSync, renameSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { createInterface } from "node:readline";
+import { packagePath } from "../../src/paths.ts";
+import { type PeerName, peerProgram } from "../../test/peers/install.ts";
+import { PEER_ENV, runPeer } from "../../test/peers/run.ts";
+import { note } from "../cases.ts";
+import { outputPath } from "../output.ts";
+import type { Command, Engine, Room, Setting, Subject } from "./engine.ts";
+import { HOST, launch } from "./process.ts";
+
+/** With CI set, OpenVINO sends no telemetry. */
+const QUIET = { ...PEER_ENV, CI: "true" };
+const SHORT_PROMPT: Room = { slots: 1, longest: 256, total: 256 };
+
+async function stepped(peer: PeerName, subject: Subject, env: NodeJS.ProcessEnv = {}) {
+  const program = await peerProgram(peer);
+  const command = (options: object): Command => ({
+    program,
+    args: [packagePath("benchmarks/engines/python", `step_${peer}.py`), JSON.stringify({ ...subject, ...options })],
+    env: { ...QUIET, ...env },
+  });
+  return {
+    async start(setting, room) {
+      const { child, whileAlive, stop } = launch(command({ ...setting, ...room }));
+      const replies = createInterface(child.stdout)[Symbol.asyncIterator]();
+      return {
+        async run(requests, clients) {
+          child.stdin.write(`${JSON.stringify({ requests, clients })}\n`);
+          const reply = replies.next().then(({ done, value }) => (done ? new Promise<never>(() => {}) : value));
+          return JSON.parse(await whileAlive(reply));
+        },
+        stop,
+      };
+    },
+    firstToken: (setting) => command({ ...setting, ...SHORT_PROMPT, firstToken: true }),
+  } satisfies Partial<Engine>;
+}
+
+/** On a processor with no bf16 instructions, f32 can be the fastest, so the peers may use it. */
+const DTYPES: Setting[] = ["bfloat16", "float16", "float32"].map((dtype) => ({ dtype }));
+
+export async function vllm(subject: Subject): Promise<Engine> {
+  const python = await peerProgram("vllm");
+  const library = (program: string, name: string) => join(dirname(program), "../lib", name);
+  // As its manual advises. By default it would leave a core to its front end.
+  const env = {
+    LD_PRELOAD: `${library(await peerProgram("tcmalloc"), "libtcmalloc_minimal.so")}:${library(python, "libiomp5.so")}`,
+    VLLM_CPU_KVCACHE_SPACE: "2",
+    VLLM_CPU_OMP_THREADS_BIND: "nobind",
+    OMP_NUM_THREADS: `${subject.threads}`,
+    VLLM_HOST_IP: HOST,
+    GLOO_SOCKET_IFNAME: "lo",
+  };
+  return {
+    name: "vLLM",
+    settings: DTYPES,
+    splitsPrompts: true,
+    ...(await stepped("vllm", subject, { ...env, VLLM_ENABLE_V1_MULTIPROCESSING: "0" })),
+    server: ({ dtype }, { longest }, port) => ({
+      program: python,
+      args: [
+        ...["-m", "vllm.entrypoints.openai.api_server", "--model", subject.folder, "--dtype", `${dtype}`],
+        ...["--max-model-len", longest, "--host", HOST, "--port", port],
+      ],
+      env: { ...QUIET, ...env },
+    }),
+  };
+}
+
+export async function openVino(subject: Subject): Promise<Engine> {
+  const folder = outputPath(`${subject.name.replace(/\W+/g, "-")}.openvino`);
+  if (!existsSync(folder)) {
+    note("Converting the model for OpenVINO");
+    const settings = ["--task", "text-generation-with-past", "--weight-format", "fp16"];
+    const args = ["export", "openvino", "--model", subject.folder, ...settings, `${folder}.part`];
+    await runPeer("openvino", "optimum-cli", args, { env: QUIET });
+    renameSync(`${folder}.part`, folder);
+  }
+  return {
+    name: "OpenVINO GenAI",
+    // By default its cache has 8 bits.
+    settings: [256, 1024].map((defaultStepTokens) => ({ cache: "f16", defaultStepTokens })),
+    splitsPrompts: true,
+    ...(await stepped("openvino", { ...subject, folder })),
+  };
+}
+
+export async function transformers(subject: Subject): Promise<Engine> {
+  return { name: "transformers", settings: DTYPES, splitsPrompts: false, ...(await stepped("transformers", subject)) };
+}

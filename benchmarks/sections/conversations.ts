@@ -1,0 +1,42 @@
+import { sum } from "simple-statistics";
+import { grouped } from "../../src/bench/words.ts";
+import { BATCH, type IdsRequest, note, secondsOf } from "../cases.ts";
+import { bestSetting } from "../contest.ts";
+import { describeSetting, type Engine, roomFor, type Setting, timed, warmedUp } from "../engines/engine.ts";
+import { sampleRequests } from "../requests.ts";
+import type { Row } from "../table.ts";
+import { namesOf, type Section } from "./section.ts";
+
+async function secondsFor(engine: Engine, setting: Setting, requests: IdsRequest[]): Promise<number> {
+  if (engine.measureTogether) return engine.measureTogether(setting, requests);
+  const running = await warmedUp(engine, setting, roomFor(requests));
+  return secondsOf(await timed(running, requests).finally(running.stop));
+}
+
+/** Output tokens a second, with all of the requests sent at once. It takes minutes, so there is one round. */
+export async function conversationRow(engines: Engine[], requests: IdsRequest[]): Promise<Row> {
+  const figures: number[] = [];
+  const settings: string[] = [];
+  for (const engine of engines) {
+    const setting = await bestSetting(engine, BATCH);
+    figures.push(sum(requests.map((each) => each.outputTokens)) / (await secondsFor(engine, setting, requests)));
+    settings.push(describeSetting(setting));
+    note(`${engine.name}: conversations: ${figures.at(-1)?.toFixed(1)}`);
+  }
+  return { name: `${requests.length} conversations`, rounds: [{ figures }], settings };
+}
+
+export const conversations: Section = async ({ subject, dataset, numPrompts, engines }) => {
+  const requests = await sampleRequests(subject.folder, dataset, numPrompts);
+  const total = (of: (request: IdsRequest) => number) => grouped(sum(requests.map(of)));
+  const entrants = await engines();
+  return {
+    title: `${subject.name}, output tokens a second`,
+    columns: namesOf(entrants),
+    rows: [await conversationRow(entrants, requests)],
+    better: "higher",
+    notes: [
+      `${total((each) => each.promptIds.length)} prompt and ${total((each) => each.outputTokens)} output tokens.`,
+    ],
+  };
+};
