@@ -1,10 +1,11 @@
 import { type Command, Option } from "commander";
 import { InputError } from "../errors.ts";
 import { exitingWith } from "./exit.ts";
-import { borrowFlags, refuseFlags } from "./flags/borrow.ts";
+import { borrowFlags } from "./flags/borrow.ts";
 import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
 import { addGateFlags, type GateFlags } from "./flags/gate.ts";
-import { addLoadFlags, DEFAULT_CONCURRENCY, type LoadFlags, type RunsFlags } from "./flags/load.ts";
+import { addLoadFlags, type LoadFlags, type RunsFlags } from "./flags/load.ts";
+import { refuseFlags } from "./flags/refuse.ts";
 import { warnOfIdleSampling } from "./flags/sampling.ts";
 import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
 import { integer, namesServer, share } from "./flags/values.ts";
@@ -50,9 +51,7 @@ function addAbFlags(command: Command): void {
     .option("--candidate-model <name>", "where it is not the baseline's --model")
     .option("--max-error-rate <share>", "share of requests that may fail before a run is invalid", share, 0)
     .option("--save <folder>", "keep each run's result, in baseline/ and candidate/ there");
-  const load = (lender: Command) =>
-    addLoadFlags(lender, { concurrency: DEFAULT_CONCURRENCY, count: "twice the concurrency, or a whole file" });
-  borrowFlags(command, load, ["--shard", "--start-at"]);
+  borrowFlags(command, addLoadFlags, ["--shard", "--start-at"]);
   borrowFlags(command, addServerFlags, ["--url"]);
   addPromptFlags(command);
   addDatasetFlags(command);
@@ -77,7 +76,6 @@ export function addCompareCommand(program: Command): void {
     .option("--vllm-json <file>", "the candidate, in the keys of vllm bench serve")
     .option("--benchmark-action <file>", "the candidate, for github-action-benchmark's customSmallerIsBetter");
   const abFlags = borrowFlags(command, addAbFlags);
-  const pairFlags = command.options.filter(({ long }) => long === "--threshold" || long === "--inconclusive");
 
   command.action(
     exitingWith(async (first: string, second: string | undefined, flags: AbFlags) => {
@@ -87,7 +85,7 @@ export function addCompareCommand(program: Command): void {
         );
       }
       if (second !== undefined && namesServer(first) && namesServer(second)) {
-        warnOfIdleSampling(command, ["temperature", "topK", "topP"]);
+        warnOfIdleSampling(command);
         return (await import("./run/compare-servers.ts")).compareServers([first, second], flags);
       }
       if (namesServer(first) || namesServer(second ?? "")) {
@@ -100,7 +98,7 @@ export function addCompareCommand(program: Command): void {
             "The candidate is missing: llmbench compare BASELINE CANDIDATE. One result needs --limit.",
           );
         }
-        refuseFlags(command, pairFlags, "needs both a baseline and a candidate.");
+        refuseFlags(command, ["--threshold", "--inconclusive"], "needs both a baseline and a candidate.");
         if (flags.metrics && flags.benchmarkAction === undefined)
           throw new InputError("--metrics needs both a baseline and a candidate, or --benchmark-action.");
       }

@@ -1,7 +1,8 @@
 import { type Command, InvalidArgumentError } from "commander";
-import { InputError } from "../errors.ts";
 import { exitingWith } from "./exit.ts";
+import { borrowFlags } from "./flags/borrow.ts";
 import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
+import { refuseFlags } from "./flags/refuse.ts";
 
 export interface DoctorFlags extends EngineFlags {
   memory?: number;
@@ -19,16 +20,6 @@ function memorySize(text: string): number {
   return Number(amount) * (binary ? 1024 : 1000) ** (2 + "mgt".indexOf(prefix.toLowerCase()));
 }
 
-async function run(model: string | undefined, flags: DoctorFlags, command: Command): Promise<number> {
-  if (model !== undefined) return (await import("./run/fit.ts")).runFit(model, flags);
-  const given = command.options.find(
-    (option) => option.attributeName() !== "logLevel" && option.attributeName() in flags,
-  );
-  if (given)
-    throw new InputError(`${given.long} is for planning a model. Name one: llmbench doctor MODEL ${given.flags}`);
-  return (await import("./run/doctor.ts")).runDoctor();
-}
-
 export function addDoctorCommand(program: Command): void {
   const command = program
     .command("doctor")
@@ -39,7 +30,13 @@ export function addDoctorCommand(program: Command): void {
       "each GPU's memory, or the machine's with --backend cpu (default: what is here)",
       memorySize,
     )
-    .addHelpText("after", EXAMPLES)
-    .action(exitingWith(run));
-  addEngineFlags(command);
+    .addHelpText("after", EXAMPLES);
+  const planFlags = ["--memory", ...borrowFlags(command, addEngineFlags)];
+  command.action(
+    exitingWith(async (model: string | undefined, flags: DoctorFlags) => {
+      if (model !== undefined) return (await import("./run/fit.ts")).runFit(model, flags);
+      refuseFlags(command, planFlags, "is for planning a model. Name one: llmbench doctor MODEL");
+      return (await import("./run/doctor.ts")).runDoctor();
+    }),
+  );
 }

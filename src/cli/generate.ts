@@ -76,7 +76,7 @@ export function addGenerateCommand(program: Command): void {
   addEngineFlags(command);
   command.action(
     exitingWith(async (model: string, prompts: string[], flags: GenerateFlags) => {
-      warnOfIdleSampling(command, ["temperature", "topK", "topP", "minP", "seed"]);
+      warnOfIdleSampling(command, "minP", "seed");
       const { runGenerate } = await import("./run/generate.ts");
       return runGenerate(model, prompts, flags);
     }),

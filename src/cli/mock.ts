@@ -1,5 +1,4 @@
 import type { Command } from "commander";
-import { InputError } from "../errors.ts";
 import {
   DEFAULT_TOKENS,
   FAULTS,
@@ -11,6 +10,7 @@ import {
   USAGE_PLACES,
 } from "../mock/settings.ts";
 import { exitingWith } from "./exit.ts";
+import { refuseFlags } from "./flags/refuse.ts";
 import { collected, integer, numberWhere, oneOf } from "./flags/values.ts";
 
 interface MockFlags extends Omit<MockSettings, "models" | "framing" | `${string}Ms`> {
@@ -37,15 +37,10 @@ Examples:
   llmbench mock --fault error-event --fault-every 10`;
 
 function refuseIdleFlags(command: Command, { fault, roleEvent = 0, ttft }: MockFlags): void {
-  const needs = (name: string, met: boolean, what: string) => {
-    if (met || command.getOptionValueSource(name) !== "cli") return;
-    const flag = command.options.find((option) => option.attributeName() === name)?.long;
-    throw new InputError(`${flag} needs ${what}.`);
-  };
-  for (const name of ["faultAfter", "faultEvery", "faultCount"]) needs(name, fault !== undefined, "--fault");
-  needs("hold", fault === "pause" || fault === "stall", "--fault pause or --fault stall");
-  needs("status", fault === "http-error", "--fault http-error");
-  needs("roleEvent", roleEvent <= ttft, `a time no later than --ttft (${ttft})`);
+  if (fault === undefined) refuseFlags(command, ["--fault-after", "--fault-every", "--fault-count"], "needs --fault.");
+  if (fault !== "pause" && fault !== "stall") refuseFlags(command, ["--hold"], "needs --fault pause or --fault stall.");
+  if (fault !== "http-error") refuseFlags(command, ["--status"], "needs --fault http-error.");
+  if (roleEvent > ttft) refuseFlags(command, ["--role-event"], `needs a time no later than --ttft (${ttft}).`);
 }
 
 function settingsOf({ modelName, framing = [], ttft, gap, roleEvent, hold, ...rest }: MockFlags): MockSettings {

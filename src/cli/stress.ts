@@ -1,7 +1,7 @@
 import type { Command } from "commander";
 import { exitingWith } from "./exit.ts";
 import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
-import { addLoadFlags, DEFAULT_CONCURRENCY, type LoadFlags, type RunsFlags } from "./flags/load.ts";
+import { addLoadFlags, type LoadFlags, type RunsFlags } from "./flags/load.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
 import { warnOfIdleSampling } from "./flags/sampling.ts";
 import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
@@ -20,14 +20,14 @@ export function addStressCommand(program: Command): void {
     .summary("Load a server, and say whether the figures can be trusted")
     .description("Load a server; report latency and throughput, whether they can be trusted, and what is wrong")
     .addHelpText("after", EXAMPLES);
-  addLoadFlags(command, { concurrency: DEFAULT_CONCURRENCY, count: "twice the concurrency, or a whole file" });
+  addLoadFlags(command);
   addServerFlags(command);
   addPromptFlags(command);
   addDatasetFlags(command);
   addResultFlags(command, "./profile_stress.csv");
   command.action(
     exitingWith(async (flags: StressFlags) => {
-      warnOfIdleSampling(command, ["temperature", "topK", "topP"]);
+      warnOfIdleSampling(command);
       return (await import("./run/stress.ts")).runStress(flags);
     }),
   );

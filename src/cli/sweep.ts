@@ -1,12 +1,13 @@
 import type { Command } from "commander";
 import { InputError } from "../errors.ts";
 import { exitingWith } from "./exit.ts";
-import { borrowFlags, refuseFlags } from "./flags/borrow.ts";
+import { borrowFlags } from "./flags/borrow.ts";
 import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
 import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
 import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
+import { refuseFlags } from "./flags/refuse.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
-import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
+import { addSamplingFlags, ENGINE_SAMPLING, warnOfIdleSampling } from "./flags/sampling.ts";
 import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
 import { addStepFlags, type StepFlags } from "./flags/sweep.ts";
 import { namesServer } from "./flags/values.ts";
@@ -17,9 +18,6 @@ export type SweepFlags = StepFlags &
   PromptFlags &
   DatasetFlags &
   EngineFlags & { url?: string };
-
-/** As `throughput` samples. A server has its own defaults. */
-const ENGINE_SAMPLING = { temperature: 0.8, topK: 1, topP: 0.8 };
 
 const EXAMPLES = `
 Examples:
@@ -37,8 +35,7 @@ export function addSweepCommand(program: Command): void {
     .argument("[model]", "without --url: a Hugging Face folder or hub id, run in this process")
     .addHelpText("after", EXAMPLES);
   addStepFlags(command);
-  const load = (lender: Command) => addLoadFlags(lender, { concurrency: 1, count: "" });
-  borrowFlags(command, load, ["--ramp-to", "--runs", "--shard", "--start-at"]);
+  borrowFlags(command, addLoadFlags, ["--ramp-to", "--runs", "--shard", "--start-at"]);
   command
     .optionsGroup("Results:")
     .option("--csv <file>", "a row a point, saved as the sweep goes", "./profile_sweep.csv")
@@ -50,7 +47,7 @@ export function addSweepCommand(program: Command): void {
   addSamplingFlags(command, {});
   const serverFlags = [addServerFlags, addPromptFlags]
     .flatMap((add) => borrowFlags(command, add))
-    .filter(({ long }) => long !== "--tokenizer" && long !== "--dataset");
+    .filter((name) => name !== "--tokenizer" && name !== "--dataset");
   borrowFlags(command, addDatasetFlags, ["--speed"]);
   const engineFlags = borrowFlags(command, (lender) => addEngineFlags(lender, "256, or the highest concurrency"));
 
@@ -72,7 +69,7 @@ export function addSweepCommand(program: Command): void {
         for (const [name, value] of Object.entries(ENGINE_SAMPLING))
           if (command.getOptionValue(name) === undefined) command.setOptionValueWithSource(name, value, "default");
       }
-      warnOfIdleSampling(command, ["temperature", "topK", "topP"]);
+      warnOfIdleSampling(command);
       const { runSweep } = await import("./run/sweep.ts");
       return runSweep(second ?? first, {
         ...command.opts<SweepFlags>(),

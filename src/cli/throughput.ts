@@ -5,7 +5,7 @@ import { addDatasetFlags, DATASET_HELP } from "./flags/dataset.ts";
 import { addEngineFlags } from "./flags/engine.ts";
 import { addLoadFlags, DEFAULT_ENGINE_CONCURRENCY, type LoadFlags, type RunsFlags } from "./flags/load.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
-import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
+import { addSamplingFlags, ENGINE_SAMPLING, warnOfIdleSampling } from "./flags/sampling.ts";
 import type { EngineSubjectFlags } from "./measure/engine-subject.ts";
 
 export type ThroughputFlags = EngineSubjectFlags & LoadFlags & RunsFlags & ResultFlags;
@@ -27,12 +27,12 @@ export function addThroughputCommand(program: Command): void {
   addLoadFlags(command, { concurrency: DEFAULT_ENGINE_CONCURRENCY, count: `${DEFAULT_COUNT}, or all the file has` });
   command.option("--stream-output", "use the pipeline's streaming call, not its batch call");
   addDatasetFlags(command);
-  addSamplingFlags(command, { temperature: 0.8, topK: 1, topP: 0.8 });
+  addSamplingFlags(command, ENGINE_SAMPLING);
   addResultFlags(command, "./profile_throughput.csv");
   addEngineFlags(command, "the concurrency");
   command.action(
     exitingWith(async (dataset: string, model: string, flags: ThroughputFlags) => {
-      warnOfIdleSampling(command, ["temperature", "topK", "topP"]);
+      warnOfIdleSampling(command);
       const { runThroughput } = await import("./run/throughput.ts");
       return runThroughput(dataset, model, flags);
     }),

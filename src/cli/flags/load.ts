@@ -6,6 +6,7 @@ import { integer, numberWhere, oneOf, seconds, seed } from "./values.ts";
 const ARRIVALS = ["poisson", "constant", "gamma"] as const;
 export const DEFAULT_CONCURRENCY = 16;
 export const DEFAULT_ENGINE_CONCURRENCY = 256;
+const SERVER_DEFAULTS = { concurrency: DEFAULT_CONCURRENCY, count: "twice the concurrency, or a whole file" };
 const MAX_CONCURRENCY = 1_000_000;
 const MAX_RATE = 1_000_000;
 /** A shard that came up a little late still joins in. Any further from now, and the time is a mistake. */
@@ -34,6 +35,7 @@ export interface RunsFlags {
 }
 
 export const concurrency = integer(1, MAX_CONCURRENCY);
+export const rate = numberWhere(`requests a second, above 0 and at most ${MAX_RATE}`, (r) => r > 0 && r <= MAX_RATE);
 export const stagger = numberWhere("a number of seconds, from 0 to 86400", (value) => value >= 0 && value <= 86_400);
 export const workers = integer(1, 256);
 
@@ -56,8 +58,7 @@ function startTime(text: string): number {
 }
 
 /** `defaults` is for the help: what applies depends on the dataset and on other flags. */
-export function addLoadFlags(command: Command, defaults: { concurrency: number; count: string }): void {
-  const rate = numberWhere(`requests a second, above 0 and at most ${MAX_RATE}`, (r) => r > 0 && r <= MAX_RATE);
+export function addLoadFlags(command: Command, defaults = SERVER_DEFAULTS): void {
   const shape = numberWhere("a number from 0.01 to 1000", (value) => value >= 0.01 && value <= 1000);
   command
     .optionsGroup("Load:")

@@ -13,12 +13,12 @@ export interface ResultFlags {
   maxErrorRate: number;
   strict?: boolean;
   slo?: Slo;
-  slowAfter: number;
+  slowAfter?: number;
   runs?: number;
 }
 
 export function figureOptionsOf({ slo, slowAfter }: Pick<ResultFlags, "slo" | "slowAfter">): FigureOptions {
-  return { slo, slowAfterMs: 1000 * slowAfter };
+  return { slo, slowAfterMs: slowAfter === undefined ? DEFAULT_SLOW_AFTER_MS : 1000 * slowAfter };
 }
 
 /** With no `defaultCsv` the runs are saved ones: nothing is written unasked, and their own settings are the defaults. */

@@ -5,6 +5,9 @@ import { integer, numberWhere, positiveShare } from "./values.ts";
 
 export type SamplingFlags = Required<Pick<GenerationSettings, "temperature" | "topK" | "topP">>;
 
+/** As in lmdeploy's profile script. A server has its own defaults. */
+export const ENGINE_SAMPLING: SamplingFlags = { temperature: 0.8, topK: 1, topP: 0.8 };
+
 export function addSamplingFlags(command: Command, defaults: Partial<SamplingFlags>): void {
   const temperature = numberWhere("a number of at least 0", (value) => value >= 0);
   command
@@ -14,8 +17,9 @@ export function addSamplingFlags(command: Command, defaults: Partial<SamplingFla
     .option("--top-p <p>", "draw from the likeliest tokens that sum to p", positiveShare, defaults.topP);
 }
 
-/** Warns of the flags among `names` that were given, but that greedy decoding makes idle. */
-export function warnOfIdleSampling(command: Command, names: (keyof GenerationSettings)[]): void {
+/** Warns of the sampling flags, these and `others`, that were given but that greedy decoding makes idle. */
+export function warnOfIdleSampling(command: Command, ...others: (keyof GenerationSettings)[]): void {
+  const names = ["temperature", "topK", "topP", ...others];
   const { temperature, topK } = command.opts<SamplingFlags>();
   const greedy: Record<string, boolean> = { temperature: temperature === 0, topK: topK === 1 };
   const causes = [greedy.temperature && "--temperature is 0", greedy.topK && "--top-k is 1"].filter(Boolean);

@@ -2,10 +2,9 @@ import { type Command, InvalidArgumentError, Option } from "commander";
 import type { Slo } from "../../bench/report/objectives.ts";
 import type { Loads } from "../../bench/sweep/search.ts";
 import { type Objective, PERCENTILES } from "../../bench/sweep/types.ts";
+import { concurrency, rate } from "./load.ts";
 import { boundsIn, PRESET_NAMES, SLO_PRESETS, slo } from "./slo.ts";
-import { integer, numberWhere, oneOf, seconds } from "./values.ts";
-
-const MAX_LOAD = 1_000_000;
+import { integer, oneOf, seconds } from "./values.ts";
 
 export interface StepFlags {
   concurrency?: Loads;
@@ -54,15 +53,10 @@ function objective(text: string, earlier?: StepFlags["slo"]): StepFlags["slo"] {
 }
 
 export function addStepFlags(command: Command): void {
-  const rate = numberWhere(`above 0 and at most ${MAX_LOAD}`, (perS) => perS > 0 && perS <= MAX_LOAD);
   const percentile = (text: string) => oneOf(PERCENTILES)(text.replace(/^\d/, "p$&"));
   command
     .optionsGroup("Load:")
-    .option(
-      "-c, --concurrency <loads>",
-      "steps, as 1,2,4, or a range to search (default: 1..1024)",
-      loads(integer(1, MAX_LOAD)),
-    )
+    .option("-c, --concurrency <loads>", "steps, as 1,2,4, or a range to search (default: 1..1024)", loads(concurrency))
     .option("--rate <loads>", "the same, in requests a second; -c is then one limit on those in flight", loads(rate))
     .option(
       "--slo <limits>",

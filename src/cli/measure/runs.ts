@@ -17,7 +17,7 @@ function saveRefusal({ fileLimit }: FileLimitError, { json, maxErrorRate }: Resu
 /** Measures a subject `--runs` times, prints and saves the results, and gives the exit status. */
 export function runAndReport(
   flags: LoadFlags & RunsFlags & ResultFlags,
-  dataset: string,
+  dataset: string | undefined,
   open: (display: ProgressDisplay) => Promise<Subject>,
 ): Promise<number> {
   checkLoadFlags(flags);

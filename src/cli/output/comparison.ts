@@ -6,7 +6,7 @@ import type { Comparison } from "../../bench/compare/types.ts";
 import { comparisonPage } from "../../bench/html/comparison.ts";
 import type { CompareFlags } from "../compare.ts";
 import { EXIT } from "../exit.ts";
-import { jsonText, OutputFile, optionalOutput, readerStream } from "./file.ts";
+import { type Inputs, jsonText, OutputFile, optionalOutput, readerStream } from "./file.ts";
 import { Saver } from "./saving.ts";
 
 type Render = (comparison: Comparison, candidate: Run[]) => string;
@@ -17,8 +17,7 @@ export class CompareOutputs {
   readonly #flags: CompareFlags;
   readonly #files: [file: OutputFile | undefined, render: Render][];
 
-  /** `inputs` are files that must not be overwritten, by name. */
-  constructor(flags: CompareFlags, inputs: Record<string, string>) {
+  constructor(flags: CompareFlags, inputs: Inputs) {
     this.#flags = flags;
     this.#files = [
       [optionalOutput("--json", flags.json), jsonText],

@@ -50,6 +50,9 @@ function checkDestination(path: string): Destination {
   return { kind: "file", path: destination, identity: stats ? identityOf(stats) : destination, mode: stats?.mode };
 }
 
+/** The paths of the files that no output may overwrite, by name. */
+export type Inputs = Record<string, string | undefined>;
+
 /** A result file whose path was checked before the run. It is left as it was until there is something to write. */
 export class OutputFile {
   readonly #name: string;
@@ -66,10 +69,10 @@ export class OutputFile {
   }
 
   /** Refuses outputs that would overwrite one of `inputs`, or each other. */
-  static checkDistinct(outputs: (OutputFile | undefined)[], inputs: Record<string, string> = {}): void {
+  static checkDistinct(outputs: (OutputFile | undefined)[], inputs: Inputs = {}): void {
     const taken = new Map<string, string>();
     for (const [name, path] of Object.entries(inputs)) {
-      if (fs.existsSync(path)) taken.set(identityOf(fs.statSync(path)), name);
+      if (path !== undefined && fs.existsSync(path)) taken.set(identityOf(fs.statSync(path)), name);
     }
     for (const output of outputs.filter((each) => each !== undefined)) {
       const { identity } = output.#destination;

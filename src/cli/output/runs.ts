@@ -11,7 +11,7 @@ import type { Row } from "../../bench/words.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
 import { CsvFile } from "./csv-file.ts";
-import { jsonText, OutputFile, optionalOutput, readerStream } from "./file.ts";
+import { type Inputs, jsonText, OutputFile, optionalOutput, readerStream } from "./file.ts";
 import { RecordWriter } from "./record-writer.ts";
 import { Saver } from "./saving.ts";
 
@@ -42,8 +42,7 @@ export class RunOutputs {
   readonly #saved = new Set<RunResult>();
   readonly #saver = new Saver();
 
-  /** No output may overwrite one of `inputs`, which are paths by name. */
-  constructor(flags: Partial<ResultFlags>, inputs: Record<string, string>) {
+  constructor(flags: Partial<ResultFlags>, inputs: Inputs) {
     this.#flags = flags;
     this.#runs = flags.runs ?? 1;
     this.#csv = flags.csv === undefined ? undefined : new CsvFile(flags.csv, RUN_CSV, flags.append);

@@ -28,10 +28,7 @@ export class SweepOutputs {
     this.#csv = new CsvFile(flags.csv, SWEEP_CSV, flags.append);
     this.#json = optionalOutput("--json", flags.json);
     this.#html = optionalOutput("--html", flags.html);
-    OutputFile.checkDistinct(
-      [this.#csv, this.#json, this.#html],
-      flags.dataset === undefined ? {} : { "the dataset": flags.dataset },
-    );
+    OutputFile.checkDistinct([this.#csv, this.#json, this.#html], { "the dataset": flags.dataset });
     if (flags.records !== undefined) emptyFolder("--records", flags.records);
   }
 

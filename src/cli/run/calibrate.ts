@@ -7,7 +7,6 @@ import {
 } from "../../bench/calibration.ts";
 import { checkOpenFiles } from "../../bench/load/open-files.ts";
 import { environment } from "../../bench/report/environment.ts";
-import { DEFAULT_SLOW_AFTER_MS } from "../../bench/report/objectives.ts";
 import { forkMock, type MockProcess } from "../../mock/process.ts";
 import type { CalibrateFlags } from "../calibrate.ts";
 import { EXIT } from "../exit.ts";
@@ -18,9 +17,9 @@ import { type ProgressDisplay, withProgress } from "../progress-display.ts";
 import { VERSION } from "../version.ts";
 
 const TIMEOUT_S = 120;
-/** As `stress` has them by default. */
+/** As `stress` has them by default, but for the timeout. */
 const SERVER = { keepAlive: true, stream: true, ignoreEos: true, shuffle: true, cacheBust: true, timeout: TIMEOUT_S };
-const RUN = { warmup: 0, seed: 0, maxErrorRate: 0, slowAfter: DEFAULT_SLOW_AFTER_MS / 1000 };
+const RUN = { warmup: 0, seed: 0, maxErrorRate: 0 };
 
 /** Ends early on Ctrl-C, without the row that it cut short. */
 async function* calibrations(flags: CalibrateFlags, levels: number[], mock: MockProcess, display: ProgressDisplay) {

@@ -3,7 +3,6 @@ import { join } from "node:path";
 import { compareRuns, refuseLacking } from "../../bench/compare/compare.ts";
 import { refuseUnlike } from "../../bench/compare/likeness.ts";
 import { type Runs, runOf } from "../../bench/compare/runs.ts";
-import { DEFAULT_SLOW_AFTER_MS } from "../../bench/report/objectives.ts";
 import { publicUrl } from "../../bench/targets/secrets.ts";
 import { amountOf } from "../../bench/words.ts";
 import { messageOf } from "../../errors.ts";
@@ -45,10 +44,9 @@ async function open(side: Side, display: ProgressDisplay): Promise<void> {
 
 /** Stops at the first run that could not be compared, rather than after the last. */
 async function takeTurns(sides: Side[], flags: AbFlags, outputs: CompareOutputs, display: ProgressDisplay) {
-  const load = { ...flags, slowAfter: DEFAULT_SLOW_AFTER_MS / 1000 };
   for (let turn = 1; turn <= flags.runs; turn++) {
     for (const { role, subject, folder, runs } of turn % 2 === 1 ? sides : sides.toReversed()) {
-      const result = jsonOf(await measure(subject as Subject, load, { display }));
+      const result = jsonOf(await measure(subject as Subject, flags, { display }));
       if (result.interrupted) return;
       const file = folder === undefined ? undefined : new OutputFile("--save", join(folder, `${turn}.json`));
       outputs.saver.attempt(file, (to) => to.replace(jsonText(result)));
@@ -71,7 +69,7 @@ async function takeTurns(sides: Side[], flags: AbFlags, outputs: CompareOutputs,
 
 export function compareServers(urls: [string, string], flags: AbFlags): Promise<number> {
   checkLoadFlags(flags);
-  const outputs = new CompareOutputs(flags, flags.dataset === undefined ? {} : { "the dataset": flags.dataset });
+  const outputs = new CompareOutputs(flags, { "the dataset": flags.dataset });
   const [baseline, candidate] = [sideOf("baseline", urls[0], flags), sideOf("candidate", urls[1], flags)];
   const sides = [baseline, candidate];
   return withProgress(async (display) => {

@@ -1,5 +1,6 @@
 import { existsSync } from "node:fs";
 import { availableParallelism, cpus } from "node:os";
+import { textTable } from "../../bench/text-table.ts";
 import { availableMemory, formatBytes } from "../../engine/memory-plan.ts";
 import { cacheFolder } from "../../engine/models/hub/settings.ts";
 import { loadAbi } from "../../engine/native/abi.ts";
@@ -12,6 +13,7 @@ import { findToolkits } from "../../engine/native/cuda/toolkit.ts";
 import { libraryPath } from "../../engine/native/library-path.ts";
 import { inspectToolchain } from "../../engine/native/toolchain.ts";
 import { messageOf } from "../../errors.ts";
+import { EXIT } from "../exit.ts";
 
 interface Health {
   state: string;
@@ -69,19 +71,19 @@ export async function runDoctor(): Promise<number> {
     cpuHealth(),
     cudaHealth(),
   ]);
-  const rows: [string, string][] = [
+  const rows = [
     ["Node", `${process.version} on ${process.platform} ${process.arch}`],
     ["Processor", `${cpus()[0]?.model.trim() ?? "unknown"}, ${availableParallelism()} threads`],
     ["Memory", `${formatBytes(availableMemory())} available`],
-    ...tools.map(({ name, version }): [string, string] => [name, version ?? "not found"]),
+    ...tools.map(({ name, version }) => [name, version ?? "not found"]),
     ["Engine", cpu.state],
     ["GPU", describeCard()],
     ["CUDA toolkit", toolkits.map(({ release, nvcc }) => `${release} (${nvcc})`).join(", ") || "not found"],
     ["CUDA back end", cuda.state],
     ["Model cache", cacheFolder()],
   ];
-  for (const [name, value] of rows) console.log(`${name.padEnd(15)}${value}`);
+  console.log(textTable(rows));
   const problems = new Set([cpu.problem, cuda.problem].filter((problem) => problem !== undefined));
   console.log(`\n${[...problems].join("\n\n") || "Nothing to fix."}`);
-  return cpu.problem === undefined ? 0 : 1;
+  return cpu.problem === undefined ? EXIT.done : EXIT.failed;
 }

@@ -1,3 +1,4 @@
+import { textTable } from "../../bench/text-table.ts";
 import { counted, grouped } from "../../bench/words.ts";
 import { type Fit, fitOf, type Memory, remedies } from "../../engine/fit.ts";
 import { availableMemory, formatBytes } from "../../engine/memory-plan.ts";
@@ -75,8 +76,7 @@ export async function runFit(name: string, flags: DoctorFlags): Promise<number> 
   const memory = memoryOf(options, flags.memory);
   const { format } = await model.fetchWeights();
   const fit = fitOf(model.spec, format, options, memory);
-  for (const [label = "", value] of rowsOf(model, fit, memory, options.sessionLen))
-    console.log(`${label.padEnd(11)}${value}`);
+  console.log(textTable(rowsOf(model, fit, memory, options.sessionLen)));
   if (fit.tokens >= options.sessionLen) {
     console.log("\nIt fits.");
     return EXIT.done;

@@ -35,10 +35,10 @@ export async function untilIdle(server: ServerSubject, display: ProgressDisplay)
  */
 export async function requireRecovery(
   server: ServerSubject,
-  { maxTokens, seed, slowAfter }: MeasureFlags,
+  { maxTokens, seed }: MeasureFlags,
   display: ProgressDisplay,
 ) {
-  const lone = { concurrency: 1, numPrompts: 1, warmup: 0, maxErrorRate: 0, maxTokens, seed, slowAfter };
+  const lone = { concurrency: 1, numPrompts: 1, warmup: 0, maxErrorRate: 0, maxTokens, seed };
   for (let probe = 1; ; probe++) {
     const { report } = await measure(server, lone, { display });
     if (report.interrupted || report.requests.completed > 0) return;

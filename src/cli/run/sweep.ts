@@ -28,11 +28,11 @@ interface Sweeping {
 }
 
 async function openModel(model: string, flags: SweepFlags, display: ProgressDisplay): Promise<Subject> {
-  const [{ openEngine }, { refuseSwapped }] = await Promise.all([
+  const [{ openEngine }, { refuseSwappedDataset }] = await Promise.all([
     import("../measure/engine-subject.ts"),
-    import("./throughput.ts"),
+    import("./swapped.ts"),
   ]);
-  if (flags.dataset !== undefined) refuseSwapped("sweep", flags.dataset, model, flags);
+  if (flags.dataset !== undefined) refuseSwappedDataset("sweep", flags.dataset, model, flags);
   const maxBatchSize = flags.maxBatchSize ?? Math.max(DEFAULT_ENGINE_CONCURRENCY, highestOf(flags.concurrency ?? [1]));
   const engineFlags = { ...(flags as SweepFlags & SamplingFlags), maxBatchSize };
   const subject = await openEngine(flags.dataset ?? DEFAULT_DATASET, model, engineFlags, display);
