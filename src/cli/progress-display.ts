@@ -21,10 +21,15 @@ const PLAIN_INTERVAL_MS = 5000;
 const BAR_WIDTH = 12;
 const MIN_LABEL_WIDTH = 8;
 
-function describe({ status: { done, total, unit, detail }, startedMs }: Task): string {
+function countOf({ done, total, unit, finished }: Progress): string {
+  // One step is a wait that has no measure.
+  if (unit === "steps" && total === 1) return finished ? "done" : "waiting";
   const amount = unit === "bytes" ? megabytes : grouped;
-  const count = total > 0 ? `${amount(done)} of ${amount(total)}` : amount(done);
-  return `${detail ?? count}, ${grouped((performance.now() - startedMs) / 1000)} s`;
+  return total > 0 ? `${amount(done)} of ${amount(total)}` : amount(done);
+}
+
+function describe({ status, startedMs }: Task): string {
+  return `${status.detail ?? countOf(status)}, ${grouped((performance.now() - startedMs) / 1000)} s`;
 }
 
 /** A line that wrapped could not be redrawn. The label gives way first, since a figure cut short reads as another. */
@@ -54,8 +59,8 @@ export class ProgressDisplay {
   /** Shows a wait that has no measure, until the function that it gives is called. */
   begin(label: string): () => void {
     const status = { label, done: 0, total: 1, unit: "steps", finished: false } as const;
-    this.update({ ...status, detail: "waiting" });
-    return () => this.update({ ...status, done: 1, detail: "done", finished: true });
+    this.update(status);
+    return () => this.update({ ...status, done: 1, finished: true });
   }
 
   /** Drops the tasks that never finished. */

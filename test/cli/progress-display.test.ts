@@ -25,6 +25,15 @@ test("off a terminal, two tasks get a line every few seconds, and a quick one ge
   ]);
 });
 
+test("a wait that has no measure shows no count", () => {
+  vi.useFakeTimers();
+  const write = vi.spyOn(process.stderr, "write").mockReturnValue(true);
+  const done = new ProgressDisplay().begin("Checking");
+  vi.advanceTimersByTime(2000);
+  done();
+  expect(write.mock.calls.map(([line]) => line)).toEqual(["Checking: waiting, 1 s\n", "Checking: done, 2 s\n"]);
+});
+
 /** Makes stderr an 80-column terminal, and gives what has been written to it since the last call. */
 function fakeTerminal(): () => string {
   vi.useFakeTimers();

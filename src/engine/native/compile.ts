@@ -11,9 +11,15 @@ import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { type Recipe, SOURCE_FOLDER } from "./library-path.ts";
 
+const WAIT_LABEL = "Another process is building the engine";
+const LONGEST_WAIT_MS = 1_800_000;
+const RETRY_MS = 250;
+
 /** Runs CMake, passing on each line that it prints. Resolves to whether it succeeded. */
 async function cmake(args: string[], onLine: (line: string) => void): Promise<boolean> {
-  const child = spawn("cmake", args, { stdio: ["ignore", "pipe", "pipe"] });
+  // Ninja then counts its progress as Make does.
+  const env = { ...process.env, NINJA_STATUS: "[%p] " };
+  const child = spawn("cmake", args, { env, stdio: ["ignore", "pipe", "pipe"] });
   const follow = async (input: Readable) => {
     for await (const line of createInterface({ input })) onLine(line);
   };
@@ -61,27 +67,40 @@ async function compile(library: string, recipe: Recipe, report: (percent: number
   throw new InputError(`${recipe.failure} The whole log is in ${library}.log\n${excerpt}`);
 }
 
+function lockOn(library: string, retries: number): Promise<() => Promise<void>> {
+  return lock(library, {
+    realpath: false,
+    retries: { retries, factor: 1, minTimeout: RETRY_MS },
+    // A holder keeps its lock fresh, so only a live build is waited for.
+    stale: 30_000,
+    // The library appears by one rename, so losing the lock can fail this build but cannot spoil another.
+    onCompromised: () => {},
+  });
+}
+
 /** Builds `library` unless another process does so first, in which case it waits for that one. */
 export async function compileOnce(
   library: string,
   recipe: Recipe,
   onProgress: ProgressListener | undefined,
 ): Promise<void> {
-  const report = (done: number) =>
-    onProgress?.({ label: recipe.label, done, total: 100, unit: "steps", finished: done === 100 });
-  report(0);
-  const release = await lock(library, {
-    realpath: false,
-    // A holder keeps its lock fresh, so this waits for a live build alone, and for half an hour at most.
-    retries: { retries: 7200, factor: 1, minTimeout: 250 },
-    stale: 30_000,
-    // The library appears by one rename, so losing the lock can fail this build but cannot spoil another.
-    onCompromised: () => {},
+  const reporter = (label: string, total: number) => (done: number) =>
+    onProgress?.({ label, done, total, unit: "steps", finished: done === total });
+  const [reportWait, reportBuild] = [reporter(WAIT_LABEL, 1), reporter(recipe.label, 100)];
+  let hasWaited = false;
+  const release = await lockOn(library, 0).catch((error: NodeJS.ErrnoException) => {
+    if (error.code !== "ELOCKED") throw error;
+    hasWaited = true;
+    reportWait(0);
+    return lockOn(library, LONGEST_WAIT_MS / RETRY_MS);
   });
   try {
-    if (!existsSync(library)) await compile(library, recipe, report);
+    if (hasWaited) reportWait(1);
+    if (existsSync(library)) return;
+    reportBuild(0);
+    await compile(library, recipe, reportBuild);
+    reportBuild(100);
   } finally {
     await release();
   }
-  report(100);
 }
