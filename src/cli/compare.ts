@@ -36,6 +36,7 @@ const DEFAULT_RUNS = 6;
 
 const EXAMPLES = `
 Examples:
+  llmbench stress --url http://localhost:8000 -c 32 -n 128 --runs 5 --json baseline.json
   llmbench compare baseline.json candidate.json --threshold 5 --limit ttft.p99:500
   llmbench compare results/main results/branch --markdown summary.md --junit gate.xml
   llmbench compare http://localhost:8000 http://localhost:8001 -c 32 -n 128 --runs 10
@@ -89,7 +90,9 @@ export function addCompareCommand(program: Command): void {
         return (await import("./run/compare-servers.ts")).compareServers([first, second], flags);
       }
       if (namesServer(first) || namesServer(second ?? "")) {
-        throw new InputError("Give two URLs, or two saved results. llmbench stress --runs 5 --json saves a server's.");
+        throw new InputError(
+          "Give two URLs, or two saved results. To save a server's: llmbench stress --url URL --runs 5 --json FILE",
+        );
       }
       refuseFlags(command, abFlags, "is for comparing two URLs, and saved results have already run. Drop it.");
       if (second === undefined) {

@@ -2,6 +2,7 @@ import { inspect } from "node:util";
 import { Command, CommanderError } from "commander";
 import { InputError, messageOf } from "../errors.ts";
 import { EXIT } from "./exit.ts";
+import { adviseOnMistakenFlags } from "./flags/mistaken.ts";
 import { oneOf } from "./flags/values.ts";
 import { handleInterrupts } from "./interrupt.ts";
 import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
@@ -9,9 +10,12 @@ import { VERSION } from "./version.ts";
 
 const EXAMPLES = `
 Examples:
-  llmbench throughput datasets/sample.json HuggingFaceTB/SmolLM2-135M-Instruct
+  llmbench throughput random:in=128,out=32 HuggingFaceTB/SmolLM2-135M-Instruct -n 32
   llmbench stress --url http://localhost:8000 --concurrency 100
+  llmbench sweep --url http://localhost:8000 --slo ttft:500
   llmbench generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+
+With no server at hand, "llmbench mock" is one, on port 8000.
 
 Exit status: 0 done, 1 the run failed, 2 bad usage or input, 3 inconclusive, 130 interrupted.`;
 
@@ -41,8 +45,10 @@ async function buildProgram(asked = ""): Promise<Command> {
   for (const addCommand of await Promise.all(loaders.map((load) => load()))) addCommand(program);
 
   for (const command of program.commands) {
+    adviseOnMistakenFlags(command);
+    const name = `llmbench ${command.name()}`;
     command
-      .showHelpAfterError(`Run "llmbench ${command.name()} --help" for usage.`)
+      .showHelpAfterError(`Usage: ${name} ${command.usage()}\nRun "${name} --help" for its flags and examples.`)
       .optionsGroup("General:")
       .option("--log-level <level>", "debug, info, warning or error (default: info)", oneOf(LOG_LEVELS))
       .helpOption("-h, --help", "show this help");

@@ -17,6 +17,7 @@ Examples:
 export function addStressCommand(program: Command): void {
   const command = program
     .command("stress")
+    .usage("--url <url> [options]")
     .summary("Load a server, and say whether the figures can be trusted")
     .description("Load a server; report latency and throughput, whether they can be trusted, and what is wrong")
     .addHelpText("after", EXAMPLES);

@@ -29,6 +29,7 @@ Examples:
 export function addSweepCommand(program: Command): void {
   const command = program
     .command("sweep")
+    .usage("(--url <url> | [dataset] <model>) [options]")
     .summary("Step the load, and find the most that meets a latency objective")
     .description("Measure a server or the engine at several loads; report the knee, and the most load that meets --slo")
     .argument("[dataset]", "without --url: a file or a shape, as for throughput")

@@ -35,7 +35,7 @@ test("each step makes a row, with prompts that the server has not seen", async (
   const shell = new Shell();
   writeFileSync(shell.path("prompts.txt"), "One\nTwo\nThree\n");
   const outputs = ["--json", "sweep.json", "--html", "sweep.html", "--records", "records"];
-  const { status, stdout } = await shell.run(
+  const { status, stdout, stderr } = await shell.run(
     "sweep",
     ...server,
     "-c",
@@ -59,6 +59,7 @@ test("each step makes a row, with prompts that the server has not seen", async (
     points: [{ load: 2, result: { settings: { concurrency: 2 } } }, { load: 4 }],
   });
   expect(stdout).toContain(sweep.summary);
+  expect(stderr).toContain("Saved ./profile_sweep.csv, sweep.json and sweep.html\n");
   expect(shell.lines("sweep.html").join()).toContain(sweep.summary);
   expect(readdirSync(shell.path("records"))).toEqual(["concurrency-2.jsonl", "concurrency-4.jsonl"]);
   expect(shell.lines("records/concurrency-4.jsonl")).toHaveLength(48);
@@ -86,7 +87,15 @@ test("a server that has died ends the sweep, and is not taken for a busy one", a
   const { status, stderr } = await shell.run("sweep", ...server, "-c", "1,2,4", "-n", "4", "--json", "sweep.json");
   expect(status).toBe(1);
   expect(stderr).toContain("no longer answers even a lone request");
-  expect(shell.json("sweep.json")).toMatchObject({ interrupted: true, points: [{ load: 1 }, { load: 2 }] });
+  expect(shell.json("sweep.json")).toMatchObject({
+    interrupted: true,
+    objective: null,
+    best: null,
+    points: [
+      { load: 1, meets: null, misses: [] },
+      { load: 2, meets: null, misses: ["4 of 4 requests failed"] },
+    ],
+  });
 });
 
 test("rows are saved as the sweep goes, and Ctrl-C keeps them", async () => {

@@ -189,6 +189,7 @@ test("a full disk fails the run, but spoils no other result", async ({ skip }) =
   const { status, stderr } = await shell.run("throughput", SHAPE, model, "-n", "3", "--records", "/dev/full");
   expect(status).toBe(1);
   expect(stderr.match(/Could not write --records \/dev\/full: no space/g)).toHaveLength(1);
+  expect(stderr).toContain("Saved ./profile_throughput.csv\n");
   expect(shell.lines("profile_throughput.csv")).toHaveLength(2);
 });
 

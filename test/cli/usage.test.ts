@@ -17,7 +17,11 @@ test("--version and --help answer on stdout", async () => {
 test.each([
   ["", "Usage: llmbench"],
   ["thruput", "Did you mean throughput?"],
-  ["throughput data.json", "missing required argument 'model'"],
+  ["throughput data.json", "missing required argument 'model'\nUsage: llmbench throughput [options] <dataset> <model>"],
+  ["stress localhost:8000", "Usage: llmbench stress --url <url>"],
+  ["throughput --url localhost:8000", "llmbench stress --url URL"],
+  ["compare a.json b.json --slo=ttft:500", "compare has no --slo. Limits are --limit here"],
+  ["sweep --limit", "are --slo here"],
   ["throughput data.json MODEL -n 1.5", "a whole number of at least 1"],
   ["throughput data.json MODEL -c 0x10", "a whole number of at least 1"],
   ["throughput data.json MODEL --max-error-rate 5", "a number from 0 to 1"],

@@ -4,14 +4,12 @@ import { OutputFile } from "./file.ts";
 
 /** The file of `--csv`, which gets a row at a time. Making one checks that it can be appended to, if it is to be. */
 export class CsvFile extends OutputFile {
-  readonly #path: string;
   readonly #layout: CsvLayout;
   readonly #appends: boolean;
   #hasRow = false;
 
   constructor(path: string, layout: CsvLayout, appends = false) {
     super("--csv", path);
-    this.#path = path;
     this.#layout = layout;
     this.#appends = appends;
     if (appends) this.#widthOf(this.read());
@@ -32,7 +30,7 @@ export class CsvFile extends OutputFile {
     const names = header.replaceAll('"', "").split(",");
     if (names.length >= leastColumns && names.every((name, at) => name === columns[at])) return names.length;
     throw new InputError(
-      `Can't append to ${this.#path}: its columns are not this command's. Name another file, or drop --append to replace it.`,
+      `Can't append to ${this.path}: its columns are not this command's. Name another file, or drop --append to replace it.`,
     );
   }
 }

@@ -55,11 +55,14 @@ export type Inputs = Record<string, string | undefined>;
 
 /** A result file whose path was checked before the run. It is left as it was until there is something to write. */
 export class OutputFile {
+  /** As it was given. */
+  readonly path: string;
   readonly #name: string;
   readonly #destination: Destination;
   #descriptor: number | undefined;
 
   constructor(flag: string, path: string) {
+    this.path = path;
     this.#name = `${flag} ${path}`;
     try {
       this.#destination = checkDestination(path === "-" ? "/dev/stdout" : path);
@@ -122,7 +125,7 @@ export class OutputFile {
   }
 
   /** False of a pipe or a terminal, where what was written has gone. */
-  get isAmendable(): boolean {
+  get isRegular(): boolean {
     return this.#destination.kind === "file";
   }
 

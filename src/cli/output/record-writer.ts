@@ -21,7 +21,7 @@ export class RecordWriter {
 
   write(file: OutputFile, record: RequestRecord): void {
     const line = `${JSON.stringify(this.#opening ? { ...record, opening: this.#opening } : record)}\n`;
-    const ready = file.isAmendable ? line : this.#newest;
+    const ready = file.isRegular ? line : this.#newest;
     this.#opening = undefined;
     this.#newest = line;
     this.#records++;
@@ -33,7 +33,7 @@ export class RecordWriter {
     this.#newest = undefined;
     if (line === undefined) return;
     const ending = `,"closing":${JSON.stringify({ records: this.#records, target, options, context })}${LINE_END}`;
-    if (file.isAmendable) file.amend(LINE_END.length, ending);
+    if (file.isRegular) file.amend(LINE_END.length, ending);
     else file.stream(line.slice(0, -LINE_END.length) + ending);
   }
 }

@@ -96,7 +96,8 @@ export class RunOutputs {
     this.#saver.attempt(this.#json, (file) => file.replace(jsonText(json)));
     const drawn = results.map((result, at) => ({ ...result, trace: this.#traces[at] as Trace }));
     this.#saver.attempt(this.#html, (file) => file.replace(runPage(drawn, pooled)));
-    if (pooled) this.#print(`\n${reportText({ ...pooled, findings: [] }, [["Runs", `all ${results.length}`]], [])}`);
+    if (pooled) this.#print(`\n${reportText(pooled, [["Runs", `all ${results.length}`]], [])}`);
+    this.#saver.announce(this.#files);
 
     const { interrupted, verdict } = pooled ?? first.report;
     if (interrupted && !this.#areSaved) return EXIT.interrupted;

@@ -1,10 +1,12 @@
 import { mkdirSync, readdirSync } from "node:fs";
+import { listed } from "../../bench/words.ts";
 import { InputError, messageOf } from "../../errors.ts";
 import { log } from "../log.ts";
 import type { OutputFile } from "./file.ts";
 
 /** Writes to result files. One that fails is reported once, and spoils no other. */
 export class Saver {
+  readonly #written = new Set<OutputFile>();
   readonly #failed = new Set<OutputFile>();
 
   get hasFailed(): boolean {
@@ -15,10 +17,19 @@ export class Saver {
     if (!file || this.#failed.has(file)) return;
     try {
       write(file);
+      this.#written.add(file);
     } catch (error) {
       this.#failed.add(file);
       log.error(messageOf(error));
     }
+  }
+
+  /** Names those of `files` that were saved, since the CSV is written unasked. */
+  announce(files: (OutputFile | undefined)[]): void {
+    const paths = files.flatMap((file) =>
+      file?.isRegular && this.#written.has(file) && !this.#failed.has(file) ? file.path : [],
+    );
+    if (paths.length > 0) log.info(`Saved ${listed(paths)}`);
   }
 }
 

@@ -28,7 +28,7 @@ export class SweepOutputs {
     this.#csv = new CsvFile(flags.csv, SWEEP_CSV, flags.append);
     this.#json = optionalOutput("--json", flags.json);
     this.#html = optionalOutput("--html", flags.html);
-    OutputFile.checkDistinct([this.#csv, this.#json, this.#html], { "the dataset": flags.dataset });
+    OutputFile.checkDistinct(this.#files, { "the dataset": flags.dataset });
     if (flags.records !== undefined) emptyFolder("--records", flags.records);
   }
 
@@ -54,11 +54,16 @@ export class SweepOutputs {
     if (points.length > 0) {
       this.#saver.attempt(this.#json, (file) => file.replace(jsonText(sweep)));
       this.#saver.attempt(this.#html, (file) => file.replace(sweepPage(sweep)));
-      readerStream([this.#csv, this.#json, this.#html]).write(sweepText(sweep));
+      this.#saver.announce(this.#files);
+      readerStream(this.#files).write(sweepText(sweep));
     }
     if (interrupted) return EXIT.interrupted;
     const has = (verdict: string) => points.some(({ result }) => result.verdict === verdict);
     const isAnswered = objective ? best !== null : !has("invalid");
     return isAnswered && !(this.#flags.strict && has("suspect")) && !this.#saver.hasFailed ? EXIT.done : EXIT.failed;
+  }
+
+  get #files(): (OutputFile | undefined)[] {
+    return [this.#csv, this.#json, this.#html];
   }
 }

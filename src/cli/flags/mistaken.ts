@@ -1,0 +1,38 @@
+// Flags that people bring from a sister command. Commander would suggest a flag that is merely spelt alike.
+import { type Command, Option } from "commander";
+import { InputError } from "../../errors.ts";
+
+const USE_SLO = "Limits on latency are --slo here, as in --slo ttft:500,tpot:50.";
+const modelIn = (usage: string) => `The model is an argument: llmbench ${usage}`;
+
+const ADVICE: Record<string, Record<string, string>> = {
+  throughput: {
+    "--url": "It runs a model in this process. To load a server: llmbench stress --url URL",
+    "--model": modelIn("throughput DATASET MODEL"),
+    "--dataset": "The dataset is an argument: llmbench throughput DATASET MODEL",
+    "--limit": USE_SLO,
+  },
+  stress: { "--limit": USE_SLO },
+  report: { "--limit": USE_SLO },
+  sweep: { "--limit": USE_SLO },
+  compare: {
+    "--slo": "Limits are --limit here, as in --limit ttft.p99:500.",
+    "--url": "The servers are arguments: llmbench compare URL URL",
+  },
+  generate: {
+    "--model": modelIn("generate MODEL PROMPT"),
+    "--prompt": "The prompt is an argument: llmbench generate MODEL PROMPT",
+  },
+  serve: { "--model": modelIn("serve MODEL") },
+  dataset: { "--dataset": "The file is an argument: llmbench dataset FILE" },
+  doctor: { "--model": modelIn("doctor MODEL") },
+};
+
+export function adviseOnMistakenFlags(command: Command): void {
+  for (const [flag, advice] of Object.entries(ADVICE[command.name()] ?? {})) {
+    const option = new Option(`${flag} [value]`).hideHelp();
+    command.addOption(option).on(`option:${option.name()}`, () => {
+      throw new InputError(`${command.name()} has no ${flag}. ${advice}`);
+    });
+  }
+}
