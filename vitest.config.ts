@@ -1,8 +1,10 @@
 import { defineConfig } from "vitest/config";
 
+const globalSetup = "test/support/global-setup.ts";
+const SLOW = { testTimeout: 1_200_000, hookTimeout: 1_200_000 };
+
 export default defineConfig({
   test: {
-    globalSetup: "test/support/global-setup.ts",
     // The default leaves a core idle, which on two is half of the machine.
     maxWorkers: "100%",
     // Their expectations are the CPU's, whatever the machine has.
@@ -12,28 +14,24 @@ export default defineConfig({
         test: {
           name: "quick",
           include: ["test/**/*.test.ts"],
-          exclude: ["test/peers/**", "test/cuda/**", "test/**/*.full.test.ts"],
+          exclude: ["test/peers/**", "test/cuda/**", "test/package/**", "test/**/*.full.test.ts"],
+          globalSetup,
           testTimeout: 120_000,
           hookTimeout: 120_000,
         },
       },
-      {
-        test: {
-          name: "full",
-          include: ["test/peers/**/*.test.ts", "test/**/*.full.test.ts"],
-          testTimeout: 1_200_000,
-          hookTimeout: 1_200_000,
-        },
-      },
+      { test: { name: "full", include: ["test/peers/**/*.test.ts", "test/**/*.full.test.ts"], globalSetup, ...SLOW } },
       {
         test: {
           name: "cuda",
           include: ["test/cuda/**/*.test.ts"],
           exclude: ["test/**/*.full.test.ts"],
-          testTimeout: 1_200_000,
-          hookTimeout: 1_200_000,
+          globalSetup,
+          ...SLOW,
         },
       },
+      // It uses nothing that the checkout has built.
+      { test: { name: "package", include: ["test/package/*.test.ts"], exclude: ["test/**/*.full.test.ts"], ...SLOW } },
     ],
   },
 });
