@@ -24,6 +24,7 @@ test("a URL and a concurrency are enough, and a second run shares no prefix with
   const again = await stress(mock.url, "-c 5 --warmup 2 --runs 2");
   expect(again.result.runs.map(({ settings }) => settings.workload)).toEqual(Array(2).fill(result.settings.workload));
   expect(again.records).toHaveLength(20);
+  expect(again.stdout).toMatch(/Runs +all 2\n.*few-samples: Too few requests \(20\)/s);
   expect(again.shell.lines("profile_stress.csv")).toHaveLength(3);
   const openings = mock.prompts().map((prompt) => prompt.split(" ", 4).join(" "));
   expect(new Set(openings).size).toBe(1 + 10 + 1 + 2 * (10 + 10));
