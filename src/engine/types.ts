@@ -92,7 +92,7 @@ export interface ChatMessage {
 }
 
 /** `text` and `tokenIds` go in as they are; `messages` go through the model's chat template. */
-export type PromptContent = { text: string } | { tokenIds: readonly number[] } | { messages: readonly ChatMessage[] };
+type PromptContent = { text: string } | { tokenIds: readonly number[] } | { messages: readonly ChatMessage[] };
 
 /** A string is `{ text }`. A prompt's own settings win over the call's. */
 export type Prompt = string | (PromptContent & GenerationSettings);

@@ -117,7 +117,7 @@ test("what cannot run is refused before any weights are fetched", async () => {
 
 test("a missing model is told from a gated one, which a token opens", async () => {
   const { hub, home } = await setUp();
-  expect(await refusal(openModel("tests/absent"))).toContain("Check the spelling");
+  expect(await refusal(openModel("tests/absent"))).toContain("Check the spelling; for a private model");
   hub.intercept = ({ url, headers }, response) =>
     Boolean(url?.includes("/resolve/") && headers.authorization !== "Bearer right" && response.writeHead(403).end());
   expect(await refusal(download())).toContain(`${MODEL_ID} is gated. Accept its terms at ${hub.url}/${MODEL_ID}`);

@@ -23,7 +23,7 @@ function explainStatus(id: string, { statusCode, url }: HubApiError): string {
   if (denied || statusCode === 404) {
     return (
       `${id} is neither a folder here nor a model that ${hubEndpoint()} serves (HTTP ${statusCode}). ` +
-      `Check the spelling; for a #model, ${signIn}.`
+      `Check the spelling; for a private model, ${signIn}.`
     );
   }
   return `${hubEndpoint()} answered HTTP ${statusCode} for ${id}. Try again later.`;
