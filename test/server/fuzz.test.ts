@@ -100,6 +100,12 @@ test.each([
   const same = (bytes) => bytes;
   const failureOf = (bytes) => new Promise((resolve) => client.makeUnaryRequest(path, same, same, bytes, resolve));
   expect(await failureOf(requestSerialize(request))).toBeNull();
+  // An entry of the map of settings that has a key and no value.
+  const valueless = Buffer.of(call === "ModelInfer" ? 0x22 : 0x12, 3, 0x0a, 1, 0x6e);
+  expect(await failureOf(Buffer.concat([requestSerialize(request), valueless]))).toMatchObject({
+    code: status.INVALID_ARGUMENT,
+    details: expect.stringContaining(`not a request of ${call}`),
+  });
   const property = fc.asyncProperty(damagedBytes(requestSerialize(request)), async (bytes) => {
     const failure = await failureOf(bytes);
     if (!failure) return;

@@ -59,12 +59,11 @@ function packValue(name: string, value: unknown): Value {
   );
 }
 
-/** A map's entry may come without its value. */
-export function unpackKwargs(values: Record<string, Value | null>): Record<string, unknown> {
+export function unpackKwargs(values: Record<string, Value>): Record<string, unknown> {
   return Object.fromEntries(
-    Object.entries(values).map(([name, value]) => {
-      const { svalue, ivalue, fvalue, bvalue, mvalue } = value ?? {};
-      return [name, mvalue ? unpackKwargs(mvalue.values) : (svalue ?? ivalue ?? fvalue ?? bvalue)];
-    }),
+    Object.entries(values).map(([name, { svalue, ivalue, fvalue, bvalue, mvalue }]) => [
+      name,
+      mvalue ? unpackKwargs(mvalue.values) : (svalue ?? ivalue ?? fvalue ?? bvalue),
+    ]),
   );
 }

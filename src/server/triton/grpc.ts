@@ -25,7 +25,7 @@ function inferenceOf(service: Service, caller: Caller, request: InferRequest): I
   checkTensorParameters([...request.inputs, ...request.outputs]);
   const rows = readRows(
     readTensors(request.inputs, request.raw_input_contents),
-    Object.entries(request.parameters).map(([name, parameter]) => [name, Object.values(parameter ?? {})[0] ?? null]),
+    Object.entries(request.parameters).map(([name, parameter]) => [name, Object.values(parameter)[0] ?? null]),
   );
   const wanted = request.outputs.map(({ name }) => name);
   return new Inference(service, caller, rows, wanted);
