@@ -5,6 +5,7 @@ import { CASES, type Case, note, type Phase, phasesOf, requestsOf, type Speeds, 
 import {
   describeSetting,
   type Engine,
+  type Room,
   type Running,
   roomFor,
   type Setting,
@@ -15,26 +16,28 @@ import type { Limits } from "./limits.ts";
 import { outputPath } from "./output.ts";
 import type { Row } from "./table.ts";
 
-/** Keeps each engine that it starts, idle, so that rounds can take turns. */
+/** Keeps each engine running, idle, at its latest setting, so that rounds can take turns. */
 class Stable {
-  readonly #running = new Map<string, Running>();
-  readonly #cases: Case[];
+  readonly #started = new Map<Engine, { setting: Setting; running: Running }>();
+  readonly #room: Room;
 
   constructor(cases: Case[]) {
-    this.#cases = cases;
+    this.#room = roomFor(cases.flatMap(requestsOf));
   }
 
   async measure(engine: Engine, setting: Setting, work: Case): Promise<Speeds> {
     if (engine.measureCase) return engine.measureCase(setting, work);
-    const key = JSON.stringify([engine.name, setting]);
-    const running =
-      this.#running.get(key) ?? (await warmedUp(engine, setting, roomFor(this.#cases.flatMap(requestsOf))));
-    this.#running.set(key, running);
-    return speedsOf(work, await timed(running, requestsOf(work)));
+    let started = this.#started.get(engine);
+    if (started?.setting !== setting) {
+      await started?.running.stop();
+      started = { setting, running: await warmedUp(engine, setting, this.#room) };
+      this.#started.set(engine, started);
+    }
+    return speedsOf(work, await timed(started.running, requestsOf(work)));
   }
 
   async stop(): Promise<void> {
-    for (const running of this.#running.values()) await running.stop();
+    for (const { running } of this.#started.values()) await running.stop();
   }
 }
 

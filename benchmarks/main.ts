@@ -65,5 +65,6 @@ const command = new Command("npm run bench --")
 process.once("SIGINT", () => process.exit(130));
 await main(command.processedArgs[0], command.opts()).catch((error: unknown) => {
   console.error(messageOf(error));
-  process.exit(1);
+  process.exitCode = 1;
 });
+process.exit();

@@ -5,37 +5,57 @@ import { createInterface } from "node:readline";
 import { packagePath } from "../../src/paths.ts";
 import { type PeerName, peerProgram } from "../../test/peers/install.ts";
 import { PEER_ENV, runPeer } from "../../test/peers/run.ts";
-import { note } from "../cases.ts";
+import { type IdsRequest, note, type Timing } from "../cases.ts";
 import { outputPath } from "../output.ts";
-import type { Command, Engine, Room, Setting, Subject } from "./engine.ts";
+import type { Command, Engine, Setting, Subject } from "./engine.ts";
 import { HOST, launch } from "./process.ts";
 
 /** With CI set, OpenVINO sends no telemetry. */
 const QUIET = { ...PEER_ENV, CI: "true" };
-const SHORT_PROMPT: Room = { slots: 1, longest: 256, total: 256 };
 
-async function stepped(peer: PeerName, subject: Subject, env: NodeJS.ProcessEnv = {}) {
+function stepper(command: Command) {
+  const { child, whileAlive, stop } = launch(command);
+  const replies = createInterface(child.stdout)[Symbol.asyncIterator]();
+  return {
+    async run(requests: IdsRequest[], clients: number, stepTokens?: number): Promise<Timing[]> {
+      child.stdin.write(`${JSON.stringify({ requests, clients, step_tokens: stepTokens })}\n`);
+      const reply = replies.next().then(({ done, value }) => (done ? new Promise<never>(() => {}) : value));
+      return JSON.parse(await whileAlive(reply));
+    },
+    stop,
+  };
+}
+
+async function scriptOf(peer: PeerName, subject: Subject, env: NodeJS.ProcessEnv = {}) {
   const program = await peerProgram(peer);
-  const command = (options: object): Command => ({
+  return (options: object): Command => ({
     program,
     args: [packagePath("benchmarks/engines/python", `step_${peer}.py`), JSON.stringify({ ...subject, ...options })],
     env: { ...QUIET, ...env },
   });
+}
+
+function stepped(script: (options: object) => Command): Pick<Engine, "start" | "firstToken"> {
   return {
-    async start(setting, room) {
-      const { child, whileAlive, stop } = launch(command({ ...setting, ...room }));
-      const replies = createInterface(child.stdout)[Symbol.asyncIterator]();
-      return {
-        async run(requests, clients) {
-          child.stdin.write(`${JSON.stringify({ requests, clients })}\n`);
-          const reply = replies.next().then(({ done, value }) => (done ? new Promise<never>(() => {}) : value));
-          return JSON.parse(await whileAlive(reply));
-        },
-        stop,
-      };
-    },
-    firstToken: (setting) => command({ ...setting, ...SHORT_PROMPT, firstToken: true }),
-  } satisfies Partial<Engine>;
+    start: async (setting, { stepTokens }) => stepper(script({ ...setting, stepTokens })),
+    firstToken: (setting) => script({ ...setting, firstToken: true }),
+  };
+}
+
+/** vLLM compiles for minutes at every start, so its processes are kept until another model's are wanted. */
+const keptVllm = { model: "", bySetting: new Map<string, ReturnType<typeof stepper>>() };
+
+async function keptStepper(model: string, command: Command) {
+  const { bySetting } = keptVllm;
+  if (keptVllm.model !== model) {
+    for (const each of bySetting.values()) await each.stop();
+    bySetting.clear();
+    keptVllm.model = model;
+  }
+  const key = command.args.join();
+  const kept = bySetting.get(key) ?? stepper(command);
+  bySetting.set(key, kept);
+  return kept;
 }
 
 /** On a processor with no bf16 instructions, f32 can be the fastest, so the peers may use it. */
@@ -47,17 +67,22 @@ export async function vllm(subject: Subject): Promise<Engine> {
   // As its manual advises. By default it would leave a core to its front end.
   const env = {
     LD_PRELOAD: `${library(await peerProgram("tcmalloc"), "libtcmalloc_minimal.so")}:${library(python, "libiomp5.so")}`,
-    VLLM_CPU_KVCACHE_SPACE: "2",
+    VLLM_CPU_KVCACHE_SPACE: "1",
     VLLM_CPU_OMP_THREADS_BIND: "nobind",
     OMP_NUM_THREADS: `${subject.threads}`,
     VLLM_HOST_IP: HOST,
     GLOO_SOCKET_IFNAME: "lo",
   };
+  const script = await scriptOf("vllm", subject, { ...env, VLLM_ENABLE_V1_MULTIPROCESSING: "0" });
   return {
     name: "vLLM",
     settings: DTYPES,
     splitsPrompts: true,
-    ...(await stepped("vllm", subject, { ...env, VLLM_ENABLE_V1_MULTIPROCESSING: "0" })),
+    ...stepped(script),
+    async start(setting, { stepTokens }) {
+      const { run } = await keptStepper(subject.name, script(setting));
+      return { run: (requests, clients) => run(requests, clients, stepTokens), stop: async () => {} };
+    },
     server: ({ dtype }, { longest }, port) => ({
       program: python,
       args: [
@@ -83,10 +108,15 @@ export async function openVino(subject: Subject): Promise<Engine> {
     // By default its cache has 8 bits.
     settings: [256, 1024].map((defaultStepTokens) => ({ cache: "f16", defaultStepTokens })),
     splitsPrompts: true,
-    ...(await stepped("openvino", { ...subject, folder })),
+    ...stepped(await scriptOf("openvino", { ...subject, folder })),
   };
 }
 
 export async function transformers(subject: Subject): Promise<Engine> {
-  return { name: "transformers", settings: DTYPES, splitsPrompts: false, ...(await stepped("transformers", subject)) };
+  return {
+    name: "transformers",
+    settings: DTYPES,
+    splitsPrompts: false,
+    ...stepped(await scriptOf("transformers", subject)),
+  };
 }

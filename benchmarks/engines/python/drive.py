@@ -14,7 +14,9 @@ REPLIES = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 
 
-def run(engine, requests, clients):
+def run(engine, requests, clients, step_tokens=None):
+    if hasattr(engine, "limit_steps"):
+        engine.limit_steps(step_tokens)
     timings = []
     unfinished = 0
     while unfinished or len(timings) < len(requests):

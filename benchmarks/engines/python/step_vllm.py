@@ -9,15 +9,19 @@ class Vllm:
             EngineArgs(
                 model=OPTIONS["folder"],
                 dtype=OPTIONS["dtype"],
-                max_model_len=OPTIONS["longest"],
-                max_num_seqs=OPTIONS["slots"],
-                max_num_batched_tokens=OPTIONS.get("stepTokens"),
+                max_model_len=8192,
+                max_num_seqs=256,
                 # Compiling pays later, and costs the first token dearly.
                 enforce_eager=OPTIONS.get("firstToken", False),
                 skip_tokenizer_init=True,
                 disable_log_stats=True,
             )
         )
+        self.scheduler = self.engine.engine_core.engine_core.scheduler
+        self.default_step_tokens = self.scheduler.max_num_scheduled_tokens
+
+    def limit_steps(self, tokens):
+        self.scheduler.max_num_scheduled_tokens = tokens or self.default_step_tokens
 
     def add(self, index, prompt_ids, output_tokens):
         greedy = SamplingParams(
