@@ -16,7 +16,10 @@ export async function pipeline(model: string, options: PipelineOptions = {}): Pr
   }
 }
 
-/** The pipeline's calls on a running engine. Closing it closes the engine. */
+/**
+ * The pipeline's calls on a running engine. Closing it closes the engine.
+ * @internal So that the public types need none of Node's.
+ */
 export function pipelineOver(engine: Engine): Pipeline {
   const { vocabSize, hiddenSize } = engine.info;
   const limits = { vocabSize, hiddenSize, hasTokenizer: engine.tokenizer !== undefined };

@@ -26,12 +26,11 @@ export async function expectThroughput(stranger: Stranger, name: string): Promis
   return stderr;
 }
 
-/** The package's own declarations are checked too. They need Node's. */
+/** The package's own declarations are checked too. */
 export async function expectTypedImport(stranger: Stranger): Promise<void> {
   writeFileSync(join(stranger.project, "consumer.ts"), CONSUMER);
   const flags = "--strict --skipLibCheck false --module nodenext --target es2022 consumer.ts".split(" ");
-  const nodeTypes = ["--types", "node", "--typeRoots", packagePath("node_modules/@types")];
-  execFileSync(packagePath("node_modules/.bin/tsc"), [...nodeTypes, ...flags], {
+  execFileSync(packagePath("node_modules/.bin/tsc"), flags, {
     cwd: stranger.project,
     stdio: "inherit",
   });
