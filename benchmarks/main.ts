@@ -1,11 +1,12 @@
 // `npm run bench`: llmbench beside its peers and this machine's limits, on the same model, requests and cores.
-import { writeFileSync } from "node:fs";
+import { existsSync, writeFileSync } from "node:fs";
 import { availableParallelism, cpus } from "node:os";
 import { Argument, Command, Option } from "commander";
 import { integer } from "../src/cli/flags/values.ts";
 import { openModel } from "../src/engine/models/open.ts";
 import { messageOf } from "../src/errors.ts";
 import { packagePath } from "../src/paths.ts";
+import { runPeer } from "../test/peers/run.ts";
 import type { Engine } from "./engines/engine.ts";
 import { llamaCpp } from "./engines/llama-cpp.ts";
 import { llmbench } from "./engines/llmbench.ts";
@@ -31,6 +32,7 @@ interface Flags {
   rounds: number;
   peers: (keyof typeof PEERS)[];
   peer: boolean;
+  plot?: string;
 }
 
 async function main(sections: (keyof typeof SECTIONS)[], flags: Flags): Promise<void> {
@@ -48,6 +50,11 @@ async function main(sections: (keyof typeof SECTIONS)[], flags: Flags): Promise<
     writeFileSync(outputPath(`${name}.json`), JSON.stringify(table));
     console.log(`\n${tableText(table)}`);
   }
+  if (flags.plot) {
+    const results = Object.keys(SECTIONS).map((name) => outputPath(`${name}.json`));
+    const args = [packagePath("benchmarks/plot.py"), ...results.filter((file) => existsSync(file)), flags.plot];
+    await runPeer("transformers", "python", args);
+  }
 }
 
 const command = new Command("npm run bench --")
@@ -59,6 +66,7 @@ const command = new Command("npm run bench --")
   .option("--rounds <n>", "of each fixed case", integer(1), 3)
   .addOption(new Option("--peers <names...>").choices(Object.keys(PEERS)).default(Object.keys(PEERS)))
   .option("--no-peer", "leave them all out")
+  .option("--plot <file>", "draw the latest result of every section, as a PNG")
   .parse();
 
 // Exiting ends the engines' processes, which have process groups of their own.
