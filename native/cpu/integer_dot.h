@@ -55,11 +55,11 @@ constexpr int kIntegerTileRows = 4;
 
 #ifdef LB_AVX2
 LB_INLINE Shorts multiply_pairs(Bits a, Bits b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
-LB_INLINE Bits add_pairs(Shorts a) { return (Bits)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
+LB_INLINE Bits pair_sums(Shorts a) { return (Bits)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
 LB_INLINE Bits times_sign(Bits a, Bits of) { return (Bits)_mm256_sign_epi8((__m256i)a, (__m256i)of); }
 #else
 LB_INLINE Shorts multiply_pairs(Bits a, Bits b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
-LB_INLINE Bits add_pairs(Shorts a) { return (Bits)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
+LB_INLINE Bits pair_sums(Shorts a) { return (Bits)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
 LB_INLINE Bits times_sign(Bits a, Bits of) { return (Bits)((Bytes)of < 0 ? -(Bytes)a : (Bytes)a); }
 #endif
 
@@ -71,11 +71,11 @@ struct Dot {
     if constexpr (Width == 4) {
       sum = (Bits)((Shorts)sum + multiply_pairs(weights, inputs));
     } else {
-      sum += add_pairs(multiply_pairs(times_sign(weights, weights), times_sign(inputs, weights)));
+      sum += pair_sums(multiply_pairs(times_sign(weights, weights), times_sign(inputs, weights)));
     }
     asm volatile("" : "+v"(sum));  // or GCC reorders the additions, and spills
   }
-  static LB_INLINE Bits total(Bits sum) { return Width == 4 ? add_pairs((Shorts)sum) : sum; }
+  static LB_INLINE Bits total(Bits sum) { return Width == 4 ? pair_sums((Shorts)sum) : sum; }
 };
 
 #else

@@ -9,14 +9,15 @@ namespace lb::cpu {
 // Panels of 16-bit weights as integers, with a scale for each row, in lines of a pair of columns for each row.
 //
 // Inputs are rounded to 16-bit integers too. Both are scaled by the Euclidean length of a run of columns: a dot
-// product is at most the product of the lengths, so a run's sum is exact in 32 bits. The error is about 2^-13 of a
-// typical output, which is less than rounding the inputs alone to f16 would make.
+// product is at most the product of the lengths, so a run's sum is exact in 32 bits. Each input errs by about 2^-17 of
+// its run's length, so a product errs by 2^-13 of a typical one, and more where a huge input meets tiny weights.
 class ShortMatrix final : public Matrix {
  public:
   static constexpr int kRunColumns = 192;
   static constexpr int kColumnUnit = 32;  // rows are padded to a multiple
   // A run of inputs is as long as the largest code, and one of weights at most twice that.
   static constexpr float kLargestCode = 32700, kWeightLength = 2 * kLargestCode;
+  static_assert(kRunColumns <= 256 && (kLargestCode + 8.0) * (kWeightLength + 8.0) < 0x1p31, "rounding adds up to 8");
   static constexpr size_t kLineBytes = kPanelWidth * 2 * sizeof(int16_t);
 
   ShortMatrix(int rows, int columns, Epilogue epilogue, Workshop& workshop);
@@ -28,7 +29,7 @@ class ShortMatrix final : public Matrix {
   int padded_columns() const { return round_up(columns(), kColumnUnit); }
 };
 
-// `count` is a multiple of kColumnUnit.
+// `count` is a multiple of kColumnUnit. Past about 1e19, a value counts as infinite.
 LB_INLINE float length_of(const float* values, int count) {
   Vec even{}, odd{};
   for (int at = 0; at < count; at += 2 * kLanes) {

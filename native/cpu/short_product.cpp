@@ -28,16 +28,18 @@ struct Fetches {
 // totals += the products over one run. Its panels are `apart` bytes from one another.
 template <int Rows, int Panels, size_t FetchedBytes>
 __attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, const char* weights, size_t apart,
-                                       int turns, Fetches ahead) {
+                                       int turns, const Fetches& fetches) {
   constexpr int Vectors = Panels * kTileVectors;
   const char* codes = reinterpret_cast<const char*>(inputs);
+  const char* ahead = fetches.first;
+  const size_t step_apart = Panels > 1 ? kLineBytes : fetches.apart, pace = fetches.pace;
   Bits sums[Rows][Vectors] = {};
   do {
     LB_UNROLL
     for (int step = 0; step < kUnroll; ++step) {
       LB_UNROLL
       for (int panel = 0; panel < Panels; ++panel) {
-        prefetch<FetchedBytes>(ahead.first + panel * apart + step * (Panels > 1 ? kLineBytes : ahead.apart));
+        prefetch<FetchedBytes>(ahead + panel * apart + step * step_apart);
       }
       const auto pair = [&](int row) { return load_as<int32_t>(codes + row * sizeof(RoundedRun) + 4 * step) + Bits{}; };
       const auto operand = [&](int vector) {
@@ -46,7 +48,7 @@ __attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, 
       };
       add_outer_product(sums, pair, operand, [](Bits& sum, Bits a, Bits b) { add_pairs(sum, a, b); });
     }
-    advance(ahead.first, ahead.pace);
+    advance(ahead, pace);
     advance(codes, 4 * kUnroll);
     advance(weights, kUnroll * kLineBytes);
   } while (--turns > 0);

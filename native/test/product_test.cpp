@@ -61,6 +61,17 @@ TEST(a_16_bit_product_errs_less_than_rounding_its_inputs_to_f16_would) {
   }
 }
 
+TEST(a_huge_input_that_meets_no_weight_costs_its_neighbours_17_bits_of_its_size) {
+  constexpr int kColumns = 192;
+  std::vector<BF16> weights;
+  for (float weight : Random(5).weights(64 * kColumns, 1)) weights.push_back(narrow_to_bf16(weight));
+  for (size_t at = 0; at < weights.size(); at += kColumns) weights[at] = BF16{0};
+  Values input = Random(6).values(kColumns, std::sqrt(3.0f));  // of a typical size of 1
+  const Values expected = multiply(weights, kColumns, input);
+  input[0] = 1000;
+  CHECK(relative_error(multiply(weights, kColumns, input), expected) < 1000 * 1.5 * 0x1p-17);
+}
+
 TEST(inputs_in_line_with_the_weights_do_not_overflow) {
   for (int columns : {1, 2, 4, 5, 31, 192, 1000}) {
     for (float input : {-1e15f, -3.0f, 1e-12f, 1.0f, 7e4f}) {
