@@ -34,18 +34,24 @@ function products(spec: DecoderSpec, counts: (weight: string, layer: number) => 
  * a prompt token needs no logits, and nothing of the last layer but its keys and values.
  */
 function limitOf(work: Case, phase: Phase, spec: DecoderSpec, format: FloatFormat, machine: Machine): number {
-  const attention = (keys: number) => 2 * spec.layerCount * spec.headCount * spec.headSize * keys;
-  const byArithmetic = (weights: number, keys: number) =>
-    1 / (2 * (weights / machine.shortFlops + attention(keys) / machine.flops));
+  const attention = (keys: number) => 2 * spec.headCount * spec.headSize * keys;
+  const byArithmetic = (weights: number, attended: number) =>
+    1 / (2 * (weights / machine.shortFlops + attended / machine.flops));
   const wholePass = products(spec, () => true) + spec.vocabSize * spec.hiddenSize;
   if (phase === "prefill") {
     const cached = products(spec, (weight, layer) => weight === "qkv" || layer < spec.layerCount - 1);
-    return byArithmetic(cached + (wholePass - cached) / work.input, (work.input + 1) / 2);
+    return byArithmetic(
+      cached + (wholePass - cached) / work.input,
+      (spec.layerCount - 1) * attention((work.input + 1) / 2),
+    );
   }
   const context = work.input + work.output / 2;
   const lookedUp = spec.tiedHead ? 0 : weightBytes({ ...spec, layerCount: 0, tiedHead: true }, format);
   const stepBytes = weightBytes(spec, format) - lookedUp + work.batch * blockBytes(spec, format, context);
-  return Math.min(byArithmetic(wholePass, context), (work.batch * machine.bytesPerS) / stepBytes);
+  return Math.min(
+    byArithmetic(wholePass, spec.layerCount * attention(context)),
+    (work.batch * machine.bytesPerS) / stepBytes,
+  );
 }
 
 export async function limitsOf({ folder, threads }: Subject) {

@@ -35,6 +35,11 @@ interface Flags {
   plot?: string;
 }
 
+function fail(error: unknown): void {
+  console.error(messageOf(error));
+  process.exitCode = 1;
+}
+
 async function main(sections: (keyof typeof SECTIONS)[], flags: Flags): Promise<void> {
   const model = await openModel(flags.model);
   await model.fetchWeights();
@@ -46,9 +51,14 @@ async function main(sections: (keyof typeof SECTIONS)[], flags: Flags): Promise<
   }
   console.log(`On ${flags.threads} threads of ${cpus()[0]?.model.trim()}.`);
   for (const name of sections) {
-    const table = await SECTIONS[name]({ ...flags, subject, engines });
-    writeFileSync(outputPath(`${name}.json`), JSON.stringify(table));
-    console.log(`\n${tableText(table)}`);
+    // An hour's run goes on past a peer that fails in one section.
+    try {
+      const table = await SECTIONS[name]({ ...flags, subject, engines });
+      writeFileSync(outputPath(`${name}.json`), JSON.stringify(table));
+      console.log(`\n${tableText(table)}`);
+    } catch (error) {
+      fail(error);
+    }
   }
   if (flags.plot) {
     const results = Object.keys(SECTIONS).map((name) => outputPath(`${name}.json`));
@@ -71,8 +81,5 @@ const command = new Command("npm run bench --")
 
 // Exiting ends the engines' processes, which have process groups of their own.
 process.once("SIGINT", () => process.exit(130));
-await main(command.processedArgs[0], command.opts()).catch((error: unknown) => {
-  console.error(messageOf(error));
-  process.exitCode = 1;
-});
+await main(command.processedArgs[0], command.opts()).catch(fail);
 process.exit();

@@ -65,7 +65,7 @@ function peer(name: "vllm" | "guidellm" | "aiperf", file: string, args: Argument
 async function llmbench({ url, route, streams, requests, inputTokens, outputTokens, staggerS = 0 }: Load) {
   const own = await stress(
     ["--url", `${url}/v1/${route}`, "--dataset", `random:in=${inputTokens},out=${outputTokens}`],
-    ["-c", streams, "-n", requests, "--stagger", staggerS],
+    ["-c", streams, "-n", requests, "--stagger", staggerS, "--temperature", 0],
   );
   return {
     completed: own.requests.completed,
@@ -88,7 +88,7 @@ async function vllm(load: Load): Promise<Measured> {
     ["--tokenizer", load.tokenizer, "--random-input-len", load.inputTokens, "--random-output-len", load.outputTokens],
     ["--num-prompts", load.requests, "--max-concurrency", load.streams, "--ignore-eos", "--disable-tqdm"],
     // With one seed its prompts would be in the server's cache from the second round on.
-    ["--seed", Date.now() % 2 ** 31, "--save-result", "--result-filename", "run.json"],
+    ["--temperature", 0, "--seed", Date.now() % 2 ** 31, "--save-result", "--result-filename", "run.json"],
     // With "inf" for constant gaps, its result file is not JSON.
     rate ? ["--request-rate", rate, "--burstiness", 1e6] : [],
   ]);

@@ -33,6 +33,7 @@ export interface Running {
 
 export interface Engine {
   name: string;
+  model: string;
   /** Those worth trying. */
   settings: Setting[];
   /** Whether it cuts prompts to fit `stepTokens`. */

@@ -11,7 +11,7 @@ const SOURCE_PACKAGE = "node-llama-cpp@3.22.3";
 const PROGRAMS = ["llama-batched-bench", "llama-completion", "llama-quantize", "llama-server"];
 const FOLDER = packagePath("build", "llama-cpp");
 
-export type GgufFormat = "f16" | "bf16" | "q8_0" | "q4_0";
+export type GgufFormat = "f16" | "bf16" | "f32" | "q8_0" | "q4_0";
 
 export interface LlamaCpp {
   program(name: string): string;

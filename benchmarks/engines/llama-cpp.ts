@@ -36,7 +36,7 @@ async function complete(url: string, { promptIds, outputTokens }: IdsRequest, st
 export async function llamaCpp(
   { name, folder, threads }: Subject,
   label = "llama.cpp",
-  formats: GgufFormat[] = ["f16", "bf16"],
+  formats: GgufFormat[] = ["f16", "bf16", "f32"],
 ): Promise<Engine> {
   const { program, gguf } = await installLlamaCpp(name, folder);
   const common = ({ format, flash }: Setting) => ["-m", gguf(format as GgufFormat), "-t", threads, "-fa", `${flash}`];
@@ -53,6 +53,7 @@ export async function llamaCpp(
 
   return {
     name: label,
+    model: name,
     settings: formats.flatMap((format) => ["on", "off"].map((flash) => ({ format, flash }))),
     splitsPrompts: true,
     server,

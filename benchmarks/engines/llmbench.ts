@@ -4,11 +4,12 @@ import { BIN } from "../client/tools.ts";
 import { closedLoop, type Engine, type Setting, type Subject } from "./engine.ts";
 
 /** Through the public API, so sampling and detokenizing are in its figures. */
-export function llmbench({ folder, threads }: Subject, name = "llmbench", options: Setting = {}): Engine {
+export function llmbench({ name: model, folder, threads }: Subject, name = "llmbench", options: Setting = {}): Engine {
   const own = { ...options, backend: "cpu", threads } as const;
   const flags = Object.entries(own).flatMap(([key, value]) => [flagName(key), `${value}`]);
   return {
     name,
+    model,
     settings: [{}],
     splitsPrompts: true,
     async start(_, { longest, stepTokens }) {

@@ -15,7 +15,10 @@ export function launch({ program, args, env }: Command) {
   child.stderr.on("data", (text) => {
     log = (log + text).slice(-KEPT_LOG_CHARACTERS);
   });
-  const kill = () => child.exitCode === null && process.kill(-(child.pid as number), "SIGKILL");
+  // Its end is reported by `whileAlive`.
+  child.stdin.on("error", () => {});
+  const kill = () =>
+    child.exitCode === null && child.signalCode === null && process.kill(-(child.pid as number), "SIGKILL");
   process.once("exit", kill);
   const closed = once(child, "close").finally(() => process.off("exit", kill));
   return {

@@ -1,5 +1,6 @@
 // The peers that are Python libraries. Each is stepped in its own process, by its script in `python/`.
 import { existsSync, renameSync } from "node:fs";
+import { freemem } from "node:os";
 import { dirname, join } from "node:path";
 import { createInterface } from "node:readline";
 import { packagePath } from "../../src/paths.ts";
@@ -42,20 +43,22 @@ function stepped(script: (options: object) => Command): Pick<Engine, "start" | "
   };
 }
 
-/** vLLM compiles for minutes at every start, so its processes are kept until another model's are wanted. */
-const keptVllm = { model: "", bySetting: new Map<string, ReturnType<typeof stepper>>() };
+/** vLLM compiles at every start, so its processes are kept, the latest last, for as long as there is memory. */
+const keptVllm = new Map<string, ReturnType<typeof stepper>>();
+const SPARE_BYTES = 12e9;
 
-async function keptStepper(model: string, command: Command) {
-  const { bySetting } = keptVllm;
-  if (keptVllm.model !== model) {
-    for (const each of bySetting.values()) await each.stop();
-    bySetting.clear();
-    keptVllm.model = model;
-  }
+async function keptStepper(command: Command) {
   const key = command.args.join();
-  const kept = bySetting.get(key) ?? stepper(command);
-  bySetting.set(key, kept);
-  return kept;
+  const kept = keptVllm.get(key);
+  keptVllm.delete(key);
+  for (const [other, { stop }] of keptVllm) {
+    if (freemem() > SPARE_BYTES) break;
+    await stop();
+    keptVllm.delete(other);
+  }
+  const running = kept ?? stepper(command);
+  keptVllm.set(key, running);
+  return running;
 }
 
 /** On a processor with no bf16 instructions, f32 can be the fastest, so the peers may use it. */
@@ -67,20 +70,25 @@ export async function vllm(subject: Subject): Promise<Engine> {
   // As its manual advises. By default it would leave a core to its front end.
   const env = {
     LD_PRELOAD: `${library(await peerProgram("tcmalloc"), "libtcmalloc_minimal.so")}:${library(python, "libiomp5.so")}`,
-    VLLM_CPU_KVCACHE_SPACE: "1",
+    VLLM_CPU_KVCACHE_SPACE: "2",
     VLLM_CPU_OMP_THREADS_BIND: "nobind",
     OMP_NUM_THREADS: `${subject.threads}`,
+    KMP_BLOCKTIME: "5",
+    KMP_TPAUSE: "0",
+    // On few cores, processes that poll one another would take time from the model.
+    VLLM_ENABLE_V1_MULTIPROCESSING: "0",
     VLLM_HOST_IP: HOST,
     GLOO_SOCKET_IFNAME: "lo",
   };
-  const script = await scriptOf("vllm", subject, { ...env, VLLM_ENABLE_V1_MULTIPROCESSING: "0" });
+  const script = await scriptOf("vllm", subject, env);
   return {
     name: "vLLM",
+    model: subject.name,
     settings: DTYPES,
     splitsPrompts: true,
     ...stepped(script),
     async start(setting, { stepTokens }) {
-      const { run } = await keptStepper(subject.name, script(setting));
+      const { run } = await keptStepper(script(setting));
       return { run: (requests, clients) => run(requests, clients, stepTokens), stop: async () => {} };
     },
     server: ({ dtype }, { longest }, port) => ({
@@ -105,6 +113,7 @@ export async function openVino(subject: Subject): Promise<Engine> {
   }
   return {
     name: "OpenVINO GenAI",
+    model: subject.name,
     // By default its cache has 8 bits.
     settings: [256, 1024].map((defaultStepTokens) => ({ cache: "f16", defaultStepTokens })),
     splitsPrompts: true,
@@ -115,6 +124,7 @@ export async function openVino(subject: Subject): Promise<Engine> {
 export async function transformers(subject: Subject): Promise<Engine> {
   return {
     name: "transformers",
+    model: subject.name,
     settings: DTYPES,
     splitsPrompts: false,
     ...stepped(await scriptOf("transformers", subject)),

@@ -1,9 +1,9 @@
 import { sum } from "simple-statistics";
 import { grouped } from "../../src/bench/words.ts";
-import { BATCH, type IdsRequest, note, secondsOf } from "../cases.ts";
-import { bestSetting } from "../contest.ts";
+import { type IdsRequest, note, secondsOf } from "../cases.ts";
 import { describeSetting, type Engine, roomFor, type Setting, timed, warmedUp } from "../engines/engine.ts";
 import { sampleRequests } from "../requests.ts";
+import { bestSetting } from "../settings.ts";
 import type { Row } from "../table.ts";
 import { namesOf, type Section } from "./section.ts";
 
@@ -15,11 +15,15 @@ async function secondsFor(engine: Engine, setting: Setting, requests: IdsRequest
 
 /** Output tokens a second, with all of the requests sent at once. It takes minutes, so there is one round. */
 export async function conversationRow(engines: Engine[], requests: IdsRequest[]): Promise<Row> {
+  const mix = {
+    prefill: sum(requests.map((each) => each.promptIds.length)),
+    batch: sum(requests.map((each) => each.outputTokens)),
+  };
   const figures: number[] = [];
   const settings: string[] = [];
   for (const engine of engines) {
-    const setting = await bestSetting(engine, BATCH);
-    figures.push(sum(requests.map((each) => each.outputTokens)) / (await secondsFor(engine, setting, requests)));
+    const setting = await bestSetting(engine, mix);
+    figures.push(mix.batch / (await secondsFor(engine, setting, requests)));
     settings.push(describeSetting(setting));
     note(`${engine.name}: conversations: ${figures.at(-1)?.toFixed(1)}`);
   }

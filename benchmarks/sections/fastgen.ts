@@ -1,11 +1,11 @@
 // DeepSpeed-FastGen's effective throughput: requests a second that meet a limit on the first token and on the pace.
 import type { RequestRecord } from "../../src/bench/record.ts";
 import { fastGenSpeed, PROMPT_TOKENS_PER_S } from "../../src/bench/report/objectives.ts";
-import { BATCH, type IdsRequest, note, PREFILL, randomRequest, SINGLE, secondsOf, type Timing } from "../cases.ts";
-import { bestSetting } from "../contest.ts";
+import { type IdsRequest, note, PREFILL, randomRequest, SINGLE, secondsOf, type Timing } from "../cases.ts";
 import { describeSetting, type Engine, roomFor, timed, warmedUp } from "../engines/engine.ts";
 import { limitsOf } from "../limits.ts";
 import { sampleRequests } from "../requests.ts";
+import { bestSetting } from "../settings.ts";
 import { figure } from "../table.ts";
 import { namesOf, type Section } from "./section.ts";
 
@@ -32,7 +32,7 @@ function passing(requests: IdsRequest[], timings: Timing[], pace: Pace): number 
 
 /** One client first. Then, from the largest step that its speed allows, smaller steps and more clients while they help. */
 async function peakOf(engine: Engine, shapes: IdsRequest[], pace: Pace) {
-  const setting = await bestSetting(engine, engine.splitsPrompts ? BATCH : PREFILL);
+  const setting = await bestSetting(engine, { prefill: 1200, single: 60 });
   async function measure(clients: number, stepTokens?: number) {
     const requests = shapes.map((each) => randomRequest(each.promptIds.length, each.outputTokens));
     const running = await warmedUp(engine, setting, {

@@ -1,8 +1,7 @@
 // The engines that have an OpenAI server, under our load client and under vLLM's.
-import { BATCH } from "../cases.ts";
 import { type Measured, TOOLS } from "../client/tools.ts";
-import { bestSetting } from "../contest.ts";
 import { launchServer } from "../engines/process.ts";
+import { bestSetting } from "../settings.ts";
 import { namesOf, type Section } from "./section.ts";
 
 const SIZES = { streams: 16, requests: 32, inputTokens: 128, outputTokens: 64 };
@@ -14,7 +13,7 @@ export const servers: Section = async ({ subject, engines }) => {
   const entrants = (await engines()).filter((engine) => engine.server);
   const rows = Object.entries(CLIENTS).map(([tool, name]) => ({ tool, name, results: [] as Measured[] }));
   for (const engine of entrants) {
-    const setting = await bestSetting(engine, BATCH);
+    const setting = await bestSetting(engine, { prefill: SIZES.inputTokens, batch: SIZES.outputTokens });
     const room = { slots: SIZES.streams, longest: LONGEST, total: SIZES.streams * LONGEST };
     const { url, stop } = await launchServer((port) => engine.server?.(setting, room, port) as never);
     const { data } = (await (await fetch(`${url}/v1/models`)).json()) as { data: [{ id: string }] };

@@ -1,8 +1,7 @@
 import { once } from "node:events";
-import { SINGLE } from "../cases.ts";
-import { bestSetting } from "../contest.ts";
 import type { Command } from "../engines/engine.ts";
 import { launch } from "../engines/process.ts";
+import { bestSetting } from "../settings.ts";
 import type { Round } from "../table.ts";
 import { namesOf, type Section } from "./section.ts";
 
@@ -22,7 +21,7 @@ export const start: Section = async ({ subject, rounds: count, engines }) => {
   while (rounds.length <= count) {
     const figures: number[] = [];
     for (const engine of entrants)
-      figures.push(await secondsToOutput(engine.firstToken(await bestSetting(engine, SINGLE))));
+      figures.push(await secondsToOutput(engine.firstToken(await bestSetting(engine, { single: 1 }))));
     rounds.push({ figures });
   }
   return {

@@ -9,7 +9,7 @@ from drive import OPTIONS, drive
 class OpenVino:
     def __init__(self):
         scheduler = openvino_genai.SchedulerConfig()
-        scheduler.cache_size = 0 if OPTIONS.get("firstToken") else 1
+        scheduler.cache_size = 0 if OPTIONS.get("firstToken") else 2
         scheduler.max_num_batched_tokens = OPTIONS.get("stepTokens", OPTIONS["defaultStepTokens"])
         properties = {"INFERENCE_NUM_THREADS": OPTIONS["threads"], "KV_CACHE_PRECISION": OPTIONS["cache"]}
         self.pipeline = openvino_genai.ContinuousBatchingPipeline(OPTIONS["folder"], scheduler, "CPU", properties)
