@@ -59,7 +59,7 @@ test("a search doubles, then bisects, and answers in one sentence", () => {
     14           112.00     224.0        110.0         90.0       200.0   104.00  valid, misses
     16           128.00     256.0        110.0         90.0       200.0   104.00  valid, misses
 
-    few-samples: At concurrency 16 (also at 1, 2, 4, 8, 12, 13, 14): Too few requests (64) to estimate p99. Run at least 100 with -n.
+    few-samples: At concurrency 16 (also at 1, 2, 4, 8, 12, 13, 14): Too few requests (64) to estimate p99. Run at least 100 in all, with -n.
 
     The knee is at concurrency 13 (260 output tokens/s); the most load that keeps TTFT p99 within 50 ms is concurrency 13 (260 output tokens/s): at concurrency 14, TTFT p99 is 110 ms.
     "

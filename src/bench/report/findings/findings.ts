@@ -55,7 +55,7 @@ function fewSamples({ run, figures: { requests } }: Evidence): string | undefine
   if (requests.completed === 0 || weak.length === 0) return undefined;
   const names = listed(weak.map(([name]) => name));
   const how = run?.planned === 0 ? "a longer --duration" : "-n";
-  return `Too few requests (${requests.completed}) to estimate ${names}. Run at least ${SAMPLES_NEEDED.p99} with ${how}.`;
+  return `Too few requests (${requests.completed}) to estimate ${names}. Run at least ${SAMPLES_NEEDED.p99} in all, with ${how}.`;
 }
 
 export class FindingTally {
