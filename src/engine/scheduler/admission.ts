@@ -21,7 +21,7 @@ export class Admission {
 
   /**
    * Gives the tokens that came from the prefix cache, or undefined if the request must wait.
-   * The prompts of all that run must be planned to their ends, since it may share their blocks.
+   * Running answers to the same prompt must be planned to its end, since it may share their blocks.
    */
   tryAdmit(request: Request, budget: StepBudget): number | undefined {
     const { blockSize, blockCount } = this.#shape;
@@ -55,11 +55,13 @@ export class Admission {
     return unclaimed + peakDemand(claims, this.#shape.blockSize);
   }
 
-  /** Adds a claim for each of its seats, and gives the held blocks that they cover. */
+  /** Adds a claim for each of its seats, and gives the held blocks that they cover, less any that it sets aside. */
   #claim(request: Request, delay: number, claims: Claim[]): number {
     const { blockSize } = this.#shape;
     const { length } = request.sequences[0];
     const steps = delay + this.forecast.remaining(request, outputLength(request)) - 1;
+    // There is no telling when a prompt that is being passed will end, so its room is set aside.
+    const isPassed = request.state === "running" && request.sequences[0].uncomputed > 0;
     let covered = 0;
     for (let seat = 0; seat < request.seats; seat++) {
       const held = request.sequences[seat]?.blocks.length ?? 0;
@@ -69,7 +71,9 @@ export class Admission {
           : held > 0
             ? sharedBlocks(request, seat)
             : Math.floor(request.spec.prompt.length / blockSize);
-      claims.push({ tokens: length - borrowed * blockSize, steps });
+      const tokens = length - borrowed * blockSize;
+      if (isPassed) covered -= Math.ceil((tokens + steps) / blockSize);
+      else claims.push({ tokens, steps });
       if (held > 0) covered += held - borrowed;
     }
     return covered;

@@ -146,12 +146,15 @@ export class Scheduler {
     }
 
     const budget = new StepBudget(this.#config, plan.chunks.length);
-    while (!budget.spent) {
-      const request = prefilling.shift() ?? this.#admitNext(budget);
-      if (!request) break;
-      for (const sequence of request.sequences) {
-        if (!budget.spent) this.#planChunk(plan, request, sequence, budget.take(sequence.computed, sequence.length));
-      }
+    const [oldest, ...younger] = prefilling;
+    const longest = budget.longestShortPrompt;
+    if (oldest && oldest.sequences[0].uncomputed > longest) {
+      // An answer to the same prompt would share blocks that are not yet computed.
+      const mayPass = (next: Request) => next.family !== oldest.family && next.sequences[0].length <= longest;
+      budget.lendHalf(() => this.#planPrompts(plan, budget, younger, mayPass));
+      this.#planPrompts(plan, budget, [oldest], () => false);
+    } else {
+      this.#planPrompts(plan, budget, prefilling, () => true);
     }
 
     assert(plan.chunks.length > 0, "the scheduler found nothing to run");
@@ -228,10 +231,21 @@ export class Scheduler {
     this.#counters.preemptions++;
   }
 
+  /** Spends the budget on `prefilling`, in order, and then on waiting requests. */
+  #planPrompts(plan: Plan, budget: StepBudget, prefilling: Request[], admits: (next: Request) => boolean): void {
+    while (!budget.spent) {
+      const request = prefilling.shift() ?? this.#admitNext(budget, admits);
+      if (!request) break;
+      for (const sequence of request.sequences) {
+        if (!budget.spent) this.#planChunk(plan, request, sequence, budget.take(sequence.computed, sequence.length));
+      }
+    }
+  }
+
   /** Strictly in order of arrival, so that a long prompt is never starved by short ones. */
-  #admitNext(budget: StepBudget): Request | undefined {
+  #admitNext(budget: StepBudget, admits: (next: Request) => boolean): Request | undefined {
     const request = this.#waiting.first;
-    if (!request || this.#awaitingRoom || request.seats > this.#freeSeats) return undefined;
+    if (!request || this.#awaitingRoom || request.seats > this.#freeSeats || !admits(request)) return undefined;
     const cachedTokens = this.#admission.tryAdmit(request, budget);
     if (cachedTokens === undefined) {
       this.#awaitingRoom = true;

@@ -12,6 +12,8 @@ const LONG_CONTEXT = 4096;
 /** Chunks under 16 tokens would spend their time reading weights. */
 const MAX_TOKEN_COST = PROMPT_TOKENS / 16;
 
+const SHORT_PROMPT_STEPS = 8;
+
 function promptTokens({ backend, numTokensPerIter }: BudgetPolicy, decodes: number): number {
   if (numTokensPerIter !== undefined) return numTokensPerIter - decodes;
   return backend === "cuda" ? Math.max(GPU_STEP_TOKENS - decodes, PROMPT_TOKENS) : PROMPT_TOKENS;
@@ -28,7 +30,7 @@ export function maxStepTokens(config: BudgetPolicy & { maxBatchSize: number; ses
 /** Shares out the prompt tokens of one step, once its decodes are in. */
 export class StepBudget {
   readonly #policy: BudgetPolicy;
-  readonly #size: number;
+  #size: number;
   #left: number;
 
   constructor(policy: BudgetPolicy, decodes: number) {
@@ -44,6 +46,20 @@ export class StepBudget {
   /** About how many more steps than this one so many prompt tokens would take. */
   extraSteps(tokens: number): number {
     return Math.ceil(Math.max(0, tokens - this.#left) / this.#size);
+  }
+
+  /** A longer one lets shorter ones pass, unless `maxPrefillIters` has promised it its steps. */
+  get longestShortPrompt(): number {
+    return this.#policy.maxPrefillIters === undefined ? SHORT_PROMPT_STEPS * this.#size : Number.POSITIVE_INFINITY;
+  }
+
+  /** Runs `use` on half of an untouched budget. What it leaves is not lost. */
+  lendHalf(use: () => void): void {
+    const kept = Math.ceil(this.#size / 2);
+    this.#left = this.#size -= kept;
+    use();
+    this.#size += kept;
+    this.#left += kept;
   }
 
   /** The length of the next chunk of a prompt of `length` tokens, computed up to `start`. */

@@ -42,6 +42,17 @@ describe("the step's budget", () => {
     expect(stepsBesideThreeDecodes(config, [17_000]).map((step) => step[3])).toEqual([8189, 8189, 622]);
   });
 
+  test("is shared with short prompts that arrive behind a long one, in their order", () => {
+    const steps = stepsBesideThreeDecodes({ sessionLen: 4000, blockCount: 1000 }, [3000, 100, 200, 2500, 10]);
+    expect(steps.slice(0, 5).map((step) => step.slice(3))).toEqual([
+      [256],
+      [100, 28, 128],
+      [128, 128],
+      [44, 212],
+      [256],
+    ]);
+  });
+
   test("shrinks at long contexts", () => {
     const simulation = new Simulation({ sessionLen: 20_000, blockCount: 2000 });
     simulation.add({ prompt: promptOf(0, 17_000), maxTokens: 1 });
