@@ -5,6 +5,7 @@ import { BATCH, CASES, type Case, PREFILL, SINGLE } from "../cases.ts";
 import { contest } from "../contest.ts";
 import { limitsOf } from "../limits.ts";
 import { outputPath } from "../output.ts";
+import { bestSetting } from "../settings.ts";
 import type { Table } from "../table.ts";
 import { namesOf, type Section, type Setup } from "./section.ts";
 
@@ -35,6 +36,10 @@ export const larger: Section = async (setup) => {
     await runPeer("transformers", "python", [script, setup.subject.folder, `${folder}.part`]);
     renameSync(`${folder}.part`, folder);
   }
-  const cases = [PREFILL, { ...SINGLE, output: 16 }, { ...BATCH, input: 16, output: 16 }];
-  return againstLimits({ ...setup, subject: { ...setup.subject, name, folder } }, cases);
+  // Trying every setting at this size would take an hour, so the smaller model's trials stand.
+  for (const engine of await setup.engines()) await bestSetting(engine, {});
+  const subject = { ...setup.subject, name, folder };
+  const engines = async () => (await setup.engines(subject)).map((each) => ({ ...each, model: setup.subject.name }));
+  const cases = [PREFILL, { ...BATCH, input: 16, output: 16 }, { ...SINGLE, output: 16 }];
+  return againstLimits({ ...setup, subject, engines }, cases);
 };
