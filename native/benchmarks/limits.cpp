@@ -102,5 +102,5 @@ int main(int argc, char** argv) {
     return 2;
   }
   std::printf("{\"flops\": %.0f, \"shortFlops\": %.0f, \"bytesPerS\": %.0f}\n", flops(threads), short_flops(threads),
-              bandwidth<1, 2, 4, 8>(threads));
+              bandwidth<1, 2, 4, 8, 16>(threads));
 }

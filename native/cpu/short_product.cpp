@@ -10,8 +10,10 @@ namespace {
 
 constexpr int kRunColumns = ShortMatrix::kRunColumns;
 constexpr size_t kLineBytes = ShortMatrix::kLineBytes;
-constexpr int kMostStreamedRows = kTileRows / 2;
-constexpr int kBlockTiles = 16;
+constexpr int kBlockTiles = 12;
+// Sums within a run are exact, so one row may read a wide panel's run in parts, side by side, each in a page of its
+// own.
+constexpr int kRunParts = kLineBytes / kCacheLine;
 
 // One row's inputs in one run of columns.
 struct alignas(kCacheLine) RoundedRun {
@@ -25,41 +27,37 @@ struct Fetches {
   size_t apart, pace;
 };
 
-// totals += the products over one run. Its panels are `apart` bytes from one another.
-template <int Rows, int Panels, size_t FetchedBytes>
-__attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, const char* weights, size_t apart,
-                                       int turns, const Fetches& fetches) {
-  constexpr int Vectors = Panels * kTileVectors;
-  const char* codes = reinterpret_cast<const char*>(inputs);
-  const char* ahead = fetches.first;
-  const size_t step_apart = Panels > 1 ? kLineBytes : fetches.apart, pace = fetches.pace;
-  Bits sums[Rows][Vectors] = {};
+template <int Vectors>
+LB_INLINE void add_scaled(float* totals, const Bits (&sums)[Vectors], float scale) {
+  LB_UNROLL
+  for (int vector = 0; vector < Vectors; ++vector) {
+    float* total = totals + vector * kLanes;
+    store(total, fma(__builtin_convertvector(sums[vector], Vec), splat(scale), load(total)));
+  }
+}
+
+// totals += a tile's products over one run.
+template <int Rows, size_t FetchedBytes>
+__attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, const char* weights, int turns,
+                                       const Fetches& fetches) {
+  const char *codes = reinterpret_cast<const char*>(inputs), *ahead = fetches.first;
+  const size_t apart = fetches.apart, pace = fetches.pace;
+  Bits sums[Rows][kTileVectors] = {};
   do {
     LB_UNROLL
     for (int step = 0; step < kUnroll; ++step) {
-      LB_UNROLL
-      for (int panel = 0; panel < Panels; ++panel) {
-        prefetch<FetchedBytes>(ahead + panel * apart + step * step_apart);
-      }
-      const auto pair = [&](int row) { return load_as<int32_t>(codes + row * sizeof(RoundedRun) + 4 * step) + Bits{}; };
-      const auto operand = [&](int vector) {
-        return load_as<Bits>(weights + vector / kTileVectors * apart + step * kLineBytes +
-                             vector % kTileVectors * sizeof(Bits));
-      };
-      add_outer_product(sums, pair, operand, [](Bits& sum, Bits a, Bits b) { add_pairs(sum, a, b); });
+      prefetch<FetchedBytes>(ahead + step * apart);
+      add_outer_product(
+          sums, [&](int row) { return load_as<int32_t>(codes + row * sizeof(RoundedRun) + 4 * step) + Bits{}; },
+          [&](int vector) { return load_as<Bits>(weights + step * kLineBytes + vector * sizeof(Bits)); },
+          [](Bits& sum, Bits a, Bits b) { add_pairs(sum, a, b); });
     }
     advance(ahead, pace);
     advance(codes, 4 * kUnroll);
     advance(weights, kUnroll * kLineBytes);
   } while (--turns > 0);
   LB_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    LB_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) {
-      float* total = totals + (row * Vectors + vector) * kLanes;
-      store(total, fma(__builtin_convertvector(sums[row][vector], Vec), splat(inputs[row].scale), load(total)));
-    }
-  }
+  for (int row = 0; row < Rows; ++row) add_scaled(totals + row * kPanelWidth, sums[row], inputs[row].scale);
 }
 
 struct Product {
@@ -73,14 +71,10 @@ struct Product {
     pool.run(tiles.count(), [&](int tile, int) {
       for (int row = tiles[tile].first; row < tiles[tile].end(); ++row) round_inputs(row);
     });
-    if (in.rows > kMostStreamedRows) {
+    if (in.rows > 1) {
       return tiles.for_each_block(pool, matrix, kBlockTiles, [&](int panel, Span block) { multiply(panel, block); });
     }
-    with_constant<kMostStreamedRows>(in.rows, [&](auto rows) {
-      constexpr int Rows = rows();
-      stream_panels<Rows == 1 ? 4 : 2>(
-          pool, matrix, [&](auto panels, int first, int spacing) { stream<Rows, panels()>(first, spacing); });
-    });
+    stream_panels<4>(pool, matrix, [&](auto panels, int first, int spacing) { stream<panels()>(first, spacing); });
   }
 
  private:
@@ -108,17 +102,40 @@ struct Product {
     }
   }
 
-  template <int Rows, int Panels>
-  void stream(int panel, int spacing) const {
-    alignas(kCacheLine) float totals[Rows * Panels * kPanelWidth] = {};
+  // One row, for which memory is the limit.
+  template <int Panels>
+  __attribute__((noinline)) void stream(int first_panel, int spacing) const {
+    constexpr int kLinesAhead = 512 / kLineBytes;
+    const size_t apart = matrix.panel_bytes() * size_t(spacing);
+    alignas(kCacheLine) float totals[Panels][kPanelWidth] = {};
     for (int run = 0; run < run_count(); ++run) {
-      const char* weights = weights_of(panel, run);
-      add_run<Rows, Panels, kLineBytes>(totals, inputs_of(run, 0), weights, matrix.panel_bytes() * size_t(spacing),
-                                        turns_of(run),
-                                        {weights + kStreamBytesAhead / Panels, kLineBytes, kUnroll * kLineBytes});
+      const RoundedRun& inputs = *inputs_of(run, 0);
+      const char* weights = weights_of(first_panel, run);
+      const int part_lines = columns_of(run) / 2 / kRunParts;
+      Bits sums[Panels][kTileVectors] = {};
+      for (int at = 0; at < part_lines; ++at) {
+        // Past a part's end comes the same part of the next run.
+        const int ahead = kLinesAhead + (at + kLinesAhead < part_lines ? 0 : (kRunParts - 1) * part_lines);
+        LB_UNROLL
+        for (int part = 0; part < kRunParts; ++part) {
+          const int line = part * part_lines + at;
+          const Bits pair = load_as<int32_t>(inputs.codes + 2 * line) + Bits{};
+          LB_UNROLL
+          for (int panel = 0; panel < Panels; ++panel) {
+            const char* own = weights + panel * apart + line * kLineBytes;
+            prefetch<kLineBytes>(own + ahead * kLineBytes);
+            LB_UNROLL
+            for (int vector = 0; vector < kTileVectors; ++vector) {
+              add_pairs(sums[panel][vector], pair, load_as<Bits>(own + vector * sizeof(Bits)));
+            }
+          }
+        }
+      }
+      LB_UNROLL
+      for (int panel = 0; panel < Panels; ++panel) add_scaled(totals[panel], sums[panel], inputs.scale);
     }
-    for (int index = 0; index < Panels; ++index) {
-      matrix.finish(totals + index * kPanelWidth, Panels * kPanelWidth, out, panel + index * spacing, bias);
+    for (int panel = 0; panel < Panels; ++panel) {
+      matrix.finish(totals[panel], kPanelWidth, out, first_panel + panel * spacing, bias);
     }
   }
 
@@ -138,9 +155,8 @@ struct Product {
         const Span rows = spans[tile];
         if (run == run_count() - 1) matrix.prefetch_results(out.slice(rows.first, rows.count), panel);
         with_constant<kTileRows>(rows.count, [&](auto count) {
-          const auto add = ahead.pace > kCacheLine ? add_run<count(), 1, kLineBytes> : add_run<count(), 1, kCacheLine>;
-          add(totals + (rows.first - first_row) * kPanelWidth, inputs_of(run, rows.first), weights, 0, int(turns),
-              ahead);
+          const auto add = ahead.pace > kCacheLine ? add_run<count(), kLineBytes> : add_run<count(), kCacheLine>;
+          add(totals + (rows.first - first_row) * kPanelWidth, inputs_of(run, rows.first), weights, int(turns), ahead);
         });
       }
     }
