@@ -22,8 +22,9 @@ async function againstLimits({ subject, rounds, engines }: Setup, cases: Case[])
 
 export const fixed: Section = (setup) => againstLimits(setup, CASES);
 
+/** This and the next take the peers minutes, so they have one round. */
 export const long: Section = (setup) =>
-  againstLimits(setup, [
+  againstLimits({ ...setup, rounds: 1 }, [
     { batch: 1, input: 8000, output: 64, figures: { prefill: "Prefill, 8,000 tokens", decode: "Decode after them" } },
   ]);
 
@@ -41,5 +42,5 @@ export const larger: Section = async (setup) => {
   const subject = { ...setup.subject, name, folder };
   const engines = async () => (await setup.engines(subject)).map((each) => ({ ...each, model: setup.subject.name }));
   const cases = [PREFILL, { ...BATCH, input: 16, output: 16 }, { ...SINGLE, output: 16 }];
-  return againstLimits({ ...setup, subject, engines }, cases);
+  return againstLimits({ ...setup, subject, engines, rounds: 1 }, cases);
 };
