@@ -25,7 +25,8 @@ async function complete(url: string, { promptIds, outputTokens }: IdsRequest, st
   };
   if (stream) {
     const parser = createParser({ onEvent: ({ data }) => read(JSON.parse(data)) });
-    for await (const text of body.setEncoding("utf8")) parser.feed(text);
+    const decoder = new TextDecoder();
+    for await (const bytes of body) parser.feed(decoder.decode(bytes, { stream: true }));
   } else {
     read((await body.json()) as Reply);
   }
