@@ -8,7 +8,7 @@ test("the image has every file that the package ships", () => {
   const copied = [...copies].flatMap(([, sources]) => sources.split(" "));
   expect(copied.filter((path) => !existsSync(packagePath(path)))).toEqual([]);
   const shipped = JSON.parse(readFileSync(packagePath("package.json"), "utf8")).files;
-  expect(shipped.filter((path) => !/^!?dist/.test(path) && !copied.includes(path.split("/")[0]))).toEqual([]);
+  expect(shipped.filter((path) => !/^(!|dist)/.test(path) && !copied.includes(path.split("/")[0]))).toEqual([]);
 });
 
 test("the Job runs all its shards at once, against the Service, which selects the replicas", () => {
