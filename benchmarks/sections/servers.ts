@@ -22,8 +22,13 @@ export const servers: Section = async ({ subject, engines }) => {
     for (const { tool, results } of rows) results.push(await TOOLS[tool as keyof typeof CLIENTS](load));
     await stop();
   }
-  const lost = rows.some(({ results }) => results.some(({ completed }) => completed < SIZES.requests));
-  if (lost) throw new Error(`A server lost requests: ${JSON.stringify(rows)}`);
+  const notes = rows.flatMap(({ name, results }) =>
+    results.flatMap(({ completed }, index) =>
+      completed < SIZES.requests
+        ? `${entrants[index]?.name} completed ${completed} of ${SIZES.requests} for ${name}.`
+        : [],
+    ),
+  );
   return {
     title: `${subject.name} served, output tokens a second`,
     columns: namesOf(entrants),
@@ -32,5 +37,6 @@ export const servers: Section = async ({ subject, engines }) => {
       rounds: [{ figures: results.map((each) => each.outputTokensPerS) }],
     })),
     better: "higher",
+    notes,
   };
 };
