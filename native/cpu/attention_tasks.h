@@ -175,10 +175,12 @@ void Attention<T>::attend(int task_index, int index, int layer, const float* que
   *last = nullptr;
   Lookahead ahead(upcoming + kTilesAhead, cache_.tile_bytes());
 
-  for_each_row_tile(task.queries.count, [&](int first, int count) {
-    Range ranges[kTileRows];
-    for (int row = 0; row < count; ++row) ranges[row] = in_segment(visible(task.queries, first + row), index);
-    with_constant<kTileRows>(count, [&](auto rows) {
+  const RowTiles row_tiles(task.queries.count, kTileRows);
+  for (int tile = 0; tile < row_tiles.count(); ++tile) {
+    const int first = row_tiles[tile].first;
+    with_constant<kTileRows>(row_tiles[tile].count, [&](auto rows) {
+      Range ranges[rows()];
+      for (int row = 0; row < rows; ++row) ranges[row] = in_segment(visible(task.queries, first + row), index);
       const auto attend_tile = [&](auto& lookahead) {
         segment.template attend<decltype(rows)::value>(queries + first * size, ranges, partials + first,
                                                        weighted + first * size, lookahead);
@@ -186,7 +188,7 @@ void Attention<T>::attend(int task_index, int index, int layer, const float* que
       NoLookahead already_cached;
       first == 0 ? attend_tile(ahead) : attend_tile(already_cached);
     });
-  });
+  }
 }
 
 template <class T>

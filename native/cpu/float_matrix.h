@@ -27,9 +27,6 @@ class FloatMatrix final : public Matrix {
     use(float{});
   }
 
-  template <class Stored>
-  void pack(const lb_slab& slab, const void* data);
-
   const bool wide_;
 };
 

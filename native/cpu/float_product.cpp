@@ -20,7 +20,7 @@ struct Product {
 
   void run_tiled(ThreadPool& pool) const {
     const RowTiles tiles(in.rows, kTileRows);
-    tiles.for_each_block(pool, matrix, kBlockTiles, [&](int panel, Span block) {
+    for_each_block(pool, matrix, tiles, kBlockTiles, [&](int panel, Span block) {
       // The tiles share out fetching the next panel, so that memory works evenly all the while.
       const char* ahead = matrix.panel<char>(panel + 1);
       const size_t pace = ceil_div(kUnroll * kPanelWidth * sizeof(T), block.count);

@@ -1,5 +1,7 @@
 #include "cpu/integer_matrix.h"
 
+#include "cpu/packing.h"
+
 namespace lb::cpu {
 namespace {
 
@@ -21,8 +23,8 @@ uint32_t spread(uint32_t nibbles) {
 
 template <class Body>
 void for_each_row(ThreadPool& pool, int rows, const Body& body) {
-  pool.run(ceil_div(rows, kRowsPerTask), [&](int task, int thread) {
-    for (int row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) body(row, thread);
+  pool.run(ceil_div(rows, kRowsPerTask), [&](int task, int) {
+    for (int row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) body(row);
   });
 }
 
@@ -33,26 +35,17 @@ IntegerMatrix::IntegerMatrix(int rows, int columns, Epilogue epilogue, int bits,
       bits_(bits) {}
 
 void IntegerMatrix::write(const lb_slab& slab, const void* data) {
-  const size_t padded = size_t(round_up(columns(), kRunColumns)), threads = size_t(workshop_.pool.size());
-  std::vector<float> all_widened(threads * padded);
-  std::vector<int8_t> all_codes(threads * padded);
-  for_each_row(workshop_.pool, slab.rows, [&](int row, int thread) {
-    float* widened = &all_widened[size_t(thread) * padded];
-    int8_t* codes = &all_codes[size_t(thread) * padded];
-    read_row(slab, data, row, widened);
-    const Place place = place_of(slab.first_row + row);
-    scales(place.panel)[place.lane] = round_to_int8(widened, columns(), codes);
-    uint32_t* words = panel<uint32_t>(place.panel) + place.lane;
-    for (size_t at = 0; at < padded / 4; ++at) {
-      words[at * kPanelWidth] = load_as<uint32_t>(codes + 4 * at) ^ 0x01010101u * kByteOffset;
-    }
+  pack<uint32_t>(slab, data, [](uint32_t* words, const float* values, int count) {
+    const float scale = round_to_int8(values, count, reinterpret_cast<int8_t*>(words));
+    for (int at = 0; at < count / 4; ++at) words[at] ^= 0x01010101u * kByteOffset;
+    return scale;
   });
 }
 
 void IntegerMatrix::write_codes(const CodedRows& band) {
   if (band.order) order_.assign(band.order, band.order + columns());
   const int group_words = workshop_.config.packed_group / 8, groups = columns() / 8 / group_words;
-  for_each_row(workshop_.pool, band.rows, [&](int row, int) {
+  for_each_row(workshop_.pool, band.rows, [&](int row) {
     const Place place = place_of(band.first_row + row);
     // The row's own scale keeps its groups' within the range of an f16.
     const float row_scale = scale_for_f16(band.scales + size_t(row) * band.group_stride, groups);

@@ -81,13 +81,13 @@ struct Product {
   template <int Rows>
   void run_streaming(ThreadPool& pool) const {
     const size_t pace = matrix.panel_bytes() / size_t(run_count() * kRunSteps);
-    stream_panels<(kLineBytes > kCacheLine ? 1 : 2)>(pool, matrix, [&](auto panels, int first, int spacing) {
+    stream_panels<(Rows == 1 && kRegisters > 16 ? 4 : 2)>(pool, matrix, [&](auto panels, int first, int spacing) {
       tile<Rows, panels()>(0, first, spacing, matrix.panel<char>(first) + kStreamBytesAhead / panels(), pace);
     });
   }
 
   void run_tiled(ThreadPool& pool) const {
-    tiles.for_each_block(pool, matrix, kBlockTiles, [&](int panel, Span block) {
+    for_each_block(pool, matrix, tiles, kBlockTiles, [&](int panel, Span block) {
       // The tiles share out fetching the next panel, so that memory works evenly all the while.
       const char* ahead = matrix.panel<char>(panel + 1);
       const size_t pace = ceil_div(matrix.panel_bytes(), block.count * run_count() * kRunSteps);

@@ -21,12 +21,6 @@ Matrix::Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Wo
       values_bytes_(values_bytes),
       data_(workshop.arena.allocate(size_t(panel_count()) * panel_bytes())) {}
 
-void Matrix::read_row(const lb_slab& slab, const void* data, int row, float* to) {
-  if (slab.format != LB_F16 || slab.transposed || slab.columns % kLanes != 0) return widen_row(slab, data, row, to);
-  const F16* from = static_cast<const F16*>(data) + size_t(row) * size_t(slab.columns);
-  for (int at = 0; at < slab.columns; at += kLanes) store(to + at, load(from + at));
-}
-
 Matrix::Place Matrix::place_of(int row) const {
   const int output = row % outputs(), half = row / outputs();
   return {output / outputs_per_panel(), half * outputs_per_panel() + output % outputs_per_panel()};

@@ -56,8 +56,10 @@ class Matrix : public Weight {
 
   Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workshop& workshop);
 
-  // As widen_row, but quicker for f16, which the compiler does not vectorise.
-  static void read_row(const lb_slab& slab, const void* data, int row, float* to);
+  // Writes panels whose lines have a Word for each row. encode(words, values, count) makes a row's words from its
+  // values, which zeros pad to a multiple of 32 and which it may overwrite, and gives the row's scale. In packing.h.
+  template <class Word, class Encode>
+  void pack(const lb_slab& slab, const void* data, const Encode& encode);
 
   Place place_of(int row) const;
   float* scales(int index) const { return reinterpret_cast<float*>(panel<char>(index) + values_bytes_); }

@@ -19,29 +19,14 @@ void stream_panels(ThreadPool& pool, const Matrix& matrix, const Stream& stream)
   });
 }
 
-// Rows cut into the fewest tiles, as even as can be.
-class RowTiles {
- public:
-  RowTiles(int rows, int most_in_tile) : rows_(rows), count_(ceil_div(rows, most_in_tile)) {}
-
-  int count() const { return count_; }
-  Span operator[](int tile) const { return {edge(tile), edge(tile + 1) - edge(tile)}; }
-
-  // For more rows, where arithmetic is the limit: a block of tiles stays in cache while panels pass by. Calls
-  // multiply(panel, the block's tiles).
-  template <class Multiply>
-  void for_each_block(ThreadPool& pool, const Matrix& matrix, int most_in_block, const Multiply& multiply) const {
-    const int blocks = ceil_div(count_, most_in_block), panels = matrix.panel_count();
-    pool.run(blocks * panels, [&](int task, int) {
-      const int first = task / panels * count_ / blocks;
-      multiply(task % panels, Span{first, (task / panels + 1) * count_ / blocks - first});
-    });
-  }
-
- private:
-  int edge(int64_t tile) const { return int(tile * rows_ / count_); }
-
-  const int rows_, count_;
-};
+// For more rows, where arithmetic is the limit: a block of tiles stays in cache while panels pass by. Calls
+// multiply(panel, the block's tiles).
+template <class Multiply>
+void for_each_block(ThreadPool& pool, const Matrix& matrix, const RowTiles& tiles, int most_in_block,
+                    const Multiply& multiply) {
+  const RowTiles blocks(tiles.count(), most_in_block);
+  const int panels = matrix.panel_count();
+  pool.run(blocks.count() * panels, [&](int task, int) { multiply(task % panels, blocks[task / panels]); });
+}
 
 }  // namespace lb::cpu

@@ -72,7 +72,7 @@ struct Product {
       for (int row = tiles[tile].first; row < tiles[tile].end(); ++row) round_inputs(row);
     });
     if (in.rows > 1) {
-      return tiles.for_each_block(pool, matrix, kBlockTiles, [&](int panel, Span block) { multiply(panel, block); });
+      return for_each_block(pool, matrix, tiles, kBlockTiles, [&](int panel, Span block) { multiply(panel, block); });
     }
     stream_panels<4>(pool, matrix, [&](auto panels, int first, int spacing) { stream<panels()>(first, spacing); });
   }

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cpu/simd.h"
+#include "model/config.h"
 
 namespace lb::cpu {
 
@@ -134,15 +135,19 @@ LB_INLINE void with_constant(int count, Use&& use) {
   use(std::integral_constant<int, Most>{});
 }
 
-// Cuts `rows` into the fewest tiles, as even as can be: a last tile of one or two rows would run at a fraction of
-// the speed. Calls use(first row, row count).
-template <class Use>
-LB_INLINE void for_each_row_tile(int rows, Use&& use) {
-  for (int first = 0, tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
-    const int count = ceil_div(rows - first, tiles);
-    use(first, count);
-    first += count;
-  }
-}
+// Rows cut into the fewest tiles, as even as can be: a last tile of one or two rows would run at a fraction of the
+// speed.
+class RowTiles {
+ public:
+  RowTiles(int rows, int most_in_tile) : rows_(rows), count_(ceil_div(rows, most_in_tile)) {}
+
+  int count() const { return count_; }
+  Span operator[](int tile) const { return {edge(tile), edge(tile + 1) - edge(tile)}; }
+
+ private:
+  int edge(int64_t tile) const { return int(tile * rows_ / count_); }
+
+  const int rows_, count_;
+};
 
 }  // namespace lb::cpu
