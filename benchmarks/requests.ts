@@ -7,7 +7,11 @@ import type { IdsRequest } from "./cases.ts";
 export async function sampleRequests(model: string, dataset: string, count: number): Promise<IdsRequest[]> {
   const prepared = await prepareEngine(model, { backend: "cpu" });
   try {
-    const workload = await buildWorkload(await openDataset(dataset), { ...prepared, count });
+    const workload = await buildWorkload(await openDataset(dataset), {
+      ...prepared,
+      tokenizer: await prepared.tokenizer,
+      count,
+    });
     return Array.from({ length: workload.count }, (_, index) => {
       const { prompt, outputTokens } = workload.requestAt(index);
       return { promptIds: [...(prompt as Int32Array)], outputTokens };

@@ -39,9 +39,9 @@ const pipe = pipelineOver(await prepared.start());
 const server = await served(model, ["--backend", "cpu", "--threads", threads, "--prefix-cache-tokens", 0]);
 
 async function sampleConversations(): Promise<Conversation[]> {
-  const { tokenizer } = prepared;
+  const tokenizer = await prepared.tokenizer;
   if (!tokenizer) throw new Error(`${model} has no tokenizer.`);
-  const workload = await buildWorkload(await openDataset(dataset), { ...prepared, count: numPrompts });
+  const workload = await buildWorkload(await openDataset(dataset), { ...prepared, tokenizer, count: numPrompts });
   return Promise.all(
     Array.from({ length: workload.count }, async (_, index) => {
       const { prompt, outputTokens } = workload.requestAt(index);

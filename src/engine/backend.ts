@@ -11,6 +11,8 @@ export interface CpuBackend {
   name: "cpu";
   /** Why `auto` did not take the GPU. */
   problem: CudaProblem | undefined;
+  /** If it is built already. */
+  library: string | undefined;
 }
 
 export interface GpuBackend {
@@ -27,8 +29,7 @@ type Candidate = CpuBackend | Omit<GpuBackend, "plan">;
 async function cpu(model: Model, options: SizedOptions, problem?: CudaProblem): Promise<CpuBackend> {
   // No checkpoint is narrower than 16 bits, so what does not fit so is refused before its weights are downloaded.
   planCpu(model.spec, options, "bf16");
-  await checkToolchain();
-  return { name: "cpu", problem };
+  return { name: "cpu", problem, library: await checkToolchain() };
 }
 
 /** Rethrows, unless `error` is a problem with the GPU and the CPU may stand in. */

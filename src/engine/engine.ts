@@ -19,7 +19,9 @@ export type { Engine };
 
 /** A model and options that passed every quick check. Nothing large has been downloaded, built or loaded yet. */
 export interface PreparedEngine {
-  tokenizer: Tokenizer | undefined;
+  hasTokenizer: boolean;
+  /** Still being read, since that takes as long as loading a small model. If it is refused, so is `start`. */
+  tokenizer: Promise<Tokenizer | undefined>;
   sessionLen: number;
   vocabSize: number;
   hiddenSize: number;
@@ -40,26 +42,35 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   const opened = await openModel(name, { tokenizer: given.tokenizer, dummyWeights, onProgress });
   const { model, options } = fitToOptions(opened, given);
   const candidate = await chooseBackend(model, options);
-  const tokenizer = await openFittingTokenizer(model);
+  const tokenizer = openFittingTokenizer(model);
+  const tokenizerIfAny = tokenizer.catch(() => undefined);
+
+  async function start(): Promise<Engine> {
+    // Loading can be given up, but a bad tokenizer must not cost a download or a build.
+    const onlyLoads = model.weightsAtHand && candidate.name === "cpu" && candidate.library !== undefined;
+    if (!onlyLoads) await tokenizer;
+    const startOn = (backend: Backend) => startEngine(model, tokenizer, options, backend);
+    return confirmBackend(candidate, model, options)
+      .then(startOn)
+      .catch((error) => fallBack(model, options, error).then(startOn));
+  }
 
   const engines: Promise<Engine>[] = [];
   return {
+    hasTokenizer: model.tokenizerFolder !== undefined,
     tokenizer,
     sessionLen: options.sessionLen,
     vocabSize: model.spec.vocabSize,
     hiddenSize: model.spec.hiddenSize,
     start() {
-      const startOn = (backend: Backend) => startEngine(model, tokenizer, options, backend);
-      const engine = confirmBackend(candidate, model, options)
-        .then(startOn)
-        .catch((error) => fallBack(model, options, error).then(startOn));
+      const engine = start();
       engines.push(engine);
       return engine;
     },
     async close() {
       // Whoever called `start` has heard of its failure.
       await Promise.allSettled(engines.splice(0).map(async (engine) => (await engine).close()));
-      await tokenizer?.close();
+      await (await tokenizerIfAny)?.close();
     },
   };
 }
@@ -83,7 +94,7 @@ interface Launch extends Plan {
   placement: Placement;
 }
 
-async function launchOnCpu(model: Model, options: SizedOptions, { problem }: CpuBackend): Promise<Launch> {
+async function launchOnCpu(model: Model, options: SizedOptions, backend: CpuBackend): Promise<Launch> {
   if (options.eager) notify(options, `${optionName("eager")} has no effect: the CPU always runs one step at a time.`);
   const { tp = 1, threads = tp } = options;
   if (threads < tp)
@@ -91,7 +102,8 @@ async function launchOnCpu(model: Model, options: SizedOptions, { problem }: Cpu
       options,
       `${optionName("threads")} is ${threads}, but each of the ${tp} ranks needs a thread, so ${tp} run.`,
     );
-  const [weights, library] = await Promise.all([model.fetchWeights(), ensureLibrary(options.onProgress)]);
+  const { problem, library: built } = backend;
+  const [weights, library] = await Promise.all([model.fetchWeights(), built ?? ensureLibrary(options.onProgress)]);
   const whyNotCuda = problem ? { summary: problem.summary, message: problem.message } : null;
   return {
     ...planCpu(model.spec, options, weights.format),
@@ -121,7 +133,7 @@ async function launchOnGpu(model: Model, options: SizedOptions, { cuda, plan }: 
 
 async function startEngine(
   model: Model,
-  tokenizer: Tokenizer | undefined,
+  openingTokenizer: Promise<Tokenizer | undefined>,
   options: SizedOptions,
   backend: Backend,
 ): Promise<Engine> {
@@ -135,9 +147,11 @@ async function startEngine(
   const overlap = onGpu && !options.eager;
   const heartbeat = createHeartbeat();
   const { worker, kernels, scheduling } = await startWorker(
-    { ...launch, spec, heartbeat, overlap, vocabulary: tokenizer?.vocabulary },
+    { ...launch, spec, heartbeat, overlap },
+    openingTokenizer.then((opened) => opened?.vocabulary),
     options.onProgress,
   );
+  const tokenizer = await openingTokenizer;
   return new ThreadedEngine({
     worker,
     heartbeat,

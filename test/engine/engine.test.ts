@@ -1,6 +1,6 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { expect, onTestFinished, test } from "vitest";
+import { expect, onTestFinished, test, vi } from "vitest";
 import { prepareEngine } from "../../src/engine/engine.ts";
 import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { InputError, type PipelineOptions, pipeline } from "../../src/index.ts";
@@ -30,9 +30,21 @@ test.each([
   [{ backend: "cuda" }, /is cuda, but the GPU cannot be used/],
 ])("%o is refused before any long work", (options, message) => expectRefusal(tinyModel("llama3"), options, message));
 
-test("a tokenizer with more tokens than the model is refused", () => {
-  const options = { dummyWeights: true, tokenizer: tinyModel("llama3") };
-  return expectRefusal(configOnly({ vocab_size: 300, eos_token_id: 0 }), options, /500 tokens.*knows only 300/);
+const TOO_FEW_TOKENS = { vocab_size: 300, eos_token_id: 0 };
+
+test("a tokenizer with more tokens than the model is refused", async () => {
+  const loading = pipeline(configOnly(TOO_FEW_TOKENS), { dummyWeights: true, tokenizer: tinyModel("llama3") });
+  await expect(loading).rejects.toThrow(InputError);
+  await expect(loading).rejects.toThrow(/500 tokens.*knows only 300/);
+});
+
+test("a bad tokenizer is refused before the engine is built", async () => {
+  vi.stubEnv("LLMBENCH_CACHE_DIR", scratchFolder());
+  onTestFinished(() => void vi.unstubAllEnvs());
+  const onProgress = vi.fn();
+  const options = { dummyWeights: true, tokenizer: tinyModel("llama3"), onProgress };
+  await expect(pipeline(configOnly(TOO_FEW_TOKENS), options)).rejects.toThrow(/knows only 300/);
+  expect(onProgress).not.toHaveBeenCalled();
 });
 
 test("a model too large for memory is refused", () => {

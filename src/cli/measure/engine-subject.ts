@@ -97,7 +97,8 @@ export async function openEngine(
   const options = pipelineOptionsOf(flags);
   const dataset = await openDataset(source, onProgress, flags);
   const prepared = await prepareEngine(model, { ...options, onProgress });
-  const { tokenizer, vocabSize, sessionLen } = prepared;
+  const { vocabSize, sessionLen } = prepared;
+  const tokenizer = await prepared.tokenizer;
   return {
     dataset,
     defaultConcurrency: DEFAULT_ENGINE_CONCURRENCY,

@@ -1,4 +1,4 @@
-import { type PreparedEngine, prepareEngine } from "../../engine/engine.ts";
+import { type Engine, prepareEngine } from "../../engine/engine.ts";
 import { pipelineOver } from "../../engine/pipeline.ts";
 import { checkSettings } from "../../engine/settings.ts";
 import type { Prompt } from "../../engine/types.ts";
@@ -14,10 +14,9 @@ import { withProgress } from "../progress-display.ts";
 import { inFlagTerms, settingsOf } from "./generate-settings.ts";
 import { refuseSwappedPrompt } from "./swapped.ts";
 
-function promptsOf(texts: string[], { tokenizer }: PreparedEngine, raw: boolean | undefined): Prompt[] {
-  if (!tokenizer) throw new InputError("The model has no tokenizer to read the prompts with. Add --tokenizer.");
+function promptsOf(texts: string[], { tokenizer }: Engine, raw: boolean | undefined): Prompt[] {
   if (raw) return texts;
-  if (!tokenizer.hasChatTemplate) {
+  if (!tokenizer?.hasChatTemplate) {
     log.warn("The model has no chat template, so it continues each prompt as plain text, as with --raw.");
     return texts;
   }
@@ -33,9 +32,12 @@ export async function runGenerate(model: string, texts: string[], flags: Generat
   return withProgress(async (display) => {
     const prepared = await prepareEngine(model, { ...options, onProgress: display.update });
     try {
-      const prompts = promptsOf(texts, prepared, flags.raw);
-      inFlagTerms(() => checkSettings(settings, { ...prepared, hasTokenizer: true }));
-      const pipeline = pipelineOver(await prepared.start());
+      if (!prepared.hasTokenizer)
+        throw new InputError("The model has no tokenizer to read the prompts with. Add --tokenizer.");
+      inFlagTerms(() => checkSettings(settings, prepared));
+      const engine = await prepared.start();
+      const prompts = promptsOf(texts, engine, flags.raw);
+      const pipeline = pipelineOver(engine);
 
       const out = readerStream([json]);
       const interrupt = interruptible();

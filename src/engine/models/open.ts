@@ -42,23 +42,17 @@ async function requireConfig(source: Source): Promise<Config> {
   return config;
 }
 
-/** Checks weights that are on disk now, and leaves the download of others to the function returned. */
-async function prepareWeights(source: Source, description: Description): Promise<() => Promise<Weights>> {
+type WeightSupply = Pick<Model, "weightsAtHand" | "fetchWeights">;
+
+const atHand = (weights: Weights): WeightSupply => ({ weightsAtHand: true, fetchWeights: async () => weights });
+
+/** Checks weights that are on disk now, and leaves the download of others for later. */
+async function prepareWeights(source: Source, description: Description): Promise<WeightSupply> {
   const files = await findWeightFiles(source);
   const paths = files.map((file) => join(source.folder, file));
-  if (paths.every((path) => existsSync(path))) {
-    const weights = await readCheckpoint(source.name, paths, description);
-    return async () => weights;
-  }
-  return async () => {
-    await source.fetch(files);
-    return readCheckpoint(source.name, paths, description);
-  };
-}
-
-function prepareDummyWeights(config: Config): () => Promise<Weights> {
-  const format = declaredFormat(config);
-  return async () => ({ kind: "dummy", format });
+  const read = () => readCheckpoint(source.name, paths, description);
+  if (paths.every((path) => existsSync(path))) return atHand(await read());
+  return { weightsAtHand: false, fetchWeights: () => source.fetch(files).then(read) };
 }
 
 async function findTokenizer(source: Source | undefined, options: OpenOptions): Promise<string | undefined> {
@@ -73,8 +67,10 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
   const source = isLoneConfig ? undefined : await locate(name, options.onProgress);
   const config = source ? await requireConfig(source) : await readLoneConfig(name);
   const description = describeModel(config);
-  const fetchWeights =
-    source && !options.dummyWeights ? await prepareWeights(source, description) : prepareDummyWeights(config);
+  const weights =
+    source && !options.dummyWeights
+      ? await prepareWeights(source, description)
+      : atHand({ kind: "dummy", format: declaredFormat(config) });
 
   const generationConfig = source && (await fetchConfig(source, "generation_config.json"));
   const eosTokenIds = new Set([config, generationConfig].flatMap((file) => file?.tokenIds("eos_token_id") ?? []));
@@ -87,6 +83,6 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
     // Shrunken models keep their parent's EOS, which they can never produce.
     eosTokenIds: [...eosTokenIds].filter((id) => id < spec.vocabSize),
     tokenizerFolder: options.skipTokenizer ? undefined : await findTokenizer(source, options),
-    fetchWeights,
+    ...weights,
   };
 }

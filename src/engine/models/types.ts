@@ -144,6 +144,8 @@ export interface Model {
   eosTokenIds: number[];
   /** The folder with the tokenizer's files; only dummy weights can go without. */
   tokenizerFolder: string | undefined;
+  /** Whether `fetchWeights` has nothing to download. */
+  weightsAtHand: boolean;
   /** Downloads the weights if needed, and checks every tensor's name, shape and extent. */
   fetchWeights(): Promise<Weights>;
 }

@@ -5,11 +5,11 @@ import type { ProgressListener } from "../../progress.ts";
 import { CPU_RECIPE, libraryPath } from "./library-path.ts";
 import { inspectToolchain, toolchainProblem } from "./toolchain.ts";
 
-/** Refuses at once if the library is not built and cannot be. */
-export async function checkToolchain(recipe = CPU_RECIPE): Promise<void> {
+/** Refuses at once if the library is not built and cannot be. Gives its path if it is built. */
+export async function checkToolchain(recipe = CPU_RECIPE): Promise<string | undefined> {
   if (process.platform === "win32") throw new InputError("The engine runs on Linux and macOS. On Windows, use WSL.");
   const library = libraryPath(recipe);
-  if (existsSync(library)) return;
+  if (existsSync(library)) return library;
   const problem = toolchainProblem(await inspectToolchain());
   if (problem) throw new InputError(`The engine is compiled on first use, and that cannot be done here.\n${problem}`);
   try {
@@ -20,6 +20,7 @@ export async function checkToolchain(recipe = CPU_RECIPE): Promise<void> {
       `The engine cannot be built in ${dirname(library)} (${messageOf(error)}). Set LLMBENCH_CACHE_DIR to a folder that you can write to.`,
     );
   }
+  return undefined;
 }
 
 /** The path of the native library, which is built on first use. */

@@ -1,12 +1,12 @@
 import assert from "node:assert";
-import { parentPort, workerData } from "node:worker_threads";
+import { parentPort, receiveMessageOnPort, workerData } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
 import { gpuFull, planGpuBlockCount } from "../memory-plan.ts";
 import { BadArgument, NativeError, OutOfMemory } from "../native/abi.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
 import { createNativeExecutor } from "../native/executor.ts";
 import type { SchedulerConfig } from "../scheduler/scheduler.ts";
-import type { StartMessage, WorkerSetup } from "./messages.ts";
+import type { StartMessage, StartOrder, WorkerSetup } from "./messages.ts";
 import { StepLoop } from "./step-loop.ts";
 
 assert(parentPort, "this file is a worker's entry point");
@@ -42,10 +42,17 @@ try {
     blockCount: gpu ? (freeBytes) => planGpuBlockCount(gpu.cache, freeBytes) : setup.scheduling.blockCount,
     gpu: gpu?.limits,
     heartbeat: setup.heartbeat,
-    onProgress: (progress) => send({ kind: "progress", progress }),
+    onProgress(progress) {
+      // Throwing frees what has been loaded, as ending the thread from outside would not.
+      if (receiveMessageOnPort(port)) throw new Error("Loading was given up.");
+      send({ kind: "progress", progress });
+    },
   });
   const scheduling = allocated(setup.scheduling, executor.blockCount);
-  new StepLoop(port, executor, { ...setup, scheduling }).listen();
+  port.once("message", (order: StartOrder) => {
+    if (order.kind === "give-up") executor.close();
+    else new StepLoop(port, executor, { ...setup, scheduling, vocabulary: order.vocabulary }).listen();
+  });
   send({ kind: "ready", kernels: executor.kernels, scheduling });
 } catch (error) {
   // An error's class does not survive the trip to another thread.

@@ -24,7 +24,7 @@ export interface LoopSetup {
   overlap: boolean;
 }
 
-export interface WorkerSetup extends LoopSetup, Plan {
+export interface WorkerSetup extends Omit<LoopSetup, "vocabulary">, Plan {
   library: string;
   spec: DecoderSpec;
   weights: Weights;
@@ -50,6 +50,9 @@ export interface Loaded {
   /** With the pool as it was allocated. */
   scheduling: SchedulerConfig;
 }
+
+/** The first message to the worker. It may give up at any time, but go on only once the model is loaded. */
+export type StartOrder = { kind: "go-on"; vocabulary: Vocabulary | undefined } | { kind: "give-up" };
 
 /** From the worker, until the model is loaded. */
 export type StartMessage =

@@ -2,17 +2,12 @@ import type { Worker } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
+import type { Vocabulary } from "../text/vocabulary.ts";
 import { startThread } from "../thread.ts";
-import type { Command, Loaded, StartMessage, WorkerSetup } from "./messages.ts";
+import type { Loaded, StartMessage, StartOrder, WorkerSetup } from "./messages.ts";
 
-/** Starts the engine thread, and waits until it has loaded the model. */
-export async function startWorker(
-  setup: WorkerSetup,
-  onProgress: ProgressListener | undefined,
-): Promise<{ worker: Worker } & Loaded> {
-  const worker = startThread("worker/main.js", setup);
-  let listenerError: unknown;
-  const { kernels, scheduling } = await new Promise<Loaded>((resolve, reject) => {
+function whenLoaded(worker: Worker, onProgress: ProgressListener | undefined): Promise<Loaded> {
+  return new Promise((resolve, reject) => {
     worker.on("message", (message: StartMessage) => {
       try {
         if (message.kind === "progress") onProgress?.(message.progress);
@@ -20,16 +15,33 @@ export async function startWorker(
         else if (message.cudaProblem) reject(new CudaProblem(message.cudaProblem, message.error));
         else reject(new InputError(message.error));
       } catch (error) {
-        // The caller's listener threw. Terminating the thread would leak the model, so it closes once loaded.
-        worker.removeAllListeners("message").postMessage([{ kind: "close" }] satisfies Command[]);
-        listenerError = error;
+        reject(error);
       }
     });
-    worker.once("error", reject);
-    worker.once("exit", (code) =>
-      reject(listenerError ?? new Error(`The engine's thread exited with code ${code} while loading.`)),
-    );
   });
-  worker.removeAllListeners("message");
-  return { worker, kernels, scheduling };
+}
+
+/** Starts the engine thread, and waits until it has loaded the model. If that fails, the thread has ended. */
+export async function startWorker(
+  setup: WorkerSetup,
+  comingVocabulary: Promise<Vocabulary | undefined>,
+  onProgress: ProgressListener | undefined,
+): Promise<{ worker: Worker } & Loaded> {
+  const worker = startThread("worker/main.js", setup);
+  const order = (message: StartOrder) => worker.removeAllListeners("message").postMessage(message);
+  const exited = new Promise<number>((resolve) => worker.once("exit", resolve));
+  const lost = new Promise<never>((_, reject) => {
+    worker.once("error", reject);
+    void exited.then((code) => reject(new Error(`The engine's thread exited with code ${code} while loading.`)));
+  });
+  try {
+    const ready = Promise.all([whenLoaded(worker, onProgress), comingVocabulary]);
+    const [{ kernels, scheduling }, vocabulary] = await Promise.race([ready, lost]);
+    order({ kind: "go-on", vocabulary });
+    return { worker, kernels, scheduling };
+  } catch (error) {
+    order({ kind: "give-up" });
+    await exited;
+    throw error;
+  }
 }
