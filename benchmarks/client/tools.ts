@@ -25,6 +25,8 @@ export interface Load {
 /** Times are in milliseconds. */
 export interface Measured {
   completed: number;
+  /** Why requests failed, where the tool says. */
+  errors?: string[];
   ttftP50: number;
   ttftP99: number;
   tpotP50: number;
@@ -89,11 +91,13 @@ async function vllm(load: Load): Promise<Measured> {
     ["--num-prompts", load.requests, "--max-concurrency", load.streams, "--ignore-eos", "--disable-tqdm"],
     // With one seed its prompts would be in the server's cache from the second round on.
     ["--temperature", 0, "--seed", Date.now() % 2 ** 31, "--save-result", "--result-filename", "run.json"],
+    ["--save-detailed"],
     // With "inf" for constant gaps, its result file is not JSON.
     rate ? ["--request-rate", rate, "--burstiness", 1e6] : [],
   ]);
   return {
     completed: result.completed,
+    errors: result.errors.filter(Boolean),
     ttftP50: result.median_ttft_ms,
     ttftP99: result.p99_ttft_ms,
     tpotP50: result.median_tpot_ms,

@@ -5,7 +5,7 @@ import { setTimeout } from "node:timers/promises";
 import type { Command } from "./engine.ts";
 
 export const HOST = "127.0.0.1";
-const LONGEST_START_MS = 900_000;
+const LONGEST_WAIT_MS = 900_000;
 const KEPT_LOG_CHARACTERS = 4000;
 
 /** `stop` ends the processes that it started too. */
@@ -23,9 +23,11 @@ export function launch({ program, args, env }: Command) {
   const closed = once(child, "close").finally(() => process.off("exit", kill));
   return {
     child,
-    /** Rejects, with the end of its log, if the process ends first. */
+    /** Rejects, with the end of its log, if the process ends first or seems to hang. */
     async whileAlive<T>(work: Promise<T>): Promise<T> {
-      return Promise.race([work, closed.then(() => Promise.reject(new Error(`${program} ended:\n${log}`)))]);
+      const fail = (how: string) => () => Promise.reject(new Error(`${program} ${how}:\n${log}`));
+      const overdue = setTimeout(LONGEST_WAIT_MS, undefined, { ref: false });
+      return Promise.race([work, closed.then(fail("ended")), overdue.then(fail("gave no answer in 15 minutes"))]);
     },
     async stop(): Promise<void> {
       kill();
@@ -47,7 +49,7 @@ export async function launchServer(commandFor: (port: number) => Command) {
   const { child, whileAlive, stop } = launch(commandFor(port));
   child.stdout.resume();
   const url = `http://${HOST}:${port}`;
-  const deadline = performance.now() + LONGEST_START_MS;
+  const deadline = performance.now() + LONGEST_WAIT_MS;
   while (!(await fetch(`${url}/health`).catch(() => undefined))?.ok) {
     if (performance.now() > deadline) throw new Error(`It did not start: ${child.spawnargs.join(" ")}`);
     await whileAlive(setTimeout(200));

@@ -23,9 +23,9 @@ export const servers: Section = async ({ subject, engines }) => {
     await stop();
   }
   const notes = rows.flatMap(({ name, results }) =>
-    results.flatMap(({ completed }, index) =>
+    results.flatMap(({ completed, errors = [] }, index) =>
       completed < SIZES.requests
-        ? `${entrants[index]?.name} completed ${completed} of ${SIZES.requests} for ${name}.`
+        ? `${entrants[index]?.name} completed ${completed} of ${SIZES.requests} for ${name}. ${[...new Set(errors)].join(" ")}`
         : [],
     ),
   );
