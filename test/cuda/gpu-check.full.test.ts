@@ -5,13 +5,13 @@ import { dirname, join } from "node:path";
 import { beforeAll, expect, test } from "vitest";
 import { packagePath } from "../../src/paths.ts";
 import { run } from "../native/support.ts";
-import { ensurePython } from "../peers/python.ts";
+import { peerProgram } from "../peers/install.ts";
 
 // Outside the project, where Node cannot find a package that the archive lacks.
 const UNPACKED = join(mkdtempSync(join(tmpdir(), "llmbench-")), "gpu-check");
 const HOME = join(UNPACKED, "build/gpu-rehearsal");
 const WORK = join(HOME, "work");
-const python = ensurePython();
+const python = await peerProgram("transformers");
 
 beforeAll(async () => {
   await run(packagePath("scripts/pack-gpu-check.sh"), []);

@@ -6,8 +6,9 @@ import { openModel } from "../../src/engine/models/open.ts";
 import { openTokenizer } from "../../src/engine/text/tokenizer.ts";
 import { type ChatMessage, pipeline } from "../../src/index.ts";
 import { packagePath } from "../../src/paths.ts";
+import { scratchFolder } from "../bench/support.ts";
 import { tokenizerFixture } from "../support/tiny-model.ts";
-import { ensurePython } from "./python.ts";
+import { peerProgram } from "./install.ts";
 
 const NEW_TOKENS = 48;
 const CORPUS = readFileSync(packagePath("test/fixtures/corpus.txt"), "utf8");
@@ -38,8 +39,8 @@ function conversationTexts(): string[] {
 
 let python: string;
 
-beforeAll(() => {
-  python = ensurePython();
+beforeAll(async () => {
+  python = await peerProgram("transformers");
 });
 
 function askTransformers<T>(job: object): T {
@@ -47,18 +48,48 @@ function askTransformers<T>(job: object): T {
   return JSON.parse(execFileSync(python, [packagePath("test/peers/transformers_peer.py")], options));
 }
 
-// `tie` is how close two logits may be for either token to count as the best. SmolLM2's cache is f16.
+/** transformers reads the snapshot that we download. */
+async function download(name: string): Promise<string> {
+  const model = await openModel(name);
+  await model.fetchWeights();
+  return String(model.tokenizerFolder);
+}
+
+/** `tie` is how close two logits may be for either token to count as the best. */
+async function expectSameChoices(name: string, folder: string, tie: number): Promise<void> {
+  const model = await pipeline(name);
+  const results = await model.generate(PROMPTS, { maxTokens: NEW_TOKENS, ignoreEos: true, logprobs: 0 });
+  await model.close();
+  expect(results.map(({ tokenIds, error }) => error ?? tokenIds.length)).toEqual(PROMPTS.map(() => NEW_TOKENS));
+
+  const completions = results.map(({ index, tokenIds }) => ({ prompt: PROMPTS[index], tokenIds }));
+  const verdicts = askTransformers<{ shortfalls: number[]; logprobs: number[]; text: string }[]>({
+    task: "judge",
+    folder,
+    completions,
+  });
+  expect(verdicts.map(({ text }) => text)).toEqual(results.map(({ text }) => text));
+  const shortfalls = verdicts.flatMap((verdict) => verdict.shortfalls);
+  expect(Math.max(...shortfalls)).toBeLessThan(tie);
+  const errors = results.flatMap(({ logprobs }, index) =>
+    logprobs.map(({ logprob }, at) => Math.abs(logprob - verdicts[index].logprobs[at])),
+  );
+  const same = shortfalls.filter((gap) => gap === 0).length;
+  console.info(
+    `${name}: ${same} of ${shortfalls.length} tokens are the same; log-probabilities err by ${Math.max(...errors)}`,
+  );
+  expect(Math.max(...errors)).toBeLessThan(2.5 * tie);
+}
+
+// A 16-bit model's cache is f16.
 describe.each([
   { name: "HuggingFaceTB/SmolLM2-135M-Instruct", tie: 0.02, chats: [awkward.messages, awkward.messages.slice(1)] },
   { name: "openai-community/gpt2", tie: 0.001, chats: [] },
 ])("$name", ({ name, tie, chats }) => {
   let folder: string;
 
-  // transformers reads the snapshot that we download.
   beforeAll(async () => {
-    const model = await openModel(name);
-    await model.fetchWeights();
-    folder = String(model.tokenizerFolder);
+    folder = await download(name);
   });
 
   async function expectSameIds(texts: string[]): Promise<void> {
@@ -85,19 +116,12 @@ describe.each([
     await expectSameIds(conversationTexts());
   });
 
-  test("greedy tokens are transformers' in f32, ties aside", async () => {
-    const model = await pipeline(name);
-    const results = await model.generate(PROMPTS, { maxTokens: NEW_TOKENS, ignoreEos: true });
-    await model.close();
-    expect(results.map(({ tokenIds, error }) => error ?? tokenIds.length)).toEqual(PROMPTS.map(() => NEW_TOKENS));
+  test("greedy tokens are transformers' in f32, ties aside", () => expectSameChoices(name, folder, tie));
+});
 
-    const completions = results.map(({ index, tokenIds }) => ({ prompt: PROMPTS[index], tokenIds }));
-    const verdicts = askTransformers<{ shortfalls: number[]; text: string }[]>({ task: "judge", folder, completions });
-    expect(verdicts.map(({ text }) => text)).toEqual(results.map(({ text }) => text));
-    const shortfalls = verdicts.flatMap((verdict) => verdict.shortfalls);
-    expect(Math.max(...shortfalls)).toBeLessThan(tie);
-    console.info(
-      `${name}: ${shortfalls.filter((gap) => gap === 0).length} of ${shortfalls.length} tokens are the same`,
-    );
-  });
+// A few of its activations are thousands of times the rest, which is the worst case for rounding them to integers.
+test("GPT-2 saved in bf16 makes transformers' choices too", async () => {
+  const folder = scratchFolder();
+  askTransformers({ task: "narrow", folder: await download("openai-community/gpt2"), to: folder });
+  await expectSameChoices(folder, folder, 0.02);
 });

@@ -30,10 +30,16 @@ def judge(folder, completions):
         with torch.no_grad():
             logits = model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits[0]
         shortfalls = logits.max(-1).values - logits[range(len(output)), output]
+        logprobs = logits.log_softmax(-1)[range(len(output)), output]
         text = tokenizer.decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        verdicts.append({"shortfalls": shortfalls.tolist(), "text": text})
+        verdicts.append({"shortfalls": shortfalls.tolist(), "logprobs": logprobs.tolist(), "text": text})
     return verdicts
 
 
+def narrow(folder, to):
+    AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(to)
+    load_tokenizer(folder).save_pretrained(to)
+
+
 job = json.load(sys.stdin.buffer)
-json.dump({"encode": encode, "judge": judge}[job.pop("task")](**job), sys.stdout)
+json.dump({"encode": encode, "judge": judge, "narrow": narrow}[job.pop("task")](**job), sys.stdout)
