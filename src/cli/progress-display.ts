@@ -21,9 +21,19 @@ const PLAIN_INTERVAL_MS = 5000;
 const BAR_WIDTH = 12;
 const MIN_LABEL_WIDTH = 8;
 
-function countOf({ done, total, unit, finished }: Progress): string {
-  // One step is a wait that has no measure.
-  if (unit === "steps" && total === 1) return finished ? "done" : "waiting";
+/** One step is a wait that has no measure. */
+function isWait({ unit, total, detail }: Status): boolean {
+  return unit === "steps" && total === 1 && detail === undefined;
+}
+
+/** A wait has only its length to tell, so it gets a line that stays only once it might pass for a hang. */
+function isWorthALine({ status, startedMs }: Task): boolean {
+  return performance.now() - startedMs >= (isWait(status) ? PLAIN_INTERVAL_MS : QUIET_MS);
+}
+
+function countOf(status: Status): string {
+  const { done, total, unit, finished } = status;
+  if (isWait(status)) return finished ? "done" : "waiting";
   const amount = unit === "bytes" ? megabytes : grouped;
   return total > 0 ? `${amount(done)} of ${amount(total)}` : amount(done);
 }
@@ -74,7 +84,7 @@ export class ProgressDisplay {
     for (const task of this.#tasks.values()) {
       if (now - task.startedMs < QUIET_MS) continue;
       if (this.#drawsBars) this.#drawBar(task);
-      else if (task.shownMs === undefined || now - task.shownMs >= PLAIN_INTERVAL_MS) {
+      else if (isWorthALine(task) && now - (task.shownMs ?? -Infinity) >= PLAIN_INTERVAL_MS) {
         task.shownMs = now;
         log.info(`${task.status.label}: ${describe(task)}`);
       }
@@ -110,7 +120,7 @@ export class ProgressDisplay {
     this.#tasks.delete(task.status.label);
     if (task.bar) this.#bars?.remove(task.bar);
     if (this.#tasks.size === 0) this.#stop();
-    if (performance.now() - task.startedMs >= QUIET_MS) log.info(`${task.status.label}: ${describe(task)}`);
+    if (isWorthALine(task)) log.info(`${task.status.label}: ${describe(task)}`);
   }
 
   #stop(): void {

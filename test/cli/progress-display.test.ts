@@ -25,13 +25,16 @@ test("off a terminal, two tasks get a line every few seconds, and a quick one ge
   ]);
 });
 
-test("a wait that has no measure shows no count", () => {
+test("a wait that has no measure shows no count, and a short one gets no line", () => {
   vi.useFakeTimers();
   const write = vi.spyOn(process.stderr, "write").mockReturnValue(true);
-  const done = new ProgressDisplay().begin("Checking");
-  vi.advanceTimersByTime(2000);
-  done();
-  expect(write.mock.calls.map(([line]) => line)).toEqual(["Checking: waiting, 1 s\n", "Checking: done, 2 s\n"]);
+  const display = new ProgressDisplay();
+  for (const [label, ms] of Object.entries({ Starting: 4000, Checking: 7000 })) {
+    const done = display.begin(label);
+    vi.advanceTimersByTime(ms);
+    done();
+  }
+  expect(write.mock.calls.map(([line]) => line)).toEqual(["Checking: waiting, 5 s\n", "Checking: done, 7 s\n"]);
 });
 
 /** Makes stderr an 80-column terminal, and gives what has been written to it since the last call. */
