@@ -12,7 +12,7 @@ import { record } from "./support.ts";
 function simulate(
   axis,
   load,
-  { slots, count = axis === "rate" ? 400 : 4 * load, burstiness = null, failsAbove = Infinity },
+  { slots, count = axis === "rate" ? 400 : 4 * load, burstiness = null, failsAbove = Infinity, fields = {} },
 ) {
   const run = { id: "run", originMs: 0, workload: "", planned: count, concurrency: axis === "rate" ? 0 : load };
   const dueAt = arrivalTimes({ kind: "rate", perS: load, burstiness }, 0, count);
@@ -23,13 +23,13 @@ function simulate(
     const failure = load > failsAbove &&
       index === 0 && { outcome: "failed", error: { cause: "http-503", message: "" } };
     const times = { dueMs, sentMs: dueMs, chunksMs: [startMs + 10, startMs + 100], endMs: startMs + 100 };
-    records.push(record({ run, index, ...times, ...failure }));
+    records.push(record({ run, index, ...times, ...failure, ...fields }));
   }
   return records;
 }
 
-function sweep({ axis = "concurrency", loads = DEFAULT_RANGES[axis], slo, percentile = "p99", ...server }) {
-  const plan = { axis, loads, objective: slo ? { slo, percentile } : null };
+function sweep({ axis = "concurrency", loads = DEFAULT_RANGES[axis], slo, percentile = "p99", requests, ...server }) {
+  const plan = { axis, loads, objective: slo ? { slo, percentile } : null, requests };
   const points = [];
   for (let load = nextLoad(plan, points); load !== undefined; load = nextLoad(plan, points)) {
     const records = simulate(axis, load, server);
@@ -79,12 +79,33 @@ test("a search keeps to its range, and says when the answer lies outside", () =>
   expect(sweep({ slots: 99, loads: { from: 3, to: 20 }, slo: { ttftMs: 50 } })).toMatchObject({
     tried: [3, 6, 12, 20],
     knee: null,
-    summary: expect.stringMatching(/^The knee is at or above concurrency 20 .*the most load tried, concurrency 20/),
+    summary: expect.stringMatching(/^The knee is at or above concurrency 20 .* is at least concurrency 20 /),
   });
   expect(sweep({ slots: 2, loads: { from: 8, to: 64 }, slo: { ttftMs: 50 } })).toMatchObject({
     tried: [8],
     best: null,
     summary: expect.stringContaining("no load tried keeps TTFT p99 within 50 ms: at concurrency 8, TTFT p99 is 310 ms"),
+  });
+});
+
+test("where the highest load holds, it is a lower bound, with the flag that looks higher", () => {
+  const slo = { ttftMs: 50 };
+  const text = sweepText(sweep({ slots: 99, loads: [2, 4], slo }));
+  expect(text).toContain("valid, meets, the limit is at least this\n");
+  expect(text).not.toContain("the answer");
+  expect(text).toContain("(80 output tokens/s), the highest tried. To look higher, give -c 4..16.");
+  expect(sweep({ slots: 99, loads: [4], slo, requests: 8 }).summary).toContain("-c 4..16 and -n 16 or more.");
+  expect(sweep({ slots: 99, loads: [2, 4] }).summary).toMatch(/tokens\/s\)\. To look higher, give -c 4\.\.16\.$/);
+  expect(sweep({ axis: "rate", slots: 99, loads: [0.5], count: 4 }).summary).toMatch(
+    /keeps up with is at least 0.5 requests\/s .* give --rate 0.5\.\.2\.$/,
+  );
+});
+
+test("where nobody counted tokens, a sweep goes by requests", () => {
+  const fields = { tokenSource: "chunks", chunksMs: [1], outputTokens: 1 };
+  expect(sweep({ slots: 1, fields })).toMatchObject({
+    tried: [1, 2, 4],
+    summary: expect.stringContaining("(10 requests/s)"),
   });
 });
 

@@ -1,5 +1,6 @@
 import { FASTGEN_SPEEDS } from "../report/objectives.ts";
 import { type Report, worstVerdict } from "../report/report.ts";
+import { isOpenEnded } from "../sweep/conclude.ts";
 import { findingRows } from "../sweep/findings.ts";
 import { holds } from "../sweep/point.ts";
 import type { Point, Sweep } from "../sweep/types.ts";
@@ -22,12 +23,14 @@ function seriesOf(points: Point[], label: string, ink: Ink, of: (result: Report)
   return { label, ink, style: "points", values: points.map(({ result }) => of(result) ?? null) };
 }
 
-function againstLoad({ axis, points, knee, best }: Sweep, unit: string, series: Series[], limit?: Mark): Curves {
+function againstLoad(sweep: Sweep, unit: string, series: Series[], limit?: Mark): Curves {
+  const { axis, points, knee, best } = sweep;
   const xs = points.map(({ load }) => load);
   const log = (xs.at(-1) as number) >= 16 * (xs[0] as number);
   const marks: Mark[] = [];
   if (knee !== null) marks.push({ on: "x", at: knee, label: "knee", ink: "muted" });
-  if (best !== null) marks.push({ on: "x", at: best, label: "most within limits", ink: "green" });
+  const label = isOpenEnded(sweep) ? "still within limits" : "most within limits";
+  if (best !== null) marks.push({ on: "x", at: best, label, ink: "green" });
   const values = series.flatMap((each) => each.values.filter((value) => value !== null));
   const isSteep = unit === "ms" && Math.max(...values) > 30 * Math.min(...values);
   const isEven = xs.length <= MOST_TICKS && xs.every((x, at) => at === 0 || x > 1.15 * (xs[at - 1] as number));

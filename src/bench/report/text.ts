@@ -1,5 +1,5 @@
 import type { Gauge } from "../server-metrics.ts";
-import { grouped, groupedOrDash, percent, type Row } from "../words.ts";
+import { amountOf, grouped, groupedOrDash, percent, type Row } from "../words.ts";
 import type { Sources, TokenSource } from "./figures.ts";
 import { findingText } from "./findings/findings.ts";
 import { LATENCIES, LATENCY_LABELS } from "./latencies.ts";
@@ -131,4 +131,9 @@ export function reportText(report: Report, setup: Row[], target: Row[]): string 
     .filter((rows) => rows.length > 0)
     .map(labelled);
   return `${[...sections, judgement(report)].join("\n\n")}\n`;
+}
+
+/** In a few words. Answers whose tokens nobody counted still have a rate of requests. */
+export function throughputText({ outputTokensPerS, rps }: Report): string {
+  return outputTokensPerS === null ? amountOf(rps ?? 0, "requests/s") : amountOf(outputTokensPerS, "output tokens/s");
 }

@@ -1,8 +1,12 @@
 // From a sweep's points to its knee and its answer.
+import { throughputText } from "../report/text.ts";
 import { amountOf, listed } from "../words.ts";
 import { byLoad, holds, limitsOf } from "./point.ts";
-import type { SweepPlan } from "./search.ts";
+import { type SweepPlan, seeksEdge } from "./search.ts";
 import type { Axis, Objective, Point, Sweep } from "./types.ts";
+
+/** The next search is offered so many times the highest load. */
+const FURTHER = 4;
 
 /** Kleinrock's power. Past its peak, more load raises latency by a larger share than it raises throughput. */
 function powerOf({ result: { rps, e2eMs } }: Point): number {
@@ -29,7 +33,7 @@ export function loadName(axis: Axis, load: number): string {
 }
 
 function withThroughput(axis: Axis, { load, result }: Point): string {
-  return `${loadName(axis, load)} (${amountOf(result.outputTokensPerS ?? 0, "output tokens/s")})`;
+  return `${loadName(axis, load)} (${throughputText(result)})`;
 }
 
 function kneeClause(axis: Axis, points: Point[]): string {
@@ -47,12 +51,27 @@ function answerClause({ axis, objective }: SweepPlan, points: Point[]): string |
   const best = points.findLast(holds);
   const beyond = points.find(({ load }) => load > (best?.load ?? 0));
   const why = beyond && `at ${loadName(axis, beyond.load)}, ${listed(beyond.misses)}`;
-  if (!objective)
-    return why && best ? `the most load that it keeps up with is ${withThroughput(axis, best)}: ${why}` : why;
-  const goal = describeObjective(objective);
-  if (!best) return `no load tried keeps ${goal}: ${why}`;
-  if (!beyond) return `the most load tried, ${withThroughput(axis, best)}, still keeps ${goal}`;
-  return `the most load that keeps ${goal} is ${withThroughput(axis, best)}: ${why}`;
+  const goal = objective && describeObjective(objective);
+  if (!best) return goal ? `no load tried keeps ${goal}: ${why}` : why;
+  const most = `the most load that ${goal ? `keeps ${goal}` : "it keeps up with"}`;
+  if (beyond) return `${most} is ${withThroughput(axis, best)}: ${why}`;
+  // Clients that wait for their answers are always kept up with.
+  return goal || axis === "rate" ? `${most} is at least ${withThroughput(axis, best)}, the highest tried` : undefined;
+}
+
+/** How to go on, where what was sought lies past the highest load. */
+function adviceOnHigher(plan: SweepPlan, points: Point[]): string[] {
+  const { axis, requests = Number.POSITIVE_INFINITY } = plan;
+  const top = points.at(-1) as Point;
+  if (!holds(top) || !(seeksEdge(plan) || (points.length > 1 && peakOf(points) === top))) return [];
+  const to = FURTHER * top.load;
+  if (axis === "rate") return [`To look higher, give --rate ${top.load}..${to}.`];
+  return [`To look higher, give -c ${top.load}..${to}${requests < to ? ` and -n ${to} or more` : ""}.`];
+}
+
+/** No higher load was tried than the best, so the limit may lie further out. */
+export function isOpenEnded({ best, points }: Sweep): boolean {
+  return best === points.at(-1)?.load;
 }
 
 /** What could make the answer wrong. */
@@ -75,7 +94,7 @@ export function concludeSweep(
   const { axis, objective } = plan;
   const points = byLoad(measured);
   const sentence = [kneeClause(axis, points), answerClause(plan, points)].filter(Boolean).join("; ");
-  const sentences = points.length > 0 ? [`${sentence}.`, ...doubts(axis, points)] : ["No point finished."];
+  const sentences = points.length > 0 ? [`${sentence}.`, ...adviceOnHigher(plan, points), ...doubts(axis, points)] : ["No point finished."];
   return {
     schema: 1,
     kind: "sweep",

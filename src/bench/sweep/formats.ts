@@ -2,7 +2,7 @@
 import { type CsvCell, type CsvLayout, type CsvRun, csvCells, RUN_CSV } from "../report/csv.ts";
 import { textTable } from "../text-table.ts";
 import { groupedOrDash } from "../words.ts";
-import { describeObjective } from "./conclude.ts";
+import { describeObjective, isOpenEnded } from "./conclude.ts";
 import { findingRows } from "./findings.ts";
 import type { Axis, Point, Sweep } from "./types.ts";
 
@@ -13,9 +13,9 @@ export function sweepCsvCells(axis: Axis, { load, meets, misses }: Point, run: C
   return [...csvCells(run), axis === "rate" ? load : undefined, meets?.toString(), misses.join("; ")];
 }
 
-function pointTable({ axis, points, objective, knee, best }: Sweep): string {
+function pointTable(sweep: Sweep): string {
+  const { axis, points, objective, knee, best } = sweep;
   const statistic = objective?.percentile ?? "p99";
-
   const rows = points.map(({ load, meets, misses, result }) => [
     `${load}`,
     groupedOrDash(result.rps, 2),
@@ -26,7 +26,7 @@ function pointTable({ axis, points, objective, knee, best }: Sweep): string {
       result.verdict,
       objective ? (meets ? "meets" : "misses") : misses.length > 0 && result.verdict !== "invalid" && "falls behind",
       load === knee && "the knee",
-      load === best && "the answer",
+      load === best && (isOpenEnded(sweep) ? "the limit is at least this" : "the answer"),
     ]
       .filter(Boolean)
       .join(", "),

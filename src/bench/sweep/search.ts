@@ -15,6 +15,8 @@ export interface SweepPlan {
   axis: Axis;
   loads: Loads;
   objective: Objective | null;
+  /** Of every point, where the user set it. */
+  requests?: number | undefined;
 }
 
 export const DEFAULT_RANGES: Record<Axis, Range> = {
@@ -34,24 +36,29 @@ function rounded(axis: Axis, load: number): number {
 }
 
 function hasLevelledOff(points: Point[]): boolean {
-  const rates = points.slice(-3).map(({ result }) => result.outputTokensPerS ?? 0);
+  const rates = points.slice(-3).map(({ result }) => result.outputTokensPerS ?? result.rps ?? 0);
   return (
     rates.length === 3 &&
     rates.slice(1).every((rate, at) => rate < (1 + LEAST_GAIN) * Math.max(...rates.slice(0, at + 1)))
   );
 }
 
-/** Doubles until a load fails, then bisects. Concurrency with no objective only doubles, until throughput levels off. */
-function nextInRange({ axis, objective }: SweepPlan, { from, to, start = from }: Range, points: Point[]) {
+/** Whether it looks for the most load that holds. Concurrency with no objective only shows the knee. */
+export function seeksEdge({ axis, objective }: SweepPlan): boolean {
+  return objective !== null || axis === "rate";
+}
+
+/** Doubles until a load fails, then bisects. With no edge to seek it only doubles, until throughput levels off. */
+function nextInRange(plan: SweepPlan, { from, to, start = from }: Range, points: Point[]) {
   if (points.length === 0) return start;
-  const seeksEdge = objective !== null || axis === "rate";
+  const { axis } = plan;
   const held = points.findLast(holds);
   const failed = points.find((point) => !holds(point));
   if (!failed) {
     const { load } = held as Point;
-    return load >= to || (!seeksEdge && hasLevelledOff(points)) ? undefined : Math.min(2 * load, to);
+    return load >= to || (!seeksEdge(plan) && hasLevelledOff(points)) ? undefined : Math.min(2 * load, to);
   }
-  if (!seeksEdge) return undefined;
+  if (!seeksEdge(plan)) return undefined;
   if (!held) {
     const isHopeless = failed.load <= from || (failed.result.inFlight?.mean ?? 0) < ALONE;
     return isHopeless ? undefined : Math.max(from, rounded(axis, failed.load / 2));

@@ -3,8 +3,8 @@ import { join } from "node:path";
 import { compareRuns, refuseLacking } from "../../bench/compare/compare.ts";
 import { refuseUnlike } from "../../bench/compare/likeness.ts";
 import { type Runs, runOf } from "../../bench/compare/runs.ts";
+import { throughputText } from "../../bench/report/text.ts";
 import { publicUrl } from "../../bench/targets/secrets.ts";
-import { amountOf } from "../../bench/words.ts";
 import { messageOf } from "../../errors.ts";
 import type { AbFlags } from "../compare.ts";
 import { EXIT } from "../exit.ts";
@@ -50,9 +50,7 @@ async function takeTurns(sides: Side[], flags: AbFlags, outputs: CompareOutputs,
       if (result.interrupted) return;
       const file = folder === undefined ? undefined : new OutputFile("--save", join(folder, `${turn}.json`));
       outputs.saver.attempt(file, (to) => to.replace(jsonText(result)));
-      log.info(
-        `Run ${turn} of ${flags.runs}, ${role}: ${amountOf(result.outputTokensPerS ?? 0, "output tokens/s")}, ${result.verdict}`,
-      );
+      log.info(`Run ${turn} of ${flags.runs}, ${role}: ${throughputText(result)}, ${result.verdict}`);
 
       const run = runOf(result, `run ${turn} of the ${role}`);
       try {

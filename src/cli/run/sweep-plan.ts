@@ -35,7 +35,8 @@ export function sweepPlanOf(flags: SweepFlags): SweepPlan {
   }
   if (percentile && !slo) throw new InputError("--percentile says where the limits of --slo apply. Add --slo.");
   if (!flags.stream) checkUnstreamedSlo(slo?.limits);
-  const plan: SweepPlan = { axis, loads, objective: slo ? { slo: slo.limits, percentile: percentile ?? "p99" } : null };
+  const objective = slo ? { slo: slo.limits, percentile: percentile ?? "p99" } : null;
+  const plan: SweepPlan = { axis, loads, objective, requests: numPrompts };
   checkLoadFlags(flagsAt(plan, flags, highestOf(loads)));
   if (axis === "rate" || numPrompts === undefined || numPrompts >= highestOf(loads)) return plan;
   // A point with fewer requests than clients would bear the name of a load that it never made.

@@ -1,10 +1,11 @@
 import { DEFAULT_DATASET } from "../../bench/datasets/dataset.ts";
+import { throughputText } from "../../bench/report/text.ts";
 import { Backlog } from "../../bench/sweep/backlog.ts";
 import { concludeSweep, loadName } from "../../bench/sweep/conclude.ts";
 import { pointOf } from "../../bench/sweep/point.ts";
 import { nextLoad, type SweepPlan } from "../../bench/sweep/search.ts";
 import type { Point } from "../../bench/sweep/types.ts";
-import { amountOf, listed } from "../../bench/words.ts";
+import { listed } from "../../bench/words.ts";
 import { InputError, messageOf } from "../../errors.ts";
 import { DEFAULT_ENGINE_CONCURRENCY } from "../flags/load.ts";
 import type { SamplingFlags } from "../flags/sampling.ts";
@@ -70,7 +71,7 @@ async function measureAt(
 
 function progressLine({ axis }: SweepPlan, { load, meets, misses, result }: Point): string {
   const outcome = meets ? "meets the objective" : listed(misses) || result.verdict;
-  return `At ${loadName(axis, load)}: ${amountOf(result.outputTokensPerS ?? 0, "output tokens/s")}; ${outcome}`;
+  return `At ${loadName(axis, load)}: ${throughputText(result)}; ${outcome}`;
 }
 
 function namesOf({ setup, dataset }: RunResult, { numPrompts, duration, maxTokens }: SweepFlags) {
