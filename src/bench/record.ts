@@ -1,18 +1,17 @@
 /** Saved records must stay readable. Adding an optional field keeps the version; any other change raises it. */
 export const RECORD_VERSION = 1;
 
+export interface Rate {
+  kind: "rate";
+  perS: number;
+  /** The gamma shape of the gaps: 1 is Poisson, less is burstier, and null is constant. */
+  burstiness: number | null;
+  /** The rate that a ramp ends at. */
+  rampToPerS?: number;
+}
+
 /** How requests were released. Under all but `concurrency`, each has a due time that the server cannot move. */
-export type LoadShape =
-  | { kind: "concurrency"; staggerMs: number }
-  | {
-      kind: "rate";
-      perS: number;
-      /** The gamma shape of the gaps: 1 is Poisson, less is burstier, and null is constant. */
-      burstiness: number | null;
-      /** The rate that a ramp ends at. */
-      rampToPerS?: number;
-    }
-  | { kind: "trace" };
+export type LoadShape = { kind: "concurrency"; staggerMs: number } | Rate | { kind: "trace" };
 
 /** Shard `index` of `count`, from 0, takes the requests and the clients whose number leaves `index` over `count`. */
 export interface Shard {

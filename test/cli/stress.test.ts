@@ -1,7 +1,7 @@
 import { execFileSync } from "node:child_process";
 import { readdirSync, readFileSync } from "node:fs";
 import { expect, test, vi } from "vitest";
-import { defaultCountOf } from "../../src/cli/measure/load-plan.ts";
+import { defaultCountOf, describeLoad } from "../../src/cli/measure/load-plan.ts";
 import { scratchFile } from "../bench/support.ts";
 import { GOOD_STREAM, scriptedServer } from "../bench/targets/scripted-server.ts";
 import { tokenizerFixture } from "../support/tiny-model.ts";
@@ -194,4 +194,13 @@ test("a limit on TTFT is refused where none is measured, since every request wou
   const { shell, result } = await stress(mock.url, "--no-stream -c 1 --slo e2e:100s");
   expect(result.goodput.share).toBe(1);
   expect((await shell.run("report", "run.jsonl", "--slo", "tpot:1")).stderr).toContain("no TTFT or TPOT");
+});
+
+test("the load is described by the clients that have a request to send", () => {
+  const plan = { shape: { kind: "concurrency", staggerMs: 0 }, concurrency: 256, warmUp: 0 };
+  expect([1, 256, Infinity].map((count) => describeLoad(plan, { count }))).toEqual([
+    "concurrency 1 (256 allowed)",
+    "concurrency 256",
+    "concurrency 256",
+  ]);
 });

@@ -1,10 +1,11 @@
 // The regression gate: from two sets of runs to a decision.
 import { median } from "simple-statistics";
 import { InputError } from "../../errors.ts";
+import { describeConcurrency, describeShape } from "../load-words.ts";
 import type { LoadShape } from "../record.ts";
 import { amountOf, counted, listed } from "../words.ts";
 import { CONFIDENCE, independentChange, interleavedChange, judgeChange, runsToSettle } from "./change.ts";
-import { describeShape, notesOnPair, notesOnSide, refuseUnlike } from "./likeness.ts";
+import { notesOnPair, notesOnSide, refuseUnlike } from "./likeness.ts";
 import { defaultMetrics, type Limit, lackingRun, type Metric, nameOf } from "./metrics.ts";
 import { areInterleaved, type Run, type Runs } from "./runs.ts";
 import type { CheckedLimit, ComparedFigure, Comparison, Decision } from "./types.ts";
@@ -109,7 +110,7 @@ function designNotes(baseline: Run[], candidate: Run[], figures: ComparedFigure[
 }
 
 export function describeWorkload({ settings, requests }: Run): string {
-  const { dataset, maxTokens, durationS, concurrency, load } = settings as Record<string, string | number> & {
+  const { dataset, maxTokens, durationS, concurrency, numPrompts, load } = settings as Record<string, string | number> & {
     load?: LoadShape;
   };
   const extent = durationS ? `${durationS} s` : counted(requests.sent, "request");
@@ -117,7 +118,7 @@ export function describeWorkload({ settings, requests }: Run): string {
     dataset,
     maxTokens && `answers of ${maxTokens} tokens`,
     extent,
-    concurrency && `concurrency ${concurrency}`,
+    concurrency && describeConcurrency(Number(concurrency), Number(numPrompts ?? Infinity)),
   ];
   return [...parts, load && load.kind !== "concurrency" && describeShape(load)].filter(Boolean).join(", ");
 }

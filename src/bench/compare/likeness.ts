@@ -2,7 +2,7 @@
 
 import { InputError } from "../../errors.ts";
 import { type Fields, isObject } from "../../json.ts";
-import { describeRate } from "../load/arrivals.ts";
+import { describeShape } from "../load-words.ts";
 import type { LoadShape } from "../record.ts";
 import { doubtsFigures, type Finding, findingText } from "../report/findings/findings.ts";
 import { grouped, percent } from "../words.ts";
@@ -36,13 +36,6 @@ const SUBJECT_SETTINGS = ["model", "dummyWeights", "protocol", "software", "numT
 const UNTOLD = ["blockCount", "memoryBytes", "model"];
 /** Sides whose answers differ in length by more than this did unlike work. */
 const LENGTH_TOLERANCE = 0.02;
-
-export function describeShape(load: LoadShape): string {
-  if (load.kind === "trace") return "a trace's times";
-  if (load.kind === "concurrency")
-    return load.staggerMs > 0 ? `a stagger of ${load.staggerMs / 1000} s` : "a closed loop";
-  return describeRate(load);
-}
 
 /** Equal values are spelt alike, whatever the order of their keys. */
 function spelt(key: string, value: unknown): string {

@@ -1,8 +1,6 @@
 import { randomGamma } from "d3-random";
 import { seededRandom } from "../../random.ts";
-import type { LoadShape } from "../record.ts";
-
-type Rate = Extract<LoadShape, { kind: "rate" }>;
+import type { Rate } from "../record.ts";
 
 /** Keeps the gaps apart from the workload's own draws for the same seed. */
 const SEED_OFFSET = 2 ** 49;
@@ -44,9 +42,4 @@ export function arrivalTimes(rate: Rate, seed: number, count: number, durationMs
     const sum = drawn > 0 ? gaps * (sumTo(index) / drawn) : sumTo(index);
     return 1000 * secondsUntil(sum, perS, rampToPerS, rampS);
   };
-}
-
-export function describeRate({ perS, rampToPerS, burstiness }: Rate): string {
-  const gaps = burstiness === null ? "constant" : burstiness === 1 ? "Poisson" : `gamma ${burstiness}`;
-  return `${perS}${rampToPerS === undefined ? "" : ` to ${rampToPerS}`} requests/s (${gaps})`;
 }

@@ -1,3 +1,4 @@
+import { describeConcurrency } from "../load-words.ts";
 import type { RequestRecord, RunIdentity } from "../record.ts";
 import { DefinitionTally } from "../report/definitions.ts";
 import type { Caveat } from "../report/findings/findings.ts";
@@ -37,9 +38,10 @@ function missingShards(parts: Part[]): string | undefined {
   );
 }
 
-function setupOf(parts: Part[], concurrency: number): Row[] {
+function setupOf(parts: Part[], { concurrency, planned }: RunIdentity): Row[] {
   const { run, opening } = parts[0] as Part;
-  const rows: Row[] = opening?.setup ?? [["Workload", `${run.workload}, concurrency ${concurrency || "unlimited"}`]];
+  const load = concurrency > 0 ? describeConcurrency(concurrency, planned || Infinity) : "concurrency unlimited";
+  const rows: Row[] = opening?.setup ?? [["Workload", `${run.workload}, ${load}`]];
   if (!run.shard) return rows;
   // A shard describes itself as a part "of" the whole load.
   const whole = rows.map(([label, value]): Row => [label, value.replace(/shard \d+\/\d+( \(.*?\))? of /, "")]);
@@ -69,15 +71,14 @@ export class SavedRun {
     this.#alignment = alignment;
     this.#shiftsMs = new Map(parts.map((part, at) => [part.run.id, alignment.shiftsMs[at] as number]));
 
-    const { concurrency } = this.identity;
     const interrupted = parts.some(
       (part) => part.closing?.options.interrupted ?? (part.wasInterrupted || wasCutOff(part)),
     );
     this.about = {
       model: opening?.model ?? "",
       dataset: opening?.dataset ?? "",
-      concurrency,
-      setup: setupOf(parts, concurrency),
+      concurrency: this.identity.concurrency,
+      setup: setupOf(parts, this.identity),
       settings: { ...opening?.settings, ...(shard && { shard: null }) },
       options: {
         maxErrorRate: 0,

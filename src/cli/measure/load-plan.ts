@@ -1,6 +1,6 @@
 import { availableParallelism } from "node:os";
-import { describeRate } from "../../bench/load/arrivals.ts";
 import { type LoadPlan, plannedRequests, shareOf } from "../../bench/load/plan.ts";
+import { describeConcurrency, describeRate } from "../../bench/load-words.ts";
 import type { LoadShape } from "../../bench/record.ts";
 import { counted, grouped } from "../../bench/words.ts";
 import type { Workload, WorkloadFacts } from "../../bench/workload/types.ts";
@@ -89,11 +89,11 @@ export function describeExtent(plan: LoadPlan, workload: Workload): string {
   return `shard ${shard.index}/${shard.count}${Number.isFinite(own) ? ` (${counted(own, "request")})` : ""} of ${whole}`;
 }
 
-export function describeLoad({ shape, concurrency, warmUp }: LoadPlan): string {
+export function describeLoad({ shape, concurrency, warmUp }: LoadPlan, { count }: WorkloadFacts): string {
   const warm = warmUp > 0 ? `, after ${counted(warmUp, "warm-up request")} a client` : "";
   if (shape.kind === "concurrency") {
     const stagger = shape.staggerMs > 0 ? `, started over ${shape.staggerMs / 1000} s` : "";
-    return `concurrency ${grouped(concurrency)}${stagger}${warm}`;
+    return `${describeConcurrency(concurrency, count)}${stagger}${warm}`;
   }
   const limit = concurrency > 0 ? `, at most ${grouped(concurrency)} in flight` : "";
   if (shape.kind === "trace") return `at the trace's times${limit}${warm}`;

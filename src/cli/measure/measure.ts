@@ -134,7 +134,7 @@ export async function measure(subject: Subject, flags: MeasureFlags, watch: Watc
   const stage = await subject.stage(workload, plan, flags);
 
   const { name: dataset } = subject.dataset;
-  const load = `${dataset}: ${describeExtent(plan, workload)}, ${describeLoad(plan)}${stage.loadNote ?? ""}`;
+  const load = `${dataset}: ${describeExtent(plan, workload)}, ${describeLoad(plan, workload)}${stage.loadNote ?? ""}`;
   const setup: Row[] = [...stage.heading, ["Workload", load]];
   const about = { model: stage.model, dataset, concurrency: shareOf(plan.concurrency, plan.shard), setup };
   const settings = settingsOf(subject, trial, stage);
