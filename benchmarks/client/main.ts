@@ -1,5 +1,5 @@
 import { Argument, Command, Option } from "commander";
-import { tokenizerOf } from "../../src/cli/run/tokenizer.ts";
+import { tokenizerOf } from "../../src/cli/measure/tokenizer.ts";
 import { peerProgram } from "../../test/peers/install.ts";
 import { ACCURACY_CASES, accuracy } from "./accuracy.ts";
 import { agreement } from "./agreement.ts";

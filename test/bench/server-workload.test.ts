@@ -3,7 +3,7 @@ import { describe, expect, onTestFinished, test } from "vitest";
 import { onePrompt, openDataset } from "../../src/bench/datasets/dataset.ts";
 import { workloadFrom } from "../../src/bench/workload/plan.ts";
 import { buildWorkload } from "../../src/bench/workload/workload.ts";
-import { tokenizerOf } from "../../src/cli/run/tokenizer.ts";
+import { tokenizerOf } from "../../src/cli/measure/tokenizer.ts";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFile } from "./support.ts";
 

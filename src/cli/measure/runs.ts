@@ -1,4 +1,4 @@
-import { FileLimitError } from "../../bench/load/open-files.ts";
+import { FileLimitError } from "../../bench/open-files.ts";
 import { reportOf } from "../../bench/report/report.ts";
 import type { LoadFlags, RunsFlags } from "../flags/load.ts";
 import type { ResultFlags } from "../flags/results.ts";

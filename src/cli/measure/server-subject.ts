@@ -1,8 +1,8 @@
 import { type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../../bench/datasets/dataset.ts";
 import type { RunHooks } from "../../bench/load/hooks.ts";
-import { watchMachine } from "../../bench/load/machine-use.ts";
+import { watchMachine } from "../../bench/machine-use.ts";
 import type { Activity } from "../../bench/load/messages.ts";
-import { checkOpenFiles } from "../../bench/load/open-files.ts";
+import { checkOpenFiles } from "../../bench/open-files.ts";
 import { clientsOf, type LoadPlan, shareOf } from "../../bench/load/plan.ts";
 import { runOnServer } from "../../bench/load/threads.ts";
 import { MetricsSampler } from "../../bench/server-metrics.ts";
@@ -137,7 +137,7 @@ export async function openServer(flags: ServerSubjectFlags, display: ProgressDis
   const tokenizer =
     flags.tokenizer === undefined
       ? undefined
-      : await (await import("../run/tokenizer.ts")).tokenizerOf(flags.tokenizer, display.update);
+      : await (await import("./tokenizer.ts")).tokenizerOf(flags.tokenizer, display.update);
   const close = async () => tokenizer?.close();
   const optionsFor = (server: Server): WorkloadOptions => ({
     ...workloadOptionsOf(flags),

@@ -4,8 +4,8 @@ import {
   calibrationLine,
   calibrationOf,
   calibrationSummary,
-} from "../../bench/calibration.ts";
-import { checkOpenFiles } from "../../bench/load/open-files.ts";
+} from "../../bench/report/calibration.ts";
+import { checkOpenFiles } from "../../bench/open-files.ts";
 import { environment } from "../../bench/report/environment.ts";
 import { forkMock, type MockProcess } from "../../mock/process.ts";
 import type { CalibrateFlags } from "../calibrate.ts";

@@ -10,7 +10,7 @@ import { EXIT } from "../exit.ts";
 import { log } from "../log.ts";
 import { jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
 import { withProgress } from "../progress-display.ts";
-import { tokenizerOf } from "./tokenizer.ts";
+import { tokenizerOf } from "../measure/tokenizer.ts";
 
 const LABEL_WIDTH = 9;
 

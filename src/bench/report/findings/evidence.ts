@@ -1,3 +1,5 @@
+import type { MachineUse } from "../../machine-use.ts";
+import type { FileLimit } from "../../open-files.ts";
 import type { RequestRecord, RunIdentity } from "../../record.ts";
 import type { ServerMetrics } from "../../server-metrics.ts";
 import type { Figures } from "../figures.ts";
@@ -7,12 +9,6 @@ import type { Flow } from "../flow.ts";
 export interface TargetCounters {
   preemptions: number;
   recomputedTokens: number;
-}
-
-/** Shares of the processor time that this process could have had. */
-export interface MachineUse {
-  clientShare: number;
-  busyShare: number;
 }
 
 /** What is known of a run beyond its records. */
@@ -25,7 +21,7 @@ export interface Circumstances {
   /** Given only where the server ran on the client's machine. */
   sharedMachine?: MachineUse | undefined;
   /** Given only where the open-file limit kept the run from starting. */
-  fileLimit?: { limit: number; needed: number } | undefined;
+  fileLimit?: FileLimit | undefined;
 }
 
 export interface Evidence extends Circumstances {

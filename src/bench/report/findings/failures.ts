@@ -1,3 +1,4 @@
+import { fileLimitMessage } from "../../open-files.ts";
 import type { Failure, FailureCause, RequestRecord } from "../../record.ts";
 import { KEY_REFUSED } from "../../record.ts";
 import { counted, grouped, printable } from "../../words.ts";
@@ -23,14 +24,6 @@ interface Group {
   /** The earliest in the workload, so that the order of the records does not matter. */
   example: Failure;
   index: number;
-}
-
-export function fileLimitMessage({ limit, needed }: { limit: number; needed: number }): string {
-  return (
-    `This load needs ${counted(needed, "open file")}, and the limit is ${grouped(limit)}. ` +
-    `Raise it with: ulimit -n ${needed}\nIf that is refused, the hard limit is too low, and root can raise it: ` +
-    `sudo prlimit --pid $$ --nofile=${needed}:${needed}`
-  );
 }
 
 export class Failures implements Witness {

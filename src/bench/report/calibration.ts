@@ -1,7 +1,7 @@
-import { doubtsFigures } from "./report/findings/findings.ts";
-import type { Report } from "./report/report.ts";
-import type { Distribution } from "./report/samples.ts";
-import { grouped } from "./words.ts";
+import { doubtsFigures } from "./findings/findings.ts";
+import type { Report } from "./report.ts";
+import type { Distribution } from "./samples.ts";
+import { grouped } from "../words.ts";
 
 export interface KnownTiming {
   ttftMs: number;

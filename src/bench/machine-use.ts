@@ -1,5 +1,10 @@
 import { availableParallelism, cpus } from "node:os";
-import type { MachineUse } from "../report/findings/evidence.ts";
+
+/** Shares of the processor time that this process could have had. */
+export interface MachineUse {
+  clientShare: number;
+  busyShare: number;
+}
 
 /** The system counts time in ticks, and a shorter run is mostly the client's start. */
 const SHORTEST_MS = 1000;
