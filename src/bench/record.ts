@@ -1,5 +1,7 @@
 /** Saved records must stay readable. Adding an optional field keeps the version; any other change raises it. */
 export const RECORD_VERSION = 1;
+/** How each saved line begins. */
+export const RECORD_START = '{"v":';
 
 export interface Rate {
   kind: "rate";
@@ -94,8 +96,8 @@ export interface TokenCounts {
   ownTokens?: number;
   /** Who counted the output. `usage` is the server's own count. */
   tokenSource: "engine" | "usage" | "tokenizer" | "chunks";
-  /** Who counted the input, if not the same. `workload` is the length aimed at; under `none` the count is 0. */
-  inputSource?: "usage" | "tokenizer" | "workload" | "none";
+  /** Who counted the input, if not the same. `workload` is the length aimed at. */
+  inputSource?: "usage" | "tokenizer" | "workload";
 }
 
 /** How late this client was, through no fault of the server's. */

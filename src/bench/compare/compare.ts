@@ -110,7 +110,10 @@ function designNotes(baseline: Run[], candidate: Run[], figures: ComparedFigure[
 }
 
 export function describeWorkload({ settings, requests }: Run): string {
-  const { dataset, maxTokens, durationS, concurrency, numPrompts, load } = settings as Record<string, string | number> & {
+  const { dataset, maxTokens, durationS, concurrency, numPrompts, load } = settings as Record<
+    string,
+    string | number
+  > & {
     load?: LoadShape;
   };
   const extent = durationS ? `${durationS} s` : counted(requests.sent, "request");

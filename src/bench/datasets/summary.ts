@@ -1,6 +1,5 @@
 import { counted, grouped, type Row } from "../words.ts";
-import type { Conversation } from "./conversation.ts";
-import { DEFAULT_OUTPUT_TOKENS } from "./conversation.ts";
+import { type Conversation, DEFAULT_OUTPUT_TOKENS } from "./conversation.ts";
 import type { Arrival } from "./trace.ts";
 
 const PREVIEW_CHARACTERS = 80;

@@ -1,8 +1,7 @@
 // The pieces that every kind of page is made of.
 import type { Decision } from "../compare/types.ts";
 import type { Verdict } from "../report/report.ts";
-import type { Row } from "../words.ts";
-import { grouped } from "../words.ts";
+import { grouped, type Row } from "../words.ts";
 import type { Chart } from "./browser/chart.ts";
 import { type Content, html, jsonData, type Markup } from "./markup.ts";
 

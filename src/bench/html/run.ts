@@ -2,7 +2,7 @@ import { DEFINITION_NOTES, definitionTable } from "../report/definitions.ts";
 import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import type { Report } from "../report/report.ts";
 import { type Distribution, STATISTICS } from "../report/samples.ts";
-import { serverRows, totals } from "../report/text.ts";
+import { INTERRUPTED_NOTE, serverRows, totals } from "../report/text.ts";
 import type { RunClosing } from "../saved/notes.ts";
 import { grouped, type Row } from "../words.ts";
 import type { Curves, Ink, Series } from "./browser/chart.ts";
@@ -46,7 +46,7 @@ function meaningOf({ verdict, requests, findings }: Report): string {
 function headline(report: Report): Content {
   const { verdict, findings, interrupted, requests, rps, outputTokensPerS, totalTokensPerS } = report;
   const rows = findings.map(({ code, message }): Row => [code, message]);
-  if (interrupted) rows.unshift(["interrupted", "Figures count only the requests that finished, so rates read low."]);
+  if (interrupted) rows.unshift(["interrupted", INTERRUPTED_NOTE]);
   const latency = (name: string, ms: Distribution | null): [string, string, string, string] => [
     `${name}, median`,
     amount(ms?.p50),

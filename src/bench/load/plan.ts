@@ -1,6 +1,5 @@
 import { randomBytes } from "node:crypto";
-import type { LoadShape, RunIdentity, Shard } from "../record.ts";
-import { toMicrosecond } from "../record.ts";
+import { type LoadShape, type RunIdentity, type Shard, toMicrosecond } from "../record.ts";
 import type { BenchRequest, Workload, WorkloadFacts } from "../workload/types.ts";
 
 export interface LoadPlan {

@@ -28,7 +28,10 @@ export interface ServerRun extends RunHooks, Pick<RunIdentity, "serverClockAhead
 /** Time for the threads to hear of the start. */
 const COUNTDOWN_MS = 20;
 
-async function counted({ record, text }: Ended, tokenizer: BenchTokenizer | undefined): Promise<RequestRecord> {
+async function withCountedTokens(
+  { record, text }: Ended,
+  tokenizer: BenchTokenizer | undefined,
+): Promise<RequestRecord> {
   if (!tokenizer || !text) return record;
   const { length } = await tokenizer.encode(text, { addSpecialTokens: false });
   return { ...record, outputTokens: length, tokenSource: "tokenizer" };
@@ -79,7 +82,7 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
   const onNews = (ended: Ended[]) => {
     const sum = (name: keyof Activity) => threads.reduce((total, { activity }) => total + activity[name], 0);
     options.onActivity?.({ inFlight: sum("inFlight"), chunks: sum("chunks") });
-    const records = Promise.all(ended.map((each) => counted(each, tokenizer)));
+    const records = Promise.all(ended.map((each) => withCountedTokens(each, tokenizer)));
     delivered = Promise.all([records, delivered]).then(([batch]) => {
       for (const record of batch) {
         if (record.outcome === "failed") record.error.message = redact(record.error.message);

@@ -1,7 +1,7 @@
+import { grouped } from "../words.ts";
 import { doubtsFigures } from "./findings/findings.ts";
 import type { Report } from "./report.ts";
 import type { Distribution } from "./samples.ts";
-import { grouped } from "../words.ts";
 
 export interface KnownTiming {
   ttftMs: number;

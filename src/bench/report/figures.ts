@@ -104,7 +104,6 @@ export class FigureTally {
     const perSecond = (count: number) => (hasRates ? count / durationS : null);
     const attainment = (count: number) => ({ rps: count / durationS, share: count / ended });
     const knowsOutput = uncounted < completed / 2;
-    const knowsInput = !this.#sources.input.none;
     return {
       requests: { ...this.#requests },
       tokens: { ...this.#tokens },
@@ -113,14 +112,14 @@ export class FigureTally {
       durationS,
       rps: perSecond(completed),
       outputTokensPerS: knowsOutput ? perSecond(output) : null,
-      totalTokensPerS: knowsInput && knowsOutput ? perSecond(input + output) : null,
+      totalTokensPerS: knowsOutput ? perSecond(input + output) : null,
       shares: ended > 0 ? { error: failed / ended, timeout: timedOut / ended, slow: slow / ended } : null,
       slowAfterS: this.#slowAfterMs / 1000,
       inFlight:
         durationMs > 0 ? { mean: this.#inFlightMs / durationMs, peak: Math.max(1, this.#inFlight.read().peak) } : null,
       goodput: hasRates && this.#slo ? { slo: this.#slo, ...attainment(good) } : null,
       effectiveThroughput:
-        hasRates && knowsInput && streamed > 0
+        hasRates && streamed > 0
           ? this.#effective.map(({ tokensPerS, count }) => ({ tokensPerS, ...attainment(count) }))
           : null,
       ttftMs: ttft.distribution(),

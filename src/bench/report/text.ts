@@ -3,10 +3,11 @@ import { amountOf, grouped, groupedOrDash, percent, type Row } from "../words.ts
 import type { Sources, TokenSource } from "./figures.ts";
 import { findingText } from "./findings/findings.ts";
 import { LATENCIES, LATENCY_LABELS } from "./latencies.ts";
-import type { Slo } from "./objectives.ts";
-import { SLO_LABELS } from "./objectives.ts";
+import { SLO_LABELS, type Slo } from "./objectives.ts";
 import type { Report } from "./report.ts";
 import { type Distribution, STATISTICS } from "./samples.ts";
+
+export const INTERRUPTED_NOTE = "Figures count only the requests that finished, so rates read low.";
 
 const LABEL_WIDTH = 16;
 const ABSENT = "-";
@@ -16,7 +17,6 @@ const SOURCE_NAMES: Record<TokenSource, string> = {
   tokenizer: "the tokenizer",
   chunks: "chunks, each taken as one token (--tokenizer counts exactly)",
   workload: "the lengths aimed at",
-  none: "nothing",
 };
 
 function labelled(rows: Row[]): string {
@@ -46,9 +46,8 @@ function tokenRows({ requests, tokens, tokenSources, meanOutputTokens }: Report)
   if (requests.completed === 0) return [["Tokens", ABSENT]];
   if (meanOutputTokens === null)
     return [["Tokens", "not counted: answers came in one piece, with no usage. Add --tokenizer to count them"]];
-  const input = tokenSources.input.none ? ABSENT : grouped(tokens.input);
   const cached = tokens.cached > 0 ? ` (${grouped(tokens.cached)} from the prefix cache)` : "";
-  const counts = `${input} in${cached}, ${grouped(tokens.output)} out, ${grouped(meanOutputTokens, 1)} an answer`;
+  const counts = `${grouped(tokens.input)} in${cached}, ${grouped(tokens.output)} out, ${grouped(meanOutputTokens, 1)} an answer`;
   if (tokenSources.output.engine) return [["Tokens", counts]];
   const [inputBy, outputBy] = [sourcesText(tokenSources.input), sourcesText(tokenSources.output)];
   return [
@@ -120,8 +119,7 @@ function latencies(report: Report): Row[] {
 
 function judgement({ verdict, findings, interrupted }: Report): string {
   const lines = findings.map(findingText);
-  if (interrupted)
-    lines.unshift("  The run was interrupted. Figures count only the requests that finished, so rates read low.");
+  if (interrupted) lines.unshift(`  The run was interrupted. ${INTERRUPTED_NOTE}`);
   return [labelled([["Verdict", verdict]]), ...lines].join("\n");
 }
 

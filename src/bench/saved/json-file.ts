@@ -1,5 +1,6 @@
 import { readFileSync } from "node:fs";
 import { InputError } from "../../errors.ts";
+import { RECORD_START } from "../record.ts";
 import { unreadable } from "./folder.ts";
 
 /** What `--json` wrote: a run's result, which has no `kind`, or a sweep or a comparison. Only its head is checked. */
@@ -20,7 +21,7 @@ export function readSavedJson(path: string): SavedJson {
   try {
     saved = JSON.parse(text);
   } catch {
-    if (text.startsWith('{"v":')) throw refusal("holds records; llmbench report --json makes a result of them");
+    if (text.startsWith(RECORD_START)) throw refusal("holds records; llmbench report --json makes a result of them");
     throw refusal(text.trim() === "" ? "is empty" : "is not JSON in UTF-8, or is cut off");
   }
   if (saved?.schema === undefined) throw refusal("is not a result of llmbench");

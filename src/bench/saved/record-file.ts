@@ -3,13 +3,12 @@ import { createInterface } from "node:readline";
 import { Readable } from "node:stream";
 import { InputError } from "../../errors.ts";
 import { type Fields, isObject, parsedJson } from "../../json.ts";
-import { RECORD_VERSION } from "../record.ts";
+import { RECORD_START, RECORD_VERSION } from "../record.ts";
 import { counted, grouped } from "../words.ts";
 import { savedFiles, unreadable } from "./folder.ts";
 import type { SavedRecord } from "./notes.ts";
 import { SAVED_RECORD } from "./schema.ts";
 
-const RECORD_START = '{"v":';
 export const STDIN = "-";
 
 export function recordPaths(path: string): string[] {

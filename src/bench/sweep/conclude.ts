@@ -94,7 +94,10 @@ export function concludeSweep(
   const { axis, objective } = plan;
   const points = byLoad(measured);
   const sentence = [kneeClause(axis, points), answerClause(plan, points)].filter(Boolean).join("; ");
-  const sentences = points.length > 0 ? [`${sentence}.`, ...adviceOnHigher(plan, points), ...doubts(axis, points)] : ["No point finished."];
+  const sentences =
+    points.length > 0
+      ? [`${sentence}.`, ...adviceOnHigher(plan, points), ...doubts(axis, points)]
+      : ["No point finished."];
   return {
     schema: 1,
     kind: "sweep",

@@ -1,5 +1,4 @@
-import type { Slo } from "../report/objectives.ts";
-import { SLO_LABELS } from "../report/objectives.ts";
+import { SLO_LABELS, type Slo } from "../report/objectives.ts";
 import type { Report } from "../report/report.ts";
 import { amountOf, grouped } from "../words.ts";
 import type { Backlog } from "./backlog.ts";

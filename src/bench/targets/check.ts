@@ -1,6 +1,5 @@
 import { InputError } from "../../errors.ts";
-import type { Failure } from "../record.ts";
-import { KEY_REFUSED } from "../record.ts";
+import { type Failure, KEY_REFUSED } from "../record.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
 import { keyAdvice } from "./api-key.ts";
 import { type Search, serversAt } from "./discover.ts";

@@ -43,8 +43,8 @@ export interface Server<Details = unknown> {
   metricsUrl?: string;
   /** The limit on prompt plus output, where the server says. */
   contextTokens?: number;
-  /** The forms of prompt that it takes besides text. */
-  takes: { messages: boolean };
+  /** Its prompts are a chat's messages, not text. */
+  takesMessages?: boolean;
   /** This route or model answers only in one piece, so the run is not streamed, whatever was asked. */
   unstreamed?: boolean;
   /** Whatever else the protocol's `open` needs. */

@@ -1,6 +1,5 @@
 import type { ProgressListener } from "../../progress.ts";
-import type { Conversation, Turn } from "../datasets/conversation.ts";
-import { DEFAULT_OUTPUT_TOKENS } from "../datasets/conversation.ts";
+import { type Conversation, DEFAULT_OUTPUT_TOKENS, type Turn } from "../datasets/conversation.ts";
 import { type DatasetFile, readArrivals, readConversations, SHAREGPT } from "../datasets/file.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "../datasets/skips.ts";
 import { tokensIn } from "./alphabet.ts";

@@ -1,7 +1,7 @@
 import { validateHeaderName, validateHeaderValue } from "node:http";
 import type { Endpoint, Generation } from "../../bench/targets/protocol.ts";
 import { InputError } from "../../errors.ts";
-import { parsedJson } from "../../json.ts";
+import { type Fields, isObject, parsedJson } from "../../json.ts";
 import type { ServerFlags } from "../flags/server.ts";
 
 const FRAMING_HEADERS = ["connection", "content-length", "expect", "keep-alive", "transfer-encoding", "upgrade"];
@@ -57,16 +57,16 @@ export function endpointOf(flags: ServerFlags): Endpoint {
   return { url: url.href, model, headers: Object.fromEntries(headers), insecure, keepAlive };
 }
 
-function extraBodyOf(text: string): Record<string, unknown> {
+function extraBodyOf(text: string): Fields {
   const body = parsedJson(text);
-  if (typeof body !== "object" || body === null || Array.isArray(body)) {
+  if (!isObject(body)) {
     throw new InputError(`--extra-body must be a JSON object, such as '{"min_p": 0.1}'.`);
   }
   for (const [name, value] of Object.entries(body)) {
     const flag = value !== null && OWN_FIELDS.get(name);
     if (flag) throw new InputError(`--extra-body can't set ${name}. Use ${flag}.`);
   }
-  return body as Record<string, unknown>;
+  return body;
 }
 
 export function generationOf(flags: ServerFlags): Generation {

@@ -1,5 +1,4 @@
-import type { Row } from "../../bench/words.ts";
-import { counted, grouped, megabytes, percent } from "../../bench/words.ts";
+import { counted, grouped, megabytes, percent, type Row } from "../../bench/words.ts";
 import type { EngineInfo, EngineStats } from "../../engine/types.ts";
 
 /** The engine's counters over the timed run, with the figures that follow from them. */

@@ -1,10 +1,10 @@
 import { type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../../bench/datasets/dataset.ts";
 import type { RunHooks } from "../../bench/load/hooks.ts";
-import { watchMachine } from "../../bench/machine-use.ts";
 import type { Activity } from "../../bench/load/messages.ts";
-import { checkOpenFiles } from "../../bench/open-files.ts";
 import { clientsOf, type LoadPlan, shareOf } from "../../bench/load/plan.ts";
 import { runOnServer } from "../../bench/load/threads.ts";
+import { watchMachine } from "../../bench/machine-use.ts";
+import { checkOpenFiles } from "../../bench/open-files.ts";
 import { MetricsSampler } from "../../bench/server-metrics.ts";
 import { findAndCheck } from "../../bench/targets/check.ts";
 import { probeOf } from "../../bench/targets/http/probe.ts";
@@ -141,7 +141,7 @@ export async function openServer(flags: ServerSubjectFlags, display: ProgressDis
   const close = async () => tokenizer?.close();
   const optionsFor = (server: Server): WorkloadOptions => ({
     ...workloadOptionsOf(flags),
-    form: server.takes.messages ? "messages" : "text",
+    form: server.takesMessages ? "messages" : "text",
     remote: true,
     tokenizer,
     sessionLen: server.contextTokens,

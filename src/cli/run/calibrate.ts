@@ -1,3 +1,4 @@
+import { checkOpenFiles } from "../../bench/open-files.ts";
 import {
   type Calibration,
   calibrationHeading,
@@ -5,7 +6,6 @@ import {
   calibrationOf,
   calibrationSummary,
 } from "../../bench/report/calibration.ts";
-import { checkOpenFiles } from "../../bench/open-files.ts";
 import { environment } from "../../bench/report/environment.ts";
 import { forkMock, type MockProcess } from "../../mock/process.ts";
 import type { CalibrateFlags } from "../calibrate.ts";

@@ -8,9 +8,9 @@ import type { ProgressListener } from "../../progress.ts";
 import type { DatasetCommandFlags } from "../dataset.ts";
 import { EXIT } from "../exit.ts";
 import { log } from "../log.ts";
+import { tokenizerOf } from "../measure/tokenizer.ts";
 import { jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
 import { withProgress } from "../progress-display.ts";
-import { tokenizerOf } from "../measure/tokenizer.ts";
 
 const LABEL_WIDTH = 9;
 

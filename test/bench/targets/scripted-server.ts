@@ -31,7 +31,7 @@ export async function scriptedServer(handle, tls = undefined) {
 
 /** Gives a function that sends one chat request to `url`, and gives its reply. */
 export async function chatWith(url, { timeoutMs = 60_000, endpoint = {}, generation = {} } = {}) {
-  const server = { protocol: "openai-chat", model: "m", url: `${url}/v1/chat/completions`, takes: { messages: true } };
+  const server = { protocol: "openai-chat", model: "m", url: `${url}/v1/chat/completions`, takesMessages: true };
   const remote = {
     server,
     endpoint: endpointAt(url, endpoint),

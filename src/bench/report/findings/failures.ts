@@ -1,6 +1,5 @@
 import { fileLimitMessage } from "../../open-files.ts";
-import type { Failure, FailureCause, RequestRecord } from "../../record.ts";
-import { KEY_REFUSED } from "../../record.ts";
+import { type Failure, type FailureCause, KEY_REFUSED, type RequestRecord } from "../../record.ts";
 import { counted, grouped, printable } from "../../words.ts";
 import type { Evidence, Witness } from "./evidence.ts";
 

@@ -69,7 +69,6 @@ export const MII: Protocol<undefined> = {
       protocol: MII.name,
       software: isOurs ? "llmbench" : "mii",
       ...where,
-      takes: { messages: false },
       unstreamed: !overGrpc,
       details: undefined,
     };

@@ -65,7 +65,7 @@ function promptField(prompt: BenchRequest["prompt"], chat: boolean) {
   return { prompt };
 }
 
-export function openAiCodec({ model, takes }: Server, generation: Generation): HttpCodec {
+export function openAiCodec({ model, takesMessages = false }: Server, generation: Generation): HttpCodec {
   const { stream, ignoreEos, temperature, topK, topP, stop, stopTokenIds } = generation;
   const settings = {
     stream,
@@ -82,7 +82,7 @@ export function openAiCodec({ model, takes }: Server, generation: Generation): H
   return {
     body: ({ prompt, outputTokens }) => ({
       model: model || undefined,
-      ...promptField(prompt, takes.messages),
+      ...promptField(prompt, takesMessages),
       [limit]: outputTokens,
       ...settings,
     }),

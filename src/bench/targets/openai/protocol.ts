@@ -70,7 +70,6 @@ async function discover(name: string, route: Route, endpoint: Endpoint, context:
   const software = softwareOf(entry);
   if (software) refuseIgnored(software, context);
   const contextTokens = entry?.max_model_len ?? entry?.meta?.n_ctx;
-  const chat = route === "chat/completions";
   return {
     protocol: name,
     software,
@@ -79,7 +78,7 @@ async function discover(name: string, route: Route, endpoint: Endpoint, context:
     url: withPath(url, `${api}/${route}`).href,
     metricsUrl: withPath(url, `${api.replace(/\/v1$/, "")}/${software === "trtllm" ? "prometheus/" : ""}metrics`).href,
     contextTokens: typeof contextTokens === "number" && contextTokens > 0 ? contextTokens : undefined,
-    takes: { messages: chat },
+    takesMessages: route === "chat/completions",
     details: undefined,
   } satisfies Server;
 }

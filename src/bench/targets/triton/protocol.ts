@@ -31,7 +31,6 @@ export const TRITON: Protocol<{ config: ModelConfig; version: string }> = {
       url: grpc ? url : `${modelUrl(base, { name: config.name, version })}/${route}`,
       // Triton's own are on another port, which only the user can name.
       metricsUrl: grpc ? undefined : base.replace(/v2$/, "metrics"),
-      takes: { messages: false },
       unstreamed,
       details: { config, version },
     };
