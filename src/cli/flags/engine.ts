@@ -38,7 +38,7 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
     .option("--cache-block-seq-len <n>", "tokens in a cache block (default: 32)", blockLength)
     .option(
       "--prefix-cache-tokens <n>",
-      "most tokens kept for prefix hits; 0 for none (default: 4096; on a GPU, all)",
+      "most tokens kept for prefix hits; 0 for none (default: 4096, or the session length if higher; on a GPU, all)",
       integer(0),
     )
     .option(
