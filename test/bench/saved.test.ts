@@ -77,6 +77,18 @@ describe("shards", () => {
     );
   });
 
+  test("are refused if they ran under unlike loads", async () => {
+    const withLast = (identity) => reported(shard(0), shard(1), shard(2, identity));
+    const unlike = {
+      "--concurrency": { concurrency: 6 },
+      "rate or stagger": { load: { kind: "rate", perS: 5, burstiness: 1 } },
+      "--duration": { durationMs: 9000 },
+    };
+    for (const [flag, identity] of Object.entries(unlike))
+      await expect(withLast(identity)).rejects.toThrow(`2.jsonl) ran with another ${flag} than shard 0`);
+    expect((await withLast({ concurrency: 3 })).reports).toHaveLength(1);
+  });
+
   test.each([
     ["start times", (turn) => ({ startAtMs: ORIGIN_MS + turn })],
     ["turns of --runs", () => ({})],

@@ -1,5 +1,7 @@
+import { isDeepStrictEqual } from "node:util";
 import { InputError } from "../../errors.ts";
 import type { RunIdentity } from "../record.ts";
+import { listed } from "../words.ts";
 import type { SavedRecord } from "./notes.ts";
 import type { RecordFile } from "./record-file.ts";
 
@@ -55,6 +57,25 @@ function repeatedShard(attempts: Part[]): InputError {
   );
 }
 
+/** The merged run bears its first shard's description, which must be true of the others. */
+function refuseUnlikeShards(parts: Part[]): void {
+  const [first] = parts as [Part];
+  const { load, durationMs, concurrency } = first.run;
+  for (const { run, file } of parts) {
+    const flags = [
+      // Shares of one concurrency differ by a client at most.
+      Math.abs(run.concurrency - concurrency) > 1 && "--concurrency",
+      !isDeepStrictEqual(run.load, load) && "rate or stagger",
+      run.durationMs !== durationMs && "--duration",
+    ].filter((flag) => flag !== false);
+    if (flags.length === 0) continue;
+    throw new InputError(
+      `Shard ${run.shard?.index} (${file}) ran with another ${listed(flags)} than shard ${first.run.shard?.index} ` +
+        `(${first.file}). Give the shards of one run, made with the same flags, or report each alone.`,
+    );
+  }
+}
+
 /** Shards of one workload are one run, or one for each start time, or one for each of `--runs`. */
 function runsOfShards(parts: Part[]): Part[][] {
   const shards = byShard(parts);
@@ -71,8 +92,10 @@ function runsOfShards(parts: Part[]): Part[][] {
 /** The parts of each run, by shard; the earliest run first. */
 export function runsOf(parts: Part[]): Part[][] {
   const startOf = (run: Part[]) => Math.min(...run.map((part) => part.run.originMs));
-  return groupsOf(parts, ({ shard, workload, id }) => JSON.stringify(shard ? [workload, shard.count] : id))
+  const runs = groupsOf(parts, ({ shard, workload, id }) => JSON.stringify(shard ? [workload, shard.count] : id))
     .flatMap(runsOfShards)
     .map((run) => run.sort((a, b) => (a.run.shard?.index ?? 0) - (b.run.shard?.index ?? 0)))
     .sort((a, b) => startOf(a) - startOf(b));
+  runs.forEach(refuseUnlikeShards);
+  return runs;
 }
