@@ -119,6 +119,9 @@ describe("random shapes", () => {
   test("a shape may fill the session, but not pass it", async () => {
     expect((await workloadOf("random:in=90,out=10", { sessionLen: 100 })).count).toBe(5000);
     await expect(workloadOf("random:in=90,out=11", { sessionLen: 100 })).rejects.toThrow("session length is 100");
+    await expect(workloadOf("random:in=9,out=1", { sessionLen: 100, maxTokens: 50, turns: 2 })).rejects.toThrow(
+      /, with --max-tokens 50 and --turns 2, needs 118 tokens .* or lower those flags/,
+    );
   });
 
   test("too few different prompts need repeat", async () => {

@@ -17,15 +17,20 @@ function spelt({ min, max, normal }: Lengths): string {
 
 function checkFits({ name, input, output, prefix }: Shape, turns: number, options: DraftOptions): void {
   if (turns === Infinity) throw new InputError(`${name} has no last turn. Give --turns a number.`);
-  const { sessionLen = Infinity, remote } = options;
+  const { sessionLen = Infinity, remote, maxTokens } = options;
   const longest = prefix + turns * (input.max + output.max);
   if (longest <= sessionLen) return;
   const isFixed = input.min + output.min === input.max + output.max;
-  const fix = remote
-    ? "Give --dataset a shorter shape"
-    : "Shorten the shape, or raise --session-len if the model allows";
+  const flags = [maxTokens && `--max-tokens ${maxTokens}`, turns > 1 && `--turns ${turns}`].filter(Boolean);
+  const asked = flags.length > 0 ? `${name}, with ${flags.join(" and ")},` : name;
+  const fixes = [
+    remote ? "Give --dataset a shorter shape" : "Shorten the shape",
+    flags.length > 0 && `lower ${flags.length > 1 ? "those flags" : "that flag"}`,
+    !remote && "raise --session-len if the model allows",
+  ];
+  const fix = fixes.filter(Boolean).join(", or ");
   throw new InputError(
-    `${name} needs ${isFixed ? "" : "up to "}${grouped(longest)} tokens a ${turns > 1 ? "conversation" : "request"}, ` +
+    `${asked} needs ${isFixed ? "" : "up to "}${grouped(longest)} tokens a ${turns > 1 ? "conversation" : "request"}, ` +
       `but the session length is ${grouped(sessionLen)}. ${fix}.`,
   );
 }
