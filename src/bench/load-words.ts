@@ -1,5 +1,5 @@
 import type { LoadShape, Rate } from "./record.ts";
-import { grouped } from "./words.ts";
+import { counted, grouped } from "./words.ts";
 
 export function describeRate({ perS, rampToPerS, burstiness }: Rate): string {
   const gaps = burstiness === null ? "constant" : burstiness === 1 ? "Poisson" : `gamma ${burstiness}`;
@@ -17,4 +17,9 @@ export function describeShape(load: LoadShape): string {
 export function describeConcurrency(clients: number, requests: number): string {
   const reached = `concurrency ${grouped(Math.min(clients, requests))}`;
   return requests < clients ? `${reached} (${grouped(clients)} allowed)` : reached;
+}
+
+/** `--max-tokens` replaces the lengths that a dataset's name implies. */
+export function describeAnswers(maxTokens: number | null | undefined): string | undefined {
+  return maxTokens ? `answers of ${counted(maxTokens, "token")}` : undefined;
 }

@@ -143,19 +143,13 @@ test("an answer too long for the cache is refused with that cause, and no step i
   expect(shell.json("run.json").engine.stats.steps).toBe(0);
 });
 
-test("the report says when the batch size makes requests queue", async () => {
-  const { stdout } = await new Shell().run(
-    "throughput",
-    "random:in=8,out=2",
-    model,
-    "-n",
-    "4",
-    "-c",
-    "4",
-    "--max-batch-size",
-    "2",
-  );
-  expect(stdout).toContain("concurrency 4, of which 2 run at once");
+test.each([
+  ["-n 4", "4 requests, concurrency 4, of which 2 run at once"],
+  ["-n 2 --max-tokens 3", "2 requests, answers of 3 tokens, concurrency 2 (4 allowed)"],
+])("the report says what ran, and whether the batch size made requests queue: %s", async (flags, words) => {
+  const all = `${flags} -c 4 --max-batch-size 2`.split(" ");
+  const { stdout } = await new Shell().run("throughput", "random:in=8,out=2", model, ...all);
+  expect(stdout).toContain(`random:in=8,out=2: ${words}\n`);
 });
 
 test("Ctrl-C reports and saves what finished", async () => {

@@ -1,7 +1,7 @@
 // The regression gate: from two sets of runs to a decision.
 import { median } from "simple-statistics";
 import { InputError } from "../../errors.ts";
-import { describeConcurrency, describeShape } from "../load-words.ts";
+import { describeAnswers, describeConcurrency, describeShape } from "../load-words.ts";
 import type { LoadShape } from "../record.ts";
 import { amountOf, counted, listed } from "../words.ts";
 import { CONFIDENCE, independentChange, interleavedChange, judgeChange, runsToSettle } from "./change.ts";
@@ -109,21 +109,26 @@ function designNotes(baseline: Run[], candidate: Run[], figures: ComparedFigure[
   ].filter((note) => note !== false);
 }
 
+/** An older result lacks some of these. */
+interface WorkloadSettings {
+  dataset?: string;
+  maxTokens?: number | null;
+  durationS?: number | null;
+  concurrency?: number;
+  numPrompts?: number | null;
+  load?: LoadShape;
+}
+
 export function describeWorkload({ settings, requests }: Run): string {
-  const { dataset, maxTokens, durationS, concurrency, numPrompts, load } = settings as Record<
-    string,
-    string | number
-  > & {
-    load?: LoadShape;
-  };
-  const extent = durationS ? `${durationS} s` : counted(requests.sent, "request");
+  const { dataset, maxTokens, durationS, concurrency, numPrompts, load } = settings as WorkloadSettings;
   const parts = [
     dataset,
-    maxTokens && `answers of ${maxTokens} tokens`,
-    extent,
-    concurrency && describeConcurrency(Number(concurrency), Number(numPrompts ?? Infinity)),
+    describeAnswers(maxTokens),
+    durationS ? `${durationS} s` : counted(requests.sent, "request"),
+    concurrency && describeConcurrency(concurrency, numPrompts ?? Infinity),
+    load && load.kind !== "concurrency" && describeShape(load),
   ];
-  return [...parts, load && load.kind !== "concurrency" && describeShape(load)].filter(Boolean).join(", ");
+  return parts.filter(Boolean).join(", ");
 }
 
 /** With no baseline, only the limits are checked. Throws an `InputError` where the runs can't be compared. */

@@ -2,7 +2,7 @@ import type { Command } from "commander";
 import type { FigureOptions } from "../../bench/report/figures.ts";
 import { DEFAULT_SLOW_AFTER_MS, type Slo } from "../../bench/report/objectives.ts";
 import { slo } from "./slo.ts";
-import { numberWhere, share } from "./values.ts";
+import { seconds, share } from "./values.ts";
 
 export interface ResultFlags {
   csv: string;
@@ -37,7 +37,7 @@ export function addResultFlags(command: Command, defaultCsv?: string): void {
     .option(
       "--slow-after <seconds>",
       `count longer requests as slow${orOwn}`,
-      numberWhere("seconds, above 0", (value) => value > 0),
+      seconds,
       isLive ? DEFAULT_SLOW_AFTER_MS / 1000 : undefined,
     )
     .option(

@@ -1,7 +1,7 @@
 import { type Dataset, openDataset } from "../../bench/datasets/dataset.ts";
 import type { RunHooks } from "../../bench/load/hooks.ts";
 import { runHere } from "../../bench/load/local.ts";
-import { type LoadPlan, shareOf } from "../../bench/load/plan.ts";
+import { clientsOf, type LoadPlan, shareOf } from "../../bench/load/plan.ts";
 import { InProcessTarget } from "../../bench/targets/in-process.ts";
 import { grouped } from "../../bench/words.ts";
 import { limitsOf } from "../../bench/workload/length-filter.ts";
@@ -70,9 +70,9 @@ async function run(staged: Staged, hooks: RunHooks): Promise<Ran> {
 }
 
 function stageOf(staged: Staged): Stage {
-  const { flags, plan, engine } = staged;
+  const { flags, workload, plan, engine } = staged;
   const { model, maxBatchSize } = engine.info;
-  const queues = maxBatchSize < shareOf(plan.concurrency, plan.shard);
+  const queues = maxBatchSize < shareOf(clientsOf(plan, workload), plan.shard);
   log.debug(`Engine: ${JSON.stringify(engine.info)}`);
   return {
     model,

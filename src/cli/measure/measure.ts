@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { clientsOf, type LoadPlan, plannedRequests, shareOf } from "../../bench/load/plan.ts";
+import { describeAnswers } from "../../bench/load-words.ts";
 import { environment } from "../../bench/report/environment.ts";
 import { Tally } from "../../bench/report/report.ts";
 import { counted, grouped, type Row } from "../../bench/words.ts";
@@ -133,7 +134,8 @@ export async function measure(subject: Subject, flags: MeasureFlags, watch: Watc
   const stage = await subject.stage(workload, plan, flags);
 
   const { name: dataset } = subject.dataset;
-  const load = `${dataset}: ${describeExtent(plan, workload)}, ${describeLoad(plan, workload)}${stage.loadNote ?? ""}`;
+  const parts = [describeExtent(plan, workload), describeAnswers(flags.maxTokens), describeLoad(plan, workload)];
+  const load = `${dataset}: ${parts.filter(Boolean).join(", ")}${stage.loadNote ?? ""}`;
   const setup: Row[] = [...stage.heading, ["Workload", load]];
   const about = { model: stage.model, dataset, concurrency: shareOf(plan.concurrency, plan.shard), setup };
   const settings = settingsOf(subject, trial, stage);

@@ -1,4 +1,5 @@
 import { DEFAULT_DATASET } from "../../bench/datasets/dataset.ts";
+import { describeAnswers } from "../../bench/load-words.ts";
 import { throughputText } from "../../bench/report/text.ts";
 import { Backlog } from "../../bench/sweep/backlog.ts";
 import { concludeSweep, loadName } from "../../bench/sweep/conclude.ts";
@@ -78,9 +79,7 @@ function namesOf({ setup, dataset }: RunResult, { numPrompts, duration, maxToken
   const extent = [numPrompts && `${numPrompts} requests`, duration && `${duration} s`].filter(Boolean).join(" or ");
   return {
     subject: setup.flatMap(([label, value]) => (label === "Workload" ? [] : value)).join(", "),
-    workload: [dataset, maxTokens && `answers of ${maxTokens} tokens`, extent && `${extent} a point`]
-      .filter(Boolean)
-      .join(", "),
+    workload: [dataset, describeAnswers(maxTokens), extent && `${extent} a point`].filter(Boolean).join(", "),
   };
 }
 
