@@ -87,7 +87,7 @@ test.each(TYPES.filter(([datatype]) => /^(BYTES|U?INT(8|16|32))$/.test(datatype)
 
 test("text that is not UTF-8 is refused, raw and in contents", () => {
   const [tensor, latin1] = [tensorOf("BYTES", [""]), Buffer.from("café", "latin1")];
-  const words = "x has an element that is not UTF-8";
+  const words = "x has text that is not UTF-8";
   expect(() => overTheWire(tensor, [Buffer.concat([Buffer.of(4, 0, 0, 0), latin1])])).toThrow(words);
   expect(() => overTheWire({ ...tensor, contents: { bytes_contents: [latin1] } })).toThrow(words);
 });

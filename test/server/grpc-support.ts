@@ -64,7 +64,10 @@ export function outputsOf({ outputs, raw_output_contents }) {
 
 export const isFinal = ({ infer_response }) => infer_response.parameters.triton_final_response.bool_param;
 
-export const miiRequest = (prompts, kwargs = {}) => ({ request: [prompts].flat(), query_kwargs: packKwargs(kwargs) });
+export const miiRequest = (prompts, kwargs = {}) => ({
+  request: [prompts].flat().map((prompt) => Buffer.from(prompt)),
+  query_kwargs: packKwargs(kwargs),
+});
 
 /** A server over the scripted engine, whose prompts are one token id, written as text. It closes with the test. */
 export async function scriptedGrpcServer(options = {}, engineOptions = {}) {

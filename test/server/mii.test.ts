@@ -80,3 +80,19 @@ test("what MII would drop in silence is refused, and so is another deployment", 
   const other = await server.post("/mii/other", { prompts: PROMPTS });
   expect([other.status, (await other.json()).message]).toEqual([404, expect.stringContaining("/mii/tiny")]);
 });
+
+test("over gRPC, a prompt or a setting that is not UTF-8 is refused, and any that is passes", async () => {
+  const client = grpcClient(server);
+  const latin1 = Buffer.from("café", "latin1");
+  for (const [name, request] of Object.entries({
+    request: miiRequest([latin1], GREEDY),
+    stop: { ...miiRequest("Hi"), query_kwargs: { stop: { svalue: latin1 } } },
+  })) {
+    const refusal = { code: status.INVALID_ARGUMENT, details: expect.stringMatching(`^${name} .* not UTF-8`) };
+    await expect(client.ask("GeneratorReply", request)).rejects.toMatchObject(refusal);
+    expect(await heard(client.miiStream(request))).toMatchObject(refusal);
+  }
+  const prompt = "café \ufffd";
+  const { response } = await client.ask("GeneratorReply", miiRequest(prompt, { ...GREEDY, return_full_text: true }));
+  expect(response[0].response.slice(0, prompt.length)).toBe(prompt);
+});

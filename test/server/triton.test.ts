@@ -256,7 +256,7 @@ describe("gRPC", () => {
   });
 
   test("an output that is wanted in shared memory is refused, and not sent in the reply instead", async () => {
-    const outputs = [{ name: "text_output", parameters: { shared_memory_region: { string_param: "r" } } }];
+    const outputs = [{ name: "text_output", parameters: { shared_memory_region: { string_param: Buffer.from("r") } } }];
     await expect(grpcClient(server).ask("ModelInfer", inferRequest(BASE, { outputs }))).rejects.toThrow(
       "text_output has the parameter shared_memory_region",
     );
@@ -300,4 +300,13 @@ describe("gRPC", () => {
       "no output 'context_logits'",
     );
   });
+});
+
+test("a gRPC parameter is read as text, and refused if it is not UTF-8", async () => {
+  const ask = (encoding) => {
+    const parameters = { text_input: { string_param: Buffer.from("café", encoding) } };
+    return grpcClient(server).ask("ModelInfer", inferRequest({ max_tokens: 1 }, { parameters }));
+  };
+  expect(outputsOf(await ask("utf8")).text_output[0]).toMatch(/^café/);
+  await expect(ask("latin1")).rejects.toThrow(/INVALID_ARGUMENT: text_input .* not UTF-8/);
 });

@@ -1,5 +1,6 @@
 import { InputError } from "../../errors.ts";
 import { isObject } from "../../json.ts";
+import { textOf } from "../text.ts";
 
 /** The finish reason of every message of a stream but the last. */
 export const UNFINISHED = "none";
@@ -17,7 +18,7 @@ export interface RestReply {
 
 /** Exactly one is set. There is no form for a list or a null. */
 export interface Value {
-  svalue?: string;
+  svalue?: Buffer;
   ivalue?: number;
   fvalue?: number;
   bvalue?: boolean;
@@ -26,7 +27,7 @@ export interface Value {
 
 export interface GrpcRequest {
   /** The prompts. */
-  request: string[];
+  request: Buffer[];
   query_kwargs: Record<string, Value>;
 }
 
@@ -50,7 +51,7 @@ export function packKwargs(kwargs: object): Record<string, Value> {
 }
 
 function packValue(name: string, value: unknown): Value {
-  if (typeof value === "string") return { svalue: value };
+  if (typeof value === "string") return { svalue: Buffer.from(value) };
   if (typeof value === "boolean") return { bvalue: value };
   if (typeof value === "number") return Number.isSafeInteger(value) ? { ivalue: value } : { fvalue: value };
   if (isObject(value)) return { mvalue: { values: packKwargs(value) } };
@@ -63,7 +64,7 @@ export function unpackKwargs(values: Record<string, Value>): Record<string, unkn
   return Object.fromEntries(
     Object.entries(values).map(([name, { svalue, ivalue, fvalue, bvalue, mvalue }]) => [
       name,
-      mvalue ? unpackKwargs(mvalue.values) : (svalue ?? ivalue ?? fvalue ?? bvalue),
+      mvalue ? unpackKwargs(mvalue.values) : svalue ? textOf(name, svalue) : (ivalue ?? fvalue ?? bvalue),
     ]),
   );
 }

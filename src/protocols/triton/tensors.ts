@@ -1,5 +1,5 @@
-import { isUtf8 } from "node:buffer";
 import { InputError } from "../../errors.ts";
+import { textOf } from "../text.ts";
 
 /** BYTES elements are UTF-8 text here, and 64-bit integers are rounded past 2^53. */
 export type Element = string | number | boolean;
@@ -110,11 +110,6 @@ export function mismatch(tensor: TensorHeader, found: string): InputError {
   );
 }
 
-function textOf({ name }: TensorHeader, bytes: Buffer): string {
-  if (isUtf8(bytes)) return bytes.toString();
-  throw new InputError(`${name} has an element that is not UTF-8. Send text in that encoding.`);
-}
-
 /** The raw form: little-endian and unpadded. */
 export function encodeElements(tensor: Tensor): Buffer {
   const { name, datatype, data } = tensor;
@@ -153,7 +148,7 @@ export function decodeRaw(tensor: TensorHeader, bytes: Buffer): Element[] {
     at = start + bytes.readUInt32LE(at);
     texts.push(bytes.subarray(start, at));
   }
-  if (texts.length === count && at === bytes.length) return texts.map((text) => textOf(tensor, text));
+  if (texts.length === count && at === bytes.length) return texts.map((text) => textOf(tensor.name, text));
   throw mismatch(tensor, `${bytes.length} bytes that are not as many strings, each after its 32-bit length`);
 }
 
@@ -161,7 +156,7 @@ function decodeTyped(tensor: WireTensor): Element[] {
   const field = tensor.datatype === "BYTES" ? "bytes_contents" : fixedType(tensor).field;
   const values = tensor.contents?.[field] ?? [];
   if (values.length !== elementCount(tensor)) throw mismatch(tensor, `${values.length} in ${field}`);
-  return values.map((value) => (typeof value === "object" ? textOf(tensor, value) : value));
+  return values.map((value) => (typeof value === "object" ? textOf(tensor.name, value) : value));
 }
 
 /** A tensor whose elements are decoded only if they are wanted, and only after its size has been looked at. */

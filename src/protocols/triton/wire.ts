@@ -58,7 +58,7 @@ export interface ModelConfig {
 export interface Parameter {
   bool_param?: boolean;
   int64_param?: number;
-  string_param?: string;
+  string_param?: Buffer;
   double_param?: number;
   uint64_param?: number;
 }

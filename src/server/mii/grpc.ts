@@ -8,6 +8,7 @@ import {
   UNFINISHED,
   unpackKwargs,
 } from "../../protocols/mii/wire.ts";
+import { textOf } from "../../protocols/text.ts";
 import { callerOf, type GrpcProtocol, refuse, sender, unary } from "../grpc/call.ts";
 import { Refusal } from "../refusal.ts";
 import type { Caller } from "../request.ts";
@@ -15,6 +16,11 @@ import type { Service } from "../service.ts";
 import { readRequest } from "./request.ts";
 
 const NAME = "mii-grpc";
+
+function read({ request, query_kwargs }: GrpcRequest) {
+  const prompts = request.map((bytes) => textOf("request", bytes));
+  return readRequest(prompts, unpackKwargs(query_kwargs));
+}
 
 function reply(
   response: string,
@@ -34,7 +40,7 @@ function reply(
 }
 
 async function wholeReplies(service: Service, caller: Caller, request: GrpcRequest): Promise<GrpcReplies> {
-  const { generation, echo } = readRequest(request.request, unpackKwargs(request.query_kwargs));
+  const { generation, echo } = read(request);
   // MII has no health call, and this is how to ask whether it is there.
   if (generation.prompts.length === 0) return { response: [] };
   const results = await service.complete(caller, generation);
@@ -45,7 +51,7 @@ async function* streamedReplies(service: Service, caller: Caller, request: GrpcR
   if (request.request.length !== 1) {
     throw new Refusal("invalid", `A stream takes one prompt, not ${request.request.length}. Make a call for each.`);
   }
-  const { generation, stream, echo, promptTokens } = readRequest(request.request, unpackKwargs(request.query_kwargs));
+  const { generation, stream, echo, promptTokens } = read(request);
   if (!stream) return yield await wholeReplies(service, caller, request);
   let outputTokens = 0;
   for await (const updates of service.stream(caller, generation)) {

@@ -1,6 +1,7 @@
 import { randomUUID } from "node:crypto";
 import { type ServerDuplexStream, status } from "@grpc/grpc-js";
 import { onAbort } from "../../engine/on-abort.ts";
+import { textOf } from "../../protocols/text.ts";
 import { TRITON_SERVICE } from "../../protocols/triton/service.ts";
 import { encodeElements, readTensors, type Tensor } from "../../protocols/triton/tensors.ts";
 import {
@@ -25,7 +26,10 @@ function inferenceOf(service: Service, caller: Caller, request: InferRequest): I
   checkTensorParameters([...request.inputs, ...request.outputs]);
   const rows = readRows(
     readTensors(request.inputs, request.raw_input_contents),
-    Object.entries(request.parameters).map(([name, parameter]) => [name, Object.values(parameter)[0] ?? null]),
+    Object.entries(request.parameters).map(([name, { string_param, ...other }]) => [
+      name,
+      string_param ? textOf(name, string_param) : (Object.values(other)[0] ?? null),
+    ]),
   );
   const wanted = request.outputs.map(({ name }) => name);
   return new Inference(service, caller, rows, wanted);

@@ -18,7 +18,7 @@ export function openGrpc(endpoint: Endpoint, generation: Generation): Transport 
     MII_SERVICE[stream ? "GeneratorReplyStream" : "GeneratorReply"],
     (request, answer) => ({
       request: {
-        request: [request.prompt as string],
+        request: [Buffer.from(request.prompt as string)],
         query_kwargs: packKwargs({ stream, ...kwargsFor(request.outputTokens) }),
       },
       read({ response: [reply] }) {

@@ -75,7 +75,7 @@ export function inferRequest(config: ModelConfig, fields: Record<string, unknown
 }
 
 function parameter(name: string, value: unknown): Parameter {
-  if (typeof value === "string") return { string_param: value };
+  if (typeof value === "string") return { string_param: Buffer.from(value) };
   if (typeof value === "boolean") return { bool_param: value };
   if (typeof value === "number") return Number.isInteger(value) ? { int64_param: value } : { double_param: value };
   throw new InputError(`${name} is no input of the model, and a parameter is a string, a number or a boolean.`);
