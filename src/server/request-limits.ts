@@ -25,12 +25,22 @@ function checkWords({ stop, stopTokenIds, badWords = [], biasWords = {} }: Gener
   }
 }
 
+function checkLogprobs({ prompts, settings, choices = 1 }: GenerationRequest, sessionLen: number): void {
+  if (settings.logprobs === undefined) return;
+  const tokens = prompts.reduce((sum, prompt) => {
+    const own = typeof prompt === "string" ? undefined : prompt.maxTokens;
+    return sum + Math.min(own ?? settings.maxTokens ?? sessionLen, sessionLen);
+  }, 0);
+  const entries = tokens * choices * (Math.min(settings.logprobs, MOST_LOGPROBS) + 1);
+  if (entries <= LIMITS.logprobs) return;
+  throw new InputError(
+    `logprobs could come to ${entries} values, and the limit is ${LIMITS.logprobs}. Lower maxTokens, or ask for fewer answers.`,
+  );
+}
+
 /** Gives the request's number of sequences, which may not pass `capacity`. */
-export function checkLimits(
-  { prompts, settings, choices = 1, fieldNames }: GenerationRequest,
-  capacity: number,
-  sessionLen: number,
-): number {
+export function checkLimits(request: GenerationRequest, capacity: number, sessionLen: number): number {
+  const { prompts, settings, choices = 1, fieldNames } = request;
   if (prompts.length === 0) throw new InputError("The request has no prompt. Give at least one.");
   if (!Number.isInteger(choices) || choices < 1 || choices > MOST_CHOICES) {
     const name = fieldNames?.n ?? "n";
@@ -41,14 +51,7 @@ export function checkLimits(
   if (sequences > limit) {
     throw new InputError(`The request asks for ${sequences} answers, and the limit is ${limit}. Split it.`);
   }
-  const { logprobs, maxTokens = sessionLen } = settings;
-  const entries =
-    logprobs === undefined ? 0 : sequences * Math.min(maxTokens, sessionLen) * (Math.min(logprobs, MOST_LOGPROBS) + 1);
-  if (entries > LIMITS.logprobs) {
-    throw new InputError(
-      `logprobs could come to ${entries} values, and the limit is ${LIMITS.logprobs}. Lower maxTokens, or ask for fewer answers.`,
-    );
-  }
+  checkLogprobs(request, sessionLen);
   checkWords(settings);
   for (const prompt of prompts) {
     if (typeof prompt !== "object" || prompt === null) continue;

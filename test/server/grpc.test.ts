@@ -240,3 +240,11 @@ test("a busy port is reported with its flag", async () => {
   await once(busy, "listening");
   await expect(scriptedGrpcServer({ grpcPort: busy.address().port })).rejects.toThrow(/port is in use.*--grpc-port/);
 });
+
+test("Triton's max_tokens, and not the session, decides whether log-probabilities pass their limit", async () => {
+  const client = grpcClient(await scriptedGrpcServer());
+  const ask = (max_tokens) =>
+    client.ask("ModelInfer", inferRequest({ text_input: Array(4).fill(["1"]), max_tokens, return_log_probs: true }));
+  expect(outputsOf(await ask(2)).text_output).toHaveLength(4);
+  await expect(ask(ENDLESS)).rejects.toThrow(/return_log_probs could come to 1600000 values.*Lower max_tokens/);
+});

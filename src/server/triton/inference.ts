@@ -112,6 +112,7 @@ export class Inference {
       fieldNames: {
         text: "text_input",
         stop: "stop_words",
+        logprobs: "return_log_probs",
         n: spelt("num_return_sequences", "beam_width"),
         logitBias: "embedding_bias_weights",
         minTokens: spelt("min_tokens", "min_length"),
