@@ -16,6 +16,8 @@ export const LIMITS = {
   /** Bad words, and biased ones. */
   words: 1024,
   wordLength: 1024,
+  /** Characters of those words, or entries of a logit bias, counted once for each prompt, which keeps its own copy. */
+  copiedToPrompts: 2 ** 22,
   /** In one request's embedding tables, counted once for each prompt that they serve. */
   embeddingValues: 2 ** 23,
   /** Log-probabilities in one reply, those of the likeliest tokens included. */

@@ -1,8 +1,9 @@
 import { MOST_CHOICES, MOST_LOGPROBS } from "../engine/settings.ts";
 import type { GenerationSettings } from "../engine/types.ts";
 import { InputError } from "../errors.ts";
+import { isObject } from "../json.ts";
 import { LIMITS } from "./limits.ts";
-import { invalid } from "./refusal.ts";
+import { checkSize, invalid } from "./refusal.ts";
 import type { GenerationRequest } from "./request.ts";
 
 function checkWords({ stop, stopTokenIds, badWords = [], biasWords = {} }: GenerationSettings): void {
@@ -23,6 +24,19 @@ function checkWords({ stop, stopTokenIds, badWords = [], biasWords = {} }: Gener
       throw new InputError(`${name} has a word above the limit of ${LIMITS.wordLength} characters.`);
     }
   }
+}
+
+/** `lists` has the words of each prompt. Call it before they are tokenized. */
+export function checkWordTotal(field: string, lists: readonly (readonly { length: number }[] | undefined)[]): void {
+  let characters = 0;
+  for (const words of lists) for (const { length } of words ?? []) characters += length;
+  checkSize(field, characters, "characters for all prompts together", LIMITS.copiedToPrompts);
+}
+
+function checkCopies({ prompts, settings: { badWords, logitBias } }: GenerationRequest): void {
+  checkWordTotal("bad_words", Array(prompts.length).fill(badWords));
+  const biases = isObject(logitBias) ? Object.keys(logitBias).length : 0;
+  checkSize("logit_bias", prompts.length * biases, "entries for all prompts together", LIMITS.copiedToPrompts);
 }
 
 function checkLogprobs({ prompts, settings, choices = 1 }: GenerationRequest, sessionLen: number): void {
@@ -53,6 +67,7 @@ export function checkLimits(request: GenerationRequest, capacity: number, sessio
   }
   checkLogprobs(request, sessionLen);
   checkWords(settings);
+  checkCopies(request);
   for (const prompt of prompts) {
     if (typeof prompt !== "object" || prompt === null) continue;
     checkWords(prompt);

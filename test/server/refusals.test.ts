@@ -17,6 +17,7 @@ async function expectRefusal(response: Response, code: number, param: string | n
   expect(await server.engine.stats()).toMatchObject({ steps: 0 });
 }
 
+const MANY = Array(LIMITS.sequences).fill("a");
 const image = { type: "image_url", image_url: { url: "data:," } };
 
 describe.each([false, true])("with stream %s, a true status refuses", (stream) => {
@@ -76,6 +77,8 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
     [COMPLETIONS, null, { prompt: Array(9).fill("a"), n: 128 }, /1152 answers, and the limit is 1024/],
     [COMPLETIONS, "logprobs", { prompt: "a", logprobs: 21 }, /from 0 to 20/],
     [COMPLETIONS, "logprobs", { prompt: Array(8).fill("a"), n: 128, logprobs: 20, max_tokens: 99 }, /limit is 1000000/],
+    [COMPLETIONS, "bad_words", { prompt: MANY, bad_words: Array(5).fill("a".repeat(1000)) }, /5120000 .* all prompts/],
+    [COMPLETIONS, "logit_bias", { prompt: MANY, logit_bias: { ...Array(5000).fill(1) } }, /5120000 .* all prompts/],
     [COMPLETIONS, "echo", { prompt: "a", echo: true, logprobs: 0 }, /echo cannot go with logprobs/],
     [COMPLETIONS, "suffix", { prompt: "a", suffix: "b" }, /not supported/],
     [CHAT, "messages", { messages: [] }, /empty/],

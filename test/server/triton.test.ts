@@ -310,3 +310,8 @@ test("a gRPC parameter is read as text, and refused if it is not UTF-8", async (
   expect(outputsOf(await ask("utf8")).text_output[0]).toMatch(/^café/);
   await expect(ask("latin1")).rejects.toThrow(/INVALID_ARGUMENT: text_input .* not UTF-8/);
 });
+
+test.each(["bad_words", "embedding_bias_words"])("%s counts once for each prompt that it serves", async (name) => {
+  const values = { text_input: Array(1024).fill(["a"]), [name]: Array(5).fill("a".repeat(1000)) };
+  await expect(WIRES.grpc(values)).rejects.toThrow(`invalid: ${name} has 5120000 characters for all prompts`);
+});

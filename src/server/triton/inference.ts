@@ -3,6 +3,7 @@ import type { Update } from "../../engine/types.ts";
 import type { Element, Tensor } from "../../protocols/triton/tensors.ts";
 import { invalid, Refusal } from "../refusal.ts";
 import type { Caller, GenerationRequest } from "../request.ts";
+import { checkWordTotal } from "../request-limits.ts";
 import type { Service } from "../service.ts";
 import type { Row } from "./inputs.ts";
 import { type InputName, OUTPUTS, type OutputName } from "./model.ts";
@@ -100,6 +101,10 @@ export class Inference {
   }
 
   async #request(): Promise<GenerationRequest> {
+    for (const name of ["bad_words", "embedding_bias_words"] as const) {
+      const lists = this.#rows.map((row) => row[name]);
+      checkWordTotal(name, lists);
+    }
     const prompts = [];
     const tokensOf = wordTokens(this.#service);
     for (const row of this.#rows) prompts.push(await toPrompt(row, this.#service, tokensOf));
