@@ -194,6 +194,7 @@ test("draining finishes what is open, refuses what is new, and closes streams th
   for (const path of ROUTES) {
     expect(await refusalAt(path, server.post(path, BODIES[path](1)))).toEqual([503, "The server is shutting down."]);
   }
+  expect(await (await fetch(`${server.url}/healthz`)).json()).toEqual({ message: "The server is shutting down." });
   holder.cancel();
 
   const { messages, code } = await open;
@@ -247,4 +248,11 @@ test("Triton's max_tokens, and not the session, decides whether log-probabilitie
     client.ask("ModelInfer", inferRequest({ text_input: Array(4).fill(["1"]), max_tokens, return_log_probs: true }));
   expect(outputsOf(await ask(2)).text_output).toHaveLength(4);
   await expect(ask(ENDLESS)).rejects.toThrow(/return_log_probs could come to 1600000 values.*Lower max_tokens/);
+});
+
+test("a base URL that ends in a slash leaves refusals in their protocol's shape", async () => {
+  const server = await scriptedGrpcServer();
+  for (const path of ROUTES) {
+    expect(await refusalAt(path, server.post(`/${path}`, {}))).toEqual([400, expect.any(String)]);
+  }
 });

@@ -19,14 +19,14 @@ function refusalOfHttp(error: unknown): Refusal {
   return statusCode < 500 ? new Refusal("invalid", messageOf(error)) : refusalOf(error);
 }
 
-/** `protocols` are in the order in which their prefixes are tried, and the last takes every other path. */
+/** `protocols` are in the order in which their paths are tried, and the last takes every other path. */
 export function buildApp(
   service: Service,
   protocols: readonly HttpProtocol[],
   allowOrigins: readonly string[] | undefined,
 ): FastifyInstance {
   const protocolAt = (url: string) =>
-    protocols.find(({ pathPrefix }) => url.startsWith(pathPrefix)) ?? (protocols.at(-1) as HttpProtocol);
+    protocols.find(({ paths }) => paths.test(url)) ?? (protocols.at(-1) as HttpProtocol);
 
   function refuse(reply: FastifyReply, error: unknown): void {
     const { id, url } = reply.request;

@@ -16,9 +16,9 @@ export const KEYLESS = { config: { keyless: true } };
 /** A family of routes. Bodies arrive parsed as JSON, and whatever a route throws is sent as `errorBody`. */
 export interface HttpProtocol {
   name: string;
-  /** Unknown paths that start so are refused in this protocol's shape. */
-  pathPrefix: string;
-  /** Tells a client that asked for such a path where to go. */
+  /** The paths, known or not, that are refused in this protocol's shape. */
+  paths: RegExp;
+  /** Tells a client that asked for an unknown one where to go. */
   directions: string;
   errorBody(refusal: Refusal): unknown;
   addRoutes(app: FastifyInstance, service: Service): void;

@@ -11,7 +11,7 @@ const BODY = z.looseObject({ prompts: TEXTS });
 
 export const mii: HttpProtocol = {
   name: "mii",
-  pathPrefix: "/mii",
+  paths: /^\/+(mii|healthz)/,
   directions: "Post to /mii/NAME, with the name of the model.",
   errorBody: ({ message }) => ({ message }),
   addRoutes(app, service) {

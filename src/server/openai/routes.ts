@@ -21,7 +21,7 @@ async function generate(route: Route, order: Order, service: Service, reply: Fas
 
 export const openAi: HttpProtocol = {
   name: NAME,
-  pathPrefix: "/v1",
+  paths: /^\/+v1/,
   directions: "Post to /v1/chat/completions or /v1/completions. An OpenAI client's base URL ends in /v1.",
   errorBody,
   addRoutes(app, service) {

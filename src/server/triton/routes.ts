@@ -14,7 +14,7 @@ function routeOf({ params }: FastifyRequest) {
 
 export const triton: HttpProtocol = {
   name: "triton",
-  pathPrefix: "/v2",
+  paths: /^\/+v2/,
   directions: "Post to /v2/models/ensemble/generate, generate_stream or infer.",
   errorBody,
   addRoutes(app, service) {
