@@ -106,8 +106,15 @@ const UNSUPPORTED: Unsupported[] = [
   { lack: "calls it repetition_penalty", fields: { repeat_penalty: [1] } },
 ];
 
+/** As the library and JavaScript's SDKs spell a field. */
+export const camelCase = (name: string) => name.replace(/_(.)/g, (_, letter) => letter.toUpperCase());
+
 const BY_NAME = new Map(
-  UNSUPPORTED.flatMap(({ lack, fields }) => Object.entries(fields).map(([name, idle]) => [name, { lack, idle }])),
+  UNSUPPORTED.flatMap(({ lack, fields }) =>
+    Object.entries(fields).flatMap(([name, idle]) =>
+      [name, camelCase(name)].map((key) => [key, { lack, idle }] as const),
+    ),
+  ),
 );
 
 export function unsupported(field: string, lack: string): Refusal {

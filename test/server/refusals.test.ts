@@ -52,6 +52,9 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
     ["num_beams", { num_beams: 4 }, /use_beam_search/],
     ["eos_token_id", { eos_token_id: 4 }, /calls it stop_token_ids/],
     ["maxTokens", { maxTokens: 5 }, /^maxTokens is not supported: this server calls it max_tokens/],
+    ["enableThinking", { enableThinking: false }, /calls it enable_thinking/],
+    ["responseFormat", { responseFormat: { type: "json_object" } }, /does not constrain/],
+    ["beamWidth", { beamWidth: 4 }, /use_beam_search/],
     ["stop", { stop: ["maxTokens", "it's topK (--k)", 1] }, /not \[ 'maxTokens', "it's topK \(--k\)", 1 \]/],
     ["max_new_tokens", { max_new_tokens: 5 }, /calls it max_tokens/],
   ])("%s on both routes (%#)", async (param, fields, message) => {

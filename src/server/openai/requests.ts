@@ -5,7 +5,7 @@ import { parseBody } from "../parse.ts";
 import { checkSize, invalid } from "../refusal.ts";
 import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
-import { refuseUnsupported, unsupported } from "../unsupported.ts";
+import { camelCase, refuseUnsupported, unsupported } from "../unsupported.ts";
 import { checkModel, flag, givenFields, stringOrArray } from "./body.ts";
 import { checkChatTemplate, readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
 
@@ -61,10 +61,6 @@ const SHARED_FIELDS = {
   return_tokens_as_token_ids: flag,
 };
 
-const CAMEL_CASE = Object.keys(SHARED_FIELDS).map(
-  (name) => [name.replace(/_(.)/g, (_, letter) => letter.toUpperCase()), name] as const,
-);
-
 const COMPLETION = z.object({
   ...SHARED_FIELDS,
   prompt: stringOrArray("a string, an array of token ids, or an array of either"),
@@ -79,6 +75,8 @@ const CHAT = z.object({
   logprobs: flag,
   top_logprobs: number,
 });
+
+const CAMEL_CASE = Object.keys(CHAT.shape).map((name) => [camelCase(name), name] as const);
 
 type SharedBody = z.output<z.ZodObject<typeof SHARED_FIELDS>>;
 /** `n` goes as the request's `choices`; only Triton has inputs for the rest. */
@@ -149,7 +147,7 @@ function orderOf(body: SharedBody, lengthField: LengthField, generation: Generat
   };
 }
 
-/** The library and JavaScript's SDKs spell settings so, and here they would pass as unknown fields. */
+/** Such settings would pass as unknown fields. */
 function refuseCamelCase(fields: Record<string, unknown>): void {
   for (const [camel, snake] of CAMEL_CASE) {
     if (camel in fields && !(snake in fields)) throw unsupported(camel, `calls it ${snake}`);
@@ -163,8 +161,8 @@ function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, se
   // All of n answers are returned, so none is chosen as the best.
   if (fields.best_of === body.n || body.use_beam_search) delete fields.best_of;
   if (body.use_beam_search) delete fields.length_penalty;
-  refuseUnsupported(fields);
   refuseCamelCase(fields);
+  refuseUnsupported(fields);
   return body;
 }
 
