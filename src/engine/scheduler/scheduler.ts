@@ -9,6 +9,7 @@ import { LinkedList } from "./linked-list.ts";
 import { openRequests } from "./open-requests.ts";
 import { OutputForecast } from "./output-forecast.ts";
 import {
+  ABORTED,
   answerCount,
   choiceIds,
   type Outcome,
@@ -122,7 +123,7 @@ export class Scheduler {
   /** An answer that has already ended is left at that. A beam search's first id stands for all of its answers. */
   cancel(id: number): void {
     const request = this.#requests.get(id);
-    if (request) this.#end(request, { reason: "aborted" });
+    if (request) this.#end(request, ABORTED);
   }
 
   /** Ends every open request. Steps in flight are given up, and so are the cached blocks, which they may not have written. */

@@ -36,7 +36,7 @@ export async function toPrompt(row: Row, service: Service, tokensOf: WordTokens)
   };
 }
 
-/** As in TensorRT-LLM, a search ignores `top_k`, `top_p` and the seed, and by default a beam's length. */
+/** As in TensorRT-LLM, a search ignores `top_k`, `top_p`, `min_p` and the seed, and by default a beam's length. */
 function search({
   beam_width: beamWidth,
   length_penalty: lengthPenalty = 0,
