@@ -107,7 +107,7 @@ const UNSUPPORTED: Unsupported[] = [
 ];
 
 /** As the library and JavaScript's SDKs spell a field. */
-export const camelCase = (name: string) => name.replace(/_(.)/g, (_, letter) => letter.toUpperCase());
+const camelCase = (name: string) => name.replace(/_(.)/g, (_, letter) => letter.toUpperCase());
 
 const BY_NAME = new Map(
   UNSUPPORTED.flatMap(({ lack, fields }) =>
@@ -127,4 +127,15 @@ export function refuseUnsupported(body: Record<string, unknown>): void {
     const { lack, idle } = BY_NAME.get(name) ?? {};
     if (lack && !idle?.some((value) => isDeepStrictEqual(value, body[name]))) throw unsupported(name, lack);
   }
+}
+
+/** Gives a check that refuses these supported fields in camel case, where they would pass as unknown ones. */
+export function camelCaseCheck(names: string[]): (body: Record<string, unknown>) => void {
+  const meanings = new Map(names.map((name) => [camelCase(name), name]));
+  return (body) => {
+    for (const name in body) {
+      const meant = meanings.get(name);
+      if (meant && !(meant in body)) throw unsupported(name, `calls it ${meant}`);
+    }
+  };
 }

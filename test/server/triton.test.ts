@@ -315,3 +315,8 @@ test.each(["bad_words", "embedding_bias_words"])("%s counts once for each prompt
   const values = { text_input: Array(1024).fill(["a"]), [name]: Array(5).fill("a".repeat(1000)) };
   await expect(WIRES.grpc(values)).rejects.toThrow(`invalid: ${name} has 5120000 characters for all prompts`);
 });
+
+test("an input in camel case is refused with its own spelling", async () => {
+  await expect(WIRES.http({ topK: 5 })).rejects.toThrow("calls it top_k");
+  await expect(WIRES.http({ beamWidth: 2 })).rejects.toThrow("calls it beam_width");
+});

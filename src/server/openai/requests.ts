@@ -5,7 +5,7 @@ import { parseBody } from "../parse.ts";
 import { checkSize, invalid } from "../refusal.ts";
 import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
-import { camelCase, refuseUnsupported, unsupported } from "../unsupported.ts";
+import { camelCaseCheck, refuseUnsupported, unsupported } from "../unsupported.ts";
 import { checkModel, flag, givenFields, stringOrArray } from "./body.ts";
 import { checkChatTemplate, readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
 
@@ -76,7 +76,7 @@ const CHAT = z.object({
   top_logprobs: number,
 });
 
-const CAMEL_CASE = Object.keys(CHAT.shape).map((name) => [camelCase(name), name] as const);
+const refuseCamelCase = camelCaseCheck(Object.keys(CHAT.shape));
 
 type SharedBody = z.output<z.ZodObject<typeof SHARED_FIELDS>>;
 /** `n` goes as the request's `choices`; only Triton has inputs for the rest. */
@@ -145,13 +145,6 @@ function orderOf(body: SharedBody, lengthField: LengthField, generation: Generat
     returnTokenIds: body.return_token_ids ?? false,
     tokensAsIds: body.return_tokens_as_token_ids ?? false,
   };
-}
-
-/** Such settings would pass as unknown fields. */
-function refuseCamelCase(fields: Record<string, unknown>): void {
-  for (const [camel, snake] of CAMEL_CASE) {
-    if (camel in fields && !(snake in fields)) throw unsupported(camel, `calls it ${snake}`);
-  }
 }
 
 function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, service: Service): Body {

@@ -2,7 +2,7 @@ import { describeValue } from "../../engine/describe-value.ts";
 import { elementCount, type LazyTensor } from "../../protocols/triton/tensors.ts";
 import { LIMITS } from "../limits.ts";
 import { invalid, Refusal } from "../refusal.ts";
-import { refuseUnsupported } from "../unsupported.ts";
+import { camelCaseCheck, refuseUnsupported } from "../unsupported.ts";
 import { INPUTS, type InputName, REQUIRED } from "./model.ts";
 
 type ValueOf<Type> = Type extends "BYTES" ? string : Type extends "BOOL" ? boolean : number;
@@ -56,6 +56,8 @@ const SYNONYMS = new Map<string, InputName>([
 
 const MOST_ELEMENTS = LIMITS.sequences;
 
+const refuseCamelCase = camelCaseCheck(Object.keys(INPUTS));
+
 const isInput = (name: string): name is InputName => Object.hasOwn(INPUTS, name);
 
 export type Given = Omit<LazyTensor, "read"> & { read(): unknown[] };
@@ -70,6 +72,7 @@ function inputsAmong(fields: [string, unknown][]): Given[] {
     if (value === null) return [];
     if (!isInput(name) && !UNSUPPORTED.test(name)) {
       if (name === "do_sample") throw invalid(name, "is not supported. Give top_k 1 for greedy, or top_p to sample");
+      refuseCamelCase({ [name]: value });
       refuseUnsupported({ [name]: value });
       return [];
     }
