@@ -1,13 +1,15 @@
 // Preloaded into a command. On SIGUSR2 the engine's thread dies or falls silent, as ENGINE_FAULT says.
-import { isMainThread } from "node:worker_threads";
+import { isMainThread, Worker } from "node:worker_threads";
 
 if (isMainThread) {
   let engineThread;
   let ticksAtOnce = 1;
-  // It is the last to start.
-  process.on("worker", (worker) => {
-    engineThread = worker;
-  });
+  // It may start before or after the tokenizer's, so it is known by the order that only it gets.
+  const { postMessage } = Worker.prototype;
+  Worker.prototype.postMessage = function (message, ...rest) {
+    if (message?.kind === "go-on") engineThread = this;
+    return postMessage.call(this, message, ...rest);
+  };
   const { setInterval } = globalThis;
   globalThis.setInterval = (tick, ms) => setInterval(() => Array.from({ length: ticksAtOnce }, tick), ms);
 
