@@ -52,13 +52,13 @@ double flops(int threads) {
 double short_flops(int threads) {
 #ifdef LB_MULTIPLIES_SHORTS
   const double seconds = best_seconds(threads, kTries, [](int thread) {
-    Bits sums[kChains] = {};
-    const Bits factor = Bits{} + (thread + 0x12345678);
+    Bits sums[kChains / 2][2] = {};
+    const Bits factor = Bits{} + (thread + 0x12345678), factors[] = {factor + 1, factor + 2};
     for (int round = 0; round < kRounds; ++round) {
       LB_UNROLL
-      for (Bits& sum : sums) add_pairs(sum, factor, factor);
+      for (auto& two : sums) add_pairs(two, factor, factors);
     }
-    return float(sums[0][0]);
+    return float(sums[0][0][0]);
   });
   return 4.0 * kLanes * kChains * kRounds * threads / seconds;
 #else

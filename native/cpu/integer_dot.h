@@ -13,15 +13,26 @@ using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 #if defined(LB_AVX2) || (defined(LB_AVX512) && defined(__AVX512BW__) && !defined(LB_EMULATE_AVX512))
 #define LB_MULTIPLIES_SHORTS
 
-// Adds the products of each lane's two shorts. As in Tile, GCC would otherwise shuffle and spill the sums.
-LB_INLINE void add_pairs(Bits& sum, Bits a, Bits b) {
+// sums[i] += the products of each lane's two shorts in `a` and b[i]. As in Tile, GCC would otherwise shuffle and spill
+// the sums.
+template <int Count>
+LB_INLINE void add_pairs(Bits (&sums)[Count], Bits a, const Bits (&b)[Count]) {
 #if defined(LB_AVX512) && defined(__AVX512VNNI__)
-  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  LB_UNROLL
+  for (int at = 0; at < Count; ++at) asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums[at]) : "v"(a), "v"(b[at]));
 #elif defined(LB_AVX2) && defined(__AVXVNNI__)
-  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  LB_UNROLL
+  for (int at = 0; at < Count; ++at) asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums[at]) : "x"(a), "x"(b[at]));
 #else
-  Bits products;
-  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+  static_assert(Count % 2 == 0);
+  LB_UNROLL
+  for (int at = 0; at < Count; at += 2) {
+    // Zen 3 is quicker with two products before their additions, and a tile leaves only one register to spare.
+    Bits spare, reused = a;
+    asm volatile("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+                 : "+&v"(sums[at]), "+&v"(sums[at + 1]), "=&v"(spare), "+&v"(reused)
+                 : "v"(b[at]), "v"(b[at + 1]));
+  }
 #endif
 }
 #endif

@@ -81,7 +81,7 @@ struct Product {
   template <int Rows>
   void run_streaming(ThreadPool& pool) const {
     const size_t pace = matrix.panel_bytes() / size_t(run_count() * kRunSteps);
-    stream_panels<(Rows == 1 && kRegisters > 16 ? 4 : 2)>(pool, matrix, [&](auto panels, int first, int spacing) {
+    stream_panels<(kLineBytes > kCacheLine ? 1 : 2)>(pool, matrix, [&](auto panels, int first, int spacing) {
       tile<Rows, panels()>(0, first, spacing, matrix.panel<char>(first) + kStreamBytesAhead / panels(), pace);
     });
   }

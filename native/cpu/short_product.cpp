@@ -27,6 +27,23 @@ struct Fetches {
   size_t apart, pace;
 };
 
+// A pair of columns of a panel, in registers.
+class Line {
+ public:
+  LB_INLINE explicit Line(const char* weights) {
+    LB_UNROLL
+    for (int vector = 0; vector < kTileVectors; ++vector)
+      vectors_[vector] = load_as<Bits>(weights + vector * sizeof(Bits));
+  }
+
+  LB_INLINE void add_to(Bits (&sums)[kTileVectors], const void* two_inputs) const {
+    add_pairs(sums, load_as<int32_t>(two_inputs) + Bits{}, vectors_);
+  }
+
+ private:
+  Bits vectors_[kTileVectors];
+};
+
 template <int Vectors>
 LB_INLINE void add_scaled(float* totals, const Bits (&sums)[Vectors], float scale) {
   LB_UNROLL
@@ -47,10 +64,9 @@ __attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, 
     LB_UNROLL
     for (int step = 0; step < kUnroll; ++step) {
       prefetch<FetchedBytes>(ahead + step * apart);
-      add_outer_product(
-          sums, [&](int row) { return load_as<int32_t>(codes + row * sizeof(RoundedRun) + 4 * step) + Bits{}; },
-          [&](int vector) { return load_as<Bits>(weights + step * kLineBytes + vector * sizeof(Bits)); },
-          [](Bits& sum, Bits a, Bits b) { add_pairs(sum, a, b); });
+      const Line line(weights + step * kLineBytes);
+      LB_UNROLL
+      for (int row = 0; row < Rows; ++row) line.add_to(sums[row], codes + row * sizeof(RoundedRun) + 4 * step);
     }
     advance(ahead, pace);
     advance(codes, 4 * kUnroll);
@@ -119,15 +135,11 @@ struct Product {
         LB_UNROLL
         for (int part = 0; part < kRunParts; ++part) {
           const int line = part * part_lines + at;
-          const Bits pair = load_as<int32_t>(inputs.codes + 2 * line) + Bits{};
           LB_UNROLL
           for (int panel = 0; panel < Panels; ++panel) {
             const char* own = weights + panel * apart + line * kLineBytes;
             prefetch<kLineBytes>(own + ahead * kLineBytes);
-            LB_UNROLL
-            for (int vector = 0; vector < kTileVectors; ++vector) {
-              add_pairs(sums[panel][vector], pair, load_as<Bits>(own + vector * sizeof(Bits)));
-            }
+            Line(own).add_to(sums[panel], inputs.codes + 2 * line);
           }
         }
       }

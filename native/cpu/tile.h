@@ -62,32 +62,6 @@ class RowCursor {
   size_t stride_bytes_;
 };
 
-// Calls add(sums[row][vector], left(row), right(vector)), with the shorter side held in registers.
-template <class T, int Rows, int Vectors, class Left, class Right, class Add>
-LB_INLINE void add_outer_product(T (&sums)[Rows][Vectors], Left left, Right right, Add add) {
-  if constexpr (Rows < Vectors) {
-    T scalars[Rows];
-    LB_UNROLL
-    for (int row = 0; row < Rows; ++row) scalars[row] = left(row);
-    LB_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) {
-      const T operand = right(vector);
-      LB_UNROLL
-      for (int row = 0; row < Rows; ++row) add(sums[row][vector], scalars[row], operand);
-    }
-  } else {
-    T operands[Vectors];
-    LB_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) operands[vector] = right(vector);
-    LB_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const T scalar = left(row);
-      LB_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) add(sums[row][vector], scalar, operands[vector]);
-    }
-  }
-}
-
 template <int Rows, int Vectors>
 struct Tile {
   Vec sums[Rows][Vectors];
@@ -104,9 +78,28 @@ struct Tile {
   // these calls, so no result depends on the tile's shape or on what shares it.
   template <class Right>
   LB_INLINE void add(const RowCursor& left, int column, Right right) {
-    add_outer_product(
-        sums, [&](int row) { return splat(left.at(row, column)); }, right,
-        [](Vec& sum, Vec a, Vec b) { accumulate(sum, a, b); });
+    // The shorter side is held in registers.
+    if constexpr (Rows < Vectors) {
+      Vec scalars[Rows];
+      LB_UNROLL
+      for (int row = 0; row < Rows; ++row) scalars[row] = splat(left.at(row, column));
+      LB_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        const Vec operand = right(vector);
+        LB_UNROLL
+        for (int row = 0; row < Rows; ++row) accumulate(sums[row][vector], scalars[row], operand);
+      }
+    } else {
+      Vec operands[Vectors];
+      LB_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) operands[vector] = right(vector);
+      LB_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const Vec scalar = splat(left.at(row, column));
+        LB_UNROLL
+        for (int vector = 0; vector < Vectors; ++vector) accumulate(sums[row][vector], scalar, operands[vector]);
+      }
+    }
   }
 
   LB_INLINE void load_from(const float* in, size_t stride) {
