@@ -61,6 +61,7 @@ function* streamed(plan: Plan, wire: Wire, settings: MockSettings): Generator<St
   let held: Buffer[] = [STREAM_HEAD];
   if (ask.chat && roleEventMs !== undefined)
     yield { atMs: roleEventMs, bytes: Buffer.concat([...held.splice(0), wire.role]), tokens: 0 };
+  if (hold && chunks === 1) yield { atMs: ttftMs, tokens: 0, next: hold };
 
   for (let chunk = 0; chunk < chunks - 1; chunk++) {
     const soFar = usage === "every" ? usageOf(plan, (chunk + 1) * tokensPerChunk) : undefined;

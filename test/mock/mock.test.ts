@@ -121,6 +121,12 @@ describe("faults", () => {
     expect(mock.stats()).toMatchObject({ generatedTokens: 5, lateness: { writes: 1 } });
   });
 
+  test("an answer of one chunk pauses too", async () => {
+    const mock = await quick({ fault: "pause", holdMs: 1, tokensPerChunk: 1000 });
+    await elapsed(mock);
+    expect(mock.stats().preemptions).toBe(1);
+  });
+
   test("a pause delays its stream, and a stall every stream", async () => {
     const paused = await quick({ fault: "pause", holdMs: 80 });
     expect(await elapsed(paused)).toBeGreaterThan(80);

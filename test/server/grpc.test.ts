@@ -194,7 +194,10 @@ test("draining finishes what is open, refuses what is new, and closes streams th
   for (const path of ROUTES) {
     expect(await refusalAt(path, server.post(path, BODIES[path](1)))).toEqual([503, "The server is shutting down."]);
   }
+  const logged = server.logs.length;
   expect(await (await fetch(`${server.url}/healthz`)).json()).toEqual({ message: "The server is shutting down." });
+  expect((await fetch(`${server.url}/v2/health/ready`)).status).toBe(503);
+  expect(server.logs.slice(logged).filter(({ outcome }) => outcome === "unavailable")).toEqual([]);
   holder.cancel();
 
   const { messages, code } = await open;

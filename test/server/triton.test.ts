@@ -320,3 +320,7 @@ test("an input in camel case is refused with its own spelling", async () => {
   await expect(WIRES.http({ topK: 5 })).rejects.toThrow("calls it top_k");
   await expect(WIRES.http({ beamWidth: 2 })).rejects.toThrow("calls it beam_width");
 });
+
+test("cache_salt is refused, since it would keep no prefix private", async () => {
+  await expect(WIRES.http({ cache_salt: "mine" })).rejects.toThrow("cache_salt is not supported");
+});

@@ -32,7 +32,8 @@ export function buildApp(
     const { id, url } = reply.request;
     const protocol = protocolAt(url);
     const refusal = refusalOfHttp(error);
-    service.recordRefusal({ protocol: protocol.name, id }, refusal);
+    const isProbe = refusal.kind === "unavailable" && reply.request.routeOptions.config.keyless;
+    if (!isProbe) service.recordRefusal({ protocol: protocol.name, id }, refusal);
     if (refusal.kind === "overloaded" || refusal.kind === "unavailable") reply.header("retry-after", 1);
     if (refusal.kind === "unauthorized") reply.header("www-authenticate", "Bearer");
     reply.code(HTTP_STATUS[refusal.kind]).send(protocol.errorBody(refusal));

@@ -31,7 +31,7 @@ const UNSUPPORTED = new RegExp(
     "return_((context|generation)_logits|perf_metrics|kv_cache_reuse_stats|(cumulative_)?logprobs?)",
     "beam_search_diversity_rate|use_beam_search|early_stopping",
     "(runtime_)?top_p_(min|decay|reset_ids)|no_repeat_ngram_size|logit_bias|(top_)?logprobs",
-    "embedding_bias|(bad|stop)_words_list|decoder_text_input",
+    "embedding_bias|(bad|stop)_words_list|decoder_text_input|cache_salt",
     "(lora|guided|image|video|sampling)_\\w+|image",
   ].join("|")})$`,
 );
