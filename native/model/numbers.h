@@ -1,9 +1,11 @@
 // The formats that weights and the cache are stored in, and a little integer arithmetic.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "llmbench.h"
 #include "model/require.h"
@@ -63,6 +65,16 @@ inline F16 narrow(float value) {
 inline BF16 narrow_to_bf16(float value) {
   const uint32_t bits = bit_cast<uint32_t>(value);
   return {uint16_t(std::isnan(value) ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16)};
+}
+
+// With no early exit and no floats, so that it is vectorised.
+template <class T>
+bool all_finite(const T* values, size_t count) {
+  using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+  constexpr Word kExponent = sizeof(T) == 4 ? 0x7f800000 : std::is_same_v<T, F16> ? 0x7c00 : 0x7f80;
+  Word highest = 0;
+  for (size_t at = 0; at < count; ++at) highest = std::max<Word>(highest, bit_cast<Word>(values[at]) & kExponent);
+  return highest != kExponent;
 }
 
 // Calls `use` with a value of the type that `format` names.

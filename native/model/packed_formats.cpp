@@ -104,6 +104,7 @@ class Band {
         }
       }
     });
+    require(all_finite(scales_.data(), rows_ * group_stride_), "its scales hold NaN or infinity");
   }
 
   const lb_slab& slab_;

@@ -30,6 +30,14 @@ std::vector<char> cut_out(const char* table, int line_length, Span lines, Span v
   return cut;
 }
 
+void write_finite(Weight& weight, const lb_slab& slab, const void* data) {
+  with_type(slab.format, [&](auto type) {
+    require(all_finite(static_cast<const decltype(type)*>(data), size_t(slab.rows) * size_t(slab.columns)),
+            "it holds NaN or infinity");
+  });
+  weight.write(slab, data);
+}
+
 }  // namespace
 
 const Weight* WeightStore::add_matrix(lb_weight name, int layer, Part part, MatrixKind kind) {
@@ -89,11 +97,11 @@ void WeightStore::write(const lb_slab& slab, const void* data) {
   for (const auto& [rows, own_row] : overlaps(entry.part, slab)) {
     const lb_slab own{slab.weight, slab.layer, slab.format, own_row, rows.count, columns.count, slab.transposed};
     if (columns.count == slab.columns && (!slab.transposed || rows.count == slab.rows)) {
-      entry.weight->write(own, table + size_t(rows.first) * size_t(slab.columns) * value_bytes);
+      write_finite(*entry.weight, own, table + size_t(rows.first) * size_t(slab.columns) * value_bytes);
     } else if (slab.transposed) {
-      entry.weight->write(own, cut_out(table, slab.rows, columns, rows, value_bytes).data());
+      write_finite(*entry.weight, own, cut_out(table, slab.rows, columns, rows, value_bytes).data());
     } else {
-      entry.weight->write(own, cut_out(table, slab.columns, rows, columns, value_bytes).data());
+      write_finite(*entry.weight, own, cut_out(table, slab.columns, rows, columns, value_bytes).data());
     }
   }
   count_written(entry, slab.rows);

@@ -1,4 +1,4 @@
-import { writeFileSync } from "node:fs";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { prepareEngine } from "../../src/engine/engine.ts";
@@ -6,6 +6,7 @@ import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { InputError, type PipelineOptions, pipeline } from "../../src/index.ts";
 import { scratchFolder } from "../bench/support.ts";
 import { modelFixture, tinyModel } from "../support/tiny-model.ts";
+import { changedModel, refusal } from "./models/scratch.ts";
 
 function configOnly(changes: object): string {
   const folder = scratchFolder();
@@ -84,4 +85,17 @@ test("each start gives a fresh engine, and closing ends them all", async () => {
   expect([(await first.stats()).steps, (await second.stats()).steps]).toEqual([2, 0]);
   await prepared.close();
   expect([first.halted.aborted, second.halted.aborted]).toEqual([true, true]);
+});
+
+test.each(["llama2", "llama3", "gpt2"])("%s with NaN in a tensor is refused as it loads", async (name) => {
+  const folder = changedModel(name);
+  const file = join(
+    folder,
+    readdirSync(folder).find((each) => each.endsWith(".safetensors")),
+  );
+  const bytes = readFileSync(file);
+  writeFileSync(file, bytes.fill(0xff, bytes.length - 4));
+  expect(await refusal(pipeline(folder))).toMatch(
+    /cannot be loaded: it holds NaN or infinity. Download the model again/,
+  );
 });

@@ -63,6 +63,7 @@ export async function openEncoder(folder: string): Promise<Encoder> {
     model = definition
       ? fromTokenizerJson(definition, config)
       : await (await import("./sentencepiece.ts")).fromSentencePiece(path, config, namedTokens);
+    if (model.encode("a", false).length === 0) throw new Error('it has no token for "a"');
     facts = factsOf(model, namedTokens);
   } catch (error) {
     throw new InputError(`Cannot use ${path}: ${messageOf(error)}. Pass --tokenizer to use another.`);

@@ -148,6 +148,15 @@ describe("4-bit checkpoints", () => {
           editWords((words) => words.reverse()),
         ),
     ],
+    [
+      "up_proj.qweight cannot be loaded: its scales hold NaN",
+      () =>
+        withTensor(
+          "qwen2-awq",
+          "up_proj.scales",
+          editWords((words) => words.fill(-1, 5, 6)),
+        ),
+    ],
   ])("a spoilt checkpoint is refused: %s", async (words, spoil) => {
     expect(await refusalOf(spoil())).toContain(words);
   });

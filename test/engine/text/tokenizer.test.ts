@@ -90,6 +90,7 @@ test.each([
   [{ pre_tokenizer: { type: "Split", pattern: { String: " " }, behavior: "Contiguous" } }, "Contiguous"],
   [{ normalizer: { type: "Rot13" } }, "Rot13"],
   [{ model: undefined }, '"model"'],
+  [{ model: { type: "BPE", vocab: {}, merges: [] } }, 'no token for "a"'],
 ])("a tokenizer.json with %j is refused by name", async (changes, words) => {
   expect(await refusal(openTokenizer(changed("tokenizer.json", changes)))).toContain(words);
 });
