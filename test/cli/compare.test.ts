@@ -123,7 +123,7 @@ test("a result of version 0.1.0 compares with today's runs", async () => {
   copyFileSync(packagePath("test/fixtures/results/0.1.0.json"), shell.path("old.json"));
   await shell.run("throughput", SAMPLE, tinyModel("llama3"), "-n", "4", "-c", "2", "--runs", "2", "--json", "new.json");
   const { stderr } = await shell.run("compare", "old.json", "new.json", "--json", "out.json");
-  expect(stderr).toBe("");
+  expect(stderr).toBe("Saved out.json\n");
   expect(shell.json("out.json")).toMatchObject({
     baseline: { runs: 1 },
     candidate: { runs: 2 },

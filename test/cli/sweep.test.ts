@@ -59,6 +59,7 @@ test("each step makes a row, with prompts that the server has not seen", async (
     points: [{ load: 2, result: { settings: { concurrency: 2 } } }, { load: 4 }],
   });
   expect(stdout).toContain(sweep.summary);
+  expect(stderr).toContain("Sweeping concurrency over 4 and 2.");
   expect(stderr).toContain("Saved ./profile_sweep.csv, sweep.json and sweep.html\n");
   expect(shell.lines("sweep.html").join()).toContain(sweep.summary);
   expect(readdirSync(shell.path("records"))).toEqual(["concurrency-2.jsonl", "concurrency-4.jsonl"]);

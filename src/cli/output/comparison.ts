@@ -43,7 +43,9 @@ export class CompareOutputs {
   finish(comparison: Comparison, candidate: Run[]): number {
     for (const [file, render] of this.#files)
       this.saver.attempt(file, (to) => to.replace(render(comparison, candidate)));
-    readerStream(this.#files.map(([file]) => file)).write(comparisonText(comparison));
+    const files = this.#files.map(([file]) => file);
+    this.saver.announce(files);
+    readerStream(files).write(comparisonText(comparison));
     const { inconclusive } = this.#flags;
     const outcome = comparison.decision === "inconclusive" ? (inconclusive ?? "inconclusive") : comparison.decision;
     if (this.saver.hasFailed || outcome === "regression" || outcome === "fail") return EXIT.failed;

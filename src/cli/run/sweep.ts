@@ -4,7 +4,7 @@ import { throughputText } from "../../bench/report/text.ts";
 import { Backlog } from "../../bench/sweep/backlog.ts";
 import { concludeSweep, loadName } from "../../bench/sweep/conclude.ts";
 import { pointOf } from "../../bench/sweep/point.ts";
-import { nextLoad, type SweepPlan } from "../../bench/sweep/search.ts";
+import { nextLoad, type SweepPlan, seeksEdge } from "../../bench/sweep/search.ts";
 import type { Point } from "../../bench/sweep/types.ts";
 import { listed } from "../../bench/words.ts";
 import { InputError, messageOf } from "../../errors.ts";
@@ -70,6 +70,14 @@ async function measureAt(
   return { result, point };
 }
 
+function openingLine(plan: SweepPlan): string {
+  const { axis, loads } = plan;
+  if (Array.isArray(loads)) return `Sweeping ${axis} over ${listed(loads.map(String))}.`;
+  const first = loadName(axis, loads.start ?? loads.from);
+  const then = seeksEdge(plan) ? "a load fails, and then narrowing in" : "throughput levels off";
+  return `Sweeping from ${first} to at most ${loads.to}, doubling until ${then}. Ctrl-C keeps the finished points.`;
+}
+
 function progressLine({ axis }: SweepPlan, { load, meets, misses, result }: Point): string {
   const outcome = meets ? "meets the objective" : listed(misses) || result.verdict;
   return `At ${loadName(axis, load)}: ${throughputText(result)}; ${outcome}`;
@@ -88,9 +96,12 @@ async function sweep(sweeping: Sweeping): Promise<number> {
   const points: Point[] = [];
   let names = { subject: "", workload: "" };
   const finish = (interrupted: boolean) => outputs.finish(concludeSweep(plan, points, { ...names, interrupted }));
+  log.info(openingLine(plan));
   try {
     for (let load = nextLoad(plan, points); load !== undefined; load = nextLoad(plan, points)) {
       const { result, point } = await measureAt(load, points.at(-1), sweeping);
+      if (!point && points.length === 0)
+        log.warn("Interrupted before the first point had finished, so there is no result.");
       if (!point) return finish(true);
       points.push(point);
       names = namesOf(result, flags);
