@@ -10,6 +10,7 @@
 
 #include "cpu/integer_dot.h"
 #include "cpu/pages.h"
+#include "cpu/tile.h"
 
 using namespace lb::cpu;
 
@@ -53,10 +54,14 @@ double short_flops(int threads) {
 #ifdef LB_MULTIPLIES_SHORTS
   const double seconds = best_seconds(threads, kTries, [](int thread) {
     Bits sums[kChains / 2][2] = {};
-    const Bits factor = Bits{} + (thread + 0x12345678), factors[] = {factor + 1, factor + 2};
+    // One factor comes from memory, as in a product: there is no register left to keep it in.
+    const std::vector<int32_t> inputs(kChains / 2, thread + 0x12345678);
+    const Bits factors[] = {Bits{} + inputs[0], Bits{} - inputs[0]};
     for (int round = 0; round < kRounds; ++round) {
+      const int32_t* input = inputs.data();
+      advance(input, 0);
       LB_UNROLL
-      for (auto& two : sums) add_pairs(two, factor, factors);
+      for (auto& two : sums) add_pairs(two, Bits{} + *input++, factors);
     }
     return float(sums[0][0][0]);
   });
