@@ -40,8 +40,9 @@ export async function agreement(url: string): Promise<Outcome> {
       },
     };
   });
+  const met = [...ours, ...theirs].every(({ completed }) => completed === load.requests);
   return {
     table: [["Figure", "llmbench", "vllm bench serve", "Difference"], ...rows.map(({ cells }) => cells)],
-    checks: rows.map(({ check }) => check),
+    checks: [{ target: "Every request completes", met }, ...rows.map(({ check }) => check)],
   };
 }

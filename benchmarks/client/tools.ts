@@ -68,9 +68,12 @@ async function llmbench({ url, route, streams, requests, inputTokens, outputToke
   const own = await stress(
     ["--url", `${url}/v1/${route}`, "--dataset", `random:in=${inputTokens},out=${outputTokens}`],
     ["-c", streams, "-n", requests, "--stagger", staggerS, "--temperature", 0],
+    // The other tools go on past failures too. Callers look at `completed`.
+    ["--max-error-rate", 1],
   );
   return {
     completed: own.requests.completed,
+    errors: own.requests.failed > 0 ? own.findings.map(({ message }) => message) : [],
     ttftP50: own.ttftMs?.p50 as number,
     ttftP99: own.ttftMs?.p99 as number,
     tpotP50: own.tpotMs?.p50 as number,

@@ -16,11 +16,14 @@ export const servers: Section = async ({ subject, engines }) => {
     const setting = await bestSetting(engine, { prefill: SIZES.inputTokens, batch: SIZES.outputTokens });
     const room = { slots: SIZES.streams, longest: LONGEST, total: SIZES.streams * LONGEST };
     const { url, stop } = await launchServer((port) => engine.server?.(setting, room, port) as never);
-    const { data } = (await (await fetch(`${url}/v1/models`)).json()) as { data: [{ id: string }] };
-    const load = { url, model: data[0].id, tokenizer: subject.folder, route: "completions", ...SIZES } as const;
-    await TOOLS.llmbench({ ...load, streams: 4, requests: 4, outputTokens: 4 });
-    for (const { tool, results } of rows) results.push(await TOOLS[tool as keyof typeof CLIENTS](load));
-    await stop();
+    try {
+      const { data } = (await (await fetch(`${url}/v1/models`)).json()) as { data: [{ id: string }] };
+      const load = { url, model: data[0].id, tokenizer: subject.folder, route: "completions", ...SIZES } as const;
+      await TOOLS.llmbench({ ...load, streams: 4, requests: 4, outputTokens: 4 });
+      for (const { tool, results } of rows) results.push(await TOOLS[tool as keyof typeof CLIENTS](load));
+    } finally {
+      await stop();
+    }
   }
   const notes = rows.flatMap(({ name, results }) =>
     results.flatMap(({ completed, errors = [] }, index) =>
