@@ -114,8 +114,10 @@ export async function openVino(subject: Subject): Promise<Engine> {
   return {
     name: "OpenVINO GenAI",
     model: subject.name,
-    // By default its cache has 8 bits.
-    settings: [256, 1024].map((defaultStepTokens) => ({ cache: "f16", defaultStepTokens })),
+    // By default its cache has 8 bits, and it multiplies in bf16 where the processor can.
+    settings: ["default", "f32"].flatMap((precision) =>
+      [256, 1024].map((defaultStepTokens) => ({ cache: "f16", precision, defaultStepTokens })),
+    ),
     splitsPrompts: true,
     ...stepped(await scriptOf("openvino", { ...subject, folder })),
   };

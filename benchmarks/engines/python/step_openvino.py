@@ -12,6 +12,8 @@ class OpenVino:
         scheduler.cache_size = 0 if OPTIONS.get("firstToken") else 2
         scheduler.max_num_batched_tokens = OPTIONS.get("stepTokens", OPTIONS["defaultStepTokens"])
         properties = {"INFERENCE_NUM_THREADS": OPTIONS["threads"], "KV_CACHE_PRECISION": OPTIONS["cache"]}
+        if OPTIONS["precision"] != "default":
+            properties["INFERENCE_PRECISION_HINT"] = OPTIONS["precision"]
         self.pipeline = openvino_genai.ContinuousBatchingPipeline(OPTIONS["folder"], scheduler, "CPU", properties)
         self.ids = itertools.count()
         self.handles = {}
