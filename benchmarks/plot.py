@@ -14,7 +14,7 @@ OURS, THEIRS = "#1f6feb", "#9aa4b2"
 tables = [json.loads(Path(file).read_text()) for file in results]
 panels = [(table, row) for table in tables if "better" in table for row in table["rows"]]
 lines = -(-len(panels) // COLUMNS)
-figure, grid = pyplot.subplots(lines, COLUMNS, figsize=(12, 1.9 * lines), layout="constrained", squeeze=False)
+figure, grid = pyplot.subplots(lines, COLUMNS, figsize=(14, 1.9 * lines), layout="constrained", squeeze=False)
 for axes, (table, row) in zip(grid.flat, panels):
     values = [median(each) for each in zip(*(one["figures"] for one in row["rounds"]))]
     bars = axes.barh(table["columns"], values, color=[OURS] + [THEIRS] * (len(values) - 1))

@@ -100,7 +100,8 @@ async function vllm(load: Load): Promise<Measured> {
   ]);
   return {
     completed: result.completed,
-    errors: result.errors.filter(Boolean),
+    // Each is a Python traceback, whose last line names the cause.
+    errors: result.errors.filter(Boolean).map((error: string) => error.trim().split("\n").at(-1)),
     ttftP50: result.median_ttft_ms,
     ttftP99: result.p99_ttft_ms,
     tpotP50: result.median_tpot_ms,
