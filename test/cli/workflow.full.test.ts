@@ -7,7 +7,7 @@ import { expect, onTestFinished, test } from "vitest";
 import { parse } from "yaml";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
-import { freePort } from "../deploy/support.ts";
+import { freePort } from "../support/free-port.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 
 async function runSteps(model) {

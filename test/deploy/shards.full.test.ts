@@ -4,8 +4,9 @@ import { readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { promisify } from "node:util";
 import { expect, test } from "vitest";
 import { BIN, Shell } from "../cli/support.ts";
+import { freePort } from "../support/free-port.ts";
 import { tinyModel } from "../support/tiny-model.ts";
-import { daemon, freePort, manifests } from "./support.ts";
+import { daemon, manifests } from "./support.ts";
 
 /** A container's arguments as the kubelet would give them, with `given` over its own environment. */
 function argumentsOf({ spec }, given: Record<string, unknown>): string[] {

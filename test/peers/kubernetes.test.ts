@@ -6,7 +6,8 @@ import { promisify } from "node:util";
 import { expect, test } from "vitest";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
-import { daemon, freePort } from "../deploy/support.ts";
+import { daemon } from "../deploy/support.ts";
+import { freePort } from "../support/free-port.ts";
 import { peerProgram } from "./install.ts";
 
 /** A real API server with no nodes, and `kubectl` for it. */

@@ -1,12 +1,11 @@
 import { spawn } from "node:child_process";
-import { once } from "node:events";
-import { createServer } from "node:net";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
 import { stress } from "../cli/stress-support.ts";
 import { BIN } from "../cli/support.ts";
+import { freePort } from "../support/free-port.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import { peerProgram } from "./install.ts";
 import { PEER_ENV, runPeer } from "./run.ts";
@@ -30,11 +29,7 @@ const SERVERS = {
 const ENV = { ...PEER_ENV, VLLM_CPU_KVCACHE_SPACE: "1", VLLM_CPU_OMP_THREADS_BIND: "nobind", OMP_NUM_THREADS: "1" };
 
 async function started([program, ...args]: string[]): Promise<string> {
-  const probe = createServer().listen(0, "127.0.0.1");
-  await once(probe, "listening");
-  const { port } = probe.address();
-  await once(probe.close(), "close");
-
+  const port = await freePort();
   const child = spawn(program, [...args, "--host", "127.0.0.1", "--port", `${port}`], { env: ENV, detached: true });
   let output = "";
   for (const stream of [child.stdout, child.stderr]) stream.on("data", (text) => (output += text));

@@ -1,11 +1,10 @@
-import { once } from "node:events";
 import { mkdtempSync, rmSync } from "node:fs";
-import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { reach } from "../bench/targets/remote-support.ts";
 import { Shell } from "../cli/support.ts";
+import { freePort } from "../support/free-port.ts";
 import { startPeer } from "./start.ts";
 
 const folder = mkdtempSync(join(tmpdir(), "llmbench-triton-"));
@@ -13,11 +12,7 @@ const urls: Record<string, string> = {};
 let triton: Awaited<ReturnType<typeof startPeer>>;
 
 beforeAll(async () => {
-  // Triton cannot be asked for any free port.
-  const holders = [createServer(), createServer()];
-  await Promise.all(holders.map((holder) => once(holder.listen(0, "127.0.0.1"), "listening")));
-  const [http, grpc] = holders.map((holder) => `${holder.address().port}`);
-  for (const holder of holders) holder.close();
+  const [http, grpc] = [`${await freePort()}`, `${await freePort()}`];
   triton = await startPeer("triton", /Started HTTPService/, "triton/server.py", folder, http, grpc);
   Object.assign(urls, { http: `http://127.0.0.1:${http}`, grpc: `grpc://127.0.0.1:${grpc}` });
 });
