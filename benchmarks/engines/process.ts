@@ -1,7 +1,7 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { type AddressInfo, createServer } from "node:net";
 import { setTimeout } from "node:timers/promises";
+import { freePort } from "../../test/support/free-port.ts";
 import type { Command } from "./engine.ts";
 
 export const HOST = "127.0.0.1";
@@ -34,14 +34,6 @@ export function launch({ program, args, env }: Command) {
       await closed;
     },
   };
-}
-
-async function freePort(): Promise<number> {
-  const server = createServer().listen(0, HOST);
-  await once(server, "listening");
-  const { port } = server.address() as AddressInfo;
-  await once(server.close(), "close");
-  return port;
 }
 
 export async function launchServer(commandFor: (port: number) => Command) {

@@ -15,7 +15,7 @@ export async function freePort(): Promise<number> {
   try {
     await once(probe, "listening");
   } catch (error) {
-    if (error.code === "EADDRINUSE") return freePort();
+    if ((error as NodeJS.ErrnoException).code === "EADDRINUSE") return freePort();
     throw error;
   }
   await once(probe.close(), "close");
