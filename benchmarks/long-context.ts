@@ -2,7 +2,7 @@ import { median } from "simple-statistics";
 import type { DecoderSpec } from "../src/engine/models/types.ts";
 import { StepEncoder } from "../src/engine/native/step-codec.ts";
 import { Scheduler } from "../src/engine/scheduler/scheduler.ts";
-import { samplingRule } from "../src/engine/settings.ts";
+import { toSamplingParams } from "../src/engine/settings.ts";
 import type { GenerationSettings } from "../src/engine/types.ts";
 import { seededRandom } from "../src/random.ts";
 
@@ -22,7 +22,7 @@ function measure(promptLength: number, { beamWidth: width = 1, ...settings }: Ge
     ...{ id: 0, seed: 0, prefixSalt: 0, minTokens: 0, stopTokenIds: [], listenerMayStop: false },
     prompt: Int32Array.from({ length: promptLength }, token),
     maxTokens: OUTPUT_TOKENS,
-    rule: samplingRule(settings),
+    params: toSamplingParams(settings),
     beams: width > 1 ? { width, lengthPenalty: 1 } : undefined,
   });
   const decodes: number[] = [];

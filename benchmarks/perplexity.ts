@@ -52,8 +52,8 @@ function losses(windows: Int32Array[], options: PipelineOptions): number[] {
   const lossOf = (tokens: Int32Array) => {
     const chunks = Array.from(tokens.subarray(1), (next, start) => {
       const logitBias = { tokenIds: Int32Array.of(next), values: Float32Array.of(1e4) };
-      const sample = { rule: { ...GREEDY, logprobs: 0, logitBias }, uniform: 0, banned: [] };
-      return { tokens, start, length: 1, blocks, promptLength: tokens.length, sample };
+      const sample = { params: { ...GREEDY, logprobs: 0, logitBias }, uniform: 0, banned: [] };
+      return { tokens, start, length: 1, blockTables: [blocks], promptLength: tokens.length, sample };
     });
     const logprobs: number[] = [];
     for (let first = 0; first < chunks.length; first += STEP_TOKENS) {

@@ -1,6 +1,6 @@
 import { openDataset } from "../src/bench/datasets/dataset.ts";
 import { buildWorkload } from "../src/bench/workload/workload.ts";
-import { prepareEngine } from "../src/engine/engine.ts";
+import { prepareEngine } from "../src/engine/loader.ts";
 import type { IdsRequest } from "./cases.ts";
 
 /** What `llmbench throughput` samples from the dataset. */

@@ -3,7 +3,7 @@ import { quantile } from "simple-statistics";
 import type { Executor, Sample, Step } from "../src/engine/executor.ts";
 import type { DecoderSpec } from "../src/engine/models/types.ts";
 import { decodeSamples, type ResultLayout, StepEncoder } from "../src/engine/native/step-codec.ts";
-import { samplingRule } from "../src/engine/settings.ts";
+import { toSamplingParams } from "../src/engine/settings.ts";
 import { buildVocabulary } from "../src/engine/text/vocabulary.ts";
 import { type Command, createHeartbeat, type LoopMessage } from "../src/engine/worker/messages.ts";
 import { StepLoop } from "../src/engine/worker/step-loop.ts";
@@ -68,12 +68,12 @@ class TimedExecutor implements Executor {
 
 function* submissions(): Generator<Command, never> {
   const random = seededRandom(2);
-  const rule = samplingRule({});
+  const params = toSamplingParams({});
   for (let id = 0; ; id++) {
     const prompt = Int32Array.from({ length: 20 + random() * 200 }, () => random() * VOCAB_SIZE);
     const ending = { maxTokens: 50 + Math.floor(random() * 500), minTokens: 0, stopTokenIds: [0] };
     const text = { stop: ["\n\nUser:", "</answer>"], listenerMayStop: true, continuesText: true };
-    yield { kind: "submit", submission: { id, prompt, rule, seed: id, prefixSalt: 0, ...ending, ...text } };
+    yield { kind: "submit", submission: { id, prompt, params, seed: id, prefixSalt: 0, ...ending, ...text } };
   }
 }
 

@@ -6,7 +6,7 @@ import { mean, sum } from "simple-statistics";
 import { openDataset } from "../../src/bench/datasets/dataset.ts";
 import { buildWorkload } from "../../src/bench/workload/workload.ts";
 import { integer } from "../../src/cli/flags/values.ts";
-import { prepareEngine } from "../../src/engine/engine.ts";
+import { prepareEngine } from "../../src/engine/loader.ts";
 import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { spell } from "../../src/engine/text/spelling.ts";
 import { packagePath } from "../../src/paths.ts";

@@ -1,9 +1,9 @@
+import type { Engine, EngineHalt } from "./engine.ts";
 import { Mailbox } from "./mailbox.ts";
 import { onAbort } from "./on-abort.ts";
 import { PromptSource } from "./prompt-source.ts";
 import { type RequestUpdate, ResultBuilder } from "./result.ts";
 import { ABORTED, type Outcome } from "./scheduler/request.ts";
-import type { Engine, EngineHalt } from "./threaded-engine.ts";
 import type { GenerationSettings, Prompts, Update } from "./types.ts";
 
 interface CallPlan {

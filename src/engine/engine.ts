@@ -1,183 +1,276 @@
-import { availableParallelism } from "node:os";
-import { InputError } from "../errors.ts";
-import { type Backend, type CpuBackend, chooseBackend, confirmBackend, fallBack, type GpuBackend } from "./backend.ts";
-import { describeValue } from "./describe-value.ts";
-import { openModel } from "./models/open.ts";
-import { dynamicRopeOf } from "./models/rope.ts";
-import type { Model, Weights } from "./models/types.ts";
-import { ensureLibrary } from "./native/build.ts";
-import { blockBytes, formatNames, weightBytes } from "./native/footprint.ts";
-import { checkOptions, notify, optionName } from "./options.ts";
-import { fitToOptions, type Plan, planCpu, type SizedOptions } from "./plan.ts";
-import { openTokenizer, type Tokenizer } from "./text/tokenizer.ts";
-import { type Engine, ThreadedEngine } from "./threaded-engine.ts";
-import type { PipelineOptions, Placement } from "./types.ts";
-import { createHeartbeat } from "./worker/messages.ts";
-import { startWorker } from "./worker/start.ts";
+import type { Worker } from "node:worker_threads";
+import { InputError, messageOf } from "../errors.ts";
+import { type ChoiceListener, gatherChoices } from "./choices.ts";
+import { type RequestUpdate, ResultBuilder } from "./result.ts";
+import { type Capacity, whyUnfit } from "./scheduler/capacity.ts";
+import { ABORTED, choiceIds, type Outcome } from "./scheduler/request.ts";
+import type { SchedulerStats } from "./scheduler/scheduler.ts";
+import { type CheckedRequest, checkRequest, type PromptContext, type PromptOptions } from "./submission.ts";
+import type { Tokenizer } from "./text/tokenizer.ts";
+import type { EngineInfo, EngineStats, GenerationSettings, Prompt } from "./types.ts";
+import { Watchdog } from "./watchdog.ts";
+import type { Command, LoopMessage } from "./worker/messages.ts";
+import { forEachToken, processTimeMs, type StepReport } from "./worker/step-report.ts";
 
-export type { Engine };
+type RequestListener = (update: RequestUpdate) => void;
 
-/** A model and options that passed every quick check. Nothing large has been downloaded, built or loaded yet. */
-export interface PreparedEngine {
-  hasTokenizer: boolean;
-  /** Still being read, since that takes as long as loading a small model. If it is refused, so is `start`. */
-  tokenizer: Promise<Tokenizer | undefined>;
-  sessionLen: number;
-  vocabSize: number;
-  hiddenSize: number;
-  /** Does the long work. Each call gives a fresh engine. */
-  start(): Promise<Engine>;
-  /** Closes the tokenizer, and any engine that is still open. */
+type StartListener = (timeMs: number, choice: number) => void;
+
+/** Why an engine takes no more work, and how that ends a request. */
+export class EngineHalt extends Error {
+  override readonly name = "EngineHalt";
+  readonly outcome: Outcome;
+
+  constructor(outcome: Outcome) {
+    super(outcome.reason === "error" ? outcome.error : "The engine is closed.");
+    this.outcome = outcome;
+  }
+}
+
+/** The one way into a running model. */
+export interface Engine {
+  readonly info: EngineInfo;
+  readonly tokenizer: Tokenizer | undefined;
+  /** Fires when the engine fails or is closed. Its reason is an `EngineHalt`. */
+  readonly halted: AbortSignal;
+  /** It has shown no sign of life for half the time after which it is given up. */
+  readonly overdue: boolean;
+  /**
+   * The listener gets exactly one update with a result, its last, whatever happens; a bad prompt's has the error.
+   * It is never called from inside `submit` or the returned function, which cancels the request.
+   */
+  submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void;
+  /** The first half of `submit`: checks and tokenizes. A prompt that could never run is refused with an `InputError`. */
+  check(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<CheckedRequest>;
+  /** The second half. Each answer has a result of its own. `onStart` hears when it left the queue, on the clock of `performance.now()`. */
+  run(request: CheckedRequest, listener: ChoiceListener, onStart?: StartListener): () => void;
+  /** As of the last step that started, advanced or ended a request. Unlike `stats`, it does not wait for a step. */
+  readonly lastStats: SchedulerStats | undefined;
+  /** Rejects once the engine has halted. */
+  stats(): Promise<EngineStats>;
+  /** Forgets cached prefixes and zeroes counters and peaks. Rejects while requests are open. */
+  reset(): Promise<void>;
+  /** Aborts what is open and frees the model. */
   close(): Promise<void>;
 }
 
-const WATCHDOG_TICK_MS = 1000;
-
-export async function prepareEngine(name: string, given: PipelineOptions): Promise<PreparedEngine> {
-  if (typeof name !== "string" || name === "") {
-    throw new InputError(`The model must be a folder or a hub id, not ${describeValue(name)}.`);
-  }
-  checkOptions(given);
-  const { dummyWeights, onProgress } = given;
-  const opened = await openModel(name, { tokenizer: given.tokenizer, dummyWeights, onProgress });
-  const { model, options } = fitToOptions(opened, given);
-  const candidate = await chooseBackend(model, options);
-  const tokenizer = openFittingTokenizer(model);
-  const tokenizerIfAny = tokenizer.catch(() => undefined);
-
-  async function start(): Promise<Engine> {
-    // Loading can be given up, but a bad tokenizer must not cost a download or a build.
-    const onlyLoads = model.weightsAtHand && candidate.name === "cpu" && candidate.library !== undefined;
-    if (!onlyLoads) await tokenizer;
-    const startOn = (backend: Backend) => startEngine(model, tokenizer, options, backend);
-    return confirmBackend(candidate, model, options)
-      .then(startOn)
-      .catch((error) => fallBack(model, options, error).then(startOn));
-  }
-
-  const engines: Promise<Engine>[] = [];
-  return {
-    hasTokenizer: model.tokenizerFolder !== undefined,
-    tokenizer,
-    sessionLen: options.sessionLen,
-    vocabSize: model.spec.vocabSize,
-    hiddenSize: model.spec.hiddenSize,
-    start() {
-      const engine = start();
-      engines.push(engine);
-      return engine;
-    },
-    async close() {
-      // Whoever called `start` has heard of its failure.
-      await Promise.allSettled(engines.splice(0).map(async (engine) => (await engine).close()));
-      await (await tokenizerIfAny)?.close();
-    },
-  };
+interface EngineParts extends Omit<PromptContext, "vocabSize" | "hiddenSize" | "longestText"> {
+  /** Running a `StepLoop`. */
+  worker: Worker;
+  heartbeat: Int32Array;
+  watchdogTickMs: number;
+  info: EngineInfo;
+  capacity: Capacity;
 }
 
-async function openFittingTokenizer(model: Model): Promise<Tokenizer | undefined> {
-  if (model.tokenizerFolder === undefined) return undefined;
-  const tokenizer = await openTokenizer(model.tokenizerFolder);
-  if (tokenizer.vocabSize <= model.spec.vocabSize) return tokenizer;
-  await tokenizer.close();
-  throw new InputError(
-    `The tokenizer in ${model.tokenizerFolder} has ${tokenizer.vocabSize} tokens, but ${model.name} knows only ` +
-      `${model.spec.vocabSize}. Name the model's own with ${optionName("tokenizer")}.`,
-  );
+/** An answer that the worker has been told of. Only the worker ends it, for as long as the worker lives. */
+interface OpenAnswer {
+  choice: number;
+  listener: ChoiceListener;
+  onStart: StartListener | undefined;
+  result: ResultBuilder;
 }
 
-/** What a back end needs to load the model. */
-interface Launch extends Plan {
-  library: string;
-  weights: Weights;
-  threads: number;
-  placement: Placement;
+/** Waits a turn of the event loop, so that an endless run of bad prompts cannot starve it. */
+function endLater(listener: RequestListener, outcome: Outcome): void {
+  setImmediate(() => listener(new ResultBuilder().finish(outcome)));
 }
 
-async function launchOnCpu(model: Model, options: SizedOptions, backend: CpuBackend): Promise<Launch> {
-  if (options.eager) notify(options, `${optionName("eager")} has no effect: the CPU always runs one step at a time.`);
-  const { tp = 1, threads = tp } = options;
-  if (threads < tp)
-    notify(
-      options,
-      `${optionName("threads")} is ${threads}, but each of the ${tp} ranks needs a thread, so ${tp} run.`,
-    );
-  const { problem, library: built } = backend;
-  const [weights, library] = await Promise.all([model.fetchWeights(), built ?? ensureLibrary(options.onProgress)]);
-  const whyNotCuda = problem ? { summary: problem.summary, message: problem.message } : null;
-  return {
-    ...planCpu(model.spec, options, weights.format),
-    library,
-    weights,
-    threads: Math.max(options.threads ?? availableParallelism(), tp),
-    placement: { backend: "cpu", device: null, whyNotCuda },
-  };
-}
+/** The calling thread's side of the engine. It relays, and ends requests itself only where the worker cannot. */
+export class ThreadedEngine implements Engine {
+  readonly info: EngineInfo;
+  readonly tokenizer: Tokenizer | undefined;
+  lastStats: SchedulerStats | undefined;
+  readonly #context: PromptContext;
+  readonly #capacity: Capacity;
+  readonly #worker: Worker;
+  readonly #watchdog: Watchdog;
+  readonly #halt = new AbortController();
+  readonly #open = new Map<number, OpenAnswer>();
+  /** How to end each request that is being checked. */
+  readonly #unchecked = new Set<(outcome: Outcome) => void>();
+  readonly #questions: { resolve(stats: EngineStats): void; reject(error: unknown): void }[] = [];
+  readonly #finished: Promise<void>;
+  #markFinished = () => {};
+  /** While `closing`, the worker still reports; once `gone`, it is no longer heard. */
+  #state: "running" | "closing" | "gone" = "running";
+  #outbox: Command[] = [];
+  #lastId = 0;
 
-async function launchOnGpu(model: Model, options: SizedOptions, { cuda, plan }: GpuBackend): Promise<Launch> {
-  const useCpu = `Set ${optionName("backend")} to cpu`;
-  if (options.threads !== undefined) {
-    notify(options, `${optionName("threads")} has no effect on the GPU. ${useCpu} to compute on threads.`);
+  constructor({ worker, heartbeat, watchdogTickMs, info, capacity, tokenizer, eosTokenIds, dynamicRope }: EngineParts) {
+    this.#capacity = capacity;
+    this.info = info;
+    this.tokenizer = tokenizer;
+    const longestText = info.sessionLen * (tokenizer?.longestToken ?? 0);
+    this.#context = {
+      vocabSize: info.vocabSize,
+      hiddenSize: info.hiddenSize,
+      tokenizer,
+      eosTokenIds,
+      longestText,
+      dynamicRope,
+    };
+    this.#worker = worker;
+    this.#finished = new Promise((resolve) => {
+      this.#markFinished = resolve;
+    });
+    this.#watchdog = new Watchdog(heartbeat, watchdogTickMs, (why) => {
+      this.#abandon(`The engine stalled: ${why}.`);
+      // A thread stuck in native code may never exit, so nothing waits for it.
+      void worker.terminate();
+      worker.unref();
+      this.#markFinished();
+    });
+    worker.on("message", (message: LoopMessage) => this.#receive(message));
+    worker.on("error", (error) => this.#abandon(`The engine's thread died: ${messageOf(error)}`));
+    worker.on("exit", (code) => {
+      this.#abandon(`The engine's thread exited with code ${code}.`);
+      this.#markFinished();
+    });
+    this.#updateVigil();
   }
-  if (options.quantize && model.spec.packing) {
-    notify(options, `${optionName("quantize")} has no effect: the layers have 4 bits, and a GPU keeps the rest in 16.`);
-  }
-  let weights = await model.fetchWeights();
-  if (weights.format === "f32") {
-    notify(options, `The GPU computes in 16 bits, so the weights of ${model.name} run as f16. ${useCpu} for f32.`);
-    weights = { ...weights, format: "f16" };
-  }
-  const placement: Placement = { backend: "cuda", device: cuda.card?.name ?? null, whyNotCuda: null };
-  return { ...plan, library: cuda.library, weights, threads: 1, placement };
-}
 
-async function startEngine(
-  model: Model,
-  openingTokenizer: Promise<Tokenizer | undefined>,
-  options: SizedOptions,
-  backend: Backend,
-): Promise<Engine> {
-  const { spec } = model;
-  const onGpu = backend.name === "cuda";
-  const { placement, ...launch } = await (onGpu
-    ? launchOnGpu(model, options, backend)
-    : launchOnCpu(model, options, backend));
-  const { storage } = launch;
-  const { format } = launch.weights;
-  const overlap = onGpu && !options.eager;
-  const heartbeat = createHeartbeat();
-  const { worker, kernels, scheduling } = await startWorker(
-    { ...launch, spec, heartbeat, overlap },
-    openingTokenizer.then((opened) => opened?.vocabulary),
-    options.onProgress,
-  );
-  const tokenizer = await openingTokenizer;
-  return new ThreadedEngine({
-    worker,
-    heartbeat,
-    watchdogTickMs: WATCHDOG_TICK_MS,
-    tokenizer,
-    eosTokenIds: [...model.eosTokenIds, tokenizer?.eosTokenId].filter((id) => id !== undefined),
-    dynamicRope: dynamicRopeOf(spec),
-    room: scheduling,
-    info: {
-      model: model.name,
-      architecture: model.architecture,
-      ...placement,
-      kernels,
-      threads: launch.threads,
-      eager: !overlap,
-      tp: storage.ranks,
-      ...formatNames(spec, format, storage, onGpu),
-      weightBytes: storage.ranks * weightBytes(spec, format, storage),
-      blockSize: scheduling.blockSize,
-      blockCount: scheduling.blockCount,
-      blockBytes: storage.ranks * blockBytes(spec, format, scheduling.blockSize, storage),
-      prefixCacheTokens: scheduling.prefixCacheTokens,
-      maxBatchSize: scheduling.maxBatchSize,
-      sessionLen: scheduling.sessionLen,
-      vocabSize: spec.vocabSize,
-      hiddenSize: spec.hiddenSize,
-    },
-  });
+  get halted(): AbortSignal {
+    return this.#halt.signal;
+  }
+
+  get overdue(): boolean {
+    return this.#watchdog.overdue;
+  }
+
+  submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void {
+    const endUnchecked = (outcome: Outcome) => {
+      if (this.#unchecked.delete(endUnchecked)) endLater(listener, outcome);
+    };
+    let cancel = () => endUnchecked(ABORTED);
+    this.#unchecked.add(endUnchecked);
+    if (this.halted.aborted) {
+      endUnchecked(this.#haltReason.outcome);
+    } else {
+      checkRequest(prompt, settings, this.#context).then(
+        (request) => {
+          if (this.#unchecked.delete(endUnchecked)) cancel = this.run(request, gatherChoices(request, listener));
+        },
+        (error) => endUnchecked({ reason: "error", error: messageOf(error) }),
+      );
+    }
+    return () => cancel();
+  }
+
+  async check(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<CheckedRequest> {
+    const request = await checkRequest(prompt, settings, this.#context, options);
+    const unfit = whyUnfit(request, this.#capacity);
+    if (unfit) throw new InputError(unfit);
+    return request;
+  }
+
+  run(request: CheckedRequest, listener: ChoiceListener, onStart?: StartListener): () => void {
+    const submission = { ...request, id: this.#lastId + 1 };
+    const ids = choiceIds(submission);
+    this.#lastId += ids.length;
+    for (const [choice, id] of ids.entries()) {
+      if (this.halted.aborted) {
+        endLater((update) => listener(update, choice), this.#haltReason.outcome);
+        continue;
+      }
+      const result = new ResultBuilder();
+      result.begin(request.prompt.length, request.params.logprobs !== undefined);
+      this.#open.set(id, { choice, listener, onStart, result });
+    }
+    this.#send({ kind: "submit", submission });
+    return () => {
+      for (const id of ids) if (this.#open.has(id)) this.#send({ kind: "cancel", id });
+    };
+  }
+
+  stats(): Promise<EngineStats> {
+    return this.#ask({ kind: "stats" });
+  }
+
+  async reset(): Promise<void> {
+    const { running, waiting } = await this.#ask({ kind: "reset" });
+    if (running + waiting > 0) throw new Error(`The engine cannot be reset with ${running + waiting} requests open.`);
+  }
+
+  close(): Promise<void> {
+    if (this.#state === "running") {
+      this.#send({ kind: "close" });
+      this.#state = "closing";
+      this.#halt.abort(new EngineHalt(ABORTED));
+    }
+    return this.#finished;
+  }
+
+  get #haltReason(): EngineHalt {
+    return this.halted.reason;
+  }
+
+  #end(id: number, outcome: Outcome, text?: string, cachedTokens?: number): void {
+    const answer = this.#open.get(id);
+    this.#open.delete(id);
+    answer?.listener(answer.result.finish(outcome, text, cachedTokens), answer.choice);
+  }
+
+  async #ask(command: Command): Promise<EngineStats> {
+    this.halted.throwIfAborted();
+    return new Promise((resolve, reject) => {
+      this.#questions.push({ resolve, reject });
+      this.#send(command);
+    });
+  }
+
+  #send(command: Command): void {
+    if (this.#state !== "running" || this.#outbox.push(command) > 1) return;
+    setImmediate(() => {
+      this.#worker.postMessage(this.#outbox);
+      this.#outbox = [];
+      this.#updateVigil();
+    });
+  }
+
+  #receive(message: LoopMessage): void {
+    if (this.#state === "gone") return;
+    this.#watchdog.heardFrom();
+    if (message.kind !== "failed") this.lastStats = message.stats;
+    if (message.kind === "report") this.#deliver(message.report);
+    else if (message.kind === "answer") this.#questions.shift()?.resolve(message.stats);
+    else this.#abandon(message.error, message.report);
+    this.#updateVigil();
+  }
+
+  #deliver(report: StepReport): void {
+    const now = performance.now();
+    for (const { id, timeMs } of report.starts) {
+      const answer = this.#open.get(id);
+      answer?.onStart?.(timeMs - processTimeMs() + now, answer.choice);
+    }
+    forEachToken(report, (id, tokenId, text, logprobs) => {
+      const answer = this.#open.get(id);
+      answer?.listener(answer.result.add(tokenId, text, logprobs, now), answer.choice);
+    });
+    for (const { id, outcome, text, cachedTokens } of report.endings) this.#end(id, outcome, text, cachedTokens);
+  }
+
+  /** The worker will say no more, so whatever it has not ended ends here: with `error`, unless the engine was closed first. */
+  #abandon(error: string, lastReport?: StepReport): void {
+    if (this.#state === "gone") return;
+    this.#state = "gone";
+    this.#watchdog.setWatching(false);
+    // Until its exit, which frees the model.
+    this.#worker.ref();
+    this.#halt.abort(new EngineHalt({ reason: "error", error }));
+    if (lastReport) this.#deliver(lastReport);
+    for (const id of [...this.#open.keys()]) this.#end(id, this.#haltReason.outcome);
+    for (const end of this.#unchecked) end(this.#haltReason.outcome);
+    for (const question of this.#questions.splice(0)) question.reject(this.#haltReason);
+  }
+
+  /** The worker keeps the process alive, and is watched, exactly while it owes an answer. */
+  #updateVigil(): void {
+    if (this.#state === "gone") return;
+    const owing = this.#state === "closing" || this.#open.size > 0 || this.#questions.length > 0;
+    this.#watchdog.setWatching(owing);
+    if (owing) this.#worker.ref();
+    else this.#worker.unref();
+  }
 }

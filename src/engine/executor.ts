@@ -1,5 +1,5 @@
 /** How one token is chosen. The order of the fields is the order in which they apply. */
-export interface SamplingRule {
+export interface SamplingParams {
   logitBias: { tokenIds: Int32Array; values: Float32Array };
   /** Over the prompt and the output; 1 is off. */
   repetitionPenalty: number;
@@ -21,13 +21,22 @@ export interface SamplingRule {
 }
 
 /** Asks for the token that follows a chunk. */
-export interface SampleOrder {
-  rule: SamplingRule;
+export interface SampleRequest {
+  params: SamplingParams;
   /** In [0, 1). The caller draws it, so that a seed gives the same tokens however steps are cut. */
   uniform: number;
   /** Ids that may not be chosen this time, such as EOS below the minimum length. */
   banned: readonly number[];
 }
+
+/** Layers that share a block table. All groups draw their blocks from one pool. */
+export interface CacheGroup {
+  /** How many keys a query sees, its own included; null for full attention. */
+  window: number | null;
+}
+
+/** In a block table, a block that has left the sliding window. */
+export const NO_BLOCK = -1;
 
 /** Positions `start` to `start + length` of one sequence. Keys and values before `start` are in its blocks. */
 export interface Chunk {
@@ -35,11 +44,16 @@ export interface Chunk {
   tokens: Int32Array;
   start: number;
   length: number;
-  /** Block `i` holds positions from `i * blockSize`. It covers `start + length` at least. */
-  blocks: readonly number[];
-  sample?: SampleOrder | undefined;
+  /**
+   * One block table for each cache group. Entry `i` holds the positions from `i * blockSize`, and a table covers
+   * `start + length` at least. Entries that lie wholly before position `start - window + 1` may be `NO_BLOCK`.
+   */
+  blockTables: readonly (readonly number[])[];
+  sample?: SampleRequest | undefined;
   /** Dynamic rope depends on it. */
   promptLength: number;
+  /** The sequence has passed LongRoPE's original context length, so all of its positions use the long factors. */
+  longRope?: boolean | undefined;
   /** The chunk's last token is not known yet: it is this sample of the step submitted before. */
   lastTokenFromSample?: number | undefined;
   /** Rows of `hiddenSize` values. The token `vocabSize + i` stands for row `i`. */

@@ -1,7 +1,8 @@
 import { InputError } from "../errors.ts";
 import { Call } from "./call.ts";
 import { describeValue } from "./describe-value.ts";
-import { type Engine, prepareEngine } from "./engine.ts";
+import type { Engine } from "./engine.ts";
+import { prepareEngine } from "./loader.ts";
 import { checkSettings } from "./settings.ts";
 import type { CallOptions, Pipeline, PipelineOptions, Prompts, Result, Update } from "./types.ts";
 

@@ -1,7 +1,7 @@
 import { InputError } from "../errors.ts";
 import { describeValue } from "./describe-value.ts";
 import { checkEmbeddingTable } from "./embedding-table.ts";
-import type { SamplingRule } from "./executor.ts";
+import type { SamplingParams } from "./executor.ts";
 import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./fields.ts";
 import type { GenerationSettings } from "./types.ts";
 
@@ -130,7 +130,7 @@ export function stopStrings({ stop = [] }: GenerationSettings): string[] {
 
 const NO_BIAS = { tokenIds: new Int32Array(0), values: new Float32Array(0) };
 
-export function samplingRule(settings: GenerationSettings): SamplingRule {
+export function toSamplingParams(settings: GenerationSettings): SamplingParams {
   const { logitBias, temperature = 0 } = settings;
   return {
     logitBias: logitBias

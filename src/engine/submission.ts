@@ -8,8 +8,8 @@ import {
   checkSettings,
   checkTokenIds,
   NEEDS_TOKENIZER,
-  samplingRule,
   stopStrings,
+  toSamplingParams,
 } from "./settings.ts";
 import type { TemplateVariables } from "./text/protocol.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
@@ -87,7 +87,7 @@ export async function checkRequest(
     ...request,
     prompt: placed,
     badWords,
-    rule: samplingRule({ ...settings, logitBias }),
+    params: toSamplingParams({ ...settings, logitBias }),
     prefixSalt: prefixSalt(placed.length, request.embeddings, context, options),
   };
 }

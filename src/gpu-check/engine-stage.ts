@@ -2,7 +2,8 @@
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { median, sum } from "simple-statistics";
-import { type Engine, prepareEngine } from "../engine/engine.ts";
+import type { Engine } from "../engine/engine.ts";
+import { prepareEngine } from "../engine/loader.ts";
 import { findCuda } from "../engine/native/cuda/find.ts";
 import { startUpCheck } from "../engine/native/cuda/start-up-check.ts";
 import { pipelineOver } from "../engine/pipeline.ts";

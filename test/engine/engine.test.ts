@@ -1,7 +1,7 @@
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
-import { prepareEngine } from "../../src/engine/engine.ts";
+import { prepareEngine } from "../../src/engine/loader.ts";
 import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { InputError, type PipelineOptions, pipeline } from "../../src/index.ts";
 import { scratchFolder } from "../bench/support.ts";

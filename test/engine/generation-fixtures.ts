@@ -1,6 +1,6 @@
 import { readFileSync } from "node:fs";
 import { expect, onTestFinished } from "vitest";
-import { prepareEngine } from "../../src/engine/engine.ts";
+import { prepareEngine } from "../../src/engine/loader.ts";
 import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { packagePath } from "../../src/paths.ts";
 import { modelFixture } from "../support/tiny-model.ts";

@@ -1,5 +1,5 @@
 import { describe, expect, test } from "vitest";
-import { prepareEngine } from "../../src/engine/engine.ts";
+import { prepareEngine } from "../../src/engine/loader.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import {
   EXPECTED,

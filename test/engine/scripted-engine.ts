@@ -1,8 +1,8 @@
 import { once } from "node:events";
 import { Worker } from "node:worker_threads";
 import { onTestFinished } from "vitest";
+import { ThreadedEngine } from "../../src/engine/engine.ts";
 import { pipelineOver } from "../../src/engine/pipeline.ts";
-import { ThreadedEngine } from "../../src/engine/threaded-engine.ts";
 import { createHeartbeat } from "../../src/engine/worker/messages.ts";
 
 export const VOCAB_SIZE = 1_000_000;
@@ -38,7 +38,7 @@ export async function scriptedEngine({
     watchdogTickMs,
     tokenizer: undefined,
     eosTokenIds,
-    room: scheduling,
+    capacity: scheduling,
     info: {
       ...scheduling,
       model: "scripted",

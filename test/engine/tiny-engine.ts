@@ -1,4 +1,4 @@
-import { prepareEngine } from "../../src/engine/engine.ts";
+import { prepareEngine } from "../../src/engine/loader.ts";
 import { pipelineOver } from "../../src/engine/pipeline.ts";
 import type { PipelineOptions } from "../../src/index.ts";
 import { uniformAt } from "../../src/random.ts";

@@ -24,14 +24,16 @@ export async function predict(name: TinyModelName, loaded: Loaded): Promise<Floa
   const tokens = Int32Array.from(fixture.tokens);
   const blockCount = Math.ceil(tokens.length / BLOCK_SIZE);
   const blocks = Array.from({ length: blockCount }, (_, place) => blockCount - 1 - place);
-  const sample = { rule: { ...GREEDY, logprobs: spec.vocabSize }, uniform: 0, banned: [] };
+  const sample = { params: { ...GREEDY, logprobs: spec.vocabSize }, uniform: 0, banned: [] };
   const logprobs = new Float32Array(fixture.positions.length * spec.vocabSize).fill(Number.NaN);
   const library = loaded.library ?? (await ensureLibrary());
   const executor = createNativeExecutor({ ...loaded, library, threads: 1, blockSize: BLOCK_SIZE, blockCount });
   try {
     let start = 0;
     for (const [row, position] of fixture.positions.entries()) {
-      executor.submit({ chunks: [{ tokens, start, length: position + 1 - start, blocks, sample, promptLength: 1 }] });
+      executor.submit({
+        chunks: [{ tokens, start, length: position + 1 - start, blockTables: [blocks], sample, promptLength: 1 }],
+      });
       start = position + 1;
       const [result] = executor.collect();
       const top = result?.kind === "token" ? (result.logprobs?.top ?? []) : [];

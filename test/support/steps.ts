@@ -1,6 +1,6 @@
-import type { SamplingRule } from "../../src/engine/executor.ts";
+import type { SamplingParams } from "../../src/engine/executor.ts";
 
-export const GREEDY: SamplingRule = {
+export const GREEDY: SamplingParams = {
   logitBias: { tokenIds: new Int32Array(), values: new Float32Array() },
   repetitionPenalty: 1,
   frequencyPenalty: 0,

@@ -1,4 +1,5 @@
-import { type Engine, prepareEngine } from "../../engine/engine.ts";
+import type { Engine } from "../../engine/engine.ts";
+import { prepareEngine } from "../../engine/loader.ts";
 import { pipelineOver } from "../../engine/pipeline.ts";
 import { checkSettings } from "../../engine/settings.ts";
 import type { Prompt } from "../../engine/types.ts";

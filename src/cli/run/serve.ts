@@ -1,4 +1,5 @@
-import { type Engine, prepareEngine } from "../../engine/engine.ts";
+import type { Engine } from "../../engine/engine.ts";
+import { prepareEngine } from "../../engine/loader.ts";
 import { exitWithoutWaiting } from "../../engine/native/exit.ts";
 import { InputError } from "../../errors.ts";
 import { hostWarnings, isLoopback, tryPort } from "../../server/host-checks.ts";

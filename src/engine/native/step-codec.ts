@@ -1,4 +1,4 @@
-import type { Chunk, Sample, SampleOrder, Step, TokenLogprob } from "../executor.ts";
+import type { Chunk, Sample, SampleRequest, Step, TokenLogprob } from "../executor.ts";
 import { ropeThetaScale } from "../models/rope.ts";
 import type { DecoderSpec } from "../models/types.ts";
 import { type NativeStep, NONE } from "./abi.ts";
@@ -65,7 +65,7 @@ export class StepEncoder {
   }
 
   #addChunk(chunk: Chunk): void {
-    const { tokens, start, length, blocks, lastTokenFromSample, embeddings, promptLength } = chunk;
+    const { tokens, start, length, blockTables, lastTokenFromSample, embeddings, promptLength } = chunk;
     const lists = this.#lists;
     const end = start + length;
     lists.chunks
@@ -75,7 +75,7 @@ export class StepEncoder {
     if (embeddings) this.#addEmbeddedTokens(chunk, embeddings);
     else lists.tokens.ints(tokens, start, end);
     for (let at = start; at < end; at++) lists.ropeThetaScales.float(ropeThetaScale(this.#spec, promptLength, at));
-    lists.blocks.ints(blocks, 0, Math.ceil(end / this.#blockSize));
+    for (const blocks of blockTables) lists.blocks.ints(blocks, 0, Math.ceil(end / this.#blockSize));
   }
 
   #addEmbeddedTokens(chunk: Chunk, embeddings: Float32Array): void {
@@ -105,34 +105,34 @@ export class StepEncoder {
     return distinct;
   }
 
-  #addOrder(index: number, chunk: Chunk, { rule, uniform, banned }: SampleOrder): number | undefined {
+  #addOrder(index: number, chunk: Chunk, { params, uniform, banned }: SampleRequest): number | undefined {
     const { orders, biases, histories } = this.#lists;
-    const { tokenIds, values } = rule.logitBias;
+    const { tokenIds, values } = params.logitBias;
     for (let at = 0; at < tokenIds.length; at++) biases.int(tokenIds[at] as number).float(values[at] as number);
     for (const tokenId of banned) biases.int(tokenId).float(Number.NEGATIVE_INFINITY);
-    const penalized = rule.repetitionPenalty !== 1 || rule.frequencyPenalty !== 0 || rule.presencePenalty !== 0;
-    const prompt = rule.repetitionPenalty === 1 ? NO_TOKENS : this.#distinctPromptTokens(chunk);
+    const penalized = params.repetitionPenalty !== 1 || params.frequencyPenalty !== 0 || params.presencePenalty !== 0;
+    const prompt = params.repetitionPenalty === 1 ? NO_TOKENS : this.#distinctPromptTokens(chunk);
     const outputLength = penalized ? chunk.start + chunk.length - chunk.promptLength : 0;
     if (penalized) {
       histories.ints(prompt, 0, prompt.length);
       histories.ints(chunk.tokens, chunk.promptLength, chunk.promptLength + outputLength);
     }
-    const logprobs = rule.logprobs === undefined ? undefined : Math.min(rule.logprobs, this.#spec.vocabSize);
+    const logprobs = params.logprobs === undefined ? undefined : Math.min(params.logprobs, this.#spec.vocabSize);
     orders
       .int(index)
       .int(tokenIds.length + banned.length)
       .int(prompt.length + outputLength)
       .int(prompt.length)
-      .float(rule.repetitionPenalty)
-      .float(rule.frequencyPenalty)
-      .float(rule.presencePenalty)
-      .float(rule.temperature)
-      .float(rule.minP)
-      .int(Math.min(rule.topK, this.#spec.vocabSize))
-      .float(rule.topP)
+      .float(params.repetitionPenalty)
+      .float(params.frequencyPenalty)
+      .float(params.presencePenalty)
+      .float(params.temperature)
+      .float(params.minP)
+      .int(Math.min(params.topK, this.#spec.vocabSize))
+      .float(params.topP)
       .float(Math.min(uniform, LARGEST_UNIFORM))
       .int(logprobs ?? NONE)
-      .int(rule.scoresBeam ?? false);
+      .int(params.scoresBeam ?? false);
     return logprobs;
   }
 }

@@ -1,4 +1,4 @@
-import type { SampledToken, SamplingRule, TokenLogprob } from "../executor.ts";
+import type { SampledToken, SamplingParams, TokenLogprob } from "../executor.ts";
 import type { RequestSpec } from "./request.ts";
 
 export interface BeamRule {
@@ -32,7 +32,7 @@ export interface Move {
 /** Decides which beams go on and which end, as transformers does by default. It knows nothing of the cache. */
 export class BeamSearch {
   /** Asks for as many candidates as one beam could contribute. */
-  readonly rule: SamplingRule;
+  readonly params: SamplingParams;
   readonly #beams: BeamRule;
   readonly #outputLimit: number;
   readonly #reportedTop: number | undefined;
@@ -42,12 +42,12 @@ export class BeamSearch {
   readonly #offers = new Map<number, TokenLogprob[]>();
   #length = 0;
 
-  constructor(beams: BeamRule, { rule, stopTokenIds, listenerMayStop }: RequestSpec, outputLimit: number) {
+  constructor(beams: BeamRule, { params, stopTokenIds, listenerMayStop }: RequestSpec, outputLimit: number) {
     this.#beams = beams;
     this.#outputLimit = outputLimit;
-    this.#reportedTop = rule.logprobs;
+    this.#reportedTop = params.logprobs;
     const candidates = beams.width * (listenerMayStop ? 2 : 1) + stopTokenIds.length;
-    this.rule = { ...rule, temperature: 0, scoresBeam: true, logprobs: Math.max(candidates, rule.logprobs ?? 0) };
+    this.params = { ...params, temperature: 0, scoresBeam: true, logprobs: Math.max(candidates, params.logprobs ?? 0) };
   }
 
   /** Takes a beam's likeliest tokens, and tells whether every beam's are in. Recomputed beams take several steps. */

@@ -1,17 +1,17 @@
 import { BadWords } from "./bad-words.ts";
 import { BeamSearch } from "./beam-search.ts";
 import type { BlockPool } from "./block-pool.ts";
+import { type Capacity, outputCapacity } from "./capacity.ts";
 import { choiceIds, type Request, type RequestSpec } from "./request.ts";
-import { outputRoom, type Room } from "./room.ts";
 import { Sequence } from "./sequence.ts";
 
 /**
  * A beam search is one request. Sampled answers need nothing of each other, so each is a request of its own: they can
  * then outnumber the batch, and a small cache runs them in turn where a group would have to cut them short.
  */
-export function openRequests(given: RequestSpec, room: Room, pool: BlockPool): Request[] {
+export function openRequests(given: RequestSpec, room: Capacity, pool: BlockPool): Request[] {
   const { id: family, beams, choices = 1 } = given;
-  const outputLimit = Math.min(given.maxTokens, outputRoom(given, room));
+  const outputLimit = Math.min(given.maxTokens, outputCapacity(given, room));
   const badWords = given.badWords && new BadWords(given.badWords);
   const specs =
     beams || choices === 1

@@ -1,4 +1,4 @@
-import type { SamplingRule } from "../executor.ts";
+import type { SamplingParams } from "../executor.ts";
 import type { BadWords } from "./bad-words.ts";
 import type { BeamRule, BeamSearch } from "./beam-search.ts";
 import type { Linked } from "./linked-list.ts";
@@ -21,7 +21,7 @@ export interface RequestSpec {
   badWords?: readonly (readonly number[])[] | undefined;
   /** Whether the listener may end it, as a stop string does. */
   listenerMayStop: boolean;
-  rule: SamplingRule;
+  params: SamplingParams;
   /** With it, the answers are the best that a beam search finds. */
   beams?: BeamRule | undefined;
   /** The first answer's; each further one takes the next. */

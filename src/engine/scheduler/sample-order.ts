@@ -1,16 +1,16 @@
 import { uniformAt } from "../../random.ts";
-import type { SampleOrder } from "../executor.ts";
+import type { SampleRequest } from "../executor.ts";
 import { outputLength, type Request } from "./request.ts";
 import type { Sequence } from "./sequence.ts";
 
 const NOTHING_BANNED: readonly number[] = [];
 
-export function sampleOrder(request: Request, { tokens, length }: Sequence): SampleOrder {
-  const { rule, seed, minTokens, stopTokenIds } = request.spec;
+export function sampleRequest(request: Request, { tokens, length }: Sequence): SampleRequest {
+  const { params, seed, minTokens, stopTokenIds } = request.spec;
   const produced = outputLength(request);
   const badTokens = request.badWords?.bannedAfter(tokens, length) ?? NOTHING_BANNED;
   return {
-    rule: request.search?.rule ?? rule,
+    params: request.search?.params ?? params,
     uniform: uniformAt(seed, produced),
     banned: produced < minTokens ? [...stopTokenIds, ...badTokens] : badTokens,
   };

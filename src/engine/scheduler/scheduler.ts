@@ -1,10 +1,11 @@
 import assert from "node:assert";
-import type { BlockCopy, Chunk, Sample, SampledToken, Step } from "../executor.ts";
+import type { BlockCopy, CacheGroup, Chunk, Sample, SampledToken, Step } from "../executor.ts";
 import type { EngineStats } from "../types.ts";
 import { Admission } from "./admission.ts";
 import { moveBeams } from "./beam-blocks.ts";
 import type { BeamSearch } from "./beam-search.ts";
 import { BlockPool, type PoolShape } from "./block-pool.ts";
+import { batchSlots, whyUnfit } from "./capacity.ts";
 import { LinkedList } from "./linked-list.ts";
 import { openRequests } from "./open-requests.ts";
 import { OutputForecast } from "./output-forecast.ts";
@@ -19,14 +20,17 @@ import {
   roleOf,
   type TokenRole,
 } from "./request.ts";
-import { seatCount, whyUnfit } from "./room.ts";
-import { needsItsSamples, sampleOrder } from "./sample-order.ts";
+import { needsItsSamples, sampleRequest } from "./sample-order.ts";
 import type { Sequence } from "./sequence.ts";
 import { type BudgetPolicy, StepBudget } from "./step-budget.ts";
 
 export interface SchedulerConfig extends PoolShape, BudgetPolicy {
   maxBatchSize: number;
   sessionLen: number;
+  /** Default: one group of full attention. */
+  cacheGroups?: readonly CacheGroup[] | undefined;
+  /** LongRoPE's original context length. A sequence that outgrows it is recomputed with the long factors. */
+  longRopeAfter?: number | undefined;
 }
 
 /** Hears of each answer under its own id. A beam search's tokens all come at its end. */
@@ -89,7 +93,7 @@ export class Scheduler {
     this.#listener = listener;
     this.#pool = new BlockPool(config);
     this.#admission = new Admission(config, this.#pool, this.#running);
-    this.#freeSeats = seatCount(config);
+    this.#freeSeats = batchSlots(config);
   }
 
   get idle(): boolean {
@@ -269,12 +273,12 @@ export class Scheduler {
     if (length === 0) return;
     const { tokens, computed: start, blocks, awaitedSample: lastTokenFromSample } = sequence;
     const { prompt, embeddings } = request.spec;
-    const sample = length === sequence.uncomputed ? sampleOrder(request, sequence) : undefined;
+    const sample = length === sequence.uncomputed ? sampleRequest(request, sequence) : undefined;
     plan.chunks.push({
       tokens,
       start,
       length,
-      blocks,
+      blockTables: [blocks],
       sample,
       promptLength: prompt.length,
       lastTokenFromSample,

@@ -10,8 +10,8 @@ const model = await openModel(tinyModel("llama3"));
 const settings = { library: await ensureLibrary(), spec: model.spec, threads: 1, blockSize: 16, blockCount: 8 };
 const heartbeat = new Int32Array(new SharedArrayBuffer(4));
 const tokens = Int32Array.from({ length: 20 }, (_, index) => 7 * index + 3);
-const sample = { rule: { ...GREEDY, logprobs: 3 }, uniform: 0, banned: [] };
-const prompt = { tokens, start: 0, length: 20, blocks: [0, 1], sample, promptLength: 20 };
+const sample = { params: { ...GREEDY, logprobs: 3 }, uniform: 0, banned: [] };
+const prompt = { tokens, start: 0, length: 20, blockTables: [[0, 1]], sample, promptLength: 20 };
 const executor = createNativeExecutor({ ...settings, weights: await model.fetchWeights(), heartbeat });
 
 function run(chunk, blockCopies = []) {
@@ -29,7 +29,7 @@ test("the heartbeat counts layers", () => {
 
 test("a block copy forks a sequence", () => {
   const expected = run({});
-  const fork = { start: 19, length: 1, blocks: [0, 5] };
+  const fork = { start: 19, length: 1, blockTables: [[0, 5]] };
   expect(run(fork)).not.toEqual(expected);
   expect(run(fork, [{ from: 1, to: 5 }])).toEqual(expected);
 });
@@ -53,14 +53,14 @@ test("a token past the vocabulary takes its row of the supplied embeddings", () 
 });
 
 test("a bad step throws the library's reason, and the next one runs", () => {
-  expect(() => run({ blocks: [0, 8] })).toThrow("a block is outside the cache");
-  expect(() => run({ blocks: [0] })).toThrow("2 values were needed");
+  expect(() => run({ blockTables: [[0, 8]] })).toThrow("a block is outside the cache");
+  expect(() => run({ blockTables: [[0]] })).toThrow("2 values were needed");
   expect(run({}).kind).toBe("token");
 });
 
 test("settings at the edge of a float still give a token", () => {
-  const rule = { ...GREEDY, temperature: 1e-60, topP: 1e-60, topK: 2 ** 40 };
-  expect(run({ sample: { ...sample, rule, uniform: 1 - 2 ** -40 } }).tokenId).toBe(run({}).tokenId);
+  const params = { ...GREEDY, temperature: 1e-60, topP: 1e-60, topK: 2 ** 40 };
+  expect(run({ sample: { ...sample, params, uniform: 1 - 2 ** -40 } }).tokenId).toBe(run({}).tokenId);
 });
 
 test.each(["f32", "f16", "bf16"])("dummy %s weights give finite, varied logits", (format) => {

@@ -43,7 +43,7 @@ test.each(LOOPS)("%s: 256 sessions of up to 160k tokens pass through a cache tha
   for (let id = 0; id < SESSIONS; id++) {
     const ending = { maxTokens: Infinity, minTokens: 0, stopTokenIds: [], listenerMayStop: true };
     const prompt = corpus.subarray(id, id + PROMPT_TOKENS);
-    scheduler.add({ id, prompt, rule: GREEDY, seed: id, prefixSalt: 0, ...ending });
+    scheduler.add({ id, prompt, params: GREEDY, seed: id, prefixSalt: 0, ...ending });
   }
   while (!scheduler.drained) turn(scheduler, executor);
 

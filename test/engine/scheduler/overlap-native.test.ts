@@ -5,7 +5,7 @@ import { ensureLibrary } from "../../../src/engine/native/build.ts";
 import { createNativeExecutor } from "../../../src/engine/native/executor.ts";
 import { overlappedTurn, plainTurn, type Turn } from "../../../src/engine/scheduler/loops.ts";
 import { Scheduler } from "../../../src/engine/scheduler/scheduler.ts";
-import { samplingRule } from "../../../src/engine/settings.ts";
+import { toSamplingParams } from "../../../src/engine/settings.ts";
 import type { GenerationSettings } from "../../../src/index.ts";
 import { tinyModel } from "../../support/tiny-model.ts";
 import { tinyPrompt } from "../tiny-engine.ts";
@@ -44,8 +44,17 @@ function generate(turn: Turn) {
     const lengths =
       id < TEACHERS ? { maxTokens: 1, minTokens: 0 } : { maxTokens: 60, minTokens: settings.minTokens ?? 0 };
     const prompt = Int32Array.from(tinyPrompt(id % 2, 3 + ((7 * id) % 40)));
-    const rule = samplingRule({ ...settings, logprobs: 2 });
-    scheduler.add({ id, prompt, rule, ...lengths, stopTokenIds: [9], listenerMayStop: false, seed: id, prefixSalt: 0 });
+    const params = toSamplingParams({ ...settings, logprobs: 2 });
+    scheduler.add({
+      id,
+      prompt,
+      params,
+      ...lengths,
+      stopTokenIds: [9],
+      listenerMayStop: false,
+      seed: id,
+      prefixSalt: 0,
+    });
   }
   while (!scheduler.drained) turn(scheduler, executor);
   executor.close();

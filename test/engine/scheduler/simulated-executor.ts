@@ -144,8 +144,8 @@ export class SimulatedExecutor implements Executor {
       context = mix(context, entry);
     }
     if (!sample) return [];
-    if (sample.rule.scoresBeam) {
-      const top = likeliest(context, sample.rule.logprobs, sample.banned);
+    if (sample.params.scoresBeam) {
+      const top = likeliest(context, sample.params.logprobs, sample.banned);
       return [{ kind: "token", tokenId: top[0].tokenId, logprobs: { chosen: top[0].logprob, top } }];
     }
     const tokenId = choose(context, sample.uniform, sample.banned, this.brittle);
@@ -158,7 +158,7 @@ export class SimulatedExecutor implements Executor {
     return sample.kind === "token" ? sample.tokenId : 1;
   }
 
-  #slot({ blocks }: Chunk, position: number): number {
+  #slot({ blockTables: [blocks] }: Chunk, position: number): number {
     const slot =
       (blocks[Math.floor(position / this.#blockSize)] ?? -1) * this.#blockSize + (position % this.#blockSize);
     if (slot < 0 || slot >= this.#cache.length) assert.fail(`position ${position} has no block in the pool`);

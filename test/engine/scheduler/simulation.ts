@@ -1,11 +1,11 @@
 import assert from "node:assert";
-import type { Executor, SamplingRule, Step } from "../../../src/engine/executor.ts";
+import type { Executor, SamplingParams, Step } from "../../../src/engine/executor.ts";
 import { overlappedTurn, plainTurn, type Turn } from "../../../src/engine/scheduler/loops.ts";
 import type { Outcome, RequestSpec } from "../../../src/engine/scheduler/request.ts";
 import { Scheduler, type SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
 import { Sequence } from "../../../src/engine/scheduler/sequence.ts";
 import { maxStepTokens } from "../../../src/engine/scheduler/step-budget.ts";
-import { samplingRule } from "../../../src/engine/settings.ts";
+import { toSamplingParams } from "../../../src/engine/settings.ts";
 import { uniformAt } from "../../../src/random.ts";
 import { answersAlone, beamMeetsStop, type Expected } from "./answers-alone.ts";
 import { SIMULATED_VOCAB, SimulatedExecutor, SimulatedFailure } from "./simulated-executor.ts";
@@ -36,7 +36,7 @@ export const LOOPS: [string, Turn][] = [
   ["overlapped", overlappedTurn],
 ];
 
-const RULE = samplingRule({});
+const RULE = toSamplingParams({});
 
 /** A beam can hold blocks before any step shows its table, so tables are noted as they get blocks. */
 let onTable = (_: readonly number[]) => {};
@@ -58,7 +58,7 @@ export class Simulation {
   readonly #tables = new Set<readonly number[]>();
   readonly #cancelled = new Set<Tracked>();
   /** Each request has a bias table of its own, which tells whose a chunk is. */
-  readonly #byBias = new Map<SamplingRule["logitBias"], Tracked>();
+  readonly #byBias = new Map<SamplingParams["logitBias"], Tracked>();
   readonly #turn: Turn;
   #stepsSinceEnding = 0;
 
@@ -99,7 +99,7 @@ export class Simulation {
       minTokens: 0,
       stopTokenIds: [],
       listenerMayStop: stopsAt !== undefined,
-      rule: { ...RULE, logitBias: { ...RULE.logitBias } },
+      params: { ...RULE, logitBias: { ...RULE.logitBias } },
       seed: id,
       prefixSalt: 0,
       ...overrides,
@@ -115,7 +115,7 @@ export class Simulation {
       this.requests.push(request);
       this.open.add(request);
     }
-    this.#byBias.set(spec.rule.logitBias, this.requests[id]);
+    this.#byBias.set(spec.params.logitBias, this.requests[id]);
     this.scheduler.add(spec);
     return this.requests[id];
   }
@@ -177,7 +177,7 @@ export class Simulation {
   #noteStep({ chunks }: Step): void {
     for (const { length, sample } of chunks) {
       this.computedTokens += length;
-      if (sample) (this.#byBias.get(sample.rule.logitBias) as Tracked).orderedSamples++;
+      if (sample) (this.#byBias.get(sample.params.logitBias) as Tracked).orderedSamples++;
     }
   }
 
@@ -188,7 +188,11 @@ export class Simulation {
     const tokens = chunks.reduce((sum, chunk) => sum + chunk.length, 0);
     assert(tokens <= numTokensPerIter || maxPrefillIters !== undefined, "the step is over its budget");
     assert(tokens <= maxStepTokens(this.config), "the step would not fit a GPU's workspace");
-    for (const { start, length, blocks } of chunks) {
+    for (const {
+      start,
+      length,
+      blockTables: [blocks],
+    } of chunks) {
       assert(length > 0 && blocks.length * blockSize >= start + length, "a chunk in flight lacks its blocks");
     }
   }

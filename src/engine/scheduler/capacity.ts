@@ -1,6 +1,6 @@
 import type { RequestSpec } from "./request.ts";
 
-export interface Room {
+export interface Capacity {
   sessionLen: number;
   blockCount: number;
   blockSize: number;
@@ -11,37 +11,37 @@ export interface Room {
 type Demand = Pick<RequestSpec, "prompt" | "minTokens" | "beams">;
 
 /** The most sequences that run at once. Each needs a token of every step. */
-export function seatCount({ maxBatchSize, numTokensPerIter = maxBatchSize }: Room): number {
+export function batchSlots({ maxBatchSize, numTokensPerIter = maxBatchSize }: Capacity): number {
   return Math.min(maxBatchSize, numTokensPerIter);
 }
 
 /** The longest answer that an empty pool holds. At worst, beams share only the prompt's full blocks. */
-function roomInPool({ prompt, beams }: Demand, { blockCount, blockSize }: Room): number {
+export function cacheOutputCapacity({ prompt, beams }: Demand, { blockCount, blockSize }: Capacity): number {
   const shared = Math.min(Math.floor(prompt.length / blockSize), blockCount);
   const blocksEach = shared + Math.floor((blockCount - shared) / (beams?.width ?? 1));
   // The last token of an answer is never run, so it needs no place in the cache.
   return blocksEach * blockSize + 1 - prompt.length;
 }
 
-export function outputRoom(demand: Demand, room: Room): number {
-  return Math.min(room.sessionLen - demand.prompt.length, roomInPool(demand, room));
+export function outputCapacity(demand: Demand, capacity: Capacity): number {
+  return Math.min(capacity.sessionLen - demand.prompt.length, cacheOutputCapacity(demand, capacity));
 }
 
 /** Why a request could never run, even alone. */
-export function whyUnfit(demand: Demand, room: Room): string | undefined {
+export function whyUnfit(demand: Demand, capacity: Capacity): string | undefined {
   const { prompt, minTokens, beams } = demand;
-  const { sessionLen, blockCount, blockSize, maxBatchSize } = room;
-  if (beams && beams.width > seatCount(room)) {
+  const { sessionLen, blockCount, blockSize, maxBatchSize } = capacity;
+  if (beams && beams.width > batchSlots(capacity)) {
     const option =
       beams.width > maxBatchSize ? "maxBatchSize (--max-batch-size)" : "numTokensPerIter (--num-tokens-per-iter)";
-    return `${beams.width} beams do not fit a step of ${seatCount(room)} sequences. Use fewer, or raise ${option}.`;
+    return `${beams.width} beams do not fit a step of ${batchSlots(capacity)} sequences. Use fewer, or raise ${option}.`;
   }
   const least = Math.max(1, minTokens);
   const less = beams ? "Shorten it, use fewer beams" : "Shorten it";
   const limit =
     prompt.length + least > sessionLen
       ? `the session length of ${sessionLen}. Shorten it, or raise sessionLen (--session-len)`
-      : least > roomInPool(demand, room)
+      : least > cacheOutputCapacity(demand, capacity)
         ? `the whole cache of ${blockCount * blockSize} tokens. ${less}, or raise cacheBlocks (--cache-blocks) ` +
           "or cacheMaxEntryCount (--cache-max-entry-count)"
         : undefined;

@@ -1,0 +1,181 @@
+import { availableParallelism } from "node:os";
+import { InputError } from "../errors.ts";
+import { type Backend, type CpuBackend, chooseBackend, confirmBackend, fallBack, type GpuBackend } from "./backend.ts";
+import { describeValue } from "./describe-value.ts";
+import { type Engine, ThreadedEngine } from "./engine.ts";
+import { openModel } from "./models/open.ts";
+import { dynamicRopeOf } from "./models/rope.ts";
+import type { Model, Weights } from "./models/types.ts";
+import { ensureLibrary } from "./native/build.ts";
+import { blockBytes, formatNames, weightBytes } from "./native/footprint.ts";
+import { checkOptions, notify, optionName } from "./options.ts";
+import { fitToOptions, type Plan, planCpu, type SizedOptions } from "./plan.ts";
+import { openTokenizer, type Tokenizer } from "./text/tokenizer.ts";
+import type { PipelineOptions, Placement } from "./types.ts";
+import { createHeartbeat } from "./worker/messages.ts";
+import { startWorker } from "./worker/start.ts";
+
+/** A model and options that passed every quick check. Nothing large has been downloaded, built or loaded yet. */
+export interface PreparedEngine {
+  hasTokenizer: boolean;
+  /** Still being read, since that takes as long as loading a small model. If it is refused, so is `start`. */
+  tokenizer: Promise<Tokenizer | undefined>;
+  sessionLen: number;
+  vocabSize: number;
+  hiddenSize: number;
+  /** Does the long work. Each call gives a fresh engine. */
+  start(): Promise<Engine>;
+  /** Closes the tokenizer, and any engine that is still open. */
+  close(): Promise<void>;
+}
+
+const WATCHDOG_TICK_MS = 1000;
+
+export async function prepareEngine(name: string, given: PipelineOptions): Promise<PreparedEngine> {
+  if (typeof name !== "string" || name === "") {
+    throw new InputError(`The model must be a folder or a hub id, not ${describeValue(name)}.`);
+  }
+  checkOptions(given);
+  const { dummyWeights, onProgress } = given;
+  const opened = await openModel(name, { tokenizer: given.tokenizer, dummyWeights, onProgress });
+  const { model, options } = fitToOptions(opened, given);
+  const candidate = await chooseBackend(model, options);
+  const tokenizer = openFittingTokenizer(model);
+  const tokenizerIfAny = tokenizer.catch(() => undefined);
+
+  async function start(): Promise<Engine> {
+    // Loading can be given up, but a bad tokenizer must not cost a download or a build.
+    const onlyLoads = model.weightsAtHand && candidate.name === "cpu" && candidate.library !== undefined;
+    if (!onlyLoads) await tokenizer;
+    const startOn = (backend: Backend) => startEngine(model, tokenizer, options, backend);
+    return confirmBackend(candidate, model, options)
+      .then(startOn)
+      .catch((error) => fallBack(model, options, error).then(startOn));
+  }
+
+  const engines: Promise<Engine>[] = [];
+  return {
+    hasTokenizer: model.tokenizerFolder !== undefined,
+    tokenizer,
+    sessionLen: options.sessionLen,
+    vocabSize: model.spec.vocabSize,
+    hiddenSize: model.spec.hiddenSize,
+    start() {
+      const engine = start();
+      engines.push(engine);
+      return engine;
+    },
+    async close() {
+      // Whoever called `start` has heard of its failure.
+      await Promise.allSettled(engines.splice(0).map(async (engine) => (await engine).close()));
+      await (await tokenizerIfAny)?.close();
+    },
+  };
+}
+
+async function openFittingTokenizer(model: Model): Promise<Tokenizer | undefined> {
+  if (model.tokenizerFolder === undefined) return undefined;
+  const tokenizer = await openTokenizer(model.tokenizerFolder);
+  if (tokenizer.vocabSize <= model.spec.vocabSize) return tokenizer;
+  await tokenizer.close();
+  throw new InputError(
+    `The tokenizer in ${model.tokenizerFolder} has ${tokenizer.vocabSize} tokens, but ${model.name} knows only ` +
+      `${model.spec.vocabSize}. Name the model's own with ${optionName("tokenizer")}.`,
+  );
+}
+
+/** What a back end needs to load the model. */
+interface Launch extends Plan {
+  library: string;
+  weights: Weights;
+  threads: number;
+  placement: Placement;
+}
+
+async function launchOnCpu(model: Model, options: SizedOptions, backend: CpuBackend): Promise<Launch> {
+  if (options.eager) notify(options, `${optionName("eager")} has no effect: the CPU always runs one step at a time.`);
+  const { tp = 1, threads = tp } = options;
+  if (threads < tp)
+    notify(
+      options,
+      `${optionName("threads")} is ${threads}, but each of the ${tp} ranks needs a thread, so ${tp} run.`,
+    );
+  const { problem, library: built } = backend;
+  const [weights, library] = await Promise.all([model.fetchWeights(), built ?? ensureLibrary(options.onProgress)]);
+  const whyNotCuda = problem ? { summary: problem.summary, message: problem.message } : null;
+  return {
+    ...planCpu(model.spec, options, weights.format),
+    library,
+    weights,
+    threads: Math.max(options.threads ?? availableParallelism(), tp),
+    placement: { backend: "cpu", device: null, whyNotCuda },
+  };
+}
+
+async function launchOnGpu(model: Model, options: SizedOptions, { cuda, plan }: GpuBackend): Promise<Launch> {
+  const useCpu = `Set ${optionName("backend")} to cpu`;
+  if (options.threads !== undefined) {
+    notify(options, `${optionName("threads")} has no effect on the GPU. ${useCpu} to compute on threads.`);
+  }
+  if (options.quantize && model.spec.packing) {
+    notify(options, `${optionName("quantize")} has no effect: the layers have 4 bits, and a GPU keeps the rest in 16.`);
+  }
+  let weights = await model.fetchWeights();
+  if (weights.format === "f32") {
+    notify(options, `The GPU computes in 16 bits, so the weights of ${model.name} run as f16. ${useCpu} for f32.`);
+    weights = { ...weights, format: "f16" };
+  }
+  const placement: Placement = { backend: "cuda", device: cuda.card?.name ?? null, whyNotCuda: null };
+  return { ...plan, library: cuda.library, weights, threads: 1, placement };
+}
+
+async function startEngine(
+  model: Model,
+  openingTokenizer: Promise<Tokenizer | undefined>,
+  options: SizedOptions,
+  backend: Backend,
+): Promise<Engine> {
+  const { spec } = model;
+  const onGpu = backend.name === "cuda";
+  const { placement, ...launch } = await (onGpu
+    ? launchOnGpu(model, options, backend)
+    : launchOnCpu(model, options, backend));
+  const { storage } = launch;
+  const { format } = launch.weights;
+  const overlap = onGpu && !options.eager;
+  const heartbeat = createHeartbeat();
+  const { worker, kernels, scheduling } = await startWorker(
+    { ...launch, spec, heartbeat, overlap },
+    openingTokenizer.then((opened) => opened?.vocabulary),
+    options.onProgress,
+  );
+  const tokenizer = await openingTokenizer;
+  return new ThreadedEngine({
+    worker,
+    heartbeat,
+    watchdogTickMs: WATCHDOG_TICK_MS,
+    tokenizer,
+    eosTokenIds: [...model.eosTokenIds, tokenizer?.eosTokenId].filter((id) => id !== undefined),
+    dynamicRope: dynamicRopeOf(spec),
+    capacity: scheduling,
+    info: {
+      model: model.name,
+      architecture: model.architecture,
+      ...placement,
+      kernels,
+      threads: launch.threads,
+      eager: !overlap,
+      tp: storage.ranks,
+      ...formatNames(spec, format, storage, onGpu),
+      weightBytes: storage.ranks * weightBytes(spec, format, storage),
+      blockSize: scheduling.blockSize,
+      blockCount: scheduling.blockCount,
+      blockBytes: storage.ranks * blockBytes(spec, format, scheduling.blockSize, storage),
+      prefixCacheTokens: scheduling.prefixCacheTokens,
+      maxBatchSize: scheduling.maxBatchSize,
+      sessionLen: scheduling.sessionLen,
+      vocabSize: spec.vocabSize,
+      hiddenSize: spec.hiddenSize,
+    },
+  });
+}
