@@ -10,12 +10,23 @@ function oneOf(...choices: unknown[]): FieldRule {
   return { expected, accepts: (value) => choices.includes(value) };
 }
 
+/** The float format that each value of `dtype` asks for. `auto` leaves the choice to the loader. */
+export const DTYPE_FORMATS = {
+  auto: undefined,
+  bfloat16: "bf16",
+  float16: "f16",
+  float32: "f32",
+  half: "f16",
+  float: "f32",
+} as const satisfies Record<NonNullable<PipelineOptions["dtype"]>, unknown>;
+
 const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
   backend: oneOf("auto", "cpu", "cuda"),
   eager: BOOLEAN,
   threads: wholeNumber(1, 1024),
   tokenizer: { expected: "a folder or a hub id", accepts: (value) => typeof value === "string" && value !== "" },
   dummyWeights: BOOLEAN,
+  dtype: oneOf(...Object.keys(DTYPE_FORMATS)),
   tp: wholeNumber(1, 1024),
   quantPolicy: oneOf(0, 4, 8),
   modelFormat: oneOf("hf", "awq", "gptq"),

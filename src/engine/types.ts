@@ -12,6 +12,11 @@ export interface PipelineOptions {
   tokenizer?: string;
   /** Random weights in the model's shape; only `config.json` is needed. */
   dummyWeights?: boolean;
+  /**
+   * The precision of float weights. `half` means `float16` and `float` means `float32`, as in vLLM.
+   * Default `auto`: the checkpoint's own, but a GPU runs an f32 or mixed checkpoint as bf16.
+   */
+  dtype?: "auto" | "bfloat16" | "float16" | "float32" | "half" | "float";
   /** Splits the model among so many GPUs, or groups of the CPU's threads. Default 1. */
   tp?: number;
   /** Keeps the cache in 8 or 4 bits. Default 0, which keeps it in floats. */
@@ -183,6 +188,11 @@ export interface EngineInfo extends Placement {
   blockSize: number;
   blockCount: number;
   blockBytes: number;
+  /**
+   * Above 1 for a model that mixes sliding-window and full-attention layers. The groups share one pool and a token
+   * takes a slot in each, so the pool holds `blockCount * blockSize / cacheGroups` tokens of full context.
+   */
+  cacheGroups?: number;
   prefixCacheTokens: number;
   maxBatchSize: number;
   sessionLen: number;

@@ -23,6 +23,7 @@ async function expectRefusal(model: string, options: object, message: RegExp) {
 test.each([
   [{ session_len: 10 }, /Unknown option session_len.*sessionLen/],
   [{ threads: 0 }, /threads \(--threads\) must be a whole number from 1 to 1024, not 0/],
+  [{ dtype: "fp8" }, /dtype \(--dtype\) must be auto, bfloat16, float16, float32, half or float, not 'fp8'/],
   [{ cacheBlockSeqLen: 24 }, /cacheBlockSeqLen \(--cache-block-seq-len\) must be a multiple of 16/],
   [{ cacheMaxEntryCount: 2 }, /--cache-max-entry-count\) must be a share above 0 and at most 1, not 2/],
   [{ cacheMaxEntryCount: 0.5, cacheBlocks: 8 }, /Give one of them/],

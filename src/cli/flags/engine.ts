@@ -1,4 +1,5 @@
 import { type Command, Option } from "commander";
+import { DTYPE_FORMATS } from "../../engine/options.ts";
 import type { PipelineOptions } from "../../engine/types.ts";
 import { log } from "../log.ts";
 import { integer, numberWhere, oneOf, positiveShare } from "./values.ts";
@@ -53,6 +54,11 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
       "keep the cache in 8 or 4 bits (default: 0, in floats)",
       numberWhere("0, 4 or 8", (bits) => [0, 4, 8].includes(bits)),
     )
+    .option(
+      "--dtype <name>",
+      "precision of float weights: auto, bfloat16, float16 or float32 (default: auto, the checkpoint's; on a GPU, 16 bits)",
+      oneOf(Object.keys(DTYPE_FORMATS)),
+    )
     .option("--model-format <name>", "hf, awq or gptq (default: what the config says)", oneOf(["hf", "awq", "gptq"]))
     .option("--quantize <format>", "int8: round the weights to 8 bits as they load", oneOf(["int8"]));
 }
@@ -70,6 +76,7 @@ export function pipelineOptionsOf(flags: EngineFlags): PipelineOptions {
     threads: flags.threads,
     tokenizer: flags.tokenizer,
     dummyWeights: flags.dummyWeights,
+    dtype: flags.dtype,
     tp: flags.tp,
     quantPolicy: flags.quantPolicy,
     modelFormat: flags.modelFormat,
