@@ -1,5 +1,5 @@
 // A comparison for a terminal, a pull request and a CI system's test report.
-import xmlbuilder from "xmlbuilder";
+import XmlBuilder from "fast-xml-builder";
 import { textTable } from "../text-table.ts";
 import type { Comparison, Decision } from "./types.ts";
 import { adviceOn, changeOf, setupRows, standingOf, tablesOf } from "./wording.ts";
@@ -39,6 +39,9 @@ export function comparisonMarkdown(comparison: Comparison): string {
   return `${sections.join("\n\n")}\n`;
 }
 
+/** XML 1.0 has no way to write these characters, not even as entities. */
+const NOT_XML = /[^\t\n\r\u0020-\uD7FF\uE000-\uFFFD\u{10000}-\u{10FFFF}]/gu;
+
 /** A test for each figure and limit. An inconclusive one is skipped, unless it is to fail the job. */
 export function comparisonJunit(comparison: Comparison, inconclusiveFails: boolean): string {
   const cases = [
@@ -60,14 +63,18 @@ export function comparisonJunit(comparison: Comparison, inconclusiveFails: boole
   };
   const count = (tag: string) => cases.filter(({ decision }) => tags[decision] === tag).length;
   const totals = { name: "llmbench compare", tests: cases.length, failures: count("failure"), errors: 0 };
-  const root = xmlbuilder.create("testsuites", { encoding: "UTF-8", invalidCharReplacement: "?" }).att(totals);
-  const suite = root.ele("testsuite", { ...totals, skipped: count("skipped") });
-  for (const { name, decision, message } of cases) {
-    const test = suite.ele("testcase", { classname: "llmbench", name, time: 0 });
+  const testcase = cases.map(({ name, decision, message }) => {
     const tag = tags[decision];
-    if (tag) test.ele(tag, { message }, message);
-    else test.ele("system-out", message);
-  }
-  suite.ele("system-out", comparisonText(comparison));
-  return `${root.end({ pretty: true })}\n`;
+    const body = tag ? { [tag]: { $: { message }, "#text": message } } : { "system-out": message };
+    return { $: { classname: "llmbench", name, time: 0 }, ...body };
+  });
+  const testsuite = { $: { ...totals, skipped: count("skipped") }, testcase, "system-out": comparisonText(comparison) };
+  const builder = new XmlBuilder({
+    ignoreAttributes: false,
+    attributesGroupName: "$",
+    attributeNamePrefix: "",
+    format: true,
+  });
+  const xml = builder.build({ testsuites: { $: totals, testsuite } });
+  return `<?xml version="1.0" encoding="UTF-8"?>\n${xml.replace(NOT_XML, "?")}`;
 }
