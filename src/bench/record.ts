@@ -32,8 +32,7 @@ export interface RunIdentity {
   planned: number;
   /** The most requests in flight at once. 0 where a schedule runs with no such limit. */
   concurrency: number;
-  /** Absent: fixed concurrency, with no stagger. */
-  load?: LoadShape;
+  load: LoadShape;
   /** No request is due after this. Those that were due before are waited for. */
   durationMs?: number;
   /** False where each answer was asked for in one piece, and so has one chunk. */

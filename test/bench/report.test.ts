@@ -1,6 +1,6 @@
 import { describe, expect, test } from "vitest";
 import type { RequestRecord } from "../../src/bench/record.ts";
-import { csvCells, csvLine, RUN_CSV } from "../../src/bench/report/csv.ts";
+import { csvCells, csvLine, RUN_COLUMNS } from "../../src/bench/report/csv.ts";
 import { type ReportOptions, reportOf } from "../../src/bench/report/report.ts";
 import { reportText } from "../../src/bench/report/text.ts";
 import { record } from "./support.ts";
@@ -113,18 +113,10 @@ describe("the verdict", () => {
 });
 
 test("the CSV opens with lmdeploy's columns, and keeps names as text", () => {
-  expect(csvLine(RUN_CSV.columns)).toMatch(
+  expect(csvLine(RUN_COLUMNS)).toMatch(
     /^batch,num_promts,RPS,RPM,throughput\(out tok\/s\),throughput\(total tok\/s\),/,
   );
   expect(csvLine(csvCells({ report: judged([record()]), concurrency: 8, model: "=1+1", dataset: 'a,"b".json' }))).toBe(
     `8,1,50,3000,100,600,10,10,10,10,10,10,10,10,10,20,20,20,0,valid,'=1+1,"a,""b"".json",2,0,0,0,1,1,,50,50,50,engine,few-samples\n`,
   );
-});
-
-test("a saved line of version 1 still gives its figures", () => {
-  const line =
-    '{"v":1,"run":{"id":"5f0c1e7a9b3d","originMs":1767225600000.5,"workload":"0123456789abcdef","planned":1,' +
-    '"concurrency":1},"index":0,"outcome":"completed","inputTokens":5,"cachedTokens":0,"askedTokens":3,' +
-    '"outputTokens":3,"tokenSource":"engine","dueMs":0,"sentMs":0,"endMs":500,"chunksMs":[300,350,500]}';
-  expect(judged([JSON.parse(line)])).toMatchObject({ verdict: "valid", totalTokensPerS: 16, tpotMs: { mean: 100 } });
 });

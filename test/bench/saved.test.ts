@@ -1,4 +1,3 @@
-import { readFileSync } from "node:fs";
 import { gzipSync } from "node:zlib";
 import { describe, expect, test } from "vitest";
 import { DefinitionTally } from "../../src/bench/report/definitions.ts";
@@ -6,9 +5,8 @@ import { reportOf } from "../../src/bench/report/report.ts";
 import { runsOf, surveyParts } from "../../src/bench/saved/parts.ts";
 import { RecordFile } from "../../src/bench/saved/record-file.ts";
 import { SavedRun } from "../../src/bench/saved/saved-run.ts";
-import { packagePath } from "../../src/paths.ts";
 import { BATCHERS, runOnBatcher } from "./simulated-runs.ts";
-import { jsonLines, record, scratchFile } from "./support.ts";
+import { asSaved, jsonLines, record, scratchFile } from "./support.ts";
 
 const ORIGIN_MS = 1_800_000_000_000;
 const WHOLE = runOnBatcher({ count: 120, concurrency: 12, input: 100, output: 20, spread: 0.3 }, BATCHERS.GPU);
@@ -40,11 +38,12 @@ function shard(index: number, { earlyMs = 0, aheadMs = 0, ...identity } = {}) {
     ...identity,
   };
   const own = (ms: number) => ms + earlyMs;
-  return jsonLines(
-    WHOLE.filter((each) => each.index % 3 === index).map(({ dueMs, sentMs, endMs, chunksMs, ...rest }) => {
+  const records = WHOLE.filter((each) => each.index % 3 === index).map(
+    ({ dueMs, sentMs, endMs, chunksMs, ...rest }) => {
       return { ...rest, run, dueMs: own(dueMs), sentMs: own(sentMs), endMs: own(endMs), chunksMs: chunksMs.map(own) };
-    }),
+    },
   );
+  return jsonLines(asSaved(records));
 }
 
 function nearly(value: object) {
@@ -118,15 +117,7 @@ describe("shards", () => {
 });
 
 describe("a file", () => {
-  const text = jsonLines(WHOLE);
-
-  test("of version 0.1.0 gives the result that its run gave", async () => {
-    const fixture = (suffix) => readFileSync(packagePath(`test/fixtures/records/v0.1.0.${suffix}`), "utf8");
-    const { run, peakMemoryBytes, engine, settings, environment, findings, ...figures } = JSON.parse(fixture("json"));
-    const { report, warnings } = await reported(fixture("jsonl"));
-    expect(report).toMatchObject({ ...nearly(figures), findings: findings.map(({ code }) => ({ code })) });
-    expect(warnings).toBe("");
-  });
+  const text = jsonLines(asSaved(WHOLE));
 
   test.each([
     ["Windows line ends and a byte order mark", `\uFEFF${text.replaceAll("\n", "\r\n")}`, /^$/],
@@ -152,10 +143,7 @@ describe("a file", () => {
   });
 
   test("of a timed run is known to be whole only by its closing", async () => {
-    const options = { maxErrorRate: 0 };
-    const timed = WHOLE.map((each) => ({ ...each, run: { ...each.run, planned: 0 } }));
-    timed[0].opening = { model: "m", dataset: "d", setup: [], settings: {}, options };
-    timed[119].closing = { records: 120, target: [], options, context: {} };
+    const timed = asSaved(WHOLE.map((each) => ({ ...each, run: { ...each.run, planned: 0 } })));
     expect((await reported(jsonLines(timed))).report.verdict).toBe("valid");
     expect((await reported(jsonLines(timed.slice(0, 50)))).findings["cut-off"]).toContain("cut off after 50 requests,");
     expect((await reported(jsonLines(timed.slice(50)))).findings["cut-off"]).toContain("has 70 of the 120 records");
@@ -175,6 +163,7 @@ describe("a file", () => {
     [jsonLines([record({ endMs: 1e300 })]), /bad "endMs"/],
     [jsonLines([record({ v: "1" })]), /bad "v"/],
     [jsonLines([record({ run: null })]), /bad "run"/],
+    [jsonLines([record({ run: { ...record().run, load: undefined } })]), /line 1, .* saved before format 1/],
   ])("that is bad is refused with the cause (%#)", async (content, message) => {
     await expect(reported(content)).rejects.toMatchObject({
       name: "InputError",

@@ -64,7 +64,7 @@ export function draws(seed: number) {
 function clients(load: Load, seed: number) {
   const { random, around } = draws(seed);
   const { count, concurrency = 0, perS, burst = 1, staggerMs = 0, streamed = true, tokensPerChunk = 1 } = load;
-  const shape = perS ? ({ kind: "rate", perS, burstiness: 1 } as const) : undefined;
+  const shape = perS ? ({ kind: "rate", perS, burstiness: 1 } as const) : record().run.load;
   const run: RunIdentity = { ...record().run, planned: count, concurrency, load: shape, streamed };
   const waiting: Pending[] = [];
   const records: RequestRecord[] = [];

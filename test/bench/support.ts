@@ -45,7 +45,14 @@ export function characterTokenizer(): BenchTokenizer & { encoded: string[] } {
 export function record(fields: Partial<RequestRecord> = {}): RequestRecord {
   return {
     v: 1,
-    run: { id: "run", originMs: 0, workload: "workload", planned: 1, concurrency: 1 },
+    run: {
+      id: "run",
+      originMs: 0,
+      workload: "workload",
+      planned: 1,
+      concurrency: 1,
+      load: { kind: "concurrency", staggerMs: 0 },
+    },
     index: 0,
     outcome: "completed",
     inputTokens: 10,
@@ -58,6 +65,18 @@ export function record(fields: Partial<RequestRecord> = {}): RequestRecord {
     chunksMs: [10, 20],
     ...fields,
   } as RequestRecord;
+}
+
+/** One run's records as `--records` saves them: the first has the run's opening, and the last its closing. */
+export function asSaved(records: RequestRecord[]) {
+  const options = { maxErrorRate: 0 };
+  const opening = { model: "m", dataset: "d", setup: [], settings: {}, options };
+  const closing = { records: records.length, target: [], options, context: {} };
+  return records.map((each, at) => ({
+    ...each,
+    ...(at === 0 && { opening }),
+    ...(at === records.length - 1 && { closing }),
+  }));
 }
 
 /** `bytes` in pieces, cut at each place. */

@@ -1,13 +1,11 @@
-import { copyFileSync, existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { Command } from "commander";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { addCompareCommand } from "../../src/cli/compare.ts";
 import { addGateFlags } from "../../src/cli/flags/gate.ts";
 import { startMock } from "../../src/mock/mock.ts";
-import { packagePath } from "../../src/paths.ts";
 import { result, results } from "../bench/compare/support.ts";
-import { tinyModel } from "../support/tiny-model.ts";
-import { SAMPLE, Shell } from "./support.ts";
+import { Shell } from "./support.ts";
 
 function shellWith(files) {
   const shell = new Shell();
@@ -116,19 +114,6 @@ test.each([
   const program = quiet();
   addCompareCommand(program);
   await expect(program.parseAsync(["compare", ...args], { from: "user" })).rejects.toThrow(cause);
-});
-
-test("a result of version 0.1.0 compares with today's runs", async () => {
-  const shell = new Shell();
-  copyFileSync(packagePath("test/fixtures/results/0.1.0.json"), shell.path("old.json"));
-  await shell.run("throughput", SAMPLE, tinyModel("llama3"), "-n", "4", "-c", "2", "--runs", "2", "--json", "new.json");
-  const { stderr } = await shell.run("compare", "old.json", "new.json", "--json", "out.json");
-  expect(stderr).toBe("Saved out.json\n");
-  expect(shell.json("out.json")).toMatchObject({
-    baseline: { runs: 1 },
-    candidate: { runs: 2 },
-    figures: [{ baseline: { runs: [shell.json("old.json").outputTokensPerS] } }, {}, {}],
-  });
 });
 
 const SMALL = ["-c", "1", "-n", "1", "--max-tokens", "2"];

@@ -4,7 +4,7 @@ import { packagePath } from "../../src/paths.ts";
 import { mockServer } from "../mock/support.ts";
 import { Shell } from "./support.ts";
 
-const OLD = packagePath("test/fixtures/records/v0.1.0");
+const SAVED = packagePath("test/fixtures/format-1/throughput");
 
 test("gives the very results that the runs gave, under their own settings or new ones", async () => {
   const shell = new Shell();
@@ -59,14 +59,14 @@ test("records of a run that was killed report with a warning, which --strict fai
 
 test.each([
   [["absent.jsonl"], "Can't read absent.jsonl: there is no such file."],
-  [[`${OLD}.json`], "is a result, which has no requests in it"],
+  [[`${SAVED}.json`], "is a result, which has no requests in it"],
   [["own.jsonl", "--html", "own.jsonl"], "is the same file as the records in own.jsonl"],
   [["own.jsonl", "--append"], "--append needs --csv"],
   [["sweep.json", "--csv", "a.csv"], "llmbench report sweep.json --html FILE"],
   [["sweep.json", "--html", "a.html"], "sweep.json lacks part of a sweep"],
 ])("report %j is refused", async (args, message) => {
   const shell = new Shell();
-  writeFileSync(shell.path("own.jsonl"), readFileSync(`${OLD}.jsonl`));
+  writeFileSync(shell.path("own.jsonl"), readFileSync(`${SAVED}.jsonl`));
   writeFileSync(shell.path("sweep.json"), '{"schema": 1, "kind": "sweep"}');
   expect(await shell.run("report", ...args)).toEqual({
     status: 2,

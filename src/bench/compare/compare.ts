@@ -109,7 +109,7 @@ function designNotes(baseline: Run[], candidate: Run[], figures: ComparedFigure[
   ].filter((note) => note !== false);
 }
 
-/** An older result lacks some of these. */
+/** A result has no settings if `report` made it from records that had lost their first line. */
 interface WorkloadSettings {
   dataset?: string;
   maxTokens?: number | null;

@@ -33,9 +33,7 @@ export function vllmResult(runs: Run[]): Record<string, unknown> {
     ]),
   );
   return {
-    date: run?.originMs
-      ? new Date(run.originMs).toISOString().slice(0, 19).replace(/[-:]/g, "").replace("T", "-")
-      : null,
+    date: new Date(run.originMs).toISOString().slice(0, 19).replace(/[-:]/g, "").replace("T", "-"),
     endpoint_type: backend,
     backend,
     label: null,

@@ -8,27 +8,27 @@ import { doubtsFigures, type Finding, findingText } from "../report/findings/fin
 import { grouped, percent } from "../words.ts";
 import type { Run } from "./runs.ts";
 
-/** What a run asked for, with the value that a result means by having none. */
-const LOAD: Fields = {
-  command: null,
-  numPrompts: null,
-  concurrency: null,
-  load: { kind: "concurrency", staggerMs: 0 },
-  durationS: null,
-  shard: null,
-  warmup: 0,
-  cacheBust: true,
-  stream: true,
-  streamOutput: false,
-  keepAlive: true,
-  ignoreEos: true,
-  stop: [],
-  stopTokenIds: [],
-  temperature: null,
-  topK: null,
-  topP: null,
-  extraBody: {},
-};
+/** The settings that define the load. Runs that differ in any of them cannot be compared. */
+const LOAD_SETTINGS = [
+  "command",
+  "numPrompts",
+  "concurrency",
+  "load",
+  "durationS",
+  "shard",
+  "warmup",
+  "cacheBust",
+  "stream",
+  "streamOutput",
+  "keepAlive",
+  "ignoreEos",
+  "stop",
+  "stopTokenIds",
+  "temperature",
+  "topK",
+  "topP",
+  "extraBody",
+];
 /** These count only through the prompts that they pick, so they explain another fingerprint and prove nothing. */
 const PROMPT_SETTINGS = ["dataset", "seed", "maxTokens", "tokenizer", "maxPromptLen", "maxTotalLen", "shuffle"];
 const SUBJECT_SETTINGS = ["model", "dummyWeights", "protocol", "software", "numTokensPerIter", "maxPrefillIters"];
@@ -49,7 +49,7 @@ function spelt(key: string, value: unknown): string {
 
 function differences(keys: string[], one: Fields, other: Fields): string[] {
   return keys.flatMap((key) => {
-    const [a, b] = [one, other].map((facts) => spelt(key, facts[key] ?? LOAD[key]));
+    const [a, b] = [one, other].map((facts) => spelt(key, facts[key]));
     return a === b ? [] : `${key} is ${a} against ${b}`;
   });
 }
@@ -58,10 +58,10 @@ function workloadDifferences({ settings: one }: Run, { settings: other }: Run): 
   if (one.command !== other.command) return differences(["command"], one, other);
   // At a rate the seed also sets the arrivals.
   const isAtRate = (one.load as LoadShape | undefined)?.kind === "rate";
-  const found = differences([...Object.keys(LOAD), ...(isAtRate ? ["seed"] : [])], one, other);
-  if (one.workload !== undefined && one.workload === other.workload) return found;
+  const found = differences([...LOAD_SETTINGS, ...(isAtRate ? ["seed"] : [])], one, other);
+  if (one.workload === other.workload) return found;
   const causes = differences(PROMPT_SETTINGS, one, other);
-  const isUnexplained = causes.length === 0 && one.numPrompts === other.numPrompts && one.workload !== other.workload;
+  const isUnexplained = causes.length === 0 && one.numPrompts === other.numPrompts;
   if (isUnexplained) {
     causes.push(
       `the prompts or their lengths differ, though both name ${spelt("", one.dataset)}: the file's content, the ` +
@@ -83,7 +83,7 @@ function refuseUnsound({ source, verdict, interrupted, findings }: Run, strict: 
 /** A copy would pass for a run with no noise at all. */
 function refuseCopies(runs: Run[]): void {
   const seen = new Map<string, Run>();
-  for (const run of runs.filter((each) => each.run?.id !== undefined)) {
+  for (const run of runs) {
     const key = JSON.stringify([run.run, run.outputTokensPerS, run.ttftMs, run.tpotMs, run.e2eMs]);
     const first = seen.get(key);
     if (first) {

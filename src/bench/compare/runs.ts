@@ -3,21 +3,19 @@
 import { z } from "zod";
 import { InputError } from "../../errors.ts";
 import { STATISTICS, type Statistic } from "../report/samples.ts";
-import { savedFiles } from "../saved/folder.ts";
+import { refuseOldFormat, savedFiles } from "../saved/folder.ts";
 import { readSavedJson } from "../saved/json-file.ts";
 
 const amount = z.number().nonnegative();
 const statistics = Object.fromEntries(STATISTICS.map((name) => [name, amount]));
-const distribution = z
-  .object({ ...(statistics as Record<Statistic, typeof amount>), std: amount.optional() })
-  .nullable();
+const distribution = z.object({ ...(statistics as Record<Statistic, typeof amount>), std: amount }).nullable();
 const facts = z.record(z.string(), z.unknown());
 
-/** What every result of schema 1 has is required, and what came later is not. */
+/** The parts of a result that a comparison reads. */
 const RESULT = z.object({
   verdict: z.enum(["valid", "suspect", "invalid"]),
   findings: z.array(z.object({ code: z.string(), message: z.string() })),
-  interrupted: z.boolean().optional(),
+  interrupted: z.boolean(),
   requests: z.object({ sent: amount, completed: amount, failed: amount }),
   tokens: z.object({ input: amount, output: amount }),
   durationS: amount,
@@ -28,9 +26,9 @@ const RESULT = z.object({
   tpotMs: distribution,
   itlMs: distribution,
   e2eMs: distribution,
-  goodput: z.object({ rps: amount }).nullish(),
-  inFlight: z.object({ peak: amount }).nullish(),
-  run: z.object({ id: z.string(), originMs: z.number() }).partial().optional(),
+  goodput: z.object({ rps: amount }).nullable(),
+  inFlight: z.object({ peak: amount }).nullable(),
+  run: z.object({ id: z.string(), originMs: z.number() }),
   engine: z.object({ info: facts }).optional(),
   settings: facts,
   environment: facts,
@@ -49,6 +47,7 @@ export interface Runs {
 }
 
 export function runOf(result: unknown, source: string): Run {
+  refuseOldFormat(result, source);
   const parsed = RESULT.safeParse(result);
   if (parsed.success) return { ...parsed.data, source };
   const field = parsed.error.issues[0]?.path.join(".") || "run";
@@ -71,17 +70,12 @@ export function filesOf(path: string): string[] {
 
 export function readRuns(path: string): Runs {
   const runs = filesOf(path).flatMap(runsInFile);
-  const isTimed = runs.every(({ run }) => run?.originMs !== undefined);
-  return { name: path, runs: isTimed ? runs.toSorted((a, b) => startOf(a) - startOf(b)) : runs };
-}
-
-function startOf({ run }: Run): number {
-  return run?.originMs ?? Number.NaN;
+  return { name: path, runs: runs.toSorted((a, b) => a.run.originMs - b.run.originMs) };
 }
 
 /** Whether the sides took turns: each run has a partner on the other side, and no pair began before the last ended. */
 export function areInterleaved(baseline: Run[], candidate: Run[]): boolean {
   if (baseline.length !== candidate.length || baseline.length < 2) return false;
-  const pairs = baseline.map((run, place) => [startOf(run), startOf(candidate[place] as Run)]);
+  const pairs = baseline.map(({ run }, place) => [run.originMs, (candidate[place] as Run).run.originMs]);
   return pairs.slice(1).every((pair, place) => Math.min(...pair) > Math.max(...(pairs[place] as number[])));
 }

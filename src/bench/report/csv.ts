@@ -25,7 +25,7 @@ function latencyColumns(name: Latency): [string, Cell][] {
 }
 
 /** The first six are lmdeploy's, spelling included, because scripts read them. */
-const FIRST_COLUMNS: [string, Cell][] = [
+const COLUMNS: [string, Cell][] = [
   ["batch", (run) => run.concurrency],
   ["num_promts", ({ report }) => report.requests.sent],
   ["RPS", ({ report }) => figure(report.rps)],
@@ -37,10 +37,6 @@ const FIRST_COLUMNS: [string, Cell][] = [
   ["verdict", ({ report }) => report.verdict],
   ["model", (run) => run.model],
   ["dataset", (run) => run.dataset],
-];
-
-const COLUMNS: [string, Cell][] = [
-  ...FIRST_COLUMNS,
   ["mean_output_tokens", ({ report }) => figure(report.meanOutputTokens)],
   ["error_share", ({ report }) => figure(report.shares?.error)],
   ["timeout_share", ({ report }) => figure(report.shares?.timeout)],
@@ -56,13 +52,7 @@ const COLUMNS: [string, Cell][] = [
   ["findings", ({ report }) => report.findings.map(({ code }) => code).join(" ")],
 ];
 
-export interface CsvLayout {
-  columns: string[];
-  /** Older files end after so many. */
-  leastColumns: number;
-}
-
-export const RUN_CSV: CsvLayout = { columns: COLUMNS.map(([name]) => name), leastColumns: FIRST_COLUMNS.length };
+export const RUN_COLUMNS = COLUMNS.map(([name]) => name);
 
 export function csvCells(run: CsvRun): CsvCell[] {
   return COLUMNS.map(([, cell]) => cell(run));

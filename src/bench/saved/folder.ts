@@ -1,6 +1,16 @@
 import { readdirSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { InputError, messageOf } from "../../errors.ts";
+import { isObject } from "../../json.ts";
+
+/** Records and results from before format 1 carry the same version number, but their `run` has no `load`. */
+export function refuseOldFormat(saved: unknown, source: string): void {
+  if (!isObject(saved) || !isObject(saved.run) || saved.run.id === undefined || saved.run.load !== undefined) return;
+  throw new InputError(
+    `${source} has no "run.load", so it was saved before format 1, the oldest that llmbench reads. ` +
+      "Run the benchmark again.",
+  );
+}
 
 export function unreadable(path: string, error: unknown): InputError {
   const isMissing = (error as NodeJS.ErrnoException).code === "ENOENT";

@@ -11,21 +11,18 @@ export interface Part extends Pick<SavedRecord, "opening" | "closing"> {
   /** Where it was first seen. */
   file: string;
   records: number;
-  /** Some request was ended by Ctrl-C. */
-  wasInterrupted: boolean;
   lengthMs: number;
 }
 
 export async function surveyParts(files: RecordFile[], warn: (message: string) => void): Promise<Part[]> {
   const parts = new Map<string, Part & { seen: Set<string> }>();
   for (const file of files) {
-    const warnings = await file.survey(({ run, index, turn, sentMs, endMs, outcome, opening, closing }) => {
-      const fresh = () => ({ run, file: file.name, records: 0, wasInterrupted: false, lengthMs: 0 });
+    const warnings = await file.survey(({ run, index, turn, sentMs, endMs, opening, closing }) => {
+      const fresh = () => ({ run, file: file.name, records: 0, lengthMs: 0 });
       const part = parts.get(run.id) ?? { ...fresh(), seen: new Set<string>() };
       parts.set(run.id, part);
       if (part.seen.add(`${index} ${turn} ${sentMs}`).size === part.records) return false;
       part.records++;
-      part.wasInterrupted ||= outcome === "interrupted";
       part.lengthMs = Math.max(part.lengthMs, endMs);
       part.opening ??= opening;
       part.closing ??= closing;

@@ -5,7 +5,7 @@ import { InputError } from "../../errors.ts";
 import { type Fields, isObject, parsedJson } from "../../json.ts";
 import { RECORD_START, RECORD_VERSION } from "../record.ts";
 import { counted, grouped } from "../words.ts";
-import { savedFiles, unreadable } from "./folder.ts";
+import { refuseOldFormat, savedFiles, unreadable } from "./folder.ts";
 import type { SavedRecord } from "./notes.ts";
 import { SAVED_RECORD } from "./schema.ts";
 
@@ -90,6 +90,7 @@ export class RecordFile {
     const place = `${this.name}, line ${grouped(number)},`;
     if (typeof value.v === "number" && value.v > RECORD_VERSION)
       throw new InputError(`${place} has version ${value.v}, and this llmbench reads ${RECORD_VERSION}. Update it.`);
+    refuseOldFormat(value, place);
     const [issue] = SAVED_RECORD.safeParse(value).error?.issues ?? [];
     if (!issue) return value as Fields & SavedRecord;
     throw new InputError(`${place} has a bad "${issue.path.join(".")}" (${issue.message}). Mend or delete that line.`);

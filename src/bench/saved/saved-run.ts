@@ -10,17 +10,12 @@ import type { Part } from "./parts.ts";
 
 const MISSING_SHOWN = 12;
 
-/** It never came to its end. Files of the first release have no opening or closing, so only their plan tells. */
-function wasCutOff({ opening, closing, run, records, wasInterrupted }: Part): boolean {
-  return !closing && (opening !== undefined || (!wasInterrupted && (records < run.planned || run.planned === 0)));
-}
-
 function lossOf(part: Part): string | undefined {
   const { closing, file, records, run } = part;
   const name = run.shard ? `Shard ${run.shard.index} (${file})` : `The run in ${file}`;
   if (closing && records < closing.records)
     return `${name} has ${grouped(records)} of the ${counted(closing.records, "record")} that it saved.`;
-  if (!wasCutOff(part)) return undefined;
+  if (closing) return undefined;
   const plan = run.planned > 0 ? ` of ${grouped(run.planned)} planned` : "";
   return `${name} is cut off after ${counted(records, "request")}${plan}, as by a crash.`;
 }
@@ -40,6 +35,7 @@ function missingShards(parts: Part[]): string | undefined {
 function setupOf(parts: Part[], { concurrency, planned }: RunIdentity): Row[] {
   const { run, opening } = parts[0] as Part;
   const load = concurrency > 0 ? describeConcurrency(concurrency, planned || Infinity) : "concurrency unlimited";
+  // The opening is lost when the start of the file is, as in a rotated log.
   const rows: Row[] = opening?.setup ?? [["Workload", `${run.workload}, ${load}`]];
   if (!run.shard) return rows;
   // A shard describes itself as a part "of" the whole load.
@@ -70,9 +66,7 @@ export class SavedRun {
     this.#alignment = alignment;
     this.#shiftsMs = new Map(parts.map((part, at) => [part.run.id, alignment.shiftsMs[at] as number]));
 
-    const interrupted = parts.some(
-      (part) => part.closing?.options.interrupted ?? (part.wasInterrupted || wasCutOff(part)),
-    );
+    const interrupted = parts.some((part) => !part.closing || part.closing.options.interrupted);
     this.about = {
       model: opening?.model ?? "",
       dataset: opening?.dataset ?? "",

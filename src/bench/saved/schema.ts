@@ -39,6 +39,7 @@ const run = z.object({
   workload: z.string(),
   planned: count,
   concurrency: count,
+  load: z.object({ kind: z.string() }),
   startAtMs: unixMs.optional(),
   serverClockAheadMs: z.object({ min: z.number(), max: z.number() }).optional(),
   shard: z

@@ -1,13 +1,12 @@
 // A sweep for a terminal and a spreadsheet.
-import { type CsvCell, type CsvLayout, type CsvRun, csvCells, RUN_CSV } from "../report/csv.ts";
+import { type CsvCell, type CsvRun, csvCells, RUN_COLUMNS } from "../report/csv.ts";
 import { textTable } from "../text-table.ts";
 import { groupedOrDash } from "../words.ts";
 import { describeObjective, isOpenEnded } from "./conclude.ts";
 import { findingRows } from "./findings.ts";
 import type { Axis, Point, Sweep } from "./types.ts";
 
-const COLUMNS = [...RUN_CSV.columns, "rate", "meets_slo", "misses"];
-export const SWEEP_CSV: CsvLayout = { columns: COLUMNS, leastColumns: COLUMNS.length };
+export const SWEEP_COLUMNS = [...RUN_COLUMNS, "rate", "meets_slo", "misses"];
 
 export function sweepCsvCells(axis: Axis, { load, meets, misses }: Point, run: CsvRun): CsvCell[] {
   return [...csvCells(run), axis === "rate" ? load : undefined, meets?.toString(), misses.join("; ")];

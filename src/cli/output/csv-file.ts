@@ -1,34 +1,32 @@
-import { type CsvCell, type CsvLayout, csvLine } from "../../bench/report/csv.ts";
+import { type CsvCell, csvLine } from "../../bench/report/csv.ts";
 import { InputError } from "../../errors.ts";
 import { OutputFile } from "./file.ts";
 
-/** The file of `--csv`, which gets a row at a time. Making one checks that it can be appended to, if it is to be. */
+/** The file of `--csv`, which gets a row at a time. With `appends`, the constructor checks the existing header. */
 export class CsvFile extends OutputFile {
-  readonly #layout: CsvLayout;
+  readonly #columns: string[];
   readonly #appends: boolean;
   #hasRow = false;
 
-  constructor(path: string, layout: CsvLayout, appends = false) {
+  constructor(path: string, columns: string[], appends = false) {
     super("--csv", path);
-    this.#layout = layout;
+    this.#columns = columns;
     this.#appends = appends;
-    if (appends) this.#widthOf(this.read());
+    if (appends) this.#checkHeader(this.read());
   }
 
   addRow(cells: CsvCell[]): void {
     const earlier = this.#appends || this.#hasRow ? this.read() : "";
-    const row = csvLine(cells.slice(0, this.#widthOf(earlier)));
-    if (!this.#hasRow && earlier.trim() === "") this.replace(csvLine(this.#layout.columns) + row);
+    this.#checkHeader(earlier);
+    const row = csvLine(cells);
+    if (!this.#hasRow && earlier.trim() === "") this.replace(csvLine(this.#columns) + row);
     else this.append(earlier === "" || earlier.endsWith("\n") ? row : `\n${row}`);
     this.#hasRow = true;
   }
 
-  #widthOf(earlier: string): number {
-    const { columns, leastColumns } = this.#layout;
-    if (earlier.trim() === "") return columns.length;
+  #checkHeader(earlier: string): void {
     const [header = ""] = earlier.split(/\r?\n/, 1);
-    const names = header.replaceAll('"', "").split(",");
-    if (names.length >= leastColumns && names.every((name, at) => name === columns[at])) return names.length;
+    if (earlier.trim() === "" || header.replaceAll('"', "") === this.#columns.join()) return;
     throw new InputError(
       `Can't append to ${this.path}: its columns are not this command's. Name another file, or drop --append to replace it.`,
     );

@@ -1,7 +1,7 @@
 import { runPage } from "../../bench/html/run.ts";
 import { Trace } from "../../bench/html/trace.ts";
 import type { RequestRecord } from "../../bench/record.ts";
-import { type CsvRun, csvCells, RUN_CSV } from "../../bench/report/csv.ts";
+import { type CsvRun, csvCells, RUN_COLUMNS } from "../../bench/report/csv.ts";
 import { definitionText } from "../../bench/report/definitions.ts";
 import { pooledReport } from "../../bench/report/pooled.ts";
 import { type Report, Tally } from "../../bench/report/report.ts";
@@ -45,7 +45,7 @@ export class RunOutputs {
   constructor(flags: Partial<ResultFlags>, inputs: Inputs) {
     this.#flags = flags;
     this.#runs = flags.runs ?? 1;
-    this.#csv = flags.csv === undefined ? undefined : new CsvFile(flags.csv, RUN_CSV, flags.append);
+    this.#csv = flags.csv === undefined ? undefined : new CsvFile(flags.csv, RUN_COLUMNS, flags.append);
     this.#json = optionalOutput("--json", flags.json);
     this.#html = optionalOutput("--html", flags.html);
     this.#records = optionalOutput("--records", flags.records);

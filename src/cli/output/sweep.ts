@@ -1,6 +1,6 @@
 import { join } from "node:path";
 import { sweepPage } from "../../bench/html/sweep.ts";
-import { SWEEP_CSV, sweepCsvCells, sweepText } from "../../bench/sweep/formats.ts";
+import { SWEEP_COLUMNS, sweepCsvCells, sweepText } from "../../bench/sweep/formats.ts";
 import type { Axis, Point, Sweep } from "../../bench/sweep/types.ts";
 import { EXIT } from "../exit.ts";
 import type { SweepFlags } from "../sweep.ts";
@@ -25,7 +25,7 @@ export class SweepOutputs {
   constructor(flags: SweepFlags, axis: Axis) {
     this.#flags = flags;
     this.#axis = axis;
-    this.#csv = new CsvFile(flags.csv, SWEEP_CSV, flags.append);
+    this.#csv = new CsvFile(flags.csv, SWEEP_COLUMNS, flags.append);
     this.#json = optionalOutput("--json", flags.json);
     this.#html = optionalOutput("--html", flags.html);
     OutputFile.checkDistinct(this.#files, { "the dataset": flags.dataset });

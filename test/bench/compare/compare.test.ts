@@ -152,6 +152,7 @@ test.each([
   ["null", "not a result of llmbench"],
   ['{"mean_ttft_ms": 5}', "not a result of llmbench"],
   ['{"schema": 2}', "has schema 2"],
+  [JSON.stringify(result({ run: { id: "old", originMs: 1 } })), "saved before format 1"],
   ['{"schema": 1, "kind": "sweep"}', "is a saved sweep"],
   [JSON.stringify(result({ outputTokensPerS: "fast" })), 'no usable "outputTokensPerS"'],
   [JSON.stringify({ ...result(), runs: [null] }), "run 1 of"],

@@ -77,11 +77,10 @@ test("vLLM's keys hold the median run's figures, and none that the runs lack", (
   expect(Object.keys(exported).filter((key) => /tpot|itl/.test(key))).toEqual([]);
 });
 
-test("vLLM's deviations are exported where a result has them", () => {
+test("vLLM's keys include each latency's standard deviation", () => {
   const saved = results();
   for (const { ttftMs } of saved) ttftMs.std = 7;
-  const exported = Object.entries(vllmResult(side("branch", saved).runs));
-  expect(exported.filter(([key]) => key.startsWith("std_"))).toEqual([["std_ttft_ms", 7]]);
+  expect(vllmResult(side("branch", saved).runs)).toMatchObject({ std_ttft_ms: 7, std_tpot_ms: 2.5, std_e2el_ms: 275 });
 });
 
 test("for github-action-benchmark, smaller is better in every entry", () => {

@@ -155,7 +155,7 @@ export class Queueing implements Witness {
     // Answers that end together, at little gain in pace, shared a batch on a server with no compute to spare.
     if (atOnce > 1 && together > 1.5 * paces) return undefined;
     // Under a schedule the best pace is a lone request's, and a batch that is merely slower would pass for a few slots.
-    if (atOnce > 1 && (run?.load?.kind ?? "concurrency") !== "concurrency") return undefined;
+    if (atOnce > 1 && run?.load.kind !== "concurrency") return undefined;
     if (peak < Math.max(atOnce + MIN_REQUESTS, UNSEEN_CROWD * atOnce)) return undefined;
     const crowd = this.#crowd(levels, atOnce);
     // Slots with a queue before them turn out answers at close to their best pace.
