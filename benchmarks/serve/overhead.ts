@@ -7,7 +7,6 @@ import { openDataset } from "../../src/bench/datasets/dataset.ts";
 import { buildWorkload } from "../../src/bench/workload/workload.ts";
 import { integer } from "../../src/cli/flags/values.ts";
 import { prepareEngine } from "../../src/engine/loader.ts";
-import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { spell } from "../../src/engine/text/spelling.ts";
 import { packagePath } from "../../src/paths.ts";
 import { note } from "../cases.ts";
@@ -35,7 +34,7 @@ const { model, dataset, numPrompts, threads, rounds, idle } = new Command("npm r
 
 // Without a prefix cache, a later round does the same work as the first.
 const prepared = await prepareEngine(model, { backend: "cpu", threads, prefixCacheTokens: 0 });
-const pipe = pipelineOver(await prepared.start());
+const pipe = await prepared.start();
 const server = await served(model, ["--backend", "cpu", "--threads", threads, "--prefix-cache-tokens", 0]);
 
 async function sampleConversations(): Promise<Conversation[]> {

@@ -1,21 +1,9 @@
 import { type Command, InvalidArgumentError } from "commander";
-import type { GenerationSettings } from "../engine/types.ts";
 import { exitingWith } from "./exit.ts";
-import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
+import { addEngineFlags } from "./flags/engine.ts";
 import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
 import { anyNumber, collected, integer, numberWhere, seed, share, someText } from "./flags/values.ts";
-
-type Respelt = "n" | "stopTokenIds" | "badWords" | "biasWords" | "promptEmbeddingTable";
-
-export interface GenerateFlags extends EngineFlags, Omit<GenerationSettings, Respelt> {
-  raw?: boolean;
-  json?: string;
-  stopTokenId?: number[];
-  numAnswers?: number;
-  badWord?: string[];
-  biasWord?: Record<string, number>;
-  promptEmbeddingTable?: string;
-}
+import type { GenerateFlags } from "./run/generate.ts";
 
 const EXAMPLES = `
 Examples:

@@ -4,19 +4,9 @@ import { type Command, InvalidArgumentError, Option } from "commander";
 import { InputError } from "../errors.ts";
 import { DEFAULT_MAX_QUEUE } from "../server/limits.ts";
 import { exitingWith } from "./exit.ts";
-import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
+import { addEngineFlags } from "./flags/engine.ts";
 import { integer } from "./flags/values.ts";
-
-export interface ServeFlags extends EngineFlags {
-  host: string;
-  port: number;
-  grpcPort?: number;
-  modelName?: string;
-  apiKeys?: string[];
-  allowOrigins?: string[];
-  maxQueue: number;
-  logPrompts?: boolean;
-}
+import type { ServeFlags } from "./run/serve.ts";
 
 const EXAMPLE = "llmbench serve HuggingFaceTB/SmolLM2-135M-Instruct";
 const EXAMPLES = `

@@ -1,23 +1,64 @@
 import type { Worker } from "node:worker_threads";
 import { InputError, messageOf } from "../errors.ts";
-import { type ChoiceListener, gatherChoices } from "./choices.ts";
-import { type RequestUpdate, ResultBuilder } from "./result.ts";
-import { type Capacity, whyUnfit } from "./scheduler/capacity.ts";
+import { describeValue } from "./describe-value.ts";
+import {
+  type EngineRequest,
+  type InputConfig,
+  InputProcessor,
+  type PromptOptions,
+  PromptReader,
+} from "./input-processor.ts";
+import { onAbort } from "./on-abort.ts";
+import {
+  type ChoiceListener,
+  combineChoices,
+  OutputCollector,
+  type RequestUpdate,
+  ResultBuilder,
+} from "./output-processor.ts";
 import { ABORTED, choiceIds, type Outcome } from "./scheduler/request.ts";
 import type { SchedulerStats } from "./scheduler/scheduler.ts";
-import { type CheckedRequest, checkRequest, type PromptContext, type PromptOptions } from "./submission.ts";
+import { checkSettings } from "./settings.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
-import type { EngineInfo, EngineStats, GenerationSettings, Prompt } from "./types.ts";
+import type {
+  CallOptions,
+  EngineInfo,
+  EngineStats,
+  GenerationSettings,
+  Prompt,
+  Prompts,
+  Result,
+  Update,
+} from "./types.ts";
 import { Watchdog } from "./watchdog.ts";
 import type { Command, LoopMessage } from "./worker/messages.ts";
 import { forEachToken, processTimeMs, type StepReport } from "./worker/step-report.ts";
 
-type RequestListener = (update: RequestUpdate) => void;
+interface EngineConfig extends InputConfig {
+  /** A thread that has loaded the model and runs the step loop. */
+  worker: Worker;
+  heartbeat: Int32Array;
+  watchdogTickMs: number;
+}
 
-type StartListener = (timeMs: number, choice: number) => void;
+interface RequestHooks {
+  /** Aborts the request. Its choices still get their results. */
+  signal: AbortSignal;
+  onUpdate: ChoiceListener;
+  /** Called when a choice first leaves the waiting queue. The time is on the clock of `performance.now()`. */
+  onScheduled?(timeMs: number, choice: number): void;
+}
 
-/** Why an engine takes no more work, and how that ends a request. */
-export class EngineHalt extends Error {
+/** A choice that has been sent to the worker. While the worker is alive, only the worker finishes it. */
+interface OpenChoice {
+  choice: number;
+  hooks: RequestHooks;
+  result: ResultBuilder;
+  onFinished(): void;
+}
+
+/** Why an engine takes no more requests. `outcome` is how its unfinished requests end. */
+class EngineHalt extends Error {
   override readonly name = "EngineHalt";
   readonly outcome: Outcome;
 
@@ -27,250 +68,321 @@ export class EngineHalt extends Error {
   }
 }
 
-/** The one way into a running model. */
-export interface Engine {
+/** How many prompts a call reads beyond the results taken: a full batch and another waiting, so the engine never idles. */
+export function readAheadLimit(maxBatchSize: number): number {
+  return 2 * maxBatchSize + 16;
+}
+
+/**
+ * The front door to a running model, for the library, the server and the harness. It lives on the caller's thread,
+ * and a worker thread schedules and runs the requests.
+ *
+ * Every request goes through `processInput` and then `addRequest`. `generate` and `stream` do that for each prompt of
+ * a call. The server calls the two itself, because it checks all prompts of an API request before it runs any.
+ */
+export class Engine {
   readonly info: EngineInfo;
   readonly tokenizer: Tokenizer | undefined;
-  /** Fires when the engine fails or is closed. Its reason is an `EngineHalt`. */
-  readonly halted: AbortSignal;
-  /** It has shown no sign of life for half the time after which it is given up. */
-  readonly overdue: boolean;
-  /**
-   * The listener gets exactly one update with a result, its last, whatever happens; a bad prompt's has the error.
-   * It is never called from inside `submit` or the returned function, which cancels the request.
-   */
-  submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void;
-  /** The first half of `submit`: checks and tokenizes. A prompt that could never run is refused with an `InputError`. */
-  check(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<CheckedRequest>;
-  /** The second half. Each answer has a result of its own. `onStart` hears when it left the queue, on the clock of `performance.now()`. */
-  run(request: CheckedRequest, listener: ChoiceListener, onStart?: StartListener): () => void;
-  /** As of the last step that started, advanced or ended a request. Unlike `stats`, it does not wait for a step. */
-  readonly lastStats: SchedulerStats | undefined;
-  /** Rejects once the engine has halted. */
-  stats(): Promise<EngineStats>;
-  /** Forgets cached prefixes and zeroes counters and peaks. Rejects while requests are open. */
-  reset(): Promise<void>;
-  /** Aborts what is open and frees the model. */
-  close(): Promise<void>;
-}
-
-interface EngineParts extends Omit<PromptContext, "vocabSize" | "hiddenSize" | "longestText"> {
-  /** Running a `StepLoop`. */
-  worker: Worker;
-  heartbeat: Int32Array;
-  watchdogTickMs: number;
-  info: EngineInfo;
-  capacity: Capacity;
-}
-
-/** An answer that the worker has been told of. Only the worker ends it, for as long as the worker lives. */
-interface OpenAnswer {
-  choice: number;
-  listener: ChoiceListener;
-  onStart: StartListener | undefined;
-  result: ResultBuilder;
-}
-
-/** Waits a turn of the event loop, so that an endless run of bad prompts cannot starve it. */
-function endLater(listener: RequestListener, outcome: Outcome): void {
-  setImmediate(() => listener(new ResultBuilder().finish(outcome)));
-}
-
-/** The calling thread's side of the engine. It relays, and ends requests itself only where the worker cannot. */
-export class ThreadedEngine implements Engine {
-  readonly info: EngineInfo;
-  readonly tokenizer: Tokenizer | undefined;
+  /** The scheduler's counters in the worker's latest message. Unlike `stats()`, reading them does not wait for a step. */
   lastStats: SchedulerStats | undefined;
-  readonly #context: PromptContext;
-  readonly #capacity: Capacity;
+  readonly #inputs: InputProcessor;
   readonly #worker: Worker;
   readonly #watchdog: Watchdog;
   readonly #halt = new AbortController();
-  readonly #open = new Map<number, OpenAnswer>();
-  /** How to end each request that is being checked. */
-  readonly #unchecked = new Set<(outcome: Outcome) => void>();
-  readonly #questions: { resolve(stats: EngineStats): void; reject(error: unknown): void }[] = [];
-  readonly #finished: Promise<void>;
-  #markFinished = () => {};
-  /** While `closing`, the worker still reports; once `gone`, it is no longer heard. */
-  #state: "running" | "closing" | "gone" = "running";
-  #outbox: Command[] = [];
+  readonly #openChoices = new Map<number, OpenChoice>();
+  readonly #pendingStats: { resolve(stats: EngineStats): void; reject(error: unknown): void }[] = [];
+  readonly #exited: Promise<void>;
+  #markExited = () => {};
+  /** While `closing`, the worker's messages are still handled. Once `dead`, they are ignored. */
+  #state: "running" | "closing" | "dead" = "running";
+  #unsentCommands: Command[] = [];
   #lastId = 0;
 
-  constructor({ worker, heartbeat, watchdogTickMs, info, capacity, tokenizer, eosTokenIds, dynamicRope }: EngineParts) {
-    this.#capacity = capacity;
-    this.info = info;
-    this.tokenizer = tokenizer;
-    const longestText = info.sessionLen * (tokenizer?.longestToken ?? 0);
-    this.#context = {
-      vocabSize: info.vocabSize,
-      hiddenSize: info.hiddenSize,
-      tokenizer,
-      eosTokenIds,
-      longestText,
-      dynamicRope,
-    };
+  constructor({ worker, heartbeat, watchdogTickMs, ...inputConfig }: EngineConfig) {
+    this.info = inputConfig.info;
+    this.tokenizer = inputConfig.tokenizer;
+    this.#inputs = new InputProcessor(inputConfig);
     this.#worker = worker;
-    this.#finished = new Promise((resolve) => {
-      this.#markFinished = resolve;
+    this.#exited = new Promise((resolve) => {
+      this.#markExited = resolve;
     });
     this.#watchdog = new Watchdog(heartbeat, watchdogTickMs, (why) => {
-      this.#abandon(`The engine stalled: ${why}.`);
+      this.#onWorkerLost(`The engine stalled: ${why}.`);
       // A thread stuck in native code may never exit, so nothing waits for it.
       void worker.terminate();
       worker.unref();
-      this.#markFinished();
+      this.#markExited();
     });
-    worker.on("message", (message: LoopMessage) => this.#receive(message));
-    worker.on("error", (error) => this.#abandon(`The engine's thread died: ${messageOf(error)}`));
+    worker.on("message", (message: LoopMessage) => this.#onMessage(message));
+    worker.on("error", (error) => this.#onWorkerLost(`The engine's thread died: ${messageOf(error)}`));
     worker.on("exit", (code) => {
-      this.#abandon(`The engine's thread exited with code ${code}.`);
-      this.#markFinished();
+      this.#onWorkerLost(`The engine's thread exited with code ${code}.`);
+      this.#markExited();
     });
-    this.#updateVigil();
+    this.#updateKeepAlive();
   }
 
+  /** Fires when the engine fails or is closed. Its reason is an `Error` that says which. */
   get halted(): AbortSignal {
     return this.#halt.signal;
   }
 
-  get overdue(): boolean {
-    return this.#watchdog.overdue;
+  /** True once the worker has made no progress for half of the watchdog's timeout. */
+  get unresponsive(): boolean {
+    return this.#watchdog.unresponsive;
   }
 
-  submit(prompt: Prompt, settings: GenerationSettings, listener: RequestListener): () => void {
-    const endUnchecked = (outcome: Outcome) => {
-      if (this.#unchecked.delete(endUnchecked)) endLater(listener, outcome);
-    };
-    let cancel = () => endUnchecked(ABORTED);
-    this.#unchecked.add(endUnchecked);
-    if (this.halted.aborted) {
-      endUnchecked(this.#haltReason.outcome);
-    } else {
-      checkRequest(prompt, settings, this.#context).then(
-        (request) => {
-          if (this.#unchecked.delete(endUnchecked)) cancel = this.run(request, gatherChoices(request, listener));
-        },
-        (error) => endUnchecked({ reason: "error", error: messageOf(error) }),
-      );
-    }
-    return () => cancel();
+  /** Gives one result for each prompt, in order. A bad prompt fails alone, in its own result. */
+  async generate(prompts: Prompts, options: CallOptions = {}): Promise<Result[]> {
+    const results: Result[] = [];
+    for await (const { index, result } of this.#startCall(prompts, options, "results"))
+      results[index] = result as Result;
+    return results;
   }
 
-  async check(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<CheckedRequest> {
-    const request = await checkRequest(prompt, settings, this.#context, options);
-    const unfit = whyUnfit(request, this.#capacity);
-    if (unfit) throw new InputError(unfit);
+  /** Yields the updates of all prompts as they arrive. Leaving the loop aborts the unfinished prompts. */
+  stream(prompts: Prompts, options: CallOptions = {}): AsyncIterable<Update> {
+    return this.#startCall(prompts, options, "updates");
+  }
+
+  /** Checks and tokenizes a prompt. Throws an `InputError` if it is invalid or could never fit. */
+  async processInput(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<EngineRequest> {
+    const request = await this.#inputs.process(prompt, settings, options);
+    const error = this.#inputs.findCapacityError(request);
+    if (error) throw error;
     return request;
   }
 
-  run(request: CheckedRequest, listener: ChoiceListener, onStart?: StartListener): () => void {
+  /** Runs a request. Each choice gets exactly one result, whatever happens, and no hook is called before this returns. */
+  addRequest(request: EngineRequest, hooks: RequestHooks): void {
+    const newResult = () => new ResultBuilder(request.prompt.length, request.params.logprobs !== undefined);
     const submission = { ...request, id: this.#lastId + 1 };
     const ids = choiceIds(submission);
     this.#lastId += ids.length;
-    for (const [choice, id] of ids.entries()) {
-      if (this.halted.aborted) {
-        endLater((update) => listener(update, choice), this.#haltReason.outcome);
-        continue;
-      }
-      const result = new ResultBuilder();
-      result.begin(request.prompt.length, request.params.logprobs !== undefined);
-      this.#open.set(id, { choice, listener, onStart, result });
+
+    const error = this.#inputs.findCapacityError(request)?.message;
+    if (this.halted.aborted || error) {
+      const outcome: Outcome = error ? { reason: "error", error } : this.#haltReason.outcome;
+      for (const choice of ids.keys()) setImmediate(() => hooks.onUpdate(newResult().finish(outcome), choice));
+      return;
     }
-    this.#send({ kind: "submit", submission });
-    return () => {
-      for (const id of ids) if (this.#open.has(id)) this.#send({ kind: "cancel", id });
+    let unfinished = ids.length;
+    const onFinished = () => {
+      if (--unfinished === 0) unwatch();
     };
+    for (const [choice, id] of ids.entries())
+      this.#openChoices.set(id, { choice, hooks, result: newResult(), onFinished });
+    this.#send({ kind: "submit", submission });
+    const unwatch = onAbort(hooks.signal, () => {
+      for (const id of ids) if (this.#openChoices.has(id)) this.#send({ kind: "cancel", id });
+    });
   }
 
+  /** Rejects once the engine has halted. */
   stats(): Promise<EngineStats> {
-    return this.#ask({ kind: "stats" });
+    return this.#requestStats({ kind: "stats" });
   }
 
+  /** Clears the prefix cache, the counters and the peaks. Rejects while requests are open. */
   async reset(): Promise<void> {
-    const { running, waiting } = await this.#ask({ kind: "reset" });
+    const { running, waiting } = await this.#requestStats({ kind: "reset" });
     if (running + waiting > 0) throw new Error(`The engine cannot be reset with ${running + waiting} requests open.`);
   }
 
+  /** Aborts the open requests and frees the model. */
   close(): Promise<void> {
     if (this.#state === "running") {
       this.#send({ kind: "close" });
       this.#state = "closing";
       this.#halt.abort(new EngineHalt(ABORTED));
     }
-    return this.#finished;
+    return this.#exited;
+  }
+
+  /** This is not a generator, so that bad settings throw from `stream` itself, before any iteration. */
+  #startCall(prompts: Prompts, options: CallOptions, wanted: "updates" | "results"): AsyncIterable<Update> {
+    this.halted.throwIfAborted();
+    if (typeof options !== "object" || options === null) {
+      throw new InputError(`The settings must be an object, not ${describeValue(options)}.`);
+    }
+    const { signal, ...settings } = options;
+    if (signal !== undefined && !(signal instanceof AbortSignal)) {
+      throw new InputError(`signal must be an AbortSignal, not ${describeValue(signal)}.`);
+    }
+    checkSettings(settings, this.#inputs.limits);
+    return this.#runCall(new PromptReader(prompts), settings, signal, wanted);
+  }
+
+  /** Reads prompts only as fast as the caller takes their results, and yields the updates. */
+  async *#runCall(
+    prompts: PromptReader,
+    settings: GenerationSettings,
+    signal: AbortSignal | undefined,
+    wanted: "updates" | "results",
+  ): AsyncGenerator<Update> {
+    const output = new OutputCollector<Outcome>();
+    const readAhead = readAheadLimit(this.info.maxBatchSize);
+    let promptsRead = 0;
+    let resultsTaken = 0;
+    let reading: "paused" | "active" | "done" = "paused";
+    let failure: { error: unknown } | undefined;
+    // After an abort an array is still read to its end, so that each of its prompts gets a result.
+    const hasMorePrompts = () => reading !== "done" && !(output.abortReason && prompts.lazy);
+
+    const readPrompts = async () => {
+      if (reading !== "paused") return;
+      reading = "active";
+      try {
+        while (hasMorePrompts() && promptsRead - resultsTaken < readAhead) {
+          const next = await prompts.read();
+          if (next.done) reading = "done";
+          if (reading === "done") break;
+          const index = promptsRead++;
+          this.#addPrompt(next.value, settings, output, (update) => {
+            if (update.result || wanted === "updates") output.put(index, update);
+          });
+        }
+      } catch (error) {
+        reading = "done";
+        failure ??= { error };
+        output.abort(ABORTED);
+      }
+      if (reading === "active") reading = "paused";
+      output.wake();
+    };
+
+    const unwatchEngine = onAbort(this.halted, () => {
+      const halt = this.#haltReason;
+      // Unread lazy prompts get no result, so the call must throw or they would be lost silently.
+      if (halt.outcome.reason === "error" && prompts.lazy && hasMorePrompts()) failure ??= { error: halt };
+      output.abort(halt.outcome);
+    });
+    const unwatchSignal = signal && onAbort(signal, () => output.abort(ABORTED));
+    try {
+      void readPrompts();
+      while (resultsTaken < promptsRead || hasMorePrompts()) {
+        if (output.empty) await output.wait();
+        for (const update of output.take()) {
+          if (update.result) {
+            resultsTaken++;
+            void readPrompts();
+          }
+          yield update;
+        }
+      }
+      if (failure) throw failure.error;
+    } finally {
+      reading = "done";
+      unwatchEngine();
+      unwatchSignal?.();
+      if (resultsTaken < promptsRead) output.abort(ABORTED);
+      await prompts.close();
+    }
+  }
+
+  /** Runs one prompt of a call. The listener gets exactly one result, which for a bad prompt holds the error. */
+  #addPrompt(
+    prompt: Prompt,
+    settings: GenerationSettings,
+    { signal, abortReason }: OutputCollector<Outcome>,
+    listener: (update: RequestUpdate) => void,
+  ): void {
+    if (abortReason) {
+      listener(new ResultBuilder().finish(abortReason));
+      return;
+    }
+    // The result waits for the next turn of the event loop, which an endless run of bad prompts would otherwise starve.
+    const finish = (outcome: Outcome) => setImmediate(() => listener(new ResultBuilder().finish(outcome)));
+    // An abort does not wait for the tokenizer.
+    const unwatch = onAbort(signal, () => finish(signal.reason));
+    // `addRequest` checks the capacity, so that the result of a prompt that is too long still has its token count.
+    this.#inputs.process(prompt, settings).then(
+      (request) => {
+        if (!signal.aborted) this.addRequest(request, { signal, onUpdate: combineChoices(request, listener) });
+        unwatch();
+      },
+      (error) => {
+        if (!signal.aborted) finish({ reason: "error", error: messageOf(error) });
+        unwatch();
+      },
+    );
   }
 
   get #haltReason(): EngineHalt {
     return this.halted.reason;
   }
 
-  #end(id: number, outcome: Outcome, text?: string, cachedTokens?: number): void {
-    const answer = this.#open.get(id);
-    this.#open.delete(id);
-    answer?.listener(answer.result.finish(outcome, text, cachedTokens), answer.choice);
-  }
-
-  async #ask(command: Command): Promise<EngineStats> {
+  async #requestStats(command: Command): Promise<EngineStats> {
     this.halted.throwIfAborted();
     return new Promise((resolve, reject) => {
-      this.#questions.push({ resolve, reject });
+      this.#pendingStats.push({ resolve, reject });
       this.#send(command);
     });
   }
 
+  /** The commands of one turn of the event loop travel in one message, so that a burst of requests starts as one batch. */
   #send(command: Command): void {
-    if (this.#state !== "running" || this.#outbox.push(command) > 1) return;
+    if (this.#state !== "running" || this.#unsentCommands.push(command) > 1) return;
     setImmediate(() => {
-      this.#worker.postMessage(this.#outbox);
-      this.#outbox = [];
-      this.#updateVigil();
+      this.#worker.postMessage(this.#unsentCommands);
+      this.#unsentCommands = [];
+      this.#updateKeepAlive();
     });
   }
 
-  #receive(message: LoopMessage): void {
-    if (this.#state === "gone") return;
-    this.#watchdog.heardFrom();
+  #onMessage(message: LoopMessage): void {
+    if (this.#state === "dead") return;
+    this.#watchdog.noteProgress();
     if (message.kind !== "failed") this.lastStats = message.stats;
-    if (message.kind === "report") this.#deliver(message.report);
-    else if (message.kind === "answer") this.#questions.shift()?.resolve(message.stats);
-    else this.#abandon(message.error, message.report);
-    this.#updateVigil();
+    if (message.kind === "report") this.#processOutputs(message.report);
+    else if (message.kind === "failed") this.#onWorkerLost(message.error, message.report);
+    else this.#pendingStats.shift()?.resolve(message.stats);
+    this.#updateKeepAlive();
   }
 
-  #deliver(report: StepReport): void {
+  #processOutputs(report: StepReport): void {
     const now = performance.now();
     for (const { id, timeMs } of report.starts) {
-      const answer = this.#open.get(id);
-      answer?.onStart?.(timeMs - processTimeMs() + now, answer.choice);
+      const open = this.#openChoices.get(id);
+      open?.hooks.onScheduled?.(timeMs - processTimeMs() + now, open.choice);
     }
     forEachToken(report, (id, tokenId, text, logprobs) => {
-      const answer = this.#open.get(id);
-      answer?.listener(answer.result.add(tokenId, text, logprobs, now), answer.choice);
+      const open = this.#openChoices.get(id);
+      open?.hooks.onUpdate(open.result.add(tokenId, text, logprobs, now), open.choice);
     });
-    for (const { id, outcome, text, cachedTokens } of report.endings) this.#end(id, outcome, text, cachedTokens);
+    for (const { id, outcome, text, cachedTokens } of report.endings)
+      this.#finishChoice(id, outcome, text, cachedTokens);
   }
 
-  /** The worker will say no more, so whatever it has not ended ends here: with `error`, unless the engine was closed first. */
-  #abandon(error: string, lastReport?: StepReport): void {
-    if (this.#state === "gone") return;
-    this.#state = "gone";
+  #finishChoice(id: number, outcome: Outcome, text?: string, cachedTokens?: number): void {
+    const open = this.#openChoices.get(id);
+    if (!open) return;
+    this.#openChoices.delete(id);
+    open.onFinished();
+    open.hooks.onUpdate(open.result.finish(outcome, text, cachedTokens), open.choice);
+  }
+
+  /** Finishes whatever the worker left open: with `error`, or as aborted if the engine was closed first. */
+  #onWorkerLost(error: string, lastReport?: StepReport): void {
+    if (this.#state === "dead") return;
+    this.#state = "dead";
     this.#watchdog.setWatching(false);
-    // Until its exit, which frees the model.
+    // Keep the process alive until the worker has freed the model and exited.
     this.#worker.ref();
     this.#halt.abort(new EngineHalt({ reason: "error", error }));
-    if (lastReport) this.#deliver(lastReport);
-    for (const id of [...this.#open.keys()]) this.#end(id, this.#haltReason.outcome);
-    for (const end of this.#unchecked) end(this.#haltReason.outcome);
-    for (const question of this.#questions.splice(0)) question.reject(this.#haltReason);
+    if (lastReport) this.#processOutputs(lastReport);
+    for (const id of [...this.#openChoices.keys()]) this.#finishChoice(id, this.#haltReason.outcome);
+    for (const { reject } of this.#pendingStats.splice(0)) reject(this.#haltReason);
   }
 
-  /** The worker keeps the process alive, and is watched, exactly while it owes an answer. */
-  #updateVigil(): void {
-    if (this.#state === "gone") return;
-    const owing = this.#state === "closing" || this.#open.size > 0 || this.#questions.length > 0;
-    this.#watchdog.setWatching(owing);
-    if (owing) this.#worker.ref();
+  /** The worker keeps the process alive, and the watchdog runs, only while a message from the worker is expected. */
+  #updateKeepAlive(): void {
+    if (this.#state === "dead") return;
+    const busy = this.#state === "closing" || this.#openChoices.size > 0 || this.#pendingStats.length > 0;
+    this.#watchdog.setWatching(busy);
+    if (busy) this.#worker.ref();
     else this.#worker.unref();
   }
 }
+
+export { Engine as ThreadedEngine };

@@ -1,6 +1,6 @@
 import { InputError } from "../errors.ts";
-import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./fields.ts";
 import type { PipelineOptions } from "./types.ts";
+import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./validation.ts";
 
 const LARGEST_INT32 = 2 ** 31 - 1;
 const FUNCTION: FieldRule = { expected: "a function", accepts: (value) => typeof value === "function" };
@@ -54,13 +54,19 @@ export function optionName(key: keyof PipelineOptions): string {
   return OPTION_RULES[key] === FUNCTION ? key : `${key} (${flagName(key)})`;
 }
 
+/** Tells the caller of something that is not an error, such as an option that has no effect. */
 export function notify({ onNotice }: PipelineOptions, message: string): void {
   if (onNotice) onNotice(message);
   else process.emitWarning(message, "LlmbenchWarning");
 }
 
 export function checkOptions(options: PipelineOptions): void {
-  checkFields<PipelineOptions>("option", options, OPTION_RULES, optionName);
+  checkFields<PipelineOptions>(
+    "option",
+    options,
+    OPTION_RULES,
+    (key, problem) => new InputError(`${optionName(key)} ${problem}.`),
+  );
   if (options.cacheBlocks !== undefined && options.cacheMaxEntryCount !== undefined) {
     throw new InputError(
       `${optionName("cacheBlocks")} and ${optionName("cacheMaxEntryCount")} both set the cache's size. Give one of them.`,

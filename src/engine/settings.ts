@@ -1,30 +1,32 @@
-import { InputError } from "../errors.ts";
 import { describeValue } from "./describe-value.ts";
-import { checkEmbeddingTable } from "./embedding-table.ts";
 import type { SamplingParams } from "./executor.ts";
-import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./fields.ts";
+import { FieldError, invalidField, type RequestField } from "./field-error.ts";
 import type { GenerationSettings } from "./types.ts";
+import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./validation.ts";
 
-/** What settings and prompts are checked against. */
-interface ModelLimits {
+/** What a request's settings are checked against. */
+export interface ModelLimits {
   vocabSize: number;
   hiddenSize: number;
   hasTokenizer: boolean;
 }
 
-export const NEEDS_TOKENIZER = "needs a tokenizer, and this model has none. Name one with tokenizer (--tokenizer)";
+export type EmbeddingTable = NonNullable<GenerationSettings["promptEmbeddingTable"]>;
 
-/** For `n`, and for beams. */
-export const MOST_CHOICES = 128;
+/** The limit on `n` and on `beamWidth`. */
+export const MAX_CHOICES = 128;
 
-/** The likeliest tokens that can be reported beside each one. */
-export const MOST_LOGPROBS = 20;
+/** The limit on top log-probabilities per token. */
+export const MAX_LOGPROBS = 20;
 
-/** Below this, dividing by the temperature overflows; the likeliest token is all that could be drawn anyway. */
-const LOWEST_TEMPERATURE = 1e-5;
+/** A lower temperature is treated as greedy, because dividing the logits by it could overflow. */
+const MIN_TEMPERATURE = 1e-5;
 
-/** Logits are 32-bit floats, which a larger bias or factor could overflow. */
-const LARGEST_ADJUSTMENT = 1e9;
+/** Logits are 32-bit floats, and a larger bias or penalty could overflow them. */
+const MAX_LOGIT_ADJUSTMENT = 1e9;
+
+/** The limit on a supplied embedding value, because a GPU may compute in f16. */
+const MAX_F16 = 65_504;
 
 const PENALTY = number("a number from -2 to 2", (penalty) => Math.abs(penalty) <= 2);
 
@@ -35,10 +37,10 @@ function biasTable(keys: string, isKey: (key: string) => boolean): FieldRule {
   return {
     expected: `an object from ${keys} to numbers from -1e9 to 1e9`,
     accepts(value) {
-      // A Map has no entries of this kind, and would pass as empty.
+      // `Object.entries` finds nothing in a Map, so a Map would pass as an empty table.
       if (typeof value !== "object" || value === null || Symbol.iterator in value) return false;
       return Object.entries(value).every(
-        ([key, bias]) => isKey(key) && Number.isFinite(bias) && Math.abs(bias) <= LARGEST_ADJUSTMENT,
+        ([key, bias]) => isKey(key) && Number.isFinite(bias) && Math.abs(bias) <= MAX_LOGIT_ADJUSTMENT,
       );
     },
   };
@@ -53,7 +55,7 @@ const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
   minP: number("a number from 0 to 1", (p) => p >= 0 && p <= 1),
   repetitionPenalty: number(
     "a number from 1e-9 to 1e9",
-    (penalty) => penalty >= 1 / LARGEST_ADJUSTMENT && penalty <= LARGEST_ADJUSTMENT,
+    (penalty) => penalty >= 1 / MAX_LOGIT_ADJUSTMENT && penalty <= MAX_LOGIT_ADJUSTMENT,
   ),
   presencePenalty: PENALTY,
   frequencyPenalty: PENALTY,
@@ -71,10 +73,10 @@ const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
   stopTokenIds: { expected: "an array of token ids", accepts: Array.isArray },
   ignoreEos: BOOLEAN,
   endId: wholeNumber(0),
-  logprobs: wholeNumber(0, MOST_LOGPROBS),
-  n: wholeNumber(1, MOST_CHOICES),
+  logprobs: wholeNumber(0, MAX_LOGPROBS),
+  n: wholeNumber(1, MAX_CHOICES),
   padId: wholeNumber(0),
-  beamWidth: wholeNumber(1, MOST_CHOICES),
+  beamWidth: wholeNumber(1, MAX_CHOICES),
   lengthPenalty: number("a number from -10 to 10", (penalty) => Math.abs(penalty) <= 10),
   promptEmbeddingTable: {
     expected: "an array of at least one row",
@@ -82,49 +84,105 @@ const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
   },
 };
 
-export function checkTokenIds(field: string, tokenIds: Iterable<unknown>, vocabSize: number): void {
+/** If an id is outside the vocabulary, says so in words that follow the field's name. */
+export function describeBadTokenId(tokenIds: Iterable<unknown>, vocabSize: number): string | undefined {
   for (const id of tokenIds) {
     if (typeof id === "number" && Number.isInteger(id) && id >= 0 && id < vocabSize) continue;
-    throw new InputError(
-      `${field} has the token id ${describeValue(id)}, which is outside the vocabulary: ids run from 0 to ${vocabSize - 1}.`,
-    );
+    return `has the token id ${describeValue(id)}, which is outside the vocabulary: ids run from 0 to ${vocabSize - 1}`;
+  }
+  return undefined;
+}
+
+export function checkTokenIds(name: RequestField, tokenIds: Iterable<unknown>, vocabSize: number): void {
+  const problem = describeBadTokenId(tokenIds, vocabSize);
+  if (problem) throw invalidField(name, problem);
+}
+
+export function needsTokenizer(name: RequestField): FieldError {
+  return new FieldError(
+    name,
+    ({ field, option }) =>
+      `${field(name)} needs a tokenizer, and this model has none. Name one with ${option("tokenizer")}.`,
+  );
+}
+
+function checkEmbeddingTable(table: EmbeddingTable, hiddenSize: number): void {
+  for (const [index, row] of table.entries()) {
+    const badRow = (problem: string) =>
+      new FieldError(
+        "promptEmbeddingTable",
+        ({ field }) => `Row ${index} of ${field("promptEmbeddingTable")} ${problem}.`,
+      );
+    if (!Array.isArray(row) && !(row instanceof Float32Array)) {
+      throw badRow(`must be an array of numbers, not ${describeValue(row)}`);
+    }
+    if (row.length !== hiddenSize)
+      throw badRow(`has ${row.length} values, but the model's hidden size is ${hiddenSize}`);
+    for (const value of row) {
+      if (typeof value === "number" && Math.abs(value) <= MAX_F16) continue;
+      throw badRow(`has ${describeValue(value)}. Values are numbers from -${MAX_F16} to ${MAX_F16}`);
+    }
   }
 }
 
+/** Checks each setting's type and range. */
 export function checkSettings(settings: unknown, limits: ModelLimits): GenerationSettings {
-  checkFields<GenerationSettings>("setting", settings, SETTING_RULES);
+  checkFields<GenerationSettings>("setting", settings, SETTING_RULES, invalidField);
   const { minTokens = 0, maxTokens = Number.POSITIVE_INFINITY } = settings;
-  if (minTokens > maxTokens) throw new InputError(`minTokens (${minTokens}) is above maxTokens (${maxTokens}).`);
+  if (minTokens > maxTokens) {
+    throw new FieldError(
+      "minTokens",
+      ({ field }) => `${field("minTokens")} (${minTokens}) is above ${field("maxTokens")} (${maxTokens}).`,
+    );
+  }
   checkTokenIds("stopTokenIds", settings.stopTokenIds ?? [], limits.vocabSize);
   checkTokenIds("logitBias", Object.keys(settings.logitBias ?? {}).map(Number), limits.vocabSize);
   const { badWords = [], biasWords = {}, promptEmbeddingTable = [] } = settings;
   for (const word of badWords) if (typeof word !== "string") checkTokenIds("badWords", word, limits.vocabSize);
   for (const key of ["endId", "padId"] as const) checkTokenIds(key, [settings[key] ?? 0], limits.vocabSize);
   checkEmbeddingTable(promptEmbeddingTable, limits.hiddenSize);
-  const texts = { stop: stopStrings(settings), badWords, biasWords: Object.keys(biasWords) };
-  for (const [key, values] of limits.hasTokenizer ? [] : Object.entries(texts)) {
-    if (values.some(isText)) throw new InputError(`${key} ${NEEDS_TOKENIZER}.`);
+  if (!limits.hasTokenizer) {
+    if (listStopStrings(settings).length > 0) throw needsTokenizer("stop");
+    if (badWords.some(isText)) throw needsTokenizer("badWords");
+    if (Object.keys(biasWords).length > 0) throw needsTokenizer("biasWords");
   }
   return settings;
 }
 
-/** Refuses settings that contradict each other. A call's own need not be whole, since each prompt may add to them. */
-export function checkCombination(settings: GenerationSettings): void {
+/**
+ * Throws if settings contradict each other. This is separate from `checkSettings` because a prompt may override the
+ * call's settings, so only the merged ones have to agree.
+ */
+export function checkConflicts(settings: GenerationSettings): void {
   const { beamWidth = 1, n = 1, lengthPenalty = 1, temperature = 0, topK, endId, ignoreEos } = settings;
-  if (endId !== undefined && ignoreEos)
-    throw new InputError("endId ends an answer, and ignoreEos says not to. Give one of them.");
-  if (beamWidth === 1) {
-    if (lengthPenalty !== 1)
-      throw new InputError("lengthPenalty only ranks beams. Set beamWidth above 1, or leave it out.");
-    return;
+  if (endId !== undefined && ignoreEos) {
+    throw new FieldError(
+      "endId",
+      ({ field }) => `${field("endId")} ends an answer, and ${field("ignoreEos")} says not to. Give one of them.`,
+    );
   }
-  if (n > beamWidth) throw new InputError(`n is ${n}, but beamWidth is ${beamWidth}, and each answer is a beam.`);
-  if (temperature >= LOWEST_TEMPERATURE && topK !== 1) {
-    throw new InputError("A beam search draws nothing. Set temperature to 0, or beamWidth to 1.");
+  if (beamWidth === 1) {
+    if (lengthPenalty === 1) return;
+    throw new FieldError(
+      "lengthPenalty",
+      ({ field }) => `${field("lengthPenalty")} only ranks beams. Set ${field("beamWidth")} above 1, or leave it out.`,
+    );
+  }
+  if (n > beamWidth) {
+    throw new FieldError(
+      "n",
+      ({ field }) => `${field("n")} is ${n}, but ${field("beamWidth")} is ${beamWidth}, and each answer is a beam.`,
+    );
+  }
+  if (temperature >= MIN_TEMPERATURE && topK !== 1) {
+    throw new FieldError(
+      "temperature",
+      ({ field }) => `A beam search does not sample. Set ${field("temperature")} to 0, or ${field("beamWidth")} to 1.`,
+    );
   }
 }
 
-export function stopStrings({ stop = [] }: GenerationSettings): string[] {
+export function listStopStrings({ stop = [] }: GenerationSettings): string[] {
   return typeof stop === "string" ? [stop] : [...stop];
 }
 
@@ -142,7 +200,7 @@ export function toSamplingParams(settings: GenerationSettings): SamplingParams {
     repetitionPenalty: settings.repetitionPenalty ?? 1,
     frequencyPenalty: settings.frequencyPenalty ?? 0,
     presencePenalty: settings.presencePenalty ?? 0,
-    temperature: temperature < LOWEST_TEMPERATURE ? 0 : temperature,
+    temperature: temperature < MIN_TEMPERATURE ? 0 : temperature,
     minP: settings.minP ?? 0,
     topK: settings.topK ?? 0,
     topP: settings.topP ?? 1,

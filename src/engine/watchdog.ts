@@ -1,12 +1,12 @@
 import { PULSE, STEP_TOKENS } from "./worker/messages.ts";
 
-const PATIENCE_TICKS = 60;
-/** A step of more tokens than this gets more time in proportion, since each of its layers takes longer. */
-const ORDINARY_STEP_TOKENS = 1024;
+const TIMEOUT_TICKS = 60;
+/** A step with more tokens than this gets a proportionally longer timeout, because each of its layers takes longer. */
+const BASE_STEP_TOKENS = 1024;
 
 /**
- * Notices when the engine's thread stops making progress.
- * It counts its own ticks, not elapsed time: a blocked event loop or a suspended process costs one tick however long it lasts.
+ * Detects that the worker has stopped making progress. It counts its own timer ticks instead of elapsed time, so a
+ * blocked event loop or a suspended process costs one tick and does not look like a stall.
  */
 export class Watchdog {
   readonly #heartbeat: Int32Array;
@@ -22,7 +22,7 @@ export class Watchdog {
     this.#onStall = onStall;
   }
 
-  /** An idle engine has no pulse, so watch only while it owes something. */
+  /** An idle worker has no heartbeat, so watch it only while it has work. */
   setWatching(watching: boolean): void {
     if (watching) {
       this.#timer ??= setInterval(() => this.#tick(), this.#tickMs);
@@ -33,24 +33,25 @@ export class Watchdog {
     }
   }
 
-  /** A message from the thread is a sign of life too. */
-  heardFrom(): void {
+  /** Call it for each message from the worker, which shows progress just as the heartbeat does. */
+  noteProgress(): void {
     this.#silentTicks = 0;
   }
 
-  get overdue(): boolean {
-    return this.#silentTicks >= this.#patience / 2;
+  /** True from halfway to the timeout, so that health checks fail before requests do. */
+  get unresponsive(): boolean {
+    return this.#silentTicks >= this.#timeoutTicks / 2;
   }
 
-  get #patience(): number {
-    return PATIENCE_TICKS * Math.max(1, Atomics.load(this.#heartbeat, STEP_TOKENS) / ORDINARY_STEP_TOKENS);
+  get #timeoutTicks(): number {
+    return TIMEOUT_TICKS * Math.max(1, Atomics.load(this.#heartbeat, STEP_TOKENS) / BASE_STEP_TOKENS);
   }
 
   #tick(): void {
     const pulse = Atomics.load(this.#heartbeat, PULSE);
     this.#silentTicks = pulse === this.#lastPulse ? this.#silentTicks + 1 : 0;
     this.#lastPulse = pulse;
-    if (this.#silentTicks < this.#patience) return;
+    if (this.#silentTicks < this.#timeoutTicks) return;
 
     const tokens = Atomics.load(this.#heartbeat, STEP_TOKENS);
     const seconds = (this.#silentTicks * this.#tickMs) / 1000;

@@ -1,6 +1,6 @@
 import { Counter, Gauge, Histogram, Registry } from "prom-client";
 import type { Engine } from "../engine/engine.ts";
-import type { RequestResult } from "../engine/result.ts";
+import type { RequestResult } from "../engine/output-processor.ts";
 import type { RefusalKind } from "./refusal.ts";
 
 /** 1, 2 and 5 times each power of ten, from `low` to `high`. */

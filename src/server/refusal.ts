@@ -1,3 +1,5 @@
+import { FieldError, type RequestField } from "../engine/field-error.ts";
+import { flagName } from "../engine/options.ts";
 import { InputError, messageOf } from "../errors.ts";
 
 export const HTTP_STATUS = {
@@ -37,7 +39,18 @@ export function checkSize(field: string, size: number, unit: string, limit: numb
 
 export const clientLeft = () => new Refusal("cancelled", "The client left.");
 
-export function refusalOf(error: unknown): Refusal {
+/** A protocol's names for the engine's fields, where they are not simply the snake case of the library's. */
+export type FieldNames = Partial<Record<RequestField, string>>;
+
+const snakeCase = (name: string) => name.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
+
+/** Classifies any error. An engine error that names fields gets the protocol's spelling of them. */
+export function refusalOf(error: unknown, names: FieldNames = {}): Refusal {
   if (error instanceof Refusal) return error;
+  if (error instanceof FieldError) {
+    const field = (name: RequestField) => names[name] ?? snakeCase(name);
+    const message = error.render({ field, option: (name) => `the server's ${flagName(name)}` });
+    return new Refusal("invalid", message, error.field && field(error.field));
+  }
   return new Refusal(error instanceof InputError ? "invalid" : "failed", messageOf(error));
 }

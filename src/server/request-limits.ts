@@ -1,28 +1,32 @@
-import { MOST_CHOICES, MOST_LOGPROBS } from "../engine/settings.ts";
+import { FieldError, invalidField } from "../engine/field-error.ts";
+import { MAX_CHOICES, MAX_LOGPROBS } from "../engine/settings.ts";
 import type { GenerationSettings } from "../engine/types.ts";
 import { InputError } from "../errors.ts";
 import { isObject } from "../json.ts";
 import { LIMITS } from "./limits.ts";
-import { checkSize, invalid } from "./refusal.ts";
+import { checkSize } from "./refusal.ts";
 import type { GenerationRequest } from "./request.ts";
 
 function checkWords({ stop, stopTokenIds, badWords = [], biasWords = {} }: GenerationSettings): void {
   const strings = Array.isArray(stop) ? stop : [stop];
   if (strings.length > LIMITS.stopStrings) {
-    throw new InputError(`stop has ${strings.length} strings, and the limit is ${LIMITS.stopStrings}.`);
+    throw invalidField("stop", `has ${strings.length} strings, and the limit is ${LIMITS.stopStrings}`);
   }
   if (strings.some((text) => typeof text === "string" && text.length > LIMITS.stopStringLength)) {
-    throw new InputError(`stop has a string above the limit of ${LIMITS.stopStringLength} characters.`);
+    throw invalidField("stop", `has a string above the limit of ${LIMITS.stopStringLength} characters`);
   }
   if (Array.isArray(stopTokenIds) && stopTokenIds.length > LIMITS.stopTokenIds) {
-    throw new InputError(`stopTokenIds has ${stopTokenIds.length} ids, and the limit is ${LIMITS.stopTokenIds}.`);
+    throw invalidField("stopTokenIds", `has ${stopTokenIds.length} ids, and the limit is ${LIMITS.stopTokenIds}`);
   }
-  for (const [name, words] of Object.entries({ badWords, biasWords: Object.keys(biasWords) })) {
-    if (words.length > LIMITS.words)
-      throw new InputError(`${name} has ${words.length} words, and the limit is ${LIMITS.words}.`);
-    if (words.some(({ length }) => length > LIMITS.wordLength)) {
-      throw new InputError(`${name} has a word above the limit of ${LIMITS.wordLength} characters.`);
-    }
+  checkWordList("badWords", badWords);
+  checkWordList("biasWords", Object.keys(biasWords));
+}
+
+function checkWordList(name: "badWords" | "biasWords", words: readonly { length: number }[]): void {
+  if (words.length > LIMITS.words)
+    throw invalidField(name, `has ${words.length} words, and the limit is ${LIMITS.words}`);
+  if (words.some(({ length }) => length > LIMITS.wordLength)) {
+    throw invalidField(name, `has a word above the limit of ${LIMITS.wordLength} characters`);
   }
 }
 
@@ -45,20 +49,22 @@ function checkLogprobs({ prompts, settings, choices = 1 }: GenerationRequest, se
     const own = typeof prompt === "string" ? undefined : prompt.maxTokens;
     return sum + Math.min(own ?? settings.maxTokens ?? sessionLen, sessionLen);
   }, 0);
-  const entries = tokens * choices * (Math.min(settings.logprobs, MOST_LOGPROBS) + 1);
+  const entries = tokens * choices * (Math.min(settings.logprobs, MAX_LOGPROBS) + 1);
   if (entries <= LIMITS.logprobs) return;
-  throw new InputError(
-    `logprobs could come to ${entries} values, and the limit is ${LIMITS.logprobs}. Lower maxTokens, or ask for fewer answers.`,
+  throw new FieldError(
+    "logprobs",
+    ({ field }) =>
+      `${field("logprobs")} could come to ${entries} values, and the limit is ${LIMITS.logprobs}. ` +
+      `Lower ${field("maxTokens")}, or ask for fewer answers.`,
   );
 }
 
 /** Gives the request's number of sequences, which may not pass `capacity`. */
 export function checkLimits(request: GenerationRequest, capacity: number, sessionLen: number): number {
-  const { prompts, settings, choices = 1, fieldNames } = request;
+  const { prompts, settings, choices = 1 } = request;
   if (prompts.length === 0) throw new InputError("The request has no prompt. Give at least one.");
-  if (!Number.isInteger(choices) || choices < 1 || choices > MOST_CHOICES) {
-    const name = fieldNames?.n ?? "n";
-    throw invalid(name, `must be a whole number from 1 to ${MOST_CHOICES}, not ${choices}`);
+  if (!Number.isInteger(choices) || choices < 1 || choices > MAX_CHOICES) {
+    throw invalidField("n", `must be a whole number from 1 to ${MAX_CHOICES}, not ${choices}`);
   }
   const sequences = prompts.length * choices;
   const limit = Math.min(LIMITS.sequences, capacity);
@@ -73,8 +79,12 @@ export function checkLimits(request: GenerationRequest, capacity: number, sessio
     checkWords(prompt);
     // Before the engine looks at each of what may be millions of ids.
     if ("tokenIds" in prompt && prompt.tokenIds.length > sessionLen) {
-      throw new InputError(
-        `tokenIds has ${prompt.tokenIds.length} tokens, and the session length is ${sessionLen}. Shorten it, or raise sessionLen (--session-len).`,
+      const { length } = prompt.tokenIds;
+      throw new FieldError(
+        "tokenIds",
+        ({ field, option }) =>
+          `${field("tokenIds")} has ${length} tokens, and the context length is ${sessionLen}. ` +
+          `Shorten it, or raise ${option("sessionLen")}.`,
       );
     }
   }

@@ -1,5 +1,6 @@
-import type { CheckedRequest, PromptOptions } from "../engine/submission.ts";
+import type { EngineRequest, PromptOptions } from "../engine/input-processor.ts";
 import type { GenerationSettings, Prompt } from "../engine/types.ts";
+import type { FieldNames } from "./refusal.ts";
 
 /** Who asks, as the transport knows them. */
 export interface Caller {
@@ -12,8 +13,6 @@ export interface Caller {
   signal: AbortSignal;
 }
 
-export type FieldNames = Partial<Record<keyof GenerationSettings | "tokenIds" | "text", string>>;
-
 export interface GenerationRequest {
   prompts: readonly Prompt[];
   /** The engine checks their types and ranges. */
@@ -21,7 +20,7 @@ export interface GenerationRequest {
   /** Answers to each prompt; 1 by default. Answer `c` to prompt `p` has the index `p * choices + c`. */
   choices?: number;
   /** Hears of each prompt in turn, once it is tokenized and before any runs. It may lower `maxTokens`, or refuse. */
-  onPrompt?(checked: CheckedRequest): void;
+  onPrompt?(request: EngineRequest): void;
   /** What error messages call the engine's fields, where that is not their snake_case. */
   fieldNames?: FieldNames;
   promptOptions?: PromptOptions;

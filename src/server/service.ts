@@ -1,13 +1,13 @@
 import type { Engine } from "../engine/engine.ts";
+import type { EngineRequest } from "../engine/input-processor.ts";
 import { onAbort } from "../engine/on-abort.ts";
+import { OutputCollector } from "../engine/output-processor.ts";
 import type { Tokenizer } from "../engine/text/tokenizer.ts";
 import type { EngineInfo, Result, Update } from "../engine/types.ts";
 import { keyCheck } from "./api-keys.ts";
-import { inClientTerms } from "./client-terms.ts";
-import { Generation } from "./generation.ts";
 import { type Ended, type Log, logRequest } from "./log.ts";
 import { Metrics } from "./metrics.ts";
-import { clientLeft, Refusal } from "./refusal.ts";
+import { clientLeft, Refusal, refusalOf } from "./refusal.ts";
 import type { Caller, GenerationRequest } from "./request.ts";
 import { checkLimits } from "./request-limits.ts";
 
@@ -22,7 +22,19 @@ export interface ServiceOptions {
   logPrompts: boolean;
 }
 
-/** What every protocol translates onto: keys, admission, cancellation, metrics and logs, around one engine. */
+/** An admitted API request, until the engine has finished all of its sequences. */
+interface OpenRequest {
+  readonly caller: Caller;
+  readonly request: GenerationRequest;
+  readonly output: OutputCollector<Refusal>;
+  readonly arrivedMs: number;
+  readonly results: Result[];
+  firstTokenMs: number | undefined;
+  unfinishedSequences: number;
+  unwatchClient(): void;
+}
+
+/** What all protocols share on their way to the engine: API keys, admission control, cancellation, metrics and logs. */
 export class Service {
   readonly modelName: string;
   readonly version: string;
@@ -33,7 +45,7 @@ export class Service {
   readonly authorize: (authorization: string | undefined) => void;
   readonly #engine: Engine;
   readonly #options: ServiceOptions;
-  readonly #open = new Set<Generation>();
+  readonly #open = new Set<OpenRequest>();
   readonly #recorded = new WeakSet<Refusal>();
   #openSequences = 0;
   #closedBecause: string | undefined;
@@ -52,14 +64,14 @@ export class Service {
 
   /** False once the engine is dead or stuck. */
   get live(): boolean {
-    return !this.#engine.halted.aborted && !this.#engine.overdue;
+    return !this.#engine.halted.aborted && !this.#engine.unresponsive;
   }
 
   /** Why no request would be admitted, if that is so. A full queue does not count. */
   get whyUnready(): string | undefined {
-    const { halted, overdue } = this.#engine;
+    const { halted, unresponsive } = this.#engine;
     if (halted.aborted) return halted.reason.message;
-    return overdue ? "The engine has stopped making progress." : this.#closedBecause;
+    return unresponsive ? "The engine has stopped making progress." : this.#closedBecause;
   }
 
   checkReady(): void {
@@ -77,14 +89,19 @@ export class Service {
    * stream throws a `Refusal`: before its first item, if the request is at fault. Leaving the loop cancels.
    */
   async *stream(caller: Caller, request: GenerationRequest): AsyncGenerator<Update[], void> {
-    const generation = this.#admit(caller, request);
+    const open = this.#admit(caller, request);
+    const { output } = open;
+    void this.#submit(open);
     try {
-      for (let updates = await generation.take(); updates.length > 0; updates = await generation.take()) yield updates;
-    } catch (refusal) {
-      this.#recorded.add(refusal as Refusal);
-      throw refusal;
+      while (!output.empty || (open.unfinishedSequences > 0 && !output.abortReason)) {
+        if (output.empty) await output.wait();
+        else yield [...output.take()];
+      }
+      if (!output.abortReason) return;
+      this.#recorded.add(output.abortReason);
+      throw output.abortReason;
     } finally {
-      if (this.#open.has(generation)) generation.cut(clientLeft());
+      if (this.#open.has(open)) output.abort(clientLeft());
     }
   }
 
@@ -111,39 +128,93 @@ export class Service {
     });
   }
 
+  /** Each client gets what has been generated for it so far, and then this error. */
   endOpenRequests(refusal: Refusal): void {
-    for (const generation of this.#open) generation.cut(refusal);
+    for (const { output } of this.#open) output.abort(refusal);
   }
 
-  #admit(caller: Caller, request: GenerationRequest): Generation {
+  #admit(caller: Caller, request: GenerationRequest): OpenRequest {
     let sequences: number;
     try {
       sequences = this.#checkAdmission(caller, request);
     } catch (error) {
-      const refusal = inClientTerms(error, request.fieldNames);
+      const refusal = refusalOf(error, request.fieldNames);
       this.#record({ caller, refusal, request });
       throw refusal;
     }
+    const output = new OutputCollector<Refusal>();
+    const open: OpenRequest = {
+      caller,
+      request,
+      output,
+      arrivedMs: performance.now(),
+      results: [],
+      firstTokenMs: undefined,
+      unfinishedSequences: sequences,
+      unwatchClient: onAbort(caller.signal, () => output.abort(clientLeft())),
+    };
     this.#openSequences += sequences;
-    const generation: Generation = new Generation(request, sequences, {
-      engine: this.#engine,
-      metrics: this.metrics,
-      onSequencesEnded: (count) => {
-        this.#openSequences -= count;
-      },
-      onEnded: () => {
-        unwatch();
-        const { refusal, results, arrivedMs, firstTokenMs } = generation;
-        if (!refusal) this.metrics.completed(results);
-        const ttftMs = firstTokenMs && firstTokenMs - arrivedMs;
-        this.#record({ caller, refusal, request, results, ttftMs, totalMs: performance.now() - arrivedMs });
-        this.#open.delete(generation);
-        if (this.#open.size === 0) this.#onIdle();
+    this.#open.add(open);
+    return open;
+  }
+
+  /** Checks all prompts before it runs any. It tokenizes one at a time, so that a long list does not delay other clients. */
+  async #submit(open: OpenRequest): Promise<void> {
+    const { prompts, settings, choices = 1, fieldNames, promptOptions, onPrompt } = open.request;
+    const processed: EngineRequest[] = [];
+    for (const prompt of prompts) {
+      try {
+        const next = await this.#engine.processInput(prompt, { ...settings, n: choices }, promptOptions);
+        onPrompt?.(next);
+        processed.push(next);
+      } catch (error) {
+        const { kind, message, field } = refusalOf(error, fieldNames);
+        const position = prompts.length > 1 ? `Prompt ${processed.length + 1}: ` : "";
+        open.output.abort(new Refusal(kind, position + message, field));
+      }
+      if (open.output.abortReason) return this.#releaseSequences(open, open.unfinishedSequences);
+    }
+    for (const [position, request] of processed.entries()) this.#addToEngine(open, request, position * choices);
+  }
+
+  #addToEngine(open: OpenRequest, request: EngineRequest, firstIndex: number): void {
+    const { output, arrivedMs } = open;
+    const meters = Array.from({ length: request.choices }, () => this.metrics.follow(arrivedMs, request.prompt.length));
+    this.#engine.addRequest(request, {
+      signal: output.signal,
+      onScheduled: (timeMs, choice) => meters[choice]?.start(timeMs),
+      onUpdate: (update, choice) => {
+        const index = firstIndex + choice;
+        const { result } = update;
+        if (result?.finishReason === "error") output.abort(new Refusal("failed", result.error ?? "The engine failed."));
+        if (result?.finishReason === "aborted") output.abort(new Refusal("unavailable", "The engine is closed."));
+        if (!output.abortReason) output.put(index, update);
+        if (result) {
+          open.results[index] = { index, ...result };
+          meters[choice]?.end(result);
+          this.#releaseSequences(open, 1);
+        } else {
+          const now = performance.now();
+          open.firstTokenMs ??= now;
+          meters[choice]?.token(now);
+        }
       },
     });
-    this.#open.add(generation);
-    const unwatch = onAbort(caller.signal, () => generation.cut(clientLeft()));
-    return generation;
+  }
+
+  /** Frees their places in the queue. After the last sequence, logs the request, even if its client is still reading. */
+  #releaseSequences(open: OpenRequest, count: number): void {
+    this.#openSequences -= count;
+    open.unfinishedSequences -= count;
+    if (open.unfinishedSequences > 0) return;
+    open.unwatchClient();
+    const { caller, request, results, arrivedMs, firstTokenMs } = open;
+    const refusal = open.output.abortReason;
+    if (!refusal) this.metrics.completed(results);
+    const ttftMs = firstTokenMs && firstTokenMs - arrivedMs;
+    this.#record({ caller, refusal, request, results, ttftMs, totalMs: performance.now() - arrivedMs });
+    this.#open.delete(open);
+    if (this.#open.size === 0) this.#onIdle();
   }
 
   #checkAdmission(caller: Caller, request: GenerationRequest): number {

@@ -1,6 +1,5 @@
 import { afterAll, describe, expect, test } from "vitest";
 import { prepareEngine } from "../../src/engine/loader.ts";
-import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import {
   EXPECTED,
@@ -17,7 +16,7 @@ import { collect } from "./scripted-engine.ts";
 const model = tinyModel("llama-biases");
 const prepared = await prepareEngine(model, { threads: 1, cacheBlockSeqLen: 16, maxBatchSize: 64 });
 const engine = await prepared.start();
-const pipe = pipelineOver(engine);
+const pipe = engine;
 afterAll(prepared.close);
 
 const one = async (prompt, settings = {}) => (await pipe.generate(prompt, { ignoreEos: true, ...settings }))[0];
@@ -185,7 +184,7 @@ describe("promptEmbeddingTable", () => {
 test.each([
   [{ n: 129 }, "n must be a whole number from 1 to 128"],
   [{ n: 3, beamWidth: 2 }, "n is 3, but beamWidth is 2"],
-  [{ beamWidth: 2, temperature: 0.7 }, "A beam search draws nothing"],
+  [{ beamWidth: 2, temperature: 0.7 }, "A beam search does not sample"],
   [{ beamWidth: 65 }, /65 beams do not fit a step of 64.*--max-batch-size/],
   [{ lengthPenalty: 2 }, "lengthPenalty only ranks beams"],
   [{ badWords: ["a", ""] }, "none of them empty"],

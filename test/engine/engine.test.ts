@@ -2,7 +2,6 @@ import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { prepareEngine } from "../../src/engine/loader.ts";
-import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { InputError, type PipelineOptions, pipeline } from "../../src/index.ts";
 import { scratchFolder } from "../bench/support.ts";
 import { modelFixture, tinyModel } from "../support/tiny-model.ts";
@@ -81,7 +80,7 @@ test("an error thrown by onProgress while the model loads rejects the call", asy
 test("each start gives a fresh engine, and closing ends them all", async () => {
   const prepared = await prepareEngine(tinyModel("llama3"), { threads: 1 });
   const first = await prepared.start();
-  await pipelineOver(first).generate("Hello", { maxTokens: 2, ignoreEos: true });
+  await first.generate("Hello", { maxTokens: 2, ignoreEos: true });
   const second = await prepared.start();
   expect([(await first.stats()).steps, (await second.stats()).steps]).toEqual([2, 0]);
   await prepared.close();

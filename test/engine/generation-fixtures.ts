@@ -1,7 +1,6 @@
 import { readFileSync } from "node:fs";
 import { expect, onTestFinished } from "vitest";
 import { prepareEngine } from "../../src/engine/loader.ts";
-import { pipelineOver } from "../../src/engine/pipeline.ts";
 import { packagePath } from "../../src/paths.ts";
 import { modelFixture } from "../support/tiny-model.ts";
 import { changedModel } from "./models/scratch.ts";
@@ -59,7 +58,7 @@ export async function engineOn(model: string, options = {}) {
   const prepared = await prepareEngine(model, { threads: 1, cacheBlockSeqLen: 16, ...options });
   onTestFinished(prepared.close);
   const engine = await prepared.start();
-  return { engine, pipe: pipelineOver(engine) };
+  return { engine, pipe: engine };
 }
 
 /** Teaches the scheduler to expect one-token answers, so that it admits more than the cache will hold. */

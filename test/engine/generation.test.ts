@@ -127,7 +127,7 @@ describe("prompts", () => {
       expect.stringMatching(/empty/),
       expect.stringMatching(/empty/),
       expect.stringMatching(/Unknown role: robot/),
-      expect.stringMatching(/session length of 128/),
+      expect.stringMatching(/context length of 128/),
       undefined,
     ]);
   });

@@ -8,5 +8,5 @@ test("a text that no session could hold is refused untokenized, and the others g
   const results = await pipe.generate(prompts, { maxTokens: 3, ignoreEos: true });
   await close();
   expect(results.map((result) => result.finishReason)).toEqual(["error", "error", "length"]);
-  expect(results[0].error).toMatch(/50000000 characters cannot fit the session length/);
+  expect(results[0].error).toMatch(/50000000 characters cannot fit the context length/);
 });

@@ -1,8 +1,7 @@
 import { getEventListeners } from "node:events";
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { describe, expect, test, vi } from "vitest";
-import { readAheadLimit } from "../../src/engine/call.ts";
-import type { Engine } from "../../src/engine/engine.ts";
+import { type Engine, readAheadLimit } from "../../src/engine/engine.ts";
 import { type CallOptions, InputError, type Prompt } from "../../src/index.ts";
 import { CUES, collect, scriptedEngine, VOCAB_SIZE } from "./scripted-engine.ts";
 
@@ -80,7 +79,7 @@ describe("bad input", () => {
     [{ tokenIds: [2 ** 32 + 1] }, /token id 4294967297/],
     [{ tokenIds: [1.5] }, /token id 1.5/],
     [{ tokenIds: "12" }, /tokenIds must be an array/],
-    [{ tokenIds: new Array(500_000).fill(1) }, /do not fit the session length/],
+    [{ tokenIds: new Array(500_000).fill(1) }, /do not fit the context length/],
     [{ tokenIds: [CUES.noToken] }, /No token could be chosen/],
     [{ tokenIds: [1], text: "both" }, /exactly one of/],
     [null, /exactly one of.*not null/],

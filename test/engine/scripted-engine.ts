@@ -1,8 +1,7 @@
 import { once } from "node:events";
 import { Worker } from "node:worker_threads";
 import { onTestFinished } from "vitest";
-import { ThreadedEngine } from "../../src/engine/engine.ts";
-import { pipelineOver } from "../../src/engine/pipeline.ts";
+import { Engine } from "../../src/engine/engine.ts";
 import { createHeartbeat } from "../../src/engine/worker/messages.ts";
 
 export const VOCAB_SIZE = 1_000_000;
@@ -32,7 +31,7 @@ export async function scriptedEngine({
     execArgv: [],
   });
   await once(worker, "message");
-  const engine = new ThreadedEngine({
+  const engine = new Engine({
     worker,
     heartbeat,
     watchdogTickMs,
@@ -55,7 +54,7 @@ export async function scriptedEngine({
     },
   });
   onTestFinished(() => engine.close());
-  return { engine, worker, pipe: pipelineOver(engine) };
+  return { engine, worker, pipe: engine };
 }
 
 export async function collect<Item>(items: AsyncIterable<Item>): Promise<Item[]> {

@@ -1,7 +1,9 @@
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { describe, expect, test, vi } from "vitest";
-import type { RequestUpdate } from "../../src/engine/result.ts";
-import { CUES, scriptedEngine } from "./scripted-engine.ts";
+import type { RequestUpdate } from "../../src/engine/output-processor.ts";
+import { CUES, collect, scriptedEngine } from "./scripted-engine.ts";
+
+const { signal } = new AbortController();
 
 describe.each([
   ["a failed step", CUES.failStep, 1000, /The engine failed: the device fell over/],
@@ -14,7 +16,8 @@ describe.each([
       const { engine, pipe } = await scriptedEngine({ watchdogTickMs, overlap });
       const updates = Array.from({ length: 20 }, (): RequestUpdate[] => []);
       for (const [index, own] of updates.entries()) {
-        engine.submit({ tokenIds: [index === 3 ? cue - 5 : index] }, {}, (update) => own.push(update));
+        const request = await engine.processInput({ tokenIds: [index === 3 ? cue - 5 : index] }, {});
+        engine.addRequest(request, { signal, onUpdate: (update) => own.push(update) });
       }
       const beyondTheWindow = await pipe.generate(Array(100).fill({ tokenIds: [1] }));
       await expect(pipe.generate({ tokenIds: [1] })).rejects.toThrow(message);
@@ -37,17 +40,35 @@ test("a failure with lazy prompts still unread makes the call throw", async () =
   await expect(pipe.generate(endless())).rejects.toThrow(/the device fell over/);
 });
 
-test("a request cancelled at once, twice and after its end ends once, and never inside the call", async () => {
+test("a request aborted at once ends once, and never inside the call", async () => {
   const { engine } = await scriptedEngine();
-  const listener = vi.fn();
-  const cancel = engine.submit({ tokenIds: [1] }, {}, listener);
-  cancel();
-  cancel();
-  expect(listener).not.toHaveBeenCalled();
+  const onUpdate = vi.fn();
+  engine.addRequest(await engine.processInput({ tokenIds: [1] }, {}), { signal: AbortSignal.abort(), onUpdate });
+  expect(onUpdate).not.toHaveBeenCalled();
   await nextTurn();
-  cancel();
   expect(await engine.stats()).toMatchObject({ steps: 0, waiting: 0 });
-  expect(listener.mock.calls).toMatchObject([[{ result: { finishReason: "aborted" } }]]);
+  expect(onUpdate.mock.calls).toMatchObject([[{ result: { finishReason: "aborted" } }, 0]]);
+});
+
+test("a prompt aborted while it is being processed ends once, and never reaches the worker", async () => {
+  const { engine, worker } = await scriptedEngine();
+  const posted = vi.spyOn(worker, "postMessage");
+  const controller = new AbortController();
+  function* abortAfterFirst() {
+    yield { tokenIds: [1] };
+    controller.abort();
+  }
+  const updates = await collect(engine.stream(abortAfterFirst(), { signal: controller.signal }));
+  expect(updates).toMatchObject([{ result: { finishReason: "aborted" } }]);
+  expect(posted).not.toHaveBeenCalled();
+});
+
+test("a prompt that is too long keeps its token count and all its choices", async () => {
+  const { engine } = await scriptedEngine();
+  const failed = { finishReason: "error", error: expect.stringMatching(/context length of 500000.*sessionLen/) };
+  expect(await engine.generate({ tokenIds: [1, 2], minTokens: 499_999, n: 2 })).toMatchObject([
+    { ...failed, promptTokens: 2, choices: [failed, failed] },
+  ]);
 });
 
 test("reset forgets prefixes and counters, and is refused while requests are open", async () => {
@@ -59,7 +80,8 @@ test("reset forgets prefixes and counters, and is refused while requests are ope
   expect(await engine.stats()).toMatchObject({ steps: 0, executorMs: 0, cachedBlocks: 0, peakUsedBlocks: 0 });
   expect(await pipe.generate(prompt)).toMatchObject([{ cachedTokens: 0 }]);
 
-  await new Promise((started) => engine.submit({ tokenIds: [1] }, {}, started));
+  const endless = await engine.processInput({ tokenIds: [1] }, {});
+  await new Promise((onUpdate) => engine.addRequest(endless, { signal, onUpdate }));
   await expect(engine.reset()).rejects.toThrow(/1 requests open/);
 });
 

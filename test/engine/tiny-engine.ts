@@ -1,5 +1,4 @@
 import { prepareEngine } from "../../src/engine/loader.ts";
-import { pipelineOver } from "../../src/engine/pipeline.ts";
 import type { PipelineOptions } from "../../src/index.ts";
 import { uniformAt } from "../../src/random.ts";
 import { tinyModel } from "../support/tiny-model.ts";
@@ -8,7 +7,7 @@ import { tinyModel } from "../support/tiny-model.ts";
 export async function tinyEngine(options: PipelineOptions = {}) {
   const prepared = await prepareEngine(tinyModel("llama3"), { threads: 1, ...options });
   const engine = await prepared.start();
-  return { engine, pipe: pipelineOver(engine), close: prepared.close };
+  return { engine, pipe: engine, close: prepared.close };
 }
 
 export type TinyEngine = Awaited<ReturnType<typeof tinyEngine>>;

@@ -72,10 +72,10 @@ export const miiRequest = (prompts, kwargs = {}) => ({
 /** A server over the scripted engine, whose prompts are one token id, written as text. It closes with the test. */
 export async function scriptedGrpcServer(options = {}, engineOptions = {}) {
   const { engine } = await scriptedEngine({ stepMs: 1, ...engineOptions });
-  const check = engine.check.bind(engine);
-  engine.check = (prompt, settings) => {
+  const processInput = engine.processInput.bind(engine);
+  engine.processInput = (prompt, settings) => {
     const { text, ...own } = typeof prompt === "string" ? { text: prompt } : prompt;
-    return check({ ...own, tokenIds: [Number(text) || 1] }, settings);
+    return processInput({ ...own, tokenIds: [Number(text) || 1] }, settings);
   };
   const server = await serverOver(engine, { grpcPort: 0, ...options });
   onTestFinished(() => server.close());

@@ -208,12 +208,7 @@ test("draining finishes what is open, refuses what is new, and closes streams th
 
 test.each([
   ["a second signal", (server) => server.abort(), "was stopped before", status.UNAVAILABLE],
-  [
-    "the engine's death",
-    ({ engine }) => engine.submit({ tokenIds: [CUES.exit] }, {}, () => {}),
-    "engine",
-    status.INTERNAL,
-  ],
+  ["the engine's death", ({ engine }) => void engine.generate({ tokenIds: [CUES.exit] }), "engine", status.INTERNAL],
 ])("%s gives every open request an error", async (_, end, words, code) => {
   const server = await scriptedGrpcServer();
   const client = grpcClient(server);

@@ -64,15 +64,12 @@ describe("a client that leaves frees its place", () => {
   ])("within two steps of the engine hearing of it, during %s, with overlap %s", async (stage, overlap) => {
     const server = await scripted({}, { overlap });
     const { engine } = server;
-    const run = engine.run.bind(engine);
-    // The question reaches the engine's thread in the same message as the cancellation.
+    const addRequest = engine.addRequest.bind(engine);
+    // The stats command reaches the worker in the same message as the cancellation.
     const heard = new Promise<EngineStats>((resolve) => {
-      engine.run = (...args) => {
-        const cancel = run(...args);
-        return () => {
-          cancel();
-          resolve(engine.stats());
-        };
+      engine.addRequest = (request, hooks) => {
+        addRequest(request, hooks);
+        hooks.signal.addEventListener("abort", () => resolve(engine.stats()));
       };
     });
     const client = rawClient(server.url, wire(stage === "prefill" ? { prompt: Array(400_000).fill(1) } : ENDLESS));

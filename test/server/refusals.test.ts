@@ -73,7 +73,7 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
       COMPLETIONS,
       null,
       { prompt: Array(128).fill(1) },
-      /128 tokens .* session length of 128.*the server's --session-len/,
+      /128 tokens .* context length of 128.*the server's --session-len/,
     ],
     [COMPLETIONS, "prompt", { prompt: Array(129).fill(-1) }, /^prompt has 129 tokens.*the server's --session-len/],
     [COMPLETIONS, null, { prompt: "word ".repeat(100_000) }, /500000 characters cannot fit/],
@@ -96,7 +96,7 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
     ["/tokenize", "prompt", { prompt: "a".repeat(LIMITS.tokenizedText + 1) }, /limit is 1000000/],
     ["/v1/encode", "input[1]", { input: ["a", 1] }, /must be a string/],
     ["/detokenize", "tokens", { tokens: Array(200_001).fill(1) }, /limit is 200000/],
-    ["/detokenize", null, { tokens: [-1] }, /^tokens has the token id -1/],
+    ["/detokenize", "tokens", { tokens: [-1] }, /^tokens has the token id -1/],
   ])("%s: %s (%#)", async (path, param, body, message) => {
     await expectRefusal(await server.post(path, { stream, ...body }), 400, param, message);
   });

@@ -6,12 +6,22 @@ import { hostWarnings, isLoopback, tryPort } from "../../server/host-checks.ts";
 import { jsonLines } from "../../server/log.ts";
 import { startServer } from "../../server/server.ts";
 import { EXIT } from "../exit.ts";
-import { pipelineOptionsOf } from "../flags/engine.ts";
+import { type EngineFlags, pipelineOptionsOf } from "../flags/engine.ts";
 import { interruptible, nextInterrupt } from "../interrupt.ts";
 import { log, logs } from "../log.ts";
 import { withProgress } from "../progress-display.ts";
-import type { ServeFlags } from "../serve.ts";
 import { VERSION } from "../version.ts";
+
+export interface ServeFlags extends EngineFlags {
+  host: string;
+  port: number;
+  grpcPort?: number;
+  modelName?: string;
+  apiKeys?: string[];
+  allowOrigins?: string[];
+  maxQueue: number;
+  logPrompts?: boolean;
+}
 
 const EXIT_PATIENCE_MS = 2000;
 

@@ -31,15 +31,18 @@ export interface WorkerSetup extends Omit<LoopSetup, "vocabulary">, Plan {
   threads: number;
 }
 
-export interface Submission extends RequestSpec {
+/** A request as the worker gets it: what the scheduler needs, and what the detokenizer needs. */
+export interface WorkerRequest extends RequestSpec {
   stop: readonly string[];
   /** False after a chat template, where the answer starts a text of its own. */
   continuesText: boolean;
 }
 
+export type Submission = WorkerRequest;
+
 /** To the worker, in arrays: all those of one tick together. */
 export type Command =
-  | { kind: "submit"; submission: Submission }
+  | { kind: "submit"; submission: WorkerRequest }
   | { kind: "cancel"; id: number }
   | { kind: "stats" }
   | { kind: "reset" }

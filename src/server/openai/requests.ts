@@ -183,7 +183,7 @@ export function readCompletion(raw: unknown, service: Service): Order {
   return orderOf(body, lengthField, {
     prompts: promptsOf(body.prompt),
     settings: settingsOf(body, maxTokens, logprobs),
-    fieldNames: { tokenIds: "prompt" },
+    fieldNames: { text: "prompt", tokenIds: "prompt" },
   });
 }
 
@@ -201,6 +201,6 @@ export function readChat(raw: unknown, service: Service): Order {
     prompts: [typeof messages === "string" ? messages : { messages: readMessages(messages) }],
     settings: settingsOf(body, body[lengthField], logprobs ? top_logprobs : undefined),
     promptOptions: { templateVariables: templateVariables(body) },
-    fieldNames: { logprobs: "top_logprobs" },
+    fieldNames: { text: "messages", logprobs: "top_logprobs" },
   });
 }

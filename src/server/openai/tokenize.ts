@@ -1,12 +1,12 @@
 import type { FastifyInstance } from "fastify";
 import { z } from "zod";
-import { checkTokenIds } from "../../engine/settings.ts";
+import { describeBadTokenId } from "../../engine/settings.ts";
 import { spell, tokenBytes } from "../../engine/text/spelling.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
 import { whenClosed } from "../http/protocol.ts";
 import { LIMITS } from "../limits.ts";
 import { parseBody } from "../parse.ts";
-import { checkSize, clientLeft, Refusal } from "../refusal.ts";
+import { checkSize, clientLeft, invalid, Refusal } from "../refusal.ts";
 import type { Service } from "../service.ts";
 import { refuseUnsupported } from "../unsupported.ts";
 import { anyArray, checkModel, flag, givenFields, stringOrArray } from "./body.ts";
@@ -91,7 +91,8 @@ function detokenize(raw: unknown, service: Service) {
   const { model, tokens } = parseBody(DETOKENIZE, givenFields(raw));
   checkModel(model, service);
   checkSize("tokens", tokens.length, "ids", LIMITS.spelledTokens);
-  checkTokenIds("tokens", tokens, service.info.vocabSize);
+  const problem = describeBadTokenId(tokens, service.info.vocabSize);
+  if (problem) throw invalid("tokens", problem);
   return { prompt: spell(tokenizerOf(service), tokens as number[]) };
 }
 

@@ -1,4 +1,4 @@
-import { checkTokenIds, NEEDS_TOKENIZER } from "../../engine/settings.ts";
+import { checkTokenIds } from "../../engine/settings.ts";
 import type { GenerationSettings, Prompt } from "../../engine/types.ts";
 import { LIMITS } from "../limits.ts";
 import { invalid } from "../refusal.ts";
@@ -12,8 +12,10 @@ const NO_TOKEN = -1;
 /** One row of a request, with the meanings that TensorRT-LLM gives its inputs. */
 export async function toPrompt(row: Row, service: Service, tokensOf: WordTokens): Promise<Prompt> {
   const { beam_width: beams = 1, bad_words: badWords = [], end_id: endId, stop_token_ids: stopIds = [] } = row;
-  for (const name of ["end_id", "pad_id"] as const) {
-    const id = row[name] ?? NO_TOKEN;
+  for (const [name, id = NO_TOKEN] of [
+    ["endId", endId],
+    ["padId", row.pad_id],
+  ] as const) {
     if (id !== NO_TOKEN) checkTokenIds(name, [id], service.info.vocabSize);
   }
   return {
@@ -70,7 +72,8 @@ export function wordTokens({ tokenizer }: Service): WordTokens {
   const known = new Map<string, Int32Array>();
   return async (name, word) => {
     if (word === "") return [];
-    if (!tokenizer) throw invalid(name, NEEDS_TOKENIZER);
+    if (!tokenizer)
+      throw invalid(name, "needs a tokenizer, and this model has none. Name one with the server's --tokenizer");
     if (word.length > LIMITS.wordLength)
       throw invalid(name, `has a word above the limit of ${LIMITS.wordLength} characters`);
     const ids = known.get(word) ?? (await tokenizer.encode(word, { addSpecialTokens: false }));

@@ -1,9 +1,9 @@
 import { InputError } from "../errors.ts";
 import { describeValue } from "./describe-value.ts";
 
-/** A rule for one field. Two flat tables of them need no schema library, which would double the time to import. */
+/** The check of one option or setting. Importing a schema library for these would double the library's import time. */
 export interface FieldRule {
-  /** Completes "X must be". */
+  /** Completes the sentence "FIELD must be ...". */
   expected: string;
   accepts(value: unknown): boolean;
 }
@@ -21,12 +21,15 @@ export function wholeNumber(min: number, max?: number): FieldRule {
 
 export const BOOLEAN: FieldRule = { expected: "true or false", accepts: (value) => typeof value === "boolean" };
 
-/** Refuses unknown fields, and those that break their rule. Any field may be undefined. */
+/**
+ * Throws if `input` has an unknown field, or a field that breaks its rule. Any field may be undefined.
+ * `createError` gets the field and the rest of the sentence, such as "must be true or false, not 1".
+ */
 export function checkFields<Fields>(
   noun: string,
   input: unknown,
   rules: Record<keyof Fields, FieldRule>,
-  nameOf: (key: keyof Fields) => string = String,
+  createError: (key: keyof Fields, problem: string) => InputError,
 ): asserts input is Fields {
   if (typeof input !== "object" || input === null) {
     throw new InputError(`The ${noun}s must be an object, not ${describeValue(input)}.`);
@@ -37,6 +40,6 @@ export function checkFields<Fields>(
     }
     const key = name as keyof Fields;
     if (value === undefined || rules[key].accepts(value)) continue;
-    throw new InputError(`${nameOf(key)} must be ${rules[key].expected}, not ${describeValue(value)}.`);
+    throw createError(key, `must be ${rules[key].expected}, not ${describeValue(value)}`);
   }
 }

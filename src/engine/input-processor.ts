@@ -1,0 +1,297 @@
+// From a caller's prompt to a request that the worker can run: read, check, tokenize, and fill in the defaults.
+import { createHash, randomInt } from "node:crypto";
+import { InputError } from "../errors.ts";
+import { describeValue } from "./describe-value.ts";
+import { FieldError, invalidField } from "./field-error.ts";
+import type { DynamicRope } from "./models/types.ts";
+import { batchSlots, type Capacity, cacheOutputCapacity } from "./scheduler/capacity.ts";
+import {
+  checkConflicts,
+  checkSettings,
+  checkTokenIds,
+  type EmbeddingTable,
+  listStopStrings,
+  type ModelLimits,
+  toSamplingParams,
+} from "./settings.ts";
+import type { TemplateVariables } from "./text/protocol.ts";
+import type { Tokenizer } from "./text/tokenizer.ts";
+import type { ChatMessage, EngineInfo, GenerationSettings, Prompt, Prompts } from "./types.ts";
+import type { WorkerRequest } from "./worker/messages.ts";
+
+/** A checked and tokenized request, with every default filled in. */
+export type EngineRequest = Omit<WorkerRequest, "id"> & { choices: number; padId: number | undefined };
+
+/** What the server's clients can set for a prompt, and the library's callers cannot. */
+export interface PromptOptions {
+  /** Applies to a text prompt. Default true. */
+  addSpecialTokens?: boolean | undefined;
+  templateVariables?: TemplateVariables | undefined;
+  /** Requests share cached prefixes only if their salts are equal. */
+  cacheSalt?: string | undefined;
+}
+
+export interface InputConfig {
+  info: EngineInfo;
+  capacity: Capacity;
+  tokenizer: Tokenizer | undefined;
+  eosTokenIds: readonly number[];
+  dynamicRope?: DynamicRope | undefined;
+}
+
+/** A prompt's content, before its types are checked. */
+interface Content {
+  text?: unknown;
+  tokenIds?: unknown;
+  messages?: unknown;
+}
+
+const EMPTY_PROMPT = "The prompt is empty. Give it at least one token.";
+
+export class InputProcessor {
+  readonly limits: ModelLimits;
+  readonly #config: InputConfig;
+
+  constructor(config: InputConfig) {
+    const { vocabSize, hiddenSize } = config.info;
+    this.limits = { vocabSize, hiddenSize, hasTokenizer: config.tokenizer !== undefined };
+    this.#config = config;
+  }
+
+  /** Checks and tokenizes a prompt. The prompt's own settings override `callSettings`. */
+  async process(prompt: Prompt, callSettings: GenerationSettings, options: PromptOptions = {}): Promise<EngineRequest> {
+    const { vocabSize, hiddenSize } = this.limits;
+    const { content, ownSettings } = splitPrompt(prompt);
+    const settings = checkSettings({ ...callSettings, ...ownSettings }, this.limits);
+    checkConflicts(settings);
+    const { endId, ignoreEos, beamWidth: width = 1, lengthPenalty = 1, promptEmbeddingTable: table } = settings;
+    const eosTokenIds = ignoreEos ? [] : endId === undefined ? this.#config.eosTokenIds : [endId];
+    const stop = listStopStrings(settings);
+    // Arrays are copied before the first await, because the caller may change them afterwards.
+    const request = {
+      choices: settings.n ?? 1,
+      padId: settings.padId,
+      embeddings: table && flattenTable(table, hiddenSize),
+      maxTokens: settings.maxTokens ?? Number.POSITIVE_INFINITY,
+      minTokens: settings.minTokens ?? 0,
+      stopTokenIds: [...new Set([...(settings.stopTokenIds ?? []), ...eosTokenIds])],
+      listenerMayStop: stop.length > 0,
+      beams: width > 1 ? { width, lengthPenalty } : undefined,
+      seed: settings.seed ?? randomInt(2 ** 47),
+      stop,
+      continuesText: content.messages === undefined,
+    };
+    const rowCount = table?.length ?? 0;
+    const [tokens, badWords, logitBias] = await Promise.all([
+      this.#tokenize(content, vocabSize + rowCount, options),
+      settings.badWords && this.#tokenizeBadWords(settings.badWords),
+      (settings.logitBias || settings.biasWords) && this.#mergeBiases(settings),
+    ]);
+    if (tokens.length === 0) throw new InputError(EMPTY_PROMPT);
+    const promptTokens = addEmbeddingTokens(tokens, rowCount, vocabSize);
+    return {
+      ...request,
+      prompt: promptTokens,
+      badWords,
+      params: toSamplingParams({ ...settings, logitBias }),
+      prefixSalt: this.#hashPrefixSalt(promptTokens.length, request.embeddings, options),
+    };
+  }
+
+  /** Gives the error for a request that could never finish, even with the whole engine to itself. */
+  findCapacityError(request: EngineRequest): FieldError | undefined {
+    const { capacity, info } = this.#config;
+    const { prompt, minTokens, beams } = request;
+    const slots = batchSlots(capacity);
+    if (beams && beams.width > slots) {
+      const limit = beams.width > capacity.maxBatchSize ? "maxBatchSize" : "numTokensPerIter";
+      return new FieldError(
+        undefined,
+        ({ option }) =>
+          `${beams.width} beams do not fit a step of ${slots} sequences. Use fewer, or raise ${option(limit)}.`,
+      );
+    }
+    const minOutput = Math.max(1, minTokens);
+    const fitsContext = prompt.length + minOutput <= capacity.sessionLen;
+    if (fitsContext && minOutput <= cacheOutputCapacity(request, capacity)) return undefined;
+
+    const output = `${beams ? `${beams.width} beams` : "an answer"}${minTokens > 1 ? ` of at least ${minTokens}` : ""}`;
+    const cacheTokens = Math.floor(info.blockCount / (info.cacheGroups ?? 1)) * info.blockSize;
+    return new FieldError(undefined, ({ option }) => {
+      const limit = fitsContext
+        ? `the whole cache of ${cacheTokens} tokens. Shorten it, ${beams ? "use fewer beams, " : ""}` +
+          `or raise ${option("cacheBlocks")} or ${option("cacheMaxEntryCount")}`
+        : `the context length of ${capacity.sessionLen}. Shorten it, or raise ${option("sessionLen")}`;
+      return `A prompt of ${prompt.length} tokens and ${output} do not fit ${limit}.`;
+    });
+  }
+
+  /** `idLimit` is the vocabulary's size plus the rows of the request's embedding table. */
+  async #tokenize({ text, tokenIds, messages }: Content, idLimit: number, options: PromptOptions): Promise<Int32Array> {
+    if (tokenIds !== undefined) {
+      if (!Array.isArray(tokenIds) && !(tokenIds instanceof Int32Array)) {
+        throw invalidField("tokenIds", `must be an array of token ids, not ${describeValue(tokenIds)}`);
+      }
+      checkTokenIds("tokenIds", tokenIds, idLimit);
+      return Int32Array.from(tokenIds);
+    }
+    const { tokenizer } = this.#config;
+    if (!tokenizer) {
+      throw new FieldError(
+        messages === undefined ? "text" : "messages",
+        ({ option }) =>
+          `A text prompt needs a tokenizer, and this model has none. Name one with ${option("tokenizer")}, or give token ids.`,
+      );
+    }
+    if (messages !== undefined) {
+      if (!Array.isArray(messages) || !messages.every(isChatMessage)) {
+        throw invalidField("messages", `must be an array of { role, content } strings, not ${describeValue(messages)}`);
+      }
+      if (messages.length === 0) throw new InputError(EMPTY_PROMPT);
+      const characters = messages.reduce((sum, { role, content }) => sum + role.length + content.length, 0);
+      this.#checkTextLength(characters, tokenizer);
+      return tokenizer.encodeChat(messages, options.templateVariables);
+    }
+    if (typeof text !== "string") throw invalidField("text", `must be a string, not ${describeValue(text)}`);
+    // Some tokenizers would turn an empty text into a lone BOS.
+    if (text === "") throw new InputError(EMPTY_PROMPT);
+    this.#checkTextLength(text.length, tokenizer);
+    return tokenizer.encode(text, options);
+  }
+
+  /**
+   * Refuses a text that could not fit the context length even if every token were the longest one. Tokenizing it would
+   * delay every other prompt, and could exhaust the tokenizer's memory.
+   */
+  #checkTextLength(characters: number, { longestToken }: Tokenizer): void {
+    if (characters <= this.#config.info.sessionLen * longestToken) return;
+    throw new FieldError(
+      undefined,
+      ({ option }) =>
+        `A prompt of ${characters} characters cannot fit the context length. Shorten it, or raise ${option("sessionLen")}.`,
+    );
+  }
+
+  async #tokenizeWord(setting: "badWords" | "biasWords", word: string): Promise<number[]> {
+    // `checkSettings` has refused words if there is no tokenizer.
+    const tokens = await (this.#config.tokenizer as Tokenizer).encode(word, { addSpecialTokens: false });
+    if (tokens.length > 0) return [...tokens];
+    throw invalidField(setting, `has ${describeValue(word)}, for which the tokenizer gives no token. Leave it out`);
+  }
+
+  /** A word tokenizes differently after a space than at the start of a line, so both forms are banned. */
+  #tokenizeBadWords(badWords: NonNullable<GenerationSettings["badWords"]>): Promise<number[][]> {
+    const forms = badWords.flatMap((word) =>
+      typeof word === "string" && /^\S/.test(word) ? [word, ` ${word}`] : [word],
+    );
+    return Promise.all(
+      forms.map((word) => (typeof word === "string" ? this.#tokenizeWord("badWords", word) : [...word])),
+    );
+  }
+
+  /** Gives `logitBias`, with the bias of each of `biasWords` added to all of that word's tokens. */
+  async #mergeBiases({ logitBias, biasWords = {} }: GenerationSettings): Promise<Record<number, number>> {
+    const biases = { ...logitBias };
+    const words = Object.entries(biasWords).map(async ([word, bias]) => ({
+      tokens: await this.#tokenizeWord("biasWords", word),
+      bias,
+    }));
+    for (const { tokens, bias } of await Promise.all(words)) {
+      for (const token of tokens) biases[token] = (biases[token] ?? 0) + bias;
+    }
+    return biases;
+  }
+
+  /**
+   * Hashes everything besides the tokens that two prompts must have in common to share cached blocks. That includes
+   * the prompt's length once dynamic RoPE scaling applies, because the cached keys then depend on it.
+   */
+  #hashPrefixSalt(
+    promptLength: number,
+    embeddings: Float32Array | undefined,
+    { cacheSalt = "" }: PromptOptions,
+  ): number {
+    const { dynamicRope } = this.#config;
+    const ropeLength = dynamicRope && promptLength > dynamicRope.from ? promptLength : 0;
+    if (!ropeLength && !cacheSalt && !embeddings) return 0;
+    const hash = createHash("sha256").update(JSON.stringify([ropeLength, cacheSalt]));
+    return hash
+      .update(embeddings ?? "")
+      .digest()
+      .readUIntLE(0, 6);
+  }
+}
+
+function splitPrompt(prompt: Prompt): { content: Content; ownSettings: object } {
+  if (typeof prompt === "string") return { content: { text: prompt }, ownSettings: {} };
+  const { text, tokenIds, messages, ...rest }: Content = prompt ?? {};
+  if ([text, tokenIds, messages].filter((field) => field !== undefined).length !== 1) {
+    throw new InputError(
+      `A prompt is a string, or an object with exactly one of text, tokenIds and messages, not ${describeValue(prompt)}.`,
+    );
+  }
+  // A field that is present but undefined must not override the call's setting.
+  const ownSettings = Object.fromEntries(Object.entries(rest).filter(([, value]) => value !== undefined));
+  return { content: { text, tokenIds, messages }, ownSettings };
+}
+
+function isChatMessage(message: Partial<ChatMessage> | null | undefined): message is ChatMessage {
+  return typeof message?.role === "string" && typeof message.content === "string";
+}
+
+function flattenTable(table: EmbeddingTable, hiddenSize: number): Float32Array {
+  const values = new Float32Array(table.length * hiddenSize);
+  for (const [index, row] of table.entries()) values.set(row, index * hiddenSize);
+  return values;
+}
+
+/** The token `vocabSize + i` stands for row `i` of the embedding table. If a prompt has no such token, all rows go before it. */
+function addEmbeddingTokens(tokens: Int32Array, rowCount: number, vocabSize: number): Int32Array {
+  if (rowCount === 0 || tokens.some((token) => token >= vocabSize)) return tokens;
+  const extended = new Int32Array(rowCount + tokens.length);
+  for (let row = 0; row < rowCount; row++) extended[row] = vocabSize + row;
+  extended.set(tokens, rowCount);
+  return extended;
+}
+
+/** Reads a call's prompts one at a time, whether they come as one prompt, an array, an iterable or an async iterable. */
+export class PromptReader {
+  /** False for an array or a single prompt, which can be read to the end at no cost and with no side effect. */
+  readonly lazy: boolean;
+  readonly #iterator: Iterator<Prompt> | AsyncIterator<Prompt>;
+  #state: "ready" | "reading" | "finished" = "ready";
+
+  constructor(prompts: Prompts) {
+    const isObject = typeof prompts === "object" && prompts !== null;
+    if (isObject && Symbol.asyncIterator in prompts) {
+      this.#iterator = prompts[Symbol.asyncIterator]();
+      this.lazy = true;
+    } else if (isObject && Symbol.iterator in prompts) {
+      this.#iterator = prompts[Symbol.iterator]();
+      this.lazy = !Array.isArray(prompts);
+    } else {
+      this.#iterator = [prompts].values();
+      this.lazy = false;
+    }
+  }
+
+  async read(): Promise<IteratorResult<Prompt>> {
+    this.#state = "reading";
+    let next: IteratorResult<Prompt> | undefined;
+    try {
+      next = await this.#iterator.next();
+      return next;
+    } finally {
+      this.#state = !next || next.done ? "finished" : "ready";
+    }
+  }
+
+  /** Lets an unfinished iterator clean up, as breaking out of a `for` loop would. */
+  async close(): Promise<void> {
+    if (this.#state === "finished") return;
+    const closing = Promise.resolve(this.#iterator.return?.());
+    // A generator closes only after its pending read, which may never finish. The call cannot wait for that.
+    if (this.#state === "reading") closing.catch(() => {});
+    else await closing;
+  }
+}
