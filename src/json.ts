@@ -5,18 +5,18 @@ export function isObject(value: unknown): value is Fields {
 }
 
 /** `JSON.parse` takes any depth, but code that walks a value, `JSON.stringify` too, runs out of stack. */
-const MOST_LEVELS = 500;
+const MAX_DEPTH = 500;
 
-function fitsIn(levels: number, value: unknown): boolean {
+function isWithinDepth(levels: number, value: unknown): boolean {
   if (typeof value !== "object" || value === null) return true;
-  return levels > 0 && Object.values(value).every((inner) => fitsIn(levels - 1, inner));
+  return levels > 0 && Object.values(value).every((inner) => isWithinDepth(levels - 1, inner));
 }
 
 /** Undefined unless `text` is JSON, of a depth that is safe to walk. */
-export function parsedJson(text: string): unknown {
+export function tryParseJson(text: string): unknown {
   try {
     const value = JSON.parse(text);
-    return text.length <= 2 * MOST_LEVELS || fitsIn(MOST_LEVELS, value) ? value : undefined;
+    return text.length <= 2 * MAX_DEPTH || isWithinDepth(MAX_DEPTH, value) ? value : undefined;
   } catch {
     return undefined;
   }
@@ -26,3 +26,5 @@ export function parsedJson(text: string): unknown {
 export function withoutNulls(fields: Fields): Fields {
   return Object.fromEntries(Object.entries(fields).filter(([, value]) => value != null));
 }
+
+export { tryParseJson as parsedJson };

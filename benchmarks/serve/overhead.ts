@@ -27,7 +27,7 @@ const { model, dataset, numPrompts, threads, rounds, idle } = new Command("npm r
   .option("--dataset <file>", "a ShareGPT file", packagePath("datasets/sample.json"))
   .option("-n, --num-prompts <n>", "conversations to sample, all sent at once", integer(1), 32)
   .option("--threads <n>", "for both engines", integer(1), availableParallelism())
-  .option("--rounds <n>", "of each way", integer(1), 4)
+  .option("--rounds <n>", "of each mode", integer(1), 4)
   .option("--no-idle", "leave the idle server out")
   .parse()
   .opts<{ model: string; dataset: string; numPrompts: number; threads: number; rounds: number; idle: boolean }>();
@@ -51,7 +51,7 @@ async function sampleConversations(): Promise<Conversation[]> {
 }
 
 /** Each gives the prompt tokens that it ran. Only the server has to tokenize. */
-const WAYS = {
+const MODES = {
   async inProcess(conversations: Conversation[]) {
     const prompts = conversations.map(({ tokenIds, outputTokens }) => ({ tokenIds, maxTokens: outputTokens }));
     const results = await pipe.generate(prompts, { ignoreEos: true });
@@ -73,17 +73,17 @@ const conversations = await sampleConversations();
 const input = sum(conversations.map(({ tokenIds }) => tokenIds.length));
 const output = sum(conversations.map(({ outputTokens }) => outputTokens));
 const warmUp = conversations.slice(0, 4).map((conversation) => ({ ...conversation, outputTokens: 8 }));
-for (const run of Object.values(WAYS)) await run(warmUp);
+for (const run of Object.values(MODES)) await run(warmUp);
 
 const speeds = { inProcess: [] as number[], overHttp: [] as number[] };
 for (let round = 0; round < rounds; round++) {
   // The order alternates, so that a drift in the machine's speed favours neither.
-  for (const way of round % 2 ? (["overHttp", "inProcess"] as const) : (["inProcess", "overHttp"] as const)) {
+  for (const mode of round % 2 ? (["overHttp", "inProcess"] as const) : (["inProcess", "overHttp"] as const)) {
     const began = performance.now();
-    const ran = sum(await WAYS[way](conversations));
-    speeds[way].push((1000 * output) / (performance.now() - began));
-    if (ran !== input) throw new Error(`${way} ran ${ran} prompt tokens, not ${input}.`);
-    note(`${way}: ${speeds[way].at(-1)?.toFixed(1)}`);
+    const ran = sum(await MODES[mode](conversations));
+    speeds[mode].push((1000 * output) / (performance.now() - began));
+    if (ran !== input) throw new Error(`${mode} ran ${ran} prompt tokens, not ${input}.`);
+    note(`${mode}: ${speeds[mode].at(-1)?.toFixed(1)}`);
   }
 }
 

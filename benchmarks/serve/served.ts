@@ -12,7 +12,7 @@ interface Reply {
   error?: { message: string };
 }
 
-export interface Ask {
+export interface CompletionRequest {
   route: "/v1/completions" | "/v1/chat/completions";
   /** The prompt or the messages, and any other fields. */
   fields: object;
@@ -33,7 +33,7 @@ export async function served(model: string, flags: (string | number)[], env: Nod
   if (!url) throw new Error("The server did not start.");
   const pool = new Pool(url);
 
-  function post({ route, fields, outputTokens, stream }: Ask) {
+  function post({ route, fields, outputTokens, stream }: CompletionRequest) {
     const length = { max_tokens: outputTokens, ignore_eos: true };
     const body = JSON.stringify({ ...fields, ...length, stream, stream_options: { include_usage: true } });
     return pool.request({ path: route, method: "POST", body });
@@ -44,7 +44,7 @@ export async function served(model: string, flags: (string | number)[], env: Nod
     child,
 
     /** Gives the prompt's token count. Throws unless the answer is whole and finishes exactly once. */
-    async ask(ask: Ask): Promise<number> {
+    async ask(ask: CompletionRequest): Promise<number> {
       const { statusCode, body } = await post(ask);
       if (statusCode !== 200) throw new Error(`Status ${statusCode}: ${await body.text()}`);
       let [finishes, done] = [0, !ask.stream];
@@ -71,7 +71,7 @@ export async function served(model: string, flags: (string | number)[], env: Nod
     },
 
     /** Hangs up at the first token. */
-    async leave(ask: Ask): Promise<void> {
+    async leave(ask: CompletionRequest): Promise<void> {
       (await post({ ...ask, stream: true })).body.on("error", () => {}).destroy();
     },
 
@@ -90,5 +90,3 @@ export async function served(model: string, flags: (string | number)[], env: Nod
     },
   };
 }
-
-export type Served = Awaited<ReturnType<typeof served>>;

@@ -7,7 +7,7 @@ import { messageOf } from "../../src/errors.ts";
 import { uniformAt } from "../../src/random.ts";
 import { tinyModel } from "../../test/support/tiny-model.ts";
 import { note } from "../cases.ts";
-import { type Ask, served } from "./served.ts";
+import { type CompletionRequest, served } from "./served.ts";
 
 const RESIDENT_SAMPLES = 100;
 /** Over the last three quarters of a full run, 3 MB is 20 bytes a request. */
@@ -29,7 +29,7 @@ function fail(problem: string): never {
   process.exit(1);
 }
 
-function askAt(index: number): Ask {
+function makeRequest(index: number): CompletionRequest {
   const below = (limit: number, draw: number) => Math.floor(uniformAt(index, draw) * limit);
   const content = `${index}: 你是谁? ${"and why ".repeat(below(6, 0))}`;
   const extras = [{}, { logit_bias: { 7: 1 }, presence_penalty: 1 }, { stop: "never said" }][below(3, 1)];
@@ -51,10 +51,10 @@ async function client(until: number, residentMb: number[]): Promise<void> {
     const index = sent++;
     try {
       if (uniformAt(index, 5) < LEAVING_SHARE) {
-        await server.leave({ ...askAt(requests + index), outputTokens: 200 });
+        await server.leave({ ...makeRequest(requests + index), outputTokens: 200 });
         left++;
       }
-      await server.ask(askAt(index));
+      await server.ask(makeRequest(index));
       if (++answered % Math.floor(requests / RESIDENT_SAMPLES) !== 0) continue;
       residentMb.push((await server.metric("process_resident_memory_bytes")) / 1e6);
     } catch (error) {
@@ -65,7 +65,7 @@ async function client(until: number, residentMb: number[]): Promise<void> {
 
 async function checkIdle(): Promise<void> {
   // The last hang-ups are heard before this ends.
-  await server.ask({ ...askAt(0), outputTokens: 400 });
+  await server.ask({ ...makeRequest(0), outputTokens: 400 });
   for (const gauge of ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]) {
     const value = await server.metric(gauge);
     if (value !== 0) fail(`${gauge} ended at ${value}.`);

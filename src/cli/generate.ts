@@ -1,7 +1,7 @@
 import { type Command, InvalidArgumentError } from "commander";
 import { exitingWith } from "./exit.ts";
 import { addEngineFlags } from "./flags/engine.ts";
-import { addSamplingFlags, warnOfIdleSampling } from "./flags/sampling.ts";
+import { addSamplingFlags, warnOfUnusedSampling } from "./flags/sampling.ts";
 import { anyNumber, collected, integer, numberWhere, seed, share, someText } from "./flags/values.ts";
 import type { GenerateFlags } from "./run/generate.ts";
 
@@ -64,7 +64,7 @@ export function addGenerateCommand(program: Command): void {
   addEngineFlags(command);
   command.action(
     exitingWith(async (model: string, prompts: string[], flags: GenerateFlags) => {
-      warnOfIdleSampling(command, "minP", "seed");
+      warnOfUnusedSampling(command, "minP", "seed");
       const { runGenerate } = await import("./run/generate.ts");
       return runGenerate(model, prompts, flags);
     }),

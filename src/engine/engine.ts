@@ -1,6 +1,5 @@
 import type { Worker } from "node:worker_threads";
-import { InputError, messageOf } from "../errors.ts";
-import { describeValue } from "./describe-value.ts";
+import { describeValue, InputError, messageOf } from "../errors.ts";
 import {
   type EngineRequest,
   type InputConfig,

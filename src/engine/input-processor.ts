@@ -1,7 +1,6 @@
 // From a caller's prompt to a request that the worker can run: read, check, tokenize, and fill in the defaults.
 import { createHash, randomInt } from "node:crypto";
-import { InputError } from "../errors.ts";
-import { describeValue } from "./describe-value.ts";
+import { describeValue, InputError } from "../errors.ts";
 import { FieldError, invalidField } from "./field-error.ts";
 import type { DynamicRope } from "./models/types.ts";
 import { batchSlots, type Capacity, cacheOutputCapacity } from "./scheduler/capacity.ts";

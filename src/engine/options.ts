@@ -2,7 +2,7 @@ import { InputError } from "../errors.ts";
 import type { PipelineOptions } from "./types.ts";
 import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./validation.ts";
 
-const LARGEST_INT32 = 2 ** 31 - 1;
+const MAX_INT32 = 2 ** 31 - 1;
 const FUNCTION: FieldRule = { expected: "a function", accepts: (value) => typeof value === "function" };
 
 function oneOf(...choices: unknown[]): FieldRule {
@@ -39,7 +39,7 @@ const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
   ),
   cacheMaxEntryCount: number("a share above 0 and at most 1", (share) => share > 0 && share <= 1),
   cacheBlockSeqLen: number("a multiple of 16, at most 1024", (size) => size > 0 && size <= 1024 && size % 16 === 0),
-  cacheBlocks: wholeNumber(1, LARGEST_INT32),
+  cacheBlocks: wholeNumber(1, MAX_INT32),
   prefixCacheTokens: wholeNumber(0),
   numTokensPerIter: wholeNumber(1),
   maxPrefillIters: wholeNumber(1),

@@ -1,4 +1,4 @@
-import { describeValue } from "./describe-value.ts";
+import { describeValue } from "../errors.ts";
 import type { SamplingParams } from "./executor.ts";
 import { FieldError, invalidField, type RequestField } from "./field-error.ts";
 import type { GenerationSettings } from "./types.ts";

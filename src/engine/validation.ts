@@ -1,5 +1,4 @@
-import { InputError } from "../errors.ts";
-import { describeValue } from "./describe-value.ts";
+import { describeValue, InputError } from "../errors.ts";
 
 /** The check of one option or setting. Importing a schema library for these would double the library's import time. */
 export interface FieldRule {

@@ -10,7 +10,7 @@ const SPARE_FILES = 64;
 const BACKLOG_SETTING = "/proc/sys/net/core/somaxconn";
 
 /** Tries a port, so that a busy one is reported before a model is loaded. Gives the address that `host` stands for. */
-export async function tryPort(host: string, port: number, flag: string): Promise<string> {
+export async function checkPort(host: string, port: number, flag: string): Promise<string> {
   const probe = createServer((socket) => socket.destroy());
   const { address } = await listen(probe, host, port, flag);
   await once(probe.close(), "close");

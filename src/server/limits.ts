@@ -25,11 +25,11 @@ export const LIMITS = {
   /** Characters in a request that only tokenizes. */
   tokenizedText: 1_000_000,
   /** Tokens that such a request turns into text. */
-  spelledTokens: 200_000,
+  detokenizedTokens: 200_000,
   /** Connections that the system holds until they are accepted. */
   backlog: 4096,
   /** How long a client may take to send a request, or go without reading its reply. */
-  clientPatienceMs: 300_000,
+  clientTimeoutMs: 300_000,
 };
 
 export const DEFAULT_MAX_QUEUE = 10_000;

@@ -1,19 +1,19 @@
 import type { Writable } from "node:stream";
 import type { Result } from "../engine/types.ts";
-import type { Refusal } from "./refusal.ts";
+import type { ApiError } from "./api-error.ts";
 import type { Caller, GenerationRequest } from "./request.ts";
 
 type Level = "info" | "warning" | "error";
 export type Log = (level: Level, event: string, fields?: object) => void;
 
-const UNREAD_LIMIT = 4 * 2 ** 20;
+const MAX_BUFFERED_BYTES = 4 * 2 ** 20;
 
 /** A log of one JSON object a line. While its reader is far behind, lines are dropped and counted, not hoarded. */
 export function jsonLines(out: Writable, wanted: (level: Level) => boolean): Log {
   let dropped = 0;
   return (level, event, fields) => {
     if (!wanted(level)) return;
-    if (out.writableLength > UNREAD_LIMIT) {
+    if (out.writableLength > MAX_BUFFERED_BYTES) {
       dropped++;
       return;
     }
@@ -24,9 +24,9 @@ export function jsonLines(out: Writable, wanted: (level: Level) => boolean): Log
 }
 
 /** What is known of a request once it is over. */
-export interface Ended {
+export interface RequestSummary {
   caller: Pick<Caller, "protocol" | "id">;
-  refusal?: Refusal | undefined;
+  apiError?: ApiError | undefined;
   request?: GenerationRequest;
   results?: readonly Result[];
   ttftMs?: number | undefined;
@@ -35,18 +35,18 @@ export interface Ended {
 
 const rounded = (ms: number | undefined) => ms && Math.round(ms * 10) / 10;
 
-export function logRequest(log: Log, withPrompts: boolean, ended: Ended): void {
-  const { caller, refusal, request, results = [], ttftMs, totalMs } = ended;
+export function logRequest(log: Log, withPrompts: boolean, summary: RequestSummary): void {
+  const { caller, apiError, request, results = [], ttftMs, totalMs } = summary;
   const sum = (field: "promptTokens" | "cachedTokens" | "outputTokens") =>
     results.reduce((total, result) => total + result[field], 0);
-  const level = refusal?.kind === "failed" ? "error" : refusal && refusal.kind !== "cancelled" ? "warning" : "info";
+  const level = apiError?.kind === "failed" ? "error" : apiError && apiError.kind !== "cancelled" ? "warning" : "info";
   log(level, "request", {
     id: caller.id,
     protocol: caller.protocol,
-    outcome: refusal?.kind ?? "completed",
-    field: refusal?.field,
+    outcome: apiError?.kind ?? "completed",
+    field: apiError?.field,
     // A complaint about a request may quote it.
-    error: withPrompts || refusal?.kind !== "invalid" ? refusal?.message : undefined,
+    error: withPrompts || apiError?.kind !== "invalid" ? apiError?.message : undefined,
     ...(results.length > 0 && {
       finishReasons: [...new Set(results.map((result) => result.finishReason))],
       promptTokens: sum("promptTokens"),

@@ -1,7 +1,7 @@
 import { Counter, Gauge, Histogram, Registry } from "prom-client";
 import type { Engine } from "../engine/engine.ts";
 import type { RequestResult } from "../engine/output-processor.ts";
-import type { RefusalKind } from "./refusal.ts";
+import type { ApiErrorKind } from "./api-error.ts";
 
 /** 1, 2 and 5 times each power of ten, from `low` to `high`. */
 function buckets(low: number, high: number): number[] {
@@ -10,10 +10,10 @@ function buckets(low: number, high: number): number[] {
 }
 
 /** Follows one sequence from its arrival. */
-interface SequenceMeter {
-  start(timeMs: number): void;
-  token(timeMs: number): void;
-  end(result: RequestResult): void;
+interface SequenceMetrics {
+  onScheduled(timeMs: number): void;
+  onToken(timeMs: number): void;
+  onFinished(result: RequestResult): void;
 }
 
 /** The server's figures, under vLLM's names. As there, each choice of a request counts as a request. */
@@ -24,7 +24,7 @@ export class Metrics {
   readonly #outputSizes;
   readonly #longestOutputs;
   readonly #finishes;
-  readonly #refusals;
+  readonly #errors;
   #promptTokens = 0;
 
   constructor(engine: Engine, modelName: string, openSequences: () => number) {
@@ -84,11 +84,11 @@ export class Metrics {
       new Histogram({ name: `vllm:${name}`, help, registers, buckets: buckets(low, high) });
     const seconds = (name: string, help: string) => histogram(`${name}_seconds`, help, 0.001, 5000);
     this.#seconds = {
-      firstToken: seconds("time_to_first_token", "From arrival to the first token."),
-      gap: seconds("inter_token_latency", "From each token to the next."),
-      olderGap: seconds("time_per_output_token", "The older name of vllm:inter_token_latency_seconds."),
-      perToken: seconds("request_time_per_output_token", "A request's mean time for a token after its first."),
-      whole: seconds("e2e_request_latency", "From arrival to the end."),
+      ttft: seconds("time_to_first_token", "From arrival to the first token."),
+      itl: seconds("inter_token_latency", "From each token to the next."),
+      itlOldName: seconds("time_per_output_token", "The older name of vllm:inter_token_latency_seconds."),
+      tpot: seconds("request_time_per_output_token", "A request's mean time for a token after its first."),
+      e2e: seconds("e2e_request_latency", "From arrival to the end."),
       queue: seconds("request_queue_time", "From arrival to joining the batch."),
       prefill: seconds("request_prefill_time", "From joining the batch to the first token."),
       decode: seconds("request_decode_time", "From the first token to the last."),
@@ -104,7 +104,7 @@ export class Metrics {
       registers,
     });
     for (const reason of ["stop", "length", "abort", "error"]) this.#finishes.inc({ finished_reason: reason }, 0);
-    this.#refusals = new Counter({
+    this.#errors = new Counter({
       name: "llmbench:requests_refused_total",
       help: "Requests that got an error, or whose client left.",
       labelNames: ["reason"],
@@ -112,43 +112,43 @@ export class Metrics {
     });
   }
 
-  completed(results: readonly RequestResult[]): void {
+  recordCompletion(results: readonly RequestResult[]): void {
     this.#longestOutputs.observe(Math.max(...results.map(({ outputTokens }) => outputTokens)));
   }
 
-  refused(reason: RefusalKind): void {
-    this.#refusals.inc({ reason });
+  recordError(reason: ApiErrorKind): void {
+    this.#errors.inc({ reason });
   }
 
-  follow(arrivedMs: number, promptTokens: number): SequenceMeter {
-    const { firstToken, gap, olderGap, perToken, whole, queue, prefill, decode, inference } = this.#seconds;
+  trackSequence(arrivedMs: number, promptTokens: number): SequenceMetrics {
+    const { ttft, itl, itlOldName, tpot, e2e, queue, prefill, decode, inference } = this.#seconds;
     const observe = (histogram: Histogram, ms: number) => histogram.observe(Math.max(0, ms) / 1000);
     let startedMs = arrivedMs;
     let lastMs: number | undefined;
     return {
-      start: (timeMs) => {
+      onScheduled: (timeMs) => {
         startedMs = timeMs;
         this.#promptTokens += promptTokens;
         observe(queue, timeMs - arrivedMs);
       },
-      token: (timeMs) => {
+      onToken: (timeMs) => {
         if (lastMs === undefined) {
-          observe(firstToken, timeMs - arrivedMs);
+          observe(ttft, timeMs - arrivedMs);
         } else {
-          observe(gap, timeMs - lastMs);
-          observe(olderGap, timeMs - lastMs);
+          observe(itl, timeMs - lastMs);
+          observe(itlOldName, timeMs - lastMs);
         }
         lastMs = timeMs;
       },
-      end: ({ finishReason, outputTokens, tokenTimesMs }) => {
+      onFinished: ({ finishReason, outputTokens, tokenTimesMs }) => {
         this.#finishes.inc({ finished_reason: finishReason === "aborted" ? "abort" : finishReason });
         const [first, last] = [tokenTimesMs[0], tokenTimesMs.at(-1)];
         if (finishReason === "aborted" || finishReason === "error" || first === undefined || last === undefined) return;
-        observe(whole, last - arrivedMs);
+        observe(e2e, last - arrivedMs);
         observe(prefill, first - startedMs);
         observe(decode, last - first);
         observe(inference, last - startedMs);
-        if (outputTokens > 1) observe(perToken, (last - first) / (outputTokens - 1));
+        if (outputTokens > 1) observe(tpot, (last - first) / (outputTokens - 1));
         this.#promptSizes.observe(promptTokens);
         this.#outputSizes.observe(outputTokens);
       },

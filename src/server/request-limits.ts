@@ -3,8 +3,8 @@ import { MAX_CHOICES, MAX_LOGPROBS } from "../engine/settings.ts";
 import type { GenerationSettings } from "../engine/types.ts";
 import { InputError } from "../errors.ts";
 import { isObject } from "../json.ts";
+import { checkSize } from "./api-error.ts";
 import { LIMITS } from "./limits.ts";
-import { checkSize } from "./refusal.ts";
 import type { GenerationRequest } from "./request.ts";
 
 function checkWords({ stop, stopTokenIds, badWords = [], biasWords = {} }: GenerationSettings): void {

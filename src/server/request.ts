@@ -1,6 +1,6 @@
 import type { EngineRequest, PromptOptions } from "../engine/input-processor.ts";
 import type { GenerationSettings, Prompt } from "../engine/types.ts";
-import type { FieldNames } from "./refusal.ts";
+import type { FieldNames } from "./api-error.ts";
 
 /** Who asks, as the transport knows them. */
 export interface Caller {
@@ -17,7 +17,7 @@ export interface GenerationRequest {
   prompts: readonly Prompt[];
   /** The engine checks their types and ranges. */
   settings: GenerationSettings;
-  /** Answers to each prompt; 1 by default. Answer `c` to prompt `p` has the index `p * choices + c`. */
+  /** Answers to each prompt; 1 by default. ResponseWriter `c` to prompt `p` has the index `p * choices + c`. */
   choices?: number;
   /** Hears of each prompt in turn, once it is tokenized and before any runs. It may lower `maxTokens`, or refuse. */
   onPrompt?(request: EngineRequest): void;

@@ -1,13 +1,13 @@
 import type { Engine } from "../engine/engine.ts";
 import { onAbort } from "../engine/on-abort.ts";
 import { messageOf } from "../errors.ts";
+import { ApiError } from "./api-error.ts";
 import { buildApp } from "./http/app.ts";
 import { listenHttp } from "./http/listen.ts";
 import type { HttpProtocol } from "./http/protocol.ts";
 import type { Listener } from "./listener.ts";
 import { mii } from "./mii/routes.ts";
 import { openAi } from "./openai/routes.ts";
-import { Refusal } from "./refusal.ts";
 import { Service, type ServiceOptions } from "./service.ts";
 import { triton } from "./triton/routes.ts";
 
@@ -75,9 +75,9 @@ export async function startServer(engine: Engine, options: ServerOptions): Promi
     log("info", "stopped");
     return failure;
   });
-  const abort = (refusal: Refusal) => {
+  const abort = (apiError: ApiError) => {
     drain();
-    service.endOpenRequests(refusal);
+    service.endOpenRequests(apiError);
     dropClientsAfter(GRACE_MS.aborted);
   };
   const halted = AbortSignal.any([engine.halted, engine.tokenizer?.ended ?? []].flat());
@@ -86,7 +86,7 @@ export async function startServer(engine: Engine, options: ServerOptions): Promi
     failure = error;
     log("error", "engine-failed", { error });
     // After the engine has delivered its last tokens.
-    queueMicrotask(() => abort(new Refusal("failed", error)));
+    queueMicrotask(() => abort(new ApiError("failed", error)));
   });
 
   const urls = listeners.map(({ url }) => url);
@@ -95,6 +95,6 @@ export async function startServer(engine: Engine, options: ServerOptions): Promi
     urls,
     stopped,
     drain,
-    abort: () => abort(new Refusal("unavailable", "The server was stopped before this request finished.")),
+    abort: () => abort(new ApiError("unavailable", "The server was stopped before this request finished.")),
   };
 }

@@ -4,10 +4,10 @@ import { onAbort } from "../engine/on-abort.ts";
 import { OutputCollector } from "../engine/output-processor.ts";
 import type { Tokenizer } from "../engine/text/tokenizer.ts";
 import type { EngineInfo, Result, Update } from "../engine/types.ts";
-import { keyCheck } from "./api-keys.ts";
-import { type Ended, type Log, logRequest } from "./log.ts";
+import { ApiError, clientDisconnected, toApiError } from "./api-error.ts";
+import { createKeyCheck } from "./api-keys.ts";
+import { type Log, logRequest, type RequestSummary } from "./log.ts";
 import { Metrics } from "./metrics.ts";
-import { clientLeft, Refusal, refusalOf } from "./refusal.ts";
 import type { Caller, GenerationRequest } from "./request.ts";
 import { checkLimits } from "./request-limits.ts";
 
@@ -26,7 +26,7 @@ export interface ServiceOptions {
 interface OpenRequest {
   readonly caller: Caller;
   readonly request: GenerationRequest;
-  readonly output: OutputCollector<Refusal>;
+  readonly output: OutputCollector<ApiError>;
   readonly arrivedMs: number;
   readonly results: Result[];
   firstTokenMs: number | undefined;
@@ -41,14 +41,14 @@ export class Service {
   readonly info: EngineInfo;
   readonly tokenizer: Tokenizer | undefined;
   readonly metrics: Metrics;
-  /** Throws a `Refusal` for a missing or wrong key. Generating checks it too; this is for other calls. */
+  /** Throws a `ApiError` for a missing or wrong key. Generating checks it too; this is for other calls. */
   readonly authorize: (authorization: string | undefined) => void;
   readonly #engine: Engine;
   readonly #options: ServiceOptions;
   readonly #open = new Set<OpenRequest>();
-  readonly #recorded = new WeakSet<Refusal>();
+  readonly #recorded = new WeakSet<ApiError>();
   #openSequences = 0;
-  #closedBecause: string | undefined;
+  #shutdownReason: string | undefined;
   #onIdle = () => {};
 
   constructor(engine: Engine, options: ServiceOptions) {
@@ -57,7 +57,7 @@ export class Service {
     this.info = engine.info;
     this.tokenizer = engine.tokenizer;
     this.metrics = new Metrics(engine, options.modelName, () => this.#openSequences);
-    this.authorize = keyCheck(options.apiKeys);
+    this.authorize = createKeyCheck(options.apiKeys);
     this.#engine = engine;
     this.#options = options;
   }
@@ -68,15 +68,15 @@ export class Service {
   }
 
   /** Why no request would be admitted, if that is so. A full queue does not count. */
-  get whyUnready(): string | undefined {
+  get notReadyReason(): string | undefined {
     const { halted, unresponsive } = this.#engine;
     if (halted.aborted) return halted.reason.message;
-    return unresponsive ? "The engine has stopped making progress." : this.#closedBecause;
+    return unresponsive ? "The engine has stopped making progress." : this.#shutdownReason;
   }
 
   checkReady(): void {
-    const { whyUnready } = this;
-    if (whyUnready) throw new Refusal("unavailable", whyUnready);
+    const { notReadyReason } = this;
+    if (notReadyReason) throw new ApiError("unavailable", notReadyReason);
   }
 
   get openRequests(): number {
@@ -86,7 +86,7 @@ export class Service {
   /**
    * Each item is all that the sequences have produced since the last was taken, merged to one update for each, so a
    * reader may wait for its client as long as it likes. Every sequence ends with `stop` or `length`, or else the
-   * stream throws a `Refusal`: before its first item, if the request is at fault. Leaving the loop cancels.
+   * stream throws a `ApiError`: before its first item, if the request is at fault. Leaving the loop cancels.
    */
   async *stream(caller: Caller, request: GenerationRequest): AsyncGenerator<Update[], void> {
     const open = this.#admit(caller, request);
@@ -101,11 +101,11 @@ export class Service {
       this.#recorded.add(output.abortReason);
       throw output.abortReason;
     } finally {
-      if (this.#open.has(open)) output.abort(clientLeft());
+      if (this.#open.has(open)) output.abort(clientDisconnected());
     }
   }
 
-  /** The results by index, or a `Refusal`. */
+  /** The results by index, or a `ApiError`. */
   async complete(caller: Caller, request: GenerationRequest): Promise<Result[]> {
     const results: Result[] = [];
     for await (const updates of this.stream(caller, request)) {
@@ -114,14 +114,14 @@ export class Service {
     return results;
   }
 
-  /** Logs and counts a refusal of the protocol's own. One that came from this service is not counted again. */
-  recordRefusal(caller: Ended["caller"], refusal: Refusal): void {
-    if (!this.#recorded.has(refusal)) this.#record({ caller, refusal });
+  /** Logs and counts a apiError of the protocol's own. One that came from this service is not counted again. */
+  recordError(caller: RequestSummary["caller"], apiError: ApiError): void {
+    if (!this.#recorded.has(apiError)) this.#record({ caller, apiError });
   }
 
   /** Admits nothing more, and resolves once the open requests have left the engine. Call it once. */
   drain(): Promise<void> {
-    this.#closedBecause = "The server is shutting down.";
+    this.#shutdownReason = "The server is shutting down.";
     return new Promise((resolve) => {
       this.#onIdle = resolve;
       if (this.#open.size === 0) resolve();
@@ -129,8 +129,8 @@ export class Service {
   }
 
   /** Each client gets what has been generated for it so far, and then this error. */
-  endOpenRequests(refusal: Refusal): void {
-    for (const { output } of this.#open) output.abort(refusal);
+  endOpenRequests(apiError: ApiError): void {
+    for (const { output } of this.#open) output.abort(apiError);
   }
 
   #admit(caller: Caller, request: GenerationRequest): OpenRequest {
@@ -138,11 +138,11 @@ export class Service {
     try {
       sequences = this.#checkAdmission(caller, request);
     } catch (error) {
-      const refusal = refusalOf(error, request.fieldNames);
-      this.#record({ caller, refusal, request });
-      throw refusal;
+      const apiError = toApiError(error, request.fieldNames);
+      this.#record({ caller, apiError, request });
+      throw apiError;
     }
-    const output = new OutputCollector<Refusal>();
+    const output = new OutputCollector<ApiError>();
     const open: OpenRequest = {
       caller,
       request,
@@ -151,7 +151,7 @@ export class Service {
       results: [],
       firstTokenMs: undefined,
       unfinishedSequences: sequences,
-      unwatchClient: onAbort(caller.signal, () => output.abort(clientLeft())),
+      unwatchClient: onAbort(caller.signal, () => output.abort(clientDisconnected())),
     };
     this.#openSequences += sequences;
     this.#open.add(open);
@@ -168,9 +168,9 @@ export class Service {
         onPrompt?.(next);
         processed.push(next);
       } catch (error) {
-        const { kind, message, field } = refusalOf(error, fieldNames);
+        const { kind, message, field } = toApiError(error, fieldNames);
         const position = prompts.length > 1 ? `Prompt ${processed.length + 1}: ` : "";
-        open.output.abort(new Refusal(kind, position + message, field));
+        open.output.abort(new ApiError(kind, position + message, field));
       }
       if (open.output.abortReason) return this.#releaseSequences(open, open.unfinishedSequences);
     }
@@ -179,24 +179,27 @@ export class Service {
 
   #addToEngine(open: OpenRequest, request: EngineRequest, firstIndex: number): void {
     const { output, arrivedMs } = open;
-    const meters = Array.from({ length: request.choices }, () => this.metrics.follow(arrivedMs, request.prompt.length));
+    const trackers = Array.from({ length: request.choices }, () =>
+      this.metrics.trackSequence(arrivedMs, request.prompt.length),
+    );
     this.#engine.addRequest(request, {
       signal: output.signal,
-      onScheduled: (timeMs, choice) => meters[choice]?.start(timeMs),
+      onScheduled: (timeMs, choice) => trackers[choice]?.onScheduled(timeMs),
       onUpdate: (update, choice) => {
         const index = firstIndex + choice;
         const { result } = update;
-        if (result?.finishReason === "error") output.abort(new Refusal("failed", result.error ?? "The engine failed."));
-        if (result?.finishReason === "aborted") output.abort(new Refusal("unavailable", "The engine is closed."));
+        if (result?.finishReason === "error")
+          output.abort(new ApiError("failed", result.error ?? "The engine failed."));
+        if (result?.finishReason === "aborted") output.abort(new ApiError("unavailable", "The engine is closed."));
         if (!output.abortReason) output.put(index, update);
         if (result) {
           open.results[index] = { index, ...result };
-          meters[choice]?.end(result);
+          trackers[choice]?.onFinished(result);
           this.#releaseSequences(open, 1);
         } else {
           const now = performance.now();
           open.firstTokenMs ??= now;
-          meters[choice]?.token(now);
+          trackers[choice]?.onToken(now);
         }
       },
     });
@@ -209,10 +212,10 @@ export class Service {
     if (open.unfinishedSequences > 0) return;
     open.unwatchClient();
     const { caller, request, results, arrivedMs, firstTokenMs } = open;
-    const refusal = open.output.abortReason;
-    if (!refusal) this.metrics.completed(results);
+    const apiError = open.output.abortReason;
+    if (!apiError) this.metrics.recordCompletion(results);
     const ttftMs = firstTokenMs && firstTokenMs - arrivedMs;
-    this.#record({ caller, refusal, request, results, ttftMs, totalMs: performance.now() - arrivedMs });
+    this.#record({ caller, apiError, request, results, ttftMs, totalMs: performance.now() - arrivedMs });
     this.#open.delete(open);
     if (this.#open.size === 0) this.#onIdle();
   }
@@ -224,14 +227,14 @@ export class Service {
     const capacity = this.info.maxBatchSize + maxQueue;
     const sequences = checkLimits(request, capacity, this.info.sessionLen);
     if (this.#openSequences + sequences <= capacity) return sequences;
-    throw new Refusal("overloaded", `The queue of ${maxQueue} is full. Try again, or raise the server's --max-queue.`);
+    throw new ApiError("overloaded", `The queue of ${maxQueue} is full. Try again, or raise the server's --max-queue.`);
   }
 
-  #record(ended: Ended): void {
-    if (ended.refusal) {
-      this.#recorded.add(ended.refusal);
-      this.metrics.refused(ended.refusal.kind);
+  #record(summary: RequestSummary): void {
+    if (summary.apiError) {
+      this.#recorded.add(summary.apiError);
+      this.metrics.recordError(summary.apiError.kind);
     }
-    logRequest(this.#options.log, this.#options.logPrompts, ended);
+    logRequest(this.#options.log, this.#options.logPrompts, summary);
   }
 }

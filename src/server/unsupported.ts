@@ -1,9 +1,9 @@
 import { isDeepStrictEqual } from "node:util";
-import { invalid, type Refusal } from "./refusal.ts";
+import { type ApiError, invalidParam } from "./api-error.ts";
 
 interface Unsupported {
   /** Follows "this server". */
-  lack: string;
+  reason: string;
   /** Each field, and the values at which it asks for nothing. Null always does. */
   fields: Record<string, unknown[]>;
 }
@@ -11,7 +11,7 @@ interface Unsupported {
 /** The fields of OpenAI, vLLM, lmdeploy, SGLang, llama.cpp and transformers that would change the output. */
 const UNSUPPORTED: Unsupported[] = [
   {
-    lack: "does not call tools",
+    reason: "does not call tools",
     fields: {
       tools: [[]],
       tool_choice: ["none", "auto"],
@@ -21,7 +21,7 @@ const UNSUPPORTED: Unsupported[] = [
     },
   },
   {
-    lack: "does not constrain its output",
+    reason: "does not constrain its output",
     fields: {
       response_format: [{ type: "text" }],
       structured_outputs: [{}],
@@ -38,13 +38,13 @@ const UNSUPPORTED: Unsupported[] = [
     },
   },
   {
-    lack: "reads and writes only text",
+    reason: "reads and writes only text",
     fields: { modalities: [["text"]], audio: [], image_data: [], prompt_embeds: [], documents: [[]] },
   },
-  { lack: "ranks answers only under use_beam_search", fields: { best_of: [1], length_penalty: [1] } },
-  { lack: "ends a beam search as transformers does by default", fields: { early_stopping: [false] } },
+  { reason: "ranks answers only under use_beam_search", fields: { best_of: [1], length_penalty: [1] } },
+  { reason: "ends a beam search as transformers does by default", fields: { early_stopping: [false] } },
   {
-    lack: "has no such sampler",
+    reason: "has no such sampler",
     fields: {
       typical_p: [1],
       top_a: [0],
@@ -64,19 +64,19 @@ const UNSUPPORTED: Unsupported[] = [
     },
   },
   {
-    lack: "has no reasoning controls but chat_template_kwargs",
+    reason: "has no reasoning controls but chat_template_kwargs",
     fields: { reasoning_effort: [], thinking_token_budget: [], verbosity: ["medium"] },
   },
   {
-    lack: "leaves special tokens and stop strings out of the text",
+    reason: "leaves special tokens and stop strings out of the text",
     fields: { skip_special_tokens: [true], include_stop_str_in_output: [false], no_stop_trim: [false] },
   },
   {
-    lack: "reports log-probabilities only for generated tokens, through logprobs",
+    reason: "reports log-probabilities only for generated tokens, through logprobs",
     fields: { prompt_logprobs: [], logprob_token_ids: [[]], return_logprob: [false], n_probs: [0] },
   },
   {
-    lack: "runs a prompt whole, as it is or through the model's own template",
+    reason: "runs a prompt whole, as it is or through the model's own template",
     fields: {
       suffix: [""],
       truncate_prompt_tokens: [],
@@ -86,56 +86,56 @@ const UNSUPPORTED: Unsupported[] = [
     },
   },
   {
-    lack: "tells of a prompt only through echo and return_token_ids",
+    reason: "tells of a prompt only through echo and return_token_ids",
     fields: { return_prompt_text: [false], return_token_offsets: [false] },
   },
-  { lack: "moderates nothing", fields: { moderation: [] } },
-  { lack: "has no adapters", fields: { lora_path: [], lora: [[]] } },
-  { lack: "takes token ids as the prompt of /v1/completions", fields: { input_ids: [] } },
+  { reason: "moderates nothing", fields: { moderation: [] } },
+  { reason: "has no adapters", fields: { lora_path: [], lora: [[]] } },
+  { reason: "takes token ids as the prompt of /v1/completions", fields: { input_ids: [] } },
   {
-    lack: "calls it max_tokens",
+    reason: "calls it max_tokens",
     fields: { max_new_tokens: [], max_output_tokens: [], max_length: [], n_predict: [-1] },
   },
-  { lack: "calls it stop", fields: { stop_words: [[]], stop_sequences: [[]] } },
-  { lack: "calls it stop_token_ids", fields: { eos_token_id: [], end_id: [] } },
-  { lack: "calls it bad_words", fields: { bad_words_ids: [[]] } },
-  { lack: "calls it n", fields: { num_return_sequences: [1] } },
-  { lack: "calls it best_of, under use_beam_search", fields: { num_beams: [1], beam_width: [1] } },
-  { lack: "calls it seed", fields: { sampling_seed: [], random_seed: [] } },
-  { lack: "is greedy at temperature 0", fields: { do_sample: [true] } },
-  { lack: "calls it repetition_penalty", fields: { repeat_penalty: [1] } },
+  { reason: "calls it stop", fields: { stop_words: [[]], stop_sequences: [[]] } },
+  { reason: "calls it stop_token_ids", fields: { eos_token_id: [], end_id: [] } },
+  { reason: "calls it bad_words", fields: { bad_words_ids: [[]] } },
+  { reason: "calls it n", fields: { num_return_sequences: [1] } },
+  { reason: "calls it best_of, under use_beam_search", fields: { num_beams: [1], beam_width: [1] } },
+  { reason: "calls it seed", fields: { sampling_seed: [], random_seed: [] } },
+  { reason: "is greedy at temperature 0", fields: { do_sample: [true] } },
+  { reason: "calls it repetition_penalty", fields: { repeat_penalty: [1] } },
 ];
 
 /** As the library and JavaScript's SDKs spell a field. */
 const camelCase = (name: string) => name.replace(/_(.)/g, (_, letter) => letter.toUpperCase());
 
 const BY_NAME = new Map(
-  UNSUPPORTED.flatMap(({ lack, fields }) =>
-    Object.entries(fields).flatMap(([name, idle]) =>
-      [name, camelCase(name)].map((key) => [key, { lack, idle }] as const),
+  UNSUPPORTED.flatMap(({ reason, fields }) =>
+    Object.entries(fields).flatMap(([name, neutral]) =>
+      [name, camelCase(name)].map((key) => [key, { reason, neutral }] as const),
     ),
   ),
 );
 
-export function unsupported(field: string, lack: string): Refusal {
-  return invalid(field, `is not supported: this server ${lack}`);
+export function unsupportedParam(field: string, reason: string): ApiError {
+  return invalidParam(field, `is not supported: this server ${reason}`);
 }
 
 /** A field that is in nobody's list passes, since clients send many that mean nothing to a model. */
 export function refuseUnsupported(body: Record<string, unknown>): void {
   for (const name in body) {
-    const { lack, idle } = BY_NAME.get(name) ?? {};
-    if (lack && !idle?.some((value) => isDeepStrictEqual(value, body[name]))) throw unsupported(name, lack);
+    const { reason, neutral } = BY_NAME.get(name) ?? {};
+    if (reason && !neutral?.some((value) => isDeepStrictEqual(value, body[name]))) throw unsupportedParam(name, reason);
   }
 }
 
 /** Gives a check that refuses these supported fields in camel case, where they would pass as unknown ones. */
-export function camelCaseCheck(names: string[]): (body: Record<string, unknown>) => void {
+export function createCamelCaseCheck(names: string[]): (body: Record<string, unknown>) => void {
   const meanings = new Map(names.map((name) => [camelCase(name), name]));
   return (body) => {
     for (const name in body) {
       const meant = meanings.get(name);
-      if (meant && !(meant in body)) throw unsupported(name, `calls it ${meant}`);
+      if (meant && !(meant in body)) throw unsupportedParam(name, `calls it ${meant}`);
     }
   };
 }

@@ -63,15 +63,15 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
     .option("--quantize <format>", "int8: round the weights to 8 bits as they load", oneOf(["int8"]));
 }
 
-function backendOf({ backend }: EngineFlags): PipelineOptions["backend"] {
+function parseBackend({ backend }: EngineFlags): PipelineOptions["backend"] {
   if (backend !== "turbomind" && backend !== "pytorch") return backend;
   log.warn(`--backend ${backend} names one of lmdeploy's engines; here it means auto.`);
   return "auto";
 }
 
-export function pipelineOptionsOf(flags: EngineFlags): PipelineOptions {
+export function toPipelineOptions(flags: EngineFlags): PipelineOptions {
   return {
-    backend: backendOf(flags),
+    backend: parseBackend(flags),
     eager: flags.eager,
     threads: flags.threads,
     tokenizer: flags.tokenizer,
@@ -93,3 +93,5 @@ export function pipelineOptionsOf(flags: EngineFlags): PipelineOptions {
     onNotice: log.warn,
   };
 }
+
+export { toPipelineOptions as pipelineOptionsOf };

@@ -18,7 +18,7 @@ export function addSamplingFlags(command: Command, defaults: Partial<SamplingFla
 }
 
 /** Warns of the sampling flags, these and `others`, that were given but that greedy decoding makes idle. */
-export function warnOfIdleSampling(command: Command, ...others: (keyof GenerationSettings)[]): void {
+export function warnOfUnusedSampling(command: Command, ...others: (keyof GenerationSettings)[]): void {
   const names = ["temperature", "topK", "topP", ...others];
   const { temperature, topK } = command.opts<SamplingFlags>();
   const greedy: Record<string, boolean> = { temperature: temperature === 0, topK: topK === 1 };
@@ -30,3 +30,5 @@ export function warnOfIdleSampling(command: Command, ...others: (keyof Generatio
     log.warn(`${option.long} has no effect while ${causes.join(" and ")}: the likeliest token is always taken.`);
   }
 }
+
+export { warnOfUnusedSampling as warnOfIdleSampling };

@@ -9,7 +9,7 @@ import { checkConflicts, checkSettings } from "../../engine/settings.ts";
 import type { Choice, GenerationSettings, Prompt, Result, Update } from "../../engine/types.ts";
 import { InputError, messageOf } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
-import { type EngineFlags, pipelineOptionsOf } from "../flags/engine.ts";
+import { type EngineFlags, toPipelineOptions } from "../flags/engine.ts";
 import { interruptible } from "../interrupt.ts";
 import { log } from "../log.ts";
 import { jsonText, optionalOutput, readerStream } from "../output/file.ts";
@@ -181,7 +181,7 @@ function buildPrompts(texts: string[], { tokenizer }: Engine, raw: boolean | und
 }
 
 export async function runGenerate(model: string, texts: string[], flags: GenerateFlags): Promise<number> {
-  const options = pipelineOptionsOf(flags);
+  const options = toPipelineOptions(flags);
   const json = optionalOutput("--json", flags.json);
   refuseSwappedPrompt(model, texts);
   const settings = await parseGenerationFlags(flags);

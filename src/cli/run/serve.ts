@@ -2,11 +2,11 @@ import type { Engine } from "../../engine/engine.ts";
 import { prepareEngine } from "../../engine/loader.ts";
 import { exitWithoutWaiting } from "../../engine/native/exit.ts";
 import { InputError } from "../../errors.ts";
-import { hostWarnings, isLoopback, tryPort } from "../../server/host-checks.ts";
+import { checkPort, hostWarnings, isLoopback } from "../../server/host-checks.ts";
 import { jsonLines } from "../../server/log.ts";
 import { startServer } from "../../server/server.ts";
 import { EXIT } from "../exit.ts";
-import { type EngineFlags, pipelineOptionsOf } from "../flags/engine.ts";
+import { type EngineFlags, toPipelineOptions } from "../flags/engine.ts";
 import { interruptible, nextInterrupt } from "../interrupt.ts";
 import { log, logs } from "../log.ts";
 import { withProgress } from "../progress-display.ts";
@@ -23,7 +23,7 @@ export interface ServeFlags extends EngineFlags {
   logPrompts?: boolean;
 }
 
-const EXIT_PATIENCE_MS = 2000;
+const EXIT_TIMEOUT_MS = 2000;
 
 async function serve(engine: Engine, modelName: string, flags: ServeFlags): Promise<number> {
   for (const warning of hostWarnings(engine.info.maxBatchSize + flags.maxQueue)) log.warn(warning);
@@ -43,18 +43,18 @@ async function serve(engine: Engine, modelName: string, flags: ServeFlags): Prom
   const failure = await server.stopped;
   const status = failure ? EXIT.failed : second.aborted ? EXIT.interrupted : EXIT.done;
   // Neither a stuck thread nor a log that nobody reads may keep the process alive.
-  setTimeout(() => exitWithoutWaiting(status), EXIT_PATIENCE_MS).unref();
+  setTimeout(() => exitWithoutWaiting(status), EXIT_TIMEOUT_MS).unref();
   if (failure) process.once("exit", () => exitWithoutWaiting(status));
   return status;
 }
 
 export async function runServe(model: string, flags: ServeFlags): Promise<number> {
-  const options = pipelineOptionsOf(flags);
+  const options = toPipelineOptions(flags);
   const { host, port, grpcPort } = flags;
   if (grpcPort && grpcPort === port)
     throw new InputError(`--port and --grpc-port are both ${port}. Give each its own.`);
-  const address = await tryPort(host, port, "--port");
-  if (grpcPort) await tryPort(host, grpcPort, "--grpc-port");
+  const address = await checkPort(host, port, "--port");
+  if (grpcPort) await checkPort(host, grpcPort, "--grpc-port");
   if (!isLoopback(address) && !flags.apiKeys) {
     log.warn(`Anyone who can reach ${host} can use this server. Set --api-keys or LLMBENCH_API_KEYS to guard it.`);
   }

@@ -1,6 +1,6 @@
 import { InputError } from "../../errors.ts";
 import { isObject } from "../../json.ts";
-import { textOf } from "../text.ts";
+import { decodeText } from "../text.ts";
 
 /** The finish reason of every message of a stream but the last. */
 export const UNFINISHED = "none";
@@ -64,7 +64,7 @@ export function unpackKwargs(values: Record<string, Value>): Record<string, unkn
   return Object.fromEntries(
     Object.entries(values).map(([name, { svalue, ivalue, fvalue, bvalue, mvalue }]) => [
       name,
-      mvalue ? unpackKwargs(mvalue.values) : svalue ? textOf(name, svalue) : (ivalue ?? fvalue ?? bvalue),
+      mvalue ? unpackKwargs(mvalue.values) : svalue ? decodeText(name, svalue) : (ivalue ?? fvalue ?? bvalue),
     ]),
   );
 }

@@ -1,5 +1,5 @@
 import { InputError } from "../../errors.ts";
-import { textOf } from "../text.ts";
+import { decodeText } from "../text.ts";
 
 /** BYTES elements are UTF-8 text here, and 64-bit integers are rounded past 2^53. */
 export type Element = string | number | boolean;
@@ -103,7 +103,7 @@ export function elementCount({ name, shape }: TensorHeader): number {
   throw new InputError(`${name} has the shape [${shape}], but sizes are whole numbers of at least 0.`);
 }
 
-export function mismatch(tensor: TensorHeader, found: string): InputError {
+export function sizeMismatch(tensor: TensorHeader, found: string): InputError {
   const { name, datatype, shape } = tensor;
   return new InputError(
     `${name} is ${datatype} [${shape}], which is ${elementCount(tensor)} elements, but it has ${found}.`,
@@ -138,7 +138,7 @@ export function decodeRaw(tensor: TensorHeader, bytes: Buffer): Element[] {
   const count = elementCount(tensor);
   if (tensor.datatype !== "BYTES") {
     const { width, read } = fixedType(tensor);
-    if (bytes.length !== count * width) throw mismatch(tensor, `${bytes.length} bytes`);
+    if (bytes.length !== count * width) throw sizeMismatch(tensor, `${bytes.length} bytes`);
     return Array.from({ length: count }, (_, index) => read(bytes, index * width));
   }
   const texts: Buffer[] = [];
@@ -148,15 +148,15 @@ export function decodeRaw(tensor: TensorHeader, bytes: Buffer): Element[] {
     at = start + bytes.readUInt32LE(at);
     texts.push(bytes.subarray(start, at));
   }
-  if (texts.length === count && at === bytes.length) return texts.map((text) => textOf(tensor.name, text));
-  throw mismatch(tensor, `${bytes.length} bytes that are not as many strings, each after its 32-bit length`);
+  if (texts.length === count && at === bytes.length) return texts.map((text) => decodeText(tensor.name, text));
+  throw sizeMismatch(tensor, `${bytes.length} bytes that are not as many strings, each after its 32-bit length`);
 }
 
 function decodeTyped(tensor: WireTensor): Element[] {
   const field = tensor.datatype === "BYTES" ? "bytes_contents" : fixedType(tensor).field;
   const values = tensor.contents?.[field] ?? [];
-  if (values.length !== elementCount(tensor)) throw mismatch(tensor, `${values.length} in ${field}`);
-  return values.map((value) => (typeof value === "object" ? textOf(tensor.name, value) : value));
+  if (values.length !== elementCount(tensor)) throw sizeMismatch(tensor, `${values.length} in ${field}`);
+  return values.map((value) => (typeof value === "object" ? decodeText(tensor.name, value) : value));
 }
 
 /** A tensor whose elements are decoded only if they are wanted, and only after its size has been looked at. */

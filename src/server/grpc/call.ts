@@ -8,7 +8,7 @@ import {
   status,
   type UntypedServiceImplementation,
 } from "@grpc/grpc-js";
-import { type RefusalKind, refusalOf } from "../refusal.ts";
+import { type ApiErrorKind, toApiError } from "../api-error.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 
@@ -16,7 +16,7 @@ export interface GrpcProtocol {
   name: string;
   definition: ServiceDefinition;
   /** The calls that need no API key, such as health checks. */
-  keyless: readonly string[];
+  noAuth: readonly string[];
   /** The number of the field that holds a request's text. */
   bulkField: number;
   /** `closing` fires once the service has drained. Streams that are still open must then end. */
@@ -29,7 +29,7 @@ interface ServerCall {
   once(event: "cancelled", listener: () => void): unknown;
 }
 
-const CODES: Record<RefusalKind, status> = {
+const CODES: Record<ApiErrorKind, status> = {
   invalid: status.INVALID_ARGUMENT,
   unauthorized: status.UNAUTHENTICATED,
   "not-found": status.NOT_FOUND,
@@ -41,50 +41,50 @@ const CODES: Record<RefusalKind, status> = {
 };
 
 /** A status travels in a header. Clients drop those past 8 KB, and a character can take 9 bytes there. */
-const LONGEST_DETAILS = 800;
+const MAX_DETAILS_LENGTH = 800;
 
-/** Logs and counts the refusal, and gives its status. */
-export function refuse(service: Service, caller: Pick<Caller, "protocol" | "id">, error: unknown) {
-  const refusal = refusalOf(error);
-  service.recordRefusal(caller, refusal);
+/** Logs and counts the apiError, and gives its status. */
+export function toGrpcStatus(service: Service, caller: Pick<Caller, "protocol" | "id">, error: unknown) {
+  const apiError = toApiError(error);
+  service.recordError(caller, apiError);
   // Through a buffer, since half a character cannot be encoded.
-  return { code: CODES[refusal.kind], details: Buffer.from(refusal.message.slice(0, LONGEST_DETAILS)).toString() };
+  return { code: CODES[apiError.kind], details: Buffer.from(apiError.message.slice(0, MAX_DETAILS_LENGTH)).toString() };
 }
 
-export const authorizationOf = (metadata: Metadata) => metadata.get("authorization")[0]?.toString();
+export const readAuthorization = (metadata: Metadata) => metadata.get("authorization")[0]?.toString();
 
-export function callerOf(call: ServerCall, protocol: string): Caller {
-  const gone = new AbortController();
-  if (call.cancelled) gone.abort();
-  else call.once("cancelled", () => gone.abort());
-  return { protocol, id: randomUUID(), authorization: authorizationOf(call.metadata), signal: gone.signal };
+export function identifyCaller(call: ServerCall, protocol: string): Caller {
+  const disconnected = new AbortController();
+  if (call.cancelled) disconnected.abort();
+  else call.once("cancelled", () => disconnected.abort());
+  return { protocol, id: randomUUID(), authorization: readAuthorization(call.metadata), signal: disconnected.signal };
 }
 
-/** Whatever `answer` throws becomes the call's status. */
+/** Whatever `handler` throws becomes the call's status. */
 export function unary<Request, Response>(
   service: Service,
   protocol: string,
-  answer: (request: Request, caller: Caller) => Response | Promise<Response>,
+  handler: (request: Request, caller: Caller) => Response | Promise<Response>,
 ): handleUnaryCall<Request, Response> {
   return async (call, respond) => {
-    const caller = callerOf(call, protocol);
+    const caller = identifyCaller(call, protocol);
     try {
-      respond(null, await answer(call.request, caller));
+      respond(null, await handler(call.request, caller));
     } catch (error) {
-      respond(refuse(service, caller, error));
+      respond(toGrpcStatus(service, caller, error));
     }
   };
 }
 
-/** Gives a `send` that resolves when the client has room for more, or has gone. Any number of requests may share it. */
-export function sender<Message>(call: Writable, gone: AbortSignal): (message: Message) => Promise<void> {
-  let room: Promise<void> | undefined;
+/** Gives a `send` that resolves when the client has drained for more, or has disconnected. Any number of requests may share it. */
+export function createSender<Message>(call: Writable, disconnected: AbortSignal): (message: Message) => Promise<void> {
+  let drained: Promise<void> | undefined;
   const clear = () => {
-    room = undefined;
+    drained = undefined;
   };
   return async (message) => {
-    if (gone.aborted || call.writableEnded || call.write(message)) return;
-    room ??= once(call, "drain", { signal: gone }).then(clear, clear);
-    await room;
+    if (disconnected.aborted || call.writableEnded || call.write(message)) return;
+    drained ??= once(call, "drain", { signal: disconnected }).then(clear, clear);
+    await drained;
   };
 }

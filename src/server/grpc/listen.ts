@@ -7,33 +7,57 @@ import {
   type ServerInterceptor,
   type ServiceDefinition,
 } from "@grpc/grpc-js";
+import protobuf from "protobufjs/minimal.js";
+import { ApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
 import { hostAndPort, type Listener, listen } from "../listener.ts";
 import { miiGrpc } from "../mii/grpc.ts";
-import { Refusal } from "../refusal.ts";
 import type { Service } from "../service.ts";
 import { tritonGrpc } from "../triton/grpc.ts";
-import { authorizationOf, type GrpcProtocol, refuse } from "./call.ts";
-import { tooIntricate } from "./structure.ts";
+import { type GrpcProtocol, readAuthorization, toGrpcStatus } from "./call.ts";
 
 const PROTOCOLS = [tritonGrpc, miiGrpc];
 
 const CALLS = new Map(
-  PROTOCOLS.flatMap(({ name, definition, keyless }) =>
-    Object.entries(definition).map(([call, { path }]) => [path, { protocol: name, keyless: keyless.includes(call) }]),
+  PROTOCOLS.flatMap(({ name, definition, noAuth }) =>
+    Object.entries(definition).map(([call, { path }]) => [path, { protocol: name, noAuth: noAuth.includes(call) }]),
   ),
 );
 
-/** A message that is malformed, or would cost too much to decode, becomes a `Refusal` for `guard` to send. */
-function decodingWithin({ definition, bulkField }: GrpcProtocol): ServiceDefinition {
+/** Each tensor or setting takes 2 bytes at least, so this lets through as many parts as a JSON body may have. */
+const MAX_STRUCTURE_BYTES = 2 * LIMITS.bodyStructure;
+
+/**
+ * Decoding millions of parts would pause every stream, so a message may be long only in its `bulkField`, whose entries
+ * are plain bytes.
+ */
+function findSizeError(message: Buffer, bulkField: number): ApiError | undefined {
+  if (message.length <= MAX_STRUCTURE_BYTES) return undefined;
+  const reader = protobuf.Reader.create(message);
+  let bytes = 0;
+  while (reader.pos < reader.len && bytes <= MAX_STRUCTURE_BYTES) {
+    const start = reader.pos;
+    const tag = reader.uint32();
+    reader.skipType(tag & 7);
+    bytes += tag >>> 3 === bulkField ? 2 : reader.pos - start;
+  }
+  if (bytes <= MAX_STRUCTURE_BYTES) return undefined;
+  return new ApiError(
+    "too-large",
+    `Apart from MII's prompts and Triton's raw contents, a message may have ${MAX_STRUCTURE_BYTES} bytes. Split the request.`,
+  );
+}
+
+/** A message that is malformed, or would cost too much to decode, becomes a `ApiError` for `createInterceptor` to send. */
+function withCheckedDecoding({ definition, bulkField }: GrpcProtocol): ServiceDefinition {
   return Object.fromEntries(
     Object.entries(definition).map(([call, method]) => {
       const requestDeserialize = (bytes: Buffer) => {
         try {
-          return tooIntricate(bytes, bulkField) ?? method.requestDeserialize(bytes);
+          return findSizeError(bytes, bulkField) ?? method.requestDeserialize(bytes);
         } catch {
           // The library's words are of offsets and wire types.
-          return new Refusal("invalid", `The message is not a request of ${call}. Check the client's .proto file.`);
+          return new ApiError("invalid", `The message is not a request of ${call}. Check the client's .proto file.`);
         }
       };
       return [call, { ...method, requestDeserialize }];
@@ -42,22 +66,22 @@ function decodingWithin({ definition, bulkField }: GrpcProtocol): ServiceDefinit
 }
 
 /** Checks the key before any message is read. */
-function guard(service: Service): ServerInterceptor {
+function createInterceptor(service: Service): ServerInterceptor {
   return ({ path }, call) => {
-    const { protocol = "", keyless = false } = CALLS.get(path) ?? {};
-    const end = (error: unknown) => call.sendStatus(refuse(service, { protocol, id: randomUUID() }, error));
+    const { protocol = "", noAuth = false } = CALLS.get(path) ?? {};
+    const end = (error: unknown) => call.sendStatus(toGrpcStatus(service, { protocol, id: randomUUID() }, error));
     return new ServerInterceptingCall(call, {
       start: (listen) =>
         listen({
           onReceiveMetadata(metadata, pass) {
             try {
-              if (!keyless) service.authorize(authorizationOf(metadata));
+              if (!noAuth) service.authorize(readAuthorization(metadata));
             } catch (error) {
               return end(error);
             }
             pass(metadata);
           },
-          onReceiveMessage: (message, pass) => (message instanceof Refusal ? end(message) : pass(message)),
+          onReceiveMessage: (message, pass) => (message instanceof ApiError ? end(message) : pass(message)),
         }),
     });
   };
@@ -65,15 +89,15 @@ function guard(service: Service): ServerInterceptor {
 
 export async function listenGrpc(service: Service, host: string, port: number): Promise<Listener> {
   const grpc = new Server({
-    interceptors: [guard(service)],
+    interceptors: [createInterceptor(service)],
     "grpc.max_receive_message_length": LIMITS.bodyBytes,
     // Finds the clients that vanished without a word.
-    "grpc.keepalive_time_ms": LIMITS.clientPatienceMs,
+    "grpc.keepalive_time_ms": LIMITS.clientTimeoutMs,
     "grpc.enable_channelz": 0,
   });
   const closing = new AbortController();
   for (const protocol of PROTOCOLS)
-    grpc.addService(decodingWithin(protocol), protocol.handlers(service, closing.signal));
+    grpc.addService(withCheckedDecoding(protocol), protocol.handlers(service, closing.signal));
 
   // The library's own listener has no setting for its backlog.
   const injector = grpc.createConnectionInjector(ServerCredentials.createInsecure());

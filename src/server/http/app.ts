@@ -2,21 +2,34 @@ import { randomUUID } from "node:crypto";
 import cors from "@fastify/cors";
 import { type FastifyError, type FastifyInstance, type FastifyReply, type FastifyRequest, fastify } from "fastify";
 import { messageOf } from "../../errors.ts";
+import { ApiError, clientDisconnected, HTTP_STATUS, toApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { clientLeft, HTTP_STATUS, Refusal, refusalOf } from "../refusal.ts";
 import type { Service } from "../service.ts";
-import { bodyTooLarge, inflated, parseJsonBody } from "./body.ts";
-import { addOperationRoutes } from "./operation.ts";
-import type { HttpProtocol } from "./protocol.ts";
+import { bodyTooLarge, decompress, parseJsonBody } from "./body.ts";
+import { type HttpProtocol, NO_AUTH } from "./protocol.ts";
 
 const LOCAL_PAGE = /^https?:\/\/(localhost|127\.0\.0\.1|\[::1\])(:\d+)?$/;
 const PLAIN_REQUEST_ID = /^[!-~]{1,128}$/;
 
-function refusalOfHttp(error: unknown): Refusal {
+function fromHttpError(error: unknown): ApiError {
   const { code, statusCode = 500 } = error as FastifyError;
   if (code === "FST_ERR_CTP_BODY_TOO_LARGE") return bodyTooLarge();
-  if (code === "ECONNRESET") return clientLeft();
-  return statusCode < 500 ? new Refusal("invalid", messageOf(error)) : refusalOf(error);
+  if (code === "ECONNRESET") return clientDisconnected();
+  return statusCode < 500 ? new ApiError("invalid", messageOf(error)) : toApiError(error);
+}
+
+/** What probes, routers and dashboards read. They poll, so none of it is logged. */
+function addMonitoringRoutes(app: FastifyInstance, service: Service): void {
+  app.get("/health", NO_AUTH, (_, reply) => {
+    const reason = service.notReadyReason;
+    reply.code(reason ? 503 : 200).send(reason ? { status: "unavailable", reason } : { status: "ok" });
+  });
+  app.get("/metrics", NO_AUTH, (_, reply) => {
+    const { registry } = service.metrics;
+    reply.type(registry.contentType);
+    return registry.metrics();
+  });
+  app.get("/version", NO_AUTH, async () => ({ version: service.version }));
 }
 
 /** `protocols` are in the order in which their paths are tried, and the last takes every other path. */
@@ -28,20 +41,20 @@ export function buildApp(
   const protocolAt = (url: string) =>
     protocols.find(({ paths }) => paths.test(url)) ?? (protocols.at(-1) as HttpProtocol);
 
-  function refuse(reply: FastifyReply, error: unknown): void {
+  function sendError(reply: FastifyReply, error: unknown): void {
     const { id, url } = reply.request;
     const protocol = protocolAt(url);
-    const refusal = refusalOfHttp(error);
-    const isProbe = refusal.kind === "unavailable" && reply.request.routeOptions.config.keyless;
-    if (!isProbe) service.recordRefusal({ protocol: protocol.name, id }, refusal);
-    if (refusal.kind === "overloaded" || refusal.kind === "unavailable") reply.header("retry-after", 1);
-    if (refusal.kind === "unauthorized") reply.header("www-authenticate", "Bearer");
-    reply.code(HTTP_STATUS[refusal.kind]).send(protocol.errorBody(refusal));
+    const apiError = fromHttpError(error);
+    const isProbe = apiError.kind === "unavailable" && reply.request.routeOptions.config.noAuth;
+    if (!isProbe) service.recordError({ protocol: protocol.name, id }, apiError);
+    if (apiError.kind === "overloaded" || apiError.kind === "unavailable") reply.header("retry-after", 1);
+    if (apiError.kind === "unauthorized") reply.header("www-authenticate", "Bearer");
+    reply.code(HTTP_STATUS[apiError.kind]).send(protocol.errorBody(apiError));
   }
 
   const app = fastify({
     bodyLimit: LIMITS.bodyBytes,
-    requestTimeout: LIMITS.clientPatienceMs,
+    requestTimeout: LIMITS.clientTimeoutMs,
     // The service refuses latecomers itself, in their protocol's shape.
     return503OnClosing: false,
     forceCloseConnections: false,
@@ -50,7 +63,7 @@ export function buildApp(
       const given = headers["x-request-id"];
       return typeof given === "string" && PLAIN_REQUEST_ID.test(given) ? given : randomUUID();
     },
-    frameworkErrors: (error, _, reply) => refuse(reply, error),
+    frameworkErrors: (error, _, reply) => sendError(reply, error),
   });
   app.register(cors, {
     origin: allowOrigins?.includes("*") ? "*" : [...(allowOrigins ?? [LOCAL_PAGE])],
@@ -59,11 +72,11 @@ export function buildApp(
   });
 
   app.addContentTypeParser("*", { parseAs: "buffer" }, async ({ headers }: FastifyRequest, sent: Buffer) =>
-    parseJsonBody(await inflated(headers, sent)),
+    parseJsonBody(await decompress(headers, sent)),
   );
-  app.setErrorHandler((error, _, reply) => refuse(reply, error));
+  app.setErrorHandler((error, _, reply) => sendError(reply, error));
   app.setNotFoundHandler(({ method, url }) => {
-    throw new Refusal("not-found", `There is no route ${method} ${url.split("?")[0]}. ${protocolAt(url).directions}`);
+    throw new ApiError("not-found", `There is no route ${method} ${url.split("?")[0]}. ${protocolAt(url).directions}`);
   });
 
   // After CORS, so that a preflight needs no key, and before the body is read.
@@ -71,14 +84,14 @@ export function buildApp(
     reply.header("x-request-id", request.id);
     // A body is JSON whatever its type says: curl -d sends it as a form.
     delete request.headers["content-type"];
-    if (!request.routeOptions.config.keyless) service.authorize(request.headers.authorization);
+    if (!request.routeOptions.config.noAuth) service.authorize(request.headers.authorization);
     done(null, payload);
   });
   app.addHook("onSend", (_, reply, payload, done) => {
-    reply.raw.setTimeout(LIMITS.clientPatienceMs);
+    reply.raw.setTimeout(LIMITS.clientTimeoutMs);
     done(null, payload);
   });
-  app.register(async (scope) => addOperationRoutes(scope, service));
+  app.register(async (scope) => addMonitoringRoutes(scope, service));
   for (const protocol of protocols) app.register(async (scope) => protocol.addRoutes(scope, service));
   return app;
 }

@@ -2,30 +2,30 @@ import type { IncomingHttpHeaders } from "node:http";
 import { promisify } from "node:util";
 import { unzip } from "node:zlib";
 import { messageOf } from "../../errors.ts";
+import { ApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { Refusal } from "../refusal.ts";
 
 const utf8 = new TextDecoder("utf-8", { fatal: true });
 
 export const bodyTooLarge = () =>
-  new Refusal("too-large", `The body is above the limit of ${LIMITS.bodyBytes / 2 ** 20} MiB.`);
+  new ApiError("too-large", `The body is above the limit of ${LIMITS.bodyBytes / 2 ** 20} MiB.`);
 
 /** A body's bytes, with its Content-Encoding undone. */
-export async function inflated(headers: IncomingHttpHeaders, sent: Buffer): Promise<Buffer> {
+export async function decompress(headers: IncomingHttpHeaders, sent: Buffer): Promise<Buffer> {
   if (!["gzip", "deflate"].includes(headers["content-encoding"]?.toLowerCase() ?? "")) return sent;
   try {
     return await promisify(unzip)(sent, { maxOutputLength: LIMITS.bodyBytes });
   } catch (error) {
     if (error instanceof RangeError) throw bodyTooLarge();
-    throw new Refusal("invalid", `The body does not fit its Content-Encoding: ${messageOf(error)}.`);
+    throw new ApiError("invalid", `The body does not fit its Content-Encoding: ${messageOf(error)}.`);
   }
 }
 
-function textOf(bytes: Buffer): string {
+function decodeUtf8(bytes: Buffer): string {
   try {
     return utf8.decode(bytes);
   } catch {
-    throw new Refusal(
+    throw new ApiError(
       "invalid",
       "The body is not UTF-8. Send it in that encoding, plain or under Content-Encoding: gzip.",
     );
@@ -36,18 +36,18 @@ function checkStructure(text: string): void {
   const mark = /[{[:]/g;
   for (let marks = 1; mark.test(text); marks++) {
     if (marks <= LIMITS.bodyStructure) continue;
-    throw new Refusal(
+    throw new ApiError(
       "too-large",
       `The body has more than ${LIMITS.bodyStructure} of the characters {, [ and :, which is the limit. Split the request.`,
     );
   }
 }
 
-function parsed(text: string): unknown {
+function parseJson(text: string): unknown {
   try {
     return text === "" ? undefined : JSON.parse(text);
   } catch (error) {
-    throw new Refusal("invalid", `The body is not JSON: ${messageOf(error)}.`);
+    throw new ApiError("invalid", `The body is not JSON: ${messageOf(error)}.`);
   }
 }
 
@@ -58,11 +58,11 @@ function nestsDeeper(value: unknown, levels: number): boolean {
 }
 
 export function parseJsonBody(bytes: Buffer): unknown {
-  const text = textOf(bytes);
+  const text = decodeUtf8(bytes);
   if (text.length > LIMITS.bodyStructure) checkStructure(text);
-  const body = parsed(text);
+  const body = parseJson(text);
   if (!nestsDeeper(body, LIMITS.bodyDepth)) return body;
-  throw new Refusal(
+  throw new ApiError(
     "invalid",
     `The body's arrays and objects nest more than ${LIMITS.bodyDepth} deep, which is the limit.`,
   );

@@ -1,9 +1,9 @@
 import { once } from "node:events";
 import type { OutgoingHttpHeaders } from "node:http";
 import type { FastifyReply } from "fastify";
+import { type ApiError, toApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { type Refusal, refusalOf } from "../refusal.ts";
-import { whenClosed } from "./protocol.ts";
+import { closeSignal } from "./protocol.ts";
 
 const HEADERS = {
   "content-type": "text/event-stream; charset=utf-8",
@@ -22,7 +22,7 @@ export interface EventFormat<Item> {
   /** What follows the last item of a stream that went well. */
   end?(): string;
   /** What ends a stream that fails after its status has been sent. */
-  failure(refusal: Refusal): string;
+  failure(apiError: ApiError): string;
 }
 
 /**
@@ -35,7 +35,7 @@ export async function sendEvents<Item>(
   format: EventFormat<Item>,
 ): Promise<void> {
   const response = reply.raw;
-  const signal = whenClosed(reply.request.socket);
+  const signal = closeSignal(reply.request.socket);
   let unwritten = "";
   const begin = () => {
     if (response.headersSent) return;
@@ -56,16 +56,16 @@ export async function sendEvents<Item>(
       unwritten += events;
       if (unwritten.length >= response.writableHighWaterMark) flush();
       if (!response.writableNeedDrain) continue;
-      response.setTimeout(LIMITS.clientPatienceMs);
+      response.setTimeout(LIMITS.clientTimeoutMs);
       await once(response, "drain", { signal });
       response.setTimeout(0);
     }
     unwritten += format.end?.() ?? "";
   } catch (error) {
     if (!response.headersSent) throw error;
-    unwritten += format.failure(refusalOf(error));
+    unwritten += format.failure(toApiError(error));
   }
   begin();
-  response.setTimeout(LIMITS.clientPatienceMs).end(unwritten);
+  response.setTimeout(LIMITS.clientTimeoutMs).end(unwritten);
   unwritten = "";
 }

@@ -1,7 +1,7 @@
 import type { FastifyInstance } from "fastify";
 import { onAbort } from "../../engine/on-abort.ts";
 import { hostAndPort, type Listener, listen } from "../listener.ts";
-import { whenClosed } from "./protocol.ts";
+import { closeSignal } from "./protocol.ts";
 
 export async function listenHttp(app: FastifyInstance, host: string, port: number): Promise<Listener> {
   const { server } = app;
@@ -13,7 +13,7 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
       if (unsent.size === 0) onAllSent();
     };
     unsent.add(response);
-    const unwatch = onAbort(whenClosed(socket), settle);
+    const unwatch = onAbort(closeSignal(socket), settle);
     response.once("close", () => {
       unwatch();
       settle();

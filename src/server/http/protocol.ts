@@ -1,17 +1,17 @@
 import type { Socket } from "node:net";
 import type { FastifyInstance, FastifyRequest } from "fastify";
-import type { Refusal } from "../refusal.ts";
+import type { ApiError } from "../api-error.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 
 declare module "fastify" {
   interface FastifyContextConfig {
-    keyless?: boolean;
+    noAuth?: boolean;
   }
 }
 
 /** The options of a route that needs no API key, such as a health check. Every other route needs one. */
-export const KEYLESS = { config: { keyless: true } };
+export const NO_AUTH = { config: { noAuth: true } };
 
 /** A family of routes. Bodies arrive parsed as JSON, and whatever a route throws is sent as `errorBody`. */
 export interface HttpProtocol {
@@ -20,14 +20,14 @@ export interface HttpProtocol {
   paths: RegExp;
   /** Tells a client that asked for an unknown one where to go. */
   directions: string;
-  errorBody(refusal: Refusal): unknown;
+  errorBody(apiError: ApiError): unknown;
   addRoutes(app: FastifyInstance, service: Service): void;
 }
 
 const closings = new WeakMap<Socket, AbortSignal>();
 
 /** One signal serves all the requests of a connection, pipelined ones too, to which Node reports no close. */
-export function whenClosed(socket: Socket): AbortSignal {
+export function closeSignal(socket: Socket): AbortSignal {
   let signal = closings.get(socket);
   if (!signal) {
     const controller = new AbortController();
@@ -39,7 +39,7 @@ export function whenClosed(socket: Socket): AbortSignal {
   return signal;
 }
 
-export function callerOf(request: FastifyRequest, protocol: string): Caller {
+export function identifyCaller(request: FastifyRequest, protocol: string): Caller {
   const { id, headers, socket } = request;
-  return { protocol, id, authorization: headers.authorization, signal: whenClosed(socket) };
+  return { protocol, id, authorization: headers.authorization, signal: closeSignal(socket) };
 }

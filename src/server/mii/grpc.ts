@@ -8,21 +8,21 @@ import {
   UNFINISHED,
   unpackKwargs,
 } from "../../protocols/mii/wire.ts";
-import { textOf } from "../../protocols/text.ts";
-import { callerOf, type GrpcProtocol, refuse, sender, unary } from "../grpc/call.ts";
-import { Refusal } from "../refusal.ts";
+import { decodeText } from "../../protocols/text.ts";
+import { ApiError } from "../api-error.ts";
+import { createSender, type GrpcProtocol, identifyCaller, toGrpcStatus, unary } from "../grpc/call.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 import { readRequest } from "./request.ts";
 
 const NAME = "mii-grpc";
 
-function read({ request, query_kwargs }: GrpcRequest) {
-  const prompts = request.map((bytes) => textOf("request", bytes));
+function readGrpcRequest({ request, query_kwargs }: GrpcRequest) {
+  const prompts = request.map((bytes) => decodeText("request", bytes));
   return readRequest(prompts, unpackKwargs(query_kwargs));
 }
 
-function reply(
+function buildReply(
   response: string,
   counts: Pick<Result, "promptTokens" | "outputTokens">,
   finishReason: string,
@@ -39,28 +39,30 @@ function reply(
   };
 }
 
-async function wholeReplies(service: Service, caller: Caller, request: GrpcRequest): Promise<GrpcReplies> {
-  const { generation, echo } = read(request);
+async function completeReplies(service: Service, caller: Caller, request: GrpcRequest): Promise<GrpcReplies> {
+  const { generation, echo } = readGrpcRequest(request);
   // MII has no health call, and this is how to ask whether it is there.
   if (generation.prompts.length === 0) return { response: [] };
   const results = await service.complete(caller, generation);
-  return { response: results.map((result) => reply(echo(result.index) + result.text, result, result.finishReason)) };
+  return {
+    response: results.map((result) => buildReply(echo(result.index) + result.text, result, result.finishReason)),
+  };
 }
 
-async function* streamedReplies(service: Service, caller: Caller, request: GrpcRequest): AsyncGenerator<GrpcReplies> {
+async function* streamReplies(service: Service, caller: Caller, request: GrpcRequest): AsyncGenerator<GrpcReplies> {
   if (request.request.length !== 1) {
-    throw new Refusal("invalid", `A stream takes one prompt, not ${request.request.length}. Make a call for each.`);
+    throw new ApiError("invalid", `A stream takes one prompt, not ${request.request.length}. Make a call for each.`);
   }
-  const { generation, stream, echo, promptTokens } = read(request);
-  if (!stream) return yield await wholeReplies(service, caller, request);
+  const { generation, stream, echo, promptTokens } = readGrpcRequest(request);
+  if (!stream) return yield await completeReplies(service, caller, request);
   let outputTokens = 0;
   for await (const updates of service.stream(caller, generation)) {
     for (const { text, tokenIds, result } of updates) {
       const start = outputTokens === 0 ? echo(0) : "";
       outputTokens += tokenIds.length;
       const counts = { promptTokens: promptTokens[0] as number, outputTokens };
-      if (tokenIds.length > 0 || text !== "") yield { response: [reply(start + text, counts, UNFINISHED)] };
-      if (result) yield { response: [reply("", counts, result.finishReason)] };
+      if (tokenIds.length > 0 || text !== "") yield { response: [buildReply(start + text, counts, UNFINISHED)] };
+      if (result) yield { response: [buildReply("", counts, result.finishReason)] };
     }
   }
 }
@@ -68,18 +70,18 @@ async function* streamedReplies(service: Service, caller: Caller, request: GrpcR
 export const miiGrpc: GrpcProtocol = {
   name: NAME,
   definition: MII_SERVICE,
-  keyless: [],
+  noAuth: [],
   bulkField: 1,
   handlers: (service) => ({
-    GeneratorReply: unary(service, NAME, (request: GrpcRequest, caller) => wholeReplies(service, caller, request)),
+    GeneratorReply: unary(service, NAME, (request: GrpcRequest, caller) => completeReplies(service, caller, request)),
     async GeneratorReplyStream(call: ServerWritableStream<GrpcRequest, GrpcReplies>) {
-      const caller = callerOf(call, NAME);
-      const send = sender<GrpcReplies>(call, caller.signal);
+      const caller = identifyCaller(call, NAME);
+      const send = createSender<GrpcReplies>(call, caller.signal);
       try {
-        for await (const replies of streamedReplies(service, caller, call.request)) await send(replies);
+        for await (const replies of streamReplies(service, caller, call.request)) await send(replies);
         call.end();
       } catch (error) {
-        call.emit("error", refuse(service, caller, error));
+        call.emit("error", toGrpcStatus(service, caller, error));
       }
     },
   }),

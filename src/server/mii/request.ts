@@ -1,8 +1,8 @@
 import { z } from "zod";
-import { describeValue } from "../../engine/describe-value.ts";
+import { describeValue } from "../../errors.ts";
 import { type Fields, withoutNulls } from "../../json.ts";
-import { parseBody } from "../parse.ts";
-import { invalid, Refusal } from "../refusal.ts";
+import { ApiError, invalidParam } from "../api-error.ts";
+import { parseBody } from "../parse-body.ts";
 import type { GenerationRequest } from "../request.ts";
 
 export const TEXTS = z.union([z.string(), z.array(z.string())], "a string or an array of strings");
@@ -38,7 +38,7 @@ export function readRequest(prompts: string[], given: Fields): MiiRequest {
   const unknown = Object.keys(fields).find((name) => !Object.hasOwn(KWARGS.shape, name));
   if (unknown !== undefined) {
     const known = Object.keys(KWARGS.shape).join(", ");
-    throw new Refusal("invalid", `${describeValue(unknown)} is not supported. MII's settings are ${known}.`);
+    throw new ApiError("invalid", `${describeValue(unknown)} is not supported. MII's settings are ${known}.`);
   }
   const kwargs = parseBody(KWARGS, fields);
   const { max_length: maxLength = Number.POSITIVE_INFINITY } = kwargs;
@@ -61,7 +61,7 @@ export function readRequest(prompts: string[], given: Fields): MiiRequest {
       onPrompt(checked) {
         const { length } = checked.prompt;
         if (length >= maxLength) {
-          throw invalid("max_length", `(${maxLength}) must be above the prompt's ${length} tokens`);
+          throw invalidParam("max_length", `(${maxLength}) must be above the prompt's ${length} tokens`);
         }
         checked.maxTokens = Math.min(checked.maxTokens, maxLength - length);
         promptTokens.push(length);

@@ -5,7 +5,7 @@ import type { Tokenizer } from "../../engine/text/tokenizer.ts";
 import type { StepLogprobs } from "../../engine/types.ts";
 
 /** JSON has no infinity, so OpenAI writes this. */
-const LOWEST = -9999;
+const MIN_LOGPROB = -9999;
 
 interface NamedToken {
   token: string;
@@ -16,15 +16,15 @@ interface NamedToken {
 export type TokenNamer = (token: TokenLogprob) => NamedToken;
 
 /** A piece of a character is named as OpenAI names it, so that no two pieces share a name. */
-export function tokenName(bytes: Buffer): string {
+export function formatToken(bytes: Buffer): string {
   return isUtf8(bytes) ? bytes.toString() : `bytes:${bytes.toString("hex").replace(/../g, "\\x$&")}`;
 }
 
-export function tokenNamer(tokenizer: Tokenizer | undefined, asIds: boolean): TokenNamer {
+export function createTokenNamer(tokenizer: Tokenizer | undefined, asIds: boolean): TokenNamer {
   return ({ tokenId, logprob }) => {
     const bytes = tokenizer && tokenBytes(tokenizer, tokenId);
-    const token = bytes && !asIds ? tokenName(bytes) : `token_id:${tokenId}`;
-    return { token, logprob: Math.max(LOWEST, logprob), bytes: bytes ? [...bytes] : null };
+    const token = bytes && !asIds ? formatToken(bytes) : `token_id:${tokenId}`;
+    return { token, logprob: Math.max(MIN_LOGPROB, logprob), bytes: bytes ? [...bytes] : null };
   };
 }
 
@@ -33,7 +33,7 @@ export function chatLogprobs(steps: StepLogprobs[], name: TokenNamer) {
 }
 
 /** Counts the bytes that start a character. */
-const characters = ({ bytes }: NamedToken) => bytes?.filter((byte) => (byte & 0xc0) !== 0x80).length ?? 0;
+const countCharacters = ({ bytes }: NamedToken) => bytes?.filter((byte) => (byte & 0xc0) !== 0x80).length ?? 0;
 
 /** `cursor` holds the characters of this choice's earlier tokens, and is moved past these. */
 export function completionLogprobs(steps: StepLogprobs[], name: TokenNamer, cursor: { offset: number }) {
@@ -47,7 +47,7 @@ export function completionLogprobs(steps: StepLogprobs[], name: TokenNamer, curs
     ),
     text_offset: chosen.map((token) => {
       const { offset } = cursor;
-      cursor.offset += characters(token);
+      cursor.offset += countCharacters(token);
       return offset;
     }),
   };

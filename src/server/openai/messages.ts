@@ -1,11 +1,11 @@
 import { z } from "zod";
 import type { TemplateVariables } from "../../engine/text/protocol.ts";
 import type { ChatMessage } from "../../engine/types.ts";
+import { ApiError, checkSize, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { parseBody } from "../parse.ts";
-import { checkSize, invalid, Refusal } from "../refusal.ts";
+import { parseBody } from "../parse-body.ts";
 import type { Service } from "../service.ts";
-import { unsupported } from "../unsupported.ts";
+import { unsupportedParam } from "../unsupported.ts";
 import { anyArray, flag, stringOrArray } from "./body.ts";
 
 const MESSAGE = z.object({
@@ -29,20 +29,20 @@ export const TEMPLATE_FIELDS = {
     .optional(),
 };
 
-export function templateVariables(body: z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>): TemplateVariables {
+export function readTemplateVariables(body: z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>): TemplateVariables {
   const { add_generation_prompt = true, enable_thinking, chat_template_kwargs } = body;
   return { add_generation_prompt, ...(enable_thinking !== undefined && { enable_thinking }), ...chat_template_kwargs };
 }
 
-function textOf(part: unknown, at: string): string {
+function readTextPart(part: unknown, at: string): string {
   if (typeof part === "string") return part;
   const { type, text, refusal } = parseBody(PART, part, at);
-  if (!TEXT_PARTS.has(type)) throw unsupported(`${at}.type`, `reads only text, not ${type.slice(0, 40)}`);
+  if (!TEXT_PARTS.has(type)) throw unsupportedParam(`${at}.type`, `reads only text, not ${type.slice(0, 40)}`);
   return parseBody(z.string(), text ?? refusal ?? undefined, `${at}.text`);
 }
 
 export function readMessages(messages: unknown[]): ChatMessage[] {
-  if (messages.length === 0) throw invalid("messages", "is empty. Give at least one");
+  if (messages.length === 0) throw invalidParam("messages", "is empty. Give at least one");
   const pieces = messages.reduce((sum: number, message) => {
     const content = (message as { content?: unknown } | null)?.content;
     return sum + (Array.isArray(content) ? content.length || 1 : 1);
@@ -52,11 +52,11 @@ export function readMessages(messages: unknown[]): ChatMessage[] {
     const at = `messages[${index}]`;
     const { role, content, tool_calls, function_call } = parseBody(MESSAGE, message, at);
     if (role === "tool" || role === "function")
-      throw unsupported(`${at}.role`, `does not call tools, so it has no role ${role}`);
-    if (tool_calls?.length) throw unsupported(`${at}.tool_calls`, "does not call tools");
-    if (function_call) throw unsupported(`${at}.function_call`, "does not call tools");
+      throw unsupportedParam(`${at}.role`, `does not call tools, so it has no role ${role}`);
+    if (tool_calls?.length) throw unsupportedParam(`${at}.tool_calls`, "does not call tools");
+    if (function_call) throw unsupportedParam(`${at}.function_call`, "does not call tools");
     const text = Array.isArray(content)
-      ? content.map((part, place) => textOf(part, `${at}.content[${place}]`)).join("\n")
+      ? content.map((part, place) => readTextPart(part, `${at}.content[${place}]`)).join("\n")
       : parseBody(z.string(), content ?? (role === "assistant" ? "" : undefined), `${at}.content`);
     // Templates know OpenAI's developer by its older name.
     return { role: role === "developer" ? "system" : role, content: text };
@@ -64,7 +64,7 @@ export function readMessages(messages: unknown[]): ChatMessage[] {
 }
 
 export function checkChatTemplate({ tokenizer }: Service, addSpecialTokens: boolean | undefined): void {
-  if (addSpecialTokens) throw unsupported("add_special_tokens", "leaves a chat's special tokens to its template");
+  if (addSpecialTokens) throw unsupportedParam("add_special_tokens", "leaves a chat's special tokens to its template");
   if (tokenizer?.hasChatTemplate) return;
-  throw new Refusal("invalid", "This model has no chat template. Send a prompt to /v1/completions.", "messages");
+  throw new ApiError("invalid", "This model has no chat template. Send a prompt to /v1/completions.", "messages");
 }

@@ -1,22 +1,21 @@
 import type { FastifyReply } from "fastify";
 import { sendEvents } from "../http/event-stream.ts";
-import { callerOf, type HttpProtocol } from "../http/protocol.ts";
+import { type HttpProtocol, identifyCaller } from "../http/protocol.ts";
 import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
-import { Answer, type Route } from "./answer.ts";
 import { checkModel } from "./body.ts";
-import { errorBody } from "./errors.ts";
-import { type Order, readChat, readCompletion } from "./requests.ts";
+import { type OpenAiRequest, readChat, readCompletion } from "./request.ts";
+import { errorBody, ResponseWriter, type Route } from "./response.ts";
 import { addTokenizerRoutes } from "./tokenize.ts";
 
 const NAME = "openai";
 
-async function generate(route: Route, order: Order, service: Service, reply: FastifyReply) {
-  const caller = callerOf(reply.request, NAME);
-  const answer = new Answer(route, order, service, caller.id);
-  const request: GenerationRequest = { ...order.generation, onPrompt: ({ prompt }) => answer.prompts.push(prompt) };
-  if (order.stream) return sendEvents(reply, service.stream(caller, request), answer);
-  return answer.whole(await service.complete(caller, request));
+async function generate(route: Route, parsed: OpenAiRequest, service: Service, reply: FastifyReply) {
+  const caller = identifyCaller(reply.request, NAME);
+  const writer = new ResponseWriter(route, parsed, service, caller.id);
+  const request: GenerationRequest = { ...parsed.generation, onPrompt: ({ prompt }) => writer.prompts.push(prompt) };
+  if (parsed.stream) return sendEvents(reply, service.stream(caller, request), writer);
+  return writer.fullResponse(await service.complete(caller, request));
 }
 
 export const openAi: HttpProtocol = {

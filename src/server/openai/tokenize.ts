@@ -3,15 +3,15 @@ import { z } from "zod";
 import { describeBadTokenId } from "../../engine/settings.ts";
 import { spell, tokenBytes } from "../../engine/text/spelling.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
-import { whenClosed } from "../http/protocol.ts";
+import { ApiError, checkSize, clientDisconnected, invalidParam } from "../api-error.ts";
+import { closeSignal } from "../http/protocol.ts";
 import { LIMITS } from "../limits.ts";
-import { parseBody } from "../parse.ts";
-import { checkSize, clientLeft, invalid, Refusal } from "../refusal.ts";
+import { parseBody } from "../parse-body.ts";
 import type { Service } from "../service.ts";
 import { refuseUnsupported } from "../unsupported.ts";
-import { anyArray, checkModel, flag, givenFields, stringOrArray } from "./body.ts";
-import { tokenName } from "./logprobs.ts";
-import { checkChatTemplate, readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
+import { anyArray, checkModel, flag, readFields, stringOrArray } from "./body.ts";
+import { formatToken } from "./logprobs.ts";
+import { checkChatTemplate, readMessages, readTemplateVariables, TEMPLATE_FIELDS } from "./messages.ts";
 
 const model = z.string().optional();
 
@@ -30,9 +30,9 @@ const TOKENIZE = z.object({
 });
 const DETOKENIZE = z.object({ model, tokens: anyArray("an array of token ids") });
 
-function tokenizerOf({ tokenizer }: Service): Tokenizer {
+function requireTokenizer({ tokenizer }: Service): Tokenizer {
   if (tokenizer) return tokenizer;
-  throw new Refusal("invalid", "This model has no tokenizer. Start the server with --tokenizer.");
+  throw new ApiError("invalid", "This model has no tokenizer. Start the server with --tokenizer.");
 }
 
 function checkText(field: string, texts: string[]): void {
@@ -41,16 +41,16 @@ function checkText(field: string, texts: string[]): void {
 }
 
 /** lmdeploy's route. */
-async function encode(raw: unknown, service: Service, gone: AbortSignal) {
-  const { input, do_preprocess, add_bos } = parseBody(ENCODE, givenFields(raw));
-  const tokenizer = tokenizerOf(service);
+async function encode(raw: unknown, service: Service, disconnected: AbortSignal) {
+  const { input, do_preprocess, add_bos } = parseBody(ENCODE, readFields(raw));
+  const tokenizer = requireTokenizer(service);
   const list = typeof input === "string" ? [input] : input;
   checkSize("input", list.length, "items", LIMITS.sequences);
   const texts = parseBody(z.array(z.string()), list, "input");
   checkText("input", texts);
   const ids: number[][] = [];
   for (const content of texts) {
-    if (gone.aborted) throw clientLeft();
+    if (disconnected.aborted) throw clientDisconnected();
     const tokens = do_preprocess
       ? tokenizer.encodeChat([{ role: "user", content }])
       : tokenizer.encode(content, { addSpecialTokens: add_bos });
@@ -60,44 +60,45 @@ async function encode(raw: unknown, service: Service, gone: AbortSignal) {
   return typeof input === "string" ? { input_ids: ids[0], length: length[0] } : { input_ids: ids, length };
 }
 
-function tokensOf(body: z.output<typeof TOKENIZE>, service: Service): Promise<Int32Array> {
-  const tokenizer = tokenizerOf(service);
+function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service): Promise<Int32Array> {
+  const tokenizer = requireTokenizer(service);
   if (body.messages === undefined) {
     const text = parseBody(z.string(), body.prompt, "prompt");
     checkText("prompt", [text]);
     return tokenizer.encode(text, { addSpecialTokens: body.add_special_tokens });
   }
-  if (body.prompt !== undefined) throw new Refusal("invalid", "Give prompt or messages, not both.", "prompt");
+  if (body.prompt !== undefined) throw new ApiError("invalid", "Give prompt or messages, not both.", "prompt");
   checkChatTemplate(service, body.add_special_tokens);
   const messages = readMessages(body.messages);
   checkText("messages", messages.flatMap(Object.values));
-  return tokenizer.encodeChat(messages, templateVariables(body));
+  return tokenizer.encodeChat(messages, readTemplateVariables(body));
 }
 
 /** vLLM's route, as is the next. */
 async function tokenize(raw: unknown, service: Service) {
-  const fields = givenFields(raw);
+  const fields = readFields(raw);
   const body = parseBody(TOKENIZE, fields);
   checkModel(body.model, service);
   refuseUnsupported(fields);
-  const tokens = [...(await tokensOf(body, service))];
-  const tokenizer = tokenizerOf(service);
-  if (body.return_token_strs) checkSize("return_token_strs", tokens.length, "tokens to spell", LIMITS.spelledTokens);
-  const token_strs = body.return_token_strs ? tokens.map((id) => tokenName(tokenBytes(tokenizer, id))) : null;
+  const tokens = [...(await tokenizeBody(body, service))];
+  const tokenizer = requireTokenizer(service);
+  if (body.return_token_strs)
+    checkSize("return_token_strs", tokens.length, "tokens to spell", LIMITS.detokenizedTokens);
+  const token_strs = body.return_token_strs ? tokens.map((id) => formatToken(tokenBytes(tokenizer, id))) : null;
   return { count: tokens.length, max_model_len: service.info.sessionLen, tokens, token_strs };
 }
 
 function detokenize(raw: unknown, service: Service) {
-  const { model, tokens } = parseBody(DETOKENIZE, givenFields(raw));
+  const { model, tokens } = parseBody(DETOKENIZE, readFields(raw));
   checkModel(model, service);
-  checkSize("tokens", tokens.length, "ids", LIMITS.spelledTokens);
+  checkSize("tokens", tokens.length, "ids", LIMITS.detokenizedTokens);
   const problem = describeBadTokenId(tokens, service.info.vocabSize);
-  if (problem) throw invalid("tokens", problem);
-  return { prompt: spell(tokenizerOf(service), tokens as number[]) };
+  if (problem) throw invalidParam("tokens", problem);
+  return { prompt: spell(requireTokenizer(service), tokens as number[]) };
 }
 
 export function addTokenizerRoutes(app: FastifyInstance, service: Service): void {
-  app.post("/v1/encode", ({ body, socket }) => encode(body, service, whenClosed(socket)));
+  app.post("/v1/encode", ({ body, socket }) => encode(body, service, closeSignal(socket)));
   app.post("/tokenize", ({ body }) => tokenize(body, service));
   app.post("/detokenize", async ({ body }) => detokenize(body, service));
 }

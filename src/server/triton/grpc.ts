@@ -1,7 +1,7 @@
 import { randomUUID } from "node:crypto";
 import { type ServerDuplexStream, status } from "@grpc/grpc-js";
 import { onAbort } from "../../engine/on-abort.ts";
-import { textOf } from "../../protocols/text.ts";
+import { decodeText } from "../../protocols/text.ts";
 import { TRITON_SERVICE } from "../../protocols/triton/service.ts";
 import { encodeElements, readTensors, type Tensor } from "../../protocols/triton/tensors.ts";
 import {
@@ -11,7 +11,7 @@ import {
   type ModelRef,
   type StreamResponse,
 } from "../../protocols/triton/wire.ts";
-import { callerOf, type GrpcProtocol, refuse, sender, unary } from "../grpc/call.ts";
+import { createSender, type GrpcProtocol, identifyCaller, toGrpcStatus, unary } from "../grpc/call.ts";
 import { LIMITS } from "../limits.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
@@ -21,21 +21,21 @@ import { checkModel, modelConfig, modelIndex, modelMetadata, serverMetadata, ser
 
 const NAME = "triton-grpc";
 
-function inferenceOf(service: Service, caller: Caller, request: InferRequest): Inference {
+function createInference(service: Service, caller: Caller, request: InferRequest): Inference {
   checkModel(service, { name: request.model_name, version: request.model_version });
   checkTensorParameters([...request.inputs, ...request.outputs]);
   const rows = readRows(
     readTensors(request.inputs, request.raw_input_contents),
     Object.entries(request.parameters).map(([name, { string_param, ...other }]) => [
       name,
-      string_param ? textOf(name, string_param) : (Object.values(other)[0] ?? null),
+      string_param ? decodeText(name, string_param) : (Object.values(other)[0] ?? null),
     ]),
   );
   const wanted = request.outputs.map(({ name }) => name);
   return new Inference(service, caller, rows, wanted);
 }
 
-function responseTo({ model_name, id }: InferRequest, outputs: Tensor[], final: boolean): InferResponse {
+function buildResponse({ model_name, id }: InferRequest, outputs: Tensor[], final: boolean): InferResponse {
   const parameters = { [FINAL_RESPONSE]: { bool_param: final } };
   return {
     model_name,
@@ -53,61 +53,64 @@ function streamInfer(
   closing: AbortSignal,
   call: ServerDuplexStream<InferRequest, StreamResponse>,
 ): void {
-  const connection = callerOf(call, NAME);
-  const failsWhole = call.metadata.get("triton_grpc_error")[0] === "true";
-  const send = sender<StreamResponse>(call, connection.signal);
+  const connection = identifyCaller(call, NAME);
+  const errorEndsStream = call.metadata.get("triton_grpc_error")[0] === "true";
+  const send = createSender<StreamResponse>(call, connection.signal);
   let open = 0;
 
-  function settle(): void {
+  function updateStream(): void {
     if (call.writableEnded) return;
     // Answers leave the engine's queue before they are read, so only this bounds a client that sends and never reads.
     if (open >= LIMITS.sequences && call.writableNeedDrain) call.pause();
     else call.resume();
     if (open > 0) return;
     if (call.readableEnded) call.end();
-    else if (closing.aborted) call.emit("error", { code: status.UNAVAILABLE, details: service.whyUnready });
+    else if (closing.aborted) call.emit("error", { code: status.UNAVAILABLE, details: service.notReadyReason });
   }
 
-  async function answer(request: InferRequest): Promise<void> {
+  async function handleRequest(request: InferRequest): Promise<void> {
     const caller = { ...connection, id: randomUUID() };
     try {
-      for await (const responses of inferenceOf(service, caller, request).responses()) {
+      for await (const responses of createInference(service, caller, request).responses()) {
         for (const { outputs, final } of responses) {
-          await send({ error_message: "", infer_response: responseTo(request, outputs, final) });
+          await send({ error_message: "", infer_response: buildResponse(request, outputs, final) });
         }
       }
     } catch (error) {
-      const failure = refuse(service, caller, error);
-      if (!failsWhole) await send({ error_message: failure.details, infer_response: responseTo(request, [], true) });
+      const failure = toGrpcStatus(service, caller, error);
+      if (!errorEndsStream)
+        await send({ error_message: failure.details, infer_response: buildResponse(request, [], true) });
       else if (!call.writableEnded) call.emit("error", failure);
     }
   }
 
   call.on("data", async (request: InferRequest) => {
     open++;
-    settle();
-    await answer(request);
+    updateStream();
+    await handleRequest(request);
     open--;
-    settle();
+    updateStream();
   });
-  call.on("end", settle).on("drain", settle).once("close", onAbort(closing, settle));
+  call.on("end", updateStream).on("drain", updateStream).once("close", onAbort(closing, updateStream));
 }
 
 export const tritonGrpc: GrpcProtocol = {
   name: NAME,
   definition: TRITON_SERVICE,
-  keyless: ["ServerLive", "ServerReady", "ModelReady"],
+  noAuth: ["ServerLive", "ServerReady", "ModelReady"],
   bulkField: 7,
   handlers: (service, closing) => ({
     ServerLive: unary(service, NAME, () => ({ live: service.live })),
-    ServerReady: unary(service, NAME, () => ({ ready: !service.whyUnready })),
+    ServerReady: unary(service, NAME, () => ({ ready: !service.notReadyReason })),
     ServerMetadata: unary(service, NAME, () => serverMetadata(service)),
     RepositoryIndex: unary(service, NAME, () => ({ models: modelIndex(service) })),
-    ModelReady: unary(service, NAME, (model: ModelRef) => ({ ready: !service.whyUnready && serves(service, model) })),
+    ModelReady: unary(service, NAME, (model: ModelRef) => ({
+      ready: !service.notReadyReason && serves(service, model),
+    })),
     ModelMetadata: unary(service, NAME, (model: ModelRef) => modelMetadata(service, model)),
     ModelConfig: unary(service, NAME, (model: ModelRef) => ({ config: modelConfig(service, model) })),
     ModelInfer: unary(service, NAME, async (request: InferRequest, caller) =>
-      responseTo(request, await inferenceOf(service, caller, request).whole(), true),
+      buildResponse(request, await createInference(service, caller, request).complete(), true),
     ),
     ModelStreamInfer: (call: ServerDuplexStream<InferRequest, StreamResponse>) => streamInfer(service, closing, call),
   }),

@@ -1,15 +1,33 @@
-import type { FastifyReply } from "fastify";
+import type { FastifyReply, FastifyRequest } from "fastify";
 import { z } from "zod";
-import { decodeRaw, elementCount, encodeElements, mismatch, type Tensor } from "../../protocols/triton/tensors.ts";
+import { decodeRaw, elementCount, encodeElements, sizeMismatch, type Tensor } from "../../protocols/triton/tensors.ts";
+import { ApiError, invalidParam } from "../api-error.ts";
+import { decompress, parseJsonBody } from "../http/body.ts";
 import { dataEvent, sendEvents } from "../http/event-stream.ts";
-import { parseBody } from "../parse.ts";
-import { invalid, Refusal } from "../refusal.ts";
+import { parseBody } from "../parse-body.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
-import { type Body, JSON_LENGTH } from "./http-body.ts";
 import { Inference } from "./inference.ts";
-import { checkTensorParameters, type Given, readRows } from "./inputs.ts";
+import { checkTensorParameters, type InputTensor, readRows } from "./inputs.ts";
 import { VERSION } from "./model.ts";
+
+/** Where a body has raw tensors, this header gives the length of the JSON before them. */
+const JSON_LENGTH = "Inference-Header-Content-Length";
+
+interface Body {
+  json: unknown;
+  /** What follows the JSON. */
+  raw: Buffer;
+}
+
+export async function readBody({ body, headers }: FastifyRequest): Promise<Body> {
+  const bytes = await decompress(headers, (body as Buffer | undefined) ?? Buffer.alloc(0));
+  const length = Number(headers[JSON_LENGTH.toLowerCase()] ?? bytes.length);
+  if (!Number.isInteger(length) || length < 0 || length > bytes.length) {
+    throw new ApiError("invalid", `${JSON_LENGTH} must be a whole number within the body's ${bytes.length} bytes.`);
+  }
+  return { json: parseJsonBody(bytes.subarray(0, length)), raw: bytes.subarray(length) };
+}
 
 interface HttpCall {
   service: Service;
@@ -20,7 +38,7 @@ interface HttpCall {
   reply: FastifyReply;
 }
 
-export const errorBody = ({ message }: Refusal) => ({ error: message });
+export const errorBody = ({ message }: ApiError) => ({ error: message });
 
 const ENVELOPE = { id: z.string().nullish(), parameters: z.looseObject({}).nullish() };
 const GENERATE = z.looseObject(ENVELOPE);
@@ -32,7 +50,7 @@ const envelope = (model: string, id: string | null | undefined) => ({
 });
 
 /** In `generate` and `generate_stream`, inputs and outputs are plain fields. */
-function generation({ service, caller, model, body }: HttpCall) {
+function parseGenerateCall({ service, caller, model, body }: HttpCall) {
   const { id, parameters, ...fields } = parseBody(GENERATE, body.json);
   const rows = readRows([], [...Object.entries(fields), ...Object.entries(parameters ?? {})]);
   return {
@@ -45,24 +63,24 @@ function generation({ service, caller, model, body }: HttpCall) {
 }
 
 async function generate(call: HttpCall): Promise<object> {
-  const { inference, json } = generation(call);
-  return json(await inference.whole());
+  const { inference, json } = parseGenerateCall(call);
+  return json(await inference.complete());
 }
 
 function generateStream(call: HttpCall): Promise<void> {
-  const { inference, json } = generation(call);
+  const { inference, json } = parseGenerateCall(call);
   return sendEvents(call.reply, inference.responses(), {
     events: (responses) => responses.map(({ outputs }) => dataEvent(json(outputs))).join(""),
-    failure: (refusal) => dataEvent(errorBody(refusal)),
+    failure: (apiError) => dataEvent(errorBody(apiError)),
   });
 }
 
-const MOST_AXES = 8;
+const MAX_AXES = 8;
 
 const INPUT = z.object({
   name: z.string(),
   datatype: z.string(),
-  shape: z.array(z.int()).max(MOST_AXES, `at most ${MOST_AXES} sizes`),
+  shape: z.array(z.int()).max(MAX_AXES, `at most ${MAX_AXES} sizes`),
   parameters: z.looseObject({ binary_data_size: z.int().min(0, "at least 0").optional() }).nullish(),
   data: z.array(z.unknown()).optional(),
 });
@@ -73,25 +91,25 @@ const OUTPUT = z.object({
 const INFER = z.object({ ...ENVELOPE, inputs: z.array(INPUT), outputs: z.array(OUTPUT).nullish() });
 
 /** Each input has its elements in the JSON, or else takes its turn of the raw bytes. */
-function tensorsOf(inputs: z.output<typeof INPUT>[], raw: Buffer): Given[] {
+function readInputTensors(inputs: z.output<typeof INPUT>[], raw: Buffer): InputTensor[] {
   let taken = 0;
   const tensors = inputs.map(({ parameters, data, ...header }) => {
     const size = parameters?.binary_data_size;
     if ((size === undefined) === (data === undefined)) {
-      throw invalid(header.name.slice(0, 100), "needs data or the parameter binary_data_size, and not both");
+      throw invalidParam(header.name.slice(0, 100), "needs data or the parameter binary_data_size, and not both");
     }
     const bytes = raw.subarray(taken, taken + (size ?? 0));
     taken += size ?? 0;
     const read = () => {
       if (!data) return decodeRaw(header, bytes);
-      const elements = data.flat(MOST_AXES);
-      if (elements.length !== elementCount(header)) throw mismatch(header, `${elements.length} in data`);
+      const elements = data.flat(MAX_AXES);
+      if (elements.length !== elementCount(header)) throw sizeMismatch(header, `${elements.length} in data`);
       return elements;
     };
     return { ...header, read };
   });
   if (taken === raw.length) return tensors;
-  throw new Refusal(
+  throw new ApiError(
     "invalid",
     `The inputs' binary_data_size comes to ${taken} bytes, but ${raw.length} follow the JSON.`,
   );
@@ -101,9 +119,9 @@ function tensorsOf(inputs: z.output<typeof INPUT>[], raw: Buffer): Given[] {
 async function infer({ service, caller, model, body, reply }: HttpCall): Promise<object> {
   const { id, parameters, inputs, outputs: wanted } = parseBody(INFER, body.json);
   checkTensorParameters([...inputs, ...(wanted ?? [])]);
-  const rows = readRows(tensorsOf(inputs, body.raw), Object.entries(parameters ?? {}));
+  const rows = readRows(readInputTensors(inputs, body.raw), Object.entries(parameters ?? {}));
   const asksRaw = new Map(wanted?.map(({ name, parameters }) => [name, parameters?.binary_data]));
-  const tensors = await new Inference(service, caller, rows, [...asksRaw.keys()]).whole();
+  const tensors = await new Inference(service, caller, rows, [...asksRaw.keys()]).complete();
 
   const raw: Buffer[] = [];
   const outputs = tensors.map((tensor) => {

@@ -1,13 +1,13 @@
-import { describeValue } from "../../engine/describe-value.ts";
 import type { Update } from "../../engine/types.ts";
+import { describeValue } from "../../errors.ts";
 import type { Element, Tensor } from "../../protocols/triton/tensors.ts";
-import { invalid, Refusal } from "../refusal.ts";
+import { ApiError, invalidParam } from "../api-error.ts";
 import type { Caller, GenerationRequest } from "../request.ts";
 import { checkWordTotal } from "../request-limits.ts";
 import type { Service } from "../service.ts";
 import type { Row } from "./inputs.ts";
 import { type InputName, OUTPUTS, type OutputName } from "./model.ts";
-import { toPrompt, wordTokens } from "./prompt.ts";
+import { createWordTokenizer, toPrompt } from "./prompt.ts";
 
 interface Response {
   outputs: Tensor[];
@@ -16,7 +16,7 @@ interface Response {
 }
 
 /** The inputs that ask for outputs, where the request names none. */
-const ASKED_BY: Partial<Record<OutputName, InputName>> = {
+const REQUESTED_BY: Partial<Record<OutputName, InputName>> = {
   cum_log_probs: "return_log_probs",
   output_log_probs: "return_log_probs",
   num_input_tokens: "return_num_input_tokens",
@@ -32,8 +32,8 @@ export class Inference {
   readonly #caller: Caller;
   readonly #rows: Row[];
   readonly #choices: number;
-  /** The answers that make one response: all the beams of a prompt that are returned, or else one. */
-  readonly #together: number;
+  /** The choices that make one response: all the beams of a prompt that are returned, or else one. */
+  readonly #choicesPerResponse: number;
   readonly #streams: boolean;
   readonly #outputs: OutputName[];
   readonly #promptTokens: number[] = [];
@@ -45,39 +45,39 @@ export class Inference {
     this.#rows = rows;
     const beams = this.#shared("beam_width") ?? 1;
     this.#choices = this.#shared("num_return_sequences") ?? beams;
-    this.#together = beams > 1 ? this.#choices : 1;
+    this.#choicesPerResponse = beams > 1 ? this.#choices : 1;
     this.#streams = this.#shared("stream") ?? false;
     const unknown = wanted.find((name) => !isOutput(name));
     if (unknown !== undefined) {
       const names = Object.keys(OUTPUTS).join(", ");
-      throw new Refusal("invalid", `There is no output ${describeValue(unknown)}. The outputs are ${names}.`);
+      throw new ApiError("invalid", `There is no output ${describeValue(unknown)}. The outputs are ${names}.`);
     }
     this.#outputs = wanted.length > 0 ? [...new Set(wanted.filter(isOutput))] : this.#defaultOutputs();
   }
 
   /** Token by token under `stream`, and otherwise each answer whole, as beams always are. Each has all of the outputs. */
   async *responses(): AsyncGenerator<Response[]> {
-    const together = this.#together;
-    let open = (this.#rows.length * this.#choices) / together;
+    const choicesPerResponse = this.#choicesPerResponse;
+    let open = (this.#rows.length * this.#choices) / choicesPerResponse;
     const ended = new Map<number, Update[]>();
     const readyAfter = (update: Update): Update[][] => {
       const { index, result } = update;
-      if (this.#streams && together === 1) return [[update]];
+      if (this.#streams && choicesPerResponse === 1) return [[update]];
       if (!result) return [];
-      const key = Math.floor(index / together);
-      const answers = [...(ended.get(key) ?? []), { ...result, result }];
-      if (answers.length < together) ended.set(key, answers);
-      return answers.length < together ? [] : [answers.sort((a, b) => a.index - b.index)];
+      const key = Math.floor(index / choicesPerResponse);
+      const choices = [...(ended.get(key) ?? []), { ...result, result }];
+      if (choices.length < choicesPerResponse) ended.set(key, choices);
+      return choices.length < choicesPerResponse ? [] : [choices.sort((a, b) => a.index - b.index)];
     };
     for await (const updates of this.#service.stream(this.#caller, await this.#request())) {
       yield updates
         .flatMap(readyAfter)
-        .map((answers) => ({ outputs: this.#tensors(answers), final: !!answers[0]?.result && --open === 0 }));
+        .map((choices) => ({ outputs: this.#tensors(choices), final: !!choices[0]?.result && --open === 0 }));
     }
   }
 
   /** For the calls that answer once: every answer, whole. */
-  async whole(): Promise<Tensor[]> {
+  async complete(): Promise<Tensor[]> {
     const results = await this.#service.complete(this.#caller, await this.#request());
     return this.#tensors(results.map((result) => ({ ...result, result })));
   }
@@ -85,17 +85,17 @@ export class Inference {
   #shared<Name extends InputName>(name: Name): Row[Name] | undefined {
     const value = this.#rows[0]?.[name];
     if (this.#rows.every((row) => Object.is(row[name], value))) return value;
-    throw invalid(name, "must be the same for every prompt of a batch");
+    throw invalidParam(name, "must be the same for every prompt of a batch");
   }
 
   #defaultOutputs(): OutputName[] {
     const needed = {
       text_output: true,
       batch_index: this.#rows.length > 1,
-      sequence_index: this.#choices > this.#together,
+      sequence_index: this.#choices > this.#choicesPerResponse,
     };
     return (Object.keys(OUTPUTS) as OutputName[]).filter((name) => {
-      const flag = ASKED_BY[name];
+      const flag = REQUESTED_BY[name];
       return flag ? this.#rows.some((row) => row[flag]) : needed[name as keyof typeof needed];
     });
   }
@@ -106,9 +106,10 @@ export class Inference {
       checkWordTotal(name, lists);
     }
     const prompts = [];
-    const tokensOf = wordTokens(this.#service);
-    for (const row of this.#rows) prompts.push(await toPrompt(row, this.#service, tokensOf));
-    const spelt = (name: InputName, otherwise: InputName) => (this.#rows[0]?.[name] === undefined ? otherwise : name);
+    const tokenizeWord = createWordTokenizer(this.#service);
+    for (const row of this.#rows) prompts.push(await toPrompt(row, this.#service, tokenizeWord));
+    const nameUsed = (name: InputName, otherwise: InputName) =>
+      this.#rows[0]?.[name] === undefined ? otherwise : name;
     return {
       prompts,
       settings: { logprobs: this.#outputs.some((name) => name.endsWith("log_probs")) ? 0 : undefined },
@@ -118,10 +119,10 @@ export class Inference {
         text: "text_input",
         stop: "stop_words",
         logprobs: "return_log_probs",
-        n: spelt("num_return_sequences", "beam_width"),
+        n: nameUsed("num_return_sequences", "beam_width"),
         logitBias: "embedding_bias_weights",
-        minTokens: spelt("min_tokens", "min_length"),
-        seed: spelt("seed", "random_seed"),
+        minTokens: nameUsed("min_tokens", "min_length"),
+        seed: nameUsed("seed", "random_seed"),
       },
     };
   }
@@ -131,7 +132,7 @@ export class Inference {
     const longest = Math.max(...updates.map(({ logprobs }) => logprobs?.length ?? 0));
     return this.#outputs.map((name) => {
       const [datatype] = OUTPUTS[name];
-      const beams = [updates.length / this.#together, this.#together];
+      const beams = [updates.length / this.#choicesPerResponse, this.#choicesPerResponse];
       const shapes = { cum_log_probs: beams, output_log_probs: [...beams, longest] };
       const shape = shapes[name as keyof typeof shapes] ?? [updates.length, ...(datatype === "BYTES" ? [] : [1])];
       return { name, datatype, shape, data: updates.flatMap((update) => this.#elements(name, update, longest)) };

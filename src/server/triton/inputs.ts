@@ -1,8 +1,8 @@
-import { describeValue } from "../../engine/describe-value.ts";
+import { describeValue } from "../../errors.ts";
 import { elementCount, type LazyTensor } from "../../protocols/triton/tensors.ts";
+import { ApiError, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { invalid, Refusal } from "../refusal.ts";
-import { camelCaseCheck, refuseUnsupported } from "../unsupported.ts";
+import { createCamelCaseCheck, refuseUnsupported } from "../unsupported.ts";
 import { INPUTS, type InputName, REQUIRED } from "./model.ts";
 
 type ValueOf<Type> = Type extends "BYTES" ? string : Type extends "BOOL" ? boolean : number;
@@ -54,24 +54,25 @@ const SYNONYMS = new Map<string, InputName>([
   ["eos_token_id", "end_id"],
 ]);
 
-const MOST_ELEMENTS = LIMITS.sequences;
+const MAX_ELEMENTS = LIMITS.sequences;
 
-const refuseCamelCase = camelCaseCheck(Object.keys(INPUTS));
+const refuseCamelCase = createCamelCaseCheck(Object.keys(INPUTS));
 
 const isInput = (name: string): name is InputName => Object.hasOwn(INPUTS, name);
 
-export type Given = Omit<LazyTensor, "read"> & { read(): unknown[] };
+export type InputTensor = Omit<LazyTensor, "read"> & { read(): unknown[] };
 
 /**
  * As in Triton, a field that names an input is that input, and any other is a parameter. One that is known to change
  * another server's output is refused, and the rest pass: clients send many that mean nothing to a model.
  */
-function inputsAmong(fields: [string, unknown][]): Given[] {
+function readFieldInputs(fields: [string, unknown][]): InputTensor[] {
   return fields.flatMap(([key, value]) => {
     const name = SYNONYMS.get(key) ?? key;
     if (value === null) return [];
     if (!isInput(name) && !UNSUPPORTED.test(name)) {
-      if (name === "do_sample") throw invalid(name, "is not supported. Give top_k 1 for greedy, or top_p to sample");
+      if (name === "do_sample")
+        throw invalidParam(name, "is not supported. Give top_k 1 for greedy, or top_p to sample");
       refuseCamelCase({ [name]: value });
       refuseUnsupported({ [name]: value });
       return [];
@@ -84,25 +85,26 @@ function inputsAmong(fields: [string, unknown][]): Given[] {
 
 function tableShape(rows: unknown[]): number[] {
   const widths = new Set(rows.map((row) => (Array.isArray(row) ? row.length : undefined)));
-  if (widths.size > 1) throw invalid(TABLE, "has rows of different lengths");
+  if (widths.size > 1) throw invalidParam(TABLE, "has rows of different lengths");
   return [rows.length, ...widths].filter((size) => size !== undefined);
 }
 
 /** Checks a request's tensors and fields, and splits them by the batch dimension. An input of one row serves all. */
-export function readRows(tensors: Given[], fields: [string, unknown][]): Row[] {
+export function readRows(tensors: InputTensor[], fields: [string, unknown][]): Row[] {
   const inputs = new Map<InputName, unknown[]>();
-  for (const given of [...tensors, ...inputsAmong(fields)]) {
+  for (const given of [...tensors, ...readFieldInputs(fields)]) {
     const name = SYNONYMS.get(given.name) ?? given.name;
-    if (!isInput(name)) checkNeutral(given);
-    else if (inputs.has(name)) throw invalid(name, "is given twice. Give it once");
-    else inputs.set(name, name === TABLE ? tablesOf(given) : rowsOf(name, given));
+    if (!isInput(name)) checkIgnorable(given);
+    else if (inputs.has(name)) throw invalidParam(name, "is given twice. Give it once");
+    else inputs.set(name, name === TABLE ? splitTables(given) : splitRows(name, given));
   }
-  for (const name of REQUIRED) if (!inputs.has(name as InputName)) throw invalid(name, "is missing, and is required");
+  for (const name of REQUIRED)
+    if (!inputs.has(name as InputName)) throw invalidParam(name, "is missing, and is required");
 
   const prompts = inputs.get("text_input") as unknown[];
   for (const [name, { length }] of inputs) {
     if (length !== 1 && length !== prompts.length) {
-      throw invalid(name, `has ${length} rows, and text_input has ${prompts.length}. Give as many, or one`);
+      throw invalidParam(name, `has ${length} rows, and text_input has ${prompts.length}. Give as many, or one`);
     }
   }
   const [table] = (inputs.get(TABLE) ?? []) as Table[];
@@ -116,33 +118,34 @@ export function readRows(tensors: Given[], fields: [string, unknown][]): Row[] {
 export function checkTensorParameters(tensors: { name: string; parameters?: object | null | undefined }[]): void {
   for (const { name, parameters } of tensors) {
     const asked = ["shared_memory_region", "classification"].find((key) => key in (parameters ?? {}));
-    if (asked) throw invalid(name.slice(0, 100), `has the parameter ${asked}, which is not supported. Leave it out`);
+    if (asked)
+      throw invalidParam(name.slice(0, 100), `has the parameter ${asked}, which is not supported. Leave it out`);
   }
 }
 
-function checkNeutral(given: Given): void {
+function checkIgnorable(given: InputTensor): void {
   const { name } = given;
   if (WITHOUT_EFFECT.includes(name)) return;
   if (!UNSUPPORTED.test(name)) {
-    throw new Refusal("invalid", `There is no input ${describeValue(name)}. The model's metadata lists its inputs.`);
+    throw new ApiError("invalid", `There is no input ${describeValue(name)}. The model's metadata lists its inputs.`);
   }
   const count = elementCount(given);
-  if (count === 0 || (count <= MOST_ELEMENTS && !given.read().some(Boolean))) return;
-  throw invalid(name.slice(0, 100), "is not supported. Leave it out");
+  if (count === 0 || (count <= MAX_ELEMENTS && !given.read().some(Boolean))) return;
+  throw invalidParam(name.slice(0, 100), "is not supported. Leave it out");
 }
 
 function checkTableSize(values: number): void {
   if (values <= LIMITS.embeddingValues) return;
-  throw invalid(TABLE, `comes to ${values} values for all prompts, and the limit is ${LIMITS.embeddingValues}`);
+  throw invalidParam(TABLE, `comes to ${values} values for all prompts, and the limit is ${LIMITS.embeddingValues}`);
 }
 
 /** Only with three axes is the first one the batch's. The engine checks the values. */
-function tablesOf(given: Given): Table[] {
+function splitTables(given: InputTensor): Table[] {
   const { shape } = given;
   const count = elementCount(given);
   const tables = shape.length > 2 && count > 0 ? (shape[0] as number) : 1;
-  if (shape.length > 3 || tables > MOST_ELEMENTS)
-    throw invalid(TABLE, `has the shape [${shape}]. Give [prompts, rows, hidden size]`);
+  if (shape.length > 3 || tables > MAX_ELEMENTS)
+    throw invalidParam(TABLE, `has the shape [${shape}]. Give [prompts, rows, hidden size]`);
   checkTableSize(count);
   const values = count === 0 ? [] : (given.read() as number[]);
   const size = count / tables;
@@ -153,14 +156,14 @@ function tablesOf(given: Given): Table[] {
 const KINDS = { string: "text", boolean: "true or false", number: "a number" };
 
 /** Any width of number will do, since TensorRT-LLM's have changed over its versions. */
-function rowsOf(name: InputName, given: Given): unknown[] {
+function splitRows(name: InputName, given: InputTensor): unknown[] {
   const [datatype, size] = INPUTS[name];
   const count = elementCount(given);
   const rows = given.shape.length > 1 ? (given.shape[0] as number) : 1;
-  if (Math.max(count, rows) > MOST_ELEMENTS)
-    throw invalid(name, `has the shape [${given.shape}], and the limit is ${MOST_ELEMENTS} elements`);
+  if (Math.max(count, rows) > MAX_ELEMENTS)
+    throw invalidParam(name, `has the shape [${given.shape}], and the limit is ${MAX_ELEMENTS} elements`);
   if (rows === 0 || (size === 1 && count !== rows)) {
-    throw invalid(
+    throw invalidParam(
       name,
       `has the shape [${given.shape}], but takes ${size === 1 ? "one value" : "a list"} for each prompt`,
     );
@@ -168,7 +171,7 @@ function rowsOf(name: InputName, given: Given): unknown[] {
   const elements = given.read();
   const kind = datatype === "BYTES" ? "string" : datatype === "BOOL" ? "boolean" : "number";
   const wrong = elements.findIndex((element) => typeof element !== kind);
-  if (wrong >= 0) throw invalid(name, `must be ${KINDS[kind]}, not ${describeValue(elements[wrong])}`);
+  if (wrong >= 0) throw invalidParam(name, `must be ${KINDS[kind]}, not ${describeValue(elements[wrong])}`);
   const width = count / rows;
   return size === 1
     ? elements

@@ -1,4 +1,4 @@
-import { describeValue } from "../../engine/describe-value.ts";
+import { describeValue } from "../../errors.ts";
 import type { TensorHeader } from "../../protocols/triton/tensors.ts";
 import type {
   ConfiguredTensor,
@@ -8,9 +8,9 @@ import type {
   ModelRef,
   ServerMetadata,
 } from "../../protocols/triton/wire.ts";
+import { ApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { namesInUrls } from "../model-names.ts";
-import { Refusal } from "../refusal.ts";
+import { listUrlNames } from "../model-names.ts";
 import type { Service } from "../service.ts";
 
 export const VERSION = "1";
@@ -75,14 +75,14 @@ export type OutputName = keyof typeof OUTPUTS;
 export const REQUIRED: readonly string[] = ["text_input", "max_tokens"] satisfies InputName[];
 
 export function serves({ modelName }: Service, { name, version }: ModelRef): boolean {
-  return [...namesInUrls(modelName), ...ALIASES].includes(name) && ["", VERSION].includes(version);
+  return [...listUrlNames(modelName), ...ALIASES].includes(name) && ["", VERSION].includes(version);
 }
 
 export function checkModel(service: Service, model: ModelRef): void {
   if (serves(service, model)) return;
   const asked = `${describeValue(model.name)}${model.version && `, version ${describeValue(model.version)}`}`;
-  const served = `${namesInUrls(service.modelName)[0]}, ${ALIASES.join(" or ")}, version ${VERSION}`;
-  throw new Refusal("not-found", `There is no model ${asked}. Use ${served}.`);
+  const served = `${listUrlNames(service.modelName)[0]}, ${ALIASES.join(" or ")}, version ${VERSION}`;
+  throw new ApiError("not-found", `There is no model ${asked}. Use ${served}.`);
 }
 
 export function serverMetadata({ version }: Service): ServerMetadata {
@@ -94,8 +94,10 @@ export function serverMetadata({ version }: Service): ServerMetadata {
 }
 
 /** Without the aliases, so that a client that looks for the only model finds one. */
-export function modelIndex({ modelName, whyUnready }: Service): ModelEntry[] {
-  return [{ name: namesInUrls(modelName)[0] as string, version: VERSION, state: whyUnready ? "UNAVAILABLE" : "READY" }];
+export function modelIndex({ modelName, notReadyReason }: Service): ModelEntry[] {
+  return [
+    { name: listUrlNames(modelName)[0] as string, version: VERSION, state: notReadyReason ? "UNAVAILABLE" : "READY" },
+  ];
 }
 
 export function modelMetadata(service: Service, model: ModelRef): ModelMetadata {

@@ -1,16 +1,15 @@
 import { checkTokenIds } from "../../engine/settings.ts";
 import type { GenerationSettings, Prompt } from "../../engine/types.ts";
+import { invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { invalid } from "../refusal.ts";
 import type { Service } from "../service.ts";
-import { embeddingTableOf } from "./embedding-table.ts";
 import type { Row } from "./inputs.ts";
 
 /** As `end_id` or `pad_id`. */
 const NO_TOKEN = -1;
 
 /** One row of a request, with the meanings that TensorRT-LLM gives its inputs. */
-export async function toPrompt(row: Row, service: Service, tokensOf: WordTokens): Promise<Prompt> {
+export async function toPrompt(row: Row, service: Service, tokenizeWord: WordTokenizer): Promise<Prompt> {
   const { beam_width: beams = 1, bad_words: badWords = [], end_id: endId, stop_token_ids: stopIds = [] } = row;
   for (const [name, id = NO_TOKEN] of [
     ["endId", endId],
@@ -30,26 +29,28 @@ export async function toPrompt(row: Row, service: Service, tokensOf: WordTokens)
     repetitionPenalty: row.repetition_penalty,
     presencePenalty: row.presence_penalty,
     frequencyPenalty: row.frequency_penalty,
-    logitBias: await logitBias(row, tokensOf),
-    // As tokens, since TensorRT-LLM bans a word only as it is spelt.
-    badWords: await Promise.all(badWords.filter(Boolean).map(async (word) => [...(await tokensOf("bad_words", word))])),
-    promptEmbeddingTable: embeddingTableOf(row, service.info.hiddenSize),
-    ...(beams === 1 ? sampling(row) : search(row)),
+    logitBias: await buildLogitBias(row, tokenizeWord),
+    // As tokens, since TensorRT-LLM bans a word only as it is nameUsed.
+    badWords: await Promise.all(
+      badWords.filter(Boolean).map(async (word) => [...(await tokenizeWord("bad_words", word))]),
+    ),
+    promptEmbeddingTable: readEmbeddingTable(row, service.info.hiddenSize),
+    ...(beams === 1 ? toSamplingSettings(row) : toBeamSettings(row)),
   };
 }
 
 /** As in TensorRT-LLM, a search ignores `top_k`, `top_p`, `min_p` and the seed, and by default a beam's length. */
-function search({
+function toBeamSettings({
   beam_width: beamWidth,
   length_penalty: lengthPenalty = 0,
   temperature = 1,
 }: Row): GenerationSettings {
   if (temperature === 0 || temperature === 1) return { beamWidth, lengthPenalty };
-  throw invalid("temperature", `is ${temperature}, but beams are scored without one. Use 1`);
+  throw invalidParam("temperature", `is ${temperature}, but beams are scored without one. Use 1`);
 }
 
 /** TensorRT-LLM is greedy unless asked otherwise, and its clients send these neutral values for not asking. */
-function sampling(row: Row): GenerationSettings {
+function toSamplingSettings(row: Row): GenerationSettings {
   const { temperature = 1, top_k: topK = 0, top_p: topP = 0, min_p: minP = 0, seed = row.random_seed } = row;
   const greedy = temperature === 1 && topK === 0 && topP === 0 && minP === 0;
   return {
@@ -57,43 +58,59 @@ function sampling(row: Row): GenerationSettings {
     topK,
     topP: topP === 0 ? 1 : topP,
     minP,
-    seed: seed && narrowed(seed),
+    seed: seed && narrowSeed(seed),
   };
 }
 
 /** The engine's seeds have 53 bits. Dropping the low ones keeps large seeds apart. */
-const narrowed = (seed: number) => (seed > Number.MAX_SAFE_INTEGER ? Math.floor(seed / 2 ** 12) : seed);
+const narrowSeed = (seed: number) => (seed > Number.MAX_SAFE_INTEGER ? Math.floor(seed / 2 ** 12) : seed);
 
 /** Gives the tokens of a word of the input `name`. */
-type WordTokens = (name: string, word: string) => Promise<Int32Array | never[]>;
+type WordTokenizer = (name: string, word: string) => Promise<Int32Array | never[]>;
 
 /** For one request. A list may serve every row of a batch, so each word is tokenized once. */
-export function wordTokens({ tokenizer }: Service): WordTokens {
+export function createWordTokenizer({ tokenizer }: Service): WordTokenizer {
   const known = new Map<string, Int32Array>();
   return async (name, word) => {
     if (word === "") return [];
     if (!tokenizer)
-      throw invalid(name, "needs a tokenizer, and this model has none. Name one with the server's --tokenizer");
+      throw invalidParam(name, "needs a tokenizer, and this model has none. Name one with the server's --tokenizer");
     if (word.length > LIMITS.wordLength)
-      throw invalid(name, `has a word above the limit of ${LIMITS.wordLength} characters`);
+      throw invalidParam(name, `has a word above the limit of ${LIMITS.wordLength} characters`);
     const ids = known.get(word) ?? (await tokenizer.encode(word, { addSpecialTokens: false }));
     known.set(word, ids);
     return ids;
   };
 }
 
-async function logitBias(row: Row, tokensOf: WordTokens): Promise<Record<number, number> | undefined> {
+async function buildLogitBias(row: Row, tokenizeWord: WordTokenizer): Promise<Record<number, number> | undefined> {
   const { embedding_bias_words: words = [], embedding_bias_weights: weights = [] } = row;
   if (words.length !== weights.length && (words.some(Boolean) || weights.some(Boolean))) {
-    throw invalid(
+    throw invalidParam(
       "embedding_bias_weights",
       `has ${weights.length} weights for ${words.length} embedding_bias_words. Give one for each`,
     );
   }
   const bias = new Map<number, number>();
   for (const [index, word] of words.entries()) {
-    for (const id of await tokensOf("embedding_bias_words", word))
+    for (const id of await tokenizeWord("embedding_bias_words", word))
       bias.set(id, (bias.get(id) ?? 0) + (weights[index] as number));
   }
   return bias.size > 0 ? Object.fromEntries(bias) : undefined;
+}
+
+/** The rows of a prompt's table, if it has any. A flat list is cut at the model's width. */
+function readEmbeddingTable(row: Row, hiddenSize: number): number[][] | undefined {
+  const { prompt_embedding_table: table, prompt_vocab_size: declared = 0 } = row;
+  const { values = [], width = hiddenSize } = table ?? {};
+  if (values.length > 0 && (width !== hiddenSize || values.length % width !== 0)) {
+    const given = table?.width === undefined ? `${values.length} values` : `rows of ${width} values`;
+    throw invalidParam("prompt_embedding_table", `has ${given}, but the model's hidden size is ${hiddenSize}`);
+  }
+  const count = values.length / hiddenSize;
+  if (declared !== 0 && declared !== count) {
+    throw invalidParam("prompt_vocab_size", `is ${declared}, but prompt_embedding_table has ${count} rows`);
+  }
+  if (count === 0) return undefined;
+  return Array.from({ length: count }, (_, at) => values.slice(at * width, (at + 1) * width));
 }

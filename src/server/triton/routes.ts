@@ -1,13 +1,12 @@
 import type { FastifyRequest } from "fastify";
-import { callerOf, type HttpProtocol, KEYLESS } from "../http/protocol.ts";
-import { readBody } from "./http-body.ts";
-import { errorBody, HTTP_CALLS } from "./http-calls.ts";
+import { type HttpProtocol, identifyCaller, NO_AUTH } from "../http/protocol.ts";
+import { errorBody, HTTP_CALLS, readBody } from "./http-calls.ts";
 import { checkModel, modelConfig, modelIndex, modelMetadata, serverMetadata } from "./model.ts";
 
 /** A model's name may hold slashes, as a hub id does. */
 const MODEL_PATH = /^(.*?)(?:\/versions\/([^/]+))?(?:\/(ready|config|generate|generate_stream|infer|stats))?$/s;
 
-function routeOf({ params }: FastifyRequest) {
+function parseModelPath({ params }: FastifyRequest) {
   const [, name = "", version = "", action] = MODEL_PATH.exec((params as { "*": string })["*"]) ?? [];
   return { model: { name, version }, action };
 }
@@ -26,13 +25,13 @@ export const triton: HttpProtocol = {
       service.checkReady();
       return "";
     }
-    app.get("/v2/health/live", KEYLESS, async () => (service.live ? "" : checkReady()));
-    app.get("/v2/health/ready", KEYLESS, async () => checkReady());
+    app.get("/v2/health/live", NO_AUTH, async () => (service.live ? "" : checkReady()));
+    app.get("/v2/health/ready", NO_AUTH, async () => checkReady());
     app.get("/v2", async () => serverMetadata(service));
     app.post("/v2/repository/index", async () => modelIndex(service));
 
-    app.get("/v2/models/*", KEYLESS, async (request, reply) => {
-      const { model, action } = routeOf(request);
+    app.get("/v2/models/*", NO_AUTH, async (request, reply) => {
+      const { model, action } = parseModelPath(request);
       if (action === "ready") {
         checkModel(service, model);
         return checkReady();
@@ -43,13 +42,13 @@ export const triton: HttpProtocol = {
     });
 
     app.post("/v2/models/*", async (request, reply) => {
-      const { model, action } = routeOf(request);
-      const answer = HTTP_CALLS.get(action);
-      if (!answer) return reply.callNotFound();
+      const { model, action } = parseModelPath(request);
+      const handler = HTTP_CALLS.get(action);
+      if (!handler) return reply.callNotFound();
       checkModel(service, model);
       const body = await readBody(request);
-      const caller = callerOf(request, triton.name);
-      return answer({ service, caller, model: model.name, body, reply });
+      const caller = identifyCaller(request, triton.name);
+      return handler({ service, caller, model: model.name, body, reply });
     });
   },
 };

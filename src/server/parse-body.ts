@@ -1,6 +1,6 @@
 import type { z } from "zod";
-import { describeValue } from "../engine/describe-value.ts";
-import { Refusal } from "./refusal.ts";
+import { describeValue } from "../errors.ts";
+import { ApiError } from "./api-error.ts";
 
 const KINDS: Record<string, string> = {
   string: "a string",
@@ -26,5 +26,5 @@ export function parseBody<Schema extends z.ZodType>(schema: Schema, body: unknow
   const steps = path.map((key) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`));
   const field = (at + steps.join("")).replace(/^\./, "");
   const found = input === undefined ? "and is missing" : `not ${describeValue(input)}`;
-  throw new Refusal("invalid", `${field || "The body"} must be ${message}, ${found}.`, field || undefined);
+  throw new ApiError("invalid", `${field || "The body"} must be ${message}, ${found}.`, field || undefined);
 }

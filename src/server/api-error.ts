@@ -14,30 +14,30 @@ export const HTTP_STATUS = {
   unavailable: 503,
 };
 
-export type RefusalKind = keyof typeof HTTP_STATUS;
+export type ApiErrorKind = keyof typeof HTTP_STATUS;
 
 /** Why a request gets no answer, or no more of one. Each protocol puts it in its own error shape. */
-export class Refusal extends Error {
-  override readonly name = "Refusal";
-  readonly kind: RefusalKind;
-  /** The request's field at fault, as its protocol spells it. */
+export class ApiError extends Error {
+  override readonly name = "ApiError";
+  readonly kind: ApiErrorKind;
+  /** The request's field at problem, as its protocol spells it. */
   readonly field: string | undefined;
 
-  constructor(kind: RefusalKind, message: string, field?: string) {
+  constructor(kind: ApiErrorKind, message: string, field?: string) {
     super(message);
     this.kind = kind;
     this.field = field;
   }
 }
 
-/** `fault` follows the field's name. */
-export const invalid = (field: string, fault: string) => new Refusal("invalid", `${field} ${fault}.`, field);
+/** `problem` follows the field's name. */
+export const invalidParam = (field: string, problem: string) => new ApiError("invalid", `${field} ${problem}.`, field);
 
 export function checkSize(field: string, size: number, unit: string, limit: number): void {
-  if (size > limit) throw invalid(field, `has ${size} ${unit}, and the limit is ${limit}`);
+  if (size > limit) throw invalidParam(field, `has ${size} ${unit}, and the limit is ${limit}`);
 }
 
-export const clientLeft = () => new Refusal("cancelled", "The client left.");
+export const clientDisconnected = () => new ApiError("cancelled", "The client left.");
 
 /** A protocol's names for the engine's fields, where they are not simply the snake case of the library's. */
 export type FieldNames = Partial<Record<RequestField, string>>;
@@ -45,12 +45,12 @@ export type FieldNames = Partial<Record<RequestField, string>>;
 const snakeCase = (name: string) => name.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
 
 /** Classifies any error. An engine error that names fields gets the protocol's spelling of them. */
-export function refusalOf(error: unknown, names: FieldNames = {}): Refusal {
-  if (error instanceof Refusal) return error;
+export function toApiError(error: unknown, names: FieldNames = {}): ApiError {
+  if (error instanceof ApiError) return error;
   if (error instanceof FieldError) {
     const field = (name: RequestField) => names[name] ?? snakeCase(name);
     const message = error.render({ field, option: (name) => `the server's ${flagName(name)}` });
-    return new Refusal("invalid", message, error.field && field(error.field));
+    return new ApiError("invalid", message, error.field && field(error.field));
   }
-  return new Refusal(error instanceof InputError ? "invalid" : "failed", messageOf(error));
+  return new ApiError(error instanceof InputError ? "invalid" : "failed", messageOf(error));
 }

@@ -1,16 +1,16 @@
 import { z } from "zod";
 import type { GenerationSettings, Prompt } from "../../engine/types.ts";
+import { checkSize, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { parseBody } from "../parse.ts";
-import { checkSize, invalid } from "../refusal.ts";
+import { parseBody } from "../parse-body.ts";
 import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
-import { camelCaseCheck, refuseUnsupported, unsupported } from "../unsupported.ts";
-import { checkModel, flag, givenFields, stringOrArray } from "./body.ts";
-import { checkChatTemplate, readMessages, TEMPLATE_FIELDS, templateVariables } from "./messages.ts";
+import { createCamelCaseCheck, refuseUnsupported, unsupportedParam } from "../unsupported.ts";
+import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
+import { checkChatTemplate, readMessages, readTemplateVariables, TEMPLATE_FIELDS } from "./messages.ts";
 
 /** A request to either generating route: what to run, and how to report it. */
-export interface Order {
+export interface OpenAiRequest {
   generation: GenerationRequest;
   stream: boolean;
   /** Which chunks of a stream carry it. */
@@ -76,30 +76,34 @@ const CHAT = z.object({
   top_logprobs: number,
 });
 
-const refuseCamelCase = camelCaseCheck(Object.keys(CHAT.shape));
+const refuseCamelCase = createCamelCaseCheck(Object.keys(CHAT.shape));
 
 type SharedBody = z.output<z.ZodObject<typeof SHARED_FIELDS>>;
 /** `n` goes as the request's `choices`; only Triton has inputs for the rest. */
-type SetElsewhere = "n" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
+type OtherSettings = "n" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
 type LengthField = "max_tokens" | "max_completion_tokens";
 
 /** Other servers read -1 as "not set". */
 const unlessMinusOne = (value: number | undefined) => (value === -1 ? undefined : value);
 
-const minTokensOf = (body: SharedBody) => body.min_tokens ?? body.min_new_tokens;
+const readMinTokens = (body: SharedBody) => body.min_tokens ?? body.min_new_tokens;
 
-function stopOf({ stop }: SharedBody): GenerationSettings["stop"] {
+function parseStop({ stop }: SharedBody): GenerationSettings["stop"] {
   if (stop === false || stop === "") return undefined;
   return Array.isArray(stop) && stop.length <= LIMITS.stopStrings ? stop.filter((text) => text !== "") : stop;
 }
 
-function settingsOf(body: SharedBody, maxTokens: number | undefined, logprobs: number | undefined): GenerationSettings {
+function parseSamplingParams(
+  body: SharedBody,
+  maxTokens: number | undefined,
+  logprobs: number | undefined,
+): GenerationSettings {
   const seed = unlessMinusOne(body.seed);
   // Older vLLM clients give the width as best_of.
   const beamWidth = body.use_beam_search ? (body.best_of ?? body.n) : undefined;
   return {
     maxTokens: unlessMinusOne(maxTokens),
-    minTokens: minTokensOf(body),
+    minTokens: readMinTokens(body),
     temperature: body.use_beam_search ? 0 : (body.temperature ?? 1),
     // A top_p of 0 leaves the likeliest token alone.
     topK: body.top_p === 0 ? 1 : unlessMinusOne(body.top_k),
@@ -112,16 +116,16 @@ function settingsOf(body: SharedBody, maxTokens: number | undefined, logprobs: n
     badWords: body.bad_words,
     // Clients draw 64-bit seeds.
     seed: seed && seed % Number.MAX_SAFE_INTEGER,
-    stop: stopOf(body),
+    stop: parseStop(body),
     stopTokenIds: body.stop_token_ids,
     ignoreEos: body.ignore_eos,
     logprobs,
     beamWidth,
     lengthPenalty: (beamWidth ?? 1) > 1 ? body.length_penalty : undefined,
-  } satisfies Record<Exclude<keyof GenerationSettings, SetElsewhere>, unknown>;
+  } satisfies Record<Exclude<keyof GenerationSettings, OtherSettings>, unknown>;
 }
 
-function orderOf(body: SharedBody, lengthField: LengthField, generation: GenerationRequest): Order {
+function buildRequest(body: SharedBody, lengthField: LengthField, generation: GenerationRequest): OpenAiRequest {
   const { include_usage, continuous_usage_stats } = body.stream_options ?? {};
   return {
     generation: {
@@ -148,7 +152,7 @@ function orderOf(body: SharedBody, lengthField: LengthField, generation: Generat
 }
 
 function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, service: Service): Body {
-  const fields = givenFields(raw);
+  const fields = readFields(raw);
   const body = parseBody(schema, fields);
   checkModel(body.model, service);
   // All of n answers are returned, so none is chosen as the best.
@@ -159,7 +163,7 @@ function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, se
   return body;
 }
 
-function promptsOf(prompt: string | unknown[]): Prompt[] {
+function parsePrompts(prompt: string | unknown[]): Prompt[] {
   const list = typeof prompt === "string" || typeof prompt[0] === "number" ? [prompt] : prompt;
   checkSize("prompt", list.length, "items", LIMITS.sequences);
   const item = stringOrArray("a string or an array of token ids");
@@ -169,38 +173,38 @@ function promptsOf(prompt: string | unknown[]): Prompt[] {
   });
 }
 
-export function readCompletion(raw: unknown, service: Service): Order {
+export function readCompletion(raw: unknown, service: Service): OpenAiRequest {
   const body = read(COMPLETION, raw, service);
   const logprobs = body.logprobs === false ? undefined : body.logprobs;
   if (body.echo && logprobs !== undefined) {
-    throw unsupported("echo", "reports no log-probabilities for a prompt, so echo cannot go with logprobs");
+    throw unsupportedParam("echo", "reports no log-probabilities for a prompt, so echo cannot go with logprobs");
   }
   // lmdeploy's client sends the default in whichever of the two its caller did not set.
   const newer = body.max_completion_tokens;
   const superseded = newer !== undefined && (newer !== DEFAULT_COMPLETION_TOKENS || body.max_tokens === undefined);
   const lengthField = superseded ? "max_completion_tokens" : "max_tokens";
-  const maxTokens = body[lengthField] ?? Math.max(DEFAULT_COMPLETION_TOKENS, minTokensOf(body) ?? 0);
-  return orderOf(body, lengthField, {
-    prompts: promptsOf(body.prompt),
-    settings: settingsOf(body, maxTokens, logprobs),
+  const maxTokens = body[lengthField] ?? Math.max(DEFAULT_COMPLETION_TOKENS, readMinTokens(body) ?? 0);
+  return buildRequest(body, lengthField, {
+    prompts: parsePrompts(body.prompt),
+    settings: parseSamplingParams(body, maxTokens, logprobs),
     fieldNames: { text: "prompt", tokenIds: "prompt" },
   });
 }
 
-export function readChat(raw: unknown, service: Service): Order {
+export function readChat(raw: unknown, service: Service): OpenAiRequest {
   const body = read(CHAT, raw, service);
   const { messages, logprobs, top_logprobs = 0 } = body;
-  if (body.echo) throw unsupported("echo", "echoes only the prompts of /v1/completions");
+  if (body.echo) throw unsupportedParam("echo", "echoes only the prompts of /v1/completions");
   if (top_logprobs !== 0 && !logprobs) {
-    throw invalid("top_logprobs", "needs logprobs to be true");
+    throw invalidParam("top_logprobs", "needs logprobs to be true");
   }
   if (typeof messages !== "string") checkChatTemplate(service, body.add_special_tokens);
   const lengthField = body.max_completion_tokens === undefined ? "max_tokens" : "max_completion_tokens";
-  return orderOf(body, lengthField, {
+  return buildRequest(body, lengthField, {
     // As in lmdeploy, a bare string is a raw prompt.
     prompts: [typeof messages === "string" ? messages : { messages: readMessages(messages) }],
-    settings: settingsOf(body, body[lengthField], logprobs ? top_logprobs : undefined),
-    promptOptions: { templateVariables: templateVariables(body) },
+    settings: parseSamplingParams(body, body[lengthField], logprobs ? top_logprobs : undefined),
+    promptOptions: { templateVariables: readTemplateVariables(body) },
     fieldNames: { text: "messages", logprobs: "top_logprobs" },
   });
 }

@@ -1,20 +1,34 @@
 import { spell } from "../../engine/text/spelling.ts";
 import type { Result, Update } from "../../engine/types.ts";
+import { type ApiError, type ApiErrorKind, HTTP_STATUS } from "../api-error.ts";
 import { dataEvent, type EventFormat } from "../http/event-stream.ts";
-import type { Refusal } from "../refusal.ts";
 import type { Service } from "../service.ts";
-import { errorBody } from "./errors.ts";
-import { chatLogprobs, completionLogprobs, type TokenNamer, tokenNamer } from "./logprobs.ts";
-import type { Order } from "./requests.ts";
+import { chatLogprobs, completionLogprobs, createTokenNamer, type TokenNamer } from "./logprobs.ts";
+import type { OpenAiRequest } from "./request.ts";
 
 const DONE = "data: [DONE]\n\n";
 
 export type Route = "chat" | "completion";
 
 const NAMES = {
-  chat: { id: "chatcmpl", whole: "chat.completion", chunk: "chat.completion.chunk" },
-  completion: { id: "cmpl", whole: "text_completion", chunk: "text_completion" },
+  chat: { id: "chatcmpl", full: "chat.completion", chunk: "chat.completion.chunk" },
+  completion: { id: "cmpl", full: "text_completion", chunk: "text_completion" },
 };
+
+const ERROR_TYPES: Record<ApiErrorKind, string> = {
+  invalid: "invalid_request_error",
+  unauthorized: "authentication_error",
+  "not-found": "not_found_error",
+  "too-large": "invalid_request_error",
+  overloaded: "rate_limit_error",
+  cancelled: "invalid_request_error",
+  failed: "server_error",
+  unavailable: "server_error",
+};
+
+export function errorBody({ kind, message, field }: ApiError) {
+  return { error: { message, type: ERROR_TYPES[kind], param: field ?? null, code: HTTP_STATUS[kind] } };
+}
 
 /** What one choice has sent so far. */
 interface ChoiceProgress {
@@ -27,31 +41,31 @@ interface ChoiceProgress {
  * Writes one request's reply, whole or as a stream. In a stream the role rides on the first token and the finish on the
  * last, since load generators time every chunk that has a choice as a token.
  */
-export class Answer implements EventFormat<Update[]> {
+export class ResponseWriter implements EventFormat<Update[]> {
   /** Each prompt's tokens, to be added before any update. */
   readonly prompts: Int32Array[] = [];
   readonly #route: Route;
-  readonly #order: Order;
+  readonly #request: OpenAiRequest;
   readonly #service: Service;
   readonly #head: object;
   readonly #chunkStart: string;
   readonly #name: TokenNamer;
-  readonly #choicesEach: number;
+  readonly #choicesPerPrompt: number;
   readonly #progress: ChoiceProgress[] = [];
 
-  constructor(route: Route, order: Order, service: Service, requestId: string) {
+  constructor(route: Route, request: OpenAiRequest, service: Service, requestId: string) {
     this.#route = route;
-    this.#order = order;
+    this.#request = request;
     this.#service = service;
-    const { id, whole, chunk } = NAMES[route];
+    const { id, full, chunk } = NAMES[route];
     const created = Math.floor(Date.now() / 1000);
-    this.#head = { id: `${id}-${requestId}`, object: order.stream ? chunk : whole, created, model: service.modelName };
+    this.#head = { id: `${id}-${requestId}`, object: request.stream ? chunk : full, created, model: service.modelName };
     this.#chunkStart = `data: ${JSON.stringify(this.#head).slice(0, -1)},`;
-    this.#name = tokenNamer(service.tokenizer, order.tokensAsIds);
-    this.#choicesEach = order.generation.choices ?? 1;
+    this.#name = createTokenNamer(service.tokenizer, request.tokensAsIds);
+    this.#choicesPerPrompt = request.generation.choices ?? 1;
   }
 
-  whole(results: Result[]): object {
+  fullResponse(results: Result[]): object {
     const choices = results.map((result) => this.#choice({ ...result, result }));
     return { ...this.#head, choices, usage: this.#usage(), prompt_token_ids: this.#chatPromptIds() };
   }
@@ -70,18 +84,18 @@ export class Answer implements EventFormat<Update[]> {
   }
 
   end(): string {
-    return this.#order.usage === "none" ? DONE : this.#chunk({ choices: [], usage: this.#usage() }) + DONE;
+    return this.#request.usage === "none" ? DONE : this.#chunk({ choices: [], usage: this.#usage() }) + DONE;
   }
 
-  failure(refusal: Refusal): string {
-    return dataEvent(errorBody(refusal)) + DONE;
+  failure(apiError: ApiError): string {
+    return dataEvent(errorBody(apiError)) + DONE;
   }
 
   #event(update: Update): string {
     const prompt_token_ids = this.#progress.length === 0 ? this.#chatPromptIds() : undefined;
     const choices = [this.#choice(update)];
-    const { usage: carriers } = this.#order;
-    const usage = carriers === "all" ? this.#usage() : carriers === "last" ? null : undefined;
+    const { usage: usageMode } = this.#request;
+    const usage = usageMode === "all" ? this.#usage() : usageMode === "last" ? null : undefined;
     return this.#chunk({ choices, usage, prompt_token_ids });
   }
 
@@ -90,9 +104,9 @@ export class Answer implements EventFormat<Update[]> {
   }
 
   #choice({ index, text, tokenIds, logprobs, result }: Update): object {
-    const { stream, returnTokenIds } = this.#order;
+    const { stream, returnTokenIds } = this.#request;
     const first = this.#progress[index] === undefined;
-    const promptIndex = Math.floor(index / this.#choicesEach);
+    const promptIndex = Math.floor(index / this.#choicesPerPrompt);
     const echo = first ? this.#echo(promptIndex) : "";
     this.#progress[index] ??= { outputTokens: 0, cachedTokens: 0, offset: 0 };
     const progress = this.#progress[index];
@@ -114,15 +128,15 @@ export class Answer implements EventFormat<Update[]> {
   }
 
   #echo(promptIndex: number): string {
-    if (!this.#order.echo) return "";
-    const prompt = this.#order.generation.prompts[promptIndex];
+    if (!this.#request.echo) return "";
+    const prompt = this.#request.generation.prompts[promptIndex];
     if (typeof prompt === "string") return prompt;
     const { tokenizer } = this.#service;
     return tokenizer ? spell(tokenizer, this.prompts[promptIndex] ?? []) : "";
   }
 
   #promptIds(promptIndex: number): number[] | undefined {
-    return this.#order.returnTokenIds ? [...(this.prompts[promptIndex] ?? [])] : undefined;
+    return this.#request.returnTokenIds ? [...(this.prompts[promptIndex] ?? [])] : undefined;
   }
 
   #chatPromptIds(): number[] | undefined {
@@ -136,7 +150,7 @@ export class Answer implements EventFormat<Update[]> {
     let cached_tokens = 0;
     this.#progress.forEach(({ outputTokens, cachedTokens }, index) => {
       completion_tokens += outputTokens;
-      if (index % this.#choicesEach === 0) cached_tokens += cachedTokens;
+      if (index % this.#choicesPerPrompt === 0) cached_tokens += cachedTokens;
     });
     const total_tokens = prompt_tokens + completion_tokens;
     return { prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details: { cached_tokens } };
