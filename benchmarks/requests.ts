@@ -3,7 +3,7 @@ import { buildWorkload } from "../src/bench/workload/workload.ts";
 import { prepareEngine } from "../src/engine/loader.ts";
 import type { IdsRequest } from "./cases.ts";
 
-/** What `llmbench throughput` samples from the dataset. */
+/** The requests that `llmbench throughput` samples from the dataset. */
 export async function sampleRequests(model: string, dataset: string, count: number): Promise<IdsRequest[]> {
   const prepared = await prepareEngine(model, { backend: "cpu" });
   try {

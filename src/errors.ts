@@ -1,6 +1,6 @@
 import { inspect } from "node:util";
 
-/** Bad usage or input. The message names the cause and the fix; commands print it alone and exit with 2. */
+/** Bad usage or input. The message names the cause and the fix. Commands print only the message, and exit with 2. */
 export class InputError extends Error {
   override readonly name = "InputError";
 }
@@ -11,7 +11,7 @@ export function messageOf(error: unknown): string {
 
 const MAX_VALUE_LENGTH = 100;
 
-/** A caller's value on one short line, for a message that refuses it. */
+/** Formats a caller's value on one short line, for an error message. */
 export function describeValue(value: unknown): string {
   const line = inspect(value, {
     depth: 1,

@@ -4,7 +4,7 @@ export function isObject(value: unknown): value is Fields {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
-/** `JSON.parse` takes any depth, but code that walks a value, `JSON.stringify` too, runs out of stack. */
+/** `JSON.parse` accepts any depth, but `JSON.stringify` and other recursive code would overflow the stack. */
 const MAX_DEPTH = 500;
 
 function isWithinDepth(levels: number, value: unknown): boolean {
@@ -12,7 +12,7 @@ function isWithinDepth(levels: number, value: unknown): boolean {
   return levels > 0 && Object.values(value).every((inner) => isWithinDepth(levels - 1, inner));
 }
 
-/** Undefined unless `text` is JSON, of a depth that is safe to walk. */
+/** Gives undefined if `text` is not JSON, or is nested too deeply to walk. */
 export function tryParseJson(text: string): unknown {
   try {
     const value = JSON.parse(text);
@@ -22,7 +22,7 @@ export function tryParseJson(text: string): unknown {
   }
 }
 
-/** For the protocols that have no null, where it means that a field is left out. */
+/** Drops null fields, for protocols in which null means that a field is not set. */
 export function withoutNulls(fields: Fields): Fields {
   return Object.fromEntries(Object.entries(fields).filter(([, value]) => value != null));
 }

@@ -1,4 +1,4 @@
-/** Infinite where there is none. Node has already raised the soft limit as far as the hard one. */
+/** Gives infinity if there is no limit. Node has already raised the soft limit to the hard one. */
 export function openFileLimit(): number {
   const { userLimits } = process.report.getReport() as { userLimits?: { open_files?: { soft: number | "unlimited" } } };
   const limit = userLimits?.open_files?.soft;

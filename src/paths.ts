@@ -1,6 +1,6 @@
 import { join } from "node:path";
 
-/** A file of this package. Both `src/` and `dist/` sit directly under its root. */
+/** The path of a file in this package. It works from `src/` and `dist/`, since both are directly under the root. */
 export function packagePath(...parts: string[]): string {
   return join(import.meta.dirname, "..", ...parts);
 }

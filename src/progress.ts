@@ -1,4 +1,4 @@
-/** One report on a wait. Reports of one task share its `label`; the last has `finished`, unless the task fails. */
+/** A progress report. All reports of a task have the same `label`. The last has `finished`, unless the task fails. */
 export interface Progress {
   label: string;
   done: number;

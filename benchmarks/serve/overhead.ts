@@ -1,4 +1,5 @@
-// `npm run bench:serve`: the same conversations in-process and streamed over HTTP, in turn, and then an idle server.
+// `npm run bench:serve`: the server's overhead. Runs the same conversations in-process and over HTTP, then measures an
+// idle server.
 import { availableParallelism } from "node:os";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Command } from "commander";
@@ -50,7 +51,7 @@ async function sampleConversations(): Promise<Conversation[]> {
   );
 }
 
-/** Each gives the prompt tokens that it ran. Only the server has to tokenize. */
+/** Each mode gives its prompts' token counts. Only the server has to tokenize. */
 const MODES = {
   async inProcess(conversations: Conversation[]) {
     const prompts = conversations.map(({ tokenIds, outputTokens }) => ({ tokenIds, maxTokens: outputTokens }));

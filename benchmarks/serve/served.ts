@@ -20,13 +20,13 @@ export interface CompletionRequest {
   stream: boolean;
 }
 
-/** `llmbench serve` in a process of its own, and a client that checks each reply as it comes. */
+/** Starts `llmbench serve` in a child process, with a client that checks each response. */
 export async function served(model: string, flags: (string | number)[], env: NodeJS.ProcessEnv = {}) {
   const args = [packagePath("bin/llmbench.js"), "serve", model, "--port", "0", ...flags.map(String)];
   const child = spawn(process.execPath, args, { env: { ...process.env, LLMBENCH_API_KEYS: undefined, ...env } });
   process.once("exit", () => child.kill("SIGKILL"));
   const exited = once(child, "close");
-  // The log is on, as it is by default. A request's failure shows in its reply.
+  // Logging stays on, as by default. Request lines are hidden, since a failure shows in the response.
   createInterface(child.stderr).on("line", (line) => /"level":"info"|"event":"request"/.test(line) || note(line));
   const [started] = await Promise.race([once(child.stdout, "data"), exited]);
   const url = /http:\/\/\S+/.exec(String(started))?.[0];
@@ -43,7 +43,7 @@ export async function served(model: string, flags: (string | number)[], env: Nod
     url,
     child,
 
-    /** Gives the prompt's token count. Throws unless the answer is whole and finishes exactly once. */
+    /** Gives the prompt's token count. Throws unless the output is complete and finishes exactly once. */
     async ask(ask: CompletionRequest): Promise<number> {
       const { statusCode, body } = await post(ask);
       if (statusCode !== 200) throw new Error(`Status ${statusCode}: ${await body.text()}`);
@@ -70,7 +70,7 @@ export async function served(model: string, flags: (string | number)[], env: Nod
       throw new Error(`An answer of ${ask.outputTokens} tokens ended as ${JSON.stringify({ done, finishes, usage })}`);
     },
 
-    /** Hangs up at the first token. */
+    /** Disconnects at the first token. */
     async leave(ask: CompletionRequest): Promise<void> {
       (await post({ ...ask, stream: true })).body.on("error", () => {}).destroy();
     },

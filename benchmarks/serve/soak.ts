@@ -12,9 +12,9 @@ import { type CompletionRequest, served } from "./served.ts";
 const RESIDENT_SAMPLES = 100;
 /** Over the last three quarters of a full run, 3 MB is 20 bytes a request. */
 const LIVE_GROWTH_MB = 3;
-/** Resident memory wanders by several percent with no leak, so it is there only to catch native code's. */
+/** Resident memory varies by several percent without a leak, so this bound only catches leaks in native code. */
 const RESIDENT_GROWTH = 0.2;
-/** Node's heaps take a quarter of this to reach their size. */
+/** The requests in a full run. Node's heaps reach their steady size within the first quarter. */
 const FULL_RUN = 200_000;
 const LEAVING_SHARE = 0.02;
 
@@ -64,7 +64,7 @@ async function client(until: number, residentMb: number[]): Promise<void> {
 }
 
 async function checkIdle(): Promise<void> {
-  // The last hang-ups are heard before this ends.
+  // This long request gives the server time to notice the last disconnects.
   await server.ask({ ...makeRequest(0), outputTokens: 400 });
   for (const gauge of ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]) {
     const value = await server.metric(gauge);
@@ -72,7 +72,7 @@ async function checkIdle(): Promise<void> {
   }
 }
 
-/** Ends with the server idle, so that open requests are no part of its live memory. */
+/** Ends with the server idle, so that open requests do not count as live memory. */
 async function runQuarter(quarter: number) {
   const samples: number[] = [];
   await Promise.all(Array.from({ length: concurrency }, () => client((requests * quarter) / 4, samples)));

@@ -39,7 +39,7 @@ export function addGenerateCommand(program: Command): void {
     .option("--json <file>", "write [{text, tokenIds, finishReason}]")
     .option("--logprobs <n>", "add log-probabilities to --json, with the n likeliest tokens", integer(0, 20))
     .optionsGroup("Stopping:")
-    .option("--max-tokens <n>", "most tokens to generate (default: what the session length leaves)", integer(1))
+    .option("--max-tokens <n>", "most tokens to generate (default: the rest of the context length)", integer(1))
     .option("--min-tokens <n>", "nothing stops the text before this many tokens", integer(0))
     .option("--stop <text>", "end before this text; may be repeated", collected(someText))
     .option("--stop-token-id <id>", "end at this token; may be repeated", collected(integer(0)))

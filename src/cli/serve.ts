@@ -41,7 +41,10 @@ function apiKeys(text: string, earlier: string[] = []): string[] {
   );
 }
 
-/** lmdeploy separates keys by spaces. A second key taken for the model would be sent to the hub, and printed. */
+/**
+ * lmdeploy separates keys with spaces. Here the second key would be read as the model, then sent to the hub and
+ * printed.
+ */
 function refuseKeyAsModel(given: string, args: string[]): void {
   const followsKeys = args.some((arg, index) => arg === "--api-keys" && args[index + 2] === given);
   if (followsKeys && !given.includes("/") && !existsSync(given)) {

@@ -1,13 +1,13 @@
 import { Worker } from "node:worker_threads";
 import { packagePath } from "../paths.ts";
 
-/** Starts a thread on a compiled file of the engine. */
+/** Starts a worker thread. `file` is a compiled file, relative to `dist/engine`. */
 export function startThread(file: string, workerData: unknown): Worker {
   return new Worker(packagePath("dist/engine", file), {
     workerData,
-    // The host's flags, such as --input-type or a loader, would stop the file from loading.
+    // The host program's Node flags, such as --input-type or a loader, could stop the file from loading.
     execArgv: [],
-    // These threads' garbage is short-lived, and the default young generation would grow to 48 MB for nothing.
+    // These threads make only short-lived garbage, so the default young generation would waste 48 MB.
     resourceLimits: { maxYoungGenerationSizeMb: 6 },
   });
 }

@@ -6,7 +6,7 @@ export interface PipelineOptions {
   backend?: "auto" | "cpu" | "cuda";
   /** On a GPU, runs one step at a time, without CUDA graphs. */
   eager?: boolean;
-  /** The CPU back end's. Default: the cores that this process may use. */
+  /** Compute threads on the CPU. Default: the cores that this process may use. */
   threads?: number;
   /** A folder or hub id to take the tokenizer from, in place of the model's. */
   tokenizer?: string;
@@ -17,46 +17,57 @@ export interface PipelineOptions {
    * Default `auto`: the checkpoint's own, but a GPU runs an f32 or mixed checkpoint as bf16.
    */
   dtype?: "auto" | "bfloat16" | "float16" | "float32" | "half" | "float";
-  /** Splits the model among so many GPUs, or groups of the CPU's threads. Default 1. */
+  /** The tensor-parallel size: GPUs, or on the CPU groups of threads. Default 1. */
   tp?: number;
-  /** Keeps the cache in 8 or 4 bits. Default 0, which keeps it in floats. */
+  /** Quantizes the KV cache to 8 or 4 bits. Default 0, which keeps it in floats. */
   quantPolicy?: 0 | 4 | 8;
-  /** Refuses a checkpoint of any other kind. Default: what its config says. */
+  /** The expected checkpoint format; any other is an error. Default: what the model's config says. */
   modelFormat?: "hf" | "awq" | "gptq";
-  /** Rounds matrices of floats to 8 bits as they load. */
+  /** Quantizes float weights to 8 bits as they load. */
   quantize?: "int8";
   /** The most sequences that run at once. Default 256. */
   maxBatchSize?: number;
-  /** The limit on prompt plus output. Default 4,096, or the model's limit if lower. */
+  /** The context length: the limit on prompt plus output tokens. Default 4,096, or the model's limit if lower. */
   sessionLen?: number;
-  /** Stretches rope by dynamic NTK past the model's limit, so that `sessionLen` may exceed it. Default 0: as the model's config says. */
+  /**
+   * Dynamic NTK RoPE scaling, which lets `sessionLen` exceed the model's limit. Default 0: as the model's config says.
+   */
   ropeScalingFactor?: number;
-  /** The share of the memory left after the weights that the cache may grow to. Default 0.8. */
+  /** The KV cache's share of the memory that is free after the weights are loaded. Default 0.8. */
   cacheMaxEntryCount?: number;
   /** Tokens in a cache block, a multiple of 16. Default 32. */
   cacheBlockSeqLen?: number;
   /** An exact number of cache blocks, in place of `cacheMaxEntryCount`. */
   cacheBlocks?: number;
-  /** The most tokens kept only for prefix hits; 0 turns prefix caching off. Default 4,096, or the session length if higher; on a GPU, the whole cache. */
+  /**
+   * The most tokens kept only for prefix hits; 0 turns prefix caching off. Default 4,096, or the context length if
+   * higher. On a GPU, the whole cache.
+   */
   prefixCacheTokens?: number;
-  /** The most tokens in a step. Default: every running decode, plus 256 prompt tokens; on a GPU, 8,192. */
+  /**
+   * The token budget of a step, for chunked prefill. Default: every running decode plus 256 prompt tokens. On a GPU,
+   * 8,192.
+   */
   numTokensPerIter?: number;
-  /** Raises the step's budget so that a prompt takes at most this many steps. Default: no limit. */
+  /** Raises the token budget so that a prefill takes at most this many steps. Default: no limit. */
   maxPrefillIters?: number;
-  /** Hears of downloading, building and loading. */
+  /** Called with the progress of downloading, building and loading. */
   onProgress?: ProgressListener;
-  /** Hears of a GPU passed over, weights narrowed or an option without effect. Default: `process.emitWarning`. */
+  /**
+   * Called with warnings, such as a GPU that is not used or an option that has no effect. Default:
+   * `process.emitWarning`.
+   */
   onNotice?: (message: string) => void;
 }
 
 export interface GenerationSettings {
-  /** Default: whatever the session length leaves. */
+  /** Default: the rest of the context length. */
   maxTokens?: number;
-  /** EOS, stop ids and stop strings end nothing before this many tokens. */
+  /** EOS, stop token ids and stop strings do not end the output before this many tokens. */
   minTokens?: number;
-  /** Default 0, which takes the likeliest token. */
+  /** Default 0, which is greedy. */
   temperature?: number;
-  /** 0 is off. */
+  /** 0 turns top-k off. */
   topK?: number;
   topP?: number;
   minP?: number;
@@ -67,27 +78,32 @@ export interface GenerationSettings {
   logitBias?: Record<number, number>;
   /** Text to the number added to the logit of each of its tokens. */
   biasWords?: Record<string, number>;
-  /** Texts, with or without a space before them, and runs of token ids, that no answer may complete. */
+  /**
+   * Texts and token id sequences that the output may not contain. A text is banned with and without a leading space.
+   */
   badWords?: readonly (string | readonly number[])[];
-  /** Default: a fresh one for each request. */
+  /** Default: a random seed for each request. */
   seed?: number;
-  /** The text ends before the first of these. */
+  /** Stop strings. The text ends before the first match. */
   stop?: string | string[];
   stopTokenIds?: number[];
   ignoreEos?: boolean;
-  /** The token that ends an answer, in place of the model's EOS. */
+  /** The token that ends the output, in place of the model's EOS. */
   endId?: number;
   /** Report each token's log-probability, with this many of the likeliest tokens (at most 20). */
   logprobs?: number;
-  /** How many answers to give, at most 128: drawn one by one, or the best beams. Default 1. */
+  /** The number of choices per prompt, at most 128: independent samples, or the best beams. Default 1. */
   n?: number;
-  /** Fills the `tokenIds` of each of several answers to the length of the longest. */
+  /** Pads the `tokenIds` of each choice to the length of the longest. */
   padId?: number;
-  /** Above 1, searches with this many beams, at most 128. Their tokens all come at the end. */
+  /** Above 1, runs a beam search of this width, at most 128. All tokens arrive at the end. */
   beamWidth?: number;
-  /** A beam scores its log-probability over its length to this power. Default 1. */
+  /** A beam's score is its log-probability divided by its length to this power. Default 1. */
   lengthPenalty?: number;
-  /** Embeddings, of which the token id `vocab_size + i` stands for row `i`. A prompt with no such id follows all the rows. */
+  /**
+   * Prompt embeddings. The token id `vocab_size + i` stands for row `i`. If a prompt has no such id, all rows go before
+   * it.
+   */
   promptEmbeddingTable?: readonly (readonly number[] | Float32Array)[];
 }
 
@@ -96,10 +112,10 @@ export interface ChatMessage {
   content: string;
 }
 
-/** `text` and `tokenIds` go in as they are; `messages` go through the model's chat template. */
+/** Only `messages` go through the model's chat template. */
 type PromptContent = { text: string } | { tokenIds: readonly number[] } | { messages: readonly ChatMessage[] };
 
-/** A string is `{ text }`. A prompt's own settings win over the call's. */
+/** A string is short for `{ text }`. A prompt's own settings override the call's. */
 export type Prompt = string | (PromptContent & GenerationSettings);
 
 export type Prompts = Prompt | Iterable<Prompt> | AsyncIterable<Prompt>;
@@ -115,7 +131,7 @@ export interface StepLogprobs extends TokenLogprob {
   top: TokenLogprob[];
 }
 
-/** One answer. */
+/** One completion of a prompt. */
 export interface Choice {
   text: string;
   tokenIds: number[];
@@ -125,27 +141,27 @@ export interface Choice {
   error?: string;
   /** One for each token, when asked for. */
   logprobs?: StepLogprobs[];
-  /** When each token reached the calling thread, on the clock of its `performance.now()`. */
+  /** When each token reached the calling thread, by its `performance.now()`. */
   tokenTimesMs: number[];
-  /** What a beam was ranked by. */
+  /** The score that a beam was ranked by. */
   score?: number;
 }
 
-/** A prompt's answer, or the first of its `choices`. */
+/** A prompt's completion. With `n` above 1, the inherited fields are those of the first choice. */
 export interface Result extends Choice {
-  /** The prompt's place among those of the call. */
+  /** The prompt's position in the call. */
   index: number;
   promptTokens: number;
-  /** Those of the prompt's tokens that came from the prefix cache. */
+  /** The prompt tokens that came from the prefix cache. */
   cachedTokens: number;
-  /** With `n` above 1, all the answers, unless the prompt was refused before it was tokenized. Beams come best first. */
+  /** With `n` above 1, all choices, unless the prompt failed before it was tokenized. Beams come best first. */
   choices?: Choice[];
 }
 
 /** What a prompt has produced since its last update. Exactly one update of each prompt, its last, has `result`. */
 export interface Update {
   index: number;
-  /** With `n` above 1, which answer it continues. */
+  /** With `n` above 1, the choice that this update continues. */
   choice?: number;
   text: string;
   tokenIds: number[];
@@ -158,16 +174,16 @@ export interface Placement {
   backend: "cpu" | "cuda";
   /** The GPU's name; null on the CPU, and with a prebuilt library. */
   device: string | null;
-  /** Why `auto` did not take a GPU: in a few words, and in full with the fix. */
+  /** Why `auto` did not use a GPU: a short summary, and the full message with the fix. */
   whyNotCuda: { summary: string; message: string } | null;
 }
 
 export interface Pipeline extends Readonly<Placement> {
   /** One result for each prompt, in the prompts' order. A bad prompt fails alone, in its own result. */
   generate(prompts: Prompts, options?: CallOptions): Promise<Result[]>;
-  /** Updates of all prompts as they come. Leaving the loop cancels what is still open. */
+  /** Yields the updates of all prompts as they arrive. Leaving the loop aborts the unfinished prompts. */
   stream(prompts: Prompts, options?: CallOptions): AsyncIterable<Update>;
-  /** Aborts what is open and frees the model. An idle pipeline does not keep the process alive. */
+  /** Aborts the unfinished prompts and frees the model. An idle pipeline does not keep the process alive. */
   close(): Promise<void>;
 }
 
@@ -178,11 +194,11 @@ export interface EngineInfo extends Placement {
   /** The instruction set of the kernels, such as `avx2` or `sm_90`. */
   kernels: string;
   threads: number;
-  /** Whether steps run one at a time, without graphs. The CPU's always do. */
+  /** True if steps run one at a time, without CUDA graphs. Always true on the CPU. */
   eager: boolean;
   tp: number;
   weightFormat: string;
-  /** This and `blockBytes` are over all ranks. */
+  /** `weightBytes` and `blockBytes` are totals over all ranks. */
   weightBytes: number;
   cacheFormat: string;
   blockSize: number;
@@ -202,23 +218,23 @@ export interface EngineInfo extends Placement {
 
 /** Counts and peaks are since the start, or since `Engine.reset`. */
 export interface EngineStats {
-  /** These two count answers. */
+  /** `running` and `waiting` count choices. */
   running: number;
   waiting: number;
-  /** These three sum to the pool. */
+  /** Held, cached and free blocks add up to the pool. */
   heldBlocks: number;
   cachedBlocks: number;
   freeBlocks: number;
   peakHeldBlocks: number;
-  /** Held and cached together: the cache's memory. */
+  /** The peak of held plus cached blocks, which sets the cache's memory use. */
   peakUsedBlocks: number;
   steps: number;
   outputTokens: number;
   /** Time during which requests were open. */
   activeMs: number;
-  /** The part of it in which the device ran steps; a GPU measures this itself. */
+  /** The part of `activeMs` in which the device ran steps. A GPU measures this itself. */
   deviceMs: number;
-  /** Time inside the executor: on a CPU computing, on a GPU launching and waiting. */
+  /** Time inside the executor: computing on the CPU, or launching and waiting on a GPU. */
   executorMs: number;
   /** Time spent scheduling, checking stops and detokenizing. */
   schedulingMs: number;

@@ -8,7 +8,10 @@ type Service<Of extends Calls> = {
   [Name in keyof Of]: MethodDefinition<Partial<Of[Name][0]>, Partial<Of[Name][1]>, Of[Name][0], Of[Name][1]>;
 };
 
-/** A decoded message has every field, but for the unset members of a `oneof`. 64-bit integers become numbers. */
+/**
+ * Loads a gRPC service. Decoded messages have every field except unset `oneof` members, and 64-bit integers become
+ * numbers.
+ */
 export function loadService<Of extends Calls>(protoFile: string, name: string): Service<Of> {
   const options = { keepCase: true, longs: Number, enums: String, defaults: true };
   return loadSync(packagePath("src/protocols", protoFile), options)[name] as unknown as Service<Of>;

@@ -8,7 +8,7 @@ export const HTTP_STATUS = {
   "not-found": 404,
   "too-large": 413,
   overloaded: 429,
-  /** The client left, so nobody hears of it. */
+  /** The client disconnected, so this status is never sent. */
   cancelled: 499,
   failed: 500,
   unavailable: 503,
@@ -16,7 +16,7 @@ export const HTTP_STATUS = {
 
 export type ApiErrorKind = keyof typeof HTTP_STATUS;
 
-/** Why a request gets no answer, or no more of one. Each protocol puts it in its own error shape. */
+/** An error for a client, before or during its response. Each protocol formats it in its own way. */
 export class ApiError extends Error {
   override readonly name = "ApiError";
   readonly kind: ApiErrorKind;
@@ -30,7 +30,7 @@ export class ApiError extends Error {
   }
 }
 
-/** `problem` follows the field's name. */
+/** The message is the field's name, followed by `problem`. */
 export const invalidParam = (field: string, problem: string) => new ApiError("invalid", `${field} ${problem}.`, field);
 
 export function checkSize(field: string, size: number, unit: string, limit: number): void {

@@ -1,10 +1,10 @@
 import { createHash } from "node:crypto";
 import { ApiError } from "./api-error.ts";
 
-/** Comparing digests leaks nothing of a key through timing. */
+/** Keys are compared by digest, so that timing reveals nothing about them. */
 const digest = (key: string) => createHash("sha256").update(key).digest("base64");
 
-/** Gives a check of an `authorization` header, which throws a `ApiError`. With no keys, everyone passes. */
+/** Creates a check of the `authorization` header, which throws an `ApiError`. With no keys, every client passes. */
 export function createKeyCheck(keys: readonly string[]): (authorization: string | undefined) => void {
   const digests = new Set(keys.map(digest));
   return (authorization = "") => {

@@ -5,11 +5,14 @@ import { openFileLimit } from "../open-file-limit.ts";
 import { LIMITS } from "./limits.ts";
 import { listen } from "./listener.ts";
 
-/** For the process's own files and threads. */
+/** File descriptors reserved for the process's own files and threads. */
 const SPARE_FILES = 64;
 const BACKLOG_SETTING = "/proc/sys/net/core/somaxconn";
 
-/** Tries a port, so that a busy one is reported before a model is loaded. Gives the address that `host` stands for. */
+/**
+ * Binds a port briefly, so that a busy one is reported before the model loads. Gives the address that `host` resolves
+ * to.
+ */
 export async function checkPort(host: string, port: number, flag: string): Promise<string> {
   const probe = createServer((socket) => socket.destroy());
   const { address } = await listen(probe, host, port, flag);
@@ -21,7 +24,7 @@ export function isLoopback(address: string): boolean {
   return address === "::1" || /^(::ffff:)?127\./.test(address);
 }
 
-/** The system's limits that would turn clients away before the server's own do. */
+/** Warns of operating system limits that clients would reach before the server's own. */
 export function hostWarnings(connections: number): string[] {
   const warnings: string[] = [];
   const files = openFileLimit();

@@ -1,34 +1,38 @@
 export const LIMITS = {
   bodyBytes: 32 * 2 ** 20,
-  /** The characters `{`, `[` and `:` in a JSON body. Parsing millions of objects would pause every stream for seconds. */
+  /** The count of `{`, `[` and `:` in a JSON body. Parsing millions of objects would stall every stream for seconds. */
   bodyStructure: 500_000,
-  /** Arrays and objects within each other. Logging thousands, or passing them to a thread, would overflow the stack. */
+  /**
+   * The nesting depth of a JSON body. Logging a very deep value, or sending it to a thread, would overflow the stack.
+   */
   bodyDepth: 64,
   /** Prompts times choices, in one request. */
   sequences: 1024,
-  /** In a chat. Each part of a message's content counts as one. */
+  /** Messages in a chat. Each part of a message's content counts as one. */
   messages: 10_000,
-  /** Characters of JSON. */
+  /** Characters of JSON in `chat_template_kwargs`. */
   templateVariables: 16_384,
   stopStrings: 64,
   stopStringLength: 1024,
   stopTokenIds: 256,
-  /** Bad words, and biased ones. */
+  /** Entries in a list of bad words or of biased words. */
   words: 1024,
   wordLength: 1024,
-  /** Characters of those words, or entries of a logit bias, counted once for each prompt, which keeps its own copy. */
+  /**
+   * Characters of such words, or logit bias entries, summed over a request's prompts. Each prompt keeps its own copy.
+   */
   copiedToPrompts: 2 ** 22,
-  /** In one request's embedding tables, counted once for each prompt that they serve. */
+  /** Values in a request's embedding tables, summed over its prompts. */
   embeddingValues: 2 ** 23,
-  /** Log-probabilities in one reply, those of the likeliest tokens included. */
+  /** Log-probabilities in one response, including the top log-probabilities. */
   logprobs: 1_000_000,
-  /** Characters in a request that only tokenizes. */
+  /** Characters in a request to a tokenizer route. */
   tokenizedText: 1_000_000,
-  /** Tokens that such a request turns into text. */
+  /** Tokens that a tokenizer route converts to text. */
   detokenizedTokens: 200_000,
-  /** Connections that the system holds until they are accepted. */
+  /** The listen backlog: connections that the kernel holds until they are accepted. */
   backlog: 4096,
-  /** How long a client may take to send a request, or go without reading its reply. */
+  /** How long a client may take to send its request, or may leave its response unread. */
   clientTimeoutMs: 300_000,
 };
 

@@ -2,11 +2,11 @@ import type { AddressInfo, Server } from "node:net";
 import { InputError, messageOf } from "../errors.ts";
 import { LIMITS } from "./limits.ts";
 
-/** A port that the server answers on. It stays open while the service drains, so that latecomers hear why. */
+/** A listening port. It stays open while the server drains, so that new clients get an error that says why. */
 export interface Listener {
   /** Such as `http://127.0.0.1:23333`. */
   url: string;
-  /** Comes after the service has drained. Stops listening, and resolves once the last replies have been sent. */
+  /** Call it after the service has drained. Stops listening, and resolves once the last responses have been sent. */
   close(): Promise<void>;
   /** Drops the connections that are left, which lets `close` resolve. */
   destroy(): void;
@@ -26,10 +26,10 @@ function cannotListen(error: unknown, host: string, port: number, flag: string):
   return new InputError(`Cannot listen on ${hostAndPort(host, port)}: ${why}.`);
 }
 
-/** `flag` is the one that sets this port. */
+/** `flag` is the command-line flag that sets this port, for error messages. */
 export function listen(server: Server, host: string, port: number, flag: string): Promise<AddressInfo> {
   return new Promise((resolve, reject) => {
-    // It stays, so that a connection that cannot be accepted does not end the process.
+    // The handler stays after start-up, so that a failed accept does not crash the process.
     server.on("error", (error) => reject(cannotListen(error, host, port, flag)));
     server.listen({ host, port, backlog: LIMITS.backlog }, () => resolve(server.address() as AddressInfo));
   });

@@ -8,7 +8,7 @@ export type Log = (level: Level, event: string, fields?: object) => void;
 
 const MAX_BUFFERED_BYTES = 4 * 2 ** 20;
 
-/** A log of one JSON object a line. While its reader is far behind, lines are dropped and counted, not hoarded. */
+/** Logs one JSON object per line. If the reader falls far behind, lines are dropped and counted, to bound memory. */
 export function jsonLines(out: Writable, wanted: (level: Level) => boolean): Log {
   let dropped = 0;
   return (level, event, fields) => {
@@ -23,7 +23,7 @@ export function jsonLines(out: Writable, wanted: (level: Level) => boolean): Log
   };
 }
 
-/** What is known of a request once it is over. */
+/** What is logged for a finished request. */
 export interface RequestSummary {
   caller: Pick<Caller, "protocol" | "id">;
   apiError?: ApiError | undefined;
@@ -45,7 +45,7 @@ export function logRequest(log: Log, withPrompts: boolean, summary: RequestSumma
     protocol: caller.protocol,
     outcome: apiError?.kind ?? "completed",
     field: apiError?.field,
-    // A complaint about a request may quote it.
+    // A validation error may quote the prompt, so it is logged only when prompts are.
     error: withPrompts || apiError?.kind !== "invalid" ? apiError?.message : undefined,
     ...(results.length > 0 && {
       finishReasons: [...new Set(results.map((result) => result.finishReason))],

@@ -9,14 +9,14 @@ function buckets(low: number, high: number): number[] {
   return all.flat().filter((bound) => bound >= low && bound <= high);
 }
 
-/** Follows one sequence from its arrival. */
+/** Records the latencies of one sequence, counted from its request's arrival. */
 interface SequenceMetrics {
   onScheduled(timeMs: number): void;
   onToken(timeMs: number): void;
   onFinished(result: RequestResult): void;
 }
 
-/** The server's figures, under vLLM's names. As there, each choice of a request counts as a request. */
+/** The server's Prometheus metrics, under vLLM's names. As in vLLM, each choice of a request counts as a request. */
 export class Metrics {
   readonly registry = new Registry();
   readonly #seconds;

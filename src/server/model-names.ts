@@ -1,8 +1,8 @@
 import { basename, resolve } from "node:path";
 
 /**
- * What Triton's and MII's clients may call the model, the best first. They put the name in a URL, where the dots and
- * slashes around a folder's path do not survive, so a folder goes by its last part, as it does in MII.
+ * The model names that Triton and MII clients may use, preferred name first. They put the name in a URL, which loses
+ * the dots and slashes around a path. A folder is therefore named by its last component, as in MII.
  */
 export function listUrlNames(modelName: string): string[] {
   const isPath = /^[./]|\/$/.test(modelName);

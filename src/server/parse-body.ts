@@ -13,8 +13,8 @@ const KINDS: Record<string, string> = {
 };
 
 /**
- * Refuses a body, or its part `at` a field, that does not fit the schema, and names the field at fault.
- * A schema's own messages complete "FIELD must be".
+ * Parses a body against a schema, and throws an `ApiError` that names the bad field. If `body` is only part of the
+ * request, `at` is its path. A schema's own messages must complete the sentence "FIELD must be ...".
  */
 export function parseBody<Schema extends z.ZodType>(schema: Schema, body: unknown, at = ""): z.output<Schema> {
   const parsed = schema.safeParse(body, {

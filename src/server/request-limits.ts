@@ -30,7 +30,7 @@ function checkWordList(name: "badWords" | "biasWords", words: readonly { length:
   }
 }
 
-/** `lists` has the words of each prompt. Call it before they are tokenized. */
+/** `lists` has one list of words per prompt. Call this before tokenizing them. */
 export function checkWordTotal(field: string, lists: readonly (readonly { length: number }[] | undefined)[]): void {
   let characters = 0;
   for (const words of lists) for (const { length } of words ?? []) characters += length;
@@ -59,7 +59,7 @@ function checkLogprobs({ prompts, settings, choices = 1 }: GenerationRequest, se
   );
 }
 
-/** Gives the request's number of sequences, which may not pass `capacity`. */
+/** Checks a request against the server's limits, and gives its number of sequences, which is at most `capacity`. */
 export function checkLimits(request: GenerationRequest, capacity: number, sessionLen: number): number {
   const { prompts, settings, choices = 1 } = request;
   if (prompts.length === 0) throw new InputError("The request has no prompt. Give at least one.");
@@ -77,7 +77,7 @@ export function checkLimits(request: GenerationRequest, capacity: number, sessio
   for (const prompt of prompts) {
     if (typeof prompt !== "object" || prompt === null) continue;
     checkWords(prompt);
-    // Before the engine looks at each of what may be millions of ids.
+    // Check the length here, because the engine would first validate each of possibly millions of ids.
     if ("tokenIds" in prompt && prompt.tokenIds.length > sessionLen) {
       const { length } = prompt.tokenIds;
       throw new FieldError(

@@ -2,14 +2,14 @@ import type { EngineRequest, PromptOptions } from "../engine/input-processor.ts"
 import type { GenerationSettings, Prompt } from "../engine/types.ts";
 import type { FieldNames } from "./api-error.ts";
 
-/** Who asks, as the transport knows them. */
+/** The client of a request, as the transport sees it. */
 export interface Caller {
-  /** For logs, such as `openai`. */
+  /** The protocol's name in logs, such as `openai`. */
   protocol: string;
   id: string;
   /** The value of the `authorization` header or metadata. */
   authorization: string | undefined;
-  /** Fires when the client has gone. Many requests may share one. */
+  /** Fires when the client disconnects. Requests on one connection may share a signal. */
   signal: AbortSignal;
 }
 
@@ -17,11 +17,10 @@ export interface GenerationRequest {
   prompts: readonly Prompt[];
   /** The engine checks their types and ranges. */
   settings: GenerationSettings;
-  /** Answers to each prompt; 1 by default. ResponseWriter `c` to prompt `p` has the index `p * choices + c`. */
+  /** Choices per prompt; default 1. Choice `c` of prompt `p` has the index `p * choices + c`. */
   choices?: number;
-  /** Hears of each prompt in turn, once it is tokenized and before any runs. It may lower `maxTokens`, or refuse. */
+  /** Called for each prompt once it is tokenized, before any prompt runs. It may lower `maxTokens`, or throw. */
   onPrompt?(request: EngineRequest): void;
-  /** What error messages call the engine's fields, where that is not their snake_case. */
   fieldNames?: FieldNames;
   promptOptions?: PromptOptions;
 }

@@ -13,18 +13,18 @@ import { triton } from "./triton/routes.ts";
 
 export interface ServerOptions extends ServiceOptions {
   host: string;
-  /** 0 takes any free port. */
+  /** 0 picks any free port. */
   port: number;
   /** Default: no gRPC. */
   grpcPort?: number | undefined;
-  /** The web pages that may call the server. Default: those of localhost. */
+  /** The origins that CORS allows. Default: localhost. */
   allowOrigins?: readonly string[] | undefined;
 }
 
 export interface Server {
-  /** HTTP's comes first. */
+  /** The HTTP URL comes first. */
   urls: string[];
-  /** Resolves when the last listener has closed: with the cause, if the engine failed. The engine stays open. */
+  /** Resolves once all listeners have closed, with the cause if the engine failed. It does not close the engine. */
   stopped: Promise<string | undefined>;
   /** Refuses new requests, lets the open ones finish, and stops. */
   drain(): void;
@@ -34,7 +34,7 @@ export interface Server {
 
 const HTTP_PROTOCOLS: HttpProtocol[] = [triton, mii, openAi];
 
-/** How long clients have to read their last replies. */
+/** How long clients get to read their last responses. */
 const GRACE_MS = { drained: 10_000, aborted: 2000 };
 
 async function listenAll(service: Service, options: ServerOptions): Promise<Listener[]> {
@@ -85,7 +85,7 @@ export async function startServer(engine: Engine, options: ServerOptions): Promi
     const error = messageOf(halted.reason);
     failure = error;
     log("error", "engine-failed", { error });
-    // After the engine has delivered its last tokens.
+    // Wait until the engine has delivered its last tokens.
     queueMicrotask(() => abort(new ApiError("failed", error)));
   });
 

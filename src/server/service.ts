@@ -13,7 +13,7 @@ import { checkLimits } from "./request-limits.ts";
 
 export interface ServiceOptions {
   modelName: string;
-  /** llmbench's own. */
+  /** The version of llmbench. */
   version: string;
   apiKeys: readonly string[];
   /** How many sequences may wait beyond a full batch. */
@@ -41,7 +41,7 @@ export class Service {
   readonly info: EngineInfo;
   readonly tokenizer: Tokenizer | undefined;
   readonly metrics: Metrics;
-  /** Throws a `ApiError` for a missing or wrong key. Generating checks it too; this is for other calls. */
+  /** Throws an `ApiError` for a missing or wrong key. `stream` and `complete` call it themselves. */
   readonly authorize: (authorization: string | undefined) => void;
   readonly #engine: Engine;
   readonly #options: ServiceOptions;
@@ -67,7 +67,7 @@ export class Service {
     return !this.#engine.halted.aborted && !this.#engine.unresponsive;
   }
 
-  /** Why no request would be admitted, if that is so. A full queue does not count. */
+  /** Why the server admits no requests, or undefined if it is ready. A full queue still counts as ready. */
   get notReadyReason(): string | undefined {
     const { halted, unresponsive } = this.#engine;
     if (halted.aborted) return halted.reason.message;
@@ -84,9 +84,9 @@ export class Service {
   }
 
   /**
-   * Each item is all that the sequences have produced since the last was taken, merged to one update for each, so a
-   * reader may wait for its client as long as it likes. Every sequence ends with `stop` or `length`, or else the
-   * stream throws a `ApiError`: before its first item, if the request is at fault. Leaving the loop cancels.
+   * Runs a request. Each item holds all output since the previous item, with one update per sequence, so the reader may
+   * wait for a slow client. Either every sequence ends with `stop` or `length`, or the stream throws an `ApiError`. An
+   * invalid request throws before the first item. Leaving the loop aborts the request.
    */
   async *stream(caller: Caller, request: GenerationRequest): AsyncGenerator<Update[], void> {
     const open = this.#admit(caller, request);
@@ -105,7 +105,7 @@ export class Service {
     }
   }
 
-  /** The results by index, or a `ApiError`. */
+  /** Runs a request to its end. Gives the results by index, or throws an `ApiError`. */
   async complete(caller: Caller, request: GenerationRequest): Promise<Result[]> {
     const results: Result[] = [];
     for await (const updates of this.stream(caller, request)) {
@@ -114,12 +114,12 @@ export class Service {
     return results;
   }
 
-  /** Logs and counts a apiError of the protocol's own. One that came from this service is not counted again. */
+  /** Logs and counts an error that a route sends. An error that this service threw has been counted already. */
   recordError(caller: RequestSummary["caller"], apiError: ApiError): void {
     if (!this.#recorded.has(apiError)) this.#record({ caller, apiError });
   }
 
-  /** Admits nothing more, and resolves once the open requests have left the engine. Call it once. */
+  /** Stops admitting requests, and resolves once the open ones have left the engine. Call it once. */
   drain(): Promise<void> {
     this.#shutdownReason = "The server is shutting down.";
     return new Promise((resolve) => {

@@ -2,13 +2,13 @@ import { isDeepStrictEqual } from "node:util";
 import { type ApiError, invalidParam } from "./api-error.ts";
 
 interface Unsupported {
-  /** Follows "this server". */
+  /** Completes the sentence "This server ...". */
   reason: string;
-  /** Each field, and the values at which it asks for nothing. Null always does. */
+  /** Each field, with the neutral values that are accepted because they ask for nothing. Null is always accepted. */
   fields: Record<string, unknown[]>;
 }
 
-/** The fields of OpenAI, vLLM, lmdeploy, SGLang, llama.cpp and transformers that would change the output. */
+/** Fields of OpenAI, vLLM, lmdeploy, SGLang, llama.cpp and transformers that would change the output if honoured. */
 const UNSUPPORTED: Unsupported[] = [
   {
     reason: "does not call tools",
@@ -106,7 +106,7 @@ const UNSUPPORTED: Unsupported[] = [
   { reason: "calls it repetition_penalty", fields: { repeat_penalty: [1] } },
 ];
 
-/** As the library and JavaScript's SDKs spell a field. */
+/** The library and JavaScript SDKs spell fields in camel case. */
 const camelCase = (name: string) => name.replace(/_(.)/g, (_, letter) => letter.toUpperCase());
 
 const BY_NAME = new Map(
@@ -121,7 +121,7 @@ export function unsupportedParam(field: string, reason: string): ApiError {
   return invalidParam(field, `is not supported: this server ${reason}`);
 }
 
-/** A field that is in nobody's list passes, since clients send many that mean nothing to a model. */
+/** Unknown fields are accepted, because clients send many that do not affect the model. */
 export function refuseUnsupported(body: Record<string, unknown>): void {
   for (const name in body) {
     const { reason, neutral } = BY_NAME.get(name) ?? {};
@@ -129,7 +129,10 @@ export function refuseUnsupported(body: Record<string, unknown>): void {
   }
 }
 
-/** Gives a check that refuses these supported fields in camel case, where they would pass as unknown ones. */
+/**
+ * Creates a check that rejects the camel-case forms of these supported fields, which would otherwise be ignored as
+ * unknown.
+ */
 export function createCamelCaseCheck(names: string[]): (body: Record<string, unknown>) => void {
   const meanings = new Map(names.map((name) => [camelCase(name), name]));
   return (body) => {

@@ -14,12 +14,12 @@ beforeAll(async () => {
 });
 afterAll(() => tiny.close());
 
-const lengthOf = (index: number) => 1 + (index % 3);
+const outputLength = (index: number) => 1 + (index % 3);
 
 function* prompts(count: number) {
   for (let index = 0; index < count; index++) {
     const tokenIds = [...tinyPrompt(index % 4, 16 * (index % 2)), ...tinyPrompt(index, 1 + (index % 4))];
-    yield { tokenIds, maxTokens: lengthOf(index), ignoreEos: true };
+    yield { tokenIds, maxTokens: outputLength(index), ignoreEos: true };
   }
 }
 
@@ -30,7 +30,9 @@ async function expectWholePool() {
 
 test("10,000 prompts pass through each call, with the same tokens", async () => {
   const batch = await tiny.pipe.generate(prompts(COUNT));
-  expect(batch.map(({ outputTokens }) => outputTokens)).toEqual(Array.from({ length: COUNT }, (_, i) => lengthOf(i)));
+  expect(batch.map(({ outputTokens }) => outputTokens)).toEqual(
+    Array.from({ length: COUNT }, (_, i) => outputLength(i)),
+  );
   await expectWholePool();
 
   const streamed = batch.map((): number[] => []);

@@ -13,7 +13,7 @@ function configOnly(changes: object): string {
   return folder;
 }
 
-async function expectRefusal(model: string, options: object, message: RegExp) {
+async function expectInputError(model: string, options: object, message: RegExp) {
   const prepared = prepareEngine(model, options as PipelineOptions);
   await expect(prepared).rejects.toThrow(InputError);
   await expect(prepared).rejects.toThrow(message);
@@ -29,7 +29,7 @@ test.each([
   [{ cacheBlocks: 2e9 }, /--cache-blocks.*or fewer/],
   [{ sessionLen: 8193 }, /sessionLen \(--session-len\) is 8193.*supports 8192/],
   [{ backend: "cuda" }, /is cuda, but the GPU cannot be used/],
-])("%o is refused before any long work", (options, message) => expectRefusal(tinyModel("llama3"), options, message));
+])("%o is refused before any long work", (options, message) => expectInputError(tinyModel("llama3"), options, message));
 
 const TOO_FEW_TOKENS = { vocab_size: 300, eos_token_id: 0 };
 
@@ -50,10 +50,10 @@ test("a bad tokenizer is refused before the engine is built", async () => {
 
 test("a model too large for memory is refused", () => {
   const model = configOnly({ hidden_size: 65_536, intermediate_size: 2 ** 20, num_hidden_layers: 100 });
-  return expectRefusal(model, { dummyWeights: true }, /does not fit in memory.*GB for its weights/);
+  return expectInputError(model, { dummyWeights: true }, /does not fit in memory.*GB for its weights/);
 });
 
-test("dummy weights run token ids with no tokenizer, in a session cut to the model's limit", async () => {
+test("dummy weights run token ids with no tokenizer, with the context length cut to the model's limit", async () => {
   const pipe = await pipeline(configOnly({ max_position_embeddings: 24 }), { dummyWeights: true, threads: 1 });
   onTestFinished(pipe.close);
   expect(await pipe.generate({ tokenIds: [1, 2], ignoreEos: true })).toMatchObject([{ text: "", outputTokens: 22 }]);

@@ -18,7 +18,7 @@ async function run(settings: GenerationSettings): Promise<Result> {
   return result as Result;
 }
 
-const tokensOf = async (settings: GenerationSettings) => (await run(settings)).tokenIds;
+const generateTokens = async (settings: GenerationSettings) => (await run(settings)).tokenIds;
 const encode = async (text: string) => [
   ...((await tiny.engine.tokenizer?.encode(text, { addSpecialTokens: false })) ?? []),
 ];
@@ -27,19 +27,21 @@ describe("sampling", () => {
   const HOT = { temperature: 5, seed: 1 };
 
   test("a seed repeats its draws; another seed, no seed and no temperature each give others", async () => {
-    const seeded = await tokensOf(HOT);
-    expect(await tokensOf(HOT)).toEqual(seeded);
-    const others = await Promise.all([{ ...HOT, seed: 2 }, { temperature: 5 }, { temperature: 5 }, {}].map(tokensOf));
+    const seeded = await generateTokens(HOT);
+    expect(await generateTokens(HOT)).toEqual(seeded);
+    const others = await Promise.all(
+      [{ ...HOT, seed: 2 }, { temperature: 5 }, { temperature: 5 }, {}].map(generateTokens),
+    );
     expect(new Set([seeded, ...others].map(String)).size).toBe(5);
   });
 
   test.each([{ topK: 1 }, { topP: 1e-6 }, { minP: 1 }])("%o leaves only the likeliest token", async (filter) => {
-    expect(await tokensOf({ ...HOT, ...filter })).toEqual(await tokensOf({}));
+    expect(await generateTokens({ ...HOT, ...filter })).toEqual(await generateTokens({}));
   });
 
   test("the most extreme settings allowed still give every token", async () => {
     const extremes = [{ topP: 1e-300 }, { topK: 2 ** 50 }, { repetitionPenalty: 1e-9, logitBias: { 1: 1e9 } }];
-    for (const settings of extremes) expect(await tokensOf({ ...HOT, ...settings })).toHaveLength(40);
+    for (const settings of extremes) expect(await generateTokens({ ...HOT, ...settings })).toHaveLength(40);
   });
 
   test("topK draws from exactly that many", async () => {
@@ -51,24 +53,24 @@ describe("sampling", () => {
   test("logitBias forces a token or bars it, and log-probabilities stay the model's own", async () => {
     const [plain] = (await run({ logprobs: 2 })).logprobs ?? [];
     const [best, second] = plain?.top ?? [];
-    expect(await tokensOf({ logitBias: { 7: 100 } })).toEqual(Array(40).fill(7));
+    expect(await generateTokens({ logitBias: { 7: 100 } })).toEqual(Array(40).fill(7));
     const barred = await run({ logitBias: { [best?.tokenId ?? -1]: -100 }, logprobs: 0 });
     expect(barred.logprobs?.[0]).toEqual({ ...second, top: [] });
   });
 
   test("repetitionPenalty keeps the prompt's tokens and the answer's from coming again", async () => {
     const logitBias = { 7: 100, [PROMPT[0] as number]: 200 };
-    const tokenIds = await tokensOf({ logitBias, repetitionPenalty: 1e4 });
+    const tokenIds = await generateTokens({ logitBias, repetitionPenalty: 1e4 });
     expect(tokenIds[0]).toBe(7);
     expect(new Set([...PROMPT, ...tokenIds]).size).toBe(new Set(PROMPT).size + 40);
   });
 
   test("frequencyPenalty grows with each use of a token, and presencePenalty does not", async () => {
     const uses = async (penalty: GenerationSettings) =>
-      (await tokensOf({ logitBias: { 7: 40 }, ...penalty })).filter((token) => token === 7).length;
+      (await generateTokens({ logitBias: { 7: 40 }, ...penalty })).filter((token) => token === 7).length;
     expect(await uses({ presencePenalty: 2 })).toBe(40);
     expect(await uses({ frequencyPenalty: 2 })).toBeLessThan(30);
-    const distinct = async (presencePenalty: number) => new Set(await tokensOf({ presencePenalty })).size;
+    const distinct = async (presencePenalty: number) => new Set(await generateTokens({ presencePenalty })).size;
     expect(await distinct(2)).toBeGreaterThan(await distinct(-2));
   });
 });
@@ -77,7 +79,7 @@ describe("stopping", () => {
   test("EOS ends the answer, but not before minTokens, and not if it is ignored", async () => {
     const eager = { logitBias: { [EOS]: 100 }, ignoreEos: false };
     expect(await run(eager)).toMatchObject({ tokenIds: [EOS], text: "", finishReason: "stop" });
-    expect((await tokensOf({ ...eager, minTokens: 5 })).indexOf(EOS)).toBe(5);
+    expect((await generateTokens({ ...eager, minTokens: 5 })).indexOf(EOS)).toBe(5);
     expect(await run({ ...eager, ignoreEos: true })).toMatchObject({ outputTokens: 40, finishReason: "length" });
   });
 
@@ -100,12 +102,15 @@ describe("stopping", () => {
     expect(await streamed({ stop: ["aaab"] })).toEqual(["aaaaaaaaa", 9, "length"]);
   });
 
-  test.each([SESSION_LEN - PROMPT.length, 1000, undefined])("maxTokens %s fills the session", async (maxTokens) => {
-    expect(await run({ maxTokens })).toMatchObject({
-      outputTokens: SESSION_LEN - PROMPT.length,
-      finishReason: "length",
-    });
-  });
+  test.each([SESSION_LEN - PROMPT.length, 1000, undefined])(
+    "maxTokens %s fills the context length",
+    async (maxTokens) => {
+      expect(await run({ maxTokens })).toMatchObject({
+        outputTokens: SESSION_LEN - PROMPT.length,
+        finishReason: "length",
+      });
+    },
+  );
 });
 
 describe("prompts", () => {

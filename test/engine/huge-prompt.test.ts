@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import { tinyEngine } from "./tiny-engine.ts";
 
-test("a text that no session could hold is refused untokenized, and the others go on", async () => {
+test("a text that could never fit the context length is refused untokenized, and the others go on", async () => {
   const { pipe, close } = await tinyEngine();
   const huge = "a".repeat(50_000_000);
   const prompts = [huge, { messages: [{ role: "user", content: huge }] }, "Hello"];

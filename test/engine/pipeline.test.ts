@@ -22,7 +22,7 @@ function endlessPrompts(prompt: Prompt) {
   return { log, prompts: prompts() };
 }
 
-/** Commands wait for the end of the tick, and the worker takes them in order. */
+/** Commands are sent at the end of the tick, and the worker handles them in order. */
 async function settledStats(engine: Engine) {
   await nextTurn();
   return engine.stats();

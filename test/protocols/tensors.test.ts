@@ -21,7 +21,7 @@ const TYPES = [
   ["FP64", "fp64_contents", fc.double()],
 ];
 
-const tensorOf = (datatype, data) => ({ name: "x", datatype, shape: [1, data.length], data });
+const makeTensor = (datatype, data) => ({ name: "x", datatype, shape: [1, data.length], data });
 
 function overTheWire(input, raw = []) {
   const { requestSerialize, requestDeserialize } = TRITON_SERVICE.ModelInfer;
@@ -32,7 +32,7 @@ function overTheWire(input, raw = []) {
 test.each(TYPES)("%s survives the wire, raw and in %s", (datatype, field, element) => {
   fc.assert(
     fc.property(fc.array(element), (data) => {
-      const tensor = tensorOf(datatype, data);
+      const tensor = makeTensor(datatype, data);
       const contents = { [field]: datatype === "BYTES" ? data.map((text) => Buffer.from(text)) : data };
       expect(overTheWire(tensor, [encodeElements(tensor)])).toEqual(data);
       expect(overTheWire({ ...tensor, contents })).toEqual(data);
@@ -48,13 +48,13 @@ test.each([
   ["UINT64", [2 ** 40], "0000000000010000"],
   ["FP32", [1.5], "0000c03f"],
 ])("%s %j is laid out as Triton lays it out", (datatype, data, hex) => {
-  expect(encodeElements(tensorOf(datatype, data)).toString("hex")).toBe(hex.replaceAll(" ", ""));
+  expect(encodeElements(makeTensor(datatype, data)).toString("hex")).toBe(hex.replaceAll(" ", ""));
 });
 
 test.each(TYPES)("raw %s that is cut short or runs on is refused", (datatype, _field, element) => {
   fc.assert(
     fc.property(fc.array(element, { minLength: 1 }), fc.nat(), (data, cut) => {
-      const tensor = tensorOf(datatype, data);
+      const tensor = makeTensor(datatype, data);
       const bytes = encodeElements(tensor);
       for (const wrong of [
         bytes.subarray(0, cut % bytes.length),
@@ -71,7 +71,7 @@ test.each(TYPES.filter(([datatype]) => /^(BYTES|U?INT(8|16|32))$/.test(datatype)
   "damaged raw %s is refused, or read as just what it holds",
   (datatype, _field, element) => {
     const cases = fc.array(element, { maxLength: 4 }).chain((data) => {
-      const tensor = tensorOf(datatype, data);
+      const tensor = makeTensor(datatype, data);
       return fc.tuple(fc.constant(tensor), damagedBytes(encodeElements(tensor)));
     });
     const property = fc.property(cases, ([tensor, bytes]) => {
@@ -86,14 +86,14 @@ test.each(TYPES.filter(([datatype]) => /^(BYTES|U?INT(8|16|32))$/.test(datatype)
 );
 
 test("text that is not UTF-8 is refused, raw and in contents", () => {
-  const [tensor, latin1] = [tensorOf("BYTES", [""]), Buffer.from("café", "latin1")];
+  const [tensor, latin1] = [makeTensor("BYTES", [""]), Buffer.from("café", "latin1")];
   const words = "x has text that is not UTF-8";
   expect(() => overTheWire(tensor, [Buffer.concat([Buffer.of(4, 0, 0, 0), latin1])])).toThrow(words);
   expect(() => overTheWire({ ...tensor, contents: { bytes_contents: [latin1] } })).toThrow(words);
 });
 
 test("malformed tensors are refused by name", () => {
-  const one = tensorOf("INT32", [1]);
+  const one = makeTensor("INT32", [1]);
   const raw = [encodeElements(one)];
   expect(() => overTheWire({ ...one, shape: [2 ** 40, 2 ** 40] }, raw)).toThrow(/^x is INT32 .* 4 bytes/);
   expect(() => overTheWire({ ...one, shape: [-1, -1] }, raw)).toThrow("x has the shape [-1,-1]");
@@ -111,5 +111,5 @@ test.each([
   ["BYTES", 1],
   ["FP32", "1"],
 ])("%s cannot hold %j", (datatype, value) => {
-  expect(() => encodeElements(tensorOf(datatype, [value]))).toThrow(`x is ${datatype}, which cannot hold`);
+  expect(() => encodeElements(makeTensor(datatype, [value]))).toThrow(`x is ${datatype}, which cannot hold`);
 });

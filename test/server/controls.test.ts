@@ -8,7 +8,7 @@ afterAll(server.close);
 
 const expected = async (settings, prompt = PROMPT) =>
   (await server.pipe.generate(prompt, { maxTokens: 10, logprobs: 0, ...settings }))[0];
-const textsOf = ({ choices }) => choices.map(({ text }) => text);
+const readTexts = ({ choices }) => choices.map(({ text }) => text);
 
 // An end token that is likely enough for the length penalty to matter.
 const ENDING = { logitBias: { [server.engine.tokenizer.eosTokenId]: 5 }, minTokens: 2 };
@@ -20,10 +20,10 @@ describe("OpenAI's routes", () => {
   test("use_beam_search gives n beams, ranked by length_penalty, or the best n of best_of", async () => {
     const search = { use_beam_search: true, logit_bias: ENDING.logitBias, min_tokens: 2 };
     const [short, long] = [await ask({ ...search, n: 3, length_penalty: 0 }), await ask({ ...search, n: 3 })];
-    expect(textsOf(short)).toEqual(textsOf(await expected({ ...ENDING, beamWidth: 3, n: 3, lengthPenalty: 0 })));
-    expect(textsOf(long)).toEqual(textsOf(await expected({ ...ENDING, beamWidth: 3, n: 3 })));
-    expect(textsOf(long)).not.toEqual(textsOf(short));
-    expect(textsOf(await ask({ ...search, best_of: 3 }))).toEqual(textsOf(long).slice(0, 1));
+    expect(readTexts(short)).toEqual(readTexts(await expected({ ...ENDING, beamWidth: 3, n: 3, lengthPenalty: 0 })));
+    expect(readTexts(long)).toEqual(readTexts(await expected({ ...ENDING, beamWidth: 3, n: 3 })));
+    expect(readTexts(long)).not.toEqual(readTexts(short));
+    expect(readTexts(await ask({ ...search, best_of: 3 }))).toEqual(readTexts(long).slice(0, 1));
     expect(await metricsOf(server.url)).toMatchObject({
       "vllm:num_requests_running": 0,
       "vllm:num_requests_waiting": 0,
@@ -44,8 +44,8 @@ describe("OpenAI's routes", () => {
   test("bad_words bans a word of several tokens", async () => {
     const [z, q] = await server.engine.tokenizer.encode("zq", { addSpecialTokens: false });
     const urged = { logit_bias: { [z]: 100, [q]: 50 }, temperature: 0, max_tokens: 4 };
-    expect(textsOf(await ask(urged))).toEqual(["zzzz"]);
-    expect(textsOf(await ask({ ...urged, bad_words: ["zz"] }))).toEqual(["zqzq"]);
+    expect(readTexts(await ask(urged))).toEqual(["zzzz"]);
+    expect(readTexts(await ask({ ...urged, bad_words: ["zz"] }))).toEqual(["zqzq"]);
   });
 
   test.each([
@@ -77,14 +77,14 @@ describe("Triton's inputs", () => {
     const [{ infer_response: response }] = messages;
     expect(response.outputs.map(({ shape }) => shape)).toEqual([[3], [1, 3], [1, 3, 10]]);
     expect(outputsOf(response)).toMatchObject({
-      text_output: textsOf({ choices }),
+      text_output: readTexts({ choices }),
       cum_log_probs: choices.map(({ score }) => expect.closeTo(score, 3)),
     });
   });
 
   test("num_return_sequences takes the best beams", async () => {
     const { text_output } = await generate({ beam_width: 4, num_return_sequences: 2, length_penalty: 1, top_k: 1 });
-    expect(text_output).toEqual(textsOf(await expected({ beamWidth: 4, n: 2 })));
+    expect(text_output).toEqual(readTexts(await expected({ beamWidth: 4, n: 2 })));
   });
 
   test("bad_words bans a word of several tokens", async () => {

@@ -9,7 +9,7 @@ beforeAll(async () => {
 });
 afterAll(() => server.close());
 
-async function expectRefusal(response: Response, code: number, param: string | null, message: RegExp) {
+async function expectApiError(response: Response, code: number, param: string | null, message: RegExp) {
   expect({ status: response.status, body: await response.json() }).toEqual({
     status: code,
     body: { error: { code, param, type: expect.any(String), message: expect.stringMatching(message) } },
@@ -20,7 +20,7 @@ async function expectRefusal(response: Response, code: number, param: string | n
 const MANY = Array(LIMITS.sequences).fill("a");
 const image = { type: "image_url", image_url: { url: "data:," } };
 
-describe.each([false, true])("with stream %s, a true status refuses", (stream) => {
+describe.each([false, true])("with stream %s, a bad request gets its HTTP status", (stream) => {
   test.each<[string, object, RegExp]>([
     ["temperature", { temperature: -1 }, /^temperature must be a number of at least 0, not -1/],
     ["temperature", { temperature: "1" }, /^temperature must be a number, not '1'/],
@@ -58,8 +58,8 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
     ["stop", { stop: ["maxTokens", "it's topK (--k)", 1] }, /not \[ 'maxTokens', "it's topK \(--k\)", 1 \]/],
     ["max_new_tokens", { max_new_tokens: 5 }, /calls it max_tokens/],
   ])("%s on both routes (%#)", async (param, fields, message) => {
-    await expectRefusal(await server.post(CHAT, { messages: user("Hi"), stream, ...fields }), 400, param, message);
-    await expectRefusal(await server.post(COMPLETIONS, { prompt: "Hi", stream, ...fields }), 400, param, message);
+    await expectApiError(await server.post(CHAT, { messages: user("Hi"), stream, ...fields }), 400, param, message);
+    await expectApiError(await server.post(COMPLETIONS, { prompt: "Hi", stream, ...fields }), 400, param, message);
   });
 
   test.each<[string, string | null, object, RegExp]>([
@@ -98,29 +98,29 @@ describe.each([false, true])("with stream %s, a true status refuses", (stream) =
     ["/detokenize", "tokens", { tokens: Array(200_001).fill(1) }, /limit is 200000/],
     ["/detokenize", "tokens", { tokens: [-1] }, /^tokens has the token id -1/],
   ])("%s: %s (%#)", async (path, param, body, message) => {
-    await expectRefusal(await server.post(path, { stream, ...body }), 400, param, message);
+    await expectApiError(await server.post(path, { stream, ...body }), 400, param, message);
   });
 });
 
 test("an unknown model or route is a 404 that says what there is", async () => {
-  await expectRefusal(await server.post(CHAT, { model: "gpt-4", messages: user("Hi") }), 404, "model", /has "tiny"/);
-  await expectRefusal(await server.post("/v1/embeddings?key=1", {}), 404, null, /no route POST \/v1\/embeddings\. /);
-  await expectRefusal(await server.post("/chat/completions", {}), 404, null, /base URL ends in \/v1/);
-  await expectRefusal(await fetch(server.url + CHAT), 404, null, /no route GET .* Post to \/v1\/chat/);
+  await expectApiError(await server.post(CHAT, { model: "gpt-4", messages: user("Hi") }), 404, "model", /has "tiny"/);
+  await expectApiError(await server.post("/v1/embeddings?key=1", {}), 404, null, /no route POST \/v1\/embeddings\. /);
+  await expectApiError(await server.post("/chat/completions", {}), 404, null, /base URL ends in \/v1/);
+  await expectApiError(await fetch(server.url + CHAT), 404, null, /no route GET .* Post to \/v1\/chat/);
 });
 
 test("a body that is not a JSON object is refused, whatever its content type", async () => {
   const send = (body: string, type: string) => server.post(CHAT, null, { body, headers: { "content-type": type } });
-  await expectRefusal(await send("{", "application/json"), 400, null, /^The body is not JSON/);
-  await expectRefusal(
+  await expectApiError(await send("{", "application/json"), 400, null, /^The body is not JSON/);
+  await expectApiError(
     await send("[]", "application/x-www-form-urlencoded"),
     400,
     null,
     /must be a JSON object, not \[\]/,
   );
-  await expectRefusal(await send("{", "json"), 400, null, /^The body is not JSON/);
-  await expectRefusal(await send("", "application/json"), 400, null, /is missing/);
-  await expectRefusal(await fetch(`${server.url}/v1/models/%zz`), 400, null, /not a valid url/);
+  await expectApiError(await send("{", "json"), 400, null, /^The body is not JSON/);
+  await expectApiError(await send("", "application/json"), 400, null, /is missing/);
+  await expectApiError(await fetch(`${server.url}/v1/models/%zz`), 400, null, /not a valid url/);
 });
 
 test("a body may be gzipped or start with a byte order mark, and one that is not UTF-8 is refused", async () => {
@@ -130,24 +130,24 @@ test("a body may be gzipped or start with a byte order mark, and one that is not
   expect(plain.count).toBeGreaterThan(0);
   expect(await (await send(`\ufeff${json}\r\n`)).json()).toEqual(plain);
   expect(await (await send(gzipSync(json), { "content-encoding": "GZip" })).json()).toEqual(plain);
-  await expectRefusal(await send(Buffer.from(json, "latin1")), 400, null, /not UTF-8/);
-  await expectRefusal(await send(Buffer.from(`\ufeff${json}`, "utf16le")), 400, null, /not UTF-8/);
+  await expectApiError(await send(Buffer.from(json, "latin1")), 400, null, /not UTF-8/);
+  await expectApiError(await send(Buffer.from(`\ufeff${json}`, "utf16le")), 400, null, /not UTF-8/);
 });
 
 test("a body of 32 MiB is read, and a larger one is refused", async () => {
   const body = (bytes: number) => ({ body: "{}".padEnd(bytes) });
-  await expectRefusal(await server.post(CHAT, null, body(LIMITS.bodyBytes)), 400, "messages", /is missing/);
-  await expectRefusal(await server.post(CHAT, null, body(LIMITS.bodyBytes + 1)), 413, null, /limit of 32 MiB/);
+  await expectApiError(await server.post(CHAT, null, body(LIMITS.bodyBytes)), 400, "messages", /is missing/);
+  await expectApiError(await server.post(CHAT, null, body(LIMITS.bodyBytes + 1)), 413, null, /limit of 32 MiB/);
 });
 
 test("a body of too many objects is refused unparsed", async () => {
   const send = (arrays: number) => server.post(CHAT, null, { body: "[".repeat(arrays) });
-  await expectRefusal(await send(LIMITS.bodyStructure), 400, null, /not JSON/);
-  await expectRefusal(await send(LIMITS.bodyStructure + 1), 413, null, /more than 500000/);
+  await expectApiError(await send(LIMITS.bodyStructure), 400, null, /not JSON/);
+  await expectApiError(await send(LIMITS.bodyStructure + 1), 413, null, /more than 500000/);
 });
 
 test("a body may nest 64 deep, and no deeper", async () => {
   const send = (depth: number) => server.post(CHAT, null, { body: "[".repeat(depth) + "]".repeat(depth) });
-  await expectRefusal(await send(64), 400, null, /must be a JSON object/);
-  await expectRefusal(await send(65), 400, null, /nest more than 64 deep/);
+  await expectApiError(await send(64), 400, null, /must be a JSON object/);
+  await expectApiError(await send(65), 400, null, /nest more than 64 deep/);
 });

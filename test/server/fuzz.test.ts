@@ -21,10 +21,10 @@ afterAll(async () => {
   await server.close();
 });
 
-/** The words of a fault in the server, or of a library that was handed the bad input. */
+/** Matches the message of an internal fault, or of a library that was given the bad input. */
 const UNCLEAR = /Cannot (read|destructure|convert)|is not (a function|iterable)|call stack|out of range|wire type/;
 
-async function expectAnswerOrRefusal(path: string, init: RequestInit): Promise<void> {
+async function expectSuccessOrApiError(path: string, init: RequestInit): Promise<void> {
   const response = await server.post(path, undefined, init);
   const text = await response.text();
   expect([200, 400, 404], text).toContain(response.status);
@@ -62,7 +62,7 @@ test.each<[string, object, string[]]>([
     damagedBytes(Buffer.from(JSON.stringify(body))),
   );
   await fc.assert(
-    fc.asyncProperty(bodies, (body) => expectAnswerOrRefusal(path, { body })),
+    fc.asyncProperty(bodies, (body) => expectSuccessOrApiError(path, { body })),
     campaign(50),
   );
 });
@@ -80,7 +80,7 @@ test("Triton's binary extension answers or refuses damaged JSON, raw tensors and
     fc.tuple(fc.constant(head), fc.constant(raw), fc.integer({ min: -1000, max: 100 })),
   );
   const property = fc.asyncProperty(parts, ([head, raw, slip]) =>
-    expectAnswerOrRefusal("/v2/models/ensemble/infer", {
+    expectSuccessOrApiError("/v2/models/ensemble/infer", {
       body: Buffer.concat([Buffer.from(head), raw]),
       headers: { "inference-header-content-length": `${Buffer.byteLength(head) + slip}` },
     }),

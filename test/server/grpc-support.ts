@@ -30,7 +30,7 @@ export function grpcClient(server, headers = {}) {
   };
 }
 
-/** All that a call gives from now on, and how it ends. */
+/** Collects a call's remaining messages and its final status. */
 export async function heard(call) {
   const messages = [];
   call.on("data", (message) => messages.push(message));
@@ -40,7 +40,7 @@ export async function heard(call) {
   return { messages, code: status.code, details: status.details };
 }
 
-const datatypeOf = (value) =>
+const inferDatatype = (value) =>
   typeof value === "string"
     ? "BYTES"
     : typeof value === "boolean"
@@ -53,7 +53,7 @@ const datatypeOf = (value) =>
 export function inferRequest(values, rest = {}) {
   const inputs = Object.entries(values).map(([name, value]) => {
     const rows = Array.isArray(value?.[0]) ? value : [[value].flat()];
-    return { name, datatype: datatypeOf(rows[0][0]), shape: [rows.length, rows[0].length], data: rows.flat() };
+    return { name, datatype: inferDatatype(rows[0][0]), shape: [rows.length, rows[0].length], data: rows.flat() };
   });
   return { model_name: "ensemble", inputs, raw_input_contents: inputs.map(encodeElements), ...rest };
 }

@@ -22,8 +22,8 @@ const BODIES = {
 };
 const ROUTES = Object.keys(BODIES);
 
-/** The status, and the words where that protocol's clients look for them. */
-async function refusalAt(path, pending) {
+/** The status, and the error message from the place where that protocol's clients read it. */
+async function readError(path, pending) {
   const response = await pending;
   return [response.status, (await response.json())[path.startsWith("/mii") ? "message" : "error"]];
 }
@@ -72,7 +72,7 @@ test("leaving any HTTP route ends its request", async () => {
 /** Every response repeats its request's id, so a few of these fill a connection. */
 const LONG_ID = "-1".padEnd(20_000);
 
-/** The library holds back the server only once it has begun to read, and takes 16 messages first. */
+/** grpc-js applies backpressure only once the client has begun to read, and buffers 16 messages first. */
 function stalled(call) {
   call.read(0);
   return call;
@@ -122,7 +122,7 @@ test("a key guards everything but health, on both wires", async () => {
     }
     expect(await client.ask("ServerReady")).toEqual({ ready: true });
     for (const path of ROUTES) {
-      expect(await refusalAt(path, server.post(path, {}, { headers }))).toEqual([
+      expect(await readError(path, server.post(path, {}, { headers }))).toEqual([
         401,
         expect.stringContaining("API key"),
       ]);
@@ -153,7 +153,7 @@ test("a full queue and a message past the limit are refused at once", async () =
   await expect(other.ask("GeneratorReply", mii(1))).rejects.toMatchObject({ code: status.RESOURCE_EXHAUSTED });
   for (const path of ROUTES) {
     const pending = server.post(path, BODIES[path](1));
-    expect(await refusalAt(path, pending)).toEqual([429, expect.stringContaining("queue of 1 is full")]);
+    expect(await readError(path, pending)).toEqual([429, expect.stringContaining("queue of 1 is full")]);
     expect((await pending).headers.get("retry-after")).toBe("1");
   }
   for (const path of ROUTES.slice(-2)) {
@@ -161,7 +161,7 @@ test("a full queue and a message past the limit are refused at once", async () =
     declared.flushHeaders();
     const [response] = await once(declared, "response");
     const pending = new Response(Buffer.concat(await response.toArray()), { status: response.statusCode });
-    expect(await refusalAt(path, pending)).toEqual([413, expect.stringContaining("32 MiB")]);
+    expect(await readError(path, pending)).toEqual([413, expect.stringContaining("32 MiB")]);
     declared.destroy();
   }
   const { messages } = await heard(tritonStream(grpcClient(server), triton(1)).end());
@@ -192,7 +192,7 @@ test("draining finishes what is open, refuses what is new, and closes streams th
   await eventually(async () => expect(await client.ask("ServerReady")).toEqual({ ready: false }));
   await expect(client.ask("GeneratorReply", mii(1))).rejects.toMatchObject({ code: status.UNAVAILABLE });
   for (const path of ROUTES) {
-    expect(await refusalAt(path, server.post(path, BODIES[path](1)))).toEqual([503, "The server is shutting down."]);
+    expect(await readError(path, server.post(path, BODIES[path](1)))).toEqual([503, "The server is shutting down."]);
   }
   const logged = server.logs.length;
   expect(await (await fetch(`${server.url}/healthz`)).json()).toEqual({ message: "The server is shutting down." });
@@ -240,7 +240,7 @@ test("a busy port is reported with its flag", async () => {
   await expect(scriptedGrpcServer({ grpcPort: busy.address().port })).rejects.toThrow(/port is in use.*--grpc-port/);
 });
 
-test("Triton's max_tokens, and not the session, decides whether log-probabilities pass their limit", async () => {
+test("Triton's max_tokens, and not the context length, decides whether log-probabilities pass their limit", async () => {
   const client = grpcClient(await scriptedGrpcServer());
   const ask = (max_tokens) =>
     client.ask("ModelInfer", inferRequest({ text_input: Array(4).fill(["1"]), max_tokens, return_log_probs: true }));
@@ -248,9 +248,9 @@ test("Triton's max_tokens, and not the session, decides whether log-probabilitie
   await expect(ask(ENDLESS)).rejects.toThrow(/return_log_probs could come to 1600000 values.*Lower max_tokens/);
 });
 
-test("a base URL that ends in a slash leaves refusals in their protocol's shape", async () => {
+test("a base URL that ends in a slash still gets errors in its protocol's format", async () => {
   const server = await scriptedGrpcServer();
   for (const path of ROUTES) {
-    expect(await refusalAt(path, server.post(`/${path}`, {}))).toEqual([400, expect.any(String)]);
+    expect(await readError(path, server.post(`/${path}`, {}))).toEqual([400, expect.any(String)]);
   }
 });

@@ -18,13 +18,13 @@ async function answer(path: string, body: object) {
   return JSON.parse(text);
 }
 
-async function chunksOf(path: string, body: object) {
+async function readChunks(path: string, body: object) {
   const events = await eventsOf(await server.post(path, { ...body, stream: true }));
   expect(events.pop()).toBe("[DONE]");
   return events;
 }
 
-const textOf = (choice) => choice.text ?? (choice.message ?? choice.delta).content;
+const readText = (choice) => choice.text ?? (choice.message ?? choice.delta).content;
 const completed = async (body: object) => (await answer(COMPLETIONS, body)).choices[0].text;
 const GREEDY = { temperature: 0, max_tokens: 12, ignore_eos: true };
 const inProcess = async (prompt, settings = {}) =>
@@ -57,8 +57,8 @@ describe("chat", () => {
 
   test("streams a chunk a token: the role on the first, the finish on the last, then usage if asked", async () => {
     const body = { ...GREEDY, max_tokens: 3, messages: user("Hi") };
-    expect(await chunksOf(CHAT, body)).toHaveLength(3);
-    const chunks = await chunksOf(CHAT, { ...body, stream_options: { include_usage: true } });
+    expect(await readChunks(CHAT, body)).toHaveLength(3);
+    const chunks = await readChunks(CHAT, { ...body, stream_options: { include_usage: true } });
     expect(new Set(chunks.map(({ id, object }) => `${id} ${object}`))).toEqual(
       new Set([`${chunks[0].id} chat.completion.chunk`]),
     );
@@ -71,7 +71,7 @@ describe("chat", () => {
       [undefined, undefined, 3],
     ]);
     expect(chunks.slice(0, 3).map(({ usage }) => usage)).toEqual([null, null, null]);
-    const always = await chunksOf(CHAT, {
+    const always = await readChunks(CHAT, {
       ...body,
       stream_options: { include_usage: true, continuous_usage_stats: true },
     });
@@ -90,13 +90,13 @@ describe("chat", () => {
     expect(prompt_token_ids).toEqual([...(await server.engine.tokenizer.encodeChat(plain))]);
   });
 
-  test("takes a bare string as a raw prompt, and nulls and idle values as unset", async () => {
+  test("takes a bare string as a raw prompt, and nulls and neutral values as unset", async () => {
     const nulls = Object.fromEntries(
       ["max_completion_tokens", "stream_options", "tools", "seed"].map((f) => [f, null]),
     );
     const idle = { stop: false, session_id: -1, top_k: -1, tool_choice: "auto", response_format: { type: "text" } };
     const { choices } = await answer(CHAT, { ...GREEDY, ...nulls, ...idle, kwargs: {}, messages: "Hello" });
-    expect(textOf(choices[0])).toBe((await inProcess("Hello")).text);
+    expect(readText(choices[0])).toBe((await inProcess("Hello")).text);
   });
 
   test("passes variables to the template", async () => {
@@ -179,7 +179,7 @@ describe("completions", () => {
 
   test("differ among n choices, and repeat for a seed, of 64 bits too", async () => {
     const texts = async (seed?: number) =>
-      (await answer(COMPLETIONS, { prompt: "Hi", n: 4, seed, ignore_eos: true })).choices.map(textOf);
+      (await answer(COMPLETIONS, { prompt: "Hi", n: 4, seed, ignore_eos: true })).choices.map(readText);
     const seeded = await texts(2 ** 63);
     expect(new Set(seeded).size).toBe(4);
     expect(await texts(2 ** 63)).toEqual(seeded);
@@ -190,8 +190,8 @@ describe("completions", () => {
     const tokenIds = [...(await server.engine.tokenizer.encode("Héllo", { addSpecialTokens: false }))];
     const expected = `Héllo${(await inProcess({ tokenIds })).text}`;
     expect(await completed({ ...GREEDY, prompt: tokenIds, echo: true })).toBe(expected);
-    const chunks = await chunksOf(COMPLETIONS, { ...GREEDY, prompt: "Héllo", echo: true, add_special_tokens: false });
-    expect(chunks.map(({ choices }) => textOf(choices[0])).join("")).toBe(expected);
+    const chunks = await readChunks(COMPLETIONS, { ...GREEDY, prompt: "Héllo", echo: true, add_special_tokens: false });
+    expect(chunks.map(({ choices }) => readText(choices[0])).join("")).toBe(expected);
   });
 
   test("report log-probabilities with offsets, the chosen token always among the likeliest", async () => {
@@ -201,7 +201,7 @@ describe("completions", () => {
     expect([tokens, text_offset]).toEqual([Array(3).fill(" the"), [0, 4, 8]]);
     expect(top_logprobs.map((top) => top[" the"])).toEqual(token_logprobs);
     expect(Object.keys(top_logprobs[0])).toHaveLength(3);
-    expect((await chunksOf(COMPLETIONS, body)).flatMap(({ choices }) => choices[0].logprobs.text_offset)).toEqual([
+    expect((await readChunks(COMPLETIONS, body)).flatMap(({ choices }) => choices[0].logprobs.text_offset)).toEqual([
       0, 4, 8,
     ]);
   });
@@ -227,15 +227,15 @@ test("streamed text, joined, is the plain reply: no broken character, and no par
       max_tokens: 60,
       ignore_eos: true,
     };
-    const unstopped = textOf((await answer(path, body)).choices[0]);
+    const unstopped = readText((await answer(path, body)).choices[0]);
     const stop = [...unstopped].slice(at, at + 5).join("");
     const { choices } = await answer(path, { ...body, stop: [stop, ""] });
-    expect(textOf(choices[0])).toBe(unstopped.slice(0, unstopped.indexOf(stop)));
+    expect(readText(choices[0])).toBe(unstopped.slice(0, unstopped.indexOf(stop)));
 
-    const pieces = (await chunksOf(path, { ...body, stop })).flatMap((chunk) => chunk.choices);
+    const pieces = (await readChunks(path, { ...body, stop })).flatMap((chunk) => chunk.choices);
     for (const choice of choices) {
       const own = pieces.filter(({ index }) => index === choice.index);
-      expect(own.map(textOf).join("")).toBe(textOf(choice));
+      expect(own.map(readText).join("")).toBe(readText(choice));
       expect(own.map((piece) => piece.finish_reason).filter(Boolean)).toEqual([choice.finish_reason]);
     }
   });

@@ -61,7 +61,7 @@ describe("a client that leaves frees its place", () => {
     ["prefill", true],
     ["decode", false],
     ["decode", true],
-  ])("within two steps of the engine hearing of it, during %s, with overlap %s", async (stage, overlap) => {
+  ])("within two steps of the abort reaching the worker, during %s, with overlap %s", async (stage, overlap) => {
     const server = await scripted({}, { overlap });
     const { engine } = server;
     const addRequest = engine.addRequest.bind(engine);

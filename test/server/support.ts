@@ -42,7 +42,7 @@ export async function serverOver(engine: Engine, options: Partial<ServerOptions>
   };
 }
 
-/** A server over the real engine and the smallest model. `pipe` gives the answers to expect. */
+/** A server over the real engine and the smallest model. `pipe` gives the expected outputs. */
 export async function tinyServer(options: Partial<ServerOptions> = {}, engineOptions: PipelineOptions = {}) {
   const tiny = await tinyEngine(engineOptions);
   const server = await serverOver(tiny.engine, options);

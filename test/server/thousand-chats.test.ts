@@ -25,7 +25,7 @@ function planClients(): Plan[] {
   }));
 }
 
-function choicesOf(body: string, stream: boolean) {
+function parseChoices(body: string, stream: boolean) {
   if (!stream) return JSON.parse(body).choices;
   const events = body.split("\n\n").slice(0, -1);
   expect(events.pop()).toBe("data: [DONE]");
@@ -77,7 +77,7 @@ test("1,000 parallel chats on a small cache: each client that stays gets its ans
     if (leaves !== "never") continue;
     const outcome = outcomes[index];
     if (outcome.status === "rejected") throw outcome.reason;
-    const choices = choicesOf(outcome.value, stream);
+    const choices = parseChoices(outcome.value, stream);
     expect(choices.map((choice) => choice.finish_reason).filter(Boolean)).toEqual([expected[index].finishReason]);
     expect(choices.map(({ delta, message }) => (delta ?? message).content).join("")).toBe(expected[index].text);
   }

@@ -20,10 +20,14 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
     .option("--tokenizer <model>", "take the tokenizer from another folder or hub id")
     .option("--dummy-weights", "random weights in the model's shape; needs only config.json")
     .option("--max-batch-size <n>", `sequences that run at once (default: ${defaultBatchSize})`, integer(1))
-    .option("--session-len <n>", "limit on prompt plus output (default: 4096, or the model's if lower)", integer(1))
+    .option(
+      "--session-len <n>",
+      "context length: prompt plus output (default: 4096, or the model's if lower)",
+      integer(1),
+    )
     .option(
       "--rope-scaling-factor <factor>",
-      "dynamic NTK, for a session past the model's limit (default: 0, as its config says)",
+      "dynamic NTK RoPE scaling, for a context past the model's limit (default: 0, as its config says)",
       numberWhere("0, or a number of at least 1", (factor) => factor === 0 || factor >= 1),
     )
     .option(
@@ -39,19 +43,19 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
     .option("--cache-block-seq-len <n>", "tokens in a cache block (default: 32)", blockLength)
     .option(
       "--prefix-cache-tokens <n>",
-      "most tokens kept for prefix hits; 0 for none (default: 4096, or the session length if higher; on a GPU, all)",
+      "most tokens kept for prefix hits; 0 for none (default: 4096, or the context length if higher; on a GPU, all)",
       integer(0),
     )
     .option(
       "--num-tokens-per-iter <n>",
-      "most tokens in a step (default: the decodes plus 256; on a GPU, 8192)",
+      "token budget of a step, for chunked prefill (default: the decodes plus 256; on a GPU, 8192)",
       integer(1),
     )
     .option("--max-prefill-iters <n>", "most steps that a prompt may take (default: no limit)", integer(1))
-    .option("--tp <n>", "split the model among so many GPUs, or groups of threads (default: 1)", integer(1))
+    .option("--tp <n>", "tensor-parallel size: GPUs, or groups of CPU threads (default: 1)", integer(1))
     .option(
       "--quant-policy <bits>",
-      "keep the cache in 8 or 4 bits (default: 0, in floats)",
+      "quantize the KV cache to 8 or 4 bits (default: 0, in floats)",
       numberWhere("0, 4 or 8", (bits) => [0, 4, 8].includes(bits)),
     )
     .option(
@@ -60,7 +64,7 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
       oneOf(Object.keys(DTYPE_FORMATS)),
     )
     .option("--model-format <name>", "hf, awq or gptq (default: what the config says)", oneOf(["hf", "awq", "gptq"]))
-    .option("--quantize <format>", "int8: round the weights to 8 bits as they load", oneOf(["int8"]));
+    .option("--quantize <format>", "int8: quantize the weights to 8 bits as they load", oneOf(["int8"]));
 }
 
 function parseBackend({ backend }: EngineFlags): PipelineOptions["backend"] {

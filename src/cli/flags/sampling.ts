@@ -5,7 +5,7 @@ import { integer, numberWhere, positiveShare } from "./values.ts";
 
 export type SamplingFlags = Required<Pick<GenerationSettings, "temperature" | "topK" | "topP">>;
 
-/** As in lmdeploy's profile script. A server has its own defaults. */
+/** The defaults of lmdeploy's profile script. They apply to the local engine only, since a server has its own. */
 export const ENGINE_SAMPLING: SamplingFlags = { temperature: 0.8, topK: 1, topP: 0.8 };
 
 export function addSamplingFlags(command: Command, defaults: Partial<SamplingFlags>): void {
@@ -17,7 +17,10 @@ export function addSamplingFlags(command: Command, defaults: Partial<SamplingFla
     .option("--top-p <p>", "draw from the likeliest tokens that sum to p", positiveShare, defaults.topP);
 }
 
-/** Warns of the sampling flags, these and `others`, that were given but that greedy decoding makes idle. */
+/**
+ * Warns of each sampling flag that was given but has no effect under greedy decoding. `others` are further flags to
+ * check.
+ */
 export function warnOfUnusedSampling(command: Command, ...others: (keyof GenerationSettings)[]): void {
   const names = ["temperature", "topK", "topP", ...others];
   const { temperature, topK } = command.opts<SamplingFlags>();

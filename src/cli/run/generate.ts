@@ -176,7 +176,7 @@ function buildPrompts(texts: string[], { tokenizer }: Engine, raw: boolean | und
     log.warn("The model has no chat template, so it continues each prompt as plain text, as with --raw.");
     return texts;
   }
-  // The template would hide that a prompt is empty.
+  // An empty prompt skips the template, so that the engine still reports it as empty.
   return texts.map((content) => (content === "" ? content : { messages: [{ role: "user", content }] }));
 }
 

@@ -42,7 +42,7 @@ async function serve(engine: Engine, modelName: string, flags: ServeFlags): Prom
 
   const failure = await server.stopped;
   const status = failure ? EXIT.failed : second.aborted ? EXIT.interrupted : EXIT.done;
-  // Neither a stuck thread nor a log that nobody reads may keep the process alive.
+  // Force the exit, because a stuck thread or an unread log would keep the process alive.
   setTimeout(() => exitWithoutWaiting(status), EXIT_TIMEOUT_MS).unref();
   if (failure) process.once("exit", () => exitWithoutWaiting(status));
   return status;

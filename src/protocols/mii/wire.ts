@@ -2,13 +2,13 @@ import { InputError } from "../../errors.ts";
 import { isObject } from "../../json.ts";
 import { decodeText } from "../text.ts";
 
-/** The finish reason of every message of a stream but the last. */
+/** The finish reason in every message of a stream except the last. */
 export const UNFINISHED = "none";
 
-/** What MII adds to a model's name, for a deployment that has none of its own. */
+/** MII's default deployment name is the model's name plus this suffix. */
 export const DEFAULT_SUFFIX = "-mii-deployment";
 
-/** One prompt's answer over REST. */
+/** One prompt's completion in the REST API. */
 export interface RestReply {
   generated_text: string;
   prompt_length: number;
@@ -16,7 +16,7 @@ export interface RestReply {
   finish_reason: string;
 }
 
-/** Exactly one is set. There is no form for a list or a null. */
+/** Exactly one field is set. MII cannot encode a list or a null. */
 export interface Value {
   svalue?: Buffer;
   ivalue?: number;
@@ -32,7 +32,7 @@ export interface GrpcRequest {
 }
 
 export interface GrpcReply {
-  /** The text; on a stream, what is new of it. */
+  /** The generated text. On a stream, only the new text. */
   response: string;
   finish_reason: string;
   prompt_tokens: number;

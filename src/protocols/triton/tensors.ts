@@ -15,14 +15,14 @@ export interface Tensor extends TensorHeader {
   data: Element[];
 }
 
-/** Its elements are in `contents`, or else in the message's raw contents. */
+/** A tensor in a gRPC message. Its elements are in `contents`, or else in the message's raw contents. */
 export interface WireTensor extends TensorHeader {
   contents?: Record<string, (Buffer | number | boolean)[]> | null;
 }
 
 interface FixedType {
   width: number;
-  /** Its field of `contents`. */
+  /** The field of `contents` that holds this datatype. */
   field: string;
   accepts(value: Element): boolean;
   read(bytes: Buffer, at: number): Element;
@@ -71,7 +71,7 @@ function readHalf(bytes: Buffer, at: number): number {
   return bits >> 15 ? -size : size;
 }
 
-/** It has no field of `contents`, and is only ever received. */
+/** FP16 has no field in `contents`. It is only received, never sent. */
 const FP16: FixedType = { width: 2, field: "raw contents", accepts: () => false, read: readHalf, write() {} };
 
 const FIXED_TYPES = new Map<string, FixedType>([
@@ -85,7 +85,7 @@ const FIXED_TYPES = new Map<string, FixedType>([
   ]),
 ]);
 
-/** Each BYTES element follows its length. */
+/** Each BYTES element has a length prefix of this size. */
 const LENGTH_BYTES = 4;
 
 function fixedType({ name, datatype }: TensorHeader): FixedType {
@@ -110,7 +110,7 @@ export function sizeMismatch(tensor: TensorHeader, found: string): InputError {
   );
 }
 
-/** The raw form: little-endian and unpadded. */
+/** Encodes a tensor's raw contents: little-endian, with no padding. */
 export function encodeElements(tensor: Tensor): Buffer {
   const { name, datatype, data } = tensor;
   const refuse = (value: Element) =>
@@ -159,12 +159,12 @@ function decodeTyped(tensor: WireTensor): Element[] {
   return values.map((value) => (typeof value === "object" ? decodeText(tensor.name, value) : value));
 }
 
-/** A tensor whose elements are decoded only if they are wanted, and only after its size has been looked at. */
+/** A tensor that is decoded on demand, so that the caller can check its size first. */
 export interface LazyTensor extends TensorHeader {
   read(): Element[];
 }
 
-/** The tensors of a request or a response, whose `raw` contents are one for each tensor, or none. */
+/** Reads the tensors of a request or a response. `raw` has one buffer per tensor, or is empty. */
 export function readTensors(tensors: WireTensor[], raw: Buffer[]): LazyTensor[] {
   if (raw.length > 0 && raw.length !== tensors.length) {
     throw new InputError(

@@ -2,7 +2,7 @@ import type { TensorHeader, WireTensor } from "./tensors.ts";
 
 /** The parameter that marks a request's last response on a stream. */
 export const FINAL_RESPONSE = "triton_final_response";
-/** Asks for that mark even where it needs a response of its own, with no outputs. */
+/** Asks the server to send the final flag even if that takes an extra response with no outputs. */
 export const EMPTY_FINAL_RESPONSE = "triton_enable_empty_final_response";
 
 export interface ServerMetadata {
@@ -13,7 +13,7 @@ export interface ServerMetadata {
 
 export interface ModelRef {
   name: string;
-  /** Empty for the server's choice. */
+  /** Empty to let the server choose. */
   version: string;
 }
 
@@ -50,11 +50,11 @@ export interface ModelConfig {
   input: ConfiguredTensor[];
   output: ConfiguredTensor[];
   ensemble_scheduling?: { step: { model_name: string }[] } | null;
-  /** Only a decoupled model can answer a request more than once. */
+  /** Only a decoupled model can send several responses to one request. */
   model_transaction_policy?: { decoupled: boolean } | null;
 }
 
-/** Exactly one is set. */
+/** Exactly one field is set. */
 export interface Parameter {
   bool_param?: boolean;
   int64_param?: number;
@@ -76,7 +76,7 @@ interface Envelope {
 
 export interface InferRequest extends Envelope {
   inputs: (WireTensor & Parameterised)[];
-  /** None means all. */
+  /** An empty list asks for all outputs. */
   outputs: ({ name: string } & Parameterised)[];
   raw_input_contents: Buffer[];
 }

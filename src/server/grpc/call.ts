@@ -17,9 +17,9 @@ export interface GrpcProtocol {
   definition: ServiceDefinition;
   /** The calls that need no API key, such as health checks. */
   noAuth: readonly string[];
-  /** The number of the field that holds a request's text. */
+  /** The protobuf field number that holds a request's text. */
   bulkField: number;
-  /** `closing` fires once the service has drained. Streams that are still open must then end. */
+  /** `closing` fires once the service has drained. The handlers must then end any streams that are still open. */
   handlers(service: Service, closing: AbortSignal): UntypedServiceImplementation;
 }
 
@@ -40,14 +40,14 @@ const CODES: Record<ApiErrorKind, status> = {
   unavailable: status.UNAVAILABLE,
 };
 
-/** A status travels in a header. Clients drop those past 8 KB, and a character can take 9 bytes there. */
+/** A gRPC status is sent in a header. Clients drop headers above 8 KB, and an encoded character can take 9 bytes. */
 const MAX_DETAILS_LENGTH = 800;
 
-/** Logs and counts the apiError, and gives its status. */
+/** Logs and counts the error, and gives its gRPC status. */
 export function toGrpcStatus(service: Service, caller: Pick<Caller, "protocol" | "id">, error: unknown) {
   const apiError = toApiError(error);
   service.recordError(caller, apiError);
-  // Through a buffer, since half a character cannot be encoded.
+  // The cut may split a surrogate pair, which gRPC cannot encode. The round trip through a buffer replaces it.
   return { code: CODES[apiError.kind], details: Buffer.from(apiError.message.slice(0, MAX_DETAILS_LENGTH)).toString() };
 }
 
@@ -76,7 +76,10 @@ export function unary<Request, Response>(
   };
 }
 
-/** Gives a `send` that resolves when the client has drained for more, or has disconnected. Any number of requests may share it. */
+/**
+ * Creates a `send` that resolves once the client has room for more, or has disconnected. Concurrent requests may share
+ * it.
+ */
 export function createSender<Message>(call: Writable, disconnected: AbortSignal): (message: Message) => Promise<void> {
   let drained: Promise<void> | undefined;
   const clear = () => {

@@ -24,12 +24,12 @@ const CALLS = new Map(
   ),
 );
 
-/** Each tensor or setting takes 2 bytes at least, so this lets through as many parts as a JSON body may have. */
+/** A tensor or setting takes at least 2 bytes, so this allows as many parts as a JSON body may have. */
 const MAX_STRUCTURE_BYTES = 2 * LIMITS.bodyStructure;
 
 /**
- * Decoding millions of parts would pause every stream, so a message may be long only in its `bulkField`, whose entries
- * are plain bytes.
+ * Decoding millions of parts would stall every stream. A message may therefore be large only in its `bulkField`, whose
+ * entries are plain bytes.
  */
 function findSizeError(message: Buffer, bulkField: number): ApiError | undefined {
   if (message.length <= MAX_STRUCTURE_BYTES) return undefined;
@@ -48,7 +48,7 @@ function findSizeError(message: Buffer, bulkField: number): ApiError | undefined
   );
 }
 
-/** A message that is malformed, or would cost too much to decode, becomes a `ApiError` for `createInterceptor` to send. */
+/** A message that is malformed or too costly to decode becomes an `ApiError`, which the interceptor sends. */
 function withCheckedDecoding({ definition, bulkField }: GrpcProtocol): ServiceDefinition {
   return Object.fromEntries(
     Object.entries(definition).map(([call, method]) => {
@@ -56,7 +56,7 @@ function withCheckedDecoding({ definition, bulkField }: GrpcProtocol): ServiceDe
         try {
           return findSizeError(bytes, bulkField) ?? method.requestDeserialize(bytes);
         } catch {
-          // The library's words are of offsets and wire types.
+          // protobufjs's own message is about offsets and wire types, which would not help the client.
           return new ApiError("invalid", `The message is not a request of ${call}. Check the client's .proto file.`);
         }
       };
@@ -65,7 +65,7 @@ function withCheckedDecoding({ definition, bulkField }: GrpcProtocol): ServiceDe
   );
 }
 
-/** Checks the key before any message is read. */
+/** Checks the API key before any message is read. */
 function createInterceptor(service: Service): ServerInterceptor {
   return ({ path }, call) => {
     const { protocol = "", noAuth = false } = CALLS.get(path) ?? {};
@@ -91,7 +91,7 @@ export async function listenGrpc(service: Service, host: string, port: number): 
   const grpc = new Server({
     interceptors: [createInterceptor(service)],
     "grpc.max_receive_message_length": LIMITS.bodyBytes,
-    // Finds the clients that vanished without a word.
+    // Keep-alive pings detect clients that vanished without closing their connection.
     "grpc.keepalive_time_ms": LIMITS.clientTimeoutMs,
     "grpc.enable_channelz": 0,
   });
@@ -99,7 +99,7 @@ export async function listenGrpc(service: Service, host: string, port: number): 
   for (const protocol of PROTOCOLS)
     grpc.addService(withCheckedDecoding(protocol), protocol.handlers(service, closing.signal));
 
-  // The library's own listener has no setting for its backlog.
+  // grpc-js's own listener has no backlog setting.
   const injector = grpc.createConnectionInjector(ServerCredentials.createInsecure());
   const sockets = new Set<Socket>();
   const server = createServer((socket) => {

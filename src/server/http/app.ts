@@ -18,7 +18,7 @@ function fromHttpError(error: unknown): ApiError {
   return statusCode < 500 ? new ApiError("invalid", messageOf(error)) : toApiError(error);
 }
 
-/** What probes, routers and dashboards read. They poll, so none of it is logged. */
+/** Routes for health probes, routers and dashboards. They are polled, so their requests are not logged. */
 function addMonitoringRoutes(app: FastifyInstance, service: Service): void {
   app.get("/health", NO_AUTH, (_, reply) => {
     const reason = service.notReadyReason;
@@ -32,7 +32,7 @@ function addMonitoringRoutes(app: FastifyInstance, service: Service): void {
   app.get("/version", NO_AUTH, async () => ({ version: service.version }));
 }
 
-/** `protocols` are in the order in which their paths are tried, and the last takes every other path. */
+/** A path belongs to the first of `protocols` that matches it, or else to the last. */
 export function buildApp(
   service: Service,
   protocols: readonly HttpProtocol[],
@@ -55,7 +55,7 @@ export function buildApp(
   const app = fastify({
     bodyLimit: LIMITS.bodyBytes,
     requestTimeout: LIMITS.clientTimeoutMs,
-    // The service refuses latecomers itself, in their protocol's shape.
+    // The service rejects requests during shutdown itself, in their protocol's error format.
     return503OnClosing: false,
     forceCloseConnections: false,
     routerOptions: { ignoreTrailingSlash: true, ignoreDuplicateSlashes: true, maxParamLength: 1024 },
@@ -79,10 +79,10 @@ export function buildApp(
     throw new ApiError("not-found", `There is no route ${method} ${url.split("?")[0]}. ${protocolAt(url).directions}`);
   });
 
-  // After CORS, so that a preflight needs no key, and before the body is read.
+  // This hook runs after CORS, so a preflight needs no key, and before the body is read.
   app.addHook("preParsing", (request, reply, payload, done) => {
     reply.header("x-request-id", request.id);
-    // A body is JSON whatever its type says: curl -d sends it as a form.
+    // Treat every body as JSON, because curl -d labels it as a form.
     delete request.headers["content-type"];
     if (!request.routeOptions.config.noAuth) service.authorize(request.headers.authorization);
     done(null, payload);

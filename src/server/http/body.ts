@@ -10,7 +10,7 @@ const utf8 = new TextDecoder("utf-8", { fatal: true });
 export const bodyTooLarge = () =>
   new ApiError("too-large", `The body is above the limit of ${LIMITS.bodyBytes / 2 ** 20} MiB.`);
 
-/** A body's bytes, with its Content-Encoding undone. */
+/** Decompresses a body according to its Content-Encoding. */
 export async function decompress(headers: IncomingHttpHeaders, sent: Buffer): Promise<Buffer> {
   if (!["gzip", "deflate"].includes(headers["content-encoding"]?.toLowerCase() ?? "")) return sent;
   try {

@@ -8,7 +8,7 @@ import { closeSignal } from "./protocol.ts";
 const HEADERS = {
   "content-type": "text/event-stream; charset=utf-8",
   "cache-control": "no-cache",
-  // Or nginx would hold the stream back.
+  // Without this, nginx buffers the stream.
   "x-accel-buffering": "no",
 };
 
@@ -17,17 +17,17 @@ export function dataEvent(value: unknown): string {
 }
 
 export interface EventFormat<Item> {
-  /** The events of one item, joined. It may be empty. */
+  /** The events for one item, as one string. It may be empty. */
   events(item: Item): string;
-  /** What follows the last item of a stream that went well. */
+  /** The events after the last item of a successful stream. */
   end?(): string;
-  /** What ends a stream that fails after its status has been sent. */
+  /** The events that end a stream which fails after its HTTP status has been sent. */
   failure(apiError: ApiError): string;
 }
 
 /**
- * Answers with server-sent events. Nothing is sent before the first event, so an earlier failure is thrown and gets a
- * true status. The next item is taken only when the client has room for it.
+ * Responds with server-sent events. Headers are sent with the first event, so an earlier failure is thrown and gets its
+ * proper HTTP status. For backpressure, the next item is taken only when the socket has room.
  */
 export async function sendEvents<Item>(
   reply: FastifyReply,
@@ -51,7 +51,7 @@ export async function sendEvents<Item>(
       const events = format.events(item);
       if (events === "") continue;
       begin();
-      // One write for each turn of the event loop, so that a server that falls behind its engine makes fewer system calls.
+      // Write once per turn of the event loop, so that a server that lags behind its engine makes fewer system calls.
       if (unwritten === "") setImmediate(flush);
       unwritten += events;
       if (unwritten.length >= response.writableHighWaterMark) flush();

@@ -21,12 +21,12 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
   });
 
   await app.ready();
-  // Fastify's own listen would serve a name's second address from a server that is out of our reach.
+  // If a host name has two addresses, Fastify's listen starts a second server, which this code could not drain.
   const bound = await listen(server, host, port, "--port");
   return {
     url: `http://${hostAndPort(host, bound.port)}`,
     async close() {
-      // Node's close would cut off a reply that is ended and not yet sent.
+      // Node's close would cut off a response that has ended but is still being sent.
       await new Promise<void>((resolve) => {
         onAllSent = resolve;
         if (unsent.size === 0) resolve();

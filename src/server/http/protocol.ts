@@ -13,12 +13,12 @@ declare module "fastify" {
 /** The options of a route that needs no API key, such as a health check. Every other route needs one. */
 export const NO_AUTH = { config: { noAuth: true } };
 
-/** A family of routes. Bodies arrive parsed as JSON, and whatever a route throws is sent as `errorBody`. */
+/** The routes of one API. Bodies arrive parsed as JSON, and whatever a route throws is formatted by `errorBody`. */
 export interface HttpProtocol {
   name: string;
-  /** The paths, known or not, that are refused in this protocol's shape. */
+  /** The paths, including unknown ones, whose errors use this protocol's format. */
   paths: RegExp;
-  /** Tells a client that asked for an unknown one where to go. */
+  /** The hint in the error for an unknown path. */
   directions: string;
   errorBody(apiError: ApiError): unknown;
   addRoutes(app: FastifyInstance, service: Service): void;
@@ -26,7 +26,10 @@ export interface HttpProtocol {
 
 const closings = new WeakMap<Socket, AbortSignal>();
 
-/** One signal serves all the requests of a connection, pipelined ones too, to which Node reports no close. */
+/**
+ * Fires when the socket closes. All requests of a connection share it, because Node reports no close to pipelined
+ * requests.
+ */
 export function closeSignal(socket: Socket): AbortSignal {
   let signal = closings.get(socket);
   if (!signal) {

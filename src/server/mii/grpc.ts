@@ -41,7 +41,7 @@ function buildReply(
 
 async function completeReplies(service: Service, caller: Caller, request: GrpcRequest): Promise<GrpcReplies> {
   const { generation, echo } = readGrpcRequest(request);
-  // MII has no health call, and this is how to ask whether it is there.
+  // MII has no health call, so clients probe it with an empty request.
   if (generation.prompts.length === 0) return { response: [] };
   const results = await service.complete(caller, generation);
   return {

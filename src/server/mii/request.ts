@@ -7,7 +7,7 @@ import type { GenerationRequest } from "../request.ts";
 
 export const TEXTS = z.union([z.string(), z.array(z.string())], "a string or an array of strings");
 
-/** With MII's defaults. */
+/** MII's generation arguments, with its defaults. */
 const KWARGS = z.object({
   max_length: z.int().optional(),
   max_new_tokens: z.int().optional(),
@@ -20,16 +20,16 @@ const KWARGS = z.object({
   stop: TEXTS.optional(),
   return_full_text: z.boolean().optional(),
   stream: z.boolean().optional(),
-  // MII overwrites it.
+  // Accepted and ignored, because MII itself overwrites it.
   prompt_length: z.unknown().optional(),
 });
 
 interface MiiRequest {
   generation: GenerationRequest;
   stream: boolean;
-  /** What comes before the answer to a prompt. */
+  /** The text to put before a prompt's completion: the prompt itself under `return_full_text`. */
   echo(index: number): string;
-  /** Known from a prompt's first update on. */
+  /** Each prompt's token count, filled in before its first update. */
   promptTokens: number[];
 }
 

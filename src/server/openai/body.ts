@@ -19,7 +19,7 @@ export function checkModel(model: string | undefined, { modelName }: Service): v
   throw new ApiError("not-found", `The model ${asked} is not served here. This server has ${served}.`, "model");
 }
 
-/** Checked without a look at its items, of which a body can hold millions. */
+/** An array whose items are not checked, because a body can hold millions of them. */
 export const anyArray = (error: string) => z.custom<unknown[]>(Array.isArray, { error });
 
 export const stringOrArray = (error: string) => z.union([z.string(), anyArray(error)], { error });

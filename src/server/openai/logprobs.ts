@@ -4,7 +4,7 @@ import { tokenBytes } from "../../engine/text/spelling.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
 import type { StepLogprobs } from "../../engine/types.ts";
 
-/** JSON has no infinity, so OpenAI writes this. */
+/** JSON has no -Infinity, so OpenAI sends this instead. */
 const MIN_LOGPROB = -9999;
 
 interface NamedToken {
@@ -15,7 +15,10 @@ interface NamedToken {
 
 export type TokenNamer = (token: TokenLogprob) => NamedToken;
 
-/** A piece of a character is named as OpenAI names it, so that no two pieces share a name. */
+/**
+ * A token that is not valid UTF-8 is shown as escaped bytes, as OpenAI does, so that different tokens have different
+ * names.
+ */
 export function formatToken(bytes: Buffer): string {
   return isUtf8(bytes) ? bytes.toString() : `bytes:${bytes.toString("hex").replace(/../g, "\\x$&")}`;
 }
@@ -35,13 +38,13 @@ export function chatLogprobs(steps: StepLogprobs[], name: TokenNamer) {
 /** Counts the bytes that start a character. */
 const countCharacters = ({ bytes }: NamedToken) => bytes?.filter((byte) => (byte & 0xc0) !== 0x80).length ?? 0;
 
-/** `cursor` holds the characters of this choice's earlier tokens, and is moved past these. */
+/** `cursor.offset` counts the characters of this choice's earlier tokens, and is advanced past these. */
 export function completionLogprobs(steps: StepLogprobs[], name: TokenNamer, cursor: { offset: number }) {
   const chosen = steps.map(name);
   return {
     tokens: chosen.map(({ token }) => token),
     token_logprobs: chosen.map(({ logprob }) => logprob),
-    // The chosen token is always among them.
+    // The top log-probabilities always include the sampled token.
     top_logprobs: steps.map((step) =>
       Object.fromEntries([...step.top, step].map(name).map(({ token, logprob }) => [token, logprob])),
     ),

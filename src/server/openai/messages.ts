@@ -58,7 +58,7 @@ export function readMessages(messages: unknown[]): ChatMessage[] {
     const text = Array.isArray(content)
       ? content.map((part, place) => readTextPart(part, `${at}.content[${place}]`)).join("\n")
       : parseBody(z.string(), content ?? (role === "assistant" ? "" : undefined), `${at}.content`);
-    // Templates know OpenAI's developer by its older name.
+    // Chat templates know OpenAI's developer role by its older name, system.
     return { role: role === "developer" ? "system" : role, content: text };
   });
 }

@@ -9,22 +9,22 @@ import { createCamelCaseCheck, refuseUnsupported, unsupportedParam } from "../un
 import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
 import { checkChatTemplate, readMessages, readTemplateVariables, TEMPLATE_FIELDS } from "./messages.ts";
 
-/** A request to either generating route: what to run, and how to report it. */
+/** A parsed chat or completion request: what to generate, and how to format the response. */
 export interface OpenAiRequest {
   generation: GenerationRequest;
   stream: boolean;
-  /** Which chunks of a stream carry it. */
+  /** Which chunks of a stream carry the usage. */
   usage: "none" | "last" | "all";
   echo: boolean;
   returnTokenIds: boolean;
-  /** Log-probabilities name tokens by id. */
+  /** Whether log-probabilities name tokens by id instead of by text. */
   tokensAsIds: boolean;
 }
 
 const DEFAULT_COMPLETION_TOKENS = 16;
 
 const number = z.number().optional();
-/** Left to the engine, whose message names the field. */
+/** A field that the engine validates. */
 const checkedLater = <Value>() => z.custom<Value>().optional();
 
 const SHARED_FIELDS = {
@@ -79,7 +79,7 @@ const CHAT = z.object({
 const refuseCamelCase = createCamelCaseCheck(Object.keys(CHAT.shape));
 
 type SharedBody = z.output<z.ZodObject<typeof SHARED_FIELDS>>;
-/** `n` goes as the request's `choices`; only Triton has inputs for the rest. */
+/** `n` becomes the request's `choices`. The OpenAI API has no fields for the others. */
 type OtherSettings = "n" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
 type LengthField = "max_tokens" | "max_completion_tokens";
 
@@ -105,7 +105,7 @@ function parseSamplingParams(
     maxTokens: unlessMinusOne(maxTokens),
     minTokens: readMinTokens(body),
     temperature: body.use_beam_search ? 0 : (body.temperature ?? 1),
-    // A top_p of 0 leaves the likeliest token alone.
+    // A top_p of 0 keeps only the likeliest token.
     topK: body.top_p === 0 ? 1 : unlessMinusOne(body.top_k),
     topP: body.top_p || undefined,
     minP: body.min_p,
@@ -114,7 +114,7 @@ function parseSamplingParams(
     frequencyPenalty: body.frequency_penalty,
     logitBias: body.logit_bias,
     badWords: body.bad_words,
-    // Clients draw 64-bit seeds.
+    // Clients send 64-bit seeds, and the engine's have 53 bits.
     seed: seed && seed % Number.MAX_SAFE_INTEGER,
     stop: parseStop(body),
     stopTokenIds: body.stop_token_ids,
@@ -155,7 +155,7 @@ function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, se
   const fields = readFields(raw);
   const body = parseBody(schema, fields);
   checkModel(body.model, service);
-  // All of n answers are returned, so none is chosen as the best.
+  // When best_of equals n, every choice is returned, so no ranking is needed.
   if (fields.best_of === body.n || body.use_beam_search) delete fields.best_of;
   if (body.use_beam_search) delete fields.length_penalty;
   refuseCamelCase(fields);
@@ -179,7 +179,7 @@ export function readCompletion(raw: unknown, service: Service): OpenAiRequest {
   if (body.echo && logprobs !== undefined) {
     throw unsupportedParam("echo", "reports no log-probabilities for a prompt, so echo cannot go with logprobs");
   }
-  // lmdeploy's client sends the default in whichever of the two its caller did not set.
+  // lmdeploy's client sends both length fields, with the default in the one that its caller did not set.
   const newer = body.max_completion_tokens;
   const superseded = newer !== undefined && (newer !== DEFAULT_COMPLETION_TOKENS || body.max_tokens === undefined);
   const lengthField = superseded ? "max_completion_tokens" : "max_tokens";

@@ -38,11 +38,11 @@ interface ChoiceProgress {
 }
 
 /**
- * Writes one request's reply, whole or as a stream. In a stream the role rides on the first token and the finish on the
- * last, since load generators time every chunk that has a choice as a token.
+ * Formats one request's response, in full or as a stream. In a stream, the role comes with the first token and the
+ * finish reason with the last, because load generators count every chunk that has a choice as a token.
  */
 export class ResponseWriter implements EventFormat<Update[]> {
-  /** Each prompt's tokens, to be added before any update. */
+  /** Each prompt's tokens. The caller fills this in before the first update. */
   readonly prompts: Int32Array[] = [];
   readonly #route: Route;
   readonly #request: OpenAiRequest;

@@ -29,7 +29,7 @@ export const openAi: HttpProtocol = {
       object: "model",
       created: Math.floor(Date.now() / 1000),
       owned_by: "llmbench",
-      // Load generators take their tokenizer from it.
+      // Load generators load the tokenizer that `root` names.
       root: service.info.model,
       parent: null,
       max_model_len: service.info.sessionLen,

@@ -40,7 +40,7 @@ function checkText(field: string, texts: string[]): void {
   checkSize(field, characters, "characters", LIMITS.tokenizedText);
 }
 
-/** lmdeploy's route. */
+/** lmdeploy's /v1/encode. */
 async function encode(raw: unknown, service: Service, disconnected: AbortSignal) {
   const { input, do_preprocess, add_bos } = parseBody(ENCODE, readFields(raw));
   const tokenizer = requireTokenizer(service);
@@ -74,7 +74,7 @@ function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service): Promis
   return tokenizer.encodeChat(messages, readTemplateVariables(body));
 }
 
-/** vLLM's route, as is the next. */
+/** vLLM's /tokenize. */
 async function tokenize(raw: unknown, service: Service) {
   const fields = readFields(raw);
   const body = parseBody(TOKENIZE, fields);

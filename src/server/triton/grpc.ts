@@ -47,7 +47,7 @@ function buildResponse({ model_name, id }: InferRequest, outputs: Tensor[], fina
   };
 }
 
-/** Each request starts as it arrives. One that fails says so in a message, and the others go on. */
+/** Requests on a stream run concurrently. A failed request gets an error message, and the others continue. */
 function streamInfer(
   service: Service,
   closing: AbortSignal,
@@ -60,7 +60,8 @@ function streamInfer(
 
   function updateStream(): void {
     if (call.writableEnded) return;
-    // Answers leave the engine's queue before they are read, so only this bounds a client that sends and never reads.
+    // Finished requests leave the server's queue before they are read. Only this pause limits a client that sends and
+    // never reads.
     if (open >= LIMITS.sequences && call.writableNeedDrain) call.pause();
     else call.resume();
     if (open > 0) return;

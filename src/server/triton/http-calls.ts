@@ -11,12 +11,12 @@ import { Inference } from "./inference.ts";
 import { checkTensorParameters, type InputTensor, readRows } from "./inputs.ts";
 import { VERSION } from "./model.ts";
 
-/** Where a body has raw tensors, this header gives the length of the JSON before them. */
+/** If a body has raw tensors, this header gives the length of the JSON before them. */
 const JSON_LENGTH = "Inference-Header-Content-Length";
 
 interface Body {
   json: unknown;
-  /** What follows the JSON. */
+  /** The bytes after the JSON. */
   raw: Buffer;
 }
 
@@ -32,7 +32,7 @@ export async function readBody({ body, headers }: FastifyRequest): Promise<Body>
 interface HttpCall {
   service: Service;
   caller: Caller;
-  /** As the client calls it. */
+  /** The model's name as the client gave it. */
   model: string;
   body: Body;
   reply: FastifyReply;
@@ -90,7 +90,7 @@ const OUTPUT = z.object({
 });
 const INFER = z.object({ ...ENVELOPE, inputs: z.array(INPUT), outputs: z.array(OUTPUT).nullish() });
 
-/** Each input has its elements in the JSON, or else takes its turn of the raw bytes. */
+/** An input has its elements in the JSON, or else in the next part of the raw bytes. */
 function readInputTensors(inputs: z.output<typeof INPUT>[], raw: Buffer): InputTensor[] {
   let taken = 0;
   const tensors = inputs.map(({ parameters, data, ...header }) => {
@@ -115,7 +115,7 @@ function readInputTensors(inputs: z.output<typeof INPUT>[], raw: Buffer): InputT
   );
 }
 
-/** What `tritonclient.http` calls. */
+/** The KServe infer call, which `tritonclient.http` uses. */
 async function infer({ service, caller, model, body, reply }: HttpCall): Promise<object> {
   const { id, parameters, inputs, outputs: wanted } = parseBody(INFER, body.json);
   checkTensorParameters([...inputs, ...(wanted ?? [])]);
@@ -137,7 +137,7 @@ async function infer({ service, caller, model, body, reply }: HttpCall): Promise
   return Buffer.concat([head, ...raw]);
 }
 
-/** By the last part of the path. */
+/** The handlers, by the last component of the path. */
 export const HTTP_CALLS = new Map<string | undefined, (call: HttpCall) => Promise<unknown>>([
   ["generate", generate],
   ["generate_stream", generateStream],

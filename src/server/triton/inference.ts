@@ -11,11 +11,11 @@ import { createWordTokenizer, toPrompt } from "./prompt.ts";
 
 interface Response {
   outputs: Tensor[];
-  /** The request's last. */
+  /** True for the request's last response. */
   final: boolean;
 }
 
-/** The inputs that ask for outputs, where the request names none. */
+/** If a request names no outputs, each of these outputs is sent when its input is true. */
 const REQUESTED_BY: Partial<Record<OutputName, InputName>> = {
   cum_log_probs: "return_log_probs",
   output_log_probs: "return_log_probs",
@@ -26,13 +26,13 @@ const REQUESTED_BY: Partial<Record<OutputName, InputName>> = {
 
 const isOutput = (name: string): name is OutputName => Object.hasOwn(OUTPUTS, name);
 
-/** One request, from its rows to its responses, on either wire. */
+/** One Triton request, from its input rows to its output tensors. HTTP and gRPC share it. */
 export class Inference {
   readonly #service: Service;
   readonly #caller: Caller;
   readonly #rows: Row[];
   readonly #choices: number;
-  /** The choices that make one response: all the beams of a prompt that are returned, or else one. */
+  /** All returned beams of a prompt share one response. Sampled choices have a response each. */
   readonly #choicesPerResponse: number;
   readonly #streams: boolean;
   readonly #outputs: OutputName[];
@@ -55,7 +55,7 @@ export class Inference {
     this.#outputs = wanted.length > 0 ? [...new Set(wanted.filter(isOutput))] : this.#defaultOutputs();
   }
 
-  /** Token by token under `stream`, and otherwise each answer whole, as beams always are. Each has all of the outputs. */
+  /** With `stream`, yields a response per update. Otherwise, and always for beams, yields only finished choices. */
   async *responses(): AsyncGenerator<Response[]> {
     const choicesPerResponse = this.#choicesPerResponse;
     let open = (this.#rows.length * this.#choices) / choicesPerResponse;
@@ -76,7 +76,7 @@ export class Inference {
     }
   }
 
-  /** For the calls that answer once: every answer, whole. */
+  /** Gives all finished choices in one response, for the calls that do not stream. */
   async complete(): Promise<Tensor[]> {
     const results = await this.#service.complete(this.#caller, await this.#request());
     return this.#tensors(results.map((result) => ({ ...result, result })));
@@ -127,7 +127,7 @@ export class Inference {
     };
   }
 
-  /** Shaped as the ensemble shapes them, which gives text no batch dimension. */
+  /** The shapes follow TensorRT-LLM's ensemble, in which text has no batch dimension. */
   #tensors(updates: Update[]): Tensor[] {
     const longest = Math.max(...updates.map(({ logprobs }) => logprobs?.length ?? 0));
     return this.#outputs.map((name) => {

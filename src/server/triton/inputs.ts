@@ -9,13 +9,13 @@ type ValueOf<Type> = Type extends "BYTES" ? string : Type extends "BOOL" ? boole
 
 const TABLE = "prompt_embedding_table";
 
-/** A flat list has no width. */
+/** An embedding table. `width` is undefined if the client sent a flat list. */
 interface Table {
   values: number[];
   width: number | undefined;
 }
 
-/** One prompt's inputs. A list is an array, and any other input is its one element. */
+/** One prompt's inputs. A list input is an array, and any other input is a scalar. */
 export type Row = {
   [Name in InputName]?: (typeof INPUTS)[Name] extends readonly [infer Type, -1]
     ? ValueOf<Type>[]
@@ -24,7 +24,7 @@ export type Row = {
       : ValueOf<(typeof INPUTS)[Name][0]>;
 } & { text_input: string };
 
-/** Inputs of Triton's LLM backends that this engine has nothing for. Left empty, 0 or false, they ask for nothing. */
+/** Inputs of Triton's LLM backends that this engine does not support. They are accepted if empty, 0 or false. */
 const UNSUPPORTED = new RegExp(
   `^(${[
     "prompt_table_extra_ids?",
@@ -36,7 +36,7 @@ const UNSUPPORTED = new RegExp(
   ].join("|")})$`,
 );
 
-/** Drafting changes only the speed. */
+/** These are ignored, because speculative decoding changes only the speed. */
 const WITHOUT_EFFECT = ["num_draft_tokens", "use_draft_logits"];
 
 /** What Triton's other LLM models call the same inputs. */
@@ -47,7 +47,7 @@ const SYNONYMS = new Map<string, InputName>([
   ["runtime_top_k", "top_k"],
   ["runtime_top_p", "top_p"],
   ["len_penalty", "length_penalty"],
-  // And what transformers calls them.
+  // The names in transformers.
   ["max_new_tokens", "max_tokens"],
   ["min_new_tokens", "min_tokens"],
   ["num_beams", "beam_width"],
@@ -63,8 +63,9 @@ const isInput = (name: string): name is InputName => Object.hasOwn(INPUTS, name)
 export type InputTensor = Omit<LazyTensor, "read"> & { read(): unknown[] };
 
 /**
- * As in Triton, a field that names an input is that input, and any other is a parameter. One that is known to change
- * another server's output is refused, and the rest pass: clients send many that mean nothing to a model.
+ * As in Triton, a field that names an input is that input, and any other field is a parameter. A parameter that would
+ * change another server's output is rejected. The rest are ignored, because clients send many that do not affect the
+ * model.
  */
 function readFieldInputs(fields: [string, unknown][]): InputTensor[] {
   return fields.flatMap(([key, value]) => {
@@ -89,7 +90,10 @@ function tableShape(rows: unknown[]): number[] {
   return [rows.length, ...widths].filter((size) => size !== undefined);
 }
 
-/** Checks a request's tensors and fields, and splits them by the batch dimension. An input of one row serves all. */
+/**
+ * Checks a request's tensors and fields, and splits them into one row per prompt. An input with one row applies to all
+ * prompts.
+ */
 export function readRows(tensors: InputTensor[], fields: [string, unknown][]): Row[] {
   const inputs = new Map<InputName, unknown[]>();
   for (const given of [...tensors, ...readFieldInputs(fields)]) {
@@ -114,7 +118,7 @@ export function readRows(tensors: InputTensor[], fields: [string, unknown][]): R
   );
 }
 
-/** Triton's ways to pass or reshape a tensor, which this server lacks. */
+/** Rejects Triton's shared memory and classification extensions, which this server lacks. */
 export function checkTensorParameters(tensors: { name: string; parameters?: object | null | undefined }[]): void {
   for (const { name, parameters } of tensors) {
     const asked = ["shared_memory_region", "classification"].find((key) => key in (parameters ?? {}));
@@ -139,7 +143,7 @@ function checkTableSize(values: number): void {
   throw invalidParam(TABLE, `comes to ${values} values for all prompts, and the limit is ${LIMITS.embeddingValues}`);
 }
 
-/** Only with three axes is the first one the batch's. The engine checks the values. */
+/** The first axis is the batch only if there are three axes. The engine checks the values. */
 function splitTables(given: InputTensor): Table[] {
   const { shape } = given;
   const count = elementCount(given);
@@ -155,7 +159,7 @@ function splitTables(given: InputTensor): Table[] {
 
 const KINDS = { string: "text", boolean: "true or false", number: "a number" };
 
-/** Any width of number will do, since TensorRT-LLM's have changed over its versions. */
+/** Any numeric datatype is accepted, because TensorRT-LLM's have changed between versions. */
 function splitRows(name: InputName, given: InputTensor): unknown[] {
   const [datatype, size] = INPUTS[name];
   const count = elementCount(given);

@@ -15,7 +15,7 @@ import type { Service } from "../service.ts";
 
 export const VERSION = "1";
 
-/** What TensorRT-LLM's clients call the model, whatever it is. */
+/** The names that TensorRT-LLM's clients use for any model. */
 const ALIASES = ["ensemble", "tensorrt_llm_bls"];
 
 /** A datatype, and a shape without the batch dimension. */
@@ -45,7 +45,7 @@ export const INPUTS = {
   embedding_bias_words: ["BYTES", -1],
   embedding_bias_weights: ["FP32", -1],
   beam_width: ["INT32", 1],
-  // It weighs beams against each other, so with one it does nothing.
+  // It only ranks beams, so it has no effect with one beam.
   length_penalty: ["FP32", 1],
   prompt_embedding_table: ["FP16", -1, -1],
   prompt_vocab_size: ["INT32", 1],
@@ -93,7 +93,7 @@ export function serverMetadata({ version }: Service): ServerMetadata {
   };
 }
 
-/** Without the aliases, so that a client that looks for the only model finds one. */
+/** Leaves out the aliases, so that a client that expects a single model finds exactly one. */
 export function modelIndex({ modelName, notReadyReason }: Service): ModelEntry[] {
   return [
     { name: listUrlNames(modelName)[0] as string, version: VERSION, state: notReadyReason ? "UNAVAILABLE" : "READY" },

@@ -5,10 +5,10 @@ import { LIMITS } from "../limits.ts";
 import type { Service } from "../service.ts";
 import type { Row } from "./inputs.ts";
 
-/** As `end_id` or `pad_id`. */
+/** The value of `end_id` or `pad_id` that means no token. */
 const NO_TOKEN = -1;
 
-/** One row of a request, with the meanings that TensorRT-LLM gives its inputs. */
+/** Converts one row of a request to a prompt, with the meanings that TensorRT-LLM gives its inputs. */
 export async function toPrompt(row: Row, service: Service, tokenizeWord: WordTokenizer): Promise<Prompt> {
   const { beam_width: beams = 1, bad_words: badWords = [], end_id: endId, stop_token_ids: stopIds = [] } = row;
   for (const [name, id = NO_TOKEN] of [
@@ -21,16 +21,16 @@ export async function toPrompt(row: Row, service: Service, tokenizeWord: WordTok
     text: row.text_input,
     maxTokens: row.max_tokens,
     minTokens: row.min_tokens ?? row.min_length,
-    // Lists are padded with empty words, and one alone is the usual way to send none.
+    // Clients pad lists with empty strings, and send a single empty string for an empty list.
     stop: row.stop_words?.filter(Boolean),
-    // An `end_id` takes the place of the model's own.
+    // An `end_id` replaces the model's EOS.
     ignoreEos: row.ignore_eos || endId !== undefined,
     stopTokenIds: endId === undefined || endId === NO_TOKEN || row.ignore_eos ? stopIds : [endId, ...stopIds],
     repetitionPenalty: row.repetition_penalty,
     presencePenalty: row.presence_penalty,
     frequencyPenalty: row.frequency_penalty,
     logitBias: await buildLogitBias(row, tokenizeWord),
-    // As tokens, since TensorRT-LLM bans a word only as it is nameUsed.
+    // Passed as token ids, because TensorRT-LLM bans only the exact spelling, not the form with a leading space.
     badWords: await Promise.all(
       badWords.filter(Boolean).map(async (word) => [...(await tokenizeWord("bad_words", word))]),
     ),
@@ -39,7 +39,9 @@ export async function toPrompt(row: Row, service: Service, tokenizeWord: WordTok
   };
 }
 
-/** As in TensorRT-LLM, a search ignores `top_k`, `top_p`, `min_p` and the seed, and by default a beam's length. */
+/**
+ * As in TensorRT-LLM, beam search ignores `top_k`, `top_p`, `min_p` and the seed, and has no length penalty by default.
+ */
 function toBeamSettings({
   beam_width: beamWidth,
   length_penalty: lengthPenalty = 0,
@@ -49,7 +51,7 @@ function toBeamSettings({
   throw invalidParam("temperature", `is ${temperature}, but beams are scored without one. Use 1`);
 }
 
-/** TensorRT-LLM is greedy unless asked otherwise, and its clients send these neutral values for not asking. */
+/** TensorRT-LLM is greedy by default, and its clients send these neutral values to mean the default. */
 function toSamplingSettings(row: Row): GenerationSettings {
   const { temperature = 1, top_k: topK = 0, top_p: topP = 0, min_p: minP = 0, seed = row.random_seed } = row;
   const greedy = temperature === 1 && topK === 0 && topP === 0 && minP === 0;
@@ -62,13 +64,13 @@ function toSamplingSettings(row: Row): GenerationSettings {
   };
 }
 
-/** The engine's seeds have 53 bits. Dropping the low ones keeps large seeds apart. */
+/** The engine's seeds have 53 bits. A larger one has already lost its low bits, so shifting it keeps seeds distinct. */
 const narrowSeed = (seed: number) => (seed > Number.MAX_SAFE_INTEGER ? Math.floor(seed / 2 ** 12) : seed);
 
-/** Gives the tokens of a word of the input `name`. */
+/** Tokenizes a word. `name` is the input that it came from, for error messages. */
 type WordTokenizer = (name: string, word: string) => Promise<Int32Array | never[]>;
 
-/** For one request. A list may serve every row of a batch, so each word is tokenized once. */
+/** Caches tokens for one request, because one word list may apply to every row of a batch. */
 export function createWordTokenizer({ tokenizer }: Service): WordTokenizer {
   const known = new Map<string, Int32Array>();
   return async (name, word) => {
@@ -99,7 +101,7 @@ async function buildLogitBias(row: Row, tokenizeWord: WordTokenizer): Promise<Re
   return bias.size > 0 ? Object.fromEntries(bias) : undefined;
 }
 
-/** The rows of a prompt's table, if it has any. A flat list is cut at the model's width. */
+/** The rows of a prompt's embedding table, if it has one. A flat list is split by the hidden size. */
 function readEmbeddingTable(row: Row, hiddenSize: number): number[][] | undefined {
   const { prompt_embedding_table: table, prompt_vocab_size: declared = 0 } = row;
   const { values = [], width = hiddenSize } = table ?? {};
