@@ -3,8 +3,7 @@ import type { Socket } from "node:net";
 import { messageOf } from "../errors.ts";
 import { headIn, type RequestHead } from "./head.ts";
 import { Refusal } from "./request.ts";
-import type { Task } from "./task-queue.ts";
-import type { Timetable } from "./timetable.ts";
+import type { Task, Timetable } from "./timetable.ts";
 
 export interface HttpRequest extends RequestHead {
   body: string;

@@ -4,8 +4,7 @@ import { PrefixCache } from "./prefix-cache.ts";
 import { type Ask, countWords } from "./request.ts";
 import { type Step, scriptOf } from "./script.ts";
 import { faultOf, type MockSettings } from "./settings.ts";
-import type { Task } from "./task-queue.ts";
-import type { Timetable } from "./timetable.ts";
+import type { Task, Timetable } from "./timetable.ts";
 import { Wire } from "./wire.ts";
 
 export interface Counters {

@@ -1,4 +1,13 @@
-import { type Task, TaskQueue } from "./task-queue.ts";
+import TinyQueue from "tinyqueue";
+
+export interface Task {
+  dueMs: number;
+  /** The task leads to a first token, so it runs before other tasks that are due. */
+  urgent: boolean;
+  run(): void;
+}
+
+const createQueue = () => new TinyQueue<Task>([], (a, b) => a.dueMs - b.dueMs);
 
 /** Sockets are looked at no less often than this, so that a request's arrival is known to within it. */
 const SLICE_MS = 0.1;
@@ -8,8 +17,8 @@ const napCell = new Int32Array(new SharedArrayBuffer(4));
 
 /** Runs tasks when they are due, on a clock that can be stopped. */
 export class Timetable {
-  readonly #urgent = new TaskQueue();
-  readonly #ordinary = new TaskQueue();
+  #urgent = createQueue();
+  #ordinary = createQueue();
   #stoppedForMs = 0;
   #resumesAtMs = 0;
   #timer: NodeJS.Timeout | undefined;
@@ -28,7 +37,7 @@ export class Timetable {
   }
 
   add(task: Task): void {
-    (task.urgent ? this.#urgent : this.#ordinary).add(task);
+    (task.urgent ? this.#urgent : this.#ordinary).push(task);
     this.#wake();
   }
 
@@ -41,12 +50,13 @@ export class Timetable {
   }
 
   clear(): void {
-    this.#urgent.clear();
-    this.#ordinary.clear();
+    this.#urgent = createQueue();
+    this.#ordinary = createQueue();
     clearTimeout(this.#timer);
   }
 
-  #nextRealMs({ nextDueMs }: TaskQueue): number {
+  #nextRealMs(queue: TinyQueue<Task>): number {
+    const nextDueMs = queue.peek()?.dueMs ?? Number.POSITIVE_INFINITY;
     return Math.max(nextDueMs + this.#stoppedForMs, this.#resumesAtMs);
   }
 
@@ -64,7 +74,7 @@ export class Timetable {
       const urgentWaitMs = this.#nextRealMs(this.#urgent) - realMs;
       waitMs = Math.min(urgentWaitMs, this.#nextRealMs(this.#ordinary) - realMs);
       if (waitMs > 0 || realMs > sliceEndMs) break;
-      (urgentWaitMs <= 0 ? this.#urgent : this.#ordinary).take().run();
+      (urgentWaitMs <= 0 ? this.#urgent : this.#ordinary).pop()?.run();
     }
     this.#turn = undefined;
     if (waitMs === Number.POSITIVE_INFINITY) return;
