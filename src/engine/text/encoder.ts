@@ -62,7 +62,7 @@ export async function openEncoder(folder: string): Promise<Encoder> {
   try {
     model = definition
       ? fromTokenizerJson(definition, config)
-      : await (await import("./sentencepiece.ts")).fromSentencePiece(path, config, namedTokens);
+      : await (await import("./sentencepiece/backend.ts")).fromSentencePiece(path, config, namedTokens);
     if (model.encode("a", false).length === 0) throw new Error('it has no token for "a"');
     facts = factsOf(model, namedTokens);
   } catch (error) {

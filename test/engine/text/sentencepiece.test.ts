@@ -1,6 +1,9 @@
 import { cpSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import fc from "fast-check";
 import { expect, onTestFinished, test } from "vitest";
+import { parseModelFile } from "../../../src/engine/text/sentencepiece/model-file.ts";
+import { createProcessor } from "../../../src/engine/text/sentencepiece/processor.ts";
 import { openTokenizer } from "../../../src/engine/text/tokenizer.ts";
 import { scratchFolder } from "../../bench/support.ts";
 import { tinyModel, tokenizerFixture } from "../../support/tiny-model.ts";
@@ -20,6 +23,34 @@ function folderWith(changes: object, model: Buffer | string = MODEL): string {
   writeFileSync(join(folder, "tokenizer_config.json"), JSON.stringify({ ...CONFIG, ...changes }));
   return folder;
 }
+
+const { texts, variants } = JSON.parse(readFileSync(tokenizerFixture("sentencepiece-variants.json"), "utf8"));
+
+test.each<{ name: string; model: string; ids: number[][] }>(variants)(
+  "$name: the ids are Python's",
+  ({ model, ids }) => {
+    const encode = createProcessor(parseModelFile(Buffer.from(model, "base64")));
+    for (const [index, text] of texts.entries()) expect(encode(text), JSON.stringify(text)).toEqual(ids[index]);
+  },
+);
+
+test("a model with a damaged byte gives ids within its vocabulary, or is refused", () => {
+  const models = variants.map(({ model }) => Buffer.from(model, "base64"));
+  const damage = fc.tuple(fc.constantFrom<Buffer>(...models), fc.nat(), fc.nat(255));
+  fc.assert(
+    fc.property(damage, ([model, offset, byte]) => {
+      const bytes = Buffer.from(model);
+      bytes[offset % bytes.length] = byte;
+      try {
+        const file = parseModelFile(bytes);
+        expect(createProcessor(file)(texts.at(-1)).filter((id) => !file.pieces[id])).toEqual([]);
+      } catch (error) {
+        expect(error.message).toContain("not a whole SentencePiece model");
+      }
+    }),
+    { seed: 1, numRuns: 200 },
+  );
+});
 
 test("an InternLM2 as published chats, streams whole characters, and stops at its placeholder's token", async () => {
   const folder = scratchFolder();

@@ -1,29 +1,11 @@
 import { readFile } from "node:fs/promises";
-import { createRequire } from "node:module";
-import protobuf from "protobufjs";
-import type { Fields } from "../../json.ts";
-import { describeValue } from "../describe-value.ts";
-import { type AddedToken, mergeAddedTokens, specialIdsOf, type TokenModel } from "./token-model.ts";
+import type { Fields } from "../../../json.ts";
+import { describeValue } from "../../describe-value.ts";
+import { type AddedToken, mergeAddedTokens, specialIdsOf, type TokenModel } from "../token-model.ts";
+import { PIECE_TYPE, parseModelFile } from "./model-file.ts";
+import { createProcessor } from "./processor.ts";
 
-/** Google's SentencePiece, compiled to WebAssembly. The package has no types, and cannot list a model's pieces. */
-interface Processor {
-  load(path: string): Promise<void>;
-  encodeIds(text: string): number[];
-}
-
-/** The fields that we read of SentencePiece's model format. */
-const SCHEMA = `syntax = "proto2";
-  message Piece { optional string text = 1; optional int32 type = 3 [default = 1]; }
-  message Normalizer { optional bool addDummyPrefix = 3 [default = true]; }
-  message Model { repeated Piece pieces = 1; optional Normalizer normalizer = 3; }`;
-
-interface ModelFile {
-  pieces: { text: string; type: number }[];
-  normalizer: { addDummyPrefix: boolean } | null;
-}
-
-/** The types of `<unk>`, and of such pieces as `<s>`. */
-const SPECIAL_TYPES = [2, 3];
+const SPECIAL_TYPES = [PIECE_TYPE.unknown, PIECE_TYPE.control];
 
 /** transformers' classes that cut a text at added tokens, and give each part to SentencePiece as it is. */
 const PLAIN_CLASS = /^(InternLM2|Llama)Tokenizer(Fast)?$/;
@@ -35,21 +17,6 @@ function checkConfig({ tokenizer_class: name = "LlamaTokenizer", ...config }: Fi
   for (const key of ["legacy", "add_prefix_space"]) {
     if (config[key] === false) throw new Error(`its config sets ${key} to false, which is not supported. ${CONVERT}`);
   }
-}
-
-async function readModel(path: string): Promise<{ file: ModelFile; processor: Processor }> {
-  const bytes = await readFile(path);
-  try {
-    const file = protobuf.parse(SCHEMA).root.lookupType("Model").decode(bytes) as unknown as ModelFile;
-    const { SentencePieceProcessor } = createRequire(import.meta.url)("@agnai/sentencepiece-js");
-    const processor: Processor = new SentencePieceProcessor();
-    await processor.load(path);
-    // It reports a model that it could not load only by giving no tokens.
-    if (file.normalizer && processor.encodeIds("a").length > 0) return { file, processor };
-  } catch {
-    // Either library's words are of offsets and wire types.
-  }
-  throw new Error("it is not a whole SentencePiece model. Download it again");
 }
 
 /** Cuts a text into added tokens, at odd places, and what lies between them. */
@@ -73,7 +40,8 @@ export async function fromSentencePiece(
   namedTokens: Record<string, string>,
 ): Promise<TokenModel> {
   checkConfig(config);
-  const { file, processor } = await readModel(path);
+  const file = parseModelFile(await readFile(path));
+  const encodePart = createProcessor(file);
   const controls = file.pieces.flatMap(({ text, type }, id) =>
     SPECIAL_TYPES.includes(type) ? { id, content: text, special: true } : [],
   );
@@ -91,8 +59,6 @@ export async function fromSentencePiece(
   const before = frame(config.add_bos_token ?? true, "bos_token");
   const after = frame(config.add_eos_token, "eos_token");
   const addedToken = splitter(added);
-  // The round trip mends lone surrogates, which the library would join to the next character.
-  const encodePart = (part: string) => processor.encodeIds(Buffer.from(part).toString());
   return {
     encode(text, addSpecialTokens) {
       const ids = text
@@ -107,7 +73,7 @@ export async function fromSentencePiece(
     specialIds: specialIdsOf(added),
     decoder: {
       type: "Sequence",
-      decoders: [{ type: "Metaspace", add_prefix_space: file.normalizer?.addDummyPrefix }, { type: "ByteFallback" }],
+      decoders: [{ type: "Metaspace", add_prefix_space: file.normalizer.addDummyPrefix }, { type: "ByteFallback" }],
     },
   };
 }
