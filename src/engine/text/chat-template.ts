@@ -5,7 +5,9 @@ import { InputError, messageOf } from "../../errors.ts";
 import { readText } from "../models/read-file.ts";
 import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import type { ChatMessage } from "../types.ts";
-import type { TemplateVariables } from "./protocol.ts";
+
+/** Extra variables for a chat template, such as `enable_thinking`. */
+export type ChatTemplateKwargs = Record<string, unknown>;
 
 export class ChatTemplate {
   readonly #source: string;
@@ -17,7 +19,7 @@ export class ChatTemplate {
     this.#namedTokens = namedTokens;
   }
 
-  /** The template's own file wins over the one in `tokenizer_config.json`. */
+  /** `chat_template.jinja` takes precedence over the template in `tokenizer_config.json`. */
   static async read(
     folder: string,
     configured: unknown,
@@ -29,15 +31,15 @@ export class ChatTemplate {
     return typeof source === "string" && source !== "" ? new ChatTemplate(source, namedTokens) : undefined;
   }
 
-  /** The conversation, ending where the assistant's reply starts. */
-  render(messages: readonly ChatMessage[], variables?: TemplateVariables): string {
+  /** Renders the conversation, followed by the generation prompt. */
+  render(messages: readonly ChatMessage[], kwargs?: ChatTemplateKwargs): string {
     try {
-      // Parsed on first use, so that a template we cannot parse leaves raw prompts working.
+      // Parse on first use, so that raw prompts still work with a template that cannot be parsed.
       this.#template ??= new Template(this.#source);
       return this.#template.render({
         ...this.#namedTokens,
         add_generation_prompt: true,
-        ...variables,
+        ...kwargs,
         messages,
         tools: null,
         documents: null,

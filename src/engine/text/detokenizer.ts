@@ -1,18 +1,18 @@
 import { StringDecoder } from "node:string_decoder";
-import type { Vocabulary } from "./vocabulary.ts";
+import type { TokenizerInfo, Vocabulary } from "./vocabulary.ts";
 
 const LONE_SURROGATE = /\p{Surrogate}/u;
 
-/** A UTF-16 unit takes at most this many bytes. */
+/** A UTF-16 code unit takes at most this many bytes in UTF-8. */
 const UNIT_BYTES = 3;
 
 interface DetokenizerOptions {
   stop: readonly string[];
-  /** The output continues raw prompt text, so a leading space is its own. */
+  /** The output continues a raw text prompt, so a leading space is real and must be kept. */
   continuesText: boolean;
 }
 
-/** Turns one sequence's tokens into text as they come, holding back what might yet become a stop string. */
+/** Detokenizes one sequence incrementally. Text that could be the start of a stop string is held back. */
 export class Detokenizer {
   readonly #vocabulary: Vocabulary;
   readonly #utf8 = new StringDecoder("utf8");
@@ -23,56 +23,56 @@ export class Detokenizer {
 
   constructor(vocabulary: Vocabulary, { stop, continuesText }: DetokenizerOptions) {
     this.#vocabulary = vocabulary;
-    // Half a surrogate pair is no character of any text, and a match on it would cut one in two.
+    // A stop string with a lone surrogate could match half of a character, and split it.
     this.#stop = stop.filter((text) => text !== "" && !LONE_SURROGATE.test(text));
     this.#dropsNextSpace = vocabulary.dropsLeadingSpace && !continuesText;
   }
 
-  /** Gives the text that is now safe to emit. Without `mayStop`, stop strings that end in this token do not count. */
+  /** Returns the text that is safe to emit. If `mayStop` is false, a stop string that ends in this token is ignored. */
   push(tokenId: number, mayStop: boolean): { text: string; stopped: boolean } {
     if (this.#stopped) return { text: "", stopped: true };
     const text = this.#held + this.#decode(tokenId);
-    const stopAt = mayStop ? this.#earliestNewStop(text) : undefined;
+    const stopAt = mayStop ? this.#findStop(text) : undefined;
     this.#stopped = stopAt !== undefined;
-    const safeEnd = stopAt ?? this.#earliestOpenStop(text);
+    const safeEnd = stopAt ?? this.#findPartialStop(text);
     this.#held = text.slice(safeEnd);
     return { text: text.slice(0, safeEnd), stopped: this.#stopped };
   }
 
-  /** For a beam, before anything is pushed: whether a stop string ends in `tokenId`, if that follows `output`. */
+  /** Whether appending `tokenId` to `output` would complete a stop string. Beam search calls this before any `push`. */
   wouldStop(output: Int32Array, tokenId: number): boolean {
     const stop = this.#stop;
     let start = output.length;
-    // Only the end is read, with a unit to spare, since it may begin inside a character.
+    // Decode only a tail as long as the longest stop string, plus one unit in case it starts inside a character.
     let wanted = UNIT_BYTES * stop.reduce((longest, { length }) => Math.max(longest, length + 1), 0);
-    while (start > 0 && wanted > 0) wanted -= this.#bytesOf(output[--start] as number).length;
+    while (start > 0 && wanted > 0) wanted -= this.#lookUpBytes(output[--start] as number).length;
     const trial = new Detokenizer(this.#vocabulary, { stop, continuesText: start > 0 || !this.#dropsNextSpace });
     for (const id of output.subarray(start)) trial.push(id, false);
     return trial.push(tokenId, true).stopped;
   }
 
-  /** What was held back, once no more tokens will come. An unfinished character becomes U+FFFD. */
+  /** Returns the held-back text at the end of the sequence. An unfinished character becomes U+FFFD. */
   finish(): string {
     const rest = this.#stopped ? "" : this.#held + this.#utf8.end();
     this.#held = "";
     return rest;
   }
 
-  #bytesOf(tokenId: number): Uint8Array {
+  #lookUpBytes(tokenId: number): Uint8Array {
     const { bytes, offsets } = this.#vocabulary;
     // Models pad their embeddings beyond the tokenizer's last id.
     return bytes.subarray(offsets[tokenId] ?? bytes.length, offsets[tokenId + 1]);
   }
 
   #decode(tokenId: number): string {
-    const text = this.#utf8.write(this.#bytesOf(tokenId));
+    const text = this.#utf8.write(this.#lookUpBytes(tokenId));
     if (!this.#dropsNextSpace || text === "") return text;
     this.#dropsNextSpace = false;
     return text.startsWith(" ") ? text.slice(1) : text;
   }
 
   /** The start of the first stop string that ends past the held text. */
-  #earliestNewStop(text: string): number | undefined {
+  #findStop(text: string): number | undefined {
     let earliest: number | undefined;
     for (const stop of this.#stop) {
       const at = text.indexOf(stop, this.#held.length - stop.length + 1);
@@ -81,8 +81,8 @@ export class Detokenizer {
     return earliest;
   }
 
-  /** The start of the longest ending that more text could complete to a stop string, or else the text's end. */
-  #earliestOpenStop(text: string): number {
+  /** The start of the longest suffix that is a prefix of a stop string. With none, the text's length. */
+  #findPartialStop(text: string): number {
     let earliest = text.length;
     for (const stop of this.#stop) {
       const first = stop.charAt(0);
@@ -92,4 +92,19 @@ export class Detokenizer {
     }
     return earliest;
   }
+}
+
+/** One token's bytes, which may be part of a character. A special token gives its text. */
+export function decodeTokenBytes({ vocabulary, specialTokens }: TokenizerInfo, id: number): Buffer {
+  const { bytes, offsets } = vocabulary;
+  // Models pad their embeddings beyond the tokenizer's last id.
+  if (id >= offsets.length - 1) return Buffer.alloc(0);
+  const special = specialTokens.get(id);
+  return special === undefined ? Buffer.from(bytes.subarray(offsets[id], offsets[id + 1])) : Buffer.from(special);
+}
+
+/** Decodes a whole prompt, special tokens included. */
+export function decodeTokens(tokenizer: TokenizerInfo, ids: Iterable<number>): string {
+  const text = Buffer.concat(Array.from(ids, (id) => decodeTokenBytes(tokenizer, id))).toString();
+  return tokenizer.vocabulary.dropsLeadingSpace ? text.replace(/^ /, "") : text;
 }

@@ -1,30 +1,47 @@
 import { parentPort, workerData } from "node:worker_threads";
 import { InputError, messageOf } from "../../errors.ts";
-import { type Encoder, openEncoder } from "./encoder.ts";
-import { type JobMessage, OPENING_ID, type Reply } from "./protocol.ts";
+import type { ChatMessage } from "../types.ts";
+import type { ChatTemplateKwargs } from "./chat-template.ts";
+import { loadSyncTokenizer, type SyncTokenizer } from "./sync-tokenizer.ts";
+import type { TokenizerInfo } from "./vocabulary.ts";
 
-const reply = (message: Reply) => parentPort?.postMessage(message);
+/** `load` is sent first, and the others only after it has succeeded. */
+export type TokenizerCall =
+  | { method: "load" }
+  | { method: "encode"; text: string; addSpecialTokens: boolean }
+  | { method: "encodeChat"; messages: readonly ChatMessage[]; kwargs: ChatTemplateKwargs | undefined };
 
-function failure(id: number, error: unknown): Reply {
-  return { id, kind: error instanceof InputError ? "input-error" : "error", message: messageOf(error) };
+export interface TokenizerRequest {
+  id: number;
+  call: TokenizerCall;
 }
 
-function answer(encoder: Encoder, { id, job }: JobMessage): Reply {
-  try {
-    const value =
-      "messages" in job
-        ? encoder.encodeChat(job.messages, job.variables)
-        : encoder.encode(job.text, job.addSpecialTokens);
-    return { id, kind: "done", value };
-  } catch (error) {
-    return failure(id, error);
+/** An error loses its class between threads, so `kind` says which class it had. */
+export type TokenizerReply = { id: number } & (
+  | { kind: "done"; value: TokenizerInfo | Int32Array }
+  | { kind: "input-error" | "error"; message: string }
+);
+
+let tokenizer: SyncTokenizer;
+
+async function runCall(call: TokenizerCall): Promise<TokenizerInfo | Int32Array> {
+  switch (call.method) {
+    case "load":
+      tokenizer = await loadSyncTokenizer(workerData);
+      return tokenizer.info;
+    case "encode":
+      return tokenizer.encode(call.text, call.addSpecialTokens);
+    case "encodeChat":
+      return tokenizer.encodeChat(call.messages, call.kwargs);
   }
 }
 
-try {
-  const encoder = await openEncoder(workerData);
-  parentPort?.on("message", (message: JobMessage) => reply(answer(encoder, message)));
-  reply({ id: OPENING_ID, kind: "done", value: encoder.facts });
-} catch (error) {
-  reply(failure(OPENING_ID, error));
-}
+parentPort?.on("message", async ({ id, call }: TokenizerRequest) => {
+  let reply: TokenizerReply;
+  try {
+    reply = { id, kind: "done", value: await runCall(call) };
+  } catch (error) {
+    reply = { id, kind: error instanceof InputError ? "input-error" : "error", message: messageOf(error) };
+  }
+  parentPort?.postMessage(reply);
+});

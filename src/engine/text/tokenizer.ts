@@ -4,48 +4,40 @@ import { folderSource } from "../models/locate.ts";
 import { fetchTokenizerFiles } from "../models/tokenizer-files.ts";
 import { startThread } from "../thread.ts";
 import type { ChatMessage } from "../types.ts";
-import {
-  type Job,
-  type JobMessage,
-  OPENING_ID,
-  type Reply,
-  type TemplateVariables,
-  type TokenizerFacts,
-} from "./protocol.ts";
+import type { ChatTemplateKwargs } from "./chat-template.ts";
+import type { TokenizerCall, TokenizerReply, TokenizerRequest } from "./tokenizer-worker.ts";
+import type { TokenizerInfo } from "./vocabulary.ts";
 
-export interface Tokenizer extends TokenizerFacts {
-  /** Special tokens, such as BOS, are added unless told otherwise. */
+export interface Tokenizer extends TokenizerInfo {
+  /** Special tokens, such as BOS, are added by default. */
   encode(text: string, options?: { addSpecialTokens?: boolean }): Promise<Int32Array>;
-  /** Through the chat template, up to where the assistant's reply starts. */
-  encodeChat(messages: readonly ChatMessage[], variables?: TemplateVariables): Promise<Int32Array>;
-  /** Fires when it can tokenize no more, closed or not. Its reason is an `Error`. */
+  /** Applies the chat template, with the generation prompt. */
+  encodeChat(messages: readonly ChatMessage[], kwargs?: ChatTemplateKwargs): Promise<Int32Array>;
+  /** Aborts when the tokenizer is closed or its thread dies. The reason is an `Error`. */
   readonly ended: AbortSignal;
   close(): Promise<void>;
 }
 
-/** Pairs jobs with replies. The thread keeps the process alive only while someone waits for it. */
+/** Matches replies to calls. The thread keeps the process alive only while a call is pending. */
 class TokenizerThread {
   readonly #worker: Worker;
-  readonly #waiting = new Map<number, { resolve(value: unknown): void; reject(error: Error): void }>();
-  #lastId = OPENING_ID;
+  readonly #pending = new Map<number, { resolve(value: unknown): void; reject(error: Error): void }>();
+  #lastId = 0;
   readonly ended = new AbortController();
 
   constructor(folder: string) {
     this.#worker = startThread("text/tokenizer-worker.js", folder);
-    this.#worker.on("message", (reply: Reply) => this.#settle(reply));
+    this.#worker.on("message", (reply: TokenizerReply) => this.#settle(reply));
     this.#worker.on("error", (error) => this.#end(`The tokenizer's thread failed: ${messageOf(error)}`));
     this.#worker.on("exit", () => this.#end("The tokenizer's thread has ended."));
   }
 
-  opened(): Promise<TokenizerFacts> {
-    return this.#replyTo(OPENING_ID);
-  }
-
-  async run(job: Job): Promise<Int32Array> {
+  async call<T>(call: TokenizerCall): Promise<T> {
     this.ended.signal.throwIfAborted();
     const id = ++this.#lastId;
-    this.#worker.postMessage({ id, job } satisfies JobMessage);
-    return this.#replyTo(id);
+    this.#worker.postMessage({ id, call } satisfies TokenizerRequest);
+    this.#worker.ref();
+    return new Promise<T>((resolve, reject) => this.#pending.set(id, { resolve, reject }));
   }
 
   async close(): Promise<void> {
@@ -53,24 +45,19 @@ class TokenizerThread {
     await this.#worker.terminate();
   }
 
-  #replyTo<T>(id: number): Promise<T> {
-    this.#worker.ref();
-    return new Promise<T>((resolve, reject) => this.#waiting.set(id, { resolve, reject }));
-  }
-
-  #settle(reply: Reply): void {
-    const caller = this.#waiting.get(reply.id);
+  #settle(reply: TokenizerReply): void {
+    const caller = this.#pending.get(reply.id);
     if (!caller) return;
-    this.#waiting.delete(reply.id);
-    if (this.#waiting.size === 0) this.#worker.unref();
+    this.#pending.delete(reply.id);
+    if (this.#pending.size === 0) this.#worker.unref();
     if (reply.kind === "done") caller.resolve(reply.value);
     else caller.reject(reply.kind === "input-error" ? new InputError(reply.message) : new Error(reply.message));
   }
 
   #end(reason: string): void {
     this.ended.abort(new Error(reason));
-    for (const caller of this.#waiting.values()) caller.reject(this.ended.signal.reason);
-    this.#waiting.clear();
+    for (const caller of this.#pending.values()) caller.reject(this.ended.signal.reason);
+    this.#pending.clear();
   }
 }
 
@@ -79,9 +66,10 @@ export async function openTokenizer(folder: string): Promise<Tokenizer> {
   const thread = new TokenizerThread(await fetchTokenizerFiles(folderSource(folder)));
   try {
     return {
-      ...(await thread.opened()),
-      encode: (text, options) => thread.run({ text, addSpecialTokens: options?.addSpecialTokens ?? true }),
-      encodeChat: (messages, variables) => thread.run({ messages, variables }),
+      ...(await thread.call<TokenizerInfo>({ method: "load" })),
+      encode: (text, options) =>
+        thread.call({ method: "encode", text, addSpecialTokens: options?.addSpecialTokens ?? true }),
+      encodeChat: (messages, kwargs) => thread.call({ method: "encodeChat", messages, kwargs }),
       ended: thread.ended.signal,
       close: () => thread.close(),
     };

@@ -1,12 +1,26 @@
 import { InputError } from "../../errors.ts";
 
-/** What each token adds to the text. It is flat, so that it crosses threads cheaply. */
+/** The bytes that each token adds to the output. Two flat arrays are cheap to copy between threads. */
 export interface Vocabulary {
   /** Token `id` is `bytes` from `offsets[id]` to `offsets[id + 1]`. Special tokens are empty. */
   bytes: Uint8Array;
   offsets: Uint32Array;
   /** The tokenizer puts a space before a text, and its decoder drops it again. */
   dropsLeadingSpace: boolean;
+}
+
+/** The part of a tokenizer that is plain data, so that every thread can hold a copy. */
+export interface TokenizerInfo {
+  hasChatTemplate: boolean;
+  eosTokenId: number | undefined;
+  /** The highest id, plus one. */
+  vocabSize: number;
+  /** An upper bound on the number of characters that one token covers. */
+  longestToken: number;
+  specialTokenIds: number[];
+  /** The text of each special token, which `vocabulary` leaves empty. */
+  specialTokens: Map<number, string>;
+  vocabulary: Vocabulary;
 }
 
 /** The `decoder` of a `tokenizer.json`. */
@@ -22,20 +36,20 @@ export interface DecoderDefinition {
   stop?: number;
 }
 
-interface Decoding {
-  /** Writes a token's bytes, and gives their count. */
+interface TokenDecoder {
+  /** Writes a token's bytes, and returns their count. */
   write(token: string, target: Buffer, offset: number): number;
   dropsLeadingSpace: boolean;
 }
 
 const BYTE_TOKEN = /^<0x([0-9A-Fa-f]{2})>$/;
 
-/** Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on. */
-function byteLevelDecoding(): Decoding {
+/** Byte-level BPE writes a printable Latin-1 byte as that character, and numbers the other bytes from U+0100. */
+function createByteLevelDecoder(): TokenDecoder {
   const byteOfCode: number[] = [];
-  for (let byte = 0, spare = 0x100; byte < 0x100; byte++) {
-    const visible = byte > 0x20 && (byte < 0x7f || byte > 0xa0) && byte !== 0xad;
-    byteOfCode[visible ? byte : spare++] = byte;
+  for (let byte = 0, nextCode = 0x100; byte < 0x100; byte++) {
+    const printable = byte > 0x20 && (byte < 0x7f || byte > 0xa0) && byte !== 0xad;
+    byteOfCode[printable ? byte : nextCode++] = byte;
   }
   return {
     dropsLeadingSpace: false,
@@ -51,13 +65,13 @@ function byteLevelDecoding(): Decoding {
   };
 }
 
-function unsupported(step: DecoderDefinition | null): InputError {
+function unsupportedDecoderError(step: DecoderDefinition | null): InputError {
   return new InputError(
     `the decoder ${JSON.stringify(step)} is not supported; only byte-level and SentencePiece-style ones are`,
   );
 }
 
-function sentencePieceDecoding(steps: DecoderDefinition[]): Decoding {
+function createSentencePieceDecoder(steps: DecoderDefinition[]): TokenDecoder {
   const replacements: [string, string][] = [];
   let byteFallback = false;
   let fused = false;
@@ -75,7 +89,7 @@ function sentencePieceDecoding(steps: DecoderDefinition[]): Decoding {
     } else if (step.type === "Strip" && fused && step.content === " " && step.start === 1 && step.stop === 0) {
       dropsLeadingSpace = true;
     } else {
-      throw unsupported(step);
+      throw unsupportedDecoderError(step);
     }
   }
   return {
@@ -91,10 +105,12 @@ function sentencePieceDecoding(steps: DecoderDefinition[]): Decoding {
   };
 }
 
-function chooseDecoding(decoder: DecoderDefinition | null): Decoding {
-  if (!decoder) throw unsupported(decoder);
+function createDecoder(decoder: DecoderDefinition | null): TokenDecoder {
+  if (!decoder) throw unsupportedDecoderError(decoder);
   const steps = decoder.decoders ?? [decoder];
-  return steps.length === 1 && steps[0]?.type === "ByteLevel" ? byteLevelDecoding() : sentencePieceDecoding(steps);
+  return steps.length === 1 && steps[0]?.type === "ByteLevel"
+    ? createByteLevelDecoder()
+    : createSentencePieceDecoder(steps);
 }
 
 /** `tokens` is indexed by id, and may have holes. */
@@ -103,7 +119,7 @@ export function buildVocabulary(
   specialIds: ReadonlySet<number>,
   decoder: DecoderDefinition | null,
 ): Vocabulary {
-  const { write, dropsLeadingSpace } = chooseDecoding(decoder);
+  const { write, dropsLeadingSpace } = createDecoder(decoder);
   // A UTF-16 unit takes at most three bytes.
   const scratch = Buffer.alloc(3 * tokens.reduce((sum, token) => sum + (token?.length ?? 0), 0));
   const offsets = new Uint32Array(tokens.length + 1);

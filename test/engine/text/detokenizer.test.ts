@@ -4,7 +4,7 @@ import { Tokenizer } from "@huggingface/tokenizers";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { Detokenizer } from "../../../src/engine/text/detokenizer.ts";
-import { openEncoder } from "../../../src/engine/text/encoder.ts";
+import { loadSyncTokenizer } from "../../../src/engine/text/sync-tokenizer.ts";
 import { buildVocabulary } from "../../../src/engine/text/vocabulary.ts";
 import { tokenizerFixture } from "../../support/tiny-model.ts";
 
@@ -37,19 +37,19 @@ test("below the minimum length, a stop counts only if it ends later", () => {
 
 describe.each(["llama3", "llama2", "metaspace"])("with the %s vocabulary", async (name) => {
   const folder = tokenizerFixture(name);
-  const { facts, encode } = await openEncoder(folder);
+  const { info, encode } = await loadSyncTokenizer(folder);
   const library = new Tokenizer(JSON.parse(readFileSync(join(folder, "tokenizer.json"), "utf8")), {});
   const decodeWhole = (ids: number[]): string =>
     library.decode(ids, { skip_special_tokens: true, clean_up_tokenization_spaces: false });
-  const start = (stop: string[], continuesText = false) => new Detokenizer(facts.vocabulary, { stop, continuesText });
+  const start = (stop: string[], continuesText = false) => new Detokenizer(info.vocabulary, { stop, continuesText });
   const decode = (ids: Iterable<number>, detokenizer: Detokenizer) =>
     Array.from(ids, (id) => detokenizer.push(id, true).text).join("") + detokenizer.finish();
 
-  test("any ids, broken characters included, join to the library's whole decode", () => {
-    const anyIds = fc.array(fc.nat(facts.vocabSize - 1), { minLength: 1, maxLength: 60, size: "max" });
+  test("incremental decoding of any ids, broken characters included, matches the library's decode", () => {
+    const anyIds = fc.array(fc.nat(info.vocabSize - 1), { minLength: 1, maxLength: 60, size: "max" });
     fc.assert(
       fc.property(anyIds, (ids) => {
-        // A leading space spelt as a byte, which no encoder writes, is dropped by us and kept by a Metaspace decoder.
+        // We drop a leading space that is a byte token, and a Metaspace decoder keeps it. Encoding never produces one.
         fc.pre(name !== "metaspace" || !decodeWhole(ids).startsWith(" "));
         expect(decode(ids, start([]))).toBe(decodeWhole(ids));
       }),
@@ -89,12 +89,12 @@ describe.each(["llama3", "llama2", "metaspace"])("with the %s vocabulary", async
   });
 
   test("a leading space stays when the output continues text", () => {
-    const ids = encode(facts.vocabulary.dropsLeadingSpace ? "the sea" : " the sea", true);
+    const ids = encode(info.vocabulary.dropsLeadingSpace ? "the sea" : " the sea", true);
     expect(decode(ids, start([], true))).toBe(" the sea");
     expect(decode(ids, start([], false))).toBe(name === "llama3" ? " the sea" : "the sea");
   });
 
   test("special ids, and ids past the tokenizer's, give no text", () => {
-    expect(decode([...facts.specialTokenIds, facts.vocabSize, facts.vocabSize + 20], start([]))).toBe("");
+    expect(decode([...info.specialTokenIds, info.vocabSize, info.vocabSize + 20], start([]))).toBe("");
   });
 });

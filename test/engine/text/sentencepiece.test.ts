@@ -17,7 +17,7 @@ const CONFIG = readJson("tokenizer_config.json");
 const MODEL = readFileSync(join(FIXTURE, "tokenizer.model"));
 const IM_END = 5;
 
-function folderWith(changes: object, model: Buffer | string = MODEL): string {
+function writeTokenizer(changes: object, model: Buffer | string = MODEL): string {
   const folder = scratchFolder();
   writeFileSync(join(folder, "tokenizer.model"), model);
   writeFileSync(join(folder, "tokenizer_config.json"), JSON.stringify({ ...CONFIG, ...changes }));
@@ -61,7 +61,7 @@ test("an InternLM2 as published chats, streams whole characters, and stops at it
   const { engine, pipe } = await engineOn(folder);
   expect(engine.tokenizer.specialTokens.get(IM_END)).toBe("<|im_end|>");
 
-  // Each token is urged in turn, and then penalised out of the way.
+  // The biases rank the tokens in order, and the penalty removes each once it has been generated.
   const bytes = await engine.tokenizer.encode("鑫", { addSpecialTokens: false });
   const answer = [...bytes, IM_END];
   const logitBias = Object.fromEntries(answer.map((id, at) => [id, 1e8 / 10 ** at]));
@@ -75,10 +75,10 @@ test("an InternLM2 as published chats, streams whole characters, and stops at it
   expect((await pipe.generate({ messages, maxTokens: 1 }))[0].promptTokens).toBe(chatIds.length);
 });
 
-test("the config decides what frames a text, and what an added token swallows", async () => {
+test("the config sets BOS, EOS and the whitespace that an added token strips", async () => {
   const added_tokens_decoder = { 500: { content: "<x>", lstrip: true, rstrip: true } };
   const tokenizer = await openTokenizer(
-    folderWith({ add_bos_token: false, add_eos_token: true, added_tokens_decoder }),
+    writeTokenizer({ add_bos_token: false, add_eos_token: true, added_tokens_decoder }),
   );
   onTestFinished(tokenizer.close);
   const [a] = await tokenizer.encode("a");
@@ -99,5 +99,5 @@ test.each([
   ["not legacy", { legacy: false }, MODEL, "sets legacy to false"],
   ["without its BOS", { bos_token: "<start>" }, MODEL, "no bos_token '<start>'"],
 ])("a tokenizer.model that is %s is refused", async (_, changes, model, words) => {
-  expect(await refusal(openTokenizer(folderWith(changes, model)))).toContain(words);
+  expect(await refusal(openTokenizer(writeTokenizer(changes, model)))).toContain(words);
 });

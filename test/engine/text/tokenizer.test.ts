@@ -23,7 +23,7 @@ async function open(folder: string) {
 }
 
 /** A copy of the Qwen2-style tokenizer, with keys of one file replaced. */
-function changed(file: string, changes: object): string {
+function copyTokenizerWith(file: string, changes: object): string {
   const folder = scratchFolder();
   cpSync(tokenizerFixture("qwen2"), folder, { recursive: true });
   writeFileSync(join(folder, file), JSON.stringify({ ...readJson(folder, file), ...changes }));
@@ -60,7 +60,7 @@ test.each([
   [undefined, "has no chat template"],
   ["{% if %}", "chat template failed"],
 ])("with the template %s, only chats are refused", async (template, words) => {
-  const tokenizer = await open(changed("tokenizer_config.json", { chat_template: template }));
+  const tokenizer = await open(copyTokenizerWith("tokenizer_config.json", { chat_template: template }));
   expect(tokenizer.hasChatTemplate).toBe(template !== undefined);
   expect(await refusal(tokenizer.encodeChat(HELLO))).toContain(words);
   expect(await tokenizer.encode("a")).toHaveLength(1);
@@ -68,7 +68,7 @@ test.each([
 
 test("the template comes from its own file, or else is the default of a list", async () => {
   const templates = ["tool_use", "default"].map((name) => ({ name, template: name }));
-  const folder = changed("tokenizer_config.json", { chat_template: templates });
+  const folder = copyTokenizerWith("tokenizer_config.json", { chat_template: templates });
   const listed = await open(folder);
   expect(await listed.encodeChat(HELLO)).toEqual(await listed.encode("default"));
   writeFileSync(join(folder, "chat_template.jinja"), "own {{ eos_token }}");
@@ -78,7 +78,7 @@ test("the template comes from its own file, or else is the default of a list", a
 test("the config may add tokens, and name them as objects", async () => {
   const token = { content: "<|done|>", special: true };
   const tokenizer = await open(
-    changed("tokenizer_config.json", { added_tokens_decoder: { 510: token }, eos_token: token }),
+    copyTokenizerWith("tokenizer_config.json", { added_tokens_decoder: { 510: token }, eos_token: token }),
   );
   expect(tokenizer).toMatchObject({ vocabSize: 511, eosTokenId: 510, specialTokenIds: [496, 497, 498, 510] });
   expect([...(await tokenizer.encode("<|done|>"))]).toEqual([510]);
@@ -92,7 +92,7 @@ test.each([
   [{ model: undefined }, '"model"'],
   [{ model: { type: "BPE", vocab: {}, merges: [] } }, 'no token for "a"'],
 ])("a tokenizer.json with %j is refused by name", async (changes, words) => {
-  expect(await refusal(openTokenizer(changed("tokenizer.json", changes)))).toContain(words);
+  expect(await refusal(openTokenizer(copyTokenizerWith("tokenizer.json", changes)))).toContain(words);
 });
 
 test("closing rejects what is pending, and what comes after", async () => {

@@ -2,7 +2,7 @@ import { createWriteStream } from "node:fs";
 import { pipeline } from "node:stream/promises";
 import { HubApiError, listFiles, modelInfo } from "@huggingface/hub";
 import { InputError, messageOf } from "../../../errors.ts";
-import { accessToken, hubEndpoint, timeoutSeconds } from "./settings.ts";
+import { hubEndpoint, readAccessToken, readTimeoutSeconds } from "./settings.ts";
 
 const HASH = /^([0-9a-f]{40}|[0-9a-f]{64})$/;
 
@@ -29,16 +29,22 @@ function explainStatus(id: string, { statusCode, url }: HubApiError): string {
   return `${hubEndpoint()} answered HTTP ${statusCode} for ${id}. Try again later.`;
 }
 
-/** Gives `exchange` a fetch that signs in and gives up on silence, and puts its failures into words. */
-async function withHub<T>(id: string, exchange: (hubFetch: typeof fetch, heard: () => void) => Promise<T>): Promise<T> {
-  const token = accessToken();
-  const seconds = timeoutSeconds();
-  const silence = new AbortController();
-  const timer = setTimeout(() => silence.abort(new Error(`no data for ${seconds} s`)), seconds * 1000);
+/**
+ * Runs `exchange` with a `fetch` that sends the access token and has an idle timeout. `exchange` calls `resetTimeout`
+ * whenever data arrives. Any failure becomes an `InputError` that says what to do.
+ */
+async function withHub<T>(
+  id: string,
+  exchange: (hubFetch: typeof fetch, resetTimeout: () => void) => Promise<T>,
+): Promise<T> {
+  const token = readAccessToken();
+  const seconds = readTimeoutSeconds();
+  const idle = new AbortController();
+  const timer = setTimeout(() => idle.abort(new Error(`no data for ${seconds} s`)), seconds * 1000);
   const hubFetch: typeof fetch = (url, init) => {
     const headers = new Headers(init?.headers);
     if (token) headers.set("authorization", `Bearer ${token}`);
-    return fetch(url, { ...init, headers, signal: silence.signal });
+    return fetch(url, { ...init, headers, signal: idle.signal });
   };
   try {
     return await exchange(hubFetch, () => timer.refresh());
@@ -51,11 +57,11 @@ async function withHub<T>(id: string, exchange: (hubFetch: typeof fetch, heard: 
     );
   } finally {
     clearTimeout(timer);
-    silence.abort();
+    idle.abort();
   }
 }
 
-/** Hashes become paths in the cache. */
+/** A hash is used as a file name in the cache, so it must be nothing but a hash. */
 function checkHash(hash: string | undefined): string {
   if (hash === undefined || !HASH.test(hash)) throw new Error("its answer is not a model hub's");
   return hash;
@@ -75,7 +81,7 @@ export function fetchLatestCommit(id: string): Promise<string> {
 }
 
 export function fetchListing(id: string, commit: string): Promise<RemoteFile[]> {
-  return withHub(id, async (fetch, heard) => {
+  return withHub(id, async (fetch, resetTimeout) => {
     const files = [];
     const repo = { type: "model", name: id } as const;
     for await (const { type, path, size, oid, lfs } of listFiles({
@@ -84,38 +90,38 @@ export function fetchListing(id: string, commit: string): Promise<RemoteFile[]> 
       hubUrl: hubEndpoint(),
       fetch,
     })) {
-      heard();
+      resetTimeout();
       if (type === "file") files.push({ name: path, size, hash: checkHash(lfs?.oid ?? oid) });
     }
     return files;
   });
 }
 
-export interface Transfer {
+export interface Download {
   id: string;
   commit: string;
   file: RemoteFile;
-  /** Hears how many of the file's bytes are on disk. */
+  /** Called with the number of the file's bytes that are on disk. */
   onBytes(count: number): void;
 }
 
-/** Completes `target`, which holds the file's first `resumeAt` bytes. */
-export function fetchContents({ id, commit, file, onBytes }: Transfer, target: string, resumeAt: number) {
-  return withHub(id, async (fetch, heard) => {
+/** Downloads the rest of the file into `target`, which already holds its first `resumeAt` bytes. */
+export function fetchContents({ id, commit, file, onBytes }: Download, target: string, resumeAt: number) {
+  return withHub(id, async (fetch, resetTimeout) => {
     const url = `${hubEndpoint()}/${id}/resolve/${commit}/${encodeURIComponent(file.name)}`;
     const response = await fetch(url, { headers: resumeAt > 0 ? { range: `bytes=${resumeAt}-` } : {} });
     if (!response.ok || !response.body) throw new HubApiError(url, response.status);
     const resumed = response.status === 206;
     let count = resumed ? resumeAt : 0;
-    async function* counted(chunks: AsyncIterable<Uint8Array>) {
+    async function* reportProgress(chunks: AsyncIterable<Uint8Array>) {
       for await (const chunk of chunks) {
-        heard();
+        resetTimeout();
         count += chunk.length;
         if (count > file.size) throw new Error(`${file.name} runs past its listed size`);
         onBytes(count);
         yield chunk;
       }
     }
-    await pipeline(counted(response.body), createWriteStream(target, { flags: resumed ? "a" : "w" }));
+    await pipeline(reportProgress(response.body), createWriteStream(target, { flags: resumed ? "a" : "w" }));
   });
 }

@@ -1,15 +1,18 @@
+// `@huggingface/hub` lists files, but its `downloadFileToCacheDir` is not used. Tried at 2.17.11 against a mock hub, it
+// restarted from byte 0 after a dropped connection, and cached wrong bytes without checking the hash. It also reports
+// no progress, takes no lock, and does not write the `refs/main` that an offline start needs.
 import { createHash } from "node:crypto";
 import { createReadStream, existsSync, statSync } from "node:fs";
 import { rename, rm } from "node:fs/promises";
 import { setTimeout as sleep } from "node:timers/promises";
 import { lock } from "proper-lockfile";
 import { InputError } from "../../../errors.ts";
-import { fetchContents, type RemoteFile, type Transfer } from "./client.ts";
+import { type Download, fetchContents, type RemoteFile } from "./client.ts";
 
 const GIT_HASH_LENGTH = 40;
 const LOCK_POLL_MS = 200;
 
-const sizeOf = (path: string) => statSync(path, { throwIfNoEntry: false })?.size ?? 0;
+const readFileSize = (path: string) => statSync(path, { throwIfNoEntry: false })?.size ?? 0;
 
 async function matchesHash(path: string, { hash, size }: RemoteFile): Promise<boolean> {
   const digest = hash.length === GIT_HASH_LENGTH ? createHash("sha1").update(`blob ${size}\0`) : createHash("sha256");
@@ -17,11 +20,11 @@ async function matchesHash(path: string, { hash, size }: RemoteFile): Promise<bo
   return digest.digest("hex") === hash;
 }
 
-/** Waits while another process downloads. A dead one's lock goes stale in ten seconds. */
-async function acquire(path: string, onWait: () => void): Promise<() => Promise<void>> {
+/** Waits while another process downloads the file. The lock of a process that died goes stale in ten seconds. */
+async function acquireLock(path: string, onWait: () => void): Promise<() => Promise<void>> {
   for (;;) {
     try {
-      // The hash decides whether a file is whole, so losing the lock (to a suspended laptop, say) is no reason to crash.
+      // A suspended laptop can lose the lock. That need not crash the process, since the hash is checked afterwards.
       return await lock(path, { realpath: false, onCompromised: () => {} });
     } catch (error) {
       if ((error as NodeJS.ErrnoException).code !== "ELOCKED") throw error;
@@ -32,14 +35,15 @@ async function acquire(path: string, onWait: () => void): Promise<() => Promise<
 }
 
 /** The file appears at `blob` only once its hash is right. A partial download is resumed. */
-export async function downloadBlob(transfer: Transfer, blob: string): Promise<void> {
+export async function downloadBlob(download: Download, blob: string): Promise<void> {
   // Python's client does not see our lock, so it must not share our partial file.
   const partial = `${blob}.llmbench.incomplete`;
-  const release = await acquire(partial, () => transfer.onBytes(sizeOf(partial)));
+  const release = await acquireLock(partial, () => download.onBytes(readFileSize(partial)));
   try {
     if (existsSync(blob)) return;
-    const { file, id } = transfer;
-    if (!existsSync(partial) || sizeOf(partial) < file.size) await fetchContents(transfer, partial, sizeOf(partial));
+    const { file, id } = download;
+    if (!existsSync(partial) || readFileSize(partial) < file.size)
+      await fetchContents(download, partial, readFileSize(partial));
     if (!(await matchesHash(partial, file))) {
       await rm(partial);
       throw new InputError(
@@ -48,7 +52,7 @@ export async function downloadBlob(transfer: Transfer, blob: string): Promise<vo
     }
     await rename(partial, blob);
   } finally {
-    // It rejects only for a lock that was lost, or that will go stale by itself.
+    // Releasing fails only if the lock was lost or cannot be removed, and such a lock goes stale by itself.
     await release().catch(() => {});
   }
 }

@@ -12,15 +12,15 @@ import { cacheFolder, isOffline } from "./settings.ts";
 const loadClient = () => import("./client.ts");
 const loadDownloader = () => import("./download.ts");
 
-/** Makes an entry under another name and moves it into place, so that other processes see it whole or not at all. */
-async function place(path: string, make: (temporary: string) => Promise<void>): Promise<void> {
+/** Creates a file under a temporary name and renames it, so that other processes never see it half written. */
+async function createAtomically(path: string, make: (temporary: string) => Promise<void>): Promise<void> {
   await mkdir(dirname(path), { recursive: true });
   const temporary = `${path}.${randomUUID()}`;
   await make(temporary);
   await rename(temporary, path);
 }
 
-async function inCache<T>(work: () => Promise<T>): Promise<T> {
+async function withCacheErrors<T>(work: () => Promise<T>): Promise<T> {
   try {
     return await work();
   } catch (error) {
@@ -29,7 +29,7 @@ async function inCache<T>(work: () => Promise<T>): Promise<T> {
   }
 }
 
-/** One commit of a hub model, in the cache layout of Python's client. It asks the hub only what the cache cannot tell. */
+/** One commit of a hub model, cached in the layout of Python's `huggingface_hub`. The network is used only on a miss. */
 export class HubSource implements Source {
   readonly name: string;
   readonly #root: string;
@@ -47,7 +47,7 @@ export class HubSource implements Source {
   }
 
   static open(id: string, onProgress: ProgressListener | undefined): Promise<HubSource> {
-    return inCache(async () => {
+    return withCacheErrors(async () => {
       const root = join(cacheFolder(), `models--${id.replace("/", "--")}`);
       const ref = join(root, "refs", "main");
       let commit = existsSync(ref) ? (await readFile(ref, "utf8")).trim() : "";
@@ -57,7 +57,7 @@ export class HubSource implements Source {
         }
         commit = await (await loadClient()).fetchLatestCommit(id);
         await mkdir(join(root, "snapshots", commit), { recursive: true });
-        await place(ref, (temporary) => writeFile(temporary, commit));
+        await createAtomically(ref, (temporary) => writeFile(temporary, commit));
       }
       return new HubSource(
         isOffline() ? `${id} (as cached, since HF_HUB_OFFLINE is set)` : id,
@@ -73,18 +73,20 @@ export class HubSource implements Source {
     const absenceMarker = join(this.#root, ".no_exist", this.#commit, file);
     if (isOffline() || existsSync(absenceMarker)) return false;
     if ((await this.list()).includes(file)) return true;
-    await inCache(() => place(absenceMarker, (temporary) => writeFile(temporary, "")));
+    await withCacheErrors(() => createAtomically(absenceMarker, (temporary) => writeFile(temporary, "")));
     return false;
   }
 
   async list(): Promise<string[]> {
-    return isOffline() ? inCache(() => readdir(this.folder)) : (await this.#remoteFiles()).map(({ name }) => name);
+    return isOffline()
+      ? withCacheErrors(() => readdir(this.folder))
+      : (await this.#listRemoteFiles()).map(({ name }) => name);
   }
 
   async fetch(names: readonly string[]): Promise<void> {
     const missing = names.filter((name) => !existsSync(join(this.folder, name)));
     if (missing.length === 0) return;
-    const files = (await this.#remoteFiles()).filter(({ name }) => missing.includes(name));
+    const files = (await this.#listRemoteFiles()).filter(({ name }) => missing.includes(name));
     const label = `Downloading ${files.length === 1 ? files[0]?.name : `${files.length} files`}`;
     const total = files.reduce((sum, { size }) => sum + size, 0);
     const report = (done: number, finished: boolean) =>
@@ -93,7 +95,7 @@ export class HubSource implements Source {
     report(done, false);
     try {
       for (const file of files) {
-        await inCache(() => this.#download(file, (count) => report(done + count, false)));
+        await withCacheErrors(() => this.#download(file, (count) => report(done + count, false)));
         done += file.size;
       }
     } finally {
@@ -101,7 +103,7 @@ export class HubSource implements Source {
     }
   }
 
-  #remoteFiles(): Promise<RemoteFile[]> {
+  #listRemoteFiles(): Promise<RemoteFile[]> {
     this.#listing ??= loadClient().then((client) => client.fetchListing(this.name, this.#commit));
     return this.#listing;
   }
@@ -111,6 +113,8 @@ export class HubSource implements Source {
     await mkdir(blobs, { recursive: true });
     const { downloadBlob } = await loadDownloader();
     await downloadBlob({ id: this.name, commit: this.#commit, file, onBytes }, join(blobs, file.hash));
-    await place(join(this.folder, file.name), (temporary) => symlink(join("..", "..", "blobs", file.hash), temporary));
+    await createAtomically(join(this.folder, file.name), (temporary) =>
+      symlink(join("..", "..", "blobs", file.hash), temporary),
+    );
   }
 }

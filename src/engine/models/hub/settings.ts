@@ -4,8 +4,8 @@ import { join, resolve } from "node:path";
 import { InputError } from "../../../errors.ts";
 
 const DEFAULT_TIMEOUT_S = 30;
-/** Node's fetch gives up on silence by itself at this point. */
-const LONGEST_TIMEOUT_S = 300;
+/** Node's fetch has an idle timeout of its own at this value. */
+const MAX_TIMEOUT_S = 300;
 
 const expandHome = (path: string) => resolve(path.replace(/^~(?=\/|$)/, homedir()));
 
@@ -25,7 +25,7 @@ export function hubEndpoint(): string {
   return (process.env.HF_ENDPOINT || "https://huggingface.co").replace(/\/+$/, "");
 }
 
-export function accessToken(): string | undefined {
+export function readAccessToken(): string | undefined {
   const saved = expandHome(process.env.HF_TOKEN_PATH || join(hubHome(), "token"));
   const token = (process.env.HF_TOKEN || (existsSync(saved) ? readFileSync(saved, "utf8") : "")).trim();
   // fetch would quote a malformed header, token and all, in its error.
@@ -33,9 +33,9 @@ export function accessToken(): string | undefined {
   return token || undefined;
 }
 
-/** How long the hub may stay silent. */
-export function timeoutSeconds(): number {
+/** The idle timeout for requests to the hub. */
+export function readTimeoutSeconds(): number {
   const seconds = Number(process.env.HF_HUB_DOWNLOAD_TIMEOUT || DEFAULT_TIMEOUT_S);
   if (!(seconds > 0)) throw new InputError("HF_HUB_DOWNLOAD_TIMEOUT must be a positive number of seconds.");
-  return Math.min(seconds, LONGEST_TIMEOUT_S);
+  return Math.min(seconds, MAX_TIMEOUT_S);
 }

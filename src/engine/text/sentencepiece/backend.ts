@@ -1,26 +1,29 @@
 import { readFile } from "node:fs/promises";
 import type { Fields } from "../../../json.ts";
 import { describeValue } from "../../describe-value.ts";
-import { type AddedToken, mergeAddedTokens, specialIdsOf, type TokenModel } from "../token-model.ts";
+import { type AddedToken, listSpecialIds, mergeAddedTokens, type TokenizerBackend } from "../backend.ts";
 import { PIECE_TYPE, parseModelFile } from "./model-file.ts";
 import { createProcessor } from "./processor.ts";
 
 const SPECIAL_TYPES = [PIECE_TYPE.unknown, PIECE_TYPE.control];
 
-/** transformers' classes that cut a text at added tokens, and give each part to SentencePiece as it is. */
-const PLAIN_CLASS = /^(InternLM2|Llama)Tokenizer(Fast)?$/;
+/** These transformers classes split text at added tokens and pass each part to SentencePiece unchanged. */
+const SUPPORTED_CLASS = /^(InternLM2|Llama)Tokenizer(Fast)?$/;
 
-const CONVERT = "Write a tokenizer.json with transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...)";
+const CONVERSION_HINT =
+  "Write a tokenizer.json with transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...)";
 
 function checkConfig({ tokenizer_class: name = "LlamaTokenizer", ...config }: Fields): void {
-  if (!PLAIN_CLASS.test(String(name))) throw new Error(`its class ${describeValue(name)} is not supported. ${CONVERT}`);
+  if (!SUPPORTED_CLASS.test(String(name)))
+    throw new Error(`its class ${describeValue(name)} is not supported. ${CONVERSION_HINT}`);
   for (const key of ["legacy", "add_prefix_space"]) {
-    if (config[key] === false) throw new Error(`its config sets ${key} to false, which is not supported. ${CONVERT}`);
+    if (config[key] === false)
+      throw new Error(`its config sets ${key} to false, which is not supported. ${CONVERSION_HINT}`);
   }
 }
 
-/** Cuts a text into added tokens, at odd places, and what lies between them. */
-function splitter(added: readonly AddedToken[]): RegExp {
+/** For `String.split`, whose result then has the added tokens at odd indices and plain text at even ones. */
+function buildAddedTokenPattern(added: readonly AddedToken[]): RegExp {
   const patterns = added
     .toSorted((a, b) => b.content.length - a.content.length)
     .map(({ content, lstrip, rstrip }) => {
@@ -33,12 +36,12 @@ function splitter(added: readonly AddedToken[]): RegExp {
   return new RegExp(`(${patterns.join("|")})`);
 }
 
-/** An added token replaces the piece that has its id: InternLM2's chat marks are placeholders in its model. */
-export async function fromSentencePiece(
+/** An added token replaces the piece that has its id. InternLM2 turns placeholder pieces into chat markers that way. */
+export async function loadSentencePieceBackend(
   path: string,
   config: Fields,
   namedTokens: Record<string, string>,
-): Promise<TokenModel> {
+): Promise<TokenizerBackend> {
   checkConfig(config);
   const file = parseModelFile(await readFile(path));
   const encodePart = createProcessor(file);
@@ -49,16 +52,16 @@ export async function fromSentencePiece(
   const tokens = file.pieces.map(({ text }) => text);
   for (const { id, content } of added) tokens[id] = content;
   const addedIds = new Map(added.map(({ id, content }) => [content, id]));
-  const idOf = (token: string) => addedIds.get(token) ?? (tokens.includes(token) ? tokens.indexOf(token) : undefined);
+  const findId = (token: string) => addedIds.get(token) ?? (tokens.includes(token) ? tokens.indexOf(token) : undefined);
 
-  function frame(wanted: unknown, key: string): number[] {
-    const id = idOf(namedTokens[key] ?? "");
+  function findOptionalToken(wanted: unknown, key: string): number[] {
+    const id = findId(namedTokens[key] ?? "");
     if (wanted && id === undefined) throw new Error(`it has no ${key} ${describeValue(namedTokens[key])}`);
     return wanted ? [id as number] : [];
   }
-  const before = frame(config.add_bos_token ?? true, "bos_token");
-  const after = frame(config.add_eos_token, "eos_token");
-  const addedToken = splitter(added);
+  const before = findOptionalToken(config.add_bos_token ?? true, "bos_token");
+  const after = findOptionalToken(config.add_eos_token, "eos_token");
+  const addedToken = buildAddedTokenPattern(added);
   return {
     encode(text, addSpecialTokens) {
       const ids = text
@@ -68,9 +71,9 @@ export async function fromSentencePiece(
         );
       return addSpecialTokens ? [...before, ...ids, ...after] : ids;
     },
-    idOf,
+    findId,
     tokens,
-    specialIds: specialIdsOf(added),
+    specialIds: listSpecialIds(added),
     decoder: {
       type: "Sequence",
       decoders: [{ type: "Metaspace", add_prefix_space: file.normalizer.addDummyPrefix }, { type: "ByteFallback" }],

@@ -1,8 +1,8 @@
 import type { Fields } from "../../json.ts";
 import type { DecoderDefinition } from "./vocabulary.ts";
 
-/** Far above any model's. Tables have a place for every id up to the highest. */
-const MOST_TOKENS = 2 ** 24;
+/** Far above any real vocabulary. Tables are indexed by id, so a huge id would exhaust memory. */
+const MAX_VOCAB_SIZE = 2 ** 24;
 
 export interface AddedToken {
   id: number;
@@ -12,27 +12,28 @@ export interface AddedToken {
   rstrip?: boolean;
 }
 
-/** What a tokenizer's defining file gives, in either format. */
-export interface TokenModel {
+/** The interface shared by the readers of `tokenizer.json` and `tokenizer.model`. */
+export interface TokenizerBackend {
   encode(text: string, addSpecialTokens: boolean): number[];
-  idOf(token: string): number | undefined;
-  /** By id. It may have holes. */
+  findId(token: string): number | undefined;
+  /** Indexed by id. It may have holes. */
   tokens: readonly (string | undefined)[];
   specialIds: number[];
   decoder: DecoderDefinition | null;
 }
 
-/** Those of `tokenizer_config.json` replace those of the definition that have the same id. */
+/** An added token in `tokenizer_config.json` replaces a `defined` one that has the same id. */
 export function mergeAddedTokens(defined: readonly AddedToken[], config: Fields): AddedToken[] {
   const byId = new Map(defined.map((token) => [token.id, token]));
   for (const [id, token] of Object.entries(config.added_tokens_decoder ?? {})) {
     byId.set(Number(id), { ...token, id: Number(id) });
   }
   for (const { id, content } of byId.values()) {
-    if (Number.isInteger(id) && id >= 0 && id < MOST_TOKENS && typeof content === "string") continue;
-    throw new Error(`the added token ${id} needs a whole id below ${MOST_TOKENS} and a text as its content`);
+    if (Number.isInteger(id) && id >= 0 && id < MAX_VOCAB_SIZE && typeof content === "string") continue;
+    throw new Error(`the added token ${id} needs a whole id below ${MAX_VOCAB_SIZE} and a text as its content`);
   }
   return [...byId.values()];
 }
 
-export const specialIdsOf = (tokens: readonly AddedToken[]) => tokens.flatMap(({ id, special }) => (special ? id : []));
+export const listSpecialIds = (tokens: readonly AddedToken[]) =>
+  tokens.flatMap(({ id, special }) => (special ? id : []));
