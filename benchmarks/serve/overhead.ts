@@ -8,7 +8,7 @@ import { openDataset } from "../../src/bench/datasets/dataset.ts";
 import { buildWorkload } from "../../src/bench/workload/workload.ts";
 import { integer } from "../../src/cli/flags/values.ts";
 import { prepareEngine } from "../../src/engine/loader.ts";
-import { spell } from "../../src/engine/text/spelling.ts";
+import { decodeTokens } from "../../src/engine/text/detokenizer.ts";
 import { packagePath } from "../../src/paths.ts";
 import { note } from "../cases.ts";
 import { served } from "./served.ts";
@@ -45,7 +45,7 @@ async function sampleConversations(): Promise<Conversation[]> {
   return Promise.all(
     Array.from({ length: workload.count }, async (_, index) => {
       const { prompt, outputTokens } = workload.requestAt(index);
-      const text = spell(tokenizer, prompt as Int32Array);
+      const text = decodeTokens(tokenizer, prompt as Int32Array);
       return { text, tokenIds: [...(await tokenizer.encode(text, { addSpecialTokens: false }))], outputTokens };
     }),
   );

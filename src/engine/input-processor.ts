@@ -13,7 +13,7 @@ import {
   type ModelLimits,
   toSamplingParams,
 } from "./settings.ts";
-import type { TemplateVariables } from "./text/protocol.ts";
+import type { ChatTemplateKwargs } from "./text/chat-template.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
 import type { ChatMessage, EngineInfo, GenerationSettings, Prompt, Prompts } from "./types.ts";
 import type { WorkerRequest } from "./worker/messages.ts";
@@ -25,7 +25,7 @@ export type EngineRequest = Omit<WorkerRequest, "id"> & { choices: number; padId
 export interface PromptOptions {
   /** Applies to a text prompt. Default true. */
   addSpecialTokens?: boolean | undefined;
-  templateVariables?: TemplateVariables | undefined;
+  templateVariables?: ChatTemplateKwargs | undefined;
   /** Requests share cached prefixes only if their salts are equal. */
   cacheSalt?: string | undefined;
 }

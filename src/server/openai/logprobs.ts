@@ -1,6 +1,6 @@
 import { isUtf8 } from "node:buffer";
 import type { TokenLogprob } from "../../engine/executor.ts";
-import { tokenBytes } from "../../engine/text/spelling.ts";
+import { decodeTokenBytes } from "../../engine/text/detokenizer.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
 import type { StepLogprobs } from "../../engine/types.ts";
 
@@ -25,7 +25,7 @@ export function formatToken(bytes: Buffer): string {
 
 export function createTokenNamer(tokenizer: Tokenizer | undefined, asIds: boolean): TokenNamer {
   return ({ tokenId, logprob }) => {
-    const bytes = tokenizer && tokenBytes(tokenizer, tokenId);
+    const bytes = tokenizer && decodeTokenBytes(tokenizer, tokenId);
     const token = bytes && !asIds ? formatToken(bytes) : `token_id:${tokenId}`;
     return { token, logprob: Math.max(MIN_LOGPROB, logprob), bytes: bytes ? [...bytes] : null };
   };

@@ -1,5 +1,5 @@
 import { z } from "zod";
-import type { TemplateVariables } from "../../engine/text/protocol.ts";
+import type { ChatTemplateKwargs } from "../../engine/text/chat-template.ts";
 import type { ChatMessage } from "../../engine/types.ts";
 import { ApiError, checkSize, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
@@ -29,7 +29,7 @@ export const TEMPLATE_FIELDS = {
     .optional(),
 };
 
-export function readTemplateVariables(body: z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>): TemplateVariables {
+export function readTemplateVariables(body: z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>): ChatTemplateKwargs {
   const { add_generation_prompt = true, enable_thinking, chat_template_kwargs } = body;
   return { add_generation_prompt, ...(enable_thinking !== undefined && { enable_thinking }), ...chat_template_kwargs };
 }

@@ -1,4 +1,4 @@
-import { spell } from "../../engine/text/spelling.ts";
+import { decodeTokens } from "../../engine/text/detokenizer.ts";
 import type { Result, Update } from "../../engine/types.ts";
 import { type ApiError, type ApiErrorKind, HTTP_STATUS } from "../api-error.ts";
 import { dataEvent, type EventFormat } from "../http/event-stream.ts";
@@ -132,7 +132,7 @@ export class ResponseWriter implements EventFormat<Update[]> {
     const prompt = this.#request.generation.prompts[promptIndex];
     if (typeof prompt === "string") return prompt;
     const { tokenizer } = this.#service;
-    return tokenizer ? spell(tokenizer, this.prompts[promptIndex] ?? []) : "";
+    return tokenizer ? decodeTokens(tokenizer, this.prompts[promptIndex] ?? []) : "";
   }
 
   #promptIds(promptIndex: number): number[] | undefined {

@@ -1,7 +1,7 @@
 import type { FastifyInstance } from "fastify";
 import { z } from "zod";
 import { describeBadTokenId } from "../../engine/settings.ts";
-import { spell, tokenBytes } from "../../engine/text/spelling.ts";
+import { decodeTokenBytes, decodeTokens } from "../../engine/text/detokenizer.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
 import { ApiError, checkSize, clientDisconnected, invalidParam } from "../api-error.ts";
 import { closeSignal } from "../http/protocol.ts";
@@ -84,7 +84,7 @@ async function tokenize(raw: unknown, service: Service) {
   const tokenizer = requireTokenizer(service);
   if (body.return_token_strs)
     checkSize("return_token_strs", tokens.length, "tokens to spell", LIMITS.detokenizedTokens);
-  const token_strs = body.return_token_strs ? tokens.map((id) => formatToken(tokenBytes(tokenizer, id))) : null;
+  const token_strs = body.return_token_strs ? tokens.map((id) => formatToken(decodeTokenBytes(tokenizer, id))) : null;
   return { count: tokens.length, max_model_len: service.info.sessionLen, tokens, token_strs };
 }
 
@@ -94,7 +94,7 @@ function detokenize(raw: unknown, service: Service) {
   checkSize("tokens", tokens.length, "ids", LIMITS.detokenizedTokens);
   const problem = describeBadTokenId(tokens, service.info.vocabSize);
   if (problem) throw invalidParam("tokens", problem);
-  return { prompt: spell(requireTokenizer(service), tokens as number[]) };
+  return { prompt: decodeTokens(requireTokenizer(service), tokens as number[]) };
 }
 
 export function addTokenizerRoutes(app: FastifyInstance, service: Service): void {
