@@ -1,8 +1,19 @@
+import { InputError } from "../../errors.ts";
 import type { Fields } from "../../json.ts";
 import type { DecoderDefinition } from "./vocabulary.ts";
 
 /** Far above any real vocabulary. Tables are indexed by id, so a huge id would exhaust memory. */
 const MAX_VOCAB_SIZE = 2 ** 24;
+
+/** Tokenizing stopped at the limit, so the text's whole count is not known. */
+export class TooManyTokensError extends InputError {
+  readonly maxTokens: number;
+
+  constructor(maxTokens: number) {
+    super(`The text has more than ${maxTokens} tokens. Shorten it.`);
+    this.maxTokens = maxTokens;
+  }
+}
 
 export interface AddedToken {
   id: number;

@@ -39,10 +39,10 @@ export class ChatTemplate {
       return this.#template.render({
         ...this.#namedTokens,
         add_generation_prompt: true,
-        ...kwargs,
-        messages,
         tools: null,
         documents: null,
+        ...kwargs,
+        messages,
       });
     } catch (error) {
       throw new InputError(`The model's chat template failed on these messages: ${messageOf(error)}`);

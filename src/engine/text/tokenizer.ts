@@ -4,15 +4,23 @@ import { folderSource } from "../models/locate.ts";
 import { fetchTokenizerFiles } from "../models/tokenizer-files.ts";
 import { startThread } from "../thread.ts";
 import type { ChatMessage } from "../types.ts";
+import { TooManyTokensError } from "./backend.ts";
 import type { ChatTemplateKwargs } from "./chat-template.ts";
 import type { TokenizerCall, TokenizerReply, TokenizerRequest } from "./tokenizer-worker.ts";
 import type { TokenizerInfo } from "./vocabulary.ts";
 
+export interface EncodeLimits {
+  /** A text with more tokens than this is refused with a `TooManyTokensError`. */
+  maxTokens?: number | undefined;
+  /** Rejects the call with the signal's reason. */
+  signal?: AbortSignal | undefined;
+}
+
 export interface Tokenizer extends TokenizerInfo {
   /** Special tokens, such as BOS, are added by default. */
-  encode(text: string, options?: { addSpecialTokens?: boolean }): Promise<Int32Array>;
+  encode(text: string, options?: EncodeLimits & { addSpecialTokens?: boolean }): Promise<Int32Array>;
   /** Applies the chat template, with the generation prompt. */
-  encodeChat(messages: readonly ChatMessage[], kwargs?: ChatTemplateKwargs): Promise<Int32Array>;
+  encodeChat(messages: readonly ChatMessage[], kwargs?: ChatTemplateKwargs, limits?: EncodeLimits): Promise<Int32Array>;
   /** Aborts when the tokenizer is closed or its thread dies. The reason is an `Error`. */
   readonly ended: AbortSignal;
   close(): Promise<void>;
@@ -38,6 +46,14 @@ class TokenizerThread {
     this.#worker.postMessage({ id, call } satisfies TokenizerRequest);
     this.#worker.ref();
     return new Promise<T>((resolve, reject) => this.#pending.set(id, { resolve, reject }));
+  }
+
+  async encode(call: TokenizerCall, { maxTokens, signal }: EncodeLimits = {}): Promise<Int32Array> {
+    signal?.throwIfAborted();
+    const ids = await this.call<Int32Array>(call);
+    signal?.throwIfAborted();
+    if (maxTokens !== undefined && ids.length > maxTokens) throw new TooManyTokensError(maxTokens);
+    return ids;
   }
 
   async close(): Promise<void> {
@@ -68,8 +84,8 @@ export async function openTokenizer(folder: string): Promise<Tokenizer> {
     return {
       ...(await thread.call<TokenizerInfo>({ method: "load" })),
       encode: (text, options) =>
-        thread.call({ method: "encode", text, addSpecialTokens: options?.addSpecialTokens ?? true }),
-      encodeChat: (messages, kwargs) => thread.call({ method: "encodeChat", messages, kwargs }),
+        thread.encode({ method: "encode", text, addSpecialTokens: options?.addSpecialTokens ?? true }, options),
+      encodeChat: (messages, kwargs, limits) => thread.encode({ method: "encodeChat", messages, kwargs }, limits),
       ended: thread.ended.signal,
       close: () => thread.close(),
     };
