@@ -1,5 +1,5 @@
 import type { AddressInfo, Server } from "node:net";
-import { InputError, messageOf } from "../errors.ts";
+import { InputError } from "../errors.ts";
 import { LIMITS } from "./limits.ts";
 
 /** A listening port. It stays open while the server drains, so that new clients get an error that says why. */
@@ -16,13 +16,13 @@ export function hostAndPort(host: string, port: number): string {
   return `${host.includes(":") ? `[${host}]` : host}:${port}`;
 }
 
-function cannotListen(error: unknown, host: string, port: number, flag: string): InputError {
-  const text = messageOf(error);
-  const why = text.includes("EADDRINUSE")
-    ? `the port is in use. Stop the program that has it, or choose another with ${flag}`
-    : text.includes("EACCES")
-      ? `permission denied. Choose a port above 1023 with ${flag}`
-      : `${text}. Check that --host is an address of this machine`;
+function cannotListen(error: NodeJS.ErrnoException, host: string, port: number, flag: string): InputError {
+  const why =
+    error.code === "EADDRINUSE"
+      ? `the port is in use. Stop the program that has it, or choose another with ${flag}`
+      : error.code === "EACCES"
+        ? `permission denied. Choose a port above 1023 with ${flag}`
+        : `${error.message}. Check that --host is an address of this machine`;
   return new InputError(`Cannot listen on ${hostAndPort(host, port)}: ${why}.`);
 }
 

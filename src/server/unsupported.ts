@@ -2,7 +2,7 @@ import { isDeepStrictEqual } from "node:util";
 import { type ApiError, invalidParam } from "./api-error.ts";
 
 interface Unsupported {
-  /** Completes the sentence "This server ...". */
+  /** Completes the sentence "FIELD is not supported: this server ...". */
   reason: string;
   /** Each field, with the neutral values that are accepted because they ask for nothing. Null is always accepted. */
   fields: Record<string, unknown[]>;

@@ -8,7 +8,7 @@ import { packagePath } from "../../src/paths.ts";
 import { hostWarnings } from "../../src/server/host-checks.ts";
 import { LIMITS } from "../../src/server/limits.ts";
 import { grpcClient, miiRequest } from "../server/grpc-support.ts";
-import { COMPLETIONS, eventsOf, eventually } from "../server/support.ts";
+import { COMPLETIONS, eventually, readEvents } from "../server/support.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import { BIN, Shell } from "./support.ts";
 
@@ -36,7 +36,7 @@ test("takes its model and keys from the environment, and on SIGTERM finishes wha
   expect((await stream({})).status).toBe(401);
   const response = await stream({ model: "org/chat", max_tokens: 1000 }, "two");
   child.kill("SIGTERM");
-  expect((await eventsOf(response)).slice(-2)).toMatchObject([{ choices: [{ finish_reason: "length" }] }, "[DONE]"]);
+  expect((await readEvents(response)).slice(-2)).toMatchObject([{ choices: [{ finish_reason: "length" }] }, "[DONE]"]);
 
   const { status, stderr } = await ended;
   expect(status).toBe(0);
@@ -57,7 +57,7 @@ test("--grpc-port serves gRPC beside HTTP, under the same keys", async () => {
 
 test("a second signal ends open requests with an error", async () => {
   const { child, ended, url, stream } = await serve(MODEL, "--max-batch-size", "1");
-  const events = eventsOf(await stream({ n: 128, max_tokens: 4000 }));
+  const events = readEvents(await stream({ n: 128, max_tokens: 4000 }));
   child.kill("SIGTERM");
   await eventually(async () => expect((await fetch(`${url}/health`)).status).toBe(503));
   // Or it would pass for an echo of the first.
@@ -102,7 +102,7 @@ test.each([
 ])("when the engine %s, open requests get an error and the exit status is 1", async (_, fault, cause) => {
   vi.stubEnv("NODE_OPTIONS", `--import ${new URL("engine-fault.mjs", import.meta.url)}`).stubEnv("ENGINE_FAULT", fault);
   const { child, ended, stream } = await serve(MODEL, "--max-batch-size", "1");
-  const events = eventsOf(await stream({ n: 128, max_tokens: 4000 }));
+  const events = readEvents(await stream({ n: 128, max_tokens: 4000 }));
   child.kill("SIGUSR2");
   expect((await events).slice(-2)).toMatchObject([{ error: { message: expect.stringMatching(cause) } }, "[DONE]"]);
   expect(await ended).toMatchObject({ status: 1, stderr: expect.stringContaining('"event":"engine-failed"') });

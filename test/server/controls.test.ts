@@ -1,6 +1,6 @@
 import { afterAll, describe, expect, test } from "vitest";
-import { grpcClient, heard, inferRequest, isFinal, outputsOf } from "./grpc-support.ts";
-import { CHAT, COMPLETIONS, eventsOf, metricsOf, tinyServer, user } from "./support.ts";
+import { grpcClient, inferRequest, isFinal, readOutputs, readToEnd } from "./grpc-support.ts";
+import { CHAT, COMPLETIONS, metricsOf, readEvents, tinyServer, user } from "./support.ts";
 
 const PROMPT = "The quick brown fox";
 const server = await tinyServer({ grpcPort: 0 }, { maxBatchSize: 8 });
@@ -32,7 +32,7 @@ describe("OpenAI's routes", () => {
 
   test("a streamed chat gives each beam its text and one finish", async () => {
     const body = { messages: user(PROMPT), max_tokens: 10, use_beam_search: true, n: 2, stream: true };
-    const deltas = (await eventsOf(await server.post(CHAT, body))).flatMap(({ choices = [] }) => choices);
+    const deltas = (await readEvents(await server.post(CHAT, body))).flatMap(({ choices = [] }) => choices);
     const { choices } = await expected({ beamWidth: 2, n: 2 }, { messages: user(PROMPT) });
     for (const [choice, { text, finishReason }] of choices.entries()) {
       const own = deltas.filter(({ index }) => index === choice);
@@ -72,11 +72,11 @@ describe("Triton's inputs", () => {
     const { choices } = await expected({ beamWidth: 3, n: 3, lengthPenalty: 0 });
     const call = grpcClient(server).tritonStream();
     call.end(inferRequest({ ...BASE, beam_width: 3, return_log_probs: true, stream }));
-    const { messages } = await heard(call);
+    const { messages } = await readToEnd(call);
     expect(messages.map(isFinal)).toEqual([true]);
     const [{ infer_response: response }] = messages;
     expect(response.outputs.map(({ shape }) => shape)).toEqual([[3], [1, 3], [1, 3, 10]]);
-    expect(outputsOf(response)).toMatchObject({
+    expect(readOutputs(response)).toMatchObject({
       text_output: readTexts({ choices }),
       cum_log_probs: choices.map(({ score }) => expect.closeTo(score, 3)),
     });

@@ -5,7 +5,7 @@ import { packKwargs } from "../../src/protocols/mii/wire.ts";
 import { TRITON_SERVICE } from "../../src/protocols/triton/service.ts";
 import { encodeElements, readTensors } from "../../src/protocols/triton/tensors.ts";
 import { scriptedEngine } from "../engine/scripted-engine.ts";
-import { serverOver } from "./support.ts";
+import { startTestServer } from "./support.ts";
 
 const Client = makeGenericClientConstructor({ ...TRITON_SERVICE, ...MII_SERVICE }, "both");
 
@@ -31,7 +31,7 @@ export function grpcClient(server, headers = {}) {
 }
 
 /** Collects a call's remaining messages and its final status. */
-export async function heard(call) {
+export async function readToEnd(call) {
   const messages = [];
   call.on("data", (message) => messages.push(message));
   const [status] = await Promise.all(
@@ -58,7 +58,7 @@ export function inferRequest(values, rest = {}) {
   return { model_name: "ensemble", inputs, raw_input_contents: inputs.map(encodeElements), ...rest };
 }
 
-export function outputsOf({ outputs, raw_output_contents }) {
+export function readOutputs({ outputs, raw_output_contents }) {
   return Object.fromEntries(readTensors(outputs, raw_output_contents).map(({ name, read }) => [name, read()]));
 }
 
@@ -77,7 +77,7 @@ export async function scriptedGrpcServer(options = {}, engineOptions = {}) {
     const { text, ...own } = typeof prompt === "string" ? { text: prompt } : prompt;
     return processInput({ ...own, tokenIds: [Number(text) || 1] }, settings);
   };
-  const server = await serverOver(engine, { grpcPort: 0, ...options });
+  const server = await startTestServer(engine, { grpcPort: 0, ...options });
   onTestFinished(() => server.close());
   return server;
 }

@@ -4,15 +4,23 @@ import { createServer } from "node:net";
 import { status } from "@grpc/grpc-js";
 import { expect, onTestFinished, test } from "vitest";
 import { CUES } from "../engine/scripted-engine.ts";
-import { grpcClient, heard, inferRequest, isFinal, miiRequest, outputsOf, scriptedGrpcServer } from "./grpc-support.ts";
-import { eventsOf, eventually } from "./support.ts";
+import {
+  grpcClient,
+  inferRequest,
+  isFinal,
+  miiRequest,
+  readOutputs,
+  readToEnd,
+  scriptedGrpcServer,
+} from "./grpc-support.ts";
+import { eventually, readEvents } from "./support.ts";
 
 const ENDLESS = 400_000;
 const triton = (maxTokens, id = "") =>
   inferRequest({ text_input: "1", max_tokens: maxTokens, stream: true, return_num_output_tokens: true }, { id });
 const mii = (maxTokens) => miiRequest("1", { max_new_tokens: maxTokens, stream: true });
 const tokensIn = (messages) =>
-  messages.reduce((sum, { infer_response }) => sum + outputsOf(infer_response).num_output_tokens[0], 0);
+  messages.reduce((sum, { infer_response }) => sum + readOutputs(infer_response).num_output_tokens[0], 0);
 
 const BODIES = {
   "/v2/models/ensemble/generate": (max_tokens) => ({ text_input: "1", max_tokens }),
@@ -83,7 +91,7 @@ test("a reader that stops holds up nobody, and later gets every token in a few m
   const call = stalled(tritonStream(grpcClient(server), triton(500, LONG_ID)).end());
   await eventually(() => expect(server.logs.at(-1)).toMatchObject({ outcome: "completed", outputTokens: 500 }));
   await server.reaches({ heldBlocks: 0 });
-  const { messages } = await heard(call);
+  const { messages } = await readToEnd(call);
   expect(tokensIn(messages)).toBe(500);
   expect(messages.length).toBeLessThan(60);
 });
@@ -103,7 +111,7 @@ test("a client that sends and never reads is made to wait, and loses nothing", a
     expect(answered()).toBe(before);
   });
   expect(answered()).toBeLessThan(1150);
-  const finals = (await heard(call)).messages.filter(isFinal);
+  const finals = (await readToEnd(call)).messages.filter(isFinal);
   expect(finals.map(({ infer_response }) => Number(infer_response.id)).sort((a, b) => a - b)).toEqual([
     ...Array(60).fill(-1),
     ...requests.keys(),
@@ -118,7 +126,7 @@ test("a key guards everything but health, on both wires", async () => {
       await expect(client.ask(method)).rejects.toMatchObject({ code: status.UNAUTHENTICATED });
     }
     for (const call of [() => tritonStream(client, triton(1)), () => client.miiStream(mii(1))]) {
-      expect(await heard(call())).toMatchObject({ messages: [], code: status.UNAUTHENTICATED });
+      expect(await readToEnd(call())).toMatchObject({ messages: [], code: status.UNAUTHENTICATED });
     }
     expect(await client.ask("ServerReady")).toEqual({ ready: true });
     for (const path of ROUTES) {
@@ -138,7 +146,7 @@ test("a key guards everything but health, on both wires", async () => {
   ];
   expect(await Promise.all(paths.map(statusOf))).toEqual([401, 401, 200, 200, 200]);
   const allowed = grpcClient(server, { authorization: "Bearer secret" });
-  expect(tokensIn((await heard(tritonStream(allowed, triton(3)).end())).messages)).toBe(3);
+  expect(tokensIn((await readToEnd(tritonStream(allowed, triton(3)).end())).messages)).toBe(3);
 });
 
 test("a full queue and a message past the limit are refused at once", async () => {
@@ -164,7 +172,7 @@ test("a full queue and a message past the limit are refused at once", async () =
     expect(await readError(path, pending)).toEqual([413, expect.stringContaining("32 MiB")]);
     declared.destroy();
   }
-  const { messages } = await heard(tritonStream(grpcClient(server), triton(1)).end());
+  const { messages } = await readToEnd(tritonStream(grpcClient(server), triton(1)).end());
   expect(messages).toMatchObject([{ error_message: expect.stringContaining("queue of 1 is full") }]);
 });
 
@@ -177,7 +185,7 @@ test("a message may be long in its text, but not in its parts", async () => {
   const refusal = { code: status.RESOURCE_EXHAUSTED, details: expect.stringContaining("may have 1000000 bytes") };
   await expect(client.ask("GeneratorReply", miiRequest(Array(510_000).fill("")))).rejects.toMatchObject(refusal);
   const inputs = [{ name: "stop_token_ids", contents: { int_contents: Array(120_000).fill(-1) } }];
-  expect(await heard(tritonStream(client, { inputs }))).toMatchObject(refusal);
+  expect(await readToEnd(tritonStream(client, { inputs }))).toMatchObject(refusal);
 });
 
 test("draining finishes what is open, refuses what is new, and closes streams that are left open", async () => {
@@ -186,7 +194,7 @@ test("draining finishes what is open, refuses what is new, and closes streams th
   const holder = client.start("ModelInfer", triton(ENDLESS));
   await server.reaches({ running: 1 });
   const call = tritonStream(client, triton(300, "early"));
-  const [open, idle] = [heard(call), heard(client.tritonStream())];
+  const [open, idle] = [readToEnd(call), readToEnd(client.tritonStream())];
   await once(call, "data");
   server.drain();
   await eventually(async () => expect(await client.ask("ServerReady")).toEqual({ ready: false }));
@@ -213,8 +221,8 @@ test.each([
   const server = await scriptedGrpcServer();
   const client = grpcClient(server);
   const open = Promise.all([
-    heard(tritonStream(client, triton(ENDLESS))),
-    heard(client.miiStream(mii(ENDLESS))),
+    readToEnd(tritonStream(client, triton(ENDLESS))),
+    readToEnd(client.miiStream(mii(ENDLESS))),
     client.ask("ModelInfer", triton(ENDLESS)).catch((error) => error),
   ]);
   const http = await server.post("/v2/models/ensemble/generate_stream", {
@@ -229,7 +237,7 @@ test.each([
   const [stream, ...others] = await open;
   expect(stream.messages.filter(isFinal)).toMatchObject([{ error_message: said }]);
   for (const other of others) expect(other).toMatchObject({ code, details: said });
-  expect((await eventsOf(http)).at(-1)).toEqual({ error: said });
+  expect((await readEvents(http)).at(-1)).toEqual({ error: said });
   await server.stopped;
 });
 
@@ -244,7 +252,7 @@ test("Triton's max_tokens, and not the context length, decides whether log-proba
   const client = grpcClient(await scriptedGrpcServer());
   const ask = (max_tokens) =>
     client.ask("ModelInfer", inferRequest({ text_input: Array(4).fill(["1"]), max_tokens, return_log_probs: true }));
-  expect(outputsOf(await ask(2)).text_output).toHaveLength(4);
+  expect(readOutputs(await ask(2)).text_output).toHaveLength(4);
   await expect(ask(ENDLESS)).rejects.toThrow(/return_log_probs could come to 1600000 values.*Lower max_tokens/);
 });
 

@@ -1,7 +1,7 @@
 import { status } from "@grpc/grpc-js";
 import { afterAll, beforeAll, expect, test } from "vitest";
 import type { Result } from "../../src/index.ts";
-import { grpcClient, heard, miiRequest } from "./grpc-support.ts";
+import { grpcClient, miiRequest, readToEnd } from "./grpc-support.ts";
 import { type TinyServer, tinyServer } from "./support.ts";
 
 const PROMPTS = ["The quick brown fox", "Hello"];
@@ -34,7 +34,7 @@ test("REST and GeneratorReply answer each prompt, in order", async () => {
 
 test("a stream has running counts, and ends with an empty message that gives the reason", async () => {
   const call = grpcClient(server).miiStream(miiRequest(PROMPTS[0], { ...GREEDY, stream: true }));
-  const { messages, code } = await heard(call);
+  const { messages, code } = await readToEnd(call);
   const replies = messages.map(({ response }) => response[0]);
   expect(code).toBe(status.OK);
   expect(replies.pop()).toMatchObject({ response: "", finish_reason: "length", generated_tokens: 10 });
@@ -70,12 +70,12 @@ test.each([
   const client = grpcClient(server);
   const refusal = { code: status.INVALID_ARGUMENT, details: expect.stringContaining(words) };
   await expect(client.ask("GeneratorReply", miiRequest(PROMPTS[0], kwargs))).rejects.toMatchObject(refusal);
-  expect(await heard(client.miiStream(miiRequest(PROMPTS[0], { ...kwargs, stream: true })))).toMatchObject(refusal);
+  expect(await readToEnd(client.miiStream(miiRequest(PROMPTS[0], { ...kwargs, stream: true })))).toMatchObject(refusal);
 });
 
 test("what MII would drop in silence is refused, and so is another deployment", async () => {
   const call = grpcClient(server).miiStream(miiRequest(PROMPTS, { stream: true }));
-  expect((await heard(call)).details).toContain("one prompt, not 2");
+  expect((await readToEnd(call)).details).toContain("one prompt, not 2");
   expect((await rest({ stream: true })).message).toContain("stream is not supported over REST");
   const other = await server.post("/mii/other", { prompts: PROMPTS });
   expect([other.status, (await other.json()).message]).toEqual([404, expect.stringContaining("/mii/tiny")]);
@@ -90,7 +90,7 @@ test("over gRPC, a prompt or a setting that is not UTF-8 is refused, and any tha
   })) {
     const refusal = { code: status.INVALID_ARGUMENT, details: expect.stringMatching(`^${name} .* not UTF-8`) };
     await expect(client.ask("GeneratorReply", request)).rejects.toMatchObject(refusal);
-    expect(await heard(client.miiStream(request))).toMatchObject(refusal);
+    expect(await readToEnd(client.miiStream(request))).toMatchObject(refusal);
   }
   const prompt = "café \ufffd";
   const { response } = await client.ask("GeneratorReply", miiRequest(prompt, { ...GREEDY, return_full_text: true }));

@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { tinyPrompt } from "../engine/tiny-engine.ts";
-import { CHAT, COMPLETIONS, eventsOf, MODEL_NAME, type TinyServer, tinyServer, user } from "./support.ts";
+import { CHAT, COMPLETIONS, MODEL_NAME, readEvents, type TinyServer, tinyServer, user } from "./support.ts";
 
 let server: TinyServer;
 beforeAll(async () => {
@@ -19,7 +19,7 @@ async function answer(path: string, body: object) {
 }
 
 async function readChunks(path: string, body: object) {
-  const events = await eventsOf(await server.post(path, { ...body, stream: true }));
+  const events = await readEvents(await server.post(path, { ...body, stream: true }));
   expect(events.pop()).toBe("[DONE]");
   return events;
 }

@@ -11,14 +11,14 @@ import { scratchFolder } from "../bench/support.ts";
 import { CUES, scriptedEngine } from "../engine/scripted-engine.ts";
 import { tinyPrompt } from "../engine/tiny-engine.ts";
 import { tokenizerFixture } from "../support/tiny-model.ts";
-import { CHAT, COMPLETIONS, eventsOf, eventually, metricsOf, serverOver, tinyServer, user } from "./support.ts";
+import { CHAT, COMPLETIONS, eventually, metricsOf, readEvents, startTestServer, tinyServer, user } from "./support.ts";
 
 /** Long enough never to end on its own. */
 const ENDLESS = { prompt: [1], max_tokens: 400_000 };
 const IDLE = { running: 0, waiting: 0, heldBlocks: 0 };
 
 async function scripted(options: Partial<ServerOptions> = {}, engineOptions = {}) {
-  const server = await serverOver((await scriptedEngine({ stepMs: 2, ...engineOptions })).engine, options);
+  const server = await startTestServer((await scriptedEngine({ stepMs: 2, ...engineOptions })).engine, options);
   onTestFinished(server.close);
   return server;
 }
@@ -66,7 +66,7 @@ describe("a client that leaves frees its place", () => {
     const { engine } = server;
     const addRequest = engine.addRequest.bind(engine);
     // The stats command reaches the worker in the same message as the cancellation.
-    const heard = new Promise<EngineStats>((resolve) => {
+    const statsAtAbort = new Promise<EngineStats>((resolve) => {
       engine.addRequest = (request, hooks) => {
         addRequest(request, hooks);
         hooks.signal.addEventListener("abort", () => resolve(engine.stats()));
@@ -75,7 +75,7 @@ describe("a client that leaves frees its place", () => {
     const client = rawClient(server.url, wire(stage === "prefill" ? { prompt: Array(400_000).fill(1) } : ENDLESS));
     await server.reaches({ running: 1, ...(stage === "decode" && { outputTokens: expect.toSatisfy((n) => n > 0) }) });
     client.destroy();
-    const then = await heard;
+    const then = await statsAtAbort;
     await server.reaches(IDLE);
     expect((await engine.stats()).steps - then.steps).toBeLessThanOrEqual(2);
     expect(then.outputTokens > 0).toBe(stage === "decode");
@@ -152,7 +152,7 @@ test("a prompt that takes for ever to tokenize pauses no stream", async () => {
   rawClient(server.url, wire({ messages: user("Hi") }, CHAT));
   await eventually(async () => expect((await metricsOf(server.url))["vllm:num_requests_waiting"]).toBe(1));
   const body = { prompt: [1], max_tokens: 20, ignore_eos: true, stream: true };
-  const events = await eventsOf(await server.post(COMPLETIONS, body));
+  const events = await readEvents(await server.post(COMPLETIONS, body));
   expect(events.slice(-2)).toMatchObject([{ choices: [{ finish_reason: "length" }] }, "[DONE]"]);
   expect((await metricsOf(server.url))["vllm:num_requests_waiting"]).toBe(1);
 });
@@ -191,7 +191,7 @@ test.each([
 
 test("draining turns newcomers away and waits for open requests, until an abort ends them with an error", async () => {
   const server = await scripted();
-  const streamed = eventsOf(await server.post(COMPLETIONS, { ...ENDLESS, stream: true }));
+  const streamed = readEvents(await server.post(COMPLETIONS, { ...ENDLESS, stream: true }));
   const plain = server.post(COMPLETIONS, ENDLESS);
   const silent = rawClient(server.url, "").resume();
   await server.reaches({ running: 2 });
@@ -214,7 +214,7 @@ test.each([
   ["dies", CUES.exit, /exited with code 7/],
 ])("when the engine %s, every open request gets the cause, and the server stops", async (_, cue, cause) => {
   const server = await scripted({}, { maxBatchSize: 3 });
-  const streamed = eventsOf(await server.post(COMPLETIONS, { ...ENDLESS, stream: true }));
+  const streamed = readEvents(await server.post(COMPLETIONS, { ...ENDLESS, stream: true }));
   const plain = server.post(COMPLETIONS, ENDLESS);
   await server.reaches({ running: 2 });
   const runningAndWaiting = server.post(COMPLETIONS, { prompt: [cue], n: 4, stream: true });
@@ -236,7 +236,7 @@ test("a stuck engine first fails the health check, and then its requests", async
 test("one sequence's failure ends its own request, and no other", async () => {
   const server = await scripted();
   const body = { ...ENDLESS, prompt: [[1], [CUES.noToken - 3]], stream: true };
-  const events = await eventsOf(await server.post(COMPLETIONS, body));
+  const events = await readEvents(await server.post(COMPLETIONS, body));
   expect(events.slice(-2)).toMatchObject([{ error: { message: expect.stringMatching(/^No token/) } }, "[DONE]"]);
   await server.reaches(IDLE);
   expect((await server.post(COMPLETIONS, { prompt: [1] })).status).toBe(200);

@@ -12,7 +12,7 @@ export const COMPLETIONS = "/v1/completions";
 export const user = (content: string) => [{ role: "user", content }];
 
 /** A server in this process, on a free port, over any engine: `scriptedEngine` gives endless and failing requests. */
-export async function serverOver(engine: Engine, options: Partial<ServerOptions> = {}) {
+export async function startTestServer(engine: Engine, options: Partial<ServerOptions> = {}) {
   const logs: Record<string, unknown>[] = [];
   const server = await startServer(engine, {
     host: "127.0.0.1",
@@ -45,7 +45,7 @@ export async function serverOver(engine: Engine, options: Partial<ServerOptions>
 /** A server over the real engine and the smallest model. `pipe` gives the expected outputs. */
 export async function tinyServer(options: Partial<ServerOptions> = {}, engineOptions: PipelineOptions = {}) {
   const tiny = await tinyEngine(engineOptions);
-  const server = await serverOver(tiny.engine, options);
+  const server = await startTestServer(tiny.engine, options);
   return { ...server, pipe: tiny.pipe, close: () => server.close().then(tiny.close) };
 }
 
@@ -56,7 +56,7 @@ export function eventually<T>(check: () => T | Promise<T>): Promise<T> {
 }
 
 /** The events of a whole stream, parsed but for `[DONE]`. Any other framing than one `data:` line an event fails. */
-export async function eventsOf(response: Response) {
+export async function readEvents(response: Response) {
   const text = await response.text();
   expect(response.headers.get("content-type"), text).toMatch(/^text\/event-stream/);
   expect(text.endsWith("\n\n")).toBe(true);

@@ -2,8 +2,8 @@ import { gzipSync } from "node:zlib";
 import { status } from "@grpc/grpc-js";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import type { Result } from "../../src/index.ts";
-import { grpcClient, heard, inferRequest, isFinal, outputsOf } from "./grpc-support.ts";
-import { eventsOf, type TinyServer, tinyServer } from "./support.ts";
+import { grpcClient, inferRequest, isFinal, readOutputs, readToEnd } from "./grpc-support.ts";
+import { readEvents, type TinyServer, tinyServer } from "./support.ts";
 
 const NAME = "org/tiny";
 const PROMPT = "The quick brown fox";
@@ -32,7 +32,7 @@ const WIRES = {
   grpc: (values) =>
     grpcClient(server)
       .ask("ModelInfer", inferRequest({ ...BASE, ...values }))
-      .then(outputsOf, ({ code, details }) => {
+      .then(readOutputs, ({ code, details }) => {
         throw new Error(`${code === status.INVALID_ARGUMENT ? "invalid" : code}: ${details}`);
       }),
 };
@@ -202,9 +202,9 @@ describe("HTTP", () => {
       accumulate_tokens: true,
       parameters: { max_tokens: 12, stream: true },
     };
-    const events = await eventsOf(await post(body, "generate_stream"));
+    const events = await readEvents(await post(body, "generate_stream"));
     expect(events.map((event) => event.text_output).join("")).toBe(greedy.text);
-    const unstreamed = await eventsOf(await post(BASE, "generate_stream"));
+    const unstreamed = await readEvents(await post(BASE, "generate_stream"));
     expect(unstreamed).toEqual([{ model_name: "ensemble", model_version: "1", text_output: PROMPT + greedy.text }]);
   });
 
@@ -237,9 +237,9 @@ describe("gRPC", () => {
     call.write(inferRequest({ ...BASE, stream: true, return_num_output_tokens: true }, { id: "streamed" }));
     call.write(inferRequest({ ...BASE, surprise: 1 }, { id: "bad" }));
     call.write(inferRequest(BASE, { id: "whole" }));
-    const { messages, code } = await heard(call.end());
+    const { messages, code } = await readToEnd(call.end());
     const of = (id) => messages.filter(({ infer_response }) => infer_response.id === id);
-    const outputs = (id, name) => of(id).map(({ infer_response }) => outputsOf(infer_response)[name][0]);
+    const outputs = (id, name) => of(id).map(({ infer_response }) => readOutputs(infer_response)[name][0]);
 
     expect(code).toBe(status.OK);
     for (const id of ["streamed", "bad", "whole"]) expect(of(id).findIndex(isFinal)).toBe(of(id).length - 1);
@@ -252,7 +252,7 @@ describe("gRPC", () => {
   test("triton_grpc_error turns a failure into the stream's status", async () => {
     const call = grpcClient(server, { triton_grpc_error: "true" }).tritonStream();
     call.write(inferRequest(BASE, { model_name: "other" }));
-    expect(await heard(call)).toMatchObject({ messages: [], code: status.NOT_FOUND });
+    expect(await readToEnd(call)).toMatchObject({ messages: [], code: status.NOT_FOUND });
   });
 
   test("an output that is wanted in shared memory is refused, and not sent in the reply instead", async () => {
@@ -266,10 +266,10 @@ describe("gRPC", () => {
     const call = grpcClient(server).tritonStream();
     const rows = { text_input: [[PROMPT], ["Hello"]], max_tokens: [[12], [3]] };
     call.write(inferRequest({ ...rows, num_return_sequences: 2, exclude_input_in_output: true }));
-    const { messages } = await heard(call.end());
+    const { messages } = await readToEnd(call.end());
     const texts = [greedy.text, (await expected({ maxTokens: 3 }, "Hello")).text];
     expect(messages.map(isFinal)).toEqual([false, false, false, true]);
-    expect(new Set(messages.map(({ infer_response }) => outputsOf(infer_response)))).toEqual(
+    expect(new Set(messages.map(({ infer_response }) => readOutputs(infer_response)))).toEqual(
       new Set(
         texts.flatMap((text, row) =>
           [0, 1].map((n) => ({ text_output: [text], batch_index: [row], sequence_index: [n] })),
@@ -291,7 +291,7 @@ describe("gRPC", () => {
       outputs: [{ name: "cum_log_probs" }],
     });
     const client = grpcClient(server);
-    const draw = async (seed) => outputsOf(await client.ask("ModelInfer", request(seed)));
+    const draw = async (seed) => readOutputs(await client.ask("ModelInfer", request(seed)));
     const first = await draw("18446744073709551615");
     expect(Object.keys(first)).toEqual(["cum_log_probs"]);
     expect(await draw("18446744073709551615")).toEqual(first);
@@ -307,7 +307,7 @@ test("a gRPC parameter is read as text, and refused if it is not UTF-8", async (
     const parameters = { text_input: { string_param: Buffer.from("café", encoding) } };
     return grpcClient(server).ask("ModelInfer", inferRequest({ max_tokens: 1 }, { parameters }));
   };
-  expect(outputsOf(await ask("utf8")).text_output[0]).toMatch(/^café/);
+  expect(readOutputs(await ask("utf8")).text_output[0]).toMatch(/^café/);
   await expect(ask("latin1")).rejects.toThrow(/INVALID_ARGUMENT: text_input .* not UTF-8/);
 });
 
