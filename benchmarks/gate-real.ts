@@ -11,7 +11,7 @@ import { type Runs, readRuns } from "../src/bench/compare/runs.ts";
 import { percent } from "../src/bench/words.ts";
 import { integer } from "../src/cli/flags/values.ts";
 import { packagePath } from "../src/paths.ts";
-import { served } from "./serve/served.ts";
+import { spawnServer } from "./serve/server-process.ts";
 
 const WORKLOAD = "--dataset random:in=16,out=12 -c 2 -n 4".split(" ");
 
@@ -24,7 +24,7 @@ const { model, runs, slower, keep } = new Command("npx tsx benchmarks/gate-real.
   .opts<{ model: string; runs: number; slower?: string; keep?: string }>();
 
 async function measureInTurns(folder: string): Promise<void> {
-  const servers = [await served(model, []), await served(model, slower?.split(" ") ?? [])];
+  const servers = [await spawnServer(model, []), await spawnServer(model, slower?.split(" ") ?? [])];
   const urls = servers.map(({ url }) => url);
   const args = ["compare", ...urls, ...WORKLOAD, "--runs", `${runs}`, "--save", folder, "--log-level", "warning"];
   await once(spawn(process.execPath, [packagePath("bin/llmbench.js"), ...args], { stdio: "inherit" }), "close");

@@ -54,7 +54,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
-          # No limit on CPU: a throttled client would add its own pauses to the figures.
+          # No limit on CPU: a throttled client would add its own pauses to the latencies.
           resources:
             requests:
               cpu: 1

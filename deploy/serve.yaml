@@ -57,7 +57,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
-            # The Service must stop sending before the replica stops taking.
+            # Give the Service time to stop routing here before the replica starts to refuse requests.
             preStop:
               sleep: { seconds: 5 }
           securityContext:

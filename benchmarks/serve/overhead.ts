@@ -11,7 +11,7 @@ import { prepareEngine } from "../../src/engine/loader.ts";
 import { decodeTokens } from "../../src/engine/text/detokenizer.ts";
 import { packagePath } from "../../src/paths.ts";
 import { note } from "../cases.ts";
-import { served } from "./served.ts";
+import { spawnServer } from "./server-process.ts";
 
 /** Node collects its garbage a few times after work stops. */
 const SETTLING_S = 30;
@@ -36,7 +36,7 @@ const { model, dataset, numPrompts, threads, rounds, idle } = new Command("npm r
 // Without a prefix cache, a later round does the same work as the first.
 const prepared = await prepareEngine(model, { backend: "cpu", threads, prefixCacheTokens: 0 });
 const pipe = await prepared.start();
-const server = await served(model, ["--backend", "cpu", "--threads", threads, "--prefix-cache-tokens", 0]);
+const server = await spawnServer(model, ["--backend", "cpu", "--threads", threads, "--prefix-cache-tokens", 0]);
 
 async function sampleConversations(): Promise<Conversation[]> {
   const tokenizer = await prepared.tokenizer;
@@ -64,7 +64,7 @@ const MODES = {
     return Promise.all(
       conversations.map(({ text, outputTokens }) => {
         const fields = { prompt: text, temperature: 0, add_special_tokens: false };
-        return server.ask({ route: "/v1/completions", fields, outputTokens, stream: true });
+        return server.complete({ route: "/v1/completions", fields, outputTokens, stream: true });
       }),
     );
   },

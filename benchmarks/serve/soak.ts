@@ -7,7 +7,7 @@ import { messageOf } from "../../src/errors.ts";
 import { uniformAt } from "../../src/random.ts";
 import { tinyModel } from "../../test/support/tiny-model.ts";
 import { note } from "../cases.ts";
-import { type CompletionRequest, served } from "./served.ts";
+import { type CompletionRequest, spawnServer } from "./server-process.ts";
 
 const RESIDENT_SAMPLES = 100;
 /** Over the last three quarters of a full run, 3 MB is 20 bytes a request. */
@@ -19,7 +19,7 @@ const FULL_RUN = 200_000;
 const LEAVING_SHARE = 0.02;
 
 const { requests, concurrency } = new Command("npm run soak --")
-  .option("-n, --requests <n>", "to see through; 2% more hang up", integer(RESIDENT_SAMPLES), FULL_RUN)
+  .option("-n, --requests <n>", "requests to complete; 2% more disconnect early", integer(RESIDENT_SAMPLES), FULL_RUN)
   .option("-c, --concurrency <n>", "clients", integer(1), 1000)
   .parse()
   .opts<{ requests: number; concurrency: number }>();
@@ -43,7 +43,7 @@ function makeRequest(index: number): CompletionRequest {
 }
 
 const NODE_OPTIONS = `${process.env.NODE_OPTIONS ?? ""} --import ${new URL("live-memory.mjs", import.meta.url)}`;
-const server = await served(tinyModel("llama3"), ["--backend", "cpu", "--threads", 1], { NODE_OPTIONS });
+const server = await spawnServer(tinyModel("llama3"), ["--backend", "cpu", "--threads", 1], { NODE_OPTIONS });
 let [sent, answered, left] = [0, 0, 0];
 
 async function client(until: number, residentMb: number[]): Promise<void> {
@@ -51,10 +51,10 @@ async function client(until: number, residentMb: number[]): Promise<void> {
     const index = sent++;
     try {
       if (uniformAt(index, 5) < LEAVING_SHARE) {
-        await server.leave({ ...makeRequest(requests + index), outputTokens: 200 });
+        await server.disconnectEarly({ ...makeRequest(requests + index), outputTokens: 200 });
         left++;
       }
-      await server.ask(makeRequest(index));
+      await server.complete(makeRequest(index));
       if (++answered % Math.floor(requests / RESIDENT_SAMPLES) !== 0) continue;
       residentMb.push((await server.metric("process_resident_memory_bytes")) / 1e6);
     } catch (error) {
@@ -65,7 +65,7 @@ async function client(until: number, residentMb: number[]): Promise<void> {
 
 async function checkIdle(): Promise<void> {
   // This long request gives the server time to notice the last disconnects.
-  await server.ask({ ...makeRequest(0), outputTokens: 400 });
+  await server.complete({ ...makeRequest(0), outputTokens: 400 });
   for (const gauge of ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]) {
     const value = await server.metric(gauge);
     if (value !== 0) fail(`${gauge} ended at ${value}.`);

@@ -383,5 +383,3 @@ export class Engine {
     else this.#worker.unref();
   }
 }
-
-export { Engine as ThreadedEngine };

@@ -1,8 +1,7 @@
 import { availableParallelism } from "node:os";
-import { InputError } from "../errors.ts";
+import { describeValue, InputError } from "../errors.ts";
 import { type Backend, type CpuBackend, chooseBackend, confirmBackend, fallBack, type GpuBackend } from "./backend.ts";
-import { describeValue } from "./describe-value.ts";
-import { type Engine, ThreadedEngine } from "./engine.ts";
+import { Engine } from "./engine.ts";
 import { openModel } from "./models/open.ts";
 import { dynamicRopeOf } from "./models/rope.ts";
 import type { Model, Weights } from "./models/types.ts";
@@ -150,7 +149,7 @@ async function startEngine(
     options.onProgress,
   );
   const tokenizer = await openingTokenizer;
-  return new ThreadedEngine({
+  return new Engine({
     worker,
     heartbeat,
     watchdogTickMs: WATCHDOG_TICK_MS,

@@ -1,4 +1,3 @@
-import type { Engine } from "./engine.ts";
 import { prepareEngine } from "./loader.ts";
 import type { Pipeline, PipelineOptions } from "./types.ts";
 
@@ -20,17 +19,4 @@ export async function pipeline(model: string, options: PipelineOptions = {}): Pr
     await prepared.close();
     throw error;
   }
-}
-
-/** @internal */
-export function pipelineOver(engine: Engine): Pipeline {
-  const { backend, device, whyNotCuda } = engine.info;
-  return {
-    backend,
-    device,
-    whyNotCuda,
-    generate: engine.generate.bind(engine),
-    stream: engine.stream.bind(engine),
-    close: () => engine.close(),
-  };
 }

@@ -171,7 +171,7 @@ export function checkConflicts(settings: GenerationSettings): void {
   if (n > beamWidth) {
     throw new FieldError(
       "n",
-      ({ field }) => `${field("n")} is ${n}, but ${field("beamWidth")} is ${beamWidth}, and each answer is a beam.`,
+      ({ field }) => `${field("n")} is ${n}, but ${field("beamWidth")} is ${beamWidth}, and each choice is a beam.`,
     );
   }
   if (temperature >= MIN_TEMPERATURE && topK !== 1) {

@@ -6,7 +6,6 @@ import type { Engine } from "../engine/engine.ts";
 import { prepareEngine } from "../engine/loader.ts";
 import { findCuda } from "../engine/native/cuda/find.ts";
 import { startUpCheck } from "../engine/native/cuda/start-up-check.ts";
-import { pipelineOver } from "../engine/pipeline.ts";
 import type { EngineInfo, GenerationSettings, PipelineOptions, Result } from "../engine/types.ts";
 import { seededRandom } from "../random.ts";
 import type { Job } from "./job.ts";
@@ -45,7 +44,7 @@ async function withEngine<T>(model: string, options: PipelineOptions, use: (engi
 async function generate(engine: Engine, requests: Request[]): Promise<{ results: Result[]; seconds: number }> {
   await engine.reset();
   const began = performance.now();
-  const results = await pipelineOver(engine).generate(requests);
+  const results = await engine.generate(requests);
   const seconds = (performance.now() - began) / 1000;
   const short = results.find(({ index, outputTokens }) => outputTokens !== requests[index]?.maxTokens);
   if (short) throw new Error(`Request ${short.index} ended early: ${short.error ?? short.finishReason}`);

@@ -20,7 +20,7 @@ export type ApiErrorKind = keyof typeof HTTP_STATUS;
 export class ApiError extends Error {
   override readonly name = "ApiError";
   readonly kind: ApiErrorKind;
-  /** The request's field at problem, as its protocol spells it. */
+  /** The request's field at fault, as its protocol spells it. */
   readonly field: string | undefined;
 
   constructor(kind: ApiErrorKind, message: string, field?: string) {
@@ -37,7 +37,7 @@ export function checkSize(field: string, size: number, unit: string, limit: numb
   if (size > limit) throw invalidParam(field, `has ${size} ${unit}, and the limit is ${limit}`);
 }
 
-export const clientDisconnected = () => new ApiError("cancelled", "The client left.");
+export const clientDisconnected = () => new ApiError("cancelled", "The client disconnected.");
 
 /** A protocol's names for the engine's fields, where they are not simply the snake case of the library's. */
 export type FieldNames = Partial<Record<RequestField, string>>;

@@ -106,7 +106,7 @@ export class Metrics {
     for (const reason of ["stop", "length", "abort", "error"]) this.#finishes.inc({ finished_reason: reason }, 0);
     this.#errors = new Counter({
       name: "llmbench:requests_refused_total",
-      help: "Requests that got an error, or whose client left.",
+      help: "Requests that got an error, or whose client disconnected.",
       labelNames: ["reason"],
       registers,
     });

@@ -55,7 +55,7 @@ function checkLogprobs({ prompts, settings, choices = 1 }: GenerationRequest, se
     "logprobs",
     ({ field }) =>
       `${field("logprobs")} could come to ${entries} values, and the limit is ${LIMITS.logprobs}. ` +
-      `Lower ${field("maxTokens")}, or ask for fewer answers.`,
+      `Lower ${field("maxTokens")}, or ask for fewer choices.`,
   );
 }
 
@@ -69,7 +69,7 @@ export function checkLimits(request: GenerationRequest, capacity: number, sessio
   const sequences = prompts.length * choices;
   const limit = Math.min(LIMITS.sequences, capacity);
   if (sequences > limit) {
-    throw new InputError(`The request asks for ${sequences} answers, and the limit is ${limit}. Split it.`);
+    throw new InputError(`The request asks for ${sequences} sequences, and the limit is ${limit}. Split it.`);
   }
   checkLogprobs(request, sessionLen);
   checkWords(settings);

@@ -41,7 +41,7 @@ const UNSUPPORTED: Unsupported[] = [
     reason: "reads and writes only text",
     fields: { modalities: [["text"]], audio: [], image_data: [], prompt_embeds: [], documents: [[]] },
   },
-  { reason: "ranks answers only under use_beam_search", fields: { best_of: [1], length_penalty: [1] } },
+  { reason: "ranks choices only under use_beam_search", fields: { best_of: [1], length_penalty: [1] } },
   { reason: "ends a beam search as transformers does by default", fields: { early_stopping: [false] } },
   {
     reason: "has no such sampler",
@@ -86,7 +86,7 @@ const UNSUPPORTED: Unsupported[] = [
     },
   },
   {
-    reason: "tells of a prompt only through echo and return_token_ids",
+    reason: "returns a prompt only through echo and return_token_ids",
     fields: { return_prompt_text: [false], return_token_offsets: [false] },
   },
   { reason: "moderates nothing", fields: { moderation: [] } },

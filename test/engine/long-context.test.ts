@@ -30,7 +30,7 @@ test("ropeScalingFactor makes a plain rope dynamic", async () => {
 
 describe("dynamic rope", () => {
   const settings = { ignoreEos: true, logprobs: 0, maxTokens: 60, stop: "never in any answer" };
-  const logprobsOf = (results) => results.map(({ logprobs }) => logprobs);
+  const pickLogprobs = (results) => results.map(({ logprobs }) => logprobs);
 
   test("gives the same bits when a sequence is recomputed", async () => {
     const model = fixtureModel(dynamic);
@@ -38,8 +38,8 @@ describe("dynamic rope", () => {
     const roomy = await engineOn(model, { sessionLen: 384 });
     const small = await engineOn(model, { sessionLen: 384, cacheBlocks: 22, prefixCacheTokens: 0 });
     await misleadForecast(small.pipe);
-    expect(logprobsOf(await small.pipe.generate(prompts, settings))).toEqual(
-      logprobsOf(await roomy.pipe.generate(prompts, settings)),
+    expect(pickLogprobs(await small.pipe.generate(prompts, settings))).toEqual(
+      pickLogprobs(await roomy.pipe.generate(prompts, settings)),
     );
     expect((await small.engine.stats()).recomputedTokens).toBeGreaterThan(64);
   });

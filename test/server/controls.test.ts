@@ -1,6 +1,6 @@
 import { afterAll, describe, expect, test } from "vitest";
 import { grpcClient, inferRequest, isFinal, readOutputs, readToEnd } from "./grpc-support.ts";
-import { CHAT, COMPLETIONS, metricsOf, readEvents, tinyServer, user } from "./support.ts";
+import { CHAT, COMPLETIONS, readEvents, scrapeMetrics, tinyServer, user } from "./support.ts";
 
 const PROMPT = "The quick brown fox";
 const server = await tinyServer({ grpcPort: 0 }, { maxBatchSize: 8 });
@@ -24,7 +24,7 @@ describe("OpenAI's routes", () => {
     expect(readTexts(long)).toEqual(readTexts(await expected({ ...ENDING, beamWidth: 3, n: 3 })));
     expect(readTexts(long)).not.toEqual(readTexts(short));
     expect(readTexts(await ask({ ...search, best_of: 3 }))).toEqual(readTexts(long).slice(0, 1));
-    expect(await metricsOf(server.url)).toMatchObject({
+    expect(await scrapeMetrics(server.url)).toMatchObject({
       "vllm:num_requests_running": 0,
       "vllm:num_requests_waiting": 0,
     });
@@ -55,7 +55,7 @@ describe("OpenAI's routes", () => {
       "9 beams do not fit a step of 8 sequences. Use fewer, or raise the server's --max",
     ],
     [{ use_beam_search: true, n: 2, length_penalty: 11 }, "length_penalty must be a number from -10 to 10"],
-    [{ length_penalty: 2 }, "length_penalty is not supported: this server ranks answers only under use_beam_search"],
+    [{ length_penalty: 2 }, "length_penalty is not supported: this server ranks choices only under use_beam_search"],
     [{ bad_words: [""] }, "bad_words must be"],
     [{ bad_words: Array(1025).fill("a") }, "bad_words has 1025 words"],
   ])("bad case %$ is refused by name", async (fields, words) => {

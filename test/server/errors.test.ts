@@ -77,7 +77,7 @@ describe.each([false, true])("with stream %s, a bad request gets its HTTP status
     ],
     [COMPLETIONS, "prompt", { prompt: Array(129).fill(-1) }, /^prompt has 129 tokens.*the server's --session-len/],
     [COMPLETIONS, null, { prompt: "word ".repeat(100_000) }, /500000 characters cannot fit/],
-    [COMPLETIONS, null, { prompt: Array(9).fill("a"), n: 128 }, /1152 answers, and the limit is 1024/],
+    [COMPLETIONS, null, { prompt: Array(9).fill("a"), n: 128 }, /1152 sequences, and the limit is 1024/],
     [COMPLETIONS, "logprobs", { prompt: "a", logprobs: 21 }, /from 0 to 20/],
     [COMPLETIONS, "logprobs", { prompt: Array(8).fill("a"), n: 128, logprobs: 20, max_tokens: 99 }, /limit is 1000000/],
     [COMPLETIONS, "bad_words", { prompt: MANY, bad_words: Array(5).fill("a".repeat(1000)) }, /5120000 .* all prompts/],

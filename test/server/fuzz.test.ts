@@ -98,16 +98,16 @@ test.each([
   onTestFinished(() => client.close());
   const { path, requestSerialize } = service[call];
   const same = (bytes) => bytes;
-  const failureOf = (bytes) => new Promise((resolve) => client.makeUnaryRequest(path, same, same, bytes, resolve));
-  expect(await failureOf(requestSerialize(request))).toBeNull();
+  const sendRaw = (bytes) => new Promise((resolve) => client.makeUnaryRequest(path, same, same, bytes, resolve));
+  expect(await sendRaw(requestSerialize(request))).toBeNull();
   // An entry of the map of settings that has a key and no value.
   const valueless = Buffer.of(call === "ModelInfer" ? 0x22 : 0x12, 3, 0x0a, 1, 0x6e);
-  expect(await failureOf(Buffer.concat([requestSerialize(request), valueless]))).toMatchObject({
+  expect(await sendRaw(Buffer.concat([requestSerialize(request), valueless]))).toMatchObject({
     code: status.INVALID_ARGUMENT,
     details: expect.stringContaining(`not a request of ${call}`),
   });
   const property = fc.asyncProperty(damagedBytes(requestSerialize(request)), async (bytes) => {
-    const failure = await failureOf(bytes);
+    const failure = await sendRaw(bytes);
     if (!failure) return;
     expect([status.INVALID_ARGUMENT, status.NOT_FOUND], failure.details).toContain(failure.code);
     expect(failure.details).not.toMatch(UNCLEAR);

@@ -118,7 +118,7 @@ test("a client that sends and never reads is made to wait, and loses nothing", a
   ]);
 });
 
-test("a key guards everything but health, on both wires", async () => {
+test("a key guards everything but health, on both transports", async () => {
   const server = await scriptedGrpcServer({ apiKeys: ["secret"] });
   for (const headers of [{}, { authorization: "Bearer wrong" }]) {
     const client = grpcClient(server, headers);
@@ -136,7 +136,7 @@ test("a key guards everything but health, on both wires", async () => {
       ]);
     }
   }
-  const statusOf = async (path) => (await fetch(server.url + path)).status;
+  const fetchStatus = async (path) => (await fetch(server.url + path)).status;
   const paths = [
     "/v2/models/ensemble",
     "/v2/models/ensemble/config",
@@ -144,7 +144,7 @@ test("a key guards everything but health, on both wires", async () => {
     "/v2/health/ready",
     "/healthz",
   ];
-  expect(await Promise.all(paths.map(statusOf))).toEqual([401, 401, 200, 200, 200]);
+  expect(await Promise.all(paths.map(fetchStatus))).toEqual([401, 401, 200, 200, 200]);
   const allowed = grpcClient(server, { authorization: "Bearer secret" });
   expect(tokensIn((await readToEnd(tritonStream(allowed, triton(3)).end())).messages)).toBe(3);
 });

@@ -11,7 +11,16 @@ import { scratchFolder } from "../bench/support.ts";
 import { CUES, scriptedEngine } from "../engine/scripted-engine.ts";
 import { tinyPrompt } from "../engine/tiny-engine.ts";
 import { tokenizerFixture } from "../support/tiny-model.ts";
-import { CHAT, COMPLETIONS, eventually, metricsOf, readEvents, startTestServer, tinyServer, user } from "./support.ts";
+import {
+  CHAT,
+  COMPLETIONS,
+  eventually,
+  readEvents,
+  scrapeMetrics,
+  startTestServer,
+  tinyServer,
+  user,
+} from "./support.ts";
 
 /** Long enough never to end on its own. */
 const ENDLESS = { prompt: [1], max_tokens: 400_000 };
@@ -29,7 +38,7 @@ async function tiny(options: Partial<ServerOptions> = {}) {
   return server;
 }
 
-function wire(body: object, path = COMPLETIONS): string {
+function rawPost(body: object, path = COMPLETIONS): string {
   const json = JSON.stringify(body);
   return `POST ${path} HTTP/1.1\r\nHost: test\r\nContent-Length: ${json.length}\r\n\r\n${json}`;
 }
@@ -45,15 +54,15 @@ function rawClient(url: string, bytes: string): Socket {
 describe("a client that leaves frees its place", () => {
   test.each([false, true])("while running or waiting, with stream %s", async (stream) => {
     const server = await scripted({}, { maxBatchSize: 2 });
-    const running = rawClient(server.url, wire({ ...ENDLESS, stream, n: 2 }));
+    const running = rawClient(server.url, rawPost({ ...ENDLESS, stream, n: 2 }));
     await server.reaches({ running: 2 });
-    const waiting = rawClient(server.url, wire({ ...ENDLESS, stream }));
+    const waiting = rawClient(server.url, rawPost({ ...ENDLESS, stream }));
     await server.reaches({ waiting: 1 });
     waiting.destroy();
     await server.reaches({ running: 2, waiting: 0 });
     running.destroy();
     await server.reaches(IDLE);
-    expect((await metricsOf(server.url))["vllm:request_success_total{abort}"]).toBe(3);
+    expect((await scrapeMetrics(server.url))["vllm:request_success_total{abort}"]).toBe(3);
   });
 
   test.each([
@@ -72,7 +81,7 @@ describe("a client that leaves frees its place", () => {
         hooks.signal.addEventListener("abort", () => resolve(engine.stats()));
       };
     });
-    const client = rawClient(server.url, wire(stage === "prefill" ? { prompt: Array(400_000).fill(1) } : ENDLESS));
+    const client = rawClient(server.url, rawPost(stage === "prefill" ? { prompt: Array(400_000).fill(1) } : ENDLESS));
     await server.reaches({ running: 1, ...(stage === "decode" && { outputTokens: expect.toSatisfy((n) => n > 0) }) });
     client.destroy();
     const then = await statsAtAbort;
@@ -83,24 +92,27 @@ describe("a client that leaves frees its place", () => {
 
   test("with pipelined requests, half a body, or its prompts still being tokenized", async () => {
     const server = await scripted();
-    const pipelined = rawClient(server.url, wire(ENDLESS).repeat(3));
+    const pipelined = rawClient(server.url, rawPost(ENDLESS).repeat(3));
     await server.reaches({ running: 3 });
     pipelined.destroy();
     await server.reaches(IDLE);
 
     const real = await tiny();
-    rawClient(real.url, wire(ENDLESS).slice(0, -5)).end();
-    rawClient(real.url, wire({ prompt: Array(1000).fill("some words ".repeat(100)) })).end();
+    rawClient(real.url, rawPost(ENDLESS).slice(0, -5)).end();
+    rawClient(real.url, rawPost({ prompt: Array(1000).fill("some words ".repeat(100)) })).end();
     await eventually(() => expect(real.logs.filter(({ outcome }) => outcome === "cancelled")).toHaveLength(2));
     expect(await real.engine.stats()).toMatchObject({ steps: 0 });
-    expect(await metricsOf(real.url)).toMatchObject({ "vllm:num_requests_waiting": 0 });
+    expect(await scrapeMetrics(real.url)).toMatchObject({ "vllm:num_requests_waiting": 0 });
   });
 });
 
 test("a client that stops reading holds up nobody, and later gets the rest in one chunk", async () => {
   // The name makes chunks large enough to fill the socket's buffers soon.
   const server = await scripted({ modelName: "m".repeat(20_000) }, { stepMs: 0 });
-  const stalled = rawClient(server.url, wire({ prompt: [0], max_tokens: 5000, stream: true, return_token_ids: true }));
+  const stalled = rawClient(
+    server.url,
+    rawPost({ prompt: [0], max_tokens: 5000, stream: true, return_token_ids: true }),
+  );
   await server.reaches({ ...IDLE, outputTokens: 5000 });
   expect((await server.post(COMPLETIONS, { prompt: [1] })).status).toBe(200);
 
@@ -114,14 +126,14 @@ test("a client that stops reading holds up nobody, and later gets the rest in on
 
 test("a full queue is a 429 with Retry-After, until there is room again", async () => {
   const server = await scripted({ maxQueue: 2 }, { maxBatchSize: 1 });
-  const filler = rawClient(server.url, wire({ ...ENDLESS, n: 3 }));
+  const filler = rawClient(server.url, rawPost({ ...ENDLESS, n: 3 }));
   await server.reaches({ running: 1, waiting: 2 });
   const refused = await server.post(COMPLETIONS, { prompt: [1], stream: true });
   expect([refused.status, refused.headers.get("retry-after")]).toEqual([429, "1"]);
   expect((await refused.json()).error.message).toMatch(/queue of 2 is full/);
   // Waiting would never help this one.
   expect((await server.post(COMPLETIONS, { prompt: [1], n: 4 })).status).toBe(400);
-  expect(await metricsOf(server.url)).toMatchObject({
+  expect(await scrapeMetrics(server.url)).toMatchObject({
     "vllm:num_requests_running": 1,
     "vllm:num_requests_waiting": 2,
     "vllm:kv_cache_usage_perc": expect.toSatisfy((share) => share > 0 && share < 1),
@@ -134,10 +146,10 @@ test("a full queue is a 429 with Retry-After, until there is room again", async 
 
 test("by default 10,000 may wait", async () => {
   const server = await scripted({}, { maxBatchSize: 1 });
-  rawClient(server.url, wire(ENDLESS));
+  rawClient(server.url, rawPost(ENDLESS));
   await server.reaches({ running: 1 });
-  rawClient(server.url, wire({ prompt: Array(10).fill([1]), n: 100 }).repeat(10));
-  await eventually(async () => expect((await metricsOf(server.url))["vllm:num_requests_waiting"]).toBe(10_000));
+  rawClient(server.url, rawPost({ prompt: Array(10).fill([1]), n: 100 }).repeat(10));
+  await eventually(async () => expect((await scrapeMetrics(server.url))["vllm:num_requests_waiting"]).toBe(10_000));
   expect((await server.post(COMPLETIONS, { prompt: [1] })).status).toBe(429);
 });
 
@@ -149,12 +161,12 @@ test("a prompt that takes for ever to tokenize pauses no stream", async () => {
   const server = await tinyServer({}, { tokenizer: folder });
   onTestFinished(() => server.engine.tokenizer.close().then(server.close));
 
-  rawClient(server.url, wire({ messages: user("Hi") }, CHAT));
-  await eventually(async () => expect((await metricsOf(server.url))["vllm:num_requests_waiting"]).toBe(1));
+  rawClient(server.url, rawPost({ messages: user("Hi") }, CHAT));
+  await eventually(async () => expect((await scrapeMetrics(server.url))["vllm:num_requests_waiting"]).toBe(1));
   const body = { prompt: [1], max_tokens: 20, ignore_eos: true, stream: true };
   const events = await readEvents(await server.post(COMPLETIONS, body));
   expect(events.slice(-2)).toMatchObject([{ choices: [{ finish_reason: "length" }] }, "[DONE]"]);
-  expect((await metricsOf(server.url))["vllm:num_requests_waiting"]).toBe(1);
+  expect((await scrapeMetrics(server.url))["vllm:num_requests_waiting"]).toBe(1);
 });
 
 test("keys guard every route but the probes", async () => {
@@ -252,7 +264,7 @@ test("metrics count what was served", async () => {
   const server = await tiny();
   const body = { prompt: tinyPrompt(1, 40), max_tokens: 5, ignore_eos: true };
   for (const stream of [false, true]) await (await server.post(COMPLETIONS, { ...body, stream })).text();
-  const metrics = await metricsOf(server.url);
+  const metrics = await scrapeMetrics(server.url);
   expect(metrics).toMatchObject({
     "vllm:prompt_tokens_total": 80,
     "vllm:generation_tokens_total": 10,

@@ -67,7 +67,7 @@ export async function readEvents(response: Response) {
 }
 
 /** Each sample of /metrics, by its name and the value of its reason, if it has one: `name{reason}`. */
-export async function metricsOf(url: string): Promise<Record<string, number>> {
+export async function scrapeMetrics(url: string): Promise<Record<string, number>> {
   const samples = (await (await fetch(`${url}/metrics`)).text()).matchAll(/^([\w:]+)\{(.*)\} (\S+)$/gm);
   return Object.fromEntries(
     [...samples].map(([, name, labels, value]) => {

@@ -2,7 +2,7 @@ import { once } from "node:events";
 import { Agent, get, request } from "node:http";
 import { expect, onTestFinished, test } from "vitest";
 import { seededRandom } from "../../src/random.ts";
-import { CHAT, eventually, metricsOf, tinyServer, user } from "./support.ts";
+import { CHAT, eventually, scrapeMetrics, tinyServer, user } from "./support.ts";
 
 const CLIENTS = 1000;
 const BLOCKS = 48;
@@ -87,7 +87,7 @@ test("1,000 parallel chats on a small cache: each client that stays gets its ans
   expect(stats).toMatchObject({ running: 0, waiting: 0, heldBlocks: 0 });
   expect(stats.freeBlocks + stats.cachedBlocks).toBe(BLOCKS);
   expect(stats.preemptions).toBeGreaterThan(0);
-  const metrics = await metricsOf(server.url);
+  const metrics = await scrapeMetrics(server.url);
   expect(metrics).toMatchObject({ "vllm:num_requests_waiting": 0, "vllm:num_preemptions_total": stats.preemptions });
   expect(metrics["vllm:request_success_total{abort}"]).toBeGreaterThan(0);
 });

@@ -22,7 +22,7 @@ beforeAll(async () => {
 afterAll(() => server.close());
 
 /** Each gives the outputs of one request as arrays, or throws the server's words. */
-const WIRES = {
+const TRANSPORTS = {
   async http(values) {
     const response = await post({ ...BASE, ...values });
     const { model_name, model_version, error, ...outputs } = await response.json();
@@ -37,9 +37,9 @@ const WIRES = {
       }),
 };
 
-describe.each(Object.keys(WIRES))("inputs over %s", (wire) => {
-  const infer = WIRES[wire];
-  const textOf = async (values) => (await infer({ exclude_input_in_output: true, ...values })).text_output[0];
+describe.each(Object.keys(TRANSPORTS))("inputs over %s", (transport) => {
+  const infer = TRANSPORTS[transport];
+  const inferText = async (values) => (await infer({ exclude_input_in_output: true, ...values })).text_output[0];
 
   test("the answer is greedy and follows its prompt, whatever neutral values come with it", async () => {
     const neutral = {
@@ -75,26 +75,28 @@ describe.each(Object.keys(WIRES))("inputs over %s", (wire) => {
   ])("%j is the engine's %j", async (values, settings) => {
     const { text } = await expected(settings);
     expect(text).not.toBe(greedy.text);
-    expect(await textOf(values)).toBe(text);
+    expect(await inferText(values)).toBe(text);
   });
 
   test("end_id and stop_words end the answer, and min_length puts that off", async () => {
     const end = greedy.tokenIds[3];
     const ended = await expected({ stopTokenIds: [end] });
     expect(ended.outputTokens).toBeLessThan(5);
-    expect(await textOf({ end_id: end })).toBe(ended.text);
-    expect(await textOf({ end_id: end, min_length: 8 })).toBe(
+    expect(await inferText({ end_id: end })).toBe(ended.text);
+    expect(await inferText({ end_id: end, min_length: 8 })).toBe(
       (await expected({ stopTokenIds: [end], minTokens: 8 })).text,
     );
     const word = /[a-z]{2}/.exec(greedy.text)[0];
-    expect(await textOf({ stop_words: ["", word] })).toBe(greedy.text.split(word)[0]);
+    expect(await inferText({ stop_words: ["", word] })).toBe(greedy.text.split(word)[0]);
   });
 
   test("a bias favours a word, and bad_words bans it even so", async () => {
     const favoured = { embedding_bias_words: ["e"], embedding_bias_weights: [1000] };
-    expect(await textOf(favoured)).toBe("e".repeat(12));
+    expect(await inferText(favoured)).toBe("e".repeat(12));
     const [id] = await server.engine.tokenizer.encode("e", { addSpecialTokens: false });
-    expect(await textOf({ ...favoured, bad_words: ["e"] })).toBe((await expected({ logitBias: { [id]: -1e9 } })).text);
+    expect(await inferText({ ...favoured, bad_words: ["e"] })).toBe(
+      (await expected({ logitBias: { [id]: -1e9 } })).text,
+    );
   });
 
   test("log-probabilities, counts and the finish reason come when asked for", async () => {
@@ -313,14 +315,14 @@ test("a gRPC parameter is read as text, and refused if it is not UTF-8", async (
 
 test.each(["bad_words", "embedding_bias_words"])("%s counts once for each prompt that it serves", async (name) => {
   const values = { text_input: Array(1024).fill(["a"]), [name]: Array(5).fill("a".repeat(1000)) };
-  await expect(WIRES.grpc(values)).rejects.toThrow(`invalid: ${name} has 5120000 characters for all prompts`);
+  await expect(TRANSPORTS.grpc(values)).rejects.toThrow(`invalid: ${name} has 5120000 characters for all prompts`);
 });
 
 test("an input in camel case is refused with its own spelling", async () => {
-  await expect(WIRES.http({ topK: 5 })).rejects.toThrow("calls it top_k");
-  await expect(WIRES.http({ beamWidth: 2 })).rejects.toThrow("calls it beam_width");
+  await expect(TRANSPORTS.http({ topK: 5 })).rejects.toThrow("calls it top_k");
+  await expect(TRANSPORTS.http({ beamWidth: 2 })).rejects.toThrow("calls it beam_width");
 });
 
 test("cache_salt is refused, since it would keep no prefix private", async () => {
-  await expect(WIRES.http({ cache_salt: "mine" })).rejects.toThrow("cache_salt is not supported");
+  await expect(TRANSPORTS.http({ cache_salt: "mine" })).rejects.toThrow("cache_salt is not supported");
 });

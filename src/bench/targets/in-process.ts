@@ -1,6 +1,5 @@
 import type { Engine } from "../../engine/engine.ts";
-import { pipelineOver } from "../../engine/pipeline.ts";
-import type { GenerationSettings, Pipeline, Prompt, Result } from "../../engine/types.ts";
+import type { GenerationSettings, Prompt, Result } from "../../engine/types.ts";
 import { messageOf } from "../../errors.ts";
 import type { Outcome } from "../record.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
@@ -25,12 +24,10 @@ export function outcomeOf({ finishReason, outputTokens, error = "" }: Result, as
 
 export class InProcessTarget implements Target {
   readonly #engine: Engine;
-  readonly #pipeline: Pipeline;
   readonly #options: InProcessOptions;
 
   constructor(engine: Engine, options: InProcessOptions) {
     this.#engine = engine;
-    this.#pipeline = pipelineOver(engine);
     this.#options = options;
   }
 
@@ -87,9 +84,9 @@ export class InProcessTarget implements Target {
   async #call(prompt: Prompt, signal: AbortSignal | undefined): Promise<Result> {
     let result: Result | undefined;
     if (this.#options.stream) {
-      for await (const update of this.#pipeline.stream(prompt, { signal })) result = update.result;
+      for await (const update of this.#engine.stream(prompt, { signal })) result = update.result;
     } else {
-      [result] = await this.#pipeline.generate(prompt, { signal });
+      [result] = await this.#engine.generate(prompt, { signal });
     }
     if (!result) throw new Error("The engine ended the request with no result.");
     return result;

@@ -1,8 +1,8 @@
 import type { Worker } from "node:worker_threads";
 import { InputError, messageOf } from "../../errors.ts";
+import { startThread } from "../../paths.ts";
 import { folderSource } from "../models/locate.ts";
 import { fetchTokenizerFiles } from "../models/tokenizer-files.ts";
-import { startThread } from "../thread.ts";
 import type { ChatMessage } from "../types.ts";
 import { TooManyTokensError } from "./backend.ts";
 import type { ChatTemplateKwargs } from "./chat-template.ts";

@@ -1,9 +1,9 @@
 import type { Worker } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
+import { startThread } from "../../paths.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
-import { startThread } from "../thread.ts";
 import type { Loaded, StartMessage, StartOrder, WorkerSetup } from "./messages.ts";
 
 function whenLoaded(worker: Worker, onProgress: ProgressListener | undefined): Promise<Loaded> {

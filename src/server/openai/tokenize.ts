@@ -82,8 +82,7 @@ async function tokenize(raw: unknown, service: Service) {
   refuseUnsupported(fields);
   const tokens = [...(await tokenizeBody(body, service))];
   const tokenizer = requireTokenizer(service);
-  if (body.return_token_strs)
-    checkSize("return_token_strs", tokens.length, "tokens to spell", LIMITS.detokenizedTokens);
+  if (body.return_token_strs) checkSize("return_token_strs", tokens.length, "tokens", LIMITS.detokenizedTokens);
   const token_strs = body.return_token_strs ? tokens.map((id) => formatToken(decodeTokenBytes(tokenizer, id))) : null;
   return { count: tokens.length, max_model_len: service.info.sessionLen, tokens, token_strs };
 }

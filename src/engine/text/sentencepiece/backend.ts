@@ -1,6 +1,6 @@
 import { readFile } from "node:fs/promises";
+import { describeValue } from "../../../errors.ts";
 import type { Fields } from "../../../json.ts";
-import { describeValue } from "../../describe-value.ts";
 import { type AddedToken, listSpecialIds, mergeAddedTokens, type TokenizerBackend } from "../backend.ts";
 import { PIECE_TYPE, parseModelFile } from "./model-file.ts";
 import { createProcessor } from "./processor.ts";

@@ -21,7 +21,7 @@ export interface CompletionRequest {
 }
 
 /** Starts `llmbench serve` in a child process, with a client that checks each response. */
-export async function served(model: string, flags: (string | number)[], env: NodeJS.ProcessEnv = {}) {
+export async function spawnServer(model: string, flags: (string | number)[], env: NodeJS.ProcessEnv = {}) {
   const args = [packagePath("bin/llmbench.js"), "serve", model, "--port", "0", ...flags.map(String)];
   const child = spawn(process.execPath, args, { env: { ...process.env, LLMBENCH_API_KEYS: undefined, ...env } });
   process.once("exit", () => child.kill("SIGKILL"));
@@ -44,17 +44,17 @@ export async function served(model: string, flags: (string | number)[], env: Nod
     child,
 
     /** Gives the prompt's token count. Throws unless the output is complete and finishes exactly once. */
-    async ask(ask: CompletionRequest): Promise<number> {
-      const { statusCode, body } = await post(ask);
+    async complete(request: CompletionRequest): Promise<number> {
+      const { statusCode, body } = await post(request);
       if (statusCode !== 200) throw new Error(`Status ${statusCode}: ${await body.text()}`);
-      let [finishes, done] = [0, !ask.stream];
+      let [finishes, done] = [0, !request.stream];
       let usage: Reply["usage"];
       const read = (reply: Reply) => {
         if (reply.error) throw new Error(reply.error.message);
         if (reply.choices?.[0]?.finish_reason) finishes++;
         usage = reply.usage ?? usage;
       };
-      if (ask.stream) {
+      if (request.stream) {
         const parser = createParser({
           onEvent({ data }) {
             done = data === "[DONE]";
@@ -66,13 +66,15 @@ export async function served(model: string, flags: (string | number)[], env: Nod
       } else {
         read((await body.json()) as Reply);
       }
-      if (done && finishes === 1 && usage?.completion_tokens === ask.outputTokens) return usage.prompt_tokens;
-      throw new Error(`An answer of ${ask.outputTokens} tokens ended as ${JSON.stringify({ done, finishes, usage })}`);
+      if (done && finishes === 1 && usage?.completion_tokens === request.outputTokens) return usage.prompt_tokens;
+      throw new Error(
+        `An answer of ${request.outputTokens} tokens ended as ${JSON.stringify({ done, finishes, usage })}`,
+      );
     },
 
     /** Disconnects at the first token. */
-    async leave(ask: CompletionRequest): Promise<void> {
-      (await post({ ...ask, stream: true })).body.on("error", () => {}).destroy();
+    async disconnectEarly(request: CompletionRequest): Promise<void> {
+      (await post({ ...request, stream: true })).body.on("error", () => {}).destroy();
     },
 
     /** The first sample of a metric. */
