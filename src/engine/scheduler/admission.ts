@@ -1,6 +1,6 @@
+import type { BlockPool, PoolShape } from "../cache/block-pool.ts";
+import type { LinkedList } from "../cache/linked-list.ts";
 import { allocateBeams, sharedBlocks } from "./beam-blocks.ts";
-import type { BlockPool, PoolShape } from "./block-pool.ts";
-import type { LinkedList } from "./linked-list.ts";
 import { OutputForecast } from "./output-forecast.ts";
 import { type Claim, peakDemand } from "./peak-demand.ts";
 import { outputLength, type Request } from "./request.ts";

@@ -1,6 +1,6 @@
+import type { BlockPool } from "../cache/block-pool.ts";
 import { BadWords } from "./bad-words.ts";
 import { BeamSearch } from "./beam-search.ts";
-import type { BlockPool } from "./block-pool.ts";
 import { type Capacity, outputCapacity } from "./capacity.ts";
 import { choiceIds, type Request, type RequestSpec } from "./request.ts";
 import { Sequence } from "./sequence.ts";

@@ -1,7 +1,7 @@
+import type { Linked } from "../cache/linked-list.ts";
 import type { SamplingParams } from "../executor.ts";
 import type { BadWords } from "./bad-words.ts";
 import type { BeamRule, BeamSearch } from "./beam-search.ts";
-import type { Linked } from "./linked-list.ts";
 import type { Sequence } from "./sequence.ts";
 
 /** A request as the scheduler takes it: already checked, with every default filled in. */

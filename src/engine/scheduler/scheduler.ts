@@ -1,12 +1,12 @@
 import assert from "node:assert";
+import { BlockPool, type PoolShape } from "../cache/block-pool.ts";
+import { LinkedList } from "../cache/linked-list.ts";
 import type { BlockCopy, CacheGroup, Chunk, Sample, SampledToken, Step } from "../executor.ts";
 import type { EngineStats } from "../types.ts";
 import { Admission } from "./admission.ts";
 import { moveBeams } from "./beam-blocks.ts";
 import type { BeamSearch } from "./beam-search.ts";
-import { BlockPool, type PoolShape } from "./block-pool.ts";
 import { batchSlots, whyUnfit } from "./capacity.ts";
-import { LinkedList } from "./linked-list.ts";
 import { openRequests } from "./open-requests.ts";
 import { OutputForecast } from "./output-forecast.ts";
 import {

@@ -1,6 +1,6 @@
+import type { BlockPool, PrefixMatch } from "../cache/block-pool.ts";
+import { EMPTY_PREFIX } from "../cache/prefix-cache.ts";
 import type { BlockCopy } from "../executor.ts";
-import type { BlockPool, PrefixMatch } from "./block-pool.ts";
-import { EMPTY_PREFIX } from "./prefix-index.ts";
 
 /** A prompt with what was generated after it, and the blocks that hold its keys and values. */
 export class Sequence {

@@ -7,7 +7,7 @@ import { Sequence } from "../../../src/engine/scheduler/sequence.ts";
 import { maxStepTokens } from "../../../src/engine/scheduler/step-budget.ts";
 import { toSamplingParams } from "../../../src/engine/settings.ts";
 import { uniformAt } from "../../../src/random.ts";
-import { answersAlone, beamMeetsStop, type Expected } from "./answers-alone.ts";
+import { answersAlone, beamMeetsStop, type Expected } from "./reference-outputs.ts";
 import { SIMULATED_VOCAB, SimulatedExecutor, SimulatedFailure } from "./simulated-executor.ts";
 
 export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prompt">> {

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
-import { BlockPool } from "../../../src/engine/scheduler/block-pool.ts";
-import { EMPTY_PREFIX, hashContent } from "../../../src/engine/scheduler/prefix-index.ts";
+import { BlockPool } from "../../../src/engine/cache/block-pool.ts";
+import { EMPTY_PREFIX, hashContent } from "../../../src/engine/cache/prefix-cache.ts";
 
 const firstBlock = (...tokens: number[]) => ({ salt: 0, parent: EMPTY_PREFIX, tokens: Int32Array.from(tokens) });
 
