@@ -93,7 +93,7 @@ export function measureScheduling({ backend, overlap, running, deviceMs, steps }
     overlap,
   });
   const source = submissions();
-  const submit = (count: number) => loop.obey(Array.from({ length: count }, () => source.next().value));
+  const submit = (count: number) => loop.handleCommands(Array.from({ length: count }, () => source.next().value));
 
   submit(running + WAITING);
   const times: number[] = [];
@@ -109,7 +109,7 @@ export function measureScheduling({ backend, overlap, running, deviceMs, steps }
     if (message?.kind === "report") submit(message.report.endings.length);
   }
   const busyShare = executor.busyMs / (performance.now() - start);
-  loop.obey([{ kind: "close" }]);
+  loop.handleCommands([{ kind: "close" }]);
   return { medianMs: quantile(times, 0.5), p99Ms: quantile(times, 0.99), worstMs, busyShare };
 }
 

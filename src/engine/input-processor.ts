@@ -3,7 +3,7 @@ import { createHash, randomInt } from "node:crypto";
 import { describeValue, InputError } from "../errors.ts";
 import { FieldError, invalidField } from "./field-error.ts";
 import type { DynamicRope } from "./models/types.ts";
-import { batchSlots, type Capacity, cacheOutputCapacity } from "./scheduler/capacity.ts";
+import { batchSlots, type Capacity, cacheOutputCapacity, maxSequenceTokens } from "./scheduler/capacity.ts";
 import {
   checkConflicts,
   checkSettings,
@@ -99,7 +99,7 @@ export class InputProcessor {
 
   /** Gives the error for a request that could never finish, even with the whole engine to itself. */
   findCapacityError(request: EngineRequest): FieldError | undefined {
-    const { capacity, info } = this.#config;
+    const { capacity } = this.#config;
     const { prompt, minTokens, beams } = request;
     const slots = batchSlots(capacity);
     if (beams && beams.width > slots) {
@@ -115,7 +115,7 @@ export class InputProcessor {
     if (fitsContext && minOutput <= cacheOutputCapacity(request, capacity)) return undefined;
 
     const output = `${beams ? `${beams.width} beams` : "an answer"}${minTokens > 1 ? ` of at least ${minTokens}` : ""}`;
-    const cacheTokens = Math.floor(info.blockCount / (info.cacheGroups ?? 1)) * info.blockSize;
+    const cacheTokens = maxSequenceTokens(capacity);
     return new FieldError(undefined, ({ option }) => {
       const limit = fitsContext
         ? `the whole cache of ${cacheTokens} tokens. Shorten it, ${beams ? "use fewer beams, " : ""}` +

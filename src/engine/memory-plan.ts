@@ -1,8 +1,8 @@
 import { freemem } from "node:os";
 import { InputError } from "../errors.ts";
+import type { PoolShape } from "./cache/block-pool.ts";
 import { CudaProblem, TOO_LITTLE_MEMORY } from "./native/cuda/problem.ts";
 import { optionName } from "./options.ts";
-import type { PoolShape } from "./scheduler/block-pool.ts";
 
 /** The threads' heaps and the native workspace. */
 export const RUNTIME_BYTES = 250e6;

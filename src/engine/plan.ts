@@ -5,8 +5,8 @@ import type { DecoderSpec, FloatFormat, Model } from "./models/types.ts";
 import type { GpuLimits } from "./native/executor.ts";
 import { blockBytes, gpuWorkspaceBytes, weightBytes } from "./native/footprint.ts";
 import { notify, optionName } from "./options.ts";
+import { maxStepTokens } from "./scheduler/capacity.ts";
 import type { SchedulerConfig } from "./scheduler/scheduler.ts";
-import { maxStepTokens } from "./scheduler/step-budget.ts";
 import { type Storage, storageOf, withModelFormat } from "./storage.ts";
 import type { PipelineOptions } from "./types.ts";
 

@@ -3,7 +3,7 @@ export interface Linked<Item> {
   next: Item | undefined;
 }
 
-/** A queue whose items carry their own links, so that any one leaves in constant time. An item is in one list at most. */
+/** An intrusive doubly linked list: any item is removed in constant time. An item can be in only one list. */
 export class LinkedList<Item extends Linked<Item>> {
   first: Item | undefined;
   last: Item | undefined;

@@ -1,27 +1,38 @@
+import type { CacheGroup } from "../executor.ts";
 import type { Linked } from "./linked-list.ts";
 
-/** Names a run of full blocks from position 0. Ids are never reused, so equal ids mean equal tokens all the way back. */
-export type PrefixId = number;
-
-export const EMPTY_PREFIX: PrefixId = 0;
-
-/** What a full block's keys and values depend on. */
-export interface BlockContent {
-  /** Keeps apart sequences whose tokens are equal but whose keys and values are not. */
+/** Everything that the keys and values of a full block depend on. */
+export interface PrefixKey {
+  /** Separates sequences whose tokens are equal but whose keys and values are not. */
   salt: number;
-  parent: PrefixId;
+  /** Whether the keys were rotated with LongRoPE's long factors. */
+  longRope: boolean;
+  /** The prefix that ends one block earlier. */
+  parent: Prefix | undefined;
   tokens: Int32Array;
 }
 
-export interface PrefixEntry extends BlockContent, Linked<PrefixEntry> {
-  id: PrefixId;
+/** A run of full blocks from position 0. Prefixes form a trie, and each holds the tokens of its last block. */
+export interface Prefix extends PrefixKey {
+  /** Stands for this prefix in the hashes of its children. */
+  id: number;
   hash: number;
+  /** Each cache group's block for these tokens. The groups' blocks are evicted separately. */
+  entries: (CacheEntry | undefined)[];
+  /** The prefix can be looked up while this is positive. It counts entries, and children if those keep their parents. */
+  refCount: number;
+}
+
+/** A block that can be hit. The links are for the pool's eviction queue. */
+export interface CacheEntry extends Linked<CacheEntry> {
+  prefix: Prefix;
+  group: number;
   block: number;
 }
 
-/** Thirty bits, which V8 keeps unboxed. */
-export function hashContent({ salt, parent, tokens }: BlockContent): number {
-  let hash = Math.imul(parent, 0x9e3779b1) ^ Math.imul(salt, 0x7feb352d);
+/** The hash has thirty bits, so that V8 keeps it unboxed. */
+export function hashPrefixKey({ salt, longRope, parent, tokens }: PrefixKey): number {
+  let hash = Math.imul(parent?.id ?? 0, 0x9e3779b1) ^ Math.imul(salt, 0x7feb352d) ^ (longRope ? 0x2545f491 : 0);
   for (const token of tokens) {
     hash = Math.imul(hash ^ token, 0x85ebca6b);
     hash ^= hash >>> 13;
@@ -29,51 +40,85 @@ export function hashContent({ salt, parent, tokens }: BlockContent): number {
   return hash & 0x3fffffff;
 }
 
-function sameContent(a: BlockContent, b: BlockContent): boolean {
-  return a.salt === b.salt && a.parent === b.parent && a.tokens.every((token, index) => token === b.tokens[index]);
+function areKeysEqual(a: PrefixKey, b: PrefixKey): boolean {
+  const sameContext = a.salt === b.salt && a.longRope === b.longRope && a.parent === b.parent;
+  return sameContext && a.tokens.every((token, index) => token === b.tokens[index]);
 }
 
-/** Finds full blocks by their content. */
-export class PrefixIndex {
-  readonly #byHash = new Map<number, PrefixEntry>();
-  readonly #byBlock = new Map<number, PrefixEntry>();
-  #lastId = EMPTY_PREFIX;
+/** Finds full blocks by their content. Keys are compared in full, so a hash collision is only ever a miss. */
+export class PrefixCache {
+  readonly #byHash = new Map<number, Prefix>();
+  readonly #byBlock = new Map<number, CacheEntry>();
+  /**
+   * If every group has a sliding window, a prefix can be hit after all of its early blocks are evicted. The lookup
+   * still has to walk through their tokens, so a prefix then keeps its parent in the trie.
+   */
+  readonly #keepsParents: boolean;
+  #lastId = 0;
 
-  find(content: BlockContent): PrefixEntry | undefined {
-    const entry = this.#byHash.get(hashContent(content));
-    return entry && sameContent(entry, content) ? entry : undefined;
+  constructor(groups: readonly CacheGroup[]) {
+    this.#keepsParents = groups.every(({ window }) => window !== null);
   }
 
-  entryOf(block: number): PrefixEntry | undefined {
+  find(key: PrefixKey): Prefix | undefined {
+    const prefix = this.#byHash.get(hashPrefixKey(key));
+    return prefix && areKeysEqual(prefix, key) ? prefix : undefined;
+  }
+
+  findEntry(block: number): CacheEntry | undefined {
     return this.#byBlock.get(block);
   }
 
-  /** Returns the id of the prefix that ends with this block. Of two blocks with one hash, only the first is listed. */
-  add(block: number, content: BlockContent): PrefixId {
-    // Each sequence that shares a block offers it.
-    const own = this.#byBlock.get(block);
-    if (own) return own.id;
-    const hash = hashContent(content);
-    const listed = this.#byHash.get(hash);
-    if (listed) return sameContent(listed, content) ? listed.id : ++this.#lastId;
-
-    const entry: PrefixEntry = {
-      salt: content.salt,
-      parent: content.parent,
-      tokens: content.tokens.slice(),
-      id: ++this.#lastId,
-      hash,
-      block,
-      previous: undefined,
-      next: undefined,
-    };
-    this.#byHash.set(hash, entry);
-    this.#byBlock.set(block, entry);
-    return entry.id;
+  /**
+   * Adds each group's block for `key`, and returns the prefix that they end. A negative block is skipped, and so is
+   * one whose group already has a block for this key.
+   */
+  add(key: PrefixKey, blocks: readonly number[]): Prefix {
+    // Every sequence that shares a block adds it.
+    for (const block of blocks) {
+      const entry = this.#byBlock.get(block);
+      if (entry) return entry.prefix;
+    }
+    const hash = hashPrefixKey(key);
+    const existing = this.#byHash.get(hash);
+    const prefix = existing && areKeysEqual(existing, key) ? existing : this.#createPrefix(key, hash, blocks.length);
+    // On a hash collision the first prefix stays, and these blocks are not cached.
+    if (existing && existing !== prefix) return prefix;
+    for (let group = 0; group < blocks.length; group++) {
+      const block = blocks[group] as number;
+      if (block < 0 || prefix.entries[group]) continue;
+      const entry: CacheEntry = { prefix, group, block, previous: undefined, next: undefined };
+      prefix.entries[group] = entry;
+      this.#byBlock.set(block, entry);
+      this.#retain(prefix);
+    }
+    return prefix;
   }
 
-  remove(entry: PrefixEntry): void {
-    this.#byHash.delete(entry.hash);
-    this.#byBlock.delete(entry.block);
+  remove({ prefix, group, block }: CacheEntry): void {
+    this.#byBlock.delete(block);
+    prefix.entries[group] = undefined;
+    this.#release(prefix);
+  }
+
+  #createPrefix({ salt, longRope, parent, tokens }: PrefixKey, hash: number, groupCount: number): Prefix {
+    const entries = new Array<CacheEntry | undefined>(groupCount);
+    return { salt, longRope, parent, tokens: tokens.slice(), id: ++this.#lastId, hash, entries, refCount: 0 };
+  }
+
+  #retain(first: Prefix): void {
+    let prefix: Prefix | undefined = first;
+    while (prefix && prefix.refCount++ === 0) {
+      if (!this.#byHash.has(prefix.hash)) this.#byHash.set(prefix.hash, prefix);
+      prefix = this.#keepsParents ? prefix.parent : undefined;
+    }
+  }
+
+  #release(first: Prefix): void {
+    let prefix: Prefix | undefined = first;
+    while (prefix && --prefix.refCount === 0) {
+      if (this.#byHash.get(prefix.hash) === prefix) this.#byHash.delete(prefix.hash);
+      prefix = this.#keepsParents ? prefix.parent : undefined;
+    }
   }
 }

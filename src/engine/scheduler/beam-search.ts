@@ -1,125 +1,138 @@
 import type { SampledToken, SamplingParams, TokenLogprob } from "../executor.ts";
-import type { RequestSpec } from "./request.ts";
 
-export interface BeamRule {
+export interface BeamSearchParams {
   width: number;
-  /** An answer scores its log-probability over its length to this power. */
+  /** An output's score is its cumulative log-probability divided by its length to this power. */
   lengthPenalty: number;
 }
 
-/** A beam's newest token. Beams share the tokens before it. */
-interface Path {
-  previous: Path | undefined;
-  token: SampledToken;
-  /** Of all its tokens together. */
-  logprob: number;
+/** The parts of a request that decide how many candidates each beam must give. */
+interface SearchedRequest {
+  params: SamplingParams;
+  stopTokenIds: readonly number[];
+  listenerMayStop: boolean;
 }
 
-interface Ended {
-  path: Path;
+/** A beam's newest token. Beams share the nodes of the tokens before it. */
+interface BeamNode {
+  previous: BeamNode | undefined;
+  token: SampledToken;
+  cumulativeLogprob: number;
+}
+
+interface FinishedBeam {
+  node: BeamNode;
   score: number;
   reason: "stop" | "length" | "aborted";
 }
 
-export type Answer = Omit<Ended, "path"> & { tokens: SampledToken[] };
+export type BeamOutput = Omit<FinishedBeam, "node"> & { tokens: SampledToken[] };
 
-/** A beam of the next step: which of the present ones it continues, and how. */
-export interface Move {
+/** A beam of the next step: the index of the beam that it extends, and its new token. */
+export interface BeamContinuation {
   parent: number;
   tokenId: number;
 }
 
-/** Decides which beams go on and which end, as transformers does by default. It knows nothing of the cache. */
+interface Candidate extends BeamContinuation {
+  logprob: number;
+  cumulativeLogprob: number;
+}
+
+/** Decides which beams continue and which finish, as transformers does by default. It knows nothing of the cache. */
 export class BeamSearch {
-  /** Asks for as many candidates as one beam could contribute. */
-  readonly params: SamplingParams;
-  readonly #beams: BeamRule;
+  /** These ask for as many top log-probabilities as one beam could contribute to the next step. */
+  readonly samplingParams: SamplingParams;
+  readonly #search: BeamSearchParams;
   readonly #outputLimit: number;
-  readonly #reportedTop: number | undefined;
-  /** Both best first. Before the first token there is one beam, with no path. */
-  #running: (Path | undefined)[] = [undefined];
-  #ended: Ended[] = [];
-  readonly #offers = new Map<number, TokenLogprob[]>();
+  /** How many top log-probabilities the caller asked for. */
+  readonly #reportedLogprobs: number | undefined;
+  /** Both lists are best first. Before the first token there is one running beam, which has no node. */
+  #running: (BeamNode | undefined)[] = [undefined];
+  #finished: FinishedBeam[] = [];
+  /** The likeliest next tokens of each running beam that has been sampled. */
+  readonly #topTokens = new Map<number, TokenLogprob[]>();
   #length = 0;
 
-  constructor(beams: BeamRule, { params, stopTokenIds, listenerMayStop }: RequestSpec, outputLimit: number) {
-    this.#beams = beams;
-    this.#outputLimit = outputLimit;
-    this.#reportedTop = params.logprobs;
-    const candidates = beams.width * (listenerMayStop ? 2 : 1) + stopTokenIds.length;
-    this.params = { ...params, temperature: 0, scoresBeam: true, logprobs: Math.max(candidates, params.logprobs ?? 0) };
+  constructor(search: BeamSearchParams, { params, stopTokenIds, listenerMayStop }: SearchedRequest, limit: number) {
+    this.#search = search;
+    this.#outputLimit = limit;
+    this.#reportedLogprobs = params.logprobs;
+    const candidates = search.width * (listenerMayStop ? 2 : 1) + stopTokenIds.length;
+    const logprobs = Math.max(candidates, params.logprobs ?? 0);
+    this.samplingParams = { ...params, temperature: 0, scoresBeam: true, logprobs };
   }
 
-  /** Takes a beam's likeliest tokens, and tells whether every beam's are in. Recomputed beams take several steps. */
-  offer(beam: number, { logprobs }: SampledToken): boolean {
-    this.#offers.set(beam, logprobs?.top.filter(({ logprob }) => logprob > Number.NEGATIVE_INFINITY) ?? []);
-    return this.#offers.size === this.#running.length;
+  /** Returns whether every beam now has a sample. After a preemption, the samples can come in different steps. */
+  addSample(beam: number, { logprobs }: SampledToken): boolean {
+    this.#topTokens.set(beam, logprobs?.top.filter(({ logprob }) => logprob > Number.NEGATIVE_INFINITY) ?? []);
+    return this.#topTokens.size === this.#running.length;
   }
 
-  forgetOffers(): void {
-    this.#offers.clear();
+  discardSamples(): void {
+    this.#topTokens.clear();
   }
 
-  /** The beams that go on, best first. With none, the search is over. */
-  advance(stops: (move: Move) => boolean): Move[] {
-    const { width } = this.#beams;
+  /** Returns the beams that continue, best first. If there are none, the search is over. */
+  advance(stops: (candidate: BeamContinuation) => boolean): BeamContinuation[] {
+    const { width } = this.#search;
     const atLimit = ++this.#length === this.#outputLimit;
-    const moves: Move[] = [];
-    const running: Path[] = [];
+    const continuations: BeamContinuation[] = [];
+    const running: BeamNode[] = [];
     for (const [rank, candidate] of this.#rankCandidates().entries()) {
-      if (moves.length === width || (atLimit && rank === width)) break;
+      if (continuations.length === width || (atLimit && rank === width)) break;
       const stopped = stops(candidate);
       if (!stopped && !atLimit) {
-        moves.push(candidate);
-        running.push(this.#pathOf(candidate));
+        continuations.push(candidate);
+        running.push(this.#createNode(candidate));
       } else if (rank < width) {
-        this.#end(this.#pathOf(candidate), stopped ? "stop" : "length");
+        this.#finishBeam(this.#createNode(candidate), stopped ? "stop" : "length");
       }
     }
-    this.#offers.clear();
+    this.discardSamples();
     const [best] = running;
-    const worstEnded = this.#ended[width - 1];
-    const hopeless = best && worstEnded && this.#score(best) <= worstEnded.score;
-    this.#running = hopeless ? [] : running;
-    return hopeless ? [] : moves;
+    const worstFinished = this.#finished[width - 1];
+    const cannotImprove = best && worstFinished && this.#score(best) <= worstFinished.score;
+    this.#running = cannotImprove ? [] : running;
+    return cannotImprove ? [] : continuations;
   }
 
-  /** The best answers. Beams that are still running count as cut off. */
-  answers(count: number): Answer[] {
-    for (const path of this.#running.splice(0)) if (path) this.#end(path, "aborted");
-    return this.#ended.slice(0, count).map(({ path, score, reason }) => {
+  /** Ends the search and returns its best `count` outputs. Beams that are still running count as aborted. */
+  finish(count: number): BeamOutput[] {
+    for (const node of this.#running.splice(0)) if (node) this.#finishBeam(node, "aborted");
+    return this.#finished.slice(0, count).map(({ node, score, reason }) => {
       const tokens: SampledToken[] = [];
-      for (let at: Path | undefined = path; at; at = at.previous) tokens.push(at.token);
+      for (let at: BeamNode | undefined = node; at; at = at.previous) tokens.push(at.token);
       return { tokens: tokens.reverse(), score, reason };
     });
   }
 
-  #rankCandidates() {
-    const candidates = this.#running.flatMap((path, parent) =>
-      (this.#offers.get(parent) ?? []).map(({ tokenId, logprob }) => ({
+  #rankCandidates(): Candidate[] {
+    const candidates = this.#running.flatMap((node, parent) =>
+      (this.#topTokens.get(parent) ?? []).map(({ tokenId, logprob }) => ({
         parent,
         tokenId,
         logprob,
-        total: (path?.logprob ?? 0) + logprob,
+        cumulativeLogprob: (node?.cumulativeLogprob ?? 0) + logprob,
       })),
     );
-    return candidates.sort((a, b) => b.total - a.total);
+    return candidates.sort((a, b) => b.cumulativeLogprob - a.cumulativeLogprob);
   }
 
-  #pathOf({ parent, tokenId, logprob, total }: Move & { logprob: number; total: number }): Path {
+  #createNode({ parent, tokenId, logprob, cumulativeLogprob }: Candidate): BeamNode {
     const token: SampledToken = { kind: "token", tokenId };
-    if (this.#reportedTop !== undefined) {
-      token.logprobs = { chosen: logprob, top: this.#offers.get(parent)?.slice(0, this.#reportedTop) ?? [] };
+    if (this.#reportedLogprobs !== undefined) {
+      token.logprobs = { chosen: logprob, top: this.#topTokens.get(parent)?.slice(0, this.#reportedLogprobs) ?? [] };
     }
-    return { previous: this.#running[parent], token, logprob: total };
+    return { previous: this.#running[parent], token, cumulativeLogprob };
   }
 
-  #score({ logprob }: Path): number {
-    return logprob / this.#length ** this.#beams.lengthPenalty;
+  #score({ cumulativeLogprob }: BeamNode): number {
+    return cumulativeLogprob / this.#length ** this.#search.lengthPenalty;
   }
 
-  #end(path: Path, reason: Ended["reason"]): void {
-    const ended = [...this.#ended, { path, score: this.#score(path), reason }];
-    this.#ended = ended.sort((a, b) => b.score - a.score).slice(0, this.#beams.width);
+  #finishBeam(node: BeamNode, reason: FinishedBeam["reason"]): void {
+    const finished = [...this.#finished, { node, score: this.#score(node), reason }];
+    this.#finished = finished.sort((a, b) => b.score - a.score).slice(0, this.#search.width);
   }
 }

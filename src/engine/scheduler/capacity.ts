@@ -1,50 +1,176 @@
-import type { RequestSpec } from "./request.ts";
+/** What fits: how many sequences and tokens in a step, and how long a request in the KV cache. */
+import { type CacheLayoutConfig, type GroupLayout, layOutGroups } from "../cache/block-table.ts";
 
-export interface Capacity {
+export interface Capacity extends CacheLayoutConfig {
   sessionLen: number;
   blockCount: number;
-  blockSize: number;
   maxBatchSize: number;
   numTokensPerIter?: number | undefined;
 }
 
-type Demand = Pick<RequestSpec, "prompt" | "minTokens" | "beams">;
+/** The parts of a request that decide whether it fits. */
+interface RequestSize {
+  prompt: { length: number };
+  beams?: { width: number } | undefined;
+}
 
-/** The most sequences that run at once. Each needs a token of every step. */
+const ONE_SEQUENCE: RequestSize = { prompt: { length: 0 } };
+
+/** The most sequences that run at once. Each takes one token of every step's budget. */
 export function batchSlots({ maxBatchSize, numTokensPerIter = maxBatchSize }: Capacity): number {
   return Math.min(maxBatchSize, numTokensPerIter);
 }
 
-/** The longest answer that an empty pool holds. At worst, beams share only the prompt's full blocks. */
-export function cacheOutputCapacity({ prompt, beams }: Demand, { blockCount, blockSize }: Capacity): number {
-  const shared = Math.min(Math.floor(prompt.length / blockSize), blockCount);
-  const blocksEach = shared + Math.floor((blockCount - shared) / (beams?.width ?? 1));
-  // The last token of an answer is never run, so it needs no place in the cache.
-  return blocksEach * blockSize + 1 - prompt.length;
-}
-
-export function outputCapacity(demand: Demand, capacity: Capacity): number {
-  return Math.min(capacity.sessionLen - demand.prompt.length, cacheOutputCapacity(demand, capacity));
-}
-
-/** Why a request could never run, even alone. */
-export function whyUnfit(demand: Demand, capacity: Capacity): string | undefined {
-  const { prompt, minTokens, beams } = demand;
-  const { sessionLen, blockCount, blockSize, maxBatchSize } = capacity;
-  if (beams && beams.width > batchSlots(capacity)) {
-    const option =
-      beams.width > maxBatchSize ? "maxBatchSize (--max-batch-size)" : "numTokensPerIter (--num-tokens-per-iter)";
-    return `${beams.width} beams do not fit a step of ${batchSlots(capacity)} sequences. Use fewer, or raise ${option}.`;
+/** The largest integer up to `max` that passes `fits`, or 0. Whatever is below one that passes must pass too. */
+export function findLargestFit(max: number, fits: (value: number) => boolean): number {
+  if (fits(max)) return max;
+  let [low, high] = [0, max];
+  while (high - low > 1) {
+    const middle = Math.floor((low + high) / 2);
+    if (fits(middle)) low = middle;
+    else high = middle;
   }
-  const least = Math.max(1, minTokens);
-  const less = beams ? "Shorten it, use fewer beams" : "Shorten it";
-  const limit =
-    prompt.length + least > sessionLen
-      ? `the session length of ${sessionLen}. Shorten it, or raise sessionLen (--session-len)`
-      : least > cacheOutputCapacity(demand, capacity)
-        ? `the whole cache of ${blockCount * blockSize} tokens. ${less}, or raise cacheBlocks (--cache-blocks) ` +
-          "or cacheMaxEntryCount (--cache-max-entry-count)"
-        : undefined;
-  const answer = `${beams ? `${beams.width} beams` : "an answer"}${minTokens > 1 ? ` of at least ${minTokens}` : ""}`;
-  return limit && `A prompt of ${prompt.length} tokens and ${answer} do not fit ${limit}.`;
+  return low;
+}
+
+/**
+ * The most blocks that a request holds in `groups` while its sequences are `sequenceBlocks` blocks long.
+ * At worst, beams share only the prompt's full blocks, and nothing once those have left a sliding window.
+ */
+export function countWorstCaseBlocks(
+  { prompt, beams }: RequestSize,
+  { groups, blockSize }: { groups: readonly GroupLayout[]; blockSize: number },
+  sequenceBlocks: number,
+  lookahead = 0,
+): number {
+  const width = beams?.width ?? 1;
+  const shared = Math.min(Math.floor(prompt.length / blockSize), sequenceBlocks);
+  const unwindowed = shared + width * (sequenceBlocks - shared);
+  let blocks = 0;
+  for (const { maxBlocks } of groups) blocks += Math.min(unwindowed, width * (maxBlocks + lookahead));
+  return blocks;
+}
+
+/** The blocks that a sliding-window table needs for a chunk, beyond the window of the chunk's first token. */
+export function countLookaheadBlocks(chunkTokens: number, blockSize: number): number {
+  return Math.ceil((chunkTokens - 1) / blockSize);
+}
+
+/**
+ * The most blocks that a sequence of `tokens` holds in all groups, if it prefills in chunks of `chunkTokens`.
+ * The default gives the smallest pool in which it can run at all.
+ */
+export function countSequenceBlocks(tokens: number, config: CacheLayoutConfig, chunkTokens = 1): number {
+  const { blockSize } = config;
+  const layout = { groups: layOutGroups(config), blockSize };
+  const lookahead = countLookaheadBlocks(chunkTokens, blockSize);
+  return countWorstCaseBlocks(ONE_SEQUENCE, layout, Math.ceil(tokens / blockSize), lookahead);
+}
+
+/** The longest sequence that an empty pool holds. Infinity if every group has a sliding window, and the windows fit. */
+export function maxSequenceTokens(config: CacheLayoutConfig & { blockCount: number }, request = ONE_SEQUENCE): number {
+  const { blockCount, blockSize } = config;
+  const layout = { groups: layOutGroups(config), blockSize };
+  const longest = findLargestFit(
+    blockCount + 1,
+    (blocks) => countWorstCaseBlocks(request, layout, blocks) <= blockCount,
+  );
+  // A sequence that is longer than the pool fits only if its need for blocks has stopped growing.
+  return longest > blockCount ? Number.POSITIVE_INFINITY : longest * blockSize;
+}
+
+/** The longest output that an empty pool holds. Its last token is never run, so it needs no slot. */
+export function cacheOutputCapacity(request: RequestSize, capacity: Capacity): number {
+  return maxSequenceTokens(capacity, request) + 1 - request.prompt.length;
+}
+
+/** The longest output that the context length and an empty pool allow. It is below 1 if the request could never run. */
+export function outputCapacity(request: RequestSize, capacity: Capacity): number {
+  if (request.beams && request.beams.width > batchSlots(capacity)) return 0;
+  return Math.min(capacity.sessionLen - request.prompt.length, cacheOutputCapacity(request, capacity));
+}
+
+export interface ChunkedPrefillConfig {
+  backend: "cpu" | "cuda";
+  /** A step's token budget. Default: on a CPU every decode plus `CPU_PREFILL_TOKENS`, on a GPU `GPU_STEP_TOKENS`. */
+  numTokensPerIter?: number | undefined;
+  /** Chunks exceed the budget if they must, so that no prefill takes more steps than this. */
+  maxPrefillIters?: number | undefined;
+}
+
+const CPU_PREFILL_TOKENS = 256;
+const GPU_STEP_TOKENS = 8192;
+/** Beyond this position attention costs more than the GEMMs, so on a CPU a token takes more of the budget. */
+const LONG_CONTEXT = 4096;
+/** Keeps chunks at 16 tokens or more. Smaller ones would spend their time reading weights. */
+const MAX_TOKEN_COST = CPU_PREFILL_TOKENS / 16;
+/** A prefill that needs more steps than this is long. */
+const LONG_PREFILL_STEPS = 8;
+
+function countPrefillTokens({ backend, numTokensPerIter }: ChunkedPrefillConfig, decodes: number): number {
+  if (numTokensPerIter !== undefined) return numTokensPerIter - decodes;
+  return backend === "cuda" ? Math.max(GPU_STEP_TOKENS - decodes, CPU_PREFILL_TOKENS) : CPU_PREFILL_TOKENS;
+}
+
+function minChunkTokens({ maxPrefillIters }: ChunkedPrefillConfig, sequenceLength: number): number {
+  return maxPrefillIters === undefined ? 1 : Math.ceil(sequenceLength / maxPrefillIters);
+}
+
+/** No chunk of a sequence of this length has more tokens. */
+export function maxChunkTokens(config: ChunkedPrefillConfig, sequenceLength: number): number {
+  return Math.max(countPrefillTokens(config, 0), minChunkTokens(config, sequenceLength));
+}
+
+/** No step has more tokens than this, whatever the pool. */
+export function maxStepTokens(config: ChunkedPrefillConfig & { maxBatchSize: number; sessionLen: number }): number {
+  const { maxBatchSize, sessionLen } = config;
+  // The last chunk may start on the budget's last token.
+  const overrun = minChunkTokens(config, sessionLen) - 1;
+  return Math.min(maxBatchSize + countPrefillTokens(config, maxBatchSize) + overrun, maxBatchSize * sessionLen);
+}
+
+/** What one step's token budget leaves for chunked prefill, once its decodes are scheduled. */
+export class TokenBudget {
+  readonly #config: ChunkedPrefillConfig;
+  #size: number;
+  #left: number;
+
+  constructor(config: ChunkedPrefillConfig, decodes: number) {
+    this.#config = config;
+    this.#size = countPrefillTokens(config, decodes);
+    this.#left = this.#size;
+  }
+
+  get isSpent(): boolean {
+    return this.#left <= 0;
+  }
+
+  /** Shorter prompts may overtake a prefill of more tokens than this, unless `maxPrefillIters` bounds its steps. */
+  get longPrefillThreshold(): number {
+    return this.#config.maxPrefillIters === undefined ? LONG_PREFILL_STEPS * this.#size : Number.POSITIVE_INFINITY;
+  }
+
+  /** About how many steps after this one a prefill of `tokens` would take. */
+  estimateExtraSteps(tokens: number): number {
+    return Math.ceil(Math.max(0, tokens - this.#left) / this.#size);
+  }
+
+  /** Runs `spend` on half of a budget that is still whole. Whatever it does not spend stays in the budget. */
+  lendHalf(spend: () => void): void {
+    const kept = Math.ceil(this.#size / 2);
+    this.#left = this.#size -= kept;
+    spend();
+    this.#size += kept;
+    this.#left += kept;
+  }
+
+  /** Spends tokens on a sequence's next chunk, and returns the chunk's length. */
+  takeChunk({ computed, length, schedulable }: { computed: number; length: number; schedulable: number }): number {
+    const { backend, numTokensPerIter } = this.#config;
+    const shrinks = backend === "cpu" && numTokensPerIter === undefined;
+    const cost = shrinks ? Math.min(Math.max(1, computed / LONG_CONTEXT), MAX_TOKEN_COST) : 1;
+    const count = Math.min(schedulable, Math.max(minChunkTokens(this.#config, length), Math.ceil(this.#left / cost)));
+    this.#left -= count * cost;
+    return count;
+  }
 }

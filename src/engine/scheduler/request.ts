@@ -1,79 +1,214 @@
+import { uniformAt } from "../../random.ts";
 import type { Linked } from "../cache/linked-list.ts";
-import type { SamplingParams } from "../executor.ts";
-import type { BadWords } from "./bad-words.ts";
-import type { BeamRule, BeamSearch } from "./beam-search.ts";
-import type { Sequence } from "./sequence.ts";
+import type { Prefix } from "../cache/prefix-cache.ts";
+import type { BlockCopy, SampleRequest, SamplingParams } from "../executor.ts";
+import { type BeamContinuation, BeamSearch, type BeamSearchParams } from "./beam-search.ts";
+import { Sequence, type SequenceContext } from "./sequence.ts";
 
-/** A request as the scheduler takes it: already checked, with every default filled in. */
+/** A request as the scheduler takes it: validated, with every default filled in. */
 export interface RequestSpec {
   id: number;
-  /** How many answers it has, each under an id of its own, counting up from `id`. Default 1. */
+  /** How many outputs it has (`n`). Their ids count up from `id`. Default 1. */
   choices?: number;
   prompt: Int32Array;
-  /** What the prompt's tokens past the vocabulary stand for. */
+  /** The embeddings of the prompt's token ids that lie past the vocabulary. */
   embeddings?: Float32Array | undefined;
-  /** Infinity for whatever the session and the pool leave. */
+  /** Infinity means as many as the context length and the pool allow. */
   maxTokens: number;
   minTokens: number;
-  /** EOS included, unless it is ignored. */
+  /** Includes EOS, unless EOS is ignored. */
   stopTokenIds: readonly number[];
-  /** Runs of tokens that may not be completed. */
+  /** Token sequences that the output may not complete. */
   badWords?: readonly (readonly number[])[] | undefined;
-  /** Whether the listener may end it, as a stop string does. */
+  /** Whether the listener may stop the output, as it does at a stop string. */
   listenerMayStop: boolean;
   params: SamplingParams;
-  /** With it, the answers are the best that a beam search finds. */
-  beams?: BeamRule | undefined;
-  /** The first answer's; each further one takes the next. */
+  /** If set, the choices are the best outputs of a beam search. */
+  beams?: BeamSearchParams | undefined;
+  /** The seed of the first choice. Choice `i` uses `seed + i`. */
   seed: number;
   /** Requests share cached prefixes only if their salts are equal. */
   prefixSalt: number;
 }
 
-/** Only a beam has a score. */
+/** How a choice finished. Only a beam has a score. */
 export type Outcome = { reason: "stop" | "length" | "aborted"; score?: number } | { reason: "error"; error: string };
 
 export const ABORTED: Outcome = { reason: "aborted" };
-
-/** A `stop-token` ends an answer; a token `below-minimum` may not; at an `ordinary` one the listener decides. */
-export type TokenRole = "stop-token" | "below-minimum" | "ordinary";
-
-/** A `finishing` request has its last token in flight, and has given up its blocks and its place in the batch. */
-type RequestState = "waiting" | "running" | "finishing" | "ended";
-
-/** What is admitted and preempted as one: a sampled answer, or a whole beam search. */
-export interface Request extends Linked<Request> {
-  readonly spec: RequestSpec;
-  /** Equal for the sampled answers to one prompt. */
-  readonly family: number;
-  /** `maxTokens`, cut to fit the session and the pool. */
-  readonly outputLimit: number;
-  /** Its places in the batch: the most sequences that it can have. */
-  readonly seats: number;
-  readonly search: BeamSearch | undefined;
-  readonly badWords: BadWords | undefined;
-  /** All of one length. Beams are in the order of their search. */
-  sequences: readonly [Sequence, ...Sequence[]];
-  state: RequestState;
-  /** The blocks at its start that another request held first. */
-  borrowedBlocks: number;
-  /** The prompt's tokens that the prefix cache gave at the first admission. */
-  cachedTokens: number | undefined;
-}
 
 export function choiceIds({ id, choices = 1 }: Pick<RequestSpec, "id" | "choices">): number[] {
   return choices === 1 ? [id] : Array.from({ length: choices }, (_, choice) => id + choice);
 }
 
-export function answerCount({ spec }: Request): number {
-  return spec.choices ?? 1;
+/** A `stop-token` ends the output, and a token `below-minimum` cannot. At an `ordinary` one the listener decides. */
+export type TokenRole = "stop-token" | "below-minimum" | "ordinary";
+
+/** `outputLength` includes the token itself. */
+export function classifyToken(spec: RequestSpec, outputLength: number, tokenId: number): TokenRole {
+  if (outputLength <= spec.minTokens) return "below-minimum";
+  return spec.stopTokenIds.includes(tokenId) ? "stop-token" : "ordinary";
 }
 
-export function outputLength({ spec, sequences }: Request): number {
-  return sequences[0].length - spec.prompt.length;
+const NOTHING_BANNED: readonly number[] = [];
+
+/** Bans a word's last token wherever the preceding tokens, those of the prompt included, are the rest of the word. */
+class BadWords {
+  readonly #singleTokens: number[] = [];
+  readonly #bySecondLastToken = new Map<number, (readonly number[])[]>();
+
+  constructor(words: readonly (readonly number[])[]) {
+    for (const word of words) {
+      const secondLast = word.at(-2);
+      if (secondLast === undefined) this.#singleTokens.push(...word);
+      else if (!this.#bySecondLastToken.get(secondLast)?.push(word)) this.#bySecondLastToken.set(secondLast, [word]);
+    }
+  }
+
+  get hasMultiTokenWords(): boolean {
+    return this.#bySecondLastToken.size > 0;
+  }
+
+  findBannedTokens({ tokens, length }: Sequence): readonly number[] {
+    const words = this.#bySecondLastToken.get(tokens[length - 1] as number);
+    if (!words) return this.#singleTokens;
+    const begun = words.filter((word) => {
+      const start = length - (word.length - 1);
+      return word.every((token, at) => at === word.length - 1 || tokens[start + at] === token);
+    });
+    return [...this.#singleTokens, ...begun.map((word) => word.at(-1) as number)];
+  }
 }
 
-/** `produced` counts the token itself. */
-export function roleOf({ minTokens, stopTokenIds }: RequestSpec, produced: number, tokenId: number): TokenRole {
-  return produced <= minTokens ? "below-minimum" : stopTokenIds.includes(tokenId) ? "stop-token" : "ordinary";
+/** What is admitted and preempted as a unit: one sampled choice, or a whole beam search. */
+export class Request implements Linked<Request> {
+  readonly spec: RequestSpec;
+  /** The id of the submitted request. Its sampled choices are siblings, and share their prompt's blocks. */
+  readonly parentId: number;
+  /** `maxTokens`, cut to fit the context length and the pool. */
+  readonly outputLimit: number;
+  /** The most sequences that it can have. */
+  readonly batchSlots: number;
+  readonly beamSearch: BeamSearch | undefined;
+  /** They all have the same length. Beams are best first. */
+  sequences: readonly [Sequence, ...Sequence[]];
+  /** A `finishing` request has its last token in flight, and has already released its blocks and batch slots. */
+  status: "waiting" | "running" | "finishing" | "finished" = "waiting";
+  /** For each cache group, how many of the blocks that it started from were already held by another request. */
+  borrowedBlocks: readonly number[] = [];
+  /** During prefill, how many blocks beyond its window each sliding-window table may hold, for the next chunk. */
+  lookahead = 0;
+  /** How many prompt tokens hit the prefix cache when it was first admitted. */
+  cachedTokens: number | undefined;
+  previous: Request | undefined;
+  next: Request | undefined;
+  readonly #badWords: BadWords | undefined;
+  readonly #hasSlidingWindow: boolean;
+
+  /**
+   * A beam search is one request, but each sampled choice is a request of its own. Choices can then outnumber the
+   * batch slots, and a small cache runs them in turn instead of cutting them short.
+   */
+  static split(parent: RequestSpec, outputLimit: number, context: SequenceContext): Request[] {
+    const badWords = parent.badWords && new BadWords(parent.badWords);
+    const specs =
+      parent.beams || (parent.choices ?? 1) === 1
+        ? [parent]
+        : choiceIds(parent).map((id, choice) => ({ ...parent, id, choices: 1, seed: parent.seed + choice }));
+    return specs.map((spec) => new Request(spec, parent.id, outputLimit, badWords, context));
+  }
+
+  private constructor(
+    spec: RequestSpec,
+    parentId: number,
+    outputLimit: number,
+    badWords: BadWords | undefined,
+    context: SequenceContext,
+  ) {
+    this.spec = spec;
+    this.parentId = parentId;
+    this.outputLimit = outputLimit;
+    this.batchSlots = spec.beams?.width ?? 1;
+    this.beamSearch = spec.beams && new BeamSearch(spec.beams, spec, outputLimit);
+    this.sequences = [new Sequence(spec.prompt, spec.prefixSalt, context)];
+    this.#badWords = badWords;
+    this.#hasSlidingWindow = context.hasSlidingWindow;
+  }
+
+  get choiceCount(): number {
+    return this.spec.choices ?? 1;
+  }
+
+  get outputLength(): number {
+    return this.sequences[0].length - this.spec.prompt.length;
+  }
+
+  get isPrefilling(): boolean {
+    return this.sequences.some((sequence) => sequence.uncomputed > 1);
+  }
+
+  /** Whether its next step cannot be scheduled while one of its samples is in flight. */
+  get needsSampledToken(): boolean {
+    return this.beamSearch !== undefined || this.#badWords?.hasMultiTokenWords || this.sequences[0].isAtRopeLimit;
+  }
+
+  createSampleRequest(sequence: Sequence): SampleRequest {
+    const { params, seed, minTokens, stopTokenIds } = this.spec;
+    const { outputLength } = this;
+    const badTokens = this.#badWords?.findBannedTokens(sequence) ?? NOTHING_BANNED;
+    return {
+      params: this.beamSearch?.samplingParams ?? params,
+      uniform: uniformAt(seed, outputLength),
+      banned: outputLength < minTokens ? [...stopTokenIds, ...badTokens] : badTokens,
+    };
+  }
+
+  /** The prefix cache hit of the first sequence. */
+  findPrefixHit(): Prefix[] {
+    const [first, ...beams] = this.sequences;
+    if (!this.#hasSlidingWindow) return first.findPrefixHit(first.length);
+    // Other beams borrow the window at the point where they diverge. A hit beyond that point would not include it.
+    const common = beams.map((beam) => first.findCommonLength(beam, this.spec.prompt.length));
+    return first.findPrefixHit(Math.min(first.length, ...common));
+  }
+
+  /**
+   * Allocates the blocks for a prefill, once the first sequence has its shared prefix. Each later beam borrows what it
+   * can from an earlier one, so the beams must be computed in order.
+   */
+  allocatePrefillBlocks(): void {
+    for (const [beam, sequence] of this.sequences.entries()) {
+      const earlier = this.sequences.slice(0, beam);
+      const common = earlier.map((other) => sequence.findCommonLength(other, this.spec.prompt.length));
+      const longest = Math.max(...common);
+      const lender = earlier[common.indexOf(longest)];
+      if (lender) sequence.borrow(lender, sequence.countShareableBlocks(longest));
+      sequence.allocateBlocks(this.lookahead, []);
+    }
+  }
+
+  countMissingBlocks(): number {
+    let missing = 0;
+    for (const sequence of this.sequences) missing += sequence.countMissingBlocks(this.lookahead);
+    return missing;
+  }
+
+  allocateMissingBlocks(copies: BlockCopy[]): void {
+    for (const sequence of this.sequences) sequence.allocateBlocks(this.lookahead, copies);
+  }
+
+  releaseBlocks(): void {
+    for (const sequence of this.sequences) sequence.releaseBlocks();
+  }
+
+  /** A beam's first child keeps its sequence. Its other children reuse the sequences of beams that have no child. */
+  continueBeams(continuations: readonly BeamContinuation[]): void {
+    const parents = continuations.map(({ parent }) => this.sequences[parent] as Sequence);
+    const childless = this.sequences.filter((sequence) => !parents.includes(sequence));
+    const children = parents.map((parent, beam) =>
+      parents.indexOf(parent) === beam ? parent : parent.fork(childless.pop()),
+    );
+    for (const sequence of childless) sequence.releaseBlocks();
+    for (const [beam, { tokenId }] of continuations.entries()) children[beam]?.acceptToken(tokenId);
+    this.sequences = children as [Sequence];
+  }
 }

@@ -1,56 +1,49 @@
 import assert from "node:assert";
 import { BlockPool, type PoolShape } from "../cache/block-pool.ts";
+import { type CacheLayoutConfig, layOutGroups } from "../cache/block-table.ts";
 import { LinkedList } from "../cache/linked-list.ts";
-import type { BlockCopy, CacheGroup, Chunk, Sample, SampledToken, Step } from "../executor.ts";
+import type { BlockCopy, Chunk, Sample, SampledToken, Step } from "../executor.ts";
 import type { EngineStats } from "../types.ts";
 import { Admission } from "./admission.ts";
-import { moveBeams } from "./beam-blocks.ts";
 import type { BeamSearch } from "./beam-search.ts";
-import { batchSlots, whyUnfit } from "./capacity.ts";
-import { openRequests } from "./open-requests.ts";
-import { OutputForecast } from "./output-forecast.ts";
+import { batchSlots, type ChunkedPrefillConfig, outputCapacity, TokenBudget } from "./capacity.ts";
 import {
   ABORTED,
-  answerCount,
   choiceIds,
+  classifyToken,
   type Outcome,
-  outputLength,
-  type Request,
+  Request,
   type RequestSpec,
-  roleOf,
   type TokenRole,
 } from "./request.ts";
-import { needsItsSamples, sampleRequest } from "./sample-order.ts";
-import type { Sequence } from "./sequence.ts";
-import { type BudgetPolicy, StepBudget } from "./step-budget.ts";
+import type { Sequence, SequenceContext } from "./sequence.ts";
 
-export interface SchedulerConfig extends PoolShape, BudgetPolicy {
+export interface SchedulerConfig extends PoolShape, CacheLayoutConfig, ChunkedPrefillConfig {
   maxBatchSize: number;
+  /** The context length: the most tokens that a prompt and its output may have together. */
   sessionLen: number;
-  /** Default: one group of full attention. */
-  cacheGroups?: readonly CacheGroup[] | undefined;
   /** LongRoPE's original context length. A sequence that outgrows it is recomputed with the long factors. */
   longRopeAfter?: number | undefined;
 }
 
-/** Hears of each answer under its own id. A beam search's tokens all come at its end. */
+/** Receives the events of each choice, under that choice's id. A beam search's tokens all come when it finishes. */
 export interface SchedulerListener {
-  /** When a request first leaves the queue. */
+  /** Called when the request is first admitted. */
   onStart?(id: number): void;
-  /** Returns whether the answer stops here. */
+  /** Returns whether the output stops at this token. */
   onToken(id: number, token: SampledToken, role: TokenRole): boolean;
-  /** For a beam: what `onToken` would return for an ordinary token that followed `output`. */
+  /** For beam search: what `onToken` would return for an ordinary token that followed `output`. */
   wouldStop?(id: number, output: Int32Array, tokenId: number): boolean;
-  /** Exactly once for each answer. */
+  /** Called exactly once for each choice. */
   onEnd(id: number, outcome: Outcome, cachedTokens: number): void;
 }
 
 export type SchedulerStats = Omit<EngineStats, `${string}Ms`>;
 
-/** A step, and whose each of its samples is. */
-interface Plan {
+interface ScheduledStep {
   chunks: Chunk[];
   blockCopies: BlockCopy[];
+  /** Whom each of the step's samples is for. */
   sampled: { request: Request; sequence: Sequence }[];
 }
 
@@ -58,44 +51,54 @@ const NO_TOKEN: Outcome = {
   reason: "error",
   error: "No token could be chosen: the model's logits were not finite, or the settings ban every token.",
 };
+const NEVER_FITS: Outcome = {
+  reason: "error",
+  error: "The request does not fit the context length, the KV cache or the batch size.",
+};
 const TOO_FEW_BEAMS: Outcome = { reason: "error", error: "The settings allow fewer answers than were asked for." };
 
-function zeroCounters() {
+function createCounters() {
   return { steps: 0, outputTokens: 0, preemptions: 0, recomputedTokens: 0, prefixHitTokens: 0 };
 }
 
 /**
- * Owns every open request, and decides what each step computes. Call `schedule`, run the step, call `postprocess`.
- * One more step may be scheduled before that call.
+ * Continuous batching with chunked prefill. It owns every unfinished request, and decides what each step computes.
+ * Call `schedule`, execute the step, and call `postprocess`. One more step may be scheduled before that call.
  *
- * It cannot deadlock: a request is cut to fit an empty pool, and the oldest one is in every step and never preempted.
+ * It cannot deadlock: every request is cut to fit an empty pool, and the oldest is in every step and never preempted.
  */
 export class Scheduler {
   readonly #config: SchedulerConfig;
   readonly #listener: SchedulerListener;
+  readonly #context: SequenceContext;
   readonly #pool: BlockPool;
   readonly #admission: Admission;
   readonly #requests = new Map<number, Request>();
-  /** Both oldest first, and all that run are older than all that wait. */
+  /** Both queues are oldest first, and every running request is older than every waiting one. */
   readonly #running = new LinkedList<Request>();
   readonly #waiting = new LinkedList<Request>();
-  #freeSeats: number;
-  #openAnswers = 0;
-  #waitingAnswers = 0;
-  #counters = zeroCounters();
+  #freeBatchSlots: number;
+  #unfinishedChoices = 0;
+  #waitingChoices = 0;
+  #counters = createCounters();
   /** Oldest first. */
-  #inFlight: Plan[] = [];
-  /** The next in line did not fit, and is not worth trying again until some request ends. */
-  #awaitingRoom = false;
+  #inFlight: ScheduledStep[] = [];
+  /** Set when the first waiting request does not fit. It is not tried again until a reservation ends. */
+  #isAdmissionPaused = false;
 
   constructor(config: SchedulerConfig, listener: SchedulerListener) {
+    const { blockSize, longRopeAfter = Number.POSITIVE_INFINITY } = config;
+    const groups = layOutGroups(config);
+    const hasSlidingWindow = groups.some(({ window }) => window !== null);
     this.#config = config;
     this.#listener = listener;
-    this.#pool = new BlockPool(config);
-    this.#admission = new Admission(config, this.#pool, this.#running);
-    this.#freeSeats = batchSlots(config);
+    this.#pool = new BlockPool(config, groups);
+    this.#context = { pool: this.#pool, groups, blockSize, hasSlidingWindow, longRopeAfter };
+    this.#admission = new Admission(config, this.#context, this.#running);
+    this.#freeBatchSlots = batchSlots(config);
   }
 
+  /** Whether every request has finished. */
   get idle(): boolean {
     return this.#requests.size === 0;
   }
@@ -104,156 +107,199 @@ export class Scheduler {
     return this.#inFlight.length;
   }
 
-  /** A step can outlast all its requests. */
+  /** Whether it is idle and no step is in flight. A step can outlast all of its requests. */
   get drained(): boolean {
     return this.idle && this.#inFlight.length === 0;
   }
 
-  /** A request that could never run ends before this returns. */
+  /** A request that could never run finishes before this returns. Callers check first, to say which limit it exceeds. */
   add(spec: RequestSpec): void {
-    const error = whyUnfit(spec, this.#config);
-    if (error) {
-      for (const id of choiceIds(spec)) this.#listener.onEnd(id, { reason: "error", error }, 0);
+    const capacity = outputCapacity(spec, this.#config);
+    if (capacity < Math.max(1, spec.minTokens)) {
+      for (const id of choiceIds(spec)) this.#listener.onEnd(id, NEVER_FITS, 0);
       return;
     }
-    for (const request of openRequests(spec, this.#config, this.#pool)) {
+    const outputLimit = Math.min(spec.maxTokens, capacity);
+    for (const request of Request.split(spec, outputLimit, this.#context)) {
       this.#requests.set(request.spec.id, request);
       this.#waiting.append(request);
-      this.#openAnswers += answerCount(request);
-      this.#waitingAnswers += answerCount(request);
+      this.#unfinishedChoices += request.choiceCount;
+      this.#waitingChoices += request.choiceCount;
     }
   }
 
-  /** An answer that has already ended is left at that. A beam search's first id stands for all of its answers. */
-  cancel(id: number): void {
+  /** Does nothing if the choice has already finished. A beam search is aborted whole, by its first id. */
+  abort(id: number): void {
     const request = this.#requests.get(id);
-    if (request) this.#end(request, ABORTED);
+    if (request) this.#finish(request, ABORTED);
   }
 
-  /** Ends every open request. Steps in flight are given up, and so are the cached blocks, which they may not have written. */
-  endAll(outcome: Outcome): void {
+  /** Finishes every request, and abandons the steps in flight. They may not have written their blocks, so none stays cached. */
+  finishAll(outcome: Outcome): void {
     this.#inFlight = [];
-    for (const request of this.#requests.values()) this.#end(request, outcome);
-    this.#pool.dropCached();
+    for (const request of this.#requests.values()) this.#finish(request, outcome);
+    this.#pool.evictAll();
   }
 
-  /** The next step, unless it depends on the one in flight, or that has all the work left. The scheduler must not be drained. */
+  /**
+   * Returns the next step, or undefined if the step in flight must be collected first.
+   * The scheduler must not be drained.
+   */
   schedule(): Step | undefined {
     const [previous, another] = this.#inFlight;
     assert(!another, "two steps are already in flight");
-    if (previous && !this.#runAheadOf(previous)) return undefined;
+    if (previous && !this.#prepareOverlap(previous)) return undefined;
+    if (this.#context.hasSlidingWindow) this.#releaseOutOfWindowBlocks();
 
-    const plan: Plan = { chunks: [], blockCopies: [], sampled: [] };
+    const step: ScheduledStep = { chunks: [], blockCopies: [], sampled: [] };
     const prefilling: Request[] = [];
-    for (let request = this.#running.first; request && this.#makeRoom(request, plan); request = request.next) {
-      if (request.sequences.some((sequence) => sequence.uncomputed > 1)) prefilling.push(request);
-      else for (const sequence of request.sequences) this.#planChunk(plan, request, sequence, sequence.uncomputed);
+    for (let request = this.#running.first; request && this.#allocateBlocks(request, step); request = request.next) {
+      if (request.isPrefilling) prefilling.push(request);
+      else for (const sequence of request.sequences) this.#addChunk(step, request, sequence, sequence.uncomputed);
     }
 
-    const budget = new StepBudget(this.#config, plan.chunks.length);
+    const budget = new TokenBudget(this.#config, step.chunks.length);
     const [oldest, ...younger] = prefilling;
-    const longest = budget.longestShortPrompt;
-    if (oldest && oldest.sequences[0].uncomputed > longest) {
-      // An answer to the same prompt would share blocks that are not yet computed.
-      const mayPass = (next: Request) => next.family !== oldest.family && next.sequences[0].length <= longest;
-      budget.lendHalf(() => this.#planPrompts(plan, budget, younger, mayPass));
-      this.#planPrompts(plan, budget, [oldest], () => false);
+    const threshold = budget.longPrefillThreshold;
+    if (oldest && oldest.sequences[0].uncomputed > threshold) {
+      // Short prompts may overtake a long prefill. Its siblings may not, as they wait to share its blocks.
+      const mayOvertake = (next: Request) => next.parentId !== oldest.parentId && next.sequences[0].length <= threshold;
+      budget.lendHalf(() => this.#schedulePrefills(step, budget, younger, mayOvertake));
+      this.#schedulePrefills(step, budget, [oldest], () => false);
     } else {
-      this.#planPrompts(plan, budget, prefilling, () => true);
+      this.#schedulePrefills(step, budget, prefilling, () => true);
     }
 
-    assert(plan.chunks.length > 0, "the scheduler found nothing to run");
-    this.#inFlight.push(plan);
+    assert(step.chunks.length > 0, "the scheduler found nothing to run");
+    this.#inFlight.push(step);
     this.#counters.steps++;
-    return { chunks: plan.chunks, blockCopies: plan.blockCopies };
+    return { chunks: step.chunks, blockCopies: step.blockCopies };
   }
 
-  /** Takes the samples of the oldest step in flight. Those of requests that have ended since are dropped. */
+  /** Takes the samples of the oldest step in flight. It drops those of requests that have finished in the meantime. */
   postprocess(samples: readonly Sample[]): void {
-    const plan = this.#inFlight.shift();
-    assert(plan, "no step is in flight");
+    const step = this.#inFlight.shift();
+    assert(step, "no step is in flight");
     let nextSample = 0;
-    for (const { request, sequence } of plan.sampled) {
+    for (const { request, sequence } of step.sampled) {
       const sample = samples[nextSample++];
       assert(sample, "the executor returned too few samples");
-      if (request.state === "ended") continue;
-      const { search } = request;
-      if (sample.kind !== "token") this.#end(request, NO_TOKEN);
-      else if (!search) this.#acceptToken(request, sequence, sample);
-      else if (search.offer(request.sequences.indexOf(sequence), sample)) this.#advanceBeams(request, search);
+      if (request.status === "finished") continue;
+      const { beamSearch } = request;
+      if (sample.kind !== "token") this.#finish(request, NO_TOKEN);
+      else if (!beamSearch) this.#acceptToken(request, sequence, sample);
+      else if (beamSearch.addSample(request.sequences.indexOf(sequence), sample))
+        this.#advanceBeams(request, beamSearch);
     }
   }
 
   stats(): SchedulerStats {
-    const waiting = this.#waitingAnswers;
-    return { running: this.#openAnswers - waiting, waiting, ...this.#pool.counts(), ...this.#counters };
+    const waiting = this.#waitingChoices;
+    return { running: this.#unfinishedChoices - waiting, waiting, ...this.#pool.stats(), ...this.#counters };
   }
 
-  /** Forgets all that earlier requests left behind. The scheduler must be drained. */
+  /** Clears the prefix cache, the history of output lengths and the statistics. The scheduler must be drained. */
   reset(): void {
-    this.#pool.dropCached();
+    this.#pool.evictAll();
     this.#pool.resetPeaks();
-    this.#admission.forecast = new OutputForecast();
-    this.#counters = zeroCounters();
+    this.#admission.forgetOutputLengths();
+    this.#counters = createCounters();
   }
 
   /**
-   * Takes it that no sample of the step in flight will be a stop. If one is, the next step computes a token in vain.
-   * False if there can be no next step yet.
+   * Extends each sequence by its token in flight, on the assumption that this is not a stop token. If it is one, the
+   * next step wastes a token. Returns false if the next step cannot be scheduled yet, or has nothing to run.
    */
-  #runAheadOf({ sampled }: Plan): boolean {
-    if (sampled.some(({ request }) => needsItsSamples(request))) return false;
+  #prepareOverlap({ sampled }: ScheduledStep): boolean {
+    if (sampled.some(({ request }) => request.needsSampledToken)) return false;
     sampled.forEach(({ request, sequence }, sample) => {
-      if (request.state !== "running") return;
-      if (outputLength(request) + 1 < request.outputLimit) sequence.awaitToken(sample);
-      else this.#withdraw(request, "finishing");
+      if (request.status !== "running") return;
+      if (request.outputLength + 1 < request.outputLimit) sequence.appendPendingToken(sample);
+      else this.#dequeue(request, "finishing");
     });
     return this.#running.size + this.#waiting.size > 0;
   }
 
-  /** Gives a running request the blocks for its newest tokens. False if it was the youngest, and had to go itself. */
-  #makeRoom(request: Request, { blockCopies }: Plan): boolean {
-    let missing = 0;
-    for (const sequence of request.sequences) missing += sequence.missingBlocks;
+  /**
+   * Runs before any chunk of a step is scheduled. A step's chunks all write before any of them attends, so a block that
+   * one of them reads cannot be reused in that step. The step in flight may still read these blocks, but it runs first.
+   */
+  #releaseOutOfWindowBlocks(): void {
+    for (let request = this.#running.first; request; request = request.next) {
+      for (const sequence of request.sequences) sequence.releaseOutOfWindowBlocks();
+      if (request.lookahead > 0 && !request.isPrefilling) {
+        request.lookahead = 0;
+        this.#isAdmissionPaused = false;
+      }
+    }
+  }
+
+  /** Allocates what a running request needs for this step. Returns false if it had to be preempted itself. */
+  #allocateBlocks(request: Request, { blockCopies }: ScheduledStep): boolean {
+    const [first] = request.sequences;
+    if (first.longRope !== first.needsLongRope) return this.#recomputeWithLongRope(request);
+    const missing = request.countMissingBlocks();
     if (missing === 0) return true;
-    while (missing > this.#pool.available) {
+    if (!this.#preemptUntilAvailable(missing, request)) return false;
+    request.allocateMissingBlocks(blockCopies);
+    return true;
+  }
+
+  /** The long factors change the keys at every position. The request prefills again, and keeps its batch slots. */
+  #recomputeWithLongRope(request: Request): boolean {
+    request.releaseBlocks();
+    if (!this.#preemptUntilAvailable(this.#admission.countRestartBlocks(request), request)) return false;
+    this.#admission.restart(request);
+    return true;
+  }
+
+  /** Preempts the youngest requests until `blocks` are available. Returns false if that reaches `request` itself. */
+  #preemptUntilAvailable(blocks: number, request: Request): boolean {
+    while (blocks > this.#pool.available) {
       const youngest = this.#running.last as Request;
       this.#preempt(youngest);
       if (youngest === request) return false;
     }
-    for (const sequence of request.sequences) sequence.allocateMissingBlocks(blockCopies);
     return true;
   }
 
   #preempt(request: Request): void {
     assert(request !== this.#running.first, "the oldest request does not fit the pool");
-    this.#stopRunning(request);
-    request.search?.forgetOffers();
+    this.#removeRunning(request);
+    request.beamSearch?.discardSamples();
     this.#waiting.prepend(request);
-    this.#waitingAnswers += answerCount(request);
-    request.state = "waiting";
-    this.#awaitingRoom = true;
+    this.#waitingChoices += request.choiceCount;
+    request.status = "waiting";
+    this.#isAdmissionPaused = true;
     this.#counters.preemptions++;
   }
 
-  /** Spends the budget on `prefilling`, in order, and then on waiting requests. */
-  #planPrompts(plan: Plan, budget: StepBudget, prefilling: Request[], admits: (next: Request) => boolean): void {
-    while (!budget.spent) {
-      const request = prefilling.shift() ?? this.#admitNext(budget, admits);
-      if (!request) break;
+  /** Spends the budget on `prefilling`, in order, and then on the waiting requests that pass `mayAdmit`. */
+  #schedulePrefills(
+    step: ScheduledStep,
+    budget: TokenBudget,
+    prefilling: Request[],
+    mayAdmit: (next: Request) => boolean,
+  ): void {
+    while (!budget.isSpent) {
+      const request = prefilling.shift() ?? this.#admitNext(budget, mayAdmit);
+      if (!request) return;
       for (const sequence of request.sequences) {
-        if (!budget.spent) this.#planChunk(plan, request, sequence, budget.take(sequence.computed, sequence.length));
+        if (!budget.isSpent) this.#addChunk(step, request, sequence, budget.takeChunk(sequence));
+        // Later beams and siblings depend on this sequence's blocks, so they wait until it is computed.
+        if (sequence.uncomputed > 0) return;
       }
     }
   }
 
-  /** Strictly in order of arrival, so that a long prompt is never starved by short ones. */
-  #admitNext(budget: StepBudget, admits: (next: Request) => boolean): Request | undefined {
+  /** Admits strictly in order of arrival, so that short prompts never starve a long one. */
+  #admitNext(budget: TokenBudget, mayAdmit: (next: Request) => boolean): Request | undefined {
     const request = this.#waiting.first;
-    if (!request || this.#awaitingRoom || request.seats > this.#freeSeats || !admits(request)) return undefined;
+    if (!request || this.#isAdmissionPaused || request.batchSlots > this.#freeBatchSlots) return undefined;
+    if (!mayAdmit(request)) return undefined;
     const cachedTokens = this.#admission.tryAdmit(request, budget);
     if (cachedTokens === undefined) {
-      this.#awaitingRoom = true;
+      this.#isAdmissionPaused = true;
       return undefined;
     }
     if (request.cachedTokens === undefined) {
@@ -261,95 +307,96 @@ export class Scheduler {
       this.#counters.prefixHitTokens += cachedTokens;
       for (const id of choiceIds(request.spec)) this.#listener.onStart?.(id);
     }
-    this.#stopWaiting(request);
+    this.#removeWaiting(request);
     this.#running.append(request);
-    this.#freeSeats -= request.seats;
-    request.state = "running";
+    this.#freeBatchSlots -= request.batchSlots;
+    request.status = "running";
     return request;
   }
 
-  #planChunk(plan: Plan, request: Request, sequence: Sequence, length: number): void {
-    // A recomputed beam waits for the others.
+  #addChunk(step: ScheduledStep, request: Request, sequence: Sequence, length: number): void {
+    // A beam that has been recomputed has nothing to run until the other beams catch up.
     if (length === 0) return;
-    const { tokens, computed: start, blocks, awaitedSample: lastTokenFromSample } = sequence;
+    const { tokens, computed: start, blockTables, longRope, pendingSample: lastTokenFromSample } = sequence;
     const { prompt, embeddings } = request.spec;
-    const sample = length === sequence.uncomputed ? sampleRequest(request, sequence) : undefined;
-    plan.chunks.push({
+    const sample = length === sequence.uncomputed ? request.createSampleRequest(sequence) : undefined;
+    step.chunks.push({
       tokens,
       start,
       length,
-      blockTables: [blocks],
+      blockTables,
       sample,
       promptLength: prompt.length,
+      longRope,
       lastTokenFromSample,
       embeddings,
     });
-    if (sample) plan.sampled.push({ request, sequence });
+    if (sample) step.sampled.push({ request, sequence });
     this.#counters.recomputedTokens += sequence.advance(length);
   }
 
   #acceptToken(request: Request, sequence: Sequence, token: SampledToken): void {
     sequence.acceptToken(token.tokenId);
     this.#counters.outputTokens++;
-    const produced = outputLength(request);
-    const role = roleOf(request.spec, produced, token.tokenId);
-    const stopped = this.#listener.onToken(request.spec.id, token, role) || role === "stop-token";
-    if (!stopped && produced < request.outputLimit) return;
-    this.#admission.forecast.record(request, produced);
-    this.#end(request, { reason: stopped ? "stop" : "length" });
+    const { spec, outputLength } = request;
+    const role = classifyToken(spec, outputLength, token.tokenId);
+    const stopped = this.#listener.onToken(spec.id, token, role) || role === "stop-token";
+    if (!stopped && outputLength < request.outputLimit) return;
+    this.#admission.recordOutputLength(request, outputLength);
+    this.#finish(request, { reason: stopped ? "stop" : "length" });
   }
 
-  #advanceBeams(request: Request, search: BeamSearch): void {
+  #advanceBeams(request: Request, beamSearch: BeamSearch): void {
     const { spec } = request;
-    const produced = outputLength(request) + 1;
-    const moves = search.advance(({ parent, tokenId }) => {
-      const role = roleOf(spec, produced, tokenId);
+    const outputLength = request.outputLength + 1;
+    const continuations = beamSearch.advance(({ parent, tokenId }) => {
+      const role = classifyToken(spec, outputLength, tokenId);
       if (role !== "ordinary" || !spec.listenerMayStop) return role === "stop-token";
       const { tokens, length } = request.sequences[parent] as Sequence;
       return this.#listener.wouldStop?.(spec.id, tokens.subarray(spec.prompt.length, length), tokenId) ?? false;
     });
-    if (moves.length > 0) {
-      moveBeams(request, moves);
+    if (continuations.length > 0) {
+      request.continueBeams(continuations);
     } else {
-      this.#admission.forecast.record(request, produced);
-      this.#end(request, undefined);
+      this.#admission.recordOutputLength(request, outputLength);
+      this.#finish(request, undefined);
     }
   }
 
-  #stopWaiting(request: Request): void {
+  #removeWaiting(request: Request): void {
     this.#waiting.remove(request);
-    this.#waitingAnswers -= answerCount(request);
+    this.#waitingChoices -= request.choiceCount;
   }
 
-  /** Its blocks are free at once, even with a step in flight: whoever gets them next writes in a later step. */
-  #stopRunning(request: Request): void {
-    for (const sequence of request.sequences) sequence.releaseBlocks();
+  /** The blocks are released at once, even with a step in flight, because their next owner writes in a later step. */
+  #removeRunning(request: Request): void {
+    request.releaseBlocks();
     this.#running.remove(request);
-    this.#freeSeats += request.seats;
+    this.#freeBatchSlots += request.batchSlots;
   }
 
-  #withdraw(request: Request, state: "finishing" | "ended"): void {
-    if (request.state === "waiting") this.#stopWaiting(request);
-    if (request.state === "running") this.#stopRunning(request);
-    if (request.state !== "finishing") this.#awaitingRoom = false;
-    request.state = state;
+  #dequeue(request: Request, status: "finishing" | "finished"): void {
+    if (request.status === "waiting") this.#removeWaiting(request);
+    if (request.status === "running") this.#removeRunning(request);
+    if (request.status !== "finishing") this.#isAdmissionPaused = false;
+    request.status = status;
   }
 
-  /** A beam search that has run its course has no `outcome`: each answer has its own. */
-  #end(request: Request, outcome: Outcome | undefined): void {
-    const { spec, search, cachedTokens = 0 } = request;
-    this.#withdraw(request, "ended");
+  /** `outcome` is undefined for a beam search that has run to its end, where each choice has its own. */
+  #finish(request: Request, outcome: Outcome | undefined): void {
+    const { spec, beamSearch, cachedTokens = 0 } = request;
+    this.#dequeue(request, "finished");
     this.#requests.delete(spec.id);
-    this.#openAnswers -= answerCount(request);
-    const answers = search?.answers(answerCount(request)) ?? [];
+    this.#unfinishedChoices -= request.choiceCount;
+    const beams = beamSearch?.finish(request.choiceCount) ?? [];
     for (const id of choiceIds(spec)) {
-      const answer = answers[id - spec.id];
-      for (const [at, token] of answer?.tokens.entries() ?? []) {
-        this.#listener.onToken(id, token, roleOf(spec, at + 1, token.tokenId));
+      const beam = beams[id - spec.id];
+      for (const [index, token] of beam?.tokens.entries() ?? []) {
+        this.#listener.onToken(id, token, classifyToken(spec, index + 1, token.tokenId));
         this.#counters.outputTokens++;
       }
-      const own = answer ? { reason: answer.reason, score: answer.score } : TOO_FEW_BEAMS;
-      this.#listener.onEnd(id, outcome ?? own, cachedTokens);
+      const beamOutcome = beam ? { reason: beam.reason, score: beam.score } : TOO_FEW_BEAMS;
+      this.#listener.onEnd(id, outcome ?? beamOutcome, cachedTokens);
     }
   }
 }

@@ -1,154 +1,191 @@
-import type { BlockPool, PrefixMatch } from "../cache/block-pool.ts";
-import { EMPTY_PREFIX } from "../cache/prefix-cache.ts";
+import { BlockTable, findPrefixHit, type KvCache } from "../cache/block-table.ts";
+import type { Prefix } from "../cache/prefix-cache.ts";
 import type { BlockCopy } from "../executor.ts";
 
-/** A prompt with what was generated after it, and the blocks that hold its keys and values. */
+export interface SequenceContext extends KvCache {
+  readonly hasSlidingWindow: boolean;
+  /** LongRoPE's original context length; Infinity for other models. */
+  readonly longRopeAfter: number;
+}
+
+/** A prompt with the tokens generated after it, and a block table for each cache group. */
 export class Sequence {
   /** Valid up to `length`. */
   tokens: Int32Array;
   length: number;
-  /** While the last token is in flight, which sample of its step it is. `tokens` holds a stand-in meanwhile. */
-  awaitedSample: number | undefined;
-  /** Positions whose keys and values are in `blocks`, or will be once the steps in flight are done. */
+  /** While the last token is in flight, its index among that step's samples. `tokens` holds a placeholder for it. */
+  pendingSample: number | undefined;
+  /** How many positions have their keys and values in the cache, once the steps in flight are done. */
   computed = 0;
-  readonly blocks: number[] = [];
-  readonly #pool: BlockPool;
-  readonly #blockSize: number;
+  /** Whether those keys use LongRoPE's long factors. */
+  longRope = false;
+  readonly tables: readonly BlockTable[];
+  /** The tables' arrays, as a chunk takes them. */
+  readonly blockTables: readonly (readonly number[])[];
+  readonly #context: SequenceContext;
   readonly #salt: number;
-  #prefix = EMPTY_PREFIX;
-  #publishedBlocks = 0;
-  #mostComputed = 0;
-  /** Its last block is another beam's and not full, so it must be copied before it is written. */
-  #borrowsTail = false;
+  /** The first `#cachedBlocks` blocks have been added to the prefix cache, and end in `#prefix`. */
+  #cachedBlocks = 0;
+  #prefix: Prefix | undefined;
+  /** The furthest that `computed` has been. Positions before it count as recomputed. */
+  #maxComputed = 0;
+  /** The last block is partly full and shared with another beam, so it is copied before it is written. */
+  #copyOnWrite = false;
 
-  constructor(prompt: Int32Array, salt: number, pool: BlockPool, blockSize: number) {
+  constructor(prompt: Int32Array, salt: number, context: SequenceContext) {
     this.tokens = prompt;
     this.length = prompt.length;
+    this.tables = context.groups.map((layout) => new BlockTable(context.pool, layout));
+    this.blockTables = this.tables.map(({ blocks }) => blocks);
+    this.#context = context;
     this.#salt = salt;
-    this.#pool = pool;
-    this.#blockSize = blockSize;
   }
 
   get uncomputed(): number {
     return this.length - this.computed;
   }
 
-  get missingBlocks(): number {
-    return Math.ceil(this.length / this.#blockSize) - this.blocks.length + Number(this.#borrowsTail);
+  get needsLongRope(): boolean {
+    return this.length > this.#context.longRopeAfter;
   }
 
-  /** Grows by a token that the step in flight has yet to give. */
-  awaitToken(sample: number): void {
+  /** Whether one more token would make it switch to LongRoPE's long factors. */
+  get isAtRopeLimit(): boolean {
+    return this.length === this.#context.longRopeAfter;
+  }
+
+  /** How many of the uncomputed tokens have a slot in every group. */
+  get schedulable(): number {
+    let end = this.length;
+    for (const table of this.tables) end = Math.min(end, table.end * this.#context.blockSize);
+    return end - this.computed;
+  }
+
+  /** Appends a token that the step in flight has yet to return. `acceptToken` fills it in. */
+  appendPendingToken(sample: number): void {
     this.#append(0);
-    this.awaitedSample = sample;
+    this.pendingSample = sample;
   }
 
   acceptToken(tokenId: number): void {
-    if (this.awaitedSample === undefined) {
+    if (this.pendingSample === undefined) {
       this.#append(tokenId);
       return;
     }
     this.tokens[this.length - 1] = tokenId;
-    this.awaitedSample = undefined;
-    this.#publishFullBlocks();
+    this.pendingSample = undefined;
+    this.#cacheFullBlocks();
   }
 
-  /** Leaves out the last token, which has to run to give logits. */
-  matchPrefix(): PrefixMatch {
-    return this.#pool.match(this.tokens.subarray(0, this.length - 1), this.#salt);
+  /**
+   * Counts the next positions as computed, and returns how many of them are being recomputed.
+   * The blocks that they fill are cached at once, so that a later chunk of the same step can hit them.
+   */
+  advance(count: number): number {
+    const start = this.computed;
+    this.computed += count;
+    if (this.pendingSample === undefined) this.#cacheFullBlocks();
+    const recomputed = Math.max(0, Math.min(this.computed, this.#maxComputed) - start);
+    this.#maxComputed = Math.max(this.#maxComputed, this.computed);
+    return recomputed;
   }
 
-  adoptPrefix({ blocks, prefix }: PrefixMatch): void {
-    this.#startWith(blocks);
-    this.#prefix = prefix;
-    this.#publishedBlocks = blocks.length;
+  /** The longest hit within the first `length` tokens. */
+  findPrefixHit(length: number): Prefix[] {
+    const tokens = this.tokens.subarray(0, this.countShareableBlocks(length) * this.#context.blockSize);
+    return findPrefixHit(this.#context, { tokens, salt: this.#salt, longRope: this.needsLongRope });
   }
 
-  /** The full blocks among its first `length` tokens, leaving the last token to run. */
-  sharableBlocks(length: number): number {
-    return Math.floor(Math.min(length, this.length - 1) / this.#blockSize);
+  startFromPrefixHit(hit: readonly Prefix[]): void {
+    this.#startFrom(hit.length, (group, index) => hit[index]?.entries[group]?.block as number);
+    this.#cachedBlocks = hit.length;
+    this.#prefix = hit.at(-1);
   }
 
-  /** Starts on the blocks of a sequence whose first `length` tokens are the same, and which is computed first. */
-  borrow(other: Sequence, length: number): void {
-    this.#startWith(other.blocks.slice(0, this.sharableBlocks(length)));
-    this.#prefix = EMPTY_PREFIX;
-    this.#publishedBlocks = 0;
+  /** The full blocks within the first `length` tokens. The last token is left out, as it must run to give logits. */
+  countShareableBlocks(length: number): number {
+    return Math.floor(Math.min(length, this.length - 1) / this.#context.blockSize);
   }
 
-  /** Where it parts from a sequence of the same length, with which it agrees up to `from` at least. */
-  commonLength(other: Sequence, from: number): number {
+  /** Whether `lender` has computed the first `blockCount` blocks as this sequence needs them, and still holds them. */
+  canBorrow(lender: Sequence, blockCount: number): boolean {
+    const position = blockCount * this.#context.blockSize;
+    const isComputed = lender.computed >= position && lender.longRope === this.needsLongRope;
+    return isComputed && lender.tables.every((table) => table.holdsWindowAt(position));
+  }
+
+  /** Shares the first `blockCount` blocks of a sequence with the same tokens there. The lender must be computed first. */
+  borrow(lender: Sequence, blockCount: number): void {
+    this.#startFrom(blockCount, (group, index) => (lender.tables[group] as BlockTable).lendBlock(index));
+    this.#cachedBlocks = 0;
+    this.#prefix = undefined;
+  }
+
+  /** The length of the common prefix with a sequence of the same length. The first `from` tokens are known to match. */
+  findCommonLength(other: Sequence, from: number): number {
     let length = from;
     while (length < this.length && this.tokens[length] === other.tokens[length]) length++;
     return length;
   }
 
-  /** An empty sequence on the same pool. */
-  blank(): Sequence {
-    return new Sequence(new Int32Array(), this.#salt, this.#pool, this.#blockSize);
+  /** Makes a copy of this fully computed beam that shares its blocks. Reusing another beam copies only what differs. */
+  fork(child = new Sequence(new Int32Array(), this.#salt, this.#context)): Sequence {
+    const { blockSize } = this.#context;
+    let common = 0;
+    child.tables.forEach((table, group) => {
+      common = Math.max(common, table.forkFrom(this.tables[group] as BlockTable) * blockSize);
+    });
+    child.#growTokens(this.length + 1);
+    child.tokens.set(this.tokens.subarray(common, this.length), common);
+    child.length = child.computed = child.#maxComputed = this.length;
+    child.longRope = this.longRope;
+    child.#cachedBlocks = this.#cachedBlocks;
+    child.#prefix = this.#prefix;
+    child.#copyOnWrite = this.length % blockSize !== 0;
+    return child;
   }
 
-  /** Becomes a twin of a computed beam, on its blocks. The cost is that of the part in which the two differ. */
-  follow(parent: Sequence): this {
-    const kept = this.blocks.findLastIndex((block, at) => block === parent.blocks[at]) + 1;
-    this.#releaseFrom(kept);
-    for (const block of parent.blocks.slice(kept)) this.#share(block);
-    this.#reserve(parent.length + 1);
-    this.tokens.set(parent.tokens.subarray(kept * this.#blockSize, parent.length), kept * this.#blockSize);
-    this.length = this.computed = this.#mostComputed = parent.length;
-    this.#prefix = parent.#prefix;
-    this.#publishedBlocks = parent.#publishedBlocks;
-    this.#borrowsTail = parent.length % this.#blockSize !== 0;
-    return this;
+  /** How many blocks `allocateBlocks` would take from the pool. */
+  countMissingBlocks(lookahead: number): number {
+    const blockCount = Math.ceil(this.length / this.#context.blockSize);
+    let missing = this.#copyOnWrite ? this.tables.length : 0;
+    for (const table of this.tables) missing += table.countMissing(blockCount, lookahead);
+    return missing;
   }
 
-  allocateMissingBlocks(copies: BlockCopy[]): void {
-    if (this.#borrowsTail) {
-      const copy = { from: this.blocks.pop() as number, to: this.#pool.allocate() };
-      this.#pool.release(copy.from);
-      this.blocks.push(copy.to);
-      copies.push(copy);
-      this.#borrowsTail = false;
+  /** Full-attention groups get blocks for every token. Sliding-window groups get their window and `lookahead` more. */
+  allocateBlocks(lookahead: number, copies: BlockCopy[]): void {
+    const blockCount = Math.ceil(this.length / this.#context.blockSize);
+    for (const table of this.tables) {
+      if (this.#copyOnWrite) copies.push(table.copyLastBlock());
+      table.allocate(blockCount, lookahead);
     }
-    for (let missing = this.missingBlocks; missing > 0; missing--) this.blocks.push(this.#pool.allocate());
+    this.#copyOnWrite = false;
   }
 
-  /**
-   * Counts the next positions as computed, and returns how many of them had been computed before a preemption.
-   * Blocks that they fill are published at once, so that a later chunk of the same step can already share them.
-   */
-  advance(count: number): number {
-    const start = this.computed;
-    this.computed += count;
-    if (this.awaitedSample === undefined) this.#publishFullBlocks();
-    const repeated = Math.max(0, Math.min(this.computed, this.#mostComputed) - start);
-    this.#mostComputed = Math.max(this.#mostComputed, this.computed);
-    return repeated;
+  releaseOutOfWindowBlocks(): void {
+    for (const table of this.tables) table.releaseBefore(this.computed);
   }
 
+  /** Releases from the end, in all groups together, so that eviction shortens a cached prefix and leaves it usable. */
   releaseBlocks(): void {
-    this.#releaseFrom(0);
+    for (let length = Math.ceil(this.length / this.#context.blockSize) - 1; length >= 0; length--) {
+      for (const table of this.tables) table.truncate(length);
+    }
     this.computed = 0;
-    this.#borrowsTail = false;
+    this.#copyOnWrite = false;
   }
 
-  /** Last block first, so that eviction shortens a cached prefix from its end. */
-  #releaseFrom(index: number): void {
-    while (this.blocks.length > index) this.#pool.release(this.blocks.pop() as number);
+  #startFrom(blockCount: number, getBlock: (group: number, index: number) => number): void {
+    this.computed = blockCount * this.#context.blockSize;
+    this.longRope = this.needsLongRope;
+    this.tables.forEach((table, group) => {
+      table.startFrom(this.computed, blockCount, (index) => getBlock(group, index));
+    });
   }
 
-  #share(block: number): void {
-    this.#pool.share(block);
-    this.blocks.push(block);
-  }
-
-  #startWith(blocks: readonly number[]): void {
-    for (const block of blocks) this.#share(block);
-    this.computed = blocks.length * this.#blockSize;
-  }
-
-  /** The prompt's own array is full from the start, so it is never written, and answers can share it. */
-  #reserve(length: number): void {
+  /** The prompt's array has no spare capacity, so it is never written, and parallel samples can share it. */
+  #growTokens(length: number): void {
     if (length <= this.tokens.length) return;
     const grown = new Int32Array(length + (length >> 1) + 16);
     grown.set(this.tokens);
@@ -156,17 +193,18 @@ export class Sequence {
   }
 
   #append(tokenId: number): void {
-    this.#reserve(this.length + 1);
+    this.#growTokens(this.length + 1);
     this.tokens[this.length++] = tokenId;
   }
 
-  #publishFullBlocks(): void {
-    const size = this.#blockSize;
-    while ((this.#publishedBlocks + 1) * size <= this.computed) {
-      const index = this.#publishedBlocks++;
-      const tokens = this.tokens.subarray(index * size, (index + 1) * size);
-      const content = { salt: this.#salt, parent: this.#prefix, tokens };
-      this.#prefix = this.#pool.publish(this.blocks[index] as number, content);
+  #cacheFullBlocks(): void {
+    const { pool, blockSize } = this.#context;
+    while (pool.prefixCache && (this.#cachedBlocks + 1) * blockSize <= this.computed) {
+      const index = this.#cachedBlocks++;
+      const tokens = this.tokens.subarray(index * blockSize, (index + 1) * blockSize);
+      const key = { salt: this.#salt, longRope: this.longRope, parent: this.#prefix, tokens };
+      const blocks = this.blockTables.map((table) => table[index] as number);
+      this.#prefix = pool.prefixCache.add(key, blocks);
     }
   }
 }

@@ -1,34 +1,92 @@
 import { type MessagePort, receiveMessageOnPort } from "node:worker_threads";
 import { messageOf } from "../../errors.ts";
-import type { Executor } from "../executor.ts";
-import { overlappedTurn, plainTurn, type Turn } from "../scheduler/loops.ts";
+import type { Executor, Sample, Step } from "../executor.ts";
 import type { Outcome } from "../scheduler/request.ts";
 import { Scheduler } from "../scheduler/scheduler.ts";
-import type { Command, LoopMessage, LoopSetup } from "./messages.ts";
-import { Reporter } from "./reporter.ts";
-import { WatchedExecutor } from "./watched-executor.ts";
+import { type Command, type LoopMessage, type LoopSetup, PULSE, STEP_TOKENS } from "./messages.ts";
+import { OutputProcessor } from "./step-report.ts";
 
-function zeroTimes() {
+/** One iteration of the engine's loop, which repeats until the scheduler is drained. */
+export type StepFunction = (scheduler: Scheduler, executor: Executor) => void;
+
+/** Schedules a step, executes it, and postprocesses its samples. */
+export const runStep: StepFunction = (scheduler, executor) => {
+  const step = scheduler.schedule();
+  if (step) executor.submit(step);
+  scheduler.postprocess(executor.collect());
+};
+
+/** Waits for a step only once the next is queued behind it, so the device never waits for this thread. */
+export const runOverlappedStep: StepFunction = (scheduler, executor) => {
+  const step = scheduler.schedule();
+  if (step) executor.submit(step);
+  if (!step || scheduler.stepsInFlight === 2) scheduler.postprocess(executor.collect());
+};
+
+/** Times an executor's calls, and tells the watchdog which step the thread is waiting for. */
+class WatchedExecutor implements Executor {
+  /** Time spent inside `submit` and `collect`. */
+  callMs = 0;
+  readonly #executor: Executor;
+  readonly #heartbeat: Int32Array;
+  readonly #uncollectedTokens: number[] = [];
+
+  constructor(executor: Executor, heartbeat: Int32Array) {
+    this.#executor = executor;
+    this.#heartbeat = heartbeat;
+  }
+
+  get busyMs(): number {
+    return this.#executor.busyMs;
+  }
+
+  submit(step: Step): void {
+    const tokens = step.chunks.reduce((sum, chunk) => sum + chunk.length, 0);
+    this.#watch(tokens, () => this.#executor.submit(step));
+    this.#uncollectedTokens.push(tokens);
+  }
+
+  collect(): Sample[] {
+    return this.#watch(this.#uncollectedTokens.shift() ?? 0, () => this.#executor.collect());
+  }
+
+  close(): void {
+    this.#executor.close();
+  }
+
+  #watch<Result>(tokens: number, call: () => Result): Result {
+    Atomics.store(this.#heartbeat, STEP_TOKENS, tokens);
+    const began = performance.now();
+    const result = call();
+    this.callMs += performance.now() - began;
+    Atomics.store(this.#heartbeat, STEP_TOKENS, 0);
+    // Native code bumps the heartbeat after each layer, but a replayed CUDA graph does not.
+    Atomics.add(this.#heartbeat, PULSE, 1);
+    return result;
+  }
+}
+
+function createTimes() {
   return { activeMs: 0, deviceMs: 0, executorMs: 0, schedulingMs: 0 };
 }
 
-/** The engine thread's work: steps while any request is open, and sleeps on its port otherwise. */
+/** The engine thread's busy loop. It runs steps while any request is unfinished, and otherwise sleeps on its port. */
 export class StepLoop {
   readonly #port: MessagePort;
   readonly #executor: WatchedExecutor;
-  readonly #turn: Turn;
-  readonly #reporter: Reporter;
+  readonly #runStep: StepFunction;
+  readonly #outputs: OutputProcessor;
   readonly #scheduler: Scheduler;
-  #times = zeroTimes();
-  /** Where `activeMs` has been counted up to. */
+  #times = createTimes();
+  /** The time up to which `activeMs` has been counted. */
   #activeSince = performance.now();
 
   constructor(port: MessagePort, executor: Executor, setup: LoopSetup) {
     this.#port = port;
     this.#executor = new WatchedExecutor(executor, setup.heartbeat);
-    this.#turn = setup.overlap ? overlappedTurn : plainTurn;
-    this.#reporter = new Reporter(setup.vocabulary);
-    this.#scheduler = new Scheduler(setup.scheduling, this.#reporter);
+    this.#runStep = setup.overlap ? runOverlappedStep : runStep;
+    this.#outputs = new OutputProcessor(setup.vocabulary);
+    this.#scheduler = new Scheduler(setup.scheduling, this.#outputs);
   }
 
   listen(): void {
@@ -43,29 +101,29 @@ export class StepLoop {
   }
 
   /** Returns false once the loop is closed. */
-  obey(commands: readonly Command[]): boolean {
+  handleCommands(commands: readonly Command[]): boolean {
     for (const command of commands) {
       switch (command.kind) {
         case "submit":
-          this.#reporter.open(command.submission);
+          this.#outputs.addRequest(command.submission);
           this.#scheduler.add(command.submission);
           break;
         case "cancel":
-          this.#scheduler.cancel(command.id);
+          this.#scheduler.abort(command.id);
           break;
         case "reset":
           if (this.#scheduler.idle) this.#reset();
-          this.#answer();
+          this.#sendStats();
           break;
         case "stats":
-          this.#answer();
+          this.#sendStats();
           break;
         case "close":
           this.#shutDown({ reason: "aborted" });
           return false;
       }
     }
-    // Refusals and cancellations need not wait for a step.
+    // Rejected and aborted requests are reported at once, without waiting for a step.
     this.#sendReport();
     return true;
   }
@@ -73,7 +131,7 @@ export class StepLoop {
   step(): void {
     const began = performance.now();
     const { callMs, busyMs } = this.#executor;
-    this.#turn(this.#scheduler, this.#executor);
+    this.#runStep(this.#scheduler, this.#executor);
     this.#sendReport();
 
     const ended = performance.now();
@@ -85,13 +143,13 @@ export class StepLoop {
     this.#activeSince = ended;
   }
 
-  /** Reads the port directly between steps, rather than going round the event loop. */
+  /** Polls the port between steps, which is faster than returning to the event loop. */
   #runUntilDrained(first: Command[]): void {
     let commands: Command[] | undefined = first;
     while (commands || !this.#scheduler.drained) {
       if (this.#scheduler.drained) this.#activeSince = performance.now();
       if (!commands) this.step();
-      else if (!this.obey(commands)) return;
+      else if (!this.handleCommands(commands)) return;
       commands = receiveMessageOnPort(this.#port)?.message;
     }
   }
@@ -99,18 +157,18 @@ export class StepLoop {
   #reset(): void {
     while (!this.#scheduler.drained) this.step();
     this.#scheduler.reset();
-    this.#times = zeroTimes();
+    this.#times = createTimes();
   }
 
-  #answer(): void {
+  #sendStats(): void {
     this.#sendReport();
     this.#send({ kind: "answer", stats: { ...this.#scheduler.stats(), ...this.#times } });
   }
 
   #shutDown(outcome: Outcome): void {
-    this.#scheduler.endAll(outcome);
-    // One message, so that the caller never sees a failed request from an engine that still seems well.
-    const report = this.#reporter.takeReport();
+    this.#scheduler.finishAll(outcome);
+    // The failure and its report are one message, so the caller never sees failed requests from a healthy engine.
+    const report = this.#outputs.takeReport();
     if (outcome.reason === "error") this.#send({ kind: "failed", error: outcome.error, report });
     else if (report) this.#send({ kind: "report", report, stats: this.#scheduler.stats() });
     this.#port.removeAllListeners("message");
@@ -119,7 +177,7 @@ export class StepLoop {
   }
 
   #sendReport(): void {
-    const report = this.#reporter.takeReport();
+    const report = this.#outputs.takeReport();
     if (report) this.#send({ kind: "report", report, stats: this.#scheduler.stats() });
   }
 

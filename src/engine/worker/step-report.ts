@@ -1,46 +1,91 @@
 import type { SampledToken } from "../executor.ts";
-import type { Outcome } from "../scheduler/request.ts";
+import { choiceIds, type Outcome, type RequestSpec, type TokenRole } from "../scheduler/request.ts";
+import type { SchedulerListener } from "../scheduler/scheduler.ts";
+import { Detokenizer } from "../text/detokenizer.ts";
+import type { Vocabulary } from "../text/vocabulary.ts";
 import type { StepLogprobs } from "../types.ts";
 
-interface Ending {
+interface FinishedChoice {
   id: number;
   outcome: Outcome;
-  /** What the detokenizer had held back. */
+  /** The text that the detokenizer was still holding back. */
   text: string;
   cachedTokens: number;
 }
 
-/** What one step produced, for all requests. The arrays are flat, since objects are slow to copy between threads. */
+/** What one step produced, for all requests. The arrays are flat, because objects are slow to copy between threads. */
 export interface StepReport {
-  /** The requests that have left the queue, and when, on the clock of `processTimeMs`. */
+  /** The choices that were admitted, and when, by `processTimeMs`. */
   starts: { id: number; timeMs: number }[];
-  /** These three have a row for each token. */
+  /** These three arrays have a row for each token. */
   ids: number[];
   tokenIds: number[];
   texts: string[];
-  /** For each row that has them: the row, the token's log-probability, a count, and that many id and value pairs. */
+  /** For each row that has log-probabilities: the row, the token's own, a count, and that many pairs of id and value. */
   logprobs: number[];
-  /** They follow the rows. */
-  endings: Ending[];
+  /** To be handled after the rows. */
+  endings: FinishedChoice[];
 }
 
-/** The same on every thread, as `performance.now()` need not be. */
+/** A clock that is the same on every thread, which `performance.now()` need not be. */
 export const processTimeMs = () => Number(process.hrtime.bigint()) / 1e6;
 
-export function emptyReport(): StepReport {
+function createEmptyReport(): StepReport {
   return { starts: [], ids: [], tokenIds: [], texts: [], logprobs: [], endings: [] };
 }
 
-export function addToken(report: StepReport, id: number, { tokenId, logprobs }: SampledToken, text: string): void {
-  if (logprobs) {
-    report.logprobs.push(report.ids.length, logprobs.chosen, logprobs.top.length);
-    for (const likely of logprobs.top) report.logprobs.push(likely.tokenId, likely.logprob);
+/** Detokenizes the scheduler's tokens, checks for stop strings, and builds the step's report. */
+export class OutputProcessor implements SchedulerListener {
+  readonly #vocabulary: Vocabulary | undefined;
+  readonly #detokenizers = new Map<number, Detokenizer>();
+  #report = createEmptyReport();
+
+  constructor(vocabulary: Vocabulary | undefined) {
+    this.#vocabulary = vocabulary;
   }
-  report.ids.push(id);
-  report.tokenIds.push(tokenId);
-  report.texts.push(text);
+
+  /** Must be called before the request is added to the scheduler. */
+  addRequest(request: RequestSpec & ConstructorParameters<typeof Detokenizer>[1]): void {
+    if (!this.#vocabulary) return;
+    for (const id of choiceIds(request)) this.#detokenizers.set(id, new Detokenizer(this.#vocabulary, request));
+  }
+
+  onStart(id: number): void {
+    this.#report.starts.push({ id, timeMs: processTimeMs() });
+  }
+
+  onToken(id: number, { tokenId, logprobs }: SampledToken, role: TokenRole): boolean {
+    const piece = role === "stop-token" ? undefined : this.#detokenizers.get(id)?.push(tokenId, role === "ordinary");
+    const report = this.#report;
+    if (logprobs) {
+      report.logprobs.push(report.ids.length, logprobs.chosen, logprobs.top.length);
+      for (const top of logprobs.top) report.logprobs.push(top.tokenId, top.logprob);
+    }
+    report.ids.push(id);
+    report.tokenIds.push(tokenId);
+    report.texts.push(piece?.text ?? "");
+    return piece?.stopped ?? false;
+  }
+
+  wouldStop(id: number, output: Int32Array, tokenId: number): boolean {
+    return this.#detokenizers.get(id)?.wouldStop(output, tokenId) ?? false;
+  }
+
+  onEnd(id: number, outcome: Outcome, cachedTokens: number): void {
+    this.#report.endings.push({ id, outcome, text: this.#detokenizers.get(id)?.finish() ?? "", cachedTokens });
+    this.#detokenizers.delete(id);
+  }
+
+  /** Returns what has happened since the last call, or undefined if nothing has. */
+  takeReport(): StepReport | undefined {
+    const report = this.#report;
+    if (report.starts.length + report.ids.length + report.endings.length === 0) return undefined;
+    this.#report = createEmptyReport();
+    return report;
+  }
 }
 
+/** Reads a report's rows, on the thread that receives it. */
 export function forEachToken(
   report: StepReport,
   visit: (id: number, tokenId: number, text: string, logprobs: StepLogprobs | undefined) => void,

@@ -1,35 +1,69 @@
-import type { Turn } from "../../../src/engine/scheduler/loops.ts";
+import type { SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
+import type { StepFunction } from "../../../src/engine/worker/step-loop.ts";
 import { seededRandom } from "../../../src/random.ts";
 import { SIMULATED_VOCAB } from "./simulated-executor.ts";
-import { promptOf, type SimulatedRequest, Simulation } from "./simulation.ts";
+import { makePrompt, type SimulatedRequest, Simulation } from "./simulation.ts";
 
-/** One run in which the seed picks the configuration, the arrivals and the faults. `Simulation` judges it. */
-export function runChaos(seed: number, requestCount: number, turn: Turn): Simulation {
+function createDraws(seed: number) {
   const random = seededRandom(seed);
   const between = (low: number, high: number) => low + Math.floor(random() * (high - low + 1));
   const oneOf = <T>(choices: T[]) => choices[between(0, choices.length - 1)] as T;
-  const simulation = new Simulation(
-    {
-      backend: oneOf(["cpu", "cuda"] as const),
-      blockSize: oneOf([1, 4, 16]),
-      blockCount: between(2, 64),
-      prefixCacheTokens: oneOf([0, 32, 8192, 8192]),
-      maxBatchSize: oneOf([1, 4, 256, 256]),
-      sessionLen: between(16, 200),
-      numTokensPerIter: oneOf([undefined, undefined, 1, 7, 40]),
-      maxPrefillIters: oneOf([undefined, undefined, 1, 3]),
-    },
-    turn,
-  );
+  return { random, between, oneOf };
+}
+
+/** Full, sliding or mixed cache groups, with windows below, at and off the block size; and sometimes LongRoPE. */
+function drawHybridModel(seed: number, { blockSize, blockCount, sessionLen }: Partial<SchedulerConfig>) {
+  const { between, oneOf } = createDraws(seed + 2 ** 20);
+  const drawWindow = () =>
+    oneOf([between(1, blockSize), blockSize * between(1, 3), blockSize * between(1, 3) + 1, between(2, sessionLen)]);
+  const [full, sliding] = oneOf([
+    [between(1, 2), 0],
+    [0, 1],
+    [0, between(2, 3)],
+    [1, 1],
+    [1, between(2, 5)],
+  ]);
+  const windows = Array.from({ length: sliding }, drawWindow);
+  windows.splice(between(0, sliding), 0, ...Array(full).fill(null));
+  return {
+    cacheGroups: windows.map((window) => ({ window })),
+    blockCount: blockCount * between(1, windows.length),
+    longRopeAfter: oneOf([undefined, undefined, between(1, 24), between(1, sessionLen)]),
+  };
+}
+
+/** The `hybrid` model has random cache groups and LongRoPE. The other has one group of full attention. */
+export const MODELS = ["full-attention", "hybrid"] as const;
+
+/** One run in which the seed picks the configuration, the arrivals and the faults. `Simulation` checks it. */
+export function runChaos(
+  seed: number,
+  requestCount: number,
+  loop: StepFunction,
+  model: (typeof MODELS)[number],
+): Simulation {
+  const { random, between, oneOf } = createDraws(seed);
+  const config = {
+    backend: oneOf(["cpu", "cuda"] as const),
+    blockSize: oneOf([1, 4, 16]),
+    blockCount: between(2, 64),
+    prefixCacheTokens: oneOf([0, 32, 8192, 8192]),
+    maxBatchSize: oneOf([1, 4, 256, 256]),
+    sessionLen: between(16, 200),
+    numTokensPerIter: oneOf([undefined, undefined, 1, 7, 40]),
+    maxPrefillIters: oneOf([undefined, undefined, 1, 3]),
+  };
+  const simulation = new Simulation({ ...config, ...(model === "hybrid" && drawHybridModel(seed, config)) }, loop);
   simulation.executor.brittle = oneOf([false, true]);
   const { blockSize, blockCount, sessionLen } = simulation.config;
-  const capacity = Math.min(sessionLen, blockSize * blockCount);
+  // With sliding windows, a request that is longer than the pool may fit.
+  const capacity = Math.min(sessionLen, blockSize * blockCount * (model === "hybrid" ? oneOf([1, 4]) : 1));
   const meanGapMs = oneOf([1, 30, 300]);
   const cancelChance = oneOf([0, 0.02, 0.2]);
   const controlChance = oneOf([0, 0.15, 0.5]);
   const failureChance = oneOf([0, 0, 0.004]);
 
-  /** Part of an earlier conversation, then perhaps the 0 that stands in for a token in flight. */
+  /** Part of an earlier conversation, perhaps followed by 0, the placeholder for a token in flight. */
   function earlierTurn(): number[] {
     const answered = simulation.requests.filter(({ tokenIds }) => tokenIds.length > 0).slice(-8);
     if (answered.length === 0) return [];
@@ -48,15 +82,15 @@ export function runChaos(seed: number, requestCount: number, turn: Turn): Simula
   }
 
   function randomRequest(): SimulatedRequest {
-    const shared = random() < 0.2 ? earlierTurn() : promptOf(between(0, 2), between(0, capacity / oneOf([1, 4, 4])));
-    const own = promptOf(between(3, 1e6), between(shared.length > 0 ? 0 : 1, 6));
+    const shared = random() < 0.2 ? earlierTurn() : makePrompt(between(0, 2), between(0, capacity / oneOf([1, 4, 4])));
+    const own = makePrompt(between(3, 1e6), between(shared.length > 0 ? 0 : 1, 6));
     const maxTokens = oneOf([Infinity, between(1, 8), between(1, capacity)]);
     return {
       prompt: [...shared, ...own],
       maxTokens,
       minTokens: oneOf([0, 0, Math.min(maxTokens, between(1, 20))]),
       stopTokenIds: oneOf([[], Array.from({ length: 100 }, () => between(0, SIMULATED_VOCAB - 1))]),
-      // Mostly short, so that the occasional long answer comes as a surprise.
+      // Mostly short, so that the occasional long output is mispredicted.
       stopsAt: oneOf([undefined, between(1, 4), between(1, 4), between(1, capacity)]),
       ...(random() < controlChance && randomControls()),
     };
@@ -69,7 +103,7 @@ export function runChaos(seed: number, requestCount: number, turn: Turn): Simula
       nextArrivalMs -= meanGapMs * Math.log(1 - random());
     }
     if (random() < cancelChance && simulation.open.size > 0) {
-      // The oldest are the ones that run; any request at all may have ended already.
+      // Cancel one of the oldest, which are running, or any request, which may have finished already.
       simulation.cancel(oneOf(oneOf([[...simulation.open].slice(0, 4), simulation.requests])));
     }
     if (random() < failureChance) simulation.executor.failNextStep = oneOf(["submit", "collect"] as const);

@@ -5,18 +5,18 @@ import { seededRandom } from "../../../src/random.ts";
 import { GREEDY } from "../../support/steps.ts";
 import { LOOPS } from "./simulation.ts";
 
-const SESSIONS = 256;
+const REQUESTS = 256;
 const PROMPT_TOKENS = 156_000;
 const BLOCK_SIZE = 64;
 
 // The simulated executor reads each context at each step, which at this length would take hours.
-test.each(LOOPS)("%s: 256 sessions of up to 160k tokens pass through a cache that holds three", (_, turn) => {
+test.each(LOOPS)("%s: 256 requests of up to 160k tokens pass through a cache that holds three", (_, loop) => {
   const random = seededRandom(5);
-  const corpus = Int32Array.from({ length: PROMPT_TOKENS + SESSIONS }, () => random() * 50_000);
-  // Unknown to the scheduler. Three answers of the mean length just fit, so that it is often wrong.
-  const lengths = Array.from({ length: SESSIONS }, () => Math.min(4000, Math.ceil(-600 * Math.log(1 - random()))));
+  const corpus = Int32Array.from({ length: PROMPT_TOKENS + REQUESTS }, () => random() * 50_000);
+  // Unknown to the scheduler. Three outputs of the mean length just fit, so its forecast is often wrong.
+  const lengths = Array.from({ length: REQUESTS }, () => Math.min(4000, Math.ceil(-600 * Math.log(1 - random()))));
   const blockCount = Math.ceil((3 * (PROMPT_TOKENS + 600)) / BLOCK_SIZE);
-  const produced = Array(SESSIONS).fill(0);
+  const produced = Array(REQUESTS).fill(0);
   const endings = [];
   const scheduler = new Scheduler(
     {
@@ -40,16 +40,16 @@ test.each(LOOPS)("%s: 256 sessions of up to 160k tokens pass through a cache tha
     collect: () => uncollected.shift(),
     close() {},
   };
-  for (let id = 0; id < SESSIONS; id++) {
+  for (let id = 0; id < REQUESTS; id++) {
     const ending = { maxTokens: Infinity, minTokens: 0, stopTokenIds: [], listenerMayStop: true };
     const prompt = corpus.subarray(id, id + PROMPT_TOKENS);
     scheduler.add({ id, prompt, params: GREEDY, seed: id, prefixSalt: 0, ...ending });
   }
-  while (!scheduler.drained) turn(scheduler, executor);
+  while (!scheduler.drained) loop(scheduler, executor);
 
   const { preemptions, recomputedTokens, heldBlocks } = scheduler.stats();
   console.log(`${preemptions} preemptions; ${((100 * recomputedTokens) / computed).toFixed(3)}% of tokens recomputed`);
-  expect(endings).toEqual(Array(SESSIONS).fill("stop"));
+  expect(endings).toEqual(Array(REQUESTS).fill("stop"));
   expect(produced).toEqual(lengths);
   expect(preemptions).toBeGreaterThan(0);
   expect(recomputedTokens / computed).toBeLessThan(0.05);

@@ -9,26 +9,27 @@ export interface Expected {
 }
 
 interface Case {
+  longRopeAfter: number | undefined;
   spec: RequestSpec;
   stopsAt: number;
   brittle: boolean;
 }
 
-/** Stands for a stop string, which only some of a search's beams meet. */
+/** Simulates a stop string that only some beams produce. */
 export const beamMeetsStop = (length: number, tokenId: number, stopsAt = Infinity) =>
   length >= stopsAt && tokenId % 3 > 0;
 
-function banned({ prompt, minTokens, stopTokenIds, badWords = [] }: RequestSpec, output: number[]): number[] {
+function findBannedTokens({ prompt, minTokens, stopTokenIds, badWords = [] }: RequestSpec, output: number[]): number[] {
   const text = badWords.length > 0 ? `,${[...prompt, ...output]}` : "";
   const begun = badWords.filter((word) => word.length === 1 || text.endsWith(`,${word.slice(0, -1)}`));
   return [...(output.length < minTokens ? stopTokenIds : []), ...begun.map((word) => word.at(-1))];
 }
 
-function drawn({ spec, stopsAt, brittle }: Case, limit: number, seed: number): Expected {
-  let model = new ReferenceModel().after(spec.prompt);
+function sampleOutput({ spec, stopsAt, brittle, longRopeAfter }: Case, limit: number, seed: number): Expected {
+  let model = new ReferenceModel(longRopeAfter).after(spec.prompt);
   const tokenIds: number[] = [];
   while (tokenIds.length < limit) {
-    const token = model.next(uniformAt(seed, tokenIds.length), banned(spec, tokenIds), brittle);
+    const token = model.sampleToken(uniformAt(seed, tokenIds.length), findBannedTokens(spec, tokenIds), brittle);
     if (token === undefined) return { reason: "error", tokenIds };
     tokenIds.push(token);
     const stops = spec.stopTokenIds.includes(token) || tokenIds.length >= stopsAt;
@@ -38,18 +39,20 @@ function drawn({ spec, stopsAt, brittle }: Case, limit: number, seed: number): E
   return { reason: "length", tokenIds };
 }
 
-/** Every beam is a whole copy, and every step sorts all candidates. */
-function searched({ spec, stopsAt }: Case, limit: number): Expected[] {
+/** A naive beam search: every beam is a whole copy, and every step sorts all candidates. */
+function searchBeams({ spec, stopsAt, longRopeAfter }: Case, limit: number): Expected[] {
   const { width, lengthPenalty } = spec.beams;
-  let beams = [{ model: new ReferenceModel().after(spec.prompt), tokenIds: [], sum: 0 }];
+  let beams = [{ model: new ReferenceModel(longRopeAfter).after(spec.prompt), tokenIds: [], sum: 0 }];
   let ended = [];
   for (let length = 1; length <= limit && beams.length > 0; length++) {
     const candidates = beams.flatMap(({ model, tokenIds, sum }) =>
-      model.likeliest(2 * width + spec.stopTokenIds.length, banned(spec, tokenIds)).map(({ tokenId, logprob }) => {
-        const stops = spec.stopTokenIds.includes(tokenId) || beamMeetsStop(length, tokenId, stopsAt);
-        const reason = stops && length > spec.minTokens ? "stop" : length === limit ? "length" : undefined;
-        return { model, before: tokenIds, tokenId, sum: sum + logprob, reason };
-      }),
+      model
+        .topLogprobs(2 * width + spec.stopTokenIds.length, findBannedTokens(spec, tokenIds))
+        .map(({ tokenId, logprob }) => {
+          const stops = spec.stopTokenIds.includes(tokenId) || beamMeetsStop(length, tokenId, stopsAt);
+          const reason = stops && length > spec.minTokens ? "stop" : length === limit ? "length" : undefined;
+          return { model, before: tokenIds, tokenId, sum: sum + logprob, reason };
+        }),
     );
     candidates.sort((a, b) => b.sum - a.sum);
     const grown = ({ model, before, tokenId, sum, reason }) => ({
@@ -70,27 +73,35 @@ function searched({ spec, stopsAt }: Case, limit: number): Expected[] {
   return ended;
 }
 
-/** The longest answer, by trying each length. Beams are sure to share only the prompt's full blocks. */
-function outputLimit({ prompt, maxTokens, beams }: RequestSpec, config: SchedulerConfig): number {
+/** The most blocks that `window` consecutive positions can touch. */
+export function countWindowBlocks(window: number | null, blockSize: number): number {
+  return window === null ? Infinity : Math.floor((blockSize - 1 + window - 1) / blockSize) + 1;
+}
+
+/** Finds the longest output by trying each length. Beams are sure to share only the prompt's full blocks. */
+function findOutputLimit({ prompt, maxTokens, beams }: RequestSpec, config: SchedulerConfig): number {
   const { sessionLen, blockCount, blockSize, maxBatchSize, numTokensPerIter = Infinity } = config;
+  const { cacheGroups = [{ window: null }] } = config;
   const width = beams?.width ?? 1;
   if (width > Math.min(maxBatchSize, numTokensPerIter)) return 0;
   const shared = Math.floor(prompt.length / blockSize);
-  const fits = (length: number) =>
-    prompt.length + length <= sessionLen &&
-    shared + width * (Math.ceil((prompt.length + length - 1) / blockSize) - shared) <= blockCount;
+  const fits = (length: number) => {
+    const all = shared + width * (Math.ceil((prompt.length + length - 1) / blockSize) - shared);
+    const blocks = cacheGroups.map(({ window }) => Math.min(all, width * countWindowBlocks(window, blockSize)));
+    return prompt.length + length <= sessionLen && blocks.reduce((sum, count) => sum + count) <= blockCount;
+  };
   let limit = 0;
   while (limit < maxTokens && fits(limit + 1)) limit++;
   return limit;
 }
 
 /** What a request would get with no cache, no batching and no other request. */
-export function answersAlone(given: Case, config: SchedulerConfig): Expected[] {
+export function computeReferenceOutputs(given: Case, config: SchedulerConfig): Expected[] {
   const { beams, choices = 1, minTokens, seed } = given.spec;
-  const limit = outputLimit(given.spec, config);
+  const limit = findOutputLimit(given.spec, config);
   const refused = limit < Math.max(1, minTokens);
-  const found = beams && !refused ? searched(given, limit) : [];
+  const found = beams && !refused ? searchBeams(given, limit) : [];
   return Array.from({ length: choices }, (_, choice) =>
-    refused || beams ? (found[choice] ?? { reason: "error", tokenIds: [] }) : drawn(given, limit, seed + choice),
+    refused || beams ? (found[choice] ?? { reason: "error", tokenIds: [] }) : sampleOutput(given, limit, seed + choice),
   );
 }

@@ -1,5 +1,6 @@
 import assert from "node:assert";
 import type { Chunk, Executor, Sample, Step, TokenLogprob } from "../../../src/engine/executor.ts";
+import type { SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
 
 export const SIMULATED_VOCAB = 4096;
 
@@ -19,72 +20,94 @@ function mix(state: number, value: number): number {
   return bits ^ (bits >>> 15);
 }
 
-/** A position's stand-in for keys and values. Like real ones, it depends on everything before it. */
-function entryFor(context: number, token: number): number {
-  return mix(mix(context, token), 1);
+/** The hidden state before the first token. LongRoPE's long factors change every position, so they start another. */
+const initialState = (longRope: boolean | undefined) => (longRope ? 0x51ed270b : 0);
+
+/** The hidden state after a token. Like a real one, it depends on everything before it. */
+function nextState(state: number, token: number): number {
+  return mix(state, mix(mix(state, token), 1));
 }
 
-/** A `brittle` model gives no token now and then, as if its logits were not finite. */
-function choose(context: number, uniform: number, banned: readonly number[], brittle: boolean): number | undefined {
-  const draw = mix(context, Math.floor(uniform * 2 ** 31)) >>> 0;
+/** A `brittle` model sometimes gives no token, as if its logits were not finite. */
+function sampleToken(state: number, uniform: number, banned: readonly number[], brittle: boolean): number | undefined {
+  const draw = mix(state, Math.floor(uniform * 2 ** 31)) >>> 0;
   if (brittle && draw % 199 === 0) return undefined;
   let token = draw % SIMULATED_VOCAB;
   while (banned.includes(token)) token = (token + 1) % SIMULATED_VOCAB;
   return token;
 }
 
-/** Tokens in an order of the context's own, each a little less likely than the last. */
-function likeliest(context: number, count: number, banned: readonly number[]): TokenLogprob[] {
+/** The state decides the order of the tokens, and each is a little less likely than the one before. */
+function topLogprobs(state: number, count: number, banned: readonly number[]): TokenLogprob[] {
   const top: TokenLogprob[] = [];
   for (let rank = 0, logprob = 0; top.length < count; rank++) {
-    logprob -= (1 + (mix(context, rank) >>> 0)) / 2 ** 32;
-    const tokenId = ((context >>> 0) + 1237 * rank) % SIMULATED_VOCAB;
+    logprob -= (1 + (mix(state, rank) >>> 0)) / 2 ** 32;
+    const tokenId = ((state >>> 0) + 1237 * rank) % SIMULATED_VOCAB;
     if (!banned.includes(tokenId)) top.push({ tokenId, logprob });
   }
   return top;
 }
 
-/** The same model with no cache and no batching: what each request should get. */
+/** The same model with no cache and no batching. It gives what each request should get. */
 export class ReferenceModel {
-  readonly #context: number;
+  readonly #longRopeAfter: number;
+  #length = 0;
+  #shortRopeState = initialState(false);
+  #longRopeState = initialState(true);
 
-  constructor(context = 0) {
-    this.#context = context;
+  constructor(longRopeAfter = Infinity) {
+    this.#longRopeAfter = longRopeAfter;
   }
 
-  after(tokens: Iterable<number>): ReferenceModel {
-    let context = this.#context;
-    for (const token of tokens) context = mix(context, entryFor(context, token));
-    return new ReferenceModel(context);
+  after(tokens: ArrayLike<number> & Iterable<number>): ReferenceModel {
+    const model = new ReferenceModel(this.#longRopeAfter);
+    model.#length = this.#length + tokens.length;
+    model.#shortRopeState = this.#shortRopeState;
+    model.#longRopeState = this.#longRopeState;
+    for (const token of tokens) {
+      model.#shortRopeState = nextState(model.#shortRopeState, token);
+      model.#longRopeState = nextState(model.#longRopeState, token);
+    }
+    return model;
   }
 
-  next(uniform: number, banned: readonly number[], brittle: boolean): number | undefined {
-    return choose(this.#context, uniform, banned, brittle);
+  sampleToken(uniform: number, banned: readonly number[], brittle: boolean): number | undefined {
+    return sampleToken(this.#state, uniform, banned, brittle);
   }
 
-  likeliest(count: number, banned: readonly number[]): TokenLogprob[] {
-    return likeliest(this.#context, count, banned);
+  topLogprobs(count: number, banned: readonly number[]): TokenLogprob[] {
+    return topLogprobs(this.#state, count, banned);
+  }
+
+  get #state(): number {
+    return this.#length > this.#longRopeAfter ? this.#longRopeState : this.#shortRopeState;
   }
 }
 
 export class SimulatedFailure extends Error {}
 
-/** Attends through the block table, so it notices a wrong table, an overwritten block or a stale prefix hit. */
+/**
+ * Writes each position's state to the cache, tagged with its cache group, and attends through the block tables.
+ * So it fails on a block that is missing, overwritten, stale, or written by another group or with other rope factors.
+ */
 export class SimulatedExecutor implements Executor {
   /** The engine thread's simulated time. */
   elapsedMs = 0;
   busyMs = 0;
   costs = SMALL_MODEL_ON_A_CPU;
   brittle = false;
-  /** Makes the next step spoil its blocks, and throw in this call. */
+  /** Makes the next step corrupt its blocks, and makes this call throw. */
   failNextStep: "submit" | "collect" | undefined;
   readonly #blockSize: number;
   readonly #cache: Int32Array;
+  /** One for each cache group; Infinity for full attention. */
+  readonly #windows: number[];
   /** A step that failed has no samples. */
   readonly #uncollected: { samples: Sample[] | undefined; deviceMs: number; doneAtMs: number }[] = [];
   #lastSamples: Sample[] = [];
 
-  constructor(blockSize: number, blockCount: number) {
+  constructor({ blockSize, blockCount, cacheGroups = [{ window: null }] }: SchedulerConfig) {
+    this.#windows = cacheGroups.map(({ window }) => window ?? Infinity);
     this.#blockSize = blockSize;
     this.#cache = new Int32Array(blockSize * blockCount);
   }
@@ -96,14 +119,18 @@ export class SimulatedExecutor implements Executor {
     this.failNextStep = undefined;
     let samples: Sample[] | undefined;
     if (failure || (previous && !previous.samples)) {
-      for (const chunk of chunks) this.#cache[this.#slot(chunk, chunk.start)] = -1;
+      for (const { blockTables, start } of chunks) {
+        for (const table of blockTables) this.#cache[this.#findSlot(table, start)] = -1;
+      }
     } else {
-      // A GPU makes them all at once.
+      // A GPU makes all copies at once, so they must be independent.
       const size = this.#blockSize;
       const written = new Set(blockCopies.map(({ to }) => to));
       assert(written.size === blockCopies.length && !blockCopies.some(({ from }) => written.has(from)));
       for (const { from, to } of blockCopies) this.#cache.copyWithin(to * size, from * size, (from + 1) * size);
-      samples = chunks.flatMap((chunk) => this.#run(chunk));
+      // As in a real layer, every chunk writes before any attends.
+      for (const chunk of chunks) this.#forward(chunk, "write");
+      samples = chunks.flatMap((chunk) => this.#sample(chunk, this.#forward(chunk, "attend")));
       this.#lastSamples = samples;
     }
     if (failure === "submit") throw new SimulatedFailure();
@@ -131,36 +158,45 @@ export class SimulatedExecutor implements Executor {
     this.#uncollected.length = 0;
   }
 
-  #run(chunk: Chunk): Sample[] {
-    const { tokens, start, length, sample, lastTokenFromSample } = chunk;
-    let context = 0;
+  /** Returns the state after the chunk's last token. */
+  #forward(chunk: Chunk, phase: "write" | "attend"): number {
+    const { tokens, start, length, blockTables, longRope, lastTokenFromSample } = chunk;
+    const windows = this.#windows;
+    assert.equal(blockTables.length, windows.length);
+    let state = initialState(longRope);
     for (let position = 0; position < start + length; position++) {
-      const carried = lastTokenFromSample !== undefined && position === start + length - 1;
-      const entry = entryFor(context, carried ? this.#sampledToken(lastTokenFromSample) : (tokens[position] as number));
-      const slot = this.#slot(chunk, position);
-      if (position >= start) this.#cache[slot] = entry;
-      // Penalties read these tokens, so a stand-in left among them matters even when the cache is right.
-      else if (this.#cache[slot] !== entry) assert.fail(`the cache and the tokens differ at position ${position}`);
-      context = mix(context, entry);
+      // Penalties read earlier tokens too, so a placeholder left among them is an error even if the cache is right.
+      const isPending = lastTokenFromSample !== undefined && position === start + length - 1;
+      state = nextState(state, isPending ? this.#findSampledToken(lastTokenFromSample) : tokens[position]);
+      if (phase === "write" && position < start) continue;
+      for (let group = 0; group < windows.length; group++) {
+        if (position <= start - windows[group]) continue;
+        const slot = this.#findSlot(blockTables[group], position);
+        if (phase === "write") this.#cache[slot] = state ^ group;
+        else if (this.#cache[slot] !== (state ^ group)) assert.fail(`group ${group} reads a wrong key at ${position}`);
+      }
     }
+    return state;
+  }
+
+  #sample({ sample }: Chunk, state: number): Sample[] {
     if (!sample) return [];
     if (sample.params.scoresBeam) {
-      const top = likeliest(context, sample.params.logprobs, sample.banned);
+      const top = topLogprobs(state, sample.params.logprobs, sample.banned);
       return [{ kind: "token", tokenId: top[0].tokenId, logprobs: { chosen: top[0].logprob, top } }];
     }
-    const tokenId = choose(context, sample.uniform, sample.banned, this.brittle);
+    const tokenId = sampleToken(state, sample.uniform, sample.banned, this.brittle);
     return [tokenId === undefined ? { kind: "no-token" } : { kind: "token", tokenId }];
   }
 
-  #sampledToken(index: number): number {
+  #findSampledToken(index: number): number {
     const sample = this.#lastSamples[index];
-    assert(sample, "a chunk carries a sample that the previous step did not order");
+    assert(sample, "a chunk names a sample that the previous step did not request");
     return sample.kind === "token" ? sample.tokenId : 1;
   }
 
-  #slot({ blockTables: [blocks] }: Chunk, position: number): number {
-    const slot =
-      (blocks[Math.floor(position / this.#blockSize)] ?? -1) * this.#blockSize + (position % this.#blockSize);
+  #findSlot(table: readonly number[], position: number): number {
+    const slot = (table[Math.floor(position / this.#blockSize)] ?? -1) * this.#blockSize + (position % this.#blockSize);
     if (slot < 0 || slot >= this.#cache.length) assert.fail(`position ${position} has no block in the pool`);
     return slot;
   }

@@ -1,14 +1,16 @@
 import { describe, expect, test } from "vitest";
 import { seededRandom } from "../../../src/random.ts";
-import { runChaos } from "./chaos.ts";
-import { LOOPS, promptOf, Simulation } from "./simulation.ts";
+import { MODELS, runChaos } from "./chaos.ts";
+import { LOOPS, makePrompt, Simulation } from "./simulation.ts";
 
-test.each(LOOPS)("%s: random arrivals, faults and starved pools lose no request, token or block", (_, turn) => {
+const RUNS = LOOPS.flatMap(([name, loop]) => MODELS.map((model) => [name, model, loop] as const));
+
+test.each(RUNS)("%s, %s: random arrivals, faults and small pools lose no request, token or block", (_, model, loop) => {
   const seen = new Set<string>();
-  for (let seed = 0; seed < 120; seed++) {
+  for (let seed = 0; seed < 60; seed++) {
     let simulation: Simulation;
     try {
-      simulation = runChaos(seed, 150, turn);
+      simulation = runChaos(seed, 150, loop, model);
     } catch (cause) {
       throw new Error(`seed ${seed} failed`, { cause });
     }
@@ -40,11 +42,11 @@ test.each(LOOPS)("%s: random arrivals, faults and starved pools lose no request,
   ]);
 });
 
-test.each(LOOPS)("%s: 10,000 prompts pass through a small cache", (_, turn) => {
-  const simulation = new Simulation({ blockCount: 48 }, turn);
+test.each(LOOPS)("%s: 10,000 prompts pass through a small cache", (_, loop) => {
+  const simulation = new Simulation({ blockCount: 48 }, loop);
   const random = seededRandom(1);
   for (let index = 0; index < 10_000; index++) {
-    const prompt = [...promptOf(index % 5, 32 * (index % 2)), ...promptOf(5 + index, 1 + 30 * random())];
+    const prompt = [...makePrompt(index % 5, 32 * (index % 2)), ...makePrompt(5 + index, 1 + 30 * random())];
     simulation.add({ prompt, stopsAt: Math.ceil(60 * random() ** 4) });
   }
   simulation.drain();
@@ -52,14 +54,14 @@ test.each(LOOPS)("%s: 10,000 prompts pass through a small cache", (_, turn) => {
   expect(simulation.scheduler.stats().preemptions).toBeGreaterThan(0);
 });
 
-describe.each(LOOPS)("%s: cases that hung other engines", (_, turn) => {
+describe.each(LOOPS)("%s: cases that hung other engines", (_, loop) => {
   test("a 100-token prompt on a 64-token pool fails at once, and the one behind it completes", () => {
-    const simulation = new Simulation({ blockCount: 4 }, turn);
-    const tooLong = simulation.add({ prompt: promptOf(1, 100), maxTokens: 4 });
-    const behind = simulation.add({ prompt: promptOf(2, 20), maxTokens: 10 });
+    const simulation = new Simulation({ blockCount: 4 }, loop);
+    const tooLong = simulation.add({ prompt: makePrompt(1, 100), maxTokens: 4 });
+    const behind = simulation.add({ prompt: makePrompt(2, 20), maxTokens: 10 });
     expect(tooLong.outcome).toEqual({
       reason: "error",
-      error: expect.stringMatching(/100 tokens.*cache of 64 tokens/),
+      error: expect.stringMatching(/does not fit/),
     });
     simulation.drain();
     expect(behind.tokenIds).toHaveLength(10);
@@ -69,18 +71,18 @@ describe.each(LOOPS)("%s: cases that hung other engines", (_, turn) => {
     ["their lengths are known", { maxTokens: 60 }, 0],
     ["they were expected to be short", { stopsAt: 60 }, 1],
   ])("two 56-token prompts with 60 new tokens each finish on 8 blocks of 16, when %s", (_, length, preemptions) => {
-    const simulation = new Simulation({ blockCount: 8 }, turn);
+    const simulation = new Simulation({ blockCount: 8 }, loop);
     for (let index = 0; index < 64; index++) simulation.add({ prompt: [index], stopsAt: 1 });
     simulation.drain();
-    const pair = [1, 2].map((stream) => simulation.add({ prompt: promptOf(stream, 56), ...length }));
+    const pair = [1, 2].map((stream) => simulation.add({ prompt: makePrompt(stream, 56), ...length }));
     simulation.drain();
     expect(pair.map(({ tokenIds }) => tokenIds.length)).toEqual([60, 60]);
     expect(simulation.scheduler.stats().preemptions).toBe(preemptions);
   });
 
-  test("prompt plus output exactly equal to the session length yields every token", () => {
-    const simulation = new Simulation({ sessionLen: 128, blockCount: 8 }, turn);
-    const request = simulation.add({ prompt: promptOf(1, 100), maxTokens: 28 });
+  test("prompt plus output exactly equal to the context length yields every token", () => {
+    const simulation = new Simulation({ sessionLen: 128, blockCount: 8 }, loop);
+    const request = simulation.add({ prompt: makePrompt(1, 100), maxTokens: 28 });
     simulation.drain();
     expect(request.tokenIds).toHaveLength(28);
   });

@@ -1,49 +1,63 @@
 import assert from "node:assert";
-import type { Executor, SamplingParams, Step } from "../../../src/engine/executor.ts";
-import { overlappedTurn, plainTurn, type Turn } from "../../../src/engine/scheduler/loops.ts";
+import { BlockPool } from "../../../src/engine/cache/block-pool.ts";
+import { type Chunk, type Executor, NO_BLOCK, type SamplingParams, type Step } from "../../../src/engine/executor.ts";
+import { maxStepTokens } from "../../../src/engine/scheduler/capacity.ts";
 import type { Outcome, RequestSpec } from "../../../src/engine/scheduler/request.ts";
 import { Scheduler, type SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
 import { Sequence } from "../../../src/engine/scheduler/sequence.ts";
-import { maxStepTokens } from "../../../src/engine/scheduler/step-budget.ts";
 import { toSamplingParams } from "../../../src/engine/settings.ts";
+import { runOverlappedStep, runStep, type StepFunction } from "../../../src/engine/worker/step-loop.ts";
 import { uniformAt } from "../../../src/random.ts";
-import { answersAlone, beamMeetsStop, type Expected } from "./reference-outputs.ts";
+import { beamMeetsStop, computeReferenceOutputs, countWindowBlocks, type Expected } from "./reference-outputs.ts";
 import { SIMULATED_VOCAB, SimulatedExecutor, SimulatedFailure } from "./simulated-executor.ts";
 
 export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prompt">> {
   prompt: ArrayLike<number>;
   /** The listener stops it at this length, as a stop string would: the scheduler cannot know it beforehand. */
   stopsAt?: number;
-  /** Where bad words start and end, in the answer that it would get without them. */
+  /** Where bad words start and end, in the output that it would get without them. */
   badSpans?: [number, number][];
 }
 
-/** One answer. */
-interface Tracked {
+/** One choice of a request. */
+interface TrackedChoice {
   id: number;
   spec: RequestSpec;
   expected: Expected;
   stopsAt: number | undefined;
   tokenIds: number[];
-  /** Delivered or not. */
-  orderedSamples: number;
+  /** How many samples the scheduler asked for, whether or not they were delivered. */
+  requestedSamples: number;
   outcome?: Outcome;
   cachedTokens?: number;
 }
 
-export const LOOPS: [string, Turn][] = [
-  ["plain", plainTurn],
-  ["overlapped", overlappedTurn],
+export const LOOPS: [string, StepFunction][] = [
+  ["plain", runStep],
+  ["overlapped", runOverlappedStep],
 ];
 
-const RULE = toSamplingParams({});
+const DEFAULT_PARAMS = toSamplingParams({});
 
-/** A beam can hold blocks before any step shows its table, so tables are noted as they get blocks. */
-let onTable = (_: readonly number[]) => {};
-const { allocateMissingBlocks } = Sequence.prototype;
-Sequence.prototype.allocateMissingBlocks = function (copies) {
-  onTable(this.blocks);
-  allocateMissingBlocks.call(this, copies);
+/** A sequence can hold blocks before any step shows its tables, so it is recorded when it allocates or is forked. */
+let onSequence = (_: Sequence) => {};
+const { allocateBlocks, fork } = Sequence.prototype;
+Sequence.prototype.allocateBlocks = function (...args) {
+  onSequence(this);
+  allocateBlocks.apply(this, args);
+};
+Sequence.prototype.fork = function (...args) {
+  const child = fork.apply(this, args);
+  onSequence(child);
+  return child;
+};
+
+/** The pool of the scheduler whose statistics were read last. */
+let lastPool: BlockPool;
+const { stats } = BlockPool.prototype;
+BlockPool.prototype.stats = function () {
+  lastPool = this;
+  return stats.call(this);
 };
 
 /** Drives the real scheduler against the simulated executor, and checks its invariants around every step. */
@@ -51,19 +65,20 @@ export class Simulation {
   readonly config: SchedulerConfig;
   readonly scheduler: Scheduler;
   readonly executor: SimulatedExecutor;
-  readonly requests: Tracked[] = [];
-  readonly open = new Set<Tracked>();
+  readonly requests: TrackedChoice[] = [];
+  readonly open = new Set<TrackedChoice>();
   computedTokens = 0;
-  /** The sequences' own block tables, which the scheduler empties when it releases them. */
-  readonly #tables = new Set<readonly number[]>();
-  readonly #cancelled = new Set<Tracked>();
-  /** Each request has a bias table of its own, which tells whose a chunk is. */
-  readonly #byBias = new Map<SamplingParams["logitBias"], Tracked>();
-  readonly #turn: Turn;
+  /** Every sequence that may hold blocks. */
+  readonly #sequences = new Set<Sequence>();
+  readonly #cancelled = new Set<TrackedChoice>();
+  /** Each request has a bias table of its own, which identifies its chunks. */
+  readonly #byBias = new Map<SamplingParams["logitBias"], TrackedChoice>();
+  readonly #loop: StepFunction;
   #stepsSinceEnding = 0;
+  #maxBeamWidth = 1;
 
-  constructor(config: Partial<SchedulerConfig>, turn = plainTurn) {
-    this.#turn = turn;
+  constructor(config: Partial<SchedulerConfig>, loop = runStep) {
+    this.#loop = loop;
     this.config = {
       backend: "cpu",
       blockSize: 16,
@@ -73,7 +88,7 @@ export class Simulation {
       sessionLen: 4096,
       ...config,
     };
-    this.executor = new SimulatedExecutor(this.config.blockSize, this.config.blockCount);
+    this.executor = new SimulatedExecutor(this.config);
     this.scheduler = new Scheduler(this.config, {
       onToken: (id, { tokenId }, role) => {
         const request = this.#openRequest(id);
@@ -89,8 +104,8 @@ export class Simulation {
     });
   }
 
-  /** Gives the first answer. */
-  add({ prompt, stopsAt, badSpans, ...overrides }: SimulatedRequest): Tracked {
+  /** Returns the first choice. */
+  add({ prompt, stopsAt, badSpans, ...overrides }: SimulatedRequest): TrackedChoice {
     const id = this.requests.length;
     const spec: RequestSpec = {
       id,
@@ -99,64 +114,68 @@ export class Simulation {
       minTokens: 0,
       stopTokenIds: [],
       listenerMayStop: stopsAt !== undefined,
-      params: { ...RULE, logitBias: { ...RULE.logitBias } },
+      params: { ...DEFAULT_PARAMS, logitBias: { ...DEFAULT_PARAMS.logitBias } },
       seed: id,
       prefixSalt: 0,
       ...overrides,
     };
+    const { longRopeAfter } = this.config;
     const expect = () =>
-      answersAlone({ spec, stopsAt: stopsAt ?? Infinity, brittle: this.executor.brittle }, this.config);
+      computeReferenceOutputs(
+        { spec, stopsAt: stopsAt ?? Infinity, brittle: this.executor.brittle, longRopeAfter },
+        this.config,
+      );
     if (badSpans) {
       const [{ tokenIds }] = expect();
       spec.badWords = badSpans.map(([start, end]) => tokenIds.slice(start, end)).filter(({ length }) => length > 0);
     }
     for (const [choice, expected] of expect().entries()) {
-      const request: Tracked = { id: id + choice, spec, expected, stopsAt, tokenIds: [], orderedSamples: 0 };
+      const request: TrackedChoice = { id: id + choice, spec, expected, stopsAt, tokenIds: [], requestedSamples: 0 };
       this.requests.push(request);
       this.open.add(request);
     }
+    this.#maxBeamWidth = Math.max(this.#maxBeamWidth, spec.beams?.width ?? 1);
     this.#byBias.set(spec.params.logitBias, this.requests[id]);
     this.scheduler.add(spec);
     return this.requests[id];
   }
 
-  cancel(request: Tracked): void {
+  cancel(request: TrackedChoice): void {
     const { id, beams, choices = 1 } = request.spec;
     const together = beams ? this.requests.slice(id, id + choices) : [request];
     for (const each of together) this.#cancelled.add(each);
-    this.scheduler.cancel(together[0].id);
+    this.scheduler.abort(together[0].id);
     assert(request.outcome, "a request outlived its cancellation");
   }
 
-  /** One turn of the loop. Gives the step that it submitted, which is empty if it only collected. */
+  /** One iteration of the loop. Returns the step that it submitted, which is empty if it only collected. */
   step(whileInFlight?: () => void): Step {
     let submitted: Step = { chunks: [] };
-    onTable = (table) => this.#tables.add(table);
+    onSequence = (sequence) => this.#sequences.add(sequence);
     const checked: Executor = {
       busyMs: 0,
       submit: (step) => {
         submitted = step;
-        this.#noteStep(step);
+        this.#recordStep(step);
         this.#checkStep(step);
         this.executor.submit(step);
         whileInFlight?.();
-        this.#checkLedger();
+        this.#checkBlockAccounting();
       },
       collect: () => this.executor.collect(),
       close: () => this.executor.close(),
     };
     try {
-      this.#turn(this.scheduler, checked);
+      this.#loop(this.scheduler, checked);
     } catch (error) {
       if (!(error instanceof SimulatedFailure)) throw error;
-      this.scheduler.endAll({ reason: "error", error: "simulated failure" });
+      this.scheduler.finishAll({ reason: "error", error: "simulated failure" });
       checked.close();
       assert(this.scheduler.drained && this.open.size === 0);
     }
-    this.#checkLedger();
-    // The oldest request gains a token for each beam in every step, and none is longer than the session.
+    this.#checkBlockAccounting();
     if (submitted.chunks.length > 0) this.#stepsSinceEnding++;
-    assert(this.#stepsSinceEnding <= this.config.sessionLen + 1, "no request has ended for too long");
+    assert(this.#stepsSinceEnding <= this.#countStepsToFinish(), "no request has ended for too long");
     return submitted;
   }
 
@@ -168,65 +187,104 @@ export class Simulation {
     return steps;
   }
 
-  #openRequest(id: number): Tracked {
+  /** The most steps that the oldest request can take. */
+  #countStepsToFinish(): number {
+    const { sessionLen, cacheGroups, longRopeAfter } = this.config;
+    // A step computes at least a token for each beam. On a tight pool, sliding windows prefill one beam at a time.
+    const stepsPerToken = cacheGroups ? this.#maxBeamWidth : 1;
+    return stepsPerToken * (sessionLen + (longRopeAfter ?? 0)) + 1;
+  }
+
+  #openRequest(id: number): TrackedChoice {
     const request = this.requests[id];
-    assert(request && !request.outcome, `request ${id} was heard of after its end`);
+    assert(request && !request.outcome, `request ${id} had an event after it finished`);
     return request;
   }
 
-  #noteStep({ chunks }: Step): void {
+  #recordStep({ chunks }: Step): void {
     for (const { length, sample } of chunks) {
       this.computedTokens += length;
-      if (sample) (this.#byBias.get(sample.params.logitBias) as Tracked).orderedSamples++;
+      if (sample) (this.#byBias.get(sample.params.logitBias) as TrackedChoice).requestedSamples++;
     }
   }
 
   #checkStep({ chunks }: Step): void {
-    const { backend, blockSize, maxBatchSize, maxPrefillIters } = this.config;
+    const { backend, maxBatchSize, maxPrefillIters } = this.config;
     const { numTokensPerIter = backend === "cuda" ? 8192 : chunks.length + 256 } = this.config;
     assert(chunks.length <= maxBatchSize);
     const tokens = chunks.reduce((sum, chunk) => sum + chunk.length, 0);
     assert(tokens <= numTokensPerIter || maxPrefillIters !== undefined, "the step is over its budget");
     assert(tokens <= maxStepTokens(this.config), "the step would not fit a GPU's workspace");
-    for (const {
-      start,
-      length,
-      blockTables: [blocks],
-    } of chunks) {
-      assert(length > 0 && blocks.length * blockSize >= start + length, "a chunk in flight lacks its blocks");
+    for (const chunk of chunks) this.#checkBlockTables(chunk);
+  }
+
+  #checkBlockTables({ start, length, blockTables }: Chunk): void {
+    const { blockSize, cacheGroups } = this.config;
+    for (const [group, table] of blockTables.entries()) {
+      assert(length > 0 && table.length * blockSize >= start + length, "a chunk in flight lacks its blocks");
+      const window = cacheGroups?.[group].window;
+      if (!window) continue;
+      const firstHeld = table.findIndex((block) => block !== NO_BLOCK);
+      assert((firstHeld + 1) * blockSize > start - window + 1, "a block that has left the window is still held");
+      const bound = countWindowBlocks(window, blockSize) + Math.ceil((this.#maxChunkTokens - 1) / blockSize);
+      // A beam that is being recomputed also holds the windows that it lends to the other beams.
+      const held = table.filter((block) => block !== NO_BLOCK).length;
+      assert(held <= bound * this.#maxBeamWidth, "a table holds more than a window and a chunk");
     }
   }
 
-  #checkLedger(): void {
-    const { blockCount, blockSize, prefixCacheTokens } = this.config;
-    const inTables = new Set<number>();
-    for (const table of this.#tables) {
-      if (table.length === 0) this.#tables.delete(table);
-      for (const block of table) inTables.add(block);
-    }
+  get #maxChunkTokens(): number {
+    const { backend, sessionLen, maxPrefillIters = Infinity } = this.config;
+    const { numTokensPerIter = backend === "cuda" ? 8192 : 256 } = this.config;
+    return Math.max(numTokensPerIter, Math.ceil(sessionLen / maxPrefillIters));
+  }
+
+  #checkBlockAccounting(): void {
+    const { blockCount, blockSize, prefixCacheTokens, cacheGroups } = this.config;
     const { heldBlocks, cachedBlocks, freeBlocks, running, waiting } = this.scheduler.stats();
-    assert.equal(heldBlocks, inTables.size, "held blocks differ from those in the block tables");
+    const references = new Int32Array(blockCount);
+    const groupOf = new Uint8Array(blockCount);
+    const inTables: number[] = [];
+    // Vitest reads an import through a getter, which would dominate this loop.
+    const noBlock = NO_BLOCK;
+    for (const sequence of this.#sequences) {
+      const { blockTables } = sequence;
+      if (blockTables.every(({ length }) => length === 0)) this.#sequences.delete(sequence);
+      for (let group = 0; group < blockTables.length; group++) {
+        for (const block of blockTables[group]) {
+          if (block === noBlock) continue;
+          if (references[block]++ === 0) inTables.push(block);
+          else if (groupOf[block] !== group) assert.fail(`block ${block} is held in two cache groups`);
+          groupOf[block] = group;
+        }
+      }
+    }
+    for (const block of inTables) {
+      if (lastPool.countReferences(block) === references[block]) continue;
+      assert.fail(`block ${block} of group ${groupOf[block]} has a reference count that differs from its holders`);
+    }
+    assert.equal(heldBlocks, inTables.length, "held blocks differ from those in the block tables");
     assert.equal(heldBlocks + cachedBlocks + freeBlocks, blockCount);
-    assert(cachedBlocks * blockSize <= prefixCacheTokens);
+    assert(cachedBlocks * blockSize <= prefixCacheTokens * (cacheGroups?.length ?? 1));
     assert.equal(running + waiting, this.open.size);
   }
 
-  #checkOutput(request: Tracked, outcome: Outcome): void {
+  #checkOutput(request: TrackedChoice, outcome: Outcome): void {
     const { expected, spec } = request;
     if (outcome.reason === "aborted") assert(this.#cancelled.has(request));
     const interrupted = outcome.reason === "aborted" || ("error" in outcome && outcome.error === "simulated failure");
     if (!interrupted) assert.equal(outcome.reason, expected.reason);
-    // A search that is cut short gives its best so far, which need not start the final answer.
+    // An interrupted beam search gives its best beams so far, which need not be prefixes of the final ones.
     if (interrupted && spec.beams) return;
     assert.deepEqual(request.tokenIds, expected.tokenIds.slice(0, interrupted ? request.tokenIds.length : Infinity));
     if (interrupted || spec.beams || spec.choices > 1) return;
-    // Only an end that cannot be foreseen may cost a token more. An error's own sample is not among the tokens.
+    // A stop cannot be foreseen, so it may waste one sample. An error wastes its own sample as well.
     const spare = { length: 0, stop: 1, error: 2 }[outcome.reason as string] as number;
-    assert(request.orderedSamples <= request.tokenIds.length + spare, "tokens were computed in vain");
+    assert(request.requestedSamples <= request.tokenIds.length + spare, "samples were wasted");
   }
 }
 
 /** Prompts of different streams share no block, and those of one stream are prefixes of each other. */
-export function promptOf(stream: number, length: number): number[] {
+export function makePrompt(stream: number, length: number): number[] {
   return Array.from({ length }, (_, index) => Math.floor(uniformAt(stream, index) * SIMULATED_VOCAB));
 }

@@ -1,1 +1,0 @@
-export type { PoolShape } from "../cache/block-pool.ts";
