@@ -1,4 +1,4 @@
-"""The stages of the GPU check that need torch: `gpu_check.py FOLDER TASK`. Figures are printed as JSON lines."""
+"""The stages of the GPU check that need torch: `gpu_check.py FOLDER TASK`. Metrics are printed as JSON lines."""
 
 import json
 import math
@@ -19,9 +19,9 @@ DEVICE = torch.device(JOB["device"])
 TOLERANCE_FACTOR = 3
 
 
-def report(**figures):
+def report(**metrics):
     # JSON has no NaN.
-    print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}))
+    print(json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}))
 
 
 def random_model(config):
@@ -49,7 +49,7 @@ def checkpoints():
 
 
 def largest(differences):
-    """NaN if any is, which fails every comparison."""
+    """The largest absolute value. A NaN propagates, and so fails every comparison."""
     return torch.cat(differences).abs().max().item()
 
 
@@ -60,17 +60,17 @@ def predict(model, request):
     own = model.get_input_embeddings().weight
     table = torch.cat([own, own.new_tensor(request["table"])]) if "table" in request else own
     rows = model(inputs_embeds=table[tokens], logits_to_keep=len(steps)).logits[0].float().log_softmax(-1).cpu()
-    # The likeliest, whichever they are, come second, so that a token that the engine left out is missed.
-    return torch.cat([rows.gather(1, top_of(request, "tokenId")), rows.topk(len(steps[0]["top"])).values]).flatten()
+    # transformers' own top k comes second, so that a likely token that the engine left out shows as an error.
+    return torch.cat([rows.gather(1, gather_top(request, "tokenId")), rows.topk(len(steps[0]["top"])).values]).flatten()
 
 
-def top_of(request, field):
+def gather_top(request, field):
     return torch.tensor([[entry[field] for entry in step["top"]] for step in request["steps"]])
 
 
-def loop_differences(plain, overlapped):
-    """Up to where they choose differently, as a near tie lets them."""
-    for one, other in zip(plain["steps"], overlapped["steps"], strict=True):
+def loop_differences(eager, overlapped):
+    """Stops where the two loops sample different tokens, which a near tie allows."""
+    for one, other in zip(eager["steps"], overlapped["steps"], strict=True):
         yield torch.tensor([a["logprob"] - b["logprob"] for a, b in zip(one["top"], other["top"], strict=True)])
         if one["tokenId"] != other["tokenId"]:
             return
@@ -80,15 +80,15 @@ def chosen_from_top(request):
     return all(step["logprob"] >= step["top"][request["topK"] - 1]["logprob"] for step in request["steps"])
 
 
-def judge_checkpoint(name, loops):
-    """Gives what is wrong, if anything."""
+def compare_checkpoint(name, loops):
+    """Returns a list of the faults found."""
     dtypes = [torch.float32, getattr(torch, JOB["logits"]["checkpoints"][name]["dtype"])]
-    exact, narrow = [AutoModelForCausalLM.from_pretrained(FOLDER / name, dtype=dtype).to(DEVICE) for dtype in dtypes]
+    exact, half = [AutoModelForCausalLM.from_pretrained(FOLDER / name, dtype=dtype).to(DEVICE) for dtype in dtypes]
     errors, roundings = {}, []
     for loop, requests in loops.items():
         expected = [predict(exact, request) for request in requests]
-        roundings += [predict(narrow, request) - wanted for request, wanted in zip(requests, expected)]
-        reported = [top_of(request, "logprob").flatten().repeat(2) for request in requests]
+        roundings += [predict(half, request) - wanted for request, wanted in zip(requests, expected)]
+        reported = [gather_top(request, "logprob").flatten().repeat(2) for request in requests]
         errors[loop] = largest([got - wanted for got, wanted in zip(reported, expected)])
     errors["betweenLoops"] = largest([row for pair in zip(*loops.values()) for row in loop_differences(*pair)])
     tolerance = TOLERANCE_FACTOR * largest(roundings) + JOB["logits"]["variants"].get(name, {}).get("allowance", 0)
@@ -100,11 +100,11 @@ def judge_checkpoint(name, loops):
     return faults
 
 
-def judge():
+def compare():
     faults = []
     for name in JOB["logits"]["checkpoints"]:
         path = FOLDER / f"{name}.generated.json"
-        found = judge_checkpoint(name, json.loads(path.read_text())) if path.exists() else ["nothing was generated"]
+        found = compare_checkpoint(name, json.loads(path.read_text())) if path.exists() else ["nothing was generated"]
         faults += [f"{name}: {fault}" for fault in found]
     if faults:
         sys.exit("\n".join(faults))
@@ -125,20 +125,20 @@ def steady_seconds(work):
     return statistics.median(seconds_for(work, 10) for _ in range(5))
 
 
-def card():
-    """On random values, since zeros run faster. The bandwidth is the better of two ways to use it."""
-    size, side = JOB["card"]["copyBytes"], JOB["card"]["productSize"]
+def roofline():
+    """Peak bandwidth (the better of a copy and a sum) and GEMM rate. The inputs are random, since zeros run faster."""
+    size, side = JOB["roofline"]["copyBytes"], JOB["roofline"]["gemmSize"]
     source = torch.rand(size // 4, device=DEVICE)
     target = torch.empty_like(source)
     copying = 2 * size / steady_seconds(lambda: target.copy_(source))
     reading = size / steady_seconds(source.sum)
     report(bytesPerS=max(copying, reading), copyBytesPerS=copying, readBytesPerS=reading)
     left, right = torch.randn(2, side, side, device=DEVICE, dtype=torch.bfloat16)
-    report(productFlops=2 * side**3 / steady_seconds(lambda: left @ right.T))
+    report(gemmFlops=2 * side**3 / steady_seconds(lambda: left @ right.T))
 
 
 def generate():
-    """As its users call it: one padded batch, which runs until its longest answer ends."""
+    """Times transformers' `generate` as people call it: one padded batch, which runs until its longest output ends."""
     # cuDNN's attention makes a new plan for every new length, which would slow each step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model = random_model(JOB["model"])
@@ -164,4 +164,4 @@ def generate():
 logging.disable_progress_bar()
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
-{task.__name__: task for task in (checkpoints, judge, card, generate)}[sys.argv[2]]()
+{task.__name__: task for task in (checkpoints, compare, roofline, generate)}[sys.argv[2]]()

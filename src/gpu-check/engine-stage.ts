@@ -10,19 +10,19 @@ import type { EngineInfo, GenerationSettings, PipelineOptions, Result } from "..
 import { seededRandom } from "../random.ts";
 import type { Job } from "./job.ts";
 import type { Lengths } from "./lengths.ts";
-import type { Figures } from "./runner.ts";
+import type { Metrics } from "./runner.ts";
 
 const [folder = "", task = "", checkpoint = ""] = process.argv.slice(2);
 const job: Job = JSON.parse(readFileSync(join(folder, "job.json"), "utf8"));
 
-/** The head has as many. */
+/** The LM head has the same number. */
 const EMBEDDING_WEIGHTS = job.model.vocab_size * job.model.hidden_size;
 
-const report = (figures: Figures) => console.log(JSON.stringify(figures));
+const report = (metrics: Metrics) => console.log(JSON.stringify(metrics));
 
 type Request = GenerationSettings & { tokenIds: number[]; maxTokens: number };
 
-function requestsOf(lengths: Lengths[], vocabSize: number): Request[] {
+function makeRequests(lengths: Lengths[], vocabSize: number): Request[] {
   const random = seededRandom(1);
   return lengths.map(({ prompt, output }) => ({
     tokenIds: Array.from({ length: prompt }, () => Math.floor(random() * vocabSize)),
@@ -40,7 +40,7 @@ async function withEngine<T>(model: string, options: PipelineOptions, use: (engi
   }
 }
 
-/** From an empty cache, and in full. */
+/** Starts from an empty KV cache, and throws if any request ends early. */
 async function generate(engine: Engine, requests: Request[]): Promise<{ results: Result[]; seconds: number }> {
   await engine.reset();
   const began = performance.now();
@@ -57,9 +57,9 @@ async function buildLibrary(): Promise<void> {
   await startUpCheck(cuda.library, job.model.head_dim);
 }
 
-/** Requests that fork, share a prompt, or bring embeddings. None has a control that changes a beam's log-probabilities. */
-function controlledRequests({ vocabSize, hiddenSize }: EngineInfo): Request[] {
-  const [base] = requestsOf([{ prompt: 37, output: 6 }], vocabSize) as [Request];
+/** Beam search, parallel sampling and prompt embeddings. None has a penalty, which would change the logprobs. */
+function makeFeatureRequests({ vocabSize, hiddenSize }: EngineInfo): Request[] {
+  const [base] = makeRequests([{ prompt: 37, output: 6 }], vocabSize) as [Request];
   const random = seededRandom(2);
   const table = [0, 1].map(() => Array.from({ length: hiddenSize }, () => (random() - 0.5) / 8));
   return [
@@ -69,11 +69,11 @@ function controlledRequests({ vocabSize, hiddenSize }: EngineInfo): Request[] {
   ];
 }
 
-/** Leaves both loops' tokens and log-probabilities for transformers to judge. */
+/** Saves the tokens and logprobs of the eager and the overlapped loop, to be compared with transformers. */
 async function generateWithBothLoops(): Promise<void> {
-  const { requests: lengths, stepTokens } = job.logits;
+  const { requests: lengths, tokenBudget } = job.logits;
   const options = {
-    numTokensPerIter: stepTokens,
+    numTokensPerIter: tokenBudget,
     maxBatchSize: lengths.length,
     cacheBlocks: 256,
     sessionLen: 4096,
@@ -81,15 +81,15 @@ async function generateWithBothLoops(): Promise<void> {
   };
   const run = (eager: boolean) =>
     withEngine(join(folder, checkpoint), { ...options, eager }, async (engine) => {
-      const plain = requestsOf(lengths, engine.info.vocabSize).map((request, seed) => ({
+      const basic = makeRequests(lengths, engine.info.vocabSize).map((request, seed) => ({
         ...request,
         ...(seed % 2 === 1 && { temperature: 1, topK: 20, topP: 0.9, seed }),
       }));
-      // The judge reads a sequence in one pass, which a dynamic rope rotates as it does a prompt.
+      // transformers scores a sequence in one forward pass, which under dynamic RoPE matches only a prefill.
       const chosen: Request[] =
         checkpoint === "dynamic"
-          ? plain.map((request) => ({ ...request, maxTokens: 1 }))
-          : [...plain, ...controlledRequests(engine.info)];
+          ? basic.map((request) => ({ ...request, maxTokens: 1 }))
+          : [...basic, ...makeFeatureRequests(engine.info)];
       const requests = chosen.map((request) => ({ ...request, logprobs: 20 }));
       const { results } = await generate(engine, requests);
       return results.flatMap((result) => {
@@ -97,7 +97,7 @@ async function generateWithBothLoops(): Promise<void> {
         return (result.choices ?? [result]).map(({ logprobs: steps }) => ({ prompt, topK, table, steps }));
       });
     });
-  const loops = { plain: await run(true), overlapped: await run(false) };
+  const loops = { eager: await run(true), overlapped: await run(false) };
   writeFileSync(join(folder, `${checkpoint}.generated.json`), JSON.stringify(loops));
 }
 
@@ -109,7 +109,7 @@ function withDummyModel(options: PipelineOptions, use: (engine: Engine) => Promi
 
 /** Three decode rates at batch 1, after one to warm up. */
 async function singleRates(engine: Engine): Promise<number[]> {
-  const requests = requestsOf([job.single], job.model.vocab_size);
+  const requests = makeRequests([job.single], job.model.vocab_size);
   const rate = async () => {
     const times = (await generate(engine, requests)).results.flatMap(({ tokenTimesMs }) => tokenTimesMs);
     return (1000 * (times.length - 1)) / (Math.max(...times) - Math.min(...times));
@@ -124,7 +124,7 @@ function measureSingle(): Promise<void> {
     const rates = await singleRates(engine);
     const tokensPerS = median(rates);
     const { weightBytes, blockBytes, blockSize } = engine.info;
-    // A step reads one row of the embedding, and all else.
+    // A decode step reads every weight except the embedding table.
     const embeddingBytes = 2 * EMBEDDING_WEIGHTS;
     const cacheBytes = (blockBytes / blockSize) * (single.prompt + single.output / 2);
     report({ tokensPerS, bytesPerS: tokensPerS * (weightBytes - embeddingBytes + cacheBytes) });
@@ -133,14 +133,14 @@ function measureSingle(): Promise<void> {
 }
 
 /** Dummy weights are not an AWQ checkpoint's, so this times the 4-bit kernels, and the kernel tests check them. */
-function measurePacked(): Promise<void> {
+function measureQuantized(): Promise<void> {
   return withDummyModel({ maxBatchSize: 1, modelFormat: "awq", quantPolicy: 4 }, async (engine) => {
     report({ tokensPerS: median(await singleRates(engine)) });
   });
 }
 
 function measureOffline(): Promise<void> {
-  const requests = requestsOf(job.offline, job.model.vocab_size);
+  const requests = makeRequests(job.offline, job.model.vocab_size);
   return withDummyModel({ maxBatchSize: requests.length }, async (engine) => {
     const time = async (timed: Request[]) => {
       const { seconds } = await generate(engine, timed);
@@ -152,10 +152,10 @@ function measureOffline(): Promise<void> {
       await time(requests);
     const busyShare = deviceMs / 1000 / seconds;
     report({ outputTokensPerS, busyShare, outputTokens, seconds, steps, schedulingMs, preemptions });
-    // Each token but an answer's last passes through the layers, and each sample through the head.
+    // Every token but an output's last goes through the layers, and every sampled position through the LM head.
     const layerWeights = engine.info.weightBytes / 2 - 2 * EMBEDDING_WEIGHTS;
     const rows = sum(job.offline.map(({ prompt, output }) => prompt + output - 1));
-    report({ productFlops: (2 * (layerWeights * rows + EMBEDDING_WEIGHTS * outputTokens)) / seconds });
+    report({ gemmFlops: (2 * (layerWeights * rows + EMBEDDING_WEIGHTS * outputTokens)) / seconds });
     report({ comparedTokensPerS: (await time(requests.slice(0, job.comparedRequests))).outputTokensPerS });
   });
 }
@@ -164,7 +164,7 @@ const TASKS = {
   library: buildLibrary,
   generate: generateWithBothLoops,
   single: measureSingle,
-  packed: measurePacked,
+  quantized: measureQuantized,
   offline: measureOffline,
 };
 

@@ -6,15 +6,15 @@ type ModelConfig = Record<string, unknown> & { vocab_size: number };
 
 /** The sizes of all the work. Stages read it from `job.json`, in the folder that they share. */
 export interface Job {
-  /** Torch's. */
+  /** The device that PyTorch uses. */
   device: "cuda" | "cpu";
   logits: {
     checkpoints: Record<string, ModelConfig>;
-    /** For the checkpoints of these names: options, and what their rounding may add to an error. */
+    /** Engine options by checkpoint name, and the extra logprob error that each is allowed. */
     variants: Record<string, { options: PipelineOptions; allowance: number }>;
     requests: Lengths[];
     /** Below the longest prompt, so that steps mix its chunks with decodes. */
-    stepTokens: number;
+    tokenBudget: number;
   };
   model: typeof LLAMA_3_1_8B;
   single: Lengths;
@@ -22,7 +22,7 @@ export interface Job {
   /** transformers pads a batch to its longest request, so it gets only the first few. */
   comparedRequests: number;
   attention: { batch: number; context: number };
-  card: { copyBytes: number; productSize: number };
+  roofline: { copyBytes: number; gemmSize: number };
 }
 
 const LLAMA_3_1_8B = {
@@ -48,7 +48,7 @@ const LLAMA_3_1_8B = {
   },
 };
 
-/** Between them: both formats, both head sizes, groups of 1 to 7 heads, biases, a window, dynamic rope and learned positions. */
+/** These cover bf16 and f16, both head sizes, GQA groups of 1 to 7, biases, a sliding window, dynamic RoPE and MoE. */
 function checkpoints(llama: Job["model"], vocab_size: number, kvHeads: number, window: number) {
   const sized = (group: number, head_dim: number) => ({
     vocab_size,
@@ -74,25 +74,25 @@ function checkpoints(llama: Job["model"], vocab_size: number, kvHeads: number, w
       rope_scaling: { rope_type: "dynamic", factor: 2 },
     },
     gpt2: { model_type: "gpt2", dtype: "float16", ...gpt2, bos_token_id: 0, eos_token_id: 0 },
-    // Every expert is chosen, since a near tie would let rounding change the choice. The kernel tests check the choosing.
+    // Every expert is active, since rounding could flip a near tie in the router. The kernel tests check routing.
     mixtral: { model_type: "mixtral", dtype: "float16", ...sized(2, 64), num_local_experts: 3, num_experts_per_tok: 3 },
     int8: { model_type: "llama", dtype: "bfloat16", ...sized(2, 128) },
     "int8-cache": { model_type: "llama", dtype: "float16", ...sized(4, 128) },
-    split: { model_type: "qwen2", dtype: "float16", ...sized(2, 64) },
+    tp2: { model_type: "qwen2", dtype: "float16", ...sized(2, 64) },
   };
 }
 
 const VARIANTS: Job["logits"]["variants"] = {
   int8: { options: { quantize: "int8" }, allowance: 0.3 },
   "int8-cache": { options: { quantPolicy: 8 }, allowance: 0.2 },
-  // One token of each request gives a low estimate of transformers' own rounding.
+  // Each request has one output token here, which underestimates transformers' own rounding error.
   dynamic: { options: {}, allowance: 0.01 },
-  split: { options: { tp: 2 }, allowance: 0 },
+  tp2: { options: { tp: 2 }, allowance: 0 },
 };
 
-/** Without the work that needs a second card. */
-export function forOneCard(job: Job): Job {
-  const { split: _, ...others } = job.logits.checkpoints;
+/** Leaves out tensor parallelism, which needs a second GPU. */
+export function forOneGpu(job: Job): Job {
+  const { tp2: _, ...others } = job.logits.checkpoints;
   return { ...job, logits: { ...job.logits, checkpoints: others } };
 }
 
@@ -103,7 +103,7 @@ export const GPU_JOB: Job = {
   logits: {
     checkpoints: checkpoints(LLAMA_3_1_8B, 50_257, 4, 300),
     variants: VARIANTS,
-    // Answers end one by one, so the batch shrinks through several graphs.
+    // The outputs end one by one, so the shrinking batch uses several CUDA graphs.
     requests: lengths(
       [1, 70],
       [17, 40],
@@ -116,14 +116,14 @@ export const GPU_JOB: Job = {
       [5, 12],
       [90, 45],
     ),
-    stepTokens: 1024,
+    tokenBudget: 1024,
   },
   model: LLAMA_3_1_8B,
   single: { prompt: 128, output: 256 },
   offline: shareGptLengths(1000),
   comparedRequests: 64,
   attention: { batch: 64, context: 8192 },
-  card: { copyBytes: 2 ** 32, productSize: 8192 },
+  roofline: { copyBytes: 2 ** 32, gemmSize: 8192 },
 };
 
 const SMALL_LLAMA = {
@@ -142,7 +142,7 @@ export const REHEARSAL_JOB: Job = {
     checkpoints: checkpoints(SMALL_LLAMA, 257, 1, 20),
     variants: VARIANTS,
     requests: lengths([1, 8], [17, 4], [70, 6]),
-    stepTokens: 48,
+    tokenBudget: 48,
   },
   model: SMALL_LLAMA,
   single: { prompt: 8, output: 6 },
@@ -152,5 +152,5 @@ export const REHEARSAL_JOB: Job = {
   })),
   comparedRequests: 3,
   attention: { batch: 2, context: 160 },
-  card: { copyBytes: 2 ** 20, productSize: 64 },
+  roofline: { copyBytes: 2 ** 20, gemmSize: 64 },
 };

@@ -12,8 +12,8 @@ import { probeCard } from "../engine/native/cuda/driver.ts";
 import { architectureOf, chooseToolkit, findToolkits } from "../engine/native/cuda/toolkit.ts";
 import { InputError, messageOf } from "../errors.ts";
 import { packagePath } from "../paths.ts";
-import { forOneCard, GPU_JOB, REHEARSAL_JOB } from "./job.ts";
-import { type Progress, resultOf, summaryOf } from "./result.ts";
+import { forOneGpu, GPU_JOB, REHEARSAL_JOB } from "./job.ts";
+import { buildResult, formatSummary, type Progress } from "./result.ts";
 import { runPhases } from "./runner.ts";
 import { PARTS, type Part, planPhases } from "./stages.ts";
 
@@ -39,7 +39,7 @@ async function findGpu() {
 
 async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], minutes, json }: Flags): Promise<number> {
   const gpu = rehearsal ? undefined : await findGpu();
-  const job = gpu ? (gpu.card.deviceCount > 1 ? GPU_JOB : forOneCard(GPU_JOB)) : REHEARSAL_JOB;
+  const job = gpu ? (gpu.card.deviceCount > 1 ? GPU_JOB : forOneGpu(GPU_JOB)) : REHEARSAL_JOB;
   const home = packagePath("build", rehearsal ? "gpu-rehearsal" : "gpu-check");
   const [folder, buildFolder] = [join(home, "work"), join(home, "native")];
   mkdirSync(home, { recursive: true });
@@ -59,7 +59,7 @@ async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], mi
     started: new Date().toISOString(),
     environment: { llmbench: VERSION, ...environment(), card: gpu?.card ?? null, nvcc: gpu?.release ?? null },
   };
-  const save = () => output.replace(jsonText({ ...resultOf(progress), ...context }));
+  const save = () => output.replace(jsonText({ ...buildResult(progress), ...context }));
   save();
 
   // compute-sanitizer is beside nvcc.
@@ -79,9 +79,9 @@ async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], mi
     },
   });
 
-  const result = resultOf(progress);
+  const result = buildResult(progress);
   readerStream([output]).write(
-    `${summaryOf(result)}\nThe result is in ${resolve(resultPath)}, and logs in ${folder}\n`,
+    `${formatSummary(result)}\nThe result is in ${resolve(resultPath)}, and logs in ${folder}\n`,
   );
   if (interrupt.aborted) return EXIT.interrupted;
   return result.verdict === "passed" ? EXIT.done : EXIT.failed;
@@ -92,7 +92,7 @@ const program = new Command("gpu:check")
   .option("--only <part>", `${PARTS.join(", ")}; may be repeated (default: all)`, collected(oneOf(PARTS)))
   .option("--minutes <n>", "the whole run's limit, which scales each stage's", integer(1, 1440), MINUTES)
   .option("--json <file>", "the result (default: build/gpu-check/result.json)")
-  .option("--rehearse", "run at a small shape under the CPU shim, withholding every figure")
+  .option("--rehearse", "run at a small shape under the CPU shim, withholding every metric")
   .exitOverride(({ exitCode }) => process.exit(exitCode === 0 ? EXIT.done : EXIT.badInput));
 
 handleInterrupts();

@@ -1,39 +1,43 @@
 import { grouped, percent } from "../bench/words.ts";
 import type { Stage, StageResult } from "./runner.ts";
 
-/** A figure of a stage, or that figure over another. */
+/** A stage's metric, or the ratio of two. */
 interface Measure {
   work: string;
-  figure: [stage: string, name: string];
+  metric: [stage: string, name: string];
   over?: [stage: string, name: string];
   unit?: number;
 }
 
-const BANDWIDTH: Measure["figure"] = ["card", "bytesPerS"];
-const PRODUCT_PEAK: Measure["figure"] = ["card", "productFlops"];
+const BANDWIDTH: Measure["metric"] = ["roofline", "bytesPerS"];
+const GEMM_PEAK: Measure["metric"] = ["roofline", "gemmFlops"];
 
 /** Set for an H100. */
 const TARGETS: (Measure & { target: number })[] = [
-  { work: "ShareGPT lengths offline, output tokens/s", figure: ["offline", "outputTokensPerS"], target: 17_000 },
-  { work: "Batch-1 decode, of the bandwidth", figure: ["single", "bytesPerS"], over: BANDWIDTH, target: 0.8 },
-  { work: "Decode attention, of the bandwidth", figure: ["attention", "bytesPerS"], over: BANDWIDTH, target: 0.85 },
-  { work: "GPU busy while requests wait", figure: ["offline", "busyShare"], target: 0.98 },
+  { work: "Offline, ShareGPT lengths, output tokens/s", metric: ["offline", "outputTokensPerS"], target: 17_000 },
+  { work: "Batch-1 decode, of the bandwidth", metric: ["single", "bytesPerS"], over: BANDWIDTH, target: 0.8 },
+  { work: "Decode attention, of the bandwidth", metric: ["attention", "bytesPerS"], over: BANDWIDTH, target: 0.85 },
+  { work: "GPU busy while requests wait", metric: ["offline", "busyShare"], target: 0.98 },
 ];
 
 const COMPARISONS: Measure[] = [
-  { work: "The card's bandwidth, GB/s", figure: BANDWIDTH, unit: 1e9 },
-  { work: "The card's bf16 product peak, TFLOP/s", figure: PRODUCT_PEAK, unit: 1e12 },
-  { work: "Offline products, % of that peak", figure: ["offline", "productFlops"], over: PRODUCT_PEAK, unit: 0.01 },
-  { work: "Batch-1 decode, tokens/s", figure: ["single", "tokensPerS"] },
-  { work: "Batch-1 decode in 4 bits, times 16 bits", figure: ["packed", "tokensPerS"], over: ["single", "tokensPerS"] },
+  { work: "Memory bandwidth, GB/s", metric: BANDWIDTH, unit: 1e9 },
+  { work: "bf16 GEMM peak, TFLOP/s", metric: GEMM_PEAK, unit: 1e12 },
+  { work: "Offline GEMMs, % of that peak", metric: ["offline", "gemmFlops"], over: GEMM_PEAK, unit: 0.01 },
+  { work: "Batch-1 decode, tokens/s", metric: ["single", "tokensPerS"] },
+  {
+    work: "Batch-1 decode in 4 bits, times 16 bits",
+    metric: ["quantized", "tokensPerS"],
+    over: ["single", "tokensPerS"],
+  },
   {
     work: "Batch-1 decode, times transformers",
-    figure: ["single", "tokensPerS"],
+    metric: ["single", "tokensPerS"],
     over: ["transformers", "singleTokensPerS"],
   },
   {
     work: "The first offline requests, times transformers",
-    figure: ["offline", "comparedTokensPerS"],
+    metric: ["offline", "comparedTokensPerS"],
     over: ["transformers", "comparedTokensPerS"],
   },
 ];
@@ -43,17 +47,17 @@ const WITHHELD = "withheld";
 export interface Progress {
   rehearsal: boolean;
   stages: Stage[];
-  /** Of the stages that have ended. */
+  /** Holds the stages that have ended. */
   results: Map<string, StageResult>;
 }
 
-function measure({ figure, over, unit = 1 }: Measure, { results }: Progress): number | null {
-  const read = ([stage, name]: Measure["figure"]) => results.get(stage)?.figures[name] ?? Number.NaN;
-  const value = read(figure) / (over ? read(over) : 1) / unit;
+function measure({ metric, over, unit = 1 }: Measure, { results }: Progress): number | null {
+  const read = ([stage, name]: Measure["metric"]) => results.get(stage)?.metrics[name] ?? Number.NaN;
+  const value = read(metric) / (over ? read(over) : 1) / unit;
   return Number.isFinite(value) && value > 0 ? value : null;
 }
 
-function verdictOf({ stages, results }: Progress): "passed" | "failed" | "unfinished" {
+function decideVerdict({ stages, results }: Progress): "passed" | "failed" | "unfinished" {
   const statuses = stages.map(({ name, optional }) => ({ status: results.get(name)?.status, optional }));
   if (statuses.some(({ status }) => status === "failed")) return "failed";
   return statuses.every(({ status, optional }) => status === "passed" || (optional && status))
@@ -61,13 +65,13 @@ function verdictOf({ stages, results }: Progress): "passed" | "failed" | "unfini
     : "unfinished";
 }
 
-/** A rehearsal shows which figures came out, and none of their values: they are not a GPU's. */
-export function resultOf(progress: Progress) {
+/** A rehearsal shows which metrics were reported, but withholds their values, which do not come from a GPU. */
+export function buildResult(progress: Progress) {
   const { rehearsal, stages, results } = progress;
   const shown = (value: number | null) => (rehearsal && value !== null ? WITHHELD : value);
   return {
     rehearsal,
-    verdict: verdictOf(progress),
+    verdict: decideVerdict(progress),
     targets: TARGETS.map(({ target, ...row }) => {
       const value = measure(row, progress);
       const outcome = value === null ? "not measured" : rehearsal ? "rehearsed" : value >= target ? "met" : "missed";
@@ -76,13 +80,19 @@ export function resultOf(progress: Progress) {
     comparisons: COMPARISONS.map((row) => ({ work: row.work, measured: shown(measure(row, progress)) })),
     stages: stages.map(({ name }) => {
       const result = results.get(name);
-      const figures = Object.entries(result?.figures ?? {}).map(([figure, value]) => [figure, shown(value)]);
-      return { name, status: "pending", ...result, figures: Object.fromEntries(figures) };
+      const metrics = Object.entries(result?.metrics ?? {}).map(([metric, value]) => [metric, shown(value)]);
+      return { name, status: "pending", ...result, metrics: Object.fromEntries(metrics) };
     }),
   };
 }
 
-export function summaryOf({ rehearsal, verdict, targets, comparisons, stages }: ReturnType<typeof resultOf>): string {
+export function formatSummary({
+  rehearsal,
+  verdict,
+  targets,
+  comparisons,
+  stages,
+}: ReturnType<typeof buildResult>): string {
   const text = (value: number | string | null, format: (value: number) => string) =>
     typeof value === "number" ? format(value) : (value ?? "-");
   const notPassed = stages.filter(({ status }) => status !== "passed").map(({ name, status }) => `${name}: ${status}`);

@@ -3,11 +3,11 @@ import { once } from "node:events";
 import { createInterface } from "node:readline";
 import { messageOf } from "../errors.ts";
 
-export type Figures = Record<string, number>;
+export type Metrics = Record<string, number>;
 
 export interface Stage {
   name: string;
-  /** Run in order. A line that one prints as a JSON object adds to the stage's figures. */
+  /** Run in order. A line that one prints as a JSON object adds to the stage's metrics. */
   commands: string[][];
   limitS: number;
   /** Earlier stages that must have passed. */
@@ -20,7 +20,7 @@ export interface StageResult {
   status: "passed" | "failed" | "out of time" | "not run";
   seconds: number;
   /** Those printed before a failure are kept. */
-  figures: Figures;
+  metrics: Metrics;
   /** Why it did not pass, with the last lines that it printed. */
   why?: string[];
 }
@@ -51,13 +51,13 @@ async function runCommand(
     const [status, killedBy] = await once(child, "close", { signal });
     if (status !== 0) throw new Error(`${command.join(" ")} ended with ${killedBy ?? `status ${status}`}`);
   } finally {
-    if (signal.aborted && child.pid !== undefined) endGroup(child.pid);
+    if (signal.aborted && child.pid !== undefined) killGroup(child.pid);
     for (const output of [child.stdout, child.stderr]) output.destroy();
     child.unref();
   }
 }
 
-function endGroup(leader: number): void {
+function killGroup(leader: number): void {
   try {
     process.kill(-leader, "SIGKILL");
   } catch (error) {
@@ -65,7 +65,7 @@ function endGroup(leader: number): void {
   }
 }
 
-function figuresIn(line: string): Figures | undefined {
+function parseMetrics(line: string): Metrics | undefined {
   try {
     return line.startsWith('{"') ? JSON.parse(line) : undefined;
   } catch {
@@ -77,22 +77,22 @@ async function runStage(stage: Stage, { env, signal: whole }: RunOptions, log: s
   const began = performance.now();
   const limit = AbortSignal.timeout(Math.ceil(1000 * stage.limitS));
   const signal = AbortSignal.any([whole, limit]);
-  const figures: Figures = {};
+  const metrics: Metrics = {};
   const onLine = (line: string) => {
-    const printed = figuresIn(line);
-    if (printed) Object.assign(figures, printed);
+    const printed = parseMetrics(line);
+    if (printed) Object.assign(metrics, printed);
     else log.push(line);
   };
   const seconds = () => Math.round((performance.now() - began) / 100) / 10;
   try {
     for (const command of stage.commands) await runCommand(command, env, signal, onLine);
-    return { status: "passed", seconds: seconds(), figures };
+    return { status: "passed", seconds: seconds(), metrics };
   } catch (error) {
     const stopped = limit.aborted
       ? `it was stopped at its limit of ${stage.limitS} s`
       : "it was stopped with the check";
     const why = [signal.aborted ? stopped : messageOf(error), ...log.slice(-KEPT_LINES)];
-    return { status: signal.aborted ? "out of time" : "failed", seconds: seconds(), figures, why };
+    return { status: signal.aborted ? "out of time" : "failed", seconds: seconds(), metrics, why };
   }
 }
 
@@ -105,7 +105,7 @@ export async function runPhases(phases: Stage[][], options: RunOptions): Promise
     if (options.signal.aborted) obstacle = "the check had ended";
     const log: string[] = [];
     const result: StageResult = obstacle
-      ? { status: "not run", seconds: 0, figures: {}, why: [obstacle] }
+      ? { status: "not run", seconds: 0, metrics: {}, why: [obstacle] }
       : await runStage(stage, options, log);
     options.onResult(stage, result, log);
     return result.status === "passed";

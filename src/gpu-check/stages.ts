@@ -19,10 +19,10 @@ export interface Setup {
   toolkit: { nvcc: string; architecture: string } | undefined;
 }
 
-/** By their mangled namespace, which leaves out those of cuBLASLt and NCCL. */
+/** Selects our kernels by their mangled namespace, which leaves out cuBLASLt's and NCCL's. */
 const OWN_KERNELS = ["--kernel-name", "kns=2lb4cuda"];
 
-function buildPrograms({ buildFolder, toolkit }: Setup): string[][] {
+function buildTests({ buildFolder, toolkit }: Setup): string[][] {
   const backend = toolkit
     ? [
         "LLMBENCH_BACKEND=cuda",
@@ -68,7 +68,7 @@ export function planPhases(setup: Setup): Stage[][] {
       ...flags,
     ];
     return toolkit
-      ? [{ ...stage(tool, limitS, ["programs"], [...command, cudaTests]), optional: tool !== "memcheck" }]
+      ? [{ ...stage(tool, limitS, ["test-build"], [...command, cudaTests]), optional: tool !== "memcheck" }]
       : [];
   };
   const { num_attention_heads, num_key_value_heads, head_dim } = job.model;
@@ -87,22 +87,22 @@ export function planPhases(setup: Setup): Stage[][] {
 
   return [
     [
-      stage("programs", 150, [], ...buildPrograms(setup)),
+      stage("test-build", 150, [], ...buildTests(setup)),
       // On a GPU this is the build that a user's first run makes.
-      stage("library", 150, toolkit ? [] : ["programs"], engine("library")),
+      stage("library", 150, toolkit ? [] : ["test-build"], engine("library")),
       ...within("logits", stage("checkpoints", 120, [], torch("checkpoints")), ...generations),
-      ...within("kernels", stage("kernels", 60, ["programs"], [cudaTests]), ...sanitized("memcheck", 150)),
+      ...within("kernels", stage("kernels", 60, ["test-build"], [cudaTests]), ...sanitized("memcheck", 150)),
     ],
     // It judges whichever checkpoints were generated from.
-    within("logits", stage("logits", 60, ["checkpoints", "library"], torch("judge"))),
+    within("logits", stage("logits", 60, ["checkpoints", "library"], torch("compare"))),
     ...within(
       "speed",
-      stage("card", 30, [], torch("card")),
-      stage("attention", 20, ["programs"], attention),
+      stage("roofline", 30, [], torch("roofline")),
+      stage("attention", 20, ["test-build"], attention),
       stage("single", 40, ["library"], engine("single")),
       stage("offline", 90, ["library"], engine("offline")),
       stage("transformers", 75, [], torch("generate")),
-      stage("packed", 40, ["library"], engine("packed")),
+      stage("quantized", 40, ["library"], engine("quantized")),
     ).map((timed) => [timed]),
     // No initcheck: block copies and quantised attention move whole blocks or runs, unwritten tokens included.
     within("kernels", ...sanitized("racecheck", 300, ...OWN_KERNELS), ...sanitized("synccheck", 300, ...OWN_KERNELS)),

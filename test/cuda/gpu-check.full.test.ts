@@ -29,7 +29,7 @@ test("with no GPU it says so at once", () => {
   expect(gpuCheck()).toMatchObject({ status: 2, stderr: expect.stringMatching(/^error: .*NVIDIA driver/) });
 });
 
-test("the rehearsal runs every stage under the shim, and gives no figure", () => {
+test("the rehearsal runs every stage under the shim, and gives no metric", () => {
   // The limits are meant for a GPU and many cores.
   const { status, stdout, stderr } = gpuCheck("--rehearse", "--minutes", "80");
   expect(status, stderr).toBe(0);
@@ -40,26 +40,26 @@ test("the rehearsal runs every stage under the shim, and gives no figure", () =>
     targets: Array(4).fill({ measured: "withheld", outcome: "rehearsed" }),
     comparisons: Array(7).fill({ measured: "withheld" }),
   });
-  expect(new Set(result.stages.flatMap(({ figures }) => Object.values(figures)))).toEqual(new Set(["withheld"]));
+  expect(new Set(result.stages.flatMap(({ metrics }) => Object.values(metrics)))).toEqual(new Set(["withheld"]));
 });
 
-test("its judge fails a wrong model, a NaN, loops that differ and a token from outside the top k", () => {
+test("the comparison with transformers fails a wrong model, a NaN, loops that differ and a token from outside the top k", () => {
   const change = (path: string, edit: (value) => void) => {
     const value = JSON.parse(readFileSync(join(WORK, path), "utf8"));
     edit(value);
     writeFileSync(join(WORK, path), JSON.stringify(value).replace('"NaN"', "NaN"));
   };
   change("mistral/config.json", (config) => config.sliding_window++);
-  change("qwen2.generated.json", ({ plain }) => Object.assign(plain[2].steps[1].top[5], { logprob: "NaN" }));
+  change("qwen2.generated.json", ({ eager }) => Object.assign(eager[2].steps[1].top[5], { logprob: "NaN" }));
   change("qwen3.generated.json", ({ overlapped }) => overlapped[0].steps[0].top[0].logprob--);
-  change("gpt2.generated.json", ({ plain }) => plain[0].steps[3].logprob--);
-  const { status, stderr } = spawnSync(python, [packagePath("scripts/gpu_check.py"), WORK, "judge"], {
+  change("gpt2.generated.json", ({ eager }) => eager[0].steps[3].logprob--);
+  const { status, stderr } = spawnSync(python, [packagePath("scripts/gpu_check.py"), WORK, "compare"], {
     encoding: "utf8",
   });
   expect(status).toBe(1);
   for (const fault of [
     "mistral: overlapped is off",
-    "qwen2: plain is off by nan",
+    "qwen2: eager is off by nan",
     "qwen3: betweenLoops is off",
     "gpt2: a token was chosen from outside",
   ]) {

@@ -1,7 +1,7 @@
 import { mean, median } from "simple-statistics";
 import { expect, test } from "vitest";
 import { GPU_JOB } from "../../src/gpu-check/job.ts";
-import { resultOf, summaryOf } from "../../src/gpu-check/result.ts";
+import { buildResult, formatSummary } from "../../src/gpu-check/result.ts";
 import type { StageResult } from "../../src/gpu-check/runner.ts";
 import { PARTS, planPhases } from "../../src/gpu-check/stages.ts";
 
@@ -10,20 +10,20 @@ const toolkit = { nvcc: "nvcc", architecture: "90" };
 const stages = planPhases({ job: GPU_JOB, parts: PARTS, toolkit, ...paths }).flat();
 
 /** Invented, to test the arithmetic. */
-const FIGURES = {
-  card: { bytesPerS: 1000e9, productFlops: 200e12 },
+const METRICS = {
+  roofline: { bytesPerS: 1000e9, gemmFlops: 200e12 },
   single: { bytesPerS: 799e9, tokensPerS: 30 },
-  packed: { tokensPerS: 60 },
+  quantized: { tokensPerS: 60 },
   attention: { bytesPerS: 850e9 },
-  offline: { outputTokensPerS: 77_777, productFlops: 100e12 },
+  offline: { outputTokensPerS: 77_777, gemmFlops: 100e12 },
   transformers: { singleTokensPerS: 10 },
 };
 
 function resultWith(statuses: Record<string, StageResult["status"]>, rehearsal = false) {
   const results = new Map(
-    stages.map(({ name }) => [name, { status: statuses[name] ?? "passed", seconds: 1, figures: FIGURES[name] ?? {} }]),
+    stages.map(({ name }) => [name, { status: statuses[name] ?? "passed", seconds: 1, metrics: METRICS[name] ?? {} }]),
   );
-  return resultOf({ rehearsal, stages, results });
+  return buildResult({ rehearsal, stages, results });
 }
 
 test("each target is met, missed or not measured", () => {
@@ -48,12 +48,12 @@ test.each([
 });
 
 test("a result that was cut off before its first stage is not a pass", () => {
-  expect(resultOf({ rehearsal: false, stages, results: new Map() }).verdict).toBe("unfinished");
+  expect(buildResult({ rehearsal: false, stages, results: new Map() }).verdict).toBe("unfinished");
 });
 
-test("a rehearsal meets no target and shows no figure", () => {
+test("a rehearsal meets no target and shows no metric", () => {
   const result = resultWith({}, true);
-  expect(JSON.stringify(result) + summaryOf(result)).not.toMatch(/77,?777|799|79\.9|\bmet\b|missed/);
+  expect(JSON.stringify(result) + formatSummary(result)).not.toMatch(/77,?777|799|79\.9|\bmet\b|missed/);
 });
 
 test("the offline requests have the lengths of their source", () => {

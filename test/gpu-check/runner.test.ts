@@ -30,7 +30,7 @@ async function run(phases: Stage[][], stopAfter = "") {
   return results;
 }
 
-test("a failed stage keeps its figures and last words, and stops only those that need it", async () => {
+test("a failed stage keeps its metrics and last words, and stops only those that need it", async () => {
   const results = await run([
     [
       stage("broken", `echo '{"first": 1}'; echo 'no such kernel' >&2; exit 3`),
@@ -40,10 +40,10 @@ test("a failed stage keeps its figures and last words, and stops only those that
     [stage("later", `echo '{"a": 1}'; echo '{"cut off'; echo '{"b": 2}'`)],
   ]);
   expect(results).toMatchObject({
-    broken: { status: "failed", figures: { first: 1 }, why: [expect.stringMatching(/status 3/), "no such kernel"] },
+    broken: { status: "failed", metrics: { first: 1 }, why: [expect.stringMatching(/status 3/), "no such kernel"] },
     dependent: { status: "not run", why: ["it needs broken"] },
     missing: { status: "failed", why: [expect.stringMatching(/no-such-program ENOENT/)] },
-    later: { status: "passed", figures: { a: 1, b: 2 } },
+    later: { status: "passed", metrics: { a: 1, b: 2 } },
   });
 });
 
@@ -51,7 +51,7 @@ test("a stage that hangs is ended at its limit with all that it started, and the
   const hanging = stage("hanging", `(sleep 1000; true) & echo "{\\"child\\": $!}"; wait`, { limitS: 2 });
   const results = await run([[hanging], [stage("next", "true")]]);
   expect([results.hanging.status, results.next.status]).toEqual(["out of time", "passed"]);
-  await vi.waitFor(() => expect(isAlive(results.hanging.figures.child)).toBe(false), 30_000);
+  await vi.waitFor(() => expect(isAlive(results.hanging.metrics.child)).toBe(false), 30_000);
 });
 
 test("at the end of the check, what runs is stopped and nothing more starts", async () => {
