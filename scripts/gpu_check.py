@@ -139,8 +139,6 @@ def roofline():
 
 def generate():
     """Times transformers' `generate` as people call it: one padded batch, which runs until its longest output ends."""
-    # cuDNN's attention makes a new plan for every new length, which would slow each step.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     model = random_model(JOB["model"])
 
     def seconds_to_generate(prompts, count):
@@ -162,6 +160,8 @@ def generate():
 
 
 logging.disable_progress_bar()
+# PyTorch prefers cuDNN's attention on Hopper, which builds a new plan for every sequence length.
+torch.backends.cuda.enable_cudnn_sdp(False)
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
 {task.__name__: task for task in (checkpoints, compare, roofline, generate)}[sys.argv[2]]()

@@ -40,15 +40,19 @@ async function withEngine<T>(model: string, options: PipelineOptions, use: (engi
   }
 }
 
-/** Starts from an empty KV cache, and throws if any request ends early. */
+/** Throws if any request ends early. */
 async function generate(engine: Engine, requests: Request[]): Promise<{ results: Result[]; seconds: number }> {
-  await engine.reset();
   const began = performance.now();
   const results = await engine.generate(requests);
   const seconds = (performance.now() - began) / 1000;
   const short = results.find(({ index, outputTokens }) => outputTokens !== requests[index]?.maxTokens);
   if (short) throw new Error(`Request ${short.index} ended early: ${short.error ?? short.finishReason}`);
   return { results, seconds };
+}
+
+async function generateUncached(engine: Engine, requests: Request[]): ReturnType<typeof generate> {
+  await engine.reset();
+  return generate(engine, requests);
 }
 
 async function buildLibrary(): Promise<void> {
@@ -107,21 +111,52 @@ function withDummyModel(options: PipelineOptions, use: (engine: Engine) => Promi
   return withEngine(config, { dummyWeights: true, ...options }, use);
 }
 
-/** Three decode rates at batch 1, after one to warm up. */
-async function singleRates(engine: Engine): Promise<number[]> {
-  const requests = makeRequests([job.single], job.model.vocab_size);
-  const rate = async () => {
-    const times = (await generate(engine, requests)).results.flatMap(({ tokenTimesMs }) => tokenTimesMs);
-    return (1000 * (times.length - 1)) / (Math.max(...times) - Math.min(...times));
-  };
-  await rate();
-  return [await rate(), await rate(), await rate()];
+/** Three measurements, after one to warm up. */
+async function repeat(measure: () => Promise<number>): Promise<number[]> {
+  await measure();
+  return [await measure(), await measure(), await measure()];
+}
+
+/** Output tokens a second, counted from the moment when every request has its first token. */
+function measureDecode(engine: Engine, requests: Request[]): Promise<number[]> {
+  return repeat(async () => {
+    const { results } = await generateUncached(engine, requests);
+    const start = Math.max(...results.map(({ tokenTimesMs }) => tokenTimesMs[0] as number));
+    const times = results.flatMap(({ tokenTimesMs }) => tokenTimesMs).filter((time) => time > start);
+    return (1000 * times.length) / (Math.max(...times) - start);
+  });
+}
+
+const measureSingleDecode = (engine: Engine) => measureDecode(engine, makeRequests([job.single], job.model.vocab_size));
+
+async function measureBatchDecode(engine: Engine, sampling: GenerationSettings = {}): Promise<number> {
+  const requests = makeRequests(Array(job.batch.size).fill(job.batch), job.model.vocab_size);
+  const seeded = requests.map((request, seed) => ({ ...request, ...sampling, seed }));
+  return median(await measureDecode(engine, seeded));
+}
+
+/** The time to first token, in ms, of a prompt whose first `cached` tokens are in the prefix cache. */
+async function measurePrefill(engine: Engine, prompt: number, cached = 0): Promise<number> {
+  const [request] = makeRequests([{ prompt, output: 1 }], job.model.vocab_size) as [Request];
+  if (cached === 0) return 1000 * median(await repeat(async () => (await generateUncached(engine, [request])).seconds));
+  await generateUncached(engine, [request]);
+  let firstNewToken = request.tokenIds[cached] as number;
+  const seconds = await repeat(async () => {
+    // A new token right after the prefix keeps the rest from hitting the cache.
+    firstNewToken = (firstNewToken + 1) % job.model.vocab_size;
+    const run = await generate(engine, [{ ...request, tokenIds: request.tokenIds.with(cached, firstNewToken) }]);
+    const hits = run.results[0]?.cachedTokens;
+    if (hits !== cached) throw new Error(`${hits} tokens came from the prefix cache, not ${cached}.`);
+    return run.seconds;
+  });
+  return 1000 * median(seconds);
 }
 
 function measureSingle(): Promise<void> {
-  const { single } = job;
-  return withDummyModel({ maxBatchSize: 1 }, async (engine) => {
-    const rates = await singleRates(engine);
+  const { single, prefill } = job;
+  const sessionLen = prefill.long + prefill.chunk + 1;
+  return withDummyModel({ maxBatchSize: 1, sessionLen }, async (engine) => {
+    const rates = await measureSingleDecode(engine);
     const tokensPerS = median(rates);
     const { weightBytes, blockBytes, blockSize } = engine.info;
     // A decode step reads every weight except the embedding table.
@@ -129,13 +164,17 @@ function measureSingle(): Promise<void> {
     const cacheBytes = (blockBytes / blockSize) * (single.prompt + single.output / 2);
     report({ tokensPerS, bytesPerS: tokensPerS * (weightBytes - embeddingBytes + cacheBytes) });
     report({ spread: (Math.max(...rates) - Math.min(...rates)) / tokensPerS });
+    report({ shortPrefillMs: await measurePrefill(engine, prefill.short) });
+    report({ longPrefillMs: await measurePrefill(engine, prefill.long) });
+    report({ cachedPrefillMs: await measurePrefill(engine, prefill.long + prefill.chunk, prefill.long) });
   });
 }
 
 /** Dummy weights are not an AWQ checkpoint's, so this times the 4-bit kernels, and the kernel tests check them. */
 function measureQuantized(): Promise<void> {
-  return withDummyModel({ maxBatchSize: 1, modelFormat: "awq", quantPolicy: 4 }, async (engine) => {
-    report({ tokensPerS: median(await singleRates(engine)) });
+  return withDummyModel({ maxBatchSize: job.batch.size, modelFormat: "awq", quantPolicy: 4 }, async (engine) => {
+    report({ tokensPerS: median(await measureSingleDecode(engine)) });
+    report({ batchTokensPerS: await measureBatchDecode(engine) });
   });
 }
 
@@ -143,7 +182,7 @@ function measureOffline(): Promise<void> {
   const requests = makeRequests(job.offline, job.model.vocab_size);
   return withDummyModel({ maxBatchSize: requests.length }, async (engine) => {
     const time = async (timed: Request[]) => {
-      const { seconds } = await generate(engine, timed);
+      const { seconds } = await generateUncached(engine, timed);
       const stats = await engine.stats();
       return { ...stats, seconds, outputTokensPerS: stats.outputTokens / seconds };
     };
@@ -157,6 +196,8 @@ function measureOffline(): Promise<void> {
     const rows = sum(job.offline.map(({ prompt, output }) => prompt + output - 1));
     report({ gemmFlops: (2 * (layerWeights * rows + EMBEDDING_WEIGHTS * outputTokens)) / seconds });
     report({ comparedTokensPerS: (await time(requests.slice(0, job.comparedRequests))).outputTokensPerS });
+    report({ batchTokensPerS: await measureBatchDecode(engine) });
+    report({ topPTokensPerS: await measureBatchDecode(engine, { temperature: 1, topP: 0.9 }) });
   });
 }
 

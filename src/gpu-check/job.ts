@@ -18,6 +18,10 @@ export interface Job {
   };
   model: typeof LLAMA_3_1_8B;
   single: Lengths;
+  /** Two prompt lengths to prefill, and a short chunk that then follows the longer one from the prefix cache. */
+  prefill: { short: number; long: number; chunk: number };
+  /** One full decode batch, for top-p sampling and for quantized weights. Its prompts fit one step. */
+  batch: Lengths & { size: number };
   offline: Lengths[];
   /** transformers pads a batch to its longest request, so it gets only the first few. */
   comparedRequests: number;
@@ -120,6 +124,8 @@ export const GPU_JOB: Job = {
   },
   model: LLAMA_3_1_8B,
   single: { prompt: 128, output: 256 },
+  prefill: { short: 8192, long: 32_768, chunk: 64 },
+  batch: { size: 128, prompt: 32, output: 64 },
   offline: shareGptLengths(1000),
   comparedRequests: 64,
   attention: { batch: 64, context: 8192 },
@@ -146,6 +152,8 @@ export const REHEARSAL_JOB: Job = {
   },
   model: SMALL_LLAMA,
   single: { prompt: 8, output: 6 },
+  prefill: { short: 32, long: 64, chunk: 4 },
+  batch: { size: 3, prompt: 4, output: 6 },
   offline: shareGptLengths(8).map(({ prompt, output }) => ({
     prompt: Math.ceil(prompt / 16),
     output: Math.ceil(output / 64),

@@ -10,12 +10,14 @@ import { jsonText, OutputFile, readerStream } from "../cli/output/file.ts";
 import { VERSION } from "../cli/version.ts";
 import { probeCard } from "../engine/native/cuda/driver.ts";
 import { architectureOf, chooseToolkit, findToolkits } from "../engine/native/cuda/toolkit.ts";
+import { outputOf } from "../engine/native/toolchain.ts";
 import { InputError, messageOf } from "../errors.ts";
 import { packagePath } from "../paths.ts";
 import { forOneGpu, GPU_JOB, REHEARSAL_JOB } from "./job.ts";
+import { CheckLog } from "./log.ts";
 import { buildResult, formatSummary, type Progress } from "./result.ts";
 import { runPhases } from "./runner.ts";
-import { PARTS, type Part, planPhases } from "./stages.ts";
+import { DEFAULT_MINUTES, PARTS, type Part, planPhases, SPARE_S } from "./stages.ts";
 
 interface Flags {
   rehearse?: boolean;
@@ -23,10 +25,6 @@ interface Flags {
   minutes: number;
   json?: string;
 }
-
-const MINUTES = 8;
-/** Left for starting and for the result. */
-const SPARE_S = 15;
 
 async function findGpu() {
   if (process.env.LLMBENCH_CUDA_LIBRARY) {
@@ -37,6 +35,12 @@ async function findGpu() {
   return { card, release, toolkit: { nvcc, architecture: architectureOf(card) } };
 }
 
+/** CMake defaults to Make, and some GPU images have only Ninja. */
+async function chooseGenerator(): Promise<NodeJS.ProcessEnv> {
+  const useNinja = !process.env.CMAKE_GENERATOR && (await outputOf("make", "--version")) === undefined;
+  return useNinja ? { CMAKE_GENERATOR: "Ninja" } : {};
+}
+
 async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], minutes, json }: Flags): Promise<number> {
   const gpu = rehearsal ? undefined : await findGpu();
   const job = gpu ? (gpu.card.deviceCount > 1 ? GPU_JOB : forOneGpu(GPU_JOB)) : REHEARSAL_JOB;
@@ -45,17 +49,16 @@ async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], mi
   mkdirSync(home, { recursive: true });
   const resultPath = json ?? join(home, "result.json");
   const output = new OutputFile("--json", resultPath);
+  const log = new CheckLog(output.isRegular ? `${resultPath.replace(/\.json$/, "")}.log` : join(home, "result.log"));
   rmSync(folder, { recursive: true, force: true });
   mkdirSync(folder);
   writeFileSync(join(folder, "job.json"), JSON.stringify(job));
 
   const python = process.env.LLMBENCH_PYTHON || "python3";
-  const phases = planPhases({ job, parts, folder, buildFolder, python, toolkit: gpu?.toolkit }).map((phase) =>
-    phase.map((stage) => ({ ...stage, limitS: (stage.limitS * minutes) / MINUTES })),
-  );
+  const phases = planPhases({ job, parts, folder, buildFolder, python, toolkit: gpu?.toolkit });
   const progress: Progress = { rehearsal, stages: phases.flat(), results: new Map() };
   const context = {
-    schema: 1,
+    schema: 2,
     started: new Date().toISOString(),
     environment: { llmbench: VERSION, ...environment(), card: gpu?.card ?? null, nvcc: gpu?.release ?? null },
   };
@@ -66,22 +69,23 @@ async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], mi
   const overrides = gpu
     ? { PATH: [process.env.PATH, dirname(gpu.toolkit.nvcc)].join(delimiter) }
     : { LLMBENCH_CUDA_LIBRARY: join(buildFolder, "libllmbench.so") };
-  const [interrupt, deadline] = [interruptible(), new AbortController()];
-  setTimeout(() => deadline.abort(), 1000 * (60 * minutes - SPARE_S)).unref();
+  const interrupt = interruptible();
   await runPhases(phases, {
-    env: { ...process.env, ...overrides, HF_HUB_OFFLINE: "1", PYTHONUNBUFFERED: "1" },
-    signal: AbortSignal.any([interrupt, deadline.signal]),
-    onResult({ name }, result, log) {
-      progress.results.set(name, result);
+    env: { ...process.env, ...overrides, ...(await chooseGenerator()), HF_HUB_OFFLINE: "1", PYTHONUNBUFFERED: "1" },
+    totalS: 60 * minutes - SPARE_S,
+    signal: interrupt,
+    onLine: (stage, line) => log.addLine(stage, line),
+    onResult(stage, result) {
+      progress.results.set(stage.name, result);
       save();
-      writeFileSync(join(folder, `${name}.log`), log.join("\n"));
-      console.error([`${name}: ${result.status}, ${result.seconds} s`, ...(result.why ?? [])].join("\n  "));
+      log.addResult(stage, result);
+      console.error([`${stage.name}: ${result.status}, ${result.seconds} s`, ...(result.why ?? [])].join("\n  "));
     },
   });
 
   const result = buildResult(progress);
   readerStream([output]).write(
-    `${formatSummary(result)}\nThe result is in ${resolve(resultPath)}, and logs in ${folder}\n`,
+    `${formatSummary(result)}\nThe result is in ${resolve(resultPath)}, and the log in ${resolve(log.path)}\n`,
   );
   if (interrupt.aborted) return EXIT.interrupted;
   return result.verdict === "passed" ? EXIT.done : EXIT.failed;
@@ -90,8 +94,8 @@ async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], mi
 const program = new Command("gpu:check")
   .description("Build the CUDA back end, check it and measure it. LLMBENCH_PYTHON names a Python with transformers.")
   .option("--only <part>", `${PARTS.join(", ")}; may be repeated (default: all)`, collected(oneOf(PARTS)))
-  .option("--minutes <n>", "the whole run's limit, which scales each stage's", integer(1, 1440), MINUTES)
-  .option("--json <file>", "the result (default: build/gpu-check/result.json)")
+  .option("--minutes <n>", "the whole run's time limit", integer(1, 1440), DEFAULT_MINUTES)
+  .option("--json <file>", "the result, with the log beside it (default: build/gpu-check/result.json)")
   .option("--rehearse", "run at a small shape under the CPU shim, withholding every metric")
   .exitOverride(({ exitCode }) => process.exit(exitCode === 0 ? EXIT.done : EXIT.badInput));
 

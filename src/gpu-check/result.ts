@@ -11,6 +11,7 @@ interface Measure {
 
 const BANDWIDTH: Measure["metric"] = ["roofline", "bytesPerS"];
 const GEMM_PEAK: Measure["metric"] = ["roofline", "gemmFlops"];
+const BATCH_DECODE: Measure["metric"] = ["offline", "batchTokensPerS"];
 
 /** Set for an H100. */
 const TARGETS: (Measure & { target: number })[] = [
@@ -30,6 +31,12 @@ const COMPARISONS: Measure[] = [
     metric: ["quantized", "tokensPerS"],
     over: ["single", "tokensPerS"],
   },
+  { work: "Batch-128 decode, tokens/s", metric: BATCH_DECODE },
+  { work: "Batch-128 decode with top-p, times greedy", metric: ["offline", "topPTokensPerS"], over: BATCH_DECODE },
+  { work: "Batch-128 decode in 4 bits, times 16 bits", metric: ["quantized", "batchTokensPerS"], over: BATCH_DECODE },
+  { work: "Prefill of 8,192 tokens, ms", metric: ["single", "shortPrefillMs"] },
+  { work: "Prefill of 32,768 tokens, ms", metric: ["single", "longPrefillMs"] },
+  { work: "Prefill of 64 tokens after 32,768 cached, ms", metric: ["single", "cachedPrefillMs"] },
   {
     work: "Batch-1 decode, times transformers",
     metric: ["single", "tokensPerS"],
@@ -102,7 +109,8 @@ export function formatSummary({
       return `${work.padEnd(48)}${text(measured, format).padStart(9)}  target ${format(target)}: ${outcome}`;
     }),
     ...comparisons.map(
-      ({ work, measured }) => work.padEnd(48) + text(measured, (ratio) => grouped(ratio, 1)).padStart(9),
+      ({ work, measured }) =>
+        work.padEnd(48) + text(measured, (ratio) => grouped(ratio, ratio < 10 ? 2 : 1)).padStart(9),
     ),
     `${rehearsal ? "Rehearsal, on no GPU" : "GPU check"}: ${verdict}${notPassed.length > 0 ? ` (${notPassed.join("; ")})` : ""}`,
   ].join("\n");

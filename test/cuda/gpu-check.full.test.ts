@@ -38,9 +38,10 @@ test("the rehearsal runs every stage under the shim, and gives no metric", () =>
   expect(result).toMatchObject({
     rehearsal: true,
     targets: Array(4).fill({ measured: "withheld", outcome: "rehearsed" }),
-    comparisons: Array(7).fill({ measured: "withheld" }),
+    comparisons: Array(13).fill({ measured: "withheld" }),
   });
   expect(new Set(result.stages.flatMap(({ metrics }) => Object.values(metrics)))).toEqual(new Set(["withheld"]));
+  expect(readFileSync(join(HOME, "result.log"), "utf8")).toMatch(/^\[kernels\] run \w+$/m);
 });
 
 test("the comparison with transformers fails a wrong model, a NaN, loops that differ and a token from outside the top k", () => {

@@ -2,20 +2,21 @@ import { mean, median } from "simple-statistics";
 import { expect, test } from "vitest";
 import { GPU_JOB } from "../../src/gpu-check/job.ts";
 import { buildResult, formatSummary } from "../../src/gpu-check/result.ts";
-import type { StageResult } from "../../src/gpu-check/runner.ts";
-import { PARTS, planPhases } from "../../src/gpu-check/stages.ts";
+import { type StageResult, sumBudgets } from "../../src/gpu-check/runner.ts";
+import { DEFAULT_MINUTES, PARTS, planPhases, SPARE_S } from "../../src/gpu-check/stages.ts";
 
 const paths = { folder: "work", buildFolder: "native", python: "python3" };
 const toolkit = { nvcc: "nvcc", architecture: "90" };
-const stages = planPhases({ job: GPU_JOB, parts: PARTS, toolkit, ...paths }).flat();
+const phases = planPhases({ job: GPU_JOB, parts: PARTS, toolkit, ...paths });
+const stages = phases.flat();
 
 /** Invented, to test the arithmetic. */
 const METRICS = {
   roofline: { bytesPerS: 1000e9, gemmFlops: 200e12 },
-  single: { bytesPerS: 799e9, tokensPerS: 30 },
-  quantized: { tokensPerS: 60 },
+  single: { bytesPerS: 799e9, tokensPerS: 30, shortPrefillMs: 7, longPrefillMs: 8, cachedPrefillMs: 9 },
+  quantized: { tokensPerS: 60, batchTokensPerS: 100 },
   attention: { bytesPerS: 850e9 },
-  offline: { outputTokensPerS: 77_777, gemmFlops: 100e12 },
+  offline: { outputTokensPerS: 77_777, gemmFlops: 100e12, batchTokensPerS: 400, topPTokensPerS: 200 },
   transformers: { singleTokensPerS: 10 },
 };
 
@@ -34,17 +35,24 @@ test("each target is met, missed or not measured", () => {
     [0.85, "met"],
     [null, "not measured"],
   ]);
-  expect(comparisons.map(({ measured }) => measured)).toEqual([1000, 200, 50, 30, 2, 3, null]);
+  expect(comparisons.map(({ measured }) => measured)).toEqual([1000, 200, 50, 30, 2, 400, 0.5, 0.25, 7, 8, 9, 3, null]);
 });
 
 test.each([
   [{}, "passed"],
   [{ racecheck: "out of time", synccheck: "not run" }, "passed"],
   [{ racecheck: "failed" }, "failed"],
-  [{ memcheck: "out of time" }, "unfinished"],
+  [{ memcheck: "unsupported" }, "passed"],
+  [{ offline: "out of time" }, "unfinished"],
   [{ logits: "not run" }, "unfinished"],
 ] as const)("with %o the check is %s", (statuses, verdict) => {
   expect(resultWith(statuses).verdict).toBe(verdict);
+});
+
+test("the required stages' budgets fit the default run, and no optional stage holds one up", () => {
+  expect(sumBudgets(phases)).toBeLessThanOrEqual(60 * DEFAULT_MINUTES - SPARE_S);
+  const firstOptional = phases.findIndex((phase) => phase.some(({ optional }) => optional));
+  expect(phases.slice(firstOptional).flatMap((phase) => phase.filter(({ optional }) => !optional))).toEqual([]);
 });
 
 test("a result that was cut off before its first stage is not a pass", () => {
