@@ -1,5 +1,5 @@
 import { Argument, Command, Option } from "commander";
-import { tokenizerOf } from "../../src/cli/measure/tokenizer.ts";
+import { fetchTokenizer } from "../../src/bench/run/tokenizer.ts";
 import { peerProgram } from "../../test/peers/install.ts";
 import { ACCURACY_CASES, accuracy } from "./accuracy.ts";
 import { agreement } from "./agreement.ts";
@@ -26,7 +26,7 @@ function outcomeOf(name: string): Promise<Outcome> {
 }
 
 // The other tools run offline, and nothing is installed while another is timed.
-if (peers.length > 0) await (await tokenizerOf(TOKENIZER, () => {})).close();
+if (peers.length > 0) await (await fetchTokenizer(TOKENIZER, () => {})).close();
 await Promise.allSettled(peers.map((peer) => peerProgram(peer)));
 for (const name of flags.agreement ? ["agreement"] : (command.processedArgs[0] as string[])) {
   const outcome = await outcomeOf(name);

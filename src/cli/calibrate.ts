@@ -3,16 +3,7 @@ import { DEFAULT_TOKENS, MAX_TOKENS, MOCK_DEFAULTS } from "../mock/settings.ts";
 import { exitingWith } from "./exit.ts";
 import { concurrency, stagger, workers } from "./flags/load.ts";
 import { integer, numberWhere } from "./flags/values.ts";
-
-export interface CalibrateFlags {
-  concurrency: number[];
-  ttft: number;
-  gap: number;
-  tokens: number;
-  stagger?: number;
-  workers?: number;
-  json?: string;
-}
+import type { CalibrateFlags } from "./run/calibrate.ts";
 
 const EXAMPLES = `
 Examples:

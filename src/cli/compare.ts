@@ -2,34 +2,14 @@ import { type Command, Option } from "commander";
 import { InputError } from "../errors.ts";
 import { exitingWith } from "./exit.ts";
 import { borrowFlags } from "./flags/borrow.ts";
-import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
-import { addGateFlags, type GateFlags } from "./flags/gate.ts";
-import { addLoadFlags, type LoadFlags, type RunsFlags } from "./flags/load.ts";
+import { addDatasetFlags } from "./flags/dataset.ts";
+import { addGateFlags } from "./flags/gate.ts";
+import { addLoadFlags } from "./flags/load.ts";
 import { refuseFlags } from "./flags/refuse.ts";
 import { warnOfIdleSampling } from "./flags/sampling.ts";
-import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
+import { addPromptFlags, addServerFlags } from "./flags/server.ts";
 import { integer, namesServer, share } from "./flags/values.ts";
-
-export interface CompareFlags extends GateFlags {
-  json?: string;
-  html?: string;
-  markdown?: string;
-  junit?: string;
-  vllmJson?: string;
-  benchmarkAction?: string;
-}
-
-export interface AbFlags
-  extends CompareFlags,
-    Omit<ServerFlags, "url">,
-    PromptFlags,
-    DatasetFlags,
-    LoadFlags,
-    RunsFlags {
-  candidateModel?: string;
-  maxErrorRate: number;
-  save?: string;
-}
+import type { AbFlags } from "./run/compare.ts";
 
 /** Even, so that each side goes first as often. */
 const DEFAULT_RUNS = 6;
@@ -87,7 +67,7 @@ export function addCompareCommand(program: Command): void {
       }
       if (second !== undefined && namesServer(first) && namesServer(second)) {
         warnOfIdleSampling(command);
-        return (await import("./run/compare-servers.ts")).compareServers([first, second], flags);
+        return (await import("./run/compare.ts")).compareUrls(first, second, flags);
       }
       if (namesServer(first) || namesServer(second ?? "")) {
         throw new InputError(

@@ -1,11 +1,7 @@
 import type { Command } from "commander";
 import { exitingWith } from "./exit.ts";
-import { addReadingFlags, type ReadingFlags } from "./flags/dataset.ts";
-
-export interface DatasetCommandFlags extends ReadingFlags {
-  tokenizer?: string;
-  json?: string;
-}
+import { addReadingFlags } from "./flags/dataset.ts";
+import type { DatasetCommandFlags } from "./run/dataset.ts";
 
 const EXAMPLES = `
 Examples:

@@ -1,12 +1,12 @@
 import { inspect } from "node:util";
 import { Command, CommanderError } from "commander";
 import { InputError, messageOf } from "../errors.ts";
+import { VERSION } from "../version.ts";
 import { EXIT } from "./exit.ts";
 import { adviseOnMistakenFlags } from "./flags/mistaken.ts";
 import { oneOf } from "./flags/values.ts";
 import { handleInterrupts } from "./interrupt.ts";
 import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
-import { VERSION } from "./version.ts";
 
 const EXAMPLES = `
 Examples:

@@ -1,10 +1,7 @@
 import cliProgress from "cli-progress";
+import type { Status } from "../bench/run/monitor.ts";
 import { grouped, megabytes } from "../bench/words.ts";
-import type { Progress } from "../progress.ts";
 import { divertLog, log, logs } from "./log.ts";
-
-/** `detail` replaces the plain count. */
-export type Status = Progress & { detail?: string };
 
 interface Task {
   status: Status;

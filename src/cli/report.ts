@@ -1,9 +1,7 @@
 import type { Command } from "commander";
 import { exitingWith } from "./exit.ts";
-import { addResultFlags, type ResultFlags } from "./flags/results.ts";
-
-/** What is not given is taken from the records. */
-export type ReportFlags = Partial<ResultFlags>;
+import { addResultFlags } from "./flags/results.ts";
+import type { ReportFlags } from "./run/report.ts";
 
 const EXAMPLES = `
 Examples:

@@ -1,12 +1,13 @@
 import type { Command } from "commander";
+import type { ServerBenchmarkOptions } from "../bench/run/options.ts";
 import { exitingWith } from "./exit.ts";
-import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
-import { addLoadFlags, type LoadFlags, type RunsFlags } from "./flags/load.ts";
+import { addDatasetFlags } from "./flags/dataset.ts";
+import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
 import { warnOfIdleSampling } from "./flags/sampling.ts";
-import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
+import { addPromptFlags, addServerFlags } from "./flags/server.ts";
 
-export type StressFlags = ServerFlags & PromptFlags & DatasetFlags & LoadFlags & RunsFlags & ResultFlags;
+type StressFlags = ServerBenchmarkOptions & LoadFlags & ResultFlags;
 
 const EXAMPLES = `
 Examples:
@@ -29,7 +30,11 @@ export function addStressCommand(program: Command): void {
   command.action(
     exitingWith(async (flags: StressFlags) => {
       warnOfIdleSampling(command);
-      return (await import("./run/stress.ts")).runStress(flags);
+      const [{ runAndReport }, { openServerBenchmark }] = await Promise.all([
+        import("./run/benchmark.ts"),
+        import("../bench/run/server.ts"),
+      ]);
+      return runAndReport(flags, (monitor) => openServerBenchmark(flags, monitor));
     }),
   );
 }

@@ -2,22 +2,16 @@ import type { Command } from "commander";
 import { InputError } from "../errors.ts";
 import { exitingWith } from "./exit.ts";
 import { borrowFlags } from "./flags/borrow.ts";
-import { addDatasetFlags, type DatasetFlags } from "./flags/dataset.ts";
-import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
-import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
+import { addDatasetFlags } from "./flags/dataset.ts";
+import { addEngineFlags } from "./flags/engine.ts";
+import { addLoadFlags } from "./flags/load.ts";
 import { refuseFlags } from "./flags/refuse.ts";
-import { addResultFlags, type ResultFlags } from "./flags/results.ts";
+import { addResultFlags } from "./flags/results.ts";
 import { addSamplingFlags, ENGINE_SAMPLING, warnOfIdleSampling } from "./flags/sampling.ts";
-import { addPromptFlags, addServerFlags, type PromptFlags, type ServerFlags } from "./flags/server.ts";
-import { addStepFlags, type StepFlags } from "./flags/sweep.ts";
+import { addPromptFlags, addServerFlags } from "./flags/server.ts";
+import { addStepFlags } from "./flags/sweep.ts";
 import { namesServer } from "./flags/values.ts";
-
-export type SweepFlags = StepFlags &
-  Omit<LoadFlags & ResultFlags, keyof StepFlags> &
-  Omit<ServerFlags, "url"> &
-  PromptFlags &
-  DatasetFlags &
-  EngineFlags & { url?: string };
+import type { SweepFlags } from "./run/sweep.ts";
 
 const EXAMPLES = `
 Examples:

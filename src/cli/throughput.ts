@@ -1,14 +1,14 @@
 import type { Command } from "commander";
+import { DEFAULT_ENGINE_CONCURRENCY, type EngineBenchmarkOptions } from "../bench/run/options.ts";
 import { DEFAULT_COUNT } from "../bench/workload/types.ts";
 import { exitingWith } from "./exit.ts";
-import { addDatasetFlags, DATASET_HELP } from "./flags/dataset.ts";
-import { addEngineFlags } from "./flags/engine.ts";
-import { addLoadFlags, DEFAULT_ENGINE_CONCURRENCY, type LoadFlags, type RunsFlags } from "./flags/load.ts";
+import { addDatasetFlags, DATASET_HELP, refuseSwappedDataset } from "./flags/dataset.ts";
+import { addEngineFlags, type EngineFlags, pipelineOptionsOf } from "./flags/engine.ts";
+import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
 import { addSamplingFlags, ENGINE_SAMPLING, warnOfIdleSampling } from "./flags/sampling.ts";
-import type { EngineSubjectFlags } from "./measure/engine-subject.ts";
 
-export type ThroughputFlags = EngineSubjectFlags & LoadFlags & RunsFlags & ResultFlags;
+type ThroughputFlags = Omit<EngineBenchmarkOptions, "dataset"> & EngineFlags & LoadFlags & ResultFlags;
 
 const EXAMPLES = `
 Examples:
@@ -33,8 +33,16 @@ export function addThroughputCommand(program: Command): void {
   command.action(
     exitingWith(async (dataset: string, model: string, flags: ThroughputFlags) => {
       warnOfIdleSampling(command);
-      const { runThroughput } = await import("./run/throughput.ts");
-      return runThroughput(dataset, model, flags);
+      refuseSwappedDataset("throughput", dataset, model, flags.dummyWeights);
+      const [{ runAndReport }, { openEngineBenchmark }] = await Promise.all([
+        import("./run/benchmark.ts"),
+        import("../bench/run/engine.ts"),
+      ]);
+      const { concurrency = DEFAULT_ENGINE_CONCURRENCY, maxBatchSize = concurrency } = flags;
+      const options = { ...flags, dataset, maxBatchSize };
+      return runAndReport(options, (monitor) =>
+        openEngineBenchmark(model, pipelineOptionsOf(options), options, monitor),
+      );
     }),
   );
 }

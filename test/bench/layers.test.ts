@@ -3,7 +3,10 @@ import { dirname, join, sep } from "node:path";
 import { expect, test } from "vitest";
 import { packagePath } from "../../src/paths.ts";
 
-/** A folder may import those before it in its own half. Both halves share the loose files, which import neither. */
+/**
+ * A folder may import those before it in its own half. Both halves share the loose files, which import neither.
+ * `run` joins the halves, so it may import anything, and nothing imports it.
+ */
 const HALVES = [
   ["datasets", "workload", "targets", "load"],
   ["report", "saved", "compare", "sweep", "html"],
@@ -12,7 +15,7 @@ const HALVES = [
 const folderOf = (path: string) => (path.includes(sep) ? path.split(sep)[0] : undefined);
 
 function mayImport(from: string | undefined, to: string | undefined): boolean {
-  if (to === undefined || to === "..") return true;
+  if (to === undefined || to === ".." || from === "run") return true;
   return HALVES.some((half) => half.includes(to) && half.indexOf(to) <= half.indexOf(from));
 }
 

@@ -2,7 +2,7 @@ import { setImmediate, setTimeout } from "node:timers/promises";
 import { mean, standardDeviation } from "simple-statistics";
 import { expect, test } from "vitest";
 import { arrivalTimes } from "../../src/bench/load/arrivals.ts";
-import { runHere } from "../../src/bench/load/local.ts";
+import { sendFromThisThread } from "../../src/bench/load/driver.ts";
 import { outcomeOf } from "../../src/bench/targets/in-process.ts";
 
 function workloadOf(count, fields = {}) {
@@ -26,7 +26,10 @@ function targetOf(work) {
 
 async function recordsOf(workload, work, plan, controller = new AbortController()) {
   const records = [];
-  await runHere(workload, targetOf(work), plan, { signal: controller.signal, onRecord: (each) => records.push(each) });
+  await sendFromThisThread(workload, targetOf(work), plan, {
+    signal: controller.signal,
+    onRecord: (each) => records.push(each),
+  });
   return records;
 }
 

@@ -1,7 +1,7 @@
 import { execFileSync } from "node:child_process";
 import { readdirSync, readFileSync } from "node:fs";
 import { expect, test, vi } from "vitest";
-import { defaultCountOf, describeLoad } from "../../src/cli/measure/load-plan.ts";
+import { chooseRequestCount, describeLoad } from "../../src/bench/run/load-plan.ts";
 import { scratchFile } from "../bench/support.ts";
 import { GOOD_STREAM, scriptedServer } from "../bench/targets/scripted-server.ts";
 import { tokenizerFixture } from "../support/tiny-model.ts";
@@ -168,8 +168,8 @@ test("over HTTPS, secrets reach the server and no file or message, even when the
 });
 
 test("a limit on requests in flight does not shorten a run at a rate", () => {
-  expect(defaultCountOf({ rate: 100, concurrency: 8, warmup: 0, seed: 0 })).toBe(1000);
-  expect(defaultCountOf({ concurrency: 8, warmup: 0, seed: 0 })).toBe(16);
+  expect(chooseRequestCount({ rate: 100, concurrency: 8, warmup: 0, seed: 0 })).toBe(1000);
+  expect(chooseRequestCount({ concurrency: 8, warmup: 0, seed: 0 })).toBe(16);
 });
 
 test("several answers in one stream are refused, and clients that would start too late are warned of", async () => {

@@ -2,8 +2,8 @@ import { existsSync, readdirSync, writeFileSync } from "node:fs";
 import { Command } from "commander";
 import { parse } from "csv-parse/sync";
 import { expect, onTestFinished, test, vi } from "vitest";
-import { untilIdle } from "../../src/cli/run/sweep-drain.ts";
-import { flagsAt, sweepPlanOf } from "../../src/cli/run/sweep-plan.ts";
+import { waitUntilDrained } from "../../src/bench/run/sweep.ts";
+import { optionsAtLoad, planSweep } from "../../src/bench/run/sweep-plan.ts";
 import { addSweepCommand } from "../../src/cli/sweep.ts";
 import { startMock } from "../../src/mock/mock.ts";
 import { tinyModel } from "../support/tiny-model.ts";
@@ -121,7 +121,10 @@ test("a point waits until the server's metrics count no request", async () => {
     return `vllm:num_requests_running ${running}\nvllm:num_requests_waiting ${waiting}\n`;
   };
   const leftWhenDone = [];
-  await untilIdle({ readMetrics }, { begin: () => () => leftWhenDone.push(open.length) });
+  await waitUntilDrained(readMetrics, {
+    beginWait: () => () => leftWhenDone.push(open.length),
+    wasInterrupted: () => false,
+  });
   expect(leftWhenDone).toEqual([0]);
 });
 
@@ -137,16 +140,16 @@ test("in this process, a small file is gone round without a hit in the prefix ca
 });
 
 test("flags choose the axis and the loads", () => {
-  expect(sweepPlanOf(flagsOf("--slo mlperf-70b-interactive"))).toMatchObject({
+  expect(planSweep(flagsOf("--slo mlperf-70b-interactive"))).toMatchObject({
     axis: "rate",
     objective: { slo: { ttftMs: 450, tpotMs: 40 }, percentile: "p99" },
   });
-  expect(sweepPlanOf(flagsOf("--slo mlperf-8b -c 2..9 --percentile 90"))).toEqual({
+  expect(planSweep(flagsOf("--slo mlperf-8b -c 2..9 --percentile 90"))).toEqual({
     axis: "concurrency",
     loads: { from: 2, to: 9 },
     objective: { slo: { ttftMs: 2000, tpotMs: 100 }, percentile: "p90" },
   });
-  const at = (line, load) => flagsAt(sweepPlanOf(flagsOf(line)), flagsOf(line), load);
+  const at = (line, load) => optionsAtLoad(planSweep(flagsOf(line)), flagsOf(line), load);
   expect(at("--rate 0.5..8 -c 64", 4)).toMatchObject({ rate: 4, concurrency: 64, numPrompts: 80 });
   expect(at("--stagger-each 0.01 --duration 5", 20)).toMatchObject({
     concurrency: 20,

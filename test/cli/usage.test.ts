@@ -1,6 +1,6 @@
 import { linkSync, readdirSync, writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
-import { VERSION } from "../../src/cli/version.ts";
+import { VERSION } from "../../src/version.ts";
 import { conversation } from "../bench/support.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import { Shell } from "./support.ts";

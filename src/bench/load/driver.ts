@@ -1,10 +1,19 @@
 import { setImmediate } from "node:timers/promises";
-import { RECORD_VERSION, type RequestRecord, toMicrosecond } from "../record.ts";
+import { RECORD_VERSION, type RequestRecord, type RunIdentity, toMicrosecond } from "../record.ts";
 import type { Reply, Target } from "../targets/target.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
 import { arrivalTimes } from "./arrivals.ts";
-import { clientsOf, type LoadPlan, type Start, shareOf, WHOLE } from "./plan.ts";
+import { clientsOf, type LoadPlan, type Start, shareOf, startOf, WHOLE } from "./plan.ts";
 import { Timetable } from "./timetable.ts";
+
+export interface RunHooks {
+  /** Stops sending, and interrupts the requests in flight. */
+  signal: AbortSignal;
+  /** The first requests are prepared, and the clock is started, only after this has settled. */
+  onWarmedUp?(failures: number): void | Promise<void>;
+  /** Called as each request ends. Nothing else keeps the records. */
+  onRecord(record: RequestRecord): void;
+}
 
 /** One thread's part in a run. */
 export interface Share {
@@ -202,4 +211,29 @@ class Driver {
 
 export function drive(workload: Workload, target: Target, plan: LoadPlan, share: Share): Promise<void> {
   return new Driver(workload, target, plan, share).run();
+}
+
+/** Sends a whole workload without worker threads, as the in-process engine needs. */
+export async function sendFromThisThread(
+  workload: Workload,
+  target: Target,
+  plan: LoadPlan,
+  hooks: RunHooks,
+): Promise<RunIdentity> {
+  let next = 0;
+  let start: Start | undefined;
+  await drive(workload, target, plan, {
+    ...hooks,
+    thread: 0,
+    threads: 1,
+    claim: () => next++,
+    // No need to yield: the engine timestamps its own tokens, and batches the requests that are submitted together.
+    sliceMs: Number.POSITIVE_INFINITY,
+    warmedUp: async (failures) => hooks.onWarmedUp?.(failures),
+    async ready() {
+      start = startOf(plan, workload, 0);
+      return start;
+    },
+  });
+  return (start as Start).run;
 }

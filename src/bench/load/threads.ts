@@ -7,7 +7,7 @@ import type { Remote } from "../targets/remote.ts";
 import { redactor } from "../targets/secrets.ts";
 import type { PlannedWorkload } from "../workload/plan.ts";
 import type { BenchTokenizer } from "../workload/types.ts";
-import type { RunHooks } from "./hooks.ts";
+import type { RunHooks } from "./driver.ts";
 import type { Activity, Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
 import { type LoadPlan, startOf } from "./plan.ts";
 

@@ -1,3 +1,4 @@
+import { InputError } from "../../errors.ts";
 import type { RequestRecord } from "../record.ts";
 
 export const DEFAULT_SLOW_AFTER_MS = 10_000;
@@ -14,6 +15,14 @@ export const SLO_LABELS = { ttftMs: "TTFT", tpotMs: "TPOT", e2eMs: "end-to-end" 
 /** A limit on a latency that the request lacks, as TPOT in an answer of one token, is met. */
 export function meetsSlo(latencies: Slo, slo: Slo): boolean {
   return (Object.keys(slo) as (keyof Slo)[]).every((name) => !((latencies[name] ?? 0) > (slo[name] as number)));
+}
+
+/** Refuses limits on the latencies that an unstreamed run cannot measure, since they would always count as met. */
+export function checkUnstreamedSlo(slo: Slo | undefined): void {
+  if ((slo?.ttftMs ?? slo?.tpotMs) === undefined) return;
+  throw new InputError(
+    "Responses that are not streamed have no TTFT or TPOT to limit. Give --slo only e2e, or stream.",
+  );
 }
 
 /** The reading speeds of DeepSpeed-FastGen's effective throughput, in tokens a second. */

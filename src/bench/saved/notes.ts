@@ -1,6 +1,6 @@
 import type { RequestRecord } from "../record.ts";
 import type { Definitions } from "../report/definitions.ts";
-import type { ReportOptions } from "../report/report.ts";
+import type { Report, ReportOptions } from "../report/report.ts";
 import type { Row } from "../words.ts";
 
 /** What is known of a run before its first request. */
@@ -21,6 +21,15 @@ export interface RunClosing {
   options: ReportOptions;
   /** What `--json` holds beside the report. */
   context: { settings?: object; environment?: object; definitions?: Definitions; [key: string]: unknown };
+}
+
+export interface RunResult extends RunAbout, RunClosing {
+  report: Report;
+}
+
+/** A run as `--json` saves it. */
+export function toJsonResult({ report, context }: RunResult): Report {
+  return { ...report, ...context };
 }
 
 /**

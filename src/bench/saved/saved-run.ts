@@ -2,10 +2,10 @@ import { describeConcurrency } from "../load-words.ts";
 import type { RequestRecord, RunIdentity } from "../record.ts";
 import { DefinitionTally } from "../report/definitions.ts";
 import type { Caveat } from "../report/findings/findings.ts";
-import { type Report, type ReportOptions, Tally } from "../report/report.ts";
+import { type ReportOptions, Tally } from "../report/report.ts";
 import { counted, grouped, type Row } from "../words.ts";
 import { type Alignment, alignmentOf } from "./clocks.ts";
-import type { RunAbout, RunClosing } from "./notes.ts";
+import type { RunAbout, RunResult } from "./notes.ts";
 import type { Part } from "./parts.ts";
 
 const MISSING_SHOWN = 12;
@@ -101,7 +101,7 @@ export class SavedRun {
     return record;
   }
 
-  result(): RunAbout & RunClosing & { report: Report } {
+  result(): RunResult {
     const { about, identity, parts } = this;
     const { closing, run } = parts[0] as Part;
     const shards = run.shard && parts.map((part) => ({ ...part.run, records: part.records }));

@@ -3,7 +3,7 @@ import type { GenerationSettings, Prompt, Result } from "../../engine/types.ts";
 import { messageOf } from "../../errors.ts";
 import type { Outcome } from "../record.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
-import type { Reply, Send, Target } from "./target.ts";
+import type { Reply, Target } from "./target.ts";
 
 export interface InProcessOptions extends Pick<GenerationSettings, "temperature" | "topK" | "topP"> {
   seed: number;
@@ -45,7 +45,7 @@ export class InProcessTarget implements Target {
     await this.#engine.reset();
   }
 
-  async prepare(request: BenchRequest, signal: AbortSignal): Promise<Send> {
+  async prepare(request: BenchRequest, signal: AbortSignal): Promise<() => Promise<Reply>> {
     return () => this.#send(request, signal);
   }
 

@@ -5,7 +5,7 @@ import { Exchange, type ExchangeContext } from "./exchange.ts";
 import type { Call, Endpoint, Generation, Server, Transport } from "./protocol.ts";
 import { protocolNamed } from "./protocols.ts";
 import { ReadLag } from "./read-lag.ts";
-import type { Send, Target } from "./target.ts";
+import type { Reply, Target } from "./target.ts";
 
 /** All that a thread needs to talk to a server, as plain data. */
 export interface Remote {
@@ -63,7 +63,7 @@ export class RemoteTarget implements Target {
     this.#sweeper = setInterval(() => setImmediate(this.#sweep), Math.min(LONGEST_SWEEP_MS, timeoutMs / 10));
   }
 
-  async prepare(request: BenchRequest, signal: AbortSignal): Promise<Send> {
+  async prepare(request: BenchRequest, signal: AbortSignal): Promise<() => Promise<Reply>> {
     signal.addEventListener("abort", this.#interrupt);
     const exchange = new Exchange(request, this.#context);
     let sent = false;

@@ -15,13 +15,12 @@ export type Reply = {
   TokenCounts &
   Outcome;
 
-/** Starts the clock and the request. */
-export type Send = () => Promise<Reply>;
-
+/** Where requests go: a server, or the engine in this process. */
 export interface Target {
   /**
-   * Does all that can be done before the clock starts. Neither step rejects: a failure is a reply. After `signal`
-   * aborts, a request that was sent resolves promptly as `interrupted`, and one that was not may be dropped.
+   * Does the untimed work, such as connecting, and returns a function that starts the clock and sends the request.
+   * Neither step rejects: a failure is a reply. After `signal` aborts, a request that was sent resolves promptly as
+   * `interrupted`, and one that was not may be dropped.
    */
-  prepare(request: BenchRequest, signal: AbortSignal): Promise<Send>;
+  prepare(request: BenchRequest, signal: AbortSignal): Promise<() => Promise<Reply>>;
 }

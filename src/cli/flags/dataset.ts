@@ -1,18 +1,9 @@
+import { existsSync, statSync } from "node:fs";
 import type { Command } from "commander";
-import { DEFAULT_LIMITS, type LengthLimits, type WorkloadOptions } from "../../bench/workload/types.ts";
+import { isShape } from "../../bench/datasets/shape.ts";
+import { DEFAULT_LIMITS } from "../../bench/workload/types.ts";
+import { InputError } from "../../errors.ts";
 import { integer, numberWhere } from "./values.ts";
-
-export interface ReadingFlags extends Partial<LengthLimits> {
-  column?: string;
-}
-
-export interface DatasetFlags extends ReadingFlags {
-  shuffle: boolean;
-  repeat?: boolean;
-  cacheBust: boolean;
-  turns?: number;
-  speed?: number;
-}
 
 export const DATASET_HELP = "a file of prompts, conversations or a trace, or a shape like random:in=512,out=128";
 
@@ -41,8 +32,12 @@ export function addDatasetFlags(command: Command): void {
     .option("--no-cache-bust", "send prompts unaltered, and expect hits in the prefix cache");
 }
 
-/** The part of a workload's options that these flags set. */
-export function workloadOptionsOf(flags: DatasetFlags): WorkloadOptions {
-  const { maxPromptLen, maxTotalLen, shuffle, repeat, cacheBust, turns, speed } = flags;
-  return { maxPromptLen, maxTotalLen, shuffle, repeat, cacheBust, turns, speed };
+/** Arguments in the wrong order would fail as a missing file or an unknown hub id, which hides the cause. */
+export function refuseSwappedDataset(command: string, dataset: string, model: string, dummyWeights = false): void {
+  const isFile = (path: string) => existsSync(path) && !statSync(path).isDirectory();
+  const looksLikeDataset = (argument: string) => isShape(argument) || isFile(argument);
+  // With dummy weights the model may be a file too (a config.json), and the dataset may just be misspelt.
+  if (dummyWeights && isFile(model) && !existsSync(dataset)) return;
+  if (!looksLikeDataset(model) || looksLikeDataset(dataset)) return;
+  throw new InputError(`The arguments look swapped. The dataset comes first: llmbench ${command} ${model} ${dataset}`);
 }

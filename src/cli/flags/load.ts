@@ -1,36 +1,16 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
 import { DEFAULT_OUTPUT_TOKENS } from "../../bench/datasets/conversation.ts";
 import type { Shard } from "../../bench/record.ts";
+import { ARRIVALS, DEFAULT_SERVER_CONCURRENCY, type LoadOptions } from "../../bench/run/options.ts";
 import { integer, numberWhere, oneOf, seconds, seed } from "./values.ts";
 
-const ARRIVALS = ["poisson", "constant", "gamma"] as const;
-export const DEFAULT_CONCURRENCY = 16;
-export const DEFAULT_ENGINE_CONCURRENCY = 256;
-const SERVER_DEFAULTS = { concurrency: DEFAULT_CONCURRENCY, count: "twice the concurrency, or a whole file" };
+const SERVER_DEFAULTS = { concurrency: DEFAULT_SERVER_CONCURRENCY, count: "twice the concurrency, or a whole file" };
 const MAX_CONCURRENCY = 1_000_000;
 const MAX_RATE = 1_000_000;
 /** A shard that came up a little late still joins in. Any further from now, and the time is a mistake. */
 const START_RANGE_MS = { past: 60_000, ahead: 86_400_000 };
 
-export interface LoadFlags {
-  concurrency?: number;
-  numPrompts?: number;
-  duration?: number;
-  rate?: number;
-  arrival?: (typeof ARRIVALS)[number];
-  burstiness?: number;
-  rampTo?: number;
-  stagger?: number;
-  warmup: number;
-  workers?: number;
-  maxTokens?: number;
-  seed: number;
-  shard?: Shard;
-  /** In milliseconds since 1970. */
-  startAt?: number;
-}
-
-export interface RunsFlags {
+export interface LoadFlags extends LoadOptions {
   runs: number;
 }
 

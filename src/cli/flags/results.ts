@@ -1,24 +1,16 @@
 import type { Command } from "commander";
-import type { FigureOptions } from "../../bench/report/figures.ts";
-import { DEFAULT_SLOW_AFTER_MS, type Slo } from "../../bench/report/objectives.ts";
+import { DEFAULT_SLOW_AFTER_MS } from "../../bench/report/objectives.ts";
+import type { JudgeOptions } from "../../bench/run/options.ts";
 import { slo } from "./slo.ts";
 import { seconds, share } from "./values.ts";
 
-export interface ResultFlags {
+export interface ResultFlags extends JudgeOptions {
   csv: string;
   append?: boolean;
   json?: string;
   html?: string;
   records?: string;
-  maxErrorRate: number;
   strict?: boolean;
-  slo?: Slo;
-  slowAfter?: number;
-  runs?: number;
-}
-
-export function figureOptionsOf({ slo, slowAfter }: Pick<ResultFlags, "slo" | "slowAfter">): FigureOptions {
-  return { slo, slowAfterMs: slowAfter === undefined ? DEFAULT_SLOW_AFTER_MS : 1000 * slowAfter };
 }
 
 /** With no `defaultCsv` the runs are saved ones: nothing is written unasked, and their own settings are the defaults. */

@@ -2,31 +2,8 @@ import { type Command, Option } from "commander";
 import { PROTOCOL_NAMES } from "../../bench/targets/protocols.ts";
 import { DATASET_HELP } from "./dataset.ts";
 import { workers } from "./load.ts";
-import { addSamplingFlags, type SamplingFlags } from "./sampling.ts";
+import { addSamplingFlags } from "./sampling.ts";
 import { collected, integer, oneOf, seconds, someText } from "./values.ts";
-
-export interface ServerFlags extends Partial<SamplingFlags> {
-  url: string;
-  protocol?: string;
-  model?: string;
-  tokenizer?: string;
-  apiKey?: string;
-  header?: string[];
-  insecure?: boolean;
-  keepAlive: boolean;
-  timeout: number;
-  metricsUrl?: string;
-  stream: boolean;
-  ignoreEos: boolean;
-  stop?: string[];
-  stopTokenId?: number[];
-  extraBody?: string;
-}
-
-export interface PromptFlags {
-  dataset?: string;
-  prompt?: string;
-}
 
 const PROTOCOLS = [...new Set(PROTOCOL_NAMES.flatMap((name) => [name.replace(/-.*/, ""), name]))];
 

@@ -1,6 +1,5 @@
 import { InvalidArgumentError } from "commander";
 import type { Slo } from "../../bench/report/objectives.ts";
-import { InputError } from "../../errors.ts";
 
 /** The limits of MLPerf Inference's Server and Interactive scenarios, for Llama 3.1 8B and Llama 2 70B. */
 export const SLO_PRESETS = new Map([
@@ -57,10 +56,4 @@ export function slo(text: string, earlier: Slo = {}): Slo {
     limits[key] = value;
   }
   return limits;
-}
-
-/** A limit on a latency that was never measured would count as kept. */
-export function checkUnstreamedSlo(limits: Slo | undefined): void {
-  if ((limits?.ttftMs ?? limits?.tpotMs) === undefined) return;
-  throw new InputError("Answers that are not streamed have no TTFT or TPOT to limit. Give --slo only e2e, or stream.");
 }

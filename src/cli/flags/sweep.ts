@@ -1,18 +1,10 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
-import type { Slo } from "../../bench/report/objectives.ts";
+import type { SweepOptions } from "../../bench/run/sweep-plan.ts";
 import type { Loads } from "../../bench/sweep/search.ts";
-import { type Objective, PERCENTILES } from "../../bench/sweep/types.ts";
+import { PERCENTILES } from "../../bench/sweep/types.ts";
 import { concurrency, rate } from "./load.ts";
 import { boundsIn, PRESET_NAMES, SLO_PRESETS, slo } from "./slo.ts";
 import { integer, oneOf, seconds } from "./values.ts";
-
-export interface StepFlags {
-  concurrency?: Loads;
-  rate?: Loads;
-  slo?: { limits: Slo; hasPreset: boolean };
-  percentile?: Objective["percentile"];
-  staggerEach?: number;
-}
 
 function loads(parse: (text: string) => number) {
   const each = (text: string) => {
@@ -40,7 +32,7 @@ function loads(parse: (text: string) => number) {
   };
 }
 
-function objective(text: string, earlier?: StepFlags["slo"]): StepFlags["slo"] {
+function objective(text: string, earlier?: SweepOptions["slo"]): SweepOptions["slo"] {
   const statistic = PERCENTILES.find((name) =>
     boundsIn(text).some((bound) => bound.name.split(/[._-]/).includes(name)),
   );

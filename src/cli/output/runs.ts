@@ -1,12 +1,12 @@
 import { runPage } from "../../bench/html/run.ts";
 import { Trace } from "../../bench/html/trace.ts";
 import type { RequestRecord } from "../../bench/record.ts";
-import { type CsvRun, csvCells, RUN_COLUMNS } from "../../bench/report/csv.ts";
+import { csvCells, RUN_COLUMNS } from "../../bench/report/csv.ts";
 import { definitionText } from "../../bench/report/definitions.ts";
 import { pooledReport } from "../../bench/report/pooled.ts";
 import { type Report, Tally } from "../../bench/report/report.ts";
 import { reportText } from "../../bench/report/text.ts";
-import type { RunAbout, RunClosing } from "../../bench/saved/notes.ts";
+import { type RunAbout, type RunResult, toJsonResult } from "../../bench/saved/notes.ts";
 import type { Row } from "../../bench/words.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
@@ -14,16 +14,6 @@ import { CsvFile } from "./csv-file.ts";
 import { type Inputs, jsonText, OutputFile, optionalOutput, readerStream } from "./file.ts";
 import { RecordWriter } from "./record-writer.ts";
 import { Saver } from "./saving.ts";
-
-export interface RunResult extends CsvRun, RunClosing {
-  /** What ran, for people. */
-  setup: Row[];
-}
-
-/** A run as `--json` saves it. */
-export function jsonOf({ report, context }: RunResult): Report {
-  return { ...report, ...context };
-}
 
 /** Where the results of one or more runs go. Making one checks every path; a write that fails later spoils no other. */
 export class RunOutputs {
@@ -42,7 +32,7 @@ export class RunOutputs {
   readonly #saved = new Set<RunResult>();
   readonly #saver = new Saver();
 
-  constructor(flags: Partial<ResultFlags>, inputs: Inputs) {
+  constructor(flags: Partial<ResultFlags> & { runs?: number }, inputs: Inputs) {
     this.#flags = flags;
     this.#runs = flags.runs ?? 1;
     this.#csv = flags.csv === undefined ? undefined : new CsvFile(flags.csv, RUN_COLUMNS, flags.append);
@@ -92,7 +82,7 @@ export class RunOutputs {
     const first = results[0] as RunResult;
     const pooled = results.length > 1 ? this.#pooled(results) : undefined;
     const { settings, environment } = first.context;
-    const json = pooled ? { ...pooled, settings, environment, runs: results.map(jsonOf) } : jsonOf(first);
+    const json = pooled ? { ...pooled, settings, environment, runs: results.map(toJsonResult) } : toJsonResult(first);
     this.#saver.attempt(this.#json, (file) => file.replace(jsonText(json)));
     const drawn = results.map((result, at) => ({ ...result, trace: this.#traces[at] as Trace }));
     this.#saver.attempt(this.#html, (file) => file.replace(runPage(drawn, pooled)));

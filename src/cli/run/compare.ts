@@ -1,8 +1,80 @@
+import { join } from "node:path";
 import { compareRuns } from "../../bench/compare/compare.ts";
-import { filesOf, readRuns } from "../../bench/compare/runs.ts";
-import type { CompareFlags } from "../compare.ts";
-import { gateOptionsOf } from "../flags/gate.ts";
-import { CompareOutputs } from "../output/comparison.ts";
+import { benchmarkActionEntries, vllmResult } from "../../bench/compare/exports.ts";
+import { comparisonJunit, comparisonMarkdown, comparisonText } from "../../bench/compare/formats.ts";
+import { defaultMetrics } from "../../bench/compare/metrics.ts";
+import { filesOf, type Run, readRuns } from "../../bench/compare/runs.ts";
+import type { Comparison } from "../../bench/compare/types.ts";
+import { comparisonPage } from "../../bench/html/comparison.ts";
+import type { Report } from "../../bench/report/report.ts";
+import type { Role } from "../../bench/run/compare.ts";
+import { checkLoadOptions } from "../../bench/run/load-plan.ts";
+import type { RunOptions, ServerBenchmarkOptions } from "../../bench/run/options.ts";
+import { EXIT } from "../exit.ts";
+import { type GateFlags, gateOptionsOf } from "../flags/gate.ts";
+import { withMonitor } from "../monitor.ts";
+import { type Inputs, jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
+import { emptyFolder, Saver } from "../output/saving.ts";
+
+interface CompareFlags extends GateFlags {
+  json?: string;
+  html?: string;
+  markdown?: string;
+  junit?: string;
+  vllmJson?: string;
+  benchmarkAction?: string;
+}
+
+/** The flags of a comparison between two URLs. */
+export interface AbFlags extends CompareFlags, Omit<ServerBenchmarkOptions, "url">, RunOptions {
+  runs: number;
+  candidateModel?: string;
+  save?: string;
+}
+
+type Render = (comparison: Comparison, candidate: Run[]) => string;
+
+/** Saves and prints a comparison. The constructor checks every path. */
+class CompareOutputs {
+  readonly saver = new Saver();
+  readonly #flags: CompareFlags;
+  readonly #files: [file: OutputFile | undefined, render: Render][];
+
+  constructor(flags: CompareFlags, inputs: Inputs) {
+    this.#flags = flags;
+    this.#files = [
+      [optionalOutput("--json", flags.json), jsonText],
+      [optionalOutput("--html", flags.html), comparisonPage],
+      [optionalOutput("--markdown", flags.markdown), comparisonMarkdown],
+      [
+        optionalOutput("--junit", flags.junit),
+        (comparison) => comparisonJunit(comparison, flags.inconclusive === "fail"),
+      ],
+      [optionalOutput("--vllm-json", flags.vllmJson), (_, runs) => jsonText(vllmResult(runs))],
+      [
+        optionalOutput("--benchmark-action", flags.benchmarkAction),
+        (_, runs) => jsonText(benchmarkActionEntries(runs, flags.metrics ?? defaultMetrics(runs))),
+      ],
+    ];
+    OutputFile.checkDistinct(
+      this.#files.map(([file]) => file),
+      inputs,
+    );
+  }
+
+  /** Saves and prints, and gives the exit status. */
+  finish(comparison: Comparison, candidate: Run[]): number {
+    for (const [file, render] of this.#files)
+      this.saver.attempt(file, (to) => to.replace(render(comparison, candidate)));
+    const files = this.#files.map(([file]) => file);
+    this.saver.announce(files);
+    readerStream(files).write(comparisonText(comparison));
+    const { inconclusive } = this.#flags;
+    const outcome = comparison.decision === "inconclusive" ? (inconclusive ?? "inconclusive") : comparison.decision;
+    if (this.saver.hasFailed || outcome === "regression" || outcome === "fail") return EXIT.failed;
+    return outcome === "pass" ? EXIT.done : EXIT.inconclusive;
+  }
+}
 
 export function compareSaved(baselinePath: string | undefined, candidatePath: string, flags: CompareFlags): number {
   const inputs = [baselinePath ?? [], candidatePath].flat().flatMap(filesOf);
@@ -10,4 +82,27 @@ export function compareSaved(baselinePath: string | undefined, candidatePath: st
   const baseline = baselinePath === undefined ? undefined : readRuns(baselinePath);
   const candidate = readRuns(candidatePath);
   return outputs.finish(compareRuns(baseline, candidate, gateOptionsOf(flags)), candidate.runs);
+}
+
+export async function compareUrls(baselineUrl: string, candidateUrl: string, flags: AbFlags): Promise<number> {
+  const { runs, save } = flags;
+  checkLoadOptions(flags);
+  const outputs = new CompareOutputs(flags, { "the dataset": flags.dataset });
+  const servers = {
+    baseline: { ...flags, url: baselineUrl },
+    candidate: { ...flags, url: candidateUrl, model: flags.candidateModel || flags.model },
+  };
+  if (save !== undefined) for (const role of Object.keys(servers)) emptyFolder("--save", join(save, role));
+  const onResult = (role: Role, turn: number, result: Report) => {
+    const file = save === undefined ? undefined : new OutputFile("--save", join(save, role, `${turn}.json`));
+    outputs.saver.attempt(file, (to) => to.replace(jsonText(result)));
+  };
+
+  // Comparing saved results needs no HTTP client, so it is loaded only here.
+  const { compareServers } = await import("../../bench/run/compare.ts");
+  const options = { servers, run: flags, runs, gate: gateOptionsOf(flags), onResult };
+  const compared = await withMonitor((monitor) => compareServers(options, monitor));
+  if (!compared) return EXIT.interrupted;
+  const status = outputs.finish(compared.comparison, compared.candidate);
+  return compared.candidate.length < runs ? EXIT.interrupted : status;
 }

@@ -2,20 +2,19 @@ import { createReadStream, statSync } from "node:fs";
 import type { Comparison } from "../../bench/compare/types.ts";
 import { comparisonPage } from "../../bench/html/comparison.ts";
 import { sweepPage } from "../../bench/html/sweep.ts";
-import type { ReportOptions } from "../../bench/report/report.ts";
+import { reportSavedRuns } from "../../bench/run/report.ts";
 import { readSavedJson } from "../../bench/saved/json-file.ts";
-import { runsOf, surveyParts } from "../../bench/saved/parts.ts";
-import { RecordFile, recordPaths, STDIN } from "../../bench/saved/record-file.ts";
-import { SavedRun } from "../../bench/saved/saved-run.ts";
+import { recordPaths, STDIN } from "../../bench/saved/record-file.ts";
 import type { Sweep } from "../../bench/sweep/types.ts";
 import { InputError } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
-import { checkUnstreamedSlo } from "../flags/slo.ts";
-import { log } from "../log.ts";
+import type { ResultFlags } from "../flags/results.ts";
+import { withMonitor } from "../monitor.ts";
 import { OutputFile } from "../output/file.ts";
 import { RunOutputs } from "../output/runs.ts";
-import { withProgress } from "../progress-display.ts";
-import type { ReportFlags } from "../report.ts";
+
+/** A flag that is not given is taken from the records. */
+export type ReportFlags = Partial<ResultFlags>;
 
 async function isSavedJson(path: string): Promise<boolean> {
   if (path === STDIN || !statSync(path).isFile()) return false;
@@ -45,50 +44,10 @@ function drawSaved(path: string, isAlone: boolean, { html, ...others }: ReportFl
   return EXIT.done;
 }
 
-function askedOptions({ slo, slowAfter, maxErrorRate }: ReportFlags): Partial<ReportOptions> {
-  return {
-    ...(slo && { slo }),
-    ...(slowAfter !== undefined && { slowAfterMs: 1000 * slowAfter }),
-    ...(maxErrorRate !== undefined && { maxErrorRate }),
-  };
-}
-
-/** Runs are pooled as repeats of one another, which these are not. */
-function warnOfPooling(runs: SavedRun[]): void {
-  const loads = new Set(runs.map(({ identity: run }) => JSON.stringify([run.workload, run.concurrency, run.load])));
-  if (loads.size > 1) log.warn("The runs differ in workload or load, so their figures together mix unlike things.");
-  const endOf = ({ identity, parts }: SavedRun) => identity.originMs + Math.max(...parts.map((part) => part.lengthMs));
-  if (runs.some((run, at) => at > 0 && run.identity.originMs < endOf(runs[at - 1] as SavedRun)))
-    log.warn("Some runs were made at the same time, but their rates are not added: only shards (--shard) are merged.");
-}
-
 export async function runReport(given: string[], flags: ReportFlags): Promise<number> {
   const paths = given.flatMap(recordPaths);
   for (const path of paths) if (await isSavedJson(path)) return drawSaved(path, paths.length === 1, flags);
   if (flags.append && flags.csv === undefined) throw new InputError("--append needs --csv.");
   const outputs = new RunOutputs(flags, Object.fromEntries(paths.map((path) => [`the records in ${path}`, path])));
-
-  const results = await withProgress(async (display) => {
-    const files = paths.map((path) => new RecordFile(path));
-    const surveyed = display.begin("Checking the records");
-    const parts = await surveyParts(files, log.warn);
-    surveyed();
-    const runs = runsOf(parts).map((each) => new SavedRun(each, askedOptions(flags)));
-    if (runs.some(({ identity }) => identity.streamed === false)) checkUnstreamedSlo(flags.slo);
-    warnOfPooling(runs);
-    for (const { message } of runs.flatMap(({ about }) => about.options.caveats ?? [])) log.warn(message);
-
-    const places = new Map(runs.flatMap((run, at) => run.parts.map((part) => [part.run.id, at])));
-    outputs.beginSaved(runs.map(({ about }) => about));
-    const tallied = display.begin("Working out the figures");
-    for (const file of files) {
-      for await (const saved of file.records()) {
-        const at = places.get(saved.run.id) as number;
-        outputs.record((runs[at] as SavedRun).add(saved), at);
-      }
-    }
-    tallied();
-    return runs.map((run) => run.result());
-  });
-  return outputs.finish(results);
+  return outputs.finish(await withMonitor((monitor) => reportSavedRuns(paths, flags, monitor, outputs)));
 }

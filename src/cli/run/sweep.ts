@@ -1,137 +1,111 @@
+import { join } from "node:path";
 import { DEFAULT_DATASET } from "../../bench/datasets/dataset.ts";
-import { describeAnswers } from "../../bench/load-words.ts";
-import { throughputText } from "../../bench/report/text.ts";
-import { Backlog } from "../../bench/sweep/backlog.ts";
-import { concludeSweep, loadName } from "../../bench/sweep/conclude.ts";
-import { pointOf } from "../../bench/sweep/point.ts";
-import { nextLoad, type SweepPlan, seeksEdge } from "../../bench/sweep/search.ts";
-import type { Point } from "../../bench/sweep/types.ts";
-import { listed } from "../../bench/words.ts";
-import { InputError, messageOf } from "../../errors.ts";
-import { DEFAULT_ENGINE_CONCURRENCY } from "../flags/load.ts";
-import type { SamplingFlags } from "../flags/sampling.ts";
-import { log } from "../log.ts";
-import { measure } from "../measure/measure.ts";
-import { openServer, type ServerSubject } from "../measure/server-subject.ts";
-import type { Subject } from "../measure/subject.ts";
-import { jsonOf, type RunResult } from "../output/runs.ts";
-import { SweepOutputs } from "../output/sweep.ts";
-import { type ProgressDisplay, withProgress } from "../progress-display.ts";
-import type { SweepFlags } from "../sweep.ts";
-import { requireRecovery, untilIdle } from "./sweep-drain.ts";
-import { flagsAt, highestOf, sweepPlanOf } from "./sweep-plan.ts";
+import { sweepPage } from "../../bench/html/sweep.ts";
+import type { Monitor } from "../../bench/run/monitor.ts";
+import { DEFAULT_ENGINE_CONCURRENCY, type ServerBenchmarkOptions } from "../../bench/run/options.ts";
+import type { Benchmark, RunListener } from "../../bench/run/run.ts";
+import { type SweepListener, sweepBenchmark } from "../../bench/run/sweep.ts";
+import { highestLoad, planSweep, type SweepOptions } from "../../bench/run/sweep-plan.ts";
+import type { RunResult } from "../../bench/saved/notes.ts";
+import { SWEEP_COLUMNS, sweepCsvCells, sweepText } from "../../bench/sweep/formats.ts";
+import type { Axis, Point, Sweep } from "../../bench/sweep/types.ts";
+import { EXIT } from "../exit.ts";
+import { refuseSwappedDataset } from "../flags/dataset.ts";
+import { type EngineFlags, pipelineOptionsOf } from "../flags/engine.ts";
+import type { ResultFlags } from "../flags/results.ts";
+import { withMonitor } from "../monitor.ts";
+import { CsvFile } from "../output/csv-file.ts";
+import { jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
+import { RecordWriter } from "../output/record-writer.ts";
+import { emptyFolder, Saver } from "../output/saving.ts";
 
-interface Sweeping {
-  plan: SweepPlan;
-  flags: SweepFlags;
-  subject: Subject | ServerSubject;
-  outputs: SweepOutputs;
-  display: ProgressDisplay;
-}
+export type SweepFlags = SweepOptions &
+  Omit<ResultFlags, "slo"> &
+  Omit<ServerBenchmarkOptions, "url"> &
+  EngineFlags & { url?: string };
 
-async function openModel(model: string, flags: SweepFlags, display: ProgressDisplay): Promise<Subject> {
-  const [{ openEngine }, { refuseSwappedDataset }] = await Promise.all([
-    import("../measure/engine-subject.ts"),
-    import("./swapped.ts"),
-  ]);
-  if (flags.dataset !== undefined) refuseSwappedDataset("sweep", flags.dataset, model, flags);
-  const maxBatchSize = flags.maxBatchSize ?? Math.max(DEFAULT_ENGINE_CONCURRENCY, highestOf(flags.concurrency ?? [1]));
-  const engineFlags = { ...(flags as SweepFlags & SamplingFlags), maxBatchSize };
-  const subject = await openEngine(flags.dataset ?? DEFAULT_DATASET, model, engineFlags, display);
-  // A point may go round a small file, so its prompts are kept out of the prefix cache as a server's are.
-  const remote = subject.dataset.kind === "file";
-  return { ...subject, workloadOptions: (load) => ({ ...subject.workloadOptions(load), remote }) };
-}
+/** Saves and prints a sweep. The constructor checks every path. */
+class SweepOutputs implements SweepListener {
+  readonly #flags: SweepFlags;
+  readonly #axis: Axis;
+  readonly #csv: CsvFile;
+  readonly #json: OutputFile | undefined;
+  readonly #html: OutputFile | undefined;
+  readonly #saver = new Saver();
+  readonly #writer = new RecordWriter();
+  /** Of the point being measured. */
+  #records: OutputFile | undefined;
 
-async function measureAt(
-  load: number,
-  previous: Point | undefined,
-  { plan, flags, subject, outputs, display }: Sweeping,
-) {
-  const loadFlags = flagsAt(plan, flags, load);
-  if ("readMetrics" in subject) {
-    await untilIdle(subject, display);
-    if (previous?.result.requests.failed) await requireRecovery(subject, loadFlags, display);
+  constructor(flags: SweepFlags, axis: Axis) {
+    this.#flags = flags;
+    this.#axis = axis;
+    this.#csv = new CsvFile(flags.csv, SWEEP_COLUMNS, flags.append);
+    this.#json = optionalOutput("--json", flags.json);
+    this.#html = optionalOutput("--html", flags.html);
+    OutputFile.checkDistinct(this.#files, { "the dataset": flags.dataset });
+    if (flags.records !== undefined) emptyFolder("--records", flags.records);
   }
-  const backlog = plan.axis === "rate" ? new Backlog() : undefined;
-  const recorder = outputs.recorder(load);
-  const result = await measure(subject, loadFlags, {
-    display,
-    outputs: {
-      ...recorder,
-      record(record) {
-        backlog?.add(record);
-        recorder.record(record);
-      },
-    },
-  });
-  const point = result.report.interrupted ? undefined : pointOf(load, jsonOf(result), plan.objective, backlog);
-  outputs.save(result, point);
-  return { result, point };
-}
 
-function openingLine(plan: SweepPlan): string {
-  const { axis, loads } = plan;
-  if (Array.isArray(loads)) return `Sweeping ${axis} over ${listed(loads.map(String))}.`;
-  const first = loadName(axis, loads.start ?? loads.from);
-  const then = seeksEdge(plan) ? "a load fails, and then narrowing in" : "throughput levels off";
-  return `Sweeping from ${first} to at most ${loads.to}, doubling until ${then}. Ctrl-C keeps the finished points.`;
-}
-
-function progressLine({ axis }: SweepPlan, { load, meets, misses, result }: Point): string {
-  const outcome = meets ? "meets the objective" : listed(misses) || result.verdict;
-  return `At ${loadName(axis, load)}: ${throughputText(result)}; ${outcome}`;
-}
-
-function namesOf({ setup, dataset }: RunResult, { numPrompts, duration, maxTokens }: SweepFlags) {
-  const extent = [numPrompts && `${numPrompts} requests`, duration && `${duration} s`].filter(Boolean).join(" or ");
-  return {
-    subject: setup.flatMap(([label, value]) => (label === "Workload" ? [] : value)).join(", "),
-    workload: [dataset, describeAnswers(maxTokens), extent && `${extent} a point`].filter(Boolean).join(", "),
-  };
-}
-
-async function sweep(sweeping: Sweeping): Promise<number> {
-  const { plan, flags, outputs } = sweeping;
-  const points: Point[] = [];
-  let names = { subject: "", workload: "" };
-  const finish = (interrupted: boolean) => outputs.finish(concludeSweep(plan, points, { ...names, interrupted }));
-  log.info(openingLine(plan));
-  try {
-    for (let load = nextLoad(plan, points); load !== undefined; load = nextLoad(plan, points)) {
-      const { result, point } = await measureAt(load, points.at(-1), sweeping);
-      if (!point && points.length === 0)
-        log.warn("Interrupted before the first point had finished, so there is no result.");
-      if (!point) return finish(true);
-      points.push(point);
-      names = namesOf(result, flags);
-      log.info(progressLine(plan, point));
-    }
-  } catch (error) {
-    finish(true);
-    // Bad input is for when nothing ran.
-    throw points.length > 0 && error instanceof InputError ? new Error(messageOf(error)) : error;
+  beginPoint(load: number): RunListener {
+    const folder = this.#flags.records;
+    this.#records = optionalOutput("--records", folder && join(folder, `${this.#axis}-${load}.jsonl`));
+    return {
+      begin: (about) => this.#writer.open(about),
+      record: (record) => this.#saver.attempt(this.#records, (file) => this.#writer.write(file, record)),
+    };
   }
-  return finish(false);
+
+  endPoint(result: RunResult, point: Point | undefined): void {
+    this.#saver.attempt(this.#records, (file) => this.#writer.close(file, result));
+    if (point) this.#saver.attempt(this.#csv, (file) => file.addRow(sweepCsvCells(this.#axis, point, result)));
+  }
+
+  end(sweep: Sweep): void {
+    if (sweep.points.length === 0) return;
+    this.#saver.attempt(this.#json, (file) => file.replace(jsonText(sweep)));
+    this.#saver.attempt(this.#html, (file) => file.replace(sweepPage(sweep)));
+    this.#saver.announce(this.#files);
+    readerStream(this.#files).write(sweepText(sweep));
+  }
+
+  /** Under an SLO, a load that fails is part of the answer, so it does not fail the command. */
+  exitStatus({ points, objective, best, interrupted }: Sweep): number {
+    if (interrupted) return EXIT.interrupted;
+    const has = (verdict: string) => points.some(({ result }) => result.verdict === verdict);
+    const isAnswered = objective ? best !== null : !has("invalid");
+    return isAnswered && !(this.#flags.strict && has("suspect")) && !this.#saver.hasFailed ? EXIT.done : EXIT.failed;
+  }
+
+  get #files(): (OutputFile | undefined)[] {
+    return [this.#csv, this.#json, this.#html];
+  }
+}
+
+async function openBenchmark(model: string | undefined, flags: SweepFlags, monitor: Monitor): Promise<Benchmark> {
+  if (model === undefined) {
+    const { openServerBenchmark } = await import("../../bench/run/server.ts");
+    return openServerBenchmark({ ...flags, url: flags.url as string }, monitor);
+  }
+  if (flags.dataset !== undefined) refuseSwappedDataset("sweep", flags.dataset, model, flags.dummyWeights);
+  const { openEngineBenchmark } = await import("../../bench/run/engine.ts");
+  const { dataset = DEFAULT_DATASET, concurrency = [1] } = flags;
+  const maxBatchSize = flags.maxBatchSize ?? Math.max(DEFAULT_ENGINE_CONCURRENCY, highestLoad(concurrency));
+  const engineOptions = pipelineOptionsOf({ ...flags, maxBatchSize });
+  return openEngineBenchmark(model, engineOptions, { ...flags, dataset, reusesRecords: true }, monitor);
 }
 
 /** Sweeps `model` in this process, or else the server at `--url`. */
-export function runSweep(model: string | undefined, given: SweepFlags): Promise<number> {
-  const plan = sweepPlanOf(given);
-  const outputs = new SweepOutputs(given, plan.axis);
-  // Only a count that the user gave can be too many for a file.
-  const flags = { ...given, repeat: given.repeat ?? given.numPrompts === undefined };
-  return withProgress(async (display) => {
-    const subject = await (model === undefined
-      ? openServer({ ...flags, url: flags.url as string }, display)
-      : openModel(model, flags, display));
+export function runSweep(model: string | undefined, flags: SweepFlags): Promise<number> {
+  const plan = planSweep(flags);
+  const outputs = new SweepOutputs(flags, plan.axis);
+  // When the sweep picks the number of requests, a small file is reused rather than refused.
+  const repeat = flags.repeat ?? flags.numPrompts === undefined;
+  return withMonitor(async (monitor) => {
+    const benchmark = await openBenchmark(model, { ...flags, repeat }, monitor);
     try {
-      if (subject.dataset.kind === "trace" && plan.axis === "concurrency") {
-        throw new InputError("A trace has its own start times. Give --rate, to send its lengths at rates of yours.");
-      }
-      return await sweep({ plan, flags, subject, outputs, display });
+      return outputs.exitStatus(await sweepBenchmark(benchmark, plan, flags, monitor, outputs));
     } finally {
-      await subject.close();
+      await benchmark.close();
     }
   });
 }

@@ -1,18 +1,39 @@
-import type { RequestRecord } from "../../bench/record.ts";
-import { grouped } from "../../bench/words.ts";
-import type { ProgressDisplay } from "../progress-display.ts";
+import type { Progress } from "../../progress.ts";
+import type { RequestRecord } from "../record.ts";
+import { grouped } from "../words.ts";
+
+/** `detail` is shown in place of the plain count. */
+export type Status = Progress & { detail?: string };
+
+/** How a run talks to its user. The harness itself prints nothing and handles no signal. */
+export interface Monitor {
+  debug(message: string): void;
+  info(message: string): void;
+  warn(message: string): void;
+  /** For a warning that each of several runs would repeat. */
+  warnOnce(message: string): void;
+  onProgress(status: Status): void;
+  /** Shows a wait of unknown length, until the returned function is called. */
+  beginWait(label: string): () => void;
+  /** Ctrl-C exits at once until this is first called. After that it aborts the signal, so that results can be saved. */
+  catchInterrupt(): AbortSignal;
+  wasInterrupted(): boolean;
+}
+
+/** Says what the target is doing, `seconds` into the run. */
+export type DescribeActivity = (seconds: number) => Promise<string>;
 
 const POLL_MS = 500;
 
-export interface Extent {
+interface Extent {
   /** Infinity where only time ends the run. */
   requests: number;
   durationMs?: number | undefined;
 }
 
-/** The live figures of a run. `activity` says what the target is doing, so they move before any request ends. */
-export class LiveFigures {
-  readonly #display: ProgressDisplay;
+/** A run's progress line. It includes the target's activity, so that it moves before any request has ended. */
+export class LiveMetrics {
+  readonly #monitor: Monitor;
   readonly #extent: Extent;
   readonly #timer: NodeJS.Timeout;
   readonly #startedMs = performance.now();
@@ -22,12 +43,12 @@ export class LiveFigures {
   #activity = "";
   #finished = false;
 
-  constructor(display: ProgressDisplay, extent: Extent, activity: (seconds: number) => Promise<string>) {
-    this.#display = display;
+  constructor(monitor: Monitor, extent: Extent, describeActivity: DescribeActivity) {
+    this.#monitor = monitor;
     this.#extent = extent;
     this.#timer = setInterval(async () => {
       // If the target has died, its failed requests say why.
-      this.#activity = await activity((performance.now() - this.#startedMs) / 1000).catch(() => "");
+      this.#activity = await describeActivity((performance.now() - this.#startedMs) / 1000).catch(() => "");
       if (!this.#finished) this.#show();
     }, POLL_MS);
     this.#show();
@@ -57,7 +78,7 @@ export class LiveFigures {
       this.#activity,
       count > 0 && !this.#finished && `TTFT ${grouped(sumMs / count)} ms`,
     ];
-    this.#display.update({
+    this.#monitor.onProgress({
       label: "Requests",
       done: Math.min(1, Math.max(this.#ended / requests, (performance.now() - this.#startedMs) / durationMs)),
       total: 1,

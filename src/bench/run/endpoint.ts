@@ -1,8 +1,8 @@
 import { validateHeaderName, validateHeaderValue } from "node:http";
-import type { Endpoint, Generation } from "../../bench/targets/protocol.ts";
 import { InputError } from "../../errors.ts";
 import { type Fields, isObject, parsedJson } from "../../json.ts";
-import type { ServerFlags } from "../flags/server.ts";
+import type { Endpoint, Generation } from "../targets/protocol.ts";
+import type { ServerOptions } from "./options.ts";
 
 const FRAMING_HEADERS = ["connection", "content-length", "expect", "keep-alive", "transfer-encoding", "upgrade"];
 /** The report would describe another run than was made, if these were set behind its back. */
@@ -15,13 +15,13 @@ const OWN_FIELDS = new Map([
   ["max_completion_tokens", "--max-tokens"],
 ]);
 
-function urlOf(text: string): URL {
+function parseUrl(text: string): URL {
   const url = URL.parse(text.includes("://") ? text : `http://${text}`);
   if (url?.hostname && /^(https?|grpcs?):$/.test(url.protocol)) return url;
   throw new InputError("--url must be an http, https or grpc URL, such as http://localhost:8000.");
 }
 
-export function metricsUrlOf({ metricsUrl }: ServerFlags): string | undefined {
+export function parseMetricsUrl({ metricsUrl }: ServerOptions): string | undefined {
   if (metricsUrl === undefined) return undefined;
   const url = URL.parse(metricsUrl);
   if (url && /^https?:$/.test(url.protocol)) return url.href;
@@ -29,7 +29,7 @@ export function metricsUrlOf({ metricsUrl }: ServerFlags): string | undefined {
 }
 
 /** A message names the flag and never its value, which may be a secret. */
-function checkedHeader(flag: string, name: string, value: string): [string, string] {
+function checkHeader(flag: string, name: string, value: string): [string, string] {
   try {
     validateHeaderName(name);
     validateHeaderValue(name, value);
@@ -40,24 +40,24 @@ function checkedHeader(flag: string, name: string, value: string): [string, stri
   return [name, value];
 }
 
-export function endpointOf(flags: ServerFlags): Endpoint {
-  const url = urlOf(flags.url.trim());
+export function parseEndpoint(options: ServerOptions): Endpoint {
+  const url = parseUrl(options.url.trim());
   const headers: [string, string][] = [];
-  if (flags.apiKey) headers.push(checkedHeader("--api-key", "authorization", `Bearer ${flags.apiKey.trim()}`));
+  if (options.apiKey) headers.push(checkHeader("--api-key", "authorization", `Bearer ${options.apiKey.trim()}`));
   if (url.username || url.password) {
     headers.push(["authorization", `Basic ${btoa(unescape(`${url.username}:${url.password}`))}`]);
     Object.assign(url, { username: "", password: "" });
   }
-  for (const line of flags.header ?? []) {
+  for (const line of options.header ?? []) {
     const [, name = "", value = ""] = /^([^:]*):(.*)$/s.exec(line) ?? [];
-    headers.push(checkedHeader("--header", name.trim().toLowerCase(), value.trim()));
+    headers.push(checkHeader("--header", name.trim().toLowerCase(), value.trim()));
   }
-  if (flags.insecure && !url.protocol.endsWith("s:")) throw new InputError("--insecure needs an https URL. Drop it.");
-  const { model, insecure = false, keepAlive } = flags;
+  if (options.insecure && !url.protocol.endsWith("s:")) throw new InputError("--insecure needs an https URL. Drop it.");
+  const { model, insecure = false, keepAlive } = options;
   return { url: url.href, model, headers: Object.fromEntries(headers), insecure, keepAlive };
 }
 
-function extraBodyOf(text: string): Fields {
+function parseExtraBody(text: string): Fields {
   const body = parsedJson(text);
   if (!isObject(body)) {
     throw new InputError(`--extra-body must be a JSON object, such as '{"min_p": 0.1}'.`);
@@ -69,15 +69,15 @@ function extraBodyOf(text: string): Fields {
   return body;
 }
 
-export function generationOf(flags: ServerFlags): Generation {
-  const { stream, temperature, topK, topP, stop = [], stopTokenId: stopTokenIds = [] } = flags;
-  const extraBody = extraBodyOf(flags.extraBody ?? "{}");
+export function parseGeneration(options: ServerOptions): Generation {
+  const { stream, temperature, topK, topP, stop = [], stopTokenId: stopTokenIds = [] } = options;
+  const extraBody = parseExtraBody(options.extraBody ?? "{}");
   if (stream && Number(extraBody.n) > 1) {
     throw new InputError(
       "With n in --extra-body, several answers share a stream, and TPOT and ITL would be wrong. Add --no-stream.",
     );
   }
   // Some servers ignore stop tokens along with the end token.
-  const ignoreEos = flags.ignoreEos && stop.length + stopTokenIds.length === 0 && extraBody.ignore_eos !== false;
+  const ignoreEos = options.ignoreEos && stop.length + stopTokenIds.length === 0 && extraBody.ignore_eos !== false;
   return { stream, ignoreEos, temperature, topK, topP, stop, stopTokenIds, extraBody };
 }

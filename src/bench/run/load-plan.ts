@@ -1,11 +1,11 @@
 import { availableParallelism } from "node:os";
-import { type LoadPlan, plannedRequests, shareOf } from "../../bench/load/plan.ts";
-import { describeConcurrency, describeRate } from "../../bench/load-words.ts";
-import type { LoadShape } from "../../bench/record.ts";
-import { counted, grouped } from "../../bench/words.ts";
-import type { Workload, WorkloadFacts } from "../../bench/workload/types.ts";
 import { InputError } from "../../errors.ts";
-import { DEFAULT_CONCURRENCY, type LoadFlags } from "../flags/load.ts";
+import { type LoadPlan, plannedRequests, shareOf } from "../load/plan.ts";
+import { describeConcurrency, describeRate } from "../load-words.ts";
+import type { LoadShape } from "../record.ts";
+import { counted, grouped } from "../words.ts";
+import type { Workload, WorkloadFacts } from "../workload/types.ts";
+import { DEFAULT_SERVER_CONCURRENCY, type LoadOptions } from "./options.ts";
 
 /** A thread stamps about 50,000 chunks a second, which is this many streams of the fastest kind. */
 const STREAMS_A_THREAD = 250;
@@ -13,7 +13,7 @@ const MOST_THREADS = 16;
 /** For want of better knowledge: how long a run at a rate lasts, and how long a request does. */
 const TYPICAL_S = 10;
 
-function rateOf({ rate, arrival, burstiness, rampTo }: LoadFlags): LoadShape | undefined {
+function parseRate({ rate, arrival, burstiness, rampTo }: LoadOptions): LoadShape | undefined {
   if (rate === undefined) {
     const flag = (arrival && "--arrival") || (burstiness && "--burstiness") || (rampTo && "--ramp-to");
     if (flag) throw new InputError(`${flag} shapes a rate. Add --rate.`);
@@ -31,14 +31,14 @@ function rateOf({ rate, arrival, burstiness, rampTo }: LoadFlags): LoadShape | u
 }
 
 /** Refuses what can be refused before anything is opened. */
-export function checkLoadFlags(flags: LoadFlags): void {
-  rateOf(flags);
+export function checkLoadOptions(options: LoadOptions): void {
+  parseRate(options);
 }
 
 /** How many requests to send, where neither a flag nor a file says. */
-export function defaultCountOf({ concurrency, rate }: LoadFlags): number {
-  if (rate === undefined) return 2 * (concurrency ?? DEFAULT_CONCURRENCY);
-  return Math.max(2 * DEFAULT_CONCURRENCY, Math.ceil(rate * TYPICAL_S));
+export function chooseRequestCount({ concurrency, rate }: LoadOptions): number {
+  if (rate === undefined) return 2 * (concurrency ?? DEFAULT_SERVER_CONCURRENCY);
+  return Math.max(2 * DEFAULT_SERVER_CONCURRENCY, Math.ceil(rate * TYPICAL_S));
 }
 
 function checkShard({ shard, concurrency }: LoadPlan, { count }: WorkloadFacts): void {
@@ -50,14 +50,14 @@ function checkShard({ shard, concurrency }: LoadPlan, { count }: WorkloadFacts):
   );
 }
 
-export function planOf(flags: LoadFlags, workload: WorkloadFacts, defaultConcurrency: number): LoadPlan {
-  const { stagger, duration, warmup: warmUp, seed, shard, startAt: startAtMs } = flags;
+export function planLoad(options: LoadOptions, workload: WorkloadFacts, defaultConcurrency: number): LoadPlan {
+  const { stagger, duration, warmup: warmUp, seed, shard, startAt: startAtMs } = options;
   const { timed } = workload;
   if (timed && stagger !== undefined) throw new InputError("A trace has its own start times. Drop --stagger.");
-  const schedule = rateOf(flags) ?? (timed ? { kind: "trace" } : undefined);
+  const schedule = parseRate(options) ?? (timed ? { kind: "trace" } : undefined);
   const plan: LoadPlan = {
     shape: schedule ?? { kind: "concurrency", staggerMs: 1000 * (stagger ?? 0) },
-    concurrency: flags.concurrency ?? (schedule ? 0 : defaultConcurrency),
+    concurrency: options.concurrency ?? (schedule ? 0 : defaultConcurrency),
     durationMs: duration && 1000 * duration,
     warmUp,
     seed,
@@ -69,7 +69,11 @@ export function planOf(flags: LoadFlags, workload: WorkloadFacts, defaultConcurr
 }
 
 /** Half the cores are left for a server on the same machine, and for the report. */
-export function threadsFor({ workers }: LoadFlags, { concurrency, shape, shard }: LoadPlan, { count }: WorkloadFacts) {
+export function chooseThreadCount(
+  { workers }: LoadOptions,
+  { concurrency, shape, shard }: LoadPlan,
+  { count }: WorkloadFacts,
+) {
   const rate = shape.kind === "rate" ? Math.max(shape.perS, shape.rampToPerS ?? 0) : STREAMS_A_THREAD / TYPICAL_S;
   const streams = shareOf(Math.min(count, concurrency || rate * TYPICAL_S), shard);
   const cores = Math.max(1, Math.floor(availableParallelism() / 2));

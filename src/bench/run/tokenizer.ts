@@ -4,6 +4,6 @@ import { openTokenizer, type Tokenizer } from "../../engine/text/tokenizer.ts";
 import type { ProgressListener } from "../../progress.ts";
 
 /** The tokenizer alone of a folder or hub id. */
-export async function tokenizerOf(model: string, onProgress: ProgressListener): Promise<Tokenizer> {
+export async function fetchTokenizer(model: string, onProgress: ProgressListener): Promise<Tokenizer> {
   return openTokenizer(await fetchTokenizerFiles(await locate(model, onProgress)));
 }

@@ -1,0 +1,130 @@
+// A benchmark of the engine, in this process.
+import type { Engine } from "../../engine/engine.ts";
+import { prepareEngine } from "../../engine/loader.ts";
+import type { EngineInfo, EngineStats, PipelineOptions } from "../../engine/types.ts";
+import { openDataset } from "../datasets/dataset.ts";
+import { type RunHooks, sendFromThisThread } from "../load/driver.ts";
+import { clientsOf, shareOf } from "../load/plan.ts";
+import { InProcessTarget } from "../targets/in-process.ts";
+import { counted, grouped, megabytes, percent, type Row } from "../words.ts";
+import { limitsOf } from "../workload/length-filter.ts";
+import type { Monitor } from "./monitor.ts";
+import { DEFAULT_ENGINE_CONCURRENCY, type EngineBenchmarkOptions } from "./options.ts";
+import { type Benchmark, type PlannedRun, pickDatasetOptions, type TargetInfo, type TargetResult } from "./run.ts";
+
+function describeHardware({ backend, device, kernels, threads, eager, whyNotCuda, tp }: EngineInfo): string {
+  if (backend === "cuda")
+    return [backend, tp > 1 && `${tp} cards`, device, kernels, eager && "eager"].filter(Boolean).join(", ");
+  return `${backend}, ${kernels}, ${counted(threads, "thread")}${tp > 1 ? ` in ${tp} ranks` : ""}${whyNotCuda ? `; ${whyNotCuda.summary}` : ""}`;
+}
+
+function describeModel(info: EngineInfo, dummyWeights: boolean): string {
+  const cache = info.cacheFormat.startsWith("int") ? `, ${info.cacheFormat} cache` : "";
+  return `${info.model} (${dummyWeights ? "dummy " : ""}${info.weightFormat}${cache}; ${describeHardware(info)})`;
+}
+
+/** The engine's counters over the timed run, with the metrics that follow from them. */
+function summarizeStats(info: EngineInfo, stats: EngineStats | undefined, durationS: number) {
+  if (!stats) {
+    const rows: Row[] = [["Engine", "stopped during the run, so its counters are lost"]];
+    return { rows, context: { engine: { info, stats: null } } };
+  }
+  const busyMs = info.backend === "cpu" ? stats.executorMs : stats.deviceMs;
+  // After Ctrl-C, the last step can outlast the last request.
+  const executorBusyShare = durationS > 0 ? Math.min(1, busyMs / 1000 / durationS) : null;
+  const peakCacheBytes = stats.peakUsedBlocks * info.blockBytes;
+  const busy = executorBusyShare === null ? "-" : percent(executorBusyShare);
+  const blocks = `${grouped(stats.peakUsedBlocks)} of ${counted(info.blockCount, "block")}`;
+  const rows: Row[] = [
+    ["Executor busy", `${busy} of the run, in ${counted(stats.steps, "step")}`],
+    ["Preemptions", grouped(stats.preemptions)],
+    [
+      "Peak cache use",
+      `${blocks} (${megabytes(peakCacheBytes)}); requests held at most ${grouped(stats.peakHeldBlocks)}`,
+    ],
+  ];
+  return { rows, context: { engine: { info, stats: { ...stats, executorBusyShare, peakCacheBytes } } } };
+}
+
+async function sendToEngine(
+  engine: Engine,
+  { workload, plan }: PlannedRun,
+  { temperature, topK, topP, streamOutput: stream = false }: EngineBenchmarkOptions,
+  hooks: RunHooks,
+): Promise<TargetResult> {
+  const target = new InProcessTarget(engine, { temperature, topK, topP, seed: plan.seed, stream });
+  await target.warmUp(workload);
+  const identity = await sendFromThisThread(workload, target, plan, {
+    ...hooks,
+    async onWarmedUp(failures) {
+      if (plan.warmUp > 0) await engine.reset();
+      await hooks.onWarmedUp?.(failures);
+    },
+  });
+  // An engine that has halted has no counters. Its failed requests say why it halted.
+  const stats = await engine.stats().catch(() => undefined);
+  return {
+    identity,
+    circumstances: { counters: stats },
+    summarize: ({ durationS }) => summarizeStats(engine.info, stats, durationS),
+  };
+}
+
+/** Makes every quick check of the dataset and the model. Each run then loads the weights into a fresh engine. */
+export async function openEngineBenchmark(
+  model: string,
+  engineOptions: PipelineOptions,
+  options: EngineBenchmarkOptions,
+  monitor: Monitor,
+): Promise<Benchmark> {
+  const { onProgress } = monitor;
+  const dataset = await openDataset(options.dataset, onProgress, options);
+  const prepared = await prepareEngine(model, { ...engineOptions, onProgress });
+  const { vocabSize, sessionLen } = prepared;
+  const tokenizer = await prepared.tokenizer;
+  const remote = options.reusesRecords && dataset.kind === "file";
+
+  function describeEngine(engine: Engine, { workload, plan }: PlannedRun): TargetInfo {
+    const { info } = engine;
+    const { dummyWeights = false } = engineOptions;
+    const queues = info.maxBatchSize < shareOf(clientsOf(plan, workload), plan.shard);
+    const limits = dataset.kind === "file" && limitsOf(dataset, { ...options, sessionLen: info.sessionLen });
+    return {
+      model: info.model,
+      heading: [["Model", describeModel(info, dummyWeights)]],
+      loadNote: queues ? `, of which ${grouped(info.maxBatchSize)} run at once` : "",
+      settings: {
+        command: "throughput",
+        dummyWeights,
+        tokenizer: engineOptions.tokenizer ?? null,
+        ...(limits && { ...limits, shuffle: options.shuffle }),
+        temperature: options.temperature,
+        topK: options.topK,
+        topP: options.topP,
+        streamOutput: options.streamOutput ?? false,
+        numTokensPerIter: engineOptions.numTokensPerIter ?? null,
+        maxPrefillIters: engineOptions.maxPrefillIters ?? null,
+      },
+      async describeActivity(seconds) {
+        const { running, outputTokens } = await engine.stats();
+        return `${grouped(running)} running, ${grouped(outputTokens)} tokens at ${grouped(outputTokens / seconds)}/s`;
+      },
+    };
+  }
+
+  return {
+    dataset,
+    defaultConcurrency: DEFAULT_ENGINE_CONCURRENCY,
+    workloadOptions: () => ({ ...pickDatasetOptions(options), tokenizer, vocabSize, sessionLen, remote }),
+    async send(run, begin) {
+      const engine = await prepared.start();
+      monitor.debug(`Engine: ${JSON.stringify(engine.info)}`);
+      try {
+        return await sendToEngine(engine, run, options, begin(describeEngine(engine, run)));
+      } finally {
+        await engine.close();
+      }
+    },
+    close: () => prepared.close(),
+  };
+}

@@ -1,0 +1,83 @@
+// What a user can ask of a run. Each key is a flag's long name in camel case, and times are in seconds.
+// Every command's help loads this file, so it imports only types.
+import type { Shard } from "../record.ts";
+import type { Slo } from "../report/objectives.ts";
+import type { LengthLimits } from "../workload/types.ts";
+
+export const ARRIVALS = ["poisson", "constant", "gamma"] as const;
+export const DEFAULT_SERVER_CONCURRENCY = 16;
+export const DEFAULT_ENGINE_CONCURRENCY = 256;
+
+export interface LoadOptions {
+  concurrency?: number;
+  numPrompts?: number;
+  duration?: number;
+  rate?: number;
+  arrival?: (typeof ARRIVALS)[number];
+  burstiness?: number;
+  rampTo?: number;
+  stagger?: number;
+  warmup: number;
+  workers?: number;
+  maxTokens?: number;
+  seed: number;
+  shard?: Shard;
+  /** In milliseconds since 1970. */
+  startAt?: number;
+}
+
+/** How a run's records are judged. */
+export interface JudgeOptions {
+  maxErrorRate: number;
+  slo?: Slo;
+  slowAfter?: number;
+}
+
+/** Everything that may change from one run of a benchmark to the next. */
+export type RunOptions = LoadOptions & JudgeOptions;
+
+export interface DatasetOptions extends Partial<LengthLimits> {
+  column?: string;
+  shuffle: boolean;
+  repeat?: boolean;
+  cacheBust: boolean;
+  turns?: number;
+  speed?: number;
+}
+
+/** A parameter that is absent is left to the server. */
+export interface SamplingOptions {
+  temperature?: number;
+  topK?: number;
+  topP?: number;
+}
+
+export interface ServerOptions extends SamplingOptions {
+  url: string;
+  protocol?: string;
+  model?: string;
+  tokenizer?: string;
+  apiKey?: string;
+  header?: string[];
+  insecure?: boolean;
+  keepAlive: boolean;
+  timeout: number;
+  metricsUrl?: string;
+  stream: boolean;
+  ignoreEos: boolean;
+  stop?: string[];
+  stopTokenId?: number[];
+  extraBody?: string;
+}
+
+export interface ServerBenchmarkOptions extends ServerOptions, DatasetOptions, Pick<LoadOptions, "maxTokens"> {
+  dataset?: string;
+  prompt?: string;
+}
+
+export interface EngineBenchmarkOptions extends DatasetOptions, SamplingOptions {
+  dataset: string;
+  streamOutput?: boolean;
+  /** The runs may use a file's records more than once, so each use gets a new prefix, as it does on a server. */
+  reusesRecords?: boolean;
+}

@@ -1,0 +1,64 @@
+// Computes results again from saved records, and merges the shards of each run.
+import type { RequestRecord } from "../record.ts";
+import { checkUnstreamedSlo } from "../report/objectives.ts";
+import type { ReportOptions } from "../report/report.ts";
+import type { RunAbout, RunResult } from "../saved/notes.ts";
+import { runsOf, surveyParts } from "../saved/parts.ts";
+import { RecordFile } from "../saved/record-file.ts";
+import { SavedRun } from "../saved/saved-run.ts";
+import type { Monitor } from "./monitor.ts";
+import type { JudgeOptions } from "./options.ts";
+
+export interface SavedRunListener {
+  beginSaved(runs: RunAbout[]): void;
+  /** Records come in any order. `run` is an index into the runs of `beginSaved`. */
+  record(record: RequestRecord, run: number): void;
+}
+
+function toOverrides({ slo, slowAfter, maxErrorRate }: Partial<JudgeOptions>): Partial<ReportOptions> {
+  return {
+    ...(slo && { slo }),
+    ...(slowAfter !== undefined && { slowAfterMs: 1000 * slowAfter }),
+    ...(maxErrorRate !== undefined && { maxErrorRate }),
+  };
+}
+
+/** Several runs are pooled as repeats of one run, so warn when they are not. */
+function warnOfPooling(runs: SavedRun[], monitor: Monitor): void {
+  const loads = new Set(runs.map(({ identity: run }) => JSON.stringify([run.workload, run.concurrency, run.load])));
+  if (loads.size > 1) monitor.warn("The runs differ in workload or load, so their pooled metrics mix unlike things.");
+  const endMs = ({ identity, parts }: SavedRun) => identity.originMs + Math.max(...parts.map((part) => part.lengthMs));
+  if (runs.some((run, at) => at > 0 && run.identity.originMs < endMs(runs[at - 1] as SavedRun)))
+    monitor.warn(
+      "Some runs were made at the same time, but their rates are not added: only shards (--shard) are merged.",
+    );
+}
+
+/** Gives a result for each run in the files, the earliest first. `options` override those that the runs had. */
+export async function reportSavedRuns(
+  paths: string[],
+  options: Partial<JudgeOptions>,
+  monitor: Monitor,
+  listener: SavedRunListener,
+): Promise<RunResult[]> {
+  const files = paths.map((path) => new RecordFile(path));
+  const endCheck = monitor.beginWait("Checking the records");
+  const parts = await surveyParts(files, monitor.warn);
+  endCheck();
+  const runs = runsOf(parts).map((each) => new SavedRun(each, toOverrides(options)));
+  if (runs.some(({ identity }) => identity.streamed === false)) checkUnstreamedSlo(options.slo);
+  warnOfPooling(runs, monitor);
+  for (const { message } of runs.flatMap(({ about }) => about.options.caveats ?? [])) monitor.warn(message);
+
+  const runIndices = new Map(runs.flatMap((run, at) => run.parts.map((part) => [part.run.id, at])));
+  listener.beginSaved(runs.map(({ about }) => about));
+  const endTally = monitor.beginWait("Computing the metrics");
+  for (const file of files) {
+    for await (const saved of file.records()) {
+      const at = runIndices.get(saved.run.id) as number;
+      listener.record((runs[at] as SavedRun).add(saved), at);
+    }
+  }
+  endTally();
+  return runs.map((run) => run.result());
+}

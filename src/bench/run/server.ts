@@ -1,0 +1,166 @@
+// A benchmark of a server, over HTTP or gRPC.
+import { InputError } from "../../errors.ts";
+import { type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../datasets/dataset.ts";
+import type { RunHooks } from "../load/driver.ts";
+import type { Activity } from "../load/messages.ts";
+import { clientsOf, shareOf } from "../load/plan.ts";
+import { runOnServer } from "../load/threads.ts";
+import { watchMachine } from "../machine-use.ts";
+import { checkOpenFiles } from "../open-files.ts";
+import { checkUnstreamedSlo } from "../report/objectives.ts";
+import { MetricsSampler } from "../server-metrics.ts";
+import { findAndCheck } from "../targets/check.ts";
+import { probeOf } from "../targets/http/probe.ts";
+import { serverClockAhead } from "../targets/http/server-clock.ts";
+import type { Server } from "../targets/protocol.ts";
+import type { Remote } from "../targets/remote.ts";
+import { publicBody, publicUrl } from "../targets/secrets.ts";
+import { grouped } from "../words.ts";
+import type { BenchTokenizer, WorkloadOptions } from "../workload/types.ts";
+import { buildWorkload } from "../workload/workload.ts";
+import { parseEndpoint, parseGeneration, parseMetricsUrl } from "./endpoint.ts";
+import { chooseRequestCount, chooseThreadCount } from "./load-plan.ts";
+import type { Monitor } from "./monitor.ts";
+import { DEFAULT_SERVER_CONCURRENCY, type ServerBenchmarkOptions } from "./options.ts";
+import { type Benchmark, type PlannedRun, pickDatasetOptions, type TargetInfo, type TargetResult } from "./run.ts";
+
+interface OpenServer {
+  options: ServerBenchmarkOptions;
+  remote: Remote;
+  tokenizer: BenchTokenizer | undefined;
+  monitor: Monitor;
+}
+
+/** A server that is too busy to give its metrics in this time just has one sample fewer. */
+const METRICS_TIMEOUT_MS = 2000;
+const LOOPBACK = /^(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])$/;
+
+async function readMetrics({ options, remote: { server, endpoint } }: OpenServer): Promise<string | undefined> {
+  const url = parseMetricsUrl(options) ?? server.metricsUrl;
+  if (url === undefined) return undefined;
+  // The headers may hold the API key, so only the server's own host gets them.
+  const headers = new URL(url).hostname === new URL(endpoint.url).hostname ? endpoint.headers : {};
+  const { status, text } = await probeOf({ ...endpoint, headers }, METRICS_TIMEOUT_MS)(url);
+  return status === 200 ? text : undefined;
+}
+
+function describeServer({ options, remote }: OpenServer, workers: number): Omit<TargetInfo, "describeActivity"> {
+  const { server, endpoint, generation } = remote;
+  const { software, protocol, model } = server;
+  const url = publicUrl(server.url);
+  return {
+    model,
+    server: { protocol, software },
+    heading: [
+      ["Server", `${url} (${[software, protocol].filter(Boolean).join(", ")})`],
+      ["Model", model || "not named"],
+    ],
+    settings: {
+      command: "stress",
+      url,
+      protocol,
+      software: software ?? null,
+      tokenizer: options.tokenizer ?? null,
+      cacheBust: options.cacheBust,
+      workers,
+      ...generation,
+      extraBody: publicBody(generation.extraBody),
+      // Any header's value may be a secret.
+      headerNames: Object.keys(endpoint.headers),
+      keepAlive: endpoint.keepAlive,
+      timeoutS: options.timeout,
+    },
+  };
+}
+
+async function sendToServer(
+  opened: OpenServer,
+  { options, workload, plan }: PlannedRun,
+  begin: (target: TargetInfo) => RunHooks,
+): Promise<TargetResult> {
+  const { remote, tokenizer, monitor } = opened;
+  if (!remote.generation.stream) checkUnstreamedSlo(options.slo);
+  const threads = chooseThreadCount(options, plan, workload);
+  const mostConnections = checkOpenFiles(shareOf(clientsOf(plan, workload), plan.shard), threads);
+  const serverClockAheadMs = plan.shard && (await serverClockAhead(remote));
+  let activity: Activity = { inFlight: 0, chunks: 0 };
+  let sampler: MetricsSampler | undefined;
+  let readMachineUse: ReturnType<typeof watchMachine> | undefined;
+
+  const hooks = begin({
+    ...describeServer(opened, threads),
+    async describeActivity(seconds) {
+      const queued = sampler?.latest.waiting ? ` (${grouped(sampler.latest.waiting)} queued)` : "";
+      return `${grouped(activity.inFlight)} open${queued}, ${grouped(activity.chunks / seconds)} chunks/s`;
+    },
+  });
+  const identity = await runOnServer({
+    ...hooks,
+    workload,
+    plan,
+    remote,
+    threads,
+    mostConnections,
+    tokenizer,
+    serverClockAheadMs,
+    async onWarmedUp(failures) {
+      await hooks.onWarmedUp?.(failures);
+      sampler = await MetricsSampler.start(() => readMetrics(opened));
+      if (!sampler && opened.options.metricsUrl) monitor.warn("--metrics-url gave no metrics that llmbench knows.");
+    },
+    onStart() {
+      if (LOOPBACK.test(new URL(remote.server.url).hostname)) readMachineUse = watchMachine();
+    },
+    onActivity(latest) {
+      activity = latest;
+    },
+  });
+  return { identity, circumstances: { sharedMachine: readMachineUse?.(), serverMetrics: await sampler?.stop() } };
+}
+
+async function openPrompts(options: ServerBenchmarkOptions, { onProgress }: Monitor): Promise<Dataset> {
+  if (options.prompt === undefined) return openDataset(options.dataset ?? DEFAULT_DATASET, onProgress, options);
+  if (options.column !== undefined) throw new InputError("--column needs a file. Drop it, or --prompt.");
+  return onePrompt(options.prompt);
+}
+
+/** Finds the server's protocol and model, and checks that it answers one request. */
+export async function openServerBenchmark(options: ServerBenchmarkOptions, monitor: Monitor): Promise<Benchmark> {
+  const search = { endpoint: parseEndpoint(options), generation: parseGeneration(options), protocol: options.protocol };
+  parseMetricsUrl(options);
+  const dataset = await openPrompts(options, monitor);
+  const tokenizer =
+    options.tokenizer === undefined
+      ? undefined
+      : await (await import("./tokenizer.ts")).fetchTokenizer(options.tokenizer, monitor.onProgress);
+  const close = async () => tokenizer?.close();
+  const optionsFor = (server: Server): WorkloadOptions => ({
+    ...pickDatasetOptions(options),
+    form: server.takesMessages ? "messages" : "text",
+    remote: true,
+    tokenizer,
+    sessionLen: server.contextTokens,
+  });
+  try {
+    const endWait = monitor.beginWait("Checking the server");
+    const prefersText = options.dataset !== undefined && dataset.kind !== "file";
+    const { remote, notices } = await findAndCheck({ ...search, prefersText }, 1000 * options.timeout, (server) =>
+      // The check must not warm the server's prefix cache for the run, even under --no-cache-bust.
+      buildWorkload(dataset, { ...optionsFor(server), count: 1, maxTokens: options.maxTokens, cacheBust: true }),
+    );
+    endWait();
+    for (const notice of notices) monitor.warn(notice);
+    const opened = { options, remote, tokenizer, monitor };
+    return {
+      dataset,
+      defaultConcurrency: DEFAULT_SERVER_CONCURRENCY,
+      workloadOptions: (load) => ({ ...optionsFor(remote.server), defaultCount: chooseRequestCount(load) }),
+      send: (run, begin) => sendToServer(opened, run, begin),
+      readMetrics: () => readMetrics(opened),
+      close,
+    };
+  } catch (error) {
+    await close();
+    throw error;
+  }
+}

@@ -1,0 +1,144 @@
+// A sweep: one run at each of several loads, with the next load chosen from the points so far.
+import { setTimeout as sleep } from "node:timers/promises";
+import { InputError, messageOf } from "../../errors.ts";
+import { describeAnswers } from "../load-words.ts";
+import { throughputText } from "../report/text.ts";
+import { type RunResult, toJsonResult } from "../saved/notes.ts";
+import { type MetricsReader, MetricsSampler } from "../server-metrics.ts";
+import { Backlog } from "../sweep/backlog.ts";
+import { concludeSweep, loadName } from "../sweep/conclude.ts";
+import { pointOf } from "../sweep/point.ts";
+import { nextLoad, type SweepPlan, seeksEdge } from "../sweep/search.ts";
+import type { Point, Sweep } from "../sweep/types.ts";
+import { counted, listed } from "../words.ts";
+import type { Monitor } from "./monitor.ts";
+import type { RunOptions } from "./options.ts";
+import { type Benchmark, type RunListener, runBenchmark } from "./run.ts";
+import { optionsAtLoad, type SweepOptions } from "./sweep-plan.ts";
+
+/** Receives a sweep's results as they come, so that they can be saved at once. */
+export interface SweepListener {
+  beginPoint(load: number): RunListener;
+  /** An interrupted run has a result, but makes no point. */
+  endPoint(result: RunResult, point: Point | undefined): void;
+  /** Called once at the end, also when an error ends the sweep early. */
+  end(sweep: Sweep): void;
+}
+
+const DRAIN_POLL_MS = 100;
+/** If the server's count of requests has not fallen for this long, they belong to other clients. */
+const DRAIN_TIMEOUT_MS = 15_000;
+const RECOVERY_ATTEMPTS = 3;
+
+/**
+ * Waits until the server's metrics, if it has any, count no request. The server may still be working on requests that
+ * the last point gave up on, and the next point must not pay for them.
+ */
+export async function waitUntilDrained(readMetrics: MetricsReader, monitor: Monitor): Promise<void> {
+  const sampler = await MetricsSampler.start(readMetrics, DRAIN_POLL_MS);
+  if (!sampler) return;
+  const endWait = monitor.beginWait("Waiting for the server to drain");
+  const open = () => (sampler.latest.running ?? 0) + (sampler.latest.waiting ?? 0);
+  let fewest = { count: Number.POSITIVE_INFINITY, sinceMs: performance.now() };
+  while (open() > 0 && !monitor.wasInterrupted() && performance.now() - fewest.sinceMs < DRAIN_TIMEOUT_MS) {
+    if (open() < fewest.count) fewest = { count: open(), sinceMs: performance.now() };
+    await sleep(DRAIN_POLL_MS);
+  }
+  await sampler.stop();
+  endWait();
+  if (open() > 0 && !monitor.wasInterrupted())
+    monitor.warn(`The server is still busy with ${counted(open(), "request")}, which the next point shares it with.`);
+}
+
+/** Sends one request after a point with failures. If the server has died, every later load would seem too high. */
+async function checkRecovered(benchmark: Benchmark, { maxTokens, seed }: RunOptions, monitor: Monitor): Promise<void> {
+  const oneRequest = { concurrency: 1, numPrompts: 1, warmup: 0, maxErrorRate: 0, maxTokens, seed };
+  for (let attempt = 1; ; attempt++) {
+    const { report } = await runBenchmark(benchmark, oneRequest, monitor);
+    if (report.interrupted || report.requests.completed > 0) return;
+    if (attempt === RECOVERY_ATTEMPTS) {
+      throw new Error(
+        `The server no longer answers even a lone request, so the sweep ends. ${report.findings[0]?.message ?? ""}`,
+      );
+    }
+    await sleep(attempt * 1000);
+  }
+}
+
+function describePlan(plan: SweepPlan): string {
+  const { axis, loads } = plan;
+  if (Array.isArray(loads)) return `Sweeping ${axis} over ${listed(loads.map(String))}.`;
+  const first = loadName(axis, loads.start ?? loads.from);
+  const then = seeksEdge(plan) ? "a load fails, and then narrowing in" : "throughput levels off";
+  return `Sweeping from ${first} to at most ${loads.to}, doubling until ${then}. Ctrl-C keeps the finished points.`;
+}
+
+function describePoint({ axis }: SweepPlan, { load, meets, misses, result }: Point): string {
+  const outcome = meets ? "meets the SLO" : listed(misses) || result.verdict;
+  return `At ${loadName(axis, load)}: ${throughputText(result)}; ${outcome}`;
+}
+
+function describeSetup({ setup, dataset }: RunResult, { numPrompts, duration, maxTokens }: SweepOptions) {
+  const extent = [numPrompts && `${numPrompts} requests`, duration && `${duration} s`].filter(Boolean).join(" or ");
+  return {
+    subject: setup.flatMap(([label, value]) => (label === "Workload" ? [] : value)).join(", "),
+    workload: [dataset, describeAnswers(maxTokens), extent && `${extent} a point`].filter(Boolean).join(", "),
+  };
+}
+
+export async function sweepBenchmark(
+  benchmark: Benchmark,
+  plan: SweepPlan,
+  options: SweepOptions,
+  monitor: Monitor,
+  listener: SweepListener,
+): Promise<Sweep> {
+  if (benchmark.dataset.kind === "trace" && plan.axis === "concurrency")
+    throw new InputError("A trace has its own start times. Give --rate, to send its lengths at rates of yours.");
+  const points: Point[] = [];
+  let setup = { subject: "", workload: "" };
+
+  async function measurePoint(load: number): Promise<Point | undefined> {
+    const runOptions = optionsAtLoad(plan, options, load);
+    if (benchmark.readMetrics) {
+      await waitUntilDrained(benchmark.readMetrics, monitor);
+      if (points.at(-1)?.result.requests.failed) await checkRecovered(benchmark, runOptions, monitor);
+    }
+    const backlog = plan.axis === "rate" ? new Backlog() : undefined;
+    const runListener = listener.beginPoint(load);
+    const result = await runBenchmark(benchmark, runOptions, monitor, {
+      begin: (about) => runListener.begin(about),
+      record(record) {
+        backlog?.add(record);
+        runListener.record(record);
+      },
+    });
+    const point = result.report.interrupted ? undefined : pointOf(load, toJsonResult(result), plan.objective, backlog);
+    listener.endPoint(result, point);
+    if (point) setup = describeSetup(result, options);
+    return point;
+  }
+
+  function end(interrupted: boolean): Sweep {
+    const sweep = concludeSweep(plan, points, { ...setup, interrupted });
+    listener.end(sweep);
+    return sweep;
+  }
+
+  monitor.info(describePlan(plan));
+  try {
+    for (let load = nextLoad(plan, points); load !== undefined; load = nextLoad(plan, points)) {
+      const point = await measurePoint(load);
+      if (!point && points.length === 0)
+        monitor.warn("Interrupted before the first point had finished, so there is no result.");
+      if (!point) return end(true);
+      points.push(point);
+      monitor.info(describePoint(plan, point));
+    }
+  } catch (error) {
+    end(true);
+    // An InputError says that nothing ran, which is no longer true after the first point.
+    throw points.length > 0 && error instanceof InputError ? new Error(messageOf(error)) : error;
+  }
+  return end(false);
+}
