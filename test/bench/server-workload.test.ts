@@ -1,9 +1,9 @@
 import { mean, standardDeviation } from "simple-statistics";
 import { describe, expect, onTestFinished, test } from "vitest";
 import { onePrompt, openDataset } from "../../src/bench/datasets/dataset.ts";
+import { fetchTokenizer } from "../../src/bench/run/tokenizer.ts";
 import { workloadFrom } from "../../src/bench/workload/plan.ts";
 import { buildWorkload } from "../../src/bench/workload/workload.ts";
-import { tokenizerOf } from "../../src/cli/measure/tokenizer.ts";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFile } from "./support.ts";
 
@@ -13,7 +13,7 @@ async function workloadOf(source, options = {}) {
 }
 
 async function fixtureTokenizer(name) {
-  const tokenizer = await tokenizerOf(packagePath("test/fixtures/tokenizers", name), () => {});
+  const tokenizer = await fetchTokenizer(packagePath("test/fixtures/tokenizers", name), () => {});
   onTestFinished(() => tokenizer.close());
   return tokenizer;
 }

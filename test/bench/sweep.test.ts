@@ -14,7 +14,7 @@ function simulate(
   load,
   { slots, count = axis === "rate" ? 400 : 4 * load, burstiness = null, failsAbove = Infinity, fields = {} },
 ) {
-  const run = { id: "run", originMs: 0, workload: "", planned: count, concurrency: axis === "rate" ? 0 : load };
+  const run = { ...record().run, planned: count, concurrency: axis === "rate" ? 0 : load };
   const dueAt = arrivalTimes({ kind: "rate", perS: load, burstiness }, 0, count);
   const records = [];
   for (let index = 0; index < count; index++) {

@@ -5,12 +5,12 @@ import { InputError } from "../../errors.ts";
 import { checkPort, hostWarnings, isLoopback } from "../../server/host-checks.ts";
 import { jsonLines } from "../../server/log.ts";
 import { startServer } from "../../server/server.ts";
+import { VERSION } from "../../version.ts";
 import { EXIT } from "../exit.ts";
 import { type EngineFlags, toPipelineOptions } from "../flags/engine.ts";
 import { interruptible, nextInterrupt } from "../interrupt.ts";
 import { log, logs } from "../log.ts";
 import { withProgress } from "../progress-display.ts";
-import { VERSION } from "../version.ts";
 
 export interface ServeFlags extends EngineFlags {
   host: string;
