@@ -16,20 +16,20 @@ export type Phase = "prefill" | "decode";
 /** Prompt tokens a second for `prefill`, and output tokens a second for `decode`. */
 export type Speeds = Record<Phase, number>;
 
-/** A fixed piece of work, and the name of each figure that is taken from it. */
+/** A fixed piece of work, and the name of each metric that is taken from it. */
 export interface Case {
   batch: number;
   input: number;
   output: number;
-  figures: Partial<Record<Phase, string>>;
+  metrics: Partial<Record<Phase, string>>;
 }
 
-export const PREFILL: Case = { batch: 1, input: 512, output: 1, figures: { prefill: "Prefill, 512 tokens" } };
-export const SINGLE: Case = { batch: 1, input: 1, output: 64, figures: { decode: "Decode, batch 1" } };
-export const BATCH: Case = { batch: 32, input: 128, output: 128, figures: { decode: "Decode, batch 32" } };
+export const PREFILL: Case = { batch: 1, input: 512, output: 1, metrics: { prefill: "Prefill, 512 tokens" } };
+export const SINGLE: Case = { batch: 1, input: 1, output: 64, metrics: { decode: "Decode, batch 1" } };
+export const BATCH: Case = { batch: 32, input: 128, output: 128, metrics: { decode: "Decode, batch 32" } };
 export const CASES = [PREFILL, SINGLE, BATCH];
 
-export const phasesOf = (work: Case) => Object.keys(work.figures) as Phase[];
+export const listPhases = (work: Case) => Object.keys(work.metrics) as Phase[];
 
 const random = seededRandom(0);
 
@@ -38,10 +38,10 @@ export function randomRequest(input: number, outputTokens: number): IdsRequest {
   return { promptIds: Array.from({ length: input }, () => 100 + Math.floor(random() * 10_000)), outputTokens };
 }
 
-export const requestsOf = ({ batch, input, output }: Case) =>
+export const makeRequests = ({ batch, input, output }: Case) =>
   Array.from({ length: batch }, () => randomRequest(input, output));
 
-export function speedsOf({ batch, input }: Case, timings: Timing[]): Speeds {
+export function computeSpeeds({ batch, input }: Case, timings: Timing[]): Speeds {
   const sent = Math.min(...timings.map(({ sentMs }) => sentMs));
   // Decoding alone: from when every prompt is in until the first request ends.
   const from = Math.max(...timings.map(({ tokenTimesMs }) => tokenTimesMs[0] as number));
@@ -50,7 +50,7 @@ export function speedsOf({ batch, input }: Case, timings: Timing[]): Speeds {
   return { prefill: (1000 * batch * input) / (from - sent), decode: (1000 * tokens.length) / (until - from) };
 }
 
-export function secondsOf(timings: Timing[]): number {
+export function totalSeconds(timings: Timing[]): number {
   const ended = Math.max(...timings.map(({ tokenTimesMs }) => tokenTimesMs.at(-1) as number));
   return (ended - Math.min(...timings.map(({ sentMs }) => sentMs))) / 1000;
 }

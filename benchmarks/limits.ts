@@ -5,7 +5,7 @@ import type { DecoderSpec, FloatFormat } from "../src/engine/models/types.ts";
 import { blockBytes, weightBytes, weightRows } from "../src/engine/native/footprint.ts";
 import { packagePath } from "../src/paths.ts";
 import type { Case, Phase } from "./cases.ts";
-import type { Subject } from "./engines/engine.ts";
+import type { ModelUnderTest } from "./engines/engine.ts";
 import { run } from "./run.ts";
 
 export interface Machine {
@@ -54,7 +54,7 @@ function limitOf(work: Case, phase: Phase, spec: DecoderSpec, format: FloatForma
   );
 }
 
-export async function limitsOf({ folder, threads }: Subject) {
+export async function limitsOf({ folder, threads }: ModelUnderTest) {
   const model = await openModel(folder);
   const { format } = await model.fetchWeights();
   const meter = machineMeter(threads);

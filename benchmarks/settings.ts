@@ -3,9 +3,9 @@ import { existsSync, readFileSync, writeFileSync } from "node:fs";
 import { cpus } from "node:os";
 import { sum } from "simple-statistics";
 import { BATCH, note, PREFILL } from "./cases.ts";
+import { EnginePool } from "./engine-pool.ts";
 import { describeSetting, type Engine, type Setting } from "./engines/engine.ts";
 import { outputPath } from "./output.ts";
-import { Stable } from "./stable.ts";
 
 /** Tokens of prompts, of answers alone, and of answers in a batch. */
 export type Mix = Partial<Record<"prefill" | "single" | "batch", number>>;
@@ -15,11 +15,11 @@ const ALONE = { ...PREFILL, output: 16 };
 const TOGETHER = { ...BATCH, input: 16, output: 16 };
 
 /** Tokens a second. */
-async function trialOf(engine: Engine, setting: Setting): Promise<Trial> {
-  const stable = new Stable([ALONE, TOGETHER]);
-  const { prefill, decode: single } = await stable.measure(engine, setting, ALONE);
-  const trial = { prefill, single, batch: (await stable.measure(engine, setting, TOGETHER)).decode };
-  await stable.stop();
+async function runTrial(engine: Engine, setting: Setting): Promise<Trial> {
+  const pool = new EnginePool([ALONE, TOGETHER]);
+  const { prefill, decode: single } = await pool.measure(engine, setting, ALONE);
+  const trial = { prefill, single, batch: (await pool.measure(engine, setting, TOGETHER)).decode };
+  await pool.stop();
   note(`${engine.name} with ${describeSetting(setting)}: ${JSON.stringify(trial)}`);
   return trial;
 }
@@ -32,7 +32,7 @@ export async function bestSetting(engine: Engine, mix: Mix): Promise<Setting> {
   const seconds: number[] = [];
   for (const setting of engine.settings) {
     const key = JSON.stringify([cpus()[0]?.model, engine.model, engine.name, setting]);
-    const trial = saved[key] ?? (await trialOf(engine, setting));
+    const trial = saved[key] ?? (await runTrial(engine, setting));
     saved[key] = trial;
     writeFileSync(file, JSON.stringify(saved, null, 2));
     seconds.push(sum(Object.entries(mix).map(([kind, tokens]) => tokens / trial[kind as keyof Mix])));

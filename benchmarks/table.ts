@@ -3,7 +3,7 @@ import { grouped } from "../src/bench/words.ts";
 
 export interface Round {
   /** One for each engine, ours first. */
-  figures: number[];
+  metrics: number[];
   limit?: number;
   floatLimit?: number;
 }
@@ -19,12 +19,12 @@ export interface Table {
   title: string;
   columns: string[];
   rows: Row[];
-  /** How our figure compares with the others. Left out where they are not peers'. */
+  /** How our metric compares with the others. Left out where they are not peers'. */
   better?: "higher" | "lower";
   notes?: string[];
 }
 
-export const figure = (value: number) => grouped(value, value < 10 ? 2 : value < 100 ? 1 : 0);
+export const formatNumber = (value: number) => grouped(value, value < 10 ? 2 : value < 100 ? 1 : 0);
 
 const markdown = (rows: string[][]) =>
   rows
@@ -32,19 +32,19 @@ const markdown = (rows: string[][]) =>
     .map((cells) => `| ${cells.join(" | ")} |`)
     .join("\n");
 
-/** Every cell is its own median over the rounds, so a ratio is of figures measured side by side. */
+/** Every cell is its own median over the rounds, so a ratio is of metrics measured side by side. */
 export function tableText({ title, columns, rows, better, notes = [] }: Table): string {
   const cells: [string, (round: Round) => number, (value: number) => string][] = columns.map((name, index) => [
     name,
-    ({ figures }) => figures[index] as number,
-    figure,
+    ({ metrics }) => metrics[index] as number,
+    formatNumber,
   ]);
-  const ours = ({ figures }: Round) => figures[0] as number;
+  const ours = ({ metrics }: Round) => metrics[0] as number;
   const share = (value: number) => `${grouped(100 * value)}%`;
   if (better && columns.length > 1) {
-    const lead = ({ figures: [own = 0, ...peers] }: Round) =>
+    const lead = ({ metrics: [own = 0, ...peers] }: Round) =>
       better === "higher" ? own / Math.max(...peers) : Math.min(...peers) / own;
-    cells.push(["Over the best peer", lead, figure]);
+    cells.push(["Over the best peer", lead, formatNumber]);
   }
   if (rows[0]?.rounds[0]?.limit) {
     cells.push(["Of the limit", (round) => ours(round) / (round.limit as number), share]);

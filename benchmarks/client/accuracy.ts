@@ -45,14 +45,14 @@ async function rowOf(tool: ToolName, load: Load, mock: MockProcess): Promise<Row
 function checksOf({ gapMs, most }: AccuracyCase, ours: Row, peers: Row[]): Outcome["checks"] {
   const addedMs = ours.ttftP50 - TTFT_MS;
   const bestPeerMs = Math.min(...peers.map(({ ttftP50 }) => ttftP50 - TTFT_MS));
-  const figures: [name: string, value: number, limit: number | undefined][] = [
+  const metrics: [name: string, value: number, limit: number | undefined][] = [
     ["ms added to median TTFT", addedMs, most.medianMs],
     ["ms added to p99 TTFT", ours.ttftP99 - TTFT_MS, most.p99Ms],
     ["error in TPOT, as a share", Math.abs(ours.tpotP50 / gapMs - 1), most.tpotShare],
     ["bytes of memory", ours.own?.peakMemoryBytes as number, most.bytes],
     ["of the best other tool's error", addedMs / bestPeerMs, peers.length > 0 ? most.shareOfPeers : undefined],
   ];
-  return figures.flatMap(([name, value, limit]) =>
+  return metrics.flatMap(([name, value, limit]) =>
     limit === undefined
       ? []
       : [{ target: `At most ${limit} ${name}: ${Number(value.toPrecision(3))}`, met: value <= limit }],

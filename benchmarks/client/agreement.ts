@@ -4,7 +4,7 @@ import { type Outcome, TOKENIZER } from "./outcome.ts";
 import { type Load, type Measured, TOOLS } from "./tools.ts";
 
 const ROUNDS = 3;
-const FIGURES = { ttftP50: "Median TTFT", tpotP50: "Median TPOT", outputTokensPerS: "Output tokens/s" };
+const METRICS = { ttftP50: "Median TTFT", tpotP50: "Median TPOT", outputTokensPerS: "Output tokens/s" };
 /** Three rounds can fall close together by chance. */
 const LEAST_NOISE = 0.05;
 
@@ -19,8 +19,8 @@ export async function agreement(url: string): Promise<Outcome> {
     ours.push(await TOOLS.llmbench(load));
     theirs.push(await TOOLS.vllm(load));
   }
-  const rows = (Object.keys(FIGURES) as (keyof typeof FIGURES)[]).map((figure) => {
-    const [a, b] = [ours, theirs].map((runs) => runs.map((each) => each[figure])) as [number[], number[]];
+  const rows = (Object.keys(METRICS) as (keyof typeof METRICS)[]).map((metric) => {
+    const [a, b] = [ours, theirs].map((runs) => runs.map((each) => each[metric])) as [number[], number[]];
     const noise = Math.max(
       LEAST_NOISE,
       ...[a, b].map((each) => (Math.max(...each) - Math.min(...each)) / median(each)),
@@ -33,16 +33,16 @@ export async function agreement(url: string): Promise<Outcome> {
           .join(" to ")})`,
     );
     return {
-      cells: [FIGURES[figure], ourCell as string, theirCell as string, `${grouped(100 * difference, 1)}%`],
+      cells: [METRICS[metric], ourCell as string, theirCell as string, `${grouped(100 * difference, 1)}%`],
       check: {
-        target: `${FIGURES[figure]} agrees within ${grouped(100 * noise)}%`,
+        target: `${METRICS[metric]} agrees within ${grouped(100 * noise)}%`,
         met: Math.abs(difference) <= noise,
       },
     };
   });
   const met = [...ours, ...theirs].every(({ completed }) => completed === load.requests);
   return {
-    table: [["Figure", "llmbench", "vllm bench serve", "Difference"], ...rows.map(({ cells }) => cells)],
+    table: [["Metric", "llmbench", "vllm bench serve", "Difference"], ...rows.map(({ cells }) => cells)],
     checks: [{ target: "Every request completes", met }, ...rows.map(({ check }) => check)],
   };
 }

@@ -29,9 +29,9 @@ export async function slowStreams(): Promise<Outcome> {
 }
 
 export async function million(): Promise<Outcome> {
-  const runOf = (count: number) =>
+  const parseRun = (count: number) =>
     against({ ttftMs: 0, gapMs: 0 }, "-c", 64, "-n", count, "--dataset", "random:in=8,out=2");
-  const [short, long] = [await runOf(100_000), await runOf(1_000_000)];
+  const [short, long] = [await parseRun(100_000), await parseRun(1_000_000)];
   const target =
     `A million requests take at most 1.5 times the memory of 100,000: ${megabytes(long.peakMemoryBytes)} against ` +
     `${megabytes(short.peakMemoryBytes)}, at ${grouped(long.rps ?? 0)} requests/s`;

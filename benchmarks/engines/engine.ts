@@ -1,6 +1,6 @@
 import { type Case, type IdsRequest, randomRequest, type Speeds, type Timing } from "../cases.ts";
 
-export interface Subject {
+export interface ModelUnderTest {
   name: string;
   /** A Hugging Face folder. */
   folder: string;
@@ -11,7 +11,7 @@ export interface Subject {
 export type Setting = Record<string, string | number | boolean>;
 
 /** What an engine is started to hold. */
-export interface Room {
+export interface Capacity {
   slots: number;
   longest: number;
   total: number;
@@ -38,17 +38,17 @@ export interface Engine {
   settings: Setting[];
   /** Whether it cuts prompts to fit `stepTokens`. */
   splitsPrompts: boolean;
-  start(setting: Setting, room: Room): Promise<Running>;
+  start(setting: Setting, capacity: Capacity): Promise<Running>;
   /** Prints nothing until it has the first token of a short prompt. */
   firstToken(setting: Setting): Command;
   /** Its own OpenAI server, on loopback. */
-  server?(setting: Setting, room: Room, port: number): Command;
+  server?(setting: Setting, capacity: Capacity, port: number): Command;
   /** Where it has a program of its own for the job, that is used in place of `start`. */
   measureCase?(setting: Setting, work: Case): Speeds;
   measureTogether?(setting: Setting, requests: IdsRequest[]): Promise<number>;
 }
 
-export function roomFor(requests: IdsRequest[], slots = requests.length): Room {
+export function roomFor(requests: IdsRequest[], slots = requests.length): Capacity {
   const lengths = requests.map((each) => each.promptIds.length + each.outputTokens + 1).sort((a, b) => b - a);
   return { slots, longest: lengths[0] as number, total: lengths.slice(0, slots).reduce((sum, each) => sum + each) };
 }
@@ -59,10 +59,12 @@ export const describeSetting = (setting: Setting) =>
     .join(", ");
 
 /** Starts it, and gets compilation and first allocations out of the way. */
-export async function warmedUp(engine: Engine, setting: Setting, room: Room): Promise<Running> {
-  const running = await engine.start(setting, room);
-  const clients = Math.min(room.slots, 4);
-  const requests = Array.from({ length: clients }, () => randomRequest(Math.min(room.longest - 5, 128 / clients), 4));
+export async function warmedUp(engine: Engine, setting: Setting, capacity: Capacity): Promise<Running> {
+  const running = await engine.start(setting, capacity);
+  const clients = Math.min(capacity.slots, 4);
+  const requests = Array.from({ length: clients }, () =>
+    randomRequest(Math.min(capacity.longest - 5, 128 / clients), 4),
+  );
   await running.run(requests, clients);
   return running;
 }

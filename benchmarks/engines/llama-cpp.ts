@@ -2,7 +2,7 @@ import { createParser } from "eventsource-parser";
 import { request } from "undici";
 import type { IdsRequest } from "../cases.ts";
 import { run } from "../run.ts";
-import { closedLoop, type Engine, type Room, roomFor, type Setting, type Subject } from "./engine.ts";
+import { type Capacity, closedLoop, type Engine, type ModelUnderTest, roomFor, type Setting } from "./engine.ts";
 import { type GgufFormat, installLlamaCpp } from "./llama-cpp-install.ts";
 import { HOST, launchServer } from "./process.ts";
 
@@ -35,14 +35,14 @@ async function complete(url: string, { promptIds, outputTokens }: IdsRequest, st
 }
 
 export async function llamaCpp(
-  { name, folder, threads }: Subject,
+  { name, folder, threads }: ModelUnderTest,
   label = "llama.cpp",
   formats: GgufFormat[] = ["f16", "bf16", "f32"],
 ): Promise<Engine> {
   const { program, gguf } = await installLlamaCpp(name, folder);
   const common = ({ format, flash }: Setting) => ["-m", gguf(format as GgufFormat), "-t", threads, "-fa", `${flash}`];
 
-  function server(setting: Setting, { slots, longest, total, stepTokens }: Room, port: number) {
+  function server(setting: Setting, { slots, longest, total, stepTokens }: Capacity, port: number) {
     // Just enough context, since a unified cache gets slower as it gets larger.
     const cache = setting.unified ? ["-kvu", "-c", total] : ["-no-kvu", "-c", slots * longest];
     const args = [
@@ -58,8 +58,8 @@ export async function llamaCpp(
     settings: formats.flatMap((format) => ["on", "off"].map((flash) => ({ format, flash }))),
     splitsPrompts: true,
     server,
-    async start(setting, room) {
-      const { url, stop } = await launchServer((port) => server(setting, room, port));
+    async start(setting, capacity) {
+      const { url, stop } = await launchServer((port) => server(setting, capacity, port));
       return { run: closedLoop((each) => complete(url, each, true)), stop };
     },
     firstToken: (setting) => ({

@@ -1,10 +1,14 @@
 import { flagName } from "../../src/engine/options.ts";
 import { pipeline } from "../../src/index.ts";
 import { BIN } from "../client/tools.ts";
-import { closedLoop, type Engine, type Setting, type Subject } from "./engine.ts";
+import { closedLoop, type Engine, type ModelUnderTest, type Setting } from "./engine.ts";
 
-/** Through the public API, so sampling and detokenizing are in its figures. */
-export function llmbench({ name: model, folder, threads }: Subject, name = "llmbench", options: Setting = {}): Engine {
+/** Through the public API, so sampling and detokenizing are in its metrics. */
+export function llmbench(
+  { name: model, folder, threads }: ModelUnderTest,
+  name = "llmbench",
+  options: Setting = {},
+): Engine {
   const own = { ...options, backend: "cpu", threads } as const;
   const flags = Object.entries(own).flatMap(([key, value]) => [flagName(key), `${value}`]);
   return {

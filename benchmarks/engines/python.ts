@@ -8,7 +8,7 @@ import { type PeerName, peerProgram } from "../../test/peers/install.ts";
 import { PEER_ENV, runPeer } from "../../test/peers/run.ts";
 import { type IdsRequest, note, type Timing } from "../cases.ts";
 import { outputPath } from "../output.ts";
-import type { Command, Engine, Setting, Subject } from "./engine.ts";
+import type { Command, Engine, ModelUnderTest, Setting } from "./engine.ts";
 import { HOST, launch } from "./process.ts";
 
 /** With CI set, OpenVINO sends no telemetry. */
@@ -27,7 +27,7 @@ function stepper(command: Command) {
   };
 }
 
-async function scriptOf(peer: PeerName, subject: Subject, env: NodeJS.ProcessEnv = {}) {
+async function prepareScript(peer: PeerName, subject: ModelUnderTest, env: NodeJS.ProcessEnv = {}) {
   const program = await peerProgram(peer);
   return (options: object): Command => ({
     program,
@@ -64,7 +64,7 @@ async function keptStepper(command: Command) {
 /** On a processor with no bf16 instructions, f32 can be the fastest, so the peers may use it. */
 const DTYPES: Setting[] = ["bfloat16", "float16", "float32"].map((dtype) => ({ dtype }));
 
-export async function vllm(subject: Subject): Promise<Engine> {
+export async function vllm(subject: ModelUnderTest): Promise<Engine> {
   const python = await peerProgram("vllm");
   const library = (program: string, name: string) => join(dirname(program), "../lib", name);
   // As its manual advises. By default it would leave a core to its front end.
@@ -80,7 +80,7 @@ export async function vllm(subject: Subject): Promise<Engine> {
     VLLM_HOST_IP: HOST,
     GLOO_SOCKET_IFNAME: "lo",
   };
-  const script = await scriptOf("vllm", subject, env);
+  const script = await prepareScript("vllm", subject, env);
   return {
     name: "vLLM",
     model: subject.name,
@@ -102,7 +102,7 @@ export async function vllm(subject: Subject): Promise<Engine> {
   };
 }
 
-export async function openVino(subject: Subject): Promise<Engine> {
+export async function openVino(subject: ModelUnderTest): Promise<Engine> {
   const folder = outputPath(`${subject.name.replace(/\W+/g, "-")}.openvino`);
   if (!existsSync(folder)) {
     note("Converting the model for OpenVINO");
@@ -119,16 +119,16 @@ export async function openVino(subject: Subject): Promise<Engine> {
       [256, 1024].map((defaultStepTokens) => ({ cache: "f16", precision, defaultStepTokens })),
     ),
     splitsPrompts: true,
-    ...stepped(await scriptOf("openvino", { ...subject, folder })),
+    ...stepped(await prepareScript("openvino", { ...subject, folder })),
   };
 }
 
-export async function transformers(subject: Subject): Promise<Engine> {
+export async function transformers(subject: ModelUnderTest): Promise<Engine> {
   return {
     name: "transformers",
     model: subject.name,
     settings: DTYPES,
     splitsPrompts: false,
-    ...stepped(await scriptOf("transformers", subject)),
+    ...stepped(await prepareScript("transformers", subject)),
   };
 }

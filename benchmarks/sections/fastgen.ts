@@ -1,13 +1,13 @@
 // DeepSpeed-FastGen's effective throughput: requests a second that meet a limit on the first token and on the pace.
 import type { RequestRecord } from "../../src/bench/record.ts";
-import { fastGenSpeed, PROMPT_TOKENS_PER_S } from "../../src/bench/report/objectives.ts";
-import { type IdsRequest, note, PREFILL, randomRequest, SINGLE, secondsOf, type Timing } from "../cases.ts";
+import { fastGenSpeed, PROMPT_TOKENS_PER_S } from "../../src/bench/report/slo.ts";
+import { type IdsRequest, note, PREFILL, randomRequest, SINGLE, type Timing, totalSeconds } from "../cases.ts";
 import { describeSetting, type Engine, roomFor, timed, warmedUp } from "../engines/engine.ts";
 import { limitsOf } from "../limits.ts";
 import { sampleRequests } from "../requests.ts";
 import { bestSetting } from "../settings.ts";
-import { figure } from "../table.ts";
-import { namesOf, type Section } from "./section.ts";
+import { formatNumber } from "../table.ts";
+import { engineNames, type Section } from "./section.ts";
 
 /**
  * The publication asks for 512 prompt tokens and 4 output tokens a second, of Llama-2-70B on four A100s. Their 1,248
@@ -31,7 +31,7 @@ function passing(requests: IdsRequest[], timings: Timing[], pace: Pace): number 
 }
 
 /** One client first. Then, from the largest step that its speed allows, smaller steps and more clients while they help. */
-async function peakOf(engine: Engine, shapes: IdsRequest[], pace: Pace) {
+async function findPeak(engine: Engine, shapes: IdsRequest[], pace: Pace) {
   const setting = await bestSetting(engine, { prefill: 1200, single: 60 });
   async function measure(clients: number, stepTokens?: number) {
     const requests = shapes.map((each) => randomRequest(each.promptIds.length, each.outputTokens));
@@ -42,8 +42,8 @@ async function peakOf(engine: Engine, shapes: IdsRequest[], pace: Pace) {
     const timings = await timed(running, requests, clients).finally(running.stop);
     const passed = passing(requests, timings, pace);
     const how = describeSetting({ ...setting, clients, ...(stepTokens && { stepTokens }), passed });
-    const point = { rate: passed / secondsOf(timings), passed, how, stepTokens, timings };
-    note(`${engine.name}: ${figure(point.rate)} requests a second with ${how}`);
+    const point = { rate: passed / totalSeconds(timings), passed, how, stepTokens, timings };
+    note(`${engine.name}: ${formatNumber(point.rate)} requests a second with ${how}`);
     return point;
   }
 
@@ -70,16 +70,16 @@ export const fastgen: Section = async ({ subject, engines }) => {
     prompt: SHARES.prompt * limits.of(PREFILL, "prefill", machines).floatLimit,
     output: SHARES.output * limits.of(SINGLE, "decode", machines).floatLimit,
   };
-  const limitsText = `The limits are ${figure(pace.prompt)} prompt and ${figure(pace.output)} output tokens a second.`;
+  const limitsText = `The limits are ${formatNumber(pace.prompt)} prompt and ${formatNumber(pace.output)} output tokens a second.`;
   note(limitsText);
   const shapes = await sampleRequests(subject.folder, SHAPE, REQUESTS);
   const entrants = await engines();
   const peaks = [];
-  for (const engine of entrants) peaks.push(await peakOf(engine, shapes, pace));
-  const rounds = [{ figures: peaks.map(({ rate }) => 60 * rate) }];
+  for (const engine of entrants) peaks.push(await findPeak(engine, shapes, pace));
+  const rounds = [{ metrics: peaks.map(({ rate }) => 60 * rate) }];
   return {
     title: `${subject.name}, requests a minute`,
-    columns: namesOf(entrants),
+    columns: engineNames(entrants),
     rows: [{ name: "FastGen effective throughput", rounds, settings: peaks.map(({ how }) => how) }],
     better: "higher",
     notes: [limitsText],

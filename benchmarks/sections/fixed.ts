@@ -7,13 +7,13 @@ import { limitsOf } from "../limits.ts";
 import { outputPath } from "../output.ts";
 import { bestSetting } from "../settings.ts";
 import type { Table } from "../table.ts";
-import { namesOf, type Section, type Setup } from "./section.ts";
+import { engineNames, type Section, type Setup } from "./section.ts";
 
 async function againstLimits({ subject, rounds, engines }: Setup, cases: Case[]): Promise<Table> {
   const [entrants, limits] = [await engines(subject), await limitsOf(subject)];
   return {
     title: `${subject.name}, tokens a second`,
-    columns: namesOf(entrants),
+    columns: engineNames(entrants),
     rows: await contest(entrants, cases, rounds, limits),
     better: "higher",
     notes: [limits.describe()],
@@ -25,7 +25,7 @@ export const fixed: Section = (setup) => againstLimits(setup, CASES);
 /** This and the next take the peers minutes, so they have one round. */
 export const long: Section = (setup) =>
   againstLimits({ ...setup, rounds: 1 }, [
-    { batch: 1, input: 8000, output: 64, figures: { prefill: "Prefill, 8,000 tokens", decode: "Decode after them" } },
+    { batch: 1, input: 8000, output: 64, metrics: { prefill: "Prefill, 8,000 tokens", decode: "Decode after them" } },
   ]);
 
 /** Speed does not depend on the weights' values. The answers are shorter, to save time. */

@@ -5,7 +5,7 @@ import { llamaCpp } from "../engines/llama-cpp.ts";
 import { llmbench } from "../engines/llmbench.ts";
 import { sampleRequests } from "../requests.ts";
 import { conversationRow } from "./conversations.ts";
-import { namesOf, type Section } from "./section.ts";
+import { engineNames, type Section } from "./section.ts";
 
 /** Speed does not depend on the weights' values, so random ones stand in for a 4-bit release of the model. */
 const FOUR_BITS = { modelFormat: "awq", dummyWeights: true };
@@ -22,5 +22,5 @@ export const quantized: Section = async ({ subject, dataset, numPrompts, rounds,
   }
   const rows = await contest(engines, CASES, rounds);
   rows.push(await conversationRow(engines, await sampleRequests(subject.folder, dataset, numPrompts)));
-  return { title: `${subject.name} quantised, tokens a second`, columns: namesOf(engines), rows };
+  return { title: `${subject.name} quantised, tokens a second`, columns: engineNames(engines), rows };
 };

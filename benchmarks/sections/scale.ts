@@ -20,8 +20,8 @@ export const scale: Section = async () => {
     title: "llmbench throughput, on a tiny model",
     columns: COUNTS.map((count) => `${grouped(count)} requests`),
     rows: [
-      { name: "Seconds", rounds: [{ figures: results.map((each) => each.durationS) }] },
-      { name: "Peak memory, MB", rounds: [{ figures: results.map((each) => each.peakMemoryBytes / 1e6) }] },
+      { name: "Seconds", rounds: [{ metrics: results.map((each) => each.durationS) }] },
+      { name: "Peak memory, MB", rounds: [{ metrics: results.map((each) => each.peakMemoryBytes / 1e6) }] },
     ],
   };
 };

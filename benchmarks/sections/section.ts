@@ -1,17 +1,17 @@
-import type { Engine, Subject } from "../engines/engine.ts";
+import type { Engine, ModelUnderTest } from "../engines/engine.ts";
 import type { Table } from "../table.ts";
 
 export interface Setup {
-  subject: Subject;
+  subject: ModelUnderTest;
   dataset: string;
   numPrompts: number;
   rounds: number;
   /** Whether to run peers at all. */
   peer: boolean;
   /** Ours first. */
-  engines(subject?: Subject): Promise<Engine[]>;
+  engines(subject?: ModelUnderTest): Promise<Engine[]>;
 }
 
 export type Section = (setup: Setup) => Promise<Table>;
 
-export const namesOf = (engines: Engine[]) => engines.map(({ name }) => name);
+export const engineNames = (engines: Engine[]) => engines.map(({ name }) => name);

@@ -2,7 +2,7 @@
 import { type Measured, TOOLS } from "../client/tools.ts";
 import { launchServer } from "../engines/process.ts";
 import { bestSetting } from "../settings.ts";
-import { namesOf, type Section } from "./section.ts";
+import { engineNames, type Section } from "./section.ts";
 
 const SIZES = { streams: 16, requests: 32, inputTokens: 128, outputTokens: 64 };
 /** Prompts are made as text, and may come to more tokens than were asked for. */
@@ -14,8 +14,8 @@ export const servers: Section = async ({ subject, engines }) => {
   const rows = Object.entries(CLIENTS).map(([tool, name]) => ({ tool, name, results: [] as Measured[] }));
   for (const engine of entrants) {
     const setting = await bestSetting(engine, { prefill: SIZES.inputTokens, batch: SIZES.outputTokens });
-    const room = { slots: SIZES.streams, longest: LONGEST, total: SIZES.streams * LONGEST };
-    const { url, stop } = await launchServer((port) => engine.server?.(setting, room, port) as never);
+    const capacity = { slots: SIZES.streams, longest: LONGEST, total: SIZES.streams * LONGEST };
+    const { url, stop } = await launchServer((port) => engine.server?.(setting, capacity, port) as never);
     try {
       const { data } = (await (await fetch(`${url}/v1/models`)).json()) as { data: [{ id: string }] };
       const load = { url, model: data[0].id, tokenizer: subject.folder, route: "completions", ...SIZES } as const;
@@ -34,10 +34,10 @@ export const servers: Section = async ({ subject, engines }) => {
   );
   return {
     title: `${subject.name} served, output tokens a second`,
-    columns: namesOf(entrants),
+    columns: engineNames(entrants),
     rows: rows.map(({ name, results }) => ({
       name: `Served, by ${name}`,
-      rounds: [{ figures: results.map((each) => each.outputTokensPerS) }],
+      rounds: [{ metrics: results.map((each) => each.outputTokensPerS) }],
     })),
     better: "higher",
     notes,

@@ -3,7 +3,7 @@ import type { Command } from "../engines/engine.ts";
 import { launch } from "../engines/process.ts";
 import { bestSetting } from "../settings.ts";
 import type { Round } from "../table.ts";
-import { namesOf, type Section } from "./section.ts";
+import { engineNames, type Section } from "./section.ts";
 
 async function secondsToOutput(command: Command): Promise<number> {
   const began = performance.now();
@@ -19,14 +19,14 @@ export const start: Section = async ({ subject, rounds: count, engines }) => {
   const entrants = await engines();
   const rounds: Round[] = [];
   while (rounds.length <= count) {
-    const figures: number[] = [];
+    const metrics: number[] = [];
     for (const engine of entrants)
-      figures.push(await secondsToOutput(engine.firstToken(await bestSetting(engine, { single: 1 }))));
-    rounds.push({ figures });
+      metrics.push(await secondsToOutput(engine.firstToken(await bestSetting(engine, { single: 1 }))));
+    rounds.push({ metrics });
   }
   return {
     title: `${subject.name}, seconds`,
-    columns: namesOf(entrants),
+    columns: engineNames(entrants),
     rows: [{ name: "Command to first token", rounds: rounds.slice(1) }],
     better: "lower",
   };

@@ -1,4 +1,4 @@
-import type { LoadShape, Rate } from "./record.ts";
+import type { LoadPattern, Rate } from "./record.ts";
 import { counted, grouped } from "./words.ts";
 
 export function describeRate({ perS, rampToPerS, burstiness }: Rate): string {
@@ -6,7 +6,7 @@ export function describeRate({ perS, rampToPerS, burstiness }: Rate): string {
   return `${perS}${rampToPerS === undefined ? "" : ` to ${rampToPerS}`} requests/s (${gaps})`;
 }
 
-export function describeShape(load: LoadShape): string {
+export function describeLoadPattern(load: LoadPattern): string {
   if (load.kind === "trace") return "a trace's times";
   if (load.kind === "concurrency")
     return load.staggerMs > 0 ? `a stagger of ${load.staggerMs / 1000} s` : "a closed loop";

@@ -13,7 +13,7 @@ export interface Rate {
 }
 
 /** How requests were released. Under all but `concurrency`, each has a due time that the server cannot move. */
-export type LoadShape = { kind: "concurrency"; staggerMs: number } | Rate | { kind: "trace" };
+export type LoadPattern = { kind: "concurrency"; staggerMs: number } | Rate | { kind: "trace" };
 
 /** Shard `index` of `count`, from 0, takes the requests and the clients whose number leaves `index` over `count`. */
 export interface Shard {
@@ -32,7 +32,7 @@ export interface RunIdentity {
   planned: number;
   /** The most requests in flight at once. 0 where a schedule runs with no such limit. */
   concurrency: number;
-  load: LoadShape;
+  load: LoadPattern;
   /** No request is due after this. Those that were due before are waited for. */
   durationMs?: number;
   /** False where each answer was asked for in one piece, and so has one chunk. */

@@ -83,7 +83,7 @@ const LABELS = String.raw`\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*\}`;
 /** Pages are mostly histograms, and are read while the run is timed, so only known lines are taken apart. */
 const SERIES = new RegExp(String.raw`(?:^|\n)[ \t]*(${FAMILIES.join("|")})(?:[ \t]*(${LABELS})|[ \t])[ \t]*(\S+)`, "g");
 
-function readingOf(page: string): Reading {
+function parseMetricsPage(page: string): Reading {
   const series = [...page.matchAll(SERIES)].filter((match) => Number.isFinite(Number(match[3])));
   const reading: Reading = {};
   for (const quantity of Object.keys(NAMES) as Quantity[]) {
@@ -121,7 +121,7 @@ export class MetricsSampler {
 
   /** Undefined where the page is absent, or has no name that is known here. Start it after the warm-up. */
   static async start(read: MetricsReader, everyMs = SAMPLE_EVERY_MS): Promise<MetricsSampler | undefined> {
-    const first = readingOf((await read().catch(() => undefined)) ?? "");
+    const first = parseMetricsPage((await read().catch(() => undefined)) ?? "");
     return Object.keys(first).length > 0 ? new MetricsSampler(read, first, everyMs) : undefined;
   }
 
@@ -131,7 +131,7 @@ export class MetricsSampler {
     this.#timer = setInterval(() => void this.#sample(), everyMs).unref();
   }
 
-  /** The newest values, for live figures. */
+  /** The newest values, for live metrics. */
   get latest(): Pick<Reading, "waiting" | "running" | "cacheUse"> {
     return this.#latest;
   }
@@ -179,7 +179,7 @@ export class MetricsSampler {
   async #update(): Promise<Reading | undefined> {
     const page = await this.#read().catch(() => undefined);
     if (page === undefined) return undefined;
-    const reading = readingOf(page);
+    const reading = parseMetricsPage(page);
     for (const quantity of ["preemptions", "paused", "hits", "queries"] as const) {
       const value = reading[quantity];
       if (value === undefined) continue;

@@ -1,4 +1,4 @@
-/** Aligns rows of cells. The first and last columns hold words, and those between hold figures. */
+/** Aligns rows of cells. The first and last columns hold words, and those between hold numbers. */
 export function textTable(rows: string[][]): string {
   const widths = (rows[0] ?? []).map((_, column) => Math.max(...rows.map((row) => row[column]?.length ?? 0)));
   const padded = (cell: string, column: number) =>

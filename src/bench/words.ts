@@ -25,8 +25,8 @@ export function listed(items: string[]): string {
   return new Intl.ListFormat("en-GB").format(items);
 }
 
-/** To four figures, or to the unit where that is more. */
-export function amountOf(value: number, unit: string): string {
+/** Rounds to four significant digits, or to the unit where that is more. */
+export function formatAmount(value: number, unit: string): string {
   const digits = value >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };
   return `${value.toLocaleString("en-US", digits)} ${unit}`;
 }

@@ -53,7 +53,7 @@ export function addCompareCommand(program: Command): void {
     .option("--json <file>", "the whole comparison")
     .option("--html <file>", "a page with the intervals and each run, which works offline")
     .option("--markdown <file>", "for a job summary or a pull request")
-    .option("--junit <file>", "a test for each figure and limit")
+    .option("--junit <file>", "a test for each metric and limit")
     .option("--vllm-json <file>", "the candidate, in the keys of vllm bench serve")
     .option("--benchmark-action <file>", "the candidate, for github-action-benchmark's customSmallerIsBetter");
   const abFlags = borrowFlags(command, addAbFlags);

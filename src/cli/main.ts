@@ -36,7 +36,7 @@ const COMMANDS = {
 
 async function buildProgram(asked = ""): Promise<Command> {
   const program = new Command("llmbench")
-    .description("An LLM inference engine, and a benchmark that says when its figures can't be trusted.")
+    .description("An LLM inference engine, and a benchmark that says when its metrics can't be trusted.")
     .version(VERSION)
     .addHelpText("after", EXAMPLES)
     .exitOverride()

@@ -43,7 +43,7 @@ function refuseIdleFlags(command: Command, { fault, roleEvent = 0, ttft }: MockF
   if (roleEvent > ttft) refuseFlags(command, ["--role-event"], `needs a time no later than --ttft (${ttft}).`);
 }
 
-function settingsOf({ modelName, framing = [], ttft, gap, roleEvent, hold, ...rest }: MockFlags): MockSettings {
+function parseMockFlags({ modelName, framing = [], ttft, gap, roleEvent, hold, ...rest }: MockFlags): MockSettings {
   const models = modelName ?? MOCK_DEFAULTS.models;
   return { ...rest, models, framing, ttftMs: ttft, gapMs: gap, roleEventMs: roleEvent, holdMs: hold };
 }
@@ -85,7 +85,7 @@ export function addMockCommand(program: Command): void {
   command.action(
     exitingWith(async (flags: MockFlags) => {
       refuseIdleFlags(command, flags);
-      return (await import("./run/mock.ts")).runMock(settingsOf(flags));
+      return (await import("./run/mock.ts")).runMock(parseMockFlags(flags));
     }),
   );
 }

@@ -39,11 +39,11 @@ function describe({ status, startedMs }: Task): string {
   return `${status.detail ?? countOf(status)}, ${grouped((performance.now() - startedMs) / 1000)} s`;
 }
 
-/** A line that wrapped could not be redrawn. The label gives way first, since a figure cut short reads as another. */
-function fitLine(label: string, figures: string): string {
+/** A line that wrapped could not be redrawn. The label gives way first, since a metric cut short reads as another. */
+function fitLine(label: string, metrics: string): string {
   const width = (process.stderr.columns || 80) - 1;
-  const room = Math.max(MIN_LABEL_WIDTH, width - figures.length);
-  return `${label.length > room ? `${label.slice(0, room - 1)}…` : label}${figures}`.slice(0, width);
+  const room = Math.max(MIN_LABEL_WIDTH, width - metrics.length);
+  return `${label.length > room ? `${label.slice(0, room - 1)}…` : label}${metrics}`.slice(0, width);
 }
 
 /** Shows any number of tasks on stderr: as bars on a terminal, and as a line every few seconds elsewhere. */

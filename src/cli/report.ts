@@ -14,7 +14,7 @@ export function addReportCommand(program: Command): void {
   const command = program
     .command("report")
     .summary("Report again from saved records, merged")
-    .description("Work out figures and findings again from saved records, merging the shards of a run")
+    .description("Work out metrics and findings again from saved records, merging the shards of a run")
     .argument("<records...>", "files of --records, folders of them, or - for stdin; or a sweep's or comparison's JSON")
     .addHelpText("after", EXAMPLES);
   addResultFlags(command);

@@ -19,7 +19,7 @@ export function addStressCommand(program: Command): void {
   const command = program
     .command("stress")
     .usage("--url <url> [options]")
-    .summary("Load a server, and say whether the figures can be trusted")
+    .summary("Load a server, and say whether the metrics can be trusted")
     .description("Load a server; report latency and throughput, whether they can be trusted, and what is wrong")
     .addHelpText("after", EXAMPLES);
   addLoadFlags(command);

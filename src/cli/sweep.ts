@@ -24,9 +24,9 @@ export function addSweepCommand(program: Command): void {
   const command = program
     .command("sweep")
     .usage("(--url <url> | [dataset] <model>) [options]")
-    .summary("Step the load, and find the most that meets a latency objective")
+    .summary("Step the load, and find the most that meets a latency SLO")
     .description("Measure a server or the engine at several loads; report the knee, and the most load that meets --slo")
-    .argument("[dataset]", "without --url: a file or a shape, as for throughput")
+    .argument("[dataset]", "without --url: a file or a synthetic dataset, as for throughput")
     .argument("[model]", "without --url: a Hugging Face folder or hub id, run in this process")
     .addHelpText("after", EXAMPLES);
   addStepFlags(command);
@@ -35,7 +35,7 @@ export function addSweepCommand(program: Command): void {
     .optionsGroup("Results:")
     .option("--csv <file>", "a row a point, saved as the sweep goes", "./profile_sweep.csv")
     .option("--append", "add the rows to the CSV in place of replacing it")
-    .option("--json <file>", "the answer, and every point's figures")
+    .option("--json <file>", "the answer, and every point's metrics")
     .option("--records <folder>", "a file of records for each point, for llmbench report")
     .option("--strict", "exit 1 on a suspect point too");
   borrowFlags(command, (lender) => addResultFlags(lender, ""));
@@ -51,9 +51,7 @@ export function addSweepCommand(program: Command): void {
       if (first !== undefined && namesServer(first))
         throw new InputError("A server is named by a flag: llmbench sweep --url URL.");
       if ((first === undefined) === (flags.url === undefined)) {
-        throw new InputError(
-          "Name one subject: a server, with --url URL, or a model, as llmbench sweep DATASET MODEL.",
-        );
+        throw new InputError("Name one target: a server, with --url URL, or a model, as llmbench sweep DATASET MODEL.");
       }
       if (second !== undefined && flags.dataset !== undefined)
         throw new InputError("The dataset is given twice. Drop --dataset.");

@@ -1,9 +1,9 @@
 import { STATUS_CODES } from "node:http";
 import type { Socket } from "node:net";
 import { messageOf } from "../errors.ts";
-import { headIn, type RequestHead } from "./head.ts";
-import { Refusal } from "./request.ts";
-import type { Task, Timetable } from "./timetable.ts";
+import { parseHead, type RequestHead } from "./head.ts";
+import { ApiError } from "./request.ts";
+import type { Task, TimerQueue } from "./timer-queue.ts";
 
 export interface HttpRequest extends RequestHead {
   body: string;
@@ -25,7 +25,7 @@ export function errorBody(status: number, message: string): string {
 }
 
 export function errorResponse(error: unknown): Buffer {
-  const status = error instanceof Refusal ? error.status : 500;
+  const status = error instanceof ApiError ? error.status : 500;
   return response(status, errorBody(status, messageOf(error)));
 }
 
@@ -39,7 +39,7 @@ export class Connection implements Task {
   /** Hears that the client left before its answer ended. */
   onGone: (() => void) | undefined;
   readonly #socket: Socket;
-  readonly #timetable: Timetable;
+  readonly #timers: TimerQueue;
   readonly #handle: (request: HttpRequest, connection: Connection) => void;
   #unread: Buffer[] = [];
   #unreadBytes = 0;
@@ -48,12 +48,12 @@ export class Connection implements Task {
   #busy = false;
   #closesAfter = false;
 
-  constructor(socket: Socket, timetable: Timetable, handle: (request: HttpRequest, connection: Connection) => void) {
+  constructor(socket: Socket, timers: TimerQueue, handle: (request: HttpRequest, connection: Connection) => void) {
     this.#socket = socket;
-    this.#timetable = timetable;
+    this.#timers = timers;
     this.#handle = handle;
     socket.on("data", (bytes: Buffer) => {
-      this.#arrivedMs = timetable.arrival();
+      this.#arrivedMs = timers.arrival();
       this.#unread.push(bytes);
       this.#unreadBytes += bytes.length;
       this.#readLater();
@@ -102,12 +102,12 @@ export class Connection implements Task {
     if (this.#busy || this.#unreadBytes < this.#neededBytes) return;
     this.#busy = true;
     this.dueMs = this.#arrivedMs;
-    this.#timetable.add(this);
+    this.#timers.add(this);
   }
 
   #parse(): HttpRequest | undefined {
     const bytes = this.#unread.length === 1 ? (this.#unread[0] as Buffer) : Buffer.concat(this.#unread);
-    const found = headIn(bytes);
+    const found = parseHead(bytes);
     if (!found) return this.#waitFor(bytes.length + 1);
     const { head, start, end } = found;
     if (bytes.length < end) {

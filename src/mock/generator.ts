@@ -1,11 +1,11 @@
 import { type Distribution, Samples } from "../bench/report/samples.ts";
 import type { Connection } from "./connection.ts";
 import { PrefixCache } from "./prefix-cache.ts";
-import { type Ask, countWords } from "./request.ts";
-import { type Step, scriptOf } from "./script.ts";
-import { faultOf, type MockSettings } from "./settings.ts";
-import type { Task, Timetable } from "./timetable.ts";
-import { Wire } from "./wire.ts";
+import { type CompletionRequest, countWords } from "./request.ts";
+import { buildScript, type Step } from "./script.ts";
+import { type MockSettings, pickFault } from "./settings.ts";
+import type { Task, TimerQueue } from "./timer-queue.ts";
+import { ResponseEncoder } from "./wire.ts";
 
 export interface Counters {
   requests: number;
@@ -24,7 +24,7 @@ export interface Lateness {
   everyWriteMs: Distribution | null;
 }
 
-interface Answer extends Task {
+interface ActiveRequest extends Task {
   connection: Connection;
   steps: Iterator<Step>;
   step: Step | undefined;
@@ -34,21 +34,21 @@ interface Answer extends Task {
   ended: boolean;
 }
 
-/** Plays each request's script on the timetable, as many at once as there are slots. */
+/** Plays each request's script on the timers, as many at once as there are slots. */
 export class MockGenerator {
   readonly #settings: MockSettings;
-  readonly #timetable: Timetable;
+  readonly #timers: TimerQueue;
   readonly #cache: PrefixCache | undefined;
-  readonly #wires = new Map<string, Wire>();
-  readonly #waiting = new Set<Answer>();
+  readonly #wires = new Map<string, ResponseEncoder>();
+  readonly #waiting = new Set<ActiveRequest>();
   readonly #counts = { requests: 0, running: 0, promptTokens: 0, cachedTokens: 0, generatedTokens: 0, preemptions: 0 };
   // Counted in buckets from the start, since growing an array would itself make writes late.
   #firstTokens = new Samples(0);
   #writes = new Samples(0);
 
-  constructor(settings: MockSettings, timetable: Timetable) {
+  constructor(settings: MockSettings, timers: TimerQueue) {
     this.#settings = settings;
-    this.#timetable = timetable;
+    this.#timers = timers;
     this.#cache = settings.prefixCache ? new PrefixCache() : undefined;
   }
 
@@ -69,77 +69,77 @@ export class MockGenerator {
     this.#writes = new Samples(0);
   }
 
-  submit(ask: Ask, connection: Connection, arrivedMs: number): void {
-    const fault = faultOf(this.#settings, this.#counts.requests++);
-    const promptTokens = countWords(ask.prompt);
-    const cachedTokens = fault === "cached" ? promptTokens : this.#cache?.admit(ask.prompt);
-    const plan = { ask, fault, promptTokens, cachedTokens };
+  submit(request: CompletionRequest, connection: Connection, arrivedMs: number): void {
+    const fault = pickFault(this.#settings, this.#counts.requests++);
+    const promptTokens = countWords(request.prompt);
+    const cachedTokens = fault === "cached" ? promptTokens : this.#cache?.admit(request.prompt);
+    const plan = { request, fault, promptTokens, cachedTokens };
     this.#counts.promptTokens += plan.promptTokens;
     this.#counts.cachedTokens += plan.cachedTokens ?? 0;
-    const answer: Answer = {
+    const active: ActiveRequest = {
       connection,
-      steps: scriptOf(plan, this.#wireFor(ask), this.#settings),
+      steps: buildScript(plan, this.#wireFor(request), this.#settings),
       step: undefined,
       zeroMs: arrivedMs,
       dueMs: arrivedMs,
       urgent: true,
       tokens: 0,
       ended: false,
-      run: () => this.#play(answer),
+      run: () => this.#play(active),
     };
     connection.onGone = () => {
-      if (!this.#waiting.delete(answer)) this.#end(answer, this.#timetable.now());
+      if (!this.#waiting.delete(active)) this.#end(active, this.#timers.now());
     };
-    if (this.#counts.running === this.#settings.slots) this.#waiting.add(answer);
-    else this.#start(answer);
+    if (this.#counts.running === this.#settings.slots) this.#waiting.add(active);
+    else this.#start(active);
   }
 
-  #wireFor(ask: Ask): Wire {
-    const key = `${ask.chat} ${ask.model}`;
-    const wire = this.#wires.get(key) ?? new Wire(this.#settings, ask);
+  #wireFor(request: CompletionRequest): ResponseEncoder {
+    const key = `${request.chat} ${request.model}`;
+    const wire = this.#wires.get(key) ?? new ResponseEncoder(this.#settings, request);
     this.#wires.set(key, wire);
     return wire;
   }
 
-  #start(answer: Answer): void {
+  #start(active: ActiveRequest): void {
     this.#counts.running++;
-    this.#advance(answer);
+    this.#advance(active);
   }
 
-  #advance(answer: Answer): void {
-    answer.step = answer.steps.next().value;
-    if (!answer.step) {
-      this.#end(answer, answer.dueMs);
+  #advance(active: ActiveRequest): void {
+    active.step = active.steps.next().value;
+    if (!active.step) {
+      this.#end(active, active.dueMs);
       return;
     }
-    answer.dueMs = answer.zeroMs + answer.step.atMs;
-    answer.urgent = answer.tokens === 0;
-    this.#timetable.add(answer);
+    active.dueMs = active.zeroMs + active.step.atMs;
+    active.urgent = active.tokens === 0;
+    this.#timers.add(active);
   }
 
-  #play(answer: Answer): void {
-    if (answer.ended) return;
-    const { bytes, tokens, next } = answer.step as Step;
+  #play(active: ActiveRequest): void {
+    if (active.ended) return;
+    const { bytes, tokens, next } = active.step as Step;
     if (bytes) {
-      const lateMs = this.#timetable.now() - answer.dueMs;
-      answer.connection.write(bytes);
+      const lateMs = this.#timers.now() - active.dueMs;
+      active.connection.write(bytes);
       this.#writes.add(lateMs);
-      if (tokens > 0 && answer.tokens === 0) this.#firstTokens.add(lateMs);
+      if (tokens > 0 && active.tokens === 0) this.#firstTokens.add(lateMs);
     }
-    answer.tokens += tokens;
+    active.tokens += tokens;
     this.#counts.generatedTokens += tokens;
-    if (next === "finish" || next === "close") answer.connection[next]();
-    else if (next === "stall") this.#timetable.stopFor(this.#settings.holdMs);
+    if (next === "finish" || next === "close") active.connection[next]();
+    else if (next === "stall") this.#timers.stopFor(this.#settings.holdMs);
     else if (next === "pause") {
-      answer.zeroMs += this.#settings.holdMs;
+      active.zeroMs += this.#settings.holdMs;
       this.#counts.preemptions++;
     }
-    this.#advance(answer);
+    this.#advance(active);
   }
 
-  #end(answer: Answer, atMs: number): void {
-    if (answer.ended) return;
-    answer.ended = true;
+  #end(active: ActiveRequest, atMs: number): void {
+    if (active.ended) return;
+    active.ended = true;
     this.#counts.running--;
     const [next] = this.#waiting;
     if (!next) return;

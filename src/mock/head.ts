@@ -1,4 +1,4 @@
-import { Refusal } from "./request.ts";
+import { ApiError } from "./request.ts";
 
 export interface RequestHead {
   method: string;
@@ -17,11 +17,11 @@ const NEVER_A_HEAD = /^[^\r -~]|(?<!\r)\n/;
 const REQUEST_LINE = /^([!-~]+) ([!-~]+) HTTP\/1\.1$/;
 const HEADER = /^([\w!#$%&'*+.^`|~-]+):([\t -~\x80-\xff]*)$/;
 
-function headersIn(lines: string[]): RequestHead["headers"] {
+function parseHeaders(lines: string[]): RequestHead["headers"] {
   const headers: RequestHead["headers"] = Object.create(null);
   for (const line of lines) {
     const [, name = "", value] = HEADER.exec(line) ?? [];
-    if (value === undefined) throw new Refusal(400, `${JSON.stringify(line)} is not a header.`);
+    if (value === undefined) throw new ApiError(400, `${JSON.stringify(line)} is not a header.`);
     const key = name.toLowerCase();
     headers[key] = key in headers ? `${headers[key]}, ${value.trim()}` : value.trim();
   }
@@ -29,21 +29,21 @@ function headersIn(lines: string[]): RequestHead["headers"] {
 }
 
 /** The request that `bytes` start with, and where its body lies. Undefined until the whole head has come. */
-export function headIn(bytes: Buffer): { head: RequestHead; start: number; end: number } | undefined {
+export function parseHead(bytes: Buffer): { head: RequestHead; start: number; end: number } | undefined {
   let from = 0;
   while (bytes[from] === CR && bytes[from + 1] === LF) from += 2;
   const to = bytes.indexOf("\r\n\r\n", from);
   if (to < 0) {
-    if (bytes.length > MAX_HEAD_BYTES || NEVER_A_HEAD.test(bytes.toString("latin1"))) throw new Refusal(400, NOT_HTTP);
+    if (bytes.length > MAX_HEAD_BYTES || NEVER_A_HEAD.test(bytes.toString("latin1"))) throw new ApiError(400, NOT_HTTP);
     return undefined;
   }
   const [first = "", ...lines] = bytes.toString("latin1", from, to).split("\r\n");
   const [, method, path] = REQUEST_LINE.exec(first) ?? [];
-  if (!method || !path) throw new Refusal(505, NOT_HTTP);
-  const headers = headersIn(lines);
+  if (!method || !path) throw new ApiError(505, NOT_HTTP);
+  const headers = parseHeaders(lines);
   const length = headers["content-length"] ?? "0";
   if ("transfer-encoding" in headers || !/^\d+$/.test(length))
-    throw new Refusal(411, "The mock needs one Content-Length.");
-  if (Number(length) > MAX_BODY_BYTES) throw new Refusal(413, `The mock reads at most ${MAX_BODY_BYTES} bytes.`);
+    throw new ApiError(411, "The mock needs one Content-Length.");
+  if (Number(length) > MAX_BODY_BYTES) throw new ApiError(413, `The mock reads at most ${MAX_BODY_BYTES} bytes.`);
   return { head: { method, path, headers }, start: to + 4, end: to + 4 + Number(length) };
 }

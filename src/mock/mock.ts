@@ -4,9 +4,9 @@ import { InputError, messageOf } from "../errors.ts";
 import { Connection, errorResponse, type HttpRequest, response } from "./connection.ts";
 import { type Counters, type Lateness, MockGenerator } from "./generator.ts";
 import { metricsText } from "./metrics.ts";
-import { askOf, Refusal } from "./request.ts";
+import { ApiError, parseCompletionRequest } from "./request.ts";
 import { MOCK_DEFAULTS, type MockSettings } from "./settings.ts";
-import { Timetable } from "./timetable.ts";
+import { TimerQueue } from "./timer-queue.ts";
 
 export interface MockOptions extends Partial<MockSettings> {
   /** Hears of every request, on any route. */
@@ -32,8 +32,8 @@ const BACKLOG = 65_535;
 /** An OpenAI-style server with known timing, and faults on request. */
 export async function startMock({ onRequest, ...options }: MockOptions = {}): Promise<Mock> {
   const settings = { ...MOCK_DEFAULTS, ...options };
-  const timetable = new Timetable();
-  const generator = new MockGenerator(settings, timetable);
+  const timers = new TimerQueue();
+  const generator = new MockGenerator(settings, timers);
   const sockets = new Set<Socket>();
   let connections = 0;
   const stats = () => ({ ...generator.counters(), connections, lateness: generator.lateness() });
@@ -46,7 +46,7 @@ export async function startMock({ onRequest, ...options }: MockOptions = {}): Pr
     }
     if (route === "GET /metrics" && settings.metrics)
       return response(200, metricsText(generator.counters(), settings), "text/plain; version=0.0.4");
-    if (route !== "GET /stats" && route !== "DELETE /stats") throw new Refusal(404, `The mock has no ${route}.`);
+    if (route !== "GET /stats" && route !== "DELETE /stats") throw new ApiError(404, `The mock has no ${route}.`);
     const body = JSON.stringify(stats());
     if (route === "DELETE /stats") generator.forgetLateness();
     return response(200, body);
@@ -59,9 +59,9 @@ export async function startMock({ onRequest, ...options }: MockOptions = {}): Pr
     const chat = route === "POST /v1/chat/completions";
     try {
       if (settings.apiKey && path.startsWith("/v1/") && headers.authorization !== `Bearer ${settings.apiKey}`)
-        throw new Refusal(401, "The API key is missing or wrong.");
+        throw new ApiError(401, "The API key is missing or wrong.");
       if (chat || route === "POST /v1/completions")
-        generator.submit(askOf(body, chat, settings), connection, arrivedMs);
+        generator.submit(parseCompletionRequest(body, chat, settings), connection, arrivedMs);
       else connection.reply(page(route));
     } catch (error) {
       connection.reply(errorResponse(error));
@@ -71,7 +71,7 @@ export async function startMock({ onRequest, ...options }: MockOptions = {}): Pr
   const server = createServer({ noDelay: true }, (socket) => {
     connections++;
     sockets.add(socket.on("close", () => sockets.delete(socket)));
-    new Connection(socket, timetable, handle);
+    new Connection(socket, timers, handle);
   });
   const { host, port } = settings;
   await once(server.listen({ host, port, backlog: BACKLOG }), "listening").catch((error: unknown) => {
@@ -83,7 +83,7 @@ export async function startMock({ onRequest, ...options }: MockOptions = {}): Pr
     async close() {
       const closing = [...sockets].map((socket) => new Promise((resolve) => socket.destroy().on("close", resolve)));
       await Promise.all([new Promise((resolve) => server.close(resolve)), ...closing]);
-      timetable.clear();
+      timers.clear();
     },
   };
 }

@@ -1,7 +1,7 @@
 import { type Fields, isObject, parsedJson } from "../json.ts";
 import { DEFAULT_TOKENS, MAX_TOKENS, type MockSettings } from "./settings.ts";
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   readonly status: number;
 
   constructor(status: number, message: string) {
@@ -10,7 +10,7 @@ export class Refusal extends Error {
   }
 }
 
-export interface Ask {
+export interface CompletionRequest {
   chat: boolean;
   model: string;
   stream: boolean;
@@ -20,28 +20,28 @@ export interface Ask {
   tokens: number;
 }
 
-function textOf(value: unknown): string {
-  if (Array.isArray(value)) return value.map(textOf).join(" ");
-  return isObject(value) ? textOf(value.content ?? value.text) : String(value ?? "");
+function flattenText(value: unknown): string {
+  if (Array.isArray(value)) return value.map(flattenText).join(" ");
+  return isObject(value) ? flattenText(value.content ?? value.text) : String(value ?? "");
 }
 
-export function askOf(body: string, chat: boolean, settings: MockSettings): Ask {
+export function parseCompletionRequest(body: string, chat: boolean, settings: MockSettings): CompletionRequest {
   const fields = parsedJson(body);
-  if (!isObject(fields)) throw new Refusal(400, "The body is not a JSON object.");
+  if (!isObject(fields)) throw new ApiError(400, "The body is not a JSON object.");
   const model = fields.model ?? settings.models[0];
-  if (typeof model !== "string") throw new Refusal(400, "`model` must be a string.");
-  if (!settings.models.includes(model)) throw new Refusal(404, `The model \`${model}\` does not exist.`);
+  if (typeof model !== "string") throw new ApiError(400, "`model` must be a string.");
+  if (!settings.models.includes(model)) throw new ApiError(404, `The model \`${model}\` does not exist.`);
   const promptField = chat ? "messages" : "prompt";
-  if (fields[promptField] == null) throw new Refusal(400, `The request has no \`${promptField}\`.`);
+  if (fields[promptField] == null) throw new ApiError(400, `The request has no \`${promptField}\`.`);
   const limit = fields.max_completion_tokens ?? fields.max_tokens ?? DEFAULT_TOKENS;
   if (typeof limit !== "number" || !Number.isInteger(limit) || limit < 1 || limit > MAX_TOKENS)
-    throw new Refusal(400, `\`max_tokens\` must be a whole number from 1 to ${MAX_TOKENS}.`);
+    throw new ApiError(400, `\`max_tokens\` must be a whole number from 1 to ${MAX_TOKENS}.`);
   return {
     chat,
     model,
     stream: fields.stream === true,
     wantsUsage: (fields.stream_options as Fields | undefined)?.include_usage === true,
-    prompt: textOf(fields[promptField]),
+    prompt: flattenText(fields[promptField]),
     tokens: settings.tokens ?? limit,
   };
 }

@@ -1,7 +1,7 @@
 import { errorBody, response } from "./connection.ts";
-import type { Ask } from "./request.ts";
+import type { CompletionRequest } from "./request.ts";
 import type { Fault, MockSettings } from "./settings.ts";
-import { BODY_END, FAULT_MESSAGE, STREAM_HEAD, type Usage, type Wire } from "./wire.ts";
+import { BODY_END, FAULT_MESSAGE, type ResponseEncoder, STREAM_HEAD, type Usage } from "./wire.ts";
 
 /** One write. `atMs` counts from when the request got its slot. */
 export interface Step {
@@ -13,7 +13,7 @@ export interface Step {
 }
 
 export interface Plan {
-  ask: Ask;
+  request: CompletionRequest;
   fault: Fault | undefined;
   promptTokens: number;
   cachedTokens: number | undefined;
@@ -22,16 +22,16 @@ export interface Plan {
 const TOKENS_BEFORE_ERROR = 3;
 const NO_FINISH: (Fault | undefined)[] = ["error-event", "silence", "no-finish", "disconnect"];
 
-function lengthOf({ ask, fault }: Plan): number {
-  if (fault === "error-event") return Math.min(ask.tokens, TOKENS_BEFORE_ERROR);
-  return fault === "short" || fault === "disconnect" ? Math.ceil(ask.tokens / 2) : ask.tokens;
+function countOutputTokens({ request, fault }: Plan): number {
+  if (fault === "error-event") return Math.min(request.tokens, TOKENS_BEFORE_ERROR);
+  return fault === "short" || fault === "disconnect" ? Math.ceil(request.tokens / 2) : request.tokens;
 }
 
-function finishReasonOf({ fault }: Plan): string {
+function pickFinishReason({ fault }: Plan): string {
   return fault === "short" ? "stop" : "length";
 }
 
-function usageOf({ promptTokens, cachedTokens }: Plan, tokens: number): Usage {
+function buildUsage({ promptTokens, cachedTokens }: Plan, tokens: number): Usage {
   return {
     prompt_tokens: promptTokens,
     completion_tokens: tokens,
@@ -40,31 +40,32 @@ function usageOf({ promptTokens, cachedTokens }: Plan, tokens: number): Usage {
   };
 }
 
-function ending(plan: Plan, wire: Wire, settings: MockSettings): { bytes: Buffer[]; next: Step["next"] } {
-  const { ask, fault } = plan;
+function ending(plan: Plan, wire: ResponseEncoder, settings: MockSettings): { bytes: Buffer[]; next: Step["next"] } {
+  const { request, fault } = plan;
   if (fault === "silence") return { bytes: [], next: undefined };
   if (fault === "disconnect") return { bytes: [], next: "close" };
   if (fault === "no-finish") return { bytes: [BODY_END], next: "finish" };
   if (fault === "error-event") return { bytes: [wire.error, wire.done, BODY_END], next: "finish" };
-  const usage = settings.usage === "last" && ask.wantsUsage ? [wire.usage(usageOf(plan, lengthOf(plan)))] : [];
+  const usage =
+    settings.usage === "last" && request.wantsUsage ? [wire.usage(buildUsage(plan, countOutputTokens(plan)))] : [];
   if (fault === "stay-open") return { bytes: [...usage, wire.done], next: undefined };
   return { bytes: [...usage, wire.done, BODY_END], next: "finish" };
 }
 
-function* streamed(plan: Plan, wire: Wire, settings: MockSettings): Generator<Step> {
-  const { ask, fault } = plan;
+function* streamed(plan: Plan, wire: ResponseEncoder, settings: MockSettings): Generator<Step> {
+  const { request, fault } = plan;
   const { ttftMs, gapMs, tokensPerChunk, roleEventMs, usage } = settings;
-  const length = lengthOf(plan);
+  const length = countOutputTokens(plan);
   const chunks = Math.ceil(length / tokensPerChunk);
   const hold = fault === "pause" || fault === "stall" ? fault : undefined;
   const holdsAfter = Math.ceil(chunks / 2) - 1;
   let held: Buffer[] = [STREAM_HEAD];
-  if (ask.chat && roleEventMs !== undefined)
+  if (request.chat && roleEventMs !== undefined)
     yield { atMs: roleEventMs, bytes: Buffer.concat([...held.splice(0), wire.role]), tokens: 0 };
   if (hold && chunks === 1) yield { atMs: ttftMs, tokens: 0, next: hold };
 
   for (let chunk = 0; chunk < chunks - 1; chunk++) {
-    const soFar = usage === "every" ? usageOf(plan, (chunk + 1) * tokensPerChunk) : undefined;
+    const soFar = usage === "every" ? buildUsage(plan, (chunk + 1) * tokensPerChunk) : undefined;
     let bytes = wire.text(tokensPerChunk, chunk === 0, null, soFar);
     if (fault === "buffer") {
       held.push(bytes);
@@ -76,9 +77,9 @@ function* streamed(plan: Plan, wire: Wire, settings: MockSettings): Generator<St
   }
 
   const tokens = length - (chunks - 1) * tokensPerChunk;
-  const finishReason = NO_FINISH.includes(fault) ? null : finishReasonOf(plan);
+  const finishReason = NO_FINISH.includes(fault) ? null : pickFinishReason(plan);
   const hasUsage = usage === "every" || (usage === "finish" && finishReason !== null);
-  const last = wire.text(tokens, chunks === 1, finishReason, hasUsage ? usageOf(plan, length) : undefined);
+  const last = wire.text(tokens, chunks === 1, finishReason, hasUsage ? buildUsage(plan, length) : undefined);
   const { bytes, next } = ending(plan, wire, settings);
   yield {
     atMs: ttftMs + (chunks - 1) * gapMs,
@@ -88,12 +89,16 @@ function* streamed(plan: Plan, wire: Wire, settings: MockSettings): Generator<St
   };
 }
 
-function* unstreamed(plan: Plan, wire: Wire, settings: MockSettings): Generator<Step> {
+function* unstreamed(plan: Plan, wire: ResponseEncoder, settings: MockSettings): Generator<Step> {
   const { fault } = plan;
-  const tokens = lengthOf(plan);
+  const tokens = countOutputTokens(plan);
   const atMs = settings.ttftMs + (Math.ceil(tokens / settings.tokensPerChunk) - 1) * settings.gapMs;
   if (fault === "pause" || fault === "stall") yield { atMs: atMs / 2, tokens: 0, next: fault };
-  const bytes = wire.whole(tokens, finishReasonOf(plan), settings.usage === "none" ? undefined : usageOf(plan, tokens));
+  const bytes = wire.whole(
+    tokens,
+    pickFinishReason(plan),
+    settings.usage === "none" ? undefined : buildUsage(plan, tokens),
+  );
   if (fault === "error-event")
     yield { atMs, bytes: response(200, errorBody(500, FAULT_MESSAGE)), tokens, next: "finish" };
   else if (NO_FINISH.includes(fault))
@@ -102,7 +107,7 @@ function* unstreamed(plan: Plan, wire: Wire, settings: MockSettings): Generator<
 }
 
 /** What the mock writes for a request, and when. */
-export function scriptOf(plan: Plan, wire: Wire, settings: MockSettings): Iterator<Step> {
+export function buildScript(plan: Plan, wire: ResponseEncoder, settings: MockSettings): Iterator<Step> {
   const only = (atMs: number, bytes: Buffer) => [{ atMs, bytes, tokens: 0, next: "finish" } as const].values();
   const { status, ttftMs } = settings;
   switch (plan.fault) {
@@ -111,8 +116,8 @@ export function scriptOf(plan: Plan, wire: Wire, settings: MockSettings): Iterat
     case "http-error":
       return only(0, response(status, errorBody(status, FAULT_MESSAGE)));
     case "empty-body":
-      return only(ttftMs, plan.ask.stream ? Buffer.concat([STREAM_HEAD, BODY_END]) : response(200, ""));
+      return only(ttftMs, plan.request.stream ? Buffer.concat([STREAM_HEAD, BODY_END]) : response(200, ""));
     default:
-      return (plan.ask.stream ? streamed : unstreamed)(plan, wire, settings);
+      return (plan.request.stream ? streamed : unstreamed)(plan, wire, settings);
   }
 }

@@ -78,7 +78,7 @@ export const MOCK_DEFAULTS: MockSettings = {
 };
 
 /** `ordinal` counts generation requests from 0. */
-export function faultOf(settings: MockSettings, ordinal: number): Fault | undefined {
+export function pickFault(settings: MockSettings, ordinal: number): Fault | undefined {
   const { fault, faultAfter, faultEvery, faultCount = Number.POSITIVE_INFINITY } = settings;
   const strike = (ordinal - faultAfter + 1) / faultEvery;
   return Number.isInteger(strike) && strike >= 1 && strike <= faultCount ? fault : undefined;

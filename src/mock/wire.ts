@@ -1,5 +1,5 @@
 import { errorBody, response, responseHead } from "./connection.ts";
-import type { Ask } from "./request.ts";
+import type { CompletionRequest } from "./request.ts";
 import type { MockSettings } from "./settings.ts";
 
 export interface Usage {
@@ -18,7 +18,7 @@ function httpChunk(bytes: Buffer): Buffer[] {
 }
 
 /** The bytes of one model's answers on one route. Those that every answer shares are made once. */
-export class Wire {
+export class ResponseEncoder {
   readonly done: Buffer;
   readonly error: Buffer;
   readonly role: Buffer;
@@ -27,7 +27,7 @@ export class Wire {
   readonly #identity: object;
   readonly #prepared = new Map<number, Buffer>();
 
-  constructor(settings: MockSettings, { chat, model }: Pick<Ask, "chat" | "model">) {
+  constructor(settings: MockSettings, { chat, model }: Pick<CompletionRequest, "chat" | "model">) {
     this.#settings = settings;
     this.#chat = chat;
     const object = chat ? "chat.completion.chunk" : "text_completion";

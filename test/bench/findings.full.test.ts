@@ -12,8 +12,8 @@ test("under 0.5% of 1,000 more healthy runs raise a finding", () => {
 
 test("three million records take no more memory than one million", () => {
   const script = `
-    import { Tally } from ${JSON.stringify(packagePath("dist/bench/report/report.js"))};
-    const tally = new Tally();
+    import { ReportBuilder } from ${JSON.stringify(packagePath("dist/bench/report/report.js"))};
+    const tally = new ReportBuilder();
     const record = ${JSON.stringify(record({ tokenSource: "usage", lag: { sendMs: 0, firstReadMs: 0, worstReadMs: 0 } }))};
     const held = [];
     for (let index = 1; index <= 3e6; index++) {

@@ -1,6 +1,6 @@
 import { readFileSync } from "node:fs";
 import { describe, expect, test } from "vitest";
-import { reportOf } from "../../src/bench/report/report.ts";
+import { buildReport } from "../../src/bench/report/report.ts";
 import { packagePath } from "../../src/paths.ts";
 import { BATCHERS, falseAlarms, runOnBatcher, runOnRoomy } from "./simulated-runs.ts";
 
@@ -10,7 +10,7 @@ const healthy = (fields = (_) => ({})) => runOnBatcher(LOAD, GPU).map((each) => 
 
 /** The messages by their codes. */
 function found(records, options = {}) {
-  const { findings } = reportOf(records, { maxErrorRate: 1, ...options });
+  const { findings } = buildReport(records, { maxErrorRate: 1, ...options });
   return Object.fromEntries(
     findings.filter(({ code }) => code !== "few-samples").map((each) => [each.code, each.message]),
   );
@@ -88,7 +88,7 @@ describe("pauses", () => {
       { ...LOAD, input: 4000, spread: 0.3 },
       { ...GPU, msPerToken: 0.3, promptsFirst: true },
     );
-    expect(reportOf(records, { maxErrorRate: 0 }).itlMs.max).toBeGreaterThan(2000);
+    expect(buildReport(records, { maxErrorRate: 0 }).itlMs.max).toBeGreaterThan(2000);
     expect(found(records)).toEqual({});
   });
 

@@ -10,7 +10,7 @@ import { runPage } from "../../src/bench/html/run.ts";
 import { Trace } from "../../src/bench/html/trace.ts";
 import { csvCells } from "../../src/bench/report/csv.ts";
 import { reportText } from "../../src/bench/report/text.ts";
-import { runsOf, surveyParts } from "../../src/bench/saved/parts.ts";
+import { groupIntoRuns, surveyParts } from "../../src/bench/saved/parts.ts";
 import { RecordFile } from "../../src/bench/saved/record-file.ts";
 import { SavedRun } from "../../src/bench/saved/saved-run.ts";
 import { MetricsSampler } from "../../src/bench/server-metrics.ts";
@@ -167,7 +167,7 @@ test("metrics are read as prom-client wrote them, whatever their labels hold", a
   );
 });
 
-test("a damaged file of records is refused, or gives every output with no figure that is not a number", async () => {
+test("a damaged file of records is refused, or gives every output with no metric that is not a number", async () => {
   const file = rewritable("a.jsonl");
   const gauge = { mean: 1, max: 1 };
   const options = {
@@ -200,7 +200,7 @@ test("a damaged file of records is refused, or gives every output with no figure
       const records = new RecordFile(file(content));
       const parts = await surveyParts([records], () => {}).catch(refused);
       if (!parts) return;
-      const [run, trace] = [new SavedRun(runsOf(parts)[0], {}), new Trace()];
+      const [run, trace] = [new SavedRun(groupIntoRuns(parts)[0], {}), new Trace()];
       for await (const saved of records.records()) trace.add(run.add(saved));
       const result = run.result();
       const outputs = [reportText(result.report, result.setup, result.target), ...csvCells(result)];

@@ -5,7 +5,7 @@ import { comparisonPage } from "../../src/bench/html/comparison.ts";
 import { runPage } from "../../src/bench/html/run.ts";
 import { sweepPage } from "../../src/bench/html/sweep.ts";
 import { Trace } from "../../src/bench/html/trace.ts";
-import { reportOf } from "../../src/bench/report/report.ts";
+import { buildReport } from "../../src/bench/report/report.ts";
 import { BATCHERS, runOnBatcher } from "./simulated-runs.ts";
 import { record, scratchFile } from "./support.ts";
 
@@ -21,7 +21,7 @@ afterAll(() => browser.close());
 function drawn(records, { name = "model", ...options } = {}) {
   const trace = new Trace();
   for (const each of records) trace.add(each);
-  const report = reportOf(records, { maxErrorRate: 0, ...options });
+  const report = buildReport(records, { maxErrorRate: 0, ...options });
   return { report, trace, model: name, setup: [["Workload", name]], target: [], context: { settings: { name } } };
 }
 
@@ -79,7 +79,7 @@ test("a healthy run leads with its verdict, and draws every plot", async () => {
   const page = await opened(runPage([drawn(runOnBatcher(LOAD, BATCHERS.GPU), { serverMetrics })]));
   expect(await page.innerText("main")).toMatch(/^valid\s*Nothing casts doubt/);
   const latencies = ["TTFT", "TPOT", "ITL", "End-to-end"];
-  const overTime = ["Throughput", "Concurrency", "Longest gap", "Server's requests", "Server's KV cache"];
+  const overTime = ["Throughput", "Concurrency", "Longest ITL", "Server's requests", "Server's KV cache"];
   const { amber, blue, violet, red } = (await expectAllDrawn(page, ["Every request", ...latencies, ...overTime]))[
     "Every request"
   ];
@@ -105,7 +105,7 @@ test("a serialised server shows as waiting, and a stall as a band that can be zo
   await stalled.mouse.move(xAt(3), y + 20, { steps: 3 });
   await stalled.mouse.up();
   await expect.poll(async () => (await inks(stalled))["Every request"].blue, { timeout: 60_000 }).toBe(0);
-  expect((await inks(stalled))["Longest gap"].violet).toBe(0);
+  expect((await inks(stalled))["Longest ITL"].violet).toBe(0);
   await stalled.mouse.dblclick(xAt(3), y + 20);
   await expect.poll(async () => (await inks(stalled))["Every request"], { timeout: 60_000 }).toEqual(whole);
 });
@@ -151,7 +151,7 @@ test("a sweep draws its curves, with the limit on them", async () => {
       load,
       meets: load < 64,
       misses: load < 64 ? [] : [MARKUP],
-      result: reportOf(records, { maxErrorRate: 0 }),
+      result: buildReport(records, { maxErrorRate: 0 }),
     };
   });
   const objective = { slo: { ttftMs: 500 }, percentile: "p99" };

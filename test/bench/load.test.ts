@@ -33,7 +33,12 @@ async function recordsOf(workload, work, plan, controller = new AbortController(
   return records;
 }
 
-const closedLoop = (concurrency) => ({ shape: { kind: "concurrency", staggerMs: 0 }, concurrency, warmUp: 0, seed: 0 });
+const closedLoop = (concurrency) => ({
+  pattern: { kind: "concurrency", staggerMs: 0 },
+  concurrency,
+  warmUp: 0,
+  seed: 0,
+});
 const constant = (perS) => ({ kind: "rate", perS, burstiness: null });
 
 test("a free slot is refilled while a slow request is still open", async () => {
@@ -75,7 +80,7 @@ test("an abort sends no more, and keeps a record of what was in flight", async (
 
 test("an abort ends the wait for a request that is not yet due", async () => {
   const controller = new AbortController();
-  const plan = { ...closedLoop(0), shape: constant(0.001) };
+  const plan = { ...closedLoop(0), pattern: constant(0.001) };
   expect(await recordsOf(workloadOf(3), () => controller.abort(), plan, controller)).toHaveLength(1);
 });
 
@@ -92,14 +97,14 @@ test("every client's warm-up ends before the first request, and leaves no record
 });
 
 test("staggered clients start no sooner than their share of the time", async () => {
-  const plan = { ...closedLoop(4), shape: { kind: "concurrency", staggerMs: 400 } };
+  const plan = { ...closedLoop(4), pattern: { kind: "concurrency", staggerMs: 400 } };
   for (const { index, sentMs } of await recordsOf(workloadOf(4), () => {}, plan)) {
     expect(sentMs).toBeGreaterThanOrEqual(100 * index);
   }
 });
 
 test("a request that waits for a slot keeps its due time", async () => {
-  const records = await recordsOf(workloadOf(4), () => setTimeout(30), { ...closedLoop(1), shape: constant(100) });
+  const records = await recordsOf(workloadOf(4), () => setTimeout(30), { ...closedLoop(1), pattern: constant(100) });
   expect(records.map(({ dueMs }) => dueMs)).toEqual([0, 10, 20, 30]);
   expect(records[3].sentMs).toBeGreaterThan(85);
 });
@@ -111,7 +116,7 @@ test("a rate does not wait for answers, and time bounds it", async () => {
     open = resolve;
   });
   const work = () => (++sent === 10 ? open() : all);
-  const plan = { ...closedLoop(0), shape: constant(100), durationMs: 95 };
+  const plan = { ...closedLoop(0), pattern: constant(100), durationMs: 95 };
   const records = await recordsOf(workloadOf(Number.POSITIVE_INFINITY), work, plan);
   expect(records).toHaveLength(10);
   for (const { index, dueMs, sentMs, run } of records) {
@@ -132,7 +137,7 @@ test("a trace keeps its times, and a conversation ends at its first failure", as
     prompts[index].push(prompt);
     return index === 1 && turn === 1 ? { outcome: "failed", error: {} } : { text: `a${turn}` };
   };
-  const records = await recordsOf(workload, work, { ...closedLoop(0), shape: { kind: "trace" } });
+  const records = await recordsOf(workload, work, { ...closedLoop(0), pattern: { kind: "trace" } });
   expect(prompts).toEqual([
     ["q", "qa0", "qa0a1"],
     ["q", "qa0"],

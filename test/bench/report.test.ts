@@ -1,7 +1,7 @@
 import { describe, expect, test } from "vitest";
 import type { RequestRecord } from "../../src/bench/record.ts";
 import { csvCells, csvLine, RUN_COLUMNS } from "../../src/bench/report/csv.ts";
-import { type ReportOptions, reportOf } from "../../src/bench/report/report.ts";
+import { buildReport, type ReportOptions } from "../../src/bench/report/report.ts";
 import { reportText } from "../../src/bench/report/text.ts";
 import { record } from "./support.ts";
 
@@ -9,23 +9,24 @@ const failed = (cause: string, message: string) => record({ outcome: "failed", e
 const healthy = (count: number, fields: Partial<RequestRecord> = {}) =>
   Array.from({ length: count }, () => record(fields));
 
-const figuresOf = (records: RequestRecord[], options = {}) => reportOf(records, { maxErrorRate: 0, ...options });
+const computeMetrics = (records: RequestRecord[], options = {}) =>
+  buildReport(records, { maxErrorRate: 0, ...options });
 
 function judged(records: RequestRecord[], options: Partial<ReportOptions> = {}) {
-  const report = reportOf(records, { maxErrorRate: 0, ...options });
+  const report = buildReport(records, { maxErrorRate: 0, ...options });
   return { ...report, codes: report.findings.map(({ code }) => code) };
 }
 
-describe("figures", () => {
+describe("metrics", () => {
   test("one request with chunks of 1, 2 and 1 tokens", () => {
-    const figures = figuresOf([record({ chunksMs: [100, 120, 160], outputTokens: 4, endMs: 165 })]);
-    expect([figures.ttftMs?.mean, figures.tpotMs?.mean, figures.e2eMs?.mean]).toEqual([100, 20, 160]);
-    expect(figures.itlMs).toMatchObject({ min: 20, mean: 30, max: 40 });
-    expect(figures.durationS).toBe(0.165);
+    const metrics = computeMetrics([record({ chunksMs: [100, 120, 160], outputTokens: 4, endMs: 165 })]);
+    expect([metrics.ttftMs?.mean, metrics.tpotMs?.mean, metrics.e2eMs?.mean]).toEqual([100, 20, 160]);
+    expect(metrics.itlMs).toMatchObject({ min: 20, mean: 30, max: 40 });
+    expect(metrics.durationS).toBe(0.165);
   });
 
   test("percentiles interpolate linearly", () => {
-    const { ttftMs } = figuresOf([40, 10, 110, 20].map((first) => record({ chunksMs: [first, 200] })));
+    const { ttftMs } = computeMetrics([40, 10, 110, 20].map((first) => record({ chunksMs: [first, 200] })));
     const near = (value: number) => expect.closeTo(value, 9);
     expect(ttftMs).toEqual({
       mean: 45,
@@ -40,13 +41,13 @@ describe("figures", () => {
   });
 
   test("latency counts from when a request was due", () => {
-    const figures = figuresOf([record({ dueMs: 100, sentMs: 400, chunksMs: [450, 470], endMs: 470 })]);
-    expect([figures.ttftMs?.p50, figures.e2eMs?.p50]).toEqual([350, 370]);
+    const metrics = computeMetrics([record({ dueMs: 100, sentMs: 400, chunksMs: [450, 470], endMs: 470 })]);
+    expect([metrics.ttftMs?.p50, metrics.e2eMs?.p50]).toEqual([350, 370]);
   });
 
   test("a failure takes time, but adds no tokens and no latency", () => {
     const failure = { ...failed("engine", "no"), chunksMs: [900, 1900], endMs: 2000 };
-    expect(figuresOf([record(), record(), failure])).toMatchObject({
+    expect(computeMetrics([record(), record(), failure])).toMatchObject({
       requests: { sent: 3, completed: 2, failed: 1 },
       tokens: { input: 20, output: 4 },
       durationS: 2,
@@ -59,8 +60,8 @@ describe("figures", () => {
   });
 
   test("one-token answers have no per-token latency", () => {
-    const figures = figuresOf([record({ chunksMs: [10], outputTokens: 1 })]);
-    expect(figures).toMatchObject({ ttftMs: { p50: 10 }, tpotMs: null, itlMs: null });
+    const metrics = computeMetrics([record({ chunksMs: [10], outputTokens: 1 })]);
+    expect(metrics).toMatchObject({ ttftMs: { p50: 10 }, tpotMs: null, itlMs: null });
   });
 });
 
@@ -78,7 +79,7 @@ describe("the verdict", () => {
     expect(judged(records).findings[0]?.message).toMatch(/^2 of 200 requests failed.*\n2 x engine: needs 90 tokens$/);
   });
 
-  test("with no success it is invalid, and figures are absent", () => {
+  test("with no success it is invalid, and metrics are absent", () => {
     const report = judged([failed("engine", "no")], { maxErrorRate: 1 });
     expect(report).toMatchObject({ verdict: "invalid", rps: null, outputTokensPerS: null, ttftMs: null });
     expect(csvLine(csvCells({ report, concurrency: 1, model: "m", dataset: "d" }))).toBe(

@@ -1,8 +1,8 @@
 import { gzipSync } from "node:zlib";
 import { describe, expect, test } from "vitest";
-import { DefinitionTally } from "../../src/bench/report/definitions.ts";
-import { reportOf } from "../../src/bench/report/report.ts";
-import { runsOf, surveyParts } from "../../src/bench/saved/parts.ts";
+import { DefinitionAccumulator } from "../../src/bench/report/definitions.ts";
+import { buildReport } from "../../src/bench/report/report.ts";
+import { groupIntoRuns, surveyParts } from "../../src/bench/saved/parts.ts";
 import { RecordFile } from "../../src/bench/saved/record-file.ts";
 import { SavedRun } from "../../src/bench/saved/saved-run.ts";
 import { BATCHERS, runOnBatcher } from "./simulated-runs.ts";
@@ -14,7 +14,7 @@ const WHOLE = runOnBatcher({ count: 120, concurrency: 12, input: 100, output: 20
 async function reported(...contents: (string | Buffer)[]) {
   const files = contents.map((content, at) => new RecordFile(scratchFile(content, `${at}.jsonl`)));
   const warnings: string[] = [];
-  const runs = runsOf(await surveyParts(files, (warning) => warnings.push(warning))).map(
+  const runs = groupIntoRuns(await surveyParts(files, (warning) => warnings.push(warning))).map(
     (run) => new SavedRun(run, {}),
   );
   for (const file of files)
@@ -50,10 +50,10 @@ function nearly(value: object) {
   return JSON.parse(JSON.stringify(value), (_, each) => (typeof each === "number" ? expect.closeTo(each, 6) : each));
 }
 
-const WHOLE_REPORT = reportOf(WHOLE, { maxErrorRate: 0 });
+const WHOLE_REPORT = buildReport(WHOLE, { maxErrorRate: 0 });
 
 describe("shards", () => {
-  test("merge into the figures of the whole, in any order and any split into files", async () => {
+  test("merge into the metrics of the whole, in any order and any split into files", async () => {
     const [a, b, c] = [shard(0), shard(1, { earlyMs: 64 }), shard(2, { earlyMs: 16 })];
     for (const files of [[c, a, b], [b + c + a]])
       expect((await reported(...files)).reports).toEqual([nearly(WHOLE_REPORT)]);
@@ -173,7 +173,7 @@ describe("a file", () => {
 });
 
 test("other tools' definitions differ as worked out by hand", () => {
-  const tally = new DefinitionTally();
+  const tally = new DefinitionAccumulator();
   tally.add(record({ dueMs: -50, chunksMs: [100, 120, 160], endMs: 165, outputTokens: 6, askedTokens: 6 }));
   const means = ({ rps, ttftMs, tpotMs, itlMs, e2eMs }) => [
     1000 / rps,
@@ -182,7 +182,7 @@ test("other tools' definitions differ as worked out by hand", () => {
     itlMs.mean,
     e2eMs.mean,
   ];
-  expect(Object.values(tally.figures()).map(means)).toEqual([
+  expect(Object.values(tally.metrics()).map(means)).toEqual([
     [expect.closeTo(165), 100, 12, 30, 160],
     [160, 100, undefined, 12, 160],
     [expect.closeTo(165), 100, expect.closeTo(160 / 6), 12, 165],

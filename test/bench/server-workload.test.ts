@@ -27,7 +27,7 @@ const BATCH = listOf(20, (at) => ({ system: "You are a helpful assistant, as eve
 
 describe("a server's cache", () => {
   test.each([
-    ["a shape", "random:in=8..40,out=4", "text"],
+    ["a synthetic dataset", "random:in=8..40,out=4", "text"],
     ["a file", BATCH, "text"],
     ["a file as messages", BATCH, "messages"],
     ["a file that is repeated", BATCH.slice(0, 2), "text"],
@@ -68,7 +68,7 @@ describe("a server's cache", () => {
   });
 });
 
-describe("shapes", () => {
+describe("synthetic datasets", () => {
   test("lengths are uniform or normal, as asked", async () => {
     const requests = requestsOf(await workloadOf("random:in=10..19,out=100~20", { count: 4000 }));
     const [inputs, outputs] = [requests.map((each) => wordsOf(each).length), requests.map((each) => each.outputTokens)];

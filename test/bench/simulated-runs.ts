@@ -1,5 +1,5 @@
 import type { RequestRecord, RunIdentity } from "../../src/bench/record.ts";
-import { reportOf } from "../../src/bench/report/report.ts";
+import { buildReport } from "../../src/bench/report/report.ts";
 import { seededRandom } from "../../src/random.ts";
 import { record } from "./support.ts";
 
@@ -64,8 +64,8 @@ export function draws(seed: number) {
 function clients(load: Load, seed: number) {
   const { random, around } = draws(seed);
   const { count, concurrency = 0, perS, burst = 1, staggerMs = 0, streamed = true, tokensPerChunk = 1 } = load;
-  const shape = perS ? ({ kind: "rate", perS, burstiness: 1 } as const) : record().run.load;
-  const run: RunIdentity = { ...record().run, planned: count, concurrency, load: shape, streamed };
+  const pattern = perS ? ({ kind: "rate", perS, burstiness: 1 } as const) : record().run.load;
+  const run: RunIdentity = { ...record().run, planned: count, concurrency, load: pattern, streamed };
   const waiting: Pending[] = [];
   const records: RequestRecord[] = [];
   let sent = 0;
@@ -134,7 +134,7 @@ const GPU = { stepMs: 12, msPerToken: 0.05, budget: 8192 };
 const CPU = { stepMs: 25, msPerToken: 3, budget: 256 };
 export const BATCHERS = { GPU, CPU };
 
-/** A seeded load of any shape, on a server with nothing wrong. */
+/** A seeded load of any pattern, on a server with nothing wrong. */
 function healthyRun(seed: number) {
   const { pick } = draws(seed + 2);
   const concurrency = pick(1, 2, 4, 8, 26, 64);
@@ -161,7 +161,7 @@ function healthyRun(seed: number) {
 export function falseAlarms(fromSeed: number, toSeed: number) {
   return Array.from({ length: toSeed - fromSeed }, (_, at) => fromSeed + at).flatMap((seed) => {
     const { records, ...setup } = healthyRun(seed);
-    const { findings } = reportOf(records, { maxErrorRate: 0 });
+    const { findings } = buildReport(records, { maxErrorRate: 0 });
     return findings.filter(({ code }) => code !== "few-samples").map((finding) => ({ seed, ...setup, ...finding }));
   });
 }

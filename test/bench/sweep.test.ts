@@ -1,10 +1,10 @@
 import { expect, test } from "vitest";
 import { arrivalTimes } from "../../src/bench/load/arrivals.ts";
-import { reportOf } from "../../src/bench/report/report.ts";
-import { Backlog } from "../../src/bench/sweep/backlog.ts";
+import { buildReport } from "../../src/bench/report/report.ts";
 import { concludeSweep } from "../../src/bench/sweep/conclude.ts";
 import { sweepText } from "../../src/bench/sweep/formats.ts";
-import { pointOf } from "../../src/bench/sweep/point.ts";
+import { judgePoint } from "../../src/bench/sweep/point.ts";
+import { QueueGrowth } from "../../src/bench/sweep/queue-growth.ts";
 import { DEFAULT_RANGES, nextLoad } from "../../src/bench/sweep/search.ts";
 import { record } from "./support.ts";
 
@@ -33,9 +33,9 @@ function sweep({ axis = "concurrency", loads = DEFAULT_RANGES[axis], slo, percen
   const points = [];
   for (let load = nextLoad(plan, points); load !== undefined; load = nextLoad(plan, points)) {
     const records = simulate(axis, load, server);
-    const backlog = axis === "rate" ? new Backlog() : undefined;
-    for (const each of records) backlog?.add(each);
-    points.push(pointOf(load, reportOf(records, { maxErrorRate: 0, slo }), plan.objective, backlog));
+    const queueGrowth = axis === "rate" ? new QueueGrowth() : undefined;
+    for (const each of records) queueGrowth?.add(each);
+    points.push(judgePoint(load, buildReport(records, { maxErrorRate: 0, slo }), plan.objective, queueGrowth));
   }
   const facts = { subject: "a server", workload: "a workload", interrupted: false };
   return { ...concludeSweep(plan, points, facts), tried: points.map(({ load }) => load) };
@@ -118,7 +118,7 @@ test("limits apply at the percentile, and failed requests miss them all", () => 
   });
 });
 
-test("with no objective, concurrency doubles until throughput levels off", () => {
+test("with no SLO, concurrency doubles until throughput levels off", () => {
   expect(sweep({ slots: 8 })).toMatchObject({
     tried: [1, 2, 4, 8, 16, 32],
     best: null,

@@ -30,10 +30,10 @@ describe("sampling a file", () => {
     expect(workload.notices.join()).toContain("has 2 usable records, fewer than the default -n of 5,000");
   });
 
-  test("the session length lowers the total", async () => {
+  test("the context length lowers the total", async () => {
     const workload = await workloadOf([sized(50, 50), sized(51, 50)], { sessionLen: 100, maxTotalLen: 500 });
     expect(lengthsOf(workload)).toEqual([[50, 50]]);
-    expect(workload.notices.join()).toContain("lowered to the session length, 100");
+    expect(workload.notices.join()).toContain("lowered to the context length, 100");
   });
 
   test("only what is sampled is tokenized", async () => {
@@ -92,7 +92,7 @@ describe("sampling a file", () => {
   });
 });
 
-describe("random shapes", () => {
+describe("synthetic datasets", () => {
   test("lengths are exact, with no filter and no tokenizer", async () => {
     const workload = await workloadOf("random:out=1,in=3000", { count: 2, tokenizer: undefined });
     expect(lengthsOf(workload)).toEqual([
@@ -116,9 +116,9 @@ describe("random shapes", () => {
     expect(await prompts(2)).not.toEqual(await prompts(1));
   });
 
-  test("a shape may fill the session, but not pass it", async () => {
+  test("a synthetic dataset may fill the context, but not pass it", async () => {
     expect((await workloadOf("random:in=90,out=10", { sessionLen: 100 })).count).toBe(5000);
-    await expect(workloadOf("random:in=90,out=11", { sessionLen: 100 })).rejects.toThrow("session length is 100");
+    await expect(workloadOf("random:in=90,out=11", { sessionLen: 100 })).rejects.toThrow("context length is 100");
     await expect(workloadOf("random:in=9,out=1", { sessionLen: 100, maxTokens: 50, turns: 2 })).rejects.toThrow(
       /, with --max-tokens 50 and --turns 2, needs 118 tokens .* or lower those flags/,
     );
@@ -131,6 +131,6 @@ describe("random shapes", () => {
 
   test("flags for files are not ignored in silence", async () => {
     const { notices } = await workloadOf("random:in=8,out=8", { maxPromptLen: 4 });
-    expect(notices).toEqual(["--max-prompt-len has no effect on a random: shape."]);
+    expect(notices).toEqual(["--max-prompt-len has no effect on a synthetic dataset."]);
   });
 });

@@ -62,10 +62,10 @@ test("every output is saved, and none over an input", async () => {
   );
   expect(status).toBe(0);
   expect(stdout).toMatch(/^### llmbench: pass\n/);
-  expect(stderr).toContain("Pass: no figure is more than 25% worse.");
+  expect(stderr).toContain("Pass: no metric is more than 25% worse.");
   expect(shell.json("json")).toMatchObject({ kind: "comparison", threshold: 0.25, candidate: { name: "b", runs: 5 } });
   expect(readFileSync(shell.path("junit"), "utf8")).toContain('tests="3" failures="0"');
-  expect(readFileSync(shell.path("html"), "utf8")).toContain("no figure is more than 25% worse");
+  expect(readFileSync(shell.path("html"), "utf8")).toContain("no metric is more than 25% worse");
   expect(shell.json("vllm-json").median_ttft_ms).toBe(120);
   expect(shell.json("benchmark-action")[1].value).toBe(120);
   expect(await shell.run("compare", "a", "b", "--json", "./b")).toMatchObject({

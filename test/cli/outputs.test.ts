@@ -1,7 +1,7 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
-import { reportOf } from "../../src/bench/report/report.ts";
+import { buildReport } from "../../src/bench/report/report.ts";
 import { RunOutputs } from "../../src/cli/output/runs.ts";
 import { record, scratchFolder } from "../bench/support.ts";
 
@@ -19,7 +19,7 @@ test("several runs get a row each as they end, and one result for all", () => {
     outputs.begin(about);
     outputs.record(one);
     expect(lines(records)).toHaveLength(at + 1);
-    const result = { ...about, report: reportOf([one], about.options), target: [], context: { settings: { at } } };
+    const result = { ...about, report: buildReport([one], about.options), target: [], context: { settings: { at } } };
     outputs.save(result);
     expect(lines(csv)).toHaveLength(at + 2);
     return result;

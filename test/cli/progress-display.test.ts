@@ -57,7 +57,7 @@ function fakeTerminal(): () => string {
 
 const LONG_TASK = { label: "A long label ".repeat(5), done: 13, total: 100, unit: "steps", finished: false } as const;
 
-test("on a terminal, a long label is cut and its figures are not", () => {
+test("on a terminal, a long label is cut and its metrics are not", () => {
   const written = fakeTerminal();
   const display = new ProgressDisplay();
   display.update(LONG_TASK);

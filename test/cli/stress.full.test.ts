@@ -26,7 +26,7 @@ test.each([
   ["error-event", "server", "failed this request on purpose"],
   ["empty-body", "empty", "no generated text"],
   ["silence", "lost-final", "hung after chunk 5"],
-])("when every request meets %s, the run exits 1 and has no figures", async (fault, cause, words) => {
+])("when every request meets %s, the run exits 1 and has no metrics", async (fault, cause, words) => {
   const { url } = await listeningMock({ fault, faultAfter: 1 });
   const { status, result, records } = await stress(url, "-c 2 -n 2 --max-tokens 5 --timeout 2");
   expect(status).toBe(1);

@@ -197,7 +197,7 @@ test("a limit on TTFT is refused where none is measured, since every request wou
 });
 
 test("the load is described by the clients that have a request to send", () => {
-  const plan = { shape: { kind: "concurrency", staggerMs: 0 }, concurrency: 256, warmUp: 0 };
+  const plan = { pattern: { kind: "concurrency", staggerMs: 0 }, concurrency: 256, warmUp: 0 };
   expect([1, 256, Infinity].map((count) => describeLoad(plan, { count }))).toEqual([
     "concurrency 1 (256 allowed)",
     "concurrency 256",

@@ -159,8 +159,8 @@ test("flags choose the axis and the loads", () => {
 });
 
 test.each([
-  ["-c 1,2", "Name one subject"],
-  ["shape model --url 127.0.0.1:1", "Name one subject"],
+  ["-c 1,2", "Name one target"],
+  ["shape model --url 127.0.0.1:1", "Name one target"],
   ["http://127.0.0.1:1", "sweep --url URL"],
   ["127.0.0.1:1", "sweep --url URL"],
   ["model --slo ttft.p95:500", "--slo ttft:500 --percentile p95"],

@@ -9,7 +9,7 @@ const model = tinyModel("llama3");
 const SHAPE = "random:in=40,out=8";
 const codesOf = (result: { findings: { code: string }[] }) => result.findings.map(({ code }) => code);
 
-test("a run prints its report, and saves records from which every figure follows", async () => {
+test("a run prints its report, and saves records from which every metric follows", async () => {
   const shell = new Shell();
   const { status, stdout } = await shell.run(
     "throughput",
@@ -76,7 +76,7 @@ test("an lmdeploy command line runs, and hears what has no effect", async () => 
   expect(stderr).toMatch(/--top-p has no effect while --top-k is 1.*\n.*turbomind.*means auto/);
 });
 
-test("a shape runs on dummy weights with only a config, and --append adds a row", async () => {
+test("a synthetic dataset runs on dummy weights with only a config, and --append adds a row", async () => {
   const shell = new Shell();
   writeFileSync(shell.path("config.json"), JSON.stringify(modelFixture("llama3").config));
   for (const count of ["2", "3"]) {

@@ -42,7 +42,7 @@ test.each([
   ["throughput broken.json MODEL --csv old.csv", "record 1, at line 2, column 9"],
   ["throughput data.json ./absent", 'There is no folder "./absent"'],
   ["throughput data.json MODEL -n 2 --records old.csv", "has 1 usable record. Lower -n, or add --repeat"],
-  ["throughput random:in=60,out=5 MODEL --session-len 64", "the session length is 64"],
+  ["throughput random:in=60,out=5 MODEL --session-len 64", "the context length is 64"],
   ["generate Hello MODEL", "look swapped"],
   ["generate MODEL Hello --logprobs 1", "Add --json"],
   ["generate MODEL Hello --logit-bias 5", "like 42=-5"],

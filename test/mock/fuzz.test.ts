@@ -5,7 +5,7 @@ import { setImmediate } from "node:timers/promises";
 import fc from "fast-check";
 import { expect, test } from "vitest";
 import { Connection } from "../../src/mock/connection.ts";
-import { askOf, Refusal } from "../../src/mock/request.ts";
+import { ApiError, parseCompletionRequest } from "../../src/mock/request.ts";
 import { MOCK_DEFAULTS } from "../../src/mock/settings.ts";
 import { cutAt } from "../bench/support.ts";
 import { campaign, damagedBytes, damagedJson } from "../support/fuzz.ts";
@@ -14,8 +14,8 @@ function readByMock(pieces: Buffer[]) {
   const seen = { requests: [], isRefused: false };
   const write = (bytes) => (seen.isRefused ||= /^HTTP\/1.1 [45]/.test(`${bytes}`));
   const socket = Object.assign(new EventEmitter(), { write, end() {} });
-  const timetable = { arrival: () => 0, add: (task) => task.run() };
-  new Connection(socket, timetable, ({ method, path, body }, connection) => {
+  const timers = { arrival: () => 0, add: (task) => task.run() };
+  new Connection(socket, timers, ({ method, path, body }, connection) => {
     seen.requests.push({ method, path, body });
     connection.finish();
   });
@@ -94,9 +94,9 @@ test("any body is an ask or a refusal", () => {
   fc.assert(
     fc.property(body, (text) => {
       try {
-        return askOf(text, true, MOCK_DEFAULTS).tokens >= 1;
+        return parseCompletionRequest(text, true, MOCK_DEFAULTS).tokens >= 1;
       } catch (error) {
-        return error instanceof Refusal;
+        return error instanceof ApiError;
       }
     }),
     campaign(100),

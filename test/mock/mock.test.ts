@@ -1,7 +1,7 @@
 import { describe, expect, test, vi } from "vitest";
 import type { Mock, MockOptions } from "../../src/mock/mock.ts";
-import { faultOf, MOCK_DEFAULTS } from "../../src/mock/settings.ts";
-import { Timetable } from "../../src/mock/timetable.ts";
+import { MOCK_DEFAULTS, pickFault } from "../../src/mock/settings.ts";
+import { TimerQueue } from "../../src/mock/timer-queue.ts";
 import { seededRandom } from "../../src/random.ts";
 import { Shell } from "../cli/support.ts";
 import { mockServer } from "./support.ts";
@@ -101,7 +101,7 @@ describe("answers", () => {
 describe("faults", () => {
   test("they strike the requests named", () => {
     const settings = { ...MOCK_DEFAULTS, fault: "short", faultAfter: 2, faultEvery: 3, faultCount: 2 } as const;
-    expect([...Array(20).keys()].filter((ordinal) => faultOf(settings, ordinal))).toEqual([4, 7]);
+    expect([...Array(20).keys()].filter((ordinal) => pickFault(settings, ordinal))).toEqual([4, 7]);
   });
 
   test("bodies that end wrongly", async () => {
@@ -158,13 +158,13 @@ describe("timing", () => {
     await vi.waitFor(() => expect(mock.stats()).toMatchObject({ running: 0, waiting: 0 }), 30_000);
   });
 
-  test("the timetable runs tasks in order, and none early", async () => {
-    const timetable = new Timetable();
+  test("the timers runs tasks in order, and none early", async () => {
+    const timers = new TimerQueue();
     const random = seededRandom(1);
-    const startMs = timetable.now();
+    const startMs = timers.now();
     const dues = Array.from({ length: 300 }, () => startMs + 20 * random());
     const ran: [dueMs: number, atMs: number][] = [];
-    for (const dueMs of dues) timetable.add({ dueMs, run: () => ran.push([dueMs, timetable.now()]) });
+    for (const dueMs of dues) timers.add({ dueMs, run: () => ran.push([dueMs, timers.now()]) });
     await vi.waitFor(() => expect(ran).toHaveLength(300), 30_000);
     expect(ran.map(([dueMs]) => dueMs)).toEqual(dues.sort((a, b) => a - b));
     expect(ran.filter(([dueMs, atMs]) => atMs < dueMs)).toEqual([]);

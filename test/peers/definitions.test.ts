@@ -2,7 +2,7 @@ import { execFile } from "node:child_process";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { expect, test } from "vitest";
-import { DefinitionTally } from "../../src/bench/report/definitions.ts";
+import { DefinitionAccumulator } from "../../src/bench/report/definitions.ts";
 import { draws } from "../bench/simulated-runs.ts";
 import { record, scratchFile } from "../bench/support.ts";
 import { peerProgram } from "./install.ts";
@@ -27,7 +27,7 @@ function awkwardRun() {
   });
 }
 
-test.each(["vllm", "aiperf", "guidellm", "lmdeploy"] as const)("%s's own code gives the same figures", async (tool) => {
+test.each(["vllm", "aiperf", "guidellm", "lmdeploy"] as const)("%s's own code gives the same metrics", async (tool) => {
   const records = awkwardRun();
   const file = scratchFile(records.map((each) => JSON.stringify(each)).join("\n"), "run.jsonl");
   const script = join(import.meta.dirname, "definitions_peer.py");
@@ -35,7 +35,7 @@ test.each(["vllm", "aiperf", "guidellm", "lmdeploy"] as const)("%s's own code gi
   const theirs = JSON.parse(stdout.trimEnd().split("\n").at(-1), (_, value) =>
     typeof value === "number" ? expect.closeTo(value, 4) : value,
   );
-  const tally = new DefinitionTally();
+  const tally = new DefinitionAccumulator();
   for (const each of records) tally.add(each);
-  expect(tally.figures()[tool]).toEqual(theirs);
+  expect(tally.metrics()[tool]).toEqual(theirs);
 });

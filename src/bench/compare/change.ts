@@ -1,4 +1,4 @@
-// How much a figure changed between two sets of runs. It works on logarithms, since noise and change are both relative.
+// How much a metric changed between two sets of runs. It works on logarithms, since noise and change are both relative.
 import { createRequire } from "node:module";
 import { mean, sampleVariance } from "simple-statistics";
 import { outliersIn } from "./outliers.ts";
@@ -10,7 +10,7 @@ const cephes: { incbi(a: number, b: number, y: number): number } = createRequire
 /** Each end of an interval is wrong one time in twenty. */
 export const CONFIDENCE = 0.9;
 /**
- * Of unchanged code being called a regression, over all the figures of a comparison, whatever the threshold. The aim
+ * Of unchanged code being called a regression, over all the metrics of a comparison, whatever the threshold. The aim
  * is 1%; setting outliers aside and choosing whether to pair both narrow the noise by chance, and take up the rest.
  */
 const FALSE_ALARM_RATE = 0.006;
@@ -74,7 +74,7 @@ function pairedNoise(baseline: number[], candidate: number[]): Noise | undefined
 
 type Sides = [baseline: number[], candidate: number[]];
 
-function estimateOf(runs: Sides, setAside: Sides, noiseOf: typeof pairedNoise): Estimate {
+function estimateLogRatio(runs: Sides, setAside: Sides, noiseOf: typeof pairedNoise): Estimate {
   const kept = runs.map((values, side) => without(values, setAside[side] as number[]).map(Math.log)) as Sides;
   const measured = (side: 0 | 1) => ({ value: Math.exp(mean(kept[side])), runs: runs[side], setAside: setAside[side] });
   return {
@@ -87,7 +87,7 @@ function estimateOf(runs: Sides, setAside: Sides, noiseOf: typeof pairedNoise): 
 
 /** For runs made apart. */
 export function independentChange(...runs: Sides): Estimate {
-  return estimateOf(runs, outliersIn(runs.map((values) => values.map(Math.log))) as Sides, independentNoise);
+  return estimateLogRatio(runs, outliersIn(runs.map((values) => values.map(Math.log))) as Sides, independentNoise);
 }
 
 /**
@@ -97,17 +97,17 @@ export function independentChange(...runs: Sides): Estimate {
 export function interleavedChange(...runs: Sides): Estimate {
   const apart = independentChange(...runs);
   const spoilt = [...new Set([...apart.baseline.setAside, ...apart.candidate.setAside])].sort((a, b) => a - b);
-  const paired = estimateOf(runs, [spoilt, spoilt], pairedNoise);
-  const reach = ({ noise }: Estimate) => (noise ? marginOf(noise.standardError, noise.degreesOfFreedom) : 0);
+  const paired = estimateLogRatio(runs, [spoilt, spoilt], pairedNoise);
+  const reach = ({ noise }: Estimate) => (noise ? computeMargin(noise.standardError, noise.degreesOfFreedom) : 0);
   return reach(paired) < reach(apart) ? paired : apart;
 }
 
 export interface Gate {
-  /** The share by which a figure may worsen. */
+  /** The share by which a metric may worsen. */
   threshold: number;
   higherIsBetter: boolean;
   /** How many figures the comparison judges. */
-  figureCount: number;
+  metricCount: number;
 }
 
 /** Changes are shares of the baseline: 0.1 is a tenth more. */
@@ -126,7 +126,7 @@ function criticalT(risk: number, degrees: number): number {
   return Math.sqrt((degrees * (1 - x)) / x);
 }
 
-function marginOf(error: number, degrees: number, risk = (1 - CONFIDENCE) / 2): number {
+function computeMargin(error: number, degrees: number, risk = (1 - CONFIDENCE) / 2): number {
   return error * criticalT(risk, degrees);
 }
 
@@ -134,17 +134,17 @@ function marginOf(error: number, degrees: number, risk = (1 - CONFIDENCE) / 2): 
 function decide(logRatio: number, error: number, degrees: number, gate: Gate, caution = 0): Decision {
   const worsening = gate.higherIsBetter ? -logRatio : logRatio;
   const allowed = gate.higherIsBetter ? -Math.log1p(-gate.threshold) : Math.log1p(gate.threshold);
-  const margin = marginOf(error, degrees) + caution * error;
+  const margin = computeMargin(error, degrees) + caution * error;
   if (worsening + margin <= allowed) return "pass";
-  // Where noise dwarfs the threshold, the interval alone would cry wolf once in twenty for each figure.
-  const real = worsening > marginOf(error, degrees, FALSE_ALARM_RATE / gate.figureCount) + caution * error;
+  // Where noise dwarfs the threshold, the interval alone would cry wolf once in twenty for each metric.
+  const real = worsening > computeMargin(error, degrees, FALSE_ALARM_RATE / gate.metricCount) + caution * error;
   return real && worsening - margin > allowed ? "regression" : "inconclusive";
 }
 
 export function judgeChange({ value, noise }: Estimate, gate: Gate): Change {
   const change = Math.expm1(value);
   if (!noise) return { decision: "inconclusive", change };
-  const margin = marginOf(noise.standardError, noise.degreesOfFreedom);
+  const margin = computeMargin(noise.standardError, noise.degreesOfFreedom);
   return {
     decision: decide(value, noise.standardError, noise.degreesOfFreedom, gate),
     change,

@@ -1,15 +1,15 @@
 // The regression gate: from two sets of runs to a decision.
 import { median } from "simple-statistics";
 import { InputError } from "../../errors.ts";
-import { describeAnswers, describeConcurrency, describeShape } from "../load-words.ts";
-import type { LoadShape } from "../record.ts";
-import { amountOf, counted, listed } from "../words.ts";
+import { describeAnswers, describeConcurrency, describeLoadPattern } from "../load-words.ts";
+import type { LoadPattern } from "../record.ts";
+import { counted, formatAmount, listed } from "../words.ts";
 import { CONFIDENCE, independentChange, interleavedChange, judgeChange, runsToSettle } from "./change.ts";
-import { notesOnPair, notesOnSide, refuseUnlike } from "./likeness.ts";
-import { defaultMetrics, type Limit, lackingRun, type Metric, nameOf } from "./metrics.ts";
+import { checkComparable, notesOnPair, notesOnSide } from "./comparability.ts";
+import { defaultMetrics, findRunWithout, type Limit, type Metric, pickMetricName } from "./metrics.ts";
 import { areInterleaved, type Run, type Runs } from "./runs.ts";
-import type { CheckedLimit, ComparedFigure, Comparison, Decision } from "./types.ts";
-import { summaryOf } from "./wording.ts";
+import type { CheckedLimit, ComparedMetric, Comparison, Decision } from "./types.ts";
+import { summarize } from "./wording.ts";
 
 export interface CompareOptions {
   threshold: number;
@@ -19,46 +19,46 @@ export interface CompareOptions {
   strict?: boolean | undefined;
 }
 
-export function worstOf(decisions: Decision[]): Decision {
+export function worstDecision(decisions: Decision[]): Decision {
   return (["regression", "inconclusive"] as const).find((decision) => decisions.includes(decision)) ?? "pass";
 }
 
-function noFigure(metric: Metric, run: Run, flag: string): InputError {
+function missingMetric(metric: Metric, run: Run, flag: string): InputError {
   return new InputError(
     `There is no ${metric.label} in ${run.source}, as when answers are not streamed or have one token. ` +
-      `Name another figure in ${flag}.`,
+      `Name another metric in ${flag}.`,
   );
 }
 
-export function refuseLacking(runs: Run[], { metrics = [], limits = [] }: CompareOptions): void {
+export function checkMetricsPresent(runs: Run[], { metrics = [], limits = [] }: CompareOptions): void {
   for (const metric of metrics) {
-    const run = lackingRun(metric, runs);
-    if (run) throw noFigure(metric, run, "--metrics");
+    const run = findRunWithout(metric, runs);
+    if (run) throw missingMetric(metric, run, "--metrics");
   }
   for (const { metric } of limits) {
     const run = runs.find((each) => metric.read(each) === undefined);
-    if (run) throw noFigure(metric, run, "--limit");
+    if (run) throw missingMetric(metric, run, "--limit");
   }
 }
 
-function valuesOf(metric: Metric, runs: Run[]): number[] {
+function readValues(metric: Metric, runs: Run[]): number[] {
   return runs.map((run) => metric.read(run) as number);
 }
 
-function compareFigures(baseline: Run[], candidate: Run[], options: CompareOptions): ComparedFigure[] {
+function compareMetrics(baseline: Run[], candidate: Run[], options: CompareOptions): ComparedMetric[] {
   const all = [...baseline, ...candidate];
   const metrics = options.metrics ?? defaultMetrics(all);
-  refuseLacking(all, { ...options, metrics, limits: [] });
+  checkMetricsPresent(all, { ...options, metrics, limits: [] });
   const estimateChange = areInterleaved(baseline, candidate) ? interleavedChange : independentChange;
   return metrics.map((metric) => {
-    const estimate = estimateChange(valuesOf(metric, baseline), valuesOf(metric, candidate));
-    const gate = { threshold: options.threshold, higherIsBetter: metric.higherIsBetter, figureCount: metrics.length };
+    const estimate = estimateChange(readValues(metric, baseline), readValues(metric, candidate));
+    const gate = { threshold: options.threshold, higherIsBetter: metric.higherIsBetter, metricCount: metrics.length };
     const { decision, change, interval = null } = judgeChange(estimate, gate);
     const needed = decision === "inconclusive" ? runsToSettle(estimate, gate) : undefined;
     // A plan takes the sides as alike in noise, so it can come to no more runs than have already failed to settle it.
     const moreThanNow = Math.min(baseline.length, candidate.length) + 1;
     return {
-      ...nameOf(metric),
+      ...pickMetricName(metric),
       decision,
       baseline: estimate.baseline,
       candidate: estimate.candidate,
@@ -75,30 +75,30 @@ function breaks(limit: number, value: number, higherIsBetter: boolean): boolean 
 
 /** The median run is judged, so one disturbed run breaks no limit. */
 function checkLimit({ metric, value: limit }: Limit, candidate: Run[]): CheckedLimit {
-  const runs = valuesOf(metric, candidate);
+  const runs = readValues(metric, candidate);
   const value = median(runs);
   const decision = breaks(limit, value, metric.higherIsBetter) ? "regression" : "pass";
-  return { ...nameOf(metric), decision, limit, candidate: { value, runs, setAside: [] } };
+  return { ...pickMetricName(metric), decision, limit, candidate: { value, runs, setAside: [] } };
 }
 
 function limitNotes({ label, unit, limit, higherIsBetter, decision, candidate: { runs } }: CheckedLimit): string[] {
   const broken = runs.filter((value) => breaks(limit, value, higherIsBetter)).length;
   if (decision !== "pass" || broken === 0) return [];
   return [
-    `${label} broke its limit of ${amountOf(limit, unit)} in ${broken} of ${runs.length} runs, but not at their median.`,
+    `${label} broke its limit of ${formatAmount(limit, unit)} in ${broken} of ${runs.length} runs, but not at their median.`,
   ];
 }
 
-function outlierNotes(side: "baseline" | "candidate", figures: ComparedFigure[], runs: Run[]): string[] {
+function outlierNotes(side: "baseline" | "candidate", figures: ComparedMetric[], runs: Run[]): string[] {
   return runs.flatMap((run, place) => {
-    const labels = figures.filter((figure) => figure[side].setAside.includes(place)).map(({ label }) => label);
+    const labels = figures.filter((metric) => metric[side].setAside.includes(place)).map(({ label }) => label);
     return labels.length === 0 ? [] : `Set aside for ${listed(labels)}, as an outlier or its partner: ${run.source}.`;
   });
 }
 
-function designNotes(baseline: Run[], candidate: Run[], figures: ComparedFigure[]): string[] {
+function designNotes(baseline: Run[], candidate: Run[], figures: ComparedMetric[]): string[] {
   const [{ settings }] = candidate as [Run];
-  const isScheduled = ((settings.load as LoadShape | undefined)?.kind ?? "concurrency") !== "concurrency";
+  const isScheduled = ((settings.load as LoadPattern | undefined)?.kind ?? "concurrency") !== "concurrency";
   const lone = baseline.length === 1 ? "baseline" : "candidate";
   return [
     (baseline.length === 1) !== (candidate.length === 1) &&
@@ -116,7 +116,7 @@ interface WorkloadSettings {
   durationS?: number | null;
   concurrency?: number;
   numPrompts?: number | null;
-  load?: LoadShape;
+  load?: LoadPattern;
 }
 
 export function describeWorkload({ settings, requests }: Run): string {
@@ -126,7 +126,7 @@ export function describeWorkload({ settings, requests }: Run): string {
     describeAnswers(maxTokens),
     durationS ? `${durationS} s` : counted(requests.sent, "request"),
     concurrency && describeConcurrency(concurrency, numPrompts ?? Infinity),
-    load && load.kind !== "concurrency" && describeShape(load),
+    load && load.kind !== "concurrency" && describeLoadPattern(load),
   ];
   return parts.filter(Boolean).join(", ");
 }
@@ -134,12 +134,12 @@ export function describeWorkload({ settings, requests }: Run): string {
 /** With no baseline, only the limits are checked. Throws an `InputError` where the runs can't be compared. */
 export function compareRuns(baseline: Runs | undefined, candidate: Runs, options: CompareOptions): Comparison {
   const [before, after] = [baseline?.runs ?? [], candidate.runs];
-  refuseUnlike([...before, ...after], options.strict ?? false);
-  refuseLacking(after, options);
-  const figures = baseline ? compareFigures(before, after, options) : [];
+  checkComparable([...before, ...after], options.strict ?? false);
+  checkMetricsPresent(after, options);
+  const figures = baseline ? compareMetrics(before, after, options) : [];
   const limits = (options.limits ?? []).map((limit) => checkLimit(limit, after));
   const judged = {
-    decision: worstOf([...figures, ...limits].map(({ decision }) => decision)),
+    decision: worstDecision([...figures, ...limits].map(({ decision }) => decision)),
     threshold: options.threshold,
     confidence: CONFIDENCE,
     interleaved: areInterleaved(before, after),
@@ -157,5 +157,5 @@ export function compareRuns(baseline: Runs | undefined, candidate: Runs, options
       ...limits.flatMap(limitNotes),
     ],
   };
-  return { schema: 1, kind: "comparison", summary: summaryOf(judged), ...judged };
+  return { schema: 1, kind: "comparison", summary: summarize(judged), ...judged };
 }

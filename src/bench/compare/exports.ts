@@ -1,7 +1,7 @@
-// One side's runs in other tools' formats. Each figure is the median over the runs.
+// One side's runs in other tools' formats. Each metric is the median over the runs.
 import { extent, median } from "simple-statistics";
-import type { LoadShape } from "../record.ts";
-import { amountOf, counted } from "../words.ts";
+import type { LoadPattern } from "../record.ts";
+import { counted, formatAmount } from "../words.ts";
 import { describeWorkload } from "./compare.ts";
 import type { Metric } from "./metrics.ts";
 import type { Run } from "./runs.ts";
@@ -24,7 +24,7 @@ export function vllmResult(runs: Run[]): Record<string, unknown> {
     const value = over(read);
     return value && Math.round(value);
   };
-  const load = settings.load as LoadShape | undefined;
+  const load = settings.load as LoadPattern | undefined;
   const backend = VLLM_BACKENDS.get(settings.protocol as string) ?? settings.protocol ?? "llmbench";
   const latencies = Object.entries(VLLM_LATENCIES).flatMap(([name, key]) =>
     Object.entries(VLLM_STATISTICS).map(([theirs, ours]) => [
@@ -67,7 +67,7 @@ export function benchmarkActionEntries(runs: Run[], metrics: Metric[]) {
     const measured = runs.map((run) => read(run) as number);
     const values = higherIsBetter ? measured.map((rate) => 1000 / rate) : measured;
     const [low, high] = extent(values);
-    const typical = `${amountOf(median(measured), unit)}, the median of ${counted(runs.length, "run")}`;
+    const typical = `${formatAmount(median(measured), unit)}, the median of ${counted(runs.length, "run")}`;
     return {
       name: higherIsBetter ? `${label}, inverted` : label,
       unit: higherIsBetter ? `ms/${unit.replace("s/s", "")}` : unit,

@@ -2,12 +2,12 @@
 import XmlBuilder from "fast-xml-builder";
 import { textTable } from "../text-table.ts";
 import type { Comparison, Decision } from "./types.ts";
-import { adviceOn, changeOf, setupRows, standingOf, tablesOf } from "./wording.ts";
+import { adviseOnInconclusive, buildTables, describeChange, describeLimit, setupRows } from "./wording.ts";
 
 export function comparisonText(comparison: Comparison): string {
   const sections = [
     textTable(setupRows(comparison)),
-    ...tablesOf(comparison).map(textTable),
+    ...buildTables(comparison).map(textTable),
     comparison.notes.map((note) => `Note: ${note}`).join("\n"),
     comparison.summary,
   ];
@@ -33,7 +33,7 @@ export function comparisonMarkdown(comparison: Comparison): string {
   const sections = [
     `### llmbench: ${comparison.decision}`,
     comparison.summary,
-    ...tablesOf(comparison).map(markdownTable),
+    ...buildTables(comparison).map(markdownTable),
     [...facts, ...comparison.notes].map((line) => `- ${plain(line)}`).join("\n"),
   ];
   return `${sections.join("\n\n")}\n`;
@@ -42,18 +42,18 @@ export function comparisonMarkdown(comparison: Comparison): string {
 /** XML 1.0 has no way to write these characters, not even as entities. */
 const NOT_XML = /[^\t\n\r\u0020-\uD7FF\uE000-\uFFFD\u{10000}-\u{10FFFF}]/gu;
 
-/** A test for each figure and limit. An inconclusive one is skipped, unless it is to fail the job. */
+/** A test for each metric and limit. An inconclusive one is skipped, unless it is to fail the job. */
 export function comparisonJunit(comparison: Comparison, inconclusiveFails: boolean): string {
   const cases = [
-    ...comparison.figures.map((figure) => ({
-      name: figure.label,
-      decision: figure.decision,
-      message: `${changeOf(figure)}.${figure.decision === "inconclusive" ? ` ${adviceOn([figure], comparison.threshold)}` : ""}`,
+    ...comparison.figures.map((metric) => ({
+      name: metric.label,
+      decision: metric.decision,
+      message: `${describeChange(metric)}.${metric.decision === "inconclusive" ? ` ${adviseOnInconclusive([metric], comparison.threshold)}` : ""}`,
     })),
     ...comparison.limits.map((limit) => ({
       name: `${limit.label} limit`,
       decision: limit.decision,
-      message: `${standingOf(limit)}.`,
+      message: `${describeLimit(limit)}.`,
     })),
   ];
   const tags: Record<Decision, string | undefined> = {

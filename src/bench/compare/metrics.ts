@@ -1,11 +1,11 @@
-// The figures that a gate can judge, by the names that `--metrics` and `--limit` give them.
+// The metrics that a gate can judge, by the names that `--metrics` and `--limit` give them.
 import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import { STATISTICS } from "../report/samples.ts";
 import type { Run } from "./runs.ts";
-import type { FigureName } from "./types.ts";
+import type { MetricName } from "./types.ts";
 
-export interface Metric extends FigureName {
-  /** Undefined where the run has no such figure. */
+export interface Metric extends MetricName {
+  /** Undefined where the run has no such metric. */
   read(run: Run): number | undefined;
 }
 
@@ -48,18 +48,18 @@ export function metricNamed(text: string, statistic: "p50" | "p99"): Metric | un
   return METRICS.find(({ name }) => spellings.includes(name));
 }
 
-/** A ratio needs a figure above 0 in every run. TPOT is 0 where whole answers arrive at once. */
-export function lackingRun(metric: Metric, runs: Run[]): Run | undefined {
+/** A ratio needs a metric above 0 in every run. TPOT is 0 where whole answers arrive at once. */
+export function findRunWithout(metric: Metric, runs: Run[]): Run | undefined {
   return runs.find((run) => !((metric.read(run) ?? 0) > 0));
 }
 
 /** Throughput, TTFT and TPOT. End-to-end latency stands in where answers were not streamed. */
 export function defaultMetrics(runs: Run[]): Metric[] {
   const named = (...names: string[]) => names.map((name) => metricNamed(name, "p50") as Metric);
-  const usable = named("throughput", "ttft", "tpot").filter((metric) => !lackingRun(metric, runs));
+  const usable = named("throughput", "ttft", "tpot").filter((metric) => !findRunWithout(metric, runs));
   return usable.length === 3 ? usable : [...usable, ...named("e2e")];
 }
 
-export function nameOf({ name, label, unit, higherIsBetter }: Metric): FigureName {
+export function pickMetricName({ name, label, unit, higherIsBetter }: Metric): MetricName {
   return { name, label, unit, higherIsBetter };
 }

@@ -3,8 +3,7 @@
 import { z } from "zod";
 import { InputError } from "../../errors.ts";
 import { STATISTICS, type Statistic } from "../report/samples.ts";
-import { refuseOldFormat, savedFiles } from "../saved/folder.ts";
-import { readSavedJson } from "../saved/json-file.ts";
+import { readSavedJson, refuseOldFormat, savedFiles } from "../saved/files.ts";
 
 const amount = z.number().nonnegative();
 const statistics = Object.fromEntries(STATISTICS.map((name) => [name, amount]));
@@ -46,7 +45,7 @@ export interface Runs {
   runs: Run[];
 }
 
-export function runOf(result: unknown, source: string): Run {
+export function parseRun(result: unknown, source: string): Run {
   refuseOldFormat(result, source);
   const parsed = RESULT.safeParse(result);
   if (parsed.success) return { ...parsed.data, source };
@@ -60,16 +59,16 @@ function runsInFile(path: string): Run[] {
     throw new InputError(`${path} is a saved ${saved.kind}. Give only results of llmbench throughput or stress.`);
   }
   const { runs } = saved as { runs?: unknown };
-  if (!Array.isArray(runs) || runs.length === 0) return [runOf(saved, path)];
-  return runs.map((run, place) => runOf(run, `run ${place + 1} of ${path}`));
+  if (!Array.isArray(runs) || runs.length === 0) return [parseRun(saved, path)];
+  return runs.map((run, place) => parseRun(run, `run ${place + 1} of ${path}`));
 }
 
-export function filesOf(path: string): string[] {
+export function listResultFiles(path: string): string[] {
   return savedFiles(path, ".json", "Save results there with --json.");
 }
 
 export function readRuns(path: string): Runs {
-  const runs = filesOf(path).flatMap(runsInFile);
+  const runs = listResultFiles(path).flatMap(runsInFile);
   return { name: path, runs: runs.toSorted((a, b) => a.run.originMs - b.run.originMs) };
 }
 

@@ -5,13 +5,13 @@ export type Decision = "pass" | "regression" | "inconclusive";
 export interface Measured {
   /** What the runs come to together. */
   value: number;
-  /** Each run's own figure, in the order made. */
+  /** Each run's own metric, in the order made. */
   runs: number[];
   /** The places in `runs` of those that lay too far from the rest to count. */
   setAside: number[];
 }
 
-export interface FigureName {
+export interface MetricName {
   /** As `--metrics` spells it, such as `ttft.p50`. */
   name: string;
   /** Such as "TTFT p50". */
@@ -20,7 +20,7 @@ export interface FigureName {
   higherIsBetter: boolean;
 }
 
-export interface ComparedFigure extends FigureName {
+export interface ComparedMetric extends MetricName {
   decision: Decision;
   baseline: Measured;
   candidate: Measured;
@@ -28,12 +28,12 @@ export interface ComparedFigure extends FigureName {
   change: number;
   /** Null with one run a side. */
   interval: [low: number, high: number] | null;
-  /** Of an inconclusive figure: about how many runs a side would settle it. Null if that is unknown or too many. */
+  /** Of an inconclusive metric: about how many runs a side would settle it. Null if that is unknown or too many. */
   runsToSettle: number | null;
 }
 
 /** An absolute limit on the candidate: a ceiling, or a floor where higher is better. */
-export interface CheckedLimit extends FigureName {
+export interface CheckedLimit extends MetricName {
   decision: Decision;
   limit: number;
   candidate: Measured;
@@ -51,7 +51,7 @@ export interface Comparison {
   decision: Decision;
   /** The decision and its reason, in a sentence or two. */
   summary: string;
-  /** The share by which a figure may worsen. */
+  /** The share by which a metric may worsen. */
   threshold: number;
   /** Of each interval. */
   confidence: number;
@@ -59,10 +59,10 @@ export interface Comparison {
   interleaved: boolean;
   /** What both sides ran, in a few words. */
   workload: string;
-  /** Null where one result was only checked against limits. There are then no figures. */
+  /** Null where one result was only checked against limits. There are then no metrics. */
   baseline: Side | null;
   candidate: Side;
-  figures: ComparedFigure[];
+  figures: ComparedMetric[];
   limits: CheckedLimit[];
   /** What else a reader should know, such as that the two machines differ. */
   notes: string[];

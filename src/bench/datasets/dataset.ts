@@ -1,7 +1,7 @@
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { type DatasetFile, indexFile, type ReadingOptions } from "./file.ts";
-import { isShape, parseShape, type Shape } from "./shape.ts";
+import { isSyntheticDataset, parseSyntheticDataset, type SyntheticDataset } from "./synthetic.ts";
 
 /** One text, sent as it is each time. */
 export interface OnePrompt {
@@ -10,20 +10,21 @@ export interface OnePrompt {
   text: string;
 }
 
-export type Dataset = DatasetFile | Shape | OnePrompt;
+export type Dataset = DatasetFile | SyntheticDataset | OnePrompt;
 
 /** What a load on a server sends unless told otherwise. */
 export const DEFAULT_DATASET = "random:in=128,out=128";
 
-/** Checks a file or a shape. It needs no tokenizer, so a bad dataset is refused before any model is touched. */
+/** Checks a file or a synthetic dataset. It needs no tokenizer, so a bad dataset is refused before any model is touched. */
 export async function openDataset(
   source: string,
   onProgress?: ProgressListener,
   options: ReadingOptions = {},
 ): Promise<Dataset> {
-  if (!isShape(source)) return indexFile(source, onProgress, options);
-  if (options.column !== undefined) throw new InputError(`--column needs a file, and ${source} is a shape.`);
-  return parseShape(source);
+  if (!isSyntheticDataset(source)) return indexFile(source, onProgress, options);
+  if (options.column !== undefined)
+    throw new InputError(`--column needs a file, and ${source} is a synthetic dataset.`);
+  return parseSyntheticDataset(source);
 }
 
 export function onePrompt(text: string): OnePrompt {

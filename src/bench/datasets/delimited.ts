@@ -4,7 +4,7 @@ import { CsvError, type Info, type Options, parse } from "csv-parse";
 import { parse as parseWhole } from "csv-parse/sync";
 import { InputError } from "../../errors.ts";
 import { MAX_RECORD_BYTES, type RecordSource, readSpans, type Span } from "./source.ts";
-import { HEAD_ROWS, isEmpty, namedHeaderIn, type Row, tableOf, widthOf } from "./table.ts";
+import { detectTable, HEAD_ROWS, isEmpty, namedHeaderIn, type Row, widthOf } from "./table.ts";
 
 const SEPARATORS = [",", ";", "\t", "|"];
 /** Reads a line as one cell. */
@@ -57,7 +57,7 @@ function rowsAt<T>(path: string, spans: Iterable<Span>, options: Options, record
   return readSpans(path, spans, (bytes) => recordOf(parseWhole(bytes, options)[0] as Row));
 }
 
-async function headOf(path: string, delimiter: string): Promise<Row[]> {
+async function readHead(path: string, delimiter: string): Promise<Row[]> {
   const head: Row[] = [];
   try {
     for await (const { row } of rowsOf(path, { ...CSV, delimiter, to: 4 * HEAD_ROWS })) {
@@ -72,7 +72,7 @@ async function headOf(path: string, delimiter: string): Promise<Row[]> {
 }
 
 /** How well a separator explains the rows: best if it shows a known header, then if it splits them evenly. */
-function fitOf(head: Row[], column: string | undefined): number {
+function scoreSeparator(head: Row[], column: string | undefined): number {
   const header = head[namedHeaderIn(head, column)];
   if (header) return header.length > 1 ? 2 + header.length : 0;
   const even = Math.max(
@@ -83,11 +83,11 @@ function fitOf(head: Row[], column: string | undefined): number {
 }
 
 export async function openCsv(path: string, column: string | undefined): Promise<RecordSource> {
-  const heads = await Promise.all(SEPARATORS.map((separator) => headOf(path, separator)));
-  const fits = heads.map((head) => fitOf(head, column));
+  const heads = await Promise.all(SEPARATORS.map((separator) => readHead(path, separator)));
+  const fits = heads.map((head) => scoreSeparator(head, column));
   const best = Math.max(...fits) > 0 ? fits.indexOf(Math.max(...fits)) : -1;
   const options = { ...CSV, delimiter: SEPARATORS[best] ?? NO_SEPARATOR };
-  const table = tableOf(path, heads[best] ?? (await headOf(path, NO_SEPARATOR)), column);
+  const table = detectTable(path, heads[best] ?? (await readHead(path, NO_SEPARATOR)), column);
   return {
     format: "CSV",
     notes: table.notes,

@@ -10,7 +10,7 @@ import { isShareGpt, readShareGpt } from "./sharegpt.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "./skips.ts";
 import type { PlacedRecord, RecordSource, Span } from "./source.ts";
 import { PromptSummary, TraceSummary } from "./summary.ts";
-import { type Arrival, arrivalReader, refuseDayNumbers, type TraceLayout, traceLayoutOf } from "./trace.ts";
+import { type Arrival, arrivalReader, detectTraceLayout, refuseDayNumbers, type TraceLayout } from "./trace.ts";
 
 /** A file that has been checked from end to end. Its content stays on disk until a workload needs it. */
 interface CheckedFile {
@@ -46,7 +46,7 @@ export const SHAREGPT = "ShareGPT";
 const HEAD_RECORDS = 100;
 
 /** Takes a file's records one by one, and then says what the file is. */
-interface Tally {
+interface FileIndexer {
   add(record: PlacedRecord): void;
   finish(file: Pick<CheckedFile, "name" | "source" | "records">): DatasetFile;
 }
@@ -56,7 +56,7 @@ function otherLayout(path: string, first: unknown, column: string | undefined): 
   const found = keys ? `has the keys ${JSON.stringify(keys.slice(0, 8))}` : "is not an object";
   if (column !== undefined)
     return new InputError(`No record of ${path} has the field "${column}": the first ${found}.`);
-  const trace = traceLayoutOf(Object.keys(fieldsOf(first)));
+  const trace = detectTraceLayout(Object.keys(fieldsOf(first)));
   const fix = trace
     ? `A trace also needs "${trace.missing}".`
     : 'Records need "conversations", "messages", "turns", "prompt", "instruction" or "input", and must be the ' +
@@ -66,7 +66,7 @@ function otherLayout(path: string, first: unknown, column: string | undefined): 
   );
 }
 
-function promptTally(first: unknown, column: string | undefined): Tally {
+function createPromptIndexer(first: unknown, column: string | undefined): FileIndexer {
   const layouts = new Set<string>();
   let prompts: Span[] = [];
   let summary = new PromptSummary();
@@ -101,7 +101,7 @@ function promptTally(first: unknown, column: string | undefined): Tally {
   };
 }
 
-function traceTally(path: string, layout: TraceLayout): Tally {
+function createTraceIndexer(path: string, layout: TraceLayout): FileIndexer {
   const read = arrivalReader(path, layout);
   const skipped: SkipCounts = {};
   const summary = new TraceSummary();
@@ -119,15 +119,15 @@ function traceTally(path: string, layout: TraceLayout): Tally {
 }
 
 /** The first record with a prompt, or with a trace's columns, says which the file holds. */
-async function tallyFor(path: string, source: RecordSource, column: string | undefined): Promise<Tally> {
+async function chooseIndexer(path: string, source: RecordSource, column: string | undefined): Promise<FileIndexer> {
   const head: unknown[] = [];
   for await (const { value } of source.records()) {
     if (head.push(value) > HEAD_RECORDS || column !== undefined || readLayout(value)) break;
-    const trace = traceLayoutOf(Object.keys(fieldsOf(value)));
-    if (trace?.missing.length === 0) return traceTally(path, trace.layout);
+    const trace = detectTraceLayout(Object.keys(fieldsOf(value)));
+    if (trace?.missing.length === 0) return createTraceIndexer(path, trace.layout);
   }
   if (head.length === 0) throw new InputError(`${path} holds no records.`);
-  return promptTally(head[0], column);
+  return createPromptIndexer(head[0], column);
 }
 
 export async function indexFile(
@@ -139,15 +139,15 @@ export async function indexFile(
   // A table has already put its chosen column under `prompt`.
   const field = source.format.startsWith("JSON") ? column : undefined;
   const progress = { label: "Reading the dataset", total: (await stat(path)).size, unit: "bytes" } as const;
-  const tally = await tallyFor(path, source, field);
+  const indexer = await chooseIndexer(path, source, field);
   let records = 0;
   for await (const record of source.records()) {
     records++;
-    tally.add(record);
+    indexer.add(record);
     onProgress?.({ ...progress, done: record.start, finished: false });
   }
   onProgress?.({ ...progress, done: progress.total, finished: true });
-  return tally.finish({ name: path, source, records });
+  return indexer.finish({ name: path, source, records });
 }
 
 export async function* readConversations(file: PromptFile, spans: Iterable<Span>): AsyncGenerator<Conversation> {

@@ -29,7 +29,9 @@ async function firstBytes(path: string): Promise<string> {
     return buffer.toString("latin1", 0, bytesRead).replace(/^\xef\xbb\xbf/, "");
   } catch (error) {
     const missing = (error as NodeJS.ErrnoException).code === "ENOENT";
-    const cause = missing ? "no such file. Give a file, or a shape like random:in=512,out=128" : messageOf(error);
+    const cause = missing
+      ? "no such file. Give a file, or a synthetic dataset like random:in=512,out=128"
+      : messageOf(error);
     throw new InputError(`Can't read the dataset ${path}: ${cause}.`);
   }
 }

@@ -1,7 +1,7 @@
 import { type Fields, isObject } from "../../json.ts";
 import type { Conversation, Message, Turn } from "./conversation.ts";
 import { fieldsOf, firstOf, isBlank, lengthIn, plainName } from "./fields.ts";
-import { type Speech, speechesOf, turnsOf } from "./sharegpt.ts";
+import { pairIntoTurns, parseMessages, type RawMessage } from "./sharegpt.ts";
 import type { SkipReason } from "./skips.ts";
 
 type Reading = Conversation | SkipReason;
@@ -36,22 +36,22 @@ function oneTurn(parts: unknown[], rest: Omit<Turn, "prompt"> = {}): Reading {
 }
 
 /** OpenAI's content may be a list of parts. One that is not text, such as an image, leaves it as it is. */
-function withPartsJoined({ role, text }: Speech): Speech {
+function withPartsJoined({ role, text }: RawMessage): RawMessage {
   const parts = Array.isArray(text) ? text.map((part) => fieldsOf(part).text) : [undefined];
   return { role, text: parts.every((part) => typeof part === "string") ? parts.join("\n") : text };
 }
 
 /** Messages that end with the user's are one request, history and all. Others are a conversation to replay. */
 function readMessages(items: unknown[]): Reading {
-  const speeches = speechesOf(items).map(withPartsJoined);
+  const messages = parseMessages(items).map(withPartsJoined);
   const start =
-    speeches.at(-1)?.role === "user"
-      ? speeches.length - 1
-      : speeches.findIndex(({ role }) => role === "user" || role === undefined);
+    messages.at(-1)?.role === "user"
+      ? messages.length - 1
+      : messages.findIndex(({ role }) => role === "user" || role === undefined);
   if (start < 0) return "empty-prompt";
-  if (speeches.slice(0, start + 1).some(({ text }) => typeof text !== "string")) return "not-text";
-  const [first, ...later] = turnsOf(speeches.slice(start).filter(({ role }) => role !== "system"));
-  const history = speeches.slice(0, start).map(({ role = "user", text }) => ({ role, content: text }) as Message);
+  if (messages.slice(0, start + 1).some(({ text }) => typeof text !== "string")) return "not-text";
+  const [first, ...later] = pairIntoTurns(messages.slice(start).filter(({ role }) => role !== "system"));
+  const history = messages.slice(0, start).map(({ role = "user", text }) => ({ role, content: text }) as Message);
   return first ? { history, turns: [first, ...later] } : "empty-prompt";
 }
 

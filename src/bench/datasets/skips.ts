@@ -14,7 +14,7 @@ const SKIP_REASONS = {
   "prompt-too-short": "the prompt has fewer than 4 tokens",
   "answer-too-short": "the answer has fewer than 4 tokens",
   "prompt-too-long": "the prompt is over --max-prompt-len",
-  "total-too-long": "prompt and answer are over --max-total-len or the session length",
+  "total-too-long": "prompt and answer are over --max-total-len or the context length",
 } as const;
 
 export type SkipReason = keyof typeof SKIP_REASONS;

@@ -3,7 +3,7 @@ import readWorkbook from "read-excel-file/node";
 import { InputError, messageOf } from "../../errors.ts";
 import { counted, megabytes } from "../words.ts";
 import type { RecordSource } from "./source.ts";
-import { HEAD_ROWS, isEmpty, namedHeaderIn, type Row, tableOf, widthOf } from "./table.ts";
+import { detectTable, HEAD_ROWS, isEmpty, namedHeaderIn, type Row, widthOf } from "./table.ts";
 
 /** A workbook can only be read whole. */
 const MAX_BYTES = 20e6;
@@ -25,7 +25,7 @@ export async function openSpreadsheet(path: string, column: string | undefined):
   const sheets = (await sheetsOf(path)).filter(({ rows }) => rows.length > 0);
   const named = sheets.filter(({ rows }) => namedHeaderIn(rows.slice(0, HEAD_ROWS), column) >= 0);
   const { name = "", rows = [] } = named[0] ?? sheets.toSorted((a, b) => b.rows.length - a.rows.length)[0] ?? {};
-  const { rowsAbove, width, recordOf, notes } = tableOf(path, rows.slice(0, HEAD_ROWS), column);
+  const { rowsAbove, width, recordOf, notes } = detectTable(path, rows.slice(0, HEAD_ROWS), column);
   const data = rows.slice(rowsAbove);
   if (sheets.length > 1 && named.length !== 1) {
     notes.push(`Of ${sheets.length} sheets, only "${name}" is read. For another, save it as a file of its own.`);

@@ -2,7 +2,7 @@ import { InputError } from "../../errors.ts";
 import type { Fields } from "../../json.ts";
 import { isBlank, lengthIn, numberIn, plainName } from "./fields.ts";
 import { LENGTH_FIELDS, QUESTION_FIELDS } from "./layouts.ts";
-import { traceLayoutOf } from "./trace.ts";
+import { detectTraceLayout } from "./trace.ts";
 
 export type Row = unknown[];
 
@@ -44,7 +44,7 @@ const isPosition = (column: string | undefined): column is string => /^[1-9]\d*$
 /** The row that names the prompts' column or a trace's columns, or -1. A title of one cell gives way to a fuller row. */
 export function namedHeaderIn(head: Row[], column: string | undefined): number {
   if (isPosition(column)) return -1;
-  const isHeader = (row: Row) => promptColumnIn(row, column) >= 0 || (!column && traceLayoutOf(namesIn(row)));
+  const isHeader = (row: Row) => promptColumnIn(row, column) >= 0 || (!column && detectTraceLayout(namesIn(row)));
   const full = head.findIndex((row) => isHeader(row) && filled(row).length > 1 && filled(row).every(isLabel));
   return full >= 0 ? full : head.findIndex(isHeader);
 }
@@ -81,7 +81,7 @@ function namedTable(path: string, head: Row[], at: number, column: string | unde
   const promptAt = promptColumnIn(header, column);
   if (promptAt >= 0) return { ...table, recordOf: promptRecords(header, promptAt) };
   const names = namesIn(header);
-  const trace = traceLayoutOf(names);
+  const trace = detectTraceLayout(names);
   if (trace?.missing.length) {
     throw new InputError(`${path} has the columns of a trace (${trace.layout.name}), but no ${trace.missing}. Add it.`);
   }
@@ -125,7 +125,7 @@ function unnamedTable(path: string, head: Row[], column: string | undefined): Ta
 }
 
 /** `head` is the first rows that are not empty. */
-export function tableOf(path: string, head: Row[], column: string | undefined): Table {
+export function detectTable(path: string, head: Row[], column: string | undefined): Table {
   if (head.length === 0) throw new InputError(`${path} holds no records.`);
   const at = namedHeaderIn(head, column);
   return at >= 0 ? namedTable(path, head, at, column) : unnamedTable(path, head, column);

@@ -28,7 +28,7 @@ const LAYOUTS: TraceLayout[] = [
 ];
 
 /** The trace that has most of its columns among these plain names, and those that it lacks. */
-export function traceLayoutOf(names: string[]): { layout: TraceLayout; missing: string[] } | undefined {
+export function detectTraceLayout(names: string[]): { layout: TraceLayout; missing: string[] } | undefined {
   return LAYOUTS.map((layout) => ({
     layout,
     missing: layout.columns.filter((column) => !names.includes(plainName(column))),

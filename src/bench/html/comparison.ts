@@ -1,5 +1,5 @@
-import type { CheckedLimit, ComparedFigure, Comparison, Measured } from "../compare/types.ts";
-import { intervalOf, percentOf } from "../compare/wording.ts";
+import type { CheckedLimit, ComparedMetric, Comparison, Measured } from "../compare/types.ts";
+import { formatChange, formatInterval } from "../compare/wording.ts";
 import { counted, grouped } from "../words.ts";
 import type { Ink, Series } from "./browser/chart.ts";
 import { type Content, html } from "./markup.ts";
@@ -7,7 +7,7 @@ import { page } from "./page.ts";
 import { amount, badge, columns, figure, section, TONES, table, verdictCard } from "./parts.ts";
 
 /** A change and its interval, on an axis from `-reach` to `reach`. What lies past the threshold is shaded. */
-function intervalBar({ change, interval, decision, higherIsBetter }: ComparedFigure, threshold: number, reach: number) {
+function intervalBar({ change, interval, decision, higherIsBetter }: ComparedMetric, threshold: number, reach: number) {
   const place = (share: number) => Math.max(0, Math.min(100, 50 + (50 * share) / reach));
   const span = (name: string, from: number, to: number) =>
     html`<span class="${name}" style="left: ${place(from)}%; right: ${100 - place(to)}%"></span>`;
@@ -29,8 +29,8 @@ function changeTable({ figures, threshold, confidence }: Comparison): Content {
       `${each.label} (${each.unit})`,
       amount(each.baseline.value),
       amount(each.candidate.value),
-      percentOf(each.change),
-      intervalOf(each),
+      formatChange(each.change),
+      formatInterval(each),
       intervalBar(each, threshold, reach),
       badge(each.decision, TONES[each.decision]),
     ]),
@@ -58,7 +58,7 @@ function runSeries(side: string, ink: Ink, { runs, setAside }: Measured, xs: num
   ];
 }
 
-function runsFigure({ label, unit, higherIsBetter, baseline, candidate }: ComparedFigure): Content {
+function runsFigure({ label, unit, higherIsBetter, baseline, candidate }: ComparedMetric): Content {
   const xs = Array.from({ length: Math.max(baseline.runs.length, candidate.runs.length) }, (_, at) => at + 1);
   const step = Math.ceil(xs.length / 12);
   return figure(label, `${higherIsBetter ? "higher" : "lower"} is better`, {

@@ -20,7 +20,7 @@ interface Entry {
   fault: string | undefined;
 }
 
-function pausesOf({ chunksMs, endMs }: RequestRecord): Pause[] {
+function findPauses({ chunksMs, endMs }: RequestRecord): Pause[] {
   // A stream that hangs is silent from its last chunk to its end.
   const gaps = chunksMs.map((ms, at) => (chunksMs[at + 1] ?? endMs) - ms);
   if (!gaps.some((gap) => gap >= PAUSE.leastMs)) return [];
@@ -49,7 +49,7 @@ function insertFalling(values: number[], value: number): void {
 }
 
 /** Each request takes the lowest free lane, so there are as many as were ever in flight at once. */
-function lanesOf(entries: Entry[]): { lane: number[]; lanes: number } {
+function assignLanes(entries: Entry[]): { lane: number[]; lanes: number } {
   const byEnd = entries.map(({ endMs }, place) => ({ endMs, place })).sort((a, b) => a.endMs - b.endMs);
   const lane: number[] = [];
   const free: number[] = [];
@@ -81,7 +81,7 @@ export class RequestLog {
       endMs,
       input,
       output,
-      pauses: pausesOf(record),
+      pauses: findPauses(record),
       fault: faultOf(record),
     });
   }
@@ -93,7 +93,7 @@ export class RequestLog {
     return {
       kind: "requests",
       spanS,
-      ...lanesOf(entries),
+      ...assignLanes(entries),
       index: column(({ index }) => index),
       due: column(({ dueMs }) => dueMs),
       wait: column(({ dueMs, firstMs }) => firstMs - dueMs),

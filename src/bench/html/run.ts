@@ -3,7 +3,7 @@ import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import type { Report } from "../report/report.ts";
 import { type Distribution, STATISTICS } from "../report/samples.ts";
 import { INTERRUPTED_NOTE, serverRows, totals } from "../report/text.ts";
-import type { RunClosing } from "../saved/notes.ts";
+import type { RunClosing } from "../saved/run-result.ts";
 import { grouped, type Row } from "../words.ts";
 import type { Curves, Ink, Series } from "./browser/chart.ts";
 import { histogram } from "./histogram.ts";
@@ -23,7 +23,7 @@ export interface DrawnRun extends RunClosing {
 const MEANINGS = {
   ttft: "time to the first token",
   tpot: "each answer's mean time per token",
-  itl: "every gap between chunks",
+  itl: "inter-token latency, between chunks",
   e2e: "time to the last token",
 };
 
@@ -34,13 +34,13 @@ const PHASES: [Ink, string][] = [
   ["red", "failed or interrupted"],
 ];
 
-function meaningOf({ verdict, requests, findings }: Report): string {
+function explainVerdict({ verdict, requests, findings }: Report): string {
   if (requests.completed === 0) return "No request completed.";
-  if (verdict === "invalid") return "Too many requests failed for these figures to count.";
-  if (verdict === "suspect") return "These figures may not describe the server.";
+  if (verdict === "invalid") return "Too many requests failed for these metrics to count.";
+  if (verdict === "suspect") return "These metrics may not describe the server.";
   return findings.some(({ code }) => code !== "few-samples")
-    ? "These figures can be trusted, and they show a problem."
-    : "Nothing casts doubt on these figures.";
+    ? "These metrics can be trusted, and they show a problem."
+    : "Nothing casts doubt on these metrics.";
 }
 
 function headline(report: Report): Content {
@@ -55,7 +55,7 @@ function headline(report: Report): Content {
   ];
   const total = totalTokensPerS === null ? "" : `${amount(totalTokensPerS)} with prompts`;
   return [
-    verdictCard(verdict, TONES[verdict], meaningOf(report), rows),
+    verdictCard(verdict, TONES[verdict], explainVerdict(report), rows),
     tiles([
       ["Output throughput", amount(outputTokensPerS), "tokens/s", total],
       ["Requests", amount(rps), "a second", `${grouped(requests.completed)} done, ${grouped(requests.failed)} failed`],
@@ -109,8 +109,8 @@ function serverFigures({ report, trace }: DrawnRun, spanS: number): Content {
 function timeSections(run: DrawnRun): [timeline: Content, curves: Content] {
   const { report, trace } = run;
   if (report.requests.sent === 0) return [undefined, undefined];
-  const course = trace.course.read(5 * (report.itlMs?.p50 ?? report.e2eMs?.p50 ?? 0));
-  const { spanS, seconds } = course;
+  const timeSeries = trace.timeSeries.read(5 * (report.itlMs?.p50 ?? report.e2eMs?.p50 ?? 0));
+  const { spanS, seconds } = timeSeries;
   const part = report.requests.sent > MAX_DRAWN ? `only ${grouped(MAX_DRAWN)} are drawn; ` : "";
   const key = html`<div class="key">${PHASES.map(
     ([ink, name]) => html`<span><i style="background: var(--${ink})"></i>${name}</span>`,
@@ -120,15 +120,15 @@ function timeSections(run: DrawnRun): [timeline: Content, curves: Content] {
     figure(
       "Throughput",
       "of the requests that completed",
-      chart("tokens/s", { label: "output tokens/s", ink: "blue", style: "area", values: course.tokensPerS }),
+      chart("tokens/s", { label: "output tokens/s", ink: "blue", style: "area", values: timeSeries.tokensPerS }),
     ),
     figure(
       "Concurrency",
       "as this client saw it",
       chart(
         "requests",
-        { label: "generating", ink: "blue", style: "stacked", values: course.generating },
-        { label: "waiting", ink: "amber", style: "stacked", values: course.waiting },
+        { label: "generating", ink: "blue", style: "stacked", values: timeSeries.generating },
+        { label: "waiting", ink: "amber", style: "stacked", values: timeSeries.waiting },
       ),
     ),
     figure(
@@ -136,14 +136,14 @@ function timeSections(run: DrawnRun): [timeline: Content, curves: Content] {
       "by when the request was due",
       chart(
         "ms",
-        { label: "longest", ink: "violet", style: "dots", values: course.longestWaitMs },
-        { label: "mean", ink: "blue", style: "line", values: course.meanWaitMs },
+        { label: "longest", ink: "violet", style: "dots", values: timeSeries.longestWaitMs },
+        { label: "mean", ink: "blue", style: "line", values: timeSeries.meanWaitMs },
       ),
     ),
     figure(
-      "Longest gap",
+      "Longest ITL",
       "between two chunks of a stream",
-      chart("ms", { label: "longest gap", ink: "violet", style: "dots", values: course.longestGapMs }),
+      chart("ms", { label: "longest ITL", ink: "violet", style: "dots", values: timeSeries.longestGapMs }),
     ),
     serverFigures(run, spanS),
   ];

@@ -1,7 +1,6 @@
-import { FASTGEN_SPEEDS } from "../report/objectives.ts";
 import { type Report, worstVerdict } from "../report/report.ts";
-import { isOpenEnded } from "../sweep/conclude.ts";
-import { findingRows } from "../sweep/findings.ts";
+import { FASTGEN_SPEEDS } from "../report/slo.ts";
+import { findingRows, isOpenEnded } from "../sweep/conclude.ts";
 import { holds } from "../sweep/point.ts";
 import type { Point, Sweep } from "../sweep/types.ts";
 import { grouped } from "../words.ts";
@@ -110,7 +109,7 @@ function pointTable({ axis, points, objective }: Sweep): Content {
   );
 }
 
-function outcomeOf({ interrupted, objective, best, points }: Sweep): [word: string, tone: Tone] {
+function describeOutcome({ interrupted, objective, best, points }: Sweep): [word: string, tone: Tone] {
   if (interrupted) return ["interrupted", "doubtful"];
   const answer = points.find(({ load }) => load === best);
   if (objective) return answer ? ["limits met", TONES[answer.result.verdict]] : ["limits missed", "bad"];
@@ -120,7 +119,7 @@ function outcomeOf({ interrupted, objective, best, points }: Sweep): [word: stri
 
 export function sweepPage(sweep: Sweep): string {
   return page({ kind: "sweep", title: sweep.subject, lines: [sweep.workload] }, [
-    verdictCard(...outcomeOf(sweep), sweep.summary, findingRows(sweep)),
+    verdictCard(...describeOutcome(sweep), sweep.summary, findingRows(sweep)),
     sweep.points.length > 0 && [curves(sweep), section("Each point", pointTable(sweep))],
   ]);
 }

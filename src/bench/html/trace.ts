@@ -1,18 +1,18 @@
 import type { RequestRecord } from "../record.ts";
 import { LatencySamples } from "../report/latencies.ts";
-import { Course } from "./course.ts";
 import { RequestLog } from "./request-log.ts";
+import { TimeSeries } from "./time-series.ts";
 
 /** What a page needs of one run's records, taken one at a time and in any order. */
 export class Trace {
-  readonly course = new Course();
+  readonly timeSeries = new TimeSeries();
   readonly requests = new RequestLog();
   readonly latencies = new LatencySamples();
   originMs = 0;
 
   add(record: RequestRecord): void {
     this.originMs = record.run.originMs;
-    this.course.add(record);
+    this.timeSeries.add(record);
     this.requests.add(record);
     if (record.outcome === "completed" && record.chunksMs.length > 0) this.latencies.add(record);
   }

@@ -3,8 +3,8 @@ import { RECORD_VERSION, type RequestRecord, type RunIdentity, toMicrosecond } f
 import type { Reply, Target } from "../targets/target.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
 import { arrivalTimes } from "./arrivals.ts";
-import { clientsOf, type LoadPlan, type Start, shareOf, startOf, WHOLE } from "./plan.ts";
-import { Timetable } from "./timetable.ts";
+import { Pacer } from "./pacer.ts";
+import { countClients, countInShard, createStart, type LoadPlan, type Start, WHOLE } from "./plan.ts";
 
 export interface RunHooks {
   /** Stops sending, and interrupts the requests in flight. */
@@ -16,7 +16,7 @@ export interface RunHooks {
 }
 
 /** One thread's part in a run. */
-export interface Share {
+export interface ThreadShare {
   /** Of `threads`, from 0. */
   thread: number;
   threads: number;
@@ -44,8 +44,8 @@ class Driver {
   readonly #workload: Workload;
   readonly #target: Target;
   readonly #plan: LoadPlan;
-  readonly #share: Share;
-  readonly #timetable: Timetable;
+  readonly #share: ThreadShare;
+  readonly #pacer: Pacer;
   readonly #dueAt: (request: BenchRequest) => number;
   readonly #closed: boolean;
   readonly #endMs: number;
@@ -53,22 +53,22 @@ class Driver {
   #preparing: Promise<unknown>[] | undefined = [];
   #start: Start | undefined;
 
-  constructor(workload: Workload, target: Target, plan: LoadPlan, share: Share) {
+  constructor(workload: Workload, target: Target, plan: LoadPlan, share: ThreadShare) {
     this.#workload = workload;
     this.#target = target;
     this.#plan = plan;
     this.#share = share;
-    this.#timetable = new Timetable(share.sliceMs);
+    this.#pacer = new Pacer(share.sliceMs);
     this.#dueAt = this.#schedule();
-    this.#closed = plan.shape.kind === "concurrency";
+    this.#closed = plan.pattern.kind === "concurrency";
     this.#endMs = plan.durationMs ?? Number.POSITIVE_INFINITY;
   }
 
   async run(): Promise<void> {
     const { thread, threads, signal } = this.#share;
-    const length = shareOf(clientsOf(this.#plan, this.#workload), this.#plan.shard) || 1;
+    const length = countInShard(countClients(this.#plan, this.#workload), this.#plan.shard) || 1;
     const own = Array.from({ length }, (_, nth) => this.#inWhole(nth)).filter((_, nth) => nth % threads === thread);
-    signal.addEventListener("abort", () => this.#timetable.cancel());
+    signal.addEventListener("abort", () => this.#pacer.cancel());
     const failures = await Promise.all(own.map((client) => this.#warmUp(client)));
     await this.#share.warmedUp(failures.reduce((sum, count) => sum + count, 0));
 
@@ -86,18 +86,18 @@ class Driver {
     await Promise.all(this.#preparing ?? []);
     this.#preparing = undefined;
     this.#start = await this.#share.ready();
-    this.#timetable.start(this.#start.zeroMs);
+    this.#pacer.start(this.#start.zeroMs);
   }
 
   #schedule(): (request: BenchRequest) => number {
-    const { shape, seed, durationMs } = this.#plan;
-    if (shape.kind === "rate") {
-      const arrivalAt = arrivalTimes(shape, seed, this.#workload.count, durationMs);
+    const { pattern, seed, durationMs } = this.#plan;
+    if (pattern.kind === "rate") {
+      const arrivalAt = arrivalTimes(pattern, seed, this.#workload.count, durationMs);
       return ({ index }) => arrivalAt(index);
     }
-    if (shape.kind === "trace") return ({ arrivalMs = 0 }) => arrivalMs;
-    const clients = clientsOf(this.#plan, this.#workload);
-    return ({ index }) => (index < clients ? (shape.staggerMs * index) / clients : 0);
+    if (pattern.kind === "trace") return ({ arrivalMs = 0 }) => arrivalMs;
+    const clients = countClients(this.#plan, this.#workload);
+    return ({ index }) => (index < clients ? (pattern.staggerMs * index) / clients : 0);
   }
 
   /** Gives how many failed. Warm-up request 0 is left for the check. */
@@ -113,7 +113,7 @@ class Driver {
   }
 
   #claim(): { request: BenchRequest; dueMs: number } | undefined {
-    if (this.#share.signal.aborted || (this.#closed && this.#timetable.now() >= this.#endMs)) return undefined;
+    if (this.#share.signal.aborted || (this.#closed && this.#pacer.now() >= this.#endMs)) return undefined;
     const index = this.#inWhole(this.#share.claim());
     if (index >= this.#workload.count) return undefined;
     const request = this.#workload.requestAt(index);
@@ -124,7 +124,7 @@ class Driver {
   /** Undefined where there is no need to wait, so that the first requests are being prepared when `#begin` looks. */
   #untilLead(dueMs: number): Promise<unknown> | undefined {
     const leadAtMs = dueMs - (this.#closed ? LEAD_MS.closed : LEAD_MS.scheduled);
-    return leadAtMs > this.#timetable.now() ? this.#timetable.at(leadAtMs, () => {}) : undefined;
+    return leadAtMs > this.#pacer.now() ? this.#pacer.at(leadAtMs, () => {}) : undefined;
   }
 
   /** One slot: it takes the next request as soon as its last has ended. */
@@ -142,7 +142,7 @@ class Driver {
     const open = new Set<Promise<unknown>>();
     let burst = BURST.before;
     for (let next = this.#claim(); next; next = this.#claim()) {
-      const wait = this.#untilLead(next.dueMs) ?? (burst-- > 0 ? undefined : this.#timetable.at(0, setImmediate));
+      const wait = this.#untilLead(next.dueMs) ?? (burst-- > 0 ? undefined : this.#pacer.at(0, setImmediate));
       if (wait) {
         await wait;
         burst = BURST.after;
@@ -161,18 +161,18 @@ class Driver {
     let freeMs = slotFreeMs;
     let request: BenchRequest | undefined = first;
     while (request && !signal.aborted) {
-      const askedMs = this.#timetable.now();
+      const askedMs = this.#pacer.now();
       const preparing = this.#target.prepare(request, signal);
       this.#preparing?.push(preparing);
       const send = await preparing;
-      const readyMs = this.#timetable.now();
-      const reply: Reply | undefined = await this.#timetable.at(dueMs, send, !this.#closed);
+      const readyMs = this.#pacer.now();
+      const reply: Reply | undefined = await this.#pacer.at(dueMs, send, !this.#closed);
       if (!reply) break;
 
       // The time in `prepare` is left out, since a server that is slow to accept would be in it.
       const couldMs = Math.max(dueMs, freeMs);
       const lateMs = Math.max(0, askedMs - couldMs) + this.#sinceZero(reply.sentMs) - Math.max(couldMs, readyMs);
-      const record = this.#recordOf(request, reply, this.#closed || request.turn > 0 ? undefined : dueMs, lateMs);
+      const record = this.#toRecord(request, reply, this.#closed || request.turn > 0 ? undefined : dueMs, lateMs);
       this.#share.onRecord(record, reply.text);
       freeMs = record.endMs;
       if (reply.outcome !== "completed" || freeMs >= this.#endMs) break;
@@ -186,7 +186,7 @@ class Driver {
   }
 
   /** A request with no `dueMs` follows another, and has no schedule to fall behind. */
-  #recordOf(request: BenchRequest, reply: Reply, dueMs: number | undefined, lateMs: number): RequestRecord {
+  #toRecord(request: BenchRequest, reply: Reply, dueMs: number | undefined, lateMs: number): RequestRecord {
     const { sentMs, endMs, chunksMs, connectMs, readLag, text: _, tokenIds: __, ...rest } = reply;
     return {
       v: RECORD_VERSION,
@@ -209,7 +209,7 @@ class Driver {
   }
 }
 
-export function drive(workload: Workload, target: Target, plan: LoadPlan, share: Share): Promise<void> {
+export function drive(workload: Workload, target: Target, plan: LoadPlan, share: ThreadShare): Promise<void> {
   return new Driver(workload, target, plan, share).run();
 }
 
@@ -231,7 +231,7 @@ export async function sendFromThisThread(
     sliceMs: Number.POSITIVE_INFINITY,
     warmedUp: async (failures) => hooks.onWarmedUp?.(failures),
     async ready() {
-      start = startOf(plan, workload, 0);
+      start = createStart(plan, workload, 0);
       return start;
     },
   });

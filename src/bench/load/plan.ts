@@ -1,9 +1,9 @@
 import { randomBytes } from "node:crypto";
-import { type LoadShape, type RunIdentity, type Shard, toMicrosecond } from "../record.ts";
+import { type LoadPattern, type RunIdentity, type Shard, toMicrosecond } from "../record.ts";
 import type { BenchRequest, Workload, WorkloadFacts } from "../workload/types.ts";
 
 export interface LoadPlan {
-  shape: LoadShape;
+  pattern: LoadPattern;
   /** The most requests in flight. 0 lets a schedule have any number. */
   concurrency: number;
   durationMs?: number;
@@ -19,19 +19,19 @@ export interface LoadPlan {
 export const WHOLE: Shard = { index: 0, count: 1 };
 
 /** How many of `total` things, numbered from 0, are the shard's. */
-export function shareOf(total: number, { index, count }: Shard = WHOLE): number {
+export function countInShard(total: number, { index, count }: Shard = WHOLE): number {
   return Math.max(0, Math.ceil((total - index) / count));
 }
 
 /** How many clients have something to send, in all the shards. */
-export function clientsOf({ concurrency }: LoadPlan, { count }: WorkloadFacts): number {
+export function countClients({ concurrency }: LoadPlan, { count }: WorkloadFacts): number {
   return Math.min(concurrency, count);
 }
 
 /** Those of this shard, with their later turns. */
 export function plannedRequests({ shard }: LoadPlan, workload: Workload): number {
   if (!shard || !Number.isFinite(workload.count)) return workload.requestCount;
-  if (!workload.multiTurn) return shareOf(workload.count, shard);
+  if (!workload.multiTurn) return countInShard(workload.count, shard);
   let requests = 0;
   for (let index = shard.index; index < workload.count; index += shard.count) {
     let request: BenchRequest | undefined = workload.requestAt(index);
@@ -47,8 +47,8 @@ export interface Start {
 }
 
 /** The run starts when its plan says, or else `countdownMs` from now. */
-export function startOf(plan: LoadPlan, workload: Workload, countdownMs: number): Start {
-  const { shape, durationMs, shard, startAtMs } = plan;
+export function createStart(plan: LoadPlan, workload: Workload, countdownMs: number): Start {
+  const { pattern, durationMs, shard, startAtMs } = plan;
   const planned = durationMs === undefined ? plannedRequests(plan, workload) : 0;
   const zeroMs = Math.max(performance.now() + countdownMs, (startAtMs ?? 0) - performance.timeOrigin);
   const run = {
@@ -56,8 +56,8 @@ export function startOf(plan: LoadPlan, workload: Workload, countdownMs: number)
     originMs: toMicrosecond(performance.timeOrigin + zeroMs),
     workload: workload.fingerprint,
     planned,
-    concurrency: shareOf(plan.concurrency, shard),
-    load: shape,
+    concurrency: countInShard(plan.concurrency, shard),
+    load: pattern,
     durationMs,
     expectsCacheHits: workload.expectsCacheHits,
     shard,

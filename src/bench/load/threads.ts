@@ -9,7 +9,7 @@ import type { PlannedWorkload } from "../workload/plan.ts";
 import type { BenchTokenizer } from "../workload/types.ts";
 import type { RunHooks } from "./driver.ts";
 import type { Activity, Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
-import { type LoadPlan, startOf } from "./plan.ts";
+import { createStart, type LoadPlan } from "./plan.ts";
 
 export interface ServerRun extends RunHooks, Pick<RunIdentity, "serverClockAheadMs"> {
   workload: PlannedWorkload;
@@ -118,7 +118,7 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
     await options.onWarmedUp?.(warmed.reduce((sum, { failures }) => sum + failures, 0));
     tellAll({ kind: "prepare" });
     await allReach("ready");
-    const { zeroMs, run: identity } = startOf(plan, workload, COUNTDOWN_MS);
+    const { zeroMs, run: identity } = createStart(plan, workload, COUNTDOWN_MS);
     const { stream, ignoreEos, stop: words, stopTokenIds } = remote.generation;
     const expectsShortOutput = !ignoreEos || words.length + stopTokenIds.length > 0;
     const run = { ...identity, streamed: stream, expectsShortOutput, serverClockAheadMs };

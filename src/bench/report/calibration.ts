@@ -1,5 +1,5 @@
 import { grouped } from "../words.ts";
-import { doubtsFigures } from "./findings/findings.ts";
+import { makesSuspect } from "./findings/findings.ts";
 import type { Report } from "./report.ts";
 import type { Distribution } from "./samples.ts";
 
@@ -21,7 +21,7 @@ export interface Calibration {
   findings: string[];
 }
 
-/** Within these, a figure is the mock's to the precision that anyone quotes. */
+/** Within these, a metric is the mock's to the precision that anyone quotes. */
 const TOLERANCE = { ttftMs: 5, tpot: 0.01 };
 
 function less(distribution: Distribution | null, ms: number) {
@@ -33,7 +33,7 @@ export interface MockLateness {
   everyWriteMs: Distribution | null;
 }
 
-export function calibrationOf(concurrency: number, report: Report, truth: KnownTiming, mock: MockLateness) {
+export function computeCalibration(concurrency: number, report: Report, truth: KnownTiming, mock: MockLateness) {
   const { firstTokenMs: first, everyWriteMs: all } = mock;
   return {
     concurrency,
@@ -41,7 +41,7 @@ export function calibrationOf(concurrency: number, report: Report, truth: KnownT
     tpotError: report.tpotMs && report.tpotMs.p50 / truth.gapMs - 1,
     mockLateMs: first && all && { first: first.p50, all: all.p50 },
     verdict: report.verdict,
-    findings: report.findings.filter(doubtsFigures).map(({ code }) => code),
+    findings: report.findings.filter(makesSuspect).map(({ code }) => code),
   } satisfies Calibration;
 }
 

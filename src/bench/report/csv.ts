@@ -1,7 +1,7 @@
 import { stringify } from "csv-stringify/sync";
 import { LATENCIES, type Latency } from "./latencies.ts";
-import { FASTGEN_SPEEDS } from "./objectives.ts";
 import type { Report } from "./report.ts";
+import { FASTGEN_SPEEDS } from "./slo.ts";
 
 export interface CsvRun {
   report: Report;
@@ -13,14 +13,14 @@ export interface CsvRun {
 export type CsvCell = string | number | undefined;
 type Cell = (run: CsvRun) => CsvCell;
 
-function figure(value: number | null | undefined): number | undefined {
+function rounded(value: number | null | undefined): number | undefined {
   return typeof value === "number" ? Number(value.toPrecision(6)) : undefined;
 }
 
 function latencyColumns(name: Latency): [string, Cell][] {
   return (["mean", "p50", "p99"] as const).map((statistic) => [
     `${name}_${statistic}_ms`,
-    ({ report }) => figure(report[`${name}Ms`]?.[statistic]),
+    ({ report }) => rounded(report[`${name}Ms`]?.[statistic]),
   ]);
 }
 
@@ -28,25 +28,25 @@ function latencyColumns(name: Latency): [string, Cell][] {
 const COLUMNS: [string, Cell][] = [
   ["batch", (run) => run.concurrency],
   ["num_promts", ({ report }) => report.requests.sent],
-  ["RPS", ({ report }) => figure(report.rps)],
-  ["RPM", ({ report }) => figure(report.rps && 60 * report.rps)],
-  ["throughput(out tok/s)", ({ report }) => figure(report.outputTokensPerS)],
-  ["throughput(total tok/s)", ({ report }) => figure(report.totalTokensPerS)],
+  ["RPS", ({ report }) => rounded(report.rps)],
+  ["RPM", ({ report }) => rounded(report.rps && 60 * report.rps)],
+  ["throughput(out tok/s)", ({ report }) => rounded(report.outputTokensPerS)],
+  ["throughput(total tok/s)", ({ report }) => rounded(report.totalTokensPerS)],
   ...LATENCIES.flatMap(latencyColumns),
   ["errors", ({ report }) => report.requests.failed],
   ["verdict", ({ report }) => report.verdict],
   ["model", (run) => run.model],
   ["dataset", (run) => run.dataset],
-  ["mean_output_tokens", ({ report }) => figure(report.meanOutputTokens)],
-  ["error_share", ({ report }) => figure(report.shares?.error)],
-  ["timeout_share", ({ report }) => figure(report.shares?.timeout)],
-  ["slow_share", ({ report }) => figure(report.shares?.slow)],
-  ["in_flight_mean", ({ report }) => figure(report.inFlight?.mean)],
+  ["mean_output_tokens", ({ report }) => rounded(report.meanOutputTokens)],
+  ["error_share", ({ report }) => rounded(report.shares?.error)],
+  ["timeout_share", ({ report }) => rounded(report.shares?.timeout)],
+  ["slow_share", ({ report }) => rounded(report.shares?.slow)],
+  ["in_flight_mean", ({ report }) => rounded(report.inFlight?.mean)],
   ["in_flight_peak", ({ report }) => report.inFlight?.peak],
-  ["goodput_rps", ({ report }) => figure(report.goodput?.rps)],
+  ["goodput_rps", ({ report }) => rounded(report.goodput?.rps)],
   ...FASTGEN_SPEEDS.map((speed, at): [string, Cell] => [
     `effective_rps_${speed}`,
-    ({ report }) => figure(report.effectiveThroughput?.[at]?.rps),
+    ({ report }) => rounded(report.effectiveThroughput?.[at]?.rps),
   ]),
   ["token_source", ({ report }) => Object.keys(report.tokenSources.output).sort().join(" ")],
   ["findings", ({ report }) => report.findings.map(({ code }) => code).join(" ")],

@@ -1,9 +1,9 @@
-// One run's figures as other benchmarks define them. test/peers/definitions.test.ts checks each against its own code.
+// One run's metrics as other benchmarks define them. test/peers/definitions.test.ts checks each against its own code.
 
 import type { RequestRecord } from "../record.ts";
 import { grouped } from "../words.ts";
-import type { Figures } from "./figures.ts";
 import { addGaps, LATENCIES, LATENCY_LABELS, type Latency } from "./latencies.ts";
+import type { Metrics } from "./metrics.ts";
 import { Samples } from "./samples.ts";
 
 const TOOLS = { vllm: "vLLM", aiperf: "AIPerf", guidellm: "GuideLLM", lmdeploy: "lmdeploy" };
@@ -13,13 +13,13 @@ type Tool = keyof typeof TOOLS;
 
 type Summary = Record<(typeof SUMMARIES)[number], number>;
 
-export type ToolFigures = Pick<Figures, "rps" | "outputTokensPerS"> & Record<`${Latency}Ms`, Summary | null>;
-export type Definitions = Record<Tool, ToolFigures>;
+export type ToolMetrics = Pick<Metrics, "rps" | "outputTokensPerS"> & Record<`${Latency}Ms`, Summary | null>;
+export type Definitions = Record<Tool, ToolMetrics>;
 
 export const DEFINITION_NOTES: [tool: string, note: string][] = [
   ["All four", "count from when a request was sent, not from when it was due."],
   ["vLLM", "also takes an event with no text as the first token, which records don't keep."],
-  ["AIPerf", "has no TPOT: its ITL is each answer's mean gap. Its clock stops at the last token."],
+  ["AIPerf", "has no TPOT: its ITL is each response's mean gap. Its clock stops at the last token."],
   ["GuideLLM", "includes TTFT in TPOT, weights TPOT and ITL by tokens, and does not interpolate."],
   ["lmdeploy", "drops answers shorter than asked, and leaves the whole first chunk out of TPOT."],
 ];
@@ -56,14 +56,14 @@ class WeightedSamples implements Collector {
 
 type Collectors = Record<Latency, Collector>;
 
-interface Answer extends Pick<RequestRecord, "sentMs" | "endMs" | "chunksMs"> {
+interface TimedResponse extends Pick<RequestRecord, "sentMs" | "endMs" | "chunksMs"> {
   firstMs: number;
   lastMs: number;
   tokens: number;
 }
 
-/** What each makes of an answer, beyond its TTFT. */
-const MEASURES: Record<Tool, (answer: Answer, into: Collectors) => void> = {
+/** What each makes of an response, beyond its TTFT. */
+const MEASURES: Record<Tool, (response: TimedResponse, into: Collectors) => void> = {
   vllm({ sentMs, firstMs, lastMs, tokens, chunksMs }, { tpot, itl, e2e }) {
     if (tokens > 1) tpot.add((lastMs - firstMs) / (tokens - 1));
     addGaps(itl, chunksMs);
@@ -91,7 +91,7 @@ const MEASURES: Record<Tool, (answer: Answer, into: Collectors) => void> = {
 function succeeded(tool: Tool, record: RequestRecord): boolean {
   if (record.chunksMs.length === 0 || record.outcome === "interrupted") return false;
   if (tool === "lmdeploy" && record.outputTokens < record.askedTokens) return false;
-  // An answer of the wrong length fails here, and nowhere else.
+  // An response of the wrong length fails here, and nowhere else.
   return record.outcome !== "failed" || ["short-output", "long-output"].includes(record.error.cause);
 }
 
@@ -100,7 +100,7 @@ function mapValues<Key extends string, From, To>(object: Record<Key, From>, map:
   return Object.fromEntries(entries) as Record<Key, To>;
 }
 
-export class DefinitionTally {
+export class DefinitionAccumulator {
   readonly #tools = mapValues(TOOLS, (_, tool) => ({
     tool,
     successes: 0,
@@ -116,22 +116,22 @@ export class DefinitionTally {
   add(record: RequestRecord): void {
     const { sentMs, endMs, chunksMs, outputTokens: tokens } = record;
     const [firstMs, lastMs] = [chunksMs[0] as number, chunksMs.at(-1) as number];
-    for (const tally of Object.values(this.#tools)) {
-      const { tool, latencies } = tally;
+    for (const accumulator of Object.values(this.#tools)) {
+      const { tool, latencies } = accumulator;
       const isSuccess = succeeded(tool, record);
       if (isSuccess || tool !== "aiperf") {
-        tally.fromMs = Math.min(tally.fromMs, sentMs);
-        tally.toMs = Math.max(tally.toMs, tool === "aiperf" ? lastMs : endMs);
+        accumulator.fromMs = Math.min(accumulator.fromMs, sentMs);
+        accumulator.toMs = Math.max(accumulator.toMs, tool === "aiperf" ? lastMs : endMs);
       }
       if (!isSuccess) continue;
-      tally.successes++;
-      tally.tokens += tokens;
+      accumulator.successes++;
+      accumulator.tokens += tokens;
       latencies.ttft.add(firstMs - sentMs);
       MEASURES[tool]({ sentMs, endMs, chunksMs, firstMs, lastMs, tokens }, latencies);
     }
   }
 
-  figures(): Definitions {
+  metrics(): Definitions {
     return mapValues(this.#tools, ({ successes, tokens, fromMs, toMs, latencies }) => {
       const perSecond = (count: number) => (successes > 0 && toMs > fromMs ? (1000 * count) / (toMs - fromMs) : null);
       const { ttft, tpot, itl, e2e } = mapValues(latencies, (collector) => {
@@ -144,24 +144,24 @@ export class DefinitionTally {
   }
 }
 
-/** A header, then a row a figure, with a column for each tool. */
-export function definitionTable(own: ToolFigures, others: Definitions, shown: (value: number) => string): string[][] {
+/** A header, then a row a metric, with a column for each tool. */
+export function definitionTable(own: ToolMetrics, others: Definitions, shown: (value: number) => string): string[][] {
   const all = [own, ...Object.values(others)];
-  const row = (label: string, of: (figures: ToolFigures) => number | null | undefined) => [
+  const row = (label: string, of: (metrics: ToolMetrics) => number | null | undefined) => [
     label,
-    ...all.map((figures) => of(figures) ?? null).map((value) => (value === null ? "-" : shown(value))),
+    ...all.map((metrics) => of(metrics) ?? null).map((value) => (value === null ? "-" : shown(value))),
   ];
   return [
     ["As defined by", "llmbench", ...Object.values(TOOLS)],
     row("RPS", ({ rps }) => rps),
     row("Output tokens/s", ({ outputTokensPerS }) => outputTokensPerS),
     ...LATENCIES.flatMap((key) =>
-      SUMMARIES.map((name) => row(`${LATENCY_LABELS[key]} ${name} (ms)`, (figures) => figures[`${key}Ms`]?.[name])),
+      SUMMARIES.map((name) => row(`${LATENCY_LABELS[key]} ${name} (ms)`, (metrics) => metrics[`${key}Ms`]?.[name])),
     ),
   ];
 }
 
-export function definitionText(own: ToolFigures, others: Definitions): string {
+export function definitionText(own: ToolMetrics, others: Definitions): string {
   const rows = definitionTable(own, others, (value) => grouped(value, 2));
   const width = Math.max(...rows.flatMap(([, ...cells]) => cells.map((cell) => cell.length)));
   const lines = rows.map(([label = "", ...cells]) => [label.padEnd(20), ...cells.map((cell) => cell.padStart(width))]);

@@ -2,7 +2,7 @@ import type { Finding } from "./findings/findings.ts";
 import { type Report, worstVerdict } from "./report.ts";
 
 /** A finding is told once, as the first run with it had it. Whether samples are few is a matter of all the runs. */
-function findingsOf(runs: Report[]): Finding[] {
+function mergeFindings(runs: Report[]): Finding[] {
   const all = runs.flatMap(({ findings }, at) => findings.map((finding) => ({ ...finding, run: at + 1 })));
   return [...new Set(all.map(({ code }) => code))]
     .filter((code) => code !== "few-samples")
@@ -26,7 +26,7 @@ export function pooledReport(overlaid: Report, runs: Report[]): Report {
   return {
     ...overlaid,
     verdict: worstVerdict(runs),
-    findings: [...findingsOf(runs), ...overlaid.findings.filter(({ code }) => code === "few-samples")],
+    findings: [...mergeFindings(runs), ...overlaid.findings.filter(({ code }) => code === "few-samples")],
     interrupted: runs.some((run) => run.interrupted),
     durationS,
     rps: spread(overlaid.rps),

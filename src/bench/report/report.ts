@@ -1,13 +1,13 @@
 import type { RequestRecord, RunIdentity } from "../record.ts";
 import type { ServerMetrics } from "../server-metrics.ts";
-import { type FigureOptions, type Figures, FigureTally } from "./figures.ts";
-import type { Circumstances } from "./findings/evidence.ts";
-import { type Caveat, doubtsFigures, type Finding, FindingTally } from "./findings/findings.ts";
+import type { RunConditions } from "./findings/evidence.ts";
+import { type Caveat, type Finding, FindingCollector, makesSuspect } from "./findings/findings.ts";
+import { type Metrics, MetricsAccumulator, type MetricsOptions } from "./metrics.ts";
 import { Timeline } from "./timeline.ts";
 
 export type Verdict = "valid" | "suspect" | "invalid";
 
-export interface Report extends Figures {
+export interface Report extends Metrics {
   schema: 1;
   verdict: Verdict;
   findings: Finding[];
@@ -16,7 +16,7 @@ export interface Report extends Figures {
   serverMetrics: ServerMetrics | null;
 }
 
-export interface JudgingOptions extends Circumstances {
+export interface JudgingOptions extends RunConditions {
   /** The share of requests that may fail in a run that is not `invalid`. */
   maxErrorRate: number;
   /** Where the caller knows. Otherwise the records tell, by falling short of their plan. */
@@ -24,17 +24,17 @@ export interface JudgingOptions extends Circumstances {
   caveats?: Caveat[] | undefined;
 }
 
-export type ReportOptions = FigureOptions & JudgingOptions;
+export type ReportOptions = MetricsOptions & JudgingOptions;
 
 /** Takes one run's records one at a time, in any order, in bounded memory. */
-export class Tally {
+export class ReportBuilder {
   readonly #timeline = new Timeline();
-  readonly #findings = new FindingTally(this.#timeline);
-  readonly #figures: FigureTally;
+  readonly #findings = new FindingCollector(this.#timeline);
+  readonly #metrics: MetricsAccumulator;
   #run: RunIdentity | undefined;
 
-  constructor(options: FigureOptions = {}) {
-    this.#figures = new FigureTally(this.#timeline, options);
+  constructor(options: MetricsOptions = {}) {
+    this.#metrics = new MetricsAccumulator(this.#timeline, options);
   }
 
   get run(): RunIdentity | undefined {
@@ -44,29 +44,29 @@ export class Tally {
   add(record: RequestRecord): void {
     this.#run ??= record.run;
     this.#timeline.extendTo(Math.max(record.endMs, record.chunksMs.at(-1) ?? 0));
-    this.#figures.add(record);
+    this.#metrics.add(record);
     this.#findings.add(record);
   }
 
   report(options: JudgingOptions): Report {
     const run = this.#run;
-    const figures = this.#figures.figures();
-    const findings = [...(options.caveats ?? []), ...this.#findings.findings({ ...options, run, figures })];
-    const { completed, failed, interrupted: cutShort } = figures.requests;
+    const metrics = this.#metrics.metrics();
+    const findings = [...(options.caveats ?? []), ...this.#findings.findings({ ...options, run, metrics })];
+    const { completed, failed, interrupted: cutShort } = metrics.requests;
     const ended = completed + failed;
     const interrupted = options.interrupted ?? (run === undefined || cutShort > 0 || ended < run.planned);
 
     let verdict: Verdict = "valid";
     if (completed === 0 || failed / ended > options.maxErrorRate) verdict = "invalid";
-    else if (interrupted || findings.some(doubtsFigures)) verdict = "suspect";
-    return { schema: 1, verdict, findings, interrupted, ...figures, serverMetrics: options.serverMetrics ?? null };
+    else if (interrupted || findings.some(makesSuspect)) verdict = "suspect";
+    return { schema: 1, verdict, findings, interrupted, ...metrics, serverMetrics: options.serverMetrics ?? null };
   }
 }
 
-export function reportOf(records: Iterable<RequestRecord>, options: ReportOptions): Report {
-  const tally = new Tally(options);
-  for (const record of records) tally.add(record);
-  return tally.report(options);
+export function buildReport(records: Iterable<RequestRecord>, options: ReportOptions): Report {
+  const accumulator = new ReportBuilder(options);
+  for (const record of records) accumulator.add(record);
+  return accumulator.report(options);
 }
 
 export function worstVerdict(reports: Report[]): Verdict {

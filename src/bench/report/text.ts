@@ -1,13 +1,13 @@
 import type { Gauge } from "../server-metrics.ts";
-import { amountOf, grouped, groupedOrDash, percent, type Row } from "../words.ts";
-import type { Sources, TokenSource } from "./figures.ts";
+import { formatAmount, grouped, groupedOrDash, percent, type Row } from "../words.ts";
 import { findingText } from "./findings/findings.ts";
 import { LATENCIES, LATENCY_LABELS } from "./latencies.ts";
-import { SLO_LABELS, type Slo } from "./objectives.ts";
+import type { Sources, TokenSource } from "./metrics.ts";
 import type { Report } from "./report.ts";
 import { type Distribution, STATISTICS } from "./samples.ts";
+import { SLO_LABELS, type Slo } from "./slo.ts";
 
-export const INTERRUPTED_NOTE = "Figures count only the requests that finished, so rates read low.";
+export const INTERRUPTED_NOTE = "Metrics count only the requests that finished, so rates read low.";
 
 const LABEL_WIDTH = 16;
 const ABSENT = "-";
@@ -56,7 +56,7 @@ function tokenRows({ requests, tokens, tokenSources, meanOutputTokens }: Report)
   ];
 }
 
-function objectiveRows({ goodput, effectiveThroughput }: Report): Row[] {
+function sloRows({ goodput, effectiveThroughput }: Report): Row[] {
   const rows: Row[] = [];
   if (goodput) {
     const limits = (Object.keys(goodput.slo) as (keyof Slo)[]).map(
@@ -86,7 +86,7 @@ export function totals(report: Report): Row[] {
       "Throughput",
       `${groupedOrDash(outputTokensPerS)} output tokens/s, ${groupedOrDash(totalTokensPerS)} total tokens/s`,
     ],
-    ...objectiveRows(report),
+    ...sloRows(report),
   ];
 }
 
@@ -131,7 +131,9 @@ export function reportText(report: Report, setup: Row[], target: Row[]): string 
   return `${[...sections, judgement(report)].join("\n\n")}\n`;
 }
 
-/** In a few words. Answers whose tokens nobody counted still have a rate of requests. */
+/** In a few words. OutputChecks whose tokens nobody counted still have a rate of requests. */
 export function throughputText({ outputTokensPerS, rps }: Report): string {
-  return outputTokensPerS === null ? amountOf(rps ?? 0, "requests/s") : amountOf(outputTokensPerS, "output tokens/s");
+  return outputTokensPerS === null
+    ? formatAmount(rps ?? 0, "requests/s")
+    : formatAmount(outputTokensPerS, "output tokens/s");
 }

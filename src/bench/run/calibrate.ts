@@ -1,5 +1,5 @@
 // Measures this client's own error, by running it against a mock server whose timing is known.
-import { type Calibration, calibrationOf, type KnownTiming, type MockLateness } from "../report/calibration.ts";
+import { type Calibration, computeCalibration, type KnownTiming, type MockLateness } from "../report/calibration.ts";
 import type { Monitor } from "./monitor.ts";
 import { runBenchmark } from "./run.ts";
 import { openServerBenchmark } from "./server.ts";
@@ -33,6 +33,6 @@ export async function* calibrate(
     await mock.takeStats();
     const { report } = await runBenchmark(benchmark, { ...RUN, concurrency, maxTokens, stagger, workers }, monitor);
     if (report.interrupted) return;
-    yield calibrationOf(concurrency, report, truth, (await mock.takeStats()).lateness);
+    yield computeCalibration(concurrency, report, truth, (await mock.takeStats()).lateness);
   }
 }

@@ -1,12 +1,12 @@
 // Comparing two live servers. They take turns in the order ABBA, so that drift in the machine affects both alike.
 import { messageOf } from "../../errors.ts";
-import { type CompareOptions, compareRuns, refuseLacking } from "../compare/compare.ts";
-import { refuseUnlike } from "../compare/likeness.ts";
-import { type Run, type Runs, runOf } from "../compare/runs.ts";
+import { checkComparable } from "../compare/comparability.ts";
+import { type CompareOptions, checkMetricsPresent, compareRuns } from "../compare/compare.ts";
+import { parseRun, type Run, type Runs } from "../compare/runs.ts";
 import type { Comparison } from "../compare/types.ts";
 import type { Report } from "../report/report.ts";
 import { throughputText } from "../report/text.ts";
-import { toJsonResult } from "../saved/notes.ts";
+import { toJsonResult } from "../saved/run-result.ts";
 import { publicUrl } from "../targets/secrets.ts";
 import { parseEndpoint } from "./endpoint.ts";
 import type { Monitor } from "./monitor.ts";
@@ -49,14 +49,14 @@ async function takeTurns(sides: Side[], options: ServerComparisonOptions, monito
       options.onResult(role, turn, result);
       monitor.info(`Run ${turn} of ${options.runs}, ${role}: ${throughputText(result)}, ${result.verdict}`);
 
-      const run = runOf(result, `run ${turn} of the ${role}`);
+      const run = parseRun(result, `run ${turn} of the ${role}`);
       try {
-        refuseUnlike([...sides.flatMap((side) => side.runs.slice(0, 1)), run], options.gate.strict ?? false);
+        checkComparable([...sides.flatMap((side) => side.runs.slice(0, 1)), run], options.gate.strict ?? false);
       } catch (error) {
         // A run that went wrong is a failure, not bad input.
         throw result.verdict === "valid" ? error : new Error(messageOf(error));
       }
-      refuseLacking([run], options.gate);
+      checkMetricsPresent([run], options.gate);
       runs.push(run);
     }
   }

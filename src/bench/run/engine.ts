@@ -4,10 +4,10 @@ import { prepareEngine } from "../../engine/loader.ts";
 import type { EngineInfo, EngineStats, PipelineOptions } from "../../engine/types.ts";
 import { openDataset } from "../datasets/dataset.ts";
 import { type RunHooks, sendFromThisThread } from "../load/driver.ts";
-import { clientsOf, shareOf } from "../load/plan.ts";
+import { countClients, countInShard } from "../load/plan.ts";
 import { InProcessTarget } from "../targets/in-process.ts";
 import { counted, grouped, megabytes, percent, type Row } from "../words.ts";
-import { limitsOf } from "../workload/length-filter.ts";
+import { resolveLengthLimits } from "../workload/length-filter.ts";
 import type { Monitor } from "./monitor.ts";
 import { DEFAULT_ENGINE_CONCURRENCY, type EngineBenchmarkOptions } from "./options.ts";
 import { type Benchmark, type PlannedRun, pickDatasetOptions, type TargetInfo, type TargetResult } from "./run.ts";
@@ -65,7 +65,7 @@ async function sendToEngine(
   const stats = await engine.stats().catch(() => undefined);
   return {
     identity,
-    circumstances: { counters: stats },
+    conditions: { counters: stats },
     summarize: ({ durationS }) => summarizeStats(engine.info, stats, durationS),
   };
 }
@@ -87,8 +87,8 @@ export async function openEngineBenchmark(
   function describeEngine(engine: Engine, { workload, plan }: PlannedRun): TargetInfo {
     const { info } = engine;
     const { dummyWeights = false } = engineOptions;
-    const queues = info.maxBatchSize < shareOf(clientsOf(plan, workload), plan.shard);
-    const limits = dataset.kind === "file" && limitsOf(dataset, { ...options, sessionLen: info.sessionLen });
+    const queues = info.maxBatchSize < countInShard(countClients(plan, workload), plan.shard);
+    const limits = dataset.kind === "file" && resolveLengthLimits(dataset, { ...options, sessionLen: info.sessionLen });
     return {
       model: info.model,
       heading: [["Model", describeModel(info, dummyWeights)]],

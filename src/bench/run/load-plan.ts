@@ -1,8 +1,8 @@
 import { availableParallelism } from "node:os";
 import { InputError } from "../../errors.ts";
-import { type LoadPlan, plannedRequests, shareOf } from "../load/plan.ts";
+import { countInShard, type LoadPlan, plannedRequests } from "../load/plan.ts";
 import { describeConcurrency, describeRate } from "../load-words.ts";
-import type { LoadShape } from "../record.ts";
+import type { LoadPattern } from "../record.ts";
 import { counted, grouped } from "../words.ts";
 import type { Workload, WorkloadFacts } from "../workload/types.ts";
 import { DEFAULT_SERVER_CONCURRENCY, type LoadOptions } from "./options.ts";
@@ -13,7 +13,7 @@ const MOST_THREADS = 16;
 /** For want of better knowledge: how long a run at a rate lasts, and how long a request does. */
 const TYPICAL_S = 10;
 
-function parseRate({ rate, arrival, burstiness, rampTo }: LoadOptions): LoadShape | undefined {
+function parseRate({ rate, arrival, burstiness, rampTo }: LoadOptions): LoadPattern | undefined {
   if (rate === undefined) {
     const flag = (arrival && "--arrival") || (burstiness && "--burstiness") || (rampTo && "--ramp-to");
     if (flag) throw new InputError(`${flag} shapes a rate. Add --rate.`);
@@ -56,7 +56,7 @@ export function planLoad(options: LoadOptions, workload: WorkloadFacts, defaultC
   if (timed && stagger !== undefined) throw new InputError("A trace has its own start times. Drop --stagger.");
   const schedule = parseRate(options) ?? (timed ? { kind: "trace" } : undefined);
   const plan: LoadPlan = {
-    shape: schedule ?? { kind: "concurrency", staggerMs: 1000 * (stagger ?? 0) },
+    pattern: schedule ?? { kind: "concurrency", staggerMs: 1000 * (stagger ?? 0) },
     concurrency: options.concurrency ?? (schedule ? 0 : defaultConcurrency),
     durationMs: duration && 1000 * duration,
     warmUp,
@@ -71,14 +71,14 @@ export function planLoad(options: LoadOptions, workload: WorkloadFacts, defaultC
 /** Half the cores are left for a server on the same machine, and for the report. */
 export function chooseThreadCount(
   { workers }: LoadOptions,
-  { concurrency, shape, shard }: LoadPlan,
+  { concurrency, pattern, shard }: LoadPlan,
   { count }: WorkloadFacts,
 ) {
-  const rate = shape.kind === "rate" ? Math.max(shape.perS, shape.rampToPerS ?? 0) : STREAMS_A_THREAD / TYPICAL_S;
-  const streams = shareOf(Math.min(count, concurrency || rate * TYPICAL_S), shard);
+  const rate = pattern.kind === "rate" ? Math.max(pattern.perS, pattern.rampToPerS ?? 0) : STREAMS_A_THREAD / TYPICAL_S;
+  const streams = countInShard(Math.min(count, concurrency || rate * TYPICAL_S), shard);
   const cores = Math.max(1, Math.floor(availableParallelism() / 2));
   const wanted = workers ?? Math.min(Math.ceil(streams / STREAMS_A_THREAD), cores, MOST_THREADS);
-  return Math.max(1, Math.min(wanted, shareOf(Math.min(concurrency || count, count), shard)));
+  return Math.max(1, Math.min(wanted, countInShard(Math.min(concurrency || count, count), shard)));
 }
 
 export function describeExtent(plan: LoadPlan, workload: Workload): string {
@@ -93,13 +93,13 @@ export function describeExtent(plan: LoadPlan, workload: Workload): string {
   return `shard ${shard.index}/${shard.count}${Number.isFinite(own) ? ` (${counted(own, "request")})` : ""} of ${whole}`;
 }
 
-export function describeLoad({ shape, concurrency, warmUp }: LoadPlan, { count }: WorkloadFacts): string {
+export function describeLoad({ pattern, concurrency, warmUp }: LoadPlan, { count }: WorkloadFacts): string {
   const warm = warmUp > 0 ? `, after ${counted(warmUp, "warm-up request")} a client` : "";
-  if (shape.kind === "concurrency") {
-    const stagger = shape.staggerMs > 0 ? `, started over ${shape.staggerMs / 1000} s` : "";
+  if (pattern.kind === "concurrency") {
+    const stagger = pattern.staggerMs > 0 ? `, started over ${pattern.staggerMs / 1000} s` : "";
     return `${describeConcurrency(concurrency, count)}${stagger}${warm}`;
   }
   const limit = concurrency > 0 ? `, at most ${grouped(concurrency)} in flight` : "";
-  if (shape.kind === "trace") return `at the trace's times${limit}${warm}`;
-  return `${describeRate(shape)}${limit}${warm}`;
+  if (pattern.kind === "trace") return `at the trace's times${limit}${warm}`;
+  return `${describeRate(pattern)}${limit}${warm}`;
 }

@@ -1,7 +1,7 @@
 // What a user can ask of a run. Each key is a flag's long name in camel case, and times are in seconds.
 // Every command's help loads this file, so it imports only types.
 import type { Shard } from "../record.ts";
-import type { Slo } from "../report/objectives.ts";
+import type { Slo } from "../report/slo.ts";
 import type { LengthLimits } from "../workload/types.ts";
 
 export const ARRIVALS = ["poisson", "constant", "gamma"] as const;

@@ -1,16 +1,16 @@
 // Computes results again from saved records, and merges the shards of each run.
 import type { RequestRecord } from "../record.ts";
-import { checkUnstreamedSlo } from "../report/objectives.ts";
 import type { ReportOptions } from "../report/report.ts";
-import type { RunAbout, RunResult } from "../saved/notes.ts";
-import { runsOf, surveyParts } from "../saved/parts.ts";
+import { checkUnstreamedSlo } from "../report/slo.ts";
+import { groupIntoRuns, surveyParts } from "../saved/parts.ts";
 import { RecordFile } from "../saved/record-file.ts";
+import type { RunDescription, RunResult } from "../saved/run-result.ts";
 import { SavedRun } from "../saved/saved-run.ts";
 import type { Monitor } from "./monitor.ts";
 import type { JudgeOptions } from "./options.ts";
 
 export interface SavedRunListener {
-  beginSaved(runs: RunAbout[]): void;
+  beginSaved(runs: RunDescription[]): void;
   /** Records come in any order. `run` is an index into the runs of `beginSaved`. */
   record(record: RequestRecord, run: number): void;
 }
@@ -45,7 +45,7 @@ export async function reportSavedRuns(
   const endCheck = monitor.beginWait("Checking the records");
   const parts = await surveyParts(files, monitor.warn);
   endCheck();
-  const runs = runsOf(parts).map((each) => new SavedRun(each, toOverrides(options)));
+  const runs = groupIntoRuns(parts).map((each) => new SavedRun(each, toOverrides(options)));
   if (runs.some(({ identity }) => identity.streamed === false)) checkUnstreamedSlo(options.slo);
   warnOfPooling(runs, monitor);
   for (const { message } of runs.flatMap(({ about }) => about.options.caveats ?? [])) monitor.warn(message);

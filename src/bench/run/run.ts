@@ -3,14 +3,14 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { VERSION } from "../../version.ts";
 import type { Dataset } from "../datasets/dataset.ts";
 import type { RunHooks } from "../load/driver.ts";
-import { clientsOf, type LoadPlan, plannedRequests, shareOf } from "../load/plan.ts";
+import { countClients, countInShard, type LoadPlan, plannedRequests } from "../load/plan.ts";
 import { describeAnswers } from "../load-words.ts";
 import type { RequestRecord, RunIdentity } from "../record.ts";
 import { environment } from "../report/environment.ts";
-import type { Circumstances } from "../report/findings/evidence.ts";
-import { DEFAULT_SLOW_AFTER_MS } from "../report/objectives.ts";
-import { type Report, Tally } from "../report/report.ts";
-import type { RunAbout, RunResult } from "../saved/notes.ts";
+import type { RunConditions } from "../report/findings/evidence.ts";
+import { type Report, ReportBuilder } from "../report/report.ts";
+import { DEFAULT_SLOW_AFTER_MS } from "../report/slo.ts";
+import type { RunDescription, RunResult } from "../saved/run-result.ts";
 import { counted, grouped, type Row } from "../words.ts";
 import type { PlannedWorkload } from "../workload/plan.ts";
 import type { WorkloadOptions } from "../workload/types.ts";
@@ -40,7 +40,7 @@ export interface PlannedRun {
 }
 
 /** What is known of the target just before the first request. */
-export interface TargetInfo extends Pick<Circumstances, "server"> {
+export interface TargetInfo extends Pick<RunConditions, "server"> {
   model: string;
   /** The report's first rows. */
   heading: Row[];
@@ -54,14 +54,14 @@ export interface TargetInfo extends Pick<Circumstances, "server"> {
 /** What is known of a finished run beyond its records. */
 export interface TargetResult {
   identity: RunIdentity;
-  circumstances: Circumstances;
+  conditions: RunConditions;
   /** The target's own counters: `rows` for the text report, and `context` for the JSON result. */
   summarize?(report: Report): { rows: Row[]; context: object };
 }
 
 /** Receives a run's description and records while it goes on, so that they can be saved at once. */
 export interface RunListener {
-  begin(about: RunAbout): void;
+  begin(about: RunDescription): void;
   record(record: RequestRecord): void;
 }
 
@@ -89,7 +89,7 @@ async function planRun(benchmark: Benchmark, options: RunOptions, monitor: Monit
   });
   const plan = planLoad(options, workload, benchmark.defaultConcurrency);
   for (const notice of workload.notices) monitor.warnOnce(notice);
-  if (workload.timed && plan.shape.kind === "rate")
+  if (workload.timed && plan.pattern.kind === "rate")
     monitor.warnOnce("--rate replaces the trace's times. Its lengths are kept.");
   if (duration !== undefined && stagger > duration)
     monitor.warnOnce(
@@ -98,14 +98,14 @@ async function planRun(benchmark: Benchmark, options: RunOptions, monitor: Monit
   return { options, workload, plan };
 }
 
-function describeRun(dataset: string, { options, workload, plan }: PlannedRun, target: TargetInfo): RunAbout {
+function describeRun(dataset: string, { options, workload, plan }: PlannedRun, target: TargetInfo): RunDescription {
   const { model, heading, loadNote = "", server } = target;
   const { maxTokens, slo, slowAfter, maxErrorRate } = options;
   const load = [describeExtent(plan, workload), describeAnswers(maxTokens), describeLoad(plan, workload)];
   return {
     model,
     dataset,
-    concurrency: shareOf(plan.concurrency, plan.shard),
+    concurrency: countInShard(plan.concurrency, plan.shard),
     setup: [...heading, ["Workload", `${dataset}: ${load.filter(Boolean).join(", ")}${loadNote}`]],
     settings: {
       ...target.settings,
@@ -116,7 +116,7 @@ function describeRun(dataset: string, { options, workload, plan }: PlannedRun, t
       repeatedPrompts: workload.repeatedPrompts,
       maxTokens: maxTokens ?? null,
       concurrency: plan.concurrency,
-      load: plan.shape,
+      load: plan.pattern,
       durationS: options.duration ?? null,
       warmup: plan.warmUp,
       shard: plan.shard ?? null,
@@ -134,7 +134,7 @@ function describeRun(dataset: string, { options, workload, plan }: PlannedRun, t
 
 async function waitForStartTime({ plan, workload }: PlannedRun, signal: AbortSignal, monitor: Monitor): Promise<void> {
   if (plan.startAtMs === undefined) return;
-  const leadMs = CONNECT_LEAD_MS.base + CONNECT_LEAD_MS.perClient * clientsOf(plan, workload);
+  const leadMs = CONNECT_LEAD_MS.base + CONNECT_LEAD_MS.perClient * countClients(plan, workload);
   const waitMs = plan.startAtMs - Date.now() - leadMs;
   if (waitMs <= 0) return;
   monitor.info(`Starting at ${new Date(plan.startAtMs).toISOString()}.`);
@@ -153,13 +153,13 @@ export async function runBenchmark(
 ): Promise<RunResult> {
   const run = await planRun(benchmark, options, monitor);
   const { plan, workload } = run;
-  let about!: RunAbout;
-  let tally!: Tally;
+  let about!: RunDescription;
+  let tally!: ReportBuilder;
   let live: LiveMetrics | undefined;
 
   function begin(target: TargetInfo): RunHooks {
     about = describeRun(benchmark.dataset.name, run, target);
-    tally = new Tally(about.options);
+    tally = new ReportBuilder(about.options);
     listener?.begin(about);
     const signal = monitor.catchInterrupt();
     const endWarmUp = monitor.beginWait(plan.warmUp > 0 ? "Warming up" : "Starting");
@@ -179,12 +179,12 @@ export async function runBenchmark(
       },
     };
   }
-  const { identity, circumstances, summarize } = await benchmark.send(run, begin).finally(() => live?.finish());
+  const { identity, conditions, summarize } = await benchmark.send(run, begin).finally(() => live?.finish());
 
   const lateMs = identity.originMs - (plan.startAtMs ?? Number.POSITIVE_INFINITY);
   if (lateMs > LATE_START_MS)
     monitor.warn(`The run began ${grouped(lateMs / 1000, 1)} s after --start-at. Allow longer.`);
-  const reportOptions = { ...about.options, ...circumstances, interrupted: monitor.wasInterrupted() };
+  const reportOptions = { ...about.options, ...conditions, interrupted: monitor.wasInterrupted() };
   const report = tally.report(reportOptions);
   const { rows = [], context = {} } = summarize?.(report) ?? {};
   return {

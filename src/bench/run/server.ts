@@ -3,14 +3,14 @@ import { InputError } from "../../errors.ts";
 import { type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../datasets/dataset.ts";
 import type { RunHooks } from "../load/driver.ts";
 import type { Activity } from "../load/messages.ts";
-import { clientsOf, shareOf } from "../load/plan.ts";
+import { countClients, countInShard } from "../load/plan.ts";
 import { runOnServer } from "../load/threads.ts";
 import { watchMachine } from "../machine-use.ts";
 import { checkOpenFiles } from "../open-files.ts";
-import { checkUnstreamedSlo } from "../report/objectives.ts";
+import { checkUnstreamedSlo } from "../report/slo.ts";
 import { MetricsSampler } from "../server-metrics.ts";
 import { findAndCheck } from "../targets/check.ts";
-import { probeOf } from "../targets/http/probe.ts";
+import { createProbe } from "../targets/http/probe.ts";
 import { serverClockAhead } from "../targets/http/server-clock.ts";
 import type { Server } from "../targets/protocol.ts";
 import type { Remote } from "../targets/remote.ts";
@@ -40,7 +40,7 @@ async function readMetrics({ options, remote: { server, endpoint } }: OpenServer
   if (url === undefined) return undefined;
   // The headers may hold the API key, so only the server's own host gets them.
   const headers = new URL(url).hostname === new URL(endpoint.url).hostname ? endpoint.headers : {};
-  const { status, text } = await probeOf({ ...endpoint, headers }, METRICS_TIMEOUT_MS)(url);
+  const { status, text } = await createProbe({ ...endpoint, headers }, METRICS_TIMEOUT_MS)(url);
   return status === 200 ? text : undefined;
 }
 
@@ -81,7 +81,7 @@ async function sendToServer(
   const { remote, tokenizer, monitor } = opened;
   if (!remote.generation.stream) checkUnstreamedSlo(options.slo);
   const threads = chooseThreadCount(options, plan, workload);
-  const mostConnections = checkOpenFiles(shareOf(clientsOf(plan, workload), plan.shard), threads);
+  const mostConnections = checkOpenFiles(countInShard(countClients(plan, workload), plan.shard), threads);
   const serverClockAheadMs = plan.shard && (await serverClockAhead(remote));
   let activity: Activity = { inFlight: 0, chunks: 0 };
   let sampler: MetricsSampler | undefined;
@@ -115,7 +115,7 @@ async function sendToServer(
       activity = latest;
     },
   });
-  return { identity, circumstances: { sharedMachine: readMachineUse?.(), serverMetrics: await sampler?.stop() } };
+  return { identity, conditions: { sharedMachine: readMachineUse?.(), serverMetrics: await sampler?.stop() } };
 }
 
 async function openPrompts(options: ServerBenchmarkOptions, { onProgress }: Monitor): Promise<Dataset> {

@@ -1,7 +1,7 @@
 import { InputError } from "../../errors.ts";
-import { checkUnstreamedSlo, type Slo } from "../report/objectives.ts";
+import { checkUnstreamedSlo, type Slo } from "../report/slo.ts";
 import { DEFAULT_RANGES, type Loads, requestsAt, type SweepPlan } from "../sweep/search.ts";
-import type { Objective } from "../sweep/types.ts";
+import type { SloTarget } from "../sweep/types.ts";
 import { checkLoadOptions } from "./load-plan.ts";
 import type { RunOptions } from "./options.ts";
 
@@ -10,7 +10,7 @@ export interface SweepOptions extends Omit<RunOptions, "concurrency" | "rate" | 
   rate?: Loads;
   /** `hasPreset` says that the limits came from an MLPerf preset. */
   slo?: { limits: Slo; hasPreset: boolean };
-  percentile?: Objective["percentile"];
+  percentile?: SloTarget["percentile"];
   staggerEach?: number;
   stream: boolean;
 }

@@ -3,11 +3,11 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { InputError, messageOf } from "../../errors.ts";
 import { describeAnswers } from "../load-words.ts";
 import { throughputText } from "../report/text.ts";
-import { type RunResult, toJsonResult } from "../saved/notes.ts";
+import { type RunResult, toJsonResult } from "../saved/run-result.ts";
 import { type MetricsReader, MetricsSampler } from "../server-metrics.ts";
-import { Backlog } from "../sweep/backlog.ts";
 import { concludeSweep, loadName } from "../sweep/conclude.ts";
-import { pointOf } from "../sweep/point.ts";
+import { judgePoint } from "../sweep/point.ts";
+import { QueueGrowth } from "../sweep/queue-growth.ts";
 import { nextLoad, type SweepPlan, seeksEdge } from "../sweep/search.ts";
 import type { Point, Sweep } from "../sweep/types.ts";
 import { counted, listed } from "../words.ts";
@@ -104,16 +104,18 @@ export async function sweepBenchmark(
       await waitUntilDrained(benchmark.readMetrics, monitor);
       if (points.at(-1)?.result.requests.failed) await checkRecovered(benchmark, runOptions, monitor);
     }
-    const backlog = plan.axis === "rate" ? new Backlog() : undefined;
+    const queueGrowth = plan.axis === "rate" ? new QueueGrowth() : undefined;
     const runListener = listener.beginPoint(load);
     const result = await runBenchmark(benchmark, runOptions, monitor, {
       begin: (about) => runListener.begin(about),
       record(record) {
-        backlog?.add(record);
+        queueGrowth?.add(record);
         runListener.record(record);
       },
     });
-    const point = result.report.interrupted ? undefined : pointOf(load, toJsonResult(result), plan.objective, backlog);
+    const point = result.report.interrupted
+      ? undefined
+      : judgePoint(load, toJsonResult(result), plan.objective, queueGrowth);
     listener.endPoint(result, point);
     if (point) setup = describeSetup(result, options);
     return point;

@@ -25,7 +25,7 @@ function extremes(parts: Part[], values: number[]) {
 }
 
 /** Puts a run's parts on one time axis: by their own clocks, or by the server's where that shows them to differ. */
-export function alignmentOf(parts: Part[]): Alignment {
+export function alignParts(parts: Part[]): Alignment {
   const bounds = parts.flatMap(({ run }) => run.serverClockAheadMs ?? []);
   const isKnown = bounds.length === parts.length;
   const apartMs = Math.max(...bounds.map(({ min }) => min)) - Math.min(...bounds.map(({ max }) => max));

@@ -2,8 +2,8 @@ import { isDeepStrictEqual } from "node:util";
 import { InputError } from "../../errors.ts";
 import type { RunIdentity } from "../record.ts";
 import { listed } from "../words.ts";
-import type { SavedRecord } from "./notes.ts";
 import type { RecordFile } from "./record-file.ts";
+import type { SavedRecord } from "./run-result.ts";
 
 /** What the files hold of one process's run: a whole run, or one shard of it. */
 export interface Part extends Pick<SavedRecord, "opening" | "closing"> {
@@ -35,14 +35,14 @@ export async function surveyParts(files: RecordFile[], warn: (message: string) =
   return [...parts.values()].map(({ seen, ...part }) => part).sort((a, b) => a.run.originMs - b.run.originMs);
 }
 
-function groupsOf(parts: Part[], keyOf: (run: RunIdentity) => unknown): Part[][] {
+function groupParts(parts: Part[], keyOf: (run: RunIdentity) => unknown): Part[][] {
   const groups = new Map<unknown, Part[]>();
   for (const part of parts) groups.set(keyOf(part.run), [...(groups.get(keyOf(part.run)) ?? []), part]);
   return [...groups.values()];
 }
 
 function byShard(parts: Part[]): Part[][] {
-  return groupsOf(parts, ({ shard }) => shard?.index);
+  return groupParts(parts, ({ shard }) => shard?.index);
 }
 
 function repeatedShard(attempts: Part[]): InputError {
@@ -55,7 +55,7 @@ function repeatedShard(attempts: Part[]): InputError {
 }
 
 /** The merged run bears its first shard's description, which must be true of the others. */
-function refuseUnlikeShards(parts: Part[]): void {
+function checkShardsMatch(parts: Part[]): void {
   const [first] = parts as [Part];
   const { load, durationMs, concurrency } = first.run;
   for (const { run, file } of parts) {
@@ -78,7 +78,7 @@ function runsOfShards(parts: Part[]): Part[][] {
   const shards = byShard(parts);
   const repeated = shards.find((attempts) => attempts.length > 1);
   if (!repeated) return [parts];
-  const starts = groupsOf(parts, ({ startAtMs }) => startAtMs);
+  const starts = groupParts(parts, ({ startAtMs }) => startAtMs);
   if (starts.length > 1) return starts.flatMap(runsOfShards);
   const isInTurns = shards.every((attempts) => attempts.every(({ file }) => file === attempts[0]?.file));
   if (!isInTurns || parts[0]?.run.startAtMs !== undefined) throw repeatedShard(repeated);
@@ -87,12 +87,12 @@ function runsOfShards(parts: Part[]): Part[][] {
 }
 
 /** The parts of each run, by shard; the earliest run first. */
-export function runsOf(parts: Part[]): Part[][] {
+export function groupIntoRuns(parts: Part[]): Part[][] {
   const startOf = (run: Part[]) => Math.min(...run.map((part) => part.run.originMs));
-  const runs = groupsOf(parts, ({ shard, workload, id }) => JSON.stringify(shard ? [workload, shard.count] : id))
+  const runs = groupParts(parts, ({ shard, workload, id }) => JSON.stringify(shard ? [workload, shard.count] : id))
     .flatMap(runsOfShards)
     .map((run) => run.sort((a, b) => (a.run.shard?.index ?? 0) - (b.run.shard?.index ?? 0)))
     .sort((a, b) => startOf(a) - startOf(b));
-  runs.forEach(refuseUnlikeShards);
+  runs.forEach(checkShardsMatch);
   return runs;
 }

@@ -5,8 +5,8 @@ import { InputError } from "../../errors.ts";
 import { type Fields, isObject, parsedJson } from "../../json.ts";
 import { RECORD_START, RECORD_VERSION } from "../record.ts";
 import { counted, grouped } from "../words.ts";
-import { refuseOldFormat, savedFiles, unreadable } from "./folder.ts";
-import type { SavedRecord } from "./notes.ts";
+import { refuseOldFormat, savedFiles, unreadable } from "./files.ts";
+import type { SavedRecord } from "./run-result.ts";
 import { SAVED_RECORD } from "./schema.ts";
 
 export const STDIN = "-";
@@ -23,7 +23,7 @@ function recordIn(line: string): Fields | undefined {
   return isObject(value) && value.v !== undefined ? value : undefined;
 }
 
-/** A file of `--records`, which is read twice: to learn what runs it has, and then for their figures. */
+/** A file of `--records`, which is read twice: to learn what runs it has, and then for their metrics. */
 export class RecordFile {
   readonly name: string;
   readonly #path: string;

@@ -1,16 +1,16 @@
 import { describeConcurrency } from "../load-words.ts";
 import type { RequestRecord, RunIdentity } from "../record.ts";
-import { DefinitionTally } from "../report/definitions.ts";
+import { DefinitionAccumulator } from "../report/definitions.ts";
 import type { Caveat } from "../report/findings/findings.ts";
-import { type ReportOptions, Tally } from "../report/report.ts";
+import { ReportBuilder, type ReportOptions } from "../report/report.ts";
 import { counted, grouped, type Row } from "../words.ts";
-import { type Alignment, alignmentOf } from "./clocks.ts";
-import type { RunAbout, RunResult } from "./notes.ts";
+import { type Alignment, alignParts } from "./clocks.ts";
 import type { Part } from "./parts.ts";
+import type { RunDescription, RunResult } from "./run-result.ts";
 
 const MISSING_SHOWN = 12;
 
-function lossOf(part: Part): string | undefined {
+function describeLoss(part: Part): string | undefined {
   const { closing, file, records, run } = part;
   const name = run.shard ? `Shard ${run.shard.index} (${file})` : `The run in ${file}`;
   if (closing && records < closing.records)
@@ -32,7 +32,7 @@ function missingShards(parts: Part[]): string | undefined {
   );
 }
 
-function setupOf(parts: Part[], { concurrency, planned }: RunIdentity): Row[] {
+function describeSetup(parts: Part[], { concurrency, planned }: RunIdentity): Row[] {
   const { run, opening } = parts[0] as Part;
   const load = concurrency > 0 ? describeConcurrency(concurrency, planned || Infinity) : "concurrency unlimited";
   // The opening is lost when the start of the file is, as in a rotated log.
@@ -46,18 +46,18 @@ function setupOf(parts: Part[], { concurrency, planned }: RunIdentity): Row[] {
 /** One run, put together again from the records of its parts. */
 export class SavedRun {
   readonly parts: Part[];
-  readonly about: RunAbout;
+  readonly about: RunDescription;
   readonly identity: RunIdentity;
   readonly #alignment: Alignment;
   readonly #shiftsMs: Map<string, number>;
-  readonly #tally: Tally;
-  readonly #definitions = new DefinitionTally();
+  readonly #tally: ReportBuilder;
+  readonly #definitions = new DefinitionAccumulator();
 
   /** `asked` replaces the options that the run itself had. */
   constructor(parts: Part[], asked: Partial<ReportOptions>) {
     const { run, opening, closing } = parts[0] as Part;
     const total = (name: "planned" | "concurrency") => parts.reduce((sum, part) => sum + part.run[name], 0);
-    const alignment = alignmentOf(parts);
+    const alignment = alignParts(parts);
     const { shard, serverClockAheadMs, ...shared } = run;
     this.parts = parts;
     this.identity = shard
@@ -71,7 +71,7 @@ export class SavedRun {
       model: opening?.model ?? "",
       dataset: opening?.dataset ?? "",
       concurrency: this.identity.concurrency,
-      setup: setupOf(parts, this.identity),
+      setup: describeSetup(parts, this.identity),
       settings: { ...opening?.settings, ...(shard && { shard: null }) },
       options: {
         maxErrorRate: 0,
@@ -82,7 +82,7 @@ export class SavedRun {
         caveats: this.#caveats(),
       },
     };
-    this.#tally = new Tally(this.about.options);
+    this.#tally = new ReportBuilder(this.about.options);
   }
 
   /** Gives the record as the whole run has it. */
@@ -117,15 +117,15 @@ export class SavedRun {
         settings: about.settings,
         environment: closing?.context.environment ?? {},
         shards,
-        definitions: this.#definitions.figures(),
+        definitions: this.#definitions.metrics(),
       },
     };
   }
 
   #caveats(): Caveat[] {
-    const losses = this.parts.flatMap((part) => lossOf(part) ?? []);
+    const losses = this.parts.flatMap((part) => describeLoss(part) ?? []);
     const messages: [Caveat["code"], string | undefined][] = [
-      ["cut-off", losses.length > 0 ? [...losses, "The figures leave out what was not saved."].join("\n") : undefined],
+      ["cut-off", losses.length > 0 ? [...losses, "The metrics leave out what was not saved."].join("\n") : undefined],
       ["missing-shard", missingShards(this.parts)],
       ["clock-skew", this.#alignment.doubt],
     ];

@@ -1,29 +1,31 @@
 // From a sweep's points to its knee and its answer.
+
 import { throughputText } from "../report/text.ts";
-import { amountOf, listed } from "../words.ts";
-import { byLoad, holds, limitsOf } from "./point.ts";
+import type { Row } from "../words.ts";
+import { formatAmount, listed } from "../words.ts";
+import { byLoad, holds, listLimits } from "./point.ts";
 import { type SweepPlan, seeksEdge } from "./search.ts";
-import type { Axis, Objective, Point, Sweep } from "./types.ts";
+import type { Axis, Point, SloTarget, Sweep } from "./types.ts";
 
 /** The next search is offered so many times the highest load. */
 const FURTHER = 4;
 
 /** Kleinrock's power. Past its peak, more load raises latency by a larger share than it raises throughput. */
-function powerOf({ result: { rps, e2eMs } }: Point): number {
+function computePower({ result: { rps, e2eMs } }: Point): number {
   return rps && e2eMs ? rps / e2eMs.mean : 0;
 }
 
-function soundOf(points: Point[]): Point[] {
+function dropInvalid(points: Point[]): Point[] {
   return points.filter(({ result }) => result.verdict !== "invalid");
 }
 
-function peakOf(points: Point[]): Point | undefined {
-  return soundOf(points).toSorted((a, b) => powerOf(b) - powerOf(a))[0];
+function findPeak(points: Point[]): Point | undefined {
+  return dropInvalid(points).toSorted((a, b) => computePower(b) - computePower(a))[0];
 }
 
 /** A peak at either end may lie further out, except that no concurrency is below 1. */
-function kneeOf(axis: Axis, points: Point[]): Point | undefined {
-  const [sound, peak] = [soundOf(points), peakOf(points)];
+function findKnee(axis: Axis, points: Point[]): Point | undefined {
+  const [sound, peak] = [dropInvalid(points), findPeak(points)];
   const isLowest = peak === sound[0] && !(axis === "concurrency" && peak?.load === 1);
   return peak === sound.at(-1) || isLowest ? undefined : peak;
 }
@@ -37,21 +39,21 @@ function withThroughput(axis: Axis, { load, result }: Point): string {
 }
 
 function kneeClause(axis: Axis, points: Point[]): string {
-  const [sound, peak, knee] = [soundOf(points), peakOf(points), kneeOf(axis, points)];
+  const [sound, peak, knee] = [dropInvalid(points), findPeak(points), findKnee(axis, points)];
   if (knee) return `The knee is at ${withThroughput(axis, knee)}`;
   if (!peak || sound.length < 2) return "There are too few valid points to show a knee";
   return `The knee is at or ${peak === sound[0] ? "below" : "above"} ${withThroughput(axis, peak)}`;
 }
 
-export function describeObjective(objective: Objective): string {
-  return listed(limitsOf(objective).map(({ label, limitMs }) => `${label} within ${amountOf(limitMs, "ms")}`));
+export function describeSlo(objective: SloTarget): string {
+  return listed(listLimits(objective).map(({ label, limitMs }) => `${label} within ${formatAmount(limitMs, "ms")}`));
 }
 
 function answerClause({ axis, objective }: SweepPlan, points: Point[]): string | undefined {
   const best = points.findLast(holds);
   const beyond = points.find(({ load }) => load > (best?.load ?? 0));
   const why = beyond && `at ${loadName(axis, beyond.load)}, ${listed(beyond.misses)}`;
-  const goal = objective && describeObjective(objective);
+  const goal = objective && describeSlo(objective);
   if (!best) return goal ? `no load tried keeps ${goal}: ${why}` : why;
   const most = `the most load that ${goal ? `keeps ${goal}` : "it keeps up with"}`;
   if (beyond) return `${most} is ${withThroughput(axis, best)}: ${why}`;
@@ -63,7 +65,7 @@ function answerClause({ axis, objective }: SweepPlan, points: Point[]): string |
 function adviceOnHigher(plan: SweepPlan, points: Point[]): string[] {
   const { axis, requests = Number.POSITIVE_INFINITY } = plan;
   const top = points.at(-1) as Point;
-  if (!holds(top) || !(seeksEdge(plan) || (points.length > 1 && peakOf(points) === top))) return [];
+  if (!holds(top) || !(seeksEdge(plan) || (points.length > 1 && findPeak(points) === top))) return [];
   const to = FURTHER * top.load;
   if (axis === "rate") return [`To look higher, give --rate ${top.load}..${to}.`];
   return [`To look higher, give -c ${top.load}..${to}${requests < to ? ` and -n ${to} or more` : ""}.`];
@@ -82,7 +84,7 @@ function doubts(axis: Axis, points: Point[]): string[] {
   const suspects = points.filter(({ result }) => result.verdict === "suspect");
   return [
     missedBelow.length > 0 && `A lower load missed (${names(missedBelow)}), so make longer runs to be sure.`,
-    suspects.length > 0 && `The figures are suspect at ${names(suspects)}.`,
+    suspects.length > 0 && `The metrics are suspect at ${names(suspects)}.`,
   ].filter((doubt) => doubt !== false);
 }
 
@@ -105,8 +107,18 @@ export function concludeSweep(
     summary: [...(facts.interrupted ? ["The sweep stopped early."] : []), ...sentences].join(" "),
     ...facts,
     objective,
-    knee: kneeOf(axis, points)?.load ?? null,
+    knee: findKnee(axis, points)?.load ?? null,
     best: points.findLast(({ meets }) => meets)?.load ?? null,
     points,
   };
+}
+
+/** Each finding once, by its code, in the words of the highest load that had it. */
+export function findingRows({ axis, points }: Sweep): Row[] {
+  const all = points.flatMap(({ load, result }) => result.findings.map((finding) => ({ ...finding, load })));
+  const highest = new Map(all.map((finding) => [finding.code, finding]));
+  return [...highest.values()].map(({ code, message, load }) => {
+    const lower = all.filter((other) => other.code === code && other.load < load).map((other) => other.load);
+    return [code, `At ${loadName(axis, load)}${lower.length > 0 ? ` (also at ${lower.join(", ")})` : ""}: ${message}`];
+  });
 }

@@ -2,8 +2,7 @@
 import { type CsvCell, type CsvRun, csvCells, RUN_COLUMNS } from "../report/csv.ts";
 import { textTable } from "../text-table.ts";
 import { groupedOrDash } from "../words.ts";
-import { describeObjective, isOpenEnded } from "./conclude.ts";
-import { findingRows } from "./findings.ts";
+import { describeSlo, findingRows, isOpenEnded } from "./conclude.ts";
 import type { Axis, Point, Sweep } from "./types.ts";
 
 export const SWEEP_COLUMNS = [...RUN_COLUMNS, "rate", "meets_slo", "misses"];
@@ -40,9 +39,9 @@ function pointTable(sweep: Sweep): string {
 
 export function sweepText(sweep: Sweep): string {
   const setup = [
-    ["Subject", sweep.subject],
+    ["Target", sweep.subject],
     ["Workload", sweep.workload],
-    ...(sweep.objective ? [["Objective", describeObjective(sweep.objective)]] : []),
+    ...(sweep.objective ? [["SLO", describeSlo(sweep.objective)]] : []),
   ];
   const findings = findingRows(sweep).map(([code, words]) => `${code}: ${words.replaceAll("\n", "\n  ")}`);
   const sections = [textTable(setup), pointTable(sweep), findings.join("\n"), sweep.summary];

@@ -1,13 +1,13 @@
-import { SLO_LABELS, type Slo } from "../report/objectives.ts";
 import type { Report } from "../report/report.ts";
-import { amountOf, grouped } from "../words.ts";
-import type { Backlog } from "./backlog.ts";
-import type { Objective, Point } from "./types.ts";
+import { SLO_LABELS, type Slo } from "../report/slo.ts";
+import { formatAmount, grouped } from "../words.ts";
+import type { QueueGrowth } from "./queue-growth.ts";
+import type { Point, SloTarget } from "./types.ts";
 
 /** In fewer, a server that could take a quarter more often looks as if it fell behind. */
 const TELLING_REQUESTS = 100;
 
-export function limitsOf({ slo, percentile }: Objective) {
+export function listLimits({ slo, percentile }: SloTarget) {
   return (Object.keys(slo) as (keyof Slo)[]).map((key) => ({
     key,
     label: `${SLO_LABELS[key]} ${percentile}`,
@@ -15,25 +15,30 @@ export function limitsOf({ slo, percentile }: Objective) {
   }));
 }
 
-function latencyMisses(result: Report, objective: Objective): string[] {
-  return limitsOf(objective).flatMap(({ key, label, limitMs }) => {
+function latencyMisses(result: Report, objective: SloTarget): string[] {
+  return listLimits(objective).flatMap(({ key, label, limitMs }) => {
     const ms = result[key]?.[objective.percentile] ?? 0;
-    return ms > limitMs ? `${label} is ${amountOf(ms, "ms")}` : [];
+    return ms > limitMs ? `${label} is ${formatAmount(ms, "ms")}` : [];
   });
 }
 
 function queueMiss(waitsMs: number[], requests: number): string {
-  const rise = `with waits rising from ${waitsMs.map((ms) => amountOf(ms, "ms")).join(" to ")}`;
+  const rise = `with waits rising from ${waitsMs.map((ms) => formatAmount(ms, "ms")).join(" to ")}`;
   if (requests >= TELLING_REQUESTS) return `a queue builds, ${rise}`;
   return `a queue may be building, ${rise} (in only ${requests} requests a burst can do that, so raise -n or --duration)`;
 }
 
-/** `backlog` is for a run at a rate. Failed requests have no latency, so an invalid run meets nothing. */
-export function pointOf(load: number, result: Report, objective: Objective | null, backlog?: Backlog): Point {
+/** `queueGrowth` is for a run at a rate. Failed requests have no latency, so an invalid run meets nothing. */
+export function judgePoint(
+  load: number,
+  result: Report,
+  objective: SloTarget | null,
+  queueGrowth?: QueueGrowth,
+): Point {
   const { failed, sent } = result.requests;
   const misses = objective ? latencyMisses(result, objective) : [];
   if (result.verdict === "invalid") misses.unshift(`${grouped(failed)} of ${grouped(sent)} requests failed`);
-  const growth = misses.length === 0 && backlog?.growth();
+  const growth = misses.length === 0 && queueGrowth?.growth();
   if (growth) misses.push(queueMiss(growth, sent));
   return { load, meets: objective && misses.length === 0, misses, result };
 }

@@ -1,6 +1,6 @@
 // Which load to try next, from the points so far.
 import { byLoad, holds } from "./point.ts";
-import type { Axis, Objective, Point } from "./types.ts";
+import type { Axis, Point, SloTarget } from "./types.ts";
 
 /** A search begins at `start`, or else at `from`. */
 export interface Range {
@@ -14,7 +14,7 @@ export type Loads = number[] | Range;
 export interface SweepPlan {
   axis: Axis;
   loads: Loads;
-  objective: Objective | null;
+  objective: SloTarget | null;
   /** Of every point, where the user set it. */
   requests?: number | undefined;
 }
@@ -43,7 +43,7 @@ function hasLevelledOff(points: Point[]): boolean {
   );
 }
 
-/** Whether it looks for the most load that holds. Concurrency with no objective only shows the knee. */
+/** Whether it looks for the most load that holds. Concurrency with no SLO only shows the knee. */
 export function seeksEdge({ axis, objective }: SweepPlan): boolean {
   return objective !== null || axis === "rate";
 }

@@ -1,13 +1,14 @@
 // A sweep as `--json` saves it.
-import type { Slo } from "../report/objectives.ts";
+
 import type { Report } from "../report/report.ts";
+import type { Slo } from "../report/slo.ts";
 
 export type Axis = "concurrency" | "rate";
 
 export const PERCENTILES = ["mean", "p50", "p90", "p95", "p99", "max"] as const;
 
 /** A load meets it when each latency, at the percentile, is within its limit. */
-export interface Objective {
+export interface SloTarget {
   slo: Slo;
   percentile: (typeof PERCENTILES)[number];
 }
@@ -15,7 +16,7 @@ export interface Objective {
 export interface Point {
   /** A concurrency, or requests a second. */
   load: number;
-  /** Null with no objective. */
+  /** Null with no SLO. */
   meets: boolean | null;
   /** What went wrong at this load, such as "TTFT p99 is 612 ms". Empty if nothing did. */
   misses: string[];
@@ -32,10 +33,10 @@ export interface Sweep {
   /** What was measured, and with what workload, in a few words each. */
   subject: string;
   workload: string;
-  objective: Objective | null;
+  objective: SloTarget | null;
   /** The load past which latency grows and throughput hardly does. Null if the points show none. */
   knee: number | null;
-  /** The most load that met the objective. */
+  /** The most load that met the SLO. */
   best: number | null;
   interrupted: boolean;
   /** By rising load. */

@@ -1,8 +1,8 @@
 import { InputError } from "../../errors.ts";
 import { KEY_REFUSED } from "../record.ts";
 import { keyAdvice } from "./api-key.ts";
-import { probeOf } from "./http/probe.ts";
-import { serverWords } from "./http/server-words.ts";
+import { parseErrorBody } from "./http/error-message.ts";
+import { createProbe } from "./http/probe.ts";
 import type { Endpoint, Generation, Probe, Probed, Server } from "./protocol.ts";
 import { PROTOCOL_NAMES, protocolNamed } from "./protocols.ts";
 import { publicUrl, redactor } from "./secrets.ts";
@@ -26,11 +26,11 @@ function namesFor({ protocol, prefersText }: Search): string[] {
 export async function* serversAt(search: Search): AsyncGenerator<Server> {
   const { endpoint, generation } = search;
   const scheme = new URL(endpoint.url).protocol;
-  const ask = probeOf(endpoint);
-  let refusal: Probed | undefined;
+  const ask = createProbe(endpoint);
+  let authFailure: Probed | undefined;
   const probe: Probe = async (url, body) => {
     const probed = await ask(url, body);
-    if (KEY_REFUSED.test(`http-${probed.status}`)) refusal = probed;
+    if (KEY_REFUSED.test(`http-${probed.status}`)) authFailure = probed;
     return probed;
   };
 
@@ -47,9 +47,9 @@ export async function* serversAt(search: Search): AsyncGenerator<Server> {
   const names = namesFor(search);
   yield* among(names, search.protocol !== undefined);
   if (found) return;
-  if (refusal && endpoint.model === undefined) {
-    const words = redactor(search)(serverWords(refusal.text));
-    throw new InputError(`${publicUrl(endpoint.url)} answered ${refusal.status}: ${words}\n${keyAdvice(endpoint)}`);
+  if (authFailure && endpoint.model === undefined) {
+    const words = redactor(search)(parseErrorBody(authFailure.text));
+    throw new InputError(`${publicUrl(endpoint.url)} answered ${authFailure.status}: ${words}\n${keyAdvice(endpoint)}`);
   }
   // Many gateways list no models. The check will tell whether the guess is right.
   if (!search.protocol) yield* among(namesFor({ ...search, protocol: "openai" }), true);

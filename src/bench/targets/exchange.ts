@@ -1,7 +1,7 @@
 import type { Failure, FailureCause, Outcome } from "../record.ts";
 import { counted, grouped } from "../words.ts";
 import type { BenchRequest } from "../workload/types.ts";
-import type { Answer, Usage } from "./protocol.ts";
+import type { ResponseListener, Usage } from "./protocol.ts";
 import type { ReadLag } from "./read-lag.ts";
 import type { Reply } from "./target.ts";
 
@@ -18,12 +18,12 @@ export interface ExchangeContext {
 /** Keep-alive comments are bytes, but a stream of nothing else must still end: after this many timeouts. */
 const TIMEOUTS_WITHOUT_TEXT = 10;
 
-function countIn(value: unknown): number | undefined {
+function parseCount(value: unknown): number | undefined {
   return Number.isSafeInteger(value) && (value as number) >= 0 ? (value as number) : undefined;
 }
 
 /** One request to a server, from what its transport hears to its one reply. */
-export class Exchange implements Answer {
+export class Exchange implements ResponseListener {
   readonly reply: Promise<Reply>;
   readonly #request: BenchRequest;
   readonly #context: ExchangeContext;
@@ -81,9 +81,9 @@ export class Exchange implements Answer {
     const last = this.#usage;
     // Some servers send zeros until they have counted, or for want of a count.
     this.#usage = {
-      input: countIn(input) || last.input,
-      output: countIn(output) || last.output,
-      cached: countIn(cached) ?? last.cached,
+      input: parseCount(input) || last.input,
+      output: parseCount(output) || last.output,
+      cached: parseCount(cached) ?? last.cached,
     };
   }
 

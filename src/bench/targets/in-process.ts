@@ -14,7 +14,7 @@ export interface InProcessOptions extends Pick<GenerationSettings, "temperature"
 const WARM_UP = { requests: 4, promptTokens: 16, outputTokens: 4 };
 
 /** An answer of another length is other work than was asked for, so it can't count as a success. */
-export function outcomeOf({ finishReason, outputTokens, error = "" }: Result, askedTokens: number): Outcome {
+export function classifyResult({ finishReason, outputTokens, error = "" }: Result, askedTokens: number): Outcome {
   if (finishReason === "error") return { outcome: "failed", error: { cause: "engine", message: error } };
   if (finishReason === "aborted") return { outcome: "interrupted" };
   if (outputTokens === askedTokens) return { outcome: "completed" };
@@ -73,7 +73,7 @@ export class InProcessTarget implements Target {
         outputTokens,
         cachedTokens,
         tokenIds,
-        ...outcomeOf(result, request.outputTokens),
+        ...classifyResult(result, request.outputTokens),
       };
     } catch (thrown) {
       const error = { cause: "engine", message: messageOf(thrown) } as const;

@@ -1,3 +1,4 @@
+import { InputError } from "../../errors.ts";
 import type { FailureCause } from "../record.ts";
 import type { BenchRequest } from "../workload/types.ts";
 
@@ -66,7 +67,7 @@ export type Probe = (url: string | URL, body?: object) => Promise<Probed>;
 export type Usage<Count> = Partial<Record<"input" | "output" | "cached", Count>>;
 
 /** Hears one reply. Unless the transport calls `stamp`, each call is stamped as it is made. */
-export interface Answer {
+export interface ResponseListener {
   /** One chunk of generated text, reasoning included. An empty one is ignored. */
   text(text: string): void;
   /** The server's counts so far, as totals. Each replaces the last, unless it is 0 or no whole number. */
@@ -94,7 +95,7 @@ export interface Call {
 /** One thread's way to the server. Timeouts, Ctrl-C and counting tokens are the caller's. */
 export interface Transport {
   /** Connects and serialises, before the clock starts. A rejection fails the request as `connect`. */
-  prepare(request: BenchRequest, answer: Answer): Promise<Call>;
+  prepare(request: BenchRequest, listener: ResponseListener): Promise<Call>;
   /** Tells the answers of all that has been read, where the transport puts that off. */
   catchUp?(): void;
   close(): Promise<void>;
@@ -105,7 +106,7 @@ export interface HttpCodec {
   /** The JSON to send. The transport lays `extraBody` over it. */
   body(request: BenchRequest): Record<string, unknown>;
   /** Reads one server-sent event, or a whole JSON body. A throw fails the request as `malformed`. */
-  read(json: unknown, answer: Answer): void;
+  read(json: unknown, listener: ResponseListener): void;
   /** The text of an event that tells nothing else, so that its like need not be parsed. */
   onlyText?(json: unknown): string | undefined;
   /** The protocol has no finish mark, so a body that ends in good order is the finish. */
@@ -130,4 +131,13 @@ export interface Discovery {
   probe: Probe;
   certain: boolean;
   generation: Generation;
+}
+
+/** The model that the user named, or the server's only one. */
+export function chooseModel(served: readonly string[], asked: string | undefined): string {
+  const [only, ...others] = served;
+  if (asked !== undefined) return asked;
+  if (only === undefined) throw new InputError("The server lists no model. Name one with --model.");
+  if (others.length === 0) return only;
+  throw new InputError(`The server has several models. Choose one with --model:\n  ${served.join("\n  ")}`);
 }

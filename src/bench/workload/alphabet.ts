@@ -48,7 +48,7 @@ async function wordsOf(tokenizer: BenchTokenizer): Promise<string[]> {
   );
 }
 
-export async function alphabetOf(options: WorkloadOptions): Promise<Alphabet> {
+export async function buildAlphabet(options: WorkloadOptions): Promise<Alphabet> {
   if ((options.form ?? "ids") === "ids") return ordinaryTokenIds(options);
   return options.tokenizer ? wordsOf(options.tokenizer) : COMMON_WORDS;
 }

@@ -1,5 +1,5 @@
-import { joined, type Source, type Utterance, utteranceAt } from "./sources.ts";
-import type { BenchPrompt, BenchRequest, PastAnswer, PromptForm, Workload, WorkloadFacts } from "./types.ts";
+import { joined, type Source, type TurnSpec, turnSpecAt } from "./sources.ts";
+import type { BenchPrompt, BenchRequest, PreviousResponse, PromptForm, Workload, WorkloadFacts } from "./types.ts";
 
 /** All that a workload's requests are made from, as plain data that can be posted to a worker thread. */
 export interface WorkloadPlan {
@@ -15,7 +15,7 @@ export interface PlannedWorkload extends Workload {
 /** Between the turns of a conversation that is sent as one text. */
 export const TURN_BREAK = "\n\n";
 
-function continued(prompt: BenchPrompt, answer: PastAnswer, { content }: Utterance): BenchPrompt {
+function continued(prompt: BenchPrompt, answer: PreviousResponse, { content }: TurnSpec): BenchPrompt {
   if (typeof prompt === "string") return `${prompt}${answer.text}${TURN_BREAK}${content}`;
   if (Array.isArray(prompt)) {
     return [...prompt, { role: "assistant", content: answer.text }, { role: "user", content: content as string }];
@@ -28,7 +28,7 @@ function continued(prompt: BenchPrompt, answer: PastAnswer, { content }: Utteran
 export function workloadFrom(plan: WorkloadPlan): PlannedWorkload {
   const { facts, form, source } = plan;
   const firstTurn = (index: number): BenchRequest => {
-    const { history = [], content, ...rest } = utteranceAt(source, index, 0) as Utterance;
+    const { history = [], content, ...rest } = turnSpecAt(source, index, 0) as TurnSpec;
     const prompt = form === "messages" ? [...history, { role: "user", content: content as string }] : content;
     return { index, turn: 0, prompt, ...rest };
   };
@@ -38,7 +38,7 @@ export function workloadFrom(plan: WorkloadPlan): PlannedWorkload {
     requestAt: firstTurn,
     warmUpAt: (index) => firstTurn(-1 - index),
     nextTurn({ index, turn, prompt, inputTokens }, answer) {
-      const next = facts.multiTurn && index >= 0 ? utteranceAt(source, index, turn + 1) : undefined;
+      const next = facts.multiTurn && index >= 0 ? turnSpecAt(source, index, turn + 1) : undefined;
       return (
         next && {
           index,

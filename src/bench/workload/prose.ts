@@ -1,4 +1,4 @@
-import { type Alphabet, alphabetOf, type Passage, spell, tokensIn } from "./alphabet.ts";
+import { type Alphabet, buildAlphabet, type Passage, spell, tokensIn } from "./alphabet.ts";
 import type { WorkloadOptions } from "./types.ts";
 
 /** How made-up prompts of a given length are written. */
@@ -16,9 +16,9 @@ export interface Prose {
 const CLOSING = "now write a very long story with all these words".split(" ");
 const TRIAL_WORDS = 1000;
 
-export async function proseOf(options: WorkloadOptions): Promise<Prose> {
+export async function buildProse(options: WorkloadOptions): Promise<Prose> {
   const { tokenizer, form = "ids" } = options;
-  const alphabet = await alphabetOf(options);
+  const alphabet = await buildAlphabet(options);
   if (form === "ids") return { alphabet, addedTokens: 0, closing: [] };
   if (!tokenizer) return { alphabet, addedTokens: 0, closing: CLOSING };
   const word = `${alphabet[0]}`;

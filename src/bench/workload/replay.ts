@@ -3,11 +3,10 @@ import { countSkip } from "../datasets/skips.ts";
 import type { Arrival } from "../datasets/trace.ts";
 import { toMicrosecond } from "../record.ts";
 import { counted, grouped } from "../words.ts";
-import { type Draft, type DraftOptions, noneUsable, skipNotices, tooFew } from "./draft.ts";
-import { fingerprintOf } from "./fingerprint.ts";
-import { limitsOf, tooLong } from "./length-filter.ts";
-import { proseOf } from "./prose.ts";
+import { resolveLengthLimits, tooLong } from "./length-filter.ts";
+import { buildProse } from "./prose.ts";
 import { TRACE_COLUMNS, type TraceSource } from "./sources.ts";
+import { computeFingerprint, noneUsable, type SpecOptions, skipNotices, tooFew, type WorkloadSpec } from "./spec.ts";
 import { DEFAULT_COUNT } from "./types.ts";
 
 /** Mooncake's own comes first. Traces made in its image use the others. */
@@ -27,9 +26,9 @@ function shared(numbers: number[]): Float64Array {
   return copy;
 }
 
-async function loadRows(file: TraceFile, wanted: number, options: DraftOptions) {
+async function loadRows(file: TraceFile, wanted: number, options: SpecOptions) {
   const { speed = 1, durationS = Infinity, maxTokens, onProgress } = options;
-  const limits = limitsOf(file, options);
+  const limits = resolveLengthLimits(file, options);
   const skipped = { ...file.skipped };
   const [rows, blocks]: [number[], number[]] = [[], []];
   const blockNumbers = new Map<unknown, number>();
@@ -66,11 +65,11 @@ async function loadRows(file: TraceFile, wanted: number, options: DraftOptions) 
   return { rows: shared(rows), blocks: shared(blocks), blockCount: blockNumbers.size, sizes, usable, isWhole, skipped };
 }
 
-function bytesOf({ buffer }: Float64Array): Int32Array {
+function viewAsInt32({ buffer }: Float64Array): Int32Array {
   return new Int32Array(buffer);
 }
 
-export async function replayDraft(file: TraceFile, options: DraftOptions): Promise<Draft> {
+export async function buildReplaySpec(file: TraceFile, options: SpecOptions): Promise<WorkloadSpec> {
   const { remote, repeat, key, seed = 0 } = options;
   const wanted = options.count ?? (remote ? Infinity : DEFAULT_COUNT);
   const { rows, blocks, blockCount, sizes, usable, isWhole, skipped } = await loadRows(file, wanted, options);
@@ -89,7 +88,7 @@ export async function replayDraft(file: TraceFile, options: DraftOptions): Promi
     blockTokens: sizes[0] ?? (BLOCK_SIZES[0] as number),
     // A pass follows the one before after the mean gap.
     lapMs: lastMs > 0 ? toMicrosecond((lastMs * usable) / (usable - 1)) : 1000 / (options.speed ?? 1),
-    prose: await proseOf(options),
+    prose: await buildProse(options),
     key,
   };
   const notices = skipNotices(
@@ -109,7 +108,7 @@ export async function replayDraft(file: TraceFile, options: DraftOptions): Promi
   return {
     source,
     count,
-    fingerprint: fingerprintOf([`trace ${count} ${seed}`, bytesOf(rows), bytesOf(blocks)]),
+    fingerprint: computeFingerprint([`trace ${count} ${seed}`, viewAsInt32(rows), viewAsInt32(blocks)]),
     sharesPrefixes: blockCount < blocks.length,
     notices,
   };

@@ -4,12 +4,11 @@ import type { OnePrompt } from "../datasets/dataset.ts";
 import { type PromptFile, readConversations } from "../datasets/file.ts";
 import { countSkip, type SkipCounts } from "../datasets/skips.ts";
 import { counted, grouped } from "../words.ts";
-import { alphabetOf } from "./alphabet.ts";
-import { type Draft, type DraftOptions, noneUsable, skipNotices, tooFew } from "./draft.ts";
-import { fingerprintOf } from "./fingerprint.ts";
-import { filterOf, measured } from "./length-filter.ts";
+import { buildAlphabet } from "./alphabet.ts";
+import { buildLengthFilter, measureConversation } from "./length-filter.ts";
 import { append, type SharedList, valueAt } from "./shared-list.ts";
-import { type ListSource, tagLength, type Utterance } from "./sources.ts";
+import { type ListSource, type TurnSpec, tagLength } from "./sources.ts";
+import { computeFingerprint, noneUsable, type SpecOptions, skipNotices, tooFew, type WorkloadSpec } from "./spec.ts";
 import { DEFAULT_COUNT, type WorkloadOptions } from "./types.ts";
 
 /** A run that only time ends draws no more records than this before it starts. */
@@ -29,25 +28,25 @@ function* shuffled<T>(items: readonly T[], seed: number): Generator<T> {
 function requireTokenizer(name: string, { tokenizer, form = "ids" }: WorkloadOptions): void {
   if (tokenizer || form !== "ids") return;
   throw new InputError(
-    `The model has no tokenizer to read ${name} with. Add --tokenizer, or use a shape like random:in=512,out=128.`,
+    `The model has no tokenizer to read ${name} with. Add --tokenizer, or use a synthetic dataset like random:in=512,out=128.`,
   );
 }
 
-function promptParts({ history = [], content }: Utterance): (string | Int32Array)[] {
+function promptParts({ history = [], content }: TurnSpec): (string | Int32Array)[] {
   return [...history.flatMap((message) => [message.role, message.content]), content];
 }
 
-function* fingerprintParts(count: number, conversations: SharedList<Utterance[]>, size: number) {
+function* fingerprintParts(count: number, conversations: SharedList<TurnSpec[]>, size: number) {
   yield `${count}`;
   for (let at = 0; at < size; at++) {
-    for (const utterance of valueAt(conversations, at)) yield* [...promptParts(utterance), `${utterance.outputTokens}`];
+    for (const turnSpec of valueAt(conversations, at)) yield* [...promptParts(turnSpec), `${turnSpec.outputTokens}`];
   }
 }
 
 async function drawUsable(file: PromptFile, wanted: number, options: WorkloadOptions) {
   const { seed = 0, shuffle = true, turns = 1, onProgress } = options;
-  const filter = filterOf(file, options);
-  const conversations: SharedList<Utterance[]> = { chunks: [], places: [] };
+  const filter = buildLengthFilter(file, options);
+  const conversations: SharedList<TurnSpec[]> = { chunks: [], places: [] };
   const laterTurns: number[] = [];
   const distinct = new Set<string>();
   const skipped: SkipCounts = { ...file.skipped };
@@ -55,15 +54,15 @@ async function drawUsable(file: PromptFile, wanted: number, options: WorkloadOpt
   const progress = { label: "Sampling", total: Math.min(wanted, file.prompts.length), unit: "steps" } as const;
   for await (const conversation of readConversations(file, shuffle ? shuffled(file.prompts, seed) : file.prompts)) {
     seen.drawn++;
-    const utterances = await measured(conversation, filter, options);
-    if (typeof utterances === "string") countSkip(skipped, utterances);
+    const turnSpecs = await measureConversation(conversation, filter, options);
+    if (typeof turnSpecs === "string") countSkip(skipped, turnSpecs);
     else {
       const [{ answer, outputTokens }] = conversation.turns;
       if (answer !== undefined && outputTokens === undefined) seen.answered++;
-      if (utterances.length < Math.min(turns, conversation.turns.length)) seen.cutShort++;
-      append(conversations, utterances);
-      distinct.add(fingerprintOf(promptParts(utterances[0] as Utterance)));
-      if (laterTurns.push(utterances.length - 1) === wanted) break;
+      if (turnSpecs.length < Math.min(turns, conversation.turns.length)) seen.cutShort++;
+      append(conversations, turnSpecs);
+      distinct.add(computeFingerprint(promptParts(turnSpecs[0] as TurnSpec)));
+      if (laterTurns.push(turnSpecs.length - 1) === wanted) break;
     }
     onProgress?.({ ...progress, done: laterTurns.length, finished: false });
   }
@@ -73,7 +72,7 @@ async function drawUsable(file: PromptFile, wanted: number, options: WorkloadOpt
 
 type Sample = Awaited<ReturnType<typeof drawUsable>>;
 
-function noticesOf(file: PromptFile, sample: Sample, count: number, options: WorkloadOptions): string[] {
+function listNotices(file: PromptFile, sample: Sample, count: number, options: WorkloadOptions): string[] {
   const { usable, drawn, cutShort } = sample;
   const scope = drawn < file.prompts.length ? ` (lengths were checked only in the ${grouped(drawn)} drawn)` : "";
   const notices = skipNotices(file.name + scope, sample.skipped);
@@ -92,7 +91,7 @@ function noticesOf(file: PromptFile, sample: Sample, count: number, options: Wor
   if (cutShort > 0) {
     notices.push(
       `Later turns are left out of ${counted(cutShort, "conversation")}, being over --max-prompt-len, ` +
-        "--max-total-len or the session length.",
+        "--max-total-len or the context length.",
     );
   } else if ((options.turns ?? 1) > 1 && !sample.laterTurns.some(Boolean)) {
     notices.push(`--turns has no effect: no record drawn from ${file.name} has a second turn.`);
@@ -105,7 +104,7 @@ function laterTurnsIn(count: number, { laterTurns, usable }: Sample): number {
   return laterTurns.reduce((sum, later, at) => (later > 0 ? sum + later * times(at) : sum), 0);
 }
 
-export async function sampledDraft(file: PromptFile, options: DraftOptions): Promise<Draft> {
+export async function buildSampledSpec(file: PromptFile, options: SpecOptions): Promise<WorkloadSpec> {
   const { remote, repeat, key, cacheBust = true, defaultCount = DEFAULT_COUNT } = options;
   const isTimed = options.count === Infinity;
   const wanted = isTimed ? MAX_TIMED_DRAW : (options.count ?? (remote ? Infinity : DEFAULT_COUNT));
@@ -115,7 +114,7 @@ export async function sampledDraft(file: PromptFile, options: DraftOptions): Pro
     throw tooFew(file.name, wanted, `at most ${counted(file.prompts.length, "usable record")}`);
   }
   requireTokenizer(file.name, options);
-  const tags = remote ? { alphabet: await alphabetOf(options), key, warmUpOnly: !cacheBust } : undefined;
+  const tags = remote ? { alphabet: await buildAlphabet(options), key, warmUpOnly: !cacheBust } : undefined;
   const tagTokens = tags && cacheBust ? tagLength(tags.alphabet) + 1 : 0;
   const sessionLen = options.sessionLen && options.sessionLen - tagTokens;
   const sample = await drawUsable(file, wanted, { ...options, sessionLen });
@@ -128,23 +127,23 @@ export async function sampledDraft(file: PromptFile, options: DraftOptions): Pro
     source: { kind: "list", conversations, ...(tags && { tags }) },
     count,
     laterTurns: laterTurnsIn(count, sample),
-    fingerprint: fingerprintOf(fingerprintParts(count, conversations, usable)),
+    fingerprint: computeFingerprint(fingerprintParts(count, conversations, usable)),
     repeatedPrompts: (isTimed ? usable : count) - sample.distinct,
-    notices: noticesOf(file, sample, count, options),
+    notices: listNotices(file, sample, count, options),
   };
 }
 
-export async function onePromptDraft({ name, text }: OnePrompt, options: WorkloadOptions): Promise<Draft> {
+export async function buildOnePromptSpec({ name, text }: OnePrompt, options: WorkloadOptions): Promise<WorkloadSpec> {
   requireTokenizer(name, options);
   const unfiltered = { minTokens: 0, maxPromptLen: Infinity, maxTotalLen: Infinity };
   const source: ListSource = { kind: "list", conversations: { chunks: [], places: [] } };
-  const utterances = await measured({ history: [], turns: [{ prompt: text }] }, unfiltered, options);
-  append(source.conversations, utterances as Utterance[]);
+  const turnSpecs = await measureConversation({ history: [], turns: [{ prompt: text }] }, unfiltered, options);
+  append(source.conversations, turnSpecs as TurnSpec[]);
   const count = options.count ?? options.defaultCount ?? DEFAULT_COUNT;
   return {
     source,
     count,
-    fingerprint: fingerprintOf(fingerprintParts(count, source.conversations, 1)),
+    fingerprint: computeFingerprint(fingerprintParts(count, source.conversations, 1)),
     repeatedPrompts: count === Infinity ? 0 : count - 1,
     sharesPrefixes: true,
     notices: [],

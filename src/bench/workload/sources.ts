@@ -1,12 +1,12 @@
 import { uniformAt } from "../../random.ts";
 import type { Message } from "../datasets/conversation.ts";
-import type { Lengths, Shape } from "../datasets/shape.ts";
+import type { Lengths, SyntheticDataset } from "../datasets/synthetic.ts";
 import { type Alphabet, branch, type Passage, spell } from "./alphabet.ts";
 import { compose, type Prose } from "./prose.ts";
 import { type SharedList, sizeOf, valueAt } from "./shared-list.ts";
 
 /** What one turn adds to its conversation. */
-export interface Utterance {
+export interface TurnSpec {
   /** Messages before it. Prompts of other forms have them in `content`. */
   history?: Message[];
   content: string | Int32Array;
@@ -18,14 +18,14 @@ export interface Utterance {
 /** Conversations from a file. */
 export interface ListSource {
   kind: "list";
-  conversations: SharedList<Utterance[]>;
+  conversations: SharedList<TurnSpec[]>;
   /** Puts a few tokens of its own before each conversation, or only before those of a warm-up. */
   tags?: { alphabet: Alphabet; key: number; warmUpOnly: boolean };
 }
 
-export interface ShapeSource {
-  kind: "shape";
-  shape: Shape;
+export interface SyntheticSource {
+  kind: "synthetic";
+  synthetic: SyntheticDataset;
   turns: number;
   prose: Prose;
   /** Picks the lengths. */
@@ -48,7 +48,7 @@ export interface TraceSource {
   key: number;
 }
 
-export type Source = ListSource | ShapeSource | TraceSource;
+export type Source = ListSource | SyntheticSource | TraceSource;
 
 export const TRACE_COLUMNS = 5;
 
@@ -60,7 +60,7 @@ export function tagLength(alphabet: Alphabet): number {
 }
 
 /** The request of the run whose lengths a warm-up borrows. */
-const twinOf = (index: number) => (index < 0 ? -1 - index : index);
+const toRunIndex = (index: number) => (index < 0 ? -1 - index : index);
 
 export function joined(...parts: ArrayLike<number>[]): Int32Array {
   const whole = new Int32Array(parts.reduce((sum, { length }) => sum + length, 0));
@@ -72,16 +72,16 @@ export function joined(...parts: ArrayLike<number>[]): Int32Array {
   return whole;
 }
 
-function listTurn({ conversations, tags }: ListSource, index: number, turn: number): Utterance | undefined {
-  const utterance = valueAt(conversations, twinOf(index) % sizeOf(conversations))[turn];
-  if (!utterance || turn > 0 || !tags || (tags.warmUpOnly && index >= 0)) return utterance;
+function listTurn({ conversations, tags }: ListSource, index: number, turn: number): TurnSpec | undefined {
+  const turnSpec = valueAt(conversations, toRunIndex(index) % sizeOf(conversations))[turn];
+  if (!turnSpec || turn > 0 || !tags || (tags.warmUpOnly && index >= 0)) return turnSpec;
   const length = tagLength(tags.alphabet);
   const tag = spell(tags.alphabet, [{ key: tags.key, number: index, length }]);
-  const opening = utterance.history?.[0] ?? utterance;
+  const opening = turnSpec.history?.[0] ?? turnSpec;
   const isText = typeof tag === "string";
   opening.content = isText ? `${tag}\n${opening.content}` : joined(tag, opening.content as Int32Array);
-  utterance.inputTokens += length + (isText ? 1 : 0);
-  return utterance;
+  turnSpec.inputTokens += length + (isText ? 1 : 0);
+  return turnSpec;
 }
 
 function lengthAt({ min, max, normal }: Lengths, key: number, index: number): number {
@@ -91,27 +91,27 @@ function lengthAt({ min, max, normal }: Lengths, key: number, index: number): nu
   return Math.min(max, Math.max(min, Math.round(draw)));
 }
 
-export function shapeLengths({ shape, seed }: ShapeSource, index: number, turn: number) {
+export function drawLengths({ synthetic, seed }: SyntheticSource, index: number, turn: number) {
   return {
-    inputTokens: lengthAt(shape.input, branch(seed, 1 + 3 * turn), index),
-    outputTokens: lengthAt(shape.output, branch(seed, 2 + 3 * turn), index),
+    inputTokens: lengthAt(synthetic.input, branch(seed, 1 + 3 * turn), index),
+    outputTokens: lengthAt(synthetic.output, branch(seed, 2 + 3 * turn), index),
   };
 }
 
-function shapeTurn(source: ShapeSource, index: number, turn: number): Utterance | undefined {
-  const { shape, turns, prose, key } = source;
+function syntheticTurn(source: SyntheticSource, index: number, turn: number): TurnSpec | undefined {
+  const { synthetic, turns, prose, key } = source;
   if (turn >= turns) return undefined;
-  const { inputTokens, outputTokens } = shapeLengths(source, twinOf(index), turn);
-  const prefix = { key: branch(key, 0), number: Math.min(index, 0), length: turn === 0 ? shape.prefix : 0 };
+  const { inputTokens, outputTokens } = drawLengths(source, toRunIndex(index), turn);
+  const prefix = { key: branch(key, 0), number: Math.min(index, 0), length: turn === 0 ? synthetic.prefix : 0 };
   const own = { key: turn === 0 ? key : branch(key, 3 * turn), number: index, length: inputTokens };
   return { content: compose(prose, [prefix], own, turn === 0), inputTokens: prefix.length + inputTokens, outputTokens };
 }
 
-function traceTurn(source: TraceSource, index: number, turn: number): Utterance | undefined {
+function traceTurn(source: TraceSource, index: number, turn: number): TurnSpec | undefined {
   if (turn > 0) return undefined;
   const { rows, blocks, blockCount, blockTokens, lapMs, prose, key } = source;
   const size = rows.length / TRACE_COLUMNS;
-  const [lap, row] = [Math.floor(twinOf(index) / size), twinOf(index) % size];
+  const [lap, row] = [Math.floor(toRunIndex(index) / size), toRunIndex(index) % size];
   const [atMs = 0, inputTokens = 0, outputTokens = 0, from, to] = rows.subarray(TRACE_COLUMNS * row);
   if (index < 0) {
     return { content: compose(prose, [], { key, number: index, length: inputTokens }), inputTokens, outputTokens };
@@ -129,7 +129,7 @@ function traceTurn(source: TraceSource, index: number, turn: number): Utterance 
 }
 
 /** Undefined after the conversation's last turn. A negative index is a warm-up's. */
-export function utteranceAt(source: Source, index: number, turn: number): Utterance | undefined {
+export function turnSpecAt(source: Source, index: number, turn: number): TurnSpec | undefined {
   if (source.kind === "list") return listTurn(source, index, turn);
-  return source.kind === "shape" ? shapeTurn(source, index, turn) : traceTurn(source, index, turn);
+  return source.kind === "synthetic" ? syntheticTurn(source, index, turn) : traceTurn(source, index, turn);
 }

@@ -1,21 +1,21 @@
 import { InputError } from "../../errors.ts";
-import type { Lengths, Shape } from "../datasets/shape.ts";
+import type { Lengths, SyntheticDataset } from "../datasets/synthetic.ts";
 import { counted, grouped } from "../words.ts";
-import type { Draft, DraftOptions } from "./draft.ts";
-import { fingerprintOf } from "./fingerprint.ts";
-import { proseOf } from "./prose.ts";
-import { type ShapeSource, shapeLengths } from "./sources.ts";
+import { buildProse } from "./prose.ts";
+import { drawLengths, type SyntheticSource } from "./sources.ts";
+import type { SpecOptions, WorkloadSpec } from "./spec.ts";
+import { computeFingerprint } from "./spec.ts";
 import { DEFAULT_COUNT } from "./types.ts";
 
 /** Repeats among prompts of varied lengths are looked for in so many requests. */
 const MAX_SEARCHED = 1e6;
 
-function spelt({ min, max, normal }: Lengths): string {
+function formatLengths({ min, max, normal }: Lengths): string {
   if (normal) return `${normal.mean}~${normal.deviation}`;
   return min === max ? `${min}` : `${min}..${max}`;
 }
 
-function checkFits({ name, input, output, prefix }: Shape, turns: number, options: DraftOptions): void {
+function checkFits({ name, input, output, prefix }: SyntheticDataset, turns: number, options: SpecOptions): void {
   if (turns === Infinity) throw new InputError(`${name} has no last turn. Give --turns a number.`);
   const { sessionLen = Infinity, remote, maxTokens } = options;
   const longest = prefix + turns * (input.max + output.max);
@@ -24,29 +24,29 @@ function checkFits({ name, input, output, prefix }: Shape, turns: number, option
   const flags = [maxTokens && `--max-tokens ${maxTokens}`, turns > 1 && `--turns ${turns}`].filter(Boolean);
   const asked = flags.length > 0 ? `${name}, with ${flags.join(" and ")},` : name;
   const fixes = [
-    remote ? "Give --dataset a shorter shape" : "Shorten the shape",
+    remote ? "Give --dataset shorter lengths" : "Shorten the lengths",
     flags.length > 0 && `lower ${flags.length > 1 ? "those flags" : "that flag"}`,
     !remote && "raise --session-len if the model allows",
   ];
   const fix = fixes.filter(Boolean).join(", or ");
   throw new InputError(
     `${asked} needs ${isFixed ? "" : "up to "}${grouped(longest)} tokens a ${turns > 1 ? "conversation" : "request"}, ` +
-      `but the session length is ${grouped(sessionLen)}. ${fix}.`,
+      `but the context length is ${grouped(sessionLen)}. ${fix}.`,
   );
 }
 
 /** Only prompts of a token or two can run out. */
-function repeatsIn(source: ShapeSource, count: number): number {
-  const { shape, prose } = source;
-  const added = shape.prefix > 0 ? 0 : prose.addedTokens;
+function repeatsIn(source: SyntheticSource, count: number): number {
+  const { synthetic, prose } = source;
+  const added = synthetic.prefix > 0 ? 0 : prose.addedTokens;
   const kindsOf = (length: number) => prose.alphabet.length ** Math.max(1, length - added);
-  const fewest = kindsOf(shape.input.min);
+  const fewest = kindsOf(synthetic.input.min);
   if (count <= fewest || fewest > 2 ** 32) return 0;
-  if (shape.input.min === shape.input.max) return count - fewest;
+  if (synthetic.input.min === synthetic.input.max) return count - fewest;
   const seen = new Set<string>();
   let short = 0;
   for (let index = 0; index < Math.min(count, MAX_SEARCHED); index++) {
-    const kinds = kindsOf(shapeLengths(source, index, 0).inputTokens);
+    const kinds = kindsOf(drawLengths(source, index, 0).inputTokens);
     if (kinds >= Math.min(count, MAX_SEARCHED)) continue;
     short++;
     seen.add(`${kinds} ${index % kinds}`);
@@ -54,12 +54,12 @@ function repeatsIn(source: ShapeSource, count: number): number {
   return short - seen.size;
 }
 
-export async function syntheticDraft(given: Shape, options: DraftOptions): Promise<Draft> {
+export async function buildSyntheticSpec(given: SyntheticDataset, options: SpecOptions): Promise<WorkloadSpec> {
   const { seed = 0, turns = 1, key, maxTokens } = options;
-  const shape = maxTokens === undefined ? given : { ...given, output: { min: maxTokens, max: maxTokens } };
-  const { name, input, output, prefix } = shape;
-  checkFits(shape, turns, options);
-  const source: ShapeSource = { kind: "shape", shape, turns, seed, key, prose: await proseOf(options) };
+  const synthetic = maxTokens === undefined ? given : { ...given, output: { min: maxTokens, max: maxTokens } };
+  const { name, input, output, prefix } = synthetic;
+  checkFits(synthetic, turns, options);
+  const source: SyntheticSource = { kind: "synthetic", synthetic, turns, seed, key, prose: await buildProse(options) };
   const count = options.count ?? options.defaultCount ?? DEFAULT_COUNT;
   const repeats = repeatsIn(source, count);
   if (repeats > 0 && count < Infinity && input.min === input.max && !options.repeat) {
@@ -70,12 +70,12 @@ export async function syntheticDraft(given: Shape, options: DraftOptions): Promi
   }
   const { alphabet } = source.prose;
   const extras = prefix > 0 || turns > 1 ? ` ${prefix} ${turns}` : "";
-  const summary = `random ${spelt(input)} ${spelt(output)} ${count} ${seed}${extras}`;
+  const summary = `random ${formatLengths(input)} ${formatLengths(output)} ${count} ${seed}${extras}`;
   return {
     source,
     count,
     laterTurns: turns > 1 ? count * (turns - 1) : 0,
-    fingerprint: fingerprintOf([summary, Array.isArray(alphabet) ? alphabet.join() : alphabet]),
+    fingerprint: computeFingerprint([summary, Array.isArray(alphabet) ? alphabet.join() : alphabet]),
     repeatedPrompts: count < Infinity ? repeats : 0,
     sharesPrefixes: prefix > 0,
     notices: count === Infinity && repeats > 0 ? [`${name} has prompts so short that a long run repeats them.`] : [],

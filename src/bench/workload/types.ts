@@ -30,7 +30,7 @@ export interface BenchRequest {
 }
 
 /** What the target answered, for the next turn to follow. */
-export interface PastAnswer {
+export interface PreviousResponse {
   text: string;
   outputTokens: number;
   /** Needed where prompts are ids. */
@@ -64,7 +64,7 @@ export interface Workload extends WorkloadFacts {
   /** The first turn of conversation `index`. */
   requestAt(index: number): BenchRequest;
   /** The turn that follows `request`, with `answer` in its history. Undefined after the last. */
-  nextTurn(request: BenchRequest, answer: PastAnswer): BenchRequest | undefined;
+  nextTurn(request: BenchRequest, answer: PreviousResponse): BenchRequest | undefined;
   /** For a check or a warm-up, with any index from 0: like the run's requests, but sharing no prefix with any other. */
   warmUpAt(index: number): BenchRequest;
 }
@@ -75,7 +75,7 @@ export interface LengthLimits {
 }
 
 export interface WorkloadOptions extends Partial<LengthLimits> {
-  /** Default: ids, which need a tokenizer for a file, and `vocabSize` or a tokenizer for a shape. */
+  /** Default: ids, which need a tokenizer for a file, and `vocabSize` or a tokenizer for a synthetic dataset. */
   form?: PromptForm;
   /** The target is a server, whose cache outlives the run. Prompts are then new to it, unless `cacheBust` is false. */
   remote?: boolean;
@@ -89,7 +89,7 @@ export interface WorkloadOptions extends Partial<LengthLimits> {
   count?: number | undefined;
   /** How long the run may last. A trace is read no further. */
   durationS?: number | undefined;
-  /** Without `count`, for a shape or one prompt. Default: 5,000. A file gives up to 5,000, or all it has if `remote`. */
+  /** Without `count`, for a synthetic dataset or one prompt. Default: 5,000. A file gives up to 5,000, or all it has if `remote`. */
   defaultCount?: number;
   /** Replaces every request's own output length. */
   maxTokens?: number | undefined;

@@ -1,25 +1,25 @@
 import { randomInt } from "node:crypto";
 import type { Dataset } from "../datasets/dataset.ts";
 import { counted, grouped } from "../words.ts";
-import type { Draft, DraftOptions } from "./draft.ts";
 import { type PlannedWorkload, workloadFrom } from "./plan.ts";
-import { replayDraft } from "./replay.ts";
-import { onePromptDraft, sampledDraft } from "./sampled.ts";
-import { syntheticDraft } from "./synthetic.ts";
+import { buildReplaySpec } from "./replay.ts";
+import { buildOnePromptSpec, buildSampledSpec } from "./sampled.ts";
+import type { SpecOptions, WorkloadSpec } from "./spec.ts";
+import { buildSyntheticSpec } from "./synthetic.ts";
 import type { WorkloadOptions } from "./types.ts";
 
-const KINDS = { file: "a file of prompts", trace: "a trace", shape: "a random: shape", prompt: "--prompt" };
+const KINDS = { file: "a file of prompts", trace: "a trace", synthetic: "a synthetic dataset", prompt: "--prompt" };
 
-function draftOf(dataset: Dataset, options: DraftOptions): Promise<Draft> {
+function buildSpec(dataset: Dataset, options: SpecOptions): Promise<WorkloadSpec> {
   switch (dataset.kind) {
     case "file":
-      return sampledDraft(dataset, options);
+      return buildSampledSpec(dataset, options);
     case "trace":
-      return replayDraft(dataset, options);
-    case "shape":
-      return syntheticDraft(dataset, options);
+      return buildReplaySpec(dataset, options);
+    case "synthetic":
+      return buildSyntheticSpec(dataset, options);
     case "prompt":
-      return onePromptDraft(dataset, options);
+      return buildOnePromptSpec(dataset, options);
   }
 }
 
@@ -29,14 +29,14 @@ function flagNotices({ kind }: Dataset, options: WorkloadOptions): string[] {
     ["--max-prompt-len", maxPromptLen !== undefined, ["file", "trace"]],
     ["--max-total-len", maxTotalLen !== undefined, ["file", "trace"]],
     ["--no-shuffle", options.shuffle === false, ["file", "trace"]],
-    ["--turns", (options.turns ?? 1) > 1, ["file", "shape"]],
+    ["--turns", (options.turns ?? 1) > 1, ["file", "synthetic"]],
     ["--speed", options.speed !== undefined, ["trace"]],
   ];
   const notices = flags
     .filter(([, isGiven, appliesTo]) => isGiven && !appliesTo.includes(kind))
     .map(([flag]) => `${flag} has no effect on ${KINDS[kind]}.`);
   if ((kind === "file" || kind === "trace") && (maxTotalLen ?? 0) > sessionLen) {
-    notices.push(`--max-total-len is lowered to the session length, ${grouped(sessionLen)}.`);
+    notices.push(`--max-total-len is lowered to the context length, ${grouped(sessionLen)}.`);
   }
   return notices;
 }
@@ -45,11 +45,14 @@ function flagNotices({ kind }: Dataset, options: WorkloadOptions): string[] {
 export async function buildWorkload(dataset: Dataset, options: WorkloadOptions): Promise<PlannedWorkload> {
   const { form = "ids", seed = 0, remote = false, cacheBust = true } = options;
   const isBusted = remote && cacheBust;
-  const draft = await draftOf(dataset, { ...options, key: isBusted ? (options.cacheKey ?? randomInt(2 ** 47)) : seed });
-  const { source, count, fingerprint, laterTurns = 0, repeatedPrompts = 0, sharesPrefixes = false } = draft;
+  const spec = await buildSpec(dataset, {
+    ...options,
+    key: isBusted ? (options.cacheKey ?? randomInt(2 ** 47)) : seed,
+  });
+  const { source, count, fingerprint, laterTurns = 0, repeatedPrompts = 0, sharesPrefixes = false } = spec;
 
   const notes = "source" in dataset ? dataset.source.notes : [];
-  const notices = [...notes, ...flagNotices(dataset, options), ...draft.notices];
+  const notices = [...notes, ...flagNotices(dataset, options), ...spec.notices];
   if ("prose" in source && source.prose.joinsWords)
     notices.push("The tokenizer joins words, so made-up prompts have only about the lengths asked for.");
   if (repeatedPrompts > 0 && dataset.kind !== "prompt") {

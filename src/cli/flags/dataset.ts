@@ -1,11 +1,12 @@
 import { existsSync, statSync } from "node:fs";
 import type { Command } from "commander";
-import { isShape } from "../../bench/datasets/shape.ts";
+import { isSyntheticDataset } from "../../bench/datasets/synthetic.ts";
 import { DEFAULT_LIMITS } from "../../bench/workload/types.ts";
 import { InputError } from "../../errors.ts";
 import { integer, numberWhere } from "./values.ts";
 
-export const DATASET_HELP = "a file of prompts, conversations or a trace, or a shape like random:in=512,out=128";
+export const DATASET_HELP =
+  "a file of prompts, conversations or a trace, or a synthetic dataset like random:in=512,out=128";
 
 const turnCount = numberWhere(
   'a whole number from 1 to 10000, or "all"',
@@ -35,7 +36,7 @@ export function addDatasetFlags(command: Command): void {
 /** Arguments in the wrong order would fail as a missing file or an unknown hub id, which hides the cause. */
 export function refuseSwappedDataset(command: string, dataset: string, model: string, dummyWeights = false): void {
   const isFile = (path: string) => existsSync(path) && !statSync(path).isDirectory();
-  const looksLikeDataset = (argument: string) => isShape(argument) || isFile(argument);
+  const looksLikeDataset = (argument: string) => isSyntheticDataset(argument) || isFile(argument);
   // With dummy weights the model may be a file too (a config.json), and the dataset may just be misspelt.
   if (dummyWeights && isFile(model) && !existsSync(dataset)) return;
   if (!looksLikeDataset(model) || looksLikeDataset(dataset)) return;

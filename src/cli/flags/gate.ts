@@ -55,7 +55,7 @@ function limits(text: string, earlier: Limit[] = []): Limit[] {
   return all;
 }
 
-export function gateOptionsOf({ threshold = DEFAULT_THRESHOLD, metrics, limit, strict }: GateFlags) {
+export function parseGateFlags({ threshold = DEFAULT_THRESHOLD, metrics, limit, strict }: GateFlags) {
   return { threshold, metrics, limits: limit, strict };
 }
 
@@ -64,10 +64,10 @@ export function addGateFlags(command: Command): void {
     .optionsGroup("Gate:")
     .option(
       "--threshold <percent>",
-      `how much worse a figure may get (default: ${100 * DEFAULT_THRESHOLD}%)`,
+      `how much worse a metric may get (default: ${100 * DEFAULT_THRESHOLD}%)`,
       threshold,
     )
-    .option("--metrics <names>", "figures to judge, like rps,ttft.p99 (default: throughput,ttft.p50,tpot.p50)", metrics)
+    .option("--metrics <names>", "metrics to judge, like rps,ttft.p99 (default: throughput,ttft.p50,tpot.p50)", metrics)
     .option("--limit <limits>", "bounds on the candidate, like ttft.p99:500,throughput:1000; latency in ms", limits)
     .option(
       "--inconclusive <outcome>",

@@ -54,8 +54,8 @@ export function addLoadFlags(command: Command, defaults = SERVER_DEFAULTS): void
         .argParser(rate)
         .conflicts("speed"),
     )
-    .option("--arrival <kind>", `gaps at a rate: ${ARRIVALS.join(", ")} (default: poisson)`, oneOf(ARRIVALS))
-    .option("--burstiness <shape>", "of gamma gaps: 1 is Poisson, less is burstier", shape)
+    .option("--arrival <kind>", `the arrival process: ${ARRIVALS.join(", ")} (default: poisson)`, oneOf(ARRIVALS))
+    .option("--burstiness <shape>", "of gamma arrivals: 1 is Poisson, less is burstier", shape)
     .option("--ramp-to <r>", "move the rate evenly to this by the end", rate)
     .addOption(
       new Option("--stagger <s>", "spread the clients' starts over this long (default: all at once)")

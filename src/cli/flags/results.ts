@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { DEFAULT_SLOW_AFTER_MS } from "../../bench/report/objectives.ts";
+import { DEFAULT_SLOW_AFTER_MS } from "../../bench/report/slo.ts";
 import type { JudgeOptions } from "../../bench/run/options.ts";
 import { slo } from "./slo.ts";
 import { seconds, share } from "./values.ts";
@@ -21,7 +21,7 @@ export function addResultFlags(command: Command, defaultCsv?: string): void {
     .optionsGroup("Results:")
     .option("--csv <file>", "a header and one row a run", defaultCsv)
     .option("--append", "add to the CSV in place of replacing it")
-    .option("--json <file>", "every figure, with the settings and the environment")
+    .option("--json <file>", "every metric, with the settings and the environment")
     .option("--html <file>", "a page with the findings and plots, which works offline");
   if (isLive) command.option("--records <file>", "JSON Lines, one record a request, written as the run goes");
   command

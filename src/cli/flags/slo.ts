@@ -1,5 +1,5 @@
 import { InvalidArgumentError } from "commander";
-import type { Slo } from "../../bench/report/objectives.ts";
+import type { Slo } from "../../bench/report/slo.ts";
 
 /** The limits of MLPerf Inference's Server and Interactive scenarios, for Llama 3.1 8B and Llama 2 70B. */
 export const SLO_PRESETS = new Map([

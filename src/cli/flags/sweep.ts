@@ -32,7 +32,7 @@ function loads(parse: (text: string) => number) {
   };
 }
 
-function objective(text: string, earlier?: SweepOptions["slo"]): SweepOptions["slo"] {
+function sloTarget(text: string, earlier?: SweepOptions["slo"]): SweepOptions["slo"] {
   const statistic = PERCENTILES.find((name) =>
     boundsIn(text).some((bound) => bound.name.split(/[._-]/).includes(name)),
   );
@@ -53,7 +53,7 @@ export function addStepFlags(command: Command): void {
     .option(
       "--slo <limits>",
       `find the most load within limits in ms, like ttft:500,tpot:50; or ${PRESET_NAMES}, which search rates`,
-      objective,
+      sloTarget,
     )
     .option("--percentile <name>", `where the limits apply: ${PERCENTILES.join(", ")} (default: p99)`, percentile)
     .option(

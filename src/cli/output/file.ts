@@ -13,11 +13,11 @@ function identityOf({ dev, ino }: fs.Stats): string {
 }
 
 /** Follows links, even to a file that is yet to be written. */
-function destinationOf(path: string): string {
+function resolveDestination(path: string): string {
   if (!fs.existsSync(dirname(path))) throw new Error(`the folder ${dirname(path)} does not exist`);
   const folder = fs.realpathSync(dirname(path));
   const isLink = fs.lstatSync(path, { throwIfNoEntry: false })?.isSymbolicLink();
-  return isLink ? destinationOf(resolve(folder, fs.readlinkSync(path))) : join(folder, basename(path));
+  return isLink ? resolveDestination(resolve(folder, fs.readlinkSync(path))) : join(folder, basename(path));
 }
 
 function temporaryBeside(path: string): string {
@@ -43,7 +43,7 @@ function checkDestination(path: string): Destination {
     fs.accessSync(path, fs.constants.W_OK);
     if (!stats.isFile()) return { kind: "device", path, identity };
   }
-  const destination = destinationOf(path);
+  const destination = resolveDestination(path);
   // Permissions don't tell of every folder that takes no new file, so try one.
   fs.writeFileSync(temporaryBeside(destination), "");
   fs.rmSync(temporaryBeside(destination));

@@ -1,5 +1,5 @@
 import type { RequestRecord } from "../../bench/record.ts";
-import type { RunAbout, RunClosing } from "../../bench/saved/notes.ts";
+import type { RunClosing, RunDescription } from "../../bench/saved/run-result.ts";
 import type { OutputFile } from "./file.ts";
 
 const LINE_END = "}\n";
@@ -9,12 +9,12 @@ const LINE_END = "}\n";
  * the last until the run ends, so a file has its last line amended, and a pipe is kept one record behind.
  */
 export class RecordWriter {
-  #opening: RunAbout | undefined;
+  #opening: RunDescription | undefined;
   /** The run's newest line. */
   #newest: string | undefined;
   #records = 0;
 
-  open(about: RunAbout): void {
+  open(about: RunDescription): void {
     this.#opening = about;
     this.#records = 0;
   }

@@ -4,9 +4,9 @@ import type { RequestRecord } from "../../bench/record.ts";
 import { csvCells, RUN_COLUMNS } from "../../bench/report/csv.ts";
 import { definitionText } from "../../bench/report/definitions.ts";
 import { pooledReport } from "../../bench/report/pooled.ts";
-import { type Report, Tally } from "../../bench/report/report.ts";
+import { type Report, ReportBuilder } from "../../bench/report/report.ts";
 import { reportText } from "../../bench/report/text.ts";
-import { type RunAbout, type RunResult, toJsonResult } from "../../bench/saved/notes.ts";
+import { type RunDescription, type RunResult, toJsonResult } from "../../bench/saved/run-result.ts";
 import type { Row } from "../../bench/words.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
@@ -26,7 +26,7 @@ export class RunOutputs {
   #runs: number;
   #areSaved = false;
   /** The records of all runs, where there are to be several. */
-  #pool: Tally | undefined;
+  #pool: ReportBuilder | undefined;
   /** One a run, where there is a page to draw. */
   readonly #traces: Trace[] = [];
   readonly #saved = new Set<RunResult>();
@@ -43,14 +43,14 @@ export class RunOutputs {
   }
 
   /** Comes before a run's first record. */
-  begin(about: RunAbout): void {
+  begin(about: RunDescription): void {
     this.#writer.open(about);
-    if (this.#runs > 1) this.#pool ??= new Tally(about.options);
+    if (this.#runs > 1) this.#pool ??= new ReportBuilder(about.options);
     if (this.#html) this.#traces.push(new Trace());
   }
 
   /** In place of `begin`, for runs that ended long ago, whose records come in any order. */
-  beginSaved(runs: RunAbout[]): void {
+  beginSaved(runs: RunDescription[]): void {
     this.#runs = runs.length;
     this.#areSaved = true;
     for (const about of runs) this.begin(about);
@@ -100,7 +100,7 @@ export class RunOutputs {
   }
 
   #pooled(results: RunResult[]): Report {
-    const overlaid = (this.#pool as Tally).report({ maxErrorRate: 1 });
+    const overlaid = (this.#pool as ReportBuilder).report({ maxErrorRate: 1 });
     return pooledReport(
       overlaid,
       results.map(({ report }) => report),

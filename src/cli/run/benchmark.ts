@@ -1,10 +1,10 @@
 // The second half of both `throughput` and `stress`.
 import { FileLimitError } from "../../bench/open-files.ts";
-import { reportOf } from "../../bench/report/report.ts";
+import { buildReport } from "../../bench/report/report.ts";
 import { checkLoadOptions } from "../../bench/run/load-plan.ts";
 import type { Monitor } from "../../bench/run/monitor.ts";
 import { type Benchmark, repeatBenchmark } from "../../bench/run/run.ts";
-import type { RunResult } from "../../bench/saved/notes.ts";
+import type { RunResult } from "../../bench/saved/run-result.ts";
 import type { LoadFlags } from "../flags/load.ts";
 import type { ResultFlags } from "../flags/results.ts";
 import { withMonitor } from "../monitor.ts";
@@ -13,7 +13,7 @@ import { RunOutputs } from "../output/runs.ts";
 
 /** Nothing ran, but scripts look for the `fd-limit` finding in the JSON. */
 function saveFileLimitResult({ fileLimit }: FileLimitError, { json, maxErrorRate }: ResultFlags): void {
-  optionalOutput("--json", json)?.replace(jsonText(reportOf([], { maxErrorRate, fileLimit, interrupted: false })));
+  optionalOutput("--json", json)?.replace(jsonText(buildReport([], { maxErrorRate, fileLimit, interrupted: false })));
 }
 
 /** Runs a benchmark `--runs` times, prints and saves the results, and gives the exit status. */

@@ -3,7 +3,7 @@ import { compareRuns } from "../../bench/compare/compare.ts";
 import { benchmarkActionEntries, vllmResult } from "../../bench/compare/exports.ts";
 import { comparisonJunit, comparisonMarkdown, comparisonText } from "../../bench/compare/formats.ts";
 import { defaultMetrics } from "../../bench/compare/metrics.ts";
-import { filesOf, type Run, readRuns } from "../../bench/compare/runs.ts";
+import { listResultFiles, type Run, readRuns } from "../../bench/compare/runs.ts";
 import type { Comparison } from "../../bench/compare/types.ts";
 import { comparisonPage } from "../../bench/html/comparison.ts";
 import type { Report } from "../../bench/report/report.ts";
@@ -11,7 +11,7 @@ import type { Role } from "../../bench/run/compare.ts";
 import { checkLoadOptions } from "../../bench/run/load-plan.ts";
 import type { RunOptions, ServerBenchmarkOptions } from "../../bench/run/options.ts";
 import { EXIT } from "../exit.ts";
-import { type GateFlags, gateOptionsOf } from "../flags/gate.ts";
+import { type GateFlags, parseGateFlags } from "../flags/gate.ts";
 import { withMonitor } from "../monitor.ts";
 import { type Inputs, jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
 import { emptyFolder, Saver } from "../output/saving.ts";
@@ -77,11 +77,11 @@ class CompareOutputs {
 }
 
 export function compareSaved(baselinePath: string | undefined, candidatePath: string, flags: CompareFlags): number {
-  const inputs = [baselinePath ?? [], candidatePath].flat().flatMap(filesOf);
+  const inputs = [baselinePath ?? [], candidatePath].flat().flatMap(listResultFiles);
   const outputs = new CompareOutputs(flags, Object.fromEntries(inputs.map((path) => [`the result ${path}`, path])));
   const baseline = baselinePath === undefined ? undefined : readRuns(baselinePath);
   const candidate = readRuns(candidatePath);
-  return outputs.finish(compareRuns(baseline, candidate, gateOptionsOf(flags)), candidate.runs);
+  return outputs.finish(compareRuns(baseline, candidate, parseGateFlags(flags)), candidate.runs);
 }
 
 export async function compareUrls(baselineUrl: string, candidateUrl: string, flags: AbFlags): Promise<number> {
@@ -100,7 +100,7 @@ export async function compareUrls(baselineUrl: string, candidateUrl: string, fla
 
   // Comparing saved results needs no HTTP client, so it is loaded only here.
   const { compareServers } = await import("../../bench/run/compare.ts");
-  const options = { servers, run: flags, runs, gate: gateOptionsOf(flags), onResult };
+  const options = { servers, run: flags, runs, gate: parseGateFlags(flags), onResult };
   const compared = await withMonitor((monitor) => compareServers(options, monitor));
   if (!compared) return EXIT.interrupted;
   const status = outputs.finish(compared.comparison, compared.candidate);

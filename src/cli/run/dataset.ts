@@ -1,6 +1,6 @@
 import { indexFile, SHAREGPT } from "../../bench/datasets/file.ts";
-import { isShape } from "../../bench/datasets/shape.ts";
 import { describeSkips } from "../../bench/datasets/skips.ts";
+import { isSyntheticDataset } from "../../bench/datasets/synthetic.ts";
 import { countSkippedRecords } from "../../bench/run/dataset.ts";
 import { grouped } from "../../bench/words.ts";
 import type { LengthLimits } from "../../bench/workload/types.ts";
@@ -19,8 +19,10 @@ export interface DatasetCommandFlags extends Partial<LengthLimits> {
 const LABEL_WIDTH = 9;
 
 export async function runDataset(path: string, flags: DatasetCommandFlags): Promise<number> {
-  if (isShape(path)) {
-    throw new InputError(`${path} is a shape, with no file to read. Give it to "llmbench throughput" or "stress".`);
+  if (isSyntheticDataset(path)) {
+    throw new InputError(
+      `${path} is a synthetic dataset, with no file to read. Give it to "llmbench throughput" or "stress".`,
+    );
   }
   const json = optionalOutput("--json", flags.json);
   OutputFile.checkDistinct([json], { "the dataset": path });

@@ -3,7 +3,7 @@ import type { Comparison } from "../../bench/compare/types.ts";
 import { comparisonPage } from "../../bench/html/comparison.ts";
 import { sweepPage } from "../../bench/html/sweep.ts";
 import { reportSavedRuns } from "../../bench/run/report.ts";
-import { readSavedJson } from "../../bench/saved/json-file.ts";
+import { readSavedJson } from "../../bench/saved/files.ts";
 import { recordPaths, STDIN } from "../../bench/saved/record-file.ts";
 import type { Sweep } from "../../bench/sweep/types.ts";
 import { InputError } from "../../errors.ts";

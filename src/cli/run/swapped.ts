@@ -1,7 +1,7 @@
 // Two arguments in the wrong order would fail as a missing file or an unknown hub id, which hides the cause.
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import { isShape } from "../../bench/datasets/shape.ts";
+import { isSyntheticDataset } from "../../bench/datasets/synthetic.ts";
 import { isFile } from "../../engine/models/locate.ts";
 import { InputError } from "../../errors.ts";
 import type { EngineFlags } from "../flags/engine.ts";
@@ -9,7 +9,7 @@ import type { EngineFlags } from "../flags/engine.ts";
 const OWNER_AND_NAME = /^\S+\/\S+$/;
 
 function looksLikeDataset(argument: string): boolean {
-  return isShape(argument) || isFile(argument);
+  return isSyntheticDataset(argument) || isFile(argument);
 }
 
 export function refuseSwappedDataset(

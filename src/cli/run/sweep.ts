@@ -6,7 +6,7 @@ import { DEFAULT_ENGINE_CONCURRENCY, type ServerBenchmarkOptions } from "../../b
 import type { Benchmark, RunListener } from "../../bench/run/run.ts";
 import { type SweepListener, sweepBenchmark } from "../../bench/run/sweep.ts";
 import { highestLoad, planSweep, type SweepOptions } from "../../bench/run/sweep-plan.ts";
-import type { RunResult } from "../../bench/saved/notes.ts";
+import type { RunResult } from "../../bench/saved/run-result.ts";
 import { SWEEP_COLUMNS, sweepCsvCells, sweepText } from "../../bench/sweep/formats.ts";
 import type { Axis, Point, Sweep } from "../../bench/sweep/types.ts";
 import { EXIT } from "../exit.ts";

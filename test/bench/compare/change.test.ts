@@ -2,7 +2,7 @@ import { expect, test } from "vitest";
 import { simulateGate } from "../../../benchmarks/gate-simulation.ts";
 import { independentChange, interleavedChange, judgeChange, runsToSettle } from "../../../src/bench/compare/change.ts";
 
-const LATENCY = { threshold: 0.05, higherIsBetter: false, figureCount: 3 };
+const LATENCY = { threshold: 0.05, higherIsBetter: false, metricCount: 3 };
 const THROUGHPUT = { ...LATENCY, higherIsBetter: true };
 const near = (...values) => values.map((value) => expect.closeTo(value, 6));
 const around = (centre, count = 5) => Array.from({ length: count }, (_, run) => centre * (1 + 0.001 * (run % 5)));
@@ -60,7 +60,7 @@ test("the runs advised are about as many as settle it", () => {
   const runs = [-1, -1, 0, 1, 1].map((luck) => 100 * Math.exp(0.03 * luck));
   const advised = runsToSettle(independentChange(runs, runs), { ...LATENCY, threshold: 0.03 });
   expect(advised).toBe(14);
-  // The simulation needs each of three figures to pass.
+  // The simulation needs each of three metrics to pass.
   const eachPasses = Math.cbrt(simulateGate({ runs: advised, noise: 0.03, threshold: 0.03 }, 300).pass);
   expect(eachPasses).toBeGreaterThan(0.75);
   expect(eachPasses).toBeLessThan(0.88);

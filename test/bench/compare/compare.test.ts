@@ -13,7 +13,7 @@ const compare = (before, after, options = {}) =>
 const decisionsOf = ({ figures }) => Object.fromEntries(figures.map(({ name, decision }) => [name, decision]));
 const limit = (name, value) => ({ metric: metricNamed(name, "p99"), value });
 
-test("each figure is judged, and the worst decides", () => {
+test("each metric is judged, and the worst decides", () => {
   expect(compare(results(), results())).toMatchObject({ decision: "pass", notes: [], interleaved: false });
   const comparison = compare(results(), results({ throughput: 800, ttft: 50, tpot: 10.5 }));
   expect(decisionsOf(comparison)).toEqual({ throughput: "regression", "ttft.p50": "pass", "tpot.p50": "inconclusive" });
@@ -111,7 +111,7 @@ test("what may explain a change is noted", () => {
   expect(notes).toEqual([
     "The sides differ in environment: cpu is Zen 3 against Zen 4.",
     "The sides differ in settings: model is m against other; threads is 2 against 1.",
-    "Answers had 100.0 tokens on average against 90.0, so the work differed.",
+    "OutputChecks had 100.0 tokens on average against 90.0, so the work differed.",
     "Of the candidate's runs, 5 of 5 had the verdict suspect (client-lag).",
   ]);
   expect(compare(results(), [...results(), result({ ttft: 150 })]).notes).toEqual([

@@ -11,18 +11,18 @@ const comparisonOf = (name = "branch") =>
     limits: [{ metric: metricNamed("e2e", "p99"), value: 5000 }],
   });
 
-test("the terminal shows each figure with its interval, and ends in the decision", () => {
+test("the terminal shows each metric with its interval, and ends in the decision", () => {
   expect(comparisonText(comparisonOf())).toMatchInlineSnapshot(`
     "Baseline   main (5 runs)
     Candidate  branch (5 runs)
     Workload   chat.json, 100 requests, concurrency 8
 
-    Figure                   Baseline     Candidate  Change      90% interval  Decision
+    Metric                   Baseline     Candidate  Change      90% interval  Decision
     Output throughput  1,000 tokens/s  800 tokens/s  -20.0%  -20.7% to -19.3%  regression
     TTFT p50                   100 ms        100 ms    0.0%    -0.9% to +0.9%  pass
     TPOT p50                    10 ms       10.5 ms   +5.0%    +4.0% to +6.0%  inconclusive
 
-    Figure                     Limit  Candidate  Decision
+    Metric                     Limit  Candidate  Decision
     End-to-end p99  at most 5,000 ms   4,400 ms  met
 
     Regression: Output throughput fell 20.0% (-20.7% to -19.3%), beyond the threshold of 5%.
@@ -45,7 +45,7 @@ test("Markdown has the tables", () => {
   );
 });
 
-test("in JUnit a regression fails, and an inconclusive figure is skipped unless it is to fail", () => {
+test("in JUnit a regression fails, and an inconclusive metric is skipped unless it is to fail", () => {
   const outcomes = (xml) =>
     [...xml.matchAll(/<testcase .*name="(.+?)".*\n *<([\w-]+)/g)].map((match) => match.slice(1));
   const xml = comparisonJunit(comparisonOf(), false);
@@ -59,7 +59,7 @@ test("in JUnit a regression fails, and an inconclusive figure is skipped unless 
   expect(comparisonJunit(comparisonOf(), true)).toContain('tests="4" failures="2" errors="0" skipped="0"');
 });
 
-test("vLLM's keys hold the median run's figures, and none that the runs lack", () => {
+test("vLLM's keys hold the median run's metrics, and none that the runs lack", () => {
   const settings = { protocol: "openai-completions", concurrency: 0, load: { kind: "rate", perS: 4, burstiness: 0.5 } };
   const exported = vllmResult(side("branch", results({ tpot: null, settings })).runs);
   expect(exported).toMatchObject({

@@ -1,4 +1,4 @@
-import { runOf } from "../../../src/bench/compare/runs.ts";
+import { parseRun } from "../../../src/bench/compare/runs.ts";
 
 const load = { kind: "concurrency", staggerMs: 0 };
 const SETTINGS = { command: "stress", model: "m", dataset: "chat.json", workload: "abc", concurrency: 8 };
@@ -45,5 +45,5 @@ export function results({ throughput = 1000, ttft = 100, tpot = 10, ...fields } 
 }
 
 export function side(name, saved) {
-  return { name, runs: saved.map((each, place) => runOf(each, `${name}/${place + 1}.json`)) };
+  return { name, runs: saved.map((each, place) => parseRun(each, `${name}/${place + 1}.json`)) };
 }

@@ -56,7 +56,7 @@ const ADVICE = {
   },
 } satisfies Record<string, Advice>;
 
-export function adviceOn(code: keyof typeof ADVICE, evidence: Evidence): string {
+export function adviceFor(code: keyof typeof ADVICE, evidence: Evidence): string {
   const advice: Advice = ADVICE[code];
   const { software = "", protocol = "" } = evidence.server ?? {};
   const names = ranInProcess(evidence) ? ["engine"] : [software.toLowerCase(), protocol.replace(/-.*/, "")];

@@ -1,10 +1,10 @@
 import type { RequestRecord } from "../../record.ts";
 import { counted, grouped, percent } from "../../words.ts";
-import type { Flow } from "../flow.ts";
-import { adviceOn } from "./advice.ts";
-import type { Evidence, Witness } from "./evidence.ts";
+import type { Delivery } from "../delivery.ts";
+import { adviceFor } from "./advice.ts";
+import type { Detector, Evidence } from "./evidence.ts";
 
-/** Less work missing than this moves no figure. */
+/** Less work missing than this moves no metric. */
 const SHORT_SHARE = 0.01;
 /** Of the tokens that were asked for as a stream. */
 const BUFFERED_SHARE = 0.25;
@@ -20,13 +20,13 @@ function endedEarly({ outputTokens, askedTokens, tokenSource, finishReason }: Re
 }
 
 /** Whether answers were as long as asked, and came as they were made. */
-export class Answers implements Witness {
+export class OutputChecks implements Detector {
   readonly #short = { count: 0, failed: 0, tokens: 0, asked: 0 };
   readonly #buffered = { whole: 0, clumps: 0, tokens: 0 };
   #askedTokens = 0;
   #tokens = 0;
 
-  add(record: RequestRecord, flow: Flow): void {
+  add(record: RequestRecord, delivery: Delivery): void {
     const failedShort = record.outcome === "failed" && record.error.cause === "short-output";
     if (failedShort) this.#short.failed++;
     else if (record.outcome !== "completed") return;
@@ -36,26 +36,26 @@ export class Answers implements Witness {
       this.#short.tokens += record.outputTokens;
       this.#short.asked += record.askedTokens;
     }
-    this.#tokens += flow.tokens;
-    if (flow.kind !== "whole" && flow.kind !== "clumps") return;
-    this.#buffered[flow.kind]++;
-    this.#buffered.tokens += flow.tokens;
+    this.#tokens += delivery.tokens;
+    if (delivery.kind !== "whole" && delivery.kind !== "clumps") return;
+    this.#buffered[delivery.kind]++;
+    this.#buffered.tokens += delivery.tokens;
   }
 
   shortOutput(evidence: Evidence): string | undefined {
     const { count, failed, tokens, asked } = this.#short;
     if (count === 0 || (failed === 0 && asked - tokens < SHORT_SHARE * this.#askedTokens)) return undefined;
     // A chunk may hold any number of tokens.
-    const extent = evidence.figures.tokenSources.output.chunks
+    const extent = evidence.metrics.tokenSources.output.chunks
       ? ""
       : `, with ${grouped(tokens)} of ${counted(asked, "token")}`;
     return (
       `${counted(count, "answer")} ended before the asked length${extent}, ` +
-      `so less work was done than was asked for. ${adviceOn("short-output", evidence)}`
+      `so less work was done than was asked for. ${adviceFor("short-output", evidence)}`
     );
   }
 
-  bufferedStream({ figures: { requests } }: Evidence): string | undefined {
+  bufferedStream({ metrics: { requests } }: Evidence): string | undefined {
     const { whole, clumps, tokens } = this.#buffered;
     if (tokens === 0 || tokens < BUFFERED_SHARE * this.#tokens) return undefined;
     const how = whole >= clumps ? "all at once" : "in clumps of ten chunks or more";

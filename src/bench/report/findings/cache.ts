@@ -1,9 +1,9 @@
 import type { RequestRecord } from "../../record.ts";
 import { counted, percent } from "../../words.ts";
-import { adviceOn } from "./advice.ts";
-import type { Evidence, Witness } from "./evidence.ts";
+import { adviceFor } from "./advice.ts";
+import type { Detector, Evidence } from "./evidence.ts";
 
-/** Real conversations share a few opening words by chance, which moves no figure. */
+/** Real conversations share a few opening words by chance, which moves no metric. */
 const WARM_SHARE = 0.01;
 /** A server's chat template opens every prompt alike, with up to about this many tokens. No workload can avoid that. */
 const TEMPLATE_TOKENS = 80;
@@ -18,7 +18,7 @@ function templateTokens({ tokenSource, inputTokens, ownTokens = 0 }: RequestReco
   return Math.min(TEMPLATE_TOKENS, Math.max(CHANCE_TOKENS, inputTokens - LEAST_OF_ESTIMATE * ownTokens));
 }
 
-export class CacheHits implements Witness {
+export class CacheHits implements Detector {
   #beyondTemplates = 0;
   #reported = false;
 
@@ -30,16 +30,16 @@ export class CacheHits implements Witness {
   }
 
   cacheWarm(evidence: Evidence): string | undefined {
-    const { run, figures, serverMetrics } = evidence;
-    if (run?.expectsCacheHits || figures.requests.completed === 0) return undefined;
+    const { run, metrics, serverMetrics } = evidence;
+    if (run?.expectsCacheHits || metrics.requests.completed === 0) return undefined;
     const counter = this.#reported ? undefined : serverMetrics?.prefixCache;
-    const { hits, queries } = counter ?? { hits: figures.tokens.cached, queries: figures.tokens.input };
-    const beyondTemplates = counter ? hits - TEMPLATE_TOKENS * figures.requests.sent : this.#beyondTemplates;
+    const { hits, queries } = counter ?? { hits: metrics.tokens.cached, queries: metrics.tokens.input };
+    const beyondTemplates = counter ? hits - TEMPLATE_TOKENS * metrics.requests.sent : this.#beyondTemplates;
     if (beyondTemplates <= 0 || beyondTemplates < WARM_SHARE * queries) return undefined;
     const source = counter ? " by the server's metrics, which count other clients too" : "";
     return (
       `${counted(hits, "prompt token")} (${percent(Math.min(1, hits / queries))}) came from the prefix cache${source}. ` +
-      `That flatters TTFT and throughput. ${adviceOn("cache-warm", evidence)}`
+      `That flatters TTFT and throughput. ${adviceFor("cache-warm", evidence)}`
     );
   }
 }

@@ -1,9 +1,9 @@
 import type { RequestRecord } from "../../record.ts";
 import { grouped, percent } from "../../words.ts";
 import { type Distribution, Samples } from "../samples.ts";
-import type { Evidence, Witness } from "./evidence.ts";
+import type { Detector, Evidence } from "./evidence.ts";
 
-/** Lag matters once it passes both the floor and the share of the figure that it is part of. */
+/** Lag matters once it passes both the floor and the share of the metric that it is part of. */
 const LIMITS = {
   median: { floorMs: 5, share: 0.05 },
   tail: { floorMs: 20, share: 0.1 },
@@ -31,7 +31,7 @@ function crowding(use: Evidence["sharedMachine"]): string | undefined {
   return `It took ${percent(use.clientShare)} of the cores that it shares with the server, which were ${percent(use.busyShare)} busy.`;
 }
 
-export class ClientLateness implements Witness {
+export class ClientLateness implements Detector {
   readonly #sending = new Samples(0);
   readonly #reading = new Samples(0);
 
@@ -41,7 +41,7 @@ export class ClientLateness implements Witness {
     this.#reading.add(lag.worstReadMs);
   }
 
-  clientLag({ figures: { clientLagMs, ttftMs, itlMs, e2eMs }, sharedMachine }: Evidence): string | undefined {
+  clientLag({ metrics: { clientLagMs, ttftMs, itlMs, e2eMs }, sharedMachine }: Evidence): string | undefined {
     const sendMs = this.#sending.distribution()?.mean ?? 0;
     const readMs = this.#reading.distribution()?.p50 ?? 0;
     const signs = [
@@ -56,7 +56,7 @@ export class ClientLateness implements Witness {
     ].filter(Boolean);
     if (signs.length === 0) return undefined;
     return (
-      `This client fell behind, so the figures are partly its own. ${signs.join(" ")} Lower the load, or run the ` +
+      `This client fell behind, so the metrics are partly its own. ${signs.join(" ")} Lower the load, or run the ` +
       "client on idle cores of its own; `llmbench calibrate` shows what this machine can carry."
     );
   }

@@ -2,8 +2,8 @@ import type { MachineUse } from "../../machine-use.ts";
 import type { FileLimit } from "../../open-files.ts";
 import type { RequestRecord, RunIdentity } from "../../record.ts";
 import type { ServerMetrics } from "../../server-metrics.ts";
-import type { Figures } from "../figures.ts";
-import type { Flow } from "../flow.ts";
+import type { Delivery } from "../delivery.ts";
+import type { Metrics } from "../metrics.ts";
 
 /** What a target counted for itself over the timed run. */
 export interface TargetCounters {
@@ -12,7 +12,7 @@ export interface TargetCounters {
 }
 
 /** What is known of a run beyond its records. */
-export interface Circumstances {
+export interface RunConditions {
   /** The in-process engine's own counts. */
   counters?: TargetCounters | undefined;
   /** Advice is worded for this server. */
@@ -24,16 +24,16 @@ export interface Circumstances {
   fileLimit?: FileLimit | undefined;
 }
 
-export interface Evidence extends Circumstances {
+export interface Evidence extends RunConditions {
   run: RunIdentity | undefined;
-  figures: Figures;
+  metrics: Metrics;
 }
 
 /** Keeps what some findings need of the records. */
-export interface Witness {
-  add(record: RequestRecord, flow: Flow): void;
+export interface Detector {
+  add(record: RequestRecord, delivery: Delivery): void;
 }
 
-export function ranInProcess({ counters, figures }: Evidence): boolean {
-  return counters !== undefined || figures.tokenSources.output.engine !== undefined;
+export function ranInProcess({ counters, metrics }: Evidence): boolean {
+  return counters !== undefined || metrics.tokenSources.output.engine !== undefined;
 }

@@ -1,7 +1,7 @@
 import { fileLimitMessage } from "../../open-files.ts";
 import { type Failure, type FailureCause, KEY_REFUSED, type RequestRecord } from "../../record.ts";
 import { counted, grouped, printable } from "../../words.ts";
-import type { Evidence, Witness } from "./evidence.ts";
+import type { Detector, Evidence } from "./evidence.ts";
 
 const CAUSES_SHOWN = 5;
 /** A server may word every failure differently. Past this many wordings, new ones are grouped by cause alone. */
@@ -25,7 +25,7 @@ interface Group {
   index: number;
 }
 
-export class Failures implements Witness {
+export class Failures implements Detector {
   readonly #groups = new Map<string, Group>();
   readonly #byCause = new Map<FailureCause, number>();
   readonly #lost = { hung: 0, whole: 0 };
@@ -48,7 +48,7 @@ export class Failures implements Witness {
     this.#groups.set(key, group);
   }
 
-  errors({ figures: { requests } }: Evidence): string | undefined {
+  errors({ metrics: { requests } }: Evidence): string | undefined {
     if (requests.failed === 0) return undefined;
     const shown = [...this.#groups.values()]
       .sort((a, b) => b.count - a.count || a.index - b.index)
@@ -76,11 +76,11 @@ export class Failures implements Witness {
     return `${counted(count, "stream")} gave tokens but no finish: ${ways.filter(Boolean).join(" and ")}. ${cause}`;
   }
 
-  fdLimit({ fileLimit, run, figures }: Evidence): string | undefined {
+  fdLimit({ fileLimit, run, metrics }: Evidence): string | undefined {
     if (fileLimit) return fileLimitMessage(fileLimit);
     const count = this.#countOf("fd-limit");
     if (count === 0) return undefined;
-    const streams = run?.concurrency || (figures.inFlight?.peak ?? 0) + count;
+    const streams = run?.concurrency || (metrics.inFlight?.peak ?? 0) + count;
     return (
       `${counted(count, "request")} failed because this client ran out of open files, through no fault of the ` +
       `server's. Raise the limit with: ulimit -n ${2 * streams + 1024}`

@@ -1,17 +1,17 @@
 import type { RequestRecord } from "../../record.ts";
 import { listed } from "../../words.ts";
-import { flowOf } from "../flow.ts";
+import { classifyDelivery } from "../delivery.ts";
 import type { Timeline } from "../timeline.ts";
-import { Answers } from "./answers.ts";
+import { OutputChecks } from "./answers.ts";
 import { CacheHits } from "./cache.ts";
 import { ClientLateness } from "./client-lag.ts";
-import type { Evidence, Witness } from "./evidence.ts";
+import type { Detector, Evidence } from "./evidence.ts";
 import { Failures } from "./failures.ts";
 import { Pauses } from "./pauses.ts";
 import { Queueing } from "./queueing.ts";
 
-/** In the order shown. False where a finding describes the target truly, or marks only one figure. */
-const DOUBTS_FIGURES = {
+/** In the order shown. False where a finding describes the target truly, or marks only one metric. */
+const MAKES_SUSPECT = {
   "fd-limit": true,
   errors: true,
   "lost-final": true,
@@ -25,9 +25,9 @@ const DOUBTS_FIGURES = {
   "few-samples": false,
 };
 
-type RunCode = keyof typeof DOUBTS_FIGURES;
+type RunCode = keyof typeof MAKES_SUSPECT;
 
-/** What is wrong with saved records, not with their run. It always puts the figures in doubt. */
+/** What is wrong with saved records, not with their run. It always puts the metrics in doubt. */
 export interface Caveat {
   code: "cut-off" | "missing-shard" | "clock-skew";
   message: string;
@@ -38,8 +38,8 @@ export interface Finding {
   message: string;
 }
 
-export function doubtsFigures({ code }: Finding): boolean {
-  return DOUBTS_FIGURES[code as RunCode] ?? true;
+export function makesSuspect({ code }: Finding): boolean {
+  return MAKES_SUSPECT[code as RunCode] ?? true;
 }
 
 /** As it stands under a verdict. */
@@ -50,7 +50,7 @@ export function findingText({ code, message }: { code: string; message: string }
 /** The requests needed for one of them to lie beyond the percentile. */
 const SAMPLES_NEEDED = { p90: 10, p95: 20, p99: 100 };
 
-function fewSamples({ run, figures: { requests } }: Evidence): string | undefined {
+function fewSamples({ run, metrics: { requests } }: Evidence): string | undefined {
   const weak = Object.entries(SAMPLES_NEEDED).filter(([, needed]) => requests.completed < needed);
   if (requests.completed === 0 || weak.length === 0) return undefined;
   const names = listed(weak.map(([name]) => name));
@@ -58,18 +58,18 @@ function fewSamples({ run, figures: { requests } }: Evidence): string | undefine
   return `Too few requests (${requests.completed}) to estimate ${names}. Run at least ${SAMPLES_NEEDED.p99} in all, with ${how}.`;
 }
 
-export class FindingTally {
-  readonly #witnesses: Witness[];
+export class FindingCollector {
+  readonly #detectors: Detector[];
   readonly #checks: Record<RunCode, (evidence: Evidence) => string | undefined>;
 
   constructor(timeline: Timeline) {
     const failures = new Failures();
     const lateness = new ClientLateness();
-    const answers = new Answers();
+    const answers = new OutputChecks();
     const cache = new CacheHits();
     const queueing = new Queueing(timeline);
     const pauses = new Pauses(timeline);
-    this.#witnesses = [failures, lateness, answers, cache, queueing, pauses];
+    this.#detectors = [failures, lateness, answers, cache, queueing, pauses];
     this.#checks = {
       "fd-limit": (evidence) => failures.fdLimit(evidence),
       errors: (evidence) => failures.errors(evidence),
@@ -86,12 +86,12 @@ export class FindingTally {
   }
 
   add(record: RequestRecord): void {
-    const flow = flowOf(record);
-    for (const witness of this.#witnesses) witness.add(record, flow);
+    const delivery = classifyDelivery(record);
+    for (const detector of this.#detectors) detector.add(record, delivery);
   }
 
   findings(evidence: Evidence): Finding[] {
-    return (Object.keys(DOUBTS_FIGURES) as RunCode[]).flatMap((code) => {
+    return (Object.keys(MAKES_SUSPECT) as RunCode[]).flatMap((code) => {
       const message = this.#checks[code](evidence);
       return message === undefined ? [] : [{ code, message }];
     });

@@ -1,10 +1,10 @@
 import type { RequestRecord } from "../../record.ts";
 import { counted, grouped } from "../../words.ts";
-import type { Flow } from "../flow.ts";
+import type { Delivery } from "../delivery.ts";
 import { Samples } from "../samples.ts";
 import { Level, Moments, type Silence, type Timeline } from "../timeline.ts";
-import { adviceOn } from "./advice.ts";
-import { type Evidence, ranInProcess, type Witness } from "./evidence.ts";
+import { adviceFor } from "./advice.ts";
+import { type Detector, type Evidence, ranInProcess } from "./evidence.ts";
 
 /** A pause is a gap at least this long, and this many times its stream's usual gap. */
 const MIN_PAUSE_MS = 500;
@@ -23,8 +23,8 @@ function usualGapMs(gapsMs: number[]): number {
   return kept.reduce((sum, gap) => sum + gap, 0) / kept.length;
 }
 
-/** Streams that stop for a while: all together in a stall, or some while others flow, as when a cache is full. */
-export class Pauses implements Witness {
+/** Streams that stop for a while: all together in a stall, or some while others delivery, as when a cache is full. */
+export class Pauses implements Detector {
   readonly #timeline: Timeline;
   readonly #firstChunks: Moments;
   readonly #laterChunks: Moments;
@@ -47,19 +47,19 @@ export class Pauses implements Witness {
     this.#unreadPromptTokens = new Level(timeline);
   }
 
-  add(record: RequestRecord, flow: Flow): void {
+  add(record: RequestRecord, delivery: Delivery): void {
     const { chunksMs, endMs } = record;
     this.#addPrompt(record);
     for (let chunk = 0; chunk < chunksMs.length; chunk++)
       (chunk === 0 ? this.#firstChunks : this.#laterChunks).add(chunksMs[chunk] as number);
-    if (flow.kind !== "steady") return;
-    this.#bundling.tokens += flow.tokens;
+    if (delivery.kind !== "steady") return;
+    this.#bundling.tokens += delivery.tokens;
     this.#bundling.chunks += chunksMs.length;
     // A stream that never finished was silent until it was given up.
     const unfinished = record.outcome !== "completed" && record.outputTokens < record.askedTokens;
     const times = unfinished ? [...chunksMs, endMs] : chunksMs;
     this.#streams.add(times[0] as number, times.at(-1) as number);
-    if (!unfinished && flow.longestGapMs < MIN_PAUSE_MS) return;
+    if (!unfinished && delivery.longestGapMs < MIN_PAUSE_MS) return;
 
     const gapsMs = times.slice(1).map((time, gap) => time - (times[gap] as number));
     const usualMs = usualGapMs(gapsMs);
@@ -69,7 +69,7 @@ export class Pauses implements Witness {
       const fromMs = times[gap] as number;
       this.#usualGapsMs.add(usualMs);
       this.#paused.add(fromMs, fromMs + gapMs);
-      if (gap + 1 === chunksMs.length || gapMs < (MIN_PAUSE_MS * flow.tokens) / chunksMs.length) continue;
+      if (gap + 1 === chunksMs.length || gapMs < (MIN_PAUSE_MS * delivery.tokens) / chunksMs.length) continue;
       this.#resumed.add(fromMs, fromMs + gapMs);
       this.#pausesMs.add(gapMs);
     }
@@ -94,10 +94,10 @@ export class Pauses implements Witness {
 
   kvThrash(evidence: Evidence): string | undefined {
     const sign = this.#thrashSign(evidence);
-    return sign && `${sign} ${adviceOn("kv-thrash", evidence)}`;
+    return sign && `${sign} ${adviceFor("kv-thrash", evidence)}`;
   }
 
-  #thrashSign({ counters, serverMetrics, figures }: Evidence): string | undefined {
+  #thrashSign({ counters, serverMetrics, metrics }: Evidence): string | undefined {
     if (counters) {
       if (counters.preemptions === 0) return undefined;
       const recomputed = counted(counters.recomputedTokens, "token");
@@ -106,7 +106,7 @@ export class Pauses implements Witness {
     if (serverMetrics?.preemptions)
       return `The server counted ${counted(serverMetrics.preemptions, "preemption")}: its KV cache ran out.`;
     const count = this.#lonePauses();
-    if (count < Math.max(2, THRASH_SHARE * figures.requests.sent)) return undefined;
+    if (count < Math.max(2, THRASH_SHARE * metrics.requests.sent)) return undefined;
     return (
       `Streams paused and resumed ${grouped(count)} times while others flowed, typically for ` +
       `${grouped(this.#pausesMs.quantile(0.5) / 1000, 1)} s, as when a full KV cache preempts them.` +
@@ -131,12 +131,12 @@ export class Pauses implements Witness {
     return Math.max(TOGETHER_MS, 2 * this.#usualGapsMs.quantile(0.5)) + this.#timeline.widthMs;
   }
 
-  #stalls({ figures }: Evidence): (Silence & { streams: number })[] {
+  #stalls({ metrics }: Evidence): (Silence & { streams: number })[] {
     if (this.#usualGapsMs.count === 0) return [];
     const timeline = this.#timeline;
     const [streams, paused, unread] = [this.#streams.read(), this.#paused.read(), this.#unreadPromptTokens.read()];
     const { total, longest, bestMsPerToken } = this.#prompts;
-    const msPerToken = total > 0 ? Math.min(bestMsPerToken, (1000 * figures.durationS) / total) : 0;
+    const msPerToken = total > 0 ? Math.min(bestMsPerToken, (1000 * metrics.durationS) / total) : 0;
     const togetherMs = this.#togetherMs;
     const isBundled = this.#bundling.tokens >= BUNDLE * this.#bundling.chunks;
     return [...this.#laterChunks.silences(MIN_PAUSE_MS, this.#firstChunks)].flatMap(({ fromMs, toMs }) => {

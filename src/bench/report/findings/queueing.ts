@@ -1,10 +1,10 @@
 import type { RequestRecord } from "../../record.ts";
 import { counted, grouped } from "../../words.ts";
-import type { Flow } from "../flow.ts";
+import type { Delivery } from "../delivery.ts";
 import { Samples } from "../samples.ts";
 import { Level, type LevelReading, type Timeline } from "../timeline.ts";
-import { adviceOn } from "./advice.ts";
-import type { Evidence, Witness } from "./evidence.ts";
+import { adviceFor } from "./advice.ts";
+import type { Detector, Evidence } from "./evidence.ts";
 
 /** A crowd is this many times the requests that the server generates for, and must hold this share of all time in flight. */
 const CROWD = 2;
@@ -25,7 +25,7 @@ const MIN_LATECOMERS = 8;
  */
 const PROMPT_TOKENS_PER_STEP = 192;
 
-/** Answers asked to be shorter than this are nearly all prompt, and leave little generating to see. */
+/** OutputChecks asked to be shorter than this are nearly all prompt, and leave little generating to see. */
 const BRIEF_TOKENS = 4;
 /** So many of the answers may seem to end together only because this client was held up. */
 const STRAY_SHARE = 0.1;
@@ -49,7 +49,7 @@ interface Crowd {
  * Tells a server with too few slots from one that is only slow to a first token. Both generate for few at once, but
  * only the first makes a newcomer wait until those ahead of it have finished.
  */
-export class Queueing implements Witness {
+export class Queueing implements Detector {
   readonly #timeline: Timeline;
   readonly #inFlight: Level;
   readonly #generating: Level;
@@ -77,12 +77,15 @@ export class Queueing implements Witness {
     this.#answeredMs = timeline.series("min");
   }
 
-  add({ sentMs, endMs, chunksMs, inputTokens, cachedTokens = 0, askedTokens }: RequestRecord, flow: Flow): void {
+  add(
+    { sentMs, endMs, chunksMs, inputTokens, cachedTokens = 0, askedTokens }: RequestRecord,
+    delivery: Delivery,
+  ): void {
     const [firstMs, lastMs = endMs] = [chunksMs[0], chunksMs.at(-1)];
     this.#inFlight.add(sentMs, lastMs);
     if (firstMs === undefined) return;
     const waitMs = firstMs - sentMs;
-    const tokens = Math.max(1, flow.tokens);
+    const tokens = Math.max(1, delivery.tokens);
     const bin = this.#timeline.binOf(sentMs);
     this.#generating.add(firstMs, lastMs);
     this.#waitMs[bin] = Math.min(this.#waitMs[bin] as number, waitMs);
@@ -92,9 +95,9 @@ export class Queueing implements Witness {
 
     const sums = this.#sums;
     sums.answers++;
-    if (flow.kind === "steady") sums.steady++;
+    if (delivery.kind === "steady") sums.steady++;
     sums.promptTokens += inputTokens - cachedTokens;
-    sums.steps += flow.kind === "steady" ? chunksMs.length : tokens;
+    sums.steps += delivery.kind === "steady" ? chunksMs.length : tokens;
     sums.tokens += tokens;
     sums.asked += askedTokens;
     sums.waitMs += waitMs;
@@ -124,7 +127,7 @@ export class Queueing implements Witness {
       `The server generated for ${seen ? "at most" : "about"} ${counted(atOnce, "request")} at once while up to ` +
       `${grouped(levels.inFlight.peak)} were in flight. The rest queued: the mean wait was ` +
       `${grouped(waitMs / answers)} ms, and the shortest ${grouped(this.#quickestWaitMs)} ms. ` +
-      adviceOn("serialised", evidence) +
+      adviceFor("serialised", evidence) +
       (areBrief ? " With answers this short, the server may instead be fully busy reading prompts." : "")
     );
   }
@@ -145,14 +148,14 @@ export class Queueing implements Witness {
   }
 
   /** Where generating can't be seen, it is judged by how many requests at the best pace would do the run's work. */
-  #inferredSlots(levels: Levels, { run, figures }: Evidence): Slots | undefined {
+  #inferredSlots(levels: Levels, { run, metrics }: Evidence): Slots | undefined {
     const { answers, tokens } = this.#sums;
     const { peak } = levels.inFlight;
     const bestWorkMs = this.#bestMsPerToken * tokens;
-    const paces = bestWorkMs / (1000 * figures.durationS);
+    const paces = bestWorkMs / (1000 * metrics.durationS);
     const together = this.#endedTogether(levels.generating);
     const atOnce = Math.max(1, together, Math.round(paces));
-    // Answers that end together, at little gain in pace, shared a batch on a server with no compute to spare.
+    // OutputChecks that end together, at little gain in pace, shared a batch on a server with no compute to spare.
     if (atOnce > 1 && together > 1.5 * paces) return undefined;
     // Under a schedule the best pace is a lone request's, and a batch that is merely slower would pass for a few slots.
     if (atOnce > 1 && run?.load.kind !== "concurrency") return undefined;

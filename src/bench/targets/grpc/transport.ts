@@ -2,7 +2,7 @@ import { type Client, type ClientReadableStream, connectivityState, type Service
 import { messageOf } from "../../../errors.ts";
 import type { FailureCause } from "../../record.ts";
 import type { BenchRequest } from "../../workload/types.ts";
-import type { Answer, Endpoint, Transport } from "../protocol.ts";
+import type { Endpoint, ResponseListener, Transport } from "../protocol.ts";
 import { CONNECT_TIMEOUT_MS, callMetadata, type Method, openClient } from "./channel.ts";
 
 /** What a protocol supplies for one request. On the wire, every kind of call is one message out and any number back. */
@@ -23,7 +23,7 @@ const same = (bytes: Buffer) => bytes;
 export function grpcTransport<Request, Response>(
   endpoint: Endpoint,
   method: Method<Request, Response>,
-  begin: (request: BenchRequest, answer: Answer) => GrpcCodec<Request, Response>,
+  begin: (request: BenchRequest, listener: ResponseListener) => GrpcCodec<Request, Response>,
 ): Transport {
   const metadata = callMetadata(endpoint);
   const clients = new Set<Client>();
@@ -40,8 +40,8 @@ export function grpcTransport<Request, Response>(
   }
 
   return {
-    async prepare(request, answer) {
-      const codec = begin(request, answer);
+    async prepare(request, listener) {
+      const codec = begin(request, listener);
       const bytes = method.requestSerialize(codec.request);
       const client = idle.pop() ?? openClient(endpoint);
       clients.add(client);
@@ -55,9 +55,9 @@ export function grpcTransport<Request, Response>(
         try {
           if (!codec.read(method.responseDeserialize(message))) return;
           stage = "answered";
-          answer.end();
+          listener.end();
         } catch (error) {
-          answer.fail("malformed", messageOf(error));
+          listener.fail("malformed", messageOf(error));
         }
       }
 
@@ -65,9 +65,9 @@ export function grpcTransport<Request, Response>(
         stage = "closed";
         clearTimeout(closing);
         if (!error) codec.closed?.();
-        const cause = error && causeOf(error);
-        if (cause && cause !== "connection") answer.fail(cause, error.details);
-        else answer.end(error?.details);
+        const cause = error && classifyError(error);
+        if (cause && cause !== "connection") listener.fail(cause, error.details);
+        else listener.end(error?.details);
       }
 
       return {
@@ -108,7 +108,7 @@ async function connect(client: Client): Promise<void> {
 }
 
 /** The library reports its own troubles as statuses too, and only the words tell them from the server's. */
-function causeOf({ code, details }: ServiceError): FailureCause {
+function classifyError({ code, details }: ServiceError): FailureCause {
   if (code === status.UNAVAILABLE) {
     if (/\bE[MN]FILE\b/.test(details)) return "fd-limit";
     if (/^(No connection established|Name resolution failed)/.test(details)) return "connect";

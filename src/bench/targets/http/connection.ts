@@ -1,7 +1,7 @@
 import { Client } from "undici";
-import type { Answer, HttpCodec } from "../protocol.ts";
+import type { HttpCodec, ResponseListener } from "../protocol.ts";
+import { describeNetworkError } from "./error-message.ts";
 import { ResponseReader } from "./response.ts";
-import { networkWords } from "./server-words.ts";
 import { ConnectError, type SocketContext, StampedSocket } from "./stamped-socket.ts";
 
 export interface Post {
@@ -11,7 +11,7 @@ export interface Post {
 }
 
 function isOutOfFiles({ cause }: ConnectError): boolean {
-  return /EMFILE|ENFILE/.test(networkWords(cause));
+  return /EMFILE|ENFILE/.test(describeNetworkError(cause));
 }
 
 /** One connection, which carries one request at a time. */
@@ -38,7 +38,7 @@ export class Connection {
   }
 
   /** Has undici write the request, and gives the socket that now holds it. */
-  stage({ headers, body, keepAlive }: Post, codec: HttpCodec, answer: Answer): Promise<StampedSocket> {
+  stage({ headers, body, keepAlive }: Post, codec: HttpCodec, listener: ResponseListener): Promise<StampedSocket> {
     const { pathname, search } = this.#url;
     let reader: ResponseReader | undefined;
     this.busy = true;
@@ -48,7 +48,7 @@ export class Connection {
         {
           onRequestStart: () => resolve(this.#socket as StampedSocket),
           onResponseStart: (_, status, { location }) => {
-            reader = new ResponseReader(codec, answer, status, location);
+            reader = new ResponseReader(codec, listener, status, location);
           },
           onResponseData: (_, bytes) => reader?.data(bytes),
           onResponseEnd: () => {
@@ -58,10 +58,10 @@ export class Connection {
           onResponseError: (_, error) => {
             this.#ended();
             reject(error);
-            const words = networkWords(error);
-            if (error instanceof ConnectError) answer.fail(isOutOfFiles(error) ? "fd-limit" : "connect", words);
+            const words = describeNetworkError(error);
+            if (error instanceof ConnectError) listener.fail(isOutOfFiles(error) ? "fd-limit" : "connect", words);
             else if (reader) reader.end(words);
-            else answer.fail("connection", words);
+            else listener.fail("connection", words);
           },
         },
       );

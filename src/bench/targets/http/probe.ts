@@ -2,7 +2,7 @@ import { Agent, request } from "undici";
 import { InputError } from "../../../errors.ts";
 import { parsedJson } from "../../../json.ts";
 import type { Endpoint, Probe } from "../protocol.ts";
-import { networkWords } from "./server-words.ts";
+import { describeNetworkError } from "./error-message.ts";
 
 const PROBE_MS = 15_000;
 const MAX_BYTES = 16 << 20;
@@ -17,7 +17,7 @@ function advice(url: URL, words: string): string {
 }
 
 /** Each call has a connection of its own, so that none is left open to hold one of the server's threads. */
-export function probeOf({ headers, insecure }: Endpoint, timeoutMs = PROBE_MS): Probe {
+export function createProbe({ headers, insecure }: Endpoint, timeoutMs = PROBE_MS): Probe {
   return async (address, body) => {
     const url = new URL(address);
     const dispatcher = new Agent({ connect: { rejectUnauthorized: !insecure }, maxResponseSize: MAX_BYTES });
@@ -32,7 +32,7 @@ export function probeOf({ headers, insecure }: Endpoint, timeoutMs = PROBE_MS): 
       const text = await response.body.text();
       return { status: response.statusCode, text, json: parsedJson(text), date: response.headers.date?.toString() };
     } catch (error) {
-      const words = networkWords(error);
+      const words = describeNetworkError(error);
       throw new InputError(`No answer from ${url.origin}: ${words}. ${advice(url, words)}`, { cause: error });
     } finally {
       await dispatcher.destroy();

@@ -3,8 +3,8 @@ import { StringDecoder } from "node:string_decoder";
 import { createParser, type EventSourceParser } from "eventsource-parser";
 import { messageOf } from "../../../errors.ts";
 import { parsedJson } from "../../../json.ts";
-import type { Answer, HttpCodec } from "../protocol.ts";
-import { errorIn, serverWords } from "./server-words.ts";
+import type { HttpCodec, ResponseListener } from "../protocol.ts";
+import { findErrorMessage, parseErrorBody } from "./error-message.ts";
 import { TextEvent } from "./text-event.ts";
 
 const MAX_PENDING_CHARACTERS = 64 << 20;
@@ -15,7 +15,7 @@ const LONGEST_START = "error:".length;
 /** Turns one response's body into calls on an answer, whether it is a stream of events or one JSON value. */
 export class ResponseReader {
   readonly #codec: HttpCodec;
-  readonly #answer: Answer;
+  readonly #listener: ResponseListener;
   readonly #status: number;
   readonly #location: unknown;
   readonly #decoder = new StringDecoder();
@@ -24,9 +24,9 @@ export class ResponseReader {
   #whole = false;
   #body = "";
 
-  constructor(codec: HttpCodec, answer: Answer, status: number, location: unknown) {
+  constructor(codec: HttpCodec, listener: ResponseListener, status: number, location: unknown) {
     this.#codec = codec;
-    this.#answer = answer;
+    this.#listener = listener;
     this.#status = status;
     this.#location = location;
   }
@@ -38,7 +38,7 @@ export class ResponseReader {
       return;
     }
     this.#body += text;
-    if (this.#body.length > MAX_PENDING_CHARACTERS) this.#answer.fail("malformed", "The reply is over 64 MB long.");
+    if (this.#body.length > MAX_PENDING_CHARACTERS) this.#listener.fail("malformed", "The reply is over 64 MB long.");
     if (this.#whole || this.#status >= 300) return;
     const start = this.#body.trimStart();
     if (EVENT_STREAM_START.test(start)) this.#beginEvents(start);
@@ -47,18 +47,18 @@ export class ResponseReader {
 
   /** `broken` says why, where the body did not end in good order. */
   end(broken?: string): void {
-    const answer = this.#answer;
+    const listener = this.#listener;
     const status = this.#status;
     if (status >= 300) {
-      const words = this.#location ? `Redirected to ${this.#location}` : serverWords(this.#body);
-      answer.fail(`http-${status}`, words || (STATUS_CODES[status] ?? "No message"));
-    } else if (broken !== undefined) answer.end(broken);
+      const words = this.#location ? `Redirected to ${this.#location}` : parseErrorBody(this.#body);
+      listener.fail(`http-${status}`, words || (STATUS_CODES[status] ?? "No message"));
+    } else if (broken !== undefined) listener.end(broken);
     else {
       // The last event may lack its blank line.
       if (this.#events) this.#feed("\n\n");
       else if (this.#body.trim() !== "") this.#read(this.#body);
-      if (this.#codec.finishesWithBody || !this.#events) answer.finish();
-      answer.end();
+      if (this.#codec.finishesWithBody || !this.#events) listener.finish();
+      listener.end();
     }
   }
 
@@ -67,13 +67,13 @@ export class ResponseReader {
     this.#events = createParser({
       maxBufferSize: MAX_PENDING_CHARACTERS,
       onEvent: ({ event, data }) => {
-        if (event === "error") this.#answer.fail("server", serverWords(data));
+        if (event === "error") this.#listener.fail("server", parseErrorBody(data));
         else if (event !== "ping" && data !== "") this.#read(data);
       },
       onError: ({ field, value = "", line = "" }) => {
         // Older builds of llama.cpp name the field `error`, and some servers drop the framing once they fail.
-        const words = field === "error" ? serverWords(value) : errorIn(parsedJson(line));
-        if (words !== undefined) this.#answer.fail("server", words);
+        const words = field === "error" ? parseErrorBody(value) : findErrorMessage(parsedJson(line));
+        if (words !== undefined) this.#listener.fail("server", words);
       },
     });
     this.#feed(start);
@@ -83,32 +83,32 @@ export class ResponseReader {
     try {
       this.#events?.feed(text);
     } catch {
-      this.#answer.fail("malformed", "An event is over 64 MB long.");
+      this.#listener.fail("malformed", "An event is over 64 MB long.");
     }
   }
 
   #read(data: string): void {
-    const answer = this.#answer;
+    const listener = this.#listener;
     if (data.startsWith("[DONE]")) {
-      answer.finish();
-      answer.end();
+      listener.finish();
+      listener.end();
       return;
     }
-    const text = this.#textEvent?.textIn(data);
+    const text = this.#textEvent?.extractText(data);
     if (text !== undefined) {
-      answer.text(text);
+      listener.text(text);
       return;
     }
     const json = parsedJson(data);
-    const words = errorIn(json);
-    if (words !== undefined) answer.fail("server", words);
-    else if (json === undefined) answer.fail("malformed", `Not JSON: ${data}`);
+    const words = findErrorMessage(json);
+    if (words !== undefined) listener.fail("server", words);
+    else if (json === undefined) listener.fail("malformed", `Not JSON: ${data}`);
     else {
       try {
-        this.#codec.read(json, answer);
+        this.#codec.read(json, listener);
         this.#textEvent = TextEvent.around(this.#codec.onlyText?.(json) ?? "", data) ?? this.#textEvent;
       } catch (error) {
-        answer.fail("malformed", `${messageOf(error)}: ${data}`);
+        listener.fail("malformed", `${messageOf(error)}: ${data}`);
       }
     }
   }

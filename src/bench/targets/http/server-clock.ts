@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { RunIdentity } from "../../record.ts";
 import type { Remote } from "../remote.ts";
-import { probeOf } from "./probe.ts";
+import { createProbe } from "./probe.ts";
 
 const ASK_EVERY_MS = 50;
 const WAIT_MS = 1200;
@@ -12,7 +12,7 @@ const WAIT_MS = 1200;
  */
 export async function serverClockAhead({ server, endpoint }: Remote): Promise<RunIdentity["serverClockAheadMs"]> {
   if (!server.url.startsWith("http")) return undefined;
-  const probe = probeOf(endpoint, WAIT_MS);
+  const probe = createProbe(endpoint, WAIT_MS);
   const untilMs = performance.now() + WAIT_MS;
   const seen = new Set<number>();
   let [min, max] = [Number.NEGATIVE_INFINITY, Number.POSITIVE_INFINITY];

@@ -1,19 +1,19 @@
 import { isIP, connect as netConnect, type Socket } from "node:net";
 import { Duplex } from "node:stream";
 import { connect as tlsConnect } from "node:tls";
-import type { Answer } from "../protocol.ts";
+import type { ResponseListener } from "../protocol.ts";
 import type { ReadLag } from "../read-lag.ts";
-import type { Backlog, Unparsed } from "./backlog.ts";
+import type { ParseQueue, Unparsed } from "./parse-queue.ts";
 
 /** What the sockets of one thread share. */
 export interface SocketContext {
   url: URL;
   insecure: boolean;
-  backlog: Backlog;
+  parseQueue: ParseQueue;
   readLag: ReadLag;
 }
 
-type Listener = Pick<Answer, "stamp" | "connected">;
+type Listener = Pick<ResponseListener, "stamp" | "connected">;
 
 /** The connection was never made, so the server has not seen the request. */
 export class ConnectError extends Error {}
@@ -77,7 +77,7 @@ export class StampedSocket extends Duplex implements Unparsed {
     const bytes = Buffer.from(this.#received.subarray(0, this.#receivedLength));
     const stamps = this.#stamps;
     const stampsLength = this.#stampsLength;
-    this.#context.backlog.bytes -= bytes.length;
+    this.#context.parseQueue.bytes -= bytes.length;
     this.#receivedLength = 0;
     this.#stampsLength = 0;
     for (let at = 0, start = 0; at < stampsLength && this.#listener; at += 3) {
@@ -132,7 +132,7 @@ export class StampedSocket extends Duplex implements Unparsed {
         this.#closure = this.#connecting ? new ConnectError("", { cause: error }) : (error ?? "end");
         this.#closedMs = performance.now();
         this.#disconnect();
-        if (this.#listener) this.#context.backlog.soon(this);
+        if (this.#listener) this.#context.parseQueue.soon(this);
         else this.#closure = undefined;
       };
       network.on("error", lost).on("end", lost);
@@ -153,7 +153,7 @@ export class StampedSocket extends Duplex implements Unparsed {
   /** All that a chunk costs on the timed path. */
   readonly #onRead = (length: number): boolean => {
     const nowMs = performance.now();
-    const { backlog, readLag } = this.#context;
+    const { parseQueue, readLag } = this.#context;
     if (!this.#listener) {
       // Unasked, a server only says that it is closing.
       this.#disconnect();
@@ -171,9 +171,9 @@ export class StampedSocket extends Duplex implements Unparsed {
     this.#stamps[this.#stampsLength++] = end;
     this.#stamps[this.#stampsLength++] = nowMs;
     this.#stamps[this.#stampsLength++] = readLag.at(nowMs);
-    backlog.bytes += length;
-    if (!looksUnfinished(length)) backlog.soon(this);
-    else if (start === 0) backlog.later(this);
+    parseQueue.bytes += length;
+    if (!looksUnfinished(length)) parseQueue.soon(this);
+    else if (start === 0) parseQueue.later(this);
     return true;
   };
 }

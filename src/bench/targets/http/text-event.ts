@@ -22,7 +22,7 @@ export class TextEvent {
   }
 
   /** Undefined where `data` must be parsed. */
-  textIn(data: string): string | undefined {
+  extractText(data: string): string | undefined {
     const [start, end] = [this.#before.length, data.length - this.#after.length];
     if (end <= start || data.slice(0, start) !== this.#before || data.slice(end) !== this.#after) return undefined;
     const text = data.slice(start, end);

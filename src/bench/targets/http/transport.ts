@@ -1,8 +1,8 @@
 import type { BenchRequest } from "../../workload/types.ts";
-import type { Answer, Call, Endpoint, Generation, HttpCodec, Server, Transport } from "../protocol.ts";
+import type { Call, Endpoint, Generation, HttpCodec, ResponseListener, Server, Transport } from "../protocol.ts";
 import { ReadLag } from "../read-lag.ts";
-import { Backlog } from "./backlog.ts";
 import { Connection } from "./connection.ts";
+import { ParseQueue } from "./parse-queue.ts";
 import type { SocketContext } from "./stamped-socket.ts";
 
 /** A server that is slower than this to accept has the rest counted in its latency. It allows for one lost SYN. */
@@ -37,7 +37,7 @@ class HttpTransport implements Transport {
   constructor(server: Server, endpoint: Endpoint, generation: Generation, codec: HttpCodec) {
     const { insecure, headers, keepAlive } = endpoint;
     this.#codec = codec;
-    this.#context = { url: new URL(server.url), insecure, backlog: new Backlog(), readLag: new ReadLag() };
+    this.#context = { url: new URL(server.url), insecure, parseQueue: new ParseQueue(), readLag: new ReadLag() };
     this.#headers = { "content-type": "application/json", ...headers };
     this.#keepAlive = keepAlive;
     this.#extraBody = Object.fromEntries(
@@ -45,7 +45,7 @@ class HttpTransport implements Transport {
     );
   }
 
-  async prepare(request: BenchRequest, answer: Answer): Promise<Call> {
+  async prepare(request: BenchRequest, listener: ResponseListener): Promise<Call> {
     const body = Buffer.from(JSON.stringify({ ...this.#codec.body(request), ...this.#extraBody }));
     const [draining] = this.#idle.length === 0 ? this.#draining : [];
     if (draining) {
@@ -54,14 +54,14 @@ class HttpTransport implements Transport {
     }
     const connection = this.#idle.pop() ?? new Connection(this.#context);
     const post = { headers: this.#headers, body, keepAlive: this.#keepAlive };
-    const socket = await connection.stage(post, this.#codec, answer);
+    const socket = await connection.stage(post, this.#codec, listener);
     const connecting = this.#keepAlive && socket.open();
     if (connecting) await within(UNTIMED_CONNECT_MS, connecting);
-    return { send: () => socket.send(answer), release: (completed) => this.#release(connection, completed) };
+    return { send: () => socket.send(listener), release: (completed) => this.#release(connection, completed) };
   }
 
   catchUp(): void {
-    this.#context.backlog.parseAll();
+    this.#context.parseQueue.parseAll();
   }
 
   async close(): Promise<void> {

@@ -16,17 +16,17 @@ export function openGrpc(endpoint: Endpoint, generation: Generation): Transport 
   return grpcTransport(
     endpoint,
     MII_SERVICE[stream ? "GeneratorReplyStream" : "GeneratorReply"],
-    (request, answer) => ({
+    (request, listener) => ({
       request: {
         request: [Buffer.from(request.prompt as string)],
         query_kwargs: packKwargs({ stream, ...kwargsFor(request.outputTokens) }),
       },
       read({ response: [reply] }) {
         if (!reply) return false;
-        answer.text(reply.response);
-        answer.usage({ input: reply.prompt_tokens, output: reply.generated_tokens });
+        listener.text(reply.response);
+        listener.usage({ input: reply.prompt_tokens, output: reply.generated_tokens });
         if ([UNFINISHED, ""].includes(reply.finish_reason)) return false;
-        answer.finish(reply.finish_reason);
+        listener.finish(reply.finish_reason);
         return true;
       },
     }),

@@ -3,7 +3,7 @@ import { DEFAULT_SUFFIX, type RestReply } from "../../../protocols/mii/wire.ts";
 import { keyedProbe } from "../api-key.ts";
 import { GRPC_SCHEMES, isGrpc } from "../grpc/url.ts";
 import { httpTransport } from "../http/transport.ts";
-import type { Answer, Discovery, Endpoint, Protocol, Server } from "../protocol.ts";
+import type { Discovery, Endpoint, Protocol, ResponseListener, Server } from "../protocol.ts";
 import { miiKwargs } from "./kwargs.ts";
 
 const ROUTE = /^(.*?)(?:\/mii(?:\/(.+?))?)?\/*$/;
@@ -47,12 +47,12 @@ async function findGrpc(endpoint: Endpoint): Promise<Found | undefined> {
   return { url: endpoint.url, model, isOurs: catalog?.server === "llmbench" };
 }
 
-function readRest(json: unknown, answer: Answer): void {
+function readRest(json: unknown, listener: ResponseListener): void {
   const reply = (json as Partial<RestReply>[] | null)?.[0];
   if (typeof reply?.generated_text !== "string") throw new Error("Not a list of replies with generated_text");
-  answer.text(reply.generated_text);
-  answer.usage({ input: reply.prompt_length, output: reply.generated_length });
-  answer.finish(reply.finish_reason);
+  listener.text(reply.generated_text);
+  listener.usage({ input: reply.prompt_length, output: reply.generated_length });
+  listener.finish(reply.finish_reason);
 }
 
 export const MII: Protocol<undefined> = {

@@ -1,17 +1,17 @@
 import type { BenchRequest } from "../../workload/types.ts";
-import type { Answer, Generation, HttpCodec, Server } from "../protocol.ts";
+import type { Generation, HttpCodec, ResponseListener, Server } from "../protocol.ts";
 
 /** A `delta` or a whole `message`. */
-interface Said {
+interface Delta {
   content?: unknown;
   reasoning?: unknown;
   reasoning_content?: unknown;
-  refusal?: unknown;
+  authFailure?: unknown;
   tool_calls?: { function?: { name?: string; arguments?: string } }[] | null;
 }
 
 interface Chunk {
-  choices?: { text?: unknown; delta?: Said | null; message?: Said | null; finish_reason?: unknown }[] | null;
+  choices?: { text?: unknown; delta?: Delta | null; message?: Delta | null; finish_reason?: unknown }[] | null;
   usage?: {
     prompt_tokens?: unknown;
     completion_tokens?: unknown;
@@ -22,22 +22,24 @@ interface Chunk {
 }
 
 /** Content is a string, or a list of parts. */
-function textIn(value: unknown): string {
+function extractText(value: unknown): string {
   if (typeof value === "string") return value;
-  return Array.isArray(value) ? value.map((part) => textIn(part?.text)).join("") : "";
+  return Array.isArray(value) ? value.map((part) => extractText(part?.text)).join("") : "";
 }
 
-function generatedIn({ reasoning_content, reasoning, content, refusal, tool_calls }: Said): string {
+function extractGeneratedText({ reasoning_content, reasoning, content, authFailure, tool_calls }: Delta): string {
   // A server may send the same reasoning under both of its names.
-  const text = textIn(reasoning_content || reasoning) + textIn(content) + textIn(refusal);
+  const text = extractText(reasoning_content || reasoning) + extractText(content) + extractText(authFailure);
   if (!tool_calls) return text;
-  return text + tool_calls.map((call) => textIn(call.function?.name) + textIn(call.function?.arguments)).join("");
+  return (
+    text + tool_calls.map((call) => extractText(call.function?.name) + extractText(call.function?.arguments)).join("")
+  );
 }
 
-function read(json: unknown, answer: Answer): void {
+function read(json: unknown, listener: ResponseListener): void {
   const { choices, usage, timings } = json as Chunk;
   if (usage || timings) {
-    answer.usage({
+    listener.usage({
       input: usage?.prompt_tokens,
       output: usage?.completion_tokens,
       cached: usage?.prompt_tokens_details?.cached_tokens ?? timings?.cache_n,
@@ -45,19 +47,19 @@ function read(json: unknown, answer: Answer): void {
   }
   const choice = choices?.[0];
   if (!choice) return;
-  const said = choice.delta ?? choice.message;
-  answer.text(said ? generatedIn(said) : textIn(choice.text));
+  const delta = choice.delta ?? choice.message;
+  listener.text(delta ? extractGeneratedText(delta) : extractText(choice.text));
   const reason = choice.finish_reason;
   if (reason === "error" || reason === "abort") {
-    answer.fail("server", `The server ended the request with finish_reason "${reason}".`);
-  } else if (typeof reason === "string" && reason !== "") answer.finish(reason);
+    listener.fail("server", `The server ended the request with finish_reason "${reason}".`);
+  } else if (typeof reason === "string" && reason !== "") listener.finish(reason);
 }
 
 function onlyText(json: unknown): string | undefined {
   const { choices, usage, timings } = json as Chunk;
   const choice = choices?.[0];
   if (!choice || usage || timings || choice.finish_reason) return undefined;
-  return choice.delta ? generatedIn(choice.delta) : textIn(choice.text);
+  return choice.delta ? extractGeneratedText(choice.delta) : extractText(choice.text);
 }
 
 function promptField(prompt: BenchRequest["prompt"], chat: boolean) {

@@ -1,7 +1,7 @@
 import { InputError } from "../../../errors.ts";
-import { chooseModel } from "../choose-model.ts";
 import { httpTransport } from "../http/transport.ts";
 import type { Discovery, Endpoint, Probe, Protocol, Server } from "../protocol.ts";
+import { chooseModel } from "../protocol.ts";
 import { openAiCodec } from "./codec.ts";
 
 type Route = "chat/completions" | "completions";
@@ -36,7 +36,7 @@ async function modelsAt(url: URL, probe: Probe): Promise<ListedModel[] | undefin
   return status === 200 && Array.isArray(data) ? data.filter((model) => typeof model?.id === "string") : undefined;
 }
 
-function softwareOf(entry: ListedModel | undefined): string | undefined {
+function identifySoftware(entry: ListedModel | undefined): string | undefined {
   return entry && entry.owned_by === entry.id ? "tgi" : SOFTWARE.get(String(entry?.owned_by));
 }
 
@@ -67,7 +67,7 @@ async function discover(name: string, route: Route, endpoint: Endpoint, context:
   // A server that lists no model may well need no name for it.
   const model = ids.length > 0 ? chooseModel(ids, endpoint.model) : (endpoint.model ?? "");
   const entry = models.find(({ id }) => id === model) ?? models[0];
-  const software = softwareOf(entry);
+  const software = identifySoftware(entry);
   if (software) refuseIgnored(software, context);
   const contextTokens = entry?.max_model_len ?? entry?.meta?.n_ctx;
   return {
@@ -83,7 +83,7 @@ async function discover(name: string, route: Route, endpoint: Endpoint, context:
   } satisfies Server;
 }
 
-function protocolOf(name: string, route: Route): Protocol {
+function createProtocol(name: string, route: Route): Protocol {
   return {
     name,
     schemes: ["http:", "https:"],
@@ -93,5 +93,5 @@ function protocolOf(name: string, route: Route): Protocol {
   };
 }
 
-export const OPENAI_CHAT = protocolOf("openai-chat", "chat/completions");
-export const OPENAI_COMPLETIONS = protocolOf("openai-completions", "completions");
+export const OPENAI_CHAT = createProtocol("openai-chat", "chat/completions");
+export const OPENAI_COMPLETIONS = createProtocol("openai-completions", "completions");

@@ -1,6 +1,6 @@
 import { InputError } from "../../../errors.ts";
 import type { ModelConfig, ModelEntry, ModelRef } from "../../../protocols/triton/wire.ts";
-import { chooseModel } from "../choose-model.ts";
+import { chooseModel } from "../protocol.ts";
 
 /** What a server says of its models, over either wire. */
 export interface Catalog {

@@ -29,15 +29,15 @@ export async function grpcCatalog(endpoint: Endpoint): Promise<Catalog | undefin
 /** Unstreamed requests use the streaming call too, since a decoupled model answers no other. */
 export function openGrpc(config: ModelConfig, version: string, endpoint: Endpoint, generation: Generation): Transport {
   const fieldsOf = requestFields(config, generation);
-  return grpcTransport(endpoint, TRITON_SERVICE.ModelStreamInfer, (request, answer) => {
+  return grpcTransport(endpoint, TRITON_SERVICE.ModelStreamInfer, (request, listener) => {
     const fields = fieldsOf(request);
-    const readOutputs = responseReader(fields, answer);
+    const readOutputs = responseReader(fields, listener);
     let marksFinal = false;
     return {
       request: { ...inferRequest(config, fields), model_version: version },
       read({ error_message, infer_response }) {
         if (error_message) {
-          answer.fail("server", error_message);
+          listener.fail("server", error_message);
           return true;
         }
         if (!infer_response) throw new Error("A response has neither an error nor a result.");
@@ -45,12 +45,12 @@ export function openGrpc(config: ModelConfig, version: string, endpoint: Endpoin
         readOutputs((wanted) => tensors.find(({ name }) => name === wanted)?.read()[0]);
         const final = infer_response.parameters[FINAL_RESPONSE]?.bool_param;
         marksFinal ||= final !== undefined;
-        if (final) answer.finish();
+        if (final) listener.finish();
         return final === true;
       },
       closed() {
         // Early versions of Triton mark no response as the last.
-        if (!marksFinal) answer.finish();
+        if (!marksFinal) listener.finish();
       },
     };
   });

@@ -2,7 +2,7 @@ import { unescape as unescapeUrl } from "node:querystring";
 import type { ModelConfig, ModelRef } from "../../../protocols/triton/wire.ts";
 import { keyedProbe } from "../api-key.ts";
 import { httpTransport } from "../http/transport.ts";
-import type { Answer, Discovery, Endpoint, Generation, Server, Transport } from "../protocol.ts";
+import type { Discovery, Endpoint, Generation, ResponseListener, Server, Transport } from "../protocol.ts";
 import type { Catalog } from "./catalog.ts";
 import { requestFields } from "./inputs.ts";
 import { type Outputs, responseReader } from "./outputs.ts";
@@ -41,7 +41,7 @@ export async function httpCatalog(endpoint: Endpoint, { probe, certain }: Discov
 
 export function openHttp(server: Server, config: ModelConfig, endpoint: Endpoint, generation: Generation): Transport {
   const fieldsOf = requestFields(config, generation);
-  const readers = new WeakMap<Answer, (outputs: Outputs) => void>();
+  const readers = new WeakMap<ResponseListener, (outputs: Outputs) => void>();
   // Extra fields are among ours already, some of them inside another.
   const transport = httpTransport(
     server,
@@ -49,19 +49,19 @@ export function openHttp(server: Server, config: ModelConfig, endpoint: Endpoint
     { ...generation, extraBody: {} },
     {
       body: fieldsOf,
-      read(json, answer) {
+      read(json, listener) {
         const outputs = Object(json);
         if (!("text_output" in outputs || "model_name" in outputs)) throw new Error("No text_output");
-        readers.get(answer)?.((name) => [outputs[name]].flat()[0]);
+        readers.get(listener)?.((name) => [outputs[name]].flat()[0]);
       },
       // Without a finish reason, the end of the body is Triton's only mark.
       finishesWithBody: !fieldsOf({ prompt: "", outputTokens: 1 }).return_finish_reason,
     },
   );
   return {
-    prepare(request, answer) {
-      readers.set(answer, responseReader(fieldsOf(request), answer));
-      return transport.prepare(request, answer);
+    prepare(request, listener) {
+      readers.set(listener, responseReader(fieldsOf(request), listener));
+      return transport.prepare(request, listener);
     },
     catchUp: () => transport.catchUp?.(),
     close: () => transport.close(),

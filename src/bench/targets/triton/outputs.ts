@@ -1,4 +1,4 @@
-import type { Answer } from "../protocol.ts";
+import type { ResponseListener } from "../protocol.ts";
 
 /** The first element of a response's output, by name. */
 export type Outputs = (name: string) => unknown;
@@ -8,7 +8,10 @@ const UNFINISHED = ["", "None", "not_finished"];
 const CUT_SHORT = ["abort", "error", "cancelled", "timeout"];
 
 /** Reads the responses to the request that had these fields. */
-export function responseReader(fields: Record<string, unknown>, answer: Answer): (outputs: Outputs) => void {
+export function responseReader(
+  fields: Record<string, unknown>,
+  listener: ResponseListener,
+): (outputs: Outputs) => void {
   // An unstreamed answer starts with the prompt, where the model could not be told to leave it out.
   const bare =
     fields.stream ||
@@ -19,17 +22,17 @@ export function responseReader(fields: Record<string, unknown>, answer: Answer):
   return (outputs) => {
     const text = outputs("text_output") ?? "";
     if (typeof text !== "string") throw new Error("text_output is not text.");
-    answer.text(text.startsWith(echo) ? text.slice(echo.length) : text);
+    listener.text(text.startsWith(echo) ? text.slice(echo.length) : text);
     echo = "";
 
     // Each response counts its own tokens.
     const output = outputs("num_output_tokens");
     if (typeof output === "number") outputTokens = (outputTokens ?? 0) + output;
-    answer.usage({ input: outputs("num_input_tokens"), output: outputTokens });
+    listener.usage({ input: outputs("num_input_tokens"), output: outputTokens });
 
     const reason = outputs("finish_reason");
     if (typeof reason !== "string" || UNFINISHED.includes(reason)) return;
-    if (CUT_SHORT.includes(reason)) answer.fail("server", `The answer ended with the finish reason "${reason}".`);
-    else answer.finish(reason);
+    if (CUT_SHORT.includes(reason)) listener.fail("server", `The answer ended with the finish reason "${reason}".`);
+    else listener.finish(reason);
   };
 }

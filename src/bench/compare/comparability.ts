@@ -2,9 +2,9 @@
 
 import { InputError } from "../../errors.ts";
 import { type Fields, isObject } from "../../json.ts";
-import { describeShape } from "../load-words.ts";
-import type { LoadShape } from "../record.ts";
-import { doubtsFigures, type Finding, findingText } from "../report/findings/findings.ts";
+import { describeLoadPattern } from "../load-words.ts";
+import type { LoadPattern } from "../record.ts";
+import { type Finding, findingText, makesSuspect } from "../report/findings/findings.ts";
 import { grouped, percent } from "../words.ts";
 import type { Run } from "./runs.ts";
 
@@ -37,10 +37,10 @@ const UNTOLD = ["blockCount", "memoryBytes", "model"];
 /** Sides whose answers differ in length by more than this did unlike work. */
 const LENGTH_TOLERANCE = 0.02;
 
-/** Equal values are spelt alike, whatever the order of their keys. */
-function spelt(key: string, value: unknown): string {
+/** Equal values are spell alike, whatever the order of their keys. */
+function spell(key: string, value: unknown): string {
   if (value === undefined || value === null) return "not set";
-  if (key === "load") return describeShape(value as LoadShape);
+  if (key === "load") return describeLoadPattern(value as LoadPattern);
   if (typeof value !== "object") return String(value);
   const inOrder = (_: string, each: unknown) =>
     isObject(each) ? Object.fromEntries(Object.entries(each).sort(([a], [b]) => (a < b ? -1 : 1))) : each;
@@ -49,7 +49,7 @@ function spelt(key: string, value: unknown): string {
 
 function differences(keys: string[], one: Fields, other: Fields): string[] {
   return keys.flatMap((key) => {
-    const [a, b] = [one, other].map((facts) => spelt(key, facts[key]));
+    const [a, b] = [one, other].map((facts) => spell(key, facts[key]));
     return a === b ? [] : `${key} is ${a} against ${b}`;
   });
 }
@@ -57,21 +57,21 @@ function differences(keys: string[], one: Fields, other: Fields): string[] {
 function workloadDifferences({ settings: one }: Run, { settings: other }: Run): string[] {
   if (one.command !== other.command) return differences(["command"], one, other);
   // At a rate the seed also sets the arrivals.
-  const isAtRate = (one.load as LoadShape | undefined)?.kind === "rate";
+  const isAtRate = (one.load as LoadPattern | undefined)?.kind === "rate";
   const found = differences([...LOAD_SETTINGS, ...(isAtRate ? ["seed"] : [])], one, other);
   if (one.workload === other.workload) return found;
   const causes = differences(PROMPT_SETTINGS, one, other);
   const isUnexplained = causes.length === 0 && one.numPrompts === other.numPrompts;
   if (isUnexplained) {
     causes.push(
-      `the prompts or their lengths differ, though both name ${spelt("", one.dataset)}: the file's content, the ` +
+      `the prompts or their lengths differ, though both name ${spell("", one.dataset)}: the file's content, the ` +
         "model's tokenizer, the server's context length or a flag such as --turns has changed",
     );
   }
   return [...new Set([...causes, ...found])];
 }
 
-function refuseUnsound({ source, verdict, interrupted, findings }: Run, strict: boolean): void {
+function checkVerdict({ source, verdict, interrupted, findings }: Run, strict: boolean): void {
   if (interrupted) throw new InputError(`Can't judge ${source}: the run was interrupted. Run it again.`);
   if (verdict === "valid" || (verdict === "suspect" && !strict)) return;
   const causes = findings.map((finding) => `\n${findingText(finding)}`);
@@ -95,8 +95,8 @@ function refuseCopies(runs: Run[]): void {
   }
 }
 
-export function refuseUnlike(runs: Run[], strict: boolean): void {
-  for (const run of runs) refuseUnsound(run, strict);
+export function checkComparable(runs: Run[], strict: boolean): void {
+  for (const run of runs) checkVerdict(run, strict);
   refuseCopies(runs);
   const [first] = runs as [Run];
   for (const run of runs) {
@@ -110,7 +110,7 @@ export function refuseUnlike(runs: Run[], strict: boolean): void {
 }
 
 /** A fact that only one run has came with a later version, and is no difference. */
-function circumstances(one: Run, other: Run): [topic: string, differences: string[]][] {
+function conditions(one: Run, other: Run): [topic: string, differences: string[]][] {
   const shared = (a: Fields = {}, b: Fields = {}) =>
     differences(
       Object.keys(a).filter((key) => key in b && !UNTOLD.includes(key)),
@@ -132,28 +132,28 @@ function meanLength(runs: Run[]): number {
 /** Doubts about one side's own runs. */
 export function notesOnSide(side: string, runs: Run[]): string[] {
   const suspects = runs.filter(({ verdict }) => verdict === "suspect");
-  const doubts = suspects.flatMap(({ findings }) => (findings as Finding[]).filter(doubtsFigures));
+  const doubts = suspects.flatMap(({ findings }) => (findings as Finding[]).filter(makesSuspect));
   const codes = new Set(doubts.map(({ code }) => code));
   const failed = runs.reduce((sum, { requests }) => sum + requests.failed, 0);
   const sent = runs.reduce((sum, { requests }) => sum + requests.sent, 0);
-  const mixed = new Set(runs.flatMap((run) => circumstances(runs[0] as Run, run).flatMap(([, found]) => found)));
+  const mixed = new Set(runs.flatMap((run) => conditions(runs[0] as Run, run).flatMap(([, found]) => found)));
   return [
     suspects.length > 0 &&
       `Of the ${side}'s runs, ${suspects.length} of ${runs.length} had the verdict suspect (${[...codes].join(", ")}).`,
-    failed > 0 && `Of the ${side}'s requests, ${percent(failed / sent)} failed, and are in no figure.`,
+    failed > 0 && `Of the ${side}'s requests, ${percent(failed / sent)} failed, and are in no metric.`,
     mixed.size > 0 && `The ${side}'s runs differ among themselves: ${[...mixed].join("; ")}.`,
   ].filter((note) => note !== false);
 }
 
 /** What differs between the sides, and may be the cause of a change. */
 export function notesOnPair(baseline: Run[], candidate: Run[]): string[] {
-  const notes = circumstances(baseline[0] as Run, candidate[0] as Run)
+  const notes = conditions(baseline[0] as Run, candidate[0] as Run)
     .filter(([, found]) => found.length > 0)
     .map(([topic, found]) => `The sides differ in ${topic}: ${found.join("; ")}.`);
   const [before, after] = [meanLength(baseline), meanLength(candidate)];
   if (Math.abs(after / before - 1) > LENGTH_TOLERANCE) {
     notes.push(
-      `Answers had ${grouped(before, 1)} tokens on average against ${grouped(after, 1)}, so the work differed.`,
+      `OutputChecks had ${grouped(before, 1)} tokens on average against ${grouped(after, 1)}, so the work differed.`,
     );
   }
   return notes;

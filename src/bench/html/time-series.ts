@@ -7,7 +7,7 @@ const POINTS = { least: 24, most: 160, chunksInEach: 40 };
 type Values = (number | null)[];
 
 /** How a run went over its time, a value for each of `seconds`. */
-export interface CourseReading {
+export interface TimeSeriesValues {
   spanS: number;
   seconds: number[];
   tokensPerS: Values;
@@ -20,7 +20,7 @@ export interface CourseReading {
   longestGapMs: Values;
 }
 
-export class Course {
+export class TimeSeries {
   readonly #timeline = new Timeline();
   readonly #waiting = new Level(this.#timeline);
   readonly #generating = new Level(this.#timeline);
@@ -52,7 +52,7 @@ export class Course {
   }
 
   /** Unless the run is short, each point covers `leastMs` or more. */
-  read(leastMs: number): CourseReading {
+  read(leastMs: number): TimeSeriesValues {
     const { bins, widthMs } = this.#timeline;
     const steady = Math.floor(Math.min((bins * widthMs) / leastMs, this.#chunks / POINTS.chunksInEach));
     const count = Math.min(bins, POINTS.most, Math.max(POINTS.least, steady));

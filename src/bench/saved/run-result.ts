@@ -4,7 +4,7 @@ import type { Report, ReportOptions } from "../report/report.ts";
 import type { Row } from "../words.ts";
 
 /** What is known of a run before its first request. */
-export interface RunAbout {
+export interface RunDescription {
   model: string;
   dataset: string;
   concurrency: number;
@@ -23,7 +23,7 @@ export interface RunClosing {
   context: { settings?: object; environment?: object; definitions?: Definitions; [key: string]: unknown };
 }
 
-export interface RunResult extends RunAbout, RunClosing {
+export interface RunResult extends RunDescription, RunClosing {
   report: Report;
 }
 
@@ -36,4 +36,4 @@ export function toJsonResult({ report, context }: RunResult): Report {
  * A line of a record file. A file has only requests, so what a report needs beyond them rides on a run's first and
  * last. A run that has an opening and no closing was cut off. `records` is how many it had.
  */
-export type SavedRecord = RequestRecord & { opening?: RunAbout; closing?: RunClosing & { records: number } };
+export type SavedRecord = RequestRecord & { opening?: RunDescription; closing?: RunClosing & { records: number } };

@@ -8,8 +8,8 @@ export interface Lengths {
 }
 
 /** Synthetic requests. */
-export interface Shape {
-  kind: "shape";
+export interface SyntheticDataset {
+  kind: "synthetic";
   name: string;
   input: Lengths;
   output: Lengths;
@@ -20,7 +20,7 @@ export interface Shape {
 const SCHEME = "random:";
 const MAX_DEVIATIONS = 3;
 
-export function isShape(source: string): boolean {
+export function isSyntheticDataset(source: string): boolean {
   return source.startsWith(SCHEME);
 }
 
@@ -34,10 +34,10 @@ function parseLengths(text: string): Lengths | undefined {
   return { min: a - reach, max: a + reach, normal: { mean: a, deviation: b } };
 }
 
-export function parseShape(source: string): Shape {
+export function parseSyntheticDataset(source: string): SyntheticDataset {
   const refuse = (cause: string) =>
     new InputError(
-      `Bad shape "${source}": ${cause}. Write it like random:in=512,out=128, with an optional prefix=N. ` +
+      `Bad synthetic dataset "${source}": ${cause}. Write it like random:in=512,out=128, with an optional prefix=N. ` +
         "A length may be uniform, as 256..1024, or normal, as 512~100.",
     );
   const lengths = new Map<string, Lengths>();
@@ -54,5 +54,5 @@ export function parseShape(source: string): Shape {
   const input = lengths.get("in");
   const output = lengths.get("out");
   if (!input || !output) throw refuse(`"${input ? "out" : "in"}" is missing`);
-  return { kind: "shape", name: source, input, output, prefix: lengths.get("prefix")?.max ?? 0 };
+  return { kind: "synthetic", name: source, input, output, prefix: lengths.get("prefix")?.max ?? 0 };
 }

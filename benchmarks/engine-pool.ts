@@ -1,17 +1,17 @@
 import { setTimeout } from "node:timers/promises";
-import { type Case, requestsOf, type Speeds, speedsOf } from "./cases.ts";
-import { type Engine, type Room, type Running, roomFor, type Setting, timed, warmedUp } from "./engines/engine.ts";
+import { type Case, computeSpeeds, makeRequests, type Speeds } from "./cases.ts";
+import { type Capacity, type Engine, type Running, roomFor, type Setting, timed, warmedUp } from "./engines/engine.ts";
 
 /** OpenMP's threads spin for up to 200 ms after their work. */
 const SETTLE_MS = 300;
 
 /** Keeps each engine running, idle, at its latest setting, so that rounds can take turns. */
-export class Stable {
+export class EnginePool {
   readonly #started = new Map<Engine, { setting: Setting; running: Running }>();
-  readonly #room: Room;
+  readonly #capacity: Capacity;
 
   constructor(cases: Case[]) {
-    this.#room = roomFor(cases.flatMap(requestsOf));
+    this.#capacity = roomFor(cases.flatMap(makeRequests));
   }
 
   async measure(engine: Engine, setting: Setting, work: Case): Promise<Speeds> {
@@ -20,10 +20,10 @@ export class Stable {
     let started = this.#started.get(engine);
     if (started?.setting !== setting) {
       await started?.running.stop();
-      started = { setting, running: await warmedUp(engine, setting, this.#room) };
+      started = { setting, running: await warmedUp(engine, setting, this.#capacity) };
       this.#started.set(engine, started);
     }
-    return speedsOf(work, await timed(started.running, requestsOf(work)));
+    return computeSpeeds(work, await timed(started.running, makeRequests(work)));
   }
 
   async stop(): Promise<void> {

@@ -7,7 +7,7 @@ const LEAST_FACTOR = 1.5;
 const LEAST_REQUESTS = 15;
 
 /** A short run at too high a rate can end before its queue breaks any limit. The queue's growth gives it away. */
-export class Backlog {
+export class QueueGrowth {
   readonly #requests: { dueMs: number; waitMs: number }[] = [];
 
   add({ dueMs, chunksMs: [firstMs], outcome, turn }: RequestRecord): void {

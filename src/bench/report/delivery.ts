@@ -1,7 +1,7 @@
 import type { RequestRecord } from "../record.ts";
 
 /** How an answer's chunks came. */
-export interface Flow {
+export interface Delivery {
   /** The answer's length, as well as it is known. */
   tokens: number;
   longestGapMs: number;
@@ -31,7 +31,7 @@ export function isUncounted({
   return tokenSource === "chunks" && chunksMs.length === 1 && mayBeLonger;
 }
 
-export function flowOf(record: RequestRecord): Flow {
+export function classifyDelivery(record: RequestRecord): Delivery {
   const { chunksMs, sentMs, outputTokens, askedTokens, tokenSource, lag } = record;
   const gaps = chunksMs.length - 1;
   const tokens = isUncounted(record) ? askedTokens : outputTokens;
@@ -42,16 +42,16 @@ export function flowOf(record: RequestRecord): Flow {
     if (gapMs > longestGapMs) longestGapMs = gapMs;
     if (gapMs < INSTANT_MS) instantGaps++;
   }
-  const flow = (kind: Flow["kind"]) => ({ tokens, longestGapMs, kind });
-  if (gaps < 0 || record.run.streamed === false) return flow("unknown");
+  const delivery = (kind: Delivery["kind"]) => ({ tokens, longestGapMs, kind });
+  if (gaps < 0 || record.run.streamed === false) return delivery("unknown");
   if (tokenSource !== "engine" && tokens >= MIN_BUFFERED_TOKENS) {
     const waitMs = (chunksMs[0] as number) - sentMs;
     const spanMs = (chunksMs[gaps] as number) - (chunksMs[0] as number);
     const isInstant = spanMs < Math.max(INSTANT_ANSWER_MS, INSTANT_MS * tokens) && spanMs < waitMs / 10;
     if (isInstant || (spanMs < HURRIED_MS * gaps && spanMs < waitMs / 25))
-      return flow((lag?.firstReadMs ?? 0) < waitMs / 4 ? "whole" : "unknown");
+      return delivery((lag?.firstReadMs ?? 0) < waitMs / 4 ? "whole" : "unknown");
     if (gaps >= MIN_CLUMPED_GAPS && instantGaps >= CLUMPED_SHARE * gaps && longestGapMs > 50 * INSTANT_MS)
-      return flow((lag?.worstReadMs ?? 0) < longestGapMs / 4 ? "clumps" : "unknown");
+      return delivery((lag?.worstReadMs ?? 0) < longestGapMs / 4 ? "clumps" : "unknown");
   }
-  return flow(gaps > 0 ? "steady" : "unknown");
+  return delivery(gaps > 0 ? "steady" : "unknown");
 }

@@ -1,3 +1,4 @@
+import { createHash } from "node:crypto";
 import { InputError } from "../../errors.ts";
 import { describeSkips, type SkipCounts } from "../datasets/skips.ts";
 import { grouped } from "../words.ts";
@@ -5,7 +6,7 @@ import type { Source } from "./sources.ts";
 import type { WorkloadFacts, WorkloadOptions } from "./types.ts";
 
 /** What each kind of dataset makes of the options. The remaining facts follow from it. */
-export interface Draft extends Pick<WorkloadFacts, "count" | "fingerprint" | "notices"> {
+export interface WorkloadSpec extends Pick<WorkloadFacts, "count" | "fingerprint" | "notices"> {
   source: Source;
   /** Default: 0. */
   laterTurns?: number;
@@ -13,7 +14,7 @@ export interface Draft extends Pick<WorkloadFacts, "count" | "fingerprint" | "no
   sharesPrefixes?: boolean;
 }
 
-export interface DraftOptions extends WorkloadOptions {
+export interface SpecOptions extends WorkloadOptions {
   /** Picks made-up tokens: the seed, or a new number each run for a server that must not have seen them. */
   key: number;
 }
@@ -31,4 +32,10 @@ export function noneUsable(name: string, skipped: SkipCounts): InputError {
 export function skipNotices(where: string, skipped: SkipCounts): string[] {
   const skips = describeSkips(skipped);
   return skips.length > 0 ? [[`Skipped in ${where}:`, ...skips].join("\n")] : [];
+}
+
+export function computeFingerprint(parts: Iterable<string | Int32Array>): string {
+  const hash = createHash("sha256");
+  for (const part of parts) hash.update(`${part.length}:`).update(part);
+  return hash.digest("hex").slice(0, 16);
 }

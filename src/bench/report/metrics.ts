@@ -1,11 +1,11 @@
 import type { RequestRecord, TokenCounts } from "../record.ts";
-import { isUncounted } from "./flow.ts";
+import { isUncounted } from "./delivery.ts";
 import { LatencySamples } from "./latencies.ts";
-import { DEFAULT_SLOW_AFTER_MS, FASTGEN_SPEEDS, fastGenSpeed, meetsSlo, type Slo } from "./objectives.ts";
 import { type Distribution, Samples } from "./samples.ts";
+import { DEFAULT_SLOW_AFTER_MS, FASTGEN_SPEEDS, fastGenSpeed, meetsSlo, type Slo } from "./slo.ts";
 import { Level, type Timeline } from "./timeline.ts";
 
-export interface FigureOptions {
+export interface MetricsOptions {
   slo?: Slo | undefined;
   /** A completed request that took longer counts as slow. */
   slowAfterMs?: number | undefined;
@@ -15,14 +15,14 @@ export type TokenSource = TokenCounts["tokenSource"] | NonNullable<TokenCounts["
 /** How many completed requests each source counted. */
 export type Sources = Partial<Record<TokenSource, number>>;
 
-/** The requests that met some objective: how many a second, and their share of those that completed or failed. */
+/** The requests that met some SLO: how many a second, and their share of those that completed or failed. */
 export interface Attainment {
   rps: number;
   share: number;
 }
 
-/** A figure with nothing to rest on is null, never zero. */
-export interface Figures {
+/** A metric with nothing to rest on is null, never zero. */
+export interface Metrics {
   requests: { sent: number; completed: number; failed: number; interrupted: number };
   /** Of completed requests. `cached` is the part of `input` that came from a prefix cache. */
   tokens: { input: number; output: number; cached: number };
@@ -49,19 +49,19 @@ export interface Figures {
   exactPercentiles: boolean;
 }
 
-function clientLagOf({ lag, run, dueMs, sentMs }: RequestRecord): number | undefined {
+function estimateClientLag({ lag, run, dueMs, sentMs }: RequestRecord): number | undefined {
   // Lateness in sending is in the latency only as far as the request left after it was due.
   if (lag) return Math.min(lag.sendMs, sentMs - dueMs) + lag.firstReadMs;
   return run.concurrency === 0 ? sentMs - dueMs : undefined;
 }
 
-export class FigureTally {
+export class MetricsAccumulator {
   readonly #slo: Slo | undefined;
   readonly #slowAfterMs: number;
   readonly #inFlight: Level;
   readonly #requests = { sent: 0, completed: 0, failed: 0, interrupted: 0 };
   readonly #tokens = { input: 0, output: 0, cached: 0 };
-  readonly #sources: Figures["tokenSources"] = { input: {}, output: {} };
+  readonly #sources: Metrics["tokenSources"] = { input: {}, output: {} };
   readonly #counts = { timedOut: 0, slow: 0, good: 0, streamed: 0, uncounted: 0 };
   readonly #effective = FASTGEN_SPEEDS.map((tokensPerS) => ({ tokensPerS, count: 0 }));
   readonly #latencies = new LatencySamples();
@@ -71,7 +71,7 @@ export class FigureTally {
   #endMs = Number.NEGATIVE_INFINITY;
   #inFlightMs = 0;
 
-  constructor(timeline: Timeline, { slo, slowAfterMs = DEFAULT_SLOW_AFTER_MS }: FigureOptions) {
+  constructor(timeline: Timeline, { slo, slowAfterMs = DEFAULT_SLOW_AFTER_MS }: MetricsOptions) {
     this.#slo = slo;
     this.#slowAfterMs = slowAfterMs;
     this.#inFlight = new Level(timeline);
@@ -92,7 +92,7 @@ export class FigureTally {
     if (record.chunksMs.length > 0) this.#addLatencies(record);
   }
 
-  figures(): Figures {
+  metrics(): Metrics {
     const { sent, completed, failed } = this.#requests;
     const { input, output } = this.#tokens;
     const { timedOut, slow, good, streamed, uncounted } = this.#counts;
@@ -144,7 +144,7 @@ export class FigureTally {
   #addLatencies(record: RequestRecord): void {
     const { connectMs, run } = record;
     const latencies = this.#latencies.add(record);
-    const lagMs = clientLagOf(record);
+    const lagMs = estimateClientLag(record);
     if (connectMs !== undefined) this.#connect.add(connectMs);
     if (lagMs !== undefined) this.#clientLag.add(lagMs);
     if (latencies.e2eMs > this.#slowAfterMs) this.#counts.slow++;

@@ -9,7 +9,7 @@ const LONGEST_TIMER_MS = 2 ** 31 - 1;
 const EXACT_SPACING_MS = 4;
 
 /** Does things at their times, counted from a zero that `start` gives. */
-export class Timetable {
+export class Pacer {
   readonly #sliceMs: number;
   /** The soonest is last. */
   readonly #entries: Entry[] = [];
@@ -35,7 +35,7 @@ export class Timetable {
   }
 
   /**
-   * Gives what `action` gave, or undefined if the timetable was cancelled first. It is never early. Timers keep whole
+   * Gives what `action` gave, or undefined if the pacer was cancelled first. It is never early. Timers keep whole
    * milliseconds; with `exact`, the last part of one is spent in turns of the event loop, which go on reading.
    */
   at<T>(atMs: number, action: () => T | Promise<T>, exact = false): Promise<T | undefined> {

@@ -13,7 +13,7 @@ const SLICE_SHARE = 0.5;
 const MAX_BYTES = 32 << 20;
 
 /** Decides when connections are parsed: in batches and short slices, with reading in between. */
-export class Backlog {
+export class ParseQueue {
   /** Kept by the connections. */
   bytes = 0;
   readonly #urgent = new Set<Unparsed>();

@@ -16,7 +16,7 @@ const TIMER_ERROR_MS = 1.5;
 const napCell = new Int32Array(new SharedArrayBuffer(4));
 
 /** Runs tasks when they are due, on a clock that can be stopped. */
-export class Timetable {
+export class TimerQueue {
   #urgent = createQueue();
   #ordinary = createQueue();
   #stoppedForMs = 0;
