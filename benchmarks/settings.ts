@@ -24,7 +24,7 @@ async function runTrial(engine: Engine, setting: Setting): Promise<Trial> {
   return trial;
 }
 
-/** The one that would get through `mix` soonest. Trials are saved for each processor and model. */
+/** Finds the setting that would finish `mix` soonest. Trials are saved for each processor and model. */
 export async function bestSetting(engine: Engine, mix: Mix): Promise<Setting> {
   if (engine.settings.length === 1) return engine.settings[0] as Setting;
   const file = outputPath("trials.json");

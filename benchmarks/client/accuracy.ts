@@ -7,7 +7,7 @@ import { type Load, type Measured, stress, TOOLS, type ToolName } from "./tools.
 
 const TTFT_MS = 50;
 const TOKENS = 100;
-/** Ours is quick to start, so it runs this often, and the run with the middle median is shown. */
+/** llmbench starts quickly, so it is run this many times, and the median run is shown. */
 const OWN_RUNS = 3;
 
 export interface AccuracyCase extends Pick<Load, "streams" | "requests" | "staggerS"> {
@@ -15,7 +15,7 @@ export interface AccuracyCase extends Pick<Load, "streams" | "requests" | "stagg
   most: { medianMs: number; p99Ms?: number; tpotShare?: number; bytes?: number; shareOfPeers?: number };
 }
 
-/** Those that start at once have the request counts of vllm-bench's published test. */
+/** The cases that start at once have the request counts of vllm-bench's published test. */
 export const ACCURACY_CASES: Record<string, AccuracyCase> = {
   staggered: {
     streams: 1000,

@@ -1,4 +1,4 @@
-/** The other tools make their prompts with it. The mock has none. */
+/** The tokenizer that the other tools make their prompts with. The mock has none. */
 export const TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 export interface Outcome {

@@ -11,7 +11,7 @@ async function against(settings: Partial<MockSettings>, ...args: (string | numbe
   return stress(["--url", mock.url, ...args]).finally(mock.close);
 }
 
-/** It asks for a million chunks a second. */
+/** This load asks for a million chunks a second. */
 export async function overload(): Promise<Outcome> {
   const { verdict, findings } = await against({ gapMs: 1 }, "-c", 1000, "--max-tokens", 100, "--workers", 1);
   const lag = findings.find(({ code }) => code === "client-lag");

@@ -34,7 +34,7 @@ export interface Running {
 export interface Engine {
   name: string;
   model: string;
-  /** Those worth trying. */
+  /** The settings worth trying. */
   settings: Setting[];
   /** Whether it cuts prompts to fit `stepTokens`. */
   splitsPrompts: boolean;
@@ -58,7 +58,7 @@ export const describeSetting = (setting: Setting) =>
     .map(([key, value]) => `${key} ${value}`)
     .join(", ");
 
-/** Starts it, and gets compilation and first allocations out of the way. */
+/** Starts an engine, and gets compilation and first allocations out of the way. */
 export async function warmedUp(engine: Engine, setting: Setting, capacity: Capacity): Promise<Running> {
   const running = await engine.start(setting, capacity);
   const clients = Math.min(capacity.slots, 4);

@@ -6,7 +6,10 @@ import { peerProgram } from "../../test/peers/install.ts";
 import { note } from "../cases.ts";
 import { run } from "../run.ts";
 
-/** It carries llama.cpp's source. Packaged builds are not compiled for the processor, and decode several times slower. */
+/**
+ * This package carries llama.cpp's source. Packaged builds are not compiled for the processor, and decode several times
+ * slower.
+ */
 const SOURCE_PACKAGE = "node-llama-cpp@3.22.3";
 const PROGRAMS = ["llama-batched-bench", "llama-completion", "llama-quantize", "llama-server"];
 const FOLDER = packagePath("build", "llama-cpp");

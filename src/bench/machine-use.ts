@@ -1,6 +1,6 @@
 import { availableParallelism, cpus } from "node:os";
 
-/** Shares of the processor time that this process could have had. */
+/** CPU use, as shares of all the cores that this process may run on. */
 export interface MachineUse {
   clientShare: number;
   busyShare: number;
@@ -11,7 +11,7 @@ const SHORTEST_MS = 1000;
 
 const idleMs = () => cpus().reduce((sum, { times }) => sum + times.idle, 0);
 
-/** Starts watching the machine. The function that it gives says how it has been used since. */
+/** Starts measuring CPU use. The returned function gives the use since then. */
 export function watchMachine(): () => MachineUse | undefined {
   const began = { ms: performance.now(), idleMs: idleMs(), used: process.cpuUsage() };
   return () => {

@@ -30,7 +30,10 @@ export class FileLimitError extends InputError {
   }
 }
 
-/** Connections past the limit would fail here, and look like the server's errors. Gives how many there is room for. */
+/**
+ * Refuses a load that needs more open files than the limit allows, since its failures would look like the server's.
+ * Returns how many connections fit.
+ */
 export function checkOpenFiles(connections: number, threads: number): number {
   const limit = openFileLimit();
   if (!Number.isFinite(limit)) return limit;

@@ -6,16 +6,16 @@ export const RECORD_START = '{"v":';
 export interface Rate {
   kind: "rate";
   perS: number;
-  /** The gamma shape of the gaps: 1 is Poisson, less is burstier, and null is constant. */
+  /** The gamma shape of the inter-arrival times: 1 is Poisson, less is burstier, and null is a constant rate. */
   burstiness: number | null;
   /** The rate that a ramp ends at. */
   rampToPerS?: number;
 }
 
-/** How requests were released. Under all but `concurrency`, each has a due time that the server cannot move. */
+/** The load pattern. Under a rate or a trace (open loop), each request has a due time that the server cannot move. */
 export type LoadPattern = { kind: "concurrency"; staggerMs: number } | Rate | { kind: "trace" };
 
-/** Shard `index` of `count`, from 0, takes the requests and the clients whose number leaves `index` over `count`. */
+/** Shard `index` (from 0) takes the requests and clients whose number modulo `count` is `index`. */
 export interface Shard {
   index: number;
   count: number;
@@ -43,7 +43,7 @@ export interface RunIdentity {
   expectsShortOutput?: boolean;
   /** `planned` and `concurrency` are then this shard's part, and add up over the shards. `load` is the whole's. */
   shard?: Shard;
-  /** The `originMs` that was asked for. One that was not ready in time has a later origin. */
+  /** The start time that `--start-at` asked for. A shard that was not ready in time has a later `originMs`. */
   startAtMs?: number;
   /** Bounds on how far the server's clock was ahead of this shard's. Shards whose bounds don't meet are skewed. */
   serverClockAheadMs?: { min: number; max: number };
@@ -78,7 +78,7 @@ export const KEY_REFUSED = /^(http-40[13]|grpc-(UNAUTHENTICATED|PERMISSION_DENIE
 export interface Failure {
   /** A short code to group by. */
   cause: FailureCause;
-  /** The target's own words. */
+  /** The error message, as the server or the engine gave it. */
   message: string;
   /** The client gave up waiting: true of every `timeout`, and of a `lost-final` that hung. */
   timedOut?: boolean;
@@ -93,9 +93,9 @@ export interface TokenCounts {
   cachedTokens?: number;
   /** The workload's own count of the prompt, given beside cache hits: the rest of the input is a chat template. */
   ownTokens?: number;
-  /** Who counted the output. `usage` is the server's own count. */
+  /** Where the output count came from. `usage` is the server's own count. */
   tokenSource: "engine" | "usage" | "tokenizer" | "chunks";
-  /** Who counted the input, if not the same. `workload` is the length aimed at. */
+  /** Where the input count came from, if it differs. `workload` is our own estimate. */
   inputSource?: "usage" | "tokenizer" | "workload";
 }
 
@@ -105,7 +105,7 @@ export interface ClientLag {
   sendMs: number;
   /** An estimate of how long the first chunk lay unread, which is in TTFT. */
   firstReadMs: number;
-  /** The same for the chunk that lay longest. */
+  /** The longest time that any chunk lay unread. */
   worstReadMs: number;
 }
 

@@ -24,7 +24,7 @@ export interface ServerMetrics {
 
 const GAUGES = ["waiting", "running", "cacheUse"] as const;
 
-/** The first that a page has is used. What follows a space is a label that the series must have. */
+/** For each quantity, the first name that the page has is used. Text after a space is a required label. */
 const NAMES = {
   waiting: [
     "vllm:num_requests_waiting",

@@ -1,4 +1,4 @@
-/** Each thread's `performance.now()` has its own zero. Added to one, this gives a time that all threads agree on. */
+/** Each thread's `performance.now()` has its own zero. Adding this offset gives a time that all threads agree on. */
 export const TO_SHARED_MS = offsetMs();
 
 /** The thread may be held up between its readings of the two clocks, which can only lower the difference. */

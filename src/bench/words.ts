@@ -31,7 +31,7 @@ export function formatAmount(value: number, unit: string): string {
   return `${value.toLocaleString("en-US", digits)} ${unit}`;
 }
 
-/** A server's words, cut to length, on one line and with nothing that a terminal would obey. */
+/** Makes a server's text safe to print: one line, cut to length, with no control characters. */
 export function printable(words: string, mostCharacters: number): string {
   const line = words.replace(/[\p{Cc}\s]+/gu, " ").trim();
   return line.length > mostCharacters ? `${line.slice(0, mostCharacters)}...` : line;

@@ -6,7 +6,7 @@ import { divertLog, log, logs } from "./log.ts";
 interface Task {
   status: Status;
   startedMs: number;
-  /** When it last had a plain line. */
+  /** When the task last printed a plain line. */
   shownMs?: number;
   bar?: cliProgress.SingleBar;
 }
@@ -23,7 +23,7 @@ function isWait({ unit, total, detail }: Status): boolean {
   return unit === "steps" && total === 1 && detail === undefined;
 }
 
-/** A wait has only its length to tell, so it gets a line that stays only once it might pass for a hang. */
+/** A wait has no progress to show, so it gets a permanent line only once it might be taken for a hang. */
 function isWorthALine({ status, startedMs }: Task): boolean {
   return performance.now() - startedMs >= (isWait(status) ? PLAIN_INTERVAL_MS : QUIET_MS);
 }

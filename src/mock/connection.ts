@@ -36,7 +36,7 @@ export function errorResponse(error: unknown): Buffer {
 export class Connection implements Task {
   dueMs = 0;
   readonly urgent = true;
-  /** Hears that the client left before its answer ended. */
+  /** Called if the client disconnects before its response has ended. */
   onGone: (() => void) | undefined;
   readonly #socket: Socket;
   readonly #timers: TimerQueue;

@@ -28,13 +28,13 @@ interface ActiveRequest extends Task {
   connection: Connection;
   steps: Iterator<Step>;
   step: Step | undefined;
-  /** What its script's times count from: its arrival, until it has had to wait. */
+  /** The zero of the script's times: the arrival, or the moment that a queued request got its slot. */
   zeroMs: number;
   tokens: number;
   ended: boolean;
 }
 
-/** Plays each request's script on the timers, as many at once as there are slots. */
+/** Plays each request's script, for as many requests at once as there are slots. */
 export class MockGenerator {
   readonly #settings: MockSettings;
   readonly #timers: TimerQueue;

@@ -9,12 +9,12 @@ import { MOCK_DEFAULTS, type MockSettings } from "./settings.ts";
 import { TimerQueue } from "./timer-queue.ts";
 
 export interface MockOptions extends Partial<MockSettings> {
-  /** Hears of every request, on any route. */
+  /** Called for every request, on any route. */
   onRequest?(request: HttpRequest): void;
 }
 
 export interface MockStats extends Counters {
-  /** How many it has accepted in all. */
+  /** How many connections the mock has accepted in all. */
   connections: number;
   lateness: Lateness;
 }

@@ -7,12 +7,12 @@ import type { MockSettings } from "./settings.ts";
 
 export interface MockProcess {
   url: string;
-  /** Its lateness is that since the last call. */
+  /** The `lateness` in the result covers the time since the last call. */
   takeStats(): Promise<MockStats>;
   close(): Promise<void>;
 }
 
-/** A mock in a process of its own, where the client that it times can't hold it up. */
+/** Starts a mock in its own process, so that the client under test cannot delay it. */
 export async function forkMock(settings: Partial<MockSettings>): Promise<MockProcess> {
   const child = fork(packagePath("dist/mock/child.js"), [JSON.stringify(settings)], { execArgv: [] });
   const exited = once(child, "exit");

@@ -27,7 +27,7 @@ export interface MockSettings {
   apiKey?: string;
   /** From when a request gets a slot to its first chunk. */
   ttftMs: number;
-  /** Between chunks. */
+  /** The time between chunks. */
   gapMs: number;
   /** The length of every answer. Without it, the request's own limit, or else 100. */
   tokens?: number;
@@ -53,7 +53,7 @@ export interface MockSettings {
   faultCount?: number;
   /** How long a `pause` or a `stall` lasts. */
   holdMs: number;
-  /** Of an `http-error`. */
+  /** The status of an `http-error`. */
   status: number;
 }
 

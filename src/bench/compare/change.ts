@@ -85,7 +85,7 @@ function estimateLogRatio(runs: Sides, setAside: Sides, noiseOf: typeof pairedNo
   };
 }
 
-/** For runs made apart. */
+/** Estimates the change between runs that were not interleaved. */
 export function independentChange(...runs: Sides): Estimate {
   return estimateLogRatio(runs, outliersIn(runs.map((values) => values.map(Math.log))) as Sides, independentNoise);
 }
@@ -106,7 +106,7 @@ export interface Gate {
   /** The share by which a metric may worsen. */
   threshold: number;
   higherIsBetter: boolean;
-  /** How many figures the comparison judges. */
+  /** How many metrics the comparison judges. */
   metricCount: number;
 }
 

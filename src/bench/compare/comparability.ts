@@ -1,4 +1,5 @@
-// Whether runs may be compared. What was asked of the subject must be the same; the subject and its machine may differ.
+// Decides whether runs are comparable. The workload must be the same; the server, the engine and the machine may
+// differ.
 
 import { InputError } from "../../errors.ts";
 import { type Fields, isObject } from "../../json.ts";
@@ -29,10 +30,12 @@ const LOAD_SETTINGS = [
   "topP",
   "extraBody",
 ];
-/** These count only through the prompts that they pick, so they explain another fingerprint and prove nothing. */
+/**
+ * These settings matter only through the prompts that they select. They are used to explain a different fingerprint.
+ */
 const PROMPT_SETTINGS = ["dataset", "seed", "maxTokens", "tokenizer", "maxPromptLen", "maxTotalLen", "shuffle"];
 const SUBJECT_SETTINGS = ["model", "dummyWeights", "protocol", "software", "numTokensPerIter", "maxPrefillIters"];
-/** These follow the memory that happened to be free, or repeat a setting. */
+/** Engine facts that are not compared: they depend on free memory, or repeat a setting. */
 const UNTOLD = ["blockCount", "memoryBytes", "model"];
 /** Sides whose answers differ in length by more than this did unlike work. */
 const LENGTH_TOLERANCE = 0.02;

@@ -3,7 +3,7 @@
 export type Decision = "pass" | "regression" | "inconclusive";
 
 export interface Measured {
-  /** What the runs come to together. */
+  /** The runs' combined value: a geometric mean, or the median for a limit. */
   value: number;
   /** Each run's own metric, in the order made. */
   runs: number[];
@@ -28,7 +28,7 @@ export interface ComparedMetric extends MetricName {
   change: number;
   /** Null with one run a side. */
   interval: [low: number, high: number] | null;
-  /** Of an inconclusive metric: about how many runs a side would settle it. Null if that is unknown or too many. */
+  /** For an inconclusive metric, about how many runs a side would settle it. Null if that is unknown or too many. */
   runsToSettle: number | null;
 }
 
@@ -53,7 +53,7 @@ export interface Comparison {
   summary: string;
   /** The share by which a metric may worsen. */
   threshold: number;
-  /** Of each interval. */
+  /** The confidence level of each interval. */
   confidence: number;
   /** The runs were made in turns, and are judged in pairs. */
   interleaved: boolean;

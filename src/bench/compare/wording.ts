@@ -34,7 +34,7 @@ function isBeyond(change: number, { higherIsBetter }: ComparedMetric, threshold:
   return (higherIsBetter ? -change : change) > threshold;
 }
 
-/** What would settle the metrics, which are all inconclusive. */
+/** Says what would settle the metrics in `open`, which are all inconclusive. */
 export function adviseOnInconclusive(open: ComparedMetric[], threshold: number): string {
   if (open.some(({ interval }) => interval === null)) {
     return (
@@ -87,7 +87,7 @@ export function setupRows({ baseline, candidate, workload, interleaved }: Compar
   return baseline ? [["Baseline", spell(baseline)], ...rows] : rows;
 }
 
-/** Each has a header, and ends in a column of decisions. */
+/** The tables of metrics and of limits. Each has a header row, and a last column of decisions. */
 export function buildTables({ figures, limits, confidence }: Comparison): string[][][] {
   const metricRows = figures.map((metric) => [
     metric.label,

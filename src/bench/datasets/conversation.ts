@@ -1,4 +1,4 @@
-/** Of a turn that tells nothing of its answer. */
+/** The output length of a turn whose record gives neither a length nor an answer. */
 export const DEFAULT_OUTPUT_TOKENS = 128;
 
 export interface Message {

@@ -15,7 +15,7 @@ export type Dataset = DatasetFile | SyntheticDataset | OnePrompt;
 /** What a load on a server sends unless told otherwise. */
 export const DEFAULT_DATASET = "random:in=128,out=128";
 
-/** Checks a file or a synthetic dataset. It needs no tokenizer, so a bad dataset is refused before any model is touched. */
+/** Opens and checks a dataset. No tokenizer is needed, so a bad one is refused before any model is loaded. */
 export async function openDataset(
   source: string,
   onProgress?: ProgressListener,

@@ -4,7 +4,7 @@ import { InputError, messageOf } from "../../errors.ts";
 import { openJson } from "./json-records.ts";
 import type { RecordSource } from "./source.ts";
 
-/** What a file may turn out to be, by its first bytes. */
+/** Other kinds of file, by their first bytes. */
 const UNREADABLE: [RegExp, string][] = [
   [/^version https:\/\/git-lfs/, 'is a Git LFS pointer, not the dataset. Run "git lfs pull" in its repository'],
   [/^\s*<(!doctype html|html)/i, "is a web page, not the dataset. Download the raw file"],

@@ -10,7 +10,7 @@ export type Row = unknown[];
 export interface Table {
   /** How many of the rows that are not empty come before the data. */
   rowsAbove: number;
-  /** Of the header, or 0 if there is none. */
+  /** The number of columns in the header, or 0 if there is no header. */
   width: number;
   recordOf(row: Row): Fields;
   notes: string[];

@@ -13,10 +13,10 @@ export interface TimeSeriesValues {
   tokensPerS: Values;
   waiting: Values;
   generating: Values;
-  /** To the first chunk, of the requests that were due then. */
+  /** The TTFT of the requests that were due in each bin. */
   meanWaitMs: Values;
   longestWaitMs: Values;
-  /** Of the gaps between chunks that began then. */
+  /** The longest inter-token latency that began in each bin. */
   longestGapMs: Values;
 }
 

@@ -2,12 +2,15 @@ import { randomGamma } from "d3-random";
 import { seededRandom } from "../../random.ts";
 import type { Rate } from "../record.ts";
 
-/** Keeps the gaps apart from the workload's own draws for the same seed. */
+/** Keeps the arrival times independent of the workload's own random draws for the same seed. */
 const SEED_OFFSET = 2 ** 49;
-/** More gaps than this keep their rate unaided: Poisson ones to about 0.3%. */
+/** With more arrivals than this no scaling is needed: a Poisson process is within about 0.3% of its rate. */
 const MOST_GAPS_SCALED = 100_000;
 
-/** When a rate that moves evenly from `from` to `to` over `rampS`, and then stays, has let `count` requests go. */
+/**
+ * The time by which `count` requests have been sent, when the rate ramps from `from` to `to` over `rampS` and then
+ * stays.
+ */
 function secondsUntil(count: number, from: number, to: number, rampS: number): number {
   if (from === to) return count / from;
   const inRamp = ((from + to) / 2) * rampS;

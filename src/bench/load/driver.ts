@@ -20,7 +20,7 @@ export interface ThreadShare {
   /** Of `threads`, from 0. */
   thread: number;
   threads: number;
-  /** Takes the next of the shard's requests that no thread has taken, counting from 0. */
+  /** Returns the number, within the shard, of the next request that no thread has taken. */
   claim(): number;
   /** Waits for every thread to have warmed up. */
   warmedUp(failures: number): Promise<void>;
@@ -30,13 +30,15 @@ export interface ThreadShare {
   sliceMs: number;
   /** Stops sending, and interrupts the requests in flight. */
   signal: AbortSignal;
-  /** Hears of each request as it ends. */
+  /** Called as each request ends. */
   onRecord(record: RequestRecord, text: string | undefined): void;
 }
 
-/** How long before it is due a request is made ready. On a schedule, a longer lead would hold many idle connections. */
+/**
+ * How long before its due time a request is prepared. In an open loop, a longer lead would hold many idle connections.
+ */
 const LEAD_MS = { closed: 5000, scheduled: 250 };
-/** A schedule with no limit makes this many requests ready at a go, before the start and after it. */
+/** An open loop with no concurrency limit prepares this many requests at a time, before and after the start. */
 const BURST = { before: 2048, after: 16 };
 
 /** Sends one thread's share of a workload. Request `index` and its due time are the same whichever thread takes it. */
@@ -49,7 +51,7 @@ class Driver {
   readonly #dueAt: (request: BenchRequest) => number;
   readonly #closed: boolean;
   readonly #endMs: number;
-  /** What the start waits for. */
+  /** The first requests' preparations. The clock starts once they are done. */
   #preparing: Promise<unknown>[] | undefined = [];
   #start: Start | undefined;
 
@@ -76,7 +78,7 @@ class Driver {
     await Promise.all([...sending, this.#begin()]);
   }
 
-  /** The number, among those of all the shards, of this one's `nth` client or request. */
+  /** Converts this shard's `nth` client or request to its number in the whole run. */
   #inWhole(nth: number): number {
     const { index, count } = this.#plan.shard ?? WHOLE;
     return index + nth * count;
@@ -100,7 +102,7 @@ class Driver {
     return ({ index }) => (index < clients ? (pattern.staggerMs * index) / clients : 0);
   }
 
-  /** Gives how many failed. Warm-up request 0 is left for the check. */
+  /** Returns how many warm-up requests failed. Warm-up request 0 is reserved for the initial check. */
   async #warmUp(client: number): Promise<number> {
     const { warmUp } = this.#plan;
     const { signal } = this.#share;
@@ -121,13 +123,16 @@ class Driver {
     return dueMs < this.#endMs ? { request, dueMs } : undefined;
   }
 
-  /** Undefined where there is no need to wait, so that the first requests are being prepared when `#begin` looks. */
+  /**
+   * Waits until it is time to prepare a request. Returns undefined if that is now, so that `#begin` sees the first
+   * requests being prepared.
+   */
   #untilLead(dueMs: number): Promise<unknown> | undefined {
     const leadAtMs = dueMs - (this.#closed ? LEAD_MS.closed : LEAD_MS.scheduled);
     return leadAtMs > this.#pacer.now() ? this.#pacer.at(leadAtMs, () => {}) : undefined;
   }
 
-  /** One slot: it takes the next request as soon as its last has ended. */
+  /** One closed-loop client: it sends its next request as soon as its last has ended. */
   async #client(): Promise<void> {
     let freeMs = 0;
     for (let next = this.#claim(); next; next = this.#claim()) {
@@ -185,7 +190,7 @@ class Driver {
     return toMicrosecond(ms - (this.#start as Start).zeroMs);
   }
 
-  /** A request with no `dueMs` follows another, and has no schedule to fall behind. */
+  /** `dueMs` is undefined in a closed loop and for later turns, where a request is due when it is sent. */
   #toRecord(request: BenchRequest, reply: Reply, dueMs: number | undefined, lateMs: number): RequestRecord {
     const { sentMs, endMs, chunksMs, connectMs, readLag, text: _, tokenIds: __, ...rest } = reply;
     return {

@@ -14,7 +14,7 @@ export interface ThreadSetup {
   next: BigInt64Array;
 }
 
-/** `text` is there where no server counted it. */
+/** A finished request. `text` is included when the server gave no token count. */
 export interface Ended {
   record: RequestRecord;
   text?: string;

@@ -5,10 +5,10 @@ interface Entry {
 }
 
 const LONGEST_TIMER_MS = 2 ** 31 - 1;
-/** Only things this far apart are timed exactly, so that it never takes more than a small share of a core. */
+/** Only actions this far apart are timed exactly, so that busy-waiting takes a small share of a core. */
 const EXACT_SPACING_MS = 4;
 
-/** Does things at their times, counted from a zero that `start` gives. */
+/** Runs actions at their due times, which count from the zero that `start` sets. */
 export class Pacer {
   readonly #sliceMs: number;
   /** The soonest is last. */
@@ -19,7 +19,7 @@ export class Pacer {
   #cancelled = false;
   #lastExactMs = Number.NEGATIVE_INFINITY;
 
-  /** Things that are due together give way to the event loop after each `sliceMs`. */
+  /** When many actions are due together, the event loop gets a turn after each `sliceMs`. */
   constructor(sliceMs: number) {
     this.#sliceMs = sliceMs;
   }

@@ -10,7 +10,7 @@ export interface LoadPlan {
   /** Requests that each client sends before the clock starts. A schedule with no limit is one client. */
   warmUp: number;
   seed: number;
-  /** The part of all this that is sent from here. */
+  /** The shard of the whole load that this process sends. */
   shard?: Shard | undefined;
   /** The wall-clock time to start at. */
   startAtMs?: number | undefined;
@@ -18,7 +18,7 @@ export interface LoadPlan {
 
 export const WHOLE: Shard = { index: 0, count: 1 };
 
-/** How many of `total` things, numbered from 0, are the shard's. */
+/** How many of `total` items, numbered from 0, belong to the shard. */
 export function countInShard(total: number, { index, count }: Shard = WHOLE): number {
   return Math.max(0, Math.ceil((total - index) / count));
 }
@@ -28,7 +28,7 @@ export function countClients({ concurrency }: LoadPlan, { count }: WorkloadFacts
   return Math.min(concurrency, count);
 }
 
-/** Those of this shard, with their later turns. */
+/** How many requests this shard sends, later turns included. */
 export function plannedRequests({ shard }: LoadPlan, workload: Workload): number {
   if (!shard || !Number.isFinite(workload.count)) return workload.requestCount;
   if (!workload.multiTurn) return countInShard(workload.count, shard);

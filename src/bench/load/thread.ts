@@ -8,7 +8,7 @@ import { drive } from "./driver.ts";
 import type { Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
 
 const NEWS_MS = 100;
-/** Copying more than this at once would keep the thread from its sockets. */
+/** A message holds at most this many timestamps, since copying more would keep the thread from its sockets. */
 const MOST_TIMES_A_MESSAGE = 4096;
 const TIMES_IN_A_RECORD = 32;
 const SEND_SLICE_MS = 0.5;
@@ -24,7 +24,10 @@ function answerTo<Kind extends ToThread["kind"]>(message: FromThread, kind: Kind
   });
 }
 
-/** Left alone, the collector would stop to copy every new connection just as the first tokens come. */
+/**
+ * Collects garbage before the start. Otherwise V8 would pause to promote every new connection just as the first tokens
+ * arrive.
+ */
 function collectGarbage(): void {
   setFlagsFromString("--expose-gc");
   runInNewContext("gc")();

@@ -25,7 +25,7 @@ export interface ServerRun extends RunHooks, Pick<RunIdentity, "serverClockAhead
   onActivity?(activity: Activity): void;
 }
 
-/** Time for the threads to hear of the start. */
+/** How far ahead the start is set, so that every thread gets the message in time. */
 const COUNTDOWN_MS = 20;
 
 async function withCountedTokens(
@@ -37,7 +37,7 @@ async function withCountedTokens(
   return { ...record, outputTokens: length, tokenSource: "tokenizer" };
 }
 
-/** A thread that sends, and the stages that it goes through. */
+/** A worker thread that sends requests. */
 class LoadThread {
   activity: Activity = { inFlight: 0, chunks: 0 };
   readonly #worker: Worker;

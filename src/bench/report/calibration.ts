@@ -8,7 +8,7 @@ export interface KnownTiming {
   gapMs: number;
 }
 
-/** What was measured at one concurrency, less the truth. Null where nothing completed. */
+/** The client's error at one concurrency: measured minus true. Null where nothing completed. */
 export interface Calibration {
   concurrency: number;
   ttftErrorMs: { p50: number; p99: number } | null;
@@ -21,7 +21,7 @@ export interface Calibration {
   findings: string[];
 }
 
-/** Within these, a metric is the mock's to the precision that anyone quotes. */
+/** Errors within these tolerances are below the precision that anyone quotes. */
 const TOLERANCE = { ttftMs: 5, tpot: 0.01 };
 
 function less(distribution: Distribution | null, ms: number) {

@@ -5,7 +5,10 @@ export interface Delivery {
   /** The answer's length, as well as it is known. */
   tokens: number;
   longestGapMs: number;
-  /** `whole` and `clumps` were held back on the way. `unknown` has too few chunks to say, or this client held it up. */
+  /**
+   * `whole` and `clumps` were buffered on the way. `unknown` means too few chunks to say, or that this client delayed
+   * them.
+   */
   kind: "steady" | "whole" | "clumps" | "unknown";
 }
 

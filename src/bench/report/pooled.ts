@@ -1,7 +1,7 @@
 import type { Finding } from "./findings/findings.ts";
 import { type Report, worstVerdict } from "./report.ts";
 
-/** A finding is told once, as the first run with it had it. Whether samples are few is a matter of all the runs. */
+/** Each finding is given once, in the first run's words. `few-samples` is judged over all the runs instead. */
 function mergeFindings(runs: Report[]): Finding[] {
   const all = runs.flatMap(({ findings }, at) => findings.map((finding) => ({ ...finding, run: at + 1 })));
   return [...new Set(all.map(({ code }) => code))]

@@ -31,7 +31,7 @@ export const PROMPT_TOKENS_PER_S = 512;
 /** An exponential mean of span 16. */
 const DECAY = 15 / 17;
 
-/** The speed that the stream's smoothed pace never fell to, or 0 if its first chunk was too late for its prompt. */
+/** The lowest smoothed token rate of the stream, or 0 if its TTFT missed FastGen's limit for its prompt length. */
 export function fastGenSpeed({ dueMs, chunksMs, inputTokens }: RequestRecord): number {
   let previous = chunksMs[0] as number;
   if (previous - dueMs > (1000 * inputTokens) / PROMPT_TOKENS_PER_S) return 0;

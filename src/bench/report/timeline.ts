@@ -51,7 +51,7 @@ export class Timeline {
   }
 }
 
-/** How many of something there are at each moment, such as requests in flight. */
+/** A count that changes over time, such as the number of requests in flight. */
 export class Level {
   readonly #timeline: Timeline;
   readonly #starts: Float64Array;
@@ -95,7 +95,7 @@ export interface Silence {
   toMs: number;
 }
 
-/** When things happened, kept well enough to know exactly each silence that is longer than a bin. */
+/** Event times, binned so that each silence longer than a bin is still known exactly. */
 export class Moments {
   readonly #timeline: Timeline;
   readonly #firstMs: Float64Array;
@@ -113,7 +113,7 @@ export class Moments {
     if (ms > (this.#lastMs[bin] as number)) this.#lastMs[bin] = ms;
   }
 
-  /** Stretches of the run with no moment of this kind, nor of `other`'s. */
+  /** Yields the stretches of at least `leastMs` with no event here, nor in `other`. */
   *silences(leastMs: number, other: Moments = this): Generator<Silence> {
     const { bins, widthMs } = this.#timeline;
     let fromMs = 0;

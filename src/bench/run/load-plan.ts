@@ -7,10 +7,10 @@ import { counted, grouped } from "../words.ts";
 import type { Workload, WorkloadFacts } from "../workload/types.ts";
 import { DEFAULT_SERVER_CONCURRENCY, type LoadOptions } from "./options.ts";
 
-/** A thread stamps about 50,000 chunks a second, which is this many streams of the fastest kind. */
+/** A thread timestamps about 50,000 chunks a second, which is this many streams at 200 tokens/s. */
 const STREAMS_A_THREAD = 250;
 const MOST_THREADS = 16;
-/** For want of better knowledge: how long a run at a rate lasts, and how long a request does. */
+/** A guess at how long a request lasts, and the default length of a run at a rate. */
 const TYPICAL_S = 10;
 
 function parseRate({ rate, arrival, burstiness, rampTo }: LoadOptions): LoadPattern | undefined {

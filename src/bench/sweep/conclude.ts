@@ -113,7 +113,7 @@ export function concludeSweep(
   };
 }
 
-/** Each finding once, by its code, in the words of the highest load that had it. */
+/** Lists each finding once, with the message of the highest load that had it. */
 export function findingRows({ axis, points }: Sweep): Row[] {
   const all = points.flatMap(({ load, result }) => result.findings.map((finding) => ({ ...finding, load })));
   const highest = new Map(all.map((finding) => [finding.code, finding]));

@@ -4,7 +4,7 @@ import { formatAmount, grouped } from "../words.ts";
 import type { QueueGrowth } from "./queue-growth.ts";
 import type { Point, SloTarget } from "./types.ts";
 
-/** In fewer, a server that could take a quarter more often looks as if it fell behind. */
+/** With fewer requests than this, a server with a quarter of its capacity to spare often seems to fall behind. */
 const TELLING_REQUESTS = 100;
 
 export function listLimits({ slo, percentile }: SloTarget) {

@@ -1,7 +1,7 @@
 import { median } from "simple-statistics";
 import type { RequestRecord } from "../record.ts";
 
-/** A server that is this much short of the rate makes each request wait that share of the run's time longer. */
+/** A server that falls this share short of the rate makes TTFT grow by the same share of the elapsed time. */
 const LEAST_SHORTFALL = 0.05;
 const LEAST_FACTOR = 1.5;
 const LEAST_REQUESTS = 15;

@@ -15,7 +15,7 @@ export interface SweepPlan {
   axis: Axis;
   loads: Loads;
   objective: SloTarget | null;
-  /** Of every point, where the user set it. */
+  /** The number of requests at every point, if the user set it. */
   requests?: number | undefined;
 }
 
@@ -43,7 +43,7 @@ function hasLevelledOff(points: Point[]): boolean {
   );
 }
 
-/** Whether it looks for the most load that holds. Concurrency with no SLO only shows the knee. */
+/** Whether the sweep searches for the highest sustainable load. A concurrency sweep with no SLO only finds the knee. */
 export function seeksEdge({ axis, objective }: SweepPlan): boolean {
   return objective !== null || axis === "rate";
 }
@@ -76,7 +76,10 @@ export function nextLoad(plan: SweepPlan, points: Point[]): number | undefined {
 const RATE_SECONDS = 20;
 const SPARE_REQUESTS = 32;
 
-/** Where no flag says. At a concurrency it is DeepSpeed-FastGen's count: four rounds, and more for a few clients. */
+/**
+ * The default number of requests at a point. For a concurrency it is DeepSpeed-FastGen's: four rounds, plus some for
+ * low loads.
+ */
 export function requestsAt(axis: Axis, load: number): number {
   return axis === "concurrency" ? 4 * load + SPARE_REQUESTS : Math.max(SPARE_REQUESTS, Math.ceil(RATE_SECONDS * load));
 }

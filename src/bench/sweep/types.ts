@@ -7,7 +7,7 @@ export type Axis = "concurrency" | "rate";
 
 export const PERCENTILES = ["mean", "p50", "p90", "p95", "p99", "max"] as const;
 
-/** A load meets it when each latency, at the percentile, is within its limit. */
+/** A load meets the SLO when each latency, at the percentile, is within its limit. */
 export interface SloTarget {
   slo: Slo;
   percentile: (typeof PERCENTILES)[number];

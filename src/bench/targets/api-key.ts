@@ -7,7 +7,7 @@ export function keyAdvice({ headers }: Endpoint): string {
   return "authorization" in headers ? "Check the API key." : "Give its key with --api-key or OPENAI_API_KEY.";
 }
 
-/** For once the protocol is known, so that a refused key is not taken for a missing model. */
+/** Wraps a probe so that a refused API key is an error, and is not taken for a missing model. */
 export function keyedProbe(probe: Probe, endpoint: Endpoint): Probe {
   return async (url, body) => {
     const probed = await probe(url, body);

@@ -11,7 +11,7 @@ import type { Reply } from "./target.ts";
 export interface Checked<W> {
   remote: Remote;
   workload: W;
-  /** What the user should hear before the run. */
+  /** Warnings to show before the run. */
   notices: string[];
 }
 

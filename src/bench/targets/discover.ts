@@ -22,7 +22,7 @@ function namesFor({ protocol, prefersText }: Search): string[] {
   return [...new Set([...first, ...names])];
 }
 
-/** The ways to talk to the server, the likeliest first. Each is looked for only if the last would not do. */
+/** Yields the ways to talk to the server, the likeliest first. Each is probed only if the one before failed. */
 export async function* serversAt(search: Search): AsyncGenerator<Server> {
   const { endpoint, generation } = search;
   const scheme = new URL(endpoint.url).protocol;

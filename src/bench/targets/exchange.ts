@@ -8,9 +8,9 @@ import type { Reply } from "./target.ts";
 /** What the exchanges of one thread share. */
 export interface ExchangeContext {
   keepText: boolean;
-  /** Who counted each request's `inputTokens`. */
+  /** Where each request's `inputTokens` came from. */
   inputSource: "tokenizer" | "workload";
-  /** For transports that do not keep the time. */
+  /** For transports that take no timestamps of their own. */
   readLag(): ReadLag;
   onChunk(atMs: number): void;
 }
@@ -22,7 +22,7 @@ function parseCount(value: unknown): number | undefined {
   return Number.isSafeInteger(value) && (value as number) >= 0 ? (value as number) : undefined;
 }
 
-/** One request to a server, from what its transport hears to its one reply. */
+/** Collects the events of one request's response, and turns them into one `Reply`. */
 export class Exchange implements ResponseListener {
   readonly reply: Promise<Reply>;
   readonly #request: BenchRequest;
@@ -113,7 +113,10 @@ export class Exchange implements ResponseListener {
     this.#settle({ outcome: "interrupted" }, performance.now());
   }
 
-  /** One that waits for its first token is in the server's queue for as long as others get text: until `progressMs`. */
+  /**
+   * A request that has no first token yet is taken to be queued for as long as others get tokens. `progressMs` is when
+   * any last did.
+   */
   isOverdue(nowMs: number, timeoutMs: number, progressMs: number): boolean {
     if (this.#sentMs === undefined) return false;
     const textMs = this.#chunksMs.at(-1) ?? Math.max(this.#sentMs, progressMs);

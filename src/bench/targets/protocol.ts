@@ -2,7 +2,7 @@ import { InputError } from "../../errors.ts";
 import type { FailureCause } from "../record.ts";
 import type { BenchRequest } from "../workload/types.ts";
 
-/** What the user said of the server. It is plain data, as is `Server`, because worker threads get copies. */
+/** The user's connection settings. Like `Server` it is plain data, because worker threads get copies. */
 export interface Endpoint {
   /** As given: a base, or a full route. */
   url: string;
@@ -36,7 +36,7 @@ export interface Server<Details = unknown> {
   software?: string;
   /** Empty where the server lists none and the user named none. */
   model: string;
-  /** Those that it lists. */
+  /** The models that the server lists. */
   models?: string[];
   /** Where requests go. */
   url: string;
@@ -44,7 +44,7 @@ export interface Server<Details = unknown> {
   metricsUrl?: string;
   /** The limit on prompt plus output, where the server says. */
   contextTokens?: number;
-  /** Its prompts are a chat's messages, not text. */
+  /** The route takes chat messages, not text. */
   takesMessages?: boolean;
   /** This route or model answers only in one piece, so the run is not streamed, whatever was asked. */
   unstreamed?: boolean;
@@ -66,7 +66,9 @@ export type Probe = (url: string | URL, body?: object) => Promise<Probed>;
 
 export type Usage<Count> = Partial<Record<"input" | "output" | "cached", Count>>;
 
-/** Hears one reply. Unless the transport calls `stamp`, each call is stamped as it is made. */
+/**
+ * Receives the events of one response. Unless the transport calls `stamp`, each event is timestamped as it is reported.
+ */
 export interface ResponseListener {
   /** One chunk of generated text, reasoning included. An empty one is ignored. */
   text(text: string): void;
@@ -78,7 +80,10 @@ export interface ResponseListener {
   end(broken?: string): void;
   /** Ends the request too. Whatever is said after the end is ignored. */
   fail(cause: FailureCause, message: string): void;
-  /** For a transport that keeps the time: the calls that follow tell of bytes read at `atMs`, `lagMs` after they came. */
+  /**
+   * For a transport that takes its own timestamps: the next events came in bytes that were read at `atMs`, `lagMs`
+   * after they arrived.
+   */
   stamp(atMs: number, lagMs: number): void;
   /** The request had to wait this long for its connection, after the clock had started. */
   connected(ms: number): void;
@@ -86,17 +91,17 @@ export interface ResponseListener {
 
 /** One request, ready to leave. */
 export interface Call {
-  /** The clock starts here, so it does as little as it can. */
+  /** Writes the request. The clock starts here, so this must do as little as possible. */
   send(): void;
   /** Called once, when the request is over for any reason, sent or not. It drops whatever is still open. */
   release(completed: boolean): void;
 }
 
-/** One thread's way to the server. Timeouts, Ctrl-C and counting tokens are the caller's. */
+/** One thread's connections to the server. The caller handles timeouts, Ctrl-C and token counts. */
 export interface Transport {
   /** Connects and serialises, before the clock starts. A rejection fails the request as `connect`. */
   prepare(request: BenchRequest, listener: ResponseListener): Promise<Call>;
-  /** Tells the answers of all that has been read, where the transport puts that off. */
+  /** Parses everything that has been read so far, in a transport that defers parsing. */
   catchUp?(): void;
   close(): Promise<void>;
 }
@@ -107,7 +112,7 @@ export interface HttpCodec {
   body(request: BenchRequest): Record<string, unknown>;
   /** Reads one server-sent event, or a whole JSON body. A throw fails the request as `malformed`. */
   read(json: unknown, listener: ResponseListener): void;
-  /** The text of an event that tells nothing else, so that its like need not be parsed. */
+  /** Returns the text of an event that holds nothing else. Later events of the same form then skip JSON parsing. */
   onlyText?(json: unknown): string | undefined;
   /** The protocol has no finish mark, so a body that ends in good order is the finish. */
   finishesWithBody?: boolean;

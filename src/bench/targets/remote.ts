@@ -16,7 +16,7 @@ export interface Remote {
 }
 
 export interface RemoteOptions extends Pick<ExchangeContext, "keepText" | "inputSource"> {
-  /** One number: when any thread last got text, on the shared clock. */
+  /** Holds one number: when any thread last received a chunk, on the shared clock. */
   progress?: Float64Array;
   /** Requests past this fail, so that files are left for saving the results. */
   mostOpen?: number | undefined;
@@ -26,7 +26,7 @@ const LONGEST_SWEEP_MS = 250;
 
 /** A server as a target. Whatever its transport does, each request gets one reply, and gets it in bounded time. */
 export class RemoteTarget implements Target {
-  /** Of generated text, so far. */
+  /** How many chunks have arrived so far. */
   chunks = 0;
   /** Requests sent and not ended. */
   inFlight = 0;

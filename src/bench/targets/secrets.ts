@@ -23,7 +23,10 @@ export function publicBody(body: object, found: string[] = []): object {
   return JSON.parse(JSON.stringify(body, hide));
 }
 
-/** Makes a server's words fit to print and save: short, on one line, and without any secret that it echoed. */
+/**
+ * Returns a function that makes a server's message safe to print and save: short, on one line, and without any echoed
+ * secret.
+ */
 export function redactor({ endpoint, generation }: { endpoint: Endpoint; generation: Generation }) {
   const values = Object.values(endpoint.headers);
   // "Bearer KEY" may come back as the key alone.

@@ -3,7 +3,7 @@ import { seededRandom, uniformAt } from "../../random.ts";
 import { COMMON_WORDS } from "./common-words.ts";
 import type { BenchTokenizer, WorkloadOptions } from "./types.ts";
 
-/** What made-up prompts are written in: token ids, or words of one token each. */
+/** The units of synthetic prompts: token ids, or words of one token each. */
 export type Alphabet = Int32Array | string[];
 
 const WORDS = { wanted: 256, least: 4 };
@@ -66,7 +66,9 @@ export interface Passage {
   length: number;
 }
 
-/** It opens with its number, written from the lowest digit, so the passages of a key differ as early as they can. */
+/**
+ * A passage starts with its number, lowest digit first, so that two passages of one key differ as early as possible.
+ */
 function write({ key, number, length }: Passage, base: number, put: (letter: number) => void): void {
   let position = 0;
   for (let placeValue = 1; position < length && placeValue < 2 ** 32; placeValue *= base, position++) {

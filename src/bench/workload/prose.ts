@@ -1,7 +1,7 @@
 import { type Alphabet, buildAlphabet, type Passage, spell, tokensIn } from "./alphabet.ts";
 import type { WorkloadOptions } from "./types.ts";
 
-/** How made-up prompts of a given length are written. */
+/** How to write a synthetic prompt of a given length. */
 export interface Prose {
   alphabet: Alphabet;
   /** What the server adds to a text, such as BOS. It counts towards the length. */
@@ -12,7 +12,7 @@ export interface Prose {
   joinsWords?: boolean;
 }
 
-/** A server that can't be told to ignore the end token needs a reason to go on. */
+/** Ends each synthetic prompt, so that a server without `ignore_eos` still generates a long output. */
 const CLOSING = "now write a very long story with all these words".split(" ");
 const TRIAL_WORDS = 1000;
 

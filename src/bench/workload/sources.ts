@@ -7,7 +7,7 @@ import { type SharedList, sizeOf, valueAt } from "./shared-list.ts";
 
 /** What one turn adds to its conversation. */
 export interface TurnSpec {
-  /** Messages before it. Prompts of other forms have them in `content`. */
+  /** The messages before this turn. Text and token prompts have them inside `content`. */
   history?: Message[];
   content: string | Int32Array;
   inputTokens: number;
@@ -19,7 +19,7 @@ export interface TurnSpec {
 export interface ListSource {
   kind: "list";
   conversations: SharedList<TurnSpec[]>;
-  /** Puts a few tokens of its own before each conversation, or only before those of a warm-up. */
+  /** Cache busting: a few unique tokens go before each conversation, or only before warm-up requests. */
   tags?: { alphabet: Alphabet; key: number; warmUpOnly: boolean };
 }
 
@@ -52,14 +52,14 @@ export type Source = ListSource | SyntheticSource | TraceSource;
 
 export const TRACE_COLUMNS = 5;
 
-/** Enough that no two runs meet by chance. */
+/** The entropy of a cache-busting tag: enough that no two runs share one by chance. */
 const TAG_BITS = 44;
 
 export function tagLength(alphabet: Alphabet): number {
   return Math.ceil(TAG_BITS / Math.log2(alphabet.length));
 }
 
-/** The request of the run whose lengths a warm-up borrows. */
+/** A warm-up request has a negative index, and borrows the lengths of the timed request that this returns. */
 const toRunIndex = (index: number) => (index < 0 ? -1 - index : index);
 
 export function joined(...parts: ArrayLike<number>[]): Int32Array {

@@ -5,7 +5,7 @@ import { grouped } from "../words.ts";
 import type { Source } from "./sources.ts";
 import type { WorkloadFacts, WorkloadOptions } from "./types.ts";
 
-/** What each kind of dataset makes of the options. The remaining facts follow from it. */
+/** A workload as one kind of dataset specifies it. `buildWorkload` derives the remaining facts. */
 export interface WorkloadSpec extends Pick<WorkloadFacts, "count" | "fingerprint" | "notices"> {
   source: Source;
   /** Default: 0. */
@@ -15,7 +15,7 @@ export interface WorkloadSpec extends Pick<WorkloadFacts, "count" | "fingerprint
 }
 
 export interface SpecOptions extends WorkloadOptions {
-  /** Picks made-up tokens: the seed, or a new number each run for a server that must not have seen them. */
+  /** Seeds the synthetic tokens. For a server it is new in each run, so that prompts miss the prefix cache. */
   key: number;
 }
 

@@ -80,7 +80,7 @@ export interface WorkloadOptions extends Partial<LengthLimits> {
   /** The target is a server, whose cache outlives the run. Prompts are then new to it, unless `cacheBust` is false. */
   remote?: boolean;
   cacheBust?: boolean;
-  /** Picks what makes prompts new, for clients that must agree on it. Below 2 ** 47. Default: a new one each time. */
+  /** Seeds the cache busting, for shards that must agree on it. Below 2 ** 47. Default: random. */
   cacheKey?: number | undefined;
   tokenizer?: BenchTokenizer | undefined;
   vocabSize?: number;
@@ -89,7 +89,10 @@ export interface WorkloadOptions extends Partial<LengthLimits> {
   count?: number | undefined;
   /** How long the run may last. A trace is read no further. */
   durationS?: number | undefined;
-  /** Without `count`, for a synthetic dataset or one prompt. Default: 5,000. A file gives up to 5,000, or all it has if `remote`. */
+  /**
+   * The default `count` for a synthetic dataset or one prompt (5,000). A file gives up to 5,000, or all of its records
+   * if `remote`.
+   */
   defaultCount?: number;
   /** Replaces every request's own output length. */
   maxTokens?: number | undefined;

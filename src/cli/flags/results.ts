@@ -13,7 +13,10 @@ export interface ResultFlags extends JudgeOptions {
   strict?: boolean;
 }
 
-/** With no `defaultCsv` the runs are saved ones: nothing is written unasked, and their own settings are the defaults. */
+/**
+ * Without `defaultCsv` the command reports saved runs: it writes nothing unasked, and their own settings are the
+ * defaults.
+ */
 export function addResultFlags(command: Command, defaultCsv?: string): void {
   const isLive = defaultCsv !== undefined;
   const orOwn = isLive ? "" : " (default: the run's own)";

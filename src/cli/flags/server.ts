@@ -7,7 +7,7 @@ import { collected, integer, oneOf, seconds, someText } from "./values.ts";
 
 const PROTOCOLS = [...new Set(PROTOCOL_NAMES.flatMap((name) => [name.replace(/-.*/, ""), name]))];
 
-/** Those that may hold a secret are parsed later, since commander quotes a value that it refuses. */
+/** Flags that may hold a secret are parsed later, because commander prints any value that it refuses. */
 export function addServerFlags(command: Command): void {
   command
     .optionsGroup("Server:")

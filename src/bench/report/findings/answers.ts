@@ -6,7 +6,7 @@ import type { Detector, Evidence } from "./evidence.ts";
 
 /** Less work missing than this moves no metric. */
 const SHORT_SHARE = 0.01;
-/** Of the tokens that were asked for as a stream. */
+/** `buffered-stream` is raised when this share of the streamed tokens was buffered. */
 const BUFFERED_SHARE = 0.25;
 /** Text that is tokenized again can come out this much shorter than it was generated. */
 const RETOKENIZED_SHARE = 0.8;

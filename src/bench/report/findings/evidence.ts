@@ -29,7 +29,7 @@ export interface Evidence extends RunConditions {
   metrics: Metrics;
 }
 
-/** Keeps what some findings need of the records. */
+/** Accumulates what some findings need to know of the records. */
 export interface Detector {
   add(record: RequestRecord, delivery: Delivery): void;
 }

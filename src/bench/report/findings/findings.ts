@@ -10,7 +10,10 @@ import { Failures } from "./failures.ts";
 import { Pauses } from "./pauses.ts";
 import { Queueing } from "./queueing.ts";
 
-/** In the order shown. False where a finding describes the target truly, or marks only one metric. */
+/**
+ * Whether each finding makes a run `suspect`, in the order shown. False where the metrics still describe the target
+ * truly.
+ */
 const MAKES_SUSPECT = {
   "fd-limit": true,
   errors: true,
@@ -27,7 +30,7 @@ const MAKES_SUSPECT = {
 
 type RunCode = keyof typeof MAKES_SUSPECT;
 
-/** What is wrong with saved records, not with their run. It always puts the metrics in doubt. */
+/** A fault in the saved records, not in their run. It always makes the run `suspect`. */
 export interface Caveat {
   code: "cut-off" | "missing-shard" | "clock-skew";
   message: string;
@@ -42,7 +45,7 @@ export function makesSuspect({ code }: Finding): boolean {
   return MAKES_SUSPECT[code as RunCode] ?? true;
 }
 
-/** As it stands under a verdict. */
+/** Formats a finding for the lines under the verdict. */
 export function findingText({ code, message }: { code: string; message: string }): string {
   return `  ${code}: ${message.replaceAll("\n", "\n    ")}`;
 }

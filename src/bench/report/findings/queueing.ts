@@ -6,10 +6,13 @@ import { Level, type LevelReading, type Timeline } from "../timeline.ts";
 import { adviceFor } from "./advice.ts";
 import type { Detector, Evidence } from "./evidence.ts";
 
-/** A crowd is this many times the requests that the server generates for, and must hold this share of all time in flight. */
+/**
+ * The server counts as crowded when this many times more requests are in flight than it generates for. Crowded periods
+ * must hold `CROWDED_SHARE` of all time in flight.
+ */
 const CROWD = 2;
 const CROWDED_SHARE = 0.5;
-/** Where generating is seen for only part of the time, or not at all, the count is an estimate and needs a wider margin. */
+/** If decoding is visible for only part of the time, the slot count is an estimate and needs this wider margin. */
 const UNSEEN_CROWD = 3;
 const SELDOM_SEEN = 0.6;
 /** Fewer requests than this line up by chance, and a shorter time in a queue troubles nobody. */
@@ -53,7 +56,7 @@ export class Queueing implements Detector {
   readonly #timeline: Timeline;
   readonly #inFlight: Level;
   readonly #generating: Level;
-  /** The least among the requests sent in each bin. */
+  /** The shortest TTFT among the requests sent in each bin. */
   readonly #waitMs: Float64Array;
   readonly #answeredMs: Float64Array;
   readonly #sums = {

@@ -44,7 +44,7 @@ export function callMetadata({ headers }: Endpoint): Metadata {
     try {
       metadata.set(name, name.endsWith("-bin") ? Buffer.from(value) : value);
     } catch {
-      // The library's message would show the value, which may be a secret.
+      // grpc-js's own message would show the value, which may be a secret.
       throw new InputError(`The header ${name} cannot go over gRPC, which takes only printable ASCII.`);
     }
   }

@@ -30,7 +30,7 @@ export function grpcTransport<Request, Response>(
   const idle: Client[] = [];
 
   function giveBack(client: Client): void {
-    // One that has failed would refuse calls by itself until its back-off ends.
+    // A client whose connection has failed would refuse calls until its back-off ends, so only ready ones are reused.
     if (endpoint.keepAlive && stateOf(client) === connectivityState.READY) {
       idle.push(client);
       return;
@@ -96,7 +96,7 @@ export function grpcTransport<Request, Response>(
 
 const stateOf = (client: Client, tryToConnect = false) => client.getChannel().getConnectivityState(tryToConnect);
 
-/** A failure is left for the call to meet, since only a call is told its cause. */
+/** Waits for the connection. A failure is left for the call to report, since only a call learns its cause. */
 async function connect(client: Client): Promise<void> {
   const deadline = Date.now() + CONNECT_TIMEOUT_MS;
   for (;;) {
@@ -107,7 +107,7 @@ async function connect(client: Client): Promise<void> {
   }
 }
 
-/** The library reports its own troubles as statuses too, and only the words tell them from the server's. */
+/** grpc-js reports its own connection errors as statuses too. Only the message tells them from the server's. */
 function classifyError({ code, details }: ServiceError): FailureCause {
   if (code === status.UNAVAILABLE) {
     if (/\bE[MN]FILE\b/.test(details)) return "fd-limit";

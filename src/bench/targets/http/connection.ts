@@ -18,7 +18,7 @@ function isOutOfFiles({ cause }: ConnectError): boolean {
 export class Connection {
   /** Whether a response is still to end. */
   busy = false;
-  /** Hears of the end of the response, once. */
+  /** Called once, when the response ends. */
   onIdle: (() => void) | undefined;
   readonly #url: URL;
   readonly #client: Client;

@@ -15,7 +15,7 @@ function extractMessage(value: unknown): string {
   return typeof words === "string" ? words : JSON.stringify(words || value);
 }
 
-/** What the server said in `body`, which is known to be an error. Triton frames some as an event. */
+/** The message in an error body. Triton frames some errors as an event. */
 export function parseErrorBody(body: string): string {
   const json = parsedJson(body.replace(/^data:/, ""));
   return json === undefined ? body.trim() : (findErrorMessage(json) ?? extractMessage(json));

@@ -3,18 +3,21 @@ export interface Unparsed {
   parse(): void;
 }
 
-/** How long the middle of a stream is left to gather. */
+/** How long the events in the middle of a stream may wait to be parsed. */
 const BATCH_MS = 100;
 /** How long one turn of the event loop may parse, and so keep new bytes waiting. */
 const SLICE_MS = { least: 0.25, most: 2 };
-/** Of the time that the rest of the turn took. With a fixed slice, a thread that has much to read would never catch up. */
+/**
+ * A slice's share of the time that the rest of the turn took. With a fixed slice, a thread with much to read would
+ * never catch up.
+ */
 const SLICE_SHARE = 0.5;
 /** Past this, parsing comes before reading, so that memory stays bounded. */
 const MAX_BYTES = 32 << 20;
 
 /** Decides when connections are parsed: in batches and short slices, with reading in between. */
 export class ParseQueue {
-  /** Kept by the connections. */
+  /** How many bytes wait to be parsed. The connections update it. */
   bytes = 0;
   readonly #urgent = new Set<Unparsed>();
   #ripe: Unparsed[] = [];
@@ -28,7 +31,10 @@ export class ParseQueue {
     this.#timer ??= setTimeout(this.#ripen, BATCH_MS).unref();
   }
 
-  /** For what may end a request, since its client is waiting to send the next. */
+  /**
+   * Parses a connection ahead of the others, because its bytes may end a request whose client is waiting to send the
+   * next.
+   */
   soon(connection: Unparsed): void {
     this.#urgent.add(connection);
     this.#schedule();

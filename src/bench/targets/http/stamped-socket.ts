@@ -150,7 +150,7 @@ export class StampedSocket extends Duplex implements Unparsed {
     this.#connecting = undefined;
   }
 
-  /** All that a chunk costs on the timed path. */
+  /** This is the only work done for a chunk on the timed path. */
   readonly #onRead = (length: number): boolean => {
     const nowMs = performance.now();
     const { parseQueue, readLag } = this.#context;

@@ -13,7 +13,7 @@ const FLASK_NOT_FOUND = "The requested URL was not found on the server";
 
 type Found = Pick<Server, "url" | "model" | "metricsUrl"> & { isOurs: boolean };
 
-/** It looks only at paths that it can name: a GET of MII's /terminate would stop the server. */
+/** Probes only fixed paths, because a GET of MII's /terminate would stop the server. */
 async function findRest(endpoint: Endpoint, { probe, certain }: Discovery): Promise<Found | undefined> {
   const { origin, pathname } = new URL(endpoint.url);
   const [, prefix, deployment] = ROUTE.exec(pathname) ?? [];

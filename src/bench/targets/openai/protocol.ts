@@ -13,7 +13,7 @@ interface ListedModel {
   meta?: { n_ctx?: unknown };
 }
 
-/** By the `owned_by` of a model's entry. TGI's names the model again. */
+/** Server software by the `owned_by` of its model list. TGI repeats the model's id there. */
 const SOFTWARE = new Map([
   ["vllm", "vllm"],
   ["sglang", "sglang"],
