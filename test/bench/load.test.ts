@@ -3,7 +3,7 @@ import { mean, standardDeviation } from "simple-statistics";
 import { expect, test } from "vitest";
 import { arrivalTimes } from "../../src/bench/load/arrivals.ts";
 import { sendFromThisThread } from "../../src/bench/load/driver.ts";
-import { outcomeOf } from "../../src/bench/targets/in-process.ts";
+import { classifyResult } from "../../src/bench/targets/in-process.ts";
 
 function workloadOf(count, fields = {}) {
   const requestAt = (index) => ({ index, turn: 0, prompt: `p${index}`, inputTokens: 3, outputTokens: 2 });
@@ -60,7 +60,7 @@ test("a free slot is refilled while a slow request is still open", async () => {
 });
 
 test("in-process, an answer of the wrong length fails", () => {
-  expect([1, 2, 3].map((outputTokens) => outcomeOf({ finishReason: "length", outputTokens }, 2))).toMatchObject([
+  expect([1, 2, 3].map((outputTokens) => classifyResult({ finishReason: "length", outputTokens }, 2))).toMatchObject([
     { outcome: "failed", error: { cause: "short-output", message: "1 of the 2 tokens asked for" } },
     { outcome: "completed" },
     { outcome: "failed", error: { cause: "long-output" } },

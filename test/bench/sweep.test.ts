@@ -45,9 +45,9 @@ test("a search doubles, then bisects, and answers in one sentence", () => {
   const found = sweep({ slots: 13, slo: { ttftMs: 50 } });
   expect(found).toMatchObject({ tried: [1, 2, 4, 8, 16, 12, 14, 13], best: 13, knee: 13 });
   expect(sweepText(found)).toMatchInlineSnapshot(`
-    "Subject    a server
-    Workload   a workload
-    Objective  TTFT p99 within 50 ms
+    "Target    a server
+    Workload  a workload
+    SLO       TTFT p99 within 50 ms
 
     Concurrency     RPS  Tokens/s  TTFT p99 ms  TPOT p99 ms  E2E p99 ms  Goodput  Verdict
     1             10.00      20.0         10.0         90.0       100.0    10.00  valid, meets

@@ -1,6 +1,6 @@
 import { existsSync, readdirSync, statSync, writeFileSync } from "node:fs";
 import { expect, test, vi } from "vitest";
-import { reportOf } from "../../src/bench/report/report.ts";
+import { buildReport } from "../../src/bench/report/report.ts";
 import { modelFixture, tinyModel } from "../support/tiny-model.ts";
 import { recordsIn } from "./stress-support.ts";
 import { SAMPLE, Shell } from "./support.ts";
@@ -48,7 +48,7 @@ test("a run prints its report, and saves records from which every metric follows
   expect(records.map(({ index }) => index).sort()).toEqual([0, 1, 2, 3, 4, 5]);
   for (const record of records) expect(record.chunksMs).toHaveLength(record.askedTokens);
   const result = shell.json("run.json");
-  expect(result).toMatchObject(reportOf(records, { maxErrorRate: 0 }));
+  expect(result).toMatchObject(buildReport(records, { maxErrorRate: 0 }));
   expect(result).toMatchObject({
     verdict: "valid",
     tokens: { cached: 0 },

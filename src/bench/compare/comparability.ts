@@ -40,7 +40,7 @@ const UNTOLD = ["blockCount", "memoryBytes", "model"];
 /** Sides whose answers differ in length by more than this did unlike work. */
 const LENGTH_TOLERANCE = 0.02;
 
-/** Equal values are spell alike, whatever the order of their keys. */
+/** Equal values are spelt alike, whatever the order of their keys. */
 function spell(key: string, value: unknown): string {
   if (value === undefined || value === null) return "not set";
   if (key === "load") return describeLoadPattern(value as LoadPattern);
@@ -156,7 +156,7 @@ export function notesOnPair(baseline: Run[], candidate: Run[]): string[] {
   const [before, after] = [meanLength(baseline), meanLength(candidate)];
   if (Math.abs(after / before - 1) > LENGTH_TOLERANCE) {
     notes.push(
-      `OutputChecks had ${grouped(before, 1)} tokens on average against ${grouped(after, 1)}, so the work differed.`,
+      `Answers had ${grouped(before, 1)} tokens on average against ${grouped(after, 1)}, so the work differed.`,
     );
   }
   return notes;

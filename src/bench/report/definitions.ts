@@ -62,7 +62,7 @@ interface TimedResponse extends Pick<RequestRecord, "sentMs" | "endMs" | "chunks
   tokens: number;
 }
 
-/** What each makes of an response, beyond its TTFT. */
+/** The latencies that each tool derives from a response, beyond its TTFT. */
 const MEASURES: Record<Tool, (response: TimedResponse, into: Collectors) => void> = {
   vllm({ sentMs, firstMs, lastMs, tokens, chunksMs }, { tpot, itl, e2e }) {
     if (tokens > 1) tpot.add((lastMs - firstMs) / (tokens - 1));

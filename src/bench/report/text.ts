@@ -131,7 +131,7 @@ export function reportText(report: Report, setup: Row[], target: Row[]): string 
   return `${[...sections, judgement(report)].join("\n\n")}\n`;
 }
 
-/** In a few words. OutputChecks whose tokens nobody counted still have a rate of requests. */
+/** Throughput in a few words: requests a second if the tokens could not be counted. */
 export function throughputText({ outputTokensPerS, rps }: Report): string {
   return outputTokensPerS === null
     ? formatAmount(rps ?? 0, "requests/s")

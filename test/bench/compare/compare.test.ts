@@ -111,7 +111,7 @@ test("what may explain a change is noted", () => {
   expect(notes).toEqual([
     "The sides differ in environment: cpu is Zen 3 against Zen 4.",
     "The sides differ in settings: model is m against other; threads is 2 against 1.",
-    "OutputChecks had 100.0 tokens on average against 90.0, so the work differed.",
+    "Answers had 100.0 tokens on average against 90.0, so the work differed.",
     "Of the candidate's runs, 5 of 5 had the verdict suspect (client-lag).",
   ]);
   expect(compare(results(), [...results(), result({ ttft: 150 })]).notes).toEqual([

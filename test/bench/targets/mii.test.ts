@@ -5,7 +5,7 @@ import { scriptedServer } from "./scripted-server.ts";
 const ROUTE = "/mii/gpt2-mii-deployment";
 const REPLY = { generated_text: " there", prompt_length: 2, generated_length: 4, finish_reason: "length" };
 
-/** OutputChecks as MII's Flask gateway does. */
+/** Answers as MII's Flask gateway does. */
 function gateway(reply = [REPLY]) {
   return scriptedServer((response, { url, body }) => {
     if (url === "/healthz") response.end("ok");

@@ -23,7 +23,7 @@ function usualGapMs(gapsMs: number[]): number {
   return kept.reduce((sum, gap) => sum + gap, 0) / kept.length;
 }
 
-/** Streams that stop for a while: all together in a stall, or some while others delivery, as when a cache is full. */
+/** Streams that stop for a while: all together in a stall, or some while others flow, as when a cache is full. */
 export class Pauses implements Detector {
   readonly #timeline: Timeline;
   readonly #firstChunks: Moments;

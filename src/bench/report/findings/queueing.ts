@@ -28,7 +28,7 @@ const MIN_LATECOMERS = 8;
  */
 const PROMPT_TOKENS_PER_STEP = 192;
 
-/** OutputChecks asked to be shorter than this are nearly all prompt, and leave little generating to see. */
+/** Answers asked to be shorter than this are nearly all prompt, and leave little generating to see. */
 const BRIEF_TOKENS = 4;
 /** So many of the answers may seem to end together only because this client was held up. */
 const STRAY_SHARE = 0.1;
@@ -158,7 +158,7 @@ export class Queueing implements Detector {
     const paces = bestWorkMs / (1000 * metrics.durationS);
     const together = this.#endedTogether(levels.generating);
     const atOnce = Math.max(1, together, Math.round(paces));
-    // OutputChecks that end together, at little gain in pace, shared a batch on a server with no compute to spare.
+    // Answers that end together, at little gain in pace, shared a batch on a server with no compute to spare.
     if (atOnce > 1 && together > 1.5 * paces) return undefined;
     // Under a schedule the best pace is a lone request's, and a batch that is merely slower would pass for a few slots.
     if (atOnce > 1 && run?.load.kind !== "concurrency") return undefined;
