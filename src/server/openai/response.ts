@@ -73,9 +73,10 @@ export class ResponseWriter implements EventFormat<Update[]> {
   events(updates: Update[]): string {
     let events = "";
     for (const update of updates) {
-      const { index, logprobs } = update;
-      // OpenAI's SDK counts the log-probabilities of a choice's first chunk twice, so that one has only the role.
-      if (logprobs && this.#route === "chat" && !this.#progress[index]) {
+      const { index, text, logprobs } = update;
+      // The role gets its own chunk in two cases. OpenAI's SDK counts the log-probabilities of a first chunk twice. And
+      // a role with no text looks like an announcement, which a client would not time as a token.
+      if (this.#route === "chat" && !this.#progress[index] && (logprobs || text === "")) {
         events += this.#event({ index, text: "", tokenIds: [] });
       }
       events += this.#event(update);
