@@ -5,7 +5,7 @@ import { OutputCollector } from "../engine/output-processor.ts";
 import type { Tokenizer } from "../engine/text/tokenizer.ts";
 import type { EngineInfo, Result, Update } from "../engine/types.ts";
 import { ApiError, clientDisconnected, toApiError } from "./api-error.ts";
-import { createKeyCheck } from "./api-keys.ts";
+import { createKeyCheck, type KeyCheck } from "./api-keys.ts";
 import { type Log, logRequest, type RequestSummary } from "./log.ts";
 import { Metrics } from "./metrics.ts";
 import type { Caller, GenerationRequest } from "./request.ts";
@@ -42,7 +42,7 @@ export class Service {
   readonly tokenizer: Tokenizer | undefined;
   readonly metrics: Metrics;
   /** Throws an `ApiError` for a missing or wrong key. `stream` and `complete` call it themselves. */
-  readonly authorize: (authorization: string | undefined) => void;
+  readonly authorize: KeyCheck;
   readonly #engine: Engine;
   readonly #options: ServiceOptions;
   readonly #open = new Set<OpenRequest>();
@@ -160,7 +160,10 @@ export class Service {
 
   /** Checks all prompts before it runs any. It tokenizes one at a time, so that a long list does not delay other clients. */
   async #submit(open: OpenRequest): Promise<void> {
-    const { prompts, settings, choices = 1, fieldNames, promptOptions, onPrompt } = open.request;
+    const { prompts, settings, choices = 1, fieldNames, onPrompt } = open.request;
+    // Each API key has its own prefix cache. A hit would otherwise show that another key had sent the same prompt.
+    const cacheSalt = this.authorize(open.caller.authorization) + (open.request.promptOptions?.cacheSalt ?? "");
+    const promptOptions = { ...open.request.promptOptions, cacheSalt };
     const processed: EngineRequest[] = [];
     for (const prompt of prompts) {
       try {

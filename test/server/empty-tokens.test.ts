@@ -6,24 +6,27 @@ import { CHAT, COMPLETIONS, readEvents, tinyServer, user } from "./support.ts";
 const TOKENS = 5;
 const EMPTY = Array(TOKENS).fill("");
 
-test.each(["<|eot_id|>", "你"])("OpenAI's routes send a chunk for each repeat of the first token of %s", async (text) => {
-  const server = await tinyServer();
-  onTestFinished(server.close);
-  const [id] = await server.engine.tokenizer.encode(text, { addSpecialTokens: false });
-  const body = { stream: true, max_tokens: TOKENS, ignore_eos: true, logit_bias: { [id]: 100 } };
-  const readChoices = async (path, prompt) =>
-    (await readEvents(await server.post(path, { ...body, ...prompt }))).slice(0, -1).map(({ choices }) => choices[0]);
+test.each(["<|eot_id|>", "你"])(
+  "OpenAI's routes send a chunk for each repeat of the first token of %s",
+  async (text) => {
+    const server = await tinyServer();
+    onTestFinished(server.close);
+    const [id] = await server.engine.tokenizer.encode(text, { addSpecialTokens: false });
+    const body = { stream: true, max_tokens: TOKENS, ignore_eos: true, logit_bias: { [id]: 100 } };
+    const readChoices = async (path, prompt) =>
+      (await readEvents(await server.post(path, { ...body, ...prompt }))).slice(0, -1).map(({ choices }) => choices[0]);
 
-  const completion = await readChoices(COMPLETIONS, { prompt: "Hi" });
-  expect(completion).toHaveLength(TOKENS);
-  expect(completion[0].text).toBe("");
-  // The first token is not hidden in the role's chunk.
-  const chat = await readChoices(CHAT, { messages: user("Hi") });
-  expect(chat.map(({ delta }) => delta)).toEqual([
-    { role: "assistant", content: "" },
-    ...completion.map(({ text }) => ({ content: text })),
-  ]);
-});
+    const completion = await readChoices(COMPLETIONS, { prompt: "Hi" });
+    expect(completion).toHaveLength(TOKENS);
+    expect(completion[0].text).toBe("");
+    // The first token is not hidden in the role's chunk.
+    const chat = await readChoices(CHAT, { messages: user("Hi") });
+    expect(chat.map(({ delta }) => delta)).toEqual([
+      { role: "assistant", content: "" },
+      ...completion.map(({ text }) => ({ content: text })),
+    ]);
+  },
+);
 
 test("Triton and MII send a message for each token that has no text", async () => {
   // The scripted engine has no tokenizer, so none of its tokens has text.

@@ -183,6 +183,25 @@ test("keys guard every route but the probes", async () => {
   expect(got.map(({ status }) => status)).toEqual([401, 200, 200]);
 });
 
+test("a key hits only the prefixes that it cached itself, on every protocol", async () => {
+  const server = await tiny({ apiKeys: ["one", "two", "three"] });
+  const prompt = "The quick brown fox jumps over the lazy dog. ".repeat(5);
+  async function hits(authorization: string, path: string, body: object) {
+    expect((await server.post(path, body, { headers: { authorization } })).status).toBe(200);
+    return server.logs.at(-1).cachedTokens > 0;
+  }
+  const openAi = { prompt, max_tokens: 1 };
+  expect([
+    await hits("Bearer one", COMPLETIONS, openAi),
+    await hits("bearer  one", COMPLETIONS, openAi),
+    await hits("Bearer two", "/mii/tiny", { prompts: prompt, max_new_tokens: 1 }),
+    await hits("Bearer three", "/v2/models/ensemble/generate", { text_input: prompt, max_tokens: 1 }),
+    await hits("Bearer three", COMPLETIONS, openAi),
+    await hits("Bearer one", COMPLETIONS, { ...openAi, cache_salt: "shared" }),
+    await hits("Bearer two", COMPLETIONS, { ...openAi, cache_salt: "shared" }),
+  ]).toEqual([false, true, false, false, true, false, false]);
+});
+
 test.each([
   [undefined, "http://localhost:5173", "http://localhost:5173"],
   [undefined, "https://localhost.example.com", null],
