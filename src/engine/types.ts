@@ -107,9 +107,13 @@ export interface GenerationSettings {
   promptEmbeddingTable?: readonly (readonly number[] | Float32Array)[];
 }
 
+/** The chat template gets a message as it is. Most templates read only `role` and `content`. */
 export interface ChatMessage {
   role: string;
   content: string;
+  name?: string;
+  /** The thinking that came before an assistant's earlier reply. */
+  reasoning_content?: string;
 }
 
 /** Only `messages` go through the model's chat template. */

@@ -10,8 +10,8 @@ export const LIMITS = {
   sequences: 1024,
   /** Messages in a chat. Each part of a message's content counts as one. */
   messages: 10_000,
-  /** Characters of JSON in `chat_template_kwargs`. */
-  templateVariables: 16_384,
+  /** Characters of JSON in `chat_template_kwargs`, which may hold the schemas of many tools. */
+  templateVariables: 262_144,
   stopStrings: 64,
   stopStringLength: 1024,
   stopTokenIds: 256,

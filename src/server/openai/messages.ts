@@ -1,16 +1,20 @@
 import { z } from "zod";
 import type { ChatTemplateKwargs } from "../../engine/text/chat-template.ts";
 import type { ChatMessage } from "../../engine/types.ts";
+import { type Fields, withoutNulls } from "../../json.ts";
 import { ApiError, checkSize, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
 import { parseBody } from "../parse-body.ts";
 import type { Service } from "../service.ts";
-import { unsupportedParam } from "../unsupported.ts";
+import { refuseUnsupported, unsupportedParam } from "../unsupported.ts";
 import { anyArray, flag, stringOrArray } from "./body.ts";
 
-const MESSAGE = z.object({
+const MESSAGE = z.looseObject({
   role: z.string().min(1, { error: "a role, such as user" }),
   content: stringOrArray("a string or an array of parts").nullish(),
+  name: z.string().nullish(),
+  reasoning_content: z.string().nullish(),
+  reasoning: z.string().nullish(),
   tool_calls: anyArray("an array").nullish(),
   function_call: z.unknown().optional(),
 });
@@ -30,7 +34,10 @@ export const TEMPLATE_FIELDS = {
 };
 
 export function readTemplateVariables(body: z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>): ChatTemplateKwargs {
-  const { add_generation_prompt = true, enable_thinking, chat_template_kwargs } = body;
+  const { add_generation_prompt = true, enable_thinking, chat_template_kwargs = {} } = body;
+  // In transformers these two are options, not variables. A template would ignore them.
+  const { chat_template, continue_final_message } = chat_template_kwargs;
+  refuseUnsupported(withoutNulls({ chat_template, continue_final_message }));
   return { add_generation_prompt, ...(enable_thinking !== undefined && { enable_thinking }), ...chat_template_kwargs };
 }
 
@@ -39,6 +46,17 @@ function readTextPart(part: unknown, at: string): string {
   const { type, text, refusal } = parseBody(PART, part, at);
   if (!TEXT_PARTS.has(type)) throw unsupportedParam(`${at}.type`, `reads only text, not ${type.slice(0, 40)}`);
   return parseBody(z.string(), text ?? refusal ?? undefined, `${at}.text`);
+}
+
+/**
+ * A message's other text fields, such as `name`, go to the template. SDKs also send back nulls and empty lists, which
+ * must not, because templates test whether a key is present.
+ */
+function readExtraFields(fields: Fields): Partial<ChatMessage> {
+  // vLLM renamed reasoning_content to reasoning, and templates read either.
+  const reasoning = fields.reasoning ?? fields.reasoning_content;
+  const entries = Object.entries({ ...fields, reasoning, reasoning_content: reasoning });
+  return Object.fromEntries(entries.filter(([, value]) => typeof value === "string"));
 }
 
 export function readMessages(messages: unknown[]): ChatMessage[] {
@@ -50,7 +68,7 @@ export function readMessages(messages: unknown[]): ChatMessage[] {
   checkSize("messages", pieces, "parts", LIMITS.messages);
   return messages.map((message, index) => {
     const at = `messages[${index}]`;
-    const { role, content, tool_calls, function_call } = parseBody(MESSAGE, message, at);
+    const { role, content, tool_calls, function_call, ...rest } = parseBody(MESSAGE, message, at);
     if (role === "tool" || role === "function")
       throw unsupportedParam(`${at}.role`, `does not call tools, so it has no role ${role}`);
     if (tool_calls?.length) throw unsupportedParam(`${at}.tool_calls`, "does not call tools");
@@ -59,7 +77,7 @@ export function readMessages(messages: unknown[]): ChatMessage[] {
       ? content.map((part, place) => readTextPart(part, `${at}.content[${place}]`)).join("\n")
       : parseBody(z.string(), content ?? (role === "assistant" ? "" : undefined), `${at}.content`);
     // Chat templates know OpenAI's developer role by its older name, system.
-    return { role: role === "developer" ? "system" : role, content: text };
+    return { ...readExtraFields(rest), role: role === "developer" ? "system" : role, content: text };
   });
 }
 
