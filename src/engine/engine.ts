@@ -294,8 +294,8 @@ export class Engine {
     const finish = (outcome: Outcome) => setImmediate(() => listener(new ResultBuilder().finish(outcome)));
     // An abort does not wait for the tokenizer.
     const unwatch = onAbort(signal, () => finish(signal.reason));
-    // `addRequest` checks the capacity, so that the result of a prompt that is too long still has its token count.
-    this.#inputs.process(prompt, settings).then(
+    // `addRequest` checks the capacity, so that the result of a prompt that does not fit still has its token count.
+    this.#inputs.process(prompt, settings, { signal }).then(
       (request) => {
         if (!signal.aborted) this.addRequest(request, { signal, onUpdate: combineChoices(request, listener) });
         unwatch();

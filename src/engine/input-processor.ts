@@ -13,6 +13,7 @@ import {
   type ModelLimits,
   toSamplingParams,
 } from "./settings.ts";
+import { TooManyTokensError } from "./text/backend.ts";
 import type { ChatTemplateKwargs } from "./text/chat-template.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
 import type { ChatMessage, EngineInfo, GenerationSettings, Prompt, Prompts } from "./types.ts";
@@ -21,8 +22,10 @@ import type { WorkerRequest } from "./worker/messages.ts";
 /** A checked and tokenized request, with every default filled in. */
 export type EngineRequest = Omit<WorkerRequest, "id"> & { choices: number; padId: number | undefined };
 
-/** What the server's clients can set for a prompt, and the library's callers cannot. */
+/** How a prompt is processed. The library's callers can set only the signal. */
 export interface PromptOptions {
+  /** Cancels tokenizing. */
+  signal?: AbortSignal | undefined;
   /** Applies to a text prompt. Default true. */
   addSpecialTokens?: boolean | undefined;
   templateVariables?: ChatTemplateKwargs | undefined;
@@ -82,9 +85,9 @@ export class InputProcessor {
     };
     const rowCount = table?.length ?? 0;
     const [tokens, badWords, logitBias] = await Promise.all([
-      this.#tokenize(content, vocabSize + rowCount, options),
-      settings.badWords && this.#tokenizeBadWords(settings.badWords),
-      (settings.logitBias || settings.biasWords) && this.#mergeBiases(settings),
+      this.#tokenize(content, vocabSize + rowCount, options).catch(explainTooManyTokens),
+      settings.badWords && this.#tokenizeBadWords(settings.badWords, options),
+      (settings.logitBias || settings.biasWords) && this.#mergeBiases(settings, options),
     ]);
     if (tokens.length === 0) throw new InputError(EMPTY_PROMPT);
     const promptTokens = addEmbeddingTokens(tokens, rowCount, vocabSize);
@@ -142,6 +145,7 @@ export class InputProcessor {
           `A text prompt needs a tokenizer, and this model has none. Name one with ${option("tokenizer")}, or give token ids.`,
       );
     }
+    const limits = { maxTokens: this.#config.info.sessionLen, signal: options.signal };
     if (messages !== undefined) {
       if (!Array.isArray(messages) || !messages.every(isChatMessage)) {
         throw invalidField("messages", `must be an array of { role, content } strings, not ${describeValue(messages)}`);
@@ -149,13 +153,13 @@ export class InputProcessor {
       if (messages.length === 0) throw new InputError(EMPTY_PROMPT);
       const characters = messages.reduce((sum, { role, content }) => sum + role.length + content.length, 0);
       this.#checkTextLength(characters, tokenizer);
-      return tokenizer.encodeChat(messages, options.templateVariables);
+      return tokenizer.encodeChat(messages, options.templateVariables, limits);
     }
     if (typeof text !== "string") throw invalidField("text", `must be a string, not ${describeValue(text)}`);
     // Some tokenizers would turn an empty text into a lone BOS.
     if (text === "") throw new InputError(EMPTY_PROMPT);
     this.#checkTextLength(text.length, tokenizer);
-    return tokenizer.encode(text, options);
+    return tokenizer.encode(text, { ...limits, addSpecialTokens: options.addSpecialTokens });
   }
 
   /**
@@ -171,28 +175,34 @@ export class InputProcessor {
     );
   }
 
-  async #tokenizeWord(setting: "badWords" | "biasWords", word: string): Promise<number[]> {
+  async #tokenizeWord(setting: "badWords" | "biasWords", word: string, { signal }: PromptOptions): Promise<number[]> {
     // `checkSettings` has refused words if there is no tokenizer.
-    const tokens = await (this.#config.tokenizer as Tokenizer).encode(word, { addSpecialTokens: false });
+    const tokens = await (this.#config.tokenizer as Tokenizer).encode(word, { addSpecialTokens: false, signal });
     if (tokens.length > 0) return [...tokens];
     throw invalidField(setting, `has ${describeValue(word)}, for which the tokenizer gives no token. Leave it out`);
   }
 
   /** A word tokenizes differently after a space than at the start of a line, so both forms are banned. */
-  #tokenizeBadWords(badWords: NonNullable<GenerationSettings["badWords"]>): Promise<number[][]> {
+  #tokenizeBadWords(
+    badWords: NonNullable<GenerationSettings["badWords"]>,
+    options: PromptOptions,
+  ): Promise<number[][]> {
     const forms = badWords.flatMap((word) =>
       typeof word === "string" && /^\S/.test(word) ? [word, ` ${word}`] : [word],
     );
     return Promise.all(
-      forms.map((word) => (typeof word === "string" ? this.#tokenizeWord("badWords", word) : [...word])),
+      forms.map((word) => (typeof word === "string" ? this.#tokenizeWord("badWords", word, options) : [...word])),
     );
   }
 
   /** Gives `logitBias`, with the bias of each of `biasWords` added to all of that word's tokens. */
-  async #mergeBiases({ logitBias, biasWords = {} }: GenerationSettings): Promise<Record<number, number>> {
+  async #mergeBiases(
+    { logitBias, biasWords = {} }: GenerationSettings,
+    options: PromptOptions,
+  ): Promise<Record<number, number>> {
     const biases = { ...logitBias };
     const words = Object.entries(biasWords).map(async ([word, bias]) => ({
-      tokens: await this.#tokenizeWord("biasWords", word),
+      tokens: await this.#tokenizeWord("biasWords", word, options),
       bias,
     }));
     for (const { tokens, bias } of await Promise.all(words)) {
@@ -219,6 +229,16 @@ export class InputProcessor {
       .digest()
       .readUIntLE(0, 6);
   }
+}
+
+/** The tokenizer stops at the context length, so the prompt's full token count is unknown. */
+function explainTooManyTokens(error: unknown): never {
+  if (!(error instanceof TooManyTokensError)) throw error;
+  throw new FieldError(
+    undefined,
+    ({ option }) =>
+      `The prompt has more tokens than the context length of ${error.maxTokens}. Shorten it, or raise ${option("sessionLen")}.`,
+  );
 }
 
 function splitPrompt(prompt: Prompt): { content: Content; ownSettings: object } {

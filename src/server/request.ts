@@ -9,7 +9,7 @@ export interface Caller {
   id: string;
   /** The value of the `authorization` header or metadata. */
   authorization: string | undefined;
-  /** Fires when the client disconnects. Requests on one connection may share a signal. */
+  /** Fires, with an `ApiError`, when the client disconnects. Requests on one connection may share a signal. */
   signal: AbortSignal;
 }
 

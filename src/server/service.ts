@@ -163,7 +163,7 @@ export class Service {
     const { prompts, settings, choices = 1, fieldNames, onPrompt } = open.request;
     // Each API key has its own prefix cache. A hit would otherwise show that another key had sent the same prompt.
     const cacheSalt = this.authorize(open.caller.authorization) + (open.request.promptOptions?.cacheSalt ?? "");
-    const promptOptions = { ...open.request.promptOptions, cacheSalt };
+    const promptOptions = { ...open.request.promptOptions, cacheSalt, signal: open.output.signal };
     const processed: EngineRequest[] = [];
     for (const prompt of prompts) {
       try {

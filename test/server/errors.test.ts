@@ -77,6 +77,8 @@ describe.each([false, true])("with stream %s, a bad request gets its HTTP status
     ],
     [COMPLETIONS, "prompt", { prompt: Array(129).fill(-1) }, /^prompt has 129 tokens.*the server's --session-len/],
     [COMPLETIONS, null, { prompt: "word ".repeat(100_000) }, /500000 characters cannot fit/],
+    [COMPLETIONS, null, { prompt: "你".repeat(200) }, /more tokens than the context length of 128.*--session-len/],
+    [CHAT, null, { messages: user("你".repeat(200)) }, /more tokens than the context length of 128.*--session-len/],
     [COMPLETIONS, null, { prompt: Array(9).fill("a"), n: 128 }, /1152 sequences, and the limit is 1024/],
     [COMPLETIONS, "logprobs", { prompt: "a", logprobs: 21 }, /from 0 to 20/],
     [COMPLETIONS, "logprobs", { prompt: Array(8).fill("a"), n: 128, logprobs: 20, max_tokens: 99 }, /limit is 1000000/],

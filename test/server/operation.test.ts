@@ -106,6 +106,31 @@ describe("a client that leaves frees its place", () => {
   });
 });
 
+test.each([
+  [COMPLETIONS, { prompt: "Hi", bad_words: ["no"] }],
+  [CHAT, { messages: user("Hi") }],
+  ["/tokenize", { prompt: "Hi" }],
+  ["/tokenize", { messages: user("Hi") }],
+  ["/v1/encode", { input: "Hi" }],
+  ["/v1/encode", { input: "Hi", do_preprocess: true }],
+  ["/v2/models/ensemble/generate", { text_input: "Hi", max_tokens: 1, bad_words: ["no"] }],
+])("a client that leaves %s cancels the tokenizing of %j", async (path, body) => {
+  const server = await tiny();
+  const signals: AbortSignal[] = [];
+  // This tokenizer works until it is cancelled.
+  server.engine.tokenizer.encode = server.engine.tokenizer.encodeChat = async (...args) => {
+    const { signal } = args.at(-1);
+    signals.push(signal);
+    await once(signal, "abort");
+    throw signal.reason;
+  };
+  const client = rawClient(server.url, rawPost(body, path));
+  await eventually(() => expect(signals).not.toEqual([]));
+  client.destroy();
+  await eventually(() => expect(server.logs.at(-1)).toMatchObject({ outcome: "cancelled" }));
+  expect(signals.filter(({ aborted }) => !aborted)).toEqual([]);
+});
+
 test("a client that stops reading holds up nobody, and later gets the rest in one chunk", async () => {
   // The name makes chunks large enough to fill the socket's buffers soon.
   const server = await scripted({ modelName: "m".repeat(20_000) }, { stepMs: 0 });

@@ -8,7 +8,7 @@ import {
   status,
   type UntypedServiceImplementation,
 } from "@grpc/grpc-js";
-import { type ApiErrorKind, toApiError } from "../api-error.ts";
+import { type ApiErrorKind, clientDisconnected, toApiError } from "../api-error.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 
@@ -55,8 +55,8 @@ export const readAuthorization = (metadata: Metadata) => metadata.get("authoriza
 
 export function identifyCaller(call: ServerCall, protocol: string): Caller {
   const disconnected = new AbortController();
-  if (call.cancelled) disconnected.abort();
-  else call.once("cancelled", () => disconnected.abort());
+  if (call.cancelled) disconnected.abort(clientDisconnected());
+  else call.once("cancelled", () => disconnected.abort(clientDisconnected()));
   return { protocol, id: randomUUID(), authorization: readAuthorization(call.metadata), signal: disconnected.signal };
 }
 

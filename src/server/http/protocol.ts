@@ -1,6 +1,6 @@
 import type { Socket } from "node:net";
 import type { FastifyInstance, FastifyRequest } from "fastify";
-import type { ApiError } from "../api-error.ts";
+import { type ApiError, clientDisconnected } from "../api-error.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 
@@ -34,8 +34,8 @@ export function closeSignal(socket: Socket): AbortSignal {
   let signal = closings.get(socket);
   if (!signal) {
     const controller = new AbortController();
-    if (socket.destroyed) controller.abort();
-    else socket.once("close", () => controller.abort());
+    if (socket.destroyed) controller.abort(clientDisconnected());
+    else socket.once("close", () => controller.abort(clientDisconnected()));
     signal = controller.signal;
     closings.set(socket, signal);
   }

@@ -3,7 +3,7 @@ import { z } from "zod";
 import { describeBadTokenId } from "../../engine/settings.ts";
 import { decodeTokenBytes, decodeTokens } from "../../engine/text/detokenizer.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
-import { ApiError, checkSize, clientDisconnected, invalidParam } from "../api-error.ts";
+import { ApiError, checkSize, invalidParam } from "../api-error.ts";
 import { closeSignal } from "../http/protocol.ts";
 import { LIMITS } from "../limits.ts";
 import { parseBody } from "../parse-body.ts";
@@ -41,7 +41,7 @@ function checkText(field: string, texts: string[]): void {
 }
 
 /** lmdeploy's /v1/encode. */
-async function encode(raw: unknown, service: Service, disconnected: AbortSignal) {
+async function encode(raw: unknown, service: Service, signal: AbortSignal) {
   const { input, do_preprocess, add_bos } = parseBody(ENCODE, readFields(raw));
   const tokenizer = requireTokenizer(service);
   const list = typeof input === "string" ? [input] : input;
@@ -50,37 +50,36 @@ async function encode(raw: unknown, service: Service, disconnected: AbortSignal)
   checkText("input", texts);
   const ids: number[][] = [];
   for (const content of texts) {
-    if (disconnected.aborted) throw clientDisconnected();
     const tokens = do_preprocess
-      ? tokenizer.encodeChat([{ role: "user", content }])
-      : tokenizer.encode(content, { addSpecialTokens: add_bos });
+      ? tokenizer.encodeChat([{ role: "user", content }], undefined, { signal })
+      : tokenizer.encode(content, { addSpecialTokens: add_bos, signal });
     ids.push([...(await tokens)]);
   }
   const length = ids.map((tokens) => tokens.length);
   return typeof input === "string" ? { input_ids: ids[0], length: length[0] } : { input_ids: ids, length };
 }
 
-function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service): Promise<Int32Array> {
+function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service, signal: AbortSignal): Promise<Int32Array> {
   const tokenizer = requireTokenizer(service);
   if (body.messages === undefined) {
     const text = parseBody(z.string(), body.prompt, "prompt");
     checkText("prompt", [text]);
-    return tokenizer.encode(text, { addSpecialTokens: body.add_special_tokens });
+    return tokenizer.encode(text, { addSpecialTokens: body.add_special_tokens, signal });
   }
   if (body.prompt !== undefined) throw new ApiError("invalid", "Give prompt or messages, not both.", "prompt");
   checkChatTemplate(service, body.add_special_tokens);
   const messages = readMessages(body.messages);
   checkText("messages", messages.flatMap(Object.values));
-  return tokenizer.encodeChat(messages, readTemplateVariables(body));
+  return tokenizer.encodeChat(messages, readTemplateVariables(body), { signal });
 }
 
 /** vLLM's /tokenize. */
-async function tokenize(raw: unknown, service: Service) {
+async function tokenize(raw: unknown, service: Service, signal: AbortSignal) {
   const fields = readFields(raw);
   const body = parseBody(TOKENIZE, fields);
   checkModel(body.model, service);
   refuseUnsupported(fields);
-  const tokens = [...(await tokenizeBody(body, service))];
+  const tokens = [...(await tokenizeBody(body, service, signal))];
   const tokenizer = requireTokenizer(service);
   if (body.return_token_strs) checkSize("return_token_strs", tokens.length, "tokens", LIMITS.detokenizedTokens);
   const token_strs = body.return_token_strs ? tokens.map((id) => formatToken(decodeTokenBytes(tokenizer, id))) : null;
@@ -98,6 +97,6 @@ function detokenize(raw: unknown, service: Service) {
 
 export function addTokenizerRoutes(app: FastifyInstance, service: Service): void {
   app.post("/v1/encode", ({ body, socket }) => encode(body, service, closeSignal(socket)));
-  app.post("/tokenize", ({ body }) => tokenize(body, service));
+  app.post("/tokenize", ({ body, socket }) => tokenize(body, service, closeSignal(socket)));
   app.post("/detokenize", async ({ body }) => detokenize(body, service));
 }

@@ -106,7 +106,7 @@ export class Inference {
       checkWordTotal(name, lists);
     }
     const prompts = [];
-    const tokenizeWord = createWordTokenizer(this.#service);
+    const tokenizeWord = createWordTokenizer(this.#service, this.#caller.signal);
     for (const row of this.#rows) prompts.push(await toPrompt(row, this.#service, tokenizeWord));
     const nameUsed = (name: InputName, otherwise: InputName) =>
       this.#rows[0]?.[name] === undefined ? otherwise : name;

@@ -71,7 +71,7 @@ const narrowSeed = (seed: number) => (seed > Number.MAX_SAFE_INTEGER ? Math.floo
 type WordTokenizer = (name: string, word: string) => Promise<Int32Array | never[]>;
 
 /** Caches tokens for one request, because one word list may apply to every row of a batch. */
-export function createWordTokenizer({ tokenizer }: Service): WordTokenizer {
+export function createWordTokenizer({ tokenizer }: Service, signal: AbortSignal): WordTokenizer {
   const known = new Map<string, Int32Array>();
   return async (name, word) => {
     if (word === "") return [];
@@ -79,7 +79,7 @@ export function createWordTokenizer({ tokenizer }: Service): WordTokenizer {
       throw invalidParam(name, "needs a tokenizer, and this model has none. Name one with the server's --tokenizer");
     if (word.length > LIMITS.wordLength)
       throw invalidParam(name, `has a word above the limit of ${LIMITS.wordLength} characters`);
-    const ids = known.get(word) ?? (await tokenizer.encode(word, { addSpecialTokens: false }));
+    const ids = known.get(word) ?? (await tokenizer.encode(word, { addSpecialTokens: false, signal }));
     known.set(word, ids);
     return ids;
   };
