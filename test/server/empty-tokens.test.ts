@@ -6,7 +6,7 @@ import { CHAT, COMPLETIONS, readEvents, tinyServer, user } from "./support.ts";
 const TOKENS = 5;
 const EMPTY = Array(TOKENS).fill("");
 
-test.each(["<|eot_id|>", "你"])(
+test.each(["<|eot_id|>", "𠜎"])(
   "OpenAI's routes send a chunk for each repeat of the first token of %s",
   async (text) => {
     const server = await tinyServer();
