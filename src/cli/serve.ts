@@ -79,6 +79,14 @@ export function addServeCommand(program: Command): void {
     )
     .option("--allow-origins <origins>", "web pages that may call the server, or * (default: localhost's)", origins)
     .option("--max-queue <n>", "sequences that may wait beyond a full batch", integer(0), DEFAULT_MAX_QUEUE)
+    .addOption(
+      new Option(
+        "--generation-config <mode>",
+        "auto: take sampling defaults from generation_config.json; none or vllm: don't",
+      )
+        .choices(["auto", "none", "vllm"])
+        .default("auto"),
+    )
     .option("--log-prompts", "put each request's prompts in its log line")
     .addHelpText("after", EXAMPLES);
   addEngineFlags(command);

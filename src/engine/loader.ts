@@ -16,6 +16,7 @@ import { startWorker } from "./worker/start.ts";
 
 /** A model and options that passed every quick check. Nothing large has been downloaded, built or loaded yet. */
 export interface PreparedEngine {
+  generationConfig: Model["generationConfig"];
   hasTokenizer: boolean;
   /** Still being read, since that takes as long as loading a small model. If it is refused, so is `start`. */
   tokenizer: Promise<Tokenizer | undefined>;
@@ -54,6 +55,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
 
   const engines: Promise<Engine>[] = [];
   return {
+    generationConfig: model.generationConfig,
     hasTokenizer: model.tokenizerFolder !== undefined,
     tokenizer,
     sessionLen: options.sessionLen,

@@ -90,7 +90,7 @@ export async function startServer(engine: Engine, options: ServerOptions): Promi
   });
 
   const urls = listeners.map(({ url }) => url);
-  log("info", "listening", { urls, model: service.modelName });
+  log("info", "listening", { urls, model: service.modelName, samplingDefaults: service.samplingDefaults });
   return {
     urls,
     stopped,

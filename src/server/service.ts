@@ -10,6 +10,7 @@ import { type Log, logRequest, type RequestSummary } from "./log.ts";
 import { Metrics } from "./metrics.ts";
 import type { Caller, GenerationRequest } from "./request.ts";
 import { checkLimits } from "./request-limits.ts";
+import type { SamplingDefaults } from "./sampling-defaults.ts";
 
 export interface ServiceOptions {
   modelName: string;
@@ -18,6 +19,7 @@ export interface ServiceOptions {
   apiKeys: readonly string[];
   /** How many sequences may wait beyond a full batch. */
   maxQueue: number;
+  samplingDefaults: SamplingDefaults;
   log: Log;
   logPrompts: boolean;
 }
@@ -38,6 +40,7 @@ interface OpenRequest {
 export class Service {
   readonly modelName: string;
   readonly version: string;
+  readonly samplingDefaults: SamplingDefaults;
   readonly info: EngineInfo;
   readonly tokenizer: Tokenizer | undefined;
   readonly metrics: Metrics;
@@ -54,6 +57,7 @@ export class Service {
   constructor(engine: Engine, options: ServiceOptions) {
     this.modelName = options.modelName;
     this.version = options.version;
+    this.samplingDefaults = options.samplingDefaults;
     this.info = engine.info;
     this.tokenizer = engine.tokenizer;
     this.metrics = new Metrics(engine, options.modelName, () => this.#openSequences);

@@ -1,6 +1,8 @@
 import { spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
+import { cpSync, writeFileSync } from "node:fs";
 import { type AddressInfo, connect, createServer } from "node:net";
+import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
 import { afterEach, expect, onTestFinished, test, vi } from "vitest";
@@ -8,7 +10,7 @@ import { packagePath } from "../../src/paths.ts";
 import { hostWarnings } from "../../src/server/host-checks.ts";
 import { LIMITS } from "../../src/server/limits.ts";
 import { grpcClient, miiRequest } from "../server/grpc-support.ts";
-import { COMPLETIONS, eventually, readEvents } from "../server/support.ts";
+import { CHAT, COMPLETIONS, eventually, readEvents } from "../server/support.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import { BIN, Shell } from "./support.ts";
 
@@ -43,6 +45,21 @@ test("takes its model and keys from the environment, and on SIGTERM finishes wha
   const lines = stderr.match(/^\{.*/gm).map((line) => JSON.parse(line));
   expect(lines.map(({ event }) => event).sort()).toEqual(["draining", "listening", "request", "request", "stopped"]);
   expect(stderr).not.toMatch(/Hello|two/);
+});
+
+test.each([
+  [[], { temperature: 0.6, max_new_tokens: 2 }, 2],
+  [["--generation-config", "none"], {}, 64 - 1],
+])("with %j, the sampling defaults %j are applied and logged", async (flags, samplingDefaults, tokens) => {
+  const folder = new Shell().path("model");
+  cpSync(MODEL, folder, { recursive: true });
+  writeFileSync(join(folder, "generation_config.json"), '{"do_sample": true, "temperature": 0.6, "max_new_tokens": 2}');
+  const { child, ended, url } = await serve(folder, "--session-len", "64", ...flags);
+  const body = JSON.stringify({ messages: "a", add_special_tokens: false, ignore_eos: true });
+  expect((await (await fetch(url + CHAT, { method: "POST", body })).json()).usage.completion_tokens).toBe(tokens);
+  child.kill("SIGTERM");
+  const listening = JSON.parse((await ended).stderr.match(/^.*"listening".*$/m)[0]);
+  expect(listening.samplingDefaults).toEqual(samplingDefaults);
 });
 
 test("--grpc-port serves gRPC beside HTTP, under the same keys", async () => {

@@ -21,6 +21,7 @@ export async function startTestServer(engine: Engine, options: Partial<ServerOpt
     version: "0.0.0",
     apiKeys: [],
     maxQueue: DEFAULT_MAX_QUEUE,
+    samplingDefaults: {},
     logPrompts: false,
     log: (level, event, fields) => logs.push({ level, event, ...fields }),
     ...options,

@@ -4,6 +4,7 @@ import { exitWithoutWaiting } from "../../engine/native/exit.ts";
 import { InputError } from "../../errors.ts";
 import { checkPort, hostWarnings, isLoopback } from "../../server/host-checks.ts";
 import { jsonLines } from "../../server/log.ts";
+import { readSamplingDefaults, type SamplingDefaults } from "../../server/sampling-defaults.ts";
 import { startServer } from "../../server/server.ts";
 import { VERSION } from "../../version.ts";
 import { EXIT } from "../exit.ts";
@@ -20,16 +21,23 @@ export interface ServeFlags extends EngineFlags {
   apiKeys?: string[];
   allowOrigins?: string[];
   maxQueue: number;
+  generationConfig: "auto" | "none" | "vllm";
   logPrompts?: boolean;
 }
 
 const EXIT_TIMEOUT_MS = 2000;
 
-async function serve(engine: Engine, modelName: string, flags: ServeFlags): Promise<number> {
+async function serve(
+  engine: Engine,
+  modelName: string,
+  samplingDefaults: SamplingDefaults,
+  flags: ServeFlags,
+): Promise<number> {
   for (const warning of hostWarnings(engine.info.maxBatchSize + flags.maxQueue)) log.warn(warning);
   const server = await startServer(engine, {
     ...flags,
     modelName,
+    samplingDefaults,
     version: VERSION,
     apiKeys: flags.apiKeys ?? [],
     log: jsonLines(process.stderr, logs),
@@ -61,9 +69,11 @@ export async function runServe(model: string, flags: ServeFlags): Promise<number
   return withProgress(async (display) => {
     const prepared = await prepareEngine(model, { ...options, onProgress: display.update });
     try {
+      const config = flags.generationConfig === "auto" ? prepared.generationConfig : undefined;
+      const samplingDefaults = readSamplingDefaults(config, prepared);
       const engine = await prepared.start();
       display.close();
-      return await serve(engine, flags.modelName ?? model, flags);
+      return await serve(engine, flags.modelName ?? model, samplingDefaults, flags);
     } finally {
       await prepared.close();
     }

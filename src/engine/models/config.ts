@@ -54,6 +54,10 @@ export class Config {
     return this.#get(key, fallback, isPositive, "a positive number");
   }
 
+  number(key: string): number {
+    return this.#get(key, undefined, (value) => typeof value === "number", "a number");
+  }
+
   flag(key: string, fallback: boolean): boolean {
     return this.#get(key, fallback, isBoolean, "true or false");
   }

@@ -82,6 +82,7 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
     maxPositions,
     // Shrunken models keep their parent's EOS, which they can never produce.
     eosTokenIds: [...eosTokenIds].filter((id) => id < spec.vocabSize),
+    generationConfig,
     tokenizerFolder: options.skipTokenizer ? undefined : await findTokenizer(source, options),
     ...weights,
   };

@@ -1,3 +1,5 @@
+import type { Config } from "./config.ts";
+
 import type { StoredTensor } from "./safetensors.ts";
 
 export type FloatFormat = "f32" | "f16" | "bf16";
@@ -142,6 +144,8 @@ export interface Model {
   maxPositions: number;
   /** From `config.json` and `generation_config.json`. The tokenizer may name one more. */
   eosTokenIds: number[];
+  /** `generation_config.json`, if there is one. */
+  generationConfig: Config | undefined;
   /** The folder with the tokenizer's files; only dummy weights can go without. */
   tokenizerFolder: string | undefined;
   /** Whether `fetchWeights` has nothing to download. */

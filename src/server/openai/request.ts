@@ -160,7 +160,9 @@ function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, se
   if (body.use_beam_search) delete fields.length_penalty;
   refuseCamelCase(fields);
   refuseUnsupported(fields);
-  return body;
+  const { max_new_tokens, ...sampling } = service.samplingDefaults;
+  // A beam search does not sample.
+  return body.use_beam_search ? body : { ...sampling, ...body };
 }
 
 function parsePrompts(prompt: string | unknown[]): Prompt[] {
@@ -200,10 +202,12 @@ export function readChat(raw: unknown, service: Service): OpenAiRequest {
   }
   if (typeof messages !== "string") checkChatTemplate(service, body.add_special_tokens);
   const lengthField = body.max_completion_tokens === undefined ? "max_tokens" : "max_completion_tokens";
+  const { max_new_tokens } = service.samplingDefaults;
+  const maxTokens = body[lengthField] ?? (max_new_tokens && Math.max(max_new_tokens, readMinTokens(body) ?? 0));
   return buildRequest(body, lengthField, {
     // As in lmdeploy, a bare string is a raw prompt.
     prompts: [typeof messages === "string" ? messages : { messages: readMessages(messages) }],
-    settings: parseSamplingParams(body, body[lengthField], logprobs ? top_logprobs : undefined),
+    settings: parseSamplingParams(body, maxTokens, logprobs ? top_logprobs : undefined),
     promptOptions: { templateVariables: readTemplateVariables(body) },
     fieldNames: { text: "messages", logprobs: "top_logprobs" },
   });
