@@ -59,12 +59,12 @@ endif()
 
 add_library(model OBJECT
   api.cpp
-  model/config.cpp
-  model/decoder.cpp
-  model/packed_formats.cpp
-  model/ranks.cpp
-  model/step.cpp
-  model/weight_store.cpp)
+  graph/config.cpp
+  graph/decoder.cpp
+  graph/awq_gptq.cpp
+  graph/ranks.cpp
+  graph/step.cpp
+  graph/weight_store.cpp)
 add_library(reference STATIC EXCLUDE_FROM_ALL reference/reference_backend.cpp reference/sampling.cpp reference/seeded.cpp)
 
 add_library(llmbench MODULE)

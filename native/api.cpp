@@ -3,9 +3,9 @@
 #include <deque>
 #include <new>
 
+#include "graph/ranks.h"
+#include "graph/require.h"
 #include "llmbench.h"
-#include "model/ranks.h"
-#include "model/require.h"
 
 struct lb_engine {
   explicit lb_engine(lb::Config checked) : config(std::move(checked)), ranks(config) {}
@@ -13,7 +13,7 @@ struct lb_engine {
   lb::Config config;
   lb::Ranks ranks;
   lb::Step step;
-  int previous_orders = 0;
+  int previous_samples = 0;
   std::deque<int> uncollected_result_counts;
 };
 
@@ -89,7 +89,7 @@ int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count) {
       rank.config.block_count = block_count;
     });
     engine->config.block_count = block_count;
-    engine->ranks.each([](lb::Rank& rank) { rank.decoder.record_steps(); });
+    engine->ranks.each([](lb::Rank& rank) { rank.decoder.capture_graphs(); });
   });
 }
 
@@ -97,11 +97,11 @@ int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
   return guarded([&] {
     lb::require(engine && step, "an argument is null");
     lb::require(engine->uncollected_result_counts.size() < LB_MAX_STEPS_IN_FLIGHT, "too many steps are uncollected");
-    engine->step.read(*step, engine->config, engine->previous_orders);
+    engine->step.read(*step, engine->config, engine->previous_samples);
     // Beginning may allocate, which can wait for every GPU, so no rank may be waiting for another by then.
     engine->ranks.each([&](lb::Rank& rank) { rank.decoder.begin(engine->step); });
     engine->ranks.each([&](lb::Rank& rank) { rank.decoder.run(heartbeat); });
-    engine->previous_orders = step->order_count;
+    engine->previous_samples = step->sample_count;
     engine->uncollected_result_counts.push_back(engine->step.result_count);
   });
 }

@@ -30,7 +30,7 @@ class Bench {
     for (int sequence = 0; sequence < config_.max_sequences; ++sequence) {
       StepData prompt;
       prompt.add_chunk(tokens_, table(sequence), kBlockSize, 0, context_);
-      run(prompt, [&] { backend_->rotate_and_cache(*qkv_, 0, nullptr, nullptr); });
+      run(prompt, [&] { backend_->rope_and_cache(*qkv_, 0, nullptr, nullptr); });
     }
   }
 

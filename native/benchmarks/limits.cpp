@@ -51,7 +51,7 @@ double flops(int threads) {
 }
 
 double short_flops(int threads) {
-#ifdef LB_MULTIPLIES_SHORTS
+#ifdef LB_INT16_GEMM
   const double seconds = best_seconds(threads, kTries, [](int thread) {
     Bits sums[kChains / 2][2] = {};
     // One factor comes from memory, as in a product: there is no register left to keep it in.

@@ -2,17 +2,17 @@
 add_library(kernels OBJECT
   quantized_attention.cpp
   float_attention.cpp
-  integer_product.cpp
-  short_product.cpp
-  float_product.cpp
+  quantized_gemm.cpp
+  int16_gemm.cpp
+  float_gemm.cpp
   cpu_backend.cpp
-  experts.cpp
+  moe.cpp
   float_matrix.cpp
-  integer_matrix.cpp
+  quantized_matrix.cpp
   matrix.cpp
   pages.cpp
   rowwise.cpp
   sampler.cpp
-  short_matrix.cpp
+  int16_matrix.cpp
   tensors.cpp
   thread_pool.cpp)

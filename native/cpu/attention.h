@@ -1,13 +1,13 @@
 #pragma once
 
 #include "cpu/attention_segment.h"
-#include "cpu/cached_attention.h"
+#include "cpu/paged_attention.h"
 
 namespace lb::cpu {
 
 // Paged flash attention over a ragged step: cuts the work into tasks, and merges their segments.
 template <class T>
-class Attention final : public CachedAttention {
+class Attention final : public PagedAttention {
  public:
   Attention(const Config& config, ThreadPool& pool);
 

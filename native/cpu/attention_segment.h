@@ -81,7 +81,7 @@ struct Segment {
     for (int row = 0; row < Rows; ++row) {
       float* own = scores + row * kScoreStride;
       if constexpr (kCodeBits<T> != 0) scale_scores(own, queries + row * head_size, tiled);
-      partials[row] = soften(own, tiled, visible[row]);
+      partials[row] = softmax(own, tiled, visible[row]);
       float start = 0;
       if constexpr (kCodeBits<T> != 0) start = scale_weights(own, tiled);
       std::fill_n(weighted + row * head_size, head_size, start);
@@ -89,8 +89,8 @@ struct Segment {
     // Values that come from memory are used a short run at a time, so that they are read in the order fetched.
     const int run = std::is_same_v<Ahead, Lookahead> ? 4 * kTileTokens : kSegmentTokens;
     for (int first = tiled.begin; first < all.end; first += run) {
-      weigh<Rows, tile_vectors(Rows)>(weighted, scores, {std::max(first, all.begin), std::min(first + run, all.end)}, 0,
-                                      ahead);
+      pv_product<Rows, tile_vectors(Rows)>(weighted, scores,
+                                           {std::max(first, all.begin), std::min(first + run, all.end)}, 0, ahead);
     }
   }
 
@@ -150,7 +150,7 @@ struct Segment {
   }
 
   // Turns scores into 2^(score - peak). What is not visible becomes exactly 0, and so changes no sum.
-  static Partial soften(float* scores, Range tiled, Range visible) {
+  static Partial softmax(float* scores, Range tiled, Range visible) {
     if (visible.empty()) {
       std::fill(scores + tiled.begin, scores + tiled.end, 0.0f);
       return {};
@@ -170,8 +170,8 @@ struct Segment {
 
   // Adds weighted values for the dimensions from `first` on, in the widest tiles that fit.
   template <int Rows, int Vectors, class Ahead>
-  __attribute__((noinline)) void weigh(float* out, const float* weights, Range all, int first,
-                                       Ahead& shared_ahead) const {
+  __attribute__((noinline)) void pv_product(float* out, const float* weights, Range all, int first,
+                                            Ahead& shared_ahead) const {
     Ahead ahead = shared_ahead;
     const int size = head_size;
     for (; first + Vectors * kLanes <= size; first += Vectors * kLanes) {
@@ -197,7 +197,7 @@ struct Segment {
     }
     shared_ahead = ahead;
     if constexpr (Vectors * kLanes > 16) {
-      if (first < size) weigh<Rows, Vectors / 2>(out, weights, all, first, shared_ahead);
+      if (first < size) pv_product<Rows, Vectors / 2>(out, weights, all, first, shared_ahead);
     }
   }
 };

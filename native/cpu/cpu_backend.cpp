@@ -1,11 +1,11 @@
 #include <chrono>
 #include <deque>
 
-#include "cpu/cached_attention.h"
-#include "cpu/experts.h"
+#include "cpu/moe.h"
+#include "cpu/paged_attention.h"
 #include "cpu/rowwise.h"
 #include "cpu/sampler.h"
-#include "cpu/thread_link.h"
+#include "cpu/thread_communicator.h"
 
 namespace lb::cpu {
 namespace {
@@ -22,18 +22,18 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(const Config& config)
       : config_(config),
         own_tokens_(config.tokens_of(config.rank)),
-        link_(static_cast<ThreadLink*>(config.link)),
-        workshop_(config),
-        pool_(workshop_.pool),
+        communicator_(static_cast<ThreadCommunicator*>(config.communicator)),
+        workspace_(config),
+        pool_(workspace_.pool),
         attention_((config.cache_bits ? make_quantized_attention : make_float_attention)(config, pool_)),
-        mixer_(config),
+        moe_(config),
         angles_(config.head_size),
         logits_(config.rank == 0 ? config.vocab_size : own_tokens_.count),
         samplers_(config.rank == 0 ? size_t(config.threads) : 0, Sampler(config.vocab_size)) {}
 
   std::unique_ptr<Weight> make_matrix(int rows, int columns, MatrixKind kind) override {
-    if (kind.experts > 0) return std::make_unique<MatrixStack>(rows, columns, kind, workshop_);
-    return cpu::make_matrix(rows, columns, kind.epilogue, kind.bits, workshop_);
+    if (kind.experts > 0) return std::make_unique<MatrixStack>(rows, columns, kind, workspace_);
+    return cpu::make_matrix(rows, columns, kind.epilogue, kind.bits, workspace_);
   }
 
   std::unique_ptr<Weight> make_vector(int size) override { return std::make_unique<FloatVector>(size); }
@@ -93,17 +93,17 @@ class CpuBackend final : public Backend {
     matrix(*linear.weight).multiply(resized(out, rows_of(in).rows), rows_of(in), FloatVector::data(linear.bias));
   }
 
-  void mix_experts(Activations& out, const Activations& in, const Experts& experts) override {
-    mixer_.mix(resized(out, rows_of(in).rows), rows_of(in), experts);
+  void moe(Activations& out, const Activations& in, const Experts& experts) override {
+    moe_.mix(resized(out, rows_of(in).rows), rows_of(in), experts);
   }
 
   // Each rank sums some of the columns for all, in the ranks' order.
-  void sum_over_ranks(Activations& part) override {
+  void all_reduce(Activations& part) override {
     const int width = config_.hidden_size, ranks = config_.ranks;
     const auto edge = [&](int64_t rank) { return int(width * rank / ranks); };
     const int first = edge(config_.rank), count = edge(config_.rank + 1) - first;
     const RowSpan own = rows_of(part);
-    link_->meet(config_.rank, own, [&](auto part_of) {
+    communicator_->meet(config_.rank, own, [&](auto part_of) {
       for (int row = 0; row < own.rows; ++row) {
         float* sums = part_of(0).row(row) + first;
         for (int rank = 1; rank < ranks; ++rank) add_to(sums, part_of(rank).row(row) + first, count);
@@ -112,7 +112,7 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void rotate_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
+  void rope_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
     const RowSpan rows = rows_of(qkv);
     const int size = config_.head_size;
     const bool rows_apart = attention_->caches_rows_apart();
@@ -136,11 +136,11 @@ class CpuBackend final : public Backend {
     attention_->run(resized(out, rows_of(qkv).rows), rows_of(qkv), layer);
   }
 
-  void keep_ordered_rows(Activations& activations) override {
+  void select_sampled_rows(Activations& activations) override {
     const RowSpan rows = rows_of(activations);
     int kept = 0;
-    for (const Order& order : step_->orders) {
-      std::memmove(rows.row(kept++), rows.row(step_->last_row(order)), rows.stride * sizeof(float));
+    for (const SampleRequest& request : step_->samples) {
+      std::memmove(rows.row(kept++), rows.row(step_->last_row(request)), rows.stride * sizeof(float));
     }
     resized(activations, kept);
   }
@@ -151,17 +151,18 @@ class CpuBackend final : public Backend {
     for (int first = 0, parts = ceil_div(rows.rows, kLogitRows); parts > 0; --parts) {
       const RowSpan logits = resized(logits_, ceil_div(rows.rows - first, parts));
       matrix(head).multiply(logits, rows.slice(first, logits.rows), nullptr);
-      if (link_) gather(logits);
+      if (communicator_) gather(logits);
       pool_.run(config_.rank == 0 ? logits.rows : 0, [&](int row, int thread) {
-        const Order& order = step_->orders[first + row];
-        samplers_[thread].sample(logits.row(row), order, tokens_[step_->last_row(order)], &results[order.first_result]);
+        const SampleRequest& request = step_->samples[first + row];
+        samplers_[thread].sample(logits.row(row), request, tokens_[step_->last_row(request)],
+                                 &results[request.first_result]);
       });
       first += logits.rows;
     }
     last_samples_.clear();
-    for (const Order& order : step_->orders) last_samples_.push_back(results[order.first_result].token);
-    if (link_) {
-      link_->meet(config_.rank, last_samples_.data(), [&](auto samples_of) {
+    for (const SampleRequest& request : step_->samples) last_samples_.push_back(results[request.first_result].token);
+    if (communicator_) {
+      communicator_->meet(config_.rank, last_samples_.data(), [&](auto samples_of) {
         if (config_.rank > 0) std::copy_n(samples_of(0), last_samples_.size(), last_samples_.begin());
       });
     }
@@ -185,7 +186,7 @@ class CpuBackend final : public Backend {
 
   // Puts every rank's logits after the first's.
   void gather(RowSpan logits) {
-    link_->meet(config_.rank, logits, [&](auto logits_of) {
+    communicator_->meet(config_.rank, logits, [&](auto logits_of) {
       for (int row = 0; config_.rank > 0 && row < logits.rows; ++row) {
         std::copy_n(logits.row(row), own_tokens_.count, logits_of(0).row(row) + own_tokens_.first);
       }
@@ -203,11 +204,11 @@ class CpuBackend final : public Backend {
 
   const Config& config_;
   const Span own_tokens_;
-  ThreadLink* const link_;
-  Workshop workshop_;
+  ThreadCommunicator* const communicator_;
+  Workspace workspace_;
   ThreadPool& pool_;
-  const std::unique_ptr<CachedAttention> attention_;
-  ExpertMixer mixer_;
+  const std::unique_ptr<PagedAttention> attention_;
+  Moe moe_;
   FloatRows angles_, logits_;
   std::vector<Sampler> samplers_;
   const Step* step_ = nullptr;
@@ -223,7 +224,7 @@ namespace lb {
 
 std::unique_ptr<Backend> make_backend(const Config& config) { return std::make_unique<cpu::CpuBackend>(config); }
 
-std::unique_ptr<Link> make_link(int ranks) { return std::make_unique<cpu::ThreadLink>(ranks); }
+std::unique_ptr<Communicator> make_communicator(int ranks) { return std::make_unique<cpu::ThreadCommunicator>(ranks); }
 
 const char* kernel_name() { return cpu::kInstructionSet; }
 

@@ -4,12 +4,12 @@
 
 namespace lb::cpu {
 
-FloatMatrix::FloatMatrix(int rows, int columns, Epilogue epilogue, Workshop& workshop)
+FloatMatrix::FloatMatrix(int rows, int columns, Epilogue epilogue, Workspace& workspace)
     : Matrix(rows, columns, epilogue,
              size_t(columns) * kPanelWidth *
-                 with_type(workshop.config.weight_format, [](auto type) { return sizeof type; }),
-             workshop),
-      wide_(workshop.config.weight_format == LB_F32) {}
+                 with_type(workspace.config.weight_format, [](auto type) { return sizeof type; }),
+             workspace),
+      wide_(workspace.config.weight_format == LB_F32) {}
 
 void FloatMatrix::write(const lb_slab& slab, const void* data) {
   with_stored_type([&](auto type) {

@@ -5,13 +5,13 @@
 
 namespace lb::cpu {
 
-// Panels of [columns][kPanelWidth] floats, for f32 weights, and for 16-bit ones where there is no ShortMatrix.
+// Panels of [columns][kPanelWidth] floats, for f32 weights, and for 16-bit ones where there is no Int16Matrix.
 //
 // Those are kept as f16 times a power of two for each row, which is exact for every weight within 2^-32 of its row's
 // largest.
 class FloatMatrix final : public Matrix {
  public:
-  FloatMatrix(int rows, int columns, Epilogue epilogue, Workshop& workshop);
+  FloatMatrix(int rows, int columns, Epilogue epilogue, Workspace& workspace);
 
   void write(const lb_slab& slab, const void* data) override;
   void multiply(RowSpan out, RowSpan in, const float* bias) const override;
@@ -21,7 +21,7 @@ class FloatMatrix final : public Matrix {
   // Calls `use` with a value of the type that panels hold.
   template <class Use>
   void with_stored_type(Use&& use) const {
-#ifndef LB_MULTIPLIES_SHORTS
+#ifndef LB_INT16_GEMM
     if (!wide_) return use(F16{});
 #endif
     use(float{});

@@ -11,7 +11,7 @@ using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 
 // x86 multiplies 16-bit integers at up to twice the rate of floats, with no widening first. NEON would gain nothing.
 #if defined(LB_AVX2) || (defined(LB_AVX512) && defined(__AVX512BW__) && !defined(LB_EMULATE_AVX512))
-#define LB_MULTIPLIES_SHORTS
+#define LB_INT16_GEMM
 
 // sums[i] += the products of each lane's two shorts in `a` and b[i]. As in Tile, GCC would otherwise shuffle and spill
 // the sums.
@@ -59,7 +59,7 @@ struct Dot {
   static LB_INLINE Bits total(Bits sum) { return sum; }
 };
 
-#elif defined(LB_MULTIPLIES_SHORTS)
+#elif defined(LB_INT16_GEMM)
 
 constexpr int kByteOffset = 0;
 constexpr int kIntegerTileRows = 4;

@@ -2,8 +2,8 @@
 
 #include "cpu/pages.h"
 #include "cpu/simd.h"
-#include "model/quantization.h"
-#include "model/step.h"
+#include "graph/quantization.h"
+#include "graph/step.h"
 
 namespace lb::cpu {
 

@@ -1,6 +1,6 @@
 #include "cpu/float_matrix.h"
-#include "cpu/integer_matrix.h"
-#include "cpu/short_matrix.h"
+#include "cpu/int16_matrix.h"
+#include "cpu/quantized_matrix.h"
 
 namespace lb::cpu {
 namespace {
@@ -13,13 +13,13 @@ LB_INLINE Vec activate(Vec x, int activation) {
 
 }  // namespace
 
-Matrix::Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workshop& workshop)
-    : workshop_(workshop),
+Matrix::Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workspace& workspace)
+    : workspace_(workspace),
       rows_(rows),
       columns_(columns),
       epilogue_(epilogue),
       values_bytes_(values_bytes),
-      data_(workshop.arena.allocate(size_t(panel_count()) * panel_bytes())) {}
+      data_(workspace.arena.allocate(size_t(panel_count()) * panel_bytes())) {}
 
 Matrix::Place Matrix::place_of(int row) const {
   const int output = row % outputs(), half = row / outputs();
@@ -27,7 +27,7 @@ Matrix::Place Matrix::place_of(int row) const {
 }
 
 void Matrix::finish(const float* sums, size_t stride, RowSpan out, int index, const float* bias) const {
-  const int width = outputs_per_panel(), first = index * width, activation = workshop_.config.activation;
+  const int width = outputs_per_panel(), first = index * width, activation = workspace_.config.activation;
   const bool is_gated = gated(), activated = epilogue_ != Epilogue::kNone;
   const float* row_scales = scales(index);
   for (int column = 0; column < width; column += kLanes) {
@@ -43,14 +43,14 @@ void Matrix::finish(const float* sums, size_t stride, RowSpan out, int index, co
   }
 }
 
-std::unique_ptr<Matrix> make_matrix(int rows, int columns, Epilogue epilogue, int bits, Workshop& workshop) {
-#ifdef LB_MULTIPLIES_SHORTS
-  if (bits == 0 && workshop.config.weight_format != LB_F32) {
-    return std::make_unique<ShortMatrix>(rows, columns, epilogue, workshop);
+std::unique_ptr<Matrix> make_matrix(int rows, int columns, Epilogue epilogue, int bits, Workspace& workspace) {
+#ifdef LB_INT16_GEMM
+  if (bits == 0 && workspace.config.weight_format != LB_F32) {
+    return std::make_unique<Int16Matrix>(rows, columns, epilogue, workspace);
   }
 #endif
-  if (bits == 0) return std::make_unique<FloatMatrix>(rows, columns, epilogue, workshop);
-  return std::make_unique<IntegerMatrix>(rows, columns, epilogue, bits, workshop);
+  if (bits == 0) return std::make_unique<FloatMatrix>(rows, columns, epilogue, workspace);
+  return std::make_unique<QuantizedMatrix>(rows, columns, epilogue, bits, workspace);
 }
 
 }  // namespace lb::cpu

@@ -9,8 +9,8 @@ namespace lb::cpu {
 constexpr int kPanelWidth = kTileVectors * kLanes;
 
 // What a rank's matrices share.
-struct Workshop {
-  explicit Workshop(const Config& rank_config) : config(rank_config), pool(rank_config.threads) {}
+struct Workspace {
+  explicit Workspace(const Config& rank_config) : config(rank_config), pool(rank_config.threads) {}
 
   const Config& config;
   ThreadPool pool;
@@ -54,7 +54,7 @@ class Matrix : public Weight {
     int panel, lane;
   };
 
-  Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workshop& workshop);
+  Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workspace& workspace);
 
   // Writes panels whose lines have a Word for each row. encode(words, values, count) makes a row's words from its
   // values, which zeros pad to a multiple of 32 and which it may overwrite, and gives the row's scale. In packing.h.
@@ -64,7 +64,7 @@ class Matrix : public Weight {
   Place place_of(int row) const;
   float* scales(int index) const { return reinterpret_cast<float*>(panel<char>(index) + values_bytes_); }
 
-  Workshop& workshop_;
+  Workspace& workspace_;
 
  private:
   bool gated() const { return epilogue_ == Epilogue::kGatedActivation; }
@@ -79,6 +79,6 @@ class Matrix : public Weight {
 inline const Matrix& matrix(const Weight& weight) { return static_cast<const Matrix&>(weight); }
 
 // `bits` is 0 for floats.
-std::unique_ptr<Matrix> make_matrix(int rows, int columns, Epilogue epilogue, int bits, Workshop& workshop);
+std::unique_ptr<Matrix> make_matrix(int rows, int columns, Epilogue epilogue, int bits, Workspace& workspace);
 
 }  // namespace lb::cpu

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cpu/matrix.h"
-#include "model/quantization.h"
+#include "graph/quantization.h"
 
 namespace lb::cpu {
 
@@ -28,10 +28,10 @@ template <class Word, class Encode>
 void Matrix::pack(const lb_slab& slab, const void* data, const Encode& encode) {
   constexpr int kRows = std::min(16, kPanelWidth / 2), kLines = 32;
   const size_t lines = values_bytes_ / (kPanelWidth * sizeof(Word)), stride = round_up(lines, kLines);
-  const size_t padded = size_t(round_up(columns(), kLines)), threads = size_t(workshop_.pool.size());
+  const size_t padded = size_t(round_up(columns(), kLines)), threads = size_t(workspace_.pool.size());
   std::vector<float> all_widened(threads * padded);
   const std::unique_ptr<Word[]> all_words(new Word[threads * stride * kRows]);
-  workshop_.pool.run(ceil_div(slab.rows, kRows), [&](int task, int thread) {
+  workspace_.pool.run(ceil_div(slab.rows, kRows), [&](int task, int thread) {
     float* widened = &all_widened[size_t(thread) * padded];
     Word* words = &all_words[size_t(thread) * stride * kRows];
     const int first = task * kRows, count = std::min(kRows, slab.rows - first);

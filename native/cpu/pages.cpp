@@ -7,7 +7,7 @@
 #include <new>
 #include <utility>
 
-#include "model/numbers.h"
+#include "graph/numbers.h"
 
 namespace lb::cpu {
 namespace {

@@ -18,7 +18,7 @@ class Pages {
   ~Pages();
 
   // If that takes new pages, the contents are lost.
-  void make_room(size_t bytes) {
+  void reserve(size_t bytes) {
     if (bytes > size_) *this = Pages(bytes > 2 * size_ ? bytes : 2 * size_);
   }
 

@@ -2,7 +2,7 @@
 
 namespace lb::cpu {
 
-std::unique_ptr<CachedAttention> make_quantized_attention(const Config& config, ThreadPool& pool) {
+std::unique_ptr<PagedAttention> make_quantized_attention(const Config& config, ThreadPool& pool) {
   if (config.cache_bits == 8) return std::make_unique<Attention<Code>>(config, pool);
   return std::make_unique<Attention<CodePair>>(config, pool);
 }

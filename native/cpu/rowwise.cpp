@@ -1,7 +1,7 @@
 #include "cpu/rowwise.h"
 
 #include "cpu/simd.h"
-#include "model/step.h"
+#include "graph/step.h"
 
 namespace lb::cpu {
 namespace {

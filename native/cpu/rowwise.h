@@ -1,7 +1,7 @@
 // Kernels that work on one token's row.
 #pragma once
 
-#include "model/config.h"
+#include "graph/config.h"
 
 namespace lb::cpu {
 

@@ -75,62 +75,63 @@ Sampler::Sampler(int vocab_size)
       occurrences_(size_t(vocab_size)),
       heap_(size_t(vocab_size)) {}
 
-void Sampler::sample(float* logits, const Order& order, int last_token, lb_token_value* results) {
+void Sampler::sample(float* logits, const SampleRequest& request, int last_token, lb_token_value* results) {
   std::fill(logits + vocab_size_, logits + padded_size_, -INFINITY);
-  if (order.logprobs == LB_NONE) {
-    results[0] = {choose(logits, order, last_token), 0};
+  if (request.logprobs == LB_NONE) {
+    results[0] = {choose(logits, request, last_token), 0};
     return;
   }
   const float peak = peak_of(logits, padded_size_);
   if (!std::isfinite(peak)) {
-    std::fill_n(results, 1 + order.logprobs, lb_token_value{LB_NONE, 0});
+    std::fill_n(results, 1 + request.logprobs, lb_token_value{LB_NONE, 0});
     return;
   }
   const float log_sum =
       std::log(sum_of(logits, padded_size_, [peak](Vec logit) { return exp2((logit - peak) * kLog2E); }));
   const auto logprob = [&](float logit) { return logit - peak - log_sum; };
-  if (order.scores_beam) {
+  if (request.scores_beam) {
     std::transform(logits, logits + vocab_size_, logits, logprob);
-    return score_beam(logits, order, last_token, results);
+    return score_beam(logits, request, last_token, results);
   }
-  const lb_token_value* top = largest(logits, order.logprobs);
-  for (int rank = 0; rank < order.logprobs; ++rank) results[1 + rank] = {top[rank].token, logprob(top[rank].value)};
+  const lb_token_value* top = largest(logits, request.logprobs);
+  for (int rank = 0; rank < request.logprobs; ++rank) results[1 + rank] = {top[rank].token, logprob(top[rank].value)};
   std::copy_n(logits, vocab_size_, raw_.begin());
-  const int token = choose(logits, order, last_token);
+  const int token = choose(logits, request, last_token);
   results[0] = {token, token == LB_NONE ? 0 : logprob(raw_[size_t(token)])};
 }
 
-void Sampler::score_beam(float* logprobs, const Order& order, int last_token, lb_token_value* results) {
-  const int token = choose(logprobs, order, last_token);
+void Sampler::score_beam(float* logprobs, const SampleRequest& request, int last_token, lb_token_value* results) {
+  const int token = choose(logprobs, request, last_token);
   if (token == LB_NONE) {
-    std::fill_n(results, 1 + order.logprobs, lb_token_value{LB_NONE, 0});
+    std::fill_n(results, 1 + request.logprobs, lb_token_value{LB_NONE, 0});
     return;
   }
   results[0] = {token, logprobs[token]};
-  std::copy_n(largest(logprobs, order.logprobs), order.logprobs, results + 1);
+  std::copy_n(largest(logprobs, request.logprobs), request.logprobs, results + 1);
 }
 
-int Sampler::choose(float* logits, const Order& order, int last_token) {
-  for (int bias = 0; bias < order.bias_count; ++bias) logits[order.biases[bias].token] += order.biases[bias].value;
-  penalize(logits, order, last_token);
+int Sampler::choose(float* logits, const SampleRequest& request, int last_token) {
+  for (int bias = 0; bias < request.bias_count; ++bias)
+    logits[request.biases[bias].token] += request.biases[bias].value;
+  penalize(logits, request, last_token);
   const float peak = peak_of(logits, padded_size_);
   if (!std::isfinite(peak)) return LB_NONE;
-  return order.temperature == 0 || order.top_k == 1 ? first_at_peak(logits, peak) : draw(logits, peak, order);
+  return request.temperature == 0 || request.top_k == 1 ? first_at_peak(logits, peak) : draw(logits, peak, request);
 }
 
-void Sampler::penalize(float* logits, const Order& order, int last_token) {
-  const auto token_at = [&](int at) { return at == order.history_length - 1 ? last_token : order.history[at]; };
+void Sampler::penalize(float* logits, const SampleRequest& request, int last_token) {
+  const auto token_at = [&](int at) { return at == request.history_length - 1 ? last_token : request.history[at]; };
   // Bit 0 marks a token as seen; the rest count it in the output.
-  for (int at = 0; at < order.history_length; ++at) {
+  for (int at = 0; at < request.history_length; ++at) {
     int& occurrences = occurrences_[size_t(token_at(at))];
-    occurrences = (occurrences | 1) + (at >= order.prompt_length ? 2 : 0);
+    occurrences = (occurrences | 1) + (at >= request.prompt_length ? 2 : 0);
   }
-  for (int at = 0; at < order.history_length; ++at) {
+  for (int at = 0; at < request.history_length; ++at) {
     int& occurrences = occurrences_[size_t(token_at(at))];
     if (occurrences == 0) continue;
     float& logit = logits[token_at(at)];
-    logit = logit > 0 ? logit / order.repetition_penalty : logit * order.repetition_penalty;
-    if (occurrences > 1) logit -= order.frequency_penalty * float(occurrences / 2) + order.presence_penalty;
+    logit = logit > 0 ? logit / request.repetition_penalty : logit * request.repetition_penalty;
+    if (occurrences > 1) logit -= request.frequency_penalty * float(occurrences / 2) + request.presence_penalty;
     occurrences = 0;
   }
 }
@@ -154,10 +155,10 @@ const lb_token_value* Sampler::largest(const float* logits, int count) {
   return heap;
 }
 
-int Sampler::draw(const float* logits, float peak, const Order& order) {
-  float floor = order.min_p > 0 ? peak + order.temperature * std::log(order.min_p) : -INFINITY;
-  if (order.top_k > 0 && order.top_k < vocab_size_) {
-    floor = std::max(floor, largest(logits, order.top_k)[order.top_k - 1].value);
+int Sampler::draw(const float* logits, float peak, const SampleRequest& request) {
+  float floor = request.min_p > 0 ? peak + request.temperature * std::log(request.min_p) : -INFINITY;
+  if (request.top_k > 0 && request.top_k < vocab_size_) {
+    floor = std::max(floor, largest(logits, request.top_k)[request.top_k - 1].value);
   }
   float* weights = weights_.data();
   int count = 0;
@@ -169,14 +170,14 @@ int Sampler::draw(const float* logits, float peak, const Order& order) {
   const int padded_count = round_up(count, kStride);
   std::fill(weights + count, weights + padded_count, -INFINITY);
   for (int at = 0; at < padded_count; at += kLanes) {
-    store(weights + at, exp2((load(weights + at) - peak) / order.temperature * kLog2E));
+    store(weights + at, exp2((load(weights + at) - peak) / request.temperature * kLog2E));
   }
 
-  const float least = order.top_p < 1 ? nucleus_floor(weights, padded_count, order.top_p) : 0;
+  const float least = request.top_p < 1 ? nucleus_floor(weights, padded_count, request.top_p) : 0;
   const auto kept = [&](int at) { return weights[at] >= least ? double(weights[at]) : 0.0; };
   double total = 0;
   for (int at = 0; at < count; ++at) total += kept(at);
-  const double target = double(order.uniform) * total;
+  const double target = double(request.uniform) * total;
   int chosen = 0;
   for (double mass = kept(0); mass <= target && chosen + 1 < count;) mass += kept(++chosen);
   return candidates_[size_t(chosen)];

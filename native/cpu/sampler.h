@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "model/step.h"
+#include "graph/step.h"
 
 namespace lb::cpu {
 
@@ -13,14 +13,14 @@ class Sampler {
 
   // Changes `logits`, which must be padded as a FloatRows is. `last_token` ends the order's history, which may have
   // been written before that token was known.
-  void sample(float* logits, const Order& order, int last_token, lb_token_value* results);
+  void sample(float* logits, const SampleRequest& request, int last_token, lb_token_value* results);
 
  private:
-  void score_beam(float* logprobs, const Order& order, int last_token, lb_token_value* results);
-  int choose(float* logits, const Order& order, int last_token);
-  void penalize(float* logits, const Order& order, int last_token);
+  void score_beam(float* logprobs, const SampleRequest& request, int last_token, lb_token_value* results);
+  int choose(float* logits, const SampleRequest& request, int last_token);
+  void penalize(float* logits, const SampleRequest& request, int last_token);
   const lb_token_value* largest(const float* logits, int count);
-  int draw(const float* logits, float peak, const Order& order);
+  int draw(const float* logits, float peak, const SampleRequest& request);
 
   const int vocab_size_, padded_size_;
   std::vector<float> raw_, weights_;

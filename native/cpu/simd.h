@@ -6,7 +6,7 @@
 #include <cstring>
 #include <initializer_list>
 
-#include "model/numbers.h"
+#include "graph/numbers.h"
 
 #if defined(LB_EMULATE_AVX512)
 #include "test/emulated_avx512.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "model/numbers.h"
+#include "graph/numbers.h"
 
 namespace lb::cpu {
 
@@ -10,7 +10,7 @@ namespace lb::cpu {
 FloatRows::FloatRows(int width) : width_(width), stride_(size_t(round_up(width, kColumnPadding)) + 16) {}
 
 RowSpan FloatRows::resize(int rows) {
-  pages_.make_room(size_t(rows) * stride_ * sizeof(float));
+  pages_.reserve(size_t(rows) * stride_ * sizeof(float));
   rows_ = rows;
   return span();
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/pages.h"
-#include "model/backend.h"
+#include "graph/backend.h"
 
 namespace lb::cpu {
 

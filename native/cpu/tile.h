@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "cpu/simd.h"
-#include "model/config.h"
+#include "graph/config.h"
 
 namespace lb::cpu {
 

@@ -1,12 +1,12 @@
-set(device_sources attention.cu tiled_product.cu sampler.cu rowwise.cu rope.cu routing.cu transfers.cu)
+set(device_sources attention.cu tiled_gemm.cu sampler.cu rowwise.cu rope.cu routing.cu transfers.cu)
 add_library(kernels OBJECT
   ${device_sources}
   attention_plan.cpp
-  coded_weight.cpp
+  quantized_weight.cpp
   collectives.cpp
   cuda_backend.cpp
-  products.cpp
-  projector.cpp
+  cublas_gemm.cpp
+  linear.cpp
   runtime.cpp
   self_check.cpp
   staging.cpp

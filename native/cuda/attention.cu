@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
       state.score(scores, queries + first_query * Tile::kRowBytes, keys);
       const bool all_visible = key + Tile::kWarpKeys - 1 <= earliest && end - 1 - key < in.window;
       if (!all_visible) state.mask(scores, work, first_query, key, in.window);
-      state.weigh(scores, scale);
+      state.pv_product(scores, scale);
       state.add_values(scores, keys + Tile::kKeyBytes);
     }
   }

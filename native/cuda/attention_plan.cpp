@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "model/numbers.h"
+#include "graph/numbers.h"
 
 namespace lb::cuda {
 namespace {

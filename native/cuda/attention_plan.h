@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cuda/attention.h"
-#include "model/step.h"
+#include "graph/step.h"
 
 namespace lb::cuda {
 

@@ -148,7 +148,7 @@ struct RunningSoftmax {
   }
 
   // Turns scores into weights, and scales what has been summed down to the new peaks.
-  __device__ void weigh(Scores& scores, float scale) {
+  __device__ void pv_product(Scores& scores, float scale) {
 #pragma unroll
     for (int row = 0; row < 2 * kRowTiles; ++row) {
       const int tile = row / 2, half = row % 2;

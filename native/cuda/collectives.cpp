@@ -16,38 +16,38 @@ void check_nccl(int status, const char* doing) {
 
 }  // namespace
 
-NcclLink::NcclLink(int ranks) : Link(ranks), communicators_(size_t(ranks)) {
+NcclCommunicator::NcclCommunicator(int ranks) : Communicator(ranks), communicators_(size_t(ranks)) {
   std::vector<int> devices(size_t(ranks), 0);
   std::iota(devices.begin(), devices.end(), 0);
   check_nccl(nccl().init_all(communicators_.data(), ranks, devices.data()), "joining the GPUs");
 }
 
-NcclLink::~NcclLink() {
+NcclCommunicator::~NcclCommunicator() {
   for (size_t rank = 0; rank < communicators_.size(); ++rank) leave(int(rank));
 }
 
-void NcclLink::sum(int rank, void* values, size_t count, int format, const Stream& stream) {
+void NcclCommunicator::sum(int rank, void* values, size_t count, int format, const Stream& stream) {
   const auto type = format == LB_F32 ? NcclApi::kFloat32 : format == LB_F16 ? NcclApi::kFloat16 : NcclApi::kBfloat16;
   together([&] {
     check_nccl(nccl().all_reduce(values, values, count, type, NcclApi::kSum, communicators_[rank], stream), "summing");
   });
 }
 
-void NcclLink::gather(int rank, float* values, size_t count, const Stream& stream) {
+void NcclCommunicator::gather(int rank, float* values, size_t count, const Stream& stream) {
   together([&] {
     check_nccl(nccl().all_gather(values + rank * count, values, count, NcclApi::kFloat32, communicators_[rank], stream),
                "gathering logits");
   });
 }
 
-void NcclLink::copy_from_first(int rank, int* values, size_t count, const Stream& stream) {
+void NcclCommunicator::copy_from_first(int rank, int* values, size_t count, const Stream& stream) {
   together([&] {
     check_nccl(nccl().broadcast(values, values, count, NcclApi::kInt32, 0, communicators_[rank], stream),
                "sharing samples");
   });
 }
 
-void NcclLink::leave(int rank) noexcept {
+void NcclCommunicator::leave(int rank) noexcept {
   if (communicators_[rank]) nccl().abort(std::exchange(communicators_[rank], nullptr));
 }
 

@@ -8,10 +8,10 @@
 namespace lb::cuda {
 
 // Ranks that are GPUs: rank r is device r. Each calls these from its own thread, and they work in place.
-class NcclLink final : public Link {
+class NcclCommunicator final : public Communicator {
  public:
-  explicit NcclLink(int ranks);
-  ~NcclLink() override;
+  explicit NcclCommunicator(int ranks);
+  ~NcclCommunicator() override;
 
   void sum(int rank, void* values, size_t count, int format, const Stream& stream);
   // Rank r gives the `count` values from r * count on.
@@ -22,9 +22,9 @@ class NcclLink final : public Link {
   // ranks that have not. So while any rank is starting one, no rank may do anything else.
   template <class Enqueue>
   void together(Enqueue&& enqueue) {
-    wait_for_all();
+    barrier();
     enqueue();
-    wait_for_all();
+    barrier();
   }
   // Also ends any of the rank's collectives that still wait for a peer. Its graphs must be destroyed first.
   void leave(int rank) noexcept;

@@ -4,18 +4,18 @@
 #include <string>
 
 #include "cuda/collectives.h"
-#include "cuda/projector.h"
+#include "cuda/linear.h"
 #include "cuda/rowwise.h"
 #include "cuda/sampler.h"
 #include "cuda/staging.h"
 #include "cuda/tensors.h"
 #include "cuda/transfers.h"
-#include "model/numbers.h"
+#include "graph/numbers.h"
 
 namespace lb::cuda {
 namespace {
 
-// Logits are made for so many orders at a time. It is enough for the product to be bound by arithmetic.
+// Logits are made for so many samples at a time. It is enough for the product to be bound by arithmetic.
 constexpr int kLogitRows = 256;
 // Even on a small model, a larger step runs for longer than the next one takes to launch.
 constexpr int kLargestGraph = 512;
@@ -30,15 +30,15 @@ class CudaBackend final : public Backend {
         logit_stride_(round_up(config.vocab_size, 8)),
         own_tokens_(config.tokens_of(config.rank)),
         share_stride_(round_up(config.tokens_of(0).count, 64)),  // each rank's share is aligned for cuBLASLt
-        link_(static_cast<NcclLink*>(config.link)),
-        stream_(link_),
+        communicator_(static_cast<NcclCommunicator*>(config.communicator)),
+        stream_(communicator_),
         uploader_(stream_),
-        projector_(config, uploader_),
+        linear_(config, uploader_),
         layer_{nullptr, config.kv_head_count, config.block_size, config.head_size, config.cache_bits},
         plan_(config, prepare_attention(format_, layer_)),
         staging_(config, plan_, stream_) {
     const size_t column_bytes = sizeof(float) * std::min(config.max_sequences, kLogitRows);
-    if (link_) logit_shares_.reserve(column_bytes * config.ranks * share_stride_);
+    if (communicator_) logit_shares_.reserve(column_bytes * config.ranks * share_stride_);
     if (config.rank == 0) {
       for (DeviceMemory* rows : {&logits_, &adjusted_logits_, &token_counts_})
         rows->reserve(column_bytes * logit_stride_);
@@ -57,12 +57,12 @@ class CudaBackend final : public Backend {
 
   void finish() noexcept override {
     graphs_.clear();
-    if (link_) link_->leave(config_.rank);
+    if (communicator_) communicator_->leave(config_.rank);
     cudaStreamSynchronize(stream_);
   }
 
   std::unique_ptr<Weight> make_matrix(int rows, int columns, MatrixKind kind) override {
-    return projector_.make_matrix(rows, columns, kind);
+    return linear_.make_matrix(rows, columns, kind);
   }
 
   std::unique_ptr<Weight> make_vector(int size) override { return make_matrix(size, 1, {}); }
@@ -74,22 +74,22 @@ class CudaBackend final : public Backend {
     block_count_ = block_count;
   }
 
-  void record_steps(const std::function<void()>& run_operations) override {
+  void capture_graphs(const std::function<void()>& forward) override {
     if (!config_.graphs) return;
     const int largest = std::min({kLargestGraph, config_.max_sequences, config_.max_step_tokens});
     for (int rows = 1;; rows = std::min(next_graph_size(rows), largest)) {
       // A step of nothing but padding. It runs once first, since loading a kernel is not work that can be recorded.
       step_ = staging_.send(Step{}, rows);
-      run_operations();
+      forward();
       stream_.wait();
-      graphs_.try_emplace(rows, stream_, run_operations);
+      graphs_.try_emplace(rows, stream_, forward);
       if (rows == largest) return;
     }
   }
 
   bool begin_step(const Step& step) override {
     // Each chunk has at most one order, so this many means single tokens that are all sampled from.
-    const bool only_decodes = step.orders.size() == step.rows.size();
+    const bool only_decodes = step.samples.size() == step.rows.size();
     const auto graph = only_decodes ? graphs_.lower_bound(int(step.rows.size())) : graphs_.end();
     graph_ = graph == graphs_.end() ? nullptr : &graph->second;
     step_ = staging_.send(step, graph_ ? graph->first : 0);
@@ -99,7 +99,7 @@ class CudaBackend final : public Backend {
 
   void end_step() override {
     const auto replay = [this] { graph_->replay(stream_); };
-    if (graph_) link_ ? link_->together(replay) : replay();
+    if (graph_) communicator_ ? communicator_->together(replay) : replay();
     staging_.fetch_results();
   }
 
@@ -121,23 +121,23 @@ class CudaBackend final : public Backend {
   }
 
   void project(Activations& out, const Activations& in, Affine linear) override {
-    projector_.project(own(out), own(in), linear);
+    linear_.project(own(out), own(in), linear);
   }
 
-  void mix_experts(Activations& out, const Activations& in, const Experts& experts) override {
-    projector_.mix_experts(own(out), own(in), experts);
+  void moe(Activations& out, const Activations& in, const Experts& experts) override {
+    linear_.moe(own(out), own(in), experts);
   }
 
-  void sum_over_ranks(Activations& part) override {
+  void all_reduce(Activations& part) override {
     const DeviceActivations& rows = own(part);
-    link_->sum(config_.rank, rows.memory.data(), size_t(rows.rows) * rows.width, rows.format, stream_);
+    communicator_->sum(config_.rank, rows.memory.data(), size_t(rows.rows) * rows.width, rows.format, stream_);
   }
 
-  void rotate_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
-    cuda::rotate_and_cache(format_,
-                           {data_of(&qkv), data_of(query_norm), data_of(key_norm), rope_frequencies_.data<float>(),
-                            step_.rows, cache_of(layer), config_.head_count, config_.rope_scale, config_.norm_epsilon},
-                           stream_);
+  void rope_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
+    cuda::rope_and_cache(format_,
+                         {data_of(&qkv), data_of(query_norm), data_of(key_norm), rope_frequencies_.data<float>(),
+                          step_.rows, cache_of(layer), config_.head_count, config_.rope_scale, config_.norm_epsilon},
+                         stream_);
   }
 
   void attend(Activations& out, const Activations& qkv, int layer) override {
@@ -148,26 +148,27 @@ class CudaBackend final : public Backend {
                  step_, stream_);
   }
 
-  void keep_ordered_rows(Activations& rows) override {
+  void select_sampled_rows(Activations& rows) override {
     DeviceActivations& kept = own(rows);
-    kept.rows = step_.orders.count;
-    if (step_.orders.count == step_.rows.count) return;
+    kept.rows = step_.samples.count;
+    if (step_.samples.count == step_.rows.count) return;
     // Not in place, where one row could be overwritten before it is read.
-    gather_ordered_rows({scratch_.data(), data_of(&rows), step_.orders, int(kept.row_bytes())}, stream_);
+    gather_sampled_rows({scratch_.data(), data_of(&rows), step_.samples, int(kept.row_bytes())}, stream_);
     stream_.copy(data_of(&rows), scratch_.data(), kept.rows * kept.row_bytes(), cudaMemcpyDeviceToDevice);
   }
 
   void sample(const Activations& hidden, const Weight& head) override {
-    for (int first = 0; first < step_.orders.count; first += kLogitRows) {
-      const int rows = std::min(kLogitRows, step_.orders.count - first);
+    for (int first = 0; first < step_.samples.count; first += kLogitRows) {
+      const int rows = std::min(kLogitRows, step_.samples.count - first);
       make_logits(data_of(&hidden) + first * own(hidden).row_bytes(), rows, own(head));
       if (config_.rank > 0) continue;
       cuda::sample({logits_.data<float>(), adjusted_logits_.data<float>(), token_counts_.data<int>(),
-                    List<const DeviceOrder>{step_.orders.items + first, rows}, step_.rows.items,
+                    List<const DeviceSampleRequest>{step_.samples.items + first, rows}, step_.rows.items,
                     last_samples_.data<int>() + first, config_.vocab_size, logit_stride_},
                    stream_);
     }
-    if (link_) link_->copy_from_first(config_.rank, last_samples_.data<int>(), size_t(step_.orders.count), stream_);
+    if (communicator_)
+      communicator_->copy_from_first(config_.rank, last_samples_.data<int>(), size_t(step_.samples.count), stream_);
   }
 
   double collect(lb_token_value* results) override { return staging_.collect(results); }
@@ -186,11 +187,11 @@ class CudaBackend final : public Backend {
   }
 
   void make_logits(const char* hidden, int rows, const DeviceWeight& head) {
-    if (!link_) return projector_.score(logits_.data<float>(), logit_stride_, hidden, rows, head);
+    if (!communicator_) return linear_.score(logits_.data<float>(), logit_stride_, hidden, rows, head);
     float* shares = logit_shares_.data<float>();
     const size_t share = size_t(rows) * share_stride_;
-    projector_.score(shares + config_.rank * share, share_stride_, hidden, rows, head);
-    link_->gather(config_.rank, shares, share, stream_);
+    linear_.score(shares + config_.rank * share, share_stride_, hidden, rows, head);
+    communicator_->gather(config_.rank, shares, share, stream_);
     if (config_.rank > 0) return;
     join_logits(
         {logits_.data<float>(), shares, rows, logit_stride_, config_.vocab_size, own_tokens_.count, share_stride_},
@@ -201,10 +202,10 @@ class CudaBackend final : public Backend {
   const int format_, logit_stride_;
   const Span own_tokens_;
   const int share_stride_;
-  NcclLink* const link_;
+  NcclCommunicator* const communicator_;
   Stream stream_;
   Uploader uploader_;
-  Projector projector_;
+  LinearLayers linear_;
   const CacheLayer layer_;  // with no data
   AttentionPlan plan_;
   Staging staging_;
@@ -231,7 +232,7 @@ std::unique_ptr<Backend> make_backend(const Config& config) {
   return std::make_unique<cuda::CudaBackend>(config);
 }
 
-std::unique_ptr<Link> make_link(int ranks) { return std::make_unique<cuda::NcclLink>(ranks); }
+std::unique_ptr<Communicator> make_communicator(int ranks) { return std::make_unique<cuda::NcclCommunicator>(ranks); }
 
 const char* kernel_name() {
   static thread_local std::string name;

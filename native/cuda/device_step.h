@@ -24,8 +24,8 @@ struct DeviceRow {
   float rope_theta_scale;
 };
 
-struct DeviceOrder {
-  lb_order rule;
+struct DeviceSampleRequest {
+  lb_sample_request rule;
   int row;
   const lb_token_value* biases;
   const int32_t* history;
@@ -45,7 +45,7 @@ struct AttentionTask {
 
 struct DeviceStep {
   List<DeviceRow> rows;
-  List<const DeviceOrder> orders;
+  List<const DeviceSampleRequest> samples;
   List<const AttentionTask> prefills, decodes;
   List<const AttentionTask> merges;  // one of the tasks of each decode that is split
   List<const lb_block_copy> copies;

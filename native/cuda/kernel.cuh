@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cuda/runtime.h"
-#include "model/numbers.h"
+#include "graph/numbers.h"
 #include "ptx.cuh"
 
 namespace lb::cuda {

@@ -85,7 +85,7 @@ struct LogitRow {
   // every warp a part of the range and keeps one part, so there must be two warps. Only a part with weight is kept,
   // whatever the rounding.
   template <class Weigh>
-  __device__ int draw(float uniform, Weigh&& weigh) const {
+  __device__ int draw(float uniform, Weigh&& pv_product) const {
     int first = 0;
     float left = 0;
     for (int count = size; count > 1;) {
@@ -93,7 +93,8 @@ struct LogitRow {
       const int stop = min((warp_index() + 1) * part, count);
       float sum = 0;
 #pragma unroll 8
-      for (int at = warp_index() * part + lane_index(); at < stop; at += kWarpSize) sum += weigh(logits[first + at]);
+      for (int at = warp_index() * part + lane_index(); at < stop; at += kWarpSize)
+        sum += pv_product(logits[first + at]);
       sum = lane_sum(sum);
       if (lane_index() == 0) scratch.sums[warp_index()] = sum;
       __syncthreads();

@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
 
 }  // namespace
 
-void rotate_and_cache(int format, const RopeArguments& arguments, cudaStream_t stream) {
+void rope_and_cache(int format, const RopeArguments& arguments, cudaStream_t stream) {
   const int head_size = arguments.cache.head_size;
   const int threads = (arguments.head_count + 2 * arguments.cache.kv_head_count) * lanes_per_head(head_size);
   const Launch size{dim3(arguments.rows.count, ceil_div(threads, kThreads)), kThreads,

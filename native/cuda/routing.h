@@ -1,7 +1,7 @@
 // Sends rows to experts and back, on the device. Choice c is the (c % chosen)th of row c / chosen.
 #pragma once
 
-#include "cuda/tiled_product.h"
+#include "cuda/tiled_gemm.h"
 
 namespace lb::cuda {
 

@@ -47,6 +47,6 @@ struct RopeArguments {
 void embed(int format, const EmbedArguments& arguments, cudaStream_t stream);
 void add_and_norm(int format, const NormArguments& arguments, cudaStream_t stream);
 void activate(int format, const ActivationArguments& arguments, cudaStream_t stream);
-void rotate_and_cache(int format, const RopeArguments& arguments, cudaStream_t stream);
+void rope_and_cache(int format, const RopeArguments& arguments, cudaStream_t stream);
 
 }  // namespace lb::cuda

@@ -4,14 +4,14 @@
 #include <string>
 #include <thread>
 
-#include "model/require.h"
+#include "graph/require.h"
 
 namespace lb::cuda {
 namespace {
 
 // A collective whose peer has failed never ends, so a rank cannot block on its GPU.
 template <class Query>
-cudaError_t poll(const Link& link, Query query) {
+cudaError_t poll(const Communicator& link, Query query) {
   for (;; std::this_thread::sleep_for(std::chrono::microseconds(20))) {
     const cudaError_t status = query();
     if (status != cudaErrorNotReady) return status;
@@ -55,7 +55,7 @@ void Memory<Where>::reserve(size_t bytes) {
 template class Memory<Place::kDevice>;
 template class Memory<Place::kPinnedHost>;
 
-Stream::Stream(const Link* link) : link_(link) {
+Stream::Stream(const Communicator* link) : communicator_(link) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting on the GPU");
   stream_.reset(stream);
@@ -66,7 +66,7 @@ void Stream::copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direc
 }
 
 void Stream::wait() const {
-  check(link_ ? poll(*link_, [&] { return cudaStreamQuery(*this); }) : cudaStreamSynchronize(*this),
+  check(communicator_ ? poll(*communicator_, [&] { return cudaStreamQuery(*this); }) : cudaStreamSynchronize(*this),
         "waiting for the GPU");
 }
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <type_traits>
 
-#include "model/link.h"
+#include "graph/communicator.h"
 
 namespace lb::cuda {
 
@@ -56,16 +56,16 @@ using PinnedMemory = Memory<Place::kPinnedHost>;
 class Stream {
  public:
   // With a link, no wait outlasts the failure of another rank.
-  explicit Stream(const Link* link = nullptr);
+  explicit Stream(const Communicator* communicator = nullptr);
 
   operator cudaStream_t() const { return stream_.get(); }
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) const;
   void wait() const;
-  const Link* link() const { return link_; }
+  const Communicator* link() const { return communicator_; }
 
  private:
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
-  const Link* link_;
+  const Communicator* communicator_;
 };
 
 class Event {

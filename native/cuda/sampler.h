@@ -9,9 +9,9 @@ struct SamplerArguments {
   float* logits;
   float* adjusted;
   int* counts;
-  List<const DeviceOrder> orders;
+  List<const DeviceSampleRequest> samples;
   const DeviceRow* rows;
-  int* samples;  // gets each order's token, for the next step
+  int* sampled_tokens;  // gets each order's token, for the next step
   int vocab_size, stride;
 };
 

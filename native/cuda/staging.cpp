@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "model/numbers.h"
+#include "graph/numbers.h"
 
 namespace lb::cuda {
 namespace {
@@ -19,8 +19,8 @@ size_t list_bytes(const Step& step, const Config& config) {
   size_t bytes = step.copies.size() * sizeof(lb_block_copy) + step.result_count * sizeof(lb_token_value);
   for (const Chunk& chunk : step.chunks) bytes += table_length(chunk, config) * sizeof(int32_t);
   for (const Row& row : step.rows) bytes += row.embedding ? sizeof(float) * config.hidden_size : 0;
-  for (const Order& order : step.orders) {
-    bytes += order.bias_count * sizeof(lb_token_value) + order.history_length * sizeof(int32_t);
+  for (const SampleRequest& request : step.samples) {
+    bytes += request.bias_count * sizeof(lb_token_value) + request.history_length * sizeof(int32_t);
   }
   return bytes;
 }
@@ -58,7 +58,7 @@ class Staging::Packer {
 Staging::Staging(const Config& config, AttentionPlan& plan, const Stream& stream)
     : config_(config), plan_(plan), stream_(stream) {
   const size_t sequences = size_t(config.max_sequences);
-  tables_.reserve(config.max_step_tokens * sizeof(DeviceRow) + sequences * sizeof(DeviceOrder) +
+  tables_.reserve(config.max_step_tokens * sizeof(DeviceRow) + sequences * sizeof(DeviceSampleRequest) +
                   plan.most_tasks() * sizeof(AttentionTask));
   const size_t block_table_bytes = sequences * ceil_div(config.max_positions, config.block_size) * sizeof(int32_t);
   const size_t history_bytes = sequences * config.max_positions * sizeof(int32_t);
@@ -74,22 +74,22 @@ DeviceStep Staging::send(const Step& step, int padded_rows) {
           "the step has more tokens or chunks than the workspace was made for");
   require(fetched_ - collected_ < slots_.size(), "too many steps are uncollected");
   Slot& slot = slots_[fetched_ % slots_.size()];
-  make_room(slot, list_bytes(step, config_));
+  reserve(slot, list_bytes(step, config_));
 
   // The results come first in the lists, and are not sent.
   slot.result_bytes = step.result_count * sizeof(lb_token_value);
   Packer lists(slot.lists, lists_, slot.result_bytes);
   list_rows(step, lists);
-  list_orders(step, lists, lists_.data<lb_token_value>());
+  list_samples(step, lists, lists_.data<lb_token_value>());
   if (padded_rows > 0) {
     rows_.resize(size_t(padded_rows), {nullptr, 0, LB_NONE, 0, LB_NONE, 1});
-    orders_.resize(size_t(padded_rows));
+    samples_.resize(size_t(padded_rows));
   }
   plan_.cut(step, block_tables_, padded_rows);
 
   Packer tables(slot.tables, tables_);
   const DeviceStep sent{{tables.add(rows_.data(), rows_.size()), int(rows_.size())},
-                        tables.add(orders_),
+                        tables.add(samples_),
                         tables.add(plan_.prefills),
                         tables.add(plan_.decodes),
                         tables.add(plan_.merges),
@@ -100,7 +100,7 @@ DeviceStep Staging::send(const Step& step, int padded_rows) {
   return sent;
 }
 
-void Staging::make_room(Slot& slot, size_t bytes) {
+void Staging::reserve(Slot& slot, size_t bytes) {
   if (bytes > lists_.size()) {
     stream_.wait();  // the step before this one is using the buffer
     lists_.reserve(2 * bytes);
@@ -123,11 +123,11 @@ void Staging::list_rows(const Step& step, Packer& lists) {
   }
 }
 
-void Staging::list_orders(const Step& step, Packer& lists, lb_token_value* results) {
-  orders_.clear();
-  for (const Order& order : step.orders) {
-    orders_.push_back({order, step.last_row(order), lists.add(order.biases, size_t(order.bias_count)),
-                       lists.add(order.history, size_t(order.history_length)), results + order.first_result});
+void Staging::list_samples(const Step& step, Packer& lists, lb_token_value* results) {
+  samples_.clear();
+  for (const SampleRequest& request : step.samples) {
+    samples_.push_back({request, step.last_row(request), lists.add(request.biases, size_t(request.bias_count)),
+                        lists.add(request.history, size_t(request.history_length)), results + request.first_result});
   }
 }
 

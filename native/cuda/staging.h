@@ -9,7 +9,7 @@ namespace lb::cuda {
 
 // Carries steps to the device and their results back, through pinned memory, without waiting in between.
 //
-// A step goes as two buffers. The tables (rows, orders, attention tasks) are what kernels are launched with. Their
+// A step goes as two buffers. The tables (rows, samples, attention tasks) are what kernels are launched with. Their
 // buffer never moves, and the addresses in it depend only on their lengths, so a graph can be replayed over new
 // contents. The lists (block tables, histories, biases, embeddings, results) are reached through the tables, so their
 // buffer can grow.
@@ -17,7 +17,7 @@ class Staging {
  public:
   Staging(const Config& config, AttentionPlan& plan, const Stream& stream);
 
-  // If `padded_rows` is not 0, rows and orders are padded to so many.
+  // If `padded_rows` is not 0, rows and samples are padded to so many.
   DeviceStep send(const Step& step, int padded_rows);
   // After the step's work is on the stream.
   void fetch_results();
@@ -34,9 +34,9 @@ class Staging {
 
   class Packer;
 
-  void make_room(Slot& slot, size_t list_bytes);
+  void reserve(Slot& slot, size_t list_bytes);
   void list_rows(const Step& step, Packer& lists);
-  void list_orders(const Step& step, Packer& lists, lb_token_value* results);
+  void list_samples(const Step& step, Packer& lists, lb_token_value* results);
 
   const Config& config_;
   AttentionPlan& plan_;
@@ -46,7 +46,7 @@ class Staging {
   size_t fetched_ = 0, collected_ = 0;
 
   std::vector<DeviceRow> rows_;
-  std::vector<DeviceOrder> orders_;
+  std::vector<DeviceSampleRequest> samples_;
   std::vector<const int32_t*> block_tables_;
 };
 

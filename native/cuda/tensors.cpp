@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cuda/transfers.h"
-#include "model/numbers.h"
+#include "graph/numbers.h"
 
 namespace lb::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "model/backend.h"
+#include "graph/backend.h"
 
 namespace lb::cuda {
 

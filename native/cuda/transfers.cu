@@ -25,7 +25,7 @@ __global__ void convert_kernel(ConvertArguments in) {
 
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize) gather_kernel(GatherArguments in) {
   const size_t width = in.row_bytes / sizeof(uint16_t);
-  const uint16_t* from = static_cast<const uint16_t*>(in.from) + in.orders.items[blockIdx.x].row * width;
+  const uint16_t* from = static_cast<const uint16_t*>(in.from) + in.samples.items[blockIdx.x].row * width;
   uint16_t* to = static_cast<uint16_t*>(in.to) + blockIdx.x * width;
   for (size_t at = threadIdx.x; at < width; at += blockDim.x) to[at] = from[at];
 }
@@ -66,9 +66,9 @@ void convert(int to_format, int from_format, const ConvertArguments& arguments, 
   });
 }
 
-void gather_ordered_rows(const GatherArguments& arguments, cudaStream_t stream) {
+void gather_sampled_rows(const GatherArguments& arguments, cudaStream_t stream) {
   const int threads = threads_for(ceil_div(arguments.row_bytes, 16));
-  launch(gather_kernel, {dim3(arguments.orders.count), threads}, stream, arguments);
+  launch(gather_kernel, {dim3(arguments.samples.count), threads}, stream, arguments);
 }
 
 void reorder_columns(const ReorderArguments& arguments, cudaStream_t stream) {

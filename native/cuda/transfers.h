@@ -16,7 +16,7 @@ struct ConvertArguments {
 struct GatherArguments {
   void* to;
   const void* from;
-  List<const DeviceOrder> orders;
+  List<const DeviceSampleRequest> samples;
   int row_bytes;
 };
 
@@ -44,7 +44,7 @@ struct BlockCopyArguments {
 };
 
 void convert(int to_format, int from_format, const ConvertArguments& arguments, cudaStream_t stream);
-void gather_ordered_rows(const GatherArguments& arguments, cudaStream_t stream);
+void gather_sampled_rows(const GatherArguments& arguments, cudaStream_t stream);
 void reorder_columns(const ReorderArguments& arguments, cudaStream_t stream);
 void join_logits(const JoinArguments& arguments, cudaStream_t stream);
 void copy_blocks(const BlockCopyArguments& arguments, cudaStream_t stream);

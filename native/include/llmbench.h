@@ -98,7 +98,7 @@ typedef struct lb_chunk {
 } lb_chunk;
 
 /* Asks for the token after a chunk. The fields apply in the order given. */
-typedef struct lb_order {
+typedef struct lb_sample_request {
   int32_t chunk;
   int32_t bias_count;
   int32_t history_length; /* the whole sequence if a penalty is on, else 0 */
@@ -113,7 +113,7 @@ typedef struct lb_order {
   /* For beam search: the logits first become log-probabilities, which are reported as biases and penalties leave them.
    * It needs `logprobs`, and takes the likeliest token. */
   int32_t scores_beam;
-} lb_order;
+} lb_sample_request;
 
 /* A token with its bias, or with its log-probability before biases, penalties and temperature. */
 typedef struct lb_token_value {
@@ -129,15 +129,15 @@ typedef struct lb_block_copy {
 typedef struct lb_step {
   const lb_chunk* chunks;
   const int32_t* tokens;
-  const float* rope_theta_scales; /* for each token, what rope's base is multiplied by */
-  const int32_t* blocks;          /* ceil((start + length) / block_size) for each chunk */
-  const int32_t* embedded;        /* the places in `tokens` whose embedding is supplied, rising */
-  const float* embeddings;        /* a row for each of them */
-  const lb_order* orders;         /* in the order of their chunks */
+  const float* rope_theta_scales;   /* for each token, what rope's base is multiplied by */
+  const int32_t* blocks;            /* ceil((start + length) / block_size) for each chunk */
+  const int32_t* embedded;          /* the places in `tokens` whose embedding is supplied, rising */
+  const float* embeddings;          /* a row for each of them */
+  const lb_sample_request* samples; /* in the order of their chunks */
   const lb_token_value* biases;
   const int32_t* histories;
   const lb_block_copy* copies; /* made before anything else */
-  int32_t chunk_count, embedded_count, order_count, copy_count;
+  int32_t chunk_count, embedded_count, sample_count, copy_count;
 } lb_step;
 
 typedef struct lb_engine lb_engine;

@@ -5,7 +5,7 @@
 #include <map>
 #include <numeric>
 
-#include "model/numbers.h"
+#include "graph/numbers.h"
 #include "reference/sampling.h"
 
 namespace lb::reference {
@@ -49,7 +49,7 @@ struct Matrix final : Weight {
     }
   }
 
-  void write_codes(const CodedRows& band) override {
+  void write_codes(const Int4Rows& band) override {
     for (int row = 0; row < band.rows; ++row) {
       Values& values = rows[band.first_row + row];
       for (int column = 0; column < int(values.size()); ++column) {
@@ -150,7 +150,7 @@ class ReferenceBackend final : public Backend {
     for (const Values& input : table(in)) table(out).push_back(multiply(input, linear));
   }
 
-  void mix_experts(Activations& out, const Activations& in, const Experts& experts) override {
+  void moe(Activations& out, const Activations& in, const Experts& experts) override {
     table(out).clear();
     for (const Values& input : table(in)) {
       const Values logits = multiply(input, {&experts.router});
@@ -171,9 +171,9 @@ class ReferenceBackend final : public Backend {
     }
   }
 
-  void sum_over_ranks(Activations&) override { throw std::logic_error("the reference has one rank"); }
+  void all_reduce(Activations&) override { throw std::logic_error("the reference has one rank"); }
 
-  void rotate_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
+  void rope_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
     for (size_t index = 0; index < step_->rows.size(); ++index) {
       const Row& row = step_->rows[index];
       Values& values = table(qkv)[index];
@@ -223,9 +223,9 @@ class ReferenceBackend final : public Backend {
     }
   }
 
-  void keep_ordered_rows(Activations& rows) override {
+  void select_sampled_rows(Activations& rows) override {
     Table kept;
-    for (const Order& order : step_->orders) kept.push_back(table(rows)[step_->last_row(order)]);
+    for (const SampleRequest& request : step_->samples) kept.push_back(table(rows)[step_->last_row(request)]);
     table(rows) = kept;
   }
 
@@ -234,9 +234,9 @@ class ReferenceBackend final : public Backend {
     project(logits, hidden, {&head, nullptr});
     std::vector<int> samples;
     auto& results = uncollected_.emplace_back();
-    for (const Order& order : step_->orders) {
+    for (const SampleRequest& request : step_->samples) {
       const auto own =
-          reference::sample(logits.rows[samples.size()], order, token_of(step_->rows[step_->last_row(order)]));
+          reference::sample(logits.rows[samples.size()], request, token_of(step_->rows[step_->last_row(request)]));
       results.insert(results.end(), own.begin(), own.end());
       samples.push_back(own[0].token);
     }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/backend.h"
+#include "graph/backend.h"
 
 namespace lb::reference {
 

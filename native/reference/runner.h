@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/decoder.h"
+#include "graph/decoder.h"
 #include "reference/seeded.h"
 
 namespace lb::reference {
@@ -10,7 +10,7 @@ struct Runner {
   Runner(MakeBackend make, const SmallModel& model)
       : config(model.config()), backend(start(make, config)), decoder(config, *backend) {
     for (const auto& [slab, values] : random_weights(config)) decoder.weights().write(slab, values.data());
-    decoder.record_steps();
+    decoder.capture_graphs();
   }
 
   // Every order's log-probabilities, by token.
@@ -20,14 +20,14 @@ struct Runner {
     decoder.run(nullptr);
     std::vector<lb_token_value> results(size_t(step.result_count));
     backend->collect(results.data());
-    Values logprobs(step.orders.size() * size_t(config.vocab_size), NAN);
+    Values logprobs(step.samples.size() * size_t(config.vocab_size), NAN);
     chosen.clear();
-    for (const Order& order : step.orders) {
-      for (int rank = 1; rank <= order.logprobs; ++rank) {
-        const lb_token_value result = results[order.first_result + rank];
+    for (const SampleRequest& request : step.samples) {
+      for (int rank = 1; rank <= request.logprobs; ++rank) {
+        const lb_token_value result = results[request.first_result + rank];
         logprobs.at(chosen.size() * size_t(config.vocab_size) + size_t(result.token)) = result.value;
       }
-      chosen.push_back(results[order.first_result].token);
+      chosen.push_back(results[request.first_result].token);
     }
     return logprobs;
   }
@@ -35,7 +35,7 @@ struct Runner {
   StepData chunk(const std::vector<int32_t>& tokens, const std::vector<int32_t>& table, int start) const {
     StepData data;
     data.add_chunk(tokens, table.data(), config.block_size, start, int(tokens.size()) - start);
-    data.add_order(greedy_order(config.vocab_size));
+    data.add_sample(greedy_sample(config.vocab_size));
     return data;
   }
 

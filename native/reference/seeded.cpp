@@ -23,10 +23,10 @@ std::vector<int32_t> Random::ints(int count, int limit) {
 }
 
 std::vector<int32_t> Random::permutation(int count) {
-  std::vector<int32_t> order(size_t(count), 0);
-  std::iota(order.begin(), order.end(), 0);
-  for (int at = count - 1; at > 0; --at) std::swap(order[at], order[below(at + 1)]);
-  return order;
+  std::vector<int32_t> request(size_t(count), 0);
+  std::iota(request.begin(), request.end(), 0);
+  for (int at = count - 1; at > 0; --at) std::swap(request[at], request[below(at + 1)]);
+  return request;
 }
 
 SmallModel::SmallModel() {
@@ -103,11 +103,11 @@ std::unique_ptr<Weight> make_vector(Backend& backend, const Values& values) {
   return vector;
 }
 
-lb_order greedy_order(int logprobs) {
-  lb_order order{};
-  order.repetition_penalty = order.top_p = 1;
-  order.logprobs = logprobs;
-  return order;
+lb_sample_request greedy_sample(int logprobs) {
+  lb_sample_request request{};
+  request.repetition_penalty = request.top_p = 1;
+  request.logprobs = logprobs;
+  return request;
 }
 
 lb_chunk& StepData::add_chunk(const std::vector<int32_t>& sequence, const int32_t* table, int block_size, int start,
@@ -124,17 +124,16 @@ void StepData::embed(int offset, int count, const Values& rows) {
   embeddings.insert(embeddings.end(), rows.begin(), rows.end());
 }
 
-void StepData::add_order(lb_order order) {
-  order.chunk = int(chunks.size()) - 1;
-  orders.push_back(order);
+void StepData::add_sample(lb_sample_request request) {
+  request.chunk = int(chunks.size()) - 1;
+  samples.push_back(request);
 }
 
 lb_step StepData::view() const {
-  return {chunks.data(),      tokens.data(),      rope_theta_scales.data(),
-          blocks.data(),      embedded.data(),    embeddings.data(),
-          orders.data(),      biases.data(),      histories.data(),
-          copies.data(),      int(chunks.size()), int(embedded.size()),
-          int(orders.size()), int(copies.size())};
+  return {chunks.data(),       tokens.data(),     rope_theta_scales.data(), blocks.data(),
+          embedded.data(),     embeddings.data(), samples.data(),           biases.data(),
+          histories.data(),    copies.data(),     int(chunks.size()),       int(embedded.size()),
+          int(samples.size()), int(copies.size())};
 }
 
 }  // namespace lb::reference

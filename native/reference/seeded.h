@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "model/numbers.h"
+#include "graph/numbers.h"
 #include "reference/reference_backend.h"
 
 namespace lb::reference {
@@ -46,7 +46,7 @@ std::vector<std::pair<lb_slab, Values>> random_weights(const Config& config);
 
 std::unique_ptr<Weight> make_vector(Backend& backend, const Values& values);
 
-lb_order greedy_order(int logprobs = LB_NONE);
+lb_sample_request greedy_sample(int logprobs = LB_NONE);
 
 // A back end with its cache.
 std::unique_ptr<Backend> start(MakeBackend make, const Config& config);
@@ -59,13 +59,13 @@ struct StepData {
   // Supplies embeddings for `count` tokens of the last chunk, from its token `offset` on.
   void embed(int offset, int count, const Values& rows);
   // Orders a sample after the last chunk.
-  void add_order(lb_order order);
+  void add_sample(lb_sample_request request);
   lb_step view() const;
 
   std::vector<lb_chunk> chunks;
   std::vector<int32_t> tokens, blocks, embedded, histories;
   Values rope_theta_scales, embeddings;
-  std::vector<lb_order> orders;
+  std::vector<lb_sample_request> samples;
   std::vector<lb_token_value> biases;
   std::vector<lb_block_copy> copies;
 };

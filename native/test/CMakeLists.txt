@@ -5,7 +5,7 @@ add_executable(native_tests
   decoder_test.cpp
   harness.cpp
   numbers_test.cpp
-  product_test.cpp
+  gemm_test.cpp
   quantized_test.cpp
   ranks_test.cpp
   sampler_test.cpp

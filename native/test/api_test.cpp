@@ -29,11 +29,11 @@ StepData good_step() {
   StepData data;
   const int32_t table[] = {3, 1};
   data.add_chunk(Random(1).ints(20, 101), table, 16, 0, 20);
-  data.add_order(greedy_order());
+  data.add_sample(greedy_sample());
   data.biases = {{4, 1}};
   data.histories = data.tokens;
-  data.orders[0].bias_count = 1;
-  data.orders[0].history_length = 20;
+  data.samples[0].bias_count = 1;
+  data.samples[0].history_length = 20;
   return data;
 }
 
@@ -104,11 +104,11 @@ TEST(a_bad_step_is_refused_and_the_engine_goes_on) {
        [](StepData& step) {
          step.copies = {{0, 160}};
        }},
-      {"follow", [](StepData& step) { step.orders[0].chunk = 1; }},
+      {"follow", [](StepData& step) { step.samples[0].chunk = 1; }},
       {"biased token", [](StepData& step) { step.biases[0].token = 101; }},
       {"past token", [](StepData& step) { step.histories[7] = 101; }},
-      {"out of range", [](StepData& step) { step.orders[0].temperature = NAN; }},
-      {"log-probabilities", [](StepData& step) { step.orders[0].logprobs = 102; }}};
+      {"out of range", [](StepData& step) { step.samples[0].temperature = NAN; }},
+      {"log-probabilities", [](StepData& step) { step.samples[0].logprobs = 102; }}};
   const Engine engine = make_engine(true);
   for (const auto& [words, spoil] : faults) {
     StepData step = good_step();

@@ -53,7 +53,7 @@ StepData ragged_step(const SmallModel& model, int sequences) {
                    sequence == 0 ? 3 : 1);
     if (sequence == 0) data.rope_theta_scales.back() = 5;
     if (sequence < 2) data.embed(7 * sequence, 4, random.values(4 * model.shape.hidden_size, 1));
-    if (sequence != 2) data.add_order(greedy_order(model.shape.vocab_size));
+    if (sequence != 2) data.add_sample(greedy_sample(model.shape.vocab_size));
   }
   return data;
 }
@@ -87,8 +87,8 @@ Values run_attention(MakeBackend make, const SmallModel& model, const std::vecto
     step.read(data.view(), config, 0);
     backend->begin_step(step);
     qkv->assign(rows);
-    backend->rotate_and_cache(*qkv, 1, config.qk_norm ? query_norm.get() : nullptr,
-                              config.qk_norm ? key_norm.get() : nullptr);
+    backend->rope_and_cache(*qkv, 1, config.qk_norm ? query_norm.get() : nullptr,
+                            config.qk_norm ? key_norm.get() : nullptr);
   };
   StepData poison;
   poison.add_chunk(tokens, tables.data(), config.block_size, 0, slots);
@@ -123,7 +123,7 @@ Values run_attention(MakeBackend make, const SmallModel& model, const std::vecto
   return all;
 }
 
-Values Product::run(MakeBackend make, const Values& input) const {
+Values Gemm::run(MakeBackend make, const Values& input) const {
   describe_case("%zu x %d x %d, format %d, epilogue %d, %d bits in groups of %d", input.size() / size_t(inputs),
                 outputs, inputs, format, int(epilogue), bits, packed_group);
   SmallModel model;
@@ -165,7 +165,7 @@ Values exact_inputs(Random& random, int rows, int width) {
   return values;
 }
 
-SmallModel with_experts(int count, int chosen, SmallModel model) {
+SmallModel with_moe(int count, int chosen, SmallModel model) {
   model.shape.expert_count = count;
   model.shape.experts_per_token = chosen;
   model.shape.hidden_size = model.shape.intermediate_size = 64;
@@ -174,7 +174,7 @@ SmallModel with_experts(int count, int chosen, SmallModel model) {
   return model;
 }
 
-Values run_experts(MakeBackend make, const SmallModel& model, int rows) {
+Values run_moe(MakeBackend make, const SmallModel& model, int rows) {
   const Config config = model.config();
   const int count = config.expert_count, hidden = config.hidden_size, width = config.expert_size;
   describe_case("%d rows, %d of %d experts, %d bits", rows, config.experts_per_token, count, config.layer_bits);
@@ -194,13 +194,13 @@ Values run_experts(MakeBackend make, const SmallModel& model, int rows) {
   router->write({0, 0, LB_F32, 0, count, hidden, false}, scores.data());
   const auto in = backend->make_activations(hidden), out = backend->make_activations(hidden);
   in->assign(inputs);
-  backend->mix_experts(*out, *in, {*router, *up, *down});
+  backend->moe(*out, *in, {*router, *up, *down});
   return out->values();
 }
 
-lb_order random_order(Random& random, int vocab, StepData& lists) {
+lb_sample_request random_sample(Random& random, int vocab, StepData& lists) {
   const auto sometimes = [&](auto on, decltype(on) off) { return random.below(2) ? on : off; };
-  lb_order order = greedy_order(random.below(std::min(vocab, 5) + 2) - 1);
+  lb_sample_request order = greedy_sample(random.below(std::min(vocab, 5) + 2) - 1);
   order.history_length = sometimes(random.below(200), 0);
   for (int token : random.ints(order.history_length, vocab)) lists.histories.push_back(token);
   order.bias_count = random.below(5);

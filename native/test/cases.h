@@ -17,7 +17,7 @@ SmallModel attention_model(int heads, int kv_heads, int head_size, int block_siz
 // of their outputs in order. Every slot first holds NaN, as a block freed by a failed sequence might.
 Values run_attention(MakeBackend make, const SmallModel& model, const std::vector<int>& lengths, int longest_chunk);
 
-struct Product {
+struct Gemm {
   Values run(MakeBackend make, const Values& input) const;
 
   int outputs, inputs, format;
@@ -34,14 +34,14 @@ struct Product {
 Values exact_inputs(Random& random, int rows, int width);
 
 // A SmallModel whose second layer has experts.
-SmallModel with_experts(int count, int chosen, SmallModel model = {});
+SmallModel with_moe(int count, int chosen, SmallModel model = {});
 
 // The outputs of seeded experts. The router's logits are exact, so that no back end chooses differently.
-Values run_experts(MakeBackend make, const SmallModel& model, int rows);
+Values run_moe(MakeBackend make, const SmallModel& model, int rows);
 
 constexpr Epilogue kEpilogues[] = {Epilogue::kNone, Epilogue::kActivation, Epilogue::kGatedActivation};
 
 // Any mix of sampling settings. Its biases and history are added to `lists`.
-lb_order random_order(Random& random, int vocab, StepData& lists);
+lb_sample_request random_sample(Random& random, int vocab, StepData& lists);
 
 }  // namespace lb::test

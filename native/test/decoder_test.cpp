@@ -14,7 +14,7 @@ const std::vector<int32_t> kTokens = Random(8).ints(40, 101), kTable{5, 0, 9};
 
 TEST(a_ragged_step_agrees_with_the_reference) {
   for (SmallModel model : model_variants()) {
-    const StepData data = ragged_step(model, 80);  // more orders than one batch of logits holds
+    const StepData data = ragged_step(model, 80);  // more samples than one batch of logits holds
     const Values expected = Runner(reference::make_backend, model).run(data);
     CHECK(close(Runner(lb::make_backend, model).run(data), expected, 3e-3f));
     model.settings.weight_format = LB_F32;  // the same weights, in products that round nothing
@@ -35,7 +35,7 @@ TEST(a_chunk_reads_blocks_that_an_earlier_one_of_its_step_writes) {
   StepData data;
   data.add_chunk(kTokens, kTable.data(), 16, 0, 32);
   data.add_chunk(kTokens, kTable.data(), 16, 32, 8);
-  data.add_order(greedy_order(101));
+  data.add_sample(greedy_sample(101));
   const Values shared = runner.run(data);
   CHECK(same_bits(shared, runner.run(runner.chunk(kTokens, {1, 2, 3}, 0))));
 }

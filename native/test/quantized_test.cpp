@@ -6,27 +6,27 @@ using namespace lb::test;
 
 namespace {
 
-Product integer_product(Random& random, int bits, Epilogue epilogue, int most_outputs) {
-  Product product{
+Gemm quantized_gemm(Random& random, int bits, Epilogue epilogue, int most_outputs) {
+  Gemm gemm{
       2 + random.below(most_outputs), 2 + random.below(200), LB_BF16, epilogue, random.below(2), random.below(2) == 0};
-  product.bits = bits;
-  if (bits == 8) return product;
-  product.packed_group = 32 << random.below(3);
-  product.inputs = product.packed_group * (1 + random.below(3));
-  product.shuffled = random.below(2);
-  return product;
+  gemm.bits = bits;
+  if (bits == 8) return gemm;
+  gemm.packed_group = 32 << random.below(3);
+  gemm.inputs = gemm.packed_group * (1 + random.below(3));
+  gemm.shuffled = random.below(2);
+  return gemm;
 }
 
 }  // namespace
 
-TEST(integer_products_agree_with_the_reference) {
+TEST(quantized_gemms_agree_with_the_reference) {
   Random random(2);
   for (int bits : {4, 8}) {
     for (Epilogue epilogue : kEpilogues) {
       for (int rows : {1, 2, 3, 4, 5, 6, 7, 13, 32, 200}) {
-        const Product product = integer_product(random, bits, epilogue, rows < 7 ? 400 : 100);
-        const Values input = exact_inputs(random, rows, product.inputs);
-        CHECK(close(product.run(lb::make_backend, input), product.run(reference::make_backend, input), 5e-5f));
+        const Gemm gemm = quantized_gemm(random, bits, epilogue, rows < 7 ? 400 : 100);
+        const Values input = exact_inputs(random, rows, gemm.inputs);
+        CHECK(close(gemm.run(lb::make_backend, input), gemm.run(reference::make_backend, input), 5e-5f));
       }
     }
   }
@@ -59,16 +59,16 @@ TEST(the_largest_integer_sums_do_not_overflow) {
   }
 }
 
-TEST(a_row_of_an_integer_product_ignores_its_batch_and_the_threads) {
+TEST(a_row_of_a_quantized_gemm_ignores_its_batch_and_the_threads) {
   Random random(4);
   for (int bits : {4, 8}) {
-    Product product = integer_product(random, bits, Epilogue::kGatedActivation, 300);
-    const Values input = random.values(210 * product.inputs, 2);
-    const Values all = product.run(lb::make_backend, input);
+    Gemm gemm = quantized_gemm(random, bits, Epilogue::kGatedActivation, 300);
+    const Values input = random.values(210 * gemm.inputs, 2);
+    const Values all = gemm.run(lb::make_backend, input);
     for (int rows : {1, 2, 3, 5, 8, 23}) {
-      product.threads = 1 + rows % 3;
-      const Values last = product.run(lb::make_backend, {input.end() - rows * product.inputs, input.end()});
-      CHECK(same_bits(last, {all.end() - rows * product.outputs, all.end()}));
+      gemm.threads = 1 + rows % 3;
+      const Values last = gemm.run(lb::make_backend, {input.end() - rows * gemm.inputs, input.end()});
+      CHECK(same_bits(last, {all.end() - rows * gemm.outputs, all.end()}));
     }
   }
 }
@@ -105,12 +105,12 @@ TEST(attention_over_a_quantised_cache_agrees_with_the_reference) {
 TEST(experts_agree_with_the_reference) {
   for (int bits : {0, 4, 8}) {
     for (int rows : {1, 5, 70}) {
-      SmallModel model = with_experts(rows == 5 ? 40 : 6, rows == 5 ? 8 : 2);
+      SmallModel model = with_moe(rows == 5 ? 40 : 6, rows == 5 ? 8 : 2);
       model.shape.renormalize_experts = rows != 5;
       model.settings.layer_bits = bits;
       model.settings.packed_group = 32;
-      // With 4 or 8 bits, the second product's inputs are rounded to bytes.
-      CHECK(close(run_experts(lb::make_backend, model, rows), run_experts(reference::make_backend, model, rows),
+      // With 4 or 8 bits, the second gemm's inputs are rounded to bytes.
+      CHECK(close(run_moe(lb::make_backend, model, rows), run_moe(reference::make_backend, model, rows),
                   bits ? 0.2f : 3e-3f));
     }
   }

@@ -1,5 +1,5 @@
 // Tensor parallelism, on whichever back end this is linked with.
-#include "model/ranks.h"
+#include "graph/ranks.h"
 
 #include <cstdio>
 
@@ -37,12 +37,12 @@ struct Engine {
       for (const auto& [slab, values] : weights) rank.decoder.weights().write(slab, values.data());
       rank.backend->allocate_cache(config.block_count);
     });
-    ranks.each([](Rank& rank) { rank.decoder.record_steps(); });
+    ranks.each([](Rank& rank) { rank.decoder.capture_graphs(); });
   }
 
   // Every order's log-probabilities, by token. One rank may fail in place of running.
   Values run(const StepData& data, int failing_rank = LB_NONE) {
-    step.read(data.view(), config, int(step.orders.size()));
+    step.read(data.view(), config, int(step.samples.size()));
     std::vector<lb_token_value> results(size_t(step.result_count));
     ranks.each([&](Rank& rank) { rank.decoder.begin(step); });
     ranks.each([&](Rank& rank) {
@@ -51,11 +51,11 @@ struct Engine {
       rank.backend->collect(results.data());
     });
     Values logprobs;
-    for (const Order& order : step.orders) {
-      logprobs.resize(logprobs.size() + size_t(order.logprobs));
-      for (int place = 1; place <= order.logprobs; ++place) {
-        const lb_token_value result = results[order.first_result + place];
-        logprobs.at(logprobs.size() - size_t(order.logprobs - result.token)) = result.value;
+    for (const SampleRequest& request : step.samples) {
+      logprobs.resize(logprobs.size() + size_t(request.logprobs));
+      for (int place = 1; place <= request.logprobs; ++place) {
+        const lb_token_value result = results[request.first_result + place];
+        logprobs.at(logprobs.size() - size_t(request.logprobs - result.token)) = result.value;
       }
     }
     return logprobs;
@@ -73,8 +73,8 @@ std::vector<StepData> prompt_and_decode() {
   std::vector<StepData> steps(2);
   steps[0].add_chunk(tokens, table, 16, 0, 5);
   steps[1].add_chunk(tokens, table, 16, 5, 1).carried_sample = 0;
-  for (StepData& step : steps) step.add_order(greedy_order(23));
-  steps[0].orders[0].bias_count = 1;
+  for (StepData& step : steps) step.add_sample(greedy_sample(23));
+  steps[0].samples[0].bias_count = 1;
   steps[0].biases = {{21, 100}};
   return steps;
 }
@@ -92,7 +92,7 @@ std::string failure_of(const std::function<void()>& call) {
 
 TEST(ranks_agree_with_the_reference) {
   std::vector<SmallModel> variants = model_variants();
-  variants.push_back(with_experts(3, 3));  // all are chosen, so that rounding changes no choice
+  variants.push_back(with_moe(3, 3));  // all are chosen, so that rounding changes no choice
   int turn = 0;
   for (const SmallModel& variant : variants) {
     const int count = turn++ % 2 ? 2 : 4;

@@ -5,7 +5,7 @@
 
 namespace lb::test {
 
-using reference::greedy_order, reference::make_vector, reference::random_weights, reference::start;
+using reference::greedy_sample, reference::make_vector, reference::random_weights, reference::start;
 using reference::MakeBackend, reference::Random, reference::SmallModel, reference::StepData, reference::Values;
 
 }  // namespace lb::test

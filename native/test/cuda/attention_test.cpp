@@ -33,7 +33,7 @@ Values run_decodes(MakeBackend make, const SmallModel& model, const std::vector<
   const int width = in.config.qkv_width();
   const auto qkv = in.rows(random.weights(lengths[0] * width, 3), width);
   const auto out = in.backend->make_activations(in.config.query_width());
-  in.backend->rotate_and_cache(*qkv, 1, nullptr, nullptr);
+  in.backend->rope_and_cache(*qkv, 1, nullptr, nullptr);
   in.step.read(decodes.view(), in.config, 0);
   in.backend->begin_step(in.step);
   qkv->assign(random.weights(int(lengths.size()) * width, 3));
@@ -114,7 +114,7 @@ TEST(rope_and_head_norms_agree) {
           const auto qkv = in.rows(random.weights(8 * in.config.qkv_width(), 3), in.config.qkv_width());
           const auto query_norm = make_vector(*in.backend, random.weights(heads.size, 1, 2));
           const auto key_norm = make_vector(*in.backend, random.weights(heads.size, 1, 1));
-          in.backend->rotate_and_cache(*qkv, 0, normed ? query_norm.get() : nullptr, normed ? key_norm.get() : nullptr);
+          in.backend->rope_and_cache(*qkv, 0, normed ? query_norm.get() : nullptr, normed ? key_norm.get() : nullptr);
           return qkv->values();
         }));
       }

@@ -49,14 +49,14 @@ std::vector<StepData> script(const SmallModel& model, const std::vector<int>& ba
                                        index == 1 ? 4 : 1);
       if (index < previous_size) chunk.carried_sample = previous_size - 1 - index;
 
-      lb_order order = greedy_order(kVocab);
-      order.bias_count = 2;
+      lb_sample_request request = greedy_sample(kVocab);
+      request.bias_count = 2;
       data.biases.insert(data.biases.end(), {{last, 200}, {next, 100}});
-      order.history_length = int(sent.size());
-      order.prompt_length = order.history_length - 1;
-      order.presence_penalty = 150;
+      request.history_length = int(sent.size());
+      request.prompt_length = request.history_length - 1;
+      request.presence_penalty = 150;
       data.histories.insert(data.histories.end(), sent.begin(), sent.end());
-      data.add_order(order);
+      data.add_sample(request);
       sequence.push_back(next);
     }
     previous_size = size;
@@ -72,16 +72,16 @@ Values play(Runner& runner, const std::vector<StepData>& steps, size_t in_flight
     std::vector<lb_token_value> results(size_t(uncollected.front()));
     uncollected.pop_front();
     CHECK(runner.backend->collect(results.data()) >= 0);
-    for (auto order = results.begin(); order != results.end(); order += 1 + kVocab) {
-      CHECK(order->token != LB_NONE);
-      all.push_back(float(order->token));
+    for (auto request = results.begin(); request != results.end(); request += 1 + kVocab) {
+      CHECK(request->token != LB_NONE);
+      all.push_back(float(request->token));
       const size_t first = all.size();
       all.resize(first + kVocab, NAN);
-      for (int rank = 1; rank <= kVocab; ++rank) all.at(first + order[rank].token) = order[rank].value;
+      for (int rank = 1; rank <= kVocab; ++rank) all.at(first + request[rank].token) = request[rank].value;
     }
   };
   for (StepData data : steps) {  // a copy, since the engine may keep no pointer into a step
-    runner.step.read(data.view(), runner.config, int(runner.step.orders.size()));
+    runner.step.read(data.view(), runner.config, int(runner.step.samples.size()));
     runner.decoder.begin(runner.step);
     runner.decoder.run(nullptr);
     uncollected.push_back(runner.step.result_count);
@@ -103,7 +103,7 @@ void check_steps(const SmallModel& model, const std::vector<StepData>& steps) {
 StepData chunk_of(const std::vector<int32_t>& table, int start, int length, bool ordered = true) {
   StepData data;
   data.add_chunk(Random(8).ints(start + length, kVocab), table.data(), 16, start, length);
-  if (ordered) data.add_order(greedy_order(kVocab));
+  if (ordered) data.add_sample(greedy_sample(kVocab));
   return data;
 }
 
@@ -156,7 +156,7 @@ TEST(a_chunk_reads_blocks_that_an_earlier_one_of_its_step_writes) {
   const std::vector<int32_t> table{5, 0, 9};
   StepData data = chunk_of(table, 0, 32, false);
   data.add_chunk(Random(8).ints(40, kVocab), table.data(), 16, 32, 8);
-  data.add_order(greedy_order(kVocab));
+  data.add_sample(greedy_sample(kVocab));
   check_steps(model_of(LB_F16, 2), {data});
 }
 

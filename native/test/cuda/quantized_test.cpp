@@ -4,7 +4,7 @@
 using namespace lb;
 using namespace lb::test;
 
-TEST(integer_products_agree) {
+TEST(quantized_gemms_agree) {
   struct Case {
     int rows, outputs, inputs, packed_group;
   };
@@ -14,20 +14,20 @@ TEST(integer_products_agree) {
                            Case{70, 131, 384, 128}}) {
     for (int bits : {4, 8}) {
       const int format = kFormats[(turn + turn / 2) % 2], inputs = each.inputs - (bits == 8 ? 24 : 0);
-      const Product product{each.outputs,
-                            inputs,
-                            format,
-                            kEpilogues[turn % 3],
-                            LB_SILU,
-                            turn % 4 < 2,
-                            format,
-                            1,
-                            bits,
-                            each.packed_group,
-                            bits == 4 && each.rows % 8 == 1};
+      const Gemm gemm{each.outputs,
+                      inputs,
+                      format,
+                      kEpilogues[turn % 3],
+                      LB_SILU,
+                      turn % 4 < 2,
+                      format,
+                      1,
+                      bits,
+                      each.packed_group,
+                      bits == 4 && each.rows % 8 == 1};
       Random random(unsigned(++turn));
       const Values input = exact_inputs(random, each.rows, inputs);
-      CHECK(agrees(6 * rounding(format), [&](MakeBackend make) { return product.run(make, input); }));
+      CHECK(agrees(6 * rounding(format), [&](MakeBackend make) { return gemm.run(make, input); }));
     }
   }
 }
@@ -63,12 +63,12 @@ TEST(experts_agree) {
   for (const Case& each : {Case{1, 40, 8}, Case{37, 4, 2}, Case{90, 3, 2}}) {
     for (int bits : {0, 4, 8}) {
       const int format = kFormats[turn++ % 2];
-      SmallModel model = on_gpu(format, with_experts(each.experts, each.chosen));
+      SmallModel model = on_gpu(format, with_moe(each.experts, each.chosen));
       model.shape.renormalize_experts = each.experts != 4;
       model.shape.expert_size = bits == 4 ? 96 : 72;
       model.settings.layer_bits = bits;
       model.settings.packed_group = 32;
-      CHECK(agrees(12 * rounding(format), [&](MakeBackend make) { return run_experts(make, model, each.rows); }));
+      CHECK(agrees(12 * rounding(format), [&](MakeBackend make) { return run_moe(make, model, each.rows); }));
     }
   }
 }

@@ -72,7 +72,7 @@ TEST(products_and_activations_agree) {
       for (const auto& [rows, outputs, inputs] :
            {std::tuple(1, 64, 64), {2, 3, 7}, {5, 75, 42}, {33, 40, 129}, {3, 2056, 16}, {2, 301, 1024}}) {
         for (bool biased : {false, true}) {
-          const Product product{outputs, inputs, format, epilogue, random.below(2), biased, format};
+          const Gemm product{outputs, inputs, format, epilogue, random.below(2), biased, format};
           const Values input = random.weights(rows * inputs, 2);
           // Sums are rounded before the activation, whose steep side makes more of that, and once more after it.
           const float tolerance = (epilogue == Epilogue::kNone ? 1.1f : 6) * rounding(format);
@@ -118,7 +118,7 @@ TEST(ordered_rows_are_kept_exactly) {
         const InStep in(make, model, ragged_step(model, 70));
         const auto rows = residual ? in.backend->make_residual(width) : in.backend->make_activations(width);
         rows->assign(Random(6).weights(int(in.step.rows.size()) * width, 1));
-        in.backend->keep_ordered_rows(*rows);
+        in.backend->select_sampled_rows(*rows);
         return rows->values();
       }));
     }

@@ -10,10 +10,10 @@ namespace {
 
 using Results = std::vector<lb_token_value>;
 
-void add_sequence(StepData& data, const lb_order& order, int last_token = 0) {
+void add_sequence(StepData& data, const lb_sample_request& request, int last_token = 0) {
   const int32_t block = 0;
   data.add_chunk({last_token}, &block, 16, 0, 1);
-  data.add_order(order);
+  data.add_sample(request);
 }
 
 // `logits` is [token][column], and order i gets column i % columns, picked by a hidden state that is a unit vector.
@@ -22,8 +22,8 @@ Results sample(MakeBackend make, int format, const StepData& data, const Values&
   model.shape.vocab_size = int(logits.size()) / columns;
   model.settings.max_sequences = int(data.chunks.size());
   const InStep in(make, model, data);
-  Values hidden(data.orders.size() * columns);
-  for (size_t row = 0; row < data.orders.size(); ++row) hidden[row * columns + row % columns] = 1;
+  Values hidden(data.samples.size() * columns);
+  for (size_t row = 0; row < data.samples.size(); ++row) hidden[row * columns + row % columns] = 1;
   const auto rows = in.rows(hidden, columns);
   const auto head = in.matrix(logits, columns);
   in.backend->sample(*rows, *head);
@@ -48,11 +48,11 @@ std::vector<int> check_samples(int format, const StepData& data, const Values& l
   return tokens;
 }
 
-lb_order drawing(float temperature, float uniform, int logprobs = LB_NONE) {
-  lb_order order = greedy_order(logprobs);
-  order.temperature = temperature;
-  order.uniform = uniform;
-  return order;
+lb_sample_request drawing(float temperature, float uniform, int logprobs = LB_NONE) {
+  lb_sample_request request = greedy_sample(logprobs);
+  request.temperature = temperature;
+  request.uniform = uniform;
+  return request;
 }
 
 }  // namespace
@@ -62,11 +62,11 @@ TEST(sampling_agrees_for_every_mix_of_settings) {
   Random random(6);
   std::set<int> chosen;
   // The larger vocabularies take more warps, and the last more than one pass of a whole block.
-  for (const auto& [vocab, orders] : {std::pair(1, 8), {2, 20}, {37, 300}, {256, 60}, {1501, 30}, {16411, 5}}) {
+  for (const auto& [vocab, samples] : {std::pair(1, 8), {2, 20}, {37, 300}, {256, 60}, {1501, 30}, {16411, 5}}) {
     StepData data;
-    for (int index = 0; index < orders; ++index) {
-      const lb_order order = random_order(random, vocab, data);
-      add_sequence(data, order, random.below(vocab));
+    for (int index = 0; index < samples; ++index) {
+      const lb_sample_request request = random_sample(random, vocab, data);
+      add_sequence(data, request, random.below(vocab));
     }
     // So few digits make ties common.
     const Values logits = random.weights(vocab * kColumns, vocab < 1000 ? 6 : 40);
@@ -79,17 +79,17 @@ TEST(sampling_keeps_ties_at_the_edge_of_each_filter) {
   const Values logits{1, -2, 1, 3, 1, 0.5f, 3, -2, 1};
   StepData data;
   for (int draw = 0; draw < 12; ++draw) {
-    const lb_order plain = drawing(2, (float(draw) + 0.5f) / 12);
+    const lb_sample_request plain = drawing(2, (float(draw) + 0.5f) / 12);
     for (const auto& [top_k, top_p, min_p] :
          {std::tuple(1, 1.f, 0.f), {3, 1.f, 0.f}, {9, 0.f, 0.f}, {0, 0.6f, 0.f}, {7, 0.9f, 0.f}, {0, 1.f, 1.f}}) {
-      lb_order order = plain;
-      order.top_k = top_k;
-      order.top_p = top_p;
-      order.min_p = min_p;
-      add_sequence(data, order);
+      lb_sample_request request = plain;
+      request.top_k = top_k;
+      request.top_p = top_p;
+      request.min_p = min_p;
+      add_sequence(data, request);
     }
   }
-  add_sequence(data, greedy_order(9));
+  add_sequence(data, greedy_sample(9));
   check_samples(LB_BF16, data, logits);
 }
 
@@ -97,10 +97,10 @@ TEST(sampling_survives_extreme_draws_and_temperatures) {
   StepData data;
   for (float temperature : {1e-30f, 1e-40f, 1.0f, 1e30f}) {
     for (float uniform : {0.0f, 0.3f, 1 - 0x1p-24f}) {
-      lb_order order = drawing(temperature, uniform, 2);
-      order.bias_count = 2;
+      lb_sample_request request = drawing(temperature, uniform, 2);
+      request.bias_count = 2;
       data.biases.insert(data.biases.end(), {{0, -INFINITY}, {4, -INFINITY}});
-      add_sequence(data, order);
+      add_sequence(data, request);
     }
   }
   for (int format : kFormats) check_samples(format, data, {9, 2, 1, 2, 9});
@@ -120,9 +120,9 @@ TEST(sampling_gives_no_token_from_unusable_logits) {
   }
 
   StepData banned;
-  lb_order order = drawing(1, 0.5f, 2);
-  order.bias_count = 2;
+  lb_sample_request request = drawing(1, 0.5f, 2);
+  request.bias_count = 2;
   banned.biases = {{0, -INFINITY}, {1, -INFINITY}};
-  add_sequence(banned, order);
+  add_sequence(banned, request);
   CHECK(check_samples(LB_F16, banned, {1, 2}) == std::vector<int>{LB_NONE, 1, 0});
 }

@@ -31,7 +31,7 @@ struct cublasLtMatmulPreferenceOpaque_t {
 
 namespace {
 
-using Product = cublasLtMatmulDescOpaque_t;
+using Gemm = cublasLtMatmulDescOpaque_t;
 using Layout = cublasLtMatrixLayoutOpaque_t;
 
 constexpr size_t kLanes = 16;
@@ -83,7 +83,7 @@ void set(T& field, const void* value, size_t size) {
 }
 
 // Checks that the parts fit each other, and gives a hash of them.
-uint64_t identify(const Product& product, const Layout& a, const Layout& b, const Layout& c, const Layout& d) {
+uint64_t identify(const Gemm& product, const Layout& a, const Layout& b, const Layout& c, const Layout& d) {
   const auto [m, a_depth] = product.transpose_a ? std::pair(a.columns, a.rows) : std::pair(a.rows, a.columns);
   const auto [b_depth, n] = product.transpose_b ? std::pair(b.columns, b.rows) : std::pair(b.rows, b.columns);
   require(a_depth == b_depth && c.rows == m && c.columns == n && d.rows == m && d.columns == n,
@@ -110,7 +110,7 @@ float dot(const float* a, const float* b, size_t size) {
   return total;
 }
 
-void multiply(const Product& product, float alpha, const Matrix& a, const Matrix& b, float beta, const Matrix& c,
+void multiply(const Gemm& product, float alpha, const Matrix& a, const Matrix& b, float beta, const Matrix& c,
               const Matrix& d) {
   for (const Matrix* matrix : {&a, &b, &d}) require_reachable(matrix->data, matrix->size(), "a matrix of a product");
   std::vector<float> biases(d.rows), addends(d.columns);

@@ -64,7 +64,7 @@ void load(uint32_t* to, const void* shared, Site site) {
   join_warp(load_lanes<Transposed>, &operands, site);
 }
 
-struct Product {
+struct Gemm {
   float* sums;
   const uint32_t* a;
   uint32_t b[2];
@@ -86,7 +86,7 @@ void multiply_lanes(void* const* operands) {
   float a[16][16];
   Row b[16], sums[16] = {};
   for (int lane = 0; lane < kWarpSize; ++lane) {
-    const Product& own = of<Product>(operands, lane);
+    const Gemm& own = of<Gemm>(operands, lane);
     const int g = lane / 4, t = lane % 4 * 2;
     for (int half = 0; half < 2; ++half) {
       const auto value = [half](uint32_t pair) { return widened[pair >> 16 * half & 0xffff]; };
@@ -98,7 +98,7 @@ void multiply_lanes(void* const* operands) {
     for (int depth = 0; depth < 16; ++depth) sums[row] += a[row][depth] * b[depth];
   }
   for (int lane = 0; lane < kWarpSize; ++lane) {
-    float* own = of<Product>(operands, lane).sums;
+    float* own = of<Gemm>(operands, lane).sums;
     for (int at = 0; at < 4; ++at) own[at] += sums[lane / 4 + at / 2 * 8][lane % 4 * 2 + at % 2];
   }
 }
@@ -144,7 +144,7 @@ void load_matrices(uint32_t (&to)[4], const void* shared, Site site) { load<fals
 void load_matrices_transposed(uint32_t (&to)[4], const void* shared, Site site) { load<true>(to, shared, site); }
 
 void multiply_add(bool f16, float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, Site site) {
-  Product operands{sums, a, {b0, b1}};
+  Gemm operands{sums, a, {b0, b1}};
   join_warp(f16 ? multiply_lanes<lb::F16> : multiply_lanes<lb::BF16>, &operands, site);
 }
 

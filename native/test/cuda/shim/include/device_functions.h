@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "model/numbers.h"
+#include "graph/numbers.h"
 
 #define __global__
 #define __host__

@@ -1,0 +1,98 @@
+#include "cuda/cublas_gemm.h"
+
+#include <string>
+
+#include "graph/require.h"
+#include "llmbench.h"
+
+namespace lb::cuda {
+namespace {
+
+constexpr uint64_t kWorkspaceBytes = 32 << 20;  // what Hopper's fastest kernels ask for
+
+void check_blas(cublasStatus_t status, const char* doing) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  const std::string message = std::string("cuBLASLt failed while ") + doing + ": " + cublasLtGetStatusString(status);
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) throw OutOfMemory(message);
+  throw std::runtime_error(message);
+}
+
+cudaDataType_t data_type(int format) {
+  if (format == LB_F32) return CUDA_R_32F;
+  return format == LB_F16 ? CUDA_R_16F : CUDA_R_16BF;
+}
+
+template <class Value>
+void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
+  check_blas(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value), "describing a product");
+}
+
+template <class Value>
+void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t attribute, Value value) {
+  check_blas(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value), "starting");
+}
+
+// cuBLASLt is column-major, so a row-major [rows, width] is its width x rows.
+cublasLtMatrixLayout_t make_layout(int format, int rows, int width, int stride) {
+  cublasLtMatrixLayout_t layout = nullptr;
+  check_blas(cublasLtMatrixLayoutCreate(&layout, data_type(format), uint64_t(width), uint64_t(rows), stride),
+             "describing a matrix");
+  return layout;
+}
+
+}  // namespace
+
+CublasGemm::CublasGemm(int format, const Stream& stream) : format_(format), stream_(stream) {
+  cublasLtHandle_t library = nullptr;
+  check_blas(cublasLtCreate(&library), "starting");
+  library_.reset(library);
+  cublasLtMatmulPreference_t preference = nullptr;
+  check_blas(cublasLtMatmulPreferenceCreate(&preference), "starting");
+  preference_.reset(preference);
+  set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+  // Otherwise a product that is split along its inputs may add the parts in 16 bits.
+  set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  workspace_.reserve(kWorkspaceBytes);
+}
+
+CublasGemm::Plan CublasGemm::make_plan(const Gemm& product) const {
+  Plan plan{};
+  cublasLtMatmulDesc_t operation = nullptr;
+  check_blas(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
+  plan.operation.reset(operation);
+  set(operation, CUBLASLT_MATMUL_DESC_TRANSA, int32_t{CUBLAS_OP_T});
+  if (product.bias) {
+    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias);
+  }
+  plan.weight.reset(make_layout(format_, product.outputs, product.inputs, product.inputs));
+  plan.in.reset(make_layout(format_, product.rows, product.inputs, product.inputs));
+  plan.out.reset(make_layout(product.out_format, product.rows, product.outputs, product.out_stride));
+
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  check_blas(cublasLtMatmulAlgoGetHeuristic(library_.get(), operation, plan.weight.get(), plan.in.get(), plan.out.get(),
+                                            plan.out.get(), preference_.get(), 1, &best, &found),
+             "choosing an algorithm");
+  if (found == 0) check_blas(CUBLAS_STATUS_NOT_SUPPORTED, "choosing an algorithm");
+  plan.algorithm = best.algo;
+  return plan;
+}
+
+void CublasGemm::run(const Gemm& product) {
+  if (product.rows == 0) return;
+  const Shape shape{product.rows,       product.outputs,    product.inputs,
+                    product.out_stride, product.out_format, product.bias != nullptr};
+  auto found = plans_.find(shape);
+  if (found == plans_.end()) found = plans_.emplace(shape, make_plan(product)).first;
+  const Plan& plan = found->second;
+
+  if (product.bias) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias);
+  const float one = 1, zero = 0;
+  check_blas(cublasLtMatmul(library_.get(), plan.operation.get(), &one, product.weight, plan.weight.get(), product.in,
+                            plan.in.get(), &zero, product.out, plan.out.get(), product.out, plan.out.get(),
+                            &plan.algorithm, workspace_.data(), workspace_.size(), stream_),
+             "multiplying");
+}
+
+}  // namespace lb::cuda

@@ -1,0 +1,250 @@
+// The weights are the tensor cores' left operand, so that few rows waste little of a tile. A sum may take its columns
+// in any order, so each lane takes eight neighbours, which it can read in one piece, and no ldmatrix is needed.
+#include "cuda/kernel.cuh"
+#include "cuda/tiled_gemm.h"
+
+namespace lb::cuda {
+namespace {
+
+// With many rows the warps share out the outputs, and read the inputs through shared memory. With few, memory is the
+// limit and more blocks are needed, so the warps share out the columns.
+template <class T, int Bits, bool Many>
+struct ProductTiling {
+  using Value = T;
+  static constexpr int kBits = Bits;
+  static constexpr bool kMany = Many;
+  static constexpr int kRows = tile_rows_for(Many ? 1 << 30 : 1);
+  // Two blocks share a multiprocessor's registers, and 4-bit weights need more of them, for their scales.
+  static constexpr int kOutputWarps = Many ? 4 : 1, kColumnWarps = Many ? 1 : Bits == 4 ? 6 : 8;
+  static constexpr int kOutputs = kOutputWarps * kWarpOutputs, kThreads = kOutputWarps * kColumnWarps * kWarpSize;
+  static constexpr int kRuns = Bits == 16 ? 2 : 4, kColumns = kRuns * kRunColumns;  // in a step
+  static constexpr int kLines = kRuns * Bits / 16;
+
+  static constexpr int kRowBytes = 2 * kColumns + 64;  // the 64 put neighbouring rows in different banks
+  static constexpr int kStageBytes = Many ? kRows * kRowBytes : 0;
+  static constexpr int kSumStride = kOutputs + 4;
+  static constexpr int kSharedBytes = std::max(2 * kStageBytes, kColumnWarps* kRows* kSumStride * 4);
+};
+
+struct TileRows {
+  __device__ TileRows(const TiledProductArguments& in, int most) {
+    const int first = int(blockIdx.x) * most;
+    tile = in.tiles ? in.tiles[blockIdx.x] : ExpertTile{0, first, min(most, in.rows - first)};
+  }
+  __device__ int out_row(const TiledProductArguments& in, int row) const {
+    return in.choices ? in.choices[tile.first + row] : tile.first + row;
+  }
+  // Rows past the last repeat it.
+  __device__ int in_row(const TiledProductArguments& in, int row) const {
+    return out_row(in, min(row, tile.count - 1)) / in.choices_per_input;
+  }
+
+  ExpertTile tile;
+};
+
+// Or-ing a code below 128 into this gives the value 1024 + code as an f16, or 128 + code as a bf16.
+template <class T>
+constexpr uint32_t kCodeBase = std::is_same_v<T, __half> ? 0x64006400 : 0x43004300;
+
+// A lane's weights for one step, as stored.
+template <class Tile>
+struct LaneWeights {
+  using T = typename Tile::Value;
+  using Words = Pack<uint32_t, 4>;
+
+  __device__ void fetch(const TiledProductArguments& in, int expert, int first_output, int step) {
+    const int lane = lane_index(), first_column = step * Tile::kColumns;
+    const size_t columns =
+        Tile::kBits == 16 ? in.inputs : (in.inputs + kPaddedColumns - 1) / kPaddedColumns * kPaddedColumns;
+#pragma unroll
+    for (int own = 0; own < 4; ++own) {
+      const size_t output = size_t(expert) * in.outputs + min(first_output + 8 * own + lane / 4, in.outputs - 1);
+      const auto* from = static_cast<const Words*>(in.weights) + (output * columns + first_column) * Tile::kBits / 128;
+#pragma unroll
+      for (int line = 0; line < Tile::kLines; ++line) {
+        const bool stored = Tile::kBits != 16 || first_column + line * kRunColumns + lane % 4 * 8 < in.inputs;
+        lines[own][line] = stored ? from[4 * line + lane % 4] : Words{};
+      }
+    }
+    if constexpr (Tile::kBits == 4) {
+      const int group_count = in.inputs / in.group_size, warps = (in.outputs + kWarpOutputs - 1) / kWarpOutputs;
+      const size_t warp = size_t(expert) * warps + min(first_output / kWarpOutputs, warps - 1);
+      const int shift = 5 + in.group_size / 64;  // of 32, 64 or 128
+#pragma unroll
+      for (int run = 0; run < Tile::kRuns; ++run) {
+        const int group = min((first_column + run * kRunColumns) >> shift, group_count - 1);
+        groups[run] = static_cast<const Words*>(in.scales)[(warp * group_count + group) * 8 + lane / 4];
+      }
+    }
+  }
+
+  // The lane's columns 2 * index and the next, in one run of one of its outputs.
+  __device__ uint32_t pair(int own, int run, int index) const {
+    constexpr uint32_t kBase = kCodeBase<T>;
+    if constexpr (Tile::kBits == 16) {
+      return lines[own][run].values[index];
+    } else if constexpr (Tile::kBits == 8) {
+      // A signed byte is its low seven bits less its top one. Both fit a bf16, as the whole would not.
+      const uint32_t bytes = lines[own][run / 2].values[run % 2 * 2 + index / 2] >> 8 * (index % 2);
+      return subtract_pairs<T>((bytes & 0x007f007f) | kBase, (bytes & 0x00800080) | kBase);
+    } else {
+      const uint32_t codes = (lines[own][0].values[run] >> 4 * index & 0x000f000f) | kBase,
+                     group = groups[run].values[own];
+      return multiply_pairs<T>(subtract_pairs<T>(codes, (group >> 16) * 0x10001 | kBase), (group & 0xffff) * 0x10001);
+    }
+  }
+
+  Words lines[4][Tile::kLines];
+  Words groups[Tile::kBits == 4 ? Tile::kRuns : 1];
+};
+
+template <class Tile>
+using Sums = float[2][Tile::kRows / 8][4];
+
+// `inputs(tile, run)` gives the lane's eight columns of row 8 * tile + lane / 4.
+template <class Tile, class Inputs>
+__device__ void add_step(Sums<Tile>& sums, const LaneWeights<Tile>& weights, int rows, Inputs inputs) {
+#pragma unroll
+  for (int run = 0; run < Tile::kRuns; ++run) {
+    uint32_t left[2][2][4];
+#pragma unroll
+    for (int at = 0; at < 16; ++at) {
+      const int outputs = at / 8, half = at / 4 % 2, index = at % 4;
+      left[outputs][half][index] = weights.pair(2 * outputs + index % 2, run, 2 * half + index / 2);
+    }
+#pragma unroll
+    for (int tile = 0; tile < Tile::kRows / 8; ++tile) {
+      if (8 * tile >= rows) continue;
+      const Pack<uint32_t, 4> right = inputs(tile, run);
+#pragma unroll
+      for (int at = 0; at < 4; ++at) {
+        const int outputs = at % 2, half = at / 2;
+        multiply_add<typename Tile::Value>(sums[outputs][tile], left[outputs][half], right.values[2 * half],
+                                           right.values[2 * half + 1]);
+      }
+    }
+  }
+}
+
+template <class Tile>
+__device__ void sum_few_rows(Sums<Tile>& sums, const TiledProductArguments& in, const TileRows& rows,
+                             int first_output) {
+  using Words = Pack<uint32_t, 4>;
+  const Words* own_rows[Tile::kRows / 8];
+#pragma unroll
+  for (int tile = 0; tile < Tile::kRows / 8; ++tile) {
+    own_rows[tile] =
+        static_cast<const Words*>(in.in) + size_t(rows.in_row(in, 8 * tile + lane_index() / 4)) * (in.inputs / 8);
+  }
+  const int steps = (in.inputs + Tile::kColumns - 1) / Tile::kColumns;
+  LaneWeights<Tile> next;
+  if (warp_index() < steps) next.fetch(in, rows.tile.expert, first_output, warp_index());
+  for (int step = warp_index(); step < steps; step += Tile::kColumnWarps) {
+    const LaneWeights<Tile> weights = next;
+    if (step + Tile::kColumnWarps < steps) next.fetch(in, rows.tile.expert, first_output, step + Tile::kColumnWarps);
+    add_step<Tile>(sums, weights, rows.tile.count, [&](int tile, int run) {
+      const int piece = (step * Tile::kRuns + run) * 4 + lane_index() % 4;
+      return 8 * piece < in.inputs ? own_rows[tile][piece] : Words{};
+    });
+  }
+}
+
+template <class Tile>
+__device__ void sum_many_rows(Sums<Tile>& sums, const TiledProductArguments& in, const TileRows& rows,
+                              int first_output) {
+  using Words = Pack<uint32_t, 4>;
+  constexpr int kPieces = Tile::kColumns / 8, kRowsAtOnce = Tile::kThreads / kPieces;
+  const int own_piece = threadIdx.x % kPieces, own_row = threadIdx.x / kPieces;
+  int sources[Tile::kRows / kRowsAtOnce];
+#pragma unroll
+  for (int at = 0; at < Tile::kRows / kRowsAtOnce; ++at) sources[at] = rows.in_row(in, own_row + at * kRowsAtOnce);
+  const auto stage_of = [](int step) { return shared_memory() + step % 2 * Tile::kStageBytes; };
+  LaneWeights<Tile> next;
+  const auto fetch = [&](int step) {
+    const int piece = step * kPieces + own_piece;
+    const bool wanted = 8 * piece < in.inputs;
+#pragma unroll
+    for (int at = 0; at < Tile::kRows / kRowsAtOnce; ++at) {
+      const Words* from =
+          static_cast<const Words*>(in.in) + size_t(sources[at]) * (in.inputs / 8) + (wanted ? piece : 0);
+      copy_async(stage_of(step) + (own_row + at * kRowsAtOnce) * Tile::kRowBytes + 16 * own_piece, from, wanted);
+    }
+    commit_copies();
+    next.fetch(in, rows.tile.expert, first_output, step);
+  };
+
+  const int steps = (in.inputs + Tile::kColumns - 1) / Tile::kColumns;
+  fetch(0);
+  for (int step = 0; step < steps; ++step) {
+    const LaneWeights<Tile> weights = next;
+    wait_copies<0>();
+    __syncthreads();  // these inputs have arrived for all, and all have left the previous ones
+    if (step + 1 < steps) fetch(step + 1);
+    const char* own = stage_of(step) + lane_index() / 4 * Tile::kRowBytes + lane_index() % 4 * 16;
+    add_step<Tile>(sums, weights, rows.tile.count, [own](int tile, int run) {
+      return *reinterpret_cast<const Words*>(own + 8 * tile * Tile::kRowBytes + 2 * kRunColumns * run);
+    });
+  }
+  __syncthreads();  // the sums take the place of the inputs
+}
+
+template <class Tile>
+__global__ void __launch_bounds__(Tile::kThreads, 2) tiled_product_kernel(TiledProductArguments in) {
+  using T = typename Tile::Value;
+  const TileRows rows(in, Tile::kRows);
+  if (rows.tile.count == 0) return;
+  const int first_output = blockIdx.y * Tile::kOutputs, own_outputs = Tile::kMany ? warp_index() * kWarpOutputs : 0;
+  Sums<Tile> sums = {};
+  if constexpr (Tile::kMany) {
+    sum_many_rows<Tile>(sums, in, rows, first_output + own_outputs);
+  } else {
+    sum_few_rows<Tile>(sums, in, rows, first_output);
+  }
+
+  // Through shared memory, to add up the warps' columns and to write whole rows.
+  auto* shared = reinterpret_cast<float(*)[Tile::kRows][Tile::kSumStride]>(shared_memory());
+#pragma unroll
+  for (int at = 0; at < Tile::kRows; ++at) {
+    const int tile = at / 8, outputs = at / 4 % 2, element = at % 4;
+    const int row = 8 * tile + lane_index() % 4 * 2 + element % 2;
+    const int output = own_outputs + 16 * outputs + element / 2 * 8 + lane_index() / 4;
+    shared[Tile::kMany ? 0 : warp_index()][row][output] = sums[outputs][tile][element];
+  }
+  __syncthreads();
+
+  const int own = threadIdx.x % Tile::kOutputs, output = first_output + own;
+  if (output >= in.outputs) return;
+  const float scale =
+      Tile::kBits == 8 ? static_cast<const float*>(in.scales)[size_t(rows.tile.expert) * in.outputs + output] : 1;
+  const float bias = in.bias ? to_float(static_cast<const T*>(in.bias)[output]) : 0;
+  for (int row = threadIdx.x / Tile::kOutputs; row < rows.tile.count; row += Tile::kThreads / Tile::kOutputs) {
+    float sum = 0;
+    for (int warp = 0; warp < Tile::kColumnWarps; ++warp) sum += shared[warp][row][own];
+    static_cast<T*>(in.out)[size_t(rows.out_row(in, row)) * in.outputs + output] = from_float<T>(sum * scale + bias);
+  }
+}
+
+template <class T, int Bits>
+void launch_product(int tile_rows, int tile_count, const TiledProductArguments& arguments, cudaStream_t stream) {
+  const auto run = [&](auto tiling) {
+    using Tile = decltype(tiling);
+    // Blocks that share weights start together, so that the second finds them in the cache.
+    const dim3 blocks(tile_count, ceil_div(arguments.outputs, Tile::kOutputs));
+    launch(tiled_product_kernel<Tile>, {blocks, Tile::kThreads, Tile::kSharedBytes}, stream, arguments);
+  };
+  using Many = ProductTiling<T, Bits, true>;
+  tile_rows == Many::kRows ? run(Many{}) : run(ProductTiling<T, Bits, false>{});
+}
+
+}  // namespace
+
+void tiled_gemm(int format, int bits, int tile_rows, int tile_count, const TiledProductArguments& arguments,
+                cudaStream_t stream) {
+  with_half_type(format, [&](auto type) {
+    using T = decltype(type);
+    const auto run = bits == 4 ? launch_product<T, 4> : bits == 8 ? launch_product<T, 8> : launch_product<T, 16>;
+    run(tile_rows, tile_count, arguments, stream);
+  });
+}
+
+}  // namespace lb::cuda

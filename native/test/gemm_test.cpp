@@ -1,0 +1,129 @@
+#include "test/cases.h"
+
+using namespace lb;
+using namespace lb::test;
+
+namespace {
+
+// The root mean square of the errors, as a share of that of the values.
+double relative_error(const Values& actual, const Values& expected) {
+  double errors = 0, values = 0;
+  for (size_t at = 0; at < expected.size(); ++at) {
+    errors += std::pow(double(actual.at(at)) - expected[at], 2);
+    values += std::pow(double(expected[at]), 2);
+  }
+  return std::sqrt(errors / values);
+}
+
+// Multiplies by rows of bf16 weights, with no bias or activation.
+Values multiply(const std::vector<BF16>& weights, int columns, const Values& input) {
+  const Config config = SmallModel().config();
+  const auto backend = lb::make_backend(config);
+  const int rows = int(weights.size()) / columns;
+  const auto matrix = backend->make_matrix(rows, columns, {});
+  matrix->write({0, 0, LB_BF16, 0, rows, columns, false}, weights.data());
+  const auto in = backend->make_activations(columns), out = backend->make_activations(rows);
+  in->assign(input);
+  backend->project(*out, *in, {matrix.get(), nullptr});
+  return out->values();
+}
+
+}  // namespace
+
+TEST(gemms_agree_with_the_reference) {
+  Random random(2);
+  for (int format : {LB_F32, LB_F16, LB_BF16}) {
+    for (Epilogue epilogue : kEpilogues) {
+      for (int rows : {1, 2, 3, 4, 5, 6, 7, 9, 13, 32, 77}) {
+        const Gemm gemm{2 + random.below(rows < 7 ? 600 : 150),
+                        2 + random.below(90),
+                        format,
+                        epilogue,
+                        random.below(2),
+                        random.below(2) == 0};
+        const Values input = random.values(rows * gemm.inputs, 2);
+        const float tolerance = format == LB_F32 ? 5e-5f : 1e-2f;
+        CHECK(close(gemm.run(lb::make_backend, input), gemm.run(reference::make_backend, input), tolerance));
+      }
+    }
+  }
+}
+
+TEST(a_16_bit_gemm_errs_less_than_rounding_its_inputs_to_f16_would) {
+  const Gemm gemm{70, 4099, LB_BF16, Epilogue::kNone, LB_SILU, false};
+  for (float outlier : {1.0f, 30.0f, 3000.0f}) {
+    Values input = Random(3).values(131 * gemm.inputs, 1), narrowed;
+    for (size_t at = 0; at < input.size(); at += 311) input[at] *= outlier;
+    for (float value : input) narrowed.push_back(widen(narrow(value)));
+    const Values exact = gemm.run(reference::make_backend, input);
+    CHECK(relative_error(gemm.run(lb::make_backend, input), exact) <
+          relative_error(gemm.run(reference::make_backend, narrowed), exact));
+  }
+}
+
+TEST(a_huge_input_that_meets_no_weight_costs_its_neighbours_17_bits_of_its_size) {
+  constexpr int kColumns = 192;
+  std::vector<BF16> weights;
+  for (float weight : Random(5).weights(64 * kColumns, 1)) weights.push_back(narrow_to_bf16(weight));
+  for (size_t at = 0; at < weights.size(); at += kColumns) weights[at] = BF16{0};
+  Values input = Random(6).values(kColumns, std::sqrt(3.0f));  // of a typical size of 1
+  const Values expected = multiply(weights, kColumns, input);
+  input[0] = 1000;
+  CHECK(relative_error(multiply(weights, kColumns, input), expected) < 1000 * 1.5 * 0x1p-17);
+}
+
+TEST(inputs_in_line_with_the_weights_do_not_overflow) {
+  for (int columns : {1, 2, 4, 5, 31, 192, 1000}) {
+    for (float input : {-1e15f, -3.0f, 1e-12f, 1.0f, 7e4f}) {
+      describe_case("%d columns of %g", columns, double(input));
+      const Values sums = multiply(std::vector(columns, narrow_to_bf16(0.75f)), columns, Values(columns, input));
+      CHECK(close({sums[0] / input / float(columns)}, {0.75f}, 5e-4f));
+    }
+  }
+}
+
+TEST(inputs_of_zero_give_zero_and_one_that_is_not_finite_spoils_only_its_row) {
+  Values input(4 * 40, 0);
+  input[45] = NAN;
+  input[119] = INFINITY;
+  const Values sums = multiply(std::vector(40, narrow_to_bf16(2)), 40, input);
+  CHECK(sums[0] == 0 && std::isnan(sums[1]) && !std::isfinite(sums[2]) && sums[3] == 0);
+}
+
+TEST(a_row_of_a_gemm_ignores_its_batch_and_the_threads) {
+  for (Epilogue epilogue : kEpilogues) {
+    Gemm gemm{300, 1030, LB_BF16, epilogue, LB_SILU, true};
+    const Values input = Random(4).values(110 * gemm.inputs, 2);
+    const Values all = gemm.run(lb::make_backend, input);
+    for (int rows : {1, 2, 3, 5, 8, 23}) {
+      gemm.threads = 1 + rows % 3;
+      const Values last = gemm.run(lb::make_backend, {input.end() - rows * gemm.inputs, input.end()});
+      CHECK(same_bits(last, {all.end() - rows * gemm.outputs, all.end()}));
+    }
+  }
+}
+
+TEST(bf16_weights_of_any_size_come_back_to_15_bits_of_their_rows_largest) {
+  // Each row spans 32 binary orders of magnitude, from the smallest rows that matter to the largest there are.
+  constexpr int kColumns = 33;
+  Random random(11);
+  std::vector<BF16> weights;
+  for (int top = -70; top <= 127; ++top) {
+    for (int column = 0; column < kColumns; ++column) {
+      weights.push_back({uint16_t(random.below(2) << 15 | (127 + top - column) << 7 | random.below(128))});
+    }
+  }
+  weights.insert(weights.end(), kColumns, BF16{0});
+  const int rows = int(weights.size()) / kColumns;
+  weights.insert(weights.end(), kColumns, BF16{0x7f80});
+
+  Values identity(kColumns * kColumns);
+  for (int at = 0; at < kColumns; ++at) identity[at * kColumns + at] = 1;
+  const Values columns = multiply(weights, kColumns, identity);
+  for (int at = 0; at < rows * kColumns; ++at) {
+    describe_case("row %d, column %d", at / kColumns, at % kColumns);
+    const float error = columns[at % kColumns * (rows + 1) + at / kColumns] - widen(weights[at]);
+    CHECK(std::fabs(error) <= 0x1p-15f * std::fabs(widen(weights[at / kColumns * kColumns])));
+  }
+  CHECK(std::isnan(columns[rows]));
+}
