@@ -57,18 +57,19 @@ else()
   message(FATAL_ERROR "LLMBENCH_BACKEND must be cpu, cuda or shim")
 endif()
 
-add_library(model OBJECT
+add_library(graph OBJECT
   api.cpp
   graph/config.cpp
-  graph/decoder.cpp
   graph/awq_gptq.cpp
+  graph/model.cpp
   graph/ranks.cpp
   graph/step.cpp
   graph/weight_store.cpp)
-add_library(reference STATIC EXCLUDE_FROM_ALL reference/reference_backend.cpp reference/sampling.cpp reference/seeded.cpp)
+add_library(reference STATIC EXCLUDE_FROM_ALL reference/reference_backend.cpp reference/sampling.cpp reference/seeded.cpp
+  reference/small_model.cpp)
 
 add_library(llmbench MODULE)
-target_link_libraries(llmbench PRIVATE model kernels)
+target_link_libraries(llmbench PRIVATE graph kernels)
 set_target_properties(llmbench PROPERTIES PREFIX "lib" SUFFIX ".so")
 if(NOT APPLE)
   # Ending a worker unloads the library, which would crash a thread of the pool that is still in it.

@@ -8,9 +8,8 @@
 #include "llmbench.h"
 
 struct lb_engine {
-  explicit lb_engine(lb::Config checked) : config(std::move(checked)), ranks(config) {}
+  lb_engine(const lb_settings& settings, const lb_model* models) : ranks(settings, models) {}
 
-  lb::Config config;
   lb::Ranks ranks;
   lb::Step step;
   int previous_samples = 0;
@@ -43,6 +42,8 @@ int32_t guarded(Call&& call) noexcept {
 
 }  // namespace
 
+int32_t lb_abi_version(void) { return LB_ABI_VERSION; }
+
 const char* lb_last_error(void) { return last_error; }
 
 const char* lb_kernels(void) { return lb::kernel_name(); }
@@ -54,42 +55,41 @@ int32_t lb_free_memory(int32_t ranks, double* bytes) {
   });
 }
 
-int32_t lb_self_check(int32_t format, int32_t head_size) {
-  return guarded([&] { lb::check_device(format, head_size); });
+int32_t lb_self_check(int32_t dtype, int32_t head_size) {
+  return guarded([&] { lb::check_device(dtype, head_size); });
 }
 
-int32_t lb_create(const lb_shape* shape, const float* rope_frequencies, const int32_t* windows,
-                  const int32_t* sparse_layers, const lb_settings* settings, lb_engine** engine) {
+int32_t lb_create(const lb_settings* settings, const lb_model* models, lb_engine** engine) {
   return guarded([&] {
-    lb::require(shape && settings && engine, "an argument is null");
-    *engine = new lb_engine(lb::Config(*shape, rope_frequencies, windows, sparse_layers, *settings));
+    lb::require(settings && models && engine, "an argument is null");
+    *engine = new lb_engine(*settings, models);
   });
 }
 
 int32_t lb_write_weight(lb_engine* engine, const lb_slab* slab, const void* data) {
   return guarded([&] {
     lb::require(engine && slab && data, "an argument is null");
-    engine->ranks.each([&](lb::Rank& rank) { rank.decoder.weights().write(*slab, data); });
+    engine->ranks.each([&](lb::Rank& rank) { rank.model.weights().write(*slab, data); });
   });
 }
 
 int32_t lb_write_packed_weight(lb_engine* engine, const lb_slab* slab, const lb_packed* packed) {
   return guarded([&] {
     lb::require(engine && slab && packed, "an argument is null");
-    engine->ranks.each([&](lb::Rank& rank) { rank.decoder.weights().write(*slab, *packed); });
+    engine->ranks.each([&](lb::Rank& rank) { rank.model.weights().write(*slab, *packed); });
   });
 }
 
 int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count) {
   return guarded([&] {
-    lb::require(engine && engine->config.block_count == 0, "the engine is null, or has its cache already");
+    lb::require(engine && engine->ranks.first().config.block_count == 0,
+                "the engine is null, or has its cache already");
     lb::require(block_count > 0, "the cache has no blocks");
     engine->ranks.each([&](lb::Rank& rank) {
       rank.backend->allocate_cache(block_count);
       rank.config.block_count = block_count;
     });
-    engine->config.block_count = block_count;
-    engine->ranks.each([](lb::Rank& rank) { rank.decoder.capture_graphs(); });
+    engine->ranks.each([](lb::Rank& rank) { rank.model.capture_graphs(); });
   });
 }
 
@@ -97,10 +97,11 @@ int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
   return guarded([&] {
     lb::require(engine && step, "an argument is null");
     lb::require(engine->uncollected_result_counts.size() < LB_MAX_STEPS_IN_FLIGHT, "too many steps are uncollected");
-    engine->step.read(*step, engine->config, engine->previous_samples);
+    const lb::Rank& first = engine->ranks.first();
+    engine->step.read(*step, first.config, first.model.graph_inputs(), engine->previous_samples);
     // Beginning may allocate, which can wait for every GPU, so no rank may be waiting for another by then.
-    engine->ranks.each([&](lb::Rank& rank) { rank.decoder.begin(engine->step); });
-    engine->ranks.each([&](lb::Rank& rank) { rank.decoder.run(heartbeat); });
+    engine->ranks.each([&](lb::Rank& rank) { rank.model.begin(engine->step); });
+    engine->ranks.each([&](lb::Rank& rank) { rank.model.run(heartbeat); });
     engine->previous_samples = step->sample_count;
     engine->uncollected_result_counts.push_back(engine->step.result_count);
   });

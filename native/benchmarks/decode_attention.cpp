@@ -83,10 +83,10 @@ int main(int argc, char** argv) try {
   if (argc != 6) throw std::invalid_argument("usage: decode_attention BATCH CONTEXT HEADS KV_HEADS HEAD_SIZE");
   const int batch = std::atoi(argv[1]), context = std::atoi(argv[2]);
   SmallModel model;
-  model.shape.layer_count = 1;
-  model.shape.head_count = std::atoi(argv[3]);
-  model.shape.kv_head_count = std::atoi(argv[4]);
-  model.shape.head_size = std::atoi(argv[5]);
+  model.layer_count = 1;
+  model.head_count = std::atoi(argv[3]);
+  model.kv_head_count = std::atoi(argv[4]);
+  model.head_size = std::atoi(argv[5]);
   model.settings = {1, LB_BF16, LB_BF16, kBlockSize, std::max(batch, context), batch, context, false, 1, 0, 0, 0, 0};
   model.block_count = batch * ceil_div(context, kBlockSize);
   const Config config = model.config();

@@ -10,10 +10,10 @@ constexpr int kPromptLength = 150, kDecodes = 2;
 
 reference::SmallModel tiny_model(int format, int head_size) {
   reference::SmallModel model;
-  model.shape.vocab_size = model.shape.hidden_size = model.shape.intermediate_size = 64;
-  model.shape.head_count = 2;
-  model.shape.head_size = head_size;
-  model.settings.weight_format = model.settings.cache_format = format;
+  model.vocab_size = model.hidden_size = model.intermediate_size = 64;
+  model.head_count = 2;
+  model.head_size = head_size;
+  model.weight_format = model.cache_format = format;
   model.settings.max_step_tokens = model.settings.max_positions = kPromptLength + kDecodes;
   model.settings.max_sequences = 1;
   model.block_count = ceil_div(kPromptLength + kDecodes, model.settings.block_size);
@@ -27,7 +27,7 @@ void check_device(int format, int head_size) {
   reference::Runner device(make_backend, model), expected(reference::make_backend, model);
   reference::Random random(1);
   const std::vector<int32_t> table = random.permutation(model.block_count);
-  std::vector<int32_t> tokens = random.ints(kPromptLength, model.shape.vocab_size);
+  std::vector<int32_t> tokens = random.ints(kPromptLength, model.vocab_size);
   // Several times what rounding gives, and far below what a wrong kernel does.
   const float tolerance = format == LB_BF16 ? 0.15f : 0.02f;
 

@@ -1,5 +1,5 @@
-// The operations that the forward pass is written over. A back end keeps weights, activations and the cache in
-// whatever layout suits it, so they are opaque here.
+// The ops that a graph is made of. A back end keeps weights, activations and the cache in whatever layout suits it,
+// so they are opaque here.
 #pragma once
 
 #include <functional>
@@ -16,11 +16,11 @@ class Weight {
   virtual ~Weight() = default;
   // The slab lies inside the weight.
   virtual void write(const lb_slab& slab, const void* data) = 0;
-  // For a matrix of 4 bits, in place of `write`.
+  // For an int4 matrix, in place of `write`.
   virtual void write_codes(const Int4Rows&) { throw std::logic_error("the weight does not have 4 bits"); }
 };
 
-// A row for each token of the step. An operation gives its output as many rows as its input has.
+// A row for each token of the step. An op gives its output as many rows as its input has.
 class Activations {
  public:
   virtual ~Activations() = default;
@@ -29,62 +29,109 @@ class Activations {
   virtual std::vector<float> values() const = 0;
 };
 
-// What follows a product. A gated matrix has twice the rows of its output: activation(first half) * second half.
-enum class Epilogue { kNone, kActivation, kGatedActivation };
+// One rank's shard of a matrix. The fields are those of lb_weight.
+struct MatrixSpec {
+  int rows, columns;
+  int format;
+  bool gated = false;
+  int group_size = 0;
+  int experts = 0;
 
-struct MatrixKind {
-  Epilogue epilogue = Epilogue::kNone;
-  int bits = 0;     // 0 for floats
-  int experts = 0;  // if not 0, the weight is so many matrices, one below another
+  int outputs() const { return gated ? rows / 2 : rows; }
 };
 
-struct Experts {
-  const Weight &router, &up, &down;
+// These are the ops of llmbench.h, which says what each computes, with their indices checked and resolved. An optional
+// operand is null where it is absent.
+
+struct EmbedOp {
+  Activations* out;
+  const Weight* table;
+  const Weight* position_table = nullptr;
+  float scale = 1;
 };
 
-// `bias` is null where the model has none.
-struct Affine {
-  const Weight* weight = nullptr;
+struct NormOp {
+  Activations *out, *in;
+  const Activations* delta;
+  const Weight *weight, *bias;
+  float epsilon;
+  float delta_scale = 1;
+};
+
+struct LinearOp {
+  Activations* out;
+  const Activations* in;
+  const Weight* weight;
   const Weight* bias = nullptr;
+  int activation = LB_IDENTITY;
+};
+
+// Indices into Config::cache_groups, and among that group's layers.
+struct CacheLayer {
+  int group, layer;
+};
+
+struct RopeAndCacheOp {
+  Activations* qkv;
+  CacheLayer cache;
+  int rope = LB_NONE;  // in Config::ropes
+  const Weight *query_norm = nullptr, *key_norm = nullptr;
+  float epsilon = 0;
+};
+
+struct AttentionOp {
+  Activations* out;
+  const Activations* qkv;
+  CacheLayer cache;
+  double scale;
+};
+
+struct MoeOp {
+  Activations* out;
+  const Activations* in;
+  const Weight *router, *gate_up, *down;
+  int activation, top_k;
+  bool renormalize;
+};
+
+struct SampleOp {
+  const Activations* in;
+  const Weight* head;
+  float logit_scale = 1;
 };
 
 class Backend {
  public:
   virtual ~Backend() = default;
 
-  virtual std::unique_ptr<Weight> make_matrix(int rows, int columns, MatrixKind kind) = 0;
+  virtual std::unique_ptr<Weight> make_matrix(const MatrixSpec& spec) = 0;
   virtual std::unique_ptr<Weight> make_vector(int size) = 0;
   virtual std::unique_ptr<Activations> make_activations(int width) = 0;
-  // The sum that runs through all layers, which a back end may keep more precisely.
+  // The residual stream, which a back end may keep more precisely.
   virtual std::unique_ptr<Activations> make_residual(int width) { return make_activations(width); }
+  // Called at load for each MoE op, so that its workspace exists before the cache takes the memory that is left.
+  virtual void reserve_workspace(const MoeOp&) {}
   virtual void allocate_cache(int block_count) = 0;
-  // Once the weights and the cache are there, a back end may record a step's operations, to replay them later.
-  virtual void capture_graphs(const std::function<void()>& /* forward */) {}
+  // Once the weights and the cache are there, a GPU captures each graph's forward pass as CUDA graphs.
+  virtual void capture_graph(int /* graph */, const std::function<void()>& /* forward */) {}
 
-  // The operations between these two work on this step. `begin_step` also makes its block copies. It returns
-  // false if it has a recording of those operations, which `end_step` replays.
+  // The ops between these two work on this step. `begin_step` also makes its block copies. It returns false if it has
+  // a CUDA graph for the step, which `end_step` replays in place of the ops.
   virtual bool begin_step(const Step& step) = 0;
   virtual void end_step() = 0;
 
-  // `positions` is null for a model with rope. A rank gives zeros for a token that it does not hold, and only the
-  // first takes supplied embeddings.
-  virtual void embed(Activations& out, const Weight& tokens, const Weight* positions) = 0;
-  // residual += delta, if there is one; out = norm(residual).
-  virtual void add_and_norm(Activations& out, Activations& residual, const Activations* delta, Affine norm) = 0;
-  virtual void project(Activations& out, const Activations& in, Affine linear) = 0;
-  // Norms (if given) and rotates queries and keys in place, then writes keys and values to the cache.
-  virtual void rope_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) = 0;
-  virtual void attend(Activations& out, const Activations& qkv, int layer) = 0;
-  // Each row goes through the experts that the router scores highest, and their outputs are weighed by its softmax.
-  virtual void moe(Activations& out, const Activations& in, const Experts& experts) = 0;
+  virtual void embed(const EmbedOp& op) = 0;
+  virtual void norm(const NormOp& op) = 0;
+  virtual void linear(const LinearOp& op) = 0;
+  virtual void rope_and_cache(const RopeAndCacheOp& op) = 0;
+  virtual void attention(const AttentionOp& op) = 0;
+  virtual void moe(const MoeOp& op) = 0;
   // Every rank calls it, and gets the same bits.
-  virtual void all_reduce(Activations& part) = 0;
-  // Drops all rows but the last of each chunk that ordered a sample.
-  virtual void select_sampled_rows(Activations& rows) = 0;
-  // `head` has this rank's tokens. The first rank samples for all.
-  virtual void sample(const Activations& hidden, const Weight& head) = 0;
+  virtual void all_reduce(Activations& buffer) = 0;
+  virtual void select_sampled_rows(Activations& buffer) = 0;
+  virtual void sample(const SampleOp& op) = 0;
 
-  // Waits for the oldest uncollected step, and writes its `result_count` results. Gives the milliseconds it ran for.
+  // Waits for the oldest uncollected step, and writes its `result_count` results. Returns the milliseconds it ran for.
   // Only the first rank has results.
   virtual double collect(lb_token_value* results) = 0;
   // Ends the work of uncollected steps, before the weights and activations that it uses are freed.
@@ -96,6 +143,6 @@ std::unique_ptr<Backend> make_backend(const Config& config);
 std::unique_ptr<Communicator> make_communicator(int ranks);
 const char* kernel_name();
 double free_device_memory(int ranks);
-void check_device(int format, int head_size);
+void check_device(int dtype, int head_size);
 
 }  // namespace lb

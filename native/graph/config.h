@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
 #include "llmbench.h"
@@ -10,6 +11,8 @@ class Communicator;
 
 constexpr int kMaxHeadSize = 256;
 constexpr int kMaxChosenExperts = 32;
+// Far above any real model, and low enough that no product of sizes overflows.
+constexpr int kMaxWidth = 1 << 24, kMaxCount = 1 << 12;
 
 struct Span {
   int first, count;
@@ -18,39 +21,44 @@ struct Span {
   bool holds(int index) const { return index >= first && index < end(); }
 };
 
-// A model's shape and an engine's settings, checked. Under tensor parallelism it describes one rank, which is itself a
-// model with fewer heads and a narrower feed-forward layer.
-struct Config : lb_shape, lb_settings {
-  // `sparse_layers` may be null.
-  Config(const lb_shape& shape, const float* frequencies, const int32_t* layer_windows, const int32_t* sparse_layers,
-         const lb_settings& settings);
+// A checked lb_cache_group, whose window is INT_MAX for full attention.
+struct CacheGroup : lb_cache_group {
+  explicit CacheGroup(const lb_cache_group& given);
 
-  Config of_rank(int index, Communicator& ranks_communicator) const;
-
-  bool uses_rope() const { return learned_positions == 0; }
-  int group_size() const { return head_count / kv_head_count; }
+  // The query heads that share a KV head under GQA.
+  int gqa_ratio() const { return head_count / kv_head_count; }
   int query_width() const { return head_count * head_size; }
   int kv_width() const { return kv_head_count * head_size; }
   int qkv_width() const { return query_width() + 2 * kv_width(); }
-  // The rows of the embedding and of the head that a rank holds. All but the last have as many as the first.
-  Span tokens_of(int index) const;
-
-  int block_count = 0;  // until the cache is allocated
-  std::vector<float> rope_frequencies;
-  std::vector<int> windows;  // INT_MAX where a layer has none
-  std::vector<bool> sparse;
-
-  lb_shape whole;
-  int rank = 0;
-  Communicator* communicator = nullptr;  // null with one rank
-  // Where this rank's share starts in the whole model.
-  int first_head = 0, first_kv_head = 0, first_intermediate = 0, first_expert_column = 0;
-
- private:
-  void check_experts() const;
-  void check_bits() const;
-  void check_ranks() const;
-  Span share_of(int width, int index) const;
 };
+
+// A checked copy of an lb_rope, in which all three lists have an entry for each pair.
+struct Rope {
+  explicit Rope(const lb_rope& given);
+
+  int pair_count() const { return int(frequencies.size()); }
+
+  std::vector<float> frequencies, long_frequencies;
+  std::vector<int32_t> axes;
+  float scale;
+};
+
+// What one rank's back end must know before it is given any weight or op. `threads` is the rank's own share.
+struct Config : lb_settings {
+  Config(const lb_settings& settings, const lb_model& model, int own_rank = 0, Communicator* shared = nullptr);
+
+  // The rows of the embedding and of the LM head that a rank holds.
+  Span vocab_shard(int of_rank) const;
+  int bitmask_words() const { return (vocab_size + 31) / 32; }
+
+  int vocab_size;
+  std::vector<CacheGroup> cache_groups;
+  std::vector<Rope> ropes;
+  int rank;
+  Communicator* communicator;  // null with one rank
+  int block_count = 0;         // until the cache is allocated
+};
+
+void check_settings(const lb_settings& settings);
 
 }  // namespace lb

@@ -23,6 +23,9 @@ inline float scale_for_f16(const float* values, int count) {
   return biased_exponent == 255 ? NAN : bit_cast<float>(std::max(biased_exponent - 15, 1) << 23);
 }
 
+// The width of a quantized format's codes; 0 for floats.
+constexpr int code_bits(int format) { return format == LB_INT8 ? 8 : format == LB_INT4 ? 4 : 0; }
+
 // Writes codes from -127 to 127, and gives the scale that they are multiples of.
 inline float round_to_int8(const float* values, int count, int8_t* codes) {
   const float scale = std::max(largest_magnitude(values, count), 0x1p-100f) / 127, inverse = 1 / scale;

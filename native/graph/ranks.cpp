@@ -19,17 +19,31 @@ std::exception_ptr blamed_on(int rank) {
   }
 }
 
+// A step is checked once, against the first rank.
+bool take_the_same_steps(const Rank& a, const Rank& b) {
+  const auto &groups = a.config.cache_groups, &others = b.config.cache_groups;
+  return a.config.vocab_size == b.config.vocab_size && a.model.graph_inputs() == b.model.graph_inputs() &&
+         std::equal(groups.begin(), groups.end(), others.begin(), others.end(),
+                    [](const CacheGroup& x, const CacheGroup& y) { return x.window == y.window; });
+}
+
 }  // namespace
 
-Ranks::Ranks(const Config& whole) : ranks_(size_t(whole.ranks)) {
-  if (whole.ranks == 1) {
-    ranks_[0] = std::make_unique<Rank>(whole);
+Ranks::Ranks(const lb_settings& settings, const lb_model* models) {
+  check_settings(settings);
+  ranks_.resize(size_t(settings.ranks));
+  const auto make_rank = [&](int index) {
+    ranks_[index] = std::make_unique<Rank>(Config(settings, models[index], index, communicator_.get()), models[index]);
+  };
+  if (settings.ranks == 1) {
+    make_rank(0);
     return;
   }
-  communicator_ = make_communicator(whole.ranks);
+  communicator_ = make_communicator(settings.ranks);
   try {
-    for (int index = 0; index < whole.ranks; ++index) threads_.emplace_back(&Ranks::serve, this, index);
-    on_threads([&](int index) { ranks_[index] = std::make_unique<Rank>(whole.of_rank(index, *communicator_)); });
+    for (int index = 0; index < settings.ranks; ++index) threads_.emplace_back(&Ranks::serve, this, index);
+    on_threads(make_rank);
+    for (const auto& rank : ranks_) require(take_the_same_steps(first(), *rank), "the ranks' models do not match");
   } catch (...) {
     stop();
     throw;

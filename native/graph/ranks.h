@@ -4,26 +4,30 @@
 #include <mutex>
 #include <thread>
 
-#include "graph/decoder.h"
+#include "graph/model.h"
 
 namespace lb {
 
 struct Rank {
-  explicit Rank(Config own) : config(std::move(own)), backend(make_backend(config)), decoder(config, *backend) {}
+  Rank(Config own, const lb_model& shard)
+      : config(std::move(own)), backend(make_backend(config)), model(shard, config, *backend) {}
   ~Rank() { backend->finish(); }
 
   Config config;
   const std::unique_ptr<Backend> backend;
-  Decoder decoder;
+  Model model;
 };
 
 // An engine's ranks. A lone one runs on the caller's thread. Otherwise each is made, used and destroyed on a thread of
 // its own, since they wait for one another in the middle of a step.
 class Ranks {
  public:
-  explicit Ranks(const Config& whole);
+  // `models` has one entry for each rank.
+  Ranks(const lb_settings& settings, const lb_model* models);
   ~Ranks();
 
+  // A step that the first rank can run, every rank can.
+  const Rank& first() const { return *ranks_[0]; }
   // Runs `job` on all at once, and throws the first failure. With several ranks, every later call throws it too.
   void each(const std::function<void(Rank&)>& job);
 

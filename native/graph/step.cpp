@@ -8,18 +8,38 @@
 namespace lb {
 namespace {
 
-constexpr int kMaxPositions = 1 << 24;  // a float holds every position below this exactly
-
 bool all_within(const int32_t* values, int count, int limit) {
   return std::all_of(values, values + count, [limit](int value) { return within(value, limit); });
 }
 
+void check_sampling_params(const SampleRequest& request, int vocab_size) {
+  require(request.bias_count >= 0 && request.history_length >= 0 && request.prompt_length >= 0, "a count is negative");
+  require(request.repetition_penalty > 0 && request.temperature >= 0 && request.min_p >= 0 && request.min_p <= 1 &&
+              request.top_k >= 0 && request.top_p >= 0 && request.uniform >= 0 && request.uniform < 1,
+          "a sampling param is out of range");
+  require(request.logprobs == LB_NONE || within(request.logprobs, vocab_size + 1),
+          "more log-probabilities were asked for than there are tokens");
+  require(request.forced_token == LB_NONE || within(request.forced_token, vocab_size),
+          "a forced token is outside the vocabulary");
+  require(!request.scores_beam ||
+              (request.logprobs != LB_NONE && request.temperature == 0 && request.forced_token == LB_NONE),
+          "a beam's sample must report log-probabilities, and be greedy");
+  require(all_within(request.history, request.history_length, vocab_size), "a past token is outside the vocabulary");
+  for (int bias = 0; bias < request.bias_count; ++bias) {
+    require(within(request.biases[bias].token, vocab_size), "a biased token is outside the vocabulary");
+  }
+}
+
 }  // namespace
 
-void Step::read(const lb_step& step, const Config& config, int previous_samples) {
+void Step::read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs,
+                int previous_samples) {
   require(step.chunk_count > 0 && step.sample_count >= 0 && step.copy_count >= 0, "a step needs a chunk");
+  require(within(step.graph, int(graphs.size())), "the model has no such graph");
+  graph = step.graph;
+  embedding_width = graphs[size_t(graph)].embedding_width;
   read_chunks(step, config, previous_samples);
-  read_embeddings(step, config);
+  read_rows(step, config, graphs[size_t(graph)].positions);
   read_samples(step, config);
   copies.assign(step.copies, step.copies + step.copy_count);
   for (const lb_block_copy& copy : copies) {
@@ -30,36 +50,46 @@ void Step::read(const lb_step& step, const Config& config, int previous_samples)
 
 void Step::read_chunks(const lb_step& step, const Config& config, int previous_samples) {
   chunks.clear();
-  rows.clear();
-  const int positions = config.uses_rope() ? kMaxPositions : config.learned_positions;
-  const int32_t* blocks = step.blocks;
-  for (int index = 0; index < step.chunk_count; ++index) {
-    const Chunk chunk{step.chunks[index], int(rows.size()), blocks};
-    require(chunk.start >= 0 && chunk.length > 0 && chunk.length <= positions - chunk.start,
+  const int32_t* table = step.block_tables;
+  for (int index = 0, first_row = 0; index < step.chunk_count; ++index) {
+    const lb_chunk& given = step.chunks[index];
+    require(given.start >= 0 && given.length > 0 && given.length <= kMaxWidth - std::max(given.start, first_row),
             "a chunk is empty, or past the model's last position");
-    require(chunk.carried_sample == LB_NONE || within(chunk.carried_sample, previous_samples),
+    require(given.carried_sample == LB_NONE || within(given.carried_sample, previous_samples),
             "a chunk carries a sample that the previous step did not ask for");
-    const int block_count = ceil_div(chunk.start + chunk.length, config.block_size);
-    require(all_within(blocks, block_count, config.block_count), "a block is outside the cache");
-    const int32_t* tokens = step.tokens + chunk.first_row;
-    require(all_within(tokens, chunk.length, config.vocab_size), "a token is outside the vocabulary");
-
-    for (int offset = 0; offset < chunk.length; ++offset) {
-      const float rope_theta_scale = step.rope_theta_scales[rows.size()];
-      require(rope_theta_scale > 0, "a rope scale is not positive");
-      rows.push_back({index, chunk.start + offset, tokens[offset], rope_theta_scale, nullptr});
+    const int table_length = ceil_div(given.start + given.length, config.block_size);
+    chunks.push_back({given, first_row, table_length, table});
+    for (const CacheGroup& group : config.cache_groups) {
+      const int first_read = std::max(given.start + 1 - group.window, 0) / config.block_size;
+      require(all_within(table + first_read, table_length - first_read, config.block_count),
+              "a block is outside the cache");
+      table += table_length;
     }
-    chunks.push_back(chunk);
-    blocks += block_count;
+    first_row += given.length;
   }
 }
 
-void Step::read_embeddings(const lb_step& step, const Config& config) {
-  for (int index = 0; index < step.embedded_count; ++index) {
-    const int row = step.embedded[index];
-    require(within(row, int(rows.size())) && (index == 0 || row > step.embedded[index - 1]),
-            "embeddings do not follow the step's tokens");
-    rows[size_t(row)].embedding = step.embeddings + size_t(index) * size_t(config.hidden_size);
+void Step::read_rows(const lb_step& step, const Config& config, int position_limit) {
+  rows.clear();
+  for (int index = 0; index < step.chunk_count; ++index) {
+    const Chunk& chunk = chunks[size_t(index)];
+    for (int position = chunk.start; position < chunk.start + chunk.length; ++position) {
+      const size_t at = rows.size();
+      const float theta_scale = step.rope_theta_scales ? step.rope_theta_scales[at] : 1;
+      Row row{index, step.tokens[at], position, {position, position, position}, theta_scale, nullptr};
+      if (step.positions) std::copy_n(step.positions + 3 * at, 3, row.positions);
+      require(within(row.token, config.vocab_size), "a token is outside the vocabulary");
+      require(all_within(row.positions, 3, position_limit),
+              "a position is negative, or past the model's last position");
+      require(theta_scale > 0, "a rope scale is not positive");
+      rows.push_back(row);
+    }
+  }
+  for (int index = 0; index < step.embedded_row_count; ++index) {
+    const int row = step.embedded_rows[index];
+    require(within(row, int(rows.size())) && (index == 0 || row > step.embedded_rows[index - 1]),
+            "embeddings do not follow the step's rows");
+    rows[size_t(row)].embedding = step.embeddings + size_t(index) * size_t(embedding_width);
   }
 }
 
@@ -69,23 +99,14 @@ void Step::read_samples(const lb_step& step, const Config& config) {
   const lb_token_value* biases = step.biases;
   const int32_t* history = step.histories;
   for (int index = 0; index < step.sample_count; ++index) {
-    const SampleRequest request{step.samples[index], biases, history, result_count};
-    require(within(request.chunk, step.chunk_count) && (samples.empty() || request.chunk > samples.back().chunk),
-            "samples do not follow their chunks");
-    require(request.bias_count >= 0 && request.history_length >= 0 && request.prompt_length >= 0,
-            "a count is negative");
-    require(request.repetition_penalty > 0 && request.temperature >= 0 && request.min_p >= 0 && request.min_p <= 1 &&
-                request.top_k >= 0 && request.top_p >= 0 && request.uniform >= 0 && request.uniform < 1,
-            "a sampling setting is out of range");
-    require(request.logprobs == LB_NONE || within(request.logprobs, config.vocab_size + 1),
-            "more log-probabilities were ordered than there are tokens");
-    require(!request.scores_beam || (request.logprobs != LB_NONE && request.temperature == 0),
-            "a beam's sample must report log-probabilities, and draw nothing");
-    require(all_within(history, request.history_length, config.vocab_size), "a past token is outside the vocabulary");
-    for (int bias = 0; bias < request.bias_count; ++bias) {
-      require(within(biases[bias].token, config.vocab_size), "a biased token is outside the vocabulary");
+    SampleRequest request{step.samples[index], biases, history, result_count};
+    require(within(request.row, int(rows.size())) && (samples.empty() || request.row > samples.back().row),
+            "samples do not follow the step's rows");
+    check_sampling_params(request, config.vocab_size);
+    if (request.bitmask != LB_NONE) {
+      require(within(request.bitmask, step.bitmask_count), "the step has no such bitmask");
+      request.allowed = step.bitmasks + size_t(request.bitmask) * size_t(config.bitmask_words());
     }
-
     samples.push_back(request);
     biases += request.bias_count;
     history += request.history_length;
@@ -93,8 +114,12 @@ void Step::read_samples(const lb_step& step, const Config& config) {
   }
 }
 
-float rope_frequency_scale(float theta_scale, int index, int head_size) {
-  return theta_scale == 1 ? 1 : float(std::pow(double(theta_scale), -2.0 * index / head_size));
+float rope_angle(const Rope& rope, int pair, const Row& row, bool long_rope) {
+  float frequency = (long_rope ? rope.long_frequencies : rope.frequencies)[size_t(pair)];
+  if (row.rope_theta_scale != 1) {
+    frequency *= float(std::pow(double(row.rope_theta_scale), -1.0 * pair / rope.pair_count()));
+  }
+  return float(row.positions[rope.axes[size_t(pair)]]) * frequency;
 }
 
 }  // namespace lb

@@ -7,32 +7,51 @@
 namespace lb {
 
 struct Chunk : lb_chunk {
+  // Entries that lie wholly before the window of the chunk's first token may hold anything.
+  const int32_t* block_table(int cache_group) const {
+    return block_tables + size_t(cache_group) * size_t(table_length);
+  }
+
   int first_row;  // in the step's activations
-  const int32_t* blocks;
+  int table_length;
+  const int32_t* block_tables;
 };
 
 struct SampleRequest : lb_sample_request {
+  bool allows(int token) const { return !allowed || (allowed[token / 32] >> token % 32 & 1); }
+
   const lb_token_value* biases;
   const int32_t* history;
   int first_result;
+  const uint32_t* allowed = nullptr;  // its bitmask, or null
 };
 
 // One token of the step.
 struct Row {
-  int chunk, position, token;
+  int chunk, token;
+  int cache_position;
+  int positions[3];  // for RoPE; learned position embeddings take the first
   float rope_theta_scale;
   const float* embedding;  // in place of the token's, or null
 };
 
-// A checked view of an lb_step, valid while that is. No kernel needs to check an index again.
-struct Step {
-  // `previous_samples` is how many samples the step before this one ordered.
-  void read(const lb_step& step, const Config& config, int previous_samples);
-
-  int last_row(const SampleRequest& request) const {
-    return chunks[request.chunk].first_row + chunks[request.chunk].length - 1;
+// What a graph's embedding op can take.
+struct GraphInputs {
+  bool operator==(const GraphInputs& other) const {
+    return embedding_width == other.embedding_width && positions == other.positions;
   }
 
+  int embedding_width;
+  int positions = kMaxWidth;  // a float holds every position below this default exactly
+};
+
+// A checked view of an lb_step, valid while that is. No kernel needs to check an index again.
+struct Step {
+  // `graphs` has an entry for each of the model's. `previous_samples` is the sample count of the step before this one.
+  void read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs, int previous_samples);
+
+  int graph = 0;
+  int embedding_width = 0;
   std::vector<Chunk> chunks;
   std::vector<Row> rows;
   std::vector<SampleRequest> samples;
@@ -41,11 +60,11 @@ struct Step {
 
  private:
   void read_chunks(const lb_step& step, const Config& config, int previous_samples);
-  void read_embeddings(const lb_step& step, const Config& config);
+  void read_rows(const lb_step& step, const Config& config, int position_limit);
   void read_samples(const lb_step& step, const Config& config);
 };
 
-// The factor by which a token's `rope_theta_scale` changes rope frequency `index`.
-float rope_frequency_scale(float theta_scale, int index, int head_size);
+// The angle by which RoPE rotates one pair of a row's heads. It is rounded to a float, as it was in training.
+float rope_angle(const Rope& rope, int pair, const Row& row, bool long_rope);
 
 }  // namespace lb

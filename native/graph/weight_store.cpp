@@ -5,18 +5,70 @@
 namespace lb {
 namespace {
 
-int own_row_count(const Part& part) {
-  int count = 0;
-  for (Span span : part.own_rows) count += span.count;
-  return count;
+using Entry = WeightStore::Entry;
+
+bool lies_within(lb_span span, int size) {
+  return span.first >= 0 && span.count > 0 && span.count <= size - span.first;
 }
 
-Part stacked(const Part& one, int count) {
-  Part all{one.rows * count, one.columns, {}, one.own_columns};
-  for (int index = 0; index < count; ++index) {
-    for (Span span : one.own_rows) all.own_rows.push_back({index * one.rows + span.first, span.count});
+void check(const lb_weight& given) {
+  require(within(given.kind, LB_GATED_MATRIX + 1) && within(given.format, LB_INT4 + 1),
+          "unknown weight kind or format");
+  require(given.rows > 0 && given.rows <= 2 * kMaxWidth && given.columns > 0 && given.columns <= kMaxWidth,
+          "a weight's width is not between 1 and 16,777,216");
+  require(within(given.experts, kMaxCount + 1) && int64_t{given.experts} * given.rows <= 32 * kMaxWidth,
+          "the number of experts, or their size, is out of range");
+  require(given.kind != LB_VECTOR || (given.columns == 1 && given.experts == 0 && given.format <= LB_BF16),
+          "a vector is not one column of floats");
+  require(lies_within(given.shard_columns, given.columns), "a shard is outside its weight");
+  for (int index = 0, end = 0; index < given.shard_row_count; ++index) {
+    const lb_span span = given.shard_rows[index];
+    require(lies_within(span, given.rows) && span.first >= end, "a shard is outside its weight, or out of order");
+    end = span.first + span.count;
   }
-  return all;
+  if (given.format != LB_INT4) return;
+  const int group = given.group_size;
+  require(group == 32 || group == 64 || group == 128, "a group of 4-bit weights is not 32, 64 or 128");
+  require(given.shard_columns.first % group == 0 && given.shard_columns.count % group == 0,
+          "the groups do not divide a matrix's inputs");
+}
+
+Entry make_entry(const lb_weight& given, Backend& backend) {
+  check(given);
+  const int matrices = std::max(given.experts, 1), all_rows = matrices * given.rows;
+  MatrixSpec shard{
+      0, given.shard_columns.count, given.format, given.kind == LB_GATED_MATRIX, given.group_size, given.experts};
+  std::vector<Span> row_spans;
+  for (int matrix = 0; matrix < matrices; ++matrix) {
+    for (int index = 0; index < given.shard_row_count; ++index) {
+      const auto [first, count] = given.shard_rows[index];
+      row_spans.push_back({matrix * given.rows + first, count});
+      if (matrix == 0) shard.rows += count;
+    }
+  }
+  require(!shard.gated || shard.rows % 2 == 0, "a gated matrix has an odd number of rows");
+  std::unique_ptr<Weight> weight;
+  if (shard.rows > 0) weight = given.kind == LB_VECTOR ? backend.make_vector(shard.rows) : backend.make_matrix(shard);
+  return {
+      given.kind, all_rows, given.columns, std::move(row_spans), given.shard_columns.first, shard, std::move(weight),
+      all_rows,   {}};
+}
+
+// Rows of a slab that the rank keeps, and where they start in its shard.
+struct Overlap {
+  Span rows;
+  int own_row;
+};
+
+std::vector<Overlap> overlaps(const Entry& entry, const lb_slab& slab) {
+  std::vector<Overlap> found;
+  int own_row = 0;
+  for (Span span : entry.row_spans) {
+    const int first = std::max(span.first, slab.first_row), end = std::min(span.end(), slab.first_row + slab.rows);
+    if (first < end) found.push_back({{first - slab.first_row, end - first}, own_row + first - span.first});
+    own_row += span.count;
+  }
+  return found;
 }
 
 // Copies some of the lines of a table, and some of the values of each.
@@ -40,48 +92,23 @@ void write_finite(Weight& weight, const lb_slab& slab, const void* data) {
 
 }  // namespace
 
-const Weight* WeightStore::add_matrix(lb_weight name, int layer, Part part, MatrixKind kind) {
-  const int rows = own_row_count(part), columns = part.own_columns.count;
-  require(kind.bits != 4 || (columns % config_.packed_group == 0 && part.own_columns.first % config_.packed_group == 0),
-          "the groups do not divide a matrix's inputs");
-  const bool reorderable = columns == part.columns && kind.experts == 0;
-  if (kind.experts > 0) part = stacked(part, kind.experts);
-  return add(
-      name, layer,
-      {rows ? backend_.make_matrix(rows, columns, kind) : nullptr, part, kind.bits == 4, reorderable, part.rows, {}});
+WeightStore::WeightStore(const lb_model& model, Backend& backend) : incomplete_(model.weight_count) {
+  for (int index = 0; index < model.weight_count; ++index)
+    entries_.push_back(make_entry(model.weights[index], backend));
 }
 
-const Weight* WeightStore::add_vector(lb_weight name, int layer, const Part& part) {
-  const int size = own_row_count(part);
-  return add(name, layer, {size ? backend_.make_vector(size) : nullptr, part, false, false, part.rows, {}});
+const Entry& WeightStore::at(int index) const {
+  require(within(index, int(entries_.size())), "the model has no such weight");
+  return entries_[size_t(index)];
 }
 
-const Weight* WeightStore::add(lb_weight name, int layer, Entry entry) {
-  ++incomplete_;
-  return (entries_[{name, layer}] = std::move(entry)).weight.get();
-}
-
-WeightStore::Entry& WeightStore::entry_for(const lb_slab& slab, bool packed) {
-  const auto found = entries_.find({slab.weight, slab.layer});
-  require(found != entries_.end(), "the model has no such weight");
-  Entry& entry = found->second;
-  require(slab.first_row >= 0 && slab.rows > 0 && slab.rows <= entry.part.rows - slab.first_row &&
-              slab.columns == entry.part.columns,
+Entry& WeightStore::entry_for(const lb_slab& slab, bool packed) {
+  const Entry& entry = at(slab.weight);
+  require(lies_within({slab.first_row, slab.rows}, entry.rows) && slab.columns == entry.columns,
           "the slab is not whole rows of the weight");
   require(slab.rows <= entry.unwritten_rows, "the weight was written twice");
-  require(packed == entry.packed, "one of the weight and the slab is packed, and the other is not");
-  return entry;
-}
-
-std::vector<WeightStore::Overlap> WeightStore::overlaps(const Part& part, const lb_slab& slab) {
-  std::vector<Overlap> found;
-  int own_row = 0;
-  for (Span span : part.own_rows) {
-    const int first = std::max(span.first, slab.first_row), end = std::min(span.end(), slab.first_row + slab.rows);
-    if (first < end) found.push_back({{first - slab.first_row, end - first}, own_row + first - span.first});
-    own_row += span.count;
-  }
-  return found;
+  require(packed == (entry.shard.format == LB_INT4), "one of the weight and the slab is packed, and the other is not");
+  return entries_[size_t(slab.weight)];
 }
 
 void WeightStore::count_written(Entry& entry, int rows) {
@@ -92,10 +119,10 @@ void WeightStore::count_written(Entry& entry, int rows) {
 void WeightStore::write(const lb_slab& slab, const void* data) {
   Entry& entry = entry_for(slab, false);
   const size_t value_bytes = with_type(slab.format, [](auto type) { return sizeof type; });
-  const Span columns = entry.part.own_columns;
+  const Span columns{entry.first_column, entry.shard.columns};
   const char* table = static_cast<const char*>(data);
-  for (const auto& [rows, own_row] : overlaps(entry.part, slab)) {
-    const lb_slab own{slab.weight, slab.layer, slab.format, own_row, rows.count, columns.count, slab.transposed};
+  for (const auto& [rows, own_row] : overlaps(entry, slab)) {
+    const lb_slab own{slab.weight, slab.format, own_row, rows.count, columns.count, slab.transposed};
     if (columns.count == slab.columns && (!slab.transposed || rows.count == slab.rows)) {
       write_finite(*entry.weight, own, table + size_t(rows.first) * size_t(slab.columns) * value_bytes);
     } else if (slab.transposed) {
@@ -109,21 +136,21 @@ void WeightStore::write(const lb_slab& slab, const void* data) {
 
 void WeightStore::write(const lb_slab& slab, const lb_packed& packed) {
   Entry& entry = entry_for(slab, true);
-  const int first_column = entry.part.own_columns.first, first_group = first_column / config_.packed_group;
+  const int group_size = entry.shard.group_size, first_group = entry.first_column / group_size;
+  const bool reorderable = entry.shard.columns == entry.columns && entry.shard.experts == 0;
   require(within(packed.first_output, packed.outputs), "the slab is outside the packed tensor");
-  for (const Overlap& overlap : overlaps(entry.part, slab)) {
+  for (const Overlap& overlap : overlaps(entry, slab)) {
     lb_slab own = slab;
     own.first_row = overlap.own_row;
     own.rows = overlap.rows.count;
     lb_packed own_outputs = packed;
     own_outputs.first_output += overlap.rows.first;
-    read_packed(own, own_outputs, config_.packed_group, [&](Int4Rows band) {
+    read_packed(own, own_outputs, group_size, [&](Int4Rows band) {
       const std::vector<int32_t> order(band.order, band.order + (band.order ? slab.columns : 0));
-      require(order.empty() || entry.reorderable,
-              "its g_idx is out of order, which split inputs and experts cannot be");
-      if (!entry.order) entry.order = order;
-      require(order == *entry.order, "its g_idx differs from that of a matrix with the same inputs");
-      band.words += first_column / 8;
+      require(order.empty() || reorderable, "its g_idx is out of order, which split inputs and experts cannot be");
+      if (!entry.input_order) entry.input_order = order;
+      require(order == *entry.input_order, "its g_idx differs from that of a matrix with the same inputs");
+      band.words += entry.first_column / 8;
       band.zeros += first_group;
       band.scales += first_group;
       entry.weight->write_codes(band);

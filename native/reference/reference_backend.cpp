@@ -33,16 +33,14 @@ void round_to_codes(float* head, int size, int bits) {
 }
 
 struct Matrix final : Weight {
-  Matrix(int row_count, int columns, MatrixKind of_kind = {}, int packed_group = 0)
-      : rows(size_t(row_count * std::max(of_kind.experts, 1)), Values(size_t(columns))),
-        kind(of_kind),
-        group_size(packed_group) {}
+  explicit Matrix(const MatrixSpec& given)
+      : rows(size_t(given.rows * std::max(given.experts, 1)), Values(size_t(given.columns))), spec(given) {}
 
   void write(const lb_slab& slab, const void* data) override {
     for (int row = 0; row < slab.rows; ++row) {
       Values& values = rows[slab.first_row + row];
       widen_row(slab, data, row, values.data());
-      if (kind.bits != 8) continue;
+      if (spec.format != LB_INT8) continue;
       std::vector<int8_t> codes(values.size());
       const float scale = round_to_int8(values.data(), slab.columns, codes.data());
       for (size_t at = 0; at < values.size(); ++at) values[at] = float(codes[at]) * scale;
@@ -53,15 +51,14 @@ struct Matrix final : Weight {
     for (int row = 0; row < band.rows; ++row) {
       Values& values = rows[band.first_row + row];
       for (int column = 0; column < int(values.size()); ++column) {
-        const int code = band.word(row, column / 8) >> column % 8 * 4 & 15, group = column / group_size;
+        const int code = band.word(row, column / 8) >> column % 8 * 4 & 15, group = column / spec.group_size;
         values[band.order ? band.order[column] : column] = float(code - band.zero(row, group)) * band.scale(row, group);
       }
     }
   }
 
   Table rows;
-  MatrixKind kind;
-  int group_size;
+  MatrixSpec spec;
 };
 
 struct Rows final : Activations {
@@ -87,30 +84,43 @@ float element(const Weight* vector, size_t at) { return vector ? matrix(*vector)
 Table& table(Activations& activations) { return static_cast<Rows&>(activations).rows; }
 const Table& table(const Activations& activations) { return static_cast<const Rows&>(activations).rows; }
 
-void normalize(float* values, size_t size, Affine norm, float epsilon) {
-  const double mean = norm.bias ? std::accumulate(values, values + size, 0.0) / double(size) : 0;
+void normalize(float* values, size_t size, const Weight* weight, const Weight* bias, float epsilon) {
+  const double mean = bias ? std::accumulate(values, values + size, 0.0) / double(size) : 0;
   double variance = 0;
   for (size_t at = 0; at < size; ++at) variance += (values[at] - mean) * (values[at] - mean) / double(size);
   for (size_t at = 0; at < size; ++at) {
-    values[at] =
-        float((values[at] - mean) / std::sqrt(variance + epsilon) * element(norm.weight, at) + element(norm.bias, at));
+    values[at] = float((values[at] - mean) / std::sqrt(variance + epsilon) * element(weight, at) + element(bias, at));
   }
 }
 
 float activate(double x, int activation) {
+  if (activation == LB_IDENTITY) return float(x);
   if (activation == LB_SILU) return float(x / (1 + std::exp(-x)));
   return float(0.5 * x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))));
+}
+
+Values matvec(const Values& input, const Weight& weight, const Weight* bias = nullptr, int activation = LB_IDENTITY,
+              int expert = 0) {
+  const MatrixSpec& spec = matrix(weight).spec;
+  const auto row_sum = [&](size_t row) {
+    const Values& own = matrix(weight).rows[size_t(expert * spec.rows) + row];
+    return dot(input.data(), own.data(), input.size()) + element(bias, row);
+  };
+  Values output(size_t(spec.outputs()));
+  for (size_t at = 0; at < output.size(); ++at) {
+    output[at] = activate(row_sum(at), activation);
+    if (spec.gated) output[at] *= float(row_sum(output.size() + at));
+  }
+  return output;
 }
 
 class ReferenceBackend final : public Backend {
  public:
   explicit ReferenceBackend(const Config& config) : config_(config) {}
 
-  std::unique_ptr<Weight> make_matrix(int rows, int columns, MatrixKind kind) override {
-    return std::make_unique<Matrix>(rows, columns, kind, config_.packed_group);
-  }
+  std::unique_ptr<Weight> make_matrix(const MatrixSpec& spec) override { return std::make_unique<Matrix>(spec); }
 
-  std::unique_ptr<Weight> make_vector(int size) override { return std::make_unique<Matrix>(size, 1); }
+  std::unique_ptr<Weight> make_vector(int size) override { return make_matrix({size, 1, LB_F32}); }
 
   std::unique_ptr<Activations> make_activations(int width) override { return std::make_unique<Rows>(width); }
 
@@ -124,123 +134,122 @@ class ReferenceBackend final : public Backend {
 
   void end_step() override {}
 
-  void embed(Activations& out, const Weight& tokens, const Weight* positions) override {
-    table(out).clear();
+  void embed(const EmbedOp& op) override {
+    table(*op.out).clear();
     for (const Row& row : step_->rows) {
-      Values values = matrix(tokens).rows[token_of(row)];
+      Values values = matrix(*op.table).rows[token_of(row)];
       for (size_t at = 0; at < values.size(); ++at) {
         if (row.embedding) values[at] = row.embedding[at];
-        if (positions) values[at] += matrix(*positions).rows[row.position][at];
+        if (op.position_table) values[at] += matrix(*op.position_table).rows[row.positions[0]][at];
+        values[at] *= op.scale;
       }
-      table(out).push_back(values);
+      table(*op.out).push_back(values);
     }
   }
 
-  void add_and_norm(Activations& out, Activations& residual, const Activations* delta, Affine norm) override {
-    Table& sums = table(residual);
-    for (size_t row = 0; delta && row < sums.size(); ++row) {
-      for (size_t at = 0; at < sums[row].size(); ++at) sums[row][at] += table(*delta)[row][at];
+  void norm(const NormOp& op) override {
+    Table& sums = table(*op.in);
+    for (size_t row = 0; op.delta && row < sums.size(); ++row) {
+      for (size_t at = 0; at < sums[row].size(); ++at) sums[row][at] += op.delta_scale * table(*op.delta)[row][at];
     }
-    table(out) = sums;
-    for (Values& row : table(out)) normalize(row.data(), row.size(), norm, config_.norm_epsilon);
+    table(*op.out) = sums;
+    for (Values& row : table(*op.out)) normalize(row.data(), row.size(), op.weight, op.bias, op.epsilon);
   }
 
-  void project(Activations& out, const Activations& in, Affine linear) override {
-    table(out).clear();
-    for (const Values& input : table(in)) table(out).push_back(multiply(input, linear));
+  void linear(const LinearOp& op) override {
+    table(*op.out).clear();
+    for (const Values& input : table(*op.in))
+      table(*op.out).push_back(matvec(input, *op.weight, op.bias, op.activation));
   }
 
-  void moe(Activations& out, const Activations& in, const Experts& experts) override {
-    table(out).clear();
-    for (const Values& input : table(in)) {
-      const Values logits = multiply(input, {&experts.router});
+  void moe(const MoeOp& op) override {
+    table(*op.out).clear();
+    for (const Values& input : table(*op.in)) {
+      const Values logits = matvec(input, *op.router);
       std::vector<int> ranked(logits.size());
       std::iota(ranked.begin(), ranked.end(), 0);
       std::stable_sort(ranked.begin(), ranked.end(), [&](int a, int b) { return logits[a] > logits[b]; });
       const auto odds = [&](int place) { return std::exp(double(logits[ranked[place]]) - logits[ranked[0]]); };
-      const int counted = config_.renormalize_experts ? config_.experts_per_token : config_.expert_count;
+      const int counted = op.renormalize ? op.top_k : int(logits.size());
       double total = 0;
       for (int place = 0; place < counted; ++place) total += odds(place);
 
       Values mixed(input.size());
-      for (int place = 0; place < config_.experts_per_token; ++place) {
-        const Values own = multiply(multiply(input, {&experts.up}, ranked[place]), {&experts.down}, ranked[place]);
+      for (int place = 0; place < op.top_k; ++place) {
+        const Values expanded = matvec(input, *op.gate_up, nullptr, op.activation, ranked[place]);
+        const Values own = matvec(expanded, *op.down, nullptr, LB_IDENTITY, ranked[place]);
         for (size_t at = 0; at < mixed.size(); ++at) mixed[at] += float(odds(place) / total * own[at]);
       }
-      table(out).push_back(mixed);
+      table(*op.out).push_back(mixed);
     }
   }
 
   void all_reduce(Activations&) override { throw std::logic_error("the reference has one rank"); }
 
-  void rope_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
+  void rope_and_cache(const RopeAndCacheOp& op) override {
+    const CacheGroup& group = config_.cache_groups[op.cache.group];
+    const int size = group.head_size, bits = code_bits(group.format);
     for (size_t index = 0; index < step_->rows.size(); ++index) {
       const Row& row = step_->rows[index];
-      Values& values = table(qkv)[index];
-      for (int head = 0; head < config_.head_count + config_.kv_head_count; ++head) {
-        float* part = &values[head * config_.head_size];
-        const Weight* norm = head < config_.head_count ? query_norm : key_norm;
-        if (norm) normalize(part, size_t(config_.head_size), {norm, nullptr}, config_.norm_epsilon);
-        if (config_.uses_rope()) rotate(part, row);
+      Values& values = table(*op.qkv)[index];
+      for (int head = 0; head < group.head_count + group.kv_head_count; ++head) {
+        const Weight* norm = head < group.head_count ? op.query_norm : op.key_norm;
+        if (norm) normalize(&values[head * size], size_t(size), norm, nullptr, op.epsilon);
+        if (op.rope != LB_NONE) rotate(&values[head * size], config_.ropes[op.rope], row);
       }
-      Values& cached = slot(step_->chunks[row.chunk], layer, row.position);
-      cached.assign(values.begin() + config_.query_width(), values.end());
-      if (config_.cache_bits == 0) {
-        for (float& value : cached) value = rounded_to(config_.cache_format, value);
-        continue;
-      }
-      for (int head = 0; head < 2 * config_.kv_head_count; ++head) {
-        round_to_codes(&cached[head * config_.head_size], config_.head_size, config_.cache_bits);
-      }
+      Values& cached = slot(step_->chunks[row.chunk], op.cache, row.cache_position);
+      cached.assign(values.begin() + group.query_width(), values.end());
+      for (float& value : cached) value = rounded_to(group.format, value);
+      for (int head = 0; bits && head < 2 * group.kv_head_count; ++head)
+        round_to_codes(&cached[head * size], size, bits);
     }
   }
 
-  void attend(Activations& out, const Activations& qkv, int layer) override {
-    const int size = config_.head_size;
-    table(out).assign(step_->rows.size(), Values(size_t(config_.query_width())));
+  void attention(const AttentionOp& op) override {
+    const CacheGroup& group = config_.cache_groups[op.cache.group];
+    const int size = group.head_size;
+    table(*op.out).assign(step_->rows.size(), Values(size_t(group.query_width())));
     for (size_t index = 0; index < step_->rows.size(); ++index) {
       const Row& row = step_->rows[index];
       std::vector<const float*> seen;
-      for (int position = std::max(0, row.position + 1 - config_.windows[layer]); position <= row.position;
-           ++position) {
-        seen.push_back(slot(step_->chunks[row.chunk], layer, position).data());
+      for (int at = std::max(0, row.cache_position + 1 - group.window); at <= row.cache_position; ++at) {
+        seen.push_back(slot(step_->chunks[row.chunk], op.cache, at).data());
       }
-      for (int head = 0; head < config_.head_count; ++head) {
-        const int key = head / config_.group_size() * size, value = config_.kv_width() + key;
+      for (int head = 0; head < group.head_count; ++head) {
+        const int key = head / group.gqa_ratio() * size, value = group.kv_width() + key;
         std::vector<double> scores;
         for (const float* cached : seen) {
-          scores.push_back(dot(&table(qkv)[index][head * size], cached + key, size_t(size)) / std::sqrt(size));
+          scores.push_back(dot(&table(*op.qkv)[index][head * size], cached + key, size_t(size)) * op.scale);
         }
-        const double peak = *std::max_element(scores.begin(), scores.end());
-        for (double& score : scores) score = std::exp(score - peak);
+        const double row_max = *std::max_element(scores.begin(), scores.end());
+        for (double& score : scores) score = std::exp(score - row_max);
         const double total = std::accumulate(scores.begin(), scores.end(), 0.0);
         for (int at = 0; at < size; ++at) {
           double sum = 0;
           for (size_t token = 0; token < seen.size(); ++token) sum += scores[token] * seen[token][value + at];
-          table(out)[index][head * size + at] = float(sum / total);
+          table(*op.out)[index][head * size + at] = float(sum / total);
         }
       }
     }
   }
 
-  void select_sampled_rows(Activations& rows) override {
+  void select_sampled_rows(Activations& buffer) override {
     Table kept;
-    for (const SampleRequest& request : step_->samples) kept.push_back(table(rows)[step_->last_row(request)]);
-    table(rows) = kept;
+    for (const SampleRequest& request : step_->samples) kept.push_back(table(buffer)[request.row]);
+    table(buffer) = kept;
   }
 
-  void sample(const Activations& hidden, const Weight& head) override {
-    Rows logits(config_.vocab_size);
-    project(logits, hidden, {&head, nullptr});
-    std::vector<int> samples;
+  void sample(const SampleOp& op) override {
+    std::vector<int> tokens;
     auto& results = uncollected_.emplace_back();
     for (const SampleRequest& request : step_->samples) {
-      const auto own =
-          reference::sample(logits.rows[samples.size()], request, token_of(step_->rows[step_->last_row(request)]));
+      Values logits = matvec(table(*op.in)[tokens.size()], *op.head);
+      for (float& logit : logits) logit *= op.logit_scale;
+      const auto own = reference::sample(logits, request, token_of(step_->rows[request.row]));
       results.insert(results.end(), own.begin(), own.end());
-      samples.push_back(own[0].token);
+      tokens.push_back(own[0].token);
     }
-    last_samples_ = samples;
+    last_samples_ = tokens;
   }
 
   double collect(lb_token_value* results) override {
@@ -250,43 +259,26 @@ class ReferenceBackend final : public Backend {
   }
 
  private:
-  Values multiply(const Values& input, Affine linear, int expert = 0) const {
-    const Matrix& weights = matrix(*linear.weight);
-    const Epilogue epilogue = weights.kind.epilogue;
-    const size_t rows = weights.rows.size() / size_t(std::max(weights.kind.experts, 1));
-    const auto product = [&](size_t row) {
-      const Values& own = weights.rows[size_t(expert) * rows + row];
-      return dot(input.data(), own.data(), input.size()) + element(linear.bias, row);
-    };
-    const bool gated = epilogue == Epilogue::kGatedActivation;
-    Values output(gated ? rows / 2 : rows);
-    for (size_t at = 0; at < output.size(); ++at) {
-      output[at] = epilogue == Epilogue::kNone ? float(product(at)) : activate(product(at), config_.activation);
-      if (gated) output[at] *= float(product(output.size() + at));
-    }
-    return output;
-  }
-
   int token_of(const Row& row) const {
     const Chunk& chunk = step_->chunks[row.chunk];
-    const bool carried = chunk.carried_sample != LB_NONE && row.position == chunk.start + chunk.length - 1;
+    const bool carried = chunk.carried_sample != LB_NONE && row.cache_position == chunk.start + chunk.length - 1;
     return carried ? std::max(last_samples_[chunk.carried_sample], 0) : row.token;
   }
 
-  void rotate(float* head, const Row& row) const {
-    const int half = config_.head_size / 2;
+  void rotate(float* head, const Rope& rope, const Row& row) const {
+    const int half = rope.pair_count();
     for (int at = 0; at < half; ++at) {
-      const float scale = rope_frequency_scale(row.rope_theta_scale, at, config_.head_size);
-      const double angle = float(row.position) * (config_.rope_frequencies[at] * scale);
-      const double x = head[at] * config_.rope_scale, y = head[half + at] * config_.rope_scale;
+      const double angle = rope_angle(rope, at, row, step_->chunks[row.chunk].long_rope);
+      const double x = head[at] * rope.scale, y = head[half + at] * rope.scale;
       head[at] = float(x * std::cos(angle) - y * std::sin(angle));
       head[half + at] = float(y * std::cos(angle) + x * std::sin(angle));
     }
   }
 
   // One token's keys, then its values.
-  Values& slot(const Chunk& chunk, int layer, int position) {
-    return blocks_[chunk.blocks[position / config_.block_size]][{layer, position % config_.block_size}];
+  Values& slot(const Chunk& chunk, CacheLayer cache, int position) {
+    const int block = chunk.block_table(cache.group)[position / config_.block_size];
+    return blocks_[block][{cache.layer, position % config_.block_size}];
   }
 
   const Config& config_;

@@ -21,6 +21,9 @@ std::vector<int> likeliest_first(const std::vector<float>& logits) {
 }
 
 std::vector<float> adjusted(std::vector<float> logits, const SampleRequest& request, int last_token) {
+  for (int token = 0; token < int(logits.size()); ++token) {
+    if (!request.allows(token)) logits[token] = -INFINITY;
+  }
   for (int at = 0; at < request.bias_count; ++at) logits[request.biases[at].token] += request.biases[at].value;
   std::map<int, int> times_in_output;
   for (int at = 0; at < request.history_length; ++at) {
@@ -72,7 +75,10 @@ std::vector<lb_token_value> sample(const std::vector<float>& logits, const Sampl
   std::vector<lb_token_value> results(size_t(1 + std::max(request.logprobs, 0)), {LB_NONE, 0});
   const std::vector<float> scores =
       adjusted(request.scores_beam ? log_probabilities(logits) : logits, request, last_token);
-  results[0].token = choose(scores, request);
+  if (request.forced_token == LB_NONE)
+    results[0].token = choose(scores, request);
+  else if (usable(logits))
+    results[0].token = request.forced_token;
   const std::vector<float>& ranked_by = request.scores_beam ? scores : logits;
   if (request.logprobs == LB_NONE || !usable(ranked_by)) return results;
 

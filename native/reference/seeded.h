@@ -1,6 +1,7 @@
-// Seeded inputs and small models, on which a back end is compared with the reference.
+// Seeded values and steps, on which a back end is compared with the reference.
 #pragma once
 
+#include <climits>
 #include <random>
 
 #include "graph/numbers.h"
@@ -17,6 +18,7 @@ class Random {
   explicit Random(unsigned seed) : bits_(seed) {}
 
   int below(int limit) { return int(bits_() % unsigned(limit)); }
+  uint32_t word() { return uint32_t(bits_()); }
   float unit() { return float(bits_() >> 8) * 0x1p-24f; }
   Values values(int count, float spread, float centre = 0);
   // Values that a bf16 holds exactly.
@@ -28,22 +30,6 @@ class Random {
   std::mt19937 bits_;
 };
 
-// A small Llama, with sizes that fill no vector or panel evenly.
-struct SmallModel {
-  SmallModel();
-  Values rope_frequencies() const;
-  Config config() const;
-
-  lb_shape shape{};
-  double rope_base = 1e4;
-  lb_settings settings{2, LB_BF16, LB_F32, 16, 2048, 128, 2048, true, 1, 0, 0, 0, 0};
-  int block_count = 160;
-  std::vector<int32_t> windows{LB_NONE, LB_NONE}, sparse_layers{false, false};
-};
-
-// Every weight of the model, whole, in f32.
-std::vector<std::pair<lb_slab, Values>> random_weights(const Config& config);
-
 std::unique_ptr<Weight> make_vector(Backend& backend, const Values& values);
 
 lb_sample_request greedy_sample(int logprobs = LB_NONE);
@@ -53,20 +39,27 @@ std::unique_ptr<Backend> start(MakeBackend make, const Config& config);
 
 // The arrays behind an lb_step.
 struct StepData {
-  // `sequence` and `table` start at position 0.
+  // `sequence` and `table` start at position 0. Blocks that have left a group's window become LB_NONE.
   lb_chunk& add_chunk(const std::vector<int32_t>& sequence, const int32_t* table, int block_size, int start, int length,
                       float rope_theta_scale = 1);
   // Supplies embeddings for `count` tokens of the last chunk, from its token `offset` on.
   void embed(int offset, int count, const Values& rows);
-  // Orders a sample after the last chunk.
-  void add_sample(lb_sample_request request);
+  // Asks for a sample after the last chunk, or after the row that is `rows_back` before its end.
+  void add_sample(lb_sample_request request, int rows_back = 0);
   lb_step view() const;
 
+  // One for each cache group. Group g uses a chunk's table with g * blocks_per_group added.
+  std::vector<int> windows{INT_MAX};
+  int blocks_per_group = 0;
+
+  int graph = 0;
   std::vector<lb_chunk> chunks;
-  std::vector<int32_t> tokens, blocks, embedded, histories;
+  std::vector<int32_t> tokens, positions, block_tables, embedded_rows, histories;
   Values rope_theta_scales, embeddings;
   std::vector<lb_sample_request> samples;
   std::vector<lb_token_value> biases;
+  std::vector<uint32_t> bitmasks;
+  int bitmask_count = 0;
   std::vector<lb_block_copy> copies;
 };
 

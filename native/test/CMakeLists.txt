@@ -10,6 +10,6 @@ add_executable(native_tests
   ranks_test.cpp
   sampler_test.cpp
   thread_pool_test.cpp)
-target_link_libraries(native_tests PRIVATE model kernels reference)
+target_link_libraries(native_tests PRIVATE graph kernels reference)
 # Only the kernels need to be fast, and this halves the wait for the rest.
 target_compile_options(native_tests PRIVATE -O1)

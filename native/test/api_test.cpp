@@ -51,13 +51,13 @@ bool refused(int32_t status, const char* words) {
 
 TEST(a_bad_shape_is_refused) {
   const std::pair<const char*, std::function<void(SmallModel&)>> faults[] = {
-      {"divide", [](SmallModel& model) { model.shape.kv_head_count = 2; }},
-      {"head size", [](SmallModel& model) { model.shape.head_size = 24; }},
-      {"width", [](SmallModel& model) { model.shape.vocab_size = -1; }},
+      {"divide", [](SmallModel& model) { model.kv_head_count = 2; }},
+      {"head size", [](SmallModel& model) { model.head_size = 24; }},
+      {"width", [](SmallModel& model) { model.vocab_size = -1; }},
       {"threads", [](SmallModel& model) { model.settings.threads = 0; }},
       {"block size", [](SmallModel& model) { model.settings.block_size = 8; }},
-      {"format", [](SmallModel& model) { model.settings.weight_format = 9; }},
-      {"f16 or f32", [](SmallModel& model) { model.settings.cache_format = LB_BF16; }},
+      {"format", [](SmallModel& model) { model.weight_format = 9; }},
+      {"f16 or f32", [](SmallModel& model) { model.cache_format = LB_BF16; }},
       {"window", [](SmallModel& model) { model.windows[1] = 0; }}};
   for (const auto& [words, spoil] : faults) {
     SmallModel model;

@@ -14,8 +14,8 @@ TEST(attention_agrees_with_the_reference) {
       SmallModel model =
           attention_model(each.heads, each.kv_heads, each.head_size, each.block_size, each.window, format);
       // In f16, a last-bit difference from rope or a norm can round a key the other way, so those are left out.
-      model.shape.learned_positions = format == LB_F16 ? 4096 : 0;
-      model.shape.qk_norm = format == LB_F32 && each.kv_heads == 2;
+      model.learned_positions = format == LB_F16 ? 4096 : 0;
+      model.qk_norm = format == LB_F32 && each.kv_heads == 2;
       const std::vector<int> lengths{each.length, 1, 33};
       const Values expected = run_attention(reference::make_backend, model, lengths, 1000);
       CHECK(close(run_attention(lb::make_backend, model, lengths, 90), expected, 1e-4f));

@@ -5,10 +5,11 @@
 
 namespace lb::test {
 
-// A Llama, a Qwen and a GPT-2, which between them use every option.
+// A Llama, a Qwen, a GPT-2 and a hybrid, which between them use every parameter of the dense ops.
 std::vector<SmallModel> model_variants();
 
-// Prompts of many lengths, a chunk without an order, a rope scale and supplied embeddings. Takes two blocks each.
+// Prompts of many lengths, in two blocks each. Some have no sample or several, a rope scale, LongRoPE's frequencies,
+// positions of their own, or supplied embeddings.
 StepData ragged_step(const SmallModel& model, int sequences);
 
 SmallModel attention_model(int heads, int kv_heads, int head_size, int block_size, int window, int cache_format);
@@ -17,16 +18,20 @@ SmallModel attention_model(int heads, int kv_heads, int head_size, int block_siz
 // of their outputs in order. Every slot first holds NaN, as a block freed by a failed sequence might.
 Values run_attention(MakeBackend make, const SmallModel& model, const std::vector<int>& lengths, int longest_chunk);
 
+// What follows a GEMM. A gated matrix has twice the rows of its output: activation(gate) * up.
+enum class Epilogue { kNone, kActivation, kGatedActivation };
+
 struct Gemm {
   Values run(MakeBackend make, const Values& input) const;
 
-  int outputs, inputs, format;
+  int outputs, inputs;
+  int format;  // of float weights, and a GPU's dtype
   Epilogue epilogue;
   int activation;
   bool biased;
-  int cache_format = LB_F32;  // a GPU wants that of the weights
+  int cache_format = LB_F32;  // a GPU wants its dtype
   int threads = 2;
-  int bits = 0, packed_group = 0;
+  int quantized_format = LB_NONE, group_size = 0;
   bool shuffled = false;  // with 4 bits, whether the columns are out of order
 };
 
@@ -41,7 +46,7 @@ Values run_moe(MakeBackend make, const SmallModel& model, int rows);
 
 constexpr Epilogue kEpilogues[] = {Epilogue::kNone, Epilogue::kActivation, Epilogue::kGatedActivation};
 
-// Any mix of sampling settings. Its biases and history are added to `lists`.
+// Any mix of sampling params. Its biases, history and bitmask are added to `lists`.
 lb_sample_request random_sample(Random& random, int vocab, StepData& lists);
 
 }  // namespace lb::test

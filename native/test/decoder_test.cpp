@@ -17,7 +17,7 @@ TEST(a_ragged_step_agrees_with_the_reference) {
     const StepData data = ragged_step(model, 80);  // more samples than one batch of logits holds
     const Values expected = Runner(reference::make_backend, model).run(data);
     CHECK(close(Runner(lb::make_backend, model).run(data), expected, 3e-3f));
-    model.settings.weight_format = LB_F32;  // the same weights, in products that round nothing
+    model.weight_format = LB_F32;  // the same weights, in products that round nothing
     CHECK(close(Runner(lb::make_backend, model).run(data), expected, 1e-4f));
   }
 }
@@ -64,7 +64,7 @@ TEST(a_carried_sample_stands_in_for_the_last_token) {
 
 TEST(a_rope_theta_scale_equals_a_larger_base) {
   SmallModel model;
-  model.settings.weight_format = LB_F32;
+  model.weight_format = LB_F32;
   Runner runner(lb::make_backend, model);
   StepData scaled = runner.chunk(kTokens, kTable, 0);
   const Values plain = runner.run(scaled);

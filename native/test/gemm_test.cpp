@@ -21,7 +21,7 @@ Values multiply(const std::vector<BF16>& weights, int columns, const Values& inp
   const auto backend = lb::make_backend(config);
   const int rows = int(weights.size()) / columns;
   const auto matrix = backend->make_matrix(rows, columns, {});
-  matrix->write({0, 0, LB_BF16, 0, rows, columns, false}, weights.data());
+  matrix->write({0, LB_BF16, 0, rows, columns, false}, weights.data());
   const auto in = backend->make_activations(columns), out = backend->make_activations(rows);
   in->assign(input);
   backend->project(*out, *in, {matrix.get(), nullptr});

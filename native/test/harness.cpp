@@ -53,11 +53,14 @@ bool same_bits(const std::vector<float>& a, const std::vector<float>& b) {
 // Runs the tests whose names contain the argument, or all of them.
 int main(int count, char** arguments) {
   using namespace lb::test;
+  // A crash or a sticky CUDA error must not lose what was printed before it.
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
   int ran = 0, failed = 0;
   for (const auto& [name, body] : tests()) {
     if (count > 1 && name.find(arguments[1]) == std::string::npos) continue;
     ++ran;
     current_case[0] = '\0';
+    std::printf("run %s\n", name.c_str());
     try {
       body();
     } catch (const std::exception& error) {

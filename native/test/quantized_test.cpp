@@ -34,13 +34,13 @@ TEST(quantized_gemms_agree_with_the_reference) {
 
 TEST(the_largest_integer_sums_do_not_overflow) {
   SmallModel model;
-  model.settings.packed_group = 32;
+  model.group_size = 32;
   const Config config = model.config();
   const auto backend = lb::make_backend(config);
   const auto in = backend->make_activations(32), out = backend->make_activations(1);
   const auto bytes = backend->make_matrix(1, 32, {Epilogue::kNone, 8}),
              nibbles = backend->make_matrix(1, 32, {Epilogue::kNone, 4});
-  bytes->write({0, 0, LB_F32, 0, 1, 32, false}, Values(32, 15).data());
+  bytes->write({0, LB_F32, 0, 1, 32, false}, Values(32, 15).data());
   const uint32_t words[] = {~0u, ~0u, ~0u, ~0u};
   const uint8_t zero = 0;
   const float scale = 1;
@@ -91,7 +91,7 @@ TEST(attention_over_a_quantised_cache_agrees_with_the_reference) {
     for (int bits : {4, 8}) {
       SmallModel model =
           attention_model(each.heads, each.kv_heads, each.head_size, each.block_size, each.window, LB_F16);
-      model.shape.learned_positions = 4096;  // rope's last bit could round a key the other way
+      model.learned_positions = 4096;  // rope's last bit could round a key the other way
       model.settings.cache_bits = bits;
       const std::vector<int> lengths{each.length, 1, 33};
       const Values actual = run_attention(lb::make_backend, model, lengths, 90);
@@ -106,9 +106,9 @@ TEST(experts_agree_with_the_reference) {
   for (int bits : {0, 4, 8}) {
     for (int rows : {1, 5, 70}) {
       SmallModel model = with_moe(rows == 5 ? 40 : 6, rows == 5 ? 8 : 2);
-      model.shape.renormalize_experts = rows != 5;
+      model.renormalize_experts = rows != 5;
       model.settings.layer_bits = bits;
-      model.settings.packed_group = 32;
+      model.group_size = 32;
       // With 4 or 8 bits, the second gemm's inputs are rounded to bytes.
       CHECK(close(run_moe(lb::make_backend, model, rows), run_moe(reference::make_backend, model, rows),
                   bits ? 0.2f : 3e-3f));

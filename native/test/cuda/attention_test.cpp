@@ -13,7 +13,7 @@ struct Heads {
 SmallModel model_of(int format, Heads heads, int block_size, int window) {
   SmallModel model =
       on_gpu(format, attention_model(heads.count, heads.kv_count, heads.size, block_size, window, format));
-  model.shape.learned_positions = model.settings.max_step_tokens = 8192;
+  model.learned_positions = model.settings.max_step_tokens = 8192;
   model.block_count = 8192 / block_size;
   return model;
 }
@@ -101,8 +101,8 @@ TEST(rope_and_head_norms_agree) {
     for (int format : kFormats) {
       for (bool normed : {false, true}) {
         SmallModel model = model_of(format, heads, 48, LB_NONE);
-        model.shape.learned_positions = 0;
-        model.shape.rope_scale = normed ? 1.2f : 1;
+        model.learned_positions = 0;
+        model.rope_scale = normed ? 1.2f : 1;
         const std::vector<int32_t> table = Random(1).permutation(model.block_count), tokens(8000);
         StepData data;
         data.add_chunk(tokens, table.data(), 48, 0, 3);

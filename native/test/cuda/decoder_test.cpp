@@ -19,8 +19,8 @@ constexpr int kVocab = 23;
 float tolerance(int format) { return 12 * rounding(format); }
 
 SmallModel model_of(int format, int sequences, SmallModel model = {}) {
-  describe_case("format %d, norm %d, window %d", format, model.shape.norm, model.windows[0]);
-  model.shape.vocab_size = kVocab;
+  describe_case("format %d, norm %d, window %d", format, model.norm, model.windows[0]);
+  model.vocab_size = kVocab;
   model.settings.max_sequences = sequences;
   return on_gpu(format, model);
 }
@@ -97,7 +97,7 @@ Values play(MakeBackend make, const SmallModel& model, const std::vector<StepDat
 }
 
 void check_steps(const SmallModel& model, const std::vector<StepData>& steps) {
-  CHECK(agrees(tolerance(model.settings.weight_format), [&](MakeBackend make) { return play(make, model, steps); }));
+  CHECK(agrees(tolerance(model.weight_format), [&](MakeBackend make) { return play(make, model, steps); }));
 }
 
 StepData chunk_of(const std::vector<int32_t>& table, int start, int length, bool ordered = true) {
@@ -126,7 +126,7 @@ TEST(graphs_and_steps_in_flight_agree_with_the_plain_loop) {
     const int format = kFormats[turn++ % 2];
     SmallModel model = model_of(format, 10, variant);
     // Long enough for a decode to be split, where the model has so many positions.
-    const auto steps = script(model, {2, 1, 2, 10, 9, 3, 10, 5, 1}, model.shape.learned_positions ? 14 : 126);
+    const auto steps = script(model, {2, 1, 2, 10, 9, 3, 10, 5, 1}, model.learned_positions ? 14 : 126);
     const Values fast = play(lb::make_backend, model, steps);
     CHECK(close(fast, play(reference::make_backend, model, steps), tolerance(format)));
     model.settings.graphs = false;
@@ -141,7 +141,7 @@ TEST(graphs_and_steps_in_flight_agree_with_the_plain_loop) {
 
 TEST(samples_are_carried_between_steps_of_more_orders_than_one_batch_of_logits) {
   SmallModel model = model_of(LB_F16, 259);
-  model.shape.layer_count = 1;
+  model.layer_count = 1;
   model.settings.graphs = false;
   model.block_count = 259;
   check_steps(model, script(model, {259, 259}, 9));
@@ -163,7 +163,7 @@ TEST(a_chunk_reads_blocks_that_an_earlier_one_of_its_step_writes) {
 TEST(block_copies_come_first_and_in_order) {
   for (int format : kFormats) {
     SmallModel model = model_of(format, 2);
-    model.shape.head_size = 80;  // a block of the cache is then no whole number of thread blocks
+    model.head_size = 80;  // a block of the cache is then no whole number of thread blocks
     StepData decode = chunk_of({5, 0, 7}, 39, 1), prefill = chunk_of({5, 159, 8}, 38, 4);
     decode.copies = {{9, 8}, {8, 7}};
     prefill.copies = {{0, 159}};
@@ -175,7 +175,7 @@ TEST(a_step_whose_lists_outgrow_their_buffers_leaves_the_one_before_it_whole) {
   SmallModel model = model_of(LB_F16, 1);
   model.settings.max_positions = 48;
   StepData embedded = chunk_of({5, 0, 9}, 4, 30);
-  embedded.embed(0, 29, Random(1).values(29 * model.shape.hidden_size, 1));
+  embedded.embed(0, 29, Random(1).values(29 * model.hidden_size, 1));
   StepData single = chunk_of({5, 0, 9}, 34, 1);
   single.embed(0, 1, embedded.embeddings);
   check_steps(model, {chunk_of({5}, 0, 3), chunk_of({5}, 3, 1), embedded, single, chunk_of({5, 0, 9}, 35, 1)});

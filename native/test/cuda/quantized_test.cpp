@@ -45,7 +45,7 @@ TEST(attention_agrees_over_a_quantised_cache) {
       const int format = kFormats[(turn + bits / 8) % 2];
       SmallModel model = on_gpu(
           format, attention_model(each.heads, each.kv_heads, each.head_size, each.block_size, each.window, format));
-      model.shape.learned_positions = 4096;  // rope's last bit could round a key the other way
+      model.learned_positions = 4096;  // rope's last bit could round a key the other way
       model.settings.cache_bits = bits;
       // Here keys and values are rounded too, as they are expanded.
       CHECK(agrees(16 * rounding(format), [&](MakeBackend make) {
@@ -64,10 +64,10 @@ TEST(experts_agree) {
     for (int bits : {0, 4, 8}) {
       const int format = kFormats[turn++ % 2];
       SmallModel model = on_gpu(format, with_moe(each.experts, each.chosen));
-      model.shape.renormalize_experts = each.experts != 4;
-      model.shape.expert_size = bits == 4 ? 96 : 72;
+      model.renormalize_experts = each.experts != 4;
+      model.expert_size = bits == 4 ? 96 : 72;
       model.settings.layer_bits = bits;
-      model.settings.packed_group = 32;
+      model.group_size = 32;
       CHECK(agrees(12 * rounding(format), [&](MakeBackend make) { return run_moe(make, model, each.rows); }));
     }
   }

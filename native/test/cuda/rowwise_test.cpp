@@ -11,8 +11,8 @@ constexpr int kWidths[] = {1, 8, 42, 264, 1027, 8200};
 SmallModel model_of(int format, int width) {
   describe_case("format %d, width %d", format, width);
   SmallModel model = on_gpu(format);
-  model.shape.hidden_size = width;
-  model.shape.vocab_size = 11;
+  model.hidden_size = width;
+  model.vocab_size = 11;
   return model;
 }
 
@@ -89,11 +89,11 @@ TEST(slabs_of_every_format_and_direction_arrive_exactly) {
     SmallModel model = model_of(format, kColumns);
     StepData data;
     const std::vector<int32_t> table{0, 1};
-    model.shape.vocab_size = 6 * kSlabRows;
-    data.add_chunk(Random(4).permutation(model.shape.vocab_size), table.data(), 16, 0, model.shape.vocab_size);
+    model.vocab_size = 6 * kSlabRows;
+    data.add_chunk(Random(4).permutation(model.vocab_size), table.data(), 16, 0, model.vocab_size);
     CHECK(agrees(0, [&](MakeBackend make) {
       const InStep in(make, model, data);
-      const auto matrix = in.backend->make_matrix(model.shape.vocab_size, kColumns, {});
+      const auto matrix = in.backend->make_matrix(model.vocab_size, kColumns, {});
       Random random(5);
       for (int slab : random.permutation(6)) {
         const Values values = random.weights(kSlabRows * kColumns, 1, 2);

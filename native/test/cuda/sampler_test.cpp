@@ -19,7 +19,7 @@ void add_sequence(StepData& data, const lb_sample_request& request, int last_tok
 // `logits` is [token][column], and order i gets column i % columns, picked by a hidden state that is a unit vector.
 Results sample(MakeBackend make, int format, const StepData& data, const Values& logits, int columns = 1) {
   SmallModel model = on_gpu(format);
-  model.shape.vocab_size = int(logits.size()) / columns;
+  model.vocab_size = int(logits.size()) / columns;
   model.settings.max_sequences = int(data.chunks.size());
   const InStep in(make, model, data);
   Values hidden(data.samples.size() * columns);

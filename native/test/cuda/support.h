@@ -10,7 +10,7 @@ constexpr int kFormats[] = {LB_F16, LB_BF16};
 inline float rounding(int format) { return format == LB_F16 ? 0x1p-11f : 0x1p-8f; }
 
 inline SmallModel on_gpu(int format, SmallModel model = {}) {
-  model.settings.weight_format = model.settings.cache_format = format;
+  model.weight_format = model.cache_format = format;
   return model;
 }
 
@@ -31,7 +31,7 @@ struct InStep {
   std::unique_ptr<Weight> matrix(const Values& values, int columns) const {
     const int rows = int(values.size()) / columns;
     auto weight = backend->make_matrix(rows, columns, {});
-    weight->write({0, 0, LB_F32, 0, rows, columns, false}, values.data());
+    weight->write({0, LB_F32, 0, rows, columns, false}, values.data());
     return weight;
   }
 
