@@ -9,23 +9,25 @@ namespace lb::cpu {
 template <class T>
 class Attention final : public PagedAttention {
  public:
-  Attention(const Config& config, ThreadPool& pool);
+  Attention(const Config& config, int cache_group, ThreadPool& pool);
 
-  void allocate(int block_count) override { cache_.allocate(block_count); }
+  size_t block_bytes() const override { return cache_.block_bytes(); }
+  void attach(char* pool, size_t block_stride) override { cache_.attach(pool, block_stride); }
   void begin_step(const Step& step) override;
-  bool caches_rows_apart() const override { return kCodeBits<T> != 4; }
-  void cache_row(RowSpan qkv, int row, int layer, int kv_head) override;
-  void run(RowSpan out, RowSpan qkv, int layer) override;
+  bool rows_write_in_parallel() const override { return kCodeBits<T> != 4; }
+  void write_cache(RowSpan qkv, int row, int layer, int kv_head) override;
+  void run(RowSpan out, RowSpan qkv, int layer, double scale) override;
 
  private:
-  // Query rows of one KV head in one chunk. Row r is query head r % group of the chunk's token r / group, so the
-  // heads of a group share each read of the cache.
+  // Query rows of one KV head in one chunk. With g query heads to a KV head (GQA), row r is query head r % g
+  // of the chunk's token r / g, so those heads share each read of the cache.
   struct Queries {
     const Chunk* chunk;
     int head, first, count;
   };
 
-  // A long context among few others is split, a segment a task. Those tasks save their rows from `saved` on.
+  // A long context in a small batch is split over its keys, with one segment for each task, as in flash decoding.
+  // Such a task saves its partial results from row `saved` on.
   struct Task {
     Queries queries;
     Range segments;
@@ -45,20 +47,19 @@ class Attention final : public PagedAttention {
     Results segment, total;
   };
 
-  void plan(int window);
+  void plan_tasks();
   Range visible(const Queries& queries, int row) const;
   Range visible(const Queries& queries) const;
   float* query_in(RowSpan rows, const Queries& queries, int row) const;
-  void run_task(int index, RowSpan out, RowSpan qkv, int layer, Scratch& scratch);
+  void run_task(int index, RowSpan out, RowSpan qkv, int layer, float query_scale, Scratch& scratch);
   void attend(int task, int segment, int layer, const float* queries, Partial* partials, float* weighted) const;
   void merge_rows(Results& total, const Results& next, int first, int count) const;
   void write_out(RowSpan out, const Queries& queries, const Results& total) const;
 
-  const Config& config_;
+  const CacheGroup& group_;
   KvCache<T> cache_;
   ThreadPool& pool_;
   const Step* step_ = nullptr;
-  int window_ = 0;  // that the plan was made for
   std::vector<Queries> all_queries_;
   std::vector<Task> tasks_, splits_;
   Results saved_;

@@ -19,9 +19,9 @@ struct Range {
   bool empty() const { return begin >= end; }
 };
 
-// A softmax not yet divided by its sum, with powers of two: `sum` and the weighted values are scaled by 2^-peak.
+// The state of an online softmax, in base 2: `sum` and the weighted values are scaled by 2^-row_max.
 struct Partial {
-  float peak = -INFINITY, sum = 0;
+  float row_max = -INFINITY, sum = 0;
 };
 
 // Walks through the tiles that will be read next, a cache line for each line consumed. The hardware's prefetcher
@@ -124,7 +124,7 @@ struct Segment {
     shared_ahead = ahead;
   }
 
-  // A quantised cache's products are with its codes. These two bring in each token's scale and zero.
+  // A quantized cache is multiplied as codes. These two dequantize the results, with each token's scale and zero.
   void scale_scores(float* scores, const float* query, Range tiled) const {
     Vec sums{};
     for (int at = 0; at < head_size; at += kLanes) sums += load(query + at);
@@ -136,7 +136,8 @@ struct Segment {
     }
   }
 
-  // Gives what the zeros add to every dimension. A token with no weight may have anything for its scale, NaN included.
+  // Returns what the zeros add to every dimension. A token with no weight may have anything for its scale, NaN
+  // included.
   float scale_weights(float* weights, Range tiled) const {
     Vec sums{};
     for (int at = tiled.begin; at < tiled.end; at += kLanes) {
@@ -149,7 +150,7 @@ struct Segment {
     return sum_lanes(sums);
   }
 
-  // Turns scores into 2^(score - peak). What is not visible becomes exactly 0, and so changes no sum.
+  // Turns scores into 2^(score - row_max). What is not visible becomes exactly 0, and so changes no sum.
   static Partial softmax(float* scores, Range tiled, Range visible) {
     if (visible.empty()) {
       std::fill(scores + tiled.begin, scores + tiled.end, 0.0f);
@@ -157,15 +158,15 @@ struct Segment {
     }
     std::fill(scores + tiled.begin, scores + visible.begin, -INFINITY);
     std::fill(scores + visible.end, scores + tiled.end, -INFINITY);
-    Vec peaks = splat(-INFINITY), sums{};
-    for (int at = tiled.begin; at < tiled.end; at += kLanes) peaks = max(load(scores + at), peaks);
-    const float peak = max_lane(peaks);
+    Vec lane_max = splat(-INFINITY), sums{};
+    for (int at = tiled.begin; at < tiled.end; at += kLanes) lane_max = max(load(scores + at), lane_max);
+    const float row_max = max_lane(lane_max);
     for (int at = tiled.begin; at < tiled.end; at += kLanes) {
-      const Vec weight = exp2(load(scores + at) - splat(peak));
+      const Vec weight = exp2(load(scores + at) - splat(row_max));
       store(scores + at, weight);
       sums += weight;
     }
-    return {peak, sum_lanes(sums)};
+    return {row_max, sum_lanes(sums)};
   }
 
   // Adds weighted values for the dimensions from `first` on, in the widest tiles that fit.
@@ -210,9 +211,9 @@ inline void merge(Partial& total, float* total_weighted, Partial next, const flo
     std::copy_n(next_weighted, head_size, total_weighted);
     return;
   }
-  const float peak = std::max(total.peak, next.peak);
-  const Vec old_scale = exp2(splat(total.peak - peak)), new_scale = exp2(splat(next.peak - peak));
-  total = {peak, total.sum * old_scale[0] + next.sum * new_scale[0]};
+  const float row_max = std::max(total.row_max, next.row_max);
+  const Vec old_scale = exp2(splat(total.row_max - row_max)), new_scale = exp2(splat(next.row_max - row_max));
+  total = {row_max, total.sum * old_scale[0] + next.sum * new_scale[0]};
   for (int at = 0; at < head_size; at += kLanes) {
     store(total_weighted + at, fma(load(next_weighted + at), new_scale, load(total_weighted + at) * old_scale));
   }

@@ -7,7 +7,8 @@ namespace lb::cpu {
 
 constexpr int kRowsPerTask = 8 * kTileRows;
 constexpr int kTilesAhead = 2;
-// Of split tasks' results. It bounds their memory, and lets 64 heads decode at 256,000 tokens.
+// The most partial results that split tasks may save. It bounds their memory, and lets 64 heads decode at 256,000
+// tokens.
 constexpr int kMostSavedRows = 1 << 16;
 
 inline Range covering(Range positions, int unit) { return {positions.begin / unit, ceil_div(positions.end, unit)}; }
@@ -25,42 +26,44 @@ void Attention<T>::Results::resize(int rows, int head_size) {
 }
 
 template <class T>
-Attention<T>::Attention(const Config& config, ThreadPool& pool)
-    : config_(config), cache_(config), pool_(pool), scratch_(size_t(pool.size())) {
+Attention<T>::Attention(const Config& config, int cache_group, ThreadPool& pool)
+    : group_(config.cache_groups[size_t(cache_group)]),
+      cache_(config, cache_group),
+      pool_(pool),
+      scratch_(size_t(pool.size())) {
   for (Scratch& scratch : scratch_) {
-    scratch.queries.resize(size_t(kRowsPerTask * config.head_size));
-    scratch.segment.resize(kRowsPerTask, config.head_size);
-    scratch.total.resize(kRowsPerTask, config.head_size);
+    scratch.queries.resize(size_t(kRowsPerTask * group_.head_size));
+    scratch.segment.resize(kRowsPerTask, group_.head_size);
+    scratch.total.resize(kRowsPerTask, group_.head_size);
   }
 }
 
 template <class T>
 void Attention<T>::begin_step(const Step& step) {
   step_ = &step;
-  for (lb_block_copy copy : step.copies) cache_.copy(copy);
-  window_ = 0;
   all_queries_.clear();
   for (const Chunk& chunk : step.chunks) {
-    const int rows = chunk.length * config_.group_size();
-    for (int head = 0; head < config_.kv_head_count; ++head) {
+    const int rows = chunk.length * group_.gqa_ratio();
+    for (int head = 0; head < group_.kv_head_count; ++head) {
       for (int first = 0; first < rows; first += kRowsPerTask) {
         all_queries_.push_back({&chunk, head, first, std::min(kRowsPerTask, rows - first)});
       }
     }
   }
+  plan_tasks();
 }
 
 template <class T>
-void Attention<T>::cache_row(RowSpan qkv, int index, int layer, int kv_head) {
+void Attention<T>::write_cache(RowSpan qkv, int index, int layer, int kv_head) {
   const Row& row = step_->rows[index];
-  const float* key = qkv.row(index) + config_.query_width() + kv_head * config_.head_size;
-  cache_.write(step_->chunks[row.chunk], layer, kv_head, row.position, key, key + config_.kv_width());
+  const float* key = qkv.row(index) + group_.query_width() + kv_head * group_.head_size;
+  cache_.write(step_->chunks[row.chunk], layer, kv_head, row.cache_position, key, key + group_.kv_width());
 }
 
 template <class T>
 Range Attention<T>::visible(const Queries& queries, int row) const {
-  const int end = queries.chunk->start + (queries.first + row) / config_.group_size() + 1;
-  return {std::max(end - window_, 0), end};
+  const int end = queries.chunk->start + (queries.first + row) / group_.gqa_ratio() + 1;
+  return {std::max(end - group_.window, 0), end};
 }
 
 template <class T>
@@ -70,14 +73,12 @@ Range Attention<T>::visible(const Queries& queries) const {
 
 template <class T>
 float* Attention<T>::query_in(RowSpan rows, const Queries& queries, int row) const {
-  const int group = config_.group_size(), index = queries.first + row;
-  return rows.row(queries.chunk->first_row + index / group) +
-         (queries.head * group + index % group) * config_.head_size;
+  const int ratio = group_.gqa_ratio(), index = queries.first + row;
+  return rows.row(queries.chunk->first_row + index / ratio) + (queries.head * ratio + index % ratio) * group_.head_size;
 }
 
 template <class T>
-void Attention<T>::plan(int window) {
-  window_ = window;
+void Attention<T>::plan_tasks() {
   const auto cost = [&](const Queries& queries) {
     const Range keys = visible(queries);
     return int64_t{keys.end - keys.begin} * ceil_div(queries.count, kTileRows);
@@ -101,13 +102,15 @@ void Attention<T>::plan(int window) {
       tasks_.push_back({queries, {segment, segment + 1}, saved});
     }
   }
-  saved_.resize(saved, config_.head_size);
+  saved_.resize(saved, group_.head_size);
 }
 
 template <class T>
-void Attention<T>::run(RowSpan out, RowSpan qkv, int layer) {
-  if (config_.windows[size_t(layer)] != window_) plan(config_.windows[size_t(layer)]);
-  pool_.run(int(tasks_.size()), [&](int task, int thread) { run_task(task, out, qkv, layer, scratch_[thread]); });
+void Attention<T>::run(RowSpan out, RowSpan qkv, int layer, double scale) {
+  // The softmax uses powers of two.
+  const float query_scale = kLog2E / float(1 / scale);
+  pool_.run(int(tasks_.size()),
+            [&](int task, int thread) { run_task(task, out, qkv, layer, query_scale, scratch_[thread]); });
   pool_.run(int(splits_.size()), [&](int index, int thread) {
     const Task& split = splits_[index];
     const int rows = split.queries.count;
@@ -121,11 +124,11 @@ void Attention<T>::run(RowSpan out, RowSpan qkv, int layer) {
 }
 
 template <class T>
-void Attention<T>::run_task(int index, RowSpan out, RowSpan qkv, int layer, Scratch& scratch) {
+void Attention<T>::run_task(int index, RowSpan out, RowSpan qkv, int layer, float query_scale, Scratch& scratch) {
   const Task& task = tasks_[index];
-  const int size = config_.head_size, rows = task.queries.count;
+  const int size = group_.head_size, rows = task.queries.count;
   float* queries = scratch.queries.data();
-  const Vec scale = splat(kLog2E / std::sqrt(float(size)));
+  const Vec scale = splat(query_scale);
   for (int row = 0; row < rows; ++row) {
     const float* query = query_in(qkv, task.queries, row);
     for (int at = 0; at < size; at += kLanes) store(queries + row * size + at, load(query + at) * scale);
@@ -153,7 +156,7 @@ void Attention<T>::attend(int task_index, int index, int layer, const float* que
     return covering(in_segment(visible(of), segment), kTileTokens);
   };
   const Task& task = tasks_[task_index];
-  const int size = config_.head_size;
+  const int size = group_.head_size;
   const Range tiles = tiles_of(task.queries, index);
   Segment<T> segment;
   segment.values_offset = cache_.values_offset();
@@ -193,16 +196,16 @@ void Attention<T>::attend(int task_index, int index, int layer, const float* que
 
 template <class T>
 void Attention<T>::merge_rows(Results& total, const Results& next, int first, int count) const {
-  const size_t size = size_t(config_.head_size);
+  const size_t size = size_t(group_.head_size);
   for (int row = 0; row < count; ++row) {
     merge(total.partials[row], &total.weighted[size_t(row) * size], next.partials[first + row],
-          &next.weighted[size_t(first + row) * size], config_.head_size);
+          &next.weighted[size_t(first + row) * size], group_.head_size);
   }
 }
 
 template <class T>
 void Attention<T>::write_out(RowSpan out, const Queries& queries, const Results& total) const {
-  const int size = config_.head_size;
+  const int size = group_.head_size;
   for (int row = 0; row < queries.count; ++row) {
     float* to = query_in(out, queries, row);
     const Vec scale = splat(1 / total.partials[row].sum);

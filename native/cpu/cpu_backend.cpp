@@ -10,37 +10,48 @@
 namespace lb::cpu {
 namespace {
 
-// Logits are made for this many rows at a time. It bounds their memory, and is enough to amortise reading the head.
+// Logits are made for this many rows at a time. It bounds their memory, and is enough to amortize reading the head.
 constexpr int kLogitRows = 12 * kTileRows;
 
 RowSpan rows_of(const Activations& activations) { return static_cast<const FloatRows&>(activations).span(); }
 
 RowSpan resized(Activations& activations, int rows) { return static_cast<FloatRows&>(activations).resize(rows); }
 
+int width_of(const Activations& activations) { return static_cast<const FloatRows&>(activations).width(); }
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Config& config)
       : config_(config),
-        own_tokens_(config.tokens_of(config.rank)),
+        vocab_shard_(config.vocab_shard(config.rank)),
         communicator_(static_cast<ThreadCommunicator*>(config.communicator)),
-        workspace_(config),
+        workspace_(config.threads),
         pool_(workspace_.pool),
-        attention_((config.cache_bits ? make_quantized_attention : make_float_attention)(config, pool_)),
-        moe_(config),
-        angles_(config.head_size),
-        logits_(config.rank == 0 ? config.vocab_size : own_tokens_.count),
-        samplers_(config.rank == 0 ? size_t(config.threads) : 0, Sampler(config.vocab_size)) {}
+        logits_(config.rank == 0 ? config.vocab_size : vocab_shard_.count),
+        samplers_(config.rank == 0 ? size_t(config.threads) : 0, Sampler(config.vocab_size)) {
+    for (const CacheGroup& group : config.cache_groups) {
+      const auto make = code_bits(group.format) ? make_quantized_attention : make_float_attention;
+      attention_.push_back(make(config, int(attention_.size()), pool_));
+      block_bytes_ = std::max(block_bytes_, attention_.back()->block_bytes());
+    }
+    for (const Rope& rope : config.ropes) cos_sin_.emplace_back(2 * rope.pair_count());
+  }
 
-  std::unique_ptr<Weight> make_matrix(int rows, int columns, MatrixKind kind) override {
-    if (kind.experts > 0) return std::make_unique<MatrixStack>(rows, columns, kind, workspace_);
-    return cpu::make_matrix(rows, columns, kind.epilogue, kind.bits, workspace_);
+  std::unique_ptr<Weight> make_matrix(const MatrixSpec& spec) override {
+    if (spec.experts > 0) return std::make_unique<ExpertMatrices>(spec, workspace_);
+    return cpu::make_matrix(spec, workspace_);
   }
 
   std::unique_ptr<Weight> make_vector(int size) override { return std::make_unique<FloatVector>(size); }
 
   std::unique_ptr<Activations> make_activations(int width) override { return std::make_unique<FloatRows>(width); }
 
-  void allocate_cache(int block_count) override { attention_->allocate(block_count); }
+  // A block takes no memory until it is written.
+  void allocate_cache(int block_count) override {
+    require(block_bytes_ <= (SIZE_MAX / 2) / size_t(block_count), "the cache is too large");
+    cache_ = Pages(block_bytes_ * size_t(block_count));
+    for (const auto& attention : attention_) attention->attach(cache_.data(), block_bytes_);
+  }
 
   bool begin_step(const Step& step) override {
     began_ = Clock::now();
@@ -53,57 +64,61 @@ class CpuBackend final : public Backend {
         tokens_[chunk.first_row + chunk.length - 1] = std::max(last_samples_[chunk.carried_sample], 0);
       }
     }
-    attention_->begin_step(step);
-    if (!config_.uses_rope()) return true;
-    const RowSpan angles = resized(angles_, int(step.rows.size()));
-    for_each_row(angles.rows, [&](int index) {
-      const Row& row = step.rows[index];
-      rope_angles(angles.row(index), config_, row.position, row.rope_theta_scale);
-    });
+    for (const auto [from, to] : step.copies) {
+      std::copy_n(cache_.data() + size_t(from) * block_bytes_, block_bytes_, cache_.data() + size_t(to) * block_bytes_);
+    }
+    for (const auto& attention : attention_) attention->begin_step(step);
+    for (size_t rope = 0; rope < cos_sin_.size(); ++rope) {
+      const RowSpan cos_sin = cos_sin_[rope].resize(int(step.rows.size()));
+      for_each_row(cos_sin.rows, [&](int index) {
+        const Row& row = step.rows[index];
+        rope_cos_sin(cos_sin.row(index), config_.ropes[rope], row, step.chunks[row.chunk].long_rope);
+      });
+    }
     return true;
   }
 
   void end_step() override { pool_.rest(); }
 
-  void embed(Activations& out, const Weight& tokens, const Weight* positions) override {
-    const RowSpan rows = resized(out, int(step_->rows.size()));
-    const int width = config_.hidden_size;
+  void embed(const EmbedOp& op) override {
+    const RowSpan rows = resized(*op.out, int(step_->rows.size()));
+    const int width = width_of(*op.out);
     for_each_row(rows.rows, [&](int index) {
       const Row& row = step_->rows[index];
       std::fill_n(rows.row(index), width, 0.0f);
       if (row.embedding) {
         if (config_.rank == 0) add_to(rows.row(index), row.embedding, width);
-      } else if (own_tokens_.holds(tokens_[index])) {
-        matrix(tokens).add_row_to(rows.row(index), tokens_[index] - own_tokens_.first);
+      } else if (vocab_shard_.holds(tokens_[index])) {
+        matrix(*op.table).add_row_to(rows.row(index), tokens_[index] - vocab_shard_.first);
       }
-      if (positions) matrix(*positions).add_row_to(rows.row(index), row.position);
+      if (op.position_table) matrix(*op.position_table).add_row_to(rows.row(index), row.positions[0]);
+      scale_by(rows.row(index), width, op.scale);
     });
   }
 
-  void add_and_norm(Activations& out, Activations& residual, const Activations* delta, Affine norm) override {
-    const RowSpan sums = rows_of(residual), normed = resized(out, sums.rows);
-    for_each_row(sums.rows, [&](int row) {
-      if (delta) add_to(sums.row(row), rows_of(*delta).row(row), config_.hidden_size);
-      normalize(normed.row(row), sums.row(row), FloatVector::data(norm.weight), FloatVector::data(norm.bias),
-                config_.hidden_size, config_.norm_epsilon);
+  void norm(const NormOp& op) override {
+    const RowSpan in = rows_of(*op.in), out = resized(*op.out, in.rows);
+    const int width = width_of(*op.in);
+    for_each_row(in.rows, [&](int row) {
+      if (op.delta) add_to(in.row(row), rows_of(*op.delta).row(row), width, op.delta_scale);
+      normalize(out.row(row), in.row(row), FloatVector::data(op.weight), FloatVector::data(op.bias), width, op.epsilon);
     });
   }
 
-  void project(Activations& out, const Activations& in, Affine linear) override {
-    matrix(*linear.weight).multiply(resized(out, rows_of(in).rows), rows_of(in), FloatVector::data(linear.bias));
+  void linear(const LinearOp& op) override {
+    const RowSpan in = rows_of(*op.in);
+    matrix(*op.weight).multiply(resized(*op.out, in.rows), in, {FloatVector::data(op.bias), op.activation});
   }
 
-  void moe(Activations& out, const Activations& in, const Experts& experts) override {
-    moe_.mix(resized(out, rows_of(in).rows), rows_of(in), experts);
-  }
+  void moe(const MoeOp& op) override { moe_.run(resized(*op.out, rows_of(*op.in).rows), rows_of(*op.in), op); }
 
   // Each rank sums some of the columns for all, in the ranks' order.
   void all_reduce(Activations& part) override {
-    const int width = config_.hidden_size, ranks = config_.ranks;
+    const int width = width_of(part), ranks = config_.ranks;
     const auto edge = [&](int64_t rank) { return int(width * rank / ranks); };
     const int first = edge(config_.rank), count = edge(config_.rank + 1) - first;
     const RowSpan own = rows_of(part);
-    communicator_->meet(config_.rank, own, [&](auto part_of) {
+    communicator_->exchange(config_.rank, own, [&](auto part_of) {
       for (int row = 0; row < own.rows; ++row) {
         float* sums = part_of(0).row(row) + first;
         for (int rank = 1; rank < ranks; ++rank) add_to(sums, part_of(rank).row(row) + first, count);
@@ -112,57 +127,61 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void rope_and_cache(Activations& qkv, int layer, const Weight* query_norm, const Weight* key_norm) override {
-    const RowSpan rows = rows_of(qkv);
-    const int size = config_.head_size;
-    const bool rows_apart = attention_->caches_rows_apart();
+  void rope_and_cache(const RopeAndCacheOp& op) override {
+    const CacheGroup& group = config_.cache_groups[op.cache.group];
+    PagedAttention& attention = *attention_[op.cache.group];
+    const RowSpan rows = rows_of(*op.qkv);
+    const int size = group.head_size, layer = op.cache.layer;
+    const bool by_rows = attention.rows_write_in_parallel();
     for_each_row(rows.rows, [&](int index) {
-      for (int head = 0; head < config_.head_count + config_.kv_head_count; ++head) {
+      for (int head = 0; head < group.head_count + group.kv_head_count; ++head) {
         float* values = rows.row(index) + head * size;
-        const float* norm = FloatVector::data(head < config_.head_count ? query_norm : key_norm);
-        if (norm) normalize(values, values, norm, nullptr, size, config_.norm_epsilon);
-        if (config_.uses_rope()) rotate(values, angles_.span().row(index), size);
+        const float* gain = FloatVector::data(head < group.head_count ? op.query_norm : op.key_norm);
+        if (gain) normalize(values, values, gain, nullptr, size, op.epsilon);
+        if (op.rope != LB_NONE) {
+          apply_rope(values, cos_sin_[op.rope].span().row(index), config_.ropes[op.rope].pair_count());
+        }
       }
-      for (int head = 0; rows_apart && head < config_.kv_head_count; ++head)
-        attention_->cache_row(rows, index, layer, head);
+      for (int head = 0; by_rows && head < group.kv_head_count; ++head) attention.write_cache(rows, index, layer, head);
     });
-    if (rows_apart) return;
-    pool_.run(config_.kv_head_count, [&](int head, int) {
-      for (int index = 0; index < rows.rows; ++index) attention_->cache_row(rows, index, layer, head);
+    if (by_rows) return;
+    pool_.run(group.kv_head_count, [&](int head, int) {
+      for (int index = 0; index < rows.rows; ++index) attention.write_cache(rows, index, layer, head);
     });
   }
 
-  void attend(Activations& out, const Activations& qkv, int layer) override {
-    attention_->run(resized(out, rows_of(qkv).rows), rows_of(qkv), layer);
+  void attention(const AttentionOp& op) override {
+    const RowSpan qkv = rows_of(*op.qkv);
+    attention_[op.cache.group]->run(resized(*op.out, qkv.rows), qkv, op.cache.layer, op.scale);
   }
 
   void select_sampled_rows(Activations& activations) override {
     const RowSpan rows = rows_of(activations);
     int kept = 0;
     for (const SampleRequest& request : step_->samples) {
-      std::memmove(rows.row(kept++), rows.row(step_->last_row(request)), rows.stride * sizeof(float));
+      std::memmove(rows.row(kept++), rows.row(request.row), rows.stride * sizeof(float));
     }
     resized(activations, kept);
   }
 
-  void sample(const Activations& hidden, const Weight& head) override {
-    const RowSpan rows = rows_of(hidden);
+  void sample(const SampleOp& op) override {
+    const RowSpan rows = rows_of(*op.in);
     std::vector<lb_token_value> results(size_t(step_->result_count));
     for (int first = 0, parts = ceil_div(rows.rows, kLogitRows); parts > 0; --parts) {
       const RowSpan logits = resized(logits_, ceil_div(rows.rows - first, parts));
-      matrix(head).multiply(logits, rows.slice(first, logits.rows), nullptr);
+      matrix(*op.head).multiply(logits, rows.slice(first, logits.rows), {});
       if (communicator_) gather(logits);
       pool_.run(config_.rank == 0 ? logits.rows : 0, [&](int row, int thread) {
         const SampleRequest& request = step_->samples[first + row];
-        samplers_[thread].sample(logits.row(row), request, tokens_[step_->last_row(request)],
-                                 &results[request.first_result]);
+        scale_by(logits.row(row), config_.vocab_size, op.logit_scale);
+        samplers_[thread].sample(logits.row(row), request, tokens_[request.row], &results[request.first_result]);
       });
       first += logits.rows;
     }
     last_samples_.clear();
     for (const SampleRequest& request : step_->samples) last_samples_.push_back(results[request.first_result].token);
     if (communicator_) {
-      communicator_->meet(config_.rank, last_samples_.data(), [&](auto samples_of) {
+      communicator_->exchange(config_.rank, last_samples_.data(), [&](auto samples_of) {
         if (config_.rank > 0) std::copy_n(samples_of(0), last_samples_.size(), last_samples_.begin());
       });
     }
@@ -184,11 +203,11 @@ class CpuBackend final : public Backend {
     std::chrono::duration<double, std::milli> duration;
   };
 
-  // Puts every rank's logits after the first's.
+  // Gathers all ranks' logits on the first.
   void gather(RowSpan logits) {
-    communicator_->meet(config_.rank, logits, [&](auto logits_of) {
+    communicator_->exchange(config_.rank, logits, [&](auto logits_of) {
       for (int row = 0; config_.rank > 0 && row < logits.rows; ++row) {
-        std::copy_n(logits.row(row), own_tokens_.count, logits_of(0).row(row) + own_tokens_.first);
+        std::copy_n(logits.row(row), vocab_shard_.count, logits_of(0).row(row) + vocab_shard_.first);
       }
     });
   }
@@ -203,13 +222,16 @@ class CpuBackend final : public Backend {
   }
 
   const Config& config_;
-  const Span own_tokens_;
+  const Span vocab_shard_;
   ThreadCommunicator* const communicator_;
   Workspace workspace_;
   ThreadPool& pool_;
-  const std::unique_ptr<PagedAttention> attention_;
+  std::vector<std::unique_ptr<PagedAttention>> attention_;  // by cache group
+  Pages cache_;
+  size_t block_bytes_ = 0;
   Moe moe_;
-  FloatRows angles_, logits_;
+  std::deque<FloatRows> cos_sin_;  // by rope
+  FloatRows logits_;
   std::vector<Sampler> samplers_;
   const Step* step_ = nullptr;
   std::vector<int> tokens_, last_samples_;

@@ -2,10 +2,11 @@
 
 namespace lb::cpu {
 
-std::unique_ptr<PagedAttention> make_float_attention(const Config& config, ThreadPool& pool) {
-  if (config.cache_format == LB_F32) return std::make_unique<Attention<float>>(config, pool);
-  require(config.cache_format == LB_F16, "the CPU keeps its cache in f16 or f32");
-  return std::make_unique<Attention<F16>>(config, pool);
+std::unique_ptr<PagedAttention> make_float_attention(const Config& config, int cache_group, ThreadPool& pool) {
+  const int format = config.cache_groups[size_t(cache_group)].format;
+  if (format == LB_F32) return std::make_unique<Attention<float>>(config, cache_group, pool);
+  require(format == LB_F16, "the CPU keeps its cache in f16 or f32");
+  return std::make_unique<Attention<F16>>(config, cache_group, pool);
 }
 
 }  // namespace lb::cpu

@@ -10,7 +10,7 @@ template <class T>
 struct Gemm {
   RowSpan out, in;
   const Matrix& matrix;
-  const float* bias;
+  const Epilogue& epilogue;
 
   template <int Rows>
   void run_streaming(ThreadPool& pool) const {
@@ -21,7 +21,7 @@ struct Gemm {
   void run_tiled(ThreadPool& pool) const {
     const RowTiles tiles(in.rows, kTileRows);
     for_each_block(pool, matrix, tiles, kBlockTiles, [&](int panel, Span block) {
-      // The tiles share out fetching the next panel, so that memory works evenly all the while.
+      // Each tile prefetches a share of the next panel, so that memory traffic is spread evenly.
       const char* ahead = matrix.panel<char>(panel + 1);
       const size_t pace = ceil_div(kUnroll * kPanelWidth * sizeof(T), block.count);
       for (int index = block.first; index < block.end(); ++index, ahead += pace * size_t(matrix.columns() / kUnroll)) {
@@ -51,11 +51,11 @@ struct Gemm {
     tile.store_to(sums, Panels * kPanelWidth);
     for (int panel = 0; panel < Panels; ++panel) {
       matrix.finish(sums + panel * kPanelWidth, Panels * kPanelWidth, out.slice(0, Rows), first_panel + panel * spacing,
-                    bias);
+                    epilogue);
     }
   }
 
-  // Fetches `pace` bytes from `ahead` on for each kUnroll columns.
+  // Prefetches `pace` bytes from `ahead` on for each kUnroll columns.
   template <int Rows>
   __attribute__((noinline)) void tile(int first_row, int panel, const char* ahead, size_t pace) const {
     const T* weights = matrix.panel<T>(panel);
@@ -78,20 +78,20 @@ struct Gemm {
     }
     alignas(kCacheLine) float sums[Rows * kPanelWidth];
     tile.store_to(sums, kPanelWidth);
-    matrix.finish(sums, kPanelWidth, out.slice(first_row, Rows), panel, bias);
+    matrix.finish(sums, kPanelWidth, out.slice(first_row, Rows), panel, epilogue);
   }
 };
 
 }  // namespace
 
-void FloatMatrix::multiply(RowSpan out, RowSpan in, const float* bias) const {
+void FloatMatrix::multiply(RowSpan out, RowSpan in, const Epilogue& epilogue) const {
   ThreadPool& pool = workspace_.pool;
   constexpr int kMostStreamedRows = kTileRows / 2;
   if (in.rows == 0) return;
   with_stored_type([&](auto type) {
-    const Gemm<decltype(type)> product{out, in, *this, bias};
-    if (in.rows > kMostStreamedRows) return product.run_tiled(pool);
-    with_constant<kMostStreamedRows>(in.rows, [&](auto rows) { product.template run_streaming<rows()>(pool); });
+    const Gemm<decltype(type)> gemm{out, in, *this, epilogue};
+    if (in.rows > kMostStreamedRows) return gemm.run_tiled(pool);
+    with_constant<kMostStreamedRows>(in.rows, [&](auto rows) { gemm.template run_streaming<rows()>(pool); });
   });
 }
 

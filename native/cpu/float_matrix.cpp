@@ -4,17 +4,14 @@
 
 namespace lb::cpu {
 
-FloatMatrix::FloatMatrix(int rows, int columns, Epilogue epilogue, Workspace& workspace)
-    : Matrix(rows, columns, epilogue,
-             size_t(columns) * kPanelWidth *
-                 with_type(workspace.config.weight_format, [](auto type) { return sizeof type; }),
-             workspace),
-      wide_(workspace.config.weight_format == LB_F32) {}
+FloatMatrix::FloatMatrix(const MatrixSpec& spec, Workspace& workspace)
+    : Matrix(spec, size_t(spec.columns) * kPanelWidth * (spec.format == LB_F32 ? sizeof(float) : sizeof(F16)),
+             workspace) {}
 
 void FloatMatrix::write(const lb_slab& slab, const void* data) {
   with_stored_type([&](auto type) {
     pack<decltype(type)>(slab, data, [&](auto* stored, const float* values, int count) {
-      const float scale = wide_ ? 1 : scale_for_f16(values, count);
+      const float scale = spec_.format == LB_F32 ? 1 : scale_for_f16(values, count);
       for (int at = 0; at < count; at += kLanes) store(stored + at, load(values + at) * (1 / scale));
       return scale;
     });

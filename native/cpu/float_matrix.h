@@ -11,10 +11,10 @@ namespace lb::cpu {
 // largest.
 class FloatMatrix final : public Matrix {
  public:
-  FloatMatrix(int rows, int columns, Epilogue epilogue, Workspace& workspace);
+  FloatMatrix(const MatrixSpec& spec, Workspace& workspace);
 
   void write(const lb_slab& slab, const void* data) override;
-  void multiply(RowSpan out, RowSpan in, const float* bias) const override;
+  void multiply(RowSpan out, RowSpan in, const Epilogue& epilogue) const override;
   void add_row_to(float* out, int row) const override;
 
  private:
@@ -22,12 +22,10 @@ class FloatMatrix final : public Matrix {
   template <class Use>
   void with_stored_type(Use&& use) const {
 #ifndef LB_INT16_GEMM
-    if (!wide_) return use(F16{});
+    if (spec_.format != LB_F32) return use(F16{});
 #endif
     use(float{});
   }
-
-  const bool wide_;
 };
 
 }  // namespace lb::cpu

@@ -1,5 +1,5 @@
-// CublasGemm with 16-bit integers. Each run of columns is summed exactly, and the runs in order in floats, so no result
-// depends on the batch.
+// GEMM with 16-bit integers. A run of columns is summed exactly in int32, and the runs are added in order in floats, so
+// no result depends on the batch.
 #include "cpu/int16_matrix.h"
 #include "cpu/panel_tasks.h"
 
@@ -21,8 +21,9 @@ struct alignas(kCacheLine) RoundedRun {
   float scale;
 };
 
-// What to fetch meanwhile. Each of a turn's kUnroll steps has a place of its own, which moves on once a turn.
-struct Fetches {
+// What a loop prefetches. Its kUnroll steps prefetch addresses `apart` bytes apart, which advance by `pace` bytes in
+// each iteration.
+struct Prefetch {
   const char* first;
   size_t apart, pace;
 };
@@ -55,10 +56,10 @@ LB_INLINE void add_scaled(float* totals, const Bits (&sums)[Vectors], float scal
 
 // totals += a tile's products over one run.
 template <int Rows, size_t FetchedBytes>
-__attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, const char* weights, int turns,
-                                       const Fetches& fetches) {
-  const char *codes = reinterpret_cast<const char*>(inputs), *ahead = fetches.first;
-  const size_t apart = fetches.apart, pace = fetches.pace;
+__attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, const char* weights, int iterations,
+                                       const Prefetch& next) {
+  const char *codes = reinterpret_cast<const char*>(inputs), *ahead = next.first;
+  const size_t apart = next.apart, pace = next.pace;
   Bits sums[Rows][kTileVectors] = {};
   do {
     LB_UNROLL
@@ -71,7 +72,7 @@ __attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, 
     advance(ahead, pace);
     advance(codes, 4 * kUnroll);
     advance(weights, kUnroll * kLineBytes);
-  } while (--turns > 0);
+  } while (--iterations > 0);
   LB_UNROLL
   for (int row = 0; row < Rows; ++row) add_scaled(totals + row * kPanelWidth, sums[row], inputs[row].scale);
 }
@@ -79,7 +80,7 @@ __attribute__((noinline)) void add_run(float* totals, const RoundedRun* inputs, 
 struct Gemm {
   RowSpan out, in;
   const Int16Matrix& matrix;
-  const float* bias;
+  const Epilogue& epilogue;
   RoundedRun* rounded;  // [run][row]
   RowTiles tiles{in.rows, kTileRows};
 
@@ -96,7 +97,7 @@ struct Gemm {
  private:
   int run_count() const { return ceil_div(matrix.columns(), kRunColumns); }
   int columns_of(int run) const { return std::min(kRunColumns, matrix.padded_columns() - run * kRunColumns); }
-  int turns_of(int run) const { return columns_of(run) / 2 / kUnroll; }
+  int iterations_of(int run) const { return columns_of(run) / 2 / kUnroll; }
   RoundedRun* inputs_of(int run, int row) const { return rounded + size_t(run) * size_t(in.rows) + row; }
   const char* weights_of(int panel, int run) const {
     return matrix.panel<char>(panel) + size_t(run) * kRunColumns / 2 * kLineBytes;
@@ -118,7 +119,7 @@ struct Gemm {
     }
   }
 
-  // One row, for which memory is the limit.
+  // GEMV: with one row, memory bandwidth is the limit.
   template <int Panels>
   __attribute__((noinline)) void stream(int first_panel, int spacing) const {
     constexpr int kLinesAhead = 512 / kLineBytes;
@@ -147,11 +148,11 @@ struct Gemm {
       for (int panel = 0; panel < Panels; ++panel) add_scaled(totals[panel], sums[panel], inputs.scale);
     }
     for (int panel = 0; panel < Panels; ++panel) {
-      matrix.finish(totals[panel], kPanelWidth, out, first_panel + panel * spacing, bias);
+      matrix.finish(totals[panel], kPanelWidth, out, first_panel + panel * spacing, epilogue);
     }
   }
 
-  // A run of weights stays in the first cache while the block's tiles pass by.
+  // A run of weights stays in L1 while it is multiplied with all of the block's tiles.
   void multiply(int panel, Span block) const {
     Span spans[kBlockTiles];
     for (int tile = 0; tile < block.count; ++tile) spans[tile] = tiles[block.first + tile];
@@ -160,29 +161,31 @@ struct Gemm {
     std::fill_n(totals, row_count * kPanelWidth, 0.0f);
     for (int run = 0; run < run_count(); ++run) {
       const char* weights = weights_of(panel, run);
-      // The tiles share out fetching the next run, in several streams, so that memory works evenly all the while.
-      const size_t turns = size_t(turns_of(run));
-      Fetches ahead{weights + kRunColumns / 2 * kLineBytes, turns * kLineBytes, ceil_div(kLineBytes, block.count)};
-      for (int tile = 0; tile < block.count; ++tile, ahead.first += turns * ahead.pace) {
+      // Each tile prefetches a share of the next run, so that memory traffic is spread evenly.
+      const size_t iterations = size_t(iterations_of(run));
+      Prefetch ahead{weights + kRunColumns / 2 * kLineBytes, iterations * kLineBytes,
+                     ceil_div(kLineBytes, block.count)};
+      for (int tile = 0; tile < block.count; ++tile, ahead.first += iterations * ahead.pace) {
         const Span rows = spans[tile];
         if (run == run_count() - 1) matrix.prefetch_results(out.slice(rows.first, rows.count), panel);
         with_constant<kTileRows>(rows.count, [&](auto count) {
           const auto add = ahead.pace > kCacheLine ? add_run<count(), kLineBytes> : add_run<count(), kCacheLine>;
-          add(totals + (rows.first - first_row) * kPanelWidth, inputs_of(run, rows.first), weights, int(turns), ahead);
+          add(totals + (rows.first - first_row) * kPanelWidth, inputs_of(run, rows.first), weights, int(iterations),
+              ahead);
         });
       }
     }
-    matrix.finish(totals, kPanelWidth, out.slice(first_row, row_count), panel, bias);
+    matrix.finish(totals, kPanelWidth, out.slice(first_row, row_count), panel, epilogue);
   }
 };
 
 }  // namespace
 
-void Int16Matrix::multiply(RowSpan out, RowSpan in, const float* bias) const {
+void Int16Matrix::multiply(RowSpan out, RowSpan in, const Epilogue& epilogue) const {
   if (in.rows == 0) return;
   Pages& pages = workspace_.rounded_inputs;
   pages.reserve(size_t(in.rows) * size_t(ceil_div(columns(), kRunColumns)) * sizeof(RoundedRun));
-  Gemm{out, in, *this, bias, reinterpret_cast<RoundedRun*>(pages.data())}.run(workspace_.pool);
+  Gemm{out, in, *this, epilogue, reinterpret_cast<RoundedRun*>(pages.data())}.run(workspace_.pool);
 }
 
 }  // namespace lb::cpu

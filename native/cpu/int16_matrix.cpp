@@ -7,7 +7,7 @@
 namespace lb::cpu {
 namespace {
 
-// Gives the scale that the codes are multiples of, which is NaN if a value is not finite. Overwrites `values`.
+// Returns the row's scale, which is NaN if a value is not finite. Overwrites `values`.
 float round_row(uint32_t* pairs, float* values, int count) {
   // Squares of the largest and smallest weights there can be would not fit a float.
   const float unit = scale_for_f16(values, count);
@@ -23,8 +23,8 @@ float round_row(uint32_t* pairs, float* values, int count) {
 
 }  // namespace
 
-Int16Matrix::Int16Matrix(int rows, int columns, Epilogue epilogue, Workspace& workspace)
-    : Matrix(rows, columns, epilogue, size_t(round_up(columns, kColumnUnit) / 2) * kLineBytes, workspace) {}
+Int16Matrix::Int16Matrix(const MatrixSpec& spec, Workspace& workspace)
+    : Matrix(spec, size_t(round_up(spec.columns, kColumnUnit) / 2) * kLineBytes, workspace) {}
 
 void Int16Matrix::write(const lb_slab& slab, const void* data) { pack<uint32_t>(slab, data, round_row); }
 

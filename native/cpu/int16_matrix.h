@@ -20,10 +20,10 @@ class Int16Matrix final : public Matrix {
   static_assert(kRunColumns <= 256 && (kLargestCode + 8.0) * (kWeightLength + 8.0) < 0x1p31, "rounding adds up to 8");
   static constexpr size_t kLineBytes = kPanelWidth * 2 * sizeof(int16_t);
 
-  Int16Matrix(int rows, int columns, Epilogue epilogue, Workspace& workspace);
+  Int16Matrix(const MatrixSpec& spec, Workspace& workspace);
 
   void write(const lb_slab& slab, const void* data) override;
-  void multiply(RowSpan out, RowSpan in, const float* bias) const override;
+  void multiply(RowSpan out, RowSpan in, const Epilogue& epilogue) const override;
   void add_row_to(float* out, int row) const override;
 
   int padded_columns() const { return round_up(columns(), kColumnUnit); }

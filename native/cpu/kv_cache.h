@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cpu/pages.h"
 #include "cpu/simd.h"
 #include "graph/quantization.h"
 #include "graph/step.h"
@@ -9,7 +8,7 @@ namespace lb::cpu {
 
 constexpr int kTileTokens = 16;
 
-// A quantised cache's codes: one in a byte, or two.
+// A quantized cache's codes: one in a byte, or two.
 struct Code {
   uint8_t bits;
 };
@@ -36,29 +35,34 @@ struct TileScales {
   F16 scales[kTileTokens], zeros[kTileTokens];
 };
 
-// Keys and values of type T, laid out as [block][layer][KV head][keys, values][tiles of kTileTokens]. A key tile is
-// [dimension][token] and a value tile [token][dimension], so that neither product of attention sums across lanes.
-// A block is contiguous, and takes no memory until it is written.
+// One cache group's keys and values, of type T, laid out as [block][layer][KV head][keys, values][tiles of
+// kTileTokens]. A key tile is [dimension][token] and a value tile [token][dimension], so that neither product of
+// attention sums across lanes.
 template <class T>
 class KvCache {
  public:
-  explicit KvCache(const Config& config)
-      : config_(config),
-        tile_size_(slots_for<T>(kTileTokens * size_t(config.head_size)) + (kCodeBits<T> ? sizeof(TileScales) : 0)),
-        values_offset_(size_t(config.block_size / kTileTokens) * tile_size_),
-        block_size_(2 * values_offset_ * size_t(config.kv_head_count) * size_t(config.layer_count)) {}
+  KvCache(const Config& config, int cache_group)
+      : group_(config.cache_groups[size_t(cache_group)]),
+        group_index_(cache_group),
+        block_size_(config.block_size),
+        tile_size_(slots_for<T>(kTileTokens * size_t(group_.head_size)) + (kCodeBits<T> ? sizeof(TileScales) : 0)),
+        values_offset_(size_t(block_size_ / kTileTokens) * tile_size_) {}
 
-  void allocate(int block_count) {
-    require(block_size_ * sizeof(T) <= (SIZE_MAX / 2) / size_t(block_count), "the cache is too large");
-    pages_ = Pages(block_size_ * sizeof(T) * size_t(block_count));
+  size_t block_bytes() const {
+    return 2 * values_offset_ * size_t(group_.kv_head_count) * size_t(group_.layer_count) * sizeof(T);
+  }
+
+  void attach(char* pool, size_t block_stride) {
+    pool_ = pool;
+    block_stride_ = block_stride;
   }
 
   // The keys of positions from tile * kTileTokens. Their values are values_offset() further on.
   T* key_tile(const Chunk& chunk, int layer, int head, int tile) const {
     const int position = tile * kTileTokens;
-    return block(chunk.blocks[position / config_.block_size]) +
-           size_t(layer * config_.kv_head_count + head) * 2 * values_offset_ +
-           size_t(position % config_.block_size / kTileTokens) * tile_size_;
+    return block(chunk.block_table(group_index_)[position / block_size_]) +
+           size_t(layer * group_.kv_head_count + head) * 2 * values_offset_ +
+           size_t(position % block_size_ / kTileTokens) * tile_size_;
   }
 
   size_t values_offset() const { return values_offset_; }
@@ -74,25 +78,23 @@ class KvCache {
     const int token = position % kTileTokens;
     if constexpr (kCodeBits<T> != 0) {
       write_codes(keys, token, key, token, kTileTokens);
-      write_codes(keys + values_offset_, token, value, token * config_.head_size, 1);
+      write_codes(keys + values_offset_, token, value, token * group_.head_size, 1);
     } else {
-      for (int first = 0; first < config_.head_size; first += kLanes) {
+      for (int first = 0; first < group_.head_size; first += kLanes) {
         T narrowed[kLanes];
         store(narrowed, load(key + first));
         for (int lane = 0; lane < kLanes; ++lane) keys[(first + lane) * kTileTokens + token] = narrowed[lane];
-        store(keys + values_offset_ + token * config_.head_size + first, load(value + first));
+        store(keys + values_offset_ + token * group_.head_size + first, load(value + first));
       }
     }
   }
 
-  void copy(lb_block_copy copy) { std::memcpy(block(copy.to), block(copy.from), block_size_ * sizeof(T)); }
-
  private:
-  T* block(int index) const { return reinterpret_cast<T*>(pages_.data()) + size_t(index) * block_size_; }
+  T* block(int index) const { return reinterpret_cast<T*>(pool_ + size_t(index) * block_stride_); }
 
   // The codes go to places `first`, `first + step` and so on.
   void write_codes(T* tile, int token, const float* values, unsigned first, unsigned step) const {
-    const int size = config_.head_size;
+    const int size = group_.head_size;
     const CacheScale scale(values, size, kCodeBits<T>);
     auto& scales = const_cast<TileScales&>(scales_of(tile, size));
     scales.scales[token] = scale.scale;
@@ -110,9 +112,11 @@ class KvCache {
     }
   }
 
-  const Config& config_;
-  const size_t tile_size_, values_offset_, block_size_;
-  Pages pages_;
+  const CacheGroup& group_;
+  const int group_index_, block_size_;
+  const size_t tile_size_, values_offset_;
+  char* pool_ = nullptr;
+  size_t block_stride_ = 0;
 };
 
 }  // namespace lb::cpu

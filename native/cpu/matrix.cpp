@@ -13,26 +13,24 @@ LB_INLINE Vec activate(Vec x, int activation) {
 
 }  // namespace
 
-Matrix::Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workspace& workspace)
+Matrix::Matrix(const MatrixSpec& spec, size_t values_bytes, Workspace& workspace)
     : workspace_(workspace),
-      rows_(rows),
-      columns_(columns),
-      epilogue_(epilogue),
+      spec_(spec),
       values_bytes_(values_bytes),
       data_(workspace.arena.allocate(size_t(panel_count()) * panel_bytes())) {}
 
 Matrix::Place Matrix::place_of(int row) const {
-  const int output = row % outputs(), half = row / outputs();
+  const int output = row % spec_.outputs(), half = row / spec_.outputs();
   return {output / outputs_per_panel(), half * outputs_per_panel() + output % outputs_per_panel()};
 }
 
-void Matrix::finish(const float* sums, size_t stride, RowSpan out, int index, const float* bias) const {
-  const int width = outputs_per_panel(), first = index * width, activation = workspace_.config.activation;
-  const bool is_gated = gated(), activated = epilogue_ != Epilogue::kNone;
-  const float* row_scales = scales(index);
+void Matrix::finish(const float* sums, size_t stride, RowSpan out, int index, const Epilogue& epilogue) const {
+  const int width = outputs_per_panel(), first = index * width, activation = epilogue.activation;
+  const bool is_gated = spec_.gated, activated = activation != LB_IDENTITY;
+  const float *row_scales = scales(index), *bias = epilogue.bias;
   for (int column = 0; column < width; column += kLanes) {
     const Vec shift = bias ? load(bias + first + column) : Vec{};
-    const Vec up_shift = bias && is_gated ? load(bias + outputs() + first + column) : Vec{};
+    const Vec up_shift = bias && is_gated ? load(bias + spec_.outputs() + first + column) : Vec{};
     for (int row = 0; row < out.rows; ++row) {
       const float* sum = sums + size_t(row) * stride + column;
       Vec value = fma(load(sum), load(row_scales + column), shift);
@@ -43,14 +41,12 @@ void Matrix::finish(const float* sums, size_t stride, RowSpan out, int index, co
   }
 }
 
-std::unique_ptr<Matrix> make_matrix(int rows, int columns, Epilogue epilogue, int bits, Workspace& workspace) {
+std::unique_ptr<Matrix> make_matrix(const MatrixSpec& spec, Workspace& workspace) {
+  if (spec.format == LB_INT8 || spec.format == LB_INT4) return std::make_unique<QuantizedMatrix>(spec, workspace);
 #ifdef LB_INT16_GEMM
-  if (bits == 0 && workspace.config.weight_format != LB_F32) {
-    return std::make_unique<Int16Matrix>(rows, columns, epilogue, workspace);
-  }
+  if (spec.format != LB_F32) return std::make_unique<Int16Matrix>(spec, workspace);
 #endif
-  if (bits == 0) return std::make_unique<FloatMatrix>(rows, columns, epilogue, workspace);
-  return std::make_unique<QuantizedMatrix>(rows, columns, epilogue, bits, workspace);
+  return std::make_unique<FloatMatrix>(spec, workspace);
 }
 
 }  // namespace lb::cpu

@@ -10,26 +10,31 @@ constexpr int kPanelWidth = kTileVectors * kLanes;
 
 // What a rank's matrices share.
 struct Workspace {
-  explicit Workspace(const Config& rank_config) : config(rank_config), pool(rank_config.threads) {}
+  explicit Workspace(int threads) : pool(threads) {}
 
-  const Config& config;
   ThreadPool pool;
   Arena arena;
   Pages rounded_inputs;
 };
 
-// A matrix cut into panels of kPanelWidth rows. A panel is stored by columns, so a product reads it front to back and
+// What is fused into the end of a GEMM.
+struct Epilogue {
+  const float* bias = nullptr;
+  int activation = LB_IDENTITY;
+};
+
+// A matrix cut into panels of kPanelWidth rows. A panel is stored by columns, so a GEMM reads it front to back and
 // needs no sum across lanes. A gated matrix's panel is half gate rows, half their up rows.
 class Matrix : public Weight {
  public:
-  // out = epilogue(in * matrix' + bias). `bias` may be null.
-  virtual void multiply(RowSpan out, RowSpan in, const float* bias) const = 0;
+  // out = activation(in * matrix' + bias).
+  virtual void multiply(RowSpan out, RowSpan in, const Epilogue& epilogue) const = 0;
   // out += the row: an embedding is looked up in the same copy that a tied head multiplies by.
   virtual void add_row_to(float* out, int row) const = 0;
 
-  int columns() const { return columns_; }
-  int outputs_per_panel() const { return gated() ? kPanelWidth / 2 : kPanelWidth; }
-  int panel_count() const { return ceil_div(outputs(), outputs_per_panel()); }
+  int columns() const { return spec_.columns; }
+  int outputs_per_panel() const { return spec_.gated ? kPanelWidth / 2 : kPanelWidth; }
+  int panel_count() const { return ceil_div(spec_.outputs(), outputs_per_panel()); }
 
   // A panel's values are followed by its rows' scales, so that one stream brings in both.
   size_t panel_bytes() const { return values_bytes_ + round_up(kPanelWidth * sizeof(float), kCacheLine); }
@@ -46,15 +51,15 @@ class Matrix : public Weight {
     }
   }
 
-  // Scales one panel's sums, adds the bias and applies the epilogue.
-  void finish(const float* sums, size_t stride, RowSpan out, int index, const float* bias) const;
+  // Scales one panel's sums, and applies the epilogue.
+  void finish(const float* sums, size_t stride, RowSpan out, int index, const Epilogue& epilogue) const;
 
  protected:
   struct Place {
     int panel, lane;
   };
 
-  Matrix(int rows, int columns, Epilogue epilogue, size_t values_bytes, Workspace& workspace);
+  Matrix(const MatrixSpec& spec, size_t values_bytes, Workspace& workspace);
 
   // Writes panels whose lines have a Word for each row. encode(words, values, count) makes a row's words from its
   // values, which zeros pad to a multiple of 32 and which it may overwrite, and gives the row's scale. In packing.h.
@@ -65,20 +70,15 @@ class Matrix : public Weight {
   float* scales(int index) const { return reinterpret_cast<float*>(panel<char>(index) + values_bytes_); }
 
   Workspace& workspace_;
+  const MatrixSpec spec_;
 
  private:
-  bool gated() const { return epilogue_ == Epilogue::kGatedActivation; }
-  int outputs() const { return gated() ? rows_ / 2 : rows_; }
-
-  const int rows_, columns_;
-  const Epilogue epilogue_;
   const size_t values_bytes_;
   char* const data_;
 };
 
 inline const Matrix& matrix(const Weight& weight) { return static_cast<const Matrix&>(weight); }
 
-// `bits` is 0 for floats.
-std::unique_ptr<Matrix> make_matrix(int rows, int columns, Epilogue epilogue, int bits, Workspace& workspace);
+std::unique_ptr<Matrix> make_matrix(const MatrixSpec& spec, Workspace& workspace);
 
 }  // namespace lb::cpu

@@ -5,25 +5,24 @@
 namespace lb::cpu {
 
 // One matrix for each expert.
-class MatrixStack final : public Weight {
+class ExpertMatrices final : public Weight {
  public:
-  MatrixStack(int rows, int columns, MatrixKind kind, Workspace& workspace);
+  ExpertMatrices(const MatrixSpec& spec, Workspace& workspace);
 
   void write(const lb_slab& slab, const void* data) override;
   void write_codes(const Int4Rows& band) override;
   const Matrix& operator[](int expert) const { return *matrices_[size_t(expert)]; }
+  const MatrixSpec& spec() const { return spec_; }
 
  private:
-  const int rows_;
+  const MatrixSpec spec_;
   std::vector<std::unique_ptr<Matrix>> matrices_;
 };
 
 // Routes rows, and runs each expert once, over all the rows that chose it.
 class Moe {
  public:
-  explicit Moe(const Config& config);
-
-  void mix(RowSpan out, RowSpan in, const Experts& experts);
+  void run(RowSpan out, RowSpan in, const MoeOp& op);
 
  private:
   struct Choice {
@@ -31,9 +30,8 @@ class Moe {
     float weight;
   };
 
-  void route(float* logits, int row);
+  void route(float* logits, int row, const MoeOp& op);
 
-  const Config& config_;
   FloatRows logits_, inputs_, expanded_, outputs_;
   std::vector<std::vector<Choice>> choices_;  // by expert
 };

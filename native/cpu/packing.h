@@ -1,4 +1,4 @@
-// How a checkpoint's rows become panels, whatever they are kept as.
+// How a checkpoint's rows are packed into panels, for any weight format.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 namespace lb::cpu {
 
-// As widen_row, but quicker for f16, which the compiler does not vectorise.
+// As widen_row, but quicker for f16, which the compiler does not vectorize.
 inline void read_row(const lb_slab& slab, const void* data, int row, float* to) {
   if (slab.format != LB_F16 || slab.transposed || slab.columns % kLanes != 0) return widen_row(slab, data, row, to);
   const F16* from = static_cast<const F16*>(data) + size_t(row) * size_t(slab.columns);

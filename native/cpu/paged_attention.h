@@ -5,21 +5,23 @@
 
 namespace lb::cpu {
 
-// The cache and attention over it, whatever its values are stored as.
+// One cache group's view of the block pool, and attention over it, whatever format the cache has.
 class PagedAttention {
  public:
   virtual ~PagedAttention() = default;
 
-  virtual void allocate(int block_count) = 0;
-  // Makes the step's block copies.
+  // How much of a block this group uses.
+  virtual size_t block_bytes() const = 0;
+  virtual void attach(char* pool, size_t block_stride) = 0;
   virtual void begin_step(const Step& step) = 0;
-  // Whether rows can be cached by different threads at once. Heads always can.
-  virtual bool caches_rows_apart() const = 0;
-  virtual void cache_row(RowSpan qkv, int row, int layer, int kv_head) = 0;
-  virtual void run(RowSpan out, RowSpan qkv, int layer) = 0;
+  // Whether different threads may write different rows at once. Different heads are always safe.
+  virtual bool rows_write_in_parallel() const = 0;
+  virtual void write_cache(RowSpan qkv, int row, int layer, int kv_head) = 0;
+  virtual void run(RowSpan out, RowSpan qkv, int layer, double scale) = 0;
 };
 
-std::unique_ptr<PagedAttention> make_float_attention(const Config& config, ThreadPool& pool);
-std::unique_ptr<PagedAttention> make_quantized_attention(const Config& config, ThreadPool& pool);
+// Two sources define these, so that they compile in parallel.
+std::unique_ptr<PagedAttention> make_float_attention(const Config& config, int cache_group, ThreadPool& pool);
+std::unique_ptr<PagedAttention> make_quantized_attention(const Config& config, int cache_group, ThreadPool& pool);
 
 }  // namespace lb::cpu

@@ -1,11 +1,11 @@
-// How a product is shared among threads, whatever its weights are kept as.
+// How a GEMM is split among threads, for any weight format.
 #pragma once
 
 #include "cpu/matrix.h"
 
 namespace lb::cpu {
 
-// Of a thread's streams together.
+// The prefetch distance, summed over the panels that a thread reads side by side.
 constexpr size_t kStreamBytesAhead = 2048;
 
 // For a few rows, where memory is the limit: reading Panels side by side keeps more loads in flight. Calls

@@ -1,4 +1,4 @@
-// CublasGemm with 8-bit or 4-bit weights. Each run of columns is summed exactly in integers, and the runs in order in
+// GEMM with 8-bit or 4-bit weights. Each run of columns is summed exactly in integers, and the runs in order in
 // floats, so no result depends on the batch.
 #include "cpu/panel_tasks.h"
 #include "cpu/quantized_matrix.h"
@@ -22,16 +22,16 @@ template <int Width>
 void round_run(RoundedRun& run, const float* values) {
   using Narrow = int8_t __attribute__((vector_size(kLanes)));
   // As integers, NaN's bits are the largest, and so it reaches the scale.
-  Bits peaks{};
+  Bits lane_max{};
   for (int at = 0; at < kRunColumns; at += kLanes) {
     const Bits magnitudes = load_as<Bits>(values + at) & 0x7fffffff;
-    peaks = magnitudes > peaks ? magnitudes : peaks;
+    lane_max = magnitudes > lane_max ? magnitudes : lane_max;
   }
-  int32_t peak = bit_cast<int32_t>(0x1p-100f);
-  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
-  run.scale = bit_cast<float>(peak) * (1.0f / 127);
+  int32_t abs_max = bit_cast<int32_t>(0x1p-100f);
+  for (int lane = 0; lane < kLanes; ++lane) abs_max = std::max(abs_max, lane_max[lane]);
+  run.scale = bit_cast<float>(abs_max) * (1.0f / 127);
 
-  const Vec inverse = splat(127 / bit_cast<float>(peak)), rounder = splat(kIntegerRounder);
+  const Vec inverse = splat(127 / bit_cast<float>(abs_max)), rounder = splat(kIntegerRounder);
   Vec sums{};
   for (int at = 0; at < kRunColumns; at += kLanes) {
     const Vec rounded = fma(load(values + at), inverse, rounder);
@@ -45,7 +45,7 @@ template <int Width>
 struct Gemm {
   RowSpan out, in;
   const QuantizedMatrix& matrix;
-  const float* bias;
+  const Epilogue& epilogue;
   const int32_t* order;
   int runs_per_group;
   RoundedRun* rounded;  // [tile][run][row of the tile]
@@ -88,7 +88,7 @@ struct Gemm {
 
   void run_tiled(ThreadPool& pool) const {
     for_each_block(pool, matrix, tiles, kBlockTiles, [&](int panel, Span block) {
-      // The tiles share out fetching the next panel, so that memory works evenly all the while.
+      // Each tile prefetches a share of the next panel, so that memory traffic is spread evenly.
       const char* ahead = matrix.panel<char>(panel + 1);
       const size_t pace = ceil_div(matrix.panel_bytes(), block.count * run_count() * kRunSteps);
       for (int index = block.first; index < block.end(); ++index, ahead += pace * size_t(run_count() * kRunSteps)) {
@@ -99,7 +99,7 @@ struct Gemm {
     });
   }
 
-  // Fetches `pace` bytes from `ahead` on in each step. Fetching a run's bytes in one burst is a quarter slower.
+  // Prefetches `pace` bytes from `ahead` on in each step. Prefetching a run's bytes in one burst is a quarter slower.
   template <int Rows, int Panels>
   __attribute__((noinline)) void tile(int first_row, int panel, int spacing, const char* ahead, size_t pace) const {
     constexpr int Vectors = Panels * kTileVectors;
@@ -165,22 +165,22 @@ struct Gemm {
     }
     for (int index = 0; index < Panels; ++index) {
       matrix.finish(totals + index * kPanelWidth, Vectors * kLanes, out.slice(first_row, Rows), panel + index * spacing,
-                    bias);
+                    epilogue);
     }
   }
 };
 
 }  // namespace
 
-void QuantizedMatrix::multiply(RowSpan out, RowSpan in, const float* bias) const {
+void QuantizedMatrix::multiply(RowSpan out, RowSpan in, const Epilogue& epilogue) const {
   if (in.rows == 0) return;
   Pages& pages = workspace_.rounded_inputs;
   pages.reserve(size_t(in.rows) * size_t(ceil_div(columns(), kRunColumns)) * sizeof(RoundedRun));
   auto* rounded = reinterpret_cast<RoundedRun*>(pages.data());
   const int32_t* order = order_.empty() ? nullptr : order_.data();
-  const int runs_per_group = workspace_.config.packed_group / kRunColumns;
-  if (bits_ == 8) return Gemm<8>{out, in, *this, bias, order, 0, rounded}.run(workspace_.pool);
-  Gemm<4>{out, in, *this, bias, order, runs_per_group, rounded}.run(workspace_.pool);
+  const int runs_per_group = spec_.group_size / kRunColumns;
+  if (spec_.format == LB_INT8) return Gemm<8>{out, in, *this, epilogue, order, 0, rounded}.run(workspace_.pool);
+  Gemm<4>{out, in, *this, epilogue, order, runs_per_group, rounded}.run(workspace_.pool);
 }
 
 }  // namespace lb::cpu

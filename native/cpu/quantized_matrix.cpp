@@ -5,13 +5,15 @@
 namespace lb::cpu {
 namespace {
 
-// Their words fill a cache line.
+// The words of this many rows fill a cache line.
 constexpr int kRowsPerTask = 16;
 
 static_assert(sizeof(QuantizedMatrix::GroupScales) == QuantizedMatrix::kLineBytes);
 
-size_t values_bytes(int columns, int bits, int group_size) {
-  const int lines = bits == 8 ? round_up(columns, kRunColumns) / 4 : columns / 8 + columns / group_size;
+size_t values_bytes(const MatrixSpec& spec) {
+  const int columns = spec.columns;
+  const int lines =
+      spec.format == LB_INT8 ? round_up(columns, kRunColumns) / 4 : columns / 8 + columns / spec.group_size;
   return size_t(lines) * QuantizedMatrix::kLineBytes;
 }
 
@@ -30,9 +32,8 @@ void for_each_row(ThreadPool& pool, int rows, const Body& body) {
 
 }  // namespace
 
-QuantizedMatrix::QuantizedMatrix(int rows, int columns, Epilogue epilogue, int bits, Workspace& workspace)
-    : Matrix(rows, columns, epilogue, values_bytes(columns, bits, workspace.config.packed_group), workspace),
-      bits_(bits) {}
+QuantizedMatrix::QuantizedMatrix(const MatrixSpec& spec, Workspace& workspace)
+    : Matrix(spec, values_bytes(spec), workspace) {}
 
 void QuantizedMatrix::write(const lb_slab& slab, const void* data) {
   pack<uint32_t>(slab, data, [](uint32_t* words, const float* values, int count) {
@@ -44,7 +45,7 @@ void QuantizedMatrix::write(const lb_slab& slab, const void* data) {
 
 void QuantizedMatrix::write_codes(const Int4Rows& band) {
   if (band.order) order_.assign(band.order, band.order + columns());
-  const int group_words = workspace_.config.packed_group / 8, groups = columns() / 8 / group_words;
+  const int group_words = spec_.group_size / 8, groups = columns() / 8 / group_words;
   for_each_row(workspace_.pool, band.rows, [&](int row) {
     const Place place = place_of(band.first_row + row);
     // The row's own scale keeps its groups' within the range of an f16.

@@ -5,7 +5,7 @@
 
 namespace lb::cpu {
 
-// Inputs are rounded to bytes so many at a time, so that one that stands out coarsens only its neighbours.
+// Activations are quantized to int8 in runs of this many, so that an outlier coarsens only its neighbors.
 constexpr int kRunColumns = 32;
 
 // Panels of 8-bit or 4-bit weights, in lines of a 32-bit word for each row.
@@ -20,15 +20,14 @@ class QuantizedMatrix final : public Matrix {
     F16 scales[kPanelWidth], zeros[kPanelWidth];
   };
 
-  QuantizedMatrix(int rows, int columns, Epilogue epilogue, int bits, Workspace& workspace);
+  QuantizedMatrix(const MatrixSpec& spec, Workspace& workspace);
 
   void write(const lb_slab& slab, const void* data) override;
   void write_codes(const Int4Rows& band) override;
-  void multiply(RowSpan out, RowSpan in, const float* bias) const override;
+  void multiply(RowSpan out, RowSpan in, const Epilogue& epilogue) const override;
   void add_row_to(float* out, int row) const override;
 
  private:
-  const int bits_;
   std::vector<int32_t> order_;  // as in Int4Rows
 };
 

@@ -1,7 +1,6 @@
 #include "cpu/rowwise.h"
 
 #include "cpu/simd.h"
-#include "graph/step.h"
 
 namespace lb::cpu {
 namespace {
@@ -22,10 +21,15 @@ float mean_of(const float* values, int width, Term term) {
 
 }  // namespace
 
-// The plain loops here have no sum to reorder, so the compiler vectorises them.
+// The plain loops here have no sum to reorder, so the compiler vectorizes them.
 
-void add_to(float* total, const float* delta, int width) {
-  for (int at = 0; at < width; ++at) total[at] += delta[at];
+void add_to(float* total, const float* delta, int width, float scale) {
+  for (int at = 0; at < width; ++at) total[at] += scale * delta[at];
+}
+
+void scale_by(float* values, int width, float scale) {
+  if (scale == 1) return;
+  for (int at = 0; at < width; ++at) values[at] *= scale;
 }
 
 void normalize(float* out, const float* in, const float* weight, const float* bias, int width, float epsilon) {
@@ -36,23 +40,20 @@ void normalize(float* out, const float* in, const float* weight, const float* bi
   if (bias) add_to(out, bias, width);
 }
 
-void rope_angles(float* angles, const Config& config, int position, float theta_scale) {
-  const int half = config.head_size / 2;
-  for (int index = 0; index < half; ++index) {
-    // The angle is rounded to a float, as it was when the model was trained.
-    const float angle = float(position) * (config.rope_frequencies[size_t(index)] *
-                                           rope_frequency_scale(theta_scale, index, config.head_size));
-    angles[index] = std::cos(angle) * config.rope_scale;
-    angles[half + index] = std::sin(angle) * config.rope_scale;
+void rope_cos_sin(float* cos_sin, const Rope& rope, const Row& row, bool long_rope) {
+  const int pairs = rope.pair_count();
+  for (int pair = 0; pair < pairs; ++pair) {
+    const float angle = rope_angle(rope, pair, row, long_rope);
+    cos_sin[pair] = std::cos(angle) * rope.scale;
+    cos_sin[pairs + pair] = std::sin(angle) * rope.scale;
   }
 }
 
-void rotate(float* __restrict head, const float* __restrict angles, int head_size) {
-  const int half = head_size / 2;
-  for (int index = 0; index < half; ++index) {
-    const float x = head[index], y = head[half + index], cosine = angles[index], sine = angles[half + index];
-    head[index] = x * cosine - y * sine;
-    head[half + index] = y * cosine + x * sine;
+void apply_rope(float* __restrict head, const float* __restrict cos_sin, int pair_count) {
+  for (int pair = 0; pair < pair_count; ++pair) {
+    const float x = head[pair], y = head[pair_count + pair], cosine = cos_sin[pair], sine = cos_sin[pair_count + pair];
+    head[pair] = x * cosine - y * sine;
+    head[pair_count + pair] = y * cosine + x * sine;
   }
 }
 

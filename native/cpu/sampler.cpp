@@ -10,28 +10,28 @@ namespace {
 constexpr int kStride = 4 * kLanes;  // four running results hide an operation's latency
 
 // NaN if any value is.
-float peak_of(const float* values, int padded_size) {
-  Vec peaks[4];
-  std::fill_n(peaks, 4, splat(-INFINITY));
+float max_of(const float* values, int padded_size) {
+  Vec maxima[4];
+  std::fill_n(maxima, 4, splat(-INFINITY));
   Bits unordered{};
   for (int at = 0; at < padded_size; at += kStride) {
     LB_UNROLL
     for (int part = 0; part < 4; ++part) {
       const Vec value = load(values + at + part * kLanes);
-      peaks[part] = max(value, peaks[part]);
+      maxima[part] = max(value, maxima[part]);
       unordered |= value != value;
     }
   }
   for (int lane = 0; lane < kLanes; ++lane) {
     if (unordered[lane]) return NAN;
   }
-  return max_lane(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
+  return max_lane(max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3])));
 }
 
-int first_at_peak(const float* values, float peak) {
+int first_at_max(const float* values, float row_max) {
   int at = 0;
-  while (peak_of(values + at, kStride) != peak) at += kStride;
-  while (values[at] != peak) ++at;
+  while (max_of(values + at, kStride) != row_max) at += kStride;
+  while (values[at] != row_max) ++at;
   return at;
 }
 
@@ -81,14 +81,14 @@ void Sampler::sample(float* logits, const SampleRequest& request, int last_token
     results[0] = {choose(logits, request, last_token), 0};
     return;
   }
-  const float peak = peak_of(logits, padded_size_);
-  if (!std::isfinite(peak)) {
+  const float row_max = max_of(logits, padded_size_);
+  if (!std::isfinite(row_max)) {
     std::fill_n(results, 1 + request.logprobs, lb_token_value{LB_NONE, 0});
     return;
   }
   const float log_sum =
-      std::log(sum_of(logits, padded_size_, [peak](Vec logit) { return exp2((logit - peak) * kLog2E); }));
-  const auto logprob = [&](float logit) { return logit - peak - log_sum; };
+      std::log(sum_of(logits, padded_size_, [row_max](Vec logit) { return exp2((logit - row_max) * kLog2E); }));
+  const auto logprob = [&](float logit) { return logit - row_max - log_sum; };
   if (request.scores_beam) {
     std::transform(logits, logits + vocab_size_, logits, logprob);
     return score_beam(logits, request, last_token, results);
@@ -111,12 +111,19 @@ void Sampler::score_beam(float* logprobs, const SampleRequest& request, int last
 }
 
 int Sampler::choose(float* logits, const SampleRequest& request, int last_token) {
+  if (request.forced_token != LB_NONE) {
+    return std::isfinite(max_of(logits, padded_size_)) ? request.forced_token : LB_NONE;
+  }
+  for (int token = 0; request.allowed && token < vocab_size_; ++token) {
+    if (!request.allows(token)) logits[token] = -INFINITY;
+  }
   for (int bias = 0; bias < request.bias_count; ++bias)
     logits[request.biases[bias].token] += request.biases[bias].value;
   penalize(logits, request, last_token);
-  const float peak = peak_of(logits, padded_size_);
-  if (!std::isfinite(peak)) return LB_NONE;
-  return request.temperature == 0 || request.top_k == 1 ? first_at_peak(logits, peak) : draw(logits, peak, request);
+  const float row_max = max_of(logits, padded_size_);
+  if (!std::isfinite(row_max)) return LB_NONE;
+  return request.temperature == 0 || request.top_k == 1 ? first_at_max(logits, row_max)
+                                                        : draw(logits, row_max, request);
 }
 
 void Sampler::penalize(float* logits, const SampleRequest& request, int last_token) {
@@ -155,8 +162,8 @@ const lb_token_value* Sampler::largest(const float* logits, int count) {
   return heap;
 }
 
-int Sampler::draw(const float* logits, float peak, const SampleRequest& request) {
-  float floor = request.min_p > 0 ? peak + request.temperature * std::log(request.min_p) : -INFINITY;
+int Sampler::draw(const float* logits, float row_max, const SampleRequest& request) {
+  float floor = request.min_p > 0 ? row_max + request.temperature * std::log(request.min_p) : -INFINITY;
   if (request.top_k > 0 && request.top_k < vocab_size_) {
     floor = std::max(floor, largest(logits, request.top_k)[request.top_k - 1].value);
   }
@@ -170,7 +177,7 @@ int Sampler::draw(const float* logits, float peak, const SampleRequest& request)
   const int padded_count = round_up(count, kStride);
   std::fill(weights + count, weights + padded_count, -INFINITY);
   for (int at = 0; at < padded_count; at += kLanes) {
-    store(weights + at, exp2((load(weights + at) - peak) / request.temperature * kLog2E));
+    store(weights + at, exp2((load(weights + at) - row_max) / request.temperature * kLog2E));
   }
 
   const float least = request.top_p < 1 ? nucleus_floor(weights, padded_count, request.top_p) : 0;

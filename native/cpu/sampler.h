@@ -11,7 +11,7 @@ class Sampler {
  public:
   explicit Sampler(int vocab_size);
 
-  // Changes `logits`, which must be padded as a FloatRows is. `last_token` ends the order's history, which may have
+  // Changes `logits`, which must be padded as a FloatRows is. `last_token` ends the request's history, which may have
   // been written before that token was known.
   void sample(float* logits, const SampleRequest& request, int last_token, lb_token_value* results);
 
@@ -20,7 +20,7 @@ class Sampler {
   int choose(float* logits, const SampleRequest& request, int last_token);
   void penalize(float* logits, const SampleRequest& request, int last_token);
   const lb_token_value* largest(const float* logits, int count);
-  int draw(const float* logits, float peak, const SampleRequest& request);
+  int draw(const float* logits, float row_max, const SampleRequest& request);
 
   const int vocab_size_, padded_size_;
   std::vector<float> raw_, weights_;

@@ -6,12 +6,13 @@
 
 namespace lb::cpu {
 
-// An odd number of cache lines from row to row puts a tile's rows in different cache sets.
-FloatRows::FloatRows(int width) : width_(width), stride_(size_t(round_up(width, kColumnPadding)) + 16) {}
-
-RowSpan FloatRows::resize(int rows) {
-  pages_.reserve(size_t(rows) * stride_ * sizeof(float));
+RowSpan FloatRows::reshape(int rows, int width) {
+  // An odd number of cache lines from row to row puts a tile's rows in different cache sets.
+  const size_t stride = size_t(round_up(width, kColumnPadding)) + 16;
+  pages_.reserve(size_t(rows) * stride * sizeof(float));
   rows_ = rows;
+  width_ = width;
+  stride_ = stride;
   return span();
 }
 

@@ -21,10 +21,11 @@ struct RowSpan {
 
 class FloatRows final : public Activations {
  public:
-  explicit FloatRows(int width);
+  explicit FloatRows(int width = 0) { reshape(0, width); }
 
-  // Rows are kept when shrinking, and not when growing.
-  RowSpan resize(int rows);
+  // Shrinking keeps the rows' values. Growing, or a change of width, loses them.
+  RowSpan reshape(int rows, int width);
+  RowSpan resize(int rows) { return reshape(rows, width_); }
   RowSpan span() const { return {reinterpret_cast<float*>(pages_.data()), stride_, rows_}; }
   int width() const { return width_; }
 
@@ -32,9 +33,8 @@ class FloatRows final : public Activations {
   std::vector<float> values() const override;
 
  private:
-  const int width_;
-  const size_t stride_;
-  int rows_ = 0;
+  int rows_, width_;
+  size_t stride_;
   Pages pages_;
 };
 

@@ -11,9 +11,9 @@ class ThreadCommunicator final : public Communicator {
  public:
   explicit ThreadCommunicator(int ranks) : Communicator(ranks), offers_(size_t(ranks)) {}
 
-  // Every rank calls this, and `use` then sees what each has offered. It must not throw.
+  // Every rank calls this with a value, and `use` can then read each rank's. `use` must not throw.
   template <class Offer, class Use>
-  void meet(int rank, const Offer& offer, Use&& use) {
+  void exchange(int rank, const Offer& offer, Use&& use) {
     offers_[size_t(rank)] = &offer;
     barrier();
     use([&](int other) -> const Offer& { return *static_cast<const Offer*>(offers_[size_t(other)]); });

@@ -1,4 +1,4 @@
-// The register tile under every product: weights times activations, queries times keys, scores times values.
+// The register tile under every GEMM: weights times activations, queries times keys, scores times values.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ namespace lb::cpu {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 
-// Steps of a tile in one turn of its loop.
+// Steps of a tile in one iteration of its loop.
 constexpr int kUnroll = 4;
 
 // A tile of fewer rows is made wider, so that enough sums are under way to hide the multiply-add's latency.

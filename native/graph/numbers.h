@@ -67,7 +67,7 @@ inline BF16 narrow_to_bf16(float value) {
   return {uint16_t(std::isnan(value) ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16)};
 }
 
-// With no early exit and no floats, so that it is vectorised.
+// With no early exit and no floats, so that it is vectorized.
 template <class T>
 bool all_finite(const T* values, size_t count) {
   using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;

@@ -62,10 +62,10 @@ int choose(const std::vector<float>& logits, const SampleRequest& request) {
 }
 
 std::vector<float> log_probabilities(std::vector<float> logits) {
-  const double peak = *std::max_element(logits.begin(), logits.end());
+  const double row_max = *std::max_element(logits.begin(), logits.end());
   double sum = 0;
-  for (float logit : logits) sum += std::exp(logit - peak);
-  for (float& logit : logits) logit = float(logit - peak - std::log(sum));
+  for (float logit : logits) sum += std::exp(logit - row_max);
+  for (float& logit : logits) logit = float(logit - row_max - std::log(sum));
   return logits;
 }
 
@@ -75,10 +75,11 @@ std::vector<lb_token_value> sample(const std::vector<float>& logits, const Sampl
   std::vector<lb_token_value> results(size_t(1 + std::max(request.logprobs, 0)), {LB_NONE, 0});
   const std::vector<float> scores =
       adjusted(request.scores_beam ? log_probabilities(logits) : logits, request, last_token);
-  if (request.forced_token == LB_NONE)
+  if (request.forced_token == LB_NONE) {
     results[0].token = choose(scores, request);
-  else if (usable(logits))
+  } else if (usable(logits)) {
     results[0].token = request.forced_token;
+  }
   const std::vector<float>& ranked_by = request.scores_beam ? scores : logits;
   if (request.logprobs == LB_NONE || !usable(ranked_by)) return results;
 

@@ -4,14 +4,14 @@
 
 namespace lb::reference {
 
-Values Random::values(int count, float spread, float centre) {
-  Values values(size_t(count), centre);
+Values Random::values(int count, float spread, float center) {
+  Values values(size_t(count), center);
   for (float& value : values) value += spread * (2 * unit() - 1);
   return values;
 }
 
-Values Random::weights(int count, float spread, float centre) {
-  Values rounded = values(count, spread, centre);
+Values Random::weights(int count, float spread, float center) {
+  Values rounded = values(count, spread, center);
   for (float& value : rounded) value = bit_cast<float>(bit_cast<uint32_t>(value) & 0xffff0000u);
   return rounded;
 }
@@ -23,10 +23,10 @@ std::vector<int32_t> Random::ints(int count, int limit) {
 }
 
 std::vector<int32_t> Random::permutation(int count) {
-  std::vector<int32_t> request(size_t(count), 0);
-  std::iota(request.begin(), request.end(), 0);
-  for (int at = count - 1; at > 0; --at) std::swap(request[at], request[below(at + 1)]);
-  return request;
+  std::vector<int32_t> order(size_t(count), 0);
+  std::iota(order.begin(), order.end(), 0);
+  for (int at = count - 1; at > 0; --at) std::swap(order[at], order[below(at + 1)]);
+  return order;
 }
 
 std::unique_ptr<Backend> start(MakeBackend make, const Config& config) {

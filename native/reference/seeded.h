@@ -20,9 +20,9 @@ class Random {
   int below(int limit) { return int(bits_() % unsigned(limit)); }
   uint32_t word() { return uint32_t(bits_()); }
   float unit() { return float(bits_() >> 8) * 0x1p-24f; }
-  Values values(int count, float spread, float centre = 0);
+  Values values(int count, float spread, float center = 0);
   // Values that a bf16 holds exactly.
-  Values weights(int count, float spread, float centre = 0);
+  Values weights(int count, float spread, float center = 0);
   std::vector<int32_t> ints(int count, int limit);
   std::vector<int32_t> permutation(int count);
 

@@ -2,10 +2,10 @@ add_executable(native_tests
   api_test.cpp
   attention_test.cpp
   cases.cpp
-  decoder_test.cpp
-  harness.cpp
-  numbers_test.cpp
   gemm_test.cpp
+  harness.cpp
+  model_test.cpp
+  numbers_test.cpp
   quantized_test.cpp
   ranks_test.cpp
   sampler_test.cpp

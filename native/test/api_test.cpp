@@ -10,15 +10,16 @@ namespace {
 using Engine = std::unique_ptr<lb_engine, void (*)(lb_engine*)>;
 
 int32_t create(const SmallModel& model, lb_engine** engine) {
-  return lb_create(&model.shape, model.rope_frequencies().data(), model.windows.data(), nullptr, &model.settings,
-                   engine);
+  const ModelData data(model);
+  const lb_model view = data.view();
+  return lb_create(&model.settings, &view, engine);
 }
 
 Engine make_engine(bool with_weights) {
   const SmallModel model;
   lb_engine* engine = nullptr;
   CHECK(create(model, &engine) == LB_OK);
-  for (const auto& [slab, values] : random_weights(model.config())) {
+  for (const auto& [slab, values] : ModelData(model).random_weights()) {
     if (with_weights) CHECK(lb_write_weight(engine, &slab, values.data()) == LB_OK);
   }
   CHECK(lb_allocate_cache(engine, model.block_count) == LB_OK);
@@ -53,7 +54,7 @@ TEST(a_bad_shape_is_refused) {
   const std::pair<const char*, std::function<void(SmallModel&)>> faults[] = {
       {"divide", [](SmallModel& model) { model.kv_head_count = 2; }},
       {"head size", [](SmallModel& model) { model.head_size = 24; }},
-      {"width", [](SmallModel& model) { model.vocab_size = -1; }},
+      {"vocabulary", [](SmallModel& model) { model.vocab_size = -1; }},
       {"threads", [](SmallModel& model) { model.settings.threads = 0; }},
       {"block size", [](SmallModel& model) { model.settings.block_size = 8; }},
       {"format", [](SmallModel& model) { model.weight_format = 9; }},
@@ -64,6 +65,33 @@ TEST(a_bad_shape_is_refused) {
     spoil(model);
     lb_engine* engine = nullptr;
     CHECK(refused(create(model, &engine), words) && !engine);
+  }
+}
+
+TEST(a_graph_whose_operands_do_not_fit_is_refused) {
+  // The ops begin: embed, norm, linear, rope_and_cache, attention.
+  const std::pair<const char*, std::function<void(ModelData&)>> faults[] = {
+      {"op 1: unknown op", [](ModelData& model) { model.ops[1].kind = 99; }},
+      {"embed first", [](ModelData& model) { model.ops[0] = model.ops[1]; }},
+      {"no such weight", [](ModelData& model) { model.ops[2].params.linear.weight = 999; }},
+      {"kind of matrix", [](ModelData& model) { model.ops[2].params.linear.weight = model.ops[1].params.norm.weight; }},
+      {"no such buffer", [](ModelData& model) { model.ops[2].params.linear.out = 999; }},
+      {"before it is written", [](ModelData& model) { model.ops[2].params.linear.in = 9; }},
+      {"also its input", [](ModelData& model) { model.ops[2].params.linear.out = model.ops[2].params.linear.in; }},
+      {"wrong width", [](ModelData& model) { ++model.buffers[2].width; }},
+      {"activation", [](ModelData& model) { model.ops[2].params.linear.activation = 9; }},
+      {"no such group", [](ModelData& model) { model.ops[3].params.rope_and_cache.layer = 2; }},
+      {"a rope", [](ModelData& model) { model.ops[3].params.rope_and_cache.rope = 1; }},
+      {"scale", [](ModelData& model) { model.ops[4].params.attention.scale = NAN; }},
+      {"several ranks", [](ModelData& model) { model.ops[3].kind = LB_OP_ALL_REDUCE; }},
+      {"outside its weight", [](ModelData& model) { ++model.weights[0].shard_columns.first; }}};
+  const SmallModel small;
+  for (const auto& [words, spoil] : faults) {
+    ModelData model(small);
+    spoil(model);
+    const lb_model view = model.view();
+    lb_engine* engine = nullptr;
+    CHECK(refused(lb_create(&small.settings, &view, &engine), words) && !engine);
   }
 }
 
@@ -81,11 +109,11 @@ TEST(weights_must_be_written_once_and_whole) {
   const Engine engine = make_engine(false);
   const Values values(101 * 42);
   const auto write = [&](lb_slab slab) { return lb_write_weight(engine.get(), &slab, values.data()); };
-  CHECK(refused(write({LB_HEAD, 0, LB_F32, 0, 1, 42, false}), "no such weight"));
-  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 100, 2, 42, false}), "whole rows"));
-  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 0, 1, 41, false}), "whole rows"));
-  CHECK(write({LB_EMBEDDING, 0, LB_F32, 0, 101, 42, false}) == LB_OK);
-  CHECK(refused(write({LB_EMBEDDING, 0, LB_F32, 0, 1, 42, false}), "twice"));
+  CHECK(refused(write({999, LB_F32, 0, 1, 42, false}), "no such weight"));
+  CHECK(refused(write({0, LB_F32, 100, 2, 42, false}), "whole rows"));
+  CHECK(refused(write({0, LB_F32, 0, 1, 41, false}), "whole rows"));
+  CHECK(write({0, LB_F32, 0, 101, 42, false}) == LB_OK);
+  CHECK(refused(write({0, LB_F32, 0, 1, 42, false}), "twice"));
   CHECK(refused(submit(engine, good_step()), "before all weights"));
 }
 
@@ -95,16 +123,21 @@ TEST(a_bad_step_is_refused_and_the_engine_goes_on) {
       {"empty", [](StepData& step) { step.chunks[0].length = 0; }},
       {"last position", [](StepData& step) { step.chunks[0].start = INT32_MAX; }},
       {"carries", [](StepData& step) { step.chunks[0].carried_sample = 0; }},
-      {"embeddings", [](StepData& step) { step.embedded = {20}; }},
+      {"embeddings", [](StepData& step) { step.embedded_rows = {20}; }},
       {"rope scale", [](StepData& step) { step.rope_theta_scales[3] = 0; }},
       {"a token is outside", [](StepData& step) { step.tokens[19] = 101; }},
       {"a token is outside", [](StepData& step) { step.tokens[0] = -1; }},
-      {"a block is outside", [](StepData& step) { step.blocks[1] = 160; }},
+      {"a block is outside", [](StepData& step) { step.block_tables[1] = 160; }},
       {"block copy",
        [](StepData& step) {
          step.copies = {{0, 160}};
        }},
-      {"follow", [](StepData& step) { step.samples[0].chunk = 1; }},
+      {"follow", [](StepData& step) { step.samples[0].row = 20; }},
+      {"no such graph", [](StepData& step) { step.graph = 1; }},
+      {"no such bitmask", [](StepData& step) { step.samples[0].bitmask = 0; }},
+      {"forced token", [](StepData& step) { step.samples[0].forced_token = 101; }},
+      {"position is negative", [](StepData& step) { step.positions.assign(60, -1); }},
+      {"a block is outside", [](StepData& step) { step.block_tables[0] = LB_NONE; }},
       {"biased token", [](StepData& step) { step.biases[0].token = 101; }},
       {"past token", [](StepData& step) { step.histories[7] = 101; }},
       {"out of range", [](StepData& step) { step.samples[0].temperature = NAN; }},

@@ -152,12 +152,12 @@ Values Gemm::run(MakeBackend make, const Values& input) const {
   Random random(1);
   const auto matrix = backend->make_matrix(spec);
   // Whole runs change places, and each is reversed, so that exact inputs stay exact.
-  std::vector<int32_t> request;
+  std::vector<int32_t> order;
   for (int run : random.permutation(shuffled ? inputs / 32 : 0)) {
-    for (int at = 31; at >= 0; --at) request.push_back(32 * run + at);
+    for (int at = 31; at >= 0; --at) order.push_back(32 * run + at);
   }
-  write_random(*matrix, random, {0, rows / 2}, spec, false, shuffled ? request.data() : nullptr);
-  write_random(*matrix, random, {rows / 2, rows - rows / 2}, spec, true, shuffled ? request.data() : nullptr);
+  write_random(*matrix, random, {0, rows / 2}, spec, false, shuffled ? order.data() : nullptr);
+  write_random(*matrix, random, {rows / 2, rows - rows / 2}, spec, true, shuffled ? order.data() : nullptr);
   const auto bias = make_vector(*backend, random.weights(rows, 1));
   const auto in = backend->make_activations(inputs), out = backend->make_activations(outputs);
   in->assign(input);

@@ -20,11 +20,11 @@ Values multiply(const std::vector<BF16>& weights, int columns, const Values& inp
   const Config config = SmallModel().config();
   const auto backend = lb::make_backend(config);
   const int rows = int(weights.size()) / columns;
-  const auto matrix = backend->make_matrix(rows, columns, {});
+  const auto matrix = backend->make_matrix({rows, columns, LB_BF16});
   matrix->write({0, LB_BF16, 0, rows, columns, false}, weights.data());
   const auto in = backend->make_activations(columns), out = backend->make_activations(rows);
   in->assign(input);
-  backend->project(*out, *in, {matrix.get(), nullptr});
+  backend->linear({out.get(), in.get(), matrix.get()});
   return out->values();
 }
 
@@ -39,7 +39,7 @@ TEST(gemms_agree_with_the_reference) {
                         2 + random.below(90),
                         format,
                         epilogue,
-                        random.below(2),
+                        LB_SILU + random.below(2),
                         random.below(2) == 0};
         const Values input = random.values(rows * gemm.inputs, 2);
         const float tolerance = format == LB_F32 ? 5e-5f : 1e-2f;
@@ -61,7 +61,7 @@ TEST(a_16_bit_gemm_errs_less_than_rounding_its_inputs_to_f16_would) {
   }
 }
 
-TEST(a_huge_input_that_meets_no_weight_costs_its_neighbours_17_bits_of_its_size) {
+TEST(a_huge_input_that_meets_no_weight_costs_its_neighbors_17_bits_of_its_size) {
   constexpr int kColumns = 192;
   std::vector<BF16> weights;
   for (float weight : Random(5).weights(64 * kColumns, 1)) weights.push_back(narrow_to_bf16(weight));

@@ -69,7 +69,8 @@ TEST(sampling_agrees_with_the_reference) {
     const Values logits = random.values(vocab, 6);
     StepData lists;
     const lb_sample_request rule = random_sample(random, vocab, lists);
-    const SampleRequest request{rule, lists.biases.data(), lists.histories.data(), 0};
+    const SampleRequest request{rule, lists.biases.data(), lists.histories.data(), 0,
+                                rule.bitmask == LB_NONE ? nullptr : lists.bitmasks.data()};
     const int last_token = random.below(vocab);
     const auto actual = sample(logits, request, last_token), expected = reference::sample(logits, request, last_token);
     for (size_t at = 0; at < expected.size(); ++at) {
@@ -93,6 +94,21 @@ TEST(a_beam_is_scored_by_log_probabilities_after_biases_and_penalties) {
     CHECK(results[at].token == expected[at].first);
     CHECK(std::abs(std::exp(results[at].value) - expected[at].second) < 1e-5f);
   }
+}
+
+TEST(a_bitmask_leaves_only_its_tokens) {
+  const uint32_t allowed = 0b0101;
+  SampleRequest request = plain_request(1);
+  request.allowed = &allowed;
+  CHECK(shares({0.1f, 0.4f, 0.3f, 0.2f}, request) == std::vector<int>{250, 0, 750, 0});
+}
+
+TEST(a_forced_token_is_reported_with_its_log_probability) {
+  SampleRequest request{greedy_sample(1), nullptr, nullptr, 0};
+  request.forced_token = 0;
+  const auto results = sample({std::log(1.0f), std::log(3.0f)}, request);
+  CHECK(results[0].token == 0 && results[1].token == 1);
+  CHECK(close({std::exp(results[0].value), std::exp(results[1].value)}, {0.25f, 0.75f}, 1e-5f));
 }
 
 TEST(unusable_logits_give_no_token) {
