@@ -1,8 +1,8 @@
 import { join } from "node:path";
 import { extent } from "simple-statistics";
+import { countParameters, type Op } from "../src/engine/models/graph.ts";
+import { countBlockBytes, countWeightBytes, layOutModel, type ModelLayout } from "../src/engine/models/layout.ts";
 import { openModel } from "../src/engine/models/open.ts";
-import type { DecoderSpec, FloatFormat } from "../src/engine/models/types.ts";
-import { blockBytes, weightBytes, weightRows } from "../src/engine/native/footprint.ts";
 import { packagePath } from "../src/paths.ts";
 import type { Case, Phase } from "./cases.ts";
 import type { ModelUnderTest } from "./engines/engine.ts";
@@ -23,40 +23,58 @@ function machineMeter(threads: number): () => Machine {
   return () => JSON.parse(run(join(folder, "benchmarks", "limits"), [threads]));
 }
 
-/** Multiply-adds in the matrices that `counts` picks. */
-function products(spec: DecoderSpec, counts: (weight: string, layer: number) => boolean): number {
-  const layerMatrices = weightRows(spec).filter(({ weight }) => ["qkv", "attentionOut", "up", "down"].includes(weight));
-  return layerMatrices.reduce((sum, part) => sum + (counts(part.weight, part.layer) ? part.rows * part.columns : 0), 0);
+/** The multiply-adds of these ops' GEMMs, for one token. */
+function countGemmWork(ops: Op[]): number {
+  const inOp = (op: Op) => {
+    if (op.kind === "linear") return countParameters([op.weight]);
+    if (op.kind === "sample") return countParameters([op.head]);
+    return op.kind === "moe" ? (countParameters([op.gateUp, op.down]) * op.topK) / (op.down.experts ?? 1) : 0;
+  };
+  return ops.reduce((sum, op) => sum + inOp(op), 0);
+}
+
+/** The multiply-adds of these ops' attention, for one token that follows `keys` others. */
+function countAttentionWork(ops: Op[], keys: number): number {
+  const layers = ops.flatMap((op) => (op.kind === "attention" ? op.cache : []));
+  return layers.reduce(
+    (sum, { heads, headSize, window }) => sum + 2 * heads * headSize * Math.min(keys, window ?? keys),
+    0,
+  );
 }
 
 /**
  * The tokens a second that the slower of arithmetic and memory allows. Only work that no engine can avoid is counted:
  * a prompt token needs no logits, and nothing of the last layer but its keys and values.
  */
-function limitOf(work: Case, phase: Phase, spec: DecoderSpec, format: FloatFormat, machine: Machine): number {
-  const attention = (keys: number) => 2 * spec.headCount * spec.headSize * keys;
-  const byArithmetic = (weights: number, attended: number) =>
-    1 / (2 * (weights / machine.shortFlops + attended / machine.flops));
-  const wholePass = products(spec, () => true) + spec.vocabSize * spec.hiddenSize;
+function limitOf(work: Case, phase: Phase, layout: ModelLayout, machine: Machine): number {
+  const { ops, tiedHead } = layout.checkpoint.graph;
+  const byArithmetic = (gemms: number, attention: number) =>
+    1 / (2 * (gemms / machine.shortFlops + attention / machine.flops));
+  const wholePass = countGemmWork(ops);
   if (phase === "prefill") {
-    const cached = products(spec, (weight, layer) => weight === "qkv" || layer < spec.layerCount - 1);
+    const untilCached = ops.slice(
+      0,
+      ops.findLastIndex(({ kind }) => kind === "attention"),
+    );
+    const cached = countGemmWork(untilCached);
     return byArithmetic(
       cached + (wholePass - cached) / work.input,
-      (spec.layerCount - 1) * attention((work.input + 1) / 2),
+      countAttentionWork(untilCached, (work.input + 1) / 2),
     );
   }
   const context = work.input + work.output / 2;
-  const lookedUp = spec.tiedHead ? 0 : weightBytes({ ...spec, layerCount: 0, tiedHead: true }, format);
-  const stepBytes = weightBytes(spec, format) - lookedUp + work.batch * blockBytes(spec, format, context);
+  const lookedUp = ops.flatMap((op) => (op.kind === "embed" && !tiedHead ? op.table : []));
+  const cacheBytes = work.batch * layout.cacheGroups.length * countBlockBytes(layout, context);
+  const stepBytes = countWeightBytes(layout) - countWeightBytes(layout, lookedUp) + cacheBytes;
   return Math.min(
-    byArithmetic(wholePass, spec.layerCount * attention(context)),
+    byArithmetic(wholePass, countAttentionWork(ops, context)),
     (work.batch * machine.bytesPerS) / stepBytes,
   );
 }
 
 export async function limitsOf({ folder, threads }: ModelUnderTest) {
   const model = await openModel(folder);
-  const { format } = await model.fetchWeights();
+  const layout = layOutModel(await model.fetchCheckpoint());
   const meter = machineMeter(threads);
   const measured: Machine[] = [];
   return {
@@ -67,8 +85,7 @@ export async function limitsOf({ folder, threads }: ModelUnderTest) {
 
     /** The highest that any of `machines` allows, and the same for an engine that multiplies in f32. */
     of(work: Case, phase: Phase, machines: Machine[]) {
-      const highest = (all: Machine[]) =>
-        Math.max(...all.map((each) => limitOf(work, phase, model.spec, format, each)));
+      const highest = (all: Machine[]) => Math.max(...all.map((each) => limitOf(work, phase, layout, each)));
       const inFloats = machines.map((machine) => ({ ...machine, shortFlops: machine.flops }));
       return { limit: highest(machines), floatLimit: highest(inFloats) };
     },

@@ -1,12 +1,11 @@
 import { median } from "simple-statistics";
-import type { DecoderSpec } from "../src/engine/models/types.ts";
 import { StepEncoder } from "../src/engine/native/step-codec.ts";
 import { Scheduler } from "../src/engine/scheduler/scheduler.ts";
 import { toSamplingParams } from "../src/engine/settings.ts";
 import type { GenerationSettings } from "../src/engine/types.ts";
 import { seededRandom } from "../src/random.ts";
 
-const SPEC = { vocabSize: 32_000, headSize: 128, positions: { kind: "rope", dynamic: { factor: 2, from: 4096 } } };
+const MODEL = { vocabSize: 32_000, hiddenSize: 4096, dynamicRope: { factor: 2, from: 4096, rotaryDims: 128 } };
 const POOL = { blockSize: 32, blockCount: 8000, prefixCacheTokens: Number.POSITIVE_INFINITY };
 const OUTPUT_TOKENS = 2000;
 
@@ -14,8 +13,8 @@ const OUTPUT_TOKENS = 2000;
 function measure(promptLength: number, { beamWidth: width = 1, ...settings }: GenerationSettings) {
   const random = seededRandom(1);
   // Words are reused about as a text reuses them.
-  const token = () => Math.floor(SPEC.vocabSize ** random());
-  const encoder = new StepEncoder(POOL.blockSize, SPEC as DecoderSpec);
+  const token = () => Math.floor(MODEL.vocabSize ** random());
+  const encoder = new StepEncoder({ ...POOL, ...MODEL });
   const config = { backend: "cuda", maxBatchSize: 8, sessionLen: 200_000, ...POOL } as const;
   const scheduler = new Scheduler(config, { onToken: () => false, onEnd() {} });
   scheduler.add({
@@ -30,7 +29,7 @@ function measure(promptLength: number, { beamWidth: width = 1, ...settings }: Ge
   while (!scheduler.drained) {
     const began = performance.now();
     const step = scheduler.schedule() ?? { chunks: [] };
-    const { layout } = encoder.encode(step);
+    const { results: layout } = encoder.encode(step);
     scheduler.postprocess(
       layout.map((count = 0) => {
         const top = Array.from({ length: count }, (_, rank) => ({ tokenId: token(), logprob: -rank - random() }));

@@ -42,7 +42,7 @@ function fail(error: unknown): void {
 
 async function main(sections: (keyof typeof SECTIONS)[], flags: Flags): Promise<void> {
   const model = await openModel(flags.model);
-  await model.fetchWeights();
+  await model.fetchCheckpoint();
   const subject = { name: model.name, folder: model.tokenizerFolder as string, threads: flags.threads };
   async function engines(of = subject): Promise<Engine[]> {
     const all = [llmbench(of)];

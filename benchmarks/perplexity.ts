@@ -4,10 +4,10 @@ import { availableParallelism } from "node:os";
 import { Command } from "commander";
 import { mean, sampleStandardDeviation } from "simple-statistics";
 import { integer } from "../src/cli/flags/values.ts";
+import { layOutModel } from "../src/engine/models/layout.ts";
 import { openModel } from "../src/engine/models/open.ts";
 import { ensureLibrary } from "../src/engine/native/build.ts";
 import { createNativeExecutor } from "../src/engine/native/executor.ts";
-import { storageOf } from "../src/engine/storage.ts";
 import { openTokenizer } from "../src/engine/text/tokenizer.ts";
 import type { PipelineOptions } from "../src/index.ts";
 import { packagePath } from "../src/paths.ts";
@@ -30,7 +30,7 @@ const flags = new Command("npm run bench:perplexity --")
   .opts<{ model: string; dataset: string; windows: number; length: number }>();
 
 const model = await openModel(flags.model);
-const [weights, library] = await Promise.all([model.fetchWeights(), ensureLibrary()]);
+const [checkpoint, library] = await Promise.all([model.fetchCheckpoint(), ensureLibrary()]);
 
 async function readWindows(): Promise<Int32Array[]> {
   const records: { conversations: { value: string }[] }[] = JSON.parse(readFileSync(flags.dataset, "utf8"));
@@ -44,16 +44,19 @@ async function readWindows(): Promise<Int32Array[]> {
 }
 
 /** Each window's mean loss. A bias forces the true next token, whose log-probability is reported without it. */
-function losses(windows: Int32Array[], options: PipelineOptions): number[] {
-  const { spec } = model;
-  const blocks = Array.from({ length: Math.ceil(flags.length / BLOCK_SIZE) }, (_, block) => block);
-  const pool = { blockSize: BLOCK_SIZE, blockCount: blocks.length, threads: availableParallelism() };
-  const executor = createNativeExecutor({ library, spec, weights, storage: storageOf(spec, options, false), ...pool });
+function measureLosses(windows: Int32Array[], options: PipelineOptions): number[] {
+  const layout = layOutModel(checkpoint, options);
+  const length = Math.ceil(flags.length / BLOCK_SIZE);
+  const blockTables = layout.cacheGroups.map((_, group) =>
+    Array.from({ length }, (_, block) => group * length + block),
+  );
+  const pool = { blockSize: BLOCK_SIZE, blockCount: blockTables.flat().length, threads: availableParallelism() };
+  const executor = createNativeExecutor({ library, layout, dynamicRope: model.dynamicRope, ...pool });
   const lossOf = (tokens: Int32Array) => {
     const chunks = Array.from(tokens.subarray(1), (next, start) => {
       const logitBias = { tokenIds: Int32Array.of(next), values: Float32Array.of(1e4) };
       const sample = { params: { ...GREEDY, logprobs: 0, logitBias }, uniform: 0, banned: [] };
-      return { tokens, start, length: 1, blockTables: [blocks], promptLength: tokens.length, sample };
+      return { tokens, start, length: 1, blockTables, promptLength: tokens.length, sample };
     });
     const logprobs: number[] = [];
     for (let first = 0; first < chunks.length; first += STEP_TOKENS) {
@@ -71,12 +74,12 @@ function losses(windows: Int32Array[], options: PipelineOptions): number[] {
 }
 
 const windows = await readWindows();
-const plain = losses(windows, {});
+const plain = measureLosses(windows, {});
 console.log(`${flags.model}, over ${windows.length} windows of ${flags.length} tokens.\n`);
 console.log("| Setting | Perplexity | Cost | Standard error |\n| --- | --- | --- | --- |");
 console.log(`| As published | ${Math.exp(mean(plain)).toFixed(3)} | | |`);
 for (const [name, options] of VARIANTS) {
-  const own = losses(windows, options);
+  const own = measureLosses(windows, options);
   const costs = own.map((loss, index) => loss - (plain[index] as number));
   const percents = [mean(costs), sampleStandardDeviation(costs) / Math.sqrt(costs.length)].map(
     (nats) => `${(100 * Math.expm1(nats)).toFixed(2)}%`,

@@ -1,7 +1,6 @@
 import { MessageChannel, receiveMessageOnPort } from "node:worker_threads";
 import { quantile } from "simple-statistics";
 import type { Executor, Sample, Step } from "../src/engine/executor.ts";
-import type { DecoderSpec } from "../src/engine/models/types.ts";
 import { decodeSamples, type ResultLayout, StepEncoder } from "../src/engine/native/step-codec.ts";
 import { toSamplingParams } from "../src/engine/settings.ts";
 import { buildVocabulary } from "../src/engine/text/vocabulary.ts";
@@ -33,10 +32,7 @@ class TimedExecutor implements Executor {
   lastBatch = 0;
   readonly #deviceMs: number;
   readonly #random = seededRandom(1);
-  readonly #encoder = new StepEncoder(BLOCK_SIZE, {
-    vocabSize: VOCAB_SIZE,
-    positions: { kind: "rope" },
-  } as DecoderSpec);
+  readonly #encoder = new StepEncoder({ blockSize: BLOCK_SIZE, vocabSize: VOCAB_SIZE, hiddenSize: 4096 });
   readonly #uncollected: { layout: ResultLayout; doneAt: number }[] = [];
   readonly #sleeper = new Int32Array(new SharedArrayBuffer(4));
 
@@ -45,7 +41,7 @@ class TimedExecutor implements Executor {
   }
 
   submit(step: Step): void {
-    const { layout } = this.#encoder.encode(step);
+    const { results: layout } = this.#encoder.encode(step);
     const startsAt = Math.max(performance.now(), this.#uncollected.at(-1)?.doneAt ?? 0);
     this.#uncollected.push({ layout, doneAt: startsAt + this.#deviceMs });
     this.lastBatch = step.chunks.length;

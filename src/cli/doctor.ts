@@ -1,19 +1,16 @@
 import { type Command, InvalidArgumentError } from "commander";
 import { exitingWith } from "./exit.ts";
 import { borrowFlags } from "./flags/borrow.ts";
-import { addEngineFlags, type EngineFlags } from "./flags/engine.ts";
+import { addEngineFlags } from "./flags/engine.ts";
 import { refuseFlags } from "./flags/refuse.ts";
-
-export interface DoctorFlags extends EngineFlags {
-  memory?: number;
-}
+import type { FitFlags } from "./run/fit.ts";
 
 const EXAMPLES = `
 Examples:
   llmbench doctor
   llmbench doctor meta-llama/Llama-3.1-70B --memory 80GB --tp 4 --quant-policy 8 --session-len 131072`;
 
-function memorySize(text: string): number {
+function parseMemorySize(text: string): number {
   const [, amount, prefix = "", binary] = /^(\d+(?:\.\d+)?) ?([mgt])(i?)b?$/i.exec(text.trim()) ?? [];
   if (!(Number(amount) > 0))
     throw new InvalidArgumentError("It must be a size with its unit, such as 24GB, 24GiB or 81559MiB.");
@@ -28,12 +25,12 @@ export function addDoctorCommand(program: Command): void {
     .option(
       "--memory <size>",
       "each GPU's memory, or the machine's with --backend cpu (default: what is here)",
-      memorySize,
+      parseMemorySize,
     )
     .addHelpText("after", EXAMPLES);
   const planFlags = ["--memory", ...borrowFlags(command, addEngineFlags)];
   command.action(
-    exitingWith(async (model: string | undefined, flags: DoctorFlags) => {
+    exitingWith(async (model: string | undefined, flags: FitFlags) => {
       if (model !== undefined) return (await import("./run/fit.ts")).runFit(model, flags);
       refuseFlags(command, planFlags, "is for planning a model. Name one: llmbench doctor MODEL");
       return (await import("./run/doctor.ts")).runDoctor();

@@ -1,11 +1,14 @@
+// Chooses between the GPU and the CPU, and refuses early what neither can run.
 import { InputError } from "../errors.ts";
-import type { Model } from "./models/types.ts";
+import { type MemoryPlan, planCpuMemory, planGpuMemory } from "./cache/sizing.ts";
+import { listOperands } from "./models/graph.ts";
+import type { ResolvedOptions } from "./models/overrides.ts";
+import type { Checkpoint, Model } from "./models/types.ts";
 import { checkToolchain } from "./native/build.ts";
 import { type Cuda, findCuda } from "./native/cuda/find.ts";
 import { asCudaProblem, CudaProblem, TOO_LITTLE_MEMORY } from "./native/cuda/problem.ts";
 import { startUpCheck } from "./native/cuda/start-up-check.ts";
-import { notify, optionName } from "./options.ts";
-import { type Plan, planCpu, planGpu, type SizedOptions } from "./plan.ts";
+import { DTYPE_FORMATS, notify, optionName } from "./options.ts";
 
 export interface CpuBackend {
   name: "cpu";
@@ -18,22 +21,29 @@ export interface CpuBackend {
 export interface GpuBackend {
   name: "cuda";
   cuda: Cuda;
-  plan: Plan;
+  /** What each card had free at the start-up check. */
+  freeBytes: number;
 }
 
 export type Backend = CpuBackend | GpuBackend;
 
-/** A GPU has no plan until it has been tried. */
-type Candidate = CpuBackend | Omit<GpuBackend, "plan">;
+/** A GPU that has not yet been through the start-up check. */
+type Candidate = CpuBackend | Omit<GpuBackend, "freeBytes">;
 
-async function cpu(model: Model, options: SizedOptions, problem?: CudaProblem): Promise<CpuBackend> {
-  // No checkpoint is narrower than 16 bits, so what does not fit so is refused before its weights are downloaded.
-  planCpu(model.spec, options, "bf16");
+/** No float checkpoint is narrower than 16 bits, so what does not fit so is refused before it is downloaded. */
+const assumeSmallest = ({ graph, quantization }: Model): Checkpoint => ({ graph, quantization, format: "bf16" });
+
+export function planOnGpu(checkpoint: Checkpoint, options: ResolvedOptions, freeBytes: number): Promise<MemoryPlan> {
+  return asCudaProblem(TOO_LITTLE_MEMORY, () => planGpuMemory(checkpoint, options, freeBytes));
+}
+
+async function chooseCpu(model: Model, options: ResolvedOptions, problem?: CudaProblem): Promise<CpuBackend> {
+  planCpuMemory(assumeSmallest(model), options);
   return { name: "cpu", problem, library: await checkToolchain() };
 }
 
-/** Rethrows, unless `error` is a problem with the GPU and the CPU may stand in. */
-export async function fallBack(model: Model, options: SizedOptions, error: unknown): Promise<CpuBackend> {
+/** Rethrows, unless `error` is a problem with the GPU and the CPU may be used instead. */
+export async function fallBack(model: Model, options: ResolvedOptions, error: unknown): Promise<CpuBackend> {
   if (!(error instanceof CudaProblem)) throw error;
   if (options.backend === "cuda") {
     throw new InputError(`${optionName("backend")} is cuda, but the GPU cannot be used. ${error.message}`);
@@ -41,15 +51,23 @@ export async function fallBack(model: Model, options: SizedOptions, error: unkno
   if (!error.expected) {
     notify(options, `Running on the CPU. ${error.message}\nSet ${optionName("backend")} to cpu to skip the GPU.`);
   }
-  return cpu(model, options, error);
+  return chooseCpu(model, options, error);
+}
+
+/** Throws if `dtype` asks for what only the CPU has. */
+export function checkGpuDtype({ dtype = "auto" }: ResolvedOptions): void {
+  if (DTYPE_FORMATS[dtype] !== "f32") return;
+  const message = `${optionName("dtype")} is ${dtype}, and the GPU computes only in bfloat16 or float16.`;
+  throw new CudaProblem("float32 needs the CPU", message);
 }
 
 /** Decides as far as is possible without building anything. */
-export async function chooseBackend(model: Model, options: SizedOptions): Promise<Candidate> {
-  if (options.backend === "cpu") return cpu(model, options);
+export async function chooseBackend(model: Model, options: ResolvedOptions): Promise<Candidate> {
+  if (options.backend === "cpu") return chooseCpu(model, options);
   try {
     const cuda = await findCuda();
     const { card } = cuda;
+    checkGpuDtype(options);
     if (card && card.deviceCount < (options.tp ?? 1)) {
       const fix = "Lower it, or show more cards in CUDA_VISIBLE_DEVICES.";
       throw new CudaProblem(
@@ -57,21 +75,23 @@ export async function chooseBackend(model: Model, options: SizedOptions): Promis
         `${optionName("tp")} is ${options.tp}, but CUDA sees only ${card.deviceCount}. ${fix}`,
       );
     }
-    if (card) await asCudaProblem(TOO_LITTLE_MEMORY, () => planGpu(model.spec, options, card.totalBytes));
+    if (card) await planOnGpu(assumeSmallest(model), options, card.totalBytes);
     return { name: "cuda", cuda };
   } catch (error) {
     return fallBack(model, options, error);
   }
 }
 
-/** Builds a CUDA library and tries it on the card. The weights are not needed, so a refusal spares their download. */
-export async function confirmBackend(backend: Candidate, model: Model, options: SizedOptions): Promise<Backend> {
+/** Builds the CUDA library and tries it on the card. The weights are not needed, so a refusal spares their download. */
+export async function confirmBackend(backend: Candidate, model: Model, options: ResolvedOptions): Promise<Backend> {
   if (backend.name === "cpu") return backend;
   const { onProgress } = options;
   const report = (done: number) =>
     onProgress?.({ label: "Checking the GPU", done, total: 1, unit: "steps", finished: done === 1 });
   await backend.cuda.build(onProgress);
   report(0);
-  const { freeBytes } = await startUpCheck(backend.cuda.library, model.spec.headSize).finally(() => report(1));
-  return { ...backend, plan: await asCudaProblem(TOO_LITTLE_MEMORY, () => planGpu(model.spec, options, freeBytes)) };
+  const headSizes = new Set(listOperands(model.graph.ops, "cache-layer").map(({ headSize }) => headSize));
+  const { freeBytes } = await startUpCheck(backend.cuda.library, [...headSizes]).finally(() => report(1));
+  await planOnGpu(assumeSmallest(model), options, freeBytes);
+  return { ...backend, freeBytes };
 }

@@ -2,7 +2,7 @@
 import { createHash, randomInt } from "node:crypto";
 import { describeValue, InputError } from "../errors.ts";
 import { FieldError, invalidField } from "./field-error.ts";
-import type { DynamicRope } from "./models/types.ts";
+import type { DynamicRope } from "./models/graph.ts";
 import { batchSlots, type Capacity, cacheOutputCapacity, maxSequenceTokens } from "./scheduler/capacity.ts";
 import {
   checkConflicts,

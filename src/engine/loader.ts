@@ -1,14 +1,22 @@
 import { availableParallelism } from "node:os";
 import { describeValue, InputError } from "../errors.ts";
-import { type Backend, type CpuBackend, chooseBackend, confirmBackend, fallBack, type GpuBackend } from "./backend.ts";
+import {
+  type Backend,
+  type CpuBackend,
+  chooseBackend,
+  confirmBackend,
+  fallBack,
+  type GpuBackend,
+  planOnGpu,
+} from "./backend.ts";
+import { type MemoryPlan, planCpuMemory } from "./cache/sizing.ts";
 import { Engine } from "./engine.ts";
+import { countBlockBytes, countWeightBytes, describeFormats } from "./models/layout.ts";
 import { openModel } from "./models/open.ts";
-import { dynamicRopeOf } from "./models/rope.ts";
-import type { Model, Weights } from "./models/types.ts";
+import { applyOptions, type ResolvedOptions } from "./models/overrides.ts";
+import type { Model } from "./models/types.ts";
 import { ensureLibrary } from "./native/build.ts";
-import { blockBytes, formatNames, weightBytes } from "./native/footprint.ts";
 import { checkOptions, notify, optionName } from "./options.ts";
-import { fitToOptions, type Plan, planCpu, type SizedOptions } from "./plan.ts";
 import { openTokenizer, type Tokenizer } from "./text/tokenizer.ts";
 import type { PipelineOptions, Placement } from "./types.ts";
 import { createHeartbeat } from "./worker/messages.ts";
@@ -36,16 +44,14 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
     throw new InputError(`The model must be a folder or a hub id, not ${describeValue(name)}.`);
   }
   checkOptions(given);
-  const { dummyWeights, onProgress } = given;
-  const opened = await openModel(name, { tokenizer: given.tokenizer, dummyWeights, onProgress });
-  const { model, options } = fitToOptions(opened, given);
+  const { model, options } = applyOptions(await openModel(name, given), given);
   const candidate = await chooseBackend(model, options);
-  const tokenizer = openFittingTokenizer(model);
+  const tokenizer = openCheckedTokenizer(model);
   const tokenizerIfAny = tokenizer.catch(() => undefined);
 
   async function start(): Promise<Engine> {
     // Loading can be given up, but a bad tokenizer must not cost a download or a build.
-    const onlyLoads = model.weightsAtHand && candidate.name === "cpu" && candidate.library !== undefined;
+    const onlyLoads = model.isDownloaded && candidate.name === "cpu" && candidate.library !== undefined;
     if (!onlyLoads) await tokenizer;
     const startOn = (backend: Backend) => startEngine(model, tokenizer, options, backend);
     return confirmBackend(candidate, model, options)
@@ -59,8 +65,8 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
     hasTokenizer: model.tokenizerFolder !== undefined,
     tokenizer,
     sessionLen: options.sessionLen,
-    vocabSize: model.spec.vocabSize,
-    hiddenSize: model.spec.hiddenSize,
+    vocabSize: model.graph.vocabSize,
+    hiddenSize: model.graph.hiddenSize,
     start() {
       const engine = start();
       engines.push(engine);
@@ -74,26 +80,25 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   };
 }
 
-async function openFittingTokenizer(model: Model): Promise<Tokenizer | undefined> {
+async function openCheckedTokenizer(model: Model): Promise<Tokenizer | undefined> {
   if (model.tokenizerFolder === undefined) return undefined;
   const tokenizer = await openTokenizer(model.tokenizerFolder);
-  if (tokenizer.vocabSize <= model.spec.vocabSize) return tokenizer;
+  if (tokenizer.vocabSize <= model.graph.vocabSize) return tokenizer;
   await tokenizer.close();
   throw new InputError(
     `The tokenizer in ${model.tokenizerFolder} has ${tokenizer.vocabSize} tokens, but ${model.name} knows only ` +
-      `${model.spec.vocabSize}. Name the model's own with ${optionName("tokenizer")}.`,
+      `${model.graph.vocabSize}. Name the model's own with ${optionName("tokenizer")}.`,
   );
 }
 
 /** What a back end needs to load the model. */
-interface Launch extends Plan {
+interface Launch extends MemoryPlan {
   library: string;
-  weights: Weights;
   threads: number;
   placement: Placement;
 }
 
-async function launchOnCpu(model: Model, options: SizedOptions, backend: CpuBackend): Promise<Launch> {
+async function launchOnCpu(model: Model, options: ResolvedOptions, backend: CpuBackend): Promise<Launch> {
   if (options.eager) notify(options, `${optionName("eager")} has no effect: the CPU always runs one step at a time.`);
   const { tp = 1, threads = tp } = options;
   if (threads < tp)
@@ -102,51 +107,51 @@ async function launchOnCpu(model: Model, options: SizedOptions, backend: CpuBack
       `${optionName("threads")} is ${threads}, but each of the ${tp} ranks needs a thread, so ${tp} run.`,
     );
   const { problem, library: built } = backend;
-  const [weights, library] = await Promise.all([model.fetchWeights(), built ?? ensureLibrary(options.onProgress)]);
+  const [checkpoint, library] = await Promise.all([
+    model.fetchCheckpoint(),
+    built ?? ensureLibrary(options.onProgress),
+  ]);
   const whyNotCuda = problem ? { summary: problem.summary, message: problem.message } : null;
   return {
-    ...planCpu(model.spec, options, weights.format),
+    ...planCpuMemory(checkpoint, options),
     library,
-    weights,
     threads: Math.max(options.threads ?? availableParallelism(), tp),
     placement: { backend: "cpu", device: null, whyNotCuda },
   };
 }
 
-async function launchOnGpu(model: Model, options: SizedOptions, { cuda, plan }: GpuBackend): Promise<Launch> {
+async function launchOnGpu(model: Model, options: ResolvedOptions, { cuda, freeBytes }: GpuBackend): Promise<Launch> {
   const useCpu = `Set ${optionName("backend")} to cpu`;
   if (options.threads !== undefined) {
     notify(options, `${optionName("threads")} has no effect on the GPU. ${useCpu} to compute on threads.`);
   }
-  if (options.quantize && model.spec.packing) {
+  if (options.quantize && model.quantization) {
     notify(options, `${optionName("quantize")} has no effect: the layers have 4 bits, and a GPU keeps the rest in 16.`);
   }
-  let weights = await model.fetchWeights();
-  if (weights.format === "f32") {
-    notify(options, `The GPU computes in 16 bits, so the weights of ${model.name} run as f16. ${useCpu} for f32.`);
-    weights = { ...weights, format: "f16" };
+  const checkpoint = await model.fetchCheckpoint();
+  if (checkpoint.format === "f32" && (options.dtype ?? "auto") === "auto") {
+    notify(options, `The GPU computes in 16 bits, so the weights of ${model.name} run as bf16. ${useCpu} for f32.`);
   }
   const placement: Placement = { backend: "cuda", device: cuda.card?.name ?? null, whyNotCuda: null };
-  return { ...plan, library: cuda.library, weights, threads: 1, placement };
+  return { ...(await planOnGpu(checkpoint, options, freeBytes)), library: cuda.library, threads: 1, placement };
 }
 
 async function startEngine(
   model: Model,
   openingTokenizer: Promise<Tokenizer | undefined>,
-  options: SizedOptions,
+  options: ResolvedOptions,
   backend: Backend,
 ): Promise<Engine> {
-  const { spec } = model;
+  const { graph, dynamicRope } = model;
   const onGpu = backend.name === "cuda";
   const { placement, ...launch } = await (onGpu
     ? launchOnGpu(model, options, backend)
     : launchOnCpu(model, options, backend));
-  const { storage } = launch;
-  const { format } = launch.weights;
+  const { layout } = launch;
   const overlap = onGpu && !options.eager;
   const heartbeat = createHeartbeat();
   const { worker, kernels, scheduling } = await startWorker(
-    { ...launch, spec, heartbeat, overlap },
+    { ...launch, dynamicRope, heartbeat, overlap },
     openingTokenizer.then((opened) => opened?.vocabulary),
     options.onProgress,
   );
@@ -157,7 +162,7 @@ async function startEngine(
     watchdogTickMs: WATCHDOG_TICK_MS,
     tokenizer,
     eosTokenIds: [...model.eosTokenIds, tokenizer?.eosTokenId].filter((id) => id !== undefined),
-    dynamicRope: dynamicRopeOf(spec),
+    dynamicRope,
     capacity: scheduling,
     info: {
       model: model.name,
@@ -166,17 +171,18 @@ async function startEngine(
       kernels,
       threads: launch.threads,
       eager: !overlap,
-      tp: storage.ranks,
-      ...formatNames(spec, format, storage, onGpu),
-      weightBytes: storage.ranks * weightBytes(spec, format, storage),
+      tp: layout.ranks,
+      ...describeFormats(layout),
+      weightBytes: layout.ranks * countWeightBytes(layout),
       blockSize: scheduling.blockSize,
       blockCount: scheduling.blockCount,
-      blockBytes: storage.ranks * blockBytes(spec, format, scheduling.blockSize, storage),
+      blockBytes: layout.ranks * countBlockBytes(layout, scheduling.blockSize),
+      cacheGroups: layout.cacheGroups.length,
       prefixCacheTokens: scheduling.prefixCacheTokens,
       maxBatchSize: scheduling.maxBatchSize,
       sessionLen: scheduling.sessionLen,
-      vocabSize: spec.vocabSize,
-      hiddenSize: spec.hiddenSize,
+      vocabSize: graph.vocabSize,
+      hiddenSize: graph.hiddenSize,
     },
   });
 }

@@ -58,7 +58,7 @@ async function generateUncached(engine: Engine, requests: Request[]): ReturnType
 async function buildLibrary(): Promise<void> {
   const cuda = await findCuda();
   await cuda.build();
-  await startUpCheck(cuda.library, job.model.head_dim);
+  await startUpCheck(cuda.library, [job.model.head_dim]);
 }
 
 /** Beam search, parallel sampling and prompt embeddings. None has a penalty, which would change the logprobs. */

@@ -1,7 +1,7 @@
 import { existsSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { fitOf, remedies } from "../../src/engine/fit.ts";
+import { checkFit, suggestChanges } from "../../src/engine/cache/fit.ts";
 import { openModel } from "../../src/engine/models/open.ts";
 import { packagePath } from "../../src/paths.ts";
 import { tinyModel } from "../support/tiny-model.ts";
@@ -42,7 +42,11 @@ withConfigs("every published config is planned at its known size, or refused", a
       await expect(opening, file).rejects.toThrow(/not supported/);
       continue;
     }
-    const fit = fitOf((await opening).spec, "bf16", { sessionLen: 1024 }, { onGpu: true, bytes: 200e9 });
+    const fit = checkFit(
+      { graph: (await opening).graph, format: "bf16" },
+      { sessionLen: 1024 },
+      { onGpu: true, bytes: 200e9 },
+    );
     expect(fit.weightBytes / 1e9 / sizes[0], file).toBeCloseTo(1, 2);
     expect(fit.bytesPerToken, file).toBe(sizes[1]);
     const share = (fit.tokens * fit.bytesPerToken) / (200e9 - fit.weightBytes - fit.workspaceBytes);
@@ -62,7 +66,7 @@ withConfigs("a 70B model's plan gives each rank's share, and what to change if i
   expect(single).toMatchObject({
     status: 1,
     stdout: expect.stringMatching(
-      /does not fit: with no cache at all, it needs 144.9 GB of the 85.5 GB.*With --tp 2, .*With --quantize int8, /s,
+      /does not fit: with no cache at all, it needs 144.7 GB of the 85.5 GB.*With --tp 2, .*With --quantize int8, /s,
     ),
   });
   expect((await doctor("--memory", "48GB", "--model-format", "awq")).stdout).toMatch(
@@ -72,8 +76,10 @@ withConfigs("a 70B model's plan gives each rank's share, and what to change if i
 
 withConfigs("where no one flag makes a session fit, several are named together", async () => {
   const changesFor = async (name, sessionLen) => {
-    const { spec } = await openModel(published(name), { dummyWeights: true });
-    return remedies(spec, "bf16", { sessionLen }, { onGpu: true, bytes: 24e9 }).map(({ change }) => change);
+    const { graph } = await openModel(published(name), { dummyWeights: true });
+    return suggestChanges({ graph, format: "bf16" }, { sessionLen }, { onGpu: true, bytes: 24e9 }).map(
+      ({ change }) => change,
+    );
   };
   expect(await changesFor("meta-llama--Llama-3.1-8B", 160_000)).toEqual([
     { tp: 2 },
@@ -82,6 +88,16 @@ withConfigs("where no one flag makes a session fit, several are named together",
   expect(await changesFor("meta-llama--Llama-3.1-70B", 131_072)).toEqual([
     { tp: 4, quantPolicy: 8, modelFormat: "awq" },
   ]);
+});
+
+withConfigs("a context longer than the sliding window needs only the window's cache", async () => {
+  const { graph } = await openModel(published("mistralai--Mistral-7B-v0.1"), { dummyWeights: true });
+  const fit = checkFit(
+    { graph, format: "bf16" },
+    { sessionLen: 32_768, cacheBlocks: 258 },
+    { onGpu: true, bytes: 24e9 },
+  );
+  expect(fit).toMatchObject({ tokens: 258 * 32, sequences: 2 });
 });
 
 test("a cache of too few blocks is blamed on that flag", async () => {
@@ -106,6 +122,7 @@ test.each([
   [["MODEL", "--memory", "80"], "a size with its unit"],
   [["MODEL", "--tp", "3"], "Use 1, 2, 4 or 8."],
   [["MODEL", "--backend", "cuda"], "Give --memory"],
+  [["MODEL", "--memory", "8GB", "--dtype", "float32"], "the GPU computes only in bfloat16 or float16"],
 ])("doctor %j is refused", async (args, words) => {
   const run = await new Shell().run("doctor", ...args.map((arg) => arg.replace("MODEL", tinyModel("mixtral"))));
   expect(run).toMatchObject({ status: 2, stdout: "", stderr: expect.stringContaining(words) });

@@ -2,7 +2,7 @@ import { expect, test } from "vitest";
 import { changedModel } from "../engine/models/scratch.ts";
 import { largestError, load } from "../support/logits.ts";
 import { modelFixture, TINY_MODELS, type TinyModelName, tinyModel } from "../support/tiny-model.ts";
-import { shimLibrary } from "./support.ts";
+import { gpuLimitsFor, shimLibrary } from "./support.ts";
 
 /** The most that a log-probability may be off. transformers ran in f32; here activations have the weights' 16 bits. */
 const TOLERANCES = { f16: 0.07, bf16: 0.56 };
@@ -13,12 +13,13 @@ const library = await shimLibrary();
 
 /** The error, in tolerances. */
 async function errorOf(name: TinyModelName, folder = tinyModel(name), widen = false): Promise<number> {
-  const { spec, weights } = await load(folder);
-  const format = weights.format === "bf16" && !widen ? "bf16" : "f16";
-  const { length } = modelFixture(name).tokens;
-  const gpu = { maxStepTokens: length, maxSequences: 1, maxPositions: length, graphs: true };
-  const error = await largestError(name, { library, spec, weights: { ...weights, format }, gpu });
-  return error / TOLERANCES[format] / (ALLOWANCES[name] ?? 1);
+  const { layout } = await load(
+    folder,
+    { dtype: widen || modelFixture(name).tensors[0].dtype !== "BF16" ? "float16" : "auto" },
+    true,
+  );
+  const error = await largestError(name, { library, layout, gpu: gpuLimitsFor(name) });
+  return error / TOLERANCES[layout.dtype] / (ALLOWANCES[name] ?? 1);
 }
 
 test.each(TINY_MODELS)("%s predicts as transformers does", async (name) => {
@@ -26,7 +27,7 @@ test.each(TINY_MODELS)("%s predicts as transformers does", async (name) => {
 });
 
 // bf16's rounding could hide a small fault in what only these models have.
-test.each<TinyModelName>(["llama3", "mistral", "qwen3"])(
+test.each<TinyModelName>(["llama3", "mistral", "qwen3", "phi3"])(
   "%s, converted to f16, meets the f16 tolerance",
   async (name) => {
     expect(await errorOf(name, tinyModel(name), true)).toBeLessThan(1);

@@ -3,6 +3,13 @@ import { lock } from "proper-lockfile";
 import { ensureLibrary } from "../../src/engine/native/build.ts";
 import { packagePath } from "../../src/paths.ts";
 import { buildNative } from "../native/support.ts";
+import { modelFixture, type TinyModelName } from "../support/tiny-model.ts";
+
+/** Room for the fixture's whole context in one step. */
+export function gpuLimitsFor(name: TinyModelName) {
+  const { length } = modelFixture(name).tokens;
+  return { maxStepTokens: length, maxSequences: 1, maxSamples: 1, maxPositions: length, cudaGraphs: true };
+}
 
 /** The CUDA back end compiled for the CPU, for LLMBENCH_CUDA_LIBRARY. It is cached by its sources, as other libraries are. */
 export function shimLibrary(): Promise<string> {

@@ -1,5 +1,7 @@
+import { readFileSync } from "node:fs";
 import { describe, expect, test } from "vitest";
 import { prepareEngine } from "../../src/engine/loader.ts";
+import { packagePath } from "../../src/paths.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import {
   EXPECTED,
@@ -26,6 +28,31 @@ test.each(EXPECTED.ropes)("past the original length, $name rope generates as in 
 
 test("ropeScalingFactor makes a plain rope dynamic", async () => {
   await expectRuns(fixtureModel(UNSCALED), { ropeScalingFactor: 2 }, dynamic);
+});
+
+test("LongRoPE generates as in transformers, before, across and past the original length", async () => {
+  const expected = JSON.parse(readFileSync(packagePath("test/fixtures/longrope-generation.json"), "utf8"));
+  await expectRuns(tinyModel(expected.model), {}, expected);
+});
+
+describe("a sliding window", () => {
+  const settings = { ignoreEos: true, logprobs: 0, maxTokens: 200 };
+
+  test.each([
+    ["mistral", 9],
+    ["qwen2", 50],
+  ])(
+    "lets %s run in a cache of %i blocks that its context would overflow, with the same bits",
+    async (name, cacheBlocks) => {
+      const prompt = { tokenIds: fixturePrompt(0, 800).map((token) => token % 400) };
+      const [roomy, small] = [await engineOn(tinyModel(name)), await engineOn(tinyModel(name), { cacheBlocks })];
+      const [[expected], [actual]] = await Promise.all(
+        [roomy, small].map(({ engine }) => engine.generate(prompt, settings)),
+      );
+      expect(cacheBlocks * 16).toBeLessThan(expected.promptTokens + expected.outputTokens);
+      expect(actual.logprobs).toEqual(expected.logprobs);
+    },
+  );
 });
 
 describe("dynamic rope", () => {
@@ -60,11 +87,11 @@ describe("dynamic rope", () => {
 });
 
 test.each([
-  ["llama3", { sessionLen: 160_000 }, /supports 8192 positions.*stretch its rope with .*--rope-scaling-factor/],
+  ["llama3", { sessionLen: 160_000 }, /supports 8192 positions.*scale its RoPE with .*--rope-scaling-factor/],
   ["llama3", { sessionLen: 2 ** 24 + 1, ropeScalingFactor: 2 }, /supports 16777216 positions\. Use that or fewer\.$/],
   ["llama3", { ropeScalingFactor: 0.5 }, /must be 0, or a number from 1/],
   ["gpt2", { sessionLen: 641 }, /supports 640 positions\. Use that or fewer\.$/],
-  ["gpt2", { ropeScalingFactor: 2 }, /has no rope/],
+  ["gpt2", { ropeScalingFactor: 2 }, /has no RoPE/],
 ])("%s with %o is refused", async (name, options, message) => {
   await expect(prepareEngine(tinyModel(name), options)).rejects.toThrow(message);
 });

@@ -51,7 +51,7 @@ function askTransformers<T>(job: object): T {
 /** transformers reads the snapshot that we download. */
 async function download(name: string): Promise<string> {
   const model = await openModel(name);
-  await model.fetchWeights();
+  await model.fetchCheckpoint();
   return String(model.tokenizerFolder);
 }
 

@@ -19,6 +19,10 @@ export const TINY_MODELS = [
   "llama-ranks",
   "mixtral",
   "qwen3-moe",
+  "phi3",
+  "phi3-longrope",
+  "phi3-longrope-short",
+  "granite",
 ] as const;
 
 /** Their layers were packed by AutoAWQ and AutoGPTQ. */

@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import { availableParallelism, cpus } from "node:os";
 import { textTable } from "../../bench/text-table.ts";
-import { availableMemory, formatBytes } from "../../engine/memory-plan.ts";
+import { availableMemory, formatBytes } from "../../engine/cache/sizing.ts";
 import { cacheFolder } from "../../engine/models/hub/settings.ts";
 import { loadAbi } from "../../engine/native/abi.ts";
 import { checkToolchain } from "../../engine/native/build.ts";
@@ -43,7 +43,7 @@ async function cudaHealth(): Promise<Health> {
       const message = `The CUDA back end did not build when it was last tried. The log is in ${log}`;
       throw new CudaProblem("the CUDA build failed", message);
     }
-    const { kernels, freeBytes } = await startUpCheck(library, HEAD_SIZE);
+    const { kernels, freeBytes } = await startUpCheck(library, [HEAD_SIZE]);
     return { state: `${kernels} kernels pass the start-up check, with ${formatBytes(freeBytes)} free, in ${library}` };
   } catch (error) {
     if (!(error instanceof CudaProblem)) throw error;

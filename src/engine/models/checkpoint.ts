@@ -1,95 +1,152 @@
+// Matches a checkpoint's tensors with a graph's weights, one to one. It reads headers, and hardly any data.
 import { InputError } from "../../errors.ts";
-import type { Description } from "./describe.ts";
-import type { StoredTensor } from "./safetensors.ts";
-import { firstBytes, MISMATCH_FIX, StoredTensors } from "./stored-tensors.ts";
-import { isLayerMatrix, type PlannedTensor, planTensors, rowCount } from "./tensor-plan.ts";
-import { FORMAT_BYTES, type PackedPiece, type Packing, type WeightPiece, type Weights } from "./types.ts";
+import type { Architecture } from "./architectures/architecture.ts";
+import { countParameters, type Graph, isVector, listWeights, sumSizes, untieHead, type Weight } from "./graph.ts";
+import type { Quantization } from "./quantization.ts";
+import { MISMATCH_FIX, readFirstBytes, StoredTensors } from "./stored-tensors.ts";
+import type { Checkpoint, FloatFormat, QuantizedTensors, Span, WeightSource } from "./types.ts";
 
-/** A head trained apart from the embedding differs from it everywhere, so its first rows tell. */
+/** A head that was trained apart from the embedding differs from it everywhere, so its first rows tell. */
 const TIE_SAMPLE_BYTES = 1 << 16;
+const ROPE_BUFFERS = /\.rotary_emb\.inv_freq$/;
 
-/** A tied checkpoint may store the shared matrix under either name, or both. Leaves it under the embedding's. */
-async function mergeTiedHead(tensors: Map<string, StoredTensor>, embeddingName: string, headName: string) {
-  const head = tensors.get(headName);
-  if (!head) return;
-  const embedding = tensors.get(embeddingName) ?? head;
-  if (!(await firstBytes(head, TIE_SAMPLE_BYTES)).equals(await firstBytes(embedding, TIE_SAMPLE_BYTES))) {
-    throw new InputError(
-      `${head.file}: ${headName} differs from ${embeddingName}, but config.json ties them. ` +
-        "Set tie_word_embeddings to false.",
-    );
+/** The rows that a fused tensor fills when it holds each KV head's queries, key and value in turn. */
+function listGroupedQkvRows({ rows: [queries, keys] }: Weight): Span[] {
+  if (!queries || keys?.split !== "kv-heads") throw new TypeError("only a QKV weight can be grouped");
+  const [groupRows, headSize] = [queries.size / keys.heads, keys.size / keys.heads];
+  return Array.from({ length: keys.heads }, (_, head) => [
+    { first: head * groupRows, count: groupRows },
+    { first: queries.size + head * headSize, count: headSize },
+    { first: queries.size + keys.size + head * headSize, count: headSize },
+  ]).flat();
+}
+
+/** Each tensor that a weight is made from, with the rows that it fills. */
+function* listTensors(weight: Weight): Generator<{ name: string; rows: Span[] }> {
+  let first = 0;
+  for (let expert = 0; expert < (weight.experts ?? 1); expert++) {
+    for (const [index, pattern] of weight.tensors.entries()) {
+      const count = sumSizes(weight.tensors.length === 1 ? weight.rows : weight.rows.slice(index, index + 1));
+      const rows = weight.layout === "grouped-qkv" ? listGroupedQkvRows(weight) : [{ first, count }];
+      yield { name: pattern.replace("*", String(expert)), rows };
+      first += count;
+    }
   }
-  tensors.delete(headName);
-  tensors.set(embeddingName, embedding);
 }
 
-function takePieces(tensors: StoredTensors, planned: PlannedTensor): WeightPiece[] {
-  const { name: tensor, file, format, byteOffset: start } = tensors.takeFloats(planned.name, planned.shape);
-  const { weight, layer, columns, transposed } = planned;
-  let nextOffset = start;
-  return planned.runs.map(({ firstRow, rows }) => {
-    const byteOffset = nextOffset;
-    nextOffset += rows * columns * FORMAT_BYTES[format];
-    return { tensor, file, byteOffset, format, weight, layer, firstRow, rows, columns, transposed };
-  });
-}
-
-function takePacked(tensors: StoredTensors, planned: PlannedTensor, packing: Packing): PackedPiece {
-  const { weight, layer, columns, runs } = planned;
-  const module = planned.name.replace(/\.weight$/, "");
-  const outputs = rowCount(runs);
-  const groupSize = packing.groupSize ?? columns;
-  const isAwq = packing.layout === "awq";
-  const hasGroups = packing.reordered || (!isAwq && tensors.left.has(`${module}.g_idx`));
+function takeQuantized(
+  tensors: StoredTensors,
+  module: string,
+  [outputs, inputs]: [number, number],
+  { method, actOrder, ...quantization }: Quantization,
+): QuantizedTensors {
+  const groupSize = quantization.groupSize ?? inputs;
+  const hasGIdx = actOrder || (method !== "awq" && tensors.remaining.has(`${module}.g_idx`));
   return {
-    weight,
-    layer,
-    columns,
-    runs,
     groupSize,
-    codes: tensors.takeWords(`${module}.qweight`, isAwq ? [columns, outputs / 8] : [columns / 8, outputs]),
-    zeros: tensors.takeWords(`${module}.qzeros`, [columns / groupSize, outputs / 8]),
-    scales: tensors.takeFloats(`${module}.scales`, [columns / groupSize, outputs]),
-    groups: hasGroups ? tensors.takeWords(`${module}.g_idx`, [columns]) : undefined,
+    qweight: tensors.takeInts(`${module}.qweight`, method === "awq" ? [inputs, outputs / 8] : [inputs / 8, outputs]),
+    qzeros: tensors.takeInts(`${module}.qzeros`, [inputs / groupSize, outputs / 8]),
+    scales: tensors.takeFloats(`${module}.scales`, [inputs / groupSize, outputs]),
+    gIdx: hasGIdx ? tensors.takeInts(`${module}.g_idx`, [inputs]) : undefined,
   };
 }
 
-/** AutoGPTQ has saved a bias of zeros with every matrix, whether the model has one or not. */
-async function dropEmptyBiases({ left }: StoredTensors, packed: PackedPiece[]): Promise<void> {
-  for (const { codes } of packed) {
-    const bias = left.get(codes.name.replace(/qweight$/, "bias"));
-    if (bias && (await firstBytes(bias, 1 << 20)).every((byte) => byte === 0)) left.delete(bias.name);
+function takeSource(
+  tensors: StoredTensors,
+  weight: Weight,
+  { name, rows }: { name: string; rows: Span[] },
+  quantization: Quantization | undefined,
+): WeightSource {
+  const shape: [number, number] = [rows.reduce((sum, { count }) => sum + count, 0), weight.columns.size];
+  if (quantization && weight.role === "linear") {
+    return { weight, rows, quantized: takeQuantized(tensors, name.replace(/\.weight$/, ""), shape, quantization) };
+  }
+  const transposed = weight.layout === "transposed" && !isVector(weight);
+  const storedShape = isVector(weight) ? shape.slice(0, 1) : transposed ? shape.toReversed() : shape;
+  return { weight, rows, transposed, floats: tensors.takeFloats(name, storedShape) };
+}
+
+/**
+ * A tied checkpoint may store the shared matrix under either name or both, and this leaves it under the embedding's.
+ * Returns false if the two differ. Then transformers does not tie them, whatever the config says.
+ */
+async function mergeTiedHead({ remaining }: StoredTensors, embeddingName: string, headName: string): Promise<boolean> {
+  const head = remaining.get(headName);
+  if (!head) return true;
+  const embedding = remaining.get(embeddingName) ?? head;
+  const headStart = await readFirstBytes(head, TIE_SAMPLE_BYTES);
+  if (!headStart.equals(await readFirstBytes(embedding, TIE_SAMPLE_BYTES))) return false;
+  remaining.delete(headName);
+  remaining.set(embeddingName, embedding);
+  return true;
+}
+
+/** AutoGPTQ saved a bias of zeros with every matrix, whether or not the model has one. */
+async function dropZeroBiases({ remaining }: StoredTensors, sources: WeightSource[]): Promise<void> {
+  for (const source of sources) {
+    const bias = "quantized" in source && remaining.get(source.quantized.qweight.name.replace(/qweight$/, "bias"));
+    if (bias && (await readFirstBytes(bias, 1 << 20)).every((byte) => byte === 0)) remaining.delete(bias.name);
   }
 }
 
-/** Matches the files' tensors with those that the description implies, one to one. It reads headers, not weights. */
-export async function readCheckpoint(
-  modelName: string,
-  files: readonly string[],
-  { spec, architecture }: Description,
-): Promise<Weights> {
-  const tensors = await StoredTensors.read(modelName, files);
-  const hasPrefix = [...tensors.left.keys()].some((name) => name.startsWith(architecture.tensors.prefix));
-  const names = hasPrefix ? architecture.tensors : { ...architecture.tensors, prefix: "" };
-  if (spec.tiedHead)
-    await mergeTiedHead(tensors.left, `${names.prefix}${names.embedding}.weight`, `${names.head}.weight`);
-
-  const pieces: WeightPiece[] = [];
-  const packed: PackedPiece[] = [];
-  for (const planned of planTensors(spec, names)) {
-    if (spec.packing && isLayerMatrix(planned.weight)) packed.push(takePacked(tensors, planned, spec.packing));
-    else pieces.push(...takePieces(tensors, planned));
+function findFormats(sources: WeightSource[]): Pick<Checkpoint, "format" | "otherFormats"> {
+  const formats = new Map<Weight, FloatFormat>();
+  for (const source of sources) {
+    if (!("floats" in source) || isVector(source.weight)) continue;
+    const { format } = source.floats;
+    // Only f32 holds both 16-bit formats exactly.
+    formats.set(source.weight, (formats.get(source.weight) ?? format) === format ? format : "f32");
   }
-  await dropEmptyBiases(tensors, packed);
-  const unexpected = [...tensors.left.values()].find(({ name }) => !names.ignored.test(name));
-  if (unexpected) {
+  const countIn = (format: FloatFormat) =>
+    countParameters([...formats.keys()].filter((weight) => formats.get(weight) === format));
+  const format = [...new Set(formats.values())].sort((a, b) => countIn(b) - countIn(a))[0] ?? "f32";
+  return { format, otherFormats: new Map([...formats].filter(([, own]) => own !== format)) };
+}
+
+const topModule = (tensorName: string) => tensorName.split(".", 1)[0];
+
+export interface CheckpointRequest {
+  modelName: string;
+  architecture: Architecture;
+  graph: Graph;
+  quantization: Quantization | undefined;
+  notify(message: string): void;
+}
+
+export async function readCheckpoint(files: readonly string[], request: CheckpointRequest): Promise<Checkpoint> {
+  const { modelName, architecture, quantization, notify } = request;
+  const { basePrefix = "model.", ignoredTensors = ROPE_BUFFERS } = architecture;
+  const tensors = await StoredTensors.read(modelName, files);
+  const hasPrefix = [...tensors.remaining.keys()].some((name) => name.startsWith(basePrefix));
+  const asStored = (name: string) => (hasPrefix || !name.startsWith(basePrefix) ? name : name.slice(basePrefix.length));
+
+  let { graph } = request;
+  const { tiedHead } = graph;
+  const embeddingName = asStored(listWeights(graph)[0]?.tensors[0] ?? "");
+  if (tiedHead && !(await mergeTiedHead(tensors, embeddingName, tiedHead))) {
+    notify(`${modelName} ties its LM head in config.json, but stores a different one. The stored head is used.`);
+    graph = untieHead(graph, tiedHead);
+  }
+
+  const sources: WeightSource[] = [];
+  const modules = new Set([topModule(tiedHead ?? embeddingName)]);
+  for (const weight of listWeights(graph)) {
+    for (const { name, rows } of listTensors(weight)) {
+      modules.add(topModule(asStored(name)));
+      sources.push(takeSource(tensors, weight, { name: asStored(name), rows }, quantization));
+    }
+  }
+  await dropZeroBiases(tensors, sources);
+
+  // A spare tensor inside the model means that the config is wrong. One beside it, such as a value head, is harmless.
+  const spare = [...tensors.remaining.values()].filter(({ name }) => !ignoredTensors.test(name));
+  const inside = spare.find(({ name }) => modules.has(topModule(name)));
+  if (inside) {
     throw new InputError(
-      `${unexpected.file} holds ${unexpected.name}, which this ${architecture.modelType} config has no place for. ` +
-        MISMATCH_FIX,
+      `${inside.file} holds ${inside.name}, which this ${architecture.modelType} config has no place for. ${MISMATCH_FIX}`,
     );
   }
-
-  // Only f32 holds both 16-bit formats exactly.
-  const [format, ...others] = new Set(pieces.filter(({ columns }) => columns > 1).map((piece) => piece.format));
-  return { kind: "checkpoint", format: format !== undefined && others.length === 0 ? format : "f32", pieces, packed };
+  const unused = [...new Set(spare.map(({ name }) => topModule(name)))];
+  if (unused.length > 0) notify(`${modelName} also holds ${unused.join(", ")}, which text generation does not use.`);
+  return { graph, quantization, sources, ...findFormats(sources) };
 }

@@ -8,6 +8,7 @@ const isIndex = (value: unknown): value is number =>
   typeof value === "number" && Number.isInteger(value) && value >= 0 && value <= LARGEST_SIZE;
 const isSize = (value: unknown): value is number => isIndex(value) && value > 0;
 const isPositive = (value: unknown): value is number => typeof value === "number" && value > 0 && value < Infinity;
+const isPositives = (value: unknown): value is number[] => Array.isArray(value) && value.every(isPositive);
 const isBoolean = (value: unknown) => typeof value === "boolean";
 const isString = (value: unknown) => typeof value === "string";
 const isStrings = (value: unknown): value is string[] => Array.isArray(value) && value.every(isString);
@@ -31,6 +32,12 @@ export class Config {
 
   has(key: string): boolean {
     return (this.#values[key] ?? null) !== null;
+  }
+
+  /** Whether the key switches something on. Configs write 0, false or an empty value for what they do not use. */
+  isEnabled(key: string): boolean {
+    const value = this.#values[key];
+    return value instanceof Object ? Object.keys(value).length > 0 : Boolean(value);
   }
 
   /** For the few keys whose null means something other than their default. */
@@ -68,6 +75,10 @@ export class Config {
 
   texts(key: string): string[] {
     return this.#get(key, [], isStrings, "a list of strings");
+  }
+
+  positives(key: string): number[] {
+    return this.#get(key, undefined, isPositives, "a list of positive numbers");
   }
 
   indices(key: string): number[] {

@@ -1,24 +1,30 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { InputError } from "../../errors.ts";
-import type { ProgressListener } from "../../progress.ts";
-import { readCheckpoint } from "./checkpoint.ts";
+import { notify } from "../options.ts";
+import type { PipelineOptions } from "../types.ts";
+import { type CheckpointRequest, readCheckpoint } from "./checkpoint.ts";
 import { Config } from "./config.ts";
-import { type Description, declaredFormat, describeModel } from "./describe.ts";
+import { listOperands, listWeights, sumSizes } from "./graph.ts";
 import { DATASET_HINT, isFile, locate } from "./locate.ts";
+import { readQuantization } from "./quantization.ts";
 import { readBytes } from "./read-file.ts";
+import { buildGraph } from "./registry.ts";
 import type { Source } from "./source.ts";
 import { fetchTokenizerFiles, hasTokenizer } from "./tokenizer-files.ts";
-import type { Model, Weights } from "./types.ts";
+import type { Checkpoint, FloatFormat, Model } from "./types.ts";
 import { explainMissing, findWeightFiles } from "./weight-files.ts";
 
 const LARGEST_CONFIG_BYTES = 1 << 20;
 
-interface OpenOptions {
-  tokenizer?: string | undefined;
-  dummyWeights?: boolean | undefined;
+const DTYPES = new Map<string, FloatFormat>([
+  ["float32", "f32"],
+  ["float16", "f16"],
+  ["bfloat16", "bf16"],
+]);
+
+interface OpenOptions extends PipelineOptions {
   skipTokenizer?: boolean;
-  onProgress?: ProgressListener | undefined;
 }
 
 /** The file may be a dataset of any size, given in the wrong place. */
@@ -42,17 +48,28 @@ async function requireConfig(source: Source): Promise<Config> {
   return config;
 }
 
-type WeightSupply = Pick<Model, "weightsAtHand" | "fetchWeights">;
+/** Dummy weights take the format that the config declares. Real ones have their own. */
+function readDeclaredFormat(config: Config): FloatFormat {
+  const key = config.has("dtype") ? "dtype" : "torch_dtype";
+  const format = DTYPES.get(config.text(key, "float32"));
+  if (!format) throw config.refusal(key, `only ${[...DTYPES.keys()].join(", ")} are supported`);
+  return format;
+}
 
-const atHand = (weights: Weights): WeightSupply => ({ weightsAtHand: true, fetchWeights: async () => weights });
+type CheckpointFetcher = Pick<Model, "isDownloaded" | "fetchCheckpoint">;
+
+const downloaded = (checkpoint: Checkpoint): CheckpointFetcher => ({
+  isDownloaded: true,
+  fetchCheckpoint: async () => checkpoint,
+});
 
 /** Checks weights that are on disk now, and leaves the download of others for later. */
-async function prepareWeights(source: Source, description: Description): Promise<WeightSupply> {
+async function prepareCheckpoint(source: Source, request: CheckpointRequest): Promise<CheckpointFetcher> {
   const files = await findWeightFiles(source);
   const paths = files.map((file) => join(source.folder, file));
-  const read = () => readCheckpoint(source.name, paths, description);
-  if (paths.every((path) => existsSync(path))) return atHand(await read());
-  return { weightsAtHand: false, fetchWeights: () => source.fetch(files).then(read) };
+  const read = () => readCheckpoint(paths, request);
+  if (paths.every((path) => existsSync(path))) return downloaded(await read());
+  return { isDownloaded: false, fetchCheckpoint: () => source.fetch(files).then(read) };
 }
 
 async function findTokenizer(source: Source | undefined, options: OpenOptions): Promise<string | undefined> {
@@ -66,24 +83,38 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
   const isLoneConfig = options.dummyWeights && /\.json$/i.test(name) && isFile(name);
   const source = isLoneConfig ? undefined : await locate(name, options.onProgress);
   const config = source ? await requireConfig(source) : await readLoneConfig(name);
-  const description = describeModel(config);
-  const weights =
+  const { architecture, graph } = buildGraph(config);
+  const quantization = readQuantization(config, graph);
+  const request = {
+    modelName: name,
+    architecture,
+    graph,
+    quantization,
+    notify: (text: string) => notify(options, text),
+  };
+  const checkpoint =
     source && !options.dummyWeights
-      ? await prepareWeights(source, description)
-      : atHand({ kind: "dummy", format: declaredFormat(config) });
+      ? await prepareCheckpoint(source, request)
+      : downloaded({ graph, quantization, format: readDeclaredFormat(config) });
 
   const generationConfig = source && (await fetchConfig(source, "generation_config.json"));
   const eosTokenIds = new Set([config, generationConfig].flatMap((file) => file?.tokenIds("eos_token_id") ?? []));
-  const { spec, maxPositions, architecture } = description;
+  const ropes = listOperands(graph.ops, "rope");
+  const positionTables = listWeights(graph).filter(({ role }) => role === "positions");
   return {
     name,
     architecture: architecture.modelType,
-    spec,
-    maxPositions,
+    graph,
+    quantization,
+    maxPositions: Math.min(
+      ...ropes.map((rope) => rope.maxPositions),
+      ...positionTables.map(({ rows }) => sumSizes(rows)),
+    ),
+    dynamicRope: ropes[0]?.dynamic,
     // Shrunken models keep their parent's EOS, which they can never produce.
-    eosTokenIds: [...eosTokenIds].filter((id) => id < spec.vocabSize),
+    eosTokenIds: [...eosTokenIds].filter((id) => id < graph.vocabSize),
     generationConfig,
     tokenizerFolder: options.skipTokenizer ? undefined : await findTokenizer(source, options),
-    ...weights,
+    ...checkpoint,
   };
 }

@@ -1,5 +1,5 @@
 import type { Config } from "./config.ts";
-import type { DecoderSpec, DynamicRope } from "./types.ts";
+import type { DynamicRope, Rope } from "./graph.ts";
 
 // transformers computes frequencies in f32. Their last bit matters, since a position of 100,000 multiplies it.
 const f32 = Math.fround;
@@ -7,27 +7,22 @@ const f32 = Math.fround;
 interface RopeInput {
   parameters: Config;
   theta: number;
-  /** theta ^ (2i / headSize), the reciprocal of each unscaled frequency. */
+  /** theta ^ (2i / rotary dimensions), the reciprocal of each unscaled frequency. */
   periods: number[];
   /** The context that the model had before it was extended. */
   originalPositions: number;
   maxPositions: number;
 }
 
-interface Rope {
-  frequencies: number[];
-  scale?: number;
-  maxPositions?: number;
-  dynamic?: DynamicRope;
-}
+type ScaledRope = Pick<Rope, "frequencies"> & Partial<Rope>;
 
 const clampToUnit = (value: number) => Math.min(Math.max(value, 0), 1);
 
-function unscaled({ periods }: RopeInput): Rope {
+function unscaled({ periods }: RopeInput): ScaledRope {
   return { frequencies: periods.map((period) => f32(1 / period)) };
 }
 
-function linear(input: RopeInput): Rope {
+function linear(input: RopeInput): ScaledRope {
   const factor = f32(input.parameters.positive("factor"));
   return {
     frequencies: unscaled(input).frequencies.map((frequency) => f32(frequency / factor)),
@@ -35,11 +30,12 @@ function linear(input: RopeInput): Rope {
   };
 }
 
-function dynamic(input: RopeInput): Rope {
-  return { ...unscaled(input), dynamic: { factor: input.parameters.positive("factor"), from: input.maxPositions } };
+function dynamic(input: RopeInput): ScaledRope {
+  const factor = input.parameters.positive("factor");
+  return { ...unscaled(input), dynamic: { factor, from: input.maxPositions, rotaryDims: 2 * input.periods.length } };
 }
 
-function llama3(input: RopeInput): Rope {
+function llama3(input: RopeInput): ScaledRope {
   const { parameters, originalPositions } = input;
   const factor = f32(parameters.positive("factor"));
   const low = parameters.positive("low_freq_factor");
@@ -64,7 +60,7 @@ function yarnScale(parameters: Config, factor: number): number {
   );
 }
 
-function yarn({ parameters, theta, periods, originalPositions, maxPositions }: RopeInput): Rope {
+function yarn({ parameters, theta, periods, originalPositions, maxPositions }: RopeInput): ScaledRope {
   const factor = parameters.positive("factor", maxPositions / originalPositions);
   const pairTurning = (turns: number) =>
     (periods.length * Math.log(originalPositions / (2 * Math.PI * turns))) / Math.log(theta);
@@ -86,61 +82,85 @@ function yarn({ parameters, theta, periods, originalPositions, maxPositions }: R
   };
 }
 
-const ROPE_KINDS = new Map(Object.entries({ default: unscaled, dynamic, linear, llama3, yarn }));
+function longrope({ parameters, periods, originalPositions, maxPositions }: RopeInput): ScaledRope {
+  const divideBy = (key: string): number[] => {
+    const factors = parameters.positives(key);
+    if (factors.length !== periods.length) throw parameters.refusal(key, `it must have ${periods.length} numbers`);
+    return periods.map((period, pair) => f32(1 / f32(f32(factors[pair] as number) * period)));
+  };
+  const factor = parameters.positive("factor", maxPositions / originalPositions);
+  const defaultScale = Math.sqrt(1 + Math.log(Math.max(factor, 1)) / Math.log(originalPositions));
+  return {
+    frequencies: divideBy("short_factor"),
+    long: { frequencies: divideBy("long_factor"), after: originalPositions },
+    scale: parameters.positive("attention_factor", defaultScale),
+  };
+}
+
+const ROPE_TYPES = new Map(Object.entries({ default: unscaled, dynamic, linear, llama3, longrope, yarn }));
+
+/** An architecture's defaults for absent keys, and what it lets a config ask for. */
+export interface RopeOptions {
+  maxPositions: number;
+  originalPositions?: number;
+  theta?: number;
+  /** Whether `partial_rotary_factor` may leave part of each head unrotated. */
+  partialRotary?: boolean;
+  /** Other names for a `rope_type`. */
+  aliases?: Record<string, string>;
+}
+
+function readRotaryDims(config: Config, parameters: Config, headSize: number, { partialRotary }: RopeOptions): number {
+  const key = "partial_rotary_factor";
+  if (!partialRotary) for (const source of [config, parameters]) source.require(key, 1);
+  const source = parameters.has(key) ? parameters : config;
+  const dims = Math.floor(headSize * source.positive(key, 1));
+  if (dims >= 2 && dims <= headSize && dims % 2 === 0) return dims;
+  throw source.refusal(key, `it must give an even number of a head's ${headSize} dimensions`);
+}
 
 /** Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`. */
-export function describeRope(
-  config: Config,
-  headSize: number,
-  maxPositions: number,
-  defaultTheta = 10_000,
-): { positions: DecoderSpec["positions"]; maxPositions: number } {
+export function readRope(config: Config, headSize: number, options: RopeOptions): Rope {
   const section = config.section("rope_scaling") ?? config.section("rope_parameters");
   const parameters = section ?? config;
-  config.require("partial_rotary_factor", 1);
-  parameters.require("partial_rotary_factor", 1);
+  const dims = readRotaryDims(config, parameters, headSize, options);
   for (const key of ["full_attention", "sliding_attention", "mrope_section"]) {
-    if (section?.has(key)) throw section.refusal(key, "only one rope for all layers and positions is supported");
+    if (section?.isEnabled(key)) throw section.refusal(key, "only one RoPE for all layers and positions is supported");
   }
 
-  const kindKey = parameters.has("rope_type") ? "rope_type" : "type";
-  const compute = ROPE_KINDS.get(section?.text(kindKey, "default") ?? "default");
-  if (!compute) throw parameters.refusal(kindKey, `the supported kinds are ${[...ROPE_KINDS.keys()].join(", ")}`);
+  const typeKey = parameters.has("rope_type") ? "rope_type" : "type";
+  const type = section?.text(typeKey, "default") ?? "default";
+  const compute = ROPE_TYPES.get(options.aliases?.[type] ?? type);
+  if (!compute) throw parameters.refusal(typeKey, `the supported types are ${[...ROPE_TYPES.keys()].join(", ")}`);
 
-  const theta = parameters.positive("rope_theta", config.positive("rope_theta", defaultTheta));
+  const theta = parameters.positive("rope_theta", config.positive("rope_theta", options.theta ?? 10_000));
+  const maxPositions = config.size("max_position_embeddings", options.maxPositions);
   const originalKey = "original_max_position_embeddings";
   const rope = compute({
     parameters,
     theta,
-    periods: Array.from({ length: headSize / 2 }, (_, pair) => f32(f32(theta) ** f32((2 * pair) / headSize))),
-    originalPositions: config.size(originalKey, parameters.size(originalKey, maxPositions)),
+    periods: Array.from({ length: dims / 2 }, (_, pair) => f32(f32(theta) ** f32((2 * pair) / dims))),
+    originalPositions: config.size(
+      originalKey,
+      options.originalPositions ?? parameters.size(originalKey, maxPositions),
+    ),
     maxPositions,
   });
-  if (!rope.frequencies.every(Number.isFinite)) {
-    throw parameters.refusal("rope_theta", "with the rope's other settings that gives frequencies that are not finite");
+  if (![...rope.frequencies, ...(rope.long?.frequencies ?? [])].every(Number.isFinite)) {
+    throw parameters.refusal("rope_theta", "with RoPE's other settings that gives frequencies that are not finite");
   }
-  return {
-    positions: {
-      kind: "rope",
-      frequencies: rope.frequencies,
-      scale: rope.scale ?? 1,
-      ...(rope.dynamic && { dynamic: rope.dynamic }),
-    },
-    maxPositions: rope.maxPositions ?? maxPositions,
-  };
-}
-
-export function dynamicRopeOf({ positions }: DecoderSpec): DynamicRope | undefined {
-  return positions.kind === "rope" ? positions.dynamic : undefined;
+  return { type: "rope", scale: 1, maxPositions, ...rope };
 }
 
 /**
- * What multiplies rope's base at a position. As in transformers, a prompt is rotated for its whole length, and each
+ * What multiplies RoPE's base at a position. As in transformers, a prompt is rotated for its whole length, and each
  * later token for the length that it brings the sequence to. So a position has the same keys whenever it is computed.
  */
-export function ropeThetaScale(spec: DecoderSpec, promptLength: number, position: number): number {
-  const dynamic = dynamicRopeOf(spec);
+export function ropeThetaScale(
+  { factor, from, rotaryDims }: DynamicRope,
+  promptLength: number,
+  position: number,
+): number {
   const length = Math.max(promptLength, position + 1);
-  if (!dynamic || length <= dynamic.from) return 1;
-  return ((dynamic.factor * length) / dynamic.from - (dynamic.factor - 1)) ** (spec.headSize / (spec.headSize - 2));
+  return length <= from ? 1 : ((factor * length) / from - (factor - 1)) ** (rotaryDims / (rotaryDims - 2));
 }

@@ -1,7 +1,7 @@
 import { InputError } from "../../errors.ts";
 import { readBytes } from "./read-file.ts";
 import { corrupt, readSafetensorsHeader, type StoredTensor } from "./safetensors.ts";
-import { type FloatFormat, FORMAT_BYTES } from "./types.ts";
+import { type FloatFormat, type FloatTensor, FORMAT_BYTES } from "./types.ts";
 
 const FLOAT_DTYPES = new Map<string, FloatFormat>([
   ["F32", "f32"],
@@ -11,7 +11,10 @@ const FLOAT_DTYPES = new Map<string, FloatFormat>([
 
 export const MISMATCH_FIX = "Check that config.json and the weights come from the same model.";
 
-export async function firstBytes({ file, byteOffset, byteLength }: StoredTensor, most = byteLength): Promise<Buffer> {
+export async function readFirstBytes(
+  { file, byteOffset, byteLength }: StoredTensor,
+  most = byteLength,
+): Promise<Buffer> {
   return (await readBytes(file, byteOffset, Math.min(byteLength, most))).bytes;
 }
 
@@ -25,14 +28,14 @@ function checkShape({ name, file, shape, byteLength }: StoredTensor, implied: nu
   if (byteLength !== needed) throw corrupt(file, `${name} has ${byteLength} bytes, but its shape needs ${needed}`);
 }
 
-/** A checkpoint's tensors that have not been given a place yet. Each is checked as it is taken. */
+/** The checkpoint's tensors that no weight has taken yet. Each is checked as it is taken. */
 export class StoredTensors {
   readonly #modelName: string;
-  readonly left: Map<string, StoredTensor>;
+  readonly remaining: Map<string, StoredTensor>;
 
-  private constructor(modelName: string, left: Map<string, StoredTensor>) {
+  private constructor(modelName: string, remaining: Map<string, StoredTensor>) {
     this.#modelName = modelName;
-    this.left = left;
+    this.remaining = remaining;
   }
 
   static async read(modelName: string, files: readonly string[]): Promise<StoredTensors> {
@@ -47,7 +50,7 @@ export class StoredTensors {
     return new StoredTensors(modelName, tensors);
   }
 
-  takeFloats(name: string, shape: number[]): StoredTensor & { format: FloatFormat } {
+  takeFloats(name: string, shape: number[]): FloatTensor {
     const stored = this.#take(name);
     const format = FLOAT_DTYPES.get(stored.dtype);
     if (!format) {
@@ -59,7 +62,7 @@ export class StoredTensors {
     return { ...stored, format };
   }
 
-  takeWords(name: string, shape: number[]): StoredTensor {
+  takeInts(name: string, shape: number[]): StoredTensor {
     const stored = this.#take(name);
     if (stored.dtype !== "I32")
       throw new InputError(`${stored.file}: ${name} is ${stored.dtype}, not I32. ${MISMATCH_FIX}`);
@@ -68,17 +71,17 @@ export class StoredTensors {
   }
 
   #take(name: string): StoredTensor {
-    const stored = this.left.get(name);
-    if (this.left.delete(name) && stored) return stored;
-    const packed = this.left.has(name.replace(/\.weight$/, ".qweight"));
-    const plain = this.left.has(name.replace(/\.qweight$/, ".weight"));
+    const stored = this.remaining.get(name);
+    if (this.remaining.delete(name) && stored) return stored;
+    const packed = this.remaining.has(name.replace(/\.weight$/, ".qweight"));
+    const plain = this.remaining.has(name.replace(/\.qweight$/, ".weight"));
     let fix = MISMATCH_FIX;
     if (packed)
       fix =
-        "It is packed in 4 bits, which needs a quantization_config in config.json, and only in the layers' own matrices.";
+        "It is quantized to 4 bits. That needs a quantization_config in config.json, and is supported only for linear layers.";
     if (plain)
       fix =
-        "That matrix is not packed, and a 4-bit model must have all of its layers' matrices packed, but for routers.";
+        "That matrix is not quantized. A 4-bit model must have all of its linear layers quantized, except MoE routers.";
     throw new InputError(`${this.#modelName} lacks the tensor ${name}. ${fix}`);
   }
 }

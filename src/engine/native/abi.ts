@@ -1,66 +1,103 @@
-// Mirrors native/include/llmbench.h.
+// Mirrors native/include/llmbench.h. A test has the C++ compiler check every struct and enum here against it.
 import koffi from "koffi";
-import type { DecoderSpec, FloatFormat, Packing, WeightName } from "../models/types.ts";
+import { InputError } from "../../errors.ts";
 
+export const ABI_VERSION = 2;
 export const NONE = -1;
-export const FORMATS: readonly FloatFormat[] = ["f32", "f16", "bf16"];
-export const NORMS: readonly DecoderSpec["norm"][] = ["rms", "layer"];
-export const ACTIVATIONS: readonly DecoderSpec["activation"][] = ["silu", "gelu-tanh"];
-export const PACKINGS: readonly Packing["layout"][] = ["awq", "gptq", "gptq_v2"];
-export const WEIGHTS: readonly WeightName[] = [
-  "embedding",
-  "positionEmbedding",
-  "finalNorm",
-  "finalNormBias",
-  "head",
-  "attentionNorm",
-  "attentionNormBias",
-  "qkv",
-  "qkvBias",
-  "queryNorm",
-  "keyNorm",
-  "attentionOut",
-  "attentionOutBias",
-  "mlpNorm",
-  "mlpNormBias",
-  "up",
-  "upBias",
-  "down",
-  "downBias",
-  "router",
-];
 
-/** An `lb_step`. Each array holds 32-bit fields, integer or float. */
-export interface NativeStep {
-  chunks: Int32Array;
-  tokens: Int32Array;
-  ropeThetaScales: Int32Array;
-  blocks: Int32Array;
-  embedded: Int32Array;
-  embeddings: Int32Array;
-  orders: Int32Array;
-  biases: Int32Array;
-  histories: Int32Array;
-  copies: Int32Array;
-  chunkCount: number;
-  embeddedCount: number;
-  orderCount: number;
-  copyCount: number;
+/** Each enum's members, in the order of their values. */
+export const FORMATS = ["f32", "f16", "bf16", "int8", "int4"] as const;
+export const ACTIVATIONS = ["identity", "silu", "gelu-tanh"] as const;
+export const PACKINGS = ["awq", "gptq", "gptq_v2"] as const;
+export const WEIGHT_KINDS = ["vector", "matrix", "gatedMatrix"] as const;
+export const OP_KINDS = [
+  "embed",
+  "norm",
+  "linear",
+  "ropeAndCache",
+  "attention",
+  "moe",
+  "allReduce",
+  "selectSampledRows",
+  "sample",
+] as const;
+
+const fieldsOfType =
+  (type: string) =>
+  (...names: string[]) =>
+    Object.fromEntries(names.map((name) => [name, type]));
+const [ints, floats, arrays] = [fieldsOfType("int32_t"), fieldsOfType("float"), fieldsOfType("const void *")];
+
+const span = koffi.struct(ints("first", "count"));
+const weight = koffi.struct({
+  ...ints("kind", "format", "groupSize", "experts", "rows", "columns"),
+  shardRows: koffi.pointer(span),
+  shardRowCount: "int32_t",
+  shardColumns: span,
+});
+const buffer = koffi.struct(ints("width", "isResidual"));
+const cacheGroup = koffi.struct(ints("layerCount", "headCount", "kvHeadCount", "headSize", "window", "format"));
+const rope = koffi.struct({
+  ...arrays("frequencies", "longFrequencies", "axes"),
+  ...ints("pairCount"),
+  ...floats("scale"),
+});
+const inPlaceOp = koffi.struct(ints("buffer"));
+const opParams = koffi.union({
+  embed: koffi.struct({ ...ints("out", "table", "positionTable"), ...floats("scale") }),
+  norm: koffi.struct({ ...ints("out", "in", "delta", "weight", "bias"), ...floats("deltaScale", "epsilon") }),
+  linear: koffi.struct(ints("out", "in", "weight", "bias", "activation")),
+  ropeAndCache: koffi.struct({
+    ...ints("qkv", "cacheGroup", "layer", "rope", "queryNorm", "keyNorm"),
+    ...floats("epsilon"),
+  }),
+  attention: koffi.struct({ ...ints("out", "qkv", "cacheGroup", "layer"), scale: "double" }),
+  moe: koffi.struct(ints("out", "in", "router", "gateUp", "down", "activation", "topK", "renormalize")),
+  allReduce: inPlaceOp,
+  selectSampledRows: inPlaceOp,
+  sample: koffi.struct({ ...ints("in", "head"), ...floats("logitScale") }),
+} satisfies Record<(typeof OP_KINDS)[number], unknown>);
+const op = koffi.struct({ kind: "int32_t", params: opParams });
+const graph = koffi.struct({ ops: koffi.pointer(op), opCount: "int32_t" });
+const model = koffi.struct({
+  weights: koffi.pointer(weight),
+  buffers: koffi.pointer(buffer),
+  cacheGroups: koffi.pointer(cacheGroup),
+  ropes: koffi.pointer(rope),
+  graphs: koffi.pointer(graph),
+  ...ints("weightCount", "bufferCount", "cacheGroupCount", "ropeCount", "graphCount", "vocabSize"),
+});
+const settings = koffi.struct({
+  ...ints("ranks", "threads", "blockSize", "dtype"),
+  ...ints("maxStepTokens", "maxSequences", "maxSamples", "maxPositions", "cudaGraphs"),
+});
+const slab = koffi.struct(ints("weight", "format", "firstRow", "rows", "columns", "transposed"));
+const packed = koffi.struct({
+  ...arrays("codes", "zeros", "scales", "groups"),
+  ...ints("packing", "groupSize", "outputs", "firstOutput"),
+});
+const step = koffi.struct({
+  ...arrays("chunks", "tokens", "positions", "ropeThetaScales", "blockTables", "embeddedRows", "embeddings"),
+  ...arrays("samples", "biases", "histories", "bitmasks", "copies"),
+  ...ints("chunkCount", "embeddedRowCount", "sampleCount", "bitmaskCount", "copyCount", "graph"),
+});
+
+/** Each is the header's `lb_` struct of that name. */
+export const STRUCTS = { weight, buffer, cacheGroup, rope, op, graph, model, settings, slab, packed, step };
+
+/** A struct's fields by name. koffi throws if one is missing. */
+export type Struct = Readonly<Record<string, unknown>>;
+
+/** What a GPU sizes its workspace by. It refuses a step beyond them. */
+export interface GpuLimits {
+  maxStepTokens: number;
+  maxSequences: number;
+  maxSamples: number;
+  maxPositions: number;
+  cudaGraphs: boolean;
 }
 
-/** An `lb_packed`. */
-export interface NativePacked {
-  codes: Uint8Array;
-  zeros: Uint8Array;
-  scales: Uint8Array;
-  groups: Uint8Array | null;
-  packing: number;
-  groupSize: number;
-  outputs: number;
-  firstOutput: number;
-}
-
-type EngineHandle = bigint;
+export type EngineHandle = bigint;
 
 export class NativeError extends Error {}
 export class BadArgument extends NativeError {}
@@ -69,23 +106,16 @@ export class OutOfMemory extends NativeError {}
 /** By `lb_status`. */
 const ERRORS = [undefined, BadArgument, OutOfMemory];
 
-/** The calls throw where the C function returns a failure. `shape`, `settings` and `slab` are their structs' fields. */
+/** The calls throw where the C function returns a failure. */
 export interface Abi {
   kernels(): string;
-  freeMemory(ranks: number, bytes: Float64Array): void;
-  selfCheck(format: number, headSize: number): void;
-  create(
-    shape: Int32Array,
-    ropeFrequencies: Float32Array,
-    windows: Int32Array,
-    sparseLayers: Int32Array,
-    settings: Int32Array,
-    engine: [EngineHandle],
-  ): void;
-  writeWeight(engine: EngineHandle, slab: Int32Array, data: Uint8Array): void;
-  writePackedWeight(engine: EngineHandle, slab: Int32Array, packed: NativePacked): void;
+  freeMemory(ranks: number): number;
+  selfCheck(dtype: number, headSize: number): void;
+  create(settings: Struct, models: Struct[]): EngineHandle;
+  writeWeight(engine: EngineHandle, slab: Struct, data: Uint8Array): void;
+  writePackedWeight(engine: EngineHandle, slab: Struct, packed: Struct): void;
   allocateCache(engine: EngineHandle, blockCount: number): void;
-  submit(engine: EngineHandle, step: NativeStep, heartbeat: Int32Array | null): void;
+  submit(engine: EngineHandle, step: Struct, heartbeat: Int32Array | null): void;
   collect(engine: EngineHandle, results: Int32Array, capacity: number, busyMs: Float64Array): void;
   destroy(engine: EngineHandle): void;
 }
@@ -93,65 +123,51 @@ export interface Abi {
 // Native code runs on koffi's own stack, whose size is fixed once a library is loaded.
 koffi.config({ ...koffi.config(), sync_stack_size: 8 * 1024 * 1024 });
 
-const stepType = koffi.struct({
-  chunks: "const void *",
-  tokens: "const void *",
-  ropeThetaScales: "const void *",
-  blocks: "const void *",
-  embedded: "const void *",
-  embeddings: "const void *",
-  orders: "const void *",
-  biases: "const void *",
-  histories: "const void *",
-  copies: "const void *",
-  chunkCount: "int32_t",
-  embeddedCount: "int32_t",
-  orderCount: "int32_t",
-  copyCount: "int32_t",
-} satisfies Record<keyof NativeStep, string>);
-
-const packedType = koffi.struct({
-  codes: "const void *",
-  zeros: "const void *",
-  scales: "const void *",
-  groups: "const void *",
-  packing: "int32_t",
-  groupSize: "int32_t",
-  outputs: "int32_t",
-  firstOutput: "int32_t",
-} satisfies Record<keyof NativePacked, string>);
+function checkVersion(library: ReturnType<typeof koffi.load>, path: string): void {
+  const fix = "Rebuild it from this release's sources, or unset LLMBENCH_CUDA_LIBRARY.";
+  let version: number;
+  try {
+    version = library.func("int32_t lb_abi_version()")();
+  } catch {
+    throw new InputError(`${path} has no ABI version, so it is not this release's engine library. ${fix}`);
+  }
+  if (version !== ABI_VERSION) {
+    throw new InputError(`${path} has ABI version ${version}, and this release needs ${ABI_VERSION}. ${fix}`);
+  }
+}
 
 export function loadAbi(path: string): Abi {
   const library = koffi.load(path);
+  checkVersion(library, path);
   const lastError = library.func("const char *lb_last_error()");
-  const checked =
-    (call: (...args: unknown[]) => number) =>
-    (...args: unknown[]): void => {
+  const bind = (name: string, ...types: Parameters<typeof koffi.pointer>[1][]) => {
+    const call = library.func(name, "int32_t", types);
+    return (...args: unknown[]): void => {
       const status = call(...args);
       if (status !== 0) throw new (ERRORS[status] ?? NativeError)(lastError());
     };
+  };
+  const { pointer } = koffi;
+  const freeMemory = bind("lb_free_memory", "int32_t", "double *");
+  const create = bind("lb_create", pointer(settings), pointer(model), koffi.out("void **"));
   return {
     kernels: library.func("const char *lb_kernels()"),
-    freeMemory: checked(library.func("int32_t lb_free_memory(int32_t, double *)")),
-    selfCheck: checked(library.func("int32_t lb_self_check(int32_t, int32_t)")),
-    create: checked(
-      library.func(
-        "int32_t lb_create(const void *, const void *, const void *, const void *, const void *, _Out_ void **)",
-      ),
-    ),
-    writeWeight: checked(library.func("int32_t lb_write_weight(void *, const void *, const void *)")),
-    writePackedWeight: checked(
-      library.func("lb_write_packed_weight", "int32_t", ["void *", "const void *", koffi.pointer(packedType)]),
-    ),
-    allocateCache: checked(library.func("int32_t lb_allocate_cache(void *, int32_t)")),
-    submit: checked(library.func("lb_submit", "int32_t", ["void *", koffi.pointer(stepType), "void *"])),
-    collect: checked(library.func("int32_t lb_collect(void *, void *, int32_t, double *)")),
+    freeMemory(ranks) {
+      const bytes = new Float64Array(1);
+      freeMemory(ranks, bytes);
+      return bytes[0] as number;
+    },
+    selfCheck: bind("lb_self_check", "int32_t", "int32_t"),
+    create(...args) {
+      const engine: [EngineHandle] = [0n];
+      create(...args, engine);
+      return engine[0];
+    },
+    writeWeight: bind("lb_write_weight", "void *", pointer(slab), "const void *"),
+    writePackedWeight: bind("lb_write_packed_weight", "void *", pointer(slab), pointer(packed)),
+    allocateCache: bind("lb_allocate_cache", "void *", "int32_t"),
+    submit: bind("lb_submit", "void *", pointer(step), "void *"),
+    collect: bind("lb_collect", "void *", "void *", "int32_t", "double *"),
     destroy: library.func("void lb_destroy(void *)"),
   };
-}
-
-export function freeMemory(abi: Abi, ranks = 1): number {
-  const bytes = new Float64Array(1);
-  abi.freeMemory(ranks, bytes);
-  return bytes[0] as number;
 }

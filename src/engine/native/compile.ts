@@ -10,6 +10,7 @@ import { lock } from "proper-lockfile";
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { type Recipe, SOURCE_FOLDER } from "./library-path.ts";
+import { chooseGenerator } from "./toolchain.ts";
 
 const WAIT_LABEL = "Another process is building the engine";
 const LONGEST_WAIT_MS = 1_800_000;
@@ -53,6 +54,8 @@ async function compile(library: string, recipe: Recipe, report: (percent: number
     if (percent !== undefined) report(Math.min(Number(percent), 99));
   };
   const definitions = Object.entries(recipe.definitions).map(([name, value]) => `-D${name}=${value}`);
+  const generator = await chooseGenerator();
+  if (generator) definitions.push(`-G${generator}`);
   try {
     const built =
       (await cmake(["-S", SOURCE_FOLDER, "-B", folder, ...definitions], onLine)) &&

@@ -1,112 +1,126 @@
 import type { Chunk, Sample, SampleRequest, Step, TokenLogprob } from "../executor.ts";
+import type { DynamicRope } from "../models/graph.ts";
 import { ropeThetaScale } from "../models/rope.ts";
-import type { DecoderSpec } from "../models/types.ts";
-import { type NativeStep, NONE } from "./abi.ts";
-import { Words } from "./words.ts";
+import { NONE, type Struct } from "./abi.ts";
+import { StructArray } from "./struct-array.ts";
 
 /** A draw just under 1 would round up to it as a float. */
 const LARGEST_UNIFORM = 1 - 2 ** -24;
 
 const NO_TOKENS = new Int32Array();
 
-/** For each order of a step, how many likeliest tokens it asked for, if any log-probabilities. */
+/** For each sample of a step, how many top log-probabilities it asked for; undefined for no log-probabilities. */
 export type ResultLayout = (number | undefined)[];
 
-/** Flattens steps into arrays that it reuses, so a result is good until the next call. */
+export interface StepEncoderConfig {
+  blockSize: number;
+  vocabSize: number;
+  hiddenSize: number;
+  dynamicRope?: DynamicRope | undefined;
+}
+
+/** Flattens a step into an `lb_step`. It reuses its arrays, so a result is valid until the next call. */
 export class StepEncoder {
   readonly #lists = {
-    chunks: new Words(),
-    tokens: new Words(),
-    ropeThetaScales: new Words(),
-    blocks: new Words(),
-    embedded: new Words(),
-    embeddings: new Words(),
-    orders: new Words(),
-    biases: new Words(),
-    histories: new Words(),
-    copies: new Words(),
+    chunks: new StructArray(),
+    tokens: new StructArray(),
+    ropeThetaScales: new StructArray(),
+    blockTables: new StructArray(),
+    embeddedRows: new StructArray(),
+    embeddings: new StructArray(),
+    samples: new StructArray(),
+    biases: new StructArray(),
+    histories: new StructArray(),
+    copies: new StructArray(),
   };
   /** By a sequence's tokens, whose array seldom changes. */
   readonly #distinctOfPrompt = new WeakMap<Int32Array, Int32Array>();
-  readonly #blockSize: number;
-  readonly #spec: DecoderSpec;
+  readonly #config: StepEncoderConfig;
 
-  constructor(blockSize: number, spec: DecoderSpec) {
-    this.#blockSize = blockSize;
-    this.#spec = spec;
+  constructor(config: StepEncoderConfig) {
+    this.#config = config;
   }
 
-  encode({ chunks, blockCopies = [] }: Step): { step: NativeStep; layout: ResultLayout } {
+  encode({ chunks, blockCopies = [] }: Step): { step: Struct; results: ResultLayout } {
     const lists = this.#lists;
     for (const list of Object.values(lists)) list.clear();
-    const layout: ResultLayout = [];
-    chunks.forEach((chunk, index) => {
+    const results: ResultLayout = [];
+    for (const chunk of chunks) {
       this.#addChunk(chunk);
-      if (chunk.sample) layout.push(this.#addOrder(index, chunk, chunk.sample));
-    });
+      if (chunk.sample) results.push(this.#addSample(chunk, chunk.sample));
+    }
     for (const { from, to } of blockCopies) lists.copies.int(from).int(to);
     const step = {
       chunks: lists.chunks.array,
       tokens: lists.tokens.array,
-      ropeThetaScales: lists.ropeThetaScales.array,
-      blocks: lists.blocks.array,
-      embedded: lists.embedded.array,
+      positions: null,
+      ropeThetaScales: this.#config.dynamicRope ? lists.ropeThetaScales.array : null,
+      blockTables: lists.blockTables.array,
+      embeddedRows: lists.embeddedRows.array,
       embeddings: lists.embeddings.array,
-      orders: lists.orders.array,
+      samples: lists.samples.array,
       biases: lists.biases.array,
       histories: lists.histories.array,
+      bitmasks: null,
       copies: lists.copies.array,
       chunkCount: chunks.length,
-      embeddedCount: lists.embedded.length,
-      orderCount: layout.length,
+      embeddedRowCount: lists.embeddedRows.length,
+      sampleCount: results.length,
+      bitmaskCount: 0,
       copyCount: blockCopies.length,
+      graph: 0,
     };
-    return { step, layout };
+    return { step, results };
   }
 
   #addChunk(chunk: Chunk): void {
     const { tokens, start, length, blockTables, lastTokenFromSample, embeddings, promptLength } = chunk;
     const lists = this.#lists;
+    const { blockSize, dynamicRope } = this.#config;
     const end = start + length;
     lists.chunks
       .int(start)
       .int(length)
-      .int(lastTokenFromSample ?? NONE);
+      .int(lastTokenFromSample ?? NONE)
+      .int(chunk.longRope ?? false);
     if (embeddings) this.#addEmbeddedTokens(chunk, embeddings);
     else lists.tokens.ints(tokens, start, end);
-    for (let at = start; at < end; at++) lists.ropeThetaScales.float(ropeThetaScale(this.#spec, promptLength, at));
-    for (const blocks of blockTables) lists.blocks.ints(blocks, 0, Math.ceil(end / this.#blockSize));
+    if (dynamicRope) {
+      for (let at = start; at < end; at++) lists.ropeThetaScales.float(ropeThetaScale(dynamicRope, promptLength, at));
+    }
+    for (const blocks of blockTables) lists.blockTables.ints(blocks, 0, Math.ceil(end / blockSize));
   }
 
   #addEmbeddedTokens(chunk: Chunk, embeddings: Float32Array): void {
     const lists = this.#lists;
-    const { vocabSize, hiddenSize } = this.#spec;
-    // A sampler takes a chunk's last token for the end of its history, so this must be one that is in it.
+    const { vocabSize, hiddenSize } = this.#config;
+    // Penalties count a chunk's last token as seen, so the id under a supplied embedding must be one of the prompt's.
     const standIn = this.#distinctPromptTokens(chunk).at(-1) ?? 0;
     for (const token of chunk.tokens.subarray(chunk.start, chunk.start + chunk.length)) {
       const first = (token - vocabSize) * hiddenSize;
       if (first + hiddenSize > embeddings.length) throw new RangeError(`token ${token} has no supplied embedding`);
       if (first >= 0) {
-        lists.embedded.int(lists.tokens.length);
+        lists.embeddedRows.int(lists.tokens.length);
         lists.embeddings.floats(embeddings.subarray(first, first + hiddenSize));
       }
       lists.tokens.int(first >= 0 ? standIn : token);
     }
   }
 
-  /** All that a penalty needs of a prompt, however long that is. Its last real token comes last. */
+  /** A repetition penalty needs only the prompt's distinct tokens. Its last real token comes last. */
   #distinctPromptTokens({ tokens, promptLength }: Chunk): Int32Array {
     let distinct = this.#distinctOfPrompt.get(tokens);
     if (!distinct) {
       const lastFirst = new Set(tokens.slice(0, promptLength).reverse());
-      distinct = Int32Array.from([...lastFirst].filter((token) => token < this.#spec.vocabSize)).reverse();
+      distinct = Int32Array.from([...lastFirst].filter((token) => token < this.#config.vocabSize)).reverse();
       this.#distinctOfPrompt.set(tokens, distinct);
     }
     return distinct;
   }
 
-  #addOrder(index: number, chunk: Chunk, { params, uniform, banned }: SampleRequest): number | undefined {
-    const { orders, biases, histories } = this.#lists;
+  /** Appends an `lb_sample_request` for the last row of the chunk that was just added. */
+  #addSample(chunk: Chunk, { params, uniform, banned }: SampleRequest): number | undefined {
+    const { samples, biases, histories } = this.#lists;
     const { tokenIds, values } = params.logitBias;
     for (let at = 0; at < tokenIds.length; at++) biases.int(tokenIds[at] as number).float(values[at] as number);
     for (const tokenId of banned) biases.int(tokenId).float(Number.NEGATIVE_INFINITY);
@@ -117,9 +131,10 @@ export class StepEncoder {
       histories.ints(prompt, 0, prompt.length);
       histories.ints(chunk.tokens, chunk.promptLength, chunk.promptLength + outputLength);
     }
-    const logprobs = params.logprobs === undefined ? undefined : Math.min(params.logprobs, this.#spec.vocabSize);
-    orders
-      .int(index)
+    const logprobs = params.logprobs === undefined ? undefined : Math.min(params.logprobs, this.#config.vocabSize);
+    samples
+      .int(this.#lists.tokens.length - 1)
+      .int(NONE) // bitmask
       .int(tokenIds.length + banned.length)
       .int(prompt.length + outputLength)
       .int(prompt.length)
@@ -128,9 +143,10 @@ export class StepEncoder {
       .float(params.presencePenalty)
       .float(params.temperature)
       .float(params.minP)
-      .int(Math.min(params.topK, this.#spec.vocabSize))
+      .int(Math.min(params.topK, this.#config.vocabSize))
       .float(params.topP)
       .float(Math.min(uniform, LARGEST_UNIFORM))
+      .int(NONE) // forced_token
       .int(logprobs ?? NONE)
       .int(params.scoresBeam ?? false);
     return logprobs;
@@ -138,7 +154,7 @@ export class StepEncoder {
 }
 
 /** How many `lb_token_value`s a step gives. */
-export function resultCount(layout: ResultLayout): number {
+export function countResults(layout: ResultLayout): number {
   return layout.reduce((count: number, logprobs) => count + 1 + (logprobs ?? 0), 0);
 }
 

@@ -8,6 +8,7 @@ export interface Tool {
   tried: string[];
 }
 
+const MAKE_COMMANDS = ["make", "gmake"];
 const INSTALL =
   process.platform === "darwin"
     ? "`xcode-select --install && brew install cmake`"
@@ -19,7 +20,7 @@ export async function outputOf(command: string, flag: string): Promise<string | 
 }
 
 /** The version of the first of these commands that runs. */
-async function versionOf(commands: string[]): Promise<string | undefined> {
+async function readVersion(commands: string[]): Promise<string | undefined> {
   for (const command of commands) {
     const output = await outputOf(command, "--version");
     if (output !== undefined) return output.split("\n")[0]?.trim();
@@ -28,7 +29,7 @@ async function versionOf(commands: string[]): Promise<string | undefined> {
 }
 
 async function findTool(name: string, tried: string[]): Promise<Tool> {
-  return { name, version: await versionOf(tried), tried };
+  return { name, version: await readVersion(tried), tried };
 }
 
 /** What is missing and how to get it, if anything is. */
@@ -42,6 +43,11 @@ export function toolchainProblem(tools: Tool[]): string | undefined {
   ].join("\n");
 }
 
+/** CMake defaults to Make, so it must be told to use Ninja where there is only that. */
+export async function chooseGenerator(): Promise<string | undefined> {
+  return process.env.CMAKE_GENERATOR || ((await readVersion(MAKE_COMMANDS)) === undefined ? "Ninja" : undefined);
+}
+
 /** What building the native library takes, looked for as CMake would. */
 export function inspectToolchain(): Promise<Tool[]> {
   // CXX may have flags, or a launcher such as ccache, after its first word.
@@ -49,6 +55,6 @@ export function inspectToolchain(): Promise<Tool[]> {
   return Promise.all([
     findTool("CMake", ["cmake"]),
     findTool("C++ compiler", chosen ? [chosen] : ["c++", "g++", "clang++"]),
-    findTool("Make", process.env.CMAKE_GENERATOR === "Ninja" ? ["ninja"] : ["make", "gmake"]),
+    findTool("Make or Ninja", process.env.CMAKE_GENERATOR === "Ninja" ? ["ninja"] : [...MAKE_COMMANDS, "ninja"]),
   ]);
 }

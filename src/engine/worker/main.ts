@@ -1,11 +1,11 @@
+// The entry point of the engine's thread: loads the model, then runs the step loop.
 import assert from "node:assert";
 import { parentPort, receiveMessageOnPort, workerData } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
-import { gpuFull, planGpuBlockCount } from "../memory-plan.ts";
+import { gpuOutOfMemory, resizeGpuCache } from "../cache/sizing.ts";
 import { BadArgument, NativeError, OutOfMemory } from "../native/abi.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
 import { createNativeExecutor } from "../native/executor.ts";
-import type { SchedulerConfig } from "../scheduler/scheduler.ts";
 import type { StartMessage, StartOrder, WorkerSetup } from "./messages.ts";
 import { StepLoop } from "./step-loop.ts";
 
@@ -15,15 +15,8 @@ const setup: WorkerSetup = workerData;
 const send = (message: StartMessage) => port.postMessage(message);
 const { gpu } = setup;
 
-/** A GPU's pool is sized here, by what the card has left. */
-function allocated(planned: SchedulerConfig, blockCount: number): SchedulerConfig {
-  if (!gpu) return planned;
-  const prefixCacheTokens = Math.min(planned.prefixCacheTokens, blockCount * planned.blockSize);
-  return { ...planned, blockCount, prefixCacheTokens };
-}
-
 function asGpuRefusal(error: unknown): unknown {
-  if (error instanceof OutOfMemory) return gpuFull(error.message);
+  if (error instanceof OutOfMemory) return gpuOutOfMemory(error.message);
   if (error instanceof BadArgument)
     return new CudaProblem("the GPU cannot run this model", `The model did not load: ${error.message}.`);
   if (!(error instanceof NativeError)) return error;
@@ -32,14 +25,19 @@ function asGpuRefusal(error: unknown): unknown {
 }
 
 try {
+  let { scheduling } = setup;
   const executor = createNativeExecutor({
     library: setup.library,
-    spec: setup.spec,
-    weights: setup.weights,
-    storage: setup.storage,
+    layout: setup.layout,
+    dynamicRope: setup.dynamicRope,
     threads: setup.threads,
-    blockSize: setup.scheduling.blockSize,
-    blockCount: gpu ? (freeBytes) => planGpuBlockCount(gpu.cache, freeBytes) : setup.scheduling.blockCount,
+    blockSize: scheduling.blockSize,
+    blockCount: gpu
+      ? (freeBytes) => {
+          scheduling = resizeGpuCache(setup, gpu.cache, freeBytes);
+          return scheduling.blockCount;
+        }
+      : scheduling.blockCount,
     gpu: gpu?.limits,
     heartbeat: setup.heartbeat,
     onProgress(progress) {
@@ -48,7 +46,6 @@ try {
       send({ kind: "progress", progress });
     },
   });
-  const scheduling = allocated(setup.scheduling, executor.blockCount);
   port.once("message", (order: StartOrder) => {
     if (order.kind === "give-up") executor.close();
     else new StepLoop(port, executor, { ...setup, scheduling, vocabulary: order.vocabulary }).listen();

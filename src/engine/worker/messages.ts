@@ -1,6 +1,6 @@
 import type { Progress } from "../../progress.ts";
-import type { DecoderSpec, Weights } from "../models/types.ts";
-import type { Plan } from "../plan.ts";
+import type { MemoryPlan } from "../cache/sizing.ts";
+import type { DynamicRope } from "../models/graph.ts";
 import type { RequestSpec } from "../scheduler/request.ts";
 import type { SchedulerConfig, SchedulerStats } from "../scheduler/scheduler.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
@@ -24,10 +24,9 @@ export interface LoopSetup {
   overlap: boolean;
 }
 
-export interface WorkerSetup extends Omit<LoopSetup, "vocabulary">, Plan {
+export interface WorkerSetup extends Omit<LoopSetup, "vocabulary">, MemoryPlan {
   library: string;
-  spec: DecoderSpec;
-  weights: Weights;
+  dynamicRope: DynamicRope | undefined;
   threads: number;
 }
 

@@ -2,10 +2,11 @@ import { cpSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import fc from "fast-check";
 import { expect, test } from "vitest";
+import { listOperands } from "../../../src/engine/models/graph.ts";
+import { countWeightBytes, layOutModel } from "../../../src/engine/models/layout.ts";
 import { openModel } from "../../../src/engine/models/open.ts";
 import { readSafetensorsHeader } from "../../../src/engine/models/safetensors.ts";
-import { weightBytes } from "../../../src/engine/native/footprint.ts";
-import { openEncoder } from "../../../src/engine/text/encoder.ts";
+import { loadSyncTokenizer } from "../../../src/engine/text/sync-tokenizer.ts";
 import { InputError } from "../../../src/errors.ts";
 import { scratchFolder } from "../../bench/support.ts";
 import { campaign, damagedBytes, damagedJson } from "../../support/fuzz.ts";
@@ -61,23 +62,34 @@ test.each<TinyModelName>(["llama3", "qwen3-moe-gptq"])(
     const headers = damagedJson(JSON.parse(bytes.toString("utf8", 8, dataStart)));
     const files = headers.map((header) => safetensorsBytes(header, bytes.subarray(dataStart)));
     await survives(file, files, 30, async ({ length }) => {
-      const { pieces } = await (await openModel(folder)).fetchWeights();
-      for (const { byteOffset, rows, columns } of pieces) expect(byteOffset + 2 * rows * columns <= length).toBe(true);
+      const { sources } = await (await openModel(folder, { onNotice() {} })).fetchCheckpoint();
+      for (const { floats, rows, weight } of sources.filter((source) => source.floats)) {
+        expect(floats.byteOffset + 2 * rows[0].count * weight.columns.size).toBeLessThanOrEqual(length);
+      }
     });
   },
 );
 
-test.each<TinyModelName>(["llama3", "llama-yarn", "qwen2", "internlm2", "gpt2", "mixtral", "qwen3-moe-gptq"])(
-  "a damaged config of %s gives a model of some size, or is refused",
-  async (name) => {
-    const file = join(scratchFolder(), "config.json");
-    await survives(file, damagedJson(modelFixture(name).config, ["head_dim"]), 60, async () => {
-      const { spec } = await openModel(file, { dummyWeights: true });
-      expect(weightBytes(spec, "f16")).toBeGreaterThan(0);
-      expect(spec.positions.frequencies?.every(Number.isFinite) ?? true).toBe(true);
-    });
-  },
-);
+test.each<TinyModelName>([
+  "llama3",
+  "llama-yarn",
+  "qwen2",
+  "internlm2",
+  "gpt2",
+  "mixtral",
+  "qwen3-moe-gptq",
+  "phi3-longrope",
+  "granite",
+])("a damaged config of %s gives a model of some size, or is refused", async (name) => {
+  const file = join(scratchFolder(), "config.json");
+  await survives(file, damagedJson(modelFixture(name).config, ["head_dim"]), 60, async () => {
+    const checkpoint = await (await openModel(file, { dummyWeights: true })).fetchCheckpoint();
+    expect(countWeightBytes(layOutModel(checkpoint))).toBeGreaterThan(0);
+    for (const { frequencies, long, scale } of listOperands(checkpoint.graph.ops, "rope")) {
+      expect([...frequencies, ...(long?.frequencies ?? []), scale].every(Number.isFinite)).toBe(true);
+    }
+  });
+});
 
 test("a damaged tokenizer_config.json gives ids within the vocabulary, or is refused", async () => {
   const folder = scratchFolder();
@@ -89,8 +101,8 @@ test("a damaged tokenizer_config.json gives ids within the vocabulary, or is ref
   });
   const configs = fc.oneof(...[500, -1, 0.5, 2 ** 32 - 2].map((id) => damagedJson(config(id))));
   await survives(join(folder, "tokenizer_config.json"), configs, 40, async () => {
-    const { encodeChat, facts } = await openEncoder(folder);
+    const { encodeChat, info } = await loadSyncTokenizer(folder);
     const ids = [...encodeChat([{ role: "user", content: "Hello <new>" }])];
-    expect(ids.filter((id) => id < 0 || id >= facts.vocabSize)).toEqual([]);
+    expect(ids.filter((id) => id < 0 || id >= info.vocabSize)).toEqual([]);
   });
 });

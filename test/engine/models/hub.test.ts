@@ -33,7 +33,7 @@ async function setUp(name: TinyModelName = "llama3") {
 }
 
 const weightRequests = (hub: MockHub) => hub.requests.filter(({ url }) => url?.endsWith(".safetensors"));
-const download = async () => (await openModel(MODEL_ID)).fetchWeights();
+const download = async () => (await openModel(MODEL_ID)).fetchCheckpoint();
 
 function answerWeights(hub: MockHub, respond: (response: ServerResponse) => void): void {
   hub.intercept = ({ url }, response) => {
@@ -51,7 +51,7 @@ test("files land in the standard cache, and the weights only when asked for", as
   expect(weightRequests(hub)).toEqual([]);
 
   reports.length = 0;
-  expect(await model.fetchWeights()).toMatchObject({ kind: "checkpoint", format: "bf16" });
+  expect(await model.fetchCheckpoint()).toMatchObject({ sources: { length: 20 }, format: "bf16" });
   expect(readFileSync(join(root, "refs", "main"), "utf8")).toBe(COMMIT);
   let total = 0;
   for (const [file, bytes] of hub.files) {
@@ -84,7 +84,7 @@ test("offline, the cache is all there is", async () => {
   rmSync(join(root, ".no_exist"), { recursive: true });
   vi.stubEnv("HF_HUB_OFFLINE", "true");
   hub.requests.length = 0;
-  expect(await download()).toHaveProperty("kind", "checkpoint");
+  expect(await download()).toHaveProperty("sources");
   expect(hub.requests).toEqual([]);
 });
 
@@ -126,7 +126,7 @@ test("a missing model is told from a gated one, which a token opens", async () =
   vi.stubEnv("HF_TOKEN", "wrong");
   expect(await refusal(download())).toContain("is gated");
   vi.stubEnv("HF_TOKEN", undefined);
-  expect(await download()).toHaveProperty("kind", "checkpoint");
+  expect(await download()).toHaveProperty("sources");
 });
 
 test("the token does not follow a redirect to another server", async () => {
@@ -151,7 +151,7 @@ test("a download that falls silent leaves nothing that looks whole", async () =>
   const model = await openModel(MODEL_ID);
   vi.stubEnv("HF_HUB_DOWNLOAD_TIMEOUT", "0.2");
   answerWeights(hub, (response) => response.write(weights.subarray(0, 1000)));
-  expect(await refusal(model.fetchWeights())).toContain("no data for 0.2 s");
+  expect(await refusal(model.fetchCheckpoint())).toContain("no data for 0.2 s");
   expect([blob, join(snapshot, WEIGHTS)].filter(existsSync)).toEqual([]);
 });
 
@@ -163,7 +163,7 @@ test.each([true, false])("a dead process's download is finished (the server resu
   mkdirSync(`${partial}.lock`);
   utimesSync(`${partial}.lock`, 0, 0);
   if (!resumes) answerWeights(hub, (response) => response.end(weights));
-  await model.fetchWeights();
+  await model.fetchCheckpoint();
   expect(weightRequests(hub).map(({ headers }) => headers.range)).toEqual(["bytes=1000-"]);
   expect(readFileSync(blob).equals(weights)).toBe(true);
 });
@@ -174,7 +174,7 @@ test("wrong bytes are thrown away", async () => {
   expect(await refusal(download())).toContain("arrived damaged");
   expect(existsSync(blob)).toBe(false);
   hub.intercept = undefined;
-  expect(await download()).toHaveProperty("kind", "checkpoint");
+  expect(await download()).toHaveProperty("sources");
 });
 
 test("processes that start together download the weights once", async () => {
@@ -182,7 +182,7 @@ test("processes that start together download the weights once", async () => {
   answerWeights(hub, (response) => setTimeout(() => response.end(weights), 300));
   const script = `
     const { openModel } = await import("${pathToFileURL(packagePath("dist/engine/models/open.js"))}");
-    console.log((await (await openModel("${MODEL_ID}")).fetchWeights()).format);`;
+    console.log((await (await openModel("${MODEL_ID}")).fetchCheckpoint()).format);`;
   const run = () => promisify(execFile)(process.execPath, ["--input-type=module", "-e", script]);
   expect((await Promise.all([run(), run(), run()])).map(({ stdout }) => stdout)).toEqual(Array(3).fill("bf16\n"));
   expect(weightRequests(hub)).toHaveLength(1);

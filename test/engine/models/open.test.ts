@@ -1,6 +1,7 @@
 import { copyFileSync, readdirSync, readFileSync, renameSync, rmSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, test } from "vitest";
+import { countWeightBytes, layOutModel } from "../../../src/engine/models/layout.ts";
 import { openModel } from "../../../src/engine/models/open.ts";
 import { scratchFolder } from "../../bench/support.ts";
 import {
@@ -40,7 +41,7 @@ function withHeaderEntry(name: string, changes: object): string {
   return folder;
 }
 
-const weightsOf = async (folder: string) => (await openModel(folder)).fetchWeights();
+const weightsOf = async (folder: string) => (await openModel(folder)).fetchCheckpoint();
 
 describe("a sound folder", () => {
   test("stops on the ids of both configs, 0 included", async () => {
@@ -49,10 +50,29 @@ describe("a sound folder", () => {
     expect(await openModel(folder)).toMatchObject({ eosTokenIds: [0, 7], tokenizerFolder: folder, maxPositions: 8192 });
   });
 
-  test("keeps its matrices' width, or f32 when they are mixed", async () => {
+  test("keeps each matrix in its own format, and the cache in that of most", async () => {
     expect((await weightsOf(tinyModel("llama2"))).format).toBe("f16");
-    expect((await weightsOf(withChangedTensor("model.norm.weight", { dtype: "F32" }))).format).toBe("bf16");
-    expect((await weightsOf(withChangedTensor(QUERY, { dtype: "F16" }))).format).toBe("f32");
+    const plain = layOutModel(await weightsOf(withChangedTensor("model.norm.weight", { dtype: "F32" })));
+    const mixed = layOutModel(await weightsOf(withChangedTensor(QUERY.replace("q_proj", "o_proj"), { dtype: "F32" })));
+    for (const layout of [plain, mixed]) expect(layout).toMatchObject({ dtype: "bf16", cacheFormat: "f16" });
+    expect(countWeightBytes(mixed) - countWeightBytes(plain)).toBe(2 * 64 * 256);
+  });
+
+  test("runs on a GPU as bf16 unless it is all f16, or dtype says otherwise", async () => {
+    const onGpu = async (folder, options = {}) => layOutModel(await weightsOf(folder), options, true).dtype;
+    const mixed = changedModel("llama2", (fixture) => Object.assign(tensorOf(fixture, QUERY), { dtype: "F32" }));
+    const folders = [tinyModel("llama2"), tinyModel("llama-biases"), mixed];
+    expect(await Promise.all(folders.map((folder) => onGpu(folder)))).toEqual(["f16", "bf16", "bf16"]);
+    expect(await onGpu(tinyModel("llama3"), { dtype: "half" })).toBe("f16");
+  });
+
+  test.each([
+    ["v_head.summary.weight", "also holds v_head, which text generation does not use"],
+    ["lm_head.weight", "The stored head is used"],
+  ])("may hold a %s of its own, and says so", async (name, words) => {
+    const notices = [];
+    await openModel(withTensor(EMBEDDING, { name, seed: 1 }), { onNotice: (text) => notices.push(text) });
+    expect(notices).toEqual([expect.stringContaining(words)]);
   });
 
   test("may carry old buffers, and its tied matrix under either name or both", async () => {
@@ -61,7 +81,7 @@ describe("a sound folder", () => {
       withTensor(EMBEDDING, { name: "lm_head.weight" }),
       withChangedTensor(EMBEDDING, { name: "lm_head.weight" }),
     ];
-    for (const folder of folders) expect(await weightsOf(folder)).toHaveProperty("pieces.length", 20);
+    for (const folder of folders) expect(await weightsOf(folder)).toHaveProperty("sources.length", 20);
   });
 
   test("takes its tokenizer from elsewhere when asked", async () => {
@@ -75,7 +95,7 @@ describe("a sound folder", () => {
     for (const name of [folder, join(folder, "config.json")]) {
       const model = await openModel(name, { dummyWeights: true });
       expect(model).toMatchObject({ name, architecture: "qwen3", tokenizerFolder: undefined });
-      expect(await model.fetchWeights()).toEqual({ kind: "dummy", format: "bf16" });
+      expect(await model.fetchCheckpoint()).toEqual({ graph: model.graph, format: "bf16" });
     }
     expect(await refusal(openModel(folder))).toContain("--dummy-weights");
   });
@@ -136,9 +156,8 @@ describe("a damaged folder is refused at once", () => {
     expect(await refusal(openModel(withTensor(QUERY, { name, shape: [256] })))).toContain(`holds ${name}`);
   });
 
-  test("a head of its own, in a config that ties it", async () => {
-    const folder = withTensor(EMBEDDING, { name: "lm_head.weight", seed: 1 });
-    expect(await refusal(openModel(folder))).toContain("tie_word_embeddings");
+  test("a bias on a tied head", async () => {
+    expect(await refusal(openModel(withTensor(EMBEDDING, { name: "lm_head.bias" })))).toContain("holds lm_head.bias");
   });
 
   test("a missing shard", async () => {

@@ -60,6 +60,14 @@ test("a failed build shows its first error and leaves only its log", async () =>
   expect(readdirSync(join(folder, "cache"))).toEqual([expect.stringMatching(/\.log$/)]);
 });
 
+test("where there is no Make, CMake is told to use Ninja", async () => {
+  const bin = join(folder, "bin");
+  mkdirSync(bin);
+  const script = `#!/bin/sh\n[ "$1" = --version ] || { echo "error: $*"; exit 1; }\n`;
+  for (const tool of ["cmake", "c++", "ninja"]) writeFileSync(join(bin, tool), script, { mode: 0o755 });
+  expect((await generate({ PATH: bin, CXX: "", CMAKE_GENERATOR: "" })).stderr).toMatch(/error: -S .* -GNinja/);
+});
+
 test("first runs at the same time share one build", async () => {
   const builds = join(folder, "builds");
   const env = withCmake(

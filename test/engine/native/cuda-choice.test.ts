@@ -118,7 +118,7 @@ test("an edit to one back end's sources leaves the other's library alone", () =>
     import { appendFileSync } from "node:fs";
     import { CPU_RECIPE, libraryPath } from "./dist/engine/native/library-path.js";
     const paths = () => [libraryPath(), libraryPath({ ...CPU_RECIPE, folders: ["cuda"] })];
-    for (const file of ["cuda/ptx/ptx.cuh", "cpu/tile.h", "model/step.h"]) {
+    for (const file of ["cuda/ptx/ptx.cuh", "cpu/tile.h", "graph/step.h"]) {
       const before = paths();
       appendFileSync("native/" + file, " ");
       console.log(paths().map((path, index) => path !== before[index]).join());

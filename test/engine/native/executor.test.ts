@@ -1,18 +1,20 @@
 import { afterAll, expect, test } from "vitest";
+import { Config } from "../../../src/engine/models/config.ts";
+import { countBlockBytes, countWeightBytes, layOutModel } from "../../../src/engine/models/layout.ts";
 import { openModel } from "../../../src/engine/models/open.ts";
+import { buildGraph } from "../../../src/engine/models/registry.ts";
 import { ensureLibrary } from "../../../src/engine/native/build.ts";
 import { createNativeExecutor } from "../../../src/engine/native/executor.ts";
-import { blockBytes, weightBytes } from "../../../src/engine/native/footprint.ts";
 import { GREEDY } from "../../support/steps.ts";
 import { tinyModel } from "../../support/tiny-model.ts";
 
 const model = await openModel(tinyModel("llama3"));
-const settings = { library: await ensureLibrary(), spec: model.spec, threads: 1, blockSize: 16, blockCount: 8 };
+const settings = { library: await ensureLibrary(), threads: 1, blockSize: 16, blockCount: 8 };
 const heartbeat = new Int32Array(new SharedArrayBuffer(4));
 const tokens = Int32Array.from({ length: 20 }, (_, index) => 7 * index + 3);
 const sample = { params: { ...GREEDY, logprobs: 3 }, uniform: 0, banned: [] };
 const prompt = { tokens, start: 0, length: 20, blockTables: [[0, 1]], sample, promptLength: 20 };
-const executor = createNativeExecutor({ ...settings, weights: await model.fetchWeights(), heartbeat });
+const executor = createNativeExecutor({ ...settings, layout: layOutModel(await model.fetchCheckpoint()), heartbeat });
 
 function run(chunk, blockCopies = []) {
   executor.submit({ chunks: [{ ...prompt, ...chunk }], blockCopies });
@@ -24,7 +26,7 @@ afterAll(() => executor.close());
 test("the heartbeat counts layers", () => {
   const before = heartbeat[0];
   run({});
-  expect(heartbeat[0] - before).toBe(model.spec.layerCount);
+  expect(heartbeat[0] - before).toBe(2);
 });
 
 test("a block copy forks a sequence", () => {
@@ -43,7 +45,7 @@ test("a second step can be submitted before its token is known", () => {
 });
 
 test("a token past the vocabulary takes its row of the supplied embeddings", () => {
-  const { hiddenSize, vocabSize } = model.spec;
+  const { hiddenSize, vocabSize } = model.graph;
   const rows = [Math.sin, Math.cos].map((wave) => Array.from({ length: hiddenSize }, (_, index) => wave(index)));
   const runWith = (row, table) =>
     run({ tokens: tokens.with(5, vocabSize + row), embeddings: Float32Array.from(table.flat()) });
@@ -64,7 +66,7 @@ test("settings at the edge of a float still give a token", () => {
 });
 
 test.each(["f32", "f16", "bf16"])("dummy %s weights give finite, varied logits", (format) => {
-  const dummy = createNativeExecutor({ ...settings, weights: { kind: "dummy", format } });
+  const dummy = createNativeExecutor({ ...settings, layout: layOutModel({ graph: model.graph, format }) });
   dummy.submit({ chunks: [prompt] });
   const { top } = dummy.collect()[0].logprobs;
   dummy.close();
@@ -73,8 +75,9 @@ test.each(["f32", "f16", "bf16"])("dummy %s weights give finite, varied logits",
 });
 
 test("the footprint of Llama 3.1 8B is its published one", () => {
-  const sizes = { vocabSize: 128256, hiddenSize: 4096, intermediateSize: 14336, layerCount: 32 };
-  const spec = { ...model.spec, ...sizes, headCount: 32, kvHeadCount: 8, headSize: 128, tiedHead: false };
-  expect(weightBytes(spec, "f32")).toBe(4 * 8_030_261_248);
-  expect(blockBytes(spec, "bf16", 1)).toBe(128 * 1024);
+  const sizes = { vocab_size: 128256, hidden_size: 4096, intermediate_size: 14336, num_hidden_layers: 32 };
+  const config = { model_type: "llama", ...sizes, num_attention_heads: 32, num_key_value_heads: 8 };
+  const { graph } = buildGraph(new Config(config, "config.json"));
+  expect(countWeightBytes(layOutModel({ graph, format: "f32" }))).toBe(4 * 8_030_261_248);
+  expect(countBlockBytes(layOutModel({ graph, format: "bf16" }), 1)).toBe(128 * 1024);
 });

@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
 import type { SampledToken } from "../../../src/engine/executor.ts";
+import { layOutModel } from "../../../src/engine/models/layout.ts";
 import { openModel } from "../../../src/engine/models/open.ts";
 import { ensureLibrary } from "../../../src/engine/native/build.ts";
 import { createNativeExecutor } from "../../../src/engine/native/executor.ts";
@@ -23,7 +24,7 @@ const WARM_UP_REQUESTS = 64;
 const POOL = { blockSize: 16, blockCount: 14 };
 
 const model = await openModel(tinyModel("llama3"));
-const loading = { library: await ensureLibrary(), spec: model.spec, weights: await model.fetchWeights() };
+const loading = { library: await ensureLibrary(), layout: layOutModel(await model.fetchCheckpoint()) };
 
 function generate(loop: StepFunction) {
   const executor = createNativeExecutor({ ...loading, ...POOL, threads: 1 });

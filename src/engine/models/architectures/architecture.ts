@@ -1,52 +1,103 @@
+// What an architecture is, and the readers of the config keys that most of them share.
 import type { Config } from "../config.ts";
-import type { DecoderSpec } from "../types.ts";
-
-/** The last three are under `<list>.<number>.` */
-export interface ExpertNames {
-  router: string;
-  list: string;
-  gate: string;
-  up: string;
-  down: string;
-}
-
-/** Module names; `.weight` and `.bias` follow each. The spec decides which of them a checkpoint must have. */
-export interface TensorNames {
-  /** Comes before every name but the head's. A checkpoint saved from the bare decoder goes without. */
-  prefix: string;
-  embedding: string;
-  positionEmbedding?: string;
-  finalNorm: string;
-  head: string;
-  /** The names from here on are under `<layers>.<number>.` */
-  layers: string;
-  attentionNorm: string;
-  /** `fused` is all queries, keys, values; `grouped` is each key-value head's queries, key and value in turn. */
-  qkv: { query: string; key: string; value: string } | { fused: string } | { grouped: string };
-  queryNorm?: string;
-  keyNorm?: string;
-  attentionOut: string;
-  mlpNorm: string;
-  gate?: string;
-  up: string;
-  down: string;
-  experts?: ExpertNames;
-  /** The layers' matrices are stored as [inputs, outputs]. */
-  transposed: boolean;
-  /** Buffers that old checkpoints carry, and that follow from the config. */
-  ignored: RegExp;
-}
-
-export interface Shape {
-  spec: DecoderSpec;
-  maxPositions: number;
-}
+import type { AttentionShape, Graph } from "../graph.ts";
+import type { GraphBuilder } from "../graph-builder.ts";
 
 export interface Architecture {
-  /** `model_type` in `config.json`. */
+  /** `model_type` in config.json. */
   modelType: string;
   /** The entry of `architectures` that generates text. */
   className: string;
-  shape(config: Config): Shape;
-  tensors: TensorNames;
+  /** Without this, a config that counts experts is refused. */
+  hasExperts?: boolean;
+  /** The base model's prefix, which a checkpoint saved without its LM head lacks. Default `model.` */
+  basePrefix?: string;
+  /** Buffers that old checkpoints store, and that follow from the config. Default: RoPE's `inv_freq`. */
+  ignoredTensors?: RegExp;
+  /** Lists the forward pass. Refuses, by the key's name, a config that it would not compute as transformers does. */
+  build(g: GraphBuilder, config: Config): Graph;
+}
+
+const HEAD_SIZE_STEP = 16;
+const MAX_HEAD_SIZE = 256;
+/** Far above any model's. The graph has entries for each layer, so a damaged count could use up the memory. */
+const MAX_COUNT = 4096;
+const MAX_TOP_K = 32;
+
+export function readCount(config: Config, key: string, of: "layers" | "heads" | "experts", fallback?: number): number {
+  const count = config.size(key, fallback);
+  if (count > MAX_COUNT) throw config.refusal(key, `at most ${MAX_COUNT} ${of} are supported`);
+  return count;
+}
+
+/** Refuses a head size that the kernels lack, under the name of the `key` that it came from. */
+export function checkHeadSize(config: Config, key: string, headSize: number): number {
+  if (headSize % HEAD_SIZE_STEP !== 0 || headSize > MAX_HEAD_SIZE) {
+    const supported = `multiples of ${HEAD_SIZE_STEP} up to ${MAX_HEAD_SIZE}`;
+    throw config.refusal(key, `that gives a head size of ${headSize}, and only ${supported} are supported`);
+  }
+  return headSize;
+}
+
+/** What transformers assumes for absent keys, where that differs from Llama. */
+export interface ShapeDefaults {
+  kvHeads?: number;
+  headSize?: number;
+  epsilon?: number;
+}
+
+export interface DecoderShape extends AttentionShape {
+  vocabSize: number;
+  hiddenSize: number;
+  intermediateSize: number;
+  layers: number;
+  epsilon: number;
+  tied: boolean;
+}
+
+/** The keys that Llama and its relatives have in common. */
+export function readDecoderShape(config: Config, defaults: ShapeDefaults = {}): DecoderShape {
+  if (config.texts("layer_types").some((type) => type !== "full_attention" && type !== "sliding_attention")) {
+    throw config.refusal("layer_types", "only full_attention and sliding_attention are supported");
+  }
+  const hiddenSize = config.size("hidden_size");
+  const layers = readCount(config, "num_hidden_layers", "layers");
+  const heads = readCount(config, "num_attention_heads", "heads");
+  const kvKey = "num_key_value_heads";
+  const kvHeads = config.isNull(kvKey) ? heads : config.size(kvKey, defaults.kvHeads ?? heads);
+  if (heads % kvHeads !== 0) throw config.refusal(kvKey, `it must divide the ${heads} attention heads`);
+  return {
+    vocabSize: config.size("vocab_size"),
+    hiddenSize,
+    intermediateSize: config.size("intermediate_size"),
+    layers,
+    heads,
+    kvHeads,
+    headSize: config.has("head_dim")
+      ? checkHeadSize(config, "head_dim", config.size("head_dim"))
+      : checkHeadSize(config, "num_attention_heads", defaults.headSize ?? hiddenSize / heads),
+    epsilon: config.positive("rms_norm_eps", defaults.epsilon ?? 1e-6),
+    tied: config.flag("tie_word_embeddings", false),
+  };
+}
+
+/** Each layer's sliding window, or null. `layer_types` names the layers that have one; else all from `firstLayer` do. */
+export function readWindows(config: Config, layers: number, firstLayer = 0): (number | null)[] {
+  if (config.isNull("sliding_window")) return [];
+  const window = config.size("sliding_window", 4096);
+  if (!config.has("layer_types")) {
+    return Array.from({ length: layers }, (_, layer) => (layer >= firstLayer ? window : null));
+  }
+  const types = config.texts("layer_types");
+  if (types.length !== layers) throw config.refusal("layer_types", `it must name all ${layers} layers`);
+  return types.map((type) => (type === "sliding_attention" ? window : null));
+}
+
+export function readRouting(config: Config, defaults: { experts: number; topK: number }) {
+  const countKey = config.has("num_experts") ? "num_experts" : "num_local_experts";
+  const experts = readCount(config, countKey, "experts", defaults.experts);
+  const topK = config.size("num_experts_per_tok", defaults.topK);
+  const limit = Math.min(experts, MAX_TOP_K);
+  if (topK > limit) throw config.refusal("num_experts_per_tok", `it must be at most ${limit}`);
+  return { experts, topK };
 }

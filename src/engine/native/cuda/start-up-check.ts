@@ -17,13 +17,17 @@ const TIMEOUT_S = 120;
  * Compares the library's kernels with the reference, or throws a `CudaProblem`.
  * It runs in a process of its own, so that a crash or a hang is survived, and a failure leaves nothing on the card.
  */
-export async function startUpCheck(library: string, headSize: number): Promise<CheckPassed> {
-  const child = fork(packagePath("dist/engine/native/cuda/start-up-check-main.js"), [library, String(headSize)], {
-    execArgv: [],
-    stdio: ["ignore", "ignore", "pipe", "ipc"],
-    timeout: TIMEOUT_S * 1000,
-    killSignal: "SIGKILL",
-  });
+export async function startUpCheck(library: string, headSizes: number[]): Promise<CheckPassed> {
+  const child = fork(
+    packagePath("dist/engine/native/cuda/start-up-check-main.js"),
+    [library, ...headSizes.map(String)],
+    {
+      execArgv: [],
+      stdio: ["ignore", "ignore", "pipe", "ipc"],
+      timeout: TIMEOUT_S * 1000,
+      killSignal: "SIGKILL",
+    },
+  );
   let answer = undefined as CheckAnswer | undefined;
   let printed = "";
   child.on("message", (message: CheckAnswer) => {

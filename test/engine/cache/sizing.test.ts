@@ -1,13 +1,8 @@
 import { afterEach, expect, test, vi } from "vitest";
-import {
-  availableMemory,
-  type MemoryPlanInput,
-  planBlockCount,
-  planGpuBlockCount,
-} from "../../src/engine/memory-plan.ts";
+import { availableMemory, countCpuBlocks, countGpuBlocks } from "../../../src/engine/cache/sizing.ts";
 
 /** Leaves 1 GB, or 1,000 blocks, after the weights and the runtime. */
-const PLAN: MemoryPlanInput = {
+const PLAN = {
   availableBytes: 2.25e9,
   weightBytes: 1e9,
   blockBytes: 1e6,
@@ -18,6 +13,8 @@ const PLAN: MemoryPlanInput = {
   cacheBlocks: undefined,
   cacheMaxEntryCount: undefined,
 };
+
+const planBlockCount = (plan) => countCpuBlocks(plan, plan.weightBytes, plan.availableBytes);
 
 afterEach(() => vi.restoreAllMocks());
 
@@ -46,12 +43,12 @@ test.each([
   ["no more than can be used if the prefix cache is limited", { maxBatchSize: 1, prefixCacheTokens: 0 }, 128],
   ["no more than 32-bit positions reach", { blockBytes: 100 }, 2 ** 26 - 1],
 ])("a GPU's pool is %s", (_, change, blocks) => {
-  expect(planGpuBlockCount({ ...GPU_CACHE, ...change }, 10e9)).toBe(blocks);
+  expect(countGpuBlocks({ ...GPU_CACHE, ...change }, 10e9)).toBe(blocks);
 });
 
 test("a GPU with no room for graphs and a block is refused", () => {
-  expect(() => planGpuBlockCount(GPU_CACHE, 400e6)).toThrow(/does not fit in the GPU's memory.*leave 400.0 MB/);
-  expect(() => planGpuBlockCount({ ...GPU_CACHE, cacheBlocks: 601 }, 1e9)).toThrow("Use 600 or fewer");
+  expect(() => countGpuBlocks(GPU_CACHE, 400e6)).toThrow(/does not fit in the GPU's memory.*leave 400.0 MB/);
+  expect(() => countGpuBlocks({ ...GPU_CACHE, cacheBlocks: 601 }, 1e9)).toThrow("Use 600 or fewer");
 });
 
 test("a container's limit counts, less what the process already uses", () => {

@@ -1,15 +1,11 @@
 import { describe, expect, test } from "vitest";
-import { blockBytes, weightBytes } from "../../../src/engine/native/footprint.ts";
-import { storageOf } from "../../../src/engine/storage.ts";
+import { countBlockBytes, countWeightBytes } from "../../../src/engine/models/layout.ts";
 import { InputError, pipeline } from "../../../src/index.ts";
 import { largestError, largestGap, load, predict } from "../../support/logits.ts";
 import { modelFixture, PACKED_MODELS, tinyModel } from "../../support/tiny-model.ts";
 import { changedModel } from "./scratch.ts";
 
-async function stored(name, options, folder = tinyModel(name)) {
-  const loaded = await load(folder);
-  return { ...loaded, storage: storageOf(loaded.spec, options, false) };
-}
+const stored = (name, options, folder = tinyModel(name)) => load(folder, options);
 
 const refusalOf = (folder, options = {}) =>
   pipeline(folder, options).then(
@@ -26,6 +22,8 @@ describe("tensor parallelism", () => {
     ["qwen3-moe", 4],
     ["qwen2", 7],
     ["gpt2", 2],
+    ["phi3-longrope", 2],
+    ["granite", 2],
   ])("%s on %i ranks agrees with one rank and with transformers", async (name, tp) => {
     const split = await stored(name, { tp });
     expect(largestGap(await predict(name, split), await predict(name, await stored(name, {})))).toBeLessThan(1e-4);
@@ -45,7 +43,7 @@ describe("tensor parallelism", () => {
 
   test.each([
     ["llama-ranks", 3, "does not divide the 8 attention heads. Use 1, 2, 4 or 8."],
-    ["internlm2", 3, "neither divides the 2 key-value heads nor is a multiple of them. Use 1, 2 or 6."],
+    ["internlm2", 3, "neither divides the 2 KV heads nor is a multiple of them. Use 1, 2 or 6."],
     ["qwen3-moe", 8, "too narrow to share among so many. Use 1, 2 or 4."],
     ["llama-gptq-reordered", 2, "desc_act cannot be split by its inputs. Use 1."],
   ])("%s on %i ranks is refused, with the numbers that work", async (name, tp, words) => {
@@ -53,14 +51,14 @@ describe("tensor parallelism", () => {
   });
 
   test("a rank holds its share of the weights, and a whole KV head", async () => {
-    const { spec, storage } = await stored("llama-ranks", { tp: 8 });
-    expect(weightBytes(spec, "f32", storage) / weightBytes(spec, "f32")).toBeLessThan(0.17);
-    expect(blockBytes(spec, "f32", 16, storage) / blockBytes(spec, "f32", 16)).toBe(1 / 2);
+    const [split, whole] = await Promise.all([8, 1].map(async (tp) => (await stored("llama-ranks", { tp })).layout));
+    expect(countWeightBytes(split) / countWeightBytes(whole)).toBeLessThan(0.17);
+    expect(countBlockBytes(split, 16) / countBlockBytes(whole, 16)).toBe(1 / 2);
   });
 });
 
 describe("4-bit checkpoints", () => {
-  /** The products round their inputs to 8 bits, which these sharp little models magnify. */
+  /** The GEMMs round their inputs to 8 bits, which these sharp little models magnify. */
   const TOLERANCE = 0.5;
 
   test.each(PACKED_MODELS)("%s predicts as transformers does from the library's own reading", async (name) => {
@@ -123,7 +121,7 @@ describe("4-bit checkpoints", () => {
     ],
     ["q_proj.qweight has the shape", () => withSettings("qwen2-awq", { quant_method: "gptq" })],
     [
-      "q_proj.weight. It is packed in 4 bits",
+      "q_proj.weight. It is quantized to 4 bits",
       () => changedModel("qwen2-awq", ({ config }) => delete config.quantization_config),
     ],
     [
@@ -157,7 +155,7 @@ describe("4-bit checkpoints", () => {
           editWords((words) => words.fill(-1, 5, 6)),
         ),
     ],
-  ])("a spoilt checkpoint is refused: %s", async (words, spoil) => {
+  ])("a damaged checkpoint is refused: %s", async (words, spoil) => {
     expect(await refusalOf(spoil())).toContain(words);
   });
 
@@ -178,7 +176,7 @@ describe("4-bit checkpoints", () => {
   });
 });
 
-describe("rounding at load", () => {
+describe("quantizing at load", () => {
   /** The mean divergence from the plain model, in nats. */
   async function divergence(name, options) {
     const [plain, rounded] = [
@@ -205,9 +203,10 @@ describe("rounding at load", () => {
     expect(nats).toBeLessThan(most);
   });
 
-  test("a quantised cache holds about two and four times the tokens", async () => {
-    const { spec } = await load(tinyModel("qwen3"));
-    const bytes = (quantPolicy) => blockBytes(spec, "bf16", 32, storageOf(spec, { quantPolicy }, false));
-    expect([bytes(0) / bytes(8), bytes(0) / bytes(4)]).toEqual([256 / 132, 256 / 68]);
+  test("a quantized cache holds about two and four times the tokens", async () => {
+    const [plain, int8, int4] = await Promise.all(
+      [0, 8, 4].map(async (quantPolicy) => countBlockBytes((await stored("qwen3", { quantPolicy })).layout, 32)),
+    );
+    expect([plain / int8, plain / int4]).toEqual([256 / 132, 256 / 68]);
   });
 });

@@ -1,8 +1,7 @@
 import { expect, test } from "vitest";
-import { storageOf } from "../../src/engine/storage.ts";
 import { largestError, largestGap, load, predict } from "../support/logits.ts";
-import { modelFixture, PACKED_MODELS, tinyModel } from "../support/tiny-model.ts";
-import { shimLibrary } from "./support.ts";
+import { PACKED_MODELS, tinyModel } from "../support/tiny-model.ts";
+import { gpuLimitsFor, shimLibrary } from "./support.ts";
 
 /** A little more than for one card in f16, since each rank's part of a sum is rounded. */
 const TOLERANCE = 0.1;
@@ -10,10 +9,7 @@ const TOLERANCE = 0.1;
 const library = await shimLibrary();
 
 async function onShim(name, options) {
-  const { spec, weights } = await load(tinyModel(name));
-  const { length } = modelFixture(name).tokens;
-  const gpu = { maxStepTokens: length, maxSequences: 1, maxPositions: length, graphs: true };
-  return { library, spec, weights: { ...weights, format: "f16" }, gpu, storage: storageOf(spec, options, true) };
+  return { ...(await load(tinyModel(name), { dtype: "float16", ...options }, true)), library, gpu: gpuLimitsFor(name) };
 }
 
 test.each([

@@ -2,16 +2,25 @@ import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, test } from "vitest";
 import { Config } from "../../../src/engine/models/config.ts";
-import { describeModel } from "../../../src/engine/models/describe.ts";
+import { countParameters, listOperands, listWeights } from "../../../src/engine/models/graph.ts";
+import { assignBuffers, layOutModel } from "../../../src/engine/models/layout.ts";
 import { openModel } from "../../../src/engine/models/open.ts";
-import { planTensors } from "../../../src/engine/models/tensor-plan.ts";
+import { readQuantization } from "../../../src/engine/models/quantization.ts";
+import { buildGraph } from "../../../src/engine/models/registry.ts";
 import { packagePath } from "../../../src/paths.ts";
 import { modelFixture, type TinyModelName } from "../../support/tiny-model.ts";
 import { refusal } from "./scratch.ts";
 
-function describeChanged(name: TinyModelName, changes: object) {
-  return describeModel(new Config({ ...modelFixture(name).config, ...changes }, "config.json"));
+function buildChanged(name: TinyModelName, changes: object) {
+  const config = new Config({ ...modelFixture(name).config, ...changes }, "config.json");
+  const { graph } = buildGraph(config);
+  readQuantization(config, graph);
+  return graph;
 }
+
+const cacheLayers = (name: TinyModelName, changes: object) =>
+  listOperands(buildChanged(name, changes).ops, "cache-layer");
+const rope = (name: TinyModelName, changes: object) => listOperands(buildChanged(name, changes).ops, "rope")[0];
 
 test.each<[TinyModelName, object, string]>([
   ["llama3", { model_type: "falcon" }, 'model_type is "falcon"'],
@@ -25,7 +34,14 @@ test.each<[TinyModelName, object, string]>([
   ["llama3", { partial_rotary_factor: 0.5 }, "partial_rotary_factor is 0.5"],
   ["qwen3", { rope_parameters: { partial_rotary_factor: 0.5 } }, "rope_parameters.partial_rotary_factor"],
   ["qwen3", { rope_parameters: { full_attention: { rope_theta: 5 } } }, "rope_parameters.full_attention"],
-  ["llama3", { rope_scaling: { type: "longrope" } }, 'rope_scaling.type is "longrope"'],
+  ["llama3", { rope_scaling: { type: "su" } }, 'rope_scaling.type is "su"'],
+  [
+    "phi3",
+    { rope_scaling: { type: "su", short_factor: [1], long_factor: [1] } },
+    "short_factor is [1], but it must have",
+  ],
+  ["phi3", { partial_rotary_factor: 1.5, rope_parameters: null }, "partial_rotary_factor is 1.5"],
+  ["qwen3-moe", { shared_expert_intermediate_size: 64 }, "shared experts"],
   ["llama3", { rope_scaling: { type: "linear" } }, "rope_scaling.factor is missing"],
   ["llama3", { head_dim: 72 }, "head size of 72"],
   ["llama3", { head_dim: 512 }, "head size of 512"],
@@ -38,7 +54,7 @@ test.each<[TinyModelName, object, string]>([
   ["gpt2", { activation_function: "gelu" }, 'activation_function is "gelu"'],
   ["gpt2", { scale_attn_by_inverse_layer_idx: true }, "scale_attn_by_inverse_layer_idx"],
 ])("%s with %j is refused by name", async (name, changes, words) => {
-  expect(await refusal((async () => describeChanged(name, changes))())).toContain(words);
+  expect(await refusal((async () => buildChanged(name, changes))())).toContain(words);
 });
 
 test.each<[TinyModelName, object, (number | null)[]]>([
@@ -49,23 +65,55 @@ test.each<[TinyModelName, object, (number | null)[]]>([
   ["qwen2", { layer_types: undefined, use_sliding_window: false }, [null, null, null]],
   ["llama3", { sliding_window: 10 }, [null, null]],
 ])("%s with %o has the windows %j", (name, changes, windows) => {
-  expect(describeChanged(name, changes).spec.windows).toEqual(windows);
+  expect(cacheLayers(name, changes).map(({ window }) => window)).toEqual(windows);
 });
 
 test("absent keys take each family's own defaults", () => {
-  expect(describeChanged("llama3", { num_key_value_heads: undefined }).spec.kvHeadCount).toBe(4);
-  expect(describeChanged("llama3", { head_dim: undefined }).spec.headSize).toBe(16);
-  expect(describeChanged("qwen3", { head_dim: undefined }).spec.headSize).toBe(128);
-  expect(describeChanged("gpt2", { tie_word_embeddings: undefined }).spec.tiedHead).toBe(true);
-  expect(describeChanged("llama3", { tie_word_embeddings: undefined }).spec.tiedHead).toBe(false);
+  expect(cacheLayers("llama3", { num_key_value_heads: undefined })[0].kvHeads).toBe(4);
+  expect(cacheLayers("llama3", { head_dim: undefined })[0].headSize).toBe(16);
+  expect(cacheLayers("qwen3", { head_dim: undefined })[0].headSize).toBe(128);
+  expect(buildChanged("gpt2", { tie_word_embeddings: undefined }).tiedHead).toBe("lm_head.weight");
+  expect(buildChanged("llama3", { tie_word_embeddings: undefined }).tiedHead).toBeUndefined();
 });
 
 test("YaRN and linear rope extend the positions, and dynamic rope starts where they end", () => {
   const scaling = { factor: 4, original_max_position_embeddings: 2048 };
-  expect(describeChanged("qwen2", { rope_scaling: { type: "yarn", ...scaling } }).maxPositions).toBe(8192);
-  expect(describeChanged("qwen2", { rope_scaling: { type: "linear", factor: 3 } }).maxPositions).toBe(6144);
-  const { spec, maxPositions } = describeChanged("qwen2", { rope_scaling: { type: "dynamic", ...scaling } });
-  expect([spec.positions.dynamic, maxPositions]).toEqual([{ factor: 4, from: 2048 }, 2048]);
+  expect(rope("qwen2", { rope_scaling: { type: "yarn", ...scaling } }).maxPositions).toBe(8192);
+  expect(rope("qwen2", { rope_scaling: { type: "linear", factor: 3 } }).maxPositions).toBe(6144);
+  const { dynamic, maxPositions } = rope("qwen2", { rope_scaling: { type: "dynamic", ...scaling } });
+  expect([dynamic, maxPositions]).toMatchObject([{ factor: 4, from: 2048 }, 2048]);
+});
+
+test.each([
+  { shared_expert_intermediate_size: 0 },
+  { n_shared_experts: 0 },
+  { vision_config: {} },
+  { mm_vision_tower: "" },
+  { per_layer_config: [] },
+])("%j switches nothing on, and is no reason to refuse", (changes) => {
+  expect(buildChanged("qwen3-moe", changes)).toEqual(buildChanged("qwen3-moe", {}));
+});
+
+test.each([
+  [32, 0, [32]],
+  [12, 12, [12, 12]],
+  [13, 12, [13, 12]],
+  [7, 21, [7, 7, 7, 7]],
+  [10, 52, [10, 11, 11, 10, 10, 10]],
+])("%i full and %i sliding-window layers make cache groups of %j", (full, sliding, sizes) => {
+  const graph = buildChanged("qwen2", {
+    layer_types: null,
+    num_hidden_layers: full + sliding,
+    max_window_layers: full,
+  });
+  const { cacheGroups } = layOutModel({ graph, format: "bf16" });
+  expect(cacheGroups.map(({ length }) => length)).toEqual(sizes);
+  for (const layers of cacheGroups) expect(new Set(layers.map(({ window }) => window)).size).toBe(1);
+});
+
+test("a deeper model needs no more activation buffers", () => {
+  const count = (layers) => assignBuffers(buildChanged("llama3", { num_hidden_layers: layers })).buffers.length;
+  expect([count(2), count(80)]).toEqual([6, 6]);
 });
 
 const ropes: { config: object; frequencies: number[]; scale: number }[] = JSON.parse(
@@ -73,8 +121,7 @@ const ropes: { config: object; frequencies: number[]; scale: number }[] = JSON.p
 );
 
 test.each(ropes)("rope $config.rope_parameters.rope_type rounds as in transformers", (expected) => {
-  const { positions } = describeChanged("llama-biases", expected.config).spec;
-  if (positions.kind !== "rope") throw new Error("expected rope");
+  const positions = rope("llama-biases", expected.config);
   expect(positions.scale).toBeCloseTo(expected.scale, 12);
   expect(positions.frequencies).toHaveLength(expected.frequencies.length);
   const errors = expected.frequencies.map((wanted, pair) => Math.abs((positions.frequencies[pair] ?? 0) / wanted - 1));
@@ -123,8 +170,7 @@ describe("published configs", () => {
         expect(await refusal(opening), file).toContain(outcome);
         continue;
       }
-      const plan = planTensors((await opening).spec, describeModel(await Config.read(path)).architecture.tensors);
-      const parameters = plan.reduce((sum, { shape }) => sum + shape.reduce((product, size) => product * size), 0);
+      const parameters = countParameters(listWeights((await opening).graph));
       expect(Math.abs(parameters / 1e9 / Number(outcome) - 1), file).toBeLessThan(0.01);
     }
   });

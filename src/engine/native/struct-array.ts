@@ -1,8 +1,8 @@
 /** Up to here, a loop is quicker than making a view to copy from. */
 const SHORT_RUN = 64;
 
-/** A growing list of 32-bit fields, which is how C structs and their arrays cross the ABI. */
-export class Words {
+/** A growing list of 32-bit fields, which is how a step's arrays cross the ABI without an object for each struct. */
+export class StructArray {
   #ints = new Int32Array(256);
   #floats = new Float32Array(this.#ints.buffer);
   #length = 0;

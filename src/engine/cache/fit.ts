@@ -1,0 +1,99 @@
+// What `doctor` reports: whether a model fits a given memory, by the same plan that loading follows.
+import { InputError } from "../../errors.ts";
+import { countBlockBytes, countWeightBytes, layOutModel, type ModelLayout } from "../models/layout.ts";
+import type { ResolvedOptions } from "../models/overrides.ts";
+import { assumeQuantization } from "../models/quantization.ts";
+import { listPossibleRanks } from "../models/sharding.ts";
+import type { Checkpoint } from "../models/types.ts";
+import { countSequenceBlocks } from "../scheduler/capacity.ts";
+import {
+  CPU_RUNTIME_BYTES,
+  estimateGpuWorkspace,
+  findGpuLimits,
+  GPU_RESERVE_BYTES,
+  planCpuMemory,
+  planGpuMemory,
+} from "./sizing.ts";
+
+/** What CUDA itself takes from a card, before anything is loaded. It varies with the driver. */
+const CUDA_CONTEXT_BYTES = 550e6;
+const MAX_SUGGESTED_RANKS = 8;
+
+export interface Memory {
+  onGpu: boolean;
+  /** Each card's, or all that the ranks on a CPU have together. */
+  bytes: number;
+}
+
+/** Sizes are those of one rank. */
+export interface Fit {
+  layout: ModelLayout;
+  weightBytes: number;
+  workspaceBytes: number;
+  bytesPerToken: number;
+  /** What the cache holds in all layers. 0 if the model does not fit. */
+  tokens: number;
+  /** How many sequences of the full context length it holds. Sliding-window layers keep only their window of each. */
+  sequences: number;
+  /** Why loading would be refused. */
+  refusal?: string;
+}
+
+export function checkFit(checkpoint: Checkpoint, options: ResolvedOptions, { onGpu, bytes }: Memory): Fit {
+  const layout = layOutModel(checkpoint, options, onGpu);
+  const groups = layout.cacheGroups.length;
+  const sizes = {
+    layout,
+    weightBytes: countWeightBytes(layout),
+    workspaceBytes: onGpu
+      ? estimateGpuWorkspace(layout, findGpuLimits(layout, options)) + GPU_RESERVE_BYTES + CUDA_CONTEXT_BYTES
+      : CPU_RUNTIME_BYTES / layout.ranks,
+    bytesPerToken: groups * countBlockBytes(layout, 1),
+  };
+  try {
+    // Without an unlimited prefix cache, the CPU's pool would be no larger than a full batch can use.
+    const { scheduling } = onGpu
+      ? planGpuMemory(checkpoint, options, Math.max(bytes - CUDA_CONTEXT_BYTES, 0))
+      : planCpuMemory(checkpoint, { ...options, prefixCacheTokens: Number.POSITIVE_INFINITY }, bytes);
+    const { blockCount, blockSize, sessionLen } = scheduling;
+    const blocksEach = countSequenceBlocks(sessionLen, scheduling);
+    return { ...sizes, tokens: (blockCount / groups) * blockSize, sequences: Math.floor(blockCount / blocksEach) };
+  } catch (error) {
+    if (!(error instanceof InputError)) throw error;
+    return { ...sizes, tokens: 0, sequences: 0, refusal: error.message };
+  }
+}
+
+type Change = Partial<ResolvedOptions>;
+
+const SMALLER_WEIGHTS: Change[] = [{ quantize: "int8" }, { modelFormat: "awq" }];
+const SMALLER_CACHE: Change[] = [{ quantPolicy: 8 }, { quantPolicy: 4 }];
+
+const combine = (firsts: Change[], seconds: Change[]) =>
+  firsts.flatMap((first) => seconds.map((second) => ({ ...first, ...second })));
+
+/** Changes of options after which a full context fits. Several are combined only where one is not enough. */
+export function suggestChanges(
+  checkpoint: Checkpoint,
+  options: ResolvedOptions,
+  memory: Memory,
+): { change: Change; tokens: number }[] {
+  const awq = checkpoint.quantization ? undefined : assumeQuantization(checkpoint.graph, "awq");
+  const tryChange = (change: Change) => {
+    if (change.modelFormat && !awq) return [];
+    const changed = change.modelFormat ? { ...checkpoint, quantization: awq } : checkpoint;
+    if (!listPossibleRanks(changed).includes(change.tp ?? options.tp ?? 1)) return [];
+    const { sequences, tokens } = checkFit(changed, { ...options, ...change }, memory);
+    return sequences > 0 ? [{ change, tokens }] : [];
+  };
+  const firstThatFits = (changes: Change[]) => changes.flatMap(tryChange).slice(0, 1);
+  const moreCards = listPossibleRanks(checkpoint)
+    .filter((tp) => memory.onGpu && tp > (options.tp ?? 1) && tp <= MAX_SUGGESTED_RANKS)
+    .map((tp) => ({ tp }));
+  // A 4-bit cache costs the most in quality, so it comes last.
+  const bothSmaller = combine(SMALLER_CACHE, SMALLER_WEIGHTS);
+  const singles = [SMALLER_WEIGHTS, SMALLER_CACHE].flatMap(firstThatFits);
+  const found = [...firstThatFits(moreCards), ...(singles.length > 0 ? singles : firstThatFits(bothSmaller))];
+  if (found.length > 0) return found;
+  return firstThatFits(combine(moreCards, [...SMALLER_WEIGHTS, ...SMALLER_CACHE, ...bothSmaller]));
+}

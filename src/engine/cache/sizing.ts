@@ -1,0 +1,204 @@
+// Sizes the KV cache: the memory that the weights and the workspace leave, and the blocks that it holds.
+import { freemem } from "node:os";
+import { InputError } from "../../errors.ts";
+import { type Axis, listOperands, type Op } from "../models/graph.ts";
+import { assignBuffers, countBlockBytes, countWeightBytes, layOutModel, type ModelLayout } from "../models/layout.ts";
+import type { ResolvedOptions } from "../models/overrides.ts";
+import { sliceAxis } from "../models/sharding.ts";
+import type { Checkpoint } from "../models/types.ts";
+import type { GpuLimits } from "../native/abi.ts";
+import { CudaProblem, TOO_LITTLE_MEMORY } from "../native/cuda/problem.ts";
+import { optionName } from "../options.ts";
+import { maxStepTokens } from "../scheduler/capacity.ts";
+import type { SchedulerConfig } from "../scheduler/scheduler.ts";
+
+const DEFAULT_MAX_BATCH_SIZE = 256;
+const DEFAULT_BLOCK_SIZE = 32;
+const DEFAULT_CACHE_SHARE = 0.8;
+const DEFAULT_PREFIX_CACHE_TOKENS = 4096;
+/** The threads' heaps and the CPU's workspace. */
+export const CPU_RUNTIME_BYTES = 250e6;
+/** What a GPU takes after its cache is allocated: CUDA graphs, and kernels that load on first use. */
+export const GPU_RESERVE_BYTES = 400e6;
+const CUBLAS_WORKSPACE_BYTES = 32 * 2 ** 20;
+/** A GPU makes logits for this many rows at a time. */
+const LOGIT_ROWS = 256;
+
+/** Here a block is `blockSize` tokens of all layers, as in `cacheBlocks`. The pool has one for each cache group. */
+export interface CacheRequest {
+  blockSize: number;
+  blockBytes: number;
+  maxBatchSize: number;
+  sessionLen: number;
+  prefixCacheTokens: number;
+  cacheBlocks: number | undefined;
+  cacheMaxEntryCount: number | undefined;
+}
+
+/** On a GPU the pool's size is an estimate, until `resizeGpuCache` knows what the weights really leave. */
+export interface MemoryPlan {
+  layout: ModelLayout;
+  scheduling: SchedulerConfig;
+  gpu?: { limits: GpuLimits; cache: CacheRequest } | undefined;
+}
+
+/** What this process can still take, from the machine and within its container. */
+export function availableMemory(): number {
+  const containerLimit = process.constrainedMemory() || Number.POSITIVE_INFINITY;
+  return Math.min(freemem(), containerLimit - process.memoryUsage.rss());
+}
+
+export function formatBytes(bytes: number): string {
+  return bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${(bytes / 1e6).toFixed(1)} MB`;
+}
+
+/** `cacheMaxEntryCount` is a share of `freeBytes`, and the cache never passes `maxBytes`. */
+function countBlocks(cache: CacheRequest, freeBytes: number, maxBytes: number): number {
+  const { blockBytes, blockSize, cacheBlocks } = cache;
+  if (cacheBlocks !== undefined) {
+    if (cacheBlocks * blockBytes <= maxBytes) return cacheBlocks;
+    throw new InputError(
+      `${optionName("cacheBlocks")} of ${cacheBlocks} needs ${formatBytes(cacheBlocks * blockBytes)}, and the weights ` +
+        `leave ${formatBytes(maxBytes)}. Use ${Math.floor(maxBytes / blockBytes)} or fewer.`,
+    );
+  }
+
+  const share = cache.cacheMaxEntryCount ?? DEFAULT_CACHE_SHARE;
+  const affordable = Math.floor(Math.min(freeBytes * share, maxBytes) / blockBytes);
+  if (affordable < 1) {
+    throw new InputError(
+      `${optionName("cacheMaxEntryCount")} of ${share} gives less than one cache block of ${formatBytes(blockBytes)}, ` +
+        `out of the ${formatBytes(freeBytes)} that the weights leave. Raise it.`,
+    );
+  }
+  const usable =
+    cache.maxBatchSize * Math.ceil(cache.sessionLen / blockSize) + Math.floor(cache.prefixCacheTokens / blockSize);
+  return Math.min(affordable, usable);
+}
+
+/** Refuses a model or a cache that memory cannot hold. */
+export function countCpuBlocks(cache: CacheRequest, weightBytes: number, availableBytes: number): number {
+  const freeBytes = availableBytes - weightBytes - CPU_RUNTIME_BYTES;
+  if (freeBytes >= cache.blockBytes) return countBlocks(cache, freeBytes, freeBytes);
+  throw new InputError(
+    `The model does not fit in memory: it needs ${formatBytes(weightBytes)} for its weights, ` +
+      `${formatBytes(CPU_RUNTIME_BYTES)} to run and room for a cache, and ${formatBytes(availableBytes)} is available. ` +
+      `Use a smaller model, ${optionName("quantize")} or a 4-bit release, or free some memory.`,
+  );
+}
+
+export function gpuOutOfMemory(cause: string): CudaProblem {
+  return new CudaProblem(
+    TOO_LITTLE_MEMORY,
+    `The model does not fit in the GPU's memory: ${cause}. Use a smaller or a quantized model, more cards with ` +
+      `${optionName("tp")}, end what else \`nvidia-smi\` shows on ` +
+      `the card, or shrink the workspace with a lower ${optionName("numTokensPerIter")}.`,
+  );
+}
+
+/** `freeBytes` is what the weights and the workspace leave. */
+export function countGpuBlocks(cache: CacheRequest, freeBytes: number, groups = 1): number {
+  const maxBytes = freeBytes - GPU_RESERVE_BYTES;
+  // Kernels index the pool's slots with 32-bit integers.
+  const addressable = Math.floor((2 ** 31 - 1) / cache.blockSize / groups) * cache.blockBytes;
+  if (maxBytes >= cache.blockBytes) return countBlocks(cache, freeBytes, Math.min(maxBytes, addressable));
+  throw gpuOutOfMemory(
+    `its weights and workspace leave ${formatBytes(freeBytes)}, and it needs ${formatBytes(GPU_RESERVE_BYTES)} and a cache`,
+  );
+}
+
+/** The scheduler's settings, but for the two sizes that depend on memory. */
+function configureScheduler(
+  { cacheGroups, checkpoint }: ModelLayout,
+  options: ResolvedOptions,
+  backend: "cpu" | "cuda",
+) {
+  return {
+    backend,
+    sessionLen: options.sessionLen,
+    maxBatchSize: options.maxBatchSize ?? DEFAULT_MAX_BATCH_SIZE,
+    numTokensPerIter: options.numTokensPerIter,
+    maxPrefillIters: options.maxPrefillIters,
+    blockSize: options.cacheBlockSeqLen ?? DEFAULT_BLOCK_SIZE,
+    cacheGroups: cacheGroups.map(([layer]) => ({ window: layer?.window ?? null })),
+    longRopeAfter: listOperands(checkpoint.graph.ops, "rope")[0]?.long?.after,
+  };
+}
+
+/** Refuses what the machine's memory cannot hold. */
+export function planCpuMemory(
+  checkpoint: Checkpoint,
+  options: ResolvedOptions,
+  availableBytes = availableMemory(),
+): MemoryPlan {
+  const layout = layOutModel(checkpoint, options, false);
+  const config = configureScheduler(layout, options, "cpu");
+  const groups = layout.cacheGroups.length;
+  const { cacheBlocks, cacheMaxEntryCount } = options;
+  const { prefixCacheTokens = Math.max(DEFAULT_PREFIX_CACHE_TOKENS, options.sessionLen) } = options;
+  const blockBytes = layout.ranks * groups * countBlockBytes(layout, config.blockSize);
+  const cache = { ...config, blockBytes, prefixCacheTokens, cacheBlocks, cacheMaxEntryCount };
+  const blockCount = groups * countCpuBlocks(cache, layout.ranks * countWeightBytes(layout), availableBytes);
+  return { layout, scheduling: { ...config, blockCount, prefixCacheTokens } };
+}
+
+export function findGpuLimits(layout: ModelLayout, options: ResolvedOptions): GpuLimits {
+  const config = configureScheduler(layout, options, "cuda");
+  const stepTokens = maxStepTokens(config);
+  const maxSequences = Math.min(config.maxBatchSize, stepTokens);
+  return {
+    maxStepTokens: stepTokens,
+    maxSequences,
+    maxSamples: maxSequences,
+    maxPositions: config.sessionLen,
+    cudaGraphs: !options.eager,
+  };
+}
+
+/** About what each GPU allocates beside its weights: activations, GEMM scratch, logits and cuBLASLt's workspace. */
+export function estimateGpuWorkspace(layout: ModelLayout, { maxStepTokens, maxSamples }: GpuLimits): number {
+  const { graph } = layout.checkpoint;
+  const width = (axes: Axis[]) => axes.reduce((sum, axis) => sum + sliceAxis(axis, layout, 0).count, 0);
+  const gemmScratch = (op: Op) => (op.kind === "linear" && op.weight.gated ? width(op.weight.rows) : 0);
+  const moeScratch = (op: Op) =>
+    op.kind === "moe" ? op.topK * (width([op.down.columns]) + Math.max(width(op.gateUp.rows), width(op.down.rows))) : 0;
+  const largest = (scratch: (op: Op) => number) => graph.ops.reduce((most, op) => Math.max(most, scratch(op)), 0);
+  const buffers = assignBuffers(graph).buffers.map(({ axes, isResidual }) => width(axes) * (isResidual ? 2 : 1));
+  const rowValues = buffers.reduce((sum, values) => sum + values, largest(gemmScratch) + largest(moeScratch));
+  const logitBytes = (layout.ranks > 1 ? 16 : 12) * graph.vocabSize * Math.min(LOGIT_ROWS, maxSamples);
+  return 2 * rowValues * maxStepTokens + logitBytes + CUBLAS_WORKSPACE_BYTES;
+}
+
+/** Refuses what `availableBytes` on each GPU cannot hold. */
+export function planGpuMemory(checkpoint: Checkpoint, options: ResolvedOptions, availableBytes: number): MemoryPlan {
+  const layout = layOutModel(checkpoint, options, true);
+  const config = configureScheduler(layout, options, "cuda");
+  const groups = layout.cacheGroups.length;
+  // A GPU's pool is allocated whole, so keeping idle blocks for prefix hits costs nothing.
+  const { prefixCacheTokens = Number.POSITIVE_INFINITY, cacheBlocks, cacheMaxEntryCount } = options;
+  const blockBytes = groups * countBlockBytes(layout, config.blockSize);
+  const cache = { ...config, blockBytes, prefixCacheTokens, cacheBlocks, cacheMaxEntryCount };
+  const limits = findGpuLimits(layout, options);
+  const [weightBytes, workspaceBytes] = [countWeightBytes(layout), estimateGpuWorkspace(layout, limits)];
+  const freeBytes = availableBytes - weightBytes - workspaceBytes;
+  if (freeBytes - GPU_RESERVE_BYTES < blockBytes) {
+    throw gpuOutOfMemory(
+      `it needs ${formatBytes(weightBytes)} for its weights, ${formatBytes(workspaceBytes + GPU_RESERVE_BYTES)} to run ` +
+        `and room for a cache, and ${formatBytes(availableBytes)} is available`,
+    );
+  }
+  const blockCount = groups * countGpuBlocks(cache, freeBytes, groups);
+  return { layout, scheduling: { ...config, blockCount, prefixCacheTokens }, gpu: { limits, cache } };
+}
+
+/** The scheduler's settings, given what each GPU has free once the weights and the workspace are on it. */
+export function resizeGpuCache(
+  { layout, scheduling }: MemoryPlan,
+  cache: CacheRequest,
+  freeBytes: number,
+): SchedulerConfig {
+  const groups = layout.cacheGroups.length;
+  const blocks = countGpuBlocks(cache, freeBytes, groups);
+  const prefixCacheTokens = Math.min(cache.prefixCacheTokens, blocks * cache.blockSize);
+  return { ...scheduling, blockCount: groups * blocks, prefixCacheTokens };
+}

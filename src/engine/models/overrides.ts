@@ -1,0 +1,65 @@
+// The options that change what a model is, checked against its config.
+import { InputError } from "../../errors.ts";
+import { notify, optionName } from "../options.ts";
+import type { PipelineOptions } from "../types.ts";
+import { listOperands } from "./graph.ts";
+import { assumeQuantization } from "./quantization.ts";
+import { checkRanks } from "./sharding.ts";
+import type { Model } from "./types.ts";
+
+const DEFAULT_SESSION_LEN = 4096;
+/** An f32 holds every position up to here exactly. */
+const MAX_ROPE_POSITIONS = 2 ** 24;
+
+/** Options whose context length has been settled. */
+export type ResolvedOptions = PipelineOptions & { sessionLen: number };
+
+/** `ropeScalingFactor` replaces a dynamic RoPE's factor, and extends any other RoPE from where that ends. */
+function applyRopeScaling(model: Model, { ropeScalingFactor: factor }: PipelineOptions): Model {
+  if (!factor) return model;
+  const [rope] = listOperands(model.graph.ops, "rope");
+  if (!rope) {
+    throw new InputError(`${optionName("ropeScalingFactor")} is set, but ${model.name} has no RoPE. Leave it out.`);
+  }
+  return { ...model, dynamicRope: { factor, from: model.maxPositions, rotaryDims: 2 * rope.frequencies.length } };
+}
+
+/** `modelFormat` must agree with the config. But dummy weights may be 4-bit where the model's are floats. */
+function applyModelFormat(model: Model, { modelFormat, dummyWeights }: PipelineOptions): Model {
+  const declared = model.quantization?.method.replace("_v2", "") ?? "hf";
+  if (modelFormat === undefined || modelFormat === declared) return model;
+  const quantization =
+    dummyWeights && declared === "hf" && modelFormat !== "hf" && assumeQuantization(model.graph, modelFormat);
+  if (quantization) {
+    const fetchCheckpoint = async () => ({ ...(await model.fetchCheckpoint()), quantization });
+    return { ...model, quantization, fetchCheckpoint };
+  }
+  const found = model.quantization ? `is ${declared}` : "has no quantization_config";
+  const instead = model.quantization ? "" : `; ${optionName("quantize")} makes any model smaller as it loads`;
+  throw new InputError(
+    `${optionName("modelFormat")} is ${modelFormat}, but the config of ${model.name} ${found}. Leave it out${instead}.`,
+  );
+}
+
+function resolveSessionLen({ name, graph, maxPositions, dynamicRope }: Model, options: PipelineOptions): number {
+  const sessionLen = options.sessionLen ?? Math.min(DEFAULT_SESSION_LEN, maxPositions);
+  const scaling = optionName("ropeScalingFactor");
+  if (options.ropeScalingFactor && sessionLen <= maxPositions) {
+    const raise = `Raise ${optionName("sessionLen")} above that`;
+    notify(options, `${scaling} has no effect on the first ${maxPositions} positions. ${raise}.`);
+  }
+  const limit = dynamicRope ? MAX_ROPE_POSITIONS : Math.min(maxPositions, MAX_ROPE_POSITIONS);
+  if (sessionLen <= limit) return sessionLen;
+  const canScale = listOperands(graph.ops, "rope").length > 0 && sessionLen <= MAX_ROPE_POSITIONS;
+  throw new InputError(
+    `${optionName("sessionLen")} is ${sessionLen}, but ${name} supports ${limit} positions. Use that or fewer` +
+      `${canScale ? `, or scale its RoPE with ${scaling}, such as 2` : ""}.`,
+  );
+}
+
+/** Refuses what no back end could run, before one is chosen. */
+export function applyOptions(opened: Model, given: PipelineOptions): { model: Model; options: ResolvedOptions } {
+  const model = applyModelFormat(applyRopeScaling(opened, given), given);
+  checkRanks(model, given.tp ?? 1);
+  return { model, options: { ...given, sessionLen: resolveSessionLen(model, given) } };
+}
