@@ -98,7 +98,7 @@ export class BlockTable {
   /** Grows to `blockCount` entries. A sliding-window table stops at its window plus `lookahead` blocks. */
   allocate(blockCount: number, lookahead: number): void {
     const end = this.#limitToWindow(blockCount, lookahead);
-    while (this.#end < end) this.#ensureBlock(this.#end++);
+    while (this.#end < end) this.#ensureBlock(this.#end);
   }
 
   /** Replaces the last block, which is shared, with a private one. The step must make the returned copy. */
@@ -177,6 +177,8 @@ export class BlockTable {
   #ensureBlock(index: number): number {
     while (this.blocks.length < index) this.blocks.push(NO_BLOCK);
     if (!this.#hasBlock(index)) this.blocks[index] = this.#pool.allocate();
+    // The new block may close the gap to blocks that were lent ahead.
+    while (this.#hasBlock(this.#end)) this.#end++;
     return this.blocks[index] as number;
   }
 

@@ -59,6 +59,17 @@ describe.each(LOOPS)("%s", (_, loop) => {
     expect(runAlone(simulation, makePrompt(0, 600), 200).tokenIds).toHaveLength(200);
   });
 
+  test("a recomputed beam goes on into blocks that it has already lent to later beams", () => {
+    for (let stream = 0; stream < 40; stream++) {
+      const config = { cacheGroups: [{ window: 2 }], blockSize: 1, blockCount: 8, prefixCacheTokens: 0 };
+      const simulation = new Simulation({ ...config, longRopeAfter: 4 }, loop);
+      const beams = { width: 4, lengthPenalty: 1 };
+      const request = simulation.add({ prompt: makePrompt(stream, 2), maxTokens: 6, beams });
+      simulation.drain();
+      expect(request.outcome.reason).toBe("length");
+    }
+  });
+
   test("a mixed model holds the whole context only for full attention", () => {
     const simulation = new Simulation(MIXED, loop);
     runAlone(simulation, makePrompt(0, 20), 1001);
