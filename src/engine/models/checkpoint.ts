@@ -1,13 +1,11 @@
-// Matches a checkpoint's tensors with a graph's weights, one to one. It reads headers, and hardly any data.
+// Matches a checkpoint's tensors with a graph's weights, one to one.
 import { InputError } from "../../errors.ts";
 import type { Architecture } from "./architectures/architecture.ts";
 import { countParameters, type Graph, isVector, listWeights, sumSizes, untieHead, type Weight } from "./graph.ts";
 import type { Quantization } from "./quantization.ts";
-import { MISMATCH_FIX, readFirstBytes, StoredTensors } from "./stored-tensors.ts";
+import { haveSameBytes, MISMATCH_FIX, readFirstBytes, StoredTensors } from "./stored-tensors.ts";
 import type { Checkpoint, FloatFormat, QuantizedTensors, Span, WeightSource } from "./types.ts";
 
-/** A head that was trained apart from the embedding differs from it everywhere, so its first rows tell. */
-const TIE_SAMPLE_BYTES = 1 << 16;
 const ROPE_BUFFERS = /\.rotary_emb\.inv_freq$/;
 
 /** The rows that a fused tensor fills when it holds each KV head's queries, key and value in turn. */
@@ -74,8 +72,7 @@ async function mergeTiedHead({ remaining }: StoredTensors, embeddingName: string
   const head = remaining.get(headName);
   if (!head) return true;
   const embedding = remaining.get(embeddingName) ?? head;
-  const headStart = await readFirstBytes(head, TIE_SAMPLE_BYTES);
-  if (!headStart.equals(await readFirstBytes(embedding, TIE_SAMPLE_BYTES))) return false;
+  if (embedding !== head && !(await haveSameBytes(head, embedding))) return false;
   remaining.delete(headName);
   remaining.set(embeddingName, embedding);
   return true;

@@ -9,6 +9,8 @@ const FLOAT_DTYPES = new Map<string, FloatFormat>([
   ["BF16", "bf16"],
 ]);
 
+const COMPARED_BYTES = 1 << 22;
+
 export const MISMATCH_FIX = "Check that config.json and the weights come from the same model.";
 
 export async function readFirstBytes(
@@ -16,6 +18,20 @@ export async function readFirstBytes(
   most = byteLength,
 ): Promise<Buffer> {
   return (await readBytes(file, byteOffset, Math.min(byteLength, most))).bytes;
+}
+
+/** It reads both to the end: a fine-tuned head may differ from its embedding only in the rows of a few new tokens. */
+export async function haveSameBytes(a: StoredTensor, b: StoredTensor): Promise<boolean> {
+  if (a.dtype !== b.dtype || a.byteLength !== b.byteLength) return false;
+  for (let done = 0; done < a.byteLength; done += COMPARED_BYTES) {
+    const length = Math.min(COMPARED_BYTES, a.byteLength - done);
+    const [own, other] = await Promise.all([
+      readBytes(a.file, a.byteOffset + done, length),
+      readBytes(b.file, b.byteOffset + done, length),
+    ]);
+    if (!own.bytes.equals(other.bytes)) return false;
+  }
+  return true;
 }
 
 function checkShape({ name, file, shape, byteLength }: StoredTensor, implied: number[], valueBytes: number): void {

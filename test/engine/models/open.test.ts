@@ -84,6 +84,16 @@ describe("a sound folder", () => {
     for (const folder of folders) expect(await weightsOf(folder)).toHaveProperty("sources.length", 20);
   });
 
+  test("keeps a stored head that differs from the embedding only in its last value", async () => {
+    const folder = withTensor(EMBEDDING, { name: "lm_head.weight" });
+    const path = join(folder, "model.safetensors");
+    const bytes = readFileSync(path);
+    bytes[bytes.length - 2] ^= 1;
+    writeFileSync(path, bytes);
+    const model = await openModel(folder, { onNotice() {} });
+    expect(await model.fetchCheckpoint()).toHaveProperty("sources.length", 21);
+  });
+
   test("takes its tokenizer from elsewhere when asked", async () => {
     const tokenizer = tokenizerFixture("qwen2");
     expect((await openModel(tinyModel("llama3"), { tokenizer })).tokenizerFolder).toBe(tokenizer);
