@@ -10,7 +10,6 @@ import { findCuda } from "../../engine/native/cuda/find.ts";
 import { CudaProblem } from "../../engine/native/cuda/problem.ts";
 import { startUpCheck } from "../../engine/native/cuda/start-up-check.ts";
 import { findToolkits } from "../../engine/native/cuda/toolkit.ts";
-import { libraryPath } from "../../engine/native/library-path.ts";
 import { inspectToolchain } from "../../engine/native/toolchain.ts";
 import { messageOf } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
@@ -24,20 +23,19 @@ const NOT_BUILT = "not built yet; the first command that loads a model builds it
 /** That of most models. */
 const HEAD_SIZE = 128;
 
-async function cpuHealth(): Promise<Health> {
+async function checkCpu(): Promise<Health> {
   try {
-    await checkToolchain();
-    const library = libraryPath();
-    return { state: existsSync(library) ? `${loadAbi(library).kernels()} kernels, in ${library}` : NOT_BUILT };
+    const library = await checkToolchain();
+    return { state: library ? `${loadAbi(library).kernels()} kernels, in ${library}` : NOT_BUILT };
   } catch (error) {
     return { state: "cannot run", problem: messageOf(error) };
   }
 }
 
-async function cudaHealth(): Promise<Health> {
+async function checkCuda(): Promise<Health> {
   try {
-    const { library } = await findCuda();
-    if (!existsSync(library)) {
+    const { library, isBuilt } = await findCuda();
+    if (!isBuilt) {
       const log = `${library}.log`;
       if (!existsSync(log)) return { state: NOT_BUILT };
       const message = `The CUDA back end did not build when it was last tried. The log is in ${log}`;
@@ -65,12 +63,7 @@ function describeCard(): string {
 
 /** Prints what is installed and what to mend, and builds nothing. The status is 1 if the engine cannot run at all. */
 export async function runDoctor(): Promise<number> {
-  const [tools, toolkits, cpu, cuda] = await Promise.all([
-    inspectToolchain(),
-    findToolkits(),
-    cpuHealth(),
-    cudaHealth(),
-  ]);
+  const [tools, toolkits, cpu, cuda] = await Promise.all([inspectToolchain(), findToolkits(), checkCpu(), checkCuda()]);
   const rows = [
     ["Node", `${process.version} on ${process.platform} ${process.arch}`],
     ["Processor", `${cpus()[0]?.model.trim() ?? "unknown"}, ${availableParallelism()} threads`],

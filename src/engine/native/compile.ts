@@ -1,6 +1,5 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { existsSync } from "node:fs";
 import { mkdtemp, readdir, rename, rm, writeFile } from "node:fs/promises";
 import { availableParallelism } from "node:os";
 import { dirname, join } from "node:path";
@@ -9,7 +8,7 @@ import type { Readable } from "node:stream";
 import { lock } from "proper-lockfile";
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
-import { type Recipe, SOURCE_FOLDER } from "./library-path.ts";
+import { checksumPath, computeChecksum, isBuilt, type Recipe, SOURCE_FOLDER } from "./library-path.ts";
 import { chooseGenerator } from "./toolchain.ts";
 
 const WAIT_LABEL = "Another process is building the engine";
@@ -60,7 +59,11 @@ async function compile(library: string, recipe: Recipe, report: (percent: number
     const built =
       (await cmake(["-S", SOURCE_FOLDER, "-B", folder, ...definitions], onLine)) &&
       (await cmake(["--build", folder, "--parallel", String(availableParallelism())], onLine));
-    if (built) return await rename(join(folder, "libllmbench.so"), library);
+    if (built) {
+      const output = join(folder, "libllmbench.so");
+      await writeFile(checksumPath(library), computeChecksum(output));
+      return await rename(output, library);
+    }
   } finally {
     await remove(folder);
   }
@@ -99,7 +102,7 @@ export async function compileOnce(
   });
   try {
     if (hasWaited) reportWait(1);
-    if (existsSync(library)) return;
+    if (isBuilt(library)) return;
     reportBuild(0);
     await compile(library, recipe, reportBuild);
     reportBuild(100);

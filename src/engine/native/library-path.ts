@@ -1,5 +1,5 @@
 import { createHash } from "node:crypto";
-import { readdirSync, readFileSync } from "node:fs";
+import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { cpus, homedir } from "node:os";
 import { join, resolve } from "node:path";
 import { packagePath } from "../../paths.ts";
@@ -55,4 +55,14 @@ export function libraryPath(recipe = CPU_RECIPE): string {
   for (const file of sourceFiles(recipe)) hash.update(file).update(readFileSync(join(SOURCE_FOLDER, file)));
   const cache = LLMBENCH_CACHE_DIR || join(XDG_CACHE_HOME || join(homedir(), ".cache"), "llmbench");
   return resolve(cache, `libllmbench-${hash.digest("hex").slice(0, 16)}.so`);
+}
+
+export const checksumPath = (library: string): string => `${library}.sha256`;
+
+export const computeChecksum = (file: string): string => createHash("sha256").update(readFileSync(file)).digest("hex");
+
+/** Loading a truncated library kills the process with SIGBUS, so a damaged one counts as not built. */
+export function isBuilt(library: string): boolean {
+  const recorded = checksumPath(library);
+  return existsSync(library) && existsSync(recorded) && readFileSync(recorded, "utf8") === computeChecksum(library);
 }

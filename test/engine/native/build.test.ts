@@ -1,7 +1,7 @@
 import { execFile } from "node:child_process";
 import { mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { basename, join } from "node:path";
 import { promisify } from "node:util";
 import { afterEach, beforeEach, expect, test, vi } from "vitest";
 import { ensureLibrary } from "../../../src/engine/native/build.ts";
@@ -76,6 +76,20 @@ test("first runs at the same time share one build", async () => {
   const runs = await Promise.all([generate(env), generate(env), generate(env)]);
   expect(runs.map((run) => run.code)).toEqual([0, 0, 0]);
   expect(readFileSync(builds, "utf8")).toBe("built\n");
+});
+
+test.each([
+  ["cut short", (bytes) => bytes.subarray(0, 20_000)],
+  ["zeroed in the middle", (bytes) => bytes.fill(0, 20_000, 90_000)],
+])("a cached library that is %s is built again", async (_, damage) => {
+  const sound = await ensureLibrary();
+  const env = withCmake(`cp '${sound}' "$2/libllmbench.so"`);
+  await generate(env);
+  const cached = join(folder, "cache", basename(sound));
+  writeFileSync(cached, damage(readFileSync(cached)));
+  expect(await llmbench(["doctor"], env)).toMatchObject({ code: 0, stdout: expect.stringContaining("not built yet") });
+  expect(await generate(env)).toMatchObject({ code: 0 });
+  expect(readFileSync(cached).equals(readFileSync(sound))).toBe(true);
 });
 
 test("a listener that throws fails the build's caller, and no build folder stays, an interrupted one's included", async () => {

@@ -12,7 +12,8 @@ export interface Cuda {
   /** Unknown with a prebuilt library. */
   card: Card | undefined;
   library: string;
-  /** Does nothing if the library exists. */
+  isBuilt: boolean;
+  /** Does nothing if the library is built. */
   build(onProgress?: ProgressListener): Promise<unknown>;
 }
 
@@ -32,7 +33,7 @@ function recipeFor(card: Card, { nvcc, release }: Toolkit): Recipe {
 }
 
 function prebuilt(library: string): Cuda {
-  if (existsSync(library)) return { card: undefined, library, build: async () => {} };
+  if (existsSync(library)) return { card: undefined, library, isBuilt: true, build: async () => {} };
   throw new CudaProblem(
     "no prebuilt library",
     `LLMBENCH_CUDA_LIBRARY names ${library}, which does not exist. Correct it, or unset it to have the library built.`,
@@ -45,10 +46,11 @@ export async function findCuda(): Promise<Cuda> {
   if (LLMBENCH_CUDA_LIBRARY) return prebuilt(resolve(LLMBENCH_CUDA_LIBRARY));
   const card = probeCard();
   const recipe = recipeFor(card, chooseToolkit(card, await findToolkits()));
-  await asCudaProblem("no build tools", () => checkToolchain(recipe));
+  const built = await asCudaProblem("no build tools", () => checkToolchain(recipe));
   return {
     card,
     library: libraryPath(recipe),
+    isBuilt: built !== undefined,
     build: (onProgress) => asCudaProblem("the CUDA build failed", () => ensureLibrary(onProgress, recipe)),
   };
 }
