@@ -7,6 +7,7 @@ import { adviseOnMistakenFlags } from "./flags/mistaken.ts";
 import { oneOf } from "./flags/values.ts";
 import { handleInterrupts } from "./interrupt.ts";
 import { LOG_LEVELS, log, setLogLevel } from "./log.ts";
+import { restartIfAddressSpaceIsLimited } from "./restart.ts";
 
 const EXAMPLES = `
 Examples:
@@ -78,6 +79,7 @@ export async function main(argv: string[]): Promise<void> {
   handleStreamErrors();
   process.on("uncaughtException", (error) => process.exit(reportFailure(error)));
   try {
+    await restartIfAddressSpaceIsLimited();
     await (await buildProgram(argv[2])).parseAsync(argv);
   } catch (error) {
     process.exitCode = reportFailure(error);

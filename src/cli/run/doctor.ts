@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import { availableParallelism, cpus } from "node:os";
 import { textTable } from "../../bench/text-table.ts";
-import { availableMemory, formatBytes } from "../../engine/cache/sizing.ts";
+import { formatBytes } from "../../engine/cache/sizing.ts";
 import { cacheFolder } from "../../engine/models/hub/settings.ts";
 import { loadAbi } from "../../engine/native/abi.ts";
 import { checkToolchain } from "../../engine/native/build.ts";
@@ -12,6 +12,7 @@ import { startUpCheck } from "../../engine/native/cuda/start-up-check.ts";
 import { findToolkits } from "../../engine/native/cuda/toolkit.ts";
 import { inspectToolchain } from "../../engine/native/toolchain.ts";
 import { messageOf } from "../../errors.ts";
+import { availableMemory } from "../../system-memory.ts";
 import { EXIT } from "../exit.ts";
 
 interface Health {

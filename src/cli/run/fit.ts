@@ -2,7 +2,7 @@ import { textTable } from "../../bench/text-table.ts";
 import { counted, grouped } from "../../bench/words.ts";
 import { checkGpuDtype } from "../../engine/backend.ts";
 import { checkFit, type Fit, type Memory, suggestChanges } from "../../engine/cache/fit.ts";
-import { availableMemory, formatBytes } from "../../engine/cache/sizing.ts";
+import { formatBytes } from "../../engine/cache/sizing.ts";
 import { countParameters, listWeights } from "../../engine/models/graph.ts";
 import { describeFormats } from "../../engine/models/layout.ts";
 import { openModel } from "../../engine/models/open.ts";
@@ -13,6 +13,7 @@ import { CudaProblem } from "../../engine/native/cuda/problem.ts";
 import { checkOptions, flagName } from "../../engine/options.ts";
 import type { PipelineOptions } from "../../engine/types.ts";
 import { InputError } from "../../errors.ts";
+import { availableMemory } from "../../system-memory.ts";
 import { EXIT } from "../exit.ts";
 import { type EngineFlags, pipelineOptionsOf } from "../flags/engine.ts";
 

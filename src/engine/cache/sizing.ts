@@ -1,6 +1,6 @@
 // Sizes the KV cache: the memory that the weights and the workspace leave, and the blocks that it holds.
-import { freemem } from "node:os";
 import { InputError } from "../../errors.ts";
+import { availableMemory } from "../../system-memory.ts";
 import { type Axis, listOperands, type Op } from "../models/graph.ts";
 import { assignBuffers, countBlockBytes, countWeightBytes, layOutModel, type ModelLayout } from "../models/layout.ts";
 import type { ResolvedOptions } from "../models/overrides.ts";
@@ -42,12 +42,6 @@ export interface MemoryPlan {
   gpu?: { limits: GpuLimits; cache: CacheRequest } | undefined;
 }
 
-/** What this process can still take, from the machine and within its container. */
-export function availableMemory(): number {
-  const containerLimit = process.constrainedMemory() || Number.POSITIVE_INFINITY;
-  return Math.min(freemem(), containerLimit - process.memoryUsage.rss());
-}
-
 export function formatBytes(bytes: number): string {
   return bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${(bytes / 1e6).toFixed(1)} MB`;
 }
@@ -83,7 +77,7 @@ export function countCpuBlocks(cache: CacheRequest, weightBytes: number, availab
   throw new InputError(
     `The model does not fit in memory: it needs ${formatBytes(weightBytes)} for its weights, ` +
       `${formatBytes(CPU_RUNTIME_BYTES)} to run and room for a cache, and ${formatBytes(availableBytes)} is available. ` +
-      `Use a smaller model, ${optionName("quantize")} or a 4-bit release, or free some memory.`,
+      `Use a smaller model, ${optionName("quantize")} or a 4-bit release, free some memory, or raise \`ulimit -v\` if it is set.`,
   );
 }
 

@@ -6,6 +6,7 @@ import { gpuOutOfMemory, resizeGpuCache } from "../cache/sizing.ts";
 import { BadArgument, NativeError, OutOfMemory } from "../native/abi.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
 import { createNativeExecutor } from "../native/executor.ts";
+import { optionName } from "../options.ts";
 import type { StartMessage, StartOrder, WorkerSetup } from "./messages.ts";
 import { StepLoop } from "./step-loop.ts";
 
@@ -22,6 +23,12 @@ function asGpuRefusal(error: unknown): unknown {
   if (!(error instanceof NativeError)) return error;
   const message = `The model did not load on the GPU: ${error.message}. Please report this, with the output of \`llmbench doctor\`.`;
   return new CudaProblem("the model did not load on the GPU", message);
+}
+
+function asCpuRefusal(error: unknown): unknown {
+  if (!(error instanceof OutOfMemory)) return error;
+  const fix = `Lower ${optionName("cacheMaxEntryCount")}, free some memory, or raise \`ulimit -v\` if it is set.`;
+  return new InputError(`The model and its KV cache did not fit in memory: ${error.message}. ${fix}`);
 }
 
 try {
@@ -53,7 +60,7 @@ try {
   send({ kind: "ready", kernels: executor.kernels, scheduling });
 } catch (error) {
   // An error's class does not survive the trip to another thread.
-  const refusal = gpu ? asGpuRefusal(error) : error;
+  const refusal = gpu ? asGpuRefusal(error) : asCpuRefusal(error);
   if (!(refusal instanceof InputError)) throw error;
   send({
     kind: "refused",

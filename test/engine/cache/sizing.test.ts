@@ -1,5 +1,5 @@
-import { afterEach, expect, test, vi } from "vitest";
-import { availableMemory, countCpuBlocks, countGpuBlocks } from "../../../src/engine/cache/sizing.ts";
+import { expect, test } from "vitest";
+import { countCpuBlocks, countGpuBlocks } from "../../../src/engine/cache/sizing.ts";
 
 /** Leaves 1 GB, or 1,000 blocks, after the weights and the runtime. */
 const PLAN = {
@@ -15,8 +15,6 @@ const PLAN = {
 };
 
 const planBlockCount = (plan) => countCpuBlocks(plan, plan.weightBytes, plan.availableBytes);
-
-afterEach(() => vi.restoreAllMocks());
 
 test.each([
   ["0.8 of what is left", {}, 800],
@@ -49,10 +47,4 @@ test.each([
 test("a GPU with no room for graphs and a block is refused", () => {
   expect(() => countGpuBlocks(GPU_CACHE, 400e6)).toThrow(/does not fit in the GPU's memory.*leave 400.0 MB/);
   expect(() => countGpuBlocks({ ...GPU_CACHE, cacheBlocks: 601 }, 1e9)).toThrow("Use 600 or fewer");
-});
-
-test("a container's limit counts, less what the process already uses", () => {
-  vi.spyOn(process, "constrainedMemory").mockReturnValue(300e6);
-  vi.spyOn(process.memoryUsage, "rss").mockReturnValue(200e6);
-  expect(availableMemory()).toBe(100e6);
 });
