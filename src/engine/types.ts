@@ -40,8 +40,8 @@ export interface PipelineOptions {
   /** An exact number of cache blocks, in place of `cacheMaxEntryCount`. */
   cacheBlocks?: number;
   /**
-   * The most tokens kept only for prefix hits; 0 turns prefix caching off. Default 4,096, or the context length if
-   * higher. On a GPU, the whole cache.
+   * The most tokens kept only for prefix hits; 0 turns prefix caching off. Default: what a quarter of the free
+   * memory holds, up to 4 GiB and 262,144 tokens, and at least the context length. On a GPU, the whole cache.
    */
   prefixCacheTokens?: number;
   /**

@@ -43,7 +43,7 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
     .option("--cache-block-seq-len <n>", "tokens in a cache block (default: 32)", blockLength)
     .option(
       "--prefix-cache-tokens <n>",
-      "most tokens kept for prefix hits; 0 for none (default: 4096, or the context length if higher; on a GPU, all)",
+      "most tokens kept for prefix hits; 0 for none (default: a quarter of the free memory, up to 4 GiB; on a GPU, all)",
       integer(0),
     )
     .option(

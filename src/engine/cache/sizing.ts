@@ -15,7 +15,8 @@ import type { SchedulerConfig } from "../scheduler/scheduler.ts";
 const DEFAULT_MAX_BATCH_SIZE = 256;
 const DEFAULT_BLOCK_SIZE = 32;
 const DEFAULT_CACHE_SHARE = 0.8;
-const DEFAULT_PREFIX_CACHE_TOKENS = 4096;
+/** The CPU's cache takes memory only as it fills, and shares it with other programs, so idle prefixes get a part. */
+const CPU_PREFIX_CACHE = { share: 0.25, maxBytes: 4 * 2 ** 30, maxTokens: 2 ** 18 };
 /** The threads' heaps and the CPU's workspace. */
 export const CPU_RUNTIME_BYTES = 250e6;
 /** What a GPU takes after its cache is allocated: CUDA graphs, and kernels that load on first use. */
@@ -119,6 +120,16 @@ function configureScheduler(
   };
 }
 
+/** Never less than one full context, so that the next turn of a chat can hit. */
+export function choosePrefixCacheTokens(
+  cache: Pick<CacheRequest, "blockSize" | "blockBytes" | "sessionLen">,
+  freeBytes: number,
+): number {
+  const { share, maxBytes, maxTokens } = CPU_PREFIX_CACHE;
+  const affordable = Math.floor(Math.min(share * freeBytes, maxBytes) / cache.blockBytes) * cache.blockSize;
+  return Math.max(Math.min(affordable, maxTokens), cache.sessionLen);
+}
+
 /** Refuses what the machine's memory cannot hold. */
 export function planCpuMemory(
   checkpoint: Checkpoint,
@@ -129,10 +140,13 @@ export function planCpuMemory(
   const config = configureScheduler(layout, options, "cpu");
   const groups = layout.cacheGroups.length;
   const { cacheBlocks, cacheMaxEntryCount } = options;
-  const { prefixCacheTokens = Math.max(DEFAULT_PREFIX_CACHE_TOKENS, options.sessionLen) } = options;
+  const weightBytes = layout.ranks * countWeightBytes(layout);
   const blockBytes = layout.ranks * groups * countBlockBytes(layout, config.blockSize);
+  const prefixCacheTokens =
+    options.prefixCacheTokens ??
+    choosePrefixCacheTokens({ ...config, blockBytes }, availableBytes - weightBytes - CPU_RUNTIME_BYTES);
   const cache = { ...config, blockBytes, prefixCacheTokens, cacheBlocks, cacheMaxEntryCount };
-  const blockCount = groups * countCpuBlocks(cache, layout.ranks * countWeightBytes(layout), availableBytes);
+  const blockCount = groups * countCpuBlocks(cache, weightBytes, availableBytes);
   return { layout, scheduling: { ...config, blockCount, prefixCacheTokens } };
 }
 

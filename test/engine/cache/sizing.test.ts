@@ -1,5 +1,7 @@
 import { expect, test } from "vitest";
-import { countCpuBlocks, countGpuBlocks } from "../../../src/engine/cache/sizing.ts";
+import { choosePrefixCacheTokens, countCpuBlocks, countGpuBlocks } from "../../../src/engine/cache/sizing.ts";
+import { tinyModel } from "../../support/tiny-model.ts";
+import { engineOn, fixturePrompt } from "../generation-fixtures.ts";
 
 /** Leaves 1 GB, or 1,000 blocks, after the weights and the runtime. */
 const PLAN = {
@@ -47,4 +49,23 @@ test.each([
 test("a GPU with no room for graphs and a block is refused", () => {
   expect(() => countGpuBlocks(GPU_CACHE, 400e6)).toThrow(/does not fit in the GPU's memory.*leave 400.0 MB/);
   expect(() => countGpuBlocks({ ...GPU_CACHE, cacheBlocks: 601 }, 1e9)).toThrow("Use 600 or fewer");
+});
+
+test.each([
+  ["a quarter of what is free", {}, 8e9, 2000 * 32],
+  ["at most 4 GiB", {}, 500e9, 4294 * 32],
+  ["at most 262,144 tokens", { blockBytes: 1e3 }, 8e9, 262_144],
+  ["at least one context", {}, 100e6, 4096],
+])("the CPU's prefix cache defaults to %s", (_, change, freeBytes, tokens) => {
+  expect(choosePrefixCacheTokens({ ...PLAN, ...change }, freeBytes)).toBe(tokens);
+});
+
+test("by default, three long system prompts in rotation all stay cached", async () => {
+  const { engine } = await engineOn(tinyModel("llama3"));
+  const hits = [];
+  for (let turn = 0; turn < 6; turn++) {
+    const tokenIds = [...fixturePrompt(turn % 3, 1792).map((token) => token % 400), turn];
+    hits.push((await engine.generate({ tokenIds }, { maxTokens: 1 }))[0].cachedTokens);
+  }
+  expect(hits).toEqual([0, 0, 0, 1792, 1792, 1792]);
 });
