@@ -52,7 +52,10 @@ test("two first runs of throughput at once share one build", async () => {
     [false, true],
     [true, false],
   ]);
-  expect(readdirSync(join(stranger.home, ".cache/llmbench"))).toEqual([expect.stringMatching(/\.so$/)]);
+  expect(readdirSync(join(stranger.home, ".cache/llmbench"))).toEqual([
+    expect.stringMatching(/\.so$/),
+    expect.stringMatching(/\.so\.sha256$/),
+  ]);
 });
 
 test("the library imports, with types", () => expectTypedImport(stranger));

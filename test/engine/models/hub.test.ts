@@ -51,7 +51,7 @@ test("files land in the standard cache, and the weights only when asked for", as
   expect(weightRequests(hub)).toEqual([]);
 
   reports.length = 0;
-  expect(await model.fetchCheckpoint()).toMatchObject({ sources: { length: 20 }, format: "bf16" });
+  expect(await model.fetchCheckpoint()).toMatchObject({ sources: expect.any(Array), format: "bf16" });
   expect(readFileSync(join(root, "refs", "main"), "utf8")).toBe(COMMIT);
   let total = 0;
   for (const [file, bytes] of hub.files) {

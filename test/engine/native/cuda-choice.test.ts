@@ -5,6 +5,7 @@ import { join } from "node:path";
 import { afterAll, afterEach, expect, onTestFinished, test, vi } from "vitest";
 import { ensureLibrary } from "../../../src/engine/native/build.ts";
 import { chooseToolkit, findToolkits } from "../../../src/engine/native/cuda/toolkit.ts";
+import { checksumPath } from "../../../src/engine/native/library-path.ts";
 import { pipeline } from "../../../src/index.ts";
 import { packagePath } from "../../../src/paths.ts";
 import { scratchFolder } from "../../bench/support.ts";
@@ -26,7 +27,7 @@ const generate = (shell, ...flags) => shell.run("generate", MODEL, "Hi", "--raw"
 /** `onBuild` runs in place of `cmake --build`, with the build folder in $2. The CPU's library is built already. */
 async function machineWithCmake(onBuild, env = {}) {
   const [bin, cache, cpuLibrary] = [scratchFolder(), scratchFolder(), await ensureLibrary()];
-  cpSync(cpuLibrary, join(cache, cpuLibrary.split("/").at(-1)));
+  for (const file of [cpuLibrary, checksumPath(cpuLibrary)]) cpSync(file, join(cache, file.split("/").at(-1)));
   script(bin, "cmake", `echo "$@" >> '${bin}/calls'; if [ "$1" = --build ]; then ${onBuild}; fi`);
   const shell = machine({ PATH: `${bin}:${process.env.PATH}`, LLMBENCH_CACHE_DIR: cache, ...env });
   return { shell, configurations: () => readFileSync(join(bin, "calls"), "utf8").match(/^-S .*/gm) };
