@@ -1,4 +1,4 @@
-# One load, sent by several pods. START_AT must be set for each run: see docs/distributed.md.
+# One load, sent by several pods. START_AT must be set for each run: see docs/load-testing.md.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -13,7 +13,7 @@ let library = "";
 
 beforeAll(async () => {
   const [toolkit] = await findToolkits();
-  if (!toolkit) throw new Error("These tests need nvcc. docs/cuda.md says how to get it without a GPU.");
+  if (!toolkit) throw new Error("These tests need nvcc. docs/contributing.md says how to get it without a GPU.");
   ({ nvcc } = toolkit);
   const folder = await buildNative("nvcc", {
     LLMBENCH_BACKEND: "cuda",
