@@ -8,6 +8,7 @@ export const TOKENIZER_FILES = {
   config: "tokenizer_config.json",
   specialTokens: "special_tokens_map.json",
   chatTemplate: "chat_template.jinja",
+  toolTemplate: "additional_chat_templates/tool_use.jinja",
 };
 
 /** It defines the tokenizer only where there is no `tokenizer.json`. */

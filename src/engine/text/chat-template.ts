@@ -1,50 +1,73 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import { Template } from "@huggingface/jinja";
 import { InputError, messageOf } from "../../errors.ts";
+import { type Fields, isObject, withoutNulls } from "../../json.ts";
 import { readText } from "../models/read-file.ts";
 import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
-import type { ChatMessage } from "../types.ts";
+import { type Node, parseTemplate } from "./jinja/parse.ts";
+import { renderTemplate } from "./jinja/render.ts";
+import { CancelledError } from "./preemption.ts";
 
-/** Extra variables for a chat template, such as `enable_thinking`. */
+/** Extra variables for a chat template, such as `enable_thinking` or `tools`. */
 export type ChatTemplateKwargs = Record<string, unknown>;
 
-export class ChatTemplate {
-  readonly #source: string;
-  readonly #namedTokens: Record<string, string>;
-  #template: Template | undefined;
+/** As transformers does: null fields are dropped, and reasoning goes under both of the names that templates read. */
+function normalizeMessage(message: object): Fields {
+  const fields = withoutNulls(message as Fields);
+  const reasoning = fields.reasoning_content ?? fields.thinking ?? fields.reasoning;
+  return reasoning === undefined ? fields : { thinking: reasoning, ...fields, reasoning_content: reasoning };
+}
 
-  private constructor(source: string, namedTokens: Record<string, string>) {
-    this.#source = source;
+/** Leaves out empty templates. The config has one template, or a list of named ones. */
+function readConfigured(configured: unknown): Map<string, string> {
+  const named: unknown[] = Array.isArray(configured) ? configured : [{ name: "default", template: configured }];
+  const usable = named.filter(isObject).filter(({ template }) => typeof template === "string" && template !== "");
+  return new Map(usable.map(({ name, template }) => [name as string, template as string]));
+}
+
+export class ChatTemplate {
+  readonly #sources: ReadonlyMap<string, string>;
+  readonly #namedTokens: Record<string, string>;
+  readonly #programs = new Map<string, Node>();
+
+  /** `sources` has the template `default`, and may have `tool_use`. */
+  constructor(sources: ReadonlyMap<string, string>, namedTokens: Record<string, string>) {
+    this.#sources = sources;
     this.#namedTokens = namedTokens;
   }
 
-  /** `chat_template.jinja` takes precedence over the template in `tokenizer_config.json`. */
+  /** Template files take precedence over the templates in `tokenizer_config.json`. */
   static async read(
     folder: string,
     configured: unknown,
     namedTokens: Record<string, string>,
   ): Promise<ChatTemplate | undefined> {
-    const file = join(folder, TOKENIZER_FILES.chatTemplate);
-    const found = existsSync(file) ? await readText(file) : configured;
-    const source = Array.isArray(found) ? found.find((named) => named?.name === "default")?.template : found;
-    return typeof source === "string" && source !== "" ? new ChatTemplate(source, namedTokens) : undefined;
+    const files = Object.entries({ default: TOKENIZER_FILES.chatTemplate, tool_use: TOKENIZER_FILES.toolTemplate });
+    const saved = [];
+    for (const [name, file] of files) {
+      if (existsSync(join(folder, file))) saved.push({ name, template: await readText(join(folder, file)) });
+    }
+    const sources = readConfigured(saved.length > 0 ? saved : configured);
+    return sources.has("default") ? new ChatTemplate(sources, namedTokens) : undefined;
   }
 
-  /** Renders the conversation, followed by the generation prompt. */
-  render(messages: readonly ChatMessage[], kwargs?: ChatTemplateKwargs): string {
+  /** Renders the conversation, followed by the generation prompt, as transformers' `apply_chat_template` does. */
+  render(messages: readonly object[], kwargs?: ChatTemplateKwargs): string {
+    const name = kwargs?.tools != null && this.#sources.has("tool_use") ? "tool_use" : "default";
     try {
       // Parse on first use, so that raw prompts still work with a template that cannot be parsed.
-      this.#template ??= new Template(this.#source);
-      return this.#template.render({
+      const program = this.#programs.get(name) ?? parseTemplate(this.#sources.get(name) as string);
+      this.#programs.set(name, program);
+      return renderTemplate(program, {
         ...this.#namedTokens,
         add_generation_prompt: true,
         tools: null,
         documents: null,
         ...kwargs,
-        messages,
+        messages: messages.map(normalizeMessage),
       });
     } catch (error) {
+      if (error instanceof CancelledError) throw error;
       throw new InputError(`The model's chat template failed on these messages: ${messageOf(error)}`);
     }
   }
