@@ -29,6 +29,15 @@ export interface SampleRequest {
   banned: readonly number[];
 }
 
+/** Asks for the log-probabilities of `count` prompt tokens, each given the tokens before it. */
+export interface PromptLogprobsRequest {
+  /** The position whose logits give the first of them. It and the `count - 1` after it lie within the chunk. */
+  first: number;
+  count: number;
+  /** How many of the likeliest tokens to report beside each. */
+  top: number;
+}
+
 /** Layers that share a block table. All groups draw their blocks from one pool. */
 export interface CacheGroup {
   /** How many keys a query sees, its own included; null for full attention. */
@@ -49,6 +58,7 @@ export interface Chunk {
    * `start + length` at least. Entries that lie wholly before position `start - window + 1` may be `NO_BLOCK`.
    */
   blockTables: readonly (readonly number[])[];
+  promptLogprobs?: PromptLogprobsRequest | undefined;
   sample?: SampleRequest | undefined;
   /** Dynamic rope depends on it. */
   promptLength: number;
@@ -93,7 +103,10 @@ export interface Executor {
   readonly busyMs: number;
   /** Copies the step, so the caller may change its arrays afterwards. At most two steps can be uncollected. */
   submit(step: Step): void;
-  /** Waits for the oldest uncollected step: a sample for each chunk that ordered one, in order. Throws if it failed. */
+  /**
+   * Waits for the oldest uncollected step, and throws if it failed. For each chunk in turn, it gives a sample for each
+   * prompt token that was scored, and then the one that the chunk asked for.
+   */
   collect(): Sample[];
   close(): void;
 }

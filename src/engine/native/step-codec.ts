@@ -1,4 +1,12 @@
-import type { Chunk, Sample, SampleRequest, Step, TokenLogprob } from "../executor.ts";
+import type {
+  Chunk,
+  PromptLogprobsRequest,
+  Sample,
+  SampleRequest,
+  SamplingParams,
+  Step,
+  TokenLogprob,
+} from "../executor.ts";
 import type { DynamicRope } from "../models/graph.ts";
 import { ropeThetaScale } from "../models/rope.ts";
 import { NONE, type Struct } from "./abi.ts";
@@ -8,6 +16,15 @@ import { StructArray } from "./struct-array.ts";
 const LARGEST_UNIFORM = 1 - 2 ** -24;
 
 const NO_TOKENS = new Int32Array();
+const PLAIN_SAMPLE = {
+  repetitionPenalty: 1,
+  frequencyPenalty: 0,
+  presencePenalty: 0,
+  temperature: 0,
+  minP: 0,
+  topK: 0,
+  topP: 1,
+};
 
 /** For each sample of a step, how many top log-probabilities it asked for; undefined for no log-probabilities. */
 export type ResultLayout = (number | undefined)[];
@@ -47,6 +64,7 @@ export class StepEncoder {
     const results: ResultLayout = [];
     for (const chunk of chunks) {
       this.#addChunk(chunk);
+      if (chunk.promptLogprobs) this.#addPromptLogprobs(chunk, chunk.promptLogprobs, results);
       if (chunk.sample) results.push(this.#addSample(chunk, chunk.sample));
     }
     for (const { from, to } of blockCopies) lists.copies.int(from).int(to);
@@ -118,9 +136,22 @@ export class StepEncoder {
     return distinct;
   }
 
-  /** Appends an `lb_sample_request` for the last row of the chunk that was just added. */
+  /** Scoring a prompt token is a sample whose token is forced. The back end makes the logits a few rows at a time. */
+  #addPromptLogprobs(
+    { tokens, start, length }: Chunk,
+    { first, count, top }: PromptLogprobsRequest,
+    results: ResultLayout,
+  ): void {
+    const rowOffset = this.#lists.tokens.length - (start + length);
+    for (let position = first; position < first + count; position++) {
+      const forcedToken = tokens[position + 1] as number;
+      results.push(this.#addSampleRequest(rowOffset + position, { ...PLAIN_SAMPLE, logprobs: top }, { forcedToken }));
+    }
+  }
+
+  /** Asks for the token after the chunk that was just added. */
   #addSample(chunk: Chunk, { params, uniform, banned }: SampleRequest): number | undefined {
-    const { samples, biases, histories } = this.#lists;
+    const { biases, histories } = this.#lists;
     const { tokenIds, values } = params.logitBias;
     for (let at = 0; at < tokenIds.length; at++) biases.int(tokenIds[at] as number).float(values[at] as number);
     for (const tokenId of banned) biases.int(tokenId).float(Number.NEGATIVE_INFINITY);
@@ -131,13 +162,27 @@ export class StepEncoder {
       histories.ints(prompt, 0, prompt.length);
       histories.ints(chunk.tokens, chunk.promptLength, chunk.promptLength + outputLength);
     }
+    return this.#addSampleRequest(this.#lists.tokens.length - 1, params, {
+      uniform,
+      biasCount: tokenIds.length + banned.length,
+      historyLength: prompt.length + outputLength,
+      promptLength: prompt.length,
+    });
+  }
+
+  /** Appends an `lb_sample_request`, and returns its entry of the result layout. */
+  #addSampleRequest(
+    row: number,
+    params: Omit<SamplingParams, "logitBias">,
+    { uniform = 0, biasCount = 0, historyLength = 0, promptLength = 0, forcedToken = NONE },
+  ): number | undefined {
     const logprobs = params.logprobs === undefined ? undefined : Math.min(params.logprobs, this.#config.vocabSize);
-    samples
-      .int(this.#lists.tokens.length - 1)
+    this.#lists.samples
+      .int(row)
       .int(NONE) // bitmask
-      .int(tokenIds.length + banned.length)
-      .int(prompt.length + outputLength)
-      .int(prompt.length)
+      .int(biasCount)
+      .int(historyLength)
+      .int(promptLength)
       .float(params.repetitionPenalty)
       .float(params.frequencyPenalty)
       .float(params.presencePenalty)
@@ -146,7 +191,7 @@ export class StepEncoder {
       .int(Math.min(params.topK, this.#config.vocabSize))
       .float(params.topP)
       .float(Math.min(uniform, LARGEST_UNIFORM))
-      .int(NONE) // forced_token
+      .int(forcedToken)
       .int(logprobs ?? NONE)
       .int(params.scoresBeam ?? false);
     return logprobs;

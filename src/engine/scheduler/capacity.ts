@@ -11,6 +11,7 @@ export interface Capacity extends CacheLayoutConfig {
 /** The parts of a request that decide whether it fits. */
 interface RequestSize {
   prompt: { length: number };
+  maxTokens?: number;
   beams?: { width: number } | undefined;
 }
 
@@ -84,10 +85,15 @@ export function cacheOutputCapacity(request: RequestSize, capacity: Capacity): n
   return maxSequenceTokens(capacity, request) + 1 - request.prompt.length;
 }
 
+/** A request for no tokens still samples one. That token is dropped, so its prompt may fill the context. */
+export function contextOutputCapacity({ prompt, maxTokens }: RequestSize, { sessionLen }: Capacity): number {
+  return sessionLen - prompt.length + (maxTokens === 0 ? 1 : 0);
+}
+
 /** The longest output that the context length and an empty pool allow. It is below 1 if the request could never run. */
 export function outputCapacity(request: RequestSize, capacity: Capacity): number {
   if (request.beams && request.beams.width > batchSlots(capacity)) return 0;
-  return Math.min(capacity.sessionLen - request.prompt.length, cacheOutputCapacity(request, capacity));
+  return Math.min(contextOutputCapacity(request, capacity), cacheOutputCapacity(request, capacity));
 }
 
 export interface ChunkedPrefillConfig {

@@ -1,7 +1,7 @@
 import { uniformAt } from "../../random.ts";
 import type { Linked } from "../cache/linked-list.ts";
 import type { Prefix } from "../cache/prefix-cache.ts";
-import type { BlockCopy, SampleRequest, SamplingParams } from "../executor.ts";
+import type { BlockCopy, PromptLogprobsRequest, SampleRequest, SamplingParams } from "../executor.ts";
 import { type BeamContinuation, BeamSearch, type BeamSearchParams } from "./beam-search.ts";
 import { Sequence, type SequenceContext } from "./sequence.ts";
 
@@ -13,7 +13,9 @@ export interface RequestSpec {
   prompt: Int32Array;
   /** The embeddings of the prompt's token ids that lie past the vocabulary. */
   embeddings?: Float32Array | undefined;
-  /** Infinity means as many as the context length and the pool allow. */
+  /** Report each prompt token's log-probability, with this many of the likeliest tokens. */
+  promptLogprobs?: number | undefined;
+  /** Infinity means as many as the context length and the pool allow. With 0, only the prompt is run. */
   maxTokens: number;
   minTokens: number;
   /** Includes EOS, unless EOS is ignored. */
@@ -101,6 +103,8 @@ export class Request implements Linked<Request> {
   cachedTokens: number | undefined;
   previous: Request | undefined;
   next: Request | undefined;
+  /** The positions before this one need no more scoring. Infinity if the prompt is not scored, or has been. */
+  #scored: number;
   readonly #badWords: BadWords | undefined;
   readonly #hasSlidingWindow: boolean;
 
@@ -130,6 +134,9 @@ export class Request implements Linked<Request> {
     this.batchSlots = spec.beams?.width ?? 1;
     this.beamSearch = spec.beams && new BeamSearch(spec.beams, spec, outputLimit);
     this.sequences = [new Sequence(spec.prompt, spec.prefixSalt, context)];
+    // The first choice scores the prompt for its siblings, which never run before it has.
+    const scores = spec.promptLogprobs !== undefined && spec.id === parentId;
+    this.#scored = scores ? 0 : Number.POSITIVE_INFINITY;
     this.#badWords = badWords;
     this.#hasSlidingWindow = context.hasSlidingWindow;
   }
@@ -162,13 +169,25 @@ export class Request implements Linked<Request> {
     };
   }
 
-  /** The prefix cache hit of the first sequence. */
+  /** The positions of a chunk that have yet to be scored. Each is scored once, even if it is later recomputed. */
+  takePromptLogprobs(chunkEnd: number): PromptLogprobsRequest | undefined {
+    const first = this.#scored;
+    if (first >= chunkEnd) return undefined;
+    // The last position's logits are for the first output token.
+    const last = this.spec.prompt.length - 1;
+    this.#scored = chunkEnd < last ? chunkEnd : Number.POSITIVE_INFINITY;
+    const count = Math.min(chunkEnd, last) - first;
+    return count > 0 ? { first, count, top: this.spec.promptLogprobs as number } : undefined;
+  }
+
+  /** The prefix cache hit of the first sequence. A cached position has no logits, so a hit stops where scoring must go on. */
   findPrefixHit(): Prefix[] {
     const [first, ...beams] = this.sequences;
-    if (!this.#hasSlidingWindow) return first.findPrefixHit(first.length);
+    const limit = Math.min(first.length, this.#scored);
+    if (!this.#hasSlidingWindow) return first.findPrefixHit(limit);
     // Other beams borrow the window at the point where they diverge. A hit beyond that point would not include it.
     const common = beams.map((beam) => first.findCommonLength(beam, this.spec.prompt.length));
-    return first.findPrefixHit(Math.min(first.length, ...common));
+    return first.findPrefixHit(Math.min(limit, ...common));
   }
 
   /**

@@ -30,6 +30,8 @@ export interface SchedulerConfig extends PoolShape, CacheLayoutConfig, ChunkedPr
 export interface SchedulerListener {
   /** Called when the request is first admitted. */
   onStart?(id: number): void;
+  /** Called for each prompt token but the first, in order, under the first choice's id and before any `onToken`. */
+  onPromptToken?(id: number, token: SampledToken): void;
   /** Returns whether the output stops at this token. */
   onToken(id: number, token: SampledToken, role: TokenRole): boolean;
   /** For beam search: what `onToken` would return for an ordinary token that followed `output`. */
@@ -43,8 +45,11 @@ export type SchedulerStats = Omit<EngineStats, `${string}Ms`>;
 interface ScheduledStep {
   chunks: Chunk[];
   blockCopies: BlockCopy[];
-  /** Whom each of the step's samples is for. */
-  sampled: { request: Request; sequence: Sequence }[];
+  sampleCount: number;
+  /** Whom each sampled token is for, and its index among the step's samples. */
+  sampled: { request: Request; sequence: Sequence; index: number }[];
+  /** The runs of samples that score prompt tokens. */
+  scored: { request: Request; index: number; count: number }[];
 }
 
 const NO_TOKEN: Outcome = {
@@ -119,7 +124,7 @@ export class Scheduler {
       for (const id of choiceIds(spec)) this.#listener.onEnd(id, NEVER_FITS, 0);
       return;
     }
-    const outputLimit = Math.min(spec.maxTokens, capacity);
+    const outputLimit = Math.min(Math.max(spec.maxTokens, 1), capacity);
     for (const request of Request.split(spec, outputLimit, this.#context)) {
       this.#requests.set(request.spec.id, request);
       this.#waiting.append(request);
@@ -151,7 +156,7 @@ export class Scheduler {
     if (previous && !this.#prepareOverlap(previous)) return undefined;
     if (this.#context.hasSlidingWindow) this.#releaseOutOfWindowBlocks();
 
-    const step: ScheduledStep = { chunks: [], blockCopies: [], sampled: [] };
+    const step: ScheduledStep = { chunks: [], blockCopies: [], sampleCount: 0, sampled: [], scored: [] };
     const prefilling: Request[] = [];
     for (let request = this.#running.first; request && this.#allocateBlocks(request, step); request = request.next) {
       if (request.isPrefilling) prefilling.push(request);
@@ -180,13 +185,15 @@ export class Scheduler {
   postprocess(samples: readonly Sample[]): void {
     const step = this.#inFlight.shift();
     assert(step, "no step is in flight");
-    let nextSample = 0;
-    for (const { request, sequence } of step.sampled) {
-      const sample = samples[nextSample++];
-      assert(sample, "the executor returned too few samples");
+    assert(samples.length === step.sampleCount, "the executor returned the wrong number of samples");
+    for (const { request, index, count } of step.scored)
+      this.#acceptPromptLogprobs(request, samples.slice(index, index + count));
+    for (const { request, sequence, index } of step.sampled) {
+      const sample = samples[index] as Sample;
       if (request.status === "finished") continue;
       const { beamSearch } = request;
-      if (sample.kind !== "token") this.#finish(request, NO_TOKEN);
+      if (request.spec.maxTokens === 0) this.#finish(request, { reason: "length" });
+      else if (sample.kind !== "token") this.#finish(request, NO_TOKEN);
       else if (!beamSearch) this.#acceptToken(request, sequence, sample);
       else if (beamSearch.addSample(request.sequences.indexOf(sequence), sample))
         this.#advanceBeams(request, beamSearch);
@@ -212,11 +219,11 @@ export class Scheduler {
    */
   #prepareOverlap({ sampled }: ScheduledStep): boolean {
     if (sampled.some(({ request }) => request.needsSampledToken)) return false;
-    sampled.forEach(({ request, sequence }, sample) => {
-      if (request.status !== "running") return;
-      if (request.outputLength + 1 < request.outputLimit) sequence.appendPendingToken(sample);
+    for (const { request, sequence, index } of sampled) {
+      if (request.status !== "running") continue;
+      if (request.outputLength + 1 < request.outputLimit) sequence.appendPendingToken(index);
       else this.#dequeue(request, "finishing");
-    });
+    }
     return this.#running.size + this.#waiting.size > 0;
   }
 
@@ -320,19 +327,33 @@ export class Scheduler {
     const { tokens, computed: start, blockTables, longRope, pendingSample: lastTokenFromSample } = sequence;
     const { prompt, embeddings } = request.spec;
     const sample = length === sequence.uncomputed ? request.createSampleRequest(sequence) : undefined;
+    const promptLogprobs = request.takePromptLogprobs(start + length);
     step.chunks.push({
       tokens,
       start,
       length,
       blockTables,
+      promptLogprobs,
       sample,
       promptLength: prompt.length,
       longRope,
       lastTokenFromSample,
       embeddings,
     });
-    if (sample) step.sampled.push({ request, sequence });
+    if (promptLogprobs) {
+      step.scored.push({ request, index: step.sampleCount, count: promptLogprobs.count });
+      step.sampleCount += promptLogprobs.count;
+    }
+    if (sample) step.sampled.push({ request, sequence, index: step.sampleCount++ });
     this.#counters.recomputedTokens += sequence.advance(length);
+  }
+
+  #acceptPromptLogprobs(request: Request, samples: readonly Sample[]): void {
+    for (const sample of samples) {
+      if (request.status === "finished") return;
+      if (sample.kind === "token") this.#listener.onPromptToken?.(request.spec.id, sample);
+      else this.#finish(request, NO_TOKEN);
+    }
   }
 
   #acceptToken(request: Request, sequence: Sequence, token: SampledToken): void {

@@ -76,7 +76,7 @@ export function runChaos(
     const beams = { beams: { width, lengthPenalty: oneOf([0, 1, 2]) }, choices: between(1, width) };
     const span = (start: number): [number, number] => [start, start + between(1, 3)];
     return {
-      ...oneOf([beams, beams, { choices: between(2, 6) }, {}]),
+      ...oneOf([beams, beams, { choices: between(2, 6) }, {}, { maxTokens: 0, minTokens: 0, choices: between(1, 2) }]),
       badSpans: oneOf([undefined, undefined, [span(between(0, 2)), span(between(0, 20))]]),
     };
   }
@@ -92,6 +92,7 @@ export function runChaos(
       stopTokenIds: oneOf([[], Array.from({ length: 100 }, () => between(0, SIMULATED_VOCAB - 1))]),
       // Mostly short, so that the occasional long output is mispredicted.
       stopsAt: oneOf([undefined, between(1, 4), between(1, 4), between(1, capacity)]),
+      promptLogprobs: oneOf([undefined, undefined, undefined, 0]),
       ...(random() < controlChance && randomControls()),
     };
   }

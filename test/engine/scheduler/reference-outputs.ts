@@ -88,20 +88,25 @@ function findOutputLimit({ prompt, maxTokens, beams }: RequestSpec, config: Sche
   const fits = (length: number) => {
     const all = shared + width * (Math.ceil((prompt.length + length - 1) / blockSize) - shared);
     const blocks = cacheGroups.map(({ window }) => Math.min(all, width * countWindowBlocks(window, blockSize)));
-    return prompt.length + length <= sessionLen && blocks.reduce((sum, count) => sum + count) <= blockCount;
+    return (
+      prompt.length + Math.min(length, maxTokens) <= sessionLen &&
+      blocks.reduce((sum, count) => sum + count) <= blockCount
+    );
   };
   let limit = 0;
-  while (limit < maxTokens && fits(limit + 1)) limit++;
+  while (limit < Math.max(maxTokens, 1) && fits(limit + 1)) limit++;
   return limit;
 }
 
 /** What a request would get with no cache, no batching and no other request. */
 export function computeReferenceOutputs(given: Case, config: SchedulerConfig): Expected[] {
-  const { beams, choices = 1, minTokens, seed } = given.spec;
+  const { beams, choices = 1, minTokens, maxTokens, seed } = given.spec;
   const limit = findOutputLimit(given.spec, config);
   const refused = limit < Math.max(1, minTokens);
   const found = beams && !refused ? searchBeams(given, limit) : [];
   return Array.from({ length: choices }, (_, choice) =>
-    refused || beams ? (found[choice] ?? { reason: "error", tokenIds: [] }) : sampleOutput(given, limit, seed + choice),
+    refused || beams
+      ? (found[choice] ?? { reason: "error", tokenIds: [] })
+      : sampleOutput(given, Math.min(limit, maxTokens), seed + choice),
   );
 }

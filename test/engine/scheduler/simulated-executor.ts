@@ -48,6 +48,24 @@ function topLogprobs(state: number, count: number, banned: readonly number[]): T
   return top;
 }
 
+/** A prompt token's log-probability is simulated by the state before it. */
+export function listPromptScores(prompt: ArrayLike<number>, longRope: boolean | undefined): number[] {
+  let state = initialState(longRope);
+  return Array.from({ length: prompt.length - 1 }, (_, position) => {
+    state = nextState(state, prompt[position]);
+    return state;
+  });
+}
+
+function scorePrompt({ tokens, start, length, longRope, promptLogprobs }: Chunk): Sample[] {
+  if (!promptLogprobs) return [];
+  const { first, count } = promptLogprobs;
+  assert(first >= start && first + count <= start + length, "a position is scored that its chunk does not compute");
+  return listPromptScores(tokens.subarray(0, first + count + 1), longRope)
+    .slice(first)
+    .map((chosen, at) => ({ kind: "token", tokenId: tokens[first + at + 1], logprobs: { chosen, top: [] } }));
+}
+
 /** The same model with no cache and no batching. It gives what each request should get. */
 export class ReferenceModel {
   readonly #longRopeAfter: number;
@@ -130,7 +148,10 @@ export class SimulatedExecutor implements Executor {
       for (const { from, to } of blockCopies) this.#cache.copyWithin(to * size, from * size, (from + 1) * size);
       // As in a real layer, every chunk writes before any attends.
       for (const chunk of chunks) this.#forward(chunk, "write");
-      samples = chunks.flatMap((chunk) => this.#sample(chunk, this.#forward(chunk, "attend")));
+      samples = chunks.flatMap((chunk) => [
+        ...scorePrompt(chunk),
+        ...this.#sample(chunk, this.#forward(chunk, "attend")),
+      ]);
       this.#lastSamples = samples;
     }
     if (failure === "submit") throw new SimulatedFailure();

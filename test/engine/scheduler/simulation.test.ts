@@ -34,6 +34,7 @@ test.each(RUNS)("%s, %s: random arrivals, faults and small pools lose no request
     "error after a token",
     "error before a token",
     "length after a token",
+    "length before a token",
     "no token",
     "preemption",
     "prefix hit",

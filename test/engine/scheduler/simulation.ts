@@ -9,7 +9,7 @@ import { toSamplingParams } from "../../../src/engine/settings.ts";
 import { runOverlappedStep, runStep, type StepFunction } from "../../../src/engine/worker/step-loop.ts";
 import { uniformAt } from "../../../src/random.ts";
 import { beamMeetsStop, computeReferenceOutputs, countWindowBlocks, type Expected } from "./reference-outputs.ts";
-import { SIMULATED_VOCAB, SimulatedExecutor, SimulatedFailure } from "./simulated-executor.ts";
+import { listPromptScores, SIMULATED_VOCAB, SimulatedExecutor, SimulatedFailure } from "./simulated-executor.ts";
 
 export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prompt">> {
   prompt: ArrayLike<number>;
@@ -26,6 +26,7 @@ interface TrackedChoice {
   expected: Expected;
   stopsAt: number | undefined;
   tokenIds: number[];
+  promptScores: number[];
   /** How many samples the scheduler asked for, whether or not they were delivered. */
   requestedSamples: number;
   outcome?: Outcome;
@@ -90,8 +91,10 @@ export class Simulation {
     };
     this.executor = new SimulatedExecutor(this.config);
     this.scheduler = new Scheduler(this.config, {
+      onPromptToken: (id, { logprobs }) => this.#openRequest(id).promptScores.push(logprobs.chosen),
       onToken: (id, { tokenId }, role) => {
         const request = this.#openRequest(id);
+        if (request.tokenIds.length === 0) this.#checkPromptScores(request.spec);
         return request.tokenIds.push(tokenId) >= (request.stopsAt ?? Infinity) && role === "ordinary";
       },
       wouldStop: (id, { length }, tokenId) => beamMeetsStop(length + 1, tokenId, this.#openRequest(id).stopsAt),
@@ -130,7 +133,15 @@ export class Simulation {
       spec.badWords = badSpans.map(([start, end]) => tokenIds.slice(start, end)).filter(({ length }) => length > 0);
     }
     for (const [choice, expected] of expect().entries()) {
-      const request: TrackedChoice = { id: id + choice, spec, expected, stopsAt, tokenIds: [], requestedSamples: 0 };
+      const request: TrackedChoice = {
+        id: id + choice,
+        spec,
+        expected,
+        stopsAt,
+        tokenIds: [],
+        promptScores: [],
+        requestedSamples: 0,
+      };
       this.requests.push(request);
       this.open.add(request);
     }
@@ -269,17 +280,26 @@ export class Simulation {
     assert.equal(running + waiting, this.open.size);
   }
 
+  /** By any choice's first token, the first choice has had each score once and in order, unless it was cancelled. */
+  #checkPromptScores({ id, prompt, promptLogprobs }: RequestSpec): void {
+    const first = this.requests[id];
+    if (this.#cancelled.has(first)) return;
+    const longRope = prompt.length > (this.config.longRopeAfter ?? Infinity);
+    assert.deepEqual(first.promptScores, promptLogprobs === undefined ? [] : listPromptScores(prompt, longRope));
+  }
+
   #checkOutput(request: TrackedChoice, outcome: Outcome): void {
     const { expected, spec } = request;
     if (outcome.reason === "aborted") assert(this.#cancelled.has(request));
     const interrupted = outcome.reason === "aborted" || ("error" in outcome && outcome.error === "simulated failure");
     if (!interrupted) assert.equal(outcome.reason, expected.reason);
+    if (outcome.reason === "length") this.#checkPromptScores(spec);
     // An interrupted beam search gives its best beams so far, which need not be prefixes of the final ones.
     if (interrupted && spec.beams) return;
     assert.deepEqual(request.tokenIds, expected.tokenIds.slice(0, interrupted ? request.tokenIds.length : Infinity));
     if (interrupted || spec.beams || spec.choices > 1) return;
     // A stop cannot be foreseen, so it may waste one sample. An error wastes its own sample as well.
-    const spare = { length: 0, stop: 1, error: 2 }[outcome.reason as string] as number;
+    const spare = { length: spec.maxTokens === 0 ? 1 : 0, stop: 1, error: 2 }[outcome.reason as string] as number;
     assert(request.requestedSamples <= request.tokenIds.length + spare, "samples were wasted");
   }
 }
