@@ -27,11 +27,12 @@ import type {
   Prompt,
   Prompts,
   Result,
+  StepLogprobs,
   Update,
 } from "./types.ts";
 import { Watchdog } from "./watchdog.ts";
 import type { Command, LoopMessage } from "./worker/messages.ts";
-import { forEachToken, processTimeMs, type StepReport } from "./worker/step-report.ts";
+import { forEachPromptToken, forEachToken, processTimeMs, type StepReport } from "./worker/step-report.ts";
 
 interface EngineConfig extends InputConfig {
   /** A thread that has loaded the model and runs the step loop. */
@@ -46,6 +47,8 @@ interface RequestHooks {
   onUpdate: ChoiceListener;
   /** Called when a choice first leaves the waiting queue. The time is on the clock of `performance.now()`. */
   onScheduled?(timeMs: number, choice: number): void;
+  /** Called at once if the prompt is to be scored. The list fills up, and is complete by any choice's first update. */
+  onPromptLogprobs?(steps: readonly StepLogprobs[]): void;
 }
 
 /** A choice that has been sent to the worker. While the worker is alive, only the worker finishes it. */
@@ -144,6 +147,12 @@ export class Engine {
     return this.#startCall(prompts, options, "updates");
   }
 
+  async countTokens(prompt: Prompt, options: CallOptions = {}): Promise<number> {
+    const { signal, settings } = this.#checkCall(options);
+    const request = await this.#inputs.process(prompt, settings, { signal, maxPromptTokens: Number.POSITIVE_INFINITY });
+    return request.prompt.length;
+  }
+
   /** Checks and tokenizes a prompt. Throws an `InputError` if it is invalid or could never fit. */
   async processInput(prompt: Prompt, settings: GenerationSettings, options?: PromptOptions): Promise<EngineRequest> {
     const request = await this.#inputs.process(prompt, settings, options);
@@ -152,7 +161,7 @@ export class Engine {
     return request;
   }
 
-  /** Runs a request. Each choice gets exactly one result, whatever happens, and no hook is called before this returns. */
+  /** Runs a request. Each choice gets exactly one result, whatever happens, and none of its updates comes before this returns. */
   addRequest(request: EngineRequest, hooks: RequestHooks): void {
     const newResult = () => new ResultBuilder(request.prompt.length, request.params.logprobs !== undefined);
     const submission = { ...request, id: this.#lastId + 1 };
@@ -171,6 +180,11 @@ export class Engine {
     };
     for (const [choice, id] of ids.entries())
       this.#openChoices.set(id, { choice, hooks, result: newResult(), onFinished });
+    if (request.promptLogprobs !== undefined) {
+      const { result } = this.#openChoices.get(submission.id) as OpenChoice;
+      result.promptLogprobs = [];
+      hooks.onPromptLogprobs?.(result.promptLogprobs);
+    }
     this.#send({ kind: "submit", submission });
     const unwatch = onAbort(hooks.signal, () => {
       for (const id of ids) if (this.#openChoices.has(id)) this.#send({ kind: "cancel", id });
@@ -200,6 +214,11 @@ export class Engine {
 
   /** This is not a generator, so that bad settings throw from `stream` itself, before any iteration. */
   #startCall(prompts: Prompts, options: CallOptions, wanted: "updates" | "results"): AsyncIterable<Update> {
+    const { signal, settings } = this.#checkCall(options);
+    return this.#runCall(new PromptReader(prompts), settings, signal, wanted);
+  }
+
+  #checkCall(options: CallOptions): { signal: AbortSignal | undefined; settings: GenerationSettings } {
     this.halted.throwIfAborted();
     if (typeof options !== "object" || options === null) {
       throw new InputError(`The settings must be an object, not ${describeValue(options)}.`);
@@ -208,8 +227,7 @@ export class Engine {
     if (signal !== undefined && !(signal instanceof AbortSignal)) {
       throw new InputError(`signal must be an AbortSignal, not ${describeValue(signal)}.`);
     }
-    checkSettings(settings, this.#inputs.limits);
-    return this.#runCall(new PromptReader(prompts), settings, signal, wanted);
+    return { signal, settings: checkSettings(settings, this.#inputs.limits) };
   }
 
   /** Reads prompts only as fast as the caller takes their results, and yields the updates. */
@@ -345,6 +363,7 @@ export class Engine {
       const open = this.#openChoices.get(id);
       open?.hooks.onScheduled?.(timeMs - processTimeMs() + now, open.choice);
     }
+    forEachPromptToken(report, (id, step) => this.#openChoices.get(id)?.result.promptLogprobs?.push(step));
     forEachToken(report, (id, tokenId, text, logprobs) => {
       const open = this.#openChoices.get(id);
       open?.hooks.onUpdate(open.result.add(tokenId, text, logprobs, now), open.choice);

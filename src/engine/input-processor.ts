@@ -3,7 +3,13 @@ import { createHash, randomInt } from "node:crypto";
 import { describeValue, InputError } from "../errors.ts";
 import { FieldError, invalidField } from "./field-error.ts";
 import type { DynamicRope } from "./models/graph.ts";
-import { batchSlots, type Capacity, cacheOutputCapacity, maxSequenceTokens } from "./scheduler/capacity.ts";
+import {
+  batchSlots,
+  type Capacity,
+  cacheOutputCapacity,
+  contextOutputCapacity,
+  maxSequenceTokens,
+} from "./scheduler/capacity.ts";
 import {
   checkConflicts,
   checkSettings,
@@ -26,6 +32,8 @@ export type EngineRequest = Omit<WorkerRequest, "id"> & { choices: number; padId
 export interface PromptOptions {
   /** Cancels tokenizing. */
   signal?: AbortSignal | undefined;
+  /** Tokenizing stops with an error past this many tokens. Default: the context length. */
+  maxPromptTokens?: number | undefined;
   /** Applies to a text prompt. Default true. */
   addSpecialTokens?: boolean | undefined;
   templateVariables?: ChatTemplateKwargs | undefined;
@@ -76,6 +84,7 @@ export class InputProcessor {
       embeddings: table && flattenTable(table, hiddenSize),
       maxTokens: settings.maxTokens ?? Number.POSITIVE_INFINITY,
       minTokens: settings.minTokens ?? 0,
+      promptLogprobs: settings.promptLogprobs,
       stopTokenIds: [...new Set([...(settings.stopTokenIds ?? []), ...eosTokenIds])],
       listenerMayStop: stop.length > 0,
       beams: width > 1 ? { width, lengthPenalty } : undefined,
@@ -114,7 +123,7 @@ export class InputProcessor {
       );
     }
     const minOutput = Math.max(1, minTokens);
-    const fitsContext = prompt.length + minOutput <= capacity.sessionLen;
+    const fitsContext = minOutput <= contextOutputCapacity(request, capacity);
     if (fitsContext && minOutput <= cacheOutputCapacity(request, capacity)) return undefined;
 
     const output = `${beams ? `${beams.width} beams` : "an answer"}${minTokens > 1 ? ` of at least ${minTokens}` : ""}`;
@@ -145,20 +154,20 @@ export class InputProcessor {
           `A text prompt needs a tokenizer, and this model has none. Name one with ${option("tokenizer")}, or give token ids.`,
       );
     }
-    const limits = { maxTokens: this.#config.info.sessionLen, signal: options.signal };
+    const limits = { maxTokens: options.maxPromptTokens ?? this.#config.info.sessionLen, signal: options.signal };
     if (messages !== undefined) {
       if (!Array.isArray(messages) || !messages.every(isChatMessage)) {
         throw invalidField("messages", `must be an array of { role, content } strings, not ${describeValue(messages)}`);
       }
       if (messages.length === 0) throw new InputError(EMPTY_PROMPT);
       const characters = messages.reduce((sum, { role, content }) => sum + role.length + content.length, 0);
-      this.#checkTextLength(characters, tokenizer);
+      this.#checkTextLength(characters, tokenizer, limits.maxTokens);
       return tokenizer.encodeChat(messages, options.templateVariables, limits);
     }
     if (typeof text !== "string") throw invalidField("text", `must be a string, not ${describeValue(text)}`);
     // Some tokenizers would turn an empty text into a lone BOS.
     if (text === "") throw new InputError(EMPTY_PROMPT);
-    this.#checkTextLength(text.length, tokenizer);
+    this.#checkTextLength(text.length, tokenizer, limits.maxTokens);
     return tokenizer.encode(text, { ...limits, addSpecialTokens: options.addSpecialTokens });
   }
 
@@ -166,8 +175,8 @@ export class InputProcessor {
    * Refuses a text that could not fit the context length even if every token were the longest one. Tokenizing it would
    * delay every other prompt, and could exhaust the tokenizer's memory.
    */
-  #checkTextLength(characters: number, { longestToken }: Tokenizer): void {
-    if (characters <= this.#config.info.sessionLen * longestToken) return;
+  #checkTextLength(characters: number, { longestToken }: Tokenizer, maxTokens: number): void {
+    if (characters <= maxTokens * longestToken) return;
     throw new FieldError(
       undefined,
       ({ option }) =>

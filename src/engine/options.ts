@@ -4,6 +4,7 @@ import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./val
 
 const MAX_INT32 = 2 ** 31 - 1;
 const FUNCTION: FieldRule = { expected: "a function", accepts: (value) => typeof value === "function" };
+const SIGNAL: FieldRule = { expected: "an AbortSignal", accepts: (value) => value instanceof AbortSignal };
 
 function oneOf(...choices: unknown[]): FieldRule {
   const expected = choices.join(", ").replace(/, (?=[^,]*$)/, " or ");
@@ -43,6 +44,7 @@ const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
   prefixCacheTokens: wholeNumber(0),
   numTokensPerIter: wholeNumber(1),
   maxPrefillIters: wholeNumber(1),
+  signal: SIGNAL,
   onProgress: FUNCTION,
   onNotice: FUNCTION,
 };
@@ -51,7 +53,7 @@ export const flagName = (key: string) => `--${key.replace(/[A-Z]/g, (letter) => 
 
 /** Names an option as both the library and the command line spell it. */
 export function optionName(key: keyof PipelineOptions): string {
-  return OPTION_RULES[key] === FUNCTION ? key : `${key} (${flagName(key)})`;
+  return [FUNCTION, SIGNAL].includes(OPTION_RULES[key]) ? key : `${key} (${flagName(key)})`;
 }
 
 /** Tells the caller of something that is not an error, such as an option that has no effect. */

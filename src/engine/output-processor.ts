@@ -12,6 +12,8 @@ export type ChoiceListener = (update: RequestUpdate, choice: number) => void;
 
 /** Accumulates the tokens of one choice into its result. */
 export class ResultBuilder {
+  /** The engine appends to it, for the first choice of a request that asks. */
+  promptLogprobs: StepLogprobs[] | undefined;
   readonly #promptTokens: number;
   #text = "";
   readonly #tokenIds: number[] = [];
@@ -44,13 +46,18 @@ export class ResultBuilder {
       ...(outcome.reason === "error" && { error: outcome.error }),
       ...("score" in outcome && { score: outcome.score }),
       ...(this.#logprobs && { logprobs: this.#logprobs }),
+      ...(this.promptLogprobs && { promptLogprobs: this.promptLogprobs }),
       tokenTimesMs: this.#tokenTimesMs,
     };
     return { text, tokenIds: [], ...(this.#logprobs && { logprobs: [] }), result };
   }
 }
 
-function padChoice({ promptTokens, cachedTokens, ...choice }: RequestResult, length: number, padId?: number): Choice {
+function padChoice(
+  { promptTokens, cachedTokens, promptLogprobs, ...choice }: RequestResult,
+  length: number,
+  padId?: number,
+): Choice {
   if (padId === undefined) return choice;
   return { ...choice, tokenIds: [...choice.tokenIds, ...Array(length - choice.tokenIds.length).fill(padId)] };
 }

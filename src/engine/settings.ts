@@ -47,7 +47,8 @@ function biasTable(keys: string, isKey: (key: string) => boolean): FieldRule {
 }
 
 const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
-  maxTokens: wholeNumber(1),
+  // `checkSettings` decides whether it may be 0.
+  maxTokens: { ...wholeNumber(0), expected: wholeNumber(1).expected },
   minTokens: wholeNumber(0),
   temperature: number("a number of at least 0", (temperature) => temperature >= 0),
   topK: wholeNumber(0),
@@ -74,6 +75,7 @@ const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
   ignoreEos: BOOLEAN,
   endId: wholeNumber(0),
   logprobs: wholeNumber(0, MAX_LOGPROBS),
+  promptLogprobs: wholeNumber(0, MAX_LOGPROBS),
   n: wholeNumber(1, MAX_CHOICES),
   padId: wholeNumber(0),
   beamWidth: wholeNumber(1, MAX_CHOICES),
@@ -129,6 +131,10 @@ function checkEmbeddingTable(table: EmbeddingTable, hiddenSize: number): void {
 export function checkSettings(settings: unknown, limits: ModelLimits): GenerationSettings {
   checkFields<GenerationSettings>("setting", settings, SETTING_RULES, invalidField);
   const { minTokens = 0, maxTokens = Number.POSITIVE_INFINITY } = settings;
+  if (maxTokens === 0 && settings.promptLogprobs === undefined) {
+    const unless = "unless the prompt's log-probabilities are asked for";
+    throw invalidField("maxTokens", `must be a whole number of at least 1, not 0, ${unless}`);
+  }
   if (minTokens > maxTokens) {
     throw new FieldError(
       "minTokens",
@@ -155,6 +161,14 @@ export function checkSettings(settings: unknown, limits: ModelLimits): Generatio
  */
 export function checkConflicts(settings: GenerationSettings): void {
   const { beamWidth = 1, n = 1, lengthPenalty = 1, temperature = 0, topK, endId, ignoreEos } = settings;
+  if (settings.maxTokens === 0 && beamWidth > 1) throw invalidField("maxTokens", "must be at least 1 in a beam search");
+  if (settings.promptLogprobs !== undefined && settings.promptEmbeddingTable) {
+    throw new FieldError(
+      "promptLogprobs",
+      ({ field }) =>
+        `${field("promptLogprobs")} scores tokens, and ${field("promptEmbeddingTable")} has none. Give one of them.`,
+    );
+  }
   if (endId !== undefined && ignoreEos) {
     throw new FieldError(
       "endId",

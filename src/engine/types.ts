@@ -51,6 +51,8 @@ export interface PipelineOptions {
   numTokensPerIter?: number;
   /** Raises the token budget so that a prefill takes at most this many steps. Default: no limit. */
   maxPrefillIters?: number;
+  /** Aborts downloading, building and loading: `pipeline` rejects with its reason. It has no effect afterwards. */
+  signal?: AbortSignal;
   /** Called with the progress of downloading, building and loading. */
   onProgress?: ProgressListener;
   /**
@@ -61,7 +63,7 @@ export interface PipelineOptions {
 }
 
 export interface GenerationSettings {
-  /** Default: the rest of the context length. */
+  /** Default: the rest of the context length. With `promptLogprobs` it may be 0, to score the prompt alone. */
   maxTokens?: number;
   /** EOS, stop token ids and stop strings do not end the output before this many tokens. */
   minTokens?: number;
@@ -92,6 +94,8 @@ export interface GenerationSettings {
   endId?: number;
   /** Report each token's log-probability, with this many of the likeliest tokens (at most 20). */
   logprobs?: number;
+  /** As `logprobs`, for the prompt's tokens. Such a prompt is computed whole, with no prefix cache hit. */
+  promptLogprobs?: number;
   /** The number of choices per prompt, at most 128: independent samples, or the best beams. Default 1. */
   n?: number;
   /** Pads the `tokenIds` of each choice to the length of the longest. */
@@ -158,6 +162,8 @@ export interface Result extends Choice {
   promptTokens: number;
   /** The prompt tokens that came from the prefix cache. */
   cachedTokens: number;
+  /** When asked for, one for each prompt token after the first, which has nothing before it to be predicted from. */
+  promptLogprobs?: StepLogprobs[];
   /** With `n` above 1, all choices, unless the prompt failed before it was tokenized. Beams come best first. */
   choices?: Choice[];
 }
@@ -187,6 +193,8 @@ export interface Pipeline extends Readonly<Placement> {
   generate(prompts: Prompts, options?: CallOptions): Promise<Result[]>;
   /** Yields the updates of all prompts as they arrive. Leaving the loop aborts the unfinished prompts. */
   stream(prompts: Prompts, options?: CallOptions): AsyncIterable<Update>;
+  /** The prompt's length in tokens, after any chat template. It may be longer than the context length. */
+  countTokens(prompt: Prompt, options?: CallOptions): Promise<number>;
   /** Aborts the unfinished prompts and frees the model. An idle pipeline does not keep the process alive. */
   close(): Promise<void>;
 }

@@ -124,7 +124,7 @@ async function parseGenerationFlags(flags: GenerateFlags): Promise<GenerationSet
     beamWidth: flags.beamWidth,
     lengthPenalty: flags.lengthPenalty,
     promptEmbeddingTable: table === undefined ? undefined : await readEmbeddingTable(table),
-  } satisfies Record<keyof GenerationSettings, unknown>;
+  } satisfies Record<Exclude<keyof GenerationSettings, "promptLogprobs">, unknown>;
   withFlagNames(() => checkConflicts(settings));
   return settings;
 }

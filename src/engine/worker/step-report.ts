@@ -17,6 +17,8 @@ interface FinishedChoice {
 export interface StepReport {
   /** The choices that were admitted, and when, by `processTimeMs`. */
   starts: { id: number; timeMs: number }[];
+  /** For each prompt token that was scored: the request's id, the token's, and then as in `logprobs` after the row. */
+  promptLogprobs: number[];
   /** These three arrays have a row for each token. */
   ids: number[];
   tokenIds: number[];
@@ -31,7 +33,18 @@ export interface StepReport {
 export const processTimeMs = () => Number(process.hrtime.bigint()) / 1e6;
 
 function createEmptyReport(): StepReport {
-  return { starts: [], ids: [], tokenIds: [], texts: [], logprobs: [], endings: [] };
+  return { starts: [], promptLogprobs: [], ids: [], tokenIds: [], texts: [], logprobs: [], endings: [] };
+}
+
+function writeLogprobs(values: number[], { chosen, top }: NonNullable<SampledToken["logprobs"]>): void {
+  values.push(chosen, top.length);
+  for (const { tokenId, logprob } of top) values.push(tokenId, logprob);
+}
+
+function readLogprobs(tokenId: number, next: () => number): StepLogprobs {
+  const step: StepLogprobs = { tokenId, logprob: next(), top: [] };
+  for (let count = next(); count > 0; count--) step.top.push({ tokenId: next(), logprob: next() });
+  return step;
 }
 
 /** Detokenizes the scheduler's tokens, checks for stop strings, and builds the step's report. */
@@ -54,12 +67,18 @@ export class OutputProcessor implements SchedulerListener {
     this.#report.starts.push({ id, timeMs: processTimeMs() });
   }
 
+  onPromptToken(id: number, { tokenId, logprobs }: SampledToken): void {
+    if (!logprobs) return;
+    this.#report.promptLogprobs.push(id, tokenId);
+    writeLogprobs(this.#report.promptLogprobs, logprobs);
+  }
+
   onToken(id: number, { tokenId, logprobs }: SampledToken, role: TokenRole): boolean {
     const piece = role === "stop-token" ? undefined : this.#detokenizers.get(id)?.push(tokenId, role === "ordinary");
     const report = this.#report;
     if (logprobs) {
-      report.logprobs.push(report.ids.length, logprobs.chosen, logprobs.top.length);
-      for (const top of logprobs.top) report.logprobs.push(top.tokenId, top.logprob);
+      report.logprobs.push(report.ids.length);
+      writeLogprobs(report.logprobs, logprobs);
     }
     report.ids.push(id);
     report.tokenIds.push(tokenId);
@@ -79,7 +98,8 @@ export class OutputProcessor implements SchedulerListener {
   /** Returns what has happened since the last call, or undefined if nothing has. */
   takeReport(): StepReport | undefined {
     const report = this.#report;
-    if (report.starts.length + report.ids.length + report.endings.length === 0) return undefined;
+    if (report.starts.length + report.promptLogprobs.length + report.ids.length + report.endings.length === 0)
+      return undefined;
     this.#report = createEmptyReport();
     return report;
   }
@@ -97,13 +117,17 @@ export function forEachToken(
     let logprobs: StepLogprobs | undefined;
     if (report.logprobs[cursor] === row) {
       cursor++;
-      const logprob = next();
-      logprobs = {
-        tokenId,
-        logprob,
-        top: Array.from({ length: next() }, () => ({ tokenId: next(), logprob: next() })),
-      };
+      logprobs = readLogprobs(tokenId, next);
     }
     visit(id, tokenId, report.texts[row] as string, logprobs);
   }
+}
+
+export function forEachPromptToken(
+  { promptLogprobs }: StepReport,
+  visit: (id: number, step: StepLogprobs) => void,
+): void {
+  let cursor = 0;
+  const next = () => promptLogprobs[cursor++] as number;
+  while (cursor < promptLogprobs.length) visit(next(), readLogprobs(next(), next));
 }

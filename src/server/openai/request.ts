@@ -80,7 +80,7 @@ const refuseCamelCase = createCamelCaseCheck(Object.keys(CHAT.shape));
 
 type SharedBody = z.output<z.ZodObject<typeof SHARED_FIELDS>>;
 /** `n` becomes the request's `choices`. The OpenAI API has no fields for the others. */
-type OtherSettings = "n" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
+type OtherSettings = "n" | "promptLogprobs" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
 type LengthField = "max_tokens" | "max_completion_tokens";
 
 /** Other servers read -1 as "not set". */
