@@ -44,7 +44,7 @@ class Bench {
     std::vector<double> times(kTries);
     for (double& ms : times) {
       ms = run(decodes, [&] {
-        for (int launch = 0; launch < kLaunches; ++launch) backend_->attend(*attended_, *qkv_, 0);
+        for (int launch = 0; launch < kLaunches; ++launch) backend_->attention(*attended_, *qkv_, 0);
       });
     }
     const Values outputs = attended_->values();

@@ -1,9 +1,9 @@
-set(device_sources attention.cu tiled_gemm.cu sampler.cu rowwise.cu rope.cu routing.cu transfers.cu)
+set(device_sources attention.cu tiled_gemm.cu sampler.cu rowwise.cu rope.cu moe.cu transfers.cu)
 add_library(kernels OBJECT
   ${device_sources}
   attention_plan.cpp
   quantized_weight.cpp
-  collectives.cpp
+  nccl_communicator.cpp
   cuda_backend.cpp
   cublas_gemm.cpp
   linear.cpp

@@ -1,34 +1,34 @@
 #include <cmath>
 
-#include "cuda/attention_codes.cuh"
+#include "cuda/attention_quantized.cuh"
 
 namespace lb::cuda {
 namespace {
 
 __device__ Work work_of(const AttentionArguments& in, int index) {
-  return {in.tasks[index / in.cache.kv_head_count], index % in.cache.kv_head_count, in.group_size};
+  return {in.tasks[index / in.cache.kv_head_count], index % in.cache.kv_head_count, in.gqa_ratio};
 }
 
 __device__ size_t output_at(const AttentionArguments& in, const Work& work, int query) {
-  return work.head_index(query, in.group_size * in.cache.kv_head_count) * in.cache.head_size;
+  return work.head_index(query, in.gqa_ratio * in.cache.kv_head_count) * in.cache.head_size;
 }
 
 __device__ size_t partial_index(const AttentionArguments& in, const Work& work, int split, int query) {
   const size_t partial = size_t(work.task.first_partial + split) * in.cache.kv_head_count + work.kv_head;
-  return partial * min(in.group_size, kDecodeQueries) + query;
+  return partial * min(in.gqa_ratio, kDecodeQueries) + query;
 }
 
 // A query that saw no key gets zeros.
 __device__ float inverse_or_zero(float sum) { return sum == 0 ? 0 : 1 / sum; }
 
 template <class Tile>
-__device__ void finish_prefill(const RunningSoftmax<Tile>& state, const AttentionArguments& in, const Work& work,
+__device__ void finish_prefill(const OnlineSoftmax<Tile>& state, const AttentionArguments& in, const Work& work,
                                int first_query) {
   using T = typename Tile::Value;
 #pragma unroll
   for (int row = 0; row < 2 * Tile::kRowTiles; ++row) {
     const int tile = row / 2, half = row % 2, query = first_query + state.query_of(tile, half);
-    const float scale = inverse_or_zero(lane_sum(state.sums[tile][half], 4));
+    const float scale = inverse_or_zero(lane_sum(state.row_sum[tile][half], 4));
     if (query >= work.task.query_count) continue;
     T* out = static_cast<T*>(in.out) + output_at(in, work, query) + lane_index() % 4 * 2;
 #pragma unroll
@@ -41,16 +41,16 @@ __device__ void finish_prefill(const RunningSoftmax<Tile>& state, const Attentio
   }
 }
 
-// What each warp of a decode found among its keys.
+// Each warp's online softmax over its own keys, before the warps are merged.
 template <class Tile>
 struct WarpResults {
-  float outputs[Tile::kWarps][kDecodeQueries][Tile::kSize + 8];  // the 8 spread rows over the banks
-  float peaks[Tile::kWarps][kDecodeQueries];
-  float sums[Tile::kWarps][kDecodeQueries];
+  float outputs[Tile::kWarps][kDecodeQueries][Tile::kSize + 8];  // padded against bank conflicts
+  float row_max[Tile::kWarps][kDecodeQueries];
+  float row_sum[Tile::kWarps][kDecodeQueries];
 };
 
 template <class Tile>
-__device__ void finish_decode(const RunningSoftmax<Tile>& state, const AttentionArguments& in, const Work& work) {
+__device__ void finish_decode(const OnlineSoftmax<Tile>& state, const AttentionArguments& in, const Work& work) {
   using T = typename Tile::Value;
   static_assert(sizeof(WarpResults<Tile>) <= 2 * Tile::kStageBytes);
   auto& results = *reinterpret_cast<WarpResults<Tile>*>(shared_memory());
@@ -58,11 +58,11 @@ __device__ void finish_decode(const RunningSoftmax<Tile>& state, const Attention
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = state.query_of(0, half), column = lane_index() % 4 * 2;
-    const float sum = lane_sum(state.sums[0][half], 4);
+    const float sum = lane_sum(state.row_sum[0][half], 4);
     if (query >= work.task.query_count) continue;
     if (column == 0) {
-      results.peaks[warp_index()][query] = state.peaks[0][half];
-      results.sums[warp_index()][query] = sum;
+      results.row_max[warp_index()][query] = state.row_max[0][half];
+      results.row_sum[warp_index()][query] = sum;
     }
 #pragma unroll
     for (int piece = 0; piece < Tile::kPieces; ++piece) {
@@ -75,11 +75,11 @@ __device__ void finish_decode(const RunningSoftmax<Tile>& state, const Attention
   for (int index = threadIdx.x; index < work.task.query_count * Tile::kSize; index += Tile::kThreads) {
     const int query = index / Tile::kSize, at = index % Tile::kSize;
     if (at >= in.cache.head_size) continue;
-    float peak = -INFINITY, sum = 0, output = 0;
-    for (int warp = 0; warp < Tile::kWarps; ++warp) peak = fmaxf(peak, results.peaks[warp][query]);
+    float max_score = -INFINITY, sum = 0, output = 0;
+    for (int warp = 0; warp < Tile::kWarps; ++warp) max_score = fmaxf(max_score, results.row_max[warp][query]);
     for (int warp = 0; warp < Tile::kWarps; ++warp) {
-      const float weight = fast_exp2(results.peaks[warp][query] - state.finite_base(peak));
-      sum += weight * results.sums[warp][query];
+      const float weight = fast_exp2(results.row_max[warp][query] - state.finite_max(max_score));
+      sum += weight * results.row_sum[warp][query];
       output += weight * results.outputs[warp][query][at];
     }
     output *= inverse_or_zero(sum);
@@ -88,7 +88,7 @@ __device__ void finish_decode(const RunningSoftmax<Tile>& state, const Attention
     } else {
       const size_t partial = partial_index(in, work, work.task.split, query);
       in.partial_outputs[partial * in.cache.head_size + at] = output;
-      if (at == 0) in.partial_log_sums[partial] = peak + log2f(sum);
+      if (at == 0) in.partial_lse[partial] = max_score + log2f(sum);
     }
   }
 }
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
   char* const stages = shared_memory();
   char* const queries = stages + Tile::kAllStageBytes;
 
-  // Windows differ between layers, so the task names its share of the keys and not the keys themselves.
+  // The first key is rounded down to 16 only, which keeps it in the window's first block. Earlier blocks may be freed.
   const int earliest = work.position(0), end = work.position(Tile::kQueries - 1) + 1;
   const int origin = max(earliest + 1 - in.window, 0) / 16 * 16;
   const int all_tiles = (end - origin + Tile::kKeys - 1) / Tile::kKeys;
@@ -121,15 +121,15 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
     fetch(0, begin);
   }
 
-  RunningSoftmax<Tile> state;
+  OnlineSoftmax<Tile> state;
   const float scale = float(M_LOG2E) * rsqrtf(float(in.cache.head_size));
   const int first_query = Tile::kDecode ? 0 : warp_index() * Tile::kRowTiles * 16;
   for (int first_key = begin, stage = 0; first_key < stop; first_key += Tile::kKeys, stage ^= 1) {
     wait_copies<0>();
-    __syncthreads();  // this stage has arrived for all, and all have left the other
+    __syncthreads();  // this stage has arrived for every thread, and none still reads the other
     if (first_key + Tile::kKeys < stop) fetch(stage ^ 1, first_key + Tile::kKeys);
     if constexpr (Tile::kQuantized) {
-      expand_codes<Tile>(stages, codes_of(stage), in.cache, first_key, end);
+      dequantize_tile<Tile>(stages, codes_of(stage), in.cache, first_key, end);
       __syncthreads();
     }
     if (first_query >= work.task.query_count) continue;
@@ -140,12 +140,12 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
     for (int offset = warp_begin; offset < warp_stop && first_key + offset < end; offset += Tile::kWarpKeys) {
       const int key = first_key + offset;
       const char* keys = stages + (Tile::kQuantized ? 0 : stage) * Tile::kStageBytes + offset * Tile::kRowBytes;
-      typename RunningSoftmax<Tile>::Scores scores = {};
-      state.score(scores, queries + first_query * Tile::kRowBytes, keys);
+      typename OnlineSoftmax<Tile>::Scores scores = {};
+      state.qk_product(scores, queries + first_query * Tile::kRowBytes, keys);
       const bool all_visible = key + Tile::kWarpKeys - 1 <= earliest && end - 1 - key < in.window;
       if (!all_visible) state.mask(scores, work, first_query, key, in.window);
-      state.pv_product(scores, scale);
-      state.add_values(scores, keys + Tile::kKeyBytes);
+      state.softmax(scores, scale);
+      state.pv_product(scores, keys + Tile::kKeyBytes);
     }
   }
 
@@ -156,21 +156,22 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
   }
 }
 
-// Weighs the splits' outputs by the softmax of their log sums. A block a query, and a thread a dimension.
+// Merges the splits of split-KV decoding, weighted by the softmax of their LSEs. One block per query, and one thread
+// per dimension.
 template <class T>
 __global__ void attention_merge_kernel(AttentionArguments in) {
   const Work work = work_of(in, blockIdx.x);
   const int query = blockIdx.y, at = threadIdx.x;
   if (query >= work.task.query_count) return;
-  float peak = -INFINITY, sum = 0, output = 0;
+  float max_score = -INFINITY, sum = 0, output = 0;
 #pragma unroll 8
   for (int split = 0; split < work.task.split_count; ++split) {
-    peak = fmaxf(peak, in.partial_log_sums[partial_index(in, work, split, query)]);
+    max_score = fmaxf(max_score, in.partial_lse[partial_index(in, work, split, query)]);
   }
 #pragma unroll 8
   for (int split = 0; split < work.task.split_count; ++split) {
     const size_t partial = partial_index(in, work, split, query);
-    const float weight = fast_exp2(in.partial_log_sums[partial] - peak);
+    const float weight = fast_exp2(in.partial_lse[partial] - max_score);
     sum += weight;
     output += weight * in.partial_outputs[partial * in.cache.head_size + at];
   }
@@ -224,14 +225,13 @@ AttentionGeometry prepare_attention(int format, const CacheLayer& cache) {
   });
 }
 
-void attend(int format, AttentionArguments arguments, const DeviceStep& step, cudaStream_t stream) {
+void attention(int format, AttentionArguments arguments, const DeviceStep& step, cudaStream_t stream) {
   with_tilings(format, arguments.cache, [&](auto prefill, auto decode) {
     using Decode = decltype(decode);
     run_tasks<decltype(prefill)>(arguments, step.prefills, stream);
     run_tasks<Decode>(arguments, step.decodes, stream);
     arguments.tasks = step.merges.items;
-    const dim3 blocks(step.merges.count * arguments.cache.kv_head_count,
-                      std::min(arguments.group_size, kDecodeQueries));
+    const dim3 blocks(step.merges.count * arguments.cache.kv_head_count, std::min(arguments.gqa_ratio, kDecodeQueries));
     launch(attention_merge_kernel<typename Decode::Value>, {blocks, arguments.cache.head_size}, stream, arguments);
   });
 }

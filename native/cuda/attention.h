@@ -7,9 +7,9 @@ namespace lb::cuda {
 
 constexpr int kDecodeQueries = 16;  // the rows of one tensor-core tile
 
-// How the kernels for one format and head size want their work cut.
+// How the kernels for one format and head size want their work divided.
 struct AttentionGeometry {
-  int prefill_queries;   // the most in a task
+  int prefill_queries;   // the most queries in one task
   int resident_decodes;  // thread blocks that the whole GPU runs at once
 };
 
@@ -17,16 +17,16 @@ struct AttentionArguments {
   void* out;
   const void* qkv;
   CacheLayer cache;
-  int group_size, window;
-  // What the splits of a decode leave for their merge: [partial][KV head][query], with a head's values in the first.
+  int gqa_ratio, window;
+  // Each split's output and log-sum-exp (LSE), for the merge kernel. Both are [partial][KV head][query].
   float* partial_outputs;
-  float* partial_log_sums;
-  const AttentionTask* tasks;  // `attend` sets this
+  float* partial_lse;
+  const AttentionTask* tasks;  // `attention` sets this
 };
 
-// Once, before `attend`.
+// Must be called for each cache shape before `attention` is.
 AttentionGeometry prepare_attention(int format, const CacheLayer& cache);
 
-void attend(int format, AttentionArguments arguments, const DeviceStep& step, cudaStream_t stream);
+void attention(int format, AttentionArguments arguments, const DeviceStep& step, cudaStream_t stream);
 
 }  // namespace lb::cuda

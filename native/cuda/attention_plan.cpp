@@ -10,7 +10,7 @@ namespace {
 // Decodes are split until they fill the GPU once, but not so finely that starting and merging cost more than reading.
 // Long ones are split further, into several waves, so that the last and partly empty wave is a small share of the time.
 constexpr int64_t kShortestSplit = 128, kLongSplit = 512;
-constexpr int kMostWaves = 4, kMostSplits = 64;
+constexpr int kMaxWaves = 4, kMaxSplits = 64;
 
 }  // namespace
 
@@ -18,15 +18,15 @@ AttentionPlan::AttentionPlan(const Config& config, AttentionGeometry geometry)
     : config_(config),
       geometry_(geometry),
       widest_window_(*std::max_element(config.windows.begin(), config.windows.end())),
-      tasks_per_decode_(ceil_div(config.group_size(), kDecodeQueries)),
+      tasks_per_decode_(ceil_div(config.gqa_ratio(), kDecodeQueries)),
       tasks_per_wave_(std::max(geometry.resident_decodes / config.kv_head_count, 1)) {}
 
-void AttentionPlan::cut(const Step& step, const std::vector<const int32_t*>& tables, int padded_rows) {
+void AttentionPlan::build(const Step& step, const std::vector<const int32_t*>& tables, int padded_rows) {
   prefills.clear();
   decodes.clear();
   merges.clear();
   const auto add = [&](const int32_t* table, int first_row, int start, int length) {
-    const int queries = length * config_.group_size(), most = length == 1 ? kDecodeQueries : geometry_.prefill_queries;
+    const int queries = length * config_.gqa_ratio(), most = length == 1 ? kDecodeQueries : geometry_.prefill_queries;
     for (int first = 0; first < queries; first += most) {
       (length == 1 ? decodes : prefills)
           .push_back({table, first_row, start, first, std::min(most, queries - first), 0, 1, 0});
@@ -39,31 +39,31 @@ void AttentionPlan::cut(const Step& step, const std::vector<const int32_t*>& tab
   for (int row = int(step.rows.size()); row < padded_rows; ++row) add(nullptr, row, -1, 1);
   split_decodes();
 
-  // Blocks start in order, and a long one that started last would keep the rest of the GPU waiting.
+  // Longest first: thread blocks start in order, and a long one that started last would leave the GPU idle.
   for (std::vector<AttentionTask>* tasks : {&prefills, &decodes}) {
     std::sort(tasks->begin(), tasks->end(), [&](const AttentionTask& a, const AttentionTask& b) {
       return int64_t{keys_seen(a)} * b.split_count > int64_t{keys_seen(b)} * a.split_count;
     });
   }
   if (padded_rows > 0) {
-    decodes.resize(size_t(most_decodes(padded_rows)));
-    merges.resize(size_t(most_merges(padded_rows)));
+    decodes.resize(size_t(max_decodes(padded_rows)));
+    merges.resize(size_t(max_merges(padded_rows)));
   }
 }
 
 int AttentionPlan::keys_seen(const AttentionTask& task) const {
-  return std::min(task.start + 1 + task.first_query / config_.group_size(), widest_window_);
+  return std::min(task.start + 1 + task.first_query / config_.gqa_ratio(), widest_window_);
 }
 
 void AttentionPlan::split_decodes() {
   int64_t keys = 0;
   for (const AttentionTask& task : decodes) keys += keys_seen(task);
   const int split_keys = int(std::max({kShortestSplit, std::min(ceil_div(keys, tasks_per_wave_), kLongSplit),
-                                       ceil_div(keys, kMostWaves * tasks_per_wave_)}));
+                                       ceil_div(keys, kMaxWaves * tasks_per_wave_)}));
   int partials = 0;
   for (size_t index = 0, whole = decodes.size(); index < whole; ++index) {
     AttentionTask task = decodes[index];
-    task.split_count = std::min(ceil_div(keys_seen(task), split_keys), kMostSplits);
+    task.split_count = std::min(ceil_div(keys_seen(task), split_keys), kMaxSplits);
     if (task.split_count <= 1) continue;
     task.first_partial = partials;
     partials += task.split_count;
@@ -74,25 +74,25 @@ void AttentionPlan::split_decodes() {
 
 // Splitting adds a task for each whole `split_keys` of keys at most, and there are no more of those than fill the
 // waves.
-int AttentionPlan::most_decodes(int rows) const {
+int AttentionPlan::max_decodes(int rows) const {
   const int whole = rows * tasks_per_decode_;
-  return std::min(whole * kMostSplits, whole + kMostWaves * tasks_per_wave_);
+  return std::min(whole * kMaxSplits, whole + kMaxWaves * tasks_per_wave_);
 }
 
-int AttentionPlan::most_merges(int rows) const {
-  return std::min(rows * tasks_per_decode_, kMostWaves * tasks_per_wave_);
+int AttentionPlan::max_merges(int rows) const {
+  return std::min(rows * tasks_per_decode_, kMaxWaves * tasks_per_wave_);
 }
 
-size_t AttentionPlan::most_tasks() const {
+size_t AttentionPlan::max_tasks() const {
   const int chunks = config_.max_sequences;
-  const size_t most_prefills =
-      size_t(config_.max_step_tokens) * config_.group_size() / geometry_.prefill_queries + chunks;
-  return most_prefills + most_decodes(chunks) + most_merges(chunks);
+  const size_t max_prefills =
+      size_t(config_.max_step_tokens) * config_.gqa_ratio() / geometry_.prefill_queries + chunks;
+  return max_prefills + max_decodes(chunks) + max_merges(chunks);
 }
 
-size_t AttentionPlan::most_partial_queries() const {
-  const size_t partials = most_merges(config_.max_sequences) + kMostWaves * tasks_per_wave_;
-  return partials * config_.kv_head_count * std::min(config_.group_size(), kDecodeQueries);
+size_t AttentionPlan::max_partial_queries() const {
+  const size_t partials = max_merges(config_.max_sequences) + kMaxWaves * tasks_per_wave_;
+  return partials * config_.kv_head_count * std::min(config_.gqa_ratio(), kDecodeQueries);
 }
 
 }  // namespace lb::cuda

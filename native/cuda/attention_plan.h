@@ -14,19 +14,19 @@ class AttentionPlan {
 
   // `tables` has each chunk's block table on the device. If `padded_rows` is not 0, the step is all decodes and is
   // padded to so many, and the lengths of the lists depend on that number alone.
-  void cut(const Step& step, const std::vector<const int32_t*>& tables, int padded_rows);
+  void build(const Step& step, const std::vector<const int32_t*>& tables, int padded_rows);
 
   // Bounds over every step that the config allows.
-  size_t most_tasks() const;
-  size_t most_partial_queries() const;
+  size_t max_tasks() const;
+  size_t max_partial_queries() const;
 
   std::vector<AttentionTask> prefills, decodes, merges;
 
  private:
   int keys_seen(const AttentionTask& task) const;
   void split_decodes();
-  int most_decodes(int rows) const;
-  int most_merges(int rows) const;
+  int max_decodes(int rows) const;
+  int max_merges(int rows) const;
 
   const Config& config_;
   const AttentionGeometry geometry_;

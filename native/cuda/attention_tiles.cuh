@@ -1,6 +1,6 @@
-// The pieces of flash attention: tiles in shared memory, and a warp's running softmax in tensor-core fragments.
+// The pieces of flash attention: tiles in shared memory, and a warp's online softmax in tensor-core fragments.
 //
-// In a fragment of sums, lane l has rows l / 4 and l / 4 + 8, and columns 2 (l % 4) and the next. Element e is at
+// In an accumulator fragment, lane l has rows l / 4 and l / 4 + 8, and columns 2 (l % 4) and the next. Element e is at
 // row e / 2 and column e % 2 of those.
 #pragma once
 
@@ -10,7 +10,7 @@
 namespace lb::cuda {
 
 // `Size` is the head size, rounded up; the dimensions beyond the real ones are zeros.
-// In a prefill the warps share out the queries. A decode has few of them, so its warps share out the keys.
+// In a prefill the queries are divided among the warps. A decode has few queries, so there the keys are divided.
 template <class T, int Size, bool Decode, bool Quantized>
 struct Tiling {
   using Value = T;
@@ -34,9 +34,9 @@ struct Tiling {
   static constexpr int kAllStageBytes = kStageBytes + (Quantized ? 2 * kCodeStageBytes : kStageBytes);
   static constexpr int kSharedBytes = kAllStageBytes + kQueries * kRowBytes;
 
-  // The XOR spreads a column of eight rows over all banks.
+  // An XOR swizzle, so that ldmatrix has no bank conflicts.
   __device__ static int offset(int row, int piece) { return row * kRowBytes + 16 * (piece ^ (row % 8)); }
-  // From an offset in piece 0 or 1, a multiple of 8 rows and of 2 pieces further. With constant steps, a whole tile's
+  // Moves an offset in piece 0 or 1 on by a multiple of 8 rows and of 2 pieces. With constant steps, a whole tile's
   // offsets fit in a few registers.
   __device__ static int advance(int from, int rows, int pieces) {
     return (from ^ (16 * (pieces % 8))) + 16 * (pieces / 8 * 8) + rows * kRowBytes;
@@ -46,22 +46,22 @@ struct Tiling {
 // A thread block's task, for its KV head.
 struct Work {
   __device__ int position(int query) const {
-    return task.start + (task.first_query + min(query, task.query_count - 1)) / group_size;
+    return task.start + (task.first_query + min(query, task.query_count - 1)) / gqa_ratio;
   }
   // The place of the query's head, in activations whose rows have `heads` heads.
   __device__ size_t head_index(int query, int heads) const {
     const int index = task.first_query + query;
-    return size_t(task.first_row + index / group_size) * heads + kv_head * group_size + index % group_size;
+    return size_t(task.first_row + index / gqa_ratio) * heads + kv_head * gqa_ratio + index % gqa_ratio;
   }
 
   AttentionTask task;
-  int kv_head, group_size;
+  int kv_head, gqa_ratio;
 };
 
 template <class Tile>
 __device__ void fetch_queries(char* to, const AttentionArguments& in, const Work& work) {
   const auto* qkv = static_cast<const typename Tile::Value*>(in.qkv);
-  const int heads = (in.group_size + 2) * in.cache.kv_head_count;
+  const int heads = (in.gqa_ratio + 2) * in.cache.kv_head_count;
   for (int index = threadIdx.x; index < Tile::kQueries * Tile::kPieces; index += Tile::kThreads) {
     const int query = index / Tile::kPieces, piece = index % Tile::kPieces;
     const bool wanted = query < work.task.query_count && 8 * piece < in.cache.head_size;
@@ -82,7 +82,7 @@ __device__ void fetch_keys_and_values(char* to, const CacheLayer& cache, const W
 #pragma unroll Tile::kDecode ? Tile::kKeys / 16 : 1
   for (int run = 0; run < Tile::kKeys; run += 16) {
     const int keys_left = end - first_key - run;
-    const auto* keys = data + (keys_left > 0 ? cache.keys_at(work.task.blocks[block], work.kv_head, token) : 0);
+    const auto* keys = data + (keys_left > 0 ? cache.keys_at(work.task.block_table[block], work.kv_head, token) : 0);
 #pragma unroll
     for (int step = 0; step < 16; step += kKeysAtOnce) {
       const int key = own_key + step;
@@ -97,21 +97,21 @@ __device__ void fetch_keys_and_values(char* to, const CacheLayer& cache, const W
   }
 }
 
-// A warp's queries against the keys that it has seen so far. Scores are in units of log 2.
+// Flash attention's state for one warp's queries. Scaled scores are in base 2, so that softmax can use exp2.
 template <class Tile>
-struct RunningSoftmax {
+struct OnlineSoftmax {
   using T = typename Tile::Value;
   static constexpr int kRowTiles = Tile::kRowTiles, kKeyTiles = Tile::kWarpKeys / 8, kOutputTiles = Tile::kSize / 8;
   using Scores = float[kRowTiles][kKeyTiles][4];
 
-  __device__ RunningSoftmax() {
-    for (auto& tile : peaks) tile[0] = tile[1] = -INFINITY;
+  __device__ OnlineSoftmax() {
+    for (auto& tile : row_max) tile[0] = tile[1] = -INFINITY;
   }
 
   // Which of the warp's queries this lane's `half` of a row tile is.
   __device__ static int query_of(int row_tile, int half) { return 16 * row_tile + 8 * half + lane_index() / 4; }
 
-  __device__ static void score(Scores& scores, const char* queries, const char* keys) {
+  __device__ static void qk_product(Scores& scores, const char* queries, const char* keys) {
     const int lane = lane_index();
     const int query_at = Tile::offset(lane % 16, lane / 16),
               key_at = Tile::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
@@ -120,16 +120,16 @@ struct RunningSoftmax {
       uint32_t query[kRowTiles][4];
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
-        load_matrices(query[tile], queries + Tile::advance(query_at, 16 * tile, piece));
+        ldmatrix(query[tile], queries + Tile::advance(query_at, 16 * tile, piece));
       }
 #pragma unroll
       for (int column = 0; column < kKeyTiles; column += 2) {
         uint32_t key[4];
-        load_matrices(key, keys + Tile::advance(key_at, 8 * column, piece));
+        ldmatrix(key, keys + Tile::advance(key_at, 8 * column, piece));
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
-          multiply_add<T>(scores[tile][column], query[tile], key[0], key[1]);
-          multiply_add<T>(scores[tile][column + 1], query[tile], key[2], key[3]);
+          mma<T>(scores[tile][column], query[tile], key[0], key[1]);
+          mma<T>(scores[tile][column + 1], query[tile], key[2], key[3]);
         }
       }
     }
@@ -147,39 +147,40 @@ struct RunningSoftmax {
     }
   }
 
-  // Turns scores into weights, and scales what has been summed down to the new peaks.
-  __device__ void pv_product(Scores& scores, float scale) {
+  // Turns scores into unnormalized probabilities, and rescales the sums and outputs so far to the new row max.
+  __device__ void softmax(Scores& scores, float scale) {
 #pragma unroll
     for (int row = 0; row < 2 * kRowTiles; ++row) {
       const int tile = row / 2, half = row % 2;
-      float peak = -INFINITY;
+      float max_score = -INFINITY;
 #pragma unroll
-      for (auto& fragment : scores[tile]) peak = fmaxf(peak, fmaxf(fragment[2 * half], fragment[2 * half + 1]));
-      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
-      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
-      peak = fmaxf(peak * scale, peaks[tile][half]);
+      for (auto& fragment : scores[tile])
+        max_score = fmaxf(max_score, fmaxf(fragment[2 * half], fragment[2 * half + 1]));
+      max_score = fmaxf(max_score, __shfl_xor_sync(kAllLanes, max_score, 1));
+      max_score = fmaxf(max_score, __shfl_xor_sync(kAllLanes, max_score, 2));
+      max_score = fmaxf(max_score * scale, row_max[tile][half]);
 
-      const float base = finite_base(peak), fade = fast_exp2(peaks[tile][half] - base);
-      peaks[tile][half] = peak;
-      sums[tile][half] *= fade;
+      const float base = finite_max(max_score), rescale = fast_exp2(row_max[tile][half] - base);
+      row_max[tile][half] = max_score;
+      row_sum[tile][half] *= rescale;
 #pragma unroll
       for (int element = 2 * half; element < 2 * half + 2; ++element) {
 #pragma unroll
-        for (auto& fragment : outputs[tile]) fragment[element] *= fade;
+        for (auto& fragment : outputs[tile]) fragment[element] *= rescale;
 #pragma unroll
         for (auto& fragment : scores[tile]) {
           fragment[element] = fast_exp2(fragment[element] * scale - base);
-          sums[tile][half] += fragment[element];
+          row_sum[tile][half] += fragment[element];
         }
       }
     }
   }
 
-  __device__ void add_values(const Scores& weights, const char* values) {
+  __device__ void pv_product(const Scores& weights, const char* values) {
     const int value_at = Tile::offset(lane_index() % 16, lane_index() / 16);
 #pragma unroll
     for (int column = 0; column < kKeyTiles; column += 2) {
-      // Two neighbouring fragments of sums are laid out as the left operand of the next product.
+      // Two neighboring accumulator fragments are laid out as the A operand of the next MMA.
       uint32_t left[kRowTiles][4];
 #pragma unroll
       for (int index = 0; index < 4 * kRowTiles; ++index) {
@@ -189,22 +190,22 @@ struct RunningSoftmax {
 #pragma unroll
       for (int piece = 0; piece < Tile::kPieces; piece += 2) {
         uint32_t value[4];
-        load_matrices_transposed(value, values + Tile::advance(value_at, 8 * column, piece));
+        ldmatrix_transposed(value, values + Tile::advance(value_at, 8 * column, piece));
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
-          multiply_add<T>(outputs[tile][piece], left[tile], value[0], value[1]);
-          multiply_add<T>(outputs[tile][piece + 1], left[tile], value[2], value[3]);
+          mma<T>(outputs[tile][piece], left[tile], value[0], value[1]);
+          mma<T>(outputs[tile][piece + 1], left[tile], value[2], value[3]);
         }
       }
     }
   }
 
-  // Until a query has seen a key its peak is minus infinity, and subtracting that would give NaN.
-  __device__ static float finite_base(float peak) { return peak == -INFINITY ? 0 : peak; }
+  // Until a query has seen a key its row max is minus infinity, and subtracting that would give NaN.
+  __device__ static float finite_max(float max_score) { return max_score == -INFINITY ? 0 : max_score; }
 
   float outputs[kRowTiles][kOutputTiles][4] = {};
-  float peaks[kRowTiles][2];
-  float sums[kRowTiles][2] = {};  // this lane's share; four lanes hold a row
+  float row_max[kRowTiles][2];
+  float row_sum[kRowTiles][2] = {};  // partial: four lanes hold a row
 };
 
 }  // namespace lb::cuda

@@ -24,7 +24,7 @@ cudaDataType_t data_type(int format) {
 
 template <class Value>
 void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
-  check_blas(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value), "describing a product");
+  check_blas(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value), "describing a GEMM");
 }
 
 template <class Value>
@@ -50,24 +50,24 @@ CublasGemm::CublasGemm(int format, const Stream& stream) : format_(format), stre
   check_blas(cublasLtMatmulPreferenceCreate(&preference), "starting");
   preference_.reset(preference);
   set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
-  // Otherwise a product that is split along its inputs may add the parts in 16 bits.
+  // Otherwise a split-K GEMM may add its partial sums in 16 bits.
   set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   workspace_.reserve(kWorkspaceBytes);
 }
 
-CublasGemm::Plan CublasGemm::make_plan(const Gemm& product) const {
+CublasGemm::Plan CublasGemm::make_plan(const Gemm& gemm) const {
   Plan plan{};
   cublasLtMatmulDesc_t operation = nullptr;
-  check_blas(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
+  check_blas(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a GEMM");
   plan.operation.reset(operation);
   set(operation, CUBLASLT_MATMUL_DESC_TRANSA, int32_t{CUBLAS_OP_T});
-  if (product.bias) {
+  if (gemm.bias) {
     set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
-    set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias);
+    set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
   }
-  plan.weight.reset(make_layout(format_, product.outputs, product.inputs, product.inputs));
-  plan.in.reset(make_layout(format_, product.rows, product.inputs, product.inputs));
-  plan.out.reset(make_layout(product.out_format, product.rows, product.outputs, product.out_stride));
+  plan.weight.reset(make_layout(format_, gemm.outputs, gemm.inputs, gemm.inputs));
+  plan.in.reset(make_layout(format_, gemm.rows, gemm.inputs, gemm.inputs));
+  plan.out.reset(make_layout(gemm.out_format, gemm.rows, gemm.outputs, gemm.out_stride));
 
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
@@ -79,20 +79,19 @@ CublasGemm::Plan CublasGemm::make_plan(const Gemm& product) const {
   return plan;
 }
 
-void CublasGemm::run(const Gemm& product) {
-  if (product.rows == 0) return;
-  const Shape shape{product.rows,       product.outputs,    product.inputs,
-                    product.out_stride, product.out_format, product.bias != nullptr};
+void CublasGemm::run(const Gemm& gemm) {
+  if (gemm.rows == 0) return;
+  const Shape shape{gemm.rows, gemm.outputs, gemm.inputs, gemm.out_stride, gemm.out_format, gemm.bias != nullptr};
   auto found = plans_.find(shape);
-  if (found == plans_.end()) found = plans_.emplace(shape, make_plan(product)).first;
+  if (found == plans_.end()) found = plans_.emplace(shape, make_plan(gemm)).first;
   const Plan& plan = found->second;
 
-  if (product.bias) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias);
+  if (gemm.bias) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
   const float one = 1, zero = 0;
-  check_blas(cublasLtMatmul(library_.get(), plan.operation.get(), &one, product.weight, plan.weight.get(), product.in,
-                            plan.in.get(), &zero, product.out, plan.out.get(), product.out, plan.out.get(),
-                            &plan.algorithm, workspace_.data(), workspace_.size(), stream_),
-             "multiplying");
+  check_blas(cublasLtMatmul(library_.get(), plan.operation.get(), &one, gemm.weight, plan.weight.get(), gemm.in,
+                            plan.in.get(), &zero, gemm.out, plan.out.get(), gemm.out, plan.out.get(), &plan.algorithm,
+                            workspace_.data(), workspace_.size(), stream_),
+             "running a GEMM");
 }
 
 }  // namespace lb::cuda

@@ -19,25 +19,25 @@ struct Gemm {
   int out_stride, out_format;
 };
 
-// Matrix products through cuBLASLt, with 16-bit operands and f32 sums.
+// GEMMs through cuBLASLt, with 16-bit operands and f32 accumulation.
 class CublasGemm {
  public:
   CublasGemm(int format, const Stream& stream);
 
-  void run(const Gemm& product);
+  void run(const Gemm& gemm);
 
  private:
   using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
   using Shape = std::tuple<int, int, int, int, int, bool>;
 
-  // Choosing an algorithm takes longer than a small product does, so it is done once for each shape.
+  // Choosing an algorithm takes longer than a small GEMM does, so it is done once for each shape.
   struct Plan {
     Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
     Layout weight, in, out;
     cublasLtMatmulAlgo_t algorithm;
   };
 
-  Plan make_plan(const Gemm& product) const;
+  Plan make_plan(const Gemm& gemm) const;
 
   const int format_;
   const Stream& stream_;

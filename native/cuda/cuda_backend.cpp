@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
-#include "cuda/collectives.h"
 #include "cuda/linear.h"
+#include "cuda/nccl_communicator.h"
 #include "cuda/rowwise.h"
 #include "cuda/sampler.h"
 #include "cuda/staging.h"
@@ -29,7 +29,7 @@ class CudaBackend final : public Backend {
         format_(config.weight_format),
         logit_stride_(round_up(config.vocab_size, 8)),
         own_tokens_(config.tokens_of(config.rank)),
-        share_stride_(round_up(config.tokens_of(0).count, 64)),  // each rank's share is aligned for cuBLASLt
+        shard_stride_(round_up(config.tokens_of(0).count, 64)),  // each rank's share is aligned for cuBLASLt
         communicator_(static_cast<NcclCommunicator*>(config.communicator)),
         stream_(communicator_),
         uploader_(stream_),
@@ -38,14 +38,14 @@ class CudaBackend final : public Backend {
         plan_(config, prepare_attention(format_, layer_)),
         staging_(config, plan_, stream_) {
     const size_t column_bytes = sizeof(float) * std::min(config.max_sequences, kLogitRows);
-    if (communicator_) logit_shares_.reserve(column_bytes * config.ranks * share_stride_);
+    if (communicator_) logit_shards_.reserve(column_bytes * config.ranks * shard_stride_);
     if (config.rank == 0) {
       for (DeviceMemory* rows : {&logits_, &adjusted_logits_, &token_counts_})
         rows->reserve(column_bytes * logit_stride_);
     }
     last_samples_.reserve(sizeof(int) * config.max_sequences);
-    partial_log_sums_.reserve(sizeof(float) * plan_.most_partial_queries());
-    partial_outputs_.reserve(partial_log_sums_.size() * config.head_size);
+    partial_lse_.reserve(sizeof(float) * plan_.max_partial_queries());
+    partial_outputs_.reserve(partial_lse_.size() * config.head_size);
     if (config.uses_rope()) {
       rope_frequencies_.reserve(sizeof(float) * config.rope_frequencies.size());
       uploader_.write(rope_frequencies_.data(), LB_F32, {0, 0, LB_F32, 0, 1, config.head_size / 2, false},
@@ -140,12 +140,12 @@ class CudaBackend final : public Backend {
                          stream_);
   }
 
-  void attend(Activations& out, const Activations& qkv, int layer) override {
+  void attention(Activations& out, const Activations& qkv, int layer) override {
     own(out).rows = step_.rows.count;
-    cuda::attend(format_,
-                 {data_of(&out), data_of(&qkv), cache_of(layer), config_.group_size(), config_.windows[layer],
-                  partial_outputs_.data<float>(), partial_log_sums_.data<float>(), nullptr},
-                 step_, stream_);
+    cuda::attention(format_,
+                    {data_of(&out), data_of(&qkv), cache_of(layer), config_.group_size(), config_.windows[layer],
+                     partial_outputs_.data<float>(), partial_lse_.data<float>(), nullptr},
+                    step_, stream_);
   }
 
   void select_sampled_rows(Activations& rows) override {
@@ -168,7 +168,7 @@ class CudaBackend final : public Backend {
                    stream_);
     }
     if (communicator_)
-      communicator_->copy_from_first(config_.rank, last_samples_.data<int>(), size_t(step_.samples.count), stream_);
+      communicator_->broadcast(config_.rank, last_samples_.data<int>(), size_t(step_.samples.count), stream_);
   }
 
   double collect(lb_token_value* results) override { return staging_.collect(results); }
@@ -188,20 +188,20 @@ class CudaBackend final : public Backend {
 
   void make_logits(const char* hidden, int rows, const DeviceWeight& head) {
     if (!communicator_) return linear_.score(logits_.data<float>(), logit_stride_, hidden, rows, head);
-    float* shares = logit_shares_.data<float>();
-    const size_t share = size_t(rows) * share_stride_;
-    linear_.score(shares + config_.rank * share, share_stride_, hidden, rows, head);
+    float* shares = logit_shards_.data<float>();
+    const size_t share = size_t(rows) * shard_stride_;
+    linear_.score(shares + config_.rank * share, shard_stride_, hidden, rows, head);
     communicator_->gather(config_.rank, shares, share, stream_);
     if (config_.rank > 0) return;
-    join_logits(
-        {logits_.data<float>(), shares, rows, logit_stride_, config_.vocab_size, own_tokens_.count, share_stride_},
+    concat_logits(
+        {logits_.data<float>(), shares, rows, logit_stride_, config_.vocab_size, own_tokens_.count, shard_stride_},
         stream_);
   }
 
   const Config& config_;
   const int format_, logit_stride_;
   const Span own_tokens_;
-  const int share_stride_;
+  const int shard_stride_;
   NcclCommunicator* const communicator_;
   Stream stream_;
   Uploader uploader_;
@@ -209,8 +209,8 @@ class CudaBackend final : public Backend {
   const CacheLayer layer_;  // with no data
   AttentionPlan plan_;
   Staging staging_;
-  DeviceMemory cache_, rope_frequencies_, partial_outputs_, partial_log_sums_;
-  DeviceMemory logit_shares_, logits_, adjusted_logits_, token_counts_, last_samples_;
+  DeviceMemory cache_, rope_frequencies_, partial_outputs_, partial_lse_;
+  DeviceMemory logit_shards_, logits_, adjusted_logits_, token_counts_, last_samples_;
   DeviceMemory scratch_;  // gathered rows
   int block_count_ = 0;
   std::map<int, Graph> graphs_;   // by their rows
@@ -227,7 +227,7 @@ std::unique_ptr<Backend> make_backend(const Config& config) {
   require((config.weight_format == LB_F16 || config.weight_format == LB_BF16) &&
               config.cache_format == config.weight_format,
           "on a GPU the weights and the cache must both be f16, or both bf16");
-  require(config.table_bits == 0, "on a GPU the embedding and the head are not quantised");
+  require(config.table_bits == 0, "on a GPU the embedding and the head are not quantized");
   cuda::check(cudaSetDevice(config.rank), "choosing a GPU");
   return std::make_unique<cuda::CudaBackend>(config);
 }

@@ -25,17 +25,17 @@ struct DeviceRow {
 };
 
 struct DeviceSampleRequest {
-  lb_sample_request rule;
+  lb_sample_request params;
   int row;
   const lb_token_value* biases;
   const int32_t* history;
-  lb_token_value* results;  // null for an order that only pads the batch
+  lb_token_value* results;  // null for a request that only pads the batch
 };
 
-// Some of a chunk's queries against a share of their keys: a thread block's work, for each KV head.
-// Query `q` of a chunk is head `q % group` of the KV head's group, at the chunk's token `q / group`.
+// A tile of one chunk's queries against one split of their keys. Each KV head runs it in a thread block of its own.
+// Query heads that share a KV head (GQA) are packed together: query q is head q % gqa_ratio at token q / gqa_ratio.
 struct AttentionTask {
-  const int32_t* blocks;
+  const int32_t* block_table;
   int first_row, start;  // of the chunk; a row that pads the batch starts at -1, and so sees no key
   int first_query;
   int query_count;  // 0 for a task that only pads the list
@@ -52,7 +52,7 @@ struct DeviceStep {
 };
 
 // One layer's cache: [block][KV head][keys, then values][token][dimension], in 16-bit values.
-// If quantised, each run of 16 tokens is their codes, then each one's scale and zero in f16.
+// If quantized, each run of 16 tokens is their codes, then each one's scale and zero in f16.
 struct CacheLayer {
   __host__ __device__ size_t keys_at(int block, int kv_head, int token) const {
     return (size_t(block) * kv_head_count + kv_head) * 2 * keys_to_values() + size_t(token) * head_size;
@@ -73,7 +73,7 @@ struct CacheLayer {
 
   void* data;
   int kv_head_count, block_size, head_size;
-  int bits;  // 0 unless quantised
+  int bits;  // 0 unless quantized
 };
 
 }  // namespace lb::cuda

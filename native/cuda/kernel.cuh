@@ -30,7 +30,7 @@ void launch(void (*kernel)(Arguments), const Launch& size, cudaStream_t stream, 
   check(cudaLaunchKernelEx(&config, kernel, arguments), "launching a kernel");
 }
 
-// Whole warps, a thread an item if a block can have so many.
+// One thread per item, rounded up to whole warps and capped at the largest block.
 inline int threads_for(int items) { return std::min(round_up(items, kWarpSize), kMaxWarps * kWarpSize); }
 
 // Calls `use` with a value of the type that a 16-bit `format` names.
@@ -68,7 +68,7 @@ __device__ inline uint32_t pack_pair(float low, float high) {
   return bits;
 }
 
-// Neighbours that move in as few memory instructions as can be.
+// Adjacent values, aligned for vectorized loads and stores.
 template <class T, int Count>
 struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Pack {
   T values[Count];
@@ -93,7 +93,7 @@ __device__ inline int lane_index() { return int(threadIdx.x) % kWarpSize; }
 __device__ inline int warp_index() { return int(threadIdx.x) / kWarpSize; }
 __device__ inline int warp_count() { return int(blockDim.x) / kWarpSize; }
 
-// The sum over each `lanes` neighbouring lanes, a power of two. All of them get the same bits.
+// The sum over each `lanes` neighboring lanes, a power of two. All of them get the same bits.
 __device__ inline float lane_sum(float value, int lanes = kWarpSize) {
   for (int distance = lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;

@@ -1,6 +1,6 @@
 #include "cuda/linear.h"
 
-#include "cuda/routing.h"
+#include "cuda/moe.h"
 #include "cuda/rowwise.h"
 #include "cuda/transfers.h"
 
@@ -25,13 +25,13 @@ LinearLayers::LinearLayers(const Config& config, Uploader& uploader)
   router_logits_.reserve(sizeof(float) * config.max_step_tokens * router_stride_);
   for (DeviceMemory* list : {&chosen_experts_, &choice_weights_, &grouped_choices_})
     list->reserve(sizeof(int) * choices);
-  tiles_.reserve(sizeof(ExpertTile) * most_tiles(choices, tile_rows_for(1)));
+  tiles_.reserve(sizeof(ExpertTile) * max_tiles(choices, tile_rows_for(1)));
   expanded_.reserve(value_bytes(format_) * choices * config.expert_size);
 }
 
 std::unique_ptr<Weight> LinearLayers::make_matrix(int rows, int columns, MatrixKind kind) {
   require(columns % 8 == 0 || (kind.bits == 0 && kind.experts == 0),
-          "on a GPU, the inputs of quantised weights and of experts must be a multiple of 8");
+          "on a GPU, the inputs of quantized weights and of experts must be a multiple of 8");
   const size_t column_bytes = value_bytes(format_) * config_.max_step_tokens;
   if (kind.experts > 0) halves_.reserve(column_bytes * config_.experts_per_token * rows);
   if (kind.epilogue == Epilogue::kGatedActivation) halves_.reserve(column_bytes * rows);
@@ -65,14 +65,14 @@ void LinearLayers::project(DeviceActivations& out, const DeviceActivations& in, 
 }
 
 // However the choices fall: each expert may leave one tile partly empty.
-int LinearLayers::most_tiles(int choices, int tile_rows) const {
+int LinearLayers::max_tiles(int choices, int tile_rows) const {
   return std::min(choices, choices / tile_rows + config_.expert_count);
 }
 
 void LinearLayers::moe(DeviceActivations& out, const DeviceActivations& in, const Experts& experts) {
   const int rows = out.rows = in.rows, chosen = config_.experts_per_token, choices = rows * chosen;
   if (rows == 0) return;
-  const int tile_rows = tile_rows_for(choices / config_.expert_count), tile_count = most_tiles(choices, tile_rows);
+  const int tile_rows = tile_rows_for(choices / config_.expert_count), tile_count = max_tiles(choices, tile_rows);
   score(router_logits_.data<float>(), router_stride_, in.memory.data(), rows, own(experts.router));
   route({router_logits_.data<float>(), chosen_experts_.data<int>(), choice_weights_.data<float>(),
          grouped_choices_.data<int>(), tiles_.data<ExpertTile>(), rows, router_stride_, config_.expert_count, chosen,
@@ -88,7 +88,8 @@ void LinearLayers::moe(DeviceActivations& out, const DeviceActivations& in, cons
   activate(format_, {expanded_.data(), halves_.data(), choices, config_.expert_size, config_.activation, true},
            stream_);
   multiply(expanded_.data(), 1, own(experts.down));
-  mix(format_, {out.memory.data(), halves_.data(), choice_weights_.data<float>(), rows, out.width, chosen}, stream_);
+  moe_sum(format_, {out.memory.data(), halves_.data(), choice_weights_.data<float>(), rows, out.width, chosen},
+          stream_);
 }
 
 void LinearLayers::score(float* out, int stride, const char* in, int rows, const DeviceWeight& weight) {

@@ -18,7 +18,7 @@ class LinearLayers {
   void score(float* out, int stride, const char* in, int rows, const DeviceWeight& weight);
 
  private:
-  int most_tiles(int choices, int tile_rows) const;
+  int max_tiles(int choices, int tile_rows) const;
 
   const Config& config_;
   const int format_, router_stride_;

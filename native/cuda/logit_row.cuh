@@ -1,4 +1,4 @@
-// Questions that a whole thread block answers about one row of logits. Every thread gets the same answer.
+// Reductions by a whole thread block over one row of logits. Every thread gets the same result.
 #pragma once
 
 #include <climits>
@@ -9,7 +9,7 @@ namespace lb::cuda {
 
 constexpr int kDigitBits = 4, kDigits = 1 << kDigitBits;
 
-// Each question leaves it free for the next.
+// Shared memory. Each reduction leaves it free for the next.
 union RowScratch {
   Candidate candidates[kMaxWarps];
   float sums[kMaxWarps];
@@ -54,15 +54,16 @@ struct LogitRow {
     return block_sum(sum, scratch.sums);
   }
 
-  // The least depth below `peak` down to which tokens measure `target` together. The bits of a depth are ordered as
-  // depths are, so each pass over the row settles one digit of them.
+  // Radix select, for top-k and top-p. A token's depth is max_logit - logit. Returns the least depth at which the sum
+  // of `measure` over the tokens down to it reaches `target`. Each pass over the row fixes one digit of the depth's
+  // bits.
   template <class Measure>
-  __device__ float depth_reaching(float target, float peak, Measure&& measure) const {
+  __device__ float depth_reaching(float target, float max_logit, Measure&& measure) const {
     uint32_t settled = 0;
     for (int shift = 32 - kDigitBits; shift >= 0; shift -= kDigitBits) {
       float sums[kDigits] = {};
       for_each([&](int, float logit) {
-        const uint32_t digit = (__float_as_uint(fabsf(peak - logit)) ^ settled) >> shift;
+        const uint32_t digit = (__float_as_uint(fabsf(max_logit - logit)) ^ settled) >> shift;
         if (digit >= kDigits) return;
         const float amount = measure(logit);
 #pragma unroll
@@ -81,11 +82,10 @@ struct LogitRow {
     return __uint_as_float(min(settled, __float_as_uint(INFINITY)));
   }
 
-  // The token at which the running weight, in token order, passes the share `uniform` of the whole. Each round gives
-  // every warp a part of the range and keeps one part, so there must be two warps. Only a part with weight is kept,
-  // whatever the rounding.
-  template <class Weigh>
-  __device__ int draw(float uniform, Weigh&& pv_product) const {
+  // Inverse-CDF sampling, in token order. Each round divides the range among the warps and keeps one part, so a block
+  // needs at least two warps. A part with no weight is never kept, whatever the rounding.
+  template <class WeightOf>
+  __device__ int draw(float uniform, WeightOf&& weight_of) const {
     int first = 0;
     float left = 0;
     for (int count = size; count > 1;) {
@@ -94,7 +94,7 @@ struct LogitRow {
       float sum = 0;
 #pragma unroll 8
       for (int at = warp_index() * part + lane_index(); at < stop; at += kWarpSize)
-        sum += pv_product(logits[first + at]);
+        sum += weight_of(logits[first + at]);
       sum = lane_sum(sum);
       if (lane_index() == 0) scratch.sums[warp_index()] = sum;
       __syncthreads();

@@ -37,7 +37,7 @@ void QuantizedWeight::write(const lb_slab& slab, const void* data) {
     for (size_t at = 0; at < row_words_; ++at) {
       const size_t line = at / 16, lane = at / 4 % 4, run = at / 2 % 2;
       const uint8_t* four = &codes[(2 * line + run) * kRunColumns + 8 * lane + at % 2 * 4];
-      // A pair of neighbours is 16 bits apart.
+      // A pair of neighbors is 16 bits apart.
       words[size_t(row) * row_words_ + at] = four[0] | four[2] << 8 | four[1] << 16 | uint32_t{four[3]} << 24;
     }
   }

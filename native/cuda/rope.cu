@@ -6,7 +6,7 @@ namespace lb::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kPairs = 8;  // a thread's share of a head: dimensions i and i + half, for 8 values of i
+constexpr int kPairs = 8;  // a thread's part of a head: dimensions i and i + half, for 8 values of i
 
 // A power of two, so that a head's threads can sum by shuffles.
 __host__ __device__ int lanes_per_head(int head_size) {
@@ -16,7 +16,7 @@ __host__ __device__ int lanes_per_head(int head_size) {
 }
 
 // The row's cosines and sines, which all its heads share.
-__device__ void fill_turns(float2* turns, const RopeArguments& in, const DeviceRow& row) {
+__device__ void fill_cos_sin(float2* cos_sin, const RopeArguments& in, const DeviceRow& row) {
   for (int at = threadIdx.x; at < in.cache.head_size / 2; at += kThreads) {
     float frequency = in.frequencies[at];
     if (row.rope_theta_scale != 1) {
@@ -24,7 +24,7 @@ __device__ void fill_turns(float2* turns, const RopeArguments& in, const DeviceR
     }
     float sine, cosine;
     sincosf(float(row.position) * frequency, &sine, &cosine);
-    turns[at] = {cosine * in.scale, sine * in.scale};
+    cos_sin[at] = {cosine * in.scale, sine * in.scale};
   }
 }
 
@@ -35,30 +35,31 @@ __device__ void scale_by(float (&values)[kPairs], float scale, const T* weights)
   for (int at = 0; at < kPairs; ++at) values[at] *= scale * factors[at];
 }
 
-// As CacheScale has it, with the head spread over `lanes` lanes. All of a warp must call it.
-struct HeadScale {
-  __device__ HeadScale(const float (&low)[kPairs], const float (&high)[kPairs], bool active, int lanes, int code_bits)
+// Quantizes a head as CacheScale does, with the head spread over `lanes` lanes. The whole warp must construct it.
+struct HeadQuantizer {
+  __device__ HeadQuantizer(const float (&low)[kPairs], const float (&high)[kPairs], bool active, int lanes,
+                           int code_bits)
       : bits(code_bits), top(float((1 << code_bits) - 1)) {
-    float least = INFINITY, most = -INFINITY, zero_if_finite = 0;
+    float lowest = INFINITY, highest = -INFINITY, zero_if_finite = 0;
     for (int at = 0; active && at < kPairs; ++at) {
-      least = fminf(least, fminf(low[at], high[at]));
-      most = fmaxf(most, fmaxf(low[at], high[at]));
+      lowest = fminf(lowest, fminf(low[at], high[at]));
+      highest = fmaxf(highest, fmaxf(low[at], high[at]));
       zero_if_finite += 0 * low[at] + 0 * high[at];
     }
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
-      least = fminf(least, __shfl_xor_sync(kAllLanes, least, distance));
-      most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, distance));
+      lowest = fminf(lowest, __shfl_xor_sync(kAllLanes, lowest, distance));
+      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, distance));
     }
     const auto rounded = [](float value) { return to_float(from_float<__half>(value)); };
-    line[0] = rounded((most - least) / top + lane_sum(zero_if_finite, lanes));
-    line[1] = rounded(least);
+    scale_and_zero[0] = rounded((highest - lowest) / top + lane_sum(zero_if_finite, lanes));
+    scale_and_zero[1] = rounded(lowest);
   }
 
   __device__ void store_codes(char* to, const float (&values)[kPairs]) const {
     uint32_t halves[2] = {};
 #pragma unroll
     for (int at = 0; at < kPairs; ++at) {
-      const float code = fminf(fmaxf((values[at] - line[1]) / fmaxf(line[0], 0x1p-100f), 0), top);
+      const float code = fminf(fmaxf((values[at] - scale_and_zero[1]) / fmaxf(scale_and_zero[0], 0x1p-100f), 0), top);
       halves[at / 4] |= uint32_t(rintf(code)) << at % 4 * bits;
     }
     uint32_t* words = reinterpret_cast<uint32_t*>(to);
@@ -67,7 +68,7 @@ struct HeadScale {
   }
 
   int bits;
-  float top, line[2];  // the scale and the zero
+  float top, scale_and_zero[2];
 };
 
 template <class T>
@@ -88,8 +89,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
     load(low, own);
     load(high, own + half);
   }
-  float2* turns = reinterpret_cast<float2*>(shared_memory());
-  if (in.frequencies) fill_turns(turns, in, row);
+  float2* cos_sin = reinterpret_cast<float2*>(shared_memory());
+  if (in.frequencies) fill_cos_sin(cos_sin, in, row);
   __syncthreads();
 
   float squares = 0;
@@ -106,10 +107,10 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
     }
     if (in.frequencies) {
       for (int at = 0; at < kPairs; ++at) {
-        const float2 turn = turns[first + at];
+        const float2 rotation = cos_sin[first + at];
         const float x = low[at], y = high[at];
-        low[at] = x * turn.x - y * turn.y;
-        high[at] = y * turn.x + x * turn.y;
+        low[at] = x * rotation.x - y * rotation.y;
+        high[at] = y * rotation.x + x * rotation.y;
       }
     }
     store(own, low);
@@ -118,13 +119,14 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
 
   const int kv_head = head - (is_value ? first_value_head : in.head_count), token = row.position % cache.block_size;
   if (cache.bits) {
-    const HeadScale scale(low, high, active, lanes, cache.bits);
+    const HeadQuantizer scale(low, high, active, lanes, cache.bits);
     if (!active || is_query) return;
     char* run = cache.run_at(row.block, kv_head, token) + (is_value ? cache.keys_to_value_codes() : 0);
     char* codes = run + token % 16 * cache.code_bytes() + first * cache.bits / 8;
     scale.store_codes(codes, low);
     scale.store_codes(codes + cache.code_bytes() / 2, high);
-    if (first == 0) store(reinterpret_cast<__half*>(run + 16 * cache.code_bytes()) + token % 16 * 2, scale.line);
+    if (first == 0)
+      store(reinterpret_cast<__half*>(run + 16 * cache.code_bytes()) + token % 16 * 2, scale.scale_and_zero);
     return;
   }
   if (!active || is_query) return;

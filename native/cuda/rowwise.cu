@@ -32,14 +32,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) embed_kernel(EmbedArgume
   }
 }
 
-// A block a row. Each thread reads back only what it wrote itself.
+// One block per row. Each thread reads back only what it wrote itself.
 template <class T, int Count>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArguments in) {
   float* scratch = reinterpret_cast<float*>(shared_memory());
   const size_t row = size_t(blockIdx.x) * in.width;
   const int first = threadIdx.x * Count, stride = blockDim.x * Count;
   float* residual = in.residual + row;
-  // Where one pass covers the row, it stays in registers, and the weights are on their way during the sums.
+  // Where one pass covers the row, it stays in registers, and loading the weights overlaps the reduction.
   const bool one_pass = in.width <= stride;
   float values[Count] = {}, weights[Count] = {}, others[Count];
   if (first < in.width) load(weights, static_cast<const T*>(in.weight) + first);
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArgument
 
   float mean = 0;
   if (in.bias) {
-    // A second pass, since squares less the squared mean would cancel badly.
+    // A second pass, since E[x^2] - E[x]^2 would lose precision.
     mean = block_sum(sum, scratch) / float(in.width);
     squares = 0;
     for (int at = first; at < in.width; at += stride) {
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArgument
   }
 }
 
-// Both are x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z).
+// SiLU and tanh GELU are both x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z).
 __device__ float activated(float x, int activation) {
   const float y = activation == LB_SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
   return x / (1 + __expf(-y));

@@ -11,12 +11,12 @@ namespace {
 
 // A collective whose peer has failed never ends, so a rank cannot block on its GPU.
 template <class Query>
-cudaError_t poll(const Communicator& link, Query query) {
+cudaError_t poll(const Communicator& communicator, Query query) {
   for (;; std::this_thread::sleep_for(std::chrono::microseconds(20))) {
     const cudaError_t status = query();
     if (status != cudaErrorNotReady) return status;
     cudaGetLastError();
-    link.throw_if_failed();
+    communicator.throw_if_failed();
   }
 }
 
@@ -55,7 +55,7 @@ void Memory<Where>::reserve(size_t bytes) {
 template class Memory<Place::kDevice>;
 template class Memory<Place::kPinnedHost>;
 
-Stream::Stream(const Communicator* link) : communicator_(link) {
+Stream::Stream(const Communicator* communicator) : communicator_(communicator) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting on the GPU");
   stream_.reset(stream);
@@ -76,11 +76,12 @@ Event::Event() {
   event_.reset(event);
 }
 
-void Event::record(const Stream& stream) { check(cudaEventRecord(event_.get(), stream), "marking a step"); }
+void Event::record(const Stream& stream) { check(cudaEventRecord(event_.get(), stream), "recording an event"); }
 
 void Event::wait(const Stream& stream) const {
   const cudaEvent_t event = event_.get();
-  check(stream.link() ? poll(*stream.link(), [&] { return cudaEventQuery(event); }) : cudaEventSynchronize(event),
+  check(stream.communicator() ? poll(*stream.communicator(), [&] { return cudaEventQuery(event); })
+                              : cudaEventSynchronize(event),
         "running a step");
 }
 
@@ -90,9 +91,9 @@ float Event::milliseconds_since(const Event& earlier) const {
   return milliseconds;
 }
 
-Graph::Graph(const Stream& stream, const std::function<void()>& enqueue) {
+CudaGraph::CudaGraph(const Stream& stream, const std::function<void()>& enqueue) {
   // Another engine's thread may be allocating meanwhile, which the default mode forbids.
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "recording a graph");
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "capturing a CUDA graph");
   std::exception_ptr failure;
   try {
     enqueue();
@@ -103,17 +104,17 @@ Graph::Graph(const Stream& stream, const std::function<void()>& enqueue) {
   const cudaError_t status = cudaStreamEndCapture(stream, &recorded);
   const Owned<cudaGraph_t, cudaGraphDestroy> graph(recorded);
   if (failure) std::rethrow_exception(failure);
-  check(status, "recording a graph");
+  check(status, "capturing a CUDA graph");
 
   cudaGraphExec_t executable = nullptr;
-  check(cudaGraphInstantiate(&executable, recorded, 0), "preparing a graph");
+  check(cudaGraphInstantiate(&executable, recorded, 0), "instantiating a CUDA graph");
   executable_.reset(executable);
   // Or its first replay would do this, inside a step.
-  check(cudaGraphUpload(executable, stream), "preparing a graph");
+  check(cudaGraphUpload(executable, stream), "instantiating a CUDA graph");
 }
 
-void Graph::replay(const Stream& stream) const {
-  check(cudaGraphLaunch(executable_.get(), stream), "replaying a graph");
+void CudaGraph::replay(const Stream& stream) const {
+  check(cudaGraphLaunch(executable_.get(), stream), "replaying a CUDA graph");
 }
 
 }  // namespace lb::cuda

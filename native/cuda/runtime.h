@@ -30,11 +30,11 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releaser<Release>>;
 
 enum class Place { kDevice, kPinnedHost };
 
-// Uninitialised bytes, aligned to 256.
+// Uninitialized bytes, aligned to 256.
 template <Place Where>
 class Memory {
  public:
-  // Makes room for `bytes`. If that takes a new allocation, the contents are lost, so nothing may be using them.
+  // Grows to at least `bytes`. If that takes a new allocation, the contents are lost, so nothing may be using them.
   void reserve(size_t bytes);
 
   size_t size() const { return size_; }
@@ -55,13 +55,13 @@ using PinnedMemory = Memory<Place::kPinnedHost>;
 
 class Stream {
  public:
-  // With a link, no wait outlasts the failure of another rank.
+  // With a communicator, no wait outlasts the failure of another rank.
   explicit Stream(const Communicator* communicator = nullptr);
 
   operator cudaStream_t() const { return stream_.get(); }
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) const;
   void wait() const;
-  const Communicator* link() const { return communicator_; }
+  const Communicator* communicator() const { return communicator_; }
 
  private:
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
@@ -81,10 +81,10 @@ class Event {
   Owned<cudaEvent_t, cudaEventDestroy> event_;
 };
 
-// The work that `enqueue` puts on a stream, with its arguments frozen. Making it runs none of that work.
-class Graph {
+// Captures the work that `enqueue` puts on a stream, with its arguments frozen. Capturing runs none of that work.
+class CudaGraph {
  public:
-  Graph(const Stream& stream, const std::function<void()>& enqueue);
+  CudaGraph(const Stream& stream, const std::function<void()>& enqueue);
 
   void replay(const Stream& stream) const;
 

@@ -4,14 +4,15 @@
 
 namespace lb::cuda {
 
-// A row for each order, `stride` values apart, which is a multiple of 4. The last two arrays are scratch.
+// The first three arrays have a row of `stride` values, a multiple of 4, for each sample. `adjusted` and `counts` are
+// scratch.
 struct SamplerArguments {
   float* logits;
   float* adjusted;
   int* counts;
   List<const DeviceSampleRequest> samples;
   const DeviceRow* rows;
-  int* sampled_tokens;  // gets each order's token, for the next step
+  int* sampled_tokens;  // gets each sample's token, for the next step
   int vocab_size, stride;
 };
 

@@ -9,7 +9,7 @@ namespace lb::cuda {
 namespace {
 
 // Room at the start for histories, biases, embeddings and results. A step with more has the buffer grown.
-constexpr size_t kMostSpareListBytes = 8 << 20;
+constexpr size_t kMaxSpareListBytes = 8 << 20;
 
 int table_length(const Chunk& chunk, const Config& config) {
   return ceil_div(chunk.start + chunk.length, config.block_size);
@@ -59,10 +59,10 @@ Staging::Staging(const Config& config, AttentionPlan& plan, const Stream& stream
     : config_(config), plan_(plan), stream_(stream) {
   const size_t sequences = size_t(config.max_sequences);
   tables_.reserve(config.max_step_tokens * sizeof(DeviceRow) + sequences * sizeof(DeviceSampleRequest) +
-                  plan.most_tasks() * sizeof(AttentionTask));
+                  plan.max_tasks() * sizeof(AttentionTask));
   const size_t block_table_bytes = sequences * ceil_div(config.max_positions, config.block_size) * sizeof(int32_t);
   const size_t history_bytes = sequences * config.max_positions * sizeof(int32_t);
-  lists_.reserve(block_table_bytes + std::min(2 * history_bytes, kMostSpareListBytes));
+  lists_.reserve(block_table_bytes + std::min(2 * history_bytes, kMaxSpareListBytes));
   for (Slot& slot : slots_) {
     slot.tables.reserve(tables_.size());
     slot.lists.reserve(lists_.size());
@@ -85,7 +85,7 @@ DeviceStep Staging::send(const Step& step, int padded_rows) {
     rows_.resize(size_t(padded_rows), {nullptr, 0, LB_NONE, 0, LB_NONE, 1});
     samples_.resize(size_t(padded_rows));
   }
-  plan_.cut(step, block_tables_, padded_rows);
+  plan_.build(step, block_tables_, padded_rows);
 
   Packer tables(slot.tables, tables_);
   const DeviceStep sent{{tables.add(rows_.data(), rows_.size()), int(rows_.size())},

@@ -34,9 +34,9 @@ FloatWeight::FloatWeight(Uploader& through, int value_format, int row_count, int
   memory.reserve(size_t(matrix_count()) * rows * columns * value_bytes(format));
 }
 
-DeviceActivations::DeviceActivations(Uploader& through, int value_format, int most_rows, int columns)
+DeviceActivations::DeviceActivations(Uploader& through, int value_format, int max_rows, int columns)
     : uploader(through), format(value_format), width(columns) {
-  memory.reserve(most_rows * row_bytes());
+  memory.reserve(max_rows * row_bytes());
 }
 
 void DeviceActivations::assign(const std::vector<float>& values) {

@@ -43,7 +43,7 @@ struct FloatWeight final : DeviceWeight {
 
 // It has room for a whole step from the start, so its address never changes.
 struct DeviceActivations final : Activations {
-  DeviceActivations(Uploader& through, int value_format, int most_rows, int columns);
+  DeviceActivations(Uploader& through, int value_format, int max_rows, int columns);
 
   void assign(const std::vector<float>& values) override;
   std::vector<float> values() const override;

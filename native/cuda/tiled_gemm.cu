@@ -1,15 +1,15 @@
-// The weights are the tensor cores' left operand, so that few rows waste little of a tile. A sum may take its columns
-// in any order, so each lane takes eight neighbours, which it can read in one piece, and no ldmatrix is needed.
+// The weights are the MMA's A operand, so that few rows waste little of a tile. A sum may take its columns
+// in any order, so each lane takes eight neighbors, which it can read in one piece, and no ldmatrix is needed.
 #include "cuda/kernel.cuh"
 #include "cuda/tiled_gemm.h"
 
 namespace lb::cuda {
 namespace {
 
-// With many rows the warps share out the outputs, and read the inputs through shared memory. With few, memory is the
-// limit and more blocks are needed, so the warps share out the columns.
+// With many rows the outputs are divided among the warps, which read the inputs through shared memory. With few rows,
+// memory bandwidth is the limit and more blocks are needed, so the warps divide the columns (split-K within a block).
 template <class T, int Bits, bool Many>
-struct ProductTiling {
+struct GemmTiling {
   using Value = T;
   static constexpr int kBits = Bits;
   static constexpr bool kMany = Many;
@@ -20,22 +20,22 @@ struct ProductTiling {
   static constexpr int kRuns = Bits == 16 ? 2 : 4, kColumns = kRuns * kRunColumns;  // in a step
   static constexpr int kLines = kRuns * Bits / 16;
 
-  static constexpr int kRowBytes = 2 * kColumns + 64;  // the 64 put neighbouring rows in different banks
+  static constexpr int kRowBytes = 2 * kColumns + 64;  // the 64 put neighboring rows in different banks
   static constexpr int kStageBytes = Many ? kRows * kRowBytes : 0;
   static constexpr int kSumStride = kOutputs + 4;
   static constexpr int kSharedBytes = std::max(2 * kStageBytes, kColumnWarps* kRows* kSumStride * 4);
 };
 
 struct TileRows {
-  __device__ TileRows(const TiledProductArguments& in, int most) {
+  __device__ TileRows(const TiledGemmArguments& in, int most) {
     const int first = int(blockIdx.x) * most;
     tile = in.tiles ? in.tiles[blockIdx.x] : ExpertTile{0, first, min(most, in.rows - first)};
   }
-  __device__ int out_row(const TiledProductArguments& in, int row) const {
+  __device__ int out_row(const TiledGemmArguments& in, int row) const {
     return in.choices ? in.choices[tile.first + row] : tile.first + row;
   }
   // Rows past the last repeat it.
-  __device__ int in_row(const TiledProductArguments& in, int row) const {
+  __device__ int in_row(const TiledGemmArguments& in, int row) const {
     return out_row(in, min(row, tile.count - 1)) / in.choices_per_input;
   }
 
@@ -52,7 +52,7 @@ struct LaneWeights {
   using T = typename Tile::Value;
   using Words = Pack<uint32_t, 4>;
 
-  __device__ void fetch(const TiledProductArguments& in, int expert, int first_output, int step) {
+  __device__ void fetch(const TiledGemmArguments& in, int expert, int first_output, int step) {
     const int lane = lane_index(), first_column = step * Tile::kColumns;
     const size_t columns =
         Tile::kBits == 16 ? in.inputs : (in.inputs + kPaddedColumns - 1) / kPaddedColumns * kPaddedColumns;
@@ -119,16 +119,15 @@ __device__ void add_step(Sums<Tile>& sums, const LaneWeights<Tile>& weights, int
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
         const int outputs = at % 2, half = at / 2;
-        multiply_add<typename Tile::Value>(sums[outputs][tile], left[outputs][half], right.values[2 * half],
-                                           right.values[2 * half + 1]);
+        mma<typename Tile::Value>(sums[outputs][tile], left[outputs][half], right.values[2 * half],
+                                  right.values[2 * half + 1]);
       }
     }
   }
 }
 
 template <class Tile>
-__device__ void sum_few_rows(Sums<Tile>& sums, const TiledProductArguments& in, const TileRows& rows,
-                             int first_output) {
+__device__ void sum_few_rows(Sums<Tile>& sums, const TiledGemmArguments& in, const TileRows& rows, int first_output) {
   using Words = Pack<uint32_t, 4>;
   const Words* own_rows[Tile::kRows / 8];
 #pragma unroll
@@ -150,8 +149,7 @@ __device__ void sum_few_rows(Sums<Tile>& sums, const TiledProductArguments& in, 
 }
 
 template <class Tile>
-__device__ void sum_many_rows(Sums<Tile>& sums, const TiledProductArguments& in, const TileRows& rows,
-                              int first_output) {
+__device__ void sum_many_rows(Sums<Tile>& sums, const TiledGemmArguments& in, const TileRows& rows, int first_output) {
   using Words = Pack<uint32_t, 4>;
   constexpr int kPieces = Tile::kColumns / 8, kRowsAtOnce = Tile::kThreads / kPieces;
   const int own_piece = threadIdx.x % kPieces, own_row = threadIdx.x / kPieces;
@@ -178,7 +176,7 @@ __device__ void sum_many_rows(Sums<Tile>& sums, const TiledProductArguments& in,
   for (int step = 0; step < steps; ++step) {
     const LaneWeights<Tile> weights = next;
     wait_copies<0>();
-    __syncthreads();  // these inputs have arrived for all, and all have left the previous ones
+    __syncthreads();  // these inputs have arrived for every thread, and none still reads the previous ones
     if (step + 1 < steps) fetch(step + 1);
     const char* own = stage_of(step) + lane_index() / 4 * Tile::kRowBytes + lane_index() % 4 * 16;
     add_step<Tile>(sums, weights, rows.tile.count, [own](int tile, int run) {
@@ -189,7 +187,7 @@ __device__ void sum_many_rows(Sums<Tile>& sums, const TiledProductArguments& in,
 }
 
 template <class Tile>
-__global__ void __launch_bounds__(Tile::kThreads, 2) tiled_product_kernel(TiledProductArguments in) {
+__global__ void __launch_bounds__(Tile::kThreads, 2) tiled_gemm_kernel(TiledGemmArguments in) {
   using T = typename Tile::Value;
   const TileRows rows(in, Tile::kRows);
   if (rows.tile.count == 0) return;
@@ -225,24 +223,24 @@ __global__ void __launch_bounds__(Tile::kThreads, 2) tiled_product_kernel(TiledP
 }
 
 template <class T, int Bits>
-void launch_product(int tile_rows, int tile_count, const TiledProductArguments& arguments, cudaStream_t stream) {
+void launch_gemm(int tile_rows, int tile_count, const TiledGemmArguments& arguments, cudaStream_t stream) {
   const auto run = [&](auto tiling) {
     using Tile = decltype(tiling);
     // Blocks that share weights start together, so that the second finds them in the cache.
     const dim3 blocks(tile_count, ceil_div(arguments.outputs, Tile::kOutputs));
-    launch(tiled_product_kernel<Tile>, {blocks, Tile::kThreads, Tile::kSharedBytes}, stream, arguments);
+    launch(tiled_gemm_kernel<Tile>, {blocks, Tile::kThreads, Tile::kSharedBytes}, stream, arguments);
   };
-  using Many = ProductTiling<T, Bits, true>;
-  tile_rows == Many::kRows ? run(Many{}) : run(ProductTiling<T, Bits, false>{});
+  using Many = GemmTiling<T, Bits, true>;
+  tile_rows == Many::kRows ? run(Many{}) : run(GemmTiling<T, Bits, false>{});
 }
 
 }  // namespace
 
-void tiled_gemm(int format, int bits, int tile_rows, int tile_count, const TiledProductArguments& arguments,
+void tiled_gemm(int format, int bits, int tile_rows, int tile_count, const TiledGemmArguments& arguments,
                 cudaStream_t stream) {
   with_half_type(format, [&](auto type) {
     using T = decltype(type);
-    const auto run = bits == 4 ? launch_product<T, 4> : bits == 8 ? launch_product<T, 8> : launch_product<T, 16>;
+    const auto run = bits == 4 ? launch_gemm<T, 4> : bits == 8 ? launch_gemm<T, 8> : launch_gemm<T, 16>;
     run(tile_rows, tile_count, arguments, stream);
   });
 }

@@ -1,5 +1,5 @@
-// Our own products on tensor cores, for what cuBLASLt cannot do: weights that are unpacked in registers, and rows that
-// are grouped by expert without the host knowing how.
+// Our own tensor-core GEMMs, for what cuBLASLt cannot do: weights that are dequantized in registers, and the grouped
+// GEMM of an MoE layer, whose routing the host never sees.
 #pragma once
 
 #include "cuda/device_step.h"
@@ -17,7 +17,7 @@ struct ExpertTile {
   int expert, first, count;  // a count of 0 only pads the list
 };
 
-struct TiledProductArguments {
+struct TiledGemmArguments {
   void* out;
   const void* in;
   const void* weights;
@@ -33,11 +33,11 @@ struct TiledProductArguments {
   int choices_per_input;
 };
 
-// The most rows of a thread block, where each matrix gets about so many.
+// The height of a thread block's tile, given about how many rows each matrix gets.
 constexpr int tile_rows_for(int rows_per_matrix) { return rows_per_matrix > 48 ? 64 : 16; }
 
 // `bits` is 0 for weights in `format`. Inputs must be a multiple of 8.
-void tiled_gemm(int format, int bits, int tile_rows, int tile_count, const TiledProductArguments& arguments,
+void tiled_gemm(int format, int bits, int tile_rows, int tile_count, const TiledGemmArguments& arguments,
                 cudaStream_t stream);
 
 }  // namespace lb::cuda

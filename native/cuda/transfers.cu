@@ -12,7 +12,7 @@ void with_any_type(int format, Use&& use) {
   with_half_type(format, use);
 }
 
-// A block a row.
+// One block per row.
 template <class To, class From>
 __global__ void convert_kernel(ConvertArguments in) {
   const size_t row = blockIdx.x;
@@ -37,12 +37,12 @@ __global__ void reorder_kernel(ReorderArguments in) {
     static_cast<uint16_t*>(in.to)[row + at] = static_cast<const uint16_t*>(in.from)[row + in.order[at]];
 }
 
-__global__ void join_kernel(JoinArguments in) {
+__global__ void concat_logits_kernel(ConcatLogitsArguments in) {
   const size_t row = blockIdx.x;
   const int token = blockIdx.y * kThreads + threadIdx.x;
   if (token >= in.vocab_size) return;
   in.to[row * in.stride + token] =
-      in.from[(size_t(token / in.share) * in.rows + row) * in.share_stride + token % in.share];
+      in.from[(size_t(token / in.shard_size) * in.rows + row) * in.shard_stride + token % in.shard_size];
 }
 
 // A thread has the same 16 bytes of every block of a layer, so a copy sees the ones before it.
@@ -75,8 +75,9 @@ void reorder_columns(const ReorderArguments& arguments, cudaStream_t stream) {
   launch(reorder_kernel, {dim3(arguments.rows, ceil_div(arguments.width, kThreads)), kThreads}, stream, arguments);
 }
 
-void join_logits(const JoinArguments& arguments, cudaStream_t stream) {
-  launch(join_kernel, {dim3(arguments.rows, ceil_div(arguments.vocab_size, kThreads)), kThreads}, stream, arguments);
+void concat_logits(const ConcatLogitsArguments& arguments, cudaStream_t stream) {
+  launch(concat_logits_kernel, {dim3(arguments.rows, ceil_div(arguments.vocab_size, kThreads)), kThreads}, stream,
+         arguments);
 }
 
 void copy_blocks(const BlockCopyArguments& arguments, cudaStream_t stream) {

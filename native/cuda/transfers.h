@@ -12,7 +12,7 @@ struct ConvertArguments {
   bool transposed;
 };
 
-// Row i of `to` becomes the row of `from` that order i samples from.
+// Row i of `to` becomes the row of `from` that request i samples from.
 struct GatherArguments {
   void* to;
   const void* from;
@@ -28,12 +28,12 @@ struct ReorderArguments {
   int rows, width;
 };
 
-// Lays the ranks' shares of each row of logits side by side.
-struct JoinArguments {
+// Concatenates the ranks' vocabulary shards of each row of logits.
+struct ConcatLogitsArguments {
   float* to;
-  const float* from;  // [rank][row], in rows of `share_stride`
+  const float* from;  // [rank][row], in rows of `shard_stride`
   int rows, stride;
-  int vocab_size, share, share_stride;
+  int vocab_size, shard_size, shard_stride;
 };
 
 struct BlockCopyArguments {
@@ -46,7 +46,7 @@ struct BlockCopyArguments {
 void convert(int to_format, int from_format, const ConvertArguments& arguments, cudaStream_t stream);
 void gather_sampled_rows(const GatherArguments& arguments, cudaStream_t stream);
 void reorder_columns(const ReorderArguments& arguments, cudaStream_t stream);
-void join_logits(const JoinArguments& arguments, cudaStream_t stream);
+void concat_logits(const ConcatLogitsArguments& arguments, cudaStream_t stream);
 void copy_blocks(const BlockCopyArguments& arguments, cudaStream_t stream);
 
 }  // namespace lb::cuda

@@ -39,7 +39,7 @@ async function testMutant(file: string, from: string, to: string) {
 }
 
 test("a change that means nothing passes", async () => {
-  const { stdout } = await testMutant(TILES, "work.task.blocks[block]", "work.task.blocks[block + 0]");
+  const { stdout } = await testMutant(TILES, "work.task.block_table[block]", "work.task.block_table[block + 0]");
   expect(stdout.trim()).toMatch(allPassed());
 });
 
@@ -52,7 +52,7 @@ test.each([
   ],
   ["a dropped barrier", SOURCE, "__syncthreads();  // this stage has arrived", "//"],
   // Downwards, and never before the start, so that every entry read is a real block.
-  ["an off-by-one in the block table", TILES, "work.task.blocks[block]", "work.task.blocks[max(block - 1, 0)]"],
+  ["an off-by-one in the block table", TILES, "work.task.block_table[block]", "work.task.block_table[max(block - 1, 0)]"],
 ])("%s fails the kernel tests", async (_, file, from, to) => {
   const { status, stdout } = await testMutant(file, from, to);
   expect(stdout).toMatch(/got \S+, expected \S+\nFAILED attention_agrees/);

@@ -32,11 +32,11 @@ async function tensorCoreKernels(binary: string, architecture: string) {
   const cuobjdump = join(dirname(nvcc), "cuobjdump");
   const usage = await run(cuobjdump, ["--dump-resource-usage", "--gpu-architecture", `sm_${architecture}`, binary]);
   return [
-    ...usage.matchAll(/Function (\S*(?:attention|product)\S*):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)/g),
+    ...usage.matchAll(/Function (\S*(?:attention|gemm)\S*):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)/g),
   ].map(([, name, stack, local]) => ({ name, spilledBytes: Number(stack) + Number(local) }));
 }
 
-test.each(ARCHITECTURES)("no attention or product kernel spills on sm_%s", async (architecture) => {
+test.each(ARCHITECTURES)("no attention or GEMM kernel spills on sm_%s", async (architecture) => {
   const kernels = await tensorCoreKernels(library, architecture);
   expect(kernels.map(({ name }) => name)).toContainEqual(expect.stringContaining("attention_kernel"));
   expect(kernels.filter(({ spilledBytes }) => spilledBytes > 0)).toEqual([]);

@@ -34,14 +34,14 @@ __device__ inline void wait_copies() {
 }
 
 // Four 8 x 8 matrices of 16-bit values. Lane 8j + r points at row r of matrix j.
-__device__ inline void load_matrices(uint32_t (&to)[4], const void* shared) {
+__device__ inline void ldmatrix(uint32_t (&to)[4], const void* shared) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(shared_address(shared))
                : "memory");
 }
 
-__device__ inline void load_matrices_transposed(uint32_t (&to)[4], const void* shared) {
+__device__ inline void ldmatrix_transposed(uint32_t (&to)[4], const void* shared) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(shared_address(shared))
@@ -50,7 +50,7 @@ __device__ inline void load_matrices_transposed(uint32_t (&to)[4], const void* s
 
 // sums (16 x 8) += a (16 x 16) * b (16 x 8), where T is __half or __nv_bfloat16.
 template <class T>
-__device__ inline void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (std::is_same_v<T, __half>) {
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "

@@ -37,7 +37,7 @@ Values run_decodes(MakeBackend make, const SmallModel& model, const std::vector<
   in.step.read(decodes.view(), in.config, 0);
   in.backend->begin_step(in.step);
   qkv->assign(random.weights(int(lengths.size()) * width, 3));
-  in.backend->attend(*out, *qkv, 1);
+  in.backend->attention(*out, *qkv, 1);
   return out->values();
 }
 

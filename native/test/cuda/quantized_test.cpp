@@ -1,4 +1,4 @@
-// Integer weights, the quantised cache and experts.
+// Integer weights, the quantized cache and experts.
 #include "test/cuda/support.h"
 
 using namespace lb;
@@ -32,7 +32,7 @@ TEST(quantized_gemms_agree) {
   }
 }
 
-TEST(attention_agrees_over_a_quantised_cache) {
+TEST(attention_agrees_over_a_quantized_cache) {
   struct Case {
     int heads, kv_heads, head_size, block_size, window, length, longest_chunk;
   };
@@ -55,7 +55,7 @@ TEST(attention_agrees_over_a_quantised_cache) {
   }
 }
 
-TEST(experts_agree) {
+TEST(moe_agrees) {
   struct Case {
     int rows, experts, chosen;
   };

@@ -65,18 +65,18 @@ TEST(norms_agree_and_keep_the_residual_in_f32) {
   }
 }
 
-TEST(products_and_activations_agree) {
+TEST(gemms_and_activations_agree) {
   Random random(3);
   for (int format : kFormats) {
     for (Epilogue epilogue : kEpilogues) {
       for (const auto& [rows, outputs, inputs] :
            {std::tuple(1, 64, 64), {2, 3, 7}, {5, 75, 42}, {33, 40, 129}, {3, 2056, 16}, {2, 301, 1024}}) {
         for (bool biased : {false, true}) {
-          const Gemm product{outputs, inputs, format, epilogue, random.below(2), biased, format};
+          const Gemm gemm{outputs, inputs, format, epilogue, random.below(2), biased, format};
           const Values input = random.weights(rows * inputs, 2);
           // Sums are rounded before the activation, whose steep side makes more of that, and once more after it.
           const float tolerance = (epilogue == Epilogue::kNone ? 1.1f : 6) * rounding(format);
-          CHECK(agrees(tolerance, [&](MakeBackend make) { return product.run(make, input); }));
+          CHECK(agrees(tolerance, [&](MakeBackend make) { return gemm.run(make, input); }));
         }
       }
     }
@@ -110,7 +110,7 @@ TEST(slabs_of_every_format_and_direction_arrive_exactly) {
   }
 }
 
-TEST(ordered_rows_are_kept_exactly) {
+TEST(sampled_rows_are_kept_exactly) {
   for (int width : {1, 42, 264}) {
     const SmallModel model = model_of(LB_BF16, width);
     for (bool residual : {false, true}) {

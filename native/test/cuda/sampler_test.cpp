@@ -16,7 +16,7 @@ void add_sequence(StepData& data, const lb_sample_request& request, int last_tok
   data.add_sample(request);
 }
 
-// `logits` is [token][column], and order i gets column i % columns, picked by a hidden state that is a unit vector.
+// `logits` is [token][column], and sample i gets column i % columns, picked by a hidden state that is a unit vector.
 Results sample(MakeBackend make, int format, const StepData& data, const Values& logits, int columns = 1) {
   SmallModel model = on_gpu(format);
   model.vocab_size = int(logits.size()) / columns;
@@ -57,7 +57,7 @@ lb_sample_request drawing(float temperature, float uniform, int logprobs = LB_NO
 
 }  // namespace
 
-TEST(sampling_agrees_for_every_mix_of_settings) {
+TEST(sampling_agrees_for_every_mix_of_sampling_params) {
   constexpr int kColumns = 7;
   Random random(6);
   std::set<int> chosen;

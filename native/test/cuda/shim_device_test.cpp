@@ -78,7 +78,7 @@ TEST(shim_catches_bad_addresses_in_kernels) {
   CHECK(fails("a row of ldmatrix is not aligned", [] {
     launch(1, 32, 1024, [] {
       uint32_t matrices[4];
-      load_matrices(matrices, shared_memory() + 8 * threadIdx.x);
+      ldmatrix(matrices, shared_memory() + 8 * threadIdx.x);
     });
   }));
 #ifdef LB_SHIM_UBSAN
@@ -167,11 +167,11 @@ TEST(shim_multiplies_matrices_through_ldmatrix_and_mma) {
     }
     __syncwarp();
     uint32_t left[4], right[4];
-    load_matrices(left, shared + own_row);
-    load_matrices_transposed(right, shared + 256 + own_row);
+    ldmatrix(left, shared + own_row);
+    ldmatrix_transposed(right, shared + 256 + own_row);
     for (int half = 0; half < 2; ++half) {
       float sums[4] = {1, 1, 1, 1};
-      multiply_add<__half>(sums, left, right[2 * half], right[2 * half + 1]);
+      mma<__half>(sums, left, right[2 * half], right[2 * half + 1]);
       for (int at = 0; at < 4; ++at)
         product[(lane / 4 + at / 2 * 8) * 16 + half * 8 + lane % 4 * 2 + at % 2] = sums[at];
     }

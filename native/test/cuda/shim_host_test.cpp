@@ -20,33 +20,33 @@ cudaEvent_t recorded_event() {
 void begin_capture() { cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal); }
 
 // D (2 x 2, columns 3 apart) = A^T (A is 3 x 2) * B (3 x 2), where A and B count up from 1 in memory.
-struct SmallProduct {
-  SmallProduct() {
+struct SmallGemm {
+  SmallGemm() {
     for (int at = 0; at < 6; ++at) values[at] = __float2bfloat16_rn(float(at + 1));
     const int32_t transposed = CUBLAS_OP_T;
-    cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-    cublasLtMatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_TRANSA, &transposed, sizeof transposed);
+    cublasLtMatmulDescCreate(&gemm, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    cublasLtMatmulDescSetAttribute(gemm, CUBLASLT_MATMUL_DESC_TRANSA, &transposed, sizeof transposed);
     cublasLtMatrixLayoutCreate(&in, CUDA_R_16BF, 3, 2, 3);
     cublasLtMatrixLayoutCreate(&out, CUDA_R_32F, 2, 2, 3);
     cublasLtMatmulPreferenceCreate(&preference);
     int found = 0;
-    cublasLtMatmulAlgoGetHeuristic(nullptr, product, in, in, out, out, preference, 1, &choice, &found);
+    cublasLtMatmulAlgoGetHeuristic(nullptr, gemm, in, in, out, out, preference, 1, &choice, &found);
   }
 
-  ~SmallProduct() {
-    cublasLtMatmulDescDestroy(product);
+  ~SmallGemm() {
+    cublasLtMatmulDescDestroy(gemm);
     for (cublasLtMatrixLayout_t layout : {in, out}) cublasLtMatrixLayoutDestroy(layout);
     cublasLtMatmulPreferenceDestroy(preference);
   }
 
   void run(float* d) const {
     const float one = 1, zero = 0;
-    cublasLtMatmul(nullptr, product, &one, values, in, values, in, &zero, d, out, d, out, &choice.algo, nullptr, 0,
+    cublasLtMatmul(nullptr, gemm, &one, values, in, values, in, &zero, d, out, d, out, &choice.algo, nullptr, 0,
                    stream());
   }
 
   __nv_bfloat16* values = pinned<__nv_bfloat16>();
-  cublasLtMatmulDesc_t product;
+  cublasLtMatmulDesc_t gemm;
   cublasLtMatrixLayout_t in, out;
   cublasLtMatmulPreference_t preference;
   cublasLtMatmulHeuristicResult_t choice;
@@ -172,14 +172,14 @@ TEST(shim_serves_several_threads) {
   CHECK(totals[0] == 6400 && totals[1] == 6400);
 }
 
-TEST(shim_products_are_column_major_and_hold_callers_to_their_promises) {
-  SmallProduct small;
+TEST(shim_gemms_are_column_major_and_hold_callers_to_their_promises) {
+  SmallGemm small;
   float* d = pinned<float>();
   d[2] = 0;
   small.run(d);
   CHECK(finished() && std::vector<float>(d, d + 5) == std::vector<float>{14, 32, 0, 32, 77});
   CHECK(fails("less aligned than its algorithm was promised", [&] { small.run(d + 4); }));
-  CHECK(fails("a matrix of a product is out of bounds", [&] { small.run(pinned<float>(4)); }));
+  CHECK(fails("a matrix of a GEMM is out of bounds", [&] { small.run(pinned<float>(4)); }));
   CHECK(fails("chosen for another problem", [&] {
     cublasLtMatrixLayoutCreate(&small.out, CUDA_R_32F, 2, 2, 2);
     small.run(d);

@@ -83,14 +83,14 @@ void set(T& field, const void* value, size_t size) {
 }
 
 // Checks that the parts fit each other, and gives a hash of them.
-uint64_t identify(const Gemm& product, const Layout& a, const Layout& b, const Layout& c, const Layout& d) {
-  const auto [m, a_depth] = product.transpose_a ? std::pair(a.columns, a.rows) : std::pair(a.rows, a.columns);
-  const auto [b_depth, n] = product.transpose_b ? std::pair(b.columns, b.rows) : std::pair(b.rows, b.columns);
+uint64_t identify(const Gemm& gemm, const Layout& a, const Layout& b, const Layout& c, const Layout& d) {
+  const auto [m, a_depth] = gemm.transpose_a ? std::pair(a.columns, a.rows) : std::pair(a.rows, a.columns);
+  const auto [b_depth, n] = gemm.transpose_b ? std::pair(b.columns, b.rows) : std::pair(b.rows, b.columns);
   require(a_depth == b_depth && c.rows == m && c.columns == n && d.rows == m && d.columns == n,
-          "the shapes of a product do not fit");
+          "the shapes of a GEMM do not fit");
   require(a.type != CUDA_R_32F && b.type == a.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F),
-          "the types of a product do not fit");
-  uint64_t hash = product.epilogue * 4 + uint64_t(product.transpose_a * 2 + product.transpose_b);
+          "the types of a GEMM do not fit");
+  uint64_t hash = gemm.epilogue * 4 + uint64_t(gemm.transpose_a * 2 + gemm.transpose_b);
   for (const Layout& layout : {a, b, c, d}) {
     require(layout.rows > 0 && layout.columns > 0 && layout.stride >= layout.rows,
             "a matrix is empty, or its columns overlap");
@@ -110,22 +110,22 @@ float dot(const float* a, const float* b, size_t size) {
   return total;
 }
 
-void multiply(const Gemm& product, float alpha, const Matrix& a, const Matrix& b, float beta, const Matrix& c,
+void multiply(const Gemm& gemm, float alpha, const Matrix& a, const Matrix& b, float beta, const Matrix& c,
               const Matrix& d) {
-  for (const Matrix* matrix : {&a, &b, &d}) require_reachable(matrix->data, matrix->size(), "a matrix of a product");
+  for (const Matrix* matrix : {&a, &b, &d}) require_reachable(matrix->data, matrix->size(), "a matrix of a GEMM");
   std::vector<float> biases(d.rows), addends(d.columns);
-  if (beta != 0) require_reachable(c.data, c.size(), "a matrix of a product");
-  if (product.epilogue == CUBLASLT_EPILOGUE_BIAS) {
-    const Matrix bias{{d.type, d.rows, 1, d.rows}, product.bias};
-    require_reachable(bias.data, bias.size(), "a product's bias");
+  if (beta != 0) require_reachable(c.data, c.size(), "a matrix of a GEMM");
+  if (gemm.epilogue == CUBLASLT_EPILOGUE_BIAS) {
+    const Matrix bias{{d.type, d.rows, 1, d.rows}, gemm.bias};
+    require_reachable(bias.data, bias.size(), "a GEMM's bias");
     bias.read(0, true, biases.data());
   }
-  const size_t depth = lb::round_up(product.transpose_a ? a.rows : a.columns, kLanes);
+  const size_t depth = lb::round_up(gemm.transpose_a ? a.rows : a.columns, kLanes);
   std::vector<float> left(depth), right(depth * d.columns);
-  for (size_t column = 0; column < d.columns; ++column) b.read(column, !product.transpose_b, &right[column * depth]);
+  for (size_t column = 0; column < d.columns; ++column) b.read(column, !gemm.transpose_b, &right[column * depth]);
   const bool wrong = setting("LLMBENCH_SHIM_WRONG_PRODUCTS", 0);
   for (size_t row = 0; row < d.rows; ++row) {
-    a.read(row, product.transpose_a, left.data());
+    a.read(row, gemm.transpose_a, left.data());
     if (wrong) std::fill_n(left.begin(), depth / 2, 0.0f);
     if (beta != 0) c.read(row, false, addends.data());
     for (size_t column = 0; column < d.columns; ++column) {
@@ -146,9 +146,9 @@ cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
   return create(handle);
 }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasComputeType_t, cudaDataType scale_type) {
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* gemm, cublasComputeType_t, cudaDataType scale_type) {
   call([&] { require(scale_type == CUDA_R_32F, "f32 sums need f32 scales"); });
-  return create(product);
+  return create(gemm);
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows,
@@ -159,17 +159,17 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
 cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) { return create(preference); }
 
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy(handle); }
-cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) { return destroy(product); }
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t gemm) { return destroy(gemm); }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy(layout); }
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) { return destroy(preference); }
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t attribute,
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t gemm, cublasLtMatmulDescAttributes_t attribute,
                                               const void* value, size_t size) {
   return status(call([&] {
-    if (attribute == CUBLASLT_MATMUL_DESC_TRANSA) set(product->transpose_a, value, size);
-    if (attribute == CUBLASLT_MATMUL_DESC_TRANSB) set(product->transpose_b, value, size);
-    if (attribute == CUBLASLT_MATMUL_DESC_EPILOGUE) set(product->epilogue, value, size);
-    if (attribute == CUBLASLT_MATMUL_DESC_BIAS_POINTER) set(product->bias, value, size);
+    if (attribute == CUBLASLT_MATMUL_DESC_TRANSA) set(gemm->transpose_a, value, size);
+    if (attribute == CUBLASLT_MATMUL_DESC_TRANSB) set(gemm->transpose_b, value, size);
+    if (attribute == CUBLASLT_MATMUL_DESC_EPILOGUE) set(gemm->epilogue, value, size);
+    if (attribute == CUBLASLT_MATMUL_DESC_BIAS_POINTER) set(gemm->bias, value, size);
   }));
 }
 
@@ -183,40 +183,39 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
   }));
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t product, cublasLtMatrixLayout_t a,
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t gemm, cublasLtMatrixLayout_t a,
                                               cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
                                               cublasLtMatrixLayout_t d, cublasLtMatmulPreference_t preference,
                                               int wanted, cublasLtMatmulHeuristicResult_t* results, int* found) {
   return status(call([&] {
     require(wanted > 0, "no algorithm was asked for");
-    cublasLtMatmulAlgo_t algorithm{
-        identify(*product, *a, *b, *c, *d), preference->workspace, {}, alignment(product->bias)};
+    cublasLtMatmulAlgo_t algorithm{identify(*gemm, *a, *b, *c, *d), preference->workspace, {}, alignment(gemm->bias)};
     std::copy_n(preference->alignments, 4, algorithm.alignments);
     *results = {algorithm, algorithm.workspace, CUBLAS_STATUS_SUCCESS};
     *found = 1;
   }));
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t product, const void* alpha, const void* a,
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t gemm, const void* alpha, const void* a,
                               cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout,
                               const void* beta, const void* c, cublasLtMatrixLayout_t c_layout, void* d,
                               cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm, void* workspace,
                               size_t workspace_size, cudaStream_t stream) {
   return status(call([&] {
-    require(algorithm && algorithm->problem == identify(*product, *a_layout, *b_layout, *c_layout, *d_layout),
-            "a product's algorithm was chosen for another problem");
+    require(algorithm && algorithm->problem == identify(*gemm, *a_layout, *b_layout, *c_layout, *d_layout),
+            "a GEMM's algorithm was chosen for another problem");
     require(workspace_size >= algorithm->workspace && alignment(workspace) == 256,
-            "a product's workspace is too small, or not aligned to 256 bytes");
-    require(d != a && d != b, "a product overwrites its input");
+            "a GEMM's workspace is too small, or not aligned to 256 bytes");
+    require(d != a && d != b, "a GEMM overwrites its input");
     const Matrix matrices[] = {{*a_layout, a}, {*b_layout, b}, {*c_layout, c}, {*d_layout, d}};
-    bool aligned = alignment(product->bias) >= algorithm->bias_alignment;
+    bool aligned = alignment(gemm->bias) >= algorithm->bias_alignment;
     for (int at = 0; at < 4; ++at) aligned &= alignment(matrices[at].data) >= algorithm->alignments[at];
     require(aligned, "a matrix is less aligned than its algorithm was promised", cudaErrorMisalignedAddress);
-    enqueue(stream, [=, product = *product, alpha = *static_cast<const float*>(alpha),
-                     beta = *static_cast<const float*>(beta)] {
-      if (workspace_size > 0) require_reachable(workspace, workspace_size, "a product's workspace");
-      std::fill_n(static_cast<char*>(workspace), std::min(workspace_size, size_t{4096}), char(kPoison));
-      multiply(product, alpha, matrices[0], matrices[1], beta, matrices[2], matrices[3]);
-    });
+    enqueue(stream,
+            [=, gemm = *gemm, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
+              if (workspace_size > 0) require_reachable(workspace, workspace_size, "a GEMM's workspace");
+              std::fill_n(static_cast<char*>(workspace), std::min(workspace_size, size_t{4096}), char(kPoison));
+              multiply(gemm, alpha, matrices[0], matrices[1], beta, matrices[2], matrices[3]);
+            });
   }));
 }

@@ -13,7 +13,7 @@ namespace {
 
 Thread* const threads = new Thread[kMaxThreads];
 int started_threads = 0;
-Fibre scheduler;
+Fiber scheduler;
 const Launch* running;
 std::optional<Fault> thread_fault;
 
@@ -25,16 +25,16 @@ Thread* turns[kWarpSize + 1];
 Thread** turn;
 void* lane_operands[kWarpSize];
 
-void enter(Fibre& from) {
+void enter(Fiber& from) {
   if (*turn) threadIdx = (*turn)->index;
-  from.switch_to(*turn ? (*turn)->fibre : scheduler);
+  from.switch_to(*turn ? (*turn)->fiber : scheduler);
 }
 
 void wait_at(WarpOperation operation, Site site) {
   Thread& thread = **turn++;
   thread.operation = operation;
   thread.site = site;
-  enter(thread.fibre);
+  enter(thread.fiber);
 }
 
 [[noreturn]] void run_threads() {
@@ -103,7 +103,7 @@ void run_grid(const Launch& launch) {
   gridDim = launch.config.gridDim;
   blockDim = launch.config.blockDim;
   const int thread_count = int(blockDim.x * blockDim.y * blockDim.z);
-  for (; started_threads < thread_count; ++started_threads) threads[started_threads].fibre.start(run_threads);
+  for (; started_threads < thread_count; ++started_threads) threads[started_threads].fiber.start(run_threads);
   for (int index = 0; index < thread_count; ++index) threads[index].index = coordinates(size_t(index), blockDim);
 
   shared.lower_margins();

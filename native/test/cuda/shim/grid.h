@@ -1,9 +1,9 @@
-// Runs a kernel, a fibre for each thread. Blocks, warps and lanes take their turns in shuffled order, and each runs
+// Runs a kernel, a fiber for each thread. Blocks, warps and lanes take their turns in shuffled order, and each runs
 // as far as it can, so one that lacks a barrier gets as far ahead of the others as it ever could.
 #pragma once
 
 #include "device.h"
-#include "fibre.h"
+#include "fiber.h"
 #include "memory.h"
 
 namespace shim {
@@ -18,7 +18,7 @@ struct PendingCopy {
 };
 
 struct Thread {
-  Fibre fibre;
+  Fiber fiber;
   uint3 index;
   // What it waits at: a warp operation, else a barrier, else (with no line) the end of the kernel.
   WarpOperation operation = nullptr;

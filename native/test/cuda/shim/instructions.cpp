@@ -140,10 +140,10 @@ void wait_copies(int pending) {
   thread.copies.erase(thread.copies.begin(), copy);
 }
 
-void load_matrices(uint32_t (&to)[4], const void* shared, Site site) { load<false>(to, shared, site); }
-void load_matrices_transposed(uint32_t (&to)[4], const void* shared, Site site) { load<true>(to, shared, site); }
+void ldmatrix(uint32_t (&to)[4], const void* shared, Site site) { load<false>(to, shared, site); }
+void ldmatrix_transposed(uint32_t (&to)[4], const void* shared, Site site) { load<true>(to, shared, site); }
 
-void multiply_add(bool f16, float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, Site site) {
+void mma(bool f16, float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, Site site) {
   Gemm operands{sums, a, {b0, b1}};
   join_warp(f16 ? multiply_lanes<lb::F16> : multiply_lanes<lb::BF16>, &operands, site);
 }

@@ -10,15 +10,15 @@ char* shared_memory();
 void copy_async(void* shared, const void* global, bool wanted, Site site = {});
 void commit_copies();
 void wait_copies(int pending);
-void load_matrices(uint32_t (&to)[4], const void* shared, Site site = {});
-void load_matrices_transposed(uint32_t (&to)[4], const void* shared, Site site = {});
-void multiply_add(bool f16, float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, Site site);
+void ldmatrix(uint32_t (&to)[4], const void* shared, Site site = {});
+void ldmatrix_transposed(uint32_t (&to)[4], const void* shared, Site site = {});
+void mma(bool f16, float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, Site site);
 
 }  // namespace shim
 
 namespace lb::cuda {
 
-using shim::commit_copies, shim::copy_async, shim::load_matrices, shim::load_matrices_transposed, shim::shared_memory;
+using shim::commit_copies, shim::copy_async, shim::ldmatrix, shim::ldmatrix_transposed, shim::shared_memory;
 
 template <int Pending>
 void wait_copies() {
@@ -26,8 +26,8 @@ void wait_copies() {
 }
 
 template <class T>
-void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, shim::Site site = {}) {
-  shim::multiply_add(std::is_same_v<T, __half>, sums, a, b0, b1, site);
+void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, shim::Site site = {}) {
+  shim::mma(std::is_same_v<T, __half>, sums, a, b0, b1, site);
 }
 
 template <class T, class Operation>

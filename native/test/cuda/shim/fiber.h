@@ -10,12 +10,12 @@
 namespace shim {
 
 // A stack that can be left and resumed. One that was never started stands for the calling thread's own.
-class Fibre {
+class Fiber {
  public:
   // `entry` never returns.
   void start(void (*entry)());
-  // Leaves this fibre, which must be the one running.
-  void switch_to(Fibre& next);
+  // Leaves this fiber, which must be the one running.
+  void switch_to(Fiber& next);
 
  private:
   static void begin();

@@ -1,4 +1,4 @@
-#include "fibre.h"
+#include "fiber.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -36,11 +36,11 @@ namespace {
 
 constexpr size_t kStackBytes = 256 << 10;
 
-Fibre *leaving, *entering;
+Fiber *leaving, *entering;
 
 }  // namespace
 
-void Fibre::start(void (*entry)()) {
+void Fiber::start(void (*entry)()) {
   void* mapped = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   require(mapped != MAP_FAILED, "there is no memory for a thread's stack", cudaErrorLaunchFailure);
   mprotect(mapped, size_t(getpagesize()), PROT_NONE);
@@ -62,7 +62,7 @@ void Fibre::start(void (*entry)()) {
 #endif
 }
 
-void Fibre::switch_to(Fibre& next) {
+void Fiber::switch_to(Fiber& next) {
   leaving = this;
   entering = &next;
 #ifdef LB_SHIM_ASAN
@@ -76,12 +76,12 @@ void Fibre::switch_to(Fibre& next) {
   arrive();
 }
 
-void Fibre::begin() {
+void Fiber::begin() {
   entering->arrive();
   entering->entry_();
 }
 
-void Fibre::arrive() {
+void Fiber::arrive() {
 #ifdef LB_SHIM_ASAN
   __sanitizer_finish_switch_fiber(fake_stack_, &leaving->stack_, &leaving->stack_size_);
 #endif

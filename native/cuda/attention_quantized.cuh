@@ -1,4 +1,4 @@
-// A quantised cache's keys and values cross memory as codes, and become a 16-bit tile in shared memory.
+// A quantized KV cache is copied to shared memory as codes, and dequantized there into a 16-bit tile.
 #pragma once
 
 #include "cuda/attention_tiles.cuh"
@@ -11,7 +11,8 @@ __device__ void fetch_codes(char* to, const CacheLayer& cache, const Work& work,
   const int bytes = cache.run_bytes();
 #pragma unroll 1
   for (int key = first_key; key < min(first_key + Tile::kKeys, end); key += 16, to += bytes) {
-    const char* keys = cache.run_at(work.task.blocks[key / cache.block_size], work.kv_head, key % cache.block_size);
+    const char* keys =
+        cache.run_at(work.task.block_table[key / cache.block_size], work.kv_head, key % cache.block_size);
     for (int at = 16 * threadIdx.x; at < bytes; at += 16 * Tile::kThreads) {
       copy_async(to + at, keys + at, true);
       copy_async(to + Tile::kCodeStageBytes / 2 + at, keys + cache.keys_to_value_codes() + at, true);
@@ -21,7 +22,7 @@ __device__ void fetch_codes(char* to, const CacheLayer& cache, const Work& work,
 
 // Keys from `end` on become zeros, as in fetch_keys_and_values.
 template <class Tile>
-__device__ void expand_codes(char* tile, const char* codes, const CacheLayer& cache, int first_key, int end) {
+__device__ void dequantize_tile(char* tile, const char* codes, const CacheLayer& cache, int first_key, int end) {
   const int piece = threadIdx.x % Tile::kPieces, row_bytes = cache.code_bytes();
 #pragma unroll 2
   for (int row = threadIdx.x / Tile::kPieces; row < 2 * Tile::kKeys; row += Tile::kThreads / Tile::kPieces) {
@@ -29,14 +30,14 @@ __device__ void expand_codes(char* tile, const char* codes, const CacheLayer& ca
     Pack<uint32_t, 4> pairs{};
     if (first_key + key < end && 8 * piece < cache.head_size) {
       const char* run = codes + row / Tile::kKeys * (Tile::kCodeStageBytes / 2) + key / 16 * cache.run_bytes();
-      float line[2];  // the scale and the zero
-      load(line, reinterpret_cast<const __half*>(run + 16 * row_bytes) + key % 16 * 2);
+      float scale_and_zero[2];
+      load(scale_and_zero, reinterpret_cast<const __half*>(run + 16 * row_bytes) + key % 16 * 2);
       const auto* words = reinterpret_cast<const uint32_t*>(run + key % 16 * row_bytes) + piece * cache.bits / 4;
       const uint32_t halves[] = {words[0], cache.bits == 8 ? words[1] : words[0] >> 16};
       const auto value = [&](int at) {
         const uint32_t code = halves[at / 4] >> at % 4 * cache.bits & ((1u << cache.bits) - 1);
-        // Converting an integer takes several times as long as this.
-        return (__uint_as_float(0x4b000000 | code) - 0x1p23f) * line[0] + line[1];
+        // This bit trick is several times as fast as an integer-to-float conversion.
+        return (__uint_as_float(0x4b000000 | code) - 0x1p23f) * scale_and_zero[0] + scale_and_zero[1];
       };
 #pragma unroll
       for (int at = 0; at < 4; ++at)

@@ -64,7 +64,7 @@ std::vector<StepData> script(const SmallModel& model, const std::vector<int>& ba
   return steps;
 }
 
-// Each order's chosen token, then its log-probabilities by token.
+// Each sample's chosen token, then its log-probabilities by token.
 Values play(Runner& runner, const std::vector<StepData>& steps, size_t in_flight) {
   Values all;
   std::deque<int> uncollected;
@@ -100,10 +100,10 @@ void check_steps(const SmallModel& model, const std::vector<StepData>& steps) {
   CHECK(agrees(tolerance(model.weight_format), [&](MakeBackend make) { return play(make, model, steps); }));
 }
 
-StepData chunk_of(const std::vector<int32_t>& table, int start, int length, bool ordered = true) {
+StepData chunk_of(const std::vector<int32_t>& table, int start, int length, bool sampled = true) {
   StepData data;
   data.add_chunk(Random(8).ints(start + length, kVocab), table.data(), 16, start, length);
-  if (ordered) data.add_sample(greedy_sample(kVocab));
+  if (sampled) data.add_sample(greedy_sample(kVocab));
   return data;
 }
 
@@ -139,7 +139,7 @@ TEST(graphs_and_steps_in_flight_agree_with_the_plain_loop) {
   }
 }
 
-TEST(samples_are_carried_between_steps_of_more_orders_than_one_batch_of_logits) {
+TEST(samples_are_carried_between_steps_of_more_samples_than_one_batch_of_logits) {
   SmallModel model = model_of(LB_F16, 259);
   model.layer_count = 1;
   model.settings.graphs = false;
@@ -147,7 +147,7 @@ TEST(samples_are_carried_between_steps_of_more_orders_than_one_batch_of_logits) 
   check_steps(model, script(model, {259, 259}, 9));
 }
 
-TEST(a_step_without_orders_still_fills_the_cache) {
+TEST(a_step_without_samples_still_fills_the_cache) {
   check_steps(model_of(LB_F16, 2),
               {chunk_of({5, 0, 9}, 0, 38, false), chunk_of({5, 0, 9}, 38, 1, false), chunk_of({5, 0, 9}, 39, 1)});
 }
@@ -209,7 +209,7 @@ TEST(the_self_check_passes) {
 }
 
 #ifdef LB_SHIM
-TEST(the_self_check_notices_wrong_products) {
+TEST(the_self_check_notices_wrong_gemms) {
   setenv("LLMBENCH_SHIM_WRONG_PRODUCTS", "1", true);
   const int status = lb_self_check(LB_BF16, 64);
   unsetenv("LLMBENCH_SHIM_WRONG_PRODUCTS");

@@ -1,4 +1,4 @@
-#include "cuda/collectives.h"
+#include "cuda/nccl_communicator.h"
 
 #include <numeric>
 #include <string>
@@ -19,35 +19,36 @@ void check_nccl(int status, const char* doing) {
 NcclCommunicator::NcclCommunicator(int ranks) : Communicator(ranks), communicators_(size_t(ranks)) {
   std::vector<int> devices(size_t(ranks), 0);
   std::iota(devices.begin(), devices.end(), 0);
-  check_nccl(nccl().init_all(communicators_.data(), ranks, devices.data()), "joining the GPUs");
+  check_nccl(nccl().init_all(communicators_.data(), ranks, devices.data()), "creating its communicators");
 }
 
 NcclCommunicator::~NcclCommunicator() {
-  for (size_t rank = 0; rank < communicators_.size(); ++rank) leave(int(rank));
+  for (size_t rank = 0; rank < communicators_.size(); ++rank) abort(int(rank));
 }
 
-void NcclCommunicator::sum(int rank, void* values, size_t count, int format, const Stream& stream) {
+void NcclCommunicator::all_reduce(int rank, void* values, size_t count, int format, const Stream& stream) {
   const auto type = format == LB_F32 ? NcclApi::kFloat32 : format == LB_F16 ? NcclApi::kFloat16 : NcclApi::kBfloat16;
   together([&] {
-    check_nccl(nccl().all_reduce(values, values, count, type, NcclApi::kSum, communicators_[rank], stream), "summing");
+    check_nccl(nccl().all_reduce(values, values, count, type, NcclApi::kSum, communicators_[rank], stream),
+               "running an all-reduce");
   });
 }
 
-void NcclCommunicator::gather(int rank, float* values, size_t count, const Stream& stream) {
+void NcclCommunicator::all_gather(int rank, float* values, size_t count, const Stream& stream) {
   together([&] {
     check_nccl(nccl().all_gather(values + rank * count, values, count, NcclApi::kFloat32, communicators_[rank], stream),
-               "gathering logits");
+               "running an all-gather");
   });
 }
 
-void NcclCommunicator::copy_from_first(int rank, int* values, size_t count, const Stream& stream) {
+void NcclCommunicator::broadcast(int rank, int* values, size_t count, const Stream& stream) {
   together([&] {
     check_nccl(nccl().broadcast(values, values, count, NcclApi::kInt32, 0, communicators_[rank], stream),
-               "sharing samples");
+               "running a broadcast");
   });
 }
 
-void NcclCommunicator::leave(int rank) noexcept {
+void NcclCommunicator::abort(int rank) noexcept {
   if (communicators_[rank]) nccl().abort(std::exchange(communicators_[rank], nullptr));
 }
 
