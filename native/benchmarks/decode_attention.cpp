@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "reference/seeded.h"
+#include "reference/small_model.h"
 
 using namespace lb;
 using namespace lb::reference;
@@ -18,33 +18,35 @@ class Bench {
  public:
   Bench(const Config& config, int context)
       : config_(config),
+        group_(config_.cache_groups[0]),
         context_(context),
         backend_(start(lb::make_backend, config_)),
-        qkv_(backend_->make_activations(config.qkv_width())),
-        attended_(backend_->make_activations(config.query_width())),
+        qkv_(backend_->make_activations(group_.qkv_width())),
+        attended_(backend_->make_activations(group_.query_width())),
         blocks_(random_.permutation(config.block_count)),
         tokens_(size_t(context), 0) {}
 
   void fill_cache() {
-    qkv_->assign(random_.values(context_ * config_.qkv_width(), 1));
+    qkv_->assign(random_.values(context_ * group_.qkv_width(), 1));
     for (int sequence = 0; sequence < config_.max_sequences; ++sequence) {
       StepData prompt;
       prompt.add_chunk(tokens_, table(sequence), kBlockSize, 0, context_);
-      run(prompt, [&] { backend_->rope_and_cache(*qkv_, 0, nullptr, nullptr); });
+      run(prompt, [&] { backend_->rope_and_cache({qkv_.get(), {0, 0}, 0}); });
     }
   }
 
   // The median.
   double decode_seconds() {
-    qkv_->assign(random_.values(config_.max_sequences * config_.qkv_width(), 1));
+    qkv_->assign(random_.values(config_.max_sequences * group_.qkv_width(), 1));
     StepData decodes;
     for (int sequence = 0; sequence < config_.max_sequences; ++sequence) {
       decodes.add_chunk(tokens_, table(sequence), kBlockSize, context_ - 1, 1);
     }
+    const AttentionOp op{attended_.get(), qkv_.get(), {0, 0}, 1 / std::sqrt(double(group_.head_size))};
     std::vector<double> times(kTries);
     for (double& ms : times) {
       ms = run(decodes, [&] {
-        for (int launch = 0; launch < kLaunches; ++launch) backend_->attention(*attended_, *qkv_, 0);
+        for (int launch = 0; launch < kLaunches; ++launch) backend_->attention(op);
       });
     }
     const Values outputs = attended_->values();
@@ -59,17 +61,18 @@ class Bench {
  private:
   const int32_t* table(int sequence) const { return &blocks_[sequence * ceil_div(context_, kBlockSize)]; }
 
-  double run(const StepData& data, const std::function<void()>& operations) {
+  double run(const StepData& data, const std::function<void()>& ops) {
     Step step;
-    step.read(data.view(), config_, 0);
+    step.read(data.view(), config_, {{group_.query_width()}}, 0);
     backend_->begin_step(step);
-    operations();
+    ops();
     backend_->end_step();
     lb_token_value no_results;
     return backend_->collect(&no_results);
   }
 
   const Config config_;
+  const CacheGroup& group_;
   const int context_;
   Random random_{1};
   const std::unique_ptr<Backend> backend_;
@@ -87,13 +90,17 @@ int main(int argc, char** argv) try {
   model.head_count = std::atoi(argv[3]);
   model.kv_head_count = std::atoi(argv[4]);
   model.head_size = std::atoi(argv[5]);
-  model.settings = {1, LB_BF16, LB_BF16, kBlockSize, std::max(batch, context), batch, context, false, 1, 0, 0, 0, 0};
+  model.settings.dtype = model.cache_format = LB_BF16;
+  model.settings.block_size = kBlockSize;
+  model.settings.max_step_tokens = std::max(batch, context);
+  model.settings.max_sequences = batch;
+  model.settings.max_positions = context;
   model.block_count = batch * ceil_div(context, kBlockSize);
   const Config config = model.config();
 
   Bench bench(config, context);
   bench.fill_cache();
-  const double bytes = 2.0 * sizeof(uint16_t) * config.kv_width() * context * batch;
+  const double bytes = 2.0 * sizeof(uint16_t) * config.cache_groups[0].kv_width() * context * batch;
   std::printf("{\"bytesPerS\": %.0f}\n", bytes / bench.decode_seconds());
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -6,6 +6,7 @@ add_library(kernels OBJECT
   nccl_communicator.cpp
   cuda_backend.cpp
   cublas_gemm.cpp
+  kv_cache.cpp
   linear.cpp
   runtime.cpp
   self_check.cpp

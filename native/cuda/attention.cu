@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
   }
 
   OnlineSoftmax<Tile> state;
-  const float scale = float(M_LOG2E) * rsqrtf(float(in.cache.head_size));
+  const float scale = float(M_LOG2E) * in.scale;
   const int first_query = Tile::kDecode ? 0 : warp_index() * Tile::kRowTiles * 16;
   for (int first_key = begin, stage = 0; first_key < stop; first_key += Tile::kKeys, stage ^= 1) {
     wait_copies<0>();
@@ -179,14 +179,14 @@ __global__ void attention_merge_kernel(AttentionArguments in) {
 }
 
 template <class T, int Size, class Use>
-decltype(auto) with_cache_kind(const CacheLayer& cache, Use& use) {
+decltype(auto) with_cache_kind(const KvCacheView& cache, Use& use) {
   if (cache.bits) return use(Tiling<T, Size, false, true>{}, Tiling<T, Size, true, true>{});
   return use(Tiling<T, Size, false, false>{}, Tiling<T, Size, true, false>{});
 }
 
 // Calls `use` with the tilings for prefill and for decode.
 template <class Use>
-decltype(auto) with_tilings(int format, const CacheLayer& cache, Use&& use) {
+decltype(auto) with_tilings(int format, const KvCacheView& cache, Use&& use) {
   return with_half_type(format, [&](auto type) {
     using T = decltype(type);
     if (cache.head_size <= 64) return with_cache_kind<T, 64>(cache, use);
@@ -210,7 +210,7 @@ void run_tasks(AttentionArguments arguments, List<const AttentionTask> tasks, cu
 
 }  // namespace
 
-AttentionGeometry prepare_attention(int format, const CacheLayer& cache) {
+AttentionGeometry prepare_attention(int format, const KvCacheView& cache) {
   return with_tilings(format, cache, [](auto prefill, auto decode) {
     using Prefill = decltype(prefill);
     using Decode = decltype(decode);
@@ -225,13 +225,14 @@ AttentionGeometry prepare_attention(int format, const CacheLayer& cache) {
   });
 }
 
-void attention(int format, AttentionArguments arguments, const DeviceStep& step, cudaStream_t stream) {
+void attention(int format, AttentionArguments arguments, const AttentionTasks& tasks, cudaStream_t stream) {
   with_tilings(format, arguments.cache, [&](auto prefill, auto decode) {
     using Decode = decltype(decode);
-    run_tasks<decltype(prefill)>(arguments, step.prefills, stream);
-    run_tasks<Decode>(arguments, step.decodes, stream);
-    arguments.tasks = step.merges.items;
-    const dim3 blocks(step.merges.count * arguments.cache.kv_head_count, std::min(arguments.gqa_ratio, kDecodeQueries));
+    run_tasks<decltype(prefill)>(arguments, tasks.prefills, stream);
+    run_tasks<Decode>(arguments, tasks.decodes, stream);
+    arguments.tasks = tasks.merges.items;
+    const dim3 blocks(tasks.merges.count * arguments.cache.kv_head_count,
+                      std::min(arguments.gqa_ratio, kDecodeQueries));
     launch(attention_merge_kernel<typename Decode::Value>, {blocks, arguments.cache.head_size}, stream, arguments);
   });
 }

@@ -16,8 +16,9 @@ struct AttentionGeometry {
 struct AttentionArguments {
   void* out;
   const void* qkv;
-  CacheLayer cache;
+  KvCacheView cache;
   int gqa_ratio, window;
+  float scale;  // multiplies the scores
   // Each split's output and log-sum-exp (LSE), for the merge kernel. Both are [partial][KV head][query].
   float* partial_outputs;
   float* partial_lse;
@@ -25,8 +26,8 @@ struct AttentionArguments {
 };
 
 // Must be called for each cache shape before `attention` is.
-AttentionGeometry prepare_attention(int format, const CacheLayer& cache);
+AttentionGeometry prepare_attention(int format, const KvCacheView& cache);
 
-void attention(int format, AttentionArguments arguments, const DeviceStep& step, cudaStream_t stream);
+void attention(int format, AttentionArguments arguments, const AttentionTasks& tasks, cudaStream_t stream);
 
 }  // namespace lb::cuda

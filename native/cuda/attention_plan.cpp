@@ -14,19 +14,20 @@ constexpr int kMaxWaves = 4, kMaxSplits = 64;
 
 }  // namespace
 
-AttentionPlan::AttentionPlan(const Config& config, AttentionGeometry geometry)
+AttentionPlan::AttentionPlan(const Config& config, int cache_group, AttentionGeometry geometry)
     : config_(config),
+      group_index_(cache_group),
+      group_(config.cache_groups[cache_group]),
       geometry_(geometry),
-      widest_window_(*std::max_element(config.windows.begin(), config.windows.end())),
-      tasks_per_decode_(ceil_div(config.gqa_ratio(), kDecodeQueries)),
-      tasks_per_wave_(std::max(geometry.resident_decodes / config.kv_head_count, 1)) {}
+      tasks_per_decode_(ceil_div(group_.gqa_ratio(), kDecodeQueries)),
+      tasks_per_wave_(std::max(geometry.resident_decodes / group_.kv_head_count, 1)) {}
 
 void AttentionPlan::build(const Step& step, const std::vector<const int32_t*>& tables, int padded_rows) {
   prefills.clear();
   decodes.clear();
   merges.clear();
   const auto add = [&](const int32_t* table, int first_row, int start, int length) {
-    const int queries = length * config_.gqa_ratio(), most = length == 1 ? kDecodeQueries : geometry_.prefill_queries;
+    const int queries = length * group_.gqa_ratio(), most = length == 1 ? kDecodeQueries : geometry_.prefill_queries;
     for (int first = 0; first < queries; first += most) {
       (length == 1 ? decodes : prefills)
           .push_back({table, first_row, start, first, std::min(most, queries - first), 0, 1, 0});
@@ -34,7 +35,7 @@ void AttentionPlan::build(const Step& step, const std::vector<const int32_t*>& t
   };
   for (size_t index = 0; index < step.chunks.size(); ++index) {
     const Chunk& chunk = step.chunks[index];
-    add(tables[index], chunk.first_row, chunk.start, chunk.length);
+    add(tables[index] + size_t(group_index_) * chunk.table_length, chunk.first_row, chunk.start, chunk.length);
   }
   for (int row = int(step.rows.size()); row < padded_rows; ++row) add(nullptr, row, -1, 1);
   split_decodes();
@@ -52,7 +53,7 @@ void AttentionPlan::build(const Step& step, const std::vector<const int32_t*>& t
 }
 
 int AttentionPlan::keys_seen(const AttentionTask& task) const {
-  return std::min(task.start + 1 + task.first_query / config_.gqa_ratio(), widest_window_);
+  return std::min(task.start + 1 + task.first_query / group_.gqa_ratio(), group_.window);
 }
 
 void AttentionPlan::split_decodes() {
@@ -85,14 +86,13 @@ int AttentionPlan::max_merges(int rows) const {
 
 size_t AttentionPlan::max_tasks() const {
   const int chunks = config_.max_sequences;
-  const size_t max_prefills =
-      size_t(config_.max_step_tokens) * config_.gqa_ratio() / geometry_.prefill_queries + chunks;
+  const size_t max_prefills = size_t(config_.max_step_tokens) * group_.gqa_ratio() / geometry_.prefill_queries + chunks;
   return max_prefills + max_decodes(chunks) + max_merges(chunks);
 }
 
 size_t AttentionPlan::max_partial_queries() const {
   const size_t partials = max_merges(config_.max_sequences) + kMaxWaves * tasks_per_wave_;
-  return partials * config_.kv_head_count * std::min(config_.gqa_ratio(), kDecodeQueries);
+  return partials * group_.kv_head_count * std::min(group_.gqa_ratio(), kDecodeQueries);
 }
 
 }  // namespace lb::cuda

@@ -7,13 +7,13 @@
 
 namespace lb::cuda {
 
-// Cuts a step's attention into tasks that fill the GPU evenly. One plan serves every layer.
+// Divides a step's attention into tasks that fill the GPU evenly. One plan serves every layer of a cache group.
 class AttentionPlan {
  public:
-  AttentionPlan(const Config& config, AttentionGeometry geometry);
+  AttentionPlan(const Config& config, int cache_group, AttentionGeometry geometry);
 
-  // `tables` has each chunk's block table on the device. If `padded_rows` is not 0, the step is all decodes and is
-  // padded to so many, and the lengths of the lists depend on that number alone.
+  // `tables` points to each chunk's block tables on the device. If `padded_rows` is not 0, the step is all decodes and
+  // is padded to that many rows, and the lengths of the task lists depend on that number alone.
   void build(const Step& step, const std::vector<const int32_t*>& tables, int padded_rows);
 
   // Bounds over every step that the config allows.
@@ -29,8 +29,9 @@ class AttentionPlan {
   int max_merges(int rows) const;
 
   const Config& config_;
+  const int group_index_;
+  const CacheGroup& group_;
   const AttentionGeometry geometry_;
-  const int widest_window_;
   const int tasks_per_decode_;
   const int tasks_per_wave_;
 };

@@ -7,7 +7,7 @@ namespace lb::cuda {
 
 // Copies whole runs: first those of the keys, then those of the values.
 template <class Tile>
-__device__ void fetch_codes(char* to, const CacheLayer& cache, const Work& work, int first_key, int end) {
+__device__ void fetch_codes(char* to, const KvCacheView& cache, const Work& work, int first_key, int end) {
   const int bytes = cache.run_bytes();
 #pragma unroll 1
   for (int key = first_key; key < min(first_key + Tile::kKeys, end); key += 16, to += bytes) {
@@ -22,7 +22,7 @@ __device__ void fetch_codes(char* to, const CacheLayer& cache, const Work& work,
 
 // Keys from `end` on become zeros, as in fetch_keys_and_values.
 template <class Tile>
-__device__ void dequantize_tile(char* tile, const char* codes, const CacheLayer& cache, int first_key, int end) {
+__device__ void dequantize_tile(char* tile, const char* codes, const KvCacheView& cache, int first_key, int end) {
   const int piece = threadIdx.x % Tile::kPieces, row_bytes = cache.code_bytes();
 #pragma unroll 2
   for (int row = threadIdx.x / Tile::kPieces; row < 2 * Tile::kKeys; row += Tile::kThreads / Tile::kPieces) {

@@ -72,7 +72,7 @@ __device__ void fetch_queries(char* to, const AttentionArguments& in, const Work
 
 // Keys from `end` on become zeros: the cache may hold anything there, and even a weight of 0 would keep a NaN.
 template <class Tile>
-__device__ void fetch_keys_and_values(char* to, const CacheLayer& cache, const Work& work, int first_key, int end) {
+__device__ void fetch_keys_and_values(char* to, const KvCacheView& cache, const Work& work, int first_key, int end) {
   const auto* data = static_cast<const typename Tile::Value*>(cache.data);
   constexpr int kKeysAtOnce = Tile::kThreads / Tile::kPieces;
   const int piece = threadIdx.x % Tile::kPieces, own_key = threadIdx.x / Tile::kPieces;

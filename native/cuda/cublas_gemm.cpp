@@ -87,8 +87,8 @@ void CublasGemm::run(const Gemm& gemm) {
   const Plan& plan = found->second;
 
   if (gemm.bias) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
-  const float one = 1, zero = 0;
-  check_blas(cublasLtMatmul(library_.get(), plan.operation.get(), &one, gemm.weight, plan.weight.get(), gemm.in,
+  const float zero = 0;
+  check_blas(cublasLtMatmul(library_.get(), plan.operation.get(), &gemm.alpha, gemm.weight, plan.weight.get(), gemm.in,
                             plan.in.get(), &zero, gemm.out, plan.out.get(), gemm.out, plan.out.get(), &plan.algorithm,
                             workspace_.data(), workspace_.size(), stream_),
              "running a GEMM");

@@ -9,7 +9,8 @@
 
 namespace lb::cuda {
 
-// out[rows, outputs] = in[rows, inputs] * weight[outputs, inputs]^T + bias, all row-major and aligned to 256 bytes.
+// out[rows, outputs] = alpha * in[rows, inputs] * weight[outputs, inputs]^T + bias.
+// All are row-major, and aligned to 256 bytes.
 struct Gemm {
   void* out;
   const void* in;
@@ -17,6 +18,7 @@ struct Gemm {
   const void* bias;  // may be null
   int rows, outputs, inputs;
   int out_stride, out_format;
+  float alpha = 1;
 };
 
 // GEMMs through cuBLASLt, with 16-bit operands and f32 accumulation.

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <cstddef>
+#include <vector>
 
 #include "llmbench.h"
 
@@ -16,17 +17,20 @@ struct List {
 };
 
 struct DeviceRow {
-  const float* embedding;  // null unless supplied
-  int token;               // a carried sample is written here when the row is embedded
+  const float* embedding;       // null unless supplied
+  const int32_t* block_tables;  // its chunk's, one for each cache group; null for a row that only pads the batch
+  int table_length;
+  int token;  // a carried sample is written here when the row is embedded
   int carried_sample;
-  int position;
-  int block;  // LB_NONE for a row that only pads the batch
+  int cache_position;
+  int positions[3];
   float rope_theta_scale;
+  bool long_rope;
 };
 
 struct DeviceSampleRequest {
   lb_sample_request params;
-  int row;
+  const uint32_t* bitmask;  // null if every token is allowed
   const lb_token_value* biases;
   const int32_t* history;
   lb_token_value* results;  // null for a request that only pads the batch
@@ -43,19 +47,24 @@ struct AttentionTask {
   int first_partial;  // where split 0 leaves its result, if there are several
 };
 
+struct AttentionTasks {
+  List<const AttentionTask> prefills, decodes;
+  List<const AttentionTask> merges;  // one of the tasks of each decode that is split
+};
+
 struct DeviceStep {
   List<DeviceRow> rows;
   List<const DeviceSampleRequest> samples;
-  List<const AttentionTask> prefills, decodes;
-  List<const AttentionTask> merges;  // one of the tasks of each decode that is split
   List<const lb_block_copy> copies;
+  std::vector<AttentionTasks> attention;  // for each cache group
 };
 
-// One layer's cache: [block][KV head][keys, then values][token][dimension], in 16-bit values.
-// If quantized, each run of 16 tokens is their codes, then each one's scale and zero in f16.
-struct CacheLayer {
+// One layer's view of the KV cache. Its part of a block is [KV head][keys, then values][token][dimension], in 16-bit
+// values. If it is quantized, each run of 16 tokens is their codes, then each token's scale and zero in f16.
+struct KvCacheView {
+  // In 16-bit values from `data`.
   __host__ __device__ size_t keys_at(int block, int kv_head, int token) const {
-    return (size_t(block) * kv_head_count + kv_head) * 2 * keys_to_values() + size_t(token) * head_size;
+    return size_t(block) * (block_bytes / 2) + size_t(kv_head) * 2 * keys_to_values() + size_t(token) * head_size;
   }
   __host__ __device__ int keys_to_values() const { return block_size * head_size; }
 
@@ -63,15 +72,17 @@ struct CacheLayer {
   __host__ __device__ int run_bytes() const { return 16 * (code_bytes() + 4); }
   __host__ __device__ int keys_to_value_codes() const { return block_size / 16 * run_bytes(); }
   __host__ __device__ char* run_at(int block, int kv_head, int token) const {
-    return static_cast<char*>(data) + (size_t(block) * kv_head_count + kv_head) * 2 * keys_to_value_codes() +
+    return static_cast<char*>(data) + size_t(block) * block_bytes + size_t(kv_head) * 2 * keys_to_value_codes() +
            token / 16 * run_bytes();
   }
 
-  size_t block_bytes() const {
+  // The size of this layer's part of a block.
+  size_t layer_bytes() const {
     return size_t(kv_head_count) * 2 * (bits ? keys_to_value_codes() : 2 * keys_to_values());
   }
 
-  void* data;
+  void* data;          // the layer's part of block 0
+  size_t block_bytes;  // a whole block of the pool, with all of its layers
   int kv_head_count, block_size, head_size;
   int bits;  // 0 unless quantized
 };

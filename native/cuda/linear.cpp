@@ -8,92 +8,93 @@ namespace lb::cuda {
 namespace {
 
 const void* scales_of(const DeviceWeight& weight) {
-  return weight.kind.bits ? static_cast<const QuantizedWeight&>(weight).scales.data() : nullptr;
+  return weight.bits() ? static_cast<const QuantizedWeight&>(weight).scales.data() : nullptr;
 }
+
+// A bound for any routing: each expert may leave one tile partly empty.
+int max_tiles(int choices, int tile_rows, int experts) { return std::min(choices, choices / tile_rows + experts); }
 
 }  // namespace
 
 LinearLayers::LinearLayers(const Config& config, Uploader& uploader)
     : config_(config),
-      format_(config.weight_format),
-      router_stride_(round_up(config.expert_count, 8)),
+      dtype_(config.dtype),
       uploader_(uploader),
       stream_(uploader.stream()),
-      cublas_(format_, stream_) {
-  if (config.expert_count == 0) return;
-  const int choices = config.max_step_tokens * config.experts_per_token;
-  router_logits_.reserve(sizeof(float) * config.max_step_tokens * router_stride_);
-  for (DeviceMemory* list : {&chosen_experts_, &choice_weights_, &grouped_choices_})
-    list->reserve(sizeof(int) * choices);
-  tiles_.reserve(sizeof(ExpertTile) * max_tiles(choices, tile_rows_for(1)));
-  expanded_.reserve(value_bytes(format_) * choices * config.expert_size);
-}
+      cublas_(dtype_, stream_) {}
 
-std::unique_ptr<Weight> LinearLayers::make_matrix(int rows, int columns, MatrixKind kind) {
-  require(columns % 8 == 0 || (kind.bits == 0 && kind.experts == 0),
+std::unique_ptr<Weight> LinearLayers::make_matrix(const MatrixSpec& spec) {
+  const bool quantized = code_bits(spec.format) > 0;
+  require(quantized || spec.format == dtype_, "on a GPU, a weight must be quantized or in the dtype");
+  require(spec.columns % 8 == 0 || (!quantized && spec.experts == 0),
           "on a GPU, the inputs of quantized weights and of experts must be a multiple of 8");
-  const size_t column_bytes = value_bytes(format_) * config_.max_step_tokens;
-  if (kind.experts > 0) halves_.reserve(column_bytes * config_.experts_per_token * rows);
-  if (kind.epilogue == Epilogue::kGatedActivation) halves_.reserve(column_bytes * rows);
-  if (kind.bits == 4 && kind.experts == 0) reordered_.reserve(column_bytes * columns);
-  if (kind.bits == 0) return std::make_unique<FloatWeight>(uploader_, format_, rows, columns, kind);
-  return std::make_unique<QuantizedWeight>(uploader_, format_, rows, columns, kind, config_.packed_group);
+  const size_t column_bytes = value_bytes(dtype_) * config_.max_step_tokens;
+  if (spec.gated) gate_up_.reserve(column_bytes * spec.rows);
+  if (spec.format == LB_INT4 && spec.experts == 0) reordered_.reserve(column_bytes * spec.columns);
+  if (quantized) return std::make_unique<QuantizedWeight>(uploader_, spec, dtype_);
+  return std::make_unique<FloatWeight>(uploader_, spec);
 }
 
-void LinearLayers::project(DeviceActivations& out, const DeviceActivations& in, Affine linear) {
-  const DeviceWeight& weight = own(*linear.weight);
-  const bool gated = weight.kind.epilogue == Epilogue::kGatedActivation;
-  const int rows = out.rows = in.rows;
-  char* sums = gated ? halves_.data() : out.memory.data();
-  const char* inputs = in.memory.data();
-  if (weight.kind.bits == 0) {
-    cublas_.run({sums, inputs, data_of(&weight), data_of(linear.bias), rows, weight.rows, weight.columns, weight.rows,
-                 format_});
+void LinearLayers::reserve_workspace(const MoeOp& op) {
+  const DeviceWeight &gate_up = own(*op.gate_up), &down = own(*op.down);
+  const int choices = config_.max_step_tokens * op.top_k;
+  router_logits_.reserve(sizeof(float) * config_.max_step_tokens * round_up(down.experts, 8));
+  for (DeviceMemory* list : {&chosen_experts_, &choice_weights_, &sorted_choices_})
+    list->reserve(sizeof(int) * choices);
+  tiles_.reserve(sizeof(ExpertTile) * max_tiles(choices, tile_rows_for(1), down.experts));
+  gate_up_.reserve(value_bytes(dtype_) * choices * std::max(gate_up.rows, down.rows));
+  activated_.reserve(value_bytes(dtype_) * choices * down.columns);
+}
+
+void LinearLayers::linear(const LinearOp& op) {
+  const DeviceWeight& weight = own(*op.weight);
+  const int rows = own(*op.out).rows = own(*op.in).rows;
+  char* out = weight.gated ? gate_up_.data() : data_of(op.out);
+  const char* in = data_of(op.in);
+  if (weight.bits() == 0) {
+    cublas_.run({out, in, data_of(&weight), data_of(op.bias), rows, weight.rows, weight.columns, weight.rows, dtype_});
   } else {
     if (const int* order = static_cast<const QuantizedWeight&>(weight).order.data<int>()) {
-      reorder_columns({reordered_.data(), inputs, order, rows, weight.columns}, stream_);
-      inputs = reordered_.data();
+      reorder_columns({reordered_.data(), in, order, rows, weight.columns}, stream_);
+      in = reordered_.data();
     }
     const int tile_rows = tile_rows_for(rows);
-    tiled_gemm(format_, weight.kind.bits, tile_rows, ceil_div(rows, tile_rows),
-               {sums, inputs, data_of(&weight), scales_of(weight), data_of(linear.bias), rows, weight.rows,
-                weight.columns, config_.packed_group, nullptr, nullptr, 1},
+    tiled_gemm(dtype_, weight.bits(), tile_rows, ceil_div(rows, tile_rows),
+               {out, in, data_of(&weight), scales_of(weight), data_of(op.bias), rows, weight.rows, weight.columns,
+                weight.group_size, nullptr, nullptr, 1},
                stream_);
   }
-  if (weight.kind.epilogue == Epilogue::kNone) return;
-  activate(format_, {out.memory.data(), sums, rows, out.width, config_.activation, gated}, stream_);
+  if (op.activation == LB_IDENTITY) return;
+  activate(dtype_, {data_of(op.out), out, rows, weight.outputs(), op.activation, weight.gated}, stream_);
 }
 
-// However the choices fall: each expert may leave one tile partly empty.
-int LinearLayers::max_tiles(int choices, int tile_rows) const {
-  return std::min(choices, choices / tile_rows + config_.expert_count);
-}
-
-void LinearLayers::moe(DeviceActivations& out, const DeviceActivations& in, const Experts& experts) {
-  const int rows = out.rows = in.rows, chosen = config_.experts_per_token, choices = rows * chosen;
+void LinearLayers::moe(const MoeOp& op) {
+  const DeviceWeight& down = own(*op.down);
+  const int rows = own(*op.out).rows = own(*op.in).rows, choices = rows * op.top_k;
   if (rows == 0) return;
-  const int tile_rows = tile_rows_for(choices / config_.expert_count), tile_count = max_tiles(choices, tile_rows);
-  score(router_logits_.data<float>(), router_stride_, in.memory.data(), rows, own(experts.router));
+  const int experts = down.experts, router_stride = round_up(experts, 8);
+  const int tile_rows = tile_rows_for(choices / experts), tile_count = max_tiles(choices, tile_rows, experts);
+  logits(router_logits_.data<float>(), router_stride, data_of(op.in), rows, own(*op.router));
   route({router_logits_.data<float>(), chosen_experts_.data<int>(), choice_weights_.data<float>(),
-         grouped_choices_.data<int>(), tiles_.data<ExpertTile>(), rows, router_stride_, config_.expert_count, chosen,
-         tile_rows, tile_count, config_.renormalize_experts != 0},
+         sorted_choices_.data<int>(), tiles_.data<ExpertTile>(), rows, router_stride, experts, op.top_k, tile_rows,
+         tile_count, op.renormalize},
         stream_);
-  const auto multiply = [&](const char* inputs, int choices_per_input, const DeviceWeight& stack) {
-    tiled_gemm(format_, stack.kind.bits, tile_rows, tile_count,
-               {halves_.data(), inputs, data_of(&stack), scales_of(stack), nullptr, choices, stack.rows, stack.columns,
-                config_.packed_group, tiles_.data<ExpertTile>(), grouped_choices_.data<int>(), choices_per_input},
+  const auto grouped_gemm = [&](const char* in, int choices_per_input, const DeviceWeight& weight) {
+    tiled_gemm(dtype_, weight.bits(), tile_rows, tile_count,
+               {gate_up_.data(), in, data_of(&weight), scales_of(weight), nullptr, choices, weight.rows, weight.columns,
+                weight.group_size, tiles_.data<ExpertTile>(), sorted_choices_.data<int>(), choices_per_input},
                stream_);
   };
-  multiply(in.memory.data(), chosen, own(experts.up));
-  activate(format_, {expanded_.data(), halves_.data(), choices, config_.expert_size, config_.activation, true},
-           stream_);
-  multiply(expanded_.data(), 1, own(experts.down));
-  moe_sum(format_, {out.memory.data(), halves_.data(), choice_weights_.data<float>(), rows, out.width, chosen},
+  grouped_gemm(data_of(op.in), op.top_k, own(*op.gate_up));
+  activate(dtype_, {activated_.data(), gate_up_.data(), choices, down.columns, op.activation, true}, stream_);
+  grouped_gemm(activated_.data(), 1, down);
+  moe_sum(dtype_, {data_of(op.out), gate_up_.data(), choice_weights_.data<float>(), rows, down.rows, op.top_k},
           stream_);
 }
 
-void LinearLayers::score(float* out, int stride, const char* in, int rows, const DeviceWeight& weight) {
-  cublas_.run({out, in, data_of(&weight), nullptr, rows, weight.rows, weight.columns, stride, LB_F32});
+void LinearLayers::logits(float* out, int stride, const char* in, int rows, const DeviceWeight& weight, float scale) {
+  require(weight.bits() == 0, "on a GPU, the LM head cannot be quantized");
+  cublas_.run({out, in, data_of(&weight), nullptr, rows, weight.rows, weight.columns, stride, LB_F32, scale});
 }
 
 }  // namespace lb::cuda

@@ -5,29 +5,29 @@
 
 namespace lb::cuda {
 
-// Makes matrices, and takes each product to the kernels that suit it: cuBLASLt's for 16 bits, and our own for fewer
-// bits and for experts. Its scratch space grows as matrices are made, and never in a step.
+// Makes matrices, and runs the ops that multiply by them: through cuBLASLt for dense 16-bit weights, and through
+// tiled_gemm for quantized weights and MoE. Its workspace grows while the model is built, and never in a step.
 class LinearLayers {
  public:
   LinearLayers(const Config& config, Uploader& uploader);
 
-  std::unique_ptr<Weight> make_matrix(int rows, int columns, MatrixKind kind);
-  void project(DeviceActivations& out, const DeviceActivations& in, Affine linear);
-  void moe(DeviceActivations& out, const DeviceActivations& in, const Experts& experts);
-  // In f32, in rows of `stride`.
-  void score(float* out, int stride, const char* in, int rows, const DeviceWeight& weight);
+  std::unique_ptr<Weight> make_matrix(const MatrixSpec& spec);
+  void reserve_workspace(const MoeOp& op);
+
+  void linear(const LinearOp& op);
+  void moe(const MoeOp& op);
+  // scale * in * weight', in f32 rows of `stride`, for an LM head or a router.
+  void logits(float* out, int stride, const char* in, int rows, const DeviceWeight& weight, float scale = 1);
 
  private:
-  int max_tiles(int choices, int tile_rows) const;
-
   const Config& config_;
-  const int format_, router_stride_;
+  const int dtype_;
   Uploader& uploader_;
   const Stream& stream_;
   CublasGemm cublas_;
-  DeviceMemory halves_;     // a gated product's, and then the experts' outputs
-  DeviceMemory reordered_;  // the inputs of a matrix whose columns are out of order
-  DeviceMemory router_logits_, chosen_experts_, choice_weights_, grouped_choices_, tiles_, expanded_;
+  DeviceMemory gate_up_;    // a gated GEMM's output, before the activation; MoE reuses it for the experts' outputs
+  DeviceMemory reordered_;  // the inputs of a GPTQ matrix with act-order
+  DeviceMemory router_logits_, chosen_experts_, choice_weights_, sorted_choices_, tiles_, activated_;
 };
 
 }  // namespace lb::cuda

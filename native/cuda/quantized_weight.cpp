@@ -13,14 +13,12 @@ uint32_t even_nibbles(uint32_t word) {
 
 }  // namespace
 
-QuantizedWeight::QuantizedWeight(Uploader& through, int value_format, int row_count, int column_count,
-                                 MatrixKind of_kind, int packed_group)
-    : DeviceWeight(through, value_format, row_count, column_count, of_kind),
-      group_size_(packed_group),
-      row_words_(size_t(round_up(columns, kPaddedColumns)) * size_t(kind.bits) / 32),
+QuantizedWeight::QuantizedWeight(Uploader& through, const MatrixSpec& spec, int dtype)
+    : DeviceWeight(through, spec),
+      dtype_(dtype),
+      row_words_(size_t(round_up(columns, kPaddedColumns)) * size_t(bits()) / 32),
       unwritten_rows_(rows * matrix_count()) {
-  const size_t each =
-      kind.bits == 8 ? size_t(rows) : size_t(round_up(rows, kWarpOutputs)) * size_t(columns / group_size_);
+  const size_t each = bits() == 8 ? size_t(rows) : size_t(round_up(rows, kWarpOutputs)) * size_t(columns / group_size);
   memory.reserve(sizeof(uint32_t) * row_words_ * size_t(unwritten_rows_));
   scales.reserve(sizeof(uint32_t) * each * size_t(matrix_count()));
 }
@@ -51,7 +49,7 @@ void QuantizedWeight::write_codes(const Int4Rows& band) {
   }
   unsent_scales_.resize(scales.size() / sizeof(uint32_t));
   std::vector<uint32_t> words(size_t(band.rows) * row_words_);
-  const size_t groups = size_t(columns / group_size_);
+  const size_t groups = size_t(columns / group_size);
   for (int row = 0; row < band.rows; ++row) {
     for (int at = 0; at < columns / 8; ++at) {
       const int line = at / 16, run = at / 4 % 4, lane = at % 4;
@@ -63,9 +61,9 @@ void QuantizedWeight::write_codes(const Int4Rows& band) {
     const size_t warp = size_t(expert * ceil_div(rows, kWarpOutputs) + output / kWarpOutputs);
     for (size_t group = 0; group < groups; ++group) {
       const float scale = band.scale(row, int(group));
-      const uint16_t bits = format == LB_F16 ? narrow(scale).bits : narrow_to_bf16(scale).bits;
+      const uint16_t scale_bits = dtype_ == LB_F16 ? narrow(scale).bits : narrow_to_bf16(scale).bits;
       unsent_scales_[(warp * groups + group) * kWarpOutputs + size_t(output % 8 * 4 + output % kWarpOutputs / 8)] =
-          bits | uint32_t(band.zero(row, int(group))) << 16;
+          scale_bits | uint32_t(band.zero(row, int(group))) << 16;
     }
   }
   send(band.first_row, band.rows, words);

@@ -4,11 +4,10 @@
 
 namespace lb::cuda {
 
-// A matrix of 4 or 8 bits, laid out on the host as tiled_gemm.h says.
+// An int4 or int8 matrix. The host repacks it into the layout that tiled_gemm.h describes.
 class QuantizedWeight final : public DeviceWeight {
  public:
-  QuantizedWeight(Uploader& through, int value_format, int row_count, int column_count, MatrixKind of_kind,
-                  int packed_group);
+  QuantizedWeight(Uploader& through, const MatrixSpec& spec, int dtype);
 
   void write(const lb_slab& slab, const void* data) override;
   void write_codes(const Int4Rows& band) override;
@@ -19,10 +18,10 @@ class QuantizedWeight final : public DeviceWeight {
  private:
   void send(int first_row, int count, const std::vector<uint32_t>& words);
 
-  const int group_size_;
+  const int dtype_;  // of int4 scales
   const size_t row_words_;
   int unwritten_rows_;
-  std::vector<uint32_t> unsent_scales_;  // they interleave rows, so they go once all are written
+  std::vector<uint32_t> unsent_scales_;  // scales interleave rows, so they are uploaded after the last row
 };
 
 }  // namespace lb::cuda

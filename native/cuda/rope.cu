@@ -1,6 +1,7 @@
 // Norms and rotates queries and keys, and writes keys and values to the cache, in one pass over QKV.
 #include "cuda/kernel.cuh"
 #include "cuda/rowwise.h"
+#include "graph/config.h"
 
 namespace lb::cuda {
 namespace {
@@ -15,16 +16,33 @@ __host__ __device__ int lanes_per_head(int head_size) {
   return lanes;
 }
 
-// The row's cosines and sines, which all its heads share.
-__device__ void fill_cos_sin(float2* cos_sin, const RopeArguments& in, const DeviceRow& row) {
-  for (int at = threadIdx.x; at < in.cache.head_size / 2; at += kThreads) {
-    float frequency = in.frequencies[at];
-    if (row.rope_theta_scale != 1) {
-      frequency *= float(pow(double(row.rope_theta_scale), -2.0 * at / in.cache.head_size));
-    }
+struct RopeScratch {
+  float2 cos_sin[kMaxHeadSize / 2];
+  float heads[kThreads * 2 * kPairs];  // for partial rotary
+};
+
+// The row's cosines and sines, which all its heads share. The angles are those of `rope_angle`.
+__device__ void fill_cos_sin(float2* cos_sin, const DeviceRope& rope, const DeviceRow& row) {
+  for (int pair = threadIdx.x; pair < rope.pair_count; pair += kThreads) {
+    float frequency = (row.long_rope ? rope.long_frequencies : rope.frequencies)[pair];
+    if (row.rope_theta_scale != 1) frequency *= float(pow(double(row.rope_theta_scale), -1.0 * pair / rope.pair_count));
     float sine, cosine;
-    sincosf(float(row.position) * frequency, &sine, &cosine);
-    cos_sin[at] = {cosine * in.scale, sine * in.scale};
+    sincosf(float(row.positions[rope.axes[pair]]) * frequency, &sine, &cosine);
+    cos_sin[pair] = {cosine * rope.scale, sine * rope.scale};
+  }
+}
+
+// Rotates `values`, which are dimensions `first` on. Under partial rotary another thread may hold the other half of a
+// pair, so that is read from `head`, an unrotated copy in shared memory.
+__device__ void rotate_partial(float (&values)[kPairs], int first, const float* head, const float2* cos_sin,
+                               int pairs) {
+#pragma unroll
+  for (int at = 0; at < kPairs; ++at) {
+    const int dimension = first + at;
+    if (dimension >= 2 * pairs) continue;
+    const bool is_low = dimension < pairs;
+    const float2 rotation = cos_sin[is_low ? dimension : dimension - pairs];
+    values[at] = values[at] * rotation.x + (is_low ? -head[dimension + pairs] : head[dimension - pairs]) * rotation.y;
   }
 }
 
@@ -73,9 +91,11 @@ struct HeadQuantizer {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
-  const DeviceRow row = in.rows.items[blockIdx.x];
-  if (row.block == LB_NONE) return;
-  const CacheLayer cache = in.cache;
+  const DeviceRow& row = in.rows.items[blockIdx.x];
+  if (!row.block_tables) return;
+  const KvCacheView cache = in.cache;
+  const int block = row.block_tables[size_t(in.cache_group) * row.table_length + row.cache_position / cache.block_size];
+  const int token = row.cache_position % cache.block_size;
   const int half = cache.head_size / 2, lanes = lanes_per_head(cache.head_size);
   const int thread = blockIdx.y * kThreads + threadIdx.x;
   const int head = thread / lanes, first = thread % lanes * kPairs;
@@ -89,8 +109,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
     load(low, own);
     load(high, own + half);
   }
-  float2* cos_sin = reinterpret_cast<float2*>(shared_memory());
-  if (in.frequencies) fill_cos_sin(cos_sin, in, row);
+  RopeScratch& scratch = *reinterpret_cast<RopeScratch*>(shared_memory());
+  fill_cos_sin(scratch.cos_sin, in.rope, row);
   __syncthreads();
 
   float squares = 0;
@@ -99,29 +119,44 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
     squares = lane_sum(squares, lanes);
   }
 
-  if (active && !is_value) {
-    if (const T* norm = static_cast<const T*>(is_query ? in.query_norm : in.key_norm)) {
-      const float scale = rsqrtf(squares / float(cache.head_size) + in.epsilon);
-      scale_by(low, scale, norm + first);
-      scale_by(high, scale, norm + half + first);
+  const bool is_query_or_key = active && !is_value;
+  const T* norm = static_cast<const T*>(is_query ? in.query_norm : in.key_norm);
+  if (is_query_or_key && norm) {
+    const float scale = rsqrtf(squares / float(cache.head_size) + in.epsilon);
+    scale_by(low, scale, norm + first);
+    scale_by(high, scale, norm + half + first);
+  }
+
+  const int pairs = in.rope.pair_count;
+  if (pairs > 0 && pairs < half) {
+    float* unrotated = scratch.heads + threadIdx.x / lanes * lanes * 2 * kPairs;
+    if (is_query_or_key) {
+      store(unrotated + first, low);
+      store(unrotated + half + first, high);
     }
-    if (in.frequencies) {
-      for (int at = 0; at < kPairs; ++at) {
-        const float2 rotation = cos_sin[first + at];
-        const float x = low[at], y = high[at];
-        low[at] = x * rotation.x - y * rotation.y;
-        high[at] = y * rotation.x + x * rotation.y;
-      }
+    __syncthreads();
+    if (is_query_or_key) {
+      rotate_partial(low, first, unrotated, scratch.cos_sin, pairs);
+      rotate_partial(high, half + first, unrotated, scratch.cos_sin, pairs);
     }
+  } else if (pairs == half && is_query_or_key) {
+    for (int at = 0; at < kPairs; ++at) {
+      const float2 rotation = scratch.cos_sin[first + at];
+      const float x = low[at], y = high[at];
+      low[at] = x * rotation.x - y * rotation.y;
+      high[at] = y * rotation.x + x * rotation.y;
+    }
+  }
+  if (is_query_or_key) {
     store(own, low);
     store(own + half, high);
   }
 
-  const int kv_head = head - (is_value ? first_value_head : in.head_count), token = row.position % cache.block_size;
+  const int kv_head = head - (is_value ? first_value_head : in.head_count);
   if (cache.bits) {
     const HeadQuantizer scale(low, high, active, lanes, cache.bits);
     if (!active || is_query) return;
-    char* run = cache.run_at(row.block, kv_head, token) + (is_value ? cache.keys_to_value_codes() : 0);
+    char* run = cache.run_at(block, kv_head, token) + (is_value ? cache.keys_to_value_codes() : 0);
     char* codes = run + token % 16 * cache.code_bytes() + first * cache.bits / 8;
     scale.store_codes(codes, low);
     scale.store_codes(codes + cache.code_bytes() / 2, high);
@@ -130,7 +165,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
     return;
   }
   if (!active || is_query) return;
-  T* cached = static_cast<T*>(cache.data) + cache.keys_at(row.block, kv_head, token) +
+  T* cached = static_cast<T*>(cache.data) + cache.keys_at(block, kv_head, token) +
               (is_value ? cache.keys_to_values() : 0) + first;
   store(cached, low);
   store(cached + half, high);
@@ -141,8 +176,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments in) {
 void rope_and_cache(int format, const RopeArguments& arguments, cudaStream_t stream) {
   const int head_size = arguments.cache.head_size;
   const int threads = (arguments.head_count + 2 * arguments.cache.kv_head_count) * lanes_per_head(head_size);
-  const Launch size{dim3(arguments.rows.count, ceil_div(threads, kThreads)), kThreads,
-                    head_size / 2 * int(sizeof(float2))};
+  const Launch size{dim3(arguments.rows.count, ceil_div(threads, kThreads)), kThreads, sizeof(RopeScratch)};
   with_half_type(format, [&](auto type) { launch(rope_kernel<decltype(type)>, size, stream, arguments); });
 }
 

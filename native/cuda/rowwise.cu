@@ -27,18 +27,18 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) embed_kernel(EmbedArgume
   const bool held = row.embedding ? in.first_token == 0 : own >= 0 && own < in.token_count;
   for (int at = threadIdx.x; at < in.width; at += blockDim.x) {
     float value = !held ? 0 : row.embedding ? row.embedding[at] : to_float(tokens[size_t(own) * in.width + at]);
-    if (positions) value += to_float(positions[size_t(row.position) * in.width + at]);
-    in.out[size_t(blockIdx.x) * in.width + at] = value;
+    if (positions) value += to_float(positions[size_t(row.positions[0]) * in.width + at]);
+    in.out[size_t(blockIdx.x) * in.width + at] = value * in.scale;
   }
 }
 
 // One block per row. Each thread reads back only what it wrote itself.
-template <class T, int Count>
+template <class T, class In, int Count>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArguments in) {
   float* scratch = reinterpret_cast<float*>(shared_memory());
   const size_t row = size_t(blockIdx.x) * in.width;
   const int first = threadIdx.x * Count, stride = blockDim.x * Count;
-  float* residual = in.residual + row;
+  In* input = static_cast<In*>(in.in) + row;
   // Where one pass covers the row, it stays in registers, and loading the weights overlaps the reduction.
   const bool one_pass = in.width <= stride;
   float values[Count] = {}, weights[Count] = {}, others[Count];
@@ -46,11 +46,11 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArgument
 
   float sum = 0, squares = 0;
   for (int at = first; at < in.width; at += stride) {
-    load(values, residual + at);
+    load(values, input + at);
     if (in.delta) {
       load(others, static_cast<const T*>(in.delta) + row + at);
-      for (int index = 0; index < Count; ++index) values[index] += others[index];
-      store(residual + at, values);
+      for (int index = 0; index < Count; ++index) values[index] += in.delta_scale * others[index];
+      store(input + at, values);
     }
     for (float value : values) {
       sum += value;
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArgument
     mean = block_sum(sum, scratch) / float(in.width);
     squares = 0;
     for (int at = first; at < in.width; at += stride) {
-      if (!one_pass) load(values, residual + at);
+      if (!one_pass) load(values, input + at);
       for (float value : values) squares += (value - mean) * (value - mean);
     }
   }
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArgument
   const float scale = rsqrtf(block_sum(squares, scratch) / float(in.width) + in.epsilon);
   for (int at = first; at < in.width; at += stride) {
     if (!one_pass) {
-      load(values, residual + at);
+      load(values, input + at);
       load(weights, static_cast<const T*>(in.weight) + at);
     }
     for (int index = 0; index < Count; ++index) values[index] = (values[index] - mean) * scale * weights[index];
@@ -117,7 +117,9 @@ void embed(int format, const EmbedArguments& arguments, cudaStream_t stream) {
 void add_and_norm(int format, const NormArguments& arguments, cudaStream_t stream) {
   with_row_type(format, arguments.width, [&](auto type, auto count) {
     const Launch size{dim3(arguments.rows), threads_for(arguments.width / count()), kMaxWarps * sizeof(float)};
-    launch(norm_kernel<decltype(type), decltype(count)::value>, size, stream, arguments);
+    using T = decltype(type);
+    constexpr int kCount = decltype(count)::value;
+    launch(arguments.is_residual ? norm_kernel<T, float, kCount> : norm_kernel<T, T, kCount>, size, stream, arguments);
   });
 }
 

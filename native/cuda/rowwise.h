@@ -8,21 +8,23 @@ namespace lb::cuda {
 struct EmbedArguments {
   float* out;
   const void* tokens;
-  const void* positions;  // null with rope
+  const void* positions;  // null unless the model has learned positions
   List<DeviceRow> rows;
   const int* last_samples;
   int width;
-  int first_token, token_count;  // that `tokens` has
+  int first_token, token_count;  // this rank's shard of the vocabulary
+  float scale;
 };
 
 struct NormArguments {
   void* out;
-  float* residual;
-  const void* delta;  // may be null
+  void* in;           // in f32 if it is the residual stream
+  const void* delta;  // may be null; only a residual has one
   const void* weight;
-  const void* bias;  // null for an RMS norm
+  const void* bias;  // null for RMSNorm
   int rows, width;
-  float epsilon;
+  float epsilon, delta_scale;
+  bool is_residual;
 };
 
 struct ActivationArguments {
@@ -33,15 +35,23 @@ struct ActivationArguments {
   bool gated;
 };
 
+// A Rope, on the device. Without RoPE, `pair_count` is 0.
+struct DeviceRope {
+  const float *frequencies, *long_frequencies;
+  const int32_t* axes;
+  int pair_count;
+  float scale;
+};
+
 struct RopeArguments {
   void* qkv;
   const void* query_norm;  // these two may be null
   const void* key_norm;
-  const float* frequencies;  // null for a model without rope
+  DeviceRope rope;
   List<DeviceRow> rows;
-  CacheLayer cache;
-  int head_count;
-  float scale, epsilon;
+  KvCacheView cache;
+  int cache_group, head_count;
+  float epsilon;
 };
 
 void embed(int format, const EmbedArguments& arguments, cudaStream_t stream);

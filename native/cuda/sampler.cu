@@ -6,6 +6,14 @@ namespace {
 
 __device__ bool is_finite(float value) { return fabsf(value) < INFINITY; }
 
+// Writes `row` to `out`, with minus infinity for the tokens that `bitmask` forbids. A null one forbids none.
+__device__ void apply_bitmask(float* out, const LogitRow& row, const uint32_t* bitmask) {
+  row.for_each([=](int token, float logit) {
+    out[token] = !bitmask || (bitmask[token / 32] >> token % 32 & 1) ? logit : -INFINITY;
+  });
+  __syncthreads();
+}
+
 // `counts` may hold anything beforehand. `last_token` stands for the history's last, which the host may not have known.
 __device__ void penalize(float* logits, int* counts, const DeviceSampleRequest& request, int last_token) {
   const lb_sample_request& params = request.params;
@@ -86,22 +94,23 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) sampler_kernel(SamplerAr
   float* logits = in.logits + first;
   const LogitRow raw{logits, in.vocab_size, scratch};
 
-  if (params.scores_beam) log_softmax(raw, logits);
-  if (params.bias_count > 0 || params.history_length > 0) {
-    if (params.logprobs != LB_NONE && !params.scores_beam) {
-      // Log-probabilities are those of the raw logits, so they must survive.
-      logits = in.adjusted + first;
-      raw.for_each([logits](int token, float logit) { logits[token] = logit; });
+  int token = params.forced_token;
+  if (token != LB_NONE) {
+    if (!is_finite(raw.best().logit)) token = LB_NONE;
+  } else {
+    if (params.scores_beam) log_softmax(raw, logits);
+    if (request.bitmask || params.bias_count > 0 || params.history_length > 0) {
+      // Log-probabilities are those of the raw logits, which must then be kept.
+      if (params.logprobs != LB_NONE && !params.scores_beam) logits = in.adjusted + first;
+      if (request.bitmask || logits != raw.logits) apply_bitmask(logits, raw, request.bitmask);
+      for (int at = threadIdx.x; at < params.bias_count; at += blockDim.x) {
+        atomicAdd(&logits[request.biases[at].token], request.biases[at].value);
+      }
       __syncthreads();
+      penalize(logits, in.counts + first, request, in.rows[params.row].token);
     }
-    for (int at = threadIdx.x; at < params.bias_count; at += blockDim.x) {
-      atomicAdd(&logits[request.biases[at].token], request.biases[at].value);
-    }
-    __syncthreads();
-    penalize(logits, in.counts + first, request, in.rows[request.row].token);
+    token = choose({logits, in.vocab_size, scratch}, params);
   }
-
-  const int token = choose({logits, in.vocab_size, scratch}, params);
   if (threadIdx.x == 0) in.sampled_tokens[blockIdx.x] = token;
   report(raw, token, request);
 }

@@ -16,7 +16,7 @@ struct SamplerArguments {
   int vocab_size, stride;
 };
 
-// Applies biases, penalties and filters, draws a token and reports log-probabilities, without sorting.
+// Applies bitmasks, biases, penalties and filters, draws a token and reports log-probabilities, without sorting.
 void sample(const SamplerArguments& arguments, cudaStream_t stream);
 
 }  // namespace lb::cuda

@@ -8,19 +8,17 @@
 namespace lb::cuda {
 namespace {
 
-// Room at the start for histories, biases, embeddings and results. A step with more has the buffer grown.
+// The most that is reserved at first for histories, biases, bitmasks, embeddings and results. A step that needs more
+// grows the buffer.
 constexpr size_t kMaxSpareListBytes = 8 << 20;
-
-int table_length(const Chunk& chunk, const Config& config) {
-  return ceil_div(chunk.start + chunk.length, config.block_size);
-}
 
 size_t list_bytes(const Step& step, const Config& config) {
   size_t bytes = step.copies.size() * sizeof(lb_block_copy) + step.result_count * sizeof(lb_token_value);
-  for (const Chunk& chunk : step.chunks) bytes += table_length(chunk, config) * sizeof(int32_t);
-  for (const Row& row : step.rows) bytes += row.embedding ? sizeof(float) * config.hidden_size : 0;
+  for (const Chunk& chunk : step.chunks) bytes += config.cache_groups.size() * chunk.table_length * sizeof(int32_t);
+  for (const Row& row : step.rows) bytes += row.embedding ? sizeof(float) * step.embedding_width : 0;
   for (const SampleRequest& request : step.samples) {
     bytes += request.bias_count * sizeof(lb_token_value) + request.history_length * sizeof(int32_t);
+    bytes += request.allowed ? config.bitmask_words() * sizeof(uint32_t) : 0;
   }
   return bytes;
 }
@@ -55,12 +53,15 @@ class Staging::Packer {
   size_t end_;
 };
 
-Staging::Staging(const Config& config, AttentionPlan& plan, const Stream& stream)
-    : config_(config), plan_(plan), stream_(stream) {
+Staging::Staging(const Config& config, std::vector<AttentionPlan>& plans, const Stream& stream)
+    : config_(config), plans_(plans), stream_(stream) {
   const size_t sequences = size_t(config.max_sequences);
-  tables_.reserve(config.max_step_tokens * sizeof(DeviceRow) + sequences * sizeof(DeviceSampleRequest) +
-                  plan.max_tasks() * sizeof(AttentionTask));
-  const size_t block_table_bytes = sequences * ceil_div(config.max_positions, config.block_size) * sizeof(int32_t);
+  size_t tasks = 0;
+  for (const AttentionPlan& plan : plans) tasks += plan.max_tasks();
+  tables_.reserve(config.max_step_tokens * sizeof(DeviceRow) + config.max_samples * sizeof(DeviceSampleRequest) +
+                  tasks * sizeof(AttentionTask));
+  const size_t block_table_bytes =
+      sequences * plans.size() * ceil_div(config.max_positions, config.block_size) * sizeof(int32_t);
   const size_t history_bytes = sequences * config.max_positions * sizeof(int32_t);
   lists_.reserve(block_table_bytes + std::min(2 * history_bytes, kMaxSpareListBytes));
   for (Slot& slot : slots_) {
@@ -70,8 +71,9 @@ Staging::Staging(const Config& config, AttentionPlan& plan, const Stream& stream
 }
 
 DeviceStep Staging::send(const Step& step, int padded_rows) {
-  require(step.rows.size() <= size_t(config_.max_step_tokens) && step.chunks.size() <= size_t(config_.max_sequences),
-          "the step has more tokens or chunks than the workspace was made for");
+  require(int(step.rows.size()) <= config_.max_step_tokens && int(step.chunks.size()) <= config_.max_sequences &&
+              int(step.samples.size()) <= config_.max_samples,
+          "the step has more tokens, chunks or samples than the workspace was made for");
   require(fetched_ - collected_ < slots_.size(), "too many steps are uncollected");
   Slot& slot = slots_[fetched_ % slots_.size()];
   reserve(slot, list_bytes(step, config_));
@@ -82,18 +84,17 @@ DeviceStep Staging::send(const Step& step, int padded_rows) {
   list_rows(step, lists);
   list_samples(step, lists, lists_.data<lb_token_value>());
   if (padded_rows > 0) {
-    rows_.resize(size_t(padded_rows), {nullptr, 0, LB_NONE, 0, LB_NONE, 1});
+    rows_.resize(size_t(padded_rows), {nullptr, nullptr, 0, 0, LB_NONE, 0, {}, 1, false});
     samples_.resize(size_t(padded_rows));
   }
-  plan_.build(step, block_tables_, padded_rows);
 
   Packer tables(slot.tables, tables_);
-  const DeviceStep sent{{tables.add(rows_.data(), rows_.size()), int(rows_.size())},
-                        tables.add(samples_),
-                        tables.add(plan_.prefills),
-                        tables.add(plan_.decodes),
-                        tables.add(plan_.merges),
-                        lists.add(step.copies)};
+  DeviceStep sent{
+      {tables.add(rows_.data(), rows_.size()), int(rows_.size())}, tables.add(samples_), lists.add(step.copies), {}};
+  for (AttentionPlan& plan : plans_) {
+    plan.build(step, block_tables_, padded_rows);
+    sent.attention.push_back({tables.add(plan.prefills), tables.add(plan.decodes), tables.add(plan.merges)});
+  }
   slot.started.record(stream_);
   lists.send(stream_);
   tables.send(stream_);
@@ -111,14 +112,19 @@ void Staging::reserve(Slot& slot, size_t bytes) {
 void Staging::list_rows(const Step& step, Packer& lists) {
   rows_.clear();
   block_tables_.clear();
-  const size_t width = size_t(config_.hidden_size);
   for (const Chunk& chunk : step.chunks) {
-    block_tables_.push_back(lists.add(chunk.blocks, size_t(table_length(chunk, config_))));
+    block_tables_.push_back(lists.add(chunk.block_tables, config_.cache_groups.size() * chunk.table_length));
     for (int offset = 0; offset < chunk.length; ++offset) {
       const Row& row = step.rows[chunk.first_row + offset];
-      rows_.push_back({row.embedding ? lists.add(row.embedding, width) : nullptr, row.token,
-                       offset + 1 == chunk.length ? chunk.carried_sample : LB_NONE, row.position,
-                       chunk.blocks[row.position / config_.block_size], row.rope_theta_scale});
+      rows_.push_back({row.embedding ? lists.add(row.embedding, size_t(step.embedding_width)) : nullptr,
+                       block_tables_.back(),
+                       chunk.table_length,
+                       row.token,
+                       offset + 1 == chunk.length ? chunk.carried_sample : LB_NONE,
+                       row.cache_position,
+                       {row.positions[0], row.positions[1], row.positions[2]},
+                       row.rope_theta_scale,
+                       chunk.long_rope != 0});
     }
   }
 }
@@ -126,7 +132,9 @@ void Staging::list_rows(const Step& step, Packer& lists) {
 void Staging::list_samples(const Step& step, Packer& lists, lb_token_value* results) {
   samples_.clear();
   for (const SampleRequest& request : step.samples) {
-    samples_.push_back({request, step.last_row(request), lists.add(request.biases, size_t(request.bias_count)),
+    samples_.push_back({request,
+                        request.allowed ? lists.add(request.allowed, size_t(config_.bitmask_words())) : nullptr,
+                        lists.add(request.biases, size_t(request.bias_count)),
                         lists.add(request.history, size_t(request.history_length)), results + request.first_result});
   }
 }

@@ -10,14 +10,14 @@ namespace lb::cuda {
 // Carries steps to the device and their results back, through pinned memory, without waiting in between.
 //
 // A step goes as two buffers. The tables (rows, samples, attention tasks) are what kernels are launched with. Their
-// buffer never moves, and the addresses in it depend only on their lengths, so a graph can be replayed over new
-// contents. The lists (block tables, histories, biases, embeddings, results) are reached through the tables, so their
-// buffer can grow.
+// buffer never moves, and the addresses in it depend only on their lengths, so a CUDA graph can be replayed over
+// new contents. The lists (block tables, histories, biases, bitmasks, embeddings, results) are reached through the
+// tables, so their buffer can grow.
 class Staging {
  public:
-  Staging(const Config& config, AttentionPlan& plan, const Stream& stream);
+  Staging(const Config& config, std::vector<AttentionPlan>& plans, const Stream& stream);
 
-  // If `padded_rows` is not 0, rows and samples are padded to so many.
+  // If `padded_rows` is not 0, rows and samples are padded to that many.
   DeviceStep send(const Step& step, int padded_rows);
   // After the step's work is on the stream.
   void fetch_results();
@@ -39,7 +39,7 @@ class Staging {
   void list_samples(const Step& step, Packer& lists, lb_token_value* results);
 
   const Config& config_;
-  AttentionPlan& plan_;
+  std::vector<AttentionPlan>& plans_;  // one for each cache group
   const Stream& stream_;
   DeviceMemory tables_, lists_;
   std::array<Slot, LB_MAX_STEPS_IN_FLIGHT> slots_;

@@ -29,8 +29,7 @@ void Uploader::copy(void* to, const void* from, size_t bytes) {
   stream_.wait();
 }
 
-FloatWeight::FloatWeight(Uploader& through, int value_format, int row_count, int column_count, MatrixKind of_kind)
-    : DeviceWeight(through, value_format, row_count, column_count, of_kind) {
+FloatWeight::FloatWeight(Uploader& through, const MatrixSpec& spec) : DeviceWeight(through, spec) {
   memory.reserve(size_t(matrix_count()) * rows * columns * value_bytes(format));
 }
 
@@ -42,7 +41,7 @@ DeviceActivations::DeviceActivations(Uploader& through, int value_format, int ma
 void DeviceActivations::assign(const std::vector<float>& values) {
   require(values.size() * value_bytes(format) <= memory.size(), "there are more rows than a step may have");
   rows = int(values.size() / size_t(width));
-  uploader.write(memory.data(), format, {0, 0, LB_F32, 0, rows, width, false}, values.data());
+  uploader.write(memory.data(), format, {0, LB_F32, 0, rows, width, false}, values.data());
 }
 
 std::vector<float> DeviceActivations::values() const {

@@ -23,25 +23,23 @@ class Uploader {
   DeviceMemory unconverted_;
 };
 
-struct DeviceWeight : Weight {
-  DeviceWeight(Uploader& through, int value_format, int row_count, int column_count, MatrixKind of_kind)
-      : uploader(through), format(value_format), rows(row_count), columns(column_count), kind(of_kind) {}
+struct DeviceWeight : Weight, MatrixSpec {
+  DeviceWeight(Uploader& through, const MatrixSpec& spec) : MatrixSpec(spec), uploader(through) {}
 
-  int matrix_count() const { return std::max(kind.experts, 1); }
+  int matrix_count() const { return std::max(experts, 1); }
+  int bits() const { return code_bits(format); }
 
   Uploader& uploader;
-  const int format, rows, columns;
-  const MatrixKind kind;
   DeviceMemory memory;
 };
 
 struct FloatWeight final : DeviceWeight {
-  FloatWeight(Uploader& through, int value_format, int row_count, int column_count, MatrixKind of_kind);
+  FloatWeight(Uploader& through, const MatrixSpec& spec);
 
   void write(const lb_slab& slab, const void* data) override { uploader.write(memory.data(), format, slab, data); }
 };
 
-// It has room for a whole step from the start, so its address never changes.
+// It is allocated for the largest step, so the address that a CUDA graph captures stays valid.
 struct DeviceActivations final : Activations {
   DeviceActivations(Uploader& through, int value_format, int max_rows, int columns);
 

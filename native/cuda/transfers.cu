@@ -25,7 +25,7 @@ __global__ void convert_kernel(ConvertArguments in) {
 
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize) gather_kernel(GatherArguments in) {
   const size_t width = in.row_bytes / sizeof(uint16_t);
-  const uint16_t* from = static_cast<const uint16_t*>(in.from) + in.samples.items[blockIdx.x].row * width;
+  const uint16_t* from = static_cast<const uint16_t*>(in.from) + in.samples.items[blockIdx.x].params.row * width;
   uint16_t* to = static_cast<uint16_t*>(in.to) + blockIdx.x * width;
   for (size_t at = threadIdx.x; at < width; at += blockDim.x) to[at] = from[at];
 }
@@ -45,11 +45,11 @@ __global__ void concat_logits_kernel(ConcatLogitsArguments in) {
       in.from[(size_t(token / in.shard_size) * in.rows + row) * in.shard_stride + token % in.shard_size];
 }
 
-// A thread has the same 16 bytes of every block of a layer, so a copy sees the ones before it.
+// A thread has the same 16 bytes of every block, so each copy sees the result of those before it.
 __global__ void block_copy_kernel(BlockCopyArguments in) {
   const size_t pieces = in.block_bytes / sizeof(uint4), piece = size_t(blockIdx.x) * kThreads + threadIdx.x;
   if (piece >= pieces) return;
-  uint4* own = static_cast<uint4*>(in.cache) + size_t(blockIdx.y) * in.block_count * pieces + piece;
+  uint4* own = static_cast<uint4*>(in.cache) + piece;
   for (int index = 0; index < in.copies.count; ++index) {
     const lb_block_copy copy = in.copies.items[index];
     own[copy.to * pieces] = own[copy.from * pieces];
@@ -82,7 +82,7 @@ void concat_logits(const ConcatLogitsArguments& arguments, cudaStream_t stream) 
 
 void copy_blocks(const BlockCopyArguments& arguments, cudaStream_t stream) {
   if (arguments.copies.count == 0) return;
-  const dim3 blocks(unsigned(ceil_div(arguments.block_bytes / sizeof(uint4), kThreads)), arguments.layer_count);
+  const dim3 blocks(unsigned(ceil_div(arguments.block_bytes / sizeof(uint4), kThreads)));
   launch(block_copy_kernel, {blocks, kThreads}, stream, arguments);
 }
 

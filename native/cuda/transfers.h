@@ -39,8 +39,7 @@ struct ConcatLogitsArguments {
 struct BlockCopyArguments {
   void* cache;
   List<const lb_block_copy> copies;
-  int layer_count, block_count;
-  size_t block_bytes;  // in one layer
+  size_t block_bytes;
 };
 
 void convert(int to_format, int from_format, const ConvertArguments& arguments, cudaStream_t stream);

@@ -25,19 +25,19 @@ float tolerance(int format) { return 4 * rounding(format); }
 Values run_decodes(MakeBackend make, const SmallModel& model, const std::vector<int>& lengths) {
   Random random(3);
   const std::vector<int32_t> table = random.permutation(model.block_count), tokens(size_t(lengths[0]), 0);
-  StepData prompt, decodes;
+  StepData prompt, decodes = model.new_step();
   prompt.add_chunk(tokens, table.data(), model.settings.block_size, 0, lengths[0]);
   for (int length : lengths) decodes.add_chunk(tokens, table.data(), model.settings.block_size, length - 1, 1);
 
   InStep in(make, model, prompt);
-  const int width = in.config.qkv_width();
+  const CacheGroup& group = in.config.cache_groups[0];
+  const int width = group.qkv_width();
   const auto qkv = in.rows(random.weights(lengths[0] * width, 3), width);
-  const auto out = in.backend->make_activations(in.config.query_width());
-  in.backend->rope_and_cache(*qkv, 1, nullptr, nullptr);
-  in.step.read(decodes.view(), in.config, 0);
-  in.backend->begin_step(in.step);
+  const auto out = in.backend->make_activations(group.query_width());
+  in.backend->rope_and_cache({qkv.get(), {0, 1}});
+  in.begin(decodes);
   qkv->assign(random.weights(int(lengths.size()) * width, 3));
-  in.backend->attention(*out, *qkv, 1);
+  in.backend->attention({out.get(), qkv.get(), {0, 1}, 0.9 / std::sqrt(group.head_size)});
   return out->values();
 }
 
@@ -86,9 +86,8 @@ TEST(attention_agrees_on_split_decodes) {
   for (const Case& each :
        {Case{{4, 1, 128}, 16, LB_NONE, {1100}}, Case{{3, 1, 64}, 48, LB_NONE, {257, 256, 129, 128, 65, 64, 17, 16, 1}},
         Case{{14, 2, 32}, 32, 300, {700, 301, 300}}, Case{{33, 1, 16}, 16, LB_NONE, {400, 130}},
-        Case{{1, 1, 256}, 16, LB_NONE, {300, 33, 32}},
-        // The plan splits for the other layer, which has no window, so most splits here find no key.
-        Case{{8, 1, 96}, 16, 20, {900}}, Case{{1, 1, 16}, 16, LB_NONE, {8192, 5000}}}) {
+        Case{{1, 1, 256}, 16, LB_NONE, {300, 33, 32}}, Case{{8, 1, 96}, 16, 20, {900}},
+        Case{{1, 1, 16}, 16, LB_NONE, {8192, 5000}}}) {
     for (int format : kFormats) {
       const SmallModel model = model_of(format, each.heads, each.block_size, each.window);
       CHECK(agrees(tolerance(format), [&](MakeBackend make) { return run_decodes(make, model, each.lengths); }));
@@ -97,24 +96,36 @@ TEST(attention_agrees_on_split_decodes) {
 }
 
 TEST(rope_and_head_norms_agree) {
-  for (Heads heads : {Heads{3, 1, 16}, Heads{4, 2, 48}, Heads{7, 1, 80}, Heads{18, 3, 128}, Heads{2, 2, 256}}) {
+  struct Case {
+    Heads heads;
+    int rotary_dims;
+  };
+  for (const Case& each : {Case{{3, 1, 16}, 16}, Case{{4, 2, 48}, 48}, Case{{7, 1, 80}, 80}, Case{{18, 3, 128}, 128},
+                           Case{{2, 2, 256}, 256},
+                           // Partial rotary, with pairs that end inside a thread's dimensions and on their edge.
+                           Case{{3, 1, 16}, 2}, Case{{7, 1, 80}, 20}, Case{{18, 3, 128}, 96}, Case{{9, 1, 256}, 254}}) {
     for (int format : kFormats) {
-      for (bool normed : {false, true}) {
-        SmallModel model = model_of(format, heads, 48, LB_NONE);
+      for (bool plain : {true, false}) {
+        SmallModel model = model_of(format, each.heads, 48, LB_NONE);
         model.learned_positions = 0;
-        model.rope_scale = normed ? 1.2f : 1;
+        model.rotary_dims = each.rotary_dims;
+        model.rope_scale = plain ? 1 : 1.2f;
+        model.mrope = !plain;
         const std::vector<int32_t> table = Random(1).permutation(model.block_count), tokens(8000);
         StepData data;
         data.add_chunk(tokens, table.data(), 48, 0, 3);
         data.add_chunk(tokens, table.data(), 48, 46, 4, 2.5f);
-        data.add_chunk(tokens, table.data(), 48, 7999, 1);
+        data.add_chunk(tokens, table.data(), 48, 7999, 1).long_rope = true;
+        if (model.mrope) data.positions = Random(7).ints(3 * 8, 500);
         CHECK(agrees(1.5f * rounding(format), [&](MakeBackend make) {
           const InStep in(make, model, data);
           Random random(2);
-          const auto qkv = in.rows(random.weights(8 * in.config.qkv_width(), 3), in.config.qkv_width());
-          const auto query_norm = make_vector(*in.backend, random.weights(heads.size, 1, 2));
-          const auto key_norm = make_vector(*in.backend, random.weights(heads.size, 1, 1));
-          in.backend->rope_and_cache(*qkv, 0, normed ? query_norm.get() : nullptr, normed ? key_norm.get() : nullptr);
+          const int width = in.config.cache_groups[0].qkv_width();
+          const auto qkv = in.rows(random.weights(8 * width, 3), width);
+          const auto query_norm = make_vector(*in.backend, random.weights(each.heads.size, 1, 2));
+          const auto key_norm = make_vector(*in.backend, random.weights(each.heads.size, 1, 1));
+          in.backend->rope_and_cache(
+              {qkv.get(), {0, 0}, 0, plain ? nullptr : query_norm.get(), plain ? nullptr : key_norm.get(), 1e-5f});
           return qkv->values();
         }));
       }

@@ -19,9 +19,10 @@ constexpr int kVocab = 23;
 float tolerance(int format) { return 12 * rounding(format); }
 
 SmallModel model_of(int format, int sequences, SmallModel model = {}) {
-  describe_case("format %d, norm %d, window %d", format, model.norm, model.windows[0]);
+  describe_case("format %d, LayerNorm %d, windows %d and %d", format, model.layer_norm, model.windows[0],
+                model.windows[1]);
   model.vocab_size = kVocab;
-  model.settings.max_sequences = sequences;
+  model.settings.max_sequences = model.settings.max_samples = sequences;
   return on_gpu(format, model);
 }
 
@@ -36,7 +37,7 @@ std::vector<StepData> script(const SmallModel& model, const std::vector<int>& ba
   std::vector<StepData> steps;
   int previous_size = 0;
   for (int size : batch_sizes) {
-    StepData& data = steps.emplace_back();
+    StepData& data = steps.emplace_back(model.new_step());
     for (int index = size - 1; index >= 0; --index) {
       if (size_t(size) > sequences.size()) sequences.resize(size_t(size));
       std::vector<int32_t>& sequence = sequences[index];
@@ -47,6 +48,7 @@ std::vector<StepData> script(const SmallModel& model, const std::vector<int>& ba
       if (index < previous_size) sent.back() = next;
       lb_chunk& chunk = data.add_chunk(sent, &tables.at(index * blocks_each), 16, start, int(sent.size()) - start,
                                        index == 1 ? 4 : 1);
+      chunk.long_rope = index == 2;
       if (index < previous_size) chunk.carried_sample = previous_size - 1 - index;
 
       lb_sample_request request = greedy_sample(kVocab);
@@ -81,9 +83,9 @@ Values play(Runner& runner, const std::vector<StepData>& steps, size_t in_flight
     }
   };
   for (StepData data : steps) {  // a copy, since the engine may keep no pointer into a step
-    runner.step.read(data.view(), runner.config, int(runner.step.samples.size()));
-    runner.decoder.begin(runner.step);
-    runner.decoder.run(nullptr);
+    runner.step.read(data.view(), runner.config, runner.model.graph_inputs(), int(runner.step.samples.size()));
+    runner.model.begin(runner.step);
+    runner.model.run(nullptr);
     uncollected.push_back(runner.step.result_count);
     if (uncollected.size() == in_flight) collect();
   }
@@ -113,14 +115,14 @@ TEST(a_ragged_step_of_each_model_agrees) {
   for (const SmallModel& variant : model_variants()) {
     for (int format : kFormats) {
       SmallModel model = model_of(format, 6, variant);
-      model.settings.graphs = false;
+      model.settings.cuda_graphs = false;
       CHECK(
           agrees(tolerance(format), [&](MakeBackend make) { return Runner(make, model).run(ragged_step(model, 6)); }));
     }
   }
 }
 
-TEST(graphs_and_steps_in_flight_agree_with_the_plain_loop) {
+TEST(cuda_graphs_and_steps_in_flight_agree_with_the_plain_loop) {
   int turn = 0;
   for (const SmallModel& variant : model_variants()) {
     const int format = kFormats[turn++ % 2];
@@ -129,7 +131,7 @@ TEST(graphs_and_steps_in_flight_agree_with_the_plain_loop) {
     const auto steps = script(model, {2, 1, 2, 10, 9, 3, 10, 5, 1}, model.learned_positions ? 14 : 126);
     const Values fast = play(lb::make_backend, model, steps);
     CHECK(close(fast, play(reference::make_backend, model, steps), tolerance(format)));
-    model.settings.graphs = false;
+    model.settings.cuda_graphs = false;
     const Values plain = play(lb::make_backend, model, steps, 1);
 #ifdef LB_SHIM
     CHECK(same_bits(fast, plain));
@@ -142,7 +144,7 @@ TEST(graphs_and_steps_in_flight_agree_with_the_plain_loop) {
 TEST(samples_are_carried_between_steps_of_more_samples_than_one_batch_of_logits) {
   SmallModel model = model_of(LB_F16, 259);
   model.layer_count = 1;
-  model.settings.graphs = false;
+  model.settings.cuda_graphs = false;
   model.block_count = 259;
   check_steps(model, script(model, {259, 259}, 9));
 }
@@ -178,6 +180,8 @@ TEST(a_step_whose_lists_outgrow_their_buffers_leaves_the_one_before_it_whole) {
   embedded.embed(0, 29, Random(1).values(29 * model.hidden_size, 1));
   StepData single = chunk_of({5, 0, 9}, 34, 1);
   single.embed(0, 1, embedded.embeddings);
+  single.samples[0].bitmask = single.bitmask_count++;
+  single.bitmasks = {1 << 9};
   check_steps(model, {chunk_of({5}, 0, 3), chunk_of({5}, 3, 1), embedded, single, chunk_of({5, 0, 9}, 35, 1)});
 }
 
@@ -185,7 +189,10 @@ TEST(a_step_too_large_for_the_workspace_is_refused_and_does_no_harm) {
   SmallModel model = model_of(LB_F16, 2);
   model.settings.max_step_tokens = 100;
   Runner runner(lb::make_backend, model);
-  for (const StepData& data : {chunk_of({0, 1, 2, 3, 4, 5, 6}, 0, 101), ragged_step(model, 3)}) {
+  StepData three_chunks = ragged_step(model, 3);
+  three_chunks.samples.clear();
+  // Too many tokens, too many chunks, and too many samples.
+  for (const StepData& data : {chunk_of({0, 1, 2, 3, 4, 5, 6}, 0, 101), three_chunks, ragged_step(model, 2)}) {
     bool refused = false;
     try {
       runner.run(data);
@@ -196,6 +203,91 @@ TEST(a_step_too_large_for_the_workspace_is_refused_and_does_no_harm) {
   }
   const StepData full = chunk_of({0, 1, 2, 3, 4, 5, 6}, 0, 100);
   CHECK(close(runner.run(full), Runner(reference::make_backend, model).run(full), tolerance(LB_F16)));
+}
+
+TEST(each_graph_of_a_model_has_cuda_graphs_of_its_own) {
+  SmallModel model = model_of(LB_F16, 2);
+  model.early_exit_graph = true;
+  std::vector<StepData> steps = script(model, {2, 2, 2, 1, 2}, 20);
+  // The early exit leaves the second layer's cache unwritten, so the full graph cannot follow it.
+  for (size_t at = 2; at < steps.size(); ++at) steps[at].graph = 1;
+  check_steps(model, steps);
+}
+
+TEST(a_chunk_with_a_sample_at_every_row_is_not_taken_for_decodes) {
+  SmallModel model = model_of(LB_F16, 4);
+  StepData draft = chunk_of({5, 0}, 15, 3, false);
+  for (int rows_back : {2, 1, 0}) draft.add_sample(greedy_sample(kVocab), rows_back);
+  draft.samples[1].forced_token = 7;
+  check_steps(model, {chunk_of({5}, 0, 15), draft});
+}
+
+TEST(cache_groups_of_different_formats_and_sizes_share_one_pool) {
+  for (int second_format : {LB_F16, LB_INT8}) {
+    SmallModel model = model_of(LB_F16, 1);
+    model.second_head_size = 48;
+    model.windows[1] = 20;
+    Config config = model.config();
+    config.cache_groups[0].layer_count = 5;  // so the group with the smaller layers has the larger blocks
+    config.cache_groups[1].format = second_format;
+    const std::vector<int32_t> tokens(64);
+    // The groups' blocks alternate, and the decode's second table starts with two freed entries.
+    StepData prompt, decode;
+    prompt.add_chunk(tokens, std::vector<int32_t>(4).data(), 16, 0, 60);
+    prompt.block_tables = {0, 2, 4, 6, 1, 3, 5, 7};
+    decode.add_chunk(tokens, std::vector<int32_t>(4).data(), 16, 59, 1);
+    decode.block_tables = {0, 2, 4, 9, LB_NONE, LB_NONE, 5, 8};
+    decode.copies = {{6, 9}, {7, 8}};
+    const CacheLayer layers[] = {{1, 0}, {0, 0}, {0, 4}};
+    CHECK(agrees(16 * rounding(LB_F16), [&](MakeBackend make) {
+      const auto backend = start(make, config);
+      Random random(1);
+      Values outputs;
+      for (const StepData* data : {&prompt, &decode}) {
+        Step step;
+        step.read(data->view(), config, {{model.hidden_size}}, 0);
+        backend->begin_step(step);
+        for (CacheLayer layer : layers) {
+          const CacheGroup& group = config.cache_groups[layer.group];
+          const auto qkv = backend->make_activations(group.qkv_width()),
+                     out = backend->make_activations(group.query_width());
+          qkv->assign(random.weights(int(step.rows.size()) * group.qkv_width(), 2));
+          if (data == &prompt) backend->rope_and_cache({qkv.get(), layer});
+          backend->attention({out.get(), qkv.get(), layer, 0.2});
+          for (float value : out->values()) outputs.push_back(value);
+        }
+      }
+      return outputs;
+    }));
+  }
+}
+
+TEST(formats_that_a_gpu_lacks_are_refused_by_name_at_load) {
+  const auto refusal = [](int dtype, int weight_format, int cache_format, int head_format = LB_NONE) -> std::string {
+    SmallModel model;
+    model.hidden_size = model.intermediate_size = 64;
+    model.tied_head = false;
+    model.settings.dtype = dtype;
+    model.settings.cuda_graphs = false;
+    model.weight_format = weight_format;
+    model.cache_format = cache_format;
+    ModelData data(model);
+    if (head_format != LB_NONE) data.weights[size_t(data.ops.back().params.sample.head)].format = head_format;
+    const lb_model view = data.view();
+    lb_engine* engine = nullptr;
+    if (lb_create(&model.settings, &view, &engine) != LB_OK) return lb_last_error();
+    for (const auto& [slab, values] : data.random_weights())
+      CHECK(lb_write_weight(engine, &slab, values.data()) == LB_OK);
+    const int status = lb_allocate_cache(engine, 1);
+    lb_destroy(engine);
+    return status == LB_OK ? "" : lb_last_error();
+  };
+  CHECK(refusal(LB_F16, LB_F16, LB_INT4).empty());
+  CHECK(refusal(LB_F32, LB_F32, LB_F32) == "on a GPU, the dtype must be f16 or bf16");
+  CHECK(refusal(LB_F16, LB_BF16, LB_F16) == "on a GPU, a weight must be quantized or in the dtype");
+  CHECK(refusal(LB_F16, LB_F16, LB_F32) == "on a GPU, the KV cache must be quantized or in the dtype");
+  CHECK(refusal(LB_F16, LB_INT8, LB_F16) == "on a GPU, an embedding cannot be quantized");
+  CHECK(refusal(LB_F16, LB_F16, LB_F16, LB_INT8) == "on a GPU, the LM head cannot be quantized");
 }
 
 TEST(the_self_check_passes) {

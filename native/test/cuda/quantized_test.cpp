@@ -1,12 +1,18 @@
-// Integer weights, the quantized cache and experts.
+// Quantized weights, the quantized KV cache and MoE.
 #include "test/cuda/support.h"
 
 using namespace lb;
 using namespace lb::test;
 
+namespace {
+
+int integer_format(int bits) { return bits == 0 ? int{LB_NONE} : bits == 4 ? LB_INT4 : LB_INT8; }
+
+}  // namespace
+
 TEST(quantized_gemms_agree) {
   struct Case {
-    int rows, outputs, inputs, packed_group;
+    int rows, outputs, inputs, group_size;
   };
   int turn = 0;
   // Either tiling, with rows, outputs and inputs that end inside a tile, and with more steps than warps.
@@ -22,8 +28,8 @@ TEST(quantized_gemms_agree) {
                       turn % 4 < 2,
                       format,
                       1,
-                      bits,
-                      each.packed_group,
+                      integer_format(bits),
+                      each.group_size,
                       bits == 4 && each.rows % 8 == 1};
       Random random(unsigned(++turn));
       const Values input = exact_inputs(random, each.rows, inputs);
@@ -46,8 +52,8 @@ TEST(attention_agrees_over_a_quantized_cache) {
       SmallModel model = on_gpu(
           format, attention_model(each.heads, each.kv_heads, each.head_size, each.block_size, each.window, format));
       model.learned_positions = 4096;  // rope's last bit could round a key the other way
-      model.settings.cache_bits = bits;
-      // Here keys and values are rounded too, as they are expanded.
+      model.cache_format = integer_format(bits);
+      // Here keys and values are rounded too, as they are dequantized.
       CHECK(agrees(16 * rounding(format), [&](MakeBackend make) {
         return run_attention(make, model, {each.length, 1, 18}, each.longest_chunk);
       }));
@@ -66,7 +72,7 @@ TEST(moe_agrees) {
       SmallModel model = on_gpu(format, with_moe(each.experts, each.chosen));
       model.renormalize_experts = each.experts != 4;
       model.expert_size = bits == 4 ? 96 : 72;
-      model.settings.layer_bits = bits;
+      model.quantized_format = integer_format(bits);
       model.group_size = 32;
       CHECK(agrees(12 * rounding(format), [&](MakeBackend make) { return run_moe(make, model, each.rows); }));
     }

@@ -23,15 +23,14 @@ TEST(embedding_is_exact) {
     for (int width : kWidths) {
       const SmallModel model = model_of(format, width);
       StepData data = ragged_step(model, 5);
-      data.chunks[4].start = 9;
       for (bool learned_positions : {false, true}) {
         CHECK(agrees(0, [&](MakeBackend make) {
           const InStep in(make, model, data);
           Random random(1);
           const auto tokens = in.matrix(random.weights(11 * width, 1, 2), width);
-          const auto positions = in.matrix(random.weights(30 * width, 1, -2), width);
+          const auto positions = in.matrix(random.weights(60 * width, 1, -2), width);
           const auto out = in.backend->make_residual(width);
-          in.backend->embed(*out, *tokens, learned_positions ? positions.get() : nullptr);
+          in.backend->embed({out.get(), tokens.get(), learned_positions ? positions.get() : nullptr, 1.7f});
           return out->values();
         }));
       }
@@ -43,19 +42,22 @@ TEST(norms_agree_and_keep_the_residual_in_f32) {
   for (int format : kFormats) {
     for (int width : kWidths) {
       const SmallModel model = model_of(format, width);
-      for (int variant = 0; variant < 4; ++variant) {
-        const bool layer_norm = variant % 2, added = variant / 2;
+      for (int variant = 0; variant < 6; ++variant) {
+        const bool layer_norm = variant % 2, added = variant / 2 == 1, is_residual = variant < 4;
         const auto run = [&](MakeBackend make) {
           const InStep in(make, model, ragged_step(model, 1));
           Random random(2);
-          const auto residual = in.backend->make_residual(width), out = in.backend->make_activations(width);
-          residual->assign(random.values(3 * width, 4, 100));  // a mean that would cancel in one pass
+          const auto input = is_residual ? in.backend->make_residual(width) : in.backend->make_activations(width);
+          const auto out = in.backend->make_activations(width);
+          // The mean is large, so a variance computed in one pass would lose precision.
+          input->assign(is_residual ? random.values(3 * width, 4, 100) : random.weights(3 * width, 4, 100));
           const auto delta = in.rows(random.weights(3 * width, 1, 2), width);
           const auto weight = make_vector(*in.backend, random.weights(width, 0.5f, 1));
           const auto bias = make_vector(*in.backend, random.weights(width, 1));
-          in.backend->add_and_norm(*out, *residual, added ? delta.get() : nullptr,
-                                   {weight.get(), layer_norm ? bias.get() : nullptr});
-          return std::pair(out->values(), residual->values());
+          // 0.75 times a 16-bit value is exact in f32, so a fused multiply-add gives the same bits.
+          in.backend->norm({out.get(), input.get(), added ? delta.get() : nullptr, weight.get(),
+                            layer_norm ? bias.get() : nullptr, 1e-5f, 0.75f});
+          return std::pair(out->values(), input->values());
         };
         const auto actual = run(lb::make_backend), expected = run(reference::make_backend);
         CHECK(close(actual.first, expected.first, 1.1f * rounding(format)));
@@ -72,7 +74,7 @@ TEST(gemms_and_activations_agree) {
       for (const auto& [rows, outputs, inputs] :
            {std::tuple(1, 64, 64), {2, 3, 7}, {5, 75, 42}, {33, 40, 129}, {3, 2056, 16}, {2, 301, 1024}}) {
         for (bool biased : {false, true}) {
-          const Gemm gemm{outputs, inputs, format, epilogue, random.below(2), biased, format};
+          const Gemm gemm{outputs, inputs, format, epilogue, random.below(2) ? LB_SILU : LB_GELU_TANH, biased, format};
           const Values input = random.weights(rows * inputs, 2);
           // Sums are rounded before the activation, whose steep side makes more of that, and once more after it.
           const float tolerance = (epilogue == Epilogue::kNone ? 1.1f : 6) * rounding(format);
@@ -93,18 +95,18 @@ TEST(slabs_of_every_format_and_direction_arrive_exactly) {
     data.add_chunk(Random(4).permutation(model.vocab_size), table.data(), 16, 0, model.vocab_size);
     CHECK(agrees(0, [&](MakeBackend make) {
       const InStep in(make, model, data);
-      const auto matrix = in.backend->make_matrix(model.vocab_size, kColumns, {});
+      const auto matrix = in.backend->make_matrix({model.vocab_size, kColumns, format});
       Random random(5);
       for (int slab : random.permutation(6)) {
         const Values values = random.weights(kSlabRows * kColumns, 1, 2);
         std::vector<uint16_t> halves;
         for (float value : values)
           halves.push_back(slab / 2 == LB_F16 ? narrow(value).bits : narrow_to_bf16(value).bits);
-        matrix->write({0, 0, slab / 2, slab * kSlabRows, kSlabRows, kColumns, slab % 2},
+        matrix->write({0, slab / 2, slab * kSlabRows, kSlabRows, kColumns, slab % 2},
                       slab / 2 == LB_F32 ? static_cast<const void*>(values.data()) : halves.data());
       }
       const auto out = in.backend->make_residual(kColumns);
-      in.backend->embed(*out, *matrix, nullptr);
+      in.backend->embed({out.get(), matrix.get()});
       return out->values();
     }));
   }

@@ -20,13 +20,13 @@ void add_sequence(StepData& data, const lb_sample_request& request, int last_tok
 Results sample(MakeBackend make, int format, const StepData& data, const Values& logits, int columns = 1) {
   SmallModel model = on_gpu(format);
   model.vocab_size = int(logits.size()) / columns;
-  model.settings.max_sequences = int(data.chunks.size());
+  model.settings.max_sequences = model.settings.max_samples = int(data.chunks.size());
   const InStep in(make, model, data);
   Values hidden(data.samples.size() * columns);
   for (size_t row = 0; row < data.samples.size(); ++row) hidden[row * columns + row % columns] = 1;
   const auto rows = in.rows(hidden, columns);
   const auto head = in.matrix(logits, columns);
-  in.backend->sample(*rows, *head);
+  in.backend->sample({rows.get(), head.get()});
   in.backend->end_step();
   Results results(size_t(in.step.result_count));
   in.backend->collect(results.data());
@@ -111,6 +111,9 @@ TEST(sampling_gives_no_token_from_unusable_logits) {
   for (float temperature : {0.0f, 1.0f}) {
     for (int logprobs : {int{LB_NONE}, 2}) add_sequence(data, drawing(temperature, 0.5f, logprobs));
   }
+  lb_sample_request forced = greedy_sample(0);
+  forced.forced_token = 2;
+  add_sequence(data, forced);
   Values late_nan(203, 1);
   late_nan.back() = NAN;
   for (const Values& logits : {Values{1, NAN, 2}, Values{1, INFINITY, 2}, Values(3, -INFINITY), late_nan}) {
@@ -125,4 +128,20 @@ TEST(sampling_gives_no_token_from_unusable_logits) {
   banned.biases = {{0, -INFINITY}, {1, -INFINITY}};
   add_sequence(banned, request);
   CHECK(check_samples(LB_F16, banned, {1, 2}) == std::vector<int>{LB_NONE, 1, 0});
+}
+
+TEST(a_bitmask_limits_the_token_but_not_a_forced_one_nor_the_logprobs) {
+  Values logits(70, 0);
+  logits[3] = 9;
+  logits[65] = 5;
+  StepData data;
+  data.bitmasks = {~(1u << 3), 0, 0b11, 0, 0, 0};
+  data.bitmask_count = 2;
+  for (const auto& [bitmask, forced] : {std::pair<int, int>(0, LB_NONE), {1, LB_NONE}, {0, LB_NONE}, {0, 40}}) {
+    lb_sample_request request = greedy_sample(1);
+    request.bitmask = bitmask;
+    request.forced_token = forced;
+    add_sequence(data, request);
+  }
+  CHECK(check_samples(LB_BF16, data, logits) == std::vector<int>{65, 3, LB_NONE, 3, 65, 3, 40, 3});
 }

@@ -10,7 +10,8 @@ constexpr int kFormats[] = {LB_F16, LB_BF16};
 inline float rounding(int format) { return format == LB_F16 ? 0x1p-11f : 0x1p-8f; }
 
 inline SmallModel on_gpu(int format, SmallModel model = {}) {
-  model.weight_format = model.cache_format = format;
+  model.settings.dtype = model.weight_format = format;
+  if (code_bits(model.cache_format) == 0) model.cache_format = format;
   return model;
 }
 
@@ -20,17 +21,21 @@ bool agrees(float tolerance, Run run) {
   return close(run(lb::make_backend), run(reference::make_backend), tolerance);
 }
 
-// A back end in the middle of a step, for testing one operation.
+// A back end in the middle of a step, for testing one op.
 struct InStep {
   InStep(MakeBackend make, const SmallModel& model, const StepData& data)
-      : config(model.config()), backend(start(make, config)) {
-    step.read(data.view(), config, 0);
+      : hidden_size(model.hidden_size), config(model.config()), backend(start(make, config)) {
+    begin(data);
+  }
+
+  void begin(const StepData& data) {
+    step.read(data.view(), config, {{hidden_size}}, 0);
     backend->begin_step(step);
   }
 
   std::unique_ptr<Weight> matrix(const Values& values, int columns) const {
     const int rows = int(values.size()) / columns;
-    auto weight = backend->make_matrix(rows, columns, {});
+    auto weight = backend->make_matrix({rows, columns, config.dtype});
     weight->write({0, LB_F32, 0, rows, columns, false}, values.data());
     return weight;
   }
@@ -41,6 +46,7 @@ struct InStep {
     return activations;
   }
 
+  const int hidden_size;
   const Config config;
   const std::unique_ptr<Backend> backend;
   Step step;
