@@ -76,8 +76,8 @@ TEST(gemms_and_activations_agree) {
         for (bool biased : {false, true}) {
           const Gemm gemm{outputs, inputs, format, epilogue, random.below(2) ? LB_SILU : LB_GELU_TANH, biased, format};
           const Values input = random.weights(rows * inputs, 2);
-          // Sums are rounded before the activation, whose steep side makes more of that, and once more after it.
-          const float tolerance = (epilogue == Epilogue::kNone ? 1.1f : 6) * rounding(format);
+          // cuBLASLt may round both before and after adding a bias. An activation amplifies that, and rounds again.
+          const float tolerance = ((biased ? 4 : 1.1f) + (epilogue == Epilogue::kNone ? 0 : 5)) * rounding(format);
           CHECK(agrees(tolerance, [&](MakeBackend make) { return gemm.run(make, input); }));
         }
       }

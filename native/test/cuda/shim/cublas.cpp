@@ -52,6 +52,11 @@ struct Matrix : Layout {
                   });
   }
 
+  float rounded(float value) const {
+    if (type == CUDA_R_16F) return __half2float(__float2half_rn(value));
+    return type == CUDA_R_16BF ? lb::widen(lb::narrow_to_bf16(value)) : value;
+  }
+
   void write(size_t row, size_t column, float value) const {
     void* at = const_cast<char*>(static_cast<const char*>(data)) + (column * stride + row) * element_size();
     if (type == CUDA_R_32F) *static_cast<float*>(at) = value;
@@ -130,7 +135,8 @@ void multiply(const Gemm& gemm, float alpha, const Matrix& a, const Matrix& b, f
     if (beta != 0) c.read(row, false, addends.data());
     for (size_t column = 0; column < d.columns; ++column) {
       const float sum = dot(left.data(), &right[column * depth], depth);
-      d.write(row, column, alpha * sum + beta * addends[column] + biases[row]);
+      // Some of cuBLASLt's kernels round to the output's type before they add the bias.
+      d.write(row, column, d.rounded(alpha * sum + beta * addends[column]) + biases[row]);
     }
   }
 }
