@@ -89,7 +89,8 @@ class CudaBackend final : public Backend {
       step_ = staging_.send(Step{}, rows);
       forward();
       stream_.wait();
-      if (!config_.cuda_graphs) return;
+      // NCCL's guide warns that capturing the collectives of several GPUs in one process may deadlock.
+      if (!config_.cuda_graphs || communicator_) return;
       cuda_graphs_[graph].try_emplace(rows, stream_, forward);
       if (rows == largest) return;
     }
@@ -106,8 +107,7 @@ class CudaBackend final : public Backend {
   }
 
   void end_step() override {
-    const auto replay = [this] { replayed_->replay(stream_); };
-    if (replayed_) communicator_ ? communicator_->together(replay) : replay();
+    if (replayed_) replayed_->replay(stream_);
     staging_.fetch_results();
   }
 

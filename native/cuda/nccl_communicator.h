@@ -17,6 +17,10 @@ class NcclCommunicator final : public Communicator {
   // Rank r gives the `count` values from r * count on.
   void all_gather(int rank, float* values, size_t count, const Stream& stream);
   void broadcast(int rank, int* values, size_t count, const Stream& stream);
+  // Also ends any of the rank's collectives that still wait for a peer.
+  void abort(int rank) noexcept;
+
+ private:
   // Runs `enqueue`, which starts a collective, on all ranks at once. A collective spins on its GPU until every rank has
   // started it, and in one process a call that waits for that GPU (loading a kernel, allocating, launching into a full
   // queue) can hold up the ranks that have not. So while any rank is starting one, no rank may do anything else.
@@ -26,10 +30,7 @@ class NcclCommunicator final : public Communicator {
     enqueue();
     barrier();
   }
-  // Also ends any of the rank's collectives that still wait for a peer.
-  void abort(int rank) noexcept;
 
- private:
   std::vector<ncclComm*> communicators_;
 };
 

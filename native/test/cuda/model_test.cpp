@@ -318,4 +318,26 @@ TEST(a_step_allocates_nothing_and_waits_only_to_be_collected) {
   CHECK(after.waits == before.waits + 4);
   CHECK(after.graph_launches == before.graph_launches + 3);
 }
+
+TEST(tensor_parallelism_replays_no_cuda_graph) {
+  for (int ranks : {1, 2}) {
+    SmallModel model = model_of(LB_F16, 1);
+    model.head_count = 2;
+    model.settings.ranks = ranks;
+    lb_engine* engine = nullptr;
+    CHECK(lb_create(&model.settings, RankModels(model).views.data(), &engine) == LB_OK);
+    const std::unique_ptr<lb_engine, decltype(&lb_destroy)> owner(engine, lb_destroy);
+    for (const auto& [slab, values] : ModelData(model).random_weights())
+      CHECK(lb_write_weight(engine, &slab, values.data()) == LB_OK);
+    CHECK(lb_allocate_cache(engine, 1) == LB_OK);
+    const long before = shim::counts().graph_launches;
+    const StepData decode = chunk_of({0}, 0, 1);
+    const lb_step step = decode.view();
+    lb_token_value results[1 + kVocab];
+    double busy_ms = 0;
+    CHECK(lb_submit(engine, &step, nullptr) == LB_OK && lb_collect(engine, results, 1 + kVocab, &busy_ms) == LB_OK);
+    CHECK(results[0].token != LB_NONE);
+    CHECK(shim::counts().graph_launches - before == (ranks == 1));
+  }
+}
 #endif
