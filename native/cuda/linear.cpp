@@ -38,7 +38,7 @@ std::unique_ptr<Weight> LinearLayers::make_matrix(const MatrixSpec& spec) {
 void LinearLayers::reserve_workspace(const MoeOp& op) {
   const DeviceWeight &gate_up = own(*op.gate_up), &down = own(*op.down);
   const int choices = config_.max_step_tokens * op.top_k;
-  router_logits_.reserve(sizeof(float) * config_.max_step_tokens * round_up(down.experts, 8));
+  router_logits_.reserve(sizeof(float) * config_.max_step_tokens * own(*op.router).padded_rows());
   for (DeviceMemory* list : {&chosen_experts_, &choice_weights_, &sorted_choices_})
     list->reserve(sizeof(int) * choices);
   tiles_.reserve(sizeof(ExpertTile) * max_tiles(choices, tile_rows_for(1), down.experts));
@@ -72,7 +72,7 @@ void LinearLayers::moe(const MoeOp& op) {
   const DeviceWeight& down = own(*op.down);
   const int rows = own(*op.out).rows = own(*op.in).rows, choices = rows * op.top_k;
   if (rows == 0) return;
-  const int experts = down.experts, router_stride = round_up(experts, 8);
+  const int experts = down.experts, router_stride = own(*op.router).padded_rows();
   const int tile_rows = tile_rows_for(choices / experts), tile_count = max_tiles(choices, tile_rows, experts);
   logits(router_logits_.data<float>(), router_stride, data_of(op.in), rows, own(*op.router));
   route({router_logits_.data<float>(), chosen_experts_.data<int>(), choice_weights_.data<float>(),
@@ -94,7 +94,7 @@ void LinearLayers::moe(const MoeOp& op) {
 
 void LinearLayers::logits(float* out, int stride, const char* in, int rows, const DeviceWeight& weight, float scale) {
   require(weight.bits() == 0, "on a GPU, the LM head cannot be quantized");
-  cublas_.run({out, in, data_of(&weight), nullptr, rows, weight.rows, weight.columns, stride, LB_F32, scale});
+  cublas_.run({out, in, data_of(&weight), nullptr, rows, weight.padded_rows(), weight.columns, stride, LB_F32, scale});
 }
 
 }  // namespace lb::cuda

@@ -16,7 +16,7 @@ class LinearLayers {
 
   void linear(const LinearOp& op);
   void moe(const MoeOp& op);
-  // scale * in * weight', in f32 rows of `stride`, for an LM head or a router.
+  // scale * in * weight', in f32 rows of `stride`, for an LM head or a router. It writes `padded_rows` columns.
   void logits(float* out, int stride, const char* in, int rows, const DeviceWeight& weight, float scale = 1);
 
  private:

@@ -30,7 +30,10 @@ void Uploader::copy(void* to, const void* from, size_t bytes) {
 }
 
 FloatWeight::FloatWeight(Uploader& through, const MatrixSpec& spec) : DeviceWeight(through, spec) {
-  memory.reserve(size_t(matrix_count()) * rows * columns * value_bytes(format));
+  const size_t row_bytes = columns * value_bytes(format), bytes = size_t(matrix_count()) * rows * row_bytes;
+  const std::vector<char> padding(size_t(padded_rows() - rows) * row_bytes);
+  memory.reserve(bytes + padding.size());
+  uploader.copy(memory.data() + bytes, padding.data(), padding.size());
 }
 
 DeviceActivations::DeviceActivations(Uploader& through, int value_format, int max_rows, int columns)

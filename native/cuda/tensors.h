@@ -27,6 +27,8 @@ struct DeviceWeight : Weight, MatrixSpec {
   DeviceWeight(Uploader& through, const MatrixSpec& spec) : MatrixSpec(spec), uploader(through) {}
 
   int matrix_count() const { return std::max(experts, 1); }
+  // cuBLASLt's fastest tensor-core kernels need a multiple of 8 outputs. A FloatWeight is padded to this with zeros.
+  int padded_rows() const { return round_up(rows, 8); }
   int bits() const { return code_bits(format); }
 
   Uploader& uploader;

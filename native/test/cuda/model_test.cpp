@@ -340,4 +340,13 @@ TEST(tensor_parallelism_replays_no_cuda_graph) {
     CHECK(shim::counts().graph_launches - before == (ranks == 1));
   }
 }
+
+TEST(an_odd_vocabulary_or_number_of_experts_is_padded_for_tensor_cores) {
+  const SmallModel model = model_of(LB_F16, 2, with_moe(3, 3));
+  const long before = shim::counts().unaligned_gemms;
+  check_steps(model, script(model, {2, 2}, 5));
+  CHECK(shim::counts().unaligned_gemms == before);
+  Runner odd_widths(lb::make_backend, model_of(LB_F16, 1));
+  CHECK(shim::counts().unaligned_gemms > before);
+}
 #endif

@@ -217,6 +217,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t gemm, const
     bool aligned = alignment(gemm->bias) >= algorithm->bias_alignment;
     for (int at = 0; at < 4; ++at) aligned &= alignment(matrices[at].data) >= algorithm->alignments[at];
     require(aligned, "a matrix is less aligned than its algorithm was promised", cudaErrorMisalignedAddress);
+    counted.unaligned_gemms += std::any_of(std::begin(matrices), std::end(matrices), [](const Matrix& matrix) {
+      return matrix.rows % 8 != 0 || matrix.stride % 8 != 0;
+    });
     enqueue(stream,
             [=, gemm = *gemm, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
               if (workspace_size > 0) require_reachable(workspace, workspace_size, "a GEMM's workspace");
