@@ -55,7 +55,7 @@ CublasGemm::CublasGemm(int format, const Stream& stream) : format_(format), stre
   workspace_.reserve(kWorkspaceBytes);
 }
 
-CublasGemm::Plan CublasGemm::make_plan(const Gemm& gemm) const {
+CublasGemm::Plan CublasGemm::make_plan(const Gemm& gemm, int rows) const {
   Plan plan{};
   cublasLtMatmulDesc_t operation = nullptr;
   check_blas(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a GEMM");
@@ -66,8 +66,8 @@ CublasGemm::Plan CublasGemm::make_plan(const Gemm& gemm) const {
     set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
   }
   plan.weight.reset(make_layout(format_, gemm.outputs, gemm.inputs, gemm.inputs));
-  plan.in.reset(make_layout(format_, gemm.rows, gemm.inputs, gemm.inputs));
-  plan.out.reset(make_layout(gemm.out_format, gemm.rows, gemm.outputs, gemm.out_stride));
+  plan.in.reset(make_layout(format_, rows, gemm.inputs, gemm.inputs));
+  plan.out.reset(make_layout(gemm.out_format, rows, gemm.outputs, gemm.out_stride));
 
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
@@ -81,10 +81,13 @@ CublasGemm::Plan CublasGemm::make_plan(const Gemm& gemm) const {
 
 void CublasGemm::run(const Gemm& gemm) {
   if (gemm.rows == 0) return;
-  const Shape shape{gemm.rows, gemm.outputs, gemm.inputs, gemm.out_stride, gemm.out_format, gemm.bias != nullptr};
-  auto found = plans_.find(shape);
-  if (found == plans_.end()) found = plans_.emplace(shape, make_plan(gemm)).first;
-  const Plan& plan = found->second;
+  std::map<int, Plan>& plans =
+      plans_[{gemm.max_rows, gemm.outputs, gemm.inputs, gemm.out_stride, gemm.out_format, gemm.bias != nullptr}];
+  for (int rows = plans.empty() ? 0 : plans.rbegin()->first; rows < gemm.max_rows;) {
+    rows = bucket_rows(rows + 1);
+    plans.emplace(rows, make_plan(gemm, rows));
+  }
+  const Plan& plan = plans.at(bucket_rows(gemm.rows));
 
   if (gemm.bias) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
   const float zero = 0;

@@ -6,17 +6,26 @@
 #include <tuple>
 
 #include "cuda/runtime.h"
+#include "graph/numbers.h"
 
 namespace lb::cuda {
 
+// A batch is padded to one of these sizes, both for cuBLASLt and for CUDA graphs.
+constexpr int bucket_rows(int rows) {
+  if (rows <= 4) return rows == 3 ? 4 : rows;
+  return round_up(rows, rows <= 64 ? 8 : rows <= 256 ? 16 : rows <= 512 ? 32 : rows <= 2048 ? 64 : 128);
+}
+
 // out[rows, outputs] = alpha * in[rows, inputs] * weight[outputs, inputs]^T + bias.
-// All are row-major, and aligned to 256 bytes.
+// All are row-major, and aligned to 256 bytes. `in` and `out` must have bucket_rows(rows) rows, all of which are
+// computed. The padding may hold anything.
 struct Gemm {
   void* out;
   const void* in;
   const void* weight;
-  const void* bias;  // may be null
-  int rows, outputs, inputs;
+  const void* bias;    // may be null
+  int rows, max_rows;  // `max_rows` bounds `rows` over all steps
+  int outputs, inputs;
   int out_stride, out_format;
   float alpha = 1;
 };
@@ -30,23 +39,24 @@ class CublasGemm {
 
  private:
   using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
-  using Shape = std::tuple<int, int, int, int, int, bool>;
+  using Shape = std::tuple<int, int, int, int, int, bool>;  // all but the rows
 
-  // Choosing an algorithm takes longer than a small GEMM does, so it is done once for each shape.
+  // Choosing an algorithm takes longer than a small GEMM does. So the first use of a shape, in the warm-up step at
+  // load, makes a plan for every bucket.
   struct Plan {
     Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
     Layout weight, in, out;
     cublasLtMatmulAlgo_t algorithm;
   };
 
-  Plan make_plan(const Gemm& gemm) const;
+  Plan make_plan(const Gemm& gemm, int rows) const;
 
   const int format_;
   const Stream& stream_;
   Owned<cublasLtHandle_t, cublasLtDestroy> library_;
   Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference_;
   DeviceMemory workspace_;
-  std::map<Shape, Plan> plans_;
+  std::map<Shape, std::map<int, Plan>> plans_;  // by shape, then by bucket
 };
 
 }  // namespace lb::cuda

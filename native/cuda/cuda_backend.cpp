@@ -22,8 +22,6 @@ constexpr int kLogitRows = 256;
 // Even on a small model, a larger step runs for longer than the next one takes to launch.
 constexpr int kMaxCudaGraphRows = 512;
 
-int next_graph_size(int rows) { return rows < 8 ? 2 * rows : rows + (rows < 64 ? 8 : rows < 256 ? 16 : 32); }
-
 std::vector<AttentionPlan> make_attention_plans(const Config& config, const KvCache& cache) {
   std::vector<AttentionPlan> plans;
   for (int group = 0; group < int(config.cache_groups.size()); ++group) {
@@ -37,6 +35,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(const Config& config)
       : config_(config),
         dtype_(config.dtype),
+        max_logit_rows_(bucket_rows(std::min(config.max_samples, kLogitRows))),
         logit_stride_(round_up(config.vocab_size, 8)),
         vocab_shard_(config.vocab_shard(config.rank)),
         shard_stride_(round_up(config.vocab_shard(0).count, 64)),  // aligns each rank's shard for cuBLASLt
@@ -47,7 +46,7 @@ class CudaBackend final : public Backend {
         cache_(config),
         plans_(make_attention_plans(config, cache_)),
         staging_(config, plans_, stream_) {
-    const size_t column_bytes = sizeof(float) * std::min(config.max_samples, kLogitRows);
+    const size_t column_bytes = sizeof(float) * max_logit_rows_;
     if (communicator_) logit_shards_.reserve(column_bytes * config.ranks * shard_stride_);
     if (config.rank == 0) {
       for (DeviceMemory* rows : {&logits_, &adjusted_logits_, &token_counts_})
@@ -83,9 +82,9 @@ class CudaBackend final : public Backend {
   void capture_graph(int graph, const std::function<void()>& forward) override {
     const int largest =
         std::min({kMaxCudaGraphRows, config_.max_sequences, config_.max_samples, config_.max_step_tokens});
-    for (int rows = 1;; rows = std::min(next_graph_size(rows), largest)) {
+    for (int rows = 1;; rows = std::min(bucket_rows(rows + 1), largest)) {
       // A warm-up step of nothing but padding, since loading a kernel cannot be captured. It runs even without CUDA
-      // graphs, so that an op which a GPU cannot run is refused at load.
+      // graphs, so that GEMMs are planned at load, and an op that a GPU cannot run is refused then.
       step_ = staging_.send(Step{}, rows);
       forward();
       stream_.wait();
@@ -191,7 +190,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Activations> make_rows(int format, int width) {
-    auto rows = std::make_unique<DeviceActivations>(uploader_, format, config_.max_step_tokens, width);
+    auto rows = std::make_unique<DeviceActivations>(uploader_, format, bucket_rows(config_.max_step_tokens), width);
     gathered_.reserve(std::min(config_.max_samples, config_.max_step_tokens) * rows->row_bytes());
     return rows;
   }
@@ -200,19 +199,20 @@ class CudaBackend final : public Backend {
   void compute_logits(const SampleOp& op, int first, int rows) {
     const char* in = data_of(op.in) + first * own(*op.in).row_bytes();
     const DeviceWeight& head = own(*op.head);
-    if (!communicator_) return linear_.logits(logits_.data<float>(), logit_stride_, in, rows, head, op.logit_scale);
+    if (!communicator_)
+      return linear_.logits(logits_.data<float>(), logit_stride_, in, rows, max_logit_rows_, head, op.logit_scale);
     float* shards = logit_shards_.data<float>();
-    const size_t shard_size = size_t(rows) * shard_stride_;
-    linear_.logits(shards + config_.rank * shard_size, shard_stride_, in, rows, head, op.logit_scale);
+    const size_t shard_size = size_t(bucket_rows(rows)) * shard_stride_;
+    linear_.logits(shards + config_.rank * shard_size, shard_stride_, in, rows, max_logit_rows_, head, op.logit_scale);
     communicator_->all_gather(config_.rank, shards, shard_size, stream_);
     if (config_.rank > 0) return;
-    concat_logits(
-        {logits_.data<float>(), shards, rows, logit_stride_, config_.vocab_size, vocab_shard_.count, shard_stride_},
-        stream_);
+    concat_logits({logits_.data<float>(), shards, bucket_rows(rows), logit_stride_, config_.vocab_size,
+                   vocab_shard_.count, shard_stride_},
+                  stream_);
   }
 
   const Config& config_;
-  const int dtype_, logit_stride_;
+  const int dtype_, max_logit_rows_, logit_stride_;
   const Span vocab_shard_;
   const int shard_stride_;
   NcclCommunicator* const communicator_;

@@ -17,8 +17,8 @@ int max_tiles(int choices, int tile_rows, int experts) { return std::min(choices
 }  // namespace
 
 LinearLayers::LinearLayers(const Config& config, Uploader& uploader)
-    : config_(config),
-      dtype_(config.dtype),
+    : dtype_(config.dtype),
+      max_rows_(bucket_rows(config.max_step_tokens)),
       uploader_(uploader),
       stream_(uploader.stream()),
       cublas_(dtype_, stream_) {}
@@ -28,7 +28,7 @@ std::unique_ptr<Weight> LinearLayers::make_matrix(const MatrixSpec& spec) {
   require(quantized || spec.format == dtype_, "on a GPU, a weight must be quantized or in the dtype");
   require(spec.columns % 8 == 0 || (!quantized && spec.experts == 0),
           "on a GPU, the inputs of quantized weights and of experts must be a multiple of 8");
-  const size_t column_bytes = value_bytes(dtype_) * config_.max_step_tokens;
+  const size_t column_bytes = value_bytes(dtype_) * max_rows_;
   if (spec.gated) gate_up_.reserve(column_bytes * spec.rows);
   if (spec.format == LB_INT4 && spec.experts == 0) reordered_.reserve(column_bytes * spec.columns);
   if (quantized) return std::make_unique<QuantizedWeight>(uploader_, spec, dtype_);
@@ -37,8 +37,8 @@ std::unique_ptr<Weight> LinearLayers::make_matrix(const MatrixSpec& spec) {
 
 void LinearLayers::reserve_workspace(const MoeOp& op) {
   const DeviceWeight &gate_up = own(*op.gate_up), &down = own(*op.down);
-  const int choices = config_.max_step_tokens * op.top_k;
-  router_logits_.reserve(sizeof(float) * config_.max_step_tokens * own(*op.router).padded_rows());
+  const int choices = max_rows_ * op.top_k;
+  router_logits_.reserve(sizeof(float) * max_rows_ * own(*op.router).padded_rows());
   for (DeviceMemory* list : {&chosen_experts_, &choice_weights_, &sorted_choices_})
     list->reserve(sizeof(int) * choices);
   tiles_.reserve(sizeof(ExpertTile) * max_tiles(choices, tile_rows_for(1), down.experts));
@@ -52,7 +52,8 @@ void LinearLayers::linear(const LinearOp& op) {
   char* out = weight.gated ? gate_up_.data() : data_of(op.out);
   const char* in = data_of(op.in);
   if (weight.bits() == 0) {
-    cublas_.run({out, in, data_of(&weight), data_of(op.bias), rows, weight.rows, weight.columns, weight.rows, dtype_});
+    cublas_.run({out, in, data_of(&weight), data_of(op.bias), rows, max_rows_, weight.rows, weight.columns, weight.rows,
+                 dtype_});
   } else {
     if (const int* order = static_cast<const QuantizedWeight&>(weight).order.data<int>()) {
       reorder_columns({reordered_.data(), in, order, rows, weight.columns}, stream_);
@@ -74,7 +75,7 @@ void LinearLayers::moe(const MoeOp& op) {
   if (rows == 0) return;
   const int experts = down.experts, router_stride = own(*op.router).padded_rows();
   const int tile_rows = tile_rows_for(choices / experts), tile_count = max_tiles(choices, tile_rows, experts);
-  logits(router_logits_.data<float>(), router_stride, data_of(op.in), rows, own(*op.router));
+  logits(router_logits_.data<float>(), router_stride, data_of(op.in), rows, max_rows_, own(*op.router));
   route({router_logits_.data<float>(), chosen_experts_.data<int>(), choice_weights_.data<float>(),
          sorted_choices_.data<int>(), tiles_.data<ExpertTile>(), rows, router_stride, experts, op.top_k, tile_rows,
          tile_count, op.renormalize},
@@ -92,9 +93,11 @@ void LinearLayers::moe(const MoeOp& op) {
           stream_);
 }
 
-void LinearLayers::logits(float* out, int stride, const char* in, int rows, const DeviceWeight& weight, float scale) {
+void LinearLayers::logits(float* out, int stride, const char* in, int rows, int max_rows, const DeviceWeight& weight,
+                          float scale) {
   require(weight.bits() == 0, "on a GPU, the LM head cannot be quantized");
-  cublas_.run({out, in, data_of(&weight), nullptr, rows, weight.padded_rows(), weight.columns, stride, LB_F32, scale});
+  cublas_.run({out, in, data_of(&weight), nullptr, rows, max_rows, weight.padded_rows(), weight.columns, stride, LB_F32,
+               scale});
 }
 
 }  // namespace lb::cuda

@@ -16,12 +16,13 @@ class LinearLayers {
 
   void linear(const LinearOp& op);
   void moe(const MoeOp& op);
-  // scale * in * weight', in f32 rows of `stride`, for an LM head or a router. It writes `padded_rows` columns.
-  void logits(float* out, int stride, const char* in, int rows, const DeviceWeight& weight, float scale = 1);
+  // scale * in * weight', in f32 rows of `stride`, for an LM head or a router. It writes `padded_rows` columns of
+  // bucket_rows(rows) rows.
+  void logits(float* out, int stride, const char* in, int rows, int max_rows, const DeviceWeight& weight,
+              float scale = 1);
 
  private:
-  const Config& config_;
-  const int dtype_;
+  const int dtype_, max_rows_;
   Uploader& uploader_;
   const Stream& stream_;
   CublasGemm cublas_;

@@ -349,4 +349,21 @@ TEST(an_odd_vocabulary_or_number_of_experts_is_padded_for_tensor_cores) {
   Runner odd_widths(lb::make_backend, model_of(LB_F16, 1));
   CHECK(shim::counts().unaligned_gemms > before);
 }
+
+TEST(no_step_of_any_size_runs_a_cublas_heuristic) {
+  SmallModel model = model_of(LB_F16, 7, with_moe(3, 3));
+  model.settings.max_step_tokens = 131;  // like the 7 sequences, not a bucket's size
+  model.settings.cuda_graphs = false;
+  const long at_start = shim::counts().gemm_heuristics;
+  Runner runner(lb::make_backend, model), expected(reference::make_backend, model);
+  const long loaded = shim::counts().gemm_heuristics;
+  CHECK(loaded > at_start);
+  const std::vector<int32_t> table = Random(1).permutation(9);
+  for (int length : {1, 3, 9, 65, 131}) {
+    StepData data = chunk_of(table, 0, length, false);
+    for (int back = std::min(length, 7) - 1; back >= 0; --back) data.add_sample(greedy_sample(kVocab), back);
+    CHECK(close(runner.run(data), expected.run(data), tolerance(LB_F16)));
+  }
+  CHECK(shim::counts().gemm_heuristics == loaded);
+}
 #endif

@@ -195,6 +195,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                                               int wanted, cublasLtMatmulHeuristicResult_t* results, int* found) {
   return status(call([&] {
     require(wanted > 0, "no algorithm was asked for");
+    ++counted.gemm_heuristics;
     cublasLtMatmulAlgo_t algorithm{identify(*gemm, *a, *b, *c, *d), preference->workspace, {}, alignment(gemm->bias)};
     std::copy_n(preference->alignments, 4, algorithm.alignments);
     *results = {algorithm, algorithm.workspace, CUBLAS_STATUS_SUCCESS};

@@ -104,7 +104,7 @@ cudaError_t count_resident_blocks(int* blocks, const void* kernel, int threads, 
 
 // What the process has asked for so far.
 struct Counts {
-  long allocations, waits, graph_launches;
+  long allocations, waits, graph_launches, gemm_heuristics;
   long unaligned_gemms;  // with a width or stride that is not a multiple of 8, which the fastest kernels need
 };
 Counts counts();
