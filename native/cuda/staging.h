@@ -21,7 +21,8 @@ class Staging {
   DeviceStep send(const Step& step, int padded_rows);
   // After the step's work is on the stream.
   void fetch_results();
-  // As Backend::collect.
+  // As Backend::collect. The time is between events at the two ends of the step, so it includes any time for which the
+  // GPU was idle, waiting for the host to launch the next kernel.
   double collect(lb_token_value* results);
 
  private:

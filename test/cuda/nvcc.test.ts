@@ -6,14 +6,16 @@ import { packagePath } from "../../src/paths.ts";
 import { scratchFile } from "../bench/support.ts";
 import { buildNative, run } from "../native/support.ts";
 
-const ARCHITECTURES = ["80", "90"];
+/** Ampere, Hopper, and Blackwell's data-center and desktop cards. */
+const ARCHITECTURES = ["80", "90", "100", "120"];
 
 let nvcc = "";
 let library = "";
 
 beforeAll(async () => {
-  const [toolkit] = await findToolkits();
-  if (!toolkit) throw new Error("These tests need nvcc. docs/contributing.md says how to get it without a GPU.");
+  const toolkits = await findToolkits();
+  const toolkit = toolkits.find(({ architectures }) => ARCHITECTURES.every((each) => architectures.includes(each)));
+  if (!toolkit) throw new Error("These tests need nvcc 12.8 or later. docs/contributing.md says how to get it without a GPU.");
   ({ nvcc } = toolkit);
   const folder = await buildNative("nvcc", {
     LLMBENCH_BACKEND: "cuda",
