@@ -73,8 +73,7 @@ void AttentionPlan::split_decodes() {
   }
 }
 
-// Splitting adds a task for each whole `split_keys` of keys at most, and there are no more of those than fill the
-// waves.
+// Splitting adds at most one task for each `split_keys` keys, and `split_keys` keeps that within kMaxWaves waves.
 int AttentionPlan::max_decodes(int rows) const {
   const int whole = rows * tasks_per_decode_;
   return std::min(whole * kMaxSplits, whole + kMaxWaves * tasks_per_wave_);

@@ -20,16 +20,16 @@ struct Tiling {
   static constexpr int kKeys = Size == 256 ? 32 : 64;
   static constexpr int kWarps = Decode ? kKeys / 16 : 4;
   static constexpr int kRowTiles =
-      Decode || Size == 256 || (Quantized && Size == 128) ? 1 : 2;  // a warp's, of 16 queries each
+      Decode || Size == 256 || (Quantized && Size == 128) ? 1 : 2;  // a warp's tiles of 16 queries
   static constexpr int kQueries = Decode ? kDecodeQueries : kWarps * kRowTiles * 16;
   static constexpr int kWarpKeys = Decode ? 16 : 32;  // scored at a time
   static constexpr int kThreads = kWarps * kWarpSize;
 
-  static constexpr int kPieces = Size / 8;  // of 16 bytes, in a row
+  static constexpr int kPieces = Size / 8;  // a row's 16-byte pieces
   static constexpr int kRowBytes = 16 * kPieces;
   static constexpr int kKeyBytes = kKeys * kRowBytes;
   static constexpr int kStageBytes = 2 * kKeyBytes;  // keys, then values
-  // Codes arrive in two stages of their own, and are expanded into a single one.
+  // Codes arrive in two stages of their own, and are dequantized into a single one.
   static constexpr int kCodeStageBytes = 2 * kKeys * (Size + 4);
   static constexpr int kAllStageBytes = kStageBytes + (Quantized ? 2 * kCodeStageBytes : kStageBytes);
   static constexpr int kSharedBytes = kAllStageBytes + kQueries * kRowBytes;

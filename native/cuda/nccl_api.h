@@ -1,5 +1,4 @@
-// The few calls of NCCL that we use. It is loaded at run time, so that one GPU needs neither the library nor its
-// header.
+// The NCCL calls that we use. NCCL is loaded at run time, so that a single GPU needs neither it nor its header.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,7 +9,7 @@ struct ncclComm;
 
 namespace lb::cuda {
 
-// Each gives 0 for success.
+// Each call returns 0 for success.
 struct NcclApi {
   enum Type { kInt32 = 2, kFloat16 = 6, kFloat32 = 7, kBfloat16 = 9 };
   enum Reduction { kSum = 0 };

@@ -9,7 +9,7 @@
 namespace lb::cuda {
 namespace {
 
-// A collective whose peer has failed never ends, so a rank cannot block on its GPU.
+// A collective whose peer has failed never ends, so with several ranks a wait must poll.
 template <class Query>
 cudaError_t poll(const Communicator& communicator, Query query) {
   for (;; std::this_thread::sleep_for(std::chrono::microseconds(20))) {
@@ -24,7 +24,7 @@ cudaError_t poll(const Communicator& communicator, Query query) {
 
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // or a library would find the error later, and take it for its own
+  cudaGetLastError();  // clears the error, which a library would otherwise report as its own
   if (status == cudaErrorMemoryAllocation) throw OutOfMemory(std::string("CUDA ran out of memory while ") + doing);
   throw std::runtime_error(std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(status) + " (" +
                            cudaGetErrorName(status) + ")");
@@ -109,7 +109,7 @@ CudaGraph::CudaGraph(const Stream& stream, const std::function<void()>& enqueue)
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, recorded, 0), "instantiating a CUDA graph");
   executable_.reset(executable);
-  // Or its first replay would do this, inside a step.
+  // Otherwise the first replay would upload the graph, inside a step.
   check(cudaGraphUpload(executable, stream), "instantiating a CUDA graph");
 }
 

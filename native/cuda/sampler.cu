@@ -14,7 +14,8 @@ __device__ void apply_bitmask(float* out, const LogitRow& row, const uint32_t* b
   __syncthreads();
 }
 
-// `counts` may hold anything beforehand. `last_token` stands for the history's last, which the host may not have known.
+// Applies the repetition, frequency and presence penalties. `counts` is scratch. `last_token` replaces the history's
+// last token, which the host does not know while the previous step is in flight.
 __device__ void penalize(float* logits, int* counts, const DeviceSampleRequest& request, int last_token) {
   const lb_sample_request& params = request.params;
   const auto for_each_past_token = [&](auto visit) {
@@ -42,7 +43,7 @@ __device__ int choose(const LogitRow& row, const lb_sample_request& params) {
   if (!is_finite(best.logit)) return LB_NONE;
   if (params.temperature == 0 || params.top_k == 1) return best.index;
 
-  // Bounded, or the least temperatures would make the best token's exponent 0 times infinity.
+  // Capped, since at a tiny temperature the best token's exponent would be 0 times infinity.
   const float exponent_scale = fminf(float(M_LOG2E) / params.temperature, 1e38f);
   float deepest = INFINITY;
   const auto weight_of = [&](float logit) {

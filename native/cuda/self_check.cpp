@@ -28,7 +28,7 @@ void check_device(int dtype, int head_size) {
   reference::Random random(1);
   const std::vector<int32_t> table = random.permutation(model.block_count);
   std::vector<int32_t> tokens = random.ints(kPromptLength, model.vocab_size);
-  // Several times what rounding gives, and far below what a wrong kernel does.
+  // The tolerance is several times what rounding gives, and far below what a wrong kernel does.
   const float tolerance = dtype == LB_BF16 ? 0.15f : 0.02f;
 
   for (int start = 0; start < kPromptLength + kDecodes; start = int(tokens.size()) - 1) {

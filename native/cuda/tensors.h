@@ -59,7 +59,7 @@ inline const DeviceWeight& own(const Weight& weight) { return static_cast<const 
 inline DeviceActivations& own(Activations& rows) { return static_cast<DeviceActivations&>(rows); }
 inline const DeviceActivations& own(const Activations& rows) { return static_cast<const DeviceActivations&>(rows); }
 
-// Null for an absent one.
+// A weight's or buffer's device address, or null for an absent operand.
 template <class Tensor>
 char* data_of(const Tensor* tensor) {
   return tensor ? own(*tensor).memory.data() : nullptr;

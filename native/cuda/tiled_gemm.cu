@@ -1,5 +1,5 @@
-// The weights are the MMA's A operand, so that few rows waste little of a tile. A sum may take its columns
-// in any order, so each lane takes eight neighbors, which it can read in one piece, and no ldmatrix is needed.
+// The weights are the MMA's A operand, so that a small batch wastes little of a tile. A dot product may take its
+// columns in any order, so each lane takes eight adjacent ones. It reads them in one load, and needs no ldmatrix.
 #include "cuda/kernel.cuh"
 #include "cuda/tiled_gemm.h"
 
@@ -20,7 +20,7 @@ struct GemmTiling {
   static constexpr int kRuns = Bits == 16 ? 2 : 4, kColumns = kRuns * kRunColumns;  // in a step
   static constexpr int kLines = kRuns * Bits / 16;
 
-  static constexpr int kRowBytes = 2 * kColumns + 64;  // the 64 put neighboring rows in different banks
+  static constexpr int kRowBytes = 2 * kColumns + 64;  // padded against bank conflicts
   static constexpr int kStageBytes = Many ? kRows * kRowBytes : 0;
   static constexpr int kSumStride = kOutputs + 4;
   static constexpr int kSharedBytes = std::max(2 * kStageBytes, kColumnWarps* kRows* kSumStride * 4);
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 2) tiled_gemm_kernel(TiledGemm
     sum_few_rows<Tile>(sums, in, rows, first_output);
   }
 
-  // Through shared memory, to add up the warps' columns and to write whole rows.
+  // The epilogue goes through shared memory, to reduce the warps' partial sums and to write whole rows.
   auto* shared = reinterpret_cast<float(*)[Tile::kRows][Tile::kSumStride]>(shared_memory());
 #pragma unroll
   for (int at = 0; at < Tile::kRows; ++at) {
@@ -226,7 +226,7 @@ template <class T, int Bits>
 void launch_gemm(int tile_rows, int tile_count, const TiledGemmArguments& arguments, cudaStream_t stream) {
   const auto run = [&](auto tiling) {
     using Tile = decltype(tiling);
-    // Blocks that share weights start together, so that the second finds them in the cache.
+    // Blocks that share weights start together, so that the second finds them in L2.
     const dim3 blocks(tile_count, ceil_div(arguments.outputs, Tile::kOutputs));
     launch(tiled_gemm_kernel<Tile>, {blocks, Tile::kThreads, Tile::kSharedBytes}, stream, arguments);
   };

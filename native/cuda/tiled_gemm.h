@@ -21,8 +21,8 @@ struct TiledGemmArguments {
   void* out;
   const void* in;
   const void* weights;
-  // With 8 bits, a float for each output. With 4, for [warp's outputs][group][lane / 4][4]: the scale in the low 16
-  // bits, and the zero in the high.
+  // For int8, a float for each output. For int4, words in [warp's outputs][group][lane / 4][4], each with a scale in
+  // its low 16 bits and a zero point in its high 16.
   const void* scales;
   const void* bias;  // may be null
   int rows, outputs, inputs;

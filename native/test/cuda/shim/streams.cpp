@@ -76,7 +76,7 @@ constexpr char kMayHang[] = "a blocking wait depends on another rank, and would 
 
 void finish(CUstream_st& stream) { require(try_to_finish(stream) || failed(), kMayHang); }
 
-// Tests can have one device fail as it waits for its so-manyth step.
+// Tests can have one device fail as it waits for its Nth step.
 void fail_if_asked(CUevent_st& event) {
   static long long steps[kMaxDevices];
   const long long fatal = setting("LLMBENCH_SHIM_FAIL_AFTER", 0);
