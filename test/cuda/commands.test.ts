@@ -50,7 +50,7 @@ test("doctor runs the start-up check", async () => {
 });
 
 test.each([
-  ["wrong products", { LLMBENCH_SHIM_WRONG_PRODUCTS: "1" }, /failed its start-up check: .* in the reference kernels/],
+  ["wrong GEMMs", { LLMBENCH_SHIM_WRONG_PRODUCTS: "1" }, /failed its start-up check: .* in the reference kernels/],
   ["no memory to start in", { LLMBENCH_SHIM_MEMORY: "1000000" }, /too little free memory even to start.*nvidia-smi/],
   ["no memory for the model", { LLMBENCH_SHIM_MEMORY: "200000000" }, /does not fit in the GPU's memory.*200\.0 MB/],
 ])("with %s, cuda is refused, and auto runs on the CPU and says why", async (_, env, message) => {
@@ -88,7 +88,7 @@ test.each([[[]], [["--eager"]]])(
   },
 );
 
-test("two cards print what the CPU does, with graphs and steps in flight", async () => {
+test("two cards print what the CPU does, with steps in flight", async () => {
   const model = tinyModel("mixtral");
   const cpu = await generate(machine(), model, "--backend", "cpu");
   expect(cpu.stdout.trim()).not.toBe("");

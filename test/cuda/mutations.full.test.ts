@@ -58,3 +58,9 @@ test.each([
   expect(stdout).toMatch(/got \S+, expected \S+\nFAILED attention_agrees/);
   expect(status).toBe(1);
 });
+
+test("reading a block that has left its sliding window fails the kernel tests", async () => {
+  const { status, stdout } = await testMutant(SOURCE, "max(earliest + 1 - in.window, 0) / 16 * 16", "0");
+  expect(stdout).toMatch(/FAILED attention_agrees/);
+  expect(status).toBe(1);
+});

@@ -64,7 +64,7 @@ test("a kernel short of registers is seen to spill", async () => {
 });
 
 test("the library finds cuBLASLt by itself, and with no GPU fails its check in CUDA's words", async () => {
-  await expect(startUpCheck(library, 128)).rejects.toThrow(
+  await expect(startUpCheck(library, [128])).rejects.toThrow(
     /CUDA failed while .*\(cudaError(InsufficientDriver|NoDevice)\)/,
   );
 });
