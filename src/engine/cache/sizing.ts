@@ -168,11 +168,14 @@ export function estimateGpuWorkspace(layout: ModelLayout, { maxStepTokens, maxSa
   const { graph } = layout.checkpoint;
   const width = (axes: Axis[]) => axes.reduce((sum, axis) => sum + sliceAxis(axis, layout, 0).count, 0);
   const gemmScratch = (op: Op) => (op.kind === "linear" && op.weight.gated ? width(op.weight.rows) : 0);
+  const actOrderScratch = (op: Op) =>
+    op.kind === "linear" && layout.weightFormats.get(op.weight) === "int4" ? width([op.weight.columns]) : 0;
   const moeScratch = (op: Op) =>
     op.kind === "moe" ? op.topK * (width([op.down.columns]) + Math.max(width(op.gateUp.rows), width(op.down.rows))) : 0;
   const largest = (scratch: (op: Op) => number) => graph.ops.reduce((most, op) => Math.max(most, scratch(op)), 0);
   const buffers = assignBuffers(graph).buffers.map(({ axes, isResidual }) => width(axes) * (isResidual ? 2 : 1));
-  const rowValues = buffers.reduce((sum, values) => sum + values, largest(gemmScratch) + largest(moeScratch));
+  const scratch = largest(gemmScratch) + largest(actOrderScratch) + largest(moeScratch);
+  const rowValues = buffers.reduce((sum, values) => sum + values, scratch);
   const logitBytes = (layout.ranks > 1 ? 16 : 12) * graph.vocabSize * Math.min(LOGIT_ROWS, maxSamples);
   return 2 * rowValues * maxStepTokens + logitBytes + CUBLAS_WORKSPACE_BYTES;
 }
