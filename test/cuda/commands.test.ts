@@ -22,7 +22,7 @@ test("generate prints what the CPU does, and says what it narrowed and what had 
   const cuda = await generate(machine(), model, "--backend", "cuda", "--threads", "2");
   expect(cpu.stdout.trim()).not.toBe("");
   expect(cuda).toMatchObject({ status: 0, stdout: cpu.stdout });
-  expect(cuda.stderr).toMatch(/warning: .*--threads\) has no effect on the GPU.*warning: .*run as f16/s);
+  expect(cuda.stderr).toMatch(/warning: .*--threads\) has no effect on the GPU.*warning: .*run as bf16/s);
 });
 
 test("throughput runs on the GPU, with its share of the free memory as the cache", async () => {

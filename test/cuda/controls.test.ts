@@ -12,8 +12,15 @@ import { shimLibrary } from "./support.ts";
 
 vi.stubEnv("LLMBENCH_CUDA_LIBRARY", await shimLibrary());
 
-const ON_GPU = { backend: "cuda", threads: undefined, maxBatchSize: 8, sessionLen: 384, onNotice() {} };
-/** The GPU rounds the fixtures' f32 model to f16. */
+const ON_GPU = {
+  backend: "cuda",
+  dtype: "float16",
+  threads: undefined,
+  maxBatchSize: 8,
+  sessionLen: 384,
+  onNotice() {},
+};
+/** The fixtures' model is f32. Rounded to f16 it chooses the same tokens, which in bf16 it would not. */
 const TOLERANCE = 0.05;
 
 test.each([true, false])("with eager %s, controls give transformers' answers, through preemption", async (eager) => {

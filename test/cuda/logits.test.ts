@@ -6,8 +6,18 @@ import { gpuLimitsFor, shimLibrary } from "./support.ts";
 
 /** The most that a log-probability may be off. transformers ran in f32; here activations have the weights' 16 bits. */
 const TOLERANCES = { f16: 0.07, bf16: 0.56 };
-/** These magnify rounding. transformers' own 16 bits are 0.48 and 0.59 off its f32, the second by other experts' being chosen. */
-const ALLOWANCES = { llama3: 3, "qwen3-moe": 10 };
+/**
+ * These models magnify rounding. In 16 bits, transformers itself is off its f32 by 0.48, 0.59 (other experts are
+ * chosen), 0.07, 0.09, 0.21 and 0.09, in this order.
+ */
+const ALLOWANCES = {
+  llama3: 3,
+  "qwen3-moe": 10,
+  "llama-ranks": 1.5,
+  phi3: 2,
+  "phi3-longrope": 4,
+  "phi3-longrope-short": 2,
+};
 
 const library = await shimLibrary();
 

@@ -52,7 +52,12 @@ test.each([
   ],
   ["a dropped barrier", SOURCE, "__syncthreads();  // this stage has arrived", "//"],
   // Downwards, and never before the start, so that every entry read is a real block.
-  ["an off-by-one in the block table", TILES, "work.task.block_table[block]", "work.task.block_table[max(block - 1, 0)]"],
+  [
+    "an off-by-one in the block table",
+    TILES,
+    "work.task.block_table[block]",
+    "work.task.block_table[max(block - 1, 0)]",
+  ],
 ])("%s fails the kernel tests", async (_, file, from, to) => {
   const { status, stdout } = await testMutant(file, from, to);
   expect(stdout).toMatch(/got \S+, expected \S+\nFAILED attention_agrees/);

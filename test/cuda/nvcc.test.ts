@@ -33,9 +33,9 @@ beforeAll(async () => {
 async function tensorCoreKernels(binary: string, architecture: string) {
   const cuobjdump = join(dirname(nvcc), "cuobjdump");
   const usage = await run(cuobjdump, ["--dump-resource-usage", "--gpu-architecture", `sm_${architecture}`, binary]);
-  return [
-    ...usage.matchAll(/Function (\S*(?:attention|gemm)\S*):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)/g),
-  ].map(([, name, stack, local]) => ({ name, spilledBytes: Number(stack) + Number(local) }));
+  return [...usage.matchAll(/Function (\S*(?:attention|gemm)\S*):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)/g)].map(
+    ([, name, stack, local]) => ({ name, spilledBytes: Number(stack) + Number(local) }),
+  );
 }
 
 test.each(ARCHITECTURES)("no attention or GEMM kernel spills on sm_%s", async (architecture) => {
