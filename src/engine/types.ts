@@ -244,7 +244,10 @@ export interface EngineStats {
   outputTokens: number;
   /** Time during which requests were open. */
   activeMs: number;
-  /** The part of `activeMs` in which the device ran steps. A GPU measures this itself. */
+  /**
+   * The part of `activeMs` in which the device ran steps. A GPU times each step from its start to its end, which
+   * includes any wait for kernel launches.
+   */
   deviceMs: number;
   /** Time inside the executor: computing on the CPU, or launching and waiting on a GPU. */
   executorMs: number;
