@@ -40,7 +40,7 @@ async function testMutant(file: string, from: string, to: string) {
 
 test("a change that means nothing passes", async () => {
   const { stdout } = await testMutant(TILES, "work.task.block_table[block]", "work.task.block_table[block + 0]");
-  expect(stdout.trim()).toMatch(allPassed());
+  expect(stdout.trim().split("\n").at(-1)).toMatch(allPassed());
 });
 
 test.each([
