@@ -15,7 +15,8 @@ let library = "";
 beforeAll(async () => {
   const toolkits = await findToolkits();
   const toolkit = toolkits.find(({ architectures }) => ARCHITECTURES.every((each) => architectures.includes(each)));
-  if (!toolkit) throw new Error("These tests need nvcc 12.8 or later. docs/contributing.md says how to get it without a GPU.");
+  if (!toolkit)
+    throw new Error("These tests need nvcc 12.8 or later. docs/contributing.md says how to get it without a GPU.");
   ({ nvcc } = toolkit);
   const folder = await buildNative("nvcc", {
     LLMBENCH_BACKEND: "cuda",
