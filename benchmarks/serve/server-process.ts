@@ -1,9 +1,13 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { createParser } from "eventsource-parser";
 import { Pool } from "undici";
 import { packagePath } from "../../src/paths.ts";
+import { modelFixture, writeModel } from "../../test/support/tiny-model.ts";
 import { note } from "../cases.ts";
 
 interface Reply {
@@ -18,6 +22,16 @@ export interface CompletionRequest {
   fields: object;
   outputTokens: number;
   stream: boolean;
+}
+
+/** Serves a one-layer model with random weights, which on one core makes tokens at least as fast as a GPU. */
+export async function spawnFastServer(flags: (string | number)[] = []) {
+  const fixture = modelFixture("llama3");
+  const sizes = { num_hidden_layers: 1, num_attention_heads: 1, num_key_value_heads: 1, intermediate_size: 64 };
+  const folder = mkdtempSync(join(tmpdir(), "llmbench-bench-"));
+  process.once("exit", () => rmSync(folder, { recursive: true }));
+  writeModel(folder, { ...fixture, config: { ...fixture.config, ...sizes }, tensors: [] });
+  return spawnServer(folder, ["--dummy-weights", "--backend", "cpu", "--threads", 1, "--model-name", "fast", ...flags]);
 }
 
 /** Starts `llmbench serve` in a child process, with a client that checks each response. */
