@@ -3,7 +3,7 @@ import { existsSync, readFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { openFileLimit } from "../open-file-limit.ts";
 import { LIMITS } from "./limits.ts";
-import { listen } from "./listener.ts";
+import { bind } from "./listener.ts";
 
 /** File descriptors reserved for the process's own files and threads. */
 const SPARE_FILES = 64;
@@ -15,7 +15,7 @@ const BACKLOG_SETTING = "/proc/sys/net/core/somaxconn";
  */
 export async function checkPort(host: string, port: number, flag: string): Promise<string> {
   const probe = createServer((socket) => socket.destroy());
-  const { address } = await listen(probe, host, port, flag);
+  const { address } = await bind(probe, host, port, flag);
   await once(probe.close(), "close");
   return address;
 }

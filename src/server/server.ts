@@ -48,7 +48,7 @@ async function listenAll(service: Service, options: ServerOptions): Promise<List
     }
     return listeners;
   } catch (error) {
-    await Promise.all(listeners.map((listener) => listener.close()));
+    await Promise.all(listeners.map((listener) => listener.close(AbortSignal.abort())));
     throw error;
   }
 }
@@ -63,6 +63,7 @@ export async function startServer(engine: Engine, options: ServerOptions): Promi
     }, ms).unref();
 
   let failure: string | undefined;
+  const hurry = new AbortController();
   let drain = () => {};
   const stopped = new Promise<void>((resolve) => {
     drain = resolve;
@@ -70,12 +71,13 @@ export async function startServer(engine: Engine, options: ServerOptions): Promi
     log("info", "draining", { openRequests: service.openRequests });
     await service.drain();
     dropClientsAfter(GRACE_MS.drained);
-    await Promise.all(listeners.map((listener) => listener.close()));
+    await Promise.all(listeners.map((listener) => listener.close(hurry.signal)));
     unwatch();
     log("info", "stopped");
     return failure;
   });
   const abort = (apiError: ApiError) => {
+    hurry.abort();
     drain();
     service.endOpenRequests(apiError);
     dropClientsAfter(GRACE_MS.aborted);

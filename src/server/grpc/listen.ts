@@ -1,5 +1,5 @@
 import { randomUUID } from "node:crypto";
-import { createServer, type Socket } from "node:net";
+import { createServer } from "node:net";
 import {
   Server,
   ServerCredentials,
@@ -10,7 +10,7 @@ import {
 import protobuf from "protobufjs/minimal.js";
 import { ApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { hostAndPort, type Listener, listen } from "../listener.ts";
+import { Acceptor, bind, hostAndPort, type Listener } from "../listener.ts";
 import { miiGrpc } from "../mii/grpc.ts";
 import type { Service } from "../service.ts";
 import { tritonGrpc } from "../triton/grpc.ts";
@@ -101,21 +101,17 @@ export async function listenGrpc(service: Service, host: string, port: number): 
 
   // grpc-js's own listener has no backlog setting.
   const injector = grpc.createConnectionInjector(ServerCredentials.createInsecure());
-  const sockets = new Set<Socket>();
-  const server = createServer((socket) => {
-    sockets.add(socket.once("close", () => sockets.delete(socket)));
-    injector.injectConnection(socket);
-  });
-  const bound = await listen(server, host, port, "--grpc-port");
+  const server = createServer((socket) => injector.injectConnection(socket));
+  const acceptor = new Acceptor(server);
+  const bound = await bind(server, host, port, "--grpc-port");
   return {
     url: `grpc://${hostAndPort(host, bound.port)}`,
     async close() {
+      acceptor.stopListening();
       closing.abort();
       grpc.tryShutdown(() => {});
-      await new Promise((resolve) => server.close(resolve));
+      await acceptor.allClosed();
     },
-    destroy() {
-      for (const socket of sockets) socket.destroy();
-    },
+    destroy: () => acceptor.destroyAll(),
   };
 }

@@ -48,6 +48,8 @@ export function buildApp(
     const isProbe = apiError.kind === "unavailable" && reply.request.routeOptions.config.noAuth;
     if (!isProbe) service.recordError({ protocol: protocol.name, id }, apiError);
     if (apiError.kind === "overloaded" || apiError.kind === "unavailable") reply.header("retry-after", 1);
+    // A load balancer can then send the client's next connection to another replica.
+    if (apiError.kind === "unavailable") reply.header("connection", "close");
     if (apiError.kind === "unauthorized") reply.header("www-authenticate", "Bearer");
     reply.code(HTTP_STATUS[apiError.kind]).send(protocol.errorBody(apiError));
   }

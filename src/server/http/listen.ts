@@ -1,16 +1,32 @@
+import { setTimeout as sleep } from "node:timers/promises";
 import type { FastifyInstance } from "fastify";
 import { onAbort } from "../../engine/on-abort.ts";
-import { hostAndPort, type Listener, listen } from "../listener.ts";
+import { Acceptor, bind, hostAndPort, type Listener } from "../listener.ts";
 import { closeSignal } from "./protocol.ts";
+
+/** The port closes once no client has connected for this long, or after `MAX_HOLD_MS` at the latest. */
+const QUIET_PORT_MS = 100;
+const MAX_HOLD_MS = 1000;
+/** A keep-alive client often sends its next request right after a response. It gets this long to do so. */
+const LINGER_MS = 1000;
+const POLL_MS = 10;
+
+async function waitUntil(condition: () => boolean): Promise<void> {
+  while (!condition()) await sleep(POLL_MS);
+}
+
+const since = (timeMs: number) => performance.now() - timeMs;
 
 export async function listenHttp(app: FastifyInstance, host: string, port: number): Promise<Listener> {
   const { server } = app;
+  const acceptor = new Acceptor(server);
   const unsent = new Set<unknown>();
-  let onAllSent = () => {};
-  server.on("request", ({ socket }, response) => {
+  let lastSentMs = Number.NEGATIVE_INFINITY;
+  server.prependListener("request", ({ socket }, response) => {
+    if (!server.listening) response.setHeader("connection", "close");
     const settle = () => {
       unsent.delete(response);
-      if (unsent.size === 0) onAllSent();
+      lastSentMs = performance.now();
     };
     unsent.add(response);
     const unwatch = onAbort(closeSignal(socket), settle);
@@ -19,22 +35,40 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
       settle();
     });
   });
+  let held: (() => void)[] | undefined;
+  app.addHook("onRequest", (_request, _reply, done) => (held ? void held.push(done) : done()));
+
+  /**
+   * The kernel resets a connection that arrives just as the port closes. Clients that retry at once would make that
+   * likely, so their requests are held until the port has closed. Their next connection is then refused cleanly.
+   */
+  async function stopListening(hurry: AbortSignal): Promise<void> {
+    const beganMs = performance.now();
+    held = [];
+    await waitUntil(
+      () => hurry.aborted || since(acceptor.lastAcceptMs) > QUIET_PORT_MS || since(beganMs) > MAX_HOLD_MS,
+    );
+    acceptor.stopListening();
+    const requests = held;
+    held = undefined;
+    for (const resume of requests) resume();
+  }
 
   await app.ready();
   // If a host name has two addresses, Fastify's listen starts a second server, which this code could not drain.
-  const bound = await listen(server, host, port, "--port");
+  const bound = await bind(server, host, port, "--port");
   return {
     url: `http://${hostAndPort(host, bound.port)}`,
-    async close() {
-      // Node's close would cut off a response that has ended but is still being sent.
-      await new Promise<void>((resolve) => {
-        onAllSent = resolve;
-        if (unsent.size === 0) resolve();
-      });
-      const closed = new Promise((resolve) => server.close(resolve));
-      server.closeAllConnections();
-      await closed;
+    async close(hurry) {
+      await stopListening(hurry);
+      // Read the requests that have already arrived.
+      await sleep(POLL_MS);
+      const idle = () => since(Math.max(lastSentMs, acceptor.lastAcceptMs)) > LINGER_MS;
+      await waitUntil(() => unsent.size === 0 && (hurry.aborted || acceptor.sockets.size === 0 || idle()));
+      acceptor.destroyAll();
+      // This also stops the server's timers.
+      server.close();
     },
-    destroy: () => server.closeAllConnections(),
+    destroy: () => acceptor.destroyAll(),
   };
 }
