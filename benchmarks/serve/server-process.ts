@@ -25,13 +25,14 @@ export interface CompletionRequest {
 }
 
 /** Serves a one-layer model with random weights, which on one core makes tokens at least as fast as a GPU. */
-export async function spawnFastServer(flags: (string | number)[] = []) {
+export async function spawnFastServer() {
   const fixture = modelFixture("llama3");
-  const sizes = { num_hidden_layers: 1, num_attention_heads: 1, num_key_value_heads: 1, intermediate_size: 64 };
+  const heads = { num_attention_heads: 1, num_key_value_heads: 1, head_dim: 16 };
+  const sizes = { ...heads, num_hidden_layers: 1, hidden_size: 16, intermediate_size: 16 };
   const folder = mkdtempSync(join(tmpdir(), "llmbench-bench-"));
   process.once("exit", () => rmSync(folder, { recursive: true }));
   writeModel(folder, { ...fixture, config: { ...fixture.config, ...sizes }, tensors: [] });
-  return spawnServer(folder, ["--dummy-weights", "--backend", "cpu", "--threads", 1, "--model-name", "fast", ...flags]);
+  return spawnServer(folder, ["--dummy-weights", "--backend", "cpu", "--threads", 1, "--model-name", "fast"]);
 }
 
 /** Starts `llmbench serve` in a child process, with a client that checks each response. */

@@ -28,7 +28,12 @@ const CASES: [name: string, path: string, body: () => object][] = [
   ["1.6 million token ids, echoed", COMPLETIONS, () => ({ ...LONG_PROMPTS, echo: true, return_token_ids: true })],
   ["The same streamed", COMPLETIONS, () => ({ ...LONG_PROMPTS, echo: true, return_token_ids: true, stream: true })],
   ["490,000 unknown fields", COMPLETIONS, () => ({ prompt: "Hi", ...keyed(490_000, (index) => `f${index}`) })],
-  ["490,000 logit biases", COMPLETIONS, () => ({ prompt: "Hi", logit_bias: keyed(490_000, String) })],
+  [
+    "120,000 objects",
+    COMPLETIONS,
+    () => ({ prompt: "Hi", user: ids(120_000).map((_, index) => ({ [`f${index}`]: 1 })) }),
+  ],
+  ["131,072 logit biases", COMPLETIONS, () => ({ prompt: "Hi", logit_bias: keyed(LIMITS.logitBiases, String) })],
   [
     "500 logit biases for 1,024 prompts",
     COMPLETIONS,
@@ -41,9 +46,9 @@ const CASES: [name: string, path: string, body: () => object][] = [
   ["Naming 200,000 tokens", "/tokenize", () => ({ prompt: "1 2 ".repeat(49_000), return_token_strs: true })],
   ["Detokenizing 200,000 tokens", "/detokenize", () => ({ tokens: ids(LIMITS.detokenizedTokens) })],
   [
-    "Triton: 500,000 log-probabilities",
+    "Triton: 250,000 log-probabilities",
     TRITON,
-    () => ({ text_input: "Hi", num_return_sequences: 128, max_tokens: 3900, ignore_eos: true, return_log_probs: true }),
+    () => ({ text_input: "Hi", num_return_sequences: 128, max_tokens: 1950, ignore_eos: true, return_log_probs: true }),
   ],
   [
     "Triton: 1.9 million embedding values",

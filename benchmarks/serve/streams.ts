@@ -8,13 +8,15 @@ import { integer } from "../../src/cli/flags/values.ts";
 import { messageOf } from "../../src/errors.ts";
 import { spawnFastServer } from "./server-process.ts";
 
+/** Throughput leaves out the start, when the JIT is cold. Latencies include it. */
+const WARM_UP_S = 4;
 const PROBE_INTERVAL_MS = 100;
 const DONE = "data: [DONE]\n\n";
 
 const { concurrency, tokens, seconds, keepAlive } = new Command("npm run bench:streams --")
   .option("-c, --concurrency <n>", "clients, which all connect at once", integer(1), 1000)
   .option("--tokens <n>", "output tokens of each chat", integer(1), 256)
-  .option("--seconds <n>", "of load before SIGTERM", integer(1), 20)
+  .option("--seconds <n>", "of load between the warm-up and SIGTERM", integer(1), 20)
   .option("--no-keep-alive", "open a connection for each request")
   .parse()
   .opts<{ concurrency: number; tokens: number; seconds: number; keepAlive: boolean }>();
@@ -94,10 +96,11 @@ async function runProbe(): Promise<void> {
   }
 }
 
-const beganMs = performance.now();
 const running = Promise.all([...Array.from({ length: concurrency }, runClient), runProbe()]);
+await sleep(1000 * WARM_UP_S);
+const [beganMs, completedBefore] = [performance.now(), latenciesMs.length];
 await sleep(1000 * seconds);
-const tokensPerSecond = (1000 * latenciesMs.length * tokens) / (performance.now() - beganMs);
+const tokensPerSecond = (1000 * (latenciesMs.length - completedBefore) * tokens) / (performance.now() - beganMs);
 draining = true;
 const status = await server.stop();
 await running;

@@ -144,7 +144,7 @@ export class InputProcessor {
         throw invalidField("tokenIds", `must be an array of token ids, not ${describeValue(tokenIds)}`);
       }
       checkTokenIds("tokenIds", tokenIds, idLimit);
-      return Int32Array.from(tokenIds);
+      return new Int32Array(tokenIds);
     }
     const { tokenizer } = this.#config;
     if (!tokenizer) {

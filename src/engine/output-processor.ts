@@ -84,10 +84,19 @@ export function combineChoices(
  * choice are merged, so the engine never waits for a slow reader and the queue's length is bounded.
  */
 export class OutputCollector<AbortReason> {
+  /** Each choice's latest unread update. */
   readonly #unread = new Map<number, Update>();
+  /** The unread updates before those. */
+  #earlier: Update[] = [];
+  readonly #maxUnmerged: number;
   readonly #controller = new AbortController();
   #abortReason: AbortReason | undefined;
-  #wakeReader = () => {};
+  #wakeReader: (() => void) | undefined;
+
+  /** Merging starts once the reader is `maxUnmerged` tokens behind. */
+  constructor(maxUnmerged = 0) {
+    this.#maxUnmerged = maxUnmerged;
+  }
 
   get empty(): boolean {
     return this.#unread.size === 0;
@@ -109,32 +118,40 @@ export class OutputCollector<AbortReason> {
     this.wake();
   }
 
-  put(index: number, { result, ...delta }: RequestUpdate): void {
+  /** This runs for every token, so it avoids object spreads. */
+  put(index: number, { choice, text, tokenIds, logprobs, result }: RequestUpdate): void {
     this.wake();
-    const key = index * MAX_CHOICES + (delta.choice ?? 0);
+    const key = index * MAX_CHOICES + (choice ?? 0);
     let update = this.#unread.get(key);
+    if (update && tokenIds.length > 0 && this.#earlier.length < this.#maxUnmerged) {
+      this.#earlier.push(update);
+      update = undefined;
+    }
     if (update) {
-      update.text += delta.text;
-      update.tokenIds.push(...delta.tokenIds);
-      update.logprobs?.push(...(delta.logprobs ?? []));
+      update.text += text;
+      for (const tokenId of tokenIds) update.tokenIds.push(tokenId);
+      if (logprobs) update.logprobs?.push(...logprobs);
     } else {
-      update = { index, ...delta };
+      update = { index, text, tokenIds };
+      if (choice !== undefined) update.choice = choice;
+      if (logprobs) update.logprobs = logprobs;
       this.#unread.set(key, update);
     }
     if (!result) return;
     update.result = { index, ...result };
-    if (delta.choice === undefined) return;
+    if (choice === undefined) return;
     // Move the update to the back, because a prompt's result must follow the updates of all its choices.
     this.#unread.delete(key);
     this.#unread.set(key, update);
   }
 
-  /** Yields the unread updates, oldest first, including those that arrive during the loop. */
-  *take(): Generator<Update> {
-    for (const [key, update] of this.#unread) {
-      this.#unread.delete(key);
-      yield update;
-    }
+  /** Removes the unread updates, and gives them. Those of each choice are in order. */
+  take(): Update[] {
+    const updates = this.#earlier;
+    for (const update of this.#unread.values()) updates.push(update);
+    this.#earlier = [];
+    this.#unread.clear();
+    return updates;
   }
 
   /** Resolves at the next `put`, `abort` or `wake`. */
@@ -145,6 +162,7 @@ export class OutputCollector<AbortReason> {
   }
 
   wake(): void {
-    this.#wakeReader();
+    this.#wakeReader?.();
+    this.#wakeReader = undefined;
   }
 }

@@ -1,7 +1,12 @@
 export const LIMITS = {
   bodyBytes: 32 * 2 ** 20,
-  /** The count of `{`, `[` and `:` in a JSON body. Parsing millions of objects would stall every stream for seconds. */
-  bodyStructure: 500_000,
+  /** The strings, arrays and objects in a JSON body. Parsing millions would stall every stream for seconds. */
+  bodyStructure: 250_000,
+  /** The items of all its arrays and objects. These are mostly numbers, such as token ids, which parse faster. */
+  bodyValues: 2 ** 21,
+  /** The fields of any one object but `logit_bias`. */
+  objectFields: 1024,
+  logitBiases: 2 ** 17,
   /**
    * The nesting depth of a JSON body. Logging a very deep value, or sending it to a thread, would overflow the stack.
    */

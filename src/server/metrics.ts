@@ -1,12 +1,51 @@
-import { Counter, Gauge, Histogram, Registry } from "prom-client";
+import { Counter, Gauge, Histogram, type Metric, Registry } from "prom-client";
 import type { Engine } from "../engine/engine.ts";
 import type { RequestResult } from "../engine/output-processor.ts";
 import type { ApiErrorKind } from "./api-error.ts";
+
+/** The lowest and highest bucket of a latency. */
+const SECONDS = [0.001, 5000] as const;
 
 /** 1, 2 and 5 times each power of ten, from `low` to `high`. */
 function buckets(low: number, high: number): number[] {
   const all = Array.from({ length: 10 }, (_, power) => [1, 2, 5].map((digit) => Number(`${digit}e${power - 3}`)));
   return all.flat().filter((bound) => bound >= low && bound <= high);
+}
+
+/**
+ * A histogram without labels, for a value that every token adds. prom-client's own took a tenth of the HTTP thread's
+ * time, because it hashes labels and looks buckets up by name.
+ */
+class TokenHistogram {
+  readonly #bounds: number[];
+  readonly #counts: Float64Array;
+  #sum = 0;
+
+  constructor(bounds: number[]) {
+    this.#bounds = [...bounds, Number.POSITIVE_INFINITY];
+    this.#counts = new Float64Array(this.#bounds.length);
+  }
+
+  observe(value: number): void {
+    let bucket = 0;
+    while (value > (this.#bounds[bucket] as number)) bucket++;
+    (this.#counts[bucket] as number)++;
+    this.#sum += value;
+  }
+
+  /** Gives a metric for a registry. One histogram may have several names. */
+  named(name: string, help: string): Metric {
+    const get = async () => {
+      let count = 0;
+      const values: object[] = this.#bounds.map((bound, bucket) => {
+        count += this.#counts[bucket] as number;
+        return { metricName: `${name}_bucket`, labels: { le: Number.isFinite(bound) ? bound : "+Inf" }, value: count };
+      });
+      values.push({ metricName: `${name}_sum`, value: this.#sum }, { metricName: `${name}_count`, value: count });
+      return { name, help, type: "histogram", values };
+    };
+    return { name, get } as unknown as Metric;
+  }
 }
 
 /** Records the latencies of one sequence, counted from its request's arrival. */
@@ -20,6 +59,7 @@ interface SequenceMetrics {
 export class Metrics {
   readonly registry = new Registry();
   readonly #seconds;
+  readonly #itl = new TokenHistogram(buckets(...SECONDS));
   readonly #promptSizes;
   readonly #outputSizes;
   readonly #longestOutputs;
@@ -82,11 +122,9 @@ export class Metrics {
 
     const histogram = (name: string, help: string, low: number, high: number) =>
       new Histogram({ name: `vllm:${name}`, help, registers, buckets: buckets(low, high) });
-    const seconds = (name: string, help: string) => histogram(`${name}_seconds`, help, 0.001, 5000);
+    const seconds = (name: string, help: string) => histogram(`${name}_seconds`, help, ...SECONDS);
     this.#seconds = {
       ttft: seconds("time_to_first_token", "From arrival to the first token."),
-      itl: seconds("inter_token_latency", "From each token to the next."),
-      itlOldName: seconds("time_per_output_token", "The older name of vllm:inter_token_latency_seconds."),
       tpot: seconds("request_time_per_output_token", "A request's mean time for a token after its first."),
       e2e: seconds("e2e_request_latency", "From arrival to the end."),
       queue: seconds("request_queue_time", "From arrival to joining the batch."),
@@ -94,6 +132,12 @@ export class Metrics {
       decode: seconds("request_decode_time", "From the first token to the last."),
       inference: seconds("request_inference_time", "From joining the batch to the last token."),
     };
+    for (const [name, help] of [
+      ["inter_token_latency", "From each token to the next."],
+      ["time_per_output_token", "The older name of vllm:inter_token_latency_seconds."],
+    ] as const) {
+      this.registry.registerMetric(this.#itl.named(`vllm:${name}_seconds`, help));
+    }
     this.#promptSizes = histogram("request_prompt_tokens", "A request's prompt tokens.", 1, sessionLen);
     this.#outputSizes = histogram("request_generation_tokens", "A request's output tokens.", 1, sessionLen);
     this.#longestOutputs = histogram("request_max_num_generation_tokens", "A request's longest choice.", 1, sessionLen);
@@ -121,7 +165,7 @@ export class Metrics {
   }
 
   trackSequence(arrivedMs: number, promptTokens: number): SequenceMetrics {
-    const { ttft, itl, itlOldName, tpot, e2e, queue, prefill, decode, inference } = this.#seconds;
+    const { ttft, tpot, e2e, queue, prefill, decode, inference } = this.#seconds;
     const observe = (histogram: Histogram, ms: number) => histogram.observe(Math.max(0, ms) / 1000);
     let startedMs = arrivedMs;
     let lastMs: number | undefined;
@@ -132,12 +176,8 @@ export class Metrics {
         observe(queue, timeMs - arrivedMs);
       },
       onToken: (timeMs) => {
-        if (lastMs === undefined) {
-          observe(ttft, timeMs - arrivedMs);
-        } else {
-          observe(itl, timeMs - lastMs);
-          observe(itlOldName, timeMs - lastMs);
-        }
+        if (lastMs === undefined) observe(ttft, timeMs - arrivedMs);
+        else this.#itl.observe((timeMs - lastMs) / 1000);
         lastMs = timeMs;
       },
       onFinished: ({ finishReason, outputTokens, tokenTimesMs }) => {

@@ -1,4 +1,4 @@
-import type { z } from "zod";
+import { z } from "zod";
 import { describeValue } from "../errors.ts";
 import { ApiError } from "./api-error.ts";
 
@@ -11,6 +11,21 @@ const KINDS: Record<string, string> = {
   object: "an object",
   record: "an object",
 };
+
+// `z.array` checks every item and reports every bad one, which for a million items would block all streams for seconds.
+// These three take its place.
+
+export const anyArray = (error: string) => z.custom<unknown[]>(Array.isArray, { error });
+
+export const stringArray = (error: string) =>
+  z.custom<string[]>((value) => Array.isArray(value) && value.every((item) => typeof item === "string"), { error });
+
+/** The items are checked only if there are at most `max`. */
+export function shortArray<Item extends z.ZodType>(item: Item, max: number, unit: string) {
+  return anyArray("an array")
+    .refine(({ length }) => length <= max, { error: `at most ${max} ${unit}` })
+    .pipe(z.array(item));
+}
 
 /**
  * Parses a body against a schema, and throws an `ApiError` that names the bad field. If `body` is only part of the

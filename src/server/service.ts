@@ -1,3 +1,4 @@
+import { setImmediate as nextTurn } from "node:timers/promises";
 import type { Engine } from "../engine/engine.ts";
 import type { EngineRequest } from "../engine/input-processor.ts";
 import { onAbort } from "../engine/on-abort.ts";
@@ -11,6 +12,7 @@ import { Metrics } from "./metrics.ts";
 import type { Caller, GenerationRequest } from "./request.ts";
 import { checkLimits } from "./request-limits.ts";
 import type { SamplingDefaults } from "./sampling-defaults.ts";
+import { TimeSlice } from "./time-slice.ts";
 
 export interface ServiceOptions {
   modelName: string;
@@ -24,10 +26,22 @@ export interface ServiceOptions {
   logPrompts: boolean;
 }
 
+/** The prompts that are added in one turn of the event loop are copied to the engine's thread together. */
+const PROMPTS_PER_TURN = 64;
+
+/**
+ * Each token is an update of its own until its reader, a slow client or this thread, is this far behind. Merging the
+ * rest bounds the memory of a stream, and the work of one turn of the event loop.
+ */
+const MAX_UNMERGED_TOKENS = 16;
+
+type Wanted = "updates" | "results";
+
 /** An admitted API request, until the engine has finished all of its sequences. */
 interface OpenRequest {
   readonly caller: Caller;
   readonly request: GenerationRequest;
+  readonly wanted: Wanted;
   readonly output: OutputCollector<ApiError>;
   readonly arrivedMs: number;
   readonly results: Result[];
@@ -88,32 +102,19 @@ export class Service {
   }
 
   /**
-   * Runs a request. Each item holds all output since the previous item, with one update per sequence, so the reader may
-   * wait for a slow client. Either every sequence ends with `stop` or `length`, or the stream throws an `ApiError`. An
-   * invalid request throws before the first item. Leaving the loop aborts the request.
+   * Runs a request. Each item holds all output since the previous item, so the reader may wait for a slow client. Either
+   * every sequence ends with `stop` or `length`, or the stream throws an `ApiError`. An invalid request throws before
+   * the first item. Leaving the loop aborts the request.
    */
-  async *stream(caller: Caller, request: GenerationRequest): AsyncGenerator<Update[], void> {
-    const open = this.#admit(caller, request);
-    const { output } = open;
-    void this.#submit(open);
-    try {
-      while (!output.empty || (open.unfinishedSequences > 0 && !output.abortReason)) {
-        if (output.empty) await output.wait();
-        else yield [...output.take()];
-      }
-      if (!output.abortReason) return;
-      this.#recorded.add(output.abortReason);
-      throw output.abortReason;
-    } finally {
-      if (this.#open.has(open)) output.abort(clientDisconnected());
-    }
+  stream(caller: Caller, request: GenerationRequest): AsyncGenerator<Update[], void> {
+    return this.#run(caller, request, "updates");
   }
 
   /** Runs a request to its end. Gives the results by index, or throws an `ApiError`. */
   async complete(caller: Caller, request: GenerationRequest): Promise<Result[]> {
     const results: Result[] = [];
-    for await (const updates of this.stream(caller, request)) {
-      for (const { index, result } of updates) if (result) results[index] = result;
+    for await (const updates of this.#run(caller, request, "results")) {
+      for (const { index, result } of updates) results[index] = result as Result;
     }
     return results;
   }
@@ -137,7 +138,26 @@ export class Service {
     for (const { output } of this.#open) output.abort(apiError);
   }
 
-  #admit(caller: Caller, request: GenerationRequest): OpenRequest {
+  async *#run(caller: Caller, request: GenerationRequest, wanted: Wanted): AsyncGenerator<Update[], void> {
+    const open = this.#admit(caller, request, wanted);
+    const { output } = open;
+    void this.#submit(open);
+    try {
+      while (!output.empty || (open.unfinishedSequences > 0 && !output.abortReason)) {
+        if (output.empty) await output.wait();
+        // One item per turn of the event loop. A server that lags behind its engine then writes several tokens at once.
+        await nextTurn();
+        if (!output.empty) yield output.take();
+      }
+      if (!output.abortReason) return;
+      this.#recorded.add(output.abortReason);
+      throw output.abortReason;
+    } finally {
+      if (this.#open.has(open)) output.abort(clientDisconnected());
+    }
+  }
+
+  #admit(caller: Caller, request: GenerationRequest, wanted: Wanted): OpenRequest {
     let sequences: number;
     try {
       sequences = this.#checkAdmission(caller, request);
@@ -146,10 +166,11 @@ export class Service {
       this.#record({ caller, apiError, request });
       throw apiError;
     }
-    const output = new OutputCollector<ApiError>();
+    const output = new OutputCollector<ApiError>(sequences * MAX_UNMERGED_TOKENS);
     const open: OpenRequest = {
       caller,
       request,
+      wanted,
       output,
       arrivedMs: performance.now(),
       results: [],
@@ -169,7 +190,9 @@ export class Service {
     const cacheSalt = this.authorize(open.caller.authorization) + (open.request.promptOptions?.cacheSalt ?? "");
     const promptOptions = { ...open.request.promptOptions, cacheSalt, signal: open.output.signal };
     const processed: EngineRequest[] = [];
+    const slice = new TimeSlice();
     for (const prompt of prompts) {
+      if (processed.length > 0) await slice.yieldIfSpent();
       try {
         const next = await this.#engine.processInput(prompt, { ...settings, n: choices }, promptOptions);
         onPrompt?.(next);
@@ -181,7 +204,10 @@ export class Service {
       }
       if (open.output.abortReason) return this.#releaseSequences(open, open.unfinishedSequences);
     }
-    for (const [position, request] of processed.entries()) this.#addToEngine(open, request, position * choices);
+    for (const [position, request] of processed.entries()) {
+      if (position > 0 && position % PROMPTS_PER_TURN === 0) await nextTurn();
+      this.#addToEngine(open, request, position * choices);
+    }
   }
 
   #addToEngine(open: OpenRequest, request: EngineRequest, firstIndex: number): void {
@@ -198,7 +224,7 @@ export class Service {
         if (result?.finishReason === "error")
           output.abort(new ApiError("failed", result.error ?? "The engine failed."));
         if (result?.finishReason === "aborted") output.abort(new ApiError("unavailable", "The engine is closed."));
-        if (!output.abortReason) output.put(index, update);
+        if (!output.abortReason && (result || open.wanted === "updates")) output.put(index, update);
         if (result) {
           open.results[index] = { index, ...result };
           trackers[choice]?.onFinished(result);

@@ -36,7 +36,8 @@ describe.each([CHAT, "/tokenize"])("the template behind %s", (path) => {
         { ...reply, ...empty, thinking: "c" },
       ],
     });
-    expect(messages).toEqual([
+    expect(Object.keys(messages[3]).filter((key) => key in empty)).toEqual([]);
+    expect(messages).toMatchObject([
       ann,
       { ...reply, reasoning: "a", reasoning_content: "a" },
       { ...reply, reasoning: "b", reasoning_content: "b" },

@@ -1,5 +1,6 @@
 import { gzipSync } from "node:zlib";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
+import { parseJsonBody } from "../../src/server/http/body.ts";
 import { LIMITS } from "../../src/server/limits.ts";
 import { CHAT, COMPLETIONS, type TinyServer, tinyServer, user } from "./support.ts";
 
@@ -85,6 +86,7 @@ describe.each([false, true])("with stream %s, a bad request gets its HTTP status
     [COMPLETIONS, "bad_words", { prompt: MANY, bad_words: Array(5).fill("a".repeat(1000)) }, /5120000 .* all prompts/],
     [COMPLETIONS, "logit_bias", { prompt: MANY, logit_bias: { ...Array(5000).fill(1) } }, /5120000 .* all prompts/],
     [COMPLETIONS, "echo", { prompt: "a", echo: true, logprobs: 0 }, /echo cannot go with logprobs/],
+    [COMPLETIONS, "bad_words", { prompt: "a", bad_words: ["a", 1] }, /an array of strings/],
     [COMPLETIONS, "suffix", { prompt: "a", suffix: "b" }, /not supported/],
     [CHAT, "messages", { messages: [] }, /empty/],
     [CHAT, "messages", { messages: Array(10_001).fill(null) }, /limit is 10000/],
@@ -142,10 +144,25 @@ test("a body of 32 MiB is read, and a larger one is refused", async () => {
   await expectApiError(await server.post(CHAT, null, body(LIMITS.bodyBytes + 1)), 413, null, /limit of 32 MiB/);
 });
 
-test("a body of too many objects is refused unparsed", async () => {
-  const send = (arrays: number) => server.post(CHAT, null, { body: "[".repeat(arrays) });
-  await expectApiError(await send(LIMITS.bodyStructure), 400, null, /not JSON/);
-  await expectApiError(await send(LIMITS.bodyStructure + 1), 413, null, /more than 500000/);
+const repeat = (item: string, count: number) => Array(count).fill(item).join();
+const fields = (count: number) => Array.from({ length: count }, (_, index) => `"${index}":1`).join();
+
+test.each([
+  ["arrays", LIMITS.bodyStructure, (count) => `[${repeat("[]", count - 1)}`],
+  ["strings", LIMITS.bodyStructure, (count) => `[${repeat('""', count - 1)}`],
+  ["token ids", LIMITS.bodyValues, (count) => `{"prompt":[${repeat("7", count)}`],
+  ["fields", LIMITS.objectFields, (count) => `{"kwargs":{${fields(count)}`],
+  ["logit biases", LIMITS.logitBiases, (count) => `{"logit_bias":{${fields(count)}`],
+])("a body of too many %s is refused unparsed", async (_, limit, unfinishedJson) => {
+  const send = (count: number) => server.post(COMPLETIONS, null, { body: unfinishedJson(count) });
+  await expectApiError(await send(limit), 400, null, /not JSON/);
+  await expectApiError(await send(limit + 1), 413, null, new RegExp(`more than ${limit} `));
+});
+
+test("what is inside strings counts toward no limit, and characters survive the cuts between pieces", async () => {
+  const model = `${'你\\"[{:,'.repeat(LIMITS.bodyStructure)}\\`;
+  await expectApiError(await server.post(COMPLETIONS, { model, prompt: "a" }), 404, "model", /not served/);
+  expect(await parseJsonBody(Buffer.from(JSON.stringify([model, model])))).toEqual([model, model]);
 });
 
 test("a body may nest 64 deep, and no deeper", async () => {

@@ -38,6 +38,23 @@ test("connections in the backlog are served, not reset, when the port closes", a
   expect(await responses).toEqual(ALL_SERVED);
 });
 
+test("a health probe does not wait behind a burst of requests", async () => {
+  const server = await startTestServer((await scriptedEngine()).engine);
+  onTestFinished(server.close);
+  const port = Number(new URL(server.url).port);
+  const order: string[] = [];
+  const paths = [...Array(2 * CLIENTS).fill("/v1/models"), "/health"];
+  await Promise.all(
+    paths.map(async (path) => {
+      const client = connect(port, "127.0.0.1");
+      client.write(`GET ${path} HTTP/1.0\r\n\r\n`);
+      expect(await text(client)).toMatch(/^HTTP\/1.1 200/);
+      order.push(path);
+    }),
+  );
+  expect(order.indexOf("/health")).toBeLessThan(CLIENTS);
+});
+
 test.each([true, false])(
   "through a drain, with keep-alive %s, every request gets a 200 or a 503",
   async (keepAlive) => {

@@ -318,12 +318,15 @@ test("metrics count what was served", async () => {
     "vllm:time_to_first_token_seconds_count": 2,
     "vllm:inter_token_latency_seconds_count": 8,
     "vllm:time_per_output_token_seconds_count": 8,
+    // This is the last bucket, +Inf.
+    "vllm:inter_token_latency_seconds_bucket": 8,
     "vllm:request_prompt_tokens_sum": 80,
     "vllm:request_max_num_generation_tokens_sum": 10,
     "vllm:kv_cache_usage_perc": 0,
   });
   const seconds = (name: string) => metrics[`vllm:${name}_seconds_sum`];
   expect(seconds("request_queue_time")).toBeGreaterThan(0);
+  expect(seconds("inter_token_latency")).toBeGreaterThan(0);
   const parts = seconds("request_queue_time") + seconds("request_prefill_time") + seconds("request_decode_time");
   expect(parts).toBeCloseTo(seconds("e2e_request_latency"), 6);
 });

@@ -130,7 +130,7 @@ describe.each(Object.keys(TRANSPORTS))("inputs over %s", (transport) => {
     [{ num_return_sequences: 129 }, "num_return_sequences must be"],
     [{ text_input: ["a", "b"] }, "text_input has the shape"],
     [{ text_input: "" }, "The prompt is empty"],
-    [{ text_input: "word ".repeat(5000) }, "A prompt of"],
+    [{ text_input: "word ".repeat(5000) }, "The prompt has more tokens than the context length"],
     [{ stop_words: Array(65).fill("a") }, "stop_words has 65 strings"],
     [{ bad_words: Array(1025).fill("a") }, "bad_words has the shape"],
     [{ embedding_bias_words: ["a"] }, "embedding_bias_weights has 0 weights for 1"],

@@ -112,14 +112,14 @@ export function forEachToken(
 ): void {
   let cursor = 0;
   const next = () => report.logprobs[cursor++] as number;
-  for (const [row, id] of report.ids.entries()) {
+  for (let row = 0; row < report.ids.length; row++) {
     const tokenId = report.tokenIds[row] as number;
     let logprobs: StepLogprobs | undefined;
     if (report.logprobs[cursor] === row) {
       cursor++;
       logprobs = readLogprobs(tokenId, next);
     }
-    visit(id, tokenId, report.texts[row] as string, logprobs);
+    visit(report.ids[row] as number, tokenId, report.texts[row] as string, logprobs);
   }
 }
 

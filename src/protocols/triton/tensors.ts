@@ -139,7 +139,9 @@ export function decodeRaw(tensor: TensorHeader, bytes: Buffer): Element[] {
   if (tensor.datatype !== "BYTES") {
     const { width, read } = fixedType(tensor);
     if (bytes.length !== count * width) throw sizeMismatch(tensor, `${bytes.length} bytes`);
-    return Array.from({ length: count }, (_, index) => read(bytes, index * width));
+    const elements = new Array<Element>(count);
+    for (let index = 0; index < count; index++) elements[index] = read(bytes, index * width);
+    return elements;
   }
   const texts: Buffer[] = [];
   let at = 0;

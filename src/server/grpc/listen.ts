@@ -24,8 +24,8 @@ const CALLS = new Map(
   ),
 );
 
-/** A tensor or setting takes at least 2 bytes, so this allows as many parts as a JSON body may have. */
-const MAX_STRUCTURE_BYTES = 2 * LIMITS.bodyStructure;
+/** A tensor, a setting or a number takes at least a byte or two, so this bounds their count. */
+const MAX_STRUCTURE_BYTES = 1_000_000;
 
 /**
  * Decoding millions of parts would stall every stream. A message may therefore be large only in its `bulkField`, whose

@@ -4,8 +4,11 @@ import { unzip } from "node:zlib";
 import { messageOf } from "../../errors.ts";
 import { ApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
+import { TimeSlice } from "../time-slice.ts";
+import { JsonScanner } from "./json-scanner.ts";
 
-const utf8 = new TextDecoder("utf-8", { fatal: true });
+/** The bytes that are checked and decoded at once. They take about a millisecond. */
+const PIECE_BYTES = 2 ** 17;
 
 export const bodyTooLarge = () =>
   new ApiError("too-large", `The body is above the limit of ${LIMITS.bodyBytes / 2 ** 20} MiB.`);
@@ -21,49 +24,33 @@ export async function decompress(headers: IncomingHttpHeaders, sent: Buffer): Pr
   }
 }
 
-function decodeUtf8(bytes: Buffer): string {
-  try {
-    return utf8.decode(bytes);
-  } catch {
-    throw new ApiError(
-      "invalid",
-      "The body is not UTF-8. Send it in that encoding, plain or under Content-Encoding: gzip.",
-    );
+/** Checks the limits and decodes the bytes in pieces, so that a large body blocks no stream and is refused early. */
+async function readText(bytes: Buffer): Promise<string> {
+  const scanner = new JsonScanner(bytes);
+  const utf8 = new TextDecoder("utf-8", { fatal: true });
+  const slice = new TimeSlice();
+  let text = "";
+  for (let start = 0; start < bytes.length; start += PIECE_BYTES) {
+    if (start > 0) await slice.yieldIfSpent();
+    const end = Math.min(start + PIECE_BYTES, bytes.length);
+    try {
+      text += utf8.decode(bytes.subarray(start, end), { stream: end < bytes.length });
+    } catch {
+      throw new ApiError(
+        "invalid",
+        "The body is not UTF-8. Send it in that encoding, plain or under Content-Encoding: gzip.",
+      );
+    }
+    scanner.scanTo(end);
   }
+  return text;
 }
 
-function checkStructure(text: string): void {
-  const mark = /[{[:]/g;
-  for (let marks = 1; mark.test(text); marks++) {
-    if (marks <= LIMITS.bodyStructure) continue;
-    throw new ApiError(
-      "too-large",
-      `The body has more than ${LIMITS.bodyStructure} of the characters {, [ and :, which is the limit. Split the request.`,
-    );
-  }
-}
-
-function parseJson(text: string): unknown {
+export async function parseJsonBody(bytes: Buffer): Promise<unknown> {
+  const text = await readText(bytes);
   try {
     return text === "" ? undefined : JSON.parse(text);
   } catch (error) {
     throw new ApiError("invalid", `The body is not JSON: ${messageOf(error)}.`);
   }
-}
-
-function nestsDeeper(value: unknown, levels: number): boolean {
-  if (typeof value !== "object" || value === null) return false;
-  const parts = Array.isArray(value) ? value : Object.values(value);
-  return levels === 0 || parts.some((part) => nestsDeeper(part, levels - 1));
-}
-
-export function parseJsonBody(bytes: Buffer): unknown {
-  const text = decodeUtf8(bytes);
-  if (text.length > LIMITS.bodyStructure) checkStructure(text);
-  const body = parseJson(text);
-  if (!nestsDeeper(body, LIMITS.bodyDepth)) return body;
-  throw new ApiError(
-    "invalid",
-    `The body's arrays and objects nest more than ${LIMITS.bodyDepth} deep, which is the limit.`,
-  );
 }

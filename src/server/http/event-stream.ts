@@ -1,8 +1,10 @@
 import { once } from "node:events";
 import type { OutgoingHttpHeaders } from "node:http";
+import { setImmediate as nextTurn } from "node:timers/promises";
 import type { FastifyReply } from "fastify";
 import { type ApiError, toApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
+import { CHARACTERS_PER_TURN, joinPieces, jsonPieces } from "./json-response.ts";
 import { closeSignal } from "./protocol.ts";
 
 const HEADERS = {
@@ -12,22 +14,26 @@ const HEADERS = {
   "x-accel-buffering": "no",
 };
 
-export function dataEvent(value: unknown): string {
-  return `data: ${JSON.stringify(value)}\n\n`;
+/** The pieces of one event. `value` is anything that `jsonPieces` takes. */
+export function* dataEvent(value: unknown): Generator<string> {
+  yield "data: ";
+  yield* jsonPieces(value);
+  yield "\n\n";
 }
 
+/** Each method gives its events in pieces, which are made only as the socket takes them. */
 export interface EventFormat<Item> {
-  /** The events for one item, as one string. It may be empty. */
-  events(item: Item): string;
+  /** The events for one item. There may be none. */
+  events(item: Item): Iterable<string>;
   /** The events after the last item of a successful stream. */
-  end?(): string;
+  end?(): Iterable<string>;
   /** The events that end a stream which fails after its HTTP status has been sent. */
-  failure(apiError: ApiError): string;
+  failure(apiError: ApiError): Iterable<string>;
 }
 
 /**
  * Responds with server-sent events. Headers are sent with the first event, so an earlier failure is thrown and gets its
- * proper HTTP status. For backpressure, the next item is taken only when the socket has room.
+ * proper HTTP status. For backpressure, the next piece is made only when the socket has room.
  */
 export async function sendEvents<Item>(
   reply: FastifyReply,
@@ -36,36 +42,29 @@ export async function sendEvents<Item>(
 ): Promise<void> {
   const response = reply.raw;
   const signal = closeSignal(reply.request.socket);
-  let unwritten = "";
   const begin = () => {
     if (response.headersSent) return;
     reply.hijack();
     response.writeHead(200, { ...(reply.getHeaders() as OutgoingHttpHeaders), ...HEADERS });
   };
-  const flush = () => {
-    if (unwritten !== "") response.write(unwritten);
-    unwritten = "";
-  };
+  let last: Iterable<string>;
   try {
     for await (const item of items) {
-      const events = format.events(item);
-      if (events === "") continue;
-      begin();
-      // Write once per turn of the event loop, so that a server that lags behind its engine makes fewer system calls.
-      if (unwritten === "") setImmediate(flush);
-      unwritten += events;
-      if (unwritten.length >= response.writableHighWaterMark) flush();
-      if (!response.writableNeedDrain) continue;
-      response.setTimeout(LIMITS.clientTimeoutMs);
-      await once(response, "drain", { signal });
-      response.setTimeout(0);
+      for (const text of joinPieces(format.events(item))) {
+        begin();
+        if (!response.write(text)) {
+          response.setTimeout(LIMITS.clientTimeoutMs);
+          await once(response, "drain", { signal });
+          response.setTimeout(0);
+        }
+        if (text.length >= CHARACTERS_PER_TURN) await nextTurn();
+      }
     }
-    unwritten += format.end?.() ?? "";
+    last = format.end?.() ?? [];
   } catch (error) {
     if (!response.headersSent) throw error;
-    unwritten += format.failure(toApiError(error));
+    last = format.failure(toApiError(error));
   }
   begin();
-  response.setTimeout(LIMITS.clientTimeoutMs).end(unwritten);
-  unwritten = "";
+  response.setTimeout(LIMITS.clientTimeoutMs).end([...last].join(""));
 }

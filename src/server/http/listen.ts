@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { FastifyInstance } from "fastify";
 import { onAbort } from "../../engine/on-abort.ts";
+import { clientDisconnected } from "../api-error.ts";
 import { Acceptor, bind, hostAndPort, type Listener } from "../listener.ts";
 import { closeSignal } from "./protocol.ts";
 
@@ -16,6 +17,41 @@ async function waitUntil(condition: () => boolean): Promise<void> {
 }
 
 const since = (timeMs: number) => performance.now() - timeMs;
+
+/** Starting a request takes a fraction of a millisecond, so a thousand at once would pause every stream. */
+const REQUESTS_PER_TURN = 32;
+
+/** Starts requests in order of arrival, a few in each turn of the event loop. */
+class RequestGate {
+  readonly #waiting: (() => void)[] = [];
+  #scheduled = false;
+  #paused = false;
+
+  enter(start: () => void): void {
+    this.#waiting.push(start);
+    this.#schedule();
+  }
+
+  pause(): void {
+    this.#paused = true;
+  }
+
+  resume(): void {
+    this.#paused = false;
+    this.#schedule();
+  }
+
+  #schedule(): void {
+    if (this.#scheduled || this.#waiting.length === 0) return;
+    this.#scheduled = true;
+    setImmediate(() => {
+      this.#scheduled = false;
+      if (this.#paused) return;
+      for (const start of this.#waiting.splice(0, REQUESTS_PER_TURN)) start();
+      this.#schedule();
+    });
+  }
+}
 
 export async function listenHttp(app: FastifyInstance, host: string, port: number): Promise<Listener> {
   const { server } = app;
@@ -35,8 +71,12 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
       settle();
     });
   });
-  let held: (() => void)[] | undefined;
-  app.addHook("onRequest", (_request, _reply, done) => (held ? void held.push(done) : done()));
+  const gate = new RequestGate();
+  app.addHook("onRequest", ({ routeOptions, socket }, _, done) => {
+    // Probes skip the line, so that a burst of requests does not fail a health check.
+    if (routeOptions.config.noAuth) done();
+    else gate.enter(() => done(socket.destroyed ? clientDisconnected() : undefined));
+  });
 
   /**
    * The kernel resets a connection that arrives just as the port closes. Clients that retry at once would make that
@@ -44,14 +84,12 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
    */
   async function stopListening(hurry: AbortSignal): Promise<void> {
     const beganMs = performance.now();
-    held = [];
+    gate.pause();
     await waitUntil(
       () => hurry.aborted || since(acceptor.lastAcceptMs) > QUIET_PORT_MS || since(beganMs) > MAX_HOLD_MS,
     );
     acceptor.stopListening();
-    const requests = held;
-    held = undefined;
-    for (const resume of requests) resume();
+    gate.resume();
   }
 
   await app.ready();

@@ -2,10 +2,11 @@ import { z } from "zod";
 import { describeValue } from "../../errors.ts";
 import { type Fields, withoutNulls } from "../../json.ts";
 import { ApiError, invalidParam } from "../api-error.ts";
-import { parseBody } from "../parse-body.ts";
+import { parseBody, stringArray } from "../parse-body.ts";
 import type { GenerationRequest } from "../request.ts";
 
-export const TEXTS = z.union([z.string(), z.array(z.string())], "a string or an array of strings");
+const TEXTS_EXPECTED = "a string or an array of strings";
+export const TEXTS = z.union([z.string(), stringArray(TEXTS_EXPECTED)], TEXTS_EXPECTED);
 
 /** MII's generation arguments, with its defaults. */
 const KWARGS = z.object({

@@ -1,7 +1,7 @@
 import { z } from "zod";
 import { type Fields, isObject, withoutNulls } from "../../json.ts";
 import { ApiError } from "../api-error.ts";
-import { parseBody } from "../parse-body.ts";
+import { anyArray, parseBody } from "../parse-body.ts";
 import type { Service } from "../service.ts";
 
 const ANY_OBJECT = z.custom<Fields>(isObject, { error: "a JSON object" });
@@ -18,9 +18,6 @@ export function checkModel(model: string | undefined, { modelName }: Service): v
   const [asked, served] = [model.slice(0, 200), modelName].map((name) => JSON.stringify(name));
   throw new ApiError("not-found", `The model ${asked} is not served here. This server has ${served}.`, "model");
 }
-
-/** An array whose items are not checked, because a body can hold millions of them. */
-export const anyArray = (error: string) => z.custom<unknown[]>(Array.isArray, { error });
 
 export const stringOrArray = (error: string) => z.union([z.string(), anyArray(error)], { error });
 

@@ -3,6 +3,7 @@ import type { TokenLogprob } from "../../engine/executor.ts";
 import { decodeTokenBytes } from "../../engine/text/detokenizer.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
 import type { StepLogprobs } from "../../engine/types.ts";
+import { LazyArray } from "../http/json-response.ts";
 
 /** JSON has no -Infinity, so OpenAI sends this instead. */
 const MIN_LOGPROB = -9999;
@@ -23,34 +24,43 @@ export function formatToken(bytes: Buffer): string {
   return isUtf8(bytes) ? bytes.toString() : `bytes:${bytes.toString("hex").replace(/../g, "\\x$&")}`;
 }
 
+/** Each namer remembers its tokens, because the same ones recur among a response's top log-probabilities. */
 export function createTokenNamer(tokenizer: Tokenizer | undefined, asIds: boolean): TokenNamer {
+  const names = new Map<number, Omit<NamedToken, "logprob">>();
   return ({ tokenId, logprob }) => {
-    const bytes = tokenizer && decodeTokenBytes(tokenizer, tokenId);
-    const token = bytes && !asIds ? formatToken(bytes) : `token_id:${tokenId}`;
-    return { token, logprob: Math.max(MIN_LOGPROB, logprob), bytes: bytes ? [...bytes] : null };
+    let name = names.get(tokenId);
+    if (!name) {
+      const bytes = tokenizer && decodeTokenBytes(tokenizer, tokenId);
+      name = { token: bytes && !asIds ? formatToken(bytes) : `token_id:${tokenId}`, bytes: bytes ? [...bytes] : null };
+      names.set(tokenId, name);
+    }
+    return { token: name.token, logprob: Math.max(MIN_LOGPROB, logprob), bytes: name.bytes };
   };
 }
 
 export function chatLogprobs(steps: StepLogprobs[], name: TokenNamer) {
-  return { content: steps.map((step) => ({ ...name(step), top_logprobs: step.top.map(name) })), refusal: null };
+  const content = new LazyArray(steps, (step) => Object.assign(name(step), { top_logprobs: step.top.map(name) }));
+  return { content, refusal: null };
 }
 
 /** Counts the bytes that start a character. */
 const countCharacters = ({ bytes }: NamedToken) => bytes?.filter((byte) => (byte & 0xc0) !== 0x80).length ?? 0;
 
-/** `cursor.offset` counts the characters of this choice's earlier tokens, and is advanced past these. */
+/** `cursor.offset` counts the characters of this choice's earlier tokens, and is advanced as these are serialized. */
 export function completionLogprobs(steps: StepLogprobs[], name: TokenNamer, cursor: { offset: number }) {
-  const chosen = steps.map(name);
   return {
-    tokens: chosen.map(({ token }) => token),
-    token_logprobs: chosen.map(({ logprob }) => logprob),
+    tokens: new LazyArray(steps, (step) => name(step).token),
+    token_logprobs: new LazyArray(steps, (step) => name(step).logprob),
     // The top log-probabilities always include the sampled token.
-    top_logprobs: steps.map((step) =>
-      Object.fromEntries([...step.top, step].map(name).map(({ token, logprob }) => [token, logprob])),
-    ),
-    text_offset: chosen.map((token) => {
+    top_logprobs: new LazyArray(steps, (step) => {
+      // Without a prototype, V8 makes a hash table at once, in place of a hidden class for each new order of tokens.
+      const top: Record<string, number> = Object.create(null);
+      for (const { token, logprob } of [...step.top, step].map(name)) top[token] = logprob;
+      return top;
+    }),
+    text_offset: new LazyArray(steps, (step) => {
       const { offset } = cursor;
-      cursor.offset += countCharacters(token);
+      cursor.offset += countCharacters(name(step));
       return offset;
     }),
   };

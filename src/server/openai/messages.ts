@@ -4,10 +4,10 @@ import type { ChatMessage } from "../../engine/types.ts";
 import { type Fields, withoutNulls } from "../../json.ts";
 import { ApiError, checkSize, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { parseBody } from "../parse-body.ts";
+import { anyArray, parseBody } from "../parse-body.ts";
 import type { Service } from "../service.ts";
 import { refuseUnsupported, unsupportedParam } from "../unsupported.ts";
-import { anyArray, flag, stringOrArray } from "./body.ts";
+import { flag, stringOrArray } from "./body.ts";
 
 const MESSAGE = z.looseObject({
   role: z.string().min(1, { error: "a role, such as user" }),

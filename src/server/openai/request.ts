@@ -2,7 +2,7 @@ import { z } from "zod";
 import type { GenerationSettings, Prompt } from "../../engine/types.ts";
 import { checkSize, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
-import { parseBody } from "../parse-body.ts";
+import { parseBody, stringArray } from "../parse-body.ts";
 import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
 import { createCamelCaseCheck, refuseUnsupported, unsupportedParam } from "../unsupported.ts";
@@ -50,7 +50,7 @@ const SHARED_FIELDS = {
   presence_penalty: number,
   frequency_penalty: number,
   logit_bias: checkedLater<Record<number, number>>(),
-  bad_words: z.array(z.string()).optional(),
+  bad_words: stringArray("an array of strings").optional(),
   seed: number,
   stop: checkedLater<string | string[] | false>(),
   stop_token_ids: checkedLater<number[]>(),

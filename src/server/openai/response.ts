@@ -2,6 +2,7 @@ import { decodeTokens } from "../../engine/text/detokenizer.ts";
 import type { Result, Update } from "../../engine/types.ts";
 import { type ApiError, type ApiErrorKind, HTTP_STATUS } from "../api-error.ts";
 import { dataEvent, type EventFormat } from "../http/event-stream.ts";
+import { LazyArray } from "../http/json-response.ts";
 import type { Service } from "../service.ts";
 import { chatLogprobs, completionLogprobs, createTokenNamer, type TokenNamer } from "./logprobs.ts";
 import type { OpenAiRequest } from "./request.ts";
@@ -30,6 +31,8 @@ export function errorBody({ kind, message, field }: ApiError) {
   return { error: { message, type: ERROR_TYPES[kind], param: field ?? null, code: HTTP_STATUS[kind] } };
 }
 
+type TextChunk = (index: number, text: string) => string;
+
 /** What one choice has sent so far. */
 interface ChoiceProgress {
   outputTokens: number;
@@ -48,7 +51,7 @@ export class ResponseWriter implements EventFormat<Update[]> {
   readonly #request: OpenAiRequest;
   readonly #service: Service;
   readonly #head: object;
-  readonly #chunkStart: string;
+  readonly #textChunk: TextChunk | undefined;
   readonly #name: TokenNamer;
   readonly #choicesPerPrompt: number;
   readonly #progress: ChoiceProgress[] = [];
@@ -60,48 +63,63 @@ export class ResponseWriter implements EventFormat<Update[]> {
     const { id, full, chunk } = NAMES[route];
     const created = Math.floor(Date.now() / 1000);
     this.#head = { id: `${id}-${requestId}`, object: request.stream ? chunk : full, created, model: service.modelName };
-    this.#chunkStart = `data: ${JSON.stringify(this.#head).slice(0, -1)},`;
+    this.#textChunk = this.#createTextChunk();
     this.#name = createTokenNamer(service.tokenizer, request.tokensAsIds);
     this.#choicesPerPrompt = request.generation.choices ?? 1;
   }
 
+  /** Gives a value for `jsonPayload`. Choices are built as they are sent, and the usage counts them afterwards. */
   fullResponse(results: Result[]): object {
-    const choices = results.map((result) => this.#choice({ ...result, result }));
-    return { ...this.#head, choices, usage: this.#usage(), prompt_token_ids: this.#chatPromptIds() };
+    const choices = results.map((result) => () => this.#choice({ ...result, result }));
+    return { ...this.#head, choices, usage: () => this.#usage(), prompt_token_ids: this.#chatPromptIds() };
   }
 
-  events(updates: Update[]): string {
-    let events = "";
+  *events(updates: Update[]): Generator<string> {
     for (const update of updates) {
-      const { index, text, logprobs } = update;
+      const { index, text, logprobs, tokenIds, result } = update;
+      const progress = this.#progress[index];
+      if (progress && !result && this.#textChunk) {
+        progress.outputTokens += tokenIds.length;
+        yield this.#textChunk(index, text);
+        continue;
+      }
       // The role gets its own chunk in two cases. OpenAI's SDK counts the log-probabilities of a first chunk twice. And
       // a role with no text looks like an announcement, which a client would not time as a token.
-      if (this.#route === "chat" && !this.#progress[index] && (logprobs || text === "")) {
-        events += this.#event({ index, text: "", tokenIds: [] });
+      if (this.#route === "chat" && !progress && (logprobs || text === "")) {
+        yield* this.#event({ index, text: "", tokenIds: [] });
       }
-      events += this.#event(update);
+      yield* this.#event(update);
     }
-    return events;
   }
 
-  end(): string {
-    return this.#request.usage === "none" ? DONE : this.#chunk({ choices: [], usage: this.#usage() }) + DONE;
+  end(): string[] {
+    if (this.#request.usage === "none") return [DONE];
+    return [...dataEvent({ ...this.#head, choices: [], usage: this.#usage() }), DONE];
   }
 
-  failure(apiError: ApiError): string {
-    return dataEvent(errorBody(apiError)) + DONE;
+  failure(apiError: ApiError): string[] {
+    return [...dataEvent(errorBody(apiError)), DONE];
   }
 
-  #event(update: Update): string {
+  /**
+   * Most chunks of most streams differ only in their index and text. Filling those into a string is several times
+   * faster than `#event`, which must give the same bytes.
+   */
+  #createTextChunk(): TextChunk | undefined {
+    const { stream, usage, returnTokenIds, generation } = this.#request;
+    if (!stream || usage === "all" || returnTokenIds || generation.settings.logprobs !== undefined) return undefined;
+    const start = `data: ${JSON.stringify(this.#head).slice(0, -1)},"choices":[{"index":`;
+    const [open, close] = this.#route === "chat" ? [',"delta":{"content":', "}"] : [',"text":', ""];
+    const end = `${close},"logprobs":null,"finish_reason":null}]${usage === "last" ? ',"usage":null' : ""}}\n\n`;
+    return (index, text) => start + index + open + JSON.stringify(text) + end;
+  }
+
+  #event(update: Update): Iterable<string> {
     const prompt_token_ids = this.#progress.length === 0 ? this.#chatPromptIds() : undefined;
     const choices = [this.#choice(update)];
     const { usage: usageMode } = this.#request;
     const usage = usageMode === "all" ? this.#usage() : usageMode === "last" ? null : undefined;
-    return this.#chunk({ choices, usage, prompt_token_ids });
-  }
-
-  #chunk(fields: object): string {
-    return `${this.#chunkStart}${JSON.stringify(fields).slice(1)}\n\n`;
+    return dataEvent({ ...this.#head, choices, usage, prompt_token_ids });
   }
 
   #choice({ index, text, tokenIds, logprobs, result }: Update): object {
@@ -136,11 +154,11 @@ export class ResponseWriter implements EventFormat<Update[]> {
     return tokenizer ? decodeTokens(tokenizer, this.prompts[promptIndex] ?? []) : "";
   }
 
-  #promptIds(promptIndex: number): number[] | undefined {
-    return this.#request.returnTokenIds ? [...(this.prompts[promptIndex] ?? [])] : undefined;
+  #promptIds(promptIndex: number): LazyArray<number> | undefined {
+    return this.#request.returnTokenIds ? new LazyArray(this.prompts[promptIndex] ?? []) : undefined;
   }
 
-  #chatPromptIds(): number[] | undefined {
+  #chatPromptIds(): LazyArray<number> | undefined {
     return this.#route === "chat" ? this.#promptIds(0) : undefined;
   }
 

@@ -1,5 +1,6 @@
 import type { FastifyReply } from "fastify";
 import { sendEvents } from "../http/event-stream.ts";
+import { jsonPayload } from "../http/json-response.ts";
 import { type HttpProtocol, identifyCaller } from "../http/protocol.ts";
 import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
@@ -15,7 +16,7 @@ async function generate(route: Route, parsed: OpenAiRequest, service: Service, r
   const writer = new ResponseWriter(route, parsed, service, caller.id);
   const request: GenerationRequest = { ...parsed.generation, onPrompt: ({ prompt }) => writer.prompts.push(prompt) };
   if (parsed.stream) return sendEvents(reply, service.stream(caller, request), writer);
-  return writer.fullResponse(await service.complete(caller, request));
+  return jsonPayload(reply, writer.fullResponse(await service.complete(caller, request)));
 }
 
 export const openAi: HttpProtocol = {

@@ -4,12 +4,13 @@ import { describeBadTokenId } from "../../engine/settings.ts";
 import { decodeTokenBytes, decodeTokens } from "../../engine/text/detokenizer.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
 import { ApiError, checkSize, invalidParam } from "../api-error.ts";
+import { jsonPayload, LazyArray } from "../http/json-response.ts";
 import { closeSignal } from "../http/protocol.ts";
 import { LIMITS } from "../limits.ts";
-import { parseBody } from "../parse-body.ts";
+import { anyArray, parseBody } from "../parse-body.ts";
 import type { Service } from "../service.ts";
 import { refuseUnsupported } from "../unsupported.ts";
-import { anyArray, checkModel, flag, readFields, stringOrArray } from "./body.ts";
+import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
 import { formatToken } from "./logprobs.ts";
 import { checkChatTemplate, readMessages, readTemplateVariables, TEMPLATE_FIELDS } from "./messages.ts";
 
@@ -48,15 +49,16 @@ async function encode(raw: unknown, service: Service, signal: AbortSignal) {
   checkSize("input", list.length, "items", LIMITS.sequences);
   const texts = parseBody(z.array(z.string()), list, "input");
   checkText("input", texts);
-  const ids: number[][] = [];
+  const ids: Int32Array[] = [];
   for (const content of texts) {
     const tokens = do_preprocess
       ? tokenizer.encodeChat([{ role: "user", content }], undefined, { signal })
       : tokenizer.encode(content, { addSpecialTokens: add_bos, signal });
-    ids.push([...(await tokens)]);
+    ids.push(await tokens);
   }
   const length = ids.map((tokens) => tokens.length);
-  return typeof input === "string" ? { input_ids: ids[0], length: length[0] } : { input_ids: ids, length };
+  const input_ids = ids.map((tokens) => new LazyArray(tokens));
+  return typeof input === "string" ? { input_ids: input_ids[0], length: length[0] } : { input_ids, length };
 }
 
 function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service, signal: AbortSignal): Promise<Int32Array> {
@@ -79,11 +81,13 @@ async function tokenize(raw: unknown, service: Service, signal: AbortSignal) {
   const body = parseBody(TOKENIZE, fields);
   checkModel(body.model, service);
   refuseUnsupported(fields);
-  const tokens = [...(await tokenizeBody(body, service, signal))];
+  const tokens = await tokenizeBody(body, service, signal);
   const tokenizer = requireTokenizer(service);
   if (body.return_token_strs) checkSize("return_token_strs", tokens.length, "tokens", LIMITS.detokenizedTokens);
-  const token_strs = body.return_token_strs ? tokens.map((id) => formatToken(decodeTokenBytes(tokenizer, id))) : null;
-  return { count: tokens.length, max_model_len: service.info.sessionLen, tokens, token_strs };
+  const token_strs = body.return_token_strs
+    ? new LazyArray(tokens, (id) => formatToken(decodeTokenBytes(tokenizer, id)))
+    : null;
+  return { count: tokens.length, max_model_len: service.info.sessionLen, tokens: new LazyArray(tokens), token_strs };
 }
 
 function detokenize(raw: unknown, service: Service) {
@@ -96,7 +100,11 @@ function detokenize(raw: unknown, service: Service) {
 }
 
 export function addTokenizerRoutes(app: FastifyInstance, service: Service): void {
-  app.post("/v1/encode", ({ body, socket }) => encode(body, service, closeSignal(socket)));
-  app.post("/tokenize", ({ body, socket }) => tokenize(body, service, closeSignal(socket)));
+  app.post("/v1/encode", async ({ body, socket }, reply) =>
+    jsonPayload(reply, await encode(body, service, closeSignal(socket))),
+  );
+  app.post("/tokenize", async ({ body, socket }, reply) =>
+    jsonPayload(reply, await tokenize(body, service, closeSignal(socket))),
+  );
   app.post("/detokenize", async ({ body }) => detokenize(body, service));
 }

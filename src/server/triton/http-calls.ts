@@ -4,11 +4,12 @@ import { decodeRaw, elementCount, encodeElements, sizeMismatch, type Tensor } fr
 import { ApiError, invalidParam } from "../api-error.ts";
 import { decompress, parseJsonBody } from "../http/body.ts";
 import { dataEvent, sendEvents } from "../http/event-stream.ts";
-import { parseBody } from "../parse-body.ts";
+import { jsonPayload } from "../http/json-response.ts";
+import { anyArray, parseBody, shortArray } from "../parse-body.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 import { Inference } from "./inference.ts";
-import { checkTensorParameters, type InputTensor, readRows } from "./inputs.ts";
+import { checkTensorParameters, flatten, type InputTensor, readRows } from "./inputs.ts";
 import { VERSION } from "./model.ts";
 
 /** If a body has raw tensors, this header gives the length of the JSON before them. */
@@ -26,7 +27,7 @@ export async function readBody({ body, headers }: FastifyRequest): Promise<Body>
   if (!Number.isInteger(length) || length < 0 || length > bytes.length) {
     throw new ApiError("invalid", `${JSON_LENGTH} must be a whole number within the body's ${bytes.length} bytes.`);
   }
-  return { json: parseJsonBody(bytes.subarray(0, length)), raw: bytes.subarray(length) };
+  return { json: await parseJsonBody(bytes.subarray(0, length)), raw: bytes.subarray(length) };
 }
 
 interface HttpCall {
@@ -62,33 +63,40 @@ function parseGenerateCall({ service, caller, model, body }: HttpCall) {
   };
 }
 
-async function generate(call: HttpCall): Promise<object> {
+async function generate(call: HttpCall): Promise<unknown> {
   const { inference, json } = parseGenerateCall(call);
-  return json(await inference.complete());
+  return jsonPayload(call.reply, json(await inference.complete()));
 }
 
 function generateStream(call: HttpCall): Promise<void> {
   const { inference, json } = parseGenerateCall(call);
   return sendEvents(call.reply, inference.responses(), {
-    events: (responses) => responses.map(({ outputs }) => dataEvent(json(outputs))).join(""),
+    *events(responses) {
+      for (const { outputs } of responses) yield* dataEvent(json(outputs));
+    },
     failure: (apiError) => dataEvent(errorBody(apiError)),
   });
 }
 
 const MAX_AXES = 8;
+const MAX_TENSORS = 1024;
 
 const INPUT = z.object({
   name: z.string(),
   datatype: z.string(),
-  shape: z.array(z.int()).max(MAX_AXES, `at most ${MAX_AXES} sizes`),
+  shape: shortArray(z.int(), MAX_AXES, "sizes"),
   parameters: z.looseObject({ binary_data_size: z.int().min(0, "at least 0").optional() }).nullish(),
-  data: z.array(z.unknown()).optional(),
+  data: anyArray("an array").optional(),
 });
 const OUTPUT = z.object({
   name: z.string(),
   parameters: z.looseObject({ binary_data: z.boolean().optional() }).nullish(),
 });
-const INFER = z.object({ ...ENVELOPE, inputs: z.array(INPUT), outputs: z.array(OUTPUT).nullish() });
+const INFER = z.object({
+  ...ENVELOPE,
+  inputs: shortArray(INPUT, MAX_TENSORS, "tensors"),
+  outputs: shortArray(OUTPUT, MAX_TENSORS, "tensors").nullish(),
+});
 
 /** An input has its elements in the JSON, or else in the next part of the raw bytes. */
 function readInputTensors(inputs: z.output<typeof INPUT>[], raw: Buffer): InputTensor[] {
@@ -102,7 +110,7 @@ function readInputTensors(inputs: z.output<typeof INPUT>[], raw: Buffer): InputT
     taken += size ?? 0;
     const read = () => {
       if (!data) return decodeRaw(header, bytes);
-      const elements = data.flat(MAX_AXES);
+      const elements = flatten(data, MAX_AXES);
       if (elements.length !== elementCount(header)) throw sizeMismatch(header, `${elements.length} in data`);
       return elements;
     };
@@ -116,7 +124,7 @@ function readInputTensors(inputs: z.output<typeof INPUT>[], raw: Buffer): InputT
 }
 
 /** The KServe infer call, which `tritonclient.http` uses. */
-async function infer({ service, caller, model, body, reply }: HttpCall): Promise<object> {
+async function infer({ service, caller, model, body, reply }: HttpCall): Promise<unknown> {
   const { id, parameters, inputs, outputs: wanted } = parseBody(INFER, body.json);
   checkTensorParameters([...inputs, ...(wanted ?? [])]);
   const rows = readRows(readInputTensors(inputs, body.raw), Object.entries(parameters ?? {}));
@@ -131,7 +139,7 @@ async function infer({ service, caller, model, body, reply }: HttpCall): Promise
     return { ...tensor, data: undefined, parameters: { binary_data_size: bytes.length } };
   });
   const json = { ...envelope(model, id), outputs };
-  if (raw.length === 0) return json;
+  if (raw.length === 0) return jsonPayload(reply, json);
   const head = Buffer.from(JSON.stringify(json));
   reply.header(JSON_LENGTH, head.length);
   return Buffer.concat([head, ...raw]);

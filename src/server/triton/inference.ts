@@ -5,6 +5,7 @@ import { ApiError, invalidParam } from "../api-error.ts";
 import type { Caller, GenerationRequest } from "../request.ts";
 import { checkWordTotal } from "../request-limits.ts";
 import type { Service } from "../service.ts";
+import { TimeSlice } from "../time-slice.ts";
 import type { Row } from "./inputs.ts";
 import { type InputName, OUTPUTS, type OutputName } from "./model.ts";
 import { createWordTokenizer, toPrompt } from "./prompt.ts";
@@ -107,7 +108,11 @@ export class Inference {
     }
     const prompts = [];
     const tokenizeWord = createWordTokenizer(this.#service, this.#caller.signal);
-    for (const row of this.#rows) prompts.push(await toPrompt(row, this.#service, tokenizeWord));
+    const slice = new TimeSlice();
+    for (const row of this.#rows) {
+      await slice.yieldIfSpent();
+      prompts.push(await toPrompt(row, this.#service, tokenizeWord));
+    }
     const nameUsed = (name: InputName, otherwise: InputName) =>
       this.#rows[0]?.[name] === undefined ? otherwise : name;
     return {

@@ -78,10 +78,19 @@ function readFieldInputs(fields: [string, unknown][]): InputTensor[] {
       refuseUnsupported({ [name]: value });
       return [];
     }
-    const elements = Array.isArray(value) ? value.flat() : [value];
+    const elements = Array.isArray(value) ? flatten(value) : [value];
     const shape = name === TABLE && Array.isArray(value) ? tableShape(value) : [elements.length];
     return [{ name, datatype: "", shape, read: () => elements }];
   });
+}
+
+/** `Array.prototype.flat` is several times slower, which shows on an embedding table. */
+export function flatten(values: unknown[], depth = 1, into: unknown[] = []): unknown[] {
+  for (const value of values) {
+    if (depth > 0 && Array.isArray(value)) flatten(value, depth - 1, into);
+    else into.push(value);
+  }
+  return into;
 }
 
 function tableShape(rows: unknown[]): number[] {
