@@ -19,6 +19,8 @@ export interface ServerMetrics {
   preemptions: number | null;
   /** In prompt tokens. */
   prefixCache: { hits: number; queries: number } | null;
+  /** A counter fell or the start time changed, so the samples are not all from one process. None is used. */
+  countersFell?: boolean;
   series: GaugeSeries;
 }
 
@@ -60,6 +62,7 @@ const NAMES = {
     "trtllm_num_paused_requests",
     'nv_trt_llm_inflight_batcher_metrics inflight_batcher_specific_metric="paused_requests"',
   ],
+  startTime: ["process_start_time_seconds"],
   hits: [
     "vllm:prefix_cache_hits_total",
     "vllm:gpu_prefix_cache_hits_total",
@@ -105,6 +108,8 @@ export type MetricsReader = () => Promise<string | undefined>;
 
 const SAMPLE_EVERY_MS = 500;
 const FINAL_WAIT_MS = 2000;
+/** A short run may have seen one replica first and another last. So many more reads would show a fall. */
+const CONFIRMING_READS = 8;
 const MAX_POINTS = 600;
 
 /** Samples a server's Prometheus page through a run. A server that fails to answer only leaves fewer samples. */
@@ -118,11 +123,15 @@ export class MetricsSampler {
   #latest: Reading;
   #samples = 0;
   #reading = false;
+  #countersFell = false;
+  #updating: Promise<unknown> = Promise.resolve();
 
   /** Undefined where the page is absent, or has no name that is known here. Start it after the warm-up. */
   static async start(read: MetricsReader, everyMs = SAMPLE_EVERY_MS): Promise<MetricsSampler | undefined> {
     const first = parseMetricsPage((await read().catch(() => undefined)) ?? "");
-    return Object.keys(first).length > 0 ? new MetricsSampler(read, first, everyMs) : undefined;
+    return Object.keys(first).some((name) => name !== "startTime")
+      ? new MetricsSampler(read, first, everyMs)
+      : undefined;
   }
 
   private constructor(read: MetricsReader, first: Reading, everyMs: number) {
@@ -138,14 +147,14 @@ export class MetricsSampler {
 
   async stop(): Promise<ServerMetrics> {
     clearInterval(this.#timer);
-    await Promise.race([this.#update(), sleep(FINAL_WAIT_MS, undefined, { ref: false })]);
+    await Promise.race([this.#readFinal(), sleep(FINAL_WAIT_MS, undefined, { ref: false })]);
     const gauge = (quantity: Quantity) => {
       const seen = this.#gauges.get(quantity);
       return seen ? { mean: seen.sum / seen.count, max: seen.max } : null;
     };
     const line = (quantity: Quantity) => this.#points.map((point) => point[quantity] ?? null);
     const atMs = this.#points.map((point) => point.atMs);
-    const { preemptions, paused, hits, queries } = this.#growth;
+    const { preemptions, paused, hits, queries } = this.#countersFell ? ({} as Reading) : this.#growth;
     return {
       samples: this.#samples,
       waiting: gauge("waiting"),
@@ -153,14 +162,26 @@ export class MetricsSampler {
       cacheUse: gauge("cacheUse"),
       preemptions: preemptions ?? paused ?? null,
       prefixCache: hits !== undefined && queries ? { hits, queries } : null,
+      ...(this.#countersFell && { countersFell: true }),
       series: { atMs, waiting: line("waiting"), running: line("running"), cacheUse: line("cacheUse") },
     };
+  }
+
+  async #readFinal(): Promise<void> {
+    // A sample that was overtaken by a later read would look like a fall.
+    await this.#updating;
+    for (let read = 0; read <= CONFIRMING_READS; read++) {
+      const reading = await this.#update();
+      if (!reading || this.#countersFell || !(this.#growth.preemptions || this.#growth.hits)) return;
+    }
   }
 
   async #sample(): Promise<void> {
     if (this.#reading) return;
     this.#reading = true;
-    const reading = await this.#update();
+    const updating = this.#update();
+    this.#updating = updating;
+    const reading = await updating;
     this.#reading = false;
     if (!reading) return;
     if (this.#samples++ % this.#samplesPerPoint === 0) this.#points.push({ ...reading, atMs: Date.now() });
@@ -183,9 +204,13 @@ export class MetricsSampler {
     for (const quantity of ["preemptions", "paused", "hits", "queries"] as const) {
       const value = reading[quantity];
       if (value === undefined) continue;
-      // Only rises count: `paused` is a gauge, and a counter falls when its server restarts.
-      this.#growth[quantity] = (this.#growth[quantity] ?? 0) + Math.max(0, value - (this.#latest[quantity] ?? 0));
+      const rise = value - (this.#latest[quantity] ?? 0);
+      // `paused` is a gauge, whose rises stand for preemptions.
+      if (rise < 0 && quantity !== "paused") this.#countersFell = true;
+      this.#growth[quantity] = (this.#growth[quantity] ?? 0) + Math.max(0, rise);
     }
+    // The start time is computed from the boot time, which moves a little when the clock is adjusted.
+    if (Math.abs(Number(reading.startTime) - Number(this.#latest.startTime)) > 2) this.#countersFell = true;
     this.#latest = { ...this.#latest, ...reading };
     return reading;
   }

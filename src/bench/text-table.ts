@@ -1,3 +1,5 @@
+import { withoutControls } from "./words.ts";
+
 /** Aligns rows of cells. The first and last columns hold words, and those between hold numbers. */
 export function textTable(rows: string[][]): string {
   const widths = (rows[0] ?? []).map((_, column) => Math.max(...rows.map((row) => row[column]?.length ?? 0)));
@@ -5,5 +7,5 @@ export function textTable(rows: string[][]): string {
     column === 0 || column === widths.length - 1
       ? cell.padEnd(widths[column] ?? 0)
       : cell.padStart(widths[column] ?? 0);
-  return rows.map((row) => row.map(padded).join("  ").trimEnd()).join("\n");
+  return rows.map((row) => withoutControls(row.map(padded).join("  ")).trimEnd()).join("\n");
 }

@@ -31,8 +31,13 @@ export function formatAmount(value: number, unit: string): string {
   return `${value.toLocaleString("en-US", digits)} ${unit}`;
 }
 
+/** Replaces whatever a terminal would obey: control characters, and those that reorder text. */
+export function withoutControls(text: string): string {
+  return text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, " ");
+}
+
 /** Makes a server's text safe to print: one line, cut to length, with no control characters. */
 export function printable(words: string, mostCharacters: number): string {
-  const line = words.replace(/[\p{Cc}\s]+/gu, " ").trim();
+  const line = withoutControls(words).replace(/\s+/g, " ").trim();
   return line.length > mostCharacters ? `${line.slice(0, mostCharacters)}...` : line;
 }

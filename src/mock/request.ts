@@ -46,13 +46,14 @@ export function parseCompletionRequest(body: string, chat: boolean, settings: Mo
   };
 }
 
-/** The mock has no tokenizer: a word is a token. */
+/** The mock has no tokenizer: a word is a token, and so is each Chinese or Japanese character. */
 export function countWords(text: string): number {
   let words = 0;
   let inWord = false;
   for (let at = 0; at < text.length; at++) {
-    const isSpace = text.charCodeAt(at) <= 0x20;
-    if (!isSpace && !inWord) words++;
+    const code = text.charCodeAt(at);
+    const isSpace = code <= 0x20;
+    if (!isSpace && (!inWord || (code >= 0x3040 && code <= 0x9fff))) words++;
     inWord = !isSpace;
   }
   return words;

@@ -92,6 +92,14 @@ describe("pauses", () => {
     expect(found(records)).toEqual({});
   });
 
+  test("of a suspended client are its own, however few requests they touch", () => {
+    const records = runOnBatcher({ ...LOAD, count: 3000, output: 8 }, { ...GPU, stall: { atMs: 500, forMs: 12_000 } });
+    const lagOf = ({ sentMs, endMs }) => ({ ...lagging({})().lag, suspendedMs: endMs - sentMs > 12_000 ? 12_000 : 0 });
+    expect(found(records.map((each) => ({ ...each, lag: lagOf(each) })))).toEqual({
+      "client-lag": saying(/did not run for 12.0 s/),
+    });
+  });
+
   test("of the client are its own", () => {
     const lag = { sendMs: 0, firstReadMs: 0, worstReadMs: 1000 };
     const records = runOnBatcher({ ...LOAD, count: 26 }, { ...GPU, stall: { atMs: 500, forMs: 1900 } });
@@ -112,7 +120,11 @@ test.each([
     "half the tokens, as allowed",
     (each) => ({ outputTokens: 32, run: { ...each.run, expectsShortOutput: true } }),
   ],
-  [undefined, "fewer chunks than tokens", () => ({ outputTokens: 32, tokenSource: "chunks", finishReason: "length" })],
+  [
+    "token-count",
+    "fewer chunks than the limit that was reached",
+    () => ({ outputTokens: 32, tokenSource: "chunks", finishReason: "length" }),
+  ],
   ["cache-warm", "half of each prompt cached", () => ({ cachedTokens: 64, ownTokens: 128 })],
   [undefined, "a template that is most of a prompt", () => ({ inputTokens: 50, cachedTokens: 35, ownTokens: 12 })],
   [

@@ -72,6 +72,10 @@ test("answers that are not streamed have only an end-to-end latency", () => {
   });
 });
 
+test("a run in which no request has a TPOT meets no limit on it", () => {
+  expect(computeMetrics([answer([100])], { slo: { tpotMs: 10 } }).goodput.share).toBe(0);
+});
+
 test.each([true, false])("whole answers that nobody counted give no token metrics (streamed: %s)", (streamed) => {
   const report = computeMetrics([
     answer([80], { tokenSource: "chunks", askedTokens: 10, run: { ...record().run, streamed } }),

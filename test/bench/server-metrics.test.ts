@@ -20,8 +20,8 @@ vllm:kv_cache_usage_perc{engine="0"} 2.5e-1
 vllm:kv_cache_usage_perc{engine="1"} 0.5\r
 vllm:num_preemptions_total ${preemptions} 1767225600000`;
 
-test("engines add up, and counters count from the run's start, through a gap and a restart", async () => {
-  expect(await metricsOf([vllm(50, 100), vllm(3, 102), undefined, vllm(9, 0), vllm(0, 5)])).toEqual({
+test("engines add up, and counters count from the run's start, through a missed sample", async () => {
+  expect(await metricsOf([vllm(50, 100), vllm(3, 102), undefined, vllm(9, 102), vllm(0, 107)])).toEqual({
     samples: 2,
     waiting: { mean: 7, max: 10 },
     running: null,
@@ -30,6 +30,22 @@ test("engines add up, and counters count from the run's start, through a gap and
     prefixCache: null,
     series: { atMs: [500, 1500], waiting: [4, 10], running: [null, null], cacheUse: [0.5, 0.5] },
   });
+});
+
+const replica = (preemptions, hits, more = "") =>
+  `vllm:num_preemptions_total ${preemptions}\nvllm:prefix_cache_hits_total ${hits}\nvllm:prefix_cache_queries_total ${2 * hits}\n${more}`;
+
+test.each([
+  ["in turns", [replica(0, 10), replica(7, 500_000), replica(0, 10), replica(7, 500_000)]],
+  ["by their start times", [0, 1].map((at) => replica(7 * at, 10 + at, `process_start_time_seconds ${1e9 + 60 * at}`))],
+])("the counters of two replicas behind one URL are not used: seen %s", async (_, pages) => {
+  expect(await metricsOf(pages)).toMatchObject({ preemptions: null, prefixCache: null, countersFell: true });
+});
+
+test("a run with no sample between its first and last reads again, to see whether the counters fall", async () => {
+  let reads = 0;
+  const sampler = await MetricsSampler.start(async () => (reads++ % 2 ? replica(21, 1_500_000) : replica(0, 10)));
+  expect(await sampler.stop()).toMatchObject({ preemptions: null, prefixCache: null, countersFell: true });
 });
 
 test.each([

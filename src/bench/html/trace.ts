@@ -14,6 +14,6 @@ export class Trace {
     this.originMs = record.run.originMs;
     this.timeSeries.add(record);
     this.requests.add(record);
-    if (record.outcome === "completed" && record.chunksMs.length > 0) this.latencies.add(record);
+    if (record.outcome === "completed") this.latencies.add(record);
   }
 }

@@ -31,7 +31,7 @@ export interface ThreadShare {
   /** Stops sending, and interrupts the requests in flight. */
   signal: AbortSignal;
   /** Called as each request ends. */
-  onRecord(record: RequestRecord, text: string | undefined): void;
+  onRecord(record: RequestRecord, reply: Reply): void;
 }
 
 /**
@@ -178,7 +178,7 @@ class Driver {
       const couldMs = Math.max(dueMs, freeMs);
       const lateMs = Math.max(0, askedMs - couldMs) + this.#sinceZero(reply.sentMs) - Math.max(couldMs, readyMs);
       const record = this.#toRecord(request, reply, this.#closed || request.turn > 0 ? undefined : dueMs, lateMs);
-      this.#share.onRecord(record, reply.text);
+      this.#share.onRecord(record, reply);
       freeMs = record.endMs;
       if (reply.outcome !== "completed" || freeMs >= this.#endMs) break;
       request = this.#workload.nextTurn(request, { ...reply, text: reply.text ?? "" });
@@ -192,7 +192,7 @@ class Driver {
 
   /** `dueMs` is undefined in a closed loop and for later turns, where a request is due when it is sent. */
   #toRecord(request: BenchRequest, reply: Reply, dueMs: number | undefined, lateMs: number): RequestRecord {
-    const { sentMs, endMs, chunksMs, connectMs, readLag, text: _, tokenIds: __, ...rest } = reply;
+    const { sentMs, endMs, chunksMs, connectMs, readLag, text: _, tokenIds: __, evidence: ___, ...rest } = reply;
     return {
       v: RECORD_VERSION,
       run: (this.#start as Start).run,
@@ -208,6 +208,7 @@ class Driver {
         sendMs: toMicrosecond(Math.max(0, lateMs)),
         firstReadMs: toMicrosecond(readLag.firstReadMs),
         worstReadMs: toMicrosecond(readLag.worstReadMs),
+        suspendedMs: readLag.suspendedMs && Math.round(readLag.suspendedMs),
       },
       chunksMs: chunksMs.map((ms) => this.#sinceZero(ms)),
     };
@@ -229,6 +230,7 @@ export async function sendFromThisThread(
   let start: Start | undefined;
   await drive(workload, target, plan, {
     ...hooks,
+    onRecord: (record) => hooks.onRecord(record),
     thread: 0,
     threads: 1,
     claim: () => next++,

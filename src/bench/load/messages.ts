@@ -2,6 +2,7 @@ import type { RequestRecord, RunIdentity } from "../record.ts";
 import type { Remote, RemoteOptions } from "../targets/remote.ts";
 import type { WorkloadPlan } from "../workload/plan.ts";
 import type { LoadPlan } from "./plan.ts";
+import type { Recount } from "./recount.ts";
 
 export interface ThreadSetup {
   thread: number;
@@ -10,14 +11,14 @@ export interface ThreadSetup {
   plan: LoadPlan;
   remote: Remote;
   options: RemoteOptions;
+  hasTokenizer: boolean;
   /** One number, shared: how many requests the threads have taken. */
   next: BigInt64Array;
 }
 
-/** A finished request. `text` is included when the server gave no token count. */
 export interface Ended {
   record: RequestRecord;
-  text?: string;
+  recount?: Recount | undefined;
 }
 
 export interface Activity {

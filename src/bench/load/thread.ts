@@ -6,6 +6,7 @@ import { RemoteTarget } from "../targets/remote.ts";
 import { workloadFrom } from "../workload/plan.ts";
 import { drive } from "./driver.ts";
 import type { Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
+import { prepareRecount } from "./recount.ts";
 
 const NEWS_MS = 100;
 /** A message holds at most this many timestamps, since copying more would keep the thread from its sockets. */
@@ -14,7 +15,7 @@ const TIMES_IN_A_RECORD = 32;
 const SEND_SLICE_MS = 0.5;
 
 const port = parentPort as MessagePort;
-const { thread, threads, workload, plan, remote, options, next } = workerData as ThreadSetup;
+const { thread, threads, workload, plan, remote, options, hasTokenizer, next } = workerData as ThreadSetup;
 const tell = (message: FromThread) => port.postMessage(message);
 
 function answerTo<Kind extends ToThread["kind"]>(message: FromThread, kind: Kind) {
@@ -58,11 +59,11 @@ await drive(workloadFrom(workload), target, plan, {
   async ready() {
     collectGarbage();
     const { run, sharedZeroMs } = await answerTo({ kind: "ready" }, "start");
-    target.chunks = 0;
+    target.reset();
     return { run, zeroMs: sharedZeroMs - TO_SHARED_MS };
   },
-  onRecord(record, text) {
-    ended.push({ record, text: record.tokenSource === "chunks" ? text : undefined });
+  onRecord(record, reply) {
+    ended.push({ record, recount: hasTokenizer ? prepareRecount(record, reply) : undefined });
     times += TIMES_IN_A_RECORD + record.chunksMs.length;
     if (times >= MOST_TIMES_A_MESSAGE) tellNews();
   },

@@ -1,7 +1,7 @@
 import { Worker } from "node:worker_threads";
 import { messageOf } from "../../errors.ts";
 import { packagePath } from "../../paths.ts";
-import type { RequestRecord, RunIdentity } from "../record.ts";
+import type { RunIdentity } from "../record.ts";
 import { TO_SHARED_MS } from "../shared-clock.ts";
 import type { Remote } from "../targets/remote.ts";
 import { redactor } from "../targets/secrets.ts";
@@ -10,6 +10,7 @@ import type { BenchTokenizer } from "../workload/types.ts";
 import type { RunHooks } from "./driver.ts";
 import type { Activity, Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
 import { createStart, type LoadPlan } from "./plan.ts";
+import { recountTokens } from "./recount.ts";
 
 export interface ServerRun extends RunHooks, Pick<RunIdentity, "serverClockAheadMs"> {
   workload: PlannedWorkload;
@@ -18,7 +19,7 @@ export interface ServerRun extends RunHooks, Pick<RunIdentity, "serverClockAhead
   threads: number;
   /** What the open-file limit leaves room for. Only a schedule with no limit can reach it. */
   mostConnections: number;
-  /** Counts the answers that the server does not. */
+  /** Counts the outputs that the server does not, and checks the counts that their chunks do not confirm. */
   tokenizer?: BenchTokenizer | undefined;
   /** The first requests are ready. */
   onStart?(): void;
@@ -27,15 +28,6 @@ export interface ServerRun extends RunHooks, Pick<RunIdentity, "serverClockAhead
 
 /** How far ahead the start is set, so that every thread gets the message in time. */
 const COUNTDOWN_MS = 20;
-
-async function withCountedTokens(
-  { record, text }: Ended,
-  tokenizer: BenchTokenizer | undefined,
-): Promise<RequestRecord> {
-  if (!tokenizer || !text) return record;
-  const { length } = await tokenizer.encode(text, { addSpecialTokens: false });
-  return { ...record, outputTokens: length, tokenSource: "tokenizer" };
-}
 
 /** A worker thread that sends requests. */
 class LoadThread {
@@ -82,10 +74,14 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
   const onNews = (ended: Ended[]) => {
     const sum = (name: keyof Activity) => threads.reduce((total, { activity }) => total + activity[name], 0);
     options.onActivity?.({ inFlight: sum("inFlight"), chunks: sum("chunks") });
-    const records = Promise.all(ended.map((each) => withCountedTokens(each, tokenizer)));
+    const records = Promise.all(
+      ended.map(({ record, recount }) => (recount && tokenizer ? recountTokens(record, recount, tokenizer) : record)),
+    );
     delivered = Promise.all([records, delivered]).then(([batch]) => {
       for (const record of batch) {
         if (record.outcome === "failed") record.error.message = redact(record.error.message);
+        record.finishReason &&= redact(record.finishReason);
+        record.unknownDelta &&= redact(record.unknownDelta);
         options.onRecord(record);
       }
     });
@@ -101,6 +97,7 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
       mostOpen: plan.concurrency === 0 ? Math.floor(options.mostConnections / count) : undefined,
       progress: new Float64Array(new SharedArrayBuffer(8)),
     },
+    hasTokenizer: tokenizer !== undefined,
     next: new BigInt64Array(new SharedArrayBuffer(8)),
   };
   const threads = Array.from({ length: count }, (_, thread) => new LoadThread({ ...setup, thread }, onNews));
@@ -119,9 +116,10 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
     tellAll({ kind: "prepare" });
     await allReach("ready");
     const { zeroMs, run: identity } = createStart(plan, workload, COUNTDOWN_MS);
-    const { stream, ignoreEos, stop: words, stopTokenIds } = remote.generation;
+    const { stream, ignoreEos, stop: words, stopTokenIds, extraBody } = remote.generation;
     const expectsShortOutput = !ignoreEos || words.length + stopTokenIds.length > 0;
-    const run = { ...identity, streamed: stream, expectsShortOutput, serverClockAheadMs };
+    const choices = Number.isInteger(extraBody.n) && Number(extraBody.n) > 1 ? Number(extraBody.n) : undefined;
+    const run = { ...identity, streamed: stream, choices, expectsShortOutput, serverClockAheadMs };
     options.onStart?.();
     tellAll({ kind: "start", run, sharedZeroMs: zeroMs + TO_SHARED_MS });
     await allReach("done");

@@ -18,7 +18,7 @@ export type Definitions = Record<Tool, ToolMetrics>;
 
 export const DEFINITION_NOTES: [tool: string, note: string][] = [
   ["All four", "count from when a request was sent, not from when it was due."],
-  ["vLLM", "also takes an event with no text as the first token, which records don't keep."],
+  ["vLLM", "also takes the role announcement as the first token, which records don't keep."],
   ["AIPerf", "has no TPOT: its ITL is each response's mean gap. Its clock stops at the last token."],
   ["GuideLLM", "includes TTFT in TPOT, weights TPOT and ITL by tokens, and does not interpolate."],
   ["lmdeploy", "drops answers shorter than asked, and leaves the whole first chunk out of TPOT."],

@@ -2,7 +2,7 @@ import type { RequestRecord } from "../record.ts";
 
 /** How an answer's chunks came. */
 export interface Delivery {
-  /** The answer's length, as well as it is known. */
+  /** The tokens that were sent, as well as that is known. */
   tokens: number;
   longestGapMs: number;
   /**
@@ -23,7 +23,7 @@ const MIN_CLUMPED_GAPS = 20;
 const CLUMPED_SHARE = 0.9;
 
 /** The answer came in one piece and nobody counted its tokens, so its count of 1 says nothing. */
-export function isUncounted({
+export function isOneUncountedChunk({
   tokenSource,
   chunksMs,
   askedTokens,
@@ -35,9 +35,9 @@ export function isUncounted({
 }
 
 export function classifyDelivery(record: RequestRecord): Delivery {
-  const { chunksMs, sentMs, outputTokens, askedTokens, tokenSource, lag } = record;
+  const { chunksMs, sentMs, outputTokens, askedTokens, hiddenTokens = 0, tokenSource, lag } = record;
   const gaps = chunksMs.length - 1;
-  const tokens = isUncounted(record) ? askedTokens : outputTokens;
+  const tokens = isOneUncountedChunk(record) ? askedTokens : outputTokens - hiddenTokens;
   let longestGapMs = 0;
   let instantGaps = 0;
   for (let chunk = 1; chunk <= gaps; chunk++) {
@@ -46,7 +46,7 @@ export function classifyDelivery(record: RequestRecord): Delivery {
     if (gapMs < INSTANT_MS) instantGaps++;
   }
   const delivery = (kind: Delivery["kind"]) => ({ tokens, longestGapMs, kind });
-  if (gaps < 0 || record.run.streamed === false) return delivery("unknown");
+  if (gaps < 0 || record.run.streamed === false || lag?.suspendedMs) return delivery("unknown");
   if (tokenSource !== "engine" && tokens >= MIN_BUFFERED_TOKENS) {
     const waitMs = (chunksMs[0] as number) - sentMs;
     const spanMs = (chunksMs[gaps] as number) - (chunksMs[0] as number);

@@ -18,18 +18,19 @@ export class LatencySamples {
   readonly itl = new Samples();
   readonly e2e = new Samples();
 
-  /** Takes a completed request with at least one chunk, and gives its own latencies. */
-  add({ dueMs, chunksMs, outputTokens, run }: RequestRecord) {
-    const [first, last] = [chunksMs[0] as number, chunksMs.at(-1) as number];
-    const streamed = run.streamed !== false;
-    const [ttftMs, e2eMs] = [first - dueMs, last - dueMs];
-    const tpotMs = streamed && outputTokens > 1 ? (last - first) / (outputTokens - 1) : undefined;
+  /** Adds a completed request, and returns its own latencies. Those that it did not show are undefined. */
+  add({ dueMs, endMs, chunksMs, outputTokens, firstChunkTokens = 1, uncounted, run }: RequestRecord) {
+    const [firstMs, lastMs = endMs] = [chunksMs[0], chunksMs.at(-1)];
+    const e2eMs = lastMs - dueMs;
     this.e2e.add(e2eMs);
+    if (firstMs === undefined || run.streamed === false) return { e2eMs };
+
+    const ttftMs = firstMs - dueMs;
+    const laterTokens = uncounted ? 0 : outputTokens - firstChunkTokens;
+    const tpotMs = laterTokens > 0 ? (lastMs - firstMs) / laterTokens : undefined;
+    this.ttft.add(ttftMs);
     if (tpotMs !== undefined) this.tpot.add(tpotMs);
-    if (streamed) {
-      this.ttft.add(ttftMs);
-      addGaps(this.itl, chunksMs);
-    }
+    addGaps(this.itl, chunksMs);
     return { ttftMs, tpotMs, e2eMs };
   }
 }

@@ -1,5 +1,5 @@
 import type { RequestRecord, TokenCounts } from "../record.ts";
-import { isUncounted } from "./delivery.ts";
+import { isOneUncountedChunk } from "./delivery.ts";
 import { LatencySamples } from "./latencies.ts";
 import { type Distribution, Samples } from "./samples.ts";
 import { DEFAULT_SLOW_AFTER_MS, FASTGEN_SPEEDS, fastGenSpeed, meetsSlo, type Slo } from "./slo.ts";
@@ -88,8 +88,8 @@ export class MetricsAccumulator {
       this.#counts.timedOut++;
     if (record.outcome !== "completed") return;
     this.#addTokens(record);
-    if (isUncounted(record)) this.#counts.uncounted++;
-    if (record.chunksMs.length > 0) this.#addLatencies(record);
+    if (record.uncounted || isOneUncountedChunk(record)) this.#counts.uncounted++;
+    this.#addLatencies(record);
   }
 
   metrics(): Metrics {
@@ -104,6 +104,7 @@ export class MetricsAccumulator {
     const perSecond = (count: number) => (hasRates ? count / durationS : null);
     const attainment = (count: number) => ({ rps: count / durationS, share: count / ended });
     const knowsOutput = uncounted < completed / 2;
+    const lacksTpot = this.#slo?.tpotMs !== undefined && tpot.count === 0;
     return {
       requests: { ...this.#requests },
       tokens: { ...this.#tokens },
@@ -117,7 +118,7 @@ export class MetricsAccumulator {
       slowAfterS: this.#slowAfterMs / 1000,
       inFlight:
         durationMs > 0 ? { mean: this.#inFlightMs / durationMs, peak: Math.max(1, this.#inFlight.read().peak) } : null,
-      goodput: hasRates && this.#slo ? { slo: this.#slo, ...attainment(good) } : null,
+      goodput: hasRates && this.#slo ? { slo: this.#slo, ...attainment(lacksTpot ? 0 : good) } : null,
       effectiveThroughput:
         hasRates && streamed > 0
           ? this.#effective.map(({ tokensPerS, count }) => ({ tokensPerS, ...attainment(count) }))
@@ -142,14 +143,14 @@ export class MetricsAccumulator {
   }
 
   #addLatencies(record: RequestRecord): void {
-    const { connectMs, run } = record;
+    const { connectMs } = record;
     const latencies = this.#latencies.add(record);
     const lagMs = estimateClientLag(record);
     if (connectMs !== undefined) this.#connect.add(connectMs);
     if (lagMs !== undefined) this.#clientLag.add(lagMs);
     if (latencies.e2eMs > this.#slowAfterMs) this.#counts.slow++;
-    if (this.#slo && meetsSlo(latencies, this.#slo)) this.#counts.good++;
-    if (run.streamed === false) return;
+    if (this.#slo && meetsSlo(latencies, record.outputTokens, this.#slo)) this.#counts.good++;
+    if (latencies.ttftMs === undefined) return;
 
     this.#counts.streamed++;
     const speed = fastGenSpeed(record);

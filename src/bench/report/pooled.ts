@@ -1,5 +1,5 @@
 import type { Finding } from "./findings/findings.ts";
-import { type Report, worstVerdict } from "./report.ts";
+import { mergeChecksNotMade, type Report, worstVerdict } from "./report.ts";
 
 /** Each finding is given once, in the first run's words. `few-samples` is judged over all the runs instead. */
 function mergeFindings(runs: Report[]): Finding[] {
@@ -27,6 +27,7 @@ export function pooledReport(overlaid: Report, runs: Report[]): Report {
     ...overlaid,
     verdict: worstVerdict(runs),
     findings: [...mergeFindings(runs), ...overlaid.findings.filter(({ code }) => code === "few-samples")],
+    checksNotMade: mergeChecksNotMade(runs),
     interrupted: runs.some((run) => run.interrupted),
     durationS,
     rps: spread(overlaid.rps),

@@ -2,6 +2,7 @@ import type { RequestRecord, RunIdentity } from "../record.ts";
 import type { ServerMetrics } from "../server-metrics.ts";
 import type { RunConditions } from "./findings/evidence.ts";
 import { type Caveat, type Finding, FindingCollector, makesSuspect } from "./findings/findings.ts";
+import type { CheckNotMade } from "./findings/not-checked.ts";
 import { type Metrics, MetricsAccumulator, type MetricsOptions } from "./metrics.ts";
 import { Timeline } from "./timeline.ts";
 
@@ -11,6 +12,7 @@ export interface Report extends Metrics {
   schema: 1;
   verdict: Verdict;
   findings: Finding[];
+  checksNotMade: CheckNotMade[];
   /** The run stopped before every planned request had ended. */
   interrupted: boolean;
   serverMetrics: ServerMetrics | null;
@@ -51,7 +53,11 @@ export class ReportBuilder {
   report(options: JudgingOptions): Report {
     const run = this.#run;
     const metrics = this.#metrics.metrics();
-    const findings = [...(options.caveats ?? []), ...this.#findings.findings({ ...options, run, metrics })];
+    const evidence = { ...options, run, metrics };
+    const findings = [...(options.caveats ?? []), ...this.#findings.findings(evidence)];
+    const checksNotMade = this.#findings
+      .checksNotMade(evidence)
+      .filter(({ code }) => !findings.some((finding) => finding.code === code));
     const { completed, failed, interrupted: cutShort } = metrics.requests;
     const ended = completed + failed;
     const interrupted = options.interrupted ?? (run === undefined || cutShort > 0 || ended < run.planned);
@@ -59,7 +65,15 @@ export class ReportBuilder {
     let verdict: Verdict = "valid";
     if (completed === 0 || failed / ended > options.maxErrorRate) verdict = "invalid";
     else if (interrupted || findings.some(makesSuspect)) verdict = "suspect";
-    return { schema: 1, verdict, findings, interrupted, ...metrics, serverMetrics: options.serverMetrics ?? null };
+    return {
+      schema: 1,
+      verdict,
+      findings,
+      checksNotMade,
+      interrupted,
+      ...metrics,
+      serverMetrics: options.serverMetrics ?? null,
+    };
   }
 }
 
@@ -67,6 +81,13 @@ export function buildReport(records: Iterable<RequestRecord>, options: ReportOpt
   const accumulator = new ReportBuilder(options);
   for (const record of records) accumulator.add(record);
   return accumulator.report(options);
+}
+
+/** Each check that any of the runs could not make, once. Results that an earlier version saved list none. */
+export function mergeChecksNotMade(runs: Partial<Pick<Report, "checksNotMade">>[]): CheckNotMade[] {
+  return [
+    ...new Map(runs.flatMap(({ checksNotMade = [] }) => checksNotMade.map((each) => [each.code, each]))).values(),
+  ];
 }
 
 export function worstVerdict(reports: Report[]): Verdict {

@@ -12,12 +12,14 @@ export interface Slo {
 
 export const SLO_LABELS = { ttftMs: "TTFT", tpotMs: "TPOT", e2eMs: "end-to-end" };
 
-/** A limit on a latency that the request lacks, as TPOT in an answer of one token, is met. */
-export function meetsSlo(latencies: Slo, slo: Slo): boolean {
-  return (Object.keys(slo) as (keyof Slo)[]).every((name) => !((latencies[name] ?? 0) > (slo[name] as number)));
+/** A latency that was not measured misses its limit. Only an output of one token has no TPOT to measure. */
+export function meetsSlo(latencies: Slo, outputTokens: number, slo: Slo): boolean {
+  const { tpotMs = outputTokens === 1 ? 0 : undefined } = latencies;
+  const measured = { ...latencies, tpotMs };
+  return (Object.keys(slo) as (keyof Slo)[]).every((name) => (measured[name] ?? Infinity) <= (slo[name] as number));
 }
 
-/** Refuses limits on the latencies that an unstreamed run cannot measure, since they would always count as met. */
+/** Refuses limits on the latencies that an unstreamed run cannot measure, since they could never be met. */
 export function checkUnstreamedSlo(slo: Slo | undefined): void {
   if ((slo?.ttftMs ?? slo?.tpotMs) === undefined) return;
   throw new InputError(

@@ -1,6 +1,7 @@
 import type { Gauge } from "../server-metrics.ts";
-import { formatAmount, grouped, groupedOrDash, percent, type Row } from "../words.ts";
+import { formatAmount, grouped, groupedOrDash, percent, type Row, withoutControls } from "../words.ts";
 import { findingText } from "./findings/findings.ts";
+import { COUNTERS_FELL } from "./findings/not-checked.ts";
 import { LATENCIES, LATENCY_LABELS } from "./latencies.ts";
 import type { Sources, TokenSource } from "./metrics.ts";
 import type { Report } from "./report.ts";
@@ -14,13 +15,14 @@ const ABSENT = "-";
 const SOURCE_NAMES: Record<TokenSource, string> = {
   engine: "the engine",
   usage: "the server's usage",
+  limit: "the limit that answers ran to",
   tokenizer: "the tokenizer",
   chunks: "chunks, each taken as one token (--tokenizer counts exactly)",
   workload: "the lengths aimed at",
 };
 
 function labelled(rows: Row[]): string {
-  return rows.map(([label, value]) => label.padEnd(LABEL_WIDTH) + value).join("\n");
+  return rows.map(([label, value]) => withoutControls(label.padEnd(LABEL_WIDTH) + value)).join("\n");
 }
 
 function requestsRow({ requests, shares, slowAfterS }: Report): Row {
@@ -45,7 +47,9 @@ function sourcesText(sources: Sources): string {
 function tokenRows({ requests, tokens, tokenSources, meanOutputTokens }: Report): Row[] {
   if (requests.completed === 0) return [["Tokens", ABSENT]];
   if (meanOutputTokens === null)
-    return [["Tokens", "not counted: answers came in one piece, with no usage. Add --tokenizer to count them"]];
+    return [
+      ["Tokens", "not counted: chunks held several tokens, and there was no usage. Add --tokenizer to count them"],
+    ];
   const cached = tokens.cached > 0 ? ` (${grouped(tokens.cached)} from the prefix cache)` : "";
   const counts = `${grouped(tokens.input)} in${cached}, ${grouped(tokens.output)} out, ${grouped(meanOutputTokens, 1)} an answer`;
   if (tokenSources.output.engine) return [["Tokens", counts]];
@@ -92,7 +96,7 @@ export function totals(report: Report): Row[] {
 
 export function serverRows({ serverMetrics }: Report): Row[] {
   if (!serverMetrics) return [];
-  const { running, waiting, cacheUse, preemptions, prefixCache } = serverMetrics;
+  const { running, waiting, cacheUse, preemptions, prefixCache, countersFell } = serverMetrics;
   const counts = (gauge: Gauge | null) =>
     gauge && `${grouped(gauge.mean, 1)} on average, ${grouped(gauge.max)} at most`;
   const rows: [string, string | null][] = [
@@ -101,6 +105,7 @@ export function serverRows({ serverMetrics }: Report): Row[] {
     ["Cache use", cacheUse && `${percent(cacheUse.mean)} on average, ${percent(cacheUse.max)} at most`],
     ["Preemptions", preemptions === null ? null : grouped(preemptions)],
     ["Prefix hits", prefixCache && `${percent(prefixCache.hits / prefixCache.queries)} of prompt tokens`],
+    ["Server counters", countersFell ? COUNTERS_FELL : null],
   ];
   return rows.filter((row): row is Row => row[1] !== null);
 }
@@ -117,10 +122,12 @@ function latencies(report: Report): Row[] {
   return table.map(([label, row]) => [label, row.map((cell) => cell.padStart(width)).join("  ")]);
 }
 
-function judgement({ verdict, findings, interrupted }: Report): string {
+function judgement({ verdict, findings, checksNotMade, interrupted }: Report): string {
   const lines = findings.map(findingText);
   if (interrupted) lines.unshift(`  The run was interrupted. ${INTERRUPTED_NOTE}`);
-  return [labelled([["Verdict", verdict]]), ...lines].join("\n");
+  const codes = checksNotMade.map(({ code }) => code).join(", ");
+  const notChecked: Row[] = codes ? [["Not checked", `${codes} (the JSON and the page say why)`]] : [];
+  return [labelled([...notChecked, ["Verdict", verdict]]), ...lines].join("\n");
 }
 
 /** `setup` says what ran, and `target` what the target counted for itself. */

@@ -17,7 +17,8 @@ export function listLimits({ slo, percentile }: SloTarget) {
 
 function latencyMisses(result: Report, objective: SloTarget): string[] {
   return listLimits(objective).flatMap(({ key, label, limitMs }) => {
-    const ms = result[key]?.[objective.percentile] ?? 0;
+    const ms = result[key]?.[objective.percentile];
+    if (ms === undefined) return result.requests.completed > 0 ? `${label} could not be measured` : [];
     return ms > limitMs ? `${label} is ${formatAmount(ms, "ms")}` : [];
   });
 }

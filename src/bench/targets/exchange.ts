@@ -3,20 +3,28 @@ import { counted, grouped } from "../words.ts";
 import type { BenchRequest } from "../workload/types.ts";
 import type { ResponseListener, Usage } from "./protocol.ts";
 import type { ReadLag } from "./read-lag.ts";
+import { countMinInputTokens, needsTokenizer, type OutputEvidence, reconcileOutput } from "./reconcile.ts";
+import { createStreamLog, logDelta } from "./stream-log.ts";
 import type { Reply } from "./target.ts";
 
 /** What the exchanges of one thread share. */
 export interface ExchangeContext {
   keepText: boolean;
+  streamed: boolean;
   /** Where each request's `inputTokens` came from. */
   inputSource: "tokenizer" | "workload";
   /** For transports that take no timestamps of their own. */
   readLag(): ReadLag;
   onChunk(atMs: number): void;
+  /** For how long this client has been suspended since `sinceMs`. */
+  suspendedMs(sinceMs: number): number;
 }
 
 /** Keep-alive comments are bytes, but a stream of nothing else must still end: after this many timeouts. */
 const TIMEOUTS_WITHOUT_TEXT = 10;
+/** A stream that gets this far past its limit may never end, so its request fails. */
+const RUNAWAY = { timesLimit: 4, moreChunks: 256, bytesPerChunk: 256, keepAlives: 10_000 };
+const LONGEST_FIELD_NAME = 80;
 
 function parseCount(value: unknown): number | undefined {
   return Number.isSafeInteger(value) && (value as number) >= 0 ? (value as number) : undefined;
@@ -27,7 +35,8 @@ export class Exchange implements ResponseListener {
   readonly reply: Promise<Reply>;
   readonly #request: BenchRequest;
   readonly #context: ExchangeContext;
-  readonly #chunksMs: number[] = [];
+  readonly #log = createStreamLog();
+  readonly #mostChunks: number;
   #resolve: ((reply: Reply) => void) | undefined;
   #sentMs: number | undefined;
   #connectMs: number | undefined;
@@ -38,12 +47,17 @@ export class Exchange implements ResponseListener {
   #worstReadMs = 0;
   #text = "";
   #usage: Usage<number> = {};
-  #finished = false;
+  /** When the last delta that may be a token arrived. */
+  #tokenMs: number | undefined;
+  #unknownDelta: string | undefined;
+  #announcement: { atMs: number; count: number } | undefined;
+  #finishMs: number | undefined;
   #finishReason: string | undefined;
 
   constructor(request: BenchRequest, context: ExchangeContext) {
     this.#request = request;
     this.#context = context;
+    this.#mostChunks = RUNAWAY.timesLimit * request.outputTokens + RUNAWAY.moreChunks;
     this.reply = new Promise((resolve) => {
       this.#resolve = resolve;
     });
@@ -53,8 +67,8 @@ export class Exchange implements ResponseListener {
     return this.#resolve === undefined;
   }
 
-  start(): void {
-    this.#sentMs = performance.now();
+  start(atMs = performance.now()): void {
+    this.#sentMs = atMs;
     this.#heardMs = this.#sentMs;
   }
 
@@ -68,40 +82,77 @@ export class Exchange implements ResponseListener {
     this.#connectMs = ms;
   }
 
-  text(text: string): void {
+  text(text: string, isReasoning = false): void {
     this.#hear();
-    if (text === "" || this.over) return;
-    if (this.#chunksMs.push(this.#heardMs) === 1) this.#firstReadMs = this.#lagMs;
+    if (this.over || (text === "" && this.#finishMs !== undefined)) return;
+    const log = this.#log;
+    logDelta(log, text, this.#heardMs, this.#usage.output ?? 0);
+    log.hasReasoning ||= isReasoning;
+    const deltas = log.sizes.length;
+    if (log.textChunks === 0 ? deltas === 1 : log.textChunks === 1 && text !== "") this.#firstReadMs = this.#lagMs;
     if (this.#lagMs > this.#worstReadMs) this.#worstReadMs = this.#lagMs;
     if (this.#context.keepText) this.#text += text;
-    this.#context.onChunk(this.#heardMs);
+    // Empty deltas before any text, or beyond the limit, may be keep-alives, which must not put off the timeout.
+    if (text !== "" || (log.textChunks > 0 && deltas <= this.#request.outputTokens)) {
+      this.#tokenMs = this.#heardMs;
+      this.#context.onChunk(this.#heardMs);
+    }
+    const most = this.#mostChunks;
+    const isRunaway = deltas - log.runningCounts.length >= most || deltas > most + RUNAWAY.keepAlives;
+    if (isRunaway || log.bytes > RUNAWAY.bytesPerChunk * most) {
+      const extent = `${counted(deltas, "chunk")} and ${counted(log.bytes, "byte")}`;
+      this.fail(
+        "long-output",
+        `The stream went on for ${extent}, with a limit of ${this.#request.outputTokens} tokens.`,
+      );
+    }
   }
 
-  usage({ input, output, cached }: Usage<unknown>): void {
+  role(isAlone: boolean): void {
+    const announcement = this.#announcement;
+    this.#announcement = undefined;
+    // A server that repeats the role in every delta makes no announcement, so its first may have been a token.
+    if (announcement && this.#log.sizes.length === 0) logDelta(this.#log, "", announcement.atMs, announcement.count);
+    if (!isAlone) return;
+    this.#hear();
+    if (this.#log.sizes.length > 0) this.text("");
+    else this.#announcement = { atMs: this.#heardMs, count: this.#usage.output ?? 0 };
+  }
+
+  unknown(field: string): void {
+    this.#unknownDelta ??= field.slice(0, LONGEST_FIELD_NAME);
+    this.text("");
+  }
+
+  usage({ input, output, cached, reasoning }: Usage<unknown>): void {
     const last = this.#usage;
     // Some servers send zeros until they have counted, or for want of a count.
     this.#usage = {
       input: parseCount(input) || last.input,
       output: parseCount(output) || last.output,
       cached: parseCount(cached) ?? last.cached,
+      reasoning: parseCount(reasoning) ?? last.reasoning,
     };
   }
 
   finish(reason?: string): void {
-    this.#finished = true;
+    this.#hear();
+    this.#finishMs ??= this.#heardMs;
     this.#finishReason = reason ?? this.#finishReason;
   }
 
   end(broken?: string): void {
-    const chunks = this.#chunksMs.length;
-    if (this.#finished && (chunks > 0 || this.#usage.output)) {
+    const { textChunks, sizes } = this.#log;
+    const hasOutput = textChunks > 0 || this.#usage.output || (sizes.length > 0 && this.#finishReason === "length");
+    if (this.#finishMs !== undefined && hasOutput) {
       this.#hear();
       this.#settle({ outcome: "completed" }, this.#heardMs);
-    } else if (chunks > 0) {
+    } else if (textChunks > 0) {
       const how = broken === undefined ? "ended" : `broke (${broken})`;
-      this.fail("lost-final", `The stream ${how} after ${counted(chunks, "chunk")}, with no finish.`);
-    } else if (broken === undefined) this.fail("empty", "The reply had no generated text.");
-    else this.fail("connection", broken);
+      this.fail("lost-final", `The stream ${how} after ${counted(textChunks, "chunk")}, with no finish.`);
+    } else if (broken !== undefined) this.fail("connection", broken);
+    else if (this.#unknownDelta === undefined) this.fail("empty", "The reply had no generated text.");
+    else this.fail("malformed", `The reply had no text, only deltas with the unknown field "${this.#unknownDelta}".`);
   }
 
   fail(cause: FailureCause, message: string): void {
@@ -119,12 +170,16 @@ export class Exchange implements ResponseListener {
    */
   isOverdue(nowMs: number, timeoutMs: number, progressMs: number): boolean {
     if (this.#sentMs === undefined) return false;
-    const textMs = this.#chunksMs.at(-1) ?? Math.max(this.#sentMs, progressMs);
-    return nowMs - Math.max(this.#heardMs, textMs) >= timeoutMs || nowMs - textMs >= TIMEOUTS_WITHOUT_TEXT * timeoutMs;
+    const textMs = this.#tokenMs ?? Math.max(this.#sentMs, progressMs);
+    const hasWaited = (sinceMs: number, limitMs: number) =>
+      nowMs - sinceMs >= limitMs && nowMs - sinceMs - this.#context.suspendedMs(sinceMs) >= limitMs;
+    return (
+      hasWaited(Math.max(this.#heardMs, textMs), timeoutMs) || hasWaited(textMs, TIMEOUTS_WITHOUT_TEXT * timeoutMs)
+    );
   }
 
   timeOut(timeoutMs: number): void {
-    const chunks = this.#chunksMs.length;
+    const chunks = this.#log.textChunks;
     const limit = `--timeout ${timeoutMs / 1000}`;
     const error: Failure =
       chunks === 0
@@ -139,24 +194,48 @@ export class Exchange implements ResponseListener {
     this.#lagMs = this.#context.readLag().at(this.#heardMs);
   }
 
+  #countInput() {
+    const { input, cached = 0 } = this.#usage;
+    const request = this.#request;
+    if (input === undefined) return { inputTokens: request.inputTokens, source: this.#context.inputSource };
+    // Some servers leave the cached tokens out of the prompt's count.
+    const inputTokens = cached > input ? input + cached : input;
+    const isExact = this.#context.inputSource === "tokenizer";
+    const minInputTokens = inputTokens < request.inputTokens ? countMinInputTokens(request, isExact) : undefined;
+    return { inputTokens, source: "usage" as const, ownTokens: request.inputTokens, minInputTokens };
+  }
+
   #settle(outcome: Outcome, endMs: number): void {
-    const { input, output, cached } = this.#usage;
-    const tokenSource = output === undefined ? "chunks" : "usage";
-    const inputSource = input === undefined ? this.#context.inputSource : "usage";
-    this.#resolve?.({
-      sentMs: this.#sentMs ?? endMs,
-      endMs,
-      chunksMs: this.#chunksMs,
-      connectMs: this.#connectMs,
-      readLag: { firstReadMs: this.#firstReadMs, worstReadMs: this.#worstReadMs },
-      text: this.#context.keepText ? this.#text : undefined,
+    if (!this.#resolve) return;
+    const { keepText, streamed } = this.#context;
+    const sentMs = this.#sentMs ?? endMs;
+    const evidence: OutputEvidence = {
+      askedTokens: this.#request.outputTokens,
+      streamed,
+      log: this.#log,
+      usage: this.#usage,
       finishReason: this.#finishReason,
-      inputTokens: input ?? this.#request.inputTokens,
-      outputTokens: output ?? this.#chunksMs.length,
-      cachedTokens: cached,
-      ownTokens: cached ? this.#request.inputTokens : undefined,
-      tokenSource,
-      inputSource: inputSource === tokenSource ? undefined : inputSource,
+      finishMs: this.#finishMs,
+    };
+    const output = reconcileOutput(evidence);
+    const { source, ...input } = this.#countInput();
+    this.#resolve({
+      sentMs,
+      endMs,
+      connectMs: this.#connectMs,
+      readLag: {
+        firstReadMs: this.#firstReadMs,
+        worstReadMs: this.#worstReadMs,
+        suspendedMs: this.#context.suspendedMs(sentMs) || undefined,
+      },
+      text: keepText ? this.#text : undefined,
+      evidence: keepText && needsTokenizer(evidence) ? evidence : undefined,
+      finishReason: this.#finishReason,
+      unknownDelta: this.#unknownDelta,
+      ...input,
+      ...output,
+      cachedTokens: this.#usage.cached,
+      inputSource: source === output.tokenSource ? undefined : source,
       ...outcome,
     });
     this.#resolve = undefined;

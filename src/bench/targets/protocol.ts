@@ -64,15 +64,20 @@ export interface Probed {
 /** A GET, or a POST of `body` as JSON, with the user's headers. It throws where the server can't be reached. */
 export type Probe = (url: string | URL, body?: object) => Promise<Probed>;
 
-export type Usage<Count> = Partial<Record<"input" | "output" | "cached", Count>>;
+/** `output` includes `reasoning`. */
+export type Usage<Count> = Partial<Record<"input" | "output" | "cached" | "reasoning", Count>>;
 
 /**
  * Receives the events of one response. Unless the transport calls `stamp`, each event is timestamped as it is reported.
  */
 export interface ResponseListener {
-  /** One chunk of generated text, reasoning included. An empty one is ignored. */
-  text(text: string): void;
-  /** The server's counts so far, as totals. Each replaces the last, unless it is 0 or no whole number. */
+  /** One delta. An empty one may still be a token, but one that comes with the finish is left to `finish`. */
+  text(text: string, isReasoning?: boolean): void;
+  /** A delta has a role. Unless that is all it has, `text` follows. */
+  role(isAlone: boolean): void;
+  /** A delta whose only content is in a field that the codec does not know. */
+  unknown(field: string): void;
+  /** The server's running totals, given before the same event's text. Each replaces the last, unless it is 0. */
   usage(counts: Usage<unknown>): void;
   /** Generation ended well. More may follow, such as the counts. */
   finish(reason?: string): void;

@@ -5,6 +5,7 @@ import { Exchange, type ExchangeContext } from "./exchange.ts";
 import type { Call, Endpoint, Generation, Server, Transport } from "./protocol.ts";
 import { protocolNamed } from "./protocols.ts";
 import { ReadLag } from "./read-lag.ts";
+import { Suspensions } from "./suspensions.ts";
 import type { Reply, Target } from "./target.ts";
 
 /** All that a thread needs to talk to a server, as plain data. */
@@ -37,22 +38,29 @@ export class RemoteTarget implements Target {
   readonly #context: ExchangeContext;
   readonly #open = new Set<Exchange>();
   readonly #sweeper: NodeJS.Timeout;
+  readonly #suspensions: Suspensions;
   #readLag: ReadLag | undefined;
   #lastChunkMs = Number.NEGATIVE_INFINITY;
 
   static async open({ server, endpoint, generation, timeoutMs }: Remote, options: RemoteOptions) {
     const protocol = await protocolNamed(server.protocol);
-    return new RemoteTarget(await protocol.open(server, endpoint, generation), timeoutMs, options);
+    return new RemoteTarget(await protocol.open(server, endpoint, generation), timeoutMs, {
+      ...options,
+      streamed: generation.stream,
+    });
   }
 
-  constructor(transport: Transport, timeoutMs: number, given: RemoteOptions) {
+  constructor(transport: Transport, timeoutMs: number, given: RemoteOptions & { streamed: boolean }) {
     const { progress = new Float64Array(1), mostOpen = Number.POSITIVE_INFINITY, ...options } = given;
     this.#mostOpen = mostOpen;
     this.#transport = transport;
     this.#timeoutMs = timeoutMs;
     this.#progress = progress;
+    const sweepMs = Math.min(LONGEST_SWEEP_MS, timeoutMs / 10);
+    this.#suspensions = new Suspensions(sweepMs);
     this.#context = {
       ...options,
+      suspendedMs: (sinceMs) => this.#suspensions.totalSince(sinceMs),
       readLag: () => (this.#readLag ??= new ReadLag()),
       onChunk: (atMs) => {
         this.chunks++;
@@ -60,7 +68,13 @@ export class RemoteTarget implements Target {
       },
     };
     // Timers run before the loop reads, so a thread that was itself held up would blame the server.
-    this.#sweeper = setInterval(() => setImmediate(this.#sweep), Math.min(LONGEST_SWEEP_MS, timeoutMs / 10));
+    this.#sweeper = setInterval(() => setImmediate(this.#sweep), sweepMs);
+  }
+
+  /** Forgets the warm-up and the setup, just before the clock starts. */
+  reset(): void {
+    this.chunks = 0;
+    this.#suspensions.reset();
   }
 
   async prepare(request: BenchRequest, signal: AbortSignal): Promise<() => Promise<Reply>> {
@@ -118,6 +132,7 @@ export class RemoteTarget implements Target {
   }
 
   readonly #sweep = (): void => {
+    this.#suspensions.tick();
     if (this.#overdue().length === 0) return;
     this.#transport.catchUp?.();
     for (const exchange of this.#overdue()) exchange.timeOut(this.#timeoutMs);

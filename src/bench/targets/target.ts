@@ -1,5 +1,6 @@
 import type { ClientLag, Outcome, ServerFacts, TokenCounts } from "../record.ts";
 import type { BenchRequest } from "../workload/types.ts";
+import type { OutputEvidence } from "./reconcile.ts";
 
 /** What became of one request. Times are on the clock of `performance.now()`. */
 export type Reply = {
@@ -9,6 +10,8 @@ export type Reply = {
   readLag?: Omit<ClientLag, "sendMs">;
   /** The answer, where the target was told to keep it. */
   text?: string;
+  /** Included with `text` where a tokenizer could improve or check the output count. */
+  evidence?: OutputEvidence;
   /** The answer, where prompts are ids. */
   tokenIds?: number[];
 } & ServerFacts &

@@ -2,7 +2,7 @@ import { setImmediate, setTimeout } from "node:timers/promises";
 import fc from "fast-check";
 import { expect, test } from "vitest";
 import { cutAt } from "../support.ts";
-import { chatWith, DONE, delta, event, GOOD_STREAM, scriptedServer } from "./scripted-server.ts";
+import { chatWith, DONE, delta, event, GOOD_STREAM, REQUEST, scriptedServer } from "./scripted-server.ts";
 
 async function replyTo(body, status = 200) {
   const { url } = await scriptedServer((response) => response.writeHead(status).end(body));
@@ -46,7 +46,8 @@ test("an answer in one piece is one chunk", async () => {
 
 test("with no usage, chunks are counted, and the record says so", async () => {
   const counts = { outputTokens: 2, tokenSource: "chunks", inputTokens: 1, inputSource: "workload" };
-  expect(await replyTo(GOOD_STREAM)).toMatchObject(counts);
+  expect(await replyTo(delta({ content: "a" }) + delta({ content: "b" }, "stop"))).toMatchObject(counts);
+  expect(await replyTo(delta(one) + delta(two, "length"))).toMatchObject({ outputTokens: 4, tokenSource: "limit" });
 });
 
 const three = delta(one).repeat(3);
@@ -127,7 +128,7 @@ test("events that look alike are read as parsing each would read them", async ()
     fc.asyncProperty(fc.array(said, { minLength: 20, maxLength: 40 }), async (all) => {
       events = [delta({ content: "a" }), ...all.map((each) => delta(each))];
       const texts = ["a", ...all.map(({ reasoning = "", content }) => reasoning + content)];
-      const reply = await send();
+      const reply = await send(undefined, { ...REQUEST, outputTokens: 1 });
       expect([reply.text, reply.chunksMs.length]).toEqual([texts.join(""), texts.filter(Boolean).length]);
     }),
     { seed: 5, numRuns: 100 },

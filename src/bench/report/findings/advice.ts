@@ -44,6 +44,19 @@ const ADVICE = {
       "Each of llama-server's slots may have too little context: raise its --ctx-size, or lower --max-tokens.",
     other: "The server may ignore ignore_eos, or cap the length. Lower --max-tokens, or raise the server's limit.",
   },
+  "short-input": {
+    ollama: "Raise OLLAMA_CONTEXT_LENGTH, or the model's num_ctx.",
+    "llama.cpp": "Raise llama-server's --ctx-size, which its --parallel slots share, and turn off --context-shift.",
+    vllm: "Drop truncate_prompt_tokens from the request, and raise vLLM's --max-model-len.",
+    sglang: "Start SGLang without --allow-auto-truncate, and raise its --context-length.",
+    tgi: "Raise TGI's --max-input-tokens.",
+    lmdeploy: "Raise lmdeploy's --session-len.",
+    other: "Raise the server's context length (in Ollama, OLLAMA_CONTEXT_LENGTH), or send shorter prompts.",
+  },
+  "long-output": {
+    engine: "Compare askedTokens and outputTokens in --records to see which.",
+    other: `The server may ignore max_tokens. To send max_completion_tokens, add --extra-body '{"max_tokens": null}'.`,
+  },
   "cache-warm": {
     engine: "Use prompts that differ, or --prefix-cache-tokens 0.",
     llmbench: "Start the server with --prefix-cache-tokens 0.",

@@ -22,6 +22,11 @@ export class CacheHits implements Detector {
   #beyondTemplates = 0;
   #reported = false;
 
+  /** Whether any usage gave a number of cached tokens. */
+  get isReported(): boolean {
+    return this.#reported;
+  }
+
   add(record: RequestRecord): void {
     const { outcome, cachedTokens } = record;
     if (outcome !== "completed" || cachedTokens === undefined) return;

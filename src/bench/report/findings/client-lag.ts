@@ -10,6 +10,9 @@ const LIMITS = {
   gaps: { floorMs: 10, share: 0.5 },
 };
 
+/** A suspension matters once it is this long, or this share of the run. */
+const SUSPENSION = { alwaysMs: 5000, share: 0.01 };
+
 const CROWDED = { clientShare: 1 / 3, busyShare: 0.85 };
 
 function matters(lagMs: number, figureMs: number, { floorMs, share }: typeof LIMITS.median): boolean {
@@ -34,17 +37,30 @@ function crowding(use: Evidence["sharedMachine"]): string | undefined {
 export class ClientLateness implements Detector {
   readonly #sending = new Samples(0);
   readonly #reading = new Samples(0);
+  #suspendedMs = 0;
+
+  wasSuspended({ metrics }: Evidence): boolean {
+    const leastMs = Math.min(SUSPENSION.alwaysMs, SUSPENSION.share * 1000 * metrics.durationS);
+    return this.#suspendedMs > leastMs;
+  }
 
   add({ outcome, lag }: RequestRecord): void {
+    this.#suspendedMs = Math.max(this.#suspendedMs, lag?.suspendedMs ?? 0);
     if (outcome !== "completed" || !lag) return;
     this.#sending.add(lag.sendMs);
     this.#reading.add(lag.worstReadMs);
   }
 
-  clientLag({ metrics: { clientLagMs, ttftMs, itlMs, e2eMs }, sharedMachine }: Evidence): string | undefined {
+  clientLag(evidence: Evidence): string | undefined {
+    const {
+      metrics: { clientLagMs, ttftMs, itlMs, e2eMs },
+      sharedMachine,
+    } = evidence;
     const sendMs = this.#sending.distribution()?.mean ?? 0;
     const readMs = this.#reading.distribution()?.p50 ?? 0;
     const signs = [
+      this.wasSuspended(evidence) &&
+        `It did not run for ${grouped(this.#suspendedMs / 1000, 1)} s, as when a process is suspended or swapped out.`,
       inWaits(clientLagMs, ttftMs ?? e2eMs, ttftMs ? "TTFT" : "latency"),
       e2eMs &&
         matters(sendMs, e2eMs.mean, LIMITS.median) &&

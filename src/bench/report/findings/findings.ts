@@ -1,14 +1,17 @@
 import type { RequestRecord } from "../../record.ts";
-import { listed } from "../../words.ts";
+import { listed, withoutControls } from "../../words.ts";
 import { classifyDelivery } from "../delivery.ts";
 import type { Timeline } from "../timeline.ts";
-import { OutputChecks } from "./answers.ts";
+import { Buffering } from "./buffering.ts";
 import { CacheHits } from "./cache.ts";
 import { ClientLateness } from "./client-lag.ts";
 import type { Detector, Evidence } from "./evidence.ts";
 import { Failures } from "./failures.ts";
+import { type CheckNotMade, listChecksNotMade } from "./not-checked.ts";
+import { OutputLengths } from "./output-length.ts";
 import { Pauses } from "./pauses.ts";
 import { Queueing } from "./queueing.ts";
+import { TokenCountChecks } from "./token-counts.ts";
 
 /**
  * Whether each finding makes a run `suspect`, in the order shown. False where the metrics still describe the target
@@ -20,7 +23,10 @@ const MAKES_SUSPECT = {
   "lost-final": true,
   "client-lag": true,
   "buffered-stream": true,
+  "short-input": true,
   "short-output": true,
+  "long-output": true,
+  "token-count": true,
   "cache-warm": true,
   serialised: false,
   stall: false,
@@ -47,7 +53,7 @@ export function makesSuspect({ code }: Finding): boolean {
 
 /** Formats a finding for the lines under the verdict. */
 export function findingText({ code, message }: { code: string; message: string }): string {
-  return `  ${code}: ${message.replaceAll("\n", "\n    ")}`;
+  return `  ${code}: ${message.split("\n").map(withoutControls).join("\n    ")}`;
 }
 
 /** The requests needed for one of them to lie beyond the percentile. */
@@ -62,26 +68,33 @@ function fewSamples({ run, metrics: { requests } }: Evidence): string | undefine
 }
 
 export class FindingCollector {
+  readonly #cache = new CacheHits();
   readonly #detectors: Detector[];
   readonly #checks: Record<RunCode, (evidence: Evidence) => string | undefined>;
 
   constructor(timeline: Timeline) {
     const failures = new Failures();
     const lateness = new ClientLateness();
-    const answers = new OutputChecks();
-    const cache = new CacheHits();
+    const buffering = new Buffering();
+    const lengths = new OutputLengths();
+    const counts = new TokenCountChecks();
+    const cache = this.#cache;
     const queueing = new Queueing(timeline);
     const pauses = new Pauses(timeline);
-    this.#detectors = [failures, lateness, answers, cache, queueing, pauses];
+    this.#detectors = [failures, lateness, buffering, lengths, counts, cache, queueing, pauses];
     this.#checks = {
       "fd-limit": (evidence) => failures.fdLimit(evidence),
       errors: (evidence) => failures.errors(evidence),
       "lost-final": () => failures.lostFinal(),
       "client-lag": (evidence) => lateness.clientLag(evidence),
-      "buffered-stream": (evidence) => answers.bufferedStream(evidence),
-      "short-output": (evidence) => answers.shortOutput(evidence),
+      "buffered-stream": (evidence) => buffering.bufferedStream(evidence),
+      "short-input": (evidence) => counts.shortInput(evidence),
+      "short-output": (evidence) => lengths.shortOutput(evidence),
+      "long-output": (evidence) => lengths.longOutput(evidence),
+      "token-count": (evidence) => counts.tokenCount(evidence),
       "cache-warm": (evidence) => cache.cacheWarm(evidence),
-      serialised: (evidence) => queueing.serialised(evidence),
+      // Requests that end while the client is suspended look as if they had waited in a queue.
+      serialised: (evidence) => (lateness.wasSuspended(evidence) ? undefined : queueing.serialised(evidence)),
       stall: (evidence) => pauses.stall(evidence),
       "kv-thrash": (evidence) => pauses.kvThrash(evidence),
       "few-samples": fewSamples,
@@ -91,6 +104,10 @@ export class FindingCollector {
   add(record: RequestRecord): void {
     const delivery = classifyDelivery(record);
     for (const detector of this.#detectors) detector.add(record, delivery);
+  }
+
+  checksNotMade(evidence: Evidence): CheckNotMade[] {
+    return listChecksNotMade(evidence, this.#cache.isReported);
   }
 
   findings(evidence: Evidence): Finding[] {

@@ -65,7 +65,8 @@ export class Pauses implements Detector {
     const usualMs = usualGapMs(gapsMs);
     const leastMs = Math.max(MIN_PAUSE_MS, PAUSE_FACTOR * usualMs, 2 * (record.lag?.worstReadMs ?? 0));
     for (const [gap, gapMs] of gapsMs.entries()) {
-      if (!(gapMs >= leastMs)) continue;
+      const steps = gap + 2 === chunksMs.length ? 1 + (record.silentTailTokens ?? 0) : 1;
+      if (!(gapMs / steps >= leastMs)) continue;
       const fromMs = times[gap] as number;
       this.#usualGapsMs.add(usualMs);
       this.#paused.add(fromMs, fromMs + gapMs);

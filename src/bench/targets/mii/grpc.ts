@@ -23,11 +23,11 @@ export function openGrpc(endpoint: Endpoint, generation: Generation): Transport 
       },
       read({ response: [reply] }) {
         if (!reply) return false;
-        listener.text(reply.response);
+        const isFinished = ![UNFINISHED, ""].includes(reply.finish_reason);
         listener.usage({ input: reply.prompt_tokens, output: reply.generated_tokens });
-        if ([UNFINISHED, ""].includes(reply.finish_reason)) return false;
-        listener.finish(reply.finish_reason);
-        return true;
+        if (reply.response !== "" || !isFinished) listener.text(reply.response);
+        if (isFinished) listener.finish(reply.finish_reason);
+        return isFinished;
       },
     }),
   );

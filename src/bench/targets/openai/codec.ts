@@ -1,65 +1,105 @@
+import { type Fields, isObject } from "../../../json.ts";
 import type { BenchRequest } from "../../workload/types.ts";
 import type { Generation, HttpCodec, ResponseListener, Server } from "../protocol.ts";
 
-/** A `delta` or a whole `message`. */
-interface Delta {
-  content?: unknown;
-  reasoning?: unknown;
-  reasoning_content?: unknown;
-  authFailure?: unknown;
-  tool_calls?: { function?: { name?: string; arguments?: string } }[] | null;
-}
-
 interface Chunk {
-  choices?: { text?: unknown; delta?: Delta | null; message?: Delta | null; finish_reason?: unknown }[] | null;
+  choices?: unknown;
   usage?: {
     prompt_tokens?: unknown;
     completion_tokens?: unknown;
+    total_tokens?: unknown;
+    /** SGLang's place for it. */
+    reasoning_tokens?: unknown;
     prompt_tokens_details?: { cached_tokens?: unknown } | null;
+    completion_tokens_details?: { reasoning_tokens?: unknown } | null;
   } | null;
   /** llama.cpp's own counts. */
   timings?: { cache_n?: unknown } | null;
 }
 
-/** Content is a string, or a list of parts. */
+/** Fields of an event, a choice or a delta that never hold generated output. */
+const METADATA =
+  /^(id|object|created|model|type|index|role|name|channel|usage|timings|logprobs|annotations|obfuscation|service_tier|system_fingerprint|matched_stop|extra_content|provider_specific_fields|prompt_\w+|content_filter_\w+|\w+_reason|\w*token_ids?)$/;
+
+/** Content is a string, or a list of parts. Mistral nests its reasoning in a part's `thinking`. */
 function extractText(value: unknown): string {
   if (typeof value === "string") return value;
-  return Array.isArray(value) ? value.map((part) => extractText(part?.text)).join("") : "";
+  if (!Array.isArray(value)) return "";
+  return value
+    .map((part) => extractText(isObject(part) ? (part.text ?? part.thinking ?? part.summary) : part))
+    .join("");
 }
 
-function extractGeneratedText({ reasoning_content, reasoning, content, authFailure, tool_calls }: Delta): string {
-  // A server may send the same reasoning under both of its names.
-  const text = extractText(reasoning_content || reasoning) + extractText(content) + extractText(authFailure);
-  if (!tool_calls) return text;
-  return (
-    text + tool_calls.map((call) => extractText(call.function?.name) + extractText(call.function?.arguments)).join("")
-  );
+/** The text of a `delta` or a whole `message`. */
+function extractGenerated(delta: Fields): { text: string; isReasoning: boolean } {
+  const { content, refusal, tool_calls, function_call } = delta;
+  // A server may send the same reasoning under several of its names.
+  const reasoning = extractText(delta.reasoning_content || delta.reasoning || delta.reasoning_details);
+  let text = reasoning + extractText(content) + extractText(refusal);
+  const calls = Array.isArray(tool_calls) ? tool_calls.map((call) => call?.function) : [function_call];
+  for (const call of calls) if (call) text += extractText(call.name) + extractText(call.arguments);
+  return { text, isReasoning: reasoning !== "" || (Array.isArray(content) && content.some((part) => part?.thinking)) };
 }
 
-function read(json: unknown, listener: ResponseListener): void {
-  const { choices, usage, timings } = json as Chunk;
-  if (usage || timings) {
-    listener.usage({
-      input: usage?.prompt_tokens,
-      output: usage?.completion_tokens,
-      cached: usage?.prompt_tokens_details?.cached_tokens ?? timings?.cache_n,
-    });
+/** The path of the first string in `value` that is not empty and not metadata. */
+function findContent(value: unknown): string[] | undefined {
+  if (typeof value === "string") return value === "" ? undefined : [];
+  if (typeof value !== "object" || value === null) return undefined;
+  for (const [key, each] of Object.entries(value)) {
+    const path = METADATA.test(key) ? undefined : findContent(each);
+    if (path) return Array.isArray(value) ? path : [key, ...path];
   }
-  const choice = choices?.[0];
-  if (!choice) return;
+  return undefined;
+}
+
+function readUsage({ usage, timings }: Chunk, listener: ResponseListener): void {
+  const { prompt_tokens: input, completion_tokens: output, total_tokens: total } = usage ?? {};
+  const reasoning = usage?.completion_tokens_details?.reasoning_tokens ?? usage?.reasoning_tokens;
+  const sum = Number(output) + Number(reasoning);
+  // xAI leaves the reasoning out of `completion_tokens`, which its total shows.
+  const isApart = total === Number(input) + sum;
+  const cached = usage?.prompt_tokens_details?.cached_tokens ?? timings?.cache_n;
+  listener.usage({ input, output: isApart ? sum : output, reasoning, cached });
+}
+
+function firstChoice({ choices }: Chunk): Fields | undefined {
+  return Array.isArray(choices) && isObject(choices[0]) ? choices[0] : undefined;
+}
+
+function readChoice(choice: Fields, listener: ResponseListener): void {
   const delta = choice.delta ?? choice.message;
-  listener.text(delta ? extractGeneratedText(delta) : extractText(choice.text));
+  const { text, isReasoning } = isObject(delta)
+    ? extractGenerated(delta)
+    : { text: extractText(choice.text), isReasoning: false };
   const reason = choice.finish_reason;
+  const unknown = text === "" ? findContent(choice) : undefined;
+  const hasRole = isObject(delta) && Boolean(delta.role);
+  if (hasRole) listener.role(text === "" && !unknown && !reason);
+  if (text !== "") listener.text(text, isReasoning);
+  else if (unknown) listener.unknown(unknown.join("."));
+  else if (!reason && !hasRole && (delta ?? choice.text) !== undefined) listener.text("");
+
   if (reason === "error" || reason === "abort") {
     listener.fail("server", `The server ended the request with finish_reason "${reason}".`);
   } else if (typeof reason === "string" && reason !== "") listener.finish(reason);
 }
 
+function read(json: unknown, listener: ResponseListener): void {
+  const chunk = json as Chunk;
+  if (chunk.usage || chunk.timings) readUsage(chunk, listener);
+  const choice = firstChoice(chunk);
+  if (choice) readChoice(choice, listener);
+  else if (chunk.choices === undefined && !chunk.usage) {
+    const unknown = findContent(chunk);
+    if (unknown) listener.unknown(unknown.join("."));
+  }
+}
+
 function onlyText(json: unknown): string | undefined {
-  const { choices, usage, timings } = json as Chunk;
-  const choice = choices?.[0];
+  const { usage, timings } = json as Chunk;
+  const choice = firstChoice(json as Chunk);
   if (!choice || usage || timings || choice.finish_reason) return undefined;
-  return choice.delta ? extractGeneratedText(choice.delta) : extractText(choice.text);
+  return isObject(choice.delta) ? extractGenerated(choice.delta).text : extractText(choice.text);
 }
 
 function promptField(prompt: BenchRequest["prompt"], chat: boolean) {

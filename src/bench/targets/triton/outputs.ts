@@ -20,18 +20,19 @@ export function responseReader(
   let echo = bare ? "" : String(fields.text_input);
   let outputTokens: number | undefined;
   return (outputs) => {
-    const text = outputs("text_output") ?? "";
-    if (typeof text !== "string") throw new Error("text_output is not text.");
-    listener.text(text.startsWith(echo) ? text.slice(echo.length) : text);
-    echo = "";
-
+    const text = outputs("text_output") ?? undefined;
+    if (text !== undefined && typeof text !== "string") throw new Error("text_output is not text.");
     // Each response counts its own tokens.
     const output = outputs("num_output_tokens");
     if (typeof output === "number") outputTokens = (outputTokens ?? 0) + output;
     listener.usage({ input: outputs("num_input_tokens"), output: outputTokens });
 
     const reason = outputs("finish_reason");
-    if (typeof reason !== "string" || UNFINISHED.includes(reason)) return;
+    const isFinished = typeof reason === "string" && !UNFINISHED.includes(reason);
+    const generated = text?.startsWith(echo) ? text.slice(echo.length) : text;
+    if (generated || (generated === "" && !isFinished)) listener.text(generated);
+    echo = "";
+    if (!isFinished) return;
     if (CUT_SHORT.includes(reason)) listener.fail("server", `The answer ended with the finish reason "${reason}".`);
     else listener.finish(reason);
   };

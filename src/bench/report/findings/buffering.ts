@@ -1,0 +1,32 @@
+import type { RequestRecord } from "../../record.ts";
+import { counted, percent } from "../../words.ts";
+import type { Delivery } from "../delivery.ts";
+import type { Detector, Evidence } from "./evidence.ts";
+
+/** `buffered-stream` is raised when this share of the streamed tokens was buffered. */
+const BUFFERED_SHARE = 0.25;
+
+/** Whether tokens arrived as they were generated. */
+export class Buffering implements Detector {
+  readonly #buffered = { whole: 0, clumps: 0, tokens: 0 };
+  #tokens = 0;
+
+  add({ outcome }: RequestRecord, { kind, tokens }: Delivery): void {
+    if (outcome !== "completed") return;
+    this.#tokens += tokens;
+    if (kind !== "whole" && kind !== "clumps") return;
+    this.#buffered[kind]++;
+    this.#buffered.tokens += tokens;
+  }
+
+  bufferedStream({ metrics: { requests } }: Evidence): string | undefined {
+    const { whole, clumps, tokens } = this.#buffered;
+    if (tokens === 0 || tokens < BUFFERED_SHARE * this.#tokens) return undefined;
+    const how = whole >= clumps ? "all at once" : "in clumps of ten chunks or more";
+    return (
+      `${counted(whole + clumps, "answer")} (${percent((whole + clumps) / requests.completed)}) arrived ${how}, so ` +
+      "TTFT, TPOT and ITL mean little; end-to-end latency and RPS hold. Turn off buffering and compression " +
+      "in any proxy (nginx: proxy_buffering off), or check that the server streams."
+    );
+  }
+}

@@ -1,0 +1,10 @@
+import { expect, test } from "vitest";
+import { surveyServers } from "./simulated-servers.ts";
+
+test("of 2,000 seeded servers, no valid run is over 5% wrong, and under 1% of the honest ones are doubted", async () => {
+  const { wrong, doubted, ...counts } = await surveyServers(0, 2000);
+  console.log({ ...counts, doubted: doubted.length });
+  expect(wrong).toEqual([]);
+  expect(counts.honest).toBeGreaterThan(800);
+  expect(doubted.length / counts.honest).toBeLessThan(0.01);
+});
