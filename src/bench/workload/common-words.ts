@@ -7,8 +7,8 @@ blood blow blue board boat body bone book boot border born both bottom bound box
 bright broad brown build burn bus but button buy call camera camp can cap car card care case cash cast cat catch cause
 cell center chain chair change charge chart chat check chief child church circle city claim class clean clear click
 client clock close cloud club coal coat code coin cold color column come common cook cool copy core corn cost could
-count timeSeries court cover craft create crop cross cup custom cut cycle daily dark data date day dead deal deep degree
-detail dig direct doctor dog door double down spec draw dream drive drop dry during dust duty each ear early earth
+count course court cover craft create crop cross cup custom cut cycle daily dark data date day dead deal deep degree
+detail dig direct doctor dog door double down draft draw dream drive drop dry during dust duty each ear early earth
 east easy eat edge effect either else empty end energy engine enough enter entry equal even event ever every eye face
 fact fair faith fall family fan far farm fast father feed feel field figure file fill film final find fine finger fire
 first fish fit five fix flag flat flight floor flow flower fly focus fold follow food foot for force forest form found
@@ -28,7 +28,7 @@ point policy pool poor port post pot pound power press pretty price prime print 
 quiet quite race radio rail rain raise range rank rate reach read ready real reason record red region rent report rest
 result return review rich ride right ring rise risk river road rock role roll room root round route row rule run safe
 sale same sample sand save say scale scene school score screen sea search season seat second secret see seed self sell
-send sense series set seven synthetic share sharp sheet shell shift ship shirt shop short should show side sight sign
+send sense series set seven shape share sharp sheet shell shift ship shirt shop short should show side sight sign
 simple since sing single site six size skill skin sky sleep slow small smart social soft solid some song soon sort
 sound source south space speech speed spin spirit spot spread spring square staff stage stand star start state stay
 step stick still stock stone stop store storm story stream street strong study style such sum sun sweet switch system
