@@ -5,7 +5,7 @@ import { setTimeout } from "node:timers/promises";
 import { expect, onTestFinished, test } from "vitest";
 import { chatWith, DONE, delta, GOOD_STREAM, scriptedServer } from "./scripted-server.ts";
 
-const COMPLETED = { outcome: "completed", text: "ab" };
+const COMPLETED = { outcome: "completed", finishReason: "length" };
 const TOKEN = delta({ content: "a" });
 const answering = () => scriptedServer((response) => response.end(GOOD_STREAM));
 
