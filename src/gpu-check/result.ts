@@ -18,7 +18,7 @@ const TARGETS: (Measure & { target: number })[] = [
   { work: "Offline, ShareGPT lengths, output tokens/s", metric: ["offline", "outputTokensPerS"], target: 17_000 },
   { work: "Batch-1 decode, of the bandwidth", metric: ["single", "bytesPerS"], over: BANDWIDTH, target: 0.8 },
   { work: "Decode attention, of the bandwidth", metric: ["attention", "bytesPerS"], over: BANDWIDTH, target: 0.85 },
-  { work: "GPU busy while requests wait, launch gaps included", metric: ["offline", "busyShare"], target: 0.98 },
+  { work: "GPU busy under load, launch gaps included", metric: ["offline", "busyShare"], target: 0.98 },
 ];
 
 const COMPARISONS: Measure[] = [
