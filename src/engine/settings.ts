@@ -132,8 +132,7 @@ export function checkSettings(settings: unknown, limits: ModelLimits): Generatio
   checkFields<GenerationSettings>("setting", settings, SETTING_RULES, invalidField);
   const { minTokens = 0, maxTokens = Number.POSITIVE_INFINITY } = settings;
   if (maxTokens === 0 && settings.promptLogprobs === undefined) {
-    const unless = "unless the prompt's log-probabilities are asked for";
-    throw invalidField("maxTokens", `must be a whole number of at least 1, not 0, ${unless}`);
+    throw invalidField("maxTokens", "must be a whole number of at least 1, not 0");
   }
   if (minTokens > maxTokens) {
     throw new FieldError(

@@ -74,7 +74,7 @@ test("a prompt that is only scored may fill the context, and one token has no sc
 });
 
 test.each([
-  [{ maxTokens: 0 }, "unless the prompt's log-probabilities are asked for"],
+  [{ maxTokens: 0 }, "at least 1, not 0"],
   [{ ...SCORE, beamWidth: 2 }, "in a beam search"],
   [{ ...SCORE, promptEmbeddingTable: fixtureTable(1) }, "promptEmbeddingTable has none"],
   [{ promptLogprobs: 21 }, "promptLogprobs must be"],
