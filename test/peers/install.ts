@@ -31,6 +31,7 @@ const PEERS = {
   transformers: { pypi: ["transformers==5.27.1", "torch==2.13.0", "sentencepiece", "matplotlib"] },
   // TRL and Axolotl ship the chat templates of published models.
   "chat-templates": { pypi: ["transformers==5.27.1", "jinja2"], pypiAlone: ["trl==1.20.0", "axolotl==0.21.0"] },
+  "lm-eval": { pypi: ["lm_eval[api,hf]==0.4.13", "transformers==5.27.1", "torch==2.13.0"] },
   tcmalloc: { condaForge: ["gperftools"] },
   actionlint: { condaForge: ["actionlint=1.7.12", "shellcheck"] },
   gguf: { pypi: ["gguf==0.19.0"] },
