@@ -43,3 +43,25 @@ test.each(EXPECTED.ropes)("past the original length, $name rope generates as in 
   const results = await pipe.generate(expected.runs.map(promptOfCase));
   for (const [at, run] of expected.runs.entries()) expectAnswers(results[at], run, TOLERANCE);
 });
+
+test.each([1, undefined])(
+  "with steps of %s tokens, prompts are scored as on the CPU, beside a running request",
+  async (numTokensPerIter) => {
+    // The longer prompt has more rows than one batch of logits.
+    const scored = { tokenIds: fixturePrompt(1, numTokensPerIter ? 20 : 300), promptLogprobs: 2, maxTokens: 3 };
+    const prompts = [{ tokenIds: fixturePrompt(0, 5), maxTokens: 6 }, scored];
+    const [gpu, cpu] = [
+      await engineOn(fixtureModel(), { ...ON_GPU, numTokensPerIter }),
+      await engineOn(fixtureModel(), { backend: "cpu" }),
+    ];
+    const [actual, expected] = await Promise.all(
+      [gpu, cpu].map(({ engine }) => engine.generate(prompts, { ignoreEos: true })),
+    );
+    expect(actual.map(({ tokenIds }) => tokenIds)).toEqual(expected.map(({ tokenIds }) => tokenIds));
+    expect(actual[1].promptLogprobs).toHaveLength(scored.tokenIds.length - 1);
+    for (const [at, { tokenId, logprob }] of expected[1].promptLogprobs.entries()) {
+      expect(actual[1].promptLogprobs[at].tokenId).toBe(tokenId);
+      expect(Math.abs(actual[1].promptLogprobs[at].logprob - logprob)).toBeLessThan(2 * TOLERANCE);
+    }
+  },
+);

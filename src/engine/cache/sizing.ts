@@ -153,11 +153,11 @@ export function planCpuMemory(
 export function findGpuLimits(layout: ModelLayout, options: ResolvedOptions): GpuLimits {
   const config = configureScheduler(layout, options, "cuda");
   const stepTokens = maxStepTokens(config);
-  const maxSequences = Math.min(config.maxBatchSize, stepTokens);
   return {
     maxStepTokens: stepTokens,
-    maxSequences,
-    maxSamples: maxSequences,
+    maxSequences: Math.min(config.maxBatchSize, stepTokens),
+    // Scoring a prompt samples every row.
+    maxSamples: stepTokens,
     maxPositions: config.sessionLen,
     cudaGraphs: !options.eager,
   };
@@ -177,7 +177,8 @@ export function estimateGpuWorkspace(layout: ModelLayout, { maxStepTokens, maxSa
   const scratch = largest(gemmScratch) + largest(actOrderScratch) + largest(moeScratch);
   const rowValues = buffers.reduce((sum, values) => sum + values, scratch);
   const logitBytes = (layout.ranks > 1 ? 16 : 12) * graph.vocabSize * Math.min(LOGIT_ROWS, maxSamples);
-  return 2 * rowValues * maxStepTokens + logitBytes + CUBLAS_WORKSPACE_BYTES;
+  const sampledRowBytes = 2 * Math.max(...buffers) * maxSamples;
+  return 2 * rowValues * maxStepTokens + sampledRowBytes + logitBytes + CUBLAS_WORKSPACE_BYTES;
 }
 
 /** Refuses what `availableBytes` on each GPU cannot hold. */
