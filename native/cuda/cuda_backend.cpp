@@ -77,6 +77,9 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Activations> make_activations(int width) override { return make_rows(dtype_, width); }
   std::unique_ptr<Activations> make_residual(int width) override { return make_rows(LB_F32, width); }
   void reserve_workspace(const MoeOp& op) override { linear_.reserve_workspace(op); }
+  void reserve_workspace(const Activations& selected) override {
+    gathered_.reserve(std::min(config_.max_samples, config_.max_step_tokens) * own(selected).row_bytes());
+  }
   void allocate_cache(int block_count) override { cache_.allocate(block_count); }
 
   void capture_graph(int graph, const std::function<void()>& forward) override {
@@ -190,9 +193,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Activations> make_rows(int format, int width) {
-    auto rows = std::make_unique<DeviceActivations>(uploader_, format, bucket_rows(config_.max_step_tokens), width);
-    gathered_.reserve(std::min(config_.max_samples, config_.max_step_tokens) * rows->row_bytes());
-    return rows;
+    return std::make_unique<DeviceActivations>(uploader_, format, bucket_rows(config_.max_step_tokens), width);
   }
 
   // Leaves the logits of `rows` samples, from sample `first` on, in the first rank's `logits_`.

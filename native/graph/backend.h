@@ -111,6 +111,8 @@ class Backend {
   virtual std::unique_ptr<Activations> make_residual(int width) { return make_activations(width); }
   // Called at load for each MoE op, so that its workspace exists before the cache takes the memory that is left.
   virtual void reserve_workspace(const MoeOp&) {}
+  // The same, for each buffer whose sampled rows are selected.
+  virtual void reserve_workspace(const Activations&) {}
   virtual void allocate_cache(int block_count) = 0;
   // Once the weights and the cache are there, a GPU captures each graph's forward pass as CUDA graphs.
   virtual void capture_graph(int /* graph */, const std::function<void()>& /* forward */) {}

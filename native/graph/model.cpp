@@ -139,6 +139,7 @@ class Model::Binder {
     Activations* selected = buffer(op.buffer);
     require(rows_[op.buffer] == kAllRows, "a buffer's rows are selected twice");
     rows_[op.buffer] = kSampledRows;
+    model_.backend_.reserve_workspace(*selected);
     return *selected;
   }
 

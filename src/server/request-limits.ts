@@ -59,6 +59,17 @@ function checkLogprobs({ prompts, settings, choices = 1 }: GenerationRequest, se
   );
 }
 
+/** `promptTokens` is known only once the prompts are tokenized. Every choice repeats its prompt's values. */
+export function checkPromptLogprobs({ settings, choices = 1 }: GenerationRequest, promptTokens: number): void {
+  if (settings.promptLogprobs === undefined) return;
+  const entries = promptTokens * choices * (settings.promptLogprobs + 1);
+  if (entries <= LIMITS.logprobs) return;
+  throw invalidField(
+    "promptLogprobs",
+    `comes to more than the limit of ${LIMITS.logprobs} values. Lower it, or send fewer prompts`,
+  );
+}
+
 /** Checks a request against the server's limits, and gives its number of sequences, which is at most `capacity`. */
 export function checkLimits(request: GenerationRequest, capacity: number, sessionLen: number): number {
   const { prompts, settings, choices = 1 } = request;

@@ -1,5 +1,5 @@
 import type { EngineRequest, PromptOptions } from "../engine/input-processor.ts";
-import type { GenerationSettings, Prompt } from "../engine/types.ts";
+import type { GenerationSettings, Prompt, StepLogprobs } from "../engine/types.ts";
 import type { FieldNames } from "./api-error.ts";
 
 /** The client of a request, as the transport sees it. */
@@ -21,6 +21,8 @@ export interface GenerationRequest {
   choices?: number;
   /** Called for each prompt once it is tokenized, before any prompt runs. It may lower `maxTokens`, or throw. */
   onPrompt?(request: EngineRequest): void;
+  /** Called for each prompt that is scored, with a list that is complete by its first update. */
+  onPromptLogprobs?(steps: readonly StepLogprobs[]): void;
   fieldNames?: FieldNames;
   promptOptions?: PromptOptions;
 }

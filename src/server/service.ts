@@ -10,7 +10,7 @@ import { createKeyCheck, type KeyCheck } from "./api-keys.ts";
 import { type Log, logRequest, type RequestSummary } from "./log.ts";
 import { Metrics } from "./metrics.ts";
 import type { Caller, GenerationRequest } from "./request.ts";
-import { checkLimits } from "./request-limits.ts";
+import { checkLimits, checkPromptLogprobs } from "./request-limits.ts";
 import type { SamplingDefaults } from "./sampling-defaults.ts";
 import { TimeSlice } from "./time-slice.ts";
 
@@ -190,11 +190,14 @@ export class Service {
     const cacheSalt = this.authorize(open.caller.authorization) + (open.request.promptOptions?.cacheSalt ?? "");
     const promptOptions = { ...open.request.promptOptions, cacheSalt, signal: open.output.signal };
     const processed: EngineRequest[] = [];
+    let promptTokens = 0;
     const slice = new TimeSlice();
     for (const prompt of prompts) {
       if (processed.length > 0) await slice.yieldIfSpent();
       try {
         const next = await this.#engine.processInput(prompt, { ...settings, n: choices }, promptOptions);
+        promptTokens += next.prompt.length;
+        checkPromptLogprobs(open.request, promptTokens);
         onPrompt?.(next);
         processed.push(next);
       } catch (error) {
@@ -217,6 +220,7 @@ export class Service {
     );
     this.#engine.addRequest(request, {
       signal: output.signal,
+      onPromptLogprobs: (steps) => open.request.onPromptLogprobs?.(steps),
       onScheduled: (timeMs, choice) => trackers[choice]?.onScheduled(timeMs),
       onUpdate: (update, choice) => {
         const index = firstIndex + choice;

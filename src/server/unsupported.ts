@@ -72,8 +72,8 @@ const UNSUPPORTED: Unsupported[] = [
     fields: { skip_special_tokens: [true], include_stop_str_in_output: [false], no_stop_trim: [false] },
   },
   {
-    reason: "reports log-probabilities only for generated tokens, through logprobs",
-    fields: { prompt_logprobs: [], logprob_token_ids: [[]], return_logprob: [false], n_probs: [0] },
+    reason: "reports log-probabilities only through logprobs and prompt_logprobs",
+    fields: { logprob_token_ids: [[]], return_logprob: [false], n_probs: [0] },
   },
   {
     reason: "runs a prompt whole, as it is or through the model's own template",

@@ -66,7 +66,7 @@ withConfigs("a 70B model's plan gives each rank's share, and what to change if i
   expect(single).toMatchObject({
     status: 1,
     stdout: expect.stringMatching(
-      /does not fit: with no cache at all, it needs 144.7 GB of the 85.5 GB.*With --tp 2, .*With --quantize int8, /s,
+      /does not fit: with no cache at all, it needs 145.0 GB of the 85.5 GB.*With --tp 2, .*With --quantize int8, /s,
     ),
   });
   expect((await doctor("--memory", "48GB", "--model-format", "awq")).stdout).toMatch(

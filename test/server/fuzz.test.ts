@@ -41,7 +41,17 @@ const OPENAI = {
     stream_options: { include_usage: true },
   },
 };
-const OPENAI_FIELDS = ["stream", "echo", "best_of", "use_beam_search", "cache_salt", "kwargs", "tools", "min_p"];
+const OPENAI_FIELDS = [
+  "stream",
+  "echo",
+  "prompt_logprobs",
+  "best_of",
+  "use_beam_search",
+  "cache_salt",
+  "kwargs",
+  "tools",
+  "min_p",
+];
 const MESSAGES = [...user("Hi"), { role: "assistant", content: [{ type: "text", text: "Yes" }] }];
 const TRITON = { text_input: "Hi", max_tokens: 2, stop_words: ["x", "é"], temperature: 0.5, stream: true };
 const MII = { max_new_tokens: 2, top_p: 0.5, stop: "x", do_sample: true };

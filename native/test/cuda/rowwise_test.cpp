@@ -120,6 +120,7 @@ TEST(sampled_rows_are_kept_exactly) {
         const InStep in(make, model, ragged_step(model, 70));
         const auto rows = residual ? in.backend->make_residual(width) : in.backend->make_activations(width);
         rows->assign(Random(6).weights(int(in.step.rows.size()) * width, 1));
+        in.backend->reserve_workspace(*rows);
         in.backend->select_sampled_rows(*rows);
         return rows->values();
       }));

@@ -177,7 +177,7 @@ export function estimateGpuWorkspace(layout: ModelLayout, { maxStepTokens, maxSa
   const scratch = largest(gemmScratch) + largest(actOrderScratch) + largest(moeScratch);
   const rowValues = buffers.reduce((sum, values) => sum + values, scratch);
   const logitBytes = (layout.ranks > 1 ? 16 : 12) * graph.vocabSize * Math.min(LOGIT_ROWS, maxSamples);
-  const sampledRowBytes = 2 * Math.max(...buffers) * maxSamples;
+  const sampledRowBytes = 4 * graph.hiddenSize * maxSamples;
   return 2 * rowValues * maxStepTokens + sampledRowBytes + logitBytes + CUBLAS_WORKSPACE_BYTES;
 }
 

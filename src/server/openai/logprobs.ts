@@ -46,13 +46,25 @@ export function chatLogprobs(steps: StepLogprobs[], name: TokenNamer) {
 /** Counts the bytes that start a character. */
 const countCharacters = ({ bytes }: NamedToken) => bytes?.filter((byte) => (byte & 0xc0) !== 0x80).length ?? 0;
 
+/** A prompt's first token has nothing before it, and so no log-probability. */
+type Step = StepLogprobs | { tokenId: number; logprob: 0; top: null };
+
+/** The steps of an echoed prompt, and the offset at which its first token starts. */
+export function echoLogprobs(prompt: Int32Array, scores: readonly StepLogprobs[], text: string, name: TokenNamer) {
+  const steps: Step[] = [{ tokenId: prompt[0] as number, logprob: 0, top: null }, ...scores];
+  // What the tokenizer put before the text, such as BOS, is not echoed, and so lies at a negative offset.
+  const offset = steps.reduce((start, step) => start - countCharacters(name(step)), [...text].length);
+  return { steps, offset };
+}
+
 /** `cursor.offset` counts the characters of this choice's earlier tokens, and is advanced as these are serialized. */
-export function completionLogprobs(steps: StepLogprobs[], name: TokenNamer, cursor: { offset: number }) {
+export function completionLogprobs(steps: Step[], name: TokenNamer, cursor: { offset: number }) {
   return {
     tokens: new LazyArray(steps, (step) => name(step).token),
-    token_logprobs: new LazyArray(steps, (step) => name(step).logprob),
+    token_logprobs: new LazyArray(steps, (step) => step.top && name(step).logprob),
     // The top log-probabilities always include the sampled token.
     top_logprobs: new LazyArray(steps, (step) => {
+      if (!step.top) return null;
       // Without a prototype, V8 makes a hash table at once, in place of a hidden class for each new order of tokens.
       const top: Record<string, number> = Object.create(null);
       for (const { token, logprob } of [...step.top, step].map(name)) top[token] = logprob;
@@ -61,7 +73,20 @@ export function completionLogprobs(steps: StepLogprobs[], name: TokenNamer, curs
     text_offset: new LazyArray(steps, (step) => {
       const { offset } = cursor;
       cursor.offset += countCharacters(name(step));
-      return offset;
+      return Math.max(offset, 0);
     }),
   };
+}
+
+/** vLLM's `prompt_logprobs`. The sampler does not rank a token that lies outside the top ones. */
+export function vllmPromptLogprobs(scores: readonly StepLogprobs[], name: TokenNamer) {
+  return new LazyArray([null, ...scores], (step) => {
+    if (!step) return null;
+    const byId: Record<number, object> = {};
+    for (const [index, each] of [step, ...step.top].entries()) {
+      const { token, logprob } = name(each);
+      byId[each.tokenId] = { logprob, rank: index || null, decoded_token: token };
+    }
+    return byId;
+  });
 }

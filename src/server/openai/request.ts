@@ -16,6 +16,8 @@ export interface OpenAiRequest {
   /** Which chunks of a stream carry the usage. */
   usage: "none" | "last" | "all";
   echo: boolean;
+  /** vLLM's `prompt_logprobs`: how many top tokens to report for each prompt token. */
+  promptLogprobs: number | undefined;
   returnTokenIds: boolean;
   /** Whether log-probabilities name tokens by id instead of by text. */
   tokensAsIds: boolean;
@@ -38,6 +40,7 @@ const SHARED_FIELDS = {
   use_beam_search: flag,
   length_penalty: number,
   echo: flag,
+  prompt_logprobs: number,
   max_tokens: number,
   max_completion_tokens: number,
   min_tokens: number,
@@ -80,7 +83,7 @@ const refuseCamelCase = createCamelCaseCheck(Object.keys(CHAT.shape));
 
 type SharedBody = z.output<z.ZodObject<typeof SHARED_FIELDS>>;
 /** `n` becomes the request's `choices`. The OpenAI API has no fields for the others. */
-type OtherSettings = "n" | "promptLogprobs" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
+type OtherSettings = "n" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
 type LengthField = "max_tokens" | "max_completion_tokens";
 
 /** Other servers read -1 as "not set". */
@@ -99,6 +102,8 @@ function parseSamplingParams(
   logprobs: number | undefined,
 ): GenerationSettings {
   const seed = unlessMinusOne(body.seed);
+  // The engine runs a request for no tokens only if it scores the prompt.
+  const echoedLogprobs = body.echo ? (logprobs ?? (maxTokens === 0 ? 0 : undefined)) : undefined;
   // Older vLLM clients give the width as best_of.
   const beamWidth = body.use_beam_search ? (body.best_of ?? body.n) : undefined;
   return {
@@ -120,12 +125,16 @@ function parseSamplingParams(
     stopTokenIds: body.stop_token_ids,
     ignoreEos: body.ignore_eos,
     logprobs,
+    promptLogprobs: body.prompt_logprobs ?? echoedLogprobs,
     beamWidth,
     lengthPenalty: (beamWidth ?? 1) > 1 ? body.length_penalty : undefined,
   } satisfies Record<Exclude<keyof GenerationSettings, OtherSettings>, unknown>;
 }
 
 function buildRequest(body: SharedBody, lengthField: LengthField, generation: GenerationRequest): OpenAiRequest {
+  if (body.prompt_logprobs !== undefined && body.stream) {
+    throw invalidParam("prompt_logprobs", "cannot be streamed. Set stream to false, or use echo with logprobs");
+  }
   const { include_usage, continuous_usage_stats } = body.stream_options ?? {};
   return {
     generation: {
@@ -138,6 +147,7 @@ function buildRequest(body: SharedBody, lengthField: LengthField, generation: Ge
       },
       fieldNames: {
         maxTokens: lengthField,
+        promptLogprobs: body.prompt_logprobs === undefined ? "logprobs" : "prompt_logprobs",
         beamWidth: body.best_of === undefined ? "n" : "best_of",
         minTokens: body.min_tokens === undefined ? "min_new_tokens" : "min_tokens",
         ...generation.fieldNames,
@@ -146,6 +156,7 @@ function buildRequest(body: SharedBody, lengthField: LengthField, generation: Ge
     stream: body.stream ?? false,
     usage: !include_usage ? "none" : continuous_usage_stats ? "all" : "last",
     echo: body.echo ?? false,
+    promptLogprobs: body.prompt_logprobs,
     returnTokenIds: body.return_token_ids ?? false,
     tokensAsIds: body.return_tokens_as_token_ids ?? false,
   };
@@ -178,8 +189,8 @@ function parsePrompts(prompt: string | unknown[]): Prompt[] {
 export function readCompletion(raw: unknown, service: Service): OpenAiRequest {
   const body = read(COMPLETION, raw, service);
   const logprobs = body.logprobs === false ? undefined : body.logprobs;
-  if (body.echo && logprobs !== undefined) {
-    throw unsupportedParam("echo", "reports no log-probabilities for a prompt, so echo cannot go with logprobs");
+  if (body.echo && logprobs !== undefined && (body.prompt_logprobs ?? logprobs) !== logprobs) {
+    throw invalidParam("prompt_logprobs", "must equal logprobs when echo is set, since both then score the prompt");
   }
   // lmdeploy's client sends both length fields, with the default in the one that its caller did not set.
   const newer = body.max_completion_tokens;

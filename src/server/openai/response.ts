@@ -1,10 +1,17 @@
 import { decodeTokens } from "../../engine/text/detokenizer.ts";
-import type { Result, Update } from "../../engine/types.ts";
+import type { Result, StepLogprobs, Update } from "../../engine/types.ts";
 import { type ApiError, type ApiErrorKind, HTTP_STATUS } from "../api-error.ts";
 import { dataEvent, type EventFormat } from "../http/event-stream.ts";
 import { LazyArray } from "../http/json-response.ts";
 import type { Service } from "../service.ts";
-import { chatLogprobs, completionLogprobs, createTokenNamer, type TokenNamer } from "./logprobs.ts";
+import {
+  chatLogprobs,
+  completionLogprobs,
+  createTokenNamer,
+  echoLogprobs,
+  type TokenNamer,
+  vllmPromptLogprobs,
+} from "./logprobs.ts";
 import type { OpenAiRequest } from "./request.ts";
 
 const DONE = "data: [DONE]\n\n";
@@ -47,6 +54,8 @@ interface ChoiceProgress {
 export class ResponseWriter implements EventFormat<Update[]> {
   /** Each prompt's tokens. The caller fills this in before the first update. */
   readonly prompts: Int32Array[] = [];
+  /** The same, for each prompt's scores, if the request asks for them. */
+  readonly promptLogprobs: (readonly StepLogprobs[])[] = [];
   readonly #route: Route;
   readonly #request: OpenAiRequest;
   readonly #service: Service;
@@ -71,7 +80,14 @@ export class ResponseWriter implements EventFormat<Update[]> {
   /** Gives a value for `jsonPayload`. Choices are built as they are sent, and the usage counts them afterwards. */
   fullResponse(results: Result[]): object {
     const choices = results.map((result) => () => this.#choice({ ...result, result }));
-    return { ...this.#head, choices, usage: () => this.#usage(), prompt_token_ids: this.#chatPromptIds() };
+    const prompt_logprobs = this.#route === "chat" ? this.#vllmPromptLogprobs(0) : undefined;
+    return {
+      ...this.#head,
+      choices,
+      usage: () => this.#usage(),
+      prompt_token_ids: this.#chatPromptIds(),
+      prompt_logprobs,
+    };
   }
 
   *events(updates: Update[]): Generator<string> {
@@ -135,9 +151,11 @@ export class ResponseWriter implements EventFormat<Update[]> {
     const finish_reason = result?.finishReason ?? null;
     const token_ids = returnTokenIds ? tokenIds : undefined;
     if (this.#route === "completion") {
-      const named = logprobs ? completionLogprobs(logprobs, this.#name, progress) : null;
+      const echoed = logprobs && first ? this.#echoLogprobs(promptIndex, echo, progress) : [];
+      const named = logprobs ? completionLogprobs([...echoed, ...logprobs], this.#name, progress) : null;
+      const prompt_logprobs = this.#vllmPromptLogprobs(promptIndex);
       const prompt_token_ids = first ? this.#promptIds(promptIndex) : undefined;
-      return { index, text: echo + text, logprobs: named, finish_reason, token_ids, prompt_token_ids };
+      return { index, text: echo + text, logprobs: named, finish_reason, token_ids, prompt_token_ids, prompt_logprobs };
     }
     const message = first ? { role: "assistant", content: text } : { content: text };
     const named = logprobs ? chatLogprobs(logprobs, this.#name) : null;
@@ -152,6 +170,19 @@ export class ResponseWriter implements EventFormat<Update[]> {
     if (typeof prompt === "string") return prompt;
     const { tokenizer } = this.#service;
     return tokenizer ? decodeTokens(tokenizer, this.prompts[promptIndex] ?? []) : "";
+  }
+
+  #echoLogprobs(promptIndex: number, text: string, progress: ChoiceProgress) {
+    const [prompt, scores] = [this.prompts[promptIndex], this.promptLogprobs[promptIndex]];
+    if (!this.#request.echo || !prompt || !scores) return [];
+    const { steps, offset } = echoLogprobs(prompt, scores, text, this.#name);
+    progress.offset = offset;
+    return steps;
+  }
+
+  #vllmPromptLogprobs(promptIndex: number): object | undefined {
+    if (this.#request.promptLogprobs === undefined) return undefined;
+    return vllmPromptLogprobs(this.promptLogprobs[promptIndex] ?? [], this.#name);
   }
 
   #promptIds(promptIndex: number): LazyArray<number> | undefined {

@@ -14,7 +14,11 @@ const NAME = "openai";
 async function generate(route: Route, parsed: OpenAiRequest, service: Service, reply: FastifyReply) {
   const caller = identifyCaller(reply.request, NAME);
   const writer = new ResponseWriter(route, parsed, service, caller.id);
-  const request: GenerationRequest = { ...parsed.generation, onPrompt: ({ prompt }) => writer.prompts.push(prompt) };
+  const request: GenerationRequest = {
+    ...parsed.generation,
+    onPrompt: ({ prompt }) => writer.prompts.push(prompt),
+    onPromptLogprobs: (steps) => writer.promptLogprobs.push(steps),
+  };
   if (parsed.stream) return sendEvents(reply, service.stream(caller, request), writer);
   return jsonPayload(reply, writer.fullResponse(await service.complete(caller, request)));
 }
