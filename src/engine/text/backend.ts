@@ -1,9 +1,6 @@
 import { InputError } from "../../errors.ts";
-import type { Fields } from "../../json.ts";
+import { checkpoint } from "./preemption.ts";
 import type { DecoderDefinition } from "./vocabulary.ts";
-
-/** Far above any real vocabulary. Tables are indexed by id, so a huge id would exhaust memory. */
-const MAX_VOCAB_SIZE = 2 ** 24;
 
 /** Tokenizing stopped at the limit, so the text's whole count is not known. */
 export class TooManyTokensError extends InputError {
@@ -15,17 +12,34 @@ export class TooManyTokensError extends InputError {
   }
 }
 
-export interface AddedToken {
-  id: number;
-  content: string;
-  special?: boolean;
-  lstrip?: boolean;
-  rstrip?: boolean;
+/** Collects a text's ids, and stops the tokenizer by throwing once there are too many. */
+export class TokenOutput {
+  readonly ids: number[] = [];
+  readonly #maxTokens: number;
+
+  constructor(maxTokens = Number.POSITIVE_INFINITY) {
+    this.#maxTokens = maxTokens;
+  }
+
+  /** Throws unless `count` more tokens would fit. */
+  readonly checkRoom = (count: number): void => {
+    if (this.ids.length + count > this.#maxTokens) throw new TooManyTokensError(this.#maxTokens);
+  };
+
+  readonly push = (id: number): void => {
+    checkpoint();
+    this.checkRoom(1);
+    this.ids.push(id);
+  };
 }
 
 /** The interface shared by the readers of `tokenizer.json` and `tokenizer.model`. */
 export interface TokenizerBackend {
-  encode(text: string, addSpecialTokens: boolean): number[];
+  /** `text` has no lone surrogate. */
+  encode(text: string, output: TokenOutput): void;
+  /** The special tokens, such as BOS, that go before and after a text by default. */
+  prefixIds: number[];
+  suffixIds: number[];
   findId(token: string): number | undefined;
   /** Indexed by id. It may have holes. */
   tokens: readonly (string | undefined)[];
@@ -33,18 +47,5 @@ export interface TokenizerBackend {
   decoder: DecoderDefinition | null;
 }
 
-/** An added token in `tokenizer_config.json` replaces a `defined` one that has the same id. */
-export function mergeAddedTokens(defined: readonly AddedToken[], config: Fields): AddedToken[] {
-  const byId = new Map(defined.map((token) => [token.id, token]));
-  for (const [id, token] of Object.entries(config.added_tokens_decoder ?? {})) {
-    byId.set(Number(id), { ...token, id: Number(id) });
-  }
-  for (const { id, content } of byId.values()) {
-    if (Number.isInteger(id) && id >= 0 && id < MAX_VOCAB_SIZE && typeof content === "string") continue;
-    throw new Error(`the added token ${id} needs a whole id below ${MAX_VOCAB_SIZE} and a text as its content`);
-  }
-  return [...byId.values()];
-}
-
-export const listSpecialIds = (tokens: readonly AddedToken[]) =>
-  tokens.flatMap(({ id, special }) => (special ? id : []));
+/** The token, such as `<0x0A>`, that stands for one byte of a character that the vocabulary lacks. */
+export const nameByteToken = (byte: number) => `<0x${byte.toString(16).toUpperCase().padStart(2, "0")}>`;

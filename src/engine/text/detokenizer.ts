@@ -104,7 +104,15 @@ export function decodeTokenBytes({ vocabulary, specialTokens }: TokenizerInfo, i
 }
 
 /** Decodes a whole prompt, special tokens included. */
-export function decodeTokens(tokenizer: TokenizerInfo, ids: Iterable<number>): string {
-  const text = Buffer.concat(Array.from(ids, (id) => decodeTokenBytes(tokenizer, id))).toString();
-  return tokenizer.vocabulary.dropsLeadingSpace ? text.replace(/^ /, "") : text;
+export function decodeTokens({ vocabulary, specialTokens }: TokenizerInfo, ids: Iterable<number>): string {
+  const { bytes, offsets, dropsLeadingSpace } = vocabulary;
+  // A buffer for each token would block the calling thread on a long prompt.
+  const decoded: number[] = [];
+  for (const id of ids) {
+    const [start = 0, end = 0] = [offsets[id], offsets[id + 1]];
+    if (start === end) decoded.push(...Buffer.from(specialTokens.get(id) ?? ""));
+    for (let at = start; at < end; at++) decoded.push(bytes[at] as number);
+  }
+  const text = Buffer.from(decoded).toString();
+  return dropsLeadingSpace ? text.replace(/^ /, "") : text;
 }

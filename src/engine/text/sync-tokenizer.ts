@@ -5,7 +5,7 @@ import { type Fields, isObject } from "../../json.ts";
 import { readJsonObject } from "../models/read-file.ts";
 import { SENTENCEPIECE_FILE, TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import type { ChatMessage } from "../types.ts";
-import type { TokenizerBackend } from "./backend.ts";
+import { type TokenizerBackend, TokenOutput } from "./backend.ts";
 import { ChatTemplate, type ChatTemplateKwargs } from "./chat-template.ts";
 import { createJsonBackend } from "./tokenizer-json.ts";
 import { buildVocabulary, type TokenizerInfo } from "./vocabulary.ts";
@@ -16,8 +16,12 @@ const SENTENCEPIECE_DEFAULTS = { bos_token: "<s>", eos_token: "</s>", unk_token:
 /** Tokenizes synchronously, on the thread that loaded it. */
 export interface SyncTokenizer {
   info: TokenizerInfo;
-  encode(text: string, addSpecialTokens: boolean): Int32Array<ArrayBuffer>;
-  encodeChat(messages: readonly ChatMessage[], kwargs?: ChatTemplateKwargs): Int32Array<ArrayBuffer>;
+  encode(text: string, addSpecialTokens: boolean, maxTokens?: number): Int32Array<ArrayBuffer>;
+  encodeChat(
+    messages: readonly ChatMessage[],
+    kwargs?: ChatTemplateKwargs,
+    maxTokens?: number,
+  ): Int32Array<ArrayBuffer>;
 }
 
 async function readOptional(path: string): Promise<Fields> {
@@ -48,6 +52,14 @@ function describeTokens(
   };
 }
 
+function encodeWith(backend: TokenizerBackend, text: string, addSpecialTokens: boolean, maxTokens?: number) {
+  const output = new TokenOutput(maxTokens);
+  if (addSpecialTokens) backend.prefixIds.forEach(output.push);
+  backend.encode(text.replace(/\p{Surrogate}/gu, "\ufffd"), output);
+  if (addSpecialTokens) backend.suffixIds.forEach(output.push);
+  return new Int32Array(output.ids);
+}
+
 export async function loadSyncTokenizer(folder: string): Promise<SyncTokenizer> {
   const isJson = existsSync(join(folder, TOKENIZER_FILES.definition));
   const path = join(folder, isJson ? TOKENIZER_FILES.definition : SENTENCEPIECE_FILE);
@@ -65,20 +77,19 @@ export async function loadSyncTokenizer(folder: string): Promise<SyncTokenizer> 
     backend = definition
       ? createJsonBackend(definition, config)
       : await (await import("./sentencepiece/backend.ts")).loadSentencePieceBackend(path, config, namedTokens);
-    if (backend.encode("a", false).length === 0) throw new Error('it has no token for "a"');
+    if (encodeWith(backend, "a", false).length === 0) throw new Error('it has no token for "a"');
     info = describeTokens(backend, namedTokens);
   } catch (error) {
     throw new InputError(`Cannot use ${path}: ${messageOf(error)}. Pass --tokenizer to use another.`);
   }
 
-  const encode = (text: string, addSpecialTokens: boolean) => Int32Array.from(backend.encode(text, addSpecialTokens));
   return {
     info: { ...info, hasChatTemplate: template !== undefined },
-    encode,
-    encodeChat(messages, kwargs) {
+    encode: (text, addSpecialTokens, maxTokens) => encodeWith(backend, text, addSpecialTokens, maxTokens),
+    encodeChat(messages, kwargs, maxTokens) {
       if (!template) throw new InputError("This model has no chat template. Give the prompt as plain text.");
       // The template writes BOS itself.
-      return encode(template.render(messages, kwargs), false);
+      return encodeWith(backend, template.render(messages, kwargs), false, maxTokens);
     },
   };
 }

@@ -3,6 +3,7 @@ import { InputError, messageOf } from "../../errors.ts";
 import { startThread } from "../../paths.ts";
 import { folderSource } from "../models/locate.ts";
 import { fetchTokenizerFiles } from "../models/tokenizer-files.ts";
+import { onAbort } from "../on-abort.ts";
 import type { ChatMessage } from "../types.ts";
 import { TooManyTokensError } from "./backend.ts";
 import type { ChatTemplateKwargs } from "./chat-template.ts";
@@ -12,7 +13,7 @@ import type { TokenizerInfo } from "./vocabulary.ts";
 export interface EncodeLimits {
   /** A text with more tokens than this is refused with a `TooManyTokensError`. */
   maxTokens?: number | undefined;
-  /** Rejects the call with the signal's reason. */
+  /** Rejects the call with the signal's reason, and stops its work. */
   signal?: AbortSignal | undefined;
 }
 
@@ -26,10 +27,15 @@ export interface Tokenizer extends TokenizerInfo {
   close(): Promise<void>;
 }
 
+interface Caller {
+  resolve(value: unknown): void;
+  reject(error: unknown): void;
+}
+
 /** Matches replies to calls. The thread keeps the process alive only while a call is pending. */
 class TokenizerThread {
   readonly #worker: Worker;
-  readonly #pending = new Map<number, { resolve(value: unknown): void; reject(error: Error): void }>();
+  readonly #pending = new Map<number, Caller>();
   #lastId = 0;
   readonly ended = new AbortController();
 
@@ -40,20 +46,19 @@ class TokenizerThread {
     this.#worker.on("exit", () => this.#end("The tokenizer's thread has ended."));
   }
 
-  async call<T>(call: TokenizerCall): Promise<T> {
+  async call<T>(call: TokenizerCall, signal?: AbortSignal): Promise<T> {
     this.ended.signal.throwIfAborted();
+    signal?.throwIfAborted();
     const id = ++this.#lastId;
     this.#worker.postMessage({ id, call } satisfies TokenizerRequest);
     this.#worker.ref();
-    return new Promise<T>((resolve, reject) => this.#pending.set(id, { resolve, reject }));
-  }
-
-  async encode(call: TokenizerCall, { maxTokens, signal }: EncodeLimits = {}): Promise<Int32Array> {
-    signal?.throwIfAborted();
-    const ids = await this.call<Int32Array>(call);
-    signal?.throwIfAborted();
-    if (maxTokens !== undefined && ids.length > maxTokens) throw new TooManyTokensError(maxTokens);
-    return ids;
+    const result = new Promise<T>((resolve, reject) => this.#pending.set(id, { resolve, reject }));
+    if (!signal) return result;
+    const unsubscribe = onAbort(signal, () => {
+      this.#worker.postMessage({ id, call: { method: "cancel" } } satisfies TokenizerRequest);
+      this.#takeCaller(id)?.reject(signal.reason);
+    });
+    return result.finally(unsubscribe);
   }
 
   async close(): Promise<void> {
@@ -61,13 +66,18 @@ class TokenizerThread {
     await this.#worker.terminate();
   }
 
+  #takeCaller(id: number): Caller | undefined {
+    const caller = this.#pending.get(id);
+    // After `close` nothing is pending, and the thread must stay referenced until it has ended.
+    if (this.#pending.delete(id) && this.#pending.size === 0) this.#worker.unref();
+    return caller;
+  }
+
   #settle(reply: TokenizerReply): void {
-    const caller = this.#pending.get(reply.id);
-    if (!caller) return;
-    this.#pending.delete(reply.id);
-    if (this.#pending.size === 0) this.#worker.unref();
-    if (reply.kind === "done") caller.resolve(reply.value);
-    else caller.reject(reply.kind === "input-error" ? new InputError(reply.message) : new Error(reply.message));
+    const caller = this.#takeCaller(reply.id);
+    if (reply.kind === "done") caller?.resolve(reply.value);
+    else if (reply.kind === "too-many-tokens") caller?.reject(new TooManyTokensError(reply.maxTokens));
+    else caller?.reject(reply.kind === "input-error" ? new InputError(reply.message) : new Error(reply.message));
   }
 
   #end(reason: string): void {
@@ -77,15 +87,19 @@ class TokenizerThread {
   }
 }
 
-/** Opens the tokenizer on a thread of its own, so that a long prompt blocks neither stepping nor streaming. */
+/**
+ * Opens the tokenizer on a thread of its own, so that a long prompt blocks neither stepping nor streaming. Short texts
+ * overtake long ones, so calls may finish out of order.
+ */
 export async function openTokenizer(folder: string): Promise<Tokenizer> {
   const thread = new TokenizerThread(await fetchTokenizerFiles(folderSource(folder)));
   try {
     return {
       ...(await thread.call<TokenizerInfo>({ method: "load" })),
-      encode: (text, options) =>
-        thread.encode({ method: "encode", text, addSpecialTokens: options?.addSpecialTokens ?? true }, options),
-      encodeChat: (messages, kwargs, limits) => thread.encode({ method: "encodeChat", messages, kwargs }, limits),
+      encode: (text, { addSpecialTokens = true, maxTokens, signal } = {}) =>
+        thread.call({ method: "encode", text, addSpecialTokens, maxTokens }, signal),
+      encodeChat: (messages, kwargs, { maxTokens, signal } = {}) =>
+        thread.call({ method: "encodeChat", messages, kwargs, maxTokens }, signal),
       ended: thread.ended.signal,
       close: () => thread.close(),
     };

@@ -44,13 +44,17 @@ interface TokenDecoder {
 
 const BYTE_TOKEN = /^<0x([0-9A-Fa-f]{2})>$/;
 
+const BYTES = Array.from({ length: 0x100 }, (_, byte) => byte);
+const UNPRINTABLE = BYTES.filter((byte) => byte <= 0x20 || (byte >= 0x7f && byte <= 0xa0) || byte === 0xad);
+
 /** Byte-level BPE writes a printable Latin-1 byte as that character, and numbers the other bytes from U+0100. */
+export const BYTE_LEVEL_CODES = BYTES.map((byte) =>
+  UNPRINTABLE.includes(byte) ? 0x100 + UNPRINTABLE.indexOf(byte) : byte,
+);
+
 function createByteLevelDecoder(): TokenDecoder {
   const byteOfCode: number[] = [];
-  for (let byte = 0, nextCode = 0x100; byte < 0x100; byte++) {
-    const printable = byte > 0x20 && (byte < 0x7f || byte > 0xa0) && byte !== 0xad;
-    byteOfCode[printable ? byte : nextCode++] = byte;
-  }
+  for (const [byte, code] of BYTE_LEVEL_CODES.entries()) byteOfCode[code] = byte;
   return {
     dropsLeadingSpace: false,
     write(token, target, offset) {

@@ -2,7 +2,8 @@ import { cpSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import fc from "fast-check";
 import { expect, onTestFinished, test } from "vitest";
-import { parseModelFile } from "../../../src/engine/text/sentencepiece/model-file.ts";
+import { TokenOutput } from "../../../src/engine/text/backend.ts";
+import { type ModelFile, parseModelFile } from "../../../src/engine/text/sentencepiece/model-file.ts";
 import { createProcessor } from "../../../src/engine/text/sentencepiece/processor.ts";
 import { openTokenizer } from "../../../src/engine/text/tokenizer.ts";
 import { scratchFolder } from "../../bench/support.ts";
@@ -24,13 +25,20 @@ function writeTokenizer(changes: object, model: Buffer | string = MODEL): string
   return folder;
 }
 
+function encodeWith(file: ModelFile, text: string): number[] {
+  const output = new TokenOutput();
+  createProcessor(file)(text, output);
+  return output.ids;
+}
+
 const { texts, variants } = JSON.parse(readFileSync(tokenizerFixture("sentencepiece-variants.json"), "utf8"));
 
 test.each<{ name: string; model: string; ids: number[][] }>(variants)(
   "$name: the ids are Python's",
   ({ model, ids }) => {
-    const encode = createProcessor(parseModelFile(Buffer.from(model, "base64")));
-    for (const [index, text] of texts.entries()) expect(encode(text), JSON.stringify(text)).toEqual(ids[index]);
+    const file = parseModelFile(Buffer.from(model, "base64"));
+    for (const [index, text] of texts.entries())
+      expect(encodeWith(file, text), JSON.stringify(text)).toEqual(ids[index]);
   },
 );
 
@@ -43,7 +51,7 @@ test("a model with a damaged byte gives ids within its vocabulary, or is refused
       bytes[offset % bytes.length] = byte;
       try {
         const file = parseModelFile(bytes);
-        expect(createProcessor(file)(texts.at(-1)).filter((id) => !file.pieces[id])).toEqual([]);
+        expect(encodeWith(file, texts.at(-1)).filter((id) => !file.pieces[id])).toEqual([]);
       } catch (error) {
         expect(error.message).toContain("not a whole SentencePiece model");
       }

@@ -87,7 +87,10 @@ test("the config may add tokens, and name them as objects", async () => {
 test.each([
   [{ decoder: { type: "WordPiece" } }, "WordPiece"],
   [{ decoder: null }, "the decoder null"],
-  [{ pre_tokenizer: { type: "Split", pattern: { String: " " }, behavior: "Contiguous" } }, "Contiguous"],
+  [{ pre_tokenizer: { type: "Split", pattern: { String: " " }, behavior: "Sideways" } }, "Sideways"],
+  [{ pre_tokenizer: { type: "UnicodeScripts" } }, "UnicodeScripts"],
+  [{ model: { type: "BPE", vocab: { a: 0 }, merges: ["a b"] } }, 'the merge "a b"'],
+  [{ model: { type: "BPE", vocab: { a: 0 }, merges: [], dropout: 0.1 } }, "dropout"],
   [{ normalizer: { type: "Rot13" } }, "Rot13"],
   [{ model: undefined }, '"model"'],
   [{ model: { type: "BPE", vocab: {}, merges: [] } }, 'no token for "a"'],

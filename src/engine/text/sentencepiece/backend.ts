@@ -1,7 +1,8 @@
 import { readFile } from "node:fs/promises";
 import { describeValue } from "../../../errors.ts";
 import type { Fields } from "../../../json.ts";
-import { type AddedToken, listSpecialIds, mergeAddedTokens, type TokenizerBackend } from "../backend.ts";
+import { createAddedTokenSplitter, listSpecialIds, mergeAddedTokens } from "../added-tokens.ts";
+import type { TokenizerBackend } from "../backend.ts";
 import { PIECE_TYPE, parseModelFile } from "./model-file.ts";
 import { createProcessor } from "./processor.ts";
 
@@ -20,20 +21,6 @@ function checkConfig({ tokenizer_class: name = "LlamaTokenizer", ...config }: Fi
     if (config[key] === false)
       throw new Error(`its config sets ${key} to false, which is not supported. ${CONVERSION_HINT}`);
   }
-}
-
-/** For `String.split`, whose result then has the added tokens at odd indices and plain text at even ones. */
-function buildAddedTokenPattern(added: readonly AddedToken[]): RegExp {
-  const patterns = added
-    .toSorted((a, b) => b.content.length - a.content.length)
-    .map(({ content, lstrip, rstrip }) => {
-      const literal = content.replace(
-        /[^\w]/g,
-        (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
-      );
-      return `${lstrip ? "(?:(?<!\\s)\\s+)?" : ""}${literal}${rstrip ? "\\s*" : ""}`;
-    });
-  return new RegExp(`(${patterns.join("|")})`);
 }
 
 /** An added token replaces the piece that has its id. InternLM2 turns placeholder pieces into chat markers that way. */
@@ -59,18 +46,11 @@ export async function loadSentencePieceBackend(
     if (wanted && id === undefined) throw new Error(`it has no ${key} ${describeValue(namedTokens[key])}`);
     return wanted ? [id as number] : [];
   }
-  const before = findOptionalToken(config.add_bos_token ?? true, "bos_token");
-  const after = findOptionalToken(config.add_eos_token, "eos_token");
-  const addedToken = buildAddedTokenPattern(added);
+  const splitAdded = createAddedTokenSplitter(added);
   return {
-    encode(text, addSpecialTokens) {
-      const ids = text
-        .split(addedToken)
-        .flatMap((part, at) =>
-          at % 2 === 0 ? encodePart(part) : ((addedIds.get(part) ?? addedIds.get(part.trim())) as number),
-        );
-      return addSpecialTokens ? [...before, ...ids, ...after] : ids;
-    },
+    encode: (text, output) => splitAdded(text, output.push, (part) => encodePart(part, output)),
+    prefixIds: findOptionalToken(config.add_bos_token ?? true, "bos_token"),
+    suffixIds: findOptionalToken(config.add_eos_token, "eos_token"),
     findId,
     tokens,
     specialIds: listSpecialIds(added),

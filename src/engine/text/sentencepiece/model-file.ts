@@ -1,4 +1,5 @@
 import protobuf from "protobufjs";
+import { PrefixIndex } from "../prefix-index.ts";
 
 /** The fields of SentencePiece's `ModelProto` that affect token ids. */
 const SCHEMA = `syntax = "proto2";
@@ -61,4 +62,9 @@ export function parseModelFile(bytes: Buffer): ModelFile {
   const unknownPieces = file.pieces.filter(({ type }) => type === PIECE_TYPE.unknown);
   if (unknownPieces.length !== 1 || file.pieces.some(({ text }) => text === "")) throw damagedModelError();
   return file;
+}
+
+/** Indexes the pieces of the given types. */
+export function indexPieces(pieces: readonly Piece[], types: readonly number[]): PrefixIndex {
+  return new PrefixIndex(pieces.flatMap(({ text, type }, id) => (types.includes(type) ? [[text, id] as const] : [])));
 }

@@ -1,5 +1,6 @@
+import { checkpoint } from "../preemption.ts";
+import { characterEnd, type PrefixIndex } from "../prefix-index.ts";
 import { damagedModelError, type ModelFile } from "./model-file.ts";
-import { characterEnd, type PieceIndex } from "./piece-index.ts";
 
 /** SentencePiece's visible stand-in for a space. */
 export const SPACE_MARK = "▁";
@@ -61,7 +62,7 @@ class CharsMap {
 }
 
 /** Returns the function that prepares a text for segmentation. User-defined symbols are exempt from the rules. */
-export function createNormalizer(file: ModelFile, userDefined: PieceIndex): (text: string) => string {
+export function createNormalizer(file: ModelFile, userDefined: PrefixIndex): (text: string) => string {
   const { charsMap, addDummyPrefix, removeExtraWhitespace, escapeWhitespace } = file.normalizer;
   const rules = charsMap.length > 0 ? new CharsMap(Buffer.from(charsMap)) : undefined;
   const space = escapeWhitespace ? SPACE_MARK : " ";
@@ -69,7 +70,7 @@ export function createNormalizer(file: ModelFile, userDefined: PieceIndex): (tex
   const [prefix, suffix] = file.trainer.whitespaceAsSuffix ? ["", dummy] : [dummy, ""];
 
   function rewriteAt(text: string, start: number): Rewrite {
-    const symbolEnd = userDefined.longestMatchEnd(text, start);
+    const symbolEnd = userDefined.findLongest(text, start)?.end;
     const rewrite = symbolEnd === undefined ? rules?.match(text, start) : undefined;
     const end = symbolEnd ?? characterEnd(text, start);
     return rewrite ?? { end, output: text.slice(start, end) };
@@ -83,6 +84,7 @@ export function createNormalizer(file: ModelFile, userDefined: PieceIndex): (tex
     // Starting as if after a space drops the text's leading spaces.
     let dropsSpaces = removeExtraWhitespace;
     for (let start = 0; start < text.length; ) {
+      checkpoint();
       const { end, output } = rewriteAt(text, start);
       isBlank &&= removeExtraWhitespace && output === " ";
       const kept = dropsSpaces ? output.replace(/^ +/, "") : output;
