@@ -26,7 +26,7 @@ function outcomeOf(name: string): Promise<Outcome> {
 }
 
 // The other tools run offline, and nothing is installed while another is timed.
-if (peers.length > 0) await (await fetchTokenizer(TOKENIZER, () => {})).close();
+if (peers.length > 0) await (await fetchTokenizer(TOKENIZER, { onProgress: () => {}, warn: console.error })).close();
 await Promise.allSettled(peers.map((peer) => peerProgram(peer)));
 for (const name of flags.agreement ? ["agreement"] : (command.processedArgs[0] as string[])) {
   const outcome = await outcomeOf(name);

@@ -3,6 +3,8 @@ import type { PipelineOptions } from "./types.ts";
 import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./validation.ts";
 
 const MAX_INT32 = 2 ** 31 - 1;
+/** A revision names a file in the cache, so it must keep to Git's rules for a ref. */
+const INVALID_GIT_REF = /(^|\/)(\.|\/|$)|\.\.|[\p{Cc} ~^:?*[\\]/u;
 const FUNCTION: FieldRule = { expected: "a function", accepts: (value) => typeof value === "function" };
 const SIGNAL: FieldRule = { expected: "an AbortSignal", accepts: (value) => value instanceof AbortSignal };
 
@@ -25,6 +27,10 @@ const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
   backend: oneOf("auto", "cpu", "cuda"),
   eager: BOOLEAN,
   threads: wholeNumber(1, 1024),
+  revision: {
+    expected: "a branch, a tag or a commit",
+    accepts: (value) => typeof value === "string" && !INVALID_GIT_REF.test(value),
+  },
   tokenizer: { expected: "a folder or a hub id", accepts: (value) => typeof value === "string" && value !== "" },
   dummyWeights: BOOLEAN,
   dtype: oneOf(...Object.keys(DTYPE_FORMATS)),

@@ -8,6 +8,8 @@ export interface PipelineOptions {
   eager?: boolean;
   /** Compute threads on the CPU. Default: the cores that this process may use. */
   threads?: number;
+  /** The branch, tag or commit of a hub model. Default `main`. */
+  revision?: string;
   /** A folder or hub id to take the tokenizer from, in place of the model's. */
   tokenizer?: string;
   /** Random weights in the model's shape; only `config.json` is needed. */

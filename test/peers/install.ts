@@ -30,7 +30,10 @@ const PEERS = {
   openvino: { pypi: ["openvino-genai==2026.4.1.0", "optimum-intel[openvino]==2.2.0"], overrides: ["torch==2.13.0"] },
   transformers: { pypi: ["transformers==5.27.1", "torch==2.13.0", "sentencepiece", "matplotlib"] },
   // TRL and Axolotl ship the chat templates of published models.
-  "chat-templates": { pypi: ["transformers==5.27.1", "jinja2"], pypiAlone: ["trl==1.20.0", "axolotl==0.21.0"] },
+  "chat-templates": { pypi: ["transformers==5.27.1", "jinja2"], pypiAlone: ["trl==1.20.0", "axolotl==0.19.0"] },
+  hub: { pypi: ["huggingface_hub==2.8.0"] },
+  // It saves no listing in the cache.
+  "hub-0": { pypi: ["huggingface_hub==0.36.0"] },
   "lm-eval": { pypi: ["lm_eval[api,hf]==0.4.13", "transformers==5.27.1", "torch==2.13.0"] },
   tcmalloc: { condaForge: ["gperftools"] },
   actionlint: { condaForge: ["actionlint=1.7.12", "shellcheck"] },

@@ -34,7 +34,15 @@ const LOAD_SETTINGS = [
  * These settings matter only through the prompts that they select. They are used to explain a different fingerprint.
  */
 const PROMPT_SETTINGS = ["dataset", "seed", "maxTokens", "tokenizer", "maxPromptLen", "maxTotalLen", "shuffle"];
-const SUBJECT_SETTINGS = ["model", "dummyWeights", "protocol", "software", "numTokensPerIter", "maxPrefillIters"];
+const SUBJECT_SETTINGS = [
+  "model",
+  "revision",
+  "dummyWeights",
+  "protocol",
+  "software",
+  "numTokensPerIter",
+  "maxPrefillIters",
+];
 /** Engine facts that are not compared: they depend on free memory, or repeat a setting. */
 const UNTOLD = ["blockCount", "memoryBytes", "model"];
 /** Sides whose answers differ in length by more than this did unlike work. */

@@ -23,7 +23,7 @@ export async function countSkippedRecords(
     if (isLimited) throw new InputError("--max-prompt-len and --max-total-len count tokens. Add --tokenizer MODEL.");
     return file.skipped;
   }
-  const tokenizer = await fetchTokenizer(model, onProgress);
+  const tokenizer = await fetchTokenizer(model, { onProgress, warn });
   try {
     return await skipsWithLengths(file, { ...limits, tokenizer }, onProgress);
   } finally {

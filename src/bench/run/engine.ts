@@ -96,6 +96,7 @@ export async function openEngineBenchmark(
       settings: {
         command: "throughput",
         dummyWeights,
+        ...(engineOptions.revision && { revision: engineOptions.revision }),
         tokenizer: engineOptions.tokenizer ?? null,
         ...(limits && { ...limits, shuffle: options.shuffle }),
         temperature: options.temperature,

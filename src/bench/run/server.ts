@@ -132,7 +132,7 @@ export async function openServerBenchmark(options: ServerBenchmarkOptions, monit
   const tokenizer =
     options.tokenizer === undefined
       ? undefined
-      : await (await import("./tokenizer.ts")).fetchTokenizer(options.tokenizer, monitor.onProgress);
+      : await (await import("./tokenizer.ts")).fetchTokenizer(options.tokenizer, monitor);
   const close = async () => tokenizer?.close();
   const optionsFor = (server: Server): WorkloadOptions => ({
     ...pickDatasetOptions(options),

@@ -17,6 +17,7 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
     .option("--backend <name>", "auto, cpu or cuda (default: auto, which takes a GPU that works)", oneOf(BACKENDS))
     .option("--eager", "on a GPU, run one step at a time, without CUDA graphs")
     .option("--threads <n>", "compute threads on the CPU (default: the cores available)", integer(1))
+    .option("--revision <name>", "the branch, tag or commit of a hub model (default: main)")
     .option("--tokenizer <model>", "take the tokenizer from another folder or hub id")
     .option("--dummy-weights", "random weights in the model's shape; needs only config.json")
     .option("--max-batch-size <n>", `sequences that run at once (default: ${defaultBatchSize})`, integer(1))
@@ -78,6 +79,7 @@ export function toPipelineOptions(flags: EngineFlags): PipelineOptions {
     backend: parseBackend(flags),
     eager: flags.eager,
     threads: flags.threads,
+    revision: flags.revision,
     tokenizer: flags.tokenizer,
     dummyWeights: flags.dummyWeights,
     dtype: flags.dtype,

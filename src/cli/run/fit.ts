@@ -78,7 +78,7 @@ function explainShortfall(fit: Fit, { onGpu, bytes }: Memory, { cacheBlocks }: P
 export async function runFit(name: string, flags: FitFlags): Promise<number> {
   const given = { ...pipelineOptionsOf(flags), dummyWeights: true };
   checkOptions(given);
-  const { model, options } = applyOptions(await openModel(name, { dummyWeights: true, skipTokenizer: true }), given);
+  const { model, options } = applyOptions(await openModel(name, { ...given, skipTokenizer: true }), given);
   const memory = findMemory(options, flags.memory);
   if (memory.onGpu) checkGpuDtype(options);
   const checkpoint = await model.fetchCheckpoint();

@@ -6,7 +6,7 @@ import type { PipelineOptions } from "../types.ts";
 import { type CheckpointRequest, readCheckpoint } from "./checkpoint.ts";
 import { Config } from "./config.ts";
 import { listOperands, listWeights, sumSizes } from "./graph.ts";
-import { DATASET_HINT, isFile, locate } from "./locate.ts";
+import { DATASET_HINT, isFile, locate, refuseRevision } from "./locate.ts";
 import { readQuantization } from "./quantization.ts";
 import { readBytes } from "./read-file.ts";
 import { buildGraph } from "./registry.ts";
@@ -72,8 +72,16 @@ async function prepareCheckpoint(source: Source, request: CheckpointRequest): Pr
   return { isDownloaded: false, fetchCheckpoint: () => source.fetch(files).then(read) };
 }
 
-async function findTokenizer(source: Source | undefined, options: OpenOptions): Promise<string | undefined> {
-  if (options.tokenizer !== undefined) return fetchTokenizerFiles(await locate(options.tokenizer, options.onProgress));
+async function findTokenizer(
+  name: string,
+  source: Source | undefined,
+  { revision, ...options }: OpenOptions,
+): Promise<string | undefined> {
+  const { tokenizer } = options;
+  // Another repository does not have the model's revisions.
+  if (tokenizer !== undefined) {
+    return fetchTokenizerFiles(tokenizer === name && source ? source : await locate(tokenizer, options));
+  }
   if (!source || (options.dummyWeights && !(await hasTokenizer(source)))) return undefined;
   return fetchTokenizerFiles(source);
 }
@@ -81,7 +89,8 @@ async function findTokenizer(source: Source | undefined, options: OpenOptions): 
 /** Opens a folder, a hub id or, for dummy weights, a config file. Whatever can be refused is, before a large download. */
 export async function openModel(name: string, options: OpenOptions = {}): Promise<Model> {
   const isLoneConfig = options.dummyWeights && /\.json$/i.test(name) && isFile(name);
-  const source = isLoneConfig ? undefined : await locate(name, options.onProgress);
+  if (isLoneConfig) refuseRevision(name, options);
+  const source = isLoneConfig ? undefined : await locate(name, options);
   const config = source ? await requireConfig(source) : await readLoneConfig(name);
   const { architecture, graph } = buildGraph(config);
   const quantization = readQuantization(config, graph);
@@ -114,7 +123,7 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
     // Shrunken models keep their parent's EOS, which they can never produce.
     eosTokenIds: [...eosTokenIds].filter((id) => id < graph.vocabSize),
     generationConfig,
-    tokenizerFolder: options.skipTokenizer ? undefined : await findTokenizer(source, options),
+    tokenizerFolder: options.skipTokenizer ? undefined : await findTokenizer(name, source, options),
     ...checkpoint,
   };
 }

@@ -1,9 +1,11 @@
 import { createHash } from "node:crypto";
 import { once } from "node:events";
 import { readdirSync, readFileSync } from "node:fs";
-import { createServer, type IncomingMessage, type ServerResponse } from "node:http";
-import type { AddressInfo } from "node:net";
+import { createServer, request as forward, type IncomingMessage, type Server, type ServerResponse } from "node:http";
+import { createServer as createTlsServer } from "node:https";
+import { type AddressInfo, connect } from "node:net";
 import { join } from "node:path";
+import { pipeline } from "node:stream";
 import { onTestFinished } from "vitest";
 
 export const MODEL_ID = "tests/tiny";
@@ -12,6 +14,10 @@ export const COMMIT = "c0ffee".padEnd(40, "0");
 export interface MockHub {
   url: string;
   files: Map<string, Buffer>;
+  /** Branches and tags beside `main`, each with the commit that it names and the files that differ there. */
+  refs: Record<string, { commit: string; files: Record<string, Buffer> }>;
+  /** Makes the model gated, and open to this token alone. */
+  gateToken: string | undefined;
   requests: IncomingMessage[];
   /** Runs before each answer, and takes the request over by returning true. */
   intercept: ((request: IncomingMessage, response: ServerResponse) => boolean) | undefined;
@@ -25,39 +31,91 @@ export function blobName(path: string, bytes: Buffer): string {
   return hash.update(bytes).digest("hex");
 }
 
-function answer({ files }: MockHub, request: IncomingMessage, response: ServerResponse): void {
-  const [path = ""] = String(request.url).split("?");
-  const contents = files.get(path.replace(`/${MODEL_ID}/resolve/${COMMIT}/`, ""));
-  if (path === `/api/models/${MODEL_ID}/revision/main`) {
-    response.end(JSON.stringify({ id: MODEL_ID, sha: COMMIT }));
-  } else if (path === `/api/models/${MODEL_ID}/tree/${COMMIT}`) {
-    const entries = [...files].map(([name, bytes]) => {
+function answer(hub: MockHub, request: IncomingMessage, response: ServerResponse): void {
+  const { pathname, searchParams } = new URL(String(request.url), hub.url);
+  const route = new RegExp(`^(?:/api/models)?/${MODEL_ID}/(revision|tree|resolve)/([^/]+)/?(.*)`).exec(pathname);
+  // The hub does not tell a stranger whether a model is missing or private.
+  if (!route) return void response.writeHead(401).end();
+  const [, kind, revision, file] = route.map(decodeURIComponent);
+  const refs = { main: { commit: COMMIT, files: {} }, ...hub.refs };
+  const found = Object.entries(refs).find(([name, { commit }]) => revision === name || revision === commit)?.[1];
+  if (!found) return void response.writeHead(404, { "x-error-code": "RevisionNotFound" }).end();
+  const files = new Map([...hub.files, ...Object.entries<Buffer>(found.files)]);
+  const isLocked = hub.gateToken !== undefined && request.headers.authorization !== `Bearer ${hub.gateToken}`;
+  const contents = files.get(file);
+  if (kind === "revision") {
+    response.end(JSON.stringify({ id: MODEL_ID, sha: found.commit }));
+  } else if (kind === "tree") {
+    const listed = [...files].filter(
+      ([name]) => /true/i.test(`${searchParams.get("recursive")}`) || !name.includes("/"),
+    );
+    const entries = listed.map(([name, bytes]) => {
       const oid = blobName(name, bytes);
-      const hashes = name.endsWith(".safetensors") ? { oid: COMMIT, lfs: { oid } } : { oid };
-      return { type: "file", path: name, size: bytes.length, ...hashes };
+      const lfs = { oid: isLocked ? "*".repeat(64) : oid, size: bytes.length, pointerSize: 130 };
+      return {
+        type: "file",
+        path: name,
+        size: bytes.length,
+        ...(name.endsWith(".safetensors") ? { oid: COMMIT, lfs } : { oid }),
+      };
     });
     response.end(JSON.stringify(entries));
+  } else if (isLocked) {
+    response.writeHead(401, { "x-error-code": "GatedRepo" }).end();
   } else if (contents) {
     const start = Number(/^bytes=(\d+)-$/.exec(request.headers.range ?? "")?.[1] ?? 0);
-    response.writeHead(start > 0 ? 206 : 200).end(contents.subarray(start));
+    const headers = {
+      etag: `"${blobName(file, contents)}"`,
+      "x-repo-commit": found.commit,
+      "content-length": contents.length - start,
+    };
+    response.writeHead(start > 0 ? 206 : 200, headers).end(contents.subarray(start));
   } else {
-    // The hub does not tell a stranger whether a model is missing or private.
-    response.writeHead(401).end();
+    response.writeHead(404, { "x-error-code": "EntryNotFound", "x-repo-commit": found.commit }).end();
   }
 }
 
-/** Serves a folder as MODEL_ID on loopback, until the running test ends. */
-export async function startMockHub(folder: string): Promise<MockHub> {
-  const files = new Map(readdirSync(folder).map((file) => [file, readFileSync(join(folder, file))]));
-  const hub: MockHub = { url: "", files, requests: [], intercept: undefined };
-  const server = createServer((request, response) => {
-    hub.requests.push(request);
-    if (!hub.intercept?.(request, response)) answer(hub, request, response);
-  });
+/** Listens on loopback until the running test ends, and gives the host and port. */
+async function listen(server: Server): Promise<string> {
   await once(server.listen(0, "127.0.0.1"), "listening");
-  hub.url = `http://127.0.0.1:${(server.address() as AddressInfo).port}`;
   onTestFinished(() => {
     server.close().closeAllConnections();
   });
+  return `127.0.0.1:${(server.address() as AddressInfo).port}`;
+}
+
+/** Serves a folder as MODEL_ID. Given a key and certificate in `pem`, it speaks HTTPS. */
+export async function startMockHub(folder: string, pem?: Buffer): Promise<MockHub> {
+  const files = new Map(readdirSync(folder).map((file) => [file, readFileSync(join(folder, file))]));
+  const hub: MockHub = { url: "", files, refs: {}, gateToken: undefined, requests: [], intercept: undefined };
+  const server = pem ? createTlsServer({ key: pem, cert: pem }) : createServer();
+  server.on("request", (request, response) => {
+    hub.requests.push(request);
+    if (!hub.intercept?.(request, response)) answer(hub, request, response);
+  });
+  hub.url = `${pem ? "https" : "http"}://${await listen(server)}`;
   return hub;
+}
+
+/** A proxy that forwards plain requests, and opens tunnels, to `hub` alone. With `login`, it asks for that. */
+export async function startMockProxy(hub: MockHub, login?: string) {
+  const requests: IncomingMessage[] = [];
+  const { hostname: host, port } = new URL(hub.url);
+  function admits(request: IncomingMessage): boolean {
+    requests.push(request);
+    return !login || request.headers["proxy-authorization"] === `Basic ${btoa(login)}`;
+  }
+  const server = createServer((request, response) => {
+    if (!admits(request)) return void response.writeHead(407).end();
+    const { url: path, method, headers } = request;
+    forward({ host, port, path, method, headers }, (reply) =>
+      reply.pipe(response.writeHead(Number(reply.statusCode), reply.headers)),
+    ).end();
+  });
+  server.on("connect", (request, socket) => {
+    if (!admits(request)) return void socket.end("HTTP/1.1 407 Proxy Authentication Required\r\n\r\n");
+    socket.write("HTTP/1.1 200 OK\r\n\r\n");
+    pipeline(socket, connect(Number(port), host), socket, () => {});
+  });
+  return { address: await listen(server), requests };
 }

@@ -1,65 +1,22 @@
-import { createWriteStream } from "node:fs";
-import { pipeline } from "node:stream/promises";
-import { HubApiError, listFiles, modelInfo } from "@huggingface/hub";
-import { InputError, messageOf } from "../../../errors.ts";
-import { hubEndpoint, readAccessToken, readTimeoutSeconds } from "./settings.ts";
+import { statSync } from "node:fs";
+import { open } from "node:fs/promises";
+import { listFiles, modelInfo } from "@huggingface/hub";
+import { InputError } from "../../../errors.ts";
+import { explainGate, InterruptedError, type Repo, withHub } from "./request.ts";
+import { HASH, hubEndpoint } from "./settings.ts";
 
-const HASH = /^([0-9a-f]{40}|[0-9a-f]{64})$/;
+/** The listing of a gated model shows this for each LFS hash, to anyone who has no access. */
+const MASKED_HASH = /^\*+$/;
 
 export interface RemoteFile {
+  /** Its path in the repository. */
   name: string;
   size: number;
   /** The blob's name in the cache: SHA-256 for a file in LFS, and Git's own hash for others. */
   hash: string;
 }
 
-function explainStatus(id: string, { statusCode, url }: HubApiError): string {
-  const signIn = 'set HF_TOKEN or run "hf auth login"';
-  const denied = statusCode === 401 || statusCode === 403;
-  // The hub lists a gated model's files for anyone, and refuses only their contents.
-  if (denied && url.includes("/resolve/")) {
-    return `${id} is gated. Accept its terms at ${hubEndpoint()}/${id}, then ${signIn}.`;
-  }
-  if (denied || statusCode === 404) {
-    return (
-      `${id} is neither a folder here nor a model that ${hubEndpoint()} serves (HTTP ${statusCode}). ` +
-      `Check the spelling; for a private model, ${signIn}.`
-    );
-  }
-  return `${hubEndpoint()} answered HTTP ${statusCode} for ${id}. Try again later.`;
-}
-
-/**
- * Runs `exchange` with a `fetch` that sends the access token and has an idle timeout. `exchange` calls `resetTimeout`
- * whenever data arrives. Any failure becomes an `InputError` that says what to do.
- */
-async function withHub<T>(
-  id: string,
-  exchange: (hubFetch: typeof fetch, resetTimeout: () => void) => Promise<T>,
-): Promise<T> {
-  const token = readAccessToken();
-  const seconds = readTimeoutSeconds();
-  const idle = new AbortController();
-  const timer = setTimeout(() => idle.abort(new Error(`no data for ${seconds} s`)), seconds * 1000);
-  const hubFetch: typeof fetch = (url, init) => {
-    const headers = new Headers(init?.headers);
-    if (token) headers.set("authorization", `Bearer ${token}`);
-    return fetch(url, { ...init, headers, signal: idle.signal });
-  };
-  try {
-    return await exchange(hubFetch, () => timer.refresh());
-  } catch (error) {
-    if (error instanceof HubApiError) throw new InputError(explainStatus(id, error));
-    const cause = (error instanceof Error && error.cause && messageOf(error.cause)) || messageOf(error);
-    throw new InputError(
-      `Cannot fetch ${id} from ${hubEndpoint()}: ${cause}. ` +
-        "Run again to resume, or set HF_HUB_OFFLINE=1 to use only what is cached.",
-    );
-  } finally {
-    clearTimeout(timer);
-    idle.abort();
-  }
-}
+export const readFileSize = (path: string) => statSync(path, { throwIfNoEntry: false })?.size ?? 0;
 
 /** A hash is used as a file name in the cache, so it must be nothing but a hash. */
 function checkHash(hash: string | undefined): string {
@@ -67,61 +24,60 @@ function checkHash(hash: string | undefined): string {
   return hash;
 }
 
-export function fetchLatestCommit(id: string): Promise<string> {
-  return withHub(id, async (fetch) => {
-    const info = await modelInfo({
-      name: id,
-      revision: "main",
-      additionalFields: ["sha"],
-      hubUrl: hubEndpoint(),
-      fetch,
-    });
+export function fetchCommit(repo: Repo, revision: string): Promise<string> {
+  return withHub(repo, async (fetch) => {
+    const info = await modelInfo({ name: repo.id, revision, additionalFields: ["sha"], hubUrl: hubEndpoint(), fetch });
     return checkHash(info.sha);
   });
 }
 
-export function fetchListing(id: string, commit: string): Promise<RemoteFile[]> {
-  return withHub(id, async (fetch, resetTimeout) => {
+export function fetchListing(repo: Repo, commit: string): Promise<RemoteFile[]> {
+  return withHub(repo, async (fetch, resetTimeout) => {
     const files = [];
-    const repo = { type: "model", name: id } as const;
     for await (const { type, path, size, oid, lfs } of listFiles({
-      repo,
+      repo: { type: "model", name: repo.id },
       revision: commit,
+      recursive: true,
       hubUrl: hubEndpoint(),
       fetch,
     })) {
       resetTimeout();
-      if (type === "file") files.push({ name: path, size, hash: checkHash(lfs?.oid ?? oid) });
+      if (type !== "file") continue;
+      const hash = lfs?.oid ?? oid;
+      if (MASKED_HASH.test(hash ?? "")) throw new InputError(explainGate(repo.id));
+      files.push({ name: path, size, hash: checkHash(hash) });
     }
     return files;
   });
 }
 
 export interface Download {
-  id: string;
+  repo: Repo;
   commit: string;
   file: RemoteFile;
   /** Called with the number of the file's bytes that are on disk. */
   onBytes(count: number): void;
 }
 
-/** Downloads the rest of the file into `target`, which already holds its first `resumeAt` bytes. */
-export function fetchContents({ id, commit, file, onBytes }: Download, target: string, resumeAt: number) {
-  return withHub(id, async (fetch, resetTimeout) => {
-    const url = `${hubEndpoint()}/${id}/resolve/${commit}/${encodeURIComponent(file.name)}`;
-    const response = await fetch(url, { headers: resumeAt > 0 ? { range: `bytes=${resumeAt}-` } : {} });
-    if (!response.ok || !response.body) throw new HubApiError(url, response.status);
+/** Downloads the part of the file that `target` does not hold yet. */
+export function fetchContents({ repo, commit, file, onBytes }: Download, target: string): Promise<void> {
+  const url = `${hubEndpoint()}/${repo.id}/resolve/${commit}/${file.name.split("/").map(encodeURIComponent).join("/")}`;
+  async function fetchRest(hubFetch: typeof fetch, resetTimeout: () => void): Promise<void> {
+    const resumeAt = readFileSize(target);
+    // A range that starts at the end would be refused.
+    if (resumeAt > 0 && resumeAt >= file.size) return;
+    const response = await hubFetch(url, { headers: resumeAt > 0 ? { range: `bytes=${resumeAt}-` } : {} });
     const resumed = response.status === 206;
     let count = resumed ? resumeAt : 0;
-    async function* reportProgress(chunks: AsyncIterable<Uint8Array>) {
-      for await (const chunk of chunks) {
-        resetTimeout();
-        count += chunk.length;
-        if (count > file.size) throw new Error(`${file.name} runs past its listed size`);
-        onBytes(count);
-        yield chunk;
-      }
+    await using output = await open(target, resumed ? "a" : "w");
+    for await (const chunk of response.body ?? []) {
+      resetTimeout();
+      count += chunk.length;
+      if (count > file.size) throw new Error(`${file.name} runs past its listed size`);
+      await output.appendFile(chunk);
+      onBytes(count);
     }
-    await pipeline(reportProgress(response.body), createWriteStream(target, { flags: resumed ? "a" : "w" }));
-  });
+    if (count < file.size) throw new InterruptedError(`${file.name} ended early`);
+  }
+  return withHub(repo, fetchRest, () => readFileSize(target));
 }

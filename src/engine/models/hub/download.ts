@@ -2,17 +2,15 @@
 // restarted from byte 0 after a dropped connection, and cached wrong bytes without checking the hash. It also reports
 // no progress, takes no lock, and does not write the `refs/main` that an offline start needs.
 import { createHash } from "node:crypto";
-import { createReadStream, existsSync, statSync } from "node:fs";
+import { createReadStream, existsSync } from "node:fs";
 import { rename, rm } from "node:fs/promises";
 import { setTimeout as sleep } from "node:timers/promises";
 import { lock } from "proper-lockfile";
 import { InputError } from "../../../errors.ts";
-import { type Download, fetchContents, type RemoteFile } from "./client.ts";
+import { type Download, fetchContents, type RemoteFile, readFileSize } from "./client.ts";
 
 const GIT_HASH_LENGTH = 40;
 const LOCK_POLL_MS = 200;
-
-const readFileSize = (path: string) => statSync(path, { throwIfNoEntry: false })?.size ?? 0;
 
 async function matchesHash(path: string, { hash, size }: RemoteFile): Promise<boolean> {
   const digest = hash.length === GIT_HASH_LENGTH ? createHash("sha1").update(`blob ${size}\0`) : createHash("sha256");
@@ -41,13 +39,12 @@ export async function downloadBlob(download: Download, blob: string): Promise<vo
   const release = await acquireLock(partial, () => download.onBytes(readFileSize(partial)));
   try {
     if (existsSync(blob)) return;
-    const { file, id } = download;
-    if (!existsSync(partial) || readFileSize(partial) < file.size)
-      await fetchContents(download, partial, readFileSize(partial));
+    const { file, repo } = download;
+    await fetchContents(download, partial);
     if (!(await matchesHash(partial, file))) {
       await rm(partial);
       throw new InputError(
-        `${file.name} of ${id} arrived damaged: its hash is wrong. Run again to download it afresh.`,
+        `${file.name} of ${repo.id} arrived damaged: its hash is wrong. Run again to download it afresh.`,
       );
     }
     await rename(partial, blob);

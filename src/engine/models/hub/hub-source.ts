@@ -1,12 +1,14 @@
 import { randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
 import { mkdir, readdir, readFile, rename, symlink, writeFile } from "node:fs/promises";
-import { dirname, join } from "node:path";
+import { dirname, join, relative } from "node:path";
 import { InputError, messageOf } from "../../../errors.ts";
-import type { ProgressListener } from "../../../progress.ts";
-import type { Source } from "../source.ts";
+import { isObject } from "../../../json.ts";
+import { notify } from "../../options.ts";
+import type { HubOptions, Source } from "../source.ts";
 import type { RemoteFile } from "./client.ts";
-import { cacheFolder, isOffline } from "./settings.ts";
+import type { Repo } from "./request.ts";
+import { cacheFolder, findOfflineVariable, HASH } from "./settings.ts";
 
 // Loaded on demand, so that a cached model does not pay for them at start-up.
 const loadClient = () => import("./client.ts");
@@ -29,58 +31,71 @@ async function withCacheErrors<T>(work: () => Promise<T>): Promise<T> {
   }
 }
 
+/** A branch or tag stays at the commit that is cached for it. The hub is asked only if there is none. */
+async function resolveCommit(repo: Repo, root: string): Promise<string> {
+  const { id, revision = "main" } = repo;
+  const ref = HASH.test(revision) ? undefined : join(root, "refs", revision);
+  const cached = ref && existsSync(ref) ? (await readFile(ref, "utf8")).trim() : revision;
+  if (HASH.test(cached) && existsSync(join(root, "snapshots", cached))) return cached;
+  const offline = findOfflineVariable();
+  if (offline) {
+    const problem = existsSync(root) ? `has no revision "${revision}"` : "is neither a folder here nor";
+    throw new InputError(`${id} ${problem} cached in ${cacheFolder()}. Unset ${offline}.`);
+  }
+  const commit = await (await loadClient()).fetchCommit(repo, revision);
+  await mkdir(join(root, "snapshots", commit), { recursive: true });
+  if (ref) await createAtomically(ref, (temporary) => writeFile(temporary, commit));
+  return commit;
+}
+
+/** The file names in the listing that `hf download` saves. Like Python's client, this ignores one that it cannot read. */
+async function readSavedListing(path: string): Promise<string[] | undefined> {
+  const saved: unknown = await readFile(path, "utf8")
+    .then(JSON.parse)
+    .catch(() => undefined);
+  return isObject(saved) && saved.format_version === 1 && isObject(saved.files) ? Object.keys(saved.files) : undefined;
+}
+
 /** One commit of a hub model, cached in the layout of Python's `huggingface_hub`. The network is used only on a miss. */
 export class HubSource implements Source {
-  readonly name: string;
+  name: string;
+  readonly folder: string;
+  readonly #repo: Repo;
   readonly #root: string;
   readonly #commit: string;
-  readonly #onProgress: ProgressListener | undefined;
-  readonly folder: string;
   #listing: Promise<RemoteFile[]> | undefined;
+  #names: Promise<string[] | undefined> | undefined;
 
-  private constructor(name: string, root: string, commit: string, onProgress: ProgressListener | undefined) {
-    this.name = name;
+  private constructor(repo: Repo, root: string, commit: string) {
+    const offline = findOfflineVariable();
+    this.name = offline ? `${repo.id} (as cached, since ${offline} is set)` : repo.id;
+    this.folder = join(root, "snapshots", commit);
+    this.#repo = repo;
     this.#root = root;
     this.#commit = commit;
-    this.#onProgress = onProgress;
-    this.folder = join(root, "snapshots", commit);
   }
 
-  static open(id: string, onProgress: ProgressListener | undefined): Promise<HubSource> {
-    return withCacheErrors(async () => {
-      const root = join(cacheFolder(), `models--${id.replace("/", "--")}`);
-      const ref = join(root, "refs", "main");
-      let commit = existsSync(ref) ? (await readFile(ref, "utf8")).trim() : "";
-      if (commit === "" || !existsSync(join(root, "snapshots", commit))) {
-        if (isOffline()) {
-          throw new InputError(`${id} is neither a folder here nor cached in ${cacheFolder()}. Unset HF_HUB_OFFLINE.`);
-        }
-        commit = await (await loadClient()).fetchLatestCommit(id);
-        await mkdir(join(root, "snapshots", commit), { recursive: true });
-        await createAtomically(ref, (temporary) => writeFile(temporary, commit));
-      }
-      return new HubSource(
-        isOffline() ? `${id} (as cached, since HF_HUB_OFFLINE is set)` : id,
-        root,
-        commit,
-        onProgress,
-      );
-    });
+  static open(id: string, options: HubOptions): Promise<HubSource> {
+    const repo = { ...options, id };
+    const root = join(cacheFolder(), `models--${id.replace("/", "--")}`);
+    return withCacheErrors(async () => new HubSource(repo, root, await resolveCommit(repo, root)));
   }
 
   async has(file: string): Promise<boolean> {
     if (existsSync(join(this.folder, file))) return true;
     const absenceMarker = join(this.#root, ".no_exist", this.#commit, file);
-    if (isOffline() || existsSync(absenceMarker)) return false;
-    if ((await this.list()).includes(file)) return true;
-    await withCacheErrors(() => createAtomically(absenceMarker, (temporary) => writeFile(temporary, "")));
+    if (existsSync(absenceMarker)) return false;
+    const names = await this.#listNames();
+    if (!names) return false;
+    if (names.includes(file)) return true;
+    // The marker only saves a request, so a read-only cache can do without it.
+    await createAtomically(absenceMarker, (temporary) => writeFile(temporary, "")).catch(() => {});
     return false;
   }
 
   async list(): Promise<string[]> {
-    return isOffline()
-      ? withCacheErrors(() => readdir(this.folder))
-      : (await this.#listRemoteFiles()).map(({ name }) => name);
+    const names = await this.#listNames();
+    return names?.filter((name) => !name.includes("/")) ?? withCacheErrors(() => readdir(this.folder));
   }
 
   async fetch(names: readonly string[]): Promise<void> {
@@ -90,7 +105,7 @@ export class HubSource implements Source {
     const label = `Downloading ${files.length === 1 ? files[0]?.name : `${files.length} files`}`;
     const total = files.reduce((sum, { size }) => sum + size, 0);
     const report = (done: number, finished: boolean) =>
-      this.#onProgress?.({ label, done, total, unit: "bytes", finished });
+      this.#repo.onProgress?.({ label, done, total, unit: "bytes", finished });
     let done = 0;
     report(done, false);
     try {
@@ -103,18 +118,39 @@ export class HubSource implements Source {
     }
   }
 
+  /** All of the repository's files, or undefined if the cache is all there is. */
+  #listNames(): Promise<string[] | undefined> {
+    this.#names ??= this.#findNames();
+    return this.#names;
+  }
+
+  async #findNames(): Promise<string[] | undefined> {
+    if (findOfflineVariable()) return undefined;
+    const saved = await readSavedListing(join(this.#root, "trees", `${this.#commit}.json`));
+    if (saved) return saved;
+    try {
+      return (await this.#listRemoteFiles()).map(({ name }) => name);
+    } catch (error) {
+      // Older versions of Python's client save no listing, so only the hub knows whether their cache is complete.
+      if (!(error instanceof InputError) || (await withCacheErrors(() => readdir(this.folder))).length === 0)
+        throw error;
+      notify(this.#repo, `Using only the files of ${this.name} that are cached. ${error.message}`);
+      this.name = `${this.name} (as cached, since the hub did not list its files)`;
+      return undefined;
+    }
+  }
+
   #listRemoteFiles(): Promise<RemoteFile[]> {
-    this.#listing ??= loadClient().then((client) => client.fetchListing(this.name, this.#commit));
+    this.#listing ??= loadClient().then((client) => client.fetchListing(this.#repo, this.#commit));
     return this.#listing;
   }
 
   async #download(file: RemoteFile, onBytes: (count: number) => void): Promise<void> {
-    const blobs = join(this.#root, "blobs");
-    await mkdir(blobs, { recursive: true });
+    const blob = join(this.#root, "blobs", file.hash);
+    await mkdir(dirname(blob), { recursive: true });
     const { downloadBlob } = await loadDownloader();
-    await downloadBlob({ id: this.name, commit: this.#commit, file, onBytes }, join(blobs, file.hash));
-    await createAtomically(join(this.folder, file.name), (temporary) =>
-      symlink(join("..", "..", "blobs", file.hash), temporary),
-    );
+    await downloadBlob({ repo: this.#repo, commit: this.#commit, file, onBytes }, blob);
+    const link = join(this.folder, file.name);
+    await createAtomically(link, (temporary) => symlink(relative(dirname(link), blob), temporary));
   }
 }

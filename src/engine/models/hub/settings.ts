@@ -7,6 +7,10 @@ const DEFAULT_TIMEOUT_S = 30;
 /** Node's fetch has an idle timeout of its own at this value. */
 const MAX_TIMEOUT_S = 300;
 
+/** A commit's or a blob's. */
+export const HASH = /^([0-9a-f]{40}|[0-9a-f]{64})$/;
+
+const isTrue = (value = "") => /^(1|on|yes|true)$/i.test(value);
 const expandHome = (path: string) => resolve(path.replace(/^~(?=\/|$)/, homedir()));
 
 function hubHome(): string {
@@ -14,22 +18,44 @@ function hubHome(): string {
 }
 
 export function cacheFolder(): string {
-  return expandHome(process.env.HF_HUB_CACHE || join(hubHome(), "hub"));
+  return expandHome(process.env.HF_HUB_CACHE || process.env.HUGGINGFACE_HUB_CACHE || join(hubHome(), "hub"));
 }
 
-export function isOffline(): boolean {
-  return /^(1|on|yes|true)$/i.test(process.env.HF_HUB_OFFLINE ?? "");
+/** The variable that forbids the network, if one does. */
+export function findOfflineVariable(): string | undefined {
+  const variable = process.env.HF_HUB_OFFLINE ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE";
+  return isTrue(process.env[variable]) ? variable : undefined;
 }
 
 export function hubEndpoint(): string {
   return (process.env.HF_ENDPOINT || "https://huggingface.co").replace(/\/+$/, "");
 }
 
+/** The URL of the proxy for `url`'s scheme, or "" for none. undici applies `NO_PROXY`. */
+export function readProxy(url: string): string {
+  for (const scheme of [/^https:/i.test(url) ? "https" : "http", "all"]) {
+    const variable = `${scheme}_proxy` in process.env ? `${scheme}_proxy` : `${scheme}_proxy`.toUpperCase();
+    const value = process.env[variable];
+    if (!value) continue;
+    const proxy = value.includes("://") ? value : `http://${value}`;
+    if (/^(https?|socks5):/i.test(proxy) && URL.canParse(proxy)) return proxy;
+    // The value may hold a password, so it is not quoted.
+    throw new InputError(`${variable} must be an http, https or socks5 URL, such as http://proxy:3128.`);
+  }
+  return "";
+}
+
+export const isTokenDisabled = () => isTrue(process.env.HF_HUB_DISABLE_IMPLICIT_TOKEN);
+
 export function readAccessToken(): string | undefined {
+  if (isTokenDisabled()) return undefined;
   const saved = expandHome(process.env.HF_TOKEN_PATH || join(hubHome(), "token"));
-  const token = (process.env.HF_TOKEN || (existsSync(saved) ? readFileSync(saved, "utf8") : "")).trim();
+  const variable = process.env.HF_TOKEN ? "HF_TOKEN" : "HUGGING_FACE_HUB_TOKEN";
+  const given = process.env[variable]?.trim();
+  const token = given || (existsSync(saved) ? readFileSync(saved, "utf8").trim() : "");
   // fetch would quote a malformed header, token and all, in its error.
-  if (/[^!-~]/.test(token)) throw new InputError(`The token in HF_TOKEN or ${saved} is malformed. Set it again.`);
+  if (/[^!-~]/.test(token))
+    throw new InputError(`The token in ${given ? variable : saved} is malformed. Set it again.`);
   return token || undefined;
 }
 
