@@ -59,7 +59,7 @@ function explainStatus({ id, revision }: Repo, response: Response): string {
   if ((isDenied || status === 404) && response.url.startsWith(`${hub}/api/`)) {
     return (
       `${id} is neither a folder here nor a model that ${hub} serves (HTTP ${status}). ` +
-      `Check the spelling; for a private model, ${adviseLogin()}.`
+      `Check the spelling${revision ? ` and the revision "${revision}"` : ""}; for a private model, ${adviseLogin()}.`
     );
   }
   const wait = readWaitSeconds(response);
