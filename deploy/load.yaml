@@ -37,6 +37,7 @@ spec:
           args:
             - stress
             - --url=$(URL)
+            - --api-key=$(LLMBENCH_API_KEY)
             - --concurrency=$(CONCURRENCY)
             - --num-prompts=$(REQUESTS)
             - --shard=$(SHARD)/$(SHARDS)
@@ -46,6 +47,9 @@ spec:
             - --log-level=warning
           env:
             - { name: URL, value: "http://llmbench-serve" }
+            - name: LLMBENCH_API_KEY
+              valueFrom:
+                secretKeyRef: { name: llmbench-keys, key: load-key }
             # Of all the shards together.
             - { name: CONCURRENCY, value: "64" }
             - { name: REQUESTS, value: "256" }

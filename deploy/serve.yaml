@@ -1,3 +1,4 @@
+# Create the Secret llmbench-keys first: see docs/load-testing.md. Without it, no replica starts.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -32,6 +33,9 @@ spec:
           env:
             - name: LLMBENCH_MODEL
               value: HuggingFaceTB/SmolLM2-135M-Instruct
+            - name: LLMBENCH_API_KEYS
+              valueFrom:
+                secretKeyRef: { name: llmbench-keys, key: server-keys }
             - name: CPUS
               valueFrom:
                 resourceFieldRef:

@@ -20,3 +20,16 @@ test("the Job runs all its shards at once, against the Service, which selects th
   const [{ args, ports }] = deployment.spec.template.spec.containers;
   expect(args).toContain(`--port=${ports.find(({ name }) => name === service.spec.ports[0].targetPort).containerPort}`);
 });
+
+test("the server and the Job take their keys from the Secret that the manual creates", () => {
+  const manual = readFileSync(packagePath("docs/load-testing.md"), "utf8");
+  for (const [file, variable] of [
+    ["serve.yaml", "LLMBENCH_API_KEYS"],
+    ["load.yaml", "LLMBENCH_API_KEY"],
+  ]) {
+    const [{ env }] = manifests(file)[0].spec.template.spec.containers;
+    const { name, key, optional } = env.find(({ name }) => name === variable).valueFrom.secretKeyRef;
+    expect(optional).toBeUndefined();
+    expect(manual).toMatch(new RegExp(`create secret generic ${name} .*--from-literal=${key}=`));
+  }
+});

@@ -17,7 +17,10 @@ function argumentsOf({ spec }, given: Record<string, unknown>): string[] {
 
 async function replica(deployment): Promise<string> {
   const args = argumentsOf(deployment, { CPUS: 1 }).filter((argument) => !/^--(host|port)=/.test(argument));
-  const { child } = new Shell({ LLMBENCH_MODEL: tinyModel("llama3") }).start([...args, "--port=0"]);
+  const { child } = new Shell({ LLMBENCH_MODEL: tinyModel("llama3"), LLMBENCH_API_KEYS: "other,load" }).start([
+    ...args,
+    "--port=0",
+  ]);
   const [line] = await once(child.stdout, "data");
   return new URL(line.match(/http:\S+/)[0]).host;
 }
@@ -56,11 +59,11 @@ test("the Job's shards, against the Deployment's replicas behind nginx, merge in
     expect((await fetch(`http://${replicas[0]}${httpGet.path}`)).status).toBe(200);
 
   symlinkSync(BIN, shell.path("llmbench"));
-  const env = { ...process.env, PATH: `${shell.folder}:${process.env.PATH}` };
+  const env = { ...process.env, LLMBENCH_API_KEY: "load", PATH: `${shell.folder}:${process.env.PATH}` };
   const load = { URL: await nginx(shell, replicas), CONCURRENCY: 8, REQUESTS: 42, START_AT: Date.now() + 8000 };
   const logs = await Promise.all(
     Array.from({ length: job.spec.completions }, async (_, SHARD) => {
-      const [program, ...args] = argumentsOf(job, { ...load, SHARD }).map((argument) =>
+      const [program, ...args] = argumentsOf(job, { ...env, ...load, SHARD }).map((argument) =>
         argument.replace("/dev/termination-log", shell.path(`termination-${SHARD}`)),
       );
       return (await promisify(execFile)(program, [...args, "--max-tokens=16"], { env })).stdout;
