@@ -5,6 +5,7 @@ import { LIMITS } from "../../src/server/limits.ts";
 import { spawnFastServer } from "./server-process.ts";
 
 const COMPLETIONS = "/v1/completions";
+const JSON_BYTES = 1000;
 const TRITON = "/v2/models/ensemble/generate";
 
 const ids = (length: number) => Array(length).fill(7);
@@ -15,6 +16,16 @@ const LOGPROBS = { prompt: "Hi", n: 11, max_tokens: 4000, ignore_eos: true, logp
 const CHAT_LOGPROBS = { ...LOGPROBS, messages: "Hi", logprobs: true, top_logprobs: 20 };
 /** The prefix cache serves all but the first of these. */
 const LONG_PROMPTS = { prompt: Array(400).fill(ids(4000)), max_tokens: 1 };
+
+const INFER = "/v2/models/ensemble/infer";
+
+/** A request in Triton's binary extension. Its JSON is padded to `JSON_BYTES`, and raw f16 values follow. */
+function rawTableRequest(values: number): Buffer {
+  const parameters = { binary_data_size: 2 * values };
+  const inputs = [{ name: "prompt_embedding_table", datatype: "FP16", shape: [values], parameters }];
+  const json = JSON.stringify({ inputs, parameters: { text_input: "Hi", max_tokens: 1 } });
+  return Buffer.concat([Buffer.from(json.padEnd(JSON_BYTES)), Buffer.alloc(2 * values, 0x35)]);
+}
 
 const CASES: [name: string, path: string, body: () => object][] = [
   ["924,000 log-probabilities", COMPLETIONS, () => LOGPROBS],
@@ -57,12 +68,13 @@ const CASES: [name: string, path: string, body: () => object][] = [
   ],
   [
     "Triton: 1,000 words for 1,000 prompts",
-    "/v2/models/ensemble/infer",
+    INFER,
     () => ({
       inputs: [{ name: "text_input", datatype: "BYTES", shape: [1000, 1], data: words }],
       parameters: { max_tokens: 1, bad_words: words },
     }),
   ],
+  ["Triton: 8 million raw embedding values", INFER, () => rawTableRequest(LIMITS.embeddingValues)],
   ["MII: 1.9 million prompts", "/mii/fast", () => ({ prompts: Array(1.9e6).fill(1) })],
 ];
 
@@ -70,9 +82,9 @@ const filter = new RegExp(process.argv[2] ?? "", "i");
 const server = await spawnFastServer();
 const [heavy, probe] = [new Client(server.url), new Client(server.url)];
 
-async function send(client: Client, path: string, body?: Buffer) {
+async function send(client: Client, path: string, body?: Buffer, headers = {}) {
   const sentMs = performance.now();
-  const response = await client.request({ path, method: body ? "POST" : "GET", body });
+  const response = await client.request({ path, method: body ? "POST" : "GET", body, headers });
   let bytes = 0;
   for await (const chunk of response.body) bytes += chunk.length;
   return { status: response.statusCode, bytes, ms: performance.now() - sentMs };
@@ -80,9 +92,11 @@ async function send(client: Client, path: string, body?: Buffer) {
 
 console.log("| Request | Status | Response (MB) | Took (ms) | Longest stall (ms) |\n| --- | --- | --- | --- | --- |");
 for (const [name, path, makeBody] of CASES.filter(([name]) => filter.test(name))) {
-  const body = Buffer.from(JSON.stringify(makeBody()));
+  const made = makeBody();
+  const body = Buffer.isBuffer(made) ? made : Buffer.from(JSON.stringify(made));
+  const headers = made === body ? { "inference-header-content-length": `${JSON_BYTES}` } : {};
   let finished = false;
-  const response = send(heavy, path, body).finally(() => {
+  const response = send(heavy, path, body, headers).finally(() => {
     finished = true;
   });
   let stallMs = 0;

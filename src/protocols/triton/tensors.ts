@@ -62,13 +62,20 @@ const BOOL: FixedType = {
   write: (bytes, value, at) => bytes.writeUInt8(value, at),
 };
 
-function readHalf(bytes: Buffer, at: number): number {
-  const bits = bytes.readUInt16LE(at);
+function decodeHalf(bits: number): number {
   const [exponent, fraction] = [(bits >> 10) & 31, bits & 1023];
   const special = fraction === 0 ? Number.POSITIVE_INFINITY : Number.NaN;
   const size =
     exponent === 31 ? special : exponent === 0 ? fraction / 2 ** 24 : (1024 + fraction) * 2 ** (exponent - 25);
   return bits >> 15 ? -size : size;
+}
+
+let halves: Float32Array | undefined;
+
+/** An embedding table has millions of values, so each is looked up. */
+function readHalf(bytes: Buffer, at: number): number {
+  halves ??= new Float32Array(2 ** 16).map((_, bits) => decodeHalf(bits));
+  return halves[bytes.readUInt16LE(at)] as number;
 }
 
 /** FP16 has no field in `contents`. It is only received, never sent. */

@@ -25,10 +25,9 @@ export async function decompress(headers: IncomingHttpHeaders, sent: Buffer): Pr
 }
 
 /** Checks the limits and decodes the bytes in pieces, so that a large body blocks no stream and is refused early. */
-async function readText(bytes: Buffer): Promise<string> {
+async function readText(bytes: Buffer, slice: TimeSlice): Promise<string> {
   const scanner = new JsonScanner(bytes);
   const utf8 = new TextDecoder("utf-8", { fatal: true });
-  const slice = new TimeSlice();
   let text = "";
   for (let start = 0; start < bytes.length; start += PIECE_BYTES) {
     if (start > 0) await slice.yieldIfSpent();
@@ -46,11 +45,17 @@ async function readText(bytes: Buffer): Promise<string> {
   return text;
 }
 
-export async function parseJsonBody(bytes: Buffer): Promise<unknown> {
-  const text = await readText(bytes);
+function parseJson(text: string): unknown {
   try {
     return text === "" ? undefined : JSON.parse(text);
   } catch (error) {
     throw new ApiError("invalid", `The body is not JSON: ${messageOf(error)}.`);
   }
+}
+
+export async function parseJsonBody(bytes: Buffer): Promise<unknown> {
+  const slice = new TimeSlice();
+  const body = parseJson(await readText(bytes, slice));
+  if (bytes.length > PIECE_BYTES) await slice.yieldIfSpent();
+  return body;
 }

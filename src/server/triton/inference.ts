@@ -1,3 +1,4 @@
+import { setImmediate as nextTurn } from "node:timers/promises";
 import type { Update } from "../../engine/types.ts";
 import { describeValue } from "../../errors.ts";
 import type { Element, Tensor } from "../../protocols/triton/tensors.ts";
@@ -110,8 +111,10 @@ export class Inference {
     const tokenizeWord = createWordTokenizer(this.#service, this.#caller.signal);
     const slice = new TimeSlice();
     for (const row of this.#rows) {
-      await slice.yieldIfSpent();
+      // Decoding a large table has just taken a long turn.
+      if (row.prompt_embedding_table) await nextTurn();
       prompts.push(await toPrompt(row, this.#service, tokenizeWord));
+      await slice.yieldIfSpent();
     }
     const nameUsed = (name: InputName, otherwise: InputName) =>
       this.#rows[0]?.[name] === undefined ? otherwise : name;

@@ -163,7 +163,10 @@ function splitTables(given: InputTensor): Table[] {
   const values = count === 0 ? [] : (given.read() as number[]);
   const size = count / tables;
   const width = shape.length > 1 ? shape.at(-1) : undefined;
-  return Array.from({ length: tables }, (_, at) => ({ values: values.slice(at * size, (at + 1) * size), width }));
+  return Array.from({ length: tables }, (_, at) => ({
+    values: tables === 1 ? values : values.slice(at * size, (at + 1) * size),
+    width,
+  }));
 }
 
 const KINDS = { string: "text", boolean: "true or false", number: "a number" };
