@@ -22,6 +22,8 @@ const cacheLayers = (name: TinyModelName, changes: object) =>
   listOperands(buildChanged(name, changes).ops, "cache-layer");
 const rope = (name: TinyModelName, changes: object) => listOperands(buildChanged(name, changes).ops, "rope")[0];
 
+const MIXED_WINDOWS = { num_hidden_layers: 2, sliding_window: 8, layer_types: ["sliding_attention", "full_attention"] };
+
 test.each<[TinyModelName, object, string]>([
   ["llama3", { model_type: "falcon" }, 'model_type is "falcon"'],
   ["llama3", { model_type: undefined }, "model_type is missing"],
@@ -51,6 +53,9 @@ test.each<[TinyModelName, object, string]>([
   ["llama3", { num_hidden_layers: 1e9 }, "at most 4096 layers"],
   ["qwen2", { layer_types: ["linear_attention"] }, "linear_attention"],
   ["qwen2", { layer_types: ["full_attention"] }, "all 3 layers"],
+  ["mixtral", MIXED_WINDOWS, "sliding window in every layer"],
+  ["qwen3-moe", { ...MIXED_WINDOWS, use_sliding_window: true }, "sliding window in every layer"],
+  ["phi3-longrope", MIXED_WINDOWS, "sliding window in every layer"],
   ["gpt2", { activation_function: "gelu" }, 'activation_function is "gelu"'],
   ["gpt2", { scale_attn_by_inverse_layer_idx: true }, "scale_attn_by_inverse_layer_idx"],
 ])("%s with %j is refused by name", async (name, changes, words) => {

@@ -93,6 +93,14 @@ export function readWindows(config: Config, layers: number, firstLayer = 0): (nu
   return types.map((type) => (type === "sliding_attention" ? window : null));
 }
 
+/** For an architecture that gives all layers the same window, whatever `layer_types` says. */
+export function readUniformWindows(config: Config, layers: number): (number | null)[] {
+  const windows = readWindows(config, layers);
+  if (windows.includes(null))
+    throw config.refusal("layer_types", "this architecture has a sliding window in every layer");
+  return windows;
+}
+
 export function readRouting(config: Config, defaults: { experts: number; topK: number }) {
   const countKey = config.has("num_experts") ? "num_experts" : "num_local_experts";
   const experts = readCount(config, countKey, "experts", defaults.experts);

@@ -1,5 +1,5 @@
 import { readRope } from "../rope.ts";
-import { type Architecture, readDecoderShape, readRouting, readWindows } from "./architecture.ts";
+import { type Architecture, readDecoderShape, readRouting, readUniformWindows } from "./architecture.ts";
 import { buildLlama } from "./llama.ts";
 
 export const mixtral: Architecture = {
@@ -11,7 +11,7 @@ export const mixtral: Architecture = {
     const routing = readRouting(config, { experts: 8, topK: 2 });
     return buildLlama(g, config, shape, {
       rope: readRope(config, shape.headSize, { maxPositions: 131_072, theta: 1e6 }),
-      windows: config.has("sliding_window") ? readWindows(config, shape.layers) : [],
+      windows: config.has("sliding_window") ? readUniformWindows(config, shape.layers) : [],
       mlp(x, name) {
         const expert = `${name}.block_sparse_moe.experts.*`;
         return g.moe(x, {

@@ -1,5 +1,5 @@
 import { readRope } from "../rope.ts";
-import { type Architecture, readDecoderShape } from "./architecture.ts";
+import { type Architecture, readDecoderShape, readUniformWindows } from "./architecture.ts";
 
 /** Phi-3, Phi-3.5 and Phi-4: Llama with fused QKV and gate-up tensors, LongRoPE and partial rotary. */
 export const phi3: Architecture = {
@@ -16,7 +16,7 @@ export const phi3: Architecture = {
       // The first Phi-3 configs gave LongRoPE these names.
       aliases: { su: "longrope", yarn: "longrope" },
     });
-    const window = config.has("sliding_window") ? config.size("sliding_window") : null;
+    const windows = config.has("sliding_window") ? readUniformWindows(config, shape.layers) : [];
     const swiglu = { size: shape.intermediateSize, activation: "silu", gated: true } as const;
 
     let x = g.embed("model.embed_tokens", shape);
@@ -24,7 +24,7 @@ export const phi3: Architecture = {
       const name = `model.layers.${layer}`;
       let h = g.rmsNorm(x, `${name}.input_layernorm`, epsilon);
       h = g.qkvLinear(h, `${name}.self_attn.qkv_proj`, shape);
-      h = g.attention(h, { rope, window });
+      h = g.attention(h, { rope, window: windows[layer] });
       x = g.add(x, g.linear(h, `${name}.self_attn.o_proj`, hiddenSize));
       h = g.rmsNorm(x, `${name}.post_attention_layernorm`, epsilon);
       h = g.upLinear(h, `${name}.mlp.gate_up_proj`, swiglu);

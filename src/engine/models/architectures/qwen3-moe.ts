@@ -1,5 +1,5 @@
 import { readRope } from "../rope.ts";
-import { type Architecture, readDecoderShape, readRouting, readWindows } from "./architecture.ts";
+import { type Architecture, readDecoderShape, readRouting, readUniformWindows } from "./architecture.ts";
 import { buildLlama, llamaMlp, readAttentionBias } from "./llama.ts";
 
 export const qwen3Moe: Architecture = {
@@ -17,7 +17,7 @@ export const qwen3Moe: Architecture = {
       ...readAttentionBias(config),
       qkNorm: true,
       rope: readRope(config, shape.headSize, { maxPositions: 32_768 }),
-      windows: config.flag("use_sliding_window", false) ? readWindows(config, shape.layers) : [],
+      windows: config.flag("use_sliding_window", false) ? readUniformWindows(config, shape.layers) : [],
       mlp(x, name, layer) {
         if (denseLayers.includes(layer) || (layer + 1) % sparseStep !== 0) return llamaMlp(g, x, `${name}.mlp`, shape);
         const expert = `${name}.mlp.experts.*`;
