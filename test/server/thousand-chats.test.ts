@@ -1,6 +1,6 @@
 import { once } from "node:events";
-import { Agent, get, request } from "node:http";
-import { expect, onTestFinished, test } from "vitest";
+import { Agent, request } from "node:http";
+import { expect, onTestFinished, test, vi } from "vitest";
 import { seededRandom } from "../../src/random.ts";
 import { CHAT, eventually, scrapeMetrics, tinyServer, user } from "./support.ts";
 
@@ -40,17 +40,12 @@ test("1,000 parallel chats on a small cache: each client that stays gets its ans
   const expected = await server.pipe.generate(plans.map(({ settings }) => ({ messages, temperature: 1, ...settings })));
   await server.engine.reset();
 
-  // On open connections the chats arrive together. Otherwise the server may keep up with them, and never fill its cache.
+  // The chats reach the engine together. Otherwise it may keep up with them, and never fill its cache.
+  const held = [];
+  const addRequest = vi.spyOn(server.engine, "addRequest").mockImplementation((...call) => void held.push(call));
+  const countLogged = () => server.logs.filter(({ event }) => event === "request").length;
   const agent = new Agent({ keepAlive: true, maxFreeSockets: CLIENTS });
   onTestFinished(() => agent.destroy());
-  await Promise.all(
-    plans.map(() =>
-      once(
-        get(`${server.url}/health`, { agent }, (reply) => reply.resume()),
-        "close",
-      ),
-    ),
-  );
 
   const leavers = Array.from({ length: CLIENTS + 1 }, (): (() => void)[] => []);
   let ended = 0;
@@ -71,7 +66,11 @@ test("1,000 parallel chats on a small cache: each client that stays gets its ans
       for (const each of leavers[++ended]) each();
     }
   }
-  const outcomes = await Promise.allSettled(plans.map(chat));
+  const chatting = Promise.allSettled(plans.map(chat));
+  await eventually(() => expect(held.length + countLogged()).toBe(CLIENTS));
+  addRequest.mockRestore();
+  for (const call of held) server.engine.addRequest(...call);
+  const outcomes = await chatting;
 
   for (const [index, { stream, leaves }] of plans.entries()) {
     if (leaves !== "never") continue;
@@ -82,12 +81,15 @@ test("1,000 parallel chats on a small cache: each client that stays gets its ans
     expect(choices.map(({ delta, message }) => (delta ?? message).content).join("")).toBe(expected[index].text);
   }
 
-  await eventually(() => expect(server.logs.filter(({ event }) => event === "request")).toHaveLength(CLIENTS));
+  await eventually(() => expect(countLogged()).toBe(CLIENTS));
   const stats = await server.engine.stats();
   expect(stats).toMatchObject({ running: 0, waiting: 0, heldBlocks: 0 });
   expect(stats.freeBlocks + stats.cachedBlocks).toBe(BLOCKS);
   expect(stats.preemptions).toBeGreaterThan(0);
   const metrics = await scrapeMetrics(server.url);
   expect(metrics).toMatchObject({ "vllm:num_requests_waiting": 0, "vllm:num_preemptions_total": stats.preemptions });
-  expect(metrics["vllm:request_success_total{abort}"]).toBeGreaterThan(0);
+  const [stop, length, abort] = ["stop", "length", "abort"].map(
+    (reason) => metrics[`vllm:request_success_total{${reason}}`],
+  );
+  expect(stop + length + abort).toBe(held.length);
 });
