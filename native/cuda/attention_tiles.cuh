@@ -16,7 +16,7 @@ struct Tiling {
   using Value = T;
   static constexpr int kSize = Size;
   static constexpr bool kDecode = Decode, kQuantized = Quantized;
-  // These keep a block within 255 registers a thread, and the 99 KB of shared memory that every card allows.
+  // These keep a block within 255 registers a thread, and the 99 KB of shared memory that every GPU allows.
   static constexpr int kKeys = Size == 256 ? 32 : 64;
   static constexpr int kWarps = Decode ? kKeys / 16 : 4;
   static constexpr int kRowTiles =

@@ -37,14 +37,14 @@ export function addGenerateCommand(program: Command): void {
     .option("-n, --num-answers <n>", "answers to each prompt: drawn one by one, or the best beams", integer(1, 128))
     .option("--pad-id <id>", "in --json, fill each answer's tokenIds to the longest's length", integer(0))
     .option("--json <file>", "write [{text, tokenIds, finishReason}]")
-    .option("--logprobs <n>", "add log-probabilities to --json, with the n likeliest tokens", integer(0, 20))
+    .option("--logprobs <n>", "add log-probabilities to --json, with the top n alternatives", integer(0, 20))
     .optionsGroup("Stopping:")
     .option("--max-tokens <n>", "most tokens to generate (default: the rest of the context length)", integer(1))
     .option("--min-tokens <n>", "nothing stops the text before this many tokens", integer(0))
     .option("--stop <text>", "end before this text; may be repeated", collected(someText))
     .option("--stop-token-id <id>", "end at this token; may be repeated", collected(integer(0)))
-    .option("--end-id <id>", "end at this token, in place of the model's end-of-text token", integer(0))
-    .option("--ignore-eos", "go on past the model's end-of-text token")
+    .option("--end-id <id>", "end at this token, in place of the model's EOS token", integer(0))
+    .option("--ignore-eos", "continue past the model's EOS token")
     .addHelpText("after", EXAMPLES);
   addSamplingFlags(command, { temperature: 0, topK: 0, topP: 1 });
   const positive = numberWhere("a number above 0", (value) => value > 0);

@@ -21,7 +21,7 @@ export interface CpuBackend {
 export interface GpuBackend {
   name: "cuda";
   cuda: Cuda;
-  /** What each card had free at the start-up check. */
+  /** What each GPU had free at the start-up check. */
   freeBytes: number;
 }
 
@@ -66,23 +66,23 @@ export async function chooseBackend(model: Model, options: ResolvedOptions): Pro
   if (options.backend === "cpu") return chooseCpu(model, options);
   try {
     const cuda = await findCuda();
-    const { card } = cuda;
+    const { device } = cuda;
     checkGpuDtype(options);
-    if (card && card.deviceCount < (options.tp ?? 1)) {
-      const fix = "Lower it, or show more cards in CUDA_VISIBLE_DEVICES.";
+    if (device && device.deviceCount < (options.tp ?? 1)) {
+      const fix = "Lower it, or show more GPUs in CUDA_VISIBLE_DEVICES.";
       throw new CudaProblem(
         "too few GPUs",
-        `${optionName("tp")} is ${options.tp}, but CUDA sees only ${card.deviceCount}. ${fix}`,
+        `${optionName("tp")} is ${options.tp}, but CUDA sees only ${device.deviceCount}. ${fix}`,
       );
     }
-    if (card) await planOnGpu(assumeSmallest(model), options, card.totalBytes);
+    if (device) await planOnGpu(assumeSmallest(model), options, device.totalBytes);
     return { name: "cuda", cuda };
   } catch (error) {
     return fallBack(model, options, error);
   }
 }
 
-/** Builds the CUDA library and tries it on the card. The weights are not needed, so a refusal spares their download. */
+/** Builds the CUDA library and tries it on the GPU. The weights are not needed, so a refusal spares their download. */
 export async function confirmBackend(backend: Candidate, model: Model, options: ResolvedOptions): Promise<Backend> {
   if (backend.name === "cpu") return backend;
   const { onProgress } = options;

@@ -6,7 +6,7 @@ export interface SamplingParams {
   /** These two look at the output alone; 0 is off. */
   frequencyPenalty: number;
   presencePenalty: number;
-  /** 0 takes the likeliest token. */
+  /** 0 is greedy. */
   temperature: number;
   /** 0 is off. */
   minP: number;
@@ -70,7 +70,7 @@ export interface Chunk {
   embeddings?: Float32Array | undefined;
 }
 
-/** A ragged batch. Chunks run as if in order: one may read blocks that an earlier one of the step writes. */
+/** A ragged batch. In each layer, all chunks write their keys and values before any of them attends. */
 export interface Step {
   chunks: readonly Chunk[];
   /** Done before the chunks. */

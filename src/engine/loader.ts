@@ -50,7 +50,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   const tokenizerIfAny = tokenizer.catch(() => undefined);
 
   async function start(): Promise<Engine> {
-    // Loading can be given up, but a bad tokenizer must not cost a download or a build.
+    // Check the tokenizer before any download or build. Loading local weights is cheap enough to run beside it.
     const onlyLoads = model.isDownloaded && candidate.name === "cpu" && candidate.library !== undefined;
     if (!onlyLoads) await tokenizer;
     const startOn = (backend: Backend) => startEngine(model, tokenizer, options, backend);
@@ -73,7 +73,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
       return engine;
     },
     async close() {
-      // Whoever called `start` has heard of its failure.
+      // A failed start has already rejected its own promise.
       await Promise.allSettled(engines.splice(0).map(async (engine) => (await engine).close()));
       await (await tokenizerIfAny)?.close();
     },
@@ -132,7 +132,7 @@ async function launchOnGpu(model: Model, options: ResolvedOptions, { cuda, freeB
   if (checkpoint.format === "f32" && (options.dtype ?? "auto") === "auto") {
     notify(options, `The GPU computes in 16 bits, so the weights of ${model.name} run as bf16. ${useCpu} for f32.`);
   }
-  const placement: Placement = { backend: "cuda", device: cuda.card?.name ?? null, whyNotCuda: null };
+  const placement: Placement = { backend: "cuda", device: cuda.device?.name ?? null, whyNotCuda: null };
   return { ...(await planOnGpu(checkpoint, options, freeBytes)), library: cuda.library, threads: 1, placement };
 }
 

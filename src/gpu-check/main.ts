@@ -7,7 +7,7 @@ import { EXIT } from "../cli/exit.ts";
 import { collected, integer, oneOf } from "../cli/flags/values.ts";
 import { handleInterrupts, interruptible } from "../cli/interrupt.ts";
 import { jsonText, OutputFile, readerStream } from "../cli/output/file.ts";
-import { probeCard } from "../engine/native/cuda/driver.ts";
+import { probeDevice } from "../engine/native/cuda/driver.ts";
 import { architectureOf, chooseToolkit, findToolkits } from "../engine/native/cuda/toolkit.ts";
 import { outputOf } from "../engine/native/toolchain.ts";
 import { InputError, messageOf } from "../errors.ts";
@@ -30,9 +30,9 @@ async function findGpu() {
   if (process.env.LLMBENCH_CUDA_LIBRARY) {
     throw new InputError("The check builds the library that it measures. Unset LLMBENCH_CUDA_LIBRARY.");
   }
-  const card = probeCard();
-  const { nvcc, release } = chooseToolkit(card, await findToolkits());
-  return { card, release, toolkit: { nvcc, architecture: architectureOf(card) } };
+  const device = probeDevice();
+  const { nvcc, release } = chooseToolkit(device, await findToolkits());
+  return { device, release, toolkit: { nvcc, architecture: architectureOf(device) } };
 }
 
 /** CMake defaults to Make, and some GPU images have only Ninja. */
@@ -43,7 +43,7 @@ async function chooseGenerator(): Promise<NodeJS.ProcessEnv> {
 
 async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], minutes, json }: Flags): Promise<number> {
   const gpu = rehearsal ? undefined : await findGpu();
-  const job = gpu ? (gpu.card.deviceCount > 1 ? GPU_JOB : forOneGpu(GPU_JOB)) : REHEARSAL_JOB;
+  const job = gpu ? (gpu.device.deviceCount > 1 ? GPU_JOB : forOneGpu(GPU_JOB)) : REHEARSAL_JOB;
   const home = packagePath("build", rehearsal ? "gpu-rehearsal" : "gpu-check");
   const [folder, buildFolder] = [join(home, "work"), join(home, "native")];
   mkdirSync(home, { recursive: true });
@@ -60,7 +60,7 @@ async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], mi
   const context = {
     schema: 2,
     started: new Date().toISOString(),
-    environment: { llmbench: VERSION, ...environment(), card: gpu?.card ?? null, nvcc: gpu?.release ?? null },
+    environment: { llmbench: VERSION, ...environment(), device: gpu?.device ?? null, nvcc: gpu?.release ?? null },
   };
   const save = () => output.replace(jsonText({ ...buildResult(progress), ...context }));
   save();

@@ -88,7 +88,7 @@ test.each([[[]], [["--eager"]]])(
   },
 );
 
-test("two cards print what the CPU does, with steps in flight", async () => {
+test("two GPUs print what the CPU does, with steps in flight", async () => {
   const model = tinyModel("mixtral");
   const cpu = await generate(machine(), model, "--backend", "cpu");
   expect(cpu.stdout.trim()).not.toBe("");
@@ -98,7 +98,7 @@ test("two cards print what the CPU does, with steps in flight", async () => {
   });
 });
 
-test("a card that fails ends every request, though the other is waiting for it", async () => {
+test("a GPU that fails ends every request, though the other is waiting for it", async () => {
   const shell = machine({ LLMBENCH_SHIM_FAIL_AFTER: "12", LLMBENCH_SHIM_FAILING_DEVICE: "1" });
   const settings = ["--raw", "--ignore-eos", "--max-tokens", "40", "--json", "out.json", ...SMALL, "--tp", "2"];
   expect((await shell.run("generate", MODEL, "one", "two", "--backend", "cuda", ...settings)).status).toBe(1);

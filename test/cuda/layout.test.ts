@@ -3,7 +3,7 @@ import { largestError, largestGap, load, predict } from "../support/logits.ts";
 import { PACKED_MODELS, tinyModel } from "../support/tiny-model.ts";
 import { gpuLimitsFor, shimLibrary } from "./support.ts";
 
-/** A little more than for one card in f16, since each rank's part of a sum is rounded. */
+/** A little more than for one GPU in f16, since each rank's part of a sum is rounded. */
 const TOLERANCE = 0.1;
 
 const library = await shimLibrary();
@@ -18,7 +18,7 @@ test.each([
   ["llama-ranks", 8],
   ["qwen2-awq", 4],
   ["qwen3-moe-gptq", 2],
-])("%s on %i cards predicts as transformers does", async (name, tp) => {
+])("%s on %i GPUs predicts as transformers does", async (name, tp) => {
   expect(await largestError(name, await onShim(name, { tp }))).toBeLessThan(TOLERANCE);
 });
 

@@ -7,7 +7,7 @@ const library = await shimLibrary();
 
 afterEach(() => vi.unstubAllEnvs());
 
-/** As if another program took the card's memory just after the start-up check. */
+/** As if another program took the GPU's memory just after the start-up check. */
 function loadWith(bytesLeft: number, options: PipelineOptions) {
   vi.stubEnv("LLMBENCH_CUDA_LIBRARY", library);
   vi.stubEnv("LLMBENCH_SHIM_MEMORY", "1000000000");

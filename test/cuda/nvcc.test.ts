@@ -6,7 +6,7 @@ import { packagePath } from "../../src/paths.ts";
 import { scratchFile } from "../bench/support.ts";
 import { buildNative, run } from "../native/support.ts";
 
-/** Ampere, Hopper, and Blackwell's data-center and desktop cards. */
+/** Ampere, Hopper, and Blackwell's data-center and desktop GPUs. */
 const ARCHITECTURES = ["80", "90", "100", "120"];
 
 let nvcc = "";

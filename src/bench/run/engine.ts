@@ -14,7 +14,7 @@ import { type Benchmark, type PlannedRun, pickDatasetOptions, type TargetInfo, t
 
 function describeHardware({ backend, device, kernels, threads, eager, whyNotCuda, tp }: EngineInfo): string {
   if (backend === "cuda")
-    return [backend, tp > 1 && `${tp} cards`, device, kernels, eager && "eager"].filter(Boolean).join(", ");
+    return [backend, tp > 1 && `${tp} GPUs`, device, kernels, eager && "eager"].filter(Boolean).join(", ");
   return `${backend}, ${kernels}, ${counted(threads, "thread")}${tp > 1 ? ` in ${tp} ranks` : ""}${whyNotCuda ? `; ${whyNotCuda.summary}` : ""}`;
 }
 

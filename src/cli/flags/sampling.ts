@@ -12,9 +12,14 @@ export function addSamplingFlags(command: Command, defaults: Partial<SamplingFla
   const temperature = numberWhere("a number of at least 0", (value) => value >= 0);
   command
     .optionsGroup("Sampling:")
-    .option("--temperature <t>", "0 takes the likeliest token", temperature, defaults.temperature)
-    .option("--top-k <k>", "draw from the k likeliest tokens; 0 for all", integer(0), defaults.topK)
-    .option("--top-p <p>", "draw from the likeliest tokens that sum to p", positiveShare, defaults.topP);
+    .option("--temperature <t>", "0 is greedy", temperature, defaults.temperature)
+    .option("--top-k <k>", "sample from the k most likely tokens; 0 for all", integer(0), defaults.topK)
+    .option(
+      "--top-p <p>",
+      "sample from the most likely tokens whose probabilities sum to p",
+      positiveShare,
+      defaults.topP,
+    );
 }
 
 /**

@@ -5,7 +5,7 @@ import { formatBytes } from "../../engine/cache/sizing.ts";
 import { cacheFolder } from "../../engine/models/hub/settings.ts";
 import { loadAbi } from "../../engine/native/abi.ts";
 import { checkToolchain } from "../../engine/native/build.ts";
-import { dotted, probeCard } from "../../engine/native/cuda/driver.ts";
+import { dotted, probeDevice } from "../../engine/native/cuda/driver.ts";
 import { findCuda } from "../../engine/native/cuda/find.ts";
 import { CudaProblem } from "../../engine/native/cuda/problem.ts";
 import { startUpCheck } from "../../engine/native/cuda/start-up-check.ts";
@@ -53,7 +53,7 @@ async function checkCuda(): Promise<Health> {
 
 function describeCard(): string {
   try {
-    const { name, capability, totalBytes, driver, deviceCount } = probeCard();
+    const { name, capability, totalBytes, driver, deviceCount } = probeDevice();
     const others = deviceCount > 1 ? `; the first of ${deviceCount}, as CUDA_VISIBLE_DEVICES chooses` : "";
     return `${name}, compute capability ${dotted(capability)}, ${formatBytes(totalBytes)}, driver for CUDA ${dotted(driver)}${others}`;
   } catch (error) {

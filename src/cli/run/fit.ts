@@ -8,7 +8,7 @@ import { describeFormats } from "../../engine/models/layout.ts";
 import { openModel } from "../../engine/models/open.ts";
 import { applyOptions } from "../../engine/models/overrides.ts";
 import type { Model } from "../../engine/models/types.ts";
-import { probeCard } from "../../engine/native/cuda/driver.ts";
+import { probeDevice } from "../../engine/native/cuda/driver.ts";
 import { CudaProblem } from "../../engine/native/cuda/problem.ts";
 import { checkOptions, flagName } from "../../engine/options.ts";
 import type { PipelineOptions } from "../../engine/types.ts";
@@ -25,7 +25,7 @@ function findMemory({ backend }: PipelineOptions, given: number | undefined): Me
   if (backend === "cpu") return { onGpu: false, bytes: given ?? availableMemory() };
   if (given !== undefined) return { onGpu: true, bytes: given };
   try {
-    return { onGpu: true, bytes: probeCard().totalBytes };
+    return { onGpu: true, bytes: probeDevice().totalBytes };
   } catch (error) {
     if (!(error instanceof CudaProblem)) throw error;
     if (backend === "cuda")
@@ -47,6 +47,7 @@ function describeFit(
     parameters < 1e9 ? `${Math.round(parameters / 1e6)} million` : `${(parameters / 1e9).toFixed(1)} billion`;
   const each = ranks > 1 ? " a rank" : "";
   const sequences = counted(fit.sequences, "full context");
+  const windows = fit.sequences * sessionLen > fit.tokens ? ", as sliding-window layers keep only their window" : "";
   return [
     ["Model", `${name} (${architecture}, ${size} parameters)`],
     [
@@ -61,7 +62,7 @@ function describeFit(
       "Cache",
       `${formatBytes(fit.tokens * fit.bytesPerToken)}${each}, in ${formats.cacheFormat}, at ${grouped(fit.bytesPerToken)} bytes a token`,
     ],
-    ["Tokens", `${grouped(fit.tokens)}: ${sequences} of ${grouped(sessionLen)}`],
+    ["Tokens", `${grouped(fit.tokens)}: ${sequences} of ${grouped(sessionLen)}${windows}`],
   ];
 }
 

@@ -15,13 +15,13 @@ import {
   planGpuMemory,
 } from "./sizing.ts";
 
-/** What CUDA itself takes from a card, before anything is loaded. It varies with the driver. */
+/** What CUDA itself takes from a GPU, before anything is loaded. It varies with the driver. */
 const CUDA_CONTEXT_BYTES = 550e6;
 const MAX_SUGGESTED_RANKS = 8;
 
 export interface Memory {
   onGpu: boolean;
-  /** Each card's, or all that the ranks on a CPU have together. */
+  /** Each GPU's, or all that the ranks on a CPU have together. */
   bytes: number;
 }
 

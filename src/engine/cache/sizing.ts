@@ -85,9 +85,9 @@ export function countCpuBlocks(cache: CacheRequest, weightBytes: number, availab
 export function gpuOutOfMemory(cause: string): CudaProblem {
   return new CudaProblem(
     TOO_LITTLE_MEMORY,
-    `The model does not fit in the GPU's memory: ${cause}. Use a smaller or a quantized model, more cards with ` +
+    `The model does not fit in the GPU's memory: ${cause}. Use a smaller or a quantized model, more GPUs with ` +
       `${optionName("tp")}, end what else \`nvidia-smi\` shows on ` +
-      `the card, or shrink the workspace with a lower ${optionName("numTokensPerIter")}.`,
+      `the GPU, or shrink the workspace with a lower ${optionName("numTokensPerIter")}.`,
   );
 }
 

@@ -111,7 +111,7 @@ class CacheForecast {
   readonly #config: AdmissionConfig;
   readonly #context: SequenceContext;
   readonly #reservations: Reservation[] = [];
-  /** Blocks that count at every step. At first these are all held blocks; each reservation takes over its own. */
+  /** Blocks that count at every step. It starts as all held blocks. `add` moves a request's blocks into its reservation. */
   #constantBlocks: number;
   /** The groups in which a request that was added will release blocks before it finishes. */
   readonly #groupsReleasedEarly = new Set<number>();
@@ -122,7 +122,11 @@ class CacheForecast {
     this.#constantBlocks = context.pool.held;
   }
 
-  /** Adds a request that will generate `remaining` tokens, the first of them `delay` steps after the current one. */
+  /**
+   * Adds a request that will generate `remaining` tokens, the first of them `delay` steps after the current one.
+   * In each cache group, its blocks either grow by a token a step (full attention), or stay at their worst case
+   * (a sliding window). They are released at its last step, or never if that step is unknown.
+   */
   add(request: Request, remaining: number, delay: number): void {
     const { groups, blockSize, longRopeAfter } = this.#context;
     const [first] = request.sequences;

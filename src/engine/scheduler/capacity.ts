@@ -22,7 +22,7 @@ export function batchSlots({ maxBatchSize, numTokensPerIter = maxBatchSize }: Ca
   return Math.min(maxBatchSize, numTokensPerIter);
 }
 
-/** The largest integer up to `max` that passes `fits`, or 0. Whatever is below one that passes must pass too. */
+/** Binary search for the largest integer up to `max` that passes `fits`, or 0. `fits` must be monotonic. */
 export function findLargestFit(max: number, fits: (value: number) => boolean): number {
   if (fits(max)) return max;
   let [low, high] = [0, max];
@@ -85,7 +85,7 @@ export function cacheOutputCapacity(request: RequestSize, capacity: Capacity): n
   return maxSequenceTokens(capacity, request) + 1 - request.prompt.length;
 }
 
-/** A request for no tokens still samples one. That token is dropped, so its prompt may fill the context. */
+/** With `maxTokens` 0, one token is sampled and dropped. It needs no position, so the prompt may fill the context. */
 export function contextOutputCapacity({ prompt, maxTokens }: RequestSize, { sessionLen }: Capacity): number {
   return sessionLen - prompt.length + (maxTokens === 0 ? 1 : 0);
 }

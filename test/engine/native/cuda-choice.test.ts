@@ -16,7 +16,7 @@ import { fakeDriver, fakeToolkit, script } from "./fake-cuda.ts";
 const driverFolder = mkdtempSync(join(tmpdir(), "llmbench-"));
 const DRIVER = fakeDriver(driverFolder);
 const MODEL = tinyModel("llama3");
-const CARD = { name: "Card", capability: { major: 9, minor: 0 }, driver: { major: 12, minor: 4 } };
+const DEVICE = { name: "GPU", capability: { major: 9, minor: 0 }, driver: { major: 12, minor: 4 } };
 
 afterAll(() => rmSync(driverFolder, { recursive: true }));
 afterEach(() => vi.unstubAllEnvs());
@@ -35,9 +35,9 @@ async function machineWithCmake(onBuild, env = {}) {
 
 test.each([
   ["no device", { FAKE_STATUS: "100" }, /sees no GPU\. Check that `nvidia-smi`/],
-  ["a card that is hidden", { FAKE_DEVICES: "0", CUDA_VISIBLE_DEVICES: "3" }, /CUDA_VISIBLE_DEVICES is "3": unset it/],
+  ["a GPU that is hidden", { FAKE_DEVICES: "0", CUDA_VISIBLE_DEVICES: "3" }, /CUDA_VISIBLE_DEVICES is "3": unset it/],
   ["a broken driver", { FAKE_STATUS: "803" }, /error 803 \(the driver's own words\).*reboot/],
-  ["an old card", { FAKE_CAPABILITY: "75" }, /Fake H100 has compute capability 7\.5.*needs 8\.0/],
+  ["an old GPU", { FAKE_CAPABILITY: "75" }, /Fake H100 has compute capability 7\.5.*needs 8\.0/],
   ["no toolkit", { CUDACXX: "/no/nvcc" }, /CUDACXX names \/no\/nvcc.*Install CUDA Toolkit 12\.8/],
 ])("with %s, cuda is refused and doctor says why", async (_, env, message) => {
   const shell = machine(env);
@@ -51,12 +51,12 @@ test.each([
   ["a toolkit newer than the driver", ["13.0"], {}, /supports CUDA 12\.4, which is too old for CUDA 13\.0.*12\.x/],
   ["a driver older than any toolkit", ["11.8"], { driver: { major: 11, minor: 8 } }, /11\.8.*Update the driver/],
   ["an old toolkit", ["11.8"], {}, /CUDA 11\.8 .* is too old.*Install CUDA Toolkit 12\.4/],
-  ["a card too new", ["12.4"], { capability: { major: 12, minor: 0 } }, /cannot compile for the Card .*12\.0/],
+  ["a GPU too new", ["12.4"], { capability: { major: 12, minor: 0 } }, /cannot compile for the GPU .*12\.0/],
   ["a toolkit without cuBLAS", ["12.4", { cublas: false }], {}, /no libcublasLt\.so.*libcublas-dev-12-4/],
-])("%s is named, with the fix", async (_, toolkit, card, message) => {
+])("%s is named, with the fix", async (_, toolkit, device, message) => {
   vi.stubEnv("CUDACXX", fakeToolkit(...toolkit).nvcc);
   const toolkits = await findToolkits();
-  expect(() => chooseToolkit({ ...CARD, ...card }, toolkits)).toThrow(message);
+  expect(() => chooseToolkit({ ...DEVICE, ...device }, toolkits)).toThrow(message);
 });
 
 test("the first toolkit that suits is taken, from PATH, CUDA_HOME and CUDA_PATH; a later minor version suits", async () => {
@@ -65,11 +65,11 @@ test("the first toolkit that suits is taken, from PATH, CUDA_HOME and CUDA_PATH;
   for (const [name, value] of Object.entries(env)) vi.stubEnv(name, value);
   const toolkits = await findToolkits();
   expect(toolkits.slice(0, 3).map(({ release }) => release)).toEqual(["11.5.93", "13.0.93", "12.9.93"]);
-  expect(chooseToolkit(CARD, toolkits).nvcc).toBe(suitable.nvcc);
-  expect(() => chooseToolkit(CARD, [])).toThrow(/no nvcc is on PATH.*Install CUDA Toolkit/);
+  expect(chooseToolkit(DEVICE, toolkits).nvcc).toBe(suitable.nvcc);
+  expect(() => chooseToolkit(DEVICE, [])).toThrow(/no nvcc is on PATH.*Install CUDA Toolkit/);
 });
 
-test("doctor describes the card, and builds nothing", async () => {
+test("doctor describes the GPU, and builds nothing", async () => {
   const { shell, configurations } = await machineWithCmake("exit 1", { FAKE_DEVICES: "2", FAKE_CAPABILITY: "86" });
   const { stdout } = await shell.run("doctor");
   expect(stdout).toMatch(/GPU +Fake H100, compute capability 8\.6, 85\.0 GB, driver for CUDA 12\.8; the first of 2/);
@@ -85,7 +85,7 @@ test("with no driver, auto says so in the model row and the result alone", async
   expect(shell.json("run.json").engine.info.whyNotCuda.message).toMatch(/No NVIDIA driver.*install its driver/);
 });
 
-test("a card too small is passed over by auto and refused by cuda, before any build", async () => {
+test("a GPU too small is passed over by auto and refused by cuda, before any build", async () => {
   const { shell, configurations } = await machineWithCmake("exit 1", { FAKE_BYTES: "300000000" });
   const message = /does not fit in the GPU's memory.*300\.0 MB is available/;
   const [auto, cuda] = await Promise.all([generate(shell), generate(shell, "--backend", "cuda")]);
@@ -101,7 +101,7 @@ test("a failed build makes auto fall back with its first error, and doctor point
   expect((await shell.run("doctor")).stdout).toMatch(/cannot run: the CUDA build failed.*The log is in/s);
 });
 
-test("the library is built for the card, once for each architecture and toolkit", async () => {
+test("the library is built for the GPU, once for each architecture and toolkit", async () => {
   const { shell, configurations } = await machineWithCmake(`echo junk > "$2/libllmbench.so"`);
   const changes = [{}, {}, { FAKE_CAPABILITY: "80" }, { CUDACXX: fakeToolkit("12.6").nvcc }];
   for (const change of changes) {

@@ -1,4 +1,4 @@
-# Runs CUDA sources on the CPU, as an sm_86 card would if it took every liberty that it is allowed.
+# Runs CUDA sources on the CPU, as an sm_86 GPU would if it took every liberty that it is allowed.
 add_library(cuda_shim STATIC cublas.cpp device.cpp fiber.cpp grid.cpp instructions.cpp launch.cpp memory.cpp nccl.cpp
   streams.cpp)
 target_include_directories(cuda_shim PUBLIC include)

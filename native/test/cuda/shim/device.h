@@ -8,7 +8,7 @@
 
 namespace shim {
 
-// The limits of sm_86, the tightest of the supported cards.
+// The limits of sm_86, the tightest of the supported GPUs.
 constexpr size_t kDefaultSharedBytes = 48 << 10, kMaxSharedBytes = 99 << 10;
 constexpr int kWarpSize = 32, kMaxThreads = 1024;
 constexpr int kMaxDevices = 8;

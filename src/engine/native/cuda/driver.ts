@@ -8,7 +8,7 @@ export interface Version {
 }
 
 /** CUDA's device 0, and its driver. */
-export interface Card {
+export interface CudaDevice {
   name: string;
   capability: Version;
   totalBytes: number;
@@ -25,7 +25,7 @@ const STATUSES = { stubLibrary: 34, noDevice: 100 };
 const CONTAINER_HINT = "in a container, pass the GPU through, as with `docker run --gpus all`";
 
 function noDriver(cause: string): CudaProblem {
-  const message = `No NVIDIA driver was found (${cause}). If there is an NVIDIA card, install its driver; ${CONTAINER_HINT}.`;
+  const message = `No NVIDIA driver was found (${cause}). If there is an NVIDIA GPU, install its driver; ${CONTAINER_HINT}.`;
   return new CudaProblem("no NVIDIA driver", message, { expected: true });
 }
 
@@ -34,7 +34,7 @@ function noDevice(): CudaProblem {
   const fix =
     chosen === undefined
       ? `Check that \`nvidia-smi\` lists one; ${CONTAINER_HINT}.`
-      : `CUDA_VISIBLE_DEVICES is "${chosen}": unset it, or name a card that \`nvidia-smi -L\` lists.`;
+      : `CUDA_VISIBLE_DEVICES is "${chosen}": unset it, or name a GPU that \`nvidia-smi -L\` lists.`;
   // These two values are the usual ways to ask for no GPU.
   return new CudaProblem("no GPU visible", `The NVIDIA driver sees no GPU. ${fix}`, {
     expected: chosen === "" || chosen === "-1",
@@ -54,8 +54,8 @@ function loadDriver() {
   }
 }
 
-/** Asks the driver alone, so it needs no toolkit, and takes none of the card's memory. */
-export function probeCard(): Card {
+/** Asks the driver alone, so it needs no toolkit, and takes none of the GPU's memory. */
+export function probeDevice(): CudaDevice {
   const library = loadDriver();
   const call = (prototype: string, ...args: unknown[]): void => {
     const status: number = library.func(`int ${prototype}`)(...args);

@@ -5,7 +5,7 @@ import { CudaProblem, TOO_LITTLE_MEMORY } from "./problem.ts";
 
 export interface CheckPassed {
   kernels: string;
-  /** What the card has left, once a process has started CUDA on it. */
+  /** What the GPU has left, once a process has started CUDA on it. */
   freeBytes: number;
 }
 
@@ -15,7 +15,7 @@ const TIMEOUT_S = 120;
 
 /**
  * Compares the library's kernels with the reference, or throws a `CudaProblem`.
- * It runs in a process of its own, so that a crash or a hang is survived, and a failure leaves nothing on the card.
+ * It runs in a process of its own, so that a crash or a hang is survived, and a failure leaves nothing on the GPU.
  */
 export async function startUpCheck(library: string, headSizes: number[]): Promise<CheckPassed> {
   const child = fork(
@@ -42,14 +42,14 @@ export async function startUpCheck(library: string, headSizes: number[]): Promis
     throw new CudaProblem(
       TOO_LITTLE_MEMORY,
       `The GPU has too little free memory even to start (${answer.error}). End what else \`nvidia-smi\` shows on it, ` +
-        "or choose another card with CUDA_VISIBLE_DEVICES.",
+        "or choose another GPU with CUDA_VISIBLE_DEVICES.",
     );
   }
   const ending = child.killed ? `it did not end in ${TIMEOUT_S} s` : `it ended with ${signal ?? `status ${status}`}`;
   throw new CudaProblem(
     "the start-up check failed",
     `The CUDA back end failed its start-up check: ${answer?.error ?? `${ending} ${printed}`.trim()}. ` +
-      `Check that \`nvidia-smi\` works and that ${library} was built for this card; ` +
+      `Check that \`nvidia-smi\` works and that ${library} was built for this GPU; ` +
       "if so, report this with the output of `llmbench doctor`.",
   );
 }

@@ -1,7 +1,7 @@
 import { existsSync, realpathSync } from "node:fs";
 import { basename, delimiter, dirname, join, resolve } from "node:path";
 import { outputOf } from "../toolchain.ts";
-import { type Card, dotted, type Version } from "./driver.ts";
+import { type CudaDevice, dotted, type Version } from "./driver.ts";
 import { CudaProblem } from "./problem.ts";
 
 export interface Toolkit {
@@ -18,7 +18,7 @@ const OLDEST_CAPABILITY = 8;
 const OLDEST_CUDA = 12;
 const DEFAULT_ROOT = "/usr/local/cuda";
 
-export const architectureOf = ({ capability }: Card) => `${capability.major}${capability.minor}`;
+export const architectureOf = ({ capability }: CudaDevice) => `${capability.major}${capability.minor}`;
 
 /** CUDACXX is a choice, so nothing else is tried beside it. */
 function candidates(): string[] {
@@ -57,47 +57,47 @@ export async function findToolkits(): Promise<Toolkit[]> {
   return (await Promise.all(present.map(inspect))).filter((toolkit) => toolkit !== undefined);
 }
 
-function checkCard(card: Card): void {
-  if (card.capability.major < OLDEST_CAPABILITY) {
+function checkDevice(device: CudaDevice): void {
+  if (device.capability.major < OLDEST_CAPABILITY) {
     throw new CudaProblem(
       "GPU too old",
-      `The ${card.name} has compute capability ${dotted(card.capability)}, and the CUDA back end needs ` +
-        `${OLDEST_CAPABILITY}.0 (Ampere) or later. If there is a newer card, choose it with CUDA_VISIBLE_DEVICES.`,
+      `The ${device.name} has compute capability ${dotted(device.capability)}, and the CUDA back end needs ` +
+        `${OLDEST_CAPABILITY}.0 (Ampere) or later. If there is a newer GPU, choose it with CUDA_VISIBLE_DEVICES.`,
     );
   }
-  if (card.driver.major < OLDEST_CUDA) {
+  if (device.driver.major < OLDEST_CUDA) {
     throw new CudaProblem(
       "NVIDIA driver too old",
-      `The NVIDIA driver supports CUDA ${dotted(card.driver)}, and the CUDA back end needs ${OLDEST_CUDA}.0 or later. Update the driver.`,
+      `The NVIDIA driver supports CUDA ${dotted(device.driver)}, and the CUDA back end needs ${OLDEST_CUDA}.0 or later. Update the driver.`,
     );
   }
 }
 
-function installAdvice({ driver }: Card): string {
+function installAdvice({ driver }: CudaDevice): string {
   return (
     `Install CUDA Toolkit ${dotted(driver)} from https://developer.nvidia.com/cuda-toolkit-archive, ` +
     "and put its nvcc on PATH or name it in CUDACXX."
   );
 }
 
-function mismatch(card: Card, { nvcc, version, architectures, cublasLt }: Toolkit): CudaProblem | undefined {
+function mismatch(device: CudaDevice, { nvcc, version, architectures, cublasLt }: Toolkit): CudaProblem | undefined {
   const toolkit = `CUDA ${dotted(version)} (${nvcc})`;
   if (version.major < OLDEST_CUDA) {
-    const message = `${toolkit} is too old: the CUDA back end needs ${OLDEST_CUDA}.0 or later. ${installAdvice(card)}`;
+    const message = `${toolkit} is too old: the CUDA back end needs ${OLDEST_CUDA}.0 or later. ${installAdvice(device)}`;
     return new CudaProblem("CUDA toolkit too old", message);
   }
   // Machine code, which is all that the library holds, runs on any driver of its toolkit's major version.
-  if (card.driver.major < version.major) {
+  if (device.driver.major < version.major) {
     return new CudaProblem(
       "NVIDIA driver too old",
-      `The NVIDIA driver supports CUDA ${dotted(card.driver)}, which is too old for ${toolkit}. ` +
-        `Update the driver, or name the nvcc of a ${card.driver.major}.x toolkit in CUDACXX.`,
+      `The NVIDIA driver supports CUDA ${dotted(device.driver)}, which is too old for ${toolkit}. ` +
+        `Update the driver, or name the nvcc of a ${device.driver.major}.x toolkit in CUDACXX.`,
     );
   }
-  if (!architectures.includes(architectureOf(card))) {
+  if (!architectures.includes(architectureOf(device))) {
     return new CudaProblem(
       "CUDA toolkit too old for the GPU",
-      `${toolkit} cannot compile for the ${card.name} (compute capability ${dotted(card.capability)}). ${installAdvice(card)}`,
+      `${toolkit} cannot compile for the ${device.name} (compute capability ${dotted(device.capability)}). ${installAdvice(device)}`,
     );
   }
   if (cublasLt === undefined) {
@@ -110,10 +110,10 @@ function mismatch(card: Card, { nvcc, version, architectures, cublasLt }: Toolki
   return undefined;
 }
 
-/** The first toolkit that can build for the card. If none can, it throws what is wrong with the first. */
-export function chooseToolkit(card: Card, toolkits: Toolkit[]): Toolkit {
-  checkCard(card);
-  const problems = toolkits.map((toolkit) => mismatch(card, toolkit));
+/** The first toolkit that can build for the GPU. If none can, it throws what is wrong with the first. */
+export function chooseToolkit(device: CudaDevice, toolkits: Toolkit[]): Toolkit {
+  checkDevice(device);
+  const problems = toolkits.map((toolkit) => mismatch(device, toolkit));
   const suitable = toolkits[problems.indexOf(undefined)];
   if (suitable) return suitable;
   const { CUDACXX } = process.env;
@@ -124,7 +124,7 @@ export function chooseToolkit(card: Card, toolkits: Toolkit[]): Toolkit {
     problems[0] ??
     new CudaProblem(
       "no CUDA toolkit",
-      `The kernels for the ${card.name} are compiled on first use, and ${cause}. ${installAdvice(card)}`,
+      `The kernels for the ${device.name} are compiled on first use, and ${cause}. ${installAdvice(device)}`,
     )
   );
 }
