@@ -1,8 +1,8 @@
+export type { ChatMessage, TextPart, Tool, ToolCall, ToolChoice } from "./engine/chat/types.ts";
 export type { TokenLogprob } from "./engine/executor.ts";
 export { pipeline } from "./engine/pipeline.ts";
 export type {
   CallOptions,
-  ChatMessage,
   Choice,
   FinishReason,
   GenerationSettings,

@@ -1,11 +1,12 @@
 import { existsSync } from "node:fs";
 import { isIP } from "node:net";
 import { type Command, InvalidArgumentError, Option } from "commander";
+import { PARSER_NAMES } from "../engine/chat/families.ts";
 import { InputError } from "../errors.ts";
 import { DEFAULT_MAX_QUEUE } from "../server/limits.ts";
 import { exitingWith } from "./exit.ts";
 import { addEngineFlags } from "./flags/engine.ts";
-import { integer } from "./flags/values.ts";
+import { integer, oneOf } from "./flags/values.ts";
 import type { ServeFlags } from "./run/serve.ts";
 
 const EXAMPLE = "llmbench serve HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -86,6 +87,16 @@ export function addServeCommand(program: Command): void {
       )
         .choices(["auto", "none", "vllm"])
         .default("auto"),
+    )
+    .option(
+      "--tool-call-parser <name>",
+      "the model's format for tool calls (default: auto)",
+      oneOf(PARSER_NAMES.toolCall),
+    )
+    .option(
+      "--reasoning-parser <name>",
+      "its format for reasoning; none leaves that in the text (default: auto)",
+      oneOf(PARSER_NAMES.reasoning),
     )
     .option("--log-prompts", "put each request's prompts in its log line")
     .addHelpText("after", EXAMPLES);

@@ -1,5 +1,7 @@
 import type { Worker } from "node:worker_threads";
 import { describeValue, InputError, messageOf } from "../errors.ts";
+import type { ReplyFormat } from "./chat/reply-format.ts";
+import { TokenReplyParser } from "./chat/reply-parser.ts";
 import {
   type EngineRequest,
   type InputConfig,
@@ -85,6 +87,7 @@ export function readAheadLimit(maxBatchSize: number): number {
 export class Engine {
   readonly info: EngineInfo;
   readonly tokenizer: Tokenizer | undefined;
+  readonly replyFormat: ReplyFormat | undefined;
   /** The scheduler's counters in the worker's latest message. Unlike `stats()`, reading them does not wait for a step. */
   lastStats: SchedulerStats | undefined;
   readonly #inputs: InputProcessor;
@@ -103,6 +106,7 @@ export class Engine {
   constructor({ worker, heartbeat, watchdogTickMs, ...inputConfig }: EngineConfig) {
     this.info = inputConfig.info;
     this.tokenizer = inputConfig.tokenizer;
+    this.replyFormat = inputConfig.replyFormat;
     this.#inputs = new InputProcessor(inputConfig);
     this.#worker = worker;
     this.#exited = new Promise((resolve) => {
@@ -162,8 +166,10 @@ export class Engine {
   }
 
   /** Runs a request. Each choice gets exactly one result, whatever happens, and none of its updates comes before this returns. */
-  addRequest(request: EngineRequest, hooks: RequestHooks): void {
-    const newResult = () => new ResultBuilder(request.prompt.length, request.params.logprobs !== undefined);
+  addRequest({ reply, ...request }: EngineRequest, hooks: RequestHooks): void {
+    const newParser = () => reply && new TokenReplyParser(reply, this.tokenizer as Tokenizer, request.stopTokenIds);
+    const newResult = () =>
+      new ResultBuilder(request.prompt.length, request.params.logprobs !== undefined, newParser());
     const submission = { ...request, id: this.#lastId + 1 };
     const ids = choiceIds(submission);
     this.#lastId += ids.length;

@@ -1,6 +1,10 @@
 // From a caller's prompt to a request that the worker can run: read, check, tokenize, and fill in the defaults.
 import { createHash, randomInt } from "node:crypto";
 import { describeValue, InputError } from "../errors.ts";
+import type { ReplyFormat } from "./chat/reply-format.ts";
+import type { ReplySpec } from "./chat/reply-parser.ts";
+import { planReply } from "./chat/reply-plan.ts";
+import { type ChatRequest, prepareChat, refuseChatSettings } from "./chat/request.ts";
 import { FieldError, invalidField } from "./field-error.ts";
 import type { DynamicRope } from "./models/graph.ts";
 import {
@@ -20,13 +24,17 @@ import {
   toSamplingParams,
 } from "./settings.ts";
 import { TooManyTokensError } from "./text/backend.ts";
-import type { ChatTemplateKwargs } from "./text/chat-template.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
-import type { ChatMessage, EngineInfo, GenerationSettings, Prompt, Prompts } from "./types.ts";
+import type { EngineInfo, GenerationSettings, Prompt, Prompts } from "./types.ts";
 import type { WorkerRequest } from "./worker/messages.ts";
 
 /** A checked and tokenized request, with every default filled in. */
-export type EngineRequest = Omit<WorkerRequest, "id"> & { choices: number; padId: number | undefined };
+export type EngineRequest = Omit<WorkerRequest, "id"> & {
+  choices: number;
+  padId: number | undefined;
+  /** Set if the reply may have reasoning or tool calls. */
+  reply?: ReplySpec | undefined;
+};
 
 /** How a prompt is processed. The library's callers can set only the signal. */
 export interface PromptOptions {
@@ -36,7 +44,6 @@ export interface PromptOptions {
   maxPromptTokens?: number | undefined;
   /** Applies to a text prompt. Default true. */
   addSpecialTokens?: boolean | undefined;
-  templateVariables?: ChatTemplateKwargs | undefined;
   /** Requests share cached prefixes only if their salts are equal. */
   cacheSalt?: string | undefined;
 }
@@ -45,6 +52,8 @@ export interface InputConfig {
   info: EngineInfo;
   capacity: Capacity;
   tokenizer: Tokenizer | undefined;
+  /** Given with a tokenizer. */
+  replyFormat?: ReplyFormat | undefined;
   eosTokenIds: readonly number[];
   dynamicRope?: DynamicRope | undefined;
 }
@@ -77,6 +86,7 @@ export class InputProcessor {
     const { endId, ignoreEos, beamWidth: width = 1, lengthPenalty = 1, promptEmbeddingTable: table } = settings;
     const eosTokenIds = ignoreEos ? [] : endId === undefined ? this.#config.eosTokenIds : [endId];
     const stop = listStopStrings(settings);
+    const chat = this.#prepareChat(content, settings);
     // Arrays are copied before the first await, because the caller may change them afterwards.
     const request = {
       choices: settings.n ?? 1,
@@ -90,18 +100,21 @@ export class InputProcessor {
       beams: width > 1 ? { width, lengthPenalty } : undefined,
       seed: settings.seed ?? randomInt(2 ** 47),
       stop,
-      continuesText: content.messages === undefined,
+      continuesText: !chat || Boolean(chat.continued),
     };
     const rowCount = table?.length ?? 0;
     const [tokens, badWords, logitBias] = await Promise.all([
-      this.#tokenize(content, vocabSize + rowCount, options).catch(explainTooManyTokens),
+      this.#tokenize(content, chat, vocabSize + rowCount, options).catch(explainTooManyTokens),
       settings.badWords && this.#tokenizeBadWords(settings.badWords, options),
       (settings.logitBias || settings.biasWords) && this.#mergeBiases(settings, options),
     ]);
     if (tokens.length === 0) throw new InputError(EMPTY_PROMPT);
     const promptTokens = addEmbeddingTokens(tokens, rowCount, vocabSize);
+    const reply = chat && planReply(chat, tokens, this.#config.tokenizer as Tokenizer);
     return {
       ...request,
+      reply,
+      isParsed: reply !== undefined,
       prompt: promptTokens,
       badWords,
       params: toSamplingParams({ ...settings, logitBias }),
@@ -137,8 +150,21 @@ export class InputProcessor {
     });
   }
 
+  /** Gives undefined for a prompt that is no chat, and for a model with no tokenizer, which `#tokenize` refuses. */
+  #prepareChat({ messages }: Content, settings: GenerationSettings): ChatRequest | undefined {
+    const { replyFormat } = this.#config;
+    if (messages !== undefined) return replyFormat && prepareChat(messages, settings, replyFormat);
+    refuseChatSettings(settings);
+    return undefined;
+  }
+
   /** `idLimit` is the vocabulary's size plus the rows of the request's embedding table. */
-  async #tokenize({ text, tokenIds, messages }: Content, idLimit: number, options: PromptOptions): Promise<Int32Array> {
+  async #tokenize(
+    { text, tokenIds, messages }: Content,
+    chat: ChatRequest | undefined,
+    idLimit: number,
+    options: PromptOptions,
+  ): Promise<Int32Array> {
     if (tokenIds !== undefined) {
       if (!Array.isArray(tokenIds) && !(tokenIds instanceof Int32Array)) {
         throw invalidField("tokenIds", `must be an array of token ids, not ${describeValue(tokenIds)}`);
@@ -155,14 +181,11 @@ export class InputProcessor {
       );
     }
     const limits = { maxTokens: options.maxPromptTokens ?? this.#config.info.sessionLen, signal: options.signal };
-    if (messages !== undefined) {
-      if (!Array.isArray(messages) || !messages.every(isChatMessage)) {
-        throw invalidField("messages", `must be an array of { role, content } strings, not ${describeValue(messages)}`);
-      }
-      if (messages.length === 0) throw new InputError(EMPTY_PROMPT);
-      const characters = messages.reduce((sum, { role, content }) => sum + role.length + content.length, 0);
+    if (chat) {
+      if (chat.messages.length === 0) throw new InputError(EMPTY_PROMPT);
+      const characters = chat.messages.reduce((sum, { role, content }) => sum + role.length + content.length, 0);
       this.#checkTextLength(characters, tokenizer, limits.maxTokens);
-      return tokenizer.encodeChat(messages, options.templateVariables, limits);
+      return tokenizer.encodeChat(chat.messages, chat.kwargs, limits);
     }
     if (typeof text !== "string") throw invalidField("text", `must be a string, not ${describeValue(text)}`);
     // Some tokenizers would turn an empty text into a lone BOS.
@@ -261,10 +284,6 @@ function splitPrompt(prompt: Prompt): { content: Content; ownSettings: object } 
   // A field that is present but undefined must not override the call's setting.
   const ownSettings = Object.fromEntries(Object.entries(rest).filter(([, value]) => value !== undefined));
   return { content: { text, tokenIds, messages }, ownSettings };
-}
-
-function isChatMessage(message: Partial<ChatMessage> | null | undefined): message is ChatMessage {
-  return typeof message?.role === "string" && typeof message.content === "string";
 }
 
 function flattenTable(table: EmbeddingTable, hiddenSize: number): Float32Array {

@@ -10,6 +10,7 @@ import {
   planOnGpu,
 } from "./backend.ts";
 import { type MemoryPlan, planCpuMemory } from "./cache/sizing.ts";
+import { ReplyFormat } from "./chat/reply-format.ts";
 import { Engine } from "./engine.ts";
 import { countBlockBytes, countWeightBytes, describeFormats } from "./models/layout.ts";
 import { openModel } from "./models/open.ts";
@@ -161,6 +162,7 @@ async function startEngine(
     heartbeat,
     watchdogTickMs: WATCHDOG_TICK_MS,
     tokenizer,
+    replyFormat: tokenizer && new ReplyFormat(tokenizer, options, (message) => notify(options, message)),
     eosTokenIds: [...model.eosTokenIds, tokenizer?.eosTokenId].filter((id) => id !== undefined),
     dynamicRope,
     capacity: scheduling,

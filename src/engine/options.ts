@@ -1,4 +1,5 @@
 import { InputError } from "../errors.ts";
+import { PARSER_NAMES } from "./chat/families.ts";
 import type { PipelineOptions } from "./types.ts";
 import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./validation.ts";
 
@@ -32,6 +33,8 @@ const OPTION_RULES: Record<keyof PipelineOptions, FieldRule> = {
     accepts: (value) => typeof value === "string" && !INVALID_GIT_REF.test(value),
   },
   tokenizer: { expected: "a folder or a hub id", accepts: (value) => typeof value === "string" && value !== "" },
+  toolCallParser: oneOf(...PARSER_NAMES.toolCall),
+  reasoningParser: oneOf(...PARSER_NAMES.reasoning),
   dummyWeights: BOOLEAN,
   dtype: oneOf(...Object.keys(DTYPE_FORMATS)),
   tp: wholeNumber(1, 1024),

@@ -1,4 +1,5 @@
 // From the worker's tokens to the updates and results that a caller reads.
+import { appendParts, type TokenReplyParser } from "./chat/reply-parser.ts";
 import type { Outcome } from "./scheduler/request.ts";
 import { MAX_CHOICES } from "./settings.ts";
 import type { Choice, Result, StepLogprobs, Update } from "./types.ts";
@@ -19,37 +20,45 @@ export class ResultBuilder {
   readonly #tokenIds: number[] = [];
   readonly #tokenTimesMs: number[] = [];
   readonly #logprobs: StepLogprobs[] | undefined;
+  readonly #parser: TokenReplyParser | undefined;
 
-  constructor(promptTokens = 0, withLogprobs = false) {
+  constructor(promptTokens = 0, withLogprobs = false, parser?: TokenReplyParser) {
+    this.#parser = parser;
     this.#promptTokens = promptTokens;
     this.#logprobs = withLogprobs ? [] : undefined;
   }
 
   add(tokenId: number, text: string, logprobs: StepLogprobs | undefined, timeMs: number): RequestUpdate {
-    this.#text += text;
+    if (!this.#parser) this.#text += text;
     this.#tokenIds.push(tokenId);
     this.#tokenTimesMs.push(timeMs);
-    if (!logprobs) return { text, tokenIds: [tokenId] };
-    this.#logprobs?.push(logprobs);
-    return { text, tokenIds: [tokenId], logprobs: [logprobs] };
+    const update: RequestUpdate = { text, tokenIds: [tokenId] };
+    if (logprobs) {
+      this.#logprobs?.push(logprobs);
+      update.logprobs = [logprobs];
+    }
+    return this.#parser ? Object.assign(update, this.#parser.add(tokenId, text)) : update;
   }
 
   /** Gives the last update. `text` is what the detokenizer had held back. */
   finish(outcome: Outcome, text = "", cachedTokens = 0): RequestUpdate {
+    const stopped = outcome.reason === "stop";
+    const parts = this.#parser?.finish(text, stopped) ?? { text };
+    const whole = this.#parser?.whole ?? { text: this.#text + text };
     const result: RequestResult = {
-      text: this.#text + text,
+      ...whole,
       tokenIds: this.#tokenIds,
       promptTokens: this.#promptTokens,
       cachedTokens,
       outputTokens: this.#tokenIds.length,
-      finishReason: outcome.reason,
+      finishReason: stopped && whole.toolCalls ? "tool_calls" : outcome.reason,
       ...(outcome.reason === "error" && { error: outcome.error }),
       ...("score" in outcome && { score: outcome.score }),
       ...(this.#logprobs && { logprobs: this.#logprobs }),
       ...(this.promptLogprobs && { promptLogprobs: this.promptLogprobs }),
       tokenTimesMs: this.#tokenTimesMs,
     };
-    return { text, tokenIds: [], ...(this.#logprobs && { logprobs: [] }), result };
+    return { ...parts, tokenIds: [], ...(this.#logprobs && { logprobs: [] }), result };
   }
 }
 
@@ -119,7 +128,8 @@ export class OutputCollector<AbortReason> {
   }
 
   /** This runs for every token, so it avoids object spreads. */
-  put(index: number, { choice, text, tokenIds, logprobs, result }: RequestUpdate): void {
+  put(index: number, delta: RequestUpdate): void {
+    const { choice, tokenIds, logprobs, result } = delta;
     this.wake();
     const key = index * MAX_CHOICES + (choice ?? 0);
     let update = this.#unread.get(key);
@@ -128,15 +138,15 @@ export class OutputCollector<AbortReason> {
       update = undefined;
     }
     if (update) {
-      update.text += text;
       for (const tokenId of tokenIds) update.tokenIds.push(tokenId);
       if (logprobs) update.logprobs?.push(...logprobs);
     } else {
-      update = { index, text, tokenIds };
+      update = { index, text: "", tokenIds };
       if (choice !== undefined) update.choice = choice;
       if (logprobs) update.logprobs = logprobs;
       this.#unread.set(key, update);
     }
+    appendParts(update, delta);
     if (!result) return;
     update.result = { index, ...result };
     if (choice === undefined) return;

@@ -1,4 +1,5 @@
 import { describeValue } from "../errors.ts";
+import { CHAT_RULES } from "./chat/request.ts";
 import type { SamplingParams } from "./executor.ts";
 import { FieldError, invalidField, type RequestField } from "./field-error.ts";
 import type { GenerationSettings } from "./types.ts";
@@ -47,6 +48,7 @@ function biasTable(keys: string, isKey: (key: string) => boolean): FieldRule {
 }
 
 const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
+  ...CHAT_RULES,
   // `checkSettings` decides whether it may be 0.
   maxTokens: { ...wholeNumber(0), expected: wholeNumber(1).expected },
   minTokens: wholeNumber(0),

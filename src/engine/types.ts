@@ -1,7 +1,9 @@
 import type { ProgressListener } from "../progress.ts";
+import type { ParserOptions } from "./chat/families.ts";
+import type { ChatMessage, ChatSettings, ReplyParts } from "./chat/types.ts";
 import type { TokenLogprob } from "./executor.ts";
 
-export interface PipelineOptions {
+export interface PipelineOptions extends ParserOptions {
   /** Default `auto`: the GPU if there is one that passes its checks, and else the CPU. `cuda` never falls back. */
   backend?: "auto" | "cpu" | "cuda";
   /** On a GPU, runs one step at a time, without CUDA graphs. */
@@ -64,7 +66,7 @@ export interface PipelineOptions {
   onNotice?: (message: string) => void;
 }
 
-export interface GenerationSettings {
+export interface GenerationSettings extends ChatSettings {
   /** Default: the rest of the context length. With `promptLogprobs` it may be 0, to score the prompt alone. */
   maxTokens?: number;
   /** EOS, stop token ids and stop strings do not end the output before this many tokens. */
@@ -113,15 +115,6 @@ export interface GenerationSettings {
   promptEmbeddingTable?: readonly (readonly number[] | Float32Array)[];
 }
 
-/** The chat template gets a message as it is. Most templates read only `role` and `content`. */
-export interface ChatMessage {
-  role: string;
-  content: string;
-  name?: string;
-  /** The thinking that came before an assistant's earlier reply. */
-  reasoning_content?: string;
-}
-
 /** Only `messages` go through the model's chat template. */
 type PromptContent = { text: string } | { tokenIds: readonly number[] } | { messages: readonly ChatMessage[] };
 
@@ -135,17 +128,18 @@ export interface CallOptions extends GenerationSettings {
   signal?: AbortSignal;
 }
 
-export type FinishReason = "stop" | "length" | "aborted" | "error";
+export type FinishReason = "stop" | "tool_calls" | "length" | "aborted" | "error";
 
 export interface StepLogprobs extends TokenLogprob {
   top: TokenLogprob[];
 }
 
 /** One completion of a prompt. */
-export interface Choice {
-  text: string;
+export interface Choice extends ReplyParts {
   tokenIds: number[];
   outputTokens: number;
+  /** The output tokens that were reasoning, with its markers. Absent if no reasoning was looked for. */
+  reasoningTokens?: number;
   finishReason: FinishReason;
   /** The cause, when `finishReason` is `error`. */
   error?: string;
@@ -171,11 +165,10 @@ export interface Result extends Choice {
 }
 
 /** What a prompt has produced since its last update. Exactly one update of each prompt, its last, has `result`. */
-export interface Update {
+export interface Update extends ReplyParts {
   index: number;
   /** With `n` above 1, the choice that this update continues. */
   choice?: number;
-  text: string;
   tokenIds: number[];
   logprobs?: StepLogprobs[];
   result?: Result;

@@ -13,10 +13,12 @@ export const LIMITS = {
   bodyDepth: 64,
   /** Prompts times choices, in one request. */
   sequences: 1024,
-  /** Messages in a chat. Each part of a message's content counts as one. */
+  /** Messages in a chat. Each part of a message's content, and each tool call, counts as one. */
   messages: 10_000,
-  /** Characters of JSON in `chat_template_kwargs`, which may hold the schemas of many tools. */
+  /** Characters of JSON in `chat_template_kwargs`. */
   templateVariables: 262_144,
+  /** Characters of JSON in `tools`. */
+  tools: 2 ** 20,
   stopStrings: 64,
   stopStringLength: 1024,
   stopTokenIds: 256,

@@ -181,7 +181,9 @@ export class Metrics {
         lastMs = timeMs;
       },
       onFinished: ({ finishReason, outputTokens, tokenTimesMs }) => {
-        this.#finishes.inc({ finished_reason: finishReason === "aborted" ? "abort" : finishReason });
+        // These are vLLM's labels, which count a reply with tool calls as a stop.
+        const reason = finishReason === "aborted" ? "abort" : finishReason === "tool_calls" ? "stop" : finishReason;
+        this.#finishes.inc({ finished_reason: reason });
         const [first, last] = [tokenTimesMs[0], tokenTimesMs.at(-1)];
         if (finishReason === "aborted" || finishReason === "error" || first === undefined || last === undefined) return;
         observe(e2e, last - arrivedMs);

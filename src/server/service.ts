@@ -1,4 +1,5 @@
 import { setImmediate as nextTurn } from "node:timers/promises";
+import type { ReplyFormat } from "../engine/chat/reply-format.ts";
 import type { Engine } from "../engine/engine.ts";
 import type { EngineRequest } from "../engine/input-processor.ts";
 import { onAbort } from "../engine/on-abort.ts";
@@ -57,6 +58,7 @@ export class Service {
   readonly samplingDefaults: SamplingDefaults;
   readonly info: EngineInfo;
   readonly tokenizer: Tokenizer | undefined;
+  readonly replyFormat: ReplyFormat | undefined;
   readonly metrics: Metrics;
   /** Throws an `ApiError` for a missing or wrong key. `stream` and `complete` call it themselves. */
   readonly authorize: KeyCheck;
@@ -74,6 +76,7 @@ export class Service {
     this.samplingDefaults = options.samplingDefaults;
     this.info = engine.info;
     this.tokenizer = engine.tokenizer;
+    this.replyFormat = engine.replyFormat;
     this.metrics = new Metrics(engine, options.modelName, () => this.#openSequences);
     this.authorize = createKeyCheck(options.apiKeys);
     this.#engine = engine;

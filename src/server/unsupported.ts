@@ -10,16 +10,8 @@ interface Unsupported {
 
 /** Fields of OpenAI, vLLM, lmdeploy, SGLang, llama.cpp and transformers that would change the output if honoured. */
 const UNSUPPORTED: Unsupported[] = [
-  {
-    reason: "does not call tools",
-    fields: {
-      tools: [[]],
-      tool_choice: ["none", "auto"],
-      functions: [[]],
-      function_call: ["none", "auto"],
-      web_search_options: [],
-    },
-  },
+  { reason: "calls them tools and tool_choice", fields: { functions: [[]], function_call: ["none", "auto"] } },
+  { reason: "has no tools of its own", fields: { web_search_options: [] } },
   {
     reason: "does not constrain its output",
     fields: {
@@ -64,8 +56,8 @@ const UNSUPPORTED: Unsupported[] = [
     },
   },
   {
-    reason: "has no reasoning controls but chat_template_kwargs",
-    fields: { reasoning_effort: [], thinking_token_budget: [], verbosity: ["medium"] },
+    reason: "has no reasoning controls but reasoning_effort and chat_template_kwargs",
+    fields: { thinking_token_budget: [], include_reasoning: [true], verbosity: ["medium"] },
   },
   {
     reason: "leaves special tokens and stop strings out of the text",
@@ -81,7 +73,6 @@ const UNSUPPORTED: Unsupported[] = [
       suffix: [""],
       truncate_prompt_tokens: [],
       chat_template: [],
-      continue_final_message: [false],
       do_preprocess: [true],
     },
   },

@@ -1,7 +1,9 @@
 import { once } from "node:events";
 import { Worker } from "node:worker_threads";
 import { onTestFinished } from "vitest";
+import { ReplyFormat } from "../../src/engine/chat/reply-format.ts";
 import { Engine } from "../../src/engine/engine.ts";
+import type { Tokenizer } from "../../src/engine/text/tokenizer.ts";
 import { createHeartbeat } from "../../src/engine/worker/messages.ts";
 
 export const VOCAB_SIZE = 1_000_000;
@@ -9,13 +11,18 @@ export const VOCAB_SIZE = 1_000_000;
 /** What the executor does when asked for the token after one of these. */
 export const CUES = { noToken: 900_000, failStep: 910_000, exit: 920_000, hang: 930_000 };
 
-/** The whole engine but the model: token n is followed by n + 1. It has no tokenizer, and closes with the test. */
+/**
+ * The whole engine but the model: token n is followed by n + 1. It closes with the test.
+ * With a `tokenizer`, it recites what the prompt last has between two of the token `quoteId`, and then ends.
+ */
 export async function scriptedEngine({
   maxBatchSize = 8,
   watchdogTickMs = 1000,
   eosTokenIds = [] as number[],
   overlap = false,
   stepMs = 0,
+  tokenizer = undefined as Tokenizer | undefined,
+  quoteId = -1,
 } = {}) {
   const scheduling = { maxBatchSize, sessionLen: 500_000, blockSize: 16, blockCount: 1e6, prefixCacheTokens: 1024 };
   const heartbeat = createHeartbeat();
@@ -26,6 +33,8 @@ export async function scriptedEngine({
       overlap,
       stepMs,
       cues: CUES,
+      vocabulary: tokenizer?.vocabulary,
+      recital: tokenizer && { quoteId, endId: tokenizer.eosTokenId },
       vocabSize: VOCAB_SIZE,
     },
     execArgv: [],
@@ -35,7 +44,8 @@ export async function scriptedEngine({
     worker,
     heartbeat,
     watchdogTickMs,
-    tokenizer: undefined,
+    tokenizer,
+    replyFormat: tokenizer && new ReplyFormat(tokenizer),
     eosTokenIds,
     capacity: scheduling,
     info: {

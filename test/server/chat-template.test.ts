@@ -57,7 +57,6 @@ describe.each([CHAT, "/tokenize"])("the template behind %s", (path) => {
   test.each([
     ["messages[0].name", { messages: [{ role: "user", content: "Hi", name: 1 }] }],
     ["messages[0].reasoning_content", { messages: [{ role: "assistant", content: "Hi", reasoning_content: [] }] }],
-    ["continue_final_message", { messages: user("Hi"), chat_template_kwargs: { continue_final_message: true } }],
     ["chat_template", { messages: user("Hi"), chat_template_kwargs: { chat_template: "x" } }],
   ])("would ignore this %s, so it is refused", async (param, body) => {
     expect(await post(path, body)).toMatchObject({ error: { code: 400, param } });

@@ -1,5 +1,6 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
+import type { ChatSettings } from "../../engine/chat/types.ts";
 import type { Engine } from "../../engine/engine.ts";
 import { FieldError, type RequestField } from "../../engine/field-error.ts";
 import { prepareEngine } from "../../engine/loader.ts";
@@ -124,7 +125,7 @@ async function parseGenerationFlags(flags: GenerateFlags): Promise<GenerationSet
     beamWidth: flags.beamWidth,
     lengthPenalty: flags.lengthPenalty,
     promptEmbeddingTable: table === undefined ? undefined : await readEmbeddingTable(table),
-  } satisfies Record<Exclude<keyof GenerationSettings, "promptLogprobs">, unknown>;
+  } satisfies Record<Exclude<keyof GenerationSettings, "promptLogprobs" | keyof ChatSettings>, unknown>;
   withFlagNames(() => checkConflicts(settings));
   return settings;
 }
@@ -186,7 +187,8 @@ export async function runGenerate(model: string, texts: string[], flags: Generat
   refuseSwappedPrompt(model, texts);
   const settings = await parseGenerationFlags(flags);
   return withProgress(async (display) => {
-    const prepared = await prepareEngine(model, { ...options, onProgress: display.update });
+    // A person at a terminal reads the reasoning as it comes, so it stays in the text.
+    const prepared = await prepareEngine(model, { ...options, reasoningParser: "none", onProgress: display.update });
     try {
       if (!prepared.hasTokenizer)
         throw new InputError("The model has no tokenizer to read the prompts with. Add --tokenizer.");

@@ -57,7 +57,8 @@ async function serve(
 }
 
 export async function runServe(model: string, flags: ServeFlags): Promise<number> {
-  const options = toPipelineOptions(flags);
+  const { toolCallParser, reasoningParser } = flags;
+  const options = { ...toPipelineOptions(flags), toolCallParser, reasoningParser };
   const { host, port, grpcPort } = flags;
   if (grpcPort && grpcPort === port)
     throw new InputError(`--port and --grpc-port are both ${port}. Give each its own.`);

@@ -11,6 +11,9 @@ import { CancelledError } from "./preemption.ts";
 /** Extra variables for a chat template, such as `enable_thinking` or `tools`. */
 export type ChatTemplateKwargs = Record<string, unknown>;
 
+/** Marks the end of the last message, so that whatever the template writes after it can be cut off. */
+const CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG";
+
 /** As transformers does: null fields are dropped, and reasoning goes under both of the names that templates read. */
 function normalizeMessage(message: object): Fields {
   const fields = withoutNulls(message as Fields);
@@ -51,8 +54,13 @@ export class ChatTemplate {
     return sources.has("default") ? new ChatTemplate(sources, namedTokens) : undefined;
   }
 
+  get text(): string {
+    return [...this.#sources.values()].join("\n");
+  }
+
   /** Renders the conversation, followed by the generation prompt, as transformers' `apply_chat_template` does. */
   render(messages: readonly object[], kwargs?: ChatTemplateKwargs): string {
+    if (kwargs?.continue_final_message) return this.#renderUnfinished(messages, kwargs);
     const name = kwargs?.tools != null && this.#sources.has("tool_use") ? "tool_use" : "default";
     try {
       // Parse on first use, so that raw prompts still work with a template that cannot be parsed.
@@ -70,5 +78,15 @@ export class ChatTemplate {
       if (error instanceof CancelledError) throw error;
       throw new InputError(`The model's chat template failed on these messages: ${messageOf(error)}`);
     }
+  }
+
+  #renderUnfinished(messages: readonly object[], { continue_final_message, ...kwargs }: ChatTemplateKwargs): string {
+    const last = messages.at(-1) as Fields;
+    const tagged = messages.with(-1, { ...last, content: `${last.content}${CONTINUE_TAG} ` });
+    const text = this.render(tagged, { ...kwargs, add_generation_prompt: false });
+    const end = text.lastIndexOf(CONTINUE_TAG);
+    if (end < 0) throw new InputError("The last message cannot be continued: the model's chat template leaves it out.");
+    // If the template trimmed the space after the tag, it would have trimmed the message too.
+    return text[end + CONTINUE_TAG.length] === " " ? text.slice(0, end) : text.slice(0, end).trimEnd();
   }
 }

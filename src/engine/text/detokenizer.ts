@@ -10,6 +10,8 @@ interface DetokenizerOptions {
   stop: readonly string[];
   /** The output continues a raw text prompt, so a leading space is real and must be kept. */
   continuesText: boolean;
+  /** A parser reads the text with special tokens put back in, so no text may be held back past one. */
+  isParsed?: boolean | undefined;
 }
 
 /** Detokenizes one sequence incrementally. Text that could be the start of a stop string is held back. */
@@ -17,11 +19,13 @@ export class Detokenizer {
   readonly #vocabulary: Vocabulary;
   readonly #utf8 = new StringDecoder("utf8");
   readonly #stop: readonly string[];
+  readonly #isParsed: boolean;
   #dropsNextSpace: boolean;
   #held = "";
   #stopped = false;
 
-  constructor(vocabulary: Vocabulary, { stop, continuesText }: DetokenizerOptions) {
+  constructor(vocabulary: Vocabulary, { stop, continuesText, isParsed = false }: DetokenizerOptions) {
+    this.#isParsed = isParsed;
     this.#vocabulary = vocabulary;
     // A stop string with a lone surrogate could match half of a character, and split it.
     this.#stop = stop.filter((text) => text !== "" && !LONE_SURROGATE.test(text));
@@ -34,7 +38,8 @@ export class Detokenizer {
     const text = this.#held + this.#decode(tokenId);
     const stopAt = mayStop ? this.#findStop(text) : undefined;
     this.#stopped = stopAt !== undefined;
-    const safeEnd = stopAt ?? this.#findPartialStop(text);
+    const isMarker = this.#isParsed && text !== "" && this.#lookUpBytes(tokenId).length === 0;
+    const safeEnd = stopAt ?? (isMarker ? text.length : this.#findPartialStop(text));
     this.#held = text.slice(safeEnd);
     return { text: text.slice(0, safeEnd), stopped: this.#stopped };
   }
@@ -46,7 +51,11 @@ export class Detokenizer {
     // Decode only a tail as long as the longest stop string, plus one unit in case it starts inside a character.
     let wanted = UNIT_BYTES * stop.reduce((longest, { length }) => Math.max(longest, length + 1), 0);
     while (start > 0 && wanted > 0) wanted -= this.#lookUpBytes(output[--start] as number).length;
-    const trial = new Detokenizer(this.#vocabulary, { stop, continuesText: start > 0 || !this.#dropsNextSpace });
+    const trial = new Detokenizer(this.#vocabulary, {
+      stop,
+      continuesText: start > 0 || !this.#dropsNextSpace,
+      isParsed: this.#isParsed,
+    });
     for (const id of output.subarray(start)) trial.push(id, false);
     return trial.push(tokenId, true).stopped;
   }

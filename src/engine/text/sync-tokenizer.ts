@@ -4,7 +4,6 @@ import { InputError, messageOf } from "../../errors.ts";
 import { type Fields, isObject } from "../../json.ts";
 import { readJsonObject } from "../models/read-file.ts";
 import { SENTENCEPIECE_FILE, TOKENIZER_FILES } from "../models/tokenizer-files.ts";
-import type { ChatMessage } from "../types.ts";
 import { type TokenizerBackend, TokenOutput } from "./backend.ts";
 import { ChatTemplate, type ChatTemplateKwargs } from "./chat-template.ts";
 import { createJsonBackend } from "./tokenizer-json.ts";
@@ -17,11 +16,7 @@ const SENTENCEPIECE_DEFAULTS = { bos_token: "<s>", eos_token: "</s>", unk_token:
 export interface SyncTokenizer {
   info: TokenizerInfo;
   encode(text: string, addSpecialTokens: boolean, maxTokens?: number): Int32Array<ArrayBuffer>;
-  encodeChat(
-    messages: readonly ChatMessage[],
-    kwargs?: ChatTemplateKwargs,
-    maxTokens?: number,
-  ): Int32Array<ArrayBuffer>;
+  encodeChat(messages: readonly object[], kwargs?: ChatTemplateKwargs, maxTokens?: number): Int32Array<ArrayBuffer>;
 }
 
 async function readOptional(path: string): Promise<Fields> {
@@ -84,7 +79,12 @@ export async function loadSyncTokenizer(folder: string): Promise<SyncTokenizer> 
   }
 
   return {
-    info: { ...info, hasChatTemplate: template !== undefined },
+    info: {
+      ...info,
+      hasChatTemplate: template !== undefined,
+      chatTemplateText: template?.text ?? "",
+      responseTemplate: config.response_template,
+    },
     encode: (text, addSpecialTokens, maxTokens) => encodeWith(backend, text, addSpecialTokens, maxTokens),
     encodeChat(messages, kwargs, maxTokens) {
       if (!template) throw new InputError("This model has no chat template. Give the prompt as plain text.");

@@ -1,6 +1,5 @@
 import { type MessagePort, parentPort, receiveMessageOnPort, workerData } from "node:worker_threads";
 import { InputError, messageOf } from "../../errors.ts";
-import type { ChatMessage } from "../types.ts";
 import { TooManyTokensError } from "./backend.ts";
 import type { ChatTemplateKwargs } from "./chat-template.ts";
 import { CancelledError, JobQueue } from "./preemption.ts";
@@ -9,7 +8,7 @@ import type { TokenizerInfo } from "./vocabulary.ts";
 
 export type EncodeCall = { maxTokens: number | undefined } & (
   | { method: "encode"; text: string; addSpecialTokens: boolean }
-  | { method: "encodeChat"; messages: readonly ChatMessage[]; kwargs: ChatTemplateKwargs | undefined }
+  | { method: "encodeChat"; messages: readonly object[]; kwargs: ChatTemplateKwargs | undefined }
 );
 
 /** `load` is sent first, and the others only after it has succeeded. `cancel` has the id of the call to drop. */

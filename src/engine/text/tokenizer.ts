@@ -4,7 +4,6 @@ import { startThread } from "../../paths.ts";
 import { folderSource } from "../models/locate.ts";
 import { fetchTokenizerFiles } from "../models/tokenizer-files.ts";
 import { onAbort } from "../on-abort.ts";
-import type { ChatMessage } from "../types.ts";
 import { TooManyTokensError } from "./backend.ts";
 import type { ChatTemplateKwargs } from "./chat-template.ts";
 import type { TokenizerCall, TokenizerReply, TokenizerRequest } from "./tokenizer-worker.ts";
@@ -21,7 +20,7 @@ export interface Tokenizer extends TokenizerInfo {
   /** Special tokens, such as BOS, are added by default. */
   encode(text: string, options?: EncodeLimits & { addSpecialTokens?: boolean }): Promise<Int32Array>;
   /** Applies the chat template, with the generation prompt. */
-  encodeChat(messages: readonly ChatMessage[], kwargs?: ChatTemplateKwargs, limits?: EncodeLimits): Promise<Int32Array>;
+  encodeChat(messages: readonly object[], kwargs?: ChatTemplateKwargs, limits?: EncodeLimits): Promise<Int32Array>;
   /** Aborts when the tokenizer is closed or its thread dies. The reason is an `Error`. */
   readonly ended: AbortSignal;
   close(): Promise<void>;

@@ -12,6 +12,9 @@ export interface Vocabulary {
 /** The part of a tokenizer that is plain data, so that every thread can hold a copy. */
 export interface TokenizerInfo {
   hasChatTemplate: boolean;
+  /** The text of all its chat templates, and its `response_template`. They say how replies are marked up. */
+  chatTemplateText: string;
+  responseTemplate: unknown;
   eosTokenId: number | undefined;
   /** The highest id, plus one. */
   vocabSize: number;

@@ -35,6 +35,8 @@ export interface WorkerRequest extends RequestSpec {
   stop: readonly string[];
   /** False after a chat template, where the answer starts a text of its own. */
   continuesText: boolean;
+  /** Whether the main thread splits the text into answer, reasoning and tool calls. */
+  isParsed?: boolean | undefined;
 }
 
 export type Submission = WorkerRequest;

@@ -1,6 +1,5 @@
 import { z } from "zod";
-import type { ChatTemplateKwargs } from "../../engine/text/chat-template.ts";
-import type { ChatMessage } from "../../engine/types.ts";
+import type { ChatMessage, ChatSettings, ToolCall } from "../../engine/chat/types.ts";
 import { type Fields, withoutNulls } from "../../json.ts";
 import { ApiError, checkSize, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
@@ -21,24 +20,37 @@ const MESSAGE = z.looseObject({
 const PART = z.object({ type: z.string(), text: z.string().nullish(), refusal: z.string().nullish() });
 const TEXT_PARTS = new Set(["text", "input_text", "output_text", "refusal"]);
 
-/** The fields that steer the chat template. */
+const isWithin = (limit: number) => (value: unknown) => JSON.stringify(value).length <= limit;
+
+/** The fields that steer the chat template. The engine checks what is inside them. */
 export const TEMPLATE_FIELDS = {
+  tools: anyArray("an array of tools")
+    .refine(isWithin(LIMITS.tools), { error: `at most ${LIMITS.tools} characters of JSON` })
+    .optional(),
+  tool_choice: z.custom<ChatSettings["toolChoice"]>().optional(),
+  parallel_tool_calls: flag,
+  reasoning_effort: z.custom<ChatSettings["reasoningEffort"]>().optional(),
+  continue_final_message: flag,
   add_generation_prompt: flag,
   enable_thinking: flag,
   chat_template_kwargs: z
     .record(z.string(), z.unknown())
-    .refine((variables) => JSON.stringify(variables).length <= LIMITS.templateVariables, {
-      error: `at most ${LIMITS.templateVariables} characters of JSON`,
-    })
+    .refine(isWithin(LIMITS.templateVariables), { error: `at most ${LIMITS.templateVariables} characters of JSON` })
     .optional(),
 };
 
-export function readTemplateVariables(body: z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>): ChatTemplateKwargs {
-  const { add_generation_prompt = true, enable_thinking, chat_template_kwargs = {} } = body;
-  // In transformers these two are options, not variables. A template would ignore them.
-  const { chat_template, continue_final_message } = chat_template_kwargs;
-  refuseUnsupported(withoutNulls({ chat_template, continue_final_message }));
-  return { add_generation_prompt, ...(enable_thinking !== undefined && { enable_thinking }), ...chat_template_kwargs };
+export function readChatSettings(body: z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>): ChatSettings {
+  const { add_generation_prompt, enable_thinking, chat_template_kwargs = {} } = body;
+  // In transformers this is an option, not a variable. A template would ignore it.
+  refuseUnsupported(withoutNulls({ chat_template: chat_template_kwargs.chat_template }));
+  return {
+    tools: body.tools as ChatSettings["tools"],
+    toolChoice: body.tool_choice,
+    parallelToolCalls: body.parallel_tool_calls,
+    reasoningEffort: body.reasoning_effort,
+    continueFinalMessage: body.continue_final_message,
+    chatTemplateKwargs: { ...withoutNulls({ add_generation_prompt, enable_thinking }), ...chat_template_kwargs },
+  } satisfies Record<keyof ChatSettings, unknown>;
 }
 
 function readTextPart(part: unknown, at: string): string {
@@ -62,22 +74,27 @@ function readExtraFields(fields: Fields): Partial<ChatMessage> {
 export function readMessages(messages: unknown[]): ChatMessage[] {
   if (messages.length === 0) throw invalidParam("messages", "is empty. Give at least one");
   const pieces = messages.reduce((sum: number, message) => {
-    const content = (message as { content?: unknown } | null)?.content;
-    return sum + (Array.isArray(content) ? content.length || 1 : 1);
+    const { content, tool_calls } = (message ?? {}) as Fields;
+    return (
+      sum + (Array.isArray(content) ? content.length || 1 : 1) + (Array.isArray(tool_calls) ? tool_calls.length : 0)
+    );
   }, 0);
   checkSize("messages", pieces, "parts", LIMITS.messages);
   return messages.map((message, index) => {
     const at = `messages[${index}]`;
     const { role, content, tool_calls, function_call, ...rest } = parseBody(MESSAGE, message, at);
-    if (role === "tool" || role === "function")
-      throw unsupportedParam(`${at}.role`, `does not call tools, so it has no role ${role}`);
-    if (tool_calls?.length) throw unsupportedParam(`${at}.tool_calls`, "does not call tools");
-    if (function_call) throw unsupportedParam(`${at}.function_call`, "does not call tools");
+    if (role === "function") throw unsupportedParam(`${at}.role`, "calls that role tool");
+    if (function_call) throw unsupportedParam(`${at}.function_call`, "calls it tool_calls");
     const text = Array.isArray(content)
       ? content.map((part, place) => readTextPart(part, `${at}.content[${place}]`)).join("\n")
       : parseBody(z.string(), content ?? (role === "assistant" ? "" : undefined), `${at}.content`);
     // Chat templates know OpenAI's developer role by its older name, system.
-    return { ...readExtraFields(rest), role: role === "developer" ? "system" : role, content: text };
+    return {
+      ...readExtraFields(rest),
+      role: role === "developer" ? "system" : role,
+      content: text,
+      ...(tool_calls && { tool_calls: tool_calls as ToolCall[] }),
+    };
   });
 }
 

@@ -1,4 +1,5 @@
 import { z } from "zod";
+import type { ChatSettings } from "../../engine/chat/types.ts";
 import type { GenerationSettings, Prompt } from "../../engine/types.ts";
 import { checkSize, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
@@ -7,7 +8,7 @@ import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
 import { createCamelCaseCheck, refuseUnsupported, unsupportedParam } from "../unsupported.ts";
 import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
-import { checkChatTemplate, readMessages, readTemplateVariables, TEMPLATE_FIELDS } from "./messages.ts";
+import { checkChatTemplate, readChatSettings, readMessages, TEMPLATE_FIELDS } from "./messages.ts";
 
 /** A parsed chat or completion request: what to generate, and how to format the response. */
 export interface OpenAiRequest {
@@ -66,6 +67,7 @@ const SHARED_FIELDS = {
 
 const COMPLETION = z.object({
   ...SHARED_FIELDS,
+  ...TEMPLATE_FIELDS,
   prompt: stringOrArray("a string, an array of token ids, or an array of either"),
   // lmdeploy's users send false here, as they do to the chat route.
   logprobs: z.union([z.number(), z.literal(false)], { error: "a whole number from 0 to 20" }).optional(),
@@ -128,7 +130,7 @@ function parseSamplingParams(
     promptLogprobs: body.prompt_logprobs ?? echoedLogprobs,
     beamWidth,
     lengthPenalty: (beamWidth ?? 1) > 1 ? body.length_penalty : undefined,
-  } satisfies Record<Exclude<keyof GenerationSettings, OtherSettings>, unknown>;
+  } satisfies Record<Exclude<keyof GenerationSettings, OtherSettings | keyof ChatSettings>, unknown>;
 }
 
 function buildRequest(body: SharedBody, lengthField: LengthField, generation: GenerationRequest): OpenAiRequest {
@@ -199,7 +201,12 @@ export function readCompletion(raw: unknown, service: Service): OpenAiRequest {
   const maxTokens = body[lengthField] ?? Math.max(DEFAULT_COMPLETION_TOKENS, readMinTokens(body) ?? 0);
   return buildRequest(body, lengthField, {
     prompts: parsePrompts(body.prompt),
-    settings: parseSamplingParams(body, maxTokens, logprobs),
+    // The engine refuses those that ask for something, such as tools.
+    settings: {
+      ...parseSamplingParams(body, maxTokens, logprobs),
+      ...readChatSettings(body),
+      chatTemplateKwargs: undefined,
+    },
     fieldNames: { text: "prompt", tokenIds: "prompt" },
   });
 }
@@ -218,8 +225,11 @@ export function readChat(raw: unknown, service: Service): OpenAiRequest {
   return buildRequest(body, lengthField, {
     // As in lmdeploy, a bare string is a raw prompt.
     prompts: [typeof messages === "string" ? messages : { messages: readMessages(messages) }],
-    settings: parseSamplingParams(body, maxTokens, logprobs ? top_logprobs : undefined),
-    promptOptions: { templateVariables: readTemplateVariables(body) },
+    settings: {
+      ...parseSamplingParams(body, maxTokens, logprobs ? top_logprobs : undefined),
+      ...readChatSettings(body),
+      ...(typeof messages === "string" && { chatTemplateKwargs: undefined }),
+    },
     fieldNames: { text: "messages", logprobs: "top_logprobs" },
   });
 }

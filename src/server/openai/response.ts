@@ -44,6 +44,8 @@ type TextChunk = (index: number, text: string) => string;
 interface ChoiceProgress {
   outputTokens: number;
   cachedTokens: number;
+  reasoningTokens?: number | undefined;
+  toolCalls: number;
   offset: number;
 }
 
@@ -94,14 +96,14 @@ export class ResponseWriter implements EventFormat<Update[]> {
     for (const update of updates) {
       const { index, text, logprobs, tokenIds, result } = update;
       const progress = this.#progress[index];
-      if (progress && !result && this.#textChunk) {
+      if (progress && !result && !update.reasoning && !update.toolCalls && this.#textChunk) {
         progress.outputTokens += tokenIds.length;
         yield this.#textChunk(index, text);
         continue;
       }
       // The role gets its own chunk in two cases. OpenAI's SDK counts the log-probabilities of a first chunk twice. And
       // a role with no text looks like an announcement, which a client would not time as a token.
-      if (this.#route === "chat" && !progress && (logprobs || text === "")) {
+      if (this.#route === "chat" && !progress && (logprobs || update.toolCalls || (text === "" && !update.reasoning))) {
         yield* this.#event({ index, text: "", tokenIds: [] });
       }
       yield* this.#event(update);
@@ -138,15 +140,17 @@ export class ResponseWriter implements EventFormat<Update[]> {
     return dataEvent({ ...this.#head, choices, usage, prompt_token_ids });
   }
 
-  #choice({ index, text, tokenIds, logprobs, result }: Update): object {
+  #choice(update: Update): object {
+    const { index, text, tokenIds, logprobs, result } = update;
     const { stream, returnTokenIds } = this.#request;
     const first = this.#progress[index] === undefined;
     const promptIndex = Math.floor(index / this.#choicesPerPrompt);
     const echo = first ? this.#echo(promptIndex) : "";
-    this.#progress[index] ??= { outputTokens: 0, cachedTokens: 0, offset: 0 };
+    this.#progress[index] ??= { outputTokens: 0, cachedTokens: 0, toolCalls: 0, offset: 0 };
     const progress = this.#progress[index];
     progress.outputTokens += tokenIds.length;
     progress.cachedTokens = result?.cachedTokens ?? 0;
+    progress.reasoningTokens = result?.reasoningTokens;
 
     const finish_reason = result?.finishReason ?? null;
     const token_ids = returnTokenIds ? tokenIds : undefined;
@@ -157,11 +161,23 @@ export class ResponseWriter implements EventFormat<Update[]> {
       const prompt_token_ids = first ? this.#promptIds(promptIndex) : undefined;
       return { index, text: echo + text, logprobs: named, finish_reason, token_ids, prompt_token_ids, prompt_logprobs };
     }
-    const message = first ? { role: "assistant", content: text } : { content: text };
+    const message = { role: first ? "assistant" : undefined, ...this.#message(update, progress) };
     const named = logprobs ? chatLogprobs(logprobs, this.#name) : null;
     return stream
       ? { index, delta: message, logprobs: named, finish_reason, token_ids }
       : { index, message: { ...message, refusal: null }, logprobs: named, finish_reason, token_ids };
+  }
+
+  #message({ text, reasoning, toolCalls }: Update, progress: ChoiceProgress): object {
+    return {
+      content: text === "" && (toolCalls || (reasoning && this.#request.stream)) ? null : text,
+      // vLLM's clients read the first name, and DeepSeek's and SGLang's the second.
+      reasoning,
+      reasoning_content: reasoning,
+      tool_calls: this.#request.stream
+        ? toolCalls?.map((call) => ({ index: progress.toolCalls++, ...call }))
+        : toolCalls,
+    };
   }
 
   #echo(promptIndex: number): string {
@@ -198,11 +214,19 @@ export class ResponseWriter implements EventFormat<Update[]> {
     const prompt_tokens = this.prompts.reduce((sum, prompt) => sum + prompt.length, 0);
     let completion_tokens = 0;
     let cached_tokens = 0;
-    this.#progress.forEach(({ outputTokens, cachedTokens }, index) => {
+    let reasoning_tokens: number | undefined;
+    this.#progress.forEach(({ outputTokens, cachedTokens, reasoningTokens }, index) => {
       completion_tokens += outputTokens;
+      if (reasoningTokens !== undefined) reasoning_tokens = (reasoning_tokens ?? 0) + reasoningTokens;
       if (index % this.#choicesPerPrompt === 0) cached_tokens += cachedTokens;
     });
     const total_tokens = prompt_tokens + completion_tokens;
-    return { prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details: { cached_tokens } };
+    return {
+      prompt_tokens,
+      completion_tokens,
+      total_tokens,
+      prompt_tokens_details: { cached_tokens },
+      completion_tokens_details: reasoning_tokens === undefined ? undefined : { reasoning_tokens },
+    };
   }
 }

@@ -1,6 +1,8 @@
 import type { FastifyInstance } from "fastify";
 import { z } from "zod";
-import { describeBadTokenId } from "../../engine/settings.ts";
+import type { ReplyFormat } from "../../engine/chat/reply-format.ts";
+import { prepareChat, refuseChatSettings } from "../../engine/chat/request.ts";
+import { checkSettings, describeBadTokenId } from "../../engine/settings.ts";
 import { decodeTokenBytes, decodeTokens } from "../../engine/text/detokenizer.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
 import { ApiError, checkSize, invalidParam } from "../api-error.ts";
@@ -12,7 +14,7 @@ import type { Service } from "../service.ts";
 import { refuseUnsupported } from "../unsupported.ts";
 import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
 import { formatToken } from "./logprobs.ts";
-import { checkChatTemplate, readMessages, readTemplateVariables, TEMPLATE_FIELDS } from "./messages.ts";
+import { checkChatTemplate, readChatSettings, readMessages, TEMPLATE_FIELDS } from "./messages.ts";
 
 const model = z.string().optional();
 
@@ -64,6 +66,7 @@ async function encode(raw: unknown, service: Service, signal: AbortSignal) {
 function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service, signal: AbortSignal): Promise<Int32Array> {
   const tokenizer = requireTokenizer(service);
   if (body.messages === undefined) {
+    refuseChatSettings({ ...readChatSettings(body), chatTemplateKwargs: undefined });
     const text = parseBody(z.string(), body.prompt, "prompt");
     checkText("prompt", [text]);
     return tokenizer.encode(text, { addSpecialTokens: body.add_special_tokens, signal });
@@ -71,8 +74,11 @@ function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service, signal:
   if (body.prompt !== undefined) throw new ApiError("invalid", "Give prompt or messages, not both.", "prompt");
   checkChatTemplate(service, body.add_special_tokens);
   const messages = readMessages(body.messages);
-  checkText("messages", messages.flatMap(Object.values));
-  return tokenizer.encodeChat(messages, readTemplateVariables(body), { signal });
+  const callTexts = messages.flatMap(({ tool_calls = [] }) => tool_calls.map((call) => JSON.stringify(call)));
+  checkText("messages", [...messages.flatMap(Object.values), ...callTexts]);
+  const settings = checkSettings(readChatSettings(body), { ...service.info, hasTokenizer: true });
+  const chat = prepareChat(messages, settings, service.replyFormat as ReplyFormat);
+  return tokenizer.encodeChat(chat.messages, chat.kwargs, { signal });
 }
 
 /** vLLM's /tokenize. */

@@ -1,0 +1,248 @@
+// How each model family writes tool calls and reasoning, for checkpoints that have no `response_template`.
+import type { Fields } from "../../json.ts";
+
+/** The one spelling of a call that a grammar allows. */
+export interface CallSyntax {
+  /** Once the model has written this, a call must follow. Without one, calls take the place of the answer. */
+  trigger?: string;
+  /** The model may write this before its calls. */
+  optionalPrefix?: string;
+  begin(name: string): string;
+  /** Each argument is `begin`, its name, `separator`, its value and `end`. Default: the arguments are a JSON object. */
+  parameters?: { begin: string; separator: string; end: string };
+  end: string;
+  /** Goes between calls. Without one, the family's turns have a single call. */
+  separator?: string;
+  /** Go around all of a turn's calls. */
+  list?: { open: string; close: string };
+}
+
+interface Family {
+  /** A chat template is of this family if it has all of these. */
+  signs: RegExp[];
+  /** The `fields` of a response template. */
+  fields: Fields;
+}
+
+export interface ToolFamily extends Family {
+  /** Fields for calls that no marker sets apart. JSON in the middle of an answer is text, so they only start a reply. */
+  unmarkedFields?: Fields;
+  /** A pattern for a call that also ends the reasoning, in a family that may forget to close it. */
+  endsReasoning?: string;
+  syntax: CallSyntax;
+  /** Whether the chat template refuses a call's id unless it is nine letters or digits. */
+  shortIds?: boolean;
+}
+
+export interface ReasoningFamily extends Family {
+  open: string;
+  close: string;
+  /** What starts the answer, in a family that marks it. */
+  answerOpen?: string;
+}
+
+const NAMED_CALL = { type: "function", function: { name: "{name}", arguments: "{content}" } };
+const JSON_CALL = { repeats: true, content: "json", transform: { type: "function", function: "{content}" } };
+const NAMED_JSON_CALL = { repeats: true, content: "json", transform: NAMED_CALL };
+
+const beginJsonCall = (name: string, key = "arguments") => `{"name": ${JSON.stringify(name)}, "${key}": `;
+
+/** In gpt-oss's harmony format, a turn is a series of messages. The prompt has already started the first. */
+const HARMONY_START = String.raw`(?:<\|start\|>assistant)?`;
+const HARMONY_SIGNS = [/<\|channel\|>final<\|message\|>/];
+const HARMONY_CONTENT = {
+  open_pattern: String.raw`${HARMONY_START}<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w*)?<\|message\|>`,
+  close: ["<|end|>", "<|return|>"],
+  repeats: true,
+  join: "\n",
+};
+
+const MISTRAL_FIELDS = {
+  tool_calls: {
+    ...NAMED_JSON_CALL,
+    open_pattern: String.raw`\[TOOL_CALLS\]\s*(?P<name>[^\s\[{]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?`,
+  },
+  // Tokenizers before version 11 write one list.
+  tool_calls_list: { open_pattern: String.raw`\[TOOL_CALLS\]\s*(?=\[)`, repeats: true, content: "json" },
+};
+
+function describeGlm(lineBreak: string, signs: RegExp[]): ToolFamily {
+  return {
+    signs: [/<tool_call>/, ...signs],
+    fields: {
+      tool_calls: {
+        open_pattern: String.raw`<tool_call>\s*(?P<name>[^\s<{]+)`,
+        close: "</tool_call>",
+        repeats: true,
+        content: "xml-inline",
+        content_args: {
+          tag_pattern: String.raw`<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>`,
+        },
+        transform: NAMED_CALL,
+      },
+    },
+    syntax: {
+      trigger: "<tool_call>",
+      begin: (name) => `<tool_call>${name}${lineBreak}`,
+      parameters: {
+        begin: "<arg_key>",
+        separator: `</arg_key>${lineBreak}<arg_value>`,
+        end: `</arg_value>${lineBreak}`,
+      },
+      end: "</tool_call>",
+      separator: lineBreak,
+    },
+  };
+}
+
+/** The first family whose signs match is chosen. The names are vLLM's, where it has one. */
+export const TOOL_FAMILIES = {
+  qwen3_coder: {
+    signs: [/<tool_call>/, /<function=/, /<parameter=/],
+    fields: {
+      tool_calls: {
+        open_pattern: String.raw`<tool_call>\s*<function=(?P<name>[^<>\n]+)>`,
+        close_pattern: String.raw`</function>\s*</tool_call>`,
+        repeats: true,
+        content: "xml-inline",
+        // Only one line break on each side is layout, so a value keeps its indentation. Models do drop the closing tag.
+        content_args: {
+          tag_pattern: String.raw`<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)(?:\n</parameter>|(?:</parameter>\s*|\n)(?=<parameter=|\Z))`,
+        },
+        transform: NAMED_CALL,
+      },
+    },
+    endsReasoning: String.raw`<tool_call>\s*<function=`,
+    syntax: {
+      trigger: "<tool_call>",
+      begin: (name) => `<tool_call>\n<function=${name}>\n`,
+      parameters: { begin: "<parameter=", separator: ">\n", end: "\n</parameter>\n" },
+      end: "</function>\n</tool_call>",
+      separator: "\n",
+    },
+  },
+  glm45: describeGlm("\n", [/\}\}<\/arg_key>\n/]),
+  glm47: describeGlm("", [/<arg_key>/]),
+  hermes: {
+    signs: [/<tool_call>/, /\\?"arguments\\?":/],
+    fields: { tool_calls: { ...JSON_CALL, open: "<tool_call>", close: "</tool_call>" } },
+    syntax: {
+      trigger: "<tool_call>",
+      begin: (name) => `<tool_call>\n${beginJsonCall(name)}`,
+      end: "}\n</tool_call>",
+      separator: "\n",
+    },
+  },
+  llama3_json: {
+    signs: [/<\|(start_header_id|header_start)\|>/, /"parameters": /],
+    fields: { tool_calls: { ...JSON_CALL, open_pattern: String.raw`<\|python_tag\|>\s*(?=\{)` } },
+    unmarkedFields: { tool_calls: { ...JSON_CALL, open_pattern: String.raw`;?\s*(?=\{\s*"(?:name|type)")` } },
+    syntax: { optionalPrefix: "<|python_tag|>", begin: (name) => beginJsonCall(name, "parameters"), end: "}" },
+  },
+  mistral: {
+    signs: [/\[TOOL_CALLS\]/, /\[ARGS\]/],
+    fields: MISTRAL_FIELDS,
+    syntax: { trigger: "[TOOL_CALLS]", begin: (name) => `[TOOL_CALLS]${name}[ARGS]`, end: "", separator: "" },
+    shortIds: true,
+  },
+  mistral_list: {
+    signs: [/\[TOOL_CALLS\]/],
+    fields: MISTRAL_FIELDS,
+    syntax: {
+      trigger: "[TOOL_CALLS]",
+      begin: beginJsonCall,
+      end: "}",
+      separator: ", ",
+      list: { open: "[TOOL_CALLS][", close: "]" },
+    },
+    shortIds: true,
+  },
+  openai: {
+    signs: HARMONY_SIGNS,
+    fields: {
+      content: HARMONY_CONTENT,
+      tool_calls: {
+        ...NAMED_JSON_CALL,
+        // The recipient may come before or after the channel.
+        open_pattern: String.raw`${HARMONY_START}(?:<\|channel\|>\w+)? to=functions\.(?P<name>[^\s<]+)(?: ?<\|channel\|>\w+)? ?(?:<\|constrain\|>)? ?\w*<\|message\|>`,
+        close: ["<|call|>", "<|end|>"],
+      },
+    },
+    syntax: {
+      begin: (name) => `<|channel|>commentary to=functions.${name} <|constrain|>json<|message|>`,
+      // `<|call|>` is a stop token, so it is no part of the grammar.
+      end: "",
+    },
+  },
+  gemma4: {
+    signs: [/<\|tool_call>call:/],
+    fields: {
+      tool_calls: {
+        ...NAMED_JSON_CALL,
+        open_pattern: String.raw`<\|tool_call>call:(?P<name>[^\s<{]+)`,
+        close: "<tool_call|>",
+        content_args: { unquoted_keys: true, string_delims: [['<|"|>', '<|"|>']] },
+      },
+    },
+    syntax: {
+      trigger: "<|tool_call>",
+      begin: (name) => `<|tool_call>call:${name}`,
+      end: "<tool_call|>",
+      separator: "",
+    },
+  },
+} satisfies Record<string, ToolFamily>;
+
+/** For a required or named call from a model that has no format of its own: a JSON object on each line. */
+export const PLAIN_JSON_CALLS: ToolFamily = {
+  signs: [],
+  fields: {},
+  unmarkedFields: { tool_calls: { ...JSON_CALL, open_pattern: String.raw`(?=\{"name")` } },
+  syntax: { begin: beginJsonCall, end: "}", separator: "\n" },
+};
+
+export function describeReasoning(open: string, close: string, signs: RegExp[] = []): ReasoningFamily {
+  return { signs, fields: { reasoning_content: { open, close } }, open, close };
+}
+
+export const REASONING_FAMILIES = {
+  gemma4: describeReasoning("<|channel>thought", "<channel|>", [/<\|channel>thought/]),
+  mistral: describeReasoning("[THINK]", "[/THINK]", [/\[THINK\]/]),
+  openai_gptoss: {
+    signs: HARMONY_SIGNS,
+    fields: {
+      content: HARMONY_CONTENT,
+      reasoning_content: {
+        open_pattern: String.raw`${HARMONY_START}<\|channel\|>analysis<\|message\|>`,
+        close: "<|end|>",
+        repeats: true,
+        join: "\n",
+      },
+    },
+    open: "<|channel|>analysis<|message|>",
+    close: "<|end|><|start|>assistant",
+    answerOpen: "<|channel|>final<|message|>",
+  },
+  qwen3: describeReasoning("<think>", "</think>", [/<\/?think>/]),
+} satisfies Record<string, ReasoningFamily>;
+
+/** The families again, with vLLM's other names for them. */
+export const TOOL_CALL_PARSERS = { ...TOOL_FAMILIES, qwen3_xml: TOOL_FAMILIES.qwen3_coder };
+export const REASONING_PARSERS = {
+  ...REASONING_FAMILIES,
+  deepseek_r1: REASONING_FAMILIES.qwen3,
+  glm45: REASONING_FAMILIES.qwen3,
+  glm47: REASONING_FAMILIES.qwen3,
+};
+
+export const PARSER_NAMES = {
+  toolCall: ["auto", "none", ...Object.keys(TOOL_CALL_PARSERS).sort()],
+  reasoning: ["auto", "none", ...Object.keys(REASONING_PARSERS).sort()],
+};
+
+export interface ParserOptions {
+  /** The format of the model's tool calls. Default `auto`: its `response_template`, or else by its chat template. */
+  toolCallParser?: "auto" | "none" | keyof typeof TOOL_CALL_PARSERS;
+  /** The same for its reasoning. `none` leaves the reasoning in the text. */
+  reasoningParser?: "auto" | "none" | keyof typeof REASONING_PARSERS;
+}

@@ -1,0 +1,207 @@
+// Python's regular expressions over text that is still arriving. JavaScript's RegExp cannot say "this might still
+// match", and retrying it on each token would take quadratic time.
+
+/** Text that grows at its end. Each item of `chars` is one code point. */
+export interface GrowingText {
+  readonly chars: readonly string[];
+  ended: boolean;
+}
+
+/** A computation that yields whenever it needs more text. */
+export type Waiting<Result> = Generator<void, Result, void>;
+
+export interface Match {
+  start: number;
+  end: number;
+  groups: Record<string, string>;
+}
+
+/** Jumps are relative, so that pieces of a program can be joined and repeated as they are. */
+type Instruction =
+  | { op: "char"; accepts(char: string): boolean }
+  | { op: "split"; first: number; second: number }
+  | { op: "jump"; by: number }
+  | { op: "save"; slot: number }
+  | { op: "lookahead"; body: Regex; negated: boolean }
+  | { op: "start" | "boundary" };
+
+export interface Regex {
+  program: Instruction[];
+  groupNames: string[];
+}
+
+const MAX_INSTRUCTIONS = 10_000;
+
+/** Python's classes cover all of Unicode. */
+const CLASSES: Record<string, string> = { w: "\\p{L}\\p{N}_", d: "\\p{Nd}", s: "\\s", S: "\\S", D: "\\P{Nd}" };
+const WORD = new RegExp(`[${CLASSES.w}]`, "u");
+const ESCAPE = /\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|.)/suy;
+const CHAR_SET = /\[\^?\]?(?:\\.|[^\]\\])*\]/suy;
+const QUANTIFIER = /(?:([*+?])|\{(?=,?\d)(\d*)(,?)(\d*)\})(\?)?/y;
+const GROUP = /\((?:\?(?:([:=!])|P?<(\w+)>))?/y;
+
+/** `source` is what stands between a character set's brackets. */
+function compileCharSet(source: string): Instruction {
+  const translated = source.replace(/\\(.)|\]/gsu, (whole, char = "]") => {
+    if (/[^a-z\d]/i.test(char)) return `\\u{${char.codePointAt(0).toString(16)}}`;
+    if (!/[wdsSDnrtfvxu]/.test(char)) throw new Error(`${whole} is not supported`);
+    return CLASSES[char] ?? whole;
+  });
+  const set = new RegExp(`[${translated}]`, "u");
+  return { op: "char", accepts: (char) => set.test(char) };
+}
+
+const literal = (expected: string): Instruction => ({ op: "char", accepts: (char) => char === expected });
+const ANY: Instruction = { op: "char", accepts: () => true };
+
+function lookahead(program: Instruction[], negated: boolean): Instruction {
+  return { op: "lookahead", body: { program, groupNames: [] }, negated };
+}
+
+function repeat(body: Instruction[], min: number, max: number, lazy: boolean): Instruction[] {
+  const unbounded = max === Number.POSITIVE_INFINITY;
+  if ((body.length + 1) * (unbounded ? min : max) > MAX_INSTRUCTIONS) throw new Error("it repeats too many times");
+  const split = (skip: number): Instruction => ({ op: "split", first: lazy ? skip : 1, second: lazy ? 1 : skip });
+  const program = Array.from({ length: min }, () => body).flat();
+  if (unbounded) return [...program, split(body.length + 2), ...body, { op: "jump", by: -body.length - 1 }];
+  for (let left = max - min; left > 0; left--) program.push(split(left * (body.length + 1)), ...body);
+  return program;
+}
+
+/** The dot matches line breaks. Throws for backreferences, lookbehind and flags. */
+export function compileRegex(source: string): Regex {
+  const groupNames: string[] = [];
+  let at = 0;
+  const take = (token: RegExp) => {
+    token.lastIndex = at;
+    const found = token.exec(source);
+    if (found) at = token.lastIndex;
+    return found;
+  };
+
+  function readGroup(kind: string | undefined, name: string | undefined): Instruction[] {
+    const namesBefore = groupNames.length;
+    const body = readAlternatives();
+    if (!take(/\)/y)) throw new Error("a group is not closed");
+    if (kind === "=" || kind === "!") {
+      if (groupNames.length > namesBefore) throw new Error("a named group in a lookahead is not supported");
+      return [lookahead(body, kind === "!")];
+    }
+    if (name === undefined) return body;
+    if (!groupNames.includes(name)) groupNames.push(name);
+    const slot = 2 * groupNames.indexOf(name);
+    return [{ op: "save", slot }, ...body, { op: "save", slot: slot + 1 }];
+  }
+
+  function readAtom(): Instruction[] {
+    if (take(QUANTIFIER)) throw new Error(`the syntax at position ${at - 1} is not supported`);
+    const group = take(GROUP);
+    if (group) return readGroup(group[1], group[2]);
+    const set = take(CHAR_SET)?.[0];
+    if (set) return [compileCharSet(set.slice(1, -1))];
+    const token = (take(ESCAPE) ?? take(/[^[\\]/uy))?.[0];
+    if (token === undefined) throw new Error("a character set or an escape is not closed");
+    const end = lookahead([ANY], true);
+    if (token === ".") return [ANY];
+    if (token === "^" || token === "\\A") return [{ op: "start" }];
+    if (token === "\\Z") return [end];
+    if (token === "$") return [lookahead([...repeat([literal("\n")], 0, 1, false), end], false)];
+    if (token === "\\b") return [{ op: "boundary" }];
+    if (token === "\\W") return [compileCharSet("^\\w")];
+    return [token.startsWith("\\") ? compileCharSet(token) : literal(token)];
+  }
+
+  function readAlternatives(): Instruction[] {
+    const program: Instruction[] = [];
+    while (at < source.length && source[at] !== "|" && source[at] !== ")") {
+      const atom = readAtom();
+      const [quantifier, symbol, low, comma, high, lazy] = take(QUANTIFIER) ?? [];
+      const min = symbol ? Number(symbol === "+") : Number(low);
+      const max = symbol === "?" ? 1 : symbol || (comma && !high) ? Number.POSITIVE_INFINITY : Number(high || low);
+      program.push(...(quantifier ? repeat(atom, min, max, lazy !== undefined) : atom));
+    }
+    if (!take(/\|/y)) return program;
+    const rest = readAlternatives();
+    return [
+      { op: "split", first: 1, second: program.length + 2 },
+      ...program,
+      { op: "jump", by: rest.length + 1 },
+      ...rest,
+    ];
+  }
+
+  const program = readAlternatives();
+  if (at < source.length) throw new Error("a closing parenthesis has no group");
+  return { program, groupNames };
+}
+
+export const escapeRegex = (text: string) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+
+/**
+ * Matches regular expressions against one text, by backtracking. It remembers the branches that failed, also from one
+ * starting position to the next, so a failing search takes linear time.
+ */
+export class Matcher {
+  readonly #text: GrowingText;
+  readonly #failures = new Map<Regex, { branches: Set<number>; furthest: number }>();
+
+  constructor(text: GrowingText) {
+    this.#text = text;
+  }
+
+  /** Waits until the text decides whether `regex` matches at `start`. */
+  *matchAt(regex: Regex, start: number): Waiting<Match | undefined> {
+    const { program, groupNames } = regex;
+    const text = this.#text;
+    const { chars } = text;
+    const [first, next] = [program[0], chars[start]];
+    if (first?.op === "char" && next !== undefined && !first.accepts(next)) return undefined;
+    let tried = this.#failures.get(regex);
+    if (!tried || start > tried.furthest) {
+      tried = { branches: new Set(), furthest: start };
+      this.#failures.set(regex, tried);
+    }
+    const stack: [pc: number, at: number, slots: number[]][] = [[0, start, []]];
+    for (let branch = stack.pop(); branch; branch = stack.pop()) {
+      let [pc, at, slots] = branch;
+      for (let step = program[pc]; step; step = program[pc]) {
+        if (step.op === "char" || step.op === "boundary") while (at === chars.length && !text.ended) yield;
+        if (step.op === "split") {
+          const key = at * program.length + pc;
+          if (tried.branches.has(key)) break;
+          tried.branches.add(key);
+          tried.furthest = Math.max(tried.furthest, at);
+          stack.push([pc + step.second, at, slots]);
+          pc += step.first;
+          continue;
+        }
+        if (step.op === "char" && (at === chars.length || !step.accepts(chars[at++] as string))) break;
+        if (step.op === "start" && at > 0) break;
+        if (step.op === "boundary" && WORD.test(chars[at - 1] ?? "") === WORD.test(chars[at] ?? "")) break;
+        if (step.op === "lookahead" && !(yield* this.matchAt(step.body, at)) !== step.negated) break;
+        if (step.op === "save") slots = Object.assign([...slots], { [step.slot]: at });
+        pc += step.op === "jump" ? step.by : 1;
+      }
+      if (pc < program.length) continue;
+      // The branches that led here did not fail.
+      this.#failures.delete(regex);
+      const groups = groupNames.flatMap((name, index) =>
+        slots[2 * index] === undefined ? [] : [[name, chars.slice(slots[2 * index], slots[2 * index + 1]).join("")]],
+      );
+      return { start, end: at, groups: Object.fromEntries(groups) };
+    }
+    return undefined;
+  }
+}
+
+/** The matches in a complete text, as Python's `finditer` gives them. Empty matches are left out. */
+export function findAll(regex: Regex, chars: readonly string[]): Match[] {
+  const matcher = new Matcher({ chars, ended: true });
+  const matches: Match[] = [];
+  for (let at = 0; at < chars.length; ) {
+    const match = matcher.matchAt(regex, at).next().value;
+    if (match && match.end > at) matches.push(match);
+    at = Math.max(at + 1, match?.end ?? 0);
+  }
+  return matches;
+}
