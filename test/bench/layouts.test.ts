@@ -1,3 +1,4 @@
+import { gzipSync } from "node:zlib";
 import { describe, expect, test } from "vitest";
 import { contentOf, workbookOf } from "./dataset-support.ts";
 import { jsonLines, scratchFile } from "./support.ts";
@@ -75,26 +76,77 @@ describe("tables", () => {
     ["a title and empty rows", `Prompts\n,\n\n${clean},\n\n`],
     ["its header again, and totals", `${clean}id,prompt\n3,Total\n`],
     ["one column", `prompt\n${PROMPTS.map(quoted).join("\n")}`],
-    ["no column named prompt", `My questions\nid,question\n${rows(",")}`],
+    ["no column named prompt", `My questions\nid,ask\n${rows(",")}`],
     ["no header", rows(",")],
   ])("CSV with %s", async (_, content) => {
     expect((await read(content, "data.CSV")).prompts).toEqual(PROMPTS);
   });
 
   test("a guessed column is told, and --column chooses another", async () => {
-    const content = "Question,Answer,max_tokens\nWhy?,Because.,9\n";
-    expect((await read(content, "a.csv")).file.source.notes).toEqual([expect.stringContaining("--column Question")]);
-    for (const column of ["question", "1"]) {
+    const content = "Topic,Ask,max_tokens\nSky,Why?,9\n";
+    const { prompts, file } = await read(content, "a.csv");
+    expect([prompts, file.source.notes]).toEqual([["Why?"], [expect.stringContaining('column 2, "Ask", is read')]]);
+    for (const column of ["topic", "1"]) {
       expect((await read(content, "a.csv", column)).conversations[0].turns).toEqual([
-        { prompt: "Why?", outputTokens: 9 },
+        { prompt: "Sky", outputTokens: 9 },
       ]);
     }
+  });
+
+  test.each([
+    { question: "Why?", answer: "Because." },
+    { Answer: "Because.", Query: "Why?" },
+    { id: "a", context: "It is blue.", question: "Why?" },
+    { text: "Why?", label: "science" },
+    { instruction: "Sum up.", input: "It is blue.", output: "Blue." },
+    { input: "Why?", output: "Because.", max_new_tokens: "7" },
+    { system: "Be brief.", question: "No", prompt: "Why?" },
+  ])("a table reads as JSON does: %j", async (record) => {
+    const { conversations } = await read(jsonLines([record]));
+    const table = [Object.keys(record), Object.values(record)];
+    for (const { file, ...content } of [
+      await read(table.join("\n"), "a.csv"),
+      await read(workbookOf({ table }), "a.xlsx"),
+    ])
+      expect([content.conversations, file.source.notes]).toEqual([conversations, []]);
+  });
+
+  test.each([
+    ["a title", "Questions\nn,Ask\n1,Why?\n2,How?"],
+    ["a cell of data", "1,Why?,question\n2,How?,text"],
+    ["a column of ids", "question,text\n1,Why?\n2,How?"],
+    ["the only column", "Questions\nWhy?\nHow?"],
+  ])("a field's name may be %s", async (_, content) => {
+    expect((await read(content, "a.csv")).prompts).toEqual(["Why?", "How?"]);
+  });
+
+  test.each([
+    "请问天空为什么是蓝色的",
+    "下面的代码有什么问题",
+    "PAR1 is what?",
+    "<html> is what?",
+    "```js is what?",
+    "// why\n{ a }",
+  ])("a text file may start like another type of file: %j", async (text) => {
+    expect((await read(`${text}\nlast`, "a.txt")).prompts).toEqual([...text.split("\n"), "last"]);
+  });
+
+  test.each([
+    [gzipSync("prompt\nWhy?"), "is compressed"],
+    [Buffer.from("\ufeffWhy?", "utf16le"), "is UTF-16"],
+    [Buffer.from("PAR1\x15\xfe\0PAR1", "latin1"), "is a Parquet file"],
+    ["<!DOCTYPE html>\n<html><body>Sign in</body></html>\n", "is a web page"],
+    ["```csv\nprompt\nWhy?\n```\n", "Markdown code fence"],
+    ["version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "Git LFS pointer"],
+  ])("a file of another type is named, whatever its extension: %#", async (content, message) => {
+    for (const name of ["a.txt", "a.csv", "a.json"]) await expect(read(content, name)).rejects.toThrow(message);
   });
 
   test.each([
     ["id,prompt\n1,Hello, world\n", "3 cells on line 2, but its header has 2"],
     ['id,prompt\n1,a\n2,"b\n', "line 3: a quote is never closed"],
     ["name,age\nAnn,3\nBob,4\n", 'column 2, "age", holds no text'],
+    ["Problem,Answer\nWhy?,Because.\n", 'column 2, "Answer", holds no prompts'],
     ["id,prompt\n", "holds no records"],
     [Buffer.from("prompt\ncafé\n", "latin1"), "is not UTF-8"],
   ])("CSV %# is refused: %$", (content, message) => expect(read(content, "a.csv")).rejects.toThrow(message));

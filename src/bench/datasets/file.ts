@@ -4,7 +4,7 @@ import { isObject } from "../../json.ts";
 import type { ProgressListener } from "../../progress.ts";
 import type { Conversation } from "./conversation.ts";
 import { fieldsOf } from "./fields.ts";
-import { openSource } from "./formats.ts";
+import { openSource, refuseWrongType } from "./formats.ts";
 import { readLayout } from "./layouts.ts";
 import { isShareGpt, readShareGpt } from "./sharegpt.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "./skips.ts";
@@ -130,10 +130,10 @@ async function chooseIndexer(path: string, source: RecordSource, column: string 
   return createPromptIndexer(head[0], column);
 }
 
-export async function indexFile(
+async function parseFile(
   path: string,
+  column: string | undefined,
   onProgress?: ProgressListener,
-  { column }: ReadingOptions = {},
 ): Promise<DatasetFile> {
   const source = await openSource(path, column);
   // A table has already put its chosen column under `prompt`.
@@ -148,6 +148,19 @@ export async function indexFile(
   }
   onProgress?.({ ...progress, done: progress.total, finished: true });
   return indexer.finish({ name: path, source, records });
+}
+
+export async function indexFile(
+  path: string,
+  onProgress?: ProgressListener,
+  { column }: ReadingOptions = {},
+): Promise<DatasetFile> {
+  try {
+    return await parseFile(path, column, onProgress);
+  } catch (error) {
+    if (error instanceof InputError) await refuseWrongType(path);
+    throw error;
+  }
 }
 
 export async function* readConversations(file: PromptFile, spans: Iterable<Span>): AsyncGenerator<Conversation> {

@@ -13,9 +13,11 @@ export interface LaidOut {
 
 const MESSAGE_FIELDS = ["messages", "conversation", "conversations"];
 /** Unlike `prompt`, these may be only the question, with its passage in `context`. */
-export const QUESTION_FIELDS = ["input", "question", "query", "text"];
+const QUESTION_FIELDS = ["input", "question", "query", "text"];
+/** The fields and columns that can hold a prompt. The first that a record has is used. */
+export const PROMPT_FIELDS = ["prompt", "instruction", ...QUESTION_FIELDS];
 const ANSWER_FIELDS = ["output", "completion", "response", "answer"];
-export const LENGTH_FIELDS = [
+const LENGTH_FIELDS = [
   "outputlen",
   "outputlength",
   "outputtokens",
@@ -24,6 +26,8 @@ export const LENGTH_FIELDS = [
   "maxnewtokens",
   "maxoutputtokens",
 ];
+/** The columns of a table that are read beside its prompts. */
+export const OTHER_FIELDS = ["system", "context", ...ANSWER_FIELDS, ...LENGTH_FIELDS];
 
 const textIn = (value: unknown) => (typeof value === "string" && !isBlank(value) ? value : undefined);
 

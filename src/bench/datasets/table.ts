@@ -1,7 +1,7 @@
 import { InputError } from "../../errors.ts";
 import type { Fields } from "../../json.ts";
 import { isBlank, lengthIn, numberIn, plainName } from "./fields.ts";
-import { LENGTH_FIELDS, QUESTION_FIELDS } from "./layouts.ts";
+import { OTHER_FIELDS, PROMPT_FIELDS } from "./layouts.ts";
 import { detectTraceLayout } from "./trace.ts";
 
 export type Row = unknown[];
@@ -34,18 +34,41 @@ export function widthOf(row: Row): number {
   return row.findLastIndex((cell) => !isBlank(cell)) + 1;
 }
 
-function promptColumnIn(row: Row, column: string | undefined): number {
-  const wanted = column === undefined ? ["prompt", "prompts"] : [plainName(column)];
-  return namesIn(row).findIndex((name) => wanted.includes(name));
+/** A column's name may be a plural, as in "Questions". */
+const fieldsIn = (row: Row) => namesIn(row).map((name) => PROMPT_FIELDS.find((field) => `${field}s` === name) ?? name);
+
+/** Whether a column has cells, and only numbers or dates in them. */
+function holdsNoText(rows: Row[], at: number): boolean {
+  const cells = filled(rows.map((row) => row[at]));
+  return cells.length > 0 && cells.every((cell) => cell instanceof Date || numberIn(cell) >= 0);
 }
 
 const isPosition = (column: string | undefined): column is string => /^[1-9]\d*$/.test(column ?? "");
 
+/** Whether a row of one cell stands over a wider table with a header of its own. */
+function isTitle(row: Row, [next = [], ...rest]: Row[]): boolean {
+  const isTable = next.length > 1 && rest.length > 0 && rest.every(({ length }) => length === next.length);
+  return filled(row).length === 1 && isTable && filled(next).length > 1 && filled(next).every(isLabel);
+}
+
+/** The prompts' column, if row `at` is a header that names one. */
+function promptColumnIn(head: Row[], at: number, column: string | undefined): number {
+  const [row = [], ...below] = head.slice(at);
+  if (column !== undefined) return namesIn(row).indexOf(plainName(column));
+  const fields = fieldsIn(row);
+  if (fields.includes("prompt")) return fields.indexOf("prompt");
+  // The other names are common words, which may also be a title, a cell of data, or the name of a column of ids.
+  if (isTitle(row, below) || !filled(row).every((cell) => at === 0 || isLabel(cell))) return -1;
+  if (row.some((cell) => numberIn(cell) >= 0)) return -1;
+  return PROMPT_FIELDS.map((field) => fields.indexOf(field)).find((at) => at >= 0 && !holdsNoText(below, at)) ?? -1;
+}
+
 /** The row that names the prompts' column or a trace's columns, or -1. A title of one cell gives way to a fuller row. */
 export function namedHeaderIn(head: Row[], column: string | undefined): number {
   if (isPosition(column)) return -1;
-  const isHeader = (row: Row) => promptColumnIn(row, column) >= 0 || (!column && detectTraceLayout(namesIn(row)));
-  const full = head.findIndex((row) => isHeader(row) && filled(row).length > 1 && filled(row).every(isLabel));
+  const isHeader = (row: Row, at: number) =>
+    promptColumnIn(head, at, column) >= 0 || (!column && detectTraceLayout(namesIn(row)));
+  const full = head.findIndex((row, at) => isHeader(row, at) && filled(row).length > 1 && filled(row).every(isLabel));
   return full >= 0 ? full : head.findIndex(isHeader);
 }
 
@@ -61,25 +84,30 @@ function quotedNames(header: Row): string {
     .join(", ");
 }
 
-/** Of a table of prompts only these are read: a column of answers says little of the length wanted. */
-function promptRecords(header: Row, promptAt: number): Table["recordOf"] {
-  const names = namesIn(header);
-  const lengthAt = names.findIndex((name) => LENGTH_FIELDS.includes(name));
+/** A row has the fields that it would have in JSON. `isChosen` says that the user or its place picked `promptAt`. */
+function promptRecords(header: Row, promptAt: number, isChosen: boolean): Table["recordOf"] {
+  const names = fieldsIn(header);
+  const promptField = isChosen ? "prompt" : (names[promptAt] as string);
+  const others = [...OTHER_FIELDS, ...(promptField === "instruction" ? ["input"] : [])]
+    .map((name) => [name, names.indexOf(name)] as const)
+    .filter(([, at]) => at >= 0 && at !== promptAt);
   const title = textOf(header[promptAt]);
   return (row) => {
-    const prompt = textOf(row[promptAt]).replace(/\r\n?/g, "\n");
+    const cellAt = (at: number) => textOf(row[at]).replace(/\r\n?/g, "\n");
+    const prompt = cellAt(promptAt);
     // Files that were joined have their header again.
-    const isHeader = prompt !== "" && prompt === title && namesIn(row).join() === names.join();
+    const isHeader = prompt !== "" && prompt === title && fieldsIn(row).join() === names.join();
     const isTotals = TOTALS.test(prompt) && row.some((cell) => lengthIn(cell) !== undefined);
-    return isHeader || isTotals ? {} : { prompt, maxtokens: row[lengthAt] };
+    if (isHeader || isTotals) return {};
+    return { ...Object.fromEntries(others.map(([name, at]) => [name, cellAt(at) || null])), [promptField]: prompt };
   };
 }
 
 function namedTable(path: string, head: Row[], at: number, column: string | undefined): Table {
   const header = head[at] as Row;
   const table = { rowsAbove: at + 1, width: widthOf(header), notes: [] };
-  const promptAt = promptColumnIn(header, column);
-  if (promptAt >= 0) return { ...table, recordOf: promptRecords(header, promptAt) };
+  const promptAt = promptColumnIn(head, at, column);
+  if (promptAt >= 0) return { ...table, recordOf: promptRecords(header, promptAt, column !== undefined) };
   const names = namesIn(header);
   const trace = detectTraceLayout(names);
   if (trace?.missing.length) {
@@ -102,24 +130,21 @@ function unnamedTable(path: string, head: Row[], column: string | undefined): Ta
   const left = Math.min(...[first, ...rest].map((row) => row.findIndex((cell) => !isBlank(cell))));
   const promptAt = column === undefined ? left + (usual > 1 ? 1 : 0) : Number(column) - 1;
   const name = hasHeader && !isBlank(first[promptAt]) ? `, ${quotedNames([first[promptAt]])},` : "";
-  const cells = filled((hasHeader ? rest : [first, ...rest]).map((row) => row[promptAt]));
-  if (rest.length > 0 && cells.every((cell) => cell instanceof Date || numberIn(cell) >= 0)) {
+  const data = hasHeader ? rest : [first, ...rest];
+  const holdsAnswers = hasHeader && column === undefined && OTHER_FIELDS.includes(namesIn(first)[promptAt] ?? "");
+  if (rest.length > 0 && (holdsAnswers || holdsNoText(data, promptAt) || data.every((row) => isBlank(row[promptAt])))) {
     throw new InputError(
-      `${path} has no column named prompt, and column ${promptAt + 1}${name} holds no text. ${columns}. ` +
-        "Choose the prompts' with --column.",
+      `${path} has no column named prompt, and column ${promptAt + 1}${name} holds no ${holdsAnswers ? "prompts" : "text"}. ` +
+        `${columns}. Choose the prompts' with --column.`,
     );
   }
-  const likelyAt = namesIn(first).findIndex((each) =>
-    ["instruction", ...QUESTION_FIELDS].includes(each.replace(/s$/, "")),
-  );
-  const other = hasHeader && likelyAt >= 0 && likelyAt !== promptAt ? textOf(first[likelyAt]) : "NAME or NUMBER";
   const note =
     `No column is named prompt, so column ${promptAt + 1}${name} is read${hasHeader ? "" : ", with no header"}. ` +
-    `For another, add --column ${other}.`;
+    "For another, add --column NAME or NUMBER.";
   return {
     rowsAbove: start + (hasHeader ? 1 : 0),
     width: hasHeader ? widthOf(first) : 0,
-    recordOf: promptRecords(hasHeader ? first : [], promptAt),
+    recordOf: promptRecords(hasHeader ? first : [], promptAt, true),
     notes: column === undefined ? [note] : [],
   };
 }
