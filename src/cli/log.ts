@@ -23,7 +23,7 @@ function writer(level: LogLevel, prefix: string) {
   return (message: string): void => {
     if (!logs(level)) return;
     // A message may quote a file, whose control characters a terminal would act on.
-    const line = `${prefix}${message.replace(/[^\P{Cc}\n\t]/gu, " ")}\n`;
+    const line = `${prefix}${message.replace(/[^\P{Cc}\n\t]|\p{Bidi_Control}/gu, " ")}\n`;
     if (diversion) diversion(line);
     else process.stderr.write(line);
   };

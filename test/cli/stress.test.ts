@@ -153,13 +153,15 @@ test("over HTTPS, secrets reach the server and no file or message, even when the
   );
   const secrets = ["-H", "X-Token: s3cret-header", "--extra-body", '{"auth":{"api_key":"s3cret-body"}}'];
   const args = ["stress", "--url", `${url}/v1/chat/completions?key=s3cret-query`, "-c", "1", ...secrets, ...FILES];
-  const shell = new Shell({ OPENAI_API_KEY: "s3cret-key", NODE_EXTRA_CA_CERTS: scratchFile(pem, "ca.pem") });
+  const shell = new Shell({ LLMBENCH_API_KEY: "s3cret-key", NODE_EXTRA_CA_CERTS: scratchFile(pem, "ca.pem") });
   const { stdout, stderr } = await shell.run(...args, "--log-level", "debug");
 
   expect(shell.json("run.json").requests).toMatchObject({ completed: 1, failed: 1 });
   expect(stdout).toContain("[hidden],[hidden],[hidden],[hidden]");
   expect(requests.at(-1).headers).toMatchObject({ authorization: "Bearer s3cret-key", "x-token": "s3cret-header" });
-  const saved = readdirSync(shell.folder).map((name) => readFileSync(shell.path(name), "utf8"));
+  const saved = readdirSync(shell.folder, { recursive: true })
+    .filter((name) => name.includes("."))
+    .map((name) => readFileSync(shell.path(name), "utf8"));
   expect([stdout, stderr, ...saved].join()).not.toContain("s3cret");
   expect(await new Shell().run(...args)).toMatchObject({
     status: 2,

@@ -1,6 +1,7 @@
 import { validateHeaderName, validateHeaderValue } from "node:http";
 import { InputError } from "../../errors.ts";
 import { type Fields, isObject, parsedJson } from "../../json.ts";
+import { findOpenAiKey } from "../targets/api-key.ts";
 import type { Endpoint, Generation } from "../targets/protocol.ts";
 import type { ServerOptions } from "./options.ts";
 
@@ -43,7 +44,9 @@ function checkHeader(flag: string, name: string, value: string): [string, string
 export function parseEndpoint(options: ServerOptions): Endpoint {
   const url = parseUrl(options.url.trim());
   const headers: [string, string][] = [];
-  if (options.apiKey) headers.push(checkHeader("--api-key", "authorization", `Bearer ${options.apiKey.trim()}`));
+  const apiKey = (options.apiKey || findOpenAiKey(url, process.env))?.trim();
+  if (apiKey)
+    headers.push(checkHeader(options.apiKey ? "--api-key" : "OPENAI_API_KEY", "authorization", `Bearer ${apiKey}`));
   if (url.username || url.password) {
     headers.push(["authorization", `Basic ${btoa(unescape(`${url.username}:${url.password}`))}`]);
     Object.assign(url, { username: "", password: "" });

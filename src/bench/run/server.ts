@@ -15,7 +15,7 @@ import { serverClockAhead } from "../targets/http/server-clock.ts";
 import type { Server } from "../targets/protocol.ts";
 import type { Remote } from "../targets/remote.ts";
 import { publicBody, publicUrl } from "../targets/secrets.ts";
-import { grouped } from "../words.ts";
+import { grouped, withoutControls } from "../words.ts";
 import type { BenchTokenizer, WorkloadOptions } from "../workload/types.ts";
 import { buildWorkload } from "../workload/workload.ts";
 import { parseEndpoint, parseGeneration, parseMetricsUrl } from "./endpoint.ts";
@@ -38,15 +38,18 @@ const LOOPBACK = /^(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])$/;
 async function readMetrics({ options, remote: { server, endpoint } }: OpenServer): Promise<string | undefined> {
   const url = parseMetricsUrl(options) ?? server.metricsUrl;
   if (url === undefined) return undefined;
-  // The headers may hold the API key, so only the server's own host gets them.
-  const headers = new URL(url).hostname === new URL(endpoint.url).hostname ? endpoint.headers : {};
+  // The headers may hold the API key, so only the server's own host gets them, and never with less encryption.
+  const [page, own] = [new URL(url), new URL(endpoint.url)];
+  const isTrusted = page.hostname === own.hostname && (page.protocol === "https:" || !own.protocol.endsWith("s:"));
+  const headers = isTrusted ? endpoint.headers : {};
   const { status, text } = await createProbe({ ...endpoint, headers }, METRICS_TIMEOUT_MS)(url);
   return status === 200 ? text : undefined;
 }
 
 function describeServer({ options, remote }: OpenServer, workers: number): Omit<TargetInfo, "describeActivity"> {
   const { server, endpoint, generation } = remote;
-  const { software, protocol, model } = server;
+  const { software, protocol } = server;
+  const model = withoutControls(server.model);
   const url = publicUrl(server.url);
   return {
     model,

@@ -1,8 +1,9 @@
 import { InputError } from "../../errors.ts";
 import { type Failure, KEY_REFUSED } from "../record.ts";
+import { withoutControls } from "../words.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
 import { keyAdvice } from "./api-key.ts";
-import { type Search, serversAt } from "./discover.ts";
+import { isOurChoice, type Search, serversAt } from "./discover.ts";
 import type { Server } from "./protocol.ts";
 import { type Remote, RemoteTarget } from "./remote.ts";
 import { publicUrl, redactor } from "./secrets.ts";
@@ -63,7 +64,8 @@ async function check(first: Remote, request: BenchRequest) {
 }
 
 function routeAdvice({ model, models = [] }: Server): string {
-  if (models.length > 0 && !models.includes(model)) return `It lists no ${model}, only: ${models.join(", ")}.`;
+  if (models.length > 0 && !models.includes(model))
+    return withoutControls(`It lists no ${model}, only: ${models.join(", ")}.`);
   return "Check --url, or give the full route; --protocol and --model may be needed too.";
 }
 
@@ -79,17 +81,26 @@ export async function findAndCheck<W extends Workload>(
   const { endpoint, generation } = search;
   const redact = redactor(search);
   let wrongRoute: string | undefined;
+  /** The completions route that we chose has refused the request, as Azure's does for a chat model. */
+  let refusal: { cause: string; settle(): Checked<W> } | undefined;
   for await (const server of serversAt(search)) {
     const workload = await workloadFor(server);
     const { remote, notices, failure } = await check({ server, endpoint, generation, timeoutMs }, workload.warmUpAt(0));
+    if (refusal)
+      notices.unshift(`The completions route failed (${refusal.cause}), so chat is used. Its template adds tokens.`);
     if (!failure) return { remote, workload, notices };
     const said = `${publicUrl(server.url)} failed the first request (${failure.cause}): ${redact(failure.message)}`;
-    if (KEY_REFUSED.test(failure.cause)) {
-      throw new InputError(`${said}\n${keyAdvice(endpoint)}`);
-    }
-    if (!isWrongRoute(failure)) return { remote, workload, notices: [...notices, said] };
-    wrongRoute ??= `${said}\n${routeAdvice(server)}`;
+    const settle = () => {
+      if (KEY_REFUSED.test(failure.cause)) throw new InputError(`${said}\n${keyAdvice(endpoint)}`);
+      return { remote, workload, notices: [...notices, said] };
+    };
+    if (isWrongRoute(failure) && !KEY_REFUSED.test(failure.cause)) {
+      if (refusal) break;
+      wrongRoute ??= `${said}\n${routeAdvice(server)}`;
+    } else if (isOurChoice(server, search) && failure.cause.startsWith("http-4")) refusal = { ...failure, settle };
+    else return settle();
   }
+  if (refusal) return refusal.settle();
   const wanted = search.protocol ? `--protocol ${search.protocol}` : "any protocol that llmbench knows";
   throw new InputError(
     wrongRoute ?? `${publicUrl(endpoint.url)} does not fit ${wanted}. Check its scheme, port and path.`,

@@ -22,6 +22,12 @@ function namesFor({ protocol, prefersText }: Search): string[] {
   return [...new Set([...first, ...names])];
 }
 
+/** Whether this is the completions route, tried before chat by our own choice and not the user's. */
+export function isOurChoice({ protocol }: Server, search: Search): boolean {
+  const isNamed = search.protocol === protocol || /\/completions\/*$/.test(new URL(search.endpoint.url).pathname);
+  return protocol === "openai-completions" && search.prefersText && !isNamed;
+}
+
 /** Yields the ways to talk to the server, the likeliest first. Each is probed only if the one before failed. */
 export async function* serversAt(search: Search): AsyncGenerator<Server> {
   const { endpoint, generation } = search;
@@ -41,7 +47,8 @@ export async function* serversAt(search: Search): AsyncGenerator<Server> {
       if (!protocol.schemes.includes(scheme)) continue;
       const server = await protocol.discover(endpoint, { probe, certain, generation });
       found ||= server !== undefined;
-      if (server) yield server;
+      // Ollama applies the chat template on its completions route too, so that route keeps no length exact.
+      if (server && !(server.software === "ollama" && isOurChoice(server, search))) yield server;
     }
   }
   const names = namesFor(search);

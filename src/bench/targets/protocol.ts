@@ -1,5 +1,6 @@
 import { InputError } from "../../errors.ts";
 import type { FailureCause } from "../record.ts";
+import { withoutControls } from "../words.ts";
 import type { BenchRequest } from "../workload/types.ts";
 
 /** The user's connection settings. Like `Server` it is plain data, because worker threads get copies. */
@@ -149,5 +150,7 @@ export function chooseModel(served: readonly string[], asked: string | undefined
   if (asked !== undefined) return asked;
   if (only === undefined) throw new InputError("The server lists no model. Name one with --model.");
   if (others.length === 0) return only;
-  throw new InputError(`The server has several models. Choose one with --model:\n  ${served.join("\n  ")}`);
+  throw new InputError(
+    `The server has several models. Choose one with --model:\n  ${served.map(withoutControls).join("\n  ")}`,
+  );
 }

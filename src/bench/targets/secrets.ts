@@ -1,3 +1,5 @@
+import { unescape as percentDecode } from "node:querystring";
+import { parsedJson } from "../../json.ts";
 import { printable } from "../words.ts";
 import type { Endpoint, Generation } from "./protocol.ts";
 
@@ -6,6 +8,8 @@ const SECRET_NAME = /(key|token|secret|password|signature|credentials?)$|^(auth|
 /** Hiding a shorter value, such as "1" or "no", would garble messages and protect nothing. */
 const SHORTEST_SECRET = 4;
 const LONGEST_MESSAGE = 500;
+/** An error page may be megabytes long, and only its start is ever shown. */
+const LONGEST_SEARCHED = 2 ** 15;
 
 /** Without credentials or a query, either of which may hold a key. */
 export function publicUrl(url: string): string {
@@ -23,23 +27,86 @@ export function publicBody(body: object, found: string[] = []): object {
   return JSON.parse(JSON.stringify(body, hide));
 }
 
+/** The value of each `name=value` in a query or a list of cookies. A part with no name is all value. */
+function listValues(pairs: string, separator: RegExp): string[] {
+  return pairs.split(separator).map((pair) =>
+    pair
+      .replace(/^[^=]*=(?=[^=])/, "")
+      .trim()
+      .replace(/^"(.*)"$/, "$1"),
+  );
+}
+
+/** A server may echo only a part of a header: the key of "Bearer KEY", one cookie, or a decoded password. */
+function listHeaderSecrets(value: string): string[] {
+  const credentials = value.replace(/^\S+ +/, "");
+  const logins = /^basic /i.test(value)
+    ? (["utf8", "latin1"] as const).map((encoding) => Buffer.from(credentials, "base64").toString(encoding))
+    : [];
+  const names = logins.flatMap((login) => login.split(/:(.*)/s));
+  return [value, credentials, credentials.replace(/=+$/, ""), ...listValues(value, /[;,]/), ...logins, ...names];
+}
+
+/** One character as a URL, JSON or HTML escapes it, or else any character. */
+const CHARACTER =
+  /(%[0-7][\da-f]|%[c-f][\da-f](?:%[89ab][\da-f])+)|(\\u[\da-f]{4}|\\["\\/])|&#(\d{1,5}|x[\da-f]{1,4});|&(amp|lt|gt|quot|apos);|./gis;
+const HTML_NAMES: Record<string, string> = { amp: "&", lt: "<", gt: ">", quot: '"', apos: "'" };
+/** A secret may be escaped more than once, as in a URL inside JSON inside a gateway's own JSON. */
+const ESCAPE_LAYERS = 3;
+
+/** A text, and where each of its characters starts in the original. One more place marks the end. */
+interface Layer {
+  text: string;
+  places: number[];
+}
+
+function unescapeOnce({ text, places }: Layer): Layer {
+  const next: Layer = { text: "", places: [] };
+  for (const { 0: whole, 1: url, 2: json, 3: code, 4: name = "", index } of text.matchAll(CHARACTER)) {
+    let plain = HTML_NAMES[name] ?? whole;
+    if (url) plain = percentDecode(url);
+    else if (json) plain = (parsedJson(`"${json}"`) as string | undefined) ?? whole;
+    else if (code) plain = String.fromCodePoint(Number(`0${code}`));
+    next.text += plain;
+    for (let unit = 0; unit < plain.length; unit++) next.places.push(places[index] as number);
+  }
+  next.places.push(places.at(-1) as number);
+  return next;
+}
+
+/** The text with ever more of its escapes undone. A form writes a space as "+", so the two are made alike. */
+function listLayers(text: string): Layer[] {
+  const layers = [{ text, places: Array.from({ length: text.length + 1 }, (_, at) => at) }];
+  for (let last = layers[0] as Layer; layers.length <= ESCAPE_LAYERS && /[%\\&]/.test(last.text); ) {
+    last = unescapeOnce(last);
+    layers.push(last);
+  }
+  return layers.map((layer) => ({ ...layer, text: layer.text.replaceAll("+", " ") }));
+}
+
+function hideSecrets(words: string, secrets: string[]): string {
+  const isHidden = new Uint8Array(words.length);
+  for (const { text, places } of listLayers(words)) {
+    for (const secret of secrets) {
+      for (let at = text.indexOf(secret); at >= 0; at = text.indexOf(secret, at + secret.length))
+        isHidden.fill(1, places[at], places[at + secret.length]);
+    }
+  }
+  return words.replace(/./gs, (unit, at) => (!isHidden[at] ? unit : isHidden[at - 1] ? "" : HIDDEN));
+}
+
 /**
  * Returns a function that makes a server's message safe to print and save: short, on one line, and without any echoed
- * secret.
+ * secret, however it is escaped.
  */
-export function redactor({ endpoint, generation }: { endpoint: Endpoint; generation: Generation }) {
-  const values = Object.values(endpoint.headers);
-  // "Bearer KEY" may come back as the key alone.
-  const secrets = [...values, ...values.map((value) => value.replace(/^\S+ +/, ""))];
-  secrets.push(...new URL(endpoint.url).searchParams.values());
-  publicBody(generation.extraBody, secrets);
-  const forms = secrets
-    .filter((secret) => secret.length >= SHORTEST_SECRET)
-    .flatMap((secret) => [secret, encodeURIComponent(secret), JSON.stringify(secret).slice(1, -1)])
-    .sort((a, b) => b.length - a.length);
+export function redactor({ endpoint, generation }: { endpoint: Endpoint; generation?: Generation }) {
+  const given = [
+    ...Object.values(endpoint.headers).flatMap(listHeaderSecrets),
+    ...listValues(new URL(endpoint.url).search.slice(1), /&/),
+  ];
+  publicBody(generation?.extraBody ?? {}, given);
+  const forms = new Set(given.flatMap(listLayers).map(({ text }) => text));
+  const secrets = [...forms].filter((secret) => secret.length >= SHORTEST_SECRET);
   return (words: string) =>
-    printable(
-      forms.reduce((text, secret) => text.replaceAll(secret, HIDDEN), words),
-      LONGEST_MESSAGE,
-    );
+    printable(secrets.length > 0 ? hideSecrets(words.slice(0, LONGEST_SEARCHED), secrets) : words, LONGEST_MESSAGE);
 }

@@ -15,7 +15,11 @@ export function addServerFlags(command: Command): void {
     .option("--protocol <name>", `${PROTOCOLS.join(", ")} (default: found by asking)`, oneOf(PROTOCOLS))
     .option("--model <name>", "needed where the server has several", someText)
     .option("--tokenizer <model>", "a folder or hub id; makes lengths exact, and counts what the server doesn't")
-    .addOption(new Option("--api-key <key>", "sent as a bearer token").env("OPENAI_API_KEY"))
+    .addOption(
+      new Option("--api-key <key>", "a bearer token; OPENAI_API_KEY goes only to OpenAI or OPENAI_BASE_URL").env(
+        "LLMBENCH_API_KEY",
+      ),
+    )
     .option("-H, --header <line>", '"Name: value"; may be repeated', collected(String))
     .option("--insecure", "accept any TLS certificate")
     .option("--no-keep-alive", "open a connection for each request, and time it")

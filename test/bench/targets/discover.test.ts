@@ -62,6 +62,50 @@ test("a model with no chat template gets completions", async () => {
   expect((await find(url)).remote.server.protocol).toBe("openai-completions");
 });
 
+test.each([400, 403, 404, 422, 429])(
+  "where the completions route that we chose answers %d, chat is used",
+  async (status) => {
+    const { url } = await serving({
+      ...USUAL,
+      "/v1/completions": [status, "This operation does not work with this model"],
+    });
+    expect((await find(url, { prefersText: true })).remote.server.protocol).toBe("openai-chat");
+  },
+);
+
+test("completions stay if the user chose them, or if there is no chat to turn to", async () => {
+  const routes = { ...USUAL, "/v1/completions": [400, "Too long"] };
+  const [both, raw] = [
+    await serving(routes),
+    await serving({ ...routes, "/v1/chat/completions": [400, "No chat template"] }),
+  ];
+  for (const [url, protocol] of [[`${both.url}/v1/completions`], [both.url, "openai-completions"], [raw.url]]) {
+    const { remote, notices } = await find(url, { prefersText: true, protocol });
+    expect([remote.server.protocol, notices]).toEqual(["openai-completions", [expect.stringContaining("Too long")]]);
+  }
+});
+
+test.each([
+  { id: "llama3:latest", owned_by: "library" },
+  { id: "hf.co/someone/Model-GGUF:Q4_K_M", owned_by: "someone" },
+])("Ollama's completions are not raw, so it gets chat unless asked: %j", async (model) => {
+  const { url } = await serving({ ...USUAL, "/v1/models": listOf(model) });
+  const found = async (protocol) => (await find(url, { prefersText: true, protocol })).remote.server;
+  expect(await found(undefined)).toMatchObject({ software: "ollama", protocol: "openai-chat" });
+  expect(await found("openai-completions")).toMatchObject({ protocol: "openai-completions" });
+});
+
+test("every request has a User-Agent, which the user may replace", async () => {
+  for (const [headers, agent] of [
+    [{}, /^llmbench\/\d/],
+    [{ "user-agent": "mine" }, /^mine$/],
+  ]) {
+    const { url, requests } = await serving(USUAL);
+    await find(url, { endpoint: { headers } });
+    expect(requests.map((each) => each.headers["user-agent"])).toEqual(Array(2).fill(expect.stringMatching(agent)));
+  }
+});
+
 test("fields that a strict server refuses are left out, with a notice", async () => {
   const strict = ({ body }) => {
     const name = ["ignore_eos", "max_tokens"].find((each) => each in body);
@@ -86,7 +130,7 @@ const key = { endpoint: { headers: { authorization: "Bearer sk-secret" } } };
 test.each([
   ["several models", { "/v1/models": listOf({ id: "a" }, { id: "b" }) }, {}, /--model:\n {2}a\n {2}b/],
   ["an unknown model", { "/v1/models": listOf({ id: "a" }) }, { endpoint: { model: "x" } }, /lists no x, only: a/],
-  ["no key", { "/v1/models": echo }, {}, /401: Bad key.*--api-key/s],
+  ["no key", { "/v1/models": echo }, {}, /401: Bad key.*--api-key or LLMBENCH_API_KEY. OPENAI_API_KEY is sent only/s],
   ["a wrong key, at the list", { "/v1/models": echo }, key, /Bad key \[hidden\]\nCheck the API key/],
   ["a wrong key, at the check", { ...USUAL, "/v1/chat/completions": echo }, key, /Bad key \[hidden\]\n/],
   ["some other server", {}, {}, /http-404.*No such route.*Check --url/s],

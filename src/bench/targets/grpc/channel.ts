@@ -5,7 +5,7 @@ import { InputError } from "../../../errors.ts";
 import { KEY_REFUSED } from "../../record.ts";
 import { keyAdvice } from "../api-key.ts";
 import type { Endpoint } from "../protocol.ts";
-import { publicUrl } from "../secrets.ts";
+import { publicUrl, redactor } from "../secrets.ts";
 
 export interface Method<Request, Response> {
   path: string;
@@ -92,6 +92,6 @@ function explain({ code, details }: ServiceError, endpoint: Endpoint): InputErro
   const advice = /certificate/i.test(details)
     ? "Name its authority in GRPC_DEFAULT_SSL_ROOTS_FILE_PATH, or add --insecure."
     : "Check that the server is running, and that --url has its gRPC port. Use grpcs:// for TLS, and http:// for HTTP.";
-  const words = details.replace(/Resolution note:\s*$/, "").trim();
+  const words = redactor({ endpoint })(details.replace(/Resolution note:\s*$/, ""));
   return new InputError(`${url} gave no answer over gRPC (${status[code]}: ${words}). ${advice}`);
 }

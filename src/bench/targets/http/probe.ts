@@ -3,6 +3,7 @@ import { InputError } from "../../../errors.ts";
 import { parsedJson } from "../../../json.ts";
 import type { Endpoint, Probe } from "../protocol.ts";
 import { describeNetworkError } from "./error-message.ts";
+import { buildHeaders } from "./headers.ts";
 
 const PROBE_MS = 15_000;
 const MAX_BYTES = 16 << 20;
@@ -25,7 +26,7 @@ export function createProbe({ headers, insecure }: Endpoint, timeoutMs = PROBE_M
       const response = await request(url, {
         dispatcher,
         method: body ? "POST" : "GET",
-        headers: body ? { "content-type": "application/json", ...headers } : headers,
+        headers: buildHeaders(headers, body !== undefined),
         body: body && JSON.stringify(body),
         signal: AbortSignal.timeout(timeoutMs),
       });

@@ -2,6 +2,7 @@ import type { BenchRequest } from "../../workload/types.ts";
 import type { Call, Endpoint, Generation, HttpCodec, ResponseListener, Server, Transport } from "../protocol.ts";
 import { ReadLag } from "../read-lag.ts";
 import { Connection } from "./connection.ts";
+import { buildHeaders } from "./headers.ts";
 import { ParseQueue } from "./parse-queue.ts";
 import type { SocketContext } from "./stamped-socket.ts";
 
@@ -38,7 +39,7 @@ class HttpTransport implements Transport {
     const { insecure, headers, keepAlive } = endpoint;
     this.#codec = codec;
     this.#context = { url: new URL(server.url), insecure, parseQueue: new ParseQueue(), readLag: new ReadLag() };
-    this.#headers = { "content-type": "application/json", ...headers };
+    this.#headers = buildHeaders(headers, true);
     this.#keepAlive = keepAlive;
     this.#extraBody = Object.fromEntries(
       Object.entries(generation.extraBody).map(([name, value]) => [name, value ?? undefined]),

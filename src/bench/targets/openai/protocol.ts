@@ -37,7 +37,11 @@ async function modelsAt(url: URL, probe: Probe): Promise<ListedModel[] | undefin
 }
 
 function identifySoftware(entry: ListedModel | undefined): string | undefined {
-  return entry && entry.owned_by === entry.id ? "tgi" : SOFTWARE.get(String(entry?.owned_by));
+  if (!entry) return undefined;
+  if (entry.owned_by === entry.id) return "tgi";
+  // Ollama names a model from outside its library NAMESPACE/NAME:TAG, and gives the namespace as its owner.
+  const namespace = /([^/]+)\/[^/:]+:[^/:]+$/.exec(entry.id)?.[1];
+  return SOFTWARE.get(String(entry.owned_by)) ?? (namespace && namespace === entry.owned_by ? "ollama" : undefined);
 }
 
 function refuseIgnored(software: string, { generation }: Discovery): void {
