@@ -44,6 +44,7 @@ spec:
             - --start-at=$(START_AT)
             - --records=-
             - --csv=/dev/null
+            - --no-save
             - --log-level=warning
           env:
             - { name: URL, value: "http://llmbench-serve" }

@@ -51,7 +51,7 @@ async function jsonFrom(file: string, work: (folder: string) => unknown) {
 
 export function stress(...args: Arguments): Promise<StressResult> {
   return jsonFrom("run.json", (folder) => {
-    const files = ["--json", join(folder, "run.json"), "--csv", join(folder, "run.csv")];
+    const files = ["--no-save", "--json", join(folder, "run.json"), "--csv", join(folder, "run.csv")];
     run(process.execPath, [BIN, "stress", ...args.flat(), ...files]);
   });
 }

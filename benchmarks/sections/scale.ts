@@ -12,7 +12,7 @@ const COUNTS = [10_000, 100_000];
 export const scale: Section = async () => {
   const json = outputPath("throughput.json");
   const results = COUNTS.map((count) => {
-    const flags = ["-n", count, "--backend", "cpu", "--json", json, "--csv", outputPath("throughput.csv")];
+    const flags = ["-n", count, "--backend", "cpu", "--no-save", "--json", json, "--csv", outputPath("throughput.csv")];
     run(process.execPath, [BIN, "throughput", "random:in=16,out=8", tinyModel("llama3"), ...flags]);
     return JSON.parse(readFileSync(json, "utf8")) as { durationS: number; peakMemoryBytes: number };
   });

@@ -1,16 +1,21 @@
 import type { LoadPattern, Rate } from "./record.ts";
 import { counted, grouped } from "./words.ts";
 
-export function describeRate({ perS, rampToPerS, burstiness }: Rate): string {
-  const gaps = burstiness === null ? "constant" : burstiness === 1 ? "Poisson" : `gamma ${burstiness}`;
-  return `${perS}${rampToPerS === undefined ? "" : ` to ${rampToPerS}`} requests/s (${gaps})`;
+/** What a rate or `-n` counts. Under `--turns`, each arrival starts a conversation of several requests. */
+export function arrivalNoun(multiTurn: unknown): string {
+  return multiTurn ? "conversation" : "request";
 }
 
-export function describeLoadPattern(load: LoadPattern): string {
+export function describeRate({ perS, rampToPerS, burstiness }: Rate, multiTurn = false): string {
+  const gaps = burstiness === null ? "constant" : burstiness === 1 ? "Poisson" : `gamma ${burstiness}`;
+  return `${perS}${rampToPerS === undefined ? "" : ` to ${rampToPerS}`} ${arrivalNoun(multiTurn)}s/s (${gaps})`;
+}
+
+export function describeLoadPattern(load: LoadPattern, multiTurn = false): string {
   if (load.kind === "trace") return "a trace's times";
   if (load.kind === "concurrency")
     return load.staggerMs > 0 ? `a stagger of ${load.staggerMs / 1000} s` : "a closed loop";
-  return describeRate(load);
+  return describeRate(load, multiTurn);
 }
 
 /** A client with no request to send is never in flight. */

@@ -6,6 +6,7 @@ import { addDatasetFlags } from "./flags/dataset.ts";
 import { addGateFlags } from "./flags/gate.ts";
 import { addLoadFlags } from "./flags/load.ts";
 import { refuseFlags } from "./flags/refuse.ts";
+import { addKeepFlags } from "./flags/results.ts";
 import { warnOfIdleSampling } from "./flags/sampling.ts";
 import { addPromptFlags, addServerFlags } from "./flags/server.ts";
 import { integer, namesServer, share } from "./flags/values.ts";
@@ -32,6 +33,7 @@ function addAbFlags(command: Command): void {
     .option("--candidate-model <name>", "where it is not the baseline's --model")
     .option("--max-error-rate <share>", "share of requests that may fail before a run is invalid", share, 0)
     .option("--save <folder>", "keep each run's result, in baseline/ and candidate/ there");
+  addKeepFlags(command);
   borrowFlags(command, addLoadFlags, ["--shard", "--start-at"]);
   borrowFlags(command, addServerFlags, ["--url"]);
   addPromptFlags(command);
@@ -56,7 +58,7 @@ export function addCompareCommand(program: Command): void {
     .option("--junit <file>", "a test for each metric and limit")
     .option("--vllm-json <file>", "the candidate, in the keys of vllm bench serve")
     .option("--benchmark-action <file>", "the candidate, for github-action-benchmark's customSmallerIsBetter");
-  const abFlags = borrowFlags(command, addAbFlags);
+  const abFlags = borrowFlags(command, addAbFlags).filter((name) => name !== "--no-save");
 
   command.action(
     exitingWith(async (first: string, second: string | undefined, flags: AbFlags) => {

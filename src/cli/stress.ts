@@ -34,7 +34,7 @@ export function addStressCommand(program: Command): void {
         import("./run/benchmark.ts"),
         import("../bench/run/server.ts"),
       ]);
-      return runAndReport(flags, (monitor) => openServerBenchmark(flags, monitor));
+      return runAndReport("stress", flags, (monitor) => openServerBenchmark(flags, monitor));
     }),
   );
 }

@@ -38,7 +38,7 @@ export function addSweepCommand(program: Command): void {
     .option("--json <file>", "the answer, and every point's metrics")
     .option("--records <folder>", "a file of records for each point, for llmbench report")
     .option("--strict", "exit 1 on a suspect point too");
-  borrowFlags(command, (lender) => addResultFlags(lender, ""));
+  borrowFlags(command, (lender) => addResultFlags(lender, ""), ["--effective-rps"]);
   addSamplingFlags(command, {});
   const serverFlags = [addServerFlags, addPromptFlags]
     .flatMap((add) => borrowFlags(command, add))

@@ -40,7 +40,7 @@ export function addThroughputCommand(program: Command): void {
       ]);
       const { concurrency = DEFAULT_ENGINE_CONCURRENCY, maxBatchSize = concurrency } = flags;
       const options = { ...flags, dataset, maxBatchSize };
-      return runAndReport(options, (monitor) =>
+      return runAndReport("throughput", options, (monitor) =>
         openEngineBenchmark(model, pipelineOptionsOf(options), options, monitor),
       );
     }),

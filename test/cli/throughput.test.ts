@@ -38,7 +38,7 @@ test("a run prints its report, and saves records from which every metric follows
   ]) {
     expect(stdout).toMatch(new RegExp(`^${label} +\\d`, "m"));
   }
-  expect(readdirSync(shell.folder).sort()).toEqual(["profile_throughput.csv", "run.json", "run.jsonl"]);
+  expect(readdirSync(shell.folder).sort()).toEqual(["llmbench-results", "profile_throughput.csv", "run.json", "run.jsonl"]);
   expect(shell.lines("profile_throughput.csv")).toEqual([
     expect.stringMatching(/^batch,/),
     expect.stringMatching(/^4,6,.*,0,valid,/),
@@ -183,7 +183,7 @@ test("a full disk fails the run, but spoils no other result", async ({ skip }) =
   const { status, stderr } = await shell.run("throughput", SHAPE, model, "-n", "3", "--records", "/dev/full");
   expect(status).toBe(1);
   expect(stderr.match(/Could not write --records \/dev\/full: no space/g)).toHaveLength(1);
-  expect(stderr).toContain("Saved ./profile_throughput.csv\n");
+  expect(stderr).toContain("Saved ./profile_throughput.csv and llmbench-results/");
   expect(shell.lines("profile_throughput.csv")).toHaveLength(2);
 });
 

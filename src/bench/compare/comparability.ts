@@ -6,7 +6,7 @@ import { type Fields, isObject } from "../../json.ts";
 import { describeLoadPattern } from "../load-words.ts";
 import type { LoadPattern } from "../record.ts";
 import { type Finding, findingText, makesSuspect } from "../report/findings/findings.ts";
-import { grouped, percent } from "../words.ts";
+import { percent } from "../words.ts";
 import type { Run } from "./runs.ts";
 
 /** The settings that define the load. Runs that differ in any of them cannot be compared. */
@@ -45,8 +45,6 @@ const SUBJECT_SETTINGS = [
 ];
 /** Engine facts that are not compared: they depend on free memory, or repeat a setting. */
 const UNTOLD = ["blockCount", "memoryBytes", "model"];
-/** Sides whose answers differ in length by more than this did unlike work. */
-const LENGTH_TOLERANCE = 0.02;
 
 /** Equal values are spelt alike, whatever the order of their keys. */
 function spell(key: string, value: unknown): string {
@@ -135,11 +133,6 @@ function conditions(one: Run, other: Run): [topic: string, differences: string[]
   ];
 }
 
-function meanLength(runs: Run[]): number {
-  const sum = (count: (run: Run) => number) => runs.reduce((total, run) => total + count(run), 0);
-  return sum(({ tokens }) => tokens.output) / sum(({ requests }) => requests.completed);
-}
-
 /** Doubts about one side's own runs. */
 export function notesOnSide(side: string, runs: Run[]): string[] {
   const suspects = runs.filter(({ verdict }) => verdict === "suspect");
@@ -158,14 +151,7 @@ export function notesOnSide(side: string, runs: Run[]): string[] {
 
 /** What differs between the sides, and may be the cause of a change. */
 export function notesOnPair(baseline: Run[], candidate: Run[]): string[] {
-  const notes = conditions(baseline[0] as Run, candidate[0] as Run)
+  return conditions(baseline[0] as Run, candidate[0] as Run)
     .filter(([, found]) => found.length > 0)
     .map(([topic, found]) => `The sides differ in ${topic}: ${found.join("; ")}.`);
-  const [before, after] = [meanLength(baseline), meanLength(candidate)];
-  if (Math.abs(after / before - 1) > LENGTH_TOLERANCE) {
-    notes.push(
-      `Answers had ${grouped(before, 1)} tokens on average against ${grouped(after, 1)}, so the work differed.`,
-    );
-  }
-  return notes;
 }

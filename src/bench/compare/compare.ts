@@ -6,9 +6,10 @@ import type { LoadPattern } from "../record.ts";
 import { counted, formatAmount, listed } from "../words.ts";
 import { CONFIDENCE, independentChange, interleavedChange, judgeChange, runsToSettle } from "./change.ts";
 import { checkComparable, notesOnPair, notesOnSide } from "./comparability.ts";
+import { listUnfairness } from "./fairness.ts";
 import { defaultMetrics, findRunWithout, type Limit, type Metric, pickMetricName } from "./metrics.ts";
 import { areInterleaved, type Run, type Runs } from "./runs.ts";
-import type { CheckedLimit, ComparedMetric, Comparison, Decision } from "./types.ts";
+import type { CheckedLimit, ComparedMetric, Comparison, Decision, Side } from "./types.ts";
 import { summarize } from "./wording.ts";
 
 export interface CompareOptions {
@@ -117,18 +118,24 @@ interface WorkloadSettings {
   concurrency?: number;
   numPrompts?: number | null;
   load?: LoadPattern;
+  multiTurn?: boolean;
 }
 
 export function describeWorkload({ settings, requests }: Run): string {
-  const { dataset, maxTokens, durationS, concurrency, numPrompts, load } = settings as WorkloadSettings;
+  const { dataset, maxTokens, durationS, concurrency, numPrompts, load, multiTurn } = settings as WorkloadSettings;
   const parts = [
     dataset,
     describeAnswers(maxTokens),
     durationS ? `${durationS} s` : counted(requests.sent, "request"),
     concurrency && describeConcurrency(concurrency, numPrompts ?? Infinity),
-    load && load.kind !== "concurrency" && describeLoadPattern(load),
+    load && load.kind !== "concurrency" && describeLoadPattern(load, multiTurn),
   ];
   return parts.filter(Boolean).join(", ");
+}
+
+function describeSide({ name, runs }: Runs): Side {
+  const [label, ...others] = new Set(runs.map(({ settings }) => settings.label));
+  return { name: label && others.length === 0 ? `${label}, ${name}` : name, runs: runs.length };
 }
 
 /** With no baseline, only the limits are checked. Throws an `InputError` where the runs can't be compared. */
@@ -136,18 +143,23 @@ export function compareRuns(baseline: Runs | undefined, candidate: Runs, options
   const [before, after] = [baseline?.runs ?? [], candidate.runs];
   checkComparable([...before, ...after], options.strict ?? false);
   checkMetricsPresent(after, options);
-  const figures = baseline ? compareMetrics(before, after, options) : [];
   const limits = (options.limits ?? []).map((limit) => checkLimit(limit, after));
+  const unfair = listUnfairness(before, after, limits.length > 0);
+  const best: Decision = unfair.length > 0 ? "inconclusive" : "pass";
+  const figures = (baseline ? compareMetrics(before, after, options) : []).map((metric) =>
+    best === "pass" ? metric : { ...metric, decision: worstDecision([best, metric.decision]), runsToSettle: null },
+  );
   const judged = {
-    decision: worstDecision([...figures, ...limits].map(({ decision }) => decision)),
+    decision: worstDecision([best, ...[...figures, ...limits].map(({ decision }) => decision)]),
     threshold: options.threshold,
     confidence: CONFIDENCE,
     interleaved: areInterleaved(before, after),
     workload: describeWorkload(after[0] as Run),
-    baseline: baseline ? { name: baseline.name, runs: before.length } : null,
-    candidate: { name: candidate.name, runs: after.length },
+    baseline: baseline ? describeSide(baseline) : null,
+    candidate: describeSide(candidate),
     figures,
     limits,
+    unfair,
     notes: [
       ...(baseline ? [...notesOnPair(before, after), ...designNotes(before, after, figures)] : []),
       ...notesOnSide("baseline", before),

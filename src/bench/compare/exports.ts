@@ -36,7 +36,7 @@ export function vllmResult(runs: Run[]): Record<string, unknown> {
     date: new Date(run.originMs).toISOString().slice(0, 19).replace(/[-:]/g, "").replace("T", "-"),
     endpoint_type: backend,
     backend,
-    label: null,
+    label: settings.label ?? null,
     model_id: settings.model ?? null,
     tokenizer_id: settings.tokenizer ?? settings.model ?? null,
     num_prompts: count(({ requests }) => requests.sent),

@@ -1,14 +1,15 @@
 // A comparison for a terminal, a pull request and a CI system's test report.
 import XmlBuilder from "fast-xml-builder";
 import { textTable } from "../text-table.ts";
-import type { Comparison, Decision } from "./types.ts";
+import { withoutControls } from "../words.ts";
+import type { ComparedMetric, Comparison, Decision } from "./types.ts";
 import { adviseOnInconclusive, buildTables, describeChange, describeLimit, setupRows } from "./wording.ts";
 
 export function comparisonText(comparison: Comparison): string {
   const sections = [
     textTable(setupRows(comparison)),
     ...buildTables(comparison).map(textTable),
-    comparison.notes.map((note) => `Note: ${note}`).join("\n"),
+    comparison.notes.map((note) => `Note: ${withoutControls(note)}`).join("\n"),
     comparison.summary,
   ];
   return `${sections.filter(Boolean).join("\n\n")}\n`;
@@ -16,7 +17,7 @@ export function comparisonText(comparison: Comparison): string {
 
 /** Paths and a server's words must not turn into links, markup or mentions in a pull request. */
 function plain(text: string): string {
-  return text
+  return withoutControls(text)
     .replace(/\s+/g, " ")
     .replace(/[\\`*_[\]<>|~&$]/g, "\\$&")
     .replace(/[@#]/g, "$&&#8203;");
@@ -44,11 +45,16 @@ const NOT_XML = /[^\t\n\r\u0020-\uD7FF\uE000-\uFFFD\u{10000}-\u{10FFFF}]/gu;
 
 /** A test for each metric and limit. An inconclusive one is skipped, unless it is to fail the job. */
 export function comparisonJunit(comparison: Comparison, inconclusiveFails: boolean): string {
+  const { unfair } = comparison;
+  const advise = (metric: ComparedMetric) => unfair.join(" ") || adviseOnInconclusive([metric], comparison.threshold);
   const cases = [
+    ...(unfair.length > 0
+      ? [{ name: "Fair comparison", decision: "regression" as const, message: unfair.join(" ") }]
+      : []),
     ...comparison.figures.map((metric) => ({
       name: metric.label,
       decision: metric.decision,
-      message: `${describeChange(metric)}.${metric.decision === "inconclusive" ? ` ${adviseOnInconclusive([metric], comparison.threshold)}` : ""}`,
+      message: `${describeChange(metric)}.${metric.decision === "inconclusive" ? ` ${advise(metric)}` : ""}`,
     })),
     ...comparison.limits.map((limit) => ({
       name: `${limit.label} limit`,

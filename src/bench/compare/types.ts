@@ -40,7 +40,7 @@ export interface CheckedLimit extends MetricName {
 }
 
 export interface Side {
-  /** Its path or URL. */
+  /** Its path or URL, after any label that its runs share. */
   name: string;
   runs: number;
 }
@@ -64,6 +64,8 @@ export interface Comparison {
   candidate: Side;
   figures: ComparedMetric[];
   limits: CheckedLimit[];
+  /** Why the candidate can't pass whatever its metrics say: the sides did different work, or a finding flatters it. */
+  unfair: string[];
   /** What else a reader should know, such as that the two machines differ. */
   notes: string[];
 }

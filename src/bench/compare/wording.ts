@@ -3,7 +3,7 @@ import { counted, formatAmount, listed } from "../words.ts";
 import { MOST_RUNS_PLANNED } from "./change.ts";
 import type { CheckedLimit, ComparedMetric, Comparison, Side } from "./types.ts";
 
-type Judged = Pick<Comparison, "decision" | "threshold" | "figures" | "limits">;
+type Judged = Pick<Comparison, "decision" | "threshold" | "figures" | "limits" | "unfair">;
 
 /** Five a side catch a regression of 15% through noise of 3%. */
 const RUNS_TO_START_WITH = 5;
@@ -58,15 +58,17 @@ export function adviseOnInconclusive(open: ComparedMetric[], threshold: number):
 }
 
 export function summarize(judged: Judged): string {
-  const { decision, figures, limits } = judged;
+  const { decision, figures, limits, unfair } = judged;
   const threshold = formatThreshold(judged);
   const having = <T extends ComparedMetric | CheckedLimit>(items: T[]) =>
     items.filter((each) => each.decision === decision);
   if (decision === "regression") {
     const [worse, broken] = [having(figures).map(describeChange), having(limits).map(describeLimit)];
     const changes = worse.length > 0 ? [`Regression: ${listed(worse)}, beyond the threshold of ${threshold}.`] : [];
-    return [...changes, ...broken.map((standing) => `Limit broken: ${standing}.`)].join(" ");
+    return [...changes, ...broken.map((standing) => `Limit broken: ${standing}.`), ...unfair].join(" ");
   }
+  if (unfair.length > 0)
+    return `Inconclusive: the comparison is not fair. ${unfair.join(" ")} Mend the cause, and run again.`;
   if (decision === "inconclusive") {
     const labels = listed(having(figures).map(({ label }) => label));
     return `Inconclusive: ${labels} may or may not be more than ${threshold} worse. ${adviseOnInconclusive(having(figures), judged.threshold)}`;
@@ -75,7 +77,7 @@ export function summarize(judged: Judged): string {
     figures.length > 0 && `no metric is more than ${threshold} worse`,
     limits.length > 0 && "every limit is met",
   ].filter(Boolean);
-  return `Pass: ${reasons.join(", and ") || "the runs are sound, and nothing else was asked"}.`;
+  return `Pass: ${reasons.join(", and ") || "no run is invalid, and nothing else was asked"}.`;
 }
 
 export function setupRows({ baseline, candidate, workload, interleaved }: Comparison): [string, string][] {

@@ -1,7 +1,8 @@
 // The pieces that every kind of page is made of.
 import type { Decision } from "../compare/types.ts";
+import type { CheckNotMade } from "../report/findings/not-checked.ts";
 import type { Verdict } from "../report/report.ts";
-import { grouped, type Row } from "../words.ts";
+import { counted, grouped, type Row } from "../words.ts";
 import type { Chart } from "./browser/chart.ts";
 import { type Content, html, jsonData, type Markup } from "./markup.ts";
 
@@ -60,6 +61,18 @@ export function columns(...contents: Content[]): Markup {
 
 export function section(title: string, ...contents: Content[]): Markup {
   return html`<section><h2>${title}</h2>${contents}</section>\n`;
+}
+
+/** What the verdict does not cover. */
+export function omissions(checksNotMade: CheckNotMade[], skippedRecords: Record<string, number> = {}): Content {
+  const checks = checksNotMade.map(({ code, reason }): Row => [code, reason]);
+  const skips = Object.entries(skippedRecords).map(
+    ([reason, count]): Row => [reason, `${counted(count, "record")} of the dataset`],
+  );
+  return [
+    checks.length > 0 && section("Not checked", card(facts(checks))),
+    skips.length > 0 && section("Skipped records", card(facts(skips))),
+  ];
 }
 
 /** Nothing where the chart has no value to show. */

@@ -2,21 +2,32 @@ import { DEFINITION_NOTES, definitionTable } from "../report/definitions.ts";
 import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import type { Report } from "../report/report.ts";
 import { type Distribution, STATISTICS } from "../report/samples.ts";
-import { INTERRUPTED_NOTE, serverRows, totals } from "../report/text.ts";
-import type { RunClosing } from "../saved/run-result.ts";
+import { INTERRUPTED_NOTE, type Shown, serverRows, totals } from "../report/text.ts";
+import { type ReportedGroup, sideBySideRows } from "../saved/run-groups.ts";
+import type { RunResult } from "../saved/run-result.ts";
 import { grouped, type Row } from "../words.ts";
 import type { Curves, Ink, Series } from "./browser/chart.ts";
 import { histogram } from "./histogram.ts";
 import { type Content, html } from "./markup.ts";
 import { page } from "./page.ts";
-import { amount, badge, card, columns, facts, figure, section, TONES, table, tiles, verdictCard } from "./parts.ts";
+import {
+  amount,
+  badge,
+  card,
+  columns,
+  facts,
+  figure,
+  omissions,
+  section,
+  TONES,
+  table,
+  tiles,
+  verdictCard,
+} from "./parts.ts";
 import { MAX_DRAWN } from "./request-log.ts";
 import type { Trace } from "./trace.ts";
 
-export interface DrawnRun extends RunClosing {
-  report: Report;
-  model: string;
-  setup: Row[];
+export interface DrawnRun extends RunResult, Shown {
   trace: Trace;
 }
 
@@ -34,13 +45,14 @@ const PHASES: [Ink, string][] = [
   ["red", "failed or interrupted"],
 ];
 
-function explainVerdict({ verdict, requests, findings }: Report): string {
+function explainVerdict({ verdict, requests, findings, checksNotMade }: Report): string {
   if (requests.completed === 0) return "No request completed.";
   if (verdict === "invalid") return "Too many requests failed for these metrics to count.";
   if (verdict === "suspect") return "These metrics may not describe the server.";
-  return findings.some(({ code }) => code !== "few-samples")
-    ? "These metrics can be trusted, and they show a problem."
-    : "Nothing casts doubt on these metrics.";
+  if (findings.some(({ code }) => code !== "few-samples"))
+    return "These metrics can be trusted, and they show a problem.";
+  if (findings.length > 0) return "The measurements are sound, but there are few of them.";
+  return checksNotMade.length > 0 ? "Every check that could be made passed." : "Nothing casts doubt on these metrics.";
 }
 
 function headline(report: Report): Content {
@@ -172,7 +184,8 @@ function details(run: DrawnRun): Content {
     timeline,
     section("Latency", columns(histograms), latencyTable(report)),
     curves,
-    section("Totals", card(facts([...totals(report), ...target, ...serverRows(report)]))),
+    section("Totals", card(facts([...totals(report, run), ...target, ...serverRows(report)]))),
+    omissions(report.checksNotMade, run.skippedRecords),
     header && section("By other tools' definitions", table(header, rows), card(facts(DEFINITION_NOTES))),
     settings.length > 0 && html`<details><summary>Settings and machine</summary>${card(facts(settings))}</details>`,
   ]}</article>`;
@@ -197,14 +210,33 @@ function eachRun(runs: DrawnRun[], pooled: Report): Content {
   ];
 }
 
+function body(runs: DrawnRun[], report: Report): Content {
+  return [headline(report), runs.length > 1 ? eachRun(runs, report) : details(runs[0] as DrawnRun)];
+}
+
 /** `pooled` is the report of all the runs together, where there are several. */
 export function runPage(runs: DrawnRun[], pooled?: Report): string {
   const first = runs[0] as DrawnRun;
   const { originMs } = first.trace;
-  const lines = first.setup.flatMap(([label, value]) => (value === first.model ? [] : `${label}: ${value}`));
+  const title = first.settings.label ?? (first.model || "A run");
+  const lines = first.setup.flatMap(([label, value]) => (value === title ? [] : `${label}: ${value}`));
   const when = originMs > 0 ? `, ${new Date(originMs).toISOString().slice(0, 16).replace("T", " ")} UTC` : "";
-  return page(
-    { kind: `report${pooled ? ` of ${runs.length} runs` : ""}${when}`, title: first.model || "A run", lines },
-    [headline(pooled ?? first.report), pooled ? eachRun(runs, pooled) : details(first)],
-  );
+  const kind = `report${runs.length > 1 ? ` of ${runs.length} runs` : ""}${when}`;
+  return page({ kind, title, lines }, body(runs, pooled ?? first.report));
+}
+
+export function sideBySidePage(runs: DrawnRun[], groups: ReportedGroup[]): string {
+  const [header = [], ...rows] = sideBySideRows(groups);
+  const verdicts = groups.map(({ report: { verdict } }) => badge(verdict, TONES[verdict]));
+  const lines = ["They differ in server, workload or load, so they are not pooled."];
+  return page({ kind: "report", title: `${groups.length} results side by side`, lines }, [
+    table(
+      header,
+      rows.map((row, at) => [...row.slice(0, -1), verdicts[at]]),
+    ),
+    groups.map((group) => {
+      const own = group.runs.map((at) => runs[at] as DrawnRun);
+      return section(group.name, own.length === 1 && card(facts((own[0] as DrawnRun).setup)), body(own, group.report));
+    }),
+  ]);
 }

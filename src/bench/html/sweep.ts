@@ -1,15 +1,16 @@
-import { type Report, worstVerdict } from "../report/report.ts";
+import { arrivalNoun } from "../load-words.ts";
+import { mergeChecksNotMade, type Report, worstVerdict } from "../report/report.ts";
 import { FASTGEN_SPEEDS } from "../report/slo.ts";
 import { findingRows, isOpenEnded } from "../sweep/conclude.ts";
+import { axisHeading } from "../sweep/formats.ts";
 import { holds } from "../sweep/point.ts";
 import type { Point, Sweep } from "../sweep/types.ts";
 import { grouped } from "../words.ts";
 import type { Curves, Ink, Mark, Series } from "./browser/chart.ts";
 import { type Content, html } from "./markup.ts";
 import { page } from "./page.ts";
-import { amount, badge, columns, figure, section, TONES, type Tone, table, verdictCard } from "./parts.ts";
+import { amount, badge, columns, figure, omissions, section, TONES, type Tone, table, verdictCard } from "./parts.ts";
 
-const AXIS_NAMES = { concurrency: "concurrency", rate: "requests a second offered" };
 const SPEED_INKS: Ink[] = ["green", "amber", "violet"];
 /** More loads than this would crowd the axis as its ticks. */
 const MOST_TICKS = 12;
@@ -25,6 +26,7 @@ function seriesOf(points: Point[], label: string, ink: Ink, of: (result: Report)
 function againstLoad(sweep: Sweep, unit: string, series: Series[], limit?: Mark): Curves {
   const { axis, points, knee, best } = sweep;
   const xs = points.map(({ load }) => load);
+  const offered = `${arrivalNoun(points[0]?.result.settings?.multiTurn)}s a second offered`;
   const log = (xs.at(-1) as number) >= 16 * (xs[0] as number);
   const marks: Mark[] = [];
   if (knee !== null) marks.push({ on: "x", at: knee, label: "knee", ink: "muted" });
@@ -35,7 +37,7 @@ function againstLoad(sweep: Sweep, unit: string, series: Series[], limit?: Mark)
   const isEven = xs.length <= MOST_TICKS && xs.every((x, at) => at === 0 || x > 1.15 * (xs[at - 1] as number));
   return {
     kind: "curves",
-    x: { label: AXIS_NAMES[axis], log, ...(isEven && { ticks: xs }) },
+    x: { label: axis === "rate" ? offered : axis, log, ...(isEven && { ticks: xs }) },
     y: { label: unit, log: isSteep },
     xs,
     series,
@@ -92,9 +94,10 @@ function curves(sweep: Sweep): Content {
   );
 }
 
-function pointTable({ axis, points, objective }: Sweep): Content {
+function pointTable(sweep: Sweep): Content {
+  const { points, objective } = sweep;
   const outcomes = [objective && "Limits", !points.every(holds) && "Why it missed"];
-  const header = [axis === "rate" ? "Rate" : "Concurrency", "RPS", "Output tokens/s"];
+  const header = [axisHeading(sweep), "RPS", "Output tokens/s"];
   return table(
     [...header, "TTFT p50 (ms)", "TTFT p99", "TPOT p50 (ms)", "TPOT p99", "Failed", "Verdict", ...outcomes],
     points.map(({ load, meets, misses, result }) => [
@@ -118,8 +121,10 @@ function describeOutcome({ interrupted, objective, best, points }: Sweep): [word
 }
 
 export function sweepPage(sweep: Sweep): string {
+  const results = sweep.points.map(({ result }) => result);
   return page({ kind: "sweep", title: sweep.subject, lines: [sweep.workload] }, [
     verdictCard(...describeOutcome(sweep), sweep.summary, findingRows(sweep)),
     sweep.points.length > 0 && [curves(sweep), section("Each point", pointTable(sweep))],
+    omissions(mergeChecksNotMade(results), results.at(-1)?.skippedRecords),
   ]);
 }

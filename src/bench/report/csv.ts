@@ -1,4 +1,5 @@
 import { stringify } from "csv-stringify/sync";
+import { withoutControls } from "../words.ts";
 import { LATENCIES, type Latency } from "./latencies.ts";
 import type { Report } from "./report.ts";
 import { FASTGEN_SPEEDS } from "./slo.ts";
@@ -59,5 +60,6 @@ export function csvCells(run: CsvRun): CsvCell[] {
 }
 
 export function csvLine(cells: CsvCell[]): string {
-  return stringify([cells], { escape_formulas: true });
+  const printable = cells.map((cell) => (typeof cell === "string" ? withoutControls(cell) : cell));
+  return stringify([printable], { escape_formulas: true });
 }

@@ -10,6 +10,11 @@ import { SLO_LABELS, type Slo } from "./slo.ts";
 
 export const INTERRUPTED_NOTE = "Metrics count only the requests that finished, so rates read low.";
 
+/** What is shown only when asked for. */
+export interface Shown {
+  effectiveRps?: boolean | undefined;
+}
+
 const LABEL_WIDTH = 16;
 const ABSENT = "-";
 const SOURCE_NAMES: Record<TokenSource, string> = {
@@ -60,7 +65,7 @@ function tokenRows({ requests, tokens, tokenSources, meanOutputTokens }: Report)
   ];
 }
 
-function sloRows({ goodput, effectiveThroughput }: Report): Row[] {
+function sloRows({ goodput, effectiveThroughput }: Report, { effectiveRps }: Shown): Row[] {
   const rows: Row[] = [];
   if (goodput) {
     const limits = (Object.keys(goodput.slo) as (keyof Slo)[]).map(
@@ -71,14 +76,14 @@ function sloRows({ goodput, effectiveThroughput }: Report): Row[] {
       `${grouped(goodput.rps, 3)} RPS: ${percent(goodput.share)} kept within ${limits.join(", ")}`,
     ]);
   }
-  if (effectiveThroughput) {
+  if (effectiveRps && effectiveThroughput) {
     const levels = effectiveThroughput.map(({ rps, tokensPerS }) => `${grouped(rps, 3)} at ${tokensPerS}`);
     rows.push(["Effective RPS", `${levels.join(", ")} tokens/s (as in DeepSpeed-FastGen)`]);
   }
   return rows;
 }
 
-export function totals(report: Report): Row[] {
+export function totals(report: Report, shown: Shown): Row[] {
   const { durationS, inFlight, rps, outputTokensPerS, totalTokensPerS } = report;
   return [
     requestsRow(report),
@@ -90,7 +95,7 @@ export function totals(report: Report): Row[] {
       "Throughput",
       `${groupedOrDash(outputTokensPerS)} output tokens/s, ${groupedOrDash(totalTokensPerS)} total tokens/s`,
     ],
-    ...sloRows(report),
+    ...sloRows(report, shown),
   ];
 }
 
@@ -131,8 +136,8 @@ function judgement({ verdict, findings, checksNotMade, interrupted }: Report): s
 }
 
 /** `setup` says what ran, and `target` what the target counted for itself. */
-export function reportText(report: Report, setup: Row[], target: Row[]): string {
-  const sections = [setup, totals(report), latencies(report), [...target, ...serverRows(report)]]
+export function reportText(report: Report, setup: Row[], target: Row[], shown: Shown = {}): string {
+  const sections = [setup, totals(report, shown), latencies(report), [...target, ...serverRows(report)]]
     .filter((rows) => rows.length > 0)
     .map(labelled);
   return `${[...sections, judgement(report)].join("\n\n")}\n`;

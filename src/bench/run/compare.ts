@@ -4,17 +4,22 @@ import { checkComparable } from "../compare/comparability.ts";
 import { type CompareOptions, checkMetricsPresent, compareRuns } from "../compare/compare.ts";
 import { parseRun, type Run, type Runs } from "../compare/runs.ts";
 import type { Comparison } from "../compare/types.ts";
-import type { Report } from "../report/report.ts";
 import { throughputText } from "../report/text.ts";
-import { toJsonResult } from "../saved/run-result.ts";
+import { type RunResult, toJsonResult } from "../saved/run-result.ts";
 import { publicUrl } from "../targets/secrets.ts";
 import { parseEndpoint } from "./endpoint.ts";
 import type { Monitor } from "./monitor.ts";
 import type { RunOptions, ServerBenchmarkOptions } from "./options.ts";
-import { type Benchmark, runBenchmark } from "./run.ts";
+import { type Benchmark, type RunListener, runBenchmark } from "./run.ts";
 import { openServerBenchmark } from "./server.ts";
 
 export type Role = "baseline" | "candidate";
+
+/** Receives each run as it goes, so that it can be saved at once. `turn` counts from 1. */
+export interface ComparisonListener {
+  beginRun(role: Role): RunListener;
+  endRun(role: Role, turn: number, result: RunResult): void;
+}
 
 export interface ServerComparisonOptions {
   servers: Record<Role, ServerBenchmarkOptions>;
@@ -22,8 +27,7 @@ export interface ServerComparisonOptions {
   /** How many runs each side gets. */
   runs: number;
   gate: CompareOptions;
-  /** Receives each finished run. `turn` counts from 1. */
-  onResult(role: Role, turn: number, result: Report): void;
+  listener: ComparisonListener;
 }
 
 interface Side extends Runs {
@@ -44,9 +48,10 @@ async function openSide({ role, name }: Side, options: ServerBenchmarkOptions, m
 async function takeTurns(sides: Side[], options: ServerComparisonOptions, monitor: Monitor): Promise<void> {
   for (let turn = 1; turn <= options.runs; turn++) {
     for (const { role, benchmark, runs } of turn % 2 === 1 ? sides : sides.toReversed()) {
-      const result = toJsonResult(await runBenchmark(benchmark as Benchmark, options.run, monitor));
+      const ended = await runBenchmark(benchmark as Benchmark, options.run, monitor, options.listener.beginRun(role));
+      options.listener.endRun(role, turn, ended);
+      const result = toJsonResult(ended);
       if (result.interrupted) return;
-      options.onResult(role, turn, result);
       monitor.info(`Run ${turn} of ${options.runs}, ${role}: ${throughputText(result)}, ${result.verdict}`);
 
       const run = parseRun(result, `run ${turn} of the ${role}`);

@@ -83,8 +83,10 @@ export function chooseThreadCount(
 
 export function describeExtent(plan: LoadPlan, workload: Workload): string {
   const { durationMs, shard } = plan;
+  const { count, requestCount, multiTurn } = workload;
   const bounds = [
-    Number.isFinite(workload.requestCount) && counted(workload.requestCount, "request"),
+    Number.isFinite(requestCount) &&
+      counted(requestCount, "request") + (multiTurn ? ` in ${counted(count, "conversation")}` : ""),
     durationMs !== undefined && `${durationMs / 1000} s`,
   ];
   const whole = bounds.filter(Boolean).join(" or ");
@@ -93,7 +95,7 @@ export function describeExtent(plan: LoadPlan, workload: Workload): string {
   return `shard ${shard.index}/${shard.count}${Number.isFinite(own) ? ` (${counted(own, "request")})` : ""} of ${whole}`;
 }
 
-export function describeLoad({ pattern, concurrency, warmUp }: LoadPlan, { count }: WorkloadFacts): string {
+export function describeLoad({ pattern, concurrency, warmUp }: LoadPlan, { count, multiTurn }: WorkloadFacts): string {
   const warm = warmUp > 0 ? `, after ${counted(warmUp, "warm-up request")} a client` : "";
   if (pattern.kind === "concurrency") {
     const stagger = pattern.staggerMs > 0 ? `, started over ${pattern.staggerMs / 1000} s` : "";
@@ -101,5 +103,5 @@ export function describeLoad({ pattern, concurrency, warmUp }: LoadPlan, { count
   }
   const limit = concurrency > 0 ? `, at most ${grouped(concurrency)} in flight` : "";
   if (pattern.kind === "trace") return `at the trace's times${limit}${warm}`;
-  return `${describeRate(pattern)}${limit}${warm}`;
+  return `${describeRate(pattern, multiTurn)}${limit}${warm}`;
 }

@@ -34,7 +34,7 @@ export interface JudgeOptions {
 }
 
 /** Everything that may change from one run of a benchmark to the next. */
-export type RunOptions = LoadOptions & JudgeOptions;
+export type RunOptions = LoadOptions & JudgeOptions & { label?: string };
 
 export interface DatasetOptions extends Partial<LengthLimits> {
   column?: string;

@@ -4,13 +4,14 @@ import type { ReportOptions } from "../report/report.ts";
 import { checkUnstreamedSlo } from "../report/slo.ts";
 import { groupIntoRuns, surveyParts } from "../saved/parts.ts";
 import { RecordFile } from "../saved/record-file.ts";
+import { groupRepeats, type RunGroup } from "../saved/run-groups.ts";
 import type { RunDescription, RunResult } from "../saved/run-result.ts";
 import { SavedRun } from "../saved/saved-run.ts";
 import type { Monitor } from "./monitor.ts";
 import type { JudgeOptions } from "./options.ts";
 
 export interface SavedRunListener {
-  beginSaved(runs: RunDescription[]): void;
+  beginSaved(runs: RunDescription[], groups: RunGroup[]): void;
   /** Records come in any order. `run` is an index into the runs of `beginSaved`. */
   record(record: RequestRecord, run: number): void;
 }
@@ -23,15 +24,9 @@ function toOverrides({ slo, slowAfter, maxErrorRate }: Partial<JudgeOptions>): P
   };
 }
 
-/** Several runs are pooled as repeats of one run, so warn when they are not. */
-function warnOfPooling(runs: SavedRun[], monitor: Monitor): void {
-  const loads = new Set(runs.map(({ identity: run }) => JSON.stringify([run.workload, run.concurrency, run.load])));
-  if (loads.size > 1) monitor.warn("The runs differ in workload or load, so their pooled metrics mix unlike things.");
+function overlap(runs: SavedRun[]): boolean {
   const endMs = ({ identity, parts }: SavedRun) => identity.originMs + Math.max(...parts.map((part) => part.lengthMs));
-  if (runs.some((run, at) => at > 0 && run.identity.originMs < endMs(runs[at - 1] as SavedRun)))
-    monitor.warn(
-      "Some runs were made at the same time, but their rates are not added: only shards (--shard) are merged.",
-    );
+  return runs.some((run, at) => at > 0 && run.identity.originMs < endMs(runs[at - 1] as SavedRun));
 }
 
 /** Gives a result for each run in the files, the earliest first. `options` override those that the runs had. */
@@ -47,11 +42,18 @@ export async function reportSavedRuns(
   endCheck();
   const runs = groupIntoRuns(parts).map((each) => new SavedRun(each, toOverrides(options)));
   if (runs.some(({ identity }) => identity.streamed === false)) checkUnstreamedSlo(options.slo);
-  warnOfPooling(runs, monitor);
+  const groups = groupRepeats(runs);
+  if (groups.some((group) => overlap(group.runs.map((at) => runs[at] as SavedRun))))
+    monitor.warn(
+      "Some runs were made at the same time, but their rates are not added: only shards (--shard) are merged.",
+    );
   for (const { message } of runs.flatMap(({ about }) => about.options.caveats ?? [])) monitor.warn(message);
 
   const runIndices = new Map(runs.flatMap((run, at) => run.parts.map((part) => [part.run.id, at])));
-  listener.beginSaved(runs.map(({ about }) => about));
+  listener.beginSaved(
+    runs.map(({ about }) => about),
+    groups,
+  );
   const endTally = monitor.beginWait("Computing the metrics");
   for (const file of files) {
     for await (const saved of file.records()) {

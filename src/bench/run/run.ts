@@ -100,19 +100,23 @@ async function planRun(benchmark: Benchmark, options: RunOptions, monitor: Monit
 
 function describeRun(dataset: string, { options, workload, plan }: PlannedRun, target: TargetInfo): RunDescription {
   const { model, heading, loadNote = "", server } = target;
-  const { maxTokens, slo, slowAfter, maxErrorRate } = options;
+  const { label, maxTokens, slo, slowAfter, maxErrorRate } = options;
+  const name: Row[] = label === undefined ? [] : [["Label", label]];
   const load = [describeExtent(plan, workload), describeAnswers(maxTokens), describeLoad(plan, workload)];
   return {
     model,
     dataset,
     concurrency: countInShard(plan.concurrency, plan.shard),
-    setup: [...heading, ["Workload", `${dataset}: ${load.filter(Boolean).join(", ")}${loadNote}`]],
+    skippedRecords: workload.skipped,
+    setup: [...name, ...heading, ["Workload", `${dataset}: ${load.filter(Boolean).join(", ")}${loadNote}`]],
     settings: {
+      label,
       ...target.settings,
       model,
       dataset,
       workload: workload.fingerprint,
       numPrompts: workload.count,
+      multiTurn: workload.multiTurn,
       repeatedPrompts: workload.repeatedPrompts,
       maxTokens: maxTokens ?? null,
       concurrency: plan.concurrency,

@@ -13,6 +13,7 @@ export interface SweepOptions extends Omit<RunOptions, "concurrency" | "rate" | 
   percentile?: SloTarget["percentile"];
   staggerEach?: number;
   stream: boolean;
+  turns?: number;
 }
 
 export function highestLoad(loads: Loads): number {

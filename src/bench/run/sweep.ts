@@ -1,11 +1,11 @@
 // A sweep: one run at each of several loads, with the next load chosen from the points so far.
 import { setTimeout as sleep } from "node:timers/promises";
 import { InputError, messageOf } from "../../errors.ts";
-import { describeAnswers } from "../load-words.ts";
+import { arrivalNoun, describeAnswers } from "../load-words.ts";
 import { throughputText } from "../report/text.ts";
 import { type RunResult, toJsonResult } from "../saved/run-result.ts";
 import { type MetricsReader, MetricsSampler } from "../server-metrics.ts";
-import { concludeSweep, loadName } from "../sweep/conclude.ts";
+import { concludeSweep, loadName, pointName } from "../sweep/conclude.ts";
 import { judgePoint } from "../sweep/point.ts";
 import { QueueGrowth } from "../sweep/queue-growth.ts";
 import { nextLoad, type SweepPlan, seeksEdge } from "../sweep/search.ts";
@@ -65,21 +65,24 @@ async function checkRecovered(benchmark: Benchmark, { maxTokens, seed }: RunOpti
   }
 }
 
-function describePlan(plan: SweepPlan): string {
+function describePlan(plan: SweepPlan, multiTurn: boolean): string {
   const { axis, loads } = plan;
   if (Array.isArray(loads)) return `Sweeping ${axis} over ${listed(loads.map(String))}.`;
-  const first = loadName(axis, loads.start ?? loads.from);
+  const first = loadName(axis, loads.start ?? loads.from, multiTurn);
   const then = seeksEdge(plan) ? "a load fails, and then narrowing in" : "throughput levels off";
   return `Sweeping from ${first} to at most ${loads.to}, doubling until ${then}. Ctrl-C keeps the finished points.`;
 }
 
-function describePoint({ axis }: SweepPlan, { load, meets, misses, result }: Point): string {
+function describePoint({ axis }: SweepPlan, point: Point): string {
+  const { meets, misses, result } = point;
   const outcome = meets ? "meets the SLO" : listed(misses) || result.verdict;
-  return `At ${loadName(axis, load)}: ${throughputText(result)}; ${outcome}`;
+  return `At ${pointName(axis, point)}: ${throughputText(result)}; ${outcome}`;
 }
 
-function describeSetup({ setup, dataset }: RunResult, { numPrompts, duration, maxTokens }: SweepOptions) {
-  const extent = [numPrompts && `${numPrompts} requests`, duration && `${duration} s`].filter(Boolean).join(" or ");
+function describeSetup({ setup, dataset, settings }: RunResult, { numPrompts, duration, maxTokens }: SweepOptions) {
+  const extent = [numPrompts && counted(numPrompts, arrivalNoun(settings.multiTurn)), duration && `${duration} s`]
+    .filter(Boolean)
+    .join(" or ");
   return {
     subject: setup.flatMap(([label, value]) => (label === "Workload" ? [] : value)).join(", "),
     workload: [dataset, describeAnswers(maxTokens), extent && `${extent} a point`].filter(Boolean).join(", "),
@@ -127,7 +130,7 @@ export async function sweepBenchmark(
     return sweep;
   }
 
-  monitor.info(describePlan(plan));
+  monitor.info(describePlan(plan, (options.turns ?? 1) > 1));
   try {
     for (let load = nextLoad(plan, points); load !== undefined; load = nextLoad(plan, points)) {
       const point = await measurePoint(load);

@@ -18,17 +18,28 @@ export function unreadable(path: string, error: unknown): InputError {
   return new InputError(`Can't read ${path}: ${isMissing ? "there is no such file" : messageOf(error)}.`);
 }
 
-/** The file itself, or those of a folder that have the extension and are not hidden. `fix` is told if there are none. */
-export function savedFiles(path: string, extension: string, fix: string): string[] {
-  let names: string[];
+function listFolder(folder: string): string[] {
+  const names = readdirSync(folder).filter((name) => !name.startsWith("."));
+  return names.sort(new Intl.Collator("en", { numeric: true }).compare).map((name) => join(folder, name));
+}
+
+/**
+ * The file itself, or those of a folder that have the extension and are not hidden. `fix` is told if there are none.
+ * With `searchesSubfolders`, a folder that has none gives those of the folders in it.
+ */
+export function savedFiles(path: string, extension: string, fix: string, searchesSubfolders = false): string[] {
+  const isFolder = (each: string) => statSync(each).isDirectory();
+  const filesIn = (folder: string) => listFolder(folder).filter((each) => each.toLowerCase().endsWith(extension));
+  let files: string[];
   try {
-    if (!statSync(path).isDirectory()) return [path];
-    names = readdirSync(path).filter((name) => !name.startsWith(".") && name.toLowerCase().endsWith(extension));
+    if (!isFolder(path)) return [path];
+    files = filesIn(path);
+    if (files.length === 0 && searchesSubfolders) files = listFolder(path).filter(isFolder).flatMap(filesIn);
   } catch (error) {
     throw unreadable(path, error);
   }
-  if (names.length === 0) throw new InputError(`The folder ${path} has no ${extension} file. ${fix}`);
-  return names.sort(new Intl.Collator("en", { numeric: true }).compare).map((name) => join(path, name));
+  if (files.length === 0) throw new InputError(`The folder ${path} has no ${extension} file. ${fix}`);
+  return files;
 }
 
 /** What `--json` wrote: a run's result, which has no `kind`, or a sweep or a comparison. Only its head is checked. */

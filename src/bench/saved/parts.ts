@@ -3,7 +3,7 @@ import { InputError } from "../../errors.ts";
 import type { RunIdentity } from "../record.ts";
 import { listed } from "../words.ts";
 import type { RecordFile } from "./record-file.ts";
-import type { SavedRecord } from "./run-result.ts";
+import type { RunDescription, SavedRecord } from "./run-result.ts";
 
 /** What the files hold of one process's run: a whole run, or one shard of it. */
 export interface Part extends Pick<SavedRecord, "opening" | "closing"> {
@@ -12,6 +12,11 @@ export interface Part extends Pick<SavedRecord, "opening" | "closing"> {
   file: string;
   records: number;
   lengthMs: number;
+}
+
+/** The opening is lost when the start of the file is, and the closing when the run is cut off. */
+export function findSettings({ opening, closing }: Part): RunDescription["settings"] | undefined {
+  return opening?.settings ?? (closing?.context.settings as RunDescription["settings"] | undefined);
 }
 
 export async function surveyParts(files: RecordFile[], warn: (message: string) => void): Promise<Part[]> {
@@ -86,10 +91,22 @@ function runsOfShards(parts: Part[]): Part[][] {
   return Array.from({ length: turns }, (_, turn) => shards.flatMap((attempts) => attempts[turn] ?? []));
 }
 
+/** Shards that loaded different servers are not one run. One that has lost its settings can only be told by its workload. */
+function splitByServer(parts: Part[]): Part[][] {
+  const serverOf = (part: Part) => {
+    const settings = findSettings(part);
+    return settings && JSON.stringify([settings.url, settings.model]);
+  };
+  const servers = [...new Set(parts.map(serverOf))];
+  if (servers.filter(Boolean).length < 2) return [parts];
+  return servers.map((server) => parts.filter((part) => serverOf(part) === server));
+}
+
 /** The parts of each run, by shard; the earliest run first. */
 export function groupIntoRuns(parts: Part[]): Part[][] {
   const startOf = (run: Part[]) => Math.min(...run.map((part) => part.run.originMs));
   const runs = groupParts(parts, ({ shard, workload, id }) => JSON.stringify(shard ? [workload, shard.count] : id))
+    .flatMap(splitByServer)
     .flatMap(runsOfShards)
     .map((run) => run.sort((a, b) => (a.run.shard?.index ?? 0) - (b.run.shard?.index ?? 0)))
     .sort((a, b) => startOf(a) - startOf(b));

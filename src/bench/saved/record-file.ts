@@ -12,7 +12,7 @@ import { SAVED_RECORD } from "./schema.ts";
 export const STDIN = "-";
 
 export function recordPaths(path: string): string[] {
-  return path === STDIN ? [path] : savedFiles(path, ".jsonl", "Name the files of records.");
+  return path === STDIN ? [path] : savedFiles(path, ".jsonl", "Name the files of records.", true);
 }
 
 /** In a pod's log, or where a file was joined to one that was cut off, other text comes before the record. */

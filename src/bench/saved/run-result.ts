@@ -10,7 +10,9 @@ export interface RunDescription {
   concurrency: number;
   /** What ran, for people. */
   setup: Row[];
-  settings: object;
+  settings: { label?: string; [name: string]: unknown };
+  /** The dataset's records that could not be sent, by reason. */
+  skippedRecords?: Record<string, number>;
   options: ReportOptions;
 }
 
@@ -28,8 +30,8 @@ export interface RunResult extends RunDescription, RunClosing {
 }
 
 /** A run as `--json` saves it. */
-export function toJsonResult({ report, context }: RunResult): Report {
-  return { ...report, ...context };
+export function toJsonResult({ report, context, skippedRecords }: RunResult): Report {
+  return { ...report, skippedRecords, ...context } as Report;
 }
 
 /**

@@ -5,7 +5,7 @@ import type { Caveat } from "../report/findings/findings.ts";
 import { ReportBuilder, type ReportOptions } from "../report/report.ts";
 import { counted, grouped, type Row } from "../words.ts";
 import { type Alignment, alignParts } from "./clocks.ts";
-import type { Part } from "./parts.ts";
+import { findSettings, type Part } from "./parts.ts";
 import type { RunDescription, RunResult } from "./run-result.ts";
 
 const MISSING_SHOWN = 12;
@@ -56,6 +56,7 @@ export class SavedRun {
   /** `asked` replaces the options that the run itself had. */
   constructor(parts: Part[], asked: Partial<ReportOptions>) {
     const { run, opening, closing } = parts[0] as Part;
+    const settings = findSettings(parts[0] as Part);
     const total = (name: "planned" | "concurrency") => parts.reduce((sum, part) => sum + part.run[name], 0);
     const alignment = alignParts(parts);
     const { shard, serverClockAheadMs, ...shared } = run;
@@ -72,7 +73,8 @@ export class SavedRun {
       dataset: opening?.dataset ?? "",
       concurrency: this.identity.concurrency,
       setup: describeSetup(parts, this.identity),
-      settings: { ...opening?.settings, ...(shard && { shard: null }) },
+      settings: { ...settings, ...(shard && { shard: null }) },
+      skippedRecords: opening?.skippedRecords,
       options: {
         maxErrorRate: 0,
         ...opening?.options,

@@ -81,7 +81,16 @@ export const SAVED_RECORD = z
     inputSource: z.string().optional(),
     connectMs: time.optional(),
     lag: z.object({ sendMs: time, firstReadMs: time, worstReadMs: time, suspendedMs: time.optional() }).optional(),
-    opening: z.object({ model: z.string(), dataset: z.string(), setup: rows, settings: anyObject, options }).optional(),
+    opening: z
+      .object({
+        model: z.string(),
+        dataset: z.string(),
+        setup: rows,
+        settings: z.object({ label: z.string().optional() }),
+        skippedRecords: z.record(z.string(), count).optional(),
+        options,
+      })
+      .optional(),
     closing: z.object({ records: count, target: rows, options, context: anyObject }).optional(),
   })
   .refine(({ outcome, error }) => outcome !== "failed" || error, { path: ["error"], error: "a failure must have one" })

@@ -1,5 +1,6 @@
 // From a sweep's points to its knee and its answer.
 
+import { arrivalNoun } from "../load-words.ts";
 import { throughputText } from "../report/text.ts";
 import type { Row } from "../words.ts";
 import { formatAmount, listed } from "../words.ts";
@@ -30,12 +31,16 @@ function findKnee(axis: Axis, points: Point[]): Point | undefined {
   return peak === sound.at(-1) || isLowest ? undefined : peak;
 }
 
-export function loadName(axis: Axis, load: number): string {
-  return axis === "concurrency" ? `concurrency ${load}` : `${load} requests/s`;
+export function loadName(axis: Axis, load: number, multiTurn: boolean | undefined): string {
+  return axis === "concurrency" ? `concurrency ${load}` : `${load} ${arrivalNoun(multiTurn)}s/s`;
 }
 
-function withThroughput(axis: Axis, { load, result }: Point): string {
-  return `${loadName(axis, load)} (${throughputText(result)})`;
+export function pointName(axis: Axis, { load, result }: Point): string {
+  return loadName(axis, load, result.settings?.multiTurn);
+}
+
+function withThroughput(axis: Axis, point: Point): string {
+  return `${pointName(axis, point)} (${throughputText(point.result)})`;
 }
 
 function kneeClause(axis: Axis, points: Point[]): string {
@@ -52,7 +57,7 @@ export function describeSlo(objective: SloTarget): string {
 function answerClause({ axis, objective }: SweepPlan, points: Point[]): string | undefined {
   const best = points.findLast(holds);
   const beyond = points.find(({ load }) => load > (best?.load ?? 0));
-  const why = beyond && `at ${loadName(axis, beyond.load)}, ${listed(beyond.misses)}`;
+  const why = beyond && `at ${pointName(axis, beyond)}, ${listed(beyond.misses)}`;
   const goal = objective && describeSlo(objective);
   if (!best) return goal ? `no load tried keeps ${goal}: ${why}` : why;
   const most = `the most load that ${goal ? `keeps ${goal}` : "it keeps up with"}`;
@@ -78,7 +83,7 @@ export function isOpenEnded({ best, points }: Sweep): boolean {
 
 /** What could make the answer wrong. */
 function doubts(axis: Axis, points: Point[]): string[] {
-  const names = (some: Point[]) => listed(some.map(({ load }) => loadName(axis, load)));
+  const names = (some: Point[]) => listed(some.map((point) => pointName(axis, point)));
   const best = points.findLast(holds);
   const missedBelow = points.filter((point) => !holds(point) && point.load < (best?.load ?? 0));
   const suspects = points.filter(({ result }) => result.verdict === "suspect");
@@ -115,10 +120,13 @@ export function concludeSweep(
 
 /** Lists each finding once, with the message of the highest load that had it. */
 export function findingRows({ axis, points }: Sweep): Row[] {
-  const all = points.flatMap(({ load, result }) => result.findings.map((finding) => ({ ...finding, load })));
+  const all = points.flatMap((point) => point.result.findings.map((finding) => ({ ...finding, ...point })));
   const highest = new Map(all.map((finding) => [finding.code, finding]));
-  return [...highest.values()].map(({ code, message, load }) => {
-    const lower = all.filter((other) => other.code === code && other.load < load).map((other) => other.load);
-    return [code, `At ${loadName(axis, load)}${lower.length > 0 ? ` (also at ${lower.join(", ")})` : ""}: ${message}`];
+  return [...highest.values()].map(({ code, message, ...point }) => {
+    const lower = all.filter((other) => other.code === code && other.load < point.load).map((other) => other.load);
+    return [
+      code,
+      `At ${pointName(axis, point)}${lower.length > 0 ? ` (also at ${lower.join(", ")})` : ""}: ${message}`,
+    ];
   });
 }

@@ -11,8 +11,13 @@ export function sweepCsvCells(axis: Axis, { load, meets, misses }: Point, run: C
   return [...csvCells(run), axis === "rate" ? load : undefined, meets?.toString(), misses.join("; ")];
 }
 
+export function axisHeading({ axis, points }: Sweep): string {
+  if (axis === "concurrency") return "Concurrency";
+  return points[0]?.result.settings?.multiTurn ? "Conversations/s" : "Rate";
+}
+
 function pointTable(sweep: Sweep): string {
-  const { axis, points, objective, knee, best } = sweep;
+  const { points, objective, knee, best } = sweep;
   const statistic = objective?.percentile ?? "p99";
   const rows = points.map(({ load, meets, misses, result }) => [
     `${load}`,
@@ -31,10 +36,7 @@ function pointTable(sweep: Sweep): string {
   ]);
   const latencies = ["TTFT", "TPOT", "E2E"].map((name) => `${name} ${statistic} ms`);
   const goodput = objective ? ["Goodput"] : [];
-  return textTable([
-    [axis === "rate" ? "Rate" : "Concurrency", "RPS", "Tokens/s", ...latencies, ...goodput, "Verdict"],
-    ...rows,
-  ]);
+  return textTable([[axisHeading(sweep), "RPS", "Tokens/s", ...latencies, ...goodput, "Verdict"], ...rows]);
 }
 
 export function sweepText(sweep: Sweep): string {

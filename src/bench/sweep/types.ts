@@ -21,7 +21,7 @@ export interface Point {
   /** What went wrong at this load, such as "TTFT p99 is 612 ms". Empty if nothing did. */
   misses: string[];
   /** All that `--json` saves of a single run. */
-  result: Report;
+  result: Report & { settings?: { multiTurn?: boolean }; skippedRecords?: Record<string, number> };
 }
 
 export interface Sweep {

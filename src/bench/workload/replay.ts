@@ -110,6 +110,7 @@ export async function buildReplaySpec(file: TraceFile, options: SpecOptions): Pr
     count,
     fingerprint: computeFingerprint([`trace ${count} ${seed}`, viewAsInt32(rows), viewAsInt32(blocks)]),
     sharesPrefixes: blockCount < blocks.length,
+    skipped,
     notices,
   };
 }

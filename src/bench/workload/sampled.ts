@@ -129,6 +129,7 @@ export async function buildSampledSpec(file: PromptFile, options: SpecOptions): 
     laterTurns: laterTurnsIn(count, sample),
     fingerprint: computeFingerprint(fingerprintParts(count, conversations, usable)),
     repeatedPrompts: (isTimed ? usable : count) - sample.distinct,
+    skipped: sample.skipped,
     notices: listNotices(file, sample, count, options),
   };
 }

@@ -12,6 +12,7 @@ export interface WorkloadSpec extends Pick<WorkloadFacts, "count" | "fingerprint
   laterTurns?: number;
   repeatedPrompts?: number;
   sharesPrefixes?: boolean;
+  skipped?: SkipCounts;
 }
 
 export interface SpecOptions extends WorkloadOptions {

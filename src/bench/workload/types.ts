@@ -1,5 +1,6 @@
 import type { ProgressListener } from "../../progress.ts";
 import type { Message } from "../datasets/conversation.ts";
+import type { SkipCounts } from "../datasets/skips.ts";
 
 /** What the harness needs of a tokenizer. */
 export interface BenchTokenizer {
@@ -55,6 +56,8 @@ export interface WorkloadFacts {
   fingerprint: string;
   /** Requests whose prompt an earlier one also has, cache busting aside. */
   repeatedPrompts: number;
+  /** The records that could not be sent. Lengths are checked only in those that were drawn. */
+  skipped: SkipCounts;
   /** What the user should hear about how the workload differs from what they may expect. */
   notices: string[];
 }

@@ -69,6 +69,7 @@ export async function buildWorkload(dataset: Dataset, options: WorkloadOptions):
     expectsCacheHits: !cacheBust || sharesPrefixes || laterTurns > 0,
     fingerprint,
     repeatedPrompts,
+    skipped: spec.skipped ?? {},
     notices,
   };
   return workloadFrom({ facts, form, source });

@@ -1,16 +1,43 @@
-import type { Command } from "commander";
+import { type Command, InvalidArgumentError, Option } from "commander";
 import { DEFAULT_SLOW_AFTER_MS } from "../../bench/report/slo.ts";
 import type { JudgeOptions } from "../../bench/run/options.ts";
+import { withoutControls } from "../../bench/words.ts";
 import { slo } from "./slo.ts";
-import { seconds, share } from "./values.ts";
+import { seconds, share, someText } from "./values.ts";
 
-export interface ResultFlags extends JudgeOptions {
+export const DEFAULT_RESULTS_DIR = "./llmbench-results";
+
+export interface KeepFlags {
+  label?: string;
+  resultsDir?: string;
+  noSave?: boolean;
+}
+
+export interface ResultFlags extends JudgeOptions, KeepFlags {
   csv: string;
   append?: boolean;
   json?: string;
   html?: string;
   records?: string;
   strict?: boolean;
+  effectiveRps?: boolean;
+}
+
+function label(text: string): string {
+  if (text.trim() !== "" && text === withoutControls(text)) return text;
+  throw new InvalidArgumentError("It must be a name, on one line.");
+}
+
+export function addKeepFlags(command: Command): void {
+  command
+    .option("--label <name>", "the run's name in every output", label)
+    .option(
+      "--results-dir <folder>",
+      `each run's result and records get a folder here (default: ${DEFAULT_RESULTS_DIR})`,
+      someText,
+    )
+    // To commander it would otherwise be the opposite of compare's --save, which is another matter.
+    .addOption(Object.assign(new Option("--no-save", "keep nothing in --results-dir"), { negate: false }));
 }
 
 /**
@@ -26,7 +53,10 @@ export function addResultFlags(command: Command, defaultCsv?: string): void {
     .option("--append", "add to the CSV in place of replacing it")
     .option("--json <file>", "every metric, with the settings and the environment")
     .option("--html <file>", "a page with the findings and plots, which works offline");
-  if (isLive) command.option("--records <file>", "JSON Lines, one record a request, written as the run goes");
+  if (isLive) {
+    command.option("--records <file>", "JSON Lines, one record a request, written as the run goes");
+    addKeepFlags(command);
+  }
   command
     .option("--slo <limits>", `report goodput under limits in ms, like ttft:500,tpot:50,e2e:10s${orOwn}`, slo)
     .option(
@@ -41,5 +71,6 @@ export function addResultFlags(command: Command, defaultCsv?: string): void {
       share,
       isLive ? 0 : undefined,
     )
+    .option("--effective-rps", "also show DeepSpeed-FastGen's effective throughput")
     .option("--strict", "exit 1 on a suspect run too");
 }

@@ -1,12 +1,19 @@
+import { parse } from "csv-parse/sync";
+import { stringify } from "csv-stringify/sync";
 import { type CsvCell, csvLine } from "../../bench/report/csv.ts";
 import { InputError } from "../../errors.ts";
 import { OutputFile } from "./file.ts";
+
+/** The last column. A file has it only once one of its runs has a label. */
+const LABEL = "label";
 
 /** The file of `--csv`, which gets a row at a time. With `appends`, the constructor checks the existing header. */
 export class CsvFile extends OutputFile {
   readonly #columns: string[];
   readonly #appends: boolean;
   #hasRow = false;
+  /** Whether the header that was last written or read has the label column. */
+  #hasLabels = false;
 
   constructor(path: string, columns: string[], appends = false) {
     super("--csv", path);
@@ -15,18 +22,37 @@ export class CsvFile extends OutputFile {
     if (appends) this.#checkHeader(this.read());
   }
 
-  addRow(cells: CsvCell[]): void {
-    const earlier = this.#appends || this.#hasRow ? this.read() : "";
-    this.#checkHeader(earlier);
-    const row = csvLine(cells);
-    if (!this.#hasRow && earlier.trim() === "") this.replace(csvLine(this.#columns) + row);
-    else this.append(earlier === "" || earlier.endsWith("\n") ? row : `\n${row}`);
+  /** `label` is "" for a run without one, among others that have one. */
+  addRow(cells: CsvCell[], label: string | undefined): void {
+    if (this.#appends) this.exclusively(() => this.#addRow(cells, label));
+    else this.#addRow(cells, label);
     this.#hasRow = true;
   }
 
+  #addRow(cells: CsvCell[], label: string | undefined): void {
+    const earlier = this.#appends || this.#hasRow ? this.read() : "";
+    this.#checkHeader(earlier);
+    const gainsLabels = label !== undefined && !this.#hasLabels;
+    this.#hasLabels ||= gainsLabels;
+    const header = csvLine(this.#hasLabels ? [...this.#columns, LABEL] : this.#columns);
+    const row = csvLine(this.#hasLabels ? [...cells, label] : cells);
+    if (earlier.trim() === "" && (this.isRegular || !this.#hasRow)) this.replace(header + row);
+    else if (gainsLabels) {
+      const rows: string[][] = parse(earlier, {
+        from: 2,
+        skip_empty_lines: true,
+        relax_column_count: true,
+        record_delimiter: ["\r\n", "\n"],
+      });
+      this.replace(header + stringify(rows.map((each) => [...each, ""])) + row);
+    } else this.append(earlier === "" || earlier.endsWith("\n") ? row : `\n${row}`);
+  }
+
   #checkHeader(earlier: string): void {
-    const [header = ""] = earlier.split(/\r?\n/, 1);
-    if (earlier.trim() === "" || header.replaceAll('"', "") === this.#columns.join()) return;
+    if (earlier.trim() === "") return;
+    const header = earlier.split(/\r?\n/, 1).join().replaceAll('"', "");
+    this.#hasLabels = header === [...this.#columns, LABEL].join();
+    if (this.#hasLabels || header === this.#columns.join()) return;
     throw new InputError(
       `Can't append to ${this.path}: its columns are not this command's. Name another file, or drop --append to replace it.`,
     );

@@ -1,10 +1,12 @@
+import { randomUUID } from "node:crypto";
 import * as fs from "node:fs";
 import { devNull } from "node:os";
 import { basename, dirname, join, resolve, sep } from "node:path";
 import { getSystemErrorMap } from "node:util";
+import { lockSync } from "proper-lockfile";
 import { InputError, messageOf } from "../../errors.ts";
 
-function causeOf(error: unknown): string {
+export function causeOf(error: unknown): string {
   return getSystemErrorMap().get((error as NodeJS.ErrnoException).errno ?? 0)?.[1] ?? messageOf(error);
 }
 
@@ -20,8 +22,27 @@ function resolveDestination(path: string): string {
   return isLink ? resolveDestination(resolve(folder, fs.readlinkSync(path))) : join(folder, basename(path));
 }
 
+/** Writers in two containers may have the same process id. */
 function temporaryBeside(path: string): string {
-  return join(dirname(path), `.llmbench-${process.pid}.tmp`);
+  return join(dirname(path), `.llmbench-${randomUUID()}.tmp`);
+}
+
+/** A lock that a killed process left is taken over after `stale` ms, which is well within the attempts. */
+const LOCK = { stale: 5000, attempts: 3000, pauseMs: 10 };
+
+// proper-lockfile ends the process on this signal unless it has another listener. A write past `ulimit -f` must only fail.
+process.on("SIGXFSZ", () => {});
+
+/** Waits for the lock, and returns the function that releases it. */
+function lockFile(path: string): () => void {
+  for (let attempt = 1; ; attempt++) {
+    try {
+      return lockSync(path, { realpath: false, stale: LOCK.stale });
+    } catch (error) {
+      if ((error as NodeJS.ErrnoException).code !== "ELOCKED" || attempt === LOCK.attempts) throw error;
+      Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, LOCK.pauseMs);
+    }
+  }
 }
 
 type Destination =
@@ -45,8 +66,9 @@ function checkDestination(path: string): Destination {
   }
   const destination = resolveDestination(path);
   // Permissions don't tell of every folder that takes no new file, so try one.
-  fs.writeFileSync(temporaryBeside(destination), "");
-  fs.rmSync(temporaryBeside(destination));
+  const trial = temporaryBeside(destination);
+  fs.writeFileSync(trial, "");
+  fs.rmSync(trial);
   return { kind: "file", path: destination, identity: stats ? identityOf(stats) : destination, mode: stats?.mode };
 }
 
@@ -114,9 +136,36 @@ export class OutputFile {
     }
   }
 
-  /** Adds to what the file held before the run. */
+  /** Adds to what the file holds, whole or not at all. */
   append(text: string): void {
-    this.#write(text, "a");
+    const destination = this.#destination;
+    if (destination.kind !== "file") {
+      this.#write(text, "a");
+      return;
+    }
+    const { size } = fs.statSync(destination.path);
+    try {
+      fs.appendFileSync(destination.path, text);
+    } catch (error) {
+      fs.truncateSync(destination.path, size);
+      throw this.#failure(error);
+    }
+  }
+
+  /** Runs `update` while no other llmbench process updates the file. */
+  exclusively(update: () => void): void {
+    const destination = this.#destination;
+    let unlock: (() => void) | undefined;
+    try {
+      if (destination.kind === "file") unlock = lockFile(destination.path);
+    } catch (error) {
+      throw this.#failure(error);
+    }
+    try {
+      update();
+    } finally {
+      unlock?.();
+    }
   }
 
   /** Writes at once, so that a crash loses nothing. The first call empties the file. */

@@ -1,6 +1,7 @@
 import type { RequestRecord } from "../../bench/record.ts";
-import type { RunClosing, RunDescription } from "../../bench/saved/run-result.ts";
+import type { RunDescription, RunResult } from "../../bench/saved/run-result.ts";
 import type { OutputFile } from "./file.ts";
+import type { Saver } from "./saving.ts";
 
 const LINE_END = "}\n";
 
@@ -9,31 +10,44 @@ const LINE_END = "}\n";
  * the last until the run ends, so a file has its last line amended, and a pipe is kept one record behind.
  */
 export class RecordWriter {
+  readonly #files: OutputFile[];
+  readonly #saver: Saver;
   #opening: RunDescription | undefined;
   /** The run's newest line. */
   #newest: string | undefined;
   #records = 0;
 
-  open(about: RunDescription): void {
+  constructor(files: (OutputFile | undefined)[], saver: Saver) {
+    this.#files = files.filter((file) => file !== undefined);
+    this.#saver = saver;
+  }
+
+  begin(about: RunDescription): void {
     this.#opening = about;
     this.#records = 0;
   }
 
-  write(file: OutputFile, record: RequestRecord): void {
+  record(record: RequestRecord): void {
+    if (this.#files.length === 0) return;
     const line = `${JSON.stringify(this.#opening ? { ...record, opening: this.#opening } : record)}\n`;
-    const ready = file.isRegular ? line : this.#newest;
+    for (const file of this.#files) {
+      const ready = file.isRegular ? line : this.#newest;
+      if (ready) this.#saver.attempt(file, () => file.stream(ready));
+    }
     this.#opening = undefined;
     this.#newest = line;
     this.#records++;
-    if (ready) file.stream(ready);
   }
 
-  close(file: OutputFile, { target, options, context }: RunClosing): void {
+  end({ target, options, context }: RunResult): void {
     const line = this.#newest;
     this.#newest = undefined;
     if (line === undefined) return;
     const ending = `,"closing":${JSON.stringify({ records: this.#records, target, options, context })}${LINE_END}`;
-    if (file.isRegular) file.amend(LINE_END.length, ending);
-    else file.stream(line.slice(0, -LINE_END.length) + ending);
+    for (const file of this.#files) {
+      this.#saver.attempt(file, () =>
+        file.isRegular ? file.amend(LINE_END.length, ending) : file.stream(line.slice(0, -LINE_END.length) + ending),
+      );
+    }
   }
 }

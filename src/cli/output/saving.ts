@@ -24,11 +24,12 @@ export class Saver {
     }
   }
 
-  /** Names those of `files` that were saved, since the CSV is written unasked. */
-  announce(files: (OutputFile | undefined)[]): void {
+  /** Names those of `files` that were saved, and the results folder, since it and the CSV are written unasked. */
+  announce(files: (OutputFile | undefined)[], folder?: string): void {
     const paths = files.flatMap((file) =>
       file?.isRegular && this.#written.has(file) && !this.#failed.has(file) ? file.path : [],
     );
+    if (folder) paths.push(folder);
     if (paths.length > 0) log.info(`Saved ${listed(paths)}`);
   }
 }

@@ -9,6 +9,7 @@ import type { LoadFlags } from "../flags/load.ts";
 import type { ResultFlags } from "../flags/results.ts";
 import { withMonitor } from "../monitor.ts";
 import { jsonText, optionalOutput } from "../output/file.ts";
+import { ResultsFolder } from "../output/results-folder.ts";
 import { RunOutputs } from "../output/runs.ts";
 
 /** Nothing ran, but scripts look for the `fd-limit` finding in the JSON. */
@@ -18,11 +19,12 @@ function saveFileLimitResult({ fileLimit }: FileLimitError, { json, maxErrorRate
 
 /** Runs a benchmark `--runs` times, prints and saves the results, and gives the exit status. */
 export function runAndReport(
+  command: string,
   flags: LoadFlags & ResultFlags & { dataset?: string },
   open: (monitor: Monitor) => Promise<Benchmark>,
 ): Promise<number> {
   checkLoadOptions(flags);
-  const outputs = new RunOutputs(flags, { "the dataset": flags.dataset });
+  const outputs = new RunOutputs(flags, { "the dataset": flags.dataset }, new ResultsFolder(command, flags));
   return withMonitor(async (monitor) => {
     const benchmark = await open(monitor);
     const results: RunResult[] = [];

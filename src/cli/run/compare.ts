@@ -6,14 +6,17 @@ import { defaultMetrics } from "../../bench/compare/metrics.ts";
 import { listResultFiles, type Run, readRuns } from "../../bench/compare/runs.ts";
 import type { Comparison } from "../../bench/compare/types.ts";
 import { comparisonPage } from "../../bench/html/comparison.ts";
-import type { Report } from "../../bench/report/report.ts";
-import type { Role } from "../../bench/run/compare.ts";
+import type { ComparisonListener, Role } from "../../bench/run/compare.ts";
 import { checkLoadOptions } from "../../bench/run/load-plan.ts";
 import type { RunOptions, ServerBenchmarkOptions } from "../../bench/run/options.ts";
+import { toJsonResult } from "../../bench/saved/run-result.ts";
 import { EXIT } from "../exit.ts";
 import { type GateFlags, parseGateFlags } from "../flags/gate.ts";
+import type { KeepFlags } from "../flags/results.ts";
 import { withMonitor } from "../monitor.ts";
 import { type Inputs, jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
+import { RecordWriter } from "../output/record-writer.ts";
+import { ResultsFolder } from "../output/results-folder.ts";
 import { emptyFolder, Saver } from "../output/saving.ts";
 
 interface CompareFlags extends GateFlags {
@@ -26,7 +29,7 @@ interface CompareFlags extends GateFlags {
 }
 
 /** The flags of a comparison between two URLs. */
-export interface AbFlags extends CompareFlags, Omit<ServerBenchmarkOptions, "url">, RunOptions {
+export interface AbFlags extends CompareFlags, KeepFlags, Omit<ServerBenchmarkOptions, "url">, RunOptions {
   runs: number;
   candidateModel?: string;
   save?: string;
@@ -63,13 +66,16 @@ class CompareOutputs {
   }
 
   /** Saves and prints, and gives the exit status. */
-  finish(comparison: Comparison, candidate: Run[]): number {
+  finish(comparison: Comparison, candidate: Run[], folder?: ResultsFolder): number {
+    this.saver.attempt(folder?.file("comparison.json"), (to) => to.replace(jsonText(comparison)));
     for (const [file, render] of this.#files)
       this.saver.attempt(file, (to) => to.replace(render(comparison, candidate)));
     const files = this.#files.map(([file]) => file);
-    this.saver.announce(files);
+    this.saver.announce(files, folder?.saved);
     readerStream(files).write(comparisonText(comparison));
-    const { inconclusive } = this.#flags;
+    const { inconclusive: asked } = this.#flags;
+    // More runs would not settle an unfair comparison, so it may not be waved through as noise.
+    const inconclusive = asked === "pass" && comparison.unfair.length > 0 ? undefined : asked;
     const outcome = comparison.decision === "inconclusive" ? (inconclusive ?? "inconclusive") : comparison.decision;
     if (this.saver.hasFailed || outcome === "regression" || outcome === "fail") return EXIT.failed;
     return outcome === "pass" ? EXIT.done : EXIT.inconclusive;
@@ -84,6 +90,27 @@ export function compareSaved(baselinePath: string | undefined, candidatePath: st
   return outputs.finish(compareRuns(baseline, candidate, parseGateFlags(flags)), candidate.runs);
 }
 
+/** Keeps each side's records in one file, and each run's result in the side's folder. */
+function keepRuns(folder: ResultsFolder, save: string | undefined, saver: Saver): ComparisonListener {
+  const writers: Partial<Record<Role, RecordWriter>> = {};
+  return {
+    beginRun: (role) => ({
+      begin(about) {
+        writers[role] ??= new RecordWriter([folder.file(`${role}.jsonl`)], saver);
+        writers[role].begin(about);
+      },
+      record: (record) => writers[role]?.record(record),
+    }),
+    endRun(role, turn, result) {
+      writers[role]?.end(result);
+      if (result.report.interrupted) return;
+      const name = join(role, `${turn}.json`);
+      for (const file of [folder.file(name), optionalOutput("--save", save && join(save, name))])
+        saver.attempt(file, (to) => to.replace(jsonText(toJsonResult(result))));
+    },
+  };
+}
+
 export async function compareUrls(baselineUrl: string, candidateUrl: string, flags: AbFlags): Promise<number> {
   const { runs, save } = flags;
   checkLoadOptions(flags);
@@ -93,16 +120,14 @@ export async function compareUrls(baselineUrl: string, candidateUrl: string, fla
     candidate: { ...flags, url: candidateUrl, model: flags.candidateModel || flags.model },
   };
   if (save !== undefined) for (const role of Object.keys(servers)) emptyFolder("--save", join(save, role));
-  const onResult = (role: Role, turn: number, result: Report) => {
-    const file = save === undefined ? undefined : new OutputFile("--save", join(save, role, `${turn}.json`));
-    outputs.saver.attempt(file, (to) => to.replace(jsonText(result)));
-  };
+  const folder = new ResultsFolder("compare", flags);
+  const listener = keepRuns(folder, save, outputs.saver);
 
   // Comparing saved results needs no HTTP client, so it is loaded only here.
   const { compareServers } = await import("../../bench/run/compare.ts");
-  const options = { servers, run: flags, runs, gate: parseGateFlags(flags), onResult };
+  const options = { servers, run: flags, runs, gate: parseGateFlags(flags), listener };
   const compared = await withMonitor((monitor) => compareServers(options, monitor));
   if (!compared) return EXIT.interrupted;
-  const status = outputs.finish(compared.comparison, compared.candidate);
+  const status = outputs.finish(compared.comparison, compared.candidate, folder);
   return compared.candidate.length < runs ? EXIT.interrupted : status;
 }

@@ -17,6 +17,7 @@ import { withMonitor } from "../monitor.ts";
 import { CsvFile } from "../output/csv-file.ts";
 import { jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
 import { RecordWriter } from "../output/record-writer.ts";
+import { ResultsFolder } from "../output/results-folder.ts";
 import { emptyFolder, Saver } from "../output/saving.ts";
 
 export type SweepFlags = SweepOptions &
@@ -32,9 +33,9 @@ class SweepOutputs implements SweepListener {
   readonly #json: OutputFile | undefined;
   readonly #html: OutputFile | undefined;
   readonly #saver = new Saver();
-  readonly #writer = new RecordWriter();
+  readonly #folder: ResultsFolder;
   /** Of the point being measured. */
-  #records: OutputFile | undefined;
+  #writer: RecordWriter | undefined;
 
   constructor(flags: SweepFlags, axis: Axis) {
     this.#flags = flags;
@@ -44,27 +45,34 @@ class SweepOutputs implements SweepListener {
     this.#html = optionalOutput("--html", flags.html);
     OutputFile.checkDistinct(this.#files, { "the dataset": flags.dataset });
     if (flags.records !== undefined) emptyFolder("--records", flags.records);
+    this.#folder = new ResultsFolder("sweep", flags);
   }
 
   beginPoint(load: number): RunListener {
     const folder = this.#flags.records;
-    this.#records = optionalOutput("--records", folder && join(folder, `${this.#axis}-${load}.jsonl`));
+    const name = `${this.#axis}-${load}.jsonl`;
+    const asked = optionalOutput("--records", folder && join(folder, name));
     return {
-      begin: (about) => this.#writer.open(about),
-      record: (record) => this.#saver.attempt(this.#records, (file) => this.#writer.write(file, record)),
+      begin: (about) => {
+        this.#writer = new RecordWriter([asked, this.#folder.file(name)], this.#saver);
+        this.#writer.begin(about);
+      },
+      record: (record) => this.#writer?.record(record),
     };
   }
 
   endPoint(result: RunResult, point: Point | undefined): void {
-    this.#saver.attempt(this.#records, (file) => this.#writer.close(file, result));
-    if (point) this.#saver.attempt(this.#csv, (file) => file.addRow(sweepCsvCells(this.#axis, point, result)));
+    this.#writer?.end(result);
+    const cells = point && sweepCsvCells(this.#axis, point, result);
+    if (cells) this.#saver.attempt(this.#csv, (file) => file.addRow(cells, this.#flags.label));
   }
 
   end(sweep: Sweep): void {
     if (sweep.points.length === 0) return;
-    this.#saver.attempt(this.#json, (file) => file.replace(jsonText(sweep)));
+    for (const json of [this.#json, this.#folder.file("sweep.json")])
+      this.#saver.attempt(json, (file) => file.replace(jsonText(sweep)));
     this.#saver.attempt(this.#html, (file) => file.replace(sweepPage(sweep)));
-    this.#saver.announce(this.#files);
+    this.#saver.announce(this.#files, this.#folder.saved);
     readerStream(this.#files).write(sweepText(sweep));
   }
 

@@ -103,7 +103,6 @@ test("what may explain a change is noted", () => {
       engine: engine(1, 101),
       settings: { model: "other" },
       environment: { cpu: "Zen 4", cores: 2, gpu: "only a later version tells" },
-      tokens: { input: 5000, output: 9000 },
       verdict: "suspect",
       findings: ["client-lag", "few-samples"].map((code) => ({ code, message: "" })),
     }),
@@ -111,12 +110,62 @@ test("what may explain a change is noted", () => {
   expect(notes).toEqual([
     "The sides differ in environment: cpu is Zen 3 against Zen 4.",
     "The sides differ in settings: model is m against other; threads is 2 against 1.",
-    "Answers had 100.0 tokens on average against 90.0, so the work differed.",
     "Of the candidate's runs, 5 of 5 had the verdict suspect (client-lag).",
   ]);
   expect(compare(results(), [...results(), result({ ttft: 150 })]).notes).toEqual([
     "Set aside for TTFT p50, as an outlier or its partner: branch/6.json.",
   ]);
+});
+
+const finding = (code, fields = {}) => ({ verdict: "suspect", findings: [{ code, message: "" }], ...fields });
+const tokens = (input, output, cached = 0) => ({ tokens: { input, output, cached } });
+
+test.each([
+  [{}, tokens(5000, 9000), "Answers had 100.0 tokens on average against 90.0"],
+  [{}, tokens(5000, 11_000), "Answers had 100.0 tokens on average against 110.0"],
+  [{}, tokens(4000, 10_000), "Prompts had 50.0 tokens on average against 40.0"],
+  [
+    tokens(800_000, 10_000),
+    { ...tokens(205_000, 10_000), settings: { model: "other" } },
+    "8,000.0 tokens on average against 2,050.0",
+  ],
+  [
+    {},
+    { ...tokens(4500, 9000), requests: { sent: 100, completed: 90, failed: 10 } },
+    "0.0% of requests failed against 10.0%",
+  ],
+  ...[
+    "short-input",
+    "short-output",
+    "long-output",
+    "token-count",
+    "cache-warm",
+    "buffered-stream",
+    "cut-off",
+    "a-later-one",
+  ].map((code) => [{}, finding(code), `The candidate has the finding ${code}`]),
+  [
+    finding("cache-warm", tokens(5000, 10_000, 100)),
+    finding("cache-warm", tokens(5000, 10_000, 4000)),
+    "finding cache-warm",
+  ],
+  [finding("client-lag"), {}, "The baseline has the finding client-lag"],
+])("an unfair comparison does not pass: %j against %j", (baseline, candidate, reason) => {
+  const { decision, summary, unfair, figures } = compare(results(baseline), results(candidate));
+  expect(unfair).toEqual([expect.stringContaining(reason)]);
+  expect(summary).toContain(reason);
+  expect([decision, ...figures.map((each) => each.decision)]).toEqual(Array(4).fill("inconclusive"));
+  expect(compare(results(baseline), results({ ...candidate, ttft: 150 })).decision).toBe("regression");
+});
+
+test.each([
+  [{}, finding("client-lag")],
+  [finding("short-output"), finding("short-output")],
+  [{}, { ...tokens(8000, 10_000), settings: { model: "with a longer template" } }],
+  [{}, tokens(5100, 10_000, 4000)],
+  [{ settings: { durationS: 60 } }, { ...tokens(5200, 10_400), settings: { durationS: 60 } }],
+])("what does not favour the candidate leaves it a pass: %j against %j", (baseline, candidate) => {
+  expect(compare(results(baseline), results(candidate))).toMatchObject({ decision: "pass", unfair: [] });
 });
 
 test("saved runs that took turns are judged in pairs", () => {

@@ -33,9 +33,9 @@ test("the terminal shows each metric with its interval, and ends in the decision
 test("a name stays text in Markdown and in XML", () => {
   const comparison = comparisonOf("[a](b)|<img>@team\n# \u0001&");
   expect(comparisonMarkdown(comparison)).toContain(
-    "- Candidate: \\[a\\](b)\\|\\<img\\>@&#8203;team #&#8203; \u0001\\& (5 runs)\n",
+    "- Candidate: \\[a\\](b)\\|\\<img\\>@&#8203;team #&#8203; \\& (5 runs)\n",
   );
-  expect(comparisonJunit(comparison, false)).toContain("[a](b)|&lt;img&gt;@team\n# ?&amp;");
+  expect(comparisonJunit(comparison, false)).toContain("[a](b)|&lt;img&gt;@team #  &amp;");
 });
 
 test("Markdown has the tables", () => {

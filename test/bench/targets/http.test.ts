@@ -60,7 +60,10 @@ test("a stream that stays open succeeds at [DONE], each time", async () => {
 });
 
 test("a body that only the connection's end delimits is read whole", async () => {
-  const body = JSON.stringify({ choices: [{ message: { content: "a" } }], usage: { completion_tokens: 2 } });
+  const body = JSON.stringify({
+    choices: [{ message: { content: "a" }, finish_reason: "length" }],
+    usage: { completion_tokens: 2 },
+  });
   const server = createServer((socket) => socket.once("data", () => socket.end(`HTTP/1.0 200 OK\r\n\r\n${body}`)));
   await once(server.listen(0, "127.0.0.1"), "listening");
   onTestFinished(() => void server.close());
