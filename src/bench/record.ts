@@ -87,7 +87,7 @@ export interface Failure {
   timedOut?: boolean;
 }
 
-export type Outcome = { outcome: "completed" | "interrupted" } | { outcome: "failed"; error: Failure };
+export type RecordOutcome = { outcome: "completed" | "interrupted" } | { outcome: "failed"; error: Failure };
 
 export interface TokenCounts {
   inputTokens: number;
@@ -154,7 +154,7 @@ export type RequestRecord = {
   lag?: ClientLag;
 } & ServerFacts &
   TokenCounts &
-  Outcome;
+  RecordOutcome;
 
 export function toMicrosecond(ms: number): number {
   return Math.round(ms * 1000) / 1000;

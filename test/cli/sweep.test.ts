@@ -168,7 +168,7 @@ test.each([
   ["model --slo ttft.p95:500", "--slo ttft:500 --percentile p95"],
   ["--url 127.0.0.1:1 --threads 2", "--threads sets up an engine"],
   ["shape model --timeout 5", "--timeout is for a server"],
-  ["model -c 1,x", "Each must be a whole number"],
+  ["model -c 1,x", '"x" is no step. It must be a whole number'],
   ["model -c 1,2,1", "a step twice"],
   ["model --rate 8..2", "must rise"],
   ["model --rate 1,2 -c 1,2", "moves one thing"],

@@ -38,7 +38,12 @@ test("a run prints its report, and saves records from which every metric follows
   ]) {
     expect(stdout).toMatch(new RegExp(`^${label} +\\d`, "m"));
   }
-  expect(readdirSync(shell.folder).sort()).toEqual(["llmbench-results", "profile_throughput.csv", "run.json", "run.jsonl"]);
+  expect(readdirSync(shell.folder).sort()).toEqual([
+    "llmbench-results",
+    "profile_throughput.csv",
+    "run.json",
+    "run.jsonl",
+  ]);
   expect(shell.lines("profile_throughput.csv")).toEqual([
     expect.stringMatching(/^batch,/),
     expect.stringMatching(/^4,6,.*,0,valid,/),

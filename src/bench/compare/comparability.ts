@@ -34,7 +34,7 @@ const LOAD_SETTINGS = [
  * These settings matter only through the prompts that they select. They are used to explain a different fingerprint.
  */
 const PROMPT_SETTINGS = ["dataset", "seed", "maxTokens", "tokenizer", "maxPromptLen", "maxTotalLen", "shuffle"];
-const SUBJECT_SETTINGS = [
+const TARGET_SETTINGS = [
   "model",
   "revision",
   "dummyWeights",
@@ -126,7 +126,7 @@ function conditions(one: Run, other: Run): [topic: string, differences: string[]
       a,
       b,
     );
-  const settings = differences(SUBJECT_SETTINGS, one.settings, other.settings);
+  const settings = differences(TARGET_SETTINGS, one.settings, other.settings);
   return [
     ["environment", shared(one.environment, other.environment)],
     ["settings", [...settings, ...shared(one.engine?.info, other.engine?.info)]],

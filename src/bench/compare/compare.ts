@@ -90,14 +90,14 @@ function limitNotes({ label, unit, limit, higherIsBetter, decision, candidate: {
   ];
 }
 
-function outlierNotes(side: "baseline" | "candidate", figures: ComparedMetric[], runs: Run[]): string[] {
+function outlierNotes(side: "baseline" | "candidate", metrics: ComparedMetric[], runs: Run[]): string[] {
   return runs.flatMap((run, place) => {
-    const labels = figures.filter((metric) => metric[side].setAside.includes(place)).map(({ label }) => label);
+    const labels = metrics.filter((metric) => metric[side].setAside.includes(place)).map(({ label }) => label);
     return labels.length === 0 ? [] : `Set aside for ${listed(labels)}, as an outlier or its partner: ${run.source}.`;
   });
 }
 
-function designNotes(baseline: Run[], candidate: Run[], figures: ComparedMetric[]): string[] {
+function designNotes(baseline: Run[], candidate: Run[], metrics: ComparedMetric[]): string[] {
   const [{ settings }] = candidate as [Run];
   const isScheduled = ((settings.load as LoadPattern | undefined)?.kind ?? "concurrency") !== "concurrency";
   const lone = baseline.length === 1 ? "baseline" : "candidate";
@@ -105,7 +105,7 @@ function designNotes(baseline: Run[], candidate: Run[], figures: ComparedMetric[
     (baseline.length === 1) !== (candidate.length === 1) &&
       `The ${lone} has one run, so its noise is taken to be the other side's.`,
     isScheduled &&
-      figures.some(({ higherIsBetter }) => higherIsBetter) &&
+      metrics.some(({ higherIsBetter }) => higherIsBetter) &&
       "Requests came on a schedule, so throughput shows a slowdown only once the server falls behind.",
   ].filter((note) => note !== false);
 }
@@ -146,26 +146,26 @@ export function compareRuns(baseline: Runs | undefined, candidate: Runs, options
   const limits = (options.limits ?? []).map((limit) => checkLimit(limit, after));
   const unfair = listUnfairness(before, after, limits.length > 0);
   const best: Decision = unfair.length > 0 ? "inconclusive" : "pass";
-  const figures = (baseline ? compareMetrics(before, after, options) : []).map((metric) =>
+  const metrics = (baseline ? compareMetrics(before, after, options) : []).map((metric) =>
     best === "pass" ? metric : { ...metric, decision: worstDecision([best, metric.decision]), runsToSettle: null },
   );
   const judged = {
-    decision: worstDecision([best, ...[...figures, ...limits].map(({ decision }) => decision)]),
+    decision: worstDecision([best, ...[...metrics, ...limits].map(({ decision }) => decision)]),
     threshold: options.threshold,
     confidence: CONFIDENCE,
     interleaved: areInterleaved(before, after),
     workload: describeWorkload(after[0] as Run),
     baseline: baseline ? describeSide(baseline) : null,
     candidate: describeSide(candidate),
-    figures,
+    figures: metrics,
     limits,
     unfair,
     notes: [
-      ...(baseline ? [...notesOnPair(before, after), ...designNotes(before, after, figures)] : []),
+      ...(baseline ? [...notesOnPair(before, after), ...designNotes(before, after, metrics)] : []),
       ...notesOnSide("baseline", before),
       ...notesOnSide("candidate", after),
-      ...outlierNotes("baseline", figures, before),
-      ...outlierNotes("candidate", figures, after),
+      ...outlierNotes("baseline", metrics, before),
+      ...outlierNotes("candidate", metrics, after),
       ...limits.flatMap(limitNotes),
     ],
   };

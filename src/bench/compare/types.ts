@@ -62,6 +62,7 @@ export interface Comparison {
   /** Null where one result was only checked against limits. There are then no metrics. */
   baseline: Side | null;
   candidate: Side;
+  /** The metrics. Saved files have them under this key. */
   figures: ComparedMetric[];
   limits: CheckedLimit[];
   /** Why the candidate can't pass whatever its metrics say: the sides did different work, or a finding flatters it. */

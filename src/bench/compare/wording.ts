@@ -43,7 +43,7 @@ export function adviseOnInconclusive(open: ComparedMetric[], threshold: number):
     );
   }
   // One regression settles the whole comparison, while a pass needs every metric.
-  const runsFor = (figures: ComparedMetric[]) => figures.map(({ runsToSettle }) => runsToSettle ?? Infinity);
+  const runsFor = (metrics: ComparedMetric[]) => metrics.map(({ runsToSettle }) => runsToSettle ?? Infinity);
   const worse = open.filter((metric) => isBeyond(metric.change, metric, threshold));
   const runs = worse.length > 0 ? Math.min(...runsFor(worse)) : Math.max(...runsFor(open));
   if (runs === Infinity) {
@@ -58,23 +58,23 @@ export function adviseOnInconclusive(open: ComparedMetric[], threshold: number):
 }
 
 export function summarize(judged: Judged): string {
-  const { decision, figures, limits, unfair } = judged;
+  const { decision, figures: metrics, limits, unfair } = judged;
   const threshold = formatThreshold(judged);
   const having = <T extends ComparedMetric | CheckedLimit>(items: T[]) =>
     items.filter((each) => each.decision === decision);
   if (decision === "regression") {
-    const [worse, broken] = [having(figures).map(describeChange), having(limits).map(describeLimit)];
+    const [worse, broken] = [having(metrics).map(describeChange), having(limits).map(describeLimit)];
     const changes = worse.length > 0 ? [`Regression: ${listed(worse)}, beyond the threshold of ${threshold}.`] : [];
     return [...changes, ...broken.map((standing) => `Limit broken: ${standing}.`), ...unfair].join(" ");
   }
   if (unfair.length > 0)
     return `Inconclusive: the comparison is not fair. ${unfair.join(" ")} Mend the cause, and run again.`;
   if (decision === "inconclusive") {
-    const labels = listed(having(figures).map(({ label }) => label));
-    return `Inconclusive: ${labels} may or may not be more than ${threshold} worse. ${adviseOnInconclusive(having(figures), judged.threshold)}`;
+    const labels = listed(having(metrics).map(({ label }) => label));
+    return `Inconclusive: ${labels} may or may not be more than ${threshold} worse. ${adviseOnInconclusive(having(metrics), judged.threshold)}`;
   }
   const reasons = [
-    figures.length > 0 && `no metric is more than ${threshold} worse`,
+    metrics.length > 0 && `no metric is more than ${threshold} worse`,
     limits.length > 0 && "every limit is met",
   ].filter(Boolean);
   return `Pass: ${reasons.join(", and ") || "no run is invalid, and nothing else was asked"}.`;
@@ -90,8 +90,8 @@ export function setupRows({ baseline, candidate, workload, interleaved }: Compar
 }
 
 /** The tables of metrics and of limits. Each has a header row, and a last column of decisions. */
-export function buildTables({ figures, limits, confidence }: Comparison): string[][][] {
-  const metricRows = figures.map((metric) => [
+export function buildTables({ figures: metrics, limits, confidence }: Comparison): string[][][] {
+  const metricRows = metrics.map((metric) => [
     metric.label,
     formatAmount(metric.baseline.value, metric.unit),
     formatAmount(metric.candidate.value, metric.unit),

@@ -19,13 +19,13 @@ function intervalBar({ change, interval, decision, higherIsBetter }: ComparedMet
   ]}</div>`;
 }
 
-function changeTable({ figures, threshold, confidence }: Comparison): Content {
-  const extents = figures.flatMap(({ change, interval }) => [change, ...(interval ?? [])].map(Math.abs));
+function changeTable({ figures: metrics, threshold, confidence }: Comparison): Content {
+  const extents = metrics.flatMap(({ change, interval }) => [change, ...(interval ?? [])].map(Math.abs));
   const reach = 1.15 * Math.max(2 * threshold, 0.01, ...extents);
   const sure = `${Number((100 * confidence).toPrecision(4))}% interval`;
   return table(
     ["", "Baseline", "Candidate", "Change", sure, `Shaded: over ${grouped(100 * threshold, 1)}% worse`, ""],
-    figures.map((each) => [
+    metrics.map((each) => [
       `${each.label} (${each.unit})`,
       amount(each.baseline.value),
       amount(each.candidate.value),
@@ -71,7 +71,7 @@ function runsFigure({ label, unit, higherIsBetter, baseline, candidate }: Compar
 }
 
 export function comparisonPage(comparison: Comparison): string {
-  const { baseline, candidate, workload, interleaved, decision, summary, notes, figures, limits } = comparison;
+  const { baseline, candidate, workload, interleaved, decision, summary, notes, figures: metrics, limits } = comparison;
   const sides = [baseline ?? [], candidate].flat().map(({ name, runs }) => `${counted(runs, "run")} of ${name}`);
   const lines = [workload, sides.join(" and ") + (interleaved ? ", made in turns" : "")];
   return page({ kind: "comparison", title: `${candidate.name} against ${baseline?.name ?? "its limits"}`, lines }, [
@@ -81,8 +81,8 @@ export function comparisonPage(comparison: Comparison): string {
       summary.replace(/^(pass|regression|inconclusive): /i, ""),
       notes.map((note) => ["note", note]),
     ),
-    figures.length > 0 && changeTable(comparison),
+    metrics.length > 0 && changeTable(comparison),
     limits.length > 0 && section("Limits", limitTable(limits)),
-    figures.length > 0 && section("Each run", columns(figures.map(runsFigure))),
+    metrics.length > 0 && section("Each run", columns(metrics.map(runsFigure))),
   ]);
 }

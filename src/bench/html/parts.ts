@@ -36,8 +36,8 @@ export function verdictCard(word: string, tone: Tone, sentence: string, findings
   return html`<section class="card verdict ${tone}"><p>${badge(word, tone)}${sentence}</p>${findings.length > 0 && facts(findings)}</section>\n`;
 }
 
-export function tiles(figures: [label: string, value: string, unit: string, below: string][]): Markup {
-  return html`<div class="tiles">${figures.map(
+export function tiles(metrics: [label: string, value: string, unit: string, below: string][]): Markup {
+  return html`<div class="tiles">${metrics.map(
     ([label, value, unit, below]) =>
       html`<div class="card"><small>${label}</small><b>${value} <small class="unit">${value !== "-" && unit}</small></b><small>${below}</small></div>`,
   )}</div>\n`;

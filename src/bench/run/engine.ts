@@ -82,7 +82,7 @@ export async function openEngineBenchmark(
   const prepared = await prepareEngine(model, { ...engineOptions, onProgress });
   const { vocabSize, sessionLen } = prepared;
   const tokenizer = await prepared.tokenizer;
-  const remote = options.reusesRecords && dataset.kind === "file";
+  const reusesFile = options.reusesRecords && dataset.kind === "file";
 
   function describeEngine(engine: Engine, { workload, plan }: PlannedRun): TargetInfo {
     const { info } = engine;
@@ -116,7 +116,7 @@ export async function openEngineBenchmark(
   return {
     dataset,
     defaultConcurrency: DEFAULT_ENGINE_CONCURRENCY,
-    workloadOptions: () => ({ ...pickDatasetOptions(options), tokenizer, vocabSize, sessionLen, remote }),
+    workloadOptions: () => ({ ...pickDatasetOptions(options), tokenizer, vocabSize, sessionLen, remote: reusesFile }),
     async send(run, begin) {
       const engine = await prepared.start();
       monitor.debug(`Engine: ${JSON.stringify(engine.info)}`);

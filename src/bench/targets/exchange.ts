@@ -1,4 +1,4 @@
-import type { Failure, FailureCause, Outcome } from "../record.ts";
+import type { Failure, FailureCause, RecordOutcome } from "../record.ts";
 import { counted, grouped } from "../words.ts";
 import type { BenchRequest } from "../workload/types.ts";
 import type { ResponseListener, Usage } from "./protocol.ts";
@@ -205,7 +205,7 @@ export class Exchange implements ResponseListener {
     return { inputTokens, source: "usage" as const, ownTokens: request.inputTokens, minInputTokens };
   }
 
-  #settle(outcome: Outcome, endMs: number): void {
+  #settle(outcome: RecordOutcome, endMs: number): void {
     if (!this.#resolve) return;
     const { keepText, streamed } = this.#context;
     const sentMs = this.#sentMs ?? endMs;

@@ -1,7 +1,7 @@
 import type { Engine } from "../../engine/engine.ts";
 import type { GenerationSettings, Prompt, Result } from "../../engine/types.ts";
 import { messageOf } from "../../errors.ts";
-import type { Outcome } from "../record.ts";
+import type { RecordOutcome } from "../record.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
 import type { Reply, Target } from "./target.ts";
 
@@ -14,7 +14,7 @@ export interface InProcessOptions extends Pick<GenerationSettings, "temperature"
 const WARM_UP = { requests: 4, promptTokens: 16, outputTokens: 4 };
 
 /** An answer of another length is other work than was asked for, so it can't count as a success. */
-export function classifyResult({ finishReason, outputTokens, error = "" }: Result, askedTokens: number): Outcome {
+export function classifyResult({ finishReason, outputTokens, error = "" }: Result, askedTokens: number): RecordOutcome {
   if (finishReason === "error") return { outcome: "failed", error: { cause: "engine", message: error } };
   if (finishReason === "aborted") return { outcome: "interrupted" };
   if (outputTokens === askedTokens) return { outcome: "completed" };

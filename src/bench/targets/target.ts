@@ -1,4 +1,4 @@
-import type { ClientLag, Outcome, ServerFacts, TokenCounts } from "../record.ts";
+import type { ClientLag, RecordOutcome, ServerFacts, TokenCounts } from "../record.ts";
 import type { BenchRequest } from "../workload/types.ts";
 import type { OutputEvidence } from "./reconcile.ts";
 
@@ -16,7 +16,7 @@ export type Reply = {
   tokenIds?: number[];
 } & ServerFacts &
   TokenCounts &
-  Outcome;
+  RecordOutcome;
 
 /** Where requests go: a server, or the engine in this process. */
 export interface Target {

@@ -80,7 +80,10 @@ export interface LengthLimits {
 export interface WorkloadOptions extends Partial<LengthLimits> {
   /** Default: ids, which need a tokenizer for a file, and `vocabSize` or a tokenizer for a synthetic dataset. */
   form?: PromptForm;
-  /** The target is a server, whose cache outlives the run. Prompts are then new to it, unless `cacheBust` is false. */
+  /**
+   * Build the workload as for a server, whose cache may have seen the dataset: all of a file is used, and prompts are
+   * made new unless `cacheBust` is false. A sweep of the engine asks for this too, since it reuses a file's records.
+   */
   remote?: boolean;
   cacheBust?: boolean;
   /** Seeds the cache busting, for shards that must agree on it. Below 2 ** 47. Default: random. */

@@ -12,7 +12,7 @@ function loads(parse: (text: string) => number) {
       return parse(text.trim());
     } catch (error) {
       throw new InvalidArgumentError(
-        `Give steps, as 1,2,4, or a range to search, as 1..64. ${(error as Error).message.replace(/^It/, "Each")}`,
+        `Give steps, as 1,2,4, or a range to search, as 1..64. "${text.trim()}" is no step. ${(error as Error).message}`,
       );
     }
   };

@@ -15,8 +15,8 @@ const SUSPENSION = { alwaysMs: 5000, share: 0.01 };
 
 const CROWDED = { clientShare: 1 / 3, busyShare: 0.85 };
 
-function matters(lagMs: number, figureMs: number, { floorMs, share }: typeof LIMITS.median): boolean {
-  return lagMs > floorMs && lagMs > share * figureMs;
+function matters(lagMs: number, metricMs: number, { floorMs, share }: typeof LIMITS.median): boolean {
+  return lagMs > floorMs && lagMs > share * metricMs;
 }
 
 function inWaits(lag: Distribution | null, waits: Distribution | null, name: string): string | undefined {
