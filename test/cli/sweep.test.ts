@@ -60,7 +60,7 @@ test("each step makes a row, with prompts that the server has not seen", async (
   });
   expect(stdout).toContain(sweep.summary);
   expect(stderr).toContain("Sweeping concurrency over 4 and 2.");
-  expect(stderr).toContain("Saved ./profile_sweep.csv, sweep.json, sweep.html and llmbench-results/\n");
+  expect(stderr).toContain("Saved ./profile_sweep.csv, sweep.json, sweep.html and llmbench-results/");
   const kept = /llmbench-results\/.*/.exec(stderr)[0];
   expect(readdirSync(shell.path(kept))).toEqual(["concurrency-2.jsonl", "concurrency-4.jsonl", "sweep.json"]);
   expect(shell.lines("sweep.html").join()).toContain(sweep.summary);
