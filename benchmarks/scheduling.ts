@@ -47,6 +47,8 @@ class TimedExecutor implements Executor {
     this.lastBatch = step.chunks.length;
   }
 
+  sample(): void {}
+
   collect(): Sample[] {
     const began = performance.now();
     const { layout, doneAt } = this.#uncollected.shift() as { layout: ResultLayout; doneAt: number };

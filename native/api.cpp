@@ -13,6 +13,7 @@ struct lb_engine {
   lb::Ranks ranks;
   lb::Step step;
   int previous_samples = 0;
+  bool awaits_bitmasks = false;
   std::deque<int> uncollected_result_counts;
 };
 
@@ -97,20 +98,37 @@ int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
   return guarded([&] {
     lb::require(engine && step, "an argument is null");
     lb::require(engine->uncollected_result_counts.size() < LB_MAX_STEPS_IN_FLIGHT, "too many steps are uncollected");
+    lb::require(!engine->awaits_bitmasks, "the last step is waiting for its bitmasks");
     const lb::Rank& first = engine->ranks.first();
     engine->step.read(*step, first.config, first.model.graph_inputs(), engine->previous_samples);
     // Beginning may allocate, which can wait for every GPU, so no rank may be waiting for another by then.
     engine->ranks.each([&](lb::Rank& rank) { rank.model.begin(engine->step); });
-    engine->ranks.each([&](lb::Rank& rank) { rank.model.run(heartbeat); });
+    const bool awaits_bitmasks = engine->step.awaits_bitmasks();
+    engine->ranks.each([&](lb::Rank& rank) {
+      rank.model.forward(heartbeat);
+      if (!awaits_bitmasks) rank.model.sample();
+    });
+    engine->awaits_bitmasks = awaits_bitmasks;
     engine->previous_samples = step->sample_count;
     engine->uncollected_result_counts.push_back(engine->step.result_count);
+  });
+}
+
+int32_t lb_sample(lb_engine* engine, const uint32_t* bitmasks) {
+  return guarded([&] {
+    lb::require(engine && bitmasks, "an argument is null");
+    lb::require(engine->awaits_bitmasks, "no step is waiting for bitmasks");
+    engine->step.set_bitmasks(bitmasks, engine->ranks.first().config);
+    engine->ranks.each([](lb::Rank& rank) { rank.model.sample(); });
+    engine->awaits_bitmasks = false;
   });
 }
 
 int32_t lb_collect(lb_engine* engine, lb_token_value* results, int32_t capacity, double* busy_ms) {
   return guarded([&] {
     lb::require(engine && busy_ms, "an argument is null");
-    lb::require(!engine->uncollected_result_counts.empty(), "no step is waiting to be collected");
+    lb::require(engine->uncollected_result_counts.size() > size_t(engine->awaits_bitmasks),
+                "no step is waiting to be collected");
     lb::require(capacity >= engine->uncollected_result_counts.front(), "the results do not fit");
     engine->uncollected_result_counts.pop_front();
     engine->ranks.each([&](lb::Rank& rank) {

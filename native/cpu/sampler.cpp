@@ -1,6 +1,7 @@
 #include "cpu/sampler.h"
 
 #include <algorithm>
+#include <cfloat>
 
 #include "cpu/simd.h"
 
@@ -33,6 +34,20 @@ int first_at_max(const float* values, float row_max) {
   while (max_of(values + at, kStride) != row_max) at += kStride;
   while (values[at] != row_max) ++at;
   return at;
+}
+
+// The last word may reach past the vocabulary, so its tokens are taken one by one.
+void apply_bitmask(float* logits, const uint32_t* bitmask, int vocab_size) {
+  Bits lane_bits;
+  for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1 << lane;
+  int token = 0;
+  for (; token + kLanes <= vocab_size; token += kLanes) {
+    const Bits allowed = lane_bits & int32_t(bitmask[token / 32] >> token % 32);
+    store(logits + token, allowed != 0 ? load(logits + token) : splat(-INFINITY));
+  }
+  for (; token < vocab_size; ++token) {
+    if (!(bitmask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
+  }
 }
 
 template <class Term>
@@ -114,9 +129,7 @@ int Sampler::choose(float* logits, const SampleRequest& request, int last_token)
   if (request.forced_token != LB_NONE) {
     return std::isfinite(max_of(logits, padded_size_)) ? request.forced_token : LB_NONE;
   }
-  for (int token = 0; request.allowed && token < vocab_size_; ++token) {
-    if (!request.allows(token)) logits[token] = -INFINITY;
-  }
+  if (request.allowed) apply_bitmask(logits, request.allowed, vocab_size_);
   for (int bias = 0; bias < request.bias_count; ++bias)
     logits[request.biases[bias].token] += request.biases[bias].value;
   penalize(logits, request, last_token);
@@ -163,7 +176,7 @@ const lb_token_value* Sampler::largest(const float* logits, int count) {
 }
 
 int Sampler::draw(const float* logits, float row_max, const SampleRequest& request) {
-  float floor = request.min_p > 0 ? row_max + request.temperature * std::log(request.min_p) : -INFINITY;
+  float floor = request.min_p > 0 ? row_max + request.temperature * std::log(request.min_p) : -FLT_MAX;
   if (request.top_k > 0 && request.top_k < vocab_size_) {
     floor = std::max(floor, largest(logits, request.top_k)[request.top_k - 1].value);
   }

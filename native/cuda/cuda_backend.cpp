@@ -82,7 +82,7 @@ class CudaBackend final : public Backend {
   }
   void allocate_cache(int block_count) override { cache_.allocate(block_count); }
 
-  void capture_graph(int graph, const std::function<void()>& forward) override {
+  void capture_graph(int graph, const std::function<void()>& forward, const std::function<void()>& sample) override {
     const int largest =
         std::min({kMaxCudaGraphRows, config_.max_sequences, config_.max_samples, config_.max_step_tokens});
     for (int rows = 1;; rows = std::min(bucket_rows(rows + 1), largest)) {
@@ -90,6 +90,7 @@ class CudaBackend final : public Backend {
       // graphs, so that GEMMs are planned at load, and an op that a GPU cannot run is refused then.
       step_ = staging_.send(Step{}, rows);
       forward();
+      sample();
       stream_.wait();
       // NCCL's guide warns that capturing the collectives of several GPUs in one process may deadlock.
       if (!config_.cuda_graphs || communicator_) return;
@@ -102,16 +103,15 @@ class CudaBackend final : public Backend {
     const bool only_decodes = step.chunks.size() == step.rows.size() && step.samples.size() == step.rows.size();
     const std::map<int, CudaGraph>& captured = cuda_graphs_[step.graph];
     const auto found = only_decodes ? captured.lower_bound(int(step.rows.size())) : captured.end();
-    replayed_ = found == captured.end() ? nullptr : &found->second;
-    step_ = staging_.send(step, replayed_ ? found->first : 0);
+    const bool replays = found != captured.end();
+    host_step_ = &step;
+    step_ = staging_.send(step, replays ? found->first : 0);
     cache_.copy_blocks(step_.copies, stream_);
-    return !replayed_;
+    if (replays) found->second.replay(stream_);
+    return !replays;
   }
 
-  void end_step() override {
-    if (replayed_) replayed_->replay(stream_);
-    staging_.fetch_results();
-  }
+  void end_step() override { staging_.fetch_results(); }
 
   void embed(const EmbedOp& op) override {
     require(own(*op.table).bits() == 0 && !(op.position_table && own(*op.position_table).bits()),
@@ -168,6 +168,7 @@ class CudaBackend final : public Backend {
   }
 
   void sample(const SampleOp& op) override {
+    if (config_.rank == 0 && host_step_) staging_.send_bitmasks(*host_step_);
     for (int first = 0; first < step_.samples.count; first += kLogitRows) {
       const int rows = std::min(kLogitRows, step_.samples.count - first);
       compute_logits(op, first, rows);
@@ -228,7 +229,7 @@ class CudaBackend final : public Backend {
   DeviceMemory partial_outputs_, partial_lse_, gathered_;
   DeviceMemory logit_shards_, logits_, adjusted_logits_, token_counts_, last_samples_;
   std::map<int, std::map<int, CudaGraph>> cuda_graphs_;  // by the model's graph, then by rows
-  const CudaGraph* replayed_ = nullptr;                  // by this step
+  const Step* host_step_ = nullptr;                      // null while warming up
   DeviceStep step_{};
 };
 

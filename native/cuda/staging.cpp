@@ -12,15 +12,18 @@ namespace {
 // grows the buffer.
 constexpr size_t kMaxSpareListBytes = 8 << 20;
 
+size_t bitmask_words(const Step& step, const Config& config) {
+  return size_t(step.bitmask_count) * config.bitmask_words();
+}
+
 size_t list_bytes(const Step& step, const Config& config) {
   size_t bytes = step.copies.size() * sizeof(lb_block_copy) + step.result_count * sizeof(lb_token_value);
   for (const Chunk& chunk : step.chunks) bytes += config.cache_groups.size() * chunk.table_length * sizeof(int32_t);
   for (const Row& row : step.rows) bytes += row.embedding ? sizeof(float) * step.embedding_width : 0;
   for (const SampleRequest& request : step.samples) {
     bytes += request.bias_count * sizeof(lb_token_value) + request.history_length * sizeof(int32_t);
-    bytes += request.allowed ? config.bitmask_words() * sizeof(uint32_t) : 0;
   }
-  return bytes;
+  return bytes + bitmask_words(step, config) * sizeof(uint32_t);
 }
 
 }  // namespace
@@ -78,11 +81,12 @@ DeviceStep Staging::send(const Step& step, int padded_rows) {
   Slot& slot = slots_[fetched_ % slots_.size()];
   reserve(slot, list_bytes(step, config_));
 
-  // The results come first in the lists, and are not sent.
+  // The results come first in the lists, and are not sent. The bitmasks follow them.
   slot.result_bytes = step.result_count * sizeof(lb_token_value);
-  Packer lists(slot.lists, lists_, slot.result_bytes);
+  Packer lists(slot.lists, lists_, slot.result_bytes + bitmask_words(step, config_) * sizeof(uint32_t));
   list_rows(step, lists);
-  list_samples(step, lists, lists_.data<lb_token_value>());
+  list_samples(step, lists, lists_.data<lb_token_value>(),
+               reinterpret_cast<uint32_t*>(lists_.data() + slot.result_bytes));
   if (padded_rows > 0) {
     rows_.resize(size_t(padded_rows), {nullptr, nullptr, 0, 0, LB_NONE, 0, {}, 1, false});
     samples_.resize(size_t(padded_rows));
@@ -99,6 +103,14 @@ DeviceStep Staging::send(const Step& step, int padded_rows) {
   lists.send(stream_);
   tables.send(stream_);
   return sent;
+}
+
+void Staging::send_bitmasks(const Step& step) {
+  if (step.bitmask_count == 0) return;
+  const Slot& slot = slots_[fetched_ % slots_.size()];
+  Packer bitmasks(slot.lists, lists_, slot.result_bytes);
+  bitmasks.add(step.bitmasks, bitmask_words(step, config_));
+  bitmasks.send(stream_);
 }
 
 void Staging::reserve(Slot& slot, size_t bytes) {
@@ -129,13 +141,13 @@ void Staging::list_rows(const Step& step, Packer& lists) {
   }
 }
 
-void Staging::list_samples(const Step& step, Packer& lists, lb_token_value* results) {
+void Staging::list_samples(const Step& step, Packer& lists, lb_token_value* results, const uint32_t* bitmasks) {
   samples_.clear();
   for (const SampleRequest& request : step.samples) {
-    samples_.push_back({request,
-                        request.allowed ? lists.add(request.allowed, size_t(config_.bitmask_words())) : nullptr,
-                        lists.add(request.biases, size_t(request.bias_count)),
-                        lists.add(request.history, size_t(request.history_length)), results + request.first_result});
+    samples_.push_back(
+        {request, request.bitmask == LB_NONE ? nullptr : bitmasks + size_t(request.bitmask) * config_.bitmask_words(),
+         lists.add(request.biases, size_t(request.bias_count)),
+         lists.add(request.history, size_t(request.history_length)), results + request.first_result});
   }
 }
 

@@ -19,6 +19,8 @@ class Staging {
 
   // If `padded_rows` is not 0, rows and samples are padded to that many.
   DeviceStep send(const Step& step, int padded_rows);
+  // `send` only leaves room for these, since they may come after the forward pass has been launched.
+  void send_bitmasks(const Step& step);
   // After the step's work is on the stream.
   void fetch_results();
   // As Backend::collect. The time is between events at the two ends of the step, so it includes any time for which the
@@ -37,7 +39,7 @@ class Staging {
 
   void reserve(Slot& slot, size_t list_bytes);
   void list_rows(const Step& step, Packer& lists);
-  void list_samples(const Step& step, Packer& lists, lb_token_value* results);
+  void list_samples(const Step& step, Packer& lists, lb_token_value* results, const uint32_t* bitmasks);
 
   const Config& config_;
   std::vector<AttentionPlan>& plans_;  // one for each cache group

@@ -115,10 +115,12 @@ class Backend {
   virtual void reserve_workspace(const Activations&) {}
   virtual void allocate_cache(int block_count) = 0;
   // Once the weights and the cache are there, a GPU captures each graph's forward pass as CUDA graphs.
-  virtual void capture_graph(int /* graph */, const std::function<void()>& /* forward */) {}
+  // It only warms up `sample`, which may have to wait for bitmasks.
+  virtual void capture_graph(int /* graph */, const std::function<void()>& /* forward */,
+                             const std::function<void()>& /* sample */) {}
 
   // The ops between these two work on this step. `begin_step` also makes its block copies. It returns false if it has
-  // a CUDA graph for the step, which `end_step` replays in place of the ops.
+  // replayed a CUDA graph in place of the ops before `sample`.
   virtual bool begin_step(const Step& step) = 0;
   virtual void end_step() = 0;
 

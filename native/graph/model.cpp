@@ -250,23 +250,29 @@ Model::Model(const lb_model& model, const Config& config, Backend& backend)
 void Model::capture_graphs() {
   if (!weights_.complete()) return;
   for (int graph = 0; graph < int(graphs_.size()); ++graph) {
-    backend_.capture_graph(graph, [this, graph] { forward(graph, nullptr); });
+    backend_.capture_graph(
+        graph, [this, graph] { run_layers(graph, nullptr); }, graphs_[size_t(graph)].back().run);
   }
 }
 
 void Model::begin(const Step& step) {
   require(weights_.complete(), "a step was submitted before all weights were written");
-  graph_to_run_ = backend_.begin_step(step) ? step.graph : LB_NONE;
+  graph_ = step.graph;
+  replayed_ = !backend_.begin_step(step);
 }
 
-void Model::run(int32_t* heartbeat) {
-  if (graph_to_run_ != LB_NONE) forward(graph_to_run_, heartbeat);
+void Model::forward(int32_t* heartbeat) {
+  if (!replayed_) run_layers(graph_, heartbeat);
+}
+
+void Model::sample() {
+  graphs_[size_t(graph_)].back().run();
   backend_.end_step();
 }
 
-void Model::forward(int graph, int32_t* heartbeat) {
+void Model::run_layers(int graph, int32_t* heartbeat) {
   for (const BoundOp& op : graphs_[size_t(graph)]) {
-    op.run();
+    if (op.kind != LB_OP_SAMPLE) op.run();
     if (heartbeat && op.kind == LB_OP_ATTENTION) __atomic_fetch_add(heartbeat, 1, __ATOMIC_RELAXED);
   }
 }

@@ -15,9 +15,10 @@ class Model {
   const std::vector<GraphInputs>& graph_inputs() const { return graph_inputs_; }
 
   void capture_graphs();
-  // A step is begun, which involves no other rank, and then run.
+  // A step is these three calls. Beginning involves no other rank, and only sampling reads the step's bitmasks.
   void begin(const Step& step);
-  void run(int32_t* heartbeat);
+  void forward(int32_t* heartbeat);
+  void sample();
 
  private:
   class Binder;
@@ -27,14 +28,16 @@ class Model {
     std::function<void()> run;
   };
 
-  void forward(int graph, int32_t* heartbeat);
+  // Every op but the last, which samples.
+  void run_layers(int graph, int32_t* heartbeat);
 
   Backend& backend_;
   WeightStore weights_;
   std::vector<std::unique_ptr<Activations>> buffers_;
   std::vector<std::vector<BoundOp>> graphs_;
   std::vector<GraphInputs> graph_inputs_;
-  int graph_to_run_ = LB_NONE;  // LB_NONE if the back end replays a CUDA graph
+  int graph_ = LB_NONE;    // of the step that has begun
+  bool replayed_ = false;  // its forward pass, as a CUDA graph
 };
 
 }  // namespace lb

@@ -34,7 +34,8 @@ void check_sampling_params(const SampleRequest& request, int vocab_size) {
 
 void Step::read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs,
                 int previous_samples) {
-  require(step.chunk_count > 0 && step.sample_count >= 0 && step.copy_count >= 0, "a step needs a chunk");
+  require(step.chunk_count > 0 && step.sample_count >= 0 && step.copy_count >= 0 && step.bitmask_count >= 0,
+          "a step needs a chunk");
   require(within(step.graph, int(graphs.size())), "the model has no such graph");
   graph = step.graph;
   embedding_width = graphs[size_t(graph)].embedding_width;
@@ -103,14 +104,31 @@ void Step::read_samples(const lb_step& step, const Config& config) {
     require(within(request.row, int(rows.size())) && (samples.empty() || request.row > samples.back().row),
             "samples do not follow the step's rows");
     check_sampling_params(request, config.vocab_size);
-    if (request.bitmask != LB_NONE) {
-      require(within(request.bitmask, step.bitmask_count), "the step has no such bitmask");
-      request.allowed = step.bitmasks + size_t(request.bitmask) * size_t(config.bitmask_words());
-    }
+    require(request.bitmask == LB_NONE || within(request.bitmask, step.bitmask_count), "the step has no such bitmask");
     samples.push_back(request);
     biases += request.bias_count;
     history += request.history_length;
     result_count += 1 + std::max(request.logprobs, 0);
+  }
+  bitmask_count = step.bitmask_count;
+  set_bitmasks(step.bitmasks, config);
+  if (awaits_bitmasks()) copy_sampling_lists(step, biases, history);
+}
+
+void Step::copy_sampling_lists(const lb_step& step, const lb_token_value* biases_end, const int32_t* histories_end) {
+  biases_.assign(step.biases, biases_end);
+  histories_.assign(step.histories, histories_end);
+  for (SampleRequest& request : samples) {
+    request.biases = biases_.data() + (request.biases - step.biases);
+    request.history = histories_.data() + (request.history - step.histories);
+  }
+}
+
+void Step::set_bitmasks(const uint32_t* given, const Config& config) {
+  bitmasks = given;
+  for (SampleRequest& request : samples) {
+    if (given && request.bitmask != LB_NONE)
+      request.allowed = given + size_t(request.bitmask) * size_t(config.bitmask_words());
   }
 }
 

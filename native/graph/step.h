@@ -46,9 +46,12 @@ struct GraphInputs {
 };
 
 // A checked view of an lb_step, valid while that is. No kernel needs to check an index again.
+// A step that awaits its bitmasks has a copy of all that sampling reads.
 struct Step {
   // `graphs` has an entry for each of the model's. `previous_samples` is the sample count of the step before this one.
   void read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs, int previous_samples);
+  bool awaits_bitmasks() const { return bitmask_count > 0 && !bitmasks; }
+  void set_bitmasks(const uint32_t* given, const Config& config);
 
   int graph = 0;
   int embedding_width = 0;
@@ -56,12 +59,18 @@ struct Step {
   std::vector<Row> rows;
   std::vector<SampleRequest> samples;
   std::vector<lb_block_copy> copies;
+  const uint32_t* bitmasks = nullptr;
+  int bitmask_count = 0;
   int result_count = 0;
 
  private:
   void read_chunks(const lb_step& step, const Config& config, int previous_samples);
   void read_rows(const lb_step& step, const Config& config, int position_limit);
   void read_samples(const lb_step& step, const Config& config);
+  void copy_sampling_lists(const lb_step& step, const lb_token_value* biases_end, const int32_t* histories_end);
+
+  std::vector<lb_token_value> biases_;
+  std::vector<int32_t> histories_;
 };
 
 // The angle by which RoPE rotates one pair of a row's heads. It is rounded to a float, as it was in training.

@@ -14,7 +14,7 @@ extern "C" {
 #define LB_API __attribute__((visibility("default")))
 
 /* The version goes up whenever anything in this file changes its layout or meaning. */
-enum { LB_ABI_VERSION = 2, LB_NONE = -1, LB_MAX_STEPS_IN_FLIGHT = 2 };
+enum { LB_ABI_VERSION = 3, LB_NONE = -1, LB_MAX_STEPS_IN_FLIGHT = 2 };
 
 enum lb_status { LB_OK, LB_BAD_ARGUMENT, LB_OUT_OF_MEMORY, LB_FAILED };
 enum lb_format { LB_F32, LB_F16, LB_BF16, LB_INT8, LB_INT4 };
@@ -289,8 +289,13 @@ LB_API int32_t lb_write_packed_weight(lb_engine* engine, const lb_slab* slab, co
  * captures its CUDA graphs. */
 LB_API int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count);
 
-/* Starts a step; the CPU also finishes it. `heartbeat`, if not null, goes up by one after each attention op. */
+/* Starts a step; the CPU also finishes it. `heartbeat`, if not null, goes up by one after each attention op.
+ * A step that counts bitmasks but leaves `bitmasks` null stops before it samples, and waits for lb_sample. */
 LB_API int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat);
+
+/* Gives the waiting step its bitmasks, and lets it sample. Until then the step before it can be collected, so masks
+ * that depend on that step's tokens are computed while the forward pass runs. No other step can be submitted. */
+LB_API int32_t lb_sample(lb_engine* engine, const uint32_t* bitmasks);
 
 /* Waits for the oldest uncollected step. Each sample yields its token, then its `logprobs` likeliest. The token is
  * LB_NONE if the logits were not finite or all were banned. `busy_ms` gets the time from the step's start to its end on

@@ -27,7 +27,8 @@ struct Runner {
   Values run(const StepData& data) {
     step.read(data.view(), config, model.graph_inputs(), int(chosen.size()));
     model.begin(step);
-    model.run(nullptr);
+    model.forward(nullptr);
+    model.sample();
     std::vector<lb_token_value> results(size_t(step.result_count));
     backend->collect(results.data());
     chosen.clear();

@@ -152,6 +152,31 @@ TEST(a_bad_step_is_refused_and_the_engine_goes_on) {
   CHECK(submit(engine, good_step(), &heartbeat) == LB_OK && heartbeat == 2);
 }
 
+TEST(a_step_can_wait_for_its_bitmasks_while_the_one_before_it_is_collected) {
+  const Engine engine = make_engine(true);
+  const uint32_t allowed[4] = {1 << 4, 0, 0, 1 << 3};
+  CHECK(refused(lb_sample(engine.get(), allowed), "no step"));
+  CHECK(submit(engine, good_step()) == LB_OK);
+  {
+    // Its lists are gone by the time that it samples.
+    StepData data = good_step();
+    data.biases = {{5, 2000}, {99, 1000}};
+    data.samples[0].bias_count = 2;
+    data.samples[0].bitmask = data.bitmask_count++;
+    lb_step step = data.view();
+    step.bitmasks = nullptr;
+    CHECK(lb_submit(engine.get(), &step, nullptr) == LB_OK);
+    data.biases[1].value = -1000;
+  }
+  lb_token_value result{};
+  double busy_ms = 0;
+  CHECK(lb_collect(engine.get(), &result, 1, &busy_ms) == LB_OK);
+  CHECK(refused(lb_collect(engine.get(), &result, 1, &busy_ms), "no step"));
+  CHECK(refused(submit(engine, good_step()), "waiting for its bitmasks"));
+  CHECK(lb_sample(engine.get(), allowed) == LB_OK);
+  CHECK(lb_collect(engine.get(), &result, 1, &busy_ms) == LB_OK && result.token == 99);
+}
+
 TEST(steps_are_collected_oldest_first) {
   const Engine engine = make_engine(true);
   lb_token_value result{};

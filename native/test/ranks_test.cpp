@@ -48,7 +48,8 @@ struct Engine {
     ranks.each([&](Rank& rank) { rank.model.begin(step); });
     ranks.each([&](Rank& rank) {
       if (rank.config.rank == failing_rank) throw std::runtime_error("it broke");
-      rank.model.run(nullptr);
+      rank.model.forward(nullptr);
+      rank.model.sample();
       rank.backend->collect(results.data());
     });
     return reference::logprobs_by_token(step, results, config.vocab_size);

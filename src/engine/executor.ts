@@ -27,6 +27,8 @@ export interface SampleRequest {
   uniform: number;
   /** Ids that may not be chosen this time, such as EOS below the minimum length. */
   banned: readonly number[];
+  /** The only tokens that may be chosen: `t` is one if bit `t % 32` of word `t / 32` is set. */
+  bitmask?: Int32Array | undefined;
 }
 
 /** Asks for the log-probabilities of `count` prompt tokens, each given the tokens before it. */
@@ -75,6 +77,8 @@ export interface Step {
   chunks: readonly Chunk[];
   /** Done before the chunks. */
   blockCopies?: readonly BlockCopy[];
+  /** A bitmask depends on a token of the step before. The forward pass starts, and the rest waits for `sample`. */
+  defersSampling?: boolean;
 }
 
 export interface BlockCopy {
@@ -103,6 +107,8 @@ export interface Executor {
   readonly busyMs: number;
   /** Copies the step, so the caller may change its arrays afterwards. At most two steps can be uncollected. */
   submit(step: Step): void;
+  /** Reads the bitmasks of a step that defers sampling, and lets it go on. It comes before the next `submit`. */
+  sample(): void;
   /**
    * Waits for the oldest uncollected step, and throws if it failed. For each chunk in turn, it gives a sample for each
    * prompt token that was scored, and then the one that the chunk asked for.

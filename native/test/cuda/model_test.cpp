@@ -85,7 +85,8 @@ Values play(Runner& runner, const std::vector<StepData>& steps, size_t in_flight
   for (StepData data : steps) {  // a copy, since the engine may keep no pointer into a step
     runner.step.read(data.view(), runner.config, runner.model.graph_inputs(), int(runner.step.samples.size()));
     runner.model.begin(runner.step);
-    runner.model.run(nullptr);
+    runner.model.forward(nullptr);
+    runner.model.sample();
     uncollected.push_back(runner.step.result_count);
     if (uncollected.size() == in_flight) collect();
   }

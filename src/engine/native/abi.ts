@@ -2,7 +2,7 @@
 import koffi from "koffi";
 import { InputError } from "../../errors.ts";
 
-export const ABI_VERSION = 2;
+export const ABI_VERSION = 3;
 export const NONE = -1;
 
 /** Each enum's members, in the order of their values. */
@@ -116,6 +116,7 @@ export interface Abi {
   writePackedWeight(engine: EngineHandle, slab: Struct, packed: Struct): void;
   allocateCache(engine: EngineHandle, blockCount: number): void;
   submit(engine: EngineHandle, step: Struct, heartbeat: Int32Array | null): void;
+  sample(engine: EngineHandle, bitmasks: Int32Array): void;
   collect(engine: EngineHandle, results: Int32Array, capacity: number, busyMs: Float64Array): void;
   destroy(engine: EngineHandle): void;
 }
@@ -167,6 +168,7 @@ export function loadAbi(path: string): Abi {
     writePackedWeight: bind("lb_write_packed_weight", "void *", pointer(slab), pointer(packed)),
     allocateCache: bind("lb_allocate_cache", "void *", "int32_t"),
     submit: bind("lb_submit", "void *", pointer(step), "void *"),
+    sample: bind("lb_sample", "void *", "const void *"),
     collect: bind("lb_collect", "void *", "void *", "int32_t", "double *"),
     destroy: library.func("void lb_destroy(void *)"),
   };

@@ -62,6 +62,9 @@ export function createNativeExecutor(options: NativeExecutorOptions): Executor &
       abi.submit(engine, step, options.heartbeat ?? null);
       uncollected.push(results);
     },
+    sample() {
+      abi.sample(engine, encoder.encodeBitmasks());
+    },
     collect() {
       const expected = uncollected.shift() ?? [];
       const count = countResults(expected);

@@ -50,6 +50,9 @@ export class StepEncoder {
     histories: new StructArray(),
     copies: new StructArray(),
   };
+  /** Those of the last step's samples, and their flattened copy. */
+  readonly #bitmasks: Int32Array[] = [];
+  readonly #bitmaskWords = new StructArray();
   /** By a sequence's tokens, whose array seldom changes. */
   readonly #distinctOfPrompt = new WeakMap<Int32Array, Int32Array>();
   readonly #config: StepEncoderConfig;
@@ -58,9 +61,10 @@ export class StepEncoder {
     this.#config = config;
   }
 
-  encode({ chunks, blockCopies = [] }: Step): { step: Struct; results: ResultLayout } {
+  encode({ chunks, blockCopies = [], defersSampling }: Step): { step: Struct; results: ResultLayout } {
     const lists = this.#lists;
     for (const list of Object.values(lists)) list.clear();
+    this.#bitmasks.length = 0;
     const results: ResultLayout = [];
     for (const chunk of chunks) {
       this.#addChunk(chunk);
@@ -79,16 +83,24 @@ export class StepEncoder {
       samples: lists.samples.array,
       biases: lists.biases.array,
       histories: lists.histories.array,
-      bitmasks: null,
+      bitmasks: defersSampling ? null : this.encodeBitmasks(),
       copies: lists.copies.array,
       chunkCount: chunks.length,
       embeddedRowCount: lists.embeddedRows.length,
       sampleCount: results.length,
-      bitmaskCount: 0,
+      bitmaskCount: this.#bitmasks.length,
       copyCount: blockCopies.length,
       graph: 0,
     };
     return { step, results };
+  }
+
+  /** The bitmasks of the last step that was encoded, as they are now. */
+  encodeBitmasks(): Int32Array {
+    const words = this.#bitmaskWords;
+    words.clear();
+    for (const bitmask of this.#bitmasks) words.ints(bitmask, 0, Math.ceil(this.#config.vocabSize / 32));
+    return words.array;
   }
 
   #addChunk(chunk: Chunk): void {
@@ -150,7 +162,7 @@ export class StepEncoder {
   }
 
   /** Asks for the token after the chunk that was just added. */
-  #addSample(chunk: Chunk, { params, uniform, banned }: SampleRequest): number | undefined {
+  #addSample(chunk: Chunk, { params, uniform, banned, bitmask }: SampleRequest): number | undefined {
     const { biases, histories } = this.#lists;
     const { tokenIds, values } = params.logitBias;
     for (let at = 0; at < tokenIds.length; at++) biases.int(tokenIds[at] as number).float(values[at] as number);
@@ -164,6 +176,7 @@ export class StepEncoder {
     }
     return this.#addSampleRequest(this.#lists.tokens.length - 1, params, {
       uniform,
+      bitmask: bitmask ? this.#bitmasks.push(bitmask) - 1 : NONE,
       biasCount: tokenIds.length + banned.length,
       historyLength: prompt.length + outputLength,
       promptLength: prompt.length,
@@ -174,12 +187,12 @@ export class StepEncoder {
   #addSampleRequest(
     row: number,
     params: Omit<SamplingParams, "logitBias">,
-    { uniform = 0, biasCount = 0, historyLength = 0, promptLength = 0, forcedToken = NONE },
+    { uniform = 0, bitmask = NONE, biasCount = 0, historyLength = 0, promptLength = 0, forcedToken = NONE },
   ): number | undefined {
     const logprobs = params.logprobs === undefined ? undefined : Math.min(params.logprobs, this.#config.vocabSize);
     this.#lists.samples
       .int(row)
-      .int(NONE) // bitmask
+      .int(bitmask)
       .int(biasCount)
       .int(historyLength)
       .int(promptLength)
