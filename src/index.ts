@@ -10,6 +10,7 @@ export type {
   PipelineOptions,
   Prompt,
   Prompts,
+  ResponseFormat,
   Result,
   StepLogprobs,
   Update,

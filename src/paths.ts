@@ -7,12 +7,12 @@ export function packagePath(...parts: string[]): string {
 }
 
 /** Starts a worker thread. `file` is a compiled file, relative to `dist/engine`. */
-export function startThread(file: string, workerData: unknown): Worker {
+export function startThread(file: string, workerData: unknown, heapMb?: number): Worker {
   return new Worker(packagePath("dist/engine", file), {
     workerData,
     // The host program's Node flags, such as --input-type or a loader, could stop the file from loading.
     execArgv: [],
     // These threads make only short-lived garbage, so the default young generation would waste 48 MB.
-    resourceLimits: { maxYoungGenerationSizeMb: 6 },
+    resourceLimits: { maxYoungGenerationSizeMb: 6, maxOldGenerationSizeMb: heapMb },
   });
 }

@@ -1,6 +1,7 @@
 import { type Command, InvalidArgumentError } from "commander";
 import { exitingWith } from "./exit.ts";
 import { addEngineFlags } from "./flags/engine.ts";
+import { addFormatFlags } from "./flags/response-format.ts";
 import { addSamplingFlags, warnOfUnusedSampling } from "./flags/sampling.ts";
 import { anyNumber, collected, integer, numberWhere, seed, share, someText } from "./flags/values.ts";
 import type { GenerateFlags } from "./run/generate.ts";
@@ -61,6 +62,7 @@ export function addGenerateCommand(program: Command): void {
     .optionsGroup("Beam search:")
     .option("--beam-width <n>", "search with n beams; the text comes at the end", integer(1, 128))
     .option("--length-penalty <p>", "a beam scores its log-probability / length^p (default: 1)", anyNumber);
+  addFormatFlags(command);
   addEngineFlags(command);
   command.action(
     exitingWith(async (model: string, prompts: string[], flags: GenerateFlags) => {

@@ -108,6 +108,7 @@ export class Engine {
     this.tokenizer = inputConfig.tokenizer;
     this.replyFormat = inputConfig.replyFormat;
     this.#inputs = new InputProcessor(inputConfig);
+    onAbort(this.halted, () => this.#inputs.close());
     this.#worker = worker;
     this.#exited = new Promise((resolve) => {
       this.#markExited = resolve;

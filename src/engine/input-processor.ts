@@ -5,8 +5,11 @@ import type { ReplyFormat } from "./chat/reply-format.ts";
 import type { ReplySpec } from "./chat/reply-parser.ts";
 import { planReply } from "./chat/reply-plan.ts";
 import { type ChatRequest, prepareChat, refuseChatSettings } from "./chat/request.ts";
-import { FieldError, invalidField } from "./field-error.ts";
+import { FieldError, invalidField, type RequestField } from "./field-error.ts";
 import type { DynamicRope } from "./models/graph.ts";
+import { type Format, toFormat } from "./sampling/format.ts";
+import type { CompiledGrammar } from "./sampling/grammar/compile.ts";
+import { GrammarCompiler } from "./sampling/grammar-compiler.ts";
 import {
   batchSlots,
   type Capacity,
@@ -70,11 +73,20 @@ const EMPTY_PROMPT = "The prompt is empty. Give it at least one token.";
 export class InputProcessor {
   readonly limits: ModelLimits;
   readonly #config: InputConfig;
+  readonly #grammars: GrammarCompiler | undefined;
 
   constructor(config: InputConfig) {
     const { vocabSize, hiddenSize } = config.info;
     this.limits = { vocabSize, hiddenSize, hasTokenizer: config.tokenizer !== undefined };
     this.#config = config;
+    const { tokenizer } = config;
+    this.#grammars =
+      tokenizer &&
+      new GrammarCompiler({ vocabulary: tokenizer.vocabulary, specialTokens: tokenizer.specialTokens, vocabSize });
+  }
+
+  close(): void {
+    this.#grammars?.close();
   }
 
   /** Checks and tokenizes a prompt. The prompt's own settings override `callSettings`. */
@@ -111,10 +123,12 @@ export class InputProcessor {
     if (tokens.length === 0) throw new InputError(EMPTY_PROMPT);
     const promptTokens = addEmbeddingTokens(tokens, rowCount, vocabSize);
     const reply = chat && planReply(chat, tokens, this.#config.tokenizer as Tokenizer);
+    const format = settings.responseFormat && toFormat(settings.responseFormat);
     return {
       ...request,
       reply,
       isParsed: reply !== undefined,
+      grammar: format && (await this.#compileFormat(format, "responseFormat", request, options)),
       prompt: promptTokens,
       badWords,
       params: toSamplingParams({ ...settings, logitBias }),
@@ -156,6 +170,28 @@ export class InputProcessor {
     if (messages !== undefined) return replyFormat && prepareChat(messages, settings, replyFormat);
     refuseChatSettings(settings);
     return undefined;
+  }
+
+  /** `name` is the field that asked for the format. */
+  async #compileFormat(
+    format: Format,
+    name: RequestField,
+    { beams, continuesText }: Pick<EngineRequest, "beams" | "continuesText">,
+    { signal }: PromptOptions,
+  ): Promise<CompiledGrammar> {
+    if (beams) {
+      throw new FieldError(
+        name,
+        ({ field }) =>
+          `${field(name)} cannot be enforced in a beam search. Leave it out, or set ${field("beamWidth")} to 1.`,
+      );
+    }
+    try {
+      // `checkSettings` has refused formats if there is no tokenizer.
+      return await (this.#grammars as GrammarCompiler).compile(format, continuesText, signal);
+    } catch (error) {
+      throw error instanceof InputError ? invalidField(name, `is refused: ${error.message}`) : error;
+    }
   }
 
   /** `idLimit` is the vocabulary's size plus the rows of the request's embedding table. */

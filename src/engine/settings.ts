@@ -2,6 +2,7 @@ import { describeValue } from "../errors.ts";
 import { CHAT_RULES } from "./chat/request.ts";
 import type { SamplingParams } from "./executor.ts";
 import { FieldError, invalidField, type RequestField } from "./field-error.ts";
+import { isResponseFormat } from "./sampling/format.ts";
 import type { GenerationSettings } from "./types.ts";
 import { BOOLEAN, checkFields, type FieldRule, number, wholeNumber } from "./validation.ts";
 
@@ -86,6 +87,12 @@ const SETTING_RULES: Record<keyof GenerationSettings, FieldRule> = {
     expected: "an array of at least one row",
     accepts: (value) => Array.isArray(value) && value.length > 0,
   },
+  responseFormat: {
+    expected:
+      'one of { type: "text" }, { type: "json_object" }, { type: "json_schema", json_schema: { schema } }, ' +
+      '{ type: "regex", pattern }, { type: "choice", choices } and { type: "grammar", grammar }',
+    accepts: isResponseFormat,
+  },
 };
 
 /** If an id is outside the vocabulary, says so in words that follow the field's name. */
@@ -152,6 +159,7 @@ export function checkSettings(settings: unknown, limits: ModelLimits): Generatio
     if (listStopStrings(settings).length > 0) throw needsTokenizer("stop");
     if (badWords.some(isText)) throw needsTokenizer("badWords");
     if (Object.keys(biasWords).length > 0) throw needsTokenizer("biasWords");
+    if ((settings.responseFormat?.type ?? "text") !== "text") throw needsTokenizer("responseFormat");
   }
   return settings;
 }

@@ -66,6 +66,25 @@ export interface PipelineOptions extends ParserOptions {
   onNotice?: (message: string) => void;
 }
 
+/** What the output must look like. The first three are as in OpenAI's API. */
+export type ResponseFormat =
+  | { type: "text" }
+  | { type: "json_object" }
+  | {
+      type: "json_schema";
+      json_schema: {
+        schema: Record<string, unknown> | boolean;
+        name?: string;
+        description?: string;
+        strict?: boolean | null;
+      };
+    }
+  /** The whole output matches. */
+  | { type: "regex"; pattern: string }
+  | { type: "choice"; choices: readonly string[] }
+  /** EBNF in GBNF's syntax, with a rule named `root`. */
+  | { type: "grammar"; grammar: string };
+
 export interface GenerationSettings extends ChatSettings {
   /** Default: the rest of the context length. With `promptLogprobs` it may be 0, to score the prompt alone. */
   maxTokens?: number;
@@ -113,6 +132,8 @@ export interface GenerationSettings extends ChatSettings {
    * it.
    */
   promptEmbeddingTable?: readonly (readonly number[] | Float32Array)[];
+  /** Only tokens that keep the output in this format can be generated. The output ends once it is complete. */
+  responseFormat?: ResponseFormat;
 }
 
 /** Only `messages` go through the model's chat template. */

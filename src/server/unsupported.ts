@@ -13,7 +13,7 @@ const UNSUPPORTED: Unsupported[] = [
   { reason: "calls them tools and tool_choice", fields: { functions: [[]], function_call: ["none", "auto"] } },
   { reason: "has no tools of its own", fields: { web_search_options: [] } },
   {
-    reason: "does not constrain its output",
+    reason: "constrains only chats and completions, through response_format or structured_outputs",
     fields: {
       response_format: [{ type: "text" }],
       structured_outputs: [{}],

@@ -70,6 +70,20 @@ test("the loops agree when answers stop, with the next step under way", async ()
   expect(results.map(({ finishReason }) => finishReason)).toEqual(PROMPTS.map(() => "stop"));
 });
 
+test.each([1, 2])("on %i GPUs, the loops agree under grammars, and the masks hold", async (tp) => {
+  const patterns = ["[a-f]{3}-\\d{12}", "(yes|no)( (yes|no)){9}", undefined];
+  const prompts = PROMPTS.map((prompt, index) => {
+    const pattern = patterns[index % 3];
+    return { ...prompt, maxTokens: 40, logprobs: 1, responseFormat: pattern && { type: "regex", pattern } };
+  });
+  const { results } = await bothWays({ tp, numTokensPerIter: 29 }, ({ pipe }) => pipe.generate(prompts));
+  for (const [index, { text, finishReason }] of results.entries()) {
+    const pattern = patterns[index % 3];
+    expect(finishReason).toBe(pattern ? "stop" : "length");
+    if (pattern) expect(text).toMatch(new RegExp(`^${pattern}$`));
+  }
+});
+
 test("the loops agree when batch-mates are cancelled, and their blocks are used again", async () => {
   const { results } = await bothWays({ maxBatchSize: 4 }, async ({ pipe }) => {
     const cancelled = async (stream: number, updates: number) => {

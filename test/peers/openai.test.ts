@@ -38,7 +38,7 @@ test("it raises its own errors, with the field at fault", () => {
     ["AuthenticationError", null],
     ["NotFoundError", "model"],
     ["BadRequestError", "temperature"],
-    ["BadRequestError", "response_format"],
+    ["BadRequestError", "modalities"],
   ]);
 });
 

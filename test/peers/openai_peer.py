@@ -48,7 +48,7 @@ replies = {
         refusal(lambda: client.with_options(api_key="wrong").chat.completions.create(**chat)),
         refusal(lambda: client.chat.completions.create(**dict(chat, model="absent"))),
         refusal(lambda: client.chat.completions.create(**chat, stream=True, temperature=-1)),
-        refusal(lambda: client.chat.completions.create(**chat, response_format={"type": "json_object"})),
+        refusal(lambda: client.chat.completions.create(**chat, modalities=["audio"])),
     ],
 }
 families = text_string_to_metric_families(urlopen(f"{url}/metrics").read().decode())

@@ -11,15 +11,16 @@ import type { Choice, GenerationSettings, Prompt, Result, Update } from "../../e
 import { InputError, messageOf } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
 import { type EngineFlags, toPipelineOptions } from "../flags/engine.ts";
+import { type FormatFlags, readFormatFlags } from "../flags/response-format.ts";
 import { interruptible } from "../interrupt.ts";
 import { log } from "../log.ts";
 import { jsonText, optionalOutput, readerStream } from "../output/file.ts";
 import { withProgress } from "../progress-display.ts";
 
 /** Settings whose flags have another name or type. */
-type RenamedSetting = "n" | "stopTokenIds" | "badWords" | "biasWords" | "promptEmbeddingTable";
+type RenamedSetting = "n" | "stopTokenIds" | "badWords" | "biasWords" | "promptEmbeddingTable" | "responseFormat";
 
-export interface GenerateFlags extends EngineFlags, Omit<GenerationSettings, RenamedSetting> {
+export interface GenerateFlags extends EngineFlags, FormatFlags, Omit<GenerationSettings, RenamedSetting> {
   raw?: boolean;
   json?: string;
   stopTokenId?: number[];
@@ -125,6 +126,7 @@ async function parseGenerationFlags(flags: GenerateFlags): Promise<GenerationSet
     beamWidth: flags.beamWidth,
     lengthPenalty: flags.lengthPenalty,
     promptEmbeddingTable: table === undefined ? undefined : await readEmbeddingTable(table),
+    responseFormat: (await readFormatFlags(flags))?.format,
   } satisfies Record<Exclude<keyof GenerationSettings, "promptLogprobs" | keyof ChatSettings>, unknown>;
   withFlagNames(() => checkConflicts(settings));
   return settings;

@@ -2,6 +2,7 @@ import { uniformAt } from "../../random.ts";
 import type { Linked } from "../cache/linked-list.ts";
 import type { Prefix } from "../cache/prefix-cache.ts";
 import type { BlockCopy, PromptLogprobsRequest, SampleRequest, SamplingParams } from "../executor.ts";
+import type { TokenConstraint } from "../sampling/constraint.ts";
 import { type BeamContinuation, BeamSearch, type BeamSearchParams } from "./beam-search.ts";
 import { Sequence, type SequenceContext } from "./sequence.ts";
 
@@ -22,6 +23,8 @@ export interface RequestSpec {
   stopTokenIds: readonly number[];
   /** Token sequences that the output may not complete. */
   badWords?: readonly (readonly number[])[] | undefined;
+  /** Called for each choice when it first needs a token. A beam search cannot have one. */
+  createConstraint?: (() => TokenConstraint) | undefined;
   /** Whether the listener may stop the output, as it does at a stop string. */
   listenerMayStop: boolean;
   params: SamplingParams;
@@ -101,6 +104,7 @@ export class Request implements Linked<Request> {
   lookahead = 0;
   /** How many prompt tokens hit the prefix cache when it was first admitted. */
   cachedTokens: number | undefined;
+  constraint: TokenConstraint | undefined;
   previous: Request | undefined;
   next: Request | undefined;
   /** The positions before this one need no more scoring. Infinity if the prompt is not scored, or has been. */
@@ -161,11 +165,13 @@ export class Request implements Linked<Request> {
   createSampleRequest(sequence: Sequence): SampleRequest {
     const { params, seed, minTokens, stopTokenIds } = this.spec;
     const { outputLength } = this;
+    this.constraint ??= this.spec.createConstraint?.();
     const badTokens = this.#badWords?.findBannedTokens(sequence) ?? NOTHING_BANNED;
     return {
       params: this.beamSearch?.samplingParams ?? params,
       uniform: uniformAt(seed, outputLength),
       banned: outputLength < minTokens ? [...stopTokenIds, ...badTokens] : badTokens,
+      bitmask: this.constraint?.bitmask,
     };
   }
 

@@ -178,7 +178,10 @@ export class Scheduler {
     assert(step.chunks.length > 0, "the scheduler found nothing to run");
     this.#inFlight.push(step);
     this.#counters.steps++;
-    return { chunks: step.chunks, blockCopies: step.blockCopies };
+    const defersSampling = step.sampled.some(
+      ({ request, sequence }) => request.constraint && sequence.pendingSample !== undefined,
+    );
+    return { chunks: step.chunks, blockCopies: step.blockCopies, defersSampling };
   }
 
   /** Takes the samples of the oldest step in flight. It drops those of requests that have finished in the meantime. */
@@ -193,6 +196,7 @@ export class Scheduler {
       if (request.status === "finished") continue;
       const { beamSearch } = request;
       if (request.spec.maxTokens === 0) this.#finish(request, { reason: "length" });
+      else if (request.constraint?.error) this.#finish(request, { reason: "error", error: request.constraint.error });
       else if (sample.kind !== "token") this.#finish(request, NO_TOKEN);
       else if (!beamSearch) this.#acceptToken(request, sequence, sample);
       else if (beamSearch.addSample(request.sequences.indexOf(sequence), sample))
@@ -359,9 +363,13 @@ export class Scheduler {
   #acceptToken(request: Request, sequence: Sequence, token: SampledToken): void {
     sequence.acceptToken(token.tokenId);
     this.#counters.outputTokens++;
-    const { spec, outputLength } = request;
+    const { spec, outputLength, constraint } = request;
     const role = classifyToken(spec, outputLength, token.tokenId);
-    const stopped = this.#listener.onToken(spec.id, token, role) || role === "stop-token";
+    let stopped = this.#listener.onToken(spec.id, token, role) || role === "stop-token";
+    if (constraint && !stopped) {
+      constraint.accept(token.tokenId);
+      stopped = constraint.isComplete;
+    }
     if (!stopped && outputLength < request.outputLimit) return;
     this.#admission.recordOutputLength(request, outputLength);
     this.#finish(request, { reason: stopped ? "stop" : "length" });
@@ -408,6 +416,7 @@ export class Scheduler {
     const { spec, beamSearch, cachedTokens = 0 } = request;
     this.#dequeue(request, "finished");
     this.#requests.delete(spec.id);
+    request.constraint?.free();
     this.#unfinishedChoices -= request.choiceCount;
     const beams = beamSearch?.finish(request.choiceCount) ?? [];
     for (const id of choiceIds(spec)) {

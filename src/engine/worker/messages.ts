@@ -1,6 +1,7 @@
 import type { Progress } from "../../progress.ts";
 import type { MemoryPlan } from "../cache/sizing.ts";
 import type { DynamicRope } from "../models/graph.ts";
+import type { CompiledGrammar } from "../sampling/grammar/compile.ts";
 import type { RequestSpec } from "../scheduler/request.ts";
 import type { SchedulerConfig, SchedulerStats } from "../scheduler/scheduler.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
@@ -31,7 +32,8 @@ export interface WorkerSetup extends Omit<LoopSetup, "vocabulary">, MemoryPlan {
 }
 
 /** A request as the worker gets it: what the scheduler needs, and what the detokenizer needs. */
-export interface WorkerRequest extends RequestSpec {
+export interface WorkerRequest extends Omit<RequestSpec, "createConstraint"> {
+  grammar?: CompiledGrammar | undefined;
   stop: readonly string[];
   /** False after a chat template, where the answer starts a text of its own. */
   continuesText: boolean;

@@ -1,9 +1,10 @@
 import { type MessagePort, receiveMessageOnPort } from "node:worker_threads";
 import { messageOf } from "../../errors.ts";
 import type { Executor, Sample, Step } from "../executor.ts";
+import { GrammarMatchers } from "../sampling/grammar-matcher.ts";
 import type { Outcome } from "../scheduler/request.ts";
 import { Scheduler } from "../scheduler/scheduler.ts";
-import { type Command, type LoopMessage, type LoopSetup, PULSE, STEP_TOKENS } from "./messages.ts";
+import { type Command, type LoopMessage, type LoopSetup, PULSE, STEP_TOKENS, type WorkerRequest } from "./messages.ts";
 import { OutputProcessor } from "./step-report.ts";
 
 /** One iteration of the engine's loop, which repeats until the scheduler is drained. */
@@ -16,16 +17,20 @@ export const runStep: StepFunction = (scheduler, executor) => {
   scheduler.postprocess(executor.collect());
 };
 
-/** Waits for a step only once the next is queued behind it, so the device never waits for this thread. */
+/**
+ * Waits for a step only once the next is queued behind it, so the device never waits for this thread. Postprocessing
+ * computes the next step's bitmasks, while that step's forward pass runs.
+ */
 export const runOverlappedStep: StepFunction = (scheduler, executor) => {
   const step = scheduler.schedule();
   if (step) executor.submit(step);
   if (!step || scheduler.stepsInFlight === 2) scheduler.postprocess(executor.collect());
+  if (step?.defersSampling) executor.sample();
 };
 
 /** Times an executor's calls, and tells the watchdog which step the thread is waiting for. */
 class WatchedExecutor implements Executor {
-  /** Time spent inside `submit` and `collect`. */
+  /** Time spent inside the executor. */
   callMs = 0;
   readonly #executor: Executor;
   readonly #heartbeat: Int32Array;
@@ -44,6 +49,10 @@ class WatchedExecutor implements Executor {
     const tokens = step.chunks.reduce((sum, chunk) => sum + chunk.length, 0);
     this.#watch(tokens, () => this.#executor.submit(step));
     this.#uncollectedTokens.push(tokens);
+  }
+
+  sample(): void {
+    this.#watch(this.#uncollectedTokens.at(-1) ?? 0, () => this.#executor.sample());
   }
 
   collect(): Sample[] {
@@ -77,6 +86,7 @@ export class StepLoop {
   readonly #runStep: StepFunction;
   readonly #outputs: OutputProcessor;
   readonly #scheduler: Scheduler;
+  readonly #matchers = new GrammarMatchers();
   #times = createTimes();
   /** The time up to which `activeMs` has been counted. */
   #activeSince = performance.now();
@@ -105,8 +115,7 @@ export class StepLoop {
     for (const command of commands) {
       switch (command.kind) {
         case "submit":
-          this.#outputs.addRequest(command.submission);
-          this.#scheduler.add(command.submission);
+          this.#addRequest(command.submission);
           break;
         case "cancel":
           this.#scheduler.abort(command.id);
@@ -141,6 +150,12 @@ export class StepLoop {
     this.#times.executorMs += executorMs;
     this.#times.schedulingMs += ended - began - executorMs;
     this.#activeSince = ended;
+  }
+
+  #addRequest({ grammar, ...request }: WorkerRequest): void {
+    this.#outputs.addRequest(request);
+    const createConstraint = grammar && (() => this.#matchers.create(grammar, request.stopTokenIds));
+    this.#scheduler.add({ ...request, createConstraint });
   }
 
   /** Polls the port between steps, which is faster than returning to the event loop. */

@@ -9,6 +9,7 @@ import type { Service } from "../service.ts";
 import { createCamelCaseCheck, refuseUnsupported, unsupportedParam } from "../unsupported.ts";
 import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
 import { checkChatTemplate, readChatSettings, readMessages, TEMPLATE_FIELDS } from "./messages.ts";
+import { FORMAT_FIELDS, readResponseFormat } from "./response-format.ts";
 
 /** A parsed chat or completion request: what to generate, and how to format the response. */
 export interface OpenAiRequest {
@@ -31,6 +32,7 @@ const number = z.number().optional();
 const checkedLater = <Value>() => z.custom<Value>().optional();
 
 const SHARED_FIELDS = {
+  ...FORMAT_FIELDS,
   model: z.string().optional(),
   stream: flag,
   stream_options: z
@@ -84,8 +86,8 @@ const CHAT = z.object({
 const refuseCamelCase = createCamelCaseCheck(Object.keys(CHAT.shape));
 
 type SharedBody = z.output<z.ZodObject<typeof SHARED_FIELDS>>;
-/** `n` becomes the request's `choices`. The OpenAI API has no fields for the others. */
-type OtherSettings = "n" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
+/** `n` becomes the request's `choices`, and `buildRequest` reads the format. The OpenAI API has no fields for the others. */
+type OtherSettings = "n" | "responseFormat" | "biasWords" | "endId" | "padId" | "promptEmbeddingTable";
 type LengthField = "max_tokens" | "max_completion_tokens";
 
 /** Other servers read -1 as "not set". */
@@ -138,9 +140,11 @@ function buildRequest(body: SharedBody, lengthField: LengthField, generation: Ge
     throw invalidParam("prompt_logprobs", "cannot be streamed. Set stream to false, or use echo with logprobs");
   }
   const { include_usage, continuous_usage_stats } = body.stream_options ?? {};
+  const { format, field: formatField } = readResponseFormat(body) ?? {};
   return {
     generation: {
       ...generation,
+      settings: { ...generation.settings, responseFormat: format },
       choices: body.n,
       promptOptions: {
         addSpecialTokens: body.add_special_tokens,
@@ -149,6 +153,7 @@ function buildRequest(body: SharedBody, lengthField: LengthField, generation: Ge
       },
       fieldNames: {
         maxTokens: lengthField,
+        responseFormat: formatField,
         promptLogprobs: body.prompt_logprobs === undefined ? "logprobs" : "prompt_logprobs",
         beamWidth: body.best_of === undefined ? "n" : "best_of",
         minTokens: body.min_tokens === undefined ? "min_new_tokens" : "min_tokens",
@@ -172,6 +177,7 @@ function read<Body extends SharedBody>(schema: z.ZodType<Body>, raw: unknown, se
   if (fields.best_of === body.n || body.use_beam_search) delete fields.best_of;
   if (body.use_beam_search) delete fields.length_penalty;
   refuseCamelCase(fields);
+  for (const name in FORMAT_FIELDS) delete fields[name];
   refuseUnsupported(fields);
   const { max_new_tokens, ...sampling } = service.samplingDefaults;
   // A beam search does not sample.

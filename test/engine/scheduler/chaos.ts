@@ -75,8 +75,17 @@ export function runChaos(
     const width = between(2, 5);
     const beams = { beams: { width, lengthPenalty: oneOf([0, 1, 2]) }, choices: between(1, width) };
     const span = (start: number): [number, number] => [start, start + between(1, 3)];
+    const constrained = { completeAt: between(1, 40), choices: between(1, 3) };
     return {
-      ...oneOf([beams, beams, { choices: between(2, 6) }, {}, { maxTokens: 0, minTokens: 0, choices: between(1, 2) }]),
+      ...oneOf([
+        beams,
+        beams,
+        constrained,
+        constrained,
+        { choices: between(2, 6) },
+        {},
+        { maxTokens: 0, minTokens: 0, choices: between(1, 2) },
+      ]),
       badSpans: oneOf([undefined, undefined, [span(between(0, 2)), span(between(0, 20))]]),
     };
   }

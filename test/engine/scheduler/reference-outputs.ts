@@ -28,12 +28,19 @@ function findBannedTokens({ prompt, minTokens, stopTokenIds, badWords = [] }: Re
 function sampleOutput({ spec, stopsAt, brittle, longRopeAfter }: Case, limit: number, seed: number): Expected {
   let model = new ReferenceModel(longRopeAfter).after(spec.prompt);
   const tokenIds: number[] = [];
+  const constraint = spec.createConstraint?.();
   while (tokenIds.length < limit) {
-    const token = model.sampleToken(uniformAt(seed, tokenIds.length), findBannedTokens(spec, tokenIds), brittle);
+    const banned = findBannedTokens(spec, tokenIds);
+    const token = model.sampleToken(
+      { uniform: uniformAt(seed, tokenIds.length), banned, bitmask: constraint?.bitmask },
+      brittle,
+    );
     if (token === undefined) return { reason: "error", tokenIds };
     tokenIds.push(token);
     const stops = spec.stopTokenIds.includes(token) || tokenIds.length >= stopsAt;
     if (stops && tokenIds.length > spec.minTokens) return { reason: "stop", tokenIds };
+    constraint?.accept(token);
+    if (constraint?.isComplete) return { reason: "stop", tokenIds };
     model = model.after([token]);
   }
   return { reason: "length", tokenIds };

@@ -1,5 +1,6 @@
 import assert from "node:assert";
-import type { Chunk, Executor, Sample, Step, TokenLogprob } from "../../../src/engine/executor.ts";
+import type { Chunk, Executor, Sample, SampleRequest, Step, TokenLogprob } from "../../../src/engine/executor.ts";
+import type { TokenConstraint } from "../../../src/engine/sampling/constraint.ts";
 import type { SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
 
 export const SIMULATED_VOCAB = 4096;
@@ -28,12 +29,43 @@ function nextState(state: number, token: number): number {
   return mix(state, mix(mix(state, token), 1));
 }
 
+type Draw = Omit<SampleRequest, "params">;
+
+/** Allows a quarter of the tokens, chosen by all of the output so far. */
+export class SimulatedConstraint implements TokenConstraint {
+  readonly bitmask = new Int32Array(SIMULATED_VOCAB / 32).fill(0x11111111);
+  error = undefined;
+  isFreed = false;
+  #state = 0;
+  #remaining: number;
+
+  constructor(length: number) {
+    this.#remaining = length;
+  }
+
+  get isComplete(): boolean {
+    return this.#remaining === 0;
+  }
+
+  accept(tokenId: number): void {
+    assert(!this.isFreed && this.#remaining-- > 0);
+    this.#state = mix(this.#state, tokenId);
+    this.bitmask.fill(0x11111111 << (this.#state & 3));
+  }
+
+  free(): void {
+    assert(!this.isFreed);
+    this.isFreed = true;
+  }
+}
+
 /** A `brittle` model sometimes gives no token, as if its logits were not finite. */
-function sampleToken(state: number, uniform: number, banned: readonly number[], brittle: boolean): number | undefined {
+function sampleToken(state: number, { uniform, banned, bitmask }: Draw, brittle: boolean): number | undefined {
   const draw = mix(state, Math.floor(uniform * 2 ** 31)) >>> 0;
   if (brittle && draw % 199 === 0) return undefined;
   let token = draw % SIMULATED_VOCAB;
-  while (banned.includes(token)) token = (token + 1) % SIMULATED_VOCAB;
+  const isMasked = () => bitmask && ((bitmask[token >> 5] >> (token & 31)) & 1) === 0;
+  while (banned.includes(token) || isMasked()) token = (token + 1) % SIMULATED_VOCAB;
   return token;
 }
 
@@ -89,8 +121,8 @@ export class ReferenceModel {
     return model;
   }
 
-  sampleToken(uniform: number, banned: readonly number[], brittle: boolean): number | undefined {
-    return sampleToken(this.#state, uniform, banned, brittle);
+  sampleToken(draw: Draw, brittle: boolean): number | undefined {
+    return sampleToken(this.#state, draw, brittle);
   }
 
   topLogprobs(count: number, banned: readonly number[]): TokenLogprob[] {
@@ -123,6 +155,7 @@ export class SimulatedExecutor implements Executor {
   /** A step that failed has no samples. */
   readonly #uncollected: { samples: Sample[] | undefined; deviceMs: number; doneAtMs: number }[] = [];
   #lastSamples: Sample[] = [];
+  #deferredSampling: (() => void) | undefined;
 
   constructor({ blockSize, blockCount, cacheGroups = [{ window: null }] }: SchedulerConfig) {
     this.#windows = cacheGroups.map(({ window }) => window ?? Infinity);
@@ -130,7 +163,8 @@ export class SimulatedExecutor implements Executor {
     this.#cache = new Int32Array(blockSize * blockCount);
   }
 
-  submit({ chunks, blockCopies = [] }: Step): void {
+  submit({ chunks, blockCopies = [], defersSampling }: Step): void {
+    assert(!this.#deferredSampling, "the last step has not sampled");
     assert(this.#uncollected.length < 2, "too many steps are uncollected");
     const [previous] = this.#uncollected;
     const failure = this.failNextStep;
@@ -148,11 +182,12 @@ export class SimulatedExecutor implements Executor {
       for (const { from, to } of blockCopies) this.#cache.copyWithin(to * size, from * size, (from + 1) * size);
       // As in a real layer, every chunk writes before any attends.
       for (const chunk of chunks) this.#forward(chunk, "write");
-      samples = chunks.flatMap((chunk) => [
-        ...scorePrompt(chunk),
-        ...this.#sample(chunk, this.#forward(chunk, "attend")),
-      ]);
+      const states = chunks.map((chunk) => this.#forward(chunk, "attend"));
+      samples = [];
       this.#lastSamples = samples;
+      this.#deferredSampling = () =>
+        samples.push(...chunks.flatMap((chunk, at) => [...scorePrompt(chunk), ...this.#sample(chunk, states[at])]));
+      if (!defersSampling) this.sample();
     }
     if (failure === "submit") throw new SimulatedFailure();
 
@@ -163,6 +198,11 @@ export class SimulatedExecutor implements Executor {
       deviceMs,
       doneAtMs: Math.max(this.elapsedMs, previous?.doneAtMs ?? 0) + deviceMs,
     });
+  }
+
+  sample(): void {
+    this.#deferredSampling?.();
+    this.#deferredSampling = undefined;
   }
 
   collect(): Sample[] {
@@ -177,6 +217,7 @@ export class SimulatedExecutor implements Executor {
   /** It can be used again afterwards, with whatever the abandoned steps left in the cache. */
   close(): void {
     this.#uncollected.length = 0;
+    this.#deferredSampling = undefined;
   }
 
   /** Returns the state after the chunk's last token. */
@@ -206,7 +247,7 @@ export class SimulatedExecutor implements Executor {
       const top = topLogprobs(state, sample.params.logprobs, sample.banned);
       return [{ kind: "token", tokenId: top[0].tokenId, logprobs: { chosen: top[0].logprob, top } }];
     }
-    const tokenId = sampleToken(state, sample.uniform, sample.banned, this.brittle);
+    const tokenId = sampleToken(state, sample, this.brittle);
     return [tokenId === undefined ? { kind: "no-token" } : { kind: "token", tokenId }];
   }
 

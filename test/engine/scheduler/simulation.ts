@@ -9,7 +9,13 @@ import { toSamplingParams } from "../../../src/engine/settings.ts";
 import { runOverlappedStep, runStep, type StepFunction } from "../../../src/engine/worker/step-loop.ts";
 import { uniformAt } from "../../../src/random.ts";
 import { beamMeetsStop, computeReferenceOutputs, countWindowBlocks, type Expected } from "./reference-outputs.ts";
-import { listPromptScores, SIMULATED_VOCAB, SimulatedExecutor, SimulatedFailure } from "./simulated-executor.ts";
+import {
+  listPromptScores,
+  SIMULATED_VOCAB,
+  SimulatedConstraint,
+  SimulatedExecutor,
+  SimulatedFailure,
+} from "./simulated-executor.ts";
 
 export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prompt">> {
   prompt: ArrayLike<number>;
@@ -17,6 +23,8 @@ export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prom
   stopsAt?: number;
   /** Where bad words start and end, in the output that it would get without them. */
   badSpans?: [number, number][];
+  /** It has a constraint, which is complete at this length. */
+  completeAt?: number;
 }
 
 /** One choice of a request. */
@@ -71,6 +79,7 @@ export class Simulation {
   computedTokens = 0;
   /** Every sequence that may hold blocks. */
   readonly #sequences = new Set<Sequence>();
+  readonly #constraints: SimulatedConstraint[] = [];
   readonly #cancelled = new Set<TrackedChoice>();
   /** Each request has a bias table of its own, which identifies its chunks. */
   readonly #byBias = new Map<SamplingParams["logitBias"], TrackedChoice>();
@@ -108,7 +117,7 @@ export class Simulation {
   }
 
   /** Returns the first choice. */
-  add({ prompt, stopsAt, badSpans, ...overrides }: SimulatedRequest): TrackedChoice {
+  add({ prompt, stopsAt, badSpans, completeAt, ...overrides }: SimulatedRequest): TrackedChoice {
     const id = this.requests.length;
     const spec: RequestSpec = {
       id,
@@ -120,6 +129,7 @@ export class Simulation {
       params: { ...DEFAULT_PARAMS, logitBias: { ...DEFAULT_PARAMS.logitBias } },
       seed: id,
       prefixSalt: 0,
+      createConstraint: completeAt && (() => new SimulatedConstraint(completeAt)),
       ...overrides,
     };
     const { longRopeAfter } = this.config;
@@ -147,7 +157,11 @@ export class Simulation {
     }
     this.#maxBeamWidth = Math.max(this.#maxBeamWidth, spec.beams?.width ?? 1);
     this.#byBias.set(spec.params.logitBias, this.requests[id]);
-    this.scheduler.add(spec);
+    const createConstraint = () => {
+      this.#constraints.push(new SimulatedConstraint(completeAt));
+      return this.#constraints.at(-1);
+    };
+    this.scheduler.add({ ...spec, createConstraint: completeAt && createConstraint });
     return this.requests[id];
   }
 
@@ -173,6 +187,7 @@ export class Simulation {
         whileInFlight?.();
         this.#checkBlockAccounting();
       },
+      sample: () => this.executor.sample(),
       collect: () => this.executor.collect(),
       close: () => this.executor.close(),
     };
@@ -195,6 +210,7 @@ export class Simulation {
     while (!this.scheduler.drained) steps.push(this.step());
     assert.equal(this.open.size, 0, "a request was lost");
     assert.equal(this.scheduler.stats().heldBlocks, 0);
+    assert(this.#constraints.every(({ isFreed }) => isFreed));
     return steps;
   }
 

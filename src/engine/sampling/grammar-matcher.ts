@@ -1,0 +1,124 @@
+// The engine thread's side of structured output: follows each output through its grammar, and makes its bitmasks.
+import assert from "node:assert";
+import { messageOf } from "../../errors.ts";
+import type { TokenConstraint } from "./constraint.ts";
+import type { CompiledGrammar } from "./grammar/compile.ts";
+import { STOP_TOKEN, type TokenMatcher, XGrammar } from "./grammar/xgrammar.ts";
+
+/** How many instances are kept for grammars that no request is using. */
+const IDLE_INSTANCES = 8;
+
+/** Masks are computed between steps. A request that keeps taking longer than this for one is stopped. */
+const SLOW_MASK_MS = 50;
+const MAX_SLOW_MASKS_IN_A_ROW = 16;
+
+interface Instance {
+  /** Undefined until the first matcher is made, and after a failure. */
+  createMatcher: (() => TokenMatcher) | undefined;
+  users: number;
+}
+
+/** Keeps an instance of XGrammar for each grammar in use. */
+export class GrammarMatchers {
+  /** Least recently used first. */
+  readonly #instances = new Map<string, Instance>();
+
+  /** The stop tokens are allowed wherever the grammar may end, or names them in a marker. */
+  create(grammar: CompiledGrammar, stopTokenIds: readonly number[]): TokenConstraint {
+    const instance = this.#instances.get(grammar.id) ?? { createMatcher: undefined, users: 0 };
+    this.#instances.delete(grammar.id);
+    this.#instances.set(grammar.id, instance);
+    const idle = [...this.#instances].filter(([, other]) => other.users === 0 && other !== instance);
+    for (const [id] of idle.slice(0, -IDLE_INSTANCES)) this.#instances.delete(id);
+    return new GrammarMatcher(grammar, instance, stopTokenIds);
+  }
+}
+
+const isSet = (bitmask: Int32Array, bit: number) => (((bitmask[bit >> 5] as number) >> (bit & 31)) & 1) === 1;
+
+class GrammarMatcher implements TokenConstraint {
+  isComplete = false;
+  error: string | undefined;
+  readonly bitmask: Int32Array;
+  readonly #grammar: CompiledGrammar;
+  readonly #instance: Instance;
+  readonly #stopTokenIds: readonly number[];
+  readonly #allowedClasses: Int32Array;
+  #matcher: TokenMatcher | undefined;
+  #slowMasks = 0;
+
+  constructor(grammar: CompiledGrammar, instance: Instance, stopTokenIds: readonly number[]) {
+    this.#grammar = grammar;
+    this.#instance = instance;
+    this.#stopTokenIds = stopTokenIds;
+    this.bitmask = new Int32Array(grammar.allMembers.length);
+    this.#allowedClasses = new Int32Array(Math.ceil(grammar.snapshot.vocabSize / 32));
+    instance.users++;
+    this.#guard(() => {
+      instance.createMatcher ??= new XGrammar().restore(grammar.snapshot);
+      this.#matcher = instance.createMatcher();
+      this.#updateBitmask(this.#matcher);
+    });
+  }
+
+  accept(tokenId: number): void {
+    const began = performance.now();
+    this.#guard(() => {
+      const matcher = this.#matcher;
+      assert(matcher?.accept(this.#grammar.classes[tokenId] as number), "it rejected a token that it had allowed");
+      this.#updateBitmask(matcher as TokenMatcher);
+    });
+    this.#slowMasks = performance.now() - began > SLOW_MASK_MS ? this.#slowMasks + 1 : 0;
+    if (this.#slowMasks > MAX_SLOW_MASKS_IN_A_ROW) {
+      this.error = `The grammar takes over ${SLOW_MASK_MS} ms a token, which holds up other requests. Make it less ambiguous.`;
+    }
+  }
+
+  free(): void {
+    this.#guard(() => this.#matcher?.free());
+    this.#instance.users--;
+  }
+
+  /** An instance that has thrown cannot be trusted, so later requests get a new one. */
+  #guard(call: () => void): void {
+    try {
+      call();
+    } catch (error) {
+      this.error = `The grammar failed: ${messageOf(error)}`;
+      this.#matcher = undefined;
+      this.#instance.createMatcher = undefined;
+    }
+  }
+
+  /** Starts from all tokens or from none, whichever leaves fewer bits to flip. */
+  #updateBitmask(matcher: TokenMatcher): void {
+    const { bitmask } = this;
+    const { members, memberOffsets, allMembers, specialTokenIds } = this.#grammar;
+    const allowed = this.#allowedClasses;
+    matcher.fillBitmask(allowed);
+    const classCount = memberOffsets.length - 1;
+    let allowedCount = 0;
+    for (let at = 0; at < classCount; at++) {
+      if (isSet(allowed, at)) allowedCount += (memberOffsets[at + 1] as number) - (memberOffsets[at] as number);
+    }
+    const startsFull = 2 * allowedCount > members.length;
+    bitmask.fill(0);
+    if (startsFull) bitmask.set(allMembers);
+    for (let at = 0; at < classCount; at++) {
+      if (isSet(allowed, at) === startsFull) continue;
+      for (let member = memberOffsets[at] as number, end = memberOffsets[at + 1] as number; member < end; member++) {
+        this.#flip(members[member] as number);
+      }
+    }
+    const mayEnd = isSet(allowed, STOP_TOKEN);
+    for (const id of this.#stopTokenIds) {
+      const wasAllowed = isSet(bitmask, id);
+      if (wasAllowed !== (mayEnd || (wasAllowed && specialTokenIds.includes(id)))) this.#flip(id);
+    }
+    this.isComplete = mayEnd && allowedCount === 0;
+  }
+
+  #flip(tokenId: number): void {
+    (this.bitmask[tokenId >> 5] as number) ^= 1 << (tokenId & 31);
+  }
+}
