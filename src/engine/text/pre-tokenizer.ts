@@ -1,6 +1,7 @@
 // The pre-tokenizers of `tokenizer.json`, as the Rust `tokenizers` library defines them. Those of
 // `@huggingface/tokenizers` ignore most split behaviours, and cut the whole text before any word can be counted.
 import * as library from "@huggingface/tokenizers";
+import { InputError } from "../../errors.ts";
 import { characterEnd } from "./prefix-index.ts";
 import { BYTE_LEVEL_CODES } from "./vocabulary.ts";
 
@@ -35,12 +36,33 @@ const JOINS: Record<string, (isMatch: boolean, followsMatch: boolean) => boolean
   MergedWithNext: (isMatch, followsMatch) => followsMatch && !isMatch,
 };
 
+/** The library translates the pattern from Oniguruma's syntax. */
+function compilePattern(pattern: NonNullable<PreTokenizerDefinition["pattern"]>): RegExp {
+  const { source, flags } = new SplitPreTokenizer({ pattern }).pattern;
+  // It folds case within ASCII, but Oniguruma also folds the long s and the Kelvin sign.
+  const foldsCase = pattern.Regex?.includes("(?i:");
+  return new RegExp(
+    foldsCase ? source.replaceAll("[sS]", "[sS\u017f]").replaceAll("[kK]", "[kK\u212a]") : source,
+    flags,
+  );
+}
+
+function findMatch(regex: RegExp, text: string, from: number): RegExpExecArray | null {
+  // Set each time, since a preempting job uses the same object.
+  regex.lastIndex = from;
+  try {
+    return regex.exec(text);
+  } catch {
+    // V8 keeps a backtracking entry for each character of a match, and its stack for them has a fixed size.
+    throw new InputError("The text has a word of millions of characters, which is too long to tokenize. Shorten it.");
+  }
+}
+
 function split(pattern: PreTokenizerDefinition["pattern"], behavior = "Isolated", invert = false): PreTokenizer {
   const joins = JOINS[behavior];
   if (!Object.hasOwn(JOINS, behavior) || !joins) throw new Error(`the split behavior ${behavior} is not supported`);
-  if (!(pattern?.Regex ?? pattern?.String)) throw new Error("a Split pre-tokenizer has no pattern");
-  // The library translates the pattern from Oniguruma's syntax.
-  const regex = new SplitPreTokenizer({ pattern }).pattern;
+  if (!pattern || !(pattern.Regex ?? pattern.String)) throw new Error("a Split pre-tokenizer has no pattern");
+  const regex = compilePattern(pattern);
 
   return (next) => (text, isFirst) => {
     // The piece that is being built runs from `start` to `end`.
@@ -56,9 +78,7 @@ function split(pattern: PreTokenizerDefinition["pattern"], behavior = "Isolated"
       followsMatch = isMatch;
     }
     for (let from = 0; from <= text.length; ) {
-      // Set each time, since a preempting job uses the same object.
-      regex.lastIndex = from;
-      const match = regex.exec(text);
+      const match = findMatch(regex, text, from);
       if (!match) break;
       const matchEnd = regex.lastIndex;
       from = matchEnd > match.index ? matchEnd : characterEnd(text, matchEnd);

@@ -1,10 +1,18 @@
 import { Tokenizer } from "@huggingface/tokenizers";
+import { InputError } from "../../errors.ts";
 import type { Fields } from "../../json.ts";
 import { type AddedToken, createAddedTokenSplitter, listSpecialIds, mergeAddedTokens } from "./added-tokens.ts";
 import type { TokenizerBackend } from "./backend.ts";
 import { createWordModel, type ModelDefinition } from "./json-models.ts";
 import { createPreTokenizer, type PreTokenizerDefinition } from "./pre-tokenizer.ts";
+import { checkpoint } from "./preemption.ts";
 import type { DecoderDefinition } from "./vocabulary.ts";
+
+/** Unicode's own limit for stream-safe text is 30. */
+const MAX_COMBINING_MARKS = 1024;
+/** NFKC turns the two halfwidth sound marks into combining ones. */
+const COMBINING_MARKS = new RegExp(`[\\p{M}\\uff9e\\uff9f]{1,${MAX_COMBINING_MARKS + 1}}`, "gu");
+const UNICODE_NORMALIZERS = /"type":"(NFK?[CD]|Precompiled|BertNormalizer)"/;
 
 /** The fields of `tokenizer.json` that are read here. */
 interface Definition {
@@ -28,6 +36,16 @@ function createLibrarySteps({ normalizer = null, post_processor = null }: Defini
   return new Tokenizer({ ...empty, normalizer, post_processor }, {});
 }
 
+/** `String.normalize` sorts a run of combining marks in quadratic time, and cannot be interrupted. */
+function checkCombiningMarks(text: string): void {
+  for (const [run] of text.matchAll(COMBINING_MARKS)) {
+    checkpoint();
+    if (run.length > MAX_COMBINING_MARKS && [...run].length > MAX_COMBINING_MARKS) {
+      throw new InputError(`The text has more than ${MAX_COMBINING_MARKS} combining marks in a row. Remove some.`);
+    }
+  }
+}
+
 /** The Rust library's pipeline: added tokens, normalizer, normalized added tokens, pre-tokenizer, model. */
 export function createJsonBackend(file: Fields, config: Fields): TokenizerBackend {
   const definition: Definition = file;
@@ -35,6 +53,7 @@ export function createJsonBackend(file: Fields, config: Fields): TokenizerBacken
   const preTokenize = createPreTokenizer(definition.pre_tokenizer ?? null);
   const { normalizer, post_processor } = createLibrarySteps(definition);
   const normalize = (text: string) => normalizer?.normalize(text) ?? text;
+  const sortsMarks = UNICODE_NORMALIZERS.test(JSON.stringify(definition.normalizer ?? null));
 
   const added = mergeAddedTokens(definition.added_tokens ?? [], config);
   const isNormalized = ({ normalized, special }: AddedToken) => normalized ?? !special;
@@ -57,6 +76,7 @@ export function createJsonBackend(file: Fields, config: Fields): TokenizerBacken
 
   return {
     encode(text, output) {
+      if (sortsMarks) checkCombiningMarks(text);
       const encodePart = preTokenize((word) => encodeWord(word, output));
       splitRaw(text, output.push, (raw, rawStart) =>
         splitNormalized(normalize(raw), output.push, (part, start) => encodePart(part, rawStart + start === 0)),

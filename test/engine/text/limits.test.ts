@@ -6,6 +6,7 @@ import { ChatTemplate } from "../../../src/engine/text/chat-template.ts";
 import { CancelledError, JobQueue } from "../../../src/engine/text/preemption.ts";
 import { loadSyncTokenizer } from "../../../src/engine/text/sync-tokenizer.ts";
 import { openTokenizer } from "../../../src/engine/text/tokenizer.ts";
+import { InputError } from "../../../src/errors.ts";
 import { tokenizerFixture } from "../../support/tiny-model.ts";
 
 const STYLES = ["qwen2", "llama2", "internlm2-pieces"];
@@ -60,6 +61,14 @@ test.each(STYLES)("%s: work is linear in a text with no spaces, and stops at the
     const refused = countLookups(() => expect(() => encode(repeat(80_000), false, 100)).toThrow(TooManyTokensError));
     expect(refused).toBeLessThan(short / 2);
   }
+});
+
+test("text that would stall the normalizer or overflow the word pattern is refused with its cause", async () => {
+  const { encode } = await loadSyncTokenizer(tokenizerFixture("qwen2"));
+  const marks = "\u0301\u0316".repeat(512);
+  expect(encode(`x${marks}`, false)).toEqual(encode(`x${"\u0316".repeat(512)}${"\u0301".repeat(512)}`, false));
+  expect(() => encode(`x${marks}\u0301`, false)).toThrow(/more than 1024 combining marks/);
+  expect(() => encode(chinese(10_000_000), false, 100)).toThrow(InputError);
 });
 
 test("short prompts overtake a long one that has started, and all get their own ids", async () => {
