@@ -4,6 +4,7 @@ import { DefinitionAccumulator } from "../../src/bench/report/definitions.ts";
 import { buildReport } from "../../src/bench/report/report.ts";
 import { groupIntoRuns, surveyParts } from "../../src/bench/saved/parts.ts";
 import { RecordFile } from "../../src/bench/saved/record-file.ts";
+import { groupRepeats } from "../../src/bench/saved/run-groups.ts";
 import { SavedRun } from "../../src/bench/saved/saved-run.ts";
 import { BATCHERS, runOnBatcher } from "./simulated-runs.ts";
 import { asSaved, jsonLines, record, scratchFile } from "./support.ts";
@@ -22,7 +23,7 @@ async function reported(...contents: (string | Buffer)[]) {
       runs.find(({ parts }) => parts.some(({ run }) => run.id === each.run.id)).add(each);
   const reports = runs.map((run) => run.result().report);
   const findings = Object.fromEntries(reports[0].findings.map(({ code, message }) => [code, message]));
-  return { warnings: warnings.join("\n"), reports, report: reports[0], findings };
+  return { warnings: warnings.join("\n"), reports, report: reports[0], findings, groups: groupRepeats(runs) };
 }
 
 /** A third of WHOLE, by a process whose zero came `earlyMs` before the run's, and whose clock is `aheadMs` fast. */
@@ -52,7 +53,46 @@ function nearly(value: object) {
 
 const WHOLE_REPORT = buildReport(WHOLE, { maxErrorRate: 0 });
 
+/** Gives a file's first record an opening with these settings. */
+function withSettings(content: string, settings: object) {
+  const opening = { model: "m", dataset: "d", setup: [], options: { maxErrorRate: 0 }, settings };
+  return content.replace(/.*/, (line) => JSON.stringify({ ...JSON.parse(line), opening }));
+}
+
+test.each([
+  [{ workers: 2, timeoutS: 9 }, []],
+  [{ url: "http://b" }, ["http://a", "http://b"]],
+  [{ model: "other" }, ["m", "other"]],
+  [{ label: "tuned" }, ["http://a", "tuned"]],
+  [{ stream: false }, ["stream true", "stream false"]],
+])("runs are pooled only if they are repeats: %j", async (change, names) => {
+  const run = (at, more = {}) =>
+    withSettings(shard(0, { id: `${at}`, shard: undefined, originMs: ORIGIN_MS + 1e5 * at }), {
+      url: "http://a",
+      model: "m",
+      stream: true,
+      ...more,
+    });
+  const { groups } = await reported(run(0), run(1, change), run(2));
+  expect(groups).toMatchObject(
+    names.length > 0
+      ? [
+          { name: names[0], runs: [0, 2] },
+          { name: names[1], runs: [1] },
+        ]
+      : [{ runs: [0, 1, 2] }],
+  );
+});
+
 describe("shards", () => {
+  test("of two servers are two runs", async () => {
+    const files = ["http://a", "http://b"].flatMap((url) =>
+      [0, 1, 2].map((index) => withSettings(shard(index, { id: url + index }), { url })),
+    );
+    const { reports, groups } = await reported(...files);
+    expect([reports.map(({ requests }) => requests.sent), groups.length]).toEqual([[120, 120], 2]);
+  });
+
   test("merge into the metrics of the whole, in any order and any split into files", async () => {
     const [a, b, c] = [shard(0), shard(1, { earlyMs: 64 }), shard(2, { earlyMs: 16 })];
     for (const files of [[c, a, b], [b + c + a]])

@@ -34,6 +34,7 @@ test("the exit status is the decision, and a job chooses what inconclusive means
     same: results(),
     slow: results({ ttft: 120 }),
     near: results({ ttft: 105 }),
+    short: results({ tokens: { input: 5000, output: 5000 } }),
   });
   const statusOf = async (...args) => (await shell.run("compare", "a", ...args)).status;
   const statuses = await Promise.all([
@@ -43,8 +44,9 @@ test("the exit status is the decision, and a job chooses what inconclusive means
     statusOf("near"),
     statusOf("near", "--inconclusive", "fail"),
     statusOf("near", "--inconclusive", "pass"),
+    statusOf("short", "--inconclusive", "pass"),
   ]);
-  expect(statuses).toEqual([0, 1, 2, 3, 1, 0]);
+  expect(statuses).toEqual([0, 1, 2, 3, 1, 0, 3]);
 });
 
 test("every output is saved, and none over an input", async () => {

@@ -1,6 +1,7 @@
 import { spawn } from "node:child_process";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
+import { makesSuspect } from "../../src/bench/report/findings/findings.ts";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
 import { stress } from "../cli/stress-support.ts";
@@ -62,6 +63,9 @@ test.each(Object.keys(SERVERS))(
         settings: { software, protocol },
       });
       expect(result.serverMetrics).not.toBeNull();
+      // A tiny model is fast enough to outrun the client on a busy machine, which says nothing of the server's counts.
+      const doubts = result.findings.filter(makesSuspect).map(({ code }) => code);
+      expect(doubts.filter((code) => code !== "client-lag" && code !== "buffered-stream")).toEqual([]);
     }
     // Each run sent one more request, as its check.
     const page = await (await fetch(`${url}/metrics`)).text();

@@ -48,8 +48,9 @@ async function readMetrics({ options, remote: { server, endpoint } }: OpenServer
 
 function describeServer({ options, remote }: OpenServer, workers: number): Omit<TargetInfo, "describeActivity"> {
   const { server, endpoint, generation } = remote;
-  const { software, protocol } = server;
+  const { protocol } = server;
   const model = withoutControls(server.model);
+  const software = server.software && withoutControls(server.software);
   const url = publicUrl(server.url);
   return {
     model,

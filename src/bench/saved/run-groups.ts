@@ -67,7 +67,8 @@ function nameGroups(groups: Facts[]): string[] {
   let names = groups.map(() => "");
   for (const key of new Set([...PLAIN_FACTS, ...groups.flatMap(Object.keys)])) {
     const longer = groups.map((facts, at) => [names[at], spellFact(key, facts[key])].filter(Boolean).join(", "));
-    if (key === "label" || new Set(longer).size > new Set(names).size) names = longer;
+    const tellsApart = (at: number) => names.some((name, other) => name === names[at] && longer[other] !== longer[at]);
+    names = names.map((name, at) => (key === "label" || tellsApart(at) ? (longer[at] as string) : name));
   }
   return names.map((name, at) => name || String(groups[at]?.url ?? groups[at]?.model ?? "unnamed"));
 }

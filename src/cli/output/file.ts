@@ -3,7 +3,6 @@ import * as fs from "node:fs";
 import { devNull } from "node:os";
 import { basename, dirname, join, resolve, sep } from "node:path";
 import { getSystemErrorMap } from "node:util";
-import { lockSync } from "proper-lockfile";
 import { InputError, messageOf } from "../../errors.ts";
 
 export function causeOf(error: unknown): string {
@@ -25,24 +24,6 @@ function resolveDestination(path: string): string {
 /** Writers in two containers may have the same process id. */
 function temporaryBeside(path: string): string {
   return join(dirname(path), `.llmbench-${randomUUID()}.tmp`);
-}
-
-/** A lock that a killed process left is taken over after `stale` ms, which is well within the attempts. */
-const LOCK = { stale: 5000, attempts: 3000, pauseMs: 10 };
-
-// proper-lockfile ends the process on this signal unless it has another listener. A write past `ulimit -f` must only fail.
-process.on("SIGXFSZ", () => {});
-
-/** Waits for the lock, and returns the function that releases it. */
-function lockFile(path: string): () => void {
-  for (let attempt = 1; ; attempt++) {
-    try {
-      return lockSync(path, { realpath: false, stale: LOCK.stale });
-    } catch (error) {
-      if ((error as NodeJS.ErrnoException).code !== "ELOCKED" || attempt === LOCK.attempts) throw error;
-      Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, LOCK.pauseMs);
-    }
-  }
 }
 
 type Destination =
@@ -132,7 +113,7 @@ export class OutputFile {
       fs.renameSync(temporary, destination.path);
     } catch (error) {
       fs.rmSync(temporary, { force: true });
-      throw this.#failure(error);
+      throw this.failure(error);
     }
   }
 
@@ -148,24 +129,13 @@ export class OutputFile {
       fs.appendFileSync(destination.path, text);
     } catch (error) {
       fs.truncateSync(destination.path, size);
-      throw this.#failure(error);
+      throw this.failure(error);
     }
   }
 
-  /** Runs `update` while no other llmbench process updates the file. */
-  exclusively(update: () => void): void {
-    const destination = this.#destination;
-    let unlock: (() => void) | undefined;
-    try {
-      if (destination.kind === "file") unlock = lockFile(destination.path);
-    } catch (error) {
-      throw this.#failure(error);
-    }
-    try {
-      update();
-    } finally {
-      unlock?.();
-    }
+  /** With links followed. Undefined for a pipe or a terminal. */
+  protected get realPath(): string | undefined {
+    return this.#destination.kind === "file" ? this.#destination.path : undefined;
   }
 
   /** Writes at once, so that a crash loses nothing. The first call empties the file. */
@@ -187,7 +157,7 @@ export class OutputFile {
       fs.writeFileSync(descriptor, replacement.subarray(bytes));
       fs.writeSync(descriptor, replacement, 0, bytes, position);
     } catch (error) {
-      throw this.#failure(error);
+      throw this.failure(error);
     }
   }
 
@@ -200,11 +170,11 @@ export class OutputFile {
         fs.writeFileSync(this.#descriptor, text);
       }
     } catch (error) {
-      throw this.#failure(error);
+      throw this.failure(error);
     }
   }
 
-  #failure(error: unknown): Error {
+  protected failure(error: unknown): Error {
     return new Error(`Could not write ${this.#name}: ${causeOf(error)}.`, { cause: error });
   }
 }
