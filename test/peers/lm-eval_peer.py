@@ -16,9 +16,9 @@ QUESTIONS = [(f"What is the capital of {country}?", list(CAPITALS.values()), at)
 QUESTIONS += [(f"What is {n} times 7?", [f"It is {7 * n + error}." for error in (-7, 0, 1)], 1) for n in range(3, 9)]
 
 
-def score(tasks, model, **model_args):
+def score(tasks, backend, **model_args):
     with contextlib.redirect_stdout(sys.stderr):
-        output = simple_evaluate(model=model, model_args=model_args, tasks=["quiz"], task_manager=tasks, batch_size=4, bootstrap_iters=0)
+        output = simple_evaluate(model=backend, model_args=model_args, tasks=["quiz"], task_manager=tasks, batch_size=4, bootstrap_iters=0)
     samples = sorted(output["samples"]["quiz"], key=lambda sample: sample["doc_id"])
     return {"accuracy": output["results"]["quiz"]["acc,none"], "choices": [sample["filtered_resps"] for sample in samples]}
 
