@@ -248,6 +248,7 @@ export class Engine {
     const readAhead = readAheadLimit(this.info.maxBatchSize);
     let promptsRead = 0;
     let resultsTaken = 0;
+    let lastAdded = Promise.resolve();
     let reading: "paused" | "active" | "done" = "paused";
     let failure: { error: unknown } | undefined;
     // After an abort an array is still read to its end, so that each of its prompts gets a result.
@@ -262,7 +263,7 @@ export class Engine {
           if (next.done) reading = "done";
           if (reading === "done") break;
           const index = promptsRead++;
-          this.#addPrompt(next.value, settings, output, (update) => {
+          lastAdded = this.#addPrompt(next.value, settings, output, lastAdded, (update) => {
             if (update.result || wanted === "updates") output.put(index, update);
           });
         }
@@ -304,13 +305,17 @@ export class Engine {
     }
   }
 
-  /** Runs one prompt of a call. The listener gets exactly one result, which for a bad prompt holds the error. */
-  #addPrompt(
+  /**
+   * Runs one prompt of a call. The listener gets exactly one result, which for a bad prompt holds the error.
+   * It waits for `earlierAdded`, so that prompts start in the call's order although short ones are tokenized first.
+   */
+  async #addPrompt(
     prompt: Prompt,
     settings: GenerationSettings,
     { signal, abortReason }: OutputCollector<Outcome>,
+    earlierAdded: Promise<void>,
     listener: (update: RequestUpdate) => void,
-  ): void {
+  ): Promise<void> {
     if (abortReason) {
       listener(new ResultBuilder().finish(abortReason));
       return;
@@ -320,16 +325,11 @@ export class Engine {
     // An abort does not wait for the tokenizer.
     const unwatch = onAbort(signal, () => finish(signal.reason));
     // `addRequest` checks the capacity, so that the result of a prompt that does not fit still has its token count.
-    this.#inputs.process(prompt, settings, { signal }).then(
-      (request) => {
-        if (!signal.aborted) this.addRequest(request, { signal, onUpdate: combineChoices(request, listener) });
-        unwatch();
-      },
-      (error) => {
-        if (!signal.aborted) finish({ reason: "error", error: messageOf(error) });
-        unwatch();
-      },
-    );
+    const [processed] = await Promise.allSettled([this.#inputs.process(prompt, settings, { signal }), earlierAdded]);
+    if (signal.aborted) return;
+    unwatch();
+    if (processed.status === "rejected") finish({ reason: "error", error: messageOf(processed.reason) });
+    else this.addRequest(processed.value, { signal, onUpdate: combineChoices(processed.value, listener) });
   }
 
   get #haltReason(): EngineHalt {

@@ -6,6 +6,7 @@ import { InputError, type PipelineOptions, pipeline } from "../../src/index.ts";
 import { scratchFolder } from "../bench/support.ts";
 import { modelFixture, tinyModel } from "../support/tiny-model.ts";
 import { changedModel, refusal } from "./models/scratch.ts";
+import { tinyEngine } from "./tiny-engine.ts";
 
 function configOnly(changes: object): string {
   const folder = scratchFolder();
@@ -98,4 +99,14 @@ test.each(["llama2", "llama3", "gpt2"])("%s with NaN in a tensor is refused as i
   expect(await refusal(pipeline(folder))).toMatch(
     /cannot be loaded: it holds NaN or infinity. Download the model again/,
   );
+});
+
+test("a call's prompts start in their own order, whichever is tokenized first", async () => {
+  const { pipe, close } = await tinyEngine({ maxBatchSize: 1 });
+  onTestFinished(close);
+  const finished = [];
+  for await (const { index, result } of pipe.stream(["A longer prompt", "Hi", { tokenIds: [1] }], { maxTokens: 2 })) {
+    if (result) finished.push(index);
+  }
+  expect(finished).toEqual([0, 1, 2]);
 });

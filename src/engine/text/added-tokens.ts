@@ -1,5 +1,5 @@
 import type { Fields } from "../../json.ts";
-import { checkpoint } from "./preemption.ts";
+import { checkpoint } from "./job-queue.ts";
 import { PrefixIndex } from "./prefix-index.ts";
 
 /** Far above any real vocabulary. Tables are indexed by id, so a huge id would exhaust memory. */

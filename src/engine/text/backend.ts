@@ -1,5 +1,5 @@
 import { InputError } from "../../errors.ts";
-import { checkpoint } from "./preemption.ts";
+import { checkpoint } from "./job-queue.ts";
 import type { DecoderDefinition } from "./vocabulary.ts";
 
 /** Tokenizing stopped at the limit, so the text's whole count is not known. */

@@ -1,6 +1,6 @@
 // Byte-pair encoding in linear time. `@huggingface/tokenizers` merges a whole word at once, with an object for each
 // symbol, and cannot be stopped. Unpunctuated Chinese is one word, and 300,000 characters of it took that library 7 s.
-import { checkpoint } from "./preemption.ts";
+import { checkpoint } from "./job-queue.ts";
 
 const NO_MERGE = 0x7fffffff;
 /** A table entry is the left id, the right id, the rank and the merged id. */

@@ -6,7 +6,7 @@ import { readText } from "../models/read-file.ts";
 import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import { type Node, parseTemplate } from "./jinja/parse.ts";
 import { renderTemplate } from "./jinja/render.ts";
-import { CancelledError } from "./preemption.ts";
+import { CancelledError } from "./job-queue.ts";
 
 /** Extra variables for a chat template, such as `enable_thinking` or `tools`. */
 export type ChatTemplateKwargs = Record<string, unknown>;

@@ -8,6 +8,8 @@ const CHECKPOINTS_PER_CLOCK_READ = 64;
 const POLL_INTERVAL_MS = 2;
 /** A job's cost is counted in characters. Its running time is added at this rate, in case it is slow for its size. */
 const CHARACTERS_PER_MS = 2000;
+/** Jobs up to this cost take a few milliseconds, so they keep their order of arrival. */
+const SHORT_JOB_COST = 16_384;
 /** Preempted jobs wait on the call stack. */
 const MAX_NESTING = 16;
 
@@ -46,7 +48,7 @@ export class JobQueue {
 
   add(job: Job): void {
     this.#waiting.set(job.id, job);
-    this.#order.push({ id: job.id, cost: job.cost });
+    this.#order.push({ id: job.id, cost: Math.max(job.cost, SHORT_JOB_COST) });
   }
 
   cancel(id: number): void {

@@ -3,7 +3,7 @@ import { isObject } from "../../json.ts";
 import { MAX_VOCAB_SIZE } from "./added-tokens.ts";
 import { nameByteToken, type TokenOutput } from "./backend.ts";
 import { MergeTable, mergeSymbols } from "./bpe.ts";
-import { checkpoint } from "./preemption.ts";
+import { checkpoint } from "./job-queue.ts";
 import { PrefixIndex } from "./prefix-index.ts";
 import { segmentUnigram, UNKNOWN_PENALTY } from "./unigram.ts";
 

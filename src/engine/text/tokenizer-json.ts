@@ -3,9 +3,9 @@ import { InputError } from "../../errors.ts";
 import type { Fields } from "../../json.ts";
 import { type AddedToken, createAddedTokenSplitter, listSpecialIds, mergeAddedTokens } from "./added-tokens.ts";
 import type { TokenizerBackend } from "./backend.ts";
+import { checkpoint } from "./job-queue.ts";
 import { createWordModel, type ModelDefinition } from "./json-models.ts";
 import { createPreTokenizer, type PreTokenizerDefinition } from "./pre-tokenizer.ts";
-import { checkpoint } from "./preemption.ts";
 import type { DecoderDefinition } from "./vocabulary.ts";
 
 /** Unicode's own limit for stream-safe text is 30. */

@@ -2,7 +2,7 @@ import { type MessagePort, parentPort, receiveMessageOnPort, workerData } from "
 import { InputError, messageOf } from "../../errors.ts";
 import { TooManyTokensError } from "./backend.ts";
 import type { ChatTemplateKwargs } from "./chat-template.ts";
-import { CancelledError, JobQueue } from "./preemption.ts";
+import { CancelledError, JobQueue } from "./job-queue.ts";
 import { loadSyncTokenizer, type SyncTokenizer } from "./sync-tokenizer.ts";
 import type { TokenizerInfo } from "./vocabulary.ts";
 

@@ -3,7 +3,7 @@ import { expect, onTestFinished, test, vi } from "vitest";
 import { TooManyTokensError } from "../../../src/engine/text/backend.ts";
 import { MergeTable } from "../../../src/engine/text/bpe.ts";
 import { ChatTemplate } from "../../../src/engine/text/chat-template.ts";
-import { CancelledError, JobQueue } from "../../../src/engine/text/preemption.ts";
+import { CancelledError, JobQueue } from "../../../src/engine/text/job-queue.ts";
 import { loadSyncTokenizer } from "../../../src/engine/text/sync-tokenizer.ts";
 import { openTokenizer } from "../../../src/engine/text/tokenizer.ts";
 import { InputError } from "../../../src/errors.ts";
@@ -118,4 +118,13 @@ test("a cancelled job stops where it is, in the tokenizer or in a template, and 
     queue.drain();
     expect(events).toEqual(["started", expect.any(CancelledError)]);
   }
+});
+
+test("short jobs run in order of arrival, and long ones shortest first", () => {
+  const queue = new JobQueue(() => {});
+  const order = [];
+  for (const [id, cost] of [90_000, 3000, 50_000, 10, 200].entries())
+    queue.add({ id, cost, run: () => order.push(id) });
+  queue.drain();
+  expect(order).toEqual([1, 3, 4, 2, 0]);
 });

@@ -4,7 +4,7 @@
 // Of 300 real templates, the library alone rendered 242 differently from transformers, and `minijinja-js` 2.11 did 232.
 // Only the first can be corrected from outside. That overrides private methods, so its version is pinned.
 import { Environment, Interpreter } from "@huggingface/jinja";
-import { checkpoint } from "../preemption.ts";
+import { checkpoint } from "../job-queue.ts";
 import { lookUp } from "./attributes.ts";
 import { applyFilter, applyTest, GLOBAL_FUNCTIONS } from "./builtins.ts";
 import { escapeHtml, interpolate, isMarkup, toText } from "./format.ts";

@@ -1,4 +1,4 @@
-import { checkpoint } from "../preemption.ts";
+import { checkpoint } from "../job-queue.ts";
 import { characterEnd, type PrefixIndex } from "../prefix-index.ts";
 import { damagedModelError, type ModelFile } from "./model-file.ts";
 

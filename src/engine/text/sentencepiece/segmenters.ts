@@ -1,5 +1,5 @@
 import { type Merged, MergeTable, mergeSpan, mergeSymbols } from "../bpe.ts";
-import { checkpoint } from "../preemption.ts";
+import { checkpoint } from "../job-queue.ts";
 import { characterEnd, type PrefixIndex } from "../prefix-index.ts";
 import { segmentUnigram, UNKNOWN_PENALTY } from "../unigram.ts";
 import { damagedModelError, indexPieces, MODEL_TYPE, type ModelFile, PIECE_TYPE, type Piece } from "./model-file.ts";
