@@ -127,6 +127,7 @@ test.each([
   ],
   ["cache-warm", "half of each prompt cached", () => ({ cachedTokens: 64, ownTokens: 128 })],
   [undefined, "a template that is most of a prompt", () => ({ inputTokens: 50, cachedTokens: 35, ownTokens: 12 })],
+  [undefined, "a template that nothing counted", () => ({ inputTokens: 8, cachedTokens: 24, inputSource: "workload" })],
   [
     undefined,
     "hits that were asked for",

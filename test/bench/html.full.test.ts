@@ -22,7 +22,8 @@ function drawn(records, { name = "model", ...options } = {}) {
   const trace = new Trace();
   for (const each of records) trace.add(each);
   const report = buildReport(records, { maxErrorRate: 0, ...options });
-  return { report, trace, model: name, setup: [["Workload", name]], target: [], context: { settings: { name } } };
+  const settings = { name };
+  return { report, trace, model: name, setup: [["Workload", name]], settings, target: [], context: { settings } };
 }
 
 /** With no network. The test fails if the page asks for anything, or logs an error. */
@@ -77,7 +78,7 @@ test("a healthy run leads with its verdict, and draws every plot", async () => {
   const series = { atMs: [0, 1000, 2000], waiting: [3, 0, 0], running: [23, 26, 9], cacheUse: [0.5, 0.5, 0.2] };
   const serverMetrics = { waiting: null, running: null, cacheUse: null, preemptions: null, series };
   const page = await opened(runPage([drawn(runOnBatcher(LOAD, BATCHERS.GPU), { serverMetrics })]));
-  expect(await page.innerText("main")).toMatch(/^valid\s*Nothing casts doubt/);
+  expect(await page.innerText("main")).toMatch(/^valid\s*Every check that could be made passed/);
   const latencies = ["TTFT", "TPOT", "ITL", "End-to-end"];
   const overTime = ["Throughput", "Concurrency", "Longest ITL", "Server's requests", "Server's KV cache"];
   const { amber, blue, violet, red } = (await expectAllDrawn(page, ["Every request", ...latencies, ...overTime]))[

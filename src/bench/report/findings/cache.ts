@@ -13,8 +13,10 @@ const CHANCE_TOKENS = 4;
 const LEAST_OF_ESTIMATE = 0.7;
 
 /** How many of a request's hits a chat template can explain. */
-function templateTokens({ tokenSource, inputTokens, ownTokens = 0 }: RequestRecord): number {
+function templateTokens({ tokenSource, inputSource, inputTokens, ownTokens = 0 }: RequestRecord): number {
   if (tokenSource === "engine") return 0;
+  // Without the server's count of the prompt, the template's length is unknown. llama.cpp gives its hits even then.
+  if ((inputSource ?? tokenSource) !== "usage") return TEMPLATE_TOKENS;
   return Math.min(TEMPLATE_TOKENS, Math.max(CHANCE_TOKENS, inputTokens - LEAST_OF_ESTIMATE * ownTokens));
 }
 
