@@ -228,11 +228,13 @@ export function runPage(runs: DrawnRun[], pooled?: Report): string {
 export function sideBySidePage(runs: DrawnRun[], groups: ReportedGroup[]): string {
   const [header = [], ...rows] = sideBySideRows(groups);
   const verdicts = groups.map(({ report: { verdict } }) => badge(verdict, TONES[verdict]));
+  // A wide table scrolls, which would hide its last column.
+  const withVerdictSecond = (row: string[], verdict: Content) => [row[0], verdict, ...row.slice(1, -1)];
   const lines = ["They differ in server, workload or load, so they are not pooled."];
   return page({ kind: "report", title: `${groups.length} results side by side`, lines }, [
     table(
-      header,
-      rows.map((row, at) => [...row.slice(0, -1), verdicts[at]]),
+      withVerdictSecond(header, header.at(-1)),
+      rows.map((row, at) => withVerdictSecond(row, verdicts[at])),
     ),
     groups.map((group) => {
       const own = group.runs.map((at) => runs[at] as DrawnRun);
