@@ -122,13 +122,21 @@ export class InputProcessor {
     ]);
     if (tokens.length === 0) throw new InputError(EMPTY_PROMPT);
     const promptTokens = addEmbeddingTokens(tokens, rowCount, vocabSize);
-    const reply = chat && planReply(chat, tokens, this.#config.tokenizer as Tokenizer);
-    const format = settings.responseFormat && toFormat(settings.responseFormat);
+    const answer = settings.responseFormat && toFormat(settings.responseFormat);
+    const { reply, format = answer } = chat ? planReply(chat, tokens, this.#config.tokenizer as Tokenizer, answer) : {};
+    const compile = (part: Format, name: RequestField) => this.#compileFormat(part, name, request, options);
+    const grammar =
+      format &&
+      (await compile(format, chat?.tools.length ? "tools" : "responseFormat").catch(async (error) => {
+        // One grammar has both the tools and the answer. If the answer fails alone, it is at fault.
+        if (answer && chat?.tools.length) await compile(answer, "responseFormat");
+        throw error;
+      }));
     return {
       ...request,
       reply,
       isParsed: reply !== undefined,
-      grammar: format && (await this.#compileFormat(format, "responseFormat", request, options)),
+      grammar,
       prompt: promptTokens,
       badWords,
       params: toSamplingParams({ ...settings, logitBias }),

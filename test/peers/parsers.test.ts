@@ -4,10 +4,12 @@ import { join } from "node:path";
 import { beforeAll, expect, test } from "vitest";
 import { TOOL_FAMILIES } from "../../src/engine/chat/families.ts";
 import { ReplyFormat } from "../../src/engine/chat/reply-format.ts";
+import { buildReplyGrammar } from "../../src/engine/chat/reply-grammar.ts";
 import { prepareChat } from "../../src/engine/chat/request.ts";
 import { ChatTemplate } from "../../src/engine/text/chat-template.ts";
 import { packagePath } from "../../src/paths.ts";
 import { parseReply, TOOLS } from "../engine/chat/support.ts";
+import { createAcceptor } from "../engine/sampling/support.ts";
 import { SPECIAL_TOKENS } from "./conversations.ts";
 import { runPeer } from "./run.ts";
 
@@ -105,6 +107,24 @@ test("and as transformers does", () => {
 
 test("a checkpoint's response template is followed as transformers follows it", () => {
   expect(compare("transformers", true).length).toBeGreaterThan(250);
+});
+
+test("a family's grammar allows the replies that its chat templates write", () => {
+  const tools = TOOLS.map((tool) => ({ ...tool, function: { ...tool.function, strict: true } }));
+  const refused: string[] = [];
+  for (const { name, source, cases } of templates) {
+    const format = new ReplyFormat({ chatTemplateText: source, responseTemplate: null });
+    // Under a grammar, Gemma's arguments are JSON, and gpt-oss names the channel before the tool.
+    if (!format.tools || format.tools === TOOL_FAMILIES.gemma4 || format.tools === TOOL_FAMILIES.openai) continue;
+    const chat = prepareChat([], { tools }, format);
+    for (const [title, { prompt, reply }] of Object.entries(cases)) {
+      // Some templates write Python's constants, where the grammar has JSON's.
+      if (reply.includes("True")) continue;
+      const stage = format.findStage({ text: prompt, continued: undefined });
+      if (!createAcceptor(buildReplyGrammar(chat, stage, undefined))(reply)) refused.push(`${name}: ${title}`);
+    }
+  }
+  expect(refused).toEqual([]);
 });
 
 test("every chat template shows the model its tools, calls and results", () => {

@@ -37,6 +37,8 @@ export interface ToolFamily extends Family {
 export interface ReasoningFamily extends Family {
   open: string;
   close: string;
+  /** What must follow `close`. Default: up to two line breaks. */
+  afterClose?: string;
   /** What starts the answer, in a family that marks it. */
   answerOpen?: string;
 }
@@ -77,19 +79,20 @@ function describeGlm(lineBreak: string, signs: RegExp[]): ToolFamily {
         content: "xml-inline",
         content_args: {
           tag_pattern: String.raw`<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>`,
+          string_delims: [["<arg_value>", "</arg_value>"]],
         },
         transform: NAMED_CALL,
       },
     },
     syntax: {
       trigger: "<tool_call>",
-      begin: (name) => `<tool_call>${name}${lineBreak}`,
+      begin: (name) => `<tool_call>${name}`,
       parameters: {
-        begin: "<arg_key>",
+        begin: `${lineBreak}<arg_key>`,
         separator: `</arg_key>${lineBreak}<arg_value>`,
-        end: `</arg_value>${lineBreak}`,
+        end: "</arg_value>",
       },
-      end: "</tool_call>",
+      end: `${lineBreak}</tool_call>`,
       separator: lineBreak,
     },
   };
@@ -105,9 +108,10 @@ export const TOOL_FAMILIES = {
         close_pattern: String.raw`</function>\s*</tool_call>`,
         repeats: true,
         content: "xml-inline",
-        // Only one line break on each side is layout, so a value keeps its indentation. Models do drop the closing tag.
+        // Only one line break on each side is layout, so a value keeps its indentation. The next tag also ends it.
         content_args: {
-          tag_pattern: String.raw`<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)(?:\n</parameter>|(?:</parameter>\s*|\n)(?=<parameter=|\Z))`,
+          tag_pattern: String.raw`<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)(?:\n</parameter>|</parameter>\s*\Z|(?:</parameter>\s*|\n)(?=<parameter=))`,
+          string_delims: [["<parameter=", "</parameter>"]],
         },
         transform: NAMED_CALL,
       },
@@ -121,7 +125,7 @@ export const TOOL_FAMILIES = {
       separator: "\n",
     },
   },
-  glm45: describeGlm("\n", [/\}\}<\/arg_key>\n/]),
+  glm45: describeGlm("\n", [/<\/arg_key>(\n|\\n)/]),
   glm47: describeGlm("", [/<arg_key>/]),
   hermes: {
     signs: [/<tool_call>/, /\\?"arguments\\?":/],
@@ -186,6 +190,7 @@ export const TOOL_FAMILIES = {
     },
     syntax: {
       trigger: "<|tool_call>",
+      // A grammar has no way to spell Gemma's strings, so it asks for JSON, which the parser also reads.
       begin: (name) => `<|tool_call>call:${name}`,
       end: "<tool_call|>",
       separator: "",
@@ -220,7 +225,8 @@ export const REASONING_FAMILIES = {
       },
     },
     open: "<|channel|>analysis<|message|>",
-    close: "<|end|><|start|>assistant",
+    close: "<|end|>",
+    afterClose: "<|start|>assistant",
     answerOpen: "<|channel|>final<|message|>",
   },
   qwen3: describeReasoning("<think>", "</think>", [/<\/?think>/]),

@@ -3,7 +3,7 @@ import { createHash } from "node:crypto";
 import { describeValue } from "../../errors.ts";
 import { type Fields, isObject, tryParseJson } from "../../json.ts";
 import { FieldError, type RequestField } from "../field-error.ts";
-import { type CallSyntax, PLAIN_JSON_CALLS } from "./families.ts";
+import type { CallSyntax } from "./families.ts";
 import type { ReplyFormat } from "./reply-format.ts";
 import { ID_CHARACTERS, ID_LENGTH } from "./tool-calls.ts";
 import type { Tool } from "./types.ts";
@@ -161,7 +161,7 @@ function spellOutTools([first, ...rest]: TemplateMessage[], tools: readonly Tool
 
 /** Makes sure that the model sees every tool, call and result, whatever its chat template can take. */
 export function fitToTemplate(messages: TemplateMessage[], tools: readonly Tool[], format: ReplyFormat) {
-  const { syntax, shortIds } = format.tools ?? PLAIN_JSON_CALLS;
+  const { syntax, shortIds } = format.callFamily;
   let fitted = messages;
   const hasCalls = messages.some(({ tool_calls, tool_call_id }) => tool_calls || tool_call_id);
   if (hasCalls && !format.rendersCalls) fitted = spellOutHistory(fitted, syntax);

@@ -35,9 +35,10 @@ function detect<Family extends { signs: RegExp[] }>(families: Record<string, Fam
 function compileFamilies(tools: ToolFamily, reasoning: ReasoningFamily | undefined, endsReasoning?: string) {
   const fields = { content: {}, ...reasoning?.fields, ...tools.fields };
   if (reasoning && endsReasoning) {
-    // A call that is followed by the closing marker was only a draft.
+    // A call that is followed by the closing marker was only a draft. This lookahead fails on each draft, and the
+    // matcher remembers failures, so many drafts take linear time.
     const close = escapeRegex(reasoning.close);
-    const close_pattern = `${close}|(?=${endsReasoning}(?!.*?${close}))`;
+    const close_pattern = `${close}|(?=${endsReasoning}(?:(?!${close}).)*\\Z)`;
     Object.assign(fields, { reasoning_content: { open: reasoning.open, close_pattern } });
   }
   const unmarked = compileFields(tools.unmarkedFields ?? {}).map((field) => ({ ...field, precedesAnswer: true }));
@@ -46,6 +47,8 @@ function compileFamilies(tools: ToolFamily, reasoning: ReasoningFamily | undefin
 
 export class ReplyFormat {
   readonly tools: ToolFamily | undefined;
+  /** How calls are spelled under a grammar, and in a history that the chat template cannot take. */
+  readonly callFamily: ToolFamily;
   readonly reasoning: ReasoningFamily | undefined;
   /** Whether the chat template shows tool definitions, and earlier calls, to the model. */
   readonly rendersTools: boolean;
@@ -84,10 +87,10 @@ export class ReplyFormat {
     this.#hasOwnCalls = toolCallParser === "auto" && this.rendersTools && findField("toolCalls") !== undefined;
     this.parsesCalls = this.tools !== undefined || this.#hasOwnCalls;
     this.#keepsReasoning = reasoningParser === "none";
-    const tools = this.tools ?? PLAIN_JSON_CALLS;
+    this.callFamily = this.tools ?? PLAIN_JSON_CALLS;
     this.#familyFields = {
-      exact: compileFamilies(tools, this.reasoning),
-      lenient: compileFamilies(tools, this.reasoning, tools.endsReasoning),
+      exact: compileFamilies(this.callFamily, this.reasoning),
+      lenient: compileFamilies(this.callFamily, this.reasoning, this.callFamily.endsReasoning),
     };
   }
 

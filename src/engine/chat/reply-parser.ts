@@ -177,7 +177,7 @@ export class ReplyParser {
     if ((close?.start ?? this.#at) < this.#prefixLength) return;
     const end = Math.min(this.#at, this.#stopAt ?? this.#at);
     // A model may stop without its closing marker. Only JSON shows by itself that no argument is missing.
-    const whole = close || (this.#stopAt !== undefined && json);
+    const whole = close || (this.#stopAt !== undefined && field.isJson);
     const body = chars.slice(open.end, close?.start ?? end).join("");
     const value = whole ? field.parse(body, { ...open.groups, ...close?.groups }) : undefined;
     const calls = toToolCalls(value, this.#spec.tools, field);

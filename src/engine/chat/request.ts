@@ -103,10 +103,6 @@ export function prepareChat(given: unknown, settings: ChatSettings, format: Repl
   const { toolChoice = "auto", reasoningEffort, chatTemplateKwargs, continueFinalMessage } = settings;
   checkTools(settings.tools ?? []);
   const tools = chooseTools(settings, format);
-  if (toolChoice !== "auto" && toolChoice !== "none")
-    throw invalidField("toolChoice", "must be auto or none, since calls are not enforced");
-  if (tools.some((tool) => tool.function.strict))
-    throw invalidField("tools", "cannot be strict, since calls are not enforced");
   // A model that sees tools calls them, so under `none` they stay out of the prompt.
   const shown = tools.length > 0 ? (settings.tools ?? []) : [];
   const messages = fitToTemplate(readMessages(given), shown, format);
@@ -124,8 +120,8 @@ export function prepareChat(given: unknown, settings: ChatSettings, format: Repl
     messages,
     kwargs,
     tools,
-    callRequired: false,
-    parallel: settings.parallelToolCalls ?? true,
+    callRequired: toolChoice === "required" || typeof toolChoice === "object",
+    parallel: (settings.parallelToolCalls ?? true) && typeof toolChoice !== "object",
     continued: kwargs.continue_final_message ? messages.at(-1)?.content : undefined,
   };
 }

@@ -18,7 +18,8 @@ export interface ReplyField {
   /** Goes between the texts of two regions. */
   join: string;
   strip: boolean;
-  /** Set if the content is JSON. */
+  isJson: boolean;
+  /** Set if the content has strings, inside which the closing marker is just text. */
   dialect: Dialect | undefined;
   /** Whether argument values are bare text, which only the tool's schema can give a type. */
   untyped: boolean;
@@ -199,7 +200,8 @@ function compileField(name: string, field: unknown): ReplyField {
     precedesAnswer: role === "reasoning" && !spec.repeats,
     join: typeof spec.join === "string" ? spec.join : "\n",
     strip: args.strip !== false,
-    dialect: content === "json" ? readDialect(args) : undefined,
+    isJson: content === "json",
+    dialect: content === "json" || args.string_delims ? readDialect(args) : undefined,
     untyped: (content === "xml-inline" || content === "kv-lines") && !args.value_parser && !args.value_parser_by,
     parse(text, groups) {
       const value = parseContent(text);

@@ -10,7 +10,7 @@ interface DetokenizerOptions {
   stop: readonly string[];
   /** The output continues a raw text prompt, so a leading space is real and must be kept. */
   continuesText: boolean;
-  /** A parser reads the text with special tokens put back in, so no text may be held back past one. */
+  /** A parser reads the text with special tokens put back in, so nothing may be held back past one. */
   isParsed?: boolean | undefined;
 }
 
@@ -35,10 +35,10 @@ export class Detokenizer {
   /** Returns the text that is safe to emit. If `mayStop` is false, a stop string that ends in this token is ignored. */
   push(tokenId: number, mayStop: boolean): { text: string; stopped: boolean } {
     if (this.#stopped) return { text: "", stopped: true };
-    const text = this.#held + this.#decode(tokenId);
+    const isMarker = this.#isParsed && this.#lookUpBytes(tokenId).length === 0;
+    const text = this.#held + (isMarker ? this.#utf8.end() : this.#decode(tokenId));
     const stopAt = mayStop ? this.#findStop(text) : undefined;
     this.#stopped = stopAt !== undefined;
-    const isMarker = this.#isParsed && text !== "" && this.#lookUpBytes(tokenId).length === 0;
     const safeEnd = stopAt ?? (isMarker ? text.length : this.#findPartialStop(text));
     this.#held = text.slice(safeEnd);
     return { text: text.slice(0, safeEnd), stopped: this.#stopped };
