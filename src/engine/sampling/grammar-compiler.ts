@@ -13,7 +13,7 @@ import type { CompiledGrammar, CompileJob, GrammarVocabulary } from "./grammar/c
 /** Characters of a format, as JSON. */
 const MAX_FORMAT_LENGTH = 262_144;
 const COMPILE_TIMEOUT_MS = 10_000;
-const CACHE_BYTES = 128 * 2 ** 20;
+const CACHE_BYTES = 64 * 2 ** 20;
 /** Jobs run one at a time, but one that takes longer than this lets the next start on another thread. */
 const SLOW_JOB_MS = 500;
 const MAX_THREADS = 4;
@@ -24,6 +24,20 @@ interface PendingJob {
   result: Promise<CompiledGrammar>;
   /** One for each request. */
   signals: (AbortSignal | undefined)[];
+}
+
+interface CacheEntry {
+  grammar: CompiledGrammar;
+  /**
+   * As large as the grammar, and never touched, so it takes no memory. V8 does not count shared memory when it decides to
+   * collect garbage, so evicted grammars would otherwise pile up.
+   */
+  ballast: ArrayBuffer;
+}
+
+function createCacheEntry(grammar: CompiledGrammar): CacheEntry {
+  const { snapshot, classes, members } = grammar;
+  return { grammar, ballast: new ArrayBuffer(snapshot.memory.length + classes.byteLength + members.byteLength) };
 }
 
 function serialize(format: Format): string {
@@ -40,10 +54,9 @@ function serialize(format: Format): string {
 export class GrammarCompiler {
   readonly #vocabulary: GrammarVocabulary;
   readonly #timeoutMs: number;
-  readonly #cache = new LRUCache<string, CompiledGrammar>({
+  readonly #cache = new LRUCache<string, CacheEntry>({
     maxSize: CACHE_BYTES,
-    sizeCalculation: ({ snapshot, classes, members }) =>
-      snapshot.memory.length + classes.byteLength + members.byteLength,
+    sizeCalculation: ({ ballast }) => ballast.byteLength,
   });
   readonly #pending = new Map<string, PendingJob>();
   /** Each starts a job. */
@@ -64,7 +77,7 @@ export class GrammarCompiler {
     const json = serialize(format);
     const id = createHash("sha256").update(`${continuesText}${json}`).digest("base64");
     const cached = this.#cache.get(id);
-    if (cached) return cached;
+    if (cached) return cached.grammar;
     const pending = this.#pending.get(id) ?? this.#enqueue({ id, json, continuesText });
     pending.signals.push(signal);
     this.#startNextJob();
@@ -108,7 +121,7 @@ export class GrammarCompiler {
       if (signals.every((signal) => signal?.aborted)) throw signals[0]?.reason;
       const reply = await this.#runOnThread(job);
       if ("problem" in reply) throw new InputError(reply.problem);
-      this.#cache.set(job.id, reply.grammar);
+      this.#cache.set(job.id, createCacheEntry(reply.grammar));
       return reply.grammar;
     } finally {
       this.#pending.delete(job.id);

@@ -9,7 +9,7 @@ import { STOP_TOKEN, type TokenMatcher, XGrammar } from "./grammar/xgrammar.ts";
 const IDLE_INSTANCES = 8;
 
 /** Masks are computed between steps. A request that keeps taking longer than this for one is stopped. */
-const SLOW_MASK_MS = 50;
+const SLOW_MASK_MS = 20;
 const MAX_SLOW_MASKS_IN_A_ROW = 16;
 
 interface Instance {

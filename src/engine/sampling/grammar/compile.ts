@@ -59,21 +59,13 @@ export class FormatCompiler {
     const { grammar, normalized } = parse(xgrammar, ebnf);
     const rules = readNormalizedRules(normalized);
     if (!hasMatch(rules)) throw new InputError("no output can match it, since its recursion has no end");
-    const found = classifyTokens(new PositionGraph(rules), vocabulary);
+    const { classes: found, examples } = classifyTokens(new PositionGraph(rules), vocabulary);
     if (specialTokenIds.length > 0) this.#dropDelimiters(found);
 
-    // Renumbers the classes as XGrammar's tokens. Each is represented by its first member.
-    const tokens: Buffer[] = [];
-    tokens[STOP_TOKEN] = Buffer.alloc(0);
-    const renumbered: number[] = [];
     const classes = createShared(vocabSize).fill(NO_CLASS);
-    for (let id = 0; id < found.length; id++) {
-      const tokenClass = found[id] as number;
-      if (tokenClass === NO_CLASS) continue;
-      renumbered[tokenClass] ??=
-        tokens.push(Buffer.from(vocabulary.bytes.subarray(vocabulary.offsets[id], vocabulary.offsets[id + 1]))) - 1;
-      classes[id] = renumbered[tokenClass];
-    }
+    const tokens = renumberClasses(found, examples.length, classes).map((at) =>
+      Buffer.from(examples[at] ?? "", "latin1"),
+    );
     for (const id of specialTokenIds) classes[id] = tokens.push(Buffer.from(spellSpecialToken(id))) - 1;
     const snapshot = xgrammar.compile(grammar, [...tokens, ...findSeparators(tokens)]);
     return { id: job.id, snapshot, classes, specialTokenIds, ...listMembers(classes, tokens.length) };
@@ -87,6 +79,20 @@ export class FormatCompiler {
       classes[id] = NO_CLASS;
     }
   }
+}
+
+/** Numbers the classes that have members as XGrammar's tokens, into `target`. Gives the old number of each new one. */
+function renumberClasses(classes: Int32Array, classCount: number, target: Int32Array): number[] {
+  const oldNumbers: number[] = [];
+  oldNumbers[STOP_TOKEN] = NO_CLASS;
+  const newNumbers = new Int32Array(classCount);
+  for (let id = 0; id < classes.length; id++) {
+    const old = classes[id] as number;
+    if (old === NO_CLASS) continue;
+    newNumbers[old] ||= oldNumbers.push(old) - 1;
+    target[id] = newNumbers[old] as number;
+  }
+  return oldNumbers;
 }
 
 function parse(xgrammar: XGrammar, ebnf: string): ReturnType<XGrammar["parse"]> {
@@ -118,7 +124,8 @@ function listMembers(
 ): Pick<CompiledGrammar, "members" | "memberOffsets" | "allMembers"> {
   // A counting sort, with the counts shifted so that each class's offset ends up at its start.
   const offsets = createShared(classCount + 2);
-  for (const tokenClass of classes) if (tokenClass !== NO_CLASS) (offsets[tokenClass + 2] as number)++;
+  for (let id = 0; id < classes.length; id++)
+    if (classes[id] !== NO_CLASS) (offsets[(classes[id] as number) + 2] as number)++;
   for (let at = 2; at < offsets.length; at++) (offsets[at] as number) += offsets[at - 1] as number;
   const members = createShared(offsets.at(-1) as number);
   const allMembers = createShared(Math.ceil(classes.length / 32));

@@ -6,6 +6,13 @@ import type { PositionGraph } from "./position-graph.ts";
 
 export const NO_CLASS = -1;
 
+export interface TokenClasses {
+  /** By token id. Empty tokens, and those that fit nowhere in the grammar, have `NO_CLASS`. */
+  classes: Int32Array;
+  /** By class: bytes that belong to it, in Latin-1. */
+  examples: string[];
+}
+
 /** The grammar positions that one byte of a token can be at. */
 interface PositionSet {
   id: number;
@@ -18,15 +25,19 @@ interface PositionSet {
   narrowed: Map<number, PositionSet>;
 }
 
-/** A node of the trie of the sequences of position sets that tokens go through. */
+/** A sequence of position sets, one for each byte of a token. Each holds only the positions that lead to the next set. */
 interface Path {
+  id: number;
   parent: Path | undefined;
   set: PositionSet;
-  /** By the next byte's interval, and by the next set's id. */
-  byInterval: (Path | undefined)[];
-  bySet: Map<number, Path>;
-  tokenClass: number | undefined;
+  /** By the next set's id. */
+  children: Map<number, Path>;
+  /** Bytes that take this path, in Latin-1. They extend another path's, so XGrammar shares the work on their prefix. */
+  example?: string;
 }
+
+/** The ids of the path of no bytes, and of the one that fits nowhere in the grammar. */
+const [EMPTY_PATH, DEAD_PATH] = [0, 1];
 
 /**
  * Two tokens are in one class if, byte by byte, they can be at the same positions of the grammar. Any parse
@@ -39,8 +50,10 @@ class Classifier {
   readonly #intervals = new Uint8Array(256);
   readonly #sets = new Map<string, PositionSet>();
   readonly #next = new Map<number, readonly number[]>();
-  readonly #classes = new Map<string, number>();
-  readonly #root: Path;
+  /** By id. A token's class is the id of its path. */
+  readonly #paths: Path[] = [];
+  /** The id of the path that follows each path and interval, or 0 until that is needed. */
+  #transitions = new Int32Array(2 ** 16);
 
   constructor(graph: PositionGraph) {
     this.#graph = graph;
@@ -49,53 +62,63 @@ class Classifier {
     for (const [interval, cut] of this.#cuts.entries()) this.#intervals.fill(interval, cut, this.#cuts[interval + 1]);
     // A token can start anywhere.
     const everywhere = [...graph.chars.keys()].filter((node) => graph.chars[node]);
-    this.#root = createPath(undefined, {
+    const root = this.#addPath(undefined, {
       id: -1,
       positions: [],
       next: everywhere,
       successors: [],
       narrowed: new Map(),
     });
+    this.#addPath(root, this.#findSet([]));
   }
 
-  classifyAll({ bytes, offsets }: Vocabulary, classes: Int32Array): void {
+  classifyAll({ bytes, offsets }: Vocabulary): TokenClasses {
+    const classes = new Int32Array(offsets.length - 1);
     const intervals = this.#intervals;
+    const width = this.#cuts.length;
     for (let id = 0, at = 0; id < classes.length; id++) {
-      let path = this.#root;
+      let path = EMPTY_PATH;
       for (const end = offsets[id + 1] as number; at < end; at++) {
         const interval = intervals[bytes[at] as number] as number;
-        path = path.byInterval[interval] ?? this.#extend(path, interval);
+        path = this.#transitions[path * width + interval] || this.#addTransition(path, interval);
       }
-      classes[id] = path.tokenClass ?? this.#classify(path);
+      classes[id] = path > DEAD_PATH ? path : NO_CLASS;
     }
+    return { classes, examples: this.#paths.map(({ example = "" }) => example) };
   }
 
-  #extend(path: Path, interval: number): Path {
+  #addTransition(pathId: number, interval: number): number {
+    const path = this.#paths[pathId] as Path;
+    const byte = this.#cuts[interval] as number;
     const from = path.set;
     let set = from.successors[interval];
     if (!set) {
       from.next ??= this.#graph.findNext(from.positions);
-      const char = this.#cuts[interval] as number;
-      set = this.#findSet(from.next.filter((position) => includes(this.#graph.chars[position] as CharSet, char)));
+      set = this.#findSet(from.next.filter((position) => includes(this.#graph.chars[position] as CharSet, byte)));
       from.successors[interval] = set;
     }
-    const isDead = set === from && set.positions.length === 0;
-    const child = isDead ? path : (path.bySet.get(set.id) ?? createPath(path, set));
-    path.bySet.set(set.id, child);
-    path.byInterval[interval] = child;
-    return child;
+    const next = set.positions.length > 0 ? this.#extend(path, set) : (this.#paths[DEAD_PATH] as Path);
+    next.example ??= (path.example ?? "") + String.fromCharCode(byte);
+    this.#transitions[pathId * this.#cuts.length + interval] = next.id;
+    return next.id;
   }
 
-  /** Walks back from the token's end, and drops the positions that led nowhere. */
-  #classify(path: Path): number {
-    let { set } = path;
-    let key = `${set.id}`;
-    for (let before = path.parent; before?.parent; before = before.parent) {
-      set = this.#narrow(before.set, set);
-      key += `,${set.id}`;
+  /** Drops the positions of `path` that do not lead to `set`. That keeps the paths few. */
+  #extend(path: Path, set: PositionSet): Path {
+    const narrowed = path.parent ? this.#narrow(path.set, set) : path.set;
+    const parent = narrowed === path.set ? path : this.#extend(path.parent as Path, narrowed);
+    return parent.children.get(set.id) ?? this.#addPath(parent, set);
+  }
+
+  #addPath(parent: Path | undefined, set: PositionSet): Path {
+    const path = { id: this.#paths.length, parent, set, children: new Map() };
+    parent?.children.set(set.id, path);
+    if (this.#paths.push(path) * this.#cuts.length > this.#transitions.length) {
+      const grown = new Int32Array(2 * this.#transitions.length);
+      grown.set(this.#transitions);
+      this.#transitions = grown;
     }
-    path.tokenClass = path.set.positions.length > 0 ? this.#findClass(key) : NO_CLASS;
-    return path.tokenClass;
+    return path;
   }
 
   #narrow(set: PositionSet, after: PositionSet): PositionSet {
@@ -121,20 +144,8 @@ class Classifier {
     this.#sets.set(key, set);
     return set;
   }
-
-  #findClass(key: string): number {
-    if (!this.#classes.has(key)) this.#classes.set(key, this.#classes.size);
-    return this.#classes.get(key) as number;
-  }
 }
 
-function createPath(parent: Path | undefined, set: PositionSet): Path {
-  return { parent, set, byInterval: [], bySet: new Map(), tokenClass: undefined };
-}
-
-/** Gives each token a class, counted from 0. Empty tokens, and those that fit nowhere in the grammar, get `NO_CLASS`. */
-export function classifyTokens(graph: PositionGraph, vocabulary: Vocabulary): Int32Array {
-  const classes = new Int32Array(vocabulary.offsets.length - 1);
-  new Classifier(graph).classifyAll(vocabulary, classes);
-  return classes;
+export function classifyTokens(graph: PositionGraph, vocabulary: Vocabulary): TokenClasses {
+  return new Classifier(graph).classifyAll(vocabulary);
 }

@@ -50,6 +50,9 @@ export interface Snapshot {
   vocabSize: number;
 }
 
+/** WebAssembly's memory is a whole number of these. */
+const ZERO_PAGE = Buffer.alloc(2 ** 16);
+
 let bundle: { module: object; initialize(options: object): void } | undefined;
 
 function loadBundle(): NonNullable<typeof bundle> {
@@ -115,12 +118,12 @@ export class XGrammar {
 
   compile(grammar: Handle, tokens: readonly Uint8Array[]): Snapshot {
     const address = this.#compile(grammar, tokens).$$.ptr;
-    const words = new Int32Array(this.#binding.HEAPU8.buffer);
-    let used = words.length;
-    while (words[used - 1] === 0) used--;
-    const memory = new Uint8Array(new SharedArrayBuffer(used * words.BYTES_PER_ELEMENT));
-    memory.set(this.#binding.HEAPU8.subarray(0, memory.length));
-    return { memory, address, vocabSize: tokens.length, memorySize: words.byteLength };
+    const heap = this.#binding.HEAPU8;
+    let used = heap.length;
+    while (ZERO_PAGE.equals(heap.subarray(used - ZERO_PAGE.length, used))) used -= ZERO_PAGE.length;
+    const memory = new Uint8Array(new SharedArrayBuffer(used));
+    memory.set(heap.subarray(0, used));
+    return { memory, address, vocabSize: tokens.length, memorySize: heap.length };
   }
 
   /** Turns this fresh instance into the one that the snapshot was taken of. Gives a function that makes matchers. */
