@@ -5,10 +5,11 @@ import { exitingWith } from "./exit.ts";
 import { addDatasetFlags, DATASET_HELP, refuseSwappedDataset } from "./flags/dataset.ts";
 import { addEngineFlags, type EngineFlags, pipelineOptionsOf } from "./flags/engine.ts";
 import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
+import { addFormatFlags, type FormatFlags, readFormatFlags } from "./flags/response-format.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
 import { addSamplingFlags, ENGINE_SAMPLING, warnOfIdleSampling } from "./flags/sampling.ts";
 
-type ThroughputFlags = Omit<EngineBenchmarkOptions, "dataset"> & EngineFlags & LoadFlags & ResultFlags;
+type ThroughputFlags = Omit<EngineBenchmarkOptions, "dataset"> & EngineFlags & FormatFlags & LoadFlags & ResultFlags;
 
 const EXAMPLES = `
 Examples:
@@ -28,6 +29,7 @@ export function addThroughputCommand(program: Command): void {
   command.option("--stream-output", "use the pipeline's streaming call, not its batch call");
   addDatasetFlags(command);
   addSamplingFlags(command, ENGINE_SAMPLING);
+  addFormatFlags(command);
   addResultFlags(command, "./profile_throughput.csv");
   addEngineFlags(command, "the concurrency");
   command.action(
@@ -39,7 +41,7 @@ export function addThroughputCommand(program: Command): void {
         import("../bench/run/engine.ts"),
       ]);
       const { concurrency = DEFAULT_ENGINE_CONCURRENCY, maxBatchSize = concurrency } = flags;
-      const options = { ...flags, dataset, maxBatchSize };
+      const options = { ...flags, dataset, maxBatchSize, responseFormat: await readFormatFlags(flags) };
       return runAndReport("throughput", options, (monitor) =>
         openEngineBenchmark(model, pipelineOptionsOf(options), options, monitor),
       );

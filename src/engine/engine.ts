@@ -2,6 +2,7 @@ import type { Worker } from "node:worker_threads";
 import { describeValue, InputError, messageOf } from "../errors.ts";
 import type { ReplyFormat } from "./chat/reply-format.ts";
 import { TokenReplyParser } from "./chat/reply-parser.ts";
+import { FieldError } from "./field-error.ts";
 import {
   type EngineRequest,
   type InputConfig,
@@ -10,6 +11,7 @@ import {
   PromptReader,
 } from "./input-processor.ts";
 import { onAbort } from "./on-abort.ts";
+import { flagName } from "./options.ts";
 import {
   type ChoiceListener,
   combineChoices,
@@ -28,6 +30,7 @@ import type {
   GenerationSettings,
   Prompt,
   Prompts,
+  ResponseFormat,
   Result,
   StepLogprobs,
   Update,
@@ -164,6 +167,16 @@ export class Engine {
     const error = this.#inputs.findCapacityError(request);
     if (error) throw error;
     return request;
+  }
+
+  /** Compiles a format ahead of its requests, and throws if it is refused. The error is worded for a command line. */
+  async checkFormat(responseFormat: ResponseFormat | undefined): Promise<void> {
+    try {
+      await this.#inputs.process({ tokenIds: [0] }, { responseFormat });
+    } catch (error) {
+      if (!(error instanceof FieldError)) throw error;
+      throw new InputError(error.render({ field: () => "The output format", option: flagName }));
+    }
   }
 
   /** Runs a request. Each choice gets exactly one result, whatever happens, and none of its updates comes before this returns. */

@@ -18,6 +18,18 @@ test("one prompt prints just its text, through the chat template unless --raw", 
   expect(shell.json("raw.json")[0].tokenIds).not.toEqual(result.tokenIds);
 });
 
+test("a schema from a file binds the answer, and one that is refused runs nothing", async () => {
+  const shell = new Shell();
+  writeFileSync(shell.path("schema.json"), `\ufeff{\r\n"enum": ["é"]\r\n}\r\n`);
+  expect(await shell.run("generate", model, "Hi", "--json-schema", "schema.json")).toMatchObject({
+    status: 0,
+    stdout: '"é"\n',
+  });
+  const { status, stdout, stderr } = await shell.run("generate", model, "Hi", "--json-schema", '{"not": {}}');
+  expect([status, stdout]).toEqual([2, ""]);
+  expect(stderr).toContain("The output format is refused: at #, the keyword not cannot be enforced");
+});
+
 test("a bad prompt fails alone, and the settings reach the others", async () => {
   const shell = new Shell();
   const flags = [...SIX_TOKENS, "--logit-bias", "70=100", "--logprobs", "2", "--json", "out.json"];

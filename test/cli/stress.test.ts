@@ -206,3 +206,18 @@ test("the load is described by the clients that have a request to send", () => {
     "concurrency 256",
   ]);
 });
+
+test("it loads neither native code nor the grammar library", async () => {
+  const mock = await listeningMock();
+  const { stderr } = await new Shell({ NODE_DEBUG: "esm" }).run(
+    "stress",
+    "--url",
+    mock.url,
+    "-n",
+    "1",
+    "--max-tokens",
+    "1",
+  );
+  expect(stderr).toContain("dist/bench/run/server.js");
+  expect(stderr).not.toMatch(/koffi|xgrammar/);
+});

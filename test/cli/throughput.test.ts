@@ -2,7 +2,7 @@ import { existsSync, readdirSync, statSync, writeFileSync } from "node:fs";
 import { expect, test, vi } from "vitest";
 import { buildReport } from "../../src/bench/report/report.ts";
 import { modelFixture, tinyModel } from "../support/tiny-model.ts";
-import { recordsIn } from "./stress-support.ts";
+import { FILES, recordsIn } from "./stress-support.ts";
 import { SAMPLE, Shell } from "./support.ts";
 
 const model = tinyModel("llama3");
@@ -205,4 +205,14 @@ test("a trace is replayed at its times, and a later turn carries the earlier one
   expect(replayed.every(({ dueMs, sentMs }) => sentMs >= dueMs)).toBe(true);
   const turns = await recordsOf("random:in=8,out=4", "--turns", "2", "-n", "1");
   expect(turns.map(({ inputTokens }) => inputTokens)).toEqual([8, 8 + 4 + 8]);
+});
+
+test("answers that end because their format is complete are no fault, and the result names the format", async () => {
+  const shell = new Shell();
+  const { status } = await shell.run("throughput", SHAPE, model, "-n", "4", "--regex", "[a-c]{2}", ...FILES);
+  const result = shell.json("run.json");
+  expect(status).toBe(0);
+  expect(codesOf(result)).not.toContain("short-output");
+  expect(recordsIn(shell).map(({ outputTokens }) => outputTokens <= 2)).toEqual(Array(4).fill(true));
+  expect(result.settings.responseFormat).toEqual({ type: "regex", pattern: "[a-c]{2}" });
 });

@@ -29,6 +29,7 @@ const LOAD_SETTINGS = [
   "topK",
   "topP",
   "extraBody",
+  "responseFormat",
 ];
 /**
  * These settings matter only through the prompts that they select. They are used to explain a different fingerprint.

@@ -225,6 +225,7 @@ export async function sendFromThisThread(
   target: Target,
   plan: LoadPlan,
   hooks: RunHooks,
+  expectations?: Pick<RunIdentity, "expectsShortOutput">,
 ): Promise<RunIdentity> {
   let next = 0;
   let start: Start | undefined;
@@ -239,6 +240,7 @@ export async function sendFromThisThread(
     warmedUp: async (failures) => hooks.onWarmedUp?.(failures),
     async ready() {
       start = createStart(plan, workload, 0);
+      Object.assign(start.run, expectations);
       return start;
     },
   });

@@ -1,7 +1,7 @@
 // A benchmark of the engine, in this process.
 import type { Engine } from "../../engine/engine.ts";
 import { prepareEngine } from "../../engine/loader.ts";
-import type { EngineInfo, EngineStats, PipelineOptions } from "../../engine/types.ts";
+import type { EngineInfo, EngineStats, PipelineOptions, ResponseFormat } from "../../engine/types.ts";
 import { openDataset } from "../datasets/dataset.ts";
 import { type RunHooks, sendFromThisThread } from "../load/driver.ts";
 import { countClients, countInShard } from "../load/plan.ts";
@@ -11,6 +11,8 @@ import { resolveLengthLimits } from "../workload/length-filter.ts";
 import type { Monitor } from "./monitor.ts";
 import { DEFAULT_ENGINE_CONCURRENCY, type EngineBenchmarkOptions } from "./options.ts";
 import { type Benchmark, type PlannedRun, pickDatasetOptions, type TargetInfo, type TargetResult } from "./run.ts";
+
+type Options = EngineBenchmarkOptions & { responseFormat?: ResponseFormat | undefined };
 
 function describeHardware({ backend, device, kernels, threads, eager, whyNotCuda, tp }: EngineInfo): string {
   if (backend === "cuda")
@@ -49,18 +51,20 @@ function summarizeStats(info: EngineInfo, stats: EngineStats | undefined, durati
 async function sendToEngine(
   engine: Engine,
   { workload, plan }: PlannedRun,
-  { temperature, topK, topP, streamOutput: stream = false }: EngineBenchmarkOptions,
+  { temperature, topK, topP, responseFormat, streamOutput: stream = false }: Options,
   hooks: RunHooks,
 ): Promise<TargetResult> {
-  const target = new InProcessTarget(engine, { temperature, topK, topP, seed: plan.seed, stream });
+  const target = new InProcessTarget(engine, { temperature, topK, topP, responseFormat, seed: plan.seed, stream });
   await target.warmUp(workload);
-  const identity = await sendFromThisThread(workload, target, plan, {
+  const engineHooks: RunHooks = {
     ...hooks,
     async onWarmedUp(failures) {
       if (plan.warmUp > 0) await engine.reset();
       await hooks.onWarmedUp?.(failures);
     },
-  });
+  };
+  const expectations = responseFormat && { expectsShortOutput: true };
+  const identity = await sendFromThisThread(workload, target, plan, engineHooks, expectations);
   // An engine that has halted has no counters. Its failed requests say why it halted.
   const stats = await engine.stats().catch(() => undefined);
   return {
@@ -74,7 +78,7 @@ async function sendToEngine(
 export async function openEngineBenchmark(
   model: string,
   engineOptions: PipelineOptions,
-  options: EngineBenchmarkOptions,
+  options: Options,
   monitor: Monitor,
 ): Promise<Benchmark> {
   const { onProgress } = monitor;
@@ -102,6 +106,7 @@ export async function openEngineBenchmark(
         temperature: options.temperature,
         topK: options.topK,
         topP: options.topP,
+        ...(options.responseFormat && { responseFormat: options.responseFormat }),
         streamOutput: options.streamOutput ?? false,
         numTokensPerIter: engineOptions.numTokensPerIter ?? null,
         maxPrefillIters: engineOptions.maxPrefillIters ?? null,
@@ -121,6 +126,7 @@ export async function openEngineBenchmark(
       const engine = await prepared.start();
       monitor.debug(`Engine: ${JSON.stringify(engine.info)}`);
       try {
+        await engine.checkFormat(options.responseFormat);
         return await sendToEngine(engine, run, options, begin(describeEngine(engine, run)));
       } finally {
         await engine.close();

@@ -5,7 +5,7 @@ import type { RecordOutcome } from "../record.ts";
 import type { BenchRequest, Workload } from "../workload/types.ts";
 import type { Reply, Target } from "./target.ts";
 
-export interface InProcessOptions extends Pick<GenerationSettings, "temperature" | "topK" | "topP"> {
+export interface InProcessOptions extends Pick<GenerationSettings, "temperature" | "topK" | "topP" | "responseFormat"> {
   seed: number;
   /** Use the pipeline's streaming call in place of its batch call. */
   stream: boolean;
@@ -17,7 +17,8 @@ const WARM_UP = { requests: 4, promptTokens: 16, outputTokens: 4 };
 export function classifyResult({ finishReason, outputTokens, error = "" }: Result, askedTokens: number): RecordOutcome {
   if (finishReason === "error") return { outcome: "failed", error: { cause: "engine", message: error } };
   if (finishReason === "aborted") return { outcome: "interrupted" };
-  if (outputTokens === askedTokens) return { outcome: "completed" };
+  // EOS is ignored, so only a format that is complete can stop an answer.
+  if (outputTokens === askedTokens || finishReason === "stop") return { outcome: "completed" };
   const cause = outputTokens < askedTokens ? "short-output" : "long-output";
   return { outcome: "failed", error: { cause, message: `${outputTokens} of the ${askedTokens} tokens asked for` } };
 }
@@ -50,7 +51,7 @@ export class InProcessTarget implements Target {
   }
 
   async #send(request: BenchRequest, signal?: AbortSignal): Promise<Reply> {
-    const { temperature, topK, topP, seed } = this.#options;
+    const { temperature, topK, topP, responseFormat, seed } = this.#options;
     const prompt: Prompt = {
       tokenIds: Array.from(request.prompt as Int32Array),
       // With a minimum, an answer that the cache cannot hold is refused at once, and not cut short after the work.
@@ -60,6 +61,7 @@ export class InProcessTarget implements Target {
       temperature,
       topK,
       topP,
+      responseFormat,
       seed: seed + request.index,
     };
     const sent = { sentMs: performance.now(), inputTokens: request.inputTokens, tokenSource: "engine" } as const;

@@ -26,16 +26,12 @@ export function addFormatFlags(command: Command): void {
   }
 }
 
-/** Gives the format that the flags ask for, if any, and the flag that has it. */
-export async function readFormatFlags(
-  flags: FormatFlags,
-): Promise<{ format: ResponseFormat; flag: string } | undefined> {
+export async function readFormatFlags(flags: FormatFlags): Promise<ResponseFormat | undefined> {
   const { jsonSchema, regex, choice, grammar } = flags;
   const { readText } = await import("../../engine/models/read-file.ts");
-  if (regex !== undefined) return { format: { type: "regex", pattern: regex }, flag: "--regex" };
-  if (choice) return { format: { type: "choice", choices: choice }, flag: "--choice" };
-  if (grammar !== undefined)
-    return { format: { type: "grammar", grammar: await readText(grammar) }, flag: "--grammar" };
+  if (regex !== undefined) return { type: "regex", pattern: regex };
+  if (choice) return { type: "choice", choices: choice };
+  if (grammar !== undefined) return { type: "grammar", grammar: await readText(grammar) };
   if (jsonSchema === undefined) return undefined;
   const text = jsonSchema.trimStart().startsWith("{") ? jsonSchema : await readText(jsonSchema);
   let schema: unknown;
@@ -45,5 +41,5 @@ export async function readFormatFlags(
     throw new InputError(`--json-schema is not valid JSON: ${messageOf(error)}`);
   }
   if (!isObject(schema)) throw new InputError(`--json-schema must be a JSON object, not ${describeValue(schema)}.`);
-  return { format: { type: "json_schema", json_schema: { schema } }, flag: "--json-schema" };
+  return { type: "json_schema", json_schema: { schema } };
 }

@@ -126,7 +126,7 @@ async function parseGenerationFlags(flags: GenerateFlags): Promise<GenerationSet
     beamWidth: flags.beamWidth,
     lengthPenalty: flags.lengthPenalty,
     promptEmbeddingTable: table === undefined ? undefined : await readEmbeddingTable(table),
-    responseFormat: (await readFormatFlags(flags))?.format,
+    responseFormat: await readFormatFlags(flags),
   } satisfies Record<Exclude<keyof GenerationSettings, "promptLogprobs" | keyof ChatSettings>, unknown>;
   withFlagNames(() => checkConflicts(settings));
   return settings;
@@ -196,6 +196,7 @@ export async function runGenerate(model: string, texts: string[], flags: Generat
         throw new InputError("The model has no tokenizer to read the prompts with. Add --tokenizer.");
       withFlagNames(() => checkSettings(settings, prepared));
       const engine = await prepared.start();
+      await engine.checkFormat(settings.responseFormat);
       const prompts = buildPrompts(texts, engine, flags.raw);
 
       const out = readerStream([json]);
