@@ -33,6 +33,12 @@ test("it reads completions of a list, and streams those of token ids", async () 
   expect(completionChunks.at(-1).usage).toMatchObject({ prompt_tokens: 3, completion_tokens: 24 });
 });
 
+test("its parse gives Pydantic models, streamed or not", () => {
+  const { orders, streamedOrders } = replies;
+  expect(new Set(orders.map(({ id }) => id)).size).toBe(5);
+  expect(streamedOrders).toEqual(orders);
+});
+
 test("it raises its own errors, with the field at fault", () => {
   expect(replies.refusals).toEqual([
     ["AuthenticationError", null],

@@ -1,13 +1,18 @@
 """Calls the server at the given URL through the openai SDK and Prometheus's parser, and prints what came back as JSON."""
 
+import datetime
+import enum
 import json
 import sys
+import uuid
+from typing import Literal
 from urllib.request import urlopen
 
 import openai
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel, Field
 
 url = sys.argv[1]
 client = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
@@ -29,6 +34,42 @@ def refusal(call):
         return [type(error).__name__, error.param]
 
 
+class Unit(enum.Enum):
+    kilogram = "kg"
+    litre = "l"
+
+
+class Item(BaseModel):
+    name: str = Field(max_length=12, description="What it is called")
+    amount: float = Field(gt=0, le=100)
+    unit: Unit = Field(description="A description makes the SDK inline this reference")
+    part: "Item | None"
+
+
+class Card(BaseModel):
+    kind: Literal["card"]
+    last_digits: str = Field(pattern=r"^\d{4}$")
+
+
+class Cash(BaseModel):
+    kind: Literal["cash"]
+    change: int | None = None
+
+
+class Order(BaseModel):
+    id: uuid.UUID
+    placed: datetime.datetime
+    due: datetime.date | None
+    items: list[Item] = Field(min_length=1, max_length=2)
+    payment: Card | Cash = Field(discriminator="kind")
+    position: tuple[int, bool]
+
+
+order = dict(model=model, seed=7, n=5, max_tokens=2000, messages=chat["messages"], response_format=Order)
+orders = client.chat.completions.parse(**order)
+with client.chat.completions.stream(**order) as stream:
+    streamed_orders = stream.get_final_completion()
+
 with client.chat.completions.stream(**chat, stream_options=with_usage) as stream:
     for event in stream:
         if event.type == "chunk":
@@ -39,6 +80,8 @@ replies = {
     "model": client.models.retrieve(model).id,
     "chat": valid(ChatCompletion, client.chat.completions.create(**chat)),
     "assembledChat": assembled,
+    "orders": [choice.message.parsed.model_dump(mode="json") for choice in orders.choices],
+    "streamedOrders": [choice.message.parsed.model_dump(mode="json") for choice in streamed_orders.choices],
     "completion": valid(Completion, client.completions.create(**sampling, prompt=["Hello", "你是谁"], logprobs=2)),
     "completionChunks": [
         chunk.to_dict()

@@ -15,12 +15,12 @@ const FAST_DEVICE: CostModel = {
   hostMs: (chunks) => 1 + 0.005 * chunks.length,
 };
 
-function runChats(loop: StepFunction, withLength: (outputTokens: number) => Partial<SimulatedRequest>) {
+function runChats(loop: StepFunction, withLength: (outputTokens: number) => Partial<SimulatedRequest>, count = 600) {
   const simulation = new Simulation({ backend: "cuda", maxBatchSize: 200, blockCount: 1200 }, loop);
   simulation.executor.costs = FAST_DEVICE;
   const random = seededRandom(3);
   const length = (mean: number) => Math.ceil(-mean * Math.log(1 - random()));
-  for (let index = 0; index < 600; index++) {
+  for (let index = 0; index < count; index++) {
     simulation.add({ prompt: makePrompt(index, length(60)), ...withLength(length(40)) });
   }
   const steps = spans(simulation.drain());
@@ -34,6 +34,15 @@ test("with known lengths it runs exactly the steps of the plain loop", () => {
   );
   expect(overlapped.steps).toEqual(plain.steps);
   expect(overlapped.tokenIds).toEqual(plain.tokenIds);
+});
+
+test("grammars do not turn the overlap off", () => {
+  const [plain, overlapped] = [runStep, runOverlappedStep].map((loop) =>
+    runChats(loop, (completeAt) => ({ completeAt }), 100),
+  );
+  expect(overlapped.tokenIds).toEqual(plain.tokenIds);
+  expect(plain.busyShare).toBeLessThan(0.9);
+  expect(overlapped.busyShare).toBeGreaterThan(0.98);
 });
 
 test("with unknown lengths it gives the same tokens, and keeps busy a device that the plain loop leaves idle", () => {
