@@ -201,6 +201,16 @@ test("wrong bytes are thrown away", async () => {
   expect(await download()).toHaveProperty("sources");
 });
 
+test("a damaged blob is downloaded again once its link is deleted", async () => {
+  const { snapshot, blob, weights } = await setUp();
+  await download();
+  writeFileSync(blob, weights.subarray(0, 20_000));
+  expect(await refusal(download())).toContain("Download it again");
+  rmSync(join(snapshot, WEIGHTS));
+  await download();
+  expect(readFileSync(blob).equals(weights)).toBe(true);
+});
+
 test("processes that start together download the weights once", async () => {
   const { hub, weights, blob } = await setUp();
   answerWeights(hub, (response) => setTimeout(() => response.end(weights), 300));
@@ -354,6 +364,7 @@ test.each([
   [{ HTTPS_PROXY: "http://PROXY" }, false],
   [{ HTTP_PROXY: "http://PROXY", NO_PROXY: "example.com, 127.0.0.1" }, false],
   [{ HTTP_PROXY: "http://PROXY", no_proxy: "*" }, false],
+  [{ ALL_PROXY: "socks5h://PROXY", NO_PROXY: "127.0.0.1" }, false],
 ])("with %j, a plain hub is reached through the proxy: %s", async (variables, isProxied) => {
   const { hub } = await setUp();
   const proxy = await startMockProxy(hub);

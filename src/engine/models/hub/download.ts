@@ -38,8 +38,9 @@ export async function downloadBlob(download: Download, blob: string): Promise<vo
   const partial = `${blob}.llmbench.incomplete`;
   const release = await acquireLock(partial, () => download.onBytes(readFileSize(partial)));
   try {
-    if (existsSync(blob)) return;
     const { file, repo } = download;
+    // Another process may have fetched it. If the user deleted a link to a damaged blob, the blob must not be reused.
+    if (existsSync(blob) && (await matchesHash(blob, file))) return;
     await fetchContents(download, partial);
     if (!(await matchesHash(partial, file))) {
       await rm(partial);

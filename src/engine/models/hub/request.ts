@@ -82,9 +82,10 @@ function explainFailure(repo: Repo, cause: unknown): string {
   const proxy = readProxy(hubEndpoint());
   // A proxy's URL may hold a password, so only its host is shown.
   const route = proxy ? ` (the proxy is ${new URL(proxy).host}, unless NO_PROXY exempts the hub)` : "";
+  const advice = isTransient(cause, true) ? "Run again to resume" : "Check HF_ENDPOINT, and any proxy and its login";
   return (
     `Cannot fetch ${repo.id} from ${hubEndpoint()}: ${describeCause(cause)}${route}. ` +
-    "Run again to resume, or set HF_HUB_OFFLINE=1 to use only what is cached."
+    `${advice}, or set HF_HUB_OFFLINE=1 to use only what is cached.`
   );
 }
 

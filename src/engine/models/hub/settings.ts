@@ -1,7 +1,7 @@
 import { existsSync, readFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { join, resolve } from "node:path";
-import { InputError } from "../../../errors.ts";
+import { InputError, messageOf } from "../../../errors.ts";
 
 const DEFAULT_TIMEOUT_S = 30;
 /** Node's fetch has an idle timeout of its own at this value. */
@@ -37,7 +37,8 @@ export function readProxy(url: string): string {
     const variable = `${scheme}_proxy` in process.env ? `${scheme}_proxy` : `${scheme}_proxy`.toUpperCase();
     const value = process.env[variable];
     if (!value) continue;
-    const proxy = value.includes("://") ? value : `http://${value}`;
+    // undici's socks5 lets the proxy resolve names, which is what socks5h asks for.
+    const proxy = (value.includes("://") ? value : `http://${value}`).replace(/^socks5h:/i, "socks5:");
     if (/^(https?|socks5):/i.test(proxy) && URL.canParse(proxy)) return proxy;
     // The value may hold a password, so it is not quoted.
     throw new InputError(`${variable} must be an http, https or socks5 URL, such as http://proxy:3128.`);
@@ -47,12 +48,22 @@ export function readProxy(url: string): string {
 
 export const isTokenDisabled = () => isTrue(process.env.HF_HUB_DISABLE_IMPLICIT_TOKEN);
 
+function readSavedToken(path: string): string {
+  try {
+    return existsSync(path) ? readFileSync(path, "utf8").trim() : "";
+  } catch (error) {
+    throw new InputError(
+      `Cannot read the hub token in ${path}: ${messageOf(error)}. Check HF_TOKEN_PATH, or set HF_TOKEN.`,
+    );
+  }
+}
+
 export function readAccessToken(): string | undefined {
   if (isTokenDisabled()) return undefined;
   const saved = expandHome(process.env.HF_TOKEN_PATH || join(hubHome(), "token"));
   const variable = process.env.HF_TOKEN ? "HF_TOKEN" : "HUGGING_FACE_HUB_TOKEN";
   const given = process.env[variable]?.trim();
-  const token = given || (existsSync(saved) ? readFileSync(saved, "utf8").trim() : "");
+  const token = given || readSavedToken(saved);
   // fetch would quote a malformed header, token and all, in its error.
   if (/[^!-~]/.test(token))
     throw new InputError(`The token in ${given ? variable : saved} is malformed. Set it again.`);
