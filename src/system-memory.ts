@@ -2,9 +2,12 @@
 import { execFileSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { availableParallelism, freemem } from "node:os";
+import { InputError } from "./errors.ts";
 
 /** Address space that is reserved later and hardly touched: workers' code ranges, malloc arenas and weight arenas. */
 const RESERVED_LATER_BYTES = 1.2e9;
+/** Below this, V8 may abort the process when a worker thread starts. */
+const MIN_ADDRESS_SPACE_KB = 3_500_000;
 const THREAD_STACK_BYTES = 8 * 2 ** 20;
 
 /** A soft limit in bytes, such as `ulimit -v` sets. Only Linux enforces these. */
@@ -12,6 +15,15 @@ export function readMemoryLimit(name: "address space" | "data size"): number {
   if (process.platform !== "linux") return Number.POSITIVE_INFINITY;
   const limit = new RegExp(`^Max ${name} +(\\d+)`, "m").exec(readFileSync("/proc/self/limits", "utf8"))?.[1];
   return Number(limit ?? Number.POSITIVE_INFINITY);
+}
+
+/** Call it before starting worker threads. */
+export function checkAddressSpace(): void {
+  const limitKb = readMemoryLimit("address space") / 1024;
+  if (limitKb >= MIN_ADDRESS_SPACE_KB) return;
+  throw new InputError(
+    `\`ulimit -v\` is ${limitKb}, and llmbench's threads need at least ${MIN_ADDRESS_SPACE_KB}. Raise it.`,
+  );
 }
 
 /** These limits count memory that is mapped, touched or not, and the KV cache is mapped whole. */

@@ -1,5 +1,6 @@
 import { availableParallelism } from "node:os";
 import { describeValue, InputError } from "../errors.ts";
+import { checkAddressSpace } from "../system-memory.ts";
 import {
   type Backend,
   type CpuBackend,
@@ -45,6 +46,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
     throw new InputError(`The model must be a folder or a hub id, not ${describeValue(name)}.`);
   }
   checkOptions(given);
+  checkAddressSpace();
   const { model, options } = applyOptions(await openModel(name, given), given);
   const candidate = await chooseBackend(model, options);
   const tokenizer = openCheckedTokenizer(model);

@@ -45,6 +45,18 @@ describe.runIf(process.platform === "linux")("under ulimit", () => {
     expect(await llmbench("-v 6000000", "doctor", config)).toMatchObject({ status: 1 });
   });
 
+  test("-v, a limit too low for threads is refused by name", async () => {
+    const { url } = await listeningMock();
+    for (const args of [
+      ["doctor", writeConfig()],
+      ["generate", writeConfig(), "Hi"],
+      ["stress", "--url", url],
+    ]) {
+      const refusal = { status: 2, stderr: expect.stringContaining("`ulimit -v` is 2800000") };
+      expect(await llmbench("-v 2800000", ...args)).toMatchObject(refusal);
+    }
+  });
+
   test("-v, the load generator's threads can parse HTTP", async () => {
     const { url } = await listeningMock();
     const run = await llmbench("-v 8000000", "stress", "--url", url, "-c", "4", "--workers", "2");

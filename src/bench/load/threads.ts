@@ -1,6 +1,7 @@
 import { Worker } from "node:worker_threads";
 import { messageOf } from "../../errors.ts";
 import { packagePath } from "../../paths.ts";
+import { checkAddressSpace } from "../../system-memory.ts";
 import type { RunIdentity } from "../record.ts";
 import { TO_SHARED_MS } from "../shared-clock.ts";
 import type { Remote } from "../targets/remote.ts";
@@ -68,6 +69,7 @@ class LoadThread {
  * files and drawing progress, which happen on this one, delay no byte.
  */
 export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
+  checkAddressSpace();
   const { workload, plan, remote, threads: count, tokenizer, signal, serverClockAheadMs } = options;
   const redact = redactor(remote);
   let delivered = Promise.resolve();

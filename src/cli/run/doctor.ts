@@ -20,7 +20,7 @@ interface Health {
   problem?: string;
 }
 
-const NOT_BUILT = "not built yet; the first command that loads a model builds it";
+const NOT_BUILT = "not built yet (or damaged); the first command that loads a model builds it";
 /** That of most models. */
 const HEAD_SIZE = 128;
 

@@ -13,7 +13,7 @@ import { CudaProblem } from "../../engine/native/cuda/problem.ts";
 import { checkOptions, flagName } from "../../engine/options.ts";
 import type { PipelineOptions } from "../../engine/types.ts";
 import { InputError } from "../../errors.ts";
-import { availableMemory } from "../../system-memory.ts";
+import { availableMemory, checkAddressSpace } from "../../system-memory.ts";
 import { EXIT } from "../exit.ts";
 import { type EngineFlags, pipelineOptionsOf } from "../flags/engine.ts";
 
@@ -79,6 +79,7 @@ function explainShortfall(fit: Fit, { onGpu, bytes }: Memory, { cacheBlocks }: P
 export async function runFit(name: string, flags: FitFlags): Promise<number> {
   const given = { ...pipelineOptionsOf(flags), dummyWeights: true };
   checkOptions(given);
+  if (flags.memory === undefined) checkAddressSpace();
   const { model, options } = applyOptions(await openModel(name, { ...given, skipTokenizer: true }), given);
   const memory = findMemory(options, flags.memory);
   if (memory.onGpu) checkGpuDtype(options);
