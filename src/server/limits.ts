@@ -1,7 +1,7 @@
 export const LIMITS = {
   bodyBytes: 32 * 2 ** 20,
   /** The strings, arrays and objects in a JSON body. Parsing millions would stall every stream for seconds. */
-  bodyStructure: 250_000,
+  bodyObjects: 250_000,
   /** The items of all its arrays and objects. These are mostly numbers, such as token ids, which parse faster. */
   bodyValues: 2 ** 21,
   /** The fields of any one object but `logit_bias`. */
@@ -19,6 +19,8 @@ export const LIMITS = {
   templateVariables: 262_144,
   /** Characters of JSON in `tools`. */
   tools: 2 ** 20,
+  /** Characters. The salt is hashed for each prompt. */
+  cacheSalt: 1024,
   stopStrings: 64,
   stopStringLength: 1024,
   stopTokenIds: 256,

@@ -9,11 +9,11 @@ export interface Listener {
   url: string;
   /**
    * Call it after the service has drained. Stops listening, and resolves once the last responses have been sent. Once
-   * `hurry` has fired, it does not wait for requests that may still be on their way.
+   * `aborting` has fired, it does not wait for requests that may still be on their way.
    */
-  close(hurry: AbortSignal): Promise<void>;
-  /** Drops the connections that are left, which lets `close` resolve. */
-  destroy(): void;
+  close(aborting: AbortSignal): Promise<void>;
+  /** Dropping those that are left lets `close` resolve. */
+  connections: Pick<Acceptor, "destroyAll" | "destroyStalled">;
 }
 
 export function hostAndPort(host: string, port: number): string {
@@ -66,6 +66,7 @@ export class Acceptor {
   lastAcceptMs = Number.NEGATIVE_INFINITY;
   readonly #server: Server;
   #accepting = false;
+  #bytesWritten = new Map<Socket, number>();
 
   constructor(server: Server) {
     this.#server = server;
@@ -90,6 +91,15 @@ export class Acceptor {
 
   destroyAll(): void {
     for (const socket of this.sockets) socket.destroy();
+  }
+
+  /** Drops the connections to which nothing has been written since the last call, and returns their count. */
+  destroyStalled(): number {
+    const sockets = [...this.sockets];
+    const stalled = sockets.filter((socket) => this.#bytesWritten.get(socket) === socket.bytesWritten);
+    this.#bytesWritten = new Map(sockets.map((socket) => [socket, socket.bytesWritten]));
+    for (const socket of stalled) socket.destroy();
+    return stalled.length;
   }
 
   #acceptBacklog(): void {

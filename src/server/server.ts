@@ -3,6 +3,7 @@ import { onAbort } from "../engine/on-abort.ts";
 import { messageOf } from "../errors.ts";
 import { ApiError } from "./api-error.ts";
 import { buildApp } from "./http/app.ts";
+import { BodyBudget, chooseBodyBudget } from "./http/body-budget.ts";
 import { listenHttp } from "./http/listen.ts";
 import type { HttpProtocol } from "./http/protocol.ts";
 import type { Listener } from "./listener.ts";
@@ -19,6 +20,8 @@ export interface ServerOptions extends ServiceOptions {
   grpcPort?: number | undefined;
   /** The origins that CORS allows. Default: localhost. */
   allowOrigins?: readonly string[] | undefined;
+  /** What the bodies of open HTTP requests may take together. Default: a share of the free memory. */
+  bodyBudgetBytes?: number;
 }
 
 export interface Server {
@@ -34,14 +37,18 @@ export interface Server {
 
 const HTTP_PROTOCOLS: HttpProtocol[] = [triton, mii, openAi];
 
-/** How long clients get to read their last responses. */
-const GRACE_MS = { drained: 10_000, aborted: 2000 };
+/** In a drain, a client is dropped once it has read nothing for this long. */
+const STALL_MS = 10_000;
+/** After an abort, clients get this long to read their errors. */
+const ABORT_GRACE_MS = 2000;
 
 async function listenAll(service: Service, options: ServerOptions): Promise<Listener[]> {
-  const { host, port, grpcPort, allowOrigins } = options;
+  const { host, port, grpcPort, allowOrigins, bodyBudgetBytes = chooseBodyBudget() } = options;
   const listeners: Listener[] = [];
   try {
-    listeners.push(await listenHttp(buildApp(service, HTTP_PROTOCOLS, allowOrigins), host, port));
+    listeners.push(
+      await listenHttp(buildApp(service, HTTP_PROTOCOLS, allowOrigins, new BodyBudget(bodyBudgetBytes)), host, port),
+    );
     if (grpcPort !== undefined) {
       const { listenGrpc } = await import("./grpc/listen.ts");
       listeners.push(await listenGrpc(service, host, grpcPort));
@@ -57,30 +64,34 @@ export async function startServer(engine: Engine, options: ServerOptions): Promi
   const { log } = options;
   const service = new Service(engine, options);
   const listeners = await listenAll(service, options);
-  const dropClientsAfter = (ms: number) =>
-    setTimeout(() => {
-      for (const listener of listeners) listener.destroy();
-    }, ms).unref();
+  function dropStalledClients(): void {
+    const count = listeners.reduce((sum, { connections }) => sum + connections.destroyStalled(), 0);
+    if (count > 0) log("warning", "dropped", { connections: count });
+  }
 
   let failure: string | undefined;
-  const hurry = new AbortController();
+  const aborting = new AbortController();
   let drain = () => {};
   const stopped = new Promise<void>((resolve) => {
     drain = resolve;
   }).then(async () => {
     log("info", "draining", { openRequests: service.openRequests });
     await service.drain();
-    dropClientsAfter(GRACE_MS.drained);
-    await Promise.all(listeners.map((listener) => listener.close(hurry.signal)));
+    dropStalledClients();
+    const stallTimer = setInterval(dropStalledClients, STALL_MS);
+    await Promise.all(listeners.map((listener) => listener.close(aborting.signal)));
+    clearInterval(stallTimer);
     unwatch();
     log("info", "stopped");
     return failure;
   });
   const abort = (apiError: ApiError) => {
-    hurry.abort();
+    aborting.abort();
     drain();
     service.endOpenRequests(apiError);
-    dropClientsAfter(GRACE_MS.aborted);
+    setTimeout(() => {
+      for (const { connections } of listeners) connections.destroyAll();
+    }, ABORT_GRACE_MS).unref();
   };
   const halted = AbortSignal.any([engine.halted, engine.tokenizer?.ended ?? []].flat());
   const unwatch = onAbort(halted, () => {

@@ -118,6 +118,15 @@ describe.each([false, true])("with stream %s, a bad request gets its HTTP status
   });
 });
 
+test("a cache salt has a limit, since it is hashed for each prompt", async () => {
+  await expectApiError(
+    await server.post(CHAT, { messages: user("Hi"), cache_salt: "s".repeat(1025) }),
+    400,
+    "cache_salt",
+    /1,?024/,
+  );
+});
+
 test("an unknown model or route is a 404 that says what there is", async () => {
   await expectApiError(await server.post(CHAT, { model: "gpt-4", messages: user("Hi") }), 404, "model", /has "tiny"/);
   await expectApiError(await server.post("/v1/embeddings?key=1", {}), 404, null, /no route POST \/v1\/embeddings\. /);
@@ -160,8 +169,8 @@ const repeat = (item: string, count: number) => Array(count).fill(item).join();
 const fields = (count: number) => Array.from({ length: count }, (_, index) => `"${index}":1`).join();
 
 test.each([
-  ["arrays", LIMITS.bodyStructure, (count) => `[${repeat("[]", count - 1)}`],
-  ["strings", LIMITS.bodyStructure, (count) => `[${repeat('""', count - 1)}`],
+  ["arrays", LIMITS.bodyObjects, (count) => `[${repeat("[]", count - 1)}`],
+  ["strings", LIMITS.bodyObjects, (count) => `[${repeat('""', count - 1)}`],
   ["token ids", LIMITS.bodyValues, (count) => `{"prompt":[${repeat("7", count)}`],
   ["fields", LIMITS.objectFields, (count) => `{"kwargs":{${fields(count)}`],
   ["logit biases", LIMITS.logitBiases, (count) => `{"logit_bias":{${fields(count)}`],
@@ -172,7 +181,7 @@ test.each([
 });
 
 test("what is inside strings counts toward no limit, and characters survive the cuts between pieces", async () => {
-  const model = `${'你\\"[{:,'.repeat(LIMITS.bodyStructure)}\\`;
+  const model = `${'你\\"[{:,'.repeat(LIMITS.bodyObjects)}\\`;
   await expectApiError(await server.post(COMPLETIONS, { model, prompt: "a" }), 404, "model", /not served/);
   expect(await parseJsonBody(Buffer.from(JSON.stringify([model, model])))).toEqual([model, model]);
 });

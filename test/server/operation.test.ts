@@ -3,7 +3,8 @@ import { cpSync, writeFileSync } from "node:fs";
 import { connect, type Socket } from "node:net";
 import { join } from "node:path";
 import { PassThrough } from "node:stream";
-import { describe, expect, onTestFinished, test } from "vitest";
+import { gzipSync } from "node:zlib";
+import { describe, expect, onTestFinished, test, vi } from "vitest";
 import type { EngineStats } from "../../src/engine/types.ts";
 import { jsonLines } from "../../src/server/log.ts";
 import type { ServerOptions } from "../../src/server/server.ts";
@@ -147,6 +148,54 @@ test("a client that stops reading holds up nobody, and later gets the rest in on
   expect(chunks.flat()).toEqual(Array.from({ length: 5000 }, (_, index) => index + 1));
   expect(chunks.length).toBeLessThan(2500);
   expect(text).toContain("data: [DONE]");
+});
+
+test("a drain waits for a client that keeps reading, and drops one that has stopped", async () => {
+  const server = await scripted({ modelName: "m".repeat(20_000) }, { stepMs: 0 });
+  // Each choice has a chunk of its own, and together they overflow the socket's buffers.
+  const post = rawPost({ prompt: Array(1000).fill([0]), max_tokens: 1, stream: true });
+  const [reader] = [rawClient(server.url, post), rawClient(server.url, post)];
+  await server.reaches({ ...IDLE, outputTokens: 2000 });
+  vi.useFakeTimers({ toFake: ["setInterval", "clearInterval"] });
+  onTestFinished(() => void vi.useRealTimers());
+  server.drain();
+
+  const chunks = [];
+  let [bytes, checks] = [0, 0];
+  for await (const chunk of reader) {
+    chunks.push(chunk);
+    bytes += chunk.length;
+    // Ten seconds pass for every 6 MB that it reads.
+    if (checks < 2 && bytes > 6e6 * (checks + 1)) {
+      vi.advanceTimersByTime(10_000);
+      checks++;
+    }
+  }
+  expect(checks).toBe(2);
+  expect(Buffer.concat(chunks).toString()).toContain("data: [DONE]");
+  await server.stopped;
+  expect(server.logs.filter(({ event }) => event === "dropped")).toMatchObject([{ connections: 1 }]);
+});
+
+test("large bodies share a budget, inflated or not, until their responses end", async () => {
+  const server = await scripted({ bodyBudgetBytes: 1e6 });
+  const large = { prompt: [1], user: "u".repeat(700_000) };
+  const gzipped = { body: gzipSync(JSON.stringify(large)), headers: { "content-encoding": "gzip" } };
+  const holder = rawClient(server.url, rawPost({ ...large, ...ENDLESS }));
+  await server.reaches({ running: 1 });
+  for (const init of [{}, gzipped]) {
+    const refused = await server.post(COMPLETIONS, large, init);
+    expect([refused.status, refused.headers.get("retry-after")]).toEqual([429, "1"]);
+    expect((await refused.json()).error.message).toMatch(/1 MiB that large bodies may take/);
+  }
+  expect((await server.post(COMPLETIONS, { prompt: [1] })).status).toBe(200);
+
+  holder.destroy();
+  await server.reaches(IDLE);
+  for (const init of [{}, gzipped, {}]) {
+    const response = await server.post(COMPLETIONS, large, init);
+    expect((await response.json()).choices).toHaveLength(1);
+  }
 });
 
 test("a full queue is a 429 with Retry-After, until there is room again", async () => {

@@ -18,7 +18,7 @@ export interface GrpcProtocol {
   /** The calls that need no API key, such as health checks. */
   noAuth: readonly string[];
   /** The protobuf field number that holds a request's text. */
-  bulkField: number;
+  textFieldNumber: number;
   /** `closing` fires once the service has drained. The handlers must then end any streams that are still open. */
   handlers(service: Service, closing: AbortSignal): UntypedServiceImplementation;
 }

@@ -28,10 +28,10 @@ const CALLS = new Map(
 const MAX_STRUCTURE_BYTES = 1_000_000;
 
 /**
- * Decoding millions of parts would stall every stream. A message may therefore be large only in its `bulkField`, whose
+ * Decoding millions of parts would stall every stream. A message may therefore be large only in its `textFieldNumber`, whose
  * entries are plain bytes.
  */
-function findSizeError(message: Buffer, bulkField: number): ApiError | undefined {
+function findSizeError(message: Buffer, textFieldNumber: number): ApiError | undefined {
   if (message.length <= MAX_STRUCTURE_BYTES) return undefined;
   const reader = protobuf.Reader.create(message);
   let bytes = 0;
@@ -39,7 +39,7 @@ function findSizeError(message: Buffer, bulkField: number): ApiError | undefined
     const start = reader.pos;
     const tag = reader.uint32();
     reader.skipType(tag & 7);
-    bytes += tag >>> 3 === bulkField ? 2 : reader.pos - start;
+    bytes += tag >>> 3 === textFieldNumber ? 2 : reader.pos - start;
   }
   if (bytes <= MAX_STRUCTURE_BYTES) return undefined;
   return new ApiError(
@@ -49,12 +49,12 @@ function findSizeError(message: Buffer, bulkField: number): ApiError | undefined
 }
 
 /** A message that is malformed or too costly to decode becomes an `ApiError`, which the interceptor sends. */
-function withCheckedDecoding({ definition, bulkField }: GrpcProtocol): ServiceDefinition {
+function withCheckedDecoding({ definition, textFieldNumber }: GrpcProtocol): ServiceDefinition {
   return Object.fromEntries(
     Object.entries(definition).map(([call, method]) => {
       const requestDeserialize = (bytes: Buffer) => {
         try {
-          return findSizeError(bytes, bulkField) ?? method.requestDeserialize(bytes);
+          return findSizeError(bytes, textFieldNumber) ?? method.requestDeserialize(bytes);
         } catch {
           // protobufjs's own message is about offsets and wire types, which would not help the client.
           return new ApiError("invalid", `The message is not a request of ${call}. Check the client's .proto file.`);
@@ -112,6 +112,6 @@ export async function listenGrpc(service: Service, host: string, port: number): 
       grpc.tryShutdown(() => {});
       await acceptor.allClosed();
     },
-    destroy: () => acceptor.destroyAll(),
+    connections: acceptor,
   };
 }

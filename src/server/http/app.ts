@@ -1,17 +1,19 @@
 import { randomUUID } from "node:crypto";
 import cors from "@fastify/cors";
-import { type FastifyError, type FastifyInstance, type FastifyReply, type FastifyRequest, fastify } from "fastify";
+import { type FastifyError, type FastifyInstance, type FastifyReply, fastify } from "fastify";
 import { messageOf } from "../../errors.ts";
 import { ApiError, clientDisconnected, HTTP_STATUS, toApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
 import type { Service } from "../service.ts";
-import { bodyTooLarge, decompress, parseJsonBody } from "./body.ts";
+import { bodyTooLarge, parseJsonBody } from "./body.ts";
+import type { BodyBudget } from "./body-budget.ts";
 import { type HttpProtocol, NO_AUTH } from "./protocol.ts";
 
 const LOCAL_PAGE = /^https?:\/\/(localhost|127\.0\.0\.1|\[::1\])(:\d+)?$/;
 const PLAIN_REQUEST_ID = /^[!-~]{1,128}$/;
 
 function fromHttpError(error: unknown): ApiError {
+  if (error instanceof ApiError) return error;
   const { code, statusCode = 500 } = error as FastifyError;
   if (code === "FST_ERR_CTP_BODY_TOO_LARGE") return bodyTooLarge();
   if (code === "ECONNRESET") return clientDisconnected();
@@ -37,6 +39,7 @@ export function buildApp(
   service: Service,
   protocols: readonly HttpProtocol[],
   allowOrigins: readonly string[] | undefined,
+  bodies: BodyBudget,
 ): FastifyInstance {
   const protocolAt = (url: string) =>
     protocols.find(({ paths }) => paths.test(url)) ?? (protocols.at(-1) as HttpProtocol);
@@ -73,21 +76,22 @@ export function buildApp(
     strictPreflight: false,
   });
 
-  app.addContentTypeParser("*", { parseAs: "buffer" }, async ({ headers }: FastifyRequest, sent: Buffer) =>
-    parseJsonBody(await decompress(headers, sent)),
-  );
+  app.addContentTypeParser("*", { parseAs: "buffer" }, (_: unknown, bytes: Buffer) => parseJsonBody(bytes));
   app.setErrorHandler((error, _, reply) => sendError(reply, error));
   app.setNotFoundHandler(({ method, url }) => {
-    throw new ApiError("not-found", `There is no route ${method} ${url.split("?")[0]}. ${protocolAt(url).directions}`);
+    throw new ApiError(
+      "not-found",
+      `There is no route ${method} ${url.split("?")[0]}. ${protocolAt(url).notFoundHint}`,
+    );
   });
 
   // This hook runs after CORS, so a preflight needs no key, and before the body is read.
-  app.addHook("preParsing", (request, reply, payload, done) => {
+  app.addHook("preParsing", (request, reply, _, done) => {
     reply.header("x-request-id", request.id);
     // Treat every body as JSON, because curl -d labels it as a form.
     delete request.headers["content-type"];
     if (!request.routeOptions.config.noAuth) service.authorize(request.headers.authorization);
-    done(null, payload);
+    done(null, bodies.read(reply.raw));
   });
   app.addHook("onSend", (_, reply, payload, done) => {
     reply.raw.setTimeout(LIMITS.clientTimeoutMs);

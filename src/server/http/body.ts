@@ -1,6 +1,3 @@
-import type { IncomingHttpHeaders } from "node:http";
-import { promisify } from "node:util";
-import { unzip } from "node:zlib";
 import { messageOf } from "../../errors.ts";
 import { ApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
@@ -12,17 +9,6 @@ const PIECE_BYTES = 2 ** 17;
 
 export const bodyTooLarge = () =>
   new ApiError("too-large", `The body is above the limit of ${LIMITS.bodyBytes / 2 ** 20} MiB.`);
-
-/** Decompresses a body according to its Content-Encoding. */
-export async function decompress(headers: IncomingHttpHeaders, sent: Buffer): Promise<Buffer> {
-  if (!["gzip", "deflate"].includes(headers["content-encoding"]?.toLowerCase() ?? "")) return sent;
-  try {
-    return await promisify(unzip)(sent, { maxOutputLength: LIMITS.bodyBytes });
-  } catch (error) {
-    if (error instanceof RangeError) throw bodyTooLarge();
-    throw new ApiError("invalid", `The body does not fit its Content-Encoding: ${messageOf(error)}.`);
-  }
-}
 
 /** Checks the limits and decodes the bytes in pieces, so that a large body blocks no stream and is refused early. */
 async function readText(bytes: Buffer, slice: TimeSlice): Promise<string> {

@@ -59,8 +59,8 @@ export class JsonScanner {
     this.#position = at;
     this.#inString = inString;
     if (this.#commas >= LIMITS.bodyValues) throw tooLarge(`The body has more than ${LIMITS.bodyValues} values`);
-    if (this.#structure > LIMITS.bodyStructure) {
-      throw tooLarge(`The body has more than ${LIMITS.bodyStructure} strings, arrays and objects`);
+    if (this.#structure > LIMITS.bodyObjects) {
+      throw tooLarge(`The body has more than ${LIMITS.bodyObjects} strings, arrays and objects`);
     }
   }
 

@@ -1,9 +1,8 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { FastifyInstance } from "fastify";
-import { onAbort } from "../../engine/on-abort.ts";
 import { clientDisconnected } from "../api-error.ts";
 import { Acceptor, bind, hostAndPort, type Listener } from "../listener.ts";
-import { closeSignal } from "./protocol.ts";
+import { onResponseEnd } from "./protocol.ts";
 
 /** The port closes once no client has connected for this long, or after `MAX_HOLD_MS` at the latest. */
 const QUIET_PORT_MS = 100;
@@ -58,17 +57,12 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
   const acceptor = new Acceptor(server);
   const unsent = new Set<unknown>();
   let lastSentMs = Number.NEGATIVE_INFINITY;
-  server.prependListener("request", ({ socket }, response) => {
+  server.prependListener("request", (_, response) => {
     if (!server.listening) response.setHeader("connection", "close");
-    const settle = () => {
+    unsent.add(response);
+    onResponseEnd(response, () => {
       unsent.delete(response);
       lastSentMs = performance.now();
-    };
-    unsent.add(response);
-    const unwatch = onAbort(closeSignal(socket), settle);
-    response.once("close", () => {
-      unwatch();
-      settle();
     });
   });
   const gate = new RequestGate();
@@ -82,11 +76,11 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
    * The kernel resets a connection that arrives just as the port closes. Clients that retry at once would make that
    * likely, so their requests are held until the port has closed. Their next connection is then refused cleanly.
    */
-  async function stopListening(hurry: AbortSignal): Promise<void> {
+  async function stopListening(aborting: AbortSignal): Promise<void> {
     const beganMs = performance.now();
     gate.pause();
     await waitUntil(
-      () => hurry.aborted || since(acceptor.lastAcceptMs) > QUIET_PORT_MS || since(beganMs) > MAX_HOLD_MS,
+      () => aborting.aborted || since(acceptor.lastAcceptMs) > QUIET_PORT_MS || since(beganMs) > MAX_HOLD_MS,
     );
     acceptor.stopListening();
     gate.resume();
@@ -97,16 +91,16 @@ export async function listenHttp(app: FastifyInstance, host: string, port: numbe
   const bound = await bind(server, host, port, "--port");
   return {
     url: `http://${hostAndPort(host, bound.port)}`,
-    async close(hurry) {
-      await stopListening(hurry);
+    async close(aborting) {
+      await stopListening(aborting);
       // Read the requests that have already arrived.
       await sleep(POLL_MS);
       const idle = () => since(Math.max(lastSentMs, acceptor.lastAcceptMs)) > LINGER_MS;
-      await waitUntil(() => unsent.size === 0 && (hurry.aborted || acceptor.sockets.size === 0 || idle()));
+      await waitUntil(() => unsent.size === 0 && (aborting.aborted || acceptor.sockets.size === 0 || idle()));
       acceptor.destroyAll();
       // This also stops the server's timers.
       server.close();
     },
-    destroy: () => acceptor.destroyAll(),
+    connections: acceptor,
   };
 }

@@ -1,5 +1,7 @@
+import type { ServerResponse } from "node:http";
 import type { Socket } from "node:net";
 import type { FastifyInstance, FastifyRequest } from "fastify";
+import { onAbort } from "../../engine/on-abort.ts";
 import { type ApiError, clientDisconnected } from "../api-error.ts";
 import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
@@ -19,7 +21,7 @@ export interface HttpProtocol {
   /** The paths, including unknown ones, whose errors use this protocol's format. */
   paths: RegExp;
   /** The hint in the error for an unknown path. */
-  directions: string;
+  notFoundHint: string;
   errorBody(apiError: ApiError): unknown;
   addRoutes(app: FastifyInstance, service: Service): void;
 }
@@ -40,6 +42,22 @@ export function closeSignal(socket: Socket): AbortSignal {
     closings.set(socket, signal);
   }
   return signal;
+}
+
+/** Calls `callback` once, when the response has been sent or its connection has closed. */
+export function onResponseEnd(response: ServerResponse, callback: () => void): void {
+  const closed = closeSignal(response.req.socket);
+  if (closed.aborted) {
+    callback();
+    return;
+  }
+  const end = () => {
+    unwatch();
+    response.off("close", end);
+    callback();
+  };
+  const unwatch = onAbort(closed, end);
+  response.on("close", end);
 }
 
 export function identifyCaller(request: FastifyRequest, protocol: string): Caller {

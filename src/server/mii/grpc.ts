@@ -71,7 +71,7 @@ export const miiGrpc: GrpcProtocol = {
   name: NAME,
   definition: MII_SERVICE,
   noAuth: [],
-  bulkField: 1,
+  textFieldNumber: 1,
   handlers: (service) => ({
     GeneratorReply: unary(service, NAME, (request: GrpcRequest, caller) => completeReplies(service, caller, request)),
     async GeneratorReplyStream(call: ServerWritableStream<GrpcRequest, GrpcReplies>) {

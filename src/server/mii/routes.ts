@@ -12,7 +12,7 @@ const BODY = z.looseObject({ prompts: TEXTS });
 export const mii: HttpProtocol = {
   name: "mii",
   paths: /^\/+(mii|healthz)/,
-  directions: "Post to /mii/NAME, with the name of the model.",
+  notFoundHint: "Post to /mii/NAME, with the name of the model.",
   errorBody: ({ message }) => ({ message }),
   addRoutes(app, service) {
     app.get("/healthz", NO_AUTH, async () => {

@@ -62,7 +62,7 @@ const SHARED_FIELDS = {
   stop_token_ids: checkedLater<number[]>(),
   ignore_eos: flag,
   add_special_tokens: flag,
-  cache_salt: z.string().optional(),
+  cache_salt: z.string().max(LIMITS.cacheSalt).optional(),
   return_token_ids: flag,
   return_tokens_as_token_ids: flag,
 };

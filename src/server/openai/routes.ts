@@ -26,7 +26,7 @@ async function generate(route: Route, parsed: OpenAiRequest, service: Service, r
 export const openAi: HttpProtocol = {
   name: NAME,
   paths: /^\/+v1/,
-  directions: "Post to /v1/chat/completions or /v1/completions. An OpenAI client's base URL ends in /v1.",
+  notFoundHint: "Post to /v1/chat/completions or /v1/completions. An OpenAI client's base URL ends in /v1.",
   errorBody,
   addRoutes(app, service) {
     const model = {

@@ -99,7 +99,7 @@ export const tritonGrpc: GrpcProtocol = {
   name: NAME,
   definition: TRITON_SERVICE,
   noAuth: ["ServerLive", "ServerReady", "ModelReady"],
-  bulkField: 7,
+  textFieldNumber: 7,
   handlers: (service, closing) => ({
     ServerLive: unary(service, NAME, () => ({ live: service.live })),
     ServerReady: unary(service, NAME, () => ({ ready: !service.notReadyReason })),

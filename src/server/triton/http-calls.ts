@@ -2,7 +2,7 @@ import type { FastifyReply, FastifyRequest } from "fastify";
 import { z } from "zod";
 import { decodeRaw, elementCount, encodeElements, sizeMismatch, type Tensor } from "../../protocols/triton/tensors.ts";
 import { ApiError, invalidParam } from "../api-error.ts";
-import { decompress, parseJsonBody } from "../http/body.ts";
+import { parseJsonBody } from "../http/body.ts";
 import { dataEvent, sendEvents } from "../http/event-stream.ts";
 import { jsonPayload } from "../http/json-response.ts";
 import { anyArray, parseBody, shortArray } from "../parse-body.ts";
@@ -22,7 +22,7 @@ interface Body {
 }
 
 export async function readBody({ body, headers }: FastifyRequest): Promise<Body> {
-  const bytes = await decompress(headers, (body as Buffer | undefined) ?? Buffer.alloc(0));
+  const bytes = (body as Buffer | undefined) ?? Buffer.alloc(0);
   const length = Number(headers[JSON_LENGTH.toLowerCase()] ?? bytes.length);
   if (!Number.isInteger(length) || length < 0 || length > bytes.length) {
     throw new ApiError("invalid", `${JSON_LENGTH} must be a whole number within the body's ${bytes.length} bytes.`);

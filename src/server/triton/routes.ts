@@ -14,7 +14,7 @@ function parseModelPath({ params }: FastifyRequest) {
 export const triton: HttpProtocol = {
   name: "triton",
   paths: /^\/+v2/,
-  directions: "Post to /v2/models/ensemble/generate, generate_stream or infer.",
+  notFoundHint: "Post to /v2/models/ensemble/generate, generate_stream or infer.",
   errorBody,
   addRoutes(app, service) {
     // Only part of a body of infer is JSON.
