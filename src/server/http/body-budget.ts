@@ -12,9 +12,9 @@ import { onResponseEnd } from "./protocol.ts";
 /** This much of each body is not counted, since `--max-queue` bounds it. Ordinary requests are then never refused. */
 const FREE_BYTES = 2 ** 16;
 
-/** A body takes up to four times its size while it is parsed. Two of the largest always fit. */
+/** A body takes about five times its size while it is parsed. Two of the largest always fit. */
 export function chooseBodyBudget(): number {
-  return Math.max(Math.min(availableMemory() / 8, getHeapStatistics().heap_size_limit / 4), 2 * LIMITS.bodyBytes);
+  return Math.max(Math.min(availableMemory() / 16, getHeapStatistics().heap_size_limit / 8), 2 * LIMITS.bodyBytes);
 }
 
 export class BodyBudget {
