@@ -17,12 +17,15 @@ const LIBRARY_SPELLING: Spelling = { field: (name) => name, option: optionName }
 export class FieldError extends InputError {
   /** The field at fault, if there is a single one. */
   readonly field: RequestField | undefined;
+  /** Leads from the field to the value at fault, as in `[2].content`. */
+  readonly path: string;
   /** Gives the message in another front end's spelling. */
   readonly render: (spelling: Spelling) => string;
 
-  constructor(field: RequestField | undefined, render: (spelling: Spelling) => string) {
+  constructor(field: RequestField | undefined, render: (spelling: Spelling) => string, path = "") {
     super(render(LIBRARY_SPELLING));
     this.field = field;
+    this.path = path;
     this.render = render;
   }
 }

@@ -27,6 +27,7 @@ import {
   toSamplingParams,
 } from "./settings.ts";
 import { TooManyTokensError } from "./text/backend.ts";
+import { joinText } from "./text/chat-template.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
 import type { EngineInfo, GenerationSettings, Prompt, Prompts } from "./types.ts";
 import type { WorkerRequest } from "./worker/messages.ts";
@@ -227,7 +228,10 @@ export class InputProcessor {
     const limits = { maxTokens: options.maxPromptTokens ?? this.#config.info.sessionLen, signal: options.signal };
     if (chat) {
       if (chat.messages.length === 0) throw new InputError(EMPTY_PROMPT);
-      const characters = chat.messages.reduce((sum, { role, content }) => sum + role.length + content.length, 0);
+      const characters = chat.messages.reduce(
+        (sum, { role, content }) => sum + role.length + joinText(content).length,
+        0,
+      );
       this.#checkTextLength(characters, tokenizer, limits.maxTokens);
       return tokenizer.encodeChat(chat.messages, chat.kwargs, limits);
     }

@@ -50,7 +50,7 @@ export function toApiError(error: unknown, names: FieldNames = {}): ApiError {
   if (error instanceof FieldError) {
     const field = (name: RequestField) => names[name] ?? snakeCase(name);
     const message = error.render({ field, option: (name) => `the server's ${flagName(name)}` });
-    return new ApiError("invalid", message, error.field && field(error.field));
+    return new ApiError("invalid", message, error.field && field(error.field) + error.path);
   }
   return new ApiError(error instanceof InputError ? "invalid" : "failed", messageOf(error));
 }

@@ -21,6 +21,8 @@ export const LIMITS = {
   tools: 2 ** 20,
   /** Characters. The salt is hashed for each prompt. */
   cacheSalt: 1024,
+  /** Characters of arguments in all the tool calls of a chat's history. */
+  callArguments: 2 ** 22,
   stopStrings: 64,
   stopStringLength: 1024,
   stopTokenIds: 256,

@@ -1,6 +1,7 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
+import { normalizeFields } from "../../src/engine/chat/messages.ts";
 import { ChatTemplate } from "../../src/engine/text/chat-template.ts";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
@@ -23,7 +24,7 @@ test("the real templates that TRL and Axolotl ship render, and raise, as in tran
   for (const { name, source, outputs } of templates) {
     const template = new ChatTemplate(new Map([["default", source]]), SPECIAL_TOKENS);
     for (const [at, [title, { messages, kwargs }]] of Object.entries(CONVERSATIONS).entries()) {
-      const render = () => template.render(messages, kwargs);
+      const render = () => template.render(messages.map(normalizeFields), kwargs);
       if (outputs[at] === null) expect(render, `${name}: ${title}`).toThrow("chat template failed");
       else expect(render(), `${name}: ${title}`).toBe(outputs[at]);
     }

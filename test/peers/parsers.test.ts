@@ -3,6 +3,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { beforeAll, expect, test } from "vitest";
 import { TOOL_FAMILIES } from "../../src/engine/chat/families.ts";
+import { readMessages } from "../../src/engine/chat/messages.ts";
 import { ReplyFormat } from "../../src/engine/chat/reply-format.ts";
 import { buildReplyGrammar } from "../../src/engine/chat/reply-grammar.ts";
 import { prepareChat } from "../../src/engine/chat/request.ts";
@@ -36,6 +37,8 @@ const MESSAGES = {
   "every type": assistant("", { tool_calls: [EDIT] }),
 };
 
+const PARTS = [{ role: "user", content: ["AAA", "BBB"].map((text) => ({ type: "text", text })) }];
+
 /** By the start of a template's name. vLLM's parser for gpt-oss needs the network. */
 const VLLM_PARSERS = {
   qwen3_coder: ["qwen3_coder", null],
@@ -63,12 +66,21 @@ const PEER_FAULTS = [
 ];
 
 type Case = { prompt: string; reply: string; stop: string; vllm?: object; transformers?: object };
-let templates: { name: string; source: string; responseTemplate: unknown; cases: Record<string, Case> }[];
+let templates: {
+  name: string;
+  source: string;
+  responseTemplate: unknown;
+  cases: Record<string, Case>;
+  parts: string | null;
+}[];
 beforeAll(async () => {
   const folder = mkdtempSync(join(tmpdir(), "llmbench-parsers-"));
   const [job, out] = [join(folder, "job.json"), join(folder, "out.json")];
   const history = [{ role: "user", content: "Weather?" }];
-  writeFileSync(job, JSON.stringify({ tools: TOOLS, history, messages: MESSAGES, families: VLLM_PARSERS }));
+  writeFileSync(
+    job,
+    JSON.stringify({ tools: TOOLS, history, messages: MESSAGES, parts: PARTS, families: VLLM_PARSERS }),
+  );
   await runPeer("parsers", "python", [packagePath("test/peers/parsers_peer.py"), job, out]);
   templates = JSON.parse(readFileSync(out, "utf8"));
   return () => rmSync(folder, { recursive: true });
@@ -125,6 +137,18 @@ test("a family's grammar allows the replies that its chat templates write", () =
     }
   }
   expect(refused).toEqual([]);
+});
+
+test("content parts render as in transformers if the template reads them, and are joined otherwise", () => {
+  const read = templates.filter(({ name, source, parts }) => {
+    const template = new ChatTemplate(new Map([["default", source]]), SPECIAL_TOKENS);
+    const prompt = template.renderChat(readMessages(PARTS));
+    const readsParts = /AAA.*BBB/s.test(parts ?? "") && !/["']text["']/.test(parts ?? "");
+    if (readsParts) expect.soft(prompt, name).toBe(parts);
+    else expect.soft(prompt, name).toContain("AAA\nBBB");
+    return readsParts;
+  });
+  expect(read.map(({ name }) => name)).toEqual(expect.arrayContaining(["qwen3_5_think", "qwen3_vl", "glm4_7"]));
 });
 
 test("every chat template shows the model its tools, calls and results", () => {

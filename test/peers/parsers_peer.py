@@ -1,7 +1,7 @@
 """Writes replies as real chat templates spell them, and parses them with transformers and vLLM: `parsers_peer.py JOB OUT`.
 
-JOB is a JSON file with `tools`, a `history`, the assistant `messages` to spell, and `families`: for each prefix of a
-template's name, vLLM's parsers. The result goes to OUT, because vLLM prints.
+JOB is a JSON file with `tools`, a `history`, the assistant `messages` to spell, a chat of `parts` to render, and
+`families`: for each prefix of a template's name, vLLM's parsers. The result goes to OUT, because vLLM prints.
 TRL ships the chat templates, and a response template for most.
 """
 
@@ -53,6 +53,13 @@ def spell(tokenizer, message):
     return dict(prompt=prompt, reply=reply[: stop.start()] if stop else reply, stop=stop[0] if stop else "")
 
 
+def render_parts(tokenizer):
+    try:
+        return tokenizer.apply_chat_template(JOB["parts"], tokenize=False, add_generation_prompt=True)
+    except Exception:
+        return None
+
+
 def summarize(text, reasoning, calls):
     return {"text": (text or "").strip(), "reasoning": (reasoning or "").strip(), "calls": calls}
 
@@ -87,7 +94,7 @@ def describe(path):
     for case in cases.values():
         case["transformers"] = response_template and ask_transformers(tokenizer, case)
         case["vllm"] = parsers and ask_vllm(tokenizer, case, *parsers)
-    return dict(name=path.stem, source=source, responseTemplate=response_template, cases=cases)
+    return dict(name=path.stem, source=source, responseTemplate=response_template, cases=cases, parts=render_parts(tokenizer))
 
 
 paths = sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))

@@ -22,17 +22,17 @@ describe.each([CHAT, "/tokenize"])("the template behind %s", (path) => {
     return { messages, tools, documents };
   }
 
-  test("gets names and reasoning, under both of its names, and no empty field of an SDK", async () => {
+  test("gets every field, reasoning under all of its names, and no empty field of an SDK", async () => {
     const [ann, reply] = [
-      { role: "user", name: "ann", content: "Hi" },
+      { role: "user", name: "ann", content: "Hi", prefix: true, metadata: { weight: 0 } },
       { role: "assistant", content: "Hello" },
     ];
     const empty = { name: null, refusal: null, annotations: [], tool_calls: [], function_call: null };
     const { messages } = await render({
       messages: [
         ann,
-        { ...reply, reasoning_content: "a" },
-        { ...reply, reasoning: "b" },
+        { ...reply, reasoning: "", reasoning_content: "a" },
+        { ...reply, reasoning: "b", reasoning_content: "" },
         { ...reply, ...empty, thinking: "c" },
       ],
     });

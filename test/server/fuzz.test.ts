@@ -53,12 +53,22 @@ const OPENAI_FIELDS = [
   "min_p",
 ];
 const MESSAGES = [...user("Hi"), { role: "assistant", content: [{ type: "text", text: "Yes" }] }];
+const TOOL_CHAT = {
+  messages: [
+    ...user("Hi"),
+    { role: "assistant", tool_calls: [{ id: "a", type: "function", function: { name: "f", arguments: "{}" } }] },
+    { role: "tool", tool_call_id: "a", content: ["1", { type: "text", text: "2" }] },
+  ],
+  tools: [{ type: "function", function: { name: "f", strict: true, parameters: { type: "object" } } }],
+  tool_choice: { type: "function", function: { name: "f" } },
+};
 const TRITON = { text_input: "Hi", max_tokens: 2, stop_words: ["x", "é"], temperature: 0.5, stream: true };
 const MII = { max_new_tokens: 2, top_p: 0.5, stop: "x", do_sample: true };
 
 test.each<[string, object, string[]]>([
   [COMPLETIONS, { ...OPENAI, prompt: [[1, 2], "Hi"], logprobs: 1 }, OPENAI_FIELDS],
   [CHAT, { ...OPENAI, messages: MESSAGES, chat_template_kwargs: { a: 1 } }, [...OPENAI_FIELDS, "top_logprobs"]],
+  ["/tokenize", TOOL_CHAT, ["reasoning_effort", "continue_final_message", "parallel_tool_calls"]],
   ["/tokenize", { messages: MESSAGES, return_token_strs: true }, ["prompt", "chat_template_kwargs"]],
   ["/detokenize", { tokens: [1, 2] }, ["model"]],
   ["/v1/encode", { input: ["Hi"], do_preprocess: true }, ["add_bos"]],

@@ -112,21 +112,32 @@ test("tools, histories and settings reach the chat template, and bad ones are re
   const named = (name) => ({ type: "function", function: { name } });
   const withCall = (tool_call) => ({ messages: [{ role: "assistant", tool_calls: [tool_call] }] });
   for (const [param, body, message] of [
-    ["tools", { tools: [named("a b")] }, "tools[0].function.name must be letters"],
-    ["tools", { tools: [named("a"), named("a")] }, "tools[1].function.name must be different"],
-    ["tools", { tools: [{ type: "custom" }] }, "tools[0] must be"],
+    ["tools[0].function.name", { tools: [named("a b")] }, "tools[0].function.name must be letters"],
+    ["tools[1].function.name", { tools: [named("a"), named("a")] }, "tools[1].function.name must be different"],
+    ["tools[0]", { tools: [{ type: "custom" }] }, "tools[0] must be"],
     ["tools", { messages: "Hi", tools: TOOLS }, "needs the chat template"],
     ["tool_choice", { tools: TOOLS, tool_choice: named("absent") }, "not among the tools"],
     ["tool_choice", { tool_choice: "any" }, "none, auto, required"],
     ["reasoning_effort", { reasoning_effort: 3 }, "one of none"],
     ["continue_final_message", { continue_final_message: true, add_generation_prompt: true }, "cannot go with"],
-    ["messages", withCall(call("a", "{")), "messages[0].tool_calls[0].function.arguments must be a JSON object"],
-    ["messages", withCall(null), "messages[0].tool_calls[0] must be a call"],
+    [null, withCall(call("a", `{"a":${"[".repeat(9999)}${"]".repeat(9999)}}`)), "nest"],
+    ["messages[0].tool_calls[0].function.arguments", withCall(call("a", "{")), "must be a JSON object"],
+    ["messages[0].tool_calls[0]", withCall(null), "must be a call"],
   ] as const) {
     const { error } = await post(CHAT, { messages: user("Hi"), ...body });
     expect(error).toMatchObject({ code: 400, param, message: expect.stringContaining(message) });
   }
   expect((await post(COMPLETIONS, { prompt: "Hi", tools: TOOLS })).error).toMatchObject({ code: 400, param: "tools" });
+});
+
+test("a template gets content parts, and the developer role, only where it reads them", async () => {
+  const loop = "{% for part in m.content %}[{{ part.text }}]{% endfor %}";
+  const body = `{% if m.role in ["user", "developer"] and m.content is not string %}${loop}{% else %}{{ m.content }}{% endif %}`;
+  const { render } = await startServer({ chat_template: `{% for m in messages %}{{ m.role }}: ${body}|{% endfor %}` });
+  const content = ["A", "B"].map((text) => ({ type: "text", text }));
+  const messages = ["developer", "assistant", "user"].map((role) => ({ role, content }));
+  expect(await render({ messages })).toBe("developer: [A][B]|assistant: A\nB|user: [A][B]|");
+  expect(await render({ messages, continue_final_message: true })).toMatch(/user: \[A\]\[B$/);
 });
 
 test("a model with no format for calls refuses auto, and sees an earlier call as text", async () => {

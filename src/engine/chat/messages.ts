@@ -3,10 +3,11 @@ import { createHash } from "node:crypto";
 import { describeValue } from "../../errors.ts";
 import { type Fields, isObject, tryParseJson } from "../../json.ts";
 import { FieldError, type RequestField } from "../field-error.ts";
+import { joinText } from "../text/chat-template.ts";
 import type { CallSyntax } from "./families.ts";
 import type { ReplyFormat } from "./reply-format.ts";
 import { ID_CHARACTERS, ID_LENGTH } from "./tool-calls.ts";
-import type { Tool } from "./types.ts";
+import type { TextPart, Tool } from "./types.ts";
 
 interface TemplateCall {
   id: string | undefined;
@@ -16,26 +17,52 @@ interface TemplateCall {
 
 export interface TemplateMessage extends Fields {
   role: string;
-  content: string;
+  /** Parts only if there are several. */
+  content: string | TextPart[];
   tool_calls?: TemplateCall[];
   tool_call_id?: string;
 }
 
-/** `path` leads from the field to the value at fault, as in `[2].content`. */
+/** The names under which templates read an assistant's earlier reasoning. */
+const REASONING_NAMES = ["reasoning_content", "thinking", "reasoning"];
+const TEXT_PART_TYPES: unknown[] = ["text", "input_text", "output_text", "refusal"];
+
 export function invalidItem(name: RequestField, path: string, expected: string, value: unknown): FieldError {
-  return new FieldError(name, ({ field }) => `${field(name)}${path} must be ${expected}, not ${describeValue(value)}.`);
+  const problem =
+    value === undefined ? `is missing. It must be ${expected}` : `must be ${expected}, not ${describeValue(value)}`;
+  return new FieldError(name, ({ field }) => `${field(name)}${path} ${problem}.`, path);
 }
 
-function readContent({ role, content }: Fields, path: string): string {
+function readPart(part: unknown, path: string): TextPart {
+  if (typeof part === "string") return { type: "text", text: part };
+  if (!isObject(part)) throw invalidItem("messages", path, 'a part, { type: "text", text }', part);
+  if (!TEXT_PART_TYPES.includes(part.type)) throw invalidItem("messages", `${path}.type`, "text", part.type);
+  const text = part.text ?? part.refusal;
+  if (typeof text !== "string") throw invalidItem("messages", `${path}.text`, "a string", text);
+  return { type: "text", text };
+}
+
+function readContent({ role, content }: Fields, path: string): TemplateMessage["content"] {
   if (typeof content === "string") return content;
-  if (content == null && role === "assistant") return "";
-  if (!Array.isArray(content))
-    throw invalidItem("messages", `${path}.content`, "a string or an array of parts", content);
-  const texts = Array.from(content, (part, at) => {
-    if (part?.type === "text" && typeof part.text === "string") return part.text;
-    throw invalidItem("messages", `${path}.content[${at}]`, 'a text part, { type: "text", text }', part);
-  });
-  return texts.join("\n");
+  if (content === undefined && role === "assistant") return "";
+  if (!Array.isArray(content)) throw invalidItem("messages", path, "a string or an array of parts", content);
+  const parts = Array.from(content, (part, at) => readPart(part, `${path}[${at}]`));
+  return parts.length > 1 ? parts : joinText(parts);
+}
+
+/**
+ * SDKs send back nulls and empty lists, which must go, because templates test whether a key is present. Reasoning is
+ * put under all of its names.
+ */
+export function normalizeFields(message: Fields): Fields {
+  const isSet = (value: unknown) => value != null && !(Array.isArray(value) && value.length === 0);
+  const entries = Object.entries(message).filter(([key, value]) => (key === "content" ? value != null : isSet(value)));
+  const given = REASONING_NAMES.map((name) => message[name]).filter((value) => typeof value === "string");
+  const reasoning = given.find(Boolean) ?? given[0];
+  if (reasoning === undefined) return Object.fromEntries(entries);
+  const copies = REASONING_NAMES.map((name) => [name, message[name] || reasoning]);
+  // The keys keep the order that transformers gives them.
+  return { thinking: reasoning, ...Object.fromEntries([...entries, ...copies]) };
 }
 
 /** OpenAI's API has the arguments as text, and templates want an object. */
@@ -61,21 +88,21 @@ function readCall(call: unknown, path: string): TemplateCall {
 
 function readMessage(message: unknown, index: number): TemplateMessage {
   const path = `[${index}]`;
-  if (!isObject(message) || typeof message.role !== "string") {
-    throw invalidItem("messages", path, "an object with a role and content", message);
+  if (!isObject(message)) throw invalidItem("messages", path, "an object with a role and content", message);
+  const { role } = message;
+  if (typeof role !== "string" || role === "")
+    throw invalidItem("messages", `${path}.role`, "a role, such as user", role);
+  for (const key of ["name", "tool_call_id", "reasoning", "reasoning_content"]) {
+    if (typeof (message[key] ?? "") !== "string")
+      throw invalidItem("messages", `${path}.${key}`, "a string", message[key]);
   }
-  const { tool_calls, ...fields } = message;
-  const calls = tool_calls ?? [];
-  if (!Array.isArray(calls)) throw invalidItem("messages", `${path}.tool_calls`, "an array", calls);
-  if (typeof (fields.tool_call_id ?? "") !== "string") {
-    throw invalidItem("messages", `${path}.tool_call_id`, "a string", fields.tool_call_id);
-  }
+  const { tool_calls: calls, ...fields } = normalizeFields(message);
+  if (!Array.isArray(calls ?? [])) throw invalidItem("messages", `${path}.tool_calls`, "an array", calls);
   return {
     ...fields,
-    role: message.role,
-    content: readContent(message, path),
-    // Templates test whether the key is present, so an empty list must go.
-    ...(calls.length > 0 && {
+    role,
+    content: readContent(fields, `${path}.content`),
+    ...(Array.isArray(calls) && {
       tool_calls: Array.from(calls, (call, at) => readCall(call, `${path}.tool_calls[${at}]`)),
     }),
   };
@@ -139,8 +166,8 @@ function spellOutHistory(messages: TemplateMessage[], syntax: CallSyntax): Templ
         syntax,
         tool_calls.map((call) => call.function),
       );
-    const content =
-      message.role === "tool" ? `Tool result: ${message.content}` : [message.content, calls].filter(Boolean).join("\n");
+    const text = joinText(message.content);
+    const content = message.role === "tool" ? `Tool result: ${text}` : [text, calls].filter(Boolean).join("\n");
     const role = message.role === "tool" ? "user" : message.role;
     // Many templates insist that the roles alternate.
     if (followsResult && role === "user") (spelled.at(-1) as TemplateMessage).content += `\n${content}`;
@@ -155,14 +182,17 @@ function spellOutTools([first, ...rest]: TemplateMessage[], tools: readonly Tool
   const example = spellCalls(syntax, [{ name: "NAME", arguments: { PARAMETER: "VALUE" } }]);
   const text = `You have these tools:\n${definitions}\n\nTo call one, write:\n${example}`;
   if (!first) return [];
-  const { role, content } = first;
+  const [role, content] = [first.role, joinText(first.content)];
   return [{ ...first, role, content: role === "system" ? `${content}\n\n${text}` : `${text}\n\n${content}` }, ...rest];
 }
 
 /** Makes sure that the model sees every tool, call and result, whatever its chat template can take. */
 export function fitToTemplate(messages: TemplateMessage[], tools: readonly Tool[], format: ReplyFormat) {
   const { syntax, shortIds } = format.callFamily;
-  let fitted = messages;
+  // Most templates know OpenAI's developer role only by its older name, system.
+  let fitted = messages.map((message) =>
+    message.role === "developer" && !format.knowsDeveloper ? { ...message, role: "system" } : message,
+  );
   const hasCalls = messages.some(({ tool_calls, tool_call_id }) => tool_calls || tool_call_id);
   if (hasCalls && !format.rendersCalls) fitted = spellOutHistory(fitted, syntax);
   if (syntax.separator === undefined) fitted = serializeCalls(fitted);

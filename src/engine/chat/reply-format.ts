@@ -53,6 +53,8 @@ export class ReplyFormat {
   /** Whether the chat template shows tool definitions, and earlier calls, to the model. */
   readonly rendersTools: boolean;
   readonly rendersCalls: boolean;
+  /** Whether it has the role `developer`. */
+  readonly knowsDeveloper: boolean;
   /** Whether the model's own calls can be read, with no grammar to shape them. */
   readonly parsesCalls: boolean;
   readonly #checkpoint: ResponseTemplate | undefined;
@@ -84,6 +86,7 @@ export class ReplyFormat {
     this.rendersTools = /\{[{%][^}]*(?<![\w.'"])tools\b/.test(template);
     // A template that shows no tools has no use for calls, and mentions them at most to drop or refuse them.
     this.rendersCalls = this.rendersTools && /\btool_calls\b/.test(template);
+    this.knowsDeveloper = /["']developer["']/.test(template);
     this.#hasOwnCalls = toolCallParser === "auto" && this.rendersTools && findField("toolCalls") !== undefined;
     this.parsesCalls = this.tools !== undefined || this.#hasOwnCalls;
     this.#keepsReasoning = reasoningParser === "none";

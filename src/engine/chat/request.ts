@@ -2,7 +2,7 @@
 import { describeValue } from "../../errors.ts";
 import { isObject } from "../../json.ts";
 import { FieldError, invalidField } from "../field-error.ts";
-import type { ChatTemplateKwargs } from "../text/chat-template.ts";
+import { type ChatTemplateKwargs, joinText } from "../text/chat-template.ts";
 import { BOOLEAN, type FieldRule } from "../validation.ts";
 import { fitToTemplate, invalidItem, readMessages, type TemplateMessage } from "./messages.ts";
 import type { ReplyFormat } from "./reply-format.ts";
@@ -122,6 +122,6 @@ export function prepareChat(given: unknown, settings: ChatSettings, format: Repl
     tools,
     callRequired: toolChoice === "required" || typeof toolChoice === "object",
     parallel: (settings.parallelToolCalls ?? true) && typeof toolChoice !== "object",
-    continued: kwargs.continue_final_message ? messages.at(-1)?.content : undefined,
+    continued: kwargs.continue_final_message ? joinText(messages.at(-1)?.content ?? "") : undefined,
   };
 }

@@ -29,7 +29,7 @@ export interface TextPart {
 /** The chat template also gets any other field of a message. */
 export interface ChatMessage {
   role: string;
-  /** Parts are joined by line breaks. Only an assistant's message may have no content. */
+  /** Only an assistant's message may have no content. */
   content?: string | readonly TextPart[] | null;
   name?: string;
   /** The thinking that came before an assistant's earlier reply. Either name will do. */

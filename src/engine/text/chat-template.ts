@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { InputError, messageOf } from "../../errors.ts";
-import { type Fields, isObject, withoutNulls } from "../../json.ts";
+import { isObject } from "../../json.ts";
 import { readText } from "../models/read-file.ts";
 import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import { type Node, parseTemplate } from "./jinja/parse.ts";
@@ -14,12 +14,25 @@ export type ChatTemplateKwargs = Record<string, unknown>;
 /** Marks the end of the last message, so that whatever the template writes after it can be cut off. */
 const CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG";
 
-/** As transformers does: null fields are dropped, and reasoning goes under both of the names that templates read. */
-function normalizeMessage(message: object): Fields {
-  const fields = withoutNulls(message as Fields);
-  const reasoning = fields.reasoning_content ?? fields.thinking ?? fields.reasoning;
-  return reasoning === undefined ? fields : { thinking: reasoning, ...fields, reasoning_content: reasoning };
-}
+type Content = string | readonly { text: string }[];
+
+export const joinText = (content: Content) =>
+  typeof content === "string" ? content : content.map(({ text }) => text).join("\n");
+
+const USER = { role: "user", content: "Hi" };
+const CALL = { id: "call00001", type: "function", function: { name: "f", arguments: {} } };
+
+/** For each role, a short conversation around a message of that role. */
+const PROBES = new Map<unknown, (message: object) => object[]>([
+  ["system", (message) => [message, USER]],
+  ["developer", (message) => [message, USER]],
+  ["user", (message) => [message]],
+  ["assistant", (message) => [USER, message, USER]],
+  [
+    "tool",
+    (message) => [USER, { role: "assistant", content: "", tool_calls: [CALL] }, { ...message, tool_call_id: CALL.id }],
+  ],
+]);
 
 /** Leaves out empty templates. The config has one template, or a list of named ones. */
 function readConfigured(configured: unknown): Map<string, string> {
@@ -32,6 +45,7 @@ export class ChatTemplate {
   readonly #sources: ReadonlyMap<string, string>;
   readonly #namedTokens: Record<string, string>;
   readonly #programs = new Map<string, Node>();
+  readonly #probeResults = new Map<string, boolean>();
 
   /** `sources` has the template `default`, and may have `tool_use`. */
   constructor(sources: ReadonlyMap<string, string>, namedTokens: Record<string, string>) {
@@ -58,9 +72,18 @@ export class ChatTemplate {
     return [...this.#sources.values()].join("\n");
   }
 
+  /** Renders checked messages. Text parts are joined, except where the template reads them itself. */
+  renderChat(messages: readonly object[], kwargs: ChatTemplateKwargs = {}): string {
+    const fitted = (messages as readonly { role: string; content: Content }[]).map((message) =>
+      typeof message.content === "string" || this.#readsParts(message.role, kwargs.tools != null)
+        ? message
+        : { ...message, content: joinText(message.content) },
+    );
+    return kwargs.continue_final_message ? this.#renderUnfinished(fitted, kwargs) : this.render(fitted, kwargs);
+  }
+
   /** Renders the conversation, followed by the generation prompt, as transformers' `apply_chat_template` does. */
   render(messages: readonly object[], kwargs?: ChatTemplateKwargs): string {
-    if (kwargs?.continue_final_message) return this.#renderUnfinished(messages, kwargs);
     const name = kwargs?.tools != null && this.#sources.has("tool_use") ? "tool_use" : "default";
     try {
       // Parse on first use, so that raw prompts still work with a template that cannot be parsed.
@@ -72,7 +95,7 @@ export class ChatTemplate {
         tools: null,
         documents: null,
         ...kwargs,
-        messages: messages.map(normalizeMessage),
+        messages,
       });
     } catch (error) {
       if (error instanceof CancelledError) throw error;
@@ -80,9 +103,36 @@ export class ChatTemplate {
     }
   }
 
-  #renderUnfinished(messages: readonly object[], { continue_final_message, ...kwargs }: ChatTemplateKwargs): string {
-    const last = messages.at(-1) as Fields;
-    const tagged = messages.with(-1, { ...last, content: `${last.content}${CONTINUE_TAG} ` });
+  /** Many templates loop over parts for only some roles, and would print the others' as a list. So each role is tried. */
+  #readsParts(role: string, withTools: boolean): boolean {
+    const surround = PROBES.get(role);
+    if (!surround) return false;
+    const key = `${role} ${withTools}`;
+    let reads = this.#probeResults.get(key);
+    if (reads !== undefined) return reads;
+    const content = ["FIRST_PART", "SECOND_PART"].map((text) => ({ type: "text", text, other: "WHOLE_PART" }));
+    try {
+      const text = this.render(surround({ role, content }), withTools ? { tools: [] } : {});
+      reads = content.every((part) => text.includes(part.text) && !text.includes(part.other));
+    } catch (error) {
+      if (error instanceof CancelledError) throw error;
+      reads = false;
+    }
+    this.#probeResults.set(key, reads);
+    return reads;
+  }
+
+  #renderUnfinished(
+    messages: { content: Content }[],
+    { continue_final_message, ...kwargs }: ChatTemplateKwargs,
+  ): string {
+    const last = messages.at(-1) ?? { content: "" };
+    const addTag = (text: string) => `${text}${CONTINUE_TAG} `;
+    const content =
+      typeof last.content === "string"
+        ? addTag(last.content)
+        : last.content.map((part, at, { length }) => (at === length - 1 ? { ...part, text: addTag(part.text) } : part));
+    const tagged = [...messages.slice(0, -1), { ...last, content }];
     const text = this.render(tagged, { ...kwargs, add_generation_prompt: false });
     const end = text.lastIndexOf(CONTINUE_TAG);
     if (end < 0) throw new InputError("The last message cannot be continued: the model's chat template leaves it out.");

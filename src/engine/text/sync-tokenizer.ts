@@ -89,7 +89,7 @@ export async function loadSyncTokenizer(folder: string): Promise<SyncTokenizer> 
     encodeChat(messages, kwargs, maxTokens) {
       if (!template) throw new InputError("This model has no chat template. Give the prompt as plain text.");
       // The template writes BOS itself.
-      return encodeWith(backend, template.render(messages, kwargs), false, maxTokens);
+      return encodeWith(backend, template.renderChat(messages, kwargs), false, maxTokens);
     },
   };
 }

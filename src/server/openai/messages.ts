@@ -2,23 +2,12 @@ import { z } from "zod";
 import type { ChatMessage, ChatSettings, ToolCall } from "../../engine/chat/types.ts";
 import { type Fields, withoutNulls } from "../../json.ts";
 import { ApiError, checkSize, invalidParam } from "../api-error.ts";
+import { JsonScanner } from "../http/json-scanner.ts";
 import { LIMITS } from "../limits.ts";
-import { anyArray, parseBody } from "../parse-body.ts";
+import { anyArray } from "../parse-body.ts";
 import type { Service } from "../service.ts";
 import { refuseUnsupported, unsupportedParam } from "../unsupported.ts";
-import { flag, stringOrArray } from "./body.ts";
-
-const MESSAGE = z.looseObject({
-  role: z.string().min(1, { error: "a role, such as user" }),
-  content: stringOrArray("a string or an array of parts").nullish(),
-  name: z.string().nullish(),
-  reasoning_content: z.string().nullish(),
-  reasoning: z.string().nullish(),
-  tool_calls: anyArray("an array").nullish(),
-  function_call: z.unknown().optional(),
-});
-const PART = z.object({ type: z.string(), text: z.string().nullish(), refusal: z.string().nullish() });
-const TEXT_PARTS = new Set(["text", "input_text", "output_text", "refusal"]);
+import { flag } from "./body.ts";
 
 const isWithin = (limit: number) => (value: unknown) => JSON.stringify(value).length <= limit;
 
@@ -53,49 +42,26 @@ export function readChatSettings(body: z.output<z.ZodObject<typeof TEMPLATE_FIEL
   } satisfies Record<keyof ChatSettings, unknown>;
 }
 
-function readTextPart(part: unknown, at: string): string {
-  if (typeof part === "string") return part;
-  const { type, text, refusal } = parseBody(PART, part, at);
-  if (!TEXT_PARTS.has(type)) throw unsupportedParam(`${at}.type`, `reads only text, not ${type.slice(0, 40)}`);
-  return parseBody(z.string(), text ?? refusal ?? undefined, `${at}.text`);
-}
-
-/**
- * A message's other text fields, such as `name`, go to the template. SDKs also send back nulls and empty lists, which
- * must not, because templates test whether a key is present.
- */
-function readExtraFields(fields: Fields): Partial<ChatMessage> {
-  // vLLM renamed reasoning_content to reasoning, and templates read either.
-  const reasoning = fields.reasoning ?? fields.reasoning_content;
-  const entries = Object.entries({ ...fields, reasoning, reasoning_content: reasoning });
-  return Object.fromEntries(entries.filter(([, value]) => typeof value === "string"));
-}
-
-export function readMessages(messages: unknown[]): ChatMessage[] {
+/** Holds the messages to the server's limits. The engine checks the rest, and fits them to the chat template. */
+export function limitMessages(messages: unknown[]): ChatMessage[] {
   if (messages.length === 0) throw invalidParam("messages", "is empty. Give at least one");
-  const pieces = messages.reduce((sum: number, message) => {
-    const { content, tool_calls } = (message ?? {}) as Fields;
-    return (
-      sum + (Array.isArray(content) ? content.length || 1 : 1) + (Array.isArray(tool_calls) ? tool_calls.length : 0)
-    );
-  }, 0);
-  checkSize("messages", pieces, "parts", LIMITS.messages);
-  return messages.map((message, index) => {
-    const at = `messages[${index}]`;
-    const { role, content, tool_calls, function_call, ...rest } = parseBody(MESSAGE, message, at);
-    if (role === "function") throw unsupportedParam(`${at}.role`, "calls that role tool");
-    if (function_call) throw unsupportedParam(`${at}.function_call`, "calls it tool_calls");
-    const text = Array.isArray(content)
-      ? content.map((part, place) => readTextPart(part, `${at}.content[${place}]`)).join("\n")
-      : parseBody(z.string(), content ?? (role === "assistant" ? "" : undefined), `${at}.content`);
-    // Chat templates know OpenAI's developer role by its older name, system.
-    return {
-      ...readExtraFields(rest),
-      role: role === "developer" ? "system" : role,
-      content: text,
-      ...(tool_calls && { tool_calls: tool_calls as ToolCall[] }),
-    };
-  });
+  const calls: unknown[][] = [];
+  let pieces = 0;
+  for (const [index, message] of messages.entries()) {
+    const { role, content, tool_calls, function_call } = (message ?? {}) as Fields;
+    if (role === "function") throw unsupportedParam(`messages[${index}].role`, "calls that role tool");
+    if (function_call) throw unsupportedParam(`messages[${index}].function_call`, "calls it tool_calls");
+    if (Array.isArray(tool_calls)) calls.push(tool_calls);
+    pieces += (Array.isArray(content) && content.length) || 1;
+  }
+  checkSize("messages", pieces + calls.reduce((sum, { length }) => sum + length, 0), "parts", LIMITS.messages);
+  // Arguments are JSON inside a string, which the body's limits did not see.
+  const texts = calls.flat().map((call) => (call as Partial<ToolCall> | null)?.function?.arguments);
+  const json = texts.filter((text) => typeof text === "string").join("");
+  checkSize("messages", json.length, "characters of tool call arguments", LIMITS.callArguments);
+  const bytes = Buffer.from(json);
+  new JsonScanner(bytes).scanTo(bytes.length);
+  return messages as ChatMessage[];
 }
 
 export function checkChatTemplate({ tokenizer }: Service, addSpecialTokens: boolean | undefined): void {

@@ -8,7 +8,7 @@ import type { GenerationRequest } from "../request.ts";
 import type { Service } from "../service.ts";
 import { createCamelCaseCheck, refuseUnsupported, unsupportedParam } from "../unsupported.ts";
 import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
-import { checkChatTemplate, readChatSettings, readMessages, TEMPLATE_FIELDS } from "./messages.ts";
+import { checkChatTemplate, limitMessages, readChatSettings, TEMPLATE_FIELDS } from "./messages.ts";
 import { FORMAT_FIELDS, readResponseFormat } from "./response-format.ts";
 
 /** A parsed chat or completion request: what to generate, and how to format the response. */
@@ -230,7 +230,7 @@ export function readChat(raw: unknown, service: Service): OpenAiRequest {
   const maxTokens = body[lengthField] ?? (max_new_tokens && Math.max(max_new_tokens, readMinTokens(body) ?? 0));
   return buildRequest(body, lengthField, {
     // As in lmdeploy, a bare string is a raw prompt.
-    prompts: [typeof messages === "string" ? messages : { messages: readMessages(messages) }],
+    prompts: [typeof messages === "string" ? messages : { messages: limitMessages(messages) }],
     settings: {
       ...parseSamplingParams(body, maxTokens, logprobs ? top_logprobs : undefined),
       ...readChatSettings(body),

@@ -14,7 +14,7 @@ import type { Service } from "../service.ts";
 import { refuseUnsupported } from "../unsupported.ts";
 import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
 import { formatToken } from "./logprobs.ts";
-import { checkChatTemplate, readChatSettings, readMessages, TEMPLATE_FIELDS } from "./messages.ts";
+import { checkChatTemplate, limitMessages, readChatSettings, TEMPLATE_FIELDS } from "./messages.ts";
 
 const model = z.string().optional();
 
@@ -41,6 +41,13 @@ function requireTokenizer({ tokenizer }: Service): Tokenizer {
 function checkText(field: string, texts: string[]): void {
   const characters = texts.reduce((sum, text) => sum + text.length, 0);
   checkSize(field, characters, "characters", LIMITS.tokenizedText);
+}
+
+function listStrings(value: unknown, strings: string[] = []): string[] {
+  if (typeof value === "string") strings.push(value);
+  else if (typeof value === "object" && value !== null)
+    for (const item of Object.values(value)) listStrings(item, strings);
+  return strings;
 }
 
 /** lmdeploy's /v1/encode. */
@@ -73,9 +80,8 @@ function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service, signal:
   }
   if (body.prompt !== undefined) throw new ApiError("invalid", "Give prompt or messages, not both.", "prompt");
   checkChatTemplate(service, body.add_special_tokens);
-  const messages = readMessages(body.messages);
-  const callTexts = messages.flatMap(({ tool_calls = [] }) => tool_calls.map((call) => JSON.stringify(call)));
-  checkText("messages", [...messages.flatMap(Object.values), ...callTexts]);
+  const messages = limitMessages(body.messages);
+  checkText("messages", listStrings(messages));
   const settings = checkSettings(readChatSettings(body), { ...service.info, hasTokenizer: true });
   const chat = prepareChat(messages, settings, service.replyFormat as ReplyFormat);
   return tokenizer.encodeChat(chat.messages, chat.kwargs, { signal });

@@ -1,6 +1,7 @@
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterAll, expect, test, vi } from "vitest";
+import { normalizeFields } from "../../../src/engine/chat/messages.ts";
 import { ChatTemplate } from "../../../src/engine/text/chat-template.ts";
 import { packagePath } from "../../../src/paths.ts";
 import { scratchFolder } from "../../bench/support.ts";
@@ -8,7 +9,8 @@ import { scratchFolder } from "../../bench/support.ts";
 const { now, messages, kwargs, cases } = JSON.parse(
   readFileSync(packagePath("test/fixtures/template-cases.json"), "utf8"),
 );
-const render = (source: string) => new ChatTemplate(new Map([["default", source]]), {}).render(messages, kwargs);
+const render = (source: string) =>
+  new ChatTemplate(new Map([["default", source]]), {}).render(messages.map(normalizeFields), kwargs);
 
 vi.setSystemTime(now);
 afterAll(() => void vi.useRealTimers());
