@@ -18,7 +18,7 @@ function measure(promptLength: number, { beamWidth: width = 1, ...settings }: Ge
   const config = { backend: "cuda", maxBatchSize: 8, sessionLen: 200_000, ...POOL } as const;
   const scheduler = new Scheduler(config, { onToken: () => false, onEnd() {} });
   scheduler.add({
-    ...{ id: 0, seed: 0, prefixSalt: 0, minTokens: 0, stopTokenIds: [], listenerMayStop: false },
+    ...{ id: 0, seed: 0, prefixSalt: 0, minTokens: 0, stopTokenIds: [], hasStopStrings: false },
     prompt: Int32Array.from({ length: promptLength }, token),
     maxTokens: OUTPUT_TOKENS,
     params: toSamplingParams(settings),

@@ -70,7 +70,7 @@ function* submissions(): Generator<Command, never> {
   for (let id = 0; ; id++) {
     const prompt = Int32Array.from({ length: 20 + random() * 200 }, () => random() * VOCAB_SIZE);
     const ending = { maxTokens: 50 + Math.floor(random() * 500), minTokens: 0, stopTokenIds: [0] };
-    const text = { stop: ["\n\nUser:", "</answer>"], listenerMayStop: true, continuesText: true };
+    const text = { stop: ["\n\nUser:", "</answer>"], hasStopStrings: true, continuesText: true };
     yield { kind: "submit", submission: { id, prompt, params, seed: id, prefixSalt: 0, ...ending, ...text } };
   }
 }

@@ -1,7 +1,7 @@
 import { type Command, Option } from "commander";
 import { InputError } from "../errors.ts";
 import { exitingWith } from "./exit.ts";
-import { borrowFlags } from "./flags/borrow.ts";
+import { copyFlags } from "./flags/copy.ts";
 import { addDatasetFlags } from "./flags/dataset.ts";
 import { addGateFlags } from "./flags/gate.ts";
 import { addLoadFlags } from "./flags/load.ts";
@@ -34,8 +34,8 @@ function addAbFlags(command: Command): void {
     .option("--max-error-rate <share>", "share of requests that may fail before a run is invalid", share, 0)
     .option("--save <folder>", "keep each run's result, in baseline/ and candidate/ there");
   addKeepFlags(command);
-  borrowFlags(command, addLoadFlags, ["--shard", "--start-at"]);
-  borrowFlags(command, addServerFlags, ["--url"]);
+  copyFlags(command, addLoadFlags, ["--shard", "--start-at"]);
+  copyFlags(command, addServerFlags, ["--url"]);
   addPromptFlags(command);
   addDatasetFlags(command);
 }
@@ -58,7 +58,7 @@ export function addCompareCommand(program: Command): void {
     .option("--junit <file>", "a test for each metric and limit")
     .option("--vllm-json <file>", "the candidate, in the keys of vllm bench serve")
     .option("--benchmark-action <file>", "the candidate, for github-action-benchmark's customSmallerIsBetter");
-  const abFlags = borrowFlags(command, addAbFlags).filter((name) => name !== "--no-save");
+  const abFlags = copyFlags(command, addAbFlags).filter((name) => name !== "--no-save");
 
   command.action(
     exitingWith(async (first: string, second: string | undefined, flags: AbFlags) => {

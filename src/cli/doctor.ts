@@ -1,6 +1,6 @@
 import { type Command, InvalidArgumentError } from "commander";
 import { exitingWith } from "./exit.ts";
-import { borrowFlags } from "./flags/borrow.ts";
+import { copyFlags } from "./flags/copy.ts";
 import { addEngineFlags } from "./flags/engine.ts";
 import { refuseFlags } from "./flags/refuse.ts";
 import type { FitFlags } from "./run/fit.ts";
@@ -28,7 +28,7 @@ export function addDoctorCommand(program: Command): void {
       parseMemorySize,
     )
     .addHelpText("after", EXAMPLES);
-  const planFlags = ["--memory", ...borrowFlags(command, addEngineFlags)];
+  const planFlags = ["--memory", ...copyFlags(command, addEngineFlags)];
   command.action(
     exitingWith(async (model: string | undefined, flags: FitFlags) => {
       if (model !== undefined) return (await import("./run/fit.ts")).runFit(model, flags);

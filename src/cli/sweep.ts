@@ -1,7 +1,7 @@
 import type { Command } from "commander";
 import { InputError } from "../errors.ts";
 import { exitingWith } from "./exit.ts";
-import { borrowFlags } from "./flags/borrow.ts";
+import { copyFlags } from "./flags/copy.ts";
 import { addDatasetFlags } from "./flags/dataset.ts";
 import { addEngineFlags } from "./flags/engine.ts";
 import { addLoadFlags } from "./flags/load.ts";
@@ -30,7 +30,7 @@ export function addSweepCommand(program: Command): void {
     .argument("[model]", "without --url: a Hugging Face folder or hub id, run in this process")
     .addHelpText("after", EXAMPLES);
   addStepFlags(command);
-  borrowFlags(command, addLoadFlags, ["--ramp-to", "--runs", "--shard", "--start-at"]);
+  copyFlags(command, addLoadFlags, ["--ramp-to", "--runs", "--shard", "--start-at"]);
   command
     .optionsGroup("Results:")
     .option("--csv <file>", "a row a point, saved as the sweep goes", "./profile_sweep.csv")
@@ -38,13 +38,13 @@ export function addSweepCommand(program: Command): void {
     .option("--json <file>", "the answer, and every point's metrics")
     .option("--records <folder>", "a file of records for each point, for llmbench report")
     .option("--strict", "exit 1 on a suspect point too");
-  borrowFlags(command, (lender) => addResultFlags(lender, ""), ["--effective-rps"]);
+  copyFlags(command, (lender) => addResultFlags(lender, ""), ["--effective-rps"]);
   addSamplingFlags(command, {});
   const serverFlags = [addServerFlags, addPromptFlags]
-    .flatMap((add) => borrowFlags(command, add))
+    .flatMap((add) => copyFlags(command, add))
     .filter((name) => name !== "--tokenizer" && name !== "--dataset");
-  borrowFlags(command, addDatasetFlags, ["--speed"]);
-  const engineFlags = borrowFlags(command, (lender) => addEngineFlags(lender, "256, or the highest concurrency"));
+  copyFlags(command, addDatasetFlags, ["--speed"]);
+  const engineFlags = copyFlags(command, (lender) => addEngineFlags(lender, "256, or the highest concurrency"));
 
   command.action(
     exitingWith(async (first: string | undefined, second: string | undefined, flags: SweepFlags) => {

@@ -109,7 +109,7 @@ export class InputProcessor {
       minTokens: settings.minTokens ?? 0,
       promptLogprobs: settings.promptLogprobs,
       stopTokenIds: [...new Set([...(settings.stopTokenIds ?? []), ...eosTokenIds])],
-      listenerMayStop: stop.length > 0,
+      hasStopStrings: stop.length > 0,
       beams: width > 1 ? { width, lengthPenalty } : undefined,
       seed: settings.seed ?? randomInt(2 ** 47),
       stop,

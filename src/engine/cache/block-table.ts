@@ -88,16 +88,16 @@ export class BlockTable {
   }
 
   /** How many blocks `allocate` would take from the pool. */
-  countMissing(blockCount: number, lookahead: number): number {
-    const end = this.#limitToWindow(blockCount, lookahead);
+  countMissing(blockCount: number, chunkBlocks: number): number {
+    const end = this.#limitToWindow(blockCount, chunkBlocks);
     let missing = 0;
     for (let index = this.#end; index < end; index++) if (!this.#hasBlock(index)) missing++;
     return missing;
   }
 
-  /** Grows to `blockCount` entries. A sliding-window table stops at its window plus `lookahead` blocks. */
-  allocate(blockCount: number, lookahead: number): void {
-    const end = this.#limitToWindow(blockCount, lookahead);
+  /** Grows to `blockCount` entries. A sliding-window table stops at its window plus `chunkBlocks` blocks. */
+  allocate(blockCount: number, chunkBlocks: number): void {
+    const end = this.#limitToWindow(blockCount, chunkBlocks);
     while (this.#end < end) this.#ensureBlock(this.#end);
   }
 
@@ -166,8 +166,8 @@ export class BlockTable {
     return count;
   }
 
-  #limitToWindow(blockCount: number, lookahead: number): number {
-    return Math.min(blockCount, this.#start + this.#layout.maxBlocks + lookahead);
+  #limitToWindow(blockCount: number, chunkBlocks: number): number {
+    return Math.min(blockCount, this.#start + this.#layout.maxBlocks + chunkBlocks);
   }
 
   #hasBlock(index: number): boolean {

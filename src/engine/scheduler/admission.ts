@@ -27,7 +27,7 @@ import type { LinkedList } from "../cache/linked-list.ts";
 import type { Prefix } from "../cache/prefix-cache.ts";
 import {
   type ChunkedPrefillConfig,
-  countLookaheadBlocks,
+  countChunkBlocks,
   countWorstCaseBlocks,
   findLargestFit,
   maxChunkTokens,
@@ -40,7 +40,7 @@ const HISTORY_LENGTH = 64;
 const INITIAL_OUTPUT_LENGTH = 256;
 
 function hasFixedLength({ spec }: Request): boolean {
-  return spec.stopTokenIds.length === 0 && !spec.listenerMayStop;
+  return spec.stopTokenIds.length === 0 && !spec.hasStopStrings;
 }
 
 /**
@@ -78,7 +78,7 @@ type AdmissionConfig = ChunkedPrefillConfig & { blockCount: number };
  * How many blocks beyond its window a sliding-window table gets, to prefill the last `prefillTokens` of `length` tokens.
  * That is enough for the longest chunk. If an empty pool cannot spare so many, the chunks get shorter.
  */
-function chooseLookahead(
+function chooseChunkBlocks(
   { spec }: Request,
   config: AdmissionConfig,
   context: SequenceContext,
@@ -91,8 +91,8 @@ function chooseLookahead(
   if (blocksPastWindow <= 0) return 0;
   const chunkTokens = Math.min(prefillTokens, maxChunkTokens(config, length));
   return findLargestFit(
-    Math.min(blocksPastWindow, countLookaheadBlocks(chunkTokens, blockSize)),
-    (lookahead) => countWorstCaseBlocks(spec, context, sequenceBlocks, lookahead) <= config.blockCount,
+    Math.min(blocksPastWindow, countChunkBlocks(chunkTokens, blockSize)),
+    (chunkBlocks) => countWorstCaseBlocks(spec, context, sequenceBlocks, chunkBlocks) <= config.blockCount,
   );
 }
 
@@ -135,10 +135,10 @@ class CacheForecast {
     // Shorter prompts can overtake a long prefill, and a switch of rope factors starts one. Either makes the finish
     // time unknown, so all of the request's blocks are reserved at every step.
     const isOpenEnded = switchesRope || (request.status === "running" && first.uncomputed > 0);
-    const restartLookahead = switchesRope
-      ? chooseLookahead(request, this.#config, this.#context, longRopeAfter + 1)
+    const restartChunkBlocks = switchesRope
+      ? chooseChunkBlocks(request, this.#config, this.#context, longRopeAfter + 1)
       : 0;
-    const lookahead = Math.max(request.lookahead, restartLookahead);
+    const chunkBlocks = Math.max(request.chunkBlocks, restartChunkBlocks);
     const steps = delay + remaining - 1;
     const finalBlocks = Math.ceil(finalLength / blockSize);
     const reservation: Reservation = { tokens: 0, growth: 0, steps };
@@ -149,7 +149,7 @@ class CacheForecast {
         // The request will replace the blocks that it holds, so sharing them saves nothing. Reserve its worst case.
         const alone = { groups: [layout], blockSize };
         const decodeBlocks = countWorstCaseBlocks(request.spec, alone, finalBlocks);
-        const prefillBlocks = countWorstCaseBlocks(request.spec, alone, finalBlocks, lookahead);
+        const prefillBlocks = countWorstCaseBlocks(request.spec, alone, finalBlocks, chunkBlocks);
         for (const { tables } of request.sequences)
           this.#constantBlocks -= (tables[group] as BlockTable).countExclusive();
         this.#groupsReleasedEarly.add(group);
@@ -158,8 +158,8 @@ class CacheForecast {
           continue;
         }
         reservation.tokens += decodeBlocks * blockSize;
-        const lookaheadTokens = (prefillBlocks - decodeBlocks) * blockSize;
-        if (lookaheadTokens > 0) this.#reservations.push({ tokens: lookaheadTokens, growth: 0, steps: delay });
+        const chunkSlots = (prefillBlocks - decodeBlocks) * blockSize;
+        if (chunkSlots > 0) this.#reservations.push({ tokens: chunkSlots, growth: 0, steps: delay });
         continue;
       }
       for (let beam = 0; beam < request.batchSlots; beam++) {
@@ -252,8 +252,8 @@ export class Admission {
   countRestartBlocks(request: Request): number {
     const { length } = request.sequences[0];
     const sequenceBlocks = Math.ceil(length / this.#context.blockSize);
-    const lookahead = chooseLookahead(request, this.#config, this.#context, length);
-    return countWorstCaseBlocks(request.spec, this.#context, sequenceBlocks, lookahead);
+    const chunkBlocks = chooseChunkBlocks(request, this.#config, this.#context, length);
+    return countWorstCaseBlocks(request.spec, this.#context, sequenceBlocks, chunkBlocks);
   }
 
   /** Starts a new prefill for a running request that has released its blocks. */
@@ -261,7 +261,7 @@ export class Admission {
     this.#startPrefill(request, this.#planPrefill(request, undefined));
   }
 
-  /** Also sets the request's `borrowedBlocks` and `lookahead`, which the forecast reads. It allocates nothing. */
+  /** Also sets the request's `borrowedBlocks` and `chunkBlocks`, which the forecast reads. It allocates nothing. */
   #planPrefill(request: Request, sibling: Sequence | undefined): PrefillStart {
     const { pool, groups, blockSize } = this.#context;
     const [first] = request.sequences;
@@ -274,7 +274,7 @@ export class Admission {
     request.borrowedBlocks = groups.map((_, group) => (borrows ? promptBlocks : countHeld(group)));
     const start = borrows ? { hit, lender: sibling, sharedBlocks: promptBlocks } : { hit, sharedBlocks: hit.length };
     const prefillTokens = first.length - start.sharedBlocks * blockSize;
-    request.lookahead = chooseLookahead(request, this.#config, this.#context, first.length, prefillTokens);
+    request.chunkBlocks = chooseChunkBlocks(request, this.#config, this.#context, first.length, prefillTokens);
     return start;
   }
 

@@ -10,7 +10,7 @@ export interface BeamSearchParams {
 interface SearchedRequest {
   params: SamplingParams;
   stopTokenIds: readonly number[];
-  listenerMayStop: boolean;
+  hasStopStrings: boolean;
 }
 
 /** A beam's newest token. Beams share the nodes of the tokens before it. */
@@ -54,11 +54,11 @@ export class BeamSearch {
   readonly #topTokens = new Map<number, TokenLogprob[]>();
   #length = 0;
 
-  constructor(search: BeamSearchParams, { params, stopTokenIds, listenerMayStop }: SearchedRequest, limit: number) {
+  constructor(search: BeamSearchParams, { params, stopTokenIds, hasStopStrings }: SearchedRequest, limit: number) {
     this.#search = search;
     this.#outputLimit = limit;
     this.#reportedLogprobs = params.logprobs;
-    const candidates = search.width * (listenerMayStop ? 2 : 1) + stopTokenIds.length;
+    const candidates = search.width * (hasStopStrings ? 2 : 1) + stopTokenIds.length;
     const logprobs = Math.max(candidates, params.logprobs ?? 0);
     this.samplingParams = { ...params, temperature: 0, scoresBeam: true, logprobs };
   }

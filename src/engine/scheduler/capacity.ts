@@ -42,18 +42,18 @@ export function countWorstCaseBlocks(
   { prompt, beams }: RequestSize,
   { groups, blockSize }: { groups: readonly GroupLayout[]; blockSize: number },
   sequenceBlocks: number,
-  lookahead = 0,
+  chunkBlocks = 0,
 ): number {
   const width = beams?.width ?? 1;
   const shared = Math.min(Math.floor(prompt.length / blockSize), sequenceBlocks);
   const unwindowed = shared + width * (sequenceBlocks - shared);
   let blocks = 0;
-  for (const { maxBlocks } of groups) blocks += Math.min(unwindowed, width * (maxBlocks + lookahead));
+  for (const { maxBlocks } of groups) blocks += Math.min(unwindowed, width * (maxBlocks + chunkBlocks));
   return blocks;
 }
 
 /** The blocks that a sliding-window table needs for a chunk, beyond the window of the chunk's first token. */
-export function countLookaheadBlocks(chunkTokens: number, blockSize: number): number {
+export function countChunkBlocks(chunkTokens: number, blockSize: number): number {
   return Math.ceil((chunkTokens - 1) / blockSize);
 }
 
@@ -64,8 +64,8 @@ export function countLookaheadBlocks(chunkTokens: number, blockSize: number): nu
 export function countSequenceBlocks(tokens: number, config: CacheLayoutConfig, chunkTokens = 1): number {
   const { blockSize } = config;
   const layout = { groups: layOutGroups(config), blockSize };
-  const lookahead = countLookaheadBlocks(chunkTokens, blockSize);
-  return countWorstCaseBlocks(ONE_SEQUENCE, layout, Math.ceil(tokens / blockSize), lookahead);
+  const chunkBlocks = countChunkBlocks(chunkTokens, blockSize);
+  return countWorstCaseBlocks(ONE_SEQUENCE, layout, Math.ceil(tokens / blockSize), chunkBlocks);
 }
 
 /** The longest sequence that an empty pool holds. Infinity if every group has a sliding window, and the windows fit. */
@@ -162,7 +162,7 @@ export class TokenBudget {
   }
 
   /** Runs `spend` on half of a budget that is still whole. Whatever it does not spend stays in the budget. */
-  lendHalf(spend: () => void): void {
+  spendHalf(spend: () => void): void {
     const kept = Math.ceil(this.#size / 2);
     this.#left = this.#size -= kept;
     spend();

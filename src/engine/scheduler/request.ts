@@ -25,8 +25,8 @@ export interface RequestSpec {
   badWords?: readonly (readonly number[])[] | undefined;
   /** Called for each choice when it first needs a token. A beam search cannot have one. */
   createConstraint?: (() => TokenConstraint) | undefined;
-  /** Whether the listener may stop the output, as it does at a stop string. */
-  listenerMayStop: boolean;
+  /** If so, the listener may stop the output at any token. */
+  hasStopStrings: boolean;
   params: SamplingParams;
   /** If set, the choices are the best outputs of a beam search. */
   beams?: BeamSearchParams | undefined;
@@ -101,7 +101,7 @@ export class Request implements Linked<Request> {
   /** For each cache group, how many of the blocks that it started from were already held by another request. */
   borrowedBlocks: readonly number[] = [];
   /** During prefill, how many blocks beyond its window each sliding-window table may hold, for the next chunk. */
-  lookahead = 0;
+  chunkBlocks = 0;
   /** How many prompt tokens hit the prefix cache when it was first admitted. */
   cachedTokens: number | undefined;
   constraint: TokenConstraint | undefined;
@@ -159,7 +159,7 @@ export class Request implements Linked<Request> {
 
   /** Whether its next step cannot be scheduled while one of its samples is in flight. */
   get needsSampledToken(): boolean {
-    return this.beamSearch !== undefined || this.#badWords?.hasMultiTokenWords || this.sequences[0].isAtRopeLimit;
+    return this.beamSearch !== undefined || this.#badWords?.hasMultiTokenWords || this.sequences[0].switchesRopeNext;
   }
 
   createSampleRequest(sequence: Sequence): SampleRequest {
@@ -207,18 +207,18 @@ export class Request implements Linked<Request> {
       const longest = Math.max(...common);
       const lender = earlier[common.indexOf(longest)];
       if (lender) sequence.borrow(lender, sequence.countShareableBlocks(longest));
-      sequence.allocateBlocks(this.lookahead, []);
+      sequence.allocateBlocks(this.chunkBlocks, []);
     }
   }
 
   countMissingBlocks(): number {
     let missing = 0;
-    for (const sequence of this.sequences) missing += sequence.countMissingBlocks(this.lookahead);
+    for (const sequence of this.sequences) missing += sequence.countMissingBlocks(this.chunkBlocks);
     return missing;
   }
 
   allocateMissingBlocks(copies: BlockCopy[]): void {
-    for (const sequence of this.sequences) sequence.allocateBlocks(this.lookahead, copies);
+    for (const sequence of this.sequences) sequence.allocateBlocks(this.chunkBlocks, copies);
   }
 
   releaseBlocks(): void {

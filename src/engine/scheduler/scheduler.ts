@@ -46,9 +46,9 @@ interface ScheduledStep {
   chunks: Chunk[];
   blockCopies: BlockCopy[];
   sampleCount: number;
-  /** Whom each sampled token is for, and its index among the step's samples. */
+  /** The sequences that sample a token, each with its index among the step's samples. */
   sampled: { request: Request; sequence: Sequence; index: number }[];
-  /** The runs of samples that score prompt tokens. */
+  /** For prompt logprobs: the range of the step's samples that scores each request's chunk. */
   scored: { request: Request; index: number; count: number }[];
 }
 
@@ -70,7 +70,7 @@ function createCounters() {
  * Continuous batching with chunked prefill. It owns every unfinished request, and decides what each step computes.
  * Call `schedule`, execute the step, and call `postprocess`. One more step may be scheduled before that call.
  *
- * It cannot deadlock: every request is cut to fit an empty pool, and the oldest is in every step and never preempted.
+ * It cannot deadlock: any request fits an empty pool, and the oldest is in every step and never preempted.
  */
 export class Scheduler {
   readonly #config: SchedulerConfig;
@@ -88,7 +88,7 @@ export class Scheduler {
   #counters = createCounters();
   /** Oldest first. */
   #inFlight: ScheduledStep[] = [];
-  /** Set when the first waiting request does not fit. It is not tried again until a reservation ends. */
+  /** Set when the first waiting request does not fit. It is tried again once a request finishes or frees its prefill blocks. */
   #isAdmissionPaused = false;
 
   constructor(config: SchedulerConfig, listener: SchedulerListener) {
@@ -169,7 +169,7 @@ export class Scheduler {
     if (oldest && oldest.sequences[0].uncomputed > threshold) {
       // Short prompts may overtake a long prefill. Its siblings may not, as they wait to share its blocks.
       const mayOvertake = (next: Request) => next.parentId !== oldest.parentId && next.sequences[0].length <= threshold;
-      budget.lendHalf(() => this.#schedulePrefills(step, budget, younger, mayOvertake));
+      budget.spendHalf(() => this.#schedulePrefills(step, budget, younger, mayOvertake));
       this.#schedulePrefills(step, budget, [oldest], () => false);
     } else {
       this.#schedulePrefills(step, budget, prefilling, () => true);
@@ -238,8 +238,8 @@ export class Scheduler {
   #releaseOutOfWindowBlocks(): void {
     for (let request = this.#running.first; request; request = request.next) {
       for (const sequence of request.sequences) sequence.releaseOutOfWindowBlocks();
-      if (request.lookahead > 0 && !request.isPrefilling) {
-        request.lookahead = 0;
+      if (request.chunkBlocks > 0 && !request.isPrefilling) {
+        request.chunkBlocks = 0;
         this.#isAdmissionPaused = false;
       }
     }
@@ -380,7 +380,7 @@ export class Scheduler {
     const outputLength = request.outputLength + 1;
     const continuations = beamSearch.advance(({ parent, tokenId }) => {
       const role = classifyToken(spec, outputLength, tokenId);
-      if (role !== "ordinary" || !spec.listenerMayStop) return role === "stop-token";
+      if (role !== "ordinary" || !spec.hasStopStrings) return role === "stop-token";
       const { tokens, length } = request.sequences[parent] as Sequence;
       return this.#listener.wouldStop?.(spec.id, tokens.subarray(spec.prompt.length, length), tokenId) ?? false;
     });

@@ -50,7 +50,7 @@ export class Sequence {
   }
 
   /** Whether one more token would make it switch to LongRoPE's long factors. */
-  get isAtRopeLimit(): boolean {
+  get switchesRopeNext(): boolean {
     return this.length === this.#context.longRopeAfter;
   }
 
@@ -146,19 +146,19 @@ export class Sequence {
   }
 
   /** How many blocks `allocateBlocks` would take from the pool. */
-  countMissingBlocks(lookahead: number): number {
+  countMissingBlocks(chunkBlocks: number): number {
     const blockCount = Math.ceil(this.length / this.#context.blockSize);
     let missing = this.#copyOnWrite ? this.tables.length : 0;
-    for (const table of this.tables) missing += table.countMissing(blockCount, lookahead);
+    for (const table of this.tables) missing += table.countMissing(blockCount, chunkBlocks);
     return missing;
   }
 
-  /** Full-attention groups get blocks for every token. Sliding-window groups get their window and `lookahead` more. */
-  allocateBlocks(lookahead: number, copies: BlockCopy[]): void {
+  /** Full-attention groups get blocks for every token. Sliding-window groups get their window and `chunkBlocks` more. */
+  allocateBlocks(chunkBlocks: number, copies: BlockCopy[]): void {
     const blockCount = Math.ceil(this.length / this.#context.blockSize);
     for (const table of this.tables) {
       if (this.#copyOnWrite) copies.push(table.copyLastBlock());
-      table.allocate(blockCount, lookahead);
+      table.allocate(blockCount, chunkBlocks);
     }
     this.#copyOnWrite = false;
   }

@@ -70,5 +70,5 @@ export type StartMessage =
 /** From the worker, afterwards. Each `stats` and `reset` command gets one `answer`, in order. */
 export type LoopMessage =
   | { kind: "report"; report: StepReport; stats: SchedulerStats }
-  | { kind: "answer"; stats: EngineStats }
+  | { kind: "stats"; stats: EngineStats }
   | { kind: "failed"; error: string; report: StepReport | undefined };

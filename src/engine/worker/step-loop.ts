@@ -5,7 +5,7 @@ import { GrammarMatchers } from "../sampling/grammar-matcher.ts";
 import type { Outcome } from "../scheduler/request.ts";
 import { Scheduler } from "../scheduler/scheduler.ts";
 import { type Command, type LoopMessage, type LoopSetup, PULSE, STEP_TOKENS, type WorkerRequest } from "./messages.ts";
-import { OutputProcessor } from "./step-report.ts";
+import { StepReporter } from "./step-report.ts";
 
 /** One iteration of the engine's loop, which repeats until the scheduler is drained. */
 export type StepFunction = (scheduler: Scheduler, executor: Executor) => void;
@@ -84,7 +84,7 @@ export class StepLoop {
   readonly #port: MessagePort;
   readonly #executor: WatchedExecutor;
   readonly #runStep: StepFunction;
-  readonly #outputs: OutputProcessor;
+  readonly #reporter: StepReporter;
   readonly #scheduler: Scheduler;
   readonly #matchers = new GrammarMatchers();
   #times = createTimes();
@@ -95,8 +95,8 @@ export class StepLoop {
     this.#port = port;
     this.#executor = new WatchedExecutor(executor, setup.heartbeat);
     this.#runStep = setup.overlap ? runOverlappedStep : runStep;
-    this.#outputs = new OutputProcessor(setup.vocabulary);
-    this.#scheduler = new Scheduler(setup.scheduling, this.#outputs);
+    this.#reporter = new StepReporter(setup.vocabulary);
+    this.#scheduler = new Scheduler(setup.scheduling, this.#reporter);
   }
 
   listen(): void {
@@ -153,7 +153,7 @@ export class StepLoop {
   }
 
   #addRequest({ grammar, ...request }: WorkerRequest): void {
-    this.#outputs.addRequest(request);
+    this.#reporter.addRequest(request);
     const createConstraint = grammar && (() => this.#matchers.create(grammar, request.stopTokenIds));
     this.#scheduler.add({ ...request, createConstraint });
   }
@@ -177,13 +177,13 @@ export class StepLoop {
 
   #sendStats(): void {
     this.#sendReport();
-    this.#send({ kind: "answer", stats: { ...this.#scheduler.stats(), ...this.#times } });
+    this.#send({ kind: "stats", stats: { ...this.#scheduler.stats(), ...this.#times } });
   }
 
   #shutDown(outcome: Outcome): void {
     this.#scheduler.finishAll(outcome);
     // The failure and its report are one message, so the caller never sees failed requests from a healthy engine.
-    const report = this.#outputs.takeReport();
+    const report = this.#reporter.takeReport();
     if (outcome.reason === "error") this.#send({ kind: "failed", error: outcome.error, report });
     else if (report) this.#send({ kind: "report", report, stats: this.#scheduler.stats() });
     this.#port.removeAllListeners("message");
@@ -192,7 +192,7 @@ export class StepLoop {
   }
 
   #sendReport(): void {
-    const report = this.#outputs.takeReport();
+    const report = this.#reporter.takeReport();
     if (report) this.#send({ kind: "report", report, stats: this.#scheduler.stats() });
   }
 

@@ -48,7 +48,7 @@ function readLogprobs(tokenId: number, next: () => number): StepLogprobs {
 }
 
 /** Detokenizes the scheduler's tokens, checks for stop strings, and builds the step's report. */
-export class OutputProcessor implements SchedulerListener {
+export class StepReporter implements SchedulerListener {
   readonly #vocabulary: Vocabulary | undefined;
   readonly #detokenizers = new Map<number, Detokenizer>();
   #report = createEmptyReport();

@@ -41,7 +41,7 @@ test.each(LOOPS)("%s: 256 requests of up to 160k tokens pass through a cache tha
     close() {},
   };
   for (let id = 0; id < REQUESTS; id++) {
-    const ending = { maxTokens: Infinity, minTokens: 0, stopTokenIds: [], listenerMayStop: true };
+    const ending = { maxTokens: Infinity, minTokens: 0, stopTokenIds: [], hasStopStrings: true };
     const prompt = corpus.subarray(id, id + PROMPT_TOKENS);
     scheduler.add({ id, prompt, params: GREEDY, seed: id, prefixSalt: 0, ...ending });
   }

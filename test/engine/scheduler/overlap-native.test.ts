@@ -52,7 +52,7 @@ function generate(loop: StepFunction) {
       params,
       ...lengths,
       stopTokenIds: [9],
-      listenerMayStop: false,
+      hasStopStrings: false,
       seed: id,
       prefixSalt: 0,
     });

@@ -125,7 +125,7 @@ export class Simulation {
       maxTokens: Infinity,
       minTokens: 0,
       stopTokenIds: [],
-      listenerMayStop: stopsAt !== undefined,
+      hasStopStrings: stopsAt !== undefined,
       params: { ...DEFAULT_PARAMS, logitBias: { ...DEFAULT_PARAMS.logitBias } },
       seed: id,
       prefixSalt: 0,
