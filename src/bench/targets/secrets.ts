@@ -4,7 +4,9 @@ import { printable } from "../words.ts";
 import type { Endpoint, Generation } from "./protocol.ts";
 
 const HIDDEN = "[hidden]";
-const SECRET_NAME = /(key|token|secret|password|signature|credentials?)$|^(auth|authorization|cookie)$/i;
+/** A name that ends in "tokens" is about the model's tokens. */
+const SECRET_NAME =
+  /(token|(key|secret|pass(word|wd|phrase)|signature|credential|cookie|header)s?)$|(^|[-_])(auth|authorization|bearer|jwt)$/i;
 /** Hiding a shorter value, such as "1" or "no", would garble messages and protect nothing. */
 const SHORTEST_SECRET = 4;
 const LONGEST_MESSAGE = 500;
@@ -17,14 +19,16 @@ export function publicUrl(url: string): string {
   return `${protocol}//${host}${pathname}`;
 }
 
-/** A copy of `body` without the values of fields that are named like secrets, which go to `found`. */
+/** A copy of `body` without the strings, at any depth, in fields that are named like secrets. They go to `found`. */
 export function publicBody(body: object, found: string[] = []): object {
-  const hide = (name: string, value: unknown) => {
-    if (typeof value !== "string" || !SECRET_NAME.test(name)) return value;
+  const hideString = (_: string, value: unknown) => {
+    if (typeof value !== "string") return value;
     found.push(value);
     return HIDDEN;
   };
-  return JSON.parse(JSON.stringify(body, hide));
+  const hide = (name: string, value: unknown) =>
+    SECRET_NAME.test(name) ? JSON.parse(JSON.stringify(value, hideString)) : value;
+  return JSON.parse(JSON.stringify(body), hide);
 }
 
 /** The value of each `name=value` in a query or a list of cookies. A part with no name is all value. */
@@ -100,11 +104,12 @@ function hideSecrets(words: string, secrets: string[]): string {
  * secret, however it is escaped.
  */
 export function redactor({ endpoint, generation }: { endpoint: Endpoint; generation?: Generation }) {
+  const inBody: string[] = [];
+  publicBody(generation?.extraBody ?? {}, inBody);
   const given = [
-    ...Object.values(endpoint.headers).flatMap(listHeaderSecrets),
+    ...[...Object.values(endpoint.headers), ...inBody].flatMap(listHeaderSecrets),
     ...listValues(new URL(endpoint.url).search.slice(1), /&/),
   ];
-  publicBody(generation?.extraBody ?? {}, given);
   const forms = new Set(given.flatMap(listLayers).map(({ text }) => text));
   const secrets = [...forms].filter((secret) => secret.length >= SHORTEST_SECRET);
   return (words: string) =>

@@ -1,6 +1,6 @@
 import { afterEach, expect, test, vi } from "vitest";
 import { parseEndpoint, parseGeneration } from "../../../src/bench/run/endpoint.ts";
-import { redactor } from "../../../src/bench/targets/secrets.ts";
+import { publicBody, redactor } from "../../../src/bench/targets/secrets.ts";
 
 afterEach(() => vi.unstubAllEnvs());
 
@@ -46,6 +46,16 @@ test.each([
   ],
   [{ apiKey: "a-b_c.".repeat(1000) }, ["a-b_c.".repeat(1000)]],
   [{ extraBody: '{"auth":{"api_key":"in the body"}}' }, ["in the body", "in+the+body"]],
+  [{ extraBody: '{"api_keys":["first"],"extra_headers":{"X-Team":"Bearer second"}}' }, ["first", "second"]],
 ])("a secret is hidden however it is echoed: %#", (options, echoes) => {
   for (const echo of echoes) expect(redact(options, `Refused ${echo}, x=1`)).toBe("Refused [hidden], x=1");
+});
+
+test("a saved body lacks every string under a secret's name", () => {
+  const plain = { stop_tokens: ["</s>"], max_tokens: null, author: "ann" };
+  expect(publicBody({ ...plain, credentials: { user: "ann", pin: ["1234"], ttl: 5 }, api_keys: ["k"] })).toEqual({
+    ...plain,
+    credentials: { user: "[hidden]", pin: ["[hidden]"], ttl: 5 },
+    api_keys: ["[hidden]"],
+  });
 });
