@@ -63,12 +63,21 @@ function shareWith(code: string, runs: Run[]): number {
   return runs.filter(({ findings }) => findings.some((finding) => finding.code === code)).length / runs.length;
 }
 
+/** The share of prompt tokens that were prefix hits, by the usage or else by the server's counters. */
+function cachedShare(runs: Run[]): number {
+  const shares = runs.map(({ tokens, serverMetrics }) => {
+    const counter = serverMetrics?.prefixCache;
+    return tokens.cached || !counter ? (tokens.cached ?? 0) / tokens.input : counter.hits / counter.queries;
+  });
+  return shares.reduce((sum, share) => sum + share, 0) / shares.length;
+}
+
 /** The findings that `runs` have and `others` do not. What both sides have alike favours neither. */
 function listOneSided(runs: Run[], others: Run[]): string[] {
   const codes = runs.flatMap(({ findings }) => (findings as Finding[]).filter(makesSuspect).map(({ code }) => code));
-  const cachedShare = (side: Run[]) =>
-    total(side, ({ tokens }) => tokens.cached ?? 0) / total(side, ({ tokens }) => tokens.input);
   return [...new Set(codes)].filter((code) => {
+    // Two sides whose counts are both in doubt need not be wrong by the same amount.
+    if (code === "token-count") return true;
     const [own, theirs] = [shareWith(code, runs), others.length > 0 ? shareWith(code, others) : 0];
     if (code === "cache-warm" && cachedShare(runs) > cachedShare(others) + CACHED_SHARE_TOLERANCE) return true;
     return own - theirs > 0.5 || (theirs === 0 && !SPORADIC.includes(code));
@@ -79,7 +88,9 @@ function listOneSided(runs: Run[], others: Run[]): string[] {
 export function listUnfairness(baseline: Run[], candidate: Run[], hasLimits: boolean): string[] {
   if (baseline.length === 0 && !hasLimits) return [];
   const flattering = listOneSided(candidate, hasLimits ? [] : baseline).filter((code) => !NEVER_FLATTER.includes(code));
-  const handicaps = listOneSided(baseline, candidate).filter((code) => HANDICAPS.includes(code));
+  const handicaps = listOneSided(baseline, candidate).filter(
+    (code) => HANDICAPS.includes(code) && !flattering.includes(code),
+  );
   return [
     ...(baseline.length > 0 ? listWorkDifferences(baseline, candidate) : []),
     ...flattering.map((code) => `The candidate has the finding ${code}, which can flatter it.`),

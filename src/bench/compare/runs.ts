@@ -18,6 +18,7 @@ const RESULT = z.object({
   requests: z.object({ sent: amount, completed: amount, failed: amount }),
   tokens: z.object({ input: amount, output: amount, cached: amount.optional() }),
   tokenSources: z.object({ input: facts }).optional(),
+  serverMetrics: z.object({ prefixCache: z.object({ hits: amount, queries: amount }).nullish() }).nullish(),
   durationS: amount,
   rps: amount.nullable(),
   outputTokensPerS: amount.nullable(),

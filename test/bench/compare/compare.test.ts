@@ -119,6 +119,7 @@ test("what may explain a change is noted", () => {
 
 const finding = (code, fields = {}) => ({ verdict: "suspect", findings: [{ code, message: "" }], ...fields });
 const tokens = (input, output, cached = 0) => ({ tokens: { input, output, cached } });
+const hits = (count) => ({ serverMetrics: { prefixCache: { hits: count, queries: 5000 } } });
 
 test.each([
   [{}, tokens(5000, 9000), "Answers had 100.0 tokens on average against 90.0"],
@@ -149,6 +150,8 @@ test.each([
     finding("cache-warm", tokens(5000, 10_000, 4000)),
     "finding cache-warm",
   ],
+  [finding("cache-warm", hits(600)), finding("cache-warm", hits(4700)), "finding cache-warm"],
+  [finding("token-count"), finding("token-count"), "The candidate has the finding token-count"],
   [finding("client-lag"), {}, "The baseline has the finding client-lag"],
 ])("an unfair comparison does not pass: %j against %j", (baseline, candidate, reason) => {
   const { decision, summary, unfair, figures } = compare(results(baseline), results(candidate));
@@ -161,6 +164,7 @@ test.each([
 test.each([
   [{}, finding("client-lag")],
   [finding("short-output"), finding("short-output")],
+  [finding("cache-warm", hits(600)), finding("cache-warm", hits(600))],
   [{}, { ...tokens(8000, 10_000), settings: { model: "with a longer template" } }],
   [{}, tokens(5100, 10_000, 4000)],
   [{ settings: { durationS: 60 } }, { ...tokens(5200, 10_400), settings: { durationS: 60 } }],
