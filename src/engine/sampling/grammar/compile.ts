@@ -2,6 +2,7 @@ import { InputError } from "../../../errors.ts";
 import type { TokenizerInfo } from "../../text/vocabulary.ts";
 import type { Format } from "../format.ts";
 import { hasMatch, INCLUDED_PREFIX, readNormalizedRules } from "./ebnf.ts";
+import { leftFactor } from "./left-factor.ts";
 import { PositionGraph } from "./position-graph.ts";
 import { classifyTokens, NO_CLASS } from "./token-classes.ts";
 import { SPECIAL_DELIMITER, spellSpecialToken, translate } from "./translate.ts";
@@ -56,8 +57,7 @@ export class FormatCompiler {
       vocabulary.dropsLeadingSpace && !job.continuesText,
     );
     const xgrammar = new XGrammar();
-    const { grammar, normalized } = parse(xgrammar, ebnf);
-    const rules = readNormalizedRules(normalized);
+    const rules = readNormalizedRules(normalize(xgrammar, ebnf));
     if (!hasMatch(rules)) throw new InputError("no output can match it, since its recursion has no end");
     const { classes: found, examples } = classifyTokens(new PositionGraph(rules), vocabulary);
     if (specialTokenIds.length > 0) this.#dropDelimiters(found);
@@ -67,7 +67,7 @@ export class FormatCompiler {
       Buffer.from(examples[at] ?? "", "latin1"),
     );
     for (const id of specialTokenIds) classes[id] = tokens.push(Buffer.from(spellSpecialToken(id))) - 1;
-    const snapshot = xgrammar.compile(grammar, [...tokens, ...findSeparators(tokens)]);
+    const snapshot = xgrammar.compile(leftFactor(rules), [...tokens, ...findSeparators(tokens)]);
     return { id: job.id, snapshot, classes, specialTokenIds, ...listMembers(classes, tokens.length) };
   }
 
@@ -95,9 +95,9 @@ function renumberClasses(classes: Int32Array, classCount: number, target: Int32A
   return oldNumbers;
 }
 
-function parse(xgrammar: XGrammar, ebnf: string): ReturnType<XGrammar["parse"]> {
+function normalize(xgrammar: XGrammar, ebnf: string): string {
   try {
-    return xgrammar.parse(ebnf);
+    return xgrammar.normalize(ebnf);
   } catch (error) {
     throw error instanceof InputError ? new InputError(error.message.replaceAll(INCLUDED_PREFIX, "")) : error;
   }

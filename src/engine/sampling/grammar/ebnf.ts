@@ -30,7 +30,7 @@ function escapeCodePoint(codePoint: number): string {
 }
 
 /** A lone byte outside ASCII is written twice, or XGrammar would take the class for a character. */
-function byteClass(set: CharSet): string {
+export function byteClass(set: CharSet): string {
   const ranges = set.map((range) => range.map(escapeCodePoint).join("-")).join("");
   return `[${set.length === 1 && set[0]?.[0] === set[0]?.[1] && !isAscii(set) ? ranges + ranges : ranges}]`;
 }

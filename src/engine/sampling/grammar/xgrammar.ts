@@ -106,18 +106,20 @@ export class XGrammar {
     this.#binding = binding as unknown as Binding;
   }
 
-  /** Gives the grammar, and its text with every rule flattened to a choice of sequences. */
-  parse(ebnf: string): { grammar: Handle; normalized: string } {
+  /** Gives the grammar's text with every rule flattened to a choice of sequences. */
+  normalize(ebnf: string): string {
     try {
       const grammar = this.#binding.Grammar.FromEBNF(ebnf, "root");
-      return { grammar, normalized: grammar.ToString() };
+      const normalized = grammar.ToString();
+      grammar.delete();
+      return normalized;
     } catch (error) {
       throw this.#lastLog ? new InputError(this.#lastLog.replace(/\.?\s*$/, "")) : error;
     }
   }
 
-  compile(grammar: Handle, tokens: readonly Uint8Array[]): Snapshot {
-    const address = this.#compile(grammar, tokens).$$.ptr;
+  compile(ebnf: string, tokens: readonly Uint8Array[]): Snapshot {
+    const address = this.#compile(ebnf, tokens).$$.ptr;
     const heap = this.#binding.HEAPU8;
     let used = heap.length;
     while (ZERO_PAGE.equals(heap.subarray(used - ZERO_PAGE.length, used))) used -= ZERO_PAGE.length;
@@ -130,7 +132,7 @@ export class XGrammar {
   restore({ memory, memorySize, address, vocabSize }: Snapshot): () => TokenMatcher {
     const binding = this.#binding;
     // Only a call can make a handle. This one is then pointed at the snapshot's grammar.
-    const compiled = this.#compile(this.parse('root ::= ""').grammar, []);
+    const compiled = this.#compile('root ::= ""', []);
     compiled.$$.ptr = address;
     while (binding.HEAPU8.length < memorySize) new binding.VectorInt().resize(2 ** 18, 0);
     binding.HEAPU8.set(memory);
@@ -148,8 +150,9 @@ export class XGrammar {
     };
   }
 
-  #compile(grammar: Handle, tokens: readonly Uint8Array[]): Handle {
+  #compile(ebnf: string, tokens: readonly Uint8Array[]): Handle {
     const binding = this.#binding;
+    const grammar = binding.Grammar.FromEBNF(ebnf, "root");
     const vocabulary = new binding.VectorString();
     for (const token of tokens) vocabulary.push_back(token);
     const stopIds = new binding.VectorInt();
