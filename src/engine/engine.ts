@@ -19,6 +19,7 @@ import {
   type RequestUpdate,
   ResultBuilder,
 } from "./output-processor.ts";
+import type { CompiledGrammar } from "./sampling/grammar/compile.ts";
 import { ABORTED, choiceIds, type Outcome } from "./scheduler/request.ts";
 import type { SchedulerStats } from "./scheduler/scheduler.ts";
 import { checkSettings } from "./settings.ts";
@@ -177,6 +178,13 @@ export class Engine {
       if (!(error instanceof FieldError)) throw error;
       throw new InputError(error.render({ field: () => "The output format", option: flagName }));
     }
+  }
+
+  /** Loads XGrammar on the threads that use it, so that the first request with a format does not wait for that. */
+  async warmUpGrammars(): Promise<void> {
+    if (!this.tokenizer) return;
+    const { grammar } = await this.#inputs.process({ tokenIds: [0] }, { responseFormat: { type: "json_object" } });
+    this.#send({ kind: "warm-up", grammar: grammar as CompiledGrammar });
   }
 
   /** Runs a request. Each choice gets exactly one result, whatever happens, and none of its updates comes before this returns. */

@@ -34,6 +34,8 @@ async function serve(
   flags: ServeFlags,
 ): Promise<number> {
   for (const warning of hostWarnings(engine.info.maxBatchSize + flags.maxQueue)) log.warn(warning);
+  // If this fails, so does a request with a format, which is then told why.
+  engine.warmUpGrammars().catch(() => {});
   const server = await startServer(engine, {
     ...flags,
     modelName,

@@ -47,6 +47,7 @@ export type Submission = WorkerRequest;
 export type Command =
   | { kind: "submit"; submission: WorkerRequest }
   | { kind: "cancel"; id: number }
+  | { kind: "warm-up"; grammar: CompiledGrammar }
   | { kind: "stats" }
   | { kind: "reset" }
   | { kind: "close" };

@@ -120,6 +120,9 @@ export class StepLoop {
         case "cancel":
           this.#scheduler.abort(command.id);
           break;
+        case "warm-up":
+          this.#matchers.create(command.grammar, []).free();
+          break;
         case "reset":
           if (this.#scheduler.idle) this.#reset();
           this.#sendStats();
