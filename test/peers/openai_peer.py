@@ -1,6 +1,7 @@
 """Calls the server at the given URL through the openai SDK and Prometheus's parser, and prints what came back as JSON."""
 
 import datetime
+import decimal
 import enum
 import json
 import sys
@@ -12,7 +13,7 @@ import openai
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
-from pydantic import BaseModel, Field
+from pydantic import UUID4, BaseModel, Field
 
 url = sys.argv[1]
 client = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
@@ -53,11 +54,13 @@ class Card(BaseModel):
 
 class Cash(BaseModel):
     kind: Literal["cash"]
-    change: int | None = None
+    change: int | None = Field(default=None, multiple_of=5)
 
 
 class Order(BaseModel):
     id: uuid.UUID
+    total: decimal.Decimal
+    buyer: UUID4
     placed: datetime.datetime
     due: datetime.date | None
     items: list[Item] = Field(min_length=1, max_length=2)

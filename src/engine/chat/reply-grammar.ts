@@ -1,5 +1,5 @@
 // The grammar of a constrained reply: free reasoning, and then tool calls or an answer.
-import type { Format, Tag } from "../sampling/format.ts";
+import { bareValuePattern, type Format, type Tag } from "../sampling/format.ts";
 import type { CallSyntax, ReasoningFamily } from "./families.ts";
 import type { Stage } from "./reply-format.ts";
 import type { ChatRequest } from "./request.ts";
@@ -20,7 +20,8 @@ function describeArguments({ function: { parameters } }: Tool, syntax: CallSynta
   if (!syntax.parameters) return { type: "json_schema", json_schema };
   if (enforced) return { type: "qwen_xml_parameter", json_schema, syntax: syntax.parameters };
   const { begin, separator, end } = syntax.parameters;
-  const argument = tag(begin, sequence(matching('[^<>"\\x00-\\x1f]+'), exactly(separator), ANY_TEXT), end);
+  const value = matching(bareValuePattern(syntax.parameters));
+  const argument = tag(begin, sequence(matching('[^<>"\\x00-\\x1f]+'), exactly(separator), value), end);
   return { type: "tags_with_separator", tags: [argument], separator: "" };
 }
 

@@ -25,6 +25,21 @@ export interface ParameterSyntax {
 }
 
 /**
+ * In a grammar, a special token is spelled as its id between two of these. JSON strings cannot hold the character, and
+ * the ordinary tokens that have it are left out of a grammar with special tokens.
+ */
+export const SPECIAL_DELIMITER = "\x01";
+
+/**
+ * A pattern for a bare value, with no marker or special token in it. The parser would end the value there, and miss the
+ * arguments that the grammar still expects.
+ */
+export function bareValuePattern({ begin, end }: ParameterSyntax): string {
+  const markers = [begin, end].map((marker) => marker.trim().replaceAll(/\W/g, "\\$&"));
+  return `^(?![^]*(${[...markers, SPECIAL_DELIMITER].join("|")}))[^]*$`;
+}
+
+/**
  * What an output must look like, in the terms of XGrammar's structural tags. Where the text of a special token occurs in
  * a marker, such as `begin` or a trigger, it stands for that token. No other special token can be generated.
  */

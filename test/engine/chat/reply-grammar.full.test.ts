@@ -16,6 +16,8 @@ const TOOLS = [
     "book",
     {
       note: { type: "string" },
+      title: { type: "string", minLength: 3 },
+      city: { type: "string", minLength: 2, maxLength: 60 },
       code: { enum: ["1", "true"] },
       seats: { type: ["integer", "null"], minimum: 1, maximum: 9 },
       tags: { type: "array", items: { type: "boolean" }, maxItems: 2 },
@@ -40,7 +42,16 @@ const SPECIALS = [
   ...["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|python_tag|>", "<|tool_call>", "<tool_call|>", "<|channel>"],
   ...["<channel|>", "<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"],
 ];
-const WORDS = ["\n</parameter>\n", ">\n", '"', "}", "]", '{"name'];
+const WORDS = [
+  "\n</parameter>\n",
+  "</parameter>\n</function>\n",
+  "\n<parameter=seats>\n",
+  ">\n",
+  '"',
+  "}",
+  "]",
+  '{"name',
+];
 const vocabulary = createVocabulary([...SPECIALS.map(() => ""), ...WORDS].map((word) => Buffer.from(word)));
 const FIRST_SPECIAL = vocabulary.vocabSize - WORDS.length - SPECIALS.length;
 for (const [at, text] of SPECIALS.entries()) vocabulary.specialTokens.set(FIRST_SPECIAL + at, text);
@@ -58,7 +69,7 @@ function sampleReplies(options: ParserOptions, settings: object, answer?: object
     const detokenizer = new Detokenizer(vocabulary.vocabulary, { stop: [], continuesText: true, isParsed: true });
     const parser = new TokenReplyParser(reply, vocabulary, [EOS]);
     for (let step = 0; !constraint.isComplete; step += 2) {
-      if (constraint.error || step > 2000)
+      if (constraint.error || step > 20_000)
         expect.fail(`${constraint.error ?? "No end"}: ${JSON.stringify(parser.whole)}`);
       const allowed = [...vocabulary.tokens.keys()].filter((id) => isAllowed(constraint, id));
       const markers = allowed.filter((id) => id >= EOS);

@@ -19,6 +19,11 @@ test.each([
   "\\p{L}\\P{L}",
   "(a?){2}(b*)*",
   "a{17,}|b{2,18}",
+  "[\\x01a1]+",
+  "(?!ab|1$)(?=.*[bé]).+",
+  "((?!ab)[ab😀]?)*",
+  "((?=.*1)[^b])*1|(^a|b$|é)+",
+  "(?!(?=a).b)\\w*",
 ])("the regular expression %s accepts what JavaScript's does", (pattern) => {
   const accepts = createAcceptor(regex(pattern));
   const expected = new RegExp(`^(?:${pattern})$`, "u");
@@ -26,6 +31,42 @@ test.each([
   texts.push(...[16, 17, 18, 19].flatMap((length) => ["a".repeat(length), "b".repeat(length)]));
   expect(texts.filter((text) => accepts(text))).toEqual(texts.filter((text) => expected.test(text)));
   expect(texts.some((text) => accepts(text))).toBe(true);
+});
+
+test.each([
+  { allOf: [{ pattern: "^a" }, { pattern: "b1?$" }] },
+  { pattern: "^(a+ ?)+$", minLength: 2, maxLength: 4 },
+  { pattern: "a.?b", minLength: 4 },
+  { pattern: '^(?!.*\\.\\.)[^b]*"' },
+  { pattern: "^(?!^[-+.]*$)[+-]?0*\\d*\\.?\\d*$" },
+  { pattern: "1", format: "hostname", maxLength: 3 },
+])("strings under %j are accepted just when Ajv accepts them", (keywords) => {
+  const accepts = createAcceptor(schema(keywords));
+  const values = sample(fc.string({ unit: fc.constantFrom(...'aab1. "é'), maxLength: 5 }), 400);
+  // A host name is generated only in its usual spelling.
+  const texts = values
+    .filter((value) => !keywords.format || !value.includes("."))
+    .map((value) => JSON.stringify(value));
+  const valid = texts.filter((text) => !findViolation(keywords, text));
+  expect(texts.filter((text) => accepts(text))).toEqual(valid);
+  expect(valid.length).toBeGreaterThan(0);
+});
+
+test.each([
+  [{ type: "choice", choices: ["abb", "aaa", "aba", "cba"] }, "abb|aaa|aba|cba"],
+  [gbnf('root ::= ([a-b] "b" | "b" | "d" [ac]) "c" [ac] | [a-b] | "ac" | "bcd"'), "([ab]b|b|d[ac])c[ac]|[ab]|ac|bcd"],
+  [gbnf('root ::= [a]* "ab" | [ac]* "d"+ | "a" [b]{2,200}'), "a*ab|[ac]*d+|ab{2,200}"],
+] as [Format, string][])("alternatives that start alike are not mixed: %j", (format, pattern) => {
+  const accepts = createAcceptor(format);
+  const texts = [""];
+  for (const text of texts) if (text.length < 4) texts.push(...[..."abcd"].map((char) => text + char));
+  expect(texts.filter((text) => accepts(text))).toEqual(texts.filter((text) => RegExp(`^(${pattern})$`).test(text)));
+});
+
+test("a class of many ranges has none of their neighbours", () => {
+  const accepts = createAcceptor(regex("\\p{Lu}"));
+  const chars = Array.from({ length: 256 }, (_, low) => String.fromCodePoint(0x1f00 + low));
+  expect(chars.filter((char) => accepts(char))).toEqual(chars.filter((char) => /\p{Lu}/u.test(char)));
 });
 
 test("only valid UTF-8 can be generated", () => {
@@ -54,6 +95,9 @@ test.each([
   { type: "integer", exclusiveMinimum: 9.5 },
   { type: "number", exclusiveMinimum: -2.5, maximum: 10.25 },
   { type: "number", minimum: 0.1, exclusiveMaximum: 1 },
+  { type: "integer", multipleOf: 3 },
+  { type: "integer", multipleOf: 2.5, minimum: -17 },
+  { type: "number", multipleOf: 0.25, exclusiveMinimum: -2.5, maximum: 1203 },
 ])("numbers under %j are accepted just when Ajv accepts them", (bounds) => {
   const accepts = createAcceptor(schema(bounds));
   const edges = [-18, -17, -2.5, -2.499, 0, 0.099, 0.1, 0.999, 1, 9, 10, 10.25, 10.251, 1203, 1204];
@@ -61,6 +105,12 @@ test.each([
     String,
   );
   expect(texts.filter((text) => accepts(text))).toEqual(texts.filter((text) => !findViolation(bounds, text)));
+});
+
+test("a decimal multiple is exact, and has no more digits than a double keeps", () => {
+  const accepts = createAcceptor(schema({ multipleOf: 0.01 }));
+  const texts = ["0.07", "-19.9", "3", "9999999999999.99", "0.071", "1e-3", "10000000000000.01"];
+  expect(texts.filter((text) => accepts(text))).toEqual(texts.slice(0, 4));
 });
 
 test.each([
@@ -131,12 +181,18 @@ describe("markers", () => {
 });
 
 test.each([
-  ...["not", "if", "multipleOf", "uniqueItems", "contains", "patternProperties", "dependentRequired"].map((keyword) => [
+  ...["not", "if", "uniqueItems", "contains", "patternProperties", "dependentRequired"].map((keyword) => [
     schema({ properties: { a: { [keyword]: true } } }),
     `at #/properties/a, the keyword ${keyword} cannot be enforced`,
   ]),
   [schema({ oneOf: [{ type: "number" }, { type: "integer" }] }), "the keyword oneOf cannot be enforced"],
   [schema({ type: "string", format: "json-pointer" }), 'the keyword format cannot be enforced as "json-pointer"'],
+  [schema({ format: "iri", pattern: "a" }), 'the keyword format cannot be enforced as "iri"'],
+  [schema({ format: "jwt" }), 'the keyword format cannot be enforced as "jwt"'],
+  [schema({ format: "date", pattern: "x" }), "no text that can be generated matches"],
+  [schema({ pattern: "(?=a)[ab]*a[ab]{12}$" }), "too complex"],
+  [schema({ multipleOf: 9973 }), "the keyword multipleOf cannot be enforced as 9973"],
+  [schema({ propertyNames: { enum: ["a"] }, required: ["b"] }), "the keyword propertyNames cannot be enforced"],
   [schema({ type: "str" }), "the keyword type cannot be 'str'"],
   [schema({ type: "integer", minimum: 0.2, maximum: 0.8 }), "no value can match"],
   [schema({ $ref: "other.json" }), "must point into this schema"],
@@ -144,7 +200,7 @@ test.each([
   [schema({ type: "object", properties: { a: { $ref: "#" } }, required: ["a"] }), "no output can match"],
   [regex("(a"), "invalid regular expression"],
   [regex("(a)\\1"), "\\1 is not supported"],
-  [regex("a(?=b)"), "(?=b) is not supported"],
+  [regex("(?<=b)a"), "(?<=b) is not supported"],
   [gbnf("start: NUMBER"), "Lark is not supported"],
   [gbnf("root ::= missing"), '"missing" is not defined'],
   [gbnf('root ::= "a" root'), "no output can match"],

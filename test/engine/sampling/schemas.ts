@@ -92,7 +92,7 @@ export const SCHEMAS: object[] = [
   ...Array.from({ length: 100 - WRITTEN.length }, (_, seed) => drawSchema(seed)),
 ];
 
-const ajv = addFormats(new Ajv2020({ strict: false }));
+const ajv = addFormats(new Ajv2020({ strict: false, logger: false }));
 
 /** What Ajv finds wrong with an answer, if anything. */
 export function findViolation(schema: object, text: string): string | undefined {

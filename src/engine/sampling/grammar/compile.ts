@@ -1,11 +1,11 @@
 import { InputError } from "../../../errors.ts";
 import type { TokenizerInfo } from "../../text/vocabulary.ts";
-import type { Format } from "../format.ts";
+import { type Format, SPECIAL_DELIMITER } from "../format.ts";
 import { hasMatch, INCLUDED_PREFIX, readNormalizedRules } from "./ebnf.ts";
 import { leftFactor } from "./left-factor.ts";
 import { PositionGraph } from "./position-graph.ts";
 import { classifyTokens, NO_CLASS } from "./token-classes.ts";
-import { SPECIAL_DELIMITER, spellSpecialToken, translate } from "./translate.ts";
+import { spellSpecialToken, translate } from "./translate.ts";
 import { type Snapshot, STOP_TOKEN, XGrammar } from "./xgrammar.ts";
 
 /** `vocabSize` is the model's, which may be larger than the tokenizer's. */

@@ -174,6 +174,13 @@ export class Rules {
     return name;
   }
 
+  /** Calls `write` once for each `key`. */
+  share(key: string, write: () => string): string {
+    const name = this.#namesByBody.get(key) ?? write();
+    this.#namesByBody.set(key, name);
+    return name;
+  }
+
   /** From `min` to `max` of `items` in any mix, and then `next`. The items are inlined, which makes masks faster. */
   repeat(items: readonly string[], min: number, max: number, next = ""): string {
     if (min > MAX_REPEATS) throw new InputError(`a minimum of ${min} is over the limit of ${MAX_REPEATS}`);

@@ -1,11 +1,12 @@
 // Translates JSON Schema to EBNF. Every text of the grammar is valid under the schema, or the schema is refused.
 // XGrammar 0.1.27 has a translator too, but it allows invalid values and unbounded whitespace; see docs/architecture.md.
 import { InputError } from "../../../errors.ts";
-import type { JsonSchema, ParameterSyntax } from "../format.ts";
+import { bareValuePattern, type JsonSchema, type ParameterSyntax, SPECIAL_DELIMITER } from "../format.ts";
+import { writeMatch } from "./automaton.ts";
 import { ANY_CHAR, charsIn, subtract } from "./char-set.ts";
 import { EMPTY, literal, type Rules } from "./ebnf.ts";
 import { writeNumber } from "./json-numbers.ts";
-import { createJsonCharWriter, QUOTE, STRING_FORMATS } from "./json-strings.ts";
+import { createJsonCharWriter, FORMAT_LENGTHS, isAnnotation, QUOTE, STRING_FORMATS } from "./json-strings.ts";
 import { type CharWriter, Regex, writeBareChar } from "./regex.ts";
 import {
   hasType,
@@ -35,10 +36,10 @@ interface Property {
   isRequired: boolean;
 }
 
-/** Writes a format's markers, and free text that runs up to a marker and includes it. */
-export interface MarkerWriter {
-  marker(text: string): string;
-  textUntil(end: string): string;
+/** Counting characters while watching for markers takes too many states, so a string with a maximum length gets no `<`. */
+function excludeMarkers(schema: Schema, syntax: ParameterSyntax): Schema {
+  const pattern = schema.maxLength === undefined ? bareValuePattern(syntax) : `^[^<${SPECIAL_DELIMITER}]*$`;
+  return { ...schema, pattern: [...(schema.pattern ?? []), pattern] };
 }
 
 export class SchemaTranslator {
@@ -69,7 +70,8 @@ export class SchemaTranslator {
   }
 
   /** The properties of an object schema, each between markers. */
-  writeParameters({ begin, separator, end }: ParameterSyntax, { marker, textUntil }: MarkerWriter): string {
+  writeParameters(syntax: ParameterSyntax, marker: (text: string) => string): string {
+    const { begin, separator, end } = syntax;
     const root = this.#reader.read(this.#root, "#");
     const keyword = ["anyOf", "oneOf", "enum", "propertyNames", "minProperties", "maxProperties"].find(
       (key) => key in root,
@@ -87,8 +89,8 @@ export class SchemaTranslator {
       }
       return types.map((type) => {
         if (type !== "string") return `${this.#rule({ ...schema, type: [type] }, path)} ${marker(end)}`;
-        const isFree = ["pattern", "format", "minLength", "maxLength"].every((key) => !(key in schema));
-        return isFree ? textUntil(end) : this.#string(schema, path, writeBareChar, marker(end));
+        const bare = excludeMarkers(schema, syntax);
+        return this.#rules.share(JSON.stringify(bare), () => this.#string(bare, path, writeBareChar, marker(end)));
       });
     };
     return this.#listProperties(root, "#").reduceRight((rest, { name, schema, path, isRequired }) => {
@@ -162,27 +164,29 @@ export class SchemaTranslator {
       default: {
         const implied = STRING_FORMATS.has(schema.format) ? {} : NUMBER_FORMATS.get(schema.format);
         if (!implied) throw notEnforced(path, "format", `as "${schema.format}"`);
-        return writeNumber(this.#rules, type, merge(schema, implied, path));
+        const alternatives = writeNumber(this.#rules, type, merge(schema, implied, path));
+        if (!alternatives) throw notEnforced(path, "multipleOf", `as ${schema.multipleOf} over so wide a range`);
+        return alternatives;
       }
     }
   }
 
   #string(schema: Schema, path: string, write: CharWriter, next: string): string {
-    const { pattern, format, minLength: min = 0, maxLength: max = UNLIMITED } = schema;
-    if (min > max) throw schemaError(path, "minLength is above maxLength");
-    const source = format === undefined ? pattern : STRING_FORMATS.get(format);
-    if (format !== undefined && (!source || pattern !== undefined)) {
-      throw notEnforced(path, "format", source ? "together with pattern" : `as "${format}"`);
+    const { pattern: patterns = [], format, minLength: min = 0, maxLength = UNLIMITED } = schema;
+    if (min > maxLength) throw schemaError(path, "minLength is above maxLength");
+    const known = STRING_FORMATS.get(format);
+    if (format !== undefined && !known && !isAnnotation(format, patterns.length > 0)) {
+      throw notEnforced(path, "format", `as "${format}"`);
     }
-    if (source === undefined) return this.#rules.repeat(write(ANY_CHAR), min, max, next);
+    if (!known && patterns.length === 0) return this.#rules.repeat(write(ANY_CHAR), min, maxLength, next);
     try {
-      const regex = new Regex(source, format ? "full-match" : "search");
-      if (regex.limitLength({ min, max })) return regex.toEbnf(this.#rules, write, next);
+      const regexes = patterns.map((pattern) => new Regex(pattern, "search"));
+      if (known) regexes.push(new Regex(known, "full-match"));
+      const max = Math.min(maxLength, FORMAT_LENGTHS.get(format) ?? UNLIMITED);
+      return writeMatch(this.#rules, regexes, { min, max }, write, next);
     } catch (error) {
-      throw error instanceof InputError ? schemaError(`${path}/pattern`, error.message) : error;
+      throw error instanceof InputError ? schemaError(path, error.message) : error;
     }
-    const keyword = max < UNLIMITED ? "maxLength" : "minLength";
-    throw notEnforced(path, keyword, `together with this ${format ? "format" : "pattern"}`);
   }
 
   #array(schema: Schema, path: string): string[] {
@@ -228,12 +232,17 @@ export class SchemaTranslator {
     if (maxProperties < listed.length) throw notEnforced(path, "maxProperties", "below the number listed");
     const names = [...Object.keys(schema.properties ?? {}), ...(schema.required ?? [])];
     const nameSchema = merge(this.#reader.read(schema.propertyNames ?? true, path), { type: ["string"] }, path);
-    if (names.length > 0 && JSON.stringify(nameSchema) !== '{"type":["string"]}') {
+    // zod's record of an enum both requires the names and lists them here.
+    const onlyNames = nameSchema.enum && names.length > 0 ? this.#listValues(nameSchema, path) : undefined;
+    const allowsNames = onlyNames
+      ? names.every((name) => onlyNames.includes(name))
+      : JSON.stringify(nameSchema) === '{"type":["string"]}';
+    if (names.length > 0 && !allowsNames) {
       throw notEnforced(path, "propertyNames", "together with properties or required");
     }
 
     const close = `${this.#whitespace} "}"`;
-    const extraCount = additionalProperties === false ? 0 : maxProperties - listed.length;
+    const extraCount = additionalProperties === false || onlyNames ? 0 : maxProperties - listed.length;
     // `rest` follows a property. `first` starts the object, if the properties before are all left out.
     let rest = close;
     let first: string | undefined;

@@ -39,7 +39,7 @@ function findNamedSet(node: AST.CharacterSet): CharSet {
   return set;
 }
 
-function toCharSet(node: AST.Node): CharSet {
+export function toCharSet(node: AST.Node): CharSet {
   switch (node.type) {
     case "Character":
       return [[node.value, node.value]];
@@ -72,7 +72,7 @@ function parse(source: string): AST.Pattern {
 /** A parsed regular expression, in JavaScript's syntax. */
 export class Regex {
   /** Each is a sequence that matches a whole text. */
-  readonly #alternatives: AST.Element[][];
+  readonly alternatives: AST.Element[][];
 
   /** A `search` may match anywhere in a text, as JSON Schema's `pattern` does, unless it is anchored. */
   constructor(source: string, mode: "search" | "full-match") {
@@ -86,28 +86,25 @@ export class Regex {
       const inner = elements.slice(starts ? 1 : 0, ends ? -1 : undefined);
       return [[...(starts ? [] : padding), ...inner, ...(ends ? [] : padding)]];
     };
-    this.#alternatives = parse(source).alternatives.flatMap(expand);
+    this.alternatives = parse(source).alternatives.flatMap(expand);
   }
 
   /**
-   * Narrows the matches to these lengths. That works if they already have them, or if one repeated character is all
-   * that varies in length. Returns false otherwise.
+   * Gives the symbols for a match of these lengths that is followed by `next`. It gives undefined if that takes an
+   * automaton: if there is an assertion, or the lengths are exceeded and more than one repeated character varies.
    */
-  limitLength({ min, max }: LengthRange): boolean {
-    return this.#alternatives.every((elements) => {
+  toEbnf(rules: Rules, { min, max }: LengthRange, write: CharWriter, next: string): string | undefined {
+    if (this.alternatives.flat().some(hasAssertion)) return undefined;
+    const alternatives = this.alternatives.map((elements) => {
       const own = measureSequence(elements);
-      if (own.min >= min && own.max <= max) return true;
+      if (own.min >= min && own.max <= max) return elements;
       const [varying, another] = elements.filter((element) => measure(element).min < measure(element).max);
-      if (varying?.type !== "Quantifier" || !isSingleChar(varying.element) || another) return false;
+      if (varying?.type !== "Quantifier" || !isSingleChar(varying.element) || another) return undefined;
       const fixed = own.min - varying.min;
       const narrowed = { ...varying, min: Math.max(varying.min, min - fixed), max: Math.min(varying.max, max - fixed) };
-      elements[elements.indexOf(varying)] = narrowed;
-      return narrowed.min <= narrowed.max;
+      return narrowed.min <= narrowed.max ? elements.with(elements.indexOf(varying), narrowed) : undefined;
     });
-  }
-
-  /** Gives the symbols for a match that is followed by `next`. */
-  toEbnf(rules: Rules, write: CharWriter, next = ""): string {
+    if (!alternatives.every((elements) => elements !== undefined)) return undefined;
     const writeItems = (node: AST.Element): string[] => {
       if (node.type !== "Group" && node.type !== "CapturingGroup") return write(toCharSet(node));
       return node.alternatives.map(({ elements }) => writeSequence(elements, ""));
@@ -118,8 +115,14 @@ export class Regex {
         const items = writeItems(node);
         return items.length === 1 ? `${items[0]} ${rest}` : rules.repeat(items, 1, 1, rest && rules.add(rest));
       }, last);
-    return rules.add(...this.#alternatives.map((elements) => writeSequence(elements, next)));
+    return rules.add(...alternatives.map((elements) => writeSequence(elements, next)));
   }
+}
+
+function hasAssertion(node: AST.Element): boolean {
+  if (node.type === "Quantifier") return hasAssertion(node.element);
+  if (node.type !== "Group" && node.type !== "CapturingGroup") return node.type === "Assertion";
+  return node.alternatives.some(({ elements }) => elements.some(hasAssertion));
 }
 
 function measureSequence(elements: AST.Element[]): LengthRange {

@@ -23,8 +23,19 @@ const KEYWORDS_BY_TYPE = {
     maxProperties: count,
   },
   array: { items: subschema, prefixItems: subschemas, minItems: count, maxItems: count },
-  string: { pattern: z.string(), format: z.string(), minLength: count, maxLength: count },
-  number: { minimum: z.number(), maximum: z.number(), exclusiveMinimum: z.number(), exclusiveMaximum: z.number() },
+  string: {
+    pattern: z.string().transform((pattern) => [pattern]),
+    format: z.string(),
+    minLength: count,
+    maxLength: count,
+  },
+  number: {
+    minimum: z.number(),
+    maximum: z.number(),
+    exclusiveMinimum: z.number(),
+    exclusiveMaximum: z.number(),
+    multipleOf: z.number().positive(),
+  },
 };
 
 /** The keywords that are enforced. Parsing drops the rest, which are annotations unless they are listed below. */
@@ -44,11 +55,11 @@ const Keywords = z
   })
   .partial();
 
-const UNENFORCED = `not if then else multipleOf uniqueItems contains minContains maxContains additionalItems
+const UNENFORCED = `not if then else uniqueItems contains minContains maxContains additionalItems
   unevaluatedItems patternProperties unevaluatedProperties dependencies dependentRequired dependentSchemas
   $dynamicRef $recursiveRef`.split(/\s+/);
 
-/** The keywords of one schema, with those of its `$ref` and `allOf` merged in, and `const` as an `enum`. */
+/** The keywords of one schema, with those of its `$ref` and `allOf` merged in, `const` as an `enum`, and all patterns in a list. */
 export type Schema = Omit<z.infer<typeof Keywords>, "$ref" | "allOf" | "const">;
 
 /** `path` is a JSON pointer into the user's schema. */
@@ -98,7 +109,7 @@ export function merge(a: Schema, b: Schema, path: string): Schema {
     if (isDeepStrictEqual(first, second)) continue;
     if (key === "type") merged.type = intersectTypes(first as JsonType[], second as JsonType[]);
     else if (key === "enum") merged.enum = intersectValues(first as unknown[], second as unknown[]);
-    else if (key === "required") merged.required = [first, second].flat();
+    else if (key === "required" || key === "pattern") merged[key] = [first, second].flat();
     else if (/^min|Minimum$/.test(key)) merged[key] = Math.max(first as number, second as number);
     else if (/^max|Maximum$/.test(key)) merged[key] = Math.min(first as number, second as number);
     else if (key === "properties") merged.properties = mergeProperties(first as Fields, second as Fields);
@@ -123,6 +134,8 @@ export class SchemaReader {
     if (typeof given === "boolean") return given ? {} : { type: [] };
     if (!isObject(given)) throw schemaError(path, `${describeValue(given)} is not a schema`);
     if (depth > MAX_REFERENCE_CHAIN) throw schemaError(path, "$ref or allOf leads in a circle");
+    // This is how zod writes `never`, and in version 3 an optional value.
+    if (isDeepStrictEqual(given.not, {})) return { type: [] };
     const isOff = (key: string) => key === "uniqueItems" && given[key] === false;
     const refused = UNENFORCED.find((key) => key in given && !isOff(key));
     if (refused) throw notEnforced(path, refused);

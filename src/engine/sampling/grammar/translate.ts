@@ -1,17 +1,13 @@
 // Translates a whole format to EBNF.
-import type { Format, ParameterSyntax, Tag } from "../format.ts";
+import { type Format, type ParameterSyntax, SPECIAL_DELIMITER, type Tag } from "../format.ts";
+import { writeMatch } from "./automaton.ts";
 import { ANY_CHAR } from "./char-set.ts";
 import { EMPTY, literal, Rules } from "./ebnf.ts";
-import { type MarkerWriter, SchemaTranslator } from "./json-schema.ts";
+import { SchemaTranslator } from "./json-schema.ts";
 import { Regex, writeBareChar } from "./regex.ts";
 
+const ANY_LENGTH = { min: 0, max: Number.POSITIVE_INFINITY };
 const QWEN_PARAMETERS: ParameterSyntax = { begin: "<parameter=", separator: ">\n", end: "\n</parameter>\n" };
-
-/**
- * In a grammar, a special token is spelled as its id between two of these. JSON strings cannot hold the character, and
- * the ordinary tokens that have it are left out of a grammar with special tokens.
- */
-export const SPECIAL_DELIMITER = "\x01";
 
 export const spellSpecialToken = (id: number) => `${SPECIAL_DELIMITER}${id}${SPECIAL_DELIMITER}`;
 
@@ -39,7 +35,7 @@ export function translate(
   return { ebnf: rules.print(...roots), specialTokenIds: [...translator.specialTokenIds] };
 }
 
-class FormatTranslator implements MarkerWriter {
+class FormatTranslator {
   readonly specialTokenIds = new Set<number>();
   readonly #rules: Rules;
   readonly #specialTokensLongestFirst: [number, string][];
@@ -53,14 +49,14 @@ class FormatTranslator implements MarkerWriter {
 
   readonly marker = (text: string): string => literal(this.#spell(text));
 
-  readonly textUntil = (end: string): string => this.#freeText([], end, false);
-
   /** Gives the symbols for `format`, followed by the `end` of the tag that it closes. Free text needs to know that. */
   write(format: Format, end = ""): string {
     const rules = this.#rules;
     switch (format.type) {
       case "any_text":
-        return end ? this.textUntil(end) : rules.repeat(writeBareChar(ANY_CHAR), 0, Number.POSITIVE_INFINITY);
+        return end
+          ? this.#freeText([], end, false)
+          : rules.repeat(writeBareChar(ANY_CHAR), 0, Number.POSITIVE_INFINITY);
       case "sequence":
         return (
           format.elements
@@ -88,13 +84,18 @@ class FormatTranslator implements MarkerWriter {
       case "json_schema":
         return new SchemaTranslator(rules, format.json_schema).writeJson();
       case "qwen_xml_parameter":
-        return new SchemaTranslator(rules, format.json_schema).writeParameters(format.syntax ?? QWEN_PARAMETERS, this);
+        return new SchemaTranslator(rules, format.json_schema).writeParameters(
+          format.syntax ?? QWEN_PARAMETERS,
+          this.marker,
+        );
       case "const_string":
         return this.marker(format.value);
       case "choice":
         return rules.add(...format.choices.map(literal));
       case "regex":
-        return new Regex(format.pattern, "full-match").toEbnf(rules, writeBareChar);
+        return rules.share(JSON.stringify(format), () =>
+          writeMatch(rules, [new Regex(format.pattern, "full-match")], ANY_LENGTH, writeBareChar, ""),
+        );
       case "grammar":
         return rules.include(format.grammar);
       default:
