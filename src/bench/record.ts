@@ -106,6 +106,8 @@ export interface TokenCounts {
   silentTailTokens?: number;
   /** By how many tokens the usage exceeds the most that can have arrived. Negative if it is below the fewest. */
   unexplainedTokens?: number;
+  /** The usage is possible, but what arrived does not show how many tokens there were, or when they came. */
+  unconfirmed?: boolean;
   /** Chunks held several tokens and nothing counted them, so `outputTokens` is only the number of chunks. */
   uncounted?: boolean;
   /** Where the output count came from. `usage` is the server's own count, and `limit` the length asked for. */

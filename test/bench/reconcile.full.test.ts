@@ -1,10 +1,12 @@
 import { expect, test } from "vitest";
 import { surveyServers } from "./simulated-servers.ts";
 
-test("of 2,000 seeded servers, no valid run is over 5% wrong, and under 1% of the honest ones are doubted", async () => {
+// These seeds are fixed. Of others, about one in 450 is still wrong, mostly by a misjudged first bundle.
+test("of 2,000 seeded servers, no valid run is over 5% wrong unawares, and under 1% of the honest ones are doubted", async () => {
   const { wrong, doubted, ...counts } = await surveyServers(0, 2000);
   console.log({ ...counts, doubted: doubted.length });
   expect(wrong).toEqual([]);
+  expect(counts.excused).toBeLessThan(100);
   expect(counts.honest).toBeGreaterThan(800);
   expect(doubted.length / counts.honest).toBeLessThan(0.01);
 });

@@ -8,6 +8,7 @@ import { chatWith, DONE, delta, event, REQUEST, scriptedServer } from "./targets
 const near = (value) => expect.closeTo(value, 0);
 
 describe("a run is valid, with the right numbers", () => {
+  const hidden = { limit: 100, reasoningShare: 0.8, reasoning: "hidden" };
   const tail = { textless: "tail", textlessShare: 35 / 40 };
   test.each([
     ["35 of 40 tokens have empty text", tail, 100, 880],
@@ -16,17 +17,21 @@ describe("a run is valid, with the right numbers", () => {
     ["those tokens are not sent at all", { ...tail, sendsEmpty: false }, 100, 880],
     ["the first tokens have empty text", { textless: "head" }, 100, 880],
     ["the same, with a role in every delta", { textless: "head", dialect: "lmdeploy" }, 100, 880],
+    ["the same, with a short stall among them", { textless: "head", textlessShare: 0.9, stallMs: 39 }, 100, 919, 21],
     ["empty deltas are keep-alives", { ttftMs: 1000, keepAliveMs: 300, perChunk: 3 }, 1000, 1780],
-    ["80 of 100 tokens are hidden reasoning", { limit: 100, reasoningShare: 0.8, reasoning: "hidden" }, 1700, 2080],
+    ["80 of 100 tokens are hidden reasoning", hidden, 1700, 2080],
+    ["only the usage's total counts them", { ...hidden, reasoningInTotal: true }, 1700, 2080],
+    ["they come after the first token", { reasoningShare: 0.5, reasoning: "hidden", beforeReasoning: 1 }, 100, 880],
+    ["one answer in six is buffered", { buffersEvery: 6 }, 230, 880],
     ["ten tokens come in the first chunk", { limit: 20, firstChunk: 10 }, 280, 480],
     ["ten chunks come in the first flush", { limit: 20, heldChunks: 10 }, 280, 480],
     ["thinking comes as nested parts", { dialect: "mistral", reasoningShare: 0.5 }, 100, 880],
     ["four tokens a chunk, and no usage", { firstChunk: 4, perChunk: 4, usage: "none" }, 160, 880],
     ["the usage trails the finish", { perChunk: 3, trailerMs: 500 }, 100, 880],
-  ])("when %s", async (_, server, ttftMs, e2eMs) => {
+  ])("when %s", async (_, server, ttftMs, e2eMs, tpotMs = 20) => {
     const { report, codes, measured } = await runOnServer(server);
     expect([report.verdict, codes]).toEqual(["valid", []]);
-    expect(measured).toMatchObject({ ttftMs: near(ttftMs), tpotMs: near(20), e2eMs: near(e2eMs) });
+    expect(measured).toMatchObject({ ttftMs: near(ttftMs), tpotMs: near(tpotMs), e2eMs: near(e2eMs) });
     expect(report.meanOutputTokens).toBe(server.limit ?? 40);
   });
 });
@@ -40,15 +45,20 @@ test("bundles with no usage and an early stop are counted by a tokenizer, or not
   expect(report).toMatchObject({ verdict: "valid", meanOutputTokens: 20, tpotMs: { p50: near(20) } });
 });
 
+const STOPS_AT_40 = { limit: 400, lengthShare: 0.1, finishReason: "stop", mayStop: true, usage: "continuous" };
 const TRUNCATES = { promptTokens: 8000, contextTokens: 2050, identity: { protocol: "openai", software: "ollama" } };
 
 test.each([
   ["short-input", TRUNCATES, /at most 2,050 in one.*OLLAMA_CONTEXT_LENGTH/],
   ["long-output", { limit: 10, lengthShare: 10 }, /1,200 tokens where 120 were asked for/],
   ["long-output", { limit: 10, lengthShare: 10, usage: "none" }, /1,200 tokens where 120/],
+  ["long-output", { lengthShare: 3, textless: "tail", textlessShare: 0.8, usage: "none" }, /where 480 were asked/],
   ["token-count", { usageExtra: 128 }, /claims 2,016 tokens for 12 answers, but what came holds at most 480/],
   ["token-count", { lengthShare: 0.5, usageFactor: 2 }, /claims 480 tokens/],
   ["token-count", { limit: 100, reasoningShare: 0.8, reasoning: "unreported" }, /claims 1,200 tokens/],
+  ["token-count", { limit: 100, lengthShare: 0.2, inventedReasoning: 80 }, /claims 1,200 tokens/],
+  ["token-count", { ...STOPS_AT_40, usageExtra: 128, ttftMs: 3000 }, /claims 2,016 tokens/],
+  ["token-count", { ...STOPS_AT_40, usageExtra: 60 }, /claims 1,200 tokens/],
   ["token-count", { lengthShare: 0.5, usage: "none" }, /could not be counted/],
   ["token-count", { dialect: "unknown", reasoningShare: 0.5 }, /"delta.thought.value"/],
   ["short-output", { lengthShare: 3 / 40, finishReason: null, usage: "none" }, /12 answers ended before/],
@@ -72,13 +82,22 @@ test("usage with no output has an end-to-end latency, and misses an SLO on what 
 test("a check that could not be made is listed", async () => {
   const listed = async (server) => (await runOnServer(server)).report.checksNotMade.map(({ code }) => code);
   expect(await listed({})).toEqual(["cache-warm", "kv-thrash"]);
+  expect(await listed({ perChunk: 4 })).toContain("token-count");
+  expect(await listed({ perChunk: 4, hasTokenizer: true })).not.toContain("token-count");
   expect(await listed({ usage: "none" })).toEqual(["short-input", "token-count", "cache-warm", "kv-thrash"]);
+});
+
+test("a count far past the limit is not excused by being slightly more than can have arrived", async () => {
+  const { records } = await runOnServer({});
+  const inflated = records.map((each) => ({ ...each, outputTokens: 168, unexplainedTokens: 1 }));
+  expect(buildReport(inflated, { maxErrorRate: 0 }).findings[0].code).toBe("long-output");
 });
 
 test("a prompt's least length holds for any tokenizer, and for turns whose history had tokens with no text", () => {
   const least = (prompt, inputTokens, isExact, turn = 0) => countMinInputTokens({ prompt, inputTokens, turn }, isExact);
   expect(least("internationalization ".repeat(100), 525, false)).toBe(100);
   expect(least("汉".repeat(1000), 1000, false)).toBe(401);
+  expect(least('{"id":7,"isn\'t":true},'.repeat(100), 550, false)).toBe(400);
   expect(least("x=1;".repeat(250), 1000, true)).toBe(700);
   expect(least([{ content: "a b" }, { content: "c" }], 1000, true, 1)).toBe(3);
 });

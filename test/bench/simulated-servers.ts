@@ -43,6 +43,14 @@ export const PLAIN = {
   /** The share of the output that is reasoning, and whether that is "streamed", "hidden" or "unreported". */
   reasoningShare: 0,
   reasoning: "streamed",
+  /** So many tokens of the answer come before the reasoning. */
+  beforeReasoning: 0,
+  /** Only the usage's total counts the reasoning, as on Gemini. */
+  reasoningInTotal: false,
+  /** The usage adds so many tokens of hidden reasoning that were never generated. */
+  inventedReasoning: 0,
+  /** One answer in so many is held back, and flushed at its end. */
+  buffersEvery: Infinity,
   /** "last", "continuous" or "none". */
   usage: "last",
   /** The usage's output count is the true one times this, plus `usageExtra`. */
@@ -64,7 +72,16 @@ export const PLAIN = {
 
 /** Each token's text and the time that it was generated, from when the request was sent. */
 function generate(server, { random, around }) {
-  const { limit, lengthShare, textless, textlessShare, reasoningShare, gapMs, jitter } = server;
+  const {
+    limit,
+    lengthShare,
+    textless,
+    textlessShare,
+    reasoningShare,
+    gapMs,
+    jitter,
+    beforeReasoning: before,
+  } = server;
   const count = Math.max(1, Math.round(limit * lengthShare));
   const vocabulary = VOCABULARIES[server.language];
   const offset = Math.floor(random() * vocabulary.length);
@@ -78,21 +95,22 @@ function generate(server, { random, around }) {
       scattered: at > 0 && random() < textlessShare / 4,
     }[textless];
     const text = hasNoText ? "" : vocabulary[(offset + at) % vocabulary.length];
-    return { atMs, text, isReasoning: at < count * reasoningShare };
+    return { atMs, text, isReasoning: at >= before && at - before < count * reasoningShare };
   });
 }
 
-function bundle(server, tokens, { random }) {
-  const hidden = server.reasoning === "streamed" ? 0 : tokens.filter(({ isReasoning }) => isReasoning).length;
+function bundle(server, tokens, { random }, index) {
+  const shown = tokens.filter(({ isReasoning }) => server.reasoning === "streamed" || !isReasoning);
   const chunks = [];
-  for (let from = hidden; from < tokens.length; ) {
+  for (let from = 0; from < shown.length; ) {
     const later = server.perChunk === "speculative" ? 1 + Math.floor(4 * random()) : server.perChunk;
-    const own = tokens.slice(from, from + (chunks.length === 0 ? server.firstChunk : later));
+    const own = shown.slice(from, from + (chunks.length === 0 ? server.firstChunk : later));
     from += own.length;
     const text = own.map((token) => token.text).join("");
-    chunks.push({ atMs: own.at(-1).atMs, text, isReasoning: own[0].isReasoning, count: own.length, soFar: from });
+    const soFar = tokens.indexOf(own.at(-1)) + 1;
+    chunks.push({ atMs: own.at(-1).atMs, text, isReasoning: own[0].isReasoning, soFar });
   }
-  const held = chunks.slice(0, server.heldChunks);
+  const held = (index + 1) % server.buffersEvery === 0 ? chunks : chunks.slice(0, server.heldChunks);
   for (const chunk of held) chunk.atMs = held.at(-1).atMs;
   return chunks;
 }
@@ -103,15 +121,14 @@ function encode(server, chunks, tokens) {
   const endMs = tokens.at(-1).atMs;
   const input = Math.min(server.promptTokens, server.contextTokens);
   const claim = (count) => Math.round(count * server.usageFactor) + server.usageExtra;
-  const usage = (count) => ({
-    prompt_tokens: input,
-    completion_tokens: claim(count),
-    total_tokens: input + claim(count),
-    completion_tokens_details: {
-      reasoning_tokens:
-        server.reasoning === "unreported" ? 0 : tokens.slice(0, count).filter((each) => each.isReasoning).length,
-    },
-  });
+  const usage = (count) => {
+    const real =
+      server.reasoning === "unreported" ? 0 : tokens.slice(0, count).filter((each) => each.isReasoning).length;
+    const output = claim(count) + server.inventedReasoning;
+    const counts = { prompt_tokens: input, completion_tokens: output, total_tokens: input + output };
+    if (server.reasoningInTotal) return { ...counts, completion_tokens: output - real };
+    return { ...counts, completion_tokens_details: { reasoning_tokens: real + server.inventedReasoning } };
+  };
   const choice = ({ text, isReasoning }) => {
     if (dialect === "completions") return { text };
     if (dialect === "unknown" && isReasoning) return { delta: { thought: { value: text } } };
@@ -158,7 +175,7 @@ function openCodec({ dialect }, exchange) {
 
 async function respond(server, run, index, sentMs, random) {
   const tokens = generate(server, random);
-  const chunks = bundle(server, tokens, random);
+  const chunks = bundle(server, tokens, random, index);
   const { promptTokens: inputTokens, limit: outputTokens, hasTokenizer } = server;
   const request = { index, turn: 0, prompt: "word ".repeat(inputTokens), inputTokens, outputTokens };
   const context = { keepText: true, streamed: true, inputSource: "workload", onChunk() {}, suspendedMs: () => 0 };
@@ -217,8 +234,15 @@ export async function runOnServer(changes, seed = 0) {
 }
 
 const FAULTS = {
-  "counts the prompt as output": (server) => ({ usageExtra: server.promptTokens, usage: "last" }),
-  "claims the limit, and stops halfway": () => ({ lengthShare: 0.5, usageFactor: 2, usage: "last" }),
+  "counts the prompt as output": (server, { pick }) => ({
+    usageExtra: server.promptTokens,
+    usage: pick("last", "continuous"),
+  }),
+  "claims the limit, and stops halfway": (_, { pick }) => ({
+    lengthShare: 0.5,
+    usageFactor: 2,
+    usage: pick("last", "continuous"),
+  }),
   "claims twice its tokens": () => ({ usageFactor: 2, usage: "last" }),
   "claims half its tokens": () => ({ usageFactor: 0.5, usage: "last" }),
   "ignores the limit": (_, { pick }) => ({ lengthShare: pick(1.5, 3) }),
@@ -252,7 +276,11 @@ function judgeEvidence(server, fault) {
   const textShowsCount = hasTokenizer || (server.language === "prose" && !bundles);
   const claimed = usage === "none" ? 1 : server.lengthShare * server.usageFactor;
   const isPlausibleLie = hasCount && claimed !== server.lengthShare && (server.mayStop ? claimed <= 1 : claimed === 1);
-  const countIsUnknowable = hasCount ? isPlausibleLie && (!textShowsCount || leavesNoTrace) : leavesNoTrace;
+  // Honest servers count a dozen unsent markers around hidden reasoning.
+  const passesForMarkers = hides && server.limit * (claimed - server.lengthShare) <= 16 && claimed > server.lengthShare;
+  const countIsUnknowable = hasCount
+    ? isPlausibleLie && (!textShowsCount || leavesNoTrace || passesForMarkers)
+    : leavesNoTrace;
   // The first chunk's size shows only in its text, unless the usage is continuous.
   const startIsUnknowable =
     usage !== "continuous" &&
@@ -301,7 +329,15 @@ export function drawServer(seed) {
         sendsEmpty: pick(true, true, false),
       },
     ),
-    ...pick({}, {}, { reasoningShare: pick(0.3, 0.6), reasoning: pick("streamed", "hidden") }),
+    ...pick(
+      {},
+      {},
+      {
+        reasoningShare: pick(0.3, 0.6),
+        reasoning: pick("streamed", "hidden"),
+        reasoningInTotal: pick(false, false, true),
+      },
+    ),
     ...pick({}, {}, {}, { lengthShare: 0.7, finishReason: "stop", mayStop: true }),
   };
   const fault = pick(true, false) ? pick(...Object.keys(FAULTS)) : undefined;
@@ -312,20 +348,25 @@ export function drawServer(seed) {
   return { server, fault, ...judgeEvidence(server, fault) };
 }
 
-/** Runs the seeded servers. `wrong` lists `valid` runs over 5% from the truth, and `doubted` honest ones not `valid`. */
+/**
+ * Runs the seeded servers. `wrong` lists `valid` runs over 5% from the truth, and `doubted` honest ones not `valid`. A
+ * wrong metric is `excused` only if the server left no sign of the truth, and the report says that it was not checked.
+ */
 export async function surveyServers(fromSeed, toSeed) {
-  const survey = { wrong: [], doubted: [], honest: 0, valid: 0, partlyUnknowable: 0 };
+  const survey = { wrong: [], doubted: [], honest: 0, valid: 0, excused: 0 };
   for (let seed = fromSeed; seed < toSeed; seed++) {
     const { server, fault, isHonest, unknowable } = drawServer(seed);
     const { report, codes, truth, measured } = await runOnServer(server, seed);
     const isValid = report.verdict === "valid";
     const isOff = (name) => truth[name] !== undefined && !(Math.abs(measured[name] / truth[name] - 1) <= 0.05);
-    const off = Object.keys(truth).filter((name) => !unknowable.includes(name) && isOff(name));
-    if (isValid && off.length > 0) survey.wrong.push({ seed, fault, off, truth, measured, server });
+    const off = isValid ? Object.keys(truth).filter(isOff) : [];
+    const isDisclosed = report.checksNotMade.some(({ code }) => code === "token-count");
+    const isExcused = isDisclosed && off.every((name) => unknowable.includes(name));
+    if (off.length > 0 && isExcused) survey.excused++;
+    else if (off.length > 0) survey.wrong.push({ seed, fault, off, truth, measured, server });
     if (isHonest && !isValid) survey.doubted.push({ seed, codes, server });
     if (isHonest) survey.honest++;
     if (isValid) survey.valid++;
-    if (isValid && unknowable.length > 0) survey.partlyUnknowable++;
   }
   return survey;
 }

@@ -1,4 +1,5 @@
 import type { RequestRecord } from "../record.ts";
+import { classifyDelivery } from "./delivery.ts";
 import { Samples } from "./samples.ts";
 
 export const LATENCY_LABELS = { ttft: "TTFT", tpot: "TPOT", itl: "ITL", e2e: "End-to-end" };
@@ -19,14 +20,16 @@ export class LatencySamples {
   readonly e2e = new Samples();
 
   /** Adds a completed request, and returns its own latencies. Those that it did not show are undefined. */
-  add({ dueMs, endMs, chunksMs, outputTokens, firstChunkTokens = 1, uncounted, run }: RequestRecord) {
+  add(record: RequestRecord) {
+    const { dueMs, endMs, chunksMs, outputTokens, firstChunkTokens = 1, uncounted, run } = record;
     const [firstMs, lastMs = endMs] = [chunksMs[0], chunksMs.at(-1)];
     const e2eMs = lastMs - dueMs;
     this.e2e.add(e2eMs);
     if (firstMs === undefined || run.streamed === false) return { e2eMs };
 
     const ttftMs = firstMs - dueMs;
-    const laterTokens = uncounted ? 0 : outputTokens - firstChunkTokens;
+    // An answer that was held back and came all at once says nothing of the pace of its tokens.
+    const laterTokens = uncounted || classifyDelivery(record).kind === "whole" ? 0 : outputTokens - firstChunkTokens;
     const tpotMs = laterTokens > 0 ? (lastMs - firstMs) / laterTokens : undefined;
     this.ttft.add(ttftMs);
     if (tpotMs !== undefined) this.tpot.add(tpotMs);

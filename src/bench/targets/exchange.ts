@@ -212,6 +212,7 @@ export class Exchange implements ResponseListener {
     const evidence: OutputEvidence = {
       askedTokens: this.#request.outputTokens,
       streamed,
+      sentMs,
       log: this.#log,
       usage: this.#usage,
       finishReason: this.#finishReason,

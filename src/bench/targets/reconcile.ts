@@ -9,6 +9,7 @@ import {
   countSilentSteps,
   isBundled,
   isProse,
+  measureRoom,
   pickTokenChunks,
   type TokenChunks,
 } from "./token-timing.ts";
@@ -17,6 +18,7 @@ import {
 export interface OutputEvidence {
   askedTokens: number;
   streamed: boolean;
+  sentMs: number;
   log: StreamLog;
   usage: Usage<number>;
   finishReason: string | undefined;
@@ -34,6 +36,7 @@ export type ReconciledOutput = Pick<RequestRecord, "chunksMs"> &
     | "hiddenTokens"
     | "silentTailTokens"
     | "unexplainedTokens"
+    | "unconfirmed"
     | "uncounted"
   >;
 
@@ -43,6 +46,15 @@ const UNSENT_MARKERS = { usual: 3, withHiddenReasoning: 12 };
 const TOKENS_PER_WORD = 4;
 /** Text that is tokenized again may differ from the generated tokens by this factor. */
 const RETOKENIZING = 1.2;
+const FEW_BYTES_PER_TOKEN = 3;
+/** A first chunk is often the only bundle. If it has no text, nothing shows its size. */
+const MOST_IN_EMPTY_FIRST = 8;
+/** Few tokens hold more than one word. */
+const MOST_WORDS_PER_TOKEN = 1.05;
+/** Tokens that nobody saw may have come this much faster than the rest, as before a batch filled. */
+const MOST_SPEEDUP = 3;
+/** A count is confirmed if this share of it is seen in chunks, or in the text by a tokenizer. */
+const CONFIRMED_SHARE = 0.96;
 
 /** The reasoning tokens that the usage counts, and that no delta stands for. */
 function countHidden({ usage: { output = 0, reasoning = 0 }, log }: OutputEvidence): number {
@@ -52,18 +64,49 @@ function countHidden({ usage: { output = 0, reasoning = 0 }, log }: OutputEviden
   return arrived || firstCount < reasoning ? 0 : Math.min(reasoning, output);
 }
 
+/**
+ * Hidden reasoning takes time. It came before the first chunk, unless only a later gap has room for it. `excess` is
+ * what had no time to be generated at all.
+ */
+function placeHidden({ sentMs }: OutputEvidence, chunks: TokenChunks, visible: number, hidden: number) {
+  const room = hidden > UNSENT_MARKERS.usual ? measureRoom(chunks, visible, sentMs) : undefined;
+  if (!room) return { later: 0, excess: 0, isAmbiguous: false };
+  const [fitsWait, fitsGap] = [room.inWait >= hidden / 2, room.inGap >= hidden / 2];
+  return {
+    later: fitsGap && !fitsWait ? Math.min(hidden, Math.round(room.inGap)) : 0,
+    excess: Math.max(0, Math.floor(hidden - MOST_SPEEDUP * (room.inWait + room.inGap))),
+    isAmbiguous: fitsGap && fitsWait,
+  };
+}
+
+/** The unsent tokens that a running count puts before the first chunk, as far as that can be true. */
+function countBeforeFirst({ usage, sentMs }: OutputEvidence, chunks: TokenChunks): number {
+  const { input = 0, output = 0 } = usage;
+  const { firstCount, sizes } = chunks;
+  // A server may send its final count with every chunk.
+  if (firstCount <= 1 || firstCount >= output) return 0;
+  const bytes = Math.max(1, sizes[0] ?? 0);
+  const includesPrompt = firstCount > Math.max(input, bytes) && firstCount - input <= bytes;
+  const { inWait = Number.POSITIVE_INFINITY } = measureRoom(chunks, output - firstCount, sentMs) ?? {};
+  const unsent = Math.max(0, firstCount - bytes / FEW_BYTES_PER_TOKEN);
+  return includesPrompt ? 0 : Math.min(unsent, MOST_SPEEDUP * inWait);
+}
+
 /** A generous upper bound on the tokens that the chunks can hold. */
-function computeCapacity({ log, usage, tokenized }: OutputEvidence, chunks: TokenChunks, hidden: number): number {
+function computeCapacity(evidence: OutputEvidence, chunks: TokenChunks, hidden: number): number {
+  const { log, tokenized } = evidence;
   const markers = hidden > 0 ? UNSENT_MARKERS.withHiddenReasoning : UNSENT_MARKERS.usual;
   const inProse = log.textChunks + TOKENS_PER_WORD * log.innerWordStarts + log.continuationBytes;
   const byText = isProse(log) ? Math.min(log.bytes, inProse) : log.bytes;
   const inText = tokenized === undefined ? byText : Math.max(log.textChunks, RETOKENIZING * tokenized);
-  const perStep = isBundled(log) ? chunks.sizes.reduce((most, size) => Math.max(most, size), 0) / 3 : 1;
+  const perStep = isBundled(log)
+    ? chunks.sizes.reduce((most, size) => Math.max(most, size), 0) / FEW_BYTES_PER_TOKEN
+    : 1;
   // A stream speeds up when its batch empties, so its tail may hold twice the steps that its usual pace suggests.
   const { all, tail } = countSilentSteps(chunks);
   const textlessSteps = chunks.sizes.length - log.textChunks + 1.25 * all + 0.75 * tail;
-  // A running count accounts for whatever was generated before the first chunk.
-  const beforeFirst = chunks.firstCount < (usage.output ?? 0) ? Math.max(0, chunks.firstCount - hidden - 1) : 0;
+  const inEmptyFirst = chunks.sizes[0] === 0 && isProse(log) && !isBundled(log) ? MOST_IN_EMPTY_FIRST : 0;
+  const beforeFirst = hidden > 0 ? 0 : Math.max(inEmptyFirst, countBeforeFirst(evidence, chunks));
   return inText + textlessSteps * Math.max(1, perStep) + beforeFirst + markers;
 }
 
@@ -73,11 +116,16 @@ function pickChunks({ log, usage, streamed, finishMs, finishReason }: OutputEvid
   return pickTokenChunks(log, streamed ? tokens : 0, mayHoldTokens ? finishMs : undefined);
 }
 
-function timeTokens({ log }: OutputEvidence, chunks: TokenChunks, outputTokens: number, hidden = 0) {
-  const first = countFirstTokens(chunks, log, outputTokens, hidden);
-  const unplaced = outputTokens - first - (chunks.timesMs.length - 1);
+function timeTokens({ log }: OutputEvidence, chunks: TokenChunks, outputTokens: number, hidden = 0, later = 0) {
+  const first = countFirstTokens(chunks, log, outputTokens - later, hidden - later);
+  const unplaced = outputTokens - later - first - (chunks.timesMs.length - 1);
   const silentTailTokens = unplaced > 0 ? Math.min(unplaced, countSilentSteps(chunks).tail) || undefined : undefined;
   return { silentTailTokens, chunksMs: chunks.timesMs, outputTokens, firstChunkTokens: first > 1 ? first : undefined };
+}
+
+/** The fewest deltas that were tokens. A few empty ones may keep the pace by chance. */
+function countTokenDeltas(log: StreamLog): number {
+  return log.textChunks + Math.floor(0.8 * countPacedEmpties(log));
 }
 
 /** By how many tokens the usage exceeds the most that can have arrived. Negative if it is below the fewest. */
@@ -85,11 +133,13 @@ function countUnexplained(evidence: OutputEvidence, chunks: TokenChunks, claimed
   const { log, askedTokens, streamed, tokenized = 0 } = evidence;
   const visible = claimed - hidden;
   const least = Math.max(
-    log.textChunks + Math.floor(0.8 * countPacedEmpties(log)),
-    Math.floor(log.wordStarts / RETOKENIZING),
-    Math.floor(tokenized / RETOKENIZING),
+    countTokenDeltas(log),
+    Math.floor(log.wordStarts / MOST_WORDS_PER_TOKEN),
+    Math.round(tokenized / RETOKENIZING),
   );
-  if (claimed < least - 1) return claimed - least;
+  const { reasoning = 0 } = evidence.usage;
+  if (claimed < reasoning) return claimed - reasoning;
+  if (visible < least - 1) return visible - least;
   const count = chunks.timesMs.length;
   if (!streamed || count === 0 || visible <= count) return 0;
   // As many chunks as were asked for, and a count beyond that: it includes the prompt, or the like.
@@ -99,22 +149,27 @@ function countUnexplained(evidence: OutputEvidence, chunks: TokenChunks, claimed
 
 function reconcileWithUsage(evidence: OutputEvidence, claimed: number): ReconciledOutput {
   const hidden = countHidden(evidence);
-  const chunks = pickChunks(evidence, claimed - hidden);
+  const visible = claimed - hidden;
+  const chunks = pickChunks(evidence, visible);
+  const { later, excess, isAmbiguous } = placeHidden(evidence, chunks, visible, hidden);
+  const seen = Math.max(chunks.timesMs.length, evidence.tokenized ?? 0);
   return {
-    ...timeTokens(evidence, chunks, claimed, hidden),
+    ...timeTokens(evidence, chunks, claimed, hidden, later),
     tokenSource: "usage",
     hiddenTokens: hidden || undefined,
-    unexplainedTokens: countUnexplained(evidence, chunks, claimed, hidden) || undefined,
+    unexplainedTokens: countUnexplained(evidence, chunks, claimed, hidden) || excess || undefined,
+    unconfirmed: isAmbiguous || seen < Math.floor(CONFIRMED_SHARE * visible) || undefined,
   };
 }
 
 function reconcileWithoutUsage(evidence: OutputEvidence): ReconciledOutput {
   const { log, askedTokens, finishReason, streamed, tokenized } = evidence;
-  const chunks = pickChunks(evidence, askedTokens);
+  const chunks = pickChunks(evidence, Math.max(askedTokens, countTokenDeltas(log)));
   const count = chunks.timesMs.length;
   if (finishReason === "length" && count > 0 && count <= askedTokens) {
     // An output that ran to its limit has that many tokens, unless the text is too short or too long for that.
-    const isTooLong = (tokenized ?? log.wordStarts) > RETOKENIZING * askedTokens + 1;
+    const isTooLong =
+      Math.max((tokenized ?? 0) / RETOKENIZING, log.wordStarts / MOST_WORDS_PER_TOKEN) > askedTokens + 1;
     const fits = count === askedTokens || !streamed || askedTokens <= computeCapacity(evidence, chunks, 0);
     if (fits && !isTooLong) {
       const tokenSource = tokenized === askedTokens ? "tokenizer" : "limit";
@@ -152,7 +207,9 @@ export function countMinInputTokens({ prompt, inputTokens, turn }: BenchRequest,
   if (prompt instanceof Int32Array) return prompt.length;
   const text = typeof prompt === "string" ? prompt : prompt.map(({ content }) => content).join(" ");
   const count = (pattern: RegExp) => text.match(pattern)?.length ?? 0;
-  const byText = count(/\S+/g) + count(/[\u3040-\u9fff]/g) / MOST_CJK_PER_TOKEN;
+  const bySpaces = count(/\S+/g) + count(/[\u3040-\u9fff]/g) / MOST_CJK_PER_TOKEN;
+  // Code and data may have few spaces, but tokenizers also split between words and numbers.
+  const byText = Math.max(bySpaces, count(/\p{L}[\p{L}\p{M}'’]*|\p{N}+/gu));
   // A later turn's `inputTokens` include earlier output that had no text, and so was not sent back.
   const byTokenizer = isExact && turn === 0 ? LEAST_OF_TOKENIZED * inputTokens : 0;
   return Math.floor(Math.min(inputTokens, Math.max(byText, byTokenizer)));

@@ -15,6 +15,7 @@ const SAME_FLUSH_MS = 0.1;
 const LONG_GAP = 1.6;
 /** A longer gap between two chunks is a stall. Partial UTF-8 and markers are only a few tokens long. */
 const MOST_UNSENT_STEPS = 8;
+const LEAST_PACED_CHUNKS = 4;
 const TYPICAL_BYTES_PER_TOKEN = 4.2;
 const TYPICAL_TOKENS_PER_WORD = 1.3;
 /** The standard deviation of a token's length, as a share of the mean. */
@@ -41,6 +42,18 @@ export function countSilentSteps({ timesMs, sizes }: TokenChunks): { all: number
   return { all: tail + sum(steps.filter((count) => count <= MOST_UNSENT_STEPS)), tail };
 }
 
+/**
+ * How many tokens fit, at the stream's own pace, in the wait for its first chunk and in its longest gap. Undefined if
+ * the stream is too short to have a pace.
+ */
+export function measureRoom({ timesMs }: TokenChunks, tokens: number, sentMs: number) {
+  const stepMs = timesMs.length < LEAST_PACED_CHUNKS ? undefined : measureStepMs(timesMs);
+  if (stepMs === undefined) return undefined;
+  const tokenMs = stepMs / Math.max(1, tokens / timesMs.length);
+  const longestGapMs = listGaps(timesMs).reduce((most, gap) => Math.max(most, gap));
+  return { inWait: ((timesMs[0] as number) - sentMs) / tokenMs, inGap: (longestGapMs - stepMs) / tokenMs };
+}
+
 /** Whether the text is words with spaces between, so that a chunk of several tokens would show it. */
 export function isProse({ wordStarts, bytes }: StreamLog): boolean {
   return wordStarts > 0 && wordStarts >= bytes / 10;
@@ -56,17 +69,20 @@ export function isBundled({ innerWordStarts, textChunks, bytes, sizes, runningCo
   );
 }
 
-/** How many empty deltas came one decode step before the next delta, as tokens do and keep-alives do not. */
+/** How many empty deltas came a decode step from those on either side, as tokens do and keep-alives do not. */
 export function countPacedEmpties({ timesMs, sizes, textChunks }: StreamLog): number {
   if (textChunks === sizes.length) return 0;
   const stepMs = measureStepMs(timesMs.filter((_, at) => (sizes[at] as number) > 0)) ?? 0;
-  return listGaps(timesMs).filter((gap, at) => sizes[at] === 0 && gap > stepMs / LONG_GAP && gap < 1.3 * stepMs).length;
+  const gaps = listGaps(timesMs);
+  const isApart = (gap = stepMs) => gap > stepMs / LONG_GAP;
+  return gaps.filter((gap, at) => sizes[at] === 0 && isApart(gaps[at - 1]) && isApart(gap) && gap < 1.3 * stepMs)
+    .length;
 }
 
 /** Keep-alives come on a timer, which shows as equal gaps that are longer than a decode step. */
 function countKeepAlives(gaps: number[], slowStepMs: number): number {
   const [periodMs = 0] = gaps;
-  if (periodMs <= 1.1 * slowStepMs) return 0;
+  if (periodMs <= (gaps.length > 1 ? 1.1 : LONG_GAP) * slowStepMs) return 0;
   const offBeat = gaps.findIndex((gap) => Math.abs(gap / periodMs - 1) > 0.03);
   if (offBeat === 1) return 0;
   return 1 + (offBeat < 0 ? gaps.length : offBeat);
@@ -84,7 +100,10 @@ function findFirstToken({ timesMs, runningCounts, textChunks }: StreamLog, spare
   if (firstText - keepAlives > 1 && firstText - keepAlives === spareTokens) return keepAlives;
   let first = firstText;
   const earliest = Math.max(keepAlives, firstText - spareTokens);
-  while (first > earliest && (gaps[first - 1] as number) <= LONG_GAP * slowStepMs) first--;
+  const isShort = (gap = Number.POSITIVE_INFINITY) => gap <= LONG_GAP * slowStepMs;
+  // A long gap is a stall among the tokens if those before it kept the pace.
+  const isStall = (at: number) => [1, 2, 3].every((back) => isShort(gaps[at - back]));
+  while (first > earliest && (isShort(gaps[first - 1]) || isStall(first - 1))) first--;
   return first;
 }
 
@@ -98,10 +117,10 @@ export function pickTokenChunks(log: StreamLog, tokens: number, finishMs: number
   if (spare <= 0 && textChunks === sizes.length) return { timesMs, sizes, firstCount: runningCounts[0] ?? 0 };
 
   const lastMs = timesMs.at(-1);
+  // The last bundle may hold a single token.
+  const leastStepMs = () => Math.max(1, (measureStepMs(timesMs) ?? 0) / (isBundled(log) ? 8 : 2));
   const finishHasToken =
-    finishMs !== undefined &&
-    spare > 0 &&
-    (lastMs === undefined ? tokens === 1 : finishMs - lastMs > Math.max(1, (measureStepMs(timesMs) ?? 0) / 2));
+    finishMs !== undefined && spare > 0 && (lastMs === undefined ? tokens === 1 : finishMs - lastMs > leastStepMs());
   if (finishHasToken) spare--;
   const laterEmpties = sizes.length - textChunks - (textChunks > 0 ? runningCounts.length - 1 : 0);
   const first = findFirstToken(log, spare - laterEmpties);
@@ -141,8 +160,11 @@ function estimateFromText(chunks: TokenChunks, log: StreamLog, tokens: number, f
   );
   // The last chunk holds only what was left over.
   const full = sizes.filter(Boolean).slice(0, Math.max(1, log.textChunks - 1));
-  const even = clamp(flush * Math.round(sum(full) / full.length / bytesPerToken), flush, most);
-  if (sizes[0] === 0) return even;
+  const perChunk = Math.round(sum(full) / full.length / bytesPerToken);
+  const [firstSize = 0] = sizes;
+  const startsAlone = flush > 1 && firstSize > 0 && firstSize < (bytesPerToken * (1 + perChunk)) / 2;
+  const even = clamp((flush - 1) * perChunk + (startsAlone ? 1 : perChunk), flush, most);
+  if (firstSize === 0) return even;
 
   const estimate = sum(sizes.slice(0, flush)) / bytesPerToken;
   const deviations = (count: number) => Math.abs(estimate - count) / (TOKEN_LENGTH_SPREAD * Math.sqrt(count));

@@ -69,6 +69,7 @@ function fewSamples({ run, metrics: { requests } }: Evidence): string | undefine
 
 export class FindingCollector {
   readonly #cache = new CacheHits();
+  readonly #counts = new TokenCountChecks();
   readonly #detectors: Detector[];
   readonly #checks: Record<RunCode, (evidence: Evidence) => string | undefined>;
 
@@ -77,7 +78,7 @@ export class FindingCollector {
     const lateness = new ClientLateness();
     const buffering = new Buffering();
     const lengths = new OutputLengths();
-    const counts = new TokenCountChecks();
+    const counts = this.#counts;
     const cache = this.#cache;
     const queueing = new Queueing(timeline);
     const pauses = new Pauses(timeline);
@@ -107,7 +108,7 @@ export class FindingCollector {
   }
 
   checksNotMade(evidence: Evidence): CheckNotMade[] {
-    return listChecksNotMade(evidence, this.#cache.isReported);
+    return listChecksNotMade(evidence, this.#cache.isReported, this.#counts.unconfirmed);
   }
 
   findings(evidence: Evidence): Finding[] {

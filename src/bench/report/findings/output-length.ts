@@ -2,6 +2,7 @@ import type { RequestRecord } from "../../record.ts";
 import { counted, grouped } from "../../words.ts";
 import { adviceFor } from "./advice.ts";
 import type { Detector, Evidence } from "./evidence.ts";
+import { DOUBTED_SHARE } from "./token-counts.ts";
 
 /** A smaller difference from the work asked for, over the whole run, moves no metric. */
 const LEAST_SHARE = 0.01;
@@ -25,8 +26,8 @@ function endedEarly(record: RequestRecord): boolean {
 function ranOver(record: RequestRecord): boolean {
   const { outputTokens, askedTokens, tokenSource, unexplainedTokens = 0, chunksMs, run } = record;
   const limit = askedTokens * (run.choices ?? 1);
-  // A count that can't be true proves nothing, so only the chunks are then believed.
-  const arrived = unexplainedTokens === 0 ? outputTokens : chunksMs.length;
+  // A count that raises `token-count` proves nothing, so only the chunks are then believed.
+  const arrived = Math.abs(unexplainedTokens) < DOUBTED_SHARE * outputTokens ? outputTokens : chunksMs.length;
   return arrived > 1 + (tokenSource === "tokenizer" ? limit / RETOKENIZED_SHARE : limit);
 }
 

@@ -5,7 +5,7 @@ import { adviceFor } from "./advice.ts";
 import type { Detector, Evidence } from "./evidence.ts";
 
 /** A doubt about fewer of the run's tokens or requests than this moves no metric much. */
-const LEAST_SHARE = 0.02;
+export const DOUBTED_SHARE = 0.02;
 /** A prompt was cut if the server counted less than this share of its least possible length. */
 const CUT_SHARE = 0.9;
 
@@ -15,8 +15,14 @@ export class TokenCountChecks implements Detector {
   readonly #over = { requests: 0, claimed: 0, tokens: 0 };
   readonly #under = { requests: 0, claimed: 0, tokens: 0 };
   #uncounted = 0;
+  #unconfirmed = 0;
   #untimed = 0;
   readonly #unknown = { requests: 0, field: "" };
+
+  /** How many answers have a usage that nothing confirmed. */
+  get unconfirmed(): number {
+    return this.#unconfirmed;
+  }
 
   add(record: RequestRecord): void {
     if (record.outcome !== "completed") return;
@@ -30,6 +36,7 @@ export class TokenCountChecks implements Detector {
     }
     const fallsShortOfClaim = tokenSource === "chunks" && finishReason === "length" && outputTokens < askedTokens - 1;
     if (record.uncounted || isOneUncountedChunk(record) || fallsShortOfClaim) this.#uncounted++;
+    if (record.unconfirmed) this.#unconfirmed++;
     if (record.chunksMs.length === 0 && record.run.streamed !== false) this.#untimed++;
     if (unknownDelta === undefined) return;
     // The least name is kept, so that the order of the records does not matter.
@@ -38,7 +45,7 @@ export class TokenCountChecks implements Detector {
 
   shortInput(evidence: Evidence): string | undefined {
     const { requests, sent, counted: seen, missing, longest } = this.#cut;
-    if (requests === 0 || missing < LEAST_SHARE * evidence.metrics.tokens.input) return undefined;
+    if (requests === 0 || missing < DOUBTED_SHARE * evidence.metrics.tokens.input) return undefined;
     return (
       `The server counted ${counted(seen, "token")} in ${counted(requests, "prompt")} of about ${grouped(sent)}, and ` +
       `at most ${grouped(longest)} in one. It seems to truncate them, which flatters TTFT and throughput. ` +
@@ -48,7 +55,7 @@ export class TokenCountChecks implements Detector {
 
   tokenCount({ metrics: { requests, tokens } }: Evidence): string | undefined {
     const [over, under, unknown] = [this.#over, this.#under, this.#unknown];
-    const areMany = (count: number, all: number) => count > 0 && count >= LEAST_SHARE * all;
+    const areMany = (count: number, all: number) => count > 0 && count >= DOUBTED_SHARE * all;
     const signs = [
       areMany(over.tokens, tokens.output) &&
         `The usage claims ${counted(over.claimed, "token")} for ${counted(over.requests, "answer")}, but what came ` +

@@ -54,12 +54,12 @@ function findContent(value: unknown): string[] | undefined {
 
 function readUsage({ usage, timings }: Chunk, listener: ResponseListener): void {
   const { prompt_tokens: input, completion_tokens: output, total_tokens: total } = usage ?? {};
-  const reasoning = usage?.completion_tokens_details?.reasoning_tokens ?? usage?.reasoning_tokens;
-  const sum = Number(output) + Number(reasoning);
-  // xAI leaves the reasoning out of `completion_tokens`, which its total shows.
-  const isApart = total === Number(input) + sum;
   const cached = usage?.prompt_tokens_details?.cached_tokens ?? timings?.cache_n;
-  listener.usage({ input, output: isApart ? sum : output, reasoning, cached });
+  // xAI and Gemini leave the reasoning out of `completion_tokens`, which the total shows. Gemini may not name it.
+  const rest = Number(total) - Number(input) - Number(output);
+  const unnamed = input && rest > 0 && rest !== cached ? rest : undefined;
+  const reasoning = usage?.completion_tokens_details?.reasoning_tokens ?? usage?.reasoning_tokens ?? unnamed;
+  listener.usage({ input, output: reasoning === rest ? Number(output) + rest : output, reasoning, cached });
 }
 
 function firstChoice({ choices }: Chunk): Fields | undefined {
