@@ -18,8 +18,9 @@ export interface Match {
 
 /** Jumps are relative, so that pieces of a program can be joined and repeated as they are. */
 type Instruction =
-  | { op: "char"; accepts(char: string): boolean }
-  | { op: "split"; first: number; second: number }
+  | { op: "char"; accepts(char: string): boolean; only?: string }
+  /** In `.*?`, `stops` are the characters that what follows can start with. */
+  | { op: "split"; first: number; second: number; stops?: string | undefined }
   | { op: "jump"; by: number }
   | { op: "save"; slot: number }
   | { op: "lookahead"; body: Regex; negated: boolean }
@@ -28,9 +29,13 @@ type Instruction =
 export interface Regex {
   program: Instruction[];
   groupNames: string[];
+  /** The characters that a match can start with. Undefined if they are not just a few. */
+  firstChars: string | undefined;
 }
 
 const MAX_INSTRUCTIONS = 10_000;
+/** Skipping pauses at multiples of this, where a search that has already failed is recognized. */
+const MAX_SKIP = 256;
 
 /** Python's classes cover all of Unicode. */
 const CLASSES: Record<string, string> = { w: "\\p{L}\\p{N}_", d: "\\p{Nd}", s: "\\s", S: "\\S", D: "\\P{Nd}" };
@@ -51,11 +56,38 @@ function compileCharSet(source: string): Instruction {
   return { op: "char", accepts: (char) => set.test(char) };
 }
 
-const literal = (expected: string): Instruction => ({ op: "char", accepts: (char) => char === expected });
+const literal = (only: string): Instruction => ({ op: "char", accepts: (char) => char === only, only });
 const ANY: Instruction = { op: "char", accepts: () => true };
 
+function findFirstChars(program: Instruction[], start: number): string | undefined {
+  let chars = "";
+  const reached = new Set([start]);
+  for (const pc of reached) {
+    const step = program[pc];
+    if (step?.op === "split") reached.add(pc + step.first).add(pc + step.second);
+    else if (step?.op === "jump") reached.add(pc + step.by);
+    else if (step?.op === "save") reached.add(pc + 1);
+    else {
+      const first = step?.op === "char" ? step.only : step?.op === "lookahead" && !step.negated && step.body.firstChars;
+      if (!first) return undefined;
+      chars += first;
+    }
+  }
+  return chars;
+}
+
+/** Notes where a search may skip characters, which is most of a long argument. */
+function toRegex(steps: Instruction[], groupNames: string[]): Regex {
+  const program = steps.map((step, pc) => {
+    const [body, next] = [steps[pc + 1], steps[pc + 2]];
+    const isLazyDot = step.op === "split" && step.first === 3 && body === ANY && next?.op === "jump" && next.by === -2;
+    return isLazyDot ? { ...step, stops: findFirstChars(steps, pc + 3) } : step;
+  });
+  return { program, groupNames, firstChars: findFirstChars(program, 0) };
+}
+
 function lookahead(program: Instruction[], negated: boolean): Instruction {
-  return { op: "lookahead", body: { program, groupNames: [] }, negated };
+  return { op: "lookahead", body: toRegex(program, []), negated };
 }
 
 function repeat(body: Instruction[], min: number, max: number, lazy: boolean): Instruction[] {
@@ -108,7 +140,8 @@ export function compileRegex(source: string): Regex {
     if (token === "$") return [lookahead([...repeat([literal("\n")], 0, 1, false), end], false)];
     if (token === "\\b") return [{ op: "boundary" }];
     if (token === "\\W") return [compileCharSet("^\\w")];
-    return [token.startsWith("\\") ? compileCharSet(token) : literal(token)];
+    if (token === "\\n") return [literal("\n")];
+    return [/^\\[a-z\d]/i.test(token) ? compileCharSet(token) : literal(token.replace("\\", ""))];
   }
 
   function readAlternatives(): Instruction[] {
@@ -132,10 +165,19 @@ export function compileRegex(source: string): Regex {
 
   const program = readAlternatives();
   if (at < source.length) throw new Error("a closing parenthesis has no group");
-  return { program, groupNames };
+  return toRegex(program, groupNames);
 }
 
+/** A quick test, which is false only if no match starts with `char`. */
+export const mayStartWith = ({ firstChars }: Regex, char: string) => firstChars?.includes(char) ?? true;
+
 export const escapeRegex = (text: string) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+
+function skipTo(stops: string, chars: readonly string[], start: number): number {
+  let at = start;
+  while (at < chars.length && at % MAX_SKIP !== 0 && !stops.includes(chars[at] as string)) at++;
+  return at;
+}
 
 /**
  * Matches regular expressions against one text, by backtracking. It remembers the branches that failed, also from one
@@ -154,8 +196,7 @@ export class Matcher {
     const { program, groupNames } = regex;
     const text = this.#text;
     const { chars } = text;
-    const [first, next] = [program[0], chars[start]];
-    if (first?.op === "char" && next !== undefined && !first.accepts(next)) return undefined;
+    if (!mayStartWith(regex, chars[start] ?? "")) return undefined;
     let tried = this.#failures.get(regex);
     if (!tried || start > tried.furthest) {
       tried = { branches: new Set(), furthest: start };
@@ -167,6 +208,7 @@ export class Matcher {
       for (let step = program[pc]; step; step = program[pc]) {
         if (step.op === "char" || step.op === "boundary") while (at === chars.length && !text.ended) yield;
         if (step.op === "split") {
+          if (step.stops) at = skipTo(step.stops, chars, at);
           const key = at * program.length + pc;
           if (tried.branches.has(key)) break;
           tried.branches.add(key);

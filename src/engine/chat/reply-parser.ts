@@ -1,7 +1,7 @@
 // Splits a reply into answer, reasoning and tool calls as its tokens arrive, following a response template.
 import type { TokenizerInfo } from "../text/vocabulary.ts";
 import { JsonTracker } from "./json.ts";
-import { type Match, Matcher, type Regex, type Waiting } from "./regex.ts";
+import { type Match, Matcher, mayStartWith, type Regex, type Waiting } from "./regex.ts";
 import type { ReplyField } from "./response-template.ts";
 import { toToolCalls } from "./tool-calls.ts";
 import type { ReplyParts, Tool, ToolCall } from "./types.ts";
@@ -192,14 +192,17 @@ export class ReplyParser {
 
   /** Passes on each position up to the region's end. Gives the closing match, or undefined if the text ran out. */
   *#readBody({ close }: ReplyField, read: (at: number) => void, json?: JsonTracker): Waiting<Match | undefined> {
+    const { chars } = this.#input;
     while (true) {
       if (!close && json?.complete) return { start: this.#at, end: this.#at, groups: {} };
-      const found = yield* this.#matchHere(json?.inString ? [] : [close]);
+      while (this.#at === chars.length && !this.#input.ended) yield;
+      const mayClose = close && !json?.inString && mayStartWith(close, chars[this.#at] ?? "");
+      const found = mayClose && (yield* this.#matchHere([close]));
       if (found) {
         this.#at = found.match.end;
         return found.match;
       }
-      if (this.#at === this.#input.chars.length) return undefined;
+      if (this.#at === chars.length) return undefined;
       read(this.#at++);
     }
   }
