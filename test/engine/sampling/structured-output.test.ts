@@ -57,6 +57,14 @@ test("an output ends once it is complete, and may stop earlier only where the fo
   ]);
 });
 
+test("warming up runs no request, and leaves its grammar usable", async () => {
+  const { steps } = await engine.stats();
+  await engine.warmUpGrammars();
+  expect((await engine.stats()).steps).toBe(steps);
+  const [{ text }] = await engine.generate("a", { responseFormat: { type: "json_object" }, maxTokens: 1 });
+  expect(text).toMatch(/^\{/);
+});
+
 test("log-probabilities are the model's own, before the mask", async () => {
   const [free, bound] = await engine.generate(["a", { text: "a", responseFormat: regex("7") }], {
     logprobs: 3,
