@@ -1,7 +1,6 @@
 """Calls the server at the given URL through the openai SDK and Prometheus's parser, and prints what came back as JSON."""
 
 import datetime
-import decimal
 import enum
 import json
 import sys
@@ -59,7 +58,6 @@ class Cash(BaseModel):
 
 class Order(BaseModel):
     id: uuid.UUID
-    total: decimal.Decimal
     buyer: UUID4
     placed: datetime.datetime
     due: datetime.date | None

@@ -6,7 +6,7 @@ import { writeMatch } from "./automaton.ts";
 import { ANY_CHAR, charsIn, subtract } from "./char-set.ts";
 import { EMPTY, literal, type Rules } from "./ebnf.ts";
 import { writeNumber } from "./json-numbers.ts";
-import { createJsonCharWriter, FORMAT_LENGTHS, isAnnotation, QUOTE, STRING_FORMATS } from "./json-strings.ts";
+import { createJsonCharWriter, isAnnotation, QUOTE, STRING_FORMATS, UNCOUNTED_FORMATS } from "./json-strings.ts";
 import { type CharWriter, Regex, writeBareChar } from "./regex.ts";
 import {
   hasType,
@@ -180,10 +180,13 @@ export class SchemaTranslator {
     }
     if (!known && patterns.length === 0) return this.#rules.repeat(write(ANY_CHAR), min, maxLength, next);
     try {
+      const alone = known && patterns.length === 0 ? new Regex(known, "full-match") : undefined;
+      const direct = alone?.toEbnf(this.#rules, { min, max: maxLength }, write, next);
+      if (direct) return direct;
+      const { source = known, max = maxLength } = UNCOUNTED_FORMATS.get(format) ?? {};
       const regexes = patterns.map((pattern) => new Regex(pattern, "search"));
-      if (known) regexes.push(new Regex(known, "full-match"));
-      const max = Math.min(maxLength, FORMAT_LENGTHS.get(format) ?? UNLIMITED);
-      return writeMatch(this.#rules, regexes, { min, max }, write, next);
+      if (source) regexes.push(new Regex(source, "full-match"));
+      return writeMatch(this.#rules, regexes, { min, max: Math.min(max, maxLength) }, write, next);
     } catch (error) {
       throw error instanceof InputError ? schemaError(path, error.message) : error;
     }

@@ -39,8 +39,8 @@ const HOUR_AND_MINUTE = String.raw`([01]\d|2[0-3]):[0-5]\d`;
 const TIME = String.raw`${HOUR_AND_MINUTE}:[0-5]\d(\.\d{1,6})?(Z|[+-]${HOUR_AND_MINUTE})`;
 const DURATION_TIME = String.raw`T(\d{1,5}H(\d{1,5}M(\d{1,5}S)?)?|\d{1,5}M(\d{1,5}S)?|\d{1,5}S)`;
 const DURATION_DATE = String.raw`(\d{1,4}Y(\d{1,4}M(\d{1,4}D)?)?|\d{1,4}M(\d{1,4}D)?|\d{1,4}D)`;
-const LABEL = "[a-z0-9]+(-[a-z0-9]+)*";
-const HOST = String.raw`(${LABEL}\.)+[a-z]{2,}`;
+const LABEL = "[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?";
+const HOST = String.raw`(${LABEL}\.){1,4}[a-z]{2,12}`;
 const OCTET = String.raw`(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)`;
 const GROUP = "[0-9a-f]{1,4}";
 const groups = (max: number) => (max > 0 ? `(${GROUP}(:${GROUP}){0,${max - 1}})?` : "");
@@ -53,12 +53,12 @@ export const STRING_FORMATS: ReadonlyMap<unknown, string> = new Map([
   ["time", TIME],
   ["date-time", `${DATE}T${TIME}`],
   ["duration", String.raw`P(${DURATION_DATE}(${DURATION_TIME})?|${DURATION_TIME}|\d{1,4}W)`],
-  ["email", String.raw`[\w+-]+(\.[\w+-]+)*@${HOST}`],
+  ["email", String.raw`[\w+-]{1,20}(\.[\w+-]{1,20}){0,2}@${HOST}`],
   ["hostname", `${HOST}|${LABEL}`],
   ["ipv4", String.raw`(${OCTET}\.){3}${OCTET}`],
   ["ipv6", [`(${GROUP}:){7}${GROUP}`, ...SHORT_IPV6].join("|")],
   ["uuid", "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"],
-  ["uri", String.raw`[a-z][a-z0-9+]{1,15}://(${HOST}|${LABEL})(:[1-9]\d{0,3})?(/${URI_CHAR}*)?(#[\w-]*)?`],
+  ["uri", String.raw`[a-z][a-z0-9+]{1,15}://(${HOST}|${LABEL})(:[1-9]\d{0,3})?(/${URI_CHAR}{0,400})?(#[\w-]{0,63})?`],
   // Pydantic's names.
   ...[1, 3, 4, 5, 6, 7, 8].map((version): [string, string] => [
     `uuid${version}`,
@@ -66,10 +66,17 @@ export const STRING_FORMATS: ReadonlyMap<unknown, string> = new Map([
   ]),
 ]);
 
-/** Within these lengths, no label of a host and no mailbox's name can be too long. */
-export const FORMAT_LENGTHS: ReadonlyMap<unknown, number> = new Map([
-  ["email", 64],
-  ["hostname", 63],
+const ANY_LABEL = "[a-z0-9]+(-[a-z0-9]+)*";
+const ANY_HOST = String.raw`(${ANY_LABEL}\.)+[a-z]{2,}`;
+
+/**
+ * For a format that has a pattern or lengths beside it, where counting each part's characters would take too many states.
+ * Within `max` characters, no label of a host and no mailbox's name can be too long.
+ */
+export const UNCOUNTED_FORMATS: ReadonlyMap<unknown, { source: string; max?: number }> = new Map([
+  ["email", { source: String.raw`[\w+-]+(\.[\w+-]+)*@${ANY_HOST}`, max: 64 }],
+  ["hostname", { source: `${ANY_HOST}|${ANY_LABEL}`, max: 63 }],
+  ["uri", { source: String.raw`[a-z]{2,}://(${ANY_HOST}|${ANY_LABEL})(:[1-9]\d{0,3})?(/${URI_CHAR}*)?(#[\w-]*)?` }],
 ]);
 
 const FREE_FORMATS = ["password", "binary", "path"];
