@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import { surveyServers } from "./simulated-servers.ts";
 
-// These seeds are fixed. Of others, about one in 450 is still wrong, mostly by a misjudged first bundle.
+// The estimates were tuned on these seeds. docs/benchmarks.md has the result on others.
 test("of 2,000 seeded servers, no valid run is over 5% wrong unawares, and under 1% of the honest ones are doubted", async () => {
   const { wrong, doubted, ...counts } = await surveyServers(0, 2000);
   console.log({ ...counts, doubted: doubted.length });

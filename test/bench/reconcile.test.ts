@@ -36,6 +36,11 @@ describe("a run is valid, with the right numbers", () => {
   });
 });
 
+test("a long first bundle is not taken for the only one when later chunks hold several words", async () => {
+  const { measured, truth } = await runOnServer({ limit: 22, firstChunk: 10, perChunk: 4, requests: 60 });
+  expect(measured.tpotMs / truth.tpotMs).toBeCloseTo(1, 1);
+});
+
 test("bundles with no usage and an early stop are counted by a tokenizer, or not at all", async () => {
   const server = { perChunk: 4, usage: "none", lengthShare: 0.5, finishReason: "stop", mayStop: true };
   const without = await runOnServer(server);

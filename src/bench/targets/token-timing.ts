@@ -169,7 +169,12 @@ function estimateFromText(chunks: TokenChunks, log: StreamLog, tokens: number, f
   const estimate = sum(sizes.slice(0, flush)) / bytesPerToken;
   const deviations = (count: number) => Math.abs(estimate - count) / (TOKEN_LENGTH_SPREAD * Math.sqrt(count));
   const cost = (count: number) => deviations(count) ** 2 + Math.log(count);
-  const candidates = [flush, even, most].filter((count) => count > Math.min(log.firstInnerWordStarts, most - 1));
+  // A word that starts inside a later chunk shows that the first is not the only bundle.
+  const isOnlyBundle = flush > 1 || log.innerWordStarts === log.firstInnerWordStarts;
+  const candidates = [flush, even, ...(isOnlyBundle ? [most] : [])].filter(
+    (count) => count > Math.min(log.firstInnerWordStarts, most - 1),
+  );
+  if (candidates.length === 0) return clamp(Math.round(estimate), flush, most);
   const likeliest = candidates.reduce((best, count) => (cost(count) < cost(best) ? count : best));
   return deviations(likeliest) <= 3 ? likeliest : clamp(Math.round(estimate), flush, most);
 }
