@@ -37,7 +37,6 @@ spec:
           args:
             - stress
             - --url=$(URL)
-            - --api-key=$(LLMBENCH_API_KEY)
             - --concurrency=$(CONCURRENCY)
             - --num-prompts=$(REQUESTS)
             - --shard=$(SHARD)/$(SHARDS)
