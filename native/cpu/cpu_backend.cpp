@@ -12,6 +12,7 @@ namespace {
 
 // Logits are made for this many rows at a time. It bounds their memory, and is enough to amortize reading the head.
 constexpr int kLogitRows = 12 * kTileRows;
+constexpr int kMaxPagesAhead = 16;
 
 RowSpan rows_of(const Activations& activations) { return static_cast<const FloatRows&>(activations).span(); }
 
@@ -46,10 +47,11 @@ class CpuBackend final : public Backend {
 
   std::unique_ptr<Activations> make_activations(int width) override { return std::make_unique<FloatRows>(width); }
 
-  // A block takes no memory until it is written.
+  // A block takes no memory until it is about to be written.
   void allocate_cache(int block_count) override {
     require(block_bytes_ <= (SIZE_MAX / 2) / size_t(block_count), "the cache is too large");
     cache_ = Pages(block_bytes_ * size_t(block_count));
+    touched_bytes_ = 0;
     for (const auto& attention : attention_) attention->attach(cache_.data(), block_bytes_);
   }
 
@@ -64,6 +66,7 @@ class CpuBackend final : public Backend {
         tokens_[chunk.first_row + chunk.length - 1] = std::max(last_samples_[chunk.carried_sample], 0);
       }
     }
+    fault_in_new_blocks(step);
     for (const auto [from, to] : step.copies) {
       std::copy_n(cache_.data() + size_t(from) * block_bytes_, block_bytes_, cache_.data() + size_t(to) * block_bytes_);
     }
@@ -203,6 +206,24 @@ class CpuBackend final : public Backend {
     std::chrono::duration<double, std::milli> duration;
   };
 
+  // A huge page's first touch can take milliseconds in a VM, while the other threads wait. New blocks are handed out in
+  // ascending order, so all threads touch the next few pages together.
+  void fault_in_new_blocks(const Step& step) {
+    int last = 0;
+    for (const lb_block_copy& copy : step.copies) last = std::max(last, copy.to);
+    for (const Row& row : step.rows) {
+      for (int group = 0; group < int(attention_.size()); ++group) {
+        last = std::max(last, step.chunks[row.chunk].block_table(group)[row.cache_position / config_.block_size]);
+      }
+    }
+    const size_t end = size_t(last + 1) * block_bytes_, first = touched_bytes_;
+    if (end <= first) return;
+    const int batch_bytes = std::min(pool_.size(), kMaxPagesAhead) * kHugePage;
+    touched_bytes_ = std::min(cache_.size(), first + round_up(end - first, batch_bytes));
+    pool_.run(int(ceil_div(touched_bytes_ - first, kHugePage)),
+              [&](int page, int) { cache_.data()[first + size_t(page) * kHugePage] = 0; });
+  }
+
   // Gathers all ranks' logits on the first.
   void gather(RowSpan logits) {
     communicator_->exchange(config_.rank, logits, [&](auto logits_of) {
@@ -229,6 +250,7 @@ class CpuBackend final : public Backend {
   std::vector<std::unique_ptr<PagedAttention>> attention_;  // by cache group
   Pages cache_;
   size_t block_bytes_ = 0;
+  size_t touched_bytes_ = 0;  // nothing has been written to the cache beyond this
   Moe moe_;
   std::deque<FloatRows> cos_sin_;  // by rope
   FloatRows logits_;

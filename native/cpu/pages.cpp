@@ -12,7 +12,6 @@
 namespace lb::cpu {
 namespace {
 
-constexpr int kHugePage = 2 << 20;
 constexpr size_t kArenaRegion = size_t{256} << 20;
 
 }  // namespace

@@ -5,6 +5,8 @@
 
 namespace lb::cpu {
 
+constexpr int kHugePage = 2 << 20;
+
 // Zeroed address space that takes memory only where it is touched, in huge pages where the system has them.
 class Pages {
  public:
