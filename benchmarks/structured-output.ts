@@ -82,6 +82,11 @@ async function measure(model: string, options: PipelineOptions, quoteBias: numbe
   console.log(`A vocabulary of ${engine.info.vocabSize}, on ${engine.info.backend}`);
   await timeFirstToken(engine);
   const plainMs = await timeFirstToken(engine);
+  // As `serve` does.
+  const began = performance.now();
+  await engine.warmUpGrammars();
+  await engine.stats();
+  console.log(`  Loading XGrammar takes ${(performance.now() - began).toFixed(0)} ms`);
   const format = createFormat();
   const firstMs = (await timeFirstToken(engine, format)) - plainMs;
   const added: number[] = [];
