@@ -28,7 +28,7 @@ def sheet_rows(path):
 def records(path):
     if path.suffix == ".xlsx":
         header, *rows = sheet_rows(path)
-        column = next((letter for letter, name in header.items() if name == "prompt"), "B")
+        column = next(letter for letter, name in header.items() if name in ("prompt", "Questions"))
         return [{"prompt": row.get(column, "").strip()} for row in rows]
     with path.open(encoding="utf-8", newline="") as file:
         if path.suffix == ".csv":
