@@ -25,7 +25,8 @@ test("a schema from a file binds the answer, and one that is refused runs nothin
     status: 0,
     stdout: '"é"\n',
   });
-  const { status, stdout, stderr } = await shell.run("generate", model, "Hi", "--json-schema", '{"not": {}}');
+  const refused = '{"not": {"type": "null"}}';
+  const { status, stdout, stderr } = await shell.run("generate", model, "Hi", "--json-schema", refused);
   expect([status, stdout]).toEqual([2, ""]);
   expect(stderr).toContain("The output format is refused: at #, the keyword not cannot be enforced");
 });

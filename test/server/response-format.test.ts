@@ -34,7 +34,7 @@ test.each([
   ["response_format.type", { response_format: { type: "xml" } }, "text, json_object or json_schema"],
   ["response_format.json_schema.schema", { response_format: { type: "json_schema" } }, "is missing"],
   ["response_format", { response_format: { type: "json_object" }, use_beam_search: true, n: 2 }, "beam search"],
-  ["guided_json", { guided_json: { type: "integer", multipleOf: 3 } }, "the keyword multipleOf cannot be enforced"],
+  ["guided_json", { guided_json: { type: "array", uniqueItems: true } }, "the keyword uniqueItems cannot be enforced"],
   ["guided_json", { guided_json: "{" }, "is not valid JSON"],
   ["guided_choice", { guided_choice: [] }, "at least one string"],
   ["guided_regex", { guided_regex: "a", response_format: { type: "json_object" } }, "both give a format"],
