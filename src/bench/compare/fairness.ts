@@ -65,11 +65,11 @@ function shareWith(code: string, runs: Run[]): number {
 
 /** The share of prompt tokens that were prefix hits, by the usage or else by the server's counters. */
 function cachedShare(runs: Run[]): number {
-  const shares = runs.map(({ tokens, serverMetrics }) => {
-    const counter = serverMetrics?.prefixCache;
-    return tokens.cached || !counter ? (tokens.cached ?? 0) / tokens.input : counter.hits / counter.queries;
-  });
-  return shares.reduce((sum, share) => sum + share, 0) / shares.length;
+  const share = ({ tokens, serverMetrics }: Run) => {
+    const counter = tokens.cached ? undefined : serverMetrics?.prefixCache;
+    return counter ? counter.hits / counter.queries : (tokens.cached ?? 0) / tokens.input;
+  };
+  return total(runs, share) / runs.length;
 }
 
 /** The findings that `runs` have and `others` do not. What both sides have alike favours neither. */
