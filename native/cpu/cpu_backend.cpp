@@ -12,6 +12,7 @@ namespace {
 
 // Logits are made for this many rows at a time. It bounds their memory, and is enough to amortize reading the head.
 constexpr int kLogitRows = 12 * kTileRows;
+// Bounds the KV cache memory that is faulted in before it is needed.
 constexpr int kMaxPagesAhead = 16;
 
 RowSpan rows_of(const Activations& activations) { return static_cast<const FloatRows&>(activations).span(); }
