@@ -23,7 +23,7 @@ export interface Attainment {
 
 /** A metric with nothing to rest on is null, never zero. */
 export interface Metrics {
-  requests: { sent: number; completed: number; failed: number; interrupted: number };
+  requests: { sent: number; completed: number; failed: number; interrupted: number; cancelled?: number };
   /** Of completed requests. `cached` is the part of `input` that came from a prefix cache. */
   tokens: { input: number; output: number; cached: number };
   tokenSources: { input: Sources; output: Sources };
@@ -59,7 +59,7 @@ export class MetricsAccumulator {
   readonly #slo: Slo | undefined;
   readonly #slowAfterMs: number;
   readonly #inFlight: Level;
-  readonly #requests = { sent: 0, completed: 0, failed: 0, interrupted: 0 };
+  readonly #requests: Metrics["requests"] = { sent: 0, completed: 0, failed: 0, interrupted: 0 };
   readonly #tokens = { input: 0, output: 0, cached: 0 };
   readonly #sources: Metrics["tokenSources"] = { input: {}, output: {} };
   readonly #counts = { timedOut: 0, slow: 0, good: 0, streamed: 0, uncounted: 0 };
@@ -79,7 +79,7 @@ export class MetricsAccumulator {
 
   add(record: RequestRecord): void {
     this.#requests.sent++;
-    this.#requests[record.outcome]++;
+    this.#requests[record.outcome] = (this.#requests[record.outcome] ?? 0) + 1;
     this.#startMs = Math.min(this.#startMs, record.dueMs);
     this.#endMs = Math.max(this.#endMs, record.endMs);
     this.#inFlight.add(record.sentMs, record.endMs);

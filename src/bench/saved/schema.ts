@@ -56,7 +56,7 @@ export const SAVED_RECORD = z
     run,
     index: count,
     turn: count.optional(),
-    outcome: z.enum(["completed", "failed", "interrupted"]),
+    outcome: z.enum(["completed", "failed", "interrupted", "cancelled"]),
     error: z.object({ cause: z.string(), message: z.string() }).optional(),
     dueMs: time,
     sentMs: time,

@@ -24,7 +24,32 @@ export const anyNumber = numberWhere("a number");
 export const share = numberWhere("a number from 0 to 1", (value) => value >= 0 && value <= 1);
 export const positiveShare = numberWhere("a number above 0 and at most 1", (value) => value > 0 && value <= 1);
 export const seed = integer(0, 2 ** 48);
-export const seconds = numberWhere("a number of seconds above 0", (value) => value > 0);
+
+const UNIT_MS = { ms: 1, s: 1000, m: 60_000, min: 60_000, h: 3_600_000 };
+const DURATION_PART = /(\d+\.?\d*|\.\d+)\s*(ms|min|s|m|h)\s*/gi;
+
+/** Reads `250ms`, `2m` or `1h30m`, and gives it in `unit`, which is also that of a bare number. NaN if it is neither. */
+export function parseDuration(text: string, unit: "ms" | "s"): number {
+  if (DECIMAL.test(text)) return Number(text);
+  if (text === "" || text.replace(DURATION_PART, "") !== "") return Number.NaN;
+  let totalMs = 0;
+  for (const [, amount, name = ""] of text.matchAll(DURATION_PART))
+    totalMs += Number(amount) * UNIT_MS[name.toLowerCase() as keyof typeof UNIT_MS];
+  return totalMs / UNIT_MS[unit];
+}
+
+/** A flag's duration, in `unit`. */
+export function duration(unit: "ms" | "s", { allowZero = false } = {}) {
+  return (text: string): number => {
+    const value = parseDuration(text, unit);
+    if (Number.isFinite(value) && (value > 0 || (allowZero && value === 0))) return value;
+    const bare = unit === "s" ? "seconds" : "milliseconds";
+    const least = allowZero ? "of at least 0" : "above 0";
+    throw new InvalidArgumentError(`It must be a number of ${bare} ${least}, or have a unit: 500ms, 30s, 5m or 1h.`);
+  };
+}
+
+export const seconds = duration("s");
 
 export function someText(text: string): string {
   if (text === "") throw new InvalidArgumentError("It must not be empty.");
