@@ -32,6 +32,8 @@ export interface Metrics {
   rps: number | null;
   outputTokensPerS: number | null;
   totalTokensPerS: number | null;
+  /** The speed at which the median answer streamed: 1 / TPOT. */
+  outputTokensPerSPerUser: number | null;
   /** Of the requests that completed or failed. Timeouts are among the errors. */
   shares: { error: number; timeout: number; slow: number } | null;
   slowAfterS: number;
@@ -114,6 +116,7 @@ export class MetricsAccumulator {
       rps: perSecond(completed),
       outputTokensPerS: knowsOutput ? perSecond(output) : null,
       totalTokensPerS: knowsOutput ? perSecond(input + output) : null,
+      outputTokensPerSPerUser: tpot.quantile(0.5) > 0 ? 1000 / tpot.quantile(0.5) : null,
       shares: ended > 0 ? { error: failed / ended, timeout: timedOut / ended, slow: slow / ended } : null,
       slowAfterS: this.#slowAfterMs / 1000,
       inFlight:

@@ -10,6 +10,13 @@ const count = z.int().nonnegative();
 const rows = z.array(z.tuple([z.string(), z.string()]));
 const anyObject = z.object({});
 const gauge = z.object({ mean: z.number(), max: z.number() }).nullable();
+const schemaCheck = z.object({
+  matched: count,
+  mismatched: count,
+  cutOff: count.optional(),
+  unchecked: count.optional(),
+  problem: z.string().optional(),
+});
 const readings = z.array(z.number().nullable());
 
 const options = z.object({
@@ -20,6 +27,8 @@ const options = z.object({
   interrupted: z.boolean().optional(),
   counters: z.object({ preemptions: count, recomputedTokens: count }).optional(),
   sharedMachine: z.object({ clientShare: z.number(), busyShare: z.number() }).optional(),
+  workloadChanges: z.array(z.string()).optional(),
+  syntheticPrompts: z.boolean().optional(),
   fileLimit: z.object({ limit: count, needed: count }).optional(),
   serverMetrics: z
     .object({
@@ -28,6 +37,9 @@ const options = z.object({
       cacheUse: gauge,
       preemptions: z.number().nullable(),
       prefixCache: z.object({ hits: z.number(), queries: z.number().positive() }).nullish(),
+      speculation: z
+        .object({ acceptanceRate: z.number().nullable(), acceptedLength: z.number().nullable() })
+        .optional(),
       series: z.object({ atMs: z.array(unixMs), waiting: readings, running: readings, cacheUse: readings }),
     })
     .optional(),
@@ -56,8 +68,19 @@ export const SAVED_RECORD = z
     run,
     index: count,
     turn: count.optional(),
+    agent: count.optional(),
+    model: z.string().optional(),
+    inputs: count.optional(),
+    images: count.optional(),
+    cacheableTokens: z.number().nonnegative().optional(),
+    changed: z.string().optional(),
+    reasoningTokens: count.optional(),
+    firstAnswerMs: time.nullish(),
+    firstToolCallMs: time.optional(),
+    toolCalls: schemaCheck.optional(),
+    jsonAnswers: schemaCheck.optional(),
     outcome: z.enum(["completed", "failed", "interrupted", "cancelled"]),
-    error: z.object({ cause: z.string(), message: z.string() }).optional(),
+    error: z.object({ cause: z.string(), message: z.string(), retryAfterMs: z.number().optional() }).optional(),
     dueMs: time,
     sentMs: time,
     endMs: time,

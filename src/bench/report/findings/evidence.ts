@@ -20,6 +20,10 @@ export interface RunConditions {
   serverMetrics?: ServerMetrics | undefined;
   /** Given only where the server ran on the client's machine. */
   sharedMachine?: MachineUse | undefined;
+  /** How the run departed from its dataset, each as a sentence. */
+  workloadChanges?: string[] | undefined;
+  /** The prompts are made-up text, as those of a synthetic dataset or a trace are. */
+  syntheticPrompts?: boolean | undefined;
   /** Given only where the open-file limit kept the run from starting. */
   fileLimit?: FileLimit | undefined;
 }
