@@ -12,7 +12,8 @@ async function workloadOf(source: string | unknown[], options: Partial<WorkloadO
 const requestsOf = (workload: Workload) => Array.from({ length: workload.count }, (_, at) => workload.requestAt(at));
 const textsOf = (workload: Workload) =>
   requestsOf(workload).map(({ prompt }) => String.fromCharCode(...(prompt as Int32Array)));
-const lengthsOf = (workload: Workload) => requestsOf(workload).map((each) => [each.prompt.length, each.outputTokens]);
+const lengthsOf = (workload: Workload) =>
+  requestsOf(workload).map((each) => [(each.prompt as Int32Array).length, each.outputTokens]);
 const sized = (prompt: number, answer: number) => conversation("p".repeat(prompt), "a".repeat(answer));
 const numbered = (count: number) => Array.from({ length: count }, (_, at) => conversation(`prompt ${at}`, "answer"));
 

@@ -1,5 +1,6 @@
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
+import type { Api } from "./conversation.ts";
 import { type DatasetFile, indexFile, type ReadingOptions } from "./file.ts";
 import { isSyntheticDataset, parseSyntheticDataset, type SyntheticDataset } from "./synthetic.ts";
 
@@ -25,6 +26,11 @@ export async function openDataset(
   if (options.column !== undefined)
     throw new InputError(`--column needs a file, and ${source} is a synthetic dataset.`);
   return parseSyntheticDataset(source);
+}
+
+/** The APIs that the records were written for. Empty if they can go to any. */
+export function apisNamedBy(dataset: Dataset): Api[] {
+  return dataset.kind === "file" ? [...dataset.summary.apis] : [];
 }
 
 export function onePrompt(text: string): OnePrompt {

@@ -9,8 +9,9 @@ import { readLayout } from "./layouts.ts";
 import { isShareGpt, readShareGpt } from "./sharegpt.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "./skips.ts";
 import type { PlacedRecord, RecordSource, Span } from "./source.ts";
-import { PromptSummary, TraceSummary } from "./summary.ts";
+import { PromptSummary } from "./summary.ts";
 import { type Arrival, arrivalReader, detectTraceLayout, refuseDayNumbers, type TraceLayout } from "./trace.ts";
+import { TraceSummary } from "./trace-summary.ts";
 
 /** A file that has been checked from end to end. Its content stays on disk until a workload needs it. */
 interface CheckedFile {

@@ -1,6 +1,5 @@
 import { counted, grouped, type Row } from "../words.ts";
-import { type Conversation, DEFAULT_OUTPUT_TOKENS } from "./conversation.ts";
-import type { Arrival } from "./trace.ts";
+import { type Api, type Conversation, DEFAULT_OUTPUT_TOKENS } from "./conversation.ts";
 
 const PREVIEW_CHARACTERS = 80;
 
@@ -19,6 +18,7 @@ function preview(text: string): string {
 
 /** What a file's prompts will make as requests. */
 export class PromptSummary {
+  readonly apis = new Set<Api>();
   readonly #outputs = { stated: 0, answered: 0, neither: 0 };
   #first: string | undefined;
   #withHistory = 0;
@@ -56,45 +56,5 @@ export class PromptSummary {
       rows.push(["Turns", `${turns}; --turns sends more than the first`]);
     }
     return rows;
-  }
-}
-
-/** What load a trace puts on a server. */
-export class TraceSummary {
-  /** No row has an earlier time than the row before it. */
-  isOrdered = true;
-  readonly #lengths = { inputTokens: { sum: 0, max: 0 }, outputTokens: { sum: 0, max: 0 } };
-  #count = 0;
-  #withBlocks = 0;
-  firstMs = Number.POSITIVE_INFINITY;
-  lastMs = Number.NEGATIVE_INFINITY;
-
-  add(arrival: Arrival): void {
-    this.#count++;
-    if (arrival.blockIds.length > 0) this.#withBlocks++;
-    this.isOrdered &&= arrival.timeMs >= this.lastMs;
-    this.firstMs = Math.min(this.firstMs, arrival.timeMs);
-    this.lastMs = Math.max(this.lastMs, arrival.timeMs);
-    for (const name of ["inputTokens", "outputTokens"] as const) {
-      this.#lengths[name].sum += arrival[name];
-      this.#lengths[name].max = Math.max(this.#lengths[name].max, arrival[name]);
-    }
-  }
-
-  rows(): Row[] {
-    if (this.#count === 0) return [];
-    const spanS = (this.lastMs - this.firstMs) / 1000;
-    const rate = Number(((this.#count - 1) / spanS).toPrecision(3));
-    const arrivals = spanS > 0 ? `over ${grouped(spanS, 1)} s, ${rate} a second; --speed scales that` : "all at once";
-    const tokens = ({ sum, max }: { sum: number; max: number }) =>
-      `${grouped(sum / this.#count)} tokens on average, ${grouped(max)} at most`;
-    return [
-      ["Arrivals", arrivals + (this.isOrdered ? "" : " (rows are out of order, and are replayed by their times)")],
-      [
-        "Input",
-        `${tokens(this.#lengths.inputTokens)}, made up${this.#withBlocks > 0 ? " to share prefixes as hash_ids say" : ""}`,
-      ],
-      ["Output", tokens(this.#lengths.outputTokens)],
-    ];
   }
 }

@@ -38,7 +38,7 @@ export class InProcessTarget implements Target {
       const request = workload.requestAt(index);
       return this.#send({
         ...request,
-        prompt: request.prompt.slice(0, WARM_UP.promptTokens),
+        prompt: (request.prompt as Int32Array).slice(0, WARM_UP.promptTokens),
         outputTokens: Math.min(request.outputTokens, WARM_UP.outputTokens),
       });
     });

@@ -1,5 +1,6 @@
 // Reconciles what a request asked for, what arrived, and what the server claimed.
 import type { RequestRecord, TokenCounts } from "../record.ts";
+import { textsIn } from "../workload/prompt-text.ts";
 import type { BenchRequest } from "../workload/types.ts";
 import type { Usage } from "./protocol.ts";
 import type { StreamLog } from "./stream-log.ts";
@@ -205,7 +206,7 @@ const LEAST_OF_TOKENIZED = 0.7;
 /** A lower bound on a prompt's tokens under any tokenizer. `isExact` says that a tokenizer gave its `inputTokens`. */
 export function countMinInputTokens({ prompt, inputTokens, turn }: BenchRequest, isExact: boolean): number {
   if (prompt instanceof Int32Array) return prompt.length;
-  const text = typeof prompt === "string" ? prompt : prompt.map(({ content }) => content).join(" ");
+  const text = textsIn(prompt).join(" ");
   const count = (pattern: RegExp) => text.match(pattern)?.length ?? 0;
   const bySpaces = count(/\S+/g) + count(/[\u3040-\u9fff]/g) / MOST_CJK_PER_TOKEN;
   // Code and data may have few spaces, but tokenizers also split between words and numbers.

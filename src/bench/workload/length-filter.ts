@@ -4,7 +4,7 @@ import { type DatasetFile, readArrivals, readConversations, SHAREGPT } from "../
 import { countSkip, type SkipCounts, type SkipReason } from "../datasets/skips.ts";
 import { tokensIn } from "./alphabet.ts";
 import { TURN_BREAK } from "./plan.ts";
-import type { TurnSpec } from "./sources.ts";
+import type { TurnSpec } from "./turn-spec.ts";
 import { DEFAULT_LIMITS, type LengthLimits, type WorkloadOptions } from "./types.ts";
 
 export interface LengthFilter extends LengthLimits {
@@ -69,7 +69,7 @@ export async function measureConversation(
     const fault = isBrief ? "answer-too-short" : tooLong({ ...filter, maxTotalLen: room }, inputTokens, outputTokens);
     if (fault) return isFirst ? fault : turnSpecs;
     room -= inputTokens + outputTokens;
-    const content = { ids: ids as Int32Array, text, messages: turn.prompt }[form];
+    const content = { ids: ids as Int32Array, text, messages: turn.prompt, inputs: text }[form];
     turnSpecs.push({ content, inputTokens, outputTokens, ...(isFirst && form === "messages" && { history }) });
   }
   return turnSpecs;

@@ -1,4 +1,5 @@
-import { joined, type Source, type TurnSpec, turnSpecAt } from "./sources.ts";
+import { joined, type Source, turnSpecAt } from "./sources.ts";
+import type { TurnSpec } from "./turn-spec.ts";
 import type { BenchPrompt, BenchRequest, PreviousResponse, PromptForm, Workload, WorkloadFacts } from "./types.ts";
 
 /** All that a workload's requests are made from, as plain data that can be posted to a worker thread. */
@@ -21,7 +22,7 @@ function continued(prompt: BenchPrompt, answer: PreviousResponse, { content }: T
     return [...prompt, { role: "assistant", content: answer.text }, { role: "user", content: content as string }];
   }
   if (!answer.tokenIds) throw new Error("A conversation of token ids needs the ids of each answer.");
-  return joined(prompt, answer.tokenIds, content as Int32Array);
+  return joined(prompt as Int32Array, answer.tokenIds, content as Int32Array);
 }
 
 /** Any thread gets the very same requests from the same plan. */

@@ -5,8 +5,8 @@ import { toMicrosecond } from "../record.ts";
 import { counted, grouped } from "../words.ts";
 import { resolveLengthLimits, tooLong } from "./length-filter.ts";
 import { buildProse } from "./prose.ts";
-import { TRACE_COLUMNS, type TraceSource } from "./sources.ts";
 import { computeFingerprint, noneUsable, type SpecOptions, skipNotices, tooFew, type WorkloadSpec } from "./spec.ts";
+import { TRACE_COLUMNS, type TraceSource } from "./trace-source.ts";
 import { DEFAULT_COUNT } from "./types.ts";
 
 /** Mooncake's own comes first. Traces made in its image use the others. */

@@ -7,8 +7,9 @@ import { counted, grouped } from "../words.ts";
 import { buildAlphabet } from "./alphabet.ts";
 import { buildLengthFilter, measureConversation } from "./length-filter.ts";
 import { append, type SharedList, valueAt } from "./shared-list.ts";
-import { type ListSource, type TurnSpec, tagLength } from "./sources.ts";
+import { type ListSource, tagLength } from "./sources.ts";
 import { computeFingerprint, noneUsable, type SpecOptions, skipNotices, tooFew, type WorkloadSpec } from "./spec.ts";
+import type { TurnSpec } from "./turn-spec.ts";
 import { DEFAULT_COUNT, type WorkloadOptions } from "./types.ts";
 
 /** A run that only time ends draws no more records than this before it starts. */
@@ -33,7 +34,7 @@ function requireTokenizer(name: string, { tokenizer, form = "ids" }: WorkloadOpt
 }
 
 function promptParts({ history = [], content }: TurnSpec): (string | Int32Array)[] {
-  return [...history.flatMap((message) => [message.role, message.content]), content];
+  return [...history.flatMap((message) => [`${message.role}`, `${message.content}`]), content];
 }
 
 function* fingerprintParts(count: number, conversations: SharedList<TurnSpec[]>, size: number) {

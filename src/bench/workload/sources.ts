@@ -1,19 +1,10 @@
 import { uniformAt } from "../../random.ts";
-import type { Message } from "../datasets/conversation.ts";
 import type { Lengths, SyntheticDataset } from "../datasets/synthetic.ts";
-import { type Alphabet, branch, type Passage, spell } from "./alphabet.ts";
+import { type Alphabet, branch, spell } from "./alphabet.ts";
 import { compose, type Prose } from "./prose.ts";
 import { type SharedList, sizeOf, valueAt } from "./shared-list.ts";
-
-/** What one turn adds to its conversation. */
-export interface TurnSpec {
-  /** The messages before this turn. Text and token prompts have them inside `content`. */
-  history?: Message[];
-  content: string | Int32Array;
-  inputTokens: number;
-  outputTokens: number;
-  arrivalMs?: number;
-}
+import { type TraceSource, traceTurn } from "./trace-source.ts";
+import { type TurnSpec, toRunIndex } from "./turn-spec.ts";
 
 /** Conversations from a file. */
 export interface ListSource {
@@ -34,23 +25,7 @@ export interface SyntheticSource {
   key: number;
 }
 
-export interface TraceSource {
-  kind: "trace";
-  /** `TRACE_COLUMNS` numbers a request: its arrival, its two lengths, and where its `blocks` start and end. */
-  rows: Float64Array;
-  /** Numbered from 0, up to `blockCount`. */
-  blocks: Float64Array;
-  blockCount: number;
-  blockTokens: number;
-  /** From the start of one pass through the trace to that of the next. */
-  lapMs: number;
-  prose: Prose;
-  key: number;
-}
-
 export type Source = ListSource | SyntheticSource | TraceSource;
-
-export const TRACE_COLUMNS = 5;
 
 /** The entropy of a cache-busting tag: enough that no two runs share one by chance. */
 const TAG_BITS = 44;
@@ -58,9 +33,6 @@ const TAG_BITS = 44;
 export function tagLength(alphabet: Alphabet): number {
   return Math.ceil(TAG_BITS / Math.log2(alphabet.length));
 }
-
-/** A warm-up request has a negative index, and borrows the lengths of the timed request that this returns. */
-const toRunIndex = (index: number) => (index < 0 ? -1 - index : index);
 
 export function joined(...parts: ArrayLike<number>[]): Int32Array {
   const whole = new Int32Array(parts.reduce((sum, { length }) => sum + length, 0));
@@ -105,27 +77,6 @@ function syntheticTurn(source: SyntheticSource, index: number, turn: number): Tu
   const prefix = { key: branch(key, 0), number: Math.min(index, 0), length: turn === 0 ? synthetic.prefix : 0 };
   const own = { key: turn === 0 ? key : branch(key, 3 * turn), number: index, length: inputTokens };
   return { content: compose(prose, [prefix], own, turn === 0), inputTokens: prefix.length + inputTokens, outputTokens };
-}
-
-function traceTurn(source: TraceSource, index: number, turn: number): TurnSpec | undefined {
-  if (turn > 0) return undefined;
-  const { rows, blocks, blockCount, blockTokens, lapMs, prose, key } = source;
-  const size = rows.length / TRACE_COLUMNS;
-  const [lap, row] = [Math.floor(toRunIndex(index) / size), toRunIndex(index) % size];
-  const [atMs = 0, inputTokens = 0, outputTokens = 0, from, to] = rows.subarray(TRACE_COLUMNS * row);
-  if (index < 0) {
-    return { content: compose(prose, [], { key, number: index, length: inputTokens }), inputTokens, outputTokens };
-  }
-  // Each pass has passages of its own: first the blocks, then what no other request shares.
-  const firstNumber = lap * (blockCount + size);
-  let rest = inputTokens;
-  const shared = Array.from(blocks.subarray(from, to), (block): Passage => {
-    const length = Math.min(rest, blockTokens);
-    rest -= length;
-    return { key, number: firstNumber + block, length };
-  });
-  const content = compose(prose, shared, { key, number: firstNumber + blockCount + row, length: rest });
-  return { content, inputTokens, outputTokens, arrivalMs: atMs + lap * lapMs };
 }
 
 /** Undefined after the conversation's last turn. A negative index is a warm-up's. */

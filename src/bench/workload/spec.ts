@@ -13,6 +13,7 @@ export interface WorkloadSpec extends Pick<WorkloadFacts, "count" | "fingerprint
   repeatedPrompts?: number;
   sharesPrefixes?: boolean;
   skipped?: SkipCounts;
+  changes?: string[];
 }
 
 export interface SpecOptions extends WorkloadOptions {

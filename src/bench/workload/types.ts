@@ -1,6 +1,9 @@
+import type { Fields } from "../../json.ts";
 import type { ProgressListener } from "../../progress.ts";
-import type { Message } from "../datasets/conversation.ts";
+import type { Api, Message } from "../datasets/conversation.ts";
 import type { SkipCounts } from "../datasets/skips.ts";
+
+export type { Api, ImageSource, Message, Part } from "../datasets/conversation.ts";
 
 /** What the harness needs of a tokenizer. */
 export interface BenchTokenizer {
@@ -11,10 +14,19 @@ export interface BenchTokenizer {
   readonly vocabulary?: { bytes: Uint8Array; offsets: Uint32Array };
 }
 
-export type PromptForm = "ids" | "text" | "messages";
+export type PromptForm = "ids" | "text" | "messages" | "inputs";
 
-/** Every prompt of a workload has the form that `WorkloadOptions.form` asked for. */
-export type BenchPrompt = Int32Array | string | Message[];
+/** Texts or token ids to embed, or documents to rerank against `query`. */
+export interface Inputs {
+  inputs: (string | number[])[];
+  query?: string;
+}
+
+/**
+ * A prompt has the form that `WorkloadOptions.form` asked for, unless its record names an API. Then it has that API's
+ * form: text for `completions`, inputs for `embeddings` and `rerank`, and messages for the others.
+ */
+export type BenchPrompt = Int32Array | string | Message[] | Inputs;
 
 export interface BenchRequest {
   /** Its place in the workload. The turns of a conversation share one, and a warm-up's is negative. */
@@ -24,18 +36,50 @@ export interface BenchRequest {
   prompt: BenchPrompt;
   /** Without a chat template's own tokens. An estimate unless the workload has `exactLengths`. */
   inputTokens: number;
-  /** The length to ask for. */
+  /** The length to ask for. 0 for inputs. */
   outputTokens: number;
   /** When a trace has it arrive, in milliseconds from the run's start, with the speed applied. It never falls. */
   arrivalMs?: number;
+  /** Think time: how long to wait after the previous turn has ended, with the speed applied. */
+  delayMs?: number;
+  /** The API that the record was written for. Absent means any. */
+  api?: Api;
+  /**
+   * The record's own request fields, such as `model` and `tools`, as `api` spells them (OpenAI chat by default). The
+   * prompt, the output limit and `stream` are not among them.
+   */
+  fields?: Fields;
+  /** The subagent that sends it, from 1. */
+  agent?: number;
+  /** The leading tokens of `inputTokens` that an earlier request of the run also had. */
+  cacheableTokens?: number;
+  /** Set by the driver: the client hangs up after so many chunks. */
+  cancelAfterChunks?: number;
 }
 
 /** What the target answered, for the next turn to follow. */
 export interface PreviousResponse {
+  /** The answer, without its reasoning. */
   text: string;
+  /** The assistant's message with its tool calls, as OpenAI chat spells it. Default: `text` as its content. */
+  message?: Message | undefined;
   outputTokens: number;
+  /** Those of `outputTokens` that were reasoning, which the next turn leaves out. */
+  reasoningTokens?: number | undefined;
   /** Needed where prompts are ids. */
   tokenIds?: ArrayLike<number>;
+}
+
+/** What occurs in a workload's requests, so that a target can refuse what it can't carry. */
+export interface WorkloadUses {
+  /** Those that records name. */
+  apis: Api[];
+  /** The keys of `BenchRequest.fields`. */
+  fields: string[];
+  /** The types of content parts, such as `image_url`, and `tool_calls` if a message has those. */
+  parts: string[];
+  roles: string[];
+  models: string[];
 }
 
 /** What is known of a workload before any request is made. */
@@ -60,6 +104,9 @@ export interface WorkloadFacts {
   skipped: SkipCounts;
   /** What the user should hear about how the workload differs from what they may expect. */
   notices: string[];
+  uses: WorkloadUses;
+  /** How the requests depart from the dataset, in sentences. Any of them makes the run `workload-changed`. */
+  changes: string[];
 }
 
 /** Each request is a pure function of its index, made on demand: a long run need not hold them. */
@@ -80,6 +127,8 @@ export interface LengthLimits {
 export interface WorkloadOptions extends Partial<LengthLimits> {
   /** Default: ids, which need a tokenizer for a file, and `vocabSize` or a tokenizer for a synthetic dataset. */
   form?: PromptForm;
+  /** The target's API. With the form `inputs`, `rerank` gives each request a query. */
+  api?: Api | undefined;
   /**
    * Build the workload as for a server, whose cache may have seen the dataset: all of a file is used, and prompts are
    * made new unless `cacheBust` is false. A sweep of the engine asks for this too, since it reuses a file's records.

@@ -71,6 +71,8 @@ export async function buildWorkload(dataset: Dataset, options: WorkloadOptions):
     repeatedPrompts,
     skipped: spec.skipped ?? {},
     notices,
+    uses: { apis: [], fields: [], parts: [], roles: form === "messages" ? ["user"] : [], models: [] },
+    changes: spec.changes ?? [],
   };
   return workloadFrom({ facts, form, source });
 }
