@@ -19,12 +19,19 @@ export interface ServerMetrics {
   preemptions: number | null;
   /** In prompt tokens. */
   prefixCache: { hits: number; queries: number } | null;
+  /** The page has counters of prefix cache queries, and they did not move. */
+  prefixCacheOff?: boolean;
+  /** Given where the server drafted tokens. `acceptedLength` is the tokens that a step yields, the bonus token included. */
+  speculation?: { acceptanceRate: number | null; acceptedLength: number | null };
   /** A counter fell or the start time changed, so the samples are not all from one process. None is used. */
   countersFell?: boolean;
   series: GaugeSeries;
 }
 
 const GAUGES = ["waiting", "running", "cacheUse"] as const;
+/** SGLang gives its acceptance as gauges over its last few steps, and leaves them at 0 until it has drafted. */
+const DRAFT_GAUGES = ["acceptanceRate", "acceptedLength"] as const;
+const COUNTERS = ["preemptions", "paused", "hits", "queries", "drafts", "draftTokens", "acceptedTokens"] as const;
 
 /** For each quantity, the first name that the page has is used. Text after a space is a required label. */
 const NAMES = {
@@ -75,6 +82,11 @@ const NAMES = {
     "sglang:prompt_tokens_total",
     "lmdeploy:prompt_tokens_total",
   ],
+  drafts: ["vllm:spec_decode_num_drafts_total", "llamacpp:spec_decode_num_drafts_total"],
+  draftTokens: ["vllm:spec_decode_num_draft_tokens_total", "llamacpp:spec_decode_num_draft_tokens_total"],
+  acceptedTokens: ["vllm:spec_decode_num_accepted_tokens_total", "llamacpp:spec_decode_num_accepted_tokens_total"],
+  acceptanceRate: ["sglang:spec_accept_rate"],
+  acceptedLength: ["sglang:spec_accept_length"],
 };
 
 type Quantity = keyof typeof NAMES;
@@ -86,6 +98,14 @@ const LABELS = String.raw`\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*\}`;
 /** Pages are mostly histograms, and are read while the run is timed, so only known lines are taken apart. */
 const SERIES = new RegExp(String.raw`(?:^|\n)[ \t]*(${FAMILIES.join("|")})(?:[ \t]*(${LABELS})|[ \t])[ \t]*(\S+)`, "g");
 
+/** A series is one engine or model. Counts add up, and the fullest cache is the one that matters. */
+function combineSeries(quantity: Quantity, values: number[]): number {
+  if (quantity === "cacheUse") return Math.max(...values);
+  const total = values.reduce((a, b) => a + b);
+  const isRatio = DRAFT_GAUGES.some((gauge) => gauge === quantity);
+  return isRatio ? total / (values.filter(Boolean).length || 1) : total;
+}
+
 function parseMetricsPage(page: string): Reading {
   const series = [...page.matchAll(SERIES)].filter((match) => Number.isFinite(Number(match[3])));
   const reading: Reading = {};
@@ -96,8 +116,7 @@ function parseMetricsPage(page: string): Reading {
         .filter(([, each, labels = ""]) => each === family && labels.includes(label))
         .map((match) => Number(match[3]));
       if (values.length === 0) continue;
-      // A series is one engine or model. Counts add up, and the fullest cache is the one that matters.
-      reading[quantity] ??= quantity === "cacheUse" ? Math.max(...values) : values.reduce((a, b) => a + b);
+      reading[quantity] ??= combineSeries(quantity, values);
     }
   }
   return reading;
@@ -154,7 +173,10 @@ export class MetricsSampler {
     };
     const line = (quantity: Quantity) => this.#points.map((point) => point[quantity] ?? null);
     const atMs = this.#points.map((point) => point.atMs);
-    const { preemptions, paused, hits, queries } = this.#countersFell ? ({} as Reading) : this.#growth;
+    const growth: Reading = this.#countersFell ? {} : this.#growth;
+    const { preemptions, paused, hits, queries, drafts, draftTokens, acceptedTokens = 0 } = growth;
+    const acceptanceRate = draftTokens ? acceptedTokens / draftTokens : (gauge("acceptanceRate")?.mean ?? null);
+    const acceptedLength = drafts ? 1 + acceptedTokens / drafts : (gauge("acceptedLength")?.mean ?? null);
     return {
       samples: this.#samples,
       waiting: gauge("waiting"),
@@ -162,6 +184,8 @@ export class MetricsSampler {
       cacheUse: gauge("cacheUse"),
       preemptions: preemptions ?? paused ?? null,
       prefixCache: hits !== undefined && queries ? { hits, queries } : null,
+      ...(hits === 0 && queries === 0 && { prefixCacheOff: true }),
+      ...((acceptanceRate ?? acceptedLength) !== null && { speculation: { acceptanceRate, acceptedLength } }),
       ...(this.#countersFell && { countersFell: true }),
       series: { atMs, waiting: line("waiting"), running: line("running"), cacheUse: line("cacheUse") },
     };
@@ -189,7 +213,7 @@ export class MetricsSampler {
       this.#points = this.#points.filter((_, at) => at % 2 === 0);
       this.#samplesPerPoint *= 2;
     }
-    for (const quantity of GAUGES) {
+    for (const quantity of [...GAUGES, ...DRAFT_GAUGES.filter((each) => reading[each])]) {
       const value = reading[quantity];
       if (value === undefined) continue;
       const { sum = 0, count = 0, max = 0 } = this.#gauges.get(quantity) ?? {};
@@ -201,7 +225,7 @@ export class MetricsSampler {
     const page = await this.#read().catch(() => undefined);
     if (page === undefined) return undefined;
     const reading = parseMetricsPage(page);
-    for (const quantity of ["preemptions", "paused", "hits", "queries"] as const) {
+    for (const quantity of COUNTERS) {
       const value = reading[quantity];
       if (value === undefined) continue;
       const rise = value - (this.#latest[quantity] ?? 0);

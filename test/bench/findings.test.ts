@@ -152,12 +152,12 @@ test("errors are grouped, and a server's words can't drive the terminal", () => 
   const fail = ({ index }) => {
     const error =
       index % 4
-        ? { cause: "http-429", message: `Request ${index}\n\x1b[2Jrefused` }
+        ? { cause: "http-503", message: `Request ${index}\n\x1b[2Jrefused` }
         : { cause: "fd-limit", message: "EMFILE" };
     return { outcome: "failed", error, chunksMs: [] };
   };
   expect(found(healthy(fail))).toEqual({
-    errors: saying(/\n78 x http-429: Request 1 \[2Jrefused\n26 x fd-limit: EMFILE\nThe server is shedding load/),
+    errors: saying(/\n78 x http-503: Request 1 \[2Jrefused\n26 x fd-limit: EMFILE\nThe server is shedding load/),
     "fd-limit": saying(/^26 requests .* ulimit -n \d+$/),
   });
 });

@@ -89,9 +89,9 @@ const MEASURES: Record<Tool, (response: TimedResponse, into: Collectors) => void
 };
 
 function succeeded(tool: Tool, record: RequestRecord): boolean {
-  if (record.chunksMs.length === 0 || record.outcome === "interrupted") return false;
+  if (record.chunksMs.length === 0 || record.outcome === "interrupted" || record.outcome === "cancelled") return false;
   if (tool === "lmdeploy" && record.outputTokens < record.askedTokens) return false;
-  // An response of the wrong length fails here, and nowhere else.
+  // A response of the wrong length fails here, and nowhere else.
   return record.outcome !== "failed" || ["short-output", "long-output"].includes(record.error.cause);
 }
 

@@ -34,6 +34,11 @@ export function isOneUncountedChunk({
   return tokenSource === "chunks" && chunksMs.length === 1 && mayBeLonger;
 }
 
+/** A server's parser may hold a tool call back until it is complete. That is neither buffering nor a pause. */
+export function holdsToolCall({ toolCalls, outputTokens, hiddenTokens = 0, chunksMs }: RequestRecord): boolean {
+  return toolCalls !== undefined && outputTokens - hiddenTokens - chunksMs.length >= MIN_BUFFERED_TOKENS - 1;
+}
+
 export function classifyDelivery(record: RequestRecord): Delivery {
   const { chunksMs, sentMs, outputTokens, askedTokens, hiddenTokens = 0, tokenSource, lag } = record;
   const gaps = chunksMs.length - 1;

@@ -8,6 +8,13 @@ export type Latency = keyof typeof LATENCY_LABELS;
 
 export const LATENCIES = Object.keys(LATENCY_LABELS) as Latency[];
 
+/** One request's latencies. Those that it did not show are undefined. */
+export interface RequestLatencies {
+  ttftMs?: number;
+  tpotMs?: number;
+  e2eMs: number;
+}
+
 export function addGaps(samples: Pick<Samples, "add">, chunksMs: number[]): void {
   for (let chunk = 1; chunk < chunksMs.length; chunk++)
     samples.add((chunksMs[chunk] as number) - (chunksMs[chunk - 1] as number));
@@ -19,8 +26,8 @@ export class LatencySamples {
   readonly itl = new Samples();
   readonly e2e = new Samples();
 
-  /** Adds a completed request, and returns its own latencies. Those that it did not show are undefined. */
-  add(record: RequestRecord) {
+  /** Adds a completed request, and returns its own latencies. */
+  add(record: RequestRecord): RequestLatencies {
     const { dueMs, endMs, chunksMs, outputTokens, firstChunkTokens = 1, uncounted, run } = record;
     const [firstMs, lastMs = endMs] = [chunksMs[0], chunksMs.at(-1)];
     const e2eMs = lastMs - dueMs;

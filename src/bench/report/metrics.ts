@@ -4,6 +4,7 @@ import { LatencySamples } from "./latencies.ts";
 import { type Distribution, Samples } from "./samples.ts";
 import { DEFAULT_SLOW_AFTER_MS, FASTGEN_SPEEDS, fastGenSpeed, meetsSlo, type Slo } from "./slo.ts";
 import { Level, type Timeline } from "./timeline.ts";
+import { TrafficAccumulator, type TrafficMetrics } from "./traffic.ts";
 
 export interface MetricsOptions {
   slo?: Slo | undefined;
@@ -22,7 +23,7 @@ export interface Attainment {
 }
 
 /** A metric with nothing to rest on is null, never zero. */
-export interface Metrics {
+export interface Metrics extends TrafficMetrics {
   requests: { sent: number; completed: number; failed: number; interrupted: number; cancelled?: number };
   /** Of completed requests. `cached` is the part of `input` that came from a prefix cache. */
   tokens: { input: number; output: number; cached: number };
@@ -64,9 +65,10 @@ export class MetricsAccumulator {
   readonly #requests: Metrics["requests"] = { sent: 0, completed: 0, failed: 0, interrupted: 0 };
   readonly #tokens = { input: 0, output: 0, cached: 0 };
   readonly #sources: Metrics["tokenSources"] = { input: {}, output: {} };
-  readonly #counts = { timedOut: 0, slow: 0, good: 0, streamed: 0, uncounted: 0 };
+  readonly #counts = { timedOut: 0, slow: 0, good: 0, streamed: 0, generated: 0, uncounted: 0 };
   readonly #effective = FASTGEN_SPEEDS.map((tokensPerS) => ({ tokensPerS, count: 0 }));
   readonly #latencies = new LatencySamples();
+  readonly #traffic = new TrafficAccumulator();
   readonly #connect = new Samples();
   readonly #clientLag = new Samples();
   #startMs = Number.POSITIVE_INFINITY;
@@ -90,6 +92,7 @@ export class MetricsAccumulator {
       this.#counts.timedOut++;
     if (record.outcome !== "completed") return;
     this.#addTokens(record);
+    if (record.inputs === undefined) this.#counts.generated++;
     if (record.uncounted || isOneUncountedChunk(record)) this.#counts.uncounted++;
     this.#addLatencies(record);
   }
@@ -97,7 +100,7 @@ export class MetricsAccumulator {
   metrics(): Metrics {
     const { sent, completed, failed } = this.#requests;
     const { input, output } = this.#tokens;
-    const { timedOut, slow, good, streamed, uncounted } = this.#counts;
+    const { timedOut, slow, good, streamed, generated, uncounted } = this.#counts;
     const { ttft, tpot, itl, e2e } = this.#latencies;
     const ended = completed + failed;
     const durationMs = sent > 0 ? this.#endMs - this.#startMs : 0;
@@ -105,17 +108,17 @@ export class MetricsAccumulator {
     const hasRates = completed > 0 && durationS > 0;
     const perSecond = (count: number) => (hasRates ? count / durationS : null);
     const attainment = (count: number) => ({ rps: count / durationS, share: count / ended });
-    const knowsOutput = uncounted < completed / 2;
+    const knowsOutput = uncounted < generated / 2;
     const lacksTpot = this.#slo?.tpotMs !== undefined && tpot.count === 0;
     return {
       requests: { ...this.#requests },
       tokens: { ...this.#tokens },
       tokenSources: structuredClone(this.#sources),
-      meanOutputTokens: knowsOutput ? output / completed : null,
+      meanOutputTokens: knowsOutput ? output / generated : null,
       durationS,
       rps: perSecond(completed),
       outputTokensPerS: knowsOutput ? perSecond(output) : null,
-      totalTokensPerS: knowsOutput ? perSecond(input + output) : null,
+      totalTokensPerS: knowsOutput || generated === 0 ? perSecond(input + output) : null,
       outputTokensPerSPerUser: tpot.quantile(0.5) > 0 ? 1000 / tpot.quantile(0.5) : null,
       shares: ended > 0 ? { error: failed / ended, timeout: timedOut / ended, slow: slow / ended } : null,
       slowAfterS: this.#slowAfterMs / 1000,
@@ -133,21 +136,23 @@ export class MetricsAccumulator {
       connectMs: this.#connect.distribution(),
       clientLagMs: this.#clientLag.distribution(),
       exactPercentiles: itl.exact && e2e.exact,
+      ...this.#traffic.metrics(durationS),
     };
   }
 
-  #addTokens({ inputTokens, outputTokens, cachedTokens = 0, tokenSource, inputSource }: RequestRecord): void {
+  #addTokens({ inputTokens, outputTokens, cachedTokens = 0, tokenSource, inputSource, inputs }: RequestRecord): void {
     this.#tokens.input += inputTokens;
     this.#tokens.output += outputTokens;
     this.#tokens.cached += cachedTokens;
     const { input, output } = this.#sources;
     input[inputSource ?? tokenSource] = (input[inputSource ?? tokenSource] ?? 0) + 1;
-    output[tokenSource] = (output[tokenSource] ?? 0) + 1;
+    if (inputs === undefined) output[tokenSource] = (output[tokenSource] ?? 0) + 1;
   }
 
   #addLatencies(record: RequestRecord): void {
     const { connectMs } = record;
     const latencies = this.#latencies.add(record);
+    this.#traffic.add(record, latencies);
     const lagMs = estimateClientLag(record);
     if (connectMs !== undefined) this.#connect.add(connectMs);
     if (lagMs !== undefined) this.#clientLag.add(lagMs);

@@ -1,3 +1,5 @@
+import { sum } from "simple-statistics";
+import type { HitRate } from "./findings/cache.ts";
 import type { Finding } from "./findings/findings.ts";
 import { mergeChecksNotMade, type Report, worstVerdict } from "./report.ts";
 
@@ -13,12 +15,20 @@ function mergeFindings(runs: Report[]): Finding[] {
     });
 }
 
+function poolHitRates(runs: Report[]): HitRate | undefined {
+  if (!runs.every(({ hitRate }) => hitRate)) return undefined;
+  const input = sum(runs.map(({ tokens }) => tokens.input));
+  const mean = (key: keyof HitRate) =>
+    sum(runs.map(({ tokens, hitRate }) => tokens.input * (hitRate?.[key] ?? 0))) / input;
+  return { allowed: mean("allowed"), seen: runs.some(({ hitRate }) => hitRate?.seen === null) ? null : mean("seen") };
+}
+
 /**
  * Several runs as one: latencies over all their requests, rates over the sum of their durations, the worst verdict.
  * `overlaid` is the report of all their records together, in which the runs share one time axis.
  */
 export function pooledReport(overlaid: Report, runs: Report[]): Report {
-  const durationS = runs.reduce((sum, run) => sum + run.durationS, 0);
+  const durationS = sum(runs.map((run) => run.durationS));
   const stretch = overlaid.durationS / durationS;
   const spread = (rate: number | null) => rate && rate * stretch;
   const attained = <T extends { rps: number }>(level: T): T => ({ ...level, rps: level.rps * stretch });
@@ -33,6 +43,7 @@ export function pooledReport(overlaid: Report, runs: Report[]): Report {
     rps: spread(overlaid.rps),
     outputTokensPerS: spread(overlaid.outputTokensPerS),
     totalTokensPerS: spread(overlaid.totalTokensPerS),
+    inputsPerS: overlaid.inputsPerS && overlaid.inputsPerS * stretch,
     inFlight: inFlight && {
       mean: inFlight.mean * stretch,
       peak: Math.max(...runs.map((run) => run.inFlight?.peak ?? 0)),
@@ -40,5 +51,6 @@ export function pooledReport(overlaid: Report, runs: Report[]): Report {
     goodput: goodput && attained(goodput),
     effectiveThroughput: effectiveThroughput?.map(attained) ?? null,
     serverMetrics: null,
+    hitRate: poolHitRates(runs),
   };
 }

@@ -1,5 +1,6 @@
 import type { RequestRecord, RunIdentity } from "../record.ts";
 import type { ServerMetrics } from "../server-metrics.ts";
+import type { HitRate } from "./findings/cache.ts";
 import type { RunConditions } from "./findings/evidence.ts";
 import { type Caveat, type Finding, FindingCollector, makesSuspect } from "./findings/findings.ts";
 import type { CheckNotMade } from "./findings/not-checked.ts";
@@ -16,6 +17,8 @@ export interface Report extends Metrics {
   /** The run stopped before every planned request had ended. */
   interrupted: boolean;
   serverMetrics: ServerMetrics | null;
+  /** Given where the workload's prompts share prefixes. */
+  hitRate?: HitRate | undefined;
 }
 
 export interface JudgingOptions extends RunConditions {
@@ -58,9 +61,9 @@ export class ReportBuilder {
     const checksNotMade = this.#findings
       .checksNotMade(evidence)
       .filter(({ code }) => !findings.some((finding) => finding.code === code));
-    const { completed, failed, interrupted: cutShort } = metrics.requests;
+    const { completed, failed, interrupted: cutShort, cancelled = 0 } = metrics.requests;
     const ended = completed + failed;
-    const interrupted = options.interrupted ?? (run === undefined || cutShort > 0 || ended < run.planned);
+    const interrupted = options.interrupted ?? (run === undefined || cutShort > 0 || ended + cancelled < run.planned);
 
     let verdict: Verdict = "valid";
     if (completed === 0 || failed / ended > options.maxErrorRate) verdict = "invalid";
@@ -73,6 +76,7 @@ export class ReportBuilder {
       interrupted,
       ...metrics,
       serverMetrics: options.serverMetrics ?? null,
+      hitRate: this.#findings.hitRate(evidence),
     };
   }
 }

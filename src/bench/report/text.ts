@@ -1,5 +1,5 @@
 import type { Gauge } from "../server-metrics.ts";
-import { formatAmount, grouped, groupedOrDash, percent, type Row, withoutControls } from "../words.ts";
+import { counted, formatAmount, grouped, groupedOrDash, percent, type Row, withoutControls } from "../words.ts";
 import { findingText } from "./findings/findings.ts";
 import { COUNTERS_FELL } from "./findings/not-checked.ts";
 import { LATENCIES, LATENCY_LABELS } from "./latencies.ts";
@@ -7,6 +7,7 @@ import type { Sources, TokenSource } from "./metrics.ts";
 import type { Report } from "./report.ts";
 import { type Distribution, STATISTICS } from "./samples.ts";
 import { SLO_LABELS, type Slo } from "./slo.ts";
+import { breakdownTables, trafficRows } from "./traffic-text.ts";
 
 export const INTERRUPTED_NOTE = "Metrics count only the requests that finished, so rates read low.";
 
@@ -27,7 +28,7 @@ const SOURCE_NAMES: Record<TokenSource, string> = {
 };
 
 function labelled(rows: Row[]): string {
-  return rows.map(([label, value]) => withoutControls(label.padEnd(LABEL_WIDTH) + value)).join("\n");
+  return rows.map(([label, value]) => withoutControls(`${label} `.padEnd(LABEL_WIDTH) + value)).join("\n");
 }
 
 function requestsRow({ requests, shares, slowAfterS }: Report): Row {
@@ -35,6 +36,7 @@ function requestsRow({ requests, shares, slowAfterS }: Report): Row {
     `${grouped(requests.completed)} completed`,
     `${grouped(requests.failed)} failed${shares?.error ? ` (${percent(shares.error)})` : ""}`,
     requests.interrupted > 0 && `${grouped(requests.interrupted)} interrupted`,
+    requests.cancelled && `${grouped(requests.cancelled)} cancelled by the client`,
   ];
   const notes = [
     shares?.timeout && `${percent(shares.timeout)} timed out`,
@@ -49,8 +51,13 @@ function sourcesText(sources: Sources): string {
     .join(" and ");
 }
 
-function tokenRows({ requests, tokens, tokenSources, meanOutputTokens }: Report): Row[] {
+function tokenRows({ requests, tokens, tokenSources, meanOutputTokens, inputs = 0 }: Report): Row[] {
   if (requests.completed === 0) return [["Tokens", ABSENT]];
+  if (Object.keys(tokenSources.output).length === 0)
+    return [
+      ["Tokens", `${grouped(tokens.input)} in ${counted(inputs, "input")}`],
+      ["Counted by", sourcesText(tokenSources.input)],
+    ];
   if (meanOutputTokens === null)
     return [
       ["Tokens", "not counted: chunks held several tokens, and there was no usage. Add --tokenizer to count them"],
@@ -83,48 +90,81 @@ function sloRows({ goodput, effectiveThroughput }: Report, { effectiveRps }: Sho
   return rows;
 }
 
+function throughputRows({ inputsPerS, outputTokensPerS, totalTokensPerS, outputTokensPerSPerUser }: Report): Row[] {
+  const rates = [
+    inputsPerS && `${grouped(inputsPerS, 1)} inputs/s`,
+    (outputTokensPerS !== null || !inputsPerS) && `${groupedOrDash(outputTokensPerS)} output tokens/s`,
+    `${groupedOrDash(totalTokensPerS)} total tokens/s`,
+  ];
+  const rows: Row[] = [["Throughput", rates.filter(Boolean).join(", ")]];
+  if (outputTokensPerSPerUser)
+    rows.push(["Per user", `${grouped(outputTokensPerSPerUser, 1)} output tokens/s, at the median TPOT`]);
+  return rows;
+}
+
 export function totals(report: Report, shown: Shown): Row[] {
-  const { durationS, inFlight, rps, outputTokensPerS, totalTokensPerS } = report;
+  const { durationS, inFlight, rps } = report;
   return [
     requestsRow(report),
     ...tokenRows(report),
+    ...trafficRows(report),
     ["Duration", `${grouped(durationS, 2)} s`],
     ["In flight", inFlight ? `${grouped(inFlight.mean, 1)} on average, ${grouped(inFlight.peak)} at most` : ABSENT],
     ["RPS", `${groupedOrDash(rps, 3)} (${groupedOrDash(rps && 60 * rps)} a minute)`],
-    [
-      "Throughput",
-      `${groupedOrDash(outputTokensPerS)} output tokens/s, ${groupedOrDash(totalTokensPerS)} total tokens/s`,
-    ],
+    ...throughputRows(report),
     ...sloRows(report, shown),
   ];
 }
 
 export function serverRows({ serverMetrics }: Report): Row[] {
   if (!serverMetrics) return [];
-  const { running, waiting, cacheUse, preemptions, prefixCache, countersFell } = serverMetrics;
+  const { running, waiting, cacheUse, preemptions, prefixCache, speculation, countersFell } = serverMetrics;
   const counts = (gauge: Gauge | null) =>
     gauge && `${grouped(gauge.mean, 1)} on average, ${grouped(gauge.max)} at most`;
+  const drafts = [
+    typeof speculation?.acceptanceRate === "number" && `${percent(speculation.acceptanceRate)} accepted`,
+    speculation?.acceptedLength && `${grouped(speculation.acceptedLength, 2)} tokens a step`,
+  ];
   const rows: [string, string | null][] = [
     ["Server running", counts(running)],
     ["Server queue", counts(waiting)],
     ["Cache use", cacheUse && `${percent(cacheUse.mean)} on average, ${percent(cacheUse.max)} at most`],
     ["Preemptions", preemptions === null ? null : grouped(preemptions)],
     ["Prefix hits", prefixCache && `${percent(prefixCache.hits / prefixCache.queries)} of prompt tokens`],
+    ["Draft tokens", drafts.filter(Boolean).join(", ") || null],
     ["Server counters", countersFell ? COUNTERS_FELL : null],
   ];
   return rows.filter((row): row is Row => row[1] !== null);
 }
 
-function latencies(report: Report): Row[] {
-  const cells = (distribution: Distribution | null) => STATISTICS.map((name) => groupedOrDash(distribution?.[name]));
-  const table: [string, readonly string[]][] = [
-    ["Latency (ms)", STATISTICS],
-    ...LATENCIES.map((name): [string, string[]] => [LATENCY_LABELS[name], cells(report[`${name}Ms`])]),
+/** The latencies to show, by their labels. The four usual ones keep their rows when absent, unless nothing was generated. */
+export function listLatencies(report: Report): [label: string, distribution: Distribution | null][] {
+  const isPooling = report.inputs !== undefined && report.ttftMs === null;
+  const usual = LATENCIES.filter((name) => name === "e2e" || !isPooling);
+  const others = Object.entries({
+    "First answer": report.firstAnswerMs,
+    "First tool call": report.firstToolCallMs,
+    Connecting: report.connectMs,
+    "Client's lag": report.clientLagMs,
+  });
+  return [
+    ...usual.map((name): [string, Distribution | null] => [LATENCY_LABELS[name], report[`${name}Ms`]]),
+    ...others.filter((row): row is [string, Distribution] => Boolean(row[1])),
   ];
-  if (report.connectMs) table.push(["Connecting", cells(report.connectMs)]);
-  if (report.clientLagMs) table.push(["Client's lag", cells(report.clientLagMs)]);
-  const width = Math.max(...table.flatMap(([, row]) => row.map((cell) => cell.length)));
-  return table.map(([label, row]) => [label, row.map((cell) => cell.padStart(width)).join("  ")]);
+}
+
+function alignNumbers(table: (readonly string[])[]): Row[] {
+  const width = Math.max(...table.flatMap(([, ...cells]) => cells.map((cell) => cell.length)));
+  const labelWidth = Math.max(...table.map(([label = ""]) => label.length));
+  return table.map(([label = "", ...cells]) => [
+    label.padEnd(labelWidth),
+    cells.map((cell) => cell.padStart(width)).join("  "),
+  ]);
+}
+
+function latencyTable(report: Report): string[][] {
+  const cells = (distribution: Distribution | null) => STATISTICS.map((name) => groupedOrDash(distribution?.[name]));
+  return [["Latency (ms)", ...STATISTICS], ...listLatencies(report).map(([label, each]) => [label, ...cells(each)])];
 }
 
 function judgement({ verdict, findings, checksNotMade, interrupted }: Report): string {
@@ -137,15 +177,15 @@ function judgement({ verdict, findings, checksNotMade, interrupted }: Report): s
 
 /** `setup` says what ran, and `target` what the target counted for itself. */
 export function reportText(report: Report, setup: Row[], target: Row[], shown: Shown = {}): string {
-  const sections = [setup, totals(report, shown), latencies(report), [...target, ...serverRows(report)]]
+  const tables = [latencyTable(report), ...breakdownTables(report)].map(alignNumbers);
+  const sections = [setup, totals(report, shown), ...tables, [...target, ...serverRows(report)]]
     .filter((rows) => rows.length > 0)
     .map(labelled);
   return `${[...sections, judgement(report)].join("\n\n")}\n`;
 }
 
-/** Throughput in a few words: requests a second if the tokens could not be counted. */
-export function throughputText({ outputTokensPerS, rps }: Report): string {
-  return outputTokensPerS === null
-    ? formatAmount(rps ?? 0, "requests/s")
-    : formatAmount(outputTokensPerS, "output tokens/s");
+/** Throughput in a few words: inputs or requests a second if there are no output tokens to count. */
+export function throughputText({ outputTokensPerS, inputsPerS, rps }: Report): string {
+  if (outputTokensPerS !== null) return formatAmount(outputTokensPerS, "output tokens/s");
+  return inputsPerS ? formatAmount(inputsPerS, "inputs/s") : formatAmount(rps ?? 0, "requests/s");
 }

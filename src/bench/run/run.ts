@@ -98,7 +98,11 @@ async function planRun(benchmark: Benchmark, options: RunOptions, monitor: Monit
   return { options, workload, plan };
 }
 
-function describeRun(dataset: string, { options, workload, plan }: PlannedRun, target: TargetInfo): RunDescription {
+function describeRun(
+  { name: dataset, kind }: Dataset,
+  { options, workload, plan }: PlannedRun,
+  target: TargetInfo,
+): RunDescription {
   const { model, heading, loadNote = "", server } = target;
   const { label, maxTokens, slo, slowAfter, maxErrorRate } = options;
   const name: Row[] = label === undefined ? [] : [["Label", label]];
@@ -132,6 +136,8 @@ function describeRun(dataset: string, { options, workload, plan }: PlannedRun, t
       slowAfterMs: slowAfter === undefined ? DEFAULT_SLOW_AFTER_MS : 1000 * slowAfter,
       maxErrorRate,
       server,
+      workloadChanges: workload.changes,
+      syntheticPrompts: kind === "synthetic" || kind === "trace",
     },
   };
 }
@@ -162,7 +168,7 @@ export async function runBenchmark(
   let live: LiveMetrics | undefined;
 
   function begin(target: TargetInfo): RunHooks {
-    about = describeRun(benchmark.dataset.name, run, target);
+    about = describeRun(benchmark.dataset, run, target);
     tally = new ReportBuilder(about.options);
     listener?.begin(about);
     const signal = monitor.catchInterrupt();
@@ -188,7 +194,8 @@ export async function runBenchmark(
   const lateMs = identity.originMs - (plan.startAtMs ?? Number.POSITIVE_INFINITY);
   if (lateMs > LATE_START_MS)
     monitor.warn(`The run began ${grouped(lateMs / 1000, 1)} s after --start-at. Allow longer.`);
-  const reportOptions = { ...about.options, ...conditions, interrupted: monitor.wasInterrupted() };
+  const workloadChanges = [...workload.changes, ...(conditions.workloadChanges ?? [])];
+  const reportOptions = { ...about.options, ...conditions, workloadChanges, interrupted: monitor.wasInterrupted() };
   const report = tally.report(reportOptions);
   const { rows = [], context = {} } = summarize?.(report) ?? {};
   return {

@@ -67,6 +67,17 @@ const ADVICE = {
     triton: "Set enable_kv_cache_reuse to false in tensorrt_llm/config.pbtxt.",
     other: "Turn off the server's prefix cache, or look for a long system prompt that it puts before each request.",
   },
+  "cache-cold": {
+    engine: "Raise --prefix-cache-tokens.",
+    llmbench: "Raise the server's --prefix-cache-tokens.",
+    vllm: "Check that vLLM has --enable-prefix-caching, and a KV cache with room for the prefixes.",
+    sglang: "Start SGLang without --disable-radix-cache, and check that its KV cache has room for the prefixes.",
+    lmdeploy: "Start lmdeploy with --enable-prefix-caching.",
+    "llama.cpp": "llama-server keeps one prompt a slot: raise its --parallel or --cache-ram.",
+    triton: "Set enable_kv_cache_reuse to true in tensorrt_llm/config.pbtxt.",
+    anthropic: "Anthropic's API caches only prefixes that the request marks with cache_control.",
+    other: "Check that the prefix cache is on and large enough, and that a router sends a prefix to the same replica.",
+  },
 } satisfies Record<string, Advice>;
 
 export function adviceFor(code: keyof typeof ADVICE, evidence: Evidence): string {

@@ -1,6 +1,6 @@
 import type { RequestRecord } from "../../record.ts";
 import { counted, percent } from "../../words.ts";
-import type { Delivery } from "../delivery.ts";
+import { type Delivery, holdsToolCall } from "../delivery.ts";
 import type { Detector, Evidence } from "./evidence.ts";
 
 /** `buffered-stream` is raised when this share of the streamed tokens was buffered. */
@@ -10,9 +10,19 @@ const BUFFERED_SHARE = 0.25;
 export class Buffering implements Detector {
   readonly #buffered = { whole: 0, clumps: 0, tokens: 0 };
   #tokens = 0;
+  #heldToolCalls = 0;
 
-  add({ outcome }: RequestRecord, { kind, tokens }: Delivery): void {
-    if (outcome !== "completed") return;
+  /** How many responses held a tool call that was not streamed, and so show nothing about buffering. */
+  get heldToolCalls(): number {
+    return this.#heldToolCalls;
+  }
+
+  add(record: RequestRecord, { kind, tokens }: Delivery): void {
+    if (record.outcome !== "completed") return;
+    if (holdsToolCall(record)) {
+      this.#heldToolCalls++;
+      return;
+    }
     this.#tokens += tokens;
     if (kind !== "whole" && kind !== "clumps") return;
     this.#buffered[kind]++;

@@ -2,6 +2,7 @@ import { fileLimitMessage } from "../../open-files.ts";
 import { type Failure, type FailureCause, KEY_REFUSED, type RequestRecord } from "../../record.ts";
 import { counted, grouped, printable } from "../../words.ts";
 import type { Detector, Evidence } from "./evidence.ts";
+import { RATE_LIMITED } from "./rate-limit.ts";
 
 const CAUSES_SHOWN = 5;
 /** A server may word every failure differently. Past this many wordings, new ones are grouped by cause alone. */
@@ -10,7 +11,7 @@ const MAX_MESSAGE_LENGTH = 400;
 
 const NEXT_STEPS: [cause: RegExp, step: string][] = [
   [KEY_REFUSED, "Check the API key."],
-  [/^http-(429|503)$|^grpc-RESOURCE_EXHAUSTED$/, "The server is shedding load: lower the load, or raise its limits."],
+  [/^http-503$|^grpc-RESOURCE_EXHAUSTED$/, "The server is shedding load: lower the load, or raise its limits."],
   [/^http-(400|413|422)$|^grpc-INVALID_ARGUMENT$/, "Check that prompts and --max-tokens fit the server's context."],
   [/^http-50[24]$/, "A proxy lost the server or gave up on it: check the logs of both, and the proxy's timeout."],
   [/^connect(ion)?$/, "Check that the server is still up, and how many connections it allows."],
@@ -35,6 +36,7 @@ export class Failures implements Detector {
     const { error, index } = record;
     const { cause } = error;
     this.#byCause.set(cause, this.#countOf(cause) + 1);
+    if (cause === RATE_LIMITED) return;
     if (cause === "lost-final" && error.timedOut) this.#lost.hung++;
     if (cause === "lost-final" && record.outputTokens >= record.askedTokens) this.#lost.whole++;
 
@@ -49,7 +51,8 @@ export class Failures implements Detector {
   }
 
   errors({ metrics: { requests } }: Evidence): string | undefined {
-    if (requests.failed === 0) return undefined;
+    const failed = requests.failed - this.#countOf(RATE_LIMITED);
+    if (failed === 0) return undefined;
     const shown = [...this.#groups.values()]
       .sort((a, b) => b.count - a.count || a.index - b.index)
       .slice(0, CAUSES_SHOWN);
@@ -57,7 +60,7 @@ export class Failures implements Detector {
     if (this.#groups.size > CAUSES_SHOWN)
       lines.push(`and ${counted(this.#groups.size - CAUSES_SHOWN, "more cause")}; --records saves each`);
     const steps = shown.flatMap(({ example }) => NEXT_STEPS.find(([cause]) => cause.test(example.cause))?.[1] ?? []);
-    const share = `${grouped(requests.failed)} of ${counted(requests.sent, "request")}`;
+    const share = `${grouped(failed)} of ${counted(requests.sent, "request")}`;
     return [`${share} failed; latency and throughput leave them out.`, ...lines, ...new Set(steps)].join("\n");
   }
 

@@ -2,8 +2,9 @@ import type { RequestRecord } from "../../record.ts";
 import { listed, withoutControls } from "../../words.ts";
 import { classifyDelivery } from "../delivery.ts";
 import type { Timeline } from "../timeline.ts";
+import { BadOutputs } from "./bad-output.ts";
 import { Buffering } from "./buffering.ts";
-import { CacheHits } from "./cache.ts";
+import { CacheHits, type HitRate } from "./cache.ts";
 import { ClientLateness } from "./client-lag.ts";
 import type { Detector, Evidence } from "./evidence.ts";
 import { Failures } from "./failures.ts";
@@ -11,7 +12,9 @@ import { type CheckNotMade, listChecksNotMade } from "./not-checked.ts";
 import { OutputLengths } from "./output-length.ts";
 import { Pauses } from "./pauses.ts";
 import { Queueing } from "./queueing.ts";
+import { RateLimit } from "./rate-limit.ts";
 import { TokenCountChecks } from "./token-counts.ts";
+import { syntheticDrafts, WorkloadChanges } from "./workload.ts";
 
 /**
  * Whether each finding makes a run `suspect`, in the order shown. False where the metrics still describe the target
@@ -20,17 +23,22 @@ import { TokenCountChecks } from "./token-counts.ts";
 const MAKES_SUSPECT = {
   "fd-limit": true,
   errors: true,
+  "rate-limited": true,
   "lost-final": true,
+  "workload-changed": true,
   "client-lag": true,
   "buffered-stream": true,
   "short-input": true,
   "short-output": true,
   "long-output": true,
   "token-count": true,
+  "bad-output": true,
   "cache-warm": true,
+  "cache-cold": false,
   serialised: false,
   stall: false,
   "kv-thrash": false,
+  "synthetic-drafts": false,
   "few-samples": false,
 };
 
@@ -68,7 +76,9 @@ function fewSamples({ run, metrics: { requests } }: Evidence): string | undefine
 }
 
 export class FindingCollector {
-  readonly #cache = new CacheHits();
+  readonly #cache: CacheHits;
+  readonly #buffering = new Buffering();
+  readonly #lengths = new OutputLengths();
   readonly #counts = new TokenCountChecks();
   readonly #detectors: Detector[];
   readonly #checks: Record<RunCode, (evidence: Evidence) => string | undefined>;
@@ -76,28 +86,49 @@ export class FindingCollector {
   constructor(timeline: Timeline) {
     const failures = new Failures();
     const lateness = new ClientLateness();
-    const buffering = new Buffering();
-    const lengths = new OutputLengths();
+    const buffering = this.#buffering;
+    const lengths = this.#lengths;
     const counts = this.#counts;
-    const cache = this.#cache;
+    const cache = new CacheHits(timeline);
+    const rateLimit = new RateLimit(timeline);
+    const changes = new WorkloadChanges();
+    const outputs = new BadOutputs();
     const queueing = new Queueing(timeline);
     const pauses = new Pauses(timeline);
-    this.#detectors = [failures, lateness, buffering, lengths, counts, cache, queueing, pauses];
+    this.#cache = cache;
+    this.#detectors = [
+      failures,
+      rateLimit,
+      changes,
+      lateness,
+      buffering,
+      lengths,
+      counts,
+      outputs,
+      cache,
+      queueing,
+      pauses,
+    ];
     this.#checks = {
       "fd-limit": (evidence) => failures.fdLimit(evidence),
       errors: (evidence) => failures.errors(evidence),
+      "rate-limited": (evidence) => rateLimit.rateLimited(evidence),
       "lost-final": () => failures.lostFinal(),
+      "workload-changed": (evidence) => changes.workloadChanged(evidence),
       "client-lag": (evidence) => lateness.clientLag(evidence),
       "buffered-stream": (evidence) => buffering.bufferedStream(evidence),
       "short-input": (evidence) => counts.shortInput(evidence),
       "short-output": (evidence) => lengths.shortOutput(evidence),
       "long-output": (evidence) => lengths.longOutput(evidence),
       "token-count": (evidence) => counts.tokenCount(evidence),
+      "bad-output": (evidence) => outputs.badOutput(evidence),
       "cache-warm": (evidence) => cache.cacheWarm(evidence),
+      "cache-cold": (evidence) => cache.cacheCold(evidence),
       // Requests that end while the client is suspended look as if they had waited in a queue.
       serialised: (evidence) => (lateness.wasSuspended(evidence) ? undefined : queueing.serialised(evidence)),
       stall: (evidence) => pauses.stall(evidence),
       "kv-thrash": (evidence) => pauses.kvThrash(evidence),
+      "synthetic-drafts": syntheticDrafts,
       "few-samples": fewSamples,
     };
   }
@@ -108,7 +139,17 @@ export class FindingCollector {
   }
 
   checksNotMade(evidence: Evidence): CheckNotMade[] {
-    return listChecksNotMade(evidence, this.#cache.isReported, this.#counts.unconfirmed);
+    return listChecksNotMade(evidence, {
+      reportsCachedTokens: this.#cache.isReported,
+      hitRate: this.hitRate(evidence),
+      unconfirmed: this.#counts.unconfirmed,
+      mayStop: this.#lengths.mayStop,
+      heldToolCalls: this.#buffering.heldToolCalls,
+    });
+  }
+
+  hitRate(evidence: Evidence): HitRate | undefined {
+    return this.#cache.hitRate(evidence);
   }
 
   findings(evidence: Evidence): Finding[] {

@@ -12,7 +12,7 @@ const RETOKENIZED_SHARE = 0.8;
 function endedEarly(record: RequestRecord): boolean {
   const { outputTokens, askedTokens, tokenSource, finishReason, run } = record;
   // The user may allow an early stop, but not a lower limit than was asked for.
-  if (run.expectsShortOutput && finishReason !== "length") return false;
+  if ((run.expectsShortOutput || record.mayStop) && finishReason !== "length") return false;
   if (tokenSource === "engine") return outputTokens < askedTokens;
   // Some servers leave the end token out of their count.
   const slack = (finishReason ?? "length") === "length" ? 1 : 0;
@@ -54,13 +54,20 @@ export class OutputLengths implements Detector {
   readonly #short = new Mismatches();
   readonly #long = new Mismatches();
   #askedTokens = 0;
+  #mayStop = 0;
+
+  /** How many answers were free to end before their limit, though the user did not ask for that. */
+  get mayStop(): number {
+    return this.#mayStop;
+  }
 
   add(record: RequestRecord): void {
     if (record.outcome === "failed") {
       if (record.error.cause === "short-output") this.#short.add(record);
       if (record.error.cause === "long-output") this.#long.add(record);
     }
-    if (record.outcome !== "completed") return;
+    if (record.outcome !== "completed" || record.inputs !== undefined) return;
+    if (record.mayStop) this.#mayStop++;
     this.#askedTokens += record.askedTokens;
     if (endedEarly(record)) this.#short.add(record);
     if (ranOver(record)) this.#long.add(record);

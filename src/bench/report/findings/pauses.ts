@@ -1,6 +1,6 @@
 import type { RequestRecord } from "../../record.ts";
 import { counted, grouped } from "../../words.ts";
-import type { Delivery } from "../delivery.ts";
+import { type Delivery, holdsToolCall } from "../delivery.ts";
 import { Samples } from "../samples.ts";
 import { Level, Moments, type Silence, type Timeline } from "../timeline.ts";
 import { adviceFor } from "./advice.ts";
@@ -52,7 +52,7 @@ export class Pauses implements Detector {
     this.#addPrompt(record);
     for (let chunk = 0; chunk < chunksMs.length; chunk++)
       (chunk === 0 ? this.#firstChunks : this.#laterChunks).add(chunksMs[chunk] as number);
-    if (delivery.kind !== "steady") return;
+    if (delivery.kind !== "steady" || holdsToolCall(record)) return;
     this.#bundling.tokens += delivery.tokens;
     this.#bundling.chunks += chunksMs.length;
     // A stream that never finished was silent until it was given up.

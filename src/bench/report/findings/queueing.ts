@@ -1,6 +1,6 @@
 import type { RequestRecord } from "../../record.ts";
 import { counted, grouped } from "../../words.ts";
-import type { Delivery } from "../delivery.ts";
+import { type Delivery, holdsToolCall } from "../delivery.ts";
 import { Samples } from "../samples.ts";
 import { Level, type LevelReading, type Timeline } from "../timeline.ts";
 import { adviceFor } from "./advice.ts";
@@ -80,10 +80,8 @@ export class Queueing implements Detector {
     this.#answeredMs = timeline.series("min");
   }
 
-  add(
-    { sentMs, endMs, chunksMs, inputTokens, cachedTokens = 0, askedTokens }: RequestRecord,
-    delivery: Delivery,
-  ): void {
+  add(record: RequestRecord, delivery: Delivery): void {
+    const { sentMs, endMs, chunksMs, inputTokens, cachedTokens = 0, askedTokens } = record;
     const [firstMs, lastMs = endMs] = [chunksMs[0], chunksMs.at(-1)];
     this.#inFlight.add(sentMs, lastMs);
     if (firstMs === undefined) return;
@@ -98,9 +96,10 @@ export class Queueing implements Detector {
 
     const sums = this.#sums;
     sums.answers++;
-    if (delivery.kind === "steady") sums.steady++;
+    const isSteady = delivery.kind === "steady" && !holdsToolCall(record);
+    if (isSteady) sums.steady++;
     sums.promptTokens += inputTokens - cachedTokens;
-    sums.steps += delivery.kind === "steady" ? chunksMs.length : tokens;
+    sums.steps += isSteady ? chunksMs.length : tokens;
     sums.tokens += tokens;
     sums.asked += askedTokens;
     sums.waitMs += waitMs;

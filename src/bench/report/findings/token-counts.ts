@@ -27,6 +27,7 @@ export class TokenCountChecks implements Detector {
   add(record: RequestRecord): void {
     if (record.outcome !== "completed") return;
     this.#addInput(record);
+    if (record.inputs !== undefined) return;
     const { outputTokens, askedTokens, unexplainedTokens = 0, tokenSource, finishReason, unknownDelta } = record;
     if (unexplainedTokens !== 0) {
       const side = unexplainedTokens > 0 ? this.#over : this.#under;
