@@ -5,6 +5,8 @@ import { ResponseReader } from "./response.ts";
 import { ConnectError, type SocketContext, StampedSocket } from "./stamped-socket.ts";
 
 export interface Post {
+  /** With its query, where it is not the server's own. */
+  path?: string;
   headers: Record<string, string>;
   body: Buffer;
   keepAlive: boolean;
@@ -38,17 +40,21 @@ export class Connection {
   }
 
   /** Has undici write the request, and gives the socket that now holds it. */
-  stage({ headers, body, keepAlive }: Post, codec: HttpCodec, listener: ResponseListener): Promise<StampedSocket> {
+  stage(
+    { path, headers, body, keepAlive }: Post,
+    codec: HttpCodec,
+    listener: ResponseListener,
+  ): Promise<StampedSocket> {
     const { pathname, search } = this.#url;
     let reader: ResponseReader | undefined;
     this.busy = true;
     return new Promise((resolve, reject) => {
       this.#client.dispatch(
-        { method: "POST", path: pathname + search, headers, body, reset: !keepAlive },
+        { method: "POST", path: path ?? pathname + search, headers, body, reset: !keepAlive },
         {
           onRequestStart: () => resolve(this.#socket as StampedSocket),
-          onResponseStart: (_, status, { location }) => {
-            reader = new ResponseReader(codec, listener, status, location);
+          onResponseStart: (_, status, received) => {
+            reader = new ResponseReader(codec, listener, status, received);
           },
           onResponseData: (_, bytes) => reader?.data(bytes),
           onResponseEnd: () => {

@@ -13,13 +13,18 @@ export interface SocketContext {
   readLag: ReadLag;
 }
 
-type Listener = Pick<ResponseListener, "stamp" | "connected">;
+type Listener = Pick<ResponseListener, "stamp" | "connected"> & {
+  /** Each chunk is parsed at once, as for a request that will cancel. */
+  readonly isUrgent?: boolean;
+};
 
 /** The connection was never made, so the server has not seen the request. */
 export class ConnectError extends Error {}
 
 const READ_BUFFER = Buffer.allocUnsafeSlow(64 << 10);
 const FIRST_CAPACITY = 2048;
+/** A request goes out in one write. A larger one, as with images, is not worth copying for that. */
+const MAX_JOINED_BYTES = 64 << 10;
 const NO_BYTES = Buffer.alloc(0);
 const [LF, CR, CLOSING_BRACE] = [10, 13, 125];
 
@@ -36,7 +41,7 @@ export class StampedSocket extends Duplex implements Unparsed {
   readonly #context: SocketContext;
   #network: Socket | undefined;
   #connecting: Promise<void> | undefined;
-  #held: Buffer = NO_BYTES;
+  #held: Buffer[] = [];
   /** Set from `send` until `idle`. */
   #listener: Listener | undefined;
   #sentMs = 0;
@@ -64,8 +69,8 @@ export class StampedSocket extends Duplex implements Unparsed {
   send(listener: Listener): void {
     this.#listener = listener;
     if (this.open()) this.#sentMs = performance.now();
-    this.#network?.write(this.#held);
-    this.#held = NO_BYTES;
+    for (const bytes of this.#held) this.#network?.write(bytes);
+    this.#held = [];
   }
 
   /** The response is over. From here on a closed connection is no fault, and is made again when needed. */
@@ -105,7 +110,9 @@ export class StampedSocket extends Duplex implements Unparsed {
   override _read(): void {}
 
   override _writev(chunks: { chunk: Buffer }[], done: () => void): void {
-    this.#held = Buffer.concat([this.#held, ...chunks.map(({ chunk }) => chunk)]);
+    const held = [...this.#held, ...chunks.map(({ chunk }) => chunk)];
+    const bytes = held.reduce((sum, { length }) => sum + length, 0);
+    this.#held = bytes > MAX_JOINED_BYTES ? held : [Buffer.concat(held)];
     done();
   }
 
@@ -172,7 +179,7 @@ export class StampedSocket extends Duplex implements Unparsed {
     this.#stamps[this.#stampsLength++] = nowMs;
     this.#stamps[this.#stampsLength++] = readLag.at(nowMs);
     parseQueue.bytes += length;
-    if (!looksUnfinished(length)) parseQueue.soon(this);
+    if (!looksUnfinished(length) || this.#listener.isUrgent) parseQueue.soon(this);
     else if (start === 0) parseQueue.later(this);
     return true;
   };
