@@ -2,7 +2,7 @@ import type { Command } from "commander";
 import { DEFAULT_TOKENS, MAX_TOKENS, MOCK_DEFAULTS } from "../mock/settings.ts";
 import { exitingWith } from "./exit.ts";
 import { concurrency, stagger, workers } from "./flags/load.ts";
-import { integer, numberWhere } from "./flags/values.ts";
+import { duration, integer } from "./flags/values.ts";
 import type { CalibrateFlags } from "./run/calibrate.ts";
 
 const EXAMPLES = `
@@ -11,7 +11,7 @@ Examples:
   llmbench calibrate -c 1000,4000 --gap 50 --stagger 5`;
 
 export function addCalibrateCommand(program: Command): void {
-  const milliseconds = numberWhere("milliseconds, above 0 and at most 60000", (ms) => ms > 0 && ms <= 60_000);
+  const milliseconds = duration("ms", { max: 60_000 });
   const list = (text: string) => text.split(",").map((each) => concurrency(each.trim()));
   program
     .command("calibrate")

@@ -1,5 +1,6 @@
 import { InvalidArgumentError } from "commander";
 import type { Slo } from "../../bench/report/slo.ts";
+import { parseDuration } from "./values.ts";
 
 /** The limits of MLPerf Inference's Server and Interactive scenarios, for Llama 3.1 8B and Llama 2 70B. */
 export const SLO_PRESETS = new Map([
@@ -33,13 +34,12 @@ export function boundsIn(text: string): Bound[] {
     .toLowerCase()
     .trim()
     .replace(/\s*([:=<>]+)\s*/g, "$1")
-    .replace(/(\d)\s+(m?s)\b/g, "$1$2")
+    .replace(/(\d)\s+(m?s|m|min|h)\b/g, "$1$2")
     .split(/[\s,]+/)
     .flatMap((part) => SLO_PRESETS.get(part)?.split(",") ?? part)
     .map((part) => {
-      const [, name = "", sign, amount, unit] = /^([\w.-]+)(?:[:=]|([<>])=?)(\d*\.?\d+)(ms|s)?$/.exec(part) ?? [];
-      const value = Number(unit === "s" ? `${amount}e3` : amount);
-      return { name, value, isTime: unit !== undefined, sign: sign as Bound["sign"] };
+      const [, name = "", sign, amount = "", unit] = /^([\w.-]+)(?:[:=]|([<>])=?)(\d*\.?\d+([a-z]+)?)$/.exec(part) ?? [];
+      return { name, value: parseDuration(amount, "ms"), isTime: unit !== undefined, sign: sign as Bound["sign"] };
     });
 }
 

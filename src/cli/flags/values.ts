@@ -35,17 +35,19 @@ export function parseDuration(text: string, unit: "ms" | "s"): number {
   let totalMs = 0;
   for (const [, amount, name = ""] of text.matchAll(DURATION_PART))
     totalMs += Number(amount) * UNIT_MS[name.toLowerCase() as keyof typeof UNIT_MS];
-  return totalMs / UNIT_MS[unit];
+  // Rounded, so that 1.1s is 1100 ms and not a hair more.
+  return Number((totalMs / UNIT_MS[unit]).toPrecision(12));
 }
 
 /** A flag's duration, in `unit`. */
-export function duration(unit: "ms" | "s", { allowZero = false } = {}) {
+export function duration(unit: "ms" | "s", { allowZero = false, max = Number.MAX_VALUE } = {}) {
   return (text: string): number => {
     const value = parseDuration(text, unit);
-    if (Number.isFinite(value) && (value > 0 || (allowZero && value === 0))) return value;
+    if (value <= max && (value > 0 || (allowZero && value === 0))) return value;
     const bare = unit === "s" ? "seconds" : "milliseconds";
     const least = allowZero ? "of at least 0" : "above 0";
-    throw new InvalidArgumentError(`It must be a number of ${bare} ${least}, or have a unit: 500ms, 30s, 5m or 1h.`);
+    const most = max < Number.MAX_VALUE ? ` and at most ${max}` : "";
+    throw new InvalidArgumentError(`It must be a number of ${bare} ${least}${most}, or have a unit: 500ms, 30s, 5m or 1h.`);
   };
 }
 
