@@ -3,7 +3,7 @@ import { pipeline } from "node:stream";
 import { CsvError, type Info, type Options, parse } from "csv-parse";
 import { parse as parseWhole } from "csv-parse/sync";
 import { InputError } from "../../errors.ts";
-import { MAX_RECORD_BYTES, type RecordSource, readSpans, type Span } from "./source.ts";
+import { type LocalFile, MAX_RECORD_BYTES, type RecordReader, readSpans, type Span } from "./source.ts";
 import { detectTable, HEAD_ROWS, isEmpty, namedHeaderIn, type Row, widthOf } from "./table.ts";
 
 const SEPARATORS = [",", ";", "\t", "|"];
@@ -23,20 +23,20 @@ async function* checkedAsUtf8(chunks: AsyncIterable<Buffer>): AsyncGenerator<Buf
   utf8.decode();
 }
 
-function refusal(path: string, error: unknown, line: number): unknown {
+function refusal(name: string, error: unknown, line: number): unknown {
   if ((error as NodeJS.ErrnoException).code === "ERR_ENCODING_INVALID_ENCODED_DATA") {
-    return new InputError(`${path} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8" or .xlsx).`);
+    return new InputError(`${name} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8" or .xlsx).`);
   }
   if (!(error instanceof CsvError)) return error;
   const problems: Record<string, string> = {
     CSV_QUOTE_NOT_CLOSED: 'a quote is never closed. Close it, and write a quote inside a cell as ""',
     CSV_MAX_RECORD_SIZE: `a record is larger than ${MAX_RECORD_BYTES / 2 ** 20} MiB, or a quote is never closed`,
   };
-  return new InputError(`${path} is malformed at or after line ${line}: ${problems[error.code] ?? error.message}.`);
+  return new InputError(`${name} is malformed at or after line ${line}: ${problems[error.code] ?? error.message}.`);
 }
 
 /** The rows that are not empty. */
-async function* rowsOf(path: string, options: Options): AsyncGenerator<Span & { row: Row; line: number }> {
+async function* rowsOf({ name, path }: LocalFile, options: Options): AsyncGenerator<Span & { row: Row; line: number }> {
   const parser = parse({ ...options, info: true });
   // A failure reaches the loop below through the parser.
   pipeline(createReadStream(path), checkedAsUtf8, parser, () => {});
@@ -49,18 +49,18 @@ async function* rowsOf(path: string, options: Options): AsyncGenerator<Span & { 
       line = info.lines + 1;
     }
   } catch (error) {
-    throw refusal(path, error, line);
+    throw refusal(name, error, line);
   }
 }
 
-function rowsAt<T>(path: string, spans: Iterable<Span>, options: Options, recordOf: (row: Row) => T) {
+function rowsAt<T>({ path }: LocalFile, spans: Iterable<Span>, options: Options, recordOf: (row: Row) => T) {
   return readSpans(path, spans, (bytes) => recordOf(parseWhole(bytes, options)[0] as Row));
 }
 
-async function readHead(path: string, delimiter: string): Promise<Row[]> {
+async function readHead(file: LocalFile, delimiter: string): Promise<Row[]> {
   const head: Row[] = [];
   try {
-    for await (const { row } of rowsOf(path, { ...CSV, delimiter, to: 4 * HEAD_ROWS })) {
+    for await (const { row } of rowsOf(file, { ...CSV, delimiter, to: 4 * HEAD_ROWS })) {
       const tellsExcelTheSeparator = head.length === 0 && /^sep=.?$/.test(row.join(delimiter));
       if (head.push(tellsExcelTheSeparator ? ["sep="] : row) === HEAD_ROWS) break;
     }
@@ -82,40 +82,46 @@ function scoreSeparator(head: Row[], column: string | undefined): number {
   return even > head.length * 0.6 ? even / head.length : 0;
 }
 
-export async function openCsv(path: string, column: string | undefined): Promise<RecordSource> {
-  const heads = await Promise.all(SEPARATORS.map((separator) => readHead(path, separator)));
+/** Whether a file with no extension starts with a header that names the prompts' column, or a trace's. */
+export async function hasKnownHeader(file: LocalFile): Promise<boolean> {
+  const heads = await Promise.all(SEPARATORS.map((separator) => readHead(file, separator)));
+  return heads.some((head) => namedHeaderIn(head, undefined) === 0 || scoreSeparator(head, undefined) > 2);
+}
+
+export async function openCsv(file: LocalFile, column: string | undefined): Promise<RecordReader> {
+  const heads = await Promise.all(SEPARATORS.map((separator) => readHead(file, separator)));
   const fits = heads.map((head) => scoreSeparator(head, column));
   const best = Math.max(...fits) > 0 ? fits.indexOf(Math.max(...fits)) : -1;
   const options = { ...CSV, delimiter: SEPARATORS[best] ?? NO_SEPARATOR };
-  const table = detectTable(path, heads[best] ?? (await readHead(path, NO_SEPARATOR)), column);
+  const table = detectTable(file.name, heads[best] ?? (await readHead(file, NO_SEPARATOR)), column);
   return {
     format: "CSV",
     notes: table.notes,
     async *records() {
       let rows = 0;
-      for await (const { row, line, start, length } of rowsOf(path, options)) {
+      for await (const { row, line, start, length } of rowsOf(file, options)) {
         if (rows++ < table.rowsAbove) continue;
         if (table.width > 0 && widthOf(row) > table.width) {
           throw new InputError(
-            `${path} has ${widthOf(row)} cells on line ${line}, but its header has ${table.width}. ` +
+            `${file.name} has ${widthOf(row)} cells on line ${line}, but its header has ${table.width}. ` +
               `Put quotes around a text that holds ${JSON.stringify(options.delimiter)}, or name every column.`,
           );
         }
         yield { value: table.recordOf(row), start, length };
       }
     },
-    recordsAt: (spans) => rowsAt(path, spans, options, table.recordOf),
+    recordsAt: (spans) => rowsAt(file, spans, options, table.recordOf),
   };
 }
 
-export function openText(path: string): RecordSource {
+export function openText(file: LocalFile, notes: string[] = []): RecordReader {
   const promptOf = (row: Row) => row.join("").trim();
   return {
     format: "text",
-    notes: [],
+    notes,
     async *records() {
-      for await (const { row, start, length } of rowsOf(path, TEXT)) yield { value: promptOf(row), start, length };
+      for await (const { row, start, length } of rowsOf(file, TEXT)) yield { value: promptOf(row), start, length };
     },
-    recordsAt: (spans) => rowsAt(path, spans, TEXT, promptOf),
+    recordsAt: (spans) => rowsAt(file, spans, TEXT, promptOf),
   };
 }

@@ -1,10 +1,9 @@
-import { stat } from "node:fs/promises";
 import { InputError } from "../../errors.ts";
 import { isObject } from "../../json.ts";
 import type { ProgressListener } from "../../progress.ts";
 import type { Conversation } from "./conversation.ts";
 import { fieldsOf } from "./fields.ts";
-import { openSource, refuseWrongType } from "./formats.ts";
+import { type ReadingOptions, readSource } from "./formats.ts";
 import { readLayout } from "./layouts.ts";
 import { isShareGpt, readShareGpt } from "./sharegpt.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "./skips.ts";
@@ -38,10 +37,7 @@ export interface TraceFile extends CheckedFile {
 
 export type DatasetFile = PromptFile | TraceFile;
 
-export interface ReadingOptions {
-  /** The column, or the JSON field, that holds the prompts. */
-  column?: string | undefined;
-}
+export type { ReadingOptions };
 
 export const SHAREGPT = "ShareGPT";
 const HEAD_RECORDS = 100;
@@ -131,16 +127,9 @@ async function chooseIndexer(path: string, source: RecordSource, column: string 
   return createPromptIndexer(head[0], column);
 }
 
-async function parseFile(
-  path: string,
-  column: string | undefined,
-  onProgress?: ProgressListener,
-): Promise<DatasetFile> {
-  const source = await openSource(path, column);
-  // A table has already put its chosen column under `prompt`.
-  const field = source.format.startsWith("JSON") ? column : undefined;
-  const progress = { label: "Reading the dataset", total: (await stat(path)).size, unit: "bytes" } as const;
-  const indexer = await chooseIndexer(path, source, field);
+async function indexSource(source: RecordSource, onProgress?: ProgressListener): Promise<DatasetFile> {
+  const progress = { label: "Reading the dataset", total: source.bytes, unit: "bytes" } as const;
+  const indexer = await chooseIndexer(source.name, source, source.field);
   let records = 0;
   for await (const record of source.records()) {
     records++;
@@ -148,20 +137,15 @@ async function parseFile(
     onProgress?.({ ...progress, done: record.start, finished: false });
   }
   onProgress?.({ ...progress, done: progress.total, finished: true });
-  return indexer.finish({ name: path, source, records });
+  return indexer.finish({ name: source.name, source, records });
 }
 
-export async function indexFile(
-  path: string,
+export function indexFile(
+  name: string,
   onProgress?: ProgressListener,
-  { column }: ReadingOptions = {},
+  options: ReadingOptions = {},
 ): Promise<DatasetFile> {
-  try {
-    return await parseFile(path, column, onProgress);
-  } catch (error) {
-    if (error instanceof InputError) await refuseWrongType(path);
-    throw error;
-  }
+  return readSource(name, options, onProgress, (source) => indexSource(source, onProgress));
 }
 
 export async function* readConversations(file: PromptFile, spans: Iterable<Span>): AsyncGenerator<Conversation> {

@@ -1,8 +1,9 @@
-import { open, stat } from "node:fs/promises";
-import { extname } from "node:path";
-import { InputError, messageOf } from "../../errors.ts";
+import { realpath, stat } from "node:fs/promises";
+import { InputError } from "../../errors.ts";
+import type { ProgressListener } from "../../progress.ts";
 import { openJson } from "./json-records.ts";
-import type { RecordSource } from "./source.ts";
+import { openLocalFile, readEnds, type UnpackedFile } from "./local-file.ts";
+import type { LocalFile, RecordReader, RecordSource } from "./source.ts";
 
 type Signature = [start: RegExp, problem: string, end?: RegExp];
 
@@ -16,64 +17,93 @@ const WRONG_TEXT: Signature[] = [
   [/^\s*```\w*\s*[\r\n]/, "is inside a Markdown code fence. Remove the ``` lines", /[\r\n]```\s*$/],
 ];
 
+const ARCHIVES: Signature[] = [
+  // biome-ignore lint/suspicious/noControlCharactersInRegex: gzip's magic number has one.
+  [/^\x1f\x8b/, "is compressed twice. Unpack it with gunzip"],
+  [/^(\(\xb5\/\xfd|BZh\d1AY&SY|\xfd7zXZ)/, "is compressed, but not with gzip. Unpack it, or pipe it in as -"],
+  [/^.{257}ustar(\0| {2}\0)/s, "is a tar archive. Unpack it, and name the file in it"],
+  [/^(ARROW1\0|\xff{4})/, "is an Arrow file. Export it as Parquet or JSON Lines"],
+];
+
 /** A prompt may start like any of these, so they only explain why a file could not be parsed. */
 const WRONG_TYPES: Signature[] = [
   ...WRONG_TEXT.map(([start, problem]): Signature => [start, problem]),
   [/^\s*\/\/.*\s+[[{]/, "starts with a comment, which JSON does not allow. Remove the // line"],
-  [/^PAR1/, "is a Parquet file. Export it as JSON Lines or CSV", /PAR1$/],
-  // biome-ignore lint/suspicious/noControlCharactersInRegex: gzip's magic number has one.
-  [/^\x1f\x8b/, "is compressed. Unpack it with gunzip"],
   [/^\xd0\xcf.\xe0/, "is an .xls workbook, or has a password. Save it as plain .xlsx or CSV"],
   [/^(\xff\xfe|\xfe\xff)/, "is UTF-16 text. Save it as UTF-8"],
 ];
-const END_BYTES = 2 ** 14;
 
 /** A line of text may start with a bracket too, as in "[INST]". */
 const SURELY_JSON = /^\s*(\[\s*([[{]\s*)*|\{\s*)"/;
+/** For a stream: any other start that is more like JSON than a prompt, or a first line that is one JSON string. */
+const LIKELY_JSON = /^\s*(\{|\[\s*[[\]{]|"([^"\\\r\n]|\\.)*"\s*([\r\n]|$))/;
 
-async function readEnds(path: string): Promise<[head: string, tail: string]> {
-  try {
-    const stats = await stat(path);
-    if (stats.isDirectory()) throw new Error("it is a folder; name the file in it");
-    if (!stats.isFile()) throw new Error("sampling reads it twice, so it can't be a pipe; save it to a file first");
-    const file = await open(path);
-    const readAt = async (position: number) => {
-      const { buffer, bytesRead } = await file.read({ buffer: Buffer.alloc(END_BYTES), position });
-      return buffer.toString("latin1", 0, bytesRead).replace(/^\xef\xbb\xbf/, "");
-    };
-    return await Promise.all([readAt(0), readAt(Math.max(0, stats.size - END_BYTES))]).finally(() => file.close());
-  } catch (error) {
-    const missing = (error as NodeJS.ErrnoException).code === "ENOENT";
-    const cause = missing
-      ? "no such file. Give a file, or a synthetic dataset like random:in=512,out=128"
-      : messageOf(error);
-    throw new InputError(`Can't read the dataset ${path}: ${cause}.`);
-  }
+export interface ReadingOptions {
+  /** The column, or the JSON field, that holds the prompts. */
+  column?: string | undefined;
+  /** A folder of images, beside the dataset's own. */
+  imageDir?: string | undefined;
 }
 
-function refuseMatching(path: string, [head, tail]: [string, string], signatures: Signature[]): void {
+function refuseMatching(name: string, [head, tail]: [string, string], signatures: Signature[]): void {
   const problem = signatures.find(([start, , end]) => start.test(head) && (end?.test(tail) ?? true))?.[1];
-  if (problem) throw new InputError(`${path} ${problem}.`);
+  if (problem) throw new InputError(`${name} ${problem}.`);
 }
 
-/** For a file that could not be parsed. Throws if it is of a type that explains why. */
-export async function refuseWrongType(path: string): Promise<void> {
-  refuseMatching(path, await readEnds(path), WRONG_TYPES);
+async function openUnnamed(file: LocalFile, head: string, column: string | undefined): Promise<RecordReader> {
+  const { hasKnownHeader, openCsv, openText } = await import("./delimited.ts");
+  if (await hasKnownHeader(file)) return openCsv(file, column);
+  if (LIKELY_JSON.test(head)) return openJson(file);
+  if (column !== undefined) return openCsv(file, column);
+  const note = `${file.name} is not JSON and has no known header, so each line is a prompt. For a table, add --column.`;
+  return openText(file, [note]);
 }
 
 /** JSON and workbooks are known by their content, CSV and text by the file's name. Their libraries load on demand. */
-export async function openSource(path: string, column: string | undefined): Promise<RecordSource> {
-  const ends = await readEnds(path);
+async function openReader(file: UnpackedFile, column: string | undefined): Promise<RecordReader> {
+  const ends = await readEnds(file);
   const [head] = ends;
-  if (head === "") throw new InputError(`${path} is empty.`);
-  refuseMatching(path, ends, WRONG_TEXT);
+  if (head === "") throw new InputError(`${file.name} is empty.`);
+  refuseMatching(file.name, ends, [...WRONG_TEXT, ...ARCHIVES]);
 
-  const extension = SURELY_JSON.test(head) ? ".json" : extname(path).toLowerCase();
+  const extension = SURELY_JSON.test(head) ? ".json" : file.extension;
   if (head.startsWith("PK\x03\x04") || extension === ".xlsx") {
-    return (await import("./spreadsheet.ts")).openSpreadsheet(path, column);
+    return (await import("./spreadsheet.ts")).openSpreadsheet(file, column);
   }
-  if (extension === ".csv" || extension === ".tsv") return (await import("./delimited.ts")).openCsv(path, column);
-  if (extension !== ".txt") return openJson(path);
-  if (column !== undefined) throw new InputError(`${path} is read a line a prompt. For --column, name it .csv.`);
-  return (await import("./delimited.ts")).openText(path);
+  if (extension === undefined) return openUnnamed(file, head, column);
+  if (extension === ".csv" || extension === ".tsv") return (await import("./delimited.ts")).openCsv(file, column);
+  if (extension !== ".txt") return openJson(file);
+  if (column !== undefined) throw new InputError(`${file.name} is read a line a prompt. For --column, name it .csv.`);
+  return (await import("./delimited.ts")).openText(file);
+}
+
+async function checkImageDir(imageDir: string): Promise<string> {
+  const stats = await stat(imageDir).catch(() => undefined);
+  if (!stats?.isDirectory()) throw new InputError(`--image-dir must be a folder, and ${imageDir} is not one.`);
+  return realpath(imageDir);
+}
+
+/** Opens a dataset of any format, and gives it to `read`. If that refuses it, a wrong type of file is named as the cause. */
+export async function readSource<T>(
+  dataset: string,
+  { column, imageDir }: ReadingOptions,
+  onProgress: ProgressListener | undefined,
+  read: (source: RecordSource) => Promise<T>,
+): Promise<T> {
+  const allowed = imageDir === undefined ? [] : [await checkImageDir(imageDir)];
+  const file = await openLocalFile(dataset, onProgress);
+  try {
+    const reader = await openReader(file, column);
+    return await read({
+      ...reader,
+      name: file.name,
+      format: file.convertedFrom ?? reader.format,
+      bytes: (await stat(file.path)).size,
+      field: reader.format.startsWith("JSON") ? column : undefined,
+      imageFolders: [...allowed, ...file.imageFolders],
+    });
+  } catch (error) {
+    if (error instanceof InputError) refuseMatching(file.name, await readEnds(file), WRONG_TYPES);
+    throw error;
+  }
 }

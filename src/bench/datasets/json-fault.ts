@@ -1,6 +1,7 @@
 import { createReadStream } from "node:fs";
 import { type ParseErrorCode, printParseErrorCode, visit } from "jsonc-parser";
 import { InputError } from "../../errors.ts";
+import type { LocalFile } from "./source.ts";
 
 export interface JsonFault {
   /** Counted from the start of the text that was checked. */
@@ -47,7 +48,7 @@ async function placeOf(path: string, byte: number): Promise<string> {
   return `line ${line}, column ${column}`;
 }
 
-export async function malformed(path: string, record: number, fault: JsonFault): Promise<InputError> {
+export async function malformed({ name, path }: LocalFile, record: number, fault: JsonFault): Promise<InputError> {
   const place = await placeOf(path, fault.byte);
-  return new InputError(`${path} is malformed in record ${record}, at ${place}: ${fault.problem}.`);
+  return new InputError(`${name} is malformed in record ${record}, at ${place}: ${fault.problem}.`);
 }

@@ -2,7 +2,7 @@ import { type FileHandle, open } from "node:fs/promises";
 import { InputError } from "../../errors.ts";
 import { parsedJson } from "../../json.ts";
 import { firstFault, type JsonFault, malformed } from "./json-fault.ts";
-import { MAX_RECORD_BYTES, type PlacedRecord, type RecordSource, readSpans } from "./source.ts";
+import { type LocalFile, MAX_RECORD_BYTES, type PlacedRecord, type RecordReader, readSpans } from "./source.ts";
 
 type JsonFormat = "JSON" | "JSON Lines";
 
@@ -56,16 +56,16 @@ function endOfValue(bytes: Buffer, start: number): number | undefined {
  */
 class JsonRecordReader {
   readonly #file: FileHandle;
-  readonly #path: string;
+  readonly #local: LocalFile;
   #buffer = Buffer.allocUnsafe(WINDOW_BYTES);
   #window = Buffer.alloc(0);
   #windowStart = 0;
   #at = 0;
   #recordsRead = 0;
 
-  constructor(file: FileHandle, path: string) {
+  constructor(file: FileHandle, local: LocalFile) {
     this.#file = file;
-    this.#path = path;
+    this.#local = local;
   }
 
   /** Call once, first. Undefined for a file that is neither format. */
@@ -73,7 +73,7 @@ class JsonRecordReader {
     await this.#slide();
     if (this.#window.subarray(0, BOM.length).equals(BOM)) this.#at = BOM.length;
     const first = await this.#peek();
-    if (first === undefined) throw new InputError(`${this.#path} is empty.`);
+    if (first === undefined) throw new InputError(`${this.#local.name} is empty.`);
     if (first === OPEN_LIST) return this.#startsWithTriple() ? "JSON Lines" : "JSON";
     return first === OPEN_OBJECT || first === QUOTE ? "JSON Lines" : undefined;
   }
@@ -161,7 +161,7 @@ class JsonRecordReader {
 
   #tooLarge(): InputError {
     return new InputError(
-      `${this.#path}: record ${this.#recordsRead + 1} is larger than ${MAX_RECORD_BYTES / 2 ** 20} MiB. ` +
+      `${this.#local.name}: record ${this.#recordsRead + 1} is larger than ${MAX_RECORD_BYTES / 2 ** 20} MiB. ` +
         "The records must be the top-level list, or one a line, with no object around them.",
     );
   }
@@ -172,16 +172,17 @@ class JsonRecordReader {
   }
 
   #malformed({ byte, problem }: JsonFault): Promise<InputError> {
-    return malformed(this.#path, this.#recordsRead + 1, { byte: this.#windowStart + this.#at + byte, problem });
+    return malformed(this.#local, this.#recordsRead + 1, { byte: this.#windowStart + this.#at + byte, problem });
   }
 }
 
-export async function openJson(path: string): Promise<RecordSource> {
+export async function openJson(local: LocalFile): Promise<RecordReader> {
+  const { name, path } = local;
   const probe = await open(path);
-  const format = await new JsonRecordReader(probe, path).format().finally(() => probe.close());
+  const format = await new JsonRecordReader(probe, local).format().finally(() => probe.close());
   if (!format) {
     throw new InputError(
-      `${path} is not JSON or JSON Lines: it does not start with [, { or ". ` +
+      `${name} is not JSON or JSON Lines: it does not start with [, { or ". ` +
         "If it is a table, name it .csv; if it has one prompt a line, .txt.",
     );
   }
@@ -191,7 +192,7 @@ export async function openJson(path: string): Promise<RecordSource> {
     async *records() {
       const file = await open(path);
       try {
-        const reader = new JsonRecordReader(file, path);
+        const reader = new JsonRecordReader(file, local);
         await reader.format();
         yield* reader.records(format);
       } finally {

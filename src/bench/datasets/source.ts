@@ -10,14 +10,30 @@ export interface PlacedRecord extends Span {
   value: unknown;
 }
 
+/** A plain file. Its `path` may be a temporary one, so messages use its `name`. */
+export interface LocalFile {
+  name: string;
+  path: string;
+}
+
 /** A file of any format, as records. */
-export interface RecordSource {
+export interface RecordReader {
   format: string;
   /** Choices made in reading it that the user should hear of. */
   notes: string[];
   records(): AsyncIterable<PlacedRecord>;
   /** Reads again records that `records` found. One that no longer parses is undefined. */
   recordsAt(spans: Iterable<Span>): AsyncIterable<unknown>;
+}
+
+export interface RecordSource extends RecordReader {
+  name: string;
+  /** Once unpacked. */
+  bytes: number;
+  /** The field that holds the prompts, if one was chosen. A table has already put its chosen column under `prompt`. */
+  field: string | undefined;
+  /** Real paths: the folders in which its images are looked for, and may lie. */
+  imageFolders: string[];
 }
 
 /** Bounds the memory that an unclosed bracket or quote, or one object around the whole file, can take. */

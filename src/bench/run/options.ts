@@ -38,6 +38,7 @@ export type RunOptions = LoadOptions & JudgeOptions & { label?: string };
 
 export interface DatasetOptions extends Partial<LengthLimits> {
   column?: string;
+  imageDir?: string;
   shuffle: boolean;
   repeat?: boolean;
   cacheBust: boolean;

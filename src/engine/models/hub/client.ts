@@ -1,8 +1,8 @@
 import { statSync } from "node:fs";
 import { open } from "node:fs/promises";
-import { listFiles, modelInfo } from "@huggingface/hub";
+import { datasetInfo, listFiles, modelInfo } from "@huggingface/hub";
 import { InputError } from "../../../errors.ts";
-import { explainGate, InterruptedError, type Repo, withHub } from "./request.ts";
+import { explainGate, InterruptedError, type Repo, repoUrl, withHub } from "./request.ts";
 import { HASH, hubEndpoint } from "./settings.ts";
 
 /** The listing of a gated model shows this for each LFS hash, to anyone who has no access. */
@@ -26,7 +26,8 @@ function checkHash(hash: string | undefined): string {
 
 export function fetchCommit(repo: Repo, revision: string): Promise<string> {
   return withHub(repo, async (fetch) => {
-    const info = await modelInfo({ name: repo.id, revision, additionalFields: ["sha"], hubUrl: hubEndpoint(), fetch });
+    const query = { name: repo.id, revision, additionalFields: ["sha" as const], hubUrl: hubEndpoint(), fetch };
+    const info = await (repo.type === "model" ? modelInfo(query) : datasetInfo(query));
     return checkHash(info.sha);
   });
 }
@@ -35,7 +36,7 @@ export function fetchListing(repo: Repo, commit: string): Promise<RemoteFile[]> 
   return withHub(repo, async (fetch, resetTimeout) => {
     const files = [];
     for await (const { type, path, size, oid, lfs } of listFiles({
-      repo: { type: "model", name: repo.id },
+      repo: { type: repo.type, name: repo.id },
       revision: commit,
       recursive: true,
       hubUrl: hubEndpoint(),
@@ -44,7 +45,7 @@ export function fetchListing(repo: Repo, commit: string): Promise<RemoteFile[]> 
       resetTimeout();
       if (type !== "file") continue;
       const hash = lfs?.oid ?? oid;
-      if (MASKED_HASH.test(hash ?? "")) throw new InputError(explainGate(repo.id));
+      if (MASKED_HASH.test(hash ?? "")) throw new InputError(explainGate(repo));
       files.push({ name: path, size, hash: checkHash(hash) });
     }
     return files;
@@ -61,7 +62,7 @@ export interface Download {
 
 /** Downloads the part of the file that `target` does not hold yet. */
 export function fetchContents({ repo, commit, file, onBytes }: Download, target: string): Promise<void> {
-  const url = `${hubEndpoint()}/${repo.id}/resolve/${commit}/${file.name.split("/").map(encodeURIComponent).join("/")}`;
+  const url = `${repoUrl(repo)}/resolve/${commit}/${file.name.split("/").map(encodeURIComponent).join("/")}`;
   async function fetchRest(hubFetch: typeof fetch, resetTimeout: () => void): Promise<void> {
     const resumeAt = readFileSize(target);
     // A range that starts at the end would be refused.

@@ -1,5 +1,5 @@
 import { randomUUID } from "node:crypto";
-import { existsSync } from "node:fs";
+import { existsSync, statSync } from "node:fs";
 import { mkdir, readdir, readFile, rename, symlink, writeFile } from "node:fs/promises";
 import { dirname, join, relative } from "node:path";
 import { InputError, messageOf } from "../../../errors.ts";
@@ -13,6 +13,8 @@ import { cacheFolder, findOfflineVariable, HASH } from "./settings.ts";
 // Loaded on demand, so that a cached model does not pay for them at start-up.
 const loadClient = () => import("./client.ts");
 const loadDownloader = () => import("./download.ts");
+
+const isFile = (path: string) => existsSync(path) && statSync(path).isFile();
 
 /** Creates a file under a temporary name and renames it, so that other processes never see it half written. */
 async function createAtomically(path: string, make: (temporary: string) => Promise<void>): Promise<void> {
@@ -39,7 +41,8 @@ async function resolveCommit(repo: Repo, root: string): Promise<string> {
   if (HASH.test(cached) && existsSync(join(root, "snapshots", cached))) return cached;
   const offline = findOfflineVariable();
   if (offline) {
-    const problem = existsSync(root) ? `has no revision "${revision}"` : "is neither a folder here nor";
+    const absent = repo.type === "model" ? "is neither a folder here nor" : "is not";
+    const problem = existsSync(root) ? `has no revision "${revision}"` : absent;
     throw new InputError(`${id} ${problem} cached in ${cacheFolder()}. Unset ${offline}.`);
   }
   const commit = await (await loadClient()).fetchCommit(repo, revision);
@@ -56,7 +59,7 @@ async function readSavedListing(path: string): Promise<string[] | undefined> {
   return isObject(saved) && saved.format_version === 1 && isObject(saved.files) ? Object.keys(saved.files) : undefined;
 }
 
-/** One commit of a hub model, cached in the layout of Python's `huggingface_hub`. The network is used only on a miss. */
+/** One commit of a hub model or dataset, cached in the layout of Python's `huggingface_hub`. The network is used only on a miss. */
 export class HubSource implements Source {
   name: string;
   readonly folder: string;
@@ -75,19 +78,20 @@ export class HubSource implements Source {
     this.#commit = commit;
   }
 
-  static open(id: string, options: HubOptions): Promise<HubSource> {
-    const repo = { ...options, id };
-    const root = join(cacheFolder(), `models--${id.replace("/", "--")}`);
+  static open(id: string, options: HubOptions, type: Repo["type"] = "model"): Promise<HubSource> {
+    const repo = { ...options, id, type };
+    const root = join(cacheFolder(), `${type}s--${id.replace("/", "--")}`);
     return withCacheErrors(async () => new HubSource(repo, root, await resolveCommit(repo, root)));
   }
 
   async has(file: string): Promise<boolean> {
-    if (existsSync(join(this.folder, file))) return true;
+    if (isFile(join(this.folder, file))) return true;
     const absenceMarker = join(this.#root, ".no_exist", this.#commit, file);
-    if (existsSync(absenceMarker)) return false;
+    if (isFile(absenceMarker)) return false;
     const names = await this.#listNames();
     if (!names) return false;
     if (names.includes(file)) return true;
+    if (file === "" || names.some((name) => name.startsWith(join(file, "/")))) return false;
     // The marker only saves a request, so a read-only cache can do without it.
     await createAtomically(absenceMarker, (temporary) => writeFile(temporary, "")).catch(() => {});
     return false;
@@ -96,6 +100,11 @@ export class HubSource implements Source {
   async list(): Promise<string[]> {
     const names = await this.#listNames();
     return names?.filter((name) => !name.includes("/")) ?? withCacheErrors(() => readdir(this.folder));
+  }
+
+  /** Those in folders too. */
+  async listAll(): Promise<string[]> {
+    return (await this.#listNames()) ?? withCacheErrors(() => readdir(this.folder, { recursive: true }));
   }
 
   async fetch(names: readonly string[]): Promise<void> {

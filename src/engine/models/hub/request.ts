@@ -14,10 +14,13 @@ const TRANSIENT_STATUSES = new Set([408, 429, 500, 502, 503, 504]);
 const DROPPED = /^(ECONNRESET|EPIPE|UND_ERR_(SOCKET|PRX_CONN|RES_CONTENT_LENGTH_MISMATCH|(HEADERS|BODY)_TIMEOUT))$/;
 const UNREACHABLE = /^(ECONNREFUSED|ENOTFOUND|EAI_AGAIN|E(NET|HOST)(DOWN|UNREACH)|ETIMEDOUT|UND_ERR_CONNECT_TIMEOUT)$/;
 
-/** A model's repository, and how the caller wants to use it. */
+/** A repository, and how the caller wants to use it. */
 export interface Repo extends HubOptions {
   id: string;
+  type: "model" | "dataset";
 }
+
+export const repoUrl = ({ id, type }: Repo) => `${hubEndpoint()}/${type === "dataset" ? "datasets/" : ""}${id}`;
 
 /** A response that stalled or ended early. */
 export class InterruptedError extends Error {}
@@ -34,8 +37,8 @@ class StatusError extends Error {
 const adviseLogin = () =>
   isTokenDisabled() ? "unset HF_HUB_DISABLE_IMPLICIT_TOKEN" : 'set HF_TOKEN or run "hf auth login"';
 
-export const explainGate = (id: string) =>
-  `${id} is gated. Accept its terms at ${hubEndpoint()}/${id}, then ${adviseLogin()}.`;
+export const explainGate = (repo: Repo) =>
+  `${repo.id} is gated. Accept its terms at ${repoUrl(repo)}, then ${adviseLogin()}.`;
 
 /** How long the hub asks a client to wait, if it does. */
 function readWaitSeconds({ status, headers }: Response): number | undefined {
@@ -45,21 +48,23 @@ function readWaitSeconds({ status, headers }: Response): number | undefined {
   return /^\d+$/.test(seconds) ? Number(seconds) + 1 : undefined;
 }
 
-function explainStatus({ id, revision }: Repo, response: Response): string {
+function explainStatus(repo: Repo, response: Response): string {
+  const { id, type, revision } = repo;
   const { status, headers } = response;
   const code = headers.get("x-error-code");
   const hub = hubEndpoint();
-  if (code === "GatedRepo") return explainGate(id);
+  if (code === "GatedRepo") return explainGate(repo);
   if (code === "RevisionNotFound") {
-    return `${id} has no revision "${revision ?? "main"}". Give --revision one of its branches, tags or commits.`;
+    const fix = type === "model" ? "Give --revision" : "After the @, give";
+    return `${id} has no revision "${revision ?? "main"}". ${fix} one of its branches, tags or commits.`;
   }
   // The hub lists a gated model's files for anyone, and refuses only their contents. A mirror may drop the error code.
   const isDenied = status === 401 || status === 403;
-  if (isDenied && response.url.startsWith(`${hub}/${id}/resolve/`)) return explainGate(id);
+  if (isDenied && response.url.startsWith(`${repoUrl(repo)}/resolve/`)) return explainGate(repo);
   if ((isDenied || status === 404) && response.url.startsWith(`${hub}/api/`)) {
     return (
-      `${id} is neither a folder here nor a model that ${hub} serves (HTTP ${status}). ` +
-      `Check the spelling${revision ? ` and the revision "${revision}"` : ""}; for a private model, ${adviseLogin()}.`
+      `${id} is ${type === "model" ? "neither a folder here nor" : "not"} a ${type} that ${hub} serves (HTTP ${status}). ` +
+      `Check the spelling${revision ? ` and the revision "${revision}"` : ""}; for a private ${type}, ${adviseLogin()}.`
     );
   }
   const wait = readWaitSeconds(response);
