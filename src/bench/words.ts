@@ -8,6 +8,13 @@ export function groupedOrDash(value: number | null | undefined, decimals = 1): s
   return typeof value === "number" ? grouped(value, decimals) : "-";
 }
 
+/** Three digits or more. */
+export function amount(value: number | null | undefined): string {
+  if (value === null || value === undefined) return "-";
+  const decimals = value === 0 ? 0 : 2 - Math.floor(Math.log10(Math.abs(value)));
+  return grouped(value, Math.max(0, Math.min(3, decimals)));
+}
+
 /** "1 request", "2,027 requests". */
 export function counted(count: number, noun: string): string {
   return `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;

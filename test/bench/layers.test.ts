@@ -9,7 +9,7 @@ import { packagePath } from "../../src/paths.ts";
  */
 const HALVES = [
   ["datasets", "workload", "targets", "load"],
-  ["report", "saved", "compare", "sweep", "html"],
+  ["report", "saved", "compare", "sweep", "overview", "html"],
 ];
 
 const folderOf = (path: string) => (path.includes(sep) ? path.split(sep)[0] : undefined);

@@ -23,7 +23,13 @@ async function reported(...contents: (string | Buffer)[]) {
       runs.find(({ parts }) => parts.some(({ run }) => run.id === each.run.id)).add(each);
   const reports = runs.map((run) => run.result().report);
   const findings = Object.fromEntries(reports[0].findings.map(({ code, message }) => [code, message]));
-  return { warnings: warnings.join("\n"), reports, report: reports[0], findings, groups: groupRepeats(runs) };
+  return {
+    warnings: warnings.join("\n"),
+    reports,
+    report: reports[0],
+    findings,
+    groups: groupRepeats(runs.map(({ setup }) => setup)),
+  };
 }
 
 /** A third of WHOLE, by a process whose zero came `earlyMs` before the run's, and whose clock is `aheadMs` fast. */
@@ -61,10 +67,10 @@ function withSettings(content: string, settings: object) {
 
 test.each([
   [{ workers: 2, timeoutS: 9 }, []],
-  [{ url: "http://b" }, ["http://a", "http://b"]],
-  [{ model: "other" }, ["m", "other"]],
-  [{ label: "tuned" }, ["http://a", "tuned"]],
-  [{ stream: false }, ["stream true", "stream false"]],
+  [{ url: "http://b" }, ["a", "b"]],
+  [{ model: "other" }, ["a, m", "a, other"]],
+  [{ label: "tuned" }, ["a", "tuned"]],
+  [{ stream: false }, ["a, stream true", "a, stream false"]],
 ])("runs are pooled only if they are repeats: %j", async (change, names) => {
   const run = (at, more = {}) =>
     withSettings(shard(0, { id: `${at}`, shard: undefined, originMs: ORIGIN_MS + 1e5 * at }), {

@@ -2,7 +2,7 @@
 import type { Decision } from "../compare/types.ts";
 import type { CheckNotMade } from "../report/findings/not-checked.ts";
 import type { Verdict } from "../report/report.ts";
-import { counted, grouped, type Row } from "../words.ts";
+import { counted, type Row } from "../words.ts";
 import type { Chart } from "./browser/chart.ts";
 import { type Content, html, jsonData, type Markup } from "./markup.ts";
 
@@ -17,12 +17,7 @@ export const TONES: Record<Verdict | Decision, Tone> = {
   regression: "bad",
 };
 
-/** Three digits or more. */
-export function amount(value: number | null | undefined): string {
-  if (value === null || value === undefined) return "-";
-  const decimals = value === 0 ? 0 : 2 - Math.floor(Math.log10(Math.abs(value)));
-  return grouped(value, Math.max(0, Math.min(3, decimals)));
-}
+export { amount } from "../words.ts";
 
 export function badge(word: string, tone: Tone): Markup {
   return html`<span class="badge ${tone}">${word}</span>`;

@@ -1,10 +1,10 @@
 import { DEFINITION_NOTES, definitionTable } from "../report/definitions.ts";
+import { givenLabel, labelOf } from "../report/labels.ts";
 import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import type { Report } from "../report/report.ts";
 import { type Distribution, STATISTICS } from "../report/samples.ts";
 import { INTERRUPTED_NOTE, type Shown, serverRows, totals } from "../report/text.ts";
-import { type ReportedGroup, sideBySideRows } from "../saved/run-groups.ts";
-import type { RunResult } from "../saved/run-result.ts";
+import { type RunResult, toJsonResult } from "../saved/run-result.ts";
 import { grouped, type Row } from "../words.ts";
 import type { Curves, Ink, Series } from "./browser/chart.ts";
 import { histogram } from "./histogram.ts";
@@ -28,7 +28,8 @@ import { MAX_DRAWN } from "./request-log.ts";
 import type { Trace } from "./trace.ts";
 
 export interface DrawnRun extends RunResult, Shown {
-  trace: Trace;
+  /** Absent where only the run's result was saved, and not its records. */
+  trace?: Trace | undefined;
 }
 
 const MEANINGS = {
@@ -92,7 +93,7 @@ function overTime(spanS: number, xs: number[], unit: string, ...series: Series[]
   return { kind: "curves", spanS, x: { label: "seconds" }, y: { label: unit }, xs, series };
 }
 
-function serverFigures({ report, trace }: DrawnRun, spanS: number): Content {
+function serverFigures(report: Report, trace: Trace, spanS: number): Content {
   const series = report.serverMetrics?.series;
   if (!series || series.atMs.length < 2) return undefined;
   const xs = series.atMs.map((ms) => Math.round(ms - trace.originMs) / 1000);
@@ -120,7 +121,7 @@ function serverFigures({ report, trace }: DrawnRun, spanS: number): Content {
 
 function timeSections(run: DrawnRun): [timeline: Content, curves: Content] {
   const { report, trace } = run;
-  if (report.requests.sent === 0) return [undefined, undefined];
+  if (!trace || report.requests.sent === 0) return [undefined, undefined];
   const timeSeries = trace.timeSeries.read(5 * (report.itlMs?.p50 ?? report.e2eMs?.p50 ?? 0));
   const { spanS, seconds } = timeSeries;
   const part = report.requests.sent > MAX_DRAWN ? `only ${grouped(MAX_DRAWN)} are drawn; ` : "";
@@ -157,7 +158,7 @@ function timeSections(run: DrawnRun): [timeline: Content, curves: Content] {
       "between two chunks of a stream",
       chart("ms", { label: "longest ITL", ink: "violet", style: "dots", values: timeSeries.longestGapMs }),
     ),
-    serverFigures(run, spanS),
+    serverFigures(report, trace, spanS),
   ];
   return [
     figure("Every request", `${part}drag to zoom, double-click to go back`, trace.requests.chart(spanS), key),
@@ -175,7 +176,7 @@ function details(run: DrawnRun): Content {
   const { report, target, context, trace } = run;
   const [timeline, curves] = timeSections(run);
   const histograms = LATENCIES.map((key) => {
-    const chart = histogram(trace.latencies[key]);
+    const chart = trace && histogram(trace.latencies[key]);
     return chart && figure(LATENCY_LABELS[key], MEANINGS[key], chart);
   });
   const [header, ...rows] = context.definitions ? definitionTable(report, context.definitions, amount) : [];
@@ -217,28 +218,16 @@ function body(runs: DrawnRun[], report: Report): Content {
 /** `pooled` is the report of all the runs together, where there are several. */
 export function runPage(runs: DrawnRun[], pooled?: Report): string {
   const first = runs[0] as DrawnRun;
-  const { originMs } = first.trace;
-  const title = first.settings.label ?? (first.model || "A run");
+  const originMs = first.trace?.originMs ?? toJsonResult(first).run.originMs;
+  const title = givenLabel(first.settings) ?? (first.model || labelOf(first.settings));
   const lines = first.setup.flatMap(([label, value]) => (value === title ? [] : `${label}: ${value}`));
   const when = originMs > 0 ? `, ${new Date(originMs).toISOString().slice(0, 16).replace("T", " ")} UTC` : "";
   const kind = `report${runs.length > 1 ? ` of ${runs.length} runs` : ""}${when}`;
   return page({ kind, title, lines }, body(runs, pooled ?? first.report));
 }
 
-export function sideBySidePage(runs: DrawnRun[], groups: ReportedGroup[]): string {
-  const [header = [], ...rows] = sideBySideRows(groups);
-  const verdicts = groups.map(({ report: { verdict } }) => badge(verdict, TONES[verdict]));
-  // A wide table scrolls, which would hide its last column.
-  const withVerdictSecond = (row: string[], verdict: Content) => [row[0], verdict, ...row.slice(1, -1)];
-  const lines = ["They differ in server, workload or load, so they are not pooled."];
-  return page({ kind: "report", title: `${groups.length} results side by side`, lines }, [
-    table(
-      withVerdictSecond(header, header.at(-1)),
-      rows.map((row, at) => withVerdictSecond(row, verdicts[at])),
-    ),
-    groups.map((group) => {
-      const own = group.runs.map((at) => runs[at] as DrawnRun);
-      return section(group.name, own.length === 1 && card(facts((own[0] as DrawnRun).setup)), body(own, group.report));
-    }),
-  ]);
+/** A run, or the repeats of one, folded away on a page of many. */
+export function foldedRuns(name: string, runs: DrawnRun[], report: Report): Content {
+  const setup = runs.length === 1 && card(facts((runs[0] as DrawnRun).setup));
+  return html`<details class="minor"><summary>${name}</summary>${setup}${body(runs, report)}</details>`;
 }

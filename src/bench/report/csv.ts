@@ -1,5 +1,6 @@
 import { stringify } from "csv-stringify/sync";
 import { withoutControls } from "../words.ts";
+import { identifyServer, type Settings } from "./labels.ts";
 import { LATENCIES, type Latency } from "./latencies.ts";
 import type { Report } from "./report.ts";
 import { FASTGEN_SPEEDS } from "./slo.ts";
@@ -9,12 +10,13 @@ export interface CsvRun {
   concurrency: number;
   model: string;
   dataset: string;
+  settings: Settings;
 }
 
 export type CsvCell = string | number | undefined;
 type Cell = (run: CsvRun) => CsvCell;
 
-function rounded(value: number | null | undefined): number | undefined {
+export function rounded(value: number | null | undefined): number | undefined {
   return typeof value === "number" ? Number(value.toPrecision(6)) : undefined;
 }
 
@@ -26,7 +28,7 @@ function latencyColumns(name: Latency): [string, Cell][] {
 }
 
 /** The first six are lmdeploy's, spelling included, because scripts read them. */
-const COLUMNS: [string, Cell][] = [
+const FIRST_COLUMNS: [string, Cell][] = [
   ["batch", (run) => run.concurrency],
   ["num_promts", ({ report }) => report.requests.sent],
   ["RPS", ({ report }) => rounded(report.rps)],
@@ -52,6 +54,17 @@ const COLUMNS: [string, Cell][] = [
   ["token_source", ({ report }) => Object.keys(report.tokenSources.output).sort().join(" ")],
   ["findings", ({ report }) => report.findings.map(({ code }) => code).join(" ")],
 ];
+
+const COLUMNS: [string, Cell][] = [
+  ...FIRST_COLUMNS,
+  ...(["label", "url", "software", "version"] as const).map((name): [string, Cell] => [
+    name,
+    ({ settings }) => identifyServer(settings)[name],
+  ]),
+];
+
+/** Those that files have had since format 1, a sweep's included. They keep their places, and the rest follow them. */
+export const FORMAT_1_COLUMNS = [...FIRST_COLUMNS.map(([name]) => name), "rate", "meets_slo", "misses"];
 
 export const RUN_COLUMNS = COLUMNS.map(([name]) => name);
 

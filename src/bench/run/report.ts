@@ -3,7 +3,7 @@ import type { RequestRecord } from "../record.ts";
 import type { ReportOptions } from "../report/report.ts";
 import { checkUnstreamedSlo } from "../report/slo.ts";
 import { groupIntoRuns, surveyParts } from "../saved/parts.ts";
-import { RecordFile } from "../saved/record-file.ts";
+import type { RecordFile } from "../saved/record-file.ts";
 import { groupRepeats, type RunGroup } from "../saved/run-groups.ts";
 import type { RunDescription, RunResult } from "../saved/run-result.ts";
 import { SavedRun } from "../saved/saved-run.ts";
@@ -29,20 +29,19 @@ function overlap(runs: SavedRun[]): boolean {
   return runs.some((run, at) => at > 0 && run.identity.originMs < endMs(runs[at - 1] as SavedRun));
 }
 
-/** Gives a result for each run in the files, the earliest first. `options` override those that the runs had. */
+/** Gives each run's result, the earliest first, and which are repeats. `options` override those that the runs had. */
 export async function reportSavedRuns(
-  paths: string[],
+  files: RecordFile[],
   options: Partial<JudgeOptions>,
   monitor: Monitor,
   listener: SavedRunListener,
-): Promise<RunResult[]> {
-  const files = paths.map((path) => new RecordFile(path));
+): Promise<{ results: RunResult[]; groups: RunGroup[] }> {
   const endCheck = monitor.beginWait("Checking the records");
   const parts = await surveyParts(files, monitor.warn);
   endCheck();
   const runs = groupIntoRuns(parts).map((each) => new SavedRun(each, toOverrides(options)));
   if (runs.some(({ identity }) => identity.streamed === false)) checkUnstreamedSlo(options.slo);
-  const groups = groupRepeats(runs);
+  const groups = groupRepeats(runs.map(({ setup }) => setup));
   if (groups.some((group) => overlap(group.runs.map((at) => runs[at] as SavedRun))))
     monitor.warn(
       "Some runs were made at the same time, but their rates are not added: only shards (--shard) are merged.",
@@ -62,5 +61,5 @@ export async function reportSavedRuns(
     }
   }
   endTally();
-  return runs.map((run) => run.result());
+  return { results: runs.map((run) => run.result()), groups };
 }

@@ -8,6 +8,7 @@ import { describeAnswers } from "../load-words.ts";
 import type { RequestRecord, RunIdentity } from "../record.ts";
 import { environment } from "../report/environment.ts";
 import type { RunConditions } from "../report/findings/evidence.ts";
+import { labelOf } from "../report/labels.ts";
 import { type Report, ReportBuilder } from "../report/report.ts";
 import { DEFAULT_SLOW_AFTER_MS } from "../report/slo.ts";
 import type { RunDescription, RunResult } from "../saved/run-result.ts";
@@ -104,15 +105,15 @@ function describeRun(
   target: TargetInfo,
 ): RunDescription {
   const { model, heading, loadNote = "", server } = target;
-  const { label, maxTokens, slo, slowAfter, maxErrorRate } = options;
-  const name: Row[] = label === undefined ? [] : [["Label", label]];
+  const { maxTokens, slo, slowAfter, maxErrorRate } = options;
+  const label = options.label ?? labelOf({ ...target.settings, model });
   const load = [describeExtent(plan, workload), describeAnswers(maxTokens), describeLoad(plan, workload)];
   return {
     model,
     dataset,
     concurrency: countInShard(plan.concurrency, plan.shard),
     skippedRecords: workload.skipped,
-    setup: [...name, ...heading, ["Workload", `${dataset}: ${load.filter(Boolean).join(", ")}${loadNote}`]],
+    setup: [["Label", label], ...heading, ["Workload", `${dataset}: ${load.filter(Boolean).join(", ")}${loadNote}`]],
     settings: {
       label,
       ...target.settings,

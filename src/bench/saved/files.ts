@@ -18,23 +18,17 @@ export function unreadable(path: string, error: unknown): InputError {
   return new InputError(`Can't read ${path}: ${isMissing ? "there is no such file" : messageOf(error)}.`);
 }
 
-function listFolder(folder: string): string[] {
+export function listFolder(folder: string): string[] {
   const names = readdirSync(folder).filter((name) => !name.startsWith("."));
   return names.sort(new Intl.Collator("en", { numeric: true }).compare).map((name) => join(folder, name));
 }
 
-/**
- * The file itself, or those of a folder that have the extension and are not hidden. `fix` is told if there are none.
- * With `searchesSubfolders`, a folder that has none gives those of the folders in it.
- */
-export function savedFiles(path: string, extension: string, fix: string, searchesSubfolders = false): string[] {
-  const isFolder = (each: string) => statSync(each).isDirectory();
-  const filesIn = (folder: string) => listFolder(folder).filter((each) => each.toLowerCase().endsWith(extension));
+/** The file itself, or those of a folder that have the extension and are not hidden. `fix` is told if there are none. */
+export function savedFiles(path: string, extension: string, fix: string): string[] {
   let files: string[];
   try {
-    if (!isFolder(path)) return [path];
-    files = filesIn(path);
-    if (files.length === 0 && searchesSubfolders) files = listFolder(path).filter(isFolder).flatMap(filesIn);
+    if (!statSync(path).isDirectory()) return [path];
+    files = listFolder(path).filter((each) => each.toLowerCase().endsWith(extension));
   } catch (error) {
     throw unreadable(path, error);
   }

@@ -22,11 +22,11 @@ export function findSettings({ opening, closing }: Part): RunDescription["settin
 export async function surveyParts(files: RecordFile[], warn: (message: string) => void): Promise<Part[]> {
   const parts = new Map<string, Part & { seen: Set<string> }>();
   for (const file of files) {
-    const warnings = await file.survey(({ run, index, turn, sentMs, endMs, opening, closing }) => {
+    const warnings = await file.survey(({ run, index, agent, turn, sentMs, endMs, opening, closing }) => {
       const fresh = () => ({ run, file: file.name, records: 0, lengthMs: 0 });
       const part = parts.get(run.id) ?? { ...fresh(), seen: new Set<string>() };
       parts.set(run.id, part);
-      if (part.seen.add(`${index} ${turn} ${sentMs}`).size === part.records) return false;
+      if (part.seen.add(`${index} ${agent} ${turn} ${sentMs}`).size === part.records) return false;
       part.records++;
       part.lengthMs = Math.max(part.lengthMs, endMs);
       part.opening ??= opening;
@@ -35,8 +35,6 @@ export async function surveyParts(files: RecordFile[], warn: (message: string) =
     });
     warnings.forEach(warn);
   }
-  if (parts.size === 0)
-    throw new InputError(`There is no whole record in ${files.map(({ name }) => name).join(", ")}.`);
   return [...parts.values()].map(({ seen, ...part }) => part).sort((a, b) => a.run.originMs - b.run.originMs);
 }
 

@@ -5,15 +5,11 @@ import { InputError } from "../../errors.ts";
 import { type Fields, isObject, parsedJson } from "../../json.ts";
 import { RECORD_START, RECORD_VERSION } from "../record.ts";
 import { counted, grouped } from "../words.ts";
-import { refuseOldFormat, savedFiles, unreadable } from "./files.ts";
+import { refuseOldFormat, unreadable } from "./files.ts";
 import type { SavedRecord } from "./run-result.ts";
 import { SAVED_RECORD } from "./schema.ts";
 
 export const STDIN = "-";
-
-export function recordPaths(path: string): string[] {
-  return path === STDIN ? [path] : savedFiles(path, ".jsonl", "Name the files of records.", true);
-}
 
 /** In a pod's log, or where a file was joined to one that was cut off, other text comes before the record. */
 function recordIn(line: string): Fields | undefined {
@@ -32,7 +28,11 @@ export class RecordFile {
   /** The lines that the survey took. */
   readonly #taken = new Set<number>();
 
-  constructor(path: string) {
+  /** A file that was found in a folder may be anything, or a copy of another. One that the user named may not. */
+  readonly #wasFound: boolean;
+
+  constructor(path: string, wasFound = false) {
+    this.#wasFound = wasFound;
     this.#path = path;
     this.name = path === STDIN ? "standard input" : path;
   }
@@ -49,8 +49,11 @@ export class RecordFile {
       else skipped.repeated.push(number);
     }
     if (opening === undefined) return [`${this.name} is empty.`];
-    if (this.#taken.size + skipped.repeated.length === 0 && !opening.startsWith(RECORD_START))
+    if (this.#taken.size + skipped.repeated.length === 0 && !opening.startsWith(RECORD_START)) {
+      if (this.#wasFound) return [`Skipped ${this.name}, which has no records.`];
       throw this.#notRecords(opening);
+    }
+    if (this.#wasFound && this.#taken.size === 0 && skipped.repeated.length > 0) return [];
     const warning = (numbers: number[], what: string) => {
       const place = `${numbers.length > 1 ? "the first at " : ""}line ${grouped(numbers[0] ?? 0)}`;
       return numbers.length > 0 ? `${this.name}: skipped ${counted(numbers.length, "line")} ${what} (${place}).` : [];
@@ -63,6 +66,7 @@ export class RecordFile {
   }
 
   async *records(): AsyncGenerator<SavedRecord> {
+    if (this.#taken.size === 0) return;
     for await (const [number, line] of this.#lines())
       if (this.#taken.has(number)) yield recordIn(line) as Fields & SavedRecord;
   }

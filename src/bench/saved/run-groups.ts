@@ -1,9 +1,8 @@
 // Only repeats of one run may be pooled. Runs that differ in server, model, label, workload or load stand side by side.
 import { isDeepStrictEqual } from "node:util";
 import { describeLoadPattern } from "../load-words.ts";
-import type { Report } from "../report/report.ts";
-import { grouped, groupedOrDash } from "../words.ts";
-import type { SavedRun } from "./saved-run.ts";
+import { labelOf } from "../report/labels.ts";
+import type { JsonResult } from "./run-result.ts";
 
 export interface RunGroup {
   /** What tells it from the other groups. */
@@ -12,7 +11,7 @@ export interface RunGroup {
   runs: number[];
 }
 
-type Facts = Record<string, unknown>;
+export type Facts = Record<string, unknown>;
 
 /** These do not change what is measured, or they follow the machine's free memory. */
 const INCIDENTAL = [
@@ -28,20 +27,23 @@ const INCIDENTAL = [
 /** A name is made of the first facts that differ. These need no key to be understood. */
 const PLAIN_FACTS = ["label", "url", "model", "dataset", "load"];
 
-function listFacts({ about, identity, parts }: SavedRun): Facts {
-  const { environment, engine } = parts[0]?.closing?.context ?? {};
-  const { label, url, model, dataset, multiTurn, workload: _, load: __, ...settings } = about.settings;
-  const load = describeLoadPattern(identity.load, multiTurn === true);
-  const { concurrency, workload } = identity;
+/** What is known of a run before its metrics are. */
+export type RunSetup = Pick<JsonResult, "run" | "settings" | "environment" | "engine">;
+
+/** Everything that could make one run differ from another. */
+export function listFacts({ run, settings: all, environment, engine }: RunSetup): Facts {
+  const { label: _label, workload: _workload, load: _load, url, model, dataset, multiTurn, ...settings } = all;
+  const load = describeLoadPattern(run.load, multiTurn === true);
+  const { concurrency, workload } = run;
   const facts = {
-    label,
+    label: labelOf(all),
     url,
     model,
     dataset,
     load,
     concurrency,
     ...settings,
-    ...Object(engine).info,
+    ...engine?.info,
     ...environment,
     workload,
   };
@@ -50,14 +52,15 @@ function listFacts({ about, identity, parts }: SavedRun): Facts {
   );
 }
 
-/** A run that was cut off lacks the facts of its closing, and is judged by the rest. A missing label is a difference. */
+/** A run that was cut off lacks the facts of its closing, and is judged by the rest. */
 function areRepeats(one: Facts, other: Facts): boolean {
-  const keys = ["label", "url", "model", ...Object.keys(one).filter((key) => key in other)];
+  const keys = ["url", "model", ...Object.keys(one).filter((key) => key in other)];
   return keys.every((key) => isDeepStrictEqual(one[key], other[key]));
 }
 
 function spellFact(key: string, value: unknown): string {
   if (value === undefined) return "";
+  if (value === null) return `no ${key}`;
   const text = typeof value === "string" ? value : JSON.stringify(value);
   return PLAIN_FACTS.includes(key) ? text : `${key} ${text}`;
 }
@@ -70,11 +73,11 @@ function nameGroups(groups: Facts[]): string[] {
     const tellsApart = (at: number) => names.some((name, other) => name === names[at] && longer[other] !== longer[at]);
     names = names.map((name, at) => (key === "label" || tellsApart(at) ? (longer[at] as string) : name));
   }
-  return names.map((name, at) => name || String(groups[at]?.url ?? groups[at]?.model ?? "unnamed"));
+  return names;
 }
 
-export function groupRepeats(runs: SavedRun[]): RunGroup[] {
-  const facts = runs.map(listFacts);
+/** Groups the runs whose facts agree, in the order of each group's first. */
+export function groupByFacts(facts: Facts[]): RunGroup[] {
   const groups: number[][] = [];
   for (const [at, own] of facts.entries()) {
     const group = groups.find((members) => members.every((member) => areRepeats(facts[member] as Facts, own)));
@@ -85,24 +88,6 @@ export function groupRepeats(runs: SavedRun[]): RunGroup[] {
   return groups.map((members, at) => ({ name: names[at] as string, runs: members }));
 }
 
-/** A group, with the report of its one run or of its runs pooled. */
-export interface ReportedGroup extends RunGroup {
-  report: Report;
-}
-
-/** A header row, and a row for each group that ends in its verdict. */
-export function sideBySideRows(groups: ReportedGroup[]): string[][] {
-  const latencies = ["TTFT", "TPOT", "E2E"].flatMap((name) => [`${name} p50 ms`, "p99"]);
-  return [
-    ["Side by side", "Runs", "Completed", "RPS", "Tokens/s", ...latencies, "Verdict"],
-    ...groups.map(({ name, runs, report }) => [
-      name,
-      grouped(runs.length),
-      grouped(report.requests.completed),
-      groupedOrDash(report.rps, 2),
-      groupedOrDash(report.outputTokensPerS),
-      ...[report.ttftMs, report.tpotMs, report.e2eMs].flatMap((ms) => [groupedOrDash(ms?.p50), groupedOrDash(ms?.p99)]),
-      report.verdict,
-    ]),
-  ];
+export function groupRepeats(runs: RunSetup[]): RunGroup[] {
+  return groupByFacts(runs.map(listFacts));
 }

@@ -2,10 +2,12 @@ import { describeConcurrency } from "../load-words.ts";
 import type { RequestRecord, RunIdentity } from "../record.ts";
 import { DefinitionAccumulator } from "../report/definitions.ts";
 import type { Caveat } from "../report/findings/findings.ts";
+import { labelOf } from "../report/labels.ts";
 import { ReportBuilder, type ReportOptions } from "../report/report.ts";
 import { counted, grouped, type Row } from "../words.ts";
 import { type Alignment, alignParts } from "./clocks.ts";
 import { findSettings, type Part } from "./parts.ts";
+import type { RunSetup } from "./run-groups.ts";
 import type { RunDescription, RunResult } from "./run-result.ts";
 
 const MISSING_SHOWN = 12;
@@ -73,7 +75,7 @@ export class SavedRun {
       dataset: opening?.dataset ?? "",
       concurrency: this.identity.concurrency,
       setup: describeSetup(parts, this.identity),
-      settings: { ...settings, ...(shard && { shard: null }) },
+      settings: { ...settings, ...(settings && { label: labelOf(settings) }), ...(shard && { shard: null }) },
       skippedRecords: opening?.skippedRecords,
       options: {
         maxErrorRate: 0,
@@ -85,6 +87,10 @@ export class SavedRun {
       },
     };
     this.#tally = new ReportBuilder(this.about.options);
+  }
+
+  get setup(): RunSetup {
+    return { ...this.parts[0]?.closing?.context, run: this.identity, settings: this.about.settings };
   }
 
   /** Gives the record as the whole run has it. */

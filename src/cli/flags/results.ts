@@ -13,11 +13,16 @@ export interface KeepFlags {
   noSave?: boolean;
 }
 
-export interface ResultFlags extends JudgeOptions, KeepFlags {
-  csv: string;
+export interface FileFlags {
+  csv?: string;
   append?: boolean;
   json?: string;
   html?: string;
+  markdown?: string;
+}
+
+export interface ResultFlags extends JudgeOptions, KeepFlags, FileFlags {
+  csv: string;
   records?: string;
   strict?: boolean;
   effectiveRps?: boolean;
@@ -30,7 +35,7 @@ function label(text: string): string {
 
 export function addKeepFlags(command: Command): void {
   command
-    .option("--label <name>", "the run's name in every output", label)
+    .option("--label <name>", "the run's name in every output (default: like vllm@localhost:8000, or the model)", label)
     .option(
       "--results-dir <folder>",
       `each run's result and records get a folder here (default: ${DEFAULT_RESULTS_DIR})`,
@@ -40,6 +45,16 @@ export function addKeepFlags(command: Command): void {
     .addOption(Object.assign(new Option("--no-save", "keep nothing in --results-dir"), { negate: false }));
 }
 
+export function addFileFlags(command: Command, defaultCsv?: string): void {
+  command
+    .optionsGroup("Results:")
+    .option("--csv <file>", "a header and one row a run", defaultCsv)
+    .option("--append", "add to the CSV in place of replacing it")
+    .option("--json <file>", "every metric, with the settings and the environment")
+    .option("--html <file>", "a page with the findings and plots, which works offline")
+    .option("--markdown <file>", "a summary for a pull request or a wiki");
+}
+
 /**
  * Without `defaultCsv` the command reports saved runs: it writes nothing unasked, and their own settings are the
  * defaults.
@@ -47,12 +62,7 @@ export function addKeepFlags(command: Command): void {
 export function addResultFlags(command: Command, defaultCsv?: string): void {
   const isLive = defaultCsv !== undefined;
   const orOwn = isLive ? "" : " (default: the run's own)";
-  command
-    .optionsGroup("Results:")
-    .option("--csv <file>", "a header and one row a run", defaultCsv)
-    .option("--append", "add to the CSV in place of replacing it")
-    .option("--json <file>", "every metric, with the settings and the environment")
-    .option("--html <file>", "a page with the findings and plots, which works offline");
+  addFileFlags(command, defaultCsv);
   if (isLive) {
     command.option("--records <file>", "JSON Lines, one record a request, written as the run goes");
     addKeepFlags(command);

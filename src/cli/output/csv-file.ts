@@ -1,12 +1,9 @@
 import { parse } from "csv-parse/sync";
 import { stringify } from "csv-stringify/sync";
 import { lockSync } from "proper-lockfile";
-import { type CsvCell, csvLine } from "../../bench/report/csv.ts";
-import { InputError } from "../../errors.ts";
+import { type CsvCell, csvLine, FORMAT_1_COLUMNS } from "../../bench/report/csv.ts";
+import { InputError, messageOf } from "../../errors.ts";
 import { OutputFile } from "./file.ts";
-
-/** The last column. A file has it only once one of its runs has a label. */
-const LABEL = "label";
 
 /** A lock that a killed process left is taken over after `stale` ms, which is well within the attempts. */
 const LOCK = { stale: 5000, attempts: 3000, pauseMs: 10 };
@@ -31,21 +28,22 @@ export class CsvFile extends OutputFile {
   readonly #columns: string[];
   readonly #appends: boolean;
   #hasRow = false;
-  /** Whether the header that was last written or read has the label column. */
-  #hasLabels = false;
 
   constructor(path: string, columns: string[], appends = false) {
     super("--csv", path);
     this.#columns = columns;
     this.#appends = appends;
-    if (appends) this.#checkHeader(this.read());
+    if (appends) this.#readHeader(this.read());
   }
 
-  /** `label` is "" for a run without one, among others that have one. */
-  addRow(cells: CsvCell[], label: string | undefined): void {
+  addRow(cells: CsvCell[], _label?: string): void {
+    this.addRows([cells]);
+  }
+
+  addRows(rows: CsvCell[][]): void {
     const unlock = this.#lock();
     try {
-      this.#addRow(cells, label);
+      this.#addRows(rows);
       this.#hasRow = true;
     } finally {
       unlock?.();
@@ -61,32 +59,52 @@ export class CsvFile extends OutputFile {
     }
   }
 
-  #addRow(cells: CsvCell[], label: string | undefined): void {
+  #addRows(added: CsvCell[][]): void {
     const earlier = this.#appends || this.#hasRow ? this.read() : "";
-    this.#checkHeader(earlier);
-    const gainsLabels = label !== undefined && !this.#hasLabels;
-    this.#hasLabels ||= gainsLabels;
-    const header = csvLine(this.#hasLabels ? [...this.#columns, LABEL] : this.#columns);
-    const row = csvLine(this.#hasLabels ? [...cells, label] : cells);
-    if (earlier.trim() === "" && (this.isRegular || !this.#hasRow)) this.replace(header + row);
-    else if (gainsLabels) {
-      const rows: string[][] = parse(earlier, {
-        from: 2,
+    const known = this.#readHeader(earlier);
+    const first = known ?? this.#required;
+    const columns = [...first, ...this.#columns.filter((name) => !first.includes(name))];
+    const lines = added.map((cells) => csvLine(columns.map((name) => cells[this.#columns.indexOf(name)]))).join("");
+    if (!known && (this.isRegular || !this.#hasRow)) this.replace(csvLine(columns) + lines);
+    else if (known && known.length < columns.length) {
+      const rows = this.#parse(earlier, { from: 2 });
+      const widened = rows.map((each) => [...each, ...columns.slice(each.length).map(() => "")]);
+      this.replace(csvLine(columns) + stringify(widened) + lines);
+    } else this.append(earlier === "" || earlier.endsWith("\n") ? lines : `\n${lines}`);
+  }
+
+  get #required(): string[] {
+    return this.#columns.filter((name) => FORMAT_1_COLUMNS.includes(name));
+  }
+
+  #parse(text: string, rows: { from: number } | { to: number }): string[][] {
+    try {
+      return parse(text, {
+        ...rows,
         skip_empty_lines: true,
         relax_column_count: true,
         record_delimiter: ["\r\n", "\n"],
       });
-      this.replace(header + stringify(rows.map((each) => [...each, ""])) + row);
-    } else this.append(earlier === "" || earlier.endsWith("\n") ? row : `\n${row}`);
+    } catch (error) {
+      throw this.#refusal(`it is not CSV with commas (${messageOf(error)})`);
+    }
   }
 
-  #checkHeader(earlier: string): void {
-    if (earlier.trim() === "") return;
-    const header = earlier.split(/\r?\n/, 1).join().replaceAll('"', "");
-    this.#hasLabels = header === [...this.#columns, LABEL].join();
-    if (this.#hasLabels || header === this.#columns.join()) return;
-    throw new InputError(
-      `Can't append to ${this.path}: its columns are not this command's. Name another file, or drop --append to replace it.`,
-    );
+  /** The columns of a file that has any. It gains those that it lacks with its next row, and keeps any others. */
+  #readHeader(earlier: string): string[] | undefined {
+    if (earlier.trim() === "") return undefined;
+    const [header = []] = this.#parse(earlier, { to: 1 });
+    if (
+      this.#required.some((name, at) => header[at] !== name) ||
+      FORMAT_1_COLUMNS.includes(header[this.#required.length] ?? "")
+    )
+      throw this.#refusal("its columns are not this command's");
+    // A file that can't be widened is refused now, not after the run.
+    if (this.#columns.some((name) => !header.includes(name))) this.#parse(earlier, { from: 2 });
+    return header;
+  }
+
+  #refusal(cause: string): InputError {
+    return new InputError(`Can't append to ${this.path}: ${cause}. Name another file, or drop --append to replace it.`);
   }
 }

@@ -1,14 +1,14 @@
-import { runPage, sideBySidePage } from "../../bench/html/run.ts";
+import { type DrawnRun, runPage } from "../../bench/html/run.ts";
 import { Trace } from "../../bench/html/trace.ts";
+import { runMarkdown } from "../../bench/overview/summaries.ts";
 import type { RequestRecord } from "../../bench/record.ts";
 import { csvCells, RUN_COLUMNS } from "../../bench/report/csv.ts";
 import { definitionText } from "../../bench/report/definitions.ts";
 import { pooledReport } from "../../bench/report/pooled.ts";
-import { type Report, ReportBuilder, worstVerdict } from "../../bench/report/report.ts";
+import { type Report, ReportBuilder, type Verdict } from "../../bench/report/report.ts";
 import { reportText } from "../../bench/report/text.ts";
-import { type ReportedGroup, type RunGroup, sideBySideRows } from "../../bench/saved/run-groups.ts";
+import type { RunGroup } from "../../bench/saved/run-groups.ts";
 import { type RunDescription, type RunResult, toJsonResult } from "../../bench/saved/run-result.ts";
-import { textTable } from "../../bench/text-table.ts";
 import type { Row } from "../../bench/words.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
@@ -26,14 +26,12 @@ function toJson(results: RunResult[], report: Report): object {
   return { ...report, skippedRecords: first.skippedRecords, settings, environment, runs: results.map(toJsonResult) };
 }
 
-function toSideBySideJson(results: RunResult[], groups: ReportedGroup[]): object {
-  return {
-    schema: 1,
-    kind: "side-by-side",
-    verdict: worstVerdict(groups.map(({ report }) => report)),
-    groups: groups.map(({ name, runs, report }) => ({ name, runs, result: report })),
-    runs: results.map(toJsonResult),
-  };
+/** A page of more runs than this has no timelines, which would make it too large to send. */
+const MOST_TRACED = 12;
+
+export function exitStatusOf(verdict: Verdict, strict: boolean | undefined, saver: Saver): number {
+  const passed = verdict === "valid" || (verdict === "suspect" && !strict);
+  return passed && !saver.hasFailed ? EXIT.done : EXIT.failed;
 }
 
 /** Where the results of one or more runs go. Making one checks every path; a write that fails later spoils no other. */
@@ -42,18 +40,17 @@ export class RunOutputs {
   readonly #csv: CsvFile | undefined;
   readonly #json: OutputFile | undefined;
   readonly #html: OutputFile | undefined;
+  readonly #markdown: OutputFile | undefined;
   readonly #records: OutputFile | undefined;
   readonly #folder: ResultsFolder | undefined;
   #writer: RecordWriter | undefined;
   #runs: number;
-  /** Of saved runs only. Live runs are all repeats of one. */
-  #groups: RunGroup[] | undefined;
+  /** Ctrl-C in a run of long ago is not this command's exit status. */
+  #isLive = false;
   /** For each run, the records of all its repeats, where it has any. */
   readonly #pools: (ReportBuilder | undefined)[] = [];
   /** One a run, where there is a page to draw. */
   readonly #traces: Trace[] = [];
-  /** Stands in the CSV for a missing label. A pipe's header can't gain the column later. */
-  #noLabel: "" | undefined;
   readonly #saved = new Set<RunResult>();
   readonly #saver = new Saver();
 
@@ -63,6 +60,7 @@ export class RunOutputs {
     this.#csv = flags.csv === undefined ? undefined : new CsvFile(flags.csv, RUN_COLUMNS, flags.append);
     this.#json = optionalOutput("--json", flags.json);
     this.#html = optionalOutput("--html", flags.html);
+    this.#markdown = optionalOutput("--markdown", flags.markdown);
     this.#records = optionalOutput("--records", flags.records);
     this.#folder = folder;
     OutputFile.checkDistinct(this.#files, inputs);
@@ -70,6 +68,7 @@ export class RunOutputs {
 
   /** Comes before a run's first record. */
   begin(about: RunDescription): void {
+    this.#isLive = true;
     this.#writer ??= new RecordWriter([this.#records, this.#folder?.file("records.jsonl")], this.#saver);
     this.#writer.begin(about);
     if (this.#runs > 1) this.#pools.push(this.#pools[0] ?? new ReportBuilder(about.options));
@@ -79,9 +78,8 @@ export class RunOutputs {
   /** In place of `begin`, for runs that ended long ago, whose records come in any order. */
   beginSaved(runs: RunDescription[], groups: RunGroup[]): void {
     this.#runs = runs.length;
-    this.#groups = groups;
-    if (runs.some(({ settings }) => settings.label !== undefined)) this.#noLabel = "";
-    if (this.#html) this.#traces.push(...runs.map(() => new Trace()));
+    if (this.#html && (groups.length === 1 || runs.length <= MOST_TRACED))
+      this.#traces.push(...runs.map(() => new Trace()));
     for (const { runs: members } of groups.filter((group) => group.runs.length > 1)) {
       const pool = new ReportBuilder(runs[members[0] as number]?.options);
       for (const member of members) this.#pools[member] = pool;
@@ -98,9 +96,9 @@ export class RunOutputs {
   /** Saves and prints a run that has ended, so that a crash in the next one does not lose it. */
   save(result: RunResult): void {
     if (this.#saved.has(result)) return;
-    const { report, setup, target, context, settings } = result;
+    const { report, setup, target, context } = result;
     this.#writer?.end(result);
-    this.#saver.attempt(this.#csv, (file) => file.addRow(csvCells(result), settings.label ?? this.#noLabel));
+    this.#saver.attempt(this.#csv, (file) => file.addRow(csvCells(result)));
     if (this.#saved.size > 0) this.#print("\n");
     this.#saved.add(result);
     const place: Row[] = this.#runs > 1 ? [["Run", `${this.#saved.size} of ${this.#runs}`]] : [];
@@ -108,42 +106,37 @@ export class RunOutputs {
     if (context.definitions) this.#print(`\n${definitionText(report, context.definitions)}`);
   }
 
-  /** Saves and prints what remains, and gives the exit status. */
-  finish(results: RunResult[]): number {
+  /** Saves and prints what remains of a run or its repeats, and gives the exit status. */
+  finish(results: RunResult[], report = this.pool(results, [...results.keys()])): number {
+    this.#runs = Math.max(this.#runs, results.length);
     for (const result of results) this.save(result);
-    const groups = (this.#groups ?? [{ name: "", runs: [...results.keys()] }]).map((group) => ({
-      ...group,
-      report: this.#reportGroup(group, results),
-    }));
-    const only = groups.length === 1 ? groups[0]?.report : undefined;
-    const json = jsonText(only ? toJson(results, only) : toSideBySideJson(results, groups));
+    const json = jsonText(toJson(results, report));
     for (const file of [this.#json, this.#folder?.file("result.json")])
       this.#saver.attempt(file, (to) => to.replace(json));
-    const { effectiveRps, strict } = this.#flags;
-    const drawn = results.map((result, at) => ({ ...result, effectiveRps, trace: this.#traces[at] as Trace }));
-    this.#saver.attempt(this.#html, (file) =>
-      file.replace(only ? runPage(drawn, only) : sideBySidePage(drawn, groups)),
-    );
-    if (!only) this.#print(`\n${textTable(sideBySideRows(groups))}\n`);
-    else if (results.length > 1)
-      this.#print(`\n${reportText(only, [["Runs", `all ${results.length}`]], [], this.#flags)}`);
+    this.#saver.attempt(this.#html, (file) => file.replace(runPage(this.addTraces(results), report)));
+    this.#saver.attempt(this.#markdown, (file) => file.replace(runMarkdown(results, report, this.#flags)));
+    if (results.length > 1)
+      this.#print(`\n${reportText(report, [["Runs", `all ${results.length}`]], [], this.#flags)}`);
     this.#saver.announce(this.#files, this.#folder?.saved);
+    if (report.interrupted && this.#isLive) return EXIT.interrupted;
+    return exitStatusOf(report.verdict, this.#flags.strict, this.#saver);
+  }
 
-    if (only?.interrupted && !this.#groups) return EXIT.interrupted;
-    const verdict = worstVerdict(groups.map(({ report }) => report));
-    const passed = verdict === "valid" || (verdict === "suspect" && !strict);
-    return passed && !this.#saver.hasFailed ? EXIT.done : EXIT.failed;
+  addTraces(results: RunResult[]): DrawnRun[] {
+    const { effectiveRps } = this.#flags;
+    return results.map((result, at) => ({ ...result, effectiveRps, trace: this.#traces[at] }));
+  }
+
+  /** The report of the results at `members`, which are repeats of one run, over all their records. */
+  pool(results: RunResult[], members: number[]): Report {
+    const reports = members.map((at) => (results[at] as RunResult).report);
+    if (reports.length === 1) return reports[0] as Report;
+    const pool = this.#pools[members[0] as number] as ReportBuilder;
+    return pooledReport(pool.report({ maxErrorRate: 1 }), reports);
   }
 
   get #files(): (OutputFile | undefined)[] {
-    return [this.#csv, this.#json, this.#html, this.#records];
-  }
-
-  #reportGroup({ runs }: RunGroup, results: RunResult[]): Report {
-    const reports = runs.map((at) => (results[at] as RunResult).report);
-    if (reports.length === 1) return reports[0] as Report;
-    const pool = this.#pools[runs[0] as number] as ReportBuilder;
-    return pooledReport(pool.report({ maxErrorRate: 1 }), reports);
+    return [this.#csv, this.#json, this.#html, this.#markdown, this.#records];
   }
 
   #print(text: string): void {

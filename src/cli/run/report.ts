@@ -1,53 +1,197 @@
-import { createReadStream, statSync } from "node:fs";
-import type { Comparison } from "../../bench/compare/types.ts";
+import { isDeepStrictEqual } from "node:util";
+import { comparisonMarkdown, comparisonText } from "../../bench/compare/formats.ts";
 import { comparisonPage } from "../../bench/html/comparison.ts";
+import { type DrawnRun, foldedRuns } from "../../bench/html/run.ts";
 import { sweepPage } from "../../bench/html/sweep.ts";
+import { buildOverview, findSharedObjective } from "../../bench/overview/overview.ts";
+import { joinRuns, listObjectives, readSavedFile, type SavedFile } from "../../bench/overview/saved.ts";
+import { sweepMarkdown } from "../../bench/overview/summaries.ts";
+import type { Overview, OverviewRun } from "../../bench/overview/types.ts";
+import { labelOf } from "../../bench/report/labels.ts";
+import { mergeChecksNotMade } from "../../bench/report/report.ts";
 import { reportSavedRuns } from "../../bench/run/report.ts";
-import { readSavedJson } from "../../bench/saved/files.ts";
-import { recordPaths, STDIN } from "../../bench/saved/record-file.ts";
-import type { Sweep } from "../../bench/sweep/types.ts";
+import { type FoundFile, findSavedFiles } from "../../bench/saved/find.ts";
+import { RecordFile } from "../../bench/saved/record-file.ts";
+import { fromJsonResult, toJsonResult } from "../../bench/saved/run-result.ts";
+import { sweepText } from "../../bench/sweep/formats.ts";
+import type { SloTarget } from "../../bench/sweep/types.ts";
+import { counted, listed } from "../../bench/words.ts";
 import { InputError } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
+import { log } from "../log.ts";
 import { withMonitor } from "../monitor.ts";
-import { OutputFile } from "../output/file.ts";
-import { RunOutputs } from "../output/runs.ts";
+import { type Inputs, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
+import { OverviewOutputs } from "../output/overview.ts";
+import { exitStatusOf, RunOutputs } from "../output/runs.ts";
+import { Saver } from "../output/saving.ts";
 
-/** A flag that is not given is taken from the records. */
-export type ReportFlags = Partial<ResultFlags>;
+/** A value for each label. The one under `undefined` is for the rest. */
+export type ByLabel = Map<string | undefined, number>;
 
-async function isSavedJson(path: string): Promise<boolean> {
-  if (path === STDIN || !statSync(path).isFile()) return false;
-  // Reading the records reports a file that can't be read.
-  const head = await createReadStream(path, { encoding: "utf8", end: 63 })
-    .toArray()
-    .catch(() => []);
-  return /^\s*\{\s*"schema"/.test(head.join(""));
+/** A flag that is not given is taken from what was saved. */
+export interface ReportFlags extends Partial<ResultFlags> {
+  percentile?: SloTarget["percentile"];
+  pricePerHour?: ByLabel;
+  gpus?: ByLabel;
+  title?: string;
 }
 
-function drawSaved(path: string, isAlone: boolean, { html, ...others }: ReportFlags & { logLevel?: string }): number {
-  const saved = readSavedJson(path);
-  if (saved.kind !== "sweep" && saved.kind !== "comparison")
-    throw new InputError(`${path} is a result, which has no requests in it. Give a file saved with --records.`);
-  if (!isAlone || html === undefined || Object.keys(others).some((name) => name !== "logLevel"))
-    throw new InputError(`${path} is a ${saved.kind}, which can only be drawn: llmbench report ${path} --html FILE`);
-  const output = new OutputFile("--html", html);
-  OutputFile.checkDistinct([output], { [path]: path });
-  let page: string;
+const MOST_NAMED = 8;
+
+function nameSome(names: string[]): string {
+  const rest = names.length - MOST_NAMED;
+  return listed(rest > 0 ? [...names.slice(0, MOST_NAMED), `${rest} more`] : names);
+}
+
+/** A file that was found in a folder and is not llmbench's is named and skipped. One that the user named is refused. */
+function readJsonFiles(found: FoundFile[]): SavedFile[] {
+  const others = found.filter(({ kind }) => kind === "other").map(({ path }) => path);
+  if (others.length > 0) log.info(`Skipped what is neither a result nor records: ${nameSome(others)}.`);
+  return found.flatMap(({ path, kind, wasFound }) => {
+    try {
+      return kind === "json" ? readSavedFile(path) : [];
+    } catch (error) {
+      if (!wasFound || !(error instanceof InputError)) throw error;
+      log.warn(`Skipped a file: ${error.message}`);
+      return [];
+    }
+  });
+}
+
+/** Shows a sweep or a comparison as its own command did. */
+function showAgain(file: SavedFile & { kind: "sweep" | "comparison" }, flags: ReportFlags, inputs: Inputs): number {
+  const outputs = [optionalOutput("--html", flags.html), optionalOutput("--markdown", flags.markdown)];
+  OutputFile.checkDistinct(outputs, inputs);
+  let texts: string[];
   try {
-    page = saved.kind === "sweep" ? sweepPage(saved as Sweep) : comparisonPage(saved as Comparison);
+    texts =
+      file.kind === "sweep"
+        ? [sweepPage, sweepMarkdown, sweepText].map((render) => render(file.saved))
+        : [comparisonPage, comparisonMarkdown, comparisonText].map((render) => render(file.saved));
   } catch (error) {
     if (!(error instanceof TypeError)) throw error;
-    throw new InputError(`${path} lacks part of a ${saved.kind}. Give the file as --json saved it.`, { cause: error });
+    throw new InputError(`${file.path} lacks part of a ${file.kind}. Give the file as --json saved it.`, {
+      cause: error,
+    });
   }
-  output.replace(page);
-  return EXIT.done;
+  const saver = new Saver();
+  for (const [at, output] of outputs.entries()) saver.attempt(output, (to) => to.replace(texts[at] as string));
+  readerStream(outputs).write(texts[2] as string);
+  saver.announce(outputs);
+  return saver.hasFailed ? EXIT.failed : EXIT.done;
 }
 
-export async function runReport(given: string[], flags: ReportFlags): Promise<number> {
-  const paths = given.flatMap(recordPaths);
-  for (const path of paths) if (await isSavedJson(path)) return drawSaved(path, paths.length === 1, flags);
-  if (flags.append && flags.csv === undefined) throw new InputError("--append needs --csv.");
-  const outputs = new RunOutputs(flags, Object.fromEntries(paths.map((path) => [`the records in ${path}`, path])));
-  return outputs.finish(await withMonitor((monitor) => reportSavedRuns(paths, flags, monitor, outputs)));
+function applyByLabel(
+  runs: OverviewRun[],
+  key: "pricePerHour" | "gpus",
+  flag: string,
+  values: ByLabel = new Map(),
+): void {
+  const nameOf = ({ server, result }: OverviewRun) => server ?? labelOf(result.settings);
+  const labels = [...new Set(runs.map(nameOf))];
+  const unknown = [...values.keys()].find((label) => label !== undefined && !labels.includes(label));
+  if (unknown !== undefined)
+    throw new InputError(`${flag} names "${unknown}", but no run has that label. The labels are ${nameSome(labels)}.`);
+  for (const run of runs) run[key] = values.get(nameOf(run)) ?? values.get(undefined) ?? run[key];
+}
+
+function chooseObjective(
+  runs: OverviewRun[],
+  files: SavedFile[],
+  { slo, percentile }: ReportFlags,
+): SloTarget | undefined {
+  const saved = listObjectives(files);
+  const percentiles = new Set(saved.map((each) => each.percentile));
+  const statistic = percentile ?? (percentiles.size === 1 ? [...percentiles][0] : undefined) ?? "p99";
+  if (slo) return { slo, percentile: statistic };
+  const own = saved.length > 0 ? saved : runs.flatMap(({ result }) => result.goodput ?? []);
+  const shared = findSharedObjective(own.map((each) => ({ slo: each.slo, percentile: statistic })));
+  if (!shared && own.length > 0) log.warn("The runs had different SLOs, so none is applied. Give one with --slo.");
+  if (!shared && percentile) throw new InputError("--percentile needs --slo.");
+  return shared;
+}
+
+/** Only records can be judged again. A result keeps its verdict, and loses a goodput that was for another SLO. */
+function keepAsJudged(runs: OverviewRun[], { slo, slowAfter, maxErrorRate }: ReportFlags): void {
+  for (const run of runs) {
+    if (slo && !isDeepStrictEqual(slo, run.result.goodput?.slo)) run.result = { ...run.result, goodput: null };
+  }
+  if (runs.length > 0 && (slowAfter ?? maxErrorRate) !== undefined)
+    log.warn(
+      `--slow-after and --max-error-rate need records, so they leave ${counted(runs.length, "result")} as saved.`,
+    );
+}
+
+function setSideBySide(runs: OverviewRun[], files: SavedFile[], flags: ReportFlags): Overview {
+  applyByLabel(runs, "pricePerHour", "--price-per-hour", flags.pricePerHour);
+  applyByLabel(runs, "gpus", "--gpus", flags.gpus);
+  if (runs.some(({ result }) => result.run.shard))
+    log.warn(
+      "Some results are of one shard, and show only its part of the load. Shards are merged from their records.",
+    );
+  const earlier = files.flatMap(({ kind, saved }) => (kind === "side-by-side" ? saved : []));
+  const once = <T>(items: T[], keyOf: (item: T) => unknown) => [
+    ...new Map(items.map((item) => [JSON.stringify(keyOf(item)), item])).values(),
+  ];
+  const comparisons = [
+    ...earlier.flatMap((saved) => saved.comparisons ?? []),
+    ...files.flatMap(({ kind, saved }) => (kind === "comparison" ? saved : [])),
+  ];
+  return buildOverview(runs, {
+    title: flags.title ?? earlier.find((saved) => saved.runs.length === runs.length)?.title,
+    objective: chooseObjective(runs, files, flags),
+    failures: once(
+      earlier.flatMap((saved) => saved.failures ?? []),
+      (failure) => failure,
+    ),
+    comparisons: once(comparisons, ({ baseline, candidate, summary }) => [baseline, candidate, summary]),
+  });
+}
+
+export async function runReport(paths: string[], flags: ReportFlags): Promise<number> {
+  const found = findSavedFiles(paths, flags.json);
+  const files = readJsonFiles(found);
+  const records = found.filter(({ kind }) => kind === "records");
+  const inputs = Object.fromEntries([
+    ...records.map(({ path }) => [`the records in ${path}`, path]),
+    ...files.map(({ path }) => [`the result ${path}`, path]),
+  ]);
+  const asksToRank = [flags.percentile, flags.pricePerHour, flags.gpus, flags.title].some(Boolean);
+  const alone = files.length === 1 && records.length === 0 && !asksToRank ? files[0] : undefined;
+  const asksMore = [flags.slo, flags.csv, flags.append, flags.json, flags.strict].some(Boolean);
+  if ((alone?.kind === "sweep" || alone?.kind === "comparison") && !asksMore) return showAgain(alone, flags, inputs);
+
+  // Which of the two is used is known only once the records have been read.
+  const [sideBySide, outputs] = [new OverviewOutputs(flags, inputs), new RunOutputs(flags, inputs)];
+  const recordFiles = records.map(({ path, wasFound }) => new RecordFile(path, wasFound));
+  const { results, groups } = await withMonitor((monitor) => reportSavedRuns(recordFiles, flags, monitor, outputs));
+  const computed = results.map(toJsonResult);
+  const runs = joinRuns(computed, files);
+  if (runs.length === 0 && !files.some(({ kind }) => kind === "comparison" || kind === "side-by-side"))
+    throw new InputError(`There is no result or whole record in ${nameSome(paths)}.`);
+  const uncomputed = runs.filter(({ result }) => !computed.includes(result));
+  const isOneRun = groups.length === 1 && uncomputed.length === 0 && !files.some(({ kind }) => kind !== "result");
+  if (isOneRun && !asksToRank) return outputs.finish(results);
+  keepAsJudged(uncomputed, flags);
+  if (alone?.kind === "result" && !flags.slo) {
+    const repeats = runs.map(({ result }) => fromJsonResult(result));
+    return outputs.finish(repeats, { ...alone.saved, checksNotMade: mergeChecksNotMade([alone.saved]) });
+  }
+
+  const overview = setSideBySide(runs, files, flags);
+  const drawn = outputs.addTraces(results);
+  const pooled = groups
+    .map(({ name, runs: members }) => ({
+      name,
+      runs: members.map((at) => runs.findIndex(({ result }) => result === computed[at])),
+      result: outputs.pool(results, members),
+      drawn: members.map((at) => drawn[at] as DrawnRun),
+    }))
+    .filter((group) => !group.runs.includes(-1));
+  const details = pooled.flatMap(({ name, drawn, result }) =>
+    drawn[0]?.trace ? [foldedRuns(name, drawn, result)] : [],
+  );
+  sideBySide.finish({ ...overview, groups: pooled.map(({ drawn: _, ...group }) => group) }, { details });
+  return exitStatusOf(overview.verdict, flags.strict, sideBySide.saver);
 }

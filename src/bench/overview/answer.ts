@@ -1,0 +1,167 @@
+// A workload's answer in words, and what could make it wrong.
+import { type Finding, makesSuspect } from "../report/findings/findings.ts";
+import type { JsonResult } from "../saved/run-result.ts";
+import { describeSlo } from "../sweep/conclude.ts";
+import { formatPrice } from "../sweep/cost.ts";
+import type { SloTarget } from "../sweep/types.ts";
+import { amount, counted, listed, percent } from "../words.ts";
+import type { Lead, Setting, Workload } from "./types.ts";
+
+export const THROUGHPUT_UNITS = { outputTokensPerS: "output tokens/s", rps: "requests/s" };
+
+/** With fewer requests than this, the percentile is little more than the slowest one. */
+const SAMPLES_NEEDED: Partial<Record<SloTarget["percentile"], number>> = { p90: 10, p95: 20, p99: 100 };
+/** Servers whose requests differ in length by more than this ratio did different work. */
+const UNEQUAL_WORK = 1.1;
+
+export interface Standing {
+  settings: Setting[];
+  /** Those that can be the answer, the best first. */
+  ranked: Setting[];
+  runnerUp: Setting | undefined;
+  lead: Lead | null;
+  throughput: Workload["throughput"];
+  objective: SloTarget | null;
+  resultsOf(setting: Setting): JsonResult[];
+}
+
+export function nameSetting({ server, load }: Setting): string {
+  return `${server} at ${load}`;
+}
+
+function describeThroughput(setting: Setting, throughput: Workload["throughput"]): string {
+  return `${amount(setting[throughput])} ${THROUGHPUT_UNITS[throughput]}`;
+}
+
+function describeDoubt({ findings }: Setting): string {
+  const codes = findings.filter((code) => makesSuspect({ code } as Finding));
+  return `suspect (${codes.join(", ") || "interrupted"})`;
+}
+
+export function wordAnswer({ settings, ranked: [best], runnerUp, lead, throughput, objective }: Standing): string {
+  if (!best) {
+    const isAllInvalid = settings.every(({ verdict }) => verdict === "invalid");
+    if (isAllInvalid) return "There is no answer: every run is invalid.";
+    return objective ? `No setting keeps ${describeSlo(objective)}.` : "No setting kept up with its load.";
+  }
+  const goal = objective ? " within the SLO" : "";
+  const figure = describeThroughput(best, throughput);
+  const doubt = best.verdict === "valid" ? "" : `, but no valid run confirms it: it is ${describeDoubt(best)}`;
+  if (runnerUp && lead?.kind === "same-rate")
+    return `${best.server} and ${runnerUp.server} tie${goal}: both took ${best.load}, about ${figure}${doubt}.`;
+  if (runnerUp && lead?.kind === "within-noise")
+    return `${nameSetting(best)} and ${nameSetting(runnerUp)} tie for the most throughput${goal}, about ${figure}${doubt}.`;
+  return `${nameSetting(best)} has the most throughput${goal}: ${figure}${doubt}.`;
+}
+
+function wordLead({ ranked: [best], runnerUp, lead, settings }: Standing): string | undefined {
+  if (!best) return undefined;
+  if (!runnerUp || !lead)
+    return settings.some(({ server }) => server !== best.server)
+      ? "No other server has a valid run that qualifies."
+      : undefined;
+  const gap = `${percent(lead.share)} ahead of ${nameSetting(runnerUp)}`;
+  const repeats = `${best.runs.length} and ${counted(runnerUp.runs.length, "run")}`;
+  const interval = `95% interval ${lead.interval?.map(percent).join(" to ")}, from ${repeats}`;
+  const once = listed([best, runnerUp].flatMap((each) => (each.runs.length === 1 ? each.server : [])));
+  const unrepeated = best.runs.length === runnerUp.runs.length ? "Each" : once;
+  return {
+    clear: `It is ${gap}, which is more than noise (${interval}).`,
+    "within-noise": `The best two are within noise: the first is ${gap} (${interval}).`,
+    "noise-unknown": `It is ${gap}. ${unrepeated} ran only once, so the noise is not known: repeat both to tell.`,
+    "same-rate": "At one offered rate, throughput can't tell servers apart. Compare their latencies, or offer more.",
+  }[lead.kind];
+}
+
+/** Where nothing qualifies, the setting that is the least over its limits. */
+function wordNearest({ ranked, settings, objective }: Standing): string | undefined {
+  if (ranked.length > 0 || !objective) return undefined;
+  const excess = ({ latenciesMs }: Setting) =>
+    Math.max(
+      ...(["ttft", "tpot", "e2e"] as const).map((name) => {
+        const limitMs = objective.slo[`${name}Ms`];
+        return limitMs ? (latenciesMs[name]?.[objective.percentile] ?? Number.MAX_VALUE) / limitMs : 0;
+      }),
+    );
+  const [nearest] = settings.filter(({ verdict }) => verdict !== "invalid").sort((a, b) => excess(a) - excess(b));
+  return nearest && `The nearest is ${nameSetting(nearest)}, where ${listed(nearest.misses)}.`;
+}
+
+function wordPassedOver({ ranked, throughput }: Standing): string | undefined {
+  const [best] = ranked;
+  const doubted = ranked.find(({ verdict }) => verdict !== "valid");
+  if (!best || !doubted || (doubted[throughput] as number) <= (best[throughput] as number)) return undefined;
+  const figure = describeThroughput(doubted, throughput);
+  return `${nameSetting(doubted)} measured more, ${figure}, but does not count: it is ${describeDoubt(doubted)}.`;
+}
+
+/** Where servers differ in price or size, the fastest need not be the best value. */
+function wordValue({ ranked }: Standing): string[] {
+  const [best] = ranked;
+  const peers = ranked.filter(({ verdict }) => verdict === best?.verdict);
+  const [cheapest] = peers
+    .filter((each) => each.costPerMillionTokens)
+    .sort((a, b) => (a.costPerMillionTokens as number) - (b.costPerMillionTokens as number));
+  const [densest] = peers
+    .filter((each) => each.tokensPerSPerGpu)
+    .sort((a, b) => (b.tokensPerSPerGpu as number) - (a.tokensPerSPerGpu as number));
+  const cost = `${formatPrice(cheapest?.costPerMillionTokens ?? 0)} per million ${cheapest?.outputTokensPerS ? "output" : "input"} tokens`;
+  return [
+    cheapest && (cheapest === best ? `It costs ${cost}.` : `The cheapest is ${nameSetting(cheapest)}, at ${cost}.`),
+    densest &&
+      densest !== best &&
+      `The most for each GPU is from ${nameSetting(densest)}: ${amount(densest.tokensPerSPerGpu)} output tokens/s.`,
+  ].filter((note) => typeof note === "string");
+}
+
+function wordLimits({ ranked: [best], settings, objective, resultsOf }: Standing): string[] {
+  if (!best) return [];
+  const own = settings.filter(({ server }) => server === best.server);
+  const fewest = Math.min(...resultsOf(best).map(({ requests }) => requests.completed));
+  const needed = (objective && SAMPLES_NEEDED[objective.percentile]) ?? 0;
+  return [
+    own.length > 1 &&
+      own.every(({ level }) => level <= best.level) &&
+      `No higher load was tried on ${best.server}, so it may take more.`,
+    fewest < needed &&
+      `Its ${objective?.percentile} rests on ${counted(fewest, "request")}, and needs ${needed}. Confirm it with a longer run.`,
+  ].filter((note) => note !== false);
+}
+
+/** Settings alone don't show that a file has changed, or that one server cuts prompts or answers short. */
+function wordUnequalWork({ settings, resultsOf }: Standing): string[] {
+  const runs = settings
+    .filter(({ verdict }) => verdict !== "invalid")
+    .flatMap((setting) => resultsOf(setting).map((result) => ({ server: setting.server, result })));
+  const servers = [...new Set(runs.map(({ server }) => server))];
+  const lengths = (["input", "output"] as const).flatMap((side) => {
+    const means = servers.map((server) => {
+      const own = runs.filter((run) => run.server === server).map(({ result }) => result);
+      const total = (read: (result: JsonResult) => number) => own.reduce((sum, result) => sum + read(result), 0);
+      return { server, tokens: total(({ tokens }) => tokens[side]) / total(({ requests }) => requests.completed) };
+    });
+    const [least, most] = [means.sort((a, b) => a.tokens - b.tokens)[0], means.at(-1)];
+    if (!least || !most || most.tokens <= UNEQUAL_WORK * least.tokens) return [];
+    return `The servers did unequal work: a request had ${amount(most.tokens)} ${side} tokens on ${most.server}, and ${amount(least.tokens)} on ${least.server}.`;
+  });
+  const draws = new Map<string, (typeof runs)[number]>();
+  for (const run of runs) {
+    const { numPrompts, durationS, seed, tokenizer } = run.result.settings;
+    const key = JSON.stringify([numPrompts, durationS, seed, tokenizer]);
+    const first = draws.get(key) ?? run;
+    draws.set(key, first);
+    if (first.result.run.workload === run.result.run.workload) continue;
+    const where = listed([...new Set([first.server, run.server])]);
+    return [
+      ...lengths,
+      `Runs on ${where} drew different prompts with the same settings, as when the dataset has changed.`,
+    ];
+  }
+  return lengths;
+}
+
+export function wordNotes(standing: Standing): string[] {
+  return [wordLead, wordNearest, wordPassedOver, wordValue, wordLimits, wordUnequalWork].flatMap(
+    (word) => word(standing) ?? [],
+  );
+}
