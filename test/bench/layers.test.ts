@@ -8,6 +8,7 @@ import { packagePath } from "../../src/paths.ts";
  * `run` joins the halves, so it may import anything, and nothing imports it.
  */
 const HALVES = [
+  ["experiment"],
   ["datasets", "workload", "targets", "load"],
   ["report", "saved", "compare", "sweep", "overview", "html"],
 ];

@@ -8,6 +8,7 @@ import { stripVTControlCharacters } from "node:util";
 import { request } from "undici";
 import { InputError } from "../../errors.ts";
 import { packagePath } from "../../paths.ts";
+import { listSecretParts, SECRET_NAME } from "../targets/secrets.ts";
 import { printable } from "../words.ts";
 import { freePort, isHeldByAnother, isPortFree } from "./port.ts";
 import { signalGroup } from "./process-group.ts";
@@ -24,7 +25,7 @@ export interface LaunchOptions {
   logPath: string;
   /** Must answer 200. The default is /health, where any status below 500 will do, since not every server has it. */
   healthPath?: string;
-  /** Hidden in the log. */
+  /** Hidden in the log, as is any variable of the server's environment that is named like a key. */
   secrets?: string[];
   startTimeoutMs: number;
   /** From SIGTERM to SIGKILL. */
@@ -55,6 +56,8 @@ export type SupervisorMessage = { pid?: number; spawnError?: string; dying?: tru
 
 export const PORT_PLACEHOLDER = "{port}";
 const DEFAULT_GRACE_MS = 10_000;
+/** A shorter value is a setting, as in HF_HUB_DISABLE_IMPLICIT_TOKEN=true. */
+const SHORTEST_KEY = 8;
 const POLL_MS = 100;
 const HEALTH_TIMEOUT_MS = 5000;
 const LOG_TAIL = { bytes: 16_384, lines: 12, width: 300 };
@@ -121,12 +124,16 @@ async function choosePort({ command, env = {}, port }: LaunchOptions): Promise<n
 
 /** If the server does not become healthy, it is stopped, and the error quotes the end of its log. */
 export async function launchServer(options: LaunchOptions): Promise<LaunchedServer> {
-  const { cwd, logPath, healthPath, startTimeoutMs, signal, secrets = [], graceMs = DEFAULT_GRACE_MS } = options;
+  const { cwd, logPath, healthPath, startTimeoutMs, signal, graceMs = DEFAULT_GRACE_MS } = options;
   const port = await choosePort(options);
   const withPort = (text: string) => text.replaceAll(PORT_PLACEHOLDER, String(port));
   const command = options.command.map(withPort);
   const env = { ...process.env };
   for (const [name, value] of Object.entries(options.env ?? {})) env[name] = withPort(value);
+  const keys = Object.entries(env).flatMap(([name, value = ""]) =>
+    SECRET_NAME.test(name) && value.length >= SHORTEST_KEY ? listSecretParts(value) : [],
+  );
+  const secrets = [...keys, ...(options.secrets ?? [])];
   signal?.throwIfAborted();
   mkdirSync(dirname(logPath), { recursive: true });
   writeFileSync(logPath, "");

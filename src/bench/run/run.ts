@@ -76,7 +76,11 @@ export function pickDatasetOptions(options: DatasetOptions): WorkloadOptions {
   return { maxPromptLen, maxTotalLen, shuffle, repeat, cacheBust, turns, speed };
 }
 
-async function planRun(benchmark: Benchmark, options: RunOptions, monitor: Monitor): Promise<PlannedRun> {
+export async function planRun(
+  benchmark: Omit<Benchmark, "send" | "close">,
+  options: RunOptions,
+  monitor: Monitor,
+): Promise<PlannedRun> {
   const { numPrompts, duration, maxTokens, seed, startAt, stagger = 0 } = options;
   const workload = await buildWorkload(benchmark.dataset, {
     ...benchmark.workloadOptions(options),

@@ -122,7 +122,7 @@ async function sendToServer(
   return { identity, conditions: { sharedMachine: readMachineUse?.(), serverMetrics: await sampler?.stop() } };
 }
 
-async function openPrompts(options: ServerBenchmarkOptions, { onProgress }: Monitor): Promise<Dataset> {
+export async function openPrompts(options: ServerBenchmarkOptions, { onProgress }: Monitor): Promise<Dataset> {
   if (options.prompt === undefined) return openDataset(options.dataset ?? DEFAULT_DATASET, onProgress, options);
   if (options.column !== undefined) throw new InputError("--column needs a file. Drop it, or --prompt.");
   return onePrompt(options.prompt);

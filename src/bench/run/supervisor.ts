@@ -3,6 +3,7 @@
 import { spawn } from "node:child_process";
 import { createWriteStream } from "node:fs";
 import { createInterface } from "node:readline";
+import { secretHider } from "../targets/secrets.ts";
 import type { ServerExit, SupervisorMessage, SupervisorOrder } from "./launch.ts";
 import { signalGroup } from "./process-group.ts";
 
@@ -29,7 +30,7 @@ function supervise({ command: [program = "", ...args], env, cwd, logPath, secret
 
   // A full disk must not stop the server.
   const log = createWriteStream(logPath, { flags: "a" }).on("error", () => {});
-  const hide = (line: string) => secrets.reduce((text, secret) => text.replaceAll(secret, "[hidden]"), line);
+  const hide = secretHider(secrets);
   for (const input of [server.stdout, server.stderr])
     createInterface({ input, crlfDelay: Infinity }).on("line", (line) => log.write(`${hide(line)}\n`));
 

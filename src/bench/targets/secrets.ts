@@ -5,7 +5,7 @@ import type { Endpoint, Generation } from "./protocol.ts";
 
 const HIDDEN = "[hidden]";
 /** A name that ends in "tokens" is about the model's tokens. */
-const SECRET_NAME =
+export const SECRET_NAME =
   /(token|(key|secret|pass(word|wd|phrase)|signature|credential|cookie|header)s?)$|(^|[-_])(auth|authorization|bearer|jwt)$/i;
 /** Hiding a shorter value, such as "1" or "no", would garble messages and protect nothing. */
 const SHORTEST_SECRET = 4;
@@ -99,6 +99,22 @@ function hideSecrets(words: string, secrets: string[]): string {
   return words.replace(/./gs, (unit, at) => (!isHidden[at] ? unit : isHidden[at - 1] ? "" : HIDDEN));
 }
 
+/** Returns a function that hides each of `given` in a text, however it is escaped there. */
+export function secretHider(given: string[]): (text: string) => string {
+  const forms = new Set(given.flatMap(listLayers).map(({ text }) => text));
+  const secrets = [...forms].filter((secret) => secret.length >= SHORTEST_SECRET);
+  return (text) => (secrets.length > 0 ? hideSecrets(text, secrets) : text);
+}
+
+/** A value from the environment, and the parts of it that a program may print alone: its lines, or a URL's keys. */
+export function listSecretParts(value: string): string[] {
+  const lines = value.split(/[\r\n]+/).map((line) => line.trim());
+  const url = URL.parse(value);
+  if (!url?.host) return [...lines, value.replace(/^(bearer|basic) +/i, "")];
+  const longSteps = url.pathname.split("/").filter((step) => step.length > "completions".length);
+  return [...lines, url.username, url.password, ...listValues(url.search.slice(1), /&/), ...longSteps];
+}
+
 /**
  * Returns a function that makes a server's message safe to print and save: short, on one line, and without any echoed
  * secret, however it is escaped.
@@ -110,8 +126,6 @@ export function redactor({ endpoint, generation }: { endpoint: Endpoint; generat
     ...[...Object.values(endpoint.headers), ...inBody].flatMap(listHeaderSecrets),
     ...listValues(new URL(endpoint.url).search.slice(1), /&/),
   ];
-  const forms = new Set(given.flatMap(listLayers).map(({ text }) => text));
-  const secrets = [...forms].filter((secret) => secret.length >= SHORTEST_SECRET);
-  return (words: string) =>
-    printable(secrets.length > 0 ? hideSecrets(words.slice(0, LONGEST_SEARCHED), secrets) : words, LONGEST_MESSAGE);
+  const hide = secretHider(given);
+  return (words: string) => printable(hide(words.slice(0, LONGEST_SEARCHED)), LONGEST_MESSAGE);
 }
