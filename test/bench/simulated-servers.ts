@@ -1,9 +1,9 @@
 // Servers whose true timing is known. Their responses go through the real codecs, on a virtual clock.
 import { prepareRecount, recountTokens } from "../../src/bench/load/recount.ts";
 import { buildReport } from "../../src/bench/report/report.ts";
+import { CHAT } from "../../src/bench/targets/apis/chat.ts";
 import { Exchange } from "../../src/bench/targets/exchange.ts";
 import { ResponseReader } from "../../src/bench/targets/http/response.ts";
-import { openAiCodec } from "../../src/bench/targets/openai/codec.ts";
 import { responseReader } from "../../src/bench/targets/triton/outputs.ts";
 import { draws } from "./simulated-runs.ts";
 import { record } from "./support.ts";
@@ -167,8 +167,7 @@ function encode(server, chunks, tokens) {
 }
 
 function openCodec({ dialect }, exchange) {
-  if (dialect !== "triton")
-    return openAiCodec({ model: "m" }, { stream: true, stop: [], stopTokenIds: [], extraBody: {} });
+  if (dialect !== "triton") return CHAT;
   const read = responseReader({ stream: true }, exchange);
   return { read: (json) => read((name) => json[name]), finishesWithBody: true };
 }

@@ -1,7 +1,7 @@
 import { validateHeaderName, validateHeaderValue } from "node:http";
 import { InputError } from "../../errors.ts";
 import { type Fields, isObject, parsedJson } from "../../json.ts";
-import { findOpenAiKey } from "../targets/api-key.ts";
+import { findVendorKey } from "../targets/api-key.ts";
 import type { Endpoint, Generation } from "../targets/protocol.ts";
 import type { ServerOptions } from "./options.ts";
 
@@ -11,6 +11,10 @@ const OWN_FIELDS = new Map([
   ["model", "--model"],
   ["prompt", "--prompt"],
   ["messages", "--dataset"],
+  ["input", "--dataset"],
+  ["query", "--dataset"],
+  ["documents", "--dataset"],
+  ["max_output_tokens", "--max-tokens"],
   ["stream", "--no-stream"],
   ["max_tokens", "--max-tokens"],
   ["max_completion_tokens", "--max-tokens"],
@@ -44,9 +48,8 @@ function checkHeader(flag: string, name: string, value: string): [string, string
 export function parseEndpoint(options: ServerOptions): Endpoint {
   const url = parseUrl(options.url.trim());
   const headers: [string, string][] = [];
-  const apiKey = (options.apiKey || findOpenAiKey(url, process.env))?.trim();
-  if (apiKey)
-    headers.push(checkHeader(options.apiKey ? "--api-key" : "OPENAI_API_KEY", "authorization", `Bearer ${apiKey}`));
+  const { variable = "--api-key", key = options.apiKey } = (!options.apiKey && findVendorKey(url, process.env)) || {};
+  if (key?.trim()) headers.push(checkHeader(variable, "authorization", `Bearer ${key.trim()}`));
   if (url.username || url.password) {
     headers.push(["authorization", `Basic ${btoa(unescape(`${url.username}:${url.password}`))}`]);
     Object.assign(url, { username: "", password: "" });

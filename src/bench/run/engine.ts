@@ -6,6 +6,7 @@ import { openDataset } from "../datasets/dataset.ts";
 import { type RunHooks, sendFromThisThread } from "../load/driver.ts";
 import { countClients, countInShard } from "../load/plan.ts";
 import { InProcessTarget } from "../targets/in-process.ts";
+import { checkTextTarget } from "../targets/routing.ts";
 import { counted, grouped, megabytes, percent, type Row } from "../words.ts";
 import { resolveLengthLimits } from "../workload/length-filter.ts";
 import type { Monitor } from "./monitor.ts";
@@ -123,11 +124,13 @@ export async function openEngineBenchmark(
     defaultConcurrency: DEFAULT_ENGINE_CONCURRENCY,
     workloadOptions: () => ({ ...pickDatasetOptions(options), tokenizer, vocabSize, sessionLen, remote: reusesFile }),
     async send(run, begin) {
+      const workloadChanges = checkTextTarget(run.workload.uses, "the in-process engine");
       const engine = await prepared.start();
       monitor.debug(`Engine: ${JSON.stringify(engine.info)}`);
       try {
         await engine.checkFormat(options.responseFormat);
-        return await sendToEngine(engine, run, options, begin(describeEngine(engine, run)));
+        const result = await sendToEngine(engine, run, options, begin(describeEngine(engine, run)));
+        return { ...result, conditions: { ...result.conditions, workloadChanges } };
       } finally {
         await engine.close();
       }

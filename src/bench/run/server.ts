@@ -1,6 +1,6 @@
 // A benchmark of a server, over HTTP or gRPC.
 import { InputError } from "../../errors.ts";
-import { type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../datasets/dataset.ts";
+import { apisNamedBy, type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../datasets/dataset.ts";
 import type { RunHooks } from "../load/driver.ts";
 import type { Activity } from "../load/messages.ts";
 import { countClients, countInShard } from "../load/plan.ts";
@@ -9,14 +9,17 @@ import { watchMachine } from "../machine-use.ts";
 import { checkOpenFiles } from "../open-files.ts";
 import { checkUnstreamedSlo } from "../report/slo.ts";
 import { MetricsSampler } from "../server-metrics.ts";
+import { listAddedFields } from "../targets/apis/body.ts";
 import { findAndCheck } from "../targets/check.ts";
 import { createProbe } from "../targets/http/probe.ts";
 import { serverClockAhead } from "../targets/http/server-clock.ts";
 import type { Server } from "../targets/protocol.ts";
 import type { Remote } from "../targets/remote.ts";
+import { apiOf, PROTOCOL_OF, promptFormOf } from "../targets/routes.ts";
+import { checkWorkload, listApis } from "../targets/routing.ts";
 import { publicBody, publicUrl } from "../targets/secrets.ts";
-import { grouped, withoutControls } from "../words.ts";
-import type { BenchTokenizer, WorkloadOptions } from "../workload/types.ts";
+import { grouped, printable, withoutControls } from "../words.ts";
+import type { BenchTokenizer, WorkloadOptions, WorkloadUses } from "../workload/types.ts";
 import { buildWorkload } from "../workload/workload.ts";
 import { parseEndpoint, parseGeneration, parseMetricsUrl } from "./endpoint.ts";
 import { chooseRequestCount, chooseThreadCount } from "./load-plan.ts";
@@ -33,6 +36,8 @@ interface OpenServer {
 
 /** A server that is too busy to give its metrics in this time just has one sample fewer. */
 const METRICS_TIMEOUT_MS = 2000;
+const LONGEST_VERSION = 60;
+const MOST_MODELS_SHOWN = 3;
 const LOOPBACK = /^(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])$/;
 
 async function readMetrics({ options, remote: { server, endpoint } }: OpenServer): Promise<string | undefined> {
@@ -46,17 +51,31 @@ async function readMetrics({ options, remote: { server, endpoint } }: OpenServer
   return status === 200 ? text : undefined;
 }
 
-function describeServer({ options, remote }: OpenServer, workers: number): Omit<TargetInfo, "describeActivity"> {
+function describeModels({ server, endpoint }: Remote, { models }: WorkloadUses): string {
+  if (endpoint.model !== undefined || models.length === 0) return withoutControls(server.model);
+  const more = models.length > MOST_MODELS_SHOWN ? ` and ${grouped(models.length - MOST_MODELS_SHOWN)} more` : "";
+  return withoutControls(models.slice(0, MOST_MODELS_SHOWN).join(", ") + more);
+}
+
+function describeServer(
+  { options, remote }: OpenServer,
+  uses: WorkloadUses,
+  workers: number,
+): Omit<TargetInfo, "describeActivity"> {
   const { server, endpoint, generation } = remote;
   const { protocol } = server;
-  const model = withoutControls(server.model);
+  const model = describeModels(remote, uses);
   const software = server.software && withoutControls(server.software);
+  const version = server.version && printable(server.version, LONGEST_VERSION);
   const url = publicUrl(server.url);
+  const apis = listApis(server, uses.apis);
+  const program = [software, version].filter(Boolean).join(" ");
+  const spoken = apis.length > 1 ? apis.map((api) => PROTOCOL_OF[api]) : [protocol];
   return {
     model,
     server: { protocol, software },
     heading: [
-      ["Server", `${url} (${[software, protocol].filter(Boolean).join(", ")})`],
+      ["Server", `${url} (${[program, ...spoken].filter(Boolean).join(", ")})`],
       ["Model", model || "not named"],
     ],
     settings: {
@@ -64,11 +83,13 @@ function describeServer({ options, remote }: OpenServer, workers: number): Omit<
       url,
       protocol,
       software: software ?? null,
+      version: version ?? null,
       tokenizer: options.tokenizer ?? null,
       cacheBust: options.cacheBust,
       workers,
       ...generation,
       extraBody: publicBody(generation.extraBody),
+      addedFields: [...new Set(apis.flatMap((api) => listAddedFields(api, generation)))],
       // Any header's value may be a secret.
       headerNames: Object.keys(endpoint.headers),
       keepAlive: endpoint.keepAlive,
@@ -83,6 +104,7 @@ async function sendToServer(
   begin: (target: TargetInfo) => RunHooks,
 ): Promise<TargetResult> {
   const { remote, tokenizer, monitor } = opened;
+  const workloadChanges = checkWorkload(workload.uses, remote.server, remote.endpoint);
   if (!remote.generation.stream) checkUnstreamedSlo(options.slo);
   const threads = chooseThreadCount(options, plan, workload);
   const mostConnections = checkOpenFiles(countInShard(countClients(plan, workload), plan.shard), threads);
@@ -92,7 +114,7 @@ async function sendToServer(
   let readMachineUse: ReturnType<typeof watchMachine> | undefined;
 
   const hooks = begin({
-    ...describeServer(opened, threads),
+    ...describeServer(opened, workload.uses, threads),
     async describeActivity(seconds) {
       const queued = sampler?.latest.waiting ? ` (${grouped(sampler.latest.waiting)} queued)` : "";
       return `${grouped(activity.inFlight)} open${queued}, ${grouped(activity.chunks / seconds)} chunks/s`;
@@ -119,7 +141,10 @@ async function sendToServer(
       activity = latest;
     },
   });
-  return { identity, conditions: { sharedMachine: readMachineUse?.(), serverMetrics: await sampler?.stop() } };
+  return {
+    identity,
+    conditions: { workloadChanges, sharedMachine: readMachineUse?.(), serverMetrics: await sampler?.stop() },
+  };
 }
 
 export async function openPrompts(options: ServerBenchmarkOptions, { onProgress }: Monitor): Promise<Dataset> {
@@ -140,7 +165,8 @@ export async function openServerBenchmark(options: ServerBenchmarkOptions, monit
   const close = async () => tokenizer?.close();
   const optionsFor = (server: Server): WorkloadOptions => ({
     ...pickDatasetOptions(options),
-    form: server.takesMessages ? "messages" : "text",
+    form: promptFormOf(apiOf(server.protocol)),
+    api: apiOf(server.protocol),
     remote: true,
     tokenizer,
     sessionLen: server.contextTokens,
@@ -148,9 +174,12 @@ export async function openServerBenchmark(options: ServerBenchmarkOptions, monit
   try {
     const endWait = monitor.beginWait("Checking the server");
     const prefersText = options.dataset !== undefined && dataset.kind !== "file";
-    const { remote, notices } = await findAndCheck({ ...search, prefersText }, 1000 * options.timeout, (server) =>
-      // The check must not warm the server's prefix cache for the run, even under --no-cache-bust.
-      buildWorkload(dataset, { ...optionsFor(server), count: 1, maxTokens: options.maxTokens, cacheBust: true }),
+    const { remote, notices } = await findAndCheck(
+      { ...search, prefersText, datasetApis: apisNamedBy(dataset) },
+      1000 * options.timeout,
+      (server) =>
+        // The check must not warm the server's prefix cache for the run, even under --no-cache-bust.
+        buildWorkload(dataset, { ...optionsFor(server), count: 1, maxTokens: options.maxTokens, cacheBust: true }),
     );
     endWait();
     for (const notice of notices) monitor.warn(notice);

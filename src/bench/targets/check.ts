@@ -1,11 +1,13 @@
 import { InputError } from "../../errors.ts";
 import { type Failure, KEY_REFUSED } from "../record.ts";
 import { withoutControls } from "../words.ts";
-import type { BenchRequest, Workload } from "../workload/types.ts";
-import { keyAdvice } from "./api-key.ts";
+import type { Api, BenchRequest, Workload } from "../workload/types.ts";
+import { isAnthropic, keyAdvice, withAnthropicHeaders } from "./api-key.ts";
 import { isOurChoice, type Search, serversAt } from "./discover.ts";
 import type { Server } from "./protocol.ts";
 import { type Remote, RemoteTarget } from "./remote.ts";
+import { apiAt, apiOf, isPooling } from "./routes.ts";
+import { checkRouting, checkWorkload, listApis } from "./routing.ts";
 import { publicUrl, redactor } from "./secrets.ts";
 import type { Reply } from "./target.ts";
 
@@ -49,18 +51,48 @@ function refusedFields({ generation }: Remote, failure: Failure): [string, strin
 
 /** Sends the request, and again without any field of ours that the server refuses. */
 async function check(first: Remote, request: BenchRequest) {
-  const { server, generation } = first;
-  const unstreamed = server.unstreamed && generation.stream;
-  const notices = unstreamed ? [`${publicUrl(server.url)} answers in one piece, so this run is not streamed.`] : [];
-  for (let remote = unstreamed ? { ...first, generation: { ...generation, stream: false } } : first; ; ) {
-    const reply = await sendOne(remote, { ...request, outputTokens: Math.min(request.outputTokens, CHECK_TOKENS) });
+  const notices: string[] = [];
+  // Anthropic refuses a limit below the budget for thinking.
+  const outputTokens = Math.min(request.outputTokens, request.fields?.thinking ? Infinity : CHECK_TOKENS);
+  for (let remote = first; ; ) {
+    const reply = await sendOne(remote, { ...request, outputTokens });
     const failure = reply.outcome === "failed" ? reply.error : undefined;
-    const refused = failure && remote.server.protocol.startsWith("openai") ? refusedFields(remote, failure) : [];
-    if (refused.length === 0) return { remote, notices, failure };
+    const refused = failure && apiOf(remote.server.protocol) ? refusedFields(remote, failure) : [];
+    if (refused.length === 0) return { remote, notices, failure, reply };
     notices.push(...refused.map(([name, effect]) => `The server refuses ${name}, so ${effect}.`));
     const extraBody = { ...remote.generation.extraBody, ...Object.fromEntries(refused.map(([name]) => [name, null])) };
     remote = { ...remote, generation: { ...remote.generation, extraBody } };
   }
+}
+
+/** Checks the workload's first request, and a plain one too if that went without `ignore_eos`. */
+async function checkServer(given: Remote, request: BenchRequest, datasetApis: Api[]) {
+  const { server, generation } = given;
+  const apis = listApis(server, datasetApis);
+  const notices: string[] = [];
+  if (server.unstreamed && generation.stream)
+    notices.push(`${publicUrl(server.url)} answers in one piece, so this run is not streamed.`);
+  if (apis.includes("messages") && generation.ignoreEos)
+    notices.push("The Messages API has no ignore_eos, so answers may end before the asked length.");
+  const stream = generation.stream && !server.unstreamed && !(apis.length > 0 && apis.every(isPooling));
+  const first = await check({ ...given, generation: { ...generation, stream } }, request);
+  const plainApi = apis.find((each) => each !== "messages" && !isPooling(each));
+  const wentWithout = first.reply.mayStop || first.reply.inputs !== undefined;
+  if (first.failure || !wentWithout || !plainApi || !generation.ignoreEos)
+    return { ...first, notices: [...notices, ...first.notices] };
+  const fields = { model: request.fields?.model };
+  const plain = { ...request, api: plainApi, prompt: "Hello", fields, outputTokens: CHECK_TOKENS };
+  const second = await check(first.remote, plain);
+  return { ...first, remote: second.remote, notices: [...notices, ...first.notices, ...second.notices] };
+}
+
+/** Anthropic's API needs headers of its own, even to list the models. */
+function allowForAnthropic(search: Search): Search {
+  const { endpoint, datasetApis = [] } = search;
+  const routed = apiAt(endpoint.url);
+  const protocol = search.protocol ?? (!routed && isAnthropic(endpoint.url) ? "anthropic" : undefined);
+  const isUsed = [apiOf(protocol), routed, ...datasetApis].includes("messages");
+  return isUsed ? { ...search, protocol, endpoint: withAnthropicHeaders(endpoint) } : search;
 }
 
 function routeAdvice({ model, models = [] }: Server): string {
@@ -74,18 +106,22 @@ function routeAdvice({ model, models = [] }: Server): string {
  * only a notice, since the run is what shows how a server fails.
  */
 export async function findAndCheck<W extends Workload>(
-  search: Search,
+  given: Search,
   timeoutMs: number,
   workloadFor: (server: Server) => Promise<W>,
 ): Promise<Checked<W>> {
-  const { endpoint, generation } = search;
+  const search = allowForAnthropic(given);
+  const { endpoint, generation, datasetApis = [] } = search;
   const redact = redactor(search);
   let wrongRoute: string | undefined;
   /** The completions route that we chose has refused the request, as Azure's does for a chat model. */
   let refusal: { cause: string; settle(): Checked<W> } | undefined;
   for await (const server of serversAt(search)) {
+    checkRouting(server, datasetApis);
     const workload = await workloadFor(server);
-    const { remote, notices, failure } = await check({ server, endpoint, generation, timeoutMs }, workload.warmUpAt(0));
+    checkWorkload(workload.uses, server, endpoint);
+    const found = { server, endpoint, generation, timeoutMs };
+    const { remote, notices, failure } = await checkServer(found, workload.warmUpAt(0), datasetApis);
     if (refusal)
       notices.unshift(`The completions route failed (${refusal.cause}), so chat is used. Its template adds tokens.`);
     if (!failure) return { remote, workload, notices };

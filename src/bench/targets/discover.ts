@@ -1,10 +1,12 @@
 import { InputError } from "../../errors.ts";
 import { KEY_REFUSED } from "../record.ts";
+import type { Api } from "../workload/types.ts";
 import { keyAdvice } from "./api-key.ts";
 import { parseErrorBody } from "./http/error-message.ts";
 import { createProbe } from "./http/probe.ts";
 import type { Endpoint, Generation, Probe, Probed, Server } from "./protocol.ts";
-import { PROTOCOL_NAMES, protocolNamed } from "./protocols.ts";
+import { protocolNamed } from "./protocols.ts";
+import { apiAt, PROTOCOL_OF } from "./routes.ts";
 import { publicUrl, redactor } from "./secrets.ts";
 
 export interface Search {
@@ -14,12 +16,29 @@ export interface Search {
   protocol?: string | undefined;
   /** Prompts have set lengths, which a chat template would add to. */
   prefersText: boolean;
+  /** What the dataset's records name. */
+  datasetApis?: Api[];
+  datasetModels?: string[];
 }
 
-function namesFor({ protocol, prefersText }: Search): string[] {
-  const names = PROTOCOL_NAMES.filter((name) => !protocol || name === protocol || name.startsWith(`${protocol}-`));
-  const first = prefersText ? names.filter((name) => name === "openai-completions") : [];
-  return [...new Set([...first, ...names])];
+/** These are found by asking the server. Any other must be named by the user or by the dataset. */
+const OPENAI = ["openai-chat", "openai-completions"];
+const FOUND_BY_ASKING = [...OPENAI, "triton", "mii"];
+
+/** The protocol that the dataset's records are written for, unless the user has chosen one. */
+function protocolOfDataset({ protocol, endpoint, datasetApis: [api] = [] }: Search): string | undefined {
+  return api && !apiAt(endpoint.url) && (!protocol || protocol === "openai") ? PROTOCOL_OF[api] : undefined;
+}
+
+function namesFor(search: Search): string[] {
+  const { protocol, prefersText, endpoint, datasetApis = [] } = search;
+  if (protocol && protocol !== "openai") return [protocol];
+  const routed = apiAt(endpoint.url);
+  if (routed && !OPENAI.includes(PROTOCOL_OF[routed])) return [PROTOCOL_OF[routed]];
+  const own = protocolOfDataset(search);
+  if (own && datasetApis.some((api) => !OPENAI.includes(PROTOCOL_OF[api]))) return [own];
+  const first = own ?? (prefersText ? "openai-completions" : undefined);
+  return [...new Set([...(first ? [first] : []), ...(protocol ? OPENAI : FOUND_BY_ASKING)])];
 }
 
 /** Whether this is the completions route, tried before chat by our own choice and not the user's. */
@@ -30,7 +49,7 @@ export function isOurChoice({ protocol }: Server, search: Search): boolean {
 
 /** Yields the ways to talk to the server, the likeliest first. Each is probed only if the one before failed. */
 export async function* serversAt(search: Search): AsyncGenerator<Server> {
-  const { endpoint, generation } = search;
+  const { endpoint, generation, datasetApis = [], datasetModels } = search;
   const scheme = new URL(endpoint.url).protocol;
   const ask = createProbe(endpoint);
   let authFailure: Probed | undefined;
@@ -45,10 +64,17 @@ export async function* serversAt(search: Search): AsyncGenerator<Server> {
     for (const name of names) {
       const protocol = await protocolNamed(name);
       if (!protocol.schemes.includes(scheme)) continue;
-      const server = await protocol.discover(endpoint, { probe, certain, generation });
+      const server = await protocol.discover(endpoint, {
+        probe,
+        certain,
+        generation,
+        datasetModels,
+        isMixed: datasetApis.length > 1,
+      });
       found ||= server !== undefined;
       // Ollama applies the chat template on its completions route too, so that route keeps no length exact.
-      if (server && !(server.software === "ollama" && isOurChoice(server, search))) yield server;
+      if (server && !(server.software === "ollama" && isOurChoice(server, search)))
+        yield { ...server, isNamed: name !== protocolOfDataset(search) };
     }
   }
   const names = namesFor(search);

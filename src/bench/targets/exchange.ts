@@ -1,11 +1,20 @@
 import type { Failure, FailureCause, RecordOutcome } from "../record.ts";
 import { counted, grouped } from "../words.ts";
 import type { BenchRequest } from "../workload/types.ts";
-import type { ResponseListener, Usage } from "./protocol.ts";
+import { Output } from "./output.ts";
+import type { Delta, ResponseListener, Sent, Usage } from "./protocol.ts";
 import type { ReadLag } from "./read-lag.ts";
-import { countMinInputTokens, needsTokenizer, type OutputEvidence, reconcileOutput } from "./reconcile.ts";
+import {
+  countMinInputTokens,
+  needsTokenizer,
+  type OutputEvidence,
+  type ReconciledOutput,
+  reconcileOutput,
+} from "./reconcile.ts";
+import { listUnchecked } from "./schema-check.ts";
 import { createStreamLog, logDelta } from "./stream-log.ts";
 import type { Reply } from "./target.ts";
+import { isBundled } from "./token-timing.ts";
 
 /** What the exchanges of one thread share. */
 export interface ExchangeContext {
@@ -25,6 +34,7 @@ const TIMEOUTS_WITHOUT_TEXT = 10;
 /** A stream that gets this far past its limit may never end, so its request fails. */
 const RUNAWAY = { timesLimit: 4, moreChunks: 256, bytesPerChunk: 256, keepAlives: 10_000 };
 const LONGEST_FIELD_NAME = 80;
+const LONGEST_ID = 200;
 
 function parseCount(value: unknown): number | undefined {
   return Number.isSafeInteger(value) && (value as number) >= 0 ? (value as number) : undefined;
@@ -33,11 +43,16 @@ function parseCount(value: unknown): number | undefined {
 /** Collects the events of one request's response, and turns them into one `Reply`. */
 export class Exchange implements ResponseListener {
   readonly reply: Promise<Reply>;
+  readonly isUrgent: boolean;
   readonly #request: BenchRequest;
   readonly #context: ExchangeContext;
   readonly #log = createStreamLog();
+  readonly #output: Output;
   readonly #mostChunks: number;
+  #sent: Sent = { facts: {}, expected: {} };
+  #requestId: string | undefined;
   #resolve: ((reply: Reply) => void) | undefined;
+  #builtMs: number | undefined;
   #sentMs: number | undefined;
   #connectMs: number | undefined;
   #stamped = false;
@@ -57,6 +72,8 @@ export class Exchange implements ResponseListener {
   constructor(request: BenchRequest, context: ExchangeContext) {
     this.#request = request;
     this.#context = context;
+    this.#output = new Output(context.keepText);
+    this.isUrgent = request.cancelAfterChunks !== undefined;
     this.#mostChunks = RUNAWAY.timesLimit * request.outputTokens + RUNAWAY.moreChunks;
     this.reply = new Promise((resolve) => {
       this.#resolve = resolve;
@@ -82,9 +99,52 @@ export class Exchange implements ResponseListener {
     this.#connectMs = ms;
   }
 
+  sending(sent: Sent): void {
+    this.#sent = sent;
+    this.#builtMs = performance.now();
+    if (sent.expected.answerSchema) this.#output.keepAnswer();
+  }
+
+  identify(id: unknown): void {
+    if (typeof id === "string" && id !== "") this.#requestId ??= id.slice(0, LONGEST_ID);
+  }
+
   text(text: string, isReasoning = false): void {
     this.#hear();
     if (this.over || (text === "" && this.#finishMs !== undefined)) return;
+    if (text !== "" && isReasoning) this.#output.addReasoning(text);
+    else if (text !== "") this.#output.addContent(text, this.#heardMs);
+    this.#logChunk(text, isReasoning);
+  }
+
+  delta({ reasoning = "", answer = "", calls = [] }: Delta): void {
+    this.#hear();
+    if (this.over) return;
+    const output = this.#output;
+    if (reasoning !== "") output.addReasoning(reasoning);
+    if (answer !== "") output.addContent(answer, this.#heardMs);
+    const inCalls = calls.map((call) => output.addCall(call, this.#heardMs)).join("");
+    this.#log.toolCalls = output.calls.length;
+    this.#log.callBytes += Buffer.byteLength(inCalls);
+    const text = reasoning + answer + inCalls;
+    if (text !== "") this.#logChunk(text, reasoning !== "");
+  }
+
+  summarized(): void {
+    this.#log.isSummarized = true;
+  }
+
+  results(count: number): void {
+    this.#hear();
+    const asked = this.#sent.expected.results;
+    this.#firstReadMs = this.#lagMs;
+    this.#worstReadMs = this.#lagMs;
+    this.#context.onChunk(this.#heardMs);
+    if (count === asked) this.#settle({ outcome: "completed" }, this.#heardMs);
+    else this.fail("malformed", `The reply had ${counted(count, "result")}, where ${asked} were asked for.`);
+  }
+
+  #logChunk(text: string, isReasoning: boolean): void {
     const log = this.#log;
     logDelta(log, text, this.#heardMs, this.#usage.output ?? 0);
     log.hasReasoning ||= isReasoning;
@@ -105,7 +165,8 @@ export class Exchange implements ResponseListener {
         "long-output",
         `The stream went on for ${extent}, with a limit of ${this.#request.outputTokens} tokens.`,
       );
-    }
+    } else if (log.textChunks === this.#request.cancelAfterChunks)
+      this.#settle({ outcome: "cancelled" }, this.#heardMs);
   }
 
   role(isAlone: boolean): void {
@@ -155,9 +216,9 @@ export class Exchange implements ResponseListener {
     else this.fail("malformed", `The reply had no text, only deltas with the unknown field "${this.#unknownDelta}".`);
   }
 
-  fail(cause: FailureCause, message: string): void {
+  fail(cause: FailureCause, message: string, retryAfterMs?: number): void {
     this.#hear();
-    this.#settle({ outcome: "failed", error: { cause, message } }, this.#heardMs);
+    this.#settle({ outcome: "failed", error: { cause, message, retryAfterMs } }, this.#heardMs);
   }
 
   interrupt(): void {
@@ -208,19 +269,29 @@ export class Exchange implements ResponseListener {
   #settle(outcome: RecordOutcome, endMs: number): void {
     if (!this.#resolve) return;
     const { keepText, streamed } = this.#context;
+    const { facts, expected } = this.#sent;
+    const content = this.#output;
+    content.close();
     const sentMs = this.#sentMs ?? endMs;
     const evidence: OutputEvidence = {
       askedTokens: this.#request.outputTokens,
       streamed,
       sentMs,
       log: this.#log,
+      text: this.#text,
       usage: this.#usage,
       finishReason: this.#finishReason,
       finishMs: this.#finishMs,
     };
-    const output = reconcileOutput(evidence);
     const { source, ...input } = this.#countInput();
+    // Embeddings and scores are not tokens, and no count of them is in doubt.
+    const noOutput: ReconciledOutput = { chunksMs: [], outputTokens: 0, tokenSource: "usage" };
+    const output = facts.inputs === undefined ? reconcileOutput(evidence) : noOutput;
+    const isCut = this.#finishReason === "length";
+    const [firstCall] = content.calls;
+    const hasWholeCall = firstCall && (content.calls.length > 1 || (outcome.outcome === "completed" && !isCut));
     this.#resolve({
+      builtMs: this.#builtMs,
       sentMs,
       endMs,
       connectMs: this.#connectMs,
@@ -229,7 +300,15 @@ export class Exchange implements ResponseListener {
         worstReadMs: this.#worstReadMs,
         suspendedMs: this.#context.suspendedMs(sentMs) || undefined,
       },
-      text: keepText ? this.#text : undefined,
+      ...facts,
+      requestId: this.#requestId,
+      text: keepText ? content.answer : undefined,
+      message: keepText ? content.message() : undefined,
+      unchecked: outcome.outcome === "completed" ? listUnchecked(content, expected, isCut) : undefined,
+      firstAnswerMs: streamed ? content.firstAnswerMs() : undefined,
+      firstToolCallMs: hasWholeCall ? firstCall.endMs : undefined,
+      reasoningTokens:
+        this.#usage.reasoning || content.countReasoning(output.outputTokens, !streamed || isBundled(this.#log)),
       evidence: keepText && needsTokenizer(evidence) ? evidence : undefined,
       finishReason: this.#finishReason,
       unknownDelta: this.#unknownDelta,

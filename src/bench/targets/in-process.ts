@@ -66,7 +66,7 @@ export class InProcessTarget implements Target {
     };
     const sent = { sentMs: performance.now(), inputTokens: request.inputTokens, tokenSource: "engine" } as const;
     try {
-      const result = await this.#call(prompt, signal);
+      const { result, isCancelled } = await this.#call(prompt, signal, request.cancelAfterChunks);
       const { tokenTimesMs: chunksMs, outputTokens, cachedTokens, tokenIds } = result;
       return {
         ...sent,
@@ -75,7 +75,7 @@ export class InProcessTarget implements Target {
         outputTokens,
         cachedTokens,
         tokenIds,
-        ...classifyResult(result, request.outputTokens),
+        ...(isCancelled ? { outcome: "cancelled" } : classifyResult(result, request.outputTokens)),
       };
     } catch (thrown) {
       const error = { cause: "engine", message: messageOf(thrown) } as const;
@@ -83,14 +83,20 @@ export class InProcessTarget implements Target {
     }
   }
 
-  async #call(prompt: Prompt, signal: AbortSignal | undefined): Promise<Result> {
+  async #call(prompt: Prompt, stop: AbortSignal | undefined, cancelAfterChunks: number | undefined) {
     let result: Result | undefined;
-    if (this.#options.stream) {
-      for await (const update of this.#engine.stream(prompt, { signal })) result = update.result;
+    const cancel = cancelAfterChunks === undefined ? undefined : new AbortController();
+    const signal = cancel && stop ? AbortSignal.any([stop, cancel.signal]) : stop;
+    if (this.#options.stream || cancel) {
+      let chunks = 0;
+      for await (const update of this.#engine.stream(prompt, { signal })) {
+        result = update.result;
+        if (++chunks === cancelAfterChunks) cancel?.abort();
+      }
     } else {
       [result] = await this.#engine.generate(prompt, { signal });
     }
     if (!result) throw new Error("The engine ended the request with no result.");
-    return result;
+    return { result, isCancelled: result.finishReason === "aborted" && cancel?.signal.aborted };
   }
 }

@@ -1,5 +1,5 @@
 import { InputError } from "../../errors.ts";
-import type { FailureCause } from "../record.ts";
+import type { FailureCause, RequestFacts, ServerFacts } from "../record.ts";
 import { withoutControls } from "../words.ts";
 import type { BenchRequest } from "../workload/types.ts";
 
@@ -35,6 +35,7 @@ export interface Server<Details = unknown> {
   protocol: string;
   /** The program, where it can be told: `vllm`, `llama.cpp`, `triton`, `mii` and so on. */
   software?: string;
+  version?: string;
   /** Empty where the server lists none and the user named none. */
   model: string;
   /** The models that the server lists. */
@@ -45,8 +46,8 @@ export interface Server<Details = unknown> {
   metricsUrl?: string;
   /** The limit on prompt plus output, where the server says. */
   contextTokens?: number;
-  /** The route takes chat messages, not text. */
-  takesMessages?: boolean;
+  /** False where the dataset chose the protocol, so that each record goes to its own route. */
+  isNamed?: boolean;
   /** This route or model answers only in one piece, so the run is not streamed, whatever was asked. */
   unstreamed?: boolean;
   /** Whatever else the protocol's `open` needs. */
@@ -68,12 +69,63 @@ export type Probe = (url: string | URL, body?: object) => Promise<Probed>;
 /** `output` includes `reasoning`. */
 export type Usage<Count> = Partial<Record<"input" | "output" | "cached" | "reasoning", Count>>;
 
+/** A piece of a tool call. */
+export interface CallDelta {
+  /** Tells the calls of one response apart. */
+  index: unknown;
+  id?: string;
+  name?: string;
+  arguments?: string;
+  /** It repeats the finished call, so it counts only if the pieces did not come. */
+  isWhole?: boolean;
+}
+
+/** All that one event generated. */
+export interface Delta {
+  reasoning?: string;
+  answer?: string;
+  calls?: CallDelta[];
+}
+
+export interface TextDelta {
+  text: string;
+  isReasoning: boolean;
+}
+
+/** What a request's body says of a good reply. */
+export interface Expected {
+  tools?: { name: unknown; schema: unknown }[];
+  /** The tool choice forces a call. */
+  needsCall?: boolean;
+  /** The answer is JSON of this schema. True allows any. */
+  answerSchema?: unknown;
+  /** How many embeddings or scores. */
+  results?: number;
+}
+
+export interface Sent {
+  facts: Pick<RequestFacts, "model" | "inputs" | "images" | "mayStop"> & Pick<ServerFacts, "changed">;
+  expected: Expected;
+}
+
 /**
  * Receives the events of one response. Unless the transport calls `stamp`, each event is timestamped as it is reported.
  */
 export interface ResponseListener {
+  /** The client will hang up at a chunk, so a transport must not put off parsing. */
+  readonly isUrgent: boolean;
+  /** Describes the request, before it is sent. */
+  sending(sent: Sent): void;
+  /** The server's id for the request. The first that is a string is kept. */
+  identify(id: unknown): void;
   /** One delta. An empty one may still be a token, but one that comes with the finish is left to `finish`. */
   text(text: string, isReasoning?: boolean): void;
+  /** One delta that may hold several kinds of output. If it holds none, it is not a token. */
+  delta(delta: Delta): void;
+  /** The reasoning that comes may be only a summary of what the usage counts. */
+  summarized(): void;
+  /** The reply held so many embeddings or scores. */
+  results(count: number): void;
   /** A delta has a role. Unless that is all it has, `text` follows. */
   role(isAlone: boolean): void;
   /** A delta whose only content is in a field that the codec does not know. */
@@ -85,7 +137,7 @@ export interface ResponseListener {
   /** Nothing more will come. After `finish` that is a success. `broken` says how the connection failed, if it did. */
   end(broken?: string): void;
   /** Ends the request too. Whatever is said after the end is ignored. */
-  fail(cause: FailureCause, message: string): void;
+  fail(cause: FailureCause, message: string, retryAfterMs?: number): void;
   /**
    * For a transport that takes its own timestamps: the next events came in bytes that were read at `atMs`, `lagMs`
    * after they arrived.
@@ -112,14 +164,17 @@ export interface Transport {
   close(): Promise<void>;
 }
 
-/** What a protocol over HTTP supplies to `httpTransport`. Requests are POSTs to the server's `url`. */
+/** Takes each piece of a body as it arrives, and returns what must be kept for parsing. */
+export type BodyFilter = (text: string, isLast: boolean) => string;
+
+/** How a protocol over HTTP reads a response. */
 export interface HttpCodec {
-  /** The JSON to send. The transport lays `extraBody` over it. */
-  body(request: BenchRequest): Record<string, unknown>;
   /** Reads one server-sent event, or a whole JSON body. A throw fails the request as `malformed`. */
   read(json: unknown, listener: ResponseListener): void;
   /** Returns the text of an event that holds nothing else. Later events of the same form then skip JSON parsing. */
-  onlyText?(json: unknown): string | undefined;
+  onlyText?(json: unknown): TextDelta | undefined;
+  /** For a body that is one large JSON value. */
+  createFilter?(): BodyFilter;
   /** The protocol has no finish mark, so a body that ends in good order is the finish. */
   finishesWithBody?: boolean;
 }
@@ -142,6 +197,10 @@ export interface Discovery {
   probe: Probe;
   certain: boolean;
   generation: Generation;
+  /** The models that the dataset's records name. */
+  datasetModels?: string[] | undefined;
+  /** The records name several APIs, so a flag that one of them lacks may still be of use. */
+  isMixed?: boolean;
 }
 
 /** The model that the user named, or the server's only one. */

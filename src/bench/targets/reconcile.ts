@@ -24,6 +24,8 @@ export interface OutputEvidence {
   usage: Usage<number>;
   finishReason: string | undefined;
   finishMs: number | undefined;
+  /** All that was generated, with reasoning and tool calls, where it is kept. */
+  text?: string;
   /** The length of the text by `--tokenizer`. */
   tokenized?: number;
 }
@@ -43,6 +45,8 @@ export type ReconciledOutput = Pick<RequestRecord, "chunksMs"> &
 
 /** Servers count a few tokens that they never send, such as the markers around reasoning. */
 const UNSENT_MARKERS = { usual: 3, withHiddenReasoning: 12 };
+/** A server's parser holds back the tags and keys around a tool call. */
+const UNSENT_TOKENS_PER_CALL = 48;
 /** In prose, at least one token in this many starts a word. */
 const TOKENS_PER_WORD = 4;
 /** Text that is tokenized again may differ from the generated tokens by this factor. */
@@ -108,7 +112,8 @@ function computeCapacity(evidence: OutputEvidence, chunks: TokenChunks, hidden: 
   const textlessSteps = chunks.sizes.length - log.textChunks + 1.25 * all + 0.75 * tail;
   const inEmptyFirst = chunks.sizes[0] === 0 && isProse(log) && !isBundled(log) ? MOST_IN_EMPTY_FIRST : 0;
   const beforeFirst = hidden > 0 ? 0 : Math.max(inEmptyFirst, countBeforeFirst(evidence, chunks));
-  return inText + textlessSteps * Math.max(1, perStep) + beforeFirst + markers;
+  const inCalls = log.callBytes + UNSENT_TOKENS_PER_CALL * log.toolCalls;
+  return inText + inCalls + textlessSteps * Math.max(1, perStep) + beforeFirst + markers;
 }
 
 function pickChunks({ log, usage, streamed, finishMs, finishReason }: OutputEvidence, tokens: number): TokenChunks {
@@ -142,7 +147,7 @@ function countUnexplained(evidence: OutputEvidence, chunks: TokenChunks, claimed
   if (claimed < reasoning) return claimed - reasoning;
   if (visible < least - 1) return visible - least;
   const count = chunks.timesMs.length;
-  if (!streamed || count === 0 || visible <= count) return 0;
+  if (!streamed || count === 0 || visible <= count || log.isSummarized) return 0;
   // As many chunks as were asked for, and a count beyond that: it includes the prompt, or the like.
   if (count > 1 && count === askedTokens && visible > askedTokens + 1 && !isBundled(log)) return visible - count;
   return Math.max(0, Math.ceil(visible - computeCapacity(evidence, chunks, hidden)));

@@ -17,6 +17,11 @@ export interface StreamLog {
   firstInnerWordStarts: number;
   /** Some of the text came as reasoning, so the reasoning tokens were not hidden. */
   hasReasoning: boolean;
+  /** The reasoning that came may be a summary of more tokens. */
+  isSummarized: boolean;
+  toolCalls: number;
+  /** The bytes that were tool calls. */
+  callBytes: number;
 }
 
 const SPACE = 32;
@@ -33,6 +38,9 @@ export function createStreamLog(): StreamLog {
     innerWordStarts: 0,
     firstInnerWordStarts: 0,
     hasReasoning: false,
+    isSummarized: false,
+    toolCalls: 0,
+    callBytes: 0,
   };
 }
 

@@ -1,20 +1,28 @@
-import type { ClientLag, RecordOutcome, ServerFacts, TokenCounts } from "../record.ts";
-import type { BenchRequest } from "../workload/types.ts";
+import type { ClientLag, RecordOutcome, RequestFacts, ServerFacts, TokenCounts } from "../record.ts";
+import type { BenchRequest, Message } from "../workload/types.ts";
 import type { OutputEvidence } from "./reconcile.ts";
+import type { UncheckedOutput } from "./schema-check.ts";
 
 /** What became of one request. Times are on the clock of `performance.now()`. */
 export type Reply = {
+  /** When the body was ready, images included. Any wait for a connection came after. */
+  builtMs?: number;
   sentMs: number;
   chunksMs: number[];
   endMs: number;
   readLag?: Omit<ClientLag, "sendMs">;
-  /** The answer, where the target was told to keep it. */
+  /** The answer without its reasoning, where the target was told to keep it. */
   text?: string;
+  /** Included with `text` where the answer has tool calls: the assistant's message, as OpenAI's chat spells it. */
+  message?: Message;
+  /** Tool calls and JSON answers, for `checkOutput` to judge on a thread that times nothing. */
+  unchecked?: UncheckedOutput;
   /** Included with `text` where a tokenizer could improve or check the output count. */
   evidence?: OutputEvidence;
   /** The answer, where prompts are ids. */
   tokenIds?: number[];
-} & ServerFacts &
+} & Pick<RequestFacts, "model" | "inputs" | "images" | "mayStop"> &
+  ServerFacts &
   TokenCounts &
   RecordOutcome;
 

@@ -16,6 +16,8 @@ const LONG_GAP = 1.6;
 /** A longer gap between two chunks is a stall. Partial UTF-8 and markers are only a few tokens long. */
 const MOST_UNSENT_STEPS = 8;
 const LEAST_PACED_CHUNKS = 4;
+/** A tool call whose name and arguments come within this time was sent whole. */
+const WHOLE_CALL_MS = 1;
 const TYPICAL_BYTES_PER_TOKEN = 4.2;
 const TYPICAL_TOKENS_PER_WORD = 1.3;
 /** The standard deviation of a token's length, as a share of the mean. */
@@ -184,13 +186,28 @@ function estimateFirstTokens(chunks: TokenChunks, log: StreamLog, tokens: number
   const surplus = tokens - chunks.sizes.length;
   if (surplus <= 0) return Math.min(flush, tokens);
   if (log.textChunks === 0) return flush * Math.round(tokens / chunks.sizes.length);
-  if (!isProse(log) || log.innerWordStarts > log.firstInnerWordStarts)
+  if (!isProse(log) || log.toolCalls > 0 || log.innerWordStarts > log.firstInnerWordStarts)
     return estimateFromText(chunks, log, tokens, flush);
   // Each later chunk is one token. Unless long gaps explain it, the surplus came with the first chunk or before it.
   const unsent = countSilentSteps(chunks).all + log.continuationBytes;
   const inFirstText = Math.round(TYPICAL_TOKENS_PER_WORD * log.firstInnerWordStarts);
   const left = surplus - unsent;
   return flush + clamp(unsent > left / 2 ? inFirstText : left, Math.min(surplus, log.firstInnerWordStarts), surplus);
+}
+
+/**
+ * The same for an output that is only tool calls. A parser holds back a call's opening tags, or the whole call, so the
+ * first chunk stands for tokens that have no text. Undefined where the chunks do not show how many.
+ */
+function countFirstCallTokens({ timesMs, sizes }: TokenChunks, tokens: number): number | undefined {
+  const sinceFirstMs = (at: number) => (timesMs[at] as number) - (timesMs[0] as number);
+  const lastText = sizes.findLastIndex(Boolean);
+  if (sinceFirstMs(lastText) < WHOLE_CALL_MS) return tokens - (sizes.length - 1 - lastText);
+  const stepMs = measureStepMs(timesMs);
+  const isTokenByToken = sizes.length >= LEAST_PACED_CHUNKS && sum(sizes) < 2 * TYPICAL_BYTES_PER_TOKEN * sizes.length;
+  if (stepMs === undefined || !isTokenByToken) return undefined;
+  const later = Math.max(sizes.length - 1, Math.round(sinceFirstMs(sizes.length - 1) / stepMs));
+  return Math.max(1, tokens - later);
 }
 
 /** How many of the output's `tokens` had been generated when its first chunk arrived. TPOT is over the rest. */
@@ -202,5 +219,7 @@ export function countFirstTokens(chunks: TokenChunks, log: StreamLog, tokens: nu
   // A running count is exact, unless the server sends its final count with every chunk.
   if (firstCount > hidden && firstCount <= tokens - later)
     return firstCount + Math.round(((flush - 1) * (tokens - firstCount)) / later);
+  const inCall = log.toolCalls > 0 && log.callBytes === log.bytes ? countFirstCallTokens(chunks, tokens) : undefined;
+  if (inCall !== undefined) return inCall;
   return hidden + estimateFirstTokens(chunks, log, tokens - hidden, flush);
 }

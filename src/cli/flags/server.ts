@@ -13,12 +13,13 @@ export function addServerFlags(command: Command): void {
     .optionsGroup("Server:")
     .requiredOption("--url <url>", "http, https or grpc: a base, one ending in /v1, or a full route")
     .option("--protocol <name>", `${PROTOCOLS.join(", ")} (default: found by asking)`, oneOf(PROTOCOLS))
-    .option("--model <name>", "needed where the server has several", someText)
+    .option("--model <name>", "needed where the server has several; replaces each record's own", someText)
     .option("--tokenizer <model>", "a folder or hub id; makes lengths exact, and counts what the server doesn't")
     .addOption(
-      new Option("--api-key <key>", "a bearer token; OPENAI_API_KEY goes only to OpenAI or OPENAI_BASE_URL").env(
-        "LLMBENCH_API_KEY",
-      ),
+      new Option(
+        "--api-key <key>",
+        "the server's key; OPENAI_API_KEY and ANTHROPIC_API_KEY go only to their own hosts",
+      ).env("LLMBENCH_API_KEY"),
     )
     .option("-H, --header <line>", '"Name: value"; may be repeated', collected(String))
     .option("--insecure", "accept any TLS certificate")

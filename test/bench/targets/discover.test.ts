@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import { findAndCheck } from "../../../src/bench/targets/check.ts";
 import { InputError } from "../../../src/errors.ts";
-import { endpointAt, GENERATION, GOOD_STREAM, REQUEST, scriptedServer } from "./scripted-server.ts";
+import { endpointAt, GENERATION, GOOD_STREAM, oneRequest, scriptedServer } from "./scripted-server.ts";
 
 const listOf = (...models) => JSON.stringify({ data: models });
 
@@ -17,13 +17,14 @@ function serving(routes) {
 
 const USUAL = {
   "/v1/models": listOf({ id: "m", owned_by: "vllm", max_model_len: 2048 }),
+  "/version": '{"version":"0.9.1"}',
   "/v1/chat/completions": GOOD_STREAM,
   "/v1/completions": GOOD_STREAM,
 };
 
 function find(url, { endpoint = {}, generation = {}, ...search } = {}) {
   const all = { endpoint: endpointAt(url, endpoint), generation: { ...GENERATION, ...generation }, ...search };
-  return findAndCheck(all, 60_000, async () => ({ warmUpAt: () => REQUEST }));
+  return findAndCheck(all, 60_000, oneRequest);
 }
 
 test.each([
@@ -38,7 +39,7 @@ test.each([
   const { url, requests } = await serving(USUAL);
   const { remote, notices } = await find(url + path, search);
   const found = { url: url + route, model: "m", software: "vllm", contextTokens: 2048, metricsUrl: `${url}/metrics` };
-  expect(remote.server).toMatchObject(found);
+  expect(remote.server).toMatchObject({ ...found, version: "0.9.1" });
   expect(notices).toEqual([]);
   expect(requests.filter(({ body }) => body).map((request) => request.url)).toEqual([route]);
 });
@@ -102,7 +103,7 @@ test("every request has a User-Agent, which the user may replace", async () => {
   ]) {
     const { url, requests } = await serving(USUAL);
     await find(url, { endpoint: { headers } });
-    expect(requests.map((each) => each.headers["user-agent"])).toEqual(Array(2).fill(expect.stringMatching(agent)));
+    expect(requests.map((each) => each.headers["user-agent"])).toEqual(Array(3).fill(expect.stringMatching(agent)));
   }
 });
 

@@ -31,9 +31,10 @@ test.each([
       usageEvent.trimEnd(),
     ],
   ],
-])("a stream of %s has two chunks, and the server's counts", async (_, events) => {
+])("a stream of %s has two chunks, and the server's counts", async (name, events) => {
   const reply = await replyTo(events.join(""));
-  expect(reply).toMatchObject({ outcome: "completed", text: "one two 三四", finishReason: "length" });
+  expect(reply.text).toBe(name.includes("reasoning") ? "" : "one two 三四");
+  expect(reply).toMatchObject({ outcome: "completed", finishReason: "length" });
   expect(reply).toMatchObject({ inputTokens: 9, outputTokens: 4, tokenSource: "usage", inputSource: undefined });
   expect(reply.chunksMs).toHaveLength(2);
 });
@@ -129,7 +130,8 @@ test("events that look alike are read as parsing each would read them", async ()
       events = [delta({ content: "a" }), ...all.map((each) => delta(each))];
       const texts = ["a", ...all.map(({ reasoning = "", content }) => reasoning + content)];
       const reply = await send(undefined, { ...REQUEST, outputTokens: 1 });
-      expect([reply.text, reply.chunksMs.length]).toEqual([texts.join(""), texts.filter(Boolean).length]);
+      expect([reply.evidence.text, reply.chunksMs.length]).toEqual([texts.join(""), texts.filter(Boolean).length]);
+      expect(reply.text).toBe(`a${all.map(({ content }) => content).join("")}`);
     }),
     { seed: 5, numRuns: 100 },
   );

@@ -7,6 +7,9 @@ import { RemoteTarget } from "../../../src/bench/targets/remote.ts";
 export const GENERATION = { stream: true, ignoreEos: true, stop: [], stopTokenIds: [], extraBody: {} };
 export const REQUEST = { index: 0, turn: 0, prompt: "Hi", inputTokens: 1, outputTokens: 4 };
 
+const uses = { apis: [], fields: [], parts: [], roles: [], models: [] };
+export const oneRequest = async () => ({ uses, warmUpAt: () => REQUEST });
+
 export const endpointAt = (url, fields = {}) => ({ url, headers: {}, insecure: false, keepAlive: true, ...fields });
 export const event = (value) => `data: ${typeof value === "string" ? value : JSON.stringify(value)}\n\n`;
 export const delta = (said, finish = null) => event({ choices: [{ delta: said, finish_reason: finish }] });
@@ -31,7 +34,7 @@ export async function scriptedServer(handle, tls = undefined) {
 
 /** Gives a function that sends one chat request to `url`, and gives its reply. */
 export async function chatWith(url, { timeoutMs = 60_000, endpoint = {}, generation = {} } = {}) {
-  const server = { protocol: "openai-chat", model: "m", url: `${url}/v1/chat/completions`, takesMessages: true };
+  const server = { protocol: "openai-chat", model: "m", url: `${url}/v1/chat/completions` };
   const remote = {
     server,
     endpoint: endpointAt(url, endpoint),

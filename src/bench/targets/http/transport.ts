@@ -1,5 +1,5 @@
 import type { BenchRequest } from "../../workload/types.ts";
-import type { Call, Endpoint, Generation, HttpCodec, ResponseListener, Server, Transport } from "../protocol.ts";
+import type { Call, Endpoint, HttpCodec, ResponseListener, Server, Transport } from "../protocol.ts";
 import { ReadLag } from "../read-lag.ts";
 import { Connection } from "./connection.ts";
 import { buildHeaders } from "./headers.ts";
@@ -10,6 +10,16 @@ import type { SocketContext } from "./stamped-socket.ts";
 const UNTIMED_CONNECT_MS = 2000;
 /** How long the end of a body may trail the end of its answer. */
 const DRAIN_MS = 50;
+
+/** A request's JSON, and how to read its response. */
+export interface Encoded {
+  /** With its query. Default: that of the server's `url`. */
+  path?: string;
+  body: Buffer;
+  codec: HttpCodec;
+}
+
+type Encode = (request: BenchRequest, listener: ResponseListener) => Encoded | Promise<Encoded>;
 
 /** Whether `promise` settled in time. */
 function within(ms: number, promise: Promise<void>): Promise<boolean> {
@@ -24,38 +34,34 @@ function within(ms: number, promise: Promise<void>): Promise<boolean> {
 }
 
 class HttpTransport implements Transport {
-  readonly #codec: HttpCodec;
+  readonly #encode: Encode;
   readonly #context: SocketContext;
   readonly #headers: Record<string, string>;
   readonly #keepAlive: boolean;
-  readonly #extraBody: Record<string, unknown>;
   readonly #idle: Connection[] = [];
   /** Connections whose answer has ended before its body. A client waits for one, rather than open a second. */
   readonly #draining = new Set<Promise<void>>();
   /** How many more bodies have ended in time than not. Below zero, this server holds them open. */
   #drainScore = 0;
 
-  constructor(server: Server, endpoint: Endpoint, generation: Generation, codec: HttpCodec) {
+  constructor(server: Server, endpoint: Endpoint, encode: Encode) {
     const { insecure, headers, keepAlive } = endpoint;
-    this.#codec = codec;
+    this.#encode = encode;
     this.#context = { url: new URL(server.url), insecure, parseQueue: new ParseQueue(), readLag: new ReadLag() };
     this.#headers = buildHeaders(headers, true);
     this.#keepAlive = keepAlive;
-    this.#extraBody = Object.fromEntries(
-      Object.entries(generation.extraBody).map(([name, value]) => [name, value ?? undefined]),
-    );
   }
 
   async prepare(request: BenchRequest, listener: ResponseListener): Promise<Call> {
-    const body = Buffer.from(JSON.stringify({ ...this.#codec.body(request), ...this.#extraBody }));
+    const { path, body, codec } = await this.#encode(request, listener);
     const [draining] = this.#idle.length === 0 ? this.#draining : [];
     if (draining) {
       this.#draining.delete(draining);
       await draining;
     }
     const connection = this.#idle.pop() ?? new Connection(this.#context);
-    const post = { headers: this.#headers, body, keepAlive: this.#keepAlive };
-    const socket = await connection.stage(post, this.#codec, listener);
+    const post = { path, headers: this.#headers, body, keepAlive: this.#keepAlive };
+    const socket = await connection.stage(post, codec, listener);
     const connecting = this.#keepAlive && socket.open();
     if (connecting) await within(UNTIMED_CONNECT_MS, connecting);
     return { send: () => socket.send(listener), release: (completed) => this.#release(connection, completed) };
@@ -88,7 +94,7 @@ class HttpTransport implements Transport {
   }
 }
 
-/** Posts each request to the server's `url` as JSON, and reads the reply as events or as one JSON value. */
-export function httpTransport(server: Server, endpoint: Endpoint, generation: Generation, codec: HttpCodec): Transport {
-  return new HttpTransport(server, endpoint, generation, codec);
+/** Posts each request to the server as JSON, and reads the reply as events or as one JSON value. */
+export function httpTransport(server: Server, endpoint: Endpoint, encode: Encode): Transport {
+  return new HttpTransport(server, endpoint, encode);
 }

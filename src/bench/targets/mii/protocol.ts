@@ -77,9 +77,9 @@ export const MII: Protocol<undefined> = {
   async open(server, endpoint, generation) {
     if (isGrpc(server.url)) return (await import("./grpc.ts")).openGrpc(endpoint, generation);
     const kwargsFor = miiKwargs(generation);
-    return httpTransport(server, endpoint, generation, {
-      body: ({ prompt, outputTokens }) => ({ prompts: [prompt], ...kwargsFor(outputTokens) }),
-      read: readRest,
-    });
+    return httpTransport(server, endpoint, ({ prompt, outputTokens }) => ({
+      body: Buffer.from(JSON.stringify({ prompts: [prompt], ...kwargsFor(outputTokens) })),
+      codec: { read: readRest },
+    }));
   },
 };

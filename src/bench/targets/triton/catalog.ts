@@ -6,6 +6,7 @@ import { chooseModel } from "../protocol.ts";
 export interface Catalog {
   /** What the program calls itself. */
   server: string | undefined;
+  version: unknown;
   /** Empty where the server keeps the list to itself. */
   list(): Promise<ModelEntry[]>;
   /** Undefined for a model that the server lacks. */

@@ -21,6 +21,7 @@ export async function grpcCatalog(endpoint: Endpoint): Promise<Catalog | undefin
   if (!about) return undefined;
   return {
     server: about.name,
+    version: about.version,
     list: async () => (await ask(endpoint, TRITON_SERVICE.RepositoryIndex, {}))?.models ?? [],
     config: async (model) => (await ask(endpoint, TRITON_SERVICE.ModelConfig, model))?.config,
   };

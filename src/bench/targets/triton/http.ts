@@ -2,10 +2,10 @@ import { unescape as unescapeUrl } from "node:querystring";
 import type { ModelConfig, ModelRef } from "../../../protocols/triton/wire.ts";
 import { keyedProbe } from "../api-key.ts";
 import { httpTransport } from "../http/transport.ts";
-import type { Discovery, Endpoint, Generation, ResponseListener, Server, Transport } from "../protocol.ts";
+import type { Discovery, Endpoint, Generation, Server, Transport } from "../protocol.ts";
 import type { Catalog } from "./catalog.ts";
 import { requestFields } from "./inputs.ts";
-import { type Outputs, responseReader } from "./outputs.ts";
+import { responseReader } from "./outputs.ts";
 
 const ROUTE = /^(.*?)(?:\/v2(?:\/models(?:\/(.+?)(?:\/versions\/(\d+))?(?:\/(generate|generate_stream))?)?)?)?\/*$/;
 
@@ -28,6 +28,7 @@ export async function httpCatalog(endpoint: Endpoint, { probe, certain }: Discov
   if (!known && !Array.isArray(Object(about.json).extensions)) return undefined;
   return {
     server: Object(about.json).name,
+    version: Object(about.json).version,
     async list() {
       const { json } = await probe(`${base}/repository/index`, {});
       return Array.isArray(json) ? json : [];
@@ -41,29 +42,18 @@ export async function httpCatalog(endpoint: Endpoint, { probe, certain }: Discov
 
 export function openHttp(server: Server, config: ModelConfig, endpoint: Endpoint, generation: Generation): Transport {
   const fieldsOf = requestFields(config, generation);
-  const readers = new WeakMap<ResponseListener, (outputs: Outputs) => void>();
-  // Extra fields are among ours already, some of them inside another.
-  const transport = httpTransport(
-    server,
-    endpoint,
-    { ...generation, extraBody: {} },
-    {
-      body: fieldsOf,
-      read(json, listener) {
-        const outputs = Object(json);
-        if (!("text_output" in outputs || "model_name" in outputs)) throw new Error("No text_output");
-        readers.get(listener)?.((name) => [outputs[name]].flat()[0]);
-      },
-      // Without a finish reason, the end of the body is Triton's only mark.
-      finishesWithBody: !fieldsOf({ prompt: "", outputTokens: 1 }).return_finish_reason,
-    },
-  );
-  return {
-    prepare(request, listener) {
-      readers.set(listener, responseReader(fieldsOf(request), listener));
-      return transport.prepare(request, listener);
-    },
-    catchUp: () => transport.catchUp?.(),
-    close: () => transport.close(),
-  };
+  return httpTransport(server, endpoint, (request, listener) => {
+    const fields = fieldsOf(request);
+    const readOutputs = responseReader(fields, listener);
+    const read = (json: unknown) => {
+      const outputs = Object(json);
+      if (!("text_output" in outputs || "model_name" in outputs)) throw new Error("No text_output");
+      readOutputs((name) => [outputs[name]].flat()[0]);
+    };
+    // Without a finish reason, the end of the body is Triton's only mark.
+    return {
+      body: Buffer.from(JSON.stringify(fields)),
+      codec: { read, finishesWithBody: !fields.return_finish_reason },
+    };
+  });
 }

@@ -27,6 +27,7 @@ export const TRITON: Protocol<{ config: ModelConfig; version: string }> = {
     return {
       protocol: TRITON.name,
       software: catalog.server === "llmbench" ? "llmbench" : "triton",
+      version: typeof catalog.version === "string" ? catalog.version : undefined,
       model: config.name,
       url: grpc ? url : `${modelUrl(base, { name: config.name, version })}/${route}`,
       // Triton's own are on another port, which only the user can name.

@@ -1,8 +1,10 @@
+// OpenAI's chat and completions APIs.
 import { type Fields, isObject } from "../../../json.ts";
-import type { BenchRequest } from "../../workload/types.ts";
-import type { Generation, HttpCodec, ResponseListener, Server } from "../protocol.ts";
+import type { Delta, Expected, ResponseListener, TextDelta } from "../protocol.ts";
+import { type ApiCodec, asMessages, asText, dropFields, objectsIn, schemaOfFormat } from "./codec.ts";
 
 interface Chunk {
+  id?: unknown;
   choices?: unknown;
   usage?: {
     prompt_tokens?: unknown;
@@ -30,15 +32,24 @@ function extractText(value: unknown): string {
     .join("");
 }
 
-/** The text of a `delta` or a whole `message`. */
-function extractGenerated(delta: Fields): { text: string; isReasoning: boolean } {
+/** The output in a choice's `delta`, its whole `message` or its `text`. */
+function extractDelta(choice: Fields): Required<Delta> {
+  const delta = choice.delta ?? choice.message;
+  if (!isObject(delta)) return { reasoning: "", answer: extractText(choice.text), calls: [] };
   const { content, refusal, tool_calls, function_call } = delta;
   // A server may send the same reasoning under several of its names.
-  const reasoning = extractText(delta.reasoning_content || delta.reasoning || delta.reasoning_details);
-  let text = reasoning + extractText(content) + extractText(refusal);
-  const calls = Array.isArray(tool_calls) ? tool_calls.map((call) => call?.function) : [function_call];
-  for (const call of calls) if (call) text += extractText(call.name) + extractText(call.arguments);
-  return { text, isReasoning: reasoning !== "" || (Array.isArray(content) && content.some((part) => part?.thinking)) };
+  let reasoning = extractText(delta.reasoning_content || delta.reasoning || delta.reasoning_details);
+  let answer = content;
+  if (Array.isArray(content)) {
+    reasoning += extractText(content.filter((part) => part?.thinking));
+    answer = content.filter((part) => !part?.thinking);
+  }
+  const calls = objectsIn(tool_calls ?? (function_call && [{ function: function_call }])).map((call, at) => {
+    const { name, arguments: given } = Object(call.function);
+    const text = isObject(given) ? JSON.stringify(given) : extractText(given);
+    return { index: call.index ?? at, id: asText(call.id), name: extractText(name), arguments: text };
+  });
+  return { reasoning, answer: extractText(answer) + extractText(refusal), calls };
 }
 
 /** The path of the first string in `value` that is not empty and not metadata. */
@@ -68,14 +79,13 @@ function firstChoice({ choices }: Chunk): Fields | undefined {
 
 function readChoice(choice: Fields, listener: ResponseListener): void {
   const delta = choice.delta ?? choice.message;
-  const { text, isReasoning } = isObject(delta)
-    ? extractGenerated(delta)
-    : { text: extractText(choice.text), isReasoning: false };
+  const output = extractDelta(choice);
+  const isEmpty = !output.reasoning && !output.answer && !output.calls.some((call) => call.name || call.arguments);
   const reason = choice.finish_reason;
-  const unknown = text === "" ? findContent(choice) : undefined;
+  const unknown = isEmpty ? findContent(choice) : undefined;
   const hasRole = isObject(delta) && Boolean(delta.role);
-  if (hasRole) listener.role(text === "" && !unknown && !reason);
-  if (text !== "") listener.text(text, isReasoning);
+  if (hasRole) listener.role(isEmpty && !unknown && !reason);
+  if (!isEmpty) listener.delta(output);
   else if (unknown) listener.unknown(unknown.join("."));
   else if (!reason && !hasRole && (delta ?? choice.text) !== undefined) listener.text("");
 
@@ -86,6 +96,7 @@ function readChoice(choice: Fields, listener: ResponseListener): void {
 
 function read(json: unknown, listener: ResponseListener): void {
   const chunk = json as Chunk;
+  listener.identify(chunk.id);
   if (chunk.usage || chunk.timings) readUsage(chunk, listener);
   const choice = firstChoice(chunk);
   if (choice) readChoice(choice, listener);
@@ -95,40 +106,57 @@ function read(json: unknown, listener: ResponseListener): void {
   }
 }
 
-function onlyText(json: unknown): string | undefined {
+function onlyText(json: unknown): TextDelta | undefined {
   const { usage, timings } = json as Chunk;
   const choice = firstChoice(json as Chunk);
   if (!choice || usage || timings || choice.finish_reason) return undefined;
-  return isObject(choice.delta) ? extractGenerated(choice.delta).text : extractText(choice.text);
+  const { reasoning, answer, calls } = extractDelta(choice);
+  if (calls.length > 0 || (reasoning && answer)) return undefined;
+  return { text: reasoning || answer, isReasoning: reasoning !== "" };
 }
 
-function promptField(prompt: BenchRequest["prompt"], chat: boolean) {
-  if (chat) return { messages: typeof prompt === "string" ? [{ role: "user", content: prompt }] : prompt };
-  return { prompt };
-}
-
-export function openAiCodec({ model, takesMessages = false }: Server, generation: Generation): HttpCodec {
-  const { stream, ignoreEos, temperature, topK, topP, stop, stopTokenIds } = generation;
-  const settings = {
-    stream,
-    stream_options: stream ? { include_usage: true } : undefined,
-    ignore_eos: ignoreEos || undefined,
-    temperature,
-    top_k: topK,
-    top_p: topP,
-    stop: stop.length > 0 ? stop : undefined,
-    stop_token_ids: stopTokenIds.length > 0 ? stopTokenIds : undefined,
-  };
-  // Every dialect reads `max_tokens`. Where it has been taken out, the newer name stands in.
-  const limit = generation.extraBody.max_tokens === null ? "max_completion_tokens" : "max_tokens";
+function expected({
+  tools,
+  functions,
+  tool_choice,
+  response_format,
+  structured_outputs,
+  guided_json,
+}: Fields): Expected {
+  const declared = [...objectsIn(tools).map((tool) => Object(tool.function)), ...objectsIn(functions)];
   return {
-    body: ({ prompt, outputTokens }) => ({
-      model: model || undefined,
-      ...promptField(prompt, takesMessages),
-      [limit]: outputTokens,
-      ...settings,
-    }),
-    read,
-    onlyText,
+    tools: declared.map(({ name, parameters }) => ({ name, schema: parameters })),
+    needsCall: tool_choice === "required" || Object(tool_choice).type === "function",
+    // The last two are vLLM's.
+    answerSchema: schemaOfFormat(response_format) ?? Object(structured_outputs).json ?? guided_json,
   };
 }
+
+const SHARED = {
+  limitField: "max_tokens",
+  stopField: "stop",
+  takesIgnoreEos: true,
+  needsStreamOptions: true,
+  expected,
+  read,
+  onlyText,
+};
+
+export const CHAT: ApiCodec = { ...SHARED, promptFields: (prompt) => ({ messages: asMessages(prompt) }) };
+
+/** Fields that need a chat template. */
+const TEMPLATE_FIELDS = [
+  "tools",
+  "tool_choice",
+  "parallel_tool_calls",
+  "functions",
+  "function_call",
+  "reasoning_effort",
+  "chat_template_kwargs",
+];
+
+export const COMPLETIONS: ApiCodec = {
+  ...SHARED,
+  promptFields: (prompt) => ({ prompt }),
+  fromChat: ({ prompt, fields }, lost) => ({ prompt, fields: dropFields(fields, TEMPLATE_FIELDS, lost) }),
+};
