@@ -43,6 +43,8 @@ export interface ReadingOptions {
   column?: string | undefined;
   /** A folder of images, beside the dataset's own. */
   imageDir?: string | undefined;
+  /** What a time that is a bare number counts. */
+  timeUnit?: "s" | "ms" | undefined;
 }
 
 function refuseMatching(name: string, [head, tail]: [string, string], signatures: Signature[]): void {

@@ -2,7 +2,7 @@ import { type FileHandle, open } from "node:fs/promises";
 import { InputError } from "../../errors.ts";
 import { parsedJson } from "../../json.ts";
 import { firstFault, type JsonFault, malformed } from "./json-fault.ts";
-import { type LocalFile, MAX_RECORD_BYTES, type PlacedRecord, type RecordReader, readSpans } from "./source.ts";
+import { type LocalFile, maxJsonRecordBytes, type PlacedRecord, type RecordReader, readSpans } from "./source.ts";
 
 type JsonFormat = "JSON" | "JSON Lines";
 
@@ -130,7 +130,8 @@ class JsonRecordReader {
   async #record(): Promise<PlacedRecord> {
     let end = endOfValue(this.#window, this.#at);
     while (end === undefined) {
-      if (this.#window.length - this.#at >= MAX_RECORD_BYTES) throw await this.#unclosed(this.#tooLarge());
+      const limit = maxJsonRecordBytes(this.#window.subarray(this.#at));
+      if (this.#window.length - this.#at >= limit) throw await this.#unclosed(this.#tooLarge(limit));
       end = (await this.#slide()) ? endOfValue(this.#window, this.#at) : await this.#endOfLast();
     }
     const bytes = this.#window.subarray(this.#at, end);
@@ -159,9 +160,9 @@ class JsonRecordReader {
     return fault === undefined || fault.isAtEnd ? ifSound : this.#malformed(fault);
   }
 
-  #tooLarge(): InputError {
+  #tooLarge(limit: number): InputError {
     return new InputError(
-      `${this.#local.name}: record ${this.#recordsRead + 1} is larger than ${MAX_RECORD_BYTES / 2 ** 20} MiB. ` +
+      `${this.#local.name}: record ${this.#recordsRead + 1} is larger than ${limit / 2 ** 20} MiB. ` +
         "The records must be the top-level list, or one a line, with no object around them.",
     );
   }

@@ -13,10 +13,10 @@ import type { ProgressListener } from "../../progress.ts";
 import { printable } from "../words.ts";
 import { findMediaType } from "./image-files.ts";
 import { readRows } from "./parquet-rows.ts";
-import { type LocalFile, MAX_RECORD_BYTES } from "./source.ts";
+import { type LocalFile, maxJsonRecordBytes } from "./source.ts";
 import { MAX_UNPACKED_BYTES, writeWithinLimits } from "./temporary.ts";
 
-const CHUNK_CHARACTERS = 2 ** 18;
+const CHUNK_BYTES = 2 ** 18;
 const CHUNK_ROWS = 256;
 
 /** A value of a JSON column, whose nulls are meant. */
@@ -97,23 +97,26 @@ export async function convertParquet(
     const metadata = await parquetMetadataAsync(await asyncBufferFromFile(path));
     const progress = { label: "Unpacking the dataset", total: Number(metadata.num_rows), unit: "steps" } as const;
     let done = 0;
-    let lines = "";
+    let lines: Buffer[] = [];
+    let bytes = 0;
     for (const row of readRows({ name, descriptor: handle.fd, metadata, parsers: PARSERS })) {
-      const line = JSON.stringify(converter.convert(row));
+      const line = Buffer.from(`${JSON.stringify(converter.convert(row))}\n`);
+      const limit = maxJsonRecordBytes(line);
       done++;
-      if (Buffer.byteLength(line) >= MAX_RECORD_BYTES) {
-        throw new InputError(`${name}: row ${done} is larger than ${MAX_RECORD_BYTES / 2 ** 20} MiB. Remove it.`);
+      if (line.length > limit) {
+        throw new InputError(`${name}: row ${done} is larger than ${limit / 2 ** 20} MiB. Remove it.`);
       }
-      lines += `${line}\n`;
-      if (lines.length < CHUNK_CHARACTERS && done % CHUNK_ROWS > 0) continue;
-      yield Buffer.from(lines);
-      lines = "";
+      lines.push(line);
+      bytes += line.length;
+      if (bytes < CHUNK_BYTES && lines.length < CHUNK_ROWS) continue;
+      yield Buffer.concat(lines);
+      [lines, bytes] = [[], 0];
       onProgress?.({ ...progress, done, finished: false });
       // Ctrl-C is noticed only between turns of the event loop.
       await setImmediate();
     }
     if (done === 0) throw new InputError(`${name} holds no records.`);
-    yield Buffer.from(lines);
+    yield Buffer.concat(lines);
     onProgress?.({ ...progress, done, finished: true });
   }
   const records = join(folder, "dataset");

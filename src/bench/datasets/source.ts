@@ -38,6 +38,13 @@ export interface RecordSource extends RecordReader {
 
 /** Bounds the memory that an unclosed bracket or quote, or one object around the whole file, can take. */
 export const MAX_RECORD_BYTES = 2 ** 24;
+/** An agent session in a Weka trace is one record, with the block hashes of every request. */
+const MAX_SESSION_BYTES = 2 ** 27;
+
+/** The limit for the JSON record that starts with these bytes. */
+export function maxJsonRecordBytes(start: Buffer): number {
+  return start.subarray(0, 1024).includes('"block_size"') ? MAX_SESSION_BYTES : MAX_RECORD_BYTES;
+}
 
 export async function* readSpans<T>(path: string, spans: Iterable<Span>, parse: (bytes: Buffer) => T) {
   const file = await open(path);

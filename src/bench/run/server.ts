@@ -1,5 +1,6 @@
 // A benchmark of a server, over HTTP or gRPC.
 import { InputError } from "../../errors.ts";
+import { findProxy, isLoopback } from "../../proxy.ts";
 import { apisNamedBy, type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../datasets/dataset.ts";
 import type { RunHooks } from "../load/driver.ts";
 import type { Activity } from "../load/messages.ts";
@@ -11,14 +12,14 @@ import { checkUnstreamedSlo } from "../report/slo.ts";
 import { MetricsSampler } from "../server-metrics.ts";
 import { listAddedFields } from "../targets/apis/body.ts";
 import { findAndCheck } from "../targets/check.ts";
-import { createProbe } from "../targets/http/probe.ts";
+import { checkProxy, createProbe } from "../targets/http/probe.ts";
 import { serverClockAhead } from "../targets/http/server-clock.ts";
 import type { Server } from "../targets/protocol.ts";
 import type { Remote } from "../targets/remote.ts";
 import { apiOf, PROTOCOL_OF, promptFormOf } from "../targets/routes.ts";
 import { checkWorkload, listApis } from "../targets/routing.ts";
 import { publicBody, publicUrl } from "../targets/secrets.ts";
-import { grouped, printable, withoutControls } from "../words.ts";
+import { grouped, printable, type Row, withoutControls } from "../words.ts";
 import type { BenchTokenizer, WorkloadOptions, WorkloadUses } from "../workload/types.ts";
 import { buildWorkload } from "../workload/workload.ts";
 import { parseEndpoint, parseGeneration, parseMetricsUrl } from "./endpoint.ts";
@@ -38,7 +39,6 @@ interface OpenServer {
 const METRICS_TIMEOUT_MS = 2000;
 const LONGEST_VERSION = 60;
 const MOST_MODELS_SHOWN = 3;
-const LOOPBACK = /^(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])$/;
 
 async function readMetrics({ options, remote: { server, endpoint } }: OpenServer): Promise<string | undefined> {
   const url = parseMetricsUrl(options) ?? server.metricsUrl;
@@ -68,6 +68,7 @@ function describeServer(
   const software = server.software && withoutControls(server.software);
   const version = server.version && printable(server.version, LONGEST_VERSION);
   const url = publicUrl(server.url);
+  const proxy = findProxy(new URL(server.url));
   const apis = listApis(server, uses.apis);
   const program = [software, version].filter(Boolean).join(" ");
   const spoken = apis.length > 1 ? apis.map((api) => PROTOCOL_OF[api]) : [protocol];
@@ -76,11 +77,13 @@ function describeServer(
     server: { protocol, software },
     heading: [
       ["Server", `${url} (${[program, ...spoken].filter(Boolean).join(", ")})`],
+      ...(proxy ? [["Proxy", `${proxy.name} (from ${proxy.variable}), which is inside every latency`] as Row] : []),
       ["Model", model || "not named"],
     ],
     settings: {
       command: "stress",
       url,
+      proxy: proxy?.name ?? null,
       protocol,
       software: software ?? null,
       version: version ?? null,
@@ -135,7 +138,7 @@ async function sendToServer(
       if (!sampler && opened.options.metricsUrl) monitor.warn("--metrics-url gave no metrics that llmbench knows.");
     },
     onStart() {
-      if (LOOPBACK.test(new URL(remote.server.url).hostname)) readMachineUse = watchMachine();
+      if (isLoopback(new URL(remote.server.url))) readMachineUse = watchMachine();
     },
     onActivity(latest) {
       activity = latest;
@@ -173,6 +176,7 @@ export async function openServerBenchmark(options: ServerBenchmarkOptions, monit
   });
   try {
     const endWait = monitor.beginWait("Checking the server");
+    await checkProxy(search.endpoint);
     const prefersText = options.dataset !== undefined && dataset.kind !== "file";
     const { remote, notices } = await findAndCheck(
       { ...search, prefersText, datasetApis: apisNamedBy(dataset) },

@@ -2,8 +2,10 @@ import { isIP } from "node:net";
 import { checkServerIdentity } from "node:tls";
 import { Client, credentials, Metadata, type ServiceError, status } from "@grpc/grpc-js";
 import { InputError } from "../../../errors.ts";
+import { hostOf, portOf } from "../../../proxy.ts";
 import { KEY_REFUSED } from "../../record.ts";
 import { keyAdvice } from "../api-key.ts";
+import { chooseProxy, describeRoute } from "../http/proxy.ts";
 import type { Endpoint } from "../protocol.ts";
 import { publicUrl, redactor } from "../secrets.ts";
 
@@ -17,8 +19,10 @@ export const CONNECT_TIMEOUT_MS = 10_000;
 
 /** A client with a connection of its own. */
 export function openClient({ url, insecure }: Endpoint): Client {
-  const { protocol, host, hostname } = new URL(url);
-  const name = hostname.replace(/[[\]]/g, "");
+  const target = new URL(url);
+  const { protocol, host } = target;
+  const name = hostOf(target);
+  const proxy = chooseProxy(target);
   const security =
     protocol === "grpcs:"
       ? credentials.createSsl(null, null, null, {
@@ -26,12 +30,15 @@ export function openClient({ url, insecure }: Endpoint): Client {
           checkServerIdentity: (_, certificate) => checkServerIdentity(name, certificate),
         })
       : credentials.createInsecure();
-  return new Client(`dns:${host}`, security, {
+  return new Client(`dns:${proxy ? `${proxy.url.hostname}:${portOf(proxy.url)}` : host}`, security, {
+    ...(proxy && { "grpc.http_connect_target": `dns:${host}`, "grpc.default_authority": host }),
+    ...(proxy?.login && { "grpc.http_connect_creds": proxy.login }),
     // The library always sends a server name, and TLS allows no address there.
     ...(isIP(name) && { "grpc.ssl_target_name_override": "address.invalid" }),
     "grpc.use_local_subchannel_pool": 1,
-    // A retry would hide a failure, and a proxy from the environment would be measured too.
+    // A retry would hide a failure.
     "grpc.enable_retries": 0,
+    // The library reads the proxy variables by rules of its own, so the proxy is chosen above.
     "grpc.enable_http_proxy": 0,
     "grpc.service_config_disable_resolution": 1,
     "grpc.enable_channelz": 0,
@@ -85,7 +92,7 @@ function lacks({ code, details }: ServiceError): boolean {
 }
 
 function explain({ code, details }: ServiceError, endpoint: Endpoint): InputError {
-  const url = publicUrl(endpoint.url);
+  const url = publicUrl(endpoint.url) + describeRoute(new URL(endpoint.url));
   if (KEY_REFUSED.test(`grpc-${status[code]}`)) {
     return new InputError(`${url} answered ${status[code]}. ${keyAdvice(endpoint)}`);
   }

@@ -1,6 +1,8 @@
 import { Client } from "undici";
+import type { ProxyServer } from "../../../proxy.ts";
 import type { HttpCodec, ResponseListener } from "../protocol.ts";
 import { describeNetworkError } from "./error-message.ts";
+import { addressRequest, chooseProxy } from "./proxy.ts";
 import { ResponseReader } from "./response.ts";
 import { ConnectError, type SocketContext, StampedSocket } from "./stamped-socket.ts";
 
@@ -23,16 +25,18 @@ export class Connection {
   /** Called once, when the response ends. */
   onIdle: (() => void) | undefined;
   readonly #url: URL;
+  readonly #proxy: ProxyServer | undefined;
   readonly #client: Client;
   #socket: StampedSocket | undefined;
 
   constructor(context: SocketContext) {
     this.#url = context.url;
+    this.#proxy = chooseProxy(context.url);
     this.#client = new Client(context.url.origin, {
       headersTimeout: 0,
       bodyTimeout: 0,
       connect: (_, connected) => {
-        this.#socket = new StampedSocket(context);
+        this.#socket = new StampedSocket(context, this.#proxy);
         // It is typed as a net.Socket, but undici uses it only as a stream.
         queueMicrotask(() => connected(null, this.#socket as never));
       },
@@ -46,11 +50,12 @@ export class Connection {
     listener: ResponseListener,
   ): Promise<StampedSocket> {
     const { pathname, search } = this.#url;
+    const addressed = addressRequest(this.#proxy, this.#url, path ?? pathname + search, headers);
     let reader: ResponseReader | undefined;
     this.busy = true;
     return new Promise((resolve, reject) => {
       this.#client.dispatch(
-        { method: "POST", path: path ?? pathname + search, headers, body, reset: !keepAlive },
+        { method: "POST", ...addressed, body, reset: !keepAlive },
         {
           onRequestStart: () => resolve(this.#socket as StampedSocket),
           onResponseStart: (_, status, received) => {

@@ -1,9 +1,11 @@
-import { isIP, connect as netConnect, type Socket } from "node:net";
+import { connect as netConnect, type Socket } from "node:net";
 import { Duplex } from "node:stream";
 import { connect as tlsConnect } from "node:tls";
+import type { ProxyServer } from "../../../proxy.ts";
 import type { ResponseListener } from "../protocol.ts";
 import type { ReadLag } from "../read-lag.ts";
 import type { ParseQueue, Unparsed } from "./parse-queue.ts";
+import { connectThroughProxy, socketOptions } from "./proxy.ts";
 
 /** What the sockets of one thread share. */
 export interface SocketContext {
@@ -29,8 +31,8 @@ const NO_BYTES = Buffer.alloc(0);
 const [LF, CR, CLOSING_BRACE] = [10, 13, 125];
 
 /** Whether a read ends as a JSON event in an HTTP chunk does: `}\n\n\r\n`. A wrong guess only moves the parsing. */
-function looksUnfinished(length: number): boolean {
-  return READ_BUFFER[length - 5] === CLOSING_BRACE && READ_BUFFER[length - 4] === LF && READ_BUFFER[length - 2] === CR;
+function looksUnfinished(read: Uint8Array, length: number): boolean {
+  return read[length - 5] === CLOSING_BRACE && read[length - 4] === LF && read[length - 2] === CR;
 }
 
 /**
@@ -39,6 +41,9 @@ function looksUnfinished(length: number): boolean {
  */
 export class StampedSocket extends Duplex implements Unparsed {
   readonly #context: SocketContext;
+  readonly #proxy: ProxyServer | undefined;
+  /** Stands for the current connection, from its start until it is lost. */
+  #attempt: AbortController | undefined;
   #network: Socket | undefined;
   #connecting: Promise<void> | undefined;
   #held: Buffer[] = [];
@@ -55,22 +60,22 @@ export class StampedSocket extends Duplex implements Unparsed {
   #closure: Error | "end" | undefined;
   #closedMs = 0;
 
-  constructor(context: SocketContext) {
+  constructor(context: SocketContext, proxy: ProxyServer | undefined) {
     super();
     this.#context = context;
+    this.#proxy = proxy;
   }
 
   /** Connects if need be, and gives a promise while that lasts. It never rejects: `send` tries again, and reports. */
   open(): Promise<void> | undefined {
-    if (!this.#network) this.#connect();
+    if (!this.#attempt) this.#connect();
     return this.#connecting;
   }
 
   send(listener: Listener): void {
     this.#listener = listener;
     if (this.open()) this.#sentMs = performance.now();
-    for (const bytes of this.#held) this.#network?.write(bytes);
-    this.#held = [];
+    this.#flush();
   }
 
   /** The response is over. From here on a closed connection is no fault, and is made again when needed. */
@@ -122,43 +127,61 @@ export class StampedSocket extends Duplex implements Unparsed {
     done(error);
   }
 
+  #flush(): void {
+    if (!this.#network) return;
+    for (const bytes of this.#held) this.#network.write(bytes);
+    this.#held = [];
+  }
+
   #connect(): void {
     const { url, insecure } = this.#context;
-    const secure = url.protocol === "https:";
-    const host = url.hostname.replace(/^\[|\]$/g, "");
-    const onread = { buffer: READ_BUFFER, callback: this.#onRead };
-    const options = { host, port: Number(url.port) || (secure ? 443 : 80), onread };
-    const network = secure
-      ? tlsConnect({ ...options, servername: isIP(host) ? undefined : host, rejectUnauthorized: !insecure })
-      : netConnect(options);
-    this.#network = network.setNoDelay();
+    const attempt = new AbortController();
+    this.#attempt = attempt;
     this.#connecting = new Promise((resolve) => {
       const lost = (error?: Error) => {
         resolve();
-        if (this.#network !== network) return;
+        if (this.#attempt !== attempt) return;
         this.#closure = this.#connecting ? new ConnectError("", { cause: error }) : (error ?? "end");
         this.#closedMs = performance.now();
         this.#disconnect();
         if (this.#listener) this.#context.parseQueue.soon(this);
         else this.#closure = undefined;
       };
-      network.on("error", lost).on("end", lost);
-      network.once(secure ? "secureConnect" : "connect", () => {
+      const adopt = (network: Socket) => {
+        this.#network = network.setNoDelay().on("error", lost).on("end", lost);
+        return network;
+      };
+      const ready = () => {
         this.#connecting = undefined;
         this.#listener?.connected(performance.now() - this.#sentMs);
         resolve();
-      });
+      };
+      if (this.#proxy) {
+        connectThroughProxy(this.#proxy, url, insecure, attempt.signal).then((network) => {
+          if (this.#attempt !== attempt) return void network.destroy();
+          // Node has no `onread` for TLS over another socket. `data` is emitted from the same read, so the stamp holds.
+          adopt(network).on("data", (bytes: Buffer) => this.#onRead(bytes.length, bytes));
+          ready();
+          if (this.#listener) this.#flush();
+        }, lost);
+        return;
+      }
+      const options = { ...socketOptions(url), onread: { buffer: READ_BUFFER, callback: this.#onRead } };
+      if (url.protocol === "http:") adopt(netConnect(options)).once("connect", ready);
+      else adopt(tlsConnect({ ...options, rejectUnauthorized: !insecure })).once("secureConnect", ready);
     });
   }
 
   #disconnect(): void {
+    if (!this.#network) this.#attempt?.abort();
     this.#network?.destroy();
     this.#network = undefined;
     this.#connecting = undefined;
+    this.#attempt = undefined;
   }
 
   /** This is the only work done for a chunk on the timed path. */
-  readonly #onRead = (length: number): boolean => {
+  readonly #onRead = (length: number, read: Uint8Array): boolean => {
     const nowMs = performance.now();
     const { parseQueue, readLag } = this.#context;
     if (!this.#listener) {
@@ -173,13 +196,13 @@ export class StampedSocket extends Duplex implements Unparsed {
       this.#received.copy(grown, 0, 0, start);
       this.#received = grown;
     }
-    READ_BUFFER.copy(this.#received, start, 0, length);
+    (read as Buffer).copy(this.#received, start, 0, length);
     this.#receivedLength = end;
     this.#stamps[this.#stampsLength++] = end;
     this.#stamps[this.#stampsLength++] = nowMs;
     this.#stamps[this.#stampsLength++] = readLag.at(nowMs);
     parseQueue.bytes += length;
-    if (!looksUnfinished(length) || this.#listener.isUrgent) parseQueue.soon(this);
+    if (!looksUnfinished(read, length) || this.#listener.isUrgent) parseQueue.soon(this);
     else if (start === 0) parseQueue.later(this);
     return true;
   };

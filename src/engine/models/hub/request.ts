@@ -3,9 +3,10 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { Agent, EnvHttpProxyAgent, fetch as undiciFetch } from "undici";
 import { InputError, messageOf } from "../../../errors.ts";
+import { findProxy } from "../../../proxy.ts";
 import { notify } from "../../options.ts";
 import type { HubOptions } from "../source.ts";
-import { hubEndpoint, isTokenDisabled, readAccessToken, readProxy, readTimeoutSeconds } from "./settings.ts";
+import { hubEndpoint, isTokenDisabled, readAccessToken, readTimeoutSeconds } from "./settings.ts";
 
 const BACKOFF_SECONDS = [1, 2, 4, 8, 8];
 /** Twice the hub's rate limit window. A longer wait would look like a hang. */
@@ -84,9 +85,9 @@ const describeCause = (cause: unknown) => messageOf(cause) || readCode(cause);
 
 function explainFailure(repo: Repo, cause: unknown): string {
   if (cause instanceof StatusError) return explainStatus(repo, cause.response);
-  const proxy = readProxy(hubEndpoint());
-  // A proxy's URL may hold a password, so only its host is shown.
-  const route = proxy ? ` (the proxy is ${new URL(proxy).host}, unless NO_PROXY exempts the hub)` : "";
+  const hub = URL.parse(hubEndpoint());
+  const proxy = hub && findProxy(hub);
+  const route = proxy ? ` (the proxy is ${proxy.url.host}, unless NO_PROXY exempts the hub)` : "";
   const advice = isTransient(cause, true) ? "Run again to resume" : "Check HF_ENDPOINT, and any proxy and its login";
   return (
     `Cannot fetch ${repo.id} from ${hubEndpoint()}: ${describeCause(cause)}${route}. ` +
@@ -105,8 +106,8 @@ async function attempt<T>({ signal }: Repo, exchange: Exchange<T>): Promise<T> {
   // The proxy is chosen for each origin, since a download is redirected to a storage server.
   const dispatcher = new Agent({
     factory(origin) {
-      const proxy = readProxy(String(origin));
-      return new EnvHttpProxyAgent({ httpProxy: proxy, httpsProxy: proxy, proxyTunnel: false });
+      const proxy = findProxy(new URL(origin))?.url.href ?? "";
+      return new EnvHttpProxyAgent({ httpProxy: proxy, httpsProxy: proxy, noProxy: "", proxyTunnel: false });
     },
   });
   const hubFetch: typeof fetch = async (url, init) => {

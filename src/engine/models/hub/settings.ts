@@ -31,21 +31,6 @@ export function hubEndpoint(): string {
   return (process.env.HF_ENDPOINT || "https://huggingface.co").replace(/\/+$/, "");
 }
 
-/** The URL of the proxy for `url`'s scheme, or "" for none. undici applies `NO_PROXY`. */
-export function readProxy(url: string): string {
-  for (const scheme of [/^https:/i.test(url) ? "https" : "http", "all"]) {
-    const variable = `${scheme}_proxy` in process.env ? `${scheme}_proxy` : `${scheme}_proxy`.toUpperCase();
-    const value = process.env[variable];
-    if (!value) continue;
-    // undici's socks5 lets the proxy resolve names, which is what socks5h asks for.
-    const proxy = (value.includes("://") ? value : `http://${value}`).replace(/^socks5h:/i, "socks5:");
-    if (/^(https?|socks5):/i.test(proxy) && URL.canParse(proxy)) return proxy;
-    // The value may hold a password, so it is not quoted.
-    throw new InputError(`${variable} must be an http, https or socks5 URL, such as http://proxy:3128.`);
-  }
-  return "";
-}
-
 export const isTokenDisabled = () => isTrue(process.env.HF_HUB_DISABLE_IMPLICIT_TOKEN);
 
 function readSavedToken(path: string): string {
