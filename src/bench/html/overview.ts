@@ -1,15 +1,128 @@
-import { describeGoal, settingRows } from "../overview/tables.ts";
-import type { Overview } from "../overview/types.ts";
-import type { Content } from "./markup.ts";
+// The page of runs side by side.
+import { THROUGHPUT_UNITS } from "../overview/answer.ts";
+import {
+  bestOfEachServer,
+  describeFailures,
+  describeGoal,
+  listAppendices,
+  listColumns,
+  shownFindings,
+  unrankedServers,
+} from "../overview/tables.ts";
+import type { Overview, Setting, Workload } from "../overview/types.ts";
+import { mergeChecksNotMade } from "../report/report.ts";
+import { formatPrice } from "../sweep/cost.ts";
+import { amount, counted } from "../words.ts";
+import { type Content, html, type Markup } from "./markup.ts";
 import { page } from "./page.ts";
-import { section, table } from "./parts.ts";
+import { answerCard, badge, card, facts, omissions, section, TONES, type Tone } from "./parts.ts";
+import { marker } from "./scatter.ts";
+import { latencyChart, lineOf, speedChart } from "./tradeoffs.ts";
 
-export function overviewPage(overview: Overview, details?: Content): string {
-  return page({ kind: "report", title: overview.title, lines: [describeGoal(overview)] }, [
-    overview.workloads.map((workload) => {
-      const [header = [], ...rows] = settingRows(overview, workload, workload.settings);
-      return section(workload.name, workload.answer, table(header, rows));
-    }),
-    details,
+/** A longer table starts folded. */
+const MOST_ROWS_OPEN = 32;
+
+function describeOutcome({ best, settings, lead }: Workload): [word: string, tone: Tone] {
+  if (best === null) return ["no answer", "bad"];
+  if (settings[best]?.verdict !== "valid") return ["suspect", "doubtful"];
+  return [lead?.kind === "within-noise" || lead?.kind === "same-rate" ? "tie" : "best", "good"];
+}
+
+function rankingCard(overview: Overview, workload: Workload): Content {
+  const { throughput } = workload;
+  const ranked = bestOfEachServer(workload);
+  const most = Math.max(...ranked.map((setting) => setting[throughput] as number));
+  const rows = ranked.map((setting) => {
+    const { server, load, verdict, costPerMillionTokens: cost, joulesPerToken: joules } = setting;
+    const line = lineOf(overview, server);
+    const about = [load, cost && `${formatPrice(cost)} per million tokens`, joules && `${amount(joules)} J a token`];
+    return html`<li><span class="name">${marker(line)}${server}</span><b>${verdict !== "valid" && badge(verdict, TONES[verdict])} ${amount(setting[throughput])}</b><i style="width: ${(100 * (setting[throughput] as number)) / most}%; background: ${line.colour}"></i><small>${about.filter(Boolean).join(" · ")}</small></li>`;
+  });
+  const ran = new Set(workload.settings.map(({ server }) => server));
+  const failed = overview.failures.filter((failure) => failure.workload === workload.name && !ran.has(failure.server));
+  const others = [
+    unrankedServers(workload).map(
+      (server) =>
+        html`<li><span class="name">${marker(lineOf(overview, server))}${server}</span><small class="none">no load qualifies</small></li>`,
+    ),
+    [...new Set(failed.map(({ server }) => server))].map(
+      (server) => html`<li><span class="name">${server}</span><b>${badge("failed", "bad")}</b></li>`,
+    ),
+  ];
+  const title = overview.objective ? "Each server's best within the SLO" : "Each server's best";
+  return html`<div class="card"><p class="caption">${title}<small class="note">${THROUGHPUT_UNITS[throughput]}</small></p><ol class="ranking">${rows}${others}</ol></div>`;
+}
+
+function settingTable(overview: Overview, workload: Workload): Content {
+  const { settings, best } = workload;
+  const columns = listColumns(overview, workload);
+  const row = (setting: Setting, place: number): Markup => {
+    const { server, load, verdict, misses, isOnParetoFront } = setting;
+    const heading =
+      settings[place - 1]?.server !== server &&
+      html`<tr class="group"><th colspan="${columns.length + 3}">${marker(lineOf(overview, server))}${server}</th></tr>`;
+    const remarks = [place === best && "best", isOnParetoFront && "Pareto front", ...shownFindings(setting), ...misses];
+    const classes = place === best ? "chosen" : misses.length > 0 && "missed";
+    return html`\n${heading}<tr class="${classes}"><td>${load}</td>${columns.map(({ cell }) => html`<td>${cell(setting)}</td>`)}<td>${badge(verdict, TONES[verdict])}</td><td><div class="reason">${remarks.filter(Boolean).join("; ")}</div></td></tr>`;
+  };
+  const header = ["Load", ...columns.map(({ heading }) => heading), "Verdict", ""].map(
+    (cell) => html`<th>${cell}</th>`,
+  );
+  return html`<details class="minor" ${settings.length <= MOST_ROWS_OPEN && "open"}><summary>${counted(settings.length, "setting")}, each with its verdict</summary>${card(
+    html`<table class="settings"><tr>${header}</tr>${settings.map(row)}</table>`,
+  )}</details>`;
+}
+
+function workloadParts(overview: Overview, workload: Workload): Content {
+  return [
+    answerCard(...describeOutcome(workload), workload.answer, workload.notes),
+    html`<div class="lead">${latencyChart(overview, workload)}${rankingCard(overview, workload)}</div>`,
+    speedChart(overview, workload),
+    settingTable(overview, workload),
+  ];
+}
+
+/** Each workload has its own answer and charts, since figures for unlike requests can't be compared. */
+function eachWorkload(overview: Overview): Content {
+  const { workloads } = overview;
+  if (workloads.length < 2) return workloads.map((workload) => workloadParts(overview, workload));
+  const answers = workloads.map(
+    (workload, at) =>
+      html`<dt><a href="#workload-${at}">${workload.name}</a></dt><dd>${badge(...describeOutcome(workload))} ${workload.answer}</dd>`,
+  );
+  return [
+    html`<section class="card answers"><dl>${answers}</dl></section>`,
+    workloads.map(
+      (workload, at) =>
+        html`<section id="workload-${at}"><h2>${workload.name}</h2>${workloadParts(overview, workload)}</section>`,
+    ),
+  ];
+}
+
+function describeDays({ runs }: Overview): string {
+  const days = runs.map(({ run }) => new Date(run.originMs).toISOString().slice(0, 10)).sort();
+  return [...new Set([days[0], days.at(-1)])].join(" to ");
+}
+
+/** `details` are the runs' own pages, folded away. */
+export function overviewPage(overview: Overview, details: Content[] = []): string {
+  const { title, workloads, servers, runs } = overview;
+  const failures = describeFailures(overview);
+  const models = new Set(servers.map(({ model }) => model));
+  const lines = [
+    [
+      workloads.length === 1 && `Workload: ${workloads[0]?.name}`,
+      models.size === 1 && servers[0]?.model && `Model: ${servers[0].model}`,
+    ],
+    [describeGoal(overview)],
+  ].map((parts) => parts.filter(Boolean).join(" · "));
+  return page({ kind: ["report", describeDays(overview)].filter(Boolean).join(", "), title, lines }, [
+    failures && html`<p class="card verdict bad">${failures} <a href="#appendix-0">See why.</a></p>`,
+    eachWorkload(overview),
+    listAppendices(overview).map(
+      ([heading, rows], at) => html`<div id="appendix-${at}">${section(heading, card(facts(rows)))}</div>`,
+    ),
+    omissions(mergeChecksNotMade(runs)),
+    details.length > 0 && section("Each run's requests", details),
   ]);
 }

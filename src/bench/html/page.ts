@@ -20,9 +20,12 @@ export interface Heading {
   lines: string[];
 }
 
-/** One file that needs nothing else. Its policy lets it load nothing, and run no script but these two. */
+/** One file that needs nothing else. Its policy lets it load nothing, and run no script but its own. */
 export function page({ kind, title, lines }: Heading, body: Content): string {
-  const scripts = [fromUplot("uPlot.iife.min.js"), source(packagePath("dist/bench/html/browser/draw.js"))];
+  const scripts = [
+    fromUplot("uPlot.iife.min.js"),
+    ...["draw", "scatter"].map((name) => source(packagePath(`dist/bench/html/browser/${name}.js`))),
+  ];
   const hashes = scripts.map(({ text }) => `'sha256-${createHash("sha256").update(text).digest("base64")}'`);
   return html`<!doctype html>
 <html lang="en">
@@ -34,10 +37,10 @@ export function page({ kind, title, lines }: Heading, body: Content): string {
 <style>${fromUplot("uPlot.min.css")}${source(packagePath("src/bench/html/page.css"))}</style>
 </head>
 <body>
-<header><p class="brand">llmbench ${kind}</p><h1>${title}</h1>${lines.map((line) => html`<p>${line}</p>`)}</header>
+<header><p class="brand">llmbench ${kind}</p><h1>${title}</h1>${lines.map((line) => line && html`<p>${line}</p>`)}</header>
 <main>${body}</main>
 <script>${scripts[0]}</script>
-<script type="module">${scripts[1]}</script>
+${scripts.slice(1).map((script) => html`<script type="module">${script}</script>`)}
 </body>
 </html>
 `.text;

@@ -31,7 +31,15 @@ export function verdictCard(word: string, tone: Tone, sentence: string, findings
   return html`<section class="card verdict ${tone}"><p>${badge(word, tone)}${sentence}</p>${findings.length > 0 && facts(findings)}</section>\n`;
 }
 
-export function tiles(metrics: [label: string, value: string, unit: string, below: string][]): Markup {
+/** The answer that a page leads with, and what it rests on. */
+export function answerCard(word: string, tone: Tone, answer: string, notes: string[]): Markup {
+  const list = notes.length > 0 && html`<ul>${notes.map((note) => html`<li>${note}</li>`)}</ul>`;
+  return html`<section class="card verdict answer ${tone}"><p>${badge(word, tone)}${answer}</p>${list}</section>\n`;
+}
+
+export type Tile = [label: string, value: string, unit: string, below: string];
+
+export function tiles(metrics: Tile[]): Markup {
   return html`<div class="tiles">${metrics.map(
     ([label, value, unit, below]) =>
       html`<div class="card"><small>${label}</small><b>${value} <small class="unit">${value !== "-" && unit}</small></b><small>${below}</small></div>`,

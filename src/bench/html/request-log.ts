@@ -18,6 +18,7 @@ interface Entry {
   output: number;
   pauses: Pause[];
   fault: string | undefined;
+  isCancelled: boolean;
 }
 
 function findPauses({ chunksMs, endMs }: RequestRecord): Pause[] {
@@ -83,6 +84,7 @@ export class RequestLog {
       output,
       pauses: findPauses(record),
       fault: faultOf(record),
+      isCancelled: record.outcome === "cancelled",
     });
   }
 
@@ -103,6 +105,7 @@ export class RequestLog {
       pauses: entries.flatMap(({ pauses }, place) =>
         pauses.map(([fromMs, toMs]): Requests["pauses"][number] => [place, rounded(fromMs), rounded(toMs)]),
       ),
+      cancelled: entries.flatMap(({ isCancelled }, place) => (isCancelled ? place : [])),
       faults: Object.fromEntries(entries.flatMap(({ fault }, place) => (fault ? [[place, fault]] : []))),
     };
   }

@@ -1,9 +1,11 @@
+import type { GroupMetrics } from "../report/breakdown.ts";
 import { DEFINITION_NOTES, definitionTable } from "../report/definitions.ts";
 import { givenLabel, labelOf } from "../report/labels.ts";
 import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import type { Report } from "../report/report.ts";
 import { type Distribution, STATISTICS } from "../report/samples.ts";
-import { INTERRUPTED_NOTE, type Shown, serverRows, totals } from "../report/text.ts";
+import { INTERRUPTED_NOTE, listLatencies, type Shown, serverRows, totals } from "../report/text.ts";
+import { breakdownTables } from "../report/traffic-text.ts";
 import { type RunResult, toJsonResult } from "../saved/run-result.ts";
 import { grouped, type Row } from "../words.ts";
 import type { Curves, Ink, Series } from "./browser/chart.ts";
@@ -19,6 +21,7 @@ import {
   figure,
   omissions,
   section,
+  type Tile,
   TONES,
   table,
   tiles,
@@ -44,6 +47,7 @@ const PHASES: [Ink, string][] = [
   ["blue", "generating"],
   ["violet", "paused"],
   ["red", "failed or interrupted"],
+  ["green", "cancelled"],
 ];
 
 function explainVerdict({ verdict, requests, findings, checksNotMade }: Report): string {
@@ -57,23 +61,27 @@ function explainVerdict({ verdict, requests, findings, checksNotMade }: Report):
 }
 
 function headline(report: Report): Content {
-  const { verdict, findings, interrupted, requests, rps, outputTokensPerS, totalTokensPerS } = report;
+  const { verdict, findings, interrupted, requests, rps, outputTokensPerS, totalTokensPerS, inputsPerS } = report;
   const rows = findings.map(({ code, message }): Row => [code, message]);
   if (interrupted) rows.unshift(["interrupted", INTERRUPTED_NOTE]);
-  const latency = (name: string, ms: Distribution | null): [string, string, string, string] => [
+  const latency = (name: string, ms: Distribution | null): Tile => [
     `${name}, median`,
     amount(ms?.p50),
     "ms",
     ms ? `p99 ${amount(ms.p99)} ms` : "no sample",
   ];
   const total = totalTokensPerS === null ? "" : `${amount(totalTokensPerS)} with prompts`;
+  const cancelled = requests.cancelled ? `, ${grouped(requests.cancelled)} cancelled` : "";
+  const outcomes = `${grouped(requests.completed)} done, ${grouped(requests.failed)} failed${cancelled}`;
+  const generates = inputsPerS === undefined || report.ttftMs !== null;
   return [
     verdictCard(verdict, TONES[verdict], explainVerdict(report), rows),
     tiles([
-      ["Output throughput", amount(outputTokensPerS), "tokens/s", total],
-      ["Requests", amount(rps), "a second", `${grouped(requests.completed)} done, ${grouped(requests.failed)} failed`],
-      latency("TTFT", report.ttftMs),
-      latency("TPOT", report.tpotMs),
+      generates
+        ? ["Output throughput", amount(outputTokensPerS), "tokens/s", total]
+        : ["Inputs", amount(inputsPerS), "a second", `${amount(totalTokensPerS)} tokens/s`],
+      ["Requests", amount(rps), "a second", outcomes],
+      ...(generates ? [latency("TTFT", report.ttftMs), latency("TPOT", report.tpotMs)] : []),
       latency("End-to-end", report.e2eMs),
     ]),
   ];
@@ -82,10 +90,52 @@ function headline(report: Report): Content {
 function latencyTable(report: Report): Content {
   return table(
     ["ms", ...STATISTICS],
-    LATENCIES.map((key) => [
-      LATENCY_LABELS[key],
-      ...STATISTICS.map((statistic) => amount(report[`${key}Ms`]?.[statistic])),
-    ]),
+    listLatencies(report).map(([label, ms]) => [label, ...STATISTICS.map((statistic) => amount(ms?.[statistic]))]),
+  );
+}
+
+/** Prompts grow with each turn, and a prefix cache that works keeps the TTFT from growing with them. */
+function turnFigures({ byTurn = [] }: Report): Content {
+  const turns = byTurn.filter(({ name }) => Number.isFinite(Number.parseInt(name, 10)));
+  const xs = turns.map(({ name }) => Number.parseInt(name, 10));
+  const ticks = xs.filter((_, at) => at % Math.ceil(xs.length / 12) === 0);
+  const chart = (
+    unit: string,
+    ...series: [string, Ink, (turn: GroupMetrics) => number | null | undefined][]
+  ): Curves => ({
+    kind: "curves",
+    x: { label: "turn", ticks },
+    y: { label: unit },
+    xs,
+    series: series.map(([label, ink, read]) => ({
+      label,
+      ink,
+      style: "points",
+      values: turns.map((turn) => read(turn) ?? null),
+    })),
+  });
+  const key = turns.some(({ ttftMs }) => ttftMs) ? "ttftMs" : "e2eMs";
+  return columns(
+    figure(
+      key === "ttftMs" ? "TTFT by turn" : "Latency by turn",
+      turns.some(({ name }) => name.includes("-")) ? "a range of turns is drawn at its first" : "",
+      chart("ms", ["p50", "blue", (turn) => turn[key]?.p50], ["p99", "violet", (turn) => turn[key]?.p99]),
+    ),
+    figure(
+      "Prompt by turn",
+      "the mean, and its part from the prefix cache",
+      chart(
+        "tokens",
+        ["prompt", "blue", (turn) => turn.meanInputTokens],
+        ["cached", "amber", (turn) => turn.cachedShare && turn.cachedShare * turn.meanInputTokens],
+      ),
+    ),
+  );
+}
+
+function breakdowns(report: Report): Content {
+  return breakdownTables(report).map(([[title = "", ...header] = [], ...rows]) =>
+    section(title, title === "By turn" && turnFigures(report), table(["", ...header], rows)),
   );
 }
 
@@ -125,16 +175,17 @@ function timeSections(run: DrawnRun): [timeline: Content, curves: Content] {
   const timeSeries = trace.timeSeries.read(5 * (report.itlMs?.p50 ?? report.e2eMs?.p50 ?? 0));
   const { spanS, seconds } = timeSeries;
   const part = report.requests.sent > MAX_DRAWN ? `only ${grouped(MAX_DRAWN)} are drawn; ` : "";
-  const key = html`<div class="key">${PHASES.map(
+  const key = html`<div class="key">${PHASES.filter(([ink]) => ink !== "green" || report.requests.cancelled).map(
     ([ink, name]) => html`<span><i style="background: var(--${ink})"></i>${name}</span>`,
   )}<output></output></div>`;
   const chart = (unit: string, ...series: Series[]) => overTime(spanS, seconds, unit, ...series);
   const curves = [
-    figure(
-      "Throughput",
-      "of the requests that completed",
-      chart("tokens/s", { label: "output tokens/s", ink: "blue", style: "area", values: timeSeries.tokensPerS }),
-    ),
+    timeSeries.tokensPerS.some(Boolean) &&
+      figure(
+        "Throughput",
+        "of the requests that completed",
+        chart("tokens/s", { label: "output tokens/s", ink: "blue", style: "area", values: timeSeries.tokensPerS }),
+      ),
     figure(
       "Concurrency",
       "as this client saw it",
@@ -184,6 +235,7 @@ function details(run: DrawnRun): Content {
   return html`<article>${[
     timeline,
     section("Latency", columns(histograms), latencyTable(report)),
+    breakdowns(report),
     curves,
     section("Totals", card(facts([...totals(report, run), ...target, ...serverRows(report)]))),
     omissions(report.checksNotMade, run.skippedRecords),
@@ -204,6 +256,7 @@ function eachRun(runs: DrawnRun[], pooled: Report): Content {
   return [
     table([...header, "TTFT p50 (ms)", "TTFT p99", "TPOT p50 (ms)", "TPOT p99"], rows),
     latencyTable(pooled),
+    breakdowns(pooled),
     runs.map(
       (run, at) =>
         html`<details ${at === 0 && "open"}><summary>Run ${at + 1}</summary>${card(facts(run.setup))}${details(run)}</details>`,

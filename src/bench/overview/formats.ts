@@ -2,32 +2,19 @@
 import { markdownDocument, markdownList, markdownTable, markdownText } from "../markdown.ts";
 import { findingText } from "../report/findings/findings.ts";
 import { textTable } from "../text-table.ts";
-import { type Row, withoutControls } from "../words.ts";
+import { withoutControls } from "../words.ts";
 import {
   bestOfEachServer,
-  comparisonRows,
   describeFailures,
   describeGoal,
   describeUnranked,
-  failureRows,
-  findingRows,
-  serverRows,
+  listAppendices,
   settingRows,
 } from "./tables.ts";
 import type { Overview } from "./types.ts";
 
 /** The terminal lists every setting of a workload up to so many, and beyond that each server's best. */
 const MOST_LISTED = 40;
-
-function listAppendices(overview: Overview): [title: string, rows: Row[]][] {
-  const all: [string, Row[]][] = [
-    ["Runs that gave no result", failureRows(overview)],
-    ["Comparisons", comparisonRows(overview)],
-    ["Findings", findingRows(overview)],
-    ["Servers", serverRows(overview)],
-  ];
-  return all.filter(([, rows]) => rows.length > 0);
-}
 
 export function overviewText(overview: Overview): string {
   const lines = (...all: (string | undefined)[]) =>

@@ -43,9 +43,8 @@ export function runMarkdown(results: RunResult[], report: Report, shown: Shown):
 }
 
 /** A sweep's summary starts with its answer. */
-export function splitSummary({ summary }: Sweep): [answer: string, rest: string] {
-  const [answer = "", ...rest] = summary.split(/(?<=\.) /);
-  return [answer, rest.join(" ")];
+export function splitSummary({ summary }: Sweep): [answer: string, ...notes: string[]] {
+  return summary.split(/(?<=\.) (?=[A-Z])/) as [string];
 }
 
 export function sweepMarkdown(sweep: Sweep): string {
@@ -63,11 +62,12 @@ export function sweepMarkdown(sweep: Sweep): string {
     ...latencies.map((name) => amount(result[`${name}Ms`]?.[percentile])),
     [result.verdict, ...(meets ? ["meets the SLO"] : misses)].join("; "),
   ]);
-  const [answer, rest] = splitSummary(sweep);
+  const [answer, ...notes] = splitSummary(sweep);
   const slo: Row[] = objective ? [["SLO", describeSlo(objective)]] : [];
   return markdownDocument([
     "### llmbench: sweep",
-    `**${markdownText(answer)}** ${markdownText(rest)}`.trimEnd(),
+    `**${markdownText(answer)}**`,
+    markdownText(notes.join(" ")),
     listRows([["Target", subject], ["Workload", workload], ...slo]),
     markdownTable([[axisHeading(sweep), "Requests", "RPS", "Tokens/s", ...header, "Verdict"], ...rows]),
     listRows(findingRows(sweep)),

@@ -96,7 +96,7 @@ export function describeUnranked(workload: Workload): string | undefined {
   return servers.length > 0 && workload.best !== null ? `No load qualifies on ${listed(servers)}.` : undefined;
 }
 
-export function serverRows({ servers }: Overview): Row[] {
+function serverRows({ servers }: Overview): Row[] {
   return servers.map(({ name, url = "in this process", software, version, model, gpus, pricePerHour }) => {
     const facts = [url, [software, version].filter(Boolean).join(" "), model];
     return [
@@ -109,7 +109,7 @@ export function serverRows({ servers }: Overview): Row[] {
 }
 
 /** A server that did not start fails all of its runs for one reason, which is given once. */
-export function failureRows({ failures }: Overview): Row[] {
+function failureRows({ failures }: Overview): Row[] {
   const groups = new Map<string, typeof failures>();
   for (const failure of failures) {
     const key = JSON.stringify([failure.server, failure.reason]);
@@ -121,7 +121,7 @@ export function failureRows({ failures }: Overview): Row[] {
   });
 }
 
-export function comparisonRows({ comparisons }: Overview): Row[] {
+function comparisonRows({ comparisons }: Overview): Row[] {
   return comparisons.map(({ baseline, candidate, summary }) => [
     `${candidate.name} against ${baseline?.name ?? "its limits"}`,
     summary,
@@ -136,7 +136,7 @@ export function describeFailures({ failures }: Overview): string | undefined {
 }
 
 /** Each finding once for each server, in the words of its last run that had it. */
-export function findingRows({ workloads, runs }: Overview): Row[] {
+function findingRows({ workloads, runs }: Overview): Row[] {
   const rows = new Map<string, Row>();
   for (const setting of workloads.flatMap(({ settings }) => settings)) {
     const shown = shownFindings(setting);
@@ -147,4 +147,14 @@ export function findingRows({ workloads, runs }: Overview): Row[] {
     }
   }
   return [...rows.values()];
+}
+
+export function listAppendices(overview: Overview): [title: string, rows: Row[]][] {
+  const all: [string, Row[]][] = [
+    ["Runs that gave no result", failureRows(overview)],
+    ["Comparisons", comparisonRows(overview)],
+    ["Findings", findingRows(overview)],
+    ["Servers", serverRows(overview)],
+  ];
+  return all.filter(([, rows]) => rows.length > 0);
 }

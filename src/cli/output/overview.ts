@@ -27,7 +27,7 @@ export class OverviewOutputs {
   }
 
   /** `folder` is named among what was saved, and `details` go at the end of the page. */
-  finish(overview: Overview, { folder, details }: { folder?: string; details?: Content } = {}): void {
+  finish(overview: Overview, { folder, details }: { folder?: string; details?: Content[] } = {}): void {
     this.saver.attempt(this.#csv, (file) => file.addRows(overviewCsvRows(overview)));
     this.saver.attempt(this.#json, (file) => file.replace(jsonText(overview)));
     this.saver.attempt(this.#html, (file) => file.replace(overviewPage(overview, details)));

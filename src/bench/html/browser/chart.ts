@@ -36,8 +36,6 @@ export interface Curves {
   xs: number[];
   series: Series[];
   marks?: Mark[];
-  /** Joins the first series' points in another order than that of `xs`, and names each. */
-  route?: { place: number; label: string }[];
   /** The run's length in seconds, where x is its time. Such charts of one run zoom together. */
   spanS?: number;
 }
@@ -58,8 +56,50 @@ export interface Requests {
   output: number[];
   /** Long gaps between chunks. */
   pauses: [place: number, from: number, to: number][];
-  /** What became of those that did not complete, by place. */
+  /** What became of those that failed or were interrupted, by place. */
   faults: Record<number, string>;
+  /** The places of those whose clients hung up on purpose. */
+  cancelled: number[];
 }
 
 export type Chart = Curves | Requests;
+
+export interface ScatterLine {
+  name: string;
+  colour: string;
+  /** An SVG path around the origin. */
+  shape: string;
+}
+
+export interface ScatterPoint {
+  /** An index into the chart's lines. */
+  line: number;
+  /** Neighbours on a line are joined only if this is the same, so that rates are not joined to concurrencies. */
+  strand: string;
+  label: string;
+  /** Shown under the pointer. */
+  tip: string;
+  verdict: "valid" | "suspect" | "invalid";
+  qualifies: boolean;
+  /** The point is ringed, and named with this. */
+  callout?: string;
+}
+
+/** One pair of axes for a chart's points. */
+export interface ScatterView {
+  name: string;
+  x: Scale;
+  y: Scale;
+  /** For each point. Null where it has no such figure. */
+  values: ([x: number, y: number] | null)[];
+  /** The places of the points on the Pareto front, in order along it. */
+  front: number[];
+  /** The most that x may be. */
+  limit?: { at: number; label: string };
+}
+
+export interface Scatter {
+  lines: ScatterLine[];
+  points: ScatterPoint[];
+  views: ScatterView[];
+}

@@ -57,58 +57,56 @@ function scaleOf({ log, floats }: Scale, values: number[], isX: boolean): UPlot.
   return { time: false, range: [floats || isX ? low - margin : 0, max + margin] };
 }
 
-function write(plot: UPlot, text: string, x: number, y: number, fill: string): void {
-  const { ctx, bbox } = plot;
-  ctx.font = `600 ${11 * uPlot.pxRatio}px ${FONT}`;
-  ctx.textBaseline = "middle";
-  ctx.textAlign = "left";
-  const margin = 5 * uPlot.pxRatio;
-  const { width } = ctx.measureText(text);
-  const left = x + margin + width > bbox.left + bbox.width ? x - margin - width : x + margin;
-  ctx.setLineDash([]);
-  ctx.lineWidth = 3 * uPlot.pxRatio;
-  ctx.lineJoin = "round";
-  ctx.strokeStyle = colour("card");
-  ctx.strokeText(text, left, y);
-  ctx.fillStyle = fill;
-  ctx.fillText(text, left, y);
-}
-
-function drawMark(plot: UPlot, { on, at: value, label, ink }: Mark, order: number): void {
+function drawMarkLine(plot: UPlot, { on, at: value, ink }: Mark): void {
   const { ctx, bbox } = plot;
   const position = plot.valToPos(value, on, true);
   const [x, y] = on === "x" ? [position, bbox.top] : [bbox.left, position];
   ctx.beginPath();
-  ctx.setLineDash([4 * uPlot.pxRatio, 3 * uPlot.pxRatio]);
-  ctx.lineWidth = uPlot.pxRatio;
   ctx.strokeStyle = colour(ink);
   ctx.moveTo(x, y);
   ctx.lineTo(on === "x" ? x : x + bbox.width, on === "x" ? y + bbox.height : y);
   ctx.stroke();
-  write(plot, label, x, y + (on === "x" ? 7 + 14 * order : -8) * uPlot.pxRatio, colour(ink));
 }
 
-function drawRoute(plot: UPlot, { route = [], xs, series }: Curves): void {
+/** A label moves down until it is clear of those before it. A level's has only one place, so those come first. */
+function writeMarkLabels(plot: UPlot, marks: Mark[]): void {
+  const { ctx, bbox } = plot;
+  const [margin, lineHeight] = [5 * uPlot.pxRatio, 14 * uPlot.pxRatio];
+  const written: { left: number; right: number; y: number }[] = [];
+  ctx.font = `600 ${11 * uPlot.pxRatio}px ${FONT}`;
+  ctx.textBaseline = "middle";
+  ctx.textAlign = "left";
+  ctx.lineWidth = 3 * uPlot.pxRatio;
+  ctx.lineJoin = "round";
+  ctx.strokeStyle = colour("card");
+  for (const { on, at: value, label, ink } of marks.toSorted((a, b) => b.on.localeCompare(a.on))) {
+    const position = plot.valToPos(value, on, true);
+    const x = on === "x" ? position : bbox.left;
+    const { width } = ctx.measureText(label);
+    const left = x + margin + width > bbox.left + bbox.width ? x - margin - width : x + margin;
+    let y = on === "x" ? bbox.top + lineHeight / 2 : position - lineHeight / 2;
+    const isTaken = () =>
+      written.some(
+        (other) =>
+          other.left < left + width + margin && left - margin < other.right && Math.abs(other.y - y) < lineHeight,
+      );
+    while (isTaken()) y += lineHeight;
+    written.push({ left, right: left + width, y });
+    ctx.strokeText(label, left, y);
+    ctx.fillStyle = colour(ink);
+    ctx.fillText(label, left, y);
+  }
+}
+
+function annotate(plot: UPlot, { marks = [] }: Curves): void {
   const { ctx } = plot;
-  const { values, ink } = at(series, 0);
-  const stops = route.map(({ place, label }) => ({
-    label,
-    x: plot.valToPos(at(xs, place), "x", true),
-    y: plot.valToPos(values[place] ?? 0, "y", true),
-  }));
-  ctx.beginPath();
-  ctx.lineWidth = 2 * uPlot.pxRatio;
-  ctx.strokeStyle = colour(ink);
-  for (const { x, y } of stops) ctx.lineTo(x, y);
-  ctx.stroke();
-  for (const { label, x, y } of stops) write(plot, label, x, y + 8 * uPlot.pxRatio, colour("muted"));
-}
-
-function annotate(plot: UPlot, chart: Curves): void {
-  plot.ctx.save();
-  drawRoute(plot, chart);
-  for (const [order, mark] of (chart.marks ?? []).entries()) drawMark(plot, mark, order);
-  plot.ctx.restore();
+  ctx.save();
+  ctx.setLineDash([4 * uPlot.pxRatio, 3 * uPlot.pxRatio]);
+  ctx.lineWidth = uPlot.pxRatio;
+  for (const mark of marks) drawMarkLine(plot, mark);
+  ctx.setLineDash([]);
+  writeMarkLabels(plot, marks);
+  ctx.restore();
 }
 
 function seriesOf({ label, ink, style, values }: Series): UPlot.Series {
@@ -159,19 +157,20 @@ function curvesPlan(chart: Curves): Plan {
   return [layout, [xs, ...layers.map(({ drawn }) => drawn)]];
 }
 
-const PHASE_INKS: Ink[] = ["amber", "blue", "violet", "red"];
-const [WAITING, GENERATING, PAUSED, FAILED] = [0, 1, 2, 3];
+const PHASE_INKS: Ink[] = ["amber", "blue", "violet", "red", "green"];
+const PHASES = PHASE_INKS.length;
+const [WAITING, GENERATING, PAUSED, FAILED, CANCELLED] = [0, 1, 2, 3, 4];
 
 /** How much of each pixel each phase covers. Many requests can share a pixel, and none may hide the others. */
 function coverage(requests: Requests, width: number, rows: number, fromMs: number, toMs: number): Float32Array {
-  const { lanes, lane, due, wait, generate, pauses, faults } = requests;
-  const covered = new Float32Array(4 * width * rows);
+  const { lanes, lane, due, wait, generate, pauses, faults, cancelled } = requests;
+  const covered = new Float32Array(PHASES * width * rows);
   const perMs = width / (toMs - fromMs);
   const cover = (place: number, phase: number, startMs: number, endMs: number, weight = 1) => {
     const row = Math.floor((at(lane, place) * rows) / lanes);
     const [start, end] = [Math.max(0, (startMs - fromMs) * perMs), Math.min(width, (endMs - fromMs) * perMs)];
     for (let x = Math.floor(start); x < end; x++)
-      (covered[4 * (row * width + x) + phase] as number) += weight * (Math.min(end, x + 1) - Math.max(start, x));
+      (covered[PHASES * (row * width + x) + phase] as number) += weight * (Math.min(end, x + 1) - Math.max(start, x));
   };
   for (let place = 0; place < due.length; place++) {
     const firstMs = at(due, place) + at(wait, place);
@@ -180,6 +179,10 @@ function coverage(requests: Requests, width: number, rows: number, fromMs: numbe
     cover(place, GENERATING, firstMs, endMs);
     // One failure among thousands must still show.
     if (place in faults) cover(place, FAILED, endMs - 4 / perMs, endMs, 1000);
+  }
+  for (const place of cancelled) {
+    const endMs = at(due, place) + at(wait, place) + at(generate, place);
+    cover(place, CANCELLED, endMs - 4 / perMs, endMs, 20);
   }
   for (const [place, startMs, endMs] of pauses) {
     cover(place, GENERATING, startMs, endMs, -1);
@@ -196,15 +199,16 @@ function drawRequests(plot: UPlot, requests: Requests): void {
   const inks = PHASE_INKS.map((ink) => [1, 3, 5].map((from) => Number.parseInt(colour(ink).slice(from, from + 2), 16)));
   const image = new ImageData(width, rows);
   const lanesInRow = Math.floor(requests.lanes / rows);
-  for (let pixel = 0; pixel < covered.length; pixel += 4) {
+  for (let pixel = 0; pixel < width * rows; pixel++) {
     let total = 0;
-    for (let phase = 0; phase < 4; phase++) total += at(covered, pixel + phase);
+    for (let phase = 0; phase < PHASES; phase++) total += at(covered, PHASES * pixel + phase);
     for (let channel = 0; channel < 3 && total > 0; channel++) {
       let mixed = 0;
-      for (let phase = 0; phase < 4; phase++) mixed += at(covered, pixel + phase) * at(at(inks, phase), channel);
-      image.data[pixel + channel] = mixed / total;
+      for (let phase = 0; phase < PHASES; phase++)
+        mixed += at(covered, PHASES * pixel + phase) * at(at(inks, phase), channel);
+      image.data[4 * pixel + channel] = mixed / total;
     }
-    image.data[pixel + 3] = (255 * total) / lanesInRow;
+    image.data[4 * pixel + 3] = (255 * total) / lanesInRow;
   }
   const layer = new OffscreenCanvas(width, rows);
   layer.getContext("2d")?.putImageData(image, 0, 0);
@@ -221,13 +225,13 @@ function describeRequest(plot: UPlot, requests: Requests): string {
   const { left = -1, top = -1 } = plot.cursor;
   if (left < 0) return "";
   const [ms, inLane] = [1000 * plot.posToVal(left, "x"), Math.floor(plot.posToVal(top, "y"))];
-  const { lane, due, wait, generate, index, input, output, faults } = requests;
+  const { lane, due, wait, generate, index, input, output, faults, cancelled } = requests;
   const place = due.findLastIndex((dueMs, each) => dueMs <= ms && lane[each] === inLane);
   if (place < 0 || at(due, place) + at(wait, place) + at(generate, place) < ms) return "";
   const shown = (column: number[]) => tickDigits.format(at(column, place));
   return (
     `Request ${index[place]} waited ${shown(wait)} ms and generated for ${shown(generate)} ms; ` +
-    `${shown(input)} tokens in, ${shown(output)} out. ${faults[place] ?? ""}`
+    `${shown(input)} tokens in, ${shown(output)} out. ${faults[place] ?? (cancelled.includes(place) ? "Cancelled." : "")}`
   );
 }
 
@@ -304,4 +308,4 @@ function show(figure: HTMLElement): void {
   redraw();
 }
 
-for (const figure of document.querySelectorAll("figure")) show(figure);
+for (const figure of document.querySelectorAll<HTMLElement>("figure:has(.plot)")) show(figure);
