@@ -1,3 +1,5 @@
+import { InputError } from "../../errors.ts";
+import { counted } from "../words.ts";
 import { numberIn } from "./fields.ts";
 
 const DATE_TIME = /^(.+?)[T ](\d\d?)(:\d\d:\d\d)(?:[.,](\d+))? ?(AM|PM)? ?(Z|UTC|[+-]\d\d:?\d\d)?$/i;
@@ -41,4 +43,35 @@ export function timeIn(value: unknown, unitMs: number): number {
   const two = (part: unknown) => `${part}`.padStart(2, "0");
   const whole = Date.parse(`${year}-${two(month)}-${two(day)}T${two(hour)}${rest}${/\d/.test(zone) ? zone : "Z"}`);
   return whole + 1000 * Number(`0.${fraction}`);
+}
+
+/** What `--time-unit` takes, in milliseconds. */
+export const TIME_UNITS = { s: 1000, ms: 1 } as const;
+export type TimeUnit = keyof typeof TIME_UNITS;
+
+/** A file's times, as the bare numbers that it has. */
+export interface BareTimes {
+  count: number;
+  first: number;
+  last: number;
+  hasFractions: boolean;
+}
+
+/** Unix time from 2001 to 2286. */
+const UNIX_SECONDS = { from: 1e9, to: 1e10 };
+/** Read as milliseconds, mean gaps under these would be 10 and 200 requests a second. Fractions hint at seconds. */
+const SHORT_GAP = { withFractions: 100, whole: 5 };
+/** Fewer whole numbers than this may be close together by chance. */
+const MIN_WHOLE_TIMES = 50;
+
+/** Tools count `timestamp` in seconds or in milliseconds. It is read as milliseconds unless it looks like seconds. */
+export function refuseUnsureUnit(path: string, column: string, { count, first, last, hasFractions }: BareTimes): void {
+  if (!(first < last)) return;
+  const gap = (last - first) / (count - 1);
+  const isDense = hasFractions ? gap < SHORT_GAP.withFractions : gap < SHORT_GAP.whole && count >= MIN_WHOLE_TIMES;
+  if (!isDense && !(first >= UNIX_SECONDS.from && last < UNIX_SECONDS.to)) return;
+  throw new InputError(
+    `${path} has ${counted(count, "time")} from ${first} to ${last} in "${column}", which may be seconds or ` +
+      "milliseconds. Add --time-unit s or --time-unit ms.",
+  );
 }
