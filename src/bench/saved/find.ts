@@ -1,6 +1,6 @@
 // Sorts the paths that `report` is given into records, saved JSON and everything else.
 import { closeSync, existsSync, lstatSync, openSync, readSync, realpathSync, statSync } from "node:fs";
-import { basename, extname } from "node:path";
+import { basename, extname, join } from "node:path";
 import { InputError } from "../../errors.ts";
 import { RECORD_START } from "../record.ts";
 import { listFolder, unreadable } from "./files.ts";
@@ -13,7 +13,8 @@ export interface FoundFile {
   wasFound: boolean;
 }
 
-/** An experiment's runs lie three folders below the results folder. */
+/** It has all of an experiment's runs. The folders beside it may still hold runs that have since been replaced. */
+const EXPERIMENT = "experiment.json";
 const MOST_DEPTH = 5;
 const MOST_FILES = 20_000;
 
@@ -48,6 +49,8 @@ function* walk(path: string, depth: number): Generator<FoundFile> {
       yield { path, wasFound, kind: classify(path, wasFound) };
     else if (depth > MOST_DEPTH || (wasFound && basename(path) === "node_modules"))
       yield { path, wasFound, kind: "other" };
+    else if (existsSync(join(path, EXPERIMENT)) && /^\{\s*"schema"/.test(readHead(join(path, EXPERIMENT))))
+      yield* walk(join(path, EXPERIMENT), depth + 1);
     else for (const entry of listFolder(path)) yield* walk(entry, depth + 1);
   } catch (error) {
     if (!wasFound) throw unreadable(path, error);

@@ -143,6 +143,12 @@ export class OutputFile {
     this.#write(text, "w");
   }
 
+  /** For a command that streams to very many files. */
+  close(): void {
+    if (this.#descriptor !== undefined) fs.closeSync(this.#descriptor);
+    this.#descriptor = undefined;
+  }
+
   /** False of a pipe or a terminal, where what was written has gone. */
   get isRegular(): boolean {
     return this.#destination.kind === "file";

@@ -23,6 +23,10 @@ export class OverviewOutputs {
     this.#json = optionalOutput("--json", flags.json);
     this.#html = optionalOutput("--html", flags.html);
     this.#markdown = optionalOutput("--markdown", flags.markdown);
+    this.refuseOverwriting(inputs);
+  }
+
+  refuseOverwriting(inputs: Inputs): void {
     OutputFile.checkDistinct(this.#files, inputs);
   }
 

@@ -8,11 +8,15 @@ import { causeOf, OutputFile } from "./file.ts";
 
 const LONGEST_NAME = 40;
 
+/** A name that is safe in a path. */
+export function slugOf(title: string, longest = LONGEST_NAME): string {
+  return [...title.replace(/[^\p{L}\p{N}_]+/gu, "-")].slice(0, longest).join("");
+}
+
 /** Starts with the UTC time, so that folders sort by age. */
-function nameFolder(title: string): string {
+export function nameFolder(title: string): string {
   const time = new Date().toISOString().slice(0, 19).replace(/[-:]/g, "").replace("T", "-");
-  const words = [...title.replace(/[^\p{L}\p{N}_]+/gu, "-")].slice(0, LONGEST_NAME).join("");
-  return `${time}-${words}-${randomBytes(3).toString("hex")}`.replace(/-+/g, "-");
+  return `${time}-${slugOf(title)}-${randomBytes(3).toString("hex")}`.replace(/-+/g, "-");
 }
 
 /** A new folder under `--results-dir` for one command's results and records. It is made for the first of its files. */
