@@ -206,3 +206,20 @@ export type RequestRecord = {
 export function toMicrosecond(ms: number): number {
   return Math.round(ms * 1000) / 1000;
 }
+
+/** The record as part of `run`, whose zero is `shiftMs` before its own. */
+export function shiftRecord(record: RequestRecord, run: RunIdentity, shiftMs: number): RequestRecord {
+  if (shiftMs === 0) return { ...record, run };
+  const shift = (ms: number) => toMicrosecond(ms + shiftMs);
+  const { dueMs, sentMs, endMs, chunksMs, firstAnswerMs, firstToolCallMs } = record;
+  return {
+    ...record,
+    run,
+    dueMs: shift(dueMs),
+    sentMs: shift(sentMs),
+    endMs: shift(endMs),
+    chunksMs: chunksMs.map(shift),
+    ...(typeof firstAnswerMs === "number" && { firstAnswerMs: shift(firstAnswerMs) }),
+    ...(firstToolCallMs !== undefined && { firstToolCallMs: shift(firstToolCallMs) }),
+  };
+}

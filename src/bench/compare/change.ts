@@ -115,13 +115,20 @@ export interface Change {
   decision: Decision;
   change: number;
   interval?: [low: number, high: number];
+  /** The candidate is better, at the level of significance that a regression needs. */
+  isFaster?: boolean;
+}
+
+/** The threshold, as the logarithm of a ratio of times. */
+export function allowedWorsening({ threshold, higherIsBetter }: Gate): number {
+  return higherIsBetter ? -Math.log1p(-threshold) : Math.log1p(threshold);
 }
 
 /**
  * The value that Student's t exceeds with probability `risk`. It comes from the inverse incomplete beta function,
  * because Cephes's own t quantile takes whole degrees of freedom, and Welch's are fractional.
  */
-function criticalT(risk: number, degrees: number): number {
+export function criticalT(risk: number, degrees: number): number {
   const x = cephes.incbi(degrees / 2, 0.5, 2 * risk);
   return Math.sqrt((degrees * (1 - x)) / x);
 }
@@ -133,7 +140,7 @@ function computeMargin(error: number, degrees: number, risk = (1 - CONFIDENCE) /
 /** `caution` widens the margins by so many standard errors. */
 function decide(logRatio: number, error: number, degrees: number, gate: Gate, caution = 0): Decision {
   const worsening = gate.higherIsBetter ? -logRatio : logRatio;
-  const allowed = gate.higherIsBetter ? -Math.log1p(-gate.threshold) : Math.log1p(gate.threshold);
+  const allowed = allowedWorsening(gate);
   const margin = computeMargin(error, degrees) + caution * error;
   if (worsening + margin <= allowed) return "pass";
   // Where noise dwarfs the threshold, the interval alone would cry wolf once in twenty for each metric.
@@ -145,7 +152,9 @@ export function judgeChange({ value, noise }: Estimate, gate: Gate): Change {
   const change = Math.expm1(value);
   if (!noise) return { decision: "inconclusive", change };
   const margin = computeMargin(noise.standardError, noise.degreesOfFreedom);
+  const strictMargin = computeMargin(noise.standardError, noise.degreesOfFreedom, FALSE_ALARM_RATE / gate.metricCount);
   return {
+    isFaster: (gate.higherIsBetter ? value : -value) > strictMargin,
     decision: decide(value, noise.standardError, noise.degreesOfFreedom, gate),
     change,
     interval: [Math.expm1(value - margin), Math.expm1(value + margin)],

@@ -6,6 +6,12 @@ import { arrivalTimes } from "./arrivals.ts";
 import { Pacer } from "./pacer.ts";
 import { countClients, countInShard, createStart, type LoadPlan, type Start, WHOLE } from "./plan.ts";
 
+/** The requests from index `from` up to, but without, `to`. */
+export interface Slice {
+  from: number;
+  to: number;
+}
+
 export interface RunHooks {
   /** Stops sending, and interrupts the requests in flight. */
   signal: AbortSignal;
@@ -13,6 +19,11 @@ export interface RunHooks {
   onWarmedUp?(failures: number): void | Promise<void>;
   /** Called as each request ends. Nothing else keeps the records. */
   onRecord(record: RequestRecord): void;
+  /**
+   * Only these parts of the workload are sent. The next is asked for once all the records of the last have been given.
+   * Each slice's records have their own identity and zero. The run's identity is that of the first slice.
+   */
+  slices?: AsyncIterable<Slice> | undefined;
 }
 
 /** One thread's part in a run. */

@@ -1,6 +1,7 @@
 import type { RequestRecord, RunIdentity } from "../record.ts";
 import type { Remote, RemoteOptions } from "../targets/remote.ts";
 import type { WorkloadPlan } from "../workload/plan.ts";
+import type { Slice } from "./driver.ts";
 import type { LoadPlan } from "./plan.ts";
 import type { Recount } from "./recount.ts";
 
@@ -27,10 +28,15 @@ export interface Activity {
 }
 
 export type FromThread =
+  | { kind: "idle" }
   | { kind: "warmed-up"; failures: number }
   | { kind: "ready" }
   | { kind: "news"; ended: Ended[]; activity: Activity }
   | { kind: "done" };
 
 export type ToThread =
-  { kind: "prepare" } | { kind: "start"; run: RunIdentity; sharedZeroMs: number } | { kind: "stop" };
+  /** With no slice, the run is over. */
+  | { kind: "next"; slice: Slice | undefined }
+  | { kind: "prepare" }
+  | { kind: "start"; run: RunIdentity; sharedZeroMs: number }
+  | { kind: "stop" };

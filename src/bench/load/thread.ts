@@ -4,7 +4,7 @@ import { type MessagePort, parentPort, workerData } from "node:worker_threads";
 import { TO_SHARED_MS } from "../shared-clock.ts";
 import { RemoteTarget } from "../targets/remote.ts";
 import { workloadFrom } from "../workload/plan.ts";
-import { drive } from "./driver.ts";
+import { drive, type ThreadShare } from "./driver.ts";
 import type { Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
 import { prepareRecount } from "./recount.ts";
 
@@ -21,7 +21,11 @@ const tell = (message: FromThread) => port.postMessage(message);
 function answerTo<Kind extends ToThread["kind"]>(message: FromThread, kind: Kind) {
   tell(message);
   return new Promise<Extract<ToThread, { kind: Kind }>>((resolve) => {
-    port.on("message", (answer) => answer.kind === kind && resolve(answer));
+    port.on("message", function listen(answer) {
+      if (answer.kind !== kind) return;
+      port.off("message", listen);
+      resolve(answer);
+    });
   });
 }
 
@@ -47,17 +51,18 @@ function tellNews(): void {
 }
 const news = setInterval(tellNews, NEWS_MS);
 
-await drive(workloadFrom(workload), target, plan, {
+const whole = workloadFrom(workload);
+let isFirstSlice = true;
+const share: Omit<ThreadShare, "signal"> = {
   thread,
   threads,
   claim: () => Number(Atomics.add(next, 0, 1n)),
   sliceMs: SEND_SLICE_MS,
-  signal: stop.signal,
   async warmedUp(failures) {
     await answerTo({ kind: "warmed-up", failures }, "prepare");
   },
   async ready() {
-    collectGarbage();
+    if (isFirstSlice) collectGarbage();
     const { run, sharedZeroMs } = await answerTo({ kind: "ready" }, "start");
     target.reset();
     return { run, zeroMs: sharedZeroMs - TO_SHARED_MS };
@@ -67,8 +72,18 @@ await drive(workloadFrom(workload), target, plan, {
     times += TIMES_IN_A_RECORD + record.chunksMs.length;
     if (times >= MOST_TIMES_A_MESSAGE) tellNews();
   },
-});
+};
+for (; ; isFirstSlice = false) {
+  const { slice } = await answerTo({ kind: "idle" }, "next");
+  if (!slice) break;
+  // Each slice has its own signal, so that listeners do not pile up on the run's.
+  const signal = AbortSignal.any([stop.signal]);
+  await drive({ ...whole, count: slice.to }, target, isFirstSlice ? plan : { ...plan, warmUp: 0 }, {
+    ...share,
+    signal,
+  });
+  tellNews();
+}
 clearInterval(news);
-tellNews();
 await target.close();
 tell({ kind: "done" });

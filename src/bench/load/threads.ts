@@ -8,7 +8,7 @@ import type { Remote } from "../targets/remote.ts";
 import { redactor } from "../targets/secrets.ts";
 import type { PlannedWorkload } from "../workload/plan.ts";
 import type { BenchTokenizer } from "../workload/types.ts";
-import type { RunHooks } from "./driver.ts";
+import type { RunHooks, Slice } from "./driver.ts";
 import type { Activity, Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
 import { createStart, type LoadPlan } from "./plan.ts";
 import { recountTokens } from "./recount.ts";
@@ -28,7 +28,7 @@ export interface ServerRun extends RunHooks, Pick<RunIdentity, "serverClockAhead
 }
 
 /** How far ahead the start is set, so that every thread gets the message in time. */
-const COUNTDOWN_MS = 20;
+const COUNTDOWN_MS = { run: 20, laterSlice: 2 };
 
 /** A worker thread that sends requests. */
 class LoadThread {
@@ -54,7 +54,12 @@ class LoadThread {
 
   reaches<Kind extends FromThread["kind"]>(kind: Kind) {
     const reached = new Promise<Extract<FromThread, { kind: Kind }>>((resolve) => {
-      this.#worker.on("message", (message) => message.kind === kind && resolve(message));
+      const listen = (message: Extract<FromThread, { kind: Kind }>) => {
+        if (message.kind !== kind) return;
+        this.#worker.off("message", listen);
+        resolve(message);
+      };
+      this.#worker.on("message", listen);
     });
     return Promise.race([reached, this.#failed]);
   }
@@ -112,21 +117,35 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
   if (signal.aborted) stop();
   signal.addEventListener("abort", stop);
 
-  try {
+  async function send(slice: Slice, isFirst: boolean): Promise<RunIdentity> {
+    Atomics.store(setup.next, 0, BigInt(slice.from));
+    tellAll({ kind: "next", slice });
     const warmed = await allReach("warmed-up");
-    await options.onWarmedUp?.(warmed.reduce((sum, { failures }) => sum + failures, 0));
+    if (isFirst) await options.onWarmedUp?.(warmed.reduce((sum, { failures }) => sum + failures, 0));
     tellAll({ kind: "prepare" });
     await allReach("ready");
-    const { zeroMs, run: identity } = createStart(plan, workload, COUNTDOWN_MS);
+    const { zeroMs, run: identity } = createStart(plan, workload, COUNTDOWN_MS[isFirst ? "run" : "laterSlice"]);
     const { stream, ignoreEos, stop: words, stopTokenIds, extraBody } = remote.generation;
     const expectsShortOutput = !ignoreEos || words.length + stopTokenIds.length > 0;
     const choices = Number.isInteger(extraBody.n) && Number(extraBody.n) > 1 ? Number(extraBody.n) : undefined;
     const run = { ...identity, streamed: stream, choices, expectsShortOutput, serverClockAheadMs };
-    options.onStart?.();
+    if (isFirst) options.onStart?.();
     tellAll({ kind: "start", run, sharedZeroMs: zeroMs + TO_SHARED_MS });
-    await allReach("done");
+    await allReach("idle");
     await delivered;
     return run;
+  }
+
+  try {
+    await allReach("idle");
+    let first: RunIdentity | undefined;
+    for await (const slice of options.slices ?? [{ from: 0, to: workload.count }]) {
+      const run = await send(slice, first === undefined);
+      first ??= run;
+    }
+    tellAll({ kind: "next", slice: undefined });
+    await allReach("done");
+    return first as RunIdentity;
   } finally {
     signal.removeEventListener("abort", stop);
     await Promise.all(threads.map((thread) => thread.end()));

@@ -3,12 +3,14 @@ import type { Engine } from "../../engine/engine.ts";
 import { prepareEngine } from "../../engine/loader.ts";
 import type { EngineInfo, EngineStats, PipelineOptions, ResponseFormat } from "../../engine/types.ts";
 import { openDataset } from "../datasets/dataset.ts";
-import { type RunHooks, sendFromThisThread } from "../load/driver.ts";
+import { type RunHooks, type Slice, sendFromThisThread } from "../load/driver.ts";
 import { countClients, countInShard } from "../load/plan.ts";
+import type { RunIdentity } from "../record.ts";
 import { InProcessTarget } from "../targets/in-process.ts";
 import { checkTextTarget } from "../targets/routing.ts";
 import { counted, grouped, megabytes, percent, type Row } from "../words.ts";
 import { resolveLengthLimits } from "../workload/length-filter.ts";
+import type { Workload } from "../workload/types.ts";
 import type { Monitor } from "./monitor.ts";
 import { DEFAULT_ENGINE_CONCURRENCY, type EngineBenchmarkOptions } from "./options.ts";
 import { type Benchmark, type PlannedRun, pickDatasetOptions, type TargetInfo, type TargetResult } from "./run.ts";
@@ -49,6 +51,10 @@ function summarizeStats(info: EngineInfo, stats: EngineStats | undefined, durati
   return { rows, context: { engine: { info, stats: { ...stats, executorBusyShare, peakCacheBytes } } } };
 }
 
+function sliceOf(workload: Workload, { from, to }: Slice): Workload {
+  return { ...workload, count: to - from, requestAt: (index) => workload.requestAt(from + index) };
+}
+
 async function sendToEngine(
   engine: Engine,
   { workload, plan }: PlannedRun,
@@ -65,26 +71,40 @@ async function sendToEngine(
     },
   };
   const expectations = responseFormat && { expectsShortOutput: true };
-  const identity = await sendFromThisThread(workload, target, plan, engineHooks, expectations);
+  let identity: RunIdentity | undefined;
+  for await (const slice of hooks.slices ?? [{ from: 0, to: workload.count }]) {
+    // Each slice has its own signal, so that listeners do not pile up on the run's.
+    const ownHooks = {
+      ...(identity ? { onRecord: hooks.onRecord } : engineHooks),
+      signal: AbortSignal.any([hooks.signal]),
+    };
+    const ownPlan = identity ? { ...plan, warmUp: 0 } : plan;
+    const sent = await sendFromThisThread(sliceOf(workload, slice), target, ownPlan, ownHooks, expectations);
+    identity ??= sent;
+  }
   // An engine that has halted has no counters. Its failed requests say why it halted.
   const stats = await engine.stats().catch(() => undefined);
   return {
-    identity,
+    identity: identity as RunIdentity,
     conditions: { counters: stats },
     summarize: ({ durationS }) => summarizeStats(engine.info, stats, durationS),
   };
 }
 
-/** Makes every quick check of the dataset and the model. Each run then loads the weights into a fresh engine. */
+/**
+ * Makes every quick check of the dataset and the model. Each run then loads the weights into a fresh engine.
+ * `prepare` may be that of another build.
+ */
 export async function openEngineBenchmark(
   model: string,
   engineOptions: PipelineOptions,
   options: Options,
   monitor: Monitor,
+  prepare = prepareEngine,
 ): Promise<Benchmark> {
   const { onProgress } = monitor;
   const dataset = await openDataset(options.dataset, onProgress, options);
-  const prepared = await prepareEngine(model, { ...engineOptions, onProgress });
+  const prepared = await prepare(model, { ...engineOptions, onProgress });
   const { vocabSize, sessionLen } = prepared;
   const tokenizer = await prepared.tokenizer;
   const reusesFile = options.reusesRecords && dataset.kind === "file";
