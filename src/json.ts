@@ -4,6 +4,11 @@ export function isObject(value: unknown): value is Fields {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
+/** The objects in a list. Anything but a list has none. */
+export function objectsIn(list: unknown): Fields[] {
+  return Array.isArray(list) ? list.filter(isObject) : [];
+}
+
 /** `JSON.parse` accepts any depth, but `JSON.stringify` and other recursive code would overflow the stack. */
 const MAX_DEPTH = 500;
 

@@ -11,7 +11,7 @@ import {
 } from "../mock/settings.ts";
 import { exitingWith } from "./exit.ts";
 import { refuseFlags } from "./flags/refuse.ts";
-import { collected, integer, numberWhere, oneOf } from "./flags/values.ts";
+import { collected, duration, integer, oneOf } from "./flags/values.ts";
 
 interface MockFlags extends Omit<MockSettings, "models" | "framing" | `${string}Ms`> {
   modelName?: string[];
@@ -23,7 +23,7 @@ interface MockFlags extends Omit<MockSettings, "models" | "framing" | `${string}
 }
 
 const HOUR_MS = 3_600_000;
-const milliseconds = numberWhere(`milliseconds, from 0 to ${HOUR_MS}`, (value) => value >= 0 && value <= HOUR_MS);
+const milliseconds = duration("ms", { allowZero: true, max: HOUR_MS });
 
 const AFTER_HELP = `
 Faults:
@@ -36,7 +36,11 @@ Examples:
   llmbench mock --slots 1
   llmbench mock --fault error-event --fault-every 10`;
 
-function refuseIdleFlags(command: Command, { fault, roleEvent = 0, ttft }: MockFlags): void {
+function refuseIdleFlags(command: Command, flags: MockFlags): void {
+  const { fault, roleEvent = 0, ttft, reasoning, draftTokens = Number.POSITIVE_INFINITY, tokensPerChunk } = flags;
+  if (!reasoning || reasoning === 1) refuseFlags(command, ["--think-tags"], "needs --reasoning, of at least 2 tokens.");
+  if (draftTokens < tokensPerChunk - 1)
+    refuseFlags(command, ["--draft-tokens"], `needs at least ${tokensPerChunk - 1}, one less than --tokens-per-chunk.`);
   if (fault === undefined) refuseFlags(command, ["--fault-after", "--fault-every", "--fault-count"], "needs --fault.");
   if (fault !== "pause" && fault !== "stall") refuseFlags(command, ["--hold"], "needs --fault pause or --fault stall.");
   if (fault !== "http-error") refuseFlags(command, ["--status"], "needs --fault http-error.");
@@ -54,12 +58,15 @@ export function addMockCommand(program: Command): void {
   const command = program
     .command("mock")
     .summary("Serve answers with known timing, and faults on request")
-    .description("Serve OpenAI-style answers with known timing, and faults on request. It needs no model")
+    .description(
+      "Serve chat, completions, Responses, Messages, embeddings and rerank with known timing, and faults on request. It needs no model",
+    )
     .optionsGroup("Server:")
     .option("--host <address>", "where to listen", defaults.host)
     .option("--port <n>", "0 takes any free port", integer(0, 65_535), 8000)
     .option("--model-name <name>", "may be repeated (default: mock)", collected(String))
-    .option("--api-key <key>", "refuse requests without this bearer key")
+    .option("--api-key <key>", "refuse requests without this key")
+    .option("--rate-limit <n>", "requests a second; the rest get 429 with Retry-After", integer(1))
     .option("--no-metrics", "serve no /metrics")
     .optionsGroup("Timing:")
     .option("--ttft <ms>", "from getting a slot to the first chunk", milliseconds, defaults.ttftMs)
@@ -70,7 +77,15 @@ export function addMockCommand(program: Command): void {
     .option("--tokens-per-chunk <n>", "tokens in each chunk", length, defaults.tokensPerChunk)
     .option("--token-text <text>", "the text of every token", defaults.tokenText)
     .option("--role-event <ms>", "open chat streams with a role-only event at this time", milliseconds)
-    .option("--reasoning", "send chat text as reasoning deltas")
+    .option("--reasoning [n]", "send a chat answer's first n tokens as reasoning (default: all)", length)
+    .option("--think-tags", "put the reasoning in the content, between <think> tags")
+    .option("--whole-tool-calls", "send each tool call in one chunk, when it is complete")
+    .option(
+      "--draft-tokens <n>",
+      "report speculative decoding with drafts of this length; each chunk is a step",
+      length,
+    )
+    .option("--dimensions <n>", "of each embedding", integer(1, 16_384), defaults.dimensions)
     .option("--usage <place>", `which event has it: ${USAGE_PLACES.join(", ")}`, oneOf(USAGE_PLACES), defaults.usage)
     .option("--framing <kind>", `may be repeated: ${FRAMINGS.join(", ")}`, collected(oneOf(FRAMINGS)))
     .option("--prefix-cache", "remember prompts, and report hits")

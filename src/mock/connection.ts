@@ -1,32 +1,12 @@
-import { STATUS_CODES } from "node:http";
 import type { Socket } from "node:net";
-import { messageOf } from "../errors.ts";
+import { decodeBody, slicePieces } from "./body.ts";
 import { parseHead, type RequestHead } from "./head.ts";
-import { ApiError } from "./request.ts";
 import type { Task, TimerQueue } from "./timer-queue.ts";
+import { errorResponse } from "./wire.ts";
 
 export interface HttpRequest extends RequestHead {
   body: string;
   arrivedMs: number;
-}
-
-export function responseHead(status: number, type: string, length?: number): string {
-  const framing = length === undefined ? "transfer-encoding: chunked" : `content-length: ${length}`;
-  return `HTTP/1.1 ${status} ${STATUS_CODES[status] ?? "Error"}\r\ncontent-type: ${type}\r\n${framing}\r\n\r\n`;
-}
-
-export function response(status: number, body: string, type = "application/json"): Buffer {
-  return Buffer.from(responseHead(status, type, Buffer.byteLength(body)) + body);
-}
-
-export function errorBody(status: number, message: string): string {
-  const type = status < 500 ? "invalid_request_error" : "server_error";
-  return JSON.stringify({ error: { message, type, param: null, code: status } });
-}
-
-export function errorResponse(error: unknown): Buffer {
-  const status = error instanceof ApiError ? error.status : 500;
-  return response(status, errorBody(status, messageOf(error)));
 }
 
 /**
@@ -106,19 +86,20 @@ export class Connection implements Task {
   }
 
   #parse(): HttpRequest | undefined {
-    const bytes = this.#unread.length === 1 ? (this.#unread[0] as Buffer) : Buffer.concat(this.#unread);
-    const found = parseHead(bytes);
-    if (!found) return this.#waitFor(bytes.length + 1);
+    const [pieces, length] = [this.#unread, this.#unreadBytes];
+    // The head is nearly always in the first read, and a body may be megabytes to copy.
+    const found = parseHead(pieces[0] as Buffer) ?? parseHead(Buffer.concat(pieces));
+    if (!found) return this.#waitFor(length + 1);
     const { head, start, end } = found;
-    if (bytes.length < end) {
+    if (length < end) {
       if (head.headers.expect) this.#socket.write("HTTP/1.1 100 Continue\r\n\r\n");
       return this.#waitFor(end);
     }
-    this.#unread = end < bytes.length ? [bytes.subarray(end)] : [];
+    this.#unread = end < length ? slicePieces(pieces, end, length) : [];
     this.#unreadBytes -= end;
     this.#neededBytes = 1;
     this.#closesAfter = head.headers.connection?.toLowerCase() === "close";
-    return { ...head, body: bytes.toString("utf8", start, end), arrivedMs: this.#arrivedMs };
+    return { ...head, body: decodeBody(slicePieces(pieces, start, end), end - start), arrivedMs: this.#arrivedMs };
   }
 
   #waitFor(bytes: number): undefined {

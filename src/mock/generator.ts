@@ -1,11 +1,10 @@
 import { type Distribution, Samples } from "../bench/report/samples.ts";
 import type { Connection } from "./connection.ts";
 import { PrefixCache } from "./prefix-cache.ts";
-import { type CompletionRequest, countWords } from "./request.ts";
+import { countWords, type MockRequest } from "./request.ts";
 import { buildScript, type Step } from "./script.ts";
 import { type MockSettings, pickFault } from "./settings.ts";
 import type { Task, TimerQueue } from "./timer-queue.ts";
-import { ResponseEncoder } from "./wire.ts";
 
 export interface Counters {
   requests: number;
@@ -15,6 +14,9 @@ export interface Counters {
   cachedTokens: number;
   generatedTokens: number;
   preemptions: number;
+  /** Steps of speculative decoding, and the draft tokens that they accepted. */
+  drafts: number;
+  acceptedTokens: number;
 }
 
 /** How long after it was due the mock made each write. */
@@ -39,9 +41,17 @@ export class MockGenerator {
   readonly #settings: MockSettings;
   readonly #timers: TimerQueue;
   readonly #cache: PrefixCache | undefined;
-  readonly #wires = new Map<string, ResponseEncoder>();
   readonly #waiting = new Set<ActiveRequest>();
-  readonly #counts = { requests: 0, running: 0, promptTokens: 0, cachedTokens: 0, generatedTokens: 0, preemptions: 0 };
+  readonly #counts = {
+    requests: 0,
+    running: 0,
+    promptTokens: 0,
+    cachedTokens: 0,
+    generatedTokens: 0,
+    preemptions: 0,
+    drafts: 0,
+    acceptedTokens: 0,
+  };
   // Counted in buckets from the start, since growing an array would itself make writes late.
   #firstTokens = new Samples(0);
   #writes = new Samples(0);
@@ -69,16 +79,16 @@ export class MockGenerator {
     this.#writes = new Samples(0);
   }
 
-  submit(request: CompletionRequest, connection: Connection, arrivedMs: number): void {
+  submit(request: MockRequest, connection: Connection, arrivedMs: number): void {
     const fault = pickFault(this.#settings, this.#counts.requests++);
     const promptTokens = countWords(request.prompt);
     const cachedTokens = fault === "cached" ? promptTokens : this.#cache?.admit(request.prompt);
-    const plan = { request, fault, promptTokens, cachedTokens };
+    const plan = { id: `mock-${this.#counts.requests}`, request, fault, promptTokens, cachedTokens };
     this.#counts.promptTokens += plan.promptTokens;
     this.#counts.cachedTokens += plan.cachedTokens ?? 0;
     const active: ActiveRequest = {
       connection,
-      steps: buildScript(plan, this.#wireFor(request), this.#settings),
+      steps: buildScript(plan, this.#settings),
       step: undefined,
       zeroMs: arrivedMs,
       dueMs: arrivedMs,
@@ -92,13 +102,6 @@ export class MockGenerator {
     };
     if (this.#counts.running === this.#settings.slots) this.#waiting.add(active);
     else this.#start(active);
-  }
-
-  #wireFor(request: CompletionRequest): ResponseEncoder {
-    const key = `${request.chat} ${request.model}`;
-    const wire = this.#wires.get(key) ?? new ResponseEncoder(this.#settings, request);
-    this.#wires.set(key, wire);
-    return wire;
   }
 
   #start(active: ActiveRequest): void {
@@ -125,6 +128,13 @@ export class MockGenerator {
       active.connection.write(bytes);
       this.#writes.add(lateMs);
       if (tokens > 0 && active.tokens === 0) this.#firstTokens.add(lateMs);
+    }
+    const { draftTokens, tokensPerChunk } = this.#settings;
+    if (draftTokens && tokens > 0) {
+      // Each step gives one token besides the accepted ones.
+      const steps = Math.ceil(tokens / tokensPerChunk);
+      this.#counts.drafts += steps;
+      this.#counts.acceptedTokens += tokens - steps;
     }
     active.tokens += tokens;
     this.#counts.generatedTokens += tokens;

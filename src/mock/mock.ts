@@ -1,12 +1,15 @@
 import { once } from "node:events";
 import { type AddressInfo, createServer, isIPv6, type Socket } from "node:net";
+import { ROUTE_OF } from "../bench/targets/routes.ts";
+import type { Api } from "../bench/workload/types.ts";
 import { InputError, messageOf } from "../errors.ts";
-import { Connection, errorResponse, type HttpRequest, response } from "./connection.ts";
+import { Connection, type HttpRequest } from "./connection.ts";
 import { type Counters, type Lateness, MockGenerator } from "./generator.ts";
 import { metricsText } from "./metrics.ts";
-import { ApiError, parseCompletionRequest } from "./request.ts";
+import { ApiError, parseRequest } from "./request.ts";
 import { MOCK_DEFAULTS, type MockSettings } from "./settings.ts";
 import { TimerQueue } from "./timer-queue.ts";
+import { errorResponse, response } from "./wire.ts";
 
 export interface MockOptions extends Partial<MockSettings> {
   /** Called for every request, on any route. */
@@ -29,12 +32,24 @@ export interface Mock {
 /** The system lowers this to its own limit. */
 const BACKLOG = 65_535;
 
-/** An OpenAI-style server with known timing, and faults on request. */
+const API_AT = new Map(Object.entries(ROUTE_OF).map(([api, route]) => [`POST /v1/${route}`, api as Api]));
+
+/** Returns a function that says whether a request is among the first `perS` of its one-second window. */
+function rateLimiter(perS = Number.POSITIVE_INFINITY): (atMs: number) => boolean {
+  let [windowEndMs, taken] = [0, 0];
+  return (atMs) => {
+    if (atMs >= windowEndMs) [windowEndMs, taken] = [atMs + 1000, 0];
+    return ++taken <= perS;
+  };
+}
+
+/** A server of every API that the harness speaks, with known timing, and faults on request. */
 export async function startMock({ onRequest, ...options }: MockOptions = {}): Promise<Mock> {
   const settings = { ...MOCK_DEFAULTS, ...options };
   const timers = new TimerQueue();
   const generator = new MockGenerator(settings, timers);
   const sockets = new Set<Socket>();
+  const isAllowed = rateLimiter(settings.rateLimit);
   let connections = 0;
   const stats = () => ({ ...generator.counters(), connections, lateness: generator.lateness() });
 
@@ -45,7 +60,9 @@ export async function startMock({ onRequest, ...options }: MockOptions = {}): Pr
       return response(200, JSON.stringify({ object: "list", data }));
     }
     if (route === "GET /metrics" && settings.metrics)
-      return response(200, metricsText(generator.counters(), settings), "text/plain; version=0.0.4");
+      return response(200, metricsText(generator.counters(), settings), {
+        "content-type": "text/plain; version=0.0.4",
+      });
     if (route !== "GET /stats" && route !== "DELETE /stats") throw new ApiError(404, `The mock has no ${route}.`);
     const body = JSON.stringify(stats());
     if (route === "DELETE /stats") generator.forgetLateness();
@@ -56,15 +73,24 @@ export async function startMock({ onRequest, ...options }: MockOptions = {}): Pr
     onRequest?.(request);
     const { method, path, headers, body, arrivedMs } = request;
     const route = `${method} ${path.split("?", 1)[0]}`;
-    const chat = route === "POST /v1/chat/completions";
+    const api = API_AT.get(route);
+    const { apiKey } = settings;
     try {
-      if (settings.apiKey && path.startsWith("/v1/") && headers.authorization !== `Bearer ${settings.apiKey}`)
+      if (
+        apiKey &&
+        path.startsWith("/v1/") &&
+        headers.authorization !== `Bearer ${apiKey}` &&
+        headers["x-api-key"] !== apiKey
+      )
         throw new ApiError(401, "The API key is missing or wrong.");
-      if (chat || route === "POST /v1/completions")
-        generator.submit(parseCompletionRequest(body, chat, settings), connection, arrivedMs);
-      else connection.reply(page(route));
+      if (!api) connection.reply(page(route));
+      else if (isAllowed(arrivedMs)) generator.submit(parseRequest(body, api, settings), connection, arrivedMs);
+      else {
+        const refusal = new ApiError(429, `The limit is ${settings.rateLimit} requests a second.`);
+        connection.reply(errorResponse(refusal, api, { "retry-after": 1 }));
+      }
     } catch (error) {
-      connection.reply(errorResponse(error));
+      connection.reply(errorResponse(error, api));
     }
   }
 

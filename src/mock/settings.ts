@@ -8,7 +8,8 @@ export const FAULTS = {
   "no-finish": "every token, then the body ends with no finish reason",
   disconnect: "half the tokens, then the connection closes",
   "stay-open": "a whole answer, but the stream stays open after [DONE]",
-  short: "half the tokens asked for",
+  short: "half the tokens, embeddings or scores asked for",
+  "bad-output": "a tool call or JSON answer that breaks its schema",
   cached: "the usage says that the whole prompt came from the prefix cache",
   buffer: "the whole answer at once, when its last token is due",
   pause: "the stream stops halfway for --hold, and counts as preempted",
@@ -41,8 +42,18 @@ export interface MockSettings {
   metrics: boolean;
   /** When a chat stream sends an event with only the role. Without it, the role rides on the first token. */
   roleEventMs?: number;
-  /** Chat text goes in `reasoning_content`. */
-  reasoning?: boolean;
+  /** How many of a chat answer's first tokens are reasoning. True is all of them. */
+  reasoning?: boolean | number;
+  /** Reasoning goes in the content between `<think>` tags, as from a server with no reasoning parser. */
+  thinkTags?: boolean;
+  /** A tool call is held back until it is complete. */
+  wholeToolCalls?: boolean;
+  /** Reports speculative decoding with drafts of this length. Each chunk is a step. */
+  draftTokens?: number;
+  /** The length of an embedding. */
+  dimensions: number;
+  /** Requests past this many in a second get 429, with `Retry-After`. */
+  rateLimit?: number;
   /** In a last event with no choices, if the request asks; on the finishing event; on every event; or nowhere. */
   usage: (typeof USAGE_PLACES)[number];
   framing: (typeof FRAMINGS)[number][];
@@ -68,6 +79,7 @@ export const MOCK_DEFAULTS: MockSettings = {
   gapMs: 10,
   tokensPerChunk: 1,
   tokenText: " the",
+  dimensions: 384,
   metrics: true,
   usage: "last",
   framing: [],

@@ -5,7 +5,7 @@ import { setImmediate } from "node:timers/promises";
 import fc from "fast-check";
 import { expect, test } from "vitest";
 import { Connection } from "../../src/mock/connection.ts";
-import { ApiError, parseCompletionRequest } from "../../src/mock/request.ts";
+import { ApiError, parseRequest } from "../../src/mock/request.ts";
 import { MOCK_DEFAULTS } from "../../src/mock/settings.ts";
 import { cutAt } from "../bench/support.ts";
 import { campaign, damagedBytes, damagedJson } from "../support/fuzz.ts";
@@ -94,7 +94,7 @@ test("any body is an ask or a refusal", () => {
   fc.assert(
     fc.property(body, (text) => {
       try {
-        return parseCompletionRequest(text, true, MOCK_DEFAULTS).tokens >= 1;
+        return parseRequest(text, "chat", MOCK_DEFAULTS).tokens >= 1;
       } catch (error) {
         return error instanceof ApiError;
       }

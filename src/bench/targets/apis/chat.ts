@@ -1,7 +1,7 @@
 // OpenAI's chat and completions APIs.
-import { type Fields, isObject } from "../../../json.ts";
+import { type Fields, isObject, objectsIn } from "../../../json.ts";
 import type { Delta, Expected, ResponseListener, TextDelta } from "../protocol.ts";
-import { type ApiCodec, asMessages, asText, dropFields, objectsIn, schemaOfFormat } from "./codec.ts";
+import { type ApiCodec, asMessages, asText, dropFields, schemaOfFormat } from "./codec.ts";
 
 interface Chunk {
   id?: unknown;

@@ -1,4 +1,4 @@
-import { type Fields, isObject } from "../../../json.ts";
+import type { Fields } from "../../../json.ts";
 import type { BenchPrompt, Message } from "../../workload/types.ts";
 import type { Expected, HttpCodec } from "../protocol.ts";
 
@@ -26,10 +26,6 @@ export interface ApiCodec extends HttpCodec {
 
 export function asMessages(prompt: BenchPrompt): Message[] {
   return typeof prompt === "string" ? [{ role: "user", content: prompt }] : (prompt as Message[]);
-}
-
-export function objectsIn(list: unknown): Fields[] {
-  return Array.isArray(list) ? list.filter(isObject) : [];
 }
 
 export function asText(value: unknown): string {

@@ -1,8 +1,8 @@
 // OpenAI's embeddings API.
-import type { Fields } from "../../../json.ts";
+import { type Fields, objectsIn } from "../../../json.ts";
 import type { Inputs } from "../../workload/types.ts";
 import type { BodyFilter, ResponseListener } from "../protocol.ts";
-import { type ApiCodec, objectsIn } from "./codec.ts";
+import type { ApiCodec } from "./codec.ts";
 
 /** The start of a vector that is not empty: a list of numbers, or base64. */
 const VECTOR_START = /(?<=[{,]\s*"embedding"\s*:\s*)(?:\[(?=\s*[-\d])|"(?=[^"]))/g;

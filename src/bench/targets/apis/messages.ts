@@ -1,5 +1,5 @@
 // Anthropic's Messages API.
-import { type Fields, isObject, parsedJson } from "../../../json.ts";
+import { type Fields, isObject, objectsIn, parsedJson } from "../../../json.ts";
 import type { Message, Part } from "../../workload/types.ts";
 import type { ResponseListener, TextDelta } from "../protocol.ts";
 import {
@@ -10,7 +10,6 @@ import {
   type Content,
   dropFields,
   loseKeys,
-  objectsIn,
   schemaOfFormat,
 } from "./codec.ts";
 

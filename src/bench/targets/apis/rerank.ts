@@ -1,8 +1,8 @@
 // The rerank API of Cohere and Jina, which vLLM and llama.cpp also serve.
-import type { Fields } from "../../../json.ts";
+import { type Fields, objectsIn } from "../../../json.ts";
 import type { Inputs } from "../../workload/types.ts";
 import type { ResponseListener } from "../protocol.ts";
-import { type ApiCodec, objectsIn } from "./codec.ts";
+import type { ApiCodec } from "./codec.ts";
 
 function read(json: unknown, listener: ResponseListener): void {
   // Voyage calls the list `data`, and SGLang sends it bare.

@@ -1,5 +1,5 @@
 // OpenAI's Responses API.
-import type { Fields } from "../../../json.ts";
+import { type Fields, objectsIn } from "../../../json.ts";
 import { textsIn } from "../../workload/prompt-text.ts";
 import type { Message, Part } from "../../workload/types.ts";
 import type { CallDelta, ResponseListener, TextDelta } from "../protocol.ts";
@@ -11,7 +11,6 @@ import {
   type Content,
   dropFields,
   loseKeys,
-  objectsIn,
   schemaOfFormat,
 } from "./codec.ts";
 
@@ -93,6 +92,7 @@ function readEnd(response: Fields, listener: ResponseListener): void {
   } else if (status === "completed" || status === undefined) {
     listener.finish(objectsIn(output).some(({ type }) => type === "function_call") ? "tool_calls" : "stop");
   } else listener.fail("server", asText(Object(error).message) || `The response ended with status "${status}".`);
+  listener.end();
 }
 
 function onlyText(json: unknown): TextDelta | undefined {

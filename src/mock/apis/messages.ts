@@ -1,0 +1,54 @@
+// Anthropic's Messages.
+import { parsedJson } from "../../json.ts";
+import { type Section, wholeText } from "../answer.ts";
+import { errorFields } from "../wire.ts";
+import type { CreateEncoder, Event } from "./encoder.ts";
+
+const STOP_REASONS = { length: "max_tokens", stop: "end_turn", tool_calls: "tool_use" };
+const DELTAS = {
+  reasoning: (thinking: string) => ({ type: "thinking_delta", thinking }),
+  answer: (text: string) => ({ type: "text_delta", text }),
+  call: (partial_json: string) => ({ type: "input_json_delta", partial_json }),
+};
+
+export const messagesEncoder: CreateEncoder = ({ id, request, promptTokens, cachedTokens }, answer) => {
+  const usageAt = (output_tokens: number) => ({
+    input_tokens: promptTokens - (cachedTokens ?? 0),
+    cache_read_input_tokens: cachedTokens,
+    output_tokens,
+  });
+  const stop = { stop_reason: STOP_REASONS[answer.finish], stop_sequence: null };
+  const identity = { id, type: "message", role: "assistant", model: request.model };
+  function blockOf({ kind, name }: Section, text: string): object {
+    if (kind === "call") return { type: "tool_use", id: `toolu_${id}`, name, input: parsedJson(text) ?? {} };
+    return kind === "reasoning" ? { type: "thinking", thinking: text, signature: "" } : { type: "text", text };
+  }
+  let index = -1;
+  const closeBlock = (): Event[] => (index < 0 ? [] : [{ type: "content_block_stop", index }]);
+
+  return {
+    repeats: true,
+    opening: () => [
+      {
+        type: "message_start",
+        message: { ...identity, content: [], stop_reason: null, stop_sequence: null, usage: usageAt(1) },
+      },
+    ],
+    chunk({ section, text, opens }) {
+      const start = opens
+        ? [...closeBlock(), { type: "content_block_start", index: ++index, content_block: blockOf(section, "") }]
+        : [];
+      return [...start, { type: "content_block_delta", index, delta: DELTAS[section.kind](text) }];
+    },
+    closing: () => [
+      ...closeBlock(),
+      { type: "message_delta", delta: stop, usage: { output_tokens: answer.tokens } },
+      { type: "message_stop" },
+    ],
+    error: (message) => [errorFields(500, message, "messages")],
+    whole() {
+      const content = answer.sections.map((section) => blockOf(section, wholeText(section)));
+      return { ...identity, content, ...stop, usage: usageAt(answer.tokens) };
+    },
+  };
+};

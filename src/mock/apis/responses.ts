@@ -1,0 +1,110 @@
+// OpenAI's Responses.
+import { type Section, wholeText } from "../answer.ts";
+import { type CreateEncoder, countReasoning, type Event } from "./encoder.ts";
+
+/** The name of each kind of text in its events. */
+const NAMES = { reasoning: "reasoning_text", answer: "output_text", call: "function_call_arguments" };
+
+function partOf({ kind }: Section, text: string): object {
+  return { type: NAMES[kind], text, annotations: kind === "answer" ? [] : undefined };
+}
+
+export const responsesEncoder: CreateEncoder = ({ id, request, promptTokens, cachedTokens }, answer, settings) => {
+  const { sections, tokens, finish } = answer;
+  const created_at = Math.floor(Date.now() / 1000);
+  const identity = {
+    id,
+    object: "response",
+    created_at,
+    model: request.model,
+    parallel_tool_calls: true,
+    tool_choice: "auto",
+    tools: [],
+  };
+  const status = finish === "length" ? "incomplete" : "completed";
+  let sequence = 0;
+  let index = -1;
+  const event = (name: string, fields: object): Event => ({
+    type: `response.${name}`,
+    sequence_number: sequence++,
+    ...fields,
+  });
+  const inItem = (name: string, fields: object) =>
+    event(name, { item_id: `${id}_${index}`, output_index: index, content_index: 0, ...fields });
+
+  function itemOf(section: Section, at: number, isDone: boolean): object {
+    const text = isDone ? wholeText(section) : "";
+    const common = { id: `${id}_${at}`, status: isDone ? "completed" : "in_progress" };
+    if (section.kind === "call")
+      return { ...common, type: "function_call", call_id: `call_${id}`, name: section.name, arguments: text };
+    const content = isDone ? [partOf(section, text)] : [];
+    return {
+      ...common,
+      ...(section.kind === "answer" ? { type: "message", role: "assistant" } : { type: "reasoning", summary: [] }),
+      content,
+    };
+  }
+
+  function openItem(section: Section): Event[] {
+    const added = event("output_item.added", { output_index: ++index, item: itemOf(section, index, false) });
+    return section.kind === "call" ? [added] : [added, inItem("content_part.added", { part: partOf(section, "") })];
+  }
+
+  function closeItem(): Event[] {
+    const section = sections[index];
+    if (!section) return [];
+    const [done, text] = [`${NAMES[section.kind]}.done`, wholeText(section)];
+    const inside =
+      section.kind === "call"
+        ? [inItem(done, { name: section.name, arguments: text })]
+        : [inItem(done, { text, logprobs: [] }), inItem("content_part.done", { part: partOf(section, text) })];
+    return [...inside, event("output_item.done", { output_index: index, item: itemOf(section, index, true) })];
+  }
+
+  function whole() {
+    const usage = {
+      input_tokens: promptTokens,
+      input_tokens_details: { cached_tokens: cachedTokens },
+      output_tokens: tokens,
+      output_tokens_details: { reasoning_tokens: countReasoning(answer) },
+      total_tokens: promptTokens + tokens,
+    };
+    return {
+      ...identity,
+      status,
+      incomplete_details: finish === "length" ? { reason: "max_output_tokens" } : null,
+      output: sections.map((section, at) => itemOf(section, at, true)),
+      usage: settings.usage === "none" ? null : usage,
+    };
+  }
+
+  return {
+    repeats: false,
+    opening: () =>
+      ["created", "in_progress"].map((name) =>
+        event(name, { response: { ...identity, status: "in_progress", output: [] } }),
+      ),
+    chunk({ section, text, opens }) {
+      const start = opens ? [...closeItem(), ...openItem(section)] : [];
+      const type = `response.${NAMES[section.kind]}.delta`;
+      // Written out, since it is made for every token.
+      const delta = {
+        type,
+        sequence_number: sequence++,
+        item_id: `${id}_${index}`,
+        output_index: index,
+        content_index: 0,
+        delta: text,
+        logprobs: [],
+      };
+      return [...start, delta];
+    },
+    closing: () => [...closeItem(), event(status, { response: whole() })],
+    error: (message) => [
+      event("failed", {
+        response: { ...identity, status: "failed", output: [], error: { code: "server_error", message } },
+      }),
+    ],
+    whole,
+  };
+};

@@ -1,0 +1,41 @@
+const QUOTE = 34;
+/** How the base64 of an image begins: in a data URL, and in Anthropic's `source`. */
+const IMAGE_STARTS = [";base64,", '"data":"'];
+/** Shorter bodies and images are read whole. */
+const LEAST_SKIPPED_BYTES = 64 << 10;
+/** So much of each end of an image is kept, which tells images apart for the prefix cache. */
+const KEPT_BYTES = 1024;
+
+/** The bytes from `from` up to `to`, in pieces that are counted as one. */
+export function slicePieces(pieces: Buffer[], from: number, to: number): Buffer[] {
+  let start = 0;
+  return pieces.flatMap((piece) => {
+    const part = piece.subarray(Math.max(0, from - start), Math.max(0, to - start));
+    start += piece.length;
+    return part.length > 0 ? [part] : [];
+  });
+}
+
+/**
+ * A request's body as text, without the middle of each large image. Joining, decoding and parsing a megabyte for each
+ * request would make the mock late.
+ */
+export function decodeBody(pieces: Buffer[], length: number): string {
+  const read = (from: number, to: number) => Buffer.concat(slicePieces(pieces, from, to));
+  if (length < LEAST_SKIPPED_BYTES) return Buffer.concat(pieces).toString();
+  const kept: Buffer[] = [];
+  let [keptTo, lastQuote, start] = [0, 0, 0];
+  for (const piece of pieces) {
+    const first = piece.indexOf(QUOTE);
+    if (first >= 0 && start + first - lastQuote >= LEAST_SKIPPED_BYTES) {
+      const opening = read(Math.max(0, lastQuote - 16), lastQuote + 64);
+      if (IMAGE_STARTS.some((mark) => opening.includes(mark))) {
+        kept.push(read(keptTo, lastQuote + KEPT_BYTES));
+        keptTo = start + first - KEPT_BYTES;
+      }
+    }
+    if (first >= 0) lastQuote = start + piece.lastIndexOf(QUOTE);
+    start += piece.length;
+  }
+  return Buffer.concat([...kept, read(keptTo, length)]).toString();
+}
