@@ -4,15 +4,16 @@ import {
   bestOfEachServer,
   describeFailures,
   describeGoal,
+  formatCell,
+  isOverLimit,
   listAppendices,
   listColumns,
-  shownFindings,
+  listRemarks,
   unrankedServers,
 } from "../overview/tables.ts";
 import type { Overview, Setting, Workload } from "../overview/types.ts";
 import { mergeChecksNotMade } from "../report/report.ts";
-import { formatPrice } from "../sweep/cost.ts";
-import { amount, counted } from "../words.ts";
+import { amount, counted, type Row } from "../words.ts";
 import { type Content, html, type Markup } from "./markup.ts";
 import { page } from "./page.ts";
 import { answerCard, badge, card, facts, omissions, section, TONES, type Tone } from "./parts.ts";
@@ -21,6 +22,8 @@ import { latencyChart, lineOf, speedChart } from "./tradeoffs.ts";
 
 /** A longer table starts folded. */
 const MOST_ROWS_OPEN = 32;
+/** A longer ranking gives only each server's load, so that it stays about as tall as the chart beside it. */
+const MOST_DETAILED = 4;
 
 function describeOutcome({ best, settings, lead }: Workload): [word: string, tone: Tone] {
   if (best === null) return ["no answer", "bad"];
@@ -32,24 +35,31 @@ function rankingCard(overview: Overview, workload: Workload): Content {
   const { throughput } = workload;
   const ranked = bestOfEachServer(workload);
   const most = Math.max(...ranked.map((setting) => setting[throughput] as number));
+  const columns = listColumns(overview, workload).filter(
+    ({ heading, limit }) => limit || /Cost|J\/token/.test(heading),
+  );
   const rows = ranked.map((setting) => {
-    const { server, load, verdict, costPerMillionTokens: cost, joulesPerToken: joules } = setting;
+    const { server, load, verdict } = setting;
     const line = lineOf(overview, server);
-    const about = [load, cost && `${formatPrice(cost)} per million tokens`, joules && `${amount(joules)} J a token`];
-    return html`<li><span class="name">${marker(line)}${server}</span><b>${verdict !== "valid" && badge(verdict, TONES[verdict])} ${amount(setting[throughput])}</b><i style="width: ${(100 * (setting[throughput] as number)) / most}%; background: ${line.colour}"></i><small>${about.filter(Boolean).join(" · ")}</small></li>`;
+    const doubt = verdict !== "valid" && badge(verdict, TONES[verdict]);
+    const bar = html`<i style="width: ${(100 * (setting[throughput] as number)) / most}%; background: ${line.colour}"></i>`;
+    const figures =
+      ranked.length <= MOST_DETAILED ? columns.map((column): Row => [column.heading, formatCell(column, setting)]) : [];
+    const about = figures.length > 0 ? facts([["Load", load], ...figures]) : html`<small>${load}</small>`;
+    return html`<li><span>${marker(line)}${server}</span><b>${doubt} ${amount(setting[throughput])}</b>${bar}${about}</li>`;
   });
   const ran = new Set(workload.settings.map(({ server }) => server));
   const failed = overview.failures.filter((failure) => failure.workload === workload.name && !ran.has(failure.server));
   const others = [
     unrankedServers(workload).map(
       (server) =>
-        html`<li><span class="name">${marker(lineOf(overview, server))}${server}</span><small class="none">no load qualifies</small></li>`,
+        html`<li><span>${marker(lineOf(overview, server))}${server}</span><small>no load qualifies</small></li>`,
     ),
     [...new Set(failed.map(({ server }) => server))].map(
-      (server) => html`<li><span class="name">${server}</span><b>${badge("failed", "bad")}</b></li>`,
+      (server) => html`<li><span>${server}</span><b>${badge("failed", "bad")}</b></li>`,
     ),
   ];
-  const title = overview.objective ? "Each server's best within the SLO" : "Each server's best";
+  const title = overview.objective ? "Best within the SLO" : "Best of each";
   return html`<div class="card"><p class="caption">${title}<small class="note">${THROUGHPUT_UNITS[throughput]}</small></p><ol class="ranking">${rows}${others}</ol></div>`;
 }
 
@@ -57,13 +67,16 @@ function settingTable(overview: Overview, workload: Workload): Content {
   const { settings, best } = workload;
   const columns = listColumns(overview, workload);
   const row = (setting: Setting, place: number): Markup => {
-    const { server, load, verdict, misses, isOnParetoFront } = setting;
+    const { server, load, verdict, misses } = setting;
     const heading =
       settings[place - 1]?.server !== server &&
       html`<tr class="group"><th colspan="${columns.length + 3}">${marker(lineOf(overview, server))}${server}</th></tr>`;
-    const remarks = [place === best && "best", isOnParetoFront && "Pareto front", ...shownFindings(setting), ...misses];
+    const cells = columns.map(
+      (column) => html`<td class="${isOverLimit(column, setting) && "over"}">${formatCell(column, setting)}</td>`,
+    );
+    const remarks = html`<div class="reason">${listRemarks(setting, workload, columns).join("; ")}</div>`;
     const classes = place === best ? "chosen" : misses.length > 0 && "missed";
-    return html`\n${heading}<tr class="${classes}"><td>${load}</td>${columns.map(({ cell }) => html`<td>${cell(setting)}</td>`)}<td>${badge(verdict, TONES[verdict])}</td><td><div class="reason">${remarks.filter(Boolean).join("; ")}</div></td></tr>`;
+    return html`\n${heading}<tr class="${classes}"><td>${load}</td>${cells}<td>${badge(verdict, TONES[verdict])}</td><td>${remarks}</td></tr>`;
   };
   const header = ["Load", ...columns.map(({ heading }) => heading), "Verdict", ""].map(
     (cell) => html`<th>${cell}</th>`,
@@ -116,13 +129,20 @@ export function overviewPage(overview: Overview, details: Content[] = []): strin
     ],
     [describeGoal(overview)],
   ].map((parts) => parts.filter(Boolean).join(" · "));
-  return page({ kind: ["report", describeDays(overview)].filter(Boolean).join(", "), title, lines }, [
-    failures && html`<p class="card verdict bad">${failures} <a href="#appendix-0">See why.</a></p>`,
-    eachWorkload(overview),
-    listAppendices(overview).map(
-      ([heading, rows], at) => html`<div id="appendix-${at}">${section(heading, card(facts(rows)))}</div>`,
-    ),
-    omissions(mergeChecksNotMade(runs)),
-    details.length > 0 && section("Each run's requests", details),
-  ]);
+  return page(
+    {
+      kind: [`report of ${counted(runs.length, "run")}`, describeDays(overview)].filter(Boolean).join(", "),
+      title,
+      lines,
+    },
+    [
+      failures && html`<p class="card verdict bad">${failures} <a href="#appendix-0">See why.</a></p>`,
+      eachWorkload(overview),
+      listAppendices(overview).map(
+        ([heading, rows], at) => html`<div id="appendix-${at}">${section(heading, card(facts(rows)))}</div>`,
+      ),
+      omissions(mergeChecksNotMade(runs)),
+      details.length > 0 && section("Each run's requests", details),
+    ],
+  );
 }

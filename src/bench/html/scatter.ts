@@ -52,7 +52,7 @@ export function scatterFigure(title: string, chart: Scatter, missed: string): Co
   const legend = chart.lines.map(
     (line, at) => html`<span data-line="${at}" tabindex="0" title="${line.name}">${marker(line)}${line.name}</span>`,
   );
-  return html`<figure class="card"><figcaption class="with-choice">${title}${
+  return html`<figure class="card stretches"><figcaption class="with-choice">${title}${
     views.length > 1 && html`<select aria-label="What ${title} shows">${options}</select>`
   }</figcaption>${
     legend.length > 1 && html`<div class="legend">${legend}</div>`

@@ -1,7 +1,7 @@
 // The two charts of a workload's settings: throughput against latency, and against each user's speed.
 import { nameSetting, THROUGHPUT_UNITS } from "../overview/answer.ts";
 import { findParetoFront } from "../overview/ranking.ts";
-import { listColumns, shownFindings } from "../overview/tables.ts";
+import { formatCell, listColumns, shownFindings } from "../overview/tables.ts";
 import type { Overview, Setting, Workload } from "../overview/types.ts";
 import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import type { Slo } from "../report/slo.ts";
@@ -9,6 +9,9 @@ import { formatAmount } from "../words.ts";
 import type { Scatter, ScatterLine, ScatterPoint, ScatterView } from "./browser/chart.ts";
 import type { Content } from "./markup.ts";
 import { isWide, scatterFigure, styleLine } from "./scatter.ts";
+
+/** A longer name would cover other points, and the legend has it. */
+const LONGEST_CALLOUT = 14;
 
 interface Measure {
   label: string;
@@ -58,20 +61,23 @@ function planChart(overview: Overview, workload: Workload, views: ScatterView[])
   const servers = [...new Set(workload.settings.map(({ server }) => server))];
   const columns = listColumns(overview, workload);
   const points = workload.settings.map((setting, place): ScatterPoint => {
-    const { server, load, level, verdict, misses, runs } = setting;
+    const { server, load, level, pattern, verdict, misses } = setting;
     const judgement = [verdict, ...shownFindings(setting), ...misses].join("; ");
     return {
       line: servers.indexOf(server),
-      strand: overview.runs[runs[0] as number]?.run.load.kind ?? "",
+      strand: pattern,
       label: level > 0 ? `${Number(level.toPrecision(3))}` : "",
       tip: [
         nameSetting(setting),
-        ...columns.map(({ heading, cell }) => `${heading}: ${cell(setting)}`),
+        ...columns.map((column) => `${column.heading}: ${formatCell(column, setting)}`),
         judgement,
       ].join("\n"),
       verdict,
       qualifies: misses.length === 0,
-      ...(place === workload.best && { callout: `best: ${load}` }),
+      ...(place === workload.best && {
+        callout:
+          servers.length > 1 && server.length <= LONGEST_CALLOUT ? `best: ${server} at ${load}` : `best: ${load}`,
+      }),
     };
   });
   return { lines: servers.map((server) => lineOf(overview, server)), points, views };
@@ -129,5 +135,9 @@ export function speedChart(overview: Overview, workload: Workload): Content {
   const views = measures
     .sort((a, b) => Number(isPartial(a)) - Number(isPartial(b)))
     .map((y) => planView(isPartial(y) ? `${y.label}, where known` : y.label, workload, x, y));
-  return scatterFigure("Against each user's speed", planChart(overview, workload, views), nameMisses(overview));
+  return scatterFigure(
+    "Throughput against each user's speed",
+    planChart(overview, workload, views),
+    nameMisses(overview),
+  );
 }

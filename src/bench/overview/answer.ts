@@ -1,5 +1,6 @@
 // A workload's answer in words, and what could make it wrong.
 import { type Finding, makesSuspect } from "../report/findings/findings.ts";
+import { LATENCY_LABELS } from "../report/latencies.ts";
 import type { JsonResult } from "../saved/run-result.ts";
 import { describeSlo } from "../sweep/conclude.ts";
 import { formatPrice } from "../sweep/cost.ts";
@@ -13,6 +14,11 @@ export const THROUGHPUT_UNITS = { outputTokensPerS: "output tokens/s", rps: "req
 const SAMPLES_NEEDED: Partial<Record<SloTarget["percentile"], number>> = { p90: 10, p95: 20, p99: 100 };
 /** Servers whose requests differ in length by more than this ratio did different work. */
 const UNEQUAL_WORK = 1.1;
+const SMALL_GAP = 0.05;
+/** A latency within this ratio of its limit could fall on either side of it in another run. */
+const NARROW_MISS = 1.1;
+/** Loads that are further apart than this ratio leave room for a better one between them. */
+const WIDE_STEP = 1.3;
 
 export interface Standing {
   settings: Setting[];
@@ -21,6 +27,7 @@ export interface Standing {
   runnerUp: Setting | undefined;
   lead: Lead | null;
   throughput: Workload["throughput"];
+  latency: Workload["latency"];
   objective: SloTarget | null;
   resultsOf(setting: Setting): JsonResult[];
 }
@@ -54,45 +61,83 @@ export function wordAnswer({ settings, ranked: [best], runnerUp, lead, throughpu
   return `${nameSetting(best)} has the most throughput${goal}: ${figure}${doubt}.`;
 }
 
-function wordLead({ ranked: [best], runnerUp, lead, settings }: Standing): string | undefined {
+function wordLead({ ranked: [best], runnerUp, lead, settings, latency, objective }: Standing): string | undefined {
   if (!best) return undefined;
   if (!runnerUp || !lead)
     return settings.some(({ server }) => server !== best.server)
       ? "No other server has a valid run that qualifies."
       : undefined;
   const gap = `${percent(lead.share)} ahead of ${nameSetting(runnerUp)}`;
-  const repeats = `${best.runs.length} and ${counted(runnerUp.runs.length, "run")}`;
+  const repeats =
+    best.runs.length === runnerUp.runs.length
+      ? `${best.runs.length} runs each`
+      : `${best.runs.length} and ${runnerUp.runs.length} runs`;
   const interval = `95% interval ${lead.interval?.map(percent).join(" to ")}, from ${repeats}`;
   const once = listed([best, runnerUp].flatMap((each) => (each.runs.length === 1 ? each.server : [])));
   const unrepeated = best.runs.length === runnerUp.runs.length ? "Each" : once;
+  const percentile = objective?.percentile ?? "p99";
+  const [ours, theirs] = [best, runnerUp].map(({ latenciesMs }) => amount(latenciesMs[latency]?.[percentile]));
+  const caution = lead.share < SMALL_GAP ? ", and may well be larger than this gap" : "";
   return {
     clear: `It is ${gap}, which is more than noise (${interval}).`,
     "within-noise": `The best two are within noise: the first is ${gap} (${interval}).`,
-    "noise-unknown": `It is ${gap}. ${unrepeated} ran only once, so the noise is not known: repeat both to tell.`,
-    "same-rate": "At one offered rate, throughput can't tell servers apart. Compare their latencies, or offer more.",
+    "noise-unknown": `It is ${gap}. ${unrepeated} ran only once, so the noise is not known${caution}. Repeat the runs to tell.`,
+    "same-rate": `${LATENCY_LABELS[latency]} ${percentile} is ${ours} ms on ${best.server}, and ${theirs} ms on ${runnerUp.server}. Offer a higher rate to see which can take more.`,
   }[lead.kind];
 }
 
-/** Where nothing qualifies, the setting that is the least over its limits. */
-function wordNearest({ ranked, settings, objective }: Standing): string | undefined {
-  if (ranked.length > 0 || !objective) return undefined;
-  const excess = ({ latenciesMs }: Setting) =>
-    Math.max(
-      ...(["ttft", "tpot", "e2e"] as const).map((name) => {
-        const limitMs = objective.slo[`${name}Ms`];
-        return limitMs ? (latenciesMs[name]?.[objective.percentile] ?? Number.MAX_VALUE) / limitMs : 0;
-      }),
-    );
-  const [nearest] = settings.filter(({ verdict }) => verdict !== "invalid").sort((a, b) => excess(a) - excess(b));
-  return nearest && `The nearest is ${nameSetting(nearest)}, where ${listed(nearest.misses)}.`;
+/** The largest ratio of a latency to its limit. */
+function measureExcess({ latenciesMs }: Setting, { slo, percentile }: SloTarget): number {
+  const ratios = (["ttft", "tpot", "e2e"] as const).map((name) => {
+    const limitMs = slo[`${name}Ms`];
+    return limitMs ? (latenciesMs[name]?.[percentile] ?? Number.MAX_VALUE) / limitMs : 0;
+  });
+  return Math.max(...ratios);
 }
 
-function wordPassedOver({ ranked, throughput }: Standing): string | undefined {
-  const [best] = ranked;
-  const doubted = ranked.find(({ verdict }) => verdict !== "valid");
-  if (!best || !doubted || (doubted[throughput] as number) <= (best[throughput] as number)) return undefined;
-  const figure = describeThroughput(doubted, throughput);
-  return `${nameSetting(doubted)} measured more, ${figure}, but does not count: it is ${describeDoubt(doubted)}.`;
+function wordNearest({ ranked, settings, objective }: Standing): string | undefined {
+  if (ranked.length > 0 || !objective) return undefined;
+  const [nearest] = settings
+    .filter(({ verdict }) => verdict !== "invalid")
+    .sort((a, b) => measureExcess(a, objective) - measureExcess(b, objective));
+  return nearest && `The nearest is ${nameSetting(nearest)}: ${listed(nearest.misses)}.`;
+}
+
+/** The settings with more throughput than the best, the most first. */
+function listFaster({ ranked: [best], settings, throughput }: Standing): Setting[] {
+  const read = (setting: Setting) => setting[throughput] ?? 0;
+  return settings.filter((setting) => best && read(setting) > read(best)).sort((a, b) => read(b) - read(a));
+}
+
+function wordPassedOver(standing: Standing): string | undefined {
+  const { objective, throughput } = standing;
+  const doubted = listFaster(standing).find((setting) =>
+    setting.verdict === "invalid"
+      ? !objective || measureExcess(setting, objective) <= 1
+      : setting.verdict === "suspect" && setting.misses.length === 0 && standing.ranked[0]?.verdict === "valid",
+  );
+  if (!doubted) return undefined;
+  const why = doubted.verdict === "invalid" ? `invalid, as ${doubted.misses[0]}` : describeDoubt(doubted);
+  return `${nameSetting(doubted)} measured more, ${describeThroughput(doubted, throughput)}, but does not count: it is ${why}.`;
+}
+
+/** Another server may have lost only by a narrow miss, or because the loads that were tried lie far apart. */
+function wordChallenger(standing: Standing): string | undefined {
+  const { ranked, objective, throughput } = standing;
+  if (!objective) return undefined;
+  const rivals = listFaster(standing).filter(
+    ({ server, verdict, misses }) => server !== ranked[0]?.server && verdict === "valid" && misses.length > 0,
+  );
+  const narrow = rivals.find((rival) => measureExcess(rival, objective) < NARROW_MISS);
+  if (narrow)
+    return `${nameSetting(narrow)} gave ${describeThroughput(narrow, throughput)}, and only just lost: ${listed(narrow.misses)}.`;
+  for (const rival of rivals) {
+    const below = standing.settings[standing.settings.indexOf(rival) - 1];
+    if (below?.server !== rival.server || below.pattern !== rival.pattern || !ranked.includes(below)) continue;
+    if (rival.level > WIDE_STEP * below.level)
+      return `${rival.server} could still win between ${below.load} and ${rival.load}, where no load was tried.`;
+  }
+  return undefined;
 }
 
 /** Where servers differ in price or size, the fastest need not be the best value. */
@@ -107,7 +152,8 @@ function wordValue({ ranked }: Standing): string[] {
     .sort((a, b) => (b.tokensPerSPerGpu as number) - (a.tokensPerSPerGpu as number));
   const cost = `${formatPrice(cheapest?.costPerMillionTokens ?? 0)} per million ${cheapest?.outputTokensPerS ? "output" : "input"} tokens`;
   return [
-    cheapest && (cheapest === best ? `It costs ${cost}.` : `The cheapest is ${nameSetting(cheapest)}, at ${cost}.`),
+    cheapest &&
+      (cheapest === best ? `At this load it costs ${cost}.` : `The cheapest is ${nameSetting(cheapest)}, at ${cost}.`),
     densest &&
       densest !== best &&
       `The most for each GPU is from ${nameSetting(densest)}: ${amount(densest.tokensPerSPerGpu)} output tokens/s.`,
@@ -121,7 +167,7 @@ function wordLimits({ ranked: [best], settings, objective, resultsOf }: Standing
   const needed = (objective && SAMPLES_NEEDED[objective.percentile]) ?? 0;
   return [
     own.length > 1 &&
-      own.every(({ level }) => level <= best.level) &&
+      own.every(({ pattern, level }) => pattern !== best.pattern || level <= best.level) &&
       `No higher load was tried on ${best.server}, so it may take more.`,
     fewest < needed &&
       `Its ${objective?.percentile} rests on ${counted(fewest, "request")}, and needs ${needed}. Confirm it with a longer run.`,
@@ -161,7 +207,7 @@ function wordUnequalWork({ settings, resultsOf }: Standing): string[] {
 }
 
 export function wordNotes(standing: Standing): string[] {
-  return [wordLead, wordNearest, wordPassedOver, wordValue, wordLimits, wordUnequalWork].flatMap(
+  return [wordLead, wordNearest, wordPassedOver, wordChallenger, wordValue, wordLimits, wordUnequalWork].flatMap(
     (word) => word(standing) ?? [],
   );
 }

@@ -2,7 +2,7 @@
 import { markdownDocument, markdownList, markdownTable, markdownText } from "../markdown.ts";
 import { findingText } from "../report/findings/findings.ts";
 import { textTable } from "../text-table.ts";
-import { withoutControls } from "../words.ts";
+import { counted, withoutControls } from "../words.ts";
 import {
   bestOfEachServer,
   describeFailures,
@@ -36,7 +36,11 @@ export function overviewText(overview: Overview): string {
   const appendices = listAppendices(overview).map(([title, rows]) =>
     [title, ...rows.map(([code, message]) => findingText({ code: withoutControls(code), message }))].join("\n"),
   );
-  const heading = lines(overview.title, describeGoal(overview), describeFailures(overview));
+  const heading = lines(
+    `Side by side: ${overview.title} (${counted(overview.runs.length, "run")})`,
+    describeGoal(overview),
+    describeFailures(overview),
+  );
   return `${[heading, ...workloads, ...appendices].filter(Boolean).join("\n\n")}\n`;
 }
 

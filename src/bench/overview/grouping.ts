@@ -31,12 +31,31 @@ function pickFacts(result: JsonResult, isWanted: (key: string) => boolean): Fact
   return Object.fromEntries(Object.entries(listFacts(result)).filter(([key]) => isWanted(key)));
 }
 
-/** Any setting that is not known to be the workload's or the load's sets a server apart, and so shows in its name. */
-export function groupByServer(runs: OverviewRun[]): RunGroup[] {
-  const others = [...WORKLOAD_FACTS, ...LOAD_FACTS, ...SAMPLE_FACTS];
+function addressOf(url: unknown): unknown {
+  return typeof url === "string" && URL.canParse(url) ? new URL(url).host : url;
+}
+
+/**
+ * Any setting that is not known to be the workload's or the load's sets a server apart, and so shows in its name.
+ * Each workload may use its own route of a server, so routes count only where one workload used several.
+ */
+export function groupByServer(runs: OverviewRun[], workloads: RunGroup[]): RunGroup[] {
+  const others = [...WORKLOAD_FACTS, ...LOAD_FACTS, ...SAMPLE_FACTS, "addedFields"];
+  const facts = runs.map(({ result, server }) =>
+    server === undefined ? pickFacts(result, (key) => !others.includes(key)) : { label: server },
+  );
+  const hostOf = ({ label, url }: Facts) => JSON.stringify([label, addressOf(url)]);
+  const withSeveralRoutes = new Set<string>();
+  for (const workload of workloads) {
+    const routes = new Map<string, unknown>();
+    for (const own of workload.runs.map((at) => facts[at] as Facts)) {
+      if ((routes.get(hostOf(own)) ?? own.url) !== own.url) withSeveralRoutes.add(hostOf(own));
+      routes.set(hostOf(own), own.url);
+    }
+  }
   return groupByFacts(
-    runs.map(({ result, server }) =>
-      server === undefined ? pickFacts(result, (key) => !others.includes(key)) : { label: server },
+    facts.map((own) =>
+      withSeveralRoutes.has(hostOf(own)) ? own : { ...own, url: addressOf(own.url), protocol: undefined },
     ),
   );
 }

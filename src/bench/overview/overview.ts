@@ -4,12 +4,14 @@ import type { Latency } from "../report/latencies.ts";
 import { worstVerdict } from "../report/report.ts";
 import type { RunGroup } from "../saved/run-groups.ts";
 import type { SloTarget } from "../sweep/types.ts";
-import { counted } from "../words.ts";
+import { counted, listed } from "../words.ts";
 import { type Standing, wordAnswer, wordNotes } from "./answer.ts";
 import { groupByServer, groupByWorkload } from "./grouping.ts";
 import { findParetoFront, findRunnerUp, judgeLead, rankSettings } from "./ranking.ts";
 import { listSettings } from "./settings.ts";
 import type { Overview, OverviewOptions, OverviewRun, Server, Setting, Workload } from "./types.ts";
+
+const LONGEST_TITLE = 60;
 
 type ServerRuns = [server: Server, runs: Set<number>];
 
@@ -62,11 +64,11 @@ function judgeWorkload(
     setting.isOnParetoFront = true;
 
   const resultsOf = (setting: Setting) => setting.runs.map((at) => (runs[at] as OverviewRun).result);
-  const ranked = rankSettings(settings, throughput);
+  const ranked = rankSettings(settings, throughput, latencyOf);
   const [best] = ranked;
   const runnerUp = findRunnerUp(ranked, byServer.length);
-  const lead = best && runnerUp ? judgeLead(resultsOf(best), resultsOf(runnerUp), throughput) : null;
-  const standing: Standing = { settings, ranked, runnerUp, lead, throughput, objective, resultsOf };
+  const lead = best && runnerUp ? judgeLead(best, runnerUp, throughput, resultsOf) : null;
+  const standing: Standing = { settings, ranked, runnerUp, lead, throughput, latency, objective, resultsOf };
   const bestOfEach = ranked.filter((setting) => setting === ranked.find(({ server }) => server === setting.server));
   return {
     name: group.name,
@@ -82,6 +84,13 @@ function judgeWorkload(
   };
 }
 
+function nameOverview(servers: string[]): string {
+  const names = listed(servers);
+  return names.length > 0 && names.length <= LONGEST_TITLE
+    ? names
+    : `${counted(servers.length, "server")} side by side`;
+}
+
 /** Servers and workloads keep the order of their first runs. */
 export function buildOverview(runs: OverviewRun[], options: OverviewOptions = {}): Overview {
   const { failures = [], comparisons = [] } = options;
@@ -90,16 +99,17 @@ export function buildOverview(runs: OverviewRun[], options: OverviewOptions = {}
     goodput ? [{ slo: goodput.slo, percentile: "p99" }] : [],
   );
   const objective = options.objective ?? findSharedObjective(ownSlos) ?? null;
-  const servers = groupByServer(runs).map((group) => describeServer(runs, group));
-  const serverCount = new Set([...servers.map(([{ name }]) => name), ...failures.map(({ server }) => server)]).size;
+  const workloads = groupByWorkload(runs);
+  const servers = groupByServer(runs, workloads).map((group) => describeServer(runs, group));
+  const names = new Set([...servers.map(([{ name }]) => name), ...failures.map(({ server }) => server)]);
   return {
     schema: 1,
     kind: "side-by-side",
-    title: options.title ?? `${counted(runs.length, "run")} on ${counted(serverCount, "server")}`,
+    title: options.title ?? nameOverview([...names]),
     verdict: failures.length > 0 ? "invalid" : worstVerdict(results),
     objective,
     servers: servers.map(([server]) => server),
-    workloads: groupByWorkload(runs).map((group) => judgeWorkload(runs, group, servers, objective)),
+    workloads: workloads.map((group) => judgeWorkload(runs, group, servers, objective)),
     failures,
     comparisons: comparisons.map(({ baseline, candidate, decision, summary }) => ({
       baseline,

@@ -1,9 +1,14 @@
 // Which of a workload's settings are best, and by how much.
-import { independentChange, judgeChange } from "../compare/change.ts";
+import { sampleVariance, sum } from "simple-statistics";
+import { criticalT } from "../compare/change.ts";
 import type { JsonResult } from "../saved/run-result.ts";
 import type { Lead, Setting, Workload } from "./types.ts";
 
 type Throughput = Workload["throughput"];
+
+/** Of each end of a 95% interval being wrong. */
+const RISK = 0.025;
+const SAME_RATE_GAP = 0.05;
 
 /** A suspect figure may be too good to be true, so suspect settings compete only where there is no valid one. */
 function keepMostTrusted(settings: Setting[]): Setting[] {
@@ -26,12 +31,29 @@ export function findParetoFront(
   return front.map(({ setting }) => setting);
 }
 
-/** Those that can be the answer: the valid ones by falling throughput, and then the suspect ones. */
-export function rankSettings(settings: Setting[], throughput: Throughput): Setting[] {
+/** Both kept up with one offered rate, so their throughputs differ only by when the last answer ended. */
+function tookSameRate(one: Setting, other: Setting, throughput: Throughput): boolean {
+  const gap = Math.abs(Math.log((one[throughput] as number) / (other[throughput] as number)));
+  return (
+    one.pattern !== "concurrency" && one.load === other.load && one.verdict === other.verdict && gap < SAME_RATE_GAP
+  );
+}
+
+/**
+ * Those that can be the answer: the valid ones by falling throughput, and then the suspect ones. Of the leaders that
+ * took one rate, the one with the least latency is first.
+ */
+export function rankSettings(
+  settings: Setting[],
+  throughput: Throughput,
+  latencyOf: (setting: Setting) => number | undefined,
+): Setting[] {
   const isDoubted = ({ verdict }: Setting) => Number(verdict !== "valid");
-  return settings
+  const ranked = settings
     .filter((setting) => setting.misses.length === 0 && setting[throughput])
     .sort((a, b) => isDoubted(a) - isDoubted(b) || (b[throughput] as number) - (a[throughput] as number));
+  const tied = ranked.filter((setting) => tookSameRate(setting, ranked[0] as Setting, throughput));
+  return [...new Set([...tied.sort((a, b) => (latencyOf(a) ?? 0) - (latencyOf(b) ?? 0)), ...ranked])];
 }
 
 /** The best setting of another server, or with only one server, its next best load. */
@@ -40,13 +62,23 @@ export function findRunnerUp(ranked: Setting[], serverCount: number): Setting | 
   return others.find(({ server, level }) => (serverCount > 1 ? server !== best?.server : level !== best?.level));
 }
 
-export function judgeLead(best: JsonResult[], runnerUp: JsonResult[], throughput: Throughput): Lead {
-  const read = (results: JsonResult[]) => results.map((result) => result[throughput] as number);
-  const gate = { threshold: 0, higherIsBetter: true, metricCount: 1 };
-  const { change: share, interval } = judgeChange(independentChange(read(runnerUp), read(best)), gate);
-  const [one, other] = [best[0]?.run.load, runnerUp[0]?.run.load];
-  if (one?.kind !== "concurrency" && JSON.stringify(one) === JSON.stringify(other))
-    return { share, interval: null, kind: "same-rate" };
-  if (!interval || best.length < 2 || runnerUp.length < 2) return { share, interval: null, kind: "noise-unknown" };
+/** Welch's interval on the ratio of the means. With so few repeats, none is set aside as an outlier. */
+export function judgeLead(
+  best: Setting,
+  runnerUp: Setting,
+  throughput: Throughput,
+  resultsOf: (setting: Setting) => JsonResult[],
+): Lead {
+  const ratio = (best[throughput] as number) / (runnerUp[throughput] as number);
+  const share = ratio - 1;
+  if (tookSameRate(best, runnerUp, throughput)) return { share, interval: null, kind: "same-rate" };
+  const sides = [best, runnerUp].map((setting) =>
+    resultsOf(setting).map((result) => Math.log(result[throughput] as number)),
+  );
+  if (sides.some(({ length }) => length < 2)) return { share, interval: null, kind: "noise-unknown" };
+  const variances = sides.map((logs) => sampleVariance(logs) / logs.length);
+  const doubt = sum(sides.map((logs, side) => (variances[side] as number) ** 2 / (logs.length - 1)));
+  const margin = doubt > 0 ? Math.sqrt(sum(variances)) * criticalT(RISK, sum(variances) ** 2 / doubt) : 0;
+  const interval: Lead["interval"] = [ratio / Math.exp(margin) - 1, ratio * Math.exp(margin) - 1];
   return { share, interval, kind: interval[0] > 0 ? "clear" : "within-noise" };
 }

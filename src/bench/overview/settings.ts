@@ -7,6 +7,7 @@ import type { JsonResult } from "../saved/run-result.ts";
 import { costPerMillion } from "../sweep/cost.ts";
 import { judgePoint } from "../sweep/point.ts";
 import { PERCENTILES, type SloTarget } from "../sweep/types.ts";
+import { listed } from "../words.ts";
 import { groupByLoad, levelOf } from "./grouping.ts";
 import type { OverviewRun, Server, Setting } from "./types.ts";
 
@@ -30,8 +31,8 @@ function listMisses(repeats: OverviewRun[], objective: SloTarget | null): string
     })
     .filter((misses) => misses.length > 0);
   const [first = []] = missed;
-  if (missed.length === repeats.length) return first;
-  return first.map((miss) => `${miss} in one run, and ${missed.length} of ${repeats.length} runs missed`);
+  if (repeats.length === 1 || missed.length === 0) return first;
+  return [`${missed.length} of ${repeats.length} runs missed (in one, ${listed(first)})`];
 }
 
 function summarize(repeats: OverviewRun[], { pricePerHour, gpus }: Server) {
@@ -68,20 +69,26 @@ export function listSettings(
     const setting: Setting = {
       server: server.name,
       load: group.name,
+      pattern: run.load.kind,
       level: levelOf(run),
       runs: places,
       ...summarize(repeats, server),
       misses: listMisses(repeats, objective),
       isOnParetoFront: false,
     };
-    return { setting, kind: run.load.kind, sent: requests.sent };
+    return { setting, sent: requests.sent };
   });
-  measured.sort((a, b) => a.kind.localeCompare(b.kind) || a.setting.level - b.setting.level || a.sent - b.sent);
+  measured.sort(
+    (a, b) =>
+      a.setting.pattern.localeCompare(b.setting.pattern) || a.setting.level - b.setting.level || a.sent - b.sent,
+  );
 
   // A short run can end before its queue has built, so a longer one that missed at no more load overrules it.
   const missed = measured.filter(({ setting }) => setting.misses.length > 0 && setting.verdict !== "invalid");
-  for (const { setting, kind, sent } of measured.filter((each) => each.setting.misses.length === 0)) {
-    const longer = missed.find((it) => it.kind === kind && it.setting.level <= setting.level && it.sent >= 2 * sent);
+  for (const { setting, sent } of measured.filter((each) => each.setting.misses.length === 0)) {
+    const longer = missed.find(
+      (it) => it.setting.pattern === setting.pattern && it.setting.level <= setting.level && it.sent >= 2 * sent,
+    );
     if (longer) setting.misses = [`a longer run missed, at ${longer.setting.load}`];
   }
   return measured.map(({ setting }) => setting);

@@ -1,13 +1,16 @@
 // The rows and columns that the terminal, the Markdown and the page share.
-import { LATENCY_LABELS } from "../report/latencies.ts";
 import { describeSlo } from "../sweep/conclude.ts";
 import { formatPrice } from "../sweep/cost.ts";
-import { amount, grouped, listed, type Row } from "../words.ts";
+import { amount, counted, grouped, listed, type Row } from "../words.ts";
+import { nameSetting } from "./answer.ts";
 import type { Overview, Setting, Workload } from "./types.ts";
 
 export interface Column {
   heading: string;
-  cell(setting: Setting): string;
+  read(setting: Setting): number | null | undefined;
+  format?: (value: number) => string;
+  /** The SLO's limit on it. */
+  limit?: number | undefined;
 }
 
 export function describeGoal({ objective }: Overview): string {
@@ -17,54 +20,49 @@ export function describeGoal({ objective }: Overview): string {
 /** A column that no setting has a figure for is left out. */
 export function listColumns({ objective }: Overview, { settings }: Workload): Column[] {
   const percentile = objective?.percentile ?? "p99";
-  const figures: [
-    heading: string,
-    read: (setting: Setting) => number | null | undefined,
-    format?: typeof formatPrice,
-  ][] = [
-    ["RPS", ({ rps }) => rps],
-    ["Tokens/s", ({ outputTokensPerS }) => outputTokensPerS],
-    ["Per user", ({ tokensPerSPerUser }) => tokensPerSPerUser],
-    ["Per GPU", ({ tokensPerSPerGpu }) => tokensPerSPerGpu],
-    ...(["ttft", "tpot", "e2e"] as const).map((name): (typeof figures)[number] => [
-      `${name === "e2e" ? "E2E" : LATENCY_LABELS[name]} ${percentile} ms`,
-      ({ latenciesMs }) => latenciesMs[name]?.[percentile],
-    ]),
-    ["Cost/M tokens", ({ costPerMillionTokens }) => costPerMillionTokens, formatPrice],
-    ["J/token", ({ joulesPerToken }) => joulesPerToken],
-  ];
   const isRepeated = settings.some(({ runs }) => runs.length > 1);
-  return [
-    ...(isRepeated ? [{ heading: "Runs", cell: ({ runs }: Setting) => grouped(runs.length) }] : []),
-    ...figures
-      .filter(([, read]) => settings.some((setting) => typeof read(setting) === "number"))
-      .map(
-        ([heading, read, format = amount]): Column => ({
-          heading,
-          cell(setting) {
-            const value = read(setting);
-            return typeof value === "number" ? format(value) : "-";
-          },
-        }),
-      ),
+  const columns: Column[] = [
+    { heading: "Runs", read: ({ runs }) => (isRepeated ? runs.length : null), format: grouped },
+    { heading: "RPS", read: ({ rps }) => rps },
+    { heading: "Tokens/s", read: ({ outputTokensPerS }) => outputTokensPerS },
+    { heading: "Per user", read: ({ tokensPerSPerUser }) => tokensPerSPerUser },
+    { heading: "Per GPU", read: ({ tokensPerSPerGpu }) => tokensPerSPerGpu },
+    ...(["ttft", "tpot", "e2e"] as const).map(
+      (name): Column => ({
+        heading: `${name.toUpperCase()} ${percentile} ms`,
+        read: ({ latenciesMs }) => latenciesMs[name]?.[percentile],
+        limit: objective?.slo[`${name}Ms`],
+      }),
+    ),
+    { heading: "Cost/M tokens", read: ({ costPerMillionTokens }) => costPerMillionTokens, format: formatPrice },
+    { heading: "J/token", read: ({ joulesPerToken }) => joulesPerToken },
   ];
+  return columns.filter(({ read }) => settings.some((setting) => typeof read(setting) === "number"));
+}
+
+export function formatCell({ read, format = amount }: Column, setting: Setting): string {
+  const value = read(setting);
+  return typeof value === "number" ? format(value) : "-";
+}
+
+export function isOverLimit({ read, limit = Number.POSITIVE_INFINITY }: Column, setting: Setting): boolean {
+  return (read(setting) ?? 0) > limit;
+}
+
+/** What a row's figures don't say. A miss that they do show is not spelt out again. */
+export function listRemarks(setting: Setting, workload: Workload, columns: Column[]): string[] {
+  const isPlain = setting.verdict !== "invalid" && columns.some((column) => isOverLimit(column, setting));
+  return [
+    workload.settings.indexOf(setting) === workload.best && "best",
+    ...(isPlain ? ["misses the SLO"] : setting.misses),
+    setting.isOnParetoFront && "Pareto front",
+    ...shownFindings(setting),
+  ].filter((remark) => remark !== false);
 }
 
 /** Too few samples is said of the best setting alone, or it would be on every row. */
 export function shownFindings({ findings }: Setting): string[] {
   return findings.filter((code) => code !== "few-samples");
-}
-
-function describeOutcome(setting: Setting, workload: Workload): string {
-  const findings = shownFindings(setting);
-  return [
-    setting.verdict + (findings.length > 0 ? ` (${findings.join(", ")})` : ""),
-    workload.settings.indexOf(setting) === workload.best && "best",
-    setting.isOnParetoFront && "Pareto front",
-    ...setting.misses,
-  ]
-    .filter(Boolean)
-    .join("; ");
 }
 
 /** A header, and a row for each of `settings`. The first two columns and the last hold words. */
@@ -75,8 +73,8 @@ export function settingRows(overview: Overview, workload: Workload, settings: Se
     ...settings.map((each) => [
       each.server,
       each.load,
-      ...columns.map(({ cell }) => cell(each)),
-      describeOutcome(each, workload),
+      ...columns.map((column) => formatCell(column, each)),
+      [each.verdict, ...listRemarks(each, workload, columns)].join("; "),
     ]),
   ];
 }
@@ -101,9 +99,7 @@ function serverRows({ servers }: Overview): Row[] {
     const facts = [url, [software, version].filter(Boolean).join(" "), model];
     return [
       name,
-      [...facts, gpus && `${gpus} GPU${gpus > 1 ? "s" : ""}`, pricePerHour && `${pricePerHour} an hour`]
-        .filter(Boolean)
-        .join(", "),
+      [...facts, gpus && counted(gpus, "GPU"), pricePerHour && `${pricePerHour} an hour`].filter(Boolean).join(", "),
     ];
   });
 }
@@ -128,25 +124,27 @@ function comparisonRows({ comparisons }: Overview): Row[] {
   ]);
 }
 
-/** What failed to run comes first, since the answer leaves it out. */
+/** This comes before the answer, which leaves those runs out. */
 export function describeFailures({ failures }: Overview): string | undefined {
   if (failures.length === 0) return undefined;
   const servers = listed([...new Set(failures.map(({ server }) => server))]);
   return `${grouped(failures.length)} of the planned runs gave no result, on ${servers}.`;
 }
 
-/** Each finding once for each server, in the words of its last run that had it. */
+/** Each finding once, in the words of the last run that had it. */
 function findingRows({ workloads, runs }: Overview): Row[] {
-  const rows = new Map<string, Row>();
-  for (const setting of workloads.flatMap(({ settings }) => settings)) {
-    const shown = shownFindings(setting);
-    const findings = setting.runs.flatMap((at) => runs[at]?.findings ?? []).filter(({ code }) => shown.includes(code));
-    for (const { code, message } of findings) {
-      const name = `${setting.server}: ${code}`;
-      rows.set(name, [name, `At ${setting.load}: ${message}`]);
-    }
-  }
-  return [...rows.values()];
+  const all = workloads
+    .flatMap(({ settings }) => settings)
+    .flatMap((setting) =>
+      setting.runs
+        .flatMap((at) => runs[at]?.findings ?? [])
+        .flatMap((finding) => (shownFindings(setting).includes(finding.code) ? { ...finding, setting } : [])),
+    );
+  return [...new Map(all.map((finding) => [finding.code, finding])).values()].map(({ code, message, setting }) => {
+    const others = new Set(all.flatMap((other) => (other.code === code ? other.setting.server : [])));
+    others.delete(setting.server);
+    return [code, `${nameSetting(setting)}: ${message}${others.size > 0 ? `\nAlso on ${listed([...others])}.` : ""}`];
+  });
 }
 
 export function listAppendices(overview: Overview): [title: string, rows: Row[]][] {

@@ -1,5 +1,6 @@
 // Runs side by side, as `--json` saves them. The terminal, the Markdown and the page are all made from this.
 import type { Comparison } from "../compare/types.ts";
+import type { LoadPattern } from "../record.ts";
 import type { ServerIdentity } from "../report/labels.ts";
 import type { Latency } from "../report/latencies.ts";
 import type { Report, Verdict } from "../report/report.ts";
@@ -51,6 +52,7 @@ export interface Setting {
   server: string;
   /** Such as "concurrency 8". */
   load: string;
+  pattern: LoadPattern["kind"];
   /** The concurrency, or the rate. */
   level: number;
   /** Indices into the overview's `runs`. */

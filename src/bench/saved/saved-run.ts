@@ -1,5 +1,5 @@
 import { describeConcurrency } from "../load-words.ts";
-import type { RequestRecord, RunIdentity } from "../record.ts";
+import { type RequestRecord, type RunIdentity, shiftRecord } from "../record.ts";
 import { DefinitionAccumulator } from "../report/definitions.ts";
 import type { Caveat } from "../report/findings/findings.ts";
 import { labelOf } from "../report/labels.ts";
@@ -96,14 +96,7 @@ export class SavedRun {
   /** Gives the record as the whole run has it. */
   add(saved: RequestRecord): RequestRecord {
     const shiftMs = this.#shiftsMs.get(saved.run.id) as number;
-    const record = {
-      ...saved,
-      run: this.identity,
-      dueMs: saved.dueMs + shiftMs,
-      sentMs: saved.sentMs + shiftMs,
-      endMs: saved.endMs + shiftMs,
-      chunksMs: shiftMs === 0 ? saved.chunksMs : saved.chunksMs.map((ms) => ms + shiftMs),
-    };
+    const record = shiftRecord(saved, this.identity, shiftMs);
     this.#tally.add(record);
     this.#definitions.add(record);
     return record;

@@ -23,6 +23,8 @@ const MARGIN = { top: 22, right: 14, bottom: 40, left: 58 };
 const PIXELS_A_TICK = { x: 70, y: 55 };
 /** With more lines than this, loads are named only on the line under the pointer. */
 const MOST_LABELLED_LINES = 3;
+/** Where there are more points than one for so many pixels of width, they are drawn smaller. */
+const PIXELS_A_POINT = 10;
 const POINTER_REACH = 30;
 const numbers = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 6 });
 
@@ -148,8 +150,8 @@ function dotsAlong([from, to]: [Spot, Spot]): Box[] {
   );
 }
 
-function drawSpot(group: Element, shape: string, { x, y, verdict, qualifies, callout }: Spot): void {
-  const transform = `translate(${x} ${y})`;
+function drawSpot(group: Element, shape: string, scale: number, { x, y, verdict, qualifies, callout }: Spot): void {
+  const transform = `translate(${x} ${y}) scale(${callout ? 1 : scale})`;
   if (verdict === "invalid") add(group, "path", { class: "invalid", transform, d: "M-4-4l8 8m0-8l-8 8" });
   else add(group, "path", { class: qualifies ? "point" : "point hollow", transform, d: shape });
   if (verdict === "suspect") add(group, "circle", { class: "suspect", transform, r: 8 });
@@ -157,8 +159,7 @@ function drawSpot(group: Element, shape: string, { x, y, verdict, qualifies, cal
 }
 
 function drawChart(holder: HTMLElement, { lines, points }: Scatter, view: ScatterView): Spot[] {
-  const width = holder.clientWidth;
-  const height = Math.max(300, Math.min(400, 0.62 * width));
+  const { clientWidth: width, clientHeight: height } = holder;
   holder.querySelector("svg")?.remove();
   const svg = add(holder, "svg", { width, height });
   const area = { left: MARGIN.left, top: MARGIN.top, right: width - MARGIN.right, bottom: height - MARGIN.bottom };
@@ -188,11 +189,12 @@ function drawChart(holder: HTMLElement, { lines, points }: Scatter, view: Scatte
     add(svg, "path", { class: "front", d: `M${front.map((spot) => `${spot.x} ${spot.y}`).join("L")}h0` });
 
   const segments = listSegments(spots);
+  const scale = spots.length > width / PIXELS_A_POINT ? 0.7 : 1;
   const groups = lines.map(({ colour, shape }, line) => {
     const group = add(svg, "g", { "data-line": line, style: `color: ${colour}` });
     for (const [from, to] of segments.filter(([spot]) => spot.line === line))
       add(group, "path", { class: "curve", d: `M${from.x} ${from.y}L${to.x} ${to.y}` });
-    for (const spot of spots.filter((each) => each.line === line)) drawSpot(group, shape, spot);
+    for (const spot of spots.filter((each) => each.line === line)) drawSpot(group, shape, scale, spot);
     return group;
   });
 
@@ -257,10 +259,7 @@ function showScatter(figure: HTMLElement): void {
     for (const event of ["pointerleave", "blur"]) entry.addEventListener(event, () => highlight());
   }
   choice?.addEventListener("change", redraw);
-  new ResizeObserver(() => {
-    if (holder.querySelector("svg")?.getAttribute("width") !== String(holder.clientWidth))
-      requestAnimationFrame(redraw);
-  }).observe(holder);
+  new ResizeObserver(redraw).observe(holder);
   redraw();
 }
 
