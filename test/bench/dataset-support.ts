@@ -1,5 +1,6 @@
 import { crc32 } from "node:zlib";
-import { indexFile, type ReadingOptions, readArrivals, readConversations } from "../../src/bench/datasets/file.ts";
+import { indexFile, type ReadingOptions, readArrivals } from "../../src/bench/datasets/file.ts";
+import { readConversations } from "../../src/bench/datasets/prompt-file.ts";
 
 export async function listOf<T>(items: AsyncIterable<T>): Promise<T[]> {
   const list = [];
@@ -10,7 +11,7 @@ export async function listOf<T>(items: AsyncIterable<T>): Promise<T[]> {
 /** Every usable record of a file. */
 export async function contentOf(path: string, options?: ReadingOptions) {
   const file = await indexFile(path, undefined, options);
-  const conversations = file.kind === "file" ? await listOf(readConversations(file, file.prompts)) : [];
+  const conversations = file.kind === "file" ? (await listOf(readConversations(file, file.prompts))).flat() : [];
   const arrivals = file.kind === "trace" ? await listOf(readArrivals(file)) : [];
   return { file, conversations, arrivals, prompts: conversations.map(({ turns }) => turns[0].prompt) };
 }

@@ -2,8 +2,8 @@ import { existsSync } from "node:fs";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { openDataset } from "../../src/bench/datasets/dataset.ts";
-import { indexFile, type PromptFile } from "../../src/bench/datasets/file.ts";
-import { readShareGpt } from "../../src/bench/datasets/sharegpt.ts";
+import { indexFile } from "../../src/bench/datasets/file.ts";
+import type { PromptFile } from "../../src/bench/datasets/prompt-file.ts";
 import { InputError } from "../../src/errors.ts";
 import { packagePath } from "../../src/paths.ts";
 import { contentOf } from "./dataset-support.ts";
@@ -59,8 +59,8 @@ describe("the first exchange", () => {
     ["other names and cases", turns(["User", "q"], ["ASSISTANT", "a"])],
     ["unknown names", turns(["Alice", "q"], ["Bob", "a"])],
     ["role and content", { conversations: ["user", "assistant"].map((role, at) => ({ role, content: "qa"[at] })) }],
-  ])("is found with %s", (_, record) => {
-    expect(readShareGpt(record)).toMatchObject({ history: [], turns: { 0: { prompt: "q", answer: "a" } } });
+  ])("is found with %s", async (_, record) => {
+    expect(await exchangesIn(JSON.stringify([record]))).toEqual([{ prompt: "q", answer: "a" }]);
   });
 
   test("is missing for a counted reason", async () => {
@@ -125,7 +125,12 @@ describe("a bad dataset is refused with its cause", () => {
   });
 
   test.each([
-    ["random:in=8", '"out" is missing'],
+    ["random:out=8", '"in" is missing'],
+    ["random:in=8,out=8,prefixes=2", "needs their length"],
+    ["random:in=8,out=8,prefix=4,prefixes=0", '"prefixes=0" is not'],
+    ["random:in=8,out=8,image-size=8x8", "needs their number"],
+    ["random:in=8,out=8,images=1,image-size=8", '"image-size=8" is not'],
+    ["random:in=8,out=8,images=1,image-size=9000x8", "up to 8000 pixels"],
     ["random:in=0,out=8", '"in=0" is not'],
     ["random:in=8.5,out=8", '"in=8.5" is not'],
     ["random:in=8,out=8,in=9", '"in" is given twice'],

@@ -17,7 +17,7 @@ describe("JSON layouts", () => {
     ["Turns", { turns: ["q", "r"] }, [{ prompt: "q" }, { prompt: "r" }]],
     ["Alpaca", { instruction: "q", input: "i", output: "a" }, [{ prompt: "q\n\ni", answer: "a" }]],
     ["Alpaca", { instruction: "q", input: "" }, [{ prompt: "q" }]],
-    ["OpenAI messages", { messages: [said("user", [{ type: "text", text: "q" }])] }, [{ prompt: "q" }]],
+    ["OpenAI messages", { messages: [said("user", "q")] }, [{ prompt: "q" }]],
     ["OpenAI batch", { body: { prompt: "q", max_completion_tokens: 5 } }, [{ prompt: "q", outputTokens: 5 }]],
   ])("%s: %j", async (layout, record, turns) => {
     for (const content of [JSON.stringify([record, record]), jsonLines([record, record])]) {

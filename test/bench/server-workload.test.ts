@@ -27,15 +27,15 @@ const BATCH = listOf(20, (at) => ({ system: "You are a helpful assistant, as eve
 
 describe("a server's cache", () => {
   test.each([
-    ["a synthetic dataset", "random:in=8..40,out=4", "text"],
-    ["a file", BATCH, "text"],
-    ["a file as messages", BATCH, "messages"],
-    ["a file that is repeated", BATCH.slice(0, 2), "text"],
-    ["a trace", listOf(20, (at) => row(at, 30)), "text"],
-  ])("has seen no prefix of %s, in a warm-up or an earlier run", async (_, source, form) => {
+    ["a synthetic dataset", "random:in=8..40,out=4", "text", 20],
+    ["a file", BATCH, "text", 1],
+    ["a file as messages", BATCH, "messages", 1],
+    ["a file that is repeated", BATCH.slice(0, 2), "text", 10],
+    ["a trace", listOf(20, (at) => row(at, 30)), "text", 20],
+  ])("has seen no prefix of %s, in a warm-up or an earlier run", async (_, source, form, openings) => {
     const runs = await Promise.all([1, 2].map(() => workloadOf(source, { form, count: 20, repeat: true })));
     const sent = runs.flatMap((run) => [...listOf(20, run.warmUpAt), ...requestsOf(run)]);
-    expect(new Set(sent.map((request) => wordsOf(request).slice(0, 4).join())).size).toBe(80);
+    expect(new Set(sent.map((request) => wordsOf(request).slice(0, 4).join())).size).toBe(2 * (20 + openings));
     const [first, second] = runs.map((run) => requestsOf(run).map(({ prompt: _, ...rest }) => rest));
     expect(second).toEqual(first);
     expect(runs[1]).toMatchObject({ fingerprint: runs[0].fingerprint, expectsCacheHits: false });

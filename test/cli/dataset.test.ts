@@ -41,7 +41,7 @@ test.each([
   [
     "chats.jsonl",
     '{"system": "s", "turns": ["Why?", "And?"]}\n{"prompt": "How?", "max_tokens": 5}',
-    /First +"Why\?"\nOutput +the record's own limit in 1; 128 tokens in 1\nHistory .* 1 record\nTurns +up to 2,/,
+    /Output +the record's own limit in 1; 128 tokens in 1\nHistory .* 1 record\nTurns +up to 2,/,
   ],
   [
     "trace.csv",

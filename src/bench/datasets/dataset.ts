@@ -28,8 +28,9 @@ export async function openDataset(
   return parseSyntheticDataset(source);
 }
 
-/** The APIs that the records were written for. Empty if they can go to any. */
+/** The APIs that the records were written for. Empty if they can go to any. Only a chat can have images. */
 export function apisNamedBy(dataset: Dataset): Api[] {
+  if (dataset.kind === "synthetic") return dataset.images ? ["chat"] : [];
   return dataset.kind === "file" ? [...dataset.summary.apis] : [];
 }
 

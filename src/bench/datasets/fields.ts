@@ -64,9 +64,65 @@ export const NAMES = {
   delayAfter: ["requeue_delay"],
 } as const;
 
+/** A field with such a plain name looks as if it shapes the load, so a run that does not use it says so. */
+const SHAPES_LOAD =
+  /tokens|.len(gth)?$|timestamp|delay|arriv|thinktime|interval|^(qps|rate|n|stream|model|headers|hashids)$|sessionid|lora|adapter|^(tool|functions?$|image|system)|schema|params$|^(prompt|text)\d/;
+
+export function looksLikeLoad(name: string): boolean {
+  return SHAPES_LOAD.test(plainName(name));
+}
+
+/** A large file spells the same few names in every record. */
+const plainNames = new Map<string, string>();
+
 /** "Context Tokens", `context_tokens` and `ContextTokens` are one name. */
 export function plainName(name: string): string {
-  return name.toLowerCase().replace(/[\s_-]/g, "");
+  let plain = plainNames.get(name);
+  if (plain === undefined) {
+    plain = name.toLowerCase().replace(/[\s_-]/g, "");
+    if (plainNames.size < 1000 && name.length < 100) plainNames.set(name, plain);
+  }
+  return plain;
+}
+
+/** A record's fields that are not null, found by any spelling. It remembers which were taken, to name the rest. */
+export class RecordFields {
+  readonly #record: Fields;
+  /** From a plain name to the record's own spelling. */
+  readonly #keys = new Map<string, string>();
+  readonly #taken = new Set<string>();
+
+  constructor(record: unknown) {
+    this.#record = isObject(record) ? record : {};
+    for (const key of Object.keys(this.#record)) {
+      if (this.#record[key] != null && !this.#keys.has(plainName(key))) this.#keys.set(plainName(key), key);
+    }
+  }
+
+  /** The first of `names` that the record has, with a value that `fits`. */
+  find<Name extends string>(names: readonly Name[], fits?: (value: unknown) => boolean): Name | undefined {
+    return names.find((name) => this.#keys.has(plainName(name)) && (!fits || fits(this.peek(name))));
+  }
+
+  peek(name: string | undefined): unknown {
+    const key = name && this.#keys.get(plainName(name));
+    return key === undefined ? undefined : this.#record[key];
+  }
+
+  take(name: string | undefined): unknown {
+    const key = name && this.#keys.get(plainName(name));
+    if (key !== undefined) this.#taken.add(key);
+    return this.peek(name);
+  }
+
+  takeFirst(names: readonly string[], fits?: (value: unknown) => boolean): unknown {
+    return this.take(this.find(names, fits));
+  }
+
+  /** The fields that were not taken, as the record spells them. */
+  rest(): [name: string, value: unknown][] {
+    return Object.entries(this.#record).filter(([key, value]) => value != null && !this.#taken.has(key));
+  }
 }
 
 /** An object's fields by their plain names, without those that are null. */
@@ -84,6 +140,10 @@ export function firstOf(fields: Fields, names: readonly string[]): unknown {
 
 export function isBlank(value: unknown): boolean {
   return value === undefined || value === null || (typeof value === "string" && value.trim() === "");
+}
+
+export function isText(value: unknown): value is string {
+  return typeof value === "string" && !isBlank(value);
 }
 
 const DECIMAL = /^\d+(\.\d*)?(e[+-]?\d+)?$/i;

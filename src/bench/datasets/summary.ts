@@ -1,60 +1,113 @@
-import { counted, grouped, type Row } from "../words.ts";
+import { counted, grouped, listed, printable, type Row } from "../words.ts";
 import { type Api, type Conversation, DEFAULT_OUTPUT_TOKENS } from "./conversation.ts";
-
-const PREVIEW_CHARACTERS = 80;
+import { looksLikeLoad, NAMES, plainName } from "./fields.ts";
 
 const OUTPUTS = {
   stated: "the record's own limit",
   answered: "as long as the record's answer",
   neither: `${DEFAULT_OUTPUT_TOKENS} tokens`,
 };
+/** Bounds the memory and the output for a file whose records all have different keys. */
+const MOST_LABELS = 20;
+const MOST_MODELS = 10_000;
 
-function preview(text: string): string {
-  const start = Array.from(text.slice(0, 2 * PREVIEW_CHARACTERS))
-    .slice(0, PREVIEW_CHARACTERS)
-    .join("");
-  return `${JSON.stringify(start)}${start.length < text.length ? "..." : ""}`;
-}
+const quoted = (names: Iterable<string>) => listed([...names].map((name) => `"${printable(name, 40)}"`));
 
 /** What a file's prompts will make as requests. */
 export class PromptSummary {
   readonly apis = new Set<Api>();
+  readonly models = new Set<string>();
+  hasDelays = false;
+  /** Rows that follow an earlier one of their session. */
+  laterRows = 0;
+  readonly #labels = new Set<string>();
+  /** Unused fields that look as if they shape the load. */
+  readonly #ignored = new Set<string>();
+  readonly #unsentMedia = new Set<string>();
   readonly #outputs = { stated: 0, answered: 0, neither: 0 };
-  #first: string | undefined;
   #withHistory = 0;
   #multiTurn = 0;
   #mostTurns = 0;
+  #times: { spanMs: number } | { field: string; untimed: number } | undefined;
 
-  add({ history, turns }: Conversation): void {
-    const [{ prompt, answer, outputTokens }] = turns;
-    this.#first ??= preview(prompt);
+  add({ history, turns, api, fields, delayAfterMs }: Conversation, isLaterRow: boolean): void {
+    const [{ answer, outputTokens, delayMs }] = turns;
+    if (api) this.apis.add(api);
+    if (typeof fields?.model === "string" && this.models.size < MOST_MODELS) this.models.add(fields.model);
     if (outputTokens !== undefined) this.#outputs.stated++;
-    else this.#outputs[answer === undefined ? "neither" : "answered"]++;
+    else if (api !== "embeddings" && api !== "rerank") this.#outputs[answer === undefined ? "neither" : "answered"]++;
     if (history.length > 0) this.#withHistory++;
     if (turns.length > 1) this.#multiTurn++;
     this.#mostTurns = Math.max(this.#mostTurns, turns.length);
+    if (isLaterRow) this.laterRows++;
+    else if (delayMs) this.#ignored.add("a first turn's delay");
+    this.hasDelays ||= Boolean(delayAfterMs) || turns.some((turn, at) => (at > 0 || isLaterRow) && turn.delayMs);
+  }
+
+  addUnused(names: string[]): void {
+    for (const name of names) {
+      const isMedia = (NAMES.otherMedia as readonly string[]).includes(plainName(name));
+      const kind = isMedia ? this.#unsentMedia : looksLikeLoad(name) ? this.#ignored : this.#labels;
+      if (kind.size < MOST_LABELS) kind.add(name);
+    }
+  }
+
+  replayTimes(spanMs: number): void {
+    this.#times = { spanMs };
+  }
+
+  /** The times are not replayed: `untimed` conversations lack one, or if none does, they are labels. */
+  leaveTimes(field: string, untimed: number): void {
+    this.#times = { field, untimed };
+  }
+
+  /** What the file seems to ask for, and a run does not do. */
+  notices(name: string): string[] {
+    const notices: string[] = [];
+    if (this.#ignored.size > 0) notices.push(`Not used in ${name}: ${quoted(this.#ignored)}.`);
+    if (this.#times && "field" in this.#times && this.#times.untimed === 0) {
+      notices.push(
+        `"${this.#times.field}" in ${name} holds dates, which are not replayed. To replay them, add --time-unit.`,
+      );
+    }
+    return notices;
+  }
+
+  /** How every run departs from the file. */
+  changes(): string[] {
+    const changes: string[] = [];
+    if (this.#unsentMedia.size > 0) changes.push(`The media in ${quoted(this.#unsentMedia)} are not sent.`);
+    if (this.#times && "field" in this.#times && this.#times.untimed > 0) {
+      const { field, untimed } = this.#times;
+      changes.push(`"${field}" is missing or unreadable in ${counted(untimed, "record")}, so no times are replayed.`);
+    }
+    return changes;
   }
 
   rows(): Row[] {
-    if (this.#first === undefined) return [];
     const kinds = (Object.keys(OUTPUTS) as (keyof typeof OUTPUTS)[]).filter((kind) => this.#outputs[kind] > 0);
     const outputs = kinds.map(
       (kind) => OUTPUTS[kind] + (kinds.length > 1 ? ` in ${grouped(this.#outputs[kind])}` : ""),
     );
-    const rows: Row[] = [
-      ["First", this.#first],
+    const turns = `up to ${this.#mostTurns}, with more than one in ${counted(this.#multiTurn, "record")}`;
+    const spanS = this.#times && "spanMs" in this.#times && grouped(this.#times.spanMs / 1000, 1);
+    const unused = [...this.#ignored, ...this.#unsentMedia, ...this.#labels];
+    const models = [...this.models].slice(0, MOST_LABELS);
+    const history = `a system or earlier message goes before the prompt in ${counted(this.#withHistory, "record")}`;
+    const rows: [string, string | false | undefined][] = [
+      ["APIs", [...this.apis].join(", ")],
+      ["Models", quoted(models) + (this.models.size > models.length ? ", among others" : "")],
       ["Output", outputs.join("; ")],
+      ["History", this.#withHistory > 0 && history],
+      ["Turns", this.#multiTurn > 0 && `${turns}; --turns sends more than the first`],
+      [
+        "Sessions",
+        this.laterRows > 0 && `an earlier row of the same session goes before ${counted(this.laterRows, "row")}`,
+      ],
+      ["Arrivals", spanS && `over ${spanS} s; --speed scales that`],
+      ["Delays", this.hasDelays && "later turns wait for their recorded think time"],
+      ["Unused", quoted(unused)],
     ];
-    if (this.#withHistory > 0) {
-      rows.push([
-        "History",
-        `a system or earlier message goes before the prompt in ${counted(this.#withHistory, "record")}`,
-      ]);
-    }
-    if (this.#multiTurn > 0) {
-      const turns = `up to ${this.#mostTurns}, with more than one in ${counted(this.#multiTurn, "record")}`;
-      rows.push(["Turns", `${turns}; --turns sends more than the first`]);
-    }
-    return rows;
+    return rows.filter((row): row is Row => Boolean(row[1]));
   }
 }

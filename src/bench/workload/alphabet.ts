@@ -84,3 +84,13 @@ export function spell(alphabet: Alphabet, passages: Passage[]): Int32Array | str
   for (const passage of passages) write(passage, alphabet.length, (letter) => letters.push(alphabet[letter] as string));
   return Array.isArray(alphabet) ? letters.join(" ") : new Int32Array(letters as number[]);
 }
+
+export function joined(...parts: ArrayLike<number>[]): Int32Array {
+  const whole = new Int32Array(parts.reduce((sum, { length }) => sum + length, 0));
+  let at = 0;
+  for (const part of parts) {
+    whole.set(part, at);
+    at += part.length;
+  }
+  return whole;
+}

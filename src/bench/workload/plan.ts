@@ -1,11 +1,28 @@
-import { joined, type Source, turnSpecAt } from "./sources.ts";
+import { isObject, tryParseJson } from "../../json.ts";
+import { toMessages } from "../datasets/messages.ts";
+import { joined } from "./alphabet.ts";
+import { addQuery, batchInputs } from "./inputs.ts";
+import { TURN_BREAK } from "./prompt-text.ts";
+import { type Source, turnSpecAt } from "./sources.ts";
 import type { TurnSpec } from "./turn-spec.ts";
-import type { BenchPrompt, BenchRequest, PreviousResponse, PromptForm, Workload, WorkloadFacts } from "./types.ts";
+import type {
+  Api,
+  BenchPrompt,
+  BenchRequest,
+  Message,
+  PreviousResponse,
+  PromptForm,
+  Workload,
+  WorkloadFacts,
+} from "./types.ts";
+import { API_FORMS } from "./types.ts";
 
 /** All that a workload's requests are made from, as plain data that can be posted to a worker thread. */
 export interface WorkloadPlan {
   facts: WorkloadFacts;
   form: PromptForm;
+  /** The target's API. */
+  api?: Api | undefined;
   source: Source;
 }
 
@@ -13,42 +30,61 @@ export interface PlannedWorkload extends Workload {
   plan: WorkloadPlan;
 }
 
-/** Between the turns of a conversation that is sent as one text. */
-export const TURN_BREAK = "\n\n";
+/**
+ * The server's answer, for the history. Servers refuse a tool call that was cut off or has no result, so the first
+ * is left out, and the second gets an empty result.
+ */
+function answerMessages({ text, message }: PreviousResponse): Message[] {
+  const calls = (Array.isArray(message?.tool_calls) ? message.tool_calls : []).filter((call) =>
+    isObject(tryParseJson(`${call?.function?.arguments}`)),
+  );
+  if (calls.length === 0) return [{ role: "assistant", content: text }];
+  const results = calls.map(({ id }) => ({ role: "tool", tool_call_id: id, content: "{}" }));
+  return [{ role: "assistant", content: text || null, tool_calls: calls }, ...results];
+}
 
-function continued(prompt: BenchPrompt, answer: PreviousResponse, { content }: TurnSpec): BenchPrompt {
-  if (typeof prompt === "string") return `${prompt}${answer.text}${TURN_BREAK}${content}`;
-  if (Array.isArray(prompt)) {
-    return [...prompt, { role: "assistant", content: answer.text }, { role: "user", content: content as string }];
-  }
-  if (!answer.tokenIds) throw new Error("A conversation of token ids needs the ids of each answer.");
-  return joined(prompt as Int32Array, answer.tokenIds, content as Int32Array);
+function continuePrompt(prompt: BenchPrompt, answer: PreviousResponse | undefined, content: BenchPrompt): BenchPrompt {
+  if (typeof prompt === "string") return `${prompt}${answer?.text ?? ""}${TURN_BREAK}${content}`;
+  if (Array.isArray(prompt))
+    return [...prompt, ...(answer ? answerMessages(answer) : []), ...toMessages(content as Message[])];
+  if (answer && !answer.tokenIds) throw new Error("A conversation of token ids needs the ids of each answer.");
+  return joined(prompt as Int32Array, answer?.tokenIds ?? [], content as Int32Array);
 }
 
 /** Any thread gets the very same requests from the same plan. */
 export function workloadFrom(plan: WorkloadPlan): PlannedWorkload {
-  const { facts, form, source } = plan;
-  const firstTurn = (index: number): BenchRequest => {
-    const { history = [], content, ...rest } = turnSpecAt(source, index, 0) as TurnSpec;
-    const prompt = form === "messages" ? [...history, { role: "user", content: content as string }] : content;
-    return { index, turn: 0, prompt, ...rest };
-  };
+  const { facts, form, api, source } = plan;
+
+  /** The request whose whole prompt is the turn's content. */
+  function toRequest(index: number, turn: number, given: TurnSpec): BenchRequest {
+    let turnSpec = given;
+    if (form === "inputs" && given.api === undefined) {
+      turnSpec = api === "rerank" ? addQuery(batchInputs([given])) : batchInputs([given]);
+    }
+    const { content, standsAlone: _, followsToolCall: __, ...rest } = turnSpec;
+    const isChat = rest.api === undefined ? form === "messages" : API_FORMS[rest.api] === "messages";
+    return { index, turn, prompt: isChat ? toMessages(content as Message[]) : content, ...rest };
+  }
+  const firstTurn = (index: number) => toRequest(index, 0, turnSpecAt(source, index, 0) as TurnSpec);
+
   return {
     ...facts,
     plan,
     requestAt: firstTurn,
     warmUpAt: (index) => firstTurn(-1 - index),
-    nextTurn({ index, turn, prompt, inputTokens }, answer) {
+    nextTurn({ index, turn, prompt, inputTokens }, given) {
       const next = facts.multiTurn && index >= 0 ? turnSpecAt(source, index, turn + 1) : undefined;
-      return (
-        next && {
-          index,
-          turn: turn + 1,
-          prompt: continued(prompt, answer, next),
-          inputTokens: inputTokens + answer.outputTokens + next.inputTokens,
-          outputTokens: next.outputTokens,
-        }
-      );
+      if (!next) return undefined;
+      const request = toRequest(index, turn + 1, next);
+      if (next.standsAlone || form === "inputs") return request;
+      const answer = next.followsToolCall ? undefined : given;
+      const answerTokens = answer ? Math.max(0, answer.outputTokens - (answer.reasoningTokens ?? 0)) : 0;
+      return {
+        ...request,
+        prompt: continuePrompt(prompt, answer, next.content),
+        inputTokens: inputTokens + answerTokens + next.inputTokens,
+        cacheableTokens: inputTokens,
+      };
     },
   };
 }

@@ -20,13 +20,14 @@ export async function buildProse(options: WorkloadOptions): Promise<Prose> {
   const { tokenizer, form = "ids" } = options;
   const alphabet = await buildAlphabet(options);
   if (form === "ids") return { alphabet, addedTokens: 0, closing: [] };
-  if (!tokenizer) return { alphabet, addedTokens: 0, closing: CLOSING };
+  const closing = form === "inputs" ? [] : CLOSING;
+  if (!tokenizer) return { alphabet, addedTokens: 0, closing };
   const word = `${alphabet[0]}`;
-  const addedTokens = form === "text" ? (await tokenizer.encode(word, { addSpecialTokens: true })).length - 1 : 0;
+  const addedTokens = form !== "messages" ? (await tokenizer.encode(word, { addSpecialTokens: true })).length - 1 : 0;
   const isWhole = (await tokensIn(tokenizer, [word, ...CLOSING].join(" "))) === 1 + CLOSING.length;
   const trial = spell(alphabet, [{ key: 0, number: 0, length: TRIAL_WORDS }]) as string;
   const joinsWords = (await tokensIn(tokenizer, trial)) !== TRIAL_WORDS;
-  return { alphabet, addedTokens, closing: isWhole ? CLOSING : [], joinsWords };
+  return { alphabet, addedTokens, closing: isWhole ? closing : [], joinsWords };
 }
 
 /** The `shared` passages and then `own`, as long as they are together. Added tokens come out of the first. */

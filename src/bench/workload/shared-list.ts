@@ -21,10 +21,6 @@ export function append<T>({ chunks, places }: SharedList<T>, value: T): void {
   places.push(chunks.length - 1, start, start + bytes.length);
 }
 
-export function sizeOf({ places }: SharedList<unknown>): number {
-  return places.length / 3;
-}
-
 export function valueAt<T>({ chunks, places }: SharedList<T>, index: number): T {
   const [chunk, start, end] = places.slice(3 * index, 3 * index + 3) as [number, number, number];
   return deserialize(new Uint8Array(chunks[chunk] as SharedArrayBuffer).slice(start, end));

@@ -1,23 +1,31 @@
 import { uniformAt } from "../../random.ts";
 import type { Lengths, SyntheticDataset } from "../datasets/synthetic.ts";
-import { type Alphabet, branch, spell } from "./alphabet.ts";
+import { branch } from "./alphabet.ts";
+import { batchInputs } from "./inputs.ts";
 import { compose, type Prose } from "./prose.ts";
-import { type SharedList, sizeOf, valueAt } from "./shared-list.ts";
+import { type SharedList, valueAt } from "./shared-list.ts";
+import { addTag, type Tags } from "./tags.ts";
 import { type TraceSource, traceTurn } from "./trace-source.ts";
 import { type TurnSpec, toRunIndex } from "./turn-spec.ts";
+import type { ImageSource } from "./types.ts";
 
 /** Conversations from a file. */
 export interface ListSource {
   kind: "list";
-  conversations: SharedList<TurnSpec[]>;
-  /** Cache busting: a few unique tokens go before each conversation, or only before warm-up requests. */
-  tags?: { alphabet: Alphabet; key: number; warmUpOnly: boolean };
+  turns: SharedList<TurnSpec>;
+  /** Where each conversation starts in `turns`, and then where the last one ends. */
+  starts: number[];
+  /** From the start of one pass through a timed file to that of the next. */
+  lapMs?: number;
+  tags?: Tags;
 }
 
 export interface SyntheticSource {
   kind: "synthetic";
-  synthetic: SyntheticDataset;
+  synthetic: SyntheticDataset & { output: Lengths };
   turns: number;
+  /** Set where requests are embeddings or rerank. */
+  inputsPerRequest?: number;
   prose: Prose;
   /** Picks the lengths. */
   seed: number;
@@ -27,32 +35,19 @@ export interface SyntheticSource {
 
 export type Source = ListSource | SyntheticSource | TraceSource;
 
-/** The entropy of a cache-busting tag: enough that no two runs share one by chance. */
-const TAG_BITS = 44;
-
-export function tagLength(alphabet: Alphabet): number {
-  return Math.ceil(TAG_BITS / Math.log2(alphabet.length));
-}
-
-export function joined(...parts: ArrayLike<number>[]): Int32Array {
-  const whole = new Int32Array(parts.reduce((sum, { length }) => sum + length, 0));
-  let at = 0;
-  for (const part of parts) {
-    whole.set(part, at);
-    at += part.length;
+function listTurn({ turns, starts, lapMs = 0, tags }: ListSource, index: number, turn: number): TurnSpec | undefined {
+  const size = starts.length - 1;
+  const [lap, at] = [Math.floor(toRunIndex(index) / size), toRunIndex(index) % size];
+  const place = (starts[at] as number) + turn;
+  if (place >= (starts[at + 1] as number)) return undefined;
+  const turnSpec = valueAt(turns, place);
+  if (index < 0) {
+    const { arrivalMs: _, ...warmUp } = { ...turnSpec, cacheableTokens: 0 };
+    return tags ? addTag(warmUp, tags, index) : warmUp;
   }
-  return whole;
-}
-
-function listTurn({ conversations, tags }: ListSource, index: number, turn: number): TurnSpec | undefined {
-  const turnSpec = valueAt(conversations, toRunIndex(index) % sizeOf(conversations))[turn];
-  if (!turnSpec || turn > 0 || !tags || (tags.warmUpOnly && index >= 0)) return turnSpec;
-  const length = tagLength(tags.alphabet);
-  const tag = spell(tags.alphabet, [{ key: tags.key, number: index, length }]);
-  const opening = turnSpec.history?.[0] ?? turnSpec;
-  const isText = typeof tag === "string";
-  opening.content = isText ? `${tag}\n${opening.content}` : joined(tag, opening.content as Int32Array);
-  turnSpec.inputTokens += length + (isText ? 1 : 0);
+  if (turnSpec.arrivalMs !== undefined) turnSpec.arrivalMs += lap * lapMs;
+  if (tags && !tags.warmUpOnly) return addTag(turnSpec, tags, lap, turn === 0 || turnSpec.standsAlone);
+  if (lap > 0 && turnSpec.cacheableTokens !== undefined) turnSpec.cacheableTokens = turnSpec.inputTokens;
   return turnSpec;
 }
 
@@ -70,13 +65,48 @@ export function drawLengths({ synthetic, seed }: SyntheticSource, index: number,
   };
 }
 
-function syntheticTurn(source: SyntheticSource, index: number, turn: number): TurnSpec | undefined {
-  const { synthetic, turns, prose, key } = source;
-  if (turn >= turns) return undefined;
+/**
+ * Each round of `prefixes` requests has every prefix once. The rounds start at random places, because a fixed cycle
+ * would let a round-robin load balancer send each prefix to one replica.
+ */
+function choosePrefix({ synthetic: { prefixes }, seed }: SyntheticSource, index: number): number {
+  if (index < 0) return index;
+  return (index + Math.floor(uniformAt(branch(seed, 0), Math.floor(index / prefixes)) * prefixes)) % prefixes;
+}
+
+function syntheticText(source: SyntheticSource, index: number, turn: number): TurnSpec {
+  const { synthetic, prose, key } = source;
   const { inputTokens, outputTokens } = drawLengths(source, toRunIndex(index), turn);
-  const prefix = { key: branch(key, 0), number: Math.min(index, 0), length: turn === 0 ? synthetic.prefix : 0 };
+  const prefix = {
+    key: branch(key, 0),
+    number: choosePrefix(source, index),
+    length: turn === 0 ? synthetic.prefix : 0,
+  };
   const own = { key: turn === 0 ? key : branch(key, 3 * turn), number: index, length: inputTokens };
-  return { content: compose(prose, [prefix], own, turn === 0), inputTokens: prefix.length + inputTokens, outputTokens };
+  return {
+    content: compose(prose, [prefix], own, turn === 0),
+    inputTokens: prefix.length + inputTokens,
+    outputTokens,
+    ...(turn === 0 && { cacheableTokens: index >= synthetic.prefixes ? prefix.length : 0 }),
+  };
+}
+
+function syntheticTurn(source: SyntheticSource, index: number, turn: number): TurnSpec | undefined {
+  const { synthetic, turns, inputsPerRequest, key } = source;
+  if (turn >= turns) return undefined;
+  if (inputsPerRequest !== undefined) {
+    const textAt = (_: unknown, at: number) => syntheticText(source, index * inputsPerRequest + at, 0);
+    return batchInputs(Array.from({ length: inputsPerRequest }, textAt));
+  }
+  const turnSpec = syntheticText(source, index, turn);
+  if (!synthetic.images) return turnSpec;
+  const { count, width, height } = synthetic.images;
+  const images = Array.from({ length: count }, (_, at) => {
+    const seed = branch(key, 1 + 3 * turn) * 2 ** 20 + index * count + at;
+    return { type: "image_url", image_url: { url: { kind: "synthetic", width, height, seed } satisfies ImageSource } };
+  });
+  // The text goes first, so that a shared prefix stays one.
+  return { ...turnSpec, content: [{ role: "user", content: [{ type: "text", text: turnSpec.content }, ...images] }] };
 }
 
 /** Undefined after the conversation's last turn. A negative index is a warm-up's. */

@@ -3,7 +3,7 @@ import { InputError } from "../../errors.ts";
 import { describeSkips, type SkipCounts } from "../datasets/skips.ts";
 import { grouped } from "../words.ts";
 import type { Source } from "./sources.ts";
-import type { WorkloadFacts, WorkloadOptions } from "./types.ts";
+import type { WorkloadFacts, WorkloadOptions, WorkloadUses } from "./types.ts";
 
 /** A workload as one kind of dataset specifies it. `buildWorkload` derives the remaining facts. */
 export interface WorkloadSpec extends Pick<WorkloadFacts, "count" | "fingerprint" | "notices"> {
@@ -14,6 +14,10 @@ export interface WorkloadSpec extends Pick<WorkloadFacts, "count" | "fingerprint
   sharesPrefixes?: boolean;
   skipped?: SkipCounts;
   changes?: string[];
+  /** Default: true only of a trace. */
+  timed?: boolean;
+  /** Default: only the user's text. */
+  uses?: WorkloadUses;
 }
 
 export interface SpecOptions extends WorkloadOptions {

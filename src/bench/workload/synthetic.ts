@@ -1,5 +1,5 @@
 import { InputError } from "../../errors.ts";
-import type { Lengths, SyntheticDataset } from "../datasets/synthetic.ts";
+import { badSyntheticDataset, type Lengths, type SyntheticDataset } from "../datasets/synthetic.ts";
 import { counted, grouped } from "../words.ts";
 import { buildProse } from "./prose.ts";
 import { drawLengths, type SyntheticSource } from "./sources.ts";
@@ -15,7 +15,11 @@ function formatLengths({ min, max, normal }: Lengths): string {
   return min === max ? `${min}` : `${min}..${max}`;
 }
 
-function checkFits({ name, input, output, prefix }: SyntheticDataset, turns: number, options: SpecOptions): void {
+function checkFits(
+  { name, input, output, prefix }: SyntheticSource["synthetic"],
+  turns: number,
+  options: SpecOptions,
+): void {
   if (turns === Infinity) throw new InputError(`${name} has no last turn. Give --turns a number.`);
   const { sessionLen = Infinity, remote, maxTokens } = options;
   const longest = prefix + turns * (input.max + output.max);
@@ -54,12 +58,27 @@ function repeatsIn(source: SyntheticSource, count: number): number {
   return short - seen.size;
 }
 
+/** The dataset with the output lengths that the run asks for. Throws if the target can't take it. */
+function fitToTarget(given: SyntheticDataset, { form, maxTokens, turns = 1 }: SpecOptions) {
+  const { name } = given;
+  if (given.images && form !== "messages") {
+    const fix = (form ?? "ids") === "ids" ? 'Measure a server with "llmbench stress"' : "Use a chat protocol";
+    throw new InputError(`${name} has images, and this target takes only text. ${fix}, or drop images=.`);
+  }
+  if (form === "inputs" && turns > 1) throw new InputError("Embeddings and rerank have no turns. Drop --turns.");
+  const length = form === "inputs" ? 0 : maxTokens;
+  const output = length === undefined ? given.output : { min: length, max: length };
+  if (!output) throw badSyntheticDataset(name, '"out" is missing');
+  return { ...given, output };
+}
+
 export async function buildSyntheticSpec(given: SyntheticDataset, options: SpecOptions): Promise<WorkloadSpec> {
-  const { seed = 0, turns = 1, key, maxTokens } = options;
-  const synthetic = maxTokens === undefined ? given : { ...given, output: { min: maxTokens, max: maxTokens } };
-  const { name, input, output, prefix } = synthetic;
+  const { seed = 0, turns = 1, key, form, api, inputsPerRequest = 1 } = options;
+  const synthetic = fitToTarget(given, options);
+  const { name, input, output, prefix, prefixes, images } = synthetic;
   checkFits(synthetic, turns, options);
   const source: SyntheticSource = { kind: "synthetic", synthetic, turns, seed, key, prose: await buildProse(options) };
+  if (form === "inputs") source.inputsPerRequest = inputsPerRequest;
   const count = options.count ?? options.defaultCount ?? DEFAULT_COUNT;
   const repeats = repeatsIn(source, count);
   if (repeats > 0 && count < Infinity && input.min === input.max && !options.repeat) {
@@ -69,7 +88,14 @@ export async function buildSyntheticSpec(given: SyntheticDataset, options: SpecO
     );
   }
   const { alphabet } = source.prose;
-  const extras = prefix > 0 || turns > 1 ? ` ${prefix} ${turns}` : "";
+  const extras = [
+    (prefix > 0 || turns > 1) && ` ${prefix} ${turns}`,
+    prefixes > 1 && ` prefixes ${prefixes}`,
+    images && ` images ${images.count} ${images.width} ${images.height}`,
+    form === "inputs" && ` ${api} ${inputsPerRequest}`,
+  ]
+    .filter(Boolean)
+    .join("");
   const summary = `random ${formatLengths(input)} ${formatLengths(output)} ${count} ${seed}${extras}`;
   return {
     source,
@@ -78,6 +104,7 @@ export async function buildSyntheticSpec(given: SyntheticDataset, options: SpecO
     fingerprint: computeFingerprint([summary, Array.isArray(alphabet) ? alphabet.join() : alphabet]),
     repeatedPrompts: count < Infinity ? repeats : 0,
     sharesPrefixes: prefix > 0,
+    ...(images && { uses: { apis: [], fields: [], parts: ["text", "image_url"], roles: ["user"], models: [] } }),
     notices: count === Infinity && repeats > 0 ? [`${name} has prompts so short that a long run repeats them.`] : [],
   };
 }

@@ -1,10 +1,13 @@
-import type { BenchRequest, Message } from "./types.ts";
+import type { BenchPrompt, BenchRequest } from "./types.ts";
 
 /** What one turn adds to its conversation. */
 export interface TurnSpec extends Omit<BenchRequest, "index" | "turn" | "prompt"> {
-  /** The messages before this turn. Text and token prompts have them inside `content`. */
-  history?: Message[];
-  content: string | Int32Array;
+  /** Where prompts are messages, a string is what the user says. */
+  content: BenchPrompt;
+  /** A later turn whose content is its whole prompt, with no earlier turn before it. */
+  standsAlone?: boolean;
+  /** Its content starts with a recorded tool call, which takes the place of the server's last answer. */
+  followsToolCall?: boolean;
 }
 
 /** A warm-up request has a negative index, and borrows the lengths of the timed request that this returns. */

@@ -1,9 +1,9 @@
 import type { Fields } from "../../json.ts";
 import type { ProgressListener } from "../../progress.ts";
-import type { Api, Message } from "../datasets/conversation.ts";
+import type { Api, Inputs, Message } from "../datasets/conversation.ts";
 import type { SkipCounts } from "../datasets/skips.ts";
 
-export type { Api, ImageSource, Message, Part } from "../datasets/conversation.ts";
+export type { Api, ImageSource, Inputs, Message, Part } from "../datasets/conversation.ts";
 
 /** What the harness needs of a tokenizer. */
 export interface BenchTokenizer {
@@ -16,17 +16,20 @@ export interface BenchTokenizer {
 
 export type PromptForm = "ids" | "text" | "messages" | "inputs";
 
-/** Texts or token ids to embed, or documents to rerank against `query`. */
-export interface Inputs {
-  inputs: (string | number[])[];
-  query?: string;
-}
-
 /**
  * A prompt has the form that `WorkloadOptions.form` asked for, unless its record names an API. Then it has that API's
  * form: text for `completions`, inputs for `embeddings` and `rerank`, and messages for the others.
  */
 export type BenchPrompt = Int32Array | string | Message[] | Inputs;
+
+export const API_FORMS: Record<Api, PromptForm> = {
+  chat: "messages",
+  responses: "messages",
+  messages: "messages",
+  completions: "text",
+  embeddings: "inputs",
+  rerank: "inputs",
+};
 
 export interface BenchRequest {
   /** Its place in the workload. The turns of a conversation share one, and a warm-up's is negative. */
@@ -109,12 +112,25 @@ export interface WorkloadFacts {
   changes: string[];
 }
 
+/** A request of an agent session. Its prompt holds no earlier answer, so steps may run side by side. */
+export interface Step {
+  /** The earlier steps that must end first. */
+  after: number[];
+  /** From the end of the last of them, or from the start of the session. */
+  delayMs: number;
+  /** From the start of the session: it is sent no sooner. */
+  offsetMs?: number;
+  request(): BenchRequest;
+}
+
 /** Each request is a pure function of its index, made on demand: a long run need not hold them. */
 export interface Workload extends WorkloadFacts {
   /** The first turn of conversation `index`. */
   requestAt(index: number): BenchRequest;
   /** The turn that follows `request`, with `answer` in its history. Undefined after the last. */
   nextTurn(request: BenchRequest, answer: PreviousResponse): BenchRequest | undefined;
+  /** The requests of an agent session, in place of `nextTurn`. Undefined for any other conversation. */
+  stepsAt?(index: number): Step[] | undefined;
   /** For a check or a warm-up, with any index from 0: like the run's requests, but sharing no prefix with any other. */
   warmUpAt(index: number): BenchRequest;
 }
@@ -129,6 +145,8 @@ export interface WorkloadOptions extends Partial<LengthLimits> {
   form?: PromptForm;
   /** The target's API. With the form `inputs`, `rerank` gives each request a query. */
   api?: Api | undefined;
+  /** With the form `inputs`: how many texts one request has. Default: 1. */
+  inputsPerRequest?: number | undefined;
   /**
    * Build the workload as for a server, whose cache may have seen the dataset: all of a file is used, and prompts are
    * made new unless `cacheBust` is false. A sweep of the engine asks for this too, since it reuses a file's records.
@@ -151,7 +169,7 @@ export interface WorkloadOptions extends Partial<LengthLimits> {
   defaultCount?: number;
   /** Replaces every request's own output length. */
   maxTokens?: number | undefined;
-  /** The most turns of a conversation to send. Default: 1. */
+  /** The most turns of a conversation to send. Default: 1, or all the rows of a session. */
   turns?: number | undefined;
   /** How many times faster than recorded a trace is replayed. */
   speed?: number | undefined;

@@ -1,4 +1,5 @@
 import { randomInt } from "node:crypto";
+import { InputError } from "../../errors.ts";
 import type { Dataset } from "../datasets/dataset.ts";
 import { counted, grouped } from "../words.ts";
 import { type PlannedWorkload, workloadFrom } from "./plan.ts";
@@ -23,14 +24,17 @@ function buildSpec(dataset: Dataset, options: SpecOptions): Promise<WorkloadSpec
   }
 }
 
-function flagNotices({ kind }: Dataset, options: WorkloadOptions): string[] {
+function flagNotices(dataset: Dataset, options: WorkloadOptions): string[] {
+  const { kind } = dataset;
   const { maxPromptLen, maxTotalLen, sessionLen = Infinity } = options;
+  const hasTimes = kind === "file" && (dataset.times !== undefined || dataset.summary.hasDelays);
   const flags: [flag: string, isGiven: boolean, appliesTo: Dataset["kind"][]][] = [
     ["--max-prompt-len", maxPromptLen !== undefined, ["file", "trace"]],
     ["--max-total-len", maxTotalLen !== undefined, ["file", "trace"]],
     ["--no-shuffle", options.shuffle === false, ["file", "trace"]],
-    ["--turns", (options.turns ?? 1) > 1, ["file", "synthetic"]],
-    ["--speed", options.speed !== undefined, ["trace"]],
+    ["--turns", (options.turns ?? 1) > 1, ["file", "synthetic", "trace"]],
+    ["--speed", options.speed !== undefined && !hasTimes, ["trace"]],
+    ["--inputs-per-request", options.inputsPerRequest !== undefined, ["file", "synthetic"]],
   ];
   const notices = flags
     .filter(([, isGiven, appliesTo]) => isGiven && !appliesTo.includes(kind))
@@ -44,6 +48,9 @@ function flagNotices({ kind }: Dataset, options: WorkloadOptions): string[] {
 /** The requests of a run. Cache busting aside, they are the same for the same dataset, tokenizer and options. */
 export async function buildWorkload(dataset: Dataset, options: WorkloadOptions): Promise<PlannedWorkload> {
   const { form = "ids", seed = 0, remote = false, cacheBust = true } = options;
+  if (options.inputsPerRequest !== undefined && form !== "inputs") {
+    throw new InputError("--inputs-per-request is for embeddings and rerank. Add --protocol embeddings, or drop it.");
+  }
   const isBusted = remote && cacheBust;
   const spec = await buildSpec(dataset, {
     ...options,
@@ -57,22 +64,21 @@ export async function buildWorkload(dataset: Dataset, options: WorkloadOptions):
     notices.push("The tokenizer joins words, so made-up prompts have only about the lengths asked for.");
   if (repeatedPrompts > 0 && dataset.kind !== "prompt") {
     const among = count < Infinity ? ` of ${grouped(count)}` : "";
-    const tagged = isBusted && dataset.kind === "file" ? ", behind a tag that keeps it out of the cache" : "";
-    notices.push(`An earlier prompt is repeated in ${counted(repeatedPrompts, "request")}${among}${tagged}.`);
+    notices.push(`An earlier prompt is repeated in ${counted(repeatedPrompts, "request")}${among}.`);
   }
   const facts = {
     count,
     requestCount: count + laterTurns,
     multiTurn: laterTurns > 0,
-    timed: dataset.kind === "trace",
+    timed: spec.timed ?? dataset.kind === "trace",
     exactLengths: form === "ids" || options.tokenizer !== undefined,
     expectsCacheHits: !cacheBust || sharesPrefixes || laterTurns > 0,
     fingerprint,
     repeatedPrompts,
     skipped: spec.skipped ?? {},
     notices,
-    uses: { apis: [], fields: [], parts: [], roles: form === "messages" ? ["user"] : [], models: [] },
+    uses: spec.uses ?? { apis: [], fields: [], parts: [], roles: form === "messages" ? ["user"] : [], models: [] },
     changes: spec.changes ?? [],
   };
-  return workloadFrom({ facts, form, source });
+  return workloadFrom({ facts, form, api: options.api, source });
 }
