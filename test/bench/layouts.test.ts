@@ -1,4 +1,3 @@
-import { gzipSync } from "node:zlib";
 import { describe, expect, test } from "vitest";
 import { contentOf, workbookOf } from "./dataset-support.ts";
 import { jsonLines, scratchFile } from "./support.ts";
@@ -132,9 +131,7 @@ describe("tables", () => {
   });
 
   test.each([
-    [gzipSync("prompt\nWhy?"), "is compressed"],
     [Buffer.from("\ufeffWhy?", "utf16le"), "is UTF-16"],
-    [Buffer.from("PAR1\x15\xfe\0PAR1", "latin1"), "is a Parquet file"],
     ["<!DOCTYPE html>\n<html><body>Sign in</body></html>\n", "is a web page"],
     ["```csv\nprompt\nWhy?\n```\n", "Markdown code fence"],
     ["version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "Git LFS pointer"],

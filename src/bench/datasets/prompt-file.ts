@@ -58,7 +58,7 @@ export function createPromptIndexer(
     layouts: new Set<string>(),
     prompts: [] as PromptSpan[],
     sessions: new Map<string, PromptSpan>(),
-    times: new PromptTimes(undefined),
+    times: new PromptTimes(options.timeUnit),
     summary: new PromptSummary(),
     skipped: {} as SkipCounts,
   });
@@ -88,6 +88,7 @@ export function createPromptIndexer(
       summary.leaveTimes(times.field, times.areLabels ? 0 : untimed);
       return undefined;
     }
+    times.checkUnit(name);
     prompts.sort((a, b) => (a.time as number) - (b.time as number));
     summary.replayTimes(times.spanMs);
     return times;

@@ -1,7 +1,7 @@
 // Whether a file's prompts are sent at recorded times, and what those times count.
 import type { Turn } from "./conversation.ts";
 import { numberIn, UNIT_MS } from "./fields.ts";
-import { timeIn } from "./times.ts";
+import { refuseUnsureUnit, TIME_UNITS, type TimeUnit, timeIn } from "./times.ts";
 
 type Time = NonNullable<Turn["time"]>;
 
@@ -17,8 +17,8 @@ export class PromptTimes {
   #hasDates = false;
   #isLog = false;
 
-  constructor(givenUnitMs: number | undefined) {
-    this.#givenUnitMs = givenUnitMs;
+  constructor(unit: TimeUnit | undefined) {
+    this.#givenUnitMs = unit && TIME_UNITS[unit];
   }
 
   /** Returns a number to order the records by, or NaN. `isLog` says that the record wraps a whole request. */
@@ -40,6 +40,12 @@ export class PromptTimes {
   get areLabels(): boolean {
     const isDated = this.#hasDates || this.#seen.first >= EPOCH.seconds;
     return this.field === "timestamp" && isDated && !this.#isLog && this.#givenUnitMs === undefined;
+  }
+
+  /** Throws if the times are bare numbers under `timestamp` that look like seconds. evalscope's logs do count those. */
+  checkUnit(path: string): void {
+    const isKnown = this.#hasDates || this.#isLog || this.#givenUnitMs !== undefined;
+    if (this.field === "timestamp" && !isKnown) refuseUnsureUnit(path, this.field, this.#seen);
   }
 
   /** From the first arrival to the last. */

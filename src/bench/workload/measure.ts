@@ -4,6 +4,7 @@ import type { Fields } from "../../json.ts";
 import { type Conversation, DEFAULT_OUTPUT_TOKENS, type Turn } from "../datasets/conversation.ts";
 import { isSystem, toMessages } from "../datasets/messages.ts";
 import type { SkipReason } from "../datasets/skips.ts";
+import { printable } from "../words.ts";
 import { tokensIn } from "./alphabet.ts";
 import { type LengthFilter, tooLong } from "./length-filter.ts";
 import { estimateTokens, findSystemField, piecesIn, TURN_BREAK, textsIn, toolsText } from "./prompt-text.ts";
@@ -34,6 +35,7 @@ interface FullTurn extends Turn {
   api: Api | undefined;
 }
 
+const MEDIA_PART = /image|audio|video|file|document/;
 /** The request fields that mean something to embeddings and rerank. */
 const INPUTS_FIELDS =
   /^(model|dimensions|encoding_format|input_type|top_n|return_documents|truncate_.*|user|priority)$/;
@@ -86,13 +88,19 @@ function chooseForm(api: Api | undefined, { form = "ids", keepsRoutes }: Measure
   return [form];
 }
 
-/** The texts of messages, for a target that takes nothing else. */
+/** The texts of messages, for a target that takes nothing else. Without its images, a request is other work. */
 function flatten(messages: Message[], lost: Set<string>): string[] {
   for (const { role, content, tool_calls } of messages) {
     if (role !== "user" || messages.length > 1) lost.add("roles");
     if (tool_calls) lost.add("tool calls");
-    for (const part of Array.isArray(content) ? content : [])
-      if (part.text === undefined) lost.add(`${part.type} parts`);
+    const media = Array.isArray(content) ? content.find(({ type }) => MEDIA_PART.test(type)) : undefined;
+    if (media) {
+      throw new InputError(
+        `The dataset has parts of type ${printable(media.type, 40)}, and this target takes only text. ` +
+          'Send it with "llmbench stress" to a chat route.',
+      );
+    }
+    if (Array.isArray(content) && content.some(({ text }) => text === undefined)) lost.add("parts with no text");
   }
   return textsIn(messages);
 }
