@@ -2,6 +2,7 @@ import type { Command } from "commander";
 import type { ServerBenchmarkOptions } from "../bench/run/options.ts";
 import { exitingWith } from "./exit.ts";
 import { addDatasetFlags } from "./flags/dataset.ts";
+import { addGpuFlags } from "./flags/gpu.ts";
 import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
 import { warnOfIdleSampling } from "./flags/sampling.ts";
@@ -27,6 +28,7 @@ export function addStressCommand(program: Command): void {
   addPromptFlags(command);
   addDatasetFlags(command);
   addResultFlags(command, "./profile_stress.csv");
+  addGpuFlags(command);
   command.action(
     exitingWith(async (flags: StressFlags) => {
       warnOfIdleSampling(command);

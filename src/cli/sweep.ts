@@ -4,12 +4,13 @@ import { exitingWith } from "./exit.ts";
 import { copyFlags } from "./flags/copy.ts";
 import { addDatasetFlags } from "./flags/dataset.ts";
 import { addEngineFlags } from "./flags/engine.ts";
+import { addGpuFlags } from "./flags/gpu.ts";
 import { addLoadFlags } from "./flags/load.ts";
 import { refuseFlags } from "./flags/refuse.ts";
 import { addResultFlags } from "./flags/results.ts";
 import { addSamplingFlags, ENGINE_SAMPLING, warnOfIdleSampling } from "./flags/sampling.ts";
 import { addPromptFlags, addServerFlags } from "./flags/server.ts";
-import { addStepFlags } from "./flags/sweep.ts";
+import { addCostFlags, addStepFlags } from "./flags/sweep.ts";
 import { namesServer } from "./flags/values.ts";
 import type { SweepFlags } from "./run/sweep.ts";
 
@@ -17,6 +18,7 @@ const EXAMPLES = `
 Examples:
   llmbench sweep --url http://localhost:8000 -c 1,2,4,8,16,32
   llmbench sweep --url http://localhost:8000 --slo ttft:500,tpot:50
+  llmbench sweep --url http://localhost:8000 --slo ttft:1s --target-rate 100 --price-per-hour 4
   llmbench sweep --url http://localhost:8000 --slo mlperf-8b --duration 600 --dataset sharegpt.json
   llmbench sweep random:in=128,out=32 HuggingFaceTB/SmolLM2-135M-Instruct -c 1,4,16`;
 
@@ -31,6 +33,8 @@ export function addSweepCommand(program: Command): void {
     .addHelpText("after", EXAMPLES);
   addStepFlags(command);
   copyFlags(command, addLoadFlags, ["--ramp-to", "--runs", "--shard", "--start-at"]);
+  addCostFlags(command);
+  addGpuFlags(command);
   command
     .optionsGroup("Results:")
     .option("--csv <file>", "a row a point, saved as the sweep goes", "./profile_sweep.csv")

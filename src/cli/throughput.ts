@@ -4,6 +4,7 @@ import { DEFAULT_COUNT } from "../bench/workload/types.ts";
 import { exitingWith } from "./exit.ts";
 import { addDatasetFlags, DATASET_HELP, refuseSwappedDataset } from "./flags/dataset.ts";
 import { addEngineFlags, type EngineFlags, pipelineOptionsOf } from "./flags/engine.ts";
+import { addGpuFlags } from "./flags/gpu.ts";
 import { addLoadFlags, type LoadFlags } from "./flags/load.ts";
 import { addFormatFlags, type FormatFlags, readFormatFlags } from "./flags/response-format.ts";
 import { addResultFlags, type ResultFlags } from "./flags/results.ts";
@@ -31,6 +32,7 @@ export function addThroughputCommand(program: Command): void {
   addSamplingFlags(command, ENGINE_SAMPLING);
   addFormatFlags(command);
   addResultFlags(command, "./profile_throughput.csv");
+  addGpuFlags(command);
   addEngineFlags(command, "the concurrency");
   command.action(
     exitingWith(async (dataset: string, model: string, flags: ThroughputFlags) => {

@@ -4,6 +4,7 @@ import type { HitRate } from "./findings/cache.ts";
 import type { RunConditions } from "./findings/evidence.ts";
 import { type Caveat, type Finding, FindingCollector, makesSuspect } from "./findings/findings.ts";
 import type { CheckNotMade } from "./findings/not-checked.ts";
+import { computeGpuMetrics, type GpuMetrics } from "./gpu.ts";
 import { type Metrics, MetricsAccumulator, type MetricsOptions } from "./metrics.ts";
 import { Timeline } from "./timeline.ts";
 
@@ -17,6 +18,8 @@ export interface Report extends Metrics {
   /** The run stopped before every planned request had ended. */
   interrupted: boolean;
   serverMetrics: ServerMetrics | null;
+  /** Given where the number of GPUs is known. */
+  gpu?: GpuMetrics | undefined;
   /** Given where the workload's prompts share prefixes. */
   hitRate?: HitRate | undefined;
 }
@@ -64,6 +67,7 @@ export class ReportBuilder {
     const { completed, failed, interrupted: cutShort, cancelled = 0 } = metrics.requests;
     const ended = completed + failed;
     const interrupted = options.interrupted ?? (run === undefined || cutShort > 0 || ended + cancelled < run.planned);
+    const isWholeRun = (run?.shard?.count ?? 1) === 1 && !options.caveats?.some(({ code }) => code !== "clock-skew");
 
     let verdict: Verdict = "valid";
     if (completed === 0 || failed / ended > options.maxErrorRate) verdict = "invalid";
@@ -76,6 +80,7 @@ export class ReportBuilder {
       interrupted,
       ...metrics,
       serverMetrics: options.serverMetrics ?? null,
+      gpu: options.gpu && computeGpuMetrics(options.gpu, metrics, isWholeRun),
       hitRate: this.#findings.hitRate(evidence),
     };
   }

@@ -2,6 +2,7 @@ import type { Gauge } from "../server-metrics.ts";
 import { counted, formatAmount, grouped, groupedOrDash, percent, type Row, withoutControls } from "../words.ts";
 import { findingText } from "./findings/findings.ts";
 import { COUNTERS_FELL } from "./findings/not-checked.ts";
+import { gpuRows } from "./gpu.ts";
 import { LATENCIES, LATENCY_LABELS } from "./latencies.ts";
 import type { Sources, TokenSource } from "./metrics.ts";
 import type { Report } from "./report.ts";
@@ -116,8 +117,8 @@ export function totals(report: Report, shown: Shown): Row[] {
   ];
 }
 
-export function serverRows({ serverMetrics }: Report): Row[] {
-  if (!serverMetrics) return [];
+export function serverRows({ serverMetrics, gpu }: Report): Row[] {
+  if (!serverMetrics) return gpuRows(gpu);
   const { running, waiting, cacheUse, preemptions, prefixCache, speculation, countersFell } = serverMetrics;
   const counts = (gauge: Gauge | null) =>
     gauge && `${grouped(gauge.mean, 1)} on average, ${grouped(gauge.max)} at most`;
@@ -134,7 +135,7 @@ export function serverRows({ serverMetrics }: Report): Row[] {
     ["Draft tokens", drafts.filter(Boolean).join(", ") || null],
     ["Server counters", countersFell ? COUNTERS_FELL : null],
   ];
-  return rows.filter((row): row is Row => row[1] !== null);
+  return [...rows.filter((row): row is Row => row[1] !== null), ...gpuRows(gpu)];
 }
 
 /** The latencies to show, by their labels. The four usual ones keep their rows when absent, unless nothing was generated. */

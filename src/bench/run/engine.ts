@@ -86,7 +86,7 @@ async function sendToEngine(
   const stats = await engine.stats().catch(() => undefined);
   return {
     identity: identity as RunIdentity,
-    conditions: { counters: stats },
+    conditions: { ...(engine.info.backend === "cuda" && { gpu: { count: engine.info.tp } }), counters: stats },
     summarize: ({ durationS }) => summarizeStats(engine.info, stats, durationS),
   };
 }

@@ -33,8 +33,15 @@ export interface JudgeOptions {
   slowAfter?: number;
 }
 
+export interface GpuOptions {
+  gpus?: number;
+  /** `nvml`, or a dcgm-exporter's URL. */
+  gpuTelemetry?: string;
+  gpuIds?: string[];
+}
+
 /** Everything that may change from one run of a benchmark to the next. */
-export type RunOptions = LoadOptions & JudgeOptions & { label?: string };
+export type RunOptions = LoadOptions & JudgeOptions & GpuOptions & { label?: string };
 
 export interface DatasetOptions extends Partial<LengthLimits> {
   column?: string;

@@ -16,6 +16,7 @@ import { counted, grouped, type Row } from "../words.ts";
 import type { PlannedWorkload } from "../workload/plan.ts";
 import type { WorkloadOptions } from "../workload/types.ts";
 import { buildWorkload } from "../workload/workload.ts";
+import { openGpuSampler } from "./gpu/sampler.ts";
 import { describeExtent, describeLoad, planLoad } from "./load-plan.ts";
 import { type DescribeActivity, LiveMetrics, type Monitor } from "./monitor.ts";
 import type { DatasetOptions, LoadOptions, RunOptions } from "./options.ts";
@@ -168,8 +169,10 @@ export async function runBenchmark(
 ): Promise<RunResult> {
   const run = await planRun(benchmark, options, monitor);
   const { plan, workload } = run;
+  const gpus = await openGpuSampler(options);
   let about!: RunDescription;
   let tally!: ReportBuilder;
+  let lastEndMs = 0;
   let live: LiveMetrics | undefined;
 
   function begin(target: TargetInfo): RunHooks {
@@ -184,23 +187,37 @@ export async function runBenchmark(
         endWarmUp();
         if (failures > 0) monitor.warn(`${counted(failures, "warm-up request")} failed.`);
         await waitForStartTime(run, signal, monitor);
+        await gpus?.start();
         const extent = { requests: plannedRequests(plan, workload), durationMs: plan.durationMs };
         live = new LiveMetrics(monitor, extent, target.describeActivity);
       },
       onRecord(record) {
         tally.add(record);
+        lastEndMs = Math.max(lastEndMs, record.endMs);
         listener?.record(record);
         live?.add(record);
       },
     };
   }
-  const { identity, conditions, summarize } = await benchmark.send(run, begin).finally(() => live?.finish());
+  const { identity, conditions, summarize } = await benchmark.send(run, begin).finally(() => {
+    live?.finish();
+    return gpus?.stop();
+  });
 
   const lateMs = identity.originMs - (plan.startAtMs ?? Number.POSITIVE_INFINITY);
   if (lateMs > LATE_START_MS)
     monitor.warn(`The run began ${grouped(lateMs / 1000, 1)} s after --start-at. Allow longer.`);
   const workloadChanges = [...workload.changes, ...(conditions.workloadChanges ?? [])];
-  const reportOptions = { ...about.options, ...conditions, workloadChanges, interrupted: monitor.wasInterrupted() };
+  const gpu =
+    gpus?.summarize(identity.originMs, identity.originMs + lastEndMs) ??
+    (options.gpus ? { count: options.gpus } : conditions.gpu);
+  const reportOptions = {
+    ...about.options,
+    ...conditions,
+    workloadChanges,
+    gpu,
+    interrupted: monitor.wasInterrupted(),
+  };
   const report = tally.report(reportOptions);
   const { rows = [], context = {} } = summarize?.(report) ?? {};
   return {

@@ -1,17 +1,26 @@
 import { InputError } from "../../errors.ts";
 import { checkUnstreamedSlo, type Slo } from "../report/slo.ts";
-import { DEFAULT_RANGES, type Loads, requestsAt, type SweepPlan } from "../sweep/search.ts";
+import type { Pricing } from "../sweep/cost.ts";
+import {
+  DEFAULT_MAX_TIME_S,
+  DEFAULT_RANGES,
+  hasFixedLength,
+  type Loads,
+  type SweepPlan,
+  seeksEdge,
+} from "../sweep/search.ts";
 import type { SloTarget } from "../sweep/types.ts";
 import { checkLoadOptions } from "./load-plan.ts";
 import type { RunOptions } from "./options.ts";
 
-export interface SweepOptions extends Omit<RunOptions, "concurrency" | "rate" | "slo"> {
+export interface SweepOptions extends Omit<RunOptions, "concurrency" | "rate" | "slo">, Pricing {
   concurrency?: Loads;
   rate?: Loads;
   /** `hasPreset` says that the limits came from an MLPerf preset. */
   slo?: { limits: Slo; hasPreset: boolean };
   percentile?: SloTarget["percentile"];
   staggerEach?: number;
+  maxTime?: number;
   stream: boolean;
   turns?: number;
 }
@@ -22,21 +31,20 @@ export function highestLoad(loads: Loads): number {
 
 /** The options of the run that makes the point at `load`. */
 export function optionsAtLoad({ axis }: SweepPlan, options: SweepOptions, load: number): RunOptions {
-  const { concurrency: cap, numPrompts, duration, staggerEach } = options;
+  const { concurrency: cap, staggerEach } = options;
   return {
     ...options,
     concurrency: axis === "concurrency" ? load : cap && highestLoad(cap),
     rate: axis === "rate" ? load : undefined,
-    numPrompts: numPrompts ?? (duration === undefined ? requestsAt(axis, load) : undefined),
     stagger: staggerEach === undefined ? options.stagger : staggerEach * load,
     slo: options.slo?.limits,
   };
 }
 
 export function planSweep(options: SweepOptions): SweepPlan {
-  const { concurrency, rate, slo, percentile, numPrompts } = options;
-  // MLPerf's limits are for Poisson arrivals.
-  const axis = rate || (slo?.hasPreset && !concurrency) ? "rate" : "concurrency";
+  const { concurrency, rate, slo, percentile, numPrompts, duration, targetRate, pricePerHour } = options;
+  // MLPerf's limits are for Poisson arrivals, and a target rate is open traffic too.
+  const axis = rate || ((slo?.hasPreset || targetRate) && !concurrency) ? "rate" : "concurrency";
   const loads = options[axis] ?? DEFAULT_RANGES[axis];
   if (rate && concurrency && !(Array.isArray(concurrency) && concurrency.length === 1)) {
     throw new InputError("A sweep moves one thing. With --rate, give -c one number, the most requests in flight.");
@@ -47,7 +55,10 @@ export function planSweep(options: SweepOptions): SweepPlan {
   if (percentile && !slo) throw new InputError("--percentile says where the limits of --slo apply. Add --slo.");
   if (!options.stream) checkUnstreamedSlo(slo?.limits);
   const objective = slo ? { slo: slo.limits, percentile: percentile ?? "p99" } : null;
-  const plan: SweepPlan = { axis, loads, objective, requests: numPrompts };
+  const pricing = { targetRate, pricePerHour };
+  const plan: SweepPlan = { axis, loads, objective, requests: numPrompts, durationS: duration, pricing };
+  const choosesLengths = seeksEdge(plan) && !Array.isArray(loads) && !hasFixedLength(plan);
+  plan.maxTimeS = options.maxTime ?? (choosesLengths ? DEFAULT_MAX_TIME_S : undefined);
   checkLoadOptions(optionsAtLoad(plan, options, highestLoad(loads)));
   if (axis === "rate" || numPrompts === undefined || numPrompts >= highestLoad(loads)) return plan;
   // A point with fewer requests than clients would never reach the concurrency that it is labelled with.

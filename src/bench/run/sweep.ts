@@ -6,11 +6,12 @@ import { throughputText } from "../report/text.ts";
 import { type RunResult, toJsonResult } from "../saved/run-result.ts";
 import { type MetricsReader, MetricsSampler } from "../server-metrics.ts";
 import { concludeSweep, loadName, pointName } from "../sweep/conclude.ts";
-import { judgePoint } from "../sweep/point.ts";
-import { QueueGrowth } from "../sweep/queue-growth.ts";
-import { nextLoad, type SweepPlan, seeksEdge } from "../sweep/search.ts";
-import type { Point, Sweep } from "../sweep/types.ts";
-import { counted, listed } from "../words.ts";
+import { judgeStep } from "../sweep/point.ts";
+import { hasFixedLength, type SweepPlan, seeksEdge } from "../sweep/search.ts";
+import { nextStep, type Step } from "../sweep/steps.ts";
+import { PointTally } from "../sweep/tally.ts";
+import type { MeasuredPoint, Point, Sweep } from "../sweep/types.ts";
+import { counted, grouped, listed } from "../words.ts";
 import type { Monitor } from "./monitor.ts";
 import type { RunOptions } from "./options.ts";
 import { type Benchmark, type RunListener, runBenchmark } from "./run.ts";
@@ -29,6 +30,8 @@ const DRAIN_POLL_MS = 100;
 /** If the server's count of requests has not fallen for this long, they belong to other clients. */
 const DRAIN_TIMEOUT_MS = 15_000;
 const RECOVERY_ATTEMPTS = 3;
+/** About how long a search takes on a server that answers 10 to 20 requests a second. */
+const USUAL_S = 600;
 
 /**
  * Waits until the server's metrics, if it has any, count no request. The server may still be working on requests that
@@ -65,12 +68,25 @@ async function checkRecovered(benchmark: Benchmark, { maxTokens, seed }: RunOpti
   }
 }
 
+function describeTime(seconds: number): string {
+  return seconds < 120 ? `${grouped(Math.ceil(seconds))} s` : `${grouped(seconds / 60)} minutes`;
+}
+
 function describePlan(plan: SweepPlan, multiTurn: boolean): string {
-  const { axis, loads } = plan;
+  const { axis, loads, maxTimeS } = plan;
   if (Array.isArray(loads)) return `Sweeping ${axis} over ${listed(loads.map(String))}.`;
   const first = loadName(axis, loads.start ?? loads.from, multiTurn);
-  const then = seeksEdge(plan) ? "a load fails, and then narrowing in" : "throughput levels off";
-  return `Sweeping from ${first} to at most ${loads.to}, doubling until ${then}. Ctrl-C keeps the finished points.`;
+  const confirms = seeksEdge(plan) && !hasFixedLength(plan);
+  const then = confirms ? "narrowing in and confirming the answer with a long run" : "narrowing in";
+  const until = seeksEdge(plan) ? `a load fails, and then ${then}` : "throughput levels off";
+  const usual = confirms && Number(maxTimeS) > USUAL_S ? `often takes ${describeTime(USUAL_S)}, and ` : "";
+  const time = maxTimeS === undefined ? "" : ` This ${usual}stops within ${describeTime(maxTimeS)} (--max-time).`;
+  return `Sweeping from ${first} to at most ${loads.to}, doubling until ${until}.${time} Ctrl-C keeps the finished points.`;
+}
+
+function describeLongRun({ axis }: SweepPlan, { stage, load, expectedS = 0 }: Step, multiTurn: boolean | undefined) {
+  const task = stage === "confirm" ? "Confirming" : "Refining the limit at";
+  return `${task} ${loadName(axis, load, multiTurn)}, for about ${describeTime(expectedS)}.`;
 }
 
 function describePoint({ axis }: SweepPlan, point: Point): string {
@@ -98,42 +114,47 @@ export async function sweepBenchmark(
 ): Promise<Sweep> {
   if (benchmark.dataset.kind === "trace" && plan.axis === "concurrency")
     throw new InputError("A trace has its own start times. Give --rate, to send its lengths at rates of yours.");
-  const points: Point[] = [];
+  const points: MeasuredPoint[] = [];
+  const startedMs = performance.now();
   let setup = { subject: "", workload: "" };
 
-  async function measurePoint(load: number): Promise<Point | undefined> {
-    const runOptions = optionsAtLoad(plan, options, load);
+  async function measurePoint(step: Step): Promise<MeasuredPoint | undefined> {
+    const { stage, load, arrivals = options.numPrompts } = step;
+    // The long runs each get their own lengths and arrivals, so that they are independent tests of the answer.
+    const seed = options.seed + (stage === "search" ? 0 : points.length);
+    const runOptions = optionsAtLoad(plan, { ...options, seed, numPrompts: arrivals }, load);
+    if (stage !== "search") monitor.info(describeLongRun(plan, step, points[0]?.result.settings?.multiTurn));
     if (benchmark.readMetrics) {
       await waitUntilDrained(benchmark.readMetrics, monitor);
       if (points.at(-1)?.result.requests.failed) await checkRecovered(benchmark, runOptions, monitor);
     }
-    const queueGrowth = plan.axis === "rate" ? new QueueGrowth() : undefined;
+    const tally = new PointTally(plan.objective);
     const runListener = listener.beginPoint(load);
     const result = await runBenchmark(benchmark, runOptions, monitor, {
       begin: (about) => runListener.begin(about),
       record(record) {
-        queueGrowth?.add(record);
+        tally.add(record);
         runListener.record(record);
       },
     });
-    const point = result.report.interrupted
-      ? undefined
-      : judgePoint(load, toJsonResult(result), plan.objective, queueGrowth);
+    const point = result.report.interrupted ? undefined : judgeStep(plan, step, toJsonResult(result), tally);
     listener.endPoint(result, point);
     if (point) setup = describeSetup(result, options);
     return point;
   }
 
-  function end(interrupted: boolean): Sweep {
-    const sweep = concludeSweep(plan, points, { ...setup, interrupted });
+  function end(interrupted: boolean, outOfTime = false): Sweep {
+    const sweep = concludeSweep(plan, points, { ...setup, interrupted, outOfTime });
     listener.end(sweep);
     return sweep;
   }
 
   monitor.info(describePlan(plan, (options.turns ?? 1) > 1));
+  const next = () => nextStep(plan, points, (performance.now() - startedMs) / 1000);
   try {
-    for (let load = nextLoad(plan, points); load !== undefined; load = nextLoad(plan, points)) {
-      const point = await measurePoint(load);
+    for (let step = next(); step !== undefined; step = next()) {
+      if (step === "out of time") return end(false, true);
+      const point = await measurePoint(step);
       if (!point && points.length === 0)
         monitor.warn("Interrupted before the first point had finished, so there is no result.");
       if (!point) return end(true);

@@ -29,6 +29,22 @@ const options = z.object({
   sharedMachine: z.object({ clientShare: z.number(), busyShare: z.number() }).optional(),
   workloadChanges: z.array(z.string()).optional(),
   syntheticPrompts: z.boolean().optional(),
+  gpu: z
+    .object({
+      count: z.int().positive(),
+      telemetry: z
+        .object({
+          source: z.string(),
+          indices: z.array(z.string()),
+          models: z.array(z.string()),
+          powerW: z.number().nullable(),
+          utilization: z.number().nullable(),
+          peakMemoryBytes: z.number().nullable(),
+          notes: z.array(z.string()),
+        })
+        .optional(),
+    })
+    .optional(),
   fileLimit: z.object({ limit: count, needed: count }).optional(),
   serverMetrics: z
     .object({

@@ -3,10 +3,12 @@
 import { arrivalNoun } from "../load-words.ts";
 import { throughputText } from "../report/text.ts";
 import type { Row } from "../words.ts";
-import { formatAmount, listed } from "../words.ts";
+import { counted, formatAmount, grouped, listed } from "../words.ts";
+import { describeDeployment, measureReplica, planDeployment } from "./cost.ts";
 import { byLoad, holds, listLimits } from "./point.ts";
-import { type SweepPlan, seeksEdge } from "./search.ts";
-import type { Axis, Point, SloTarget, Sweep } from "./types.ts";
+import { hasFixedLength, type SweepPlan, seeksEdge } from "./search.ts";
+import { arrivalsToConfirm, findCapacity } from "./steps.ts";
+import type { Axis, Capacity, MeasuredPoint, Point, SloTarget, Sweep } from "./types.ts";
 
 /** The next search is offered so many times the highest load. */
 const FURTHER = 4;
@@ -16,19 +18,19 @@ function computePower({ result: { rps, e2eMs } }: Point): number {
   return rps && e2eMs ? rps / e2eMs.mean : 0;
 }
 
-function dropInvalid(points: Point[]): Point[] {
+function dropInvalid<Each extends Point>(points: Each[]): Each[] {
   return points.filter(({ result }) => result.verdict !== "invalid");
 }
 
-function findPeak(points: Point[]): Point | undefined {
+function findPeak<Each extends Point>(points: Each[]): Each | undefined {
   return dropInvalid(points).toSorted((a, b) => computePower(b) - computePower(a))[0];
 }
 
 /** A peak at either end may lie further out, except that no concurrency is below 1. */
 function findKnee(axis: Axis, points: Point[]): Point | undefined {
   const [sound, peak] = [dropInvalid(points), findPeak(points)];
-  const isLowest = peak === sound[0] && !(axis === "concurrency" && peak?.load === 1);
-  return peak === sound.at(-1) || isLowest ? undefined : peak;
+  const isLowest = peak?.load === sound[0]?.load && !(axis === "concurrency" && peak?.load === 1);
+  return peak?.load === sound.at(-1)?.load || isLowest ? undefined : peak;
 }
 
 export function loadName(axis: Axis, load: number, multiTurn: boolean | undefined): string {
@@ -47,30 +49,95 @@ function kneeClause(axis: Axis, points: Point[]): string {
   const [sound, peak, knee] = [dropInvalid(points), findPeak(points), findKnee(axis, points)];
   if (knee) return `The knee is at ${withThroughput(axis, knee)}`;
   if (!peak || sound.length < 2) return "There are too few valid points to show a knee";
-  return `The knee is at or ${peak === sound[0] ? "below" : "above"} ${withThroughput(axis, peak)}`;
+  return `The knee is at or ${peak.load === sound[0]?.load ? "below" : "above"} ${withThroughput(axis, peak)}`;
 }
 
 export function describeSlo(objective: SloTarget): string {
   return listed(listLimits(objective).map(({ label, limitMs }) => `${label} within ${formatAmount(limitMs, "ms")}`));
 }
 
-function answerClause({ axis, objective }: SweepPlan, points: Point[]): string | undefined {
-  const best = points.findLast(holds);
-  const beyond = points.find(({ load }) => load > (best?.load ?? 0));
-  const why = beyond && `at ${pointName(axis, beyond)}, ${listed(beyond.misses)}`;
-  const goal = objective && describeSlo(objective);
-  if (!best) return goal ? `no load tried keeps ${goal}: ${why}` : why;
-  const most = `the most load that ${goal ? `keeps ${goal}` : "it keeps up with"}`;
-  if (beyond) return `${most} is ${withThroughput(axis, best)}: ${why}`;
-  // Clients that wait for their answers are always kept up with.
-  return goal || axis === "rate" ? `${most} is at least ${withThroughput(axis, best)}, the highest tried` : undefined;
+function rateUnit(axis: Axis, { result }: Point): string {
+  return `${arrivalNoun(axis === "rate" && result.settings?.multiTurn)}s/s`;
+}
+
+function describeMiss(axis: Axis, point: Point): string {
+  return `At ${pointName(axis, point)}, ${listed(point.misses)}.`;
+}
+
+function describeEvidence(plan: SweepPlan, points: MeasuredPoint[], { confirmed }: Capacity, point: MeasuredPoint) {
+  const { requests, durationS } = point.result;
+  const run = `a run of ${counted(requests.sent, "request")} in ${grouped(durationS)} s`;
+  const held = `It ${plan.objective ? `kept ${describeSlo(plan.objective)}` : "kept up"} in ${run}`;
+  if (confirmed) return `${held}.`;
+  const needed = arrivalsToConfirm(plan, points, point.load);
+  const length = counted(needed, arrivalNoun(point.result.settings?.multiTurn));
+  if (Array.isArray(plan.loads)) {
+    const flag = plan.axis === "rate" ? "--rate" : "-c";
+    const range = `${points[0]?.load}..${Math.max(FURTHER * point.load, points.at(-1)?.load ?? 0)}`;
+    return `${held}. To have an answer confirmed, search a range, as with ${flag} ${range}.`;
+  }
+  if (point.counts.arrivals >= needed) return `${held}, but the last runs did not bear that out.`;
+  const fix = hasFixedLength(plan) ? "Drop -n and --duration" : "Raise --max-time";
+  return `${held}, but confirming it takes ${length}. ${fix}.`;
+}
+
+function describeSaturation(axis: Axis, { rate, saturation }: Capacity, point: Point): string {
+  const most = formatAmount(Number(saturation.rate.toPrecision(3)), rateUnit(axis, point));
+  const share = `${grouped((100 * rate) / saturation.rate)}%`;
+  if (saturation.reached) return `That is ${share} of saturation, which is at ${most}.`;
+  return `Saturation was not reached${saturation.rate > 1.01 * rate ? `: the server also served ${most}` : ""}.`;
+}
+
+function describeRates({ result }: Point): string {
+  const { outputTokensPerSPerUser: perUser, gpu } = result;
+  const others = [
+    perUser && `${formatAmount(perUser, "tokens/s")} for each user`,
+    gpu?.outputTokensPerSPerGpu && `${formatAmount(gpu.outputTokensPerSPerGpu, "tokens/s")} for each GPU`,
+    gpu?.joulesPerOutputToken && formatAmount(gpu.joulesPerOutputToken, "J per output token"),
+  ].filter((each) => typeof each === "string");
+  return `It gives ${listed([throughputText(result), ...others])}.`;
+}
+
+/** The answer comes first, in a short sentence of its own. */
+function describeCapacity(plan: SweepPlan, points: MeasuredPoint[], capacity: Capacity, point: MeasuredPoint) {
+  const { axis } = plan;
+  const isTop = point.load === points.at(-1)?.load;
+  const beyond = points.find((each) => each.load > point.load && !holds(each));
+  const hasMargin = axis === "rate" && !isTop && capacity.limit !== null && capacity.limit > point.load;
+  const answer = `${isTop ? "at least " : ""}${pointName(axis, point)}${capacity.confirmed ? "" : " (not confirmed)"}`;
+  return [
+    `Capacity is ${answer}.`,
+    describeEvidence(plan, points, capacity, point),
+    describeSaturation(axis, capacity, point),
+    hasMargin
+      ? `The limit is near ${formatAmount(capacity.limit as number, rateUnit(axis, point))}, where runs pass or miss by luck.`
+      : beyond && describeMiss(axis, beyond),
+    describeRates(point),
+  ].filter((sentence) => sentence !== undefined);
+}
+
+function describeNoCapacity({ axis, objective }: SweepPlan, points: Point[]): string[] {
+  const miss = points.find((point) => !holds(point));
+  const goal = objective ? `keeps ${describeSlo(objective)}` : "is kept up with";
+  const answer = points.some(holds) ? `No load ${goal} in a long run.` : `No load tried ${goal}.`;
+  return miss ? [answer, describeMiss(axis, miss)] : [answer];
+}
+
+function priceSweep({ axis, pricing = {} }: SweepPlan, point: MeasuredPoint | undefined) {
+  if (!point || (pricing.targetRate ?? pricing.pricePerHour) === undefined) return { deployment: null, sentences: [] };
+  const offered = axis === "rate" ? { rate: point.load, arrivals: point.counts.arrivals } : undefined;
+  const deployment = planDeployment(measureReplica(point.result, offered), pricing);
+  const sentences = describeDeployment(deployment, rateUnit(axis, point));
+  if (axis === "concurrency" && pricing.targetRate !== undefined)
+    sentences.push("These clients wait for their answers. Sweep --rate to allow for the bursts of open traffic.");
+  return { deployment, sentences };
 }
 
 /** How to go on, where what was sought lies past the highest load. */
 function adviceOnHigher(plan: SweepPlan, points: Point[]): string[] {
   const { axis, requests = Number.POSITIVE_INFINITY } = plan;
   const top = points.at(-1) as Point;
-  if (!holds(top) || !(seeksEdge(plan) || (points.length > 1 && findPeak(points) === top))) return [];
+  if (!holds(top) || !(seeksEdge(plan) || (points.length > 1 && findPeak(points)?.load === top.load))) return [];
   const to = FURTHER * top.load;
   if (axis === "rate") return [`To look higher, give --rate ${top.load}..${to}.`];
   return [`To look higher, give -c ${top.load}..${to}${requests < to ? ` and -n ${to} or more` : ""}.`];
@@ -82,10 +149,12 @@ export function isOpenEnded({ best, points }: Sweep): boolean {
 }
 
 /** What could make the answer wrong. */
-function doubts(axis: Axis, points: Point[]): string[] {
-  const names = (some: Point[]) => listed(some.map((point) => pointName(axis, point)));
-  const best = points.findLast(holds);
-  const missedBelow = points.filter((point) => !holds(point) && point.load < (best?.load ?? 0));
+function doubts(axis: Axis, points: Point[], capacity: Capacity | undefined): string[] {
+  const names = (some: Point[]) => listed([...new Set(some.map((point) => pointName(axis, point)))]);
+  // A confirming run outweighs a shorter one that missed.
+  const missedBelow = points.filter(
+    (point) => capacity?.confirmed === false && !holds(point) && point.load < capacity.load,
+  );
   const suspects = points.filter(({ result }) => result.verdict === "suspect");
   return [
     missedBelow.length > 0 && `A lower load missed (${names(missedBelow)}), so make longer runs to be sure.`,
@@ -93,27 +162,39 @@ function doubts(axis: Axis, points: Point[]): string[] {
   ].filter((doubt) => doubt !== false);
 }
 
+/** `measured` is in the order of the runs. */
 export function concludeSweep(
   plan: SweepPlan,
-  measured: Point[],
-  facts: Pick<Sweep, "subject" | "workload" | "interrupted">,
+  measured: MeasuredPoint[],
+  { outOfTime, ...facts }: Pick<Sweep, "subject" | "workload" | "interrupted"> & { outOfTime?: boolean },
 ): Sweep {
   const { axis, objective } = plan;
   const points = byLoad(measured);
-  const sentence = [kneeClause(axis, points), answerClause(plan, points)].filter(Boolean).join("; ");
-  const sentences =
+  const [capacity, point] = findCapacity(plan, measured) ?? [];
+  const { deployment, sentences: costs } = priceSweep(plan, seeksEdge(plan) ? point : findPeak(points));
+  const knee = `${kneeClause(axis, points)}.`;
+  const describe = () => {
+    if (capacity && point) return [...describeCapacity(plan, points, capacity, point), ...costs, knee];
+    if (seeksEdge(plan)) return [...describeNoCapacity(plan, points), knee];
+    const miss = points.find((each) => !holds(each));
+    return [knee, ...costs, ...(miss ? [describeMiss(axis, miss)] : [])];
+  };
+  const stops = [facts.interrupted && "The sweep stopped early.", outOfTime && "The sweep stopped at --max-time."];
+  const [answer, ...rest] =
     points.length > 0
-      ? [`${sentence}.`, ...adviceOnHigher(plan, points), ...doubts(axis, points)]
+      ? [...describe(), ...adviceOnHigher(plan, points), ...doubts(axis, points, capacity)]
       : ["No point finished."];
   return {
     schema: 1,
     kind: "sweep",
     axis,
-    summary: [...(facts.interrupted ? ["The sweep stopped early."] : []), ...sentences].join(" "),
+    summary: [answer, ...stops, ...rest].filter(Boolean).join(" "),
     ...facts,
     objective,
     knee: findKnee(axis, points)?.load ?? null,
-    best: points.findLast(({ meets }) => meets)?.load ?? null,
+    best: objective && (capacity?.load ?? null),
+    capacity: capacity ?? null,
+    deployment,
     points,
   };
 }
@@ -123,7 +204,8 @@ export function findingRows({ axis, points }: Sweep): Row[] {
   const all = points.flatMap((point) => point.result.findings.map((finding) => ({ ...finding, ...point })));
   const highest = new Map(all.map((finding) => [finding.code, finding]));
   return [...highest.values()].map(({ code, message, ...point }) => {
-    const lower = all.filter((other) => other.code === code && other.load < point.load).map((other) => other.load);
+    const below = all.filter((other) => other.code === code && other.load < point.load);
+    const lower = [...new Set(below.map((other) => other.load))];
     return [
       code,
       `At ${pointName(axis, point)}${lower.length > 0 ? ` (also at ${lower.join(", ")})` : ""}: ${message}`,

@@ -1,14 +1,15 @@
 // A sweep for a terminal and a spreadsheet.
 import { type CsvCell, type CsvRun, csvCells, RUN_COLUMNS } from "../report/csv.ts";
+import type { Report } from "../report/report.ts";
 import { textTable } from "../text-table.ts";
-import { groupedOrDash } from "../words.ts";
-import { describeSlo, findingRows, isOpenEnded } from "./conclude.ts";
+import { grouped, groupedOrDash } from "../words.ts";
+import { describeSlo, findingRows } from "./conclude.ts";
 import type { Axis, Point, Sweep } from "./types.ts";
 
-export const SWEEP_COLUMNS = [...RUN_COLUMNS, "rate", "meets_slo", "misses"];
+export const SWEEP_COLUMNS = [...RUN_COLUMNS, "rate", "meets_slo", "misses", "stage"];
 
-export function sweepCsvCells(axis: Axis, { load, meets, misses }: Point, run: CsvRun): CsvCell[] {
-  return [...csvCells(run), axis === "rate" ? load : undefined, meets?.toString(), misses.join("; ")];
+export function sweepCsvCells(axis: Axis, { load, meets, misses, stage }: Point, run: CsvRun): CsvCell[] {
+  return [...csvCells(run), axis === "rate" ? load : undefined, meets?.toString(), misses.join("; "), stage];
 }
 
 export function axisHeading({ axis, points }: Sweep): string {
@@ -16,27 +17,44 @@ export function axisHeading({ axis, points }: Sweep): string {
   return points[0]?.result.settings?.multiTurn ? "Conversations/s" : "Rate";
 }
 
+function describeOutcome(sweep: Sweep, point: Point): string {
+  const { points, objective, knee, best, capacity } = sweep;
+  const { load, meets, misses, result } = point;
+  // Of several runs at one load, the last is the longest.
+  const isAt = (wanted: number | null) => point === points.findLast((each) => each.load === wanted);
+  return [
+    result.verdict,
+    objective ? (meets ? "meets" : "misses") : misses.length > 0 && result.verdict !== "invalid" && "falls behind",
+    isAt(knee) && "the knee",
+    isAt(capacity?.load ?? best) && (load === points.at(-1)?.load ? "the limit is at least this" : "the answer"),
+  ]
+    .filter(Boolean)
+    .join(", ");
+}
+
 function pointTable(sweep: Sweep): string {
-  const { points, objective, knee, best } = sweep;
+  const { points, objective } = sweep;
   const statistic = objective?.percentile ?? "p99";
-  const rows = points.map(({ load, meets, misses, result }) => [
-    `${load}`,
-    groupedOrDash(result.rps, 2),
-    groupedOrDash(result.outputTokensPerS),
-    ...[result.ttftMs, result.tpotMs, result.e2eMs].map((latency) => groupedOrDash(latency?.[statistic])),
-    ...(objective ? [groupedOrDash(result.goodput?.rps, 2)] : []),
-    [
-      result.verdict,
-      objective ? (meets ? "meets" : "misses") : misses.length > 0 && result.verdict !== "invalid" && "falls behind",
-      load === knee && "the knee",
-      load === best && (isOpenEnded(sweep) ? "the limit is at least this" : "the answer"),
-    ]
-      .filter(Boolean)
-      .join(", "),
+  const all: [heading: string, read: (result: Report) => number | null | undefined, decimals?: number][] = [
+    ["RPS", ({ rps }) => rps, 2],
+    ["Inputs/s", ({ inputsPerS }) => inputsPerS],
+    ["Tokens/s", ({ outputTokensPerS }) => outputTokensPerS],
+    ["Per user", ({ outputTokensPerSPerUser }) => outputTokensPerSPerUser],
+    ["Per GPU", ({ gpu }) => gpu?.outputTokensPerSPerGpu],
+    ["J/token", ({ gpu }) => gpu?.joulesPerOutputToken, 3],
+    [`TTFT ${statistic} ms`, ({ ttftMs }) => ttftMs?.[statistic]],
+    [`TPOT ${statistic} ms`, ({ tpotMs }) => tpotMs?.[statistic]],
+    [`E2E ${statistic} ms`, ({ e2eMs }) => e2eMs?.[statistic]],
+    ["Goodput", ({ goodput }) => goodput?.rps, 2],
+  ];
+  const columns = all.filter(([, read]) => points.some(({ result }) => typeof read(result) === "number"));
+  const rows = points.map((point) => [
+    `${point.load}`,
+    grouped(point.result.requests.sent),
+    ...columns.map(([, read, decimals]) => groupedOrDash(read(point.result), decimals)),
+    describeOutcome(sweep, point),
   ]);
-  const latencies = ["TTFT", "TPOT", "E2E"].map((name) => `${name} ${statistic} ms`);
-  const goodput = objective ? ["Goodput"] : [];
-  return textTable([[axisHeading(sweep), "RPS", "Tokens/s", ...latencies, ...goodput, "Verdict"], ...rows]);
+  return textTable([[axisHeading(sweep), "Requests", ...columns.map(([heading]) => heading), "Verdict"], ...rows]);
 }
 
 export function sweepText(sweep: Sweep): string {
@@ -46,6 +64,7 @@ export function sweepText(sweep: Sweep): string {
     ...(sweep.objective ? [["SLO", describeSlo(sweep.objective)]] : []),
   ];
   const findings = findingRows(sweep).map(([code, words]) => `${code}: ${words.replaceAll("\n", "\n  ")}`);
-  const sections = [textTable(setup), pointTable(sweep), findings.join("\n"), sweep.summary];
+  const gpuNotes = sweep.points.at(-1)?.result.gpu?.telemetry?.notes.map((note) => `gpu: ${note}`) ?? [];
+  const sections = [sweep.summary, textTable(setup), pointTable(sweep), [...findings, ...gpuNotes].join("\n")];
   return `${sections.filter(Boolean).join("\n\n")}\n`;
 }

@@ -10,10 +10,10 @@ const LEAST_REQUESTS = 15;
 export class QueueGrowth {
   readonly #requests: { dueMs: number; waitMs: number }[] = [];
 
-  add({ dueMs, chunksMs: [firstMs], outcome, turn }: RequestRecord): void {
-    // Only a conversation's first turn comes on the schedule.
-    if (turn) return;
-    if (outcome === "completed" && firstMs !== undefined) this.#requests.push({ dueMs, waitMs: firstMs - dueMs });
+  add({ dueMs, endMs, chunksMs: [firstMs = endMs], outcome, turn, agent }: RequestRecord): void {
+    // Only a session's first request comes on the schedule. Embeddings have no chunks, and wait until their end.
+    if (turn || agent) return;
+    if (outcome === "completed") this.#requests.push({ dueMs, waitMs: firstMs - dueMs });
   }
 
   /** The median wait for a first chunk in the run's first and last thirds, if it grew. */

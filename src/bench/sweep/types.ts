@@ -17,11 +17,25 @@ export interface SloTarget {
 /** A search brackets the limit with short runs, refines it with longer ones, and confirms a load just below it. */
 export type Stage = "search" | "refine" | "confirm";
 
+/** What a point's records show beyond its result. An arrival is a request, or a session of several. */
+export interface PointCounts {
+  arrivals: number;
+  /** From when an arrival was due until its last answer ended. */
+  meanStayS: number;
+  /** The most requests that exceeded any one limit of the SLO. */
+  overLimit: number;
+  /** Arrivals completed a second, in the middle of the run. */
+  servedPerS: number;
+  /** The run was at a rate that the server fell behind. */
+  overloaded?: boolean;
+}
+
 export interface Point {
   /** A concurrency, or requests a second. */
   load: number;
-  /** Absent from sweeps that an earlier version saved. */
+  /** This and `counts` are absent from sweeps that an earlier version saved. */
   stage?: Stage;
+  counts?: PointCounts;
   /** Null with no SLO. */
   meets: boolean | null;
   /** What went wrong at this load, such as "TTFT p99 is 612 ms". Empty if nothing did. */
@@ -29,6 +43,9 @@ export interface Point {
   /** All that `--json` saves of a single run. */
   result: Report & { settings?: { multiTurn?: boolean }; skippedRecords?: Record<string, number> };
 }
+
+/** A point that this version measured. */
+export type MeasuredPoint = Required<Point>;
 
 /** A sweep's answer: the most load that one replica should take. */
 export interface Capacity {

@@ -4,7 +4,7 @@ import type { Loads } from "../../bench/sweep/search.ts";
 import { PERCENTILES } from "../../bench/sweep/types.ts";
 import { concurrency, rate } from "./load.ts";
 import { boundsIn, PRESET_NAMES, SLO_PRESETS, slo } from "./slo.ts";
-import { integer, oneOf, seconds } from "./values.ts";
+import { integer, numberWhere, oneOf, seconds } from "./values.ts";
 
 function loads(parse: (text: string) => number) {
   const each = (text: string) => {
@@ -44,8 +44,22 @@ function sloTarget(text: string, earlier?: SweepOptions["slo"]): SweepOptions["s
   return { limits: slo(text, earlier?.limits), hasPreset: hasPreset || (earlier?.hasPreset ?? false) };
 }
 
+export const percentile = (text: string) => oneOf(PERCENTILES)(text.replace(/^\d/, "p$&"));
+export const pricePerHour = numberWhere("a number above 0, with no currency sign", (price) => price > 0);
+
+export function addCostFlags(command: Command): void {
+  const targetRate = numberWhere("requests a second, above 0 and at most 1e9", (value) => value > 0 && value <= 1e9);
+  command
+    .optionsGroup("Replicas and cost:")
+    .option("--target-rate <r>", "count the replicas that serve this rate within the SLO; searches rates", targetRate)
+    .option(
+      "--price-per-hour <price>",
+      "of one replica with all its GPUs, for the cost of a million tokens",
+      pricePerHour,
+    );
+}
+
 export function addStepFlags(command: Command): void {
-  const percentile = (text: string) => oneOf(PERCENTILES)(text.replace(/^\d/, "p$&"));
   command
     .optionsGroup("Load:")
     .option("-c, --concurrency <loads>", "steps, as 1,2,4, or a range to search (default: 1..1024)", loads(concurrency))
@@ -58,9 +72,10 @@ export function addStepFlags(command: Command): void {
     .option("--percentile <name>", `where the limits apply: ${PERCENTILES.join(", ")} (default: p99)`, percentile)
     .option(
       "-n, --num-prompts <n>",
-      "requests a point (default: 4 a client plus 32; at a rate, 20 s of them)",
+      "requests in every run (default: short runs, and then long ones to confirm the answer)",
       integer(1),
     )
+    .option("--max-time <duration>", "start no run that would end after this (default for a search: 1h)", seconds)
     .addOption(
       new Option("--stagger-each <s>", "spread the clients' starts over this long for each client")
         .argParser(seconds)

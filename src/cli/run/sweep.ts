@@ -1,6 +1,7 @@
 import { join } from "node:path";
 import { DEFAULT_DATASET } from "../../bench/datasets/dataset.ts";
 import { sweepPage } from "../../bench/html/sweep.ts";
+import { sweepMarkdown } from "../../bench/overview/summaries.ts";
 import type { Monitor } from "../../bench/run/monitor.ts";
 import { DEFAULT_ENGINE_CONCURRENCY, type ServerBenchmarkOptions } from "../../bench/run/options.ts";
 import type { Benchmark, RunListener } from "../../bench/run/run.ts";
@@ -32,6 +33,9 @@ class SweepOutputs implements SweepListener {
   readonly #csv: CsvFile;
   readonly #json: OutputFile | undefined;
   readonly #html: OutputFile | undefined;
+  readonly #markdown: OutputFile | undefined;
+  /** How many runs each load has had. */
+  readonly #runs = new Map<number, number>();
   readonly #saver = new Saver();
   readonly #folder: ResultsFolder;
   /** Of the point being measured. */
@@ -43,6 +47,7 @@ class SweepOutputs implements SweepListener {
     this.#csv = new CsvFile(flags.csv, SWEEP_COLUMNS, flags.append);
     this.#json = optionalOutput("--json", flags.json);
     this.#html = optionalOutput("--html", flags.html);
+    this.#markdown = optionalOutput("--markdown", flags.markdown);
     OutputFile.checkDistinct(this.#files, { "the dataset": flags.dataset });
     if (flags.records !== undefined) emptyFolder("--records", flags.records);
     this.#folder = new ResultsFolder("sweep", flags);
@@ -50,7 +55,9 @@ class SweepOutputs implements SweepListener {
 
   beginPoint(load: number): RunListener {
     const folder = this.#flags.records;
-    const name = `${this.#axis}-${load}.jsonl`;
+    const run = (this.#runs.get(load) ?? 0) + 1;
+    this.#runs.set(load, run);
+    const name = `${this.#axis}-${load}${run > 1 ? `-run${run}` : ""}.jsonl`;
     const asked = optionalOutput("--records", folder && join(folder, name));
     return {
       begin: (about) => {
@@ -64,7 +71,7 @@ class SweepOutputs implements SweepListener {
   endPoint(result: RunResult, point: Point | undefined): void {
     this.#writer?.end(result);
     const cells = point && sweepCsvCells(this.#axis, point, result);
-    if (cells) this.#saver.attempt(this.#csv, (file) => file.addRow(cells, this.#flags.label));
+    if (cells) this.#saver.attempt(this.#csv, (file) => file.addRow(cells));
   }
 
   end(sweep: Sweep): void {
@@ -72,6 +79,7 @@ class SweepOutputs implements SweepListener {
     for (const json of [this.#json, this.#folder.file("sweep.json")])
       this.#saver.attempt(json, (file) => file.replace(jsonText(sweep)));
     this.#saver.attempt(this.#html, (file) => file.replace(sweepPage(sweep)));
+    this.#saver.attempt(this.#markdown, (file) => file.replace(sweepMarkdown(sweep)));
     this.#saver.announce(this.#files, this.#folder.saved);
     readerStream(this.#files).write(sweepText(sweep));
   }
@@ -85,7 +93,7 @@ class SweepOutputs implements SweepListener {
   }
 
   get #files(): (OutputFile | undefined)[] {
-    return [this.#csv, this.#json, this.#html];
+    return [this.#csv, this.#json, this.#html, this.#markdown];
   }
 }
 

@@ -1,3 +1,4 @@
+import type { GpuUse } from "../../gpu-use.ts";
 import type { MachineUse } from "../../machine-use.ts";
 import type { FileLimit } from "../../open-files.ts";
 import type { RequestRecord, RunIdentity } from "../../record.ts";
@@ -18,6 +19,7 @@ export interface RunConditions {
   /** Advice is worded for this server. */
   server?: { protocol: string; software?: string | undefined } | undefined;
   serverMetrics?: ServerMetrics | undefined;
+  gpu?: GpuUse | undefined;
   /** Given only where the server ran on the client's machine. */
   sharedMachine?: MachineUse | undefined;
   /** How the run departed from its dataset, each as a sentence. */
