@@ -2,6 +2,7 @@ import { fork } from "node:child_process";
 import { once } from "node:events";
 import { request } from "undici";
 import { packagePath } from "../paths.ts";
+import { exemptFromProxy } from "../proxy.ts";
 import type { MockStats } from "./mock.ts";
 import type { MockSettings } from "./settings.ts";
 
@@ -18,6 +19,7 @@ export async function forkMock(settings: Partial<MockSettings>): Promise<MockPro
   const exited = once(child, "exit");
   const [url] = await Promise.race([once(child, "message"), exited]);
   if (typeof url !== "string") throw new Error("The mock did not start.");
+  exemptFromProxy(url);
   return {
     url,
     async takeStats() {

@@ -80,6 +80,39 @@ describe("answers", () => {
     expect(await (await fetch(`${mock.url}/metrics`)).text()).toMatch(/^vllm:prefix_cache_hits_total\S+ 48$/m);
   });
 
+  test("the prefix cache tells tools and large images apart", async () => {
+    const mock = await quick({ prefixCache: true });
+    const cached = async (tool: string, image: string) => {
+      const url = `data:image/png;base64,${"A".repeat(300_000)}${image}`;
+      const content = [
+        { type: "image_url", image_url: { url } },
+        { type: "text", text: "word ".repeat(20) },
+      ];
+      const all = await events(mock, { tools: [{ name: tool }], messages: [{ role: "user", content }] });
+      return all.at(-2).usage.prompt_tokens_details.cached_tokens;
+    };
+    expect([await cached("a", "x"), await cached("a", "x"), await cached("b", "x"), await cached("a", "y")]).toEqual([
+      0, 16, 0, 0,
+    ]);
+  });
+
+  test("requests past the rate limit get 429 and Retry-After", async () => {
+    const mock = await quick({ rateLimit: 2 });
+    const replies = await Promise.all([post(mock), post(mock), post(mock)]);
+    const answers = replies.map(({ status, headers }) => `${status} ${headers.get("retry-after")}`);
+    expect(answers.sort()).toEqual(["200 null", "200 null", "429 1"]);
+  });
+
+  test("speculation counts a draft for each chunk", async () => {
+    const mock = await quick({ draftTokens: 4, tokensPerChunk: 3 });
+    await events(mock);
+    const page = await (await fetch(`${mock.url}/metrics`)).text();
+    const counts = [...page.matchAll(/^vllm:spec_decode_num_(\w+)_total\S+ (\d+)$/gm)].map((found) =>
+      found.slice(1).join(" "),
+    );
+    expect(counts).toEqual(["drafts 2", "draft_tokens 8", "accepted_tokens 3"]);
+  });
+
   test.each([
     [{ model: "other" }, 404, "does not exist"],
     [{ max_tokens: 0 }, 400, "max_tokens"],

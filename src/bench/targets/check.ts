@@ -4,6 +4,7 @@ import { withoutControls } from "../words.ts";
 import type { Api, BenchRequest, Workload } from "../workload/types.ts";
 import { isAnthropic, keyAdvice, withAnthropicHeaders } from "./api-key.ts";
 import { isOurChoice, type Search, serversAt } from "./discover.ts";
+import { describeRoute } from "./http/proxy.ts";
 import type { Server } from "./protocol.ts";
 import { type Remote, RemoteTarget } from "./remote.ts";
 import { apiAt, apiOf, isPooling } from "./routes.ts";
@@ -35,6 +36,9 @@ async function sendOne(remote: Remote, request: BenchRequest): Promise<Reply> {
     await target.close();
   }
 }
+
+/** A proxy's own refusal looks like the server's. */
+const describeUrl = (url: string) => publicUrl(url) + describeRoute(new URL(url));
 
 const isBadRequest = ({ cause }: Failure) => cause === "http-400" || cause === "http-422";
 
@@ -98,7 +102,7 @@ function allowForAnthropic(search: Search): Search {
 function routeAdvice({ model, models = [] }: Server): string {
   if (models.length > 0 && !models.includes(model))
     return withoutControls(`It lists no ${model}, only: ${models.join(", ")}.`);
-  return "Check --url, or give the full route; --protocol and --model may be needed too.";
+  return "Check --url, or give the full route. --model may be needed, and --protocol for embeddings or rerank.";
 }
 
 /**
@@ -125,7 +129,7 @@ export async function findAndCheck<W extends Workload>(
     if (refusal)
       notices.unshift(`The completions route failed (${refusal.cause}), so chat is used. Its template adds tokens.`);
     if (!failure) return { remote, workload, notices };
-    const said = `${publicUrl(server.url)} failed the first request (${failure.cause}): ${redact(failure.message)}`;
+    const said = `${describeUrl(server.url)} failed the first request (${failure.cause}): ${redact(failure.message)}`;
     const settle = () => {
       if (KEY_REFUSED.test(failure.cause)) throw new InputError(`${said}\n${keyAdvice(endpoint)}`);
       return { remote, workload, notices: [...notices, said] };
@@ -139,6 +143,6 @@ export async function findAndCheck<W extends Workload>(
   if (refusal) return refusal.settle();
   const wanted = search.protocol ? `--protocol ${search.protocol}` : "any protocol that llmbench knows";
   throw new InputError(
-    wrongRoute ?? `${publicUrl(endpoint.url)} does not fit ${wanted}. Check its scheme, port and path.`,
+    wrongRoute ?? `${describeUrl(endpoint.url)} does not fit ${wanted}. Check its scheme, port and path.`,
   );
 }

@@ -1,6 +1,8 @@
 import { unescape as percentDecode } from "node:querystring";
 import { parsedJson } from "../../json.ts";
+import { findProxy } from "../../proxy.ts";
 import { printable } from "../words.ts";
+import { loginHeaders } from "./http/proxy.ts";
 import type { Endpoint, Generation } from "./protocol.ts";
 
 const HIDDEN = "[hidden]";
@@ -122,8 +124,12 @@ export function listSecretParts(value: string): string[] {
 export function redactor({ endpoint, generation }: { endpoint: Endpoint; generation?: Generation }) {
   const inBody: string[] = [];
   publicBody(generation?.extraBody ?? {}, inBody);
+  // A proxy's error page may echo its own login.
+  const proxy = findProxy(new URL(endpoint.url));
   const given = [
-    ...[...Object.values(endpoint.headers), ...inBody].flatMap(listHeaderSecrets),
+    ...[...Object.values({ ...endpoint.headers, ...(proxy && loginHeaders(proxy)) }), ...inBody].flatMap(
+      listHeaderSecrets,
+    ),
     ...listValues(new URL(endpoint.url).search.slice(1), /&/),
   ];
   const hide = secretHider(given);

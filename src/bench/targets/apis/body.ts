@@ -58,6 +58,18 @@ function withImageUrls(prompt: BenchPrompt, urlOf: (source: ImageSource) => stri
   );
 }
 
+/** Fields that end an answer before its limit. The last three are vLLM's constraints. */
+const ENDING_FIELDS = [
+  "stop",
+  "stop_sequences",
+  "stop_token_ids",
+  "structured_outputs",
+  "guided_regex",
+  "guided_choice",
+];
+
+const isSet = (value: unknown) => Object.keys(Object(value)).length > 0;
+
 /** The fields that flags set. */
 function flagFields({ temperature, topK, topP, stop, stopTokenIds }: Generation, api: Api): Fields {
   const { stopField } = CODECS[api];
@@ -107,9 +119,8 @@ function buildBody(request: BenchRequest, settings: BodySettings): { api: Api; b
   let mayStop = false;
   if (codec.limitField) {
     // Past its end, a tool call or a JSON answer would only be followed by noise.
-    const hasEnd = Boolean(
-      expected.tools?.length || expected.answerSchema || Object(own[codec.stopField ?? ""]).length,
-    );
+    const hasEnd =
+      isSet(expected.tools) || Boolean(expected.answerSchema) || ENDING_FIELDS.some((name) => isSet(own[name]));
     const added = addedFields(codec, generation, hasEnd);
     // Every dialect of chat reads `max_tokens`. Where it has been taken out, the newer name stands in.
     const isRenamed = codec.limitField === "max_tokens" && extraBody.max_tokens === null;
