@@ -177,9 +177,10 @@ export async function openServerBenchmark(options: ServerBenchmarkOptions, monit
   try {
     const endWait = monitor.beginWait("Checking the server");
     await checkProxy(search.endpoint);
+    const datasetModels = dataset.kind === "file" ? [...dataset.summary.models] : [];
     const prefersText = options.dataset !== undefined && dataset.kind !== "file";
     const { remote, notices } = await findAndCheck(
-      { ...search, prefersText, datasetApis: apisNamedBy(dataset) },
+      { ...search, prefersText, datasetApis: apisNamedBy(dataset), datasetModels },
       1000 * options.timeout,
       (server) =>
         // The check must not warm the server's prefix cache for the run, even under --no-cache-bust.

@@ -128,7 +128,7 @@ export class Output {
 
   #takeAllAsReasoning(answerCharacters: number): void {
     this.#watchesTags = false;
-    this.#reasoningPieces = this.#pieces;
+    this.#reasoningPieces = Math.max(1, this.#pieces - Math.sign(answerCharacters));
     this.#reasoningCharacters = this.#characters - answerCharacters;
     this.#firstAnswerMs = undefined;
     this.answer = "";

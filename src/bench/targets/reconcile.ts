@@ -209,7 +209,7 @@ const MOST_CJK_PER_TOKEN = 2.5;
 const LEAST_OF_TOKENIZED = 0.7;
 
 /** A lower bound on a prompt's tokens under any tokenizer. `isExact` says that a tokenizer gave its `inputTokens`. */
-export function countMinInputTokens({ prompt, inputTokens, turn }: BenchRequest, isExact: boolean): number {
+export function countMinInputTokens({ prompt, inputTokens, turn, fields }: BenchRequest, isExact: boolean): number {
   if (prompt instanceof Int32Array) return prompt.length;
   const text = textsIn(prompt).join(" ");
   const count = (pattern: RegExp) => text.match(pattern)?.length ?? 0;
@@ -217,6 +217,7 @@ export function countMinInputTokens({ prompt, inputTokens, turn }: BenchRequest,
   // Code and data may have few spaces, but tokenizers also split between words and numbers.
   const byText = Math.max(bySpaces, count(/\p{L}[\p{L}\p{M}'’]*|\p{N}+/gu));
   // A later turn's `inputTokens` include earlier output that had no text, and so was not sent back.
-  const byTokenizer = isExact && turn === 0 ? LEAST_OF_TOKENIZED * inputTokens : 0;
+  // A chat template may render tools in far fewer tokens than their JSON has.
+  const byTokenizer = isExact && turn === 0 && !fields?.tools ? LEAST_OF_TOKENIZED * inputTokens : 0;
   return Math.floor(Math.min(inputTokens, Math.max(byText, byTokenizer)));
 }
