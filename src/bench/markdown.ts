@@ -14,9 +14,10 @@ export function markdownList(items: string[]): string {
   return items.map((item) => `- ${markdownText(item)}`).join("\n");
 }
 
-/** The first `wordColumns` columns and the last hold words, and those between hold numbers. */
+/** The first `wordColumns` columns hold words, and the last may. The rest hold numbers. */
 export function markdownTable([header = [], ...rows]: string[][], wordColumns = 1): string {
-  const rule = header.map((_, column) => (column < wordColumns || column === header.length - 1 ? "---" : "--:"));
+  const endsInWords = rows.some((row) => /\p{L}/u.test(row.at(-1) ?? ""));
+  const rule = header.map((_, at) => (at < wordColumns || (endsInWords && at === header.length - 1) ? "---" : "--:"));
   const escaped = (cells: string[]) => cells.map(markdownText);
   return [escaped(header), rule, ...rows.map(escaped)].map((cells) => `| ${cells.join(" | ")} |`).join("\n");
 }

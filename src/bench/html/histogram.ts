@@ -1,6 +1,6 @@
 import type { Samples } from "../report/samples.ts";
+import { amount } from "../words.ts";
 import type { Curves } from "./browser/chart.ts";
-import { amount } from "./parts.ts";
 
 const BARS = 48;
 /** Evenly spaced quantiles stand for a larger sample, and include its extremes. */

@@ -13,6 +13,7 @@ import {
 } from "../overview/tables.ts";
 import type { Overview, Setting, Workload } from "../overview/types.ts";
 import { mergeChecksNotMade } from "../report/report.ts";
+import { formatPrice } from "../sweep/cost.ts";
 import { amount, counted, type Row } from "../words.ts";
 import { type Content, html, type Markup } from "./markup.ts";
 import { page } from "./page.ts";
@@ -22,7 +23,7 @@ import { latencyChart, lineOf, speedChart } from "./tradeoffs.ts";
 
 /** A longer table starts folded. */
 const MOST_ROWS_OPEN = 32;
-/** A longer ranking gives only each server's load, so that it stays about as tall as the chart beside it. */
+/** A longer ranking gives only each server's load and cost, so that it stays about as tall as the chart beside it. */
 const MOST_DETAILED = 4;
 
 function describeOutcome({ best, settings, lead }: Workload): [word: string, tone: Tone] {
@@ -39,13 +40,16 @@ function rankingCard(overview: Overview, workload: Workload): Content {
     ({ heading, limit }) => limit || /Cost|J\/token/.test(heading),
   );
   const rows = ranked.map((setting) => {
-    const { server, load, verdict } = setting;
+    const { server, load, verdict, costPerMillionTokens: cost } = setting;
     const line = lineOf(overview, server);
     const doubt = verdict !== "valid" && badge(verdict, TONES[verdict]);
     const bar = html`<i style="width: ${(100 * (setting[throughput] as number)) / most}%; background: ${line.colour}"></i>`;
     const figures =
       ranked.length <= MOST_DETAILED ? columns.map((column): Row => [column.heading, formatCell(column, setting)]) : [];
-    const about = figures.length > 0 ? facts([["Load", load], ...figures]) : html`<small>${load}</small>`;
+    const about =
+      figures.length > 0
+        ? facts([["Load", load], ...figures])
+        : html`<small>${load}${cost !== null && `, ${formatPrice(cost)} per million tokens`}</small>`;
     return html`<li><span>${marker(line)}${server}</span><b>${doubt} ${amount(setting[throughput])}</b>${bar}${about}</li>`;
   });
   const ran = new Set(workload.settings.map(({ server }) => server));
@@ -89,8 +93,10 @@ function settingTable(overview: Overview, workload: Workload): Content {
 function workloadParts(overview: Overview, workload: Workload): Content {
   return [
     answerCard(...describeOutcome(workload), workload.answer, workload.notes),
-    html`<div class="lead">${latencyChart(overview, workload)}${rankingCard(overview, workload)}</div>`,
-    speedChart(overview, workload),
+    workload.settings.length > 1 && [
+      html`<div class="lead">${latencyChart(overview, workload)}${rankingCard(overview, workload)}</div>`,
+      speedChart(overview, workload),
+    ],
     settingTable(overview, workload),
   ];
 }

@@ -1,19 +1,19 @@
 import type { GroupMetrics } from "../report/breakdown.ts";
 import { DEFINITION_NOTES, definitionTable } from "../report/definitions.ts";
-import { givenLabel, labelOf } from "../report/labels.ts";
+import { titleOf } from "../report/labels.ts";
 import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import type { Report } from "../report/report.ts";
 import { type Distribution, STATISTICS } from "../report/samples.ts";
 import { INTERRUPTED_NOTE, listLatencies, type Shown, serverRows, totals } from "../report/text.ts";
+import type { SchemaCounts } from "../report/traffic.ts";
 import { breakdownTables } from "../report/traffic-text.ts";
 import { type RunResult, toJsonResult } from "../saved/run-result.ts";
-import { grouped, type Row } from "../words.ts";
+import { amount, grouped, percent, type Row } from "../words.ts";
 import type { Curves, Ink, Series } from "./browser/chart.ts";
 import { histogram } from "./histogram.ts";
 import { type Content, html } from "./markup.ts";
 import { page } from "./page.ts";
 import {
-  amount,
   badge,
   card,
   columns,
@@ -60,16 +60,43 @@ function explainVerdict({ verdict, requests, findings, checksNotMade }: Report):
   return checksNotMade.length > 0 ? "Every check that could be made passed." : "Nothing casts doubt on these metrics.";
 }
 
+function medianTile(name: string, ms: Distribution | null): Tile {
+  return [`${name}, median`, amount(ms?.p50), "ms", ms ? `p99 ${amount(ms.p99)} ms` : "no sample"];
+}
+
+function schemaTile(name: string, { matched, mismatched }: SchemaCounts): Tile {
+  const checked = matched + mismatched;
+  return [name, amount(checked > 0 ? (100 * matched) / checked : null), "%", `of ${grouped(checked)} match the schema`];
+}
+
+/** For what only some workloads have. The totals below give the details. */
+function trafficTiles({ hitRate, reasoning, firstAnswerMs, firstToolCallMs, toolCalls, jsonAnswers }: Report): Content {
+  const all: (Tile | undefined)[] = [
+    hitRate && [
+      "Cache hit rate",
+      amount(hitRate.seen && 100 * hitRate.seen),
+      "%",
+      `the workload allows ${percent(hitRate.allowed)}`,
+    ],
+    reasoning && [
+      "Reasoning",
+      amount((100 * reasoning.tokens) / (reasoning.tokens + reasoning.answerTokens)),
+      "%",
+      "of output tokens",
+    ],
+    firstAnswerMs && medianTile("First answer", firstAnswerMs),
+    firstToolCallMs && medianTile("First tool call", firstToolCallMs),
+    toolCalls && schemaTile("Tool calls", toolCalls),
+    jsonAnswers && schemaTile("JSON answers", jsonAnswers),
+  ];
+  const shown = all.filter((tile) => tile !== undefined);
+  return shown.length > 0 && tiles(shown);
+}
+
 function headline(report: Report): Content {
   const { verdict, findings, interrupted, requests, rps, outputTokensPerS, totalTokensPerS, inputsPerS } = report;
   const rows = findings.map(({ code, message }): Row => [code, message]);
   if (interrupted) rows.unshift(["interrupted", INTERRUPTED_NOTE]);
-  const latency = (name: string, ms: Distribution | null): Tile => [
-    `${name}, median`,
-    amount(ms?.p50),
-    "ms",
-    ms ? `p99 ${amount(ms.p99)} ms` : "no sample",
-  ];
   const total = totalTokensPerS === null ? "" : `${amount(totalTokensPerS)} with prompts`;
   const cancelled = requests.cancelled ? `, ${grouped(requests.cancelled)} cancelled` : "";
   const outcomes = `${grouped(requests.completed)} done, ${grouped(requests.failed)} failed${cancelled}`;
@@ -81,9 +108,10 @@ function headline(report: Report): Content {
         ? ["Output throughput", amount(outputTokensPerS), "tokens/s", total]
         : ["Inputs", amount(inputsPerS), "a second", `${amount(totalTokensPerS)} tokens/s`],
       ["Requests", amount(rps), "a second", outcomes],
-      ...(generates ? [latency("TTFT", report.ttftMs), latency("TPOT", report.tpotMs)] : []),
-      latency("End-to-end", report.e2eMs),
+      ...(generates ? [medianTile("TTFT", report.ttftMs), medianTile("TPOT", report.tpotMs)] : []),
+      medianTile("End-to-end", report.e2eMs),
     ]),
+    trafficTiles(report),
   ];
 }
 
@@ -111,6 +139,7 @@ function turnFigures({ byTurn = [] }: Report): Content {
       label,
       ink,
       style: "points",
+      dashed: ink === "violet",
       values: turns.map((turn) => read(turn) ?? null),
     })),
   });
@@ -272,7 +301,7 @@ function body(runs: DrawnRun[], report: Report): Content {
 export function runPage(runs: DrawnRun[], pooled?: Report): string {
   const first = runs[0] as DrawnRun;
   const originMs = first.trace?.originMs ?? toJsonResult(first).run.originMs;
-  const title = givenLabel(first.settings) ?? (first.model || labelOf(first.settings));
+  const title = titleOf({ model: first.model, ...first.settings });
   const lines = first.setup.flatMap(([label, value]) => (value === title ? [] : `${label}: ${value}`));
   const when = originMs > 0 ? `, ${new Date(originMs).toISOString().slice(0, 16).replace("T", " ")} UTC` : "";
   const kind = `report${runs.length > 1 ? ` of ${runs.length} runs` : ""}${when}`;

@@ -41,6 +41,7 @@ function explainMarks({ points, views }: Scatter, missed: string): Content {
     points.some(({ qualifies, verdict }) => !qualifies && verdict !== "invalid") && entry(dot("point hollow"), missed),
     has("suspect") && entry(html`${dot("point")}<circle class="suspect" r="8"/>`, "suspect"),
     has("invalid") && entry(html`<path class="invalid" d="M-4-4l8 8m0-8l-8 8"/>`, "invalid"),
+    html`<span>numbers are loads; point at one for more</span>`,
   ]}</div>`;
 }
 

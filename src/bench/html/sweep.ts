@@ -1,7 +1,7 @@
 import { arrivalNoun } from "../load-words.ts";
 import { buildOverview } from "../overview/overview.ts";
 import { splitSummary } from "../overview/summaries.ts";
-import { labelOf } from "../report/labels.ts";
+import { titleOf } from "../report/labels.ts";
 import { LATENCY_LABELS } from "../report/latencies.ts";
 import { mergeChecksNotMade, type Report, worstVerdict } from "../report/report.ts";
 import { FASTGEN_SPEEDS } from "../report/slo.ts";
@@ -41,7 +41,13 @@ function loadText(load: number): string {
 }
 
 function seriesOf(points: Point[], label: string, ink: Ink, of: (result: Report) => number | null | undefined): Series {
-  return { label, ink, style: "points", values: points.map(({ result }) => of(result) ?? null) };
+  return {
+    label,
+    ink,
+    style: "points",
+    dashed: ink === "violet",
+    values: points.map(({ result }) => of(result) ?? null),
+  };
 }
 
 function againstLoad(sweep: Sweep, unit: string, series: Series[], limit?: Mark): Curves {
@@ -104,13 +110,17 @@ function curves(whole: Sweep): Content {
   const hasTokens = points.some(({ result }) => result.outputTokensPerS);
   const unit = hasTokens ? "output tokens/s" : "requests/s";
   const throughput = seriesOf(points, unit, "blue", (run) => (hasTokens ? run.outputTokensPerS : run.rps));
+  // A line that lies on an earlier one would only hide it.
   const effective = [
     seriesOf(points, "all", "blue", ({ rps }) => rps),
     ...FASTGEN_SPEEDS.map((speed, at) =>
       seriesOf(points, `${speed} tokens/s`, SPEED_INKS[at] as Ink, (run) => run.effectiveThroughput?.[at]?.rps),
     ),
     seriesOf(points, "goodput", "red", ({ goodput }) => goodput?.rps),
-  ];
+  ].filter(
+    ({ label, values }, at, all) =>
+      label === "goodput" || !all.slice(0, at).some((other) => `${other.values}` === `${values}`),
+  );
   return columns(
     tradeoffs(whole),
     figure("Throughput", "", againstLoad(sweep, unit, [throughput])),
@@ -199,8 +209,8 @@ function capacityTiles({ axis, points, capacity, deployment }: Sweep): Content {
 
 export function sweepPage(sweep: Sweep): string {
   const results = sweep.points.map(({ result }) => result as JsonResult);
-  const title = labelOf(results[0]?.settings ?? {});
-  const subject = sweep.subject.replace(`${title}, `, "");
+  const title = titleOf(results[0]?.settings ?? {});
+  const subject = sweep.subject.startsWith(`${title}, `) ? sweep.subject.slice(title.length + 2) : sweep.subject;
   const lines = [subject, `Workload: ${sweep.workload}`, sweep.objective ? `SLO: ${describeSlo(sweep.objective)}` : ""];
   const [answer, ...notes] = splitSummary(sweep);
   const findings = findingRows(sweep);

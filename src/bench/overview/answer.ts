@@ -153,7 +153,9 @@ function wordValue({ ranked }: Standing): string[] {
   const cost = `${formatPrice(cheapest?.costPerMillionTokens ?? 0)} per million ${cheapest?.outputTokensPerS ? "output" : "input"} tokens`;
   return [
     cheapest &&
-      (cheapest === best ? `At this load it costs ${cost}.` : `The cheapest is ${nameSetting(cheapest)}, at ${cost}.`),
+      (cheapest === best
+        ? `${nameSetting(best)} costs ${cost}.`
+        : `The cheapest is ${nameSetting(cheapest)}, at ${cost}.`),
     densest &&
       densest !== best &&
       `The most for each GPU is from ${nameSetting(densest)}: ${amount(densest.tokensPerSPerGpu)} output tokens/s.`,

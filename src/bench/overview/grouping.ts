@@ -61,8 +61,11 @@ export function groupByServer(runs: OverviewRun[], workloads: RunGroup[]): RunGr
 }
 
 function describeWorkload({ settings, run }: JsonResult): string {
-  const { dataset = `workload ${run.workload}`, maxTokens, multiTurn } = settings;
-  return [dataset, describeAnswers(maxTokens as number), multiTurn && "in conversations"].filter(Boolean).join(", ");
+  const { dataset = `workload ${run.workload}`, maxTokens, multiTurn, protocol } = settings;
+  const task = protocol === "embeddings" || protocol === "rerank" ? protocol : undefined;
+  return [task, dataset, describeAnswers(maxTokens as number), multiTurn && "in conversations"]
+    .filter(Boolean)
+    .join(", ");
 }
 
 export function groupByWorkload(runs: OverviewRun[]): RunGroup[] {

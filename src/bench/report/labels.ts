@@ -25,6 +25,11 @@ export function givenLabel(settings: Settings): string | undefined {
   return label === defaultLabel(settings) ? undefined : label;
 }
 
+/** A page's heading. The model says more than a default label does. */
+export function titleOf(settings: Settings): string {
+  return givenLabel(settings) ?? textOf(settings.model) ?? labelOf(settings);
+}
+
 export interface ServerIdentity {
   label: string;
   url: string | undefined;

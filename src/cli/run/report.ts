@@ -159,7 +159,15 @@ export async function runReport(paths: string[], flags: ReportFlags): Promise<nu
   ]);
   const asksToRank = [flags.percentile, flags.pricePerHour, flags.gpus, flags.title].some(Boolean);
   const alone = files.length === 1 && records.length === 0 && !asksToRank ? files[0] : undefined;
-  const asksMore = [flags.slo, flags.csv, flags.append, flags.json, flags.strict].some(Boolean);
+  const asksMore = [
+    flags.slo,
+    flags.csv,
+    flags.append,
+    flags.json,
+    flags.strict,
+    flags.slowAfter,
+    flags.maxErrorRate,
+  ].some((flag) => flag !== undefined);
   if ((alone?.kind === "sweep" || alone?.kind === "comparison") && !asksMore) return showAgain(alone, flags, inputs);
 
   // Which of the two is used is known only once the records have been read.

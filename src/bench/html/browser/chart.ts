@@ -17,6 +17,8 @@ export interface Series {
   ink: Ink;
   /** Each `stacked` series lies on those before it. `points` are joined, and `dots` are not. */
   style: "line" | "area" | "stacked" | "bars" | "dots" | "points" | "rings";
+  /** For a line whose colour a colour-blind reader could take for its neighbour's. */
+  dashed?: boolean;
   values: (number | null)[];
 }
 

@@ -109,7 +109,7 @@ function annotate(plot: UPlot, { marks = [] }: Curves): void {
   ctx.restore();
 }
 
-function seriesOf({ label, ink, style, values }: Series): UPlot.Series {
+function seriesOf({ label, ink, style, dashed, values }: Series): UPlot.Series {
   const stroke = colour(ink);
   const looks: Record<Series["style"], UPlot.Series> = {
     line: { spanGaps: true },
@@ -122,7 +122,15 @@ function seriesOf({ label, ink, style, values }: Series): UPlot.Series {
   };
   const value = (_: UPlot, __: number, ___: number, place: number | null) =>
     place === null || values[place] === null ? "" : digits.format(values[place] as number);
-  return { label, stroke, width: 1.5, points: { show: false }, value, ...looks[style] };
+  return {
+    label,
+    stroke,
+    width: 1.5,
+    points: { show: false },
+    value,
+    ...looks[style],
+    ...(dashed && { dash: [6, 4] }),
+  };
 }
 
 function curvesPlan(chart: Curves): Plan {
@@ -151,6 +159,7 @@ function curvesPlan(chart: Curves): Plan {
       { label: x.label, value: (_, value) => (value === null ? "" : digits.format(value)) },
       ...layers.map(({ series }) => seriesOf(series)),
     ],
+    legend: { markers: { dash: (_, series) => (layers[series - 1]?.series.dashed ? "dotted" : "solid") } },
     cursor: { y: false, drag: { x: spanS !== undefined, y: false } },
     hooks: { draw: [(plot) => annotate(plot, chart)] },
   };
@@ -244,7 +253,7 @@ function requestsPlan(requests: Requests, figure: HTMLElement): Plan {
     axes: [
       axisOf({ label: "seconds" }, 26),
       {
-        ...axisOf({ label: "requests in flight" }, Y_AXIS_WIDTH - 18),
+        ...axisOf({ label: "in flight" }, Y_AXIS_WIDTH - 18),
         grid: { show: false },
         filter: (_, ticks) => ticks.map((tick) => (Number.isInteger(tick) ? tick : null)),
         values: (_, ticks) => ticks.map((tick) => (tick === null ? "" : tickDigits.format(tick))),

@@ -25,6 +25,7 @@ const PIXELS_A_TICK = { x: 70, y: 55 };
 const MOST_LABELLED_LINES = 3;
 /** Where there are more points than one for so many pixels of width, they are drawn smaller. */
 const PIXELS_A_POINT = 10;
+const RING_RADIUS = 11;
 const POINTER_REACH = 30;
 const numbers = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 6 });
 
@@ -155,7 +156,14 @@ function drawSpot(group: Element, shape: string, scale: number, { x, y, verdict,
   if (verdict === "invalid") add(group, "path", { class: "invalid", transform, d: "M-4-4l8 8m0-8l-8 8" });
   else add(group, "path", { class: qualifies ? "point" : "point hollow", transform, d: shape });
   if (verdict === "suspect") add(group, "circle", { class: "suspect", transform, r: 8 });
-  if (callout) add(group, "circle", { class: "best", transform, r: 11 });
+  if (callout) add(group, "circle", { class: "best", transform, r: RING_RADIUS });
+}
+
+/** From a point's ring to the nearest edge of its callout. */
+function drawLeader(svg: Element, { x, y }: Spot, { left, top, right, bottom }: Box): void {
+  const [toX, toY] = [Math.max(left, Math.min(right, x)), Math.max(top, Math.min(bottom, y))];
+  const start = RING_RADIUS / Math.hypot(toX - x, toY - y);
+  add(svg, "path", { class: "leader", d: `M${x + start * (toX - x)} ${y + start * (toY - y)}L${toX} ${toY}` });
 }
 
 function drawChart(holder: HTMLElement, { lines, points }: Scatter, view: ScatterView): Spot[] {
@@ -198,7 +206,7 @@ function drawChart(holder: HTMLElement, { lines, points }: Scatter, view: Scatte
     return group;
   });
 
-  const taken = spots.map((spot) => around(spot, spot.callout ? 11 : 5));
+  const taken = spots.map((spot) => around(spot, spot.callout ? RING_RADIUS : 5));
   for (const label of svg.querySelectorAll<SVGGraphicsElement>(".limit-label")) {
     const box = label.getBBox();
     taken.push({ left: box.x, top: box.y, right: box.x + box.width, bottom: box.y + box.height });
@@ -206,8 +214,10 @@ function drawChart(holder: HTMLElement, { lines, points }: Scatter, view: Scatte
   const dots = segments.flatMap(dotsAlong);
   const shared = new Labeller(area, taken, dots);
   for (const spot of spots.filter(({ callout }) => callout)) {
-    const box = shared.place(add(svg, "text", { class: "callout" }, spot.callout), spot, [16, 28, 44, 64]);
-    if (box) taken.push(box);
+    const box = shared.place(add(svg, "text", { class: "callout" }, spot.callout), spot, [20, 32, 48, 70, 100]);
+    if (!box) continue;
+    taken.push(box);
+    drawLeader(svg, spot, box);
   }
   const showsAll = lines.length <= MOST_LABELLED_LINES;
   for (const [line, group] of groups.entries()) {
