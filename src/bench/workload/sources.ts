@@ -46,7 +46,7 @@ function listTurn({ turns, starts, lapMs = 0, tags }: ListSource, index: number,
     return tags ? addTag(warmUp, tags, index) : warmUp;
   }
   if (turnSpec.arrivalMs !== undefined) turnSpec.arrivalMs += lap * lapMs;
-  if (tags && !tags.warmUpOnly) return addTag(turnSpec, tags, lap, turn === 0 || turnSpec.standsAlone);
+  if (tags && !tags.warmUpOnly) return addTag(turnSpec, tags, lap, turn === 0 || turnSpec.standsAlone === true);
   if (lap > 0 && turnSpec.cacheableTokens !== undefined) turnSpec.cacheableTokens = turnSpec.inputTokens;
   return turnSpec;
 }
