@@ -1,54 +1,83 @@
-// `npx tsx benchmarks/gate-real.ts`: how often the regression gate is right, on real runs of real servers.
+// `npx tsx benchmarks/gate-real.ts`: how often `compare --max-time` is right about the real engine. In each trial it
+// starts two new servers: the same model twice, or the model and a copy of it that does a tenth more work.
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { mkdtempSync, rmSync } from "node:fs";
+import { mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { Command } from "commander";
-import { mean, sampleStandardDeviation } from "simple-statistics";
-import { compareRuns } from "../src/bench/compare/compare.ts";
-import { type Runs, readRuns } from "../src/bench/compare/runs.ts";
-import { percent } from "../src/bench/words.ts";
+import { join as joinWords, split } from "shlex";
+import { median } from "simple-statistics";
+import type { Comparison } from "../src/bench/compare/types.ts";
+import { formatChange } from "../src/bench/compare/wording.ts";
+import { grouped } from "../src/bench/words.ts";
 import { integer } from "../src/cli/flags/values.ts";
+import { openModel } from "../src/engine/models/open.ts";
 import { packagePath } from "../src/paths.ts";
-import { spawnServer } from "./serve/server-process.ts";
+import { writeLargerModel } from "./larger-model.ts";
 
-const WORKLOAD = "--dataset random:in=16,out=12 -c 2 -n 4".split(" ");
+const MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const CLI = packagePath("bin/llmbench.js");
 
-const { model, runs, slower, keep } = new Command("npx tsx benchmarks/gate-real.ts")
-  .option("--model <model>", "a folder or hub id", "HuggingFaceTB/SmolLM2-135M-Instruct")
-  .option("--runs <n>", "a side", integer(2), 50)
-  .option("--slower <flags>", "engine flags for the candidate; without them it is the same as the baseline")
-  .option("--keep <folder>", "where to keep the runs")
+const options = new Command("npx tsx benchmarks/gate-real.ts")
+  .option("--trials <n>", "of each kind", integer(1), 10)
+  .option("--max-time <duration>", "of each trial", "3m")
+  .option("--workload <flags>", "for compare", "--dataset random:in=16,out=8 -c 1")
+  .option("--serve-flags <flags>", "for both servers", "")
+  .option("--keep <folder>", "where to keep each trial's results and records")
   .parse()
-  .opts<{ model: string; runs: number; slower?: string; keep?: string }>();
+  .opts<{ trials: number; maxTime: string; workload: string; serveFlags: string; keep?: string }>();
 
-async function measureInTurns(folder: string): Promise<void> {
-  const servers = [await spawnServer(model, []), await spawnServer(model, slower?.split(" ") ?? [])];
-  const urls = servers.map(({ url }) => url);
-  const args = ["compare", ...urls, ...WORKLOAD, "--runs", `${runs}`, "--save", folder, "--log-level", "warning"];
-  await once(spawn(process.execPath, [packagePath("bin/llmbench.js"), ...args], { stdio: "inherit" }), "close");
-  await Promise.all(servers.map((server) => server.stop()));
+const scratch = mkdtempSync(join(tmpdir(), "llmbench-"));
+process.once("exit", () => rmSync(scratch, { recursive: true }));
+
+function serve(model: string): string {
+  return `${joinWords([process.execPath, CLI, "serve", model])} --port {port} --model-name m ${options.serveFlags}`;
 }
 
-/** Cuts the long comparison into short ones that share no run. */
-function tally(baseline: Runs, candidate: Runs, size: number): string {
-  const counts = { pass: 0, inconclusive: 0, regression: 0 };
-  for (let first = 0; first + size <= runs; first += size) {
-    const part = (side: Runs) => ({ ...side, runs: side.runs.slice(first, first + size) });
-    counts[compareRuns(part(baseline), part(candidate), { threshold: 0.05 }).decision]++;
-  }
-  return `${size} runs a side: ${JSON.stringify(counts)}`;
+async function runTrial(baseline: string, candidate: string): Promise<Comparison> {
+  const json = join(scratch, "comparison.json");
+  rmSync(json, { force: true });
+  const flags = ["--max-time", options.maxTime, "--threshold", "5", "--temperature", "0", ...split(options.workload)];
+  const outputs = ["--json", json, "--results-dir", options.keep ?? scratch, "--log-level", "warning"];
+  const args = [CLI, "compare", serve(baseline), serve(candidate), ...flags, ...outputs];
+  await once(spawn(process.execPath, args, { stdio: ["ignore", "ignore", "inherit"] }), "close");
+  return JSON.parse(readFileSync(json, "utf8"));
 }
 
-const folder = keep ?? mkdtempSync(join(tmpdir(), "llmbench-"));
-try {
-  await measureInTurns(folder);
-  const [baseline, candidate] = [readRuns(join(folder, "baseline")), readRuns(join(folder, "candidate"))];
-  for (const { label, baseline: measured } of compareRuns(baseline, candidate, { threshold: 0.05 }).figures) {
-    console.log(`Noise in ${label}: ${percent(sampleStandardDeviation(measured.runs) / mean(measured.runs))}`);
+const model = await openModel(MODEL, {});
+await model.fetchCheckpoint();
+const original = model.tokenizerFolder as string;
+const larger = join(scratch, "larger");
+writeLargerModel(original, larger);
+
+const kinds = [
+  { name: "Identical", candidate: original, ends: [] as Comparison[] },
+  { name: "10% more work", candidate: larger, ends: [] as Comparison[] },
+];
+const secondsOf = ({ slices }: Comparison) => slices?.elapsedS as number;
+for (let trial = 1; trial <= options.trials; trial++) {
+  for (const { name, candidate, ends } of kinds) {
+    const end = await runTrial(original, candidate);
+    ends.push(end);
+    const changes = end.figures.map(({ label, change }) => `${label} ${formatChange(change)}`).join(", ");
+    console.error(
+      `${name}, trial ${trial}: ${end.decision} in ${grouped(secondsOf(end))} s. ${changes}. ${end.unfair.join(" ")}`,
+    );
   }
-  for (const size of [5, 10]) console.log(tally(baseline, candidate, size));
-} finally {
-  if (keep === undefined) rmSync(folder, { recursive: true });
+}
+
+console.log(
+  "| Candidate | Pass | Regression | Inconclusive | Called faster | Median time | Longest | Median change in throughput |",
+);
+console.log(`|${" --- |".repeat(8)}`);
+for (const { name, ends } of kinds) {
+  const times = ends.map(secondsOf);
+  const cells = [
+    ...["pass", "regression", "inconclusive"].map((word) => ends.filter(({ decision }) => decision === word).length),
+    ends.filter(({ figures }) => figures.some(({ faster }) => faster)).length,
+    ...[median(times), Math.max(...times)].map((seconds) => `${grouped(seconds)} s`),
+    formatChange(median(ends.map(({ figures }) => figures[0]?.change as number))),
+  ];
+  console.log(`| ${name} | ${cells.join(" | ")} |`);
 }

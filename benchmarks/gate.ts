@@ -1,8 +1,9 @@
-// `npx tsx benchmarks/gate.ts`: how often the regression gate is right, on made-up runs.
+// `npx tsx benchmarks/gate.ts`: how often the regression gate is right, on made-up runs and slices.
 import { percent } from "../src/bench/words.ts";
-import { type Scenario, simulateGate } from "./gate-simulation.ts";
+import { type Scenario, SLICE_SCENARIOS, simulateGate, simulateSlicedGate } from "./gate-simulation.ts";
 
 const TRIALS = 5000;
+const SLICED_TRIALS = 2000;
 const CONDITIONS: [name: string, scenario: Partial<Scenario>][] = [
   ["3% noise", {}],
   ["3% noise, in turns", { interleaved: true }],
@@ -28,4 +29,20 @@ for (const [name, conditions] of CONDITIONS) {
       `| ${name} | ${runs} | ${[same.regression, same.pass, worse.regression, worse.pass].map(percent).join(" | ")} |`,
     );
   }
+}
+
+console.log(
+  "\n| Slices | Unchanged: false alarm | pass | called faster | pairs | 5% worse: false alarm | 10% worse: caught | pass | pairs |",
+);
+console.log(`|${" --- |".repeat(9)}`);
+for (const [name, scenario] of Object.entries(SLICE_SCENARIOS)) {
+  const withRegression = (regression: number) => simulateSlicedGate({ ...scenario, regression }, SLICED_TRIALS);
+  const [same, edge, worse] = [withRegression(0), withRegression(0.05), withRegression(0.1)];
+  const cells = [
+    ...[same.regression, same.pass, same.faster].map(percent),
+    same.pairs,
+    ...[edge.regression, worse.regression, worse.pass].map(percent),
+    worse.pairs,
+  ];
+  console.log(`| ${name} | ${cells.join(" | ")} |`);
 }

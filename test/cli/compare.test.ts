@@ -105,11 +105,11 @@ test("the gate's flags take what people write, and refuse what is ambiguous", ()
 
 test.each([
   [["a"], "The candidate is missing"],
-  [["a", "http://127.0.0.1:1"], "Give two URLs, or two saved results"],
-  [["a", "127.0.0.1:1"], "Give two URLs, or two saved results"],
+  [["a", "http://127.0.0.1:1"], "Give two servers, or two saved results"],
+  [["a", "127.0.0.1:1"], "Give two servers, or two saved results"],
   [["a1.json", "a2.json", "b1.json", "b2.json"], "4 were given. Put each side's results in a folder"],
-  [["a", "b", "--runs", "5"], "--runs is for comparing two URLs"],
-  [["a", "b", "--no-stream"], "--no-stream is for comparing two URLs"],
+  [["a", "b", "--runs", "5"], "--runs is for comparing two servers"],
+  [["a", "b", "--no-stream"], "--no-stream is for comparing two servers"],
   [["a", "--limit", "ttft:1", "--threshold", "5"], "--threshold needs both"],
   [["absent.json", "b"], "Can't read absent.json: there is no such file"],
 ])("bad usage is refused: %j", async (args, cause) => {

@@ -14,6 +14,8 @@ export const CONFIDENCE = 0.9;
  * is 1%; setting outliers aside and choosing whether to pair both narrow the noise by chance, and take up the rest.
  */
 const FALSE_ALARM_RATE = 0.006;
+/** Two starts of the same server can differ by about this share, so a smaller gain is not called one. */
+export const LEAST_GAIN = 0.01;
 /** Planned runs should settle the question four times in five: this is the normal quantile of 0.8. */
 const PLANNING_MARGIN = 0.84;
 export const MOST_RUNS_PLANNED = 200;
@@ -115,7 +117,7 @@ export interface Change {
   decision: Decision;
   change: number;
   interval?: [low: number, high: number];
-  /** The candidate is better, at the level of significance that a regression needs. */
+  /** The candidate is better, by more than chance explains. */
   isFaster?: boolean;
 }
 
@@ -154,8 +156,8 @@ export function judgeChange({ value, noise }: Estimate, gate: Gate): Change {
   const margin = computeMargin(noise.standardError, noise.degreesOfFreedom);
   const strictMargin = computeMargin(noise.standardError, noise.degreesOfFreedom, FALSE_ALARM_RATE / gate.metricCount);
   return {
-    isFaster: (gate.higherIsBetter ? value : -value) > strictMargin,
     decision: decide(value, noise.standardError, noise.degreesOfFreedom, gate),
+    isFaster: (gate.higherIsBetter ? value : -value) > Math.max(strictMargin, LEAST_GAIN),
     change,
     interval: [Math.expm1(value - margin), Math.expm1(value + margin)],
   };

@@ -16,6 +16,10 @@ const LOAD_SETTINGS = [
   "concurrency",
   "load",
   "durationS",
+  "sliced",
+  "thinkTimeS",
+  "maxThinkTimeS",
+  "cancelRate",
   "shard",
   "warmup",
   "cacheBust",
@@ -41,6 +45,7 @@ const TARGET_SETTINGS = [
   "dummyWeights",
   "protocol",
   "software",
+  "proxy",
   "numTokensPerIter",
   "maxPrefillIters",
 ];
@@ -152,7 +157,12 @@ export function notesOnSide(side: string, runs: Run[]): string[] {
 
 /** What differs between the sides, and may be the cause of a change. */
 export function notesOnPair(baseline: Run[], candidate: Run[]): string[] {
-  return conditions(baseline[0] as Run, candidate[0] as Run)
+  const [one, other] = [baseline[0], candidate[0]] as [Run, Run];
+  const thrashed = [...baseline, ...candidate].some(({ findings }) =>
+    findings.some(({ code }) => code === "kv-thrash"),
+  );
+  const cacheSizes = thrashed ? differences(["blockCount"], one.engine?.info ?? {}, other.engine?.info ?? {}) : [];
+  return [...conditions(one, other), ["KV cache size, which ran out", cacheSizes] as const]
     .filter(([, found]) => found.length > 0)
     .map(([topic, found]) => `The sides differ in ${topic}: ${found.join("; ")}.`);
 }

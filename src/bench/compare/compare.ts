@@ -1,44 +1,38 @@
 // The regression gate: from two sets of runs to a decision.
 import { median } from "simple-statistics";
-import { InputError } from "../../errors.ts";
 import { describeAnswers, describeConcurrency, describeLoadPattern } from "../load-words.ts";
 import type { LoadPattern } from "../record.ts";
+import { givenLabel } from "../report/labels.ts";
 import { counted, formatAmount, listed } from "../words.ts";
 import { CONFIDENCE, independentChange, interleavedChange, judgeChange, runsToSettle } from "./change.ts";
 import { checkComparable, notesOnPair, notesOnSide } from "./comparability.ts";
 import { listUnfairness } from "./fairness.ts";
-import { defaultMetrics, findRunWithout, type Limit, type Metric, pickMetricName } from "./metrics.ts";
-import { areInterleaved, type Run, type Runs } from "./runs.ts";
-import type { CheckedLimit, ComparedMetric, Comparison, Decision, Side } from "./types.ts";
+import {
+  type CompareOptions,
+  defaultMetrics,
+  findRunWithout,
+  type Limit,
+  type Metric,
+  missingMetric,
+  pickMetricName,
+} from "./metrics.ts";
+import { areInterleaved, type Measurements, type Run, type Runs } from "./runs.ts";
+import { compareSlices, type SlicePair, TAIL_REQUESTS } from "./slices.ts";
+import type { CheckedLimit, ComparedMetric, Comparison, Decision, Side, Slicing } from "./types.ts";
 import { summarize } from "./wording.ts";
-
-export interface CompareOptions {
-  threshold: number;
-  metrics?: Metric[] | undefined;
-  limits?: Limit[] | undefined;
-  /** Refuse suspect runs too. */
-  strict?: boolean | undefined;
-}
 
 export function worstDecision(decisions: Decision[]): Decision {
   return (["regression", "inconclusive"] as const).find((decision) => decisions.includes(decision)) ?? "pass";
 }
 
-function missingMetric(metric: Metric, run: Run, flag: string): InputError {
-  return new InputError(
-    `There is no ${metric.label} in ${run.source}, as when answers are not streamed or have one token. ` +
-      `Name another metric in ${flag}.`,
-  );
-}
-
 export function checkMetricsPresent(runs: Run[], { metrics = [], limits = [] }: CompareOptions): void {
   for (const metric of metrics) {
     const run = findRunWithout(metric, runs);
-    if (run) throw missingMetric(metric, run, "--metrics");
+    if (run) throw missingMetric(metric, run.source, "--metrics");
   }
   for (const { metric } of limits) {
     const run = runs.find((each) => metric.read(each) === undefined);
-    if (run) throw missingMetric(metric, run, "--limit");
+    if (run) throw missingMetric(metric, run.source, "--limit");
   }
 }
 
@@ -47,6 +41,12 @@ function readValues(metric: Metric, runs: Run[]): number[] {
 }
 
 function compareMetrics(baseline: Run[], candidate: Run[], options: CompareOptions): ComparedMetric[] {
+  const [before, after] = [baseline[0]?.slices, candidate[0]?.slices];
+  if (before && after)
+    return compareSlices(
+      before.map((slice, at): SlicePair => [slice, after[at] as Measurements]),
+      options,
+    );
   const all = [...baseline, ...candidate];
   const metrics = options.metrics ?? defaultMetrics(all);
   checkMetricsPresent(all, { ...options, metrics, limits: [] });
@@ -54,7 +54,7 @@ function compareMetrics(baseline: Run[], candidate: Run[], options: CompareOptio
   return metrics.map((metric) => {
     const estimate = estimateChange(readValues(metric, baseline), readValues(metric, candidate));
     const gate = { threshold: options.threshold, higherIsBetter: metric.higherIsBetter, metricCount: metrics.length };
-    const { decision, change, interval = null } = judgeChange(estimate, gate);
+    const { decision, change, interval = null, isFaster = false } = judgeChange(estimate, gate);
     const needed = decision === "inconclusive" ? runsToSettle(estimate, gate) : undefined;
     // A plan takes the sides as alike in noise, so it can come to no more runs than have already failed to settle it.
     const moreThanNow = Math.min(baseline.length, candidate.length) + 1;
@@ -66,6 +66,7 @@ function compareMetrics(baseline: Run[], candidate: Run[], options: CompareOptio
       change,
       interval,
       runsToSettle: needed === undefined ? null : Math.max(needed, moreThanNow),
+      faster: isFaster,
     };
   });
 }
@@ -88,6 +89,19 @@ function limitNotes({ label, unit, limit, higherIsBetter, decision, candidate: {
   return [
     `${label} broke its limit of ${formatAmount(limit, unit)} in ${broken} of ${runs.length} runs, but not at their median.`,
   ];
+}
+
+function sliceNotes(metrics: ComparedMetric[], limits: CheckedLimit[], { requests }: Run): string[] {
+  const clipped = metrics.filter(
+    ({ baseline, candidate, change }) => Math.abs(candidate.value / baseline.value - 1 - change) > 0.005,
+  );
+  return [
+    clipped.length > 0 &&
+      `Outlying slices count in full in each side's ${listed(clipped.map(({ label }) => label))}, but not in the change.`,
+    limits.length > 0 &&
+      requests.completed < TAIL_REQUESTS &&
+      `The limits were checked on only ${counted(requests.completed, "request")}.`,
+  ].filter((note) => note !== false);
 }
 
 function outlierNotes(side: "baseline" | "candidate", metrics: ComparedMetric[], runs: Run[]): string[] {
@@ -119,14 +133,16 @@ interface WorkloadSettings {
   numPrompts?: number | null;
   load?: LoadPattern;
   multiTurn?: boolean;
+  sliced?: boolean;
 }
 
 export function describeWorkload({ settings, requests }: Run): string {
-  const { dataset, maxTokens, durationS, concurrency, numPrompts, load, multiTurn } = settings as WorkloadSettings;
+  const { dataset, maxTokens, durationS, concurrency, numPrompts, load, multiTurn, sliced } =
+    settings as WorkloadSettings;
   const parts = [
     dataset,
     describeAnswers(maxTokens),
-    durationS ? `${durationS} s` : counted(requests.sent, "request"),
+    durationS && !sliced ? `${durationS} s` : counted(requests.sent, "request"),
     concurrency && describeConcurrency(concurrency, numPrompts ?? Infinity),
     load && load.kind !== "concurrency" && describeLoadPattern(load, multiTurn),
   ];
@@ -134,12 +150,17 @@ export function describeWorkload({ settings, requests }: Run): string {
 }
 
 function describeSide({ name, runs }: Runs): Side {
-  const [label, ...others] = new Set(runs.map(({ settings }) => settings.label));
+  const [label, ...others] = new Set(runs.map(({ settings }) => givenLabel(settings)));
   return { name: label && others.length === 0 ? `${label}, ${name}` : name, runs: runs.length };
 }
 
 /** With no baseline, only the limits are checked. Throws an `InputError` where the runs can't be compared. */
-export function compareRuns(baseline: Runs | undefined, candidate: Runs, options: CompareOptions): Comparison {
+export function compareRuns(
+  baseline: Runs | undefined,
+  candidate: Runs,
+  options: CompareOptions,
+  slices?: Slicing,
+): Comparison {
   const [before, after] = [baseline?.runs ?? [], candidate.runs];
   checkComparable([...before, ...after], options.strict ?? false);
   checkMetricsPresent(after, options);
@@ -147,13 +168,16 @@ export function compareRuns(baseline: Runs | undefined, candidate: Runs, options
   const unfair = listUnfairness(before, after, limits.length > 0);
   const best: Decision = unfair.length > 0 ? "inconclusive" : "pass";
   const metrics = (baseline ? compareMetrics(before, after, options) : []).map((metric) =>
-    best === "pass" ? metric : { ...metric, decision: worstDecision([best, metric.decision]), runsToSettle: null },
+    best === "pass"
+      ? metric
+      : { ...metric, decision: worstDecision([best, metric.decision]), runsToSettle: null, faster: false },
   );
   const judged = {
     decision: worstDecision([best, ...[...metrics, ...limits].map(({ decision }) => decision)]),
     threshold: options.threshold,
     confidence: CONFIDENCE,
-    interleaved: areInterleaved(before, after),
+    interleaved: slices !== undefined || areInterleaved(before, after),
+    ...(slices && { slices }),
     workload: describeWorkload(after[0] as Run),
     baseline: baseline ? describeSide(baseline) : null,
     candidate: describeSide(candidate),
@@ -167,6 +191,7 @@ export function compareRuns(baseline: Runs | undefined, candidate: Runs, options
       ...outlierNotes("baseline", metrics, before),
       ...outlierNotes("candidate", metrics, after),
       ...limits.flatMap(limitNotes),
+      ...(slices ? sliceNotes(metrics, limits, after[0] as Run) : []),
     ],
   };
   return { schema: 1, kind: "comparison", summary: summarize(judged), ...judged };

@@ -2,7 +2,7 @@
 import { mean, sampleVariance } from "simple-statistics";
 import { type Finding, makesSuspect } from "../report/findings/findings.ts";
 import { grouped, percent } from "../words.ts";
-import type { Run } from "./runs.ts";
+import type { Measurements, Run } from "./runs.ts";
 
 /** Mean lengths may differ by this share. If time ends the runs, the faster side gets further into the dataset. */
 const LENGTH_TOLERANCE = { sameRequests: 0.02, timed: 0.1 };
@@ -12,7 +12,7 @@ const ERROR_SHARE_TOLERANCE = 0.01;
 const CACHED_SHARE_TOLERANCE = 0.02;
 
 /** These only make a side look worse, or are judged by the share of failures. */
-const NEVER_FLATTER = ["client-lag", "errors", "lost-final", "fd-limit"];
+const NEVER_FLATTER = ["client-lag", "errors", "rate-limited", "lost-final", "fd-limit"];
 /** These can make a baseline look worse than it is. */
 const HANDICAPS = [
   "client-lag",
@@ -23,16 +23,24 @@ const HANDICAPS = [
   "missing-shard",
   "clock-skew",
 ];
-/** A busy machine raises these now and then, so they count only if most of one side's runs have them. */
+/** A busy machine raises these now and then, so they count only if most of a side's runs or slices have them. */
 const SPORADIC = ["client-lag", "buffered-stream"];
 
 const total = (runs: Run[], count: (run: Run) => number) => runs.reduce((sum, run) => sum + count(run), 0);
 
+const listParts = (runs: Run[]): Measurements[] => runs.flatMap((run) => run.slices ?? run);
+const varianceOfMean = (values: number[]) => (values.length > 1 ? sampleVariance(values) / values.length : 0);
+
 /** The two sides' mean tokens a request, if they differ by more than is allowed and than the runs' own scatter. */
 function findLengthGap(sides: Run[][], part: "input" | "output", share: number, tokens = 0): string | undefined {
-  const lengths = sides.map((runs) => runs.map((run) => run.tokens[part] / run.requests.completed));
-  const [before, after] = lengths.map(mean) as [number, number];
-  const variance = lengths.reduce((sum, each) => sum + (each.length > 1 ? sampleVariance(each) / each.length : 0), 0);
+  const [ours = [], theirs = []] = sides.map((runs) =>
+    listParts(runs).map((each) => each.tokens[part] / each.requests.completed),
+  );
+  const [before, after] = [mean(ours), mean(theirs)];
+  // Slices differ from each other by their requests, which both slices of a pair share.
+  const variance = sides[0]?.[0]?.slices
+    ? varianceOfMean(theirs.map((length, at) => length - (ours[at] as number)))
+    : varianceOfMean(ours) + varianceOfMean(theirs);
   const allowed = Math.max(share * Math.max(before, after), tokens, 3 * Math.sqrt(variance));
   return Math.abs(after - before) > allowed
     ? `${grouped(before, 1)} tokens on average against ${grouped(after, 1)}`
@@ -42,7 +50,7 @@ function findLengthGap(sides: Run[][], part: "input" | "output", share: number, 
 function listWorkDifferences(baseline: Run[], candidate: Run[]): string[] {
   const sides = [baseline, candidate];
   const [one, other] = sides.flatMap((runs) => runs[0] as Run) as [Run, Run];
-  const share = one.settings.durationS ? LENGTH_TOLERANCE.timed : LENGTH_TOLERANCE.sameRequests;
+  const share = one.settings.durationS && !one.slices ? LENGTH_TOLERANCE.timed : LENGTH_TOLERANCE.sameRequests;
   const countedBy = ({ settings, tokenSources }: Run) =>
     JSON.stringify([settings.model, Object.keys(tokenSources?.input ?? {})]);
   const allowance = countedBy(one) === countedBy(other) ? PROMPT_ALLOWANCE.sameModel : PROMPT_ALLOWANCE.otherModel;
@@ -60,7 +68,8 @@ function listWorkDifferences(baseline: Run[], candidate: Run[]): string[] {
 }
 
 function shareWith(code: string, runs: Run[]): number {
-  return runs.filter(({ findings }) => findings.some((finding) => finding.code === code)).length / runs.length;
+  const parts = SPORADIC.includes(code) ? listParts(runs) : runs;
+  return parts.filter(({ findings }) => findings.some((finding) => finding.code === code)).length / parts.length;
 }
 
 /** The share of prompt tokens that were prefix hits, by the usage or else by the server's counters. */

@@ -1,43 +1,30 @@
 // A comparison for a terminal, a pull request and a CI system's test report.
 import XmlBuilder from "fast-xml-builder";
+import { markdownDocument, markdownList, markdownTable, markdownText } from "../markdown.ts";
 import { textTable } from "../text-table.ts";
 import { withoutControls } from "../words.ts";
 import type { ComparedMetric, Comparison, Decision } from "./types.ts";
-import { adviseOnInconclusive, buildTables, describeChange, describeLimit, setupRows } from "./wording.ts";
+import { buildTables, describeChange, describeLimit, explainInconclusive, setupRows } from "./wording.ts";
 
 export function comparisonText(comparison: Comparison): string {
   const sections = [
     textTable(setupRows(comparison)),
-    ...buildTables(comparison).map(textTable),
+    ...buildTables(comparison).map((table) => textTable(table)),
     comparison.notes.map((note) => `Note: ${withoutControls(note)}`).join("\n"),
     comparison.summary,
   ];
   return `${sections.filter(Boolean).join("\n\n")}\n`;
 }
 
-/** Paths and a server's words must not turn into links, markup or mentions in a pull request. */
-function plain(text: string): string {
-  return withoutControls(text)
-    .replace(/\s+/g, " ")
-    .replace(/[\\`*_[\]<>|~&$]/g, "\\$&")
-    .replace(/[@#]/g, "$&&#8203;");
-}
-
-function markdownTable([header = [], ...rows]: string[][]): string {
-  const rule = header.map((_, column) => (column === 0 || column === header.length - 1 ? "---" : "--:"));
-  const stressed = (cell: string) => (cell === "regression" || cell === "broken" ? `**${cell}**` : cell);
-  return [header, rule, ...rows].map((cells) => `| ${cells.map(stressed).join(" | ")} |`).join("\n");
-}
-
 export function comparisonMarkdown(comparison: Comparison): string {
   const facts = setupRows(comparison).map(([label, value]) => `${label}: ${value}`);
-  const sections = [
-    `### llmbench: ${comparison.decision}`,
-    comparison.summary,
-    ...buildTables(comparison).map(markdownTable),
-    [...facts, ...comparison.notes].map((line) => `- ${plain(line)}`).join("\n"),
-  ];
-  return `${sections.join("\n\n")}\n`;
+  const stressed = (table: string) => table.replace(/(regression|broken)(?= \|$)/gm, "**$1**");
+  return markdownDocument([
+    `### llmbench: ${markdownText(comparison.decision)}`,
+    markdownText(comparison.summary),
+    ...buildTables(comparison).map((table) => stressed(markdownTable(table))),
+    markdownList([...facts, ...comparison.notes]),
+  ]);
 }
 
 /** XML 1.0 has no way to write these characters, not even as entities. */
@@ -46,7 +33,7 @@ const NOT_XML = /[^\t\n\r\u0020-\uD7FF\uE000-\uFFFD\u{10000}-\u{10FFFF}]/gu;
 /** A test for each metric and limit. An inconclusive one is skipped, unless it is to fail the job. */
 export function comparisonJunit(comparison: Comparison, inconclusiveFails: boolean): string {
   const { unfair } = comparison;
-  const advise = (metric: ComparedMetric) => unfair.join(" ") || adviseOnInconclusive([metric], comparison.threshold);
+  const advise = (metric: ComparedMetric) => unfair.join(" ") || explainInconclusive([metric], comparison);
   const cases = [
     ...(unfair.length > 0
       ? [{ name: "Fair comparison", decision: "regression" as const, message: unfair.join(" ") }]

@@ -1,17 +1,26 @@
 // The metrics that a gate can judge, by the names that `--metrics` and `--limit` give them.
+import { InputError } from "../../errors.ts";
 import { LATENCIES, LATENCY_LABELS } from "../report/latencies.ts";
 import { STATISTICS } from "../report/samples.ts";
-import type { Run } from "./runs.ts";
+import type { Measurements, Run } from "./runs.ts";
 import type { MetricName } from "./types.ts";
 
 export interface Metric extends MetricName {
   /** Undefined where the run has no such metric. */
-  read(run: Run): number | undefined;
+  read(run: Measurements): number | undefined;
 }
 
 export interface Limit {
   metric: Metric;
   value: number;
+}
+
+export interface CompareOptions {
+  threshold: number;
+  metrics?: Metric[] | undefined;
+  limits?: Limit[] | undefined;
+  /** Refuse suspect runs too. */
+  strict?: boolean | undefined;
 }
 
 const RATES = [
@@ -27,14 +36,18 @@ const SYNONYMS = new Map([
 ]);
 
 const METRICS: Metric[] = [
-  ...RATES.map(({ key, ...names }) => ({ ...names, higherIsBetter: true, read: (run: Run) => run[key] ?? undefined })),
+  ...RATES.map(({ key, ...names }) => ({
+    ...names,
+    higherIsBetter: true,
+    read: (run: Measurements) => run[key] ?? undefined,
+  })),
   ...LATENCIES.flatMap((name) =>
     STATISTICS.map((statistic) => ({
       name: `${name}.${statistic}`,
       label: `${LATENCY_LABELS[name]} ${statistic}`,
       unit: "ms",
       higherIsBetter: false,
-      read: (run: Run) => run[`${name}Ms`]?.[statistic],
+      read: (run: Measurements) => run[`${name}Ms`]?.[statistic],
     })),
   ),
 ];
@@ -48,16 +61,35 @@ export function metricNamed(text: string, statistic: "p50" | "p99"): Metric | un
   return METRICS.find(({ name }) => spellings.includes(name));
 }
 
-/** A ratio needs a metric above 0 in every run. TPOT is 0 where whole answers arrive at once. */
-export function findRunWithout(metric: Metric, runs: Run[]): Run | undefined {
-  return runs.find((run) => !((metric.read(run) ?? 0) > 0));
+/** A ratio needs a metric above 0. TPOT is 0 where whole answers arrive at once. */
+export function hasMetric(metric: Metric, measurements: Measurements): boolean {
+  return (metric.read(measurements) ?? 0) > 0;
 }
 
-/** Throughput, TTFT and TPOT. End-to-end latency stands in where answers were not streamed. */
+export function missingMetric(metric: Metric, where: string, flag: string): InputError {
+  return new InputError(
+    `There is no ${metric.label} in ${where}, as when answers are not streamed or have one token. ` +
+      `Name another metric in ${flag}.`,
+  );
+}
+
+export function findRunWithout(metric: Metric, runs: Run[]): Run | undefined {
+  return runs.find((run) => !hasMetric(metric, run));
+}
+
+/**
+ * Throughput, TTFT and TPOT. End-to-end latency stands in where answers were not streamed, and requests a second where
+ * there are no output tokens.
+ */
+export function chooseMetrics(isUsable: (metric: Metric) => boolean): Metric[] {
+  const named = (name: string) => metricNamed(name, "p50") as Metric;
+  const rate = isUsable(named("throughput")) ? named("throughput") : named("rps");
+  const latencies = ["ttft", "tpot"].map(named).filter(isUsable);
+  return [rate, ...latencies, ...(latencies.length < 2 ? [named("e2e")] : [])];
+}
+
 export function defaultMetrics(runs: Run[]): Metric[] {
-  const named = (...names: string[]) => names.map((name) => metricNamed(name, "p50") as Metric);
-  const usable = named("throughput", "ttft", "tpot").filter((metric) => !findRunWithout(metric, runs));
-  return usable.length === 3 ? usable : [...usable, ...named("e2e")];
+  return chooseMetrics((metric) => !findRunWithout(metric, runs));
 }
 
 export function pickMetricName({ name, label, unit, higherIsBetter }: Metric): MetricName {

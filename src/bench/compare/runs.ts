@@ -35,13 +35,18 @@ const RESULT = z.object({
   environment: facts,
 });
 
+/** What a run has, and so does each of its slices. */
+export type Measurements = Omit<z.infer<typeof RESULT>, "run" | "engine" | "settings" | "environment">;
+
 export type Run = z.infer<typeof RESULT> & {
   /** Where it came from, for messages. */
   source: string;
+  /** Of a run under `--max-time`. Each was sent beside the other side's slice at the same place. */
+  slices?: Measurements[];
 };
 
 export interface Runs {
-  /** A path or a URL. */
+  /** A path, a URL, a command or a build. */
   name: string;
   /** At least one. */
   runs: Run[];

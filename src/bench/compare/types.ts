@@ -5,7 +5,7 @@ export type Decision = "pass" | "regression" | "inconclusive";
 export interface Measured {
   /** The runs' combined value: a geometric mean, or the median for a limit. */
   value: number;
-  /** Each run's own metric, in the order made. */
+  /** Each run's own metric, or each slice's, in the order made. */
   runs: number[];
   /** The places in `runs` of those that lay too far from the rest to count. */
   setAside: number[];
@@ -26,10 +26,14 @@ export interface ComparedMetric extends MetricName {
   candidate: Measured;
   /** A share of the baseline: 0.1 is a tenth more. */
   change: number;
-  /** Null with one run a side. */
+  /** Null with one run a side, or too few slices. */
   interval: [low: number, high: number] | null;
   /** For an inconclusive metric, about how many runs a side would settle it. Null if that is unknown or too many. */
   runsToSettle: number | null;
+  /** The candidate is better, by more than chance explains. */
+  faster?: boolean;
+  /** Most slices are within the threshold, but some of the candidate's are so slow that its total time is not. */
+  slowSlices?: boolean;
 }
 
 /** An absolute limit on the candidate: a ceiling, or a floor where higher is better. */
@@ -40,9 +44,21 @@ export interface CheckedLimit extends MetricName {
 }
 
 export interface Side {
-  /** Its path or URL, after any label that its runs share. */
+  /** Its path, URL, command or build, after any label that its runs share. */
   name: string;
   runs: number;
+}
+
+/** How `--max-time` measured. */
+export interface Slicing {
+  /** Those that were judged, after the warm-up. */
+  pairs: number;
+  /** The requests or conversations in each slice. */
+  requests: number;
+  /** The mean length of a slice. */
+  sliceS: number;
+  elapsedS: number;
+  maxTimeS: number;
 }
 
 export interface Comparison {
@@ -57,6 +73,8 @@ export interface Comparison {
   confidence: number;
   /** The runs were made in turns, and are judged in pairs. */
   interleaved: boolean;
+  /** Given where each side made one run, in slices that alternated with the other's. */
+  slices?: Slicing | undefined;
   /** What both sides ran, in a few words. */
   workload: string;
   /** Null where one result was only checked against limits. There are then no metrics. */

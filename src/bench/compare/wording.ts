@@ -1,12 +1,16 @@
 // A comparison in words, shared by all its outputs.
-import { counted, formatAmount, listed } from "../words.ts";
+import { counted, formatAmount, grouped, listed } from "../words.ts";
 import { MOST_RUNS_PLANNED } from "./change.ts";
-import type { CheckedLimit, ComparedMetric, Comparison, Side } from "./types.ts";
+import { LEAST_PAIRS } from "./sequential.ts";
+import type { CheckedLimit, ComparedMetric, Comparison, Side, Slicing } from "./types.ts";
 
-type Judged = Pick<Comparison, "decision" | "threshold" | "figures" | "limits" | "unfair">;
+type Judged = Pick<Comparison, "decision" | "threshold" | "figures" | "limits" | "unfair" | "slices">;
 
 /** Five a side catch a regression of 15% through noise of 3%. */
 const RUNS_TO_START_WITH = 5;
+
+/** Slices longer than this cancel drift less well, and give the test fewer pairs. */
+const LONG_SLICE_S = 1;
 
 export function formatChange(share: number, signDisplay: "exceptZero" | "never" = "exceptZero"): string {
   return share.toLocaleString("en-US", { style: "percent", minimumFractionDigits: 1, signDisplay });
@@ -34,8 +38,36 @@ function isBeyond(change: number, { higherIsBetter }: ComparedMetric, threshold:
   return (higherIsBetter ? -change : change) > threshold;
 }
 
-/** Says what would settle the metrics in `open`, which are all inconclusive. */
-export function adviseOnInconclusive(open: ComparedMetric[], threshold: number): string {
+function adviseOnSlices(open: ComparedMetric[], { pairs, sliceS }: Slicing): string {
+  const stalling = open.filter(({ slowSlices }) => slowSlices).map(({ label }) => label);
+  return [
+    pairs < LEAST_PAIRS &&
+      `There was time for ${counted(pairs, "pair")} of slices, and a decision needs ${LEAST_PAIRS}.`,
+    stalling.length > 0 &&
+      `In ${listed(stalling)}, most slices are within the threshold, but a few of the candidate's were so slow that its total is not.`,
+    sliceS > LONG_SLICE_S
+      ? `A slice took ${grouped(sliceS, 1)} s. Shorten it with shorter prompts, a lower --max-tokens or fewer requests, or raise --max-time.`
+      : "Raise --max-time, or use a quieter machine.",
+  ]
+    .filter(Boolean)
+    .join(" ");
+}
+
+/** The worse end of each interval is the largest regression that is still possible. */
+function describeRuledOut(open: ComparedMetric[]): string | undefined {
+  const bounds = open.flatMap(({ label, interval, higherIsBetter, slowSlices }) =>
+    interval && !slowSlices ? `${formatChange(interval[higherIsBetter ? 0 : 1], "never")} in ${label}` : [],
+  );
+  return bounds.length > 0 ? `A regression of more than ${listed(bounds)} is ruled out.` : undefined;
+}
+
+/** Says what is known of the metrics in `open`, which are all inconclusive, and what would settle them. */
+export function explainInconclusive(open: ComparedMetric[], { threshold, slices }: Judged): string {
+  const advice = slices ? adviseOnSlices(open, slices) : adviseOnRuns(open, threshold);
+  return [describeRuledOut(open), advice].filter(Boolean).join(" ");
+}
+
+function adviseOnRuns(open: ComparedMetric[], threshold: number): string {
   if (open.some(({ interval }) => interval === null)) {
     return (
       "With one run a side the noise is unknown, so no change can be told from chance: the requests of a run share " +
@@ -57,7 +89,7 @@ export function adviseOnInconclusive(open: ComparedMetric[], threshold: number):
   return `${leaning}About ${runs} runs a side would settle it.`;
 }
 
-export function summarize(judged: Judged): string {
+function describeDecision(judged: Judged): string {
   const { decision, figures: metrics, limits, unfair } = judged;
   const threshold = formatThreshold(judged);
   const having = <T extends ComparedMetric | CheckedLimit>(items: T[]) =>
@@ -71,7 +103,7 @@ export function summarize(judged: Judged): string {
     return `Inconclusive: the comparison is not fair. ${unfair.join(" ")} Mend the cause, and run again.`;
   if (decision === "inconclusive") {
     const labels = listed(having(metrics).map(({ label }) => label));
-    return `Inconclusive: ${labels} may or may not be more than ${threshold} worse. ${adviseOnInconclusive(having(metrics), judged.threshold)}`;
+    return `Inconclusive: ${labels} may or may not be more than ${threshold} worse. ${explainInconclusive(having(metrics), judged)}`;
   }
   const reasons = [
     metrics.length > 0 && `no metric is more than ${threshold} worse`,
@@ -80,12 +112,30 @@ export function summarize(judged: Judged): string {
   return `Pass: ${reasons.join(", and ") || "no run is invalid, and nothing else was asked"}.`;
 }
 
-export function setupRows({ baseline, candidate, workload, interleaved }: Comparison): [string, string][] {
-  const spell = ({ name, runs }: Side) => `${name} (${counted(runs, "run")}${interleaved ? ", in turns" : ""})`;
+export function summarize(judged: Judged): string {
+  const gains = judged.figures.filter(({ faster }) => faster).map(describeChange);
+  if (gains.length === 0) return describeDecision(judged);
+  const how = judged.decision === "pass" ? "faster" : "faster in part";
+  return `${describeDecision(judged)} The candidate is ${how}: ${listed(gains)}.`;
+}
+
+export function describeSlicing({ pairs, requests, sliceS, elapsedS, maxTimeS }: Slicing): string {
+  const each = `${counted(requests, "request")} in ${grouped(sliceS, 2)} s`;
+  return `${counted(pairs, "pair")}, each slice ${each}; stopped after ${grouped(elapsedS, 1)} s of at most ${maxTimeS} s`;
+}
+
+export function decisionWord({ decision, faster }: ComparedMetric): string {
+  return faster ? "faster" : decision;
+}
+
+export function setupRows({ baseline, candidate, workload, interleaved, slices }: Comparison): [string, string][] {
+  const spell = ({ name, runs }: Side) =>
+    slices ? name : `${name} (${counted(runs, "run")}${interleaved ? ", in turns" : ""})`;
   const rows: [string, string][] = [
     ["Candidate", spell(candidate)],
     ["Workload", workload],
   ];
+  if (slices) rows.push(["Slices", describeSlicing(slices)]);
   return baseline ? [["Baseline", spell(baseline)], ...rows] : rows;
 }
 
@@ -97,7 +147,7 @@ export function buildTables({ figures: metrics, limits, confidence }: Comparison
     formatAmount(metric.candidate.value, metric.unit),
     formatChange(metric.change),
     formatInterval(metric),
-    metric.decision,
+    decisionWord(metric),
   ]);
   const limitRows = limits.map(({ label, unit, limit, higherIsBetter, candidate, decision }) => [
     label,

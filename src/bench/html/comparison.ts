@@ -1,5 +1,5 @@
 import type { CheckedLimit, ComparedMetric, Comparison, Measured } from "../compare/types.ts";
-import { formatChange, formatInterval } from "../compare/wording.ts";
+import { decisionWord, describeSlicing, formatChange, formatInterval } from "../compare/wording.ts";
 import { counted, grouped } from "../words.ts";
 import type { Ink, Series } from "./browser/chart.ts";
 import { type Content, html } from "./markup.ts";
@@ -32,7 +32,7 @@ function changeTable({ figures: metrics, threshold, confidence }: Comparison): C
       formatChange(each.change),
       formatInterval(each),
       intervalBar(each, threshold, reach),
-      badge(each.decision, TONES[each.decision]),
+      badge(decisionWord(each), TONES[each.decision]),
     ]),
   );
 }
@@ -58,12 +58,12 @@ function runSeries(side: string, ink: Ink, { runs, setAside }: Measured, xs: num
   ];
 }
 
-function runsFigure({ label, unit, higherIsBetter, baseline, candidate }: ComparedMetric): Content {
+function runsFigure({ label, unit, higherIsBetter, baseline, candidate }: ComparedMetric, part: string): Content {
   const xs = Array.from({ length: Math.max(baseline.runs.length, candidate.runs.length) }, (_, at) => at + 1);
   const step = Math.ceil(xs.length / 12);
   return figure(label, `${higherIsBetter ? "higher" : "lower"} is better`, {
     kind: "curves",
-    x: { label: "run", ticks: xs.filter((run) => run % step === 0) },
+    x: { label: part, ticks: xs.filter((run) => run % step === 0) },
     y: { label: unit, floats: true },
     xs,
     series: [...runSeries("baseline", "muted", baseline, xs), ...runSeries("candidate", "blue", candidate, xs)],
@@ -73,7 +73,12 @@ function runsFigure({ label, unit, higherIsBetter, baseline, candidate }: Compar
 export function comparisonPage(comparison: Comparison): string {
   const { baseline, candidate, workload, interleaved, decision, summary, notes, figures: metrics, limits } = comparison;
   const sides = [baseline ?? [], candidate].flat().map(({ name, runs }) => `${counted(runs, "run")} of ${name}`);
-  const lines = [workload, sides.join(" and ") + (interleaved ? ", made in turns" : "")];
+  const { slices } = comparison;
+  const part = slices ? "slice" : "run";
+  const lines = [
+    workload,
+    slices ? `Slices: ${describeSlicing(slices)}` : sides.join(" and ") + (interleaved ? ", made in turns" : ""),
+  ];
   return page({ kind: "comparison", title: `${candidate.name} against ${baseline?.name ?? "its limits"}`, lines }, [
     verdictCard(
       decision,
@@ -83,6 +88,6 @@ export function comparisonPage(comparison: Comparison): string {
     ),
     metrics.length > 0 && changeTable(comparison),
     limits.length > 0 && section("Limits", limitTable(limits)),
-    metrics.length > 0 && section("Each run", columns(metrics.map(runsFigure))),
+    metrics.length > 0 && section(`Each ${part}`, columns(metrics.map((metric) => runsFigure(metric, part)))),
   ]);
 }

@@ -55,6 +55,11 @@ function limits(text: string, earlier: Limit[] = []): Limit[] {
   return all;
 }
 
+/** A side that says where its port goes is a command, which starts a server. */
+export function namesCommand(side: string): boolean {
+  return side.includes("{port}");
+}
+
 export function parseGateFlags({ threshold = DEFAULT_THRESHOLD, metrics, limit, strict }: GateFlags) {
   return { threshold, metrics, limits: limit, strict };
 }

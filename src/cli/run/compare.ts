@@ -1,23 +1,25 @@
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { compareRuns } from "../../bench/compare/compare.ts";
 import { benchmarkActionEntries, vllmResult } from "../../bench/compare/exports.ts";
 import { comparisonJunit, comparisonMarkdown, comparisonText } from "../../bench/compare/formats.ts";
 import { defaultMetrics } from "../../bench/compare/metrics.ts";
 import { listResultFiles, type Run, readRuns } from "../../bench/compare/runs.ts";
+import { refuseTailMetrics } from "../../bench/compare/slices.ts";
 import type { Comparison } from "../../bench/compare/types.ts";
 import { comparisonPage } from "../../bench/html/comparison.ts";
 import type { ComparisonListener, Role } from "../../bench/run/compare.ts";
 import { checkLoadOptions } from "../../bench/run/load-plan.ts";
-import type { RunOptions, ServerBenchmarkOptions } from "../../bench/run/options.ts";
 import { toJsonResult } from "../../bench/saved/run-result.ts";
 import { EXIT } from "../exit.ts";
 import { type GateFlags, parseGateFlags } from "../flags/gate.ts";
-import type { KeepFlags } from "../flags/results.ts";
 import { withMonitor } from "../monitor.ts";
 import { type Inputs, jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
 import { RecordWriter } from "../output/record-writer.ts";
 import { ResultsFolder } from "../output/results-folder.ts";
 import { emptyFolder, Saver } from "../output/saving.ts";
+import type { LiveFlags, SideArguments } from "./compare-sides.ts";
 
 interface CompareFlags extends GateFlags {
   json?: string;
@@ -28,10 +30,9 @@ interface CompareFlags extends GateFlags {
   benchmarkAction?: string;
 }
 
-/** The flags of a comparison between two URLs. */
-export interface AbFlags extends CompareFlags, KeepFlags, Omit<ServerBenchmarkOptions, "url">, RunOptions {
+/** The flags of a comparison between two servers or engines. */
+export interface AbFlags extends CompareFlags, LiveFlags {
   runs: number;
-  candidateModel?: string;
   save?: string;
 }
 
@@ -111,23 +112,31 @@ function keepRuns(folder: ResultsFolder, save: string | undefined, saver: Saver)
   };
 }
 
-export async function compareUrls(baselineUrl: string, candidateUrl: string, flags: AbFlags): Promise<number> {
-  const { runs, save } = flags;
+function temporaryFile(name: string): string {
+  const folder = mkdtempSync(join(tmpdir(), "llmbench-"));
+  process.once("exit", () => rmSync(folder, { recursive: true, force: true }));
+  return join(folder, name);
+}
+
+export async function compareLiveSides(sides: SideArguments, flags: AbFlags): Promise<number> {
+  const { runs, save, maxTime: maxTimeS } = flags;
+  const gate = parseGateFlags(flags);
   checkLoadOptions(flags);
+  if (maxTimeS !== undefined) refuseTailMetrics(gate);
   const outputs = new CompareOutputs(flags, { "the dataset": flags.dataset });
-  const servers = {
-    baseline: { ...flags, url: baselineUrl },
-    candidate: { ...flags, url: candidateUrl, model: flags.candidateModel || flags.model },
-  };
-  if (save !== undefined) for (const role of Object.keys(servers)) emptyFolder("--save", join(save, role));
+  if (save !== undefined) for (const role of Object.keys(sides)) emptyFolder("--save", join(save, role));
   const folder = new ResultsFolder("compare", flags);
   const listener = keepRuns(folder, save, outputs.saver);
 
   // Comparing saved results needs no HTTP client, so it is loaded only here.
-  const { compareServers } = await import("../../bench/run/compare.ts");
-  const options = { servers, run: flags, runs, gate: parseGateFlags(flags), listener };
-  const compared = await withMonitor((monitor) => compareServers(options, monitor));
+  const [{ compareLive }, { chooseTargets }] = await Promise.all([
+    import("../../bench/run/compare.ts"),
+    import("./compare-sides.ts"),
+  ]);
+  const targets = chooseTargets(sides, flags, (name) => folder.file(name)?.path ?? temporaryFile(name));
+  const options = { targets, run: flags, runs, maxTimeS, gate, listener };
+  const compared = await withMonitor((monitor) => compareLive(options, monitor));
   if (!compared) return EXIT.interrupted;
   const status = outputs.finish(compared.comparison, compared.candidate, folder);
-  return compared.candidate.length < runs ? EXIT.interrupted : status;
+  return compared.interrupted ? EXIT.interrupted : status;
 }

@@ -18,7 +18,8 @@ test("each metric is judged, and the worst decides", () => {
   const comparison = compare(results(), results({ throughput: 800, ttft: 50, tpot: 10.5 }));
   expect(decisionsOf(comparison)).toEqual({ throughput: "regression", "ttft.p50": "pass", "tpot.p50": "inconclusive" });
   expect(comparison.summary).toBe(
-    "Regression: Output throughput fell 20.0% (-20.7% to -19.3%), beyond the threshold of 5%.",
+    "Regression: Output throughput fell 20.0% (-20.7% to -19.3%), beyond the threshold of 5%. " +
+      "The candidate is faster in part: TTFT p50 fell 50.0% (-50.5% to -49.5%).",
   );
 });
 
