@@ -1,6 +1,6 @@
 import { setImmediate, setTimeout } from "node:timers/promises";
 import { mean, standardDeviation } from "simple-statistics";
-import { expect, test } from "vitest";
+import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { arrivalTimes } from "../../src/bench/load/arrivals.ts";
 import { sendFromThisThread } from "../../src/bench/load/driver.ts";
 import { classifyResult } from "../../src/bench/targets/in-process.ts";
@@ -8,7 +8,8 @@ import { classifyResult } from "../../src/bench/targets/in-process.ts";
 function workloadOf(count, fields = {}) {
   const requestAt = (index) => ({ index, turn: 0, prompt: `p${index}`, inputTokens: 3, outputTokens: 2 });
   const warmUpAt = (index) => ({ ...requestAt(index), prompt: `w${index}` });
-  return { count, requestCount: count, fingerprint: "print", requestAt, warmUpAt, nextTurn() {}, ...fields };
+  const uses = { parts: [] };
+  return { count, requestCount: count, uses, fingerprint: "print", requestAt, warmUpAt, nextTurn() {}, ...fields };
 }
 
 /** `work` stands for the server, and may give fields of the reply. */
@@ -143,6 +144,168 @@ test("a trace keeps its times, and a conversation ends at its first failure", as
     ["q", "qa0"],
   ]);
   for (const { index, turn, dueMs, sentMs } of records) expect(dueMs).toBe(turn === 0 ? 7 * index : sentMs);
+});
+
+describe("on a simulated clock", () => {
+  const after = (ms, fields) => new Promise((resolve) => globalThis.setTimeout(resolve, ms, fields));
+  const sends = (records) => records.map(({ sentMs }) => Math.round(sentMs)).sort((a, b) => a - b);
+
+  /** Gives the records, and when the run returned. */
+  async function simulate(...run) {
+    vi.useFakeTimers();
+    onTestFinished(() => void vi.useRealTimers());
+    const startMs = performance.now();
+    const running = recordsOf(...run).then((records) => ({ records, tookMs: performance.now() - startMs }));
+    await vi.runAllTimersAsync();
+    return running;
+  }
+
+  const chat = (later, count = 1) =>
+    workloadOf(count, {
+      multiTurn: true,
+      nextTurn: ({ index, turn }) => later[turn] && { index, turn: turn + 1, outputTokens: 2, ...later[turn] },
+    });
+  const readLag = { firstReadMs: 0, worstReadMs: 0 };
+
+  test.each([
+    [{}, [0, 600, 3000]],
+    [{ maxThinkMs: 200 }, [0, 300, 600]],
+    [{ thinkMs: { min: 50, max: 50 } }, [0, 150, 300]],
+  ])("think time with %j is neither latency nor client lag", async (flags, times) => {
+    const workload = chat([{ delayMs: 500 }, { arrivalMs: 3000 }]);
+    const { records } = await simulate(workload, () => after(100, { readLag }), { ...closedLoop(1), ...flags });
+    expect(sends(records)).toEqual(times);
+    for (const { dueMs, sentMs, lag } of records) expect([dueMs, lag.sendMs]).toEqual([sentMs, 0]);
+  });
+
+  test("a client thinks between single requests, for a seeded time", async () => {
+    const plan = { ...closedLoop(1), thinkMs: { min: 1000, max: 3000 } };
+    const run = async (seed) => sends((await simulate(workloadOf(200), () => {}, { ...plan, seed })).records);
+    const times = await run(1);
+    const gaps = times.slice(1).map((time, at) => time - times[at]);
+    expect(Math.min(...gaps)).toBeGreaterThanOrEqual(1000);
+    expect(Math.max(...gaps)).toBeLessThanOrEqual(3001);
+    expect(mean(gaps) / 2000).toBeCloseTo(1, 1);
+    expect(await run(1)).toEqual(times);
+    expect(await run(2)).not.toEqual(times);
+  });
+
+  test("a client neither sleeps past the end nor starts another conversation in its place", async () => {
+    const plan = { ...closedLoop(1), durationMs: 1000 };
+    const { records, tookMs } = await simulate(chat([{ delayMs: 60_000 }], 5), () => after(100), plan);
+    expect([records.length, tookMs]).toEqual([1, 100]);
+  });
+
+  const step = (agent, waitsFor, delayMs, takesMs) => ({
+    after: waitsFor,
+    delayMs,
+    request: () => ({ index: 0, turn: 0, outputTokens: 2, agent, takesMs, cacheableTokens: takesMs }),
+  });
+  const STEPS = [step(undefined, [], 0), step(1, [0], 10, 500), step(2, [0], 20, 200), step(undefined, [1, 2], 30, 5)];
+  const agents = workloadOf(1, { multiTurn: true, stepsAt: () => STEPS });
+
+  test("subagents run side by side, and are joined even if one fails", async () => {
+    const work = ({ takesMs = 100, agent }) => after(takesMs, agent === 2 && { outcome: "failed", error: {} });
+    const { records } = await simulate(agents, work, closedLoop(1));
+    expect(records.map(({ agent, sentMs, cacheableTokens }) => [agent, sentMs, cacheableTokens])).toEqual([
+      [undefined, 0, undefined],
+      [2, 120, 200],
+      [1, 110, 500],
+      [undefined, 640, 5],
+    ]);
+  });
+
+  const refusal = (error) => ({ outcome: "failed", error: { cause: "http-429", ...error } });
+
+  test.each([
+    ["think time", chat([{ delayMs: 60_000 }]), undefined, {}],
+    ["a subagent's wait", agents, undefined, { thinkMs: { min: 60_000, max: 60_000 } }],
+    ["Retry-After", workloadOf(9), refusal({ retryAfterMs: 60_000 }), {}],
+    ["a warm-up's Retry-After", workloadOf(9), refusal({ retryAfterMs: 60_000 }), { warmUp: 2 }],
+  ])("Ctrl-C ends %s at once", async (_, workload, reply, flags) => {
+    const controller = new AbortController();
+    const work = vi.fn(() => {
+      void after(700).then(() => controller.abort());
+      return reply;
+    });
+    const { tookMs } = await simulate(workload, work, { ...closedLoop(1), ...flags }, controller);
+    expect([work.mock.calls.length, tookMs]).toEqual([1, 700]);
+  });
+
+  test.each([
+    [closedLoop(1), { retryAfterMs: 2000 }, [0, 2000, 4000]],
+    [closedLoop(1), { cause: "http-503", retryAfterMs: 86_400_000 }, [0, 60_000, 120_000]],
+    [closedLoop(1), { cause: "http-500" }, [0, 0, 0]],
+    [{ ...closedLoop(0), pattern: constant(10) }, { retryAfterMs: 2000 }, [0, 100, 200]],
+    [{ ...closedLoop(1), pattern: constant(10) }, { retryAfterMs: 2000 }, [0, 100, 200]],
+  ])("only a closed loop waits out Retry-After, and every refusal counts: %#", async (plan, error, times) => {
+    const { records, tookMs } = await simulate(workloadOf(3), () => refusal(error), plan);
+    expect([sends(records), tookMs]).toEqual([times, times[2]]);
+  });
+
+  test("without Retry-After, the wait doubles until a request succeeds", async () => {
+    const work = ({ index }) => (index === 8 ? undefined : refusal({ retryAfterMs: index % 2 ? 0 : undefined }));
+    const times = sends((await simulate(workloadOf(11), work, closedLoop(1))).records);
+    for (const [at, mostS] of [1, 2, 4, 8, 16, 30, 30, 30, 0, 1].entries()) {
+      expect(times[at + 1] - times[at]).toBeGreaterThanOrEqual(500 * mostS);
+      expect(times[at + 1] - times[at]).toBeLessThanOrEqual(1000 * mostS + 1);
+    }
+  });
+
+  test("a warm-up waits out Retry-After too", async () => {
+    const work = ({ prompt }) => (prompt.startsWith("w") ? refusal({ retryAfterMs: 1000 }) : undefined);
+    expect((await simulate(workloadOf(1), work, { ...closedLoop(1), warmUp: 3 })).tookMs).toBe(3000);
+  });
+
+  test("a slow body is client lag, and the answer's times are on the run's clock", async () => {
+    const work = () => {
+      const nowMs = performance.now();
+      return { readLag, builtMs: nowMs, firstAnswerMs: nowMs + 2, firstToolCallMs: nowMs + 3, message: {} };
+    };
+    const { prepare } = targetOf(work);
+    vi.useFakeTimers();
+    onTestFinished(() => void vi.useRealTimers());
+    const records = [];
+    const target = { prepare: (...given) => after(40).then(() => prepare(...given)) };
+    const hooks = { signal: new AbortController().signal, onRecord: (record) => records.push(record) };
+    await Promise.all([sendFromThisThread(workloadOf(2), target, closedLoop(1), hooks), vi.runAllTimersAsync()]);
+    expect(records[1]).toMatchObject({ sentMs: 40, firstAnswerMs: 42, firstToolCallMs: 43, lag: { sendMs: 40 } });
+    for (const key of ["message", "builtMs"]) expect(records[1]).not.toHaveProperty(key);
+  });
+});
+
+test("an open loop holds few requests with images before it sends them", async () => {
+  const unsent = { now: 0, most: 0 };
+  const { prepare } = targetOf(() => void unsent.now--);
+  const target = {
+    prepare(...given) {
+      unsent.most = Math.max(unsent.most, ++unsent.now);
+      return setImmediate().then(() => prepare(...given));
+    },
+  };
+  const workload = workloadOf(1000, { uses: { parts: ["image_url"] } });
+  const hooks = { signal: new AbortController().signal, onRecord: vi.fn() };
+  await sendFromThisThread(workload, target, { ...closedLoop(0), pattern: constant(1e6) }, hooks);
+  expect([unsent.most, hooks.onRecord.mock.calls.length]).toEqual([128, 1000]);
+});
+
+test("a seeded share of requests is cancelled in mid-answer, and their conversations go on", async () => {
+  const requestAt = (index) => ({ index, turn: 0, outputTokens: 5 });
+  const nextTurn = (last) => (last.turn === 0 ? { ...requestAt(last.index), turn: 1 } : undefined);
+  const workload = workloadOf(100, { multiTurn: true, requestAt, nextTurn });
+  const work = ({ cancelAfterChunks }) => cancelAfterChunks && { outcome: "cancelled", outputTokens: cancelAfterChunks };
+  async function cancelsOf(plan) {
+    const records = await recordsOf(workload, work, { ...closedLoop(4), cancelRate: 0.25, ...plan });
+    expect(records).toHaveLength(plan.shard ? 100 : 200);
+    const cancelled = records.filter(({ outcome }) => outcome === "cancelled");
+    return cancelled.map(({ index, turn, outputTokens }) => `${index}.${turn}@${outputTokens}`).sort();
+  }
+  const cancels = await cancelsOf({});
+  expect(Math.abs(cancels.length - 50)).toBeLessThanOrEqual(3);
+  expect(new Set(cancels.map((each) => each.at(-1)))).toEqual(new Set("1234"));
+  const shards = await Promise.all([0, 1].map((index) => cancelsOf({ shard: { index, count: 2 } })));
+  expect(shards.flat().sort()).toEqual(cancels);
+  expect(await cancelsOf({ seed: 1 })).not.toEqual(cancels);
 });
 
 test.each([

@@ -12,6 +12,7 @@ const SKIP_REASONS = {
   "bad-delay": "a delay is not a number from 0",
   "other-route": "its url is a route that llmbench does not measure",
   "no-time": "the row has no time",
+  "session-skipped": "the first turn of its session was skipped",
   "no-tokens": "a length is 0, as for a request that failed",
   "prompt-too-short": "the prompt has fewer than 4 tokens",
   "answer-too-short": "the answer has fewer than 4 tokens",

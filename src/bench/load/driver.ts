@@ -1,10 +1,11 @@
 import { setImmediate } from "node:timers/promises";
 import { RECORD_VERSION, type RequestRecord, type RunIdentity, toMicrosecond } from "../record.ts";
 import type { Reply, Target } from "../targets/target.ts";
-import type { BenchRequest, Workload } from "../workload/types.ts";
+import type { BenchRequest, Step, Workload } from "../workload/types.ts";
 import { arrivalTimes } from "./arrivals.ts";
 import { Pacer } from "./pacer.ts";
 import { countClients, countInShard, createStart, type LoadPlan, type Start, WHOLE } from "./plan.ts";
+import { Backoff, cancelPointAt, thinkTimeAt } from "./user.ts";
 
 /** The requests from index `from` up to, but without, `to`. */
 export interface Slice {
@@ -45,12 +46,29 @@ export interface ThreadShare {
   onRecord(record: RequestRecord, reply: Reply): void;
 }
 
+/** When a request goes out. */
+interface Timing {
+  /** Its number among its conversation's requests, from 0. */
+  step: number;
+  /** It is sent no sooner. */
+  atMs: number;
+  /** When its client became free to send it. */
+  freeMs: number;
+  /** Only closed-loop clients back off. */
+  backoff: Backoff | undefined;
+}
+
 /**
- * How long before its due time a request is prepared. In an open loop, a longer lead would hold many idle connections.
+ * How long before its due time a request is prepared. A long lead would hold many idle connections and request bodies,
+ * so only the first requests of a closed loop get one.
  */
-const LEAD_MS = { closed: 5000, scheduled: 250 };
+const LEAD_MS = { staggered: 5000, other: 250 };
 /** An open loop with no concurrency limit prepares this many requests at a time, before and after the start. */
 const BURST = { before: 2048, after: 16 };
+/** Bodies with images are large, so an open loop holds only this many that are not yet sent. */
+const MOST_UNSENT_WITH_IMAGES = 128;
+
+const failureOf = (reply: Reply) => (reply.outcome === "failed" ? reply.error : undefined);
 
 /** Sends one thread's share of a workload. Request `index` and its due time are the same whichever thread takes it. */
 class Driver {
@@ -59,12 +77,16 @@ class Driver {
   readonly #plan: LoadPlan;
   readonly #share: ThreadShare;
   readonly #pacer: Pacer;
+  /** Times the warm-up's waits, which come before the run's clock starts. */
+  readonly #warmUpPacer = new Pacer(Infinity);
   readonly #dueAt: (request: BenchRequest) => number;
   readonly #closed: boolean;
   readonly #endMs: number;
   /** The first requests' preparations. The clock starts once they are done. */
   #preparing: Promise<unknown>[] | undefined = [];
   #start: Start | undefined;
+  /** Requests that are being prepared, or wait for their due time. */
+  #unsent = 0;
 
   constructor(workload: Workload, target: Target, plan: LoadPlan, share: ThreadShare) {
     this.#workload = workload;
@@ -81,7 +103,8 @@ class Driver {
     const { thread, threads, signal } = this.#share;
     const length = countInShard(countClients(this.#plan, this.#workload), this.#plan.shard) || 1;
     const own = Array.from({ length }, (_, nth) => this.#inWhole(nth)).filter((_, nth) => nth % threads === thread);
-    signal.addEventListener("abort", () => this.#pacer.cancel());
+    for (const pacer of [this.#pacer, this.#warmUpPacer]) signal.addEventListener("abort", () => pacer.cancel());
+    this.#warmUpPacer.start(0);
     const failures = await Promise.all(own.map((client) => this.#warmUp(client)));
     await this.#share.warmedUp(failures.reduce((sum, count) => sum + count, 0));
 
@@ -117,10 +140,14 @@ class Driver {
   async #warmUp(client: number): Promise<number> {
     const { warmUp } = this.#plan;
     const { signal } = this.#share;
+    const backoff = new Backoff();
     let failures = 0;
     for (let round = 0; round < warmUp && !signal.aborted; round++) {
       const send = await this.#target.prepare(this.#workload.warmUpAt(1 + client * warmUp + round), signal);
-      if ((await send()).outcome === "failed") failures++;
+      const reply = await send();
+      if (reply.outcome === "failed") failures++;
+      backoff.update(reply.endMs, failureOf(reply));
+      await this.#warmUpPacer.at(backoff.untilMs, () => {});
     }
     return failures;
   }
@@ -138,24 +165,36 @@ class Driver {
    * Waits until it is time to prepare a request. Returns undefined if that is now, so that `#begin` sees the first
    * requests being prepared.
    */
-  #untilLead(dueMs: number): Promise<unknown> | undefined {
-    const leadAtMs = dueMs - (this.#closed ? LEAD_MS.closed : LEAD_MS.scheduled);
-    return leadAtMs > this.#pacer.now() ? this.#pacer.at(leadAtMs, () => {}) : undefined;
+  #untilLead(dueMs: number, leadMs = LEAD_MS.other): Promise<unknown> | undefined {
+    return dueMs - leadMs > this.#pacer.now() ? this.#pacer.at(dueMs - leadMs, () => {}) : undefined;
   }
 
-  /** One closed-loop client: it sends its next request as soon as its last has ended. */
+  /** One client of a limited number: it starts its next conversation once its last has ended. */
   async #client(): Promise<void> {
-    let freeMs = 0;
+    const backoff = this.#closed ? new Backoff() : undefined;
+    let freeMs: number | undefined;
     for (let next = this.#claim(); next; next = this.#claim()) {
-      const lead = this.#untilLead(next.dueMs);
+      let atMs = next.dueMs;
+      if (backoff && freeMs !== undefined) {
+        const thinkMs = thinkTimeAt(this.#plan, { index: next.request.index, step: 0 });
+        atMs = Math.max(atMs, freeMs + thinkMs, backoff.untilMs);
+        if (atMs >= this.#endMs) return;
+      }
+      const lead = this.#untilLead(atMs, this.#closed && freeMs === undefined ? LEAD_MS.staggered : LEAD_MS.other);
       if (lead) await lead;
-      freeMs = await this.#converse(next.request, next.dueMs, freeMs);
+      freeMs = await this.#converse(next.request, { step: 0, atMs, freeMs: freeMs ?? 0, backoff });
+      // The conversation would outlast the run. A schedule's requests that were due in time are still sent.
+      if (freeMs === Infinity && !this.#closed) freeMs = this.#pacer.now();
+      if (backoff && Math.max(freeMs, backoff.untilMs) >= this.#endMs) return;
     }
   }
 
   /** Starts each request when it is due, however many are in flight. */
   async #dispatch(): Promise<void> {
     const open = new Set<Promise<unknown>>();
+    const mostUnsent = this.#workload.uses.parts.some((part) => part.includes("image"))
+      ? MOST_UNSENT_WITH_IMAGES
+      : Infinity;
     let burst = BURST.before;
     for (let next = this.#claim(); next; next = this.#claim()) {
       const wait = this.#untilLead(next.dueMs) ?? (burst-- > 0 ? undefined : this.#pacer.at(0, setImmediate));
@@ -163,38 +202,92 @@ class Driver {
         await wait;
         burst = BURST.after;
       }
-      const conversation: Promise<unknown> = this.#converse(next.request, next.dueMs, 0).then(() =>
-        open.delete(conversation),
-      );
+      while (this.#unsent >= mostUnsent && !this.#share.signal.aborted)
+        await this.#pacer.at(this.#pacer.now() + 1, () => {});
+      const timing = { step: 0, atMs: next.dueMs, freeMs: 0, backoff: undefined };
+      const conversation: Promise<unknown> = this.#converse(next.request, timing).then(() => open.delete(conversation));
       open.add(conversation);
     }
     await Promise.all(open);
   }
 
-  /** Sends each turn of a conversation, and gives the time that it ended. */
-  async #converse(first: BenchRequest, dueMs: number, slotFreeMs: number): Promise<number> {
-    const { signal } = this.#share;
-    let freeMs = slotFreeMs;
-    let request: BenchRequest | undefined = first;
-    while (request && !signal.aborted) {
-      const askedMs = this.#pacer.now();
-      const preparing = this.#target.prepare(request, signal);
-      this.#preparing?.push(preparing);
-      const send = await preparing;
-      const readyMs = this.#pacer.now();
-      const reply: Reply | undefined = await this.#pacer.at(dueMs, send, !this.#closed);
-      if (!reply) break;
+  /** Sends a conversation's requests, and gives the time that it ended. That is Infinity if the run ended first. */
+  #converse(first: BenchRequest, timing: Timing): Promise<number> {
+    const steps = this.#workload.stepsAt?.(first.index);
+    return steps ? this.#sendSteps(first, steps, timing) : this.#sendTurns(first, timing);
+  }
 
-      // The time in `prepare` is left out, since a server that is slow to accept would be in it.
-      const couldMs = Math.max(dueMs, freeMs);
-      const lateMs = Math.max(0, askedMs - couldMs) + this.#sinceZero(reply.sentMs) - Math.max(couldMs, readyMs);
-      const record = this.#toRecord(request, reply, this.#closed || request.turn > 0 ? undefined : dueMs, lateMs);
-      this.#share.onRecord(record, reply);
-      freeMs = record.endMs;
-      if (reply.outcome !== "completed" || freeMs >= this.#endMs) break;
-      request = this.#workload.nextTurn(request, { ...reply, text: reply.text ?? "" });
+  /** Each turn holds the answer before it, so a failure ends the conversation. A cancelled answer is kept as it is. */
+  async #sendTurns(first: BenchRequest, opening: Timing): Promise<number> {
+    const startMs = Math.max(opening.atMs, opening.freeMs);
+    let request = first;
+    for (let reply = await this.#send(first, opening); reply; ) {
+      const endMs = this.#sinceZero(reply.endMs);
+      const isAnswered = reply.outcome === "completed" || reply.outcome === "cancelled";
+      const next = isAnswered && this.#workload.nextTurn(request, { ...reply, text: reply.text ?? "" });
+      if (!next) return endMs;
+      request = next;
+      const untilMs = next.arrivalMs === undefined ? 0 : startMs + next.arrivalMs - (first.arrivalMs ?? 0);
+      const recordedMs = Math.max(next.delayMs ?? 0, untilMs - endMs);
+      const thinkMs = thinkTimeAt(this.#plan, { index: next.index, step: next.turn }, recordedMs);
+      reply = await this.#sendLater(() => next, { ...opening, step: next.turn, atMs: endMs + thinkMs, freeMs: endMs });
     }
-    return freeMs;
+    return Infinity;
+  }
+
+  /** A step waits for those before it to end, in any way: its prompt does not hold their answers. */
+  async #sendSteps(first: BenchRequest, steps: Step[], opening: Timing): Promise<number> {
+    const startMs = Math.max(opening.atMs, opening.freeMs);
+    const endOf = (reply: Reply | undefined) => (reply ? this.#sinceZero(reply.endMs) : Infinity);
+    const lastOf = (times: number[]) => times.reduce((a, b) => Math.max(a, b), startMs);
+    const ends = [this.#send(first, opening).then(endOf)];
+    const follow = async ({ after, delayMs, offsetMs = 0, request }: Step, step: number) => {
+      const freeMs = lastOf(await Promise.all(after.map((earlier) => ends[earlier] as Promise<number>)));
+      const recordedMs = Math.max(delayMs, startMs + offsetMs - freeMs);
+      const atMs = freeMs + thinkTimeAt(this.#plan, { index: first.index, step }, recordedMs);
+      return endOf(await this.#sendLater(request, { ...opening, step, atMs, freeMs }));
+    };
+    for (const step of steps.slice(1)) ends.push(follow(step, ends.length));
+    return lastOf(await Promise.all(ends));
+  }
+
+  /** Waits out a later request's think time and any backoff, unless the run would end first. */
+  async #sendLater(request: () => BenchRequest, timing: Timing): Promise<Reply | undefined> {
+    const atMs = Math.max(timing.atMs, timing.backoff?.untilMs ?? 0);
+    if (atMs >= this.#endMs) return undefined;
+    const lead = this.#untilLead(atMs);
+    if (lead) await lead;
+    return this.#share.signal.aborted ? undefined : this.#send(request(), { ...timing, atMs });
+  }
+
+  /** Sends one request and records it. Undefined if the run was stopped first. */
+  async #send(given: BenchRequest, { step, atMs, freeMs, backoff }: Timing): Promise<Reply | undefined> {
+    const { signal } = this.#share;
+    if (signal.aborted) return undefined;
+    const cancelAfterChunks = cancelPointAt(this.#plan, { index: given.index, step }, given.outputTokens);
+    const request = cancelAfterChunks ? { ...given, cancelAfterChunks } : given;
+    const isScheduled = !this.#closed && step === 0;
+    const askedMs = this.#pacer.now();
+    this.#unsent++;
+    const preparing = this.#target.prepare(request, signal);
+    this.#preparing?.push(preparing);
+    const send = await preparing;
+    const readyMs = this.#pacer.now();
+    const sendNow = () => {
+      this.#unsent--;
+      return send();
+    };
+    const reply = await this.#pacer.at(atMs, sendNow, isScheduled);
+    if (!reply) return undefined;
+
+    // Building the body is the client's own delay. Connecting is left out, since a server may be slow to accept.
+    const couldMs = Math.max(atMs, freeMs);
+    const builtMs = reply.builtMs === undefined ? askedMs : this.#sinceZero(reply.builtMs);
+    const lateMs = Math.max(0, builtMs - couldMs) + this.#sinceZero(reply.sentMs) - Math.max(couldMs, readyMs);
+    const record = this.#toRecord(request, reply, isScheduled ? atMs : undefined, lateMs);
+    backoff?.update(record.endMs, failureOf(reply));
+    this.#share.onRecord(record, reply);
+    return reply;
   }
 
   #sinceZero(ms: number): number {
@@ -203,18 +296,23 @@ class Driver {
 
   /** `dueMs` is undefined in a closed loop and for later turns, where a request is due when it is sent. */
   #toRecord(request: BenchRequest, reply: Reply, dueMs: number | undefined, lateMs: number): RequestRecord {
-    const { sentMs, endMs, chunksMs, connectMs, readLag, text: _, tokenIds: __, evidence: ___, ...rest } = reply;
+    const { text, message, tokenIds, evidence, builtMs, ...facts } = reply;
+    const { sentMs, endMs, chunksMs, connectMs, readLag, firstAnswerMs, firstToolCallMs, ...rest } = facts;
     return {
       v: RECORD_VERSION,
       run: (this.#start as Start).run,
       index: request.index,
       turn: this.#workload.multiTurn ? request.turn : undefined,
+      agent: request.agent,
       ...rest,
       askedTokens: request.outputTokens,
+      cacheableTokens: request.cacheableTokens,
       dueMs: dueMs === undefined ? this.#sinceZero(sentMs) : toMicrosecond(dueMs),
       sentMs: this.#sinceZero(sentMs),
       endMs: this.#sinceZero(endMs),
       connectMs: connectMs && toMicrosecond(connectMs),
+      firstAnswerMs: firstAnswerMs && this.#sinceZero(firstAnswerMs),
+      firstToolCallMs: firstToolCallMs && this.#sinceZero(firstToolCallMs),
       lag: readLag && {
         sendMs: toMicrosecond(Math.max(0, lateMs)),
         firstReadMs: toMicrosecond(readLag.firstReadMs),

@@ -4,12 +4,18 @@ import type { BenchRequest, Workload, WorkloadFacts } from "../workload/types.ts
 
 export interface LoadPlan {
   pattern: LoadPattern;
-  /** The most requests in flight. 0 lets a schedule have any number. */
+  /** The most requests or conversations under way. 0 lets a schedule have any number. */
   concurrency: number;
   durationMs?: number;
   /** Requests that each client sends before the clock starts. A schedule with no limit is one client. */
   warmUp: number;
   seed: number;
+  /** Replaces the dataset's think times. Each is drawn evenly from this range. */
+  thinkMs?: { min: number; max: number } | undefined;
+  /** Caps the dataset's think times. */
+  maxThinkMs?: number | undefined;
+  /** The share of requests whose client hangs up in the middle of the answer. */
+  cancelRate?: number | undefined;
   /** The shard of the whole load that this process sends. */
   shard?: Shard | undefined;
   /** The wall-clock time to start at. */
@@ -34,7 +40,9 @@ export function plannedRequests({ shard }: LoadPlan, workload: Workload): number
   if (!workload.multiTurn) return countInShard(workload.count, shard);
   let requests = 0;
   for (let index = shard.index; index < workload.count; index += shard.count) {
-    let request: BenchRequest | undefined = workload.requestAt(index);
+    const steps = workload.stepsAt?.(index);
+    requests += steps?.length ?? 0;
+    let request: BenchRequest | undefined = steps ? undefined : workload.requestAt(index);
     for (; request; requests++) request = workload.nextTurn(request, { text: "", outputTokens: 0, tokenIds: [] });
   }
   return requests;

@@ -3,15 +3,17 @@ import { InputError } from "../../errors.ts";
 import { countInShard, type LoadPlan, plannedRequests } from "../load/plan.ts";
 import { describeConcurrency, describeRate } from "../load-words.ts";
 import type { LoadPattern } from "../record.ts";
-import { counted, grouped } from "../words.ts";
+import { counted, grouped, percent } from "../words.ts";
 import type { Workload, WorkloadFacts } from "../workload/types.ts";
-import { DEFAULT_SERVER_CONCURRENCY, type LoadOptions } from "./options.ts";
+import { DEFAULT_SERVER_CONCURRENCY, type LoadOptions, type ServerBenchmarkOptions } from "./options.ts";
 
 /** A thread timestamps about 50,000 chunks a second, which is this many streams at 200 tokens/s. */
 const STREAMS_A_THREAD = 250;
 const MOST_THREADS = 16;
 /** A guess at how long a request lasts, and the default length of a run at a rate. */
 const TYPICAL_S = 10;
+
+type FlagsOfRun = LoadOptions & Partial<Pick<ServerBenchmarkOptions, "speed" | "stream">>;
 
 function parseRate({ rate, arrival, burstiness, rampTo }: LoadOptions): LoadPattern | undefined {
   if (rate === undefined) {
@@ -50,8 +52,29 @@ function checkShard({ shard, concurrency }: LoadPlan, { count }: WorkloadFacts):
   );
 }
 
-export function planLoad(options: LoadOptions, workload: WorkloadFacts, defaultConcurrency: number): LoadPlan {
+/** Refuses flags that would do nothing to this workload. */
+function checkUserFlags(options: FlagsOfRun, { pattern }: LoadPlan, workload: Workload): void {
+  const { thinkTime, maxThinkTime, cancelRate, speed, stream } = options;
+  if (cancelRate && stream === false)
+    throw new InputError("--cancel-rate hangs up in the middle of a stream. Drop it, or --no-stream.");
+  if (cancelRate && workload.warmUpAt(0).outputTokens === 0)
+    throw new InputError("--cancel-rate needs streamed answers, which embeddings and rerank do not have. Drop it.");
+  if (workload.multiTurn) return;
+  if (speed !== undefined && pattern.kind === "rate")
+    throw new InputError("--speed cannot be used with --rate, which replaces the dataset's times. Drop one.");
+  if (maxThinkTime !== undefined)
+    throw new InputError("--max-think-time caps the waits between turns, and this workload has no later turns. Drop it.");
+  if (thinkTime && pattern.kind !== "concurrency") {
+    throw new InputError(
+      "--think-time waits between turns, or between one client's requests. Here a rate or a trace starts every " +
+        "request. Add --turns, or drop it.",
+    );
+  }
+}
+
+export function planLoad(options: FlagsOfRun, workload: Workload, defaultConcurrency: number): LoadPlan {
   const { stagger, duration, warmup: warmUp, seed, shard, startAt: startAtMs } = options;
+  const { thinkTime, maxThinkTime, cancelRate } = options;
   const { timed } = workload;
   if (timed && stagger !== undefined) throw new InputError("A trace has its own start times. Drop --stagger.");
   const schedule = parseRate(options) ?? (timed ? { kind: "trace" } : undefined);
@@ -61,9 +84,13 @@ export function planLoad(options: LoadOptions, workload: WorkloadFacts, defaultC
     durationMs: duration && 1000 * duration,
     warmUp,
     seed,
+    thinkMs: thinkTime && { min: 1000 * thinkTime[0], max: 1000 * thinkTime[1] },
+    maxThinkMs: maxThinkTime && 1000 * maxThinkTime,
+    cancelRate,
     shard,
     startAtMs,
   };
+  checkUserFlags(options, plan, workload);
   checkShard(plan, workload);
   return plan;
 }
@@ -95,13 +122,23 @@ export function describeExtent(plan: LoadPlan, workload: Workload): string {
   return `shard ${shard.index}/${shard.count}${Number.isFinite(own) ? ` (${counted(own, "request")})` : ""} of ${whole}`;
 }
 
-export function describeLoad({ pattern, concurrency, warmUp }: LoadPlan, { count, multiTurn }: WorkloadFacts): string {
-  const warm = warmUp > 0 ? `, after ${counted(warmUp, "warm-up request")} a client` : "";
+function describePattern({ pattern, concurrency }: LoadPlan, { count, multiTurn }: WorkloadFacts): string {
   if (pattern.kind === "concurrency") {
     const stagger = pattern.staggerMs > 0 ? `, started over ${pattern.staggerMs / 1000} s` : "";
-    return `${describeConcurrency(concurrency, count)}${stagger}${warm}`;
+    return `${describeConcurrency(concurrency, count)}${stagger}`;
   }
   const limit = concurrency > 0 ? `, at most ${grouped(concurrency)} in flight` : "";
-  if (pattern.kind === "trace") return `at the trace's times${limit}${warm}`;
-  return `${describeRate(pattern, multiTurn)}${limit}${warm}`;
+  return `${pattern.kind === "trace" ? "at the trace's times" : describeRate(pattern, multiTurn)}${limit}`;
+}
+
+export function describeLoad(plan: LoadPlan, workload: WorkloadFacts): string {
+  const { warmUp, thinkMs, maxThinkMs, cancelRate } = plan;
+  const parts = [
+    describePattern(plan, workload),
+    thinkMs && `think time ${[...new Set([thinkMs.min / 1000, thinkMs.max / 1000])].join(" to ")} s`,
+    maxThinkMs !== undefined && `think time at most ${maxThinkMs / 1000} s`,
+    cancelRate && `${percent(cancelRate)} cancelled`,
+    warmUp > 0 && `after ${counted(warmUp, "warm-up request")} a client`,
+  ];
+  return parts.filter(Boolean).join(", ");
 }

@@ -1,116 +1,150 @@
-import { readArrivals, type TraceFile } from "../datasets/file.ts";
-import { countSkip } from "../datasets/skips.ts";
-import type { Arrival } from "../datasets/trace.ts";
+import type { TraceFile } from "../datasets/file.ts";
 import { toMicrosecond } from "../record.ts";
 import { counted, grouped } from "../words.ts";
-import { resolveLengthLimits, tooLong } from "./length-filter.ts";
+import { blocksUpTo } from "./block-tree.ts";
 import { buildProse } from "./prose.ts";
+import { append, type SharedList } from "./shared-list.ts";
 import { computeFingerprint, noneUsable, type SpecOptions, skipNotices, tooFew, type WorkloadSpec } from "./spec.ts";
-import { TRACE_COLUMNS, type TraceSource } from "./trace-source.ts";
+import { type LoadedSession, TraceRows } from "./trace-rows.ts";
+import { TRACE_COLUMNS, type TraceRequest, type TraceSession, type TraceSource } from "./trace-source.ts";
 import { DEFAULT_COUNT } from "./types.ts";
 
-/** Mooncake's own comes first. Traces made in its image use the others. */
-const BLOCK_SIZES = [512, 16, 32, 64, 128, 256, 1024];
+/** A think time longer than this gets a notice, since the run may seem to hang. */
+const LONG_WAIT_MS = 60_000;
 
-/** A trace in order is read only as far as the run will go. */
-async function* inOrder(file: TraceFile): AsyncGenerator<Arrival> {
-  if (file.summary.isOrdered) return yield* readArrivals(file);
-  const arrivals: Arrival[] = [];
-  for await (const arrival of readArrivals(file)) arrivals.push(arrival);
-  yield* arrivals.sort((a, b) => a.timeMs - b.timeMs);
-}
+/** Takes the run's prompts in order, and says how much of each an earlier one also had. */
+class SeenBlocks {
+  anyShared = false;
+  readonly #parents: Int32Array;
+  /** For each block, the longest prompt so far that has it. The block may have been partial there. */
+  readonly #longest: Int32Array;
 
-function shared(numbers: number[]): Float64Array {
-  const copy = new Float64Array(new SharedArrayBuffer(Float64Array.BYTES_PER_ELEMENT * numbers.length));
-  copy.set(numbers);
-  return copy;
-}
-
-async function loadRows(file: TraceFile, wanted: number, options: SpecOptions) {
-  const { speed = 1, durationS = Infinity, maxTokens, onProgress } = options;
-  const limits = resolveLengthLimits(file, options);
-  const skipped = { ...file.skipped };
-  const [rows, blocks]: [number[], number[]] = [[], []];
-  const blockNumbers = new Map<unknown, number>();
-  const progress = { label: "Reading the trace", total: Math.min(wanted, file.records), unit: "steps" } as const;
-  let sizes = BLOCK_SIZES;
-  let firstMs: number | undefined;
-  let usable = 0;
-  let isWhole = true;
-  for await (const arrival of inOrder(file)) {
-    const { timeMs, inputTokens, blockIds } = arrival;
-    const outputTokens = maxTokens ?? arrival.outputTokens;
-    const atMs = toMicrosecond((timeMs - (firstMs ?? timeMs)) / speed);
-    if (usable === wanted || atMs > 1000 * durationS) {
-      isWhole = false;
-      break;
-    }
-    const fault = tooLong(limits, inputTokens, outputTokens);
-    if (fault) {
-      countSkip(skipped, fault);
-      continue;
-    }
-    firstMs ??= timeMs;
-    rows.push(atMs, inputTokens, outputTokens, blocks.length, blocks.length + blockIds.length);
-    for (const id of blockIds) {
-      if (!blockNumbers.has(id)) blockNumbers.set(id, blockNumbers.size);
-      blocks.push(blockNumbers.get(id) as number);
-    }
-    // The last block may be partial, and may then have no id.
-    if (blockIds.length > 0) sizes = sizes.filter((size) => Math.abs(inputTokens / size - blockIds.length) < 1);
-    usable++;
-    onProgress?.({ ...progress, done: usable, finished: false });
+  constructor(parents: Int32Array) {
+    this.#parents = parents;
+    this.#longest = new Int32Array(parents.length);
   }
-  onProgress?.({ ...progress, done: usable, finished: true });
-  return { rows: shared(rows), blocks: shared(blocks), blockCount: blockNumbers.size, sizes, usable, isWhole, skipped };
+
+  add({ inputTokens, lastBlock }: Omit<TraceRequest, "outputTokens" | "cacheableTokens">, blockTokens: number): number {
+    let shared = 0;
+    for (const [at, block] of blocksUpTo(this.#parents, lastBlock).entries()) {
+      const longest = this.#longest[block] as number;
+      if (longest > 0) shared = Math.min((at + 1) * blockTokens, longest, inputTokens);
+      this.#longest[block] = Math.max(longest, inputTokens);
+    }
+    this.anyShared ||= shared > 0;
+    return shared;
+  }
 }
 
-function viewAsInt32({ buffer }: Float64Array): Int32Array {
-  return new Int32Array(buffer);
+/** The rows to send, by their times, with when each is due. */
+function chooseRows({ timesMs }: TraceRows, wanted: number, { speed = 1, durationS = Infinity }: SpecOptions) {
+  const timeOf = (row: number) => timesMs[row] as number;
+  const sorted = Uint32Array.from(timesMs.keys()).sort((a, b) => timeOf(a) - timeOf(b) || a - b);
+  const dueMs = (row: number) => toMicrosecond((timeOf(row) - timeOf(sorted[0] as number)) / speed);
+  const chosen = sorted.subarray(0, Math.min(wanted, sorted.length)).filter((row) => dueMs(row) <= 1000 * durationS);
+  return { chosen, dueMs };
+}
+
+function packRows(loaded: TraceRows, { chosen, dueMs }: ReturnType<typeof chooseRows>, traceBlockTokens: number) {
+  const parents = loaded.tree.parents();
+  const seen = new SeenBlocks(parents);
+  const rows = new Float64Array(new SharedArrayBuffer(Float64Array.BYTES_PER_ELEMENT * TRACE_COLUMNS * chosen.length));
+  const sessions: SharedList<TraceSession> | undefined =
+    loaded.sessions.size > 0 ? { chunks: [], places: [] } : undefined;
+  for (const [at, row] of chosen.entries()) {
+    const { blockTokens = traceBlockTokens, agent, later = [], startsS = [] } = loaded.sessions.get(row) ?? {};
+    const [inputTokens, lastBlock] = [loaded.inputTokens[row] as number, loaded.lastBlocks[row] as number];
+    const cacheableTokens = seen.add({ inputTokens, lastBlock }, blockTokens);
+    const outputTokens = loaded.outputTokens[row] as number;
+    rows.set([dueMs(row), inputTokens, outputTokens, lastBlock, cacheableTokens], TRACE_COLUMNS * at);
+    if (!sessions) continue;
+    const byStart = [...later.entries()].sort(([a], [b]) => (startsS[a] ?? 0) - (startsS[b] ?? 0));
+    for (const [, request] of byStart) request.cacheableTokens = seen.add(request, blockTokens);
+    append(sessions, { blockTokens, agent, later });
+  }
+  return { rows, sessions, parents, sharesPrefixes: seen.anyShared };
+}
+
+function describeSessions(sessions: LoadedSession[], { name, summary }: TraceFile, options: SpecOptions) {
+  const { maxPromptLen, maxTotalLen, turns = 1, speed } = options;
+  const [notices, changes]: [string[], string[]] = [[], []];
+  const cut = sessions.filter((session) => session.cut === "too-long").length;
+  if (cut > 0) {
+    const isAsked = (maxPromptLen ?? maxTotalLen) !== undefined;
+    const limit = isAsked ? "--max-prompt-len, --max-total-len or the context length" : "the context length";
+    (isAsked ? notices : changes).push(`${counted(cut, "session")} of ${name} stopped at a request over ${limit}.`);
+  }
+  let longestMs = 0;
+  for (const { later } of sessions) for (const { delayMs } of later) longestMs = Math.max(longestMs, delayMs);
+  if (longestMs > LONG_WAIT_MS)
+    notices.push(`${name} has think times of up to ${grouped(longestMs / 1000)} s. --max-think-time caps them.`);
+  if (summary.laterRequests === 0) {
+    if (turns > 1) notices.push("--turns has no effect on a trace with no sessions.");
+    if (speed !== undefined && summary.starts.count === 0)
+      notices.push("--speed has no effect on a trace with no times.");
+  }
+  return { notices, changes };
+}
+
+function describeFile({ name, summary, unused }: TraceFile): string[] {
+  const { tokens, misfits } = summary.blocks();
+  const notices = [
+    !summary.isOrdered && `The rows of ${name} are out of order. They are replayed by their times.`,
+    misfits > 0 &&
+      `hash_ids do not match the input lengths in ${counted(misfits, "row")}. Each is taken for ${tokens} tokens.`,
+    unused.length > 0 &&
+      `${name} is read as a trace, whose prompts are made up. These fields are not used: ` +
+        `${JSON.stringify(unused.slice(0, 8)).slice(1, -1)}. If one holds the prompts, name it with --column.`,
+  ];
+  return notices.filter((notice) => notice !== false);
 }
 
 export async function buildReplaySpec(file: TraceFile, options: SpecOptions): Promise<WorkloadSpec> {
-  const { remote, repeat, key, seed = 0 } = options;
+  const { remote, repeat, key, seed = 0, speed } = options;
   const wanted = options.count ?? (remote ? Infinity : DEFAULT_COUNT);
-  const { rows, blocks, blockCount, sizes, usable, isWhole, skipped } = await loadRows(file, wanted, options);
+  const loaded = new TraceRows(file, options);
+  await loaded.read(wanted);
+  const { skipped } = loaded;
+  const choice = chooseRows(loaded, wanted, options);
+  const usable = choice.chosen.length;
   if (usable === 0) throw noneUsable(file.name, skipped);
+  const isWhole = loaded.isWhole && usable === loaded.timesMs.length;
+  const noun = file.summary.laterRequests > 0 ? "session" : "request";
   const goesRound = isWhole && options.count !== undefined && usable < wanted;
   if (goesRound && !repeat && wanted < Infinity && options.durationS === undefined) {
-    throw tooFew(file.name, wanted, counted(usable, "usable record"));
+    throw tooFew(file.name, wanted, counted(usable, noun === "session" ? "usable session" : "usable record"));
   }
   const count = goesRound && repeat ? wanted : usable;
-  const lastMs = rows.at(-TRACE_COLUMNS) as number;
-  const source: TraceSource = {
-    kind: "trace",
-    rows,
-    blocks,
-    blockCount,
-    blockTokens: sizes[0] ?? (BLOCK_SIZES[0] as number),
-    // A pass follows the one before after the mean gap.
-    lapMs: lastMs > 0 ? toMicrosecond((lastMs * usable) / (usable - 1)) : 1000 / (options.speed ?? 1),
-    prose: await buildProse(options),
-    key,
-  };
-  const notices = skipNotices(
-    isWhole ? file.name : `${file.name} (lengths were checked only in the part replayed)`,
-    skipped,
-  );
-  if (!file.summary.isOrdered)
-    notices.push(`The rows of ${file.name} are out of order. They are replayed by their times.`);
-  if (sizes.length === 0) notices.push("hash_ids do not match the input lengths. Each is taken for 512 tokens.");
+  const timed = file.summary.starts.count > 0;
+  const blockTokens = file.summary.blocks().tokens;
+  const { sharesPrefixes, ...packed } = packRows(loaded, choice, blockTokens);
+  const lastMs = packed.rows.at(-TRACE_COLUMNS) as number;
+  // A pass follows the one before after the mean gap.
+  const lapMs = lastMs > 0 ? toMicrosecond((lastMs * usable) / (usable - 1)) : 1000 / (speed ?? 1);
+  const prose = await buildProse(options);
+  const source: TraceSource = { kind: "trace", ...packed, blockTokens, lapMs: timed ? lapMs : undefined, prose, key };
+
+  const sessions: LoadedSession[] = [];
+  let laterTurns = 0;
+  for (const [at, row] of choice.chosen.entries()) {
+    const session = loaded.sessions.get(row);
+    if (session) sessions.push(session);
+    if (session?.later.length) laterTurns += session.later.length * Math.ceil((count - at) / usable);
+  }
+  const { notices, changes } = describeSessions(sessions, file, options);
+  const where = loaded.isWhole ? file.name : `${file.name} (lengths were checked only in the part replayed)`;
+  notices.unshift(...skipNotices(where, skipped), ...describeFile(file));
   if (!isWhole && options.count === undefined) {
-    notices.push(`Only the first ${grouped(usable)} requests of ${file.name} are replayed. Raise -n for more.`);
+    notices.push(`Only the first ${counted(usable, noun)} of ${file.name} are replayed. Raise -n for more.`);
   }
-  if (count === usable) {
-    const hint = options.speed === undefined ? " --speed changes that." : "";
-    notices.push(`The replay's last request is due after ${grouped(lastMs / 1000, 1)} s.${hint}`);
+  if (timed && count === usable) {
+    const hint = speed === undefined ? " --speed changes that." : "";
+    notices.push(`The replay's last ${noun} is due after ${grouped(lastMs / 1000, 1)} s.${hint}`);
   }
-  return {
-    source,
-    count,
-    fingerprint: computeFingerprint([`trace ${count} ${seed}`, viewAsInt32(rows), viewAsInt32(blocks)]),
-    sharesPrefixes: blockCount < blocks.length,
-    skipped,
-    notices,
+  const parts = function* () {
+    yield* [`trace ${count} ${seed}`, new Int32Array(packed.rows.buffer), packed.parents.subarray(1)];
+    for (const { later } of sessions) yield JSON.stringify(later);
   };
+  const fingerprint = computeFingerprint(parts());
+  return { source, count, laterTurns, timed, fingerprint, sharesPrefixes, skipped, notices, changes };
 }
