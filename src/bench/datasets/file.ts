@@ -5,14 +5,17 @@ import { readSource } from "./formats.ts";
 import type { CheckedFile, FileIndexer, ReadingOptions } from "./indexer.ts";
 import { readLayout } from "./layouts.ts";
 import { createPromptIndexer, type PromptFile } from "./prompt-file.ts";
+import { openSessionFolder } from "./session-folder.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "./skips.ts";
 import type { RecordSource } from "./source.ts";
-import { type Arrival, arrivalReader, detectTraceLayout, refuseDayNumbers, type TraceLayout } from "./trace.ts";
+import { type Arrival, arrivalReader, checkTimeUnit, detectTraceLayout, type TraceLayout } from "./trace.ts";
 import { TraceSummary } from "./trace-summary.ts";
 
 export interface TraceFile extends CheckedFile {
   kind: "trace";
   summary: TraceSummary;
+  /** The first record's fields that the replay leaves out. */
+  unused: string[];
   read(record: unknown): Arrival | SkipReason;
 }
 
@@ -33,8 +36,8 @@ function createTraceIndexer(path: string, layout: TraceLayout): FileIndexer<Trac
       else summary.add(arrival);
     },
     finish(file) {
-      refuseDayNumbers(path, layout, summary.firstMs, summary.lastMs);
-      return { ...file, kind: "trace", layout: layout.name, skipped, summary, read };
+      checkTimeUnit(path, layout, summary.starts);
+      return { ...file, kind: "trace", layout: layout.name, skipped, summary, unused: layout.unused, read };
     },
   };
 }
@@ -45,7 +48,7 @@ async function chooseIndexer(source: RecordSource, options: ReadingOptions): Pro
   const head: unknown[] = [];
   for await (const { value } of source.records()) {
     if (head.push(value) > HEAD_RECORDS || column !== undefined || readLayout(value)) break;
-    const trace = detectTraceLayout(Object.keys(fieldsOf(value)));
+    const trace = detectTraceLayout(Object.keys(fieldsOf(value)), options.timeUnit);
     if (trace?.missing.length === 0) return createTraceIndexer(path, trace.layout);
   }
   if (head.length === 0) throw new InputError(`${path} holds no records.`);
@@ -69,12 +72,14 @@ async function indexSource(
   return indexer.finish({ name: source.name, source, records });
 }
 
-export function indexFile(
+export async function indexFile(
   name: string,
   onProgress?: ProgressListener,
   options: ReadingOptions = {},
 ): Promise<DatasetFile> {
-  return readSource(name, options, onProgress, (source) => indexSource(source, options, onProgress));
+  const index = (source: RecordSource) => indexSource(source, options, onProgress);
+  const folder = options.column === undefined ? await openSessionFolder(name) : undefined;
+  return folder ? index(folder) : readSource(name, options, onProgress, index);
 }
 
 /** The rows that are requests, in the file's order. */

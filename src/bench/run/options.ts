@@ -17,6 +17,10 @@ export interface LoadOptions {
   burstiness?: number;
   rampTo?: number;
   stagger?: number;
+  /** The least and the most. */
+  thinkTime?: [number, number];
+  maxThinkTime?: number;
+  cancelRate?: number;
   warmup: number;
   workers?: number;
   maxTokens?: number;
@@ -45,6 +49,7 @@ export type RunOptions = LoadOptions & JudgeOptions & GpuOptions & { label?: str
 
 export interface DatasetOptions extends Partial<LengthLimits> {
   column?: string;
+  timeUnit?: "s" | "ms";
   imageDir?: string;
   shuffle: boolean;
   repeat?: boolean;

@@ -4,6 +4,7 @@ import { joined } from "./alphabet.ts";
 import { addQuery, batchInputs } from "./inputs.ts";
 import { TURN_BREAK } from "./prompt-text.ts";
 import { type Source, turnSpecAt } from "./sources.ts";
+import { traceSteps } from "./trace-source.ts";
 import type { TurnSpec } from "./turn-spec.ts";
 import type {
   Api,
@@ -72,6 +73,10 @@ export function workloadFrom(plan: WorkloadPlan): PlannedWorkload {
     plan,
     requestAt: firstTurn,
     warmUpAt: (index) => firstTurn(-1 - index),
+    stepsAt(index) {
+      const steps = source.kind === "trace" ? traceSteps(source, index) : undefined;
+      return steps?.map(({ turn, spec, ...step }) => ({ ...step, request: () => toRequest(index, turn, spec()) }));
+    },
     nextTurn({ index, turn, prompt, inputTokens }, given) {
       const next = facts.multiTurn && index >= 0 ? turnSpecAt(source, index, turn + 1) : undefined;
       if (!next) return undefined;

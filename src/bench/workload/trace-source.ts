@@ -1,5 +1,5 @@
 import { uniformAt } from "../../random.ts";
-import { branch, spell } from "./alphabet.ts";
+import { branch, joined, spell } from "./alphabet.ts";
 import { blocksUpTo } from "./block-tree.ts";
 import { compose, type Prose } from "./prose.ts";
 import { type SharedList, valueAt } from "./shared-list.ts";
@@ -68,12 +68,7 @@ function buildFiller({ prose, key }: TraceSource): Filler {
 
 function joinContents(pieces: Content[]): Content {
   if (typeof pieces[0] === "string") return pieces.filter((piece) => piece !== "").join(" ");
-  const ids = new Int32Array(pieces.reduce((sum, { length }) => sum + length, 0));
-  pieces.reduce((at, piece) => {
-    ids.set(piece as Int32Array, at);
-    return at + piece.length;
-  }, 0);
-  return ids;
+  return joined(...(pieces as Int32Array[]));
 }
 
 /** The pieces of a block. A partial block starts as the whole one does. */
