@@ -293,7 +293,8 @@ test("a seeded share of requests is cancelled in mid-answer, and their conversat
   const requestAt = (index) => ({ index, turn: 0, outputTokens: 5 });
   const nextTurn = (last) => (last.turn === 0 ? { ...requestAt(last.index), turn: 1 } : undefined);
   const workload = workloadOf(100, { multiTurn: true, requestAt, nextTurn });
-  const work = ({ cancelAfterChunks }) => cancelAfterChunks && { outcome: "cancelled", outputTokens: cancelAfterChunks };
+  const work = ({ cancelAfterChunks }) =>
+    cancelAfterChunks && { outcome: "cancelled", outputTokens: cancelAfterChunks };
   async function cancelsOf(plan) {
     const records = await recordsOf(workload, work, { ...closedLoop(4), cancelRate: 0.25, ...plan });
     expect(records).toHaveLength(plan.shard ? 100 : 200);

@@ -209,7 +209,8 @@ describe("rows with a session_id", () => {
 });
 
 describe("time units", () => {
-  const rows = (times, fields) => times.map((timestamp) => ({ timestamp, input_length: 40, output_length: 4, ...fields }));
+  const rows = (times, fields) =>
+    times.map((timestamp) => ({ timestamp, input_length: 40, output_length: 4, ...fields }));
   const lastDue = async (...given) => firstTurns(await workloadOf(...given)).at(-1).arrivalMs;
 
   test("Qwen-Bailian counts seconds", async () => {
@@ -259,7 +260,12 @@ test.each(["text", "ids"])("cacheableTokens is the longest prefix that an earlie
   const rows = listOf(120, () => {
     // The same id may follow different blocks, and the last block may be partial or have no id.
     const hash_ids = listOf(1 + below(5), () => [1, 2, "x"][below(3)]);
-    return { timestamp: 1000 * below(50), input_length: 16 * hash_ids.length - 8 + below(17), output_length: 1, hash_ids };
+    return {
+      timestamp: 1000 * below(50),
+      input_length: 16 * hash_ids.length - 8 + below(17),
+      output_length: 1,
+      hash_ids,
+    };
   });
   const requests = firstTurns(await workloadOf(rows, { form, vocabSize: 50_000, remote: false }));
   for (const [at, request] of requests.entries()) {

@@ -43,7 +43,9 @@ async function readAsOurs(path: string) {
   const joined = new Set<number>();
   // A turn may wait for one subagent by way of another that started after it.
   const subagentsIn = (after: number[]): number[] =>
-    after.flatMap((earlier) => (steps[earlier].agent ? [steps[earlier].agent, ...subagentsIn(steps[earlier].after)] : []));
+    after.flatMap((earlier) =>
+      steps[earlier].agent ? [steps[earlier].agent, ...subagentsIn(steps[earlier].after)] : [],
+    );
   for (const { agent = 0, turn, after, delayMs, outputTokens, cacheableTokens } of steps) {
     const others = agent === 0 ? [...new Set(subagentsIn(after))] : [];
     const joins = others.filter((other) => !joined.has(other)).sort((a, b) => a - b);

@@ -89,6 +89,7 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
         if (record.outcome === "failed") record.error.message = redact(record.error.message);
         record.finishReason &&= redact(record.finishReason);
         record.unknownDelta &&= redact(record.unknownDelta);
+        record.requestId &&= redact(record.requestId);
         options.onRecord(record);
       }
     });

@@ -63,7 +63,9 @@ function checkUserFlags(options: FlagsOfRun, { pattern }: LoadPlan, workload: Wo
   if (speed !== undefined && pattern.kind === "rate")
     throw new InputError("--speed cannot be used with --rate, which replaces the dataset's times. Drop one.");
   if (maxThinkTime !== undefined)
-    throw new InputError("--max-think-time caps the waits between turns, and this workload has no later turns. Drop it.");
+    throw new InputError(
+      "--max-think-time caps the waits between turns, and this workload has no later turns. Drop it.",
+    );
   if (thinkTime && pattern.kind !== "concurrency") {
     throw new InputError(
       "--think-time waits between turns, or between one client's requests. Here a rate or a trace starts every " +

@@ -57,7 +57,8 @@ export class TraceRows {
     for await (const arrival of readArrivals(this.#file)) {
       const row = arrival.session === undefined ? undefined : this.#sessionRows.get(arrival.session);
       if (row !== undefined) {
-        this.#addTurn(row, arrival);
+        if (row < 0) countSkip(this.skipped, "session-skipped");
+        else this.#addTurn(row, arrival);
         continue;
       }
       const isLate = ((arrival.timeMs ?? 0) - (this.timesMs[0] ?? Infinity)) / speed > 1000 * durationS;
@@ -80,7 +81,10 @@ export class TraceRows {
     const fault = lacksTime ? "no-time" : tooLong(this.#limits, inputTokens, outputTokens);
     const row = this.timesMs.length;
     if (session !== undefined && this.#file.summary.hasSessionRows) this.#sessionRows.set(session, fault ? -1 : row);
-    if (fault) return countSkip(this.skipped, fault);
+    if (fault) {
+      countSkip(this.skipped, fault);
+      return;
+    }
     const blockTokens = agentSession?.blockTokens ?? this.#blockTokens;
     const scope = agentSession && !agentSession.isGlobal ? `row ${row}` : `size ${blockTokens}`;
     this.timesMs.push(timeMs ?? 0);
@@ -103,7 +107,6 @@ export class TraceRows {
   }
 
   #addTurn(row: number, arrival: Arrival): void {
-    if (row < 0) return countSkip(this.skipped, "session-skipped");
     const isWhole = this.#file.summary.laterRowsAreWhole;
     const historyTokens = (this.inputTokens[row] as number) + (this.outputTokens[row] as number);
     const session = this.sessions.get(row) ?? { blockTokens: this.#blockTokens, later: [], historyTokens };
@@ -111,7 +114,8 @@ export class TraceRows {
     const { timeMs, delayMs = 0 } = arrival;
     const turn = session.later.length + 1;
     // As in AIPerf, a turn's own time comes before its delay.
-    const timing = timeMs === undefined ? { delayMs } : { delayMs: 0, offsetMs: timeMs - (this.timesMs[row] as number) };
+    const timing =
+      timeMs === undefined ? { delayMs } : { delayMs: 0, offsetMs: timeMs - (this.timesMs[row] as number) };
     const link = { ...timing, after: isWhole ? [turn - 1] : undefined };
     this.#addLater(session, turn, arrival, link, `size ${this.#blockTokens}`);
   }

@@ -48,7 +48,7 @@ export interface TraceSource {
 export const TRACE_COLUMNS = 5;
 
 /** Writing 100,000 tokens one by one would stall a sending thread, so most of each block is cut from this much filler. */
-const FILLER_TOKENS = 2 ** 16;
+const FILLER_TOKENS = 2 ** 13;
 /** A block starts with its number, which has this many bits. */
 const NUMBER_BITS = 32;
 
@@ -62,7 +62,8 @@ const fillers = new WeakMap<TraceSource, Filler>();
 function buildFiller({ prose, key }: TraceSource): Filler {
   const filler = spell(prose.alphabet, [{ key: branch(key, 1), number: 0, length: 2 * FILLER_TOKENS }]);
   if (typeof filler !== "string") return (start, length) => filler.subarray(start, start + length);
-  const starts = Int32Array.from(`${filler} `.matchAll(/[^ ]* /g), ({ index }) => index);
+  const starts = [0];
+  for (const word of filler.split(" ")) starts.push((starts.at(-1) as number) + word.length + 1);
   return (start, length) => filler.slice(starts[start], (starts[start + length] as number) - 1);
 }
 

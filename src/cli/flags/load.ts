@@ -2,7 +2,7 @@ import { type Command, InvalidArgumentError, Option } from "commander";
 import { DEFAULT_OUTPUT_TOKENS } from "../../bench/datasets/conversation.ts";
 import type { Shard } from "../../bench/record.ts";
 import { ARRIVALS, DEFAULT_SERVER_CONCURRENCY, type LoadOptions } from "../../bench/run/options.ts";
-import { integer, duration, numberWhere, oneOf, parseDuration, seconds, seed, share } from "./values.ts";
+import { duration, integer, numberWhere, oneOf, parseDuration, seconds, seed, share } from "./values.ts";
 
 const SERVER_DEFAULTS = { concurrency: DEFAULT_SERVER_CONCURRENCY, count: "twice the concurrency, or a whole file" };
 const MAX_CONCURRENCY = 1_000_000;
@@ -22,7 +22,9 @@ export const workers = integer(1, 256);
 export function stagger(text: string): number {
   const value = parseDuration(text, "s");
   if (value >= 0 && value <= MAX_STAGGER_S) return value;
-  throw new InvalidArgumentError(`It must be a number of seconds, from 0 to ${MAX_STAGGER_S}, or have a unit: 500ms or 5m.`);
+  throw new InvalidArgumentError(
+    `It must be a number of seconds, from 0 to ${MAX_STAGGER_S}, or have a unit: 500ms or 5m.`,
+  );
 }
 
 function thinkTime(text: string): LoadOptions["thinkTime"] {
@@ -73,7 +75,11 @@ export function addLoadFlags(command: Command, defaults = SERVER_DEFAULTS): void
         .argParser(stagger)
         .conflicts("rate"),
     )
-    .option("--think-time <s>", "wait this long after each answer, such as 2s or 1s..5s (default: the dataset's own)", thinkTime)
+    .option(
+      "--think-time <s>",
+      "wait this long after each answer, such as 2s or 1s..5s (default: the dataset's own)",
+      thinkTime,
+    )
     .addOption(
       new Option("--max-think-time <s>", "shorten the dataset's longer waits between turns to this")
         .argParser(duration("s", { allowZero: true }))
