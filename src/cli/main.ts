@@ -27,6 +27,7 @@ const COMMANDS = {
   report: async () => (await import("./report.ts")).addReportCommand,
   sweep: async () => (await import("./sweep.ts")).addSweepCommand,
   compare: async () => (await import("./compare.ts")).addCompareCommand,
+  run: async () => (await import("./experiment.ts")).addRunCommand,
   generate: async () => (await import("./generate.ts")).addGenerateCommand,
   serve: async () => (await import("./serve.ts")).addServeCommand,
   dataset: async () => (await import("./dataset.ts")).addDatasetCommand,

@@ -8,6 +8,7 @@ import { stripVTControlCharacters } from "node:util";
 import { request } from "undici";
 import { InputError } from "../../errors.ts";
 import { packagePath } from "../../paths.ts";
+import { exemptFromProxy } from "../../proxy.ts";
 import { listSecretParts, SECRET_NAME } from "../targets/secrets.ts";
 import { printable } from "../words.ts";
 import { freePort, isHeldByAnother, isPortFree } from "./port.ts";
@@ -140,13 +141,15 @@ export async function launchServer(options: LaunchOptions): Promise<LaunchedServ
 
   const { state, exited, stop } = startSupervisor({ command, env, cwd, logPath, secrets, graceMs });
   const url = `http://127.0.0.1:${port}`;
+  exemptFromProxy(url);
   const healthUrl = `${url}${healthPath ?? "/health"}`;
   async function describeExit(when = ""): Promise<string> {
     const { code, signal: killer } = await exited;
     if (state.spawnError !== undefined)
       return `Could not run ${command[0]}: ${SPAWN_ERRORS[state.spawnError] ?? state.spawnError}.`;
     const how = killer ? `was killed by ${killer}` : `exited with status ${code}`;
-    return `The server ${how}${when}. ${await quoteLog(logPath)}`;
+    const advice = code === 0 && when ? " Its command must stay in the foreground." : "";
+    return `The server ${how}${when}.${advice} ${await quoteLog(logPath)}`;
   }
   async function giveUp(cause: string): Promise<never> {
     await stop();
