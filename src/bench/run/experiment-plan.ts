@@ -23,7 +23,6 @@ export type CellOptions = RunOptions &
     runs: number;
     percentile?: SloTarget["percentile"];
     pricePerHour?: number;
-    gpus?: number;
     port?: number;
     health?: string;
     startTimeout?: number;

@@ -79,13 +79,13 @@ export async function readRun(
   const [only, ...others] = saved?.results ?? [];
   if (!only || others.length > 0 || only.report.interrupted || only.options.caveats?.length) return undefined;
   const result = toJsonResult(only);
-  const { rate, rampTo, pricePerHour, gpus } = options;
+  const { rate, rampTo, pricePerHour } = options;
   // A short run at too high a rate can end before its queue breaks the SLO.
   const misses =
     rate === undefined || rampTo !== undefined || result.verdict === "invalid"
       ? []
       : judgePoint(rate, result, null, tally).misses;
-  return { result, server, workload, load, pricePerHour, gpus, misses };
+  return { result, server, workload, load, pricePerHour, gpus: result.gpu?.count, misses };
 }
 
 async function measure(

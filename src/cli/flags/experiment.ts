@@ -4,7 +4,7 @@ import type { FlagInfo, FlagTable, Setting } from "../../bench/experiment/types.
 import type { CellOptions, FlagParser } from "../../bench/run/experiment-plan.ts";
 import { messageOf } from "../../errors.ts";
 import { addStressCommand } from "../stress.ts";
-import { addSweepCommand } from "../sweep.ts";
+import { percentile, pricePerHour } from "./sweep.ts";
 import { integer, seconds } from "./values.ts";
 
 const NO_SHARDS = "An experiment runs on one machine.";
@@ -27,7 +27,6 @@ const SYNONYMS = new Map([
   ["max-concurrency", "concurrency"],
   ["base-url", "url"],
 ]);
-const SWEEP_FLAGS = ["percentile", "price-per-hour"];
 /** Switches whose flag begins with `no-` can be written either way. */
 const positive = (key: string) => key.replace(/^no-/, "");
 
@@ -38,15 +37,15 @@ function healthPath(text: string): string {
 
 const quiet = (command: Command) => command.exitOverride().configureOutput({ outputError() {}, writeErr() {} });
 
+/** `stress`, with the keys that only an experiment has. */
 function buildCommand(): Command {
   const program = new Command();
   addStressCommand(program);
   const command = quiet(program.commands[0] as Command).action(() => {});
   for (const option of command.options) option.makeOptionMandatory(false);
-  addSweepCommand(program);
-  for (const option of (program.commands[1] as Command).options)
-    if (SWEEP_FLAGS.includes(option.name())) command.addOption(option);
   return command
+    .option("--percentile <name>", "", percentile)
+    .option("--price-per-hour <price>", "", pricePerHour)
     .option("--port <n>", "", integer(1, 65_535))
     .option("--health <path>", "", healthPath)
     .option("--start-timeout <s>", "", seconds);
