@@ -10,12 +10,23 @@ const TOKENS = 100;
 /** llmbench starts quickly, so it is run this many times, and the median run is shown. */
 const OWN_RUNS = 3;
 
-export interface AccuracyCase extends Pick<Load, "streams" | "requests" | "staggerS"> {
+export interface AccuracyCase extends Pick<Load, "streams" | "requests" | "staggerS" | "imageSize"> {
+  /** Default: chat. */
+  route?: Load["route"];
   gapMs: number;
   most: { medianMs: number; p99Ms?: number; tpotShare?: number; bytes?: number; shareOfPeers?: number };
 }
 
-/** The cases that start at once have the request counts of vllm-bench's published test. */
+/** These have the request counts of vllm-bench's published test. */
+const AT_ONCE: AccuracyCase[] = [
+  { streams: 100, requests: 200, gapMs: 10, most: { medianMs: 4, shareOfPeers: 0.2 } },
+  { streams: 500, requests: 500, gapMs: 10, most: { medianMs: 15, shareOfPeers: 0.2 } },
+  { streams: 1000, requests: 1000, gapMs: 10, most: { medianMs: 20, shareOfPeers: 0.2 } },
+];
+
+const atOnce = (route?: Load["route"]) =>
+  Object.fromEntries(AT_ONCE.map((work) => [`${route ? `${route}-` : ""}${work.streams}`, { ...work, route }]));
+
 export const ACCURACY_CASES: Record<string, AccuracyCase> = {
   staggered: {
     streams: 1000,
@@ -24,9 +35,11 @@ export const ACCURACY_CASES: Record<string, AccuracyCase> = {
     gapMs: 50,
     most: { medianMs: 2, p99Ms: 10, tpotShare: 0.01, bytes: 250e6 },
   },
-  100: { streams: 100, requests: 200, gapMs: 10, most: { medianMs: 4, shareOfPeers: 0.2 } },
-  500: { streams: 500, requests: 500, gapMs: 10, most: { medianMs: 15, shareOfPeers: 0.2 } },
-  1000: { streams: 1000, requests: 1000, gapMs: 10, most: { medianMs: 20, shareOfPeers: 0.2 } },
+  ...atOnce(),
+  ...atOnce("responses"),
+  ...atOnce("messages"),
+  // A synthetic JPEG of this size has 1.0 MB, which is 1.3 MB in base64.
+  images: { streams: 100, requests: 300, gapMs: 10, imageSize: "1792x1792", most: { medianMs: 5 } },
 };
 
 interface Row extends Measured {
@@ -67,16 +80,16 @@ function cellsOf({ tool, completed, ttftP50, ttftP99, tpotP50, mockLateMs, own }
 
 export async function accuracy(work: AccuracyCase, peerNames: ToolName[]): Promise<Outcome> {
   const mock = await forkMock({ ttftMs: TTFT_MS, gapMs: work.gapMs });
-  const target = { url: mock.url, model: "mock", tokenizer: TOKENIZER, route: "chat/completions" } as const;
+  const target = { url: mock.url, model: "mock", tokenizer: TOKENIZER, route: work.route ?? "chat/completions" };
   const load = { ...work, ...target, inputTokens: 128, outputTokens: TOKENS };
   try {
     // The mock is the reference, so its code is compiled before anyone is timed against it.
-    await stress(["--url", mock.url, "-c", 200, "-n", 1000, "--max-tokens", 5]);
+    await stress(["--url", `${mock.url}/v1/${load.route}`, "-c", 200, "-n", 1000, "--max-tokens", 5]);
     const runs: Row[] = [];
     while (runs.length < OWN_RUNS) runs.push(await rowOf("llmbench", load, mock));
     const ours = runs.sort((a, b) => a.ttftP50 - b.ttftP50)[OWN_RUNS >> 1] as Row;
     const peers: Row[] = [];
-    for (const tool of peerNames) {
+    for (const tool of work.route || work.imageSize ? [] : peerNames) {
       await rowOf(tool, load, mock).then(
         (row) => peers.push(row),
         (error) => note(`${tool} is left out: ${messageOf(error)}`),

@@ -13,7 +13,10 @@ export interface Load {
   model: string;
   /** A hub id. */
   tokenizer: string;
-  route: "chat/completions" | "completions";
+  /** The other tools are run on the first two only. */
+  route: "chat/completions" | "completions" | "responses" | "messages";
+  /** Each request has one synthetic image of this size, such as `512x512`. */
+  imageSize?: string;
   streams: number;
   requests: number;
   inputTokens: number;
@@ -64,9 +67,10 @@ function peer(name: "vllm" | "guidellm" | "aiperf", file: string, args: Argument
   );
 }
 
-async function llmbench({ url, route, streams, requests, inputTokens, outputTokens, staggerS = 0 }: Load) {
+async function llmbench({ url, route, streams, requests, inputTokens, outputTokens, staggerS = 0, imageSize }: Load) {
+  const images = imageSize ? `,images=1,image-size=${imageSize}` : "";
   const own = await stress(
-    ["--url", `${url}/v1/${route}`, "--dataset", `random:in=${inputTokens},out=${outputTokens}`],
+    ["--url", `${url}/v1/${route}`, "--dataset", `random:in=${inputTokens},out=${outputTokens}${images}`],
     ["-c", streams, "-n", requests, "--stagger", staggerS, "--temperature", 0],
     // The other tools go on past failures too. Callers look at `completed`.
     ["--max-error-rate", 1],

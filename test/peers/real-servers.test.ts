@@ -1,15 +1,14 @@
-import { spawn } from "node:child_process";
 import { join } from "node:path";
-import { expect, onTestFinished, test, vi } from "vitest";
+import { expect, test } from "vitest";
 import { makesSuspect } from "../../src/bench/report/findings/findings.ts";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
 import { stress } from "../cli/stress-support.ts";
 import { BIN } from "../cli/support.ts";
-import { freePort } from "../support/free-port.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import { peerProgram } from "./install.ts";
-import { PEER_ENV, runPeer } from "./run.ts";
+import { runPeer } from "./run.ts";
+import { started } from "./serve.ts";
 
 /** Each gives a command line, and the counter on its /metrics of the tokens that it has generated. */
 const SERVERS = {
@@ -26,21 +25,6 @@ const SERVERS = {
   },
   llmbench: async () => [[process.execPath, BIN, "serve", tinyModel("llama3")], "vllm:generation_tokens_total"],
 };
-
-const ENV = { ...PEER_ENV, VLLM_CPU_KVCACHE_SPACE: "1", VLLM_CPU_OMP_THREADS_BIND: "nobind", OMP_NUM_THREADS: "1" };
-
-async function started([program, ...args]: string[]): Promise<string> {
-  const port = await freePort();
-  const child = spawn(program, [...args, "--host", "127.0.0.1", "--port", `${port}`], { env: ENV, detached: true });
-  let output = "";
-  for (const stream of [child.stdout, child.stderr]) stream.on("data", (text) => (output += text));
-  onTestFinished(() => void (child.exitCode === null && process.kill(-child.pid, "SIGKILL")));
-  const url = `http://127.0.0.1:${port}`;
-  const isUp = async () => child.exitCode !== null || (await fetch(`${url}/health`).catch(() => undefined))?.ok;
-  await vi.waitUntil(isUp, { timeout: 900_000, interval: 250 });
-  expect(child.exitCode, output).toBeNull();
-  return url;
-}
 
 test.each(Object.keys(SERVERS))(
   "stress finds %s, and counts the tokens that the server's own metrics do",
