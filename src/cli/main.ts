@@ -36,7 +36,8 @@ const COMMANDS = {
   doctor: async () => (await import("./doctor.ts")).addDoctorCommand,
 };
 
-async function buildProgram(asked = ""): Promise<Command> {
+async function buildProgram(args: string[]): Promise<Command> {
+  const [asked = ""] = args;
   const program = new Command("llmbench")
     .description("An LLM inference engine, and a benchmark that says when its metrics can't be trusted.")
     .version(VERSION)
@@ -47,7 +48,7 @@ async function buildProgram(asked = ""): Promise<Command> {
   for (const addCommand of await Promise.all(loaders.map((load) => load()))) addCommand(program);
 
   for (const command of program.commands) {
-    adviseOnMistakenFlags(command);
+    adviseOnMistakenFlags(command, args);
     const name = `llmbench ${command.name()}`;
     command
       .showHelpAfterError(`Usage: ${name} ${command.usage()}\nRun "${name} --help" for its flags and examples.`)
@@ -81,7 +82,7 @@ export async function main(argv: string[]): Promise<void> {
   process.on("uncaughtException", (error) => process.exit(reportFailure(error)));
   try {
     await restartIfAddressSpaceIsLimited();
-    await (await buildProgram(argv[2])).parseAsync(argv);
+    await (await buildProgram(argv.slice(2))).parseAsync(argv);
   } catch (error) {
     process.exitCode = reportFailure(error);
   }

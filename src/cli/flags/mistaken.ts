@@ -1,6 +1,7 @@
-// Flags that people bring from a sister command. Commander would suggest a flag that is merely spelt alike.
+// Flags that people bring from a sister command or from another tool. Commander would suggest a flag that is merely spelt alike.
 import { type Command, Option } from "commander";
 import { InputError } from "../../errors.ts";
+import { PEER_FLAGS } from "./peers.ts";
 
 const USE_SLO = "Limits on latency are --slo here, as in --slo ttft:500,tpot:50.";
 const modelIn = (usage: string) => `The model is an argument: llmbench ${usage}`;
@@ -28,11 +29,21 @@ const ADVICE: Record<string, Record<string, string>> = {
   doctor: { "--model": modelIn("doctor MODEL") },
 };
 
-export function adviseOnMistakenFlags(command: Command): void {
-  for (const [flag, advice] of Object.entries(ADVICE[command.name()] ?? {})) {
+/** The commands that load a server, as the other tools do. */
+const LOAD_COMMANDS = ["stress", "sweep", "compare"];
+
+/** `args` are the command line's words, so that one message can translate all of them. */
+export function adviseOnMistakenFlags(command: Command, args: string[]): void {
+  const own = new Set(command.options.map(({ long }) => long));
+  const all = { ...(LOAD_COMMANDS.includes(command.name()) && PEER_FLAGS), ...ADVICE[command.name()] };
+  const advice = new Map(Object.entries(all).filter(([flag]) => !own.has(flag)));
+  for (const flag of advice.keys()) {
     const option = new Option(`${flag} [value]`).hideHelp();
     command.addOption(option).on(`option:${option.name()}`, () => {
-      throw new InputError(`${command.name()} has no ${flag}. ${advice}`);
+      const given = new Set([flag, ...args.map((arg) => arg.replace(/=.*/s, "")).filter((arg) => advice.has(arg))]);
+      throw new InputError(
+        [...given].map((each) => `${command.name()} has no ${each}. ${advice.get(each)}`).join("\n"),
+      );
     });
   }
 }

@@ -38,7 +38,8 @@ export function boundsIn(text: string): Bound[] {
     .split(/[\s,]+/)
     .flatMap((part) => SLO_PRESETS.get(part)?.split(",") ?? part)
     .map((part) => {
-      const [, name = "", sign, amount = "", unit] = /^([\w.-]+)(?:[:=]|([<>])=?)(\d*\.?\d+([a-z]+)?)$/.exec(part) ?? [];
+      const [, name = "", sign, amount = "", unit] =
+        /^([\w.-]+)(?:[:=]|([<>])=?)(\d*\.?\d+([a-z]+)?)$/.exec(part) ?? [];
       return { name, value: parseDuration(amount, "ms"), isTime: unit !== undefined, sign: sign as Bound["sign"] };
     });
 }

@@ -47,7 +47,9 @@ export function duration(unit: "ms" | "s", { allowZero = false, max = Number.MAX
     const bare = unit === "s" ? "seconds" : "milliseconds";
     const least = allowZero ? "of at least 0" : "above 0";
     const most = max < Number.MAX_VALUE ? ` and at most ${max}` : "";
-    throw new InvalidArgumentError(`It must be a number of ${bare} ${least}${most}, or have a unit: 500ms, 30s, 5m or 1h.`);
+    throw new InvalidArgumentError(
+      `It must be a number of ${bare} ${least}${most}, or have a unit: 500ms, 30s, 5m or 1h.`,
+    );
   };
 }
 
