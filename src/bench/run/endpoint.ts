@@ -12,8 +12,6 @@ const OWN_FIELDS = new Map([
   ["prompt", "--prompt"],
   ["messages", "--dataset"],
   ["input", "--dataset"],
-  ["query", "--dataset"],
-  ["documents", "--dataset"],
   ["max_output_tokens", "--max-tokens"],
   ["stream", "--no-stream"],
   ["max_tokens", "--max-tokens"],

@@ -14,6 +14,11 @@ export interface Routing {
 
 /** The parts of a message that survive being flattened into one text. */
 const TEXT_PARTS = ["text", "input_text", "output_text", "tool_calls"];
+/** The other parts that a chat record may have on each API: those that are respelled, and the API's own. */
+const RESPELLED_PARTS: Partial<Record<Api, string[]>> = {
+  responses: ["image_url", "file", "input_image", "input_file"],
+  messages: ["image_url", "image", "document", "tool_use", "tool_result", "thinking", "redacted_thinking"],
+};
 const MOST_LISTED = 8;
 
 const isPortable = (api: Api) => api === "chat" || api === "completions";
@@ -44,14 +49,15 @@ export function checkRouting(server: Server, written: Api[]): void {
   );
 }
 
-function refuseParts({ parts }: WorkloadUses, target: string): void {
-  const lost = parts.filter((type) => !TEXT_PARTS.includes(type));
+function refuseParts(lost: string[], target: string): void {
   if (lost.length === 0) return;
   throw new InputError(
-    `The dataset has parts of type ${list(lost)}, and ${target} takes only text. ` +
-      "Use llmbench stress with a chat API, such as --protocol openai-chat.",
+    `The dataset has parts of type ${list(lost)}, which ${target} can't take. ` +
+      "Use llmbench stress with --protocol openai-chat.",
   );
 }
+
+const nonTextParts = ({ parts }: WorkloadUses) => parts.filter((type) => !TEXT_PARTS.includes(type));
 
 /**
  * For a target that takes one text and none of a record's fields: Triton, MII or the in-process engine. Refuses what
@@ -65,7 +71,7 @@ export function checkTextTarget(uses: WorkloadUses, target: string): string[] {
         "route. Use llmbench stress on a server that has.",
     );
   }
-  refuseParts(uses, target);
+  refuseParts(nonTextParts(uses), target);
   const lost = uses.fields.filter((name) => name !== "model" || uses.models.length > 1);
   return lost.length > 0 ? [`The records' ${list(lost)} were left out, as ${target} is sent only their text.`] : [];
 }
@@ -78,8 +84,10 @@ const isListed = (model: string, listed: string[]) =>
 export function checkWorkload(uses: WorkloadUses, server: Server, endpoint: Endpoint): string[] {
   const api = apiOf(server.protocol);
   if (api === undefined) return checkTextTarget(uses, `--protocol ${server.protocol}`);
-  if (api === "completions" && server.isNamed && uses.apis.every(isPortable))
-    refuseParts(uses, "the completions route");
+  if (server.isNamed !== false && uses.apis.every(isPortable) && !isPooling(api) && api !== "chat") {
+    const lost = nonTextParts(uses).filter((type) => !RESPELLED_PARTS[api]?.includes(type));
+    refuseParts(lost, `--protocol ${server.protocol}`);
+  }
   if (endpoint.model !== undefined)
     return uses.models.length > 1 ? [`--model replaced the records' own models: ${list(uses.models)}.`] : [];
   const { models = [] } = server;

@@ -143,10 +143,17 @@ test("records keep their routes, except that chat follows a protocol that the us
 
 test("a target that takes only text refuses images and other routes, and lists the fields that it drops", () => {
   const check = (uses) => checkTextTarget({ ...USES, ...uses }, "Triton");
-  expect(() => check({ parts: ["text", "image_url"] })).toThrow(/image_url, and Triton takes only text/);
+  expect(() => check({ parts: ["text", "image_url"] })).toThrow(/image_url, which Triton can't take/);
   expect(() => check({ apis: ["rerank"] })).toThrow(/\/rerank/);
   expect(check({ fields: ["model", "tools"], models: ["a"] })).toEqual([expect.stringMatching(/records' tools/)]);
   expect(check({ fields: ["model"], models: ["a"] })).toEqual([]);
+});
+
+test("a part that an API has no spelling for is refused", () => {
+  const check = (protocol, part) => () => checkWorkload({ ...USES, parts: ["text", part] }, { protocol }, {});
+  expect(check("anthropic", "input_audio")).toThrow(/input_audio, which --protocol anthropic can't take/);
+  expect(check("openai-completions", "image_url")).toThrow(/image_url/);
+  expect([check("anthropic", "image_url")(), check("openai-chat", "input_audio")()]).toEqual([[], []]);
 });
 
 test("a record's model must be listed, unless --model replaces it", () => {

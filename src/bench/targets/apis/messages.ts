@@ -120,8 +120,9 @@ function fromChat({ prompt, fields }: Content, lost: Set<string>): Content {
 function readUsage(usage: unknown, isFinal: boolean, listener: ResponseListener): void {
   const { input_tokens, output_tokens, cache_read_input_tokens: cached, cache_creation_input_tokens } = Object(usage);
   const input = input_tokens == null ? undefined : input_tokens + (cached ?? 0) + (cache_creation_input_tokens ?? 0);
+  const reasoning = Object(usage).output_tokens_details?.thinking_tokens;
   // The output count of `message_start` is a placeholder.
-  listener.usage({ input, cached, output: isFinal ? output_tokens : undefined });
+  listener.usage({ input, cached, reasoning, output: isFinal ? output_tokens : undefined });
 }
 
 function readEnd(usage: unknown, reason: unknown, listener: ResponseListener): void {
