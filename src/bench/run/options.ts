@@ -86,6 +86,7 @@ export interface ServerOptions extends SamplingOptions {
 export interface ServerBenchmarkOptions extends ServerOptions, DatasetOptions, Pick<LoadOptions, "maxTokens"> {
   dataset?: string;
   prompt?: string;
+  inputsPerRequest?: number;
 }
 
 export interface EngineBenchmarkOptions extends DatasetOptions, SamplingOptions {

@@ -170,6 +170,7 @@ export async function openServerBenchmark(options: ServerBenchmarkOptions, monit
     ...pickDatasetOptions(options),
     form: promptFormOf(apiOf(server.protocol)),
     api: apiOf(server.protocol),
+    inputsPerRequest: options.inputsPerRequest,
     remote: true,
     tokenizer,
     sessionLen: server.contextTokens,

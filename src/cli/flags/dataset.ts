@@ -4,7 +4,7 @@ import { isStdinOrUrl } from "../../bench/datasets/local-file.ts";
 import { isSyntheticDataset } from "../../bench/datasets/synthetic.ts";
 import { DEFAULT_LIMITS } from "../../bench/workload/types.ts";
 import { InputError } from "../../errors.ts";
-import { integer, numberWhere } from "./values.ts";
+import { integer, numberWhere, oneOf } from "./values.ts";
 
 export const DATASET_HELP =
   "a file of prompts, conversations or a trace (- for stdin, or hf://datasets/...), or a synthetic dataset like random:in=512,out=128";
@@ -21,6 +21,7 @@ export function addReadingFlags(command: Command): void {
   command
     .option("--column <name>", "the column (a name or a number) or JSON field that holds the prompts")
     .option("--image-dir <dir>", "look for images here first; otherwise they must be in the dataset's folder")
+    .option("--time-unit <unit>", "s or ms: what a timestamp that is a bare number counts", oneOf(["s", "ms"]))
     .option("--max-prompt-len <n>", `skip longer prompts, in tokens (ShareGPT's default: ${maxPromptLen})`, integer(1))
     .option("--max-total-len <n>", `skip longer exchanges, in tokens (ShareGPT's default: ${maxTotalLen})`, integer(1));
 }
@@ -31,7 +32,7 @@ export function addDatasetFlags(command: Command): void {
     .option("--no-shuffle", "keep the file's order")
     .option("--repeat", "use prompts again when -n needs more")
     .option("--turns <n>", 'send up to n turns of each conversation, or "all"; -n then counts conversations', turns)
-    .option("--speed <factor>", "replay a trace so many times faster", speed)
+    .option("--speed <factor>", "replay recorded times so many times faster", speed)
     .option("--no-cache-bust", "send prompts unaltered, and expect hits in the prefix cache");
 }
 

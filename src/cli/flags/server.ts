@@ -40,5 +40,6 @@ export function addPromptFlags(command: Command): void {
   command
     .optionsGroup("Dataset:")
     .option("--dataset <source>", `${DATASET_HELP} (default: 128 words in, 128 tokens out)`)
-    .addOption(new Option("--prompt <text>", "send this very text each time").conflicts("dataset"));
+    .addOption(new Option("--prompt <text>", "send this very text each time").conflicts("dataset"))
+    .option("--inputs-per-request <n>", "texts in each embeddings or rerank request (default: 1)", integer(1, 10_000));
 }
