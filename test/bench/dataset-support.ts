@@ -1,5 +1,6 @@
 import { crc32 } from "node:zlib";
 import { indexFile, type ReadingOptions, readArrivals } from "../../src/bench/datasets/file.ts";
+import { readSource } from "../../src/bench/datasets/formats.ts";
 import { readConversations } from "../../src/bench/datasets/prompt-file.ts";
 
 export async function listOf<T>(items: AsyncIterable<T>): Promise<T[]> {
@@ -14,6 +15,14 @@ export async function contentOf(path: string, options?: ReadingOptions) {
   const conversations = file.kind === "file" ? (await listOf(readConversations(file, file.prompts))).flat() : [];
   const arrivals = file.kind === "trace" ? await listOf(readArrivals(file)) : [];
   return { file, conversations, arrivals, prompts: conversations.map(({ turns }) => turns[0].prompt) };
+}
+
+/** A file's records, before any layout is read into them. */
+export function recordsOf(path: string, options: ReadingOptions = {}) {
+  return readSource(path, options, undefined, async (source) => ({
+    ...source,
+    records: (await listOf(source.records())).map(({ value }) => value),
+  }));
 }
 
 /** A zip archive with nothing compressed. */

@@ -44,6 +44,7 @@ const PEERS = {
   "lm-eval": { pypi: ["lm_eval[api,hf]==0.4.13", "transformers==5.27.1", "torch==2.13.0"] },
   tcmalloc: { condaForge: ["gperftools"] },
   actionlint: { condaForge: ["actionlint=1.7.12", "shellcheck"] },
+  parquet: { pypi: ["pyarrow==27.0.0", "pillow"] },
   gguf: { pypi: ["gguf==0.19.0"] },
   "llama.cpp": { condaForge: ["llama.cpp=9222=cpu*"] },
   kubernetes: { condaForge: ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd"] },

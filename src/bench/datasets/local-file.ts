@@ -147,8 +147,7 @@ export async function openLocalFile(name: string, onProgress?: ProgressListener)
     });
   }
   const stats = await statDataset(name);
-  if (stats.isFIFO())
-    return openOnce(`pipe ${stats.dev} ${stats.ino}`, () => readStream(name, () => openPipe(name), onProgress));
+  if (stats.isFIFO()) return openOnce(resolve(name), () => readStream(name, () => openPipe(name), onProgress));
   const imageFolders = [await realpath(dirname(name))];
   const version = `${resolve(name)} ${stats.size} ${stats.ctimeMs}`;
   const file = await (opened.get(version) ?? unpack({ name, path: name, extension, imageFolders }, onProgress));

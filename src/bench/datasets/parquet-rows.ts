@@ -8,7 +8,7 @@ import { assembleColumn } from "hyparquet/src/assemble.js";
 import { parquetHeader, readPage } from "hyparquet/src/column.js";
 import { convert } from "hyparquet/src/convert.js";
 import { getMaxDefinitionLevel, getTreePath, isFlatColumn } from "hyparquet/src/schema.js";
-import { compressors } from "hyparquet-compressors";
+import { compressors, decompressZstd } from "hyparquet-compressors";
 import { InputError } from "../../errors.ts";
 import type { Fields } from "../../json.ts";
 import { megabytes } from "../words.ts";
@@ -24,10 +24,11 @@ const FIRST_HEADER_BYTES = 2 ** 12;
 const BATCH_ROWS = 64;
 const NO_LEVELS = new Uint8Array();
 
-/** Node's decoders are faster than the library's, and stop at the size that the page declares. */
+/** Each stops at the size that the page declares. Node's own decoders are also the faster ones. */
 const COMPRESSORS: Compressors = {
   ...compressors,
   GZIP: (input, length) => gunzipSync(input, { maxOutputLength: Math.max(1, length) }),
+  ZSTD: (input, length) => decompressZstd(input, new Uint8Array(length)),
   BROTLI: (input, length) => brotliDecompressSync(input, { maxOutputLength: Math.max(1, length) }),
 };
 

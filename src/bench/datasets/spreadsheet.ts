@@ -6,8 +6,8 @@ import { counted, grouped, megabytes } from "../words.ts";
 import type { LocalFile, RecordReader } from "./source.ts";
 import { detectTable, HEAD_ROWS, isEmpty, namedHeaderIn, type Row, widthOf } from "./table.ts";
 
-/** A workbook can only be read whole, which takes about ten times the memory of its XML. */
-const MAX_UNPACKED_BYTES = 40e6;
+/** A workbook can only be read whole, which takes up to twenty times the memory of its XML. */
+const MAX_UNPACKED_BYTES = 20e6;
 /** The library fills the rectangle from A1 to the last cell, however few cells have a value. */
 const MAX_CELLS = 20e6;
 /** Deflate expands a thousand times at most, so this bounds how far past the limit the count can get. */
@@ -23,7 +23,7 @@ const columnNumber = (letters: string) => [...letters].reduce((sum, letter) => 2
 /** Unpacks the workbook without keeping it, and refuses it as soon as it passes a limit. */
 async function checkSize({ name, path }: LocalFile): Promise<void> {
   const tooLarge = (size: string) => new InputError(`${name} ${size}, too large for a workbook. Save it as CSV.`);
-  let [bytes, cells] = [0, 0];
+  let [packedBytes, bytes, cells] = [0, 0, 0];
   let failure: Error | undefined;
   const archive = new Unzip((entry) => {
     if (!/\.xml(\.rels)?$/.test(entry.name)) return;
@@ -50,6 +50,8 @@ async function checkSize({ name, path }: LocalFile): Promise<void> {
   });
   archive.register(UnzipInflate);
   for await (const chunk of createReadStream(path, { highWaterMark: CHUNK_BYTES })) {
+    packedBytes += chunk.length;
+    if (packedBytes > MAX_UNPACKED_BYTES) throw tooLarge(`is over ${megabytes(MAX_UNPACKED_BYTES)}`);
     archive.push(chunk);
     if (failure) throw failure;
   }

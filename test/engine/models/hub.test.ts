@@ -11,8 +11,9 @@ import { packagePath } from "../../../src/paths.ts";
 import type { Progress } from "../../../src/progress.ts";
 import { scratchFolder } from "../../bench/support.ts";
 import { freePort } from "../../support/free-port.ts";
+import { startMockProxy } from "../../support/proxy-server.ts";
 import { type TinyModelName, tinyModel } from "../../support/tiny-model.ts";
-import { blobName, COMMIT, MODEL_ID, type MockHub, startMockHub, startMockProxy } from "./mock-hub.ts";
+import { blobName, COMMIT, MODEL_ID, type MockHub, startMockHub } from "./mock-hub.ts";
 import { refusal } from "./scratch.ts";
 
 const WEIGHTS = "model.safetensors";

@@ -1,11 +1,10 @@
 import { createHash } from "node:crypto";
 import { once } from "node:events";
 import { readdirSync, readFileSync } from "node:fs";
-import { createServer, request as forward, type IncomingMessage, type Server, type ServerResponse } from "node:http";
+import { createServer, type IncomingMessage, type Server, type ServerResponse } from "node:http";
 import { createServer as createTlsServer } from "node:https";
-import { type AddressInfo, connect } from "node:net";
+import type { AddressInfo } from "node:net";
 import { join } from "node:path";
-import { pipeline } from "node:stream";
 import { onTestFinished } from "vitest";
 
 export const MODEL_ID = "tests/tiny";
@@ -13,6 +12,7 @@ export const COMMIT = "c0ffee".padEnd(40, "0");
 
 export interface MockHub {
   url: string;
+  type: "model" | "dataset";
   files: Map<string, Buffer>;
   /** Branches and tags beside `main`, each with the commit that it names and the files that differ there. */
   refs: Record<string, { commit: string; files: Record<string, Buffer> }>;
@@ -33,7 +33,8 @@ export function blobName(path: string, bytes: Buffer): string {
 
 function answer(hub: MockHub, request: IncomingMessage, response: ServerResponse): void {
   const { pathname, searchParams } = new URL(String(request.url), hub.url);
-  const route = new RegExp(`^(?:/api/models)?/${MODEL_ID}/(revision|tree|resolve)/([^/]+)/?(.*)`).exec(pathname);
+  const prefix = hub.type === "model" ? "(?:/api/models)?" : "(?:/api)?/datasets";
+  const route = new RegExp(`^${prefix}/${MODEL_ID}/(revision|tree|resolve)/([^/]+)/?(.*)`).exec(pathname);
   // The hub does not tell a stranger whether a model is missing or private.
   if (!route) return void response.writeHead(401).end();
   const [, kind, revision, file] = route.map(decodeURIComponent);
@@ -87,7 +88,15 @@ async function listen(server: Server): Promise<string> {
 /** Serves a folder as MODEL_ID. Given a key and certificate in `pem`, it speaks HTTPS. */
 export async function startMockHub(folder: string, pem?: Buffer): Promise<MockHub> {
   const files = new Map(readdirSync(folder).map((file) => [file, readFileSync(join(folder, file))]));
-  const hub: MockHub = { url: "", files, refs: {}, gateToken: undefined, requests: [], intercept: undefined };
+  const hub: MockHub = {
+    url: "",
+    type: "model",
+    files,
+    refs: {},
+    gateToken: undefined,
+    requests: [],
+    intercept: undefined,
+  };
   const server = pem ? createTlsServer({ key: pem, cert: pem }) : createServer();
   server.on("request", (request, response) => {
     hub.requests.push(request);
@@ -95,27 +104,4 @@ export async function startMockHub(folder: string, pem?: Buffer): Promise<MockHu
   });
   hub.url = `${pem ? "https" : "http"}://${await listen(server)}`;
   return hub;
-}
-
-/** A proxy that forwards plain requests, and opens tunnels, to `hub` alone. With `login`, it asks for that. */
-export async function startMockProxy(hub: MockHub, login?: string) {
-  const requests: IncomingMessage[] = [];
-  const { hostname: host, port } = new URL(hub.url);
-  function admits(request: IncomingMessage): boolean {
-    requests.push(request);
-    return !login || request.headers["proxy-authorization"] === `Basic ${btoa(login)}`;
-  }
-  const server = createServer((request, response) => {
-    if (!admits(request)) return void response.writeHead(407).end();
-    const { url: path, method, headers } = request;
-    forward({ host, port, path, method, headers }, (reply) =>
-      reply.pipe(response.writeHead(Number(reply.statusCode), reply.headers)),
-    ).end();
-  });
-  server.on("connect", (request, socket) => {
-    if (!admits(request)) return void socket.end("HTTP/1.1 407 Proxy Authentication Required\r\n\r\n");
-    socket.write("HTTP/1.1 200 OK\r\n\r\n");
-    pipeline(socket, connect(Number(port), host), socket, () => {});
-  });
-  return { address: await listen(server), requests };
 }
