@@ -22,7 +22,15 @@ export interface Pair {
 
 /** In characters, for the file and for what its aliases expand to. */
 export const MAX_FILE_SIZE = 1_000_000;
-const MOST_SHOWN = 50;
+/** A file with more is no experiment file, and each suggestion takes time. */
+const MOST_MISTAKES = 100;
+
+/** By what the line has. The parser's own words seldom name these causes. */
+const SYNTAX_ADVICE: [RegExp, string][] = [
+  [/\u00a0/, " Replace its no-break space with a plain one."],
+  [/^ *\t/, " Indent with spaces."],
+  [/[^"'$]\$?\{\w+\}/, " Put quotes around a value that has {braces}."],
+];
 
 /** Collects a file's mistakes, so that one attempt shows them all. */
 export class Mistakes {
@@ -39,6 +47,7 @@ export class Mistakes {
   add({ line }: { line: number }, message: string): undefined {
     this.count++;
     this.#lines.set(`${this.#path}:${line}: ${message}`, line);
+    if (this.#lines.size >= MOST_MISTAKES) throw this.#error();
   }
 
   /** For a mistake after which nothing more can be read. */
@@ -53,9 +62,8 @@ export class Mistakes {
 
   #error(): InputError {
     const all = [...this.#lines].sort(([, a], [, b]) => a - b).map(([text]) => text);
-    const heading = all.length > 1 ? [`${this.#path} has ${counted(all.length, "mistake")}:`] : [];
-    const rest = all.length > MOST_SHOWN ? [`and ${grouped(all.length - MOST_SHOWN)} more`] : [];
-    return new InputError([...heading, ...all.slice(0, MOST_SHOWN), ...rest].join("\n"));
+    const count = `${all.length >= MOST_MISTAKES ? "at least " : ""}${counted(all.length, "mistake")}`;
+    return new InputError([...(all.length > 1 ? [`${this.#path} has ${count}:`] : []), ...all].join("\n"));
   }
 }
 
@@ -68,7 +76,7 @@ export function readDocument(text: string, mistakes: Mistakes): Node {
   // A syntax error sets off others on its line.
   for (const [line, { message, code }] of new Map(faults.map((f) => [lineAt(f.pos[0]), f] as const).reverse())) {
     const source = text.slice(lineCounter.lineStarts[line - 1], lineCounter.lineStarts[line]);
-    const advice = /[^"'$]\$?\{\w+\}/.test(source) ? " Put quotes around a value that has {braces}." : "";
+    const advice = SYNTAX_ADVICE.find(([pattern]) => pattern.test(source))?.[1] ?? "";
     const cause = code === "MULTIPLE_DOCS" ? "a file holds one experiment, and --- begins another" : message;
     mistakes.add({ line }, `This is not valid YAML: ${cause.replace(/: ".*/s, "")}.${advice}`);
   }

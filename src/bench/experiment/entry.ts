@@ -21,17 +21,15 @@ const CREDENTIALS = ["api-key", "header"];
 const ENTRY_KEYS = ["label", "matrix"];
 const SERVER_KEYS = [...ENTRY_KEYS, "command", "env"];
 const LONGEST_LABEL = 200;
+const MOST_MATRIX_NAMES = 50;
 
 const quoteArgument = (text: string) => (/^[\w@%+=:,./{}$-]+$/.test(text) ? text : JSON.stringify(text));
 
 function combine(axes: Axes): Variables[] {
-  let combinations: [string, Node][][] = [[]];
-  for (const [name, values] of axes) {
-    if (values.length === 1) for (const pairs of combinations) pairs.push([name, values[0] as Node]);
-    else
-      combinations = combinations.flatMap((pairs) => values.map((value) => [...pairs, [name, value]] as typeof pairs));
-  }
-  return combinations.map((pairs) => new Map(pairs));
+  let combinations: Variables[] = [new Map()];
+  for (const [name, values] of axes)
+    combinations = combinations.flatMap((earlier) => values.map((value) => new Map(earlier).set(name, value)));
+  return combinations;
 }
 
 /** A URL loses its login and its query, either of which may hold a key. */
@@ -63,6 +61,8 @@ export class EntryReader {
     const matrix = pairs.get("matrix");
     if (matrix && matrix.value.kind !== "mapping")
       this.#mistakes.add(matrix, "matrix must give a list for each name, as in matrix: { seqs: [64, 256] }.");
+    if (matrix?.value.kind === "mapping" && matrix.value.pairs.size > MOST_MATRIX_NAMES)
+      this.#mistakes.stop(matrix, `A matrix may have ${MOST_MATRIX_NAMES} names. Use fewer.`);
     const users = [...pairs.values()].filter(({ key }) => !ENTRY_KEYS.includes(key));
     const used = new Set(users.flatMap(({ value }) => listPlaceholders(value)));
     for (const pair of matrix?.value.kind === "mapping" ? matrix.value.pairs.values() : []) {

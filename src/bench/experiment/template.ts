@@ -9,6 +9,7 @@ const VARIABLE = /\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}/g;
 const PLACEHOLDER = /(?<![${])\{([A-Za-z_][\w-]*)\}/g;
 /** A large value in many placeholders, times a large matrix, could otherwise fill the memory. */
 const MAX_FILLED_SIZE = 50_000_000;
+const STRING_OVERHEAD = 32;
 
 /** The name, if the text is one placeholder and nothing else. */
 export function wholePlaceholder(text: string): string | undefined {
@@ -66,13 +67,13 @@ export class Templates {
     if (node.kind === "list") return node.items.map((item) => this.toJson(item, variables));
     if (node.kind === "mapping")
       return Object.fromEntries([...node.pairs].map(([key, { value }]) => [key, this.toJson(value, variables)]));
-    const whole = variables.get(wholePlaceholder(node.text) ?? "");
+    const whole = variables.get(wholePlaceholder(this.#count(node, node.text)) ?? "");
     if (whole) return this.toJson(whole, new Map());
     return typeof node.value === "string" ? this.fill(node, variables) : node.value;
   }
 
   #count(place: { line: number }, text: string): string {
-    this.#filledSize += text.length;
+    this.#filledSize += text.length + STRING_OVERHEAD;
     if (this.#filledSize > MAX_FILLED_SIZE)
       this.#mistakes.stop(place, `The matrix fills in more than ${MAX_FILLED_SIZE / 1e6} MB of text. Make it smaller.`);
     return text;

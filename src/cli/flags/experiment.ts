@@ -1,5 +1,6 @@
 // The flags that an experiment file may set. They are read from the `stress` command itself, so there is no second list.
 import { Command, InvalidArgumentError, type Option } from "commander";
+import { LRUCache } from "lru-cache";
 import type { FlagInfo, FlagTable, Setting } from "../../bench/experiment/types.ts";
 import type { CellOptions, FlagParser } from "../../bench/run/experiment-plan.ts";
 import { messageOf } from "../../errors.ts";
@@ -27,6 +28,7 @@ const SYNONYMS = new Map([
   ["max-concurrency", "concurrency"],
   ["base-url", "url"],
 ]);
+const LONGEST_KEY = 100;
 /** Switches whose flag begins with `no-` can be written either way. */
 const positive = (key: string) => key.replace(/^no-/, "");
 
@@ -52,11 +54,12 @@ function buildCommand(): Command {
 }
 
 /** Commander keeps its search for similar names to itself, so it is given a flag that it does not know. */
-function suggest(name: string, names: string[]): string {
+function findSimilar(name: string, names: string[]): string {
   const spelt = name
     .replace(/^-+/, "")
     .replace(/(?<=[a-z])(?=[A-Z])|[_ ]/g, "-")
     .toLowerCase();
+  if (spelt.length > LONGEST_KEY) return "";
   const same = [spelt, SYNONYMS.get(spelt)].find((each) => names.includes(each ?? ""));
   if (same) return ` Did you mean ${same}?`;
   const command = quiet(new Command().helpOption(false));
@@ -105,6 +108,14 @@ export function createFlagTable(commandLine: string[]): FlagTable & FlagParser {
     flags.set(option.name(), flag).set(flag.name, flag);
   }
   const longNames = new Set(options.map((option) => option.name()));
+
+  // A mistake in an entry comes up again for each combination of its matrix.
+  const suggestions = new LRUCache<string, string, string[]>({
+    max: 1000,
+    memoMethod: (_, __, { context: [name = "", ...names] }) => findSimilar(name, names),
+  });
+  const suggest = (name: string, names: string[]) =>
+    suggestions.memo(`${name}\n${names}`, { context: [name, ...names] });
 
   function toArguments({ key, flag, values }: Setting): string[] {
     if (flag.kind !== "switch") return values.map((value) => `--${key}=${value}`);

@@ -155,6 +155,7 @@ test.for([
   ["servers:\n  - { url: ${URL} }", /:2: .*Put quotes around/],
   [`${ONE_SERVER}${ONE_SERVER}`, /:2: servers is given twice/],
   [`${ONE_SERVER}---\n${ONE_SERVER}`, /:2: .*holds one experiment/],
+  ["title:\u00a0a\nservers: []", /:1: .*no-break space/],
   ["servers: &s [*s]", /:1: An alias has no anchor/],
   [`${ONE_SERVER}loads: [{ concurrency: [1, 1] }]`, /:2: .*A list has a value twice/],
   [`${ONE_SERVER}workloads: [{ dataset: random:in=5,out=4 }]`, /:2: Inside { }, a comma ends a value/],
@@ -174,6 +175,11 @@ test("refuses too many runs before it writes them out, however aliases spell the
   );
   const doubling = names.map((name, at) => `x-${name}: &${name} [${Array(9).fill(`*${names[at - 1] ?? "ten"}`)}]\n`);
   await expect(plan(ten + doubling.join("") + ONE_SERVER)).rejects.toThrow("The aliases expand to more than");
+});
+
+test("stops at 100 mistakes", async () => {
+  const keys = Array.from({ length: 500 }, (_, at) => `${"k".repeat(120)}${at}: 1\n`);
+  await expect(plan(ONE_SERVER + keys.join(""))).rejects.toThrow("e.yaml has at least 100 mistakes");
 });
 
 test("a cell's fingerprint follows what is measured, and nothing else", async () => {
