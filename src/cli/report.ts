@@ -2,7 +2,8 @@ import { type Command, InvalidArgumentError } from "commander";
 import { PERCENTILES } from "../bench/sweep/types.ts";
 import { exitingWith } from "./exit.ts";
 import { addResultFlags } from "./flags/results.ts";
-import { integer, numberWhere, oneOf, someText } from "./flags/values.ts";
+import { percentile, pricePerHour } from "./flags/sweep.ts";
+import { integer, someText } from "./flags/values.ts";
 import type { ByLabel, ReportFlags } from "./run/report.ts";
 
 const EXAMPLES = `
@@ -13,8 +14,6 @@ Examples:
   llmbench report run.jsonl --slo ttft:500,tpot:50
   llmbench report shard-*.jsonl --json merged.json
   llmbench report sweep.json --html sweep.html`;
-
-const percentile = (text: string) => oneOf(PERCENTILES)(text.replace(/^\d/, "p$&"));
 
 /** A label may hold commas and equals signs, so an entry ends at a comma that follows its number. */
 function byLabel(parse: (text: string) => number) {
@@ -50,7 +49,7 @@ export function addReportCommand(program: Command): void {
     .option(
       "--price-per-hour <price>",
       "of one replica, like 2.5; or by label, like vllm=2.5,llama=0.8",
-      byLabel(numberWhere("a number above 0", (price) => price > 0)),
+      byLabel(pricePerHour),
     )
     .option("--gpus <n>", "of one replica, for tokens/s per GPU; or by label, like tp2=2,tp4=4", byLabel(integer(1)))
     .option("--title <text>", "the heading of the page and the summary", someText);

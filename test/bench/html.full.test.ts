@@ -2,10 +2,13 @@ import { pathToFileURL } from "node:url";
 import { type Browser, chromium, type Page } from "playwright-core";
 import { afterAll, beforeAll, expect, onTestFinished, test } from "vitest";
 import { comparisonPage } from "../../src/bench/html/comparison.ts";
+import { overviewPage } from "../../src/bench/html/overview.ts";
 import { runPage } from "../../src/bench/html/run.ts";
 import { sweepPage } from "../../src/bench/html/sweep.ts";
 import { Trace } from "../../src/bench/html/trace.ts";
+import { buildOverview } from "../../src/bench/overview/overview.ts";
 import { buildReport } from "../../src/bench/report/report.ts";
+import { simulatedFleet, simulatedResult } from "./overview/support.ts";
 import { BATCHERS, runOnBatcher } from "./simulated-runs.ts";
 import { record, scratchFile } from "./support.ts";
 
@@ -66,6 +69,23 @@ async function expectAllDrawn(page: Page, titles: string[]) {
   expect(Object.keys(figures).sort()).toEqual([...new Set(titles)].sort());
   expect(titles.filter((title) => !Object.values(figures[title]).some(Boolean))).toEqual([]);
   return figures;
+}
+
+/** The pairs of visible texts that cover each other in a scatter chart. */
+function findOverprints(page: Page): Promise<string[]> {
+  return page.$$eval(".scatter text", (all) => {
+    const texts = all.filter((text) => getComputedStyle(text).visibility === "visible");
+    const boxes = texts.map((text) => text.getBoundingClientRect());
+    return boxes.flatMap((a, one) =>
+      boxes.slice(0, one).flatMap((b, other) => {
+        const [across, down] = [
+          Math.min(a.right, b.right) - Math.max(a.left, b.left),
+          Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top),
+        ];
+        return across > 1 && down > 1 ? `${texts[one].textContent} on ${texts[other].textContent}` : [];
+      }),
+    );
+  });
 }
 
 async function timelineBox(page: Page) {
@@ -146,27 +166,85 @@ test("of several runs, each is drawn when it is opened", async () => {
 });
 
 test("a sweep draws its curves, with the limit on them", async () => {
-  const points = [1, 4, 16, 64].map((load) => {
-    const records = runOnBatcher({ ...LOAD, concurrency: load }, { ...BATCHERS.GPU, slots: 16 });
-    return {
-      load,
-      meets: load < 64,
-      misses: load < 64 ? [] : [MARKUP],
-      result: buildReport(records, { maxErrorRate: 0 }),
-    };
-  });
+  const points = [1, 4, 14, 15, 16, 17, 18, 64].map((load) => ({
+    load,
+    meets: load < 64,
+    misses: load < 64 ? [] : [MARKUP],
+    result: simulatedResult({ ...BATCHERS.GPU, slots: 16 }, { ...LOAD, concurrency: load }),
+  }));
   const objective = { slo: { ttftMs: 500 }, percentile: "p99" };
   const words = { summary: MARKUP, subject: MARKUP, workload: MARKUP };
   const page = await opened(sweepPage({ ...words, axis: "concurrency", objective, knee: 16, best: 16, points }));
-  expect(await page.locator(".reason").allInnerTexts()).toEqual(["", "", "", MARKUP]);
+  expect(await page.locator(".reason").allInnerTexts()).toEqual([MARKUP]);
   const latencies = ["TTFT", "TPOT", "End-to-end latency"];
-  const figures = await expectAllDrawn(page, [
-    "Throughput",
-    "Throughput against latency",
-    "Effective throughput",
-    ...latencies,
-  ]);
+  const figures = await expectAllDrawn(page, ["Throughput", "Effective throughput", ...latencies]);
   expect(figures.TTFT.red).toBeGreaterThan(figures.TPOT.red);
+  expect(await page.locator(".scatter .load").count()).toBeGreaterThan(6);
+  expect(await findOverprints(page)).toEqual([]);
+});
+
+test("8 servers and 200 runs stay readable, at any width and in any view", async () => {
+  const runs = simulatedFleet().map((result) => ({ result, pricePerHour: 4, gpus: 2 }));
+  const overview = buildOverview(runs, { objective: { slo: { ttftMs: 300 }, percentile: "p99" } });
+  const html = overviewPage(overview);
+  expect(html.length).toBeLessThan(5e5);
+  const page = await opened(html);
+  expect(await page.innerText("main")).toMatch(/^best.* has the most throughput within the SLO/);
+  const chart = page.locator("figure").first();
+  expect(await chart.locator(".scatter .point, .scatter .invalid").count()).toBe(200);
+  const shapes = await chart
+    .locator(".legend [data-line] path")
+    .evaluateAll((all) => all.map((each) => each.getAttribute("d")));
+  expect(new Set(shapes).size).toBe(8);
+
+  const { settings, best } = overview.workloads[0];
+  const [ring, limit] = await Promise.all([".best", ".limit"].map((part) => chart.locator(part).boundingBox()));
+  expect(ring.x + ring.width / 2).toBeLessThan(limit.x);
+  await page.mouse.move(ring.x + ring.width / 2, ring.y + ring.height / 2);
+  expect(await chart.locator(".tip").innerText()).toContain(`${settings[best].server} at ${settings[best].load}`);
+  expect(await chart.locator(".scatter .dimmed").count()).toBe(7);
+  expect(await findOverprints(page)).toEqual([]);
+
+  await chart.locator("select").selectOption({ label: "TPOT p50" });
+  expect(await chart.locator(".scatter svg").textContent()).toContain("TPOT p50 (ms)");
+  expect(await chart.locator(".limit").count()).toBe(0);
+  await page.setViewportSize({ width: 360, height: 700 });
+  await expect
+    .poll(async () => (await chart.locator(".scatter svg").boundingBox()).width, { timeout: 60_000 })
+    .toBeLessThan(360);
+  expect(await page.evaluate(() => document.documentElement.scrollWidth)).toBe(360);
+  expect(await findOverprints(page)).toEqual([]);
+});
+
+test("labels and reasons stay text on a page of runs side by side", async () => {
+  const runs = [4, 8].map((concurrency) => ({
+    result: simulatedResult(BATCHERS.GPU, { ...LOAD, concurrency }),
+    server: `${concurrency}${MARKUP}`,
+    workload: MARKUP,
+    load: MARKUP,
+  }));
+  const failures = [{ server: MARKUP, workload: MARKUP, load: MARKUP, reason: MARKUP }];
+  const page = await opened(overviewPage(buildOverview(runs, { title: MARKUP, failures })));
+  expect(await page.innerText("h1")).toBe(MARKUP);
+  expect(await page.innerText(".answer")).toContain(`8${MARKUP} at ${MARKUP}`);
+  expect(await page.innerText(".ranking")).toMatch(/<!--\s+failed/);
+  expect(await page.locator("img").count()).toBe(0);
+});
+
+test("a run of conversations is drawn by turn, and one of embeddings has no TTFT", async () => {
+  const turns = [0, 1, 2].map((turn) =>
+    record({ turn, dueMs: turn, inputTokens: 10 * (turn + 1), cachedTokens: 10 * turn }),
+  );
+  const conversation = await opened(runPage([drawn([...turns, record({ index: 1, outcome: "cancelled" })])]));
+  const figures = await inks(conversation);
+  expect(Math.min(figures["TTFT by turn"].blue, figures["Prompt by turn"].amber)).toBeGreaterThan(0);
+  expect(await conversation.innerText(".key")).toContain("cancelled");
+
+  const embeddings = await opened(
+    runPage([drawn([record({ inputs: 4, chunksMs: [], askedTokens: 0, outputTokens: 0 })])]),
+  );
+  expect(await embeddings.innerText(".tiles")).toMatch(/^Inputs\s+200/);
+  expect(await embeddings.innerText("main")).not.toMatch(/TTFT|TPOT|NaN/);
 });
 
 test("a comparison shows each change against the threshold, and each run", async () => {

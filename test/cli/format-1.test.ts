@@ -12,6 +12,12 @@ function shellWithSavedFiles(): Shell {
   return shell;
 }
 
+/** A saved CSV's lines, once it has gained the later columns. */
+function widened([header, ...rows]: string[]) {
+  const added = "label,url,software,version,gpus,gpu_power_w,joules_per_output_token";
+  return [`${header},${added}`, ...rows.map((row) => `${row},${added.replace(/[^,]/g, "")}`)];
+}
+
 async function mockFlags(): Promise<string[]> {
   const { url } = await mockServer({ ttftMs: 1, gapMs: 1, models: ["m"] });
   return ["--url", url, "-c", "4", "--max-tokens", "8"];
@@ -25,7 +31,7 @@ test.each(["stress", "throughput"])("report gives the metrics that %s saved, and
 
   const { findings, ...saved } = shell.json(`${name}.json`);
   expect(shell.json("again.json")).toMatchObject({ ...saved, findings: findings.map(({ code }) => ({ code })) });
-  expect(shell.lines(`${name}.csv`)).toEqual([header, row, row]);
+  expect(shell.lines(`${name}.csv`)).toEqual([...widened([header, row]), expect.stringContaining(`${row},`)]);
 });
 
 test("report draws a saved sweep", async () => {
@@ -56,7 +62,7 @@ test("a new stress run appends to the saved CSV, and compares with the saved res
     "--json",
     "new.json",
   );
-  expect(shell.lines("stress.csv")).toEqual([...saved, expect.stringMatching(/^4,12,/)]);
+  expect(shell.lines("stress.csv")).toEqual([...widened(saved), expect.stringMatching(/^4,12,/)]);
 
   const { stderr } = await shell.run("compare", "stress.json", "new.json", "--json", "out.json");
   expect(stderr).toBe("Saved out.json\n");
@@ -70,7 +76,7 @@ test("a new sweep appends to the saved CSV", async () => {
   const shell = shellWithSavedFiles();
   const saved = shell.lines("sweep.csv");
   await shell.run("sweep", ...(await mockFlags()), "-n", "8", "--csv", "sweep.csv", "--append");
-  expect(shell.lines("sweep.csv")).toEqual([...saved, expect.stringMatching(/^4,8,/)]);
+  expect(shell.lines("sweep.csv")).toEqual([...widened(saved), expect.stringMatching(/^4,8,/)]);
 });
 
 test("a new throughput run appends to the saved CSV, and has the saved result's load", async () => {
@@ -78,7 +84,7 @@ test("a new throughput run appends to the saved CSV, and has the saved result's 
   const saved = shell.lines("throughput.csv");
   const outputs = ["--csv", "throughput.csv", "--append", "--json", "new.json"];
   await shell.run("throughput", "random:in=16,out=8", tinyModel("llama3"), "-n", "6", ...outputs);
-  expect(shell.lines("throughput.csv")).toEqual([...saved, expect.stringMatching(/^256,6,/)]);
+  expect(shell.lines("throughput.csv")).toEqual([...widened(saved), expect.stringMatching(/^256,6,/)]);
 
   // The saved run's model is too large for a test. The tiny model's vocabulary gives other prompts, and only that.
   const { model, workload, ...settings } = shell.json("throughput.json").settings;

@@ -9,6 +9,7 @@ import { Shell } from "./support.ts";
 
 const LOAD = ["-c", "1", "-n", "2", "--max-tokens", "4"];
 const RELEASED = packagePath("test/fixtures/format-1/stress");
+const ADDED = { label: "", url: "", software: "", version: "", gpus: "", gpu_power_w: "", joules_per_output_token: "" };
 const text = (shell, name) => readFileSync(shell.path(name), "utf8");
 const rows = (shell, name) => parse(text(shell, name), { columns: true });
 
@@ -26,8 +27,10 @@ test("every run is kept under its label, and report sets two servers side by sid
   expect(first.stdout).toMatch(/^Label +\.\.\/<b>$/m);
   expect([first, second].map(({ stdout }) => stdout.includes("Effective RPS"))).toEqual([false, true]);
   expect(rows(shell, "profile_stress.csv").map(Object.keys)).toEqual([
-    Object.keys(parse(readFileSync(`${RELEASED}.csv`), { columns: true })[0]),
+    [...Object.keys(parse(readFileSync(`${RELEASED}.csv`), { columns: true })[0]), ...Object.keys(ADDED)],
   ]);
+  const unnamed = new URL(slow.url).host;
+  expect(second.stdout).toMatch(new RegExp(`^Label +(\\w+@)?${unnamed}$`, "m"));
   const folder = /llmbench-results\/\d{8}-\d{6}-b-\w+\//.exec(first.stderr)[0];
   expect(readdirSync(shell.path("llmbench-results"))).toHaveLength(2);
   expect(shell.lines(join(folder, "records.jsonl"))).toHaveLength(4);
@@ -47,15 +50,19 @@ test("every run is kept under its label, and report sets two servers side by sid
     ...["json", "html", "csv"].flatMap((kind) => [`--${kind}`, `all.${kind}`]),
   );
   expect(status).toBe(0);
-  expect(stdout).toMatch(/Side by side.*\n\.\.\/<b> +2 +4 .*\nhttp:.* +1 +2 /);
+  expect(stdout).toMatch(/^Side by side.*\n\.\.\/<b> +concurrency 1 +2 .*127\.0\.0\.1:\d+ +concurrency 1 +1 /s);
   expect(stdout).not.toContain("all 3");
   const all = shell.json("all.json");
   expect(all).toMatchObject({ kind: "side-by-side", groups: [{ runs: [0, 1] }, { runs: [2] }] });
   expect(all).not.toHaveProperty("ttftMs");
   expect(all.groups[0].result.ttftMs).toEqual(shell.json(join(folder, "result.json")).ttftMs);
   expect(all.runs[2].skippedRecords).toEqual({ "empty-prompt": 1 });
-  expect(rows(shell, "all.csv").map(({ label }) => label)).toEqual(["../<b>", "../<b>", ""]);
-  expect(text(shell, "all.html")).toContain("2 results side by side");
+  expect(rows(shell, "all.csv").map(({ label }) => label)).toEqual([
+    "../<b>",
+    "../<b>",
+    expect.stringContaining(unnamed),
+  ]);
+  expect(text(shell, "all.html")).toMatch(/Throughput against latency.*Every request/s);
 });
 
 test("a folder that can't be made is refused if it was named, and is otherwise only a warning", async () => {
@@ -96,7 +103,7 @@ test("--append adds a whole row or nothing, and waits for another writer", async
   expect(readdirSync(shell.folder)).toEqual(["a.csv"]);
 });
 
-test("a labelled run adds its column to an older CSV, and a rate of conversations is called that", async () => {
+test("a run adds its columns to an older CSV, and a rate of conversations is called that", async () => {
   const shell = new Shell();
   const { url } = await mockServer({ ttftMs: 1, gapMs: 1, models: ["a\x1b[2J\x9bb"] });
   writeFileSync(shell.path("a.csv"), readFileSync(`${RELEASED}.csv`));
@@ -106,7 +113,7 @@ test("a labelled run adds its column to an older CSV, and a rate of conversation
   expect(stdout).toMatch(/4 requests in 2 conversations, .*50 conversations\/s/);
   expect(stdout).toMatch(/^Model +a \[2J b$/m);
   expect(rows(shell, "a.csv")).toEqual([
-    { ...older, label: "" },
-    expect.objectContaining({ label: "new", model: "a [2J b" }),
+    { ...older, ...ADDED },
+    expect.objectContaining({ label: "new", url: expect.stringContaining(url), model: "a [2J b" }),
   ]);
 });

@@ -59,10 +59,9 @@ test("records of a run that was killed report with a warning, which --strict fai
 
 test.each([
   [["absent.jsonl"], "Can't read absent.jsonl: there is no such file."],
-  [[`${SAVED}.json`], "is a result, which has no requests in it"],
   [["own.jsonl", "--html", "own.jsonl"], "is the same file as the records in own.jsonl"],
   [["own.jsonl", "--append"], "--append needs --csv"],
-  [["sweep.json", "--csv", "a.csv"], "llmbench report sweep.json --html FILE"],
+  [["own.jsonl", "--price-per-hour", "a=1"], 'names "a", but no run has that label'],
   [["sweep.json", "--html", "a.html"], "sweep.json lacks part of a sweep"],
 ])("report %j is refused", async (args, message) => {
   const shell = new Shell();

@@ -25,7 +25,7 @@ function describeServer(runs: OverviewRun[], { name, runs: members }: RunGroup):
   const own = members.map((at) => runs[at] as OverviewRun);
   const { label: _, ...identity } = identifyServer((own.at(-1) as OverviewRun).result.settings);
   const pricePerHour = own.findLast((run) => run.pricePerHour)?.pricePerHour;
-  const gpus = own.findLast((run) => run.gpus)?.gpus;
+  const gpus = own.findLast((run) => run.gpus)?.gpus ?? own.findLast(({ result }) => result.gpu)?.result.gpu?.count;
   return [{ name, ...identity, pricePerHour, gpus }, new Set(members)];
 }
 

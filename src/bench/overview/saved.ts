@@ -39,6 +39,7 @@ const SHAPES = {
     run: z.object({ workload: z.string(), concurrency: z.number(), load: z.object({ kind: z.string() }) }),
     tokenSources: z.object({ output: anyObject }),
     goodput: z.object({ slo }).nullable(),
+    gpu: z.object({ count: z.number().positive() }).optional(),
     shards: z.array(z.object({ id: z.string() })).optional(),
   }),
   result: z.object({ runs: z.array(anyObject).min(1).optional() }),

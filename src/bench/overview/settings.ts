@@ -48,7 +48,9 @@ function summarize(repeats: OverviewRun[], { pricePerHour, gpus }: Server) {
     tokensPerSPerUser: meanOf(results, ({ tpotMs }) => (tpotMs?.p50 ? 1000 / tpotMs.p50 : null)),
     tokensPerSPerGpu: gpus && outputTokensPerS ? outputTokensPerS / gpus : null,
     costPerMillionTokens: costPerMillion(pricePerHour, pricedTokensPerS),
-    joulesPerToken: null,
+    joulesPerToken: meanOf(results, ({ gpu }) =>
+      outputTokensPerS ? gpu?.joulesPerOutputToken : gpu?.joulesPerTotalToken,
+    ),
     latenciesMs: Object.fromEntries(
       LATENCIES.map((name) => [name, meanLatency(results, name)]),
     ) as Setting["latenciesMs"],

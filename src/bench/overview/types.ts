@@ -66,7 +66,7 @@ export interface Setting {
   outputTokensPerS: number | null;
   tokensPerSPerUser: number | null;
   tokensPerSPerGpu: number | null;
-  /** Of output tokens, or of input tokens where the workload has no output. */
+  /** This and the energy are for output tokens, or for input tokens where the workload has no output. */
   costPerMillionTokens: number | null;
   joulesPerToken: number | null;
   latenciesMs: Record<Latency, Record<SloTarget["percentile"], number> | null>;

@@ -61,6 +61,9 @@ const COLUMNS: [string, Cell][] = [
     name,
     ({ settings }) => identifyServer(settings)[name],
   ]),
+  ["gpus", ({ report }) => report.gpu?.count],
+  ["gpu_power_w", ({ report }) => rounded(report.gpu?.telemetry?.powerW)],
+  ["joules_per_output_token", ({ report }) => rounded(report.gpu?.joulesPerOutputToken)],
 ];
 
 /** Those that files have had since format 1, a sweep's included. They keep their places, and the rest follow them. */

@@ -36,7 +36,7 @@ export class CsvFile extends OutputFile {
     if (appends) this.#readHeader(this.read());
   }
 
-  addRow(cells: CsvCell[], _label?: string): void {
+  addRow(cells: CsvCell[]): void {
     this.addRows([cells]);
   }
 

@@ -1,0 +1,102 @@
+// `report` on results, sweeps and folders. It runs in this process, which is much quicker than the command line.
+import { cpSync, mkdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { expect, onTestFinished, test, vi } from "vitest";
+import { runReport } from "../../src/cli/run/report.ts";
+import { packagePath } from "../../src/paths.ts";
+import { scratchFolder } from "../bench/support.ts";
+
+/** A copy of the files that a released version saved. */
+function savedFolder() {
+  const folder = scratchFolder();
+  cpSync(packagePath("test/fixtures/format-1"), folder, { recursive: true });
+  const path = (name) => join(folder, name);
+  const read = (name) => readFileSync(path(name), "utf8");
+  const printed = { stdout: "", stderr: "" };
+  for (const name of ["stdout", "stderr"]) {
+    const spy = vi.spyOn(process[name], "write").mockImplementation((text) => {
+      printed[name] += text;
+      return true;
+    });
+    onTestFinished(() => spy.mockRestore());
+  }
+  const report = async (names, flags = {}) => {
+    await runReport(names.map(path), { json: path("out.json"), ...flags });
+    return JSON.parse(read("out.json"));
+  };
+  return { path, read, printed, report };
+}
+
+test("a folder gives each run once, and names the files that are not runs", async () => {
+  const { path, read, printed, report } = savedFolder();
+  mkdirSync(path("deeper"));
+  cpSync(path("stress.jsonl"), path("deeper/copy.jsonl"));
+  symlinkSync(path("."), path("deeper/loop"));
+  writeFileSync(path("package.json"), '{"name": "mine"}');
+  writeFileSync(path("prompts.jsonl"), '{"prompt": "Hello"}\n');
+  writeFileSync(path("cut.json"), read("stress.json").slice(0, 500));
+
+  const first = await report(["."], { html: path("out.html"), markdown: path("out.md") });
+  // Two single runs, a sweep of 3 points, and two results of 4 runs.
+  expect(new Set(first.runs.map(({ run }) => run.id)).size).toBe(13);
+  expect(first.runs).toHaveLength(13);
+  expect(first.workloads).toHaveLength(2);
+  expect(first.objective).toEqual(JSON.parse(read("sweep.json")).objective);
+  for (const name of ["README.md", "loop", "package.json", "prompts.jsonl", "cut.json"])
+    expect(printed.stderr).toContain(name);
+  expect(printed.stderr).not.toContain("given twice");
+  for (const output of [printed.stdout, read("out.html"), read("out.md")])
+    expect(output).toContain(first.workloads[0].answer);
+
+  cpSync(path("out.json"), path("earlier.json"));
+  expect((await report(["."])).workloads).toEqual(first.workloads);
+  expect((await report(["earlier.json"])).workloads).toEqual(first.workloads);
+});
+
+test("a result is kept in place of its records where those were cut off", async () => {
+  const { path, read, report } = savedFolder();
+  writeFileSync(path("stress.jsonl"), read("stress.jsonl").split("\n").slice(0, 5).join("\n"));
+  const { runs } = await report(["stress.jsonl", "stress.json"]);
+  expect(runs).toMatchObject([{ verdict: "valid", requests: { sent: 12 } }]);
+});
+
+test.each(["stress", "baseline"])("the result %s.json alone is shown as its run was", async (name) => {
+  const { path, read, printed, report } = savedFolder();
+  expect(await report([`${name}.json`], { html: path("out.html"), markdown: path("out.md") })).toMatchObject(
+    JSON.parse(read(`${name}.json`)),
+  );
+  expect(printed.stdout).toMatch(/^Label +127\.0\.0\.1:\d+$/m);
+  expect(read("out.md")).toMatch(/^### llmbench: 127.*\| TTFT \|.*Verdict: \*\*valid\*\*/s);
+  expect(read("out.html")).toContain("TTFT, median");
+});
+
+test("a sweep is summarized alone, or ranked again under another SLO and a price", async () => {
+  const { path, read, report } = savedFolder();
+  await runReport([path("sweep.json")], { markdown: path("out.md") });
+  expect(read("out.md")).toMatch(/\| Concurrency \|.*\n\| 4 \| 8 \| 29\.9 \| 239 \|/s);
+
+  const { workloads, runs } = await report(["sweep.json"], {
+    slo: { ttftMs: 61 },
+    pricePerHour: new Map([[undefined, 3.6]]),
+  });
+  expect(workloads[0].settings[workloads[0].best]).toMatchObject({
+    load: "concurrency 1",
+    costPerMillionTokens: expect.closeTo(1000 / 60.3752),
+  });
+  expect(runs.map(({ goodput }) => goodput)).toEqual([null, null, null]);
+});
+
+test("under a sweep's own SLO, a point above its answer does not win", async () => {
+  const { path, read, report } = savedFolder();
+  writeFileSync(path("sweep.json"), JSON.stringify({ ...JSON.parse(read("sweep.json")), best: 2 }));
+  expect((await report(["sweep.json"])).workloads[0].answer).toContain("at concurrency 2 ");
+  expect((await report(["sweep.json"], { slo: { e2eMs: 999 } })).workloads[0].answer).toContain("at concurrency 4 ");
+});
+
+test("a folder with no run, and a named file that is no result, are refused", async () => {
+  const { path, report } = savedFolder();
+  mkdirSync(path("empty"));
+  writeFileSync(path("package.json"), '{"name": "mine"}');
+  await expect(report(["empty"])).rejects.toThrow("There is no result or whole record in");
+  await expect(report(["package.json", "stress.json"])).rejects.toThrow("package.json is not a result of llmbench");
+});
