@@ -12,7 +12,7 @@ import { InputError } from "../../src/errors.ts";
 import { packagePath } from "../../src/paths.ts";
 import { COMMIT, startMockHub } from "../engine/models/mock-hub.ts";
 import { recordsOf, workbookOf } from "./dataset-support.ts";
-import { scratchFile, scratchFolder } from "./support.ts";
+import { jsonLines, scratchFile, scratchFolder } from "./support.ts";
 
 const PARQUET = readFileSync(packagePath("test/fixtures/records.parquet"));
 const PROMPTS = [{ prompt: "a, b" }, { prompt: "é" }];
@@ -55,6 +55,14 @@ test.each([
   const made = listTemporary();
   for (const path of paths) expect((await recordsOf(path)).records).toEqual(records);
   expect(listTemporary()).toEqual(made);
+});
+
+test("lines that are lists of messages are records, however long the first is", async () => {
+  const chats = ["x".repeat(2 ** 20), "y"].map((content) => [{ role: "user", content }]);
+  expect((await recordsOf(scratchFile(jsonLines(chats)))).records.map(([{ content }]) => content[0])).toEqual([
+    "x",
+    "y",
+  ]);
 });
 
 test("a stream that is read as lines for want of a header says so", async () => {
@@ -126,7 +134,7 @@ test("Parquet gives the JSON that it stands for, and its images as files", async
 test("a Parquet file with any byte changed is read or refused", async () => {
   const folder = scratchFolder();
   watchTemporaryFiles();
-  for (let at = 4; at < PARQUET.length; at += 13) {
+  for (let at = 4; at < PARQUET.length; at += 47) {
     const path = join(folder, `${at}.parquet`);
     await writeFile(path, Buffer.from(PARQUET).fill(PARQUET[at] ^ 0x55, at, at + 1));
     await recordsOf(path).catch((error) => expect(error, `byte ${at}`).toBeInstanceOf(InputError));

@@ -2,11 +2,20 @@ import { type FileHandle, open } from "node:fs/promises";
 import { InputError } from "../../errors.ts";
 import { parsedJson } from "../../json.ts";
 import { firstFault, type JsonFault, malformed } from "./json-fault.ts";
-import { type LocalFile, maxJsonRecordBytes, type PlacedRecord, type RecordReader, readSpans } from "./source.ts";
+import {
+  type LocalFile,
+  MAX_RECORD_BYTES,
+  maxJsonRecordBytes,
+  type PlacedRecord,
+  type RecordReader,
+  readSpans,
+} from "./source.ts";
 
 type JsonFormat = "JSON" | "JSON Lines";
 
 const WINDOW_BYTES = 2 ** 20;
+const LOOK_AHEAD_BYTES = 2 ** 10;
+const MESSAGES_START = /^\[\s*\{\s*"(role|content|from|value)"/;
 
 const QUOTE = 0x22;
 const COMMA = 0x2c;
@@ -74,7 +83,7 @@ class JsonRecordReader {
     if (this.#window.subarray(0, BOM.length).equals(BOM)) this.#at = BOM.length;
     const first = await this.#peek();
     if (first === undefined) throw new InputError(`${this.#local.name} is empty.`);
-    if (first === OPEN_LIST) return this.#startsWithTriple() ? "JSON Lines" : "JSON";
+    if (first === OPEN_LIST) return this.#startsWithTriple() || (await this.#startsWithChats()) ? "JSON Lines" : "JSON";
     return first === OPEN_OBJECT || first === QUOTE ? "JSON Lines" : undefined;
   }
 
@@ -106,6 +115,17 @@ class JsonRecordReader {
     const end = endOfValue(this.#window, this.#at) ?? this.#at;
     const list = this.#window.toString("latin1", this.#at, end);
     return /^\[\s*"/.test(list) && /"\s*,\s*\d+\s*,\s*\d+\s*\]$/.test(list);
+  }
+
+  /** A list of messages that is followed by another list. */
+  async #startsWithChats(): Promise<boolean> {
+    if (!MESSAGES_START.test(this.#window.toString("latin1", this.#at, this.#at + LOOK_AHEAD_BYTES))) return false;
+    do {
+      const end = endOfValue(this.#window, this.#at) ?? this.#window.length;
+      const next = this.#window.toString("latin1", end, end + LOOK_AHEAD_BYTES).trimStart();
+      if (next !== "") return next.startsWith("[");
+    } while (this.#window.length < MAX_RECORD_BYTES && (await this.#slide()));
+    return false;
   }
 
   /** Moves the window to start at the cursor. False if the file has nothing more to show. */
