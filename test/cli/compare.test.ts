@@ -20,6 +20,7 @@ async function mock(options) {
   return server.url;
 }
 
+const URLS = ["http://127.0.0.1:1", "http://127.0.0.1:2"];
 const quiet = () => new Command().exitOverride().configureOutput({ writeErr() {} });
 
 function gateFlags(...args) {
@@ -111,6 +112,17 @@ test.each([
   [["a", "b", "--runs", "5"], "--runs is for comparing two servers"],
   [["a", "b", "--no-stream"], "--no-stream is for comparing two servers"],
   [["a", "--limit", "ttft:1", "--threshold", "5"], "--threshold needs both"],
+  [[], "Name the sides"],
+  [["a", "b", "--max-time", "1m"], "--max-time is for comparing two servers"],
+  [["serve m --port 1", "serve m --port 2"], "must say where its port goes"],
+  [[...URLS, "--max-time", "1m", "--runs", "5"], "--runs can't go with --max-time"],
+  [[...URLS, "--max-time", "1m", "--rate", "5"], "--rate needs whole runs"],
+  [[...URLS, "--max-time", "1m", "--metrics", "ttft.p99"], "Bound ttft.p99 with --limit"],
+  [[...URLS, "--threads", "2"], "--threads sets up an engine in this process"],
+  [[...URLS, "--engine", "m"], "Drop --engine to compare servers"],
+  [["--engine", "m", "--no-stream"], "--no-stream is for a server"],
+  [["--engine", "m", "--candidate-flags", "-c 4"], "--candidate-flags takes engine flags"],
+  [["absent", "--engine", "m"], "There is no build of llmbench in absent"],
   [["absent.json", "b"], "Can't read absent.json: there is no such file"],
 ])("bad usage is refused: %j", async (args, cause) => {
   const program = quiet();

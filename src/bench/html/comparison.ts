@@ -1,10 +1,10 @@
 import type { CheckedLimit, ComparedMetric, Comparison, Measured } from "../compare/types.ts";
 import { decisionWord, describeSlicing, formatChange, formatInterval } from "../compare/wording.ts";
-import { counted, grouped } from "../words.ts";
+import { amount, counted, grouped } from "../words.ts";
 import type { Ink, Series } from "./browser/chart.ts";
 import { type Content, html } from "./markup.ts";
 import { page } from "./page.ts";
-import { amount, badge, columns, figure, section, TONES, table, verdictCard } from "./parts.ts";
+import { badge, columns, figure, section, TONES, table, verdictCard } from "./parts.ts";
 
 /** A change and its interval, on an axis from `-reach` to `reach`. What lies past the threshold is shaded. */
 function intervalBar({ change, interval, decision, higherIsBetter }: ComparedMetric, threshold: number, reach: number) {

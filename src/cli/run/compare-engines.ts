@@ -12,7 +12,7 @@ import type { DatasetOptions, LoadOptions } from "../../bench/run/options.ts";
 import type { Benchmark } from "../../bench/run/run.ts";
 import type { SideTarget } from "../../bench/run/sides.ts";
 import type { prepareEngine } from "../../engine/loader.ts";
-import { InputError } from "../../errors.ts";
+import { InputError, messageOf } from "../../errors.ts";
 import { addEngineFlags, type EngineFlags, toPipelineOptions } from "../flags/engine.ts";
 
 export interface EngineSideFlags extends EngineFlags, DatasetOptions, LoadOptions {
@@ -49,11 +49,19 @@ function findLoader(folder: string): string {
 }
 
 async function importBuild(loader: string): Promise<typeof prepareEngine> {
-  const theirs: { prepareEngine: typeof prepareEngine } = await import(pathToFileURL(loader).href);
+  let prepare: typeof prepareEngine;
+  try {
+    prepare = (await import(pathToFileURL(loader).href)).prepareEngine;
+    if (!prepare) throw new Error("it has no prepareEngine");
+  } catch (error) {
+    throw new InputError(
+      `${loader} can't be loaded: ${messageOf(error)}. Build it again, or compare the builds as servers.`,
+    );
+  }
   return async (model, options) => {
     // An older build refuses an option that it does not know, even one with no value.
     const given = Object.fromEntries(Object.entries(options).filter(([, value]) => value !== undefined));
-    return theirs.prepareEngine(model, given).catch((error) => {
+    return prepare(model, given).catch((error) => {
       // That build has its own class of that name.
       throw error?.constructor?.name === InputError.name ? new InputError(error.message) : error;
     });
