@@ -101,10 +101,10 @@ test("threads and shards change neither the requests nor their due times", async
   expect(new Set(mock.prompts().map((prompt) => prompt.split(" ", 20).join(" "))).size).toBe(3);
 });
 
-test("200 streams under ulimit -n 64 are refused before the run", async () => {
+test("200 streams under ulimit -n 160 are refused before the run", async () => {
   const mock = await listeningMock();
   const shell = new Shell();
-  const { ended } = shell.start(["stress", "--url", mock.url, "-c", "200", ...FILES], "ulimit -n 64");
+  const { ended } = shell.start(["stress", "--url", mock.url, "-c", "200", ...FILES], "ulimit -n 160");
   expect(await ended).toMatchObject({
     status: 2,
     stdout: "",
