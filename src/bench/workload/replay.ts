@@ -77,7 +77,7 @@ function describeSessions(sessions: LoadedSession[], { name, summary }: TraceFil
   let longestMs = 0;
   for (const { later } of sessions) for (const { delayMs } of later) longestMs = Math.max(longestMs, delayMs);
   if (longestMs > LONG_WAIT_MS)
-    notices.push(`${name} has think times of up to ${grouped(longestMs / 1000)} s. --max-think-time caps them.`);
+    notices.push(`${name} has think times of up to ${grouped(longestMs / 1000)} s, before any --max-think-time.`);
   if (summary.laterRequests === 0) {
     if (turns > 1) notices.push("--turns has no effect on a trace with no sessions.");
     if (speed !== undefined && summary.starts.count === 0)
