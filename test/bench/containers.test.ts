@@ -65,6 +65,11 @@ test("lines that are lists of messages are records, however long the first is", 
   ]);
 });
 
+test("a table passes on the columns that look as if they shape the load", async () => {
+  const { records } = await recordsOf(scratchFile("id,prompt,My LoRA\n1,a,b\n", "a.csv"));
+  expect(records).toEqual([{ prompt: "a", "My LoRA": "b" }]);
+});
+
 test("a stream that is read as lines for want of a header says so", async () => {
   expect((await recordsOf(pipeWith("id,words\n1,a\n"))).notes).toEqual([expect.stringContaining("--column")]);
   expect((await recordsOf(pipeWith("id,words\n1,a\n"), { column: "words" })).records).toEqual([{ prompt: "a" }]);

@@ -1,6 +1,6 @@
 import { InputError } from "../../errors.ts";
 import type { Fields } from "../../json.ts";
-import { isBlank, lengthIn, numberIn, plainName } from "./fields.ts";
+import { isBlank, lengthIn, looksLikeLoad, numberIn, plainName } from "./fields.ts";
 import { OTHER_FIELDS, PROMPT_FIELDS } from "./layouts.ts";
 import { detectTraceLayout } from "./trace.ts";
 
@@ -88,8 +88,11 @@ function quotedNames(header: Row): string {
 function promptRecords(header: Row, promptAt: number, isChosen: boolean): Table["recordOf"] {
   const names = fieldsIn(header);
   const promptField = isChosen ? "prompt" : (names[promptAt] as string);
-  const others = [...OTHER_FIELDS, ...(promptField === "instruction" ? ["input"] : [])]
-    .map((name) => [name, names.indexOf(name)] as const)
+  const known = [...OTHER_FIELDS, ...(promptField === "instruction" ? ["input"] : [])];
+  // These are passed on as spelt, so that the run can name them as unused.
+  const unknown = header.map(textOf).filter((name) => looksLikeLoad(name) && !known.includes(plainName(name)));
+  const others = [...known, ...unknown]
+    .map((name) => [name, names.indexOf(plainName(name))] as const)
     .filter(([, at]) => at >= 0 && at !== promptAt);
   const title = textOf(header[promptAt]);
   return (row) => {
