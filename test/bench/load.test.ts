@@ -260,7 +260,14 @@ describe("on a simulated clock", () => {
   test("a slow body is client lag, and the answer's times are on the run's clock", async () => {
     const work = () => {
       const nowMs = performance.now();
-      return { readLag, builtMs: nowMs, firstAnswerMs: nowMs + 2, firstToolCallMs: nowMs + 3, message: {} };
+      return {
+        readLag,
+        builtMs: nowMs,
+        firstAnswerMs: nowMs + 2,
+        firstToolCallMs: nowMs + 3,
+        message: {},
+        unchecked: {},
+      };
     };
     const { prepare } = targetOf(work);
     vi.useFakeTimers();
@@ -270,7 +277,7 @@ describe("on a simulated clock", () => {
     const hooks = { signal: new AbortController().signal, onRecord: (record) => records.push(record) };
     await Promise.all([sendFromThisThread(workloadOf(2), target, closedLoop(1), hooks), vi.runAllTimersAsync()]);
     expect(records[1]).toMatchObject({ sentMs: 40, firstAnswerMs: 42, firstToolCallMs: 43, lag: { sendMs: 40 } });
-    for (const key of ["message", "builtMs"]) expect(records[1]).not.toHaveProperty(key);
+    for (const key of ["message", "builtMs", "unchecked"]) expect(records[1]).not.toHaveProperty(key);
   });
 });
 

@@ -296,7 +296,7 @@ class Driver {
 
   /** `dueMs` is undefined in a closed loop and for later turns, where a request is due when it is sent. */
   #toRecord(request: BenchRequest, reply: Reply, dueMs: number | undefined, lateMs: number): RequestRecord {
-    const { text, message, tokenIds, evidence, builtMs, ...facts } = reply;
+    const { text, message, tokenIds, evidence, unchecked, builtMs, ...facts } = reply;
     const { sentMs, endMs, chunksMs, connectMs, readLag, firstAnswerMs, firstToolCallMs, ...rest } = facts;
     return {
       v: RECORD_VERSION,

@@ -1,5 +1,6 @@
 import type { RequestRecord, RunIdentity } from "../record.ts";
 import type { Remote, RemoteOptions } from "../targets/remote.ts";
+import type { UncheckedOutput } from "../targets/schema-check.ts";
 import type { WorkloadPlan } from "../workload/plan.ts";
 import type { Slice } from "./driver.ts";
 import type { LoadPlan } from "./plan.ts";
@@ -20,6 +21,7 @@ export interface ThreadSetup {
 export interface Ended {
   record: RequestRecord;
   recount?: Recount | undefined;
+  unchecked?: UncheckedOutput | undefined;
 }
 
 export interface Activity {

@@ -68,7 +68,8 @@ const share: Omit<ThreadShare, "signal"> = {
     return { run, zeroMs: sharedZeroMs - TO_SHARED_MS };
   },
   onRecord(record, reply) {
-    ended.push({ record, recount: hasTokenizer ? prepareRecount(record, reply) : undefined });
+    const recount = hasTokenizer ? prepareRecount(record, reply) : undefined;
+    ended.push({ record, recount, unchecked: reply.unchecked });
     times += TIMES_IN_A_RECORD + record.chunksMs.length;
     if (times >= MOST_TIMES_A_MESSAGE) tellNews();
   },

@@ -5,6 +5,7 @@ import { checkAddressSpace } from "../../system-memory.ts";
 import type { RunIdentity } from "../record.ts";
 import { TO_SHARED_MS } from "../shared-clock.ts";
 import type { Remote } from "../targets/remote.ts";
+import { checkOutput } from "../targets/schema-check.ts";
 import { redactor } from "../targets/secrets.ts";
 import type { PlannedWorkload } from "../workload/plan.ts";
 import type { BenchTokenizer } from "../workload/types.ts";
@@ -82,7 +83,10 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
     const sum = (name: keyof Activity) => threads.reduce((total, { activity }) => total + activity[name], 0);
     options.onActivity?.({ inFlight: sum("inFlight"), chunks: sum("chunks") });
     const records = Promise.all(
-      ended.map(({ record, recount }) => (recount && tokenizer ? recountTokens(record, recount, tokenizer) : record)),
+      ended.map(async ({ record, recount, unchecked }) => {
+        if (unchecked) Object.assign(record, await checkOutput(unchecked));
+        return recount && tokenizer ? recountTokens(record, recount, tokenizer) : record;
+      }),
     );
     delivered = Promise.all([records, delivered]).then(([batch]) => {
       for (const record of batch) {
