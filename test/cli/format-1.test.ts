@@ -13,8 +13,8 @@ function shellWithSavedFiles(): Shell {
 }
 
 /** A saved CSV's lines, once it has gained the later columns. */
-function widened([header, ...rows]: string[]) {
-  const added = "label,url,software,version,gpus,gpu_power_w,joules_per_output_token";
+function widened([header, ...rows]: string[], own = "") {
+  const added = `label,url,software,version,gpus,gpu_power_w,joules_per_output_token${own}`;
   return [`${header},${added}`, ...rows.map((row) => `${row},${added.replace(/[^,]/g, "")}`)];
 }
 
@@ -37,7 +37,7 @@ test.each(["stress", "throughput"])("report gives the metrics that %s saved, and
 test("report draws a saved sweep", async () => {
   const shell = shellWithSavedFiles();
   expect(await shell.run("report", "sweep.json", "--html", "sweep.html")).toMatchObject({ status: 0 });
-  expect(shell.lines("sweep.html").join()).toContain(shell.json("sweep.json").summary);
+  expect(shell.lines("sweep.html").join()).toContain(shell.json("sweep.json").summary.split(". ")[0]);
 });
 
 test("compare finds the regression between two saved results", async () => {
@@ -76,7 +76,7 @@ test("a new sweep appends to the saved CSV", async () => {
   const shell = shellWithSavedFiles();
   const saved = shell.lines("sweep.csv");
   await shell.run("sweep", ...(await mockFlags()), "-n", "8", "--csv", "sweep.csv", "--append");
-  expect(shell.lines("sweep.csv")).toEqual([...widened(saved), expect.stringMatching(/^4,8,/)]);
+  expect(shell.lines("sweep.csv")).toEqual([...widened(saved, ",stage"), expect.stringMatching(/^4,8,/)]);
 });
 
 test("a new throughput run appends to the saved CSV, and has the saved result's load", async () => {

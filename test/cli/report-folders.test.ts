@@ -97,6 +97,9 @@ test("a folder with no run, and a named file that is no result, are refused", as
   const { path, report } = savedFolder();
   mkdirSync(path("empty"));
   writeFileSync(path("package.json"), '{"name": "mine"}');
-  await expect(report(["empty"])).rejects.toThrow("There is no result or whole record in");
+  writeFileSync(path("blank.jsonl"), "");
+  writeFileSync(path("cut.jsonl"), '{"v":1,"run":{"id"');
+  for (const name of ["empty", "blank.jsonl", "cut.jsonl"])
+    await expect(report([name])).rejects.toThrow("There is no result or whole record in");
   await expect(report(["package.json", "stress.json"])).rejects.toThrow("package.json is not a result of llmbench");
 });

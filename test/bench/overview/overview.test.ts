@@ -1,10 +1,12 @@
 import { parse } from "csv-parse/sync";
 import fc from "fast-check";
+import { mean } from "simple-statistics";
 import { describe, expect, test } from "vitest";
 import { markdownText } from "../../../src/bench/markdown.ts";
 import { OVERVIEW_COLUMNS, overviewCsvRows } from "../../../src/bench/overview/csv.ts";
 import { overviewMarkdown, overviewText } from "../../../src/bench/overview/formats.ts";
 import { buildOverview } from "../../../src/bench/overview/overview.ts";
+import { judgeLead } from "../../../src/bench/overview/ranking.ts";
 import { csvLine } from "../../../src/bench/report/csv.ts";
 import { BATCHERS, draws } from "../simulated-runs.ts";
 import { simulatedResult } from "./support.ts";
@@ -124,18 +126,17 @@ describe("noise", () => {
 
   test("parts two identical servers no more than one time in twenty", () => {
     const { around } = draws(1);
-    const trial = () =>
-      judged(
-        ...["a", "b"].flatMap((label) =>
-          repeated(
-            label,
-            [0, 1, 2].map(() => around(100, 0.05)),
-          ),
-        ),
-      ).lead.kind;
-    const clear = Array.from({ length: 400 }, trial).filter((kind) => kind === "clear").length;
-    expect(clear).toBeGreaterThan(0);
-    expect(clear).toBeLessThanOrEqual(20);
+    const side = () => {
+      const results = [0, 1, 2].map(() => ({ rps: around(100, 0.05) }));
+      return { pattern: "concurrency", results, rps: mean(results.map(({ rps }) => rps)) };
+    };
+    const trial = () => {
+      const [best, runnerUp] = [side(), side()].sort((a, b) => b.rps - a.rps);
+      return judgeLead(best, runnerUp, "rps", ({ results }) => results).kind;
+    };
+    const clear = Array.from({ length: 2000 }, trial).filter((kind) => kind === "clear").length;
+    expect(clear).toBeGreaterThan(40);
+    expect(clear).toBeLessThanOrEqual(100);
   });
 });
 
