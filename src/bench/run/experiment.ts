@@ -130,7 +130,7 @@ async function runOnOneServer(
   let server: LaunchedServer | undefined;
   if (launch) {
     monitor.info(`Starting ${label}`);
-    const endWait = monitor.beginWait(`Waiting for ${label}`);
+    const endWait = monitor.beginWait(label);
     server = await launchServer({ ...launch, logPath: store.logPath(label), secrets, signal: interrupt }).finally(
       endWait,
     );

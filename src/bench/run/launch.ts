@@ -61,7 +61,8 @@ const DEFAULT_GRACE_MS = 10_000;
 const SHORTEST_KEY = 8;
 const POLL_MS = 100;
 const HEALTH_TIMEOUT_MS = 5000;
-const LOG_TAIL = { bytes: 16_384, lines: 12, width: 300 };
+const LOG_TAIL = { bytes: 65_536, lines: 10, width: 300 };
+const PYTHON_ERROR = /\w(Error|Exception): /;
 const SPAWN_ERRORS: Record<string, string> = {
   ENOENT: "there is no such program. Check its name, and PATH",
   EACCES: "it is not an executable file",
@@ -74,9 +75,11 @@ async function quoteLog(logPath: string): Promise<string> {
   const lines = stripVTControlCharacters(buffer.toString("utf8", 0, bytesRead))
     .split("\n")
     .map((line) => printable(line, LOG_TAIL.width))
-    .filter(Boolean)
-    .slice(-LOG_TAIL.lines);
-  return lines.length === 0 ? "It printed nothing." : [`Its log, ${logPath}, ends:`, ...lines].join("\n  ");
+    .filter(Boolean);
+  if (lines.length === 0) return "It printed nothing.";
+  // vLLM ends with "See root cause above", a hundred lines of traceback after that cause.
+  const cause = lines.slice(0, -LOG_TAIL.lines).find((line) => PYTHON_ERROR.test(line));
+  return [`Its log, ${logPath}, ends:`, ...(cause ? [cause, "..."] : []), ...lines.slice(-LOG_TAIL.lines)].join("\n  ");
 }
 
 /** Undefined where nothing answers. */

@@ -61,6 +61,10 @@ describe.skipIf(process.platform !== "linux").concurrent("launchServer", () => {
   test.for([
     [["no-such-server", "{port}"], /Could not run no-such-server: there is no such program/],
     [["sh", "-c", "echo out of memory; exit 3", "{port}"], /status 3 before it was ready.*\n {2}out of memory$/],
+    [
+      ["sh", "-c", "echo ValueError: too long; seq 99; exit 1", "{port}"],
+      /ends:\s+ValueError: too long\s+\.{3}\s+90\s/,
+    ],
     [["sleep", "9"], /must say where its port goes/],
   ] as const)("says why %j did not start", async ([command, message]) => {
     await expect(launchServer({ ...standIn(), command: [...command] })).rejects.toThrow(message);

@@ -214,7 +214,7 @@ test("the example has no mistake", async () => {
   // Its tokenizer would be downloaded.
   const text = readFileSync(packagePath("examples/cpu-servers.yaml"), "utf8").replace(/^ *tokenizer:.*$/m, "");
   expect((await plan(text)).servers.map(({ launch }) => launch?.command[0])).toEqual([
-    "vllm",
+    "python3",
     "llama-server",
     "llmbench",
   ]);
