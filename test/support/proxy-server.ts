@@ -13,7 +13,8 @@ export async function startMockProxy({ url }: { url: string }, login?: string, p
   const { hostname: host, port } = new URL(url);
   const requests: IncomingMessage[] = [];
   const sockets: Socket[] = [];
-  const state = { refusal: 0 };
+  /** A status to answer every request with, and how many requests to hang up on. */
+  const state = { refusal: 0, hangUps: 0 };
   function refusalOf(request: IncomingMessage): number {
     requests.push(request);
     return login && request.headers["proxy-authorization"] !== `Basic ${btoa(login)}` ? 407 : state.refusal;
@@ -22,6 +23,7 @@ export async function startMockProxy({ url }: { url: string }, login?: string, p
   server.on("connection", (socket) => sockets.push(socket));
   server.on("request", (request, response) => {
     const status = refusalOf(request);
+    if (state.hangUps-- > 0) return void response.destroy();
     if (status) return void response.writeHead(status).end();
     const { pathname, search } = new URL(String(request.url));
     const { "proxy-authorization": _, ...headers } = request.headers;
@@ -37,13 +39,11 @@ export async function startMockProxy({ url }: { url: string }, login?: string, p
     pipeline(socket, connect(Number(port), host).setNoDelay(), socket, () => {});
   });
   await once(server.listen(0, "127.0.0.1"), "listening");
-  const drop = () => sockets.map((socket) => socket.destroy());
-  const close = () => void (server.close() && drop());
+  const close = () => void (server.close() && sockets.map((socket) => socket.destroy()));
   onTestFinished(close);
   return Object.assign(state, {
     address: `127.0.0.1:${(server.address() as AddressInfo).port}`,
     requests,
-    drop,
     close,
   });
 }

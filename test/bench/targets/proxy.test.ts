@@ -95,6 +95,19 @@ test("plain HTTP is forwarded with the proxy's login, on a connection that is ke
   expect(proxy.requests[1].socket).toBe(proxy.requests[0].socket);
 });
 
+test("a request is sent again only if a forwarding proxy closed a used connection, and only once", async () => {
+  const server = await scriptedServer((response) => response.end(GOOD_STREAM));
+  const proxy = await behindProxy(server);
+  const send = await chatWith(server.url);
+  const outcomes = [];
+  for (const hangUps of [1, 0, 1, 2]) {
+    proxy.hangUps = hangUps;
+    outcomes.push((await send()).outcome);
+  }
+  expect(outcomes).toEqual(["failed", "completed", "completed", "failed"]);
+  expect([proxy.requests.length, server.requests.length]).toEqual([6, 2]);
+});
+
 test("HTTPS goes through one tunnel, which keeps the two logins apart and checks the certificate", async () => {
   const server = await scriptedServer((response) => response.end(GOOD_STREAM), TLS);
   const proxy = await behindProxy(server);

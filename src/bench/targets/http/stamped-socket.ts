@@ -47,6 +47,10 @@ export class StampedSocket extends Duplex implements Unparsed {
   #network: Socket | undefined;
   #connecting: Promise<void> | undefined;
   #held: Buffer[] = [];
+  /** Whether a response has come on this connection. */
+  #isUsed = false;
+  /** A request on a used connection to a forwarding proxy, until its response starts. */
+  #resendable: Buffer[] | undefined;
   /** Set from `send` until `idle`. */
   #listener: Listener | undefined;
   #sentMs = 0;
@@ -75,6 +79,7 @@ export class StampedSocket extends Duplex implements Unparsed {
   send(listener: Listener): void {
     this.#listener = listener;
     if (this.open()) this.#sentMs = performance.now();
+    if (this.#proxy && this.#isUsed && this.#context.url.protocol === "http:") this.#resendable = this.#held;
     this.#flush();
   }
 
@@ -133,6 +138,19 @@ export class StampedSocket extends Duplex implements Unparsed {
     this.#held = [];
   }
 
+  /**
+   * Some proxies close a connection after each response without saying so, and the next request races the close. It is
+   * sent again, as curl does. This hides no failure of the server, for which a forwarding proxy answers with a status.
+   */
+  #resend(): boolean {
+    const [request, listener] = [this.#resendable, this.#listener];
+    if (!request || !listener) return false;
+    this.#disconnect();
+    this.#held = request;
+    this.send(listener);
+    return true;
+  }
+
   #connect(): void {
     const { url, insecure } = this.#context;
     const attempt = new AbortController();
@@ -140,7 +158,7 @@ export class StampedSocket extends Duplex implements Unparsed {
     this.#connecting = new Promise((resolve) => {
       const lost = (error?: Error) => {
         resolve();
-        if (this.#attempt !== attempt) return;
+        if (this.#attempt !== attempt || this.#resend()) return;
         this.#closure = this.#connecting ? new ConnectError("", { cause: error }) : (error ?? "end");
         this.#closedMs = performance.now();
         this.#disconnect();
@@ -178,6 +196,8 @@ export class StampedSocket extends Duplex implements Unparsed {
     this.#network = undefined;
     this.#connecting = undefined;
     this.#attempt = undefined;
+    this.#isUsed = false;
+    this.#resendable = undefined;
   }
 
   /** This is the only work done for a chunk on the timed path. */
@@ -189,6 +209,8 @@ export class StampedSocket extends Duplex implements Unparsed {
       this.#disconnect();
       return false;
     }
+    this.#isUsed = true;
+    this.#resendable = undefined;
     const start = this.#receivedLength;
     const end = start + length;
     if (end > this.#received.length) {
