@@ -254,6 +254,11 @@ describe("Vidur's files", () => {
   });
 });
 
+test("a trace's request fields are not sent, which changes the workload", async () => {
+  const { changes } = await workloadOf([{ input_length: 5, output_length: 6, extra: { priority: 1 } }]);
+  expect(changes).toEqual(['The request fields in "extra" were not sent.']);
+});
+
 test.each(["text", "ids"])("cacheableTokens is the longest prefix that an earlier prompt had, as %s", async (form) => {
   const random = seededRandom(3);
   const below = (limit) => Math.floor(random() * limit);

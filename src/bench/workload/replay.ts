@@ -1,3 +1,4 @@
+import { NAMES, plainName } from "../datasets/fields.ts";
 import type { TraceFile } from "../datasets/file.ts";
 import { toMicrosecond } from "../record.ts";
 import { counted, grouped } from "../words.ts";
@@ -132,6 +133,9 @@ export async function buildReplaySpec(file: TraceFile, options: SpecOptions): Pr
     if (session?.later.length) laterTurns += session.later.length * Math.ceil((count - at) / usable);
   }
   const { notices, changes } = describeSessions(sessions, file, options);
+  for (const name of NAMES.extra) {
+    if (file.unused.includes(plainName(name))) changes.push(`The request fields in "${name}" were not sent.`);
+  }
   const where = loaded.isWhole ? file.name : `${file.name} (lengths were checked only in the part replayed)`;
   notices.unshift(...skipNotices(where, skipped), ...describeFile(file));
   if (!isWhole && options.count === undefined) {
