@@ -1,8 +1,10 @@
 // Opens an experiment's datasets and plans its loads with no server, so that a mistake shows before the first one starts.
 import { statSync } from "node:fs";
 import { InputError } from "../../errors.ts";
-import type { Dataset } from "../datasets/dataset.ts";
-import type { PromptForm } from "../workload/types.ts";
+import type { Api } from "../datasets/conversation.ts";
+import { apisNamedBy, type Dataset } from "../datasets/dataset.ts";
+import type { ReadingOptions } from "../datasets/indexer.ts";
+import { promptFormOf } from "../targets/routes.ts";
 import { chooseRequestCount } from "./load-plan.ts";
 import type { Monitor } from "./monitor.ts";
 import { DEFAULT_SERVER_CONCURRENCY, type RunOptions, type ServerBenchmarkOptions } from "./options.ts";
@@ -12,8 +14,8 @@ import type { fetchTokenizer } from "./tokenizer.ts";
 
 type Options = RunOptions & ServerBenchmarkOptions;
 
-/** Which one a server takes is not known yet, so a plan is refused only if it fails for all of them. */
-const FORMS: PromptForm[] = ["messages", "text", "inputs"];
+/** A server's API is not known until it answers, so a plan is refused only if it fails for each of these. */
+const LIKELY_APIS: Api[] = ["chat", "completions", "embeddings"];
 
 function remember<T>(memory: Map<string, T>, facts: unknown, make: () => T): T {
   const key = JSON.stringify(facts);
@@ -29,17 +31,23 @@ export class WorkloadChecker {
   readonly #plans = new Map<string, Promise<unknown>>();
 
   constructor(monitor: Monitor) {
-    // The runs will give these warnings, for the form that they really use.
+    // The runs will give these warnings, for the API that they really use.
     this.#monitor = { ...monitor, warnOnce() {} };
   }
 
   open(options: Options): Promise<Dataset> {
-    const { dataset, prompt, column, imageDir } = options;
+    const { dataset, prompt, column, imageDir, timeUnit, maxTokens } = options;
+    const reading: Record<keyof ReadingOptions, unknown> = {
+      column,
+      imageDir,
+      timeUnit,
+      maxTokens: maxTokens !== undefined,
+    };
     if (dataset === "-" || (dataset && statSync(dataset, { throwIfNoEntry: false })?.isFIFO()))
       throw new InputError(
         "--dataset can't be a pipe, since a resumed experiment must read it again. Save it to a file.",
       );
-    return remember(this.#datasets, [dataset, prompt, column, imageDir], () => openPrompts(options, this.#monitor));
+    return remember(this.#datasets, [dataset, prompt, reading], () => openPrompts(options, this.#monitor));
   }
 
   async plan(dataset: Dataset, options: Options): Promise<void> {
@@ -50,10 +58,12 @@ export class WorkloadChecker {
         throw new InputError(`--tokenizer can't be opened. ${error.message}`);
       },
     );
-    const planFor = (form: PromptForm) => {
+    const planFor = (api: Api) => {
       const workloadOptions = () => ({
         ...pickDatasetOptions(options),
-        form,
+        form: promptFormOf(api),
+        api,
+        inputsPerRequest: options.inputsPerRequest,
         remote: true,
         tokenizer,
         defaultCount: chooseRequestCount(options),
@@ -66,9 +76,10 @@ export class WorkloadChecker {
     };
     await remember(this.#plans, [name, facts], async () => {
       const errors = [];
-      for (const form of FORMS) {
+      for (const api of new Set([...apisNamedBy(dataset), ...LIKELY_APIS])) {
         try {
-          return void (await planFor(form));
+          await planFor(api);
+          return;
         } catch (error) {
           errors.push(error);
         }
