@@ -4,7 +4,7 @@ import type { Encoder, Event, Plan } from "./apis/encoder.ts";
 import { messagesEncoder } from "./apis/messages.ts";
 import { poolingBody } from "./apis/pooling.ts";
 import { responsesEncoder } from "./apis/responses.ts";
-import { ApiError } from "./request.ts";
+import { ApiError, type MockRequest } from "./request.ts";
 import type { Fault, MockSettings } from "./settings.ts";
 import { BODY_END, errorFields, errorResponse, frameEvents, response, streamHead } from "./wire.ts";
 
@@ -28,6 +28,22 @@ const NO_FINISH: (Fault | undefined)[] = ["error-event", "silence", "no-finish",
 
 const idHeader = ({ id, request }: Plan) => ({ [request.api === "messages" ? "request-id" : "x-request-id"]: id });
 
+/** For each mock, by API and model: the bytes of each step in the middle of a plain answer. */
+const sharedChunks = new WeakMap<MockSettings, Map<string, Buffer[]>>();
+const MOST_SHARED_STEPS = 16_384;
+
+/** Plain answers differ only at their ends, so the rest is encoded once. */
+function findSharedChunks(
+  { api, model, tool, answerSchema }: MockRequest,
+  settings: MockSettings,
+): Buffer[] | undefined {
+  if (tool || answerSchema || settings.usage === "every") return undefined;
+  const byKey = sharedChunks.get(settings) ?? new Map<string, Buffer[]>();
+  const key = `${api} ${model}`;
+  sharedChunks.set(settings, byKey.set(key, byKey.get(key) ?? []));
+  return byKey.get(key);
+}
+
 function ending(fault: Fault | undefined, encoder: Encoder): { events: Event[]; next: Step["next"] } {
   if (fault === "silence") return { events: [], next: undefined };
   if (fault === "disconnect") return { events: [], next: "close" };
@@ -48,7 +64,7 @@ function* streamed(plan: Plan, answer: Answer, encoder: Encoder, settings: MockS
   if (hold && steps === 1) yield { atMs: ttftMs, tokens: 0, next: hold };
 
   let [step, soFar, written] = [-1, 0, 0];
-  let last: { text: string; bytes: Buffer } | undefined;
+  const shared = findSharedChunks(request, settings);
   for (const chunk of chunksOf(answer, settings)) {
     const atMs = ttftMs + ++step * gapMs;
     const isLast = step === steps - 1;
@@ -58,10 +74,11 @@ function* streamed(plan: Plan, answer: Answer, encoder: Encoder, settings: MockS
       continue;
     }
     soFar += chunk.tokens;
-    const isUsual = encoder.repeats && !chunk.opens && !isLast;
-    const known = isUsual && last?.text === chunk.text ? last.bytes : undefined;
-    let bytes = known ?? frameEvents(encoder.chunk(chunk, soFar, isLast && !NO_FINISH.includes(fault)), framing);
-    if (!known) last = isUsual ? { text: chunk.text, bytes } : undefined;
+    const isShared = shared && !chunk.opens && !isLast && step < MOST_SHARED_STEPS;
+    let bytes = isShared ? shared[step] : undefined;
+    if (bytes) encoder.skip?.();
+    else bytes = frameEvents(encoder.chunk(chunk, soFar, isLast && !NO_FINISH.includes(fault)), framing);
+    if (isShared) shared[step] = bytes;
     if (isLast) {
       const end = ending(fault, encoder);
       next = end.next;

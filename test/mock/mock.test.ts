@@ -96,6 +96,14 @@ describe("answers", () => {
     ]);
   });
 
+  test("a second Responses stream is numbered in order too", async () => {
+    const mock = await quick({ reasoning: 3 });
+    const ask = (max_output_tokens: number) => events(mock, { input: "Hi", max_output_tokens }, "responses");
+    await ask(6);
+    const numbers = (await ask(9)).map((event) => event.sequence_number);
+    expect(numbers).toEqual([...Array(22).keys()]);
+  });
+
   test("requests past the rate limit get 429 and Retry-After", async () => {
     const mock = await quick({ rateLimit: 2 });
     const replies = await Promise.all([post(mock), post(mock), post(mock)]);

@@ -1,7 +1,7 @@
 import { InputError } from "../../errors.ts";
 import { KEY_REFUSED } from "../record.ts";
 import type { Endpoint, Probe } from "./protocol.ts";
-import { publicUrl } from "./secrets.ts";
+import { describeUrl } from "./secrets.ts";
 
 /** With its regional hosts, such as eu.api.openai.com. */
 const OPENAI_ORIGIN = /^https:\/\/([a-z]+\.)?api\.openai\.com$/;
@@ -49,6 +49,6 @@ export function keyedProbe(probe: Probe, endpoint: Endpoint): Probe {
   return async (url, body) => {
     const probed = await probe(url, body);
     if (!KEY_REFUSED.test(`http-${probed.status}`)) return probed;
-    throw new InputError(`${publicUrl(endpoint.url)} answered ${probed.status}. ${keyAdvice(endpoint)}`);
+    throw new InputError(`${describeUrl(endpoint.url)} answered ${probed.status}. ${keyAdvice(endpoint)}`);
   };
 }

@@ -4,12 +4,11 @@ import { withoutControls } from "../words.ts";
 import type { Api, BenchRequest, Workload } from "../workload/types.ts";
 import { isAnthropic, keyAdvice, withAnthropicHeaders } from "./api-key.ts";
 import { isOurChoice, type Search, serversAt } from "./discover.ts";
-import { describeRoute } from "./http/proxy.ts";
 import type { Server } from "./protocol.ts";
 import { type Remote, RemoteTarget } from "./remote.ts";
 import { apiAt, apiOf, isPooling } from "./routes.ts";
 import { checkRouting, checkWorkload, listApis } from "./routing.ts";
-import { publicUrl, redactor } from "./secrets.ts";
+import { describeUrl, publicUrl, redactor } from "./secrets.ts";
 import type { Reply } from "./target.ts";
 
 export interface Checked<W> {
@@ -36,9 +35,6 @@ async function sendOne(remote: Remote, request: BenchRequest): Promise<Reply> {
     await target.close();
   }
 }
-
-/** A proxy's own refusal looks like the server's. */
-const describeUrl = (url: string) => publicUrl(url) + describeRoute(new URL(url));
 
 const isBadRequest = ({ cause }: Failure) => cause === "http-400" || cause === "http-422";
 

@@ -7,7 +7,7 @@ import { createProbe } from "./http/probe.ts";
 import type { Endpoint, Generation, Probe, Probed, Server } from "./protocol.ts";
 import { protocolNamed } from "./protocols.ts";
 import { apiAt, PROTOCOL_OF } from "./routes.ts";
-import { publicUrl, redactor } from "./secrets.ts";
+import { describeUrl, redactor } from "./secrets.ts";
 
 export interface Search {
   endpoint: Endpoint;
@@ -82,7 +82,9 @@ export async function* serversAt(search: Search): AsyncGenerator<Server> {
   if (found) return;
   if (authFailure && endpoint.model === undefined) {
     const words = redactor(search)(parseErrorBody(authFailure.text));
-    throw new InputError(`${publicUrl(endpoint.url)} answered ${authFailure.status}: ${words}\n${keyAdvice(endpoint)}`);
+    throw new InputError(
+      `${describeUrl(endpoint.url)} answered ${authFailure.status}: ${words}\n${keyAdvice(endpoint)}`,
+    );
   }
   // Many gateways list no models. The check will tell whether the guess is right.
   if (!search.protocol) yield* among(namesFor({ ...search, protocol: "openai" }), true);

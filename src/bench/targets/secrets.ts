@@ -2,7 +2,7 @@ import { unescape as percentDecode } from "node:querystring";
 import { parsedJson } from "../../json.ts";
 import { findProxy } from "../../proxy.ts";
 import { printable } from "../words.ts";
-import { loginHeaders } from "./http/proxy.ts";
+import { describeRoute, loginHeaders } from "./http/proxy.ts";
 import type { Endpoint, Generation } from "./protocol.ts";
 
 const HIDDEN = "[hidden]";
@@ -19,6 +19,11 @@ const LONGEST_SEARCHED = 2 ** 15;
 export function publicUrl(url: string): string {
   const { protocol, host, pathname } = new URL(url);
   return `${protocol}//${host}${pathname}`;
+}
+
+/** For an error. It names any proxy, whose own refusal looks like the server's. */
+export function describeUrl(url: string): string {
+  return publicUrl(url) + describeRoute(new URL(url));
 }
 
 /** A copy of `body` without the strings, at any depth, in fields that are named like secrets. They go to `found`. */

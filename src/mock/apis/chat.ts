@@ -3,13 +3,14 @@ import { type Section, wholeText } from "../answer.ts";
 import { errorFields } from "../wire.ts";
 import { type CreateEncoder, countReasoning } from "./encoder.ts";
 
+const CREATED = Math.floor(Date.now() / 1000);
+
 export const chatEncoder: CreateEncoder = ({ id, request, promptTokens, cachedTokens }, answer, settings) => {
   const isChat = request.api === "chat";
-  const created = Math.floor(Date.now() / 1000);
   const { model } = request;
   const event = (choices: object[], usage?: object) => {
     const object = isChat ? `chat.completion${request.stream ? ".chunk" : ""}` : "text_completion";
-    return { id, object, created, model, choices, usage };
+    return { id: "mock", object, created: CREATED, model, choices, usage };
   };
   const reasoning = countReasoning(answer);
   const usageAt = (tokens: number) => ({
@@ -29,7 +30,6 @@ export const chatEncoder: CreateEncoder = ({ id, request, promptTokens, cachedTo
   const announcesRole = isChat && settings.roleEventMs !== undefined;
 
   return {
-    repeats: settings.usage !== "every",
     opening: () =>
       announcesRole ? [event([{ index: 0, delta: { role: "assistant", content: "" }, finish_reason: null }])] : [],
     chunk({ section, text, tokens, opens }, soFar, isFinal) {

@@ -27,7 +27,6 @@ export const messagesEncoder: CreateEncoder = ({ id, request, promptTokens, cach
   const closeBlock = (): Event[] => (index < 0 ? [] : [{ type: "content_block_stop", index }]);
 
   return {
-    repeats: true,
     opening: () => [
       {
         type: "message_start",

@@ -30,11 +30,11 @@ export const responsesEncoder: CreateEncoder = ({ id, request, promptTokens, cac
     ...fields,
   });
   const inItem = (name: string, fields: object) =>
-    event(name, { item_id: `${id}_${index}`, output_index: index, content_index: 0, ...fields });
+    event(name, { item_id: `item_${index}`, output_index: index, content_index: 0, ...fields });
 
   function itemOf(section: Section, at: number, isDone: boolean): object {
     const text = isDone ? wholeText(section) : "";
-    const common = { id: `${id}_${at}`, status: isDone ? "completed" : "in_progress" };
+    const common = { id: `item_${at}`, status: isDone ? "completed" : "in_progress" };
     if (section.kind === "call")
       return { ...common, type: "function_call", call_id: `call_${id}`, name: section.name, arguments: text };
     const content = isDone ? [partOf(section, text)] : [];
@@ -79,26 +79,15 @@ export const responsesEncoder: CreateEncoder = ({ id, request, promptTokens, cac
   }
 
   return {
-    repeats: false,
     opening: () =>
       ["created", "in_progress"].map((name) =>
         event(name, { response: { ...identity, status: "in_progress", output: [] } }),
       ),
     chunk({ section, text, opens }) {
       const start = opens ? [...closeItem(), ...openItem(section)] : [];
-      const type = `response.${NAMES[section.kind]}.delta`;
-      // Written out, since it is made for every token.
-      const delta = {
-        type,
-        sequence_number: sequence++,
-        item_id: `${id}_${index}`,
-        output_index: index,
-        content_index: 0,
-        delta: text,
-        logprobs: [],
-      };
-      return [...start, delta];
+      return [...start, inItem(`${NAMES[section.kind]}.delta`, { delta: text, logprobs: [] })];
     },
+    skip: () => void sequence++,
     closing: () => [...closeItem(), event(status, { response: whole() })],
     error: (message) => [
       event("failed", {
