@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from "node:timers/promises";
+import { matchSeries } from "./prometheus.ts";
 
 /** A gauge over the samples taken during a run. */
 export interface Gauge {
@@ -92,11 +93,7 @@ const NAMES = {
 type Quantity = keyof typeof NAMES;
 type Reading = Partial<Record<Quantity, number>>;
 
-const FAMILIES = Object.values(NAMES).flatMap((names) => names.map((name) => name.split(" ")[0]));
-/** A label's value is quoted, and may hold braces. */
-const LABELS = String.raw`\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*\}`;
-/** Pages are mostly histograms, and are read while the run is timed, so only known lines are taken apart. */
-const SERIES = new RegExp(String.raw`(?:^|\n)[ \t]*(${FAMILIES.join("|")})(?:[ \t]*(${LABELS})|[ \t])[ \t]*(\S+)`, "g");
+const readSeries = matchSeries(Object.values(NAMES).flatMap((names) => names.map((name) => name.replace(/ .*/, ""))));
 
 /** A series is one engine or model. Counts add up, and the fullest cache is the one that matters. */
 function combineSeries(quantity: Quantity, values: number[]): number {
@@ -107,14 +104,14 @@ function combineSeries(quantity: Quantity, values: number[]): number {
 }
 
 function parseMetricsPage(page: string): Reading {
-  const series = [...page.matchAll(SERIES)].filter((match) => Number.isFinite(Number(match[3])));
+  const series = readSeries(page);
   const reading: Reading = {};
   for (const quantity of Object.keys(NAMES) as Quantity[]) {
     for (const name of NAMES[quantity]) {
       const [family, label = ""] = name.split(" ");
       const values = series
-        .filter(([, each, labels = ""]) => each === family && labels.includes(label))
-        .map((match) => Number(match[3]));
+        .filter((each) => each.family === family && each.labels.includes(label))
+        .map(({ value }) => value);
       if (values.length === 0) continue;
       reading[quantity] ??= combineSeries(quantity, values);
     }
