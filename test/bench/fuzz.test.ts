@@ -199,7 +199,7 @@ test("a damaged file of records is refused, or gives every output with no metric
     fc.asyncProperty(damaged, async (content) => {
       const records = new RecordFile(file(content));
       const parts = await surveyParts([records], () => {}).catch(refused);
-      if (!parts) return;
+      if (!parts?.length) return;
       const [run, trace] = [new SavedRun(groupIntoRuns(parts)[0], {}), new Trace()];
       for await (const saved of records.records()) trace.add(run.add(saved));
       const result = run.result();

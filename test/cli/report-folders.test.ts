@@ -86,11 +86,16 @@ test("a sweep is summarized alone, or ranked again under another SLO and a price
   expect(runs.map(({ goodput }) => goodput)).toEqual([null, null, null]);
 });
 
-test("under a sweep's own SLO, a point above its answer does not win", async () => {
+test("a sweep's point does not win above the sweep's answer under its SLO, or where a queue built", async () => {
   const { path, read, report } = savedFolder();
   writeFileSync(path("sweep.json"), JSON.stringify({ ...JSON.parse(read("sweep.json")), best: 2 }));
   expect((await report(["sweep.json"])).workloads[0].answer).toContain("at concurrency 2 ");
   expect((await report(["sweep.json"], { slo: { e2eMs: 999 } })).workloads[0].answer).toContain("at concurrency 4 ");
+
+  const sweep = JSON.parse(read("sweep.json"));
+  sweep.points[2].counts = { overloaded: true };
+  writeFileSync(path("sweep.json"), JSON.stringify(sweep));
+  expect((await report(["sweep.json"], { slo: { e2eMs: 999 } })).workloads[0].answer).toContain("at concurrency 2 ");
 });
 
 test("a folder with no run, and a named file that is no result, are refused", async () => {

@@ -215,7 +215,7 @@ export function sweepPage(sweep: Sweep): string {
   const [answer, ...notes] = splitSummary(sweep);
   const findings = findingRows(sweep);
   return page({ kind: "sweep", title, lines }, [
-    answerCard(...describeOutcome(sweep), answer, notes),
+    answerCard(...describeOutcome(sweep), answer, notes.length > 0 ? [notes.join(" ")] : []),
     capacityTiles(sweep),
     sweep.points.length > 0 && [curves(sweep), section("Each point", pointTable(sweep))],
     findings.length > 0 && section("Findings", card(facts(findings))),

@@ -19,6 +19,9 @@ const WORKLOAD_FACTS = [
   "topP",
   "extraBody",
   "responseFormat",
+  "thinkTimeS",
+  "maxThinkTimeS",
+  "cancelRate",
   "cacheBust",
   "maxPromptLen",
   "maxTotalLen",
@@ -41,9 +44,14 @@ function addressOf(url: unknown): unknown {
  */
 export function groupByServer(runs: OverviewRun[], workloads: RunGroup[]): RunGroup[] {
   const others = [...WORKLOAD_FACTS, ...LOAD_FACTS, ...SAMPLE_FACTS, "addedFields"];
-  const facts = runs.map(({ result, server }) =>
-    server === undefined ? pickFacts(result, (key) => !others.includes(key)) : { label: server },
-  );
+  const facts = runs.map(({ result, server, pricePerHour, gpus = result.gpu?.count }): Facts => {
+    if (server !== undefined) return { label: server };
+    return {
+      ...pickFacts(result, (key) => !others.includes(key)),
+      ...(gpus && { gpus }),
+      ...(pricePerHour && { pricePerHour }),
+    };
+  });
   const hostOf = ({ label, url }: Facts) => JSON.stringify([label, addressOf(url)]);
   const withSeveralRoutes = new Set<string>();
   for (const workload of workloads) {
@@ -72,10 +80,8 @@ export function groupByWorkload(runs: OverviewRun[]): RunGroup[] {
   return groupByFacts(
     runs.map(({ result, workload }) => {
       if (workload !== undefined) return { label: workload };
-      // A sampling parameter that was left to the server is absent, which is a difference too.
-      const unset = { temperature: null, topK: null, topP: null, responseFormat: null };
       const facts = pickFacts(result, (key) => WORKLOAD_FACTS.includes(key));
-      return { label: describeWorkload(result), ...unset, ...facts };
+      return { label: describeWorkload(result), ...facts };
     }),
   );
 }

@@ -71,10 +71,10 @@ function checkShape(value: unknown, kind: keyof typeof SHAPES, source: string): 
 /** A sweep's points carry what its search learnt: that a queue built, or that a load above the answer did not hold. */
 function listSweepRuns(sweep: Sweep): OverviewRun[] {
   const pricePerHour = sweep.deployment?.pricePerHour ?? undefined;
-  return sweep.points.map(({ load, meets, misses, result }) => ({
+  return sweep.points.map(({ load, meets, misses, counts, result }) => ({
     result: result as JsonResult,
     pricePerHour,
-    misses: misses.filter((miss) => miss.includes("queue")),
+    misses: counts?.overloaded ? ["a queue builds"] : misses.filter((miss) => miss.startsWith("a queue")),
     aboveCapacityUnder: (meets && load > (sweep.best ?? 0) && sweep.objective) || undefined,
   }));
 }

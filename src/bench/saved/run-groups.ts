@@ -2,6 +2,7 @@
 import { isDeepStrictEqual } from "node:util";
 import { describeLoadPattern } from "../load-words.ts";
 import { labelOf } from "../report/labels.ts";
+import { counted } from "../words.ts";
 import type { JsonResult } from "./run-result.ts";
 
 export interface RunGroup {
@@ -24,6 +25,13 @@ const INCIDENTAL = [
   "blockCount",
   "memoryBytes",
 ];
+/** These are absent from a run that did not set them, which is a difference from one that did. */
+const UNSET = Object.fromEntries(
+  ["temperature", "topK", "topP", "responseFormat", "thinkTimeS", "maxThinkTimeS", "cancelRate"].map((key) => [
+    key,
+    null,
+  ]),
+);
 /** A name is made of the first facts that differ. These need no key to be understood. */
 const PLAIN_FACTS = ["label", "url", "model", "dataset", "load"];
 
@@ -32,7 +40,8 @@ export type RunSetup = Pick<JsonResult, "run" | "settings" | "environment" | "en
 
 /** Everything that could make one run differ from another. */
 export function listFacts({ run, settings: all, environment, engine }: RunSetup): Facts {
-  const { label: _label, workload: _workload, load: _load, url, model, dataset, multiTurn, ...settings } = all;
+  const { label: _label, workload: _workload, load: _load, url, model, dataset, multiTurn, ...rest } = all;
+  const settings = Object.fromEntries(Object.entries(rest).filter(([, value]) => value !== undefined));
   const load = describeLoadPattern(run.load, multiTurn === true);
   const { concurrency, workload } = run;
   const facts = {
@@ -42,6 +51,7 @@ export function listFacts({ run, settings: all, environment, engine }: RunSetup)
     dataset,
     load,
     concurrency,
+    ...UNSET,
     ...settings,
     ...engine?.info,
     ...environment,
@@ -60,6 +70,8 @@ function areRepeats(one: Facts, other: Facts): boolean {
 
 function spellFact(key: string, value: unknown): string {
   if (value === undefined) return "";
+  if (key === "numPrompts") return value ? counted(value as number, "request") : "";
+  if (key === "durationS") return value ? `for ${value} s` : "";
   if (value === null) return `no ${key}`;
   const text = typeof value === "string" ? value : JSON.stringify(value);
   return PLAIN_FACTS.includes(key) ? text : `${key} ${text}`;

@@ -165,6 +165,7 @@ describe("grouping", () => {
     [{ url: completions }, [`a, ${BASE.settings.url}`, `a, ${completions}`], [dataset]],
     [{ url: completions, dataset: "b.json" }, ["a"], [dataset, "b.json"]],
     [{ maxTokens: 9 }, ["a"], [dataset, `${dataset}, answers of 9 tokens`]],
+    [{ cancelRate: 0.1 }, ["a"], [`${dataset}, no cancelRate`, `${dataset}, cancelRate 0.1`]],
     [{ temperature: 1 }, ["a"], [`${dataset}, no temperature`, `${dataset}, temperature 1`]],
   ])("of a run that differs by %j", (change, servers, workloads) => {
     expect(names({}, change)).toEqual([servers, workloads]);
