@@ -1,5 +1,5 @@
 // `compare` on real processes: servers that it starts, and builds of the engine.
-import { cpSync, existsSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
+import { cpSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { join as joinWords } from "shlex";
 import { expect, onTestFinished, test, vi } from "vitest";
@@ -93,7 +93,7 @@ test("a server that does not start, or that dies, is explained by its log", asyn
   );
   const { ended } = shell.start(["compare", mockCommand(""), dying, ...SMALL, "--max-time", "3m", "--threshold", "0"]);
   await vi.waitUntil(
-    () => existsSync(shell.path("kept")) && existsSync(shell.path(keptFile(shell, "candidate.jsonl"))),
+    () => readdirSync(shell.folder, { recursive: true }).some((name) => name.endsWith("candidate.jsonl")),
     { timeout: 100_000 },
   );
   process.kill(Number(/pid (\d+)/.exec(shell.lines(keptFile(shell, "candidate.log")).join())[1]), "SIGUSR2");

@@ -9,8 +9,12 @@ const FALSE_ALARM_RATE = 0.003;
 const FALSE_GAIN_RATE = 0.01;
 /** Fewer pairs say too little of the correlation between them. */
 export const LEAST_PAIRS = 20;
-/** A log ratio is clipped at this distance from the median: a factor of 1.5, or 3 standard deviations if that is more. */
-const CLIP = { least: Math.log(1.5), deviations: 3 };
+/**
+ * A log ratio is clipped this far from the median: the larger of a fixed distance and so many standard deviations. The
+ * narrow clip shows a steady slowdown sooner on a machine that stalls. Only the wide one may pass a candidate, since
+ * the stalls could be its own.
+ */
+const CLIPS = { wide: { least: Math.log(1.5), deviations: 3 }, narrow: { least: 0.02, deviations: 1.5 } };
 const DEVIATIONS_PER_MAD = 1.4826;
 
 /** The squared standard error of the mean of `values`, by the scatter of the means of all runs of `size` neighbours. */
@@ -26,10 +30,10 @@ function batchVariance(values: number[], size: number): number {
 }
 
 /** The winsorized mean. Its standard error comes from overlapping batch means, which allow for autocorrelation. */
-function summarize(logRatios: number[]) {
+function summarize(logRatios: number[], { least, deviations }: typeof CLIPS.wide) {
   const { length } = logRatios;
   const middle = median(logRatios);
-  const reach = Math.max(CLIP.least, CLIP.deviations * DEVIATIONS_PER_MAD * medianAbsoluteDeviation(logRatios));
+  const reach = Math.max(least, deviations * DEVIATIONS_PER_MAD * medianAbsoluteDeviation(logRatios));
   const clipped = logRatios.map((value) => Math.min(middle + reach, Math.max(middle - reach, value)));
   const shareInside = logRatios.filter((value) => Math.abs(value - middle) <= reach).length / length;
   const size = Math.round(Math.sqrt(length));
@@ -53,6 +57,18 @@ export function criticalSequentialT(count: number, risk: number): number {
   return room > 0 ? Math.sqrt(((count - 1) * total * (1 - bound)) / room) : Number.POSITIVE_INFINITY;
 }
 
+type Summary = ReturnType<typeof summarize>;
+
+/** `risk` is for both ends together. */
+function marginOf({ standardError, batches }: Summary, risk: number): number {
+  return standardError * criticalSequentialT(batches, risk);
+}
+
+function describe(summary: Summary): Pick<Change, "change" | "interval"> {
+  const [{ value }, margin] = [summary, marginOf(summary, 1 - CONFIDENCE)];
+  return { change: Math.expm1(value), interval: [Math.expm1(value - margin), Math.expm1(value + margin)] };
+}
+
 export interface SliceChange extends Change {
   /** The interval is within the threshold, but without clipping the candidate is worse than that. */
   hasSlowSlices?: boolean;
@@ -63,27 +79,28 @@ export interface SliceChange extends Change {
 /** `baseline` and `candidate` have a metric's value in each slice, and the slices of a pair are at the same place. */
 export function judgeSlices(baseline: number[], candidate: number[], gate: Gate): SliceChange {
   const logRatios = candidate.map((value, at) => Math.log(value / (baseline[at] as number)));
-  const { value, standardError, batches } = summarize(logRatios);
-  const change = Math.expm1(value);
-  if (logRatios.length < LEAST_PAIRS) return { decision: "inconclusive", change };
+  const wide = summarize(logRatios, CLIPS.wide);
+  if (logRatios.length < LEAST_PAIRS) return { decision: "inconclusive", change: Math.expm1(wide.value) };
 
-  const marginAt = (risk: number) => standardError * criticalSequentialT(batches, risk);
-  // Only one end of a two-sided interval can make each of these claims.
-  const oneSidedMargin = (rate: number) => marginAt((2 * rate) / gate.metricCount);
-  const margin = marginAt(1 - CONFIDENCE);
-  const interval: Change["interval"] = [Math.expm1(value - margin), Math.expm1(value + margin)];
+  const sign = gate.higherIsBetter ? -1 : 1;
   const allowed = allowedWorsening(gate);
-  const worsening = gate.higherIsBetter ? -value : value;
-  if (worsening - oneSidedMargin(FALSE_ALARM_RATE) > allowed) return { decision: "regression", change, interval };
-  if (worsening + margin > allowed) return { decision: "inconclusive", change, interval };
-
-  // Clipping would hide a candidate that stalls now and then, so its total time must be within the threshold too.
   const totalTime = (values: number[]) => sum(gate.higherIsBetter ? values.map((rate) => 1 / rate) : values);
   const totalWorsening = Math.log(totalTime(candidate) / totalTime(baseline));
-  if (totalWorsening > allowed) return { decision: "inconclusive", change, interval, hasSlowSlices: true };
-  const isFaster = totalWorsening < 0 && -worsening > Math.max(oneSidedMargin(FALSE_GAIN_RATE), LEAST_GAIN);
+  // Each of the two clips raises an alarm at one end of its interval, so together they take one two-sided risk.
+  const alarmRisk = FALSE_ALARM_RATE / gate.metricCount;
+  const proof = [wide, summarize(logRatios, CLIPS.narrow)].find(
+    (estimate) => sign * estimate.value - marginOf(estimate, alarmRisk) > allowed,
+  );
+  if (proof && totalWorsening > 0) return { decision: "regression", ...describe(proof) };
+
+  const worsening = sign * wide.value;
+  if (worsening + marginOf(wide, 1 - CONFIDENCE) > allowed) return { decision: "inconclusive", ...describe(wide) };
+  // Clipping would hide a candidate that stalls now and then, so its total time must be within the threshold too.
+  if (totalWorsening > allowed) return { decision: "inconclusive", ...describe(wide), hasSlowSlices: true };
+  const gainMargin = marginOf(wide, (2 * FALSE_GAIN_RATE) / gate.metricCount);
+  const isFaster = totalWorsening < 0 && -worsening > Math.max(gainMargin, LEAST_GAIN);
   const mayBeFaster = !isFaster && -Math.max(worsening, totalWorsening) > Math.max(allowed, LEAST_GAIN);
-  return { decision: "pass", change, interval, isFaster, mayBeFaster };
+  return { decision: "pass", ...describe(wide), isFaster, mayBeFaster };
 }
 
 /** One regression settles a comparison, while a pass needs every metric. */
