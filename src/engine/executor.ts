@@ -70,11 +70,60 @@ export interface Chunk {
   lastTokenFromSample?: number | undefined;
   /** Rows of `hiddenSize` values. The token `vocabSize + i` stands for row `i`. */
   embeddings?: Float32Array | undefined;
+  /** For each of the chunk's `length` tokens, the encoder cache's slot that replaces its embedding, or `NO_SLOT`. */
+  encoderSlots?: Int32Array | undefined;
+  /** M-RoPE: three positions for each of the chunk's `length` tokens. */
+  positions?: Int32Array | undefined;
+  /** Without `positions`, all three are the token's index plus this. Default: 0. */
+  positionDelta?: number | undefined;
+}
+
+/** In `encoderSlots`, a token of text. */
+export const NO_SLOT = -1;
+/** In a piece's `patches`, the class token. */
+export const NO_PATCH = -1;
+
+/** What the encoder needs to know of a piece, other than its pixels. It depends only on the piece's size. */
+export interface PieceLayout {
+  /** For each row, its patch, counted along the piece's rows of patches, or `NO_PATCH`. Any order will do. */
+  patches: Int32Array;
+  /** For each row, equally many rows of the position table, which are summed with these weights. Default weight: 1. */
+  learnedPositions?: { ids: Int32Array; weights?: Float32Array | undefined } | undefined;
+  /** Two for each row. */
+  ropePositions?: Int32Array | undefined;
+  /** The row after each attention window's last, in rising order. Default: one window. */
+  windowEnds?: Int32Array | undefined;
+  /** For each output row in turn, the rows that a merge joins. It serves pixel shuffle, and drops a class token. */
+  mergedRows: Int32Array;
+}
+
+/** A part of an image that is encoded by itself, such as a tile. */
+export interface EncoderPiece extends PieceLayout {
+  /** 8-bit RGB, by y, x and channel. */
+  pixels: Uint8Array;
+  width: number;
+  height: number;
+}
+
+/**
+ * Slices `from` to `to` (exclusive) of a piece's encoding, which `listSliceFlops` lists. One piece is under way at a
+ * time: `from` is where its last work ended, or 0, which abandons any unfinished piece.
+ */
+export interface EncoderWork {
+  /** These two are read only if `from` is 0. */
+  piece?: EncoderPiece | undefined;
+  /** The encoder cache's slot for each output row. Any slice may write them, and the last completes them. */
+  slots?: Int32Array | undefined;
+  from: number;
+  to: number;
 }
 
 /** A ragged batch. In each layer, all chunks write their keys and values before any of them attends. */
 export interface Step {
+  /** It may be empty if there is encoder work. */
   chunks: readonly Chunk[];
+  /** Done in order, before the chunks, which may read the slots that it completes. */
+  encoderWork?: readonly EncoderWork[] | undefined;
   /** Done before the chunks. */
   blockCopies?: readonly BlockCopy[];
   /** A bitmask depends on a token of the step before. The forward pass starts, and the rest waits for `sample`. */

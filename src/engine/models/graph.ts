@@ -51,6 +51,8 @@ export interface Rope {
   /** Multiplies both cosine and sine. */
   scale: number;
   maxPositions: number;
+  /** Which of a row's positions each pair takes: of three for M-RoPE, or of two in an encoder. Default: the first. */
+  axes?: number[];
   /** LongRoPE: a sequence longer than `after` takes these frequencies at all of its positions. */
   long?: { frequencies: number[]; after: number };
   dynamic?: DynamicRope;
@@ -69,7 +71,7 @@ export interface CacheLayer extends AttentionShape {
   window: number | null;
 }
 
-export type ActivationFunction = "identity" | "silu" | "gelu-tanh";
+export type ActivationFunction = "identity" | "silu" | "gelu-tanh" | "gelu-erf" | "quick-gelu";
 
 type Optional<T> = T | undefined;
 
@@ -116,7 +118,50 @@ export type Op =
       renormalize: boolean;
     }
   | { kind: "allReduce" | "selectSampledRows"; buffer: Activation }
-  | { kind: "sample"; in: Activation; head: Weight; logitScale: number };
+  | { kind: "sample"; in: Activation; head: Weight; logitScale: number }
+  /** Deep stack: adds this plane of the encoder cache to the rows that have a slot. It comes before any selection. */
+  | { kind: "addEncoded"; residual: Activation; plane: number }
+  | EncoderOp;
+
+type Rgb = [red: number, green: number, blue: number];
+
+/** An encoder is made of these, with `norm`, `linear` and `allReduce`. There, a norm's output may be a residual. */
+export type EncoderOp =
+  /** The first op. A row is a patch by channel, frame, y and x, and a value is pixel * scale + shift, of 0 to 255. */
+  | { kind: "patches"; out: Activation; patchSize: number; frames: number; scale: Rgb; shift: Rgb }
+  /** Starts the residual: `in`, or the class token for a row with no patch, plus the row's learned positions. */
+  | {
+      kind: "embedPatches";
+      out: Activation;
+      in: Activation;
+      classToken: Optional<Weight>;
+      positionTable: Optional<Weight>;
+    }
+  /** residual += gain * delta, for a branch that has a scale vector or that no norm follows. */
+  | { kind: "add"; residual: Activation; delta: Activation; gain: Optional<Weight> }
+  /** In place. An RMSNorm is over each head if it has a head's size, and otherwise over all heads, which are unsplit. */
+  | {
+      kind: "encoderRope";
+      qkv: Activation;
+      headSize: number;
+      rope: Optional<Rope>;
+      queryNorm: Optional<Weight>;
+      keyNorm: Optional<Weight>;
+      epsilon: number;
+    }
+  /** Each row sees its whole piece, or its window. Queries, keys and values are equally wide. */
+  | { kind: "encoderAttention"; out: Activation; qkv: Activation; headSize: number; windowed: boolean; scale: number }
+  /** Joins the rows of `in` that the piece lists for each output row. `in` may be a residual, and `out` is not. */
+  | { kind: "merge"; out: Activation; in: Activation }
+  /** Ends the ops that follow a merge. Plane 0 replaces embeddings, and the others are for `addEncoded`. */
+  | { kind: "storeEncoded"; in: Activation; plane: number };
+
+/** Turns a piece of an image into rows of the encoder cache, which are as wide as the decoder's embeddings. */
+export interface Encoder {
+  ops: Op[];
+  /** The most rows in a piece. A GPU sizes its workspace by it. */
+  maxRows: number;
+}
 
 export interface Graph {
   ops: Op[];
@@ -124,6 +169,7 @@ export interface Graph {
   hiddenSize: number;
   /** If the LM head is tied to the embedding, the name that a checkpoint may still store it under. */
   tiedHead: string | undefined;
+  encoder?: Encoder | undefined;
 }
 
 type Operand = Activation | Weight | Rope | CacheLayer;
@@ -134,7 +180,8 @@ export function listOperands<Type extends Operand["type"]>(ops: readonly Op[], t
   return [...operands] as Extract<Operand, { type: Type }>[];
 }
 
-export const listWeights = (graph: Graph): Weight[] => listOperands(graph.ops, "weight");
+export const listWeights = (graph: Graph): Weight[] =>
+  listOperands([...graph.ops, ...(graph.encoder?.ops ?? [])], "weight");
 
 export const sumSizes = (axes: readonly Axis[]): number => axes.reduce((sum, { size }) => sum + size, 0);
 

@@ -25,6 +25,8 @@ export interface NativeExecutorOptions {
   blockSize: number;
   /** A function is given the GPU's free bytes, once the weights are loaded. */
   blockCount: number | ((freeBytes: number) => number);
+  /** The encoder cache's size, for a model with an encoder. A slot holds one output row, in every plane. */
+  encoderSlots?: number | undefined;
   /** With a CUDA library. */
   gpu?: GpuLimits | undefined;
   /** Its first element goes up after each layer, for a watchdog on another thread. */

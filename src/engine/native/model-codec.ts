@@ -50,7 +50,7 @@ function encodeOp(op: Op, indices: Map<unknown, number>, cacheLayers: Map<CacheL
     value === undefined ? NONE : (indices.get(value) ?? Number(value)),
   ]);
   return {
-    kind: OP_KINDS.indexOf(kind),
+    kind: (OP_KINDS as readonly string[]).indexOf(kind),
     params: { [kind]: { ...Object.fromEntries(params), ...("cache" in op && cacheLayers.get(op.cache)) } },
   };
 }
