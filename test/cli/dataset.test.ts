@@ -53,3 +53,20 @@ test.each([
   writeFileSync(shell.path(name), content);
   expect((await shell.run("dataset", name)).stdout).toMatch(summary);
 });
+
+test("it shows the first request's body without its image's bytes, and what is unused", async () => {
+  const shell = new Shell();
+  const image = `data:image/png;base64,${"A".repeat(5000)}`;
+  writeFileSync(shell.path("a.jsonl"), JSON.stringify({ text: "Why?", image, top_p: 0.5, gen_len: 3, topic: "sky" }));
+  const { stdout, stderr } = await shell.run("dataset", "a.jsonl");
+  const [summary, body] = stdout.split("POST /v1/chat/completions");
+  const url = `${image.slice(0, 40)}... (5,022 characters)`;
+  expect(JSON.parse(body)).toMatchObject({
+    messages: [{ content: [{ image_url: { url } }, { text: "Why?" }] }],
+    top_p: 0.5,
+  });
+  expect([summary, stderr]).toEqual([
+    expect.stringContaining('Unused   "gen_len" and "topic"'),
+    expect.stringContaining('Not used in a.jsonl: "gen_len".'),
+  ]);
+});

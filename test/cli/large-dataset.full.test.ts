@@ -1,5 +1,6 @@
 import { appendFileSync, readFileSync, statSync } from "node:fs";
 import { expect, test } from "vitest";
+import { mockServer } from "../mock/support.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import { SAMPLE, Shell } from "./support.ts";
 
@@ -35,4 +36,39 @@ test("a file longer than any string runs in under 400 MB", async () => {
   const { requests, peakMemoryBytes } = shell.json("run.json");
   expect(requests.completed).toBe(200);
   expect(peakMemoryBytes).toBeLessThan(400e6);
+});
+
+/** Appends `count` lines, a thousand or fewer at a time. */
+function writeLines(path: string, count: number, recordAt: (id: number) => object): void {
+  const step = Math.min(1000, count / 100);
+  for (let first = 0; first < count; first += step) {
+    appendFileSync(path, Array.from({ length: step }, (_, at) => `${JSON.stringify(recordAt(first + at))}\n`).join(""));
+  }
+}
+
+test("a million records are checked and sampled in under 400 MB", async () => {
+  const [shell, mock] = [new Shell(), await mockServer({ ttftMs: 1, gapMs: 0 })];
+  writeLines(shell.path("many.jsonl"), 1e6, (id) => ({ id, prompt: `Is ${id} prime?`, temperature: 0, max_tokens: 2 }));
+  await shell.run("stress", "--url", mock.url, "--dataset", "many.jsonl", "-n", "1000", "--json", "run.json");
+  const { requests, peakMemoryBytes } = shell.json("run.json");
+  expect(requests.completed).toBe(1000);
+  expect(peakMemoryBytes).toBeLessThan(400e6);
+});
+
+test("a gigabyte of inline images is sent whole, by two threads, in under 700 MB", async () => {
+  const sent: number[] = [];
+  const onRequest = ({ body }) => {
+    const [, id, image] = /Picture (\d+)|$/.exec(body)?.concat(/base64,(\w*)/.exec(body)?.[1]) ?? [];
+    if (image === `${id}`.padStart(4, "0").repeat(250_000)) sent.push(Number(id));
+  };
+  const [shell, mock] = [new Shell(), await mockServer({ ttftMs: 1, gapMs: 0, onRequest })];
+  writeLines(shell.path("images.jsonl"), 1000, (id) => ({
+    text: `Picture ${id}`,
+    image: `data:image/png;base64,${`${id}`.padStart(4, "0").repeat(250_000)}`,
+    output_length: 2,
+  }));
+  const load = ["-c", "2", "--workers", "2"];
+  await shell.run("stress", "--url", mock.url, "--dataset", "images.jsonl", ...load, "--json", "run.json");
+  expect(new Set(sent).size).toBe(1000);
+  expect(shell.json("run.json").peakMemoryBytes).toBeLessThan(700e6);
 });

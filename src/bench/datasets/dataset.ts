@@ -34,6 +34,13 @@ export function apisNamedBy(dataset: Dataset): Api[] {
   return dataset.kind === "file" ? [...dataset.summary.apis] : [];
 }
 
+/** Its records say when to send them. */
+export function isTimed(dataset: Dataset): boolean {
+  return dataset.kind === "trace"
+    ? dataset.summary.starts.count > 0
+    : dataset.kind === "file" && Boolean(dataset.times);
+}
+
 export function onePrompt(text: string): OnePrompt {
   if (text.trim() === "") throw new InputError("--prompt is blank. Give it a text, or leave it out.");
   return { kind: "prompt", name: "--prompt", text };

@@ -66,7 +66,7 @@ export const NAMES = {
 
 /** A field with such a plain name looks as if it shapes the load, so a run that does not use it says so. */
 const SHAPES_LOAD =
-  /tokens|.len(gth)?$|timestamp|delay|arriv|thinktime|interval|^(qps|rate|n|stream|model|headers|hashids)$|sessionid|lora|adapter|^(tool|functions?$|image|system)|schema|params$|^(prompt|text)\d/;
+  /tokens|.len(gth)?$|timestamp|delay|arriv|thinktime|interval|^(qps|rate|n|stream|model|headers|hashids|role|history|context)$|sessionid|lora|adapter|^(tool|functions?$|image|system)|schema|params$|^(prompt|text)\d/;
 
 export function looksLikeLoad(name: string): boolean {
   return SHAPES_LOAD.test(plainName(name));

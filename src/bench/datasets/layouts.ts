@@ -13,6 +13,7 @@ import {
 } from "./request-fields.ts";
 import { readShareGpt, SHAREGPT } from "./sharegpt.ts";
 import type { SkipReason } from "./skips.ts";
+import { TIME_UNITS, type TimeUnit } from "./times.ts";
 
 type Reading = Conversation | SkipReason;
 
@@ -30,6 +31,7 @@ export interface LayoutOptions {
   isShareGpt?: boolean;
   /** The run sets every output's length, so a ShareGPT prompt needs no answer. */
   maxTokens?: number | undefined;
+  timeUnit?: TimeUnit | undefined;
 }
 
 export const REQUEST_LOG = "OpenAI batch";
@@ -44,6 +46,8 @@ export const OTHER_FIELDS = [
   ...(["session", "time", "delay", "delayAfter"] as const).flatMap((of) => NAMES[of]),
 ].map(plainName);
 
+/** Those whose answer is a field beside the prompt. */
+const TEXT_LAYOUTS = ["Prompts", "Questions with a context", "Alpaca"];
 const API_LAYOUTS: Partial<Record<Api, string>> = {
   responses: "OpenAI Responses",
   messages: "Anthropic Messages",
@@ -95,7 +99,11 @@ function readTexts(texts: unknown[], images: string[]): Reading {
 }
 
 /** Takes what a record, or one of its turns, says of lengths and times. Lengths hold for each of `turns`. */
-function takeLengthsAndTimes(record: RecordFields, conversation: Conversation): SkipReason | undefined {
+function takeLengthsAndTimes(
+  record: RecordFields,
+  conversation: Conversation,
+  { timeUnit }: LayoutOptions,
+): SkipReason | undefined {
   const { turns } = conversation;
   const stated = record.takeFirst(NAMES.outputTokens, (value) => !isBlank(value));
   if (stated !== undefined && !lengthIn(stated)) return "bad-length";
@@ -109,7 +117,7 @@ function takeLengthsAndTimes(record: RecordFields, conversation: Conversation): 
   if (field) first.time = { field, value: record.take(field) };
   const [before, after] = [NAMES.delay, NAMES.delayAfter].map((names) => {
     const name = record.find(names, (value) => !isBlank(value));
-    return name && numberIn(record.take(name)) * UNIT_MS[name];
+    return name && numberIn(record.take(name)) * (timeUnit && name === "delay" ? TIME_UNITS[timeUnit] : UNIT_MS[name]);
   });
   if (![before, after].every((delayMs = 0) => delayMs >= 0 && delayMs < Infinity)) return "bad-delay";
   if (before !== undefined) first.delayMs = before;
@@ -130,20 +138,21 @@ function takeExtra(record: RecordFields, conversation: Conversation): Fields {
 const isStreaming = (name: string) => name === "stream" || name === "stream_options";
 const isEmpty = (fields: Fields) => Object.keys(fields).length === 0;
 
-function isTurnObject(item: unknown): boolean {
-  const turn = new RecordFields(item);
-  return turn.find(["text", "texts", "prompt", ...NAMES.images]) !== undefined && !turn.find(["from", "speaker"]);
+function areTurnObjects(items: unknown): boolean {
+  const isTurn = (turn: RecordFields) =>
+    turn.find(["text", "texts", "prompt", ...NAMES.images]) && !turn.find(["from", "speaker"]);
+  return Array.isArray(items) && items.length > 0 && items.every((item) => isTurn(new RecordFields(item)));
 }
 
 /** AIPerf's turns: each is a record of its own. One with another role than the user's goes before the next. */
-function readTurnObjects(items: unknown[]): LaidOut {
+function readTurnObjects(items: unknown[], options: LayoutOptions): LaidOut {
   const layout = "AIPerf turns";
   const [history, turns, unused]: [Message[], Turn[], string[]] = [[], [], []];
   let waiting: Message[] = [];
   let delayMs: number | undefined;
   for (const item of items) {
     const { role = "user", ...record } = item as Fields;
-    const found = readLayout(record);
+    const found = readLayout(record, options);
     const reading = found?.reading ?? "no-prompt";
     if (typeof reading === "string") return { layout, reading };
     unused.push(...(found?.unused ?? []));
@@ -189,7 +198,6 @@ function readField(record: RecordFields, name: string, context?: unknown): LaidO
   if (name === "content" && value.every((part) => isObject(part) && "type" in part)) {
     return { layout: "Prompts", reading: readParts(value, images) };
   }
-  if (name === "turns" && value.length > 0 && value.every(isTurnObject)) return readTurnObjects(value);
   if (value.some(isObject)) {
     const messages = placeImages(parseMessages(value, name === "messages"), images);
     const isPrefill = record.peek("continue_final_message") === true;
@@ -203,7 +211,8 @@ function readField(record: RecordFields, name: string, context?: unknown): LaidO
 }
 
 /** The prompt of a dataset's record, which can go to any API. */
-function readPrompt(record: RecordFields, { column, isShareGpt, maxTokens }: LayoutOptions): LaidOut | undefined {
+function readPrompt(record: RecordFields, options: LayoutOptions): LaidOut | undefined {
+  const { column, isShareGpt, maxTokens } = options;
   if (isShareGpt) {
     const items = record.take("conversations");
     if (!Array.isArray(items) || items.length === 0) return { layout: SHAREGPT, reading: "no-conversation" };
@@ -212,6 +221,7 @@ function readPrompt(record: RecordFields, { column, isShareGpt, maxTokens }: Lay
   }
   if (column !== undefined) return record.find([column]) === undefined ? undefined : readField(record, column);
   const name = record.find([...NAMES.messages, ...NAMES.turns], Array.isArray) ?? record.find(["prompt"]);
+  if (name === "turns" && areTurnObjects(record.peek(name))) return readTurnObjects(record.take(name) as [], options);
   if (name !== undefined) return readField(record, name);
   if (record.find(["instruction"])) {
     const pieces = ["instruction", "context", "input"].map((piece) => record.take(piece));
@@ -220,7 +230,7 @@ function readPrompt(record: RecordFields, { column, isShareGpt, maxTokens }: Lay
   const question = record.find(NAMES.question);
   if (question !== undefined) return readField(record, question, record.takeFirst(["context"], isText));
   const numbered = takeNumberedTurns(record);
-  if (numbered.length > 0) return { ...readTurnObjects(numbered), layout: "GuideLLM turns" };
+  if (numbered.length > 0) return { ...readTurnObjects(numbered, options), layout: "GuideLLM turns" };
   const images = takeImages(record);
   return images.length > 0 ? { layout: "Prompts", reading: readText([], images) } : undefined;
 }
@@ -262,11 +272,11 @@ function readRecord(record: RecordFields, options: LayoutOptions, isWrapped: boo
   } else if (!api && isText(record.peek(record.find(NAMES.system, isText)))) {
     reading.history.unshift({ role: "system", content: record.takeFirst(NAMES.system, isText) as string });
   }
-  if (!api && !isShareGpt && reading.turns.length === 1 && first.answer === undefined) {
+  if (TEXT_LAYOUTS.includes(found.layout)) {
     const answer = record.takeFirst(NAMES.answer, isText);
     if (answer !== undefined) first.answer = answer as string;
   }
-  const fault = isShareGpt ? undefined : takeLengthsAndTimes(record, reading);
+  const fault = isShareGpt ? undefined : takeLengthsAndTimes(record, reading, options);
   if (fault) return { ...found, reading: fault };
 
   const extra = takeExtra(record, reading);
@@ -312,7 +322,7 @@ function readWrapped(outer: RecordFields, options: LayoutOptions): LaidOut | und
   if (!found) return undefined;
   outer.take(wrapper);
   outer.take("method");
-  const fault = typeof found.reading === "string" ? undefined : takeLengthsAndTimes(outer, found.reading);
+  const fault = typeof found.reading === "string" ? undefined : takeLengthsAndTimes(outer, found.reading, options);
   return { layout, reading: fault ?? found.reading, unused: body.rest().map(([name]) => name) };
 }
 
@@ -329,6 +339,7 @@ export function readLayout(value: unknown, options: LayoutOptions = {}): LaidOut
     // As in AIPerf: these add to the session's history, where a row of `text` or of `messages` is a whole prompt.
     if (record.find(["turns", "text_input"])) found.reading.continues = true;
   }
+  record.takeFirst(["role"], (role) => role === "user");
   // AIPerf's name for the layout.
   record.takeFirst(["type"], (type) => /^(single_turn|multi_turn|mooncake_trace|random_pool)$/.test(`${type}`));
   const rest = record.rest().filter(([, each]) => each !== "");

@@ -53,7 +53,7 @@ export function createPromptIndexer(
   options: ReadingOptions,
 ): FileIndexer<PromptFile> {
   const { name, field: column, imageFolders } = source;
-  const reading = { column, maxTokens: options.maxTokens, isShareGpt: false };
+  const reading = { column, maxTokens: options.maxTokens, timeUnit: options.timeUnit, isShareGpt: false };
   const begin = () => ({
     layouts: new Set<string>(),
     prompts: [] as PromptSpan[],

@@ -55,10 +55,11 @@ export class PromptTimes {
   }
 
   toMs({ field, value }: Time): number {
-    return timeIn(value, this.#givenUnitMs ?? this.#findUnitMs(field));
+    return timeIn(value, this.#findUnitMs(field));
   }
 
   #findUnitMs(field: Time["field"]): number {
+    if (this.#givenUnitMs && field !== "timestamp_ms") return this.#givenUnitMs;
     const { first } = this.#seen;
     if (first >= EPOCH.seconds) return first >= EPOCH.milliseconds ? 1 : 1000;
     return field === "timestamp" && this.#isLog ? 1000 : UNIT_MS[field];
