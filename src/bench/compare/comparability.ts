@@ -132,7 +132,12 @@ function conditions(one: Run, other: Run): [topic: string, differences: string[]
       a,
       b,
     );
-  const settings = differences(TARGET_SETTINGS, one.settings, other.settings);
+  const haveVersions = one.settings.version && other.settings.version;
+  const settings = differences(
+    [...TARGET_SETTINGS, ...(haveVersions ? ["version"] : [])],
+    one.settings,
+    other.settings,
+  );
   return [
     ["environment", shared(one.environment, other.environment)],
     ["settings", [...settings, ...shared(one.engine?.info, other.engine?.info)]],

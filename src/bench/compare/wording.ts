@@ -38,11 +38,19 @@ function isBeyond(change: number, { higherIsBetter }: ComparedMetric, threshold:
   return (higherIsBetter ? -change : change) > threshold;
 }
 
-function adviseOnSlices(open: ComparedMetric[], { pairs, sliceS }: Slicing): string {
+function isLikelyRegression(metric: ComparedMetric, threshold: number): boolean {
+  return metric.interval?.every((end) => isBeyond(end, metric, threshold)) ?? false;
+}
+
+function adviseOnSlices(open: ComparedMetric[], { pairs, sliceS }: Slicing, { threshold, figures }: Judged): string {
+  if (figures.some(({ decision }) => decision === "regression"))
+    return "Measuring stopped at another metric's regression.";
   const stalling = open.filter(({ slowSlices }) => slowSlices).map(({ label }) => label);
   return [
     pairs < LEAST_PAIRS &&
       `There was time for ${counted(pairs, "pair")} of slices, and a decision needs ${LEAST_PAIRS}.`,
+    open.some((metric) => isLikelyRegression(metric, threshold)) &&
+      "A regression is likely, but a false alarm is not ruled out.",
     stalling.length > 0 &&
       `In ${listed(stalling)}, most slices are within the threshold, but a few of the candidate's were so slow that its total is not.`,
     sliceS > LONG_SLICE_S
@@ -62,8 +70,9 @@ function describeRuledOut(open: ComparedMetric[]): string | undefined {
 }
 
 /** Says what is known of the metrics in `open`, which are all inconclusive, and what would settle them. */
-export function explainInconclusive(open: ComparedMetric[], { threshold, slices }: Judged): string {
-  const advice = slices ? adviseOnSlices(open, slices) : adviseOnRuns(open, threshold);
+export function explainInconclusive(open: ComparedMetric[], judged: Judged): string {
+  const { threshold, slices } = judged;
+  const advice = slices ? adviseOnSlices(open, slices, judged) : adviseOnRuns(open, threshold);
   return [describeRuledOut(open), advice].filter(Boolean).join(" ");
 }
 
@@ -84,7 +93,7 @@ function adviseOnRuns(open: ComparedMetric[], threshold: number): string {
       "threshold for this much noise. Make more or longer runs, use a quieter machine, or move --threshold."
     );
   }
-  const isLikely = worse.some((metric) => metric.interval?.every((end) => isBeyond(end, metric, threshold)));
+  const isLikely = worse.some((metric) => isLikelyRegression(metric, threshold));
   const leaning = isLikely ? "A regression is likely, but runs this few and noisy can't rule out a false alarm. " : "";
   return `${leaning}About ${runs} runs a side would settle it.`;
 }

@@ -23,6 +23,14 @@ const WARM_UP_MS = 1000;
 /** A run is not given up for its error rate on fewer requests than this, unless no failure is allowed. */
 const LEAST_FOR_ERROR_RATE = 100;
 
+/** A server's gauges were also sampled while it stood idle, so only its counters are kept. */
+const NO_GAUGES = {
+  waiting: null,
+  running: null,
+  cacheUse: null,
+  series: { atMs: [], waiting: [], running: [], cacheUse: [] },
+};
+
 /** One side's run. Its clock stands still between its slices, so its rates and its records have no gaps. */
 export class SlicedRun {
   readonly #events = new EventEmitter();
@@ -39,16 +47,21 @@ export class SlicedRun {
   concurrency = 0;
 
   constructor(benchmark: Benchmark, options: RunOptions, maxTimeS: number, monitor: Monitor, listener: RunListener) {
-    const send: Benchmark["send"] = (run, begin) => {
+    const send: Benchmark["send"] = async (run, begin) => {
       if (run.plan.pattern.kind !== "concurrency")
         throw new InputError("--max-time can't cut a trace's schedule into slices. Use --runs in its place.");
       this.concurrency = run.plan.concurrency;
-      return benchmark.send(run, (target) => {
+      const result = await benchmark.send(run, (target) => {
         const loadNote = `${target.loadNote ?? ""}, in slices`;
         const hooks = begin({ ...target, loadNote, settings: { ...target.settings, sliced: true } });
         this.#onRecord = hooks.onRecord;
         return { ...hooks, onRecord: (record) => this.#records.push(record), slices: this.#slices() };
       });
+      const { serverMetrics } = result.conditions;
+      return {
+        ...result,
+        conditions: { ...result.conditions, serverMetrics: serverMetrics && { ...serverMetrics, ...NO_GAUGES } },
+      };
     };
     // The comparison has one progress line, in place of each run's.
     const quiet: Monitor = {
