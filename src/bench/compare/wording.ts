@@ -128,7 +128,7 @@ export function summarize(judged: Judged): string {
   return `${describeDecision(judged)} The candidate is ${how}: ${listed(gains)}.`;
 }
 
-export function describeSlicing({ pairs, requests, sliceS, elapsedS, maxTimeS }: Slicing): string {
+function describeSlicing({ pairs, requests, sliceS, elapsedS, maxTimeS }: Slicing): string {
   const each = `${counted(requests, "request")} in ${grouped(sliceS, 2)} s`;
   return `${counted(pairs, "pair")}, each slice ${each}; stopped after ${grouped(elapsedS, 1)} s of at most ${maxTimeS} s`;
 }

@@ -1,10 +1,13 @@
 import type { CheckedLimit, ComparedMetric, Comparison, Measured } from "../compare/types.ts";
-import { decisionWord, describeSlicing, formatChange, formatInterval } from "../compare/wording.ts";
-import { amount, counted, grouped } from "../words.ts";
+import { decisionWord, formatChange, formatInterval, setupRows } from "../compare/wording.ts";
+import { amount, grouped } from "../words.ts";
 import type { Ink, Series } from "./browser/chart.ts";
 import { type Content, html } from "./markup.ts";
 import { page } from "./page.ts";
 import { badge, columns, figure, section, TONES, table, verdictCard } from "./parts.ts";
+
+/** A side may be named by a whole command. */
+const LONGEST_TITLE = 80;
 
 /** A change and its interval, on an axis from `-reach` to `reach`. What lies past the threshold is shaded. */
 function intervalBar({ change, interval, decision, higherIsBetter }: ComparedMetric, threshold: number, reach: number) {
@@ -71,15 +74,13 @@ function runsFigure({ label, unit, higherIsBetter, baseline, candidate }: Compar
 }
 
 export function comparisonPage(comparison: Comparison): string {
-  const { baseline, candidate, workload, interleaved, decision, summary, notes, figures: metrics, limits } = comparison;
-  const sides = [baseline ?? [], candidate].flat().map(({ name, runs }) => `${counted(runs, "run")} of ${name}`);
-  const { slices } = comparison;
+  const { baseline, candidate, slices, decision, summary, notes, figures: metrics, limits } = comparison;
   const part = slices ? "slice" : "run";
-  const lines = [
-    workload,
-    slices ? `Slices: ${describeSlicing(slices)}` : sides.join(" and ") + (interleaved ? ", made in turns" : ""),
-  ];
-  return page({ kind: "comparison", title: `${candidate.name} against ${baseline?.name ?? "its limits"}`, lines }, [
+  const names = `${candidate.name} against ${baseline?.name ?? "its limits"}`;
+  const title =
+    names.length <= LONGEST_TITLE ? names : `The candidate against ${baseline ? "the baseline" : "its limits"}`;
+  const lines = setupRows(comparison).map(([label, value]) => `${label}: ${value}`);
+  return page({ kind: "comparison", title, lines }, [
     verdictCard(
       decision,
       TONES[decision],
