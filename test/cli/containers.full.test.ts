@@ -36,6 +36,13 @@ test.each([
   expect(readdirSync(TMPDIR)).toEqual([]);
 });
 
+test("a Parquet page whose damage makes it billions of values long is refused", async () => {
+  const shell = new Shell();
+  writeFileSync(shell.path("a.parquet"), readFileSync(packagePath("test/fixtures/records.parquet")).fill(0xff, 62, 63));
+  const refused = { status: 2, stderr: expect.stringContaining("a page is damaged") };
+  expect(await shell.run("dataset", "a.parquet")).toMatchObject(refused);
+});
+
 test("HumanEval is read from its gzip file", async ({ skip }) => {
   skip(!existsSync(HUMAN_EVAL), `${HUMAN_EVAL} is not here`);
   expect((await new Shell().run("dataset", HUMAN_EVAL)).stdout).toMatch(/Usable +164\n/);

@@ -36,7 +36,7 @@ const WRONG_TYPES: Signature[] = [
 /** A line of text may start with a bracket too, as in "[INST]". */
 const SURELY_JSON = /^\s*(\[\s*([[{]\s*)*|\{\s*)"/;
 /** For a stream: any other start that is more like JSON than a prompt, or a first line that is one JSON string. */
-const LIKELY_JSON = /^\s*(\{|\[\s*[[\]{]|"([^"\\\r\n]|\\.)*"\s*([\r\n]|$))/;
+const LIKELY_JSON = /^\s*(\/\/.*\s+)?(\{|\[\s*[[\]{]|"([^"\\\r\n]|\\.)*"\s*([\r\n]|$))/;
 
 export interface ReadingOptions {
   /** The column, or the JSON field, that holds the prompts. */

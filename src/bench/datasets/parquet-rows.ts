@@ -1,6 +1,7 @@
 // Reads Parquet a page at a time. hyparquet's own `parquetRead` decodes whole row groups, and pyarrow puts a million
 // rows in one.
 import { readSync } from "node:fs";
+import { createContext, Script } from "node:vm";
 import { brotliDecompressSync, gunzipSync } from "node:zlib";
 import type { ColumnMetaData, Compressors, DecodedArray, FileMetaData, ParquetParsers, SchemaTree } from "hyparquet";
 import { parquetSchema } from "hyparquet";
@@ -22,6 +23,10 @@ const MAX_PAGE_BYTES = 512e6;
 const MAX_PAGE_VALUES = MAX_PAGE_BYTES / 8;
 const FIRST_HEADER_BYTES = 2 ** 12;
 const BATCH_ROWS = 64;
+const PAGE_MS = 5000;
+const SLOWEST_BYTES_PER_MS = 200;
+const DECODING = createContext();
+const DECODE = new Script("decode()");
 const NO_LEVELS = new Uint8Array();
 
 /** Each stops at the size that the page declares. Node's own decoders are also the faster ones. */
@@ -37,6 +42,18 @@ export interface ParquetFile {
   descriptor: number;
   metadata: FileMetaData;
   parsers: ParquetParsers;
+}
+
+/** One damaged byte can send the library round a loop for minutes, and only `vm` can stop code that never yields. */
+function withDeadline<T>(pageBytes: number, decode: () => T): T {
+  DECODING.decode = decode;
+  try {
+    return DECODE.runInContext(DECODING, { timeout: Math.ceil(PAGE_MS + pageBytes / SLOWEST_BYTES_PER_MS) });
+  } catch (error) {
+    throw Object(error).code === "ERR_SCRIPT_EXECUTION_TIMEOUT" ? new Error("a page is damaged") : error;
+  } finally {
+    DECODING.decode = undefined;
+  }
 }
 
 function readAt({ descriptor }: ParquetFile, position: number, length: number) {
@@ -73,7 +90,8 @@ function* readPages(file: ParquetFile, column: ColumnMetaData, decoder: Decoder)
         `${file.name} has a page that unpacks to over ${megabytes(MAX_PAGE_BYTES)}. Write it with smaller row groups.`,
       );
     }
-    const page = readPage(readAt(file, dataAt, header.compressed_page_size), header, decoder, dictionary, 0);
+    const reader = readAt(file, dataAt, header.compressed_page_size);
+    const page = withDeadline(bytes, () => readPage(reader, header, decoder, dictionary, 0));
     const { data = [], definitionLevels = NO_LEVELS, repetitionLevels = NO_LEVELS } = page;
     position = dataAt + header.compressed_page_size;
     if (header.type === "DICTIONARY_PAGE") dictionary = convert(data, decoder);
