@@ -50,7 +50,12 @@ test("a folder gives each run once, and names the files that are not runs", asyn
 
   cpSync(path("out.json"), path("earlier.json"));
   expect((await report(["."])).workloads).toEqual(first.workloads);
-  expect((await report(["earlier.json"])).workloads).toEqual(first.workloads);
+  const failure = { server: "dead", workload: "w", load: "l", reason: "It exited." };
+  writeFileSync(path("earlier.json"), JSON.stringify({ ...first, failures: [failure, failure] }));
+  expect(await report(["earlier.json", "earlier.json"])).toMatchObject({
+    workloads: first.workloads,
+    failures: [failure, failure],
+  });
 });
 
 test("a result is kept in place of its records where those were cut off", async () => {

@@ -17,8 +17,6 @@ export const TONES: Record<Verdict | Decision, Tone> = {
   regression: "bad",
 };
 
-export { amount } from "../words.ts";
-
 export function badge(word: string, tone: Tone): Markup {
   return html`<span class="badge ${tone}">${word}</span>`;
 }

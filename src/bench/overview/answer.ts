@@ -6,6 +6,7 @@ import { describeSlo } from "../sweep/conclude.ts";
 import { formatPrice } from "../sweep/cost.ts";
 import type { SloTarget } from "../sweep/types.ts";
 import { amount, counted, listed, percent } from "../words.ts";
+import { DRIFT } from "./ranking.ts";
 import type { Lead, Setting, Workload } from "./types.ts";
 
 export const THROUGHPUT_UNITS = { outputTokensPerS: "output tokens/s", rps: "requests/s" };
@@ -45,13 +46,22 @@ function describeDoubt({ findings }: Setting): string {
   return `suspect (${codes.join(", ") || "interrupted"})`;
 }
 
-export function wordAnswer({ settings, ranked: [best], runnerUp, lead, throughput, objective }: Standing): string {
+export function wordAnswer(standing: Standing): string {
+  const {
+    settings,
+    ranked: [best],
+    runnerUp,
+    lead,
+    throughput,
+    objective,
+  } = standing;
   if (!best) {
     const isAllInvalid = settings.every(({ verdict }) => verdict === "invalid");
     if (isAllInvalid) return "There is no answer: every run is invalid.";
     return objective ? `No setting keeps ${describeSlo(objective)}.` : "No setting kept up with its load.";
   }
-  const goal = objective ? " within the SLO" : "";
+  const among = best.verdict === "valid" && wordPassedOver(standing) ? " among valid runs" : "";
+  const goal = (objective ? " within the SLO" : "") + among;
   const figure = describeThroughput(best, throughput);
   const doubt = best.verdict === "valid" ? "" : `, but no valid run confirms it: it is ${describeDoubt(best)}`;
   if (runnerUp && lead?.kind === "same-rate")
@@ -77,10 +87,11 @@ function wordLead({ ranked: [best], runnerUp, lead, settings, latency, objective
   const unrepeated = best.runs.length === runnerUp.runs.length ? "Each" : once;
   const percentile = objective?.percentile ?? "p99";
   const [ours, theirs] = [best, runnerUp].map(({ latenciesMs }) => amount(latenciesMs[latency]?.[percentile]));
+  const drift = (lead.interval?.[0] ?? 0) > 0 ? ` A machine can drift by ${100 * DRIFT}% between them.` : "";
   const caution = lead.share < SMALL_GAP ? ", and may well be larger than this gap" : "";
   return {
     clear: `It is ${gap}, which is more than noise (${interval}).`,
-    "within-noise": `The best two are within noise: the first is ${gap} (${interval}).`,
+    "within-noise": `The best two are within noise: the first is ${gap} (${interval}).${drift}`,
     "noise-unknown": `It is ${gap}. ${unrepeated} ran only once, so the noise is not known${caution}. Repeat the runs to tell.`,
     "same-rate": `${LATENCY_LABELS[latency]} ${percentile} is ${ours} ms on ${best.server}, and ${theirs} ms on ${runnerUp.server}. Offer a higher rate to see which can take more.`,
   }[lead.kind];

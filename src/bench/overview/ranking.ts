@@ -8,6 +8,8 @@ type Throughput = Workload["throughput"];
 
 /** Of each end of a 95% interval being wrong. */
 const RISK = 0.025;
+/** Repeats made back to back don't show a machine's slower drift, so a lead must also be surely above this. */
+export const DRIFT = 0.02;
 const SAME_RATE_GAP = 0.05;
 
 /** A suspect figure may be too good to be true, so suspect settings compete only where there is no valid one. */
@@ -80,5 +82,5 @@ export function judgeLead(
   const doubt = sum(sides.map((logs, side) => (variances[side] as number) ** 2 / (logs.length - 1)));
   const margin = doubt > 0 ? Math.sqrt(sum(variances)) * criticalT(RISK, sum(variances) ** 2 / doubt) : 0;
   const interval: Lead["interval"] = [ratio / Math.exp(margin) - 1, ratio * Math.exp(margin) - 1];
-  return { share, interval, kind: interval[0] > 0 ? "clear" : "within-noise" };
+  return { share, interval, kind: interval[0] > DRIFT ? "clear" : "within-noise" };
 }

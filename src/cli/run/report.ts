@@ -142,9 +142,9 @@ function setSideBySide(runs: OverviewRun[], files: SavedFile[], flags: ReportFla
     title: flags.title ?? earlier.find((saved) => saved.runs.length === runs.length)?.title,
     objective: chooseObjective(runs, files, flags),
     failures: once(
-      earlier.flatMap((saved) => saved.failures ?? []),
-      (failure) => failure,
-    ),
+      earlier.map((saved) => saved.failures ?? []),
+      (failures) => failures,
+    ).flat(),
     comparisons: once(comparisons, ({ baseline, candidate, summary }) => [baseline, candidate, summary]),
   });
 }

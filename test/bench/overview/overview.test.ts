@@ -45,7 +45,7 @@ describe("the answer", () => {
   test("is never a run that is not valid, unless it says so", () => {
     const invalid = run("c", 4, 999, 10, { verdict: "invalid", requests: { sent: 100, completed: 60, failed: 40 } });
     expect(judged(run("a", 4, 500, 60), run("b", 4, 800, 60, SUSPECT))).toMatchObject({
-      answer: expect.stringMatching(/^a at/),
+      answer: expect.stringMatching(/^a at .* among valid runs: 500/),
       notes: expect.arrayContaining([
         expect.stringMatching(/^b .* 800 .*does not count: it is suspect \(short-output\)/),
       ]),
@@ -124,6 +124,12 @@ describe("noise", () => {
     expect(answer.includes(" tie ")).toBe(kind === "within-noise");
   });
 
+  test("takes in a small lead, however steady the repeats", () => {
+    const { lead, notes } = judged(...repeated("a", [101.5, 101.5, 101.6]), ...repeated("b", [100, 100.1, 100]));
+    expect([lead.kind, lead.interval[0] > 0]).toEqual(["within-noise", true]);
+    expect(notes[0]).toContain("can drift by 2%");
+  });
+
   test("parts two identical servers no more than one time in twenty", () => {
     const { around } = draws(1);
     const side = () => {
@@ -135,7 +141,7 @@ describe("noise", () => {
       return judgeLead(best, runnerUp, "rps", ({ results }) => results).kind;
     };
     const clear = Array.from({ length: 2000 }, trial).filter((kind) => kind === "clear").length;
-    expect(clear).toBeGreaterThan(40);
+    expect(clear).toBeGreaterThan(0);
     expect(clear).toBeLessThanOrEqual(100);
   });
 });

@@ -252,7 +252,7 @@ function showScatter(figure: HTMLElement): void {
     tip.hidden = !spot;
     if (!spot) return;
     tip.textContent = spot.tip;
-    const beside = spot.x > width / 2 ? spot.x - 16 - tip.offsetWidth : spot.x + 16;
+    const beside = spot.x + 16 + tip.offsetWidth > width ? spot.x - 16 - tip.offsetWidth : spot.x + 16;
     tip.style.left = `${Math.max(0, Math.min(width - tip.offsetWidth, beside))}px`;
     tip.style.top = `${spot.y > holder.clientHeight / 2 ? spot.y - 12 - tip.offsetHeight : spot.y + 12}px`;
   };
