@@ -1,4 +1,5 @@
 // Finds how much of each prompt an earlier one had, as a server's prefix cache would.
+import { createHash } from "node:crypto";
 import type { Piece } from "./prompt-text.ts";
 
 /** vLLM's default block. A prefix is remembered at each multiple of this many tokens, and at the end of each text. */
@@ -21,6 +22,9 @@ export interface Match {
 
 /** As `estimateTokens` weighs a character. */
 const weigh = (code: number) => (code < 0x80 ? 0.25 : code < 0x800 ? 0.625 : 1);
+
+/** A mark may be an inline image, which native code hashes much faster. */
+const shorten = (mark: string) => (mark.length > 1000 ? createHash("sha1").update(mark).digest("base64") : mark);
 
 export class PrefixIndex {
   readonly #slots = new Int32Array(SLOTS);
@@ -49,7 +53,7 @@ export class PrefixIndex {
       if (isDivisible) remember();
     };
     const read = (piece: Piece, isDivisible: boolean) => {
-      const text = typeof piece === "string" ? piece : piece.mark;
+      const text = typeof piece === "string" ? piece : shorten(piece.mark);
       for (let at = 0; at < text.length; at++) {
         const code = text.charCodeAt(at);
         step(code, typeof piece === "string" ? weigh(code) : 0, isDivisible);
