@@ -6,6 +6,7 @@ import type { ReplySpec } from "./chat/reply-parser.ts";
 import { planReply } from "./chat/reply-plan.ts";
 import { type ChatRequest, prepareChat, refuseChatSettings } from "./chat/request.ts";
 import { FieldError, invalidField, type RequestField } from "./field-error.ts";
+import type { ImageLoader, PromptImage } from "./media/types.ts";
 import type { DynamicRope } from "./models/graph.ts";
 import { type Format, toFormat } from "./sampling/format.ts";
 import type { CompiledGrammar } from "./sampling/grammar/compile.ts";
@@ -38,6 +39,10 @@ export type EngineRequest = Omit<WorkerRequest, "id"> & {
   padId: number | undefined;
   /** Set if the reply may have reasoning or tool calls. */
   reply?: ReplySpec | undefined;
+  /** Absent if the prompt has none. */
+  images?: readonly PromptImage[] | undefined;
+  /** One for each of `images`. They cannot be posted to the worker. */
+  imageLoaders?: readonly ImageLoader[] | undefined;
 };
 
 /** How a prompt is processed. The library's callers can set only the signal. */
