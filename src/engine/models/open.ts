@@ -123,6 +123,8 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
     // Shrunken models keep their parent's EOS, which they can never produce.
     eosTokenIds: [...eosTokenIds].filter((id) => id < graph.vocabSize),
     generationConfig,
+    vision: undefined,
+    processorConfig: new Config({}, name),
     tokenizerFolder: options.skipTokenizer ? undefined : await findTokenizer(name, source, options),
     ...checkpoint,
   };

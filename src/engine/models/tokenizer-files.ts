@@ -8,6 +8,8 @@ export const TOKENIZER_FILES = {
   config: "tokenizer_config.json",
   specialTokens: "special_tokens_map.json",
   chatTemplate: "chat_template.jinja",
+  /** Where older vision models keep their template, under the key `chat_template`. */
+  processorTemplate: "chat_template.json",
   toolTemplate: "additional_chat_templates/tool_use.jinja",
 };
 

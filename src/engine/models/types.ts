@@ -3,6 +3,7 @@ import type { Config } from "./config.ts";
 import type { DynamicRope, Graph, Weight } from "./graph.ts";
 import type { Quantization } from "./quantization.ts";
 import type { StoredTensor } from "./safetensors.ts";
+import type { Vision } from "./vision.ts";
 
 export type FloatFormat = "f32" | "f16" | "bf16";
 
@@ -56,6 +57,10 @@ export interface Model {
   eosTokenIds: number[];
   /** `generation_config.json`, if there is one. */
   generationConfig: Config | undefined;
+  /** How a vision model turns pixels into tokens. `graph.encoder` is set too. */
+  vision: Vision | undefined;
+  /** A vision model's `processor_config.json` and `preprocessor_config.json`, as one. Dummy weights may have neither. */
+  processorConfig: Config;
   /** The folder with the tokenizer's files; only dummy weights can go without. */
   tokenizerFolder: string | undefined;
   /** Whether `fetchCheckpoint` has nothing to download. */
