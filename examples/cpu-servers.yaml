@@ -14,7 +14,7 @@
 #     export VLLM_PRELOAD=/path/to/libtcmalloc_minimal.so:/path/to/libiomp5.so
 
 title: SmolLM2-135M-Instruct on a CPU
-slo: ttft:2s,tpot:50ms
+slo: ttft:2s,tpot:100ms
 percentile: p90
 runs: 3
 
@@ -48,8 +48,8 @@ servers:
     command: [llmbench, serve, *model, --port, "{port}", --backend, cpu, --threads, *threads]
 
 workloads:
-  - label: 128 tokens in, 64 out
-    dataset: random:in=128,out=64
+  - label: 64 tokens in, 32 out
+    dataset: random:in=64,out=32
     tokenizer: *model
     temperature: 0
     warmup: 1
