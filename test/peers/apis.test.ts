@@ -60,10 +60,13 @@ test("vLLM takes a chat dataset on each chat API, and counts the tokens that we 
   timeout: 1_800_000,
 }, async () => {
   const flags =
-    "--dtype bfloat16 --max-model-len 1024 --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser hermes";
+    "--dtype float32 --max-model-len 1024 --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser hermes " +
+    '--structured-outputs-config {"backend":"xgrammar","disable_any_whitespace":true}';
   const url = await startVllm("HuggingFaceTB/SmolLM2-135M-Instruct", flags);
   const question = [{ role: "user", content: "How is the weather in Oslo? Answer in JSON." }];
-  const forced = { tools: TOOLS, tool_choice: { type: "function", function: { name: "sky" } } };
+  // vLLM holds a call to its schema only if the tool is strict.
+  const tools = TOOLS.map((tool) => ({ ...tool, function: { ...tool.function, strict: true } }));
+  const forced = { tools, tool_choice: { type: "function", function: { name: "sky" } } };
   const file = fileOf([
     { messages: [{ role: "system", content: "Be brief. ".repeat(100) }, ...question], max_tokens: 16 },
     { messages: AGENT_MESSAGES, ...forced, max_tokens: 60 },

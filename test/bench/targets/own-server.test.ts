@@ -1,5 +1,7 @@
 import { afterAll, beforeAll, expect, test } from "vitest";
+import { InProcessTarget } from "../../../src/bench/targets/in-process.ts";
 import { InputError } from "../../../src/errors.ts";
+import { VERSION } from "../../../src/version.ts";
 import { Shell } from "../../cli/support.ts";
 import { scriptedGrpcServer } from "../../server/grpc-support.ts";
 import { type TinyServer, tinyServer } from "../../server/support.ts";
@@ -89,4 +91,24 @@ test("stress needs only a grpc URL", async () => {
     tokens: { output: 64 },
     settings: { protocol: "triton", model: "org/tiny" },
   });
+});
+
+test("the server gives its version, and the id of a request", async () => {
+  const { server: found, send } = await reach(`${server.url}/v1/completions`, { endpoint });
+  expect([found.version, (await send()).requestId]).toEqual([VERSION, expect.stringMatching(/\w{8}/)]);
+});
+
+test("a request to the in-process engine can be cancelled", async () => {
+  const target = new InProcessTarget(server.pipe, { seed: 0, stream: false });
+  const request = {
+    index: 0,
+    turn: 0,
+    prompt: Int32Array.of(5, 6),
+    inputTokens: 2,
+    outputTokens: 400,
+    cancelAfterChunks: 1,
+  };
+  const reply = await (await target.prepare(request, new AbortController().signal))();
+  expect([reply.outcome, reply.tokenIds.length]).toEqual(["cancelled", reply.outputTokens]);
+  expect(reply.outputTokens).toBeLessThan(400);
 });
