@@ -193,7 +193,7 @@ export async function buildSampledSpec(file: PromptFile, options: SpecOptions): 
   // A pass follows the one before after the mean gap.
   const lapMs = lastMs > 0 ? toMicrosecond((lastMs * size) / (size - 1)) : 1000 / speed;
   return {
-    source: { kind: "list", turns, starts, lapMs, ...(tags && { tags }) },
+    source: { kind: "list", turns, starts, lapMs, repeatsOnPurpose: !cacheBust, ...(tags && { tags }) },
     count,
     laterTurns: countLaterTurns(count, sample),
     fingerprint: sample.fingerprint(count),
@@ -215,7 +215,7 @@ export async function buildOnePromptSpec({ name, text }: OnePrompt, options: Wor
   sample.add((measured as Measured).turnSpecs);
   const count = options.count ?? options.defaultCount ?? DEFAULT_COUNT;
   return {
-    source: { kind: "list", turns: sample.turns, starts: sample.starts },
+    source: { kind: "list", turns: sample.turns, starts: sample.starts, repeatsOnPurpose: true },
     count,
     fingerprint: sample.fingerprint(count),
     repeatedPrompts: count === Infinity ? 0 : count - 1,

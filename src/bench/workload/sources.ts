@@ -18,6 +18,8 @@ export interface ListSource {
   /** From the start of one pass through a timed file to that of the next. */
   lapMs?: number;
   tags?: Tags;
+  /** The user asked for the same prompts again, so their hits in the cache belong to the workload. */
+  repeatsOnPurpose: boolean;
 }
 
 export interface SyntheticSource {
@@ -35,7 +37,8 @@ export interface SyntheticSource {
 
 export type Source = ListSource | SyntheticSource | TraceSource;
 
-function listTurn({ turns, starts, lapMs = 0, tags }: ListSource, index: number, turn: number): TurnSpec | undefined {
+function listTurn(source: ListSource, index: number, turn: number): TurnSpec | undefined {
+  const { turns, starts, lapMs = 0, tags, repeatsOnPurpose } = source;
   const size = starts.length - 1;
   const [lap, at] = [Math.floor(toRunIndex(index) / size), toRunIndex(index) % size];
   const place = (starts[at] as number) + turn;
@@ -47,7 +50,8 @@ function listTurn({ turns, starts, lapMs = 0, tags }: ListSource, index: number,
   }
   if (turnSpec.arrivalMs !== undefined) turnSpec.arrivalMs += lap * lapMs;
   if (tags && !tags.warmUpOnly) return addTag(turnSpec, tags, lap, turn === 0 || turnSpec.standsAlone === true);
-  if (lap > 0 && turnSpec.cacheableTokens !== undefined) turnSpec.cacheableTokens = turnSpec.inputTokens;
+  if (lap > 0 && repeatsOnPurpose && turnSpec.cacheableTokens !== undefined)
+    turnSpec.cacheableTokens = turnSpec.inputTokens;
   return turnSpec;
 }
 
