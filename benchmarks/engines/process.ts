@@ -1,7 +1,7 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { setTimeout } from "node:timers/promises";
-import { freePort } from "../../test/support/free-port.ts";
+import { freePort } from "../../src/bench/run/port.ts";
 import type { Command } from "./engine.ts";
 
 export const HOST = "127.0.0.1";

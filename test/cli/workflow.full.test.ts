@@ -5,9 +5,9 @@ import { readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { parse } from "yaml";
+import { freePort } from "../../src/bench/run/port.ts";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
-import { freePort } from "../support/free-port.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 
 async function runSteps(model) {

@@ -3,8 +3,8 @@ import { once } from "node:events";
 import { readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { promisify } from "node:util";
 import { expect, test } from "vitest";
+import { freePort } from "../../src/bench/run/port.ts";
 import { BIN, Shell } from "../cli/support.ts";
-import { freePort } from "../support/free-port.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import { daemon, manifests } from "./support.ts";
 

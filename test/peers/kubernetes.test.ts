@@ -4,10 +4,10 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { expect, test } from "vitest";
+import { freePort } from "../../src/bench/run/port.ts";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
 import { daemon } from "../deploy/support.ts";
-import { freePort } from "../support/free-port.ts";
 import { peerProgram } from "./install.ts";
 
 /** A real API server with no nodes, and `kubectl` for it. */

@@ -1,6 +1,6 @@
 import { spawn } from "node:child_process";
 import { expect, onTestFinished, vi } from "vitest";
-import { freePort } from "../support/free-port.ts";
+import { freePort } from "../../src/bench/run/port.ts";
 import { PEER_ENV } from "./run.ts";
 
 const ENV = { ...PEER_ENV, VLLM_CPU_KVCACHE_SPACE: "1", VLLM_CPU_OMP_THREADS_BIND: "nobind", OMP_NUM_THREADS: "1" };

@@ -2,9 +2,9 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
+import { freePort } from "../../src/bench/run/port.ts";
 import { reach } from "../bench/targets/remote-support.ts";
 import { Shell } from "../cli/support.ts";
-import { freePort } from "../support/free-port.ts";
 import { startPeer } from "./start.ts";
 
 const folder = mkdtempSync(join(tmpdir(), "llmbench-triton-"));

@@ -67,6 +67,7 @@ export class ReportBuilder {
     const { completed, failed, interrupted: cutShort, cancelled = 0 } = metrics.requests;
     const ended = completed + failed;
     const interrupted = options.interrupted ?? (run === undefined || cutShort > 0 || ended + cancelled < run.planned);
+    const hitRate = this.#findings.hitRate(evidence);
     const isWholeRun = (run?.shard?.count ?? 1) === 1 && !options.caveats?.some(({ code }) => code !== "clock-skew");
 
     let verdict: Verdict = "valid";
@@ -80,8 +81,8 @@ export class ReportBuilder {
       interrupted,
       ...metrics,
       serverMetrics: options.serverMetrics ?? null,
-      gpu: options.gpu && computeGpuMetrics(options.gpu, metrics, isWholeRun),
-      hitRate: this.#findings.hitRate(evidence),
+      ...(options.gpu && { gpu: computeGpuMetrics(options.gpu, metrics, isWholeRun) }),
+      ...(hitRate && { hitRate }),
     };
   }
 }

@@ -1,1 +1,0 @@
-export { freePort } from "../../src/bench/run/port.ts";
