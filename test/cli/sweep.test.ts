@@ -58,7 +58,7 @@ test("each step makes a row, with prompts that the server has not seen", async (
     best: 4,
     points: [{ load: 2, result: { settings: { concurrency: 2 } } }, { load: 4 }],
   });
-  expect(stdout).toContain(sweep.summary);
+  expect(stdout.replaceAll("\n", " ")).toContain(sweep.summary);
   expect(stderr).toContain("Sweeping concurrency over 4 and 2.");
   expect(stderr).toContain("Saved ./profile_sweep.csv, sweep.json, sweep.html and llmbench-results/");
   const kept = /llmbench-results\/.*/.exec(stderr)[0];
@@ -81,7 +81,9 @@ test("a search backs off from a load that fails", async () => {
   const { status, stdout } = await shell.run("sweep", ...server, "-n", "8", "--slo", "e2e:100s");
   expect(status).toBe(0);
   expect(rowsOf(shell).map(({ batch }) => batch)).toEqual(["1", "2", "4", "3"]);
-  expect(stdout).toMatch(/is concurrency 3 .*: at concurrency 4, 1 of 8 requests failed\./);
+  expect(stdout).toMatch(
+    /^Capacity is concurrency 3 \(not confirmed\)\.\n.*\nAt concurrency 4, 1 of 8 requests failed\./s,
+  );
 });
 
 test("a server that has died ends the sweep, and is not taken for a busy one", async () => {
@@ -146,17 +148,18 @@ test("flags choose the axis and the loads", () => {
     axis: "rate",
     objective: { slo: { ttftMs: 450, tpotMs: 40 }, percentile: "p99" },
   });
-  expect(planSweep(flagsOf("--slo mlperf-8b -c 2..9 --percentile 90"))).toEqual({
+  expect(planSweep(flagsOf("--slo mlperf-8b -c 2..9 --percentile 90"))).toMatchObject({
     axis: "concurrency",
     loads: { from: 2, to: 9 },
     objective: { slo: { ttftMs: 2000, tpotMs: 100 }, percentile: "p90" },
   });
+  expect(planSweep(flagsOf("--slo ttft:1s --target-rate 50"))).toMatchObject({ axis: "rate", maxTimeS: 3600 });
+  expect(planSweep(flagsOf("--slo mlperf-8b --duration 600")).maxTimeS).toBeUndefined();
   const at = (line, load) => optionsAtLoad(planSweep(flagsOf(line)), flagsOf(line), load);
-  expect(at("--rate 0.5..8 -c 64", 4)).toMatchObject({ rate: 4, concurrency: 64, numPrompts: 80 });
+  expect(at("--rate 0.5..8 -c 64", 4)).toMatchObject({ rate: 4, concurrency: 64 });
   expect(at("--stagger-each 0.01 --duration 5", 20)).toMatchObject({
     concurrency: 20,
     stagger: 0.2,
-    numPrompts: undefined,
   });
 });
 

@@ -22,7 +22,6 @@ export interface SweepOptions extends Omit<RunOptions, "concurrency" | "rate" | 
   staggerEach?: number;
   maxTime?: number;
   stream: boolean;
-  turns?: number;
 }
 
 export function highestLoad(loads: Loads): number {

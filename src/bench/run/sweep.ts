@@ -1,6 +1,7 @@
 // A sweep: one run at each of several loads, with the next load chosen from the points so far.
 import { setTimeout as sleep } from "node:timers/promises";
 import { InputError, messageOf } from "../../errors.ts";
+import { isTimed } from "../datasets/dataset.ts";
 import { arrivalNoun, describeAnswers } from "../load-words.ts";
 import { throughputText } from "../report/text.ts";
 import { type RunResult, toJsonResult } from "../saved/run-result.ts";
@@ -72,16 +73,16 @@ function describeTime(seconds: number): string {
   return seconds < 120 ? `${grouped(Math.ceil(seconds))} s` : `${grouped(seconds / 60)} minutes`;
 }
 
-function describePlan(plan: SweepPlan, multiTurn: boolean): string {
+function describePlan(plan: SweepPlan): string {
   const { axis, loads, maxTimeS } = plan;
   if (Array.isArray(loads)) return `Sweeping ${axis} over ${listed(loads.map(String))}.`;
-  const first = loadName(axis, loads.start ?? loads.from, multiTurn);
   const confirms = seeksEdge(plan) && !hasFixedLength(plan);
   const then = confirms ? "narrowing in and confirming the answer with a long run" : "narrowing in";
   const until = seeksEdge(plan) ? `a load fails, and then ${then}` : "throughput levels off";
   const usual = confirms && Number(maxTimeS) > USUAL_S ? `often takes ${describeTime(USUAL_S)}, and ` : "";
-  const time = maxTimeS === undefined ? "" : ` This ${usual}stops within ${describeTime(maxTimeS)} (--max-time).`;
-  return `Sweeping from ${first} to at most ${loads.to}, doubling until ${until}.${time} Ctrl-C keeps the finished points.`;
+  const time =
+    maxTimeS === undefined ? "" : ` This ${usual}stops after about ${describeTime(maxTimeS)} at most (--max-time).`;
+  return `Sweeping ${axis} from ${loads.start ?? loads.from} to at most ${loads.to}, doubling until ${until}.${time} Ctrl-C keeps the finished points.`;
 }
 
 function describeLongRun({ axis }: SweepPlan, { stage, load, expectedS = 0 }: Step, multiTurn: boolean | undefined) {
@@ -112,8 +113,8 @@ export async function sweepBenchmark(
   monitor: Monitor,
   listener: SweepListener,
 ): Promise<Sweep> {
-  if (benchmark.dataset.kind === "trace" && plan.axis === "concurrency")
-    throw new InputError("A trace has its own start times. Give --rate, to send its lengths at rates of yours.");
+  if (isTimed(benchmark.dataset) && plan.axis === "concurrency")
+    throw new InputError("The dataset has its own start times. Give --rate, to send its requests at rates of yours.");
   const points: MeasuredPoint[] = [];
   const startedMs = performance.now();
   let setup = { subject: "", workload: "" };
@@ -149,7 +150,7 @@ export async function sweepBenchmark(
     return sweep;
   }
 
-  monitor.info(describePlan(plan, (options.turns ?? 1) > 1));
+  monitor.info(describePlan(plan));
   const next = () => nextStep(plan, points, (performance.now() - startedMs) / 1000);
   try {
     for (let step = next(); step !== undefined; step = next()) {

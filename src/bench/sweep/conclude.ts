@@ -66,7 +66,7 @@ function describeMiss(axis: Axis, point: Point): string {
 
 function describeEvidence(plan: SweepPlan, points: MeasuredPoint[], { confirmed }: Capacity, point: MeasuredPoint) {
   const { requests, durationS } = point.result;
-  const run = `a run of ${counted(requests.sent, "request")} in ${grouped(durationS)} s`;
+  const run = `a run of ${counted(requests.sent, "request")} in ${grouped(durationS, durationS < 10 ? 1 : 0)} s`;
   const held = `It ${plan.objective ? `kept ${describeSlo(plan.objective)}` : "kept up"} in ${run}`;
   if (confirmed) return `${held}.`;
   const needed = arrivalsToConfirm(plan, points, point.load);
@@ -76,7 +76,8 @@ function describeEvidence(plan: SweepPlan, points: MeasuredPoint[], { confirmed 
     const range = `${points[0]?.load}..${Math.max(FURTHER * point.load, points.at(-1)?.load ?? 0)}`;
     return `${held}. To have an answer confirmed, search a range, as with ${flag} ${range}.`;
   }
-  if (point.counts.arrivals >= needed) return `${held}, but the last runs did not bear that out.`;
+  if (points.some((each) => each.stage === "confirm" && !holds(each))) return `${held}, but confirming runs missed.`;
+  if (point.counts.arrivals >= needed) return `${held}, but no second run checked that.`;
   const fix = hasFixedLength(plan) ? "Drop -n and --duration" : "Raise --max-time";
   return `${held}, but confirming it takes ${length}. ${fix}.`;
 }
@@ -84,7 +85,7 @@ function describeEvidence(plan: SweepPlan, points: MeasuredPoint[], { confirmed 
 function describeSaturation(axis: Axis, { rate, saturation }: Capacity, point: Point): string {
   const most = formatAmount(Number(saturation.rate.toPrecision(3)), rateUnit(axis, point));
   const share = `${grouped((100 * rate) / saturation.rate)}%`;
-  if (saturation.reached) return `That is ${share} of saturation, which is at ${most}.`;
+  if (saturation.reached) return `This load is ${share} of saturation, which is at ${most}.`;
   return `Saturation was not reached${saturation.rate > 1.01 * rate ? `: the server also served ${most}` : ""}.`;
 }
 
@@ -103,7 +104,8 @@ function describeCapacity(plan: SweepPlan, points: MeasuredPoint[], capacity: Ca
   const { axis } = plan;
   const isTop = point.load === points.at(-1)?.load;
   const beyond = points.find((each) => each.load > point.load && !holds(each));
-  const hasMargin = axis === "rate" && !isTop && capacity.limit !== null && capacity.limit > point.load;
+  const hasMargin =
+    axis === "rate" && capacity.confirmed && !isTop && capacity.limit !== null && capacity.limit > point.load;
   const answer = `${isTop ? "at least " : ""}${pointName(axis, point)}${capacity.confirmed ? "" : " (not confirmed)"}`;
   return [
     `Capacity is ${answer}.`,
@@ -200,8 +202,11 @@ export function concludeSweep(
 }
 
 /** Lists each finding once, with the message of the highest load that had it. */
-export function findingRows({ axis, points }: Sweep): Row[] {
-  const all = points.flatMap((point) => point.result.findings.map((finding) => ({ ...finding, ...point })));
+export function findingRows({ axis, points, capacity }: Sweep): Row[] {
+  const all = points
+    .flatMap((point) => point.result.findings.map((finding) => ({ ...finding, ...point })))
+    // A confirmed answer does not rest on the short runs.
+    .filter(({ code }) => code !== "few-samples" || !capacity?.confirmed);
   const highest = new Map(all.map((finding) => [finding.code, finding]));
   return [...highest.values()].map(({ code, message, ...point }) => {
     const below = all.filter((other) => other.code === code && other.load < point.load);

@@ -68,7 +68,10 @@ export function planDeployment(replica: Replica, { targetRate, pricePerHour }: P
 
 /** An amount of money, with no currency: cents, or three digits where that is finer. */
 export function formatPrice(amount: number): string {
-  const digits = amount >= 1 ? { minimumFractionDigits: 2, maximumFractionDigits: 2 } : { maximumSignificantDigits: 3 };
+  const digits =
+    amount >= 0.9995
+      ? { minimumFractionDigits: 2, maximumFractionDigits: 2 }
+      : { minimumSignificantDigits: 2, maximumSignificantDigits: 3 };
   return amount.toLocaleString("en-US", digits);
 }
 

@@ -65,6 +65,7 @@ export function sweepText(sweep: Sweep): string {
   ];
   const findings = findingRows(sweep).map(([code, words]) => `${code}: ${words.replaceAll("\n", "\n  ")}`);
   const gpuNotes = sweep.points.at(-1)?.result.gpu?.telemetry?.notes.map((note) => `gpu: ${note}`) ?? [];
-  const sections = [sweep.summary, textTable(setup), pointTable(sweep), [...findings, ...gpuNotes].join("\n")];
+  const sentences = sweep.summary.replace(/(?<=\.) (?=[A-Z])/g, "\n");
+  const sections = [sentences, textTable(setup), pointTable(sweep), [...findings, ...gpuNotes].join("\n")];
   return `${sections.filter(Boolean).join("\n\n")}\n`;
 }

@@ -20,7 +20,7 @@ export function estimateSaturation(axis: Axis, points: MeasuredPoint[]): Capacit
   if (axis === "concurrency") {
     const rps = ({ result }: MeasuredPoint) => result.rps ?? 0;
     const rate = Math.max(...points.map(rps));
-    const top = Math.max(...points.map(({ load }) => load));
+    const top = Math.max(...points.map(({ load, result }) => (result.verdict === "invalid" ? 0 : load)));
     const reached = points.some(
       (point) => top >= HIGHER * point.load && rate < rps(point) * (top / point.load) ** 0.25,
     );
@@ -43,29 +43,57 @@ function logBetaBinomial(count: number, trials: number, share: number, correlati
   return logBeta(count + a, trials - count + b) - logBeta(a, b);
 }
 
-/** The model: the log odds that a request is over its limit rise by `slope` for each unit of log load. */
-function logLikelihood(axis: Axis, allowed: number, point: MeasuredPoint, limit: number, slope: number): number {
-  const { load, counts, result } = point;
-  const requests = result.requests.completed;
-  const shift = slope * Math.log(load / limit);
-  const share = 1 / (1 + Math.exp(-Math.min(12, Math.max(-16, Math.log(allowed / (1 - allowed)) + shift))));
-  // A steep slope means that a chance burst of arrivals makes many requests miss together.
-  const nearShare = Math.min(0.5, Math.max(share, allowed));
-  const bursts = axis === "rate" ? (0.9 * slope ** 2 * (nearShare * (1 - nearShare)) ** 0.6) / counts.arrivals : 0;
-  // The curve is only roughly logistic, so points far from the limit are trusted less.
-  const misfit = share * (1 - share) * (0.05 + 0.2 * Math.abs(shift)) ** 2;
-  return logBetaBinomial(counts.overLimit, requests, share, Math.min(0.7, 1 / requests + bursts + misfit));
+/** A point, and the share of its steady-state misses that it is expected to show, given that it starts empty. */
+type Evidence = MeasuredPoint & { settled: number };
+
+/** A queue at utilization u takes some multiple of 1 / (1 - u)^2 arrivals to forget its empty start. */
+export function arrivalsToSettle(utilization: number): number {
+  return 8 / (1 - utilization) ** 2;
 }
 
-/** From the slope of a one-slot server under a tight SLO, about 1, to a cliff. */
-const SLOPES = Array.from({ length: 18 }, (_, at) => 0.8 * 1.5 ** at);
-const GRID_STEPS = 48;
+/** How the share of requests that are over a limit rises with the load. At `limit`, it is the allowed share. */
+interface Curve {
+  limit: number;
+  /** The rise in log odds for each unit of log load. */
+  slope: number;
+  /** The share that is over at any load, as the longest answers may be. */
+  floor: number;
+}
+
+function logLikelihood(axis: Axis, allowed: number, point: Evidence, { limit, slope, floor }: Curve): number {
+  const { load, counts, result, settled } = point;
+  const requests = result.requests.completed;
+  const shift = slope * Math.log(load / limit);
+  const logOdds = Math.log((allowed - floor) / (1 - allowed)) + shift;
+  const excess = settled / (1 + Math.exp(-Math.min(12, Math.max(-16, logOdds))));
+  const share = floor + (1 - floor) * excess;
+  // A steep slope means that a chance burst of arrivals makes many requests miss together.
+  const near = Math.min(0.5, Math.max(excess, allowed));
+  const bursts = axis === "rate" ? (0.9 * slope ** 2 * (near * (1 - near)) ** 0.6) / counts.arrivals : 0;
+  // The curve is only roughly logistic, so points far from the limit are trusted less.
+  const misfit = excess * (1 - excess) * (0.05 + 0.2 * Math.abs(shift)) ** 2 + 0.1 * floor;
+  const correlation = 1 / requests + (bursts * excess) / share + misfit;
+  return logBetaBinomial(counts.overLimit, requests, share, Math.min(0.7, correlation));
+}
+
+/** From the slope of a one-slot server under a tight SLO, about 1, to a cliff. Random arrivals blur a cliff. */
+const SLOPES = {
+  rate: [0.8, 1.3, 2, 3.2, 5, 8, 13, 21, 34, 55, 90, 140],
+  concurrency: [0.8, 1.5, 2.5, 4, 7, 12, 20, 40, 80, 200, 800],
+};
+/** As parts of the allowed share. */
+const FLOORS = [0, 0.25, 0.6];
+const GRID_STEPS = 32;
 
 /** The posterior's quantile function, under a prior that is flat in the logs of the limit and of the slope. */
-function fitLimit(axis: Axis, allowed: number, points: MeasuredPoint[], from: number, to: number) {
+function fitLimit(axis: Axis, allowed: number, points: Evidence[], from: number, to: number) {
   const at = (step: number) => from * (to / from) ** (step / GRID_STEPS);
+  const shapes = SLOPES[axis].flatMap((slope) => FLOORS.map((part) => ({ slope, floor: part * allowed })));
   const logs = Array.from({ length: GRID_STEPS }, (_, step) =>
-    SLOPES.map((slope) => sum(points.map((point) => logLikelihood(axis, allowed, point, at(step + 0.5), slope)))),
+    shapes.map(({ slope, floor }) => {
+      const curve = { limit: at(step + 0.5), slope, floor };
+      return points.reduce((total, point) => total + logLikelihood(axis, allowed, point, curve), 0);
+    }),
   );
   const peak = Math.max(...logs.flat());
   const weights = logs.map((row) => sum(row.map((log) => Math.exp(log - peak))));
@@ -95,10 +123,15 @@ export function estimateLimit(axis: Axis, objective: SloTarget | null, points: M
   const saturation = axis === "rate" && reached ? rate : Number.POSITIVE_INFINITY;
   const failing = points.filter(({ result }) => result.verdict === "invalid").map(({ load }) => load);
   const steady = points.filter(({ load, result }) => result.verdict !== "invalid" && load < STEADY * saturation);
-  const fit = (from: number, to: number) => fitLimit(axis, allowedShare(objective), steady, from, to);
+  const evidence = steady.map((point) => {
+    const { arrivals, meanStayS } = point.counts;
+    const settling = axis === "rate" ? arrivalsToSettle(point.load / saturation) + 2 * point.load * meanStayS : 0;
+    return { ...point, settled: arrivals / (arrivals + settling) };
+  });
+  const fit = (from: number, to: number) => fitLimit(axis, allowedShare(objective), evidence, from, to);
   const highest = Math.min(2 * Math.max(...loads), saturation, ...failing);
-  const coarse = fit(Math.min(highest, ...loads) / 4, highest);
-  // The second grid covers only the loads that the first left possible.
-  const quantile = fit(coarse(0.0001), coarse(0.9999));
+  let quantile = fit(Math.min(highest, ...loads) / 4, highest);
+  // Each further grid covers only the loads that the last left possible.
+  for (let pass = 0; pass < 2; pass++) quantile = fit(quantile(0.0005), quantile(0.9995));
   return { low: quantile(0.1), middle: quantile(0.5), high: quantile(0.9) };
 }

@@ -1,7 +1,7 @@
 // Chooses a sweep's next run. Short runs bracket the limit, longer ones refine it, and a last one confirms a load a
 // little below it.
 import { sum } from "simple-statistics";
-import { estimateLimit, estimateSaturation, type LimitEstimate } from "./limit.ts";
+import { arrivalsToSettle, estimateLimit, estimateSaturation, type LimitEstimate } from "./limit.ts";
 import { allowedShare, byLoad, clearlyMisses, holds } from "./point.ts";
 import {
   DEFAULT_MAX_TIME_S,
@@ -27,7 +27,7 @@ export interface Step {
 /** Refining ends when the estimate's bounds are within a factor that grows from `first` to `last` as time runs out. */
 const SPREAD = { first: 1.07, last: 1.17 };
 /** A rate is confirmed this far below the limit. At the limit itself, half of all runs would miss. */
-const MARGIN = 0.915;
+const MARGIN = 0.91;
 /** Each confirming run that fails lowers the load by at least this factor. */
 const STEP_DOWN = 0.96;
 const MOST_CONFIRMING_RUNS = 5;
@@ -39,8 +39,6 @@ const NEAR_SATURATION = 0.8;
 const TAIL_REQUESTS = 10;
 /** It is also this many times as long as a request or a session. */
 const STAYS = { concurrency: 10, rate: 20 };
-/** A queue at utilization u forgets its empty start in about 2 / (1 - u)^2 arrivals. This is four times that. */
-const SETTLING = 8;
 const LEAST_RATE_S = 60;
 
 /** How long a request or a session takes at the highest load up to `load` that the server kept up with. */
@@ -63,14 +61,14 @@ export function arrivalsToConfirm(plan: SweepPlan, points: MeasuredPoint[], load
   const forPercentile = TAIL_REQUESTS / allowedShare(objective) / requestsEach;
   if (axis === "concurrency") return Math.ceil(Math.max(forPercentile, STAYS.concurrency * load, 100));
   const { rate, reached } = estimateSaturation(axis, points);
-  const forQueue = SETTLING / (1 - Math.min(MARGIN, reached ? load / rate : 0.8)) ** 2;
+  const forQueue = arrivalsToSettle(Math.min(MARGIN, reached ? load / rate : 0.8));
   const forTime = load * Math.max(LEAST_RATE_S, STAYS.rate * expectStayS(points, load));
   return Math.ceil(Math.max(forPercentile, forQueue, forTime, 100));
 }
 
 /** The load to confirm. A concurrency needs no margin for bursts, since its clients wait for their answers. */
 function chooseSafeLoad({ axis }: SweepPlan, { from, to }: Range, { low, middle }: LimitEstimate): number {
-  const load = axis === "rate" ? Math.min(MARGIN * middle, Math.max(low, 0.85 * middle)) : low;
+  const load = axis === "rate" ? Math.min(MARGIN * middle, Math.max(low, 0.87 * middle)) : low;
   return Math.max(from, Math.min(to, rounded(axis, load)));
 }
 
@@ -102,9 +100,19 @@ function nextRefining(plan: SweepPlan, range: Range, points: MeasuredPoint[], es
 
   const sofar = sum(refining.flatMap(({ counts }) => (counts.overloaded ? [] : counts.arrivals)));
   const isPlaced =
-    axis === "rate" ? high <= spread * low && sofar >= needed : Math.floor(high) <= spread * Math.floor(low);
+    axis === "rate" ? high <= spread * low && sofar >= 3 * needed : Math.floor(high) <= spread * Math.floor(low);
   // Each run adds half as much again to what is known, so the early ones, which are aimed worst, are short.
-  return isPlaced ? undefined : { load, arrivals: Math.max(needed / 2, sofar / 2) };
+  return isPlaced ? undefined : { load, arrivals: Math.max(axis === "rate" ? needed : needed / 2, sofar / 2) };
+}
+
+/** A concurrency at which no request missed, just below one at which many did, as when a server's slots are full. */
+function findCliff({ axis, objective }: SweepPlan, measured: MeasuredPoint[]): number | undefined {
+  if (axis === "rate" || measured.some(({ stage }) => stage !== "search")) return undefined;
+  const points = byLoad(measured);
+  const at = points.findIndex((point) => !holds(point) || point.counts.overLimit > 0);
+  const [below, above] = [points[at - 1], points[at]];
+  if (!below || !above || !clearlyMisses(objective, above)) return undefined;
+  return above.load <= Math.max(below.load + 1, SPREAD.first * below.load) ? below.load : undefined;
 }
 
 /** The long runs, which follow the search of a range. */
@@ -115,7 +123,8 @@ function nextLongRun(plan: SweepPlan, range: Range, points: MeasuredPoint[], lef
   if (points.every((point) => clearlyMisses(objective, point))) return undefined;
   const estimate = estimateLimit(axis, objective, points);
   const ceiling = Math.min(...confirming.map(({ load }) => rounded(axis, STEP_DOWN * load)));
-  const load = Math.min(chooseSafeLoad(plan, range, estimate), ceiling);
+  const cliff = findCliff(plan, points);
+  const load = cliff ?? Math.min(chooseSafeLoad(plan, range, estimate), ceiling);
   if (load < range.from) return undefined;
   const needed = arrivalsToConfirm(plan, points, load);
   const confirm = makeStep(plan, points, "confirm", load, needed);
@@ -128,7 +137,7 @@ function nextLongRun(plan: SweepPlan, range: Range, points: MeasuredPoint[], lef
   }
 
   const spread = SPREAD.last - ((SPREAD.last - SPREAD.first) * leftS) / maxTimeS;
-  const refining = confirming.length === 0 ? nextRefining(plan, range, points, estimate, spread) : undefined;
+  const refining = confirming.length === 0 && !cliff ? nextRefining(plan, range, points, estimate, spread) : undefined;
   // If there is time, some is kept for a second confirming run, in case the first fails.
   const spareS = leftS - confirmS * (maxTimeS > 8 * confirmS ? 2.2 : 1.2);
   if (refining) {
