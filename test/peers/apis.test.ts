@@ -69,7 +69,7 @@ test("vLLM takes a chat dataset on each chat API, and counts the tokens that we 
   const forced = { tools, tool_choice: { type: "function", function: { name: "sky" } } };
   const file = fileOf([
     { messages: [{ role: "system", content: "Be brief. ".repeat(100) }, ...question], max_tokens: 16 },
-    { messages: AGENT_MESSAGES, ...forced, max_tokens: 60 },
+    { messages: AGENT_MESSAGES, ...forced, max_tokens: 100 },
     { messages: question, response_format: JSON_FORMAT, max_tokens: 60 },
   ]);
   for (const protocol of CHAT_PROTOCOLS) {

@@ -287,7 +287,8 @@ export class Exchange implements ResponseListener {
     // Embeddings and scores are not tokens, and no count of them is in doubt.
     const noOutput: ReconciledOutput = { chunksMs: [], outputTokens: 0, tokenSource: "usage" };
     const output = facts.inputs === undefined ? reconcileOutput(evidence) : noOutput;
-    const isCut = this.#finishReason === "length";
+    // llama.cpp's Responses route calls an answer complete even at its limit.
+    const isCut = this.#finishReason === "length" || output.outputTokens >= this.#request.outputTokens;
     const [firstCall] = content.calls;
     const hasWholeCall = firstCall && (content.calls.length > 1 || (outcome.outcome === "completed" && !isCut));
     this.#resolve({

@@ -229,6 +229,11 @@ test("the tags that a parser holds back come before a streamed call's first chun
   expect(reply).toMatchObject({ firstChunkTokens: 10, firstToolCallMs: 250, unexplainedTokens: undefined });
 });
 
+test("a call that ran to its limit is cut off, whatever the finish reason", async () => {
+  const reply = await replay("chat", [[400, called({ name: "sky" })], ended(410, "tool_calls", 500)]);
+  expect(await checkOutput(reply.unchecked)).toEqual({ toolCalls: { matched: 0, mismatched: 0, cutOff: 1 } });
+});
+
 test("a summary of reasoning leaves the count unconfirmed, and not in doubt", async () => {
   const usage = { input_tokens: 1, output_tokens: 400, output_tokens_details: { reasoning_tokens: 399 } };
   const reply = await replay("responses", [
