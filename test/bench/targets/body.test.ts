@@ -45,6 +45,11 @@ test("a chat record is respelled for Responses", () => {
   });
 });
 
+test("a tool that cache busting has tagged keeps its type", () => {
+  const tools = [{ type: "function", function: { type: undefined, name: "sky" } }];
+  expect(showRequest({ ...REQUEST, fields: { tools } }, "responses").body.tools[0].type).toBe("function");
+});
+
 test("a chat record is respelled for Messages", () => {
   const use = (id, town) => ({ type: "tool_use", id, name: "sky", input: { town } });
   const result = (tool_use_id, content) => ({ type: "tool_result", tool_use_id, content });

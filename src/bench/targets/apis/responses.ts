@@ -42,7 +42,7 @@ function itemsFromChat(message: Message, lost: Set<string>): Fields[] {
 function unnest(value: unknown): unknown {
   const { type } = Object(value);
   const details = type && Object(value)[type];
-  return details ? { type, ...details } : value;
+  return details ? { ...details, type } : value;
 }
 
 function fromChat({ prompt, fields }: Content, lost: Set<string>): Content {
