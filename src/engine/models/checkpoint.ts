@@ -1,12 +1,13 @@
 // Matches a checkpoint's tensors with a graph's weights, one to one.
 import { InputError } from "../../errors.ts";
-import type { Architecture } from "./architectures/architecture.ts";
+import type { ModelType } from "./architectures/architecture.ts";
 import { countParameters, type Graph, isVector, listWeights, sumSizes, untieHead, type Weight } from "./graph.ts";
 import type { Quantization } from "./quantization.ts";
 import { haveSameBytes, MISMATCH_FIX, readFirstBytes, StoredTensors } from "./stored-tensors.ts";
 import type { Checkpoint, FloatFormat, QuantizedTensors, Span, WeightSource } from "./types.ts";
 
-const ROPE_BUFFERS = /\.rotary_emb\.inv_freq$/;
+const ROPE_BUFFERS = /\.rotary_(pos_)?emb\.inv_freq$/;
+const DEFAULT_PREFIXES = { "model.": ["model.", ""] };
 
 /** The rows that a fused tensor fills when it holds each KV head's queries, key and value in turn. */
 function listGroupedQkvRows({ rows: [queries, keys] }: Weight): Span[] {
@@ -61,7 +62,35 @@ function takeSource(
   }
   const transposed = weight.layout === "transposed" && !isVector(weight);
   const storedShape = isVector(weight) ? shape.slice(0, 1) : transposed ? shape.toReversed() : shape;
-  return { weight, rows, transposed, floats: tensors.takeFloats(name, storedShape) };
+  return { weight, rows, transposed, floats: tensors.takeFloats(name, weight.storedShape ?? storedShape) };
+}
+
+/** Qwen3-VL's experts are published as [experts, inputs, outputs]. As transformers does, this goes by the shape. */
+function takeStackedExperts(tensors: StoredTensors, weight: Weight, name: string): WeightSource[] {
+  const { experts = 1, columns } = weight;
+  const count = sumSizes(weight.rows);
+  const transposed = tensors.remaining.get(name)?.shape[1] !== count;
+  const stack = tensors.takeFloats(name, transposed ? [experts, columns.size, count] : [experts, count, columns.size]);
+  const byteLength = stack.byteLength / experts;
+  return Array.from({ length: experts }, (_, expert) => ({
+    weight,
+    rows: [{ first: expert * count, count }],
+    transposed,
+    floats: { ...stack, byteOffset: stack.byteOffset + expert * byteLength, byteLength },
+  }));
+}
+
+/** Returns a function that turns the graph's name for a tensor into this checkpoint's. */
+function matchPrefixes({ remaining }: StoredTensors, prefixes: Record<string, string[]>): (name: string) => string {
+  const names = [...remaining.keys()];
+  const matches = Object.entries(prefixes).map(([own, candidates]) => ({
+    own,
+    stored: candidates.find((prefix) => names.some((name) => name.startsWith(prefix))) ?? candidates[0],
+  }));
+  return (name) => {
+    const match = matches.find(({ own }) => name.startsWith(own));
+    return match ? match.stored + name.slice(match.own.length) : name;
+  };
 }
 
 /**
@@ -104,7 +133,9 @@ const topModule = (tensorName: string) => tensorName.split(".", 1)[0];
 
 export interface CheckpointRequest {
   modelName: string;
-  architecture: Architecture;
+  architecture: ModelType;
+  /** Prefixes of the graph's names. */
+  unusedTensors?: string[] | undefined;
   graph: Graph;
   quantization: Quantization | undefined;
   notify(message: string): void;
@@ -112,22 +143,26 @@ export interface CheckpointRequest {
 
 export async function readCheckpoint(files: readonly string[], request: CheckpointRequest): Promise<Checkpoint> {
   const { modelName, architecture, quantization, notify } = request;
-  const { basePrefix = "model.", ignoredTensors = ROPE_BUFFERS } = architecture;
+  const { prefixes = DEFAULT_PREFIXES, ignoredTensors = ROPE_BUFFERS } = architecture;
   const tensors = await StoredTensors.read(modelName, files);
-  const hasPrefix = [...tensors.remaining.keys()].some((name) => name.startsWith(basePrefix));
-  const asStored = (name: string) => (hasPrefix || !name.startsWith(basePrefix) ? name : name.slice(basePrefix.length));
+  const asStored = matchPrefixes(tensors, prefixes);
 
   let { graph } = request;
   const { tiedHead } = graph;
   const embeddingName = asStored(listWeights(graph)[0]?.tensors[0] ?? "");
-  if (tiedHead && !(await mergeTiedHead(tensors, embeddingName, tiedHead))) {
+  if (tiedHead && !(await mergeTiedHead(tensors, embeddingName, asStored(tiedHead)))) {
     notify(`${modelName} ties its LM head in config.json, but stores a different one. The stored head is used.`);
     graph = untieHead(graph, tiedHead);
   }
 
   const sources: WeightSource[] = [];
-  const modules = new Set([topModule(tiedHead ?? embeddingName)]);
+  const modules = new Set([topModule(tiedHead ? asStored(tiedHead) : embeddingName)]);
   for (const weight of listWeights(graph)) {
+    const stack = weight.stackedTensor && asStored(weight.stackedTensor);
+    if (stack && !quantization && tensors.remaining.has(stack)) {
+      sources.push(...takeStackedExperts(tensors, weight, stack));
+      continue;
+    }
     for (const { name, rows } of listTensors(weight)) {
       modules.add(topModule(asStored(name)));
       sources.push(takeSource(tensors, weight, { name: asStored(name), rows }, quantization));
@@ -136,7 +171,10 @@ export async function readCheckpoint(files: readonly string[], request: Checkpoi
   await dropZeroBiases(tensors, sources);
 
   // A spare tensor inside the model means that the config is wrong. One beside it, such as a value head, is harmless.
-  const spare = [...tensors.remaining.values()].filter(({ name }) => !ignoredTensors.test(name));
+  const skipped = request.unusedTensors?.map(asStored) ?? [];
+  const spare = [...tensors.remaining.values()].filter(
+    ({ name }) => !ignoredTensors.test(name) && !skipped.some((prefix) => name.startsWith(prefix)),
+  );
   const inside = spare.find(({ name }) => modules.has(topModule(name)));
   if (inside) {
     throw new InputError(

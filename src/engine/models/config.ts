@@ -30,6 +30,15 @@ export class Config {
     return new Config(await readJsonObject(path), path);
   }
 
+  /** With these values for the keys that it lacks. A null stays. */
+  withDefaults(defaults: Fields): Config {
+    return new Config({ ...defaults, ...this.#values }, this.#source, this.#keyPrefix);
+  }
+
+  withOverrides(overrides: Fields): Config {
+    return new Config({ ...this.#values, ...overrides }, this.#source, this.#keyPrefix);
+  }
+
   has(key: string): boolean {
     return (this.#values[key] ?? null) !== null;
   }
@@ -65,6 +74,14 @@ export class Config {
     return this.#get(key, undefined, (value) => typeof value === "number", "a number");
   }
 
+  /** A list, or one number that stands for `count` equal ones. */
+  numbers(key: string, count: number, fallback: number | number[]): number[] {
+    const fits = (value: unknown): value is number | number[] =>
+      Array.isArray(value) ? value.length === count && value.every(Number.isFinite) : Number.isFinite(value);
+    const value = this.#get(key, fallback, fits, `a number or a list of ${count}`);
+    return Array.isArray(value) ? value : new Array(count).fill(value);
+  }
+
   flag(key: string, fallback: boolean): boolean {
     return this.#get(key, fallback, isBoolean, "true or false");
   }
@@ -91,8 +108,12 @@ export class Config {
 
   /** A nested object; undefined when it is absent or empty. */
   section(key: string): Config | undefined {
-    const values = this.#get(key, {}, isObject, "an object");
-    return Object.keys(values).length > 0 ? new Config(values, this.#source, `${this.#keyPrefix}${key}.`) : undefined;
+    const section = this.sectionOrEmpty(key);
+    return this.isEnabled(key) ? section : undefined;
+  }
+
+  sectionOrEmpty(key: string): Config {
+    return new Config(this.#get(key, {}, isObject, "an object"), this.#source, `${this.#keyPrefix}${key}.`);
   }
 
   /** Refuses a setting that we compute in one way only. */

@@ -20,6 +20,7 @@ type Modules = string | string[];
 export interface LinearOptions {
   bias?: boolean | undefined;
   layout?: TensorLayout;
+  storedShape?: number[];
 }
 
 export interface AttentionOptions {
@@ -37,6 +38,8 @@ export interface MoeOptions {
   /** In these names, `*` stands for the expert's number. */
   gateUp: Modules;
   down: string;
+  /** The tensors that hold all of the experts, if a checkpoint may have those instead. */
+  stacked?: { gateUp: string; down: string };
   experts: number;
   topK: number;
   /** Each expert's intermediate size. */
@@ -46,52 +49,38 @@ export interface MoeOptions {
   activation: ActivationFunction;
 }
 
-const unsplit = (size: number): Axis => ({ split: "none", size });
+export const unsplit = (size: number): Axis => ({ split: "none", size });
 
-const newActivation = (axes: Axis[], isResidual = false): Activation => ({ type: "activation", axes, isResidual });
+export const newActivation = (axes: Axis[], isResidual = false): Activation => ({
+  type: "activation",
+  axes,
+  isResidual,
+});
 
-function newWeight(role: Weight["role"], modules: Modules, rows: Axis[], columns = unsplit(1)): Weight {
+export function newWeight(role: Weight["role"], modules: Modules, rows: Axis[], columns = unsplit(1)): Weight {
   const tensors = [modules].flat().map((module) => `${module}.${role === "bias" ? "bias" : "weight"}`);
   return { type: "weight", role, rows, columns, tensors, layout: "plain" };
 }
 
-function onlyAxis({ axes }: Activation): Axis {
+export function onlyAxis({ axes }: Activation): Axis {
   assert(axes[0] && axes.length === 1, "a fused QKV projection can only go to attention");
   return axes[0];
 }
 
 /**
- * Records a model's forward pass. It fuses residual adds into norms, and derives tensor parallelism as Megatron does:
+ * Records what decoders and encoders share. It fuses residual adds into norms, and derives tensor parallelism as Megatron does:
  * QKV and up projections are column-parallel, and a linear over their output is row-parallel, with an all-reduce.
  */
-export class GraphBuilder {
-  readonly #ops: Op[] = [];
+export class LayerBuilder {
+  protected readonly matrixRole: Weight["role"] = "linear";
+  protected readonly ops: Op[] = [];
   /** Adds that wait for the next norm of their residual stream. */
-  readonly #pendingAdds = new Map<Activation, { delta: Activation; scale: number }>();
-  #embedding: Weight | undefined;
-
-  /** Starts the residual stream. `positions` is a table of learned position embeddings. */
-  embed(
-    module: string,
-    options: { vocabSize: number; hiddenSize: number; scale?: number; positions?: { module: string; count: number } },
-  ): Activation {
-    const { vocabSize, hiddenSize, scale = 1, positions } = options;
-    const hidden = unsplit(hiddenSize);
-    const table = newWeight("vocab", module, [{ split: "vocab", size: vocabSize }], hidden);
-    const positionTable = positions && {
-      ...newWeight("positions", positions.module, [unsplit(positions.count)], hidden),
-      firstRankOnly: true,
-    };
-    this.#embedding = table;
-    const out = newActivation([hidden], true);
-    this.#ops.push({ kind: "embed", out, table, positionTable, scale }, { kind: "allReduce", buffer: out });
-    return out;
-  }
+  protected readonly pendingAdds = new Map<Activation, { delta: Activation; scale: number }>();
 
   /** residual + scale * delta */
   add(residual: Activation, delta: Activation, { scale = 1 } = {}): Activation {
-    assert(residual.isResidual && !this.#pendingAdds.has(residual), "an add must follow a norm of its residual");
-    this.#pendingAdds.set(residual, { delta, scale });
+    assert(residual.isResidual && !this.pendingAdds.has(residual), "an add must follow a norm of its residual");
+    this.pendingAdds.set(residual, { delta, scale });
     return residual;
   }
 
@@ -108,7 +97,7 @@ export class GraphBuilder {
     const { heads, kvHeads, headSize } = shape;
     const queries: Axis = { split: "heads", heads, size: heads * headSize };
     const keys: Axis = { split: "kv-heads", heads: kvHeads, size: kvHeads * headSize };
-    return this.#linear(x, modules, [queries, keys, keys], options);
+    return this.project(x, modules, [queries, keys, keys], options);
   }
 
   /** An MLP's first half: activation(up), or if it is gated, activation(gate) * up. */
@@ -118,12 +107,69 @@ export class GraphBuilder {
     options: LinearOptions & { size: number; activation: ActivationFunction; gated: boolean },
   ): Activation {
     const axis: Axis = { split: "mlp", size: options.size };
-    return this.#linear(x, modules, options.gated ? [axis, axis] : [axis], options);
+    return this.project(x, modules, options.gated ? [axis, axis] : [axis], options);
   }
 
   /** A projection whose output every rank has whole, such as attention's output or an MLP's second half. */
   linear(x: Activation, module: string, outputs: number, options: LinearOptions = {}): Activation {
-    return this.#linear(x, module, [unsplit(outputs)], options);
+    return this.project(x, module, [unsplit(outputs)], options);
+  }
+
+  #norm(x: Activation, module: string, epsilon: number, bias: Weight | undefined): Activation {
+    const { delta, scale: deltaScale = 1 } = this.pendingAdds.get(x) ?? {};
+    this.pendingAdds.delete(x);
+    const out = newActivation(x.axes);
+    const weight = newWeight("norm", module, x.axes);
+    this.ops.push({ kind: "norm", out, in: x, delta, weight, bias, deltaScale, epsilon });
+    return out;
+  }
+
+  protected project(
+    x: Activation,
+    modules: Modules,
+    rows: Axis[],
+    options: LinearOptions & { activation?: ActivationFunction; gated?: boolean },
+  ): Activation {
+    const { layout = "plain", storedShape, activation = "identity", gated = false } = options;
+    const columns = onlyAxis(x);
+    const isRowParallel = columns.split !== "none";
+    const weight = { ...newWeight(this.matrixRole, modules, rows, columns), layout, gated, storedShape };
+    const bias = options.bias
+      ? { ...newWeight("bias", modules, rows), layout, firstRankOnly: isRowParallel }
+      : undefined;
+    const out = newActivation(gated ? rows.slice(1) : rows);
+    this.ops.push({ kind: "linear", out, in: x, weight, bias, activation });
+    if (isRowParallel) this.ops.push({ kind: "allReduce", buffer: out });
+    return out;
+  }
+}
+
+/** Records a decoder's forward pass. */
+export class GraphBuilder extends LayerBuilder {
+  #embedding: Weight | undefined;
+
+  /** Starts the residual stream. `positions` is a table of learned position embeddings. */
+  embed(
+    module: string,
+    options: { vocabSize: number; hiddenSize: number; scale?: number; positions?: { module: string; count: number } },
+  ): Activation {
+    const { vocabSize, hiddenSize, scale = 1, positions } = options;
+    const hidden = unsplit(hiddenSize);
+    const table = newWeight("vocab", module, [{ split: "vocab", size: vocabSize }], hidden);
+    const positionTable = positions && {
+      ...newWeight("positions", positions.module, [unsplit(positions.count)], hidden),
+      firstRankOnly: true,
+    };
+    this.#embedding = table;
+    const out = newActivation([hidden], true);
+    this.ops.push({ kind: "embed", out, table, positionTable, scale }, { kind: "allReduce", buffer: out });
+    return out;
+  }
+
+  /** Deep stack: adds a plane of the encoder's output to the rows of image tokens. */
+  addEncoded(residual: Activation, plane: number): Activation {
+    this.ops.push({ kind: "addEncoded", residual, plane });
+    return residual;
   }
 
   /** Applies RoPE, writes the KV cache, and attends causally over it. */
@@ -136,7 +182,7 @@ export class GraphBuilder {
       newWeight("norm", module, [unsplit(headSize)]),
     );
     const out = newActivation([queries]);
-    this.#ops.push(
+    this.ops.push(
       { kind: "ropeAndCache", qkv, cache, rope, queryNorm, keyNorm, epsilon: qkNorm?.epsilon ?? 0 },
       { kind: "attention", out, qkv, cache, scale: scale ?? 1 / Math.sqrt(headSize) },
     );
@@ -144,14 +190,19 @@ export class GraphBuilder {
   }
 
   /** Gated MLPs, of which a softmax router picks `topK` for each token. */
-  moe(x: Activation, { experts, size, activation, topK, renormalize, ...modules }: MoeOptions): Activation {
+  moe(x: Activation, { experts, size, activation, topK, renormalize, stacked, ...modules }: MoeOptions): Activation {
     const hidden = onlyAxis(x);
     const inner: Axis = { split: "mlp", size };
     const router = newWeight("router", modules.router, [unsplit(experts)], hidden);
-    const gateUp = { ...newWeight("linear", modules.gateUp, [inner, inner], hidden), gated: true, experts };
-    const down = { ...newWeight("linear", modules.down, [hidden], inner), experts };
+    const gateUp = {
+      ...newWeight("linear", modules.gateUp, [inner, inner], hidden),
+      gated: true,
+      experts,
+      stackedTensor: stacked?.gateUp,
+    };
+    const down = { ...newWeight("linear", modules.down, [hidden], inner), experts, stackedTensor: stacked?.down };
     const out = newActivation([hidden]);
-    this.#ops.push(
+    this.ops.push(
       { kind: "moe", out, in: x, router, gateUp, down, activation, topK, renormalize },
       { kind: "allReduce", buffer: out },
     );
@@ -161,49 +212,21 @@ export class GraphBuilder {
   /** Ends the graph with the LM head and the sampler. */
   lmHead(x: Activation, module: string, { tied, logitScale = 1 }: { tied: boolean; logitScale?: number }): Graph {
     const embedding = this.#embedding;
-    assert(embedding && this.#pendingAdds.size === 0, "a graph starts with an embedding, and ends with a norm");
+    assert(embedding && this.pendingAdds.size === 0, "a graph starts with an embedding, and ends with a norm");
     const ownHead = newWeight("vocab", module, embedding.rows, onlyAxis(x));
-    this.#ops.push({ kind: "sample", in: x, head: tied ? embedding : ownHead, logitScale });
+    this.ops.push({ kind: "sample", in: x, head: tied ? embedding : ownHead, logitScale });
     return {
-      ops: selectSampledRows(this.#ops),
+      ops: selectSampledRows(this.ops),
       vocabSize: sumSizes(embedding.rows),
       hiddenSize: embedding.columns.size,
       tiedHead: tied ? ownHead.tensors[0] : undefined,
     };
   }
-
-  #norm(x: Activation, module: string, epsilon: number, bias: Weight | undefined): Activation {
-    const { delta, scale: deltaScale = 1 } = this.#pendingAdds.get(x) ?? {};
-    this.#pendingAdds.delete(x);
-    const out = newActivation(x.axes);
-    const weight = newWeight("norm", module, x.axes);
-    this.#ops.push({ kind: "norm", out, in: x, delta, weight, bias, deltaScale, epsilon });
-    return out;
-  }
-
-  #linear(
-    x: Activation,
-    modules: Modules,
-    rows: Axis[],
-    options: LinearOptions & { activation?: ActivationFunction; gated?: boolean },
-  ): Activation {
-    const { layout = "plain", activation = "identity", gated = false } = options;
-    const columns = onlyAxis(x);
-    const isRowParallel = columns.split !== "none";
-    const weight = { ...newWeight("linear", modules, rows, columns), layout, gated };
-    const bias = options.bias
-      ? { ...newWeight("bias", modules, rows), layout, firstRankOnly: isRowParallel }
-      : undefined;
-    const out = newActivation(gated ? rows.slice(1) : rows);
-    this.#ops.push({ kind: "linear", out, in: x, weight, bias, activation });
-    if (isRowParallel) this.#ops.push({ kind: "allReduce", buffer: out });
-    return out;
-  }
 }
 
 /** After the last attention, no row affects another or the cache, so the rest runs only on the rows that are sampled. */
 function selectSampledRows(ops: Op[]): Op[] {
-  const split = ops.findLastIndex(({ kind }) => kind === "attention") + 1;
+  const split = ops.findLastIndex(({ kind }) => kind === "attention" || kind === "addEncoded") + 1;
   const [before, after] = [ops.slice(0, split), ops.slice(split)];
   const computed = new Set(listOperands(before, "activation"));
   const live = listOperands(after, "activation").filter((activation) => computed.has(activation));

@@ -21,8 +21,8 @@ export type TensorLayout = "plain" | "transposed" | "grouped-qkv";
 /** A matrix is [outputs, inputs], and a vector has one column. */
 export interface Weight {
   type: "weight";
-  /** Decides the formats that it may take. Checkpoints quantize only `linear` weights. */
-  role: "linear" | "vocab" | "positions" | "router" | "norm" | "bias";
+  /** Decides the formats that it may take. Only `linear` weights are 4-bit, and an encoder's matrices stay floats. */
+  role: "linear" | "vocab" | "positions" | "router" | "encoder" | "norm" | "bias";
   /** Concatenated, as Q, K and V are. */
   rows: Axis[];
   columns: Axis;
@@ -35,6 +35,10 @@ export interface Weight {
   /** The checkpoint's tensors: one for each row axis, or one for them all. */
   tensors: string[];
   layout: TensorLayout;
+  /** If its one tensor has more dimensions, as a convolution's has. */
+  storedShape?: number[] | undefined;
+  /** The name under which a checkpoint may hold all of its experts in one tensor. */
+  stackedTensor?: string | undefined;
 }
 
 /** Dynamic NTK scaling: RoPE's base grows with a sequence, once that is longer than `from`. */

@@ -1,6 +1,7 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { InputError } from "../../errors.ts";
+import { isObject } from "../../json.ts";
 import { notify } from "../options.ts";
 import type { PipelineOptions } from "../types.ts";
 import { type CheckpointRequest, readCheckpoint } from "./checkpoint.ts";
@@ -8,8 +9,8 @@ import { Config } from "./config.ts";
 import { listOperands, listWeights, sumSizes } from "./graph.ts";
 import { DATASET_HINT, isFile, locate, refuseRevision } from "./locate.ts";
 import { readQuantization } from "./quantization.ts";
-import { readBytes } from "./read-file.ts";
-import { buildGraph } from "./registry.ts";
+import { readBytes, readJsonObject } from "./read-file.ts";
+import { buildGraph, isVisionModel } from "./registry.ts";
 import type { Source } from "./source.ts";
 import { fetchTokenizerFiles, hasTokenizer } from "./tokenizer-files.ts";
 import type { Checkpoint, FloatFormat, Model } from "./types.ts";
@@ -48,8 +49,27 @@ async function requireConfig(source: Source): Promise<Config> {
   return config;
 }
 
+/** transformers 5 saves the image processor's settings inside the processor's, and older versions beside them. */
+async function fetchProcessorConfig(source: Source, { dummyWeights }: OpenOptions): Promise<Config> {
+  const [outerFile, ownFile] = ["processor_config.json", "preprocessor_config.json"];
+  const read = async (file: string) => {
+    if (!(await source.has(file))) return undefined;
+    await source.fetch([file]);
+    return readJsonObject(join(source.folder, file));
+  };
+  const { image_processor: nested, ...outer } = (await read(outerFile)) ?? {};
+  const own = isObject(nested) ? nested : await read(ownFile);
+  if (!own && !dummyWeights) {
+    throw new InputError(
+      `${source.name} has no ${ownFile}, which says how to prepare its images. Copy it from the model that this was made from.`,
+    );
+  }
+  return new Config({ ...outer, ...own }, join(source.folder, isObject(nested) ? outerFile : ownFile));
+}
+
 /** Dummy weights take the format that the config declares. Real ones have their own. */
-function readDeclaredFormat(config: Config): FloatFormat {
+function readDeclaredFormat(outer: Config): FloatFormat {
+  const config = outer.has("dtype") || outer.has("torch_dtype") ? outer : outer.sectionOrEmpty("text_config");
   const key = config.has("dtype") ? "dtype" : "torch_dtype";
   const format = DTYPES.get(config.text(key, "float32"));
   if (!format) throw config.refusal(key, `only ${[...DTYPES.keys()].join(", ")} are supported`);
@@ -92,13 +112,16 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
   if (isLoneConfig) refuseRevision(name, options);
   const source = isLoneConfig ? undefined : await locate(name, options);
   const config = source ? await requireConfig(source) : await readLoneConfig(name);
-  const { architecture, graph } = buildGraph(config);
+  const processorConfig =
+    source && isVisionModel(config) ? await fetchProcessorConfig(source, options) : new Config({}, name);
+  const { architecture, graph, vision, unusedTensors } = buildGraph(config, processorConfig);
   const quantization = readQuantization(config, graph);
   const request = {
     modelName: name,
     architecture,
     graph,
     quantization,
+    unusedTensors,
     notify: (text: string) => notify(options, text),
   };
   const checkpoint =
@@ -107,7 +130,10 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
       : downloaded({ graph, quantization, format: readDeclaredFormat(config) });
 
   const generationConfig = source && (await fetchConfig(source, "generation_config.json"));
-  const eosTokenIds = new Set([config, generationConfig].flatMap((file) => file?.tokenIds("eos_token_id") ?? []));
+  const listEosIds = (file: Config | undefined) => file?.tokenIds("eos_token_id") ?? [];
+  const declaredIds = [config, generationConfig].flatMap(listEosIds);
+  // A vision model's decoder may still name the EOS of the text model that it was made from.
+  const eosTokenIds = new Set(declaredIds.length > 0 ? declaredIds : listEosIds(config.section("text_config")));
   const ropes = listOperands(graph.ops, "rope");
   const positionTables = listWeights(graph).filter(({ role }) => role === "positions");
   return {
@@ -123,8 +149,8 @@ export async function openModel(name: string, options: OpenOptions = {}): Promis
     // Shrunken models keep their parent's EOS, which they can never produce.
     eosTokenIds: [...eosTokenIds].filter((id) => id < graph.vocabSize),
     generationConfig,
-    vision: undefined,
-    processorConfig: new Config({}, name),
+    vision,
+    processorConfig,
     tokenizerFolder: options.skipTokenizer ? undefined : await findTokenizer(name, source, options),
     ...checkpoint,
   };

@@ -57,9 +57,22 @@ function resolveSessionLen({ name, graph, maxPositions, dynamicRope }: Model, op
   );
 }
 
+/** An image must fit the context, so the encoder needs no workspace for a larger one. */
+function limitEncoder(model: Model, sessionLen: number): Model {
+  const { vision, graph } = model;
+  if (!vision || !graph.encoder || vision.tileSize) return model;
+  const encoder = { ...graph.encoder, maxRows: Math.min(graph.encoder.maxRows, sessionLen * vision.mergeSize ** 2) };
+  async function fetchCheckpoint() {
+    const checkpoint = await model.fetchCheckpoint();
+    return { ...checkpoint, graph: { ...checkpoint.graph, encoder } };
+  }
+  return { ...model, graph: { ...graph, encoder }, fetchCheckpoint };
+}
+
 /** Refuses what no back end could run, before one is chosen. */
 export function applyOptions(opened: Model, given: PipelineOptions): { model: Model; options: ResolvedOptions } {
   const model = applyModelFormat(applyRopeScaling(opened, given), given);
   checkRanks(model, given.tp ?? 1);
-  return { model, options: { ...given, sessionLen: resolveSessionLen(model, given) } };
+  const sessionLen = resolveSessionLen(model, given);
+  return { model: limitEncoder(model, sessionLen), options: { ...given, sessionLen } };
 }

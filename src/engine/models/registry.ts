@@ -1,46 +1,96 @@
-import type { Architecture } from "./architectures/architecture.ts";
+import type { Architecture, ModelType } from "./architectures/architecture.ts";
 import { gpt2 } from "./architectures/gpt2.ts";
 import { granite } from "./architectures/granite.ts";
+import { idefics3, smolvlm } from "./architectures/idefics3.ts";
 import { internlm2 } from "./architectures/internlm2.ts";
+import { internvl } from "./architectures/internvl.ts";
 import { llama } from "./architectures/llama.ts";
+import { llava } from "./architectures/llava.ts";
 import { mistral } from "./architectures/mistral.ts";
 import { mixtral } from "./architectures/mixtral.ts";
 import { phi3 } from "./architectures/phi3.ts";
 import { qwen2 } from "./architectures/qwen2.ts";
+import { qwen2Vl, qwen25Vl } from "./architectures/qwen2-vl.ts";
 import { qwen3 } from "./architectures/qwen3.ts";
 import { qwen3Moe } from "./architectures/qwen3-moe.ts";
-import type { Config } from "./config.ts";
+import { qwen3Vl, qwen3VlMoe } from "./architectures/qwen3-vl.ts";
+import { Config } from "./config.ts";
+import { EncoderBuilder } from "./encoder-builder.ts";
 import type { Graph } from "./graph.ts";
 import { GraphBuilder } from "./graph-builder.ts";
+import type { Vision } from "./vision.ts";
 
 const ARCHITECTURES = [llama, mistral, mixtral, qwen2, qwen3, qwen3Moe, internlm2, gpt2, phi3, granite];
-const SUPPORTED = `The supported model types are ${ARCHITECTURES.map(({ modelType }) => modelType).join(", ")}`;
+const VISION_ARCHITECTURES = [idefics3, smolvlm, llava, internvl, qwen2Vl, qwen25Vl, qwen3Vl, qwen3VlMoe];
+const MODEL_TYPES = [...ARCHITECTURES, ...VISION_ARCHITECTURES].map(({ modelType }) => modelType);
+const SUPPORTED = `The supported model types are ${MODEL_TYPES.join(", ")}`;
 
 /** Keys that switch on something that no architecture here computes. */
 const UNSUPPORTED_FEATURES = [
-  { feature: "vision models", keys: ["vision_config", "mm_vision_tower"] },
   { feature: "MoE models with shared experts", keys: ["n_shared_experts", "shared_expert_intermediate_size"] },
   { feature: "models whose layers differ in shape", keys: ["per_layer_config"] },
 ];
 
-/** Builds the graph for a config.json, or refuses it with the name of what is unsupported. */
-export function buildGraph(config: Config): { architecture: Architecture; graph: Graph } {
-  const modelType = config.text("model_type");
-  for (const { feature, keys } of UNSUPPORTED_FEATURES) {
-    const key = keys.find((candidate) => config.isEnabled(candidate));
-    if (key) throw config.refusal(key, `${feature}, such as this ${modelType}, are not supported. ${SUPPORTED}`);
-  }
-  const architecture = ARCHITECTURES.find((candidate) => candidate.modelType === modelType);
-  if (!architecture) throw config.refusal("model_type", `that architecture is not supported. ${SUPPORTED}`);
-  const classNames = config.texts("architectures").map((name) => name.toLowerCase());
-  if (classNames.length > 0 && !classNames.includes(architecture.className.toLowerCase())) {
-    throw config.refusal("architectures", `only ${architecture.className} is supported for this model type`);
-  }
-  config.require("is_causal", true);
+/** Keys of the layouts in which the authors first published a family, and where to find it in transformers'. */
+const ORIGINAL_LAYOUTS = [
+  { key: "mm_vision_tower", example: "llava-hf/llava-1.5-7b-hf" },
+  { key: "llm_config", example: "OpenGVLab/InternVL3-2B-hf" },
+];
 
+export interface BuiltModel {
+  architecture: ModelType;
+  graph: Graph;
+  vision?: Vision | undefined;
+  unusedTensors?: string[] | undefined;
+}
+
+function refuseUnsupported(config: Config, modelType: string): void {
+  for (const part of [config, config.sectionOrEmpty("text_config")]) {
+    for (const { feature, keys } of UNSUPPORTED_FEATURES) {
+      const key = keys.find((candidate) => part.isEnabled(candidate));
+      if (key) throw part.refusal(key, `${feature}, such as this ${modelType}, are not supported. ${SUPPORTED}`);
+    }
+  }
+  for (const { key, example } of ORIGINAL_LAYOUTS) {
+    if (!config.isEnabled(key)) continue;
+    throw config.refusal(key, `vision models are read only in transformers' layout. Use a release such as ${example}`);
+  }
+}
+
+function checkClassName(config: Config, { className }: ModelType): void {
+  const classNames = config.texts("architectures").map((name) => name.toLowerCase());
+  if (classNames.length > 0 && !classNames.includes(className.toLowerCase())) {
+    throw config.refusal("architectures", `only ${className} is supported for this model type`);
+  }
+}
+
+function buildTextGraph(config: Config, architecture: Architecture): Graph {
+  const { modelType } = architecture;
+  if (config.isEnabled("vision_config")) throw config.refusal("vision_config", `${modelType} has no vision encoder`);
+  config.require("is_causal", true);
   const expertsKey = ["num_local_experts", "num_experts", "n_routed_experts"].find((key) => config.isEnabled(key));
   if (expertsKey && !architecture.hasExperts) {
     throw config.refusal(expertsKey, `${modelType} is dense, and mixtures of experts have model types of their own`);
   }
-  return { architecture, graph: architecture.build(new GraphBuilder(), config) };
+  return architecture.build(new GraphBuilder(), config);
+}
+
+const findType = <Type extends ModelType>(types: Type[], config: Config) =>
+  types.find(({ modelType }) => modelType === config.text("model_type"));
+
+export const isVisionModel = (config: Config): boolean => findType(VISION_ARCHITECTURES, config) !== undefined;
+
+/** Builds the graph for a config.json, or refuses it with the name of what is unsupported. */
+export function buildGraph(config: Config, processor = new Config({}, "The processor's config")): BuiltModel {
+  refuseUnsupported(config, config.text("model_type"));
+  const withVision = findType(VISION_ARCHITECTURES, config);
+  if (withVision) {
+    checkClassName(config, withVision);
+    const { decoder, encoder, ...rest } = withVision.build(new EncoderBuilder(), config, processor);
+    return { architecture: withVision, graph: { ...decoder, encoder }, ...rest };
+  }
+  const architecture = findType(ARCHITECTURES, config);
+  if (!architecture) throw config.refusal("model_type", `that architecture is not supported. ${SUPPORTED}`);
+  checkClassName(config, architecture);
+  return { architecture, graph: buildTextGraph(config, architecture) };
 }

@@ -108,6 +108,22 @@ export interface RopeOptions {
   partialRotary?: boolean;
   /** Other names for a `rope_type`. */
   aliases?: Record<string, string>;
+  /** M-RoPE, with the default `mrope_section`: how many pairs take the time, the row and the column. */
+  mrope?: { sections: number[]; interleaved: boolean };
+}
+
+const listPeriods = (theta: number, dims: number) =>
+  Array.from({ length: dims / 2 }, (_, pair) => f32(f32(theta) ** f32((2 * pair) / dims)));
+
+function readMropeAxes(parameters: Config, pairs: number, mrope: NonNullable<RopeOptions["mrope"]>): number[] {
+  parameters.require("mrope_interleaved", mrope.interleaved);
+  const key = "mrope_section";
+  const sections = parameters.has(key) ? parameters.indices(key) : mrope.sections;
+  if (sections.length !== 3 || sections.reduce((sum, count) => sum + count) !== pairs) {
+    throw parameters.refusal(key, `it must be three counts that add up to ${pairs}, which is half of a head`);
+  }
+  if (!mrope.interleaved) return sections.flatMap((count, axis) => new Array(count).fill(axis));
+  return Array.from({ length: pairs }, (_, pair) => (pair < 3 * (sections[pair % 3] as number) ? pair % 3 : 0));
 }
 
 function readRotaryDims(config: Config, parameters: Config, headSize: number, { partialRotary }: RopeOptions): number {
@@ -124,7 +140,7 @@ export function readRope(config: Config, headSize: number, options: RopeOptions)
   const section = config.section("rope_scaling") ?? config.section("rope_parameters");
   const parameters = section ?? config;
   const dims = readRotaryDims(config, parameters, headSize, options);
-  for (const key of ["full_attention", "sliding_attention", "mrope_section"]) {
+  for (const key of ["full_attention", "sliding_attention", ...(options.mrope ? [] : ["mrope_section"])]) {
     if (section?.isEnabled(key)) throw section.refusal(key, "only one RoPE for all layers and positions is supported");
   }
 
@@ -139,7 +155,7 @@ export function readRope(config: Config, headSize: number, options: RopeOptions)
   const rope = compute({
     parameters,
     theta,
-    periods: Array.from({ length: dims / 2 }, (_, pair) => f32(f32(theta) ** f32((2 * pair) / dims))),
+    periods: listPeriods(theta, dims),
     originalPositions: config.size(
       originalKey,
       options.originalPositions ?? parameters.size(originalKey, maxPositions),
@@ -149,7 +165,19 @@ export function readRope(config: Config, headSize: number, options: RopeOptions)
   if (![...rope.frequencies, ...(rope.long?.frequencies ?? [])].every(Number.isFinite)) {
     throw parameters.refusal("rope_theta", "with RoPE's other settings that gives frequencies that are not finite");
   }
-  return { type: "rope", scale: 1, maxPositions, ...rope };
+  if (options.mrope && (rope.dynamic || rope.long)) throw parameters.refusal(typeKey, "M-RoPE cannot be scaled so");
+  const axes = options.mrope && { axes: readMropeAxes(parameters, dims / 2, options.mrope) };
+  return { type: "rope", scale: 1, maxPositions, ...rope, ...axes };
+}
+
+/** An encoder's 2-D RoPE. The first half of a head's pairs turns with a patch's row, and the rest with its column. */
+export function readAxialRope(config: Config, headSize: number, maxPositions: number): Rope {
+  const parameters = config.sectionOrEmpty("rope_parameters");
+  parameters.require("rope_type", "axial");
+  const theta = parameters.positive("rope_theta", config.positive("rope_theta", 10_000));
+  const half = listPeriods(theta, headSize / 2).map((period) => f32(1 / period));
+  const axes = [0, 1].flatMap((axis) => half.map(() => axis));
+  return { type: "rope", frequencies: [...half, ...half], axes, scale: 1, maxPositions };
 }
 
 /**

@@ -94,7 +94,7 @@ export class StoredTensors {
     let fix = MISMATCH_FIX;
     if (packed)
       fix =
-        "It is quantized to 4 bits. That needs a quantization_config in config.json, and is supported only for linear layers.";
+        "It is quantized to 4 bits. That needs a quantization_config in config.json, and is supported only for the decoder's linear layers.";
     if (plain)
       fix =
         "That matrix is not quantized. A 4-bit model must have all of its linear layers quantized, except MoE routers.";

@@ -3,23 +3,29 @@ import type { Config } from "../config.ts";
 import type { AttentionShape, Graph } from "../graph.ts";
 import type { GraphBuilder } from "../graph-builder.ts";
 
-export interface Architecture {
+/** How a model is recognized, and how its checkpoints name their tensors. */
+export interface ModelType {
   /** `model_type` in config.json. */
   modelType: string;
   /** The entry of `architectures` that generates text. */
   className: string;
-  /** Without this, a config that counts experts is refused. */
-  hasExperts?: boolean;
-  /** The base model's prefix, which a checkpoint saved without its LM head lacks. Default `model.` */
-  basePrefix?: string;
+  /**
+   * For a prefix of the graph's tensor names, those that checkpoints have in its place. The first that any tensor has
+   * is taken. Default: `model.` may be absent, as it is from a checkpoint saved without its LM head.
+   */
+  prefixes?: Record<string, string[]>;
   /** Buffers that old checkpoints store, and that follow from the config. Default: RoPE's `inv_freq`. */
   ignoredTensors?: RegExp;
+}
+
+export interface Architecture extends ModelType {
+  /** Without this, a config that counts experts is refused. */
+  hasExperts?: boolean;
   /** Lists the forward pass. Refuses, by the key's name, a config that it would not compute as transformers does. */
   build(g: GraphBuilder, config: Config): Graph;
 }
 
-const HEAD_SIZE_STEP = 16;
-const MAX_HEAD_SIZE = 256;
+const HEAD_SIZES = { step: 16, max: 256 };
 /** Far above any model's. The graph has entries for each layer, so a damaged count could use up the memory. */
 const MAX_COUNT = 4096;
 const MAX_TOP_K = 32;
@@ -31,9 +37,9 @@ export function readCount(config: Config, key: string, of: "layers" | "heads" | 
 }
 
 /** Refuses a head size that the kernels lack, under the name of the `key` that it came from. */
-export function checkHeadSize(config: Config, key: string, headSize: number): number {
-  if (headSize % HEAD_SIZE_STEP !== 0 || headSize > MAX_HEAD_SIZE) {
-    const supported = `multiples of ${HEAD_SIZE_STEP} up to ${MAX_HEAD_SIZE}`;
+export function checkHeadSize(config: Config, key: string, headSize: number, { step, max } = HEAD_SIZES): number {
+  if (headSize % step !== 0 || headSize > max) {
+    const supported = `multiples of ${step} up to ${max}`;
     throw config.refusal(key, `that gives a head size of ${headSize}, and only ${supported} are supported`);
   }
   return headSize;

@@ -6,7 +6,7 @@ const CONV1D = { bias: true, layout: "transposed" } as const;
 export const gpt2: Architecture = {
   modelType: "gpt2",
   className: "GPT2LMHeadModel",
-  basePrefix: "transformer.",
+  prefixes: { "transformer.": ["transformer.", ""] },
   ignoredTensors: /\.attn\.(masked_)?bias$/,
   build(g, config) {
     if (!TANH_GELU_NAMES.includes(config.text("activation_function", "gelu_new"))) {

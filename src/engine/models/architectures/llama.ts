@@ -38,19 +38,28 @@ export function llamaMlp(g: GraphBuilder, x: Activation, name: string, shape: De
 export interface LlamaVariant extends Omit<LlamaAttentionOptions, "window"> {
   /** By layer. */
   windows?: (number | null)[];
+  /** How many of the first layers add a plane of a vision encoder's output. */
+  deepStack?: number;
   /** In place of the dense MLP with no bias. `name` is the layer's. */
   mlp?(x: Activation, name: string, layer: number): Activation;
 }
 
 export function buildLlama(g: GraphBuilder, config: Config, shape: DecoderShape, variant: LlamaVariant): Graph {
   config.require("hidden_act", "silu");
-  const { windows = [], mlp = (x, name) => llamaMlp(g, x, `${name}.mlp`, shape), ...attention } = variant;
+  const {
+    windows = [],
+    deepStack = 0,
+    mlp = (x, name) => llamaMlp(g, x, `${name}.mlp`, shape),
+    ...attention
+  } = variant;
   let x = g.embed("model.embed_tokens", shape);
   for (let layer = 0; layer < shape.layers; layer++) {
     const name = `model.layers.${layer}`;
     let h = g.rmsNorm(x, `${name}.input_layernorm`, shape.epsilon);
     x = g.add(x, llamaAttention(g, h, `${name}.self_attn`, shape, { ...attention, window: windows[layer] }));
     h = g.rmsNorm(x, `${name}.post_attention_layernorm`, shape.epsilon);
+    // This belongs after the MLP, whose input is already computed. Here the MLP's add still fuses with the next norm.
+    if (layer < deepStack) x = g.addEncoded(x, layer + 1);
     x = g.add(x, mlp(h, name, layer));
   }
   return g.lmHead(g.rmsNorm(x, "model.norm", shape.epsilon), "lm_head", shape);

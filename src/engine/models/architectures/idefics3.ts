@@ -1,0 +1,64 @@
+import type { Vision } from "../vision.ts";
+import {
+  buildTextModel,
+  clipLayer,
+  countTilePatches,
+  readImageToken,
+  readNormalization,
+  readSide,
+  readVitShape,
+  type VisionArchitecture,
+} from "./vision-architecture.ts";
+
+const VIT_DEFAULTS = {
+  hidden_size: 1152,
+  intermediate_size: 3072,
+  num_hidden_layers: 12,
+  num_attention_heads: 16,
+  image_size: 224,
+  patch_size: 32,
+  hidden_act: "gelu_pytorch_tanh",
+  layer_norm_eps: 1e-6,
+};
+
+/** SigLIP on each tile, then pixel shuffle and one linear. SmolVLM differs from Idefics3 only in its processor. */
+const defineFamily = (family: "idefics3" | "smolvlm", className: string): VisionArchitecture => ({
+  modelType: family,
+  className,
+  prefixes: {
+    "model.": ["model.text_model."],
+    "vision_model.": ["model.vision_model."],
+    "connector.": ["model.connector."],
+  },
+  build(e, config, processor) {
+    const decoder = buildTextModel(config, "llama");
+    const vit = config.sectionOrEmpty("vision_config").withDefaults(VIT_DEFAULTS);
+    const shape = readVitShape(vit);
+    const imageSize = readSide(vit, "image_size");
+    const side = Math.floor(imageSize / shape.patchSize);
+    const vision: Vision = {
+      family,
+      imageTokenId: readImageToken(config, decoder, 128_257),
+      patchSize: shape.patchSize,
+      mergeSize: config.size("scale_factor", 2),
+      tileSize: processor.sectionOrEmpty("max_image_size").size("longest_edge", imageSize),
+      positionTable: { side, lookup: "nearest" },
+    };
+    const maxRows = countTilePatches(config, "scale_factor", vision) ** 2;
+
+    let x = e.embedPatches("vision_model.embeddings.patch_embedding", {
+      ...shape,
+      normalization: readNormalization(processor, { mean: [0.5, 0.5, 0.5], std: [0.5, 0.5, 0.5] }),
+      bias: true,
+      positions: { tensor: "vision_model.embeddings.position_embedding.weight", shape: [side ** 2, shape.hiddenSize] },
+    });
+    for (let layer = 0; layer < shape.layers; layer++)
+      x = clipLayer(e, x, `vision_model.encoder.layers.${layer}`, shape);
+    x = e.merge(e.layerNorm(x, "vision_model.post_layernorm", shape.epsilon), vision.mergeSize);
+    const ops = e.output(e.linear(x, "connector.modality_projection.proj", decoder.hiddenSize));
+    return { decoder, encoder: { ops, maxRows }, vision };
+  },
+});
+
+export const idefics3 = defineFamily("idefics3", "Idefics3ForConditionalGeneration");
+export const smolvlm = defineFamily("smolvlm", "SmolVLMForConditionalGeneration");
