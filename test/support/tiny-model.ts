@@ -34,7 +34,24 @@ export const PACKED_MODELS = [
   "qwen3-moe-gptq",
 ] as const;
 
-export type TinyModelName = (typeof TINY_MODELS | typeof PACKED_MODELS)[number];
+/** scripts/fixtures/vision_cases.py defines them. They have processors and chat templates. `idefics3` is the smallest. */
+export const VISION_MODELS = [
+  "smolvlm",
+  "idefics3",
+  "llava",
+  "llava-class-token",
+  "internvl",
+  "internvl-qk-norm",
+  "qwen2-vl",
+  "qwen2-vl-awq",
+  "qwen2.5-vl",
+  "qwen3-vl",
+  "qwen3-vl-moe",
+  "qwen3-vl-moe-modules",
+] as const;
+
+export type VisionModelName = (typeof VISION_MODELS)[number];
+export type TinyModelName = (typeof TINY_MODELS | typeof PACKED_MODELS)[number] | VisionModelName;
 
 /** A tensor whose values are uniform in [low, high), and exact in its dtype. */
 export interface SeededTensor {
@@ -52,18 +69,38 @@ export interface SeededTensor {
 export interface ModelFixture {
   config: Record<string, unknown>;
   tokenizer: string;
+  /** More files, as text or as JSON. They replace the tokenizer's. */
+  files?: Record<string, string | Record<string, unknown>>;
   tensors: SeededTensor[];
   /** The context that transformers ran, and the positions at which its predictions were kept. */
   tokens: number[];
   positions: number[];
 }
 
+/** Its `tokens` are one user message, then transformers' greedy answer with the placeholder token left out. */
+export interface VisionFixture extends ModelFixture {
+  /** The message's text parts. The images of `VISION_IMAGES` go between them. */
+  texts: string[];
+  promptLength: number;
+  /** What the processor cut the images into. */
+  pieces: { width: number; height: number }[];
+}
+
+export const VISION_IMAGES = [0, 1].map((index) => packagePath("test/fixtures/vision", `image-${index}.png`));
+
 const VALUE_BITS = { BF16: 7, F16: 10, F32: 23 };
 
 export const tokenizerFixture = (name: string) => packagePath("test/fixtures/tokenizers", name);
 
+export function readFixtureFile(name: TinyModelName, extension: string): Buffer {
+  const folder = (VISION_MODELS as readonly string[]).includes(name) ? "vision" : "models";
+  return readFileSync(packagePath("test/fixtures", folder, `${name}.${extension}`));
+}
+
+export function modelFixture(name: VisionModelName): VisionFixture;
+export function modelFixture(name: TinyModelName): ModelFixture;
 export function modelFixture(name: TinyModelName): ModelFixture {
-  return JSON.parse(readFileSync(packagePath("test/fixtures/models", `${name}.json`), "utf8"));
+  return JSON.parse(readFixtureFile(name, "json").toString());
 }
 
 /** The twin of the script's `random_words`. */
@@ -107,10 +144,13 @@ function writeShard(path: string, tensors: SeededTensor[]): void {
 }
 
 /** Writes a model in Hugging Face's layout into an existing folder. */
-export function writeModel(folder: string, { config, tokenizer, tensors }: ModelFixture): void {
+export function writeModel(folder: string, { config, tokenizer, files = {}, tensors }: ModelFixture): void {
   writeFileSync(join(folder, "config.json"), JSON.stringify(config));
   for (const file of ["tokenizer.json", "tokenizer_config.json"]) {
     cpSync(join(tokenizerFixture(tokenizer), file), join(folder, file));
+  }
+  for (const [file, content] of Object.entries(files)) {
+    writeFileSync(join(folder, file), typeof content === "string" ? content : JSON.stringify(content));
   }
   const shards = new Set(tensors.map(({ file }) => file));
   for (const shard of shards) {
