@@ -22,7 +22,7 @@ const CLI = packagePath("bin/llmbench.js");
 const options = new Command("npx tsx benchmarks/gate-real.ts")
   .option("--trials <n>", "of each kind", integer(1), 10)
   .option("--max-time <duration>", "of each trial", "3m")
-  .option("--workload <flags>", "for compare", "--dataset random:in=16,out=6 -c 2 -n 2")
+  .option("--workload <flags>", "for compare", "--dataset random:in=16,out=6 -c 1 -n 1")
   .option("--serve-flags <flags>", "for both servers", "")
   .option("--keep <folder>", "where to keep each trial's results and records")
   .parse()

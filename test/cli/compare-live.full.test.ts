@@ -1,9 +1,8 @@
 // `compare` on real processes: servers that it starts, and builds of the engine.
-import { cpSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
+import { cpSync, readdirSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { join as joinWords } from "shlex";
 import { expect, onTestFinished, test, vi } from "vitest";
-import { parse } from "yaml";
 import { startMock } from "../../src/mock/mock.ts";
 import { packagePath } from "../../src/paths.ts";
 import { tinyModel } from "../support/tiny-model.ts";
@@ -131,14 +130,4 @@ test("two builds of the engine, each with its own flags, in slices or in whole r
   cpSync(shell.path("other/dist/errors.js"), shell.path("other/dist/engine/loader.js"));
   const broken = await shell.run("compare", "other", ...engine, "--max-time", "1m");
   expect(broken).toMatchObject({ status: 2, stderr: expect.stringMatching(/The baseline, .*can't be loaded/) });
-});
-
-test("the documented workflow's command gates two checkouts", async () => {
-  const [, workflow] = /```yaml\n(.*?)```/s.exec(readFileSync(packagePath("docs/ci.md"), "utf8"));
-  const { run } = parse(workflow).jobs.gate.steps.find(({ name }) => name === "Compare");
-  const shell = new Shell({ MODEL: tinyModel("llama3"), GITHUB_STEP_SUMMARY: "summary.md" });
-  for (const name of ["baseline", "candidate"]) symlinkSync(packagePath(), shell.path(name));
-  // A tiny model's times are mostly noise, so the threshold is raised.
-  const { status } = await shell.start(["--version"], `${run.trim()} --threshold 50`).ended;
-  expect([status, shell.lines("summary.md")[0]]).toEqual([0, "### llmbench: pass"]);
 });

@@ -5,25 +5,24 @@ import { readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { parse } from "yaml";
-import { freePort } from "../../src/bench/run/port.ts";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 
 async function runSteps(model) {
   const [, workflow] = /```yaml\n(.*?)```/s.exec(readFileSync(packagePath("docs/ci.md"), "utf8"));
-  const ports = { 8000: await freePort(), 8001: await freePort() };
   const steps = parse(workflow)
     .jobs.gate.steps.flatMap(({ run }) => run ?? [])
-    .join("\n")
-    .replace(/800[01]/g, (port) => ports[port])
-    .replace(/HuggingFaceTB\S+/, model);
+    .join("\n");
   const cwd = scratchFolder();
   for (const side of ["baseline", "candidate"]) symlinkSync(packagePath("."), join(cwd, side));
   const summary = join(cwd, "summary.md");
-  // The checkout is installed already, and a runner ends what a job leaves running.
-  const script = `npm() { :; }; trap 'kill $(jobs -p) || :' EXIT; exec 2>&1\n${steps}`;
-  const child = spawn("bash", ["-ec", script], { cwd, env: { ...process.env, GITHUB_STEP_SUMMARY: summary } });
+  // The checkout is installed already.
+  const script = `npm() { :; }; exec 2>&1\n${steps}`;
+  const child = spawn("bash", ["-ec", script], {
+    cwd,
+    env: { ...process.env, MODEL: model, GITHUB_STEP_SUMMARY: summary },
+  });
   onTestFinished(() => void child.kill());
   const [output, [status]] = await Promise.all([child.stdout.setEncoding("utf8").toArray(), once(child, "close")]);
   return { status, output: output.join(""), summary };
@@ -31,12 +30,15 @@ async function runSteps(model) {
 
 test("the workflow serves both sides, and its status is that of its summary", async () => {
   const { status, output, summary } = await runSteps(tinyModel("llama3"));
-  expect(output).toContain("Run 10 of 10, baseline");
+  expect(output).toContain("Baseline   node baseline/bin/llmbench.js serve");
   const markdown = readFileSync(summary, "utf8");
-  expect(markdown).toMatch(/^### llmbench: .*Output throughput.*10 runs, in turns/s);
-  expect(status).toBe(markdown.startsWith("### llmbench: regression") ? 1 : 0);
+  expect(markdown).toMatch(/^### llmbench: .*Output throughput.*Slices: [\d,]+ pairs/s);
+  expect(status).toBe({ pass: 0, regression: 1, inconclusive: 3 }[/llmbench: (\w+)/.exec(markdown)[1]]);
 });
 
 test("a server that can't start ends the job at once, with its log", async () => {
-  expect(await runSteps("./absent")).toMatchObject({ status: 1, output: expect.stringMatching(/error: .*absent/) });
+  expect(await runSteps("./absent")).toMatchObject({
+    status: 1,
+    output: expect.stringMatching(/Its log.*error: .*absent/s),
+  });
 });

@@ -1,6 +1,8 @@
+import { readFileSync } from "node:fs";
 import { expect, test } from "vitest";
-import { SLICE_SCENARIOS, simulateSlicedGate } from "../../../benchmarks/gate-simulation.ts";
+import { runSequentialGate, SLICE_SCENARIOS, simulateSlicedGate } from "../../../benchmarks/gate-simulation.ts";
 import { criticalSequentialT, judgeSlices } from "../../../src/bench/compare/sequential.ts";
+import { packagePath } from "../../../src/paths.ts";
 
 const LATENCY = { threshold: 0.05, higherIsBetter: false, metricCount: 3 };
 const times = (count, at) => Array.from({ length: count }, (_, slice) => at(slice));
@@ -64,4 +66,24 @@ test("one stall on each side hides no regression, but a candidate that keeps sta
     decision: "inconclusive",
     hasSlowSlices: true,
   });
+});
+
+// Three servers of SmolLM2-135M took turns on two cores, each with one request of 16 tokens in and 5 out. The third
+// had the model of benchmarks/larger-model.ts. The rows have each one's first and last token, over 6 s a server.
+test("on recorded slices of real servers, it is right or inconclusive", () => {
+  const [, ...lines] = readFileSync(packagePath("test/fixtures/gate/slices.csv"), "utf8").trim().split("\n");
+  function replay(baseline, candidate) {
+    const rows = lines.map((line) => line.split(",").map(Number));
+    const read = ([firstMs, lastMs]) => [1 / lastMs, firstMs, lastMs - firstMs];
+    const nextPair = () => {
+      const row = rows.shift();
+      const [before, after] = [baseline, candidate].map((server) => read(row.slice(2 * server)));
+      return before.map((value, metric): [number, number] => [value, after[metric]]);
+    };
+    const { decision, isFaster } = runSequentialGate(nextPair, lines.length);
+    return isFaster ? "faster" : decision;
+  }
+  expect([replay(0, 1), replay(1, 2), replay(2, 0)]).toEqual(["pass", "regression", "faster"]);
+  expect(replay(1, 0)).toMatch(/pass|inconclusive/);
+  expect(replay(0, 2)).toMatch(/regression|inconclusive/);
 });
