@@ -18,6 +18,9 @@ const withConfigs = (title, body) =>
 /** Gigabytes of weights in the published files, and bytes a token: 2 x layers x KV heads x head size x 2. */
 const SIZES = {
   "HuggingFaceTB--SmolLM2-135M-Instruct": [0.269, 23_040],
+  "Qwen--Qwen2-VL-2B-Instruct-AWQ": [4.418, 28_672],
+  "Qwen--Qwen2.5-VL-7B-Instruct": [16.58, 57_344],
+  "llava-hf--llava-1.5-7b-hf": [14.13, 524_288],
   "Qwen--Qwen2.5-0.5B": [0.988, 12_288],
   "Qwen--Qwen2.5-7B": [15.23, 57_344],
   "Qwen--Qwen3-0.6B": [1.192, 114_688],
@@ -39,7 +42,7 @@ withConfigs("every published config is planned at its known size, or refused", a
     const sizes = SIZES[file.replace(/\.json$/, "")];
     const opening = openModel(join(PUBLISHED, file), { dummyWeights: true });
     if (!sizes) {
-      await expect(opening, file).rejects.toThrow(/not supported/);
+      await expect(opening, file).rejects.toThrow(/not supported|only in transformers' layout/);
       continue;
     }
     const fit = checkFit(
