@@ -13,7 +13,8 @@ async function runSteps(model) {
   const [, workflow] = /```yaml\n(.*?)```/s.exec(readFileSync(packagePath("docs/ci.md"), "utf8"));
   const steps = parse(workflow)
     .jobs.gate.steps.flatMap(({ run }) => run ?? [])
-    .join("\n");
+    .join("\n")
+    .replace("--max-time 3m", "--max-time 10s");
   const cwd = scratchFolder();
   for (const side of ["baseline", "candidate"]) symlinkSync(packagePath("."), join(cwd, side));
   const summary = join(cwd, "summary.md");
