@@ -34,6 +34,10 @@ export function apisNamedBy(dataset: Dataset): Api[] {
   return dataset.kind === "file" ? [...dataset.summary.apis] : [];
 }
 
+export function hasImages(dataset: Dataset): boolean {
+  return dataset.kind === "synthetic" ? Boolean(dataset.images) : dataset.kind === "file" && dataset.summary.hasImages;
+}
+
 /** Its records say when to send them. */
 export function isTimed(dataset: Dataset): boolean {
   return dataset.kind === "trace"

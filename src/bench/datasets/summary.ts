@@ -1,5 +1,5 @@
 import { counted, grouped, listed, printable, type Row } from "../words.ts";
-import { type Api, type Conversation, DEFAULT_OUTPUT_TOKENS } from "./conversation.ts";
+import { type Api, type Conversation, DEFAULT_OUTPUT_TOKENS, type Turn } from "./conversation.ts";
 import { looksLikeLoad, NAMES, plainName } from "./fields.ts";
 
 const OUTPUTS = {
@@ -18,6 +18,7 @@ export class PromptSummary {
   readonly apis = new Set<Api>();
   readonly models = new Set<string>();
   hasDelays = false;
+  hasImages = false;
   /** Rows that follow an earlier one of their session. */
   laterRows = 0;
   readonly #labels = new Set<string>();
@@ -36,6 +37,7 @@ export class PromptSummary {
     if (typeof fields?.model === "string" && this.models.size < MOST_MODELS) this.models.add(fields.model);
     if (outputTokens !== undefined) this.#outputs.stated++;
     else if (api !== "embeddings" && api !== "rerank") this.#outputs[answer === undefined ? "neither" : "answered"]++;
+    this.hasImages ||= [history, ...turns.map(({ prompt }) => prompt)].some(hasImagePart);
     if (history.length > 0) this.#withHistory++;
     if (turns.length > 1) this.#multiTurn++;
     this.#mostTurns = Math.max(this.#mostTurns, turns.length);
@@ -110,4 +112,9 @@ export class PromptSummary {
     ];
     return rows.filter((row): row is Row => Boolean(row[1]));
   }
+}
+
+function hasImagePart(prompt: Turn["prompt"]): boolean {
+  const parts = Array.isArray(prompt) ? prompt.flatMap(({ content }) => (Array.isArray(content) ? content : [])) : [];
+  return parts.some(({ type }) => type === "image_url");
 }

@@ -2,7 +2,8 @@
 import type { Engine } from "../../engine/engine.ts";
 import { prepareEngine } from "../../engine/loader.ts";
 import type { EngineInfo, EngineStats, PipelineOptions, ResponseFormat } from "../../engine/types.ts";
-import { openDataset } from "../datasets/dataset.ts";
+import { InputError } from "../../errors.ts";
+import { hasImages, openDataset } from "../datasets/dataset.ts";
 import { type RunHooks, type Slice, sendFromThisThread } from "../load/driver.ts";
 import { countClients, countInShard } from "../load/plan.ts";
 import type { RunIdentity } from "../record.ts";
@@ -107,6 +108,15 @@ export async function openEngineBenchmark(
   const prepared = await prepare(model, { ...engineOptions, onProgress });
   const { vocabSize, sessionLen } = prepared;
   const tokenizer = await prepared.tokenizer;
+  // Only a chat template can place images, so the prompts are then chats.
+  const form = hasImages(dataset) ? "messages" : "ids";
+  if (form === "messages" && !(prepared.takesImages && tokenizer?.hasChatTemplate)) {
+    await prepared.close();
+    const lack = prepared.takesImages
+      ? "has no chat template to place them. Add --tokenizer"
+      : "takes only text. Use a vision model";
+    throw new InputError(`The dataset has images, and ${model} ${lack}.`);
+  }
   const reusesFile = options.reusesRecords && dataset.kind === "file";
 
   function describeEngine(engine: Engine, { workload, plan }: PlannedRun): TargetInfo {
@@ -142,9 +152,18 @@ export async function openEngineBenchmark(
   return {
     dataset,
     defaultConcurrency: DEFAULT_ENGINE_CONCURRENCY,
-    workloadOptions: () => ({ ...pickDatasetOptions(options), tokenizer, vocabSize, sessionLen, remote: reusesFile }),
+    workloadOptions: () => ({
+      ...pickDatasetOptions(options),
+      form,
+      tokenizer,
+      vocabSize,
+      sessionLen,
+      remote: reusesFile,
+    }),
     async send(run, begin) {
-      const workloadChanges = checkTextTarget(run.workload.uses, "the in-process engine");
+      const { uses } = run.workload;
+      const parts = uses.parts.filter((type) => type !== "image_url");
+      const workloadChanges = checkTextTarget({ ...uses, parts }, "the in-process engine");
       const engine = await prepared.start();
       monitor.debug(`Engine: ${JSON.stringify(engine.info)}`);
       try {

@@ -1,8 +1,11 @@
+import type { ChatMessage } from "../../engine/chat/types.ts";
 import type { Engine } from "../../engine/engine.ts";
 import type { GenerationSettings, Prompt, Result } from "../../engine/types.ts";
-import { messageOf } from "../../errors.ts";
+import { InputError, messageOf } from "../../errors.ts";
 import type { RecordOutcome } from "../record.ts";
-import type { BenchRequest, Workload } from "../workload/types.ts";
+import { partsIn, sourceOf, withImageUrls } from "../workload/images.ts";
+import { drawJpeg } from "../workload/synthetic-jpeg.ts";
+import type { BenchPrompt, BenchRequest, Workload } from "../workload/types.ts";
 import type { Reply, Target } from "./target.ts";
 
 export interface InProcessOptions extends Pick<GenerationSettings, "temperature" | "topK" | "topP" | "responseFormat"> {
@@ -23,6 +26,33 @@ export function classifyResult({ finishReason, outputTokens, error = "" }: Resul
   return { outcome: "failed", error: { cause, message: `${outputTokens} of the ${askedTokens} tokens asked for` } };
 }
 
+/** The engine reads a file itself, when it has room for it. */
+function toEnginePrompt(prompt: BenchPrompt): { tokenIds: number[] } | { messages: ChatMessage[] } {
+  if (prompt instanceof Int32Array) return { tokenIds: Array.from(prompt) };
+  for (const part of partsIn(prompt)) {
+    // The engine would also read a `file:` URL, which nothing has checked against --image-dir.
+    if (part.type !== "image_url" || sourceOf(part) || /^data:/i.test(Object(part.image_url).url ?? part.image_url))
+      continue;
+    throw new InputError("An image is a URL, and the in-process engine fetches none. Put its file in the dataset.");
+  }
+  const messages = withImageUrls(prompt, (image) =>
+    image.kind === "file" ? image.path : drawJpeg(image.width, image.height, image.seed),
+  );
+  return { messages: messages as ChatMessage[] };
+}
+
+/** The engine's count of a chat has the template's tokens and the images' too. */
+function describeChat({ prompt, inputTokens }: BenchRequest, { promptTokens, text }: Result) {
+  const images = partsIn(prompt).filter(({ type }) => type === "image_url").length || undefined;
+  return { inputTokens: promptTokens || inputTokens, ownTokens: inputTokens, images, text };
+}
+
+function failedReply({ inputTokens }: BenchRequest, sentMs: number, thrown: unknown): Reply {
+  const error = { cause: "engine", message: messageOf(thrown) } as const;
+  const counts = { inputTokens, outputTokens: 0, tokenSource: "engine" } as const;
+  return { ...counts, sentMs, endMs: performance.now(), chunksMs: [], outcome: "failed", error };
+}
+
 export class InProcessTarget implements Target {
   readonly #engine: Engine;
   readonly #options: InProcessOptions;
@@ -34,26 +64,39 @@ export class InProcessTarget implements Target {
 
   /** Touches the weights and the code paths, then has the engine forget the prompts and zero its counters. */
   async warmUp(workload: Workload): Promise<void> {
-    const replies = Array.from({ length: Math.min(workload.count, WARM_UP.requests) }, (_, index) => {
-      const request = workload.requestAt(index);
-      return this.#send({
+    const first = workload.requestAt(0);
+    // An image cannot be cut short, so one chat has to do.
+    const count = Array.isArray(first.prompt) ? 1 : Math.min(workload.count, WARM_UP.requests);
+    const replies = Array.from({ length: count }, (_, index) => {
+      const { prompt, outputTokens, ...request } = index === 0 ? first : workload.requestAt(index);
+      return this.#prepare({
         ...request,
-        prompt: (request.prompt as Int32Array).slice(0, WARM_UP.promptTokens),
-        outputTokens: Math.min(request.outputTokens, WARM_UP.outputTokens),
-      });
+        prompt: prompt instanceof Int32Array ? prompt.slice(0, WARM_UP.promptTokens) : prompt,
+        outputTokens: Math.min(outputTokens, WARM_UP.outputTokens),
+      })();
     });
     await Promise.all(replies);
     await this.#engine.reset();
   }
 
   async prepare(request: BenchRequest, signal: AbortSignal): Promise<() => Promise<Reply>> {
-    return () => this.#send(request, signal);
+    return this.#prepare(request, signal);
   }
 
-  async #send(request: BenchRequest, signal?: AbortSignal): Promise<Reply> {
+  /** Synthetic images are drawn here, before the clock starts. */
+  #prepare(request: BenchRequest, signal?: AbortSignal): () => Promise<Reply> {
+    try {
+      const content = toEnginePrompt(request.prompt);
+      return () => this.#send(request, content, signal);
+    } catch (error) {
+      return async () => failedReply(request, performance.now(), error);
+    }
+  }
+
+  async #send(request: BenchRequest, content: ReturnType<typeof toEnginePrompt>, signal?: AbortSignal): Promise<Reply> {
     const { temperature, topK, topP, responseFormat, seed } = this.#options;
     const prompt: Prompt = {
-      tokenIds: Array.from(request.prompt as Int32Array),
+      ...content,
       // With a minimum, an answer that the cache cannot hold is refused at once, and not cut short after the work.
       minTokens: request.outputTokens,
       maxTokens: request.outputTokens,
@@ -64,13 +107,16 @@ export class InProcessTarget implements Target {
       responseFormat,
       seed: seed + request.index,
     };
-    const sent = { sentMs: performance.now(), inputTokens: request.inputTokens, tokenSource: "engine" } as const;
+    const sentMs = performance.now();
     try {
       const { result, isCancelled } = await this.#call(prompt, signal, request.cancelAfterChunks);
       const { tokenTimesMs: chunksMs, outputTokens, cachedTokens, tokenIds } = result;
       return {
-        ...sent,
+        sentMs,
         endMs: performance.now(),
+        tokenSource: "engine",
+        inputTokens: request.inputTokens,
+        ...("messages" in content && describeChat(request, result)),
         chunksMs,
         outputTokens,
         cachedTokens,
@@ -78,8 +124,7 @@ export class InProcessTarget implements Target {
         ...(isCancelled ? { outcome: "cancelled" } : classifyResult(result, request.outputTokens)),
       };
     } catch (thrown) {
-      const error = { cause: "engine", message: messageOf(thrown) } as const;
-      return { ...sent, endMs: performance.now(), chunksMs: [], outputTokens: 0, outcome: "failed", error };
+      return failedReply(request, sentMs, thrown);
     }
   }
 

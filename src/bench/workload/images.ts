@@ -1,14 +1,36 @@
 import { readFile } from "node:fs/promises";
 import { setImmediate } from "node:timers/promises";
 import { InputError, messageOf } from "../../errors.ts";
-import type { ImageSource } from "../datasets/conversation.ts";
+import { isObject } from "../../json.ts";
 import { findMediaType } from "../datasets/image-files.ts";
 import { drawJpeg } from "./synthetic-jpeg.ts";
+import type { BenchPrompt, ImageSource, Part } from "./types.ts";
 
 export interface LoadedImage {
   mediaType: string;
   /** ASCII, ready to be placed in a request's body. */
   base64: Buffer;
+}
+
+export function partsIn(prompt: BenchPrompt): Part[] {
+  return Array.isArray(prompt) ? prompt.flatMap(({ content }) => (Array.isArray(content) ? content : [])) : [];
+}
+
+export function sourceOf(part: Part): ImageSource | undefined {
+  const { url } = Object(part.image_url);
+  return isObject(url) ? (url as ImageSource) : undefined;
+}
+
+/** The prompt with a URL, or bytes, in the place of each local image. */
+export function withImageUrls(prompt: BenchPrompt, urlOf: (source: ImageSource) => string | Uint8Array): BenchPrompt {
+  if (!Array.isArray(prompt)) return prompt;
+  const withUrl = (part: Part) => {
+    const source = sourceOf(part);
+    return source ? { ...part, image_url: { ...Object(part.image_url), url: urlOf(source) } } : part;
+  };
+  return prompt.map((message) =>
+    Array.isArray(message.content) ? { ...message, content: message.content.map(withUrl) } : message,
+  );
 }
 
 /** A multiple of three, so that each piece is whole in base64. */

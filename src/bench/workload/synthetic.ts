@@ -62,8 +62,7 @@ function repeatsIn(source: SyntheticSource, count: number): number {
 function fitToTarget(given: SyntheticDataset, { form, maxTokens, turns = 1 }: SpecOptions) {
   const { name } = given;
   if (given.images && form !== "messages") {
-    const fix = (form ?? "ids") === "ids" ? 'Measure a server with "llmbench stress"' : "Use a chat protocol";
-    throw new InputError(`${name} has images, and this target takes only text. ${fix}, or drop images=.`);
+    throw new InputError(`${name} has images, and this target takes only text. Use a chat protocol, or drop images=.`);
   }
   if (form === "inputs" && turns > 1) throw new InputError("Embeddings and rerank have no turns. Drop --turns.");
   const length = form === "inputs" ? 0 : maxTokens;

@@ -35,7 +35,8 @@ function countCacheable({ cacheableTokens = 0, inputTokens, ownTokens, images }:
 
 /** How many of a request's hits a chat template can explain. */
 function templateTokens({ tokenSource, inputSource, inputTokens, ownTokens = 0 }: RequestRecord): number {
-  if (tokenSource === "engine") return 0;
+  // The engine is sent a chat only if the dataset has images. Other prompts are token ids.
+  if (tokenSource === "engine") return ownTokens ? TEMPLATE_TOKENS : 0;
   // Without the server's count of the prompt, the template's length is unknown. llama.cpp gives its hits even then.
   if ((inputSource ?? tokenSource) !== "usage") return TEMPLATE_TOKENS;
   return Math.min(TEMPLATE_TOKENS, Math.max(CHANCE_TOKENS, inputTokens - LEAST_OF_ESTIMATE * ownTokens));

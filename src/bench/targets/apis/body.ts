@@ -1,9 +1,9 @@
 // From a workload's request to the body that is sent. Flags win over a record's fields, and `--extra-body` over both.
 import { randomUUID } from "node:crypto";
 import { basename } from "node:path";
-import { type Fields, isObject, withoutNulls } from "../../../json.ts";
-import { loadImage } from "../../workload/images.ts";
-import type { Api, BenchPrompt, BenchRequest, ImageSource, Part } from "../../workload/types.ts";
+import { type Fields, withoutNulls } from "../../../json.ts";
+import { loadImage, partsIn, sourceOf, withImageUrls } from "../../workload/images.ts";
+import type { Api, BenchRequest, ImageSource } from "../../workload/types.ts";
 import type { Generation, Sent } from "../protocol.ts";
 import { ROUTE_OF } from "../routes.ts";
 import { apiFor, type Routing } from "../routing.ts";
@@ -36,27 +36,6 @@ const IMAGE_PARTS = ["image_url", "input_image", "image"];
 /** Stands for an image's base64 in the JSON, so that megabytes are never copied as strings. */
 const IMAGE_MARK = randomUUID();
 const IMAGE_MARKS = new RegExp(`${IMAGE_MARK}(\\d+)`);
-
-function partsIn(prompt: BenchPrompt): Part[] {
-  return Array.isArray(prompt) ? prompt.flatMap(({ content }) => (Array.isArray(content) ? content : [])) : [];
-}
-
-function sourceOf(part: Part): ImageSource | undefined {
-  const { url } = Object(part.image_url);
-  return isObject(url) ? (url as ImageSource) : undefined;
-}
-
-/** The prompt with a URL in the place of each local image. */
-function withImageUrls(prompt: BenchPrompt, urlOf: (source: ImageSource) => string): BenchPrompt {
-  if (!Array.isArray(prompt)) return prompt;
-  const withUrl = (part: Part) => {
-    const source = sourceOf(part);
-    return source ? { ...part, image_url: { ...Object(part.image_url), url: urlOf(source) } } : part;
-  };
-  return prompt.map((message) =>
-    Array.isArray(message.content) ? { ...message, content: message.content.map(withUrl) } : message,
-  );
-}
 
 /** Fields that end an answer before its limit. The last three are vLLM's constraints. */
 const ENDING_FIELDS = [
