@@ -1,4 +1,4 @@
-export type { ChatMessage, TextPart, Tool, ToolCall, ToolChoice } from "./engine/chat/types.ts";
+export type { ChatMessage, ImagePart, ImageSource, TextPart, Tool, ToolCall, ToolChoice } from "./engine/chat/types.ts";
 export type { TokenLogprob } from "./engine/executor.ts";
 export { pipeline } from "./engine/pipeline.ts";
 export type {

@@ -9,6 +9,7 @@ import type { GenerateFlags } from "./run/generate.ts";
 const EXAMPLES = `
 Examples:
   llmbench generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+  llmbench generate HuggingFaceTB/SmolVLM-256M-Instruct "What is in this picture?" --image photo.jpg
   llmbench generate ./model --raw --max-tokens 40 "Once upon a time" "In 1969,"
   llmbench generate ./model "Name a colour" --temperature 0.8 --json out.json
   llmbench generate ./model "Name a colour" --beam-width 4 -n 2 --max-tokens 20 --bad-word blue`;
@@ -32,6 +33,7 @@ export function addGenerateCommand(program: Command): void {
     .description("Print a model's completions of one or more prompts")
     .argument("<model>", "a Hugging Face folder or hub id")
     .argument("<prompt...>", "each argument is one prompt, so quote it")
+    .option("--image <file>", "an image that goes before the text of each prompt; may be repeated", collected(someText))
     .optionsGroup("Output:")
     .option("--raw", "skip the chat template")
     .option("--prompt-embedding-table <file>", "embeddings that go before each prompt: a JSON array of rows")

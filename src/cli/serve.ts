@@ -62,6 +62,16 @@ function origins(text: string, earlier: string[] = []): string[] {
   throw new InvalidArgumentError("It must be * or origins like https://chat.example.com, separated by commas.");
 }
 
+/** Each is spelled as a URL spells its host. */
+function mediaDomains(text: string, earlier: string[] = []): string[] {
+  const hosts = commaSeparated(text).map((given) => {
+    const [, name, port = ""] = /^([\p{L}\p{N}_.-]+|\[[\da-f:.]+\])(:\d{1,5})?$/iu.exec(given) ?? [];
+    if (name && URL.canParse(`http://${given}`)) return new URL(`http://${name}`).hostname + port;
+    throw new InvalidArgumentError("It must be hosts like images.example.com or 10.0.0.5:8080, separated by commas.");
+  });
+  return [...earlier, ...hosts];
+}
+
 export function addServeCommand(program: Command): void {
   const command = program
     .command("serve")
@@ -79,6 +89,11 @@ export function addServeCommand(program: Command): void {
         .argParser(apiKeys),
     )
     .option("--allow-origins <origins>", "web pages that may call the server, or * (default: localhost's)", origins)
+    .option(
+      "--allowed-media-domains <hosts>",
+      "hosts that image URLs may be fetched from (default: none)",
+      mediaDomains,
+    )
     .option("--max-queue <n>", "sequences that may wait beyond a full batch", integer(0), DEFAULT_MAX_QUEUE)
     .addOption(
       new Option(

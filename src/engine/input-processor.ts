@@ -1,11 +1,19 @@
 // From a caller's prompt to a request that the worker can run: read, check, tokenize, and fill in the defaults.
 import { createHash, randomInt } from "node:crypto";
 import { describeValue, InputError } from "../errors.ts";
+import { invalidPart } from "./chat/messages.ts";
 import type { ReplyFormat } from "./chat/reply-format.ts";
 import type { ReplySpec } from "./chat/reply-parser.ts";
 import { planReply } from "./chat/reply-plan.ts";
 import { type ChatRequest, prepareChat, refuseChatSettings } from "./chat/request.ts";
 import { FieldError, invalidField, type RequestField } from "./field-error.ts";
+import {
+  countImageTokens,
+  type ImageConfig,
+  ImageInputs,
+  type ImageOptions,
+  type PlannedImage,
+} from "./media/image-inputs.ts";
 import type { ImageLoader, PromptImage } from "./media/types.ts";
 import type { DynamicRope } from "./models/graph.ts";
 import { type Format, toFormat } from "./sampling/format.ts";
@@ -46,9 +54,7 @@ export type EngineRequest = Omit<WorkerRequest, "id"> & {
 };
 
 /** How a prompt is processed. The library's callers can set only the signal. */
-export interface PromptOptions {
-  /** Cancels tokenizing. */
-  signal?: AbortSignal | undefined;
+export interface PromptOptions extends ImageOptions {
   /** Tokenizing stops with an error past this many tokens. Default: the context length. */
   maxPromptTokens?: number | undefined;
   /** Applies to a text prompt. Default true. */
@@ -65,6 +71,8 @@ export interface InputConfig {
   replyFormat?: ReplyFormat | undefined;
   eosTokenIds: readonly number[];
   dynamicRope?: DynamicRope | undefined;
+  /** Given for a vision model. */
+  images?: ImageConfig | undefined;
 }
 
 /** A prompt's content, before its types are checked. */
@@ -74,17 +82,24 @@ interface Content {
   messages?: unknown;
 }
 
+interface TokenizedPrompt {
+  tokens: Int32Array;
+  images?: PlannedImage[];
+}
+
 const EMPTY_PROMPT = "The prompt is empty. Give it at least one token.";
 
 export class InputProcessor {
   readonly limits: ModelLimits;
   readonly #config: InputConfig;
   readonly #grammars: GrammarCompiler | undefined;
+  readonly #images: ImageInputs | undefined;
 
   constructor(config: InputConfig) {
     const { vocabSize, hiddenSize } = config.info;
     this.limits = { vocabSize, hiddenSize, hasTokenizer: config.tokenizer !== undefined };
     this.#config = config;
+    this.#images = config.images && new ImageInputs(config.images);
     const { tokenizer } = config;
     this.#grammars =
       tokenizer &&
@@ -93,6 +108,7 @@ export class InputProcessor {
 
   close(): void {
     this.#grammars?.close();
+    this.#images?.close();
   }
 
   /** Checks and tokenizes a prompt. The prompt's own settings override `callSettings`. */
@@ -121,7 +137,7 @@ export class InputProcessor {
       continuesText: !chat || Boolean(chat.continued),
     };
     const rowCount = table?.length ?? 0;
-    const [tokens, badWords, logitBias] = await Promise.all([
+    const [{ tokens, images }, badWords, logitBias] = await Promise.all([
       this.#tokenize(content, chat, vocabSize + rowCount, options).catch(explainTooManyTokens),
       settings.badWords && this.#tokenizeBadWords(settings.badWords, options),
       (settings.logitBias || settings.biasWords) && this.#mergeBiases(settings, options),
@@ -144,10 +160,36 @@ export class InputProcessor {
       isParsed: reply !== undefined,
       grammar,
       prompt: promptTokens,
+      ...(images?.length && {
+        images: this.#images?.place(images, promptTokens),
+        imageLoaders: images.map(({ loader }) => loader),
+      }),
       badWords,
       params: toSamplingParams({ ...settings, logitBias }),
       prefixSalt: this.#hashPrefixSalt(promptTokens.length, request.embeddings, options),
     };
+  }
+
+  /** Gives a checked chat's tokens, with the placeholders of its images. */
+  async tokenizeChat(chat: ChatRequest, options: PromptOptions): Promise<TokenizedPrompt> {
+    const tokenizer = this.#config.tokenizer as Tokenizer;
+    const { maxPromptTokens: maxTokens = this.#config.info.sessionLen, signal } = options;
+    if (chat.messages.length === 0) throw new InputError(EMPTY_PROMPT);
+    const characters = chat.messages.reduce(
+      (sum, { role, content }) => sum + role.length + joinText(content).length,
+      0,
+    );
+    this.#checkTextLength(characters, tokenizer, maxTokens);
+    const [first] = chat.images;
+    if (!this.#images) {
+      if (first) throw invalidPart(first.path, "is an image, and this model takes only text. Use a vision model");
+      return { tokens: await tokenizer.encodeChat(chat.messages, chat.kwargs, { maxTokens, signal }) };
+    }
+    const images = await this.#images.plan(chat.images, options);
+    checkImageTokens(countImageTokens(images), maxTokens);
+    const texts = { placeholderId: this.#images.placeholderId, texts: images.map(({ plan }) => plan.text) };
+    const tokens = await tokenizer.encodeChat(chat.messages, chat.kwargs, { maxTokens, signal, images: texts });
+    return { tokens, images };
   }
 
   /** Gives the error for a request that could never finish, even with the whole engine to itself. */
@@ -214,13 +256,13 @@ export class InputProcessor {
     chat: ChatRequest | undefined,
     idLimit: number,
     options: PromptOptions,
-  ): Promise<Int32Array> {
+  ): Promise<TokenizedPrompt> {
     if (tokenIds !== undefined) {
       if (!Array.isArray(tokenIds) && !(tokenIds instanceof Int32Array)) {
         throw invalidField("tokenIds", `must be an array of token ids, not ${describeValue(tokenIds)}`);
       }
       checkTokenIds("tokenIds", tokenIds, idLimit);
-      return new Int32Array(tokenIds);
+      return { tokens: new Int32Array(tokenIds) };
     }
     const { tokenizer } = this.#config;
     if (!tokenizer) {
@@ -230,21 +272,13 @@ export class InputProcessor {
           `A text prompt needs a tokenizer, and this model has none. Name one with ${option("tokenizer")}, or give token ids.`,
       );
     }
+    if (chat) return this.tokenizeChat(chat, options);
     const limits = { maxTokens: options.maxPromptTokens ?? this.#config.info.sessionLen, signal: options.signal };
-    if (chat) {
-      if (chat.messages.length === 0) throw new InputError(EMPTY_PROMPT);
-      const characters = chat.messages.reduce(
-        (sum, { role, content }) => sum + role.length + joinText(content).length,
-        0,
-      );
-      this.#checkTextLength(characters, tokenizer, limits.maxTokens);
-      return tokenizer.encodeChat(chat.messages, chat.kwargs, limits);
-    }
     if (typeof text !== "string") throw invalidField("text", `must be a string, not ${describeValue(text)}`);
     // Some tokenizers would turn an empty text into a lone BOS.
     if (text === "") throw new InputError(EMPTY_PROMPT);
     this.#checkTextLength(text.length, tokenizer, limits.maxTokens);
-    return tokenizer.encode(text, { ...limits, addSpecialTokens: options.addSpecialTokens });
+    return { tokens: await tokenizer.encode(text, { ...limits, addSpecialTokens: options.addSpecialTokens }) };
   }
 
   /**
@@ -314,6 +348,15 @@ export class InputProcessor {
       .digest()
       .readUIntLE(0, 6);
   }
+}
+
+function checkImageTokens(count: number, maxTokens: number): void {
+  if (count <= maxTokens) return;
+  throw new FieldError(
+    undefined,
+    ({ option }) =>
+      `The prompt's images take ${count} tokens, and the context length is ${maxTokens}. Give fewer or smaller images, or raise ${option("sessionLen")}.`,
+  );
 }
 
 /** The tokenizer stops at the context length, so the prompt's full token count is unknown. */

@@ -13,6 +13,8 @@ import {
 import { type MemoryPlan, planCpuMemory } from "./cache/sizing.ts";
 import { ReplyFormat } from "./chat/reply-format.ts";
 import { Engine } from "./engine.ts";
+import type { ImageConfig } from "./media/image-inputs.ts";
+import { createImageProcessor } from "./media/processors.ts";
 import { countBlockBytes, countWeightBytes, describeFormats } from "./models/layout.ts";
 import { openModel } from "./models/open.ts";
 import { applyOptions, type ResolvedOptions } from "./models/overrides.ts";
@@ -28,6 +30,7 @@ import { startWorker } from "./worker/start.ts";
 export interface PreparedEngine {
   generationConfig: Model["generationConfig"];
   hasTokenizer: boolean;
+  takesImages: boolean;
   /** Still being read, since that takes as long as loading a small model. If it is refused, so is `start`. */
   tokenizer: Promise<Tokenizer | undefined>;
   sessionLen: number;
@@ -48,6 +51,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   checkOptions(given);
   checkAddressSpace();
   const { model, options } = applyOptions(await openModel(name, given), given);
+  const images = configureImages(model);
   const candidate = await chooseBackend(model, options);
   const tokenizer = openCheckedTokenizer(model);
   const tokenizerIfAny = tokenizer.catch(() => undefined);
@@ -56,7 +60,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
     // Check the tokenizer before any download or build. Loading local weights is cheap enough to run beside it.
     const onlyLoads = model.isDownloaded && candidate.name === "cpu" && candidate.library !== undefined;
     if (!onlyLoads) await tokenizer;
-    const startOn = (backend: Backend) => startEngine(model, tokenizer, options, backend);
+    const startOn = (backend: Backend) => startEngine(model, tokenizer, images, options, backend);
     return confirmBackend(candidate, model, options)
       .then(startOn)
       .catch((error) => fallBack(model, options, error).then(startOn));
@@ -66,6 +70,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   return {
     generationConfig: model.generationConfig,
     hasTokenizer: model.tokenizerFolder !== undefined,
+    takesImages: images !== undefined,
     tokenizer,
     sessionLen: options.sessionLen,
     vocabSize: model.graph.vocabSize,
@@ -81,6 +86,12 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
       await (await tokenizerIfAny)?.close();
     },
   };
+}
+
+function configureImages({ vision, processorConfig, graph }: Model): ImageConfig | undefined {
+  if (!vision || !graph.encoder) return undefined;
+  const processor = createImageProcessor(vision, processorConfig, graph.encoder.maxRows);
+  return { processor, placeholderId: vision.imageTokenId };
 }
 
 async function openCheckedTokenizer(model: Model): Promise<Tokenizer | undefined> {
@@ -142,6 +153,7 @@ async function launchOnGpu(model: Model, options: ResolvedOptions, { cuda, freeB
 async function startEngine(
   model: Model,
   openingTokenizer: Promise<Tokenizer | undefined>,
+  images: ImageConfig | undefined,
   options: ResolvedOptions,
   backend: Backend,
 ): Promise<Engine> {
@@ -167,6 +179,7 @@ async function startEngine(
     replyFormat: tokenizer && new ReplyFormat(tokenizer, options, (message) => notify(options, message)),
     eosTokenIds: [...model.eosTokenIds, tokenizer?.eosTokenId].filter((id) => id !== undefined),
     dynamicRope,
+    images,
     capacity: scheduling,
     info: {
       model: model.name,

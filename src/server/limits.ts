@@ -41,6 +41,13 @@ export const LIMITS = {
   tokenizedText: 1_000_000,
   /** Tokens that a tokenizer route converts to text. */
   detokenizedTokens: 200_000,
+  /** The images that one request has the server download, together. */
+  mediaBytes: 32 * 2 ** 20,
+  /** For each of them. */
+  mediaTimeoutMs: 10_000,
+  mediaRedirects: 5,
+  /** Characters in such an image's URL. */
+  mediaUrl: 8192,
   /** The listen backlog: connections that the kernel holds until they are accepted. */
   backlog: 4096,
   /** How long a client may take to send its request, or may leave its response unread. */

@@ -8,6 +8,14 @@ export type Log = (level: Level, event: string, fields?: object) => void;
 
 const MAX_BUFFERED_BYTES = 4 * 2 ** 20;
 
+const MAX_DATA_URL = 64;
+
+/** A logged prompt's images would add megabytes to its line. */
+function shortenDataUrl(key: string, value: unknown): unknown {
+  const isImage = typeof value === "string" && /url|image|path/.test(key) && /^data:/i.test(value);
+  return isImage && value.length > MAX_DATA_URL ? `${value.slice(0, MAX_DATA_URL)}…` : value;
+}
+
 /** Logs one JSON object per line. If the reader falls far behind, lines are dropped and counted, to bound memory. */
 export function jsonLines(out: Writable, wanted: (level: Level) => boolean): Log {
   let dropped = 0;
@@ -18,7 +26,7 @@ export function jsonLines(out: Writable, wanted: (level: Level) => boolean): Log
       return;
     }
     const line = { time: new Date().toISOString(), level, event, ...fields, linesDropped: dropped || undefined };
-    out.write(`${JSON.stringify(line)}\n`);
+    out.write(`${JSON.stringify(line, shortenDataUrl)}\n`);
     dropped = 0;
   };
 }

@@ -20,7 +20,7 @@ export interface ServerOptions extends ServiceOptions {
   grpcPort?: number | undefined;
   /** The origins that CORS allows. Default: localhost. */
   allowOrigins?: readonly string[] | undefined;
-  /** What the bodies of open HTTP requests may take together. Default: a share of the free memory. */
+  /** What the bodies of open HTTP requests may take together, and also their downloads. Default: a share of the free memory. */
   bodyBudgetBytes?: number;
 }
 
@@ -62,7 +62,7 @@ async function listenAll(service: Service, options: ServerOptions): Promise<List
 
 export async function startServer(engine: Engine, options: ServerOptions): Promise<Server> {
   const { log } = options;
-  const service = new Service(engine, options);
+  const service = new Service(engine, options, options.bodyBudgetBytes ?? chooseBodyBudget());
   const listeners = await listenAll(service, options);
   function dropStalledClients(): void {
     const count = listeners.reduce((sum, { connections }) => sum + connections.destroyStalled(), 0);

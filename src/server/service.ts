@@ -1,13 +1,17 @@
 import { setImmediate as nextTurn } from "node:timers/promises";
 import type { ReplyFormat } from "../engine/chat/reply-format.ts";
+import type { ChatRequest } from "../engine/chat/request.ts";
 import type { Engine } from "../engine/engine.ts";
 import type { EngineRequest } from "../engine/input-processor.ts";
+import type { ImageLoader } from "../engine/media/types.ts";
 import { onAbort } from "../engine/on-abort.ts";
 import { OutputCollector } from "../engine/output-processor.ts";
 import type { Tokenizer } from "../engine/text/tokenizer.ts";
 import type { EngineInfo, Result, Update } from "../engine/types.ts";
+import { InputError } from "../errors.ts";
 import { ApiError, clientDisconnected, toApiError } from "./api-error.ts";
 import { createKeyCheck, type KeyCheck } from "./api-keys.ts";
+import { type Downloads, ImageFetcher, type MediaOptions } from "./image-fetcher.ts";
 import { type Log, logRequest, type RequestSummary } from "./log.ts";
 import { Metrics } from "./metrics.ts";
 import type { Caller, GenerationRequest } from "./request.ts";
@@ -15,7 +19,7 @@ import { checkLimits, checkPromptLogprobs } from "./request-limits.ts";
 import type { SamplingDefaults } from "./sampling-defaults.ts";
 import { TimeSlice } from "./time-slice.ts";
 
-export interface ServiceOptions {
+export interface ServiceOptions extends MediaOptions {
   modelName: string;
   /** The version of llmbench. */
   version: string;
@@ -46,9 +50,19 @@ interface OpenRequest {
   readonly output: OutputCollector<ApiError>;
   readonly arrivedMs: number;
   readonly results: Result[];
+  readonly downloads: Downloads;
   firstTokenMs: number | undefined;
   unfinishedSequences: number;
   unwatchClient(): void;
+}
+
+/** A damaged image may show only when it is decoded. That is the client's error, and no failure of the engine. */
+function blameClient(loader: ImageLoader, { output, request }: OpenRequest): ImageLoader {
+  const onError = (error: unknown) => {
+    if (error instanceof InputError) output.abort(toApiError(error, request.fieldNames));
+    throw error;
+  };
+  return { ...loader, decode: (signal) => loader.decode(signal).catch(onError) };
 }
 
 /** What all protocols share on their way to the engine: API keys, admission control, cancellation, metrics and logs. */
@@ -64,13 +78,14 @@ export class Service {
   readonly authorize: KeyCheck;
   readonly #engine: Engine;
   readonly #options: ServiceOptions;
+  readonly #fetcher: ImageFetcher;
   readonly #open = new Set<OpenRequest>();
   readonly #recorded = new WeakSet<ApiError>();
   #openSequences = 0;
   #shutdownReason: string | undefined;
   #onIdle = () => {};
 
-  constructor(engine: Engine, options: ServiceOptions) {
+  constructor(engine: Engine, options: ServiceOptions, downloadBudgetBytes: number) {
     this.modelName = options.modelName;
     this.version = options.version;
     this.samplingDefaults = options.samplingDefaults;
@@ -81,6 +96,7 @@ export class Service {
     this.authorize = createKeyCheck(options.apiKeys);
     this.#engine = engine;
     this.#options = options;
+    this.#fetcher = new ImageFetcher(options, downloadBudgetBytes);
   }
 
   /** False once the engine is dead or stuck. */
@@ -120,6 +136,16 @@ export class Service {
       for (const { index, result } of updates) results[index] = result as Result;
     }
     return results;
+  }
+
+  /** Gives the tokens that a chat's prompt would have, however many. */
+  async tokenizeChat(chat: ChatRequest, signal: AbortSignal): Promise<Int32Array> {
+    const { fetchImage, release } = this.#fetcher.open(signal);
+    if (chat.images.length === 0)
+      return (this.tokenizer as Tokenizer).encodeChat(chat.messages, chat.kwargs, { signal });
+    void fetchImage;
+    release();
+    throw new ApiError("invalid", "This route takes no images.", "messages");
   }
 
   /** Logs and counts an error that a route sends. An error that this service threw has been counted already. */
@@ -177,6 +203,7 @@ export class Service {
       output,
       arrivedMs: performance.now(),
       results: [],
+      downloads: this.#fetcher.open(output.signal),
       firstTokenMs: undefined,
       unfinishedSequences: sequences,
       unwatchClient: onAbort(caller.signal, () => output.abort(clientDisconnected())),
@@ -191,7 +218,9 @@ export class Service {
     const { prompts, settings, choices = 1, fieldNames, onPrompt } = open.request;
     // Each API key has its own prefix cache. A hit would otherwise show that another key had sent the same prompt.
     const cacheSalt = this.authorize(open.caller.authorization) + (open.request.promptOptions?.cacheSalt ?? "");
-    const promptOptions = { ...open.request.promptOptions, cacheSalt, signal: open.output.signal };
+    // Without `fetchImage`, the engine would take a client's URL for the path of a file.
+    const { fetchImage } = open.downloads;
+    const promptOptions = { ...open.request.promptOptions, cacheSalt, fetchImage, signal: open.output.signal };
     const processed: EngineRequest[] = [];
     let promptTokens = 0;
     const slice = new TimeSlice();
@@ -221,28 +250,32 @@ export class Service {
     const trackers = Array.from({ length: request.choices }, () =>
       this.metrics.trackSequence(arrivedMs, request.prompt.length),
     );
-    this.#engine.addRequest(request, {
-      signal: output.signal,
-      onPromptLogprobs: (steps) => open.request.onPromptLogprobs?.(steps),
-      onScheduled: (timeMs, choice) => trackers[choice]?.onScheduled(timeMs),
-      onUpdate: (update, choice) => {
-        const index = firstIndex + choice;
-        const { result } = update;
-        if (result?.finishReason === "error")
-          output.abort(new ApiError("failed", result.error ?? "The engine failed."));
-        if (result?.finishReason === "aborted") output.abort(new ApiError("unavailable", "The engine is closed."));
-        if (!output.abortReason && (result || open.wanted === "updates")) output.put(index, update);
-        if (result) {
-          open.results[index] = { index, ...result };
-          trackers[choice]?.onFinished(result);
-          this.#releaseSequences(open, 1);
-        } else {
-          const now = performance.now();
-          open.firstTokenMs ??= now;
-          trackers[choice]?.onToken(now);
-        }
+    const imageLoaders = request.imageLoaders?.map((loader) => blameClient(loader, open));
+    this.#engine.addRequest(
+      { ...request, imageLoaders },
+      {
+        signal: output.signal,
+        onPromptLogprobs: (steps) => open.request.onPromptLogprobs?.(steps),
+        onScheduled: (timeMs, choice) => trackers[choice]?.onScheduled(timeMs),
+        onUpdate: (update, choice) => {
+          const index = firstIndex + choice;
+          const { result } = update;
+          if (result?.finishReason === "error")
+            output.abort(new ApiError("failed", result.error ?? "The engine failed."));
+          if (result?.finishReason === "aborted") output.abort(new ApiError("unavailable", "The engine is closed."));
+          if (!output.abortReason && (result || open.wanted === "updates")) output.put(index, update);
+          if (result) {
+            open.results[index] = { index, ...result };
+            trackers[choice]?.onFinished(result);
+            this.#releaseSequences(open, 1);
+          } else {
+            const now = performance.now();
+            open.firstTokenMs ??= now;
+            trackers[choice]?.onToken(now);
+          }
+        },
       },
-    });
+    );
   }
 
   /** Frees their places in the queue. After the last sequence, logs the request, even if its client is still reading. */
@@ -251,6 +284,7 @@ export class Service {
     open.unfinishedSequences -= count;
     if (open.unfinishedSequences > 0) return;
     open.unwatchClient();
+    open.downloads.release();
     const { caller, request, results, arrivedMs, firstTokenMs } = open;
     const apiError = open.output.abortReason;
     if (!apiError) this.metrics.recordCompletion(results);

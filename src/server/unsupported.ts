@@ -30,8 +30,12 @@ const UNSUPPORTED: Unsupported[] = [
     },
   },
   {
-    reason: "reads and writes only text",
+    reason: "writes only text, and reads only text and a chat's image_url parts",
     fields: { modalities: [["text"]], audio: [], image_data: [], prompt_embeds: [], documents: [[]] },
+  },
+  {
+    reason: "prepares images only as the model's own processor does",
+    fields: { mm_processor_kwargs: [{}], media_io_kwargs: [{}] },
   },
   { reason: "ranks choices only under use_beam_search", fields: { best_of: [1], length_penalty: [1] } },
   { reason: "ends a beam search as transformers does by default", fields: { early_stopping: [false] } },

@@ -1,9 +1,10 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import type { ChatSettings } from "../../engine/chat/types.ts";
+import type { ChatSettings, ImagePart } from "../../engine/chat/types.ts";
 import type { Engine } from "../../engine/engine.ts";
 import { FieldError, type RequestField } from "../../engine/field-error.ts";
 import { prepareEngine } from "../../engine/loader.ts";
+import { detectFormat, readImageFile } from "../../engine/media/image-file.ts";
 import { readText } from "../../engine/models/read-file.ts";
 import { flagName } from "../../engine/options.ts";
 import { checkConflicts, checkSettings } from "../../engine/settings.ts";
@@ -22,6 +23,7 @@ type RenamedSetting = "n" | "stopTokenIds" | "badWords" | "biasWords" | "promptE
 
 export interface GenerateFlags extends EngineFlags, FormatFlags, Omit<GenerationSettings, RenamedSetting> {
   raw?: boolean;
+  image?: string[];
   json?: string;
   stopTokenId?: number[];
   numAnswers?: number;
@@ -80,6 +82,18 @@ async function readEmbeddingTable(path: string): Promise<number[][]> {
   }
 }
 
+/** A wrong path or format is found before any download. The engine checks the rest. */
+async function checkImages({ image: paths = [], raw }: GenerateFlags): Promise<void> {
+  if (raw && paths.length > 0) throw new InputError("--image needs the chat template to place it. Drop --raw.");
+  for (const path of paths) {
+    try {
+      detectFormat(await readImageFile({ path }));
+    } catch (error) {
+      throw error instanceof InputError ? new InputError(`--image ${path} ${error.message}.`) : error;
+    }
+  }
+}
+
 /** Repeatable flags are singular, and `--num-answers` is known by its short form. */
 const SETTING_FLAGS: Partial<Record<RequestField, string>> = {
   n: "-n",
@@ -101,6 +115,7 @@ function withFlagNames(check: () => void): void {
 /** Makes every check that does not need the model, so that a mistake costs no download. */
 async function parseGenerationFlags(flags: GenerateFlags): Promise<GenerationSettings> {
   checkFlags(flags);
+  await checkImages(flags);
   const table = flags.promptEmbeddingTable;
   const settings = {
     maxTokens: flags.maxTokens,
@@ -173,7 +188,11 @@ function toJsonResult(result: Result | undefined) {
   return { ...toJsonChoice(result), choices: result.choices?.map(toJsonChoice) };
 }
 
-function buildPrompts(texts: string[], { tokenizer }: Engine, raw: boolean | undefined): Prompt[] {
+function buildPrompts(texts: string[], { tokenizer }: Engine, { raw, image: paths }: GenerateFlags): Prompt[] {
+  if (paths) {
+    const images = paths.map((image): ImagePart => ({ type: "image", image }));
+    return texts.map((text) => ({ messages: [{ role: "user", content: [...images, { type: "text", text }] }] }));
+  }
   if (raw) return texts;
   if (!tokenizer?.hasChatTemplate) {
     log.warn("The model has no chat template, so it continues each prompt as plain text, as with --raw.");
@@ -194,10 +213,13 @@ export async function runGenerate(model: string, texts: string[], flags: Generat
     try {
       if (!prepared.hasTokenizer)
         throw new InputError("The model has no tokenizer to read the prompts with. Add --tokenizer.");
+      if (flags.image && !prepared.takesImages) {
+        throw new InputError(`${model} takes only text. Drop --image, or use a vision model.`);
+      }
       withFlagNames(() => checkSettings(settings, prepared));
       const engine = await prepared.start();
       await engine.checkFormat(settings.responseFormat);
-      const prompts = buildPrompts(texts, engine, flags.raw);
+      const prompts = buildPrompts(texts, engine, flags);
 
       const out = readerStream([json]);
       const interrupt = interruptible();

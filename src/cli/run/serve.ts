@@ -20,6 +20,7 @@ export interface ServeFlags extends EngineFlags {
   modelName?: string;
   apiKeys?: string[];
   allowOrigins?: string[];
+  allowedMediaDomains?: string[];
   maxQueue: number;
   generationConfig: "auto" | "none" | "vllm";
   logPrompts?: boolean;

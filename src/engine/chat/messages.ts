@@ -2,12 +2,12 @@
 import { createHash } from "node:crypto";
 import { describeValue } from "../../errors.ts";
 import { type Fields, isObject, tryParseJson } from "../../json.ts";
-import { FieldError, type RequestField } from "../field-error.ts";
-import { joinText } from "../text/chat-template.ts";
+import { FieldError, type RequestField, type Spelling } from "../field-error.ts";
+import { hasImages, joinText } from "../text/chat-template.ts";
 import type { CallSyntax } from "./families.ts";
 import type { ReplyFormat } from "./reply-format.ts";
 import { ID_CHARACTERS, ID_LENGTH } from "./tool-calls.ts";
-import type { TextPart, Tool } from "./types.ts";
+import type { ImageSource, TextPart, Tool } from "./types.ts";
 
 interface TemplateCall {
   id: string | undefined;
@@ -15,10 +15,20 @@ interface TemplateCall {
   function: { name: string; arguments: Fields };
 }
 
+/** An image of a chat, and the path from `messages` to its part. */
+export interface ChatImage {
+  source: ImageSource;
+  path: string;
+}
+
+/** `takeImages` removes `image` before a template sees the part. */
+type TemplatePart = TextPart | { type: "image"; image?: ChatImage; text?: undefined };
+type TemplateContent = string | TemplatePart[];
+
 export interface TemplateMessage extends Fields {
   role: string;
-  /** Parts only if there are several. */
-  content: string | TextPart[];
+  /** Parts only if there are several, or an image. */
+  content: TemplateContent;
   tool_calls?: TemplateCall[];
   tool_call_id?: string;
 }
@@ -26,6 +36,7 @@ export interface TemplateMessage extends Fields {
 /** The names under which templates read an assistant's earlier reasoning. */
 const REASONING_NAMES = ["reasoning_content", "thinking", "reasoning"];
 const TEXT_PART_TYPES: unknown[] = ["text", "input_text", "output_text", "refusal"];
+const IMAGE_PART_TYPES: unknown[] = ["image_url", "input_image", "image"];
 
 export function invalidItem(name: RequestField, path: string, expected: string, value: unknown): FieldError {
   const problem =
@@ -33,21 +44,51 @@ export function invalidItem(name: RequestField, path: string, expected: string, 
   return new FieldError(name, ({ field }) => `${field(name)}${path} ${problem}.`, path);
 }
 
-function readPart(part: unknown, path: string): TextPart {
+/** `problem` goes on from the part's name. */
+export function invalidPart(path: string, problem: string | ((spelling: Spelling) => string)): FieldError {
+  const render = (spelling: Spelling) =>
+    `${spelling.field("messages")}${path} ${typeof problem === "string" ? problem : problem(spelling)}.`;
+  return new FieldError("messages", render, path);
+}
+
+function readImage(part: Fields, path: string): ChatImage {
+  const key = part.type === "image" ? (["path", "url"].find((name) => name in part) ?? "image") : "image_url";
+  const given = part[key];
+  const isNested = isObject(given) && !isImageSource(given);
+  const { url: source, detail } = isNested ? given : { url: given, detail: part.detail };
+  const holder = isNested ? `${path}.${key}` : path;
+  if (!isImageSource(source))
+    throw invalidItem("messages", `${holder}.${isNested ? "url" : key}`, "an image's URL", source);
+  // The model's own processor sets the resolution, so `low` would be ignored.
+  if (detail != null && detail !== "auto" && detail !== "high") {
+    throw invalidItem("messages", `${holder}.detail`, "auto or high", detail);
+  }
+  return { source, path };
+}
+
+function isImageSource(value: unknown): value is ImageSource {
+  return (typeof value === "string" && value !== "") || value instanceof URL || value instanceof Uint8Array;
+}
+
+function readPart(part: unknown, path: string): TemplatePart {
   if (typeof part === "string") return { type: "text", text: part };
   if (!isObject(part)) throw invalidItem("messages", path, 'a part, { type: "text", text }', part);
-  if (!TEXT_PART_TYPES.includes(part.type)) throw invalidItem("messages", `${path}.type`, "text", part.type);
+  if (IMAGE_PART_TYPES.includes(part.type)) return { type: "image", image: readImage(part, path) };
+  const medium = typeof part.type === "string" && /video|audio/.exec(part.type)?.[0];
+  if (medium) throw invalidPart(path, `is ${medium}, which is not supported. Give only text and images`);
+  if (!TEXT_PART_TYPES.includes(part.type))
+    throw invalidItem("messages", `${path}.type`, "text or image_url", part.type);
   const text = part.text ?? part.refusal;
   if (typeof text !== "string") throw invalidItem("messages", `${path}.text`, "a string", text);
   return { type: "text", text };
 }
 
-function readContent({ role, content }: Fields, path: string): TemplateMessage["content"] {
+function readContent({ role, content }: Fields, path: string): TemplateContent {
   if (typeof content === "string") return content;
   if (content === undefined && role === "assistant") return "";
   if (!Array.isArray(content)) throw invalidItem("messages", path, "a string or an array of parts", content);
   const parts = Array.from(content, (part, at) => readPart(part, `${path}[${at}]`));
-  return parts.length > 1 ? parts : joinText(parts);
+  return parts.length > 1 || hasImages(parts) ? parts : joinText(parts);
 }
 
 /**
@@ -113,6 +154,28 @@ export function readMessages(messages: unknown): TemplateMessage[] {
   return Array.from(messages, readMessage);
 }
 
+/** Splits the images from the messages, in their order. Their bytes then never travel to the tokenizer's thread. */
+export function takeImages(given: TemplateMessage[]): { messages: TemplateMessage[]; images: ChatImage[] } {
+  const images: ChatImage[] = [];
+  const take = (part: TemplatePart): TemplatePart => {
+    if (part.type === "text") return part;
+    images.push(part.image as ChatImage);
+    return { type: "image" };
+  };
+  const messages = given.map((message) =>
+    typeof message.content === "string" ? message : { ...message, content: message.content.map(take) },
+  );
+  return { messages, images };
+}
+
+/** Gives a string, unless there are images to keep. */
+function concatContent(...contents: TemplateContent[]): TemplateContent {
+  if (!contents.some(hasImages)) return contents.map(joinText).join("");
+  return contents.flatMap((content) =>
+    typeof content === "string" ? (content ? { type: "text", text: content } : []) : content,
+  );
+}
+
 function shortenId(id = ""): string {
   if (id.length === ID_LENGTH && /^[a-z\d]+$/i.test(id)) return id;
   const hash = createHash("sha256").update(id).digest().subarray(0, ID_LENGTH);
@@ -166,11 +229,15 @@ function spellOutHistory(messages: TemplateMessage[], syntax: CallSyntax): Templ
         syntax,
         tool_calls.map((call) => call.function),
       );
-    const text = joinText(message.content);
-    const content = message.role === "tool" ? `Tool result: ${text}` : [text, calls].filter(Boolean).join("\n");
+    const own = concatContent(message.content);
+    const content =
+      message.role === "tool"
+        ? concatContent("Tool result: ", own)
+        : concatContent(own, own && calls ? "\n" : "", calls ?? "");
     const role = message.role === "tool" ? "user" : message.role;
     // Many templates insist that the roles alternate.
-    if (followsResult && role === "user") (spelled.at(-1) as TemplateMessage).content += `\n${content}`;
+    const previous = spelled.at(-1) as TemplateMessage;
+    if (followsResult && role === "user") previous.content = concatContent(previous.content, "\n", content);
     else spelled.push({ ...message, role, content });
   }
   return spelled;
@@ -182,8 +249,9 @@ function spellOutTools([first, ...rest]: TemplateMessage[], tools: readonly Tool
   const example = spellCalls(syntax, [{ name: "NAME", arguments: { PARAMETER: "VALUE" } }]);
   const text = `You have these tools:\n${definitions}\n\nTo call one, write:\n${example}`;
   if (!first) return [];
-  const [role, content] = [first.role, joinText(first.content)];
-  return [{ ...first, role, content: role === "system" ? `${content}\n\n${text}` : `${text}\n\n${content}` }, ...rest];
+  const content =
+    first.role === "system" ? concatContent(first.content, `\n\n${text}`) : concatContent(`${text}\n\n`, first.content);
+  return [{ ...first, content }, ...rest];
 }
 
 /** Makes sure that the model sees every tool, call and result, whatever its chat template can take. */

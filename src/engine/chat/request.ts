@@ -4,13 +4,21 @@ import { isObject } from "../../json.ts";
 import { FieldError, invalidField } from "../field-error.ts";
 import { type ChatTemplateKwargs, joinText } from "../text/chat-template.ts";
 import { BOOLEAN, type FieldRule } from "../validation.ts";
-import { fitToTemplate, invalidItem, readMessages, type TemplateMessage } from "./messages.ts";
+import {
+  type ChatImage,
+  fitToTemplate,
+  invalidItem,
+  readMessages,
+  type TemplateMessage,
+  takeImages,
+} from "./messages.ts";
 import type { ReplyFormat } from "./reply-format.ts";
 import type { ChatSettings, Tool } from "./types.ts";
 
 export interface ChatRequest {
   format: ReplyFormat;
   messages: TemplateMessage[];
+  images: ChatImage[];
   kwargs: ChatTemplateKwargs;
   /** The tools that the reply may call. */
   tools: readonly Tool[];
@@ -105,7 +113,7 @@ export function prepareChat(given: unknown, settings: ChatSettings, format: Repl
   const tools = chooseTools(settings, format);
   // A model that sees tools calls them, so under `none` they stay out of the prompt.
   const shown = tools.length > 0 ? (settings.tools ?? []) : [];
-  const messages = fitToTemplate(readMessages(given), shown, format);
+  const { messages, images } = takeImages(fitToTemplate(readMessages(given), shown, format));
   const kwargs: ChatTemplateKwargs = {
     ...(reasoningEffort && { reasoning_effort: reasoningEffort, enable_thinking: reasoningEffort !== "none" }),
     ...chatTemplateKwargs,
@@ -118,6 +126,7 @@ export function prepareChat(given: unknown, settings: ChatSettings, format: Repl
   return {
     format,
     messages,
+    images,
     kwargs,
     tools,
     callRequired: toolChoice === "required" || typeof toolChoice === "object",

@@ -26,11 +26,19 @@ export interface TextPart {
   text: string;
 }
 
+/** A data URL, a file's path or `file:` URL, or the file's bytes, which must not change until the prompt's result. */
+export type ImageSource = string | URL | Uint8Array;
+
+/** OpenAI's form, or that of transformers. */
+export type ImagePart =
+  | { type: "image_url"; image_url: { url: ImageSource; detail?: "auto" | "high" } }
+  | { type: "image"; image: ImageSource };
+
 /** The chat template also gets any other field of a message. */
 export interface ChatMessage {
   role: string;
   /** Only an assistant's message may have no content. */
-  content?: string | readonly TextPart[] | null;
+  content?: string | readonly (TextPart | ImagePart)[] | null;
   name?: string;
   /** The thinking that came before an assistant's earlier reply. Either name will do. */
   reasoning?: string;

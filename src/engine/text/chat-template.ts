@@ -2,7 +2,7 @@ import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { InputError, messageOf } from "../../errors.ts";
 import { isObject } from "../../json.ts";
-import { readText } from "../models/read-file.ts";
+import { readJsonObject, readText } from "../models/read-file.ts";
 import { TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import { type Node, parseTemplate } from "./jinja/parse.ts";
 import { renderTemplate } from "./jinja/render.ts";
@@ -14,10 +14,15 @@ export type ChatTemplateKwargs = Record<string, unknown>;
 /** Marks the end of the last message, so that whatever the template writes after it can be cut off. */
 const CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG";
 
-type Content = string | readonly { text: string }[];
+/** An image's part has no text. */
+export type Content = string | readonly { text?: string }[];
 
+/** Leaves out images. */
 export const joinText = (content: Content) =>
-  typeof content === "string" ? content : content.map(({ text }) => text).join("\n");
+  typeof content === "string" ? content : content.flatMap(({ text }) => text ?? []).join("\n");
+
+export const hasImages = (content: Content) =>
+  typeof content !== "string" && content.some(({ text }) => text === undefined);
 
 const USER = { role: "user", content: "Hi" };
 const CALL = { id: "call00001", type: "function", function: { name: "f", arguments: {} } };
@@ -34,11 +39,23 @@ const PROBES = new Map<unknown, (message: object) => object[]>([
   ],
 ]);
 
+/** It shows in the output of a template that prints a part whole. */
+const PART_MARK = "WHOLE_PART";
+const PROBE_PARTS = ["FIRST_PART", "SECOND_PART"].map((text) => ({ type: "text", text, other: PART_MARK }));
+const PROBE_CONTENTS = { string: "PLAIN_TEXT", part: PROBE_PARTS.slice(0, 1), parts: PROBE_PARTS };
+
 /** Leaves out empty templates. The config has one template, or a list of named ones. */
 function readConfigured(configured: unknown): Map<string, string> {
   const named: unknown[] = Array.isArray(configured) ? configured : [{ name: "default", template: configured }];
   const usable = named.filter(isObject).filter(({ template }) => typeof template === "string" && template !== "");
   return new Map(usable.map(({ name, template }) => [name as string, template as string]));
+}
+
+/** A vision model's tokenizer may have its text model's template, which knows no images. */
+async function readProcessorTemplate(folder: string): Promise<unknown> {
+  const paths = [TOKENIZER_FILES.processorTemplate, "processor_config.json"].map((file) => join(folder, file));
+  const path = paths.find(existsSync);
+  return path && (await readJsonObject(path)).chat_template;
 }
 
 export class ChatTemplate {
@@ -64,7 +81,7 @@ export class ChatTemplate {
     for (const [name, file] of files) {
       if (existsSync(join(folder, file))) saved.push({ name, template: await readText(join(folder, file)) });
     }
-    const sources = readConfigured(saved.length > 0 ? saved : configured);
+    const sources = readConfigured(saved.length > 0 ? saved : ((await readProcessorTemplate(folder)) ?? configured));
     return sources.has("default") ? new ChatTemplate(sources, namedTokens) : undefined;
   }
 
@@ -72,13 +89,12 @@ export class ChatTemplate {
     return [...this.#sources.values()].join("\n");
   }
 
-  /** Renders checked messages. Text parts are joined, except where the template reads them itself. */
+  /** Renders checked messages, each with its content in the form that the template reads. */
   renderChat(messages: readonly object[], kwargs: ChatTemplateKwargs = {}): string {
-    const fitted = (messages as readonly { role: string; content: Content }[]).map((message) =>
-      typeof message.content === "string" || this.#readsParts(message.role, kwargs.tools != null)
-        ? message
-        : { ...message, content: joinText(message.content) },
-    );
+    const fitted = (messages as readonly { role: string; content: Content }[]).map((message) => ({
+      ...message,
+      content: this.#fitContent(message.role, message.content, kwargs.tools != null),
+    }));
     return kwargs.continue_final_message ? this.#renderUnfinished(fitted, kwargs) : this.render(fitted, kwargs);
   }
 
@@ -103,17 +119,28 @@ export class ChatTemplate {
     }
   }
 
+  /** Text parts are joined, unless the template reads them itself. Some vision models' templates read nothing else. */
+  #fitContent(role: string, content: Content, withTools: boolean): Content {
+    const reads = (form: keyof typeof PROBE_CONTENTS) => this.#reads(form, role, withTools);
+    if (typeof content !== "string") return hasImages(content) || reads("parts") ? content : joinText(content);
+    const part = { type: "text", text: content };
+    return !reads("string") && reads("part") ? [part] : content;
+  }
+
   /** Many templates loop over parts for only some roles, and would print the others' as a list. So each role is tried. */
-  #readsParts(role: string, withTools: boolean): boolean {
+  #reads(form: keyof typeof PROBE_CONTENTS, role: string, withTools: boolean): boolean {
     const surround = PROBES.get(role);
     if (!surround) return false;
-    const key = `${role} ${withTools}`;
+    const key = `${form} ${role} ${withTools}`;
     let reads = this.#probeResults.get(key);
     if (reads !== undefined) return reads;
-    const content = ["FIRST_PART", "SECOND_PART"].map((text) => ({ type: "text", text, other: "WHOLE_PART" }));
+    const content = PROBE_CONTENTS[form];
     try {
       const text = this.render(surround({ role, content }), withTools ? { tools: [] } : {});
-      reads = content.every((part) => text.includes(part.text) && !text.includes(part.other));
+      reads =
+        joinText(content)
+          .split("\n")
+          .every((line) => text.includes(line)) && !text.includes(PART_MARK);
     } catch (error) {
       if (error instanceof CancelledError) throw error;
       reads = false;
@@ -131,7 +158,9 @@ export class ChatTemplate {
     const content =
       typeof last.content === "string"
         ? addTag(last.content)
-        : last.content.map((part, at, { length }) => (at === length - 1 ? { ...part, text: addTag(part.text) } : part));
+        : last.content.map((part, at, { length }) =>
+            at === length - 1 ? { ...part, text: addTag(part.text ?? "") } : part,
+          );
     const tagged = [...messages.slice(0, -1), { ...last, content }];
     const text = this.render(tagged, { ...kwargs, add_generation_prompt: false });
     const end = text.lastIndexOf(CONTINUE_TAG);

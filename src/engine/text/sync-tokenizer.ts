@@ -6,6 +6,7 @@ import { readJsonObject } from "../models/read-file.ts";
 import { SENTENCEPIECE_FILE, TOKENIZER_FILES } from "../models/tokenizer-files.ts";
 import { type TokenizerBackend, TokenOutput } from "./backend.ts";
 import { ChatTemplate, type ChatTemplateKwargs } from "./chat-template.ts";
+import { type ChatImages, expandImages } from "./image-text.ts";
 import { createJsonBackend } from "./tokenizer-json.ts";
 import { buildVocabulary, type TokenizerInfo } from "./vocabulary.ts";
 
@@ -16,7 +17,12 @@ const SENTENCEPIECE_DEFAULTS = { bos_token: "<s>", eos_token: "</s>", unk_token:
 export interface SyncTokenizer {
   info: TokenizerInfo;
   encode(text: string, addSpecialTokens: boolean, maxTokens?: number): Int32Array<ArrayBuffer>;
-  encodeChat(messages: readonly object[], kwargs?: ChatTemplateKwargs, maxTokens?: number): Int32Array<ArrayBuffer>;
+  encodeChat(
+    messages: readonly object[],
+    kwargs?: ChatTemplateKwargs,
+    maxTokens?: number,
+    images?: ChatImages,
+  ): Int32Array<ArrayBuffer>;
 }
 
 async function readOptional(path: string): Promise<Fields> {
@@ -86,10 +92,20 @@ export async function loadSyncTokenizer(folder: string): Promise<SyncTokenizer> 
       responseTemplate: config.response_template,
     },
     encode: (text, addSpecialTokens, maxTokens) => encodeWith(backend, text, addSpecialTokens, maxTokens),
-    encodeChat(messages, kwargs, maxTokens) {
+    encodeChat(messages, kwargs, maxTokens, images) {
       if (!template) throw new InputError("This model has no chat template. Give the prompt as plain text.");
-      // The template writes BOS itself.
-      return encodeWith(backend, template.renderChat(messages, kwargs), false, maxTokens);
+      const text = template.renderChat(messages, kwargs);
+      // A text model's template writes BOS itself. A vision model's processor adds it if the template does not.
+      if (!images) return encodeWith(backend, text, false, maxTokens);
+      const { bos_token: bos } = namedTokens as Record<string, string>;
+      const placeholder = backend.tokens[images.placeholderId];
+      if (!placeholder && images.texts.length > 0) {
+        throw new InputError(
+          `The tokenizer lacks the model's image token, ${images.placeholderId}. Use the model's own.`,
+        );
+      }
+      const expanded = expandImages(text, messages, placeholder as string, images.texts);
+      return encodeWith(backend, expanded, !(bos && text.startsWith(bos)), maxTokens);
     },
   };
 }

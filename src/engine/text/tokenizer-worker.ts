@@ -1,30 +1,22 @@
 import { type MessagePort, parentPort, receiveMessageOnPort, workerData } from "node:worker_threads";
-import { InputError, messageOf } from "../../errors.ts";
-import { TooManyTokensError } from "./backend.ts";
+import { describeFailure, type ThreadReply, type ThreadRequest } from "../call-thread.ts";
 import type { ChatTemplateKwargs } from "./chat-template.ts";
+import type { ChatImages } from "./image-text.ts";
 import { CancelledError, JobQueue } from "./job-queue.ts";
 import { loadSyncTokenizer, type SyncTokenizer } from "./sync-tokenizer.ts";
-import type { TokenizerInfo } from "./vocabulary.ts";
 
 export type EncodeCall = { maxTokens: number | undefined } & (
   | { method: "encode"; text: string; addSpecialTokens: boolean }
-  | { method: "encodeChat"; messages: readonly object[]; kwargs: ChatTemplateKwargs | undefined }
+  | {
+      method: "encodeChat";
+      messages: readonly object[];
+      kwargs: ChatTemplateKwargs | undefined;
+      images: ChatImages | undefined;
+    }
 );
 
-/** `load` is sent first, and the others only after it has succeeded. `cancel` has the id of the call to drop. */
-export type TokenizerCall = { method: "load" } | { method: "cancel" } | EncodeCall;
-
-export interface TokenizerRequest {
-  id: number;
-  call: TokenizerCall;
-}
-
-/** An error loses its class between threads, so `kind` says which class it had. A cancelled call may get no reply. */
-export type TokenizerReply = { id: number } & (
-  | { kind: "done"; value: TokenizerInfo | Int32Array }
-  | { kind: "too-many-tokens"; maxTokens: number }
-  | { kind: "input-error" | "error"; message: string }
-);
+/** `load` is sent first, and the others only after it has succeeded. */
+export type TokenizerCall = { method: "load" } | EncodeCall;
 
 /** What a template spends on one value, such as a message, in the time that tokenizing spends on one character. */
 const VALUE_COST = 20;
@@ -49,14 +41,12 @@ function estimateCost(call: EncodeCall): number {
   return cost;
 }
 
-function reply(message: TokenizerReply, transfer?: ArrayBuffer[]): void {
+function reply(message: ThreadReply, transfer?: ArrayBuffer[]): void {
   port.postMessage(message, transfer);
 }
 
 function replyWithError(id: number, error: unknown): void {
-  if (error instanceof CancelledError) return;
-  if (error instanceof TooManyTokensError) reply({ id, kind: "too-many-tokens", maxTokens: error.maxTokens });
-  else reply({ id, kind: error instanceof InputError ? "input-error" : "error", message: messageOf(error) });
+  if (!(error instanceof CancelledError)) reply(describeFailure(id, error));
 }
 
 function encode(id: number, call: EncodeCall): void {
@@ -64,7 +54,7 @@ function encode(id: number, call: EncodeCall): void {
     const value =
       call.method === "encode"
         ? tokenizer.encode(call.text, call.addSpecialTokens, call.maxTokens)
-        : tokenizer.encodeChat(call.messages, call.kwargs, call.maxTokens);
+        : tokenizer.encodeChat(call.messages, call.kwargs, call.maxTokens, call.images);
     reply({ id, kind: "done", value }, [value.buffer]);
   } catch (error) {
     replyWithError(id, error);
@@ -80,13 +70,13 @@ async function load(id: number): Promise<void> {
   }
 }
 
-function accept({ id, call }: TokenizerRequest): void {
+function accept({ id, call }: ThreadRequest<TokenizerCall>): void {
   if (call.method === "load") void load(id);
   else if (call.method === "cancel") queue.cancel(id);
   else queue.add({ id, cost: estimateCost(call), run: () => encode(id, call) });
 }
 
-port.on("message", (request: TokenizerRequest) => {
+port.on("message", (request: ThreadRequest<TokenizerCall>) => {
   accept(request);
   queue.drain();
 });

@@ -81,10 +81,10 @@ function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service, signal:
   if (body.prompt !== undefined) throw new ApiError("invalid", "Give prompt or messages, not both.", "prompt");
   checkChatTemplate(service, body.add_special_tokens);
   const messages = limitMessages(body.messages);
-  checkText("messages", listStrings(messages));
   const settings = checkSettings(readChatSettings(body), { ...service.info, hasTokenizer: true });
   const chat = prepareChat(messages, settings, service.replyFormat as ReplyFormat);
-  return tokenizer.encodeChat(chat.messages, chat.kwargs, { signal });
+  checkText("messages", listStrings(chat.messages));
+  return service.tokenizeChat(chat, signal);
 }
 
 /** vLLM's /tokenize. */

@@ -1,0 +1,68 @@
+// Gets an image's bytes, and tells its format. Each error's message goes on from the image's name.
+import { readFile, stat } from "node:fs/promises";
+import { InputError } from "../../errors.ts";
+
+/** Where an image's bytes are. */
+export type ImageFile = { path: string } | { dataUrl: string } | { bytes: Uint8Array };
+
+export type ImageFormat = "JPEG" | "PNG" | "WebP" | "GIF";
+
+const MAX_FILE_BYTES = 2 ** 28;
+const HEADER_BYTES = 256;
+
+/** Each is matched against a file's first bytes, as Latin-1. No other of libvips' many parsers is ever run. */
+const SIGNATURES: [ImageFormat, RegExp][] = [
+  ["JPEG", /^\xff\xd8\xff/],
+  ["PNG", /^\x89PNG\r\n/],
+  ["WebP", /^RIFF.{4}WEBP/s],
+  ["GIF", /^GIF8[79]a/],
+];
+
+const REFUSED: [string, RegExp][] = [
+  ["a TIFF file", /^(II[*+]\0|MM\0[*+])/],
+  ["an AVIF file", /^.{4}ftypavi[fs]/s],
+  ["a HEIF file", /^.{4}ftyp(he[iv].|m[is]f1)/s],
+  ["audio", /^(RIFF.{4}WAVE|ID3|fLaC|OggS|.{4}ftypM4A)/s],
+  ["a video", /^(.{4}ftyp|RIFF.{4}AVI |.E\xdf\xa3)/s],
+  ["a BMP file", /^BM/],
+  ["a PDF file", /^%PDF/],
+  ["an HTML page", /<(!doctype )?html/i],
+  ["an SVG or XML file", /<(svg|\?xml)/],
+  ["a Git LFS pointer", /^version https:\/\/git-lfs/],
+  ["empty", /^$/],
+];
+
+export function detectFormat(bytes: Buffer): ImageFormat {
+  const header = bytes.toString("latin1", 0, HEADER_BYTES);
+  const [format] = SIGNATURES.find(([, signature]) => signature.test(header)) ?? [];
+  if (format) return format;
+  const [kind = "not in a known image format"] = REFUSED.find(([, signature]) => signature.test(header)) ?? [];
+  throw new InputError(`is ${kind}. Give a JPEG, PNG, WebP or GIF image`);
+}
+
+async function readPath(path: string): Promise<Buffer> {
+  try {
+    const stats = await stat(path);
+    // A pipe could block forever, and could not be read a second time.
+    if (!stats.isFile()) throw new InputError("is not a regular file");
+    if (stats.size > MAX_FILE_BYTES) throw new InputError(`is above the limit of ${MAX_FILE_BYTES / 2 ** 20} MiB`);
+    return await readFile(path);
+  } catch (error) {
+    const { code } = error as NodeJS.ErrnoException;
+    if (code === "ENAMETOOLONG") throw new InputError("is too long for a path. Put base64 in a data URL");
+    if (code) throw new InputError(code === "ENOENT" ? "does not exist" : `cannot be read (${code})`);
+    throw error;
+  }
+}
+
+function readDataUrl(url: string): Buffer {
+  const prefix = /^data:[^,]*;base64,/i.exec(url.slice(0, HEADER_BYTES))?.[0];
+  if (!prefix) throw new InputError("is a data URL without base64. Start it like data:image/png;base64,");
+  return Buffer.from(url.slice(prefix.length), "base64");
+}
+
+export async function readImageFile(file: ImageFile): Promise<Buffer> {
+  if ("path" in file) return readPath(file.path);
+  if ("dataUrl" in file) return readDataUrl(file.dataUrl);
+  return Buffer.from(file.bytes.buffer, file.bytes.byteOffset, file.bytes.length);
+}

@@ -1,0 +1,81 @@
+// The thread that reads, hashes, decodes and resizes images. Only it loads sharp.
+import { createHash } from "node:crypto";
+import { setImmediate as nextTurn } from "node:timers/promises";
+import { type MessagePort, parentPort } from "node:worker_threads";
+import { InputError } from "../../errors.ts";
+import { describeFailure, type ThreadReply, type ThreadRequest } from "../call-thread.ts";
+import { decodeImage, type ImageHeader, readHeader } from "./decode.ts";
+import { type ImageFile, readImageFile } from "./image-file.ts";
+import type { ImagePlan } from "./processors.ts";
+import { type Bitmap, cutRgb, resize } from "./resize.ts";
+import { Semaphore } from "./semaphore.ts";
+
+export interface InspectedImage extends ImageHeader {
+  hash: string;
+}
+
+type DecodeCall = { method: "decode"; file: ImageFile; hash: string } & Omit<ImagePlan, "text">;
+
+export type ImageCall = { method: "inspect"; file: ImageFile } | DecodeCall;
+
+/** A resize lets other calls run this often. */
+const SLICE_MS = 10;
+
+const port = parentPort as MessagePort;
+const running = new Map<number, AbortController>();
+/** A small image can overtake a large one. libvips cannot be interrupted, so this also bounds cancelled work. */
+const decoders = new Semaphore(2);
+
+const hashBytes = (bytes: Buffer) => createHash("sha256").update(bytes).digest("hex");
+
+async function inspect(file: ImageFile): Promise<InspectedImage> {
+  const bytes = await readImageFile(file);
+  return { ...(await readHeader(bytes)), hash: hashBytes(bytes) };
+}
+
+async function runInSlices(work: Generator<undefined, Bitmap>, signal: AbortSignal): Promise<Bitmap> {
+  for (;;) {
+    signal.throwIfAborted();
+    for (const endMs = performance.now() + SLICE_MS; performance.now() < endMs; ) {
+      const step = work.next();
+      if (step.done) return step.value;
+    }
+    await nextTurn();
+  }
+}
+
+async function decode({ file, hash, filter, stages }: DecodeCall, signal: AbortSignal) {
+  signal.throwIfAborted();
+  const bytes = await readImageFile(file);
+  // Other pixels would enter the prefix cache under the old hash.
+  if (hashBytes(bytes) !== hash) throw new InputError("changed while its request was open. Send it again");
+  const original = await decodeImage(bytes);
+  const decoded: Uint8Array<ArrayBuffer>[] = [];
+  let image = original;
+  for (const { source, size, crop, pieces } of stages) {
+    image = await runInSlices(resize(source === "original" ? original : image, size, filter, crop), signal);
+    for (const piece of pieces) decoded.push(cutRgb(image, piece));
+  }
+  return decoded;
+}
+
+async function answer(id: number, call: ImageCall): Promise<void> {
+  const aborter = new AbortController();
+  running.set(id, aborter);
+  try {
+    const value = await (call.method === "inspect"
+      ? inspect(call.file)
+      : decoders.run(() => decode(call, aborter.signal)));
+    const buffers = Array.isArray(value) ? value.map(({ buffer }) => buffer) : [];
+    port.postMessage({ id, kind: "done", value } satisfies ThreadReply, buffers);
+  } catch (error) {
+    port.postMessage(describeFailure(id, error));
+  } finally {
+    running.delete(id);
+  }
+}
+
+port.on("message", ({ id, call }: ThreadRequest<ImageCall>) => {
+  if (call.method === "cancel") running.get(id)?.abort();
+  else void answer(id, call);
+});

@@ -1,0 +1,42 @@
+// How images enter a chat's text. A template writes one placeholder for each, which the model's processor then expands.
+import { InputError } from "../../errors.ts";
+import type { Content } from "./chat-template.ts";
+
+/** What replaces an image's placeholder. A number stands for that many placeholders. */
+export type ImageText = readonly (string | number)[];
+
+/** Given with every chat of a vision model, also one that has no images. */
+export interface ChatImages {
+  placeholderId: number;
+  texts: readonly ImageText[];
+}
+
+function hasText(content: Content, text: string): boolean {
+  return (typeof content === "string" ? content : content.map((part) => part.text ?? "").join("")).includes(text);
+}
+
+/** `rendered` is what the template made of `messages`. */
+export function expandImages(
+  rendered: string,
+  messages: readonly object[],
+  placeholder: string,
+  texts: readonly ImageText[],
+): string {
+  if (texts.length === 0) return rendered;
+  const [first, ...rest] = rendered.split(placeholder);
+  const isTyped = (messages as { content: Content }[]).some(({ content }) => hasText(content, placeholder));
+  if (isTyped || rest.length > texts.length) {
+    throw new InputError(
+      `The chat's text contains ${placeholder}, which this model would take for the place of an image. ` +
+        "Remove it: each image goes where its part is.",
+    );
+  }
+  if (rest.length < texts.length) {
+    throw new InputError(
+      `The model's chat template shows ${rest.length} of the chat's ${texts.length} images. Put them in user messages.`,
+    );
+  }
+  const spell = (text: ImageText) =>
+    text.map((run) => (typeof run === "string" ? run : placeholder.repeat(run))).join("");
+  return first + texts.map((text, at) => spell(text) + rest[at]).join("");
+}
