@@ -2,6 +2,7 @@ import type { Worker } from "node:worker_threads";
 import { describeValue, InputError, messageOf } from "../errors.ts";
 import type { ReplyFormat } from "./chat/reply-format.ts";
 import { TokenReplyParser } from "./chat/reply-parser.ts";
+import type { ChatRequest } from "./chat/request.ts";
 import { FieldError } from "./field-error.ts";
 import {
   type EngineRequest,
@@ -10,6 +11,7 @@ import {
   type PromptOptions,
   PromptReader,
 } from "./input-processor.ts";
+import type { ImageLoader } from "./media/types.ts";
 import { onAbort } from "./on-abort.ts";
 import { flagName } from "./options.ts";
 import {
@@ -20,6 +22,7 @@ import {
   ResultBuilder,
 } from "./output-processor.ts";
 import type { CompiledGrammar } from "./sampling/grammar/compile.ts";
+import type { DecodeResult } from "./scheduler/pixel-store.ts";
 import { ABORTED, choiceIds, type Outcome } from "./scheduler/request.ts";
 import type { SchedulerStats } from "./scheduler/scheduler.ts";
 import { checkSettings } from "./settings.ts";
@@ -37,7 +40,7 @@ import type {
   Update,
 } from "./types.ts";
 import { Watchdog } from "./watchdog.ts";
-import type { Command, LoopMessage } from "./worker/messages.ts";
+import type { Command, DecodeMessage, LoopMessage } from "./worker/messages.ts";
 import { forEachPromptToken, forEachToken, processTimeMs, type StepReport } from "./worker/step-report.ts";
 
 interface EngineConfig extends InputConfig {
@@ -62,6 +65,7 @@ interface OpenChoice {
   choice: number;
   hooks: RequestHooks;
   result: ResultBuilder;
+  imageLoaders: readonly ImageLoader[];
   onFinished(): void;
 }
 
@@ -79,6 +83,30 @@ class EngineHalt extends Error {
 /** How many prompts a call reads beyond the results taken: a full batch and another waiting, so the engine never idles. */
 export function readAheadLimit(maxBatchSize: number): number {
   return 2 * maxBatchSize + 16;
+}
+
+/** The size of a chat's images is not known until it is processed, so a vision model reads only this many ahead of that. */
+const MAX_UNMEASURED_CHATS = 8;
+
+/** Counts the image files that a call's unfinished prompts keep in memory. */
+class HeldImages {
+  bytes = 0;
+  unmeasuredChats = 0;
+  readonly #budget: number | undefined;
+
+  /** A text model has no budget. */
+  constructor(budget: number | undefined) {
+    this.#budget = budget;
+  }
+
+  get isFull(): boolean {
+    return this.#budget !== undefined && (this.bytes >= this.#budget || this.unmeasuredChats >= MAX_UNMEASURED_CHATS);
+  }
+}
+
+function listPixelBuffers(command: Command): ArrayBuffer[] {
+  if (command.kind !== "pixels" || "error" in command.result) return [];
+  return command.result.pieces.map(({ buffer }) => buffer as ArrayBuffer);
 }
 
 /**
@@ -99,6 +127,7 @@ export class Engine {
   readonly #watchdog: Watchdog;
   readonly #halt = new AbortController();
   readonly #openChoices = new Map<number, OpenChoice>();
+  readonly #decodeJobs = new Map<number, AbortController>();
   readonly #pendingStats: { resolve(stats: EngineStats): void; reject(error: unknown): void }[] = [];
   readonly #exited: Promise<void>;
   #markExited = () => {};
@@ -112,7 +141,10 @@ export class Engine {
     this.tokenizer = inputConfig.tokenizer;
     this.replyFormat = inputConfig.replyFormat;
     this.#inputs = new InputProcessor(inputConfig);
-    onAbort(this.halted, () => this.#inputs.close());
+    onAbort(this.halted, () => {
+      for (const job of this.#decodeJobs.values()) job.abort();
+      this.#inputs.close();
+    });
     this.#worker = worker;
     this.#exited = new Promise((resolve) => {
       this.#markExited = resolve;
@@ -170,6 +202,11 @@ export class Engine {
     return request;
   }
 
+  /** A chat's tokens, with the placeholders of its images. */
+  async tokenizeChat(chat: ChatRequest, options: PromptOptions): Promise<Int32Array> {
+    return (await this.#inputs.tokenizeChat(chat, options)).tokens;
+  }
+
   /** Compiles a format ahead of its requests, and throws if it is refused. The error is worded for a command line. */
   async checkFormat(responseFormat: ResponseFormat | undefined): Promise<void> {
     try {
@@ -188,11 +225,15 @@ export class Engine {
   }
 
   /** Runs a request. Each choice gets exactly one result, whatever happens, and none of its updates comes before this returns. */
-  addRequest({ reply, ...request }: EngineRequest, hooks: RequestHooks): void {
+  addRequest({ reply, imageLoaders = [], ...request }: EngineRequest, hooks: RequestHooks): void {
     const newParser = () => reply && new TokenReplyParser(reply, this.tokenizer as Tokenizer, request.stopTokenIds);
     const newResult = () =>
       new ResultBuilder(request.prompt.length, request.params.logprobs !== undefined, newParser());
-    const submission = { ...request, id: this.#lastId + 1 };
+    const images = request.images?.map((image, index) => {
+      const { pixelBytes, peakBytes } = imageLoaders[index] as ImageLoader;
+      return { ...image, pixelBytes, peakBytes };
+    });
+    const submission = { ...request, images, id: this.#lastId + 1 };
     const ids = choiceIds(submission);
     this.#lastId += ids.length;
 
@@ -207,7 +248,7 @@ export class Engine {
       if (--unfinished === 0) unwatch();
     };
     for (const [choice, id] of ids.entries())
-      this.#openChoices.set(id, { choice, hooks, result: newResult(), onFinished });
+      this.#openChoices.set(id, { choice, hooks, result: newResult(), imageLoaders, onFinished });
     if (request.promptLogprobs !== undefined) {
       const { result } = this.#openChoices.get(submission.id) as OpenChoice;
       result.promptLogprobs = [];
@@ -224,7 +265,7 @@ export class Engine {
     return this.#requestStats({ kind: "stats" });
   }
 
-  /** Clears the prefix cache, the counters and the peaks. Rejects while requests are open. */
+  /** Clears the caches, the counters and the peaks. Rejects while requests are open. */
   async reset(): Promise<void> {
     const { running, waiting } = await this.#requestStats({ kind: "reset" });
     if (running + waiting > 0) throw new Error(`The engine cannot be reset with ${running + waiting} requests open.`);
@@ -267,6 +308,7 @@ export class Engine {
   ): AsyncGenerator<Update> {
     const output = new OutputCollector<Outcome>();
     const readAhead = readAheadLimit(this.info.maxBatchSize);
+    const held = new HeldImages(this.info.imageMemoryBytes);
     let promptsRead = 0;
     let resultsTaken = 0;
     let lastAdded = Promise.resolve();
@@ -275,18 +317,31 @@ export class Engine {
     // After an abort an array is still read to its end, so that each of its prompts gets a result.
     const hasMorePrompts = () => reading !== "done" && !(output.abortReason && prompts.lazy);
 
+    const addPrompt = (prompt: Prompt, index: number) => {
+      const isChat = typeof prompt === "object" && prompt !== null && "messages" in prompt;
+      let bytes = 0;
+      if (isChat) held.unmeasuredChats++;
+      lastAdded = this.#addPrompt(prompt, settings, output, lastAdded, (update) => {
+        if (update.result) held.bytes -= bytes;
+        if (update.result || wanted === "updates") output.put(index, update);
+      }).then((request) => {
+        if (!isChat) return;
+        held.unmeasuredChats--;
+        bytes = request?.imageLoaders?.reduce((sum, { heldBytes }) => sum + heldBytes, 0) ?? 0;
+        held.bytes += bytes;
+        void readPrompts();
+      });
+    };
+
     const readPrompts = async () => {
       if (reading !== "paused") return;
       reading = "active";
       try {
-        while (hasMorePrompts() && promptsRead - resultsTaken < readAhead) {
+        while (hasMorePrompts() && promptsRead - resultsTaken < readAhead && !held.isFull) {
           const next = await prompts.read();
           if (next.done) reading = "done";
           if (reading === "done") break;
-          const index = promptsRead++;
-          lastAdded = this.#addPrompt(next.value, settings, output, lastAdded, (update) => {
-            if (update.result || wanted === "updates") output.put(index, update);
-          });
+          addPrompt(next.value, promptsRead++);
         }
       } catch (error) {
         reading = "done";
@@ -329,6 +384,7 @@ export class Engine {
   /**
    * Runs one prompt of a call. The listener gets exactly one result, which for a bad prompt holds the error.
    * It waits for `earlierAdded`, so that prompts start in the call's order although short ones are tokenized first.
+   * Returns the request, if it was added.
    */
   async #addPrompt(
     prompt: Prompt,
@@ -336,10 +392,10 @@ export class Engine {
     { signal, abortReason }: OutputCollector<Outcome>,
     earlierAdded: Promise<void>,
     listener: (update: RequestUpdate) => void,
-  ): Promise<void> {
+  ): Promise<EngineRequest | undefined> {
     if (abortReason) {
       listener(new ResultBuilder().finish(abortReason));
-      return;
+      return undefined;
     }
     // The result waits for the next turn of the event loop, which an endless run of bad prompts would otherwise starve.
     const finish = (outcome: Outcome) => setImmediate(() => listener(new ResultBuilder().finish(outcome)));
@@ -347,10 +403,14 @@ export class Engine {
     const unwatch = onAbort(signal, () => finish(signal.reason));
     // `addRequest` checks the capacity, so that the result of a prompt that does not fit still has its token count.
     const [processed] = await Promise.allSettled([this.#inputs.process(prompt, settings, { signal }), earlierAdded]);
-    if (signal.aborted) return;
+    if (signal.aborted) return undefined;
     unwatch();
-    if (processed.status === "rejected") finish({ reason: "error", error: messageOf(processed.reason) });
-    else this.addRequest(processed.value, { signal, onUpdate: combineChoices(processed.value, listener) });
+    if (processed.status === "rejected") {
+      finish({ reason: "error", error: messageOf(processed.reason) });
+      return undefined;
+    }
+    this.addRequest(processed.value, { signal, onUpdate: combineChoices(processed.value, listener) });
+    return processed.value;
   }
 
   get #haltReason(): EngineHalt {
@@ -369,7 +429,7 @@ export class Engine {
   #send(command: Command): void {
     if (this.#state !== "running" || this.#unsentCommands.push(command) > 1) return;
     setImmediate(() => {
-      this.#worker.postMessage(this.#unsentCommands);
+      this.#worker.postMessage(this.#unsentCommands, this.#unsentCommands.flatMap(listPixelBuffers));
       this.#unsentCommands = [];
       this.#updateKeepAlive();
     });
@@ -378,11 +438,28 @@ export class Engine {
   #onMessage(message: LoopMessage): void {
     if (this.#state === "dead") return;
     this.#watchdog.noteProgress();
-    if (message.kind !== "failed") this.lastStats = message.stats;
+    if ("stats" in message) this.lastStats = message.stats;
     if (message.kind === "report") this.#processOutputs(message.report);
     else if (message.kind === "failed") this.#onWorkerLost(message.error, message.report);
-    else this.#pendingStats.shift()?.resolve(message.stats);
+    else if (message.kind === "stats") this.#pendingStats.shift()?.resolve(message.stats);
+    else if (message.kind === "decode") void this.#decodeImage(message);
+    else this.#decodeJobs.get(message.job)?.abort();
     this.#updateKeepAlive();
+  }
+
+  async #decodeImage({ job, id, image }: Extract<DecodeMessage, { kind: "decode" }>): Promise<void> {
+    if (this.halted.aborted) return;
+    const loader = this.#openChoices.get(id)?.imageLoaders[image] as ImageLoader;
+    const controller = new AbortController();
+    this.#decodeJobs.set(job, controller);
+    this.#watchdog.isDecoding = true;
+    const result: DecodeResult = await loader.decode(controller.signal).then(
+      (pieces) => ({ pieces }),
+      (error) => ({ error: messageOf(error) }),
+    );
+    this.#decodeJobs.delete(job);
+    this.#watchdog.isDecoding = this.#decodeJobs.size > 0;
+    this.#send({ kind: "pixels", job, result });
   }
 
   #processOutputs(report: StepReport): void {

@@ -157,7 +157,7 @@ async function startEngine(
   options: ResolvedOptions,
   backend: Backend,
 ): Promise<Engine> {
-  const { graph, dynamicRope } = model;
+  const { graph, dynamicRope, vision } = model;
   const onGpu = backend.name === "cuda";
   const { placement, ...launch } = await (onGpu
     ? launchOnGpu(model, options, backend)
@@ -166,7 +166,7 @@ async function startEngine(
   const overlap = onGpu && !options.eager;
   const heartbeat = createHeartbeat();
   const { worker, kernels, scheduling } = await startWorker(
-    { ...launch, dynamicRope, heartbeat, overlap },
+    { ...launch, dynamicRope, vision, heartbeat, overlap },
     openingTokenizer.then((opened) => opened?.vocabulary),
     options.onProgress,
   );
@@ -200,6 +200,7 @@ async function startEngine(
       sessionLen: scheduling.sessionLen,
       vocabSize: graph.vocabSize,
       hiddenSize: graph.hiddenSize,
+      imageMemoryBytes: scheduling.imageMemoryBytes,
     },
   });
 }

@@ -55,6 +55,15 @@ export interface PipelineOptions extends ParserOptions {
   numTokensPerIter?: number;
   /** Raises the token budget so that a prefill takes at most this many steps. Default: no limit. */
   maxPrefillIters?: number;
+  /** The most images in one prompt. Default 32. */
+  maxImages?: number;
+  /** An image with more pixels is refused, before it is decoded. Default 89,478,485, as in Pillow. */
+  maxImagePixels?: number;
+  /**
+   * The memory for images that are decoded ahead of the encoder, in MiB. An image that needs more is decoded alone.
+   * A call also stops reading prompts while its unfinished ones hold this much in image files. Default 256.
+   */
+  imageMemoryMib?: number;
   /** Aborts downloading, building and loading: `pipeline` rejects with its reason. It has no effect afterwards. */
   signal?: AbortSignal;
   /** Called with the progress of downloading, building and loading. */
@@ -242,6 +251,8 @@ export interface EngineInfo extends Placement {
   sessionLen: number;
   vocabSize: number;
   hiddenSize: number;
+  /** Only for a vision model: `imageMemoryMib`, in bytes. */
+  imageMemoryBytes?: number | undefined;
 }
 
 /** Counts and peaks are since the start, or since `Engine.reset`. */
@@ -272,4 +283,12 @@ export interface EngineStats {
   preemptions: number;
   recomputedTokens: number;
   prefixHitTokens: number;
+  /** These five are only for a vision model. A prompt's image is reused if the caches spared it the encoder. */
+  encodedImages?: number;
+  reusedImages?: number;
+  /** The tokens whose encoder output is cached. */
+  usedEncoderSlots?: number;
+  /** The memory of images that are decoded or being decoded. */
+  pixelBytes?: number;
+  peakPixelBytes?: number;
 }

@@ -9,6 +9,8 @@ const BASE_STEP_TOKENS = 1024;
  * blocked event loop or a suspended process costs one tick and does not look like a stall.
  */
 export class Watchdog {
+  /** Set while images are being decoded. A worker that is outside a step may then be waiting for them. */
+  isDecoding = false;
   readonly #heartbeat: Int32Array;
   readonly #tickMs: number;
   readonly #onStall: (why: string) => void;
@@ -49,11 +51,12 @@ export class Watchdog {
 
   #tick(): void {
     const pulse = Atomics.load(this.#heartbeat, PULSE);
-    this.#silentTicks = pulse === this.#lastPulse ? this.#silentTicks + 1 : 0;
+    const tokens = Atomics.load(this.#heartbeat, STEP_TOKENS);
+    const mayBeWaiting = this.isDecoding && tokens === 0;
+    this.#silentTicks = pulse === this.#lastPulse && !mayBeWaiting ? this.#silentTicks + 1 : 0;
     this.#lastPulse = pulse;
     if (this.#silentTicks < this.#timeoutTicks) return;
 
-    const tokens = Atomics.load(this.#heartbeat, STEP_TOKENS);
     const seconds = (this.#silentTicks * this.#tickMs) / 1000;
     this.setWatching(false);
     this.#onStall(

@@ -53,6 +53,9 @@ export function addEngineFlags(command: Command, defaultBatchSize = "256"): void
       integer(1),
     )
     .option("--max-prefill-iters <n>", "most steps that a prompt may take (default: no limit)", integer(1))
+    .option("--max-images <n>", "most images in a prompt (default: 32)", integer(0))
+    .option("--max-image-pixels <n>", "refuse an image with more pixels (default: 89478485)", integer(1))
+    .option("--image-memory-mib <n>", "memory for images that are decoded ahead (default: 256)", integer(1))
     .option("--tp <n>", "tensor-parallel size: GPUs, or groups of CPU threads (default: 1)", integer(1))
     .option(
       "--quant-policy <bits>",
@@ -96,6 +99,9 @@ export function toPipelineOptions(flags: EngineFlags): PipelineOptions {
     prefixCacheTokens: flags.prefixCacheTokens,
     numTokensPerIter: flags.numTokensPerIter,
     maxPrefillIters: flags.maxPrefillIters,
+    maxImages: flags.maxImages,
+    maxImagePixels: flags.maxImagePixels,
+    imageMemoryMib: flags.imageMemoryMib,
     onNotice: log.warn,
   };
 }

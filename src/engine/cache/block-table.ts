@@ -47,13 +47,15 @@ export interface KvCache {
  */
 export function findPrefixHit(
   { pool, groups, blockSize }: KvCache,
-  { tokens, salt, longRope }: Omit<PrefixKey, "parent">,
+  { tokens, salt, longRope }: Omit<PrefixKey, "parent" | "images">,
+  imageKeys: readonly PrefixKey["images"][],
 ): Prefix[] {
   const prefixes: Prefix[] = [];
   const lastMiss = groups.map(() => -1);
   let hitBlocks = 0;
   for (let end = blockSize; end <= tokens.length; end += blockSize) {
-    const key = { salt, longRope, parent: prefixes.at(-1), tokens: tokens.subarray(end - blockSize, end) };
+    const images = imageKeys[prefixes.length];
+    const key = { salt, longRope, parent: prefixes.at(-1), tokens: tokens.subarray(end - blockSize, end), images };
     const prefix = pool.prefixCache?.find(key);
     if (!prefix) break;
     let isHit = true;

@@ -10,6 +10,8 @@ export interface PrefixKey {
   /** The prefix that ends one block earlier. */
   parent: Prefix | undefined;
   tokens: Int32Array;
+  /** Names the images whose placeholders are among `tokens`, and where they start. */
+  images?: string | undefined;
 }
 
 /** A run of full blocks from position 0. Prefixes form a trie, and each holds the tokens of its last block. */
@@ -31,18 +33,19 @@ export interface CacheEntry extends Linked<CacheEntry> {
 }
 
 /** The hash has thirty bits, so that V8 keeps it unboxed. */
-export function hashPrefixKey({ salt, longRope, parent, tokens }: PrefixKey): number {
+export function hashPrefixKey({ salt, longRope, parent, tokens, images = "" }: PrefixKey): number {
   let hash = Math.imul(parent?.id ?? 0, 0x9e3779b1) ^ Math.imul(salt, 0x7feb352d) ^ (longRope ? 0x2545f491 : 0);
   for (const token of tokens) {
     hash = Math.imul(hash ^ token, 0x85ebca6b);
     hash ^= hash >>> 13;
   }
+  for (let at = 0; at < images.length; at++) hash = Math.imul(hash ^ images.charCodeAt(at), 0x01000193);
   return hash & 0x3fffffff;
 }
 
 function areKeysEqual(a: PrefixKey, b: PrefixKey): boolean {
   const sameContext = a.salt === b.salt && a.longRope === b.longRope && a.parent === b.parent;
-  return sameContext && a.tokens.every((token, index) => token === b.tokens[index]);
+  return sameContext && a.images === b.images && a.tokens.every((token, index) => token === b.tokens[index]);
 }
 
 /** Finds full blocks by their content. Keys are compared in full, so a hash collision is only ever a miss. */
@@ -101,9 +104,9 @@ export class PrefixCache {
     this.#release(prefix);
   }
 
-  #createPrefix({ salt, longRope, parent, tokens }: PrefixKey, hash: number, groupCount: number): Prefix {
+  #createPrefix({ salt, longRope, parent, tokens, images }: PrefixKey, hash: number, groupCount: number): Prefix {
     const entries = new Array<CacheEntry | undefined>(groupCount);
-    return { salt, longRope, parent, tokens: tokens.slice(), id: ++this.#lastId, hash, entries, refCount: 0 };
+    return { salt, longRope, parent, tokens: tokens.slice(), images, id: ++this.#lastId, hash, entries, refCount: 0 };
   }
 
   #retain(first: Prefix): void {

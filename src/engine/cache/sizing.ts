@@ -1,7 +1,7 @@
 // Sizes the KV cache: the memory that the weights and the workspace leave, and the blocks that it holds.
 import { InputError } from "../../errors.ts";
 import { availableMemory } from "../../system-memory.ts";
-import { type Axis, listOperands, type Op } from "../models/graph.ts";
+import { type Axis, type Encoder, listOperands, type Op, sumSizes } from "../models/graph.ts";
 import { assignBuffers, countBlockBytes, countWeightBytes, layOutModel, type ModelLayout } from "../models/layout.ts";
 import type { ResolvedOptions } from "../models/overrides.ts";
 import { sliceAxis } from "../models/sharding.ts";
@@ -15,6 +15,9 @@ import type { SchedulerConfig } from "../scheduler/scheduler.ts";
 const DEFAULT_MAX_BATCH_SIZE = 256;
 const DEFAULT_BLOCK_SIZE = 32;
 const DEFAULT_CACHE_SHARE = 0.8;
+const DEFAULT_IMAGE_MEMORY_MIB = 256;
+/** The encoder cache holds at least this many tokens beside its largest piece, for images that come again. */
+const MIN_SPARE_ENCODER_SLOTS = 4096;
 /** The CPU's cache takes memory only as it fills, and shares it with other programs, so idle prefixes get a part. */
 const CPU_PREFIX_CACHE = { share: 0.25, maxBytes: 4 * 2 ** 30, maxTokens: 2 ** 18 };
 /** The threads' heaps and the CPU's workspace. */
@@ -102,13 +105,21 @@ export function countGpuBlocks(cache: CacheRequest, freeBytes: number, groups = 
   );
 }
 
+/** Enough for the largest piece, and beside it all the placeholders of one step. */
+function countEncoderSlots({ ops, maxRows }: Encoder, stepTokens: number): number {
+  const merge = ops.find((op) => op.kind === "merge");
+  const rowsPerToken = merge ? sumSizes(merge.out.axes) / sumSizes(merge.in.axes) : 1;
+  return Math.ceil(maxRows / rowsPerToken) + Math.max(stepTokens, MIN_SPARE_ENCODER_SLOTS);
+}
+
 /** The scheduler's settings, but for the two sizes that depend on memory. */
 function configureScheduler(
   { cacheGroups, checkpoint }: ModelLayout,
   options: ResolvedOptions,
   backend: "cpu" | "cuda",
 ) {
-  return {
+  const { encoder } = checkpoint.graph;
+  const config = {
     backend,
     sessionLen: options.sessionLen,
     maxBatchSize: options.maxBatchSize ?? DEFAULT_MAX_BATCH_SIZE,
@@ -117,6 +128,11 @@ function configureScheduler(
     blockSize: options.cacheBlockSeqLen ?? DEFAULT_BLOCK_SIZE,
     cacheGroups: cacheGroups.map(([layer]) => ({ window: layer?.window ?? null })),
     longRopeAfter: listOperands(checkpoint.graph.ops, "rope")[0]?.long?.after,
+  };
+  return {
+    ...config,
+    encoderSlots: encoder && countEncoderSlots(encoder, maxStepTokens(config)),
+    imageMemoryBytes: encoder && (options.imageMemoryMib ?? DEFAULT_IMAGE_MEMORY_MIB) * 2 ** 20,
   };
 }
 

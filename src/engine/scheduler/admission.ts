@@ -236,13 +236,13 @@ export class Admission {
     this.#predictor = new OutputLengthPredictor();
   }
 
-  /** Returns how many tokens hit the prefix cache, or undefined if the request must wait. */
-  tryAdmit(request: Request, budget: TokenBudget): number | undefined {
+  /** Returns how many tokens hit the prefix cache, or undefined if the request must wait. `encoderCost` is in tokens. */
+  tryAdmit(request: Request, budget: TokenBudget, encoderCost: number): number | undefined {
     const { blockSize } = this.#context;
     // Siblings are queued next to each other.
     const sibling = this.#running.last?.parentId === request.parentId ? this.#running.last : undefined;
     const start = this.#planPrefill(request, sibling?.sequences[0]);
-    const delay = budget.estimateExtraSteps(request.sequences[0].length - start.sharedBlocks * blockSize);
+    const delay = budget.estimateExtraSteps(request.sequences[0].length - start.sharedBlocks * blockSize + encoderCost);
     if (this.#running.size > 0 && this.#forecastPeakBlocks(request, delay) > this.#config.blockCount) return undefined;
     this.#startPrefill(request, start);
     return start.hit.length * blockSize;

@@ -112,6 +112,8 @@ const LONG_CONTEXT = 4096;
 const MAX_TOKEN_COST = CPU_PREFILL_TOKENS / 16;
 /** A prefill that needs more steps than this is long. */
 const LONG_PREFILL_STEPS = 8;
+/** A step that no stream waits for may encode this many budgets' worth more. The limit keeps arrivals and cancels prompt. */
+const IDLE_ENCODER_BUDGETS = 4;
 
 function countPrefillTokens({ backend, numTokensPerIter }: ChunkedPrefillConfig, decodes: number): number {
   if (numTokensPerIter !== undefined) return numTokensPerIter - decodes;
@@ -135,16 +137,25 @@ export function maxStepTokens(config: ChunkedPrefillConfig & { maxBatchSize: num
   return Math.min(maxBatchSize + countPrefillTokens(config, maxBatchSize) + overrun, maxBatchSize * sessionLen);
 }
 
-/** What one step's token budget leaves for chunked prefill, once its decodes are scheduled. */
+type PrefillProgress = { computed: number; length: number; schedulable: number };
+
+/** What one step's token budget leaves for chunked prefill and the vision encoder, once its decodes are scheduled. */
 export class TokenBudget {
   readonly #config: ChunkedPrefillConfig;
   #size: number;
   #left: number;
+  /** Encoder work that costs the budget nothing, in tokens. */
+  #encoderAllowance: number;
 
   constructor(config: ChunkedPrefillConfig, decodes: number) {
     this.#config = config;
     this.#size = countPrefillTokens(config, decodes);
     this.#left = this.#size;
+    this.#encoderAllowance = decodes === 0 ? IDLE_ENCODER_BUDGETS * this.#size : 0;
+  }
+
+  get size(): number {
+    return this.#size;
   }
 
   get isSpent(): boolean {
@@ -170,13 +181,32 @@ export class TokenBudget {
     this.#left += kept;
   }
 
+  /** Spends on a slice of encoder work that takes as long as `tokens` prompt tokens. It may be more than is left. */
+  spendOnEncoder(tokens: number): void {
+    // Slicing would add steps to a prefill.
+    if (this.#config.maxPrefillIters !== undefined) return;
+    if (this.#encoderAllowance > 0) this.#encoderAllowance -= tokens;
+    else this.#left = Math.max(0, this.#left - tokens);
+  }
+
+  /** The length of the sequence's next chunk, if it were taken now. */
+  measureChunk({ computed, length, schedulable }: PrefillProgress): number {
+    const affordable = Math.ceil(this.#left / this.#findTokenCost(computed));
+    return Math.min(schedulable, Math.max(minChunkTokens(this.#config, length), affordable));
+  }
+
   /** Spends tokens on a sequence's next chunk, and returns the chunk's length. */
-  takeChunk({ computed, length, schedulable }: { computed: number; length: number; schedulable: number }): number {
+  takeChunk(sequence: PrefillProgress, maxLength = Number.POSITIVE_INFINITY): number {
+    const count = Math.min(this.measureChunk(sequence), maxLength);
+    this.#left -= count * this.#findTokenCost(sequence.computed);
+    // A chunk that ends a prefill gives a token, which later encoder work would delay.
+    if (count > 0 && sequence.computed + count === sequence.length) this.#encoderAllowance = 0;
+    return count;
+  }
+
+  #findTokenCost(position: number): number {
     const { backend, numTokensPerIter } = this.#config;
     const shrinks = backend === "cpu" && numTokensPerIter === undefined;
-    const cost = shrinks ? Math.min(Math.max(1, computed / LONG_CONTEXT), MAX_TOKEN_COST) : 1;
-    const count = Math.min(schedulable, Math.max(minChunkTokens(this.#config, length), Math.ceil(this.#left / cost)));
-    this.#left -= count * cost;
-    return count;
+    return shrinks ? Math.min(Math.max(1, position / LONG_CONTEXT), MAX_TOKEN_COST) : 1;
   }
 }

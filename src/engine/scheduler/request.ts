@@ -4,6 +4,7 @@ import type { Prefix } from "../cache/prefix-cache.ts";
 import type { BlockCopy, PromptLogprobsRequest, SampleRequest, SamplingParams } from "../executor.ts";
 import type { TokenConstraint } from "../sampling/constraint.ts";
 import { type BeamContinuation, BeamSearch, type BeamSearchParams } from "./beam-search.ts";
+import { type ImageSpec, RequestImages } from "./request-images.ts";
 import { Sequence, type SequenceContext } from "./sequence.ts";
 
 /** A request as the scheduler takes it: validated, with every default filled in. */
@@ -14,6 +15,7 @@ export interface RequestSpec {
   prompt: Int32Array;
   /** The embeddings of the prompt's token ids that lie past the vocabulary. */
   embeddings?: Float32Array | undefined;
+  images?: readonly ImageSpec[] | undefined;
   /** Report each prompt token's log-probability, with this many of the likeliest tokens. */
   promptLogprobs?: number | undefined;
   /** Infinity means as many as the context length and the pool allow. With 0, only the prompt is run. */
@@ -94,6 +96,7 @@ export class Request implements Linked<Request> {
   /** The most sequences that it can have. */
   readonly batchSlots: number;
   readonly beamSearch: BeamSearch | undefined;
+  readonly images: RequestImages | undefined;
   /** They all have the same length. Beams are best first. */
   sequences: readonly [Sequence, ...Sequence[]];
   /** A `finishing` request has its last token in flight, and has already released its blocks and batch slots. */
@@ -110,7 +113,7 @@ export class Request implements Linked<Request> {
   /** The positions before this one need no more scoring. Infinity if the prompt is not scored, or has been. */
   #scored: number;
   readonly #badWords: BadWords | undefined;
-  readonly #hasSlidingWindow: boolean;
+  readonly #context: SequenceContext;
 
   /**
    * A beam search is one request, but each sampled choice is a request of its own. Choices can then outnumber the
@@ -118,11 +121,14 @@ export class Request implements Linked<Request> {
    */
   static split(parent: RequestSpec, outputLimit: number, context: SequenceContext): Request[] {
     const badWords = parent.badWords && new BadWords(parent.badWords);
+    // Turning prefix caching off also stops requests from sharing encoder output.
+    const scope = context.pool.prefixCache ? `salt ${parent.prefixSalt}` : `request ${parent.id}`;
+    const images = parent.images?.length ? new RequestImages(parent.images, scope, context.blockSize) : undefined;
     const specs =
       parent.beams || (parent.choices ?? 1) === 1
         ? [parent]
         : choiceIds(parent).map((id, choice) => ({ ...parent, id, choices: 1, seed: parent.seed + choice }));
-    return specs.map((spec) => new Request(spec, parent.id, outputLimit, badWords, context));
+    return specs.map((spec) => new Request(spec, parent.id, outputLimit, badWords, images, context));
   }
 
   private constructor(
@@ -130,6 +136,7 @@ export class Request implements Linked<Request> {
     parentId: number,
     outputLimit: number,
     badWords: BadWords | undefined,
+    images: RequestImages | undefined,
     context: SequenceContext,
   ) {
     this.spec = spec;
@@ -137,12 +144,13 @@ export class Request implements Linked<Request> {
     this.outputLimit = outputLimit;
     this.batchSlots = spec.beams?.width ?? 1;
     this.beamSearch = spec.beams && new BeamSearch(spec.beams, spec, outputLimit);
-    this.sequences = [new Sequence(spec.prompt, spec.prefixSalt, context)];
+    this.images = images;
+    this.sequences = [new Sequence(spec.prompt, spec.prefixSalt, context, images?.blockKeys)];
     // The first choice scores the prompt for its siblings, which never run before it has.
     const scores = spec.promptLogprobs !== undefined && spec.id === parentId;
     this.#scored = scores ? 0 : Number.POSITIVE_INFINITY;
     this.#badWords = badWords;
-    this.#hasSlidingWindow = context.hasSlidingWindow;
+    this.#context = context;
   }
 
   get choiceCount(): number {
@@ -154,7 +162,22 @@ export class Request implements Linked<Request> {
   }
 
   get isPrefilling(): boolean {
-    return this.sequences.some((sequence) => sequence.uncomputed > 1);
+    const imagesEnd = this.images?.end ?? 0;
+    return this.sequences.some(({ uncomputed, computed }) => uncomputed > 1 || computed < imagesEnd);
+  }
+
+  /** Where its next chunk starts. For a waiting request, that is after the prefix cache hit that it would get now. */
+  findPrefillPosition(): number {
+    if (this.status === "waiting") return this.findPrefixHit().length * this.#context.blockSize;
+    return (this.sequences.find(({ uncomputed }) => uncomputed > 0) ?? this.sequences[0]).computed;
+  }
+
+  /** Whether its prefill may yet read the encoder cache. Other beams than the first may go back to the prompt's last block. */
+  needsEncoder(): boolean {
+    const { images, sequences } = this;
+    if (!images) return false;
+    if (this.status !== "waiting") return sequences.some(({ computed }) => computed < images.end);
+    return sequences.length > 1 || this.findPrefillPosition() < images.end;
   }
 
   /** Whether its next step cannot be scheduled while one of its samples is in flight. */
@@ -190,7 +213,7 @@ export class Request implements Linked<Request> {
   findPrefixHit(): Prefix[] {
     const [first, ...beams] = this.sequences;
     const limit = Math.min(first.length, this.#scored);
-    if (!this.#hasSlidingWindow) return first.findPrefixHit(limit);
+    if (!this.#context.hasSlidingWindow) return first.findPrefixHit(limit);
     // Other beams borrow the window at the point where they diverge. A hit beyond that point would not include it.
     const common = beams.map((beam) => first.findCommonLength(beam, this.spec.prompt.length));
     return first.findPrefixHit(Math.min(limit, ...common));

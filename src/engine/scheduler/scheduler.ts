@@ -2,11 +2,13 @@ import assert from "node:assert";
 import { BlockPool, type PoolShape } from "../cache/block-pool.ts";
 import { type CacheLayoutConfig, layOutGroups } from "../cache/block-table.ts";
 import { LinkedList } from "../cache/linked-list.ts";
-import type { BlockCopy, Chunk, Sample, SampledToken, Step } from "../executor.ts";
+import type { BlockCopy, Chunk, EncoderWork, Sample, SampledToken, Step } from "../executor.ts";
 import type { EngineStats } from "../types.ts";
 import { Admission } from "./admission.ts";
 import type { BeamSearch } from "./beam-search.ts";
 import { batchSlots, type ChunkedPrefillConfig, outputCapacity, TokenBudget } from "./capacity.ts";
+import { type EncoderConfig, EncoderScheduler, type VisionSetup } from "./encoder-scheduler.ts";
+import type { DecodeResult } from "./pixel-store.ts";
 import {
   ABORTED,
   choiceIds,
@@ -18,7 +20,7 @@ import {
 } from "./request.ts";
 import type { Sequence, SequenceContext } from "./sequence.ts";
 
-export interface SchedulerConfig extends PoolShape, CacheLayoutConfig, ChunkedPrefillConfig {
+export interface SchedulerConfig extends PoolShape, CacheLayoutConfig, ChunkedPrefillConfig, EncoderConfig {
   maxBatchSize: number;
   /** The context length: the most tokens that a prompt and its output may have together. */
   sessionLen: number;
@@ -44,6 +46,7 @@ export type SchedulerStats = Omit<EngineStats, `${string}Ms`>;
 
 interface ScheduledStep {
   chunks: Chunk[];
+  encoderWork: EncoderWork[];
   blockCopies: BlockCopy[];
   sampleCount: number;
   /** The sequences that sample a token, each with its index among the step's samples. */
@@ -58,9 +61,12 @@ const NO_TOKEN: Outcome = {
 };
 const NEVER_FITS: Outcome = {
   reason: "error",
-  error: "The request does not fit the context length, the KV cache or the batch size.",
+  error: "The request does not fit the context length, the KV cache, the encoder cache or the batch size.",
 };
 const TOO_FEW_BEAMS: Outcome = { reason: "error", error: "The settings allow fewer answers than were asked for." };
+
+/** How far into the waiting queue to look for images to decode. */
+const LOOKAHEAD_REQUESTS = 256;
 
 function createCounters() {
   return { steps: 0, outputTokens: 0, preemptions: 0, recomputedTokens: 0, prefixHitTokens: 0 };
@@ -70,7 +76,8 @@ function createCounters() {
  * Continuous batching with chunked prefill. It owns every unfinished request, and decides what each step computes.
  * Call `schedule`, execute the step, and call `postprocess`. One more step may be scheduled before that call.
  *
- * It cannot deadlock: any request fits an empty pool, and the oldest is in every step and never preempted.
+ * It cannot deadlock: any request fits an empty pool, and the oldest is never preempted. The oldest is in every step,
+ * unless its own image is being decoded.
  */
 export class Scheduler {
   readonly #config: SchedulerConfig;
@@ -78,6 +85,8 @@ export class Scheduler {
   readonly #context: SequenceContext;
   readonly #pool: BlockPool;
   readonly #admission: Admission;
+  /** Only a vision model has one. */
+  readonly #encoder: EncoderScheduler | undefined;
   readonly #requests = new Map<number, Request>();
   /** Both queues are oldest first, and every running request is older than every waiting one. */
   readonly #running = new LinkedList<Request>();
@@ -90,8 +99,9 @@ export class Scheduler {
   #inFlight: ScheduledStep[] = [];
   /** Set when the first waiting request does not fit. It is tried again once a request finishes or frees its prefill blocks. */
   #isAdmissionPaused = false;
+  #awaitsPixels = false;
 
-  constructor(config: SchedulerConfig, listener: SchedulerListener) {
+  constructor(config: SchedulerConfig, listener: SchedulerListener, vision?: VisionSetup) {
     const { blockSize, longRopeAfter = Number.POSITIVE_INFINITY } = config;
     const groups = layOutGroups(config);
     const hasSlidingWindow = groups.some(({ window }) => window !== null);
@@ -100,6 +110,7 @@ export class Scheduler {
     this.#pool = new BlockPool(config, groups);
     this.#context = { pool: this.#pool, groups, blockSize, hasSlidingWindow, longRopeAfter };
     this.#admission = new Admission(config, this.#context, this.#running);
+    this.#encoder = vision && new EncoderScheduler(config, vision);
     this.#freeBatchSlots = batchSlots(config);
   }
 
@@ -117,13 +128,21 @@ export class Scheduler {
     return this.idle && this.#inFlight.length === 0;
   }
 
+  /** Whether there is nothing to do until an image is decoded, or a request is added or aborted. */
+  get blocked(): boolean {
+    return this.drained || this.#awaitsPixels;
+  }
+
   /** A request that could never run finishes before this returns. Callers check first, to say which limit it exceeds. */
   add(spec: RequestSpec): void {
     const capacity = outputCapacity(spec, this.#config);
-    if (capacity < Math.max(1, spec.minTokens)) {
+    const { encoderSlots = 0 } = this.#config;
+    const hasOversizedPiece = spec.images?.some(({ pieces }) => pieces.some(({ tokens }) => tokens > encoderSlots));
+    if (capacity < Math.max(1, spec.minTokens) || hasOversizedPiece) {
       for (const id of choiceIds(spec)) this.#listener.onEnd(id, NEVER_FITS, 0);
       return;
     }
+    this.#awaitsPixels = false;
     const outputLimit = Math.min(Math.max(spec.maxTokens, 1), capacity);
     for (const request of Request.split(spec, outputLimit, this.#context)) {
       this.#requests.set(request.spec.id, request);
@@ -139,15 +158,26 @@ export class Scheduler {
     if (request) this.#finish(request, ABORTED);
   }
 
+  /** Takes the answer to a decode job. An error fails the request whose image it was, and no other that shares it. */
+  addPixels(job: number, result: DecodeResult): void {
+    this.#awaitsPixels = false;
+    const owner = this.#encoder?.pixels.accept(job, result);
+    if (!owner || !("error" in result)) return;
+    for (const request of this.#requests.values()) {
+      if (request.parentId === owner.parentId) this.#finish(request, { reason: "error", error: result.error });
+    }
+  }
+
   /** Finishes every request, and abandons the steps in flight. They may not have written their blocks, so none stays cached. */
   finishAll(outcome: Outcome): void {
     this.#inFlight = [];
     for (const request of this.#requests.values()) this.#finish(request, outcome);
     this.#pool.evictAll();
+    this.#encoder?.evictAll();
   }
 
   /**
-   * Returns the next step, or undefined if the step in flight must be collected first.
+   * Returns the next step, or undefined if the step in flight must be collected first, or it has become `blocked`.
    * The scheduler must not be drained.
    */
   schedule(): Step | undefined {
@@ -155,8 +185,16 @@ export class Scheduler {
     assert(!another, "two steps are already in flight");
     if (previous && !this.#prepareOverlap(previous)) return undefined;
     if (this.#context.hasSlidingWindow) this.#releaseOutOfWindowBlocks();
+    this.#encoder?.beginStep();
 
-    const step: ScheduledStep = { chunks: [], blockCopies: [], sampleCount: 0, sampled: [], scored: [] };
+    const step: ScheduledStep = {
+      chunks: [],
+      encoderWork: [],
+      blockCopies: [],
+      sampleCount: 0,
+      sampled: [],
+      scored: [],
+    };
     const prefilling: Request[] = [];
     for (let request = this.#running.first; request && this.#allocateBlocks(request, step); request = request.next) {
       if (request.isPrefilling) prefilling.push(request);
@@ -166,22 +204,32 @@ export class Scheduler {
     const budget = new TokenBudget(this.#config, step.chunks.length);
     const [oldest, ...younger] = prefilling;
     const threshold = budget.longPrefillThreshold;
-    if (oldest && oldest.sequences[0].uncomputed > threshold) {
+    if (oldest && this.#estimatePrefillCost(oldest) > threshold) {
+      // Prompts with images prefill in order, as they share the encoder.
+      const keepsEncoder = oldest.needsEncoder();
+      const mayRun = (next: Request) => !(keepsEncoder && next.needsEncoder());
       // Short prompts may overtake a long prefill. Its siblings may not, as they wait to share its blocks.
-      const mayOvertake = (next: Request) => next.parentId !== oldest.parentId && next.sequences[0].length <= threshold;
-      budget.spendHalf(() => this.#schedulePrefills(step, budget, younger, mayOvertake));
+      const mayOvertake = (next: Request) =>
+        next.parentId !== oldest.parentId && next.sequences[0].length <= threshold && mayRun(next);
+      if (younger.every(mayRun)) budget.spendHalf(() => this.#schedulePrefills(step, budget, younger, mayOvertake));
       this.#schedulePrefills(step, budget, [oldest], () => false);
     } else {
       this.#schedulePrefills(step, budget, prefilling, () => true);
     }
 
-    assert(step.chunks.length > 0, "the scheduler found nothing to run");
+    this.#encoder?.decodeAhead(this.#listComingPrefills(), budget.size);
+
+    if (step.chunks.length + step.encoderWork.length === 0) {
+      assert(this.#encoder?.pixels.isDecoding, "the scheduler found nothing to run");
+      this.#awaitsPixels = !previous;
+      return undefined;
+    }
     this.#inFlight.push(step);
     this.#counters.steps++;
     const defersSampling = step.sampled.some(
       ({ request, sequence }) => request.constraint && sequence.pendingSample !== undefined,
     );
-    return { chunks: step.chunks, blockCopies: step.blockCopies, defersSampling };
+    return { chunks: step.chunks, encoderWork: step.encoderWork, blockCopies: step.blockCopies, defersSampling };
   }
 
   /** Takes the samples of the oldest step in flight. It drops those of requests that have finished in the meantime. */
@@ -206,13 +254,16 @@ export class Scheduler {
 
   stats(): SchedulerStats {
     const waiting = this.#waitingChoices;
-    return { running: this.#unfinishedChoices - waiting, waiting, ...this.#pool.stats(), ...this.#counters };
+    const running = this.#unfinishedChoices - waiting;
+    return { running, waiting, ...this.#pool.stats(), ...this.#counters, ...this.#encoder?.stats() };
   }
 
-  /** Clears the prefix cache, the history of output lengths and the statistics. The scheduler must be drained. */
+  /** Clears the caches, the history of output lengths and the statistics. The scheduler must be drained. */
   reset(): void {
     this.#pool.evictAll();
     this.#pool.resetPeaks();
+    this.#encoder?.evictAll();
+    this.#encoder?.resetStats();
     this.#admission.forgetOutputLengths();
     this.#counters = createCounters();
   }
@@ -285,6 +336,28 @@ export class Scheduler {
     this.#counters.preemptions++;
   }
 
+  /** In tokens. There is no telling how long an image takes to decode, so a prefill that waits for one counts as endless. */
+  #estimatePrefillCost(request: Request): number {
+    if (this.#encoder?.lacksPixels(request)) return Number.POSITIVE_INFINITY;
+    return request.sequences[0].uncomputed + (this.#encoder?.estimateCost(request) ?? 0);
+  }
+
+  /** The requests with images that are prefilling or soon will be, oldest first. */
+  *#listComingPrefills(): Generator<Request> {
+    let last: Request | undefined;
+    for (let request = this.#running.first; request; request = request.next) {
+      if (!request.needsEncoder()) continue;
+      last = request;
+      yield request;
+    }
+    let request = this.#waiting.first;
+    for (let count = 0; request && count < LOOKAHEAD_REQUESTS; count++, request = request.next) {
+      // A sibling borrows the blocks of the choice before it.
+      if (request.images && request.parentId !== last?.parentId) yield request;
+      last = request;
+    }
+  }
+
   /** Spends the budget on `prefilling`, in order, and then on the waiting requests that pass `mayAdmit`. */
   #schedulePrefills(
     step: ScheduledStep,
@@ -296,7 +369,9 @@ export class Scheduler {
       const request = prefilling.shift() ?? this.#admitNext(budget, mayAdmit);
       if (!request) return;
       for (const sequence of request.sequences) {
-        if (!budget.isSpent) this.#addChunk(step, request, sequence, budget.takeChunk(sequence));
+        const encoded =
+          request.images && this.#encoder?.encodeForChunk(request.images, sequence, budget, step.encoderWork);
+        if (!budget.isSpent) this.#addChunk(step, request, sequence, budget.takeChunk(sequence, encoded));
         // Later beams and siblings depend on this sequence's blocks, so they wait until it is computed.
         if (sequence.uncomputed > 0) return;
       }
@@ -308,7 +383,7 @@ export class Scheduler {
     const request = this.#waiting.first;
     if (!request || this.#isAdmissionPaused || request.batchSlots > this.#freeBatchSlots) return undefined;
     if (!mayAdmit(request)) return undefined;
-    const cachedTokens = this.#admission.tryAdmit(request, budget);
+    const cachedTokens = this.#admission.tryAdmit(request, budget, this.#encoder?.estimateCost(request) ?? 0);
     if (cachedTokens === undefined) {
       this.#isAdmissionPaused = true;
       return undefined;
@@ -326,13 +401,13 @@ export class Scheduler {
   }
 
   #addChunk(step: ScheduledStep, request: Request, sequence: Sequence, length: number): void {
-    // A beam that has been recomputed has nothing to run until the other beams catch up.
+    // A prompt may wait for the encoder, and a beam that has been recomputed waits for the other beams to catch up.
     if (length === 0) return;
     const { tokens, computed: start, blockTables, longRope, pendingSample: lastTokenFromSample } = sequence;
     const { prompt, embeddings } = request.spec;
     const sample = length === sequence.uncomputed ? request.createSampleRequest(sequence) : undefined;
     const promptLogprobs = request.takePromptLogprobs(start + length);
-    step.chunks.push({
+    const chunk: Chunk = {
       tokens,
       start,
       length,
@@ -343,7 +418,9 @@ export class Scheduler {
       longRope,
       lastTokenFromSample,
       embeddings,
-    });
+    };
+    if (request.images) this.#encoder?.describeChunk(request.images, chunk);
+    step.chunks.push(chunk);
     if (promptLogprobs) {
       step.scored.push({ request, index: step.sampleCount, count: promptLogprobs.count });
       step.sampleCount += promptLogprobs.count;
@@ -416,6 +493,8 @@ export class Scheduler {
     const { spec, beamSearch, cachedTokens = 0 } = request;
     this.#dequeue(request, "finished");
     this.#requests.delete(spec.id);
+    this.#awaitsPixels = false;
+    if (this.idle) this.#encoder?.releaseAll();
     request.constraint?.free();
     this.#unfinishedChoices -= request.choiceCount;
     const beams = beamSearch?.finish(request.choiceCount) ?? [];

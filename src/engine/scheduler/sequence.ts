@@ -1,5 +1,5 @@
 import { BlockTable, findPrefixHit, type KvCache } from "../cache/block-table.ts";
-import type { Prefix } from "../cache/prefix-cache.ts";
+import type { Prefix, PrefixKey } from "../cache/prefix-cache.ts";
 import type { BlockCopy } from "../executor.ts";
 
 export interface SequenceContext extends KvCache {
@@ -24,6 +24,8 @@ export class Sequence {
   readonly blockTables: readonly (readonly number[])[];
   readonly #context: SequenceContext;
   readonly #salt: number;
+  /** One for each block, as far as the last that has an image. */
+  readonly #imageKeys: readonly PrefixKey["images"][];
   /** The first `#cachedBlocks` blocks have been added to the prefix cache, and end in `#prefix`. */
   #cachedBlocks = 0;
   #prefix: Prefix | undefined;
@@ -32,13 +34,19 @@ export class Sequence {
   /** The last block is partly full and shared with another beam, so it is copied before it is written. */
   #copyOnWrite = false;
 
-  constructor(prompt: Int32Array, salt: number, context: SequenceContext) {
+  constructor(
+    prompt: Int32Array,
+    salt: number,
+    context: SequenceContext,
+    imageKeys: readonly PrefixKey["images"][] = [],
+  ) {
     this.tokens = prompt;
     this.length = prompt.length;
     this.tables = context.groups.map((layout) => new BlockTable(context.pool, layout));
     this.blockTables = this.tables.map(({ blocks }) => blocks);
     this.#context = context;
     this.#salt = salt;
+    this.#imageKeys = imageKeys;
   }
 
   get uncomputed(): number {
@@ -93,7 +101,7 @@ export class Sequence {
   /** The longest hit within the first `length` tokens. */
   findPrefixHit(length: number): Prefix[] {
     const tokens = this.tokens.subarray(0, this.countShareableBlocks(length) * this.#context.blockSize);
-    return findPrefixHit(this.#context, { tokens, salt: this.#salt, longRope: this.needsLongRope });
+    return findPrefixHit(this.#context, { tokens, salt: this.#salt, longRope: this.needsLongRope }, this.#imageKeys);
   }
 
   startFromPrefixHit(hit: readonly Prefix[]): void {
@@ -129,7 +137,7 @@ export class Sequence {
   }
 
   /** Makes a copy of this fully computed beam that shares its blocks. Reusing another beam copies only what differs. */
-  fork(child = new Sequence(new Int32Array(), this.#salt, this.#context)): Sequence {
+  fork(child = new Sequence(new Int32Array(), this.#salt, this.#context, this.#imageKeys)): Sequence {
     const { blockSize } = this.#context;
     let common = 0;
     child.tables.forEach((table, group) => {
@@ -202,7 +210,8 @@ export class Sequence {
     while (pool.prefixCache && (this.#cachedBlocks + 1) * blockSize <= this.computed) {
       const index = this.#cachedBlocks++;
       const tokens = this.tokens.subarray(index * blockSize, (index + 1) * blockSize);
-      const key = { salt: this.#salt, longRope: this.longRope, parent: this.#prefix, tokens };
+      const images = this.#imageKeys[index];
+      const key = { salt: this.#salt, longRope: this.longRope, parent: this.#prefix, tokens, images };
       const blocks = this.blockTables.map((table) => table[index] as number);
       this.#prefix = pool.prefixCache.add(key, blocks);
     }

@@ -7,6 +7,7 @@ import { BadArgument, NativeError, OutOfMemory } from "../native/abi.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
 import { createNativeExecutor } from "../native/executor.ts";
 import { optionName } from "../options.ts";
+import { describeEncoder } from "./encoder-model.ts";
 import type { StartMessage, StartOrder, WorkerSetup } from "./messages.ts";
 import { StepLoop } from "./step-loop.ts";
 
@@ -14,7 +15,7 @@ assert(parentPort, "this file is a worker's entry point");
 const port = parentPort;
 const setup: WorkerSetup = workerData;
 const send = (message: StartMessage) => port.postMessage(message);
-const { gpu } = setup;
+const { gpu, vision } = setup;
 
 function asGpuRefusal(error: unknown): unknown {
   if (error instanceof OutOfMemory) return gpuOutOfMemory(error.message);
@@ -45,6 +46,7 @@ try {
           return scheduling.blockCount;
         }
       : scheduling.blockCount,
+    encoderSlots: scheduling.encoderSlots,
     gpu: gpu?.limits,
     heartbeat: setup.heartbeat,
     onProgress(progress) {
@@ -53,9 +55,10 @@ try {
       send({ kind: "progress", progress });
     },
   });
+  const encoder = vision && describeEncoder(setup.layout.checkpoint.graph, vision);
   port.once("message", (order: StartOrder) => {
     if (order.kind === "give-up") executor.close();
-    else new StepLoop(port, executor, { ...setup, scheduling, vocabulary: order.vocabulary }).listen();
+    else new StepLoop(port, executor, { ...setup, scheduling, vocabulary: order.vocabulary }, encoder).listen();
   });
   send({ kind: "ready", kernels: executor.kernels, scheduling });
 } catch (error) {

@@ -1,7 +1,9 @@
 import type { Progress } from "../../progress.ts";
 import type { MemoryPlan } from "../cache/sizing.ts";
 import type { DynamicRope } from "../models/graph.ts";
+import type { Vision } from "../models/vision.ts";
 import type { CompiledGrammar } from "../sampling/grammar/compile.ts";
+import type { DecodeResult } from "../scheduler/pixel-store.ts";
 import type { RequestSpec } from "../scheduler/request.ts";
 import type { SchedulerConfig, SchedulerStats } from "../scheduler/scheduler.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
@@ -28,6 +30,7 @@ export interface LoopSetup {
 export interface WorkerSetup extends Omit<LoopSetup, "vocabulary">, MemoryPlan {
   library: string;
   dynamicRope: DynamicRope | undefined;
+  vision: Vision | undefined;
   threads: number;
 }
 
@@ -47,6 +50,7 @@ export type Submission = WorkerRequest;
 export type Command =
   | { kind: "submit"; submission: WorkerRequest }
   | { kind: "cancel"; id: number }
+  | { kind: "pixels"; job: number; result: DecodeResult }
   | { kind: "warm-up"; grammar: CompiledGrammar }
   | { kind: "stats" }
   | { kind: "reset" }
@@ -68,8 +72,13 @@ export type StartMessage =
   /** `cudaProblem` is its summary, if the GPU is at fault. */
   | { kind: "refused"; error: string; cudaProblem: string | undefined };
 
+/** From the worker. Each `decode` gets one `pixels` command, even if it is cancelled. */
+export type DecodeMessage =
+  { kind: "decode"; job: number; id: number; image: number } | { kind: "cancel-decode"; job: number };
+
 /** From the worker, afterwards. Each `stats` and `reset` command gets one `answer`, in order. */
 export type LoopMessage =
+  | DecodeMessage
   | { kind: "report"; report: StepReport; stats: SchedulerStats }
   | { kind: "stats"; stats: EngineStats }
   | { kind: "failed"; error: string; report: StepReport | undefined };

@@ -2,18 +2,21 @@ import { type MessagePort, receiveMessageOnPort } from "node:worker_threads";
 import { messageOf } from "../../errors.ts";
 import type { Executor, Sample, Step } from "../executor.ts";
 import { GrammarMatchers } from "../sampling/grammar-matcher.ts";
+import type { EncoderModel } from "../scheduler/encoder-scheduler.ts";
+import type { ImageDecoder } from "../scheduler/pixel-store.ts";
 import type { Outcome } from "../scheduler/request.ts";
 import { Scheduler } from "../scheduler/scheduler.ts";
 import { type Command, type LoopMessage, type LoopSetup, PULSE, STEP_TOKENS, type WorkerRequest } from "./messages.ts";
 import { StepReporter } from "./step-report.ts";
 
-/** One iteration of the engine's loop, which repeats until the scheduler is drained. */
+/** One iteration of the engine's loop, which repeats until the scheduler is blocked. */
 export type StepFunction = (scheduler: Scheduler, executor: Executor) => void;
 
 /** Schedules a step, executes it, and postprocesses its samples. */
 export const runStep: StepFunction = (scheduler, executor) => {
   const step = scheduler.schedule();
-  if (step) executor.submit(step);
+  if (!step) return;
+  executor.submit(step);
   scheduler.postprocess(executor.collect());
 };
 
@@ -24,7 +27,7 @@ export const runStep: StepFunction = (scheduler, executor) => {
 export const runOverlappedStep: StepFunction = (scheduler, executor) => {
   const step = scheduler.schedule();
   if (step) executor.submit(step);
-  if (!step || scheduler.stepsInFlight === 2) scheduler.postprocess(executor.collect());
+  if (scheduler.stepsInFlight === (step ? 2 : 1)) scheduler.postprocess(executor.collect());
   if (step?.defersSampling) executor.sample();
 };
 
@@ -46,7 +49,8 @@ class WatchedExecutor implements Executor {
   }
 
   submit(step: Step): void {
-    const tokens = step.chunks.reduce((sum, chunk) => sum + chunk.length, 0);
+    // A step that only encodes must not look like no step at all.
+    const tokens = step.chunks.reduce((sum, chunk) => sum + chunk.length, 0) || 1;
     this.#watch(tokens, () => this.#executor.submit(step));
     this.#uncollectedTokens.push(tokens);
   }
@@ -79,7 +83,7 @@ function createTimes() {
   return { activeMs: 0, deviceMs: 0, executorMs: 0, schedulingMs: 0 };
 }
 
-/** The engine thread's busy loop. It runs steps while any request is unfinished, and otherwise sleeps on its port. */
+/** The engine thread's busy loop. It runs steps while there is work, and otherwise sleeps on its port. */
 export class StepLoop {
   readonly #port: MessagePort;
   readonly #executor: WatchedExecutor;
@@ -91,18 +95,23 @@ export class StepLoop {
   /** The time up to which `activeMs` has been counted. */
   #activeSince = performance.now();
 
-  constructor(port: MessagePort, executor: Executor, setup: LoopSetup) {
+  constructor(port: MessagePort, executor: Executor, setup: LoopSetup, encoderModel?: EncoderModel) {
     this.#port = port;
     this.#executor = new WatchedExecutor(executor, setup.heartbeat);
     this.#runStep = setup.overlap ? runOverlappedStep : runStep;
     this.#reporter = new StepReporter(setup.vocabulary);
-    this.#scheduler = new Scheduler(setup.scheduling, this.#reporter);
+    // These go out at once, so that images are decoded while the step runs.
+    const decoder: ImageDecoder = {
+      decode: (job, id, image) => this.#send({ kind: "decode", job, id, image }),
+      cancel: (job) => this.#send({ kind: "cancel-decode", job }),
+    };
+    this.#scheduler = new Scheduler(setup.scheduling, this.#reporter, encoderModel && { model: encoderModel, decoder });
   }
 
   listen(): void {
     this.#port.on("message", (commands: Command[]) => {
       try {
-        this.#runUntilDrained(commands);
+        this.#runUntilBlocked(commands);
       } catch (cause) {
         const error = `The engine failed: ${messageOf(cause)}`;
         this.#shutDown({ reason: "error", error });
@@ -119,6 +128,9 @@ export class StepLoop {
           break;
         case "cancel":
           this.#scheduler.abort(command.id);
+          break;
+        case "pixels":
+          this.#scheduler.addPixels(command.job, command.result);
           break;
         case "warm-up":
           this.#matchers.create(command.grammar, []).free();
@@ -162,9 +174,9 @@ export class StepLoop {
   }
 
   /** Polls the port between steps, which is faster than returning to the event loop. */
-  #runUntilDrained(first: Command[]): void {
+  #runUntilBlocked(first: Command[]): void {
     let commands: Command[] | undefined = first;
-    while (commands || !this.#scheduler.drained) {
+    while (commands || !this.#scheduler.blocked) {
       if (this.#scheduler.drained) this.#activeSince = performance.now();
       if (!commands) this.step();
       else if (!this.handleCommands(commands)) return;
