@@ -61,7 +61,10 @@ add_library(graph OBJECT
   api.cpp
   graph/config.cpp
   graph/awq_gptq.cpp
+  graph/binder.cpp
+  graph/encoder.cpp
   graph/model.cpp
+  graph/piece.cpp
   graph/ranks.cpp
   graph/step.cpp
   graph/weight_store.cpp)

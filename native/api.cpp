@@ -100,14 +100,20 @@ int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
     lb::require(engine->uncollected_result_counts.size() < LB_MAX_STEPS_IN_FLIGHT, "too many steps are uncollected");
     lb::require(!engine->awaits_bitmasks, "the last step is waiting for its bitmasks");
     const lb::Rank& first = engine->ranks.first();
-    engine->step.read(*step, first.config, first.model.graph_inputs(), engine->previous_samples);
-    // Beginning may allocate, which can wait for every GPU, so no rank may be waiting for another by then.
-    engine->ranks.each([&](lb::Rank& rank) { rank.model.begin(engine->step); });
+    engine->step.read(*step, first.config, first.model.graph_inputs(), engine->previous_samples,
+                      first.model.encoder_inputs());
     const bool awaits_bitmasks = engine->step.awaits_bitmasks();
-    engine->ranks.each([&](lb::Rank& rank) {
-      rank.model.forward(heartbeat);
-      if (!awaits_bitmasks) rank.model.sample();
-    });
+    try {
+      // Beginning may allocate, which can wait for every GPU, so no rank may be waiting for another by then.
+      engine->ranks.each([&](lb::Rank& rank) { rank.model.begin(engine->step); });
+      engine->ranks.each([&](lb::Rank& rank) {
+        rank.model.forward(heartbeat);
+        if (!awaits_bitmasks) rank.model.sample();
+      });
+    } catch (...) {
+      if (step->encoder_work_count > 0) engine->step.abandon_piece();
+      throw;
+    }
     engine->awaits_bitmasks = awaits_bitmasks;
     engine->previous_samples = step->sample_count;
     engine->uncollected_result_counts.push_back(engine->step.result_count);

@@ -6,6 +6,8 @@ add_library(kernels OBJECT
   int16_gemm.cpp
   float_gemm.cpp
   cpu_backend.cpp
+  encoder_attention.cpp
+  encoder.cpp
   moe.cpp
   float_matrix.cpp
   quantized_matrix.cpp

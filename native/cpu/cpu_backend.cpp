@@ -1,6 +1,7 @@
 #include <chrono>
 #include <deque>
 
+#include "cpu/encoder.h"
 #include "cpu/moe.h"
 #include "cpu/paged_attention.h"
 #include "cpu/rowwise.h"
@@ -15,12 +16,6 @@ constexpr int kLogitRows = 12 * kTileRows;
 // Bounds the KV cache memory that is faulted in before it is needed.
 constexpr int kMaxPagesAhead = 16;
 
-RowSpan rows_of(const Activations& activations) { return static_cast<const FloatRows&>(activations).span(); }
-
-RowSpan resized(Activations& activations, int rows) { return static_cast<FloatRows&>(activations).resize(rows); }
-
-int width_of(const Activations& activations) { return static_cast<const FloatRows&>(activations).width(); }
-
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Config& config)
@@ -29,6 +24,7 @@ class CpuBackend final : public Backend {
         communicator_(static_cast<ThreadCommunicator*>(config.communicator)),
         workspace_(config.threads),
         pool_(workspace_.pool),
+        encoder_(make_encoder_kernels(config, pool_)),
         logits_(config.rank == 0 ? config.vocab_size : vocab_shard_.count),
         samplers_(config.rank == 0 ? size_t(config.threads) : 0, Sampler(config.vocab_size)) {
     for (const CacheGroup& group : config.cache_groups) {
@@ -56,6 +52,8 @@ class CpuBackend final : public Backend {
     for (const auto& attention : attention_) attention->attach(cache_.data(), block_bytes_);
   }
 
+  EncoderKernels& encoder() override { return *encoder_; }
+
   bool begin_step(const Step& step) override {
     began_ = Clock::now();
     step_ = &step;
@@ -74,7 +72,7 @@ class CpuBackend final : public Backend {
     for (const auto& attention : attention_) attention->begin_step(step);
     for (size_t rope = 0; rope < cos_sin_.size(); ++rope) {
       const RowSpan cos_sin = cos_sin_[rope].resize(int(step.rows.size()));
-      for_each_row(cos_sin.rows, [&](int index) {
+      for_each_row(pool_, cos_sin.rows, [&](int index) {
         const Row& row = step.rows[index];
         rope_cos_sin(cos_sin.row(index), config_.ropes[rope], row, step.chunks[row.chunk].long_rope);
       });
@@ -87,11 +85,12 @@ class CpuBackend final : public Backend {
   void embed(const EmbedOp& op) override {
     const RowSpan rows = resized(*op.out, int(step_->rows.size()));
     const int width = width_of(*op.out);
-    for_each_row(rows.rows, [&](int index) {
+    for_each_row(pool_, rows.rows, [&](int index) {
       const Row& row = step_->rows[index];
       std::fill_n(rows.row(index), width, 0.0f);
-      if (row.embedding) {
-        if (config_.rank == 0) add_to(rows.row(index), row.embedding, width);
+      const float* given = row.encoder_slot == LB_NONE ? row.embedding : rows_of(*op.encoded).row(row.encoder_slot);
+      if (given) {
+        if (config_.rank == 0) add_to(rows.row(index), given, width);
       } else if (vocab_shard_.holds(tokens_[index])) {
         matrix(*op.table).add_row_to(rows.row(index), tokens_[index] - vocab_shard_.first);
       }
@@ -100,10 +99,18 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void add_encoded(const AddEncodedOp& op) override {
+    const RowSpan rows = rows_of(*op.residual);
+    for (int index = 0; index < rows.rows; ++index) {
+      const int slot = step_->rows[index].encoder_slot;
+      if (slot != LB_NONE) add_to(rows.row(index), rows_of(*op.plane).row(slot), width_of(*op.plane));
+    }
+  }
+
   void norm(const NormOp& op) override {
     const RowSpan in = rows_of(*op.in), out = resized(*op.out, in.rows);
     const int width = width_of(*op.in);
-    for_each_row(in.rows, [&](int row) {
+    for_each_row(pool_, in.rows, [&](int row) {
       if (op.delta) add_to(in.row(row), rows_of(*op.delta).row(row), width, op.delta_scale);
       normalize(out.row(row), in.row(row), FloatVector::data(op.weight), FloatVector::data(op.bias), width, op.epsilon);
     });
@@ -137,7 +144,7 @@ class CpuBackend final : public Backend {
     const RowSpan rows = rows_of(*op.qkv);
     const int size = group.head_size, layer = op.cache.layer;
     const bool by_rows = attention.rows_write_in_parallel();
-    for_each_row(rows.rows, [&](int index) {
+    for_each_row(pool_, rows.rows, [&](int index) {
       for (int head = 0; head < group.head_count + group.kv_head_count; ++head) {
         float* values = rows.row(index) + head * size;
         const float* gain = FloatVector::data(head < group.head_count ? op.query_norm : op.key_norm);
@@ -169,7 +176,7 @@ class CpuBackend final : public Backend {
   }
 
   void sample(const SampleOp& op) override {
-    const RowSpan rows = rows_of(*op.in);
+    const RowSpan rows = rows_of(*op.in).slice(0, int(step_->samples.size()));
     std::vector<lb_token_value> results(size_t(step_->result_count));
     for (int first = 0, parts = ceil_div(rows.rows, kLogitRows); parts > 0; --parts) {
       const RowSpan logits = resized(logits_, ceil_div(rows.rows - first, parts));
@@ -234,20 +241,12 @@ class CpuBackend final : public Backend {
     });
   }
 
-  // A row is too little work to hand to another core, so they go a few at a time.
-  template <class Body>
-  void for_each_row(int rows, const Body& body) {
-    constexpr int kRowsPerTask = 4;
-    pool_.run(ceil_div(rows, kRowsPerTask), [&](int task, int) {
-      for (int row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) body(row);
-    });
-  }
-
   const Config& config_;
   const Span vocab_shard_;
   ThreadCommunicator* const communicator_;
   Workspace workspace_;
   ThreadPool& pool_;
+  const std::unique_ptr<EncoderKernels> encoder_;
   std::vector<std::unique_ptr<PagedAttention>> attention_;  // by cache group
   Pages cache_;
   size_t block_bytes_ = 0;

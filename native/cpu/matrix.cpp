@@ -5,9 +5,20 @@
 namespace lb::cpu {
 namespace {
 
+// max(x, 0) - |x| erfc(|x| / sqrt(2)) / 2, with Abramowitz and Stegun's formula 7.1.26, which errs by 1.5e-7.
+LB_INLINE Vec gelu_erf(Vec x) {
+  const Vec size = max(-x, x), t = splat(1) / fma(size, splat(0.3275911f * 0.70710678f), splat(1));
+  Vec series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = fma(series, t, splat(term));
+  return max(Vec{}, x) - size * t * series * exp2(fma(x * x, splat(-kLog2E / 2), splat(-1)));
+}
+
 LB_INLINE Vec activate(Vec x, int activation) {
-  // Both are x * sigmoid(something); tanh's GELU has 2 * sqrt(2 / pi) * (x + 0.044715 x^3).
-  const Vec argument = activation == LB_SILU ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  if (activation == LB_GELU_ERF) return gelu_erf(x);
+  // The others are x * sigmoid(something); tanh's GELU has 2 * sqrt(2 / pi) * (x + 0.044715 x^3).
+  Vec argument = x;
+  if (activation == LB_GELU_TANH) argument *= fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  if (activation == LB_QUICK_GELU) argument *= splat(1.702f);
   return x / (splat(1) + exp2(argument * splat(-kLog2E)));
 }
 

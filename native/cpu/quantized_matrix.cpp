@@ -23,13 +23,6 @@ uint32_t spread(uint32_t nibbles) {
   return (pairs | pairs << 4) & 0x0f0f0f0f;
 }
 
-template <class Body>
-void for_each_row(ThreadPool& pool, int rows, const Body& body) {
-  pool.run(ceil_div(rows, kRowsPerTask), [&](int task, int) {
-    for (int row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) body(row);
-  });
-}
-
 }  // namespace
 
 QuantizedMatrix::QuantizedMatrix(const MatrixSpec& spec, Workspace& workspace)
@@ -46,7 +39,7 @@ void QuantizedMatrix::write(const lb_slab& slab, const void* data) {
 void QuantizedMatrix::write_codes(const Int4Rows& band) {
   if (band.order) order_.assign(band.order, band.order + columns());
   const int group_words = spec_.group_size / 8, groups = columns() / 8 / group_words;
-  for_each_row(workspace_.pool, band.rows, [&](int row) {
+  for_each_row<kRowsPerTask>(workspace_.pool, band.rows, [&](int row) {
     const Place place = place_of(band.first_row + row);
     // The row's own scale keeps its groups' within the range of an f16.
     const float row_scale = scale_for_f16(band.scales + size_t(row) * band.group_stride, groups);

@@ -26,17 +26,31 @@ class FloatRows final : public Activations {
   // Shrinking keeps the rows' values. Growing, or a change of width, loses them.
   RowSpan reshape(int rows, int width);
   RowSpan resize(int rows) { return reshape(rows, width_); }
-  RowSpan span() const { return {reinterpret_cast<float*>(pages_.data()), stride_, rows_}; }
+  RowSpan span() const { return whole().slice(first_, rows_); }
+  // From row 0, whichever rows are selected.
+  RowSpan whole() const { return {reinterpret_cast<float*>(pages_.data()), stride_, first_ + rows_}; }
   int width() const { return width_; }
 
   void assign(const std::vector<float>& values) override;
   std::vector<float> values() const override;
+  void select_rows(Span rows) override {
+    first_ = rows.first;
+    rows_ = rows.count;
+  }
 
  private:
+  int first_ = 0;
   int rows_, width_;
   size_t stride_;
   Pages pages_;
 };
+
+inline RowSpan rows_of(const Activations& activations) { return static_cast<const FloatRows&>(activations).span(); }
+inline RowSpan all_rows_of(const Activations& activations) {
+  return static_cast<const FloatRows&>(activations).whole();
+}
+inline RowSpan resized(Activations& activations, int rows) { return static_cast<FloatRows&>(activations).resize(rows); }
+inline int width_of(const Activations& activations) { return static_cast<const FloatRows&>(activations).width(); }
 
 class FloatVector final : public Weight {
  public:

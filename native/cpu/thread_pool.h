@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -58,5 +59,13 @@ class ThreadPool {
   const void* body_ = nullptr;
   Call call_ = nullptr;
 };
+
+// A row is too little work to hand to another core, so they go a few at a time.
+template <int RowsPerTask = 4, class Body>
+void for_each_row(ThreadPool& pool, int rows, const Body& body) {
+  pool.run((rows + RowsPerTask - 1) / RowsPerTask, [&](int task, int) {
+    for (int row = task * RowsPerTask; row < std::min(rows, (task + 1) * RowsPerTask); ++row) body(row);
+  });
+}
 
 }  // namespace lb::cpu

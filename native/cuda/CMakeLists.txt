@@ -1,4 +1,5 @@
-set(device_sources attention.cu tiled_gemm.cu sampler.cu rowwise.cu rope.cu moe.cu transfers.cu)
+set(device_sources attention.cu tiled_gemm.cu sampler.cu rowwise.cu rope.cu moe.cu transfers.cu
+  encoder_attention.cu encoder_rows.cu)
 add_library(kernels OBJECT
   ${device_sources}
   attention_plan.cpp
@@ -6,6 +7,7 @@ add_library(kernels OBJECT
   nccl_communicator.cpp
   cuda_backend.cpp
   cublas_gemm.cpp
+  encoder.cpp
   kv_cache.cpp
   linear.cpp
   runtime.cpp

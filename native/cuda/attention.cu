@@ -30,14 +30,7 @@ __device__ void finish_prefill(const OnlineSoftmax<Tile>& state, const Attention
     const int tile = row / 2, half = row % 2, query = first_query + state.query_of(tile, half);
     const float scale = inverse_or_zero(lane_sum(state.row_sum[tile][half], 4));
     if (query >= work.task.query_count) continue;
-    T* out = static_cast<T*>(in.out) + output_at(in, work, query) + lane_index() % 4 * 2;
-#pragma unroll
-    for (int piece = 0; piece < Tile::kPieces; ++piece) {
-      const auto& fragment = state.outputs[tile][piece];
-      if (8 * piece >= in.cache.head_size) continue;
-      *reinterpret_cast<uint32_t*>(out + 8 * piece) =
-          pack_pair<T>(fragment[2 * half] * scale, fragment[2 * half + 1] * scale);
-    }
+    state.store_row(static_cast<T*>(in.out) + output_at(in, work, query), tile, half, scale, in.cache.head_size);
   }
 }
 

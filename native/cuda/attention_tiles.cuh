@@ -200,6 +200,18 @@ struct OnlineSoftmax {
     }
   }
 
+  // Writes this lane's part of one query's output.
+  __device__ void store_row(T* head, int row_tile, int half, float scale, int head_size) const {
+    T* out = head + lane_index() % 4 * 2;
+#pragma unroll
+    for (int piece = 0; piece < Tile::kPieces; ++piece) {
+      const auto& fragment = outputs[row_tile][piece];
+      if (8 * piece >= head_size) continue;
+      *reinterpret_cast<uint32_t*>(out + 8 * piece) =
+          pack_pair<T>(fragment[2 * half] * scale, fragment[2 * half + 1] * scale);
+    }
+  }
+
   // Until a query has seen a key its row max is minus infinity, and subtracting that would give NaN.
   __device__ static float finite_max(float max_score) { return max_score == -INFINITY ? 0 : max_score; }
 

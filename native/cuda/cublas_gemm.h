@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "cuda/runtime.h"
+#include "graph/config.h"
 #include "graph/numbers.h"
 
 namespace lb::cuda {
@@ -14,6 +15,11 @@ namespace lb::cuda {
 constexpr int bucket_rows(int rows) {
   if (rows <= 4) return rows == 3 ? 4 : rows;
   return round_up(rows, rows <= 64 ? 8 : rows <= 256 ? 16 : rows <= 512 ? 32 : rows <= 2048 ? 64 : 128);
+}
+
+// The rows of an activation buffer: a step's, or at least a slice of an encoder's.
+inline int workspace_rows(const Config& config) {
+  return bucket_rows(std::max<int>(config.max_step_tokens, config.max_piece_rows > 0 ? LB_ENCODER_SLICE_ROWS : 0));
 }
 
 // out[rows, outputs] = alpha * in[rows, inputs] * weight[outputs, inputs]^T + bias.

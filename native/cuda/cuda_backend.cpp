@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "cuda/encoder.h"
 #include "cuda/kv_cache.h"
 #include "cuda/linear.h"
 #include "cuda/nccl_communicator.h"
@@ -45,7 +46,8 @@ class CudaBackend final : public Backend {
         linear_(config, uploader_),
         cache_(config),
         plans_(make_attention_plans(config, cache_)),
-        staging_(config, plans_, stream_) {
+        staging_(config, plans_, stream_),
+        encoder_(config, uploader_, ropes_) {
     const size_t column_bytes = sizeof(float) * max_logit_rows_;
     if (communicator_) logit_shards_.reserve(column_bytes * config.ranks * shard_stride_);
     if (config.rank == 0) {
@@ -99,13 +101,24 @@ class CudaBackend final : public Backend {
     }
   }
 
+  void warm_up(const Step& step, const std::function<void()>& encode) override {
+    step_ = staging_.send(step, 0);
+    encoder_.begin_step(step_.encoder_runs);
+    encode();
+    stream_.wait();
+  }
+
+  EncoderKernels& encoder() override { return encoder_; }
+
   bool begin_step(const Step& step) override {
-    const bool only_decodes = step.chunks.size() == step.rows.size() && step.samples.size() == step.rows.size();
+    const bool only_decodes =
+        step.encoder_runs.empty() && step.chunks.size() == step.rows.size() && step.samples.size() == step.rows.size();
     const std::map<int, CudaGraph>& captured = cuda_graphs_[step.graph];
     const auto found = only_decodes ? captured.lower_bound(int(step.rows.size())) : captured.end();
     const bool replays = found != captured.end();
     host_step_ = &step;
     step_ = staging_.send(step, replays ? found->first : 0);
+    encoder_.begin_step(step_.encoder_runs);
     cache_.copy_blocks(step_.copies, stream_);
     if (replays) found->second.replay(stream_);
     return !replays;
@@ -119,9 +132,14 @@ class CudaBackend final : public Backend {
     DeviceActivations& out = own(*op.out);
     out.rows = step_.rows.count;
     cuda::embed(dtype_,
-                {out.memory.data<float>(), data_of(op.table), data_of(op.position_table), step_.rows,
-                 last_samples_.data<int>(), out.width, vocab_shard_.first, vocab_shard_.count, op.scale},
+                {out.memory.data<float>(), data_of(op.table), data_of(op.position_table), data_of(op.encoded),
+                 step_.rows, last_samples_.data<int>(), out.width, vocab_shard_.first, vocab_shard_.count, op.scale},
                 stream_);
+  }
+
+  void add_encoded(const AddEncodedOp& op) override {
+    const DeviceActivations& residual = own(*op.residual);
+    cuda::add_encoded(dtype_, {residual.memory.data<float>(), data_of(op.plane), step_.rows, residual.width}, stream_);
   }
 
   void norm(const NormOp& op) override {
@@ -129,7 +147,7 @@ class CudaBackend final : public Backend {
     own(*op.out).rows = in.rows;
     add_and_norm(dtype_,
                  {data_of(op.out), data_of(op.in), data_of(op.delta), data_of(op.weight), data_of(op.bias), in.rows,
-                  in.width, op.epsilon, op.delta_scale, in.format == LB_F32},
+                  in.width, op.epsilon, op.delta_scale, in.format == LB_F32, own(*op.out).format == LB_F32},
                  stream_);
   }
 
@@ -138,7 +156,7 @@ class CudaBackend final : public Backend {
 
   void all_reduce(Activations& buffer) override {
     const DeviceActivations& rows = own(buffer);
-    communicator_->all_reduce(config_.rank, rows.memory.data(), size_t(rows.rows) * rows.width, rows.format, stream_);
+    communicator_->all_reduce(config_.rank, rows.data(), size_t(rows.rows) * rows.width, rows.format, stream_);
   }
 
   void rope_and_cache(const RopeAndCacheOp& op) override {
@@ -194,7 +212,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Activations> make_rows(int format, int width) {
-    return std::make_unique<DeviceActivations>(uploader_, format, bucket_rows(config_.max_step_tokens), width);
+    return std::make_unique<DeviceActivations>(uploader_, format, workspace_rows(config_), width);
   }
 
   // Leaves the logits of `rows` samples, from sample `first` on, in the first rank's `logits_`.
@@ -226,6 +244,7 @@ class CudaBackend final : public Backend {
   Staging staging_;
   std::deque<DeviceMemory> constants_;
   std::vector<DeviceRope> ropes_;
+  CudaEncoder encoder_;
   DeviceMemory partial_outputs_, partial_lse_, gathered_;
   DeviceMemory logit_shards_, logits_, adjusted_logits_, token_counts_, last_samples_;
   std::map<int, std::map<int, CudaGraph>> cuda_graphs_;  // by the model's graph, then by rows

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "llmbench.h"
+#include "graph/config.h"
 
 namespace lb::cuda {
 
@@ -26,6 +26,7 @@ struct DeviceRow {
   int positions[3];
   float rope_theta_scale;
   bool long_rope;
+  int encoder_slot;
 };
 
 struct DeviceSampleRequest {
@@ -52,11 +53,24 @@ struct AttentionTasks {
   List<const AttentionTask> merges;  // one of the tasks of each decode that is split
 };
 
+// The parts of a Piece's lists that one EncoderRun needs. They start at its first row, and the others are null.
+struct DeviceRun {
+  Span rows;
+  int piece_rows, positions_per_row;
+  const uint8_t* pixels;
+  const int32_t *patches, *position_ids;
+  const float* position_weights;
+  const int32_t* rope_positions;
+  const Span* windows;
+  const int32_t *merged_rows, *slots;
+};
+
 struct DeviceStep {
   List<DeviceRow> rows;
   List<const DeviceSampleRequest> samples;
   List<const lb_block_copy> copies;
   std::vector<AttentionTasks> attention;  // for each cache group
+  std::vector<DeviceRun> encoder_runs;
 };
 
 // One layer's view of the KV cache. Its part of a block is [KV head][keys, then values][token][dimension], in 16-bit

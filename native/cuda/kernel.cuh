@@ -39,6 +39,15 @@ decltype(auto) with_half_type(int format, Use&& use) {
   return format == LB_F16 ? use(__half{}) : use(__nv_bfloat16{});
 }
 
+// Calls `use` with a value of the format's type, and with how many values a thread can move at once in such rows.
+template <class Use>
+void with_row_type(int format, int width, Use&& use) {
+  with_half_type(format, [&](auto type) {
+    if (width % 8 == 0) return use(type, std::integral_constant<int, 8>{});
+    return use(type, std::integral_constant<int, 1>{});
+  });
+}
+
 __device__ inline float to_float(float value) { return value; }
 __device__ inline float to_float(__half value) { return __half2float(value); }
 __device__ inline float to_float(__nv_bfloat16 value) { return __bfloat162float(value); }

@@ -18,7 +18,7 @@ int max_tiles(int choices, int tile_rows, int experts) { return std::min(choices
 
 LinearLayers::LinearLayers(const Config& config, Uploader& uploader)
     : dtype_(config.dtype),
-      max_rows_(bucket_rows(config.max_step_tokens)),
+      max_rows_(workspace_rows(config)),
       uploader_(uploader),
       stream_(uploader.stream()),
       cublas_(dtype_, stream_) {}

@@ -4,15 +4,6 @@
 namespace lb::cuda {
 namespace {
 
-// Calls `use` with a value of the format's type, and with how many values a thread can move at once in such rows.
-template <class Use>
-void with_row_type(int format, int width, Use&& use) {
-  with_half_type(format, [&](auto type) {
-    if (width % 8 == 0) return use(type, std::integral_constant<int, 8>{});
-    return use(type, std::integral_constant<int, 1>{});
-  });
-}
-
 template <class T>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize) embed_kernel(EmbedArguments in) {
   DeviceRow& row = in.rows.items[blockIdx.x];
@@ -24,12 +15,24 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) embed_kernel(EmbedArgume
   const T* tokens = static_cast<const T*>(in.tokens);
   const T* positions = static_cast<const T*>(in.positions);
   const int own = token - in.first_token;
-  const bool held = row.embedding ? in.first_token == 0 : own >= 0 && own < in.token_count;
+  const bool encoded = row.encoder_slot != LB_NONE;
+  const bool held = row.embedding || encoded ? in.first_token == 0 : own >= 0 && own < in.token_count;
+  const T* table = encoded ? static_cast<const T*>(in.encoded) : tokens;
+  const size_t first = size_t(encoded ? row.encoder_slot : own) * in.width;
   for (int at = threadIdx.x; at < in.width; at += blockDim.x) {
-    float value = !held ? 0 : row.embedding ? row.embedding[at] : to_float(tokens[size_t(own) * in.width + at]);
+    float value = !held ? 0 : row.embedding ? row.embedding[at] : to_float(table[first + at]);
     if (positions) value += to_float(positions[size_t(row.positions[0]) * in.width + at]);
     in.out[size_t(blockIdx.x) * in.width + at] = value * in.scale;
   }
+}
+
+template <class T>
+__global__ void add_encoded_kernel(AddEncodedArguments in) {
+  const int slot = in.rows.items[blockIdx.x].encoder_slot;
+  if (slot == LB_NONE) return;
+  const T* encoded = static_cast<const T*>(in.plane) + size_t(slot) * in.width;
+  for (int at = threadIdx.x; at < in.width; at += blockDim.x)
+    in.residual[size_t(blockIdx.x) * in.width + at] += to_float(encoded[at]);
 }
 
 // One block per row. Each thread reads back only what it wrote itself.
@@ -80,13 +83,20 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) norm_kernel(NormArgument
       load(others, static_cast<const T*>(in.bias) + at);
       for (int index = 0; index < Count; ++index) values[index] += others[index];
     }
-    store(static_cast<T*>(in.out) + row + at, values);
+    if (in.gives_residual) {
+      store(static_cast<float*>(in.out) + row + at, values);
+    } else {
+      store(static_cast<T*>(in.out) + row + at, values);
+    }
   }
 }
 
-// SiLU and tanh GELU are both x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z).
 __device__ float activated(float x, int activation) {
-  const float y = activation == LB_SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+  if (activation == LB_GELU_ERF) return 0.5f * x * (1 + erff(0.70710678f * x));
+  // The others are x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z).
+  const float y = activation == LB_SILU         ? x
+                  : activation == LB_QUICK_GELU ? 1.702f * x
+                                                : 1.5957691216f * (x + 0.044715f * x * x * x);
   return x / (1 + __expf(-y));
 }
 
@@ -110,6 +120,13 @@ __global__ void activation_kernel(ActivationArguments in) {
 void embed(int format, const EmbedArguments& arguments, cudaStream_t stream) {
   with_half_type(format, [&](auto type) {
     launch(embed_kernel<decltype(type)>, {dim3(arguments.rows.count), threads_for(ceil_div(arguments.width, 4))},
+           stream, arguments);
+  });
+}
+
+void add_encoded(int format, const AddEncodedArguments& arguments, cudaStream_t stream) {
+  with_half_type(format, [&](auto type) {
+    launch(add_encoded_kernel<decltype(type)>, {dim3(arguments.rows.count), threads_for(ceil_div(arguments.width, 4))},
            stream, arguments);
   });
 }

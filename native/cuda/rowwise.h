@@ -9,11 +9,19 @@ struct EmbedArguments {
   float* out;
   const void* tokens;
   const void* positions;  // null unless the model has learned positions
+  const void* encoded;    // plane 0 of the encoder cache, if there is one
   List<DeviceRow> rows;
   const int* last_samples;
   int width;
   int first_token, token_count;  // this rank's shard of the vocabulary
   float scale;
+};
+
+struct AddEncodedArguments {
+  float* residual;
+  const void* plane;
+  List<DeviceRow> rows;
+  int width;
 };
 
 struct NormArguments {
@@ -25,6 +33,7 @@ struct NormArguments {
   int rows, width;
   float epsilon, delta_scale;
   bool is_residual;
+  bool gives_residual;  // `out` is in f32
 };
 
 struct ActivationArguments {
@@ -55,6 +64,7 @@ struct RopeArguments {
 };
 
 void embed(int format, const EmbedArguments& arguments, cudaStream_t stream);
+void add_encoded(int format, const AddEncodedArguments& arguments, cudaStream_t stream);
 void add_and_norm(int format, const NormArguments& arguments, cudaStream_t stream);
 void activate(int format, const ActivationArguments& arguments, cudaStream_t stream);
 void rope_and_cache(int format, const RopeArguments& arguments, cudaStream_t stream);

@@ -16,6 +16,30 @@ size_t bitmask_words(const Step& step, const Config& config) {
   return size_t(step.bitmask_count) * config.bitmask_words();
 }
 
+// Every list starts at a multiple of this.
+constexpr int kListAlignment = 4;
+
+// `send(first item, count)` gives a list's place on the device. A run sends only its own rows of what its stage reads.
+template <class Send>
+DeviceRun list_run(const EncoderRun& run, Send send) {
+  const Piece& piece = *run.piece;
+  const auto share = [&](const auto& list, size_t per_row, bool is_read) {
+    return is_read && !list.empty() ? send(list.data() + run.rows.first * per_row, run.rows.count * per_row) : nullptr;
+  };
+  const bool is_first = run.stage == 0;
+  return {run.rows,
+          piece.row_count(),
+          piece.positions_per_row,
+          share(piece.pixels, piece.patch_bytes, is_first),
+          share(piece.patches, 1, is_first),
+          share(piece.position_ids, size_t(piece.positions_per_row), is_first),
+          share(piece.position_weights, size_t(piece.positions_per_row), is_first),
+          share(piece.rope_positions, 2, !run.merges),
+          share(piece.windows, 1, !run.merges),
+          share(piece.merged_rows, size_t(piece.merge_factor), run.merges),
+          share(piece.slots, 1, run.merges)};
+}
+
 size_t list_bytes(const Step& step, const Config& config) {
   size_t bytes = step.copies.size() * sizeof(lb_block_copy) + step.result_count * sizeof(lb_token_value);
   for (const Chunk& chunk : step.chunks) bytes += config.cache_groups.size() * chunk.table_length * sizeof(int32_t);
@@ -23,12 +47,18 @@ size_t list_bytes(const Step& step, const Config& config) {
   for (const SampleRequest& request : step.samples) {
     bytes += request.bias_count * sizeof(lb_token_value) + request.history_length * sizeof(int32_t);
   }
+  for (const EncoderRun& run : step.encoder_runs) {
+    list_run(run, [&](auto items, size_t count) {
+      bytes += round_up(count * sizeof *items, kListAlignment);
+      return items;
+    });
+  }
   return bytes + bitmask_words(step, config) * sizeof(uint32_t);
 }
 
 }  // namespace
 
-// Fills a pinned buffer, and says where each part will be on the device. A buffer's types all have one alignment.
+// Fills a pinned buffer, and says where each part will be on the device. The tables' types all have one alignment.
 class Staging::Packer {
  public:
   Packer(const PinnedMemory& host, const DeviceMemory& device, size_t start = 0)
@@ -37,7 +67,7 @@ class Staging::Packer {
   template <class T>
   T* add(const T* items, size_t count) {
     std::copy_n(items, count, reinterpret_cast<T*>(host_ + end_));
-    return reinterpret_cast<T*>(device_ + std::exchange(end_, end_ + count * sizeof(T)));
+    return reinterpret_cast<T*>(device_ + std::exchange(end_, end_ + round_up(count * sizeof(T), kListAlignment)));
   }
 
   template <class T>
@@ -88,13 +118,19 @@ DeviceStep Staging::send(const Step& step, int padded_rows) {
   list_samples(step, lists, lists_.data<lb_token_value>(),
                reinterpret_cast<uint32_t*>(lists_.data() + slot.result_bytes));
   if (padded_rows > 0) {
-    rows_.resize(size_t(padded_rows), {nullptr, nullptr, 0, 0, LB_NONE, 0, {}, 1, false});
+    rows_.resize(size_t(padded_rows), {nullptr, nullptr, 0, 0, LB_NONE, 0, {}, 1, false, LB_NONE});
     samples_.resize(size_t(padded_rows));
   }
 
   Packer tables(slot.tables, tables_);
-  DeviceStep sent{
-      {tables.add(rows_.data(), rows_.size()), int(rows_.size())}, tables.add(samples_), lists.add(step.copies), {}};
+  DeviceStep sent{{tables.add(rows_.data(), rows_.size()), int(rows_.size())},
+                  tables.add(samples_),
+                  lists.add(step.copies),
+                  {},
+                  {}};
+  for (const EncoderRun& run : step.encoder_runs) {
+    sent.encoder_runs.push_back(list_run(run, [&](auto items, size_t count) { return lists.add(items, count); }));
+  }
   for (AttentionPlan& plan : plans_) {
     plan.build(step, block_tables_, padded_rows);
     sent.attention.push_back({tables.add(plan.prefills), tables.add(plan.decodes), tables.add(plan.merges)});
@@ -136,7 +172,8 @@ void Staging::list_rows(const Step& step, Packer& lists) {
                        row.cache_position,
                        {row.positions[0], row.positions[1], row.positions[2]},
                        row.rope_theta_scale,
-                       chunk.long_rope != 0});
+                       chunk.long_rope != 0,
+                       row.encoder_slot});
     }
   }
 }

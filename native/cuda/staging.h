@@ -11,8 +11,8 @@ namespace lb::cuda {
 //
 // A step goes as two buffers. The tables (rows, samples, attention tasks) are what kernels are launched with. Their
 // buffer never moves, and the addresses in it depend only on their lengths, so a CUDA graph can be replayed over
-// new contents. The lists (block tables, histories, biases, bitmasks, embeddings, results) are reached through the
-// tables, so their buffer can grow.
+// new contents. The lists (block tables, histories, biases, bitmasks, embeddings, pieces, results) are reached through
+// the tables, so their buffer can grow.
 class Staging {
  public:
   Staging(const Config& config, std::vector<AttentionPlan>& plans, const Stream& stream);

@@ -50,7 +50,7 @@ void DeviceActivations::assign(const std::vector<float>& values) {
 std::vector<float> DeviceActivations::values() const {
   return with_type(format, [&](auto type) {
     std::vector<decltype(type)> stored(size_t(rows) * width);
-    uploader.stream().copy(stored.data(), memory.data(), rows * row_bytes(), cudaMemcpyDeviceToHost);
+    uploader.stream().copy(stored.data(), data(), rows * row_bytes(), cudaMemcpyDeviceToHost);
     uploader.stream().wait();
     std::vector<float> widened(stored.size());
     std::transform(stored.begin(), stored.end(), widened.begin(), [](auto value) { return widen(value); });

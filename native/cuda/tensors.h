@@ -47,11 +47,16 @@ struct DeviceActivations final : Activations {
 
   void assign(const std::vector<float>& values) override;
   std::vector<float> values() const override;
+  void select_rows(Span selected) override {
+    first_row = selected.first;
+    rows = selected.count;
+  }
+  char* data() const { return memory.data() + first_row * row_bytes(); }
   size_t row_bytes() const { return size_t(width) * value_bytes(format); }
 
   Uploader& uploader;
   const int format, width;
-  int rows = 0;
+  int first_row = 0, rows = 0;
   DeviceMemory memory;
 };
 
@@ -60,9 +65,7 @@ inline DeviceActivations& own(Activations& rows) { return static_cast<DeviceActi
 inline const DeviceActivations& own(const Activations& rows) { return static_cast<const DeviceActivations&>(rows); }
 
 // A weight's or buffer's device address, or null for an absent operand.
-template <class Tensor>
-char* data_of(const Tensor* tensor) {
-  return tensor ? own(*tensor).memory.data() : nullptr;
-}
+inline char* data_of(const Weight* weight) { return weight ? own(*weight).memory.data() : nullptr; }
+inline char* data_of(const Activations* rows) { return rows ? own(*rows).data() : nullptr; }
 
 }  // namespace lb::cuda

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "graph/communicator.h"
+#include "graph/encoder_kernels.h"
 #include "graph/quantization.h"
 #include "graph/step.h"
 
@@ -27,6 +28,8 @@ class Activations {
   // Tests compare back ends through these two.
   virtual void assign(const std::vector<float>& values) = 0;
   virtual std::vector<float> values() const = 0;
+  // For a buffer that holds a piece: ops then read and write only these rows.
+  virtual void select_rows(Span rows) = 0;
 };
 
 // One rank's shard of a matrix. The fields are those of lb_weight.
@@ -48,6 +51,12 @@ struct EmbedOp {
   const Weight* table;
   const Weight* position_table = nullptr;
   float scale = 1;
+  const Activations* encoded = nullptr;  // plane 0 of the encoder cache
+};
+
+struct AddEncodedOp {
+  Activations* residual;
+  const Activations* plane;
 };
 
 struct NormOp {
@@ -118,6 +127,10 @@ class Backend {
   // It only warms up `sample`, which may have to wait for bitmasks.
   virtual void capture_graph(int /* graph */, const std::function<void()>& /* forward */,
                              const std::function<void()>& /* sample */) {}
+  // Before that, it runs a step of encoder work, so that what it cannot run is refused at load.
+  virtual void warm_up(const Step&, const std::function<void()>& /* encode */) {}
+
+  virtual EncoderKernels& encoder() = 0;
 
   // The ops between these two work on this step. `begin_step` also makes its block copies. It returns false if it has
   // replayed a CUDA graph in place of the ops before `sample`.
@@ -125,6 +138,7 @@ class Backend {
   virtual void end_step() = 0;
 
   virtual void embed(const EmbedOp& op) = 0;
+  virtual void add_encoded(const AddEncodedOp& op) = 0;
   virtual void norm(const NormOp& op) = 0;
   virtual void linear(const LinearOp& op) = 0;
   virtual void rope_and_cache(const RopeAndCacheOp& op) = 0;

@@ -42,10 +42,18 @@ Rope::Rope(const lb_rope& given) : scale(given.scale) {
 }
 
 Config::Config(const lb_settings& settings, const lb_model& model, int own_rank, Communicator* shared)
-    : lb_settings(settings), vocab_size(model.vocab_size), rank(own_rank), communicator(shared) {
+    : lb_settings(settings),
+      vocab_size(model.vocab_size),
+      max_piece_rows(model.encoder.op_count > 0 ? model.max_piece_rows : 0),
+      rank(own_rank),
+      communicator(shared) {
   check_settings(settings);
   require(vocab_size > 0 && vocab_size <= kMaxWidth, "the vocabulary's size is not between 1 and 16,777,216");
   require(vocab_shard(ranks - 1).count > 0, "the vocabulary is too small for so many ranks");
+  require(model.encoder.op_count <= 0 || within(max_piece_rows - 1, kMaxWidth),
+          "a piece's most rows are not between 1 and 16,777,216");
+  require(within(encoder_slots, kMaxWidth + 1), "the encoder cache's slots are not between 0 and 16,777,216");
+  encoder_slots = std::max(encoder_slots, 1);  // warming up writes one
   require(model.cache_group_count > 0, "the model has no cache group");
   for (int index = 0; index < model.cache_group_count; ++index) cache_groups.emplace_back(model.cache_groups[index]);
   for (int index = 0; index < model.rope_count; ++index) ropes.emplace_back(model.ropes[index]);

@@ -52,6 +52,7 @@ struct Config : lb_settings {
   int bitmask_words() const { return (vocab_size + 31) / 32; }
 
   int vocab_size;
+  int max_piece_rows;  // 0 without an encoder
   std::vector<CacheGroup> cache_groups;
   std::vector<Rope> ropes;
   int rank;

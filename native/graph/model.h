@@ -13,6 +13,7 @@ class Model {
 
   WeightStore& weights() { return weights_; }
   const std::vector<GraphInputs>& graph_inputs() const { return graph_inputs_; }
+  const EncoderInputs& encoder_inputs() const { return encoder_inputs_; }
 
   void capture_graphs();
   // A step is these three calls. Beginning involves no other rank, and only sampling reads the step's bitmasks.
@@ -22,22 +23,37 @@ class Model {
 
  private:
   class Binder;
+  class DecoderBinder;
+  class EncoderBinder;
 
   struct BoundOp {
     int kind;
     std::function<void()> run;
   };
 
+  // Of the encoder cache.
+  struct Plane {
+    std::unique_ptr<Activations> slots;
+    int width;
+  };
+
+  void bind_encoder(const lb_model& model);
+  void encode(const std::vector<EncoderRun>& runs, int32_t* heartbeat);
   // Every op but the last, which samples.
   void run_layers(int graph, int32_t* heartbeat);
 
+  const Config& config_;
   Backend& backend_;
   WeightStore weights_;
   std::vector<std::unique_ptr<Activations>> buffers_;
   std::vector<std::vector<BoundOp>> graphs_;
   std::vector<GraphInputs> graph_inputs_;
-  int graph_ = LB_NONE;    // of the step that has begun
-  bool replayed_ = false;  // its forward pass, as a CUDA graph
+  std::vector<Activations*> piece_buffers_;
+  std::vector<std::vector<std::function<void()>>> encoder_stages_;
+  EncoderInputs encoder_inputs_;
+  std::vector<Plane> encoder_cache_;
+  const Step* step_ = nullptr;  // that has begun
+  bool replayed_ = false;       // its forward pass, as a CUDA graph
 };
 
 }  // namespace lb

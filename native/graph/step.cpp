@@ -32,10 +32,13 @@ void check_sampling_params(const SampleRequest& request, int vocab_size) {
 
 }  // namespace
 
-void Step::read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs,
-                int previous_samples) {
-  require(step.chunk_count > 0 && step.sample_count >= 0 && step.copy_count >= 0 && step.bitmask_count >= 0,
-          "a step needs a chunk");
+void Step::read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs, int previous_samples,
+                const EncoderInputs& encoder) {
+  require(step.chunk_count > 0 || step.encoder_work_count > 0, "a step needs a chunk, or encoder work");
+  require(step.chunk_count >= 0 && step.encoder_work_count >= 0 && step.sample_count >= 0 && step.copy_count >= 0 &&
+              step.bitmask_count >= 0,
+          "a count is negative");
+  require(!step.encoder_slots || !encoder.stage_merges.empty(), "the model has no encoder");
   require(within(step.graph, int(graphs.size())), "the model has no such graph");
   graph = step.graph;
   embedding_width = graphs[size_t(graph)].embedding_width;
@@ -47,6 +50,13 @@ void Step::read(const lb_step& step, const Config& config, const std::vector<Gra
     require(within(copy.from, config.block_count) && within(copy.to, config.block_count) && copy.from != copy.to,
             "a block copy is outside the cache, or onto itself");
   }
+  // On a copy, so that a step that is refused changes nothing.
+  EncoderProgress progress = progress_;
+  encoder_runs.clear();
+  for (int index = 0; index < step.encoder_work_count; ++index) {
+    progress.advance(step.encoder_work[index], encoder, config, encoder_runs);
+  }
+  progress_ = std::move(progress);
 }
 
 void Step::read_chunks(const lb_step& step, const Config& config, int previous_samples) {
@@ -79,6 +89,9 @@ void Step::read_rows(const lb_step& step, const Config& config, int position_lim
       const float theta_scale = step.rope_theta_scales ? step.rope_theta_scales[at] : 1;
       Row row{index, step.tokens[at], position, {position, position, position}, theta_scale, nullptr};
       if (step.positions) std::copy_n(step.positions + 3 * at, 3, row.positions);
+      if (step.encoder_slots) row.encoder_slot = step.encoder_slots[at];
+      require(row.encoder_slot == LB_NONE || within(row.encoder_slot, config.encoder_slots),
+              "a slot is outside the encoder cache");
       require(within(row.token, config.vocab_size), "a token is outside the vocabulary");
       require(all_within(row.positions, 3, position_limit),
               "a position is negative, or past the model's last position");
@@ -90,6 +103,7 @@ void Step::read_rows(const lb_step& step, const Config& config, int position_lim
     const int row = step.embedded_rows[index];
     require(within(row, int(rows.size())) && (index == 0 || row > step.embedded_rows[index - 1]),
             "embeddings do not follow the step's rows");
+    require(rows[size_t(row)].encoder_slot == LB_NONE, "a row has both a supplied embedding and a slot");
     rows[size_t(row)].embedding = step.embeddings + size_t(index) * size_t(embedding_width);
   }
 }

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "graph/config.h"
+#include "graph/piece.h"
 
 namespace lb {
 
@@ -32,7 +32,8 @@ struct Row {
   int cache_position;
   int positions[3];  // for RoPE; learned position embeddings take the first
   float rope_theta_scale;
-  const float* embedding;  // in place of the token's, or null
+  const float* embedding;      // in place of the token's, or null
+  int encoder_slot = LB_NONE;  // also in place of the token's embedding
 };
 
 // What a graph's embedding op can take.
@@ -49,12 +50,16 @@ struct GraphInputs {
 // A step that awaits its bitmasks has a copy of all that sampling reads.
 struct Step {
   // `graphs` has an entry for each of the model's. `previous_samples` is the sample count of the step before this one.
-  void read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs, int previous_samples);
+  void read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs, int previous_samples,
+            const EncoderInputs& encoder = {});
   bool awaits_bitmasks() const { return bitmask_count > 0 && !bitmasks; }
   void set_bitmasks(const uint32_t* given, const Config& config);
+  // After encoder work has failed, its piece cannot be continued.
+  void abandon_piece() { progress_ = {}; }
 
   int graph = 0;
   int embedding_width = 0;
+  std::vector<EncoderRun> encoder_runs;
   std::vector<Chunk> chunks;
   std::vector<Row> rows;
   std::vector<SampleRequest> samples;
@@ -69,6 +74,7 @@ struct Step {
   void read_samples(const lb_step& step, const Config& config);
   void copy_sampling_lists(const lb_step& step, const lb_token_value* biases_end, const int32_t* histories_end);
 
+  EncoderProgress progress_;
   std::vector<lb_token_value> biases_;
   std::vector<int32_t> histories_;
 };

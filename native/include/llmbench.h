@@ -14,11 +14,11 @@ extern "C" {
 #define LB_API __attribute__((visibility("default")))
 
 /* The version goes up whenever anything in this file changes its layout or meaning. */
-enum { LB_ABI_VERSION = 3, LB_NONE = -1, LB_MAX_STEPS_IN_FLIGHT = 2 };
+enum { LB_ABI_VERSION = 4, LB_NONE = -1, LB_MAX_STEPS_IN_FLIGHT = 2, LB_ENCODER_SLICE_ROWS = 256 };
 
 enum lb_status { LB_OK, LB_BAD_ARGUMENT, LB_OUT_OF_MEMORY, LB_FAILED };
 enum lb_format { LB_F32, LB_F16, LB_BF16, LB_INT8, LB_INT4 };
-enum lb_activation { LB_IDENTITY, LB_SILU, LB_GELU_TANH };
+enum lb_activation { LB_IDENTITY, LB_SILU, LB_GELU_TANH, LB_GELU_ERF, LB_QUICK_GELU };
 enum lb_packing { LB_AWQ, LB_GPTQ, LB_GPTQ_V2 };
 
 /* A matrix is [outputs, inputs], and a vector is one column. A gated matrix is the gate's rows, then up's. */
@@ -33,7 +33,15 @@ enum lb_op_kind {
   LB_OP_MOE,
   LB_OP_ALL_REDUCE,
   LB_OP_SELECT_SAMPLED_ROWS,
-  LB_OP_SAMPLE
+  LB_OP_SAMPLE,
+  LB_OP_ADD_ENCODED,
+  LB_OP_PATCHES,
+  LB_OP_EMBED_PATCHES,
+  LB_OP_ADD,
+  LB_OP_ENCODER_ROPE,
+  LB_OP_ENCODER_ATTENTION,
+  LB_OP_MERGE,
+  LB_OP_STORE_ENCODED
 };
 
 /* ---- The model ---- */
@@ -59,6 +67,7 @@ typedef struct lb_weight {
 typedef struct lb_buffer {
   int32_t width;
   int32_t is_residual; /* a GPU keeps the residual stream in f32, and other activations in its dtype */
+  int32_t holds_piece; /* it carries values between an encoder's stages, so it has all of a piece's rows */
 } lb_buffer;
 
 /* Attention layers of one shape that share a block table. A block holds `block_size` positions of all of one group's
@@ -74,7 +83,7 @@ typedef struct lb_cache_group {
 typedef struct lb_rope {
   const float* frequencies;      /* radians per position, for each pair */
   const float* long_frequencies; /* LongRoPE's, for chunks with `long_rope`; may be null */
-  const int32_t* axes;           /* for M-RoPE, which of a token's three positions each pair takes; may be null */
+  const int32_t* axes; /* which of a token's three positions, or a patch's two, each pair takes; may be null */
   int32_t pair_count;
   float scale; /* multiplies both cosine and sine */
 } lb_rope;
@@ -82,14 +91,15 @@ typedef struct lb_rope {
 /* In the ops, fields name buffers, weights, cache groups and ropes by index. An optional one may be LB_NONE. */
 
 /* out = scale * (the token's embedding + the position's, optional). The table is sharded by tokens: a rank gives zeros
- * for a token that it does not hold, and only the first takes supplied embeddings. */
+ * for a token that it does not hold, and only the first takes supplied embeddings and those in plane 0
+ * of the encoder cache. */
 typedef struct lb_embed_op {
   int32_t out, table, position_table;
   float scale;
 } lb_embed_op;
 
 /* in += delta_scale * delta, optional, for which `in` must be a residual; then out = norm(in).
- * With a bias it is LayerNorm, and without one RMSNorm. */
+ * With a bias it is LayerNorm, and without one RMSNorm. If `in` is a residual, `out` may be one. */
 typedef struct lb_norm_op {
   int32_t out, in, delta, weight, bias;
   float delta_scale, epsilon;
@@ -133,6 +143,53 @@ typedef struct lb_sample_op {
   float logit_scale;
 } lb_sample_op;
 
+/* Adds a plane of the encoder cache to each row that has a slot in it. */
+typedef struct lb_add_encoded_op {
+  int32_t residual, plane;
+} lb_add_encoded_op;
+
+/* The ops from here on are an encoder's, which also has norms, linears and all-reduces. */
+
+/* A row is a patch, by channel, frame, y and x. Every frame is the same. A value is pixel * scale + shift. */
+typedef struct lb_patches_op {
+  int32_t out, patch_size, frames;
+  float scale[3], shift[3];
+} lb_patches_op;
+
+/* out, a residual = (in, or the class token for a row with no patch) + the weighted sum of the row's learned
+ * positions. The class token and the table are optional. */
+typedef struct lb_embed_patches_op {
+  int32_t out, in, class_token, position_table;
+} lb_embed_patches_op;
+
+/* residual += gain * delta, with the gain an optional vector. */
+typedef struct lb_add_op {
+  int32_t residual, delta, gain;
+} lb_add_op;
+
+/* A row of `qkv` is equally many query, key and value heads. Applies RMSNorm to the queries and to the keys and then
+ * RoPE, in place and both optional. The norms' size says whether they are over each head or over all. */
+typedef struct lb_encoder_rope_op {
+  int32_t qkv, head_size, rope, query_norm, key_norm;
+  float epsilon;
+} lb_encoder_rope_op;
+
+/* Attention of each row over all rows of its piece, or of its window. */
+typedef struct lb_encoder_attention_op {
+  int32_t out, qkv, head_size, windowed;
+  double scale;
+} lb_encoder_attention_op;
+
+/* Each output row is the piece's `merged_rows` of `in`, end to end. `in` may be a residual. */
+typedef struct lb_merge_op {
+  int32_t out, in;
+} lb_merge_op;
+
+/* Writes the output rows to their slots, in a plane of the encoder cache. Later ops are back on the piece's rows. */
+typedef struct lb_store_encoded_op {
+  int32_t in, plane;
+} lb_store_encoded_op;
+
 typedef union lb_op_params {
   lb_embed_op embed;
   lb_norm_op norm;
@@ -142,6 +199,14 @@ typedef union lb_op_params {
   lb_moe_op moe;
   lb_in_place_op all_reduce, select_sampled_rows;
   lb_sample_op sample;
+  lb_add_encoded_op add_encoded;
+  lb_patches_op patches;
+  lb_embed_patches_op embed_patches;
+  lb_add_op add;
+  lb_encoder_rope_op encoder_rope;
+  lb_encoder_attention_op encoder_attention;
+  lb_merge_op merge;
+  lb_store_encoded_op store_encoded;
 } lb_op_params;
 
 typedef struct lb_op {
@@ -149,7 +214,8 @@ typedef struct lb_op {
   lb_op_params params;
 } lb_op;
 
-/* A forward pass. It starts with LB_OP_EMBED and ends with LB_OP_SAMPLE. */
+/* A forward pass. A decoder's starts with LB_OP_EMBED and ends with LB_OP_SAMPLE. An encoder's starts with
+ * LB_OP_PATCHES and ends with LB_OP_STORE_ENCODED. */
 typedef struct lb_graph {
   const lb_op* ops;
   int32_t op_count;
@@ -165,6 +231,8 @@ typedef struct lb_model {
   const lb_graph* graphs;
   int32_t weight_count, buffer_count, cache_group_count, rope_count, graph_count;
   int32_t vocab_size;
+  lb_graph encoder; /* may have no ops */
+  int32_t max_piece_rows;
 } lb_model;
 
 typedef struct lb_settings {
@@ -176,7 +244,8 @@ typedef struct lb_settings {
   int32_t dtype;
   /* A GPU sizes its workspace by these, and refuses a larger step. The CPU's workspace grows as needed. */
   int32_t max_step_tokens, max_sequences, max_samples, max_positions;
-  int32_t cuda_graphs; /* whether decode steps are replayed as CUDA graphs */
+  int32_t cuda_graphs;   /* whether decode steps are replayed as CUDA graphs */
+  int32_t encoder_slots; /* the encoder cache's rows, on any back end; it has at least one */
 } lb_settings;
 
 /* ---- Loading ---- */
@@ -199,7 +268,7 @@ typedef struct lb_packed {
   int32_t group_size, outputs, first_output;
 } lb_packed;
 
-/* ---- Steps. These structs have 32-bit fields only, so that a caller can fill arrays of them through a typed array. */
+/* ---- Steps. Most of these structs have 32-bit fields only, so that a caller can fill a typed array with them. */
 
 /* The tokens of one sequence that go to cache positions [start, start + length). */
 typedef struct lb_chunk {
@@ -238,12 +307,35 @@ typedef struct lb_block_copy {
   int32_t from, to;
 } lb_block_copy;
 
+/* A part of an image that is encoded by itself. */
+typedef struct lb_piece {
+  const uint8_t* pixels;         /* by y, x and channel; any beyond the last whole patch are left out */
+  const int32_t* patches;        /* for each row, its patch in reading order, or LB_NONE for the class token */
+  const int32_t* position_ids;   /* `positions_per_row` for each row, if the encoder has a position table */
+  const float* position_weights; /* one for each of those; if null, all are 1 */
+  const int32_t* rope_positions; /* two for each row, if the encoder has a rope */
+  const int32_t* window_ends;    /* the row after each window's last; if null, there is one window */
+  const int32_t* merged_rows;    /* for each output row, the rows that a merge joins */
+  const int32_t* slots;          /* for each output row, its place in the encoder cache */
+  int32_t width, height, row_count, positions_per_row, window_count, merged_row_count, slot_count;
+} lb_piece;
+
+/* An encoder's ops fall into stages: one starts at each attention, at each merge and after each store. A stage runs on
+ * the piece's rows, or after a merge its output rows, in slices of LB_ENCODER_SLICE_ROWS. This asks for the slices
+ * [from, to), counted through all stages. One piece is under way at a time: `from` is where its last work ended, or 0
+ * to start `piece`. */
+typedef struct lb_encoder_work {
+  const lb_piece* piece;
+  int32_t from, to;
+} lb_encoder_work;
+
 /* A ragged batch, with a row for each token. A list with no count holds each chunk's or sample's share in turn. */
 typedef struct lb_step {
   const lb_chunk* chunks;
   const int32_t* tokens;
   const int32_t* positions;       /* three for each token; if null, all three are its position in the cache */
   const float* rope_theta_scales; /* dynamic NTK: for each token, what multiplies RoPE's base; may be null */
+  const int32_t* encoder_slots;   /* for each token, the slot that has its embedding, or LB_NONE; may be null */
   /* For each chunk, a table of ceil((start + length) / block_size) blocks for each cache group. An entry that lies
    * wholly before the window of the chunk's first token is never read, and may be LB_NONE. */
   const int32_t* block_tables;
@@ -253,8 +345,9 @@ typedef struct lb_step {
   const lb_token_value* biases;
   const int32_t* histories;
   const uint32_t* bitmasks; /* ceil(vocab_size / 32) words each; token t is allowed if bit t % 32 of word t / 32 is */
-  const lb_block_copy* copies; /* made before anything else */
-  int32_t chunk_count, embedded_row_count, sample_count, bitmask_count, copy_count;
+  const lb_block_copy* copies;         /* made before anything else */
+  const lb_encoder_work* encoder_work; /* done in order, before the chunks, of which there may then be none */
+  int32_t chunk_count, embedded_row_count, sample_count, bitmask_count, copy_count, encoder_work_count;
   int32_t graph; /* which of the model's graphs to run */
 } lb_step;
 
@@ -289,7 +382,8 @@ LB_API int32_t lb_write_packed_weight(lb_engine* engine, const lb_slab* slab, co
  * captures its CUDA graphs. */
 LB_API int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count);
 
-/* Starts a step; the CPU also finishes it. `heartbeat`, if not null, goes up by one after each attention op.
+/* Starts a step; the CPU also finishes it. `heartbeat`, if not null, goes up by one after each attention op,
+ * and after each few slices of encoder work.
  * A step that counts bitmasks but leaves `bitmasks` null stops before it samples, and waits for lb_sample. */
 LB_API int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat);
 

@@ -75,14 +75,25 @@ struct Rows final : Activations {
     return all;
   }
 
+  void select_rows(Span next) override {
+    piece.resize(std::max({piece.size(), first + rows.size(), size_t(next.end())}));
+    std::copy(rows.begin(), rows.end(), piece.begin() + first);
+    first = size_t(next.first);
+    rows.assign(piece.begin() + next.first, piece.begin() + next.end());
+  }
+
   int width;
   Table rows;
+  // If it holds a piece: all rows as they were when `rows`, which start at `first`, were selected.
+  Table piece;
+  size_t first = 0;
 };
 
 const Matrix& matrix(const Weight& weight) { return static_cast<const Matrix&>(weight); }
 float element(const Weight* vector, size_t at) { return vector ? matrix(*vector).rows[at][0] : 0; }
 Table& table(Activations& activations) { return static_cast<Rows&>(activations).rows; }
 const Table& table(const Activations& activations) { return static_cast<const Rows&>(activations).rows; }
+const Table& piece_table(const Activations& activations) { return static_cast<const Rows&>(activations).piece; }
 
 void normalize(float* values, size_t size, const Weight* weight, const Weight* bias, float epsilon) {
   const double mean = bias ? std::accumulate(values, values + size, 0.0) / double(size) : 0;
@@ -96,6 +107,8 @@ void normalize(float* values, size_t size, const Weight* weight, const Weight* b
 float activate(double x, int activation) {
   if (activation == LB_IDENTITY) return float(x);
   if (activation == LB_SILU) return float(x / (1 + std::exp(-x)));
+  if (activation == LB_QUICK_GELU) return float(x / (1 + std::exp(-1.702 * x)));
+  if (activation == LB_GELU_ERF) return float(0.5 * x * (1 + std::erf(x / std::sqrt(2))));
   return float(0.5 * x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))));
 }
 
@@ -114,9 +127,141 @@ Values matvec(const Values& input, const Weight& weight, const Weight* bias = nu
   return output;
 }
 
+void rotate(float* head, const Rope& rope, const Row& row, bool long_rope) {
+  const int half = rope.pair_count();
+  for (int at = 0; at < half; ++at) {
+    const double angle = rope_angle(rope, at, row, long_rope);
+    const double x = head[at] * rope.scale, y = head[half + at] * rope.scale;
+    head[at] = float(x * std::cos(angle) - y * std::sin(angle));
+    head[half + at] = float(y * std::cos(angle) + x * std::sin(angle));
+  }
+}
+
+// One head's attention. `key` and `value` are its offsets in each row that it sees.
+void attend(float* out, const float* query, const std::vector<const float*>& seen, int key, int value, int size,
+            double scale) {
+  std::vector<double> scores;
+  for (const float* row : seen) scores.push_back(dot(query, row + key, size_t(size)) * scale);
+  const double row_max = *std::max_element(scores.begin(), scores.end());
+  for (double& score : scores) score = std::exp(score - row_max);
+  const double total = std::accumulate(scores.begin(), scores.end(), 0.0);
+  for (int at = 0; at < size; ++at) {
+    double sum = 0;
+    for (size_t token = 0; token < seen.size(); ++token) sum += scores[token] * seen[token][value + at];
+    out[at] = float(sum / total);
+  }
+}
+
+class ReferenceEncoder final : public EncoderKernels {
+ public:
+  explicit ReferenceEncoder(const Config& config) : config_(config) {}
+
+  int rows_at_once() const override { return kMaxWidth; }
+
+  std::unique_ptr<Activations> make_rows(int rows, int width, bool) override {
+    auto made = std::make_unique<Rows>(width);
+    made->rows.resize(size_t(rows), Values(size_t(width)));
+    return made;
+  }
+
+  void begin_run(const EncoderRun& run) override {
+    piece_ = run.piece.get();
+    rows_ = run.rows;
+  }
+
+  void patches(const PatchesOp& op) override {
+    const lb_patches_op& params = op.params;
+    fill(*op.out, [&](int row, Values& values) {
+      for (int channel = 0; channel < 3; ++channel) {
+        for (int frame = 0; frame < params.frames; ++frame) {
+          for (int at = 0; at < params.patch_size * params.patch_size; ++at) {
+            values.push_back(piece_->pixels_of(row)[3 * at + channel] * params.scale[channel] + params.shift[channel]);
+          }
+        }
+      }
+    });
+  }
+
+  void embed_patches(const EmbedPatchesOp& op) override {
+    fill(*op.out, [&](int row, Values& values) {
+      values = table(*op.in)[row - rows_.first];
+      for (size_t at = 0; at < values.size(); ++at) {
+        if (piece_->patches[row] == LB_NONE) values[at] = element(op.class_token, at);
+        for (int index = 0; op.position_table && index < piece_->positions_per_row; ++index) {
+          const int entry = row * piece_->positions_per_row + index;
+          values[at] +=
+              piece_->position_weights[entry] * matrix(*op.position_table).rows[piece_->position_ids[entry]][at];
+        }
+      }
+    });
+  }
+
+  void add(const AddOp& op) override {
+    for (int row = 0; row < rows_.count; ++row) {
+      Values& sums = table(*op.residual)[row];
+      for (size_t at = 0; at < sums.size(); ++at)
+        sums[at] += (op.gain ? element(op.gain, at) : 1) * table(*op.delta)[row][at];
+    }
+  }
+
+  void rope(const EncoderRopeOp& op) override {
+    const int width = op.head_count * op.head_size;
+    for (int row = 0; row < rows_.count; ++row) {
+      float* values = table(*op.qkv)[row].data();
+      for (const Weight* norm : {op.query_norm, op.key_norm}) {
+        for (int at = 0; norm && at < width; at += op.norm_size)
+          normalize(values + at, size_t(op.norm_size), norm, nullptr, op.epsilon);
+        for (int at = 0; op.rope != LB_NONE && at < width; at += op.head_size) {
+          rotate(values + at, config_.ropes[op.rope], rope_row(*piece_, rows_.first + row), false);
+        }
+        values += width;
+      }
+    }
+  }
+
+  void attention(const EncoderAttentionOp& op) override {
+    const Table& qkv = piece_table(*op.qkv);
+    const int width = op.head_count * op.head_size;
+    fill(*op.out, [&](int row, Values& values) {
+      const Span window = op.windowed ? piece_->windows[row] : Span{0, piece_->row_count()};
+      std::vector<const float*> seen;
+      for (int key = window.first; key < window.end(); ++key) seen.push_back(qkv[key].data());
+      values.resize(size_t(width));
+      for (int at = 0; at < width; at += op.head_size) {
+        attend(&values[at], &qkv[row][at], seen, width + at, 2 * width + at, op.head_size, op.scale);
+      }
+    });
+  }
+
+  void merge(const MergeOp& op) override {
+    fill(*op.out, [&](int row, Values& values) {
+      for (int part = 0; part < piece_->merge_factor; ++part) {
+        const Values& joined = piece_table(*op.in)[piece_->merged_rows[row * piece_->merge_factor + part]];
+        values.insert(values.end(), joined.begin(), joined.end());
+      }
+    });
+  }
+
+  void store(const StoreEncodedOp& op) override {
+    for (int row = 0; row < rows_.count; ++row) table(*op.plane)[piece_->slots[rows_.first + row]] = table(*op.in)[row];
+  }
+
+ private:
+  // Calls make(a row of the piece, its empty output) for each row of the run.
+  template <class Make>
+  void fill(Activations& out, Make make) const {
+    table(out).clear();
+    for (int row = rows_.first; row < rows_.end(); ++row) make(row, table(out).emplace_back());
+  }
+
+  const Config& config_;
+  const Piece* piece_ = nullptr;
+  Span rows_{};
+};
+
 class ReferenceBackend final : public Backend {
  public:
-  explicit ReferenceBackend(const Config& config) : config_(config) {}
+  explicit ReferenceBackend(const Config& config) : config_(config), encoder_(config) {}
 
   std::unique_ptr<Weight> make_matrix(const MatrixSpec& spec) override { return std::make_unique<Matrix>(spec); }
 
@@ -125,6 +270,8 @@ class ReferenceBackend final : public Backend {
   std::unique_ptr<Activations> make_activations(int width) override { return std::make_unique<Rows>(width); }
 
   void allocate_cache(int) override {}
+
+  EncoderKernels& encoder() override { return encoder_; }
 
   bool begin_step(const Step& step) override {
     step_ = &step;
@@ -138,12 +285,21 @@ class ReferenceBackend final : public Backend {
     table(*op.out).clear();
     for (const Row& row : step_->rows) {
       Values values = matrix(*op.table).rows[token_of(row)];
+      if (row.encoder_slot != LB_NONE) values = table(*op.encoded)[row.encoder_slot];
       for (size_t at = 0; at < values.size(); ++at) {
         if (row.embedding) values[at] = row.embedding[at];
         if (op.position_table) values[at] += matrix(*op.position_table).rows[row.positions[0]][at];
         values[at] *= op.scale;
       }
       table(*op.out).push_back(values);
+    }
+  }
+
+  void add_encoded(const AddEncodedOp& op) override {
+    for (size_t row = 0; row < step_->rows.size(); ++row) {
+      const int slot = step_->rows[row].encoder_slot;
+      Values& sums = table(*op.residual)[row];
+      for (size_t at = 0; slot != LB_NONE && at < sums.size(); ++at) sums[at] += table(*op.plane)[slot][at];
     }
   }
 
@@ -195,7 +351,8 @@ class ReferenceBackend final : public Backend {
       for (int head = 0; head < group.head_count + group.kv_head_count; ++head) {
         const Weight* norm = head < group.head_count ? op.query_norm : op.key_norm;
         if (norm) normalize(&values[head * size], size_t(size), norm, nullptr, op.epsilon);
-        if (op.rope != LB_NONE) rotate(&values[head * size], config_.ropes[op.rope], row);
+        if (op.rope != LB_NONE)
+          rotate(&values[head * size], config_.ropes[op.rope], row, step_->chunks[row.chunk].long_rope);
       }
       Values& cached = slot(step_->chunks[row.chunk], op.cache, row.cache_position);
       cached.assign(values.begin() + group.query_width(), values.end());
@@ -217,18 +374,8 @@ class ReferenceBackend final : public Backend {
       }
       for (int head = 0; head < group.head_count; ++head) {
         const int key = head / group.gqa_ratio() * size, value = group.kv_width() + key;
-        std::vector<double> scores;
-        for (const float* cached : seen) {
-          scores.push_back(dot(&table(*op.qkv)[index][head * size], cached + key, size_t(size)) * op.scale);
-        }
-        const double row_max = *std::max_element(scores.begin(), scores.end());
-        for (double& score : scores) score = std::exp(score - row_max);
-        const double total = std::accumulate(scores.begin(), scores.end(), 0.0);
-        for (int at = 0; at < size; ++at) {
-          double sum = 0;
-          for (size_t token = 0; token < seen.size(); ++token) sum += scores[token] * seen[token][value + at];
-          table(*op.out)[index][head * size + at] = float(sum / total);
-        }
+        attend(&table(*op.out)[index][head * size], &table(*op.qkv)[index][head * size], seen, key, value, size,
+               op.scale);
       }
     }
   }
@@ -265,16 +412,6 @@ class ReferenceBackend final : public Backend {
     return carried ? std::max(last_samples_[chunk.carried_sample], 0) : row.token;
   }
 
-  void rotate(float* head, const Rope& rope, const Row& row) const {
-    const int half = rope.pair_count();
-    for (int at = 0; at < half; ++at) {
-      const double angle = rope_angle(rope, at, row, step_->chunks[row.chunk].long_rope);
-      const double x = head[at] * rope.scale, y = head[half + at] * rope.scale;
-      head[at] = float(x * std::cos(angle) - y * std::sin(angle));
-      head[half + at] = float(y * std::cos(angle) + x * std::sin(angle));
-    }
-  }
-
   // One token's keys, then its values.
   Values& slot(const Chunk& chunk, CacheLayer cache, int position) {
     const int block = chunk.block_table(cache.group)[position / config_.block_size];
@@ -282,6 +419,7 @@ class ReferenceBackend final : public Backend {
   }
 
   const Config& config_;
+  ReferenceEncoder encoder_;
   const Step* step_ = nullptr;
   std::map<int, std::map<std::pair<int, int>, Values>> blocks_;
   std::vector<int> last_samples_;

@@ -25,7 +25,7 @@ struct Runner {
 
   // Returns `logprobs_by_token`.
   Values run(const StepData& data) {
-    step.read(data.view(), config, model.graph_inputs(), int(chosen.size()));
+    step.read(data.view(), config, model.graph_inputs(), int(chosen.size()), model.encoder_inputs());
     model.begin(step);
     model.forward(nullptr);
     model.sample();

@@ -78,6 +78,7 @@ lb_step StepData::view() const {
           tokens.data(),
           positions.empty() ? nullptr : positions.data(),
           rope_theta_scales.data(),
+          encoder_slots.empty() ? nullptr : encoder_slots.data(),
           block_tables.data(),
           embedded_rows.data(),
           embeddings.data(),
@@ -86,11 +87,13 @@ lb_step StepData::view() const {
           histories.data(),
           bitmasks.data(),
           copies.data(),
+          encoder_work.data(),
           int(chunks.size()),
           int(embedded_rows.size()),
           int(samples.size()),
           bitmask_count,
           int(copies.size()),
+          int(encoder_work.size()),
           graph};
 }
 

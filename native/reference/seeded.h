@@ -54,13 +54,14 @@ struct StepData {
 
   int graph = 0;
   std::vector<lb_chunk> chunks;
-  std::vector<int32_t> tokens, positions, block_tables, embedded_rows, histories;
+  std::vector<int32_t> tokens, positions, encoder_slots, block_tables, embedded_rows, histories;
   Values rope_theta_scales, embeddings;
   std::vector<lb_sample_request> samples;
   std::vector<lb_token_value> biases;
   std::vector<uint32_t> bitmasks;
   int bitmask_count = 0;
   std::vector<lb_block_copy> copies;
+  std::vector<lb_encoder_work> encoder_work;
 };
 
 }  // namespace lb::reference

@@ -8,6 +8,19 @@
 
 namespace lb::reference {
 
+// Two layers, as wide as the decoder and with its kinds of norm and MLP.
+struct SmallEncoder {
+  static constexpr int kPatchSize = 2, kPositions = 30;
+
+  int max_rows = 0;  // 0 for a model without one
+  int head_size = 16, frames = 1, merge_factor = 4;
+  bool class_token = false, learned_positions = false, rope = false;
+  bool first_norm = false, branch_gains = false;
+  bool windowed = false;    // the first layer
+  bool deep_stack = false;  // plane 1 comes from the first layer, and is added in the decoder's first
+  int qk_norm_heads = 0;    // that share a QK norm
+};
+
 // By default a Llama, with sizes that fill no vector or panel evenly.
 struct SmallModel {
   // The first rank's, with its cache allocated.
@@ -35,10 +48,11 @@ struct SmallModel {
   bool renormalize_experts = false;
   // Adds graph 1, which samples after the first layer.
   bool early_exit_graph = false;
+  SmallEncoder encoder;
 
   int weight_format = LB_BF16, cache_format = LB_F32;
   int quantized_format = LB_NONE, group_size = 0;  // of the layers' matrices
-  lb_settings settings{1, 2, 16, LB_BF16, 2048, 128, 128, 2048, true};
+  lb_settings settings{1, 2, 16, LB_BF16, 2048, 128, 128, 2048, true, 0};
   int block_count = 160;  // for each cache group
 };
 
@@ -56,7 +70,7 @@ class ModelData {
   std::vector<lb_buffer> buffers;
   std::vector<lb_cache_group> cache_groups;
   std::vector<lb_rope> ropes;
-  std::vector<lb_op> ops, early_exit_ops;
+  std::vector<lb_op> ops, early_exit_ops, encoder_ops;
 
  private:
   struct Affine {
@@ -65,7 +79,7 @@ class ModelData {
 
   int add_weight(lb_weight weight, std::vector<lb_span> shard_rows, float mean = 0);
   int add_vector(int size, float mean = 0);
-  int add_buffer(int width);
+  int add_buffer(int width, bool is_residual = false);
   Affine add_norm_weights();
   Affine add_matrix(lb_weight weight, std::vector<lb_span> shard_rows, bool biased);
   void add_cache_group(int layer_count, int head_size, int window);
@@ -73,12 +87,18 @@ class ModelData {
   int norm(Affine weights, int delta);
   int linear(int in, Affine weights, int width, int activation = LB_IDENTITY);
   int all_reduce(int buffer);
+  int qkv_linear(int in, int head_size, int kv_heads);
+  int attention_output(int attended, int head_size);
   int attention(int in, int layer);
   int mlp(int in, int experts);
   void sample(int delta, Affine final_norm, int head);
+  void add_encoder();
+  int encoder_attention(int in, int rope, bool windowed);
+  void store_encoded(int plane);
 
   const SmallModel model_;
   const int rank_, ranks_;
+  int residual_ = 0;  // the buffer
   std::deque<std::vector<lb_span>> spans_;
   std::deque<Values> frequencies_;
   std::vector<int32_t> axes_;

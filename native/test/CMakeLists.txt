@@ -2,6 +2,7 @@ add_executable(native_tests
   api_test.cpp
   attention_test.cpp
   cases.cpp
+  encoder_test.cpp
   gemm_test.cpp
   harness.cpp
   model_test.cpp

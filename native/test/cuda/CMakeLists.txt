@@ -2,6 +2,7 @@ add_executable(cuda_tests
   ../cases.cpp
   ../harness.cpp
   attention_test.cpp
+  ../encoder_test.cpp
   model_test.cpp
   quantized_test.cpp
   ../ranks_test.cpp

@@ -1,4 +1,4 @@
-// How an encoder runs: in stages, each a slice of rows at a time. native/graph/encoder.cpp counts slices in the same way.
+// How an encoder runs: in stages, each a slice of rows at a time. llmbench.h counts slices in the same way.
 import { type Activation, type Encoder, type Graph, listOperands, type Op, sumSizes } from "./graph.ts";
 
 /** The header's `LB_ENCODER_SLICE_ROWS`. */

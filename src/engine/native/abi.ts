@@ -2,12 +2,12 @@
 import koffi from "koffi";
 import { InputError } from "../../errors.ts";
 
-export const ABI_VERSION = 3;
+export const ABI_VERSION = 4;
 export const NONE = -1;
 
 /** Each enum's members, in the order of their values. */
 export const FORMATS = ["f32", "f16", "bf16", "int8", "int4"] as const;
-export const ACTIVATIONS = ["identity", "silu", "gelu-tanh"] as const;
+export const ACTIVATIONS = ["identity", "silu", "gelu-tanh", "gelu-erf", "quick-gelu"] as const;
 export const PACKINGS = ["awq", "gptq", "gptq_v2"] as const;
 export const WEIGHT_KINDS = ["vector", "matrix", "gatedMatrix"] as const;
 export const OP_KINDS = [
@@ -20,6 +20,14 @@ export const OP_KINDS = [
   "allReduce",
   "selectSampledRows",
   "sample",
+  "addEncoded",
+  "patches",
+  "embedPatches",
+  "add",
+  "encoderRope",
+  "encoderAttention",
+  "merge",
+  "storeEncoded",
 ] as const;
 
 const fieldsOfType =
@@ -35,13 +43,14 @@ const weight = koffi.struct({
   shardRowCount: "int32_t",
   shardColumns: span,
 });
-const buffer = koffi.struct(ints("width", "isResidual"));
+const buffer = koffi.struct(ints("width", "isResidual", "holdsPiece"));
 const cacheGroup = koffi.struct(ints("layerCount", "headCount", "kvHeadCount", "headSize", "window", "format"));
 const rope = koffi.struct({
   ...arrays("frequencies", "longFrequencies", "axes"),
   ...ints("pairCount"),
   ...floats("scale"),
 });
+const rgb = koffi.array("float", 3);
 const inPlaceOp = koffi.struct(ints("buffer"));
 const opParams = koffi.union({
   embed: koffi.struct({ ...ints("out", "table", "positionTable"), ...floats("scale") }),
@@ -56,6 +65,14 @@ const opParams = koffi.union({
   allReduce: inPlaceOp,
   selectSampledRows: inPlaceOp,
   sample: koffi.struct({ ...ints("in", "head"), ...floats("logitScale") }),
+  addEncoded: koffi.struct(ints("residual", "plane")),
+  patches: koffi.struct({ ...ints("out", "patchSize", "frames"), scale: rgb, shift: rgb }),
+  embedPatches: koffi.struct(ints("out", "in", "classToken", "positionTable")),
+  add: koffi.struct(ints("residual", "delta", "gain")),
+  encoderRope: koffi.struct({ ...ints("qkv", "headSize", "rope", "queryNorm", "keyNorm"), ...floats("epsilon") }),
+  encoderAttention: koffi.struct({ ...ints("out", "qkv", "headSize", "windowed"), scale: "double" }),
+  merge: koffi.struct(ints("out", "in")),
+  storeEncoded: koffi.struct(ints("in", "plane")),
 } satisfies Record<(typeof OP_KINDS)[number], unknown>);
 const op = koffi.struct({ kind: "int32_t", params: opParams });
 const graph = koffi.struct({ ops: koffi.pointer(op), opCount: "int32_t" });
@@ -66,24 +83,55 @@ const model = koffi.struct({
   ropes: koffi.pointer(rope),
   graphs: koffi.pointer(graph),
   ...ints("weightCount", "bufferCount", "cacheGroupCount", "ropeCount", "graphCount", "vocabSize"),
+  encoder: graph,
+  ...ints("maxPieceRows"),
 });
 const settings = koffi.struct({
   ...ints("ranks", "threads", "blockSize", "dtype"),
-  ...ints("maxStepTokens", "maxSequences", "maxSamples", "maxPositions", "cudaGraphs"),
+  ...ints("maxStepTokens", "maxSequences", "maxSamples", "maxPositions", "cudaGraphs", "encoderSlots"),
 });
 const slab = koffi.struct(ints("weight", "format", "firstRow", "rows", "columns", "transposed"));
 const packed = koffi.struct({
   ...arrays("codes", "zeros", "scales", "groups"),
   ...ints("packing", "groupSize", "outputs", "firstOutput"),
 });
+const piece = koffi.struct({
+  ...arrays(
+    "pixels",
+    "patches",
+    "positionIds",
+    "positionWeights",
+    "ropePositions",
+    "windowEnds",
+    "mergedRows",
+    "slots",
+  ),
+  ...ints("width", "height", "rowCount", "positionsPerRow", "windowCount", "mergedRowCount", "slotCount"),
+});
+const encoderWork = koffi.struct({ piece: koffi.pointer(piece), ...ints("from", "to") });
 const step = koffi.struct({
-  ...arrays("chunks", "tokens", "positions", "ropeThetaScales", "blockTables", "embeddedRows", "embeddings"),
-  ...arrays("samples", "biases", "histories", "bitmasks", "copies"),
-  ...ints("chunkCount", "embeddedRowCount", "sampleCount", "bitmaskCount", "copyCount", "graph"),
+  ...arrays("chunks", "tokens", "positions", "ropeThetaScales", "encoderSlots", "blockTables"),
+  ...arrays("embeddedRows", "embeddings", "samples", "biases", "histories", "bitmasks", "copies"),
+  encoderWork: koffi.pointer(encoderWork),
+  ...ints("chunkCount", "embeddedRowCount", "sampleCount", "bitmaskCount", "copyCount", "encoderWorkCount", "graph"),
 });
 
 /** Each is the header's `lb_` struct of that name. */
-export const STRUCTS = { weight, buffer, cacheGroup, rope, op, graph, model, settings, slab, packed, step };
+export const STRUCTS = {
+  weight,
+  buffer,
+  cacheGroup,
+  rope,
+  op,
+  graph,
+  model,
+  settings,
+  slab,
+  packed,
+  piece,
+  encoderWork,
+  step,
+};
 
 /** A struct's fields by name. koffi throws if one is missing. */
 export type Struct = Readonly<Record<string, unknown>>;

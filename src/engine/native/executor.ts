@@ -36,11 +36,11 @@ export interface NativeExecutorOptions {
 
 /** Loads a model into the native library. Every call blocks, so it belongs on a worker thread. */
 export function createNativeExecutor(options: NativeExecutorOptions): Executor & { kernels: string } {
-  const { layout, threads, blockSize, blockCount, gpu = UNUSED_LIMITS } = options;
+  const { layout, threads, blockSize, blockCount, encoderSlots = 0, gpu = UNUSED_LIMITS } = options;
   const { ranks } = layout;
   const abi = loadAbi(options.library);
   const dtype = FORMATS.indexOf(layout.dtype);
-  const settings = { ...gpu, cudaGraphs: Number(gpu.cudaGraphs), ranks, threads, blockSize, dtype };
+  const settings = { ...gpu, cudaGraphs: Number(gpu.cudaGraphs), ranks, threads, blockSize, dtype, encoderSlots };
   let engine = abi.create(settings, encodeModels(layout));
   try {
     loadWeights(abi, engine, layout, options.onProgress);

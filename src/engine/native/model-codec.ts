@@ -1,4 +1,5 @@
 // Turns a model's graph and layout into an `lb_model` for each rank.
+import { assignEncoderBuffers } from "../models/encoder-plan.ts";
 import { type CacheLayer, isVector, listOperands, type Op, type Rope, sumSizes, type Weight } from "../models/graph.ts";
 import { assignBuffers, countRankKvHeads, type Format, type ModelLayout } from "../models/layout.ts";
 import { countInSpans, sliceAxis, sliceRows } from "../models/sharding.ts";
@@ -34,10 +35,10 @@ function encodeCacheGroup(layers: CacheLayer[], { ranks, cacheFormat }: ModelLay
   };
 }
 
-const encodeRope = ({ frequencies, long, scale }: Rope): Struct => ({
+const encodeRope = ({ frequencies, long, axes, scale }: Rope): Struct => ({
   frequencies: Float32Array.from(frequencies),
   longFrequencies: long ? Float32Array.from(long.frequencies) : null,
-  axes: null,
+  axes: axes ? Int32Array.from(frequencies, (_, pair) => axes[pair] ?? NONE) : null,
   pairCount: frequencies.length,
   scale,
 });
@@ -47,20 +48,23 @@ function encodeOp(op: Op, indices: Map<unknown, number>, cacheLayers: Map<CacheL
   const { kind, ...fields } = op;
   const params = Object.entries(fields).map(([name, value]) => [
     name,
-    value === undefined ? NONE : (indices.get(value) ?? Number(value)),
+    value === undefined ? NONE : Array.isArray(value) ? value : (indices.get(value) ?? Number(value)),
   ]);
   return {
-    kind: (OP_KINDS as readonly string[]).indexOf(kind),
+    kind: OP_KINDS.indexOf(kind),
     params: { [kind]: { ...Object.fromEntries(params), ...("cache" in op && cacheLayers.get(op.cache)) } },
   };
 }
 
 export function encodeModels(layout: ModelLayout): Struct[] {
   const { graph } = layout.checkpoint;
-  const { buffers, bufferIndex } = assignBuffers(graph);
-  const ropes = listOperands(graph.ops, "rope");
+  const { encoder = { ops: [], maxRows: 0 } } = graph;
+  const [inDecoder, inEncoder] = [assignBuffers(graph), assignEncoderBuffers(encoder)];
+  const buffers = [...inDecoder.buffers.map((activation) => ({ activation, holdsPiece: false })), ...inEncoder.buffers];
+  const ropes = listOperands([...graph.ops, ...encoder.ops], "rope");
   const indices = new Map<unknown, number>([
-    ...bufferIndex,
+    ...inDecoder.bufferIndex,
+    ...[...inEncoder.bufferIndex].map(([activation, index]) => [activation, inDecoder.buffers.length + index] as const),
     ...indexWeights(layout),
     ...ropes.map((rope, index) => [rope, index] as const),
     ...ACTIVATIONS.map((name, index) => [name, index] as const),
@@ -68,23 +72,27 @@ export function encodeModels(layout: ModelLayout): Struct[] {
   const cacheLayers = new Map(
     layout.cacheGroups.flatMap((layers, cacheGroup) => layers.map((own, layer) => [own, { cacheGroup, layer }])),
   );
-  const ops = graph.ops
-    .filter(({ kind }) => kind !== "allReduce" || layout.ranks > 1)
-    .map((op) => encodeOp(op, indices, cacheLayers));
+  const [decoderGraph, encoderGraph] = [graph, encoder].map((each) => {
+    const ops = each.ops.filter(({ kind }) => kind !== "allReduce" || layout.ranks > 1);
+    return { ops: ops.map((op) => encodeOp(op, indices, cacheLayers)), opCount: ops.length };
+  });
   return Array.from({ length: layout.ranks }, (_, rank) => ({
     weights: [...layout.weightFormats].map(([weight, format]) => encodeWeight(weight, format, layout, rank)),
-    buffers: buffers.map(({ axes, isResidual }) => ({
+    buffers: buffers.map(({ activation: { axes, isResidual }, holdsPiece }) => ({
       width: countInSpans(axes.map((axis) => sliceAxis(axis, layout, rank))),
       isResidual: Number(isResidual),
+      holdsPiece: Number(holdsPiece),
     })),
     cacheGroups: layout.cacheGroups.map((layers) => encodeCacheGroup(layers, layout)),
     ropes: ropes.map(encodeRope),
-    graphs: [{ ops, opCount: ops.length }],
+    graphs: [decoderGraph],
     weightCount: layout.weightFormats.size,
     bufferCount: buffers.length,
     cacheGroupCount: layout.cacheGroups.length,
     ropeCount: ropes.length,
     graphCount: 1,
     vocabSize: graph.vocabSize,
+    encoder: encoderGraph,
+    maxPieceRows: encoder.maxRows,
   }));
 }

@@ -1,5 +1,6 @@
 import type {
   Chunk,
+  EncoderWork,
   PromptLogprobsRequest,
   Sample,
   SampleRequest,
@@ -36,11 +37,43 @@ export interface StepEncoderConfig {
   dynamicRope?: DynamicRope | undefined;
 }
 
+/** Native code checks the arrays' contents, but cannot see their lengths. */
+function encodeWork({ piece, slots, from, to }: EncoderWork): Struct {
+  if (from !== 0 || !piece || !slots) return { piece: null, from, to };
+  const { pixels, width, height, patches, learnedPositions, ropePositions, windowEnds, mergedRows } = piece;
+  const rowCount = patches.length;
+  const positionsPerRow = Math.ceil((learnedPositions?.ids.length ?? 0) / rowCount);
+  const sized = <Values extends ArrayLike<number>>(name: string, values: Values | undefined, length: number) => {
+    if (values && values.length !== length) throw new RangeError(`a piece has ${values.length} ${name}, not ${length}`);
+    return values ?? null;
+  };
+  const fields = {
+    pixels: sized("bytes of pixels", pixels, 3 * width * height),
+    patches,
+    positionIds: sized("position ids", learnedPositions?.ids, rowCount * positionsPerRow),
+    positionWeights: sized("position weights", learnedPositions?.weights, rowCount * positionsPerRow),
+    ropePositions: sized("rope positions", ropePositions, 2 * rowCount),
+    windowEnds: windowEnds ?? null,
+    mergedRows,
+    slots,
+    width,
+    height,
+    rowCount,
+    positionsPerRow,
+    windowCount: windowEnds?.length ?? 0,
+    mergedRowCount: mergedRows.length,
+    slotCount: slots.length,
+  };
+  return { piece: fields, from, to };
+}
+
 /** Flattens a step into an `lb_step`. It reuses its arrays, so a result is valid until the next call. */
 export class StepEncoder {
   readonly #lists = {
     chunks: new StructArray(),
     tokens: new StructArray(),
+    positions: new StructArray(),
+    encoderSlots: new StructArray(),
     ropeThetaScales: new StructArray(),
     blockTables: new StructArray(),
     embeddedRows: new StructArray(),
@@ -61,13 +94,20 @@ export class StepEncoder {
     this.#config = config;
   }
 
-  encode({ chunks, blockCopies = [], defersSampling }: Step): { step: Struct; results: ResultLayout } {
+  encode({ chunks, blockCopies = [], encoderWork = [], defersSampling }: Step): {
+    step: Struct;
+    results: ResultLayout;
+  } {
     const lists = this.#lists;
     for (const list of Object.values(lists)) list.clear();
     this.#bitmasks.length = 0;
     const results: ResultLayout = [];
+    const hasPositions = chunks.some(({ positions, positionDelta }) => positions || positionDelta);
+    const hasSlots = chunks.some(({ encoderSlots }) => encoderSlots);
     for (const chunk of chunks) {
       this.#addChunk(chunk);
+      if (hasPositions) this.#addPositions(chunk);
+      if (hasSlots) this.#addEncoderSlots(chunk);
       if (chunk.promptLogprobs) this.#addPromptLogprobs(chunk, chunk.promptLogprobs, results);
       if (chunk.sample) results.push(this.#addSample(chunk, chunk.sample));
     }
@@ -75,7 +115,8 @@ export class StepEncoder {
     const step = {
       chunks: lists.chunks.array,
       tokens: lists.tokens.array,
-      positions: null,
+      positions: hasPositions ? lists.positions.array : null,
+      encoderSlots: hasSlots ? lists.encoderSlots.array : null,
       ropeThetaScales: this.#config.dynamicRope ? lists.ropeThetaScales.array : null,
       blockTables: lists.blockTables.array,
       embeddedRows: lists.embeddedRows.array,
@@ -85,6 +126,8 @@ export class StepEncoder {
       histories: lists.histories.array,
       bitmasks: defersSampling ? null : this.encodeBitmasks(),
       copies: lists.copies.array,
+      encoderWork: encoderWork.map(encodeWork),
+      encoderWorkCount: encoderWork.length,
       chunkCount: chunks.length,
       embeddedRowCount: lists.embeddedRows.length,
       sampleCount: results.length,
@@ -119,6 +162,18 @@ export class StepEncoder {
       for (let at = start; at < end; at++) lists.ropeThetaScales.float(ropeThetaScale(dynamicRope, promptLength, at));
     }
     for (const blocks of blockTables) lists.blockTables.ints(blocks, 0, Math.ceil(end / blockSize));
+  }
+
+  #addPositions({ start, length, positions, positionDelta = 0 }: Chunk): void {
+    const list = this.#lists.positions;
+    if (positions) list.ints(positions, 0, 3 * length);
+    else for (let at = start + positionDelta; at < start + positionDelta + length; at++) list.int(at).int(at).int(at);
+  }
+
+  #addEncoderSlots({ length, encoderSlots }: Chunk): void {
+    const list = this.#lists.encoderSlots;
+    if (encoderSlots) list.ints(encoderSlots, 0, length);
+    else for (let at = 0; at < length; at++) list.int(NONE);
   }
 
   #addEmbeddedTokens(chunk: Chunk, embeddings: Float32Array): void {

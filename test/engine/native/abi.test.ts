@@ -2,6 +2,7 @@ import { execFileSync } from "node:child_process";
 import { join } from "node:path";
 import koffi from "koffi";
 import { expect, test } from "vitest";
+import { SLICE_ROWS } from "../../../src/engine/models/encoder-plan.ts";
 import * as abi from "../../../src/engine/native/abi.ts";
 import { packagePath } from "../../../src/paths.ts";
 import { scratchFolder } from "../../bench/support.ts";
@@ -39,7 +40,7 @@ test("every struct, enum and constant agrees with the header", () => {
   const members = (names, prefix = "") =>
     names.map((name, value) => `LB_${prefix}${snakeCase(name).toUpperCase()} == ${value}`);
   check([
-    `LB_ABI_VERSION == ${abi.ABI_VERSION} && LB_NONE == ${abi.NONE}`,
+    `LB_ABI_VERSION == ${abi.ABI_VERSION} && LB_NONE == ${abi.NONE} && LB_ENCODER_SLICE_ROWS == ${SLICE_ROWS}`,
     ...[abi.FORMATS, abi.ACTIVATIONS, abi.PACKINGS, abi.WEIGHT_KINDS].flatMap((names) => members(names)),
     ...members(abi.OP_KINDS, "OP_"),
     ...Object.entries(abi.STRUCTS).flatMap(([name, type]) => [...claimsAbout(`lb_${snakeCase(name)}`, type)]),
