@@ -40,8 +40,9 @@ function pointTable(sweep: Sweep): string {
     ["Inputs/s", ({ inputsPerS }) => inputsPerS],
     ["Tokens/s", ({ outputTokensPerS }) => outputTokensPerS],
     ["Per user", ({ outputTokensPerSPerUser }) => outputTokensPerSPerUser],
-    ["Per GPU", ({ gpu }) => gpu?.outputTokensPerSPerGpu],
-    ["J/token", ({ gpu }) => gpu?.joulesPerOutputToken, 3],
+    // Embeddings have only input tokens.
+    ["Per GPU", ({ gpu }) => gpu?.outputTokensPerSPerGpu ?? gpu?.totalTokensPerSPerGpu],
+    ["J/token", ({ gpu }) => gpu?.joulesPerOutputToken ?? gpu?.joulesPerTotalToken, 3],
     [`TTFT ${statistic} ms`, ({ ttftMs }) => ttftMs?.[statistic]],
     [`TPOT ${statistic} ms`, ({ tpotMs }) => tpotMs?.[statistic]],
     [`E2E ${statistic} ms`, ({ e2eMs }) => e2eMs?.[statistic]],
