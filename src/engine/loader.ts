@@ -51,7 +51,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   checkOptions(given);
   checkAddressSpace();
   const { model, options } = applyOptions(await openModel(name, given), given);
-  const images = configureImages(model);
+  const images = configureImages(model, options);
   const candidate = await chooseBackend(model, options);
   const tokenizer = openCheckedTokenizer(model);
   const tokenizerIfAny = tokenizer.catch(() => undefined);
@@ -88,10 +88,13 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   };
 }
 
-function configureImages({ vision, processorConfig, graph }: Model): ImageConfig | undefined {
+function configureImages(
+  { vision, processorConfig, graph }: Model,
+  { maxImages, maxImagePixels }: PipelineOptions,
+): ImageConfig | undefined {
   if (!vision || !graph.encoder) return undefined;
   const processor = createImageProcessor(vision, processorConfig, graph.encoder.maxRows);
-  return { processor, placeholderId: vision.imageTokenId };
+  return { processor, placeholderId: vision.imageTokenId, maxImages, maxImagePixels };
 }
 
 async function openCheckedTokenizer(model: Model): Promise<Tokenizer | undefined> {

@@ -141,11 +141,7 @@ export class Service {
   /** Gives the tokens that a chat's prompt would have, however many. */
   async tokenizeChat(chat: ChatRequest, signal: AbortSignal): Promise<Int32Array> {
     const { fetchImage, release } = this.#fetcher.open(signal);
-    if (chat.images.length === 0)
-      return (this.tokenizer as Tokenizer).encodeChat(chat.messages, chat.kwargs, { signal });
-    void fetchImage;
-    release();
-    throw new ApiError("invalid", "This route takes no images.", "messages");
+    return this.#engine.tokenizeChat(chat, { signal, fetchImage, maxPromptTokens: Infinity }).finally(release);
   }
 
   /** Logs and counts an error that a route sends. An error that this service threw has been counted already. */

@@ -1,6 +1,10 @@
-import { afterAll, beforeAll, expect, test } from "vitest";
-import { MODEL_NAME, type TinyServer, tinyServer, user } from "../server/support.ts";
-import { askPeer } from "./run.ts";
+import { afterAll, beforeAll, expect, onTestFinished, test } from "vitest";
+import { prepareEngine } from "../../src/engine/loader.ts";
+import { packagePath } from "../../src/paths.ts";
+import { MODEL_NAME, startTestServer, type TinyServer, tinyServer, user } from "../server/support.ts";
+import { imagePath } from "../support/images.ts";
+import { tinyModel } from "../support/tiny-model.ts";
+import { askPeer, runPeer } from "./run.ts";
 
 let server: TinyServer;
 let replies: Awaited<ReturnType<typeof askPeer>>;
@@ -46,6 +50,28 @@ test("it raises its own errors, with the field at fault", () => {
     ["BadRequestError", "temperature"],
     ["BadRequestError", "modalities"],
   ]);
+});
+
+test("it sends images, in a message and in a history", async () => {
+  const prepared = await prepareEngine(tinyModel("idefics3"), { threads: 1 });
+  const engine = await prepared.start();
+  const own = await startTestServer(engine);
+  onTestFinished(() => own.close().then(prepared.close));
+  const script = packagePath("test/peers/openai-images_peer.py");
+  const paths = ["exif-6.jpg", "lossy.webp"].map(imagePath);
+  const { first, followUp, refusal } = JSON.parse(await runPeer("openai", "python", [script, own.url, ...paths]));
+  const [photo, other] = paths.map((image) => ({ type: "image" as const, image }));
+  const question = { role: "user", content: [photo, { type: "text" as const, text: "What is it?" }] };
+  const history = [question, { role: "assistant", content: "A photo." }, { role: "user", content: [other] }];
+  const results = await engine.generate([{ messages: [question] }, { messages: history }], { maxTokens: 8 });
+  expect([first, followUp]).toMatchObject(
+    results.map(({ text, promptTokens }) => ({
+      choices: [{ message: { content: text } }],
+      usage: { prompt_tokens: promptTokens },
+    })),
+  );
+  expect(followUp.usage.prompt_tokens_details.cached_tokens).toBeGreaterThan(0);
+  expect(refusal).toEqual(["BadRequestError", "messages[0].content[0]"]);
 });
 
 test("Prometheus's parser finds what Kubernetes inference routers read", () => {

@@ -106,9 +106,9 @@ describe.each([false, true])("with stream %s, a bad request gets its HTTP status
     [CHAT, "messages[0].content", { messages: [{ role: "user" }] }, /is missing/],
     [
       CHAT,
-      "messages[0].content[0].type",
+      "messages[0].content[0]",
       { messages: [{ role: "user", content: [image] }] },
-      /must be text, not 'image_url'/,
+      /is an image, and this model takes only text/,
     ],
     [CHAT, "messages[0].role", { messages: [{ role: "function", content: "4" }] }, /calls that role tool/],
     [CHAT, null, { messages: [{ role: "narrator", content: "Hi" }] }, /Unknown role: narrator/],

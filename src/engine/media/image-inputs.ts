@@ -118,7 +118,7 @@ export class ImageInputs {
       throw new FieldError(
         "messages",
         ({ field, option }) =>
-          `${field("messages")} has ${images.length} images, and the limit is ${maxImages}. Give fewer, or raise ${option("maxImages" as never)}.`,
+          `${field("messages")} has ${images.length} images, and the limit is ${maxImages}. Give fewer, or raise ${option("maxImages")}.`,
       );
     }
     const planned: PlannedImage[] = [];
@@ -177,7 +177,7 @@ export class ImageInputs {
     throw new FieldError(
       "messages",
       ({ option }) =>
-        `is ${width}x${height}, and the limit is ${maxImagePixels} pixels. Scale it down, or raise ${option("maxImagePixels" as never)}`,
+        `is ${width}x${height}, and the limit is ${maxImagePixels} pixels. Scale it down, or raise ${option("maxImagePixels")}`,
     );
   }
 
