@@ -2,6 +2,7 @@ import type { SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts
 import type { StepFunction } from "../../../src/engine/worker/step-loop.ts";
 import { seededRandom } from "../../../src/random.ts";
 import { SIMULATED_VOCAB } from "./simulated-executor.ts";
+import { composePrompt, type SimulatedImage } from "./simulated-vision.ts";
 import { makePrompt, type SimulatedRequest, Simulation } from "./simulation.ts";
 
 function createDraws(seed: number) {
@@ -32,8 +33,31 @@ function drawHybridModel(seed: number, { blockSize, blockCount, sessionLen }: Pa
   };
 }
 
-/** The `hybrid` model has random cache groups and LongRoPE. The other has one group of full attention. */
-export const MODELS = ["full-attention", "hybrid"] as const;
+/** A hybrid model half of the time, with an encoder cache and a pixel budget that may be too small for one image. */
+function drawVisionModel(seed: number, config: Partial<SchedulerConfig>) {
+  const { between, oneOf } = createDraws(seed + 2 ** 21);
+  return {
+    ...oneOf([{}, drawHybridModel(seed, config)]),
+    encoderSlots: oneOf([between(6, 12), between(12, 40), 1000]),
+    imageMemoryBytes: oneOf([1, 500, 10_000]),
+  };
+}
+
+/** Images of one content have one shape. Several contents share each shape, and so their placeholders. */
+function describeImage(content: number): SimulatedImage {
+  const { between, oneOf } = createDraws(content % 5);
+  return {
+    content,
+    pieces: between(1, 3),
+    tokens: between(1, 10),
+    slices: between(1, 5),
+    sliceCost: oneOf([0.5, 20, 900]),
+    bytes: between(50, 200),
+  };
+}
+
+/** The first has one group of full attention. The `hybrid` model has random cache groups and LongRoPE. */
+export const MODELS = ["full-attention", "hybrid", "vision"] as const;
 
 /** One run in which the seed picks the configuration, the arrivals and the faults. `Simulation` checks it. */
 export function runChaos(
@@ -53,7 +77,9 @@ export function runChaos(
     numTokensPerIter: oneOf([undefined, undefined, 1, 7, 40]),
     maxPrefillIters: oneOf([undefined, undefined, 1, 3]),
   };
-  const simulation = new Simulation({ ...config, ...(model === "hybrid" && drawHybridModel(seed, config)) }, loop);
+  const drawModel = { "full-attention": () => ({}), hybrid: drawHybridModel, vision: drawVisionModel }[model];
+  const simulation = new Simulation({ ...config, ...drawModel(seed, config) }, loop);
+  simulation.decoder.drawDelayMs = () => oneOf([0, 20, 20, 600]);
   simulation.executor.brittle = oneOf([false, true]);
   const { blockSize, blockCount, sessionLen } = simulation.config;
   // With sliding windows, a request that is longer than the pool may fit.
@@ -106,10 +132,24 @@ export function runChaos(
     };
   }
 
+  /** Puts images before or after a request's text, or follows up on an earlier prompt with its images. */
+  function addImages(request: SimulatedRequest): SimulatedRequest {
+    const text = Array.from(request.prompt);
+    const earlier = simulation.requests.at(-between(1, 4))?.spec;
+    const isCorrupt = random() < 0.1;
+    if (earlier?.images && random() < 0.2) {
+      return { ...request, prompt: [...earlier.prompt, ...text.slice(-3)], images: earlier.images, isCorrupt };
+    }
+    const images = Array.from({ length: oneOf([1, 1, 2, 3]) }, () => describeImage(between(0, oneOf([9, 255]))));
+    const cut = oneOf([0, text.length, between(0, text.length)]);
+    const composed = composePrompt(text.slice(0, cut), ...images, text.slice(cut));
+    return { ...request, ...composed, isCorrupt, prefixSalt: oneOf([0, 0, 0, 1]) };
+  }
+
   let nextArrivalMs = 0;
   function disturb(): void {
     while (simulation.requests.length < requestCount && nextArrivalMs <= simulation.executor.elapsedMs) {
-      simulation.add(randomRequest());
+      simulation.add(model === "vision" && random() < 0.7 ? addImages(randomRequest()) : randomRequest());
       nextArrivalMs -= meanGapMs * Math.log(1 - random());
     }
     if (random() < cancelChance && simulation.open.size > 0) {

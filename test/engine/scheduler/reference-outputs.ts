@@ -1,7 +1,7 @@
 import type { RequestSpec } from "../../../src/engine/scheduler/request.ts";
 import type { SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
 import { uniformAt } from "../../../src/random.ts";
-import { ReferenceModel } from "./simulated-executor.ts";
+import { fillPlaceholders, ReferenceModel } from "./simulated-executor.ts";
 
 export interface Expected {
   reason: string;
@@ -26,7 +26,7 @@ function findBannedTokens({ prompt, minTokens, stopTokenIds, badWords = [] }: Re
 }
 
 function sampleOutput({ spec, stopsAt, brittle, longRopeAfter }: Case, limit: number, seed: number): Expected {
-  let model = new ReferenceModel(longRopeAfter).after(spec.prompt);
+  let model = new ReferenceModel(longRopeAfter).after(fillPlaceholders(spec.prompt, spec.embeddings));
   const tokenIds: number[] = [];
   const constraint = spec.createConstraint?.();
   while (tokenIds.length < limit) {
@@ -49,7 +49,7 @@ function sampleOutput({ spec, stopsAt, brittle, longRopeAfter }: Case, limit: nu
 /** A naive beam search: every beam is a whole copy, and every step sorts all candidates. */
 function searchBeams({ spec, stopsAt, longRopeAfter }: Case, limit: number): Expected[] {
   const { width, lengthPenalty } = spec.beams;
-  let beams = [{ model: new ReferenceModel(longRopeAfter).after(spec.prompt), tokenIds: [], sum: 0 }];
+  let beams = [{ model: new ReferenceModel(longRopeAfter).after(fillPlaceholders(spec.prompt, spec.embeddings)), tokenIds: [], sum: 0 }];
   let ended = [];
   for (let length = 1; length <= limit && beams.length > 0; length++) {
     const candidates = beams.flatMap(({ model, tokenIds, sum }) =>
@@ -109,7 +109,8 @@ function findOutputLimit({ prompt, maxTokens, beams }: RequestSpec, config: Sche
 export function computeReferenceOutputs(given: Case, config: SchedulerConfig): Expected[] {
   const { beams, choices = 1, minTokens, maxTokens, seed } = given.spec;
   const limit = findOutputLimit(given.spec, config);
-  const refused = limit < Math.max(1, minTokens);
+  const pieces = given.spec.images?.flatMap((image) => image.pieces) ?? [];
+  const refused = limit < Math.max(1, minTokens) || pieces.some(({ tokens }) => tokens > config.encoderSlots);
   const found = beams && !refused ? searchBeams(given, limit) : [];
   return Array.from({ length: choices }, (_, choice) =>
     refused || beams

@@ -2,6 +2,7 @@ import assert from "node:assert";
 import type { Chunk, Executor, Sample, SampleRequest, Step, TokenLogprob } from "../../../src/engine/executor.ts";
 import type { TokenConstraint } from "../../../src/engine/sampling/constraint.ts";
 import type { SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
+import { SimulatedEncoder } from "./simulated-vision.ts";
 
 export const SIMULATED_VOCAB = 4096;
 
@@ -27,6 +28,11 @@ const initialState = (longRope: boolean | undefined) => (longRope ? 0x51ed270b :
 /** The hidden state after a token. Like a real one, it depends on everything before it. */
 function nextState(state: number, token: number): number {
   return mix(state, mix(mix(state, token), 1));
+}
+
+/** The tokens, with the encoder's output in place of each placeholder. */
+export function fillPlaceholders(tokens: Int32Array, imageRows: Float32Array | undefined): Int32Array {
+  return imageRows ? tokens.map((token, position) => imageRows[position] || token) : tokens;
 }
 
 type Draw = Omit<SampleRequest, "params">;
@@ -89,11 +95,11 @@ export function listPromptScores(prompt: ArrayLike<number>, longRope: boolean | 
   });
 }
 
-function scorePrompt({ tokens, start, length, longRope, promptLogprobs }: Chunk): Sample[] {
+function scorePrompt({ tokens, start, length, longRope, promptLogprobs, embeddings }: Chunk): Sample[] {
   if (!promptLogprobs) return [];
   const { first, count } = promptLogprobs;
   assert(first >= start && first + count <= start + length, "a position is scored that its chunk does not compute");
-  return listPromptScores(tokens.subarray(0, first + count + 1), longRope)
+  return listPromptScores(fillPlaceholders(tokens.subarray(0, first + count + 1), embeddings), longRope)
     .slice(first)
     .map((chosen, at) => ({ kind: "token", tokenId: tokens[first + at + 1], logprobs: { chosen, top: [] } }));
 }
@@ -150,6 +156,7 @@ export class SimulatedExecutor implements Executor {
   failNextStep: "submit" | "collect" | undefined;
   readonly #blockSize: number;
   readonly #cache: Int32Array;
+  readonly #encoder: SimulatedEncoder;
   /** One for each cache group; Infinity for full attention. */
   readonly #windows: number[];
   /** A step that failed has no samples. */
@@ -157,13 +164,14 @@ export class SimulatedExecutor implements Executor {
   #lastSamples: Sample[] = [];
   #deferredSampling: (() => void) | undefined;
 
-  constructor({ blockSize, blockCount, cacheGroups = [{ window: null }] }: SchedulerConfig) {
+  constructor({ blockSize, blockCount, cacheGroups = [{ window: null }], encoderSlots = 0 }: SchedulerConfig) {
+    this.#encoder = new SimulatedEncoder(encoderSlots);
     this.#windows = cacheGroups.map(({ window }) => window ?? Infinity);
     this.#blockSize = blockSize;
     this.#cache = new Int32Array(blockSize * blockCount);
   }
 
-  submit({ chunks, blockCopies = [], defersSampling }: Step): void {
+  submit({ chunks, encoderWork = [], blockCopies = [], defersSampling }: Step): void {
     assert(!this.#deferredSampling, "the last step has not sampled");
     assert(this.#uncollected.length < 2, "too many steps are uncollected");
     const [previous] = this.#uncollected;
@@ -180,6 +188,8 @@ export class SimulatedExecutor implements Executor {
       const written = new Set(blockCopies.map(({ to }) => to));
       assert(written.size === blockCopies.length && !blockCopies.some(({ from }) => written.has(from)));
       for (const { from, to } of blockCopies) this.#cache.copyWithin(to * size, from * size, (from + 1) * size);
+      for (const work of encoderWork) this.#encoder.run(work);
+      for (const chunk of chunks) this.#encoder.check(chunk);
       // As in a real layer, every chunk writes before any attends.
       for (const chunk of chunks) this.#forward(chunk, "write");
       const states = chunks.map((chunk) => this.#forward(chunk, "attend"));
@@ -222,7 +232,8 @@ export class SimulatedExecutor implements Executor {
 
   /** Returns the state after the chunk's last token. */
   #forward(chunk: Chunk, phase: "write" | "attend"): number {
-    const { tokens, start, length, blockTables, longRope, lastTokenFromSample } = chunk;
+    const { start, length, blockTables, longRope, lastTokenFromSample } = chunk;
+    const tokens = fillPlaceholders(chunk.tokens, chunk.embeddings);
     const windows = this.#windows;
     assert.equal(blockTables.length, windows.length);
     let state = initialState(longRope);

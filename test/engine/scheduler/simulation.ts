@@ -3,19 +3,21 @@ import { BlockPool } from "../../../src/engine/cache/block-pool.ts";
 import { type Chunk, type Executor, NO_BLOCK, type SamplingParams, type Step } from "../../../src/engine/executor.ts";
 import { maxStepTokens } from "../../../src/engine/scheduler/capacity.ts";
 import type { Outcome, RequestSpec } from "../../../src/engine/scheduler/request.ts";
-import { Scheduler, type SchedulerConfig } from "../../../src/engine/scheduler/scheduler.ts";
+import { Scheduler, type SchedulerConfig, type SchedulerListener } from "../../../src/engine/scheduler/scheduler.ts";
 import { Sequence } from "../../../src/engine/scheduler/sequence.ts";
 import { toSamplingParams } from "../../../src/engine/settings.ts";
 import { runOverlappedStep, runStep, type StepFunction } from "../../../src/engine/worker/step-loop.ts";
 import { uniformAt } from "../../../src/random.ts";
 import { beamMeetsStop, computeReferenceOutputs, countWindowBlocks, type Expected } from "./reference-outputs.ts";
 import {
+  fillPlaceholders,
   listPromptScores,
   SIMULATED_VOCAB,
   SimulatedConstraint,
   SimulatedExecutor,
   SimulatedFailure,
 } from "./simulated-executor.ts";
+import { CORRUPT, listImageRows, SIMULATED_ENCODER, SimulatedDecoder } from "./simulated-vision.ts";
 
 export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prompt">> {
   prompt: ArrayLike<number>;
@@ -25,6 +27,8 @@ export interface SimulatedRequest extends Partial<Omit<RequestSpec, "id" | "prom
   badSpans?: [number, number][];
   /** It has a constraint, which is complete at this length. */
   completeAt?: number;
+  /** Its own copies of its images fail to decode. */
+  isCorrupt?: boolean;
 }
 
 /** One choice of a request. */
@@ -33,6 +37,7 @@ interface TrackedChoice {
   spec: RequestSpec;
   expected: Expected;
   stopsAt: number | undefined;
+  isCorrupt: boolean;
   tokenIds: number[];
   promptScores: number[];
   /** How many samples the scheduler asked for, whether or not they were delivered. */
@@ -74,6 +79,7 @@ export class Simulation {
   readonly config: SchedulerConfig;
   readonly scheduler: Scheduler;
   readonly executor: SimulatedExecutor;
+  readonly decoder: SimulatedDecoder;
   readonly requests: TrackedChoice[] = [];
   readonly open = new Set<TrackedChoice>();
   computedTokens = 0;
@@ -85,7 +91,10 @@ export class Simulation {
   readonly #byBias = new Map<SamplingParams["logitBias"], TrackedChoice>();
   readonly #loop: StepFunction;
   #stepsSinceEnding = 0;
+  #waitsSinceEnding = 0;
   #maxBeamWidth = 1;
+  #maxSlices = 0;
+  #largestImageBytes = 0;
 
   constructor(config: Partial<SchedulerConfig>, loop = runStep) {
     this.#loop = loop;
@@ -99,7 +108,12 @@ export class Simulation {
       ...config,
     };
     this.executor = new SimulatedExecutor(this.config);
-    this.scheduler = new Scheduler(this.config, {
+    const findImage = (id: number, index: number) => {
+      const { spec, isCorrupt } = this.#openRequest(id);
+      return { image: spec.images[index], isCorrupt };
+    };
+    this.decoder = new SimulatedDecoder(findImage, () => this.executor.elapsedMs);
+    const listener: SchedulerListener = {
       onPromptToken: (id, { logprobs }) => this.#openRequest(id).promptScores.push(logprobs.chosen),
       onToken: (id, { tokenId }, role) => {
         const request = this.#openRequest(id);
@@ -110,14 +124,16 @@ export class Simulation {
       onEnd: (id, outcome, cachedTokens) => {
         const request = Object.assign(this.#openRequest(id), { outcome, cachedTokens });
         this.open.delete(request);
-        this.#stepsSinceEnding = 0;
+        this.#stepsSinceEnding = this.#waitsSinceEnding = 0;
         this.#checkOutput(request, outcome);
       },
-    });
+    };
+    const vision = config.encoderSlots ? { model: SIMULATED_ENCODER, decoder: this.decoder } : undefined;
+    this.scheduler = new Scheduler(this.config, listener, vision);
   }
 
   /** Returns the first choice. */
-  add({ prompt, stopsAt, badSpans, completeAt, ...overrides }: SimulatedRequest): TrackedChoice {
+  add({ prompt, stopsAt, badSpans, completeAt, isCorrupt = false, ...overrides }: SimulatedRequest): TrackedChoice {
     const id = this.requests.length;
     const spec: RequestSpec = {
       id,
@@ -130,6 +146,7 @@ export class Simulation {
       seed: id,
       prefixSalt: 0,
       createConstraint: completeAt && (() => new SimulatedConstraint(completeAt)),
+      embeddings: overrides.images && listImageRows(prompt.length, overrides.images),
       ...overrides,
     };
     const { longRopeAfter } = this.config;
@@ -148,6 +165,7 @@ export class Simulation {
         spec,
         expected,
         stopsAt,
+        isCorrupt,
         tokenIds: [],
         promptScores: [],
         requestedSamples: 0,
@@ -156,6 +174,10 @@ export class Simulation {
       this.open.add(request);
     }
     this.#maxBeamWidth = Math.max(this.#maxBeamWidth, spec.beams?.width ?? 1);
+    const { images = [] } = spec;
+    const slices = images.flatMap(({ pieces }) => pieces).reduce((sum, { width }) => sum + width, 0);
+    this.#maxSlices = Math.max(this.#maxSlices, slices);
+    this.#largestImageBytes = Math.max(this.#largestImageBytes, ...images.map(({ peakBytes }) => peakBytes));
     this.#byBias.set(spec.params.logitBias, this.requests[id]);
     const createConstraint = () => {
       this.#constraints.push(new SimulatedConstraint(completeAt));
@@ -173,9 +195,12 @@ export class Simulation {
     assert(request.outcome, "a request outlived its cancellation");
   }
 
-  /** One iteration of the loop. Returns the step that it submitted, which is empty if it only collected. */
+  /** One iteration of the loop. Returns the step that it submitted, which is empty if it only collected or waited. */
   step(whileInFlight?: () => void): Step {
     let submitted: Step = { chunks: [] };
+    if (this.scheduler.blocked) this.#waitForDecoder();
+    for (const [job, result] of this.decoder.takeDue()) this.scheduler.addPixels(job, result);
+    if (this.scheduler.drained) return submitted;
     onSequence = (sequence) => this.#sequences.add(sequence);
     const checked: Executor = {
       busyMs: 0,
@@ -200,7 +225,8 @@ export class Simulation {
       assert(this.scheduler.drained && this.open.size === 0);
     }
     this.#checkBlockAccounting();
-    if (submitted.chunks.length > 0) this.#stepsSinceEnding++;
+    if (this.config.encoderSlots) this.#checkImageMemory();
+    if (submitted.chunks.length > 0 || submitted.encoderWork?.length) this.#stepsSinceEnding++;
     assert(this.#stepsSinceEnding <= this.#countStepsToFinish(), "no request has ended for too long");
     return submitted;
   }
@@ -208,10 +234,29 @@ export class Simulation {
   drain(): Step[] {
     const steps: Step[] = [];
     while (!this.scheduler.drained) steps.push(this.step());
+    while (this.decoder.jobs.size > 0) this.step();
+    assert.equal(this.scheduler.stats().pixelBytes ?? 0, 0, "pixels are still held");
     assert.equal(this.open.size, 0, "a request was lost");
     assert.equal(this.scheduler.stats().heldBlocks, 0);
     assert(this.#constraints.every(({ isFreed }) => isFreed));
     return steps;
+  }
+
+  #waitForDecoder(): void {
+    assert(this.decoder.jobs.size > 0, "the scheduler waits for nothing");
+    this.executor.elapsedMs = Math.max(this.executor.elapsedMs, this.decoder.nextDueMs);
+    // Other requests may have stepped all the while that the oldest waited.
+    this.#stepsSinceEnding = 0;
+    assert(++this.#waitsSinceEnding < 1000, "images are decoded over and over");
+  }
+
+  #checkImageMemory(): void {
+    const { encoderSlots, imageMemoryBytes } = this.config;
+    const { usedEncoderSlots, pixelBytes, peakPixelBytes } = this.scheduler.stats();
+    const decodingBytes = [...this.decoder.jobs.values()].reduce((sum, { bytes }) => sum + bytes, 0);
+    assert(decodingBytes <= pixelBytes, "a decode is not counted");
+    assert(peakPixelBytes <= Math.max(imageMemoryBytes, this.#largestImageBytes), "pixels are over their budget");
+    assert(usedEncoderSlots <= encoderSlots);
   }
 
   /** The most steps that the oldest request can take. */
@@ -219,7 +264,9 @@ export class Simulation {
     const { sessionLen, cacheGroups, longRopeAfter } = this.config;
     // A step computes at least a token for each beam. On a tight pool, sliding windows prefill one beam at a time.
     const stepsPerToken = cacheGroups ? this.#maxBeamWidth : 1;
-    return stepsPerToken * (sessionLen + (longRopeAfter ?? 0)) + 1;
+    // Each beam may need the images again, and so may a switch of rope factors.
+    const encoderSteps = 2 * this.#maxBeamWidth * this.#maxSlices;
+    return stepsPerToken * (sessionLen + (longRopeAfter ?? 0)) + encoderSteps + 1;
   }
 
   #openRequest(id: number): TrackedChoice {
@@ -297,17 +344,20 @@ export class Simulation {
   }
 
   /** By any choice's first token, the first choice has had each score once and in order, unless it was cancelled. */
-  #checkPromptScores({ id, prompt, promptLogprobs }: RequestSpec): void {
+  #checkPromptScores({ id, prompt, promptLogprobs, embeddings }: RequestSpec): void {
     const first = this.requests[id];
     if (this.#cancelled.has(first)) return;
     const longRope = prompt.length > (this.config.longRopeAfter ?? Infinity);
-    assert.deepEqual(first.promptScores, promptLogprobs === undefined ? [] : listPromptScores(prompt, longRope));
+    const scores = promptLogprobs === undefined ? [] : listPromptScores(fillPlaceholders(prompt, embeddings), longRope);
+    assert.deepEqual(first.promptScores, scores);
   }
 
   #checkOutput(request: TrackedChoice, outcome: Outcome): void {
     const { expected, spec } = request;
     if (outcome.reason === "aborted") assert(this.#cancelled.has(request));
-    const interrupted = outcome.reason === "aborted" || ("error" in outcome && outcome.error === "simulated failure");
+    const error = "error" in outcome && outcome.error;
+    if (error === CORRUPT) assert(request.isCorrupt, "a request failed for another's image");
+    const interrupted = outcome.reason === "aborted" || error === "simulated failure" || error === CORRUPT;
     if (!interrupted) assert.equal(outcome.reason, expected.reason);
     if (outcome.reason === "length") this.#checkPromptScores(spec);
     // An interrupted beam search gives its best beams so far, which need not be prefixes of the final ones.
