@@ -1,4 +1,4 @@
-const BINS = 2 ** 15;
+const DEFAULT_BINS = 2 ** 15;
 const FIRST_WIDTH_MS = 0.25;
 
 const MERGES = {
@@ -13,8 +13,13 @@ const MERGES = {
  */
 export class Timeline {
   readonly #series: { values: Float64Array; kind: keyof typeof MERGES }[] = [];
+  readonly #capacity: number;
   #widthMs = FIRST_WIDTH_MS;
   #lengthMs = 0;
+
+  constructor(capacity = DEFAULT_BINS) {
+    this.#capacity = capacity;
+  }
 
   get widthMs(): number {
     return this.#widthMs;
@@ -27,7 +32,7 @@ export class Timeline {
 
   /** One value a bin. `kind` says how two bins become one. */
   series(kind: keyof typeof MERGES): Float64Array {
-    const values = new Float64Array(BINS).fill(MERGES[kind].empty);
+    const values = new Float64Array(this.#capacity).fill(MERGES[kind].empty);
     this.#series.push({ values, kind });
     return values;
   }
@@ -38,7 +43,7 @@ export class Timeline {
 
   /** Must come before any time up to `ms` is binned. */
   extendTo(ms: number): void {
-    while (ms >= BINS * this.#widthMs) {
+    while (ms >= this.#capacity * this.#widthMs) {
       const used = this.bins;
       for (const { values, kind } of this.#series) {
         const { empty, merge } = MERGES[kind];
