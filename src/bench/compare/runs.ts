@@ -36,10 +36,7 @@ const RESULT = z.object({
 });
 
 /** What a run has, and so does each of its slices. */
-export type Measurements = Omit<
-  z.infer<typeof RESULT>,
-  "verdict" | "findings" | "interrupted" | "run" | "engine" | "settings" | "environment"
->;
+export type Measurements = Omit<z.infer<typeof RESULT>, "run" | "engine" | "settings" | "environment">;
 
 export type Run = z.infer<typeof RESULT> & {
   /** Where it came from, for messages. */

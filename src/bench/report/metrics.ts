@@ -3,7 +3,7 @@ import { isOneUncountedChunk } from "./delivery.ts";
 import { LatencySamples } from "./latencies.ts";
 import { type Distribution, Samples } from "./samples.ts";
 import { DEFAULT_SLOW_AFTER_MS, FASTGEN_SPEEDS, fastGenSpeed, meetsSlo, type Slo } from "./slo.ts";
-import { Level, Timeline } from "./timeline.ts";
+import { Level, type Timeline } from "./timeline.ts";
 import { TrafficAccumulator, type TrafficMetrics } from "./traffic.ts";
 
 export interface MetricsOptions {
@@ -51,8 +51,6 @@ export interface Metrics extends TrafficMetrics {
   /** False once some latency has too many samples to keep. Its percentiles are then within 0.05%. */
   exactPercentiles: boolean;
 }
-
-const SLICE_BINS = 256;
 
 function estimateClientLag({ lag, run, dueMs, sentMs }: RequestRecord): number | undefined {
   // Lateness in sending is in the latency only as far as the request left after it was due.
@@ -166,18 +164,4 @@ export class MetricsAccumulator {
     const speed = fastGenSpeed(record);
     for (const level of this.#effective) if (speed > level.tokensPerS) level.count++;
   }
-}
-
-/**
- * The metrics of a short slice of a run. A whole report allocates megabytes, and collecting them would disturb the next
- * slice.
- */
-export function measureSlice(records: RequestRecord[]): Metrics {
-  const timeline = new Timeline(SLICE_BINS);
-  const accumulator = new MetricsAccumulator(timeline, {});
-  for (const record of records) {
-    timeline.extendTo(record.endMs);
-    accumulator.add(record);
-  }
-  return accumulator.metrics();
 }

@@ -36,12 +36,14 @@ export type ReportOptions = MetricsOptions & JudgingOptions;
 
 /** Takes one run's records one at a time, in any order, in bounded memory. */
 export class ReportBuilder {
-  readonly #timeline = new Timeline();
-  readonly #findings = new FindingCollector(this.#timeline);
+  readonly #timeline: Timeline;
+  readonly #findings: FindingCollector;
   readonly #metrics: MetricsAccumulator;
   #run: RunIdentity | undefined;
 
-  constructor(options: MetricsOptions = {}) {
+  constructor(options: MetricsOptions = {}, timelineBins?: number) {
+    this.#timeline = new Timeline(timelineBins);
+    this.#findings = new FindingCollector(this.#timeline);
     this.#metrics = new MetricsAccumulator(this.#timeline, options);
   }
 
@@ -87,8 +89,8 @@ export class ReportBuilder {
   }
 }
 
-export function buildReport(records: Iterable<RequestRecord>, options: ReportOptions): Report {
-  const accumulator = new ReportBuilder(options);
+export function buildReport(records: Iterable<RequestRecord>, options: ReportOptions, timelineBins?: number): Report {
+  const accumulator = new ReportBuilder(options, timelineBins);
   for (const record of records) accumulator.add(record);
   return accumulator.report(options);
 }

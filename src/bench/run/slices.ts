@@ -9,7 +9,7 @@ import { isDecided, type SlicePair } from "../compare/slices.ts";
 import type { Slicing } from "../compare/types.ts";
 import type { Slice } from "../load/driver.ts";
 import { type RequestRecord, type RunIdentity, shiftRecord } from "../record.ts";
-import { type Metrics, measureSlice } from "../report/metrics.ts";
+import { buildReport, type Report } from "../report/report.ts";
 import type { RunResult } from "../saved/run-result.ts";
 import { counted } from "../words.ts";
 import type { Monitor } from "./monitor.ts";
@@ -22,6 +22,9 @@ const SLICE_MS = 250;
 const WARM_UP_MS = 1000;
 /** A run is not given up for its error rate on fewer requests than this, unless no failure is allowed. */
 const LEAST_FOR_ERROR_RATE = 100;
+
+/** A run's timeline takes megabytes. Collecting one for each slice would disturb the slices that follow. */
+const TIMELINE_BINS = 128;
 
 /** A server's gauges were also sampled while it stood idle, so only its counters are kept. */
 const NO_GAUGES = {
@@ -80,22 +83,22 @@ export class SlicedRun {
     return failed > this.#maxErrorRate * Math.max(ended, LEAST_FOR_ERROR_RATE);
   }
 
-  async send(slice: Slice): Promise<Metrics> {
+  async send(slice: Slice): Promise<Report> {
     this.#records = [];
     const idle = this.#untilIdle();
     this.#events.emit("next", slice);
     await idle;
     const records = this.#records;
-    const metrics = measureSlice(records);
+    const report = buildReport(records, { maxErrorRate: this.#maxErrorRate }, TIMELINE_BINS);
     const startMs = records.reduce((first, { dueMs }) => Math.min(first, dueMs), Number.POSITIVE_INFINITY);
     for (const record of records) {
       this.#identity ??= record.run;
       this.#onRecord(shiftRecord(record, this.#identity, this.#clockMs - startMs));
     }
-    this.#clockMs += 1000 * metrics.durationS;
-    this.#requests.failed += metrics.requests.failed;
-    this.#requests.ended += metrics.requests.failed + metrics.requests.completed;
-    return metrics;
+    this.#clockMs += 1000 * report.durationS;
+    this.#requests.failed += report.requests.failed;
+    this.#requests.ended += report.requests.failed + report.requests.completed;
+    return report;
   }
 
   /** It rejects if no slice was sent. */
@@ -147,13 +150,13 @@ export async function alternateSlices(
   async function sendPair(size: number): Promise<boolean> {
     const slice = { from: sent, to: sent + size };
     const beganMs = elapsedMs();
-    const measured: Metrics[] = [];
+    const reports: Report[] = [];
     // A fixed order could keep step with a periodic disturbance, which would then always hit the same side.
     for (const side of uniformAt(seed, sent) < 0.5 ? ([0, 1] as const) : ([1, 0] as const))
-      measured[side] = await sides[side].send(slice);
+      reports[side] = await sides[side].send(slice);
     sent += size;
     if (monitor.wasInterrupted()) return false;
-    if (measured.every(({ requests }) => requests.completed > 0)) pairs.push(measured as [Metrics, Metrics]);
+    if (reports.every(({ requests }) => requests.completed > 0)) pairs.push(reports as [Report, Report]);
     lastPairMs = elapsedMs() - beganMs;
     showProgress(false);
     return !sides.some(({ hasFailed }) => hasFailed) && elapsedMs() + lastPairMs <= 1000 * maxTimeS;

@@ -13,6 +13,9 @@ const LIMITS = {
 /** A suspension matters once it is this long, or this share of the run. */
 const SUSPENSION = { alwaysMs: 5000, share: 0.01 };
 
+/** Up to this many samples take less memory than the histogram that replaces them. */
+const EXACT_SAMPLES = 10_000;
+
 const CROWDED = { clientShare: 1 / 3, busyShare: 0.85 };
 
 function matters(lagMs: number, metricMs: number, { floorMs, share }: typeof LIMITS.median): boolean {
@@ -35,8 +38,8 @@ function crowding(use: Evidence["sharedMachine"]): string | undefined {
 }
 
 export class ClientLateness implements Detector {
-  readonly #sending = new Samples(0);
-  readonly #reading = new Samples(0);
+  readonly #sending = new Samples(EXACT_SAMPLES);
+  readonly #reading = new Samples(EXACT_SAMPLES);
   #suspendedMs = 0;
 
   wasSuspended({ metrics }: Evidence): boolean {
