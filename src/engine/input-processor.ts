@@ -42,7 +42,7 @@ import type { EngineInfo, GenerationSettings, Prompt, Prompts } from "./types.ts
 import type { WorkerRequest } from "./worker/messages.ts";
 
 /** A checked and tokenized request, with every default filled in. */
-export type EngineRequest = Omit<WorkerRequest, "id"> & {
+export type EngineRequest = Omit<WorkerRequest, "id" | "images"> & {
   choices: number;
   padId: number | undefined;
   /** Set if the reply may have reasoning or tool calls. */
