@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { expect, test } from "vitest";
 import { checkFit, suggestChanges } from "../../src/engine/cache/fit.ts";
 import { openModel } from "../../src/engine/models/open.ts";
+import { applyOptions } from "../../src/engine/models/overrides.ts";
 import { packagePath } from "../../src/paths.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 import { Shell } from "./support.ts";
@@ -75,6 +76,35 @@ withConfigs("a 70B model's plan gives each rank's share, and what to change if i
   expect((await doctor("--memory", "48GB", "--model-format", "awq")).stdout).toMatch(
     /40.6 GB, in awq int4 and bf16.*It fits/s,
   );
+});
+
+withConfigs("a vision model's plan has its encoder's weights, workspace and cache", async () => {
+  const plan = async (path, options, onGpu) => {
+    const opened = await openModel(path, { dummyWeights: true });
+    const { model, options: resolved } = applyOptions(opened, options);
+    return checkFit(await model.fetchCheckpoint(), resolved, { onGpu, bytes: 80e9 });
+  };
+  const qwen3 = (size) => join(PUBLISHED, `../current-configs/Qwen--Qwen3-VL-${size}-Instruct.json`);
+  expect((await plan(qwen3("30B-A3B"), {}, true)).weightBytes / 62.14e9).toBeCloseTo(1, 2);
+  for (const [onGpu, valueBytes] of [
+    [true, 2],
+    [false, 4],
+  ]) {
+    const { weightBytes, workspaceBytes, vision, tokens, bytesPerToken } = await plan(
+      qwen3("2B"),
+      { numTokensPerIter: 512, sessionLen: 900 },
+      onGpu,
+    );
+    expect(weightBytes / 4.255e9).toBeCloseTo(1, 2);
+    // An image of 900 tokens and 4,096 spare slots, in four planes. Its 3,600 patches need Q, K, V and a residual.
+    expect(vision.cacheBytes).toBe((900 + 4096) * 4 * 2048 * valueBytes);
+    expect(vision.workspaceBytes).toBeGreaterThan(3600 * 1024 * (3 * valueBytes + 4));
+    expect(workspaceBytes).toBeGreaterThan(vision.totalBytes);
+    expect((tokens * bytesPerToken) / (80e9 - weightBytes - workspaceBytes)).toBeCloseTo(0.8, onGpu ? 1 : 3);
+  }
+  // The encoder's 665 million parameters and the embedding stay in 16 bits.
+  const awq = await plan(published("Qwen--Qwen2-VL-2B-Instruct-AWQ"), {}, true);
+  expect(awq.weightBytes / (2 * 665e6 + 2 * 233e6 + 0.53 * 1310e6)).toBeCloseTo(1, 1);
 });
 
 withConfigs("where no one flag makes a session fit, several are named together", async () => {

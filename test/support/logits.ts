@@ -1,22 +1,66 @@
-import { readFileSync } from "node:fs";
 import { expect } from "vitest";
+import { type EncoderWork, NO_SLOT } from "../../src/engine/executor.ts";
+import { listSliceFlops } from "../../src/engine/models/encoder-plan.ts";
 import { listOperands } from "../../src/engine/models/graph.ts";
 import { type LayoutOptions, layOutModel } from "../../src/engine/models/layout.ts";
 import { openModel } from "../../src/engine/models/open.ts";
+import {
+  layOutPiece,
+  listMropePositions,
+  measurePiece,
+  measureTokenGrid,
+  type PlacedGrid,
+  type Vision,
+} from "../../src/engine/models/vision.ts";
 import { ensureLibrary } from "../../src/engine/native/build.ts";
 import { createNativeExecutor, type NativeExecutorOptions } from "../../src/engine/native/executor.ts";
-import { packagePath } from "../../src/paths.ts";
 import { GREEDY } from "./steps.ts";
-import { modelFixture, type TinyModelName } from "./tiny-model.ts";
+import { modelFixture, readFixtureFile, type TinyModelName, type VisionModelName } from "./tiny-model.ts";
 
 const BLOCK_SIZE = 32;
 
 /** With no library, the CPU's is used. */
-export type Loaded = Pick<NativeExecutorOptions, "layout" | "gpu"> & { library?: string };
+export type Loaded = Pick<NativeExecutorOptions, "layout" | "gpu"> & {
+  library?: string;
+  vision?: Vision;
+  /** Changes the inputs that stand for the images, to show that the check can fail. */
+  damage?(images: EncodedImages): void;
+};
+
+export interface EncodedImages {
+  encoderWork: EncoderWork[];
+  /** For all of the fixture's tokens. */
+  slots: Int32Array;
+  positions: Int32Array | undefined;
+}
+
+/** The work that encodes the pixels from transformers' processor. A placeholder's slot is its index in the prompt. */
+function encodeImages(name: VisionModelName, { vision, layout, damage }: Loaded): EncodedImages {
+  const { pieces, tokens } = modelFixture(name);
+  const pixels = readFixtureFile(name, "rgb");
+  const slots = Int32Array.from(tokens, (token, at) => (token === vision.imageTokenId ? at : NO_SLOT));
+  const placeholders = slots.filter((slot) => slot !== NO_SLOT);
+  const grids: PlacedGrid[] = [];
+  let [byte, row] = [0, 0];
+  const encoderWork = pieces.map((size) => {
+    const measured = measurePiece(vision, size);
+    const own = pixels.subarray(byte, byte + 3 * size.width * size.height);
+    const piece = { ...size, ...layOutPiece(vision, size), pixels: own };
+    const taken = placeholders.slice(row, row + measured.outputRows);
+    grids.push({ ...measureTokenGrid(vision, size), start: taken[0] });
+    byte += own.length;
+    row += measured.outputRows;
+    return { piece, slots: taken, from: 0, to: listSliceFlops(layout.checkpoint.graph.encoder, measured).length };
+  });
+  expect([byte, row]).toEqual([pixels.length, placeholders.length]);
+  const images = { encoderWork, slots, positions: vision.mrope && listMropePositions(grids, 0, tokens.length) };
+  damage?.(images);
+  return images;
+}
 
 export async function load(folder: string, options: LayoutOptions = {}, onGpu = false): Promise<Loaded> {
   const model = await openModel(folder, { onNotice() {} });
-  return { layout: layOutModel(await model.fetchCheckpoint(), options, onGpu) };
+  return { layout: layOutModel(await model.fetchCheckpoint(), options, onGpu), vision: model.vision };
 }
 
 /** The whole next-token distribution at each of the fixture's positions, row after row. */
@@ -34,14 +78,23 @@ export async function predict(name: TinyModelName, loaded: Loaded): Promise<Floa
   const sample = { params: { ...GREEDY, logprobs: vocabSize }, uniform: 0, banned: [] };
   const logprobs = new Float32Array(fixture.positions.length * vocabSize).fill(Number.NaN);
   const library = loaded.library ?? (await ensureLibrary());
-  const executor = createNativeExecutor({ ...loaded, library, threads: 1, blockSize: BLOCK_SIZE, blockCount });
+  const images = loaded.vision && encodeImages(name as VisionModelName, loaded);
+  const sizes = { blockSize: BLOCK_SIZE, blockCount, encoderSlots: images?.slots.length };
+  const executor = createNativeExecutor({ ...loaded, ...sizes, library, threads: 1 });
   try {
+    for (const work of images?.encoderWork ?? []) {
+      executor.submit({ chunks: [], encoderWork: [work] });
+      executor.collect();
+    }
     let start = 0;
     for (const [row, position] of fixture.positions.entries()) {
+      const end = position + 1;
+      const chunk = { tokens, start, length: end - start, blockTables, sample, longRope, promptLength: 1 };
+      const encoderSlots = images?.slots.subarray(start, end);
       executor.submit({
-        chunks: [{ tokens, start, length: position + 1 - start, blockTables, sample, longRope, promptLength: 1 }],
+        chunks: [{ ...chunk, encoderSlots, positions: images?.positions?.subarray(3 * start, 3 * end) }],
       });
-      start = position + 1;
+      start = end;
       const [result] = executor.collect();
       const top = result?.kind === "token" ? (result.logprobs?.top ?? []) : [];
       for (const { tokenId, logprob } of top) logprobs[row * vocabSize + tokenId] = logprob;
@@ -52,12 +105,15 @@ export async function predict(name: TinyModelName, loaded: Loaded): Promise<Floa
   return logprobs;
 }
 
+export const expectedLogprobs = (name: TinyModelName) =>
+  new Float32Array(Uint8Array.from(readFixtureFile(name, "logprobs.f32")).buffer);
+
 /** NaN if any value is, which fails every comparison. */
 export async function largestError(name: TinyModelName, loaded: Loaded): Promise<number> {
-  const expected = readFileSync(packagePath("test/fixtures/models", `${name}.logprobs.f32`));
+  const expected = expectedLogprobs(name);
   const actual = await predict(name, loaded);
-  expect(actual.byteLength).toBe(expected.length);
-  return largestGap(actual, new Float32Array(Uint8Array.from(expected).buffer));
+  expect(actual.length).toBe(expected.length);
+  return largestGap(actual, expected);
 }
 
 export const largestGap = (a, b) => a.reduce((worst, value, at) => Math.max(worst, Math.abs(value - b[at])), 0);

@@ -34,6 +34,12 @@ function findMemory({ backend }: PipelineOptions, given: number | undefined): Me
   }
 }
 
+function describeVisionShare({ vision: { workspaceBytes, cacheBytes, imageBytes, totalBytes } }: Fit): string {
+  if (totalBytes === 0) return "";
+  const images = imageBytes > 0 ? `, ${formatBytes(imageBytes)} for decoded images` : "";
+  return `, with ${formatBytes(workspaceBytes)} for the vision encoder${images} and ${formatBytes(cacheBytes)} for the encoder cache`;
+}
+
 function describeFit(
   { name, architecture, graph }: Model,
   fit: Fit,
@@ -57,7 +63,7 @@ function describeFit(
         : `${formatBytes(bytes)} on the CPU, for ${counted(ranks, "rank")}`,
     ],
     ["Weights", `${formatBytes(fit.weightBytes)}${each}, in ${formats.weightFormat}`],
-    ["Workspace", `about ${formatBytes(fit.workspaceBytes)}${each}`],
+    ["Workspace", `about ${formatBytes(fit.workspaceBytes)}${each}${describeVisionShare(fit)}`],
     [
       "Cache",
       `${formatBytes(fit.tokens * fit.bytesPerToken)}${each}, in ${formats.cacheFormat}, at ${grouped(fit.bytesPerToken)} bytes a token`,

@@ -7,12 +7,13 @@ import { listPossibleRanks } from "../models/sharding.ts";
 import type { Checkpoint } from "../models/types.ts";
 import { countSequenceBlocks } from "../scheduler/capacity.ts";
 import {
-  CPU_RUNTIME_BYTES,
+  estimateCpuRuntime,
   estimateGpuWorkspace,
   findGpuLimits,
   GPU_RESERVE_BYTES,
   planCpuMemory,
   planGpuMemory,
+  planVisionMemory,
 } from "./sizing.ts";
 
 /** What CUDA itself takes from a GPU, before anything is loaded. It varies with the driver. */
@@ -30,6 +31,8 @@ export interface Fit {
   layout: ModelLayout;
   weightBytes: number;
   workspaceBytes: number;
+  /** The part of the workspace that is for images. */
+  vision: ReturnType<typeof planVisionMemory>;
   bytesPerToken: number;
   /** What the cache holds in all layers. 0 if the model does not fit. */
   tokens: number;
@@ -42,12 +45,17 @@ export interface Fit {
 export function checkFit(checkpoint: Checkpoint, options: ResolvedOptions, { onGpu, bytes }: Memory): Fit {
   const layout = layOutModel(checkpoint, options, onGpu);
   const groups = layout.cacheGroups.length;
+  const vision = planVisionMemory(layout, options, onGpu);
   const sizes = {
     layout,
     weightBytes: countWeightBytes(layout),
     workspaceBytes: onGpu
-      ? estimateGpuWorkspace(layout, findGpuLimits(layout, options)) + GPU_RESERVE_BYTES + CUDA_CONTEXT_BYTES
-      : CPU_RUNTIME_BYTES / layout.ranks,
+      ? estimateGpuWorkspace(layout, findGpuLimits(layout, options)) +
+        vision.totalBytes +
+        GPU_RESERVE_BYTES +
+        CUDA_CONTEXT_BYTES
+      : estimateCpuRuntime(layout, options) / layout.ranks,
+    vision,
     bytesPerToken: groups * countBlockBytes(layout, 1),
   };
   try {

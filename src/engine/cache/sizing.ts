@@ -4,13 +4,14 @@ import { availableMemory } from "../../system-memory.ts";
 import { type Axis, type Encoder, listOperands, type Op, sumSizes } from "../models/graph.ts";
 import { assignBuffers, countBlockBytes, countWeightBytes, layOutModel, type ModelLayout } from "../models/layout.ts";
 import type { ResolvedOptions } from "../models/overrides.ts";
-import { sliceAxis } from "../models/sharding.ts";
+import { countColumns } from "../models/sharding.ts";
 import type { Checkpoint } from "../models/types.ts";
 import type { GpuLimits } from "../native/abi.ts";
 import { CudaProblem, TOO_LITTLE_MEMORY } from "../native/cuda/problem.ts";
 import { optionName } from "../options.ts";
 import { maxStepTokens } from "../scheduler/capacity.ts";
 import type { SchedulerConfig } from "../scheduler/scheduler.ts";
+import { estimateEncoderMemory } from "./encoder-memory.ts";
 
 const DEFAULT_MAX_BATCH_SIZE = 256;
 const DEFAULT_BLOCK_SIZE = 32;
@@ -21,7 +22,7 @@ const MIN_SPARE_ENCODER_SLOTS = 4096;
 /** The CPU's cache takes memory only as it fills, and shares it with other programs, so idle prefixes get a part. */
 const CPU_PREFIX_CACHE = { share: 0.25, maxBytes: 4 * 2 ** 30, maxTokens: 2 ** 18 };
 /** The threads' heaps and the CPU's workspace. */
-export const CPU_RUNTIME_BYTES = 250e6;
+const CPU_RUNTIME_BYTES = 250e6;
 /** What a GPU takes after its cache is allocated: CUDA graphs, and kernels that load on first use. */
 export const GPU_RESERVE_BYTES = 400e6;
 const CUBLAS_WORKSPACE_BYTES = 32 * 2 ** 20;
@@ -75,12 +76,17 @@ function countBlocks(cache: CacheRequest, freeBytes: number, maxBytes: number): 
 }
 
 /** Refuses a model or a cache that memory cannot hold. */
-export function countCpuBlocks(cache: CacheRequest, weightBytes: number, availableBytes: number): number {
-  const freeBytes = availableBytes - weightBytes - CPU_RUNTIME_BYTES;
+export function countCpuBlocks(
+  cache: CacheRequest,
+  weightBytes: number,
+  availableBytes: number,
+  runtimeBytes = CPU_RUNTIME_BYTES,
+): number {
+  const freeBytes = availableBytes - weightBytes - runtimeBytes;
   if (freeBytes >= cache.blockBytes) return countBlocks(cache, freeBytes, freeBytes);
   throw new InputError(
     `The model does not fit in memory: it needs ${formatBytes(weightBytes)} for its weights, ` +
-      `${formatBytes(CPU_RUNTIME_BYTES)} to run and room for a cache, and ${formatBytes(availableBytes)} is available. ` +
+      `${formatBytes(runtimeBytes)} to run and room for a cache, and ${formatBytes(availableBytes)} is available. ` +
       `Use a smaller model, ${optionName("quantize")} or a 4-bit release, free some memory, or raise \`ulimit -v\` if it is set.`,
   );
 }
@@ -136,6 +142,24 @@ function configureScheduler(
   };
 }
 
+/** What images take in each rank. On the CPU, decoded images share that memory with the encoder. */
+export function planVisionMemory(layout: ModelLayout, options: ResolvedOptions, onGpu: boolean) {
+  const config = configureScheduler(layout, options, onGpu ? "cuda" : "cpu");
+  const { encoderSlots = 0, imageMemoryBytes = 0 } = config;
+  const { workspaceBytes, cacheBytes } = estimateEncoderMemory(
+    layout,
+    encoderSlots,
+    onGpu ? maxStepTokens(config) : undefined,
+  );
+  const imageBytes = onGpu ? 0 : imageMemoryBytes / layout.ranks;
+  return { workspaceBytes, cacheBytes, imageBytes, totalBytes: workspaceBytes + cacheBytes + imageBytes };
+}
+
+/** What all ranks take beside their weights and the KV cache. */
+export function estimateCpuRuntime(layout: ModelLayout, options: ResolvedOptions): number {
+  return CPU_RUNTIME_BYTES + layout.ranks * planVisionMemory(layout, options, false).totalBytes;
+}
+
 /** Never less than one full context, so that the next turn of a chat can hit. */
 export function choosePrefixCacheTokens(
   cache: Pick<CacheRequest, "blockSize" | "blockBytes" | "sessionLen">,
@@ -158,11 +182,12 @@ export function planCpuMemory(
   const { cacheBlocks, cacheMaxEntryCount } = options;
   const weightBytes = layout.ranks * countWeightBytes(layout);
   const blockBytes = layout.ranks * groups * countBlockBytes(layout, config.blockSize);
+  const runtimeBytes = estimateCpuRuntime(layout, options);
   const prefixCacheTokens =
     options.prefixCacheTokens ??
-    choosePrefixCacheTokens({ ...config, blockBytes }, availableBytes - weightBytes - CPU_RUNTIME_BYTES);
+    choosePrefixCacheTokens({ ...config, blockBytes }, availableBytes - weightBytes - runtimeBytes);
   const cache = { ...config, blockBytes, prefixCacheTokens, cacheBlocks, cacheMaxEntryCount };
-  const blockCount = groups * countCpuBlocks(cache, weightBytes, availableBytes);
+  const blockCount = groups * countCpuBlocks(cache, weightBytes, availableBytes, runtimeBytes);
   return { layout, scheduling: { ...config, blockCount, prefixCacheTokens } };
 }
 
@@ -182,7 +207,7 @@ export function findGpuLimits(layout: ModelLayout, options: ResolvedOptions): Gp
 /** About what each GPU allocates beside its weights: activations, GEMM scratch, logits and cuBLASLt's workspace. */
 export function estimateGpuWorkspace(layout: ModelLayout, { maxStepTokens, maxSamples }: GpuLimits): number {
   const { graph } = layout.checkpoint;
-  const width = (axes: Axis[]) => axes.reduce((sum, axis) => sum + sliceAxis(axis, layout, 0).count, 0);
+  const width = (axes: Axis[]) => countColumns(axes, layout);
   const gemmScratch = (op: Op) => (op.kind === "linear" && op.weight.gated ? width(op.weight.rows) : 0);
   const actOrderScratch = (op: Op) =>
     op.kind === "linear" && layout.weightFormats.get(op.weight) === "int4" ? width([op.weight.columns]) : 0;
@@ -207,7 +232,8 @@ export function planGpuMemory(checkpoint: Checkpoint, options: ResolvedOptions, 
   const blockBytes = groups * countBlockBytes(layout, config.blockSize);
   const cache = { ...config, blockBytes, prefixCacheTokens, cacheBlocks, cacheMaxEntryCount };
   const limits = findGpuLimits(layout, options);
-  const [weightBytes, workspaceBytes] = [countWeightBytes(layout), estimateGpuWorkspace(layout, limits)];
+  const weightBytes = countWeightBytes(layout);
+  const workspaceBytes = estimateGpuWorkspace(layout, limits) + planVisionMemory(layout, options, true).totalBytes;
   const freeBytes = availableBytes - weightBytes - workspaceBytes;
   if (freeBytes - GPU_RESERVE_BYTES < blockBytes) {
     throw gpuOutOfMemory(

@@ -21,6 +21,11 @@ function applyRopeScaling(model: Model, { ropeScalingFactor: factor }: PipelineO
   if (!rope) {
     throw new InputError(`${optionName("ropeScalingFactor")} is set, but ${model.name} has no RoPE. Leave it out.`);
   }
+  if (rope.axes) {
+    throw new InputError(
+      `${optionName("ropeScalingFactor")} cannot scale the M-RoPE of ${model.name}. Leave it out, or set YaRN in its config.`,
+    );
+  }
   return { ...model, dynamicRope: { factor, from: model.maxPositions, rotaryDims: 2 * rope.frequencies.length } };
 }
 

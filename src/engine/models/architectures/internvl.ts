@@ -58,6 +58,7 @@ export const internvl: VisionArchitecture = {
     const { hiddenSize, patchSize, epsilon } = shape;
     const layers = readFeatureLayers(config, shape.layers, -1);
     const norm = readNorm(vit);
+    const hasFinalNorm = !vit.flag("use_mean_pooling", true);
     const vision: Vision = {
       family: "internvl",
       imageTokenId: readImageToken(config, decoder, 151_667),
@@ -84,10 +85,9 @@ export const internvl: VisionArchitecture = {
       h = e[norm](x, `${name}.layernorm_after`, epsilon);
       x = e.addScaled(x, vitMlp(e, h, [`${name}.mlp.fc1`, `${name}.mlp.fc2`], shape), `${name}.lambda_2`);
     }
-    const hasFinalNorm =
-      !vit.flag("use_mean_pooling", true) &&
-      (!config.has("vision_feature_layer") || config.is("vision_feature_layer", -1));
-    if (hasFinalNorm) x = e.layerNorm(x, "vision_tower.layernorm", epsilon);
+    // transformers applies the final norm only if the last layer is named as -1.
+    const isLast = config.withDefaults({ vision_feature_layer: -1 }).is("vision_feature_layer", -1);
+    if (hasFinalNorm && isLast) x = e.layerNorm(x, "vision_tower.layernorm", epsilon);
     x = e.layerNorm(e.merge(x, vision.mergeSize), "multi_modal_projector.layer_norm", 1e-5);
     return {
       decoder,
@@ -95,7 +95,7 @@ export const internvl: VisionArchitecture = {
       vision: { ...vision, positionTable: { side, lookup: "nearest" } },
       unusedTensors: [
         ...listLayers("vision_tower.encoder.layer", layers, shape.layers),
-        ...(vit.flag("use_mean_pooling", true) ? [] : ["vision_tower.layernorm."]),
+        ...(hasFinalNorm ? ["vision_tower.layernorm."] : []),
         "vision_tower.embeddings.mask_token",
       ],
     };

@@ -28,18 +28,23 @@ export const QWEN_VL_PREFIXES = {
 
 const VIT_DEFAULTS = { depth: 32, num_heads: 16, patch_size: 14, temporal_patch_size: 2, spatial_merge_size: 2 };
 /** The processor refuses an image that is longer than this for its width. */
-const MAX_ASPECT_RATIO = 200;
+export const QWEN_MAX_ASPECT_RATIO = 200;
+
+/** In pixels. The processor resizes an image whose area is outside them. */
+export function readQwenAreaLimits(processor: Config): { minArea: number; maxArea: number } {
+  const size = processor.sectionOrEmpty("size");
+  const read = (key: string, edge: string, fallback: number) => processor.size(key, size.size(edge, fallback));
+  return {
+    minArea: read("min_pixels", "shortest_edge", 56 * 56),
+    maxArea: read("max_pixels", "longest_edge", 28 * 28 * 1280),
+  };
+}
 
 /** The most tokens in one image. The processor rounds up a small image's sides, and a thin image's shorter one. */
 function countMaxTokens(processor: Config, tokenPixels: number): number {
-  const size = processor.sectionOrEmpty("size");
-  const read = (key: string, edge: string, fallback: number) =>
-    processor.size(key, size.size(key, size.size(edge, fallback))) / tokenPixels;
-  const [least, most] = [
-    read("min_pixels", "shortest_edge", 56 * 56),
-    read("max_pixels", "longest_edge", 28 * 28 * 1280),
-  ];
-  const longestSide = (tokens: number) => Math.sqrt(MAX_ASPECT_RATIO * tokens);
+  const { minArea, maxArea } = readQwenAreaLimits(processor);
+  const [least, most] = [minArea / tokenPixels, maxArea / tokenPixels];
+  const longestSide = (tokens: number) => Math.sqrt(QWEN_MAX_ASPECT_RATIO * tokens);
   return Math.ceil(Math.max(most, longestSide(most), least + longestSide(least) + Math.sqrt(least) + 1));
 }
 
