@@ -12,6 +12,8 @@ namespace {
 template <class T, int Size>
 struct EncoderTiling : Tiling<T, (Size <= 64 ? 64 : 128), false, false> {
   static constexpr int kSize = Size, kPieces = Size / 8;
+  // Two tiles of queries with the widest heads would spill registers.
+  static constexpr int kRowTiles = Size > 80 ? 1 : 2, kQueries = EncoderTiling::kWarps * kRowTiles * 16;
 };
 
 // `from` is a head of the first row. Rows from `count` on, and dimensions beyond the head's, become zeros.
