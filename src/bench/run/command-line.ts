@@ -2,7 +2,7 @@
 import { split } from "shlex";
 import { InputError, messageOf } from "../../errors.ts";
 import { SECRET_NAME } from "../targets/secrets.ts";
-import type { LaunchOptions } from "./launch.ts";
+import { type LaunchOptions, listKeysIn } from "./launch.ts";
 
 export interface ServerCommand extends Required<Pick<LaunchOptions, "command" | "env" | "secrets">> {
   /** The command as given, with its secrets hidden. */
@@ -10,6 +10,8 @@ export interface ServerCommand extends Required<Pick<LaunchOptions, "command" | 
 }
 
 const ASSIGNMENT = /^([a-z_]\w*)=(.*)$/is;
+/** As in HF_HUB_DISABLE_IMPLICIT_TOKEN=1. */
+const SWITCH = /^(0|1|true|false)$/i;
 const SHELL_OPERATOR = /^(&&?|\|\|?|;|[12&]?>.*|<)$/;
 
 /** `what` names the text in an error, which can't quote it: it may hold a key. */
@@ -21,11 +23,20 @@ export function splitWords(text: string, what: string): string[] {
   }
 }
 
+/** A word may hold words of its own: a script for `sh -c`, JSON, a header, or a URL's query. */
+function splitFurther(word: string): string[] {
+  return word
+    .replace(/"\s*:\s*"|:\s+(?:(?:bearer|basic)\s+)?/gi, "=")
+    .split(/[\s"'{},;?&]+/)
+    .filter(Boolean);
+}
+
 /** The values of flags and variables that are named like secrets, and the passwords in URLs. */
 function findSecrets(words: string[]): string[] {
   return words.flatMap((word, at) => {
-    const [, name = "", value = ""] = /^([\w-]+)=(.+)/s.exec(word) ?? [];
-    if (SECRET_NAME.test(name)) return value;
+    // There may be several names, as in --env=HF_TOKEN=...
+    const named = [...word.matchAll(/([\w-]+)=(?=(.+))/gs)].find(([, name = ""]) => SECRET_NAME.test(name));
+    if (named && !/[\s?]/.test(word.slice(0, named.index))) return named[2] as string;
     const password = /:\/\/[^/:@]*:([^/]+)@/.exec(word)?.[1];
     if (password) return password;
     // A flag may take several keys.
@@ -44,7 +55,10 @@ export function parseServerCommand(text: string, what: string): ServerCommand {
   const programAt = words.findIndex((word) => !ASSIGNMENT.test(word));
   if (programAt < 0) throw new InputError(`There is no program in ${what}.`);
   const env = Object.fromEntries(words.slice(0, programAt).map((word) => ASSIGNMENT.exec(word)?.slice(1) ?? []));
-  const secrets = findSecrets(words);
-  const hide = (word: string) => secrets.reduce((shown, secret) => shown.replaceAll(secret, "[hidden]"), word);
+  const found = [words, ...words.map(splitFurther)].flatMap(findSecrets);
+  const secrets = [...new Set(found)].filter((value) => !SWITCH.test(value));
+  // The user's shell may have put a key anywhere. The longest go first, since one may hold another.
+  const hidden = [...secrets, ...listKeysIn(process.env)].sort((a, b) => b.length - a.length);
+  const hide = (word: string) => hidden.reduce((shown, secret) => shown.replaceAll(secret, "[hidden]"), word);
   return { name: words.map(hide).join(" "), command: words.slice(programAt), env, secrets };
 }

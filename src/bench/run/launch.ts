@@ -68,6 +68,15 @@ const SPAWN_ERRORS: Record<string, string> = {
   EACCES: "it is not an executable file",
 };
 
+/** The values of the variables that are named like keys. */
+export function listKeysIn(env: NodeJS.ProcessEnv): string[] {
+  return Object.entries(env)
+    .flatMap(([name, value = ""]) =>
+      SECRET_NAME.test(name) && value.length >= SHORTEST_KEY ? listSecretParts(value) : [],
+    )
+    .filter(Boolean);
+}
+
 async function quoteLog(logPath: string): Promise<string> {
   await using file = await open(logPath);
   const position = Math.max(0, (await file.stat()).size - LOG_TAIL.bytes);
@@ -134,10 +143,7 @@ export async function launchServer(options: LaunchOptions): Promise<LaunchedServ
   const command = options.command.map(withPort);
   const env = { ...process.env };
   for (const [name, value] of Object.entries(options.env ?? {})) env[name] = withPort(value);
-  const keys = Object.entries(env).flatMap(([name, value = ""]) =>
-    SECRET_NAME.test(name) && value.length >= SHORTEST_KEY ? listSecretParts(value) : [],
-  );
-  const secrets = [...keys, ...(options.secrets ?? [])];
+  const secrets = [...listKeysIn(env), ...(options.secrets ?? [])];
   signal?.throwIfAborted();
   mkdirSync(dirname(logPath), { recursive: true });
   writeFileSync(logPath, "");

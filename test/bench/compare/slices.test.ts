@@ -173,3 +173,18 @@ test("a server's command is split without a shell, and named without its secrets
   expect(() => parseServerCommand("serve {port} --api-key 'k1", "it")).toThrow(/^(?!.*k1).*Check its quotes/);
   expect(() => parseServerCommand("PORT={port}", "it")).toThrow("no program");
 });
+
+test.each([
+  ["sh -c 'serve --api-key sesame --port {port}'", "sh -c serve --api-key [hidden] --port {port}"],
+  ["sh -c 'cd x; HF_TOKEN=sesame serve {port}'", "sh -c cd x; HF_TOKEN=[hidden] serve {port}"],
+  ["docker run --env=HF_TOKEN=sesame image", "docker run --env=HF_TOKEN=[hidden] image"],
+  [`serve --auth-config '{"api_key": "sesame"}'`, 'serve --auth-config {"api_key": "[hidden]"}'],
+  ["serve -H 'Authorization: Bearer sesame'", "serve -H Authorization: Bearer [hidden]"],
+  ["serve --to 'http://h/?key=sesame&a=b'", "serve --to http://h/?key=[hidden]&a=b"],
+  ["serve --login from-the-environment", "serve --login [hidden]"],
+  ["NO_TOKEN=1 serve llama-3.1", "NO_TOKEN=1 serve llama-3.1"],
+])("the command %s is named without its secret", (text, name) => {
+  vi.stubEnv("SOME_TOKEN", "from-the-environment");
+  expect(parseServerCommand(text, "it").name).toBe(name);
+  vi.unstubAllEnvs();
+});
