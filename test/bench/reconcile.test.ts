@@ -1,6 +1,6 @@
 import { describe, expect, test } from "vitest";
 import { buildReport } from "../../src/bench/report/report.ts";
-import { judgePoint } from "../../src/bench/sweep/point.ts";
+import { listMisses } from "../../src/bench/sweep/point.ts";
 import { countMinInputTokens } from "../../src/bench/targets/reconcile.ts";
 import { runOnServer, surveyServers } from "./simulated-servers.ts";
 import { chatWith, DONE, delta, event, REQUEST, scriptedServer } from "./targets/scripted-server.ts";
@@ -79,8 +79,7 @@ test("usage with no output has an end-to-end latency, and misses an SLO on what 
   const { report, records, codes } = await runOnServer({ reasoningShare: 1, reasoning: "hidden", slo });
   expect(codes).toEqual(["token-count"]);
   expect(report).toMatchObject({ ttftMs: null, tpotMs: null, e2eMs: { p50: near(880) }, goodput: { share: 0 } });
-  const point = judgePoint(1, report, { slo, percentile: "p99" });
-  expect(point).toMatchObject({ meets: false, misses: ["TTFT p99 could not be measured"] });
+  expect(listMisses(report, { slo, percentile: "p99" })).toEqual(["TTFT p99 could not be measured"]);
   expect(buildReport(records, { maxErrorRate: 0, slo: { e2eMs: 900 } }).goodput.share).toBe(1);
 });
 

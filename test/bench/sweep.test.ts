@@ -54,6 +54,20 @@ test("replicas are whole, and the cost is that of the load which each really get
   expect(planDeployment({ ...replica, rate: 0.7 }, { targetRate: 2.1 }).replicas).toBe(3);
 });
 
+test("without a target rate, the cost is the one that report gives: the price over the measured tokens", () => {
+  const { deployment, points } = sweep({
+    axis: "rate",
+    slots: 4,
+    loads: [10],
+    count: 5,
+    pricing: { pricePerHour: 3.6 },
+  });
+  expect(deployment).toMatchObject({
+    ratePerReplica: 10,
+    costPerMillionOutputTokens: expect.closeTo(1000 / points[0].result.outputTokensPerS),
+  });
+});
+
 test("a rate of sessions is priced by the tokens of whole sessions", () => {
   const twoTurns = (records) => records.flatMap((each) => [each, { ...each, turn: 1 }]);
   const run = (load, count) => twoTurns(simulate("rate", load, count, { slots: 4 }));

@@ -8,7 +8,7 @@ import { BIN, Shell } from "./support.ts";
 const KEY = "sk-very/secret+123";
 
 test("run measures what it can, fails only a broken server's runs, leaks no secret, and resumes", async () => {
-  const shell = new Shell({ THE_KEY: KEY, THE_MODEL: "private-model" });
+  const shell = new Shell({ THE_KEY: KEY, TENANT: "private-model" });
   mkdirSync(shell.path("team"));
   writeFileSync(shell.path("team/prompts.jsonl"), '{"prompt":"one"}\n{"prompt":"two"}\n');
   const write = (slo: string) =>
@@ -21,7 +21,7 @@ servers:
   - label: broken
     command: [sh, -c, 'echo "bad key $0" >&2; exit 3', "\${THE_KEY}", "{port}"]
   - label: mock
-    command: [${process.execPath}, ${BIN}, mock, --port, "{port}", --api-key, "\${THE_KEY}", --model-name, "\${THE_MODEL}"]
+    command: [${process.execPath}, ${BIN}, mock, --port, "{port}", --api-key, "\${THE_KEY}", --model-name, "\${TENANT}"]
     api-key: \${THE_KEY}
 workloads:
   - { dataset: prompts.jsonl, max-tokens: 4 }

@@ -5,6 +5,7 @@ import { expect, onTestFinished, test, vi } from "vitest";
 import { runReport } from "../../src/cli/run/report.ts";
 import { packagePath } from "../../src/paths.ts";
 import { scratchFolder } from "../bench/support.ts";
+import { simulate } from "../bench/sweep-support.ts";
 
 /** A copy of the files that a released version saved. */
 function savedFolder() {
@@ -101,6 +102,19 @@ test("a sweep's point does not win above the sweep's answer under its SLO, or wh
   sweep.points[2].counts = { overloaded: true };
   writeFileSync(path("sweep.json"), JSON.stringify(sweep));
   expect((await report(["sweep.json"], { slo: { e2eMs: 999 } })).workloads[0].answer).toContain("at concurrency 2 ");
+});
+
+test("a run whose records show a growing queue does not win, though it ended within the SLO", async () => {
+  const { path, report } = savedFolder();
+  // Four slots serve 40 a second.
+  for (const perS of [20, 60]) {
+    const records = simulate("rate", perS, 200, { slots: 4 });
+    const run = { ...records[0].run, id: `${perS}`, load: { kind: "rate", perS, burstiness: null } };
+    writeFileSync(path(`${perS}.jsonl`), records.map((each) => `${JSON.stringify({ ...each, run })}\n`).join(""));
+  }
+  const [{ settings, best }] = (await report(["20.jsonl", "60.jsonl"], { slo: { ttftMs: 60_000 } })).workloads;
+  expect(settings[best].level).toBe(20);
+  expect(settings[1].misses).toEqual([expect.stringContaining("a queue builds")]);
 });
 
 test("a folder with no run, and a named file that is no result, are refused", async () => {

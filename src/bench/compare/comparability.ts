@@ -38,7 +38,20 @@ const LOAD_SETTINGS = [
 /**
  * These settings matter only through the prompts that they select. They are used to explain a different fingerprint.
  */
-const PROMPT_SETTINGS = ["dataset", "seed", "maxTokens", "tokenizer", "maxPromptLen", "maxTotalLen", "shuffle"];
+const PROMPT_SETTINGS = [
+  "dataset",
+  "seed",
+  "maxTokens",
+  "tokenizer",
+  "maxPromptLen",
+  "maxTotalLen",
+  "shuffle",
+  "promptHash",
+  "column",
+  "turns",
+  "inputsPerRequest",
+  "speed",
+];
 const TARGET_SETTINGS = [
   "model",
   "revision",
@@ -80,7 +93,7 @@ function workloadDifferences({ settings: one }: Run, { settings: other }: Run): 
   if (isUnexplained) {
     causes.push(
       `the prompts or their lengths differ, though both name ${spell("", one.dataset)}: the file's content, the ` +
-        "model's tokenizer, the server's context length or a flag such as --turns has changed",
+        "model's tokenizer, the server's context length or a flag has changed",
     );
   }
   return [...new Set([...causes, ...found])];

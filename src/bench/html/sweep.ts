@@ -1,12 +1,11 @@
 import { arrivalNoun } from "../load-words.ts";
 import { buildOverview } from "../overview/overview.ts";
-import { splitSummary } from "../overview/summaries.ts";
 import { titleOf } from "../report/labels.ts";
 import { LATENCY_LABELS } from "../report/latencies.ts";
 import { mergeChecksNotMade, type Report, worstVerdict } from "../report/report.ts";
 import { FASTGEN_SPEEDS } from "../report/slo.ts";
 import type { JsonResult } from "../saved/run-result.ts";
-import { describeSlo, findingRows, isOpenEnded } from "../sweep/conclude.ts";
+import { describeSlo, findingRows, isOpenEnded, splitSummary } from "../sweep/conclude.ts";
 import { formatPrice } from "../sweep/cost.ts";
 import { axisHeading } from "../sweep/formats.ts";
 import { holds } from "../sweep/point.ts";

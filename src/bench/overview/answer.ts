@@ -155,12 +155,13 @@ function wordChallenger(standing: Standing): string | undefined {
 function wordValue({ ranked }: Standing): string[] {
   const [best] = ranked;
   const peers = ranked.filter(({ verdict }) => verdict === best?.verdict);
-  const [cheapest] = peers
-    .filter((each) => each.costPerMillionTokens)
-    .sort((a, b) => (a.costPerMillionTokens as number) - (b.costPerMillionTokens as number));
-  const [densest] = peers
-    .filter((each) => each.tokensPerSPerGpu)
-    .sort((a, b) => (b.tokensPerSPerGpu as number) - (a.tokensPerSPerGpu as number));
+  // A small gap may come from the noise in throughput alone, so the best setting keeps the title then.
+  function findLeader(score: (setting: Setting) => number): Setting | undefined {
+    const [leader] = peers.filter(score).sort((a, b) => score(b) - score(a));
+    return best && leader && score(leader) <= (1 + SMALL_GAP) * score(best) ? best : leader;
+  }
+  const cheapest = findLeader(({ costPerMillionTokens: cost }) => (cost ? 1 / cost : 0));
+  const densest = findLeader(({ tokensPerSPerGpu }) => tokensPerSPerGpu ?? 0);
   const cost = `${formatPrice(cheapest?.costPerMillionTokens ?? 0)} per million ${cheapest?.outputTokensPerS ? "output" : "input"} tokens`;
   return [
     cheapest &&

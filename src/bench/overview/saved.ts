@@ -26,6 +26,7 @@ const size = z.number().positive().optional();
 const misses = z.array(z.string());
 const given = z.object({
   server: name,
+  commandHash: name,
   workload: name,
   load: name,
   pricePerHour: size,
@@ -114,8 +115,8 @@ function listIds({ run, shards = [run] }: JsonResult): string[] {
  * Each run once: those from records first, then the rest in order. Of two copies, the one with more requests is kept,
  * which is the merged run and not its shard, or the result and not records that were cut off. Records win a tie.
  */
-export function joinRuns(fromRecords: JsonResult[], files: SavedFile[]): OverviewRun[] {
-  const all = [...fromRecords.map((result): OverviewRun => ({ result })), ...files.flatMap(({ runs }) => runs)];
+export function joinRuns(fromRecords: OverviewRun[], files: SavedFile[]): OverviewRun[] {
+  const all = [...fromRecords, ...files.flatMap(({ runs }) => runs)];
   const byId = new Map<string, OverviewRun>();
   const kept = new Map<OverviewRun, OverviewRun>();
   for (const run of all.toSorted((a, b) => b.result.requests.sent - a.result.requests.sent)) {

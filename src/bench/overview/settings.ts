@@ -5,7 +5,7 @@ import { LATENCIES, type Latency } from "../report/latencies.ts";
 import { worstVerdict } from "../report/report.ts";
 import type { JsonResult } from "../saved/run-result.ts";
 import { costPerMillion } from "../sweep/cost.ts";
-import { judgePoint } from "../sweep/point.ts";
+import { listMisses } from "../sweep/point.ts";
 import { PERCENTILES, type SloTarget } from "../sweep/types.ts";
 import { listed } from "../words.ts";
 import { groupByLoad, levelOf } from "./grouping.ts";
@@ -22,10 +22,10 @@ function meanLatency(results: JsonResult[], latency: Latency): Setting["latencie
   return means.every(([, ms]) => ms !== null) ? Object.fromEntries(means) : null;
 }
 
-function listMisses(repeats: OverviewRun[], objective: SloTarget | null): string[] {
+function listRepeatMisses(repeats: OverviewRun[], objective: SloTarget | null): string[] {
   const missed = repeats
     .map(({ result, misses = [], aboveCapacityUnder }) => {
-      const own = judgePoint(0, result, objective).misses;
+      const own = listMisses(result, objective);
       if (own.length > 0) return own;
       return isDeepStrictEqual(aboveCapacityUnder, objective) ? ["above the capacity that its sweep found"] : misses;
     })
@@ -75,7 +75,7 @@ export function listSettings(
       level: levelOf(run),
       runs: places,
       ...summarize(repeats, server),
-      misses: listMisses(repeats, objective),
+      misses: listRepeatMisses(repeats, objective),
       isOnParetoFront: false,
     };
     return { setting, sent: requests.sent };

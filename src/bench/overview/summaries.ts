@@ -7,7 +7,7 @@ import { STATISTICS } from "../report/samples.ts";
 import { INTERRUPTED_NOTE, listLatencies, type Shown, serverRows, totals } from "../report/text.ts";
 import { breakdownTables } from "../report/traffic-text.ts";
 import type { RunResult } from "../saved/run-result.ts";
-import { describeSlo, findingRows } from "../sweep/conclude.ts";
+import { describeSlo, findingRows, splitSummary } from "../sweep/conclude.ts";
 import { axisHeading } from "../sweep/formats.ts";
 import type { Sweep } from "../sweep/types.ts";
 import { amount, grouped, type Row } from "../words.ts";
@@ -40,11 +40,6 @@ export function runMarkdown(results: RunResult[], report: Report, shown: Shown):
     `Verdict: **${report.verdict}**`,
     listRows(findings),
   ]);
-}
-
-/** A sweep's summary starts with its answer. */
-export function splitSummary({ summary }: Sweep): [answer: string, ...notes: string[]] {
-  return summary.split(/(?<=\.) (?=[A-Z])/) as [string];
 }
 
 export function sweepMarkdown(sweep: Sweep): string {

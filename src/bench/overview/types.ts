@@ -10,9 +10,11 @@ import type { SloTarget } from "../sweep/types.ts";
 /** One run, with what the caller knows of it beyond its result. */
 export interface OverviewRun {
   result: JsonResult;
-  /** Runs with one name are one server, whatever their URLs. By default servers are told apart by their settings. */
+  /** Runs with one name are one server, unless it was plainly replaced. By default its settings tell it apart. */
   server?: string | undefined;
-  /** Runs with one name share a chart. By default workloads are told apart by their settings. */
+  /** Of the command that started the server. */
+  commandHash?: string | undefined;
+  /** Runs with one name and the same requests share a chart. By default workloads are told apart by their settings. */
   workload?: string | undefined;
   /** By default a load is named like "concurrency 8". */
   load?: string | undefined;

@@ -134,6 +134,7 @@ export async function openEngineBenchmark(
         ...(engineOptions.revision && { revision: engineOptions.revision }),
         tokenizer: engineOptions.tokenizer ?? null,
         ...(limits && { ...limits, shuffle: options.shuffle }),
+        column: options.column,
         temperature: options.temperature,
         topK: options.topK,
         topP: options.topP,

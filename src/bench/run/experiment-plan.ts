@@ -1,6 +1,6 @@
 // Turns an experiment file into cells, one for each server, workload and load, and checks all of them before any runs.
 import { createHash } from "node:crypto";
-import { createReadStream, statSync } from "node:fs";
+import { createReadStream, existsSync, statSync } from "node:fs";
 import { messageOf } from "../../errors.ts";
 import type { Mistakes } from "../experiment/document.ts";
 import { readExperimentFile, refuseTooMany } from "../experiment/file.ts";
@@ -35,6 +35,8 @@ export interface FlagParser {
 
 export interface Cell {
   server: string;
+  /** Tells its server from one of the same label in another experiment. Absent for a URL. */
+  commandHash: string | undefined;
   workload: string;
   load: string;
   options: CellOptions;
@@ -62,8 +64,13 @@ const DEFAULT_START_TIMEOUT_S = 900;
 const SOME_URL = "http://127.0.0.1";
 /** A change in these leaves the records as they are. */
 const NOT_MEASURED = ["runs", "slo", "percentile", "slowAfter", "maxErrorRate", "pricePerHour", "apiKey", "csv"];
-/** A command's other files are weights, which are slow to read, or its own output. */
-const SCRIPT_OR_CONFIG = /\.(sh|py|[cm]?js|ya?ml|toml|jinja2?)$/;
+/** A command's other files may be its own output, which changes with every start. */
+const SCRIPT_OR_CONFIG = /\.((ba)?sh|py|[cm]?[jt]s|ya?ml|toml|ini|cfg|conf|pbtxt|jinja2?)$|config[^/]*\.json$/;
+const WEIGHTS = /\.(gguf|safetensors|onnx|engine)$/;
+const CONFIG_FLAG = /^-.*(config|template)/;
+/** A report must show these variables' values, to say what was measured. */
+const SETTING_NAME = /(^|_)(model|tokenizer|dataset|dtype)$/i;
+const SHORT_NUMBER = /^\d{1,5}$/;
 
 function combineSettings(defaults: Setting[], entries: Entry[], mistakes: Mistakes): Setting[] {
   const settings = entries.flatMap((entry) => entry.settings);
@@ -89,10 +96,31 @@ function addRefusal(error: unknown, settings: Setting[], fallback: { line: numbe
 }
 
 async function hashFile(path: string): Promise<string | undefined> {
-  if (!statSync(path).isFile()) return undefined;
+  const stats = statSync(path);
+  if (!stats.isFile()) return undefined;
+  // Weights take too long to read.
+  if (WEIGHTS.test(path)) return `${stats.size} ${stats.mtimeMs}`;
   const hash = createHash("sha256");
   for await (const chunk of createReadStream(path)) hash.update(chunk);
   return hash.digest("hex");
+}
+
+/** The files that a command reads: its program, scripts, configs and weights, given alone or as `--flag=FILE`. */
+function listCommandFiles(command: string[]): string[] {
+  const words = command.flatMap((arg) => /^(-[\w-]+)=(.+)/s.exec(arg)?.slice(1) ?? arg);
+  return words.filter(
+    (word, at) =>
+      (at === 0 && word.includes("/")) ||
+      SCRIPT_OR_CONFIG.test(word) ||
+      WEIGHTS.test(word) ||
+      CONFIG_FLAG.test(words[at - 1] ?? ""),
+  );
+}
+
+/** Any variable may hold a secret, whatever its name, unless it is plainly a setting or a path. */
+function mayBeSecret([name, value]: [string, string]): boolean {
+  if (SECRET_NAME.test(name) || URL.parse(value)?.host) return true;
+  return !(SETTING_NAME.test(name) || SHORT_NUMBER.test(value) || existsSync(value));
 }
 
 class Fingerprints {
@@ -110,16 +138,16 @@ class Fingerprints {
     const { command = [], env = {} } = entries[0]?.launch ?? {};
     const measured = Object.entries(options).filter(([key]) => !NOT_MEASURED.includes(key));
     const files = [];
-    for (const path of [options.dataset ?? "", ...command.filter((arg) => SCRIPT_OR_CONFIG.test(arg))])
-      files.push(await this.#hashFile(path));
-    const facts = [
-      this.#salt,
-      entries.map(({ label }) => label),
-      command,
-      Object.entries(env).sort(),
-      measured.sort(),
-      files,
-    ];
+    for (const path of [options.dataset ?? "", ...listCommandFiles(command)]) files.push(await this.#hashFile(path));
+    const labels = entries.map(({ label }) => label);
+    return this.#hash([this.#salt, labels, command, Object.entries(env).sort(), measured.sort(), files]);
+  }
+
+  hashCommand({ launch }: Entry): string | undefined {
+    return launch && this.#hash([launch.command, Object.entries(launch.env).sort()]).slice(0, 6);
+  }
+
+  #hash(facts: unknown): string {
     const text = JSON.stringify(facts, (_, value) =>
       typeof value === "string" ? this.#keys.reduce((rest, key) => rest.replaceAll(key, ""), value) : value,
     );
@@ -163,7 +191,7 @@ export async function planExperiment(
   const { title, defaults, servers, workloads, loads } = file;
   const allSettings = [...defaults, ...[...servers, ...workloads, ...loads].flatMap(({ settings }) => settings)];
   const apiKeys = allSettings.flatMap(({ key, values }) => (key === "api-key" ? values : []));
-  onSecrets([...templates.taken.values(), ...apiKeys]);
+  onSecrets([...[...templates.taken].filter(mayBeSecret).map(([, value]) => value), ...apiKeys]);
 
   await using checker = new WorkloadChecker(monitor);
   const fingerprints = new Fingerprints(identity, templates.taken);
@@ -189,7 +217,8 @@ export async function planExperiment(
     const dataset = await attempt(datasetPlace, () => checker.open(withUrl));
     if (dataset && workload.isSound && load.isSound) await attempt(datasetPlace, () => checker.plan(dataset, withUrl));
     const fingerprint = await fingerprints.take(entries, options);
-    return { server: server.label, workload: workload.label, load: load.label, options, fingerprint };
+    const commandHash = fingerprints.hashCommand(server);
+    return { server: server.label, commandHash, workload: workload.label, load: load.label, options, fingerprint };
   }
 
   // Without servers or loads, the rest of the file is still checked.

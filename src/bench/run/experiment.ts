@@ -7,8 +7,6 @@ import { buildOverview } from "../overview/overview.ts";
 import type { FailedRun, Overview, OverviewRun } from "../overview/types.ts";
 import { RecordFile } from "../saved/record-file.ts";
 import { type JsonResult, type RunResult, toJsonResult } from "../saved/run-result.ts";
-import { judgePoint } from "../sweep/point.ts";
-import { QueueGrowth } from "../sweep/queue-growth.ts";
 import { counted, formatAmount } from "../words.ts";
 import type { Cell, ExperimentPlan, PlannedServer } from "./experiment-plan.ts";
 import { type LaunchedServer, launchServer } from "./launch.ts";
@@ -65,27 +63,18 @@ export async function readRun(
   run: ExperimentRun,
   { store, monitor }: ExperimentContext,
 ): Promise<OverviewRun | undefined> {
-  const { server, workload, load, options } = run.cell;
+  const { server, commandHash, workload, load, options } = run.cell;
   const path = store.recordsPath(run);
   if (!existsSync(path)) return undefined;
-  const tally = new QueueGrowth();
   const silent = { ...monitor, warn() {} };
-  const saved = await reportSavedRuns([new RecordFile(path)], options, silent, {
-    beginSaved() {},
-    record: (record) => tally.add(record),
-  }).catch((error) => {
+  const saved = await reportSavedRuns([new RecordFile(path)], options, silent).catch((error) => {
     if (!(error instanceof InputError)) throw error;
   });
   const [only, ...others] = saved?.results ?? [];
   if (!only || others.length > 0 || only.report.interrupted || only.options.caveats?.length) return undefined;
   const result = toJsonResult(only);
-  const { rate, rampTo, pricePerHour } = options;
-  // A short run at too high a rate can end before its queue breaks the SLO.
-  const misses =
-    rate === undefined || rampTo !== undefined || result.verdict === "invalid"
-      ? []
-      : judgePoint(rate, result, null, tally).misses;
-  return { result, server, workload, load, pricePerHour, gpus: result.gpu?.count, misses };
+  const replica = { pricePerHour: options.pricePerHour, gpus: result.gpu?.count };
+  return { result, server, commandHash, workload, load, ...replica, misses: saved?.listQueueMisses(0) };
 }
 
 async function measure(

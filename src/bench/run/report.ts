@@ -7,6 +7,8 @@ import type { RecordFile } from "../saved/record-file.ts";
 import { groupRepeats, type RunGroup } from "../saved/run-groups.ts";
 import type { RunDescription, RunResult } from "../saved/run-result.ts";
 import { SavedRun } from "../saved/saved-run.ts";
+import { listMisses } from "../sweep/point.ts";
+import { QueueGrowth } from "../sweep/queue-growth.ts";
 import type { Monitor } from "./monitor.ts";
 import type { JudgeOptions } from "./options.ts";
 
@@ -29,13 +31,22 @@ function overlap(runs: SavedRun[]): boolean {
   return runs.some((run, at) => at > 0 && run.identity.originMs < endMs(runs[at - 1] as SavedRun));
 }
 
-/** Gives each run's result, the earliest first, and which are repeats. `options` override those that the runs had. */
+interface SavedRuns {
+  /** The earliest first. */
+  results: RunResult[];
+  /** Which are repeats. */
+  groups: RunGroup[];
+  /** Why a run's rate can't be sustained, whatever its latencies were. `run` is an index into `results`. */
+  listQueueMisses(run: number): string[];
+}
+
+/** `options` override those that the runs had. */
 export async function reportSavedRuns(
   files: RecordFile[],
   options: Partial<JudgeOptions>,
   monitor: Monitor,
-  listener: SavedRunListener,
-): Promise<{ results: RunResult[]; groups: RunGroup[] }> {
+  listener?: SavedRunListener,
+): Promise<SavedRuns> {
   const endCheck = monitor.beginWait("Checking the records");
   const parts = await surveyParts(files, monitor.warn);
   endCheck();
@@ -49,17 +60,27 @@ export async function reportSavedRuns(
   for (const { message } of runs.flatMap(({ about }) => about.options.caveats ?? [])) monitor.warn(message);
 
   const runIndices = new Map(runs.flatMap((run, at) => run.parts.map((part) => [part.run.id, at])));
-  listener.beginSaved(
+  listener?.beginSaved(
     runs.map(({ about }) => about),
     groups,
+  );
+  const queues = runs.map(({ identity: { load } }) =>
+    load.kind === "rate" && load.rampToPerS === undefined ? new QueueGrowth() : undefined,
   );
   const endTally = monitor.beginWait("Computing the metrics");
   for (const file of files) {
     for await (const saved of file.records()) {
       const at = runIndices.get(saved.run.id) as number;
-      listener.record((runs[at] as SavedRun).add(saved), at);
+      const record = (runs[at] as SavedRun).add(saved);
+      queues[at]?.add(record);
+      listener?.record(record, at);
     }
   }
   endTally();
-  return { results: runs.map((run) => run.result()), groups };
+  const results = runs.map((run) => run.result());
+  function listQueueMisses(run: number): string[] {
+    const { report } = results[run] as RunResult;
+    return report.verdict === "invalid" ? [] : listMisses(report, null, queues[run]);
+  }
+  return { results, groups, listQueueMisses };
 }

@@ -1,4 +1,5 @@
 // A benchmark of a server, over HTTP or gRPC.
+import { createHash } from "node:crypto";
 import { InputError } from "../../errors.ts";
 import { findProxy, isLoopback } from "../../proxy.ts";
 import { apisNamedBy, type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../datasets/dataset.ts";
@@ -88,6 +89,8 @@ function describeServer(
       software: software ?? null,
       version: version ?? null,
       tokenizer: options.tokenizer ?? null,
+      promptHash: options.prompt && createHash("sha256").update(options.prompt).digest("hex").slice(0, 8),
+      column: options.column,
       cacheBust: options.cacheBust,
       workers,
       ...generation,

@@ -31,8 +31,8 @@ const DRAIN_POLL_MS = 100;
 /** If the server's count of requests has not fallen for this long, they belong to other clients. */
 const DRAIN_TIMEOUT_MS = 15_000;
 const RECOVERY_ATTEMPTS = 3;
-/** About how long a search takes on a server that answers 10 to 20 requests a second. */
-const USUAL_S = 600;
+/** How long a search takes on a server that answers 10 to 20 requests a second. */
+const USUAL_MINUTES = { least: 10, most: 40 };
 
 /**
  * Waits until the server's metrics, if it has any, count no request. The server may still be working on requests that
@@ -79,10 +79,13 @@ function describePlan(plan: SweepPlan): string {
   const confirms = seeksEdge(plan) && !hasFixedLength(plan);
   const then = confirms ? "narrowing in and confirming the answer with a long run" : "narrowing in";
   const until = seeksEdge(plan) ? `a load fails, and then ${then}` : "throughput levels off";
-  const usual = confirms && Number(maxTimeS) > USUAL_S ? `often takes ${describeTime(USUAL_S)}, and ` : "";
+  const { least, most } = USUAL_MINUTES;
+  const isLong = confirms && Number(maxTimeS) > 60 * most;
+  const usual = isLong ? `often takes ${least} to ${most} minutes, and ` : "";
+  const quicker = isLong ? ` For a quick look, list the loads: ${axis === "rate" ? "--rate" : "-c"} 1,4,16.` : "";
   const time =
     maxTimeS === undefined ? "" : ` This ${usual}stops after about ${describeTime(maxTimeS)} at most (--max-time).`;
-  return `Sweeping ${axis} from ${loads.start ?? loads.from} to at most ${loads.to}, doubling until ${until}.${time} Ctrl-C keeps the finished points.`;
+  return `Sweeping ${axis} from ${loads.start ?? loads.from} to at most ${loads.to}, doubling until ${until}.${time}${quicker} Ctrl-C keeps the finished points.`;
 }
 
 function describeLongRun({ axis }: SweepPlan, { stage, load, expectedS = 0 }: Step, multiTurn: boolean | undefined) {

@@ -26,12 +26,21 @@ const INCIDENTAL = [
   "memoryBytes",
 ];
 /** These are absent from a run that did not set them, which is a difference from one that did. */
-const UNSET = Object.fromEntries(
-  ["temperature", "topK", "topP", "responseFormat", "thinkTimeS", "maxThinkTimeS", "cancelRate"].map((key) => [
-    key,
-    null,
-  ]),
-);
+const OPTIONAL = [
+  "temperature",
+  "topK",
+  "topP",
+  "responseFormat",
+  "thinkTimeS",
+  "maxThinkTimeS",
+  "cancelRate",
+  "column",
+  "turns",
+  "inputsPerRequest",
+  "speed",
+  "sliced",
+];
+const UNSET = Object.fromEntries(OPTIONAL.map((key) => [key, null]));
 /** A name is made of the first facts that differ. These need no key to be understood. */
 const PLAIN_FACTS = ["label", "url", "model", "dataset", "load"];
 

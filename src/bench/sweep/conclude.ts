@@ -10,6 +10,8 @@ import { hasFixedLength, type SweepPlan, seeksEdge } from "./search.ts";
 import { arrivalsToConfirm, findCapacity } from "./steps.ts";
 import type { Axis, Capacity, MeasuredPoint, Point, SloTarget, Sweep } from "./types.ts";
 
+type EndedPlan = SweepPlan & Pick<Sweep, "interrupted">;
+
 /** The next search is offered so many times the highest load. */
 const FURTHER = 4;
 
@@ -64,7 +66,7 @@ function describeMiss(axis: Axis, point: Point): string {
   return `At ${pointName(axis, point)}, ${listed(point.misses)}.`;
 }
 
-function describeEvidence(plan: SweepPlan, points: MeasuredPoint[], { confirmed }: Capacity, point: MeasuredPoint) {
+function describeEvidence(plan: EndedPlan, points: MeasuredPoint[], { confirmed }: Capacity, point: MeasuredPoint) {
   const { requests, durationS } = point.result;
   const run = `a run of ${counted(requests.sent, "request")} in ${grouped(durationS, durationS < 10 ? 1 : 0)} s`;
   const held = `It ${plan.objective ? `kept ${describeSlo(plan.objective)}` : "kept up"} in ${run}`;
@@ -78,7 +80,8 @@ function describeEvidence(plan: SweepPlan, points: MeasuredPoint[], { confirmed 
   }
   if (points.some((each) => each.stage === "confirm" && !holds(each))) return `${held}, but confirming runs missed.`;
   if (point.counts.arrivals >= needed) return `${held}, but no second run checked that.`;
-  const fix = hasFixedLength(plan) ? "Drop -n and --duration" : "Raise --max-time";
+  const timeFix = plan.interrupted ? "Let the sweep finish" : "Raise --max-time";
+  const fix = hasFixedLength(plan) ? "Drop -n and --duration" : timeFix;
   return `${held}, but confirming it takes ${length}. ${fix}.`;
 }
 
@@ -100,7 +103,7 @@ function describeRates({ result }: Point): string {
 }
 
 /** The answer comes first, in a short sentence of its own. */
-function describeCapacity(plan: SweepPlan, points: MeasuredPoint[], capacity: Capacity, point: MeasuredPoint) {
+function describeCapacity(plan: EndedPlan, points: MeasuredPoint[], capacity: Capacity, point: MeasuredPoint) {
   const { axis } = plan;
   const isTop = point.load === points.at(-1)?.load;
   const beyond = points.find((each) => each.load > point.load && !holds(each));
@@ -127,8 +130,11 @@ function describeNoCapacity({ axis, objective }: SweepPlan, points: Point[]): st
 
 function priceSweep({ axis, pricing = {} }: SweepPlan, point: MeasuredPoint | undefined) {
   if (!point || (pricing.targetRate ?? pricing.pricePerHour) === undefined) return { deployment: null, sentences: [] };
-  const offered = axis === "rate" ? { rate: point.load, arrivals: point.counts.arrivals } : undefined;
-  const deployment = planDeployment(measureReplica(point.result, offered), pricing);
+  // Without a target rate, the cost is that of the measured throughput, as in `report`.
+  const isScaled = axis === "rate" && pricing.targetRate !== undefined;
+  const offered = isScaled ? { rate: point.load, arrivals: point.counts.arrivals } : undefined;
+  const replica = measureReplica(point.result, offered);
+  const deployment = planDeployment(axis === "rate" ? { ...replica, rate: point.load } : replica, pricing);
   const sentences = describeDeployment(deployment, rateUnit(axis, point));
   if (axis === "concurrency" && pricing.targetRate !== undefined)
     sentences.push("These clients wait for their answers. Sweep --rate to allow for the bursts of open traffic.");
@@ -176,7 +182,8 @@ export function concludeSweep(
   const { deployment, sentences: costs } = priceSweep(plan, seeksEdge(plan) ? point : findPeak(points));
   const knee = `${kneeClause(axis, points)}.`;
   const describe = () => {
-    if (capacity && point) return [...describeCapacity(plan, points, capacity, point), ...costs, knee];
+    const ended = { ...plan, interrupted: facts.interrupted };
+    if (capacity && point) return [...describeCapacity(ended, points, capacity, point), ...costs, knee];
     if (seeksEdge(plan)) return [...describeNoCapacity(plan, points), knee];
     const miss = points.find((each) => !holds(each));
     return [knee, ...costs, ...(miss ? [describeMiss(axis, miss)] : [])];
@@ -199,6 +206,11 @@ export function concludeSweep(
     deployment,
     points,
   };
+}
+
+/** A sweep's summary starts with its answer. */
+export function splitSummary({ summary }: Sweep): [answer: string, ...notes: string[]] {
+  return summary.split(/(?<=\.) (?=[A-Z])/) as [string];
 }
 
 /** Lists each finding once, with the message of the highest load that had it. */

@@ -3,7 +3,7 @@ import { type CsvCell, type CsvRun, csvCells, RUN_COLUMNS } from "../report/csv.
 import type { Report } from "../report/report.ts";
 import { textTable } from "../text-table.ts";
 import { grouped, groupedOrDash } from "../words.ts";
-import { describeSlo, findingRows } from "./conclude.ts";
+import { describeSlo, findingRows, splitSummary } from "./conclude.ts";
 import type { Axis, Point, Sweep } from "./types.ts";
 
 export const SWEEP_COLUMNS = [...RUN_COLUMNS, "rate", "meets_slo", "misses", "stage"];
@@ -66,7 +66,7 @@ export function sweepText(sweep: Sweep): string {
   ];
   const findings = findingRows(sweep).map(([code, words]) => `${code}: ${words.replaceAll("\n", "\n  ")}`);
   const gpuNotes = sweep.points.at(-1)?.result.gpu?.telemetry?.notes.map((note) => `gpu: ${note}`) ?? [];
-  const sentences = sweep.summary.replace(/(?<=\.) (?=[A-Z])/g, "\n");
+  const sentences = splitSummary(sweep).join("\n");
   const sections = [sentences, textTable(setup), pointTable(sweep), [...findings, ...gpuNotes].join("\n")];
   return `${sections.filter(Boolean).join("\n\n")}\n`;
 }

@@ -45,18 +45,13 @@ function servesTooFew(rate: number, { arrivals, meanStayS, servedPerS }: PointCo
 }
 
 /** `queueGrowth` is for a run at a rate. Failed requests have no latency, so an invalid run meets nothing. */
-export function judgePoint(
-  load: number,
-  result: Report,
-  objective: SloTarget | null,
-  queueGrowth?: QueueGrowth,
-): Point {
+export function listMisses(result: Report, objective: SloTarget | null, queueGrowth?: QueueGrowth): string[] {
   const { failed, sent } = result.requests;
   const misses = objective ? latencyMisses(result, objective) : [];
   if (result.verdict === "invalid") misses.unshift(`${grouped(failed)} of ${grouped(sent)} requests failed`);
   const growth = misses.length === 0 && queueGrowth?.growth();
   if (growth) misses.push(queueMiss(growth, sent));
-  return { load, meets: objective && misses.length === 0, misses, result };
+  return misses;
 }
 
 /** Judges one of a sweep's runs, and adds what the search needs to know of it. */
@@ -68,7 +63,7 @@ export function judgeStep(
 ): MeasuredPoint {
   const counts = tally.counts();
   const queueGrowth = axis === "rate" ? tally.queueGrowth : undefined;
-  const { misses } = judgePoint(load, result, objective, queueGrowth);
+  const misses = listMisses(result, objective, queueGrowth);
   const acceptedRate = load * (1 - (result.shares?.error ?? 0));
   if (queueGrowth && (queueGrowth.growth() || servesTooFew(acceptedRate, counts))) counts.overloaded = true;
   if (counts.overloaded && misses.length === 0)

@@ -173,9 +173,12 @@ export async function runReport(paths: string[], flags: ReportFlags): Promise<nu
   // Which of the two is used is known only once the records have been read.
   const [sideBySide, outputs] = [new OverviewOutputs(flags, inputs), new RunOutputs(flags, inputs)];
   const recordFiles = records.map(({ path, wasFound }) => new RecordFile(path, wasFound));
-  const { results, groups } = await withMonitor((monitor) => reportSavedRuns(recordFiles, flags, monitor, outputs));
+  const { results, groups, listQueueMisses } = await withMonitor((monitor) =>
+    reportSavedRuns(recordFiles, flags, monitor, outputs),
+  );
   const computed = results.map(toJsonResult);
-  const runs = joinRuns(computed, files);
+  const fromRecords = computed.map((result, at) => ({ result, misses: listQueueMisses(at) }));
+  const runs = joinRuns(fromRecords, files);
   if (runs.length === 0 && !files.some(({ kind }) => kind === "comparison" || kind === "side-by-side"))
     throw new InputError(`There is no result or whole record in ${nameSome(paths)}.`);
   const uncomputed = runs.filter(({ result }) => !computed.includes(result));

@@ -204,6 +204,32 @@ test("a cell's fingerprint follows what is measured, and nothing else", async ()
   expect(new Set(prints).size).toBe(5);
 });
 
+test.each([
+  ["--config=FILE", "server.yaml"],
+  ["--config, FILE", "server.json"],
+  ["--model, FILE", "model.gguf"],
+])("a run is made again when the file in %s changes", async (words, name) => {
+  const [path, log] = [writeFile(name, "a"), writeFile("log.json", "a")];
+  const text = `servers: [{ command: [serve, "{port}", ${words.replace("FILE", path)}, --log, ${log}] }]`;
+  const take = async () => (await listCells(text))[0].fingerprint;
+  const first = await take();
+  writeFileSync(log, "changed");
+  expect(await take()).toBe(first);
+  writeFileSync(path, "changed");
+  expect(await take()).not.toBe(first);
+});
+
+test("a variable is a secret unless it is plainly a setting or a path", async () => {
+  const shown = { BASE_MODEL: "my/model", PROMPTS: writeFile("p.jsonl", ""), SEQS: "1024" };
+  const hidden = { STAGING: "sk-abcdef", PIN_KEY: "1234", ACCOUNT: "12345678", MODEL: "https://me:pw@host/m" };
+  const variables = Object.entries({ ...shown, ...hidden });
+  for (const [name, value] of variables) vi.stubEnv(name, value);
+  const text = `servers: [{ command: [serve, "{port}", ${variables.map(([name]) => `"\${${name}}"`)}] }]`;
+  const onSecrets = vi.fn();
+  await planExperiment({ text, identity: "", flags, mistakes: new Mistakes("e.yaml"), onSecrets }, monitor);
+  expect(onSecrets).toHaveBeenCalledWith(Object.values(hidden));
+});
+
 test("reads a file as Windows saves it, and names the cause for UTF-16", async () => {
   const text = "\uFEFFservers:\r\n  - url: http://a\r\n";
   expect(await readText(writeFile("e.yaml", text))).toBe("servers:\n  - url: http://a\n");

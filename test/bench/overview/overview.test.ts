@@ -96,7 +96,13 @@ describe("the answer", () => {
       { costPerMillionTokens: 2, tokensPerSPerGpu: 250, joulesPerToken: 0.5 },
       { costPerMillionTokens: 0.5, tokensPerSPerGpu: 500, joulesPerToken: null },
     ]);
-    expect(notes).toContain("The cheapest is b at concurrency 4, at 0.5 per million output tokens.");
+    expect(notes).toContain("The cheapest is b at concurrency 4, at 0.50 per million output tokens.");
+  });
+
+  test("names no cheaper server where both took one rate at one price", () => {
+    const priced = (...about) => ({ ...run(...about, atRate(8)), pricePerHour: 3.6, gpus: 1 });
+    const { notes } = judged(priced("a", 0, 1030, 90), priced("b", 0, 1000, 60));
+    expect(notes.slice(1)).toEqual(["b at 8 requests/s costs 1.00 per million output tokens."]);
   });
 
   test("ranks embeddings by requests, apart from generation on the same dataset", () => {
@@ -173,8 +179,31 @@ describe("grouping", () => {
     [{ maxTokens: 9 }, ["a"], [dataset, `${dataset}, answers of 9 tokens`]],
     [{ cancelRate: 0.1 }, ["a"], [`${dataset}, no cancelRate`, `${dataset}, cancelRate 0.1`]],
     [{ temperature: 1 }, ["a"], [`${dataset}, no temperature`, `${dataset}, temperature 1`]],
+    [{ turns: 3 }, ["a"], [`${dataset}, no turns`, `${dataset}, turns 3`]],
+    [{ inputsPerRequest: 32 }, ["a"], [`${dataset}, no inputsPerRequest`, `${dataset}, inputsPerRequest 32`]],
+    [{ sliced: true }, ["a"], [dataset, `${dataset}, in slices`]],
   ])("of a run that differs by %j", (change, servers, workloads) => {
     expect(names({}, change)).toEqual([servers, workloads]);
+  });
+
+  test.each([
+    [{ url: "http://127.0.0.1:2/v1", temperature: 0 }, {}, ["a"], ["chat"]],
+    [{ model: "lora" }, { workload: "tuned" }, ["a"], ["chat", "tuned"]],
+    [{ model: "large" }, {}, ["a, m", "a, large"], ["chat"]],
+    [{ version: "2" }, {}, ["a, version 1", "a, version 2"], ["chat"]],
+    [{}, { commandHash: "def" }, ["a, command abc", "a, command def"], ["chat"]],
+    [{ dataset: "b.json" }, {}, ["a"], [`chat, ${dataset}`, "chat, b.json"]],
+    [{ maxTokens: 9 }, {}, ["a"], ["chat, no maxTokens", "chat, maxTokens 9"]],
+  ])("of an experiment's run that differs by %j and %j", (settings, given, servers, workloads) => {
+    const named = (settings, given) => ({
+      ...run("a", 4, 500, 60, { settings: { version: "1", maxTokens: null, ...settings } }),
+      ...{ server: "a", workload: "chat", commandHash: "abc", ...given },
+    });
+    const overview = buildOverview([named({}, {}), named(settings, given)]);
+    expect(overview).toMatchObject({
+      servers: servers.map((name) => ({ name })),
+      workloads: workloads.map((name) => ({ name })),
+    });
   });
 
   test("says when one dataset's name hides unlike work", () => {
