@@ -1,5 +1,6 @@
 // Checks tool calls and JSON answers against their schemas. It runs on the main thread, which times nothing.
-import type { ValidateFunction } from "ajv";
+import { createContext, Script } from "node:vm";
+import type { ErrorObject, ValidateFunction } from "ajv";
 import { isObject, parsedJson } from "../../json.ts";
 import type { SchemaCheck, ServerFacts } from "../record.ts";
 import { printable } from "../words.ts";
@@ -14,6 +15,8 @@ export type UncheckedOutput = Partial<Record<"toolCalls" | "jsonAnswers", Candid
 /** Ajv keeps all that it has compiled, so it is replaced after this many schemas. */
 const MOST_SCHEMAS = 1000;
 const LONGEST_PROBLEM = 200;
+/** A schema's `pattern` can backtrack for hours on an unlucky answer. */
+const CHECK_TIMEOUT_MS = 1000;
 
 /** What there is to check in a completed reply. `isCut` says that it reached its limit. */
 export function listUnchecked(
@@ -37,7 +40,7 @@ export function listUnchecked(
   return answerSchema ? { jsonAnswers: [{ json: answer, schema: answerSchema, mayBeCut: isCut }] } : undefined;
 }
 
-async function loadCompiler() {
+async function loadValidator() {
   const [{ Ajv }, { Ajv2020 }, formats] = await Promise.all([
     import("ajv"),
     import("ajv/dist/2020.js"),
@@ -49,24 +52,28 @@ async function loadCompiler() {
     return { draft7, latest, compiled: new Map<string, ValidateFunction | undefined>() };
   };
   let state = create();
-  /** Undefined for a schema that can't be compiled. */
-  return (schema: object): ValidateFunction | undefined => {
+  const [call, context] = [new Script("validate(value)"), createContext()];
+  /** Gives the value's errors, or undefined if the schema can't be compiled or run. */
+  return (schema: object, value: unknown): ErrorObject[] | undefined => {
     const key = JSON.stringify(schema);
-    if (state.compiled.has(key)) return state.compiled.get(key);
     if (state.compiled.size >= MOST_SCHEMAS) state = create();
-    let validate: ValidateFunction | undefined;
+    const { compiled } = state;
     try {
       const ajv = /draft-0/.test(Object(schema).$schema) ? state.draft7 : state.latest;
-      validate = ajv?.compile({ ...schema, $async: false });
+      if (!compiled.has(key)) compiled.set(key, ajv?.compile({ ...schema, $async: false }));
+      const validate = compiled.get(key);
+      if (!validate) return undefined;
+      call.runInContext(Object.assign(context, { validate, value }), { timeout: CHECK_TIMEOUT_MS });
+      return validate.errors ?? [];
     } catch {
       // The server took the schema, so this is no fault of its output.
+      compiled.set(key, undefined);
+      return undefined;
     }
-    state.compiled.set(key, validate);
-    return validate;
   };
 }
 
-let compiler: ReturnType<typeof loadCompiler> | undefined;
+let validator: ReturnType<typeof loadValidator> | undefined;
 
 async function judge(candidate: Candidate): Promise<"matched" | "cutOff" | "unchecked" | { problem: string }> {
   if ("problem" in candidate) return candidate.mayBeCut ? "cutOff" : candidate;
@@ -74,12 +81,12 @@ async function judge(candidate: Candidate): Promise<"matched" | "cutOff" | "unch
   const value = parsedJson(json);
   if (value === undefined) return mayBeCut ? "cutOff" : { problem: "it is not JSON" };
   if (!isObject(schema)) return "matched";
-  compiler ??= loadCompiler();
-  const validate = (await compiler)(schema);
-  if (!validate) return "unchecked";
-  if (validate(value)) return "matched";
+  validator ??= loadValidator();
+  const errors = (await validator)(schema, value);
+  if (!errors) return "unchecked";
+  if (!errors[0]) return "matched";
   // A server may close a call that the limit cut, which then lacks its last arguments.
-  const { keyword, schemaPath, message } = validate.errors?.[0] ?? {};
+  const { keyword, schemaPath, message } = errors[0];
   if (mayBeCut && keyword === "required") return "cutOff";
   // The path within the output could hold the output's own keys.
   return { problem: printable(`${message} (${schemaPath})`, LONGEST_PROBLEM) };

@@ -266,6 +266,8 @@ test.each([
 
 test.each([
   [{ type: "dict" }, "{}", "unchecked"],
+  [{ allOf: [{ $ref: "#" }] }, "{}", "unchecked"],
+  [{ pattern: "^(a+)+$" }, `"${"a".repeat(60)}!"`, "unchecked"],
   [{ $schema: "http://json-schema.org/draft-07/schema#", items: [{ type: "string" }] }, "[1]", "mismatched"],
   [{ prefixItems: [{ type: "string", format: "date" }] }, '["soon"]', "mismatched"],
   [{ $id: "same", ...WEATHER }, ARGUMENTS, "matched"],
