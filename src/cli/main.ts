@@ -20,6 +20,8 @@ With no server at hand, "llmbench mock" is one, on port 8000.
 
 Exit status: 0 done, 1 the run failed, 2 bad usage or input, 3 inconclusive, 130 interrupted.`;
 
+const OUT_OF_FILES = "fd-limit: The open-file limit is too low. Raise it to at least 1,024, as with: ulimit -n 1024";
+
 /** Only the command that was asked for is loaded, so that it starts quickly. */
 const COMMANDS = {
   throughput: async () => (await import("./throughput.ts")).addThroughputCommand,
@@ -62,9 +64,11 @@ async function buildProgram(args: string[]): Promise<Command> {
 function reportFailure(error: unknown): number {
   // Commander has already printed its own errors, and the help.
   if (error instanceof CommanderError) return error.exitCode === 0 ? EXIT.done : EXIT.badInput;
-  log.error(messageOf(error));
+  // Node opens many modules at once, so a very low limit is met before any command can check it.
+  const isOutOfFiles = Object(error).code === "EMFILE";
+  log.error(isOutOfFiles ? OUT_OF_FILES : messageOf(error));
   log.debug(inspect(error));
-  return error instanceof InputError ? EXIT.badInput : EXIT.failed;
+  return isOutOfFiles || error instanceof InputError ? EXIT.badInput : EXIT.failed;
 }
 
 /** A reader that has left, as `head` does, is no fault. Nor is there anywhere to report that stderr failed. */

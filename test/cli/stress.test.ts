@@ -115,6 +115,11 @@ test("200 streams under ulimit -n 160 are refused before the run", async () => {
   expect(mock.asked).toHaveLength(1);
 });
 
+test("a limit on open files that is too low to load the command is named too", async () => {
+  const { ended } = new Shell().start(["stress", "--url", (await listeningMock()).url], "ulimit -n 40");
+  expect(await ended).toMatchObject({ status: 2, stderr: expect.stringMatching(/fd-limit.*ulimit -n \d+/) });
+});
+
 test("Ctrl-C reports and saves what finished, and starts no further run", async () => {
   const mock = await listeningMock({ fault: "silence", faultAfter: 1 + 3 });
   const shell = new Shell();
