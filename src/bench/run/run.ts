@@ -105,10 +105,12 @@ export async function planRun(
 }
 
 function describeRun(
-  { name: dataset, kind }: Dataset,
+  benchmark: Benchmark,
   { options, workload, plan }: PlannedRun,
   target: TargetInfo,
 ): RunDescription {
+  const { name: dataset, kind } = benchmark.dataset;
+  const { turns, speed, inputsPerRequest } = benchmark.workloadOptions(options);
   const { model, heading, loadNote = "", server } = target;
   const { maxTokens, slo, slowAfter, maxErrorRate } = options;
   const label = options.label ?? labelOf({ ...target.settings, model });
@@ -127,6 +129,9 @@ function describeRun(
       workload: workload.fingerprint,
       numPrompts: workload.count,
       multiTurn: workload.multiTurn,
+      turns: turns === Number.POSITIVE_INFINITY ? "all" : turns,
+      inputsPerRequest,
+      speed,
       repeatedPrompts: workload.repeatedPrompts,
       maxTokens: maxTokens ?? null,
       concurrency: plan.concurrency,
@@ -179,7 +184,7 @@ export async function runBenchmark(
   let live: LiveMetrics | undefined;
 
   function begin(target: TargetInfo): RunHooks {
-    about = describeRun(benchmark.dataset, run, target);
+    about = describeRun(benchmark, run, target);
     tally = new ReportBuilder(about.options);
     listener?.begin(about);
     const signal = monitor.catchInterrupt();
