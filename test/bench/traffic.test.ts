@@ -164,6 +164,17 @@ test("the hit rate is shown beside what the workload allows, and a cold cache le
   expect(codes(report(silent, { serverMetrics: { prefixCache: null, prefixCacheOff: true } }))).toEqual(["cache-cold"]);
 });
 
+test("hits on a file's tag and opening words, or on each text's template, are no warm cache", () => {
+  const short = (cachedTokens) => requests(100, () => ({ inputTokens: 40, ownTokens: 40, cachedTokens }));
+  expect(codes(report(short(21), { syntheticPrompts: false }))).toEqual([]);
+  expect(codes(report(short(39), { syntheticPrompts: false }))).toEqual(["cache-warm"]);
+  expect(codes(report(short(21), { syntheticPrompts: true }))).toEqual(["cache-warm"]);
+
+  const batches = requests(100, () => ({ inputs: 8, askedTokens: 0, outputTokens: 0, chunksMs: [] }));
+  const withHits = (hits) => report(batches, { serverMetrics: { prefixCache: { hits, queries: 100_000 } } });
+  expect([codes(withHits(800 * 32)), codes(withHits(90_000))]).toEqual([[], ["cache-warm"]]);
+});
+
 test("requests that all left before any prompt was read are not expected to hit", () => {
   const atOnce = (index) => ({ ...shared(0)(index), dueMs: 0, sentMs: 0 });
   expect(codes(report(requests(100, atOnce, { expectsCacheHits: true })))).not.toContain("cache-cold");
