@@ -4,7 +4,7 @@ import { stringify } from "csv-stringify/sync";
 import fc from "fast-check";
 import { Gauge, Registry } from "prom-client";
 import { describe, expect, test } from "vitest";
-import { openSource } from "../../src/bench/datasets/formats.ts";
+import { readSource } from "../../src/bench/datasets/formats.ts";
 import { openJson } from "../../src/bench/datasets/json-records.ts";
 import { runPage } from "../../src/bench/html/run.ts";
 import { Trace } from "../../src/bench/html/trace.ts";
@@ -14,10 +14,12 @@ import { groupIntoRuns, surveyParts } from "../../src/bench/saved/parts.ts";
 import { RecordFile } from "../../src/bench/saved/record-file.ts";
 import { SavedRun } from "../../src/bench/saved/saved-run.ts";
 import { MetricsSampler } from "../../src/bench/server-metrics.ts";
+import { showRequest } from "../../src/bench/targets/apis/body.ts";
 import { InputError } from "../../src/errors.ts";
 import { parsedJson } from "../../src/json.ts";
 import { campaign, damagedBytes, damagedJson } from "../support/fuzz.ts";
 import { contentOf, listOf } from "./dataset-support.ts";
+import { requestsOf } from "./request-support.ts";
 import { conversation, record, scratchFile } from "./support.ts";
 
 /** Gives a function that replaces one file's content, and gives its path. */
@@ -41,7 +43,7 @@ describe("the JSON splitter", () => {
   const values = fc.array(value, { maxLength: 4 }).map((later) => [{ a: '\\"]' }, ...later]);
 
   async function recordsIn(path: string) {
-    const source = await openJson(path);
+    const source = await openJson({ name: path, path });
     const records = await listOf(source.records());
     const found = records.map((each) => each.value);
     expect(await listOf(source.recordsAt(records))).toEqual(found);
@@ -91,12 +93,26 @@ test("a record of any layout, with any value in any field, is read or skipped or
     { body: { messages: [{ role: "user", content: [{ type: "text", text: "q" }] }] } },
     { conversation: [{ human: "q", assistant: "a" }], turns: ["q"] },
     { timestamp: 1, input_length: 2, output_length: 3, hash_ids: [0] },
+    { session_id: "a", turns: [{ text: "q", delay: 1, images: [{ contents: ["https://a/b"] }], extra: { n: 1 } }] },
+    { model: "m", system: [{ type: "text", text: "s" }], messages: [{ role: "user", content: "q" }], tools: [{}] },
+    { url: "/v1/responses", body: { instructions: "s", input: [{ role: "user", content: [{ type: "a" }] }] } },
+    { query: "q", documents: ["d"], top_n: 1 },
+    { messages: [{ role: "user", content: [{ type: "text", text: "<image>" }] }], image: "https://a/b" },
+    {
+      conversations: ["human", "function_call", "observation", "gpt"].map((from) => ({ from, value: '{"name":"a"}' })),
+    },
   ];
   await fc.assert(
     fc.asyncProperty(fc.oneof(...layouts.map((layout) => damagedJson(layout))), async (text) => {
       const content = await contentOf(file(text)).catch(refused);
-      for (const prompt of content?.prompts ?? []) expect(prompt).toMatch(/\S/);
+      for (const prompt of content?.prompts ?? []) expect(JSON.stringify(prompt)).toMatch(/[^\s"[\]]/);
       expect(content?.file.summary.rows().join() ?? "").not.toMatch(/NaN|undefined/);
+      if (content?.file.kind !== "file") return;
+      const requests = await requestsOf(file(text), { cacheBust: true, turns: 3 }).catch(refused);
+      for (const request of requests ?? []) {
+        for (const api of ["chat", "responses", "messages"] as const)
+          expect(showRequest(request, api).body).toBeDefined();
+      }
     }),
     campaign(50),
   );
@@ -136,7 +152,7 @@ describe("a table", () => {
       fc.asyncProperty(
         table.chain(({ text }) => damagedBytes(Buffer.from(text), 20)),
         async (bytes) => {
-          const source = await openSource(file(bytes), undefined).catch(refused);
+          const source = await readSource(file(bytes), {}, undefined, async (opened) => opened).catch(refused);
           const records = source && (await listOf(source.records()).catch(refused));
           if (records) expect(await listOf(source.recordsAt(records))).toEqual(records.map(({ value }) => value));
         },

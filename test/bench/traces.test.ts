@@ -122,7 +122,10 @@ describe("a Weka session", () => {
     const source = [session([call(0, 1, A), call(2, 1, C), call(4, 1, B)]), session([call(0, 1, C)])];
     const cut = await workloadOf(source, { sessionLen: 25 });
     expect(cut).toMatchObject({ requestCount: 1, skipped: { "total-too-long": 1 } });
-    expect(cut.changes).toEqual([expect.stringContaining("stopped at a request over the context length")]);
+    expect(cut.changes).toEqual([
+      expect.stringContaining("stopped at a request over the context length"),
+      expect.stringContaining("1 record over the context length"),
+    ]);
     expect((await workloadOf(source, { maxTotalLen: 25 })).changes).toEqual([]);
   });
 

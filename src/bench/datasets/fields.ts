@@ -30,6 +30,7 @@ export const NAMES = {
     ...["image", "images"], // LLaVA and AIPerf
     "image_files", // vLLM
     ...["picture", "photo", "img"], // GuideLLM
+    ...["image_url", "image_urls", "image_path", "image_paths"],
   ],
   /** Media that a record names beside its prompt, and that llmbench does not read. */
   otherMedia: ["audio", "audios", "video", "videos"],
@@ -85,6 +86,8 @@ export function plainName(name: string): string {
   return plain;
 }
 
+export type Field = [name: string, value: unknown];
+
 /** A record's fields that are not null, found by any spelling. It remembers which were taken, to name the rest. */
 export class RecordFields {
   readonly #record: Fields;
@@ -120,7 +123,7 @@ export class RecordFields {
   }
 
   /** The fields that were not taken, as the record spells them. */
-  rest(): [name: string, value: unknown][] {
+  rest(): Field[] {
     return Object.entries(this.#record).filter(([key, value]) => value != null && !this.#taken.has(key));
   }
 }

@@ -1,7 +1,7 @@
 // A record's images, as parts of its messages.
 import { isObject } from "../../json.ts";
 import type { Conversation, Message, Part, Turn } from "./conversation.ts";
-import { isText, NAMES, type RecordFields } from "./fields.ts";
+import { type Field, isText, NAMES, plainName, type RecordFields } from "./fields.ts";
 import { checkImageFile, isImageUrl } from "./image-files.ts";
 
 /** LLaVA's `<image>` with the line break beside it, or evalscope's `<image 1>`. */
@@ -16,6 +16,15 @@ export function listContents(value: unknown): unknown[] {
 /** A field named `image` may also hold a label, such as a container's image. */
 function namesImages(value: unknown): boolean {
   return listContents(value).every((name) => isText(name) && (isImageUrl(name) || IMAGE_FILE.test(name.trim())));
+}
+
+const MEDIA_FIELDS = new Set([...NAMES.images, ...NAMES.otherMedia].map(plainName));
+const CONTAINER_IMAGE = /^[\w./-]+(:[\w.-]+|@sha256:\w+)$/;
+
+/** For a field that was not read: whether it holds media, such as a sound, or an image in an unknown form. */
+export function holdsMedia([name, value]: Field): boolean {
+  if (!MEDIA_FIELDS.has(plainName(name).replace(/\d+$/, ""))) return false;
+  return typeof value === "object" || (typeof value === "string" && !CONTAINER_IMAGE.test(value));
 }
 
 /** The paths and URLs in a record's image fields, or in `image_1`, `image_2` and so on. */

@@ -1,12 +1,20 @@
 // A record of any layout with prompts, as a conversation.
 import { type Fields, isObject, tryParseJson } from "../../json.ts";
-import type { Api, Conversation, Inputs, Message, Part, Turn } from "./conversation.ts";
-import { isBlank, isText, lengthIn, NAMES, numberIn, plainName, RecordFields, UNIT_MS } from "./fields.ts";
+import {
+  type Api,
+  type Conversation,
+  findApiOfRoute,
+  type Inputs,
+  type Message,
+  type Part,
+  type Turn,
+} from "./conversation.ts";
+import { type Field, isBlank, isText, lengthIn, NAMES, numberIn, plainName, RecordFields, UNIT_MS } from "./fields.ts";
 import { listContents, placeImages, takeImages } from "./image-parts.ts";
 import { hasSendableContent, parseMessages, readRequest, readTurns, toPrompt } from "./messages.ts";
 import {
-  findApiOfRoute,
   findApiOfShape,
+  findFittingApis,
   isDocumentList,
   REQUEST_COLUMNS,
   takeRequestFields,
@@ -21,7 +29,11 @@ export interface LaidOut {
   layout: string;
   reading: Reading;
   /** The record's fields that shape no request. */
-  unused?: string[];
+  unused?: Field[];
+  /** Given where the record names no API: those besides chat that could take it unchanged. */
+  fittingApis?: readonly Api[];
+  /** The request lies inside the record, so the record's own fields are labels. */
+  isWrapped?: boolean;
 }
 
 export interface LayoutOptions {
@@ -147,7 +159,7 @@ function areTurnObjects(items: unknown): boolean {
 /** AIPerf's turns: each is a record of its own. One with another role than the user's goes before the next. */
 function readTurnObjects(items: unknown[], options: LayoutOptions): LaidOut {
   const layout = "AIPerf turns";
-  const [history, turns, unused]: [Message[], Turn[], string[]] = [[], [], []];
+  const [history, turns, unused]: [Message[], Turn[], Field[]] = [[], [], []];
   let waiting: Message[] = [];
   let delayMs: number | undefined;
   for (const item of items) {
@@ -290,6 +302,7 @@ function readRecord(record: RecordFields, options: LayoutOptions, isWrapped: boo
     : takeRequestFields(record, reading.api, takesModel);
   const fields = { ...reading.fields, ...own, ...extra };
   if (!isEmpty(fields)) reading.fields = fields;
+  if (!reading.api) found.fittingApis = findFittingApis(record, reading);
   return found;
 }
 
@@ -323,7 +336,7 @@ function readWrapped(outer: RecordFields, options: LayoutOptions): LaidOut | und
   outer.take(wrapper);
   outer.take("method");
   const fault = typeof found.reading === "string" ? undefined : takeLengthsAndTimes(outer, found.reading, options);
-  return { layout, reading: fault ?? found.reading, unused: body.rest().map(([name]) => name) };
+  return { ...found, layout, reading: fault ?? found.reading, unused: body.rest(), isWrapped: true };
 }
 
 /** Undefined if the record has no layout with prompts. */
@@ -342,6 +355,6 @@ export function readLayout(value: unknown, options: LayoutOptions = {}): LaidOut
   record.takeFirst(["role"], (role) => role === "user");
   // AIPerf's name for the layout.
   record.takeFirst(["type"], (type) => /^(single_turn|multi_turn|mooncake_trace|random_pool)$/.test(`${type}`));
-  const rest = record.rest().filter(([, each]) => each !== "");
-  return { ...found, unused: [...(found.unused ?? []), ...rest.map(([name]) => name)] };
+  found.unused = found.unused?.concat(record.rest()) ?? record.rest();
+  return found;
 }

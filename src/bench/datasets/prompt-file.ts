@@ -2,7 +2,7 @@
 import { InputError } from "../../errors.ts";
 import { isObject } from "../../json.ts";
 import { grouped } from "../words.ts";
-import type { Conversation } from "./conversation.ts";
+import type { Api, Conversation } from "./conversation.ts";
 import { fieldsOf } from "./fields.ts";
 import { findImageFiles } from "./image-parts.ts";
 import type { CheckedFile, FileIndexer, ReadingOptions } from "./indexer.ts";
@@ -60,6 +60,8 @@ export function createPromptIndexer(
     sessions: new Map<string, PromptSpan>(),
     times: new PromptTimes(options.timeUnit),
     summary: new PromptSummary(),
+    /** Each kind of record that names no API, as the APIs that it fits. */
+    fitting: new Set<readonly Api[] | undefined>(),
     skipped: {} as SkipCounts,
   });
   let index = begin();
@@ -113,16 +115,22 @@ export function createPromptIndexer(
           ? new InputError(`${name}, record ${grouped(records)}: ${error.message}`)
           : error;
       }
-      index.summary.addUnused(found.unused ?? []);
+      if (!found.reading.api) index.fitting.add(found.fittingApis);
+      index.summary.addUnused(found.unused ?? [], found.reading.fields?.model !== undefined && !found.isWrapped);
       place(found.reading, { start, length }, found.layout);
     },
     finish(file) {
       const { layouts, prompts, summary, skipped, sessions } = index;
       if (layouts.size === 0) throw otherLayout(name, first, column);
       sessions.clear();
+      // Where some records name an API, the others go to one of those that they fit, or else to chat.
+      const named = [...summary.apis];
+      const chooseApi = (fitting?: readonly Api[]) => fitting?.find((api) => named.includes(api)) ?? "chat";
+      if (named.length > 0) for (const fitting of index.fitting) summary.apis.add(chooseApi(fitting));
       const read = (record: unknown) => {
-        const conversation = readLayout(record, reading)?.reading;
+        const { reading: conversation, fittingApis } = readLayout(record, reading) ?? {};
         if (typeof conversation !== "object") return undefined;
+        if (named.length > 0) conversation.api ??= chooseApi(fittingApis);
         findImageFiles(conversation, imageFolders);
         return conversation;
       };

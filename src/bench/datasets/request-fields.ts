@@ -1,6 +1,6 @@
 // Which of a record's fields belong in its request, and which API it was written for.
-import { type Fields, isObject, tryParseJson } from "../../json.ts";
-import type { Api } from "./conversation.ts";
+import { type Fields, isObject, objectsIn, tryParseJson } from "../../json.ts";
+import type { Api, Conversation, Message } from "./conversation.ts";
 import { isText, NAMES, plainName, type RecordFields } from "./fields.ts";
 
 type Kind = "number" | "boolean" | "object" | "string" | "any";
@@ -12,28 +12,35 @@ const REQUEST_FIELDS = new Map([
   ...ofKind(
     "number",
     `temperature top_p top_k min_p typical_p presence_penalty frequency_penalty repetition_penalty length_penalty
-    min_tokens top_logprobs prompt_logprobs best_of truncate_prompt_tokens max_tool_calls top_n dimensions`,
+    min_tokens top_logprobs prompt_logprobs best_of truncate_prompt_tokens max_tool_calls top_n dimensions
+    thinking_token_budget thinking_budget stream_interval repeat_penalty`,
   ),
   ...ofKind(
     "boolean",
     `ignore_eos parallel_tool_calls skip_special_tokens add_special_tokens add_generation_prompt
-    continue_final_message include_stop_str_in_output include_reasoning return_documents`,
+    continue_final_message include_stop_str_in_output include_reasoning return_documents enable_thinking
+    separate_reasoning use_beam_search spaces_between_special_tokens return_token_ids cache_prompt`,
   ),
   ...ofKind(
     "object",
     `tools functions response_format structured_outputs guided_json guided_choice chat_template_kwargs
-    mm_processor_kwargs logit_bias stop_token_ids stop_sequences bad_words prediction output_config`,
+    mm_processor_kwargs logit_bias stop_token_ids stop_sequences bad_words prediction output_config
+    allowed_token_ids media_io_kwargs kv_transfer_params vllm_xargs web_search_options`,
   ),
-  ...ofKind("string", "guided_regex guided_grammar reasoning_effort encoding_format cache_salt prompt_cache_key"),
+  ...ofKind(
+    "string",
+    `guided_regex guided_grammar reasoning_effort encoding_format cache_salt prompt_cache_key prompt_cache_retention
+    truncation_side previous_response_id safety_identifier`,
+  ),
   ...ofKind("any", "tool_choice stop"),
 ]);
 /** These are common words, so they count only in a record that is plainly a request. */
-const COMMON_WORDS = new Map([
-  ...ofKind("number", "n seed priority"),
-  ...ofKind("boolean", "store echo logprobs"),
-  ...ofKind("object", "text reasoning thinking include"),
-  ...ofKind("string", "instructions suffix truncation verbosity service_tier input_type"),
-]);
+const COMMON_WORDS: Partial<Record<string, string[]>> = {
+  number: ["n", "seed", "priority", "logprobs"],
+  boolean: ["store", "echo", "logprobs"],
+  object: ["text", "reasoning", "thinking", "include"],
+  string: ["instructions", "suffix", "truncation", "verbosity", "service_tier", "input_type"],
+};
 /** Datasets have labels of these names even beside `messages`, so they count only beside a model. */
 const BESIDE_MODEL = new Map([...ofKind("string", "user"), ...ofKind("object", "metadata")]);
 
@@ -41,21 +48,10 @@ const BESIDE_MODEL = new Map([...ofKind("string", "user"), ...ofKind("object", "
 export const REQUEST_COLUMNS = ["model", ...REQUEST_FIELDS.keys()];
 const SPELLINGS = new Map(REQUEST_COLUMNS.map((name) => [plainName(name), name]));
 
-const ROUTES: [RegExp, Api][] = [
-  [/\/chat\/completions$/, "chat"],
-  [/\/completions$/, "completions"],
-  [/\/responses$/, "responses"],
-  [/\/messages$/, "messages"],
-  [/\/embeddings$/, "embeddings"],
-  [/\/rerank$/, "rerank"],
-];
+export const isRequestField = (name: string) => SPELLINGS.has(plainName(name));
+
 const ANTHROPIC_PARTS = ["tool_use", "tool_result", "thinking", "redacted_thinking"];
 
-export function findApiOfRoute(url: string): Api | undefined {
-  return ROUTES.find(([route]) => route.test(url.replace(/\/?(\?.*)?$/s, "")))?.[1];
-}
-
-const objectsIn = (value: unknown) => (Array.isArray(value) ? value.filter(isObject) : []);
 const partsIn = (messages: unknown) => objectsIn(messages).flatMap(({ content }) => objectsIn(content));
 
 function isAnthropic(record: RecordFields, isBody: boolean): boolean {
@@ -66,6 +62,11 @@ function isAnthropic(record: RecordFields, isBody: boolean): boolean {
     objectsIn(record.peek("tools")).some((tool) => "input_schema" in tool) ||
     partsIn(record.peek("messages")).some((part) => ANTHROPIC_PARTS.includes(`${part.type}`) || isObject(part.source))
   );
+}
+
+/** Chat has none of these, and its `logprobs` is a boolean. */
+function isCompletion(record: RecordFields): boolean {
+  return record.find(["suffix", "echo", "best_of"]) !== undefined || typeof record.peek("logprobs") === "number";
 }
 
 function findApiOfInput(record: RecordFields, isBody: boolean): Api | undefined {
@@ -84,9 +85,34 @@ function findApiOfInput(record: RecordFields, isBody: boolean): Api | undefined 
 /** The API that only a record of this shape can be for. `isBody` says that it is known to be a request. */
 export function findApiOfShape(record: RecordFields, isBody: boolean): Api | undefined {
   if (Array.isArray(record.peek("messages"))) return isAnthropic(record, isBody) ? "messages" : undefined;
+  if (isBody && record.find(["prompt"], isText) && isCompletion(record)) return "completions";
   if (record.find(["prompt", "instruction"])) return undefined;
   if (isText(record.peek("query")) && record.find(NAMES.documents, isDocumentList)) return "rerank";
   return record.peek("input") === undefined ? undefined : findApiOfInput(record, isBody);
+}
+
+const IN_BOTH_CHATS = ["model", "temperature", "top_p", "top_k", "metadata", "thinking"];
+const FITTING = { input: ["embeddings", "responses"], prompt: ["completions"], chat: ["messages"], none: [] } as const;
+
+const isPlainChat = ({ role, content }: Message) =>
+  (role === "user" || role === "assistant") && objectsIn(content).every(({ type }) => type === "text");
+
+/** The APIs besides OpenAI's chat that could take the record unchanged, though its shape names none. */
+export function findFittingApis(record: RecordFields, { history, turns, fields }: Conversation): readonly Api[] {
+  const [{ prompt }] = turns;
+  if (turns.length > 1) return FITTING.none;
+  if (record.peek("messages") !== undefined) {
+    const isPlain = history.every(isPlainChat) && (!Array.isArray(prompt) || prompt.every(isPlainChat));
+    return isPlain && Object.keys(fields ?? {}).every((name) => IN_BOTH_CHATS.includes(name))
+      ? FITTING.chat
+      : FITTING.none;
+  }
+  if (history.length > 0) return FITTING.none;
+  return prompt === record.peek("prompt")
+    ? FITTING.prompt
+    : prompt === record.peek("input")
+      ? FITTING.input
+      : FITTING.none;
 }
 
 export function isDocumentList(value: unknown): value is string[] {
@@ -115,7 +141,7 @@ export function takeRequestFields(record: RecordFields, api: Api | undefined, ta
     const name = SPELLINGS.get(plainName(key)) ?? key;
     const kind =
       REQUEST_FIELDS.get(name) ??
-      (isRequest && typeof value === COMMON_WORDS.get(name) ? COMMON_WORDS.get(name) : undefined) ??
+      (isRequest && COMMON_WORDS[typeof value]?.includes(name) ? "any" : undefined) ??
       (model === undefined ? undefined : BESIDE_MODEL.get(name));
     const parsed = kind && parseAs(kind, value);
     if (parsed === undefined && value !== "") continue;

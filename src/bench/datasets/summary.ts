@@ -1,6 +1,8 @@
 import { counted, grouped, listed, printable, type Row } from "../words.ts";
 import { type Api, type Conversation, DEFAULT_OUTPUT_TOKENS, type Turn } from "./conversation.ts";
-import { looksLikeLoad, NAMES, plainName } from "./fields.ts";
+import { type Field, isBlank, looksLikeLoad, plainName } from "./fields.ts";
+import { holdsMedia } from "./image-parts.ts";
+import { isRequestField } from "./request-fields.ts";
 
 const OUTPUTS = {
   stated: "the record's own limit",
@@ -11,6 +13,10 @@ const OUTPUTS = {
 const MOST_LABELS = 20;
 const MOST_MODELS = 10_000;
 
+/** A request without these is other work. They are left unread only if their values are not JSON of the right type. */
+const ESSENTIAL_FIELDS = ["tools", "responseformat"];
+
+const isEmpty = (value: unknown) => isBlank(value) || (Array.isArray(value) && value.length === 0);
 const quoted = (names: Iterable<string>) => listed([...names].map((name) => `"${printable(name, 40)}"`));
 
 /** What a file's prompts will make as requests. */
@@ -25,6 +31,7 @@ export class PromptSummary {
   /** Unused fields that look as if they shape the load. */
   readonly #ignored = new Set<string>();
   readonly #unsentMedia = new Set<string>();
+  readonly #unreadable = new Set<string>();
   readonly #outputs = { stated: 0, answered: 0, neither: 0 };
   #withHistory = 0;
   #multiTurn = 0;
@@ -46,12 +53,20 @@ export class PromptSummary {
     this.hasDelays ||= Boolean(delayAfterMs) || turns.some((turn, at) => (at > 0 || isLaterRow) && turn.delayMs);
   }
 
-  addUnused(names: string[]): void {
-    for (const name of names) {
-      const isMedia = (NAMES.otherMedia as readonly string[]).includes(plainName(name));
-      const kind = isMedia ? this.#unsentMedia : looksLikeLoad(name) ? this.#ignored : this.#labels;
-      if (kind.size < MOST_LABELS) kind.add(name);
+  /** `isRequest` says that the record is a request body, where an unknown field is more likely a server's own. */
+  addUnused(fields: Field[], isRequest: boolean): void {
+    for (const field of fields) {
+      const kind = isEmpty(field[1]) ? undefined : this.#findKind(field, isRequest);
+      if (kind && kind.size < MOST_LABELS) kind.add(field[0]);
     }
+  }
+
+  #findKind(field: Field, isRequest: boolean): Set<string> {
+    const [name] = field;
+    if (holdsMedia(field)) return this.#unsentMedia;
+    if (ESSENTIAL_FIELDS.includes(plainName(name))) return this.#unreadable;
+    const mayBeOption = isRequestField(name) || (isRequest && !/(^|_)id$/i.test(name));
+    return mayBeOption || looksLikeLoad(name) ? this.#ignored : this.#labels;
   }
 
   replayTimes(spanMs: number): void {
@@ -79,6 +94,8 @@ export class PromptSummary {
   changes(): string[] {
     const changes: string[] = [];
     if (this.#unsentMedia.size > 0) changes.push(`The media in ${quoted(this.#unsentMedia)} are not sent.`);
+    if (this.#unreadable.size > 0)
+      changes.push(`${quoted(this.#unreadable)} can't be read as JSON, and can't be sent.`);
     if (this.#times && "field" in this.#times && this.#times.untimed > 0) {
       const { field, untimed } = this.#times;
       changes.push(`"${field}" is missing or unreadable in ${counted(untimed, "record")}, so no times are replayed.`);
@@ -93,7 +110,7 @@ export class PromptSummary {
     );
     const turns = `up to ${this.#mostTurns}, with more than one in ${counted(this.#multiTurn, "record")}`;
     const spanS = this.#times && "spanMs" in this.#times && grouped(this.#times.spanMs / 1000, 1);
-    const unused = [...this.#ignored, ...this.#unsentMedia, ...this.#labels];
+    const unused = [...this.#ignored, ...this.#unsentMedia, ...this.#unreadable, ...this.#labels];
     const models = [...this.models].slice(0, MOST_LABELS);
     const history = `a system or earlier message goes before the prompt in ${counted(this.#withHistory, "record")}`;
     const rows: [string, string | false | undefined][] = [

@@ -1,4 +1,7 @@
-import type { Api, PromptForm } from "../workload/types.ts";
+import { findApiOfRoute } from "../datasets/conversation.ts";
+import { API_FORMS, type Api, type PromptForm } from "../workload/types.ts";
+
+export { ROUTE_OF } from "../datasets/conversation.ts";
 
 /** The protocol that speaks each API. */
 export const PROTOCOL_OF = {
@@ -10,16 +13,6 @@ export const PROTOCOL_OF = {
   rerank: "rerank",
 } as const satisfies Record<Api, string>;
 
-/** Each API's route, under a base such as /v1. */
-export const ROUTE_OF: Record<Api, string> = {
-  chat: "chat/completions",
-  completions: "completions",
-  responses: "responses",
-  messages: "messages",
-  embeddings: "embeddings",
-  rerank: "rerank",
-};
-
 const APIS = Object.keys(PROTOCOL_OF) as Api[];
 
 /** Undefined for Triton and MII, which take only a text. */
@@ -29,8 +22,7 @@ export function apiOf(protocol: string | undefined): Api | undefined {
 
 /** The API of a URL that is a full route. */
 export function apiAt(url: string): Api | undefined {
-  const path = new URL(url).pathname.replace(/\/+$/, "");
-  return APIS.find((api) => path.endsWith(`/${ROUTE_OF[api]}`));
+  return findApiOfRoute(new URL(url).pathname);
 }
 
 /** These answer in one piece, and generate nothing. */
@@ -39,6 +31,5 @@ export function isPooling(api: Api | undefined): boolean {
 }
 
 export function promptFormOf(api: Api | undefined): PromptForm {
-  if (api === undefined || api === "completions") return "text";
-  return isPooling(api) ? "inputs" : "messages";
+  return api === undefined ? "text" : API_FORMS[api];
 }

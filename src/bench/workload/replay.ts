@@ -5,7 +5,16 @@ import { counted, grouped } from "../words.ts";
 import { blocksUpTo } from "./block-tree.ts";
 import { buildProse } from "./prose.ts";
 import { append, type SharedList } from "./shared-list.ts";
-import { computeFingerprint, noneUsable, type SpecOptions, skipNotices, tooFew, type WorkloadSpec } from "./spec.ts";
+import {
+  computeFingerprint,
+  isUnfiltered,
+  listLostTraffic,
+  noneUsable,
+  type SpecOptions,
+  skipNotices,
+  tooFew,
+  type WorkloadSpec,
+} from "./spec.ts";
 import { type LoadedSession, TraceRows } from "./trace-rows.ts";
 import { TRACE_COLUMNS, type TraceRequest, type TraceSession, type TraceSource } from "./trace-source.ts";
 import { DEFAULT_COUNT } from "./types.ts";
@@ -66,12 +75,13 @@ function packRows(loaded: TraceRows, { chosen, dueMs }: ReturnType<typeof choose
   return { rows, sessions, parents, sharesPrefixes: seen.anyShared };
 }
 
-function describeSessions(sessions: LoadedSession[], { name, summary }: TraceFile, options: SpecOptions) {
-  const { maxPromptLen, maxTotalLen, turns = 1, speed } = options;
+function describeSessions(sessions: LoadedSession[], file: TraceFile, options: SpecOptions) {
+  const { name, summary } = file;
+  const { turns = 1, speed } = options;
   const [notices, changes]: [string[], string[]] = [[], []];
   const cut = sessions.filter((session) => session.cut === "too-long").length;
   if (cut > 0) {
-    const isAsked = (maxPromptLen ?? maxTotalLen) !== undefined;
+    const isAsked = !isUnfiltered(file, options);
     const limit = isAsked ? "--max-prompt-len, --max-total-len or the context length" : "the context length";
     (isAsked ? notices : changes).push(`${counted(cut, "session")} of ${name} stopped at a request over ${limit}.`);
   }
@@ -133,6 +143,7 @@ export async function buildReplaySpec(file: TraceFile, options: SpecOptions): Pr
     if (session?.later.length) laterTurns += session.later.length * Math.ceil((count - at) / usable);
   }
   const { notices, changes } = describeSessions(sessions, file, options);
+  changes.push(...listLostTraffic(file, skipped, options));
   for (const name of NAMES.extra) {
     if (file.unused.includes(plainName(name))) changes.push(`The request fields in "${name}" were not sent.`);
   }

@@ -50,7 +50,6 @@ export class Sample {
     apis: new Set<Api>(),
     fields: new Set<string>(),
     parts: new Set<string>(),
-    roles: new Set<string>(),
     models: new Set<string>(),
   };
 
@@ -73,8 +72,8 @@ export class Sample {
   }
 
   get uses(): WorkloadUses {
-    const { apis, fields, parts, roles, models } = this.#uses;
-    return { apis: [...apis], fields: [...fields], parts: [...parts], roles: [...roles], models: [...models] };
+    const { apis, fields, parts, models } = this.#uses;
+    return { apis: [...apis], fields: [...fields], parts: [...parts], models: [...models] };
   }
 
   add(turnSpecs: TurnSpec[]): void {
@@ -107,9 +106,7 @@ export class Sample {
     if (api) uses.apis.add(api);
     for (const name of Object.keys(fields)) uses.fields.add(name);
     if (typeof fields.model === "string") uses.models.add(fields.model);
-    if (typeof content === "string" && this.#isChat && api !== "completions") uses.roles.add("user");
     for (const message of Array.isArray(content) ? content : []) {
-      if (typeof message.role === "string") uses.roles.add(message.role);
       if (message.tool_calls) uses.parts.add("tool_calls");
       for (const { type } of Array.isArray(message.content) ? message.content : []) uses.parts.add(type);
     }

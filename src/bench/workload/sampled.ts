@@ -12,7 +12,15 @@ import { batchInputs } from "./inputs.ts";
 import { buildLengthFilter } from "./length-filter.ts";
 import { type Measured, type MeasureOptions, measureConversation } from "./measure.ts";
 import { Sample } from "./sample.ts";
-import { noneUsable, type SpecOptions, skipNotices, tooFew, type WorkloadSpec } from "./spec.ts";
+import {
+  isUnfiltered,
+  listLostTraffic,
+  noneUsable,
+  type SpecOptions,
+  skipNotices,
+  tooFew,
+  type WorkloadSpec,
+} from "./spec.ts";
 import { countTagTokens } from "./tags.ts";
 import type { TurnSpec } from "./turn-spec.ts";
 import { DEFAULT_COUNT, type WorkloadOptions } from "./types.ts";
@@ -147,6 +155,18 @@ function listNotices(file: PromptFile, draw: Draw, count: number, options: Workl
   return notices;
 }
 
+function listChanges(file: PromptFile, { skipped, cutShort, lost }: Draw, options: WorkloadOptions): string[] {
+  const changes = [...file.summary.changes(), ...listLostTraffic(file, skipped, options)];
+  if (cutShort > 0 && isUnfiltered(file, options))
+    changes.push(`${counted(cutShort, "conversation")} stopped at a turn over the context length.`);
+  return [...changes, ...describeLosses(lost, options)];
+}
+
+/** Tools and images may share far more than the sample counts, depending on the chat template and the model. */
+function mayShareUncounted({ uses: { fields, parts } }: Sample): boolean {
+  return fields.includes("tools") || fields.includes("functions") || parts.some((type) => type.includes("image"));
+}
+
 function describeLosses(lost: Map<string, number>, { form = "ids" }: WorkloadOptions): string[] {
   if (lost.size === 0) return [];
   const takes = { ids: "token ids", text: "plain text", messages: "chats", inputs: "plain text" }[form];
@@ -198,12 +218,12 @@ export async function buildSampledSpec(file: PromptFile, options: SpecOptions): 
     laterTurns: countLaterTurns(count, sample),
     fingerprint: sample.fingerprint(count),
     repeatedPrompts: (count === Infinity ? size : count) - sample.distinct,
-    sharesPrefixes: sample.cacheableShare >= LEAST_SHARING,
+    sharesPrefixes: sample.cacheableShare >= LEAST_SHARING || ((remote || count <= size) && mayShareUncounted(sample)),
     timed: file.times !== undefined,
     skipped: draw.skipped,
     notices: listNotices(file, draw, count, options),
     uses: sample.uses,
-    changes: [...file.summary.changes(), ...describeLosses(draw.lost, options)],
+    changes: listChanges(file, draw, options),
   };
 }
 

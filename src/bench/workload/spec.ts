@@ -1,7 +1,9 @@
 import { createHash } from "node:crypto";
 import { InputError } from "../../errors.ts";
-import { describeSkips, type SkipCounts } from "../datasets/skips.ts";
-import { grouped } from "../words.ts";
+import type { DatasetFile } from "../datasets/file.ts";
+import { SHAREGPT } from "../datasets/sharegpt.ts";
+import { describeSkips, type SkipCounts, type SkipReason } from "../datasets/skips.ts";
+import { counted, grouped } from "../words.ts";
 import type { Source } from "./sources.ts";
 import type { WorkloadFacts, WorkloadOptions, WorkloadUses } from "./types.ts";
 
@@ -38,6 +40,24 @@ export function noneUsable(name: string, skipped: SkipCounts): InputError {
 export function skipNotices(where: string, skipped: SkipCounts): string[] {
   const skips = describeSkips(skipped);
   return skips.length > 0 ? [[`Skipped in ${where}:`, ...skips].join("\n")] : [];
+}
+
+/** Whether only the target limits lengths, and not the user or ShareGPT's usual filter. */
+export function isUnfiltered({ layout }: DatasetFile, { maxPromptLen, maxTotalLen }: WorkloadOptions): boolean {
+  return layout !== SHAREGPT && (maxPromptLen ?? maxTotalLen) === undefined;
+}
+
+/** The skips that leave out real traffic. Other skips are of records that are no requests, or that were filtered. */
+export function listLostTraffic(file: DatasetFile, skipped: SkipCounts, options: WorkloadOptions): string[] {
+  const causes: [SkipReason, string | false][] = [
+    ["other-route", "for a route that llmbench does not measure."],
+    ["not-text", file.layout !== SHAREGPT && "with a prompt that llmbench can't read."],
+    ["total-too-long", isUnfiltered(file, options) && "over the context length. To filter them, set --max-total-len."],
+  ];
+  return causes.flatMap(([reason, cause]) => {
+    const count = skipped[reason];
+    return count && cause ? `The run left out ${counted(count, "record")} ${cause}` : [];
+  });
 }
 
 export function computeFingerprint(parts: Iterable<string | Int32Array>): string {

@@ -103,7 +103,7 @@ export async function buildSyntheticSpec(given: SyntheticDataset, options: SpecO
     fingerprint: computeFingerprint([summary, Array.isArray(alphabet) ? alphabet.join() : alphabet]),
     repeatedPrompts: count < Infinity ? repeats : 0,
     sharesPrefixes: prefix > 0,
-    ...(images && { uses: { apis: [], fields: [], parts: ["text", "image_url"], roles: ["user"], models: [] } }),
+    ...(images && { uses: { apis: [], fields: [], parts: ["text", "image_url"], models: [] } }),
     notices: count === Infinity && repeats > 0 ? [`${name} has prompts so short that a long run repeats them.`] : [],
   };
 }

@@ -1,5 +1,5 @@
 // Cache busting for a file's prompts: a few random tokens go before each.
-import { type Fields, isObject } from "../../json.ts";
+import { type Fields, isObject, withoutNulls } from "../../json.ts";
 import { type Alphabet, joined, spell } from "./alphabet.ts";
 import { estimateTokens, findSystemField, toolsText } from "./prompt-text.ts";
 import type { TurnSpec } from "./turn-spec.ts";
@@ -33,10 +33,9 @@ function tagContent(content: unknown, tag: string, type: string): string | Field
 function tagTool(tool: unknown, tag: string): unknown {
   if (!isObject(tool)) return tool;
   if (isObject(tool.function)) return { ...tool, function: tagTool(tool.function, tag) };
-  // A new description must still come before the schema.
-  return Object.assign({ type: tool.type, name: tool.name, description: "" }, tool, {
-    description: tag + (tool.description ?? ""),
-  });
+  // The description must come before the schema, even if it is new.
+  const { type, name, description, ...rest } = tool;
+  return { ...withoutNulls({ type, name }), description: tag + (description ?? ""), ...rest };
 }
 
 /** Some templates put the tools before the first message, where its tag would not cover them. */

@@ -81,7 +81,6 @@ export interface WorkloadUses {
   fields: string[];
   /** The types of content parts, such as `image_url`, and `tool_calls` if a message has those. */
   parts: string[];
-  roles: string[];
   models: string[];
 }
 

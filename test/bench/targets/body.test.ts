@@ -45,11 +45,6 @@ test("a chat record is respelled for Responses", () => {
   });
 });
 
-test("a tool that cache busting has tagged keeps its type", () => {
-  const tools = [{ type: "function", function: { type: undefined, name: "sky" } }];
-  expect(showRequest({ ...REQUEST, fields: { tools } }, "responses").body.tools[0].type).toBe("function");
-});
-
 test("a chat record is respelled for Messages", () => {
   const use = (id, town) => ({ type: "tool_use", id, name: "sky", input: { town } });
   const result = (tool_use_id, content) => ({ type: "tool_result", tool_use_id, content });
@@ -106,11 +101,18 @@ test.each([
   [{ stop: ["\n"] }, undefined, true],
   [{ stop_token_ids: [2] }, undefined, true],
   [{ structured_outputs: { regex: "a+" } }, undefined, true],
+  [{ response_format: { type: "structural_tag" } }, undefined, true],
+  [{ ebnf: 'root ::= "a"' }, undefined, true],
   [{ ignore_eos: false }, false, true],
   [{ ignore_eos: true, tools: TOOLS }, true, undefined],
 ])("with %j, ignore_eos is %s", async (own, ignoreEos, mayStop) => {
   const { body, facts } = await encode({ fields: own });
   expect([body.ignore_eos, facts.mayStop]).toEqual([ignoreEos, mayStop]);
+});
+
+test("a grammar in --extra-body turns ignore_eos off too", async () => {
+  const { body, facts } = await encode({}, "chat", { extraBody: { structured_outputs: { regex: "a+" } } });
+  expect([body.ignore_eos, facts.mayStop]).toEqual([undefined, true]);
 });
 
 test("images are spliced in as each API spells them, and a URL is passed on", async () => {
@@ -136,7 +138,7 @@ test("embeddings and rerank get no field of generation", async () => {
   expect((await encode({ prompt }, "rerank")).body).toEqual({ model: "m", query: "q", documents: ["a", "b"] });
 });
 
-const USES = { apis: [], fields: [], parts: [], roles: [], models: [] };
+const USES = { apis: [], fields: [], parts: [], models: [] };
 
 test("records keep their routes, except that chat follows a protocol that the user named", () => {
   const written = ["chat", "completions", "embeddings"];

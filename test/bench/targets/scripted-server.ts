@@ -7,7 +7,7 @@ import { RemoteTarget } from "../../../src/bench/targets/remote.ts";
 export const GENERATION = { stream: true, ignoreEos: true, stop: [], stopTokenIds: [], extraBody: {} };
 export const REQUEST = { index: 0, turn: 0, prompt: "Hi", inputTokens: 1, outputTokens: 4 };
 
-const uses = { apis: [], fields: [], parts: [], roles: [], models: [] };
+const uses = { apis: [], fields: [], parts: [], models: [] };
 export const oneRequest = async () => ({ uses, warmUpAt: () => REQUEST });
 
 export const endpointAt = (url, fields = {}) => ({ url, headers: {}, insecure: false, keepAlive: true, ...fields });

@@ -4,7 +4,7 @@ import { basename } from "node:path";
 import { type Fields, withoutNulls } from "../../../json.ts";
 import { loadImage, partsIn, sourceOf, withImageUrls } from "../../workload/images.ts";
 import type { Api, BenchRequest, ImageSource } from "../../workload/types.ts";
-import type { Generation, Sent } from "../protocol.ts";
+import type { Expected, Generation, Sent } from "../protocol.ts";
 import { ROUTE_OF } from "../routes.ts";
 import { apiFor, type Routing } from "../routing.ts";
 import { CHAT, COMPLETIONS } from "./chat.ts";
@@ -37,17 +37,20 @@ const IMAGE_PARTS = ["image_url", "input_image", "image"];
 const IMAGE_MARK = randomUUID();
 const IMAGE_MARKS = new RegExp(`${IMAGE_MARK}(\\d+)`);
 
-/** Fields that end an answer before its limit. The last three are vLLM's constraints. */
+/** Fields that end an answer before its limit. */
 const ENDING_FIELDS = [
-  "stop",
-  "stop_sequences",
-  "stop_token_ids",
-  "structured_outputs",
-  "guided_regex",
-  "guided_choice",
+  ...["stop", "stop_sequences", "stop_token_ids"],
+  ...["structured_outputs", "guided_regex", "guided_choice", "guided_grammar"], // vLLM
+  ...["regex", "ebnf", "json_schema", "grammar"], // SGLang and llama.cpp
 ];
 
 const isSet = (value: unknown) => Object.keys(Object(value)).length > 0;
+
+/** Past its end, a tool call or a constrained answer would only be followed by noise. */
+function hasOwnEnd(fields: Fields, { tools, answerSchema }: Expected): boolean {
+  const isConstrained = Boolean(answerSchema) || (Object(fields.response_format).type ?? "text") !== "text";
+  return isSet(tools) || isConstrained || ENDING_FIELDS.some((name) => isSet(fields[name]));
+}
 
 /** The fields that flags set. */
 function flagFields({ temperature, topK, topP, stop, stopTokenIds }: Generation, api: Api): Fields {
@@ -97,9 +100,7 @@ function buildBody(request: BenchRequest, settings: BodySettings): { api: Api; b
 
   let mayStop = false;
   if (codec.limitField) {
-    // Past its end, a tool call or a JSON answer would only be followed by noise.
-    const hasEnd =
-      isSet(expected.tools) || Boolean(expected.answerSchema) || ENDING_FIELDS.some((name) => isSet(own[name]));
+    const hasEnd = hasOwnEnd({ ...own, ...extraBody }, expected);
     const added = addedFields(codec, generation, hasEnd);
     // Every dialect of chat reads `max_tokens`. Where it has been taken out, the newer name stands in.
     const isRenamed = codec.limitField === "max_tokens" && extraBody.max_tokens === null;
