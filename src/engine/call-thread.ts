@@ -47,11 +47,11 @@ export class CallThread<Call> {
     return this.#pending.size;
   }
 
-  async call<T>(call: Call, signal?: AbortSignal): Promise<T> {
+  async call<T>(call: Call, signal?: AbortSignal, transfer?: ArrayBuffer[]): Promise<T> {
     this.ended.signal.throwIfAborted();
     signal?.throwIfAborted();
     const id = ++this.#lastId;
-    this.#worker.postMessage({ id, call } satisfies ThreadRequest<Call>);
+    this.#worker.postMessage({ id, call } satisfies ThreadRequest<Call>, transfer);
     this.#worker.ref();
     const result = new Promise<T>((resolve, reject) => this.#pending.set(id, { resolve, reject }));
     if (!signal) return result;

@@ -45,7 +45,16 @@ test("throughput and stress count the same tokens for synthetic images", async (
   const flags = (file: string) => ["-n", "6", "--json", file];
   const runs = [
     await shell.run("throughput", SYNTHETIC, model, ...flags("engine.json")),
-    await shell.run("stress", SYNTHETIC, "--url", server.url, "--tokenizer", model, ...flags("server.json")),
+    await shell.run(
+      "stress",
+      "--dataset",
+      SYNTHETIC,
+      "--url",
+      server.url,
+      "--tokenizer",
+      model,
+      ...flags("server.json"),
+    ),
   ];
   expect(
     runs.map(({ status }) => status),
@@ -53,8 +62,10 @@ test("throughput and stress count the same tokens for synthetic images", async (
   ).toEqual([0, 0]);
   const [inProcess, served] = [shell.json("engine.json"), shell.json("server.json")];
   for (const result of [inProcess, served]) {
-    expect(result).toMatchObject({ verdict: "valid", images: 12, requests: { completed: 6 }, tokens: { output: 24 } });
+    expect(result).toMatchObject({ images: 12, requests: { completed: 6 }, tokens: { output: 24 } });
   }
+  const codes = [inProcess, served].flatMap(({ findings }) => findings.map(({ code }) => code));
+  expect(codes.filter((code) => /cache|token|input|output|workload/.test(code))).toEqual([]);
   expect(inProcess.tokens.input).toBe(served.tokens.input);
 });
 

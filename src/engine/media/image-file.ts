@@ -3,7 +3,7 @@ import { readFile, stat } from "node:fs/promises";
 import { InputError } from "../../errors.ts";
 
 /** Where an image's bytes are. */
-export type ImageFile = { path: string } | { dataUrl: string } | { bytes: Uint8Array };
+export type ImageFile = { path: string } | { bytes: ArrayBuffer; isDataUrl: boolean };
 
 export type ImageFormat = "JPEG" | "PNG" | "WebP" | "GIF";
 
@@ -55,14 +55,13 @@ async function readPath(path: string): Promise<Buffer> {
   }
 }
 
-function readDataUrl(url: string): Buffer {
-  const prefix = /^data:[^,]*;base64,/i.exec(url.slice(0, HEADER_BYTES))?.[0];
+function readDataUrl(url: Buffer): Buffer {
+  const prefix = /^data:[^,]*;base64,/i.exec(url.toString("latin1", 0, HEADER_BYTES))?.[0];
   if (!prefix) throw new InputError("is a data URL without base64. Start it like data:image/png;base64,");
-  return Buffer.from(url.slice(prefix.length), "base64");
+  return Buffer.from(url.toString("latin1", prefix.length), "base64");
 }
 
 export async function readImageFile(file: ImageFile): Promise<Buffer> {
   if ("path" in file) return readPath(file.path);
-  if ("dataUrl" in file) return readDataUrl(file.dataUrl);
-  return Buffer.from(file.bytes.buffer, file.bytes.byteOffset, file.bytes.length);
+  return file.isDataUrl ? readDataUrl(Buffer.from(file.bytes)) : Buffer.from(file.bytes);
 }

@@ -1,6 +1,7 @@
 // From a chat's images to their places in its prompt. Only headers are read here, and the pixels when they are asked for.
 import { availableParallelism } from "node:os";
 import { resolve } from "node:path";
+import { setImmediate as nextTurn } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 import { InputError } from "../../errors.ts";
 import { startThread } from "../../paths.ts";
@@ -10,7 +11,7 @@ import type { ImageSource } from "../chat/types.ts";
 import { FieldError } from "../field-error.ts";
 import type { PixelSize } from "../models/vision.ts";
 import type { ImageFile } from "./image-file.ts";
-import type { ImageCall, InspectedImage } from "./image-worker.ts";
+import type { ImageCall, ImageTask, InspectedImage } from "./image-worker.ts";
 import type { ImagePlan, ImageProcessor } from "./processors.ts";
 import { countResizePixels } from "./resize.ts";
 import { Semaphore } from "./semaphore.ts";
@@ -50,6 +51,12 @@ const CORES_PER_THREAD = 4;
 /** Each holds its file in memory. */
 const INSPECTIONS_AT_ONCE = 4;
 
+/** Copying this much takes under a millisecond. */
+const COPY_BYTES = 2 ** 19;
+
+/** A string is a data URL. */
+type HeldFile = { path: string } | { data: string | Uint8Array };
+
 const isDataUrl = (text: string) => /^data:/i.test(text.slice(0, 5));
 
 function parseFileUrl(url: string): string {
@@ -60,14 +67,28 @@ function parseFileUrl(url: string): string {
   }
 }
 
-async function locateImage(source: ImageSource, { fetchImage }: ImageOptions): Promise<ImageFile> {
-  if (source instanceof Uint8Array) return { bytes: source };
+async function locateImage(source: ImageSource, { fetchImage }: ImageOptions): Promise<HeldFile> {
+  if (source instanceof Uint8Array) return { data: source };
   const text = String(source);
-  if (isDataUrl(text)) return { dataUrl: text };
-  if (fetchImage) return { bytes: await fetchImage(text) };
+  if (isDataUrl(text)) return { data: text };
+  if (fetchImage) return { data: await fetchImage(text) };
   if (/^file:/i.test(text)) return { path: parseFileUrl(text) };
   if (/^https?:\/\//i.test(text)) throw new InputError("is a web address, which is not fetched. Download it first");
   return { path: resolve(text) };
+}
+
+/** Posting many megabytes would copy them all at once, and stall every stream of this thread. */
+async function copyForTransfer(file: HeldFile, signal: AbortSignal | undefined): Promise<ImageFile> {
+  if ("path" in file) return file;
+  const { data } = file;
+  const copy = Buffer.allocUnsafeSlow(data.length);
+  for (let at = 0; at < data.length; at += COPY_BYTES) {
+    if (at > 0) await nextTurn();
+    signal?.throwIfAborted();
+    if (typeof data === "string") copy.write(data.slice(at, at + COPY_BYTES), at, "latin1");
+    else copy.set(data.subarray(at, at + COPY_BYTES), at);
+  }
+  return { bytes: copy.buffer, isDataUrl: typeof data === "string" };
 }
 
 const MAX_SHOWN_PATH = 200;
@@ -153,18 +174,19 @@ export class ImageInputs {
   async #planImage(image: ChatImage, options: ImageOptions): Promise<PlannedImage> {
     const file = await locateImage(image.source, options);
     const { hash, decodeBytes, ...size } = await this.#inspections.run(() =>
-      this.#call<InspectedImage>({ method: "inspect", file }, options.signal),
+      this.#call<InspectedImage>({ method: "inspect" }, file, options.signal),
     );
     this.#checkSize(size);
     const plan = this.#config.processor(size);
     const pixelBytes = sum(listPieces(plan).map(({ width, height }) => 3 * width * height));
-    const heldBytes = "path" in file ? 0 : "bytes" in file ? file.bytes.length : file.dataUrl.length;
+    const heldBytes = "path" in file ? 0 : file.data.length;
     const decode = (signal: AbortSignal) =>
       this.#call<Uint8Array<ArrayBuffer>[]>(
-        { method: "decode", file, hash, filter: plan.filter, stages: plan.stages },
+        { method: "decode", hash, filter: plan.filter, stages: plan.stages },
+        file,
         signal,
       ).catch((error) => nameImage(image, options, error));
-    const peakBytes = heldBytes + decodeBytes + countResizeBytes(size, plan) + pixelBytes;
+    const peakBytes = 2 * heldBytes + decodeBytes + countResizeBytes(size, plan) + pixelBytes;
     return { hash, plan, loader: { pixelBytes, peakBytes, heldBytes, decode } };
   }
 
@@ -181,16 +203,10 @@ export class ImageInputs {
     );
   }
 
-  async #call<T>(call: ImageCall, signal: AbortSignal | undefined): Promise<T> {
+  async #call<T>(task: ImageTask, held: HeldFile, signal: AbortSignal | undefined): Promise<T> {
+    const file = await copyForTransfer(held, signal);
     this.#closed.signal.throwIfAborted();
-    signal?.throwIfAborted();
-    const { file } = call;
-    // Posting a view would copy all of its buffer, which may hold a whole dataset.
-    const isView = "bytes" in file && file.bytes.length < file.bytes.buffer.byteLength;
-    return this.#chooseThread().call<T>(
-      isView ? { ...call, file: { bytes: new Uint8Array(file.bytes) } } : call,
-      signal,
-    );
+    return this.#chooseThread().call<T>({ ...task, file }, signal, "bytes" in file ? [file.bytes] : []);
   }
 
   /** Threads start when they are needed. One that has died fails only its own calls. */

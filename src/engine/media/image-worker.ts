@@ -14,9 +14,8 @@ export interface InspectedImage extends ImageHeader {
   hash: string;
 }
 
-type DecodeCall = { method: "decode"; file: ImageFile; hash: string } & Omit<ImagePlan, "text">;
-
-export type ImageCall = { method: "inspect"; file: ImageFile } | DecodeCall;
+export type ImageTask = { method: "inspect" } | ({ method: "decode"; hash: string } & Omit<ImagePlan, "text">);
+export type ImageCall = ImageTask & { file: ImageFile };
 
 /** A resize lets other calls run this often. */
 const SLICE_MS = 10;
@@ -44,7 +43,7 @@ async function runInSlices(work: Generator<undefined, Bitmap>, signal: AbortSign
   }
 }
 
-async function decode({ file, hash, filter, stages }: DecodeCall, signal: AbortSignal) {
+async function decode({ file, hash, filter, stages }: ImageCall & { method: "decode" }, signal: AbortSignal) {
   signal.throwIfAborted();
   const bytes = await readImageFile(file);
   // Other pixels would enter the prefix cache under the old hash.

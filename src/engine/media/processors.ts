@@ -1,6 +1,7 @@
 // Each family's processor in transformers, as a function of an image's size: how it is cut, and how it enters the prompt.
 import { InputError } from "../../errors.ts";
 import { FieldError } from "../field-error.ts";
+import { QWEN_MAX_ASPECT_RATIO, readQwenAreaLimits } from "../models/architectures/qwen2-vl.ts";
 import type { Config } from "../models/config.ts";
 import { measurePiece, type PixelSize, type Vision, type VisionFamily } from "../models/vision.ts";
 import type { ImageText } from "../text/image-text.ts";
@@ -146,8 +147,6 @@ function layOutInternVl(vision: Vision, config: Config): Layout {
   };
 }
 
-const QWEN_MAX_ASPECT_RATIO = 200;
-
 /** Python's `round`. */
 function roundHalfToEven(value: number): number {
   return value % 1 === 0.5 ? 2 * Math.round(value / 2) : Math.round(value);
@@ -158,10 +157,7 @@ function layOutQwen(vision: Vision, config: Config): Layout {
   config.require("patch_size", vision.patchSize);
   config.require("merge_size", vision.mergeSize);
   const step = vision.patchSize * vision.mergeSize;
-  const readArea = (key: string, name: string, fallback: number) =>
-    config.has(key) ? config.size(key) : readSize(config, "size", name, fallback);
-  const minArea = readArea("min_pixels", "shortest_edge", 56 * 56);
-  const maxArea = readArea("max_pixels", "longest_edge", 28 * 28 * 1280);
+  const { minArea, maxArea } = readQwenAreaLimits(config);
   return ({ width, height }) => {
     if (Math.max(width, height) / Math.min(width, height) > QWEN_MAX_ASPECT_RATIO) {
       throw new InputError(

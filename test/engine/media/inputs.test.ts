@@ -1,3 +1,4 @@
+import { createHash } from "node:crypto";
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -37,6 +38,12 @@ test("every way to give an image gives the same request", async () => {
   ];
   const { prompt, images, pieces } = await ask(image(PNG));
   for (const part of parts) expect(await ask(part)).toMatchObject({ prompt, images, pieces });
+});
+
+test("a file of many megabytes reaches the decoder whole", async () => {
+  const bytes = Buffer.concat([PNG, Buffer.alloc(1_500_001, "padding")]);
+  const hash = createHash("sha256").update(bytes).digest("hex");
+  for (const url of [bytes, dataUrl(bytes)]) expect((await ask(image(url))).images).toMatchObject([{ hash }]);
 });
 
 test("pieces cover just the placeholders, and a loader knows its sizes beforehand", async () => {
