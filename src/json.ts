@@ -17,11 +17,16 @@ function isWithinDepth(levels: number, value: unknown): boolean {
   return levels > 0 && Object.values(value).every((inner) => isWithinDepth(levels - 1, inner));
 }
 
+/** Whether a value that was parsed from `length` characters is safe to walk. */
+export function isShallow(value: unknown, length: number): boolean {
+  return length <= 2 * MAX_DEPTH || isWithinDepth(MAX_DEPTH, value);
+}
+
 /** Gives undefined if `text` is not JSON, or is nested too deeply to walk. */
 export function tryParseJson(text: string): unknown {
   try {
     const value = JSON.parse(text);
-    return text.length <= 2 * MAX_DEPTH || isWithinDepth(MAX_DEPTH, value) ? value : undefined;
+    return isShallow(value, text.length) ? value : undefined;
   } catch {
     return undefined;
   }

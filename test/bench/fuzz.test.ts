@@ -79,6 +79,9 @@ describe("the JSON splitter", () => {
     );
   });
 
+  test("refuses a record that is too deep to send", () =>
+    expect(recordsIn(scratchFile(`{"extra":${"[".repeat(9000)}${"]".repeat(9000)}}`))).rejects.toThrow("too deeply"));
+
   test.each(["", `x${"]".repeat(50_000)}`])("refuses deep lists (%#)", (rest) =>
     expect(recordsIn(scratchFile("[".repeat(50_000) + rest))).rejects.toThrow("nested too deeply"),
   );

@@ -88,32 +88,56 @@ export function plainName(name: string): string {
 
 export type Field = [name: string, value: unknown];
 
+/** A record's keys, found by any spelling. Most files repeat one list of keys, so each search is made only once. */
+class Keys {
+  readonly list: string[];
+  readonly #byPlainName: Map<string, string>;
+  readonly #found = new Map<string, string | null>();
+
+  constructor(list: string[]) {
+    this.list = list;
+    this.#byPlainName = new Map(list.toReversed().map((key) => [plainName(key), key]));
+  }
+
+  find(name: string): string | undefined {
+    let key = this.#found.get(name);
+    if (key === undefined) {
+      key = this.#byPlainName.get(plainName(name)) ?? null;
+      this.#found.set(name, key);
+    }
+    return key ?? undefined;
+  }
+}
+
+let lastKeys = new Keys([]);
+
 /** A record's fields that are not null, found by any spelling. It remembers which were taken, to name the rest. */
 export class RecordFields {
   readonly #record: Fields;
-  /** From a plain name to the record's own spelling. */
-  readonly #keys = new Map<string, string>();
+  readonly #keys: Keys;
   readonly #taken = new Set<string>();
 
   constructor(record: unknown) {
     this.#record = isObject(record) ? record : {};
-    for (const key of Object.keys(this.#record)) {
-      if (this.#record[key] != null && !this.#keys.has(plainName(key))) this.#keys.set(plainName(key), key);
-    }
+    const list = Object.keys(this.#record).filter((key) => this.#record[key] != null);
+    const isSame = list.length === lastKeys.list.length && list.every((key, at) => key === lastKeys.list[at]);
+    if (!isSame) lastKeys = new Keys(list);
+    this.#keys = lastKeys;
   }
 
   /** The first of `names` that the record has, with a value that `fits`. */
   find<Name extends string>(names: readonly Name[], fits?: (value: unknown) => boolean): Name | undefined {
-    return names.find((name) => this.#keys.has(plainName(name)) && (!fits || fits(this.peek(name))));
+    for (const name of names) if (this.#keys.find(name) !== undefined && (!fits || fits(this.peek(name)))) return name;
+    return undefined;
   }
 
   peek(name: string | undefined): unknown {
-    const key = name && this.#keys.get(plainName(name));
+    const key = name && this.#keys.find(name);
     return key === undefined ? undefined : this.#record[key];
   }
 
   take(name: string | undefined): unknown {
-    const key = name && this.#keys.get(plainName(name));
+    const key = name && this.#keys.find(name);
     if (key !== undefined) this.#taken.add(key);
     return this.peek(name);
   }
@@ -124,7 +148,7 @@ export class RecordFields {
 
   /** The fields that were not taken, as the record spells them. */
   rest(): Field[] {
-    return Object.entries(this.#record).filter(([key, value]) => value != null && !this.#taken.has(key));
+    return this.#keys.list.filter((key) => !this.#taken.has(key)).map((key) => [key, this.#record[key]]);
   }
 }
 

@@ -29,7 +29,8 @@ export function holdsMedia([name, value]: Field): boolean {
 
 /** The paths and URLs in a record's image fields, or in `image_1`, `image_2` and so on. */
 export function takeImages(record: RecordFields): string[] {
-  const images = listContents(record.takeFirst(NAMES.images, namesImages) ?? []);
+  const named = record.takeFirst(NAMES.images, namesImages);
+  const images = named === undefined ? [] : listContents(named);
   for (let at = 1; record.find([`image_${at}`], namesImages); at++) images.push(record.take(`image_${at}`));
   return (images as string[]).map((name) => name.trim());
 }

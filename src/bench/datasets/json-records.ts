@@ -1,6 +1,6 @@
 import { type FileHandle, open } from "node:fs/promises";
 import { InputError } from "../../errors.ts";
-import { parsedJson } from "../../json.ts";
+import { isShallow, parsedJson } from "../../json.ts";
 import { firstFault, type JsonFault, malformed } from "./json-fault.ts";
 import {
   type LocalFile,
@@ -162,6 +162,7 @@ class JsonRecordReader {
       const notText = { byte: 0, problem: "the record is not UTF-8 text; save the file as UTF-8" };
       throw await this.#malformed(firstFault(bytes.toString()) ?? notText);
     }
+    if (!isShallow(value, bytes.length)) throw await this.#malformed({ byte: 0, problem: "it is nested too deeply" });
     const start = this.#windowStart + this.#at;
     this.#at = end;
     this.#recordsRead++;

@@ -58,6 +58,8 @@ export const OTHER_FIELDS = [
   ...(["session", "time", "delay", "delayAfter"] as const).flatMap((of) => NAMES[of]),
 ].map(plainName);
 
+const LIST_FIELDS = [...NAMES.messages, ...NAMES.turns];
+
 /** Those whose answer is a field beside the prompt. */
 const TEXT_LAYOUTS = ["Prompts", "Questions with a context", "Alpaca"];
 const API_LAYOUTS: Partial<Record<Api, string>> = {
@@ -232,7 +234,7 @@ function readPrompt(record: RecordFields, options: LayoutOptions): LaidOut | und
     return { layout: SHAREGPT, reading: readShareGpt(messages, maxTokens === undefined) };
   }
   if (column !== undefined) return record.find([column]) === undefined ? undefined : readField(record, column);
-  const name = record.find([...NAMES.messages, ...NAMES.turns], Array.isArray) ?? record.find(["prompt"]);
+  const name = record.find(LIST_FIELDS, Array.isArray) ?? record.find(["prompt"]);
   if (name === "turns" && areTurnObjects(record.peek(name))) return readTurnObjects(record.take(name) as [], options);
   if (name !== undefined) return readField(record, name);
   if (record.find(["instruction"])) {
@@ -281,7 +283,7 @@ function readRecord(record: RecordFields, options: LayoutOptions, isWrapped: boo
   if (api === "messages") {
     // Anthropic's `system` is a request field, and may be a list of blocks.
     if (record.find(["system"])) reading.fields = { system: record.take("system") };
-  } else if (!api && isText(record.peek(record.find(NAMES.system, isText)))) {
+  } else if (!api && record.find(NAMES.system, isText)) {
     reading.history.unshift({ role: "system", content: record.takeFirst(NAMES.system, isText) as string });
   }
   if (TEXT_LAYOUTS.includes(found.layout)) {

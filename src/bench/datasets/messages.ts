@@ -133,7 +133,7 @@ export function toPrompt(messages: Message[]): string | Message[] {
   return isPlain && typeof content === "string" ? content : messages;
 }
 
-export function toMessages(prompt: Turn["prompt"]): Message[] {
+export function toMessages(prompt: Turn["prompt"] | Int32Array): Message[] {
   return typeof prompt === "string" ? [{ role: "user", content: prompt }] : (prompt as Message[]);
 }
 

@@ -1,5 +1,5 @@
 import { counted, grouped, listed, printable, type Row } from "../words.ts";
-import { type Api, type Conversation, DEFAULT_OUTPUT_TOKENS, type Turn } from "./conversation.ts";
+import { type Api, type Conversation, DEFAULT_OUTPUT_TOKENS, type Part, type Turn } from "./conversation.ts";
 import { type Field, isBlank, looksLikeLoad, plainName } from "./fields.ts";
 import { holdsMedia } from "./image-parts.ts";
 import { isRequestField } from "./request-fields.ts";
@@ -44,7 +44,7 @@ export class PromptSummary {
     if (typeof fields?.model === "string" && this.models.size < MOST_MODELS) this.models.add(fields.model);
     if (outputTokens !== undefined) this.#outputs.stated++;
     else if (api !== "embeddings" && api !== "rerank") this.#outputs[answer === undefined ? "neither" : "answered"]++;
-    this.hasImages ||= [history, ...turns.map(({ prompt }) => prompt)].some(hasImagePart);
+    this.hasImages ||= hasImagePart(history) || turns.some(({ prompt }) => hasImagePart(prompt));
     if (history.length > 0) this.#withHistory++;
     if (turns.length > 1) this.#multiTurn++;
     this.#mostTurns = Math.max(this.#mostTurns, turns.length);
@@ -132,6 +132,6 @@ export class PromptSummary {
 }
 
 function hasImagePart(prompt: Turn["prompt"]): boolean {
-  const parts = Array.isArray(prompt) ? prompt.flatMap(({ content }) => (Array.isArray(content) ? content : [])) : [];
-  return parts.some(({ type }) => type === "image_url");
+  const isImage = ({ type }: Part) => type === "image_url";
+  return Array.isArray(prompt) && prompt.some(({ content }) => Array.isArray(content) && content.some(isImage));
 }

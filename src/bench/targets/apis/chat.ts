@@ -1,7 +1,8 @@
 // OpenAI's chat and completions APIs.
 import { type Fields, isObject, objectsIn } from "../../../json.ts";
+import { toMessages } from "../../datasets/messages.ts";
 import type { Delta, Expected, ResponseListener, TextDelta } from "../protocol.ts";
-import { type ApiCodec, asMessages, asText, dropFields, schemaOfFormat } from "./codec.ts";
+import { type ApiCodec, asText, dropFields, schemaOfFormat } from "./codec.ts";
 
 interface Chunk {
   id?: unknown;
@@ -142,7 +143,7 @@ const SHARED = {
   onlyText,
 };
 
-export const CHAT: ApiCodec = { ...SHARED, promptFields: (prompt) => ({ messages: asMessages(prompt) }) };
+export const CHAT: ApiCodec = { ...SHARED, promptFields: (prompt) => ({ messages: toMessages(prompt) }) };
 
 /** Fields that need a chat template. */
 const TEMPLATE_FIELDS = [

@@ -1,5 +1,5 @@
 import type { Fields } from "../../../json.ts";
-import type { BenchPrompt, Message } from "../../workload/types.ts";
+import type { BenchPrompt } from "../../workload/types.ts";
 import type { Expected, HttpCodec } from "../protocol.ts";
 
 /** A request's prompt and its other fields. Its images are URLs by now. */
@@ -22,10 +22,6 @@ export interface ApiCodec extends HttpCodec {
   /** Respells a request that was written for OpenAI's chat. What the API has no place for is added to `lost`. */
   fromChat?(content: Content, lost: Set<string>): Content;
   expected(body: Fields): Expected;
-}
-
-export function asMessages(prompt: BenchPrompt): Message[] {
-  return typeof prompt === "string" ? [{ role: "user", content: prompt }] : (prompt as Message[]);
 }
 
 export function asText(value: unknown): string {

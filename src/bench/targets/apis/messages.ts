@@ -1,10 +1,10 @@
 // Anthropic's Messages API.
 import { type Fields, isObject, objectsIn, parsedJson } from "../../../json.ts";
+import { toMessages } from "../../datasets/messages.ts";
 import type { Message, Part } from "../../workload/types.ts";
 import type { ResponseListener, TextDelta } from "../protocol.ts";
 import {
   type ApiCodec,
-  asMessages,
   asText,
   CHAT_ONLY_FIELDS,
   type Content,
@@ -98,7 +98,7 @@ function fromChat({ prompt, fields }: Content, lost: Set<string>): Content {
     user,
     ...rest
   } = kept;
-  const { system, messages } = messagesFromChat(asMessages(prompt), lost);
+  const { system, messages } = messagesFromChat(toMessages(prompt), lost);
   const schema = schemaOfFormat(response_format);
   if (schema === true) lost.add("a response_format with no schema");
   const format = isObject(schema) ? { type: "json_schema", schema } : undefined;
@@ -185,7 +185,7 @@ function read(json: unknown, listener: ResponseListener): void {
 }
 
 export const MESSAGES: ApiCodec = {
-  promptFields: (prompt) => ({ messages: asMessages(prompt) }),
+  promptFields: (prompt) => ({ messages: toMessages(prompt) }),
   limitField: "max_tokens",
   stopField: "stop_sequences",
   fromChat,

@@ -1,11 +1,11 @@
 // OpenAI's Responses API.
 import { type Fields, objectsIn } from "../../../json.ts";
+import { toMessages } from "../../datasets/messages.ts";
 import { textsIn } from "../../workload/prompt-text.ts";
 import type { Message, Part } from "../../workload/types.ts";
 import type { CallDelta, ResponseListener, TextDelta } from "../protocol.ts";
 import {
   type ApiCodec,
-  asMessages,
   asText,
   CHAT_ONLY_FIELDS,
   type Content,
@@ -49,7 +49,7 @@ function fromChat({ prompt, fields }: Content, lost: Set<string>): Content {
   const kept = dropFields(fields, [...CHAT_ONLY_FIELDS, "stop"], lost);
   const { tools, tool_choice, response_format, verbosity, reasoning_effort, ...rest } = kept;
   return {
-    prompt: asMessages(prompt).flatMap((message) => itemsFromChat(message, lost)),
+    prompt: toMessages(prompt).flatMap((message) => itemsFromChat(message, lost)),
     fields: {
       // A function is strict by default here, and not in chat.
       tools: tools && objectsIn(tools).map((tool) => ({ strict: false, ...Object(unnest(tool)) })),
@@ -130,7 +130,7 @@ function read(json: unknown, listener: ResponseListener): void {
 }
 
 export const RESPONSES: ApiCodec = {
-  promptFields: (prompt) => ({ input: asMessages(prompt) }),
+  promptFields: (prompt) => ({ input: toMessages(prompt) }),
   limitField: "max_output_tokens",
   stopField: "stop",
   takesIgnoreEos: true,
