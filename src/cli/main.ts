@@ -1,6 +1,7 @@
 import { inspect } from "node:util";
 import { Command, CommanderError } from "commander";
 import { InputError, messageOf } from "../errors.ts";
+import { openFileLimit } from "../open-file-limit.ts";
 import { VERSION } from "../version.ts";
 import { EXIT } from "./exit.ts";
 import { adviseOnMistakenFlags } from "./flags/mistaken.ts";
@@ -20,7 +21,8 @@ With no server at hand, "llmbench mock" is one, on port 8000.
 
 Exit status: 0 done, 1 the run failed, 2 bad usage or input, 3 inconclusive, 130 interrupted.`;
 
-const OUT_OF_FILES = "fd-limit: The open-file limit is too low. Raise it to at least 1,024, as with: ulimit -n 1024";
+const FEW_FILES = 256;
+const OUT_OF_FILES = "fd-limit: The open-file limit is too low to load llmbench. Raise it with: ulimit -n 1024";
 
 /** Only the command that was asked for is loaded, so that it starts quickly. */
 const COMMANDS = {
@@ -64,8 +66,8 @@ async function buildProgram(args: string[]): Promise<Command> {
 function reportFailure(error: unknown): number {
   // Commander has already printed its own errors, and the help.
   if (error instanceof CommanderError) return error.exitCode === 0 ? EXIT.done : EXIT.badInput;
-  // Node opens many modules at once, so a very low limit is met before any command can check it.
-  const isOutOfFiles = Object(error).code === "EMFILE";
+  // Node opens many modules at once, before any command can check the limit. It may then call one of them missing.
+  const isOutOfFiles = /^(EMFILE|ERR_MODULE_NOT_FOUND)$/.test(Object(error).code) && openFileLimit() < FEW_FILES;
   log.error(isOutOfFiles ? OUT_OF_FILES : messageOf(error));
   log.debug(inspect(error));
   return isOutOfFiles || error instanceof InputError ? EXIT.badInput : EXIT.failed;
