@@ -10,7 +10,7 @@ export interface Section {
   /** The text of its tokens from `from` up to `to`. */
   text(from: number, to: number): string;
   /** The tool of a call. */
-  name?: string;
+  name?: string | undefined;
 }
 
 export interface Answer {
@@ -67,8 +67,9 @@ export function composeAnswer(request: MockRequest, fault: Fault | undefined, se
   const sections: Section[] = [];
   let wanted = 0;
   for (const section of [...reasoningSections(request, settings), last]) {
-    if (wanted < allowed) sections.push({ ...section, tokens: Math.min(section.tokens, allowed - wanted) });
-    wanted += section.tokens;
+    const { kind, tokens, text, name } = section;
+    if (wanted < allowed) sections.push({ kind, tokens: Math.min(tokens, allowed - wanted), text, name });
+    wanted += tokens;
   }
   const finish = wanted <= allowed ? (tool ? "tool_calls" : "stop") : fault === "short" ? "stop" : "length";
   return { sections, tokens: Math.min(wanted, allowed), finish };

@@ -20,7 +20,11 @@ export function slicePieces(pieces: Buffer[], from: number, to: number): Buffer[
  * A request's body as text, without the middle of each large image. Joining, decoding and parsing a megabyte for each
  * request would make the mock late.
  */
-export function decodeBody(pieces: Buffer[], length: number): string {
+export function decodeBody(received: Buffer[], bodyStart: number, bodyEnd: number): string {
+  const length = bodyEnd - bodyStart;
+  if (length < LEAST_SKIPPED_BYTES && received.length === 1)
+    return (received[0] as Buffer).toString("utf8", bodyStart, bodyEnd);
+  const pieces = slicePieces(received, bodyStart, bodyEnd);
   const read = (from: number, to: number) => Buffer.concat(slicePieces(pieces, from, to));
   if (length < LEAST_SKIPPED_BYTES) return Buffer.concat(pieces).toString();
   const kept: Buffer[] = [];

@@ -1,6 +1,7 @@
 import type { Socket } from "node:net";
 import { decodeBody, slicePieces } from "./body.ts";
 import { parseHead, type RequestHead } from "./head.ts";
+import { recycle } from "./reads.ts";
 import type { Task, TimerQueue } from "./timer-queue.ts";
 import { errorResponse } from "./wire.ts";
 
@@ -15,7 +16,7 @@ export interface HttpRequest extends RequestHead {
  */
 export class Connection implements Task {
   dueMs = 0;
-  readonly urgent = true;
+  readonly kind = "parse";
   /** Called if the client disconnects before its response has ended. */
   onGone: (() => void) | undefined;
   readonly #socket: Socket;
@@ -99,7 +100,10 @@ export class Connection implements Task {
     this.#unreadBytes -= end;
     this.#neededBytes = 1;
     this.#closesAfter = head.headers.connection?.toLowerCase() === "close";
-    return { ...head, body: decodeBody(slicePieces(pieces, start, end), end - start), arrivedMs: this.#arrivedMs };
+    const { method, path, headers } = head;
+    const body = decodeBody(pieces, start, end);
+    if (end === length) recycle(pieces);
+    return { method, path, headers, body, arrivedMs: this.#arrivedMs };
   }
 
   #waitFor(bytes: number): undefined {

@@ -55,6 +55,8 @@ export class MockGenerator {
   // Counted in buckets from the start, since growing an array would itself make writes late.
   #firstTokens = new Samples(0);
   #writes = new Samples(0);
+  /** When the slots were last all taken. A request that came before then, and was parsed after, has still waited. */
+  #fullUntilMs = 0;
 
   constructor(settings: MockSettings, timers: TimerQueue) {
     this.#settings = settings;
@@ -90,9 +92,9 @@ export class MockGenerator {
       connection,
       steps: buildScript(plan, this.#settings),
       step: undefined,
-      zeroMs: arrivedMs,
+      zeroMs: Math.max(arrivedMs, this.#fullUntilMs),
       dueMs: arrivedMs,
-      urgent: true,
+      kind: "first-token",
       tokens: 0,
       ended: false,
       run: () => this.#play(active),
@@ -116,7 +118,7 @@ export class MockGenerator {
       return;
     }
     active.dueMs = active.zeroMs + active.step.atMs;
-    active.urgent = active.tokens === 0;
+    active.kind = active.tokens === 0 ? "first-token" : undefined;
     this.#timers.add(active);
   }
 
@@ -150,7 +152,7 @@ export class MockGenerator {
   #end(active: ActiveRequest, atMs: number): void {
     if (active.ended) return;
     active.ended = true;
-    this.#counts.running--;
+    if (this.#counts.running-- === this.#settings.slots) this.#fullUntilMs = atMs;
     const [next] = this.#waiting;
     if (!next) return;
     this.#waiting.delete(next);

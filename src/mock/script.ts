@@ -28,7 +28,7 @@ const NO_FINISH: (Fault | undefined)[] = ["error-event", "silence", "no-finish",
 
 const idHeader = ({ id, request }: Plan) => ({ [request.api === "messages" ? "request-id" : "x-request-id"]: id });
 
-/** For each mock, by API and model: the bytes of each step in the middle of a plain answer. */
+/** For each mock, by API and model: the bytes of each step of a plain answer but the last. */
 const sharedChunks = new WeakMap<MockSettings, Map<string, Buffer[]>>();
 const MOST_SHARED_STEPS = 16_384;
 
@@ -74,10 +74,14 @@ function* streamed(plan: Plan, answer: Answer, encoder: Encoder, settings: MockS
       continue;
     }
     soFar += chunk.tokens;
-    const isShared = shared && !chunk.opens && !isLast && step < MOST_SHARED_STEPS;
+    const isShared = shared && (step === 0 || !chunk.opens) && !isLast && step < MOST_SHARED_STEPS;
     let bytes = isShared ? shared[step] : undefined;
-    if (bytes) encoder.skip?.();
-    else bytes = frameEvents(encoder.chunk(chunk, soFar, isLast && !NO_FINISH.includes(fault)), framing);
+    if (bytes && !chunk.opens) encoder.skip?.();
+    else {
+      // The encoder must see a section open, even where the bytes are known.
+      const events = encoder.chunk(chunk, soFar, isLast && !NO_FINISH.includes(fault));
+      bytes ??= frameEvents(events, framing);
+    }
     if (isShared) shared[step] = bytes;
     if (isLast) {
       const end = ending(fault, encoder);

@@ -2,8 +2,11 @@ import TinyQueue from "tinyqueue";
 
 export interface Task {
   dueMs: number;
-  /** The task leads to a first token, so it runs before other tasks that are due. */
-  urgent: boolean;
+  /**
+   * Of the tasks that are due, first tokens run first, then the parsing of requests, then the rest. If parsing came
+   * first, every first token of a burst would wait for the last request to be parsed.
+   */
+  kind?: "first-token" | "parse" | undefined;
   run(): void;
 }
 
@@ -17,8 +20,9 @@ const napCell = new Int32Array(new SharedArrayBuffer(4));
 
 /** Runs tasks when they are due, on a clock that can be stopped. */
 export class TimerQueue {
-  #urgent = createQueue();
-  #ordinary = createQueue();
+  #firstTokens = createQueue();
+  #parses = createQueue();
+  #rest = createQueue();
   #stoppedForMs = 0;
   #resumesAtMs = 0;
   #timer: NodeJS.Timeout | undefined;
@@ -37,7 +41,7 @@ export class TimerQueue {
   }
 
   add(task: Task): void {
-    (task.urgent ? this.#urgent : this.#ordinary).push(task);
+    (task.kind === "first-token" ? this.#firstTokens : task.kind === "parse" ? this.#parses : this.#rest).push(task);
     this.#wake();
   }
 
@@ -50,8 +54,9 @@ export class TimerQueue {
   }
 
   clear(): void {
-    this.#urgent = createQueue();
-    this.#ordinary = createQueue();
+    this.#firstTokens = createQueue();
+    this.#parses = createQueue();
+    this.#rest = createQueue();
     clearTimeout(this.#timer);
   }
 
@@ -71,10 +76,11 @@ export class TimerQueue {
     let waitMs: number;
     for (;;) {
       const realMs = performance.now();
-      const urgentWaitMs = this.#nextRealMs(this.#urgent) - realMs;
-      waitMs = Math.min(urgentWaitMs, this.#nextRealMs(this.#ordinary) - realMs);
+      const firstWaitMs = this.#nextRealMs(this.#firstTokens) - realMs;
+      const parseWaitMs = this.#nextRealMs(this.#parses) - realMs;
+      waitMs = Math.min(firstWaitMs, parseWaitMs, this.#nextRealMs(this.#rest) - realMs);
       if (waitMs > 0 || realMs > sliceEndMs) break;
-      (urgentWaitMs <= 0 ? this.#urgent : this.#ordinary).pop()?.run();
+      (firstWaitMs <= 0 ? this.#firstTokens : parseWaitMs <= 0 ? this.#parses : this.#rest).pop()?.run();
     }
     this.#turn = undefined;
     if (waitMs === Number.POSITIVE_INFINITY) return;

@@ -96,6 +96,15 @@ describe("answers", () => {
     ]);
   });
 
+  test("large bodies that arrive together, in reused memory, are each read whole", async () => {
+    const bodies = [];
+    const mock = await quick({ onRequest: ({ body }) => bodies.push(JSON.parse(body).prompt) });
+    const prompts = [..."abcdefgh"].map((letter, at) => `${letter} `.repeat(200_000 - 20_000 * at));
+    for (const round of [prompts.slice(0, 4), prompts.slice(4)])
+      await Promise.all(round.map((prompt) => events(mock, { prompt }, "completions")));
+    expect(bodies.sort().map((body) => prompts.indexOf(body))).toEqual([...prompts.keys()]);
+  });
+
   test("a second Responses stream is numbered in order too", async () => {
     const mock = await quick({ reasoning: 3 });
     const ask = (max_output_tokens: number) => events(mock, { input: "Hi", max_output_tokens }, "responses");
@@ -209,6 +218,14 @@ describe("timing", () => {
     await vi.waitFor(() => expect(ran).toHaveLength(300), 30_000);
     expect(ran.map(([dueMs]) => dueMs)).toEqual(dues.sort((a, b) => a - b));
     expect(ran.filter(([dueMs, atMs]) => atMs < dueMs)).toEqual([]);
+  });
+
+  test("a first token that is due waits for no parsing, and parsing for no later token", async () => {
+    const timers = new TimerQueue();
+    const ran = [];
+    for (const [dueMs, kind] of [undefined, "parse", "first-token"].entries())
+      timers.add({ dueMs, kind, run: () => ran.push(kind) });
+    await vi.waitFor(() => expect(ran).toEqual(["first-token", "parse", undefined]), 30_000);
   });
 });
 

@@ -18,7 +18,7 @@ export const messagesEncoder: CreateEncoder = ({ id, request, promptTokens, cach
     output_tokens,
   });
   const stop = { stop_reason: STOP_REASONS[answer.finish], stop_sequence: null };
-  const identity = { id, type: "message", role: "assistant", model: request.model };
+  const message = (fields: object) => ({ id, type: "message", role: "assistant", model: request.model, ...fields });
   function blockOf({ kind, name }: Section, text: string): object {
     if (kind === "call") return { type: "tool_use", id: `toolu_${id}`, name, input: parsedJson(text) ?? {} };
     return kind === "reasoning" ? { type: "thinking", thinking: text, signature: "" } : { type: "text", text };
@@ -30,7 +30,7 @@ export const messagesEncoder: CreateEncoder = ({ id, request, promptTokens, cach
     opening: () => [
       {
         type: "message_start",
-        message: { ...identity, content: [], stop_reason: null, stop_sequence: null, usage: usageAt(1) },
+        message: message({ content: [], stop_reason: null, stop_sequence: null, usage: usageAt(1) }),
       },
     ],
     chunk({ section, text, opens }) {
@@ -44,10 +44,10 @@ export const messagesEncoder: CreateEncoder = ({ id, request, promptTokens, cach
       { type: "message_delta", delta: stop, usage: { output_tokens: answer.tokens } },
       { type: "message_stop" },
     ],
-    error: (message) => [errorFields(500, message, "messages")],
+    error: (words) => [errorFields(500, words, "messages")],
     whole() {
       const content = answer.sections.map((section) => blockOf(section, wholeText(section)));
-      return { ...identity, content, ...stop, usage: usageAt(answer.tokens) };
+      return message({ content, ...stop, usage: usageAt(answer.tokens) });
     },
   };
 };

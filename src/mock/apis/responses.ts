@@ -12,7 +12,7 @@ function partOf({ kind }: Section, text: string): object {
 export const responsesEncoder: CreateEncoder = ({ id, request, promptTokens, cachedTokens }, answer, settings) => {
   const { sections, tokens, finish } = answer;
   const created_at = Math.floor(Date.now() / 1000);
-  const identity = {
+  const response = (status: string, fields: object) => ({
     id,
     object: "response",
     created_at,
@@ -20,7 +20,9 @@ export const responsesEncoder: CreateEncoder = ({ id, request, promptTokens, cac
     parallel_tool_calls: true,
     tool_choice: "auto",
     tools: [],
-  };
+    status,
+    ...fields,
+  });
   const status = finish === "length" ? "incomplete" : "completed";
   let sequence = 0;
   let index = -1;
@@ -34,15 +36,14 @@ export const responsesEncoder: CreateEncoder = ({ id, request, promptTokens, cac
 
   function itemOf(section: Section, at: number, isDone: boolean): object {
     const text = isDone ? wholeText(section) : "";
-    const common = { id: `item_${at}`, status: isDone ? "completed" : "in_progress" };
+    const itemId = `item_${at}`;
+    const status = isDone ? "completed" : "in_progress";
     if (section.kind === "call")
-      return { ...common, type: "function_call", call_id: `call_${id}`, name: section.name, arguments: text };
+      return { id: itemId, status, type: "function_call", call_id: `call_${id}`, name: section.name, arguments: text };
     const content = isDone ? [partOf(section, text)] : [];
-    return {
-      ...common,
-      ...(section.kind === "answer" ? { type: "message", role: "assistant" } : { type: "reasoning", summary: [] }),
-      content,
-    };
+    return section.kind === "answer"
+      ? { id: itemId, status, type: "message", role: "assistant", content }
+      : { id: itemId, status, type: "reasoning", summary: [], content };
   }
 
   function openItem(section: Section): Event[] {
@@ -69,20 +70,16 @@ export const responsesEncoder: CreateEncoder = ({ id, request, promptTokens, cac
       output_tokens_details: { reasoning_tokens: countReasoning(answer) },
       total_tokens: promptTokens + tokens,
     };
-    return {
-      ...identity,
-      status,
+    return response(status, {
       incomplete_details: finish === "length" ? { reason: "max_output_tokens" } : null,
       output: sections.map((section, at) => itemOf(section, at, true)),
       usage: settings.usage === "none" ? null : usage,
-    };
+    });
   }
 
   return {
     opening: () =>
-      ["created", "in_progress"].map((name) =>
-        event(name, { response: { ...identity, status: "in_progress", output: [] } }),
-      ),
+      ["created", "in_progress"].map((name) => event(name, { response: response("in_progress", { output: [] }) })),
     chunk({ section, text, opens }) {
       const start = opens ? [...closeItem(), ...openItem(section)] : [];
       return [...start, inItem(`${NAMES[section.kind]}.delta`, { delta: text, logprobs: [] })];
@@ -91,7 +88,7 @@ export const responsesEncoder: CreateEncoder = ({ id, request, promptTokens, cac
     closing: () => [...closeItem(), event(status, { response: whole() })],
     error: (message) => [
       event("failed", {
-        response: { ...identity, status: "failed", output: [], error: { code: "server_error", message } },
+        response: response("failed", { output: [], error: { code: "server_error", message } }),
       }),
     ],
     whole,
