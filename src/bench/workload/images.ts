@@ -33,12 +33,21 @@ export function withImageUrls(prompt: BenchPrompt, urlOf: (source: ImageSource) 
   );
 }
 
-/** A multiple of three, so that each piece is whole in base64. */
-const PIECE_BYTES = 96 << 10;
-const PIECES_PER_TURN = 4;
+/** A multiple of three, so that each piece is whole in base64. V8 would map fresh pages for a string of 128 kB. */
+const PIECE_BYTES = 24 << 10;
+const PIECES_PER_TURN = 16;
 
 /** This thread's last image. They are encoded one at a time, so a hundred waiting images stall it no longer than one. */
 let queue: Promise<unknown> = Promise.resolve();
+
+/** Each synthetic image is drawn over the last, which has been encoded by then. */
+let canvas: ArrayBufferLike | undefined;
+
+function draw(width: number, height: number, seed: number): Buffer {
+  const jpeg = drawJpeg(width, height, seed, canvas);
+  canvas = jpeg.buffer;
+  return jpeg;
+}
 
 /** The thread reads its sockets every few pieces. Small pieces also keep their strings cheap to collect. */
 async function encode(bytes: Buffer): Promise<Buffer> {
@@ -70,6 +79,6 @@ export async function loadImage(source: ImageSource): Promise<LoadedImage> {
   if (source.kind === "file") return loadFile(source.path);
   return {
     mediaType: "image/jpeg",
-    base64: await encodeInTurn(() => drawJpeg(source.width, source.height, source.seed)),
+    base64: await encodeInTurn(() => draw(source.width, source.height, source.seed)),
   };
 }

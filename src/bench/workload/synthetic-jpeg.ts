@@ -55,14 +55,15 @@ function fillScan(scan: Int32Array, seed: number): void {
   }
 }
 
-/** A JPEG of coloured noise. Each seed gives other pixels. */
-export function drawJpeg(width: number, height: number, seed: number): Buffer {
+/** A JPEG of coloured noise. Each seed gives other pixels. It is written into `spare` if it fits. */
+export function drawJpeg(width: number, height: number, seed: number, spare?: ArrayBufferLike): Buffer {
   const header = writeHeader(width, height);
   const scanWords = Math.ceil(width / MCU_SIDE) * Math.ceil(height / MCU_SIDE) * RANDOM_BITS.length;
   // The file starts late in its buffer, so that the scan starts on a word.
   const scanStart = 4 * Math.ceil(header.length / 4);
-  const { buffer } = Buffer.allocUnsafeSlow(scanStart + 4 * scanWords + END_OF_IMAGE.length);
-  const jpeg = Buffer.from(buffer, scanStart - header.length);
+  const [start, end] = [scanStart - header.length, scanStart + 4 * scanWords + END_OF_IMAGE.length];
+  const buffer = spare && spare.byteLength >= end ? spare : Buffer.allocUnsafeSlow(end).buffer;
+  const jpeg = Buffer.from(buffer, start, end - start);
   jpeg.set(header);
   fillScan(new Int32Array(buffer, scanStart, scanWords), seed);
   jpeg.set(END_OF_IMAGE, jpeg.length - END_OF_IMAGE.length);

@@ -6,6 +6,7 @@ import { findAndCheck } from "../../../src/bench/targets/check.ts";
 import { Exchange } from "../../../src/bench/targets/exchange.ts";
 import { ResponseReader } from "../../../src/bench/targets/http/response.ts";
 import { checkOutput } from "../../../src/bench/targets/schema-check.ts";
+import { drawJpeg } from "../../../src/bench/workload/synthetic-jpeg.ts";
 import { mockServer } from "../../mock/support.ts";
 import { cutAt } from "../support.ts";
 import { CHAT_PROTOCOLS, JSON_FORMAT, TOOLS, WEATHER } from "./apis-support.ts";
@@ -105,6 +106,20 @@ test("each record of a mixed file goes to its own route", async () => {
   ];
   expect(replies.map(({ outcome }) => outcome)).toEqual(Array(3).fill("completed"));
   expect(paths.slice(-3)).toEqual(["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]);
+});
+
+test("a body with large images arrives whole, with its length, on a new connection and a used one", async () => {
+  const { url, requests } = await scriptedServer((response) => response.end(GOOD_STREAM));
+  const { send } = await reach(`${url}/v1/chat/completions`, { protocol: "openai-chat" });
+  for (const width of [900, 600]) {
+    const sources = [1, 2].map((seed) => ({ kind: "synthetic", width, height: 600, seed }));
+    const content = sources.map((url) => ({ type: "image_url", image_url: { url } }));
+    expect((await send({ prompt: [{ role: "user", content }] })).outcome).toBe("completed");
+    const { body, headers } = requests.at(-1);
+    const drawn = sources.map(({ seed }) => `data:image/jpeg;base64,${drawJpeg(width, 600, seed).toString("base64")}`);
+    expect(body.messages[0].content.map(({ image_url }) => drawn.indexOf(image_url.url))).toEqual([0, 1]);
+    expect(headers["content-length"]).toBe(`${JSON.stringify(body).length}`);
+  }
 });
 
 test("a strict server's refusal of ignore_eos is found though the first record has tools", async () => {

@@ -12,7 +12,7 @@ const AGENT = { ...REQUEST, prompt: AGENT_MESSAGES, fields };
 async function encode(request, api = "chat", generation = {}, more = {}) {
   const settings = { api, isNamed: true, model: "m", generation: { ...GENERATION, ...generation }, ...more };
   const { body, sent } = await encodeRequest({ ...REQUEST, ...request }, settings);
-  return { body: JSON.parse(body), facts: sent.facts };
+  return { body: JSON.parse([body].flat().join("")), facts: sent.facts };
 }
 
 test("a chat record is sent as written, with no ignore_eos beside tools", () => {

@@ -143,7 +143,7 @@ export async function encodeRequest(request: BenchRequest, settings: BodySetting
   const pieces = json
     .split(IMAGE_MARKS)
     .map((piece, at) => (at % 2 === 0 ? Buffer.from(piece) : (images[Number(piece)]?.base64 as Buffer)));
-  return { api, sent, body: Buffer.concat(pieces) };
+  return { api, sent, body: pieces };
 }
 
 /** A request as `stress` sends it by default. A local image is named, in the place of its bytes. */

@@ -10,12 +10,19 @@ export interface Post {
   /** With its query, where it is not the server's own. */
   path?: string;
   headers: Record<string, string>;
-  body: Buffer;
+  /** Pieces are sent one after another, which spares a copy of a large body. */
+  body: Buffer | Buffer[];
   keepAlive: boolean;
 }
 
 function isOutOfFiles({ cause }: ConnectError): boolean {
   return /EMFILE|ENFILE/.test(describeNetworkError(cause));
+}
+
+/** undici asks for each piece once it has written the last. */
+function* yieldThen(pieces: Buffer[], onWritten: () => void): Generator<Buffer> {
+  yield* pieces;
+  onWritten();
 }
 
 /** One connection, which carries one request at a time. */
@@ -50,14 +57,20 @@ export class Connection {
     listener: ResponseListener,
   ): Promise<StampedSocket> {
     const { pathname, search } = this.#url;
-    const addressed = addressRequest(this.#proxy, this.#url, path ?? pathname + search, headers);
+    const inPieces = Array.isArray(body);
+    const sized = inPieces
+      ? { ...headers, "content-length": `${body.reduce((sum, { length }) => sum + length, 0)}` }
+      : headers;
+    const addressed = addressRequest(this.#proxy, this.#url, path ?? pathname + search, sized);
     let reader: ResponseReader | undefined;
     this.busy = true;
     return new Promise((resolve, reject) => {
+      const staged = () => resolve(this.#socket as StampedSocket);
       this.#client.dispatch(
-        { method: "POST", ...addressed, body, reset: !keepAlive },
+        // undici takes any iterable, though its types name only streams.
+        { method: "POST", ...addressed, body: inPieces ? (yieldThen(body, staged) as never) : body, reset: !keepAlive },
         {
-          onRequestStart: () => resolve(this.#socket as StampedSocket),
+          onRequestStart: () => inPieces || staged(),
           onResponseStart: (_, status, received) => {
             reader = new ResponseReader(codec, listener, status, received);
           },

@@ -134,7 +134,12 @@ export class StampedSocket extends Duplex implements Unparsed {
 
   #flush(): void {
     if (!this.#network) return;
-    for (const bytes of this.#held) this.#network.write(bytes);
+    if (this.#held.length === 1) this.#network.write(this.#held[0] as Buffer);
+    else {
+      this.#network.cork();
+      for (const bytes of this.#held) this.#network.write(bytes);
+      this.#network.uncork();
+    }
     this.#held = [];
   }
 

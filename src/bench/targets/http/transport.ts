@@ -1,7 +1,7 @@
 import type { BenchRequest } from "../../workload/types.ts";
 import type { Call, Endpoint, HttpCodec, ResponseListener, Server, Transport } from "../protocol.ts";
 import { ReadLag } from "../read-lag.ts";
-import { Connection } from "./connection.ts";
+import { Connection, type Post } from "./connection.ts";
 import { buildHeaders } from "./headers.ts";
 import { ParseQueue } from "./parse-queue.ts";
 import type { SocketContext } from "./stamped-socket.ts";
@@ -15,7 +15,7 @@ const DRAIN_MS = 50;
 export interface Encoded {
   /** With its query. Default: that of the server's `url`. */
   path?: string;
-  body: Buffer;
+  body: Post["body"];
   codec: HttpCodec;
 }
 
