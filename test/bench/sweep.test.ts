@@ -11,7 +11,7 @@ test("a search doubles, bisects and confirms, and its answer comes first", () =>
     It kept TTFT p99 within 50 ms in a run of 1,000 requests in 7.7 s.
     This load is 100% of saturation, which is at 130 requests/s.
     At concurrency 14, TTFT p99 is 110 ms.
-    It gives 259.7 output tokens/s and 11.11 tokens/s for each user.
+    At capacity, it gives 259.7 output tokens/s and 11.11 tokens/s for each user.
     The knee is at concurrency 13 (259.7 output tokens/s).
 
     Target    a server

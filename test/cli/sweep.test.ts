@@ -4,6 +4,7 @@ import { parse } from "csv-parse/sync";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { waitUntilDrained } from "../../src/bench/run/sweep.ts";
 import { optionsAtLoad, planSweep } from "../../src/bench/run/sweep-plan.ts";
+import { splitSummary } from "../../src/bench/sweep/conclude.ts";
 import { addSweepCommand } from "../../src/cli/sweep.ts";
 import { startMock } from "../../src/mock/mock.ts";
 import { tinyModel } from "../support/tiny-model.ts";
@@ -63,7 +64,7 @@ test("each step makes a row, with prompts that the server has not seen", async (
   expect(stderr).toContain("Saved ./profile_sweep.csv, sweep.json, sweep.html and llmbench-results/");
   const kept = /llmbench-results\/.*/.exec(stderr)[0];
   expect(readdirSync(shell.path(kept))).toEqual(["concurrency-2.jsonl", "concurrency-4.jsonl", "sweep.json"]);
-  expect(shell.lines("sweep.html").join()).toContain(sweep.summary);
+  for (const sentence of splitSummary(sweep)) expect(shell.lines("sweep.html").join()).toContain(sentence);
   expect(readdirSync(shell.path("records"))).toEqual(["concurrency-2.jsonl", "concurrency-4.jsonl"]);
   expect(shell.lines("records/concurrency-4.jsonl")).toHaveLength(48);
 

@@ -9,6 +9,17 @@ import { type Finding, findingText, makesSuspect } from "../report/findings/find
 import { percent } from "../words.ts";
 import type { Run } from "./runs.ts";
 
+/** The settings that say how each answer is to be generated. */
+export const SAMPLING_SETTINGS = [
+  "ignoreEos",
+  "stop",
+  "stopTokenIds",
+  "temperature",
+  "topK",
+  "topP",
+  "extraBody",
+  "responseFormat",
+];
 /** The settings that define the load. Runs that differ in any of them cannot be compared. */
 const LOAD_SETTINGS = [
   "command",
@@ -26,14 +37,7 @@ const LOAD_SETTINGS = [
   "stream",
   "streamOutput",
   "keepAlive",
-  "ignoreEos",
-  "stop",
-  "stopTokenIds",
-  "temperature",
-  "topK",
-  "topP",
-  "extraBody",
-  "responseFormat",
+  ...SAMPLING_SETTINGS,
 ];
 /**
  * These settings matter only through the prompts that they select. They are used to explain a different fingerprint.

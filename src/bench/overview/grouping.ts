@@ -1,4 +1,5 @@
 // Which runs are of one server, of one workload, and repeats of each other.
+import { SAMPLING_SETTINGS } from "../compare/comparability.ts";
 import { describeAnswers, describeLoadPattern } from "../load-words.ts";
 import type { RunIdentity } from "../record.ts";
 import { identifyServer } from "../report/labels.ts";
@@ -17,14 +18,7 @@ const WORKLOAD_FACTS = [
   "inputsPerRequest",
   "sliced",
   "stream",
-  "ignoreEos",
-  "stop",
-  "stopTokenIds",
-  "temperature",
-  "topK",
-  "topP",
-  "extraBody",
-  "responseFormat",
+  ...SAMPLING_SETTINGS,
   "thinkTimeS",
   "maxThinkTimeS",
   "cancelRate",

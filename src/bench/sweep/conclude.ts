@@ -99,7 +99,7 @@ function describeRates({ result }: Point): string {
     gpu?.outputTokensPerSPerGpu && `${formatAmount(gpu.outputTokensPerSPerGpu, "tokens/s")} for each GPU`,
     gpu?.joulesPerOutputToken && formatAmount(gpu.joulesPerOutputToken, "J per output token"),
   ].filter((each) => typeof each === "string");
-  return `It gives ${listed([throughputText(result), ...others])}.`;
+  return `At capacity, it gives ${listed([throughputText(result), ...others])}.`;
 }
 
 /** The answer comes first, in a short sentence of its own. */
