@@ -4,6 +4,11 @@ export function isObject(value: unknown): value is Fields {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
+/** Empty for anything but a string. */
+export function asText(value: unknown): string {
+  return typeof value === "string" ? value : "";
+}
+
 /** The objects in a list. Anything but a list has none. */
 export function objectsIn(list: unknown): Fields[] {
   return Array.isArray(list) ? list.filter(isObject) : [];

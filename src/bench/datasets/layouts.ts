@@ -1,5 +1,5 @@
 // A record of any layout with prompts, as a conversation.
-import { type Fields, isObject, tryParseJson } from "../../json.ts";
+import { asText, type Fields, isObject, tryParseJson } from "../../json.ts";
 import {
   type Api,
   type Conversation,
@@ -100,7 +100,7 @@ function readInputs(input: unknown, query?: string): Reading {
 
 /** AIPerf's `texts` are the parts of one message, or by their names a query with its passages. */
 function readTexts(texts: unknown[], images: string[]): Reading {
-  const named = (name: RegExp) => listContents(texts.filter((each) => isObject(each) && name.test(`${each.name}`)));
+  const named = (name: RegExp) => listContents(texts.filter((each) => isObject(each) && name.test(asText(each.name))));
   const [[query], passages] = [named(/^quer(y|ies)$/), named(/^passages?$/)];
   if (isText(query) && passages.length > 0) {
     const reading = readInputs(passages, query);
@@ -175,7 +175,8 @@ function readTurnObjects(items: unknown[], options: LayoutOptions): LaidOut {
     if (!Array.isArray(own)) return { layout, reading: "not-text" };
     const last = turns.at(-1);
     if (role === "assistant" && last && typeof turn.prompt === "string") last.answer = turn.prompt;
-    else if (role !== "user" && role !== null) waiting.push(...own.map((message) => ({ ...message, role: `${role}` })));
+    else if (role !== "user" && role !== null)
+      waiting.push(...own.map((message) => ({ ...message, role: asText(role) })));
     else {
       if (!last) history.push(...waiting.splice(0), ...reading.history.splice(0));
       const prompt = toPrompt([...waiting, ...reading.history, ...own]);
@@ -356,7 +357,7 @@ export function readLayout(value: unknown, options: LayoutOptions = {}): LaidOut
   }
   record.takeFirst(["role"], (role) => role === "user");
   // AIPerf's name for the layout.
-  record.takeFirst(["type"], (type) => /^(single_turn|multi_turn|mooncake_trace|random_pool)$/.test(`${type}`));
+  record.takeFirst(["type"], (type) => /^(single_turn|multi_turn|mooncake_trace|random_pool)$/.test(asText(type)));
   found.unused = found.unused?.concat(record.rest()) ?? record.rest();
   return found;
 }

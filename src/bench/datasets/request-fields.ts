@@ -1,5 +1,5 @@
 // Which of a record's fields belong in its request, and which API it was written for.
-import { type Fields, isObject, objectsIn, tryParseJson } from "../../json.ts";
+import { asText, type Fields, isObject, objectsIn, tryParseJson } from "../../json.ts";
 import type { Api, Conversation, Message } from "./conversation.ts";
 import { isText, NAMES, plainName, type RecordFields } from "./fields.ts";
 
@@ -60,7 +60,9 @@ function isAnthropic(record: RecordFields, isBody: boolean): boolean {
     Array.isArray(record.peek("system")) ||
     record.find(["stop_sequences", "anthropic_version"]) !== undefined ||
     objectsIn(record.peek("tools")).some((tool) => "input_schema" in tool) ||
-    partsIn(record.peek("messages")).some((part) => ANTHROPIC_PARTS.includes(`${part.type}`) || isObject(part.source))
+    partsIn(record.peek("messages")).some(
+      (part) => ANTHROPIC_PARTS.includes(asText(part.type)) || isObject(part.source),
+    )
   );
 }
 
@@ -74,8 +76,8 @@ function findApiOfInput(record: RecordFields, isBody: boolean): Api | undefined 
   const items = objectsIn(input);
   if (Array.isArray(input) && items.length === 0) return "embeddings";
   const hasOwnItems =
-    items.some(({ type }) => /^(message|reasoning|\w+_call(_output)?)$/.test(`${type}`)) ||
-    partsIn(input).some(({ type }) => /^(input_(text|image|file)|output_text)$/.test(`${type}`));
+    items.some(({ type }) => /^(message|reasoning|\w+_call(_output)?)$/.test(asText(type))) ||
+    partsIn(input).some(({ type }) => /^(input_(text|image|file)|output_text)$/.test(asText(type)));
   if (hasOwnItems || (isBody && items.length > 0)) return "responses";
   if (!isBody) return undefined;
   if (record.find(["encoding_format", "dimensions"])) return "embeddings";

@@ -1,5 +1,5 @@
 import { InputError } from "../../errors.ts";
-import type { Fields } from "../../json.ts";
+import { type Fields, isObject } from "../../json.ts";
 import { fieldsOf, firstOf, isBlank, lengthIn, NAMES, numberIn, plainName, UNIT_MS } from "./fields.ts";
 import type { SkipReason } from "./skips.ts";
 import { type BareTimes, refuseUnsureUnit, TIME_UNITS, type TimeUnit, timeIn } from "./times.ts";
@@ -162,7 +162,9 @@ export function arrivalReader(path: string, layout: TraceLayout): (record: unkno
 /** A table has the list as text, such as `[1, 2]` or `1 2`. */
 function readBlockIds(cell: unknown): unknown[] {
   if (Array.isArray(cell)) return cell;
-  return (`${cell ?? ""}`.match(/[\w-]+/g) ?? []).map((id) => (/^\d{1,15}$/.test(id) ? Number(id) : id));
+  return ((isObject(cell) ? "" : `${cell ?? ""}`).match(/[\w-]+/g) ?? []).map((id) =>
+    /^\d{1,15}$/.test(id) ? Number(id) : id,
+  );
 }
 
 /** The years 2000 to 2099, as a spreadsheet counts their days. */

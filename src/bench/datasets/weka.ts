@@ -127,7 +127,10 @@ export function isWekaSession(record: unknown): boolean {
 
 export function readWekaSession(path: string, record: unknown): AgentSession {
   const session = isObject(record) ? record : {};
-  const name = session.id === undefined ? "a session with no id" : `session "${printable(String(session.id), 60)}"`;
+  const name =
+    session.id === undefined || typeof session.id === "object"
+      ? "a session with no id"
+      : `session "${printable(String(session.id), 60)}"`;
   const reader = new SessionReader(`${path}: ${name}`);
   const blockTokens = lengthIn(session.block_size);
   if (!blockTokens) throw reader.fault('needs a whole number of tokens as "block_size"');

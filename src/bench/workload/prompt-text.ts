@@ -1,6 +1,6 @@
 // What a model reads of a request, to count it and to compare it with others.
 import { basename } from "node:path";
-import { type Fields, isObject } from "../../json.ts";
+import { asText, type Fields, isObject } from "../../json.ts";
 import { textsInMessage } from "../datasets/messages.ts";
 import type { Api, BenchPrompt } from "./types.ts";
 
@@ -23,7 +23,9 @@ const TEXT_KEYS = ["text", "content", "tool_calls", "function_call", "function",
 
 /** A dataset may lie in another folder on another machine, and still be the same. */
 export function toStableJson(value: unknown): string {
-  return JSON.stringify(value, (_, each) => (isObject(each) && each.kind === "file" ? basename(`${each.path}`) : each));
+  return JSON.stringify(value, (_, each) =>
+    isObject(each) && each.kind === "file" ? basename(asText(each.path)) : each,
+  );
 }
 
 /** The pieces of a message, a part, or a list of either. */

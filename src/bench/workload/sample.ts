@@ -9,7 +9,7 @@ import type { Api, Message, WorkloadUses } from "./types.ts";
 
 /** In the order that a server reads it. Each model, LoRA adapters included, has a cache of its own. */
 function toCachedPrompt({ content, fields, api }: TurnSpec, isChat: boolean): Prompt {
-  const cache = { mark: `${fields?.model} ${fields?.cache_salt}` };
+  const cache = { mark: JSON.stringify([fields?.model, fields?.cache_salt]) };
   if (content instanceof Int32Array) return { head: [], body: content };
   if (typeof content !== "string" && !Array.isArray(content)) {
     return { head: [{ mark: JSON.stringify(content) }], body: [] };
@@ -26,7 +26,7 @@ function toCachedPrompt({ content, fields, api }: TurnSpec, isChat: boolean): Pr
 /** Text and plain messages are hashed as they always were, so that saved results still compare with new ones. */
 function fingerprintParts({ content, outputTokens, inputTokens: _, cacheableTokens: __, ...rest }: TurnSpec) {
   const messageParts = ({ role, content: said, ...others }: Message, at: number, { length }: Message[]) => [
-    ...(role === "user" && at === length - 1 ? [] : [`${role}`]),
+    ...(role === "user" && at === length - 1 ? [] : [typeof role === "string" ? role : toStableJson(role ?? null)]),
     typeof said === "string" ? said : toStableJson(said ?? null),
     ...(Object.keys(others).length > 0 ? [toStableJson(others)] : []),
   ];

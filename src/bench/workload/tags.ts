@@ -1,5 +1,5 @@
 // Cache busting for a file's prompts: a few random tokens go before each.
-import { type Fields, isObject, withoutNulls } from "../../json.ts";
+import { asText, type Fields, isObject, withoutNulls } from "../../json.ts";
 import { type Alphabet, joined, spell } from "./alphabet.ts";
 import { estimateTokens, findSystemField, toolsText } from "./prompt-text.ts";
 import type { TurnSpec } from "./turn-spec.ts";
@@ -23,8 +23,9 @@ export function countTagTokens(alphabet: Alphabet): number {
 }
 
 /** `content` is a text or a list of parts, and `type` is what its API calls a part with text. */
-function tagContent(content: unknown, tag: string, type: string): string | Fields[] {
-  if (!Array.isArray(content)) return tag + (content ?? "");
+function tagContent(content: unknown, tag: string, type: string): unknown {
+  // Content of any other type is left for the server to refuse.
+  if (!Array.isArray(content)) return content == null || typeof content === "string" ? tag + asText(content) : content;
   const [first] = content;
   if (typeof first?.text === "string") return content.with(0, { ...first, text: tag + first.text });
   return [{ type, text: tag }, ...content];
@@ -35,7 +36,7 @@ function tagTool(tool: unknown, tag: string): unknown {
   if (isObject(tool.function)) return { ...tool, function: tagTool(tool.function, tag) };
   // The description must come before the schema, even if it is new.
   const { type, name, description, ...rest } = tool;
-  return { ...withoutNulls({ type, name }), description: tag + (description ?? ""), ...rest };
+  return { ...withoutNulls({ type, name }), description: tag + asText(description), ...rest };
 }
 
 /** Some templates put the tools before the first message, where its tag would not cover them. */
@@ -44,7 +45,9 @@ function tagTools(fields: Fields | undefined, tag: string): Fields | undefined {
   const name = fields.tools ? "tools" : "functions";
   const tools = fields[name] as unknown[];
   // A tool that the server runs, such as web search, takes no description.
-  const at = tools.findIndex((tool) => isObject(tool) && ["function", "custom"].includes(`${tool.type ?? "function"}`));
+  const at = tools.findIndex(
+    (tool) => isObject(tool) && ["function", "custom"].includes(asText(tool.type ?? "function")),
+  );
   return at < 0 ? undefined : { ...fields, [name]: tools.with(at, tagTool(tools[at], tag)) };
 }
 

@@ -80,7 +80,7 @@ export function listAddedFields(api: Api, generation: Generation): string[] {
 
 function translate({ prompt, fields: own = {}, api: written }: BenchRequest, api: Api, lost: Set<string>): Content {
   // Several answers would share one stream and one count of tokens.
-  const fields = dropFields(own, ["n"], Number(own.n) > 1 ? lost : new Set());
+  const fields = dropFields(own, ["n"], (own.n ?? 1) !== 1 ? lost : new Set());
   const { fromChat } = CODECS[api];
   return fromChat && written !== api ? fromChat({ prompt, fields }, lost) : { prompt, fields };
 }

@@ -1,8 +1,8 @@
 // OpenAI's chat and completions APIs.
-import { type Fields, isObject, objectsIn } from "../../../json.ts";
+import { asText, type Fields, isObject, objectsIn } from "../../../json.ts";
 import { toMessages } from "../../datasets/messages.ts";
 import type { Delta, Expected, ResponseListener, TextDelta } from "../protocol.ts";
-import { type ApiCodec, asText, dropFields, schemaOfFormat } from "./codec.ts";
+import { type ApiCodec, dropFields, schemaOfFormat } from "./codec.ts";
 
 interface Chunk {
   id?: unknown;

@@ -24,10 +24,6 @@ export interface ApiCodec extends HttpCodec {
   expected(body: Fields): Expected;
 }
 
-export function asText(value: unknown): string {
-  return typeof value === "string" ? value : "";
-}
-
 /** The fields but for `names`. Those of them that were set are added to `lost`. */
 export function dropFields(fields: Fields, names: string[], lost: Set<string>): Fields {
   for (const name of names) if (fields[name] != null) lost.add(name);

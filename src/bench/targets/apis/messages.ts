@@ -1,17 +1,9 @@
 // Anthropic's Messages API.
-import { type Fields, isObject, objectsIn, parsedJson } from "../../../json.ts";
+import { asText, type Fields, isObject, objectsIn, parsedJson } from "../../../json.ts";
 import { toMessages } from "../../datasets/messages.ts";
 import type { Message, Part } from "../../workload/types.ts";
 import type { ResponseListener, TextDelta } from "../protocol.ts";
-import {
-  type ApiCodec,
-  asText,
-  CHAT_ONLY_FIELDS,
-  type Content,
-  dropFields,
-  loseKeys,
-  schemaOfFormat,
-} from "./codec.ts";
+import { type ApiCodec, CHAT_ONLY_FIELDS, type Content, dropFields, loseKeys, schemaOfFormat } from "./codec.ts";
 
 const OPENAI_ONLY_FIELDS = ["store", "metadata", "verbosity", "service_tier", "prompt_cache_key", "safety_identifier"];
 const DATA_URL = /^data:([^;,]+);base64,/;

@@ -18,7 +18,7 @@ export const RERANK: ApiCodec = {
   promptFields: (prompt) => ({ query: (prompt as Inputs).query, documents: (prompt as Inputs).inputs }),
   expected({ documents, top_n }) {
     const { length } = Object(documents);
-    return { results: Number(top_n) > 0 ? Math.min(length, Number(top_n)) : length };
+    return { results: typeof top_n === "number" && top_n > 0 ? Math.min(length, top_n) : length };
   },
   read,
 };

@@ -1,18 +1,10 @@
 // OpenAI's Responses API.
-import { type Fields, objectsIn } from "../../../json.ts";
+import { asText, type Fields, objectsIn } from "../../../json.ts";
 import { toMessages } from "../../datasets/messages.ts";
 import { textsIn } from "../../workload/prompt-text.ts";
 import type { Message, Part } from "../../workload/types.ts";
 import type { CallDelta, ResponseListener, TextDelta } from "../protocol.ts";
-import {
-  type ApiCodec,
-  asText,
-  CHAT_ONLY_FIELDS,
-  type Content,
-  dropFields,
-  loseKeys,
-  schemaOfFormat,
-} from "./codec.ts";
+import { type ApiCodec, CHAT_ONLY_FIELDS, type Content, dropFields, loseKeys, schemaOfFormat } from "./codec.ts";
 
 function partFromChat(part: Part): Fields {
   if (part.type === "text") return { ...part, type: "input_text" };
@@ -41,7 +33,7 @@ function itemsFromChat(message: Message, lost: Set<string>): Fields[] {
 /** Chat nests the details of a tool, a tool choice or a format under the name of its type. Responses does not. */
 function unnest(value: unknown): unknown {
   const { type } = Object(value);
-  const details = type && Object(value)[type];
+  const details = Object(value)[asText(type)];
   return details ? { ...details, type } : value;
 }
 
