@@ -45,3 +45,13 @@ test("time in which the caller's own loop could not run does not count", async (
   watchdog.setWatching(false);
   expect(onStall).not.toHaveBeenCalled();
 });
+
+test.each([
+  [0, 0],
+  [256, 1],
+])("while images are being decoded, silence with %i tokens in the executor is reported %i times", (tokens, times) => {
+  const { onStall, watchdog } = watch(tokens);
+  watchdog.isDecoding = true;
+  vi.advanceTimersByTime(1e6);
+  expect(onStall).toHaveBeenCalledTimes(times);
+});

@@ -49,7 +49,13 @@ function sampleOutput({ spec, stopsAt, brittle, longRopeAfter }: Case, limit: nu
 /** A naive beam search: every beam is a whole copy, and every step sorts all candidates. */
 function searchBeams({ spec, stopsAt, longRopeAfter }: Case, limit: number): Expected[] {
   const { width, lengthPenalty } = spec.beams;
-  let beams = [{ model: new ReferenceModel(longRopeAfter).after(fillPlaceholders(spec.prompt, spec.embeddings)), tokenIds: [], sum: 0 }];
+  let beams = [
+    {
+      model: new ReferenceModel(longRopeAfter).after(fillPlaceholders(spec.prompt, spec.embeddings)),
+      tokenIds: [],
+      sum: 0,
+    },
+  ];
   let ended = [];
   for (let length = 1; length <= limit && beams.length > 0; length++) {
     const candidates = beams.flatMap(({ model, tokenIds, sum }) =>

@@ -66,7 +66,8 @@ export class SimulatedEncoder {
   }
 
   run({ piece, slots, from, to }: EncoderWork): void {
-    if (from === 0) this.#unfinished = { pixels: piece.pixels, slices: piece.width, slots: slots.slice(), nextSlice: 0 };
+    if (from === 0)
+      this.#unfinished = { pixels: piece.pixels, slices: piece.width, slots: slots.slice(), nextSlice: 0 };
     const current = this.#unfinished;
     assert(from === current?.nextSlice && from < to && to <= current.slices, "the encoder's slices are out of order");
     current.nextSlice = to;
