@@ -87,11 +87,15 @@ export function readAheadLimit(maxBatchSize: number): number {
 
 /** The size of a chat's images is not known until it is processed, so a vision model reads only this many ahead of that. */
 const MAX_UNMEASURED_CHATS = 8;
+/** Prompts with images prefill one at a time, so a longer queue of them would only hold memory. */
+const MAX_QUEUED_IMAGE_PROMPTS = 64;
 
 /** Counts the image files that a call's unfinished prompts keep in memory. */
 class HeldImages {
   bytes = 0;
   unmeasuredChats = 0;
+  /** The indexes of the prompts with images that have no output yet. */
+  readonly queued = new Set<number>();
   readonly #budget: number | undefined;
 
   /** A text model has no budget. */
@@ -100,7 +104,9 @@ class HeldImages {
   }
 
   get isFull(): boolean {
-    return this.#budget !== undefined && (this.bytes >= this.#budget || this.unmeasuredChats >= MAX_UNMEASURED_CHATS);
+    if (this.#budget === undefined) return false;
+    const hasEnough = this.unmeasuredChats >= MAX_UNMEASURED_CHATS || this.queued.size >= MAX_QUEUED_IMAGE_PROMPTS;
+    return hasEnough || this.bytes >= this.#budget;
   }
 }
 
@@ -324,11 +330,13 @@ export class Engine {
       lastAdded = this.#addPrompt(prompt, settings, output, lastAdded, (update) => {
         if (update.result) held.bytes -= bytes;
         if (update.result || wanted === "updates") output.put(index, update);
+        if (held.queued.delete(index)) void readPrompts();
       }).then((request) => {
         if (!isChat) return;
         held.unmeasuredChats--;
         bytes = request?.imageLoaders?.reduce((sum, { heldBytes }) => sum + heldBytes, 0) ?? 0;
         held.bytes += bytes;
+        if (request?.images?.length) held.queued.add(index);
         void readPrompts();
       });
     };
