@@ -1,7 +1,6 @@
 import type { Socket } from "node:net";
-import { decodeBody, slicePieces } from "./body.ts";
+import { decodeBody, ReadCopier, slicePieces } from "./body.ts";
 import { parseHead, type RequestHead } from "./head.ts";
-import { recycle } from "./reads.ts";
 import type { Task, TimerQueue } from "./timer-queue.ts";
 import { errorResponse } from "./wire.ts";
 
@@ -33,9 +32,10 @@ export class Connection implements Task {
     this.#socket = socket;
     this.#timers = timers;
     this.#handle = handle;
+    const copier = new ReadCopier();
     socket.on("data", (bytes: Buffer) => {
       this.#arrivedMs = timers.arrival();
-      this.#unread.push(bytes);
+      copier.copy(bytes, this.#unread);
       this.#unreadBytes += bytes.length;
       this.#readLater();
     });
@@ -102,7 +102,6 @@ export class Connection implements Task {
     this.#closesAfter = head.headers.connection?.toLowerCase() === "close";
     const { method, path, headers } = head;
     const body = decodeBody(pieces, start, end);
-    if (end === length) recycle(pieces);
     return { method, path, headers, body, arrivedMs: this.#arrivedMs };
   }
 

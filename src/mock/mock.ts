@@ -6,7 +6,7 @@ import { InputError, messageOf } from "../errors.ts";
 import { Connection, type HttpRequest } from "./connection.ts";
 import { type Counters, type Lateness, MockGenerator } from "./generator.ts";
 import { metricsText } from "./metrics.ts";
-import { withPooledReads } from "./reads.ts";
+import { withSharedReadBuffer } from "./reads.ts";
 import { ApiError, parseRequest } from "./request.ts";
 import { MOCK_DEFAULTS, type MockSettings } from "./settings.ts";
 import { TimerQueue } from "./timer-queue.ts";
@@ -96,7 +96,7 @@ export async function startMock({ onRequest, ...options }: MockOptions = {}): Pr
   }
 
   const server = createServer({ noDelay: true, pauseOnConnect: true }, (accepted) => {
-    const socket = withPooledReads(accepted);
+    const socket = withSharedReadBuffer(accepted);
     connections++;
     sockets.add(socket.on("close", () => sockets.delete(socket)));
     new Connection(socket, timers, handle);

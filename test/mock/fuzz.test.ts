@@ -84,6 +84,20 @@ test("a damaged request is read as node:http reads it, or refused, and never wai
   );
 });
 
+test("only the middle of a large image is left out, however the reads fall", () => {
+  const letters = (length) => "bcdefghijklmnopqrstuvwxyz".repeat(length / 25);
+  const [image, small] = [200_000, 40_000].map((length) => `data:image/png;base64,${letters(length)}`);
+  const body = JSON.stringify({ text: letters(100_000), image, small });
+  const bytes = Buffer.from(`POST / HTTP/1.1\r\ncontent-length: ${body.length}\r\n\r\n${body}`);
+  const expected = body.replace(image, image.slice(0, 1023) + image.slice(-1024));
+  for (const size of [1000, 3000, 33_333, 65_536, 150_000, 262_144]) {
+    const reads = Array.from({ length: Math.ceil(bytes.length / size) }, (_, at) =>
+      bytes.subarray(at * size, (at + 1) * size),
+    );
+    expect(readByMock(reads).requests[0].body === expected, `reads of ${size}`).toBe(true);
+  }
+});
+
 test("lines that end in a bare line feed, as typed into a terminal, are refused", () => {
   expect(readByMock([Buffer.from("GET /health HTTP/1.1\n\n")])).toEqual({ requests: [], isRefused: true });
 });
