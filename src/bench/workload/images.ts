@@ -3,7 +3,7 @@ import { setImmediate } from "node:timers/promises";
 import { InputError, messageOf } from "../../errors.ts";
 import { isObject } from "../../json.ts";
 import { findMediaType } from "../datasets/image-files.ts";
-import { drawJpeg } from "./synthetic-jpeg.ts";
+import { planJpeg } from "./synthetic-jpeg.ts";
 import type { BenchPrompt, ImageSource, Part } from "./types.ts";
 
 export interface LoadedImage {
@@ -35,7 +35,7 @@ export function withImageUrls(prompt: BenchPrompt, urlOf: (source: ImageSource) 
 
 /** A multiple of three, so that each piece is whole in base64. V8 would map fresh pages for a string of 128 kB. */
 const PIECE_BYTES = 24 << 10;
-const PIECES_PER_TURN = 16;
+const PIECES_PER_TURN = 4;
 
 /** This thread's last image. They are encoded one at a time, so a hundred waiting images stall it no longer than one. */
 let queue: Promise<unknown> = Promise.resolve();
@@ -43,9 +43,13 @@ let queue: Promise<unknown> = Promise.resolve();
 /** Each synthetic image is drawn over the last, which has been encoded by then. */
 let canvas: ArrayBufferLike | undefined;
 
-function draw(width: number, height: number, seed: number): Buffer {
-  const jpeg = drawJpeg(width, height, seed, canvas);
+async function draw(width: number, height: number, seed: number): Promise<Buffer> {
+  const { jpeg, steps } = planJpeg(width, height, seed, canvas);
   canvas = jpeg.buffer;
+  for (const step of steps) {
+    await setImmediate();
+    step();
+  }
   return jpeg;
 }
 
@@ -59,8 +63,8 @@ async function encode(bytes: Buffer): Promise<Buffer> {
   return base64;
 }
 
-function encodeInTurn(getBytes: () => Buffer): Promise<Buffer> {
-  const encoded = queue.then(() => encode(getBytes()));
+function encodeInTurn(getBytes: () => Buffer | Promise<Buffer>): Promise<Buffer> {
+  const encoded = queue.then(getBytes).then(encode);
   queue = encoded.catch(() => {}).then(() => {});
   return encoded;
 }

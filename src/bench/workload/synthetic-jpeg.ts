@@ -39,10 +39,15 @@ function writeHeader(width: number, height: number): number[] {
   ];
 }
 
+/** A sending thread reads its sockets between steps. */
+const MCUS_PER_STEP = 1024;
+
 /** The generator is xorshift128, inlined since it runs 250,000 times for each megabyte. */
-function fillScan(scan: Int32Array, seed: number): void {
-  const digest = createHash("sha256").update(String(seed)).digest();
-  let [x, y, z, w] = [digest.readInt32LE(0), digest.readInt32LE(4), digest.readInt32LE(8), digest.readInt32LE(12)];
+function fillScan(scan: Int32Array, state: Int32Array): void {
+  let x = state[0] as number;
+  let y = state[1] as number;
+  let z = state[2] as number;
+  let w = state[3] as number;
   for (let mcu = 0; mcu < scan.length; mcu += RANDOM_BITS.length) {
     for (let word = 0; word < RANDOM_BITS.length; word++) {
       const mixed = x ^ (x << 11);
@@ -53,10 +58,11 @@ function fillScan(scan: Int32Array, seed: number): void {
       scan[mcu + word] = (w & (RANDOM_BITS[word] as number)) | (FIXED_BITS[word] as number);
     }
   }
+  state.set([x, y, z, w]);
 }
 
-/** A JPEG of coloured noise. Each seed gives other pixels. It is written into `spare` if it fits. */
-export function drawJpeg(width: number, height: number, seed: number, spare?: ArrayBufferLike): Buffer {
+/** The file, in `spare` if it fits. It is whole once every step has been called, in order. */
+export function planJpeg(width: number, height: number, seed: number, spare?: ArrayBufferLike) {
   const header = writeHeader(width, height);
   const scanWords = Math.ceil(width / MCU_SIDE) * Math.ceil(height / MCU_SIDE) * RANDOM_BITS.length;
   // The file starts late in its buffer, so that the scan starts on a word.
@@ -65,7 +71,21 @@ export function drawJpeg(width: number, height: number, seed: number, spare?: Ar
   const buffer = spare && spare.byteLength >= end ? spare : Buffer.allocUnsafeSlow(end).buffer;
   const jpeg = Buffer.from(buffer, start, end - start);
   jpeg.set(header);
-  fillScan(new Int32Array(buffer, scanStart, scanWords), seed);
   jpeg.set(END_OF_IMAGE, jpeg.length - END_OF_IMAGE.length);
+  const scan = new Int32Array(buffer, scanStart, scanWords);
+  const digest = createHash("sha256").update(String(seed)).digest();
+  const state = Int32Array.from([0, 4, 8, 12], (at) => digest.readInt32LE(at));
+  const stepWords = MCUS_PER_STEP * RANDOM_BITS.length;
+  const steps = Array.from(
+    { length: Math.ceil(scanWords / stepWords) },
+    (_, step) => () => fillScan(scan.subarray(step * stepWords, (step + 1) * stepWords), state),
+  );
+  return { jpeg, steps };
+}
+
+/** A JPEG of coloured noise. Each seed gives other pixels. */
+export function drawJpeg(width: number, height: number, seed: number): Buffer {
+  const { jpeg, steps } = planJpeg(width, height, seed);
+  for (const step of steps) step();
   return jpeg;
 }
