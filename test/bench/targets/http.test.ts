@@ -30,6 +30,13 @@ test("one client keeps one connection, even where the body ends after the answer
   expect(served.connections).toBe(1);
 });
 
+test("llama-server, which closes after a stream, gets a new connection for each request, before the clock", async () => {
+  const served = await answering();
+  const send = await chatWith(served.url, { software: "llama.cpp" });
+  for (let count = 0; count < 3; count++) expect(await send()).toMatchObject({ ...COMPLETED, connectMs: undefined });
+  expect(served.connections).toBe(3);
+});
+
 test("without keep-alive, each request connects after the clock has started", async () => {
   const served = await answering();
   const chat = await chatWith(served.url, { endpoint: { keepAlive: false } });

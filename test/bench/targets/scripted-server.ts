@@ -33,8 +33,8 @@ export async function scriptedServer(handle, tls = undefined) {
 }
 
 /** Gives a function that sends one chat request to `url`, and gives its reply. */
-export async function chatWith(url, { timeoutMs = 60_000, endpoint = {}, generation = {} } = {}) {
-  const server = { protocol: "openai-chat", model: "m", url: `${url}/v1/chat/completions` };
+export async function chatWith(url, { timeoutMs = 60_000, endpoint = {}, generation = {}, software = undefined } = {}) {
+  const server = { protocol: "openai-chat", software, model: "m", url: `${url}/v1/chat/completions` };
   const remote = {
     server,
     endpoint: endpointAt(url, endpoint),

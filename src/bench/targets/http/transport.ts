@@ -38,6 +38,8 @@ class HttpTransport implements Transport {
   readonly #context: SocketContext;
   readonly #headers: Record<string, string>;
   readonly #keepAlive: boolean;
+  /** Whether to connect before the clock starts. */
+  readonly #connectsEarly: boolean;
   readonly #idle: Connection[] = [];
   /** Connections whose answer has ended before its body. A client waits for one, rather than open a second. */
   readonly #draining = new Set<Promise<void>>();
@@ -49,7 +51,9 @@ class HttpTransport implements Transport {
     this.#encode = encode;
     this.#context = { url: new URL(server.url), insecure, parseQueue: new ParseQueue(), readLag: new ReadLag() };
     this.#headers = buildHeaders(headers, true);
-    this.#keepAlive = keepAlive;
+    // llama-server offers keep-alive, but closes after a stream. A request that raced the close would be lost.
+    this.#keepAlive = keepAlive && server.software !== "llama.cpp";
+    this.#connectsEarly = keepAlive;
   }
 
   async prepare(request: BenchRequest, listener: ResponseListener): Promise<Call> {
@@ -62,7 +66,7 @@ class HttpTransport implements Transport {
     const connection = this.#idle.pop() ?? new Connection(this.#context);
     const post = { path, headers: this.#headers, body, keepAlive: this.#keepAlive };
     const socket = await connection.stage(post, codec, listener);
-    const connecting = this.#keepAlive && socket.open();
+    const connecting = this.#connectsEarly && socket.open();
     if (connecting) await within(UNTIMED_CONNECT_MS, connecting);
     return { send: () => socket.send(listener), release: (completed) => this.#release(connection, completed) };
   }
