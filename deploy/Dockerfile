@@ -6,6 +6,7 @@ RUN npm ci --ignore-scripts
 COPY tsconfig.json LICENSE ./
 COPY bin bin
 COPY datasets datasets
+COPY examples examples
 COPY native native
 COPY src src
 RUN npm run build && npm prune --omit=dev --ignore-scripts

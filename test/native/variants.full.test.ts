@@ -14,6 +14,10 @@ const onX86 = test.runIf(process.arch === "x64");
 /** With a sanitizer, optimising further takes longer than it saves. */
 const QUICK_BUILD = { CMAKE_CXX_FLAGS_RELEASE: "-O1" };
 
+test("the native tests pass on this processor", async () => {
+  expect(await runNativeTests("host", {})).toMatch(allPassed());
+});
+
 test("AddressSanitizer and UndefinedBehaviorSanitizer find nothing", async () => {
   expect(await runNativeTests("asan", { ...QUICK_BUILD, LLMBENCH_SANITIZE: "address,undefined" })).toMatch(allPassed());
 });
