@@ -82,8 +82,8 @@ describe("the verdict", () => {
   test("with no success it is invalid, and metrics are absent", () => {
     const report = judged([failed("engine", "no")], { maxErrorRate: 1 });
     expect(report).toMatchObject({ verdict: "invalid", rps: null, outputTokensPerS: null, ttftMs: null });
-    expect(csvLine(csvCells({ report, concurrency: 1, model: "m", dataset: "d" }))).toBe(
-      `1,1${",".repeat(17)}1,invalid,m,d,,1,0,0,1,1,,,,,,errors,,,,,,,\n`,
+    expect(csvLine(csvCells({ report, concurrency: 1, model: "m", dataset: "d", settings: {} }))).toBe(
+      `1,1${",".repeat(17)}1,invalid,m,d,,1,0,0,1,1,,,,,,errors,unnamed,,,,,,\n`,
     );
     expect(reportText(report, [], [])).toMatch(/^TTFT( +-){7}$/m);
   });
@@ -117,7 +117,17 @@ test("the CSV opens with lmdeploy's columns, and keeps names as text", () => {
   expect(csvLine(RUN_COLUMNS)).toMatch(
     /^batch,num_promts,RPS,RPM,throughput\(out tok\/s\),throughput\(total tok\/s\),/,
   );
-  expect(csvLine(csvCells({ report: judged([record()]), concurrency: 8, model: "=1+1", dataset: 'a,"b".json' }))).toBe(
-    `8,1,50,3000,100,600,10,10,10,10,10,10,10,10,10,20,20,20,0,valid,'=1+1,"a,""b"".json",2,0,0,0,1,1,,50,50,50,engine,few-samples,,,,,,,\n`,
+  expect(
+    csvLine(
+      csvCells({
+        report: judged([record()]),
+        concurrency: 8,
+        model: "=1+1",
+        dataset: 'a,"b".json',
+        settings: { label: "=x" },
+      }),
+    ),
+  ).toBe(
+    `8,1,50,3000,100,600,10,10,10,10,10,10,10,10,10,20,20,20,0,valid,'=1+1,"a,""b"".json",2,0,0,0,1,1,,50,50,50,engine,few-samples,'=x,,,,,,\n`,
   );
 });
