@@ -261,7 +261,8 @@ test("a comparison shows each change against the threshold, and each run", async
   const limits = [{ ...name, limit: 110, candidate: change.candidate }];
   const page = await opened(comparisonPage({ ...sides, ...verdict, figures: [{ ...name, ...change }], limits }));
   expect(await page.locator("table").nth(1).innerText()).toMatch(/at most 110\s+120\s+broken/);
-  expect(await page.innerText("h1")).toBe(`new against ${MARKUP}`);
+  expect(await page.innerText("h1")).toBe("The candidate against the baseline");
+  expect(await page.innerText("body")).toContain(MARKUP);
   expect(await page.innerText("table")).toMatch(/100\s+120\s+\+20.0%\s+\+10.0% to \+30.0%/);
   const [zero, beyond, range] = await Promise.all(
     [".zero", ".beyond", ".range"].map((part) => page.locator(part).boundingBox()),

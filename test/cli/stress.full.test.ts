@@ -45,7 +45,7 @@ test("a stream that stays open after [DONE] is a success, with no wait", async (
 test("a rate that outgrows the open-file limit blames the limit, not the server", async () => {
   const { url } = await listeningMock({ ttftMs: 500 });
   const shell = new Shell();
-  await shell.start(["stress", "--url", url, "--rate", "1000", "-n", "100", ...FILES], "ulimit -n 64").ended;
+  await shell.start(["stress", "--url", url, "--rate", "1000", "-n", "300", ...FILES], "ulimit -n 160").ended;
   expect(codesOf(shell.json("run.json"))).toContain("fd-limit");
   expect(new Set(recordsIn(shell).map(({ error }) => error?.cause))).toEqual(new Set([undefined, "fd-limit"]));
 });
