@@ -1,6 +1,7 @@
 #include "cuda/attention_plan.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "graph/numbers.h"
 
@@ -13,6 +14,12 @@ constexpr int64_t kShortestSplit = 128, kLongSplit = 512;
 constexpr int kMaxWaves = 4, kMaxSplits = 64;
 // A chunk with so few queries, such as a few draft tokens, would leave most warps of a prefill tile idle.
 constexpr int kMaxDecodeTilesPerChunk = 2;
+
+// A task that was cut off would leave stale outputs, and nothing would show it.
+void pad(std::vector<AttentionTask>& tasks, int length) {
+  if (tasks.size() > size_t(length)) throw std::logic_error("a step has more attention tasks than its CUDA graph");
+  tasks.resize(size_t(length));
+}
 
 }  // namespace
 
@@ -54,8 +61,8 @@ void AttentionPlan::build(const std::vector<DeviceChunk>& chunks, int padded_row
     });
   }
   if (padded_rows > 0) {
-    decodes.resize(size_t(max_decodes(padded_rows)));
-    merges.resize(size_t(max_merges(padded_rows)));
+    pad(decodes, max_decodes(padded_rows));
+    pad(merges, max_merges(padded_rows));
   }
 }
 
@@ -107,9 +114,11 @@ int AttentionPlan::max_decodes(int rows) const {
   return std::min(whole * kMaxSplits, whole + kMaxWaves * decodes_per_wave_);
 }
 
+// A merge takes up to a token's queries. Unless those divide a tile, each full tile of a chunk can add a short merge.
 int AttentionPlan::max_merges(int rows) const {
-  const int per_task = ceil_div(kDecodeQueries, merge_queries(group_.gqa_ratio()));
-  return std::min(rows * tasks_per_decode_, kMaxWaves * decodes_per_wave_ * per_task);
+  const int queries = merge_queries(group_.gqa_ratio()), per_task = ceil_div(kDecodeQueries, queries);
+  const int short_merges = kDecodeQueries % queries == 0 ? 0 : rows * queries / kDecodeQueries;
+  return std::min(rows * tasks_per_decode_ + short_merges, kMaxWaves * decodes_per_wave_ * per_task);
 }
 
 // Fewer than kMaxWaves waves of decodes are split, and splitting them adds fewer than as many again.

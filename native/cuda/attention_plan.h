@@ -11,9 +11,8 @@ class AttentionPlan {
  public:
   AttentionPlan(const Config& config, int cache_group, AttentionGeometry geometry);
 
-  // If `padded_rows` is not 0, every chunk gets decode tasks, and the step is padded to that many rows.
-  // Then the lengths of the task
-  // lists depend on that number alone.
+  // For a CUDA graph, `padded_rows` is its batch size. Every chunk then gets decode tasks, and the task lists are
+  // padded to lengths that depend on that size alone. Otherwise it is 0.
   void build(const std::vector<DeviceChunk>& chunks, int padded_rows);
 
   // Bounds over every step that the config allows. They cover a second plan, for the sampled rows alone.

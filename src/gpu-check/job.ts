@@ -67,7 +67,7 @@ const LLAMA_3_1_8B = {
 };
 
 /**
- * These cover bf16 and f16, every head size, GQA groups of 1 to 7 and every kind of layer, the most used first. Every
+ * These cover bf16 and f16, every head size, GQA groups of 1 to 8 and every kind of layer, the most used first. Every
  * expert is active, since rounding could flip a near tie in the router. The kernel tests check routing.
  */
 function checkpoints(llama: Job["model"], vocab_size: number, kvHeads: number, window: number) {
@@ -122,7 +122,8 @@ function checkpoints(llama: Job["model"], vocab_size: number, kvHeads: number, w
       intermediate_size: 1024,
       quantization_config: { quant_method: "awq", bits: 4, group_size: 64 },
     },
-    drafts: { model_type: "llama", dtype: "bfloat16", ...sized(4, 128) },
+    // Three query heads for each KV head do not divide a tile of 16 queries.
+    drafts: { model_type: "llama", dtype: "bfloat16", ...sized(3, 128) },
     "qwen3.5-drafts": { ...qwen35, dtype: "float16" },
     nvfp4: {
       ...quantized,

@@ -45,12 +45,12 @@ test("auto takes the GPU, where dummy weights run, a share of 1 fits and --eager
 
 test("doctor runs the start-up check", async () => {
   expect((await machine().run("doctor")).stdout).toMatch(/CUDA back end +\w+ kernels pass the start-up check/);
-  const { stdout } = await machine({ LLMBENCH_SHIM_WRONG_PRODUCTS: "1" }).run("doctor");
+  const { stdout } = await machine({ LLMBENCH_SHIM_WRONG_GEMMS: "1" }).run("doctor");
   expect(stdout).toMatch(/cannot run: the start-up check failed.*in the reference kernels/s);
 });
 
 test.each([
-  ["wrong GEMMs", { LLMBENCH_SHIM_WRONG_PRODUCTS: "1" }, /failed its start-up check: .* in the reference kernels/],
+  ["wrong GEMMs", { LLMBENCH_SHIM_WRONG_GEMMS: "1" }, /failed its start-up check: .* in the reference kernels/],
   ["no memory to start in", { LLMBENCH_SHIM_MEMORY: "1000000" }, /too little free memory even to start.*nvidia-smi/],
   ["no memory for the model", { LLMBENCH_SHIM_MEMORY: "200000000" }, /does not fit in the GPU's memory.*200\.0 MB/],
 ])("with %s, cuda is refused, and auto runs on the CPU and says why", async (_, env, message) => {
@@ -75,7 +75,7 @@ test("FP8 GEMMs run on Hopper, and if they fail their check the GPU goes on with
     stderr: expect.not.stringContaining("FP8 GEMMs are off"),
     format: "fp8 and bf16, with fp8 activations",
   });
-  expect(await runOn({ LLMBENCH_SHIM_WRONG_PRODUCTS: "8" })).toEqual({
+  expect(await runOn({ LLMBENCH_SHIM_WRONG_GEMMS: "8" })).toEqual({
     stderr: expect.stringMatching(/FP8 GEMMs are off.*an FP8 GEMM gave/),
     format: "fp8 and bf16, with activations wider than the checkpoint's",
   });
@@ -84,7 +84,7 @@ test("FP8 GEMMs run on Hopper, and if they fail their check the GPU goes on with
 test("cuda is refused before the weights are downloaded", async () => {
   const hub = await startMockHub(MODEL);
   const online = { HF_ENDPOINT: hub.url, HF_HOME: scratchFolder(), HF_HUB_CACHE: undefined, HF_HUB_OFFLINE: undefined };
-  const run = await generate(machine({ ...online, LLMBENCH_SHIM_WRONG_PRODUCTS: "1" }), MODEL_ID, "--backend", "cuda");
+  const run = await generate(machine({ ...online, LLMBENCH_SHIM_WRONG_GEMMS: "1" }), MODEL_ID, "--backend", "cuda");
   expect(run).toMatchObject({ status: 2, stderr: expect.stringContaining("failed its start-up check") });
   const fetched = hub.requests.map(({ url }) => url.split("/").at(-1));
   expect(fetched).toContain("config.json");

@@ -81,6 +81,7 @@ test.each([
   ],
   ["attention_plan.cpp", "first * task.split_count", "first", "short_chunks_that_are_split"],
   ["attention_plan.cpp", "decodes_per_wave_ * per_task", "decodes_per_wave_", "attention_plans"],
+  ["attention_plan.cpp", " + short_merges,", " + 0 * short_merges,", "drafts_are_verified"],
   ["attention_plan.cpp", "int row = rows;", "int row = int(chunks.size());", "drafts_are_verified"],
   ["logit_row.cuh", "atomicAdd(&high[bin], 1u)", "atomicAdd(&high[bin], 0u)", "sampling_agrees"],
   ["logit_row.cuh", "shift == 0 ||", "shift == kDigitBits ||", "differ_in_their_last_bit"],

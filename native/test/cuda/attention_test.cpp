@@ -138,7 +138,7 @@ TEST(attention_agrees_on_short_chunks_that_are_split) {
 }
 
 // Llama-3.1-8B's heads, on 132 multiprocessors.
-TEST(attention_plans_fill_a_large_gpu_and_keep_to_their_bounds) {
+TEST(attention_plans_fill_a_large_gpu) {
   const Config config = model_of(LB_BF16, {32, 8, 128}, 32, LB_NONE).config();
   cuda::AttentionPlan plan(config, 0, {128, 264, 396});
   plan.build(on_device({{32832, 64}}), 0);
@@ -149,10 +149,16 @@ TEST(attention_plans_fill_a_large_gpu_and_keep_to_their_bounds) {
     plan.build(on_device({{prompt, prompt}}), 0);
     CHECK(plan.merges.empty());
   }
+}
 
+TEST(attention_plans_keep_to_their_bounds_for_every_gqa_ratio) {
   Random random(1);
-  for (int round = 0; round < 200; ++round) {
+  for (int round = 0; round < 600; ++round) {
+    const int ratio = 1 + round % 20, kv_heads = 1 << random.below(4);
+    const Config config = model_of(LB_BF16, {ratio * kv_heads, kv_heads, 128}, 32, LB_NONE).config();
+    cuda::AttentionPlan plan(config, 0, {128, 264, 396});
     Chunks chunks(size_t(1 + random.below(1 << random.below(8))));
+    describe_case("%zu chunks, GQA ratio %d, %d KV heads", chunks.size(), ratio, kv_heads);
     for (auto& [end, length] : chunks) {
       length = 1 + random.below(1 << random.below(7));
       end = length + random.below(1 << (9 + random.below(8)));
@@ -171,7 +177,7 @@ TEST(attention_plans_fill_a_large_gpu_and_keep_to_their_bounds) {
       if (task.split == 1) split += task.query_count;
     }
     for (const cuda::AttentionTask& merge : plan.merges) merged += merge.query_count;
-    CHECK(plan.prefills.empty() && decoded == 4 * rows && merged == split);
+    CHECK(plan.prefills.empty() && decoded == ratio * rows && merged == split);
   }
 }
 

@@ -224,7 +224,8 @@ TEST(each_graph_of_a_model_has_cuda_graphs_of_its_own) {
   check_steps(model, steps);
 }
 
-// Seven rows are padded to eight. The first chunk's keys are split.
+// Seven rows are padded to eight. The long sequence's keys are split. In the last step a tile of 16 queries ends inside
+// a token's three heads, so there are more merge tasks than rows.
 TEST(drafts_are_verified_in_a_cuda_graph) {
   SmallModel hybrid;
   hybrid.state = {1, 1, 2, 32, 32, 4};
@@ -239,17 +240,18 @@ TEST(drafts_are_verified_in_a_cuda_graph) {
         data.add_sample(request, back);
       }
     };
-    std::vector<StepData> steps(3, model.new_step());
+    std::vector<StepData> steps(4, model.new_step());
     add_chunk(steps[0], long_table, 0, 130, 0);
     add_chunk(steps[1], long_table, 130, 6, 6);
     add_chunk(steps[1], short_table, 0, 1, 1);
     add_chunk(steps[2], long_table, 132, 2, 2);
+    add_chunk(steps[3], long_table, 134, 8, 8);
 #ifdef LB_SHIM
     const long before = shim::counts().graph_launches;
 #endif
     check_steps(model, steps);
 #ifdef LB_SHIM
-    CHECK(shim::counts().graph_launches == before + 2);
+    CHECK(shim::counts().graph_launches == before + 3);
 #endif
   }
 }
@@ -336,7 +338,7 @@ TEST(the_self_check_passes) {
 
 #ifdef LB_SHIM
 TEST(the_self_check_notices_wrong_gemms) {
-  const Setting wrong("LLMBENCH_SHIM_WRONG_PRODUCTS", 1);
+  const Setting wrong("LLMBENCH_SHIM_WRONG_GEMMS", 1);
   CHECK(lb_self_check(LB_BF16, 64) == LB_FAILED && std::strstr(lb_last_error(), "in the reference kernels"));
 }
 
@@ -344,7 +346,7 @@ TEST(the_self_check_notices_wrong_or_missing_fp8_gemms) {
   const Setting ampere("LLMBENCH_SHIM_CAPABILITY", 86);
   CHECK(lb_self_check(LB_BF16, LB_CHECK_FP8_GEMM) == LB_FAILED && std::strstr(lb_last_error(), "not supported"));
   const Setting hopper("LLMBENCH_SHIM_CAPABILITY", 90);
-  const Setting wrong("LLMBENCH_SHIM_WRONG_PRODUCTS", 8);
+  const Setting wrong("LLMBENCH_SHIM_WRONG_GEMMS", 8);
   CHECK(lb_self_check(LB_BF16, LB_CHECK_FP8_GEMM) == LB_FAILED && std::strstr(lb_last_error(), "an FP8 GEMM gave"));
 }
 

@@ -138,8 +138,8 @@ void multiply(const Gemm& gemm, float alpha, const Matrix& a, const Matrix& b, f
   const size_t depth = lb::round_up(gemm.transpose_a ? a.rows : a.columns, kLanes);
   std::vector<float> left(depth), right(depth * d.columns);
   for (size_t column = 0; column < d.columns; ++column) b.read(column, !gemm.transpose_b, &right[column * depth]);
-  const long long wrong_products = setting("LLMBENCH_SHIM_WRONG_PRODUCTS", 0);
-  const bool wrong = wrong_products == 1 || (wrong_products == 8 && a.type == CUDA_R_8F_E4M3);
+  const long long wrong_gemms = setting("LLMBENCH_SHIM_WRONG_GEMMS", 0);
+  const bool wrong = wrong_gemms == 1 || (wrong_gemms == 8 && a.type == CUDA_R_8F_E4M3);
   for (size_t row = 0; row < d.rows; ++row) {
     a.read(row, gemm.transpose_a, left.data());
     if (wrong) std::fill_n(left.begin(), depth / 2, 0.0f);
