@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
       const char* keys = stages + (Tile::kQuantized ? 0 : stage) * Tile::kStageBytes + offset * Tile::kRowBytes;
       typename OnlineSoftmax<Tile>::Scores scores = {};
       state.qk_product(scores, queries + first_query * Tile::kRowBytes, keys);
-      if (!Tile::kPlain && in.softcap > 0) state.squash(scores, in.squash_factor);
+      if (!Tile::kPlain && in.softcap > 0) state.apply_softcap(scores, in.softcap_factor);
       const bool all_visible = key + Tile::kWarpKeys - 1 <= earliest && end - 1 - key < in.window;
       if (!all_visible) state.mask(scores, in, work, first_query, key);
       state.softmax(scores, in.softmax_factor);
@@ -170,8 +170,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_kernel(AttentionA
   }
 }
 
-// Merges a task's splits, weighted by the softmax of their LSEs. One block per query, and one thread
-// per dimension.
+// Merges a task's splits, weighted by the softmax of their LSEs. One block per query, one thread per dimension.
 template <class T>
 __global__ void attention_merge_kernel(AttentionArguments in) {
   const Work work = work_of(in, blockIdx.x);
@@ -252,7 +251,7 @@ AttentionGeometry prepare_attention(int format, const KvCacheView& cache) {
 
 void attention(int format, AttentionArguments arguments, const AttentionTasks& tasks, cudaStream_t stream) {
   const bool capped = arguments.softcap > 0;
-  arguments.squash_factor = capped ? 2 * float(M_LOG2E) * arguments.scale / arguments.softcap : 0;
+  arguments.softcap_factor = capped ? 2 * float(M_LOG2E) * arguments.scale / arguments.softcap : 0;
   arguments.softmax_factor = float(M_LOG2E) * (capped ? arguments.softcap : arguments.scale);
   with_tilings(format, arguments.cache, !capped && !arguments.sinks && !arguments.rows, [&](auto prefill, auto decode) {
     using Decode = decltype(decode);

@@ -30,7 +30,7 @@ struct AttentionArguments {
   float* partial_lse;
   // `attention` sets the rest. The factors are computed on the host, since the kernel has no registers to spare.
   const AttentionTask* tasks = nullptr;
-  float squash_factor = 0, softmax_factor = 0;
+  float softcap_factor = 0, softmax_factor = 0;
 };
 
 // Must be called for each cache shape before `attention` is.

@@ -178,8 +178,8 @@ struct OnlineSoftmax {
     }
   }
 
-  // Each score s becomes tanh(s * factor / (2 log2(e))).
-  __device__ static void squash(Scores& scores, float factor) {
+  // Each score s becomes tanh(s * factor / (2 log2(e))). The softmax's scale then multiplies it by the cap.
+  __device__ static void apply_softcap(Scores& scores, float factor) {
 #pragma unroll
     for (int at = 0; at < 4 * kRowTiles * kKeyTiles; ++at) {
       float& score = scores[at / 4 / kKeyTiles][at / 4 % kKeyTiles][at % 4];

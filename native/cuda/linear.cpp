@@ -88,7 +88,7 @@ void LinearLayers::quantized_gemm(char* out, const char* in, int rows, const Qua
     in = reordered_.data();
   }
   if (max_rows_ >= kDequantizeRows) {
-    // A smaller step gives cuBLASLt no rows, so that the warm-up step makes its plans.
+    // A smaller step calls cuBLASLt too, with no rows. That is how the warm-up step, which is small, makes the plans.
     Gemm gemm = describe_cublas_gemm(out, in, rows >= kDequantizeRows ? rows : 0, weight, bias);
     gemm.weight = dequantized_.data();
     if (gemm.rows > 0)
@@ -109,7 +109,8 @@ void LinearLayers::quantized_gemm(char* out, const char* in, int rows, const Qua
     scale_sums(dtype_, {out, gemm.out, gemm.row_scales, nullptr, gemm.bias, rows, weight.rows, gemm.splits}, stream_);
 }
 
-// cuBLASLt takes a scale for each row only on Hopper, so it multiplies the bare codes. Their sums would overflow f16.
+// Only on Hopper does cuBLASLt take per-token and per-channel scales. So it multiplies the unscaled codes, and a second
+// kernel applies the scales. The unscaled sums would overflow f16, so they are always in bf16.
 void LinearLayers::fp8_gemm(char* out, const char* in, int rows, const QuantizedWeight& weight, const Weight* bias) {
   float* input_scales = input_scales_.data<float>();
   quantize_to_fp8(dtype_, {fp8_inputs_.data(), input_scales, in, rows, weight.columns}, stream_);
