@@ -8,6 +8,8 @@ interface Module {
   names: string[];
   weight: Weight;
   isHead: boolean;
+  /** MLA's `kv_b_proj`. It is a linear layer in the checkpoint, though not in the graph. */
+  expandsLatent: boolean;
 }
 
 type Matcher = (module: Module) => boolean;
@@ -18,7 +20,7 @@ interface Rules {
   quantizesCache?: boolean;
 }
 
-const isLinear: Matcher = ({ weight }) => weight.role === "linear";
+const isLinear: Matcher = ({ weight, expandsLatent }) => weight.role === "linear" || expandsLatent;
 const isLinearOrHead: Matcher = (module) => module.isHead || isLinear(module);
 
 /** `a.b.c` gives `a`, `a.b`, `a.b.c`, `b`, `b.c` and `c`. */
@@ -302,12 +304,18 @@ export function readQuantization(
   if (!read) return undefined;
   const { rules, quantizesCache = false } = read(found.config, graph);
   const head = graph.tiedHead ? undefined : graph.ops.find((op) => op.kind === "sample")?.head;
+  const expansions = new Set(graph.ops.flatMap((op) => (op.kind === "latentQueries" ? op.weight : [])));
   const findScheme = (weight: Weight, tensor: string) => {
     const name = tensor.replace("*", "0").replace(/\.weight$/, "");
     const aliases = Object.entries(request.prefixes ?? {}).flatMap(([own, stored]) =>
       name.startsWith(own) ? stored.map((prefix) => prefix + name.slice(own.length)) : [],
     );
-    const module = { names: [name, ...aliases], weight, isHead: weight === head };
+    const module = {
+      names: [name, ...aliases],
+      weight,
+      isHead: weight === head,
+      expandsLatent: expansions.has(weight),
+    };
     return rules.find(({ matches }) => matches(module))?.scheme;
   };
   const schemes = listWeights(graph)

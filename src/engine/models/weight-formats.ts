@@ -65,10 +65,7 @@ function summarize(
     ({ format, activationBits = 16 }) => activationBits < (request.onGpu || format === "fp8" ? 16 : 8),
   );
   const head = findHead(graph);
-  // A config does not say whether MLA's plain matrix is quantized, and `doctor` must give the same description.
-  const widened = [...(quantization?.schemes.keys() ?? [])].filter(
-    (weight) => !packedFormats.has(weight) && weight.role !== "plain",
-  );
+  const widened = [...(quantization?.schemes.keys() ?? [])].filter((weight) => !packedFormats.has(weight));
   const widenedLayers = widened.filter((weight) => weight !== head).length;
   const wider = [
     ...(runsWider ? [inFp8 > 0 ? "other activations" : "activations"] : []),

@@ -89,7 +89,8 @@ describe("what the config says", () => {
     layOutModel(await (await openModel(folder, { dummyWeights: true })).fetchCheckpoint(), {}, onGpu);
 
   test.each([
-    ["fp8-blocks", "fp8 and f32, with activations wider than the checkpoint's"],
+    // The matrix is MLA's kv_b_proj.
+    ["fp8-blocks", "fp8 and f32, with activations and 1 matrix wider than the checkpoint's"],
     ["compressed-8-bit", "fp8, int8 and f32, with activations and 1 matrix wider than the checkpoint's"],
     ["compressed-4-bit", "int4, nvfp4, mxfp4 and f32"],
     ["gpt-oss-mxfp4", "mxfp4 and f32"],
@@ -104,7 +105,7 @@ describe("what the config says", () => {
   test.each([
     ["fp8-tensors", { fp8Gemms: false }, "fp8 and bf16, with activations wider than the checkpoint's"],
     ["fp8-tensors", { fp8Gemms: true }, "fp8 and bf16, with fp8 activations"],
-    ["fp8-blocks", { fp8Gemms: true }, "fp8 and bf16, with activations wider than the checkpoint's"],
+    ["fp8-blocks", { fp8Gemms: true }, "fp8 and bf16, with activations and 1 matrix wider than the checkpoint's"],
     // Its first QKV matrix is FP8 for 16-bit activations, and must not count.
     [
       "compressed-8-bit",
