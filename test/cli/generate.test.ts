@@ -31,6 +31,12 @@ test("a schema from a file binds the answer, and one that is refused runs nothin
   expect(stderr).toContain("The output format is refused: at #, the keyword not cannot be enforced");
 });
 
+test("a schema may come from a pipe", async () => {
+  const pipe = `mkfifo schema && { echo '{"const": 7}' > schema & }`;
+  const { ended } = new Shell().start(["generate", model, "Hi", "--json-schema", "schema"], pipe);
+  expect(await ended).toMatchObject({ status: 0, stdout: "7\n" });
+});
+
 test("a bad prompt fails alone, and the settings reach the others", async () => {
   const shell = new Shell();
   const flags = [...SIX_TOKENS, "--logit-bias", "70=100", "--logprobs", "2", "--json", "out.json"];

@@ -24,16 +24,20 @@ export async function readBytes(
 }
 
 /** A clone made without Git LFS has a few lines of text in place of each large file. */
-export async function refuseLfsPointer(path: string): Promise<void> {
-  const { bytes } = await readBytes(path, 0, LFS_POINTER_START.length);
-  if (bytes.toString() === LFS_POINTER_START) {
+function checkLfsPointer(path: string, bytes: Buffer): void {
+  if (bytes.toString("utf8", 0, LFS_POINTER_START.length) === LFS_POINTER_START) {
     throw new InputError(`${path} is a Git LFS pointer, not the file itself. Run "git lfs pull" in its folder.`);
   }
 }
 
+export async function refuseLfsPointer(path: string): Promise<void> {
+  checkLfsPointer(path, (await readBytes(path, 0, LFS_POINTER_START.length)).bytes);
+}
+
 export async function readWholeFile(path: string): Promise<Buffer> {
-  await refuseLfsPointer(path);
-  return readFile(path).catch((error) => Promise.reject(unreadable(path, error)));
+  const bytes = await readFile(path).catch((error) => Promise.reject(unreadable(path, error)));
+  checkLfsPointer(path, bytes);
+  return bytes;
 }
 
 export async function readText(path: string): Promise<string> {
