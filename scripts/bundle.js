@@ -14,14 +14,15 @@ const ENTRIES = {
   "compiler-worker.cjs": "engine/sampling/compiler-worker.js",
   "image-worker.cjs": "engine/media/image-worker.js",
 };
-/** Dependencies stay outside, but for this one, which the tokenizer's thread could not `require`. */
-const INLINED = "tinyqueue";
+/** Other dependencies stay outside. These are on the way to the first token, and `require` cannot load tinyqueue. */
+const INLINED = ["commander", "@huggingface/jinja", "@huggingface/tokenizers", "tinyqueue"];
 const { dependencies } = JSON.parse(readFileSync("package.json", "utf8"));
-const PACKAGES = Object.keys(dependencies).filter((name) => name !== INLINED);
+const PACKAGES = Object.keys(dependencies).filter((name) => !INLINED.includes(name));
 
-function writeLicense({ moduleIds }) {
-  if (!moduleIds.some((id) => id.includes(join("node_modules", INLINED)))) return "";
-  return `/* This file includes ${INLINED}.\n\n${readFileSync(`node_modules/${INLINED}/LICENSE`, "utf8")}*/`;
+function writeLicenses({ moduleIds }) {
+  return INLINED.filter((name) => moduleIds.some((id) => id.includes(join("node_modules", name))))
+    .map((name) => `/* This file includes ${name}.\n\n${readFileSync(`node_modules/${name}/LICENSE`, "utf8")}*/`)
+    .join("\n");
 }
 
 // Each is built alone, since sharing chunks would cut them into more files.
@@ -32,6 +33,8 @@ const bundles = await build(
     return {
       input: `./dist/${source}`,
       platform: "node",
+      // A module that nothing is used from is left out, and so are its imports.
+      treeshake: { moduleSideEffects: false },
       external: (id) => PACKAGES.some((each) => id === each || id.startsWith(`${each}/`)),
       // `packagePath` finds the root from its own folder, which is one level deeper here.
       transform: { define: { "import.meta.dirname": `(${folder} + "/..")` } },
@@ -42,7 +45,7 @@ const bundles = await build(
         entryFileNames: file,
         chunkFileNames: `${name}-[name].${extension}`,
         comments: false,
-        postFooter: writeLicense,
+        postFooter: writeLicenses,
       },
     };
   }),

@@ -1,5 +1,4 @@
 import { type Command, InvalidArgumentError } from "commander";
-import { startThreadsEarly } from "../engine/threads.ts";
 import { exitingWith } from "./exit.ts";
 import { addEngineFlags } from "./flags/engine.ts";
 import { addFormatFlags } from "./flags/response-format.ts";
@@ -70,7 +69,6 @@ export function addGenerateCommand(program: Command): void {
   command.action(
     exitingWith(async (model: string, prompts: string[], flags: GenerateFlags) => {
       warnOfUnusedSampling(command, "minP", "seed");
-      startThreadsEarly();
       const { runGenerate } = await import("./run/generate.ts");
       return runGenerate(model, prompts, flags);
     }),

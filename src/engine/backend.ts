@@ -5,7 +5,7 @@ import type { ResolvedOptions } from "./models/overrides.ts";
 import { suitsFp8Gemm } from "./models/quantization.ts";
 import type { Checkpoint, Model } from "./models/types.ts";
 import { checkToolchain } from "./native/build.ts";
-import { type Cuda, findCuda } from "./native/cuda/find.ts";
+import type { Cuda } from "./native/cuda/find.ts";
 import { asCudaProblem, CudaProblem, TOO_LITTLE_MEMORY } from "./native/cuda/problem.ts";
 import { FP8_GEMM, listHeadSizes, startUpCheck } from "./native/cuda/start-up-check.ts";
 import { DTYPE_FORMATS, notify, optionName } from "./options.ts";
@@ -85,6 +85,7 @@ export function checkGpuDtype({ dtype = "auto" }: ResolvedOptions): void {
 export async function chooseBackend(model: Model, options: ResolvedOptions): Promise<Candidate> {
   if (options.backend === "cpu") return chooseCpu(model, options);
   try {
+    const { findCuda } = await import("./native/cuda/find.ts");
     const cuda = await findCuda();
     const { device } = cuda;
     checkGpuDtype(options);

@@ -55,9 +55,14 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
   checkAddressSpace();
   const { model, options } = applyOptions(await attachDraftModel(await openModel(name, given), given), given);
   const images = configureImages(model, options);
-  const candidate = await chooseBackend(model, options);
+  // It loads on its own thread while this one chooses the back end.
   const tokenizer = openCheckedTokenizer(model);
   const tokenizerIfAny = tokenizer.catch(() => undefined);
+  const closeTokenizer = async () => (await tokenizerIfAny)?.close();
+  const candidate = await chooseBackend(model, options).catch(async (error) => {
+    await closeTokenizer();
+    throw error;
+  });
 
   async function start(): Promise<Engine> {
     // Check the tokenizer before any download or build. Loading local weights is cheap enough to run beside it.
@@ -86,7 +91,7 @@ export async function prepareEngine(name: string, given: PipelineOptions): Promi
     async close() {
       // A failed start has already rejected its own promise.
       await Promise.allSettled(engines.splice(0).map(async (engine) => (await engine).close()));
-      await (await tokenizerIfAny)?.close();
+      await closeTokenizer();
     },
   };
 }

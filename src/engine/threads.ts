@@ -1,4 +1,4 @@
-import { MessageChannel, MessagePort, Worker } from "node:worker_threads";
+import { Worker } from "node:worker_threads";
 import { packagePath } from "../paths.ts";
 import { checkAddressSpace } from "../system-memory.ts";
 
@@ -17,7 +17,6 @@ export function startThread(name: ThreadName, workerData?: unknown, heapMb?: num
   }
   return new Worker(packagePath(`dist/bundle/${name}-worker.cjs`), {
     workerData,
-    transferList: workerData instanceof MessagePort ? [workerData] : [],
     // The host program's Node flags, such as --input-type or a loader, could stop the file from loading.
     execArgv: [],
     // These threads make only short-lived garbage, so the default young generation would waste 48 MB.
@@ -28,14 +27,15 @@ export function startThread(name: ThreadName, workerData?: unknown, heapMb?: num
 /** For a command that is about to load a model. The threads boot on other cores while it loads its own code. */
 export function startThreadsEarly(): void {
   checkAddressSpace();
-  // Node aborts if it exits while a thread is loading koffi, so this port keeps it alive until the thread closes it.
-  const { port1: waiting, port2: booted } = new MessageChannel();
-  waiting.on("message", () => {});
   for (const name of ["engine", "tokenizer"] as const) {
-    const worker = startThread(name, name === "engine" ? booted : undefined);
-    // One that fails is replaced, and the replacement's failure is reported.
-    const forget = () => startedEarly.get(name) === worker && startedEarly.delete(name);
-    worker.on("error", forget).on("exit", forget).unref();
+    const worker = startThread(name);
     startedEarly.set(name, worker);
+    const isUnused = () => startedEarly.get(name) === worker;
+    // One that fails is replaced, and the replacement's failure is reported.
+    const forget = () => isUnused() && startedEarly.delete(name);
+    worker.on("error", forget).on("exit", forget);
+    // Node aborts if it exits while a thread is loading koffi, so it waits for the engine's `booted` message.
+    if (name === "engine") worker.once("message", () => isUnused() && worker.unref());
+    else worker.unref();
   }
 }

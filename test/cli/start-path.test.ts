@@ -21,15 +21,10 @@ test("generate loads a few CommonJS bundles, a few packages and no locale data, 
 
   const loaded = [...new Set(Array.from(stderr.matchAll(/: load "([^"]+)/g), ([, path]) => path))];
   const packages = loaded.flatMap((path) => /.*node_modules\/((?:@[^/]+\/)?[^/]+)/.exec(path)?.[1] ?? []);
-  expect([...new Set(packages)].filter((name) => !name.startsWith("@koromix/")).sort()).toEqual([
-    "@huggingface/jinja",
-    "@huggingface/tokenizers",
-    "commander",
-    "koffi",
-  ]);
+  expect([...new Set(packages)].filter((name) => !name.startsWith("@koromix/"))).toEqual(["koffi"]);
   const own = loaded.filter((path) => path.startsWith(packagePath("dist")));
   expect(own).toContain(packagePath("dist/bundle/engine-worker.cjs"));
   expect(own.filter((path) => !path.startsWith(packagePath("dist/bundle")))).toEqual([]);
   expect(own.length).toBeLessThan(16);
-  expect(own.reduce((sum, path) => sum + statSync(path).size, 0)).toBeLessThan(850_000);
+  expect(own.reduce((sum, path) => sum + statSync(path).size, 0)).toBeLessThan(1_050_000);
 });

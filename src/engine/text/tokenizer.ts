@@ -1,7 +1,5 @@
 import { cachePath } from "../../paths.ts";
 import { CallThread } from "../call-thread.ts";
-import { folderSource } from "../models/locate.ts";
-import { fetchTokenizerFiles } from "../models/tokenizer-files.ts";
 import { startThread } from "../threads.ts";
 import type { ChatTemplateKwargs } from "./chat-template.ts";
 import type { ChatImages } from "./image-text.ts";
@@ -31,14 +29,13 @@ export interface Tokenizer extends TokenizerInfo {
 
 /**
  * Opens the tokenizer on a thread of its own, so that a long prompt blocks neither stepping nor streaming. Short texts
- * overtake long ones, so calls may finish out of order.
+ * overtake long ones, so calls may finish out of order. The folder comes from `fetchTokenizerFiles`.
  */
 export async function openTokenizer(folder: string): Promise<Tokenizer> {
-  const checked = await fetchTokenizerFiles(folderSource(folder));
   const thread = new CallThread<TokenizerCall>("tokenizer", startThread("tokenizer"));
   try {
     return {
-      ...(await thread.call<TokenizerInfo>({ method: "load", folder: checked, cacheFolder: cachePath("tokenizers") })),
+      ...(await thread.call<TokenizerInfo>({ method: "load", folder, cacheFolder: cachePath("tokenizers") })),
       encode: (text, { addSpecialTokens = true, maxTokens, signal } = {}) =>
         thread.call({ method: "encode", text, addSpecialTokens, maxTokens }, signal),
       encodeChat: (messages, kwargs, { maxTokens, signal, images } = {}) =>

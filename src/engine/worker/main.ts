@@ -1,5 +1,5 @@
 // The entry point of the engine's thread: loads the model, then runs the step loop.
-import { type MessagePort, parentPort, receiveMessageOnPort, workerData } from "node:worker_threads";
+import { type MessagePort, parentPort, receiveMessageOnPort } from "node:worker_threads";
 import { InputError } from "../../errors.ts";
 import type { Progress } from "../../progress.ts";
 import type { DraftPlan } from "../cache/draft-memory.ts";
@@ -116,5 +116,4 @@ function load(setup: WorkerSetup): void {
 }
 
 port.once("message", load);
-// Tells `startThreadsEarly` that the modules have loaded.
-(workerData as MessagePort | undefined)?.close();
+send({ kind: "booted" });

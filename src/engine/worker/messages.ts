@@ -67,6 +67,7 @@ export type StartOrder = { kind: "go-on"; vocabulary: Vocabulary | undefined } |
 
 /** From the worker, until the model is loaded. */
 export type StartMessage =
+  | { kind: "booted" }
   | { kind: "progress"; progress: Progress }
   | ({ kind: "ready" } & Loaded)
   /** `cudaProblem` is its summary, if the GPU is at fault. */

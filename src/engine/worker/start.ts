@@ -9,6 +9,7 @@ import type { Loaded, StartMessage, StartOrder, WorkerSetup } from "./messages.t
 function whenLoaded(worker: Worker, onProgress: ProgressListener | undefined): Promise<Loaded> {
   return new Promise((resolve, reject) => {
     worker.on("message", (message: StartMessage) => {
+      if (message.kind === "booted") return;
       try {
         if (message.kind === "progress") onProgress?.(message.progress);
         else if (message.kind === "ready") resolve(message);
