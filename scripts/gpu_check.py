@@ -6,10 +6,12 @@ import statistics
 import struct
 import sys
 import time
+import traceback
 import zlib
 from pathlib import Path
 
 import torch
+from fp8_inputs import round_inputs_to_fp8
 from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -134,22 +136,30 @@ def save_image_files(folder):
     (folder / "image.png").write_bytes(encode_png(make_pixels()))
 
 
+def save_checkpoint(name, config):
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([], show_progress=False)
+    model = random_model(config)
+    randomize(model)
+    (FOLDER / name).mkdir()
+    if "vision_config" in config:
+        tokenizer.add_special_tokens(IMAGE_TOKENS)
+        model.lm_head.weight[config["image_token_id"]] = 0  # transformers cannot score an answer that has one
+        save_image_files(FOLDER / name)
+    if "quantization_config" in config:
+        save_quantized(model, name, config["quantization_config"])
+    else:
+        model.save_pretrained(FOLDER / name)
+    tokenizer.save(str(FOLDER / name / "tokenizer.json"))
+
+
 def checkpoints():
+    """A model that this transformers cannot make fails only its own generation, which then finds no checkpoint."""
     for name, config in JOB["logits"]["checkpoints"].items():
-        tokenizer = ByteLevelBPETokenizer()
-        tokenizer.train_from_iterator([], show_progress=False)
-        model = random_model(config)
-        randomize(model)
-        (FOLDER / name).mkdir()
-        if "vision_config" in config:
-            tokenizer.add_special_tokens(IMAGE_TOKENS)
-            model.lm_head.weight[config["image_token_id"]] = 0  # transformers cannot score an answer that has one
-            save_image_files(FOLDER / name)
-        if "quantization_config" in config:
-            save_quantized(model, name, config["quantization_config"])
-        else:
-            model.save_pretrained(FOLDER / name)
-        tokenizer.save(str(FOLDER / name / "tokenizer.json"))
+        try:
+            save_checkpoint(name, config)
+        except Exception:
+            print(f"{name} was not made:\n{traceback.format_exc()}", file=sys.stderr)
 
 
 def largest(differences):
@@ -208,20 +218,8 @@ def loop_differences(eager, overlapped):
 
 def chosen_from_top(request):
     """A request with a logit bias has no top k."""
-    return "topK" not in request or all(step["logprob"] >= step["top"][request["topK"] - 1]["logprob"] for step in request["steps"])
-
-
-def round_inputs_to_fp8(model):
-    """Dynamic per-token quantization of the inputs of every layer's matrices."""
-
-    def round_input(_, arguments):
-        rows = arguments[0].float()
-        scales = rows.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
-        return ((rows / scales).to(torch.float8_e4m3fn).float() * scales).to(arguments[0].dtype)
-
-    for module in model.model.layers.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(round_input)
+    top_k = request.get("topK")
+    return top_k is None or all(step["logprob"] >= step["top"][top_k - 1]["logprob"] for step in request["steps"])
 
 
 def compare_checkpoint(name, loops):
@@ -251,14 +249,24 @@ def compare_checkpoint(name, loops):
     return faults
 
 
+def find_faults(name):
+    path = FOLDER / f"{name}.generated.json"
+    if not path.exists():
+        return ["nothing was generated"]
+    try:
+        return compare_checkpoint(name, json.loads(path.read_text()))
+    except Exception:
+        return [f"it was not compared:\n{traceback.format_exc()}"]
+
+
 def compare():
-    faults = []
+    """Prints each fault at once, so that running out of time loses none."""
+    failed = False
     for name in JOB["logits"]["checkpoints"]:
-        path = FOLDER / f"{name}.generated.json"
-        found = compare_checkpoint(name, json.loads(path.read_text())) if path.exists() else ["nothing was generated"]
-        faults += [f"{name}: {fault}" for fault in found]
-    if faults:
-        sys.exit("\n".join(faults))
+        for fault in find_faults(name):
+            print(f"{name}: {fault}", file=sys.stderr)
+            failed = True
+    sys.exit(int(failed))
 
 
 def seconds_for(work, repeats=1):
@@ -313,6 +321,8 @@ def generate():
 logging.disable_progress_bar()
 # PyTorch prefers cuDNN's attention on Hopper, which builds a new plan for every sequence length.
 torch.backends.cuda.enable_cudnn_sdp(False)
+# By default cuDNN rounds the inputs of an f32 convolution to TF32, which is as coarse as f16.
+torch.backends.cudnn.allow_tf32 = False
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
 {task.__name__: task for task in (checkpoints, compare, roofline, generate)}[sys.argv[2]]()

@@ -14,7 +14,7 @@ export interface Stage {
   budgetS: number;
   /** Earlier stages that must have passed. */
   needs: string[];
-  /** The later stages are useless without it, so it may use their time too. */
+  /** Later stages are useless without it, so it may use their time too. */
   essential?: boolean;
   /** It runs as time allows: nothing is reserved for it, and running out of time is no failure. */
   optional?: boolean;

@@ -86,7 +86,8 @@ export function planPhases(setup: Setup): Stage[][] {
 
   return [
     [
-      stage("test-build", 120, [], ...buildTests(setup)),
+      // It compiles all that the library does and more, so it must be allowed as long.
+      { ...stage("test-build", 120, [], ...buildTests(setup)), essential: true },
       // On a GPU this is the build that a user's first run makes.
       { ...stage("library", 120, toolkit ? [] : ["test-build"], engine("library")), essential: true },
       ...within("logits", stage("checkpoints", 120, [], torch("checkpoints"))),

@@ -1,12 +1,14 @@
 import { spawnSync } from "node:child_process";
-import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { existsSync, mkdtempSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { dirname, join } from "node:path";
 import { beforeAll, expect, test } from "vitest";
+import { REHEARSAL_JOB } from "../../src/gpu-check/job.ts";
 import { packagePath } from "../../src/paths.ts";
 import { run } from "../native/support.ts";
 import { peerProgram } from "../peers/install.ts";
 
+const ARCHIVE = packagePath("build/gpu-check.tar.xz");
 // Outside the project, where Node cannot find a package that the archive lacks.
 const UNPACKED = join(mkdtempSync(join(tmpdir(), "llmbench-")), "gpu-check");
 const HOME = join(UNPACKED, "build/gpu-rehearsal");
@@ -15,7 +17,7 @@ const python = await peerProgram("transformers");
 
 beforeAll(async () => {
   await run(packagePath("scripts/pack-gpu-check.sh"), []);
-  await run("tar", ["-xzf", packagePath("build/gpu-check.tar.gz"), "-C", dirname(UNPACKED)]);
+  await run("tar", ["-xf", ARCHIVE, "-C", dirname(UNPACKED)]);
   return () => rmSync(dirname(UNPACKED), { recursive: true });
 });
 
@@ -24,6 +26,13 @@ function gpuCheck(...flags: string[]) {
   const env = { ...process.env, LLMBENCH_PYTHON: python };
   return spawnSync("./node", ["dist/gpu-check/main.js", ...flags], { cwd: UNPACKED, env, encoding: "utf8" });
 }
+
+const runTorchStage = (folder: string, task: string) =>
+  spawnSync(python, [join(UNPACKED, "scripts/gpu_check.py"), folder, task], { encoding: "utf8" });
+
+test("the archive is small enough to upload beside the sources", () => {
+  expect(statSync(ARCHIVE).size).toBeLessThan(48e6);
+});
 
 test("with no GPU it says so at once", () => {
   expect(gpuCheck()).toMatchObject({ status: 2, stderr: expect.stringMatching(/^error: .*NVIDIA driver/) });
@@ -54,11 +63,12 @@ test("the comparison with transformers fails a wrong model, a NaN, loops that di
   change("qwen2.generated.json", ({ eager }) => Object.assign(eager[2].steps[1].top[5], { logprob: "NaN" }));
   change("qwen3.generated.json", ({ overlapped }) => overlapped[0].steps[0].top[0].logprob--);
   change("gpt2.generated.json", ({ eager }) => eager[0].steps[3].logprob--);
-  const { status, stderr } = spawnSync(python, [packagePath("scripts/gpu_check.py"), WORK, "compare"], {
-    encoding: "utf8",
-  });
+  // One that transformers cannot load must not hide the later ones.
+  rmSync(join(WORK, "gemma4/model.safetensors"));
+  const { status, stderr } = runTorchStage(WORK, "compare");
   expect(status).toBe(1);
   for (const fault of [
+    "gemma4: it was not compared",
     "mistral: overlapped is off",
     "qwen2: eager is off by nan",
     "qwen3: betweenLoops is off",
@@ -67,4 +77,16 @@ test("the comparison with transformers fails a wrong model, a NaN, loops that di
     expect(stderr).toContain(fault);
   }
   expect(stderr).not.toContain("llama:");
+});
+
+test("a model that transformers lacks costs only its own checkpoint", () => {
+  const folder = mkdtempSync(join(UNPACKED, "work-"));
+  const { llama } = REHEARSAL_JOB.logits.checkpoints;
+  const checkpoints = { unknown: { ...llama, model_type: "unknown" }, llama };
+  writeFileSync(join(folder, "job.json"), JSON.stringify({ ...REHEARSAL_JOB, logits: { checkpoints } }));
+  expect(runTorchStage(folder, "checkpoints")).toMatchObject({
+    status: 0,
+    stderr: expect.stringContaining("unknown was not made"),
+  });
+  expect(existsSync(join(folder, "llama/model.safetensors"))).toBe(true);
 });
