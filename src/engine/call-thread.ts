@@ -41,6 +41,7 @@ export class CallThread<Call> {
     this.#worker.on("message", (reply: ThreadReply) => this.#settle(reply));
     this.#worker.on("error", (error) => this.#end(`The ${name}'s thread failed: ${messageOf(error)}`));
     this.#worker.on("exit", () => this.#end(`The ${name}'s thread has ended.`));
+    this.#worker.unref();
   }
 
   get pendingCalls(): number {

@@ -59,6 +59,11 @@ test("200 batches in a row, with some streams left early, leave no block held", 
   }
 });
 
+function runProgram(program: string) {
+  const options = { cwd: packagePath(), timeout: 60_000, env: { ...process.env, FORCE_COLOR: "0" } };
+  return promisify(execFile)(process.execPath, ["--input-type=module", "-e", program], options);
+}
+
 test.each([
   ["never closed", ""],
   ["closed", "await pipe.close();"],
@@ -70,11 +75,14 @@ test.each([
     const [result] = await pipe.generate("three", { maxTokens: 50, ignoreEos: true });
     ${ending}
     console.log(result.outputTokens);`;
-  const options = { cwd: packagePath(), timeout: 60_000, env: { ...process.env, FORCE_COLOR: "0" } };
-  const { stdout, stderr } = await promisify(execFile)(
-    process.execPath,
-    ["--input-type=module", "-e", program],
-    options,
-  );
-  expect({ stdout, stderr }).toEqual({ stdout: "50\n", stderr: "" });
+  expect(await runProgram(program)).toEqual({ stdout: "50\n", stderr: "" });
+});
+
+test("a program exits unaided if its first image is cancelled before it is read", async () => {
+  const program = `
+    import { pipeline } from "llmbench";
+    const pipe = await pipeline(${JSON.stringify(tinyModel("smolvlm"))}, { threads: 1 });
+    const messages = [{ role: "user", content: [{ type: "image", image: "photo.png" }] }];
+    await pipe.countTokens({ messages }, { signal: AbortSignal.abort() }).catch(({ name }) => console.log(name));`;
+  expect(await runProgram(program)).toEqual({ stdout: "AbortError\n", stderr: "" });
 });

@@ -210,6 +210,7 @@ export class ImageInputs {
   async #call<T>(task: ImageTask, held: HeldFile, signal: AbortSignal | undefined): Promise<T> {
     const file = await copyForTransfer(held, signal);
     this.#closed.signal.throwIfAborted();
+    signal?.throwIfAborted();
     return this.#chooseThread().call<T>({ ...task, file }, signal, "bytes" in file ? [file.bytes] : []);
   }
 
