@@ -1,3 +1,5 @@
+import { unescape as percentDecode } from "node:querystring";
+
 export type Fields = Record<string, unknown>;
 
 export function isObject(value: unknown): value is Fields {
@@ -40,4 +42,13 @@ export function tryParseJson(text: string): unknown {
 /** Drops null fields, for protocols in which null means that a field is not set. */
 export function withoutNulls(fields: Fields): Fields {
   return Object.fromEntries(Object.entries(fields).filter(([, value]) => value != null));
+}
+
+/** Follows a `$ref` within a JSON Schema, such as `#/$defs/Color`. Gives undefined if it leads to nothing there. */
+export function resolveRef(root: unknown, reference: unknown): unknown {
+  if (typeof reference !== "string" || !/^#(\/|$)/.test(reference)) return undefined;
+  const keys = reference.split("/").slice(1);
+  return keys
+    .map((key) => percentDecode(key).replaceAll("~1", "/").replaceAll("~0", "~"))
+    .reduce((node, key) => (Object.hasOwn(Object(node), key) ? (node as Fields)[key] : undefined), root);
 }

@@ -1,6 +1,6 @@
 // From the parsed value of a region to tool calls, with the arguments typed by each tool's schema.
 import { randomInt } from "node:crypto";
-import { isObject } from "../../json.ts";
+import { isObject, resolveRef } from "../../json.ts";
 import { type Json, JsonNumber, readJson, writeJson } from "./json.ts";
 import type { ReplyField } from "./response-template.ts";
 import type { Tool, ToolCall } from "./types.ts";
@@ -18,13 +18,6 @@ function typeOf(value: unknown): string {
   return Array.isArray(value) ? "array" : typeof value;
 }
 
-/** Follows a reference such as `#/$defs/Color`. */
-function resolveReference(reference: unknown, root: unknown): unknown {
-  if (typeof reference !== "string" || !reference.startsWith("#")) return undefined;
-  const keys = reference.split("/").slice(1);
-  return keys.reduce((node, key) => (isObject(node) ? node[key] : undefined), root);
-}
-
 /** The types that a schema names, through its unions and references. Empty if it names none. */
 function listTypes(schema: unknown, root: unknown): Set<unknown> {
   const types = new Set();
@@ -35,7 +28,7 @@ function listTypes(schema: unknown, root: unknown): Set<unknown> {
     const values = "const" in node ? [node.const] : [node.enum ?? []].flat();
     for (const type of [node.type ?? values.map(typeOf), node.nullable ? "null" : []].flat()) types.add(type);
     for (const branch of [node.anyOf, node.oneOf, node.allOf].flat()) schemas.add(branch);
-    schemas.add(resolveReference(node.$ref, root));
+    schemas.add(resolveRef(root, node.$ref));
   }
   return types;
 }

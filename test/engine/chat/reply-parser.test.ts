@@ -338,3 +338,17 @@ test("regular expressions match what JavaScript's do", () => {
   });
   fc.assert(property, campaign(500));
 });
+
+test.each([
+  ["#/$defs/Count", { $defs: { Count: { type: "string" } } }],
+  ["#/$defs/List%5Bstr%5D", { $defs: { "List[str]": { type: "string" } } }],
+  ["#/$defs/a~1b", { $defs: { "a/b": { type: "string" } } }],
+  ["#/$defs/Zip/anyOf/0", { $defs: { Zip: { anyOf: [{ type: "string" }, { type: "null" }] } } }],
+])("a bare argument takes its type through the reference %s", ($ref, definitions) => {
+  const parameters = { ...definitions, properties: { zip: { $ref } } };
+  const tools = [{ type: "function" as const, function: { name: "get_weather", parameters } }];
+  const format = new ReplyFormat({ chatTemplateText: "", responseTemplate: null }, CODER);
+  const spec = format.describe({ text: "", continued: undefined }, { withCalls: true, constrained: false });
+  const { calls } = parseReply({ ...spec, tools }, coderCall("<parameter=zip>\n90210\n</parameter>\n"), "");
+  expect(calls).toEqual([["get_weather", { zip: "90210" }]]);
+});

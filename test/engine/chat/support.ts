@@ -47,7 +47,11 @@ export function joinParts(deltas: ReplyParts[]): ReplyParts {
 }
 
 /** `stop` is the stop token's text, or undefined if the reply was cut off. */
-export function parseReply(spec: Pick<ReplySpec, "fields" | "prefix">, reply: string, stop: string | undefined) {
+export function parseReply(
+  spec: Pick<ReplySpec, "fields" | "prefix"> & Partial<ReplySpec>,
+  reply: string,
+  stop: string | undefined,
+) {
   const parser = new ReplyParser({ tools: TOOLS, maxCalls: Number.POSITIVE_INFINITY, ...spec });
   return summarize(joinParts([parser.push(reply), parser.finish("", stop)]));
 }

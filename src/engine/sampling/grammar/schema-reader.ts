@@ -2,7 +2,7 @@
 import { isDeepStrictEqual } from "node:util";
 import { z } from "zod";
 import { describeValue, InputError } from "../../../errors.ts";
-import { type Fields, isObject } from "../../../json.ts";
+import { type Fields, isObject, resolveRef } from "../../../json.ts";
 
 const MAX_REFERENCE_CHAIN = 32;
 
@@ -174,14 +174,9 @@ export class SchemaReader {
   }
 
   #resolve(reference: string, path: string): unknown {
-    if (!/^#(\/|$)/.test(reference))
-      throw schemaError(path, `the $ref ${reference} must point into this schema, as #/…`);
-    let target = this.#root;
-    for (const part of reference.split("/").slice(1)) {
-      const key = decodeURIComponent(part).replaceAll("~1", "/").replaceAll("~0", "~");
-      target = Object.hasOwn(Object(target), key) ? (target as Fields)[key] : undefined;
-    }
-    if (target === undefined) throw schemaError(path, `the $ref ${reference} points at nothing`);
-    return target;
+    const target = resolveRef(this.#root, reference);
+    if (target !== undefined) return target;
+    const problem = reference.startsWith("#/") ? "points at nothing" : "must point into this schema, as #/…";
+    throw schemaError(path, `the $ref ${reference} ${problem}`);
   }
 }
