@@ -109,7 +109,7 @@ export function checkTokenIds(name: RequestField, tokenIds: Iterable<unknown>, v
   if (problem) throw invalidField(name, problem);
 }
 
-export function needsTokenizer(name: RequestField): FieldError {
+function needsTokenizer(name: RequestField): FieldError {
   return new FieldError(
     name,
     ({ field, option }) =>

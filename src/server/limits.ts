@@ -26,8 +26,9 @@ export const LIMITS = {
   stopStrings: 64,
   stopStringLength: 1024,
   stopTokenIds: 256,
-  /** Entries in a list of bad words or of biased words. */
+  /** Entries in a list of bad words. */
   words: 1024,
+  /** Characters in a bad word or a biased word. */
   wordLength: 1024,
   /**
    * Characters of such words, or logit bias entries, summed over a request's prompts. Each prompt keeps its own copy.

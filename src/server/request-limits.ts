@@ -7,7 +7,7 @@ import { checkSize } from "./api-error.ts";
 import { LIMITS } from "./limits.ts";
 import type { GenerationRequest } from "./request.ts";
 
-function checkWords({ stop, stopTokenIds, badWords = [], biasWords = {} }: GenerationSettings): void {
+function checkWords({ stop, stopTokenIds, badWords = [] }: GenerationSettings): void {
   const strings = Array.isArray(stop) ? stop : [stop];
   if (strings.length > LIMITS.stopStrings) {
     throw invalidField("stop", `has ${strings.length} strings, and the limit is ${LIMITS.stopStrings}`);
@@ -18,15 +18,11 @@ function checkWords({ stop, stopTokenIds, badWords = [], biasWords = {} }: Gener
   if (Array.isArray(stopTokenIds) && stopTokenIds.length > LIMITS.stopTokenIds) {
     throw invalidField("stopTokenIds", `has ${stopTokenIds.length} ids, and the limit is ${LIMITS.stopTokenIds}`);
   }
-  checkWordList("badWords", badWords);
-  checkWordList("biasWords", Object.keys(biasWords));
-}
-
-function checkWordList(name: "badWords" | "biasWords", words: readonly { length: number }[]): void {
-  if (words.length > LIMITS.words)
-    throw invalidField(name, `has ${words.length} words, and the limit is ${LIMITS.words}`);
-  if (words.some(({ length }) => length > LIMITS.wordLength)) {
-    throw invalidField(name, `has a word above the limit of ${LIMITS.wordLength} characters`);
+  if (badWords.length > LIMITS.words) {
+    throw invalidField("badWords", `has ${badWords.length} words, and the limit is ${LIMITS.words}`);
+  }
+  if (badWords.some(({ length }) => length > LIMITS.wordLength)) {
+    throw invalidField("badWords", `has a word above the limit of ${LIMITS.wordLength} characters`);
   }
 }
 

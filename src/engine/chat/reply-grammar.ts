@@ -18,7 +18,7 @@ const tag = (begin: string, content: Format, end: string): Tag => ({ type: "tag"
 function describeArguments({ function: { parameters } }: Tool, syntax: CallSyntax, enforced: boolean): Format {
   const json_schema = { ...(enforced && (parameters ?? NO_ARGUMENTS)), type: "object" };
   if (!syntax.parameters) return { type: "json_schema", json_schema };
-  if (enforced) return { type: "qwen_xml_parameter", json_schema, syntax: syntax.parameters };
+  if (enforced) return { type: "xml_parameters", json_schema, syntax: syntax.parameters };
   const { begin, separator, end } = syntax.parameters;
   const value = matching(bareValuePattern(syntax.parameters));
   const argument = tag(begin, sequence(matching('[^<>"\\x00-\\x1f]+'), exactly(separator), value), end);

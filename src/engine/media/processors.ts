@@ -216,11 +216,9 @@ const RESAMPLE: Record<number, Filter> = { 1: "lanczos", 2: "bilinear", 3: "bicu
 
 const FAMILIES: Record<VisionFamily, { layOut(vision: Vision, config: Config): Layout; resample: number }> = {
   idefics3: { layOut: layOutIdefics, resample: 1 },
-  smolvlm: { layOut: layOutIdefics, resample: 1 },
   llava: { layOut: layOutLlava, resample: 3 },
   internvl: { layOut: layOutInternVl, resample: 3 },
   qwen2_vl: { layOut: layOutQwen, resample: 3 },
-  qwen3_vl: { layOut: layOutQwen, resample: 3 },
   gemma3: { layOut: layOutGemma3, resample: 2 },
   gemma4: { layOut: layOutGemma4, resample: 3 },
 };

@@ -13,7 +13,6 @@ export interface Tag {
 
 interface TagList {
   tags: Tag[];
-  at_least_one?: boolean;
   stop_after_first?: boolean;
 }
 
@@ -46,7 +45,7 @@ export function bareValuePattern({ begin, end }: ParameterSyntax): string {
 export type Format =
   | { type: "json_schema"; json_schema: JsonSchema }
   /** An object's properties between markers. Strings are bare, and other values are JSON. */
-  | { type: "qwen_xml_parameter"; json_schema: JsonSchema; syntax?: ParameterSyntax }
+  | { type: "xml_parameters"; json_schema: JsonSchema; syntax: ParameterSyntax }
   | { type: "const_string"; value: string }
   | { type: "choice"; choices: readonly string[] }
   | { type: "regex"; pattern: string }
@@ -57,7 +56,7 @@ export type Format =
   | Tag
   /** Free text, in which a trigger must be completed to one of the tags that begin with it. */
   | ({ type: "triggered_tags"; triggers: string[] } & TagList)
-  | ({ type: "tags_with_separator"; separator: string } & TagList);
+  | ({ type: "tags_with_separator"; separator: string; at_least_one?: boolean } & TagList);
 
 /** Checks the outer shape. What is inside is checked when it is compiled. */
 export function isResponseFormat(value: unknown): value is ResponseFormat {

@@ -20,10 +20,10 @@ const VIT_DEFAULTS = {
   layer_norm_eps: 1e-6,
 };
 
-/** SigLIP on each tile, then pixel shuffle and one linear. SmolVLM differs from Idefics3 only in its processor. */
-const defineFamily = (family: "idefics3" | "smolvlm", className: string): VisionArchitecture => ({
-  modelType: family,
-  className,
+/** SigLIP on each tile, then pixel shuffle and one linear.  */
+export const idefics3: VisionArchitecture = {
+  modelType: "idefics3",
+  className: "Idefics3ForConditionalGeneration",
   prefixes: {
     "model.": ["model.text_model."],
     "vision_model.": ["model.vision_model."],
@@ -36,7 +36,7 @@ const defineFamily = (family: "idefics3" | "smolvlm", className: string): Vision
     const imageSize = readSide(vit, "image_size");
     const side = Math.floor(imageSize / shape.patchSize);
     const vision: Vision = {
-      family,
+      family: "idefics3",
       imageTokenId: readImageToken(config, decoder, 128_257),
       patchSize: shape.patchSize,
       mergeSize: config.size("scale_factor", 2),
@@ -49,7 +49,10 @@ const defineFamily = (family: "idefics3" | "smolvlm", className: string): Vision
     const ops = e.output(e.linear(x, "connector.modality_projection.proj", decoder.hiddenSize));
     return { decoder, encoder: { ops, maxRows }, vision };
   },
-});
+};
 
-export const idefics3 = defineFamily("idefics3", "Idefics3ForConditionalGeneration");
-export const smolvlm = defineFamily("smolvlm", "SmolVLMForConditionalGeneration");
+export const smolvlm: VisionArchitecture = {
+  ...idefics3,
+  modelType: "smolvlm",
+  className: "SmolVLMForConditionalGeneration",
+};

@@ -1,5 +1,5 @@
 // Translates a whole format to EBNF.
-import { type Format, type ParameterSyntax, SPECIAL_DELIMITER, type Tag } from "../format.ts";
+import { type Format, SPECIAL_DELIMITER, type Tag } from "../format.ts";
 import { writeMatch } from "./automaton.ts";
 import { ANY_CHAR } from "./char-set.ts";
 import { EMPTY, literal, Rules } from "./ebnf.ts";
@@ -7,7 +7,6 @@ import { SchemaTranslator } from "./json-schema.ts";
 import { Regex, writeBareChar } from "./regex.ts";
 
 const ANY_LENGTH = { min: 0, max: Number.POSITIVE_INFINITY };
-const QWEN_PARAMETERS: ParameterSyntax = { begin: "<parameter=", separator: ">\n", end: "\n</parameter>\n" };
 
 export const spellSpecialToken = (id: number) => `${SPECIAL_DELIMITER}${id}${SPECIAL_DELIMITER}`;
 
@@ -83,11 +82,8 @@ class FormatTranslator {
     switch (format.type) {
       case "json_schema":
         return new SchemaTranslator(rules, format.json_schema).writeJson();
-      case "qwen_xml_parameter":
-        return new SchemaTranslator(rules, format.json_schema).writeParameters(
-          format.syntax ?? QWEN_PARAMETERS,
-          this.marker,
-        );
+      case "xml_parameters":
+        return new SchemaTranslator(rules, format.json_schema).writeParameters(format.syntax, this.marker);
       case "const_string":
         return this.marker(format.value);
       case "choice":
@@ -107,13 +103,11 @@ class FormatTranslator {
     return `${literal(this.#spell(begin).slice(this.#spell(trigger).length))} ${this.write(content, end)}`;
   }
 
-  #triggeredTags(format: Format & { type: "triggered_tags" }, end: string): string {
-    const { triggers, tags, at_least_one: atLeastOne, stop_after_first: stopAfterFirst } = format;
+  #triggeredTags({ triggers, tags, stop_after_first }: Format & { type: "triggered_tags" }, end: string): string {
     const complete = (trigger: string) =>
       this.#rules.add(...tags.filter(({ begin }) => begin.startsWith(trigger)).map((tag) => this.#tag(tag, trigger)));
-    if (atLeastOne && stopAfterFirst) return `${complete("")} ${this.marker(end)}`;
     const cases = triggers.map((trigger) => `(${this.marker(trigger)}, ${complete(trigger)})`);
-    return `${atLeastOne ? complete("") : ""} ${this.#freeText(cases, end, !stopAfterFirst)}`;
+    return this.#freeText(cases, end, !stop_after_first);
   }
 
   /** `TagDispatch` is XGrammar's rule for free text that is watched for markers. */
