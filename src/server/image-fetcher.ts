@@ -1,6 +1,7 @@
 // Fetches the images that requests name by URL, from the hosts that the operator has listed and from no others.
 import { Agent, type Dispatcher, request } from "undici";
 import { InputError, messageOf } from "../errors.ts";
+import { portOf } from "../proxy.ts";
 import { VERSION } from "../version.ts";
 import { ApiError } from "./api-error.ts";
 import { LIMITS } from "./limits.ts";
@@ -23,7 +24,7 @@ const REDIRECTS = [301, 302, 303, 307, 308];
 const mebibytes = (bytes: number) => `${Math.round(bytes / 2 ** 20)} MiB`;
 
 const parseWebUrl = (text: string, base?: URL) => {
-  const url = URL.canParse(text, base?.href) ? new URL(text, base) : undefined;
+  const url = URL.parse(text, base?.href);
   return url?.protocol === "http:" || url?.protocol === "https:" ? url : undefined;
 };
 
@@ -86,8 +87,7 @@ export class ImageFetcher {
   /** Checks each host before it connects to it. */
   async #follow(first: URL, signal: AbortSignal): Promise<Dispatcher.ResponseData["body"]> {
     for (let url = first, hops = 0; hops <= LIMITS.mediaRedirects; hops++) {
-      const port = url.port || (url.protocol === "https:" ? 443 : 80);
-      if (!this.#allowed.has(url.hostname) && !this.#allowed.has(`${url.hostname}:${port}`)) {
+      if (!this.#allowed.has(url.hostname) && !this.#allowed.has(`${url.hostname}:${portOf(url)}`)) {
         throw new InputError(
           `${hops > 0 ? "redirects to" : "is on"} ${url.host}, which the server's --allowed-media-domains does not list. ` +
             "Send the image as a data URL",

@@ -26,3 +26,6 @@ export interface GenerationRequest {
   fieldNames?: FieldNames;
   promptOptions?: PromptOptions;
 }
+
+/** Clients send 64-bit seeds, and the engine's have 53 bits. */
+export const narrowSeed = (seed: number | undefined) => seed && seed % Number.MAX_SAFE_INTEGER;

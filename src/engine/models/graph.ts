@@ -309,6 +309,8 @@ export function listOperands<Type extends Operand["type"]>(ops: readonly Op[], t
 export const listWeights = (graph: Graph): Weight[] =>
   listOperands([...graph.ops, ...(graph.encoder?.ops ?? [])], "weight");
 
+export const findLmHead = ({ ops }: Graph): Weight | undefined => ops.find((op) => op.kind === "sample")?.head;
+
 export const sumSizes = (axes: readonly Axis[]): number => axes.reduce((sum, { size }) => sum + size, 0);
 
 /** With those of all of its experts. */

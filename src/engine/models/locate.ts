@@ -1,19 +1,16 @@
-import { existsSync, statSync } from "node:fs";
+import { existsSync } from "node:fs";
 import { readdir } from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
 import { InputError, messageOf } from "../../errors.ts";
 import { optionName } from "../options.ts";
 import { HubSource } from "./hub/hub-source.ts";
+import { isFile } from "./read-file.ts";
 import type { HubOptions, Source } from "./source.ts";
 
 const HUB_ID = /^(?!.*(--|\.\.))(\w[\w.-]*\/)?\w[\w.-]*$/;
 const DATASET_NAME = /^random:|\.(jsonl?|csv|txt|xlsx)$/i;
 
 export const NAME_A_MODEL = "Give a model's folder, or a hub id in the form owner/name.";
-
-export function isFile(path: string): boolean {
-  return existsSync(path) && !statSync(path).isDirectory();
-}
 
 export function folderSource(name: string): Source {
   const folder = resolve(name);

@@ -1,6 +1,6 @@
 // Reads which matrices a checkpoint quantizes, and how, from its quantization_config or hf_quant_config.json.
 import type { Config } from "./config.ts";
-import { type Graph, isVector, listWeights, type Weight } from "./graph.ts";
+import { findLmHead, type Graph, isVector, listWeights, type Weight } from "./graph.ts";
 import { FP8_BLOCKS, listLinears, MXFP4, NVFP4, type Quantization, type Scheme } from "./quantization.ts";
 
 /** A matrix of the model, under each name that a config may know it by. */
@@ -303,7 +303,7 @@ export function readQuantization(
   const read = found && READERS.get(found.method);
   if (!read) return undefined;
   const { rules, quantizesCache = false } = read(found.config, graph);
-  const head = graph.tiedHead ? undefined : graph.ops.find((op) => op.kind === "sample")?.head;
+  const head = graph.tiedHead ? undefined : findLmHead(graph);
   const expansions = new Set(graph.ops.flatMap((op) => (op.kind === "latentQueries" ? op.weight : [])));
   const findScheme = (weight: Weight, tensor: string) => {
     const name = tensor.replace("*", "0").replace(/\.weight$/, "");

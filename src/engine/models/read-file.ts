@@ -1,8 +1,13 @@
+import { existsSync, statSync } from "node:fs";
 import { open, readFile } from "node:fs/promises";
 import { InputError, messageOf } from "../../errors.ts";
 import { type Fields, isObject, isShallow } from "../../json.ts";
 
 const LFS_POINTER_START = "version https://git-lfs.github.com/spec/";
+
+export function isFile(path: string): boolean {
+  return existsSync(path) && !statSync(path).isDirectory();
+}
 
 function unreadable(path: string, error: unknown): InputError {
   return new InputError(`Cannot read ${path}: ${messageOf(error)}`);

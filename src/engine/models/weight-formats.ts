@@ -1,5 +1,5 @@
 // The format that each weight has in memory, its size there, and how users are told of it.
-import { type Graph, isVector, listWeights, type Weight } from "./graph.ts";
+import { findLmHead, isVector, listWeights, type Weight } from "./graph.ts";
 import {
   CODE_BITS,
   type CodeFormat,
@@ -38,8 +38,6 @@ const FP8_OUTPUT_MULTIPLE = 16;
 
 export const isFloat = (format: Format): format is FloatFormat => format in FORMAT_BYTES;
 
-const findHead = ({ ops }: Graph) => ops.find((op) => op.kind === "sample")?.head;
-
 const countMatrices = (count: number) => `${count} ${count === 1 ? "matrix" : "matrices"}`;
 
 function fitsFp8Gemm(weight: Weight, sharding: Sharding): boolean {
@@ -64,7 +62,7 @@ function summarize(
   const runsWider = listSchemes(others).some(
     ({ format, activationBits = 16 }) => activationBits < (request.onGpu || format === "fp8" ? 16 : 8),
   );
-  const head = findHead(graph);
+  const head = findLmHead(graph);
   const widened = [...(quantization?.schemes.keys() ?? [])].filter((weight) => !packedFormats.has(weight));
   const widenedLayers = widened.filter((weight) => weight !== head).length;
   const wider = [
@@ -86,7 +84,7 @@ function summarize(
 export function chooseWeightFormats(checkpoint: Checkpoint, request: FormatRequest): WeightFormats {
   const { graph, quantization, otherFormats } = checkpoint;
   const { sharding, onGpu, dtype, forced, quantize, fp8Gemms } = request;
-  const ownHead = graph.tiedHead || onGpu ? undefined : findHead(graph);
+  const ownHead = graph.tiedHead || onGpu ? undefined : findLmHead(graph);
   const packedFormats = new Map<Weight, PackedFormat>();
   for (const [weight, schemes] of quantization?.schemes ?? []) {
     if (weight.role !== "linear" && weight !== ownHead) continue;

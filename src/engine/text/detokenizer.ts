@@ -1,8 +1,6 @@
 import { StringDecoder } from "node:string_decoder";
 import type { TokenizerInfo, Vocabulary } from "./vocabulary.ts";
 
-const LONE_SURROGATE = /\p{Surrogate}/u;
-
 /** A UTF-16 code unit takes at most this many bytes in UTF-8. */
 const UNIT_BYTES = 3;
 
@@ -28,7 +26,7 @@ export class Detokenizer {
     this.#isParsed = isParsed;
     this.#vocabulary = vocabulary;
     // A stop string with a lone surrogate could match half of a character, and split it.
-    this.#stop = stop.filter((text) => text !== "" && !LONE_SURROGATE.test(text));
+    this.#stop = stop.filter((text) => text !== "" && text.isWellFormed());
     this.#dropsNextSpace = vocabulary.dropsLeadingSpace && !continuesText;
   }
 

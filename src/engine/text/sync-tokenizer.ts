@@ -60,7 +60,7 @@ function describeTokens(backend: TokenizerBackend, namedTokens: Record<string, s
 function encodeWith(backend: TokenizerBackend, text: string, addSpecialTokens: boolean, maxTokens?: number) {
   const output = new TokenOutput(maxTokens);
   if (addSpecialTokens) backend.prefixIds.forEach(output.push);
-  backend.encode(text.replace(/\p{Surrogate}/gu, "\ufffd"), output);
+  backend.encode(text.toWellFormed(), output);
   if (addSpecialTokens) backend.suffixIds.forEach(output.push);
   return new Int32Array(output.ids);
 }

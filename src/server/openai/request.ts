@@ -4,7 +4,7 @@ import type { GenerationSettings, Prompt } from "../../engine/types.ts";
 import { checkSize, invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
 import { parseBody, stringArray } from "../parse-body.ts";
-import type { GenerationRequest } from "../request.ts";
+import { type GenerationRequest, narrowSeed } from "../request.ts";
 import type { Service } from "../service.ts";
 import { createCamelCaseCheck, refuseUnsupported, unsupportedParam } from "../unsupported.ts";
 import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
@@ -105,7 +105,6 @@ function parseSamplingParams(
   maxTokens: number | undefined,
   logprobs: number | undefined,
 ): GenerationSettings {
-  const seed = unlessMinusOne(body.seed);
   // The engine runs a request for no tokens only if it scores the prompt.
   const echoedLogprobs = body.echo ? (logprobs ?? (maxTokens === 0 ? 0 : undefined)) : undefined;
   // Older vLLM clients give the width as best_of.
@@ -123,8 +122,7 @@ function parseSamplingParams(
     frequencyPenalty: body.frequency_penalty,
     logitBias: body.logit_bias,
     badWords: body.bad_words,
-    // Clients send 64-bit seeds, and the engine's have 53 bits.
-    seed: seed && seed % Number.MAX_SAFE_INTEGER,
+    seed: narrowSeed(unlessMinusOne(body.seed)),
     stop: parseStop(body),
     stopTokenIds: body.stop_token_ids,
     ignoreEos: body.ignore_eos,

@@ -2,6 +2,7 @@ import { checkTokenIds } from "../../engine/settings.ts";
 import type { GenerationSettings, Prompt } from "../../engine/types.ts";
 import { invalidParam } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
+import { narrowSeed } from "../request.ts";
 import type { Service } from "../service.ts";
 import type { Row } from "./inputs.ts";
 
@@ -60,12 +61,9 @@ function toSamplingSettings(row: Row): GenerationSettings {
     topK,
     topP: topP === 0 ? 1 : topP,
     minP,
-    seed: seed && narrowSeed(seed),
+    seed: narrowSeed(seed),
   };
 }
-
-/** The engine's seeds have 53 bits. A larger one has already lost its low bits, so shifting it keeps seeds distinct. */
-const narrowSeed = (seed: number) => (seed > Number.MAX_SAFE_INTEGER ? Math.floor(seed / 2 ** 12) : seed);
 
 /** Tokenizes a word. `name` is the input that it came from, for error messages. */
 type WordTokenizer = (name: string, word: string) => Promise<Int32Array | never[]>;

@@ -1,10 +1,11 @@
 import { randomUUID } from "node:crypto";
-import { existsSync, statSync } from "node:fs";
+import { existsSync } from "node:fs";
 import { mkdir, readdir, readFile, rename, symlink, writeFile } from "node:fs/promises";
 import { dirname, join, relative } from "node:path";
 import { InputError, messageOf } from "../../../errors.ts";
 import { isObject } from "../../../json.ts";
 import { notify } from "../../options.ts";
+import { isFile } from "../read-file.ts";
 import type { HubOptions, Source } from "../source.ts";
 import type { RemoteFile } from "./client.ts";
 import type { Repo } from "./request.ts";
@@ -13,8 +14,6 @@ import { cacheFolder, findOfflineVariable, HASH } from "./settings.ts";
 // Loaded on demand, so that a cached model does not pay for them at start-up.
 const loadClient = () => import("./client.ts");
 const loadDownloader = () => import("./download.ts");
-
-const isFile = (path: string) => existsSync(path) && statSync(path).isFile();
 
 /** Creates a file under a temporary name and renames it, so that other processes never see it half written. */
 async function createAtomically(path: string, make: (temporary: string) => Promise<void>): Promise<void> {

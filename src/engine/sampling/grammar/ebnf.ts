@@ -76,7 +76,7 @@ function spellClassesAsBytes(ebnf: string): string {
 }
 
 export function literal(text: string): string {
-  if (/\p{Surrogate}/u.test(text)) throw new InputError("half of a surrogate pair cannot be generated");
+  if (!text.isWellFormed()) throw new InputError("half of a surrogate pair cannot be generated");
   // XGrammar's strings end at a NUL.
   const parts = text.split("\0").map((part) => `"${toCodePoints(part).map(escapeCodePoint).join("")}"`);
   return parts.join(` ${charClass([[0, 0]])} `);
@@ -100,6 +100,11 @@ function readChar(char: string): number {
 
 export function readString(token: string): number[] {
   return (token.slice(1, -1).match(STRING_ITEM) ?? []).map(readChar);
+}
+
+/** The UTF-8 of a string token's text. */
+export function readStringBytes(token: string): number[] {
+  return readString(token).flatMap((codePoint) => [...Buffer.from(String.fromCodePoint(codePoint))]);
 }
 
 export function readCharClass(token: string): CharSet {
@@ -168,10 +173,7 @@ export class Rules {
   }
 
   add(...alternatives: string[]): string {
-    const body = alternatives.join("|");
-    const name = this.#namesByBody.get(body) ?? this.define(this.declare(), alternatives);
-    this.#namesByBody.set(body, name);
-    return name;
+    return this.share(alternatives.join("|"), () => this.define(this.declare(), alternatives));
   }
 
   /** Calls `write` once for each `key`. */
@@ -227,12 +229,9 @@ export class Rules {
   }
 
   #loop(before: (rest: string) => string[], next: string): string {
-    const key = `${before("*")} ${next}`;
-    let name = this.#namesByBody.get(key);
-    if (!name) {
-      name = this.declare();
-      this.#namesByBody.set(key, this.define(name, [next, ...before(name)]));
-    }
-    return name;
+    return this.share(`${before("*")} ${next}`, () => {
+      const name = this.declare();
+      return this.define(name, [next, ...before(name)]);
+    });
   }
 }

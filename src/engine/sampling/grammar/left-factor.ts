@@ -1,7 +1,7 @@
 // XGrammar 0.1.27 merges the states of alternatives that start alike, and then accepts texts that mix them: from "abb",
 // "aaa", "aba" and "cba" it makes "cbb". So the grammar is rewritten until no two alternatives of a rule start alike.
 import { type CharSet, subtract, union } from "./char-set.ts";
-import { byteClass, EMPTY, literal, type NormalizedRules, readCharClass, readString } from "./ebnf.ts";
+import { byteClass, EMPTY, literal, type NormalizedRules, readCharClass, readString, readStringBytes } from "./ebnf.ts";
 
 /** Each symbol is a rule's name, perhaps with a count, or it matches one byte. */
 type Sequence = string[];
@@ -48,8 +48,7 @@ class LeftFactorer {
       else if (token === "*") sequence.push(this.#loop(sequence.pop() as string));
       else if (/^[{}\d,-]/.test(token)) sequence.push(sequence.pop() + token);
       else if (token.startsWith('"')) {
-        for (const char of readString(token))
-          for (const byte of Buffer.from(String.fromCodePoint(char))) sequence.push(BYTE_SYMBOLS[byte] as string);
+        for (const byte of readStringBytes(token)) sequence.push(BYTE_SYMBOLS[byte] as string);
       } else if (token !== "(" && token !== ")") sequence.push(respell(token));
     }
     return sequences;

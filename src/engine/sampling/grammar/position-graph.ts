@@ -1,5 +1,7 @@
 import type { CharSet } from "./char-set.ts";
-import { type NormalizedRules, readCharClass, readString } from "./ebnf.ts";
+import { type NormalizedRules, readCharClass, readStringBytes } from "./ebnf.ts";
+
+const NOWHERE = -1;
 
 /**
  * Which of a grammar's byte positions can follow which. It ignores nesting, so it has a path for every text of the
@@ -58,13 +60,7 @@ export class PositionGraph {
 
   #appendSymbol(from: number, token: string): number {
     if (token.startsWith('"'))
-      return [
-        ...Buffer.from(
-          readString(token)
-            .map((char) => String.fromCodePoint(char))
-            .join(""),
-        ),
-      ].reduce((last, char) => this.#append(last, [[char, char]]), from);
+      return readStringBytes(token).reduce((last, byte) => this.#append(last, [[byte, byte]]), from);
     if (token.startsWith("[")) {
       if (!this.#classes.has(token)) this.#classes.set(token, readCharClass(token));
       return this.#append(from, this.#classes.get(token));
@@ -97,5 +93,3 @@ export class PositionGraph {
     this.#edges[from]?.push(to);
   }
 }
-
-const NOWHERE = -1;
