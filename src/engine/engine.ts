@@ -1,9 +1,8 @@
 import type { Worker } from "node:worker_threads";
 import { describeValue, InputError, messageOf } from "../errors.ts";
 import { collectGarbageAfterImage } from "../garbage.ts";
-import type { ReplyFormat } from "./chat/reply-format.ts";
 import { TokenReplyParser } from "./chat/reply-parser.ts";
-import type { ChatRequest } from "./chat/request.ts";
+import type { ChatMessage, ChatSettings } from "./chat/types.ts";
 import { FieldError } from "./field-error.ts";
 import {
   type EngineRequest,
@@ -97,7 +96,6 @@ function listPixelBuffers(command: Command): ArrayBuffer[] {
 export class Engine {
   readonly info: EngineInfo;
   readonly tokenizer: Tokenizer | undefined;
-  readonly replyFormat: ReplyFormat | undefined;
   /** The scheduler's counters in the worker's latest message. Unlike `stats()`, reading them does not wait for a step. */
   lastStats: SchedulerStats | undefined;
   readonly #inputs: InputProcessor;
@@ -117,7 +115,6 @@ export class Engine {
   constructor({ worker, heartbeat, watchdogTickMs, ...inputConfig }: EngineConfig) {
     this.info = inputConfig.info;
     this.tokenizer = inputConfig.tokenizer;
-    this.replyFormat = inputConfig.replyFormat;
     this.#inputs = new InputProcessor(inputConfig);
     onAbort(this.halted, () => {
       for (const job of this.#decodeJobs.values()) job.abort();
@@ -180,9 +177,9 @@ export class Engine {
     return request;
   }
 
-  /** A chat's tokens, with the placeholders of its images. */
-  async tokenizeChat(chat: ChatRequest, options: PromptOptions): Promise<Int32Array> {
-    return (await this.#inputs.tokenizeChat(chat, options)).tokens;
+  /** Gives the tokens of a chat's prompt, however many. It compiles no grammar for the chat's tools. */
+  tokenizeChat(messages: readonly ChatMessage[], settings: ChatSettings, options: PromptOptions): Promise<Int32Array> {
+    return this.#inputs.tokenizeChat(messages, settings, options);
   }
 
   /** Compiles a format ahead of its requests, and throws if it is refused. The error is worded for a command line. */

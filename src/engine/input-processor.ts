@@ -6,6 +6,7 @@ import type { ReplyFormat } from "./chat/reply-format.ts";
 import type { ReplySpec } from "./chat/reply-parser.ts";
 import { planReply } from "./chat/reply-plan.ts";
 import { type ChatRequest, prepareChat, refuseChatSettings } from "./chat/request.ts";
+import type { ChatSettings } from "./chat/types.ts";
 import { FieldError, invalidField, type RequestField } from "./field-error.ts";
 import {
   countImageTokens,
@@ -173,30 +174,11 @@ export class InputProcessor {
     };
   }
 
-  /** Gives a checked chat's tokens, with the placeholders of its images. */
-  async tokenizeChat(chat: ChatRequest, options: PromptOptions): Promise<TokenizedPrompt> {
-    const tokenizer = this.#config.tokenizer as Tokenizer;
-    const { maxPromptTokens: maxTokens = this.#config.info.sessionLen, signal } = options;
-    if (chat.messages.length === 0) throw new InputError(EMPTY_PROMPT);
-    const characters = chat.messages.reduce(
-      (sum, { role, content }) => sum + role.length + joinText(content).length,
-      0,
-    );
-    this.#checkTextLength(characters, tokenizer, maxTokens);
-    const [first] = chat.images;
-    if (!this.#images) {
-      if (first) throw invalidPart(first.path, "is an image, and this model takes only text. Use a vision model");
-      return { tokens: await tokenizer.encodeChat(chat.messages, chat.kwargs, { maxTokens, signal }) };
-    }
-    const images = await this.#images.plan(chat.images, options);
-    checkImageTokens(countImageTokens(images), maxTokens);
-    const texts = {
-      placeholderId: this.#images.placeholderId,
-      texts: images.map(({ plan }) => plan.text),
-      marker: images[0]?.plan.marker,
-    };
-    const tokens = await tokenizer.encodeChat(chat.messages, chat.kwargs, { maxTokens, signal, images: texts });
-    return { tokens, images };
+  /** Does only as much of `process` as gives a chat's tokens, and with no limit on their number. */
+  async tokenizeChat(messages: unknown, settings: ChatSettings, options: PromptOptions): Promise<Int32Array> {
+    const chat = this.#prepareChat({ messages }, checkSettings(settings, this.limits));
+    const unlimited = { ...options, maxPromptTokens: Number.POSITIVE_INFINITY };
+    return (await this.#tokenize({ messages }, chat, this.limits.vocabSize, unlimited)).tokens;
   }
 
   /** Gives the error for a request that could never finish, even with the whole engine to itself. */
@@ -279,7 +261,7 @@ export class InputProcessor {
           `A text prompt needs a tokenizer, and this model has none. Name one with ${option("tokenizer")}, or give token ids.`,
       );
     }
-    if (chat) return this.tokenizeChat(chat, options);
+    if (chat) return this.#encodeChat(chat, options);
     const limits = { maxTokens: options.maxPromptTokens ?? this.#config.info.sessionLen, signal: options.signal };
     if (typeof text !== "string") throw invalidField("text", `must be a string, not ${describeValue(text)}`);
     // Some tokenizers would turn an empty text into a lone BOS.
@@ -288,17 +270,39 @@ export class InputProcessor {
     return { tokens: await tokenizer.encode(text, { ...limits, addSpecialTokens: options.addSpecialTokens }) };
   }
 
+  /** Gives a checked chat's tokens, with the placeholders of its images. */
+  async #encodeChat(chat: ChatRequest, options: PromptOptions): Promise<TokenizedPrompt> {
+    const tokenizer = this.#config.tokenizer as Tokenizer;
+    const { maxPromptTokens: maxTokens = this.#config.info.sessionLen, signal } = options;
+    if (chat.messages.length === 0) throw new InputError(EMPTY_PROMPT);
+    const characters = chat.messages.reduce(
+      (sum, { role, content }) => sum + role.length + joinText(content).length,
+      0,
+    );
+    this.#checkTextLength(characters, tokenizer, maxTokens);
+    const [first] = chat.images;
+    if (!this.#images) {
+      if (first) throw invalidPart(first.path, "is an image, and this model takes only text. Use a vision model");
+      return { tokens: await tokenizer.encodeChat(chat.messages, chat.kwargs, { maxTokens, signal }) };
+    }
+    const images = await this.#images.plan(chat.images, options);
+    checkImageTokens(countImageTokens(images), maxTokens);
+    const texts = {
+      placeholderId: this.#images.placeholderId,
+      texts: images.map(({ plan }) => plan.text),
+      marker: images[0]?.plan.marker,
+    };
+    const tokens = await tokenizer.encodeChat(chat.messages, chat.kwargs, { maxTokens, signal, images: texts });
+    return { tokens, images };
+  }
+
   /**
    * Refuses a text that could not fit the context length even if every token were the longest one. Tokenizing it would
    * delay every other prompt, and could exhaust the tokenizer's memory.
    */
   #checkTextLength(characters: number, { longestToken }: Tokenizer, maxTokens: number): void {
     if (characters <= maxTokens * longestToken) return;
-    throw new FieldError(
-      undefined,
-      ({ option }) =>
-        `A prompt of ${characters} characters cannot fit the context length. Shorten it, or raise ${option("sessionLen")}.`,
-    );
+    throw exceedsContext(`A prompt of ${characters} characters cannot fit the context length. Shorten it`);
   }
 
   /** A tokenizer may have special tokens past the model's vocabulary. */
@@ -366,23 +370,22 @@ export class InputProcessor {
   }
 }
 
+/** `problem` ends with one fix, and this adds the other. */
+function exceedsContext(problem: string): FieldError {
+  return new FieldError(undefined, ({ option }) => `${problem}, or raise ${option("sessionLen")}.`);
+}
+
 function checkImageTokens(count: number, maxTokens: number): void {
   if (count <= maxTokens) return;
-  throw new FieldError(
-    undefined,
-    ({ option }) =>
-      `The prompt's images take ${count} tokens, and the context length is ${maxTokens}. Give fewer or smaller images, or raise ${option("sessionLen")}.`,
+  throw exceedsContext(
+    `The prompt's images take ${count} tokens, and the context length is ${maxTokens}. Give fewer or smaller images`,
   );
 }
 
 /** The tokenizer stops at the context length, so the prompt's full token count is unknown. */
 function explainTooManyTokens(error: unknown): never {
   if (!(error instanceof TooManyTokensError)) throw error;
-  throw new FieldError(
-    undefined,
-    ({ option }) =>
-      `The prompt has more tokens than the context length of ${error.maxTokens}. Shorten it, or raise ${option("sessionLen")}.`,
-  );
+  throw exceedsContext(`The prompt has more tokens than the context length of ${error.maxTokens}. Shorten it`);
 }
 
 function splitPrompt(prompt: Prompt): { content: Content; ownSettings: object } {

@@ -42,13 +42,11 @@ const STALL_MS = 10_000;
 /** After an abort, clients get this long to read their errors. */
 const ABORT_GRACE_MS = 2000;
 
-async function listenAll(service: Service, options: ServerOptions): Promise<Listener[]> {
-  const { host, port, grpcPort, allowOrigins, bodyBudgetBytes = chooseBodyBudget() } = options;
+async function listenAll(service: Service, bodies: BodyBudget, options: ServerOptions): Promise<Listener[]> {
+  const { host, port, grpcPort, allowOrigins } = options;
   const listeners: Listener[] = [];
   try {
-    listeners.push(
-      await listenHttp(buildApp(service, HTTP_PROTOCOLS, allowOrigins, new BodyBudget(bodyBudgetBytes)), host, port),
-    );
+    listeners.push(await listenHttp(buildApp(service, HTTP_PROTOCOLS, allowOrigins, bodies), host, port));
     if (grpcPort !== undefined) {
       const { listenGrpc } = await import("./grpc/listen.ts");
       listeners.push(await listenGrpc(service, host, grpcPort));
@@ -61,9 +59,9 @@ async function listenAll(service: Service, options: ServerOptions): Promise<List
 }
 
 export async function startServer(engine: Engine, options: ServerOptions): Promise<Server> {
-  const { log } = options;
-  const service = new Service(engine, options, options.bodyBudgetBytes ?? chooseBodyBudget());
-  const listeners = await listenAll(service, options);
+  const { log, bodyBudgetBytes = chooseBodyBudget() } = options;
+  const service = new Service(engine, options, bodyBudgetBytes);
+  const listeners = await listenAll(service, new BodyBudget(bodyBudgetBytes), options);
   function dropStalledClients(): void {
     const count = listeners.reduce((sum, { connections }) => sum + connections.destroyStalled(), 0);
     if (count > 0) log("warning", "dropped", { connections: count });

@@ -1,6 +1,5 @@
 import { setImmediate as nextTurn } from "node:timers/promises";
-import type { ReplyFormat } from "../engine/chat/reply-format.ts";
-import type { ChatRequest } from "../engine/chat/request.ts";
+import type { ChatMessage, ChatSettings } from "../engine/chat/types.ts";
 import type { Engine } from "../engine/engine.ts";
 import type { EngineRequest } from "../engine/input-processor.ts";
 import type { ImageLoader } from "../engine/media/types.ts";
@@ -21,8 +20,6 @@ import { TimeSlice } from "./time-slice.ts";
 
 export interface ServiceOptions extends MediaOptions {
   modelName: string;
-  /** The version of llmbench. */
-  version: string;
   apiKeys: readonly string[];
   /** How many sequences may wait beyond a full batch. */
   maxQueue: number;
@@ -57,7 +54,7 @@ interface OpenRequest {
 }
 
 /** A damaged image may show only when it is decoded. That is the client's error, and no failure of the engine. */
-function blameClient(loader: ImageLoader, { output, request }: OpenRequest): ImageLoader {
+function abortOnBadImage(loader: ImageLoader, { output, request }: OpenRequest): ImageLoader {
   const onError = (error: unknown) => {
     if (error instanceof InputError) output.abort(toApiError(error, request.fieldNames));
     throw error;
@@ -68,11 +65,9 @@ function blameClient(loader: ImageLoader, { output, request }: OpenRequest): Ima
 /** What all protocols share on their way to the engine: API keys, admission control, cancellation, metrics and logs. */
 export class Service {
   readonly modelName: string;
-  readonly version: string;
   readonly samplingDefaults: SamplingDefaults;
   readonly info: EngineInfo;
   readonly tokenizer: Tokenizer | undefined;
-  readonly replyFormat: ReplyFormat | undefined;
   readonly metrics: Metrics;
   /** Throws an `ApiError` for a missing or wrong key. `stream` and `complete` call it themselves. */
   readonly authorize: KeyCheck;
@@ -87,11 +82,9 @@ export class Service {
 
   constructor(engine: Engine, options: ServiceOptions, downloadBudgetBytes: number) {
     this.modelName = options.modelName;
-    this.version = options.version;
     this.samplingDefaults = options.samplingDefaults;
     this.info = engine.info;
     this.tokenizer = engine.tokenizer;
-    this.replyFormat = engine.replyFormat;
     this.metrics = new Metrics(engine, options.modelName, () => this.#openSequences);
     this.authorize = createKeyCheck(options.apiKeys);
     this.#engine = engine;
@@ -139,9 +132,13 @@ export class Service {
   }
 
   /** Gives the tokens that a chat's prompt would have, however many. */
-  async tokenizeChat(chat: ChatRequest, signal: AbortSignal): Promise<Int32Array> {
+  async tokenizeChat(
+    messages: readonly ChatMessage[],
+    settings: ChatSettings,
+    signal: AbortSignal,
+  ): Promise<Int32Array> {
     const { fetchImage, release } = this.#fetcher.open(signal);
-    return this.#engine.tokenizeChat(chat, { signal, fetchImage, maxPromptTokens: Infinity }).finally(release);
+    return this.#engine.tokenizeChat(messages, settings, { signal, fetchImage }).finally(release);
   }
 
   /** Logs and counts an error that a route sends. An error that this service threw has been counted already. */
@@ -246,7 +243,7 @@ export class Service {
     const trackers = Array.from({ length: request.choices }, () =>
       this.metrics.trackSequence(arrivedMs, request.prompt.length),
     );
-    const imageLoaders = request.imageLoaders?.map((loader) => blameClient(loader, open));
+    const imageLoaders = request.imageLoaders?.map((loader) => abortOnBadImage(loader, open));
     this.#engine.addRequest(
       { ...request, imageLoaders },
       {

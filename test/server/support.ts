@@ -18,7 +18,6 @@ export async function startTestServer(engine: Engine, options: Partial<ServerOpt
     host: "127.0.0.1",
     port: 0,
     modelName: MODEL_NAME,
-    version: "0.0.0",
     apiKeys: [],
     maxQueue: DEFAULT_MAX_QUEUE,
     samplingDefaults: {},

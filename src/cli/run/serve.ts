@@ -6,7 +6,6 @@ import { checkPort, hostWarnings, isLoopback } from "../../server/host-checks.ts
 import { jsonLines } from "../../server/log.ts";
 import { readSamplingDefaults, type SamplingDefaults } from "../../server/sampling-defaults.ts";
 import { startServer } from "../../server/server.ts";
-import { VERSION } from "../../version.ts";
 import { EXIT } from "../exit.ts";
 import { type EngineFlags, toPipelineOptions } from "../flags/engine.ts";
 import { interruptible, nextInterrupt } from "../interrupt.ts";
@@ -41,7 +40,6 @@ async function serve(
     ...flags,
     modelName,
     samplingDefaults,
-    version: VERSION,
     apiKeys: flags.apiKeys ?? [],
     log: jsonLines(process.stderr, logs),
     logPrompts: flags.logPrompts ?? false,

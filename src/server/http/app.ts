@@ -2,6 +2,7 @@ import { randomUUID } from "node:crypto";
 import cors from "@fastify/cors";
 import { type FastifyError, type FastifyInstance, type FastifyReply, fastify } from "fastify";
 import { messageOf } from "../../errors.ts";
+import { VERSION } from "../../version.ts";
 import { ApiError, clientDisconnected, HTTP_STATUS, toApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
 import type { Service } from "../service.ts";
@@ -31,7 +32,7 @@ function addMonitoringRoutes(app: FastifyInstance, service: Service): void {
     reply.type(registry.contentType);
     return registry.metrics();
   });
-  app.get("/version", NO_AUTH, async () => ({ version: service.version }));
+  app.get("/version", NO_AUTH, async () => ({ version: VERSION }));
 }
 
 /** A path belongs to the first of `protocols` that matches it, or else to the last. */

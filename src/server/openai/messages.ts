@@ -28,7 +28,9 @@ export const TEMPLATE_FIELDS = {
     .optional(),
 };
 
-export function readChatSettings(body: z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>): ChatSettings {
+type TemplateBody = z.output<z.ZodObject<typeof TEMPLATE_FIELDS>>;
+
+export function readChatSettings(body: TemplateBody): ChatSettings {
   const { add_generation_prompt, enable_thinking, chat_template_kwargs = {} } = body;
   // In transformers this is an option, not a variable. A template would ignore it.
   refuseUnsupported(withoutNulls({ chat_template: chat_template_kwargs.chat_template }));
@@ -40,6 +42,11 @@ export function readChatSettings(body: z.output<z.ZodObject<typeof TEMPLATE_FIEL
     continueFinalMessage: body.continue_final_message,
     chatTemplateKwargs: { ...withoutNulls({ add_generation_prompt, enable_thinking }), ...chat_template_kwargs },
   } satisfies Record<keyof ChatSettings, unknown>;
+}
+
+/** For a prompt that skips the chat template. Template variables are ignored, and the engine refuses tools and the like. */
+export function readRawPromptSettings(body: TemplateBody): ChatSettings {
+  return { ...readChatSettings(body), chatTemplateKwargs: undefined };
 }
 
 /** Holds the messages to the server's limits. The engine checks the rest, and fits them to the chat template. */

@@ -8,7 +8,13 @@ import { type GenerationRequest, narrowSeed } from "../request.ts";
 import type { Service } from "../service.ts";
 import { createCamelCaseCheck, refuseUnsupported, unsupportedParam } from "../unsupported.ts";
 import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
-import { checkChatTemplate, limitMessages, readChatSettings, TEMPLATE_FIELDS } from "./messages.ts";
+import {
+  checkChatTemplate,
+  limitMessages,
+  readChatSettings,
+  readRawPromptSettings,
+  TEMPLATE_FIELDS,
+} from "./messages.ts";
 import { FORMAT_FIELDS, readResponseFormat } from "./response-format.ts";
 
 /** A parsed chat or completion request: what to generate, and how to format the response. */
@@ -205,12 +211,7 @@ export function readCompletion(raw: unknown, service: Service): OpenAiRequest {
   const maxTokens = body[lengthField] ?? Math.max(DEFAULT_COMPLETION_TOKENS, readMinTokens(body) ?? 0);
   return buildRequest(body, lengthField, {
     prompts: parsePrompts(body.prompt),
-    // The engine refuses those that ask for something, such as tools.
-    settings: {
-      ...parseSamplingParams(body, maxTokens, logprobs),
-      ...readChatSettings(body),
-      chatTemplateKwargs: undefined,
-    },
+    settings: { ...parseSamplingParams(body, maxTokens, logprobs), ...readRawPromptSettings(body) },
     fieldNames: { text: "prompt", tokenIds: "prompt" },
   });
 }
@@ -231,8 +232,7 @@ export function readChat(raw: unknown, service: Service): OpenAiRequest {
     prompts: [typeof messages === "string" ? messages : { messages: limitMessages(messages) }],
     settings: {
       ...parseSamplingParams(body, maxTokens, logprobs ? top_logprobs : undefined),
-      ...readChatSettings(body),
-      ...(typeof messages === "string" && { chatTemplateKwargs: undefined }),
+      ...(typeof messages === "string" ? readRawPromptSettings(body) : readChatSettings(body)),
     },
     fieldNames: { text: "messages", logprobs: "top_logprobs" },
   });

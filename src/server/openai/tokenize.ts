@@ -1,10 +1,10 @@
 import type { FastifyInstance } from "fastify";
 import { z } from "zod";
-import type { ReplyFormat } from "../../engine/chat/reply-format.ts";
-import { prepareChat, refuseChatSettings } from "../../engine/chat/request.ts";
-import { checkSettings, describeBadTokenId } from "../../engine/settings.ts";
+import { refuseChatSettings } from "../../engine/chat/request.ts";
+import { describeBadTokenId } from "../../engine/settings.ts";
 import { decodeTokenBytes, decodeTokens } from "../../engine/text/detokenizer.ts";
 import type { Tokenizer } from "../../engine/text/tokenizer.ts";
+import { asText, isObject } from "../../json.ts";
 import { ApiError, checkSize, invalidParam } from "../api-error.ts";
 import { jsonPayload, LazyArray } from "../http/json-response.ts";
 import { closeSignal } from "../http/protocol.ts";
@@ -14,7 +14,13 @@ import type { Service } from "../service.ts";
 import { refuseUnsupported } from "../unsupported.ts";
 import { checkModel, flag, readFields, stringOrArray } from "./body.ts";
 import { formatToken } from "./logprobs.ts";
-import { checkChatTemplate, limitMessages, readChatSettings, TEMPLATE_FIELDS } from "./messages.ts";
+import {
+  checkChatTemplate,
+  limitMessages,
+  readChatSettings,
+  readRawPromptSettings,
+  TEMPLATE_FIELDS,
+} from "./messages.ts";
 
 const model = z.string().optional();
 
@@ -50,6 +56,12 @@ function listStrings(value: unknown, strings: string[] = []): string[] {
   return strings;
 }
 
+/** An image's data URL is not tokenized, so it does not count as text. */
+function withoutImages(message: unknown): unknown {
+  if (!isObject(message) || !Array.isArray(message.content)) return message;
+  return { ...message, content: message.content.filter((part) => !asText(part?.type).includes("image")) };
+}
+
 /** lmdeploy's /v1/encode. */
 async function encode(raw: unknown, service: Service, signal: AbortSignal) {
   const { input, do_preprocess, add_bos } = parseBody(ENCODE, readFields(raw));
@@ -73,7 +85,7 @@ async function encode(raw: unknown, service: Service, signal: AbortSignal) {
 function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service, signal: AbortSignal): Promise<Int32Array> {
   const tokenizer = requireTokenizer(service);
   if (body.messages === undefined) {
-    refuseChatSettings({ ...readChatSettings(body), chatTemplateKwargs: undefined });
+    refuseChatSettings(readRawPromptSettings(body));
     const text = parseBody(z.string(), body.prompt, "prompt");
     checkText("prompt", [text]);
     return tokenizer.encode(text, { addSpecialTokens: body.add_special_tokens, signal });
@@ -81,10 +93,8 @@ function tokenizeBody(body: z.output<typeof TOKENIZE>, service: Service, signal:
   if (body.prompt !== undefined) throw new ApiError("invalid", "Give prompt or messages, not both.", "prompt");
   checkChatTemplate(service, body.add_special_tokens);
   const messages = limitMessages(body.messages);
-  const settings = checkSettings(readChatSettings(body), { ...service.info, hasTokenizer: true });
-  const chat = prepareChat(messages, settings, service.replyFormat as ReplyFormat);
-  checkText("messages", listStrings(chat.messages));
-  return service.tokenizeChat(chat, signal);
+  checkText("messages", listStrings(messages.map(withoutImages)));
+  return service.tokenizeChat(messages, readChatSettings(body), signal);
 }
 
 /** vLLM's /tokenize. */

@@ -17,7 +17,7 @@ import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 import { Inference } from "./inference.ts";
 import { checkTensorParameters, readRows } from "./inputs.ts";
-import { checkModel, modelConfig, modelIndex, modelMetadata, serverMetadata, serves, VERSION } from "./model.ts";
+import { checkModel, modelConfig, modelIndex, modelMetadata, SERVER_METADATA, serves, MODEL_VERSION } from "./model.ts";
 
 const NAME = "triton-grpc";
 
@@ -39,7 +39,7 @@ function buildResponse({ model_name, id }: InferRequest, outputs: Tensor[], fina
   const parameters = { [FINAL_RESPONSE]: { bool_param: final } };
   return {
     model_name,
-    model_version: VERSION,
+    model_version: MODEL_VERSION,
     id,
     parameters,
     outputs,
@@ -103,7 +103,7 @@ export const tritonGrpc: GrpcProtocol = {
   handlers: (service, closing) => ({
     ServerLive: unary(service, NAME, () => ({ live: service.live })),
     ServerReady: unary(service, NAME, () => ({ ready: !service.notReadyReason })),
-    ServerMetadata: unary(service, NAME, () => serverMetadata(service)),
+    ServerMetadata: unary(service, NAME, () => SERVER_METADATA),
     RepositoryIndex: unary(service, NAME, () => ({ models: modelIndex(service) })),
     ModelReady: unary(service, NAME, (model: ModelRef) => ({
       ready: !service.notReadyReason && serves(service, model),

@@ -10,7 +10,7 @@ import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 import { Inference } from "./inference.ts";
 import { checkTensorParameters, flatten, type InputTensor, readRows } from "./inputs.ts";
-import { VERSION } from "./model.ts";
+import { MODEL_VERSION } from "./model.ts";
 
 /** If a body has raw tensors, this header gives the length of the JSON before them. */
 const JSON_LENGTH = "Inference-Header-Content-Length";
@@ -47,7 +47,7 @@ const GENERATE = z.looseObject(ENVELOPE);
 const envelope = (model: string, id: string | null | undefined) => ({
   id: id ?? undefined,
   model_name: model,
-  model_version: VERSION,
+  model_version: MODEL_VERSION,
 });
 
 /** In `generate` and `generate_stream`, inputs and outputs are plain fields. */

@@ -8,12 +8,13 @@ import type {
   ModelRef,
   ServerMetadata,
 } from "../../protocols/triton/wire.ts";
+import { VERSION } from "../../version.ts";
 import { ApiError } from "../api-error.ts";
 import { LIMITS } from "../limits.ts";
 import { listUrlNames } from "../model-names.ts";
 import type { Service } from "../service.ts";
 
-export const VERSION = "1";
+export const MODEL_VERSION = "1";
 
 /** The names that TensorRT-LLM's clients use for any model. */
 const ALIASES = ["ensemble", "tensorrt_llm_bls"];
@@ -75,28 +76,30 @@ export type OutputName = keyof typeof OUTPUTS;
 export const REQUIRED: readonly string[] = ["text_input", "max_tokens"] satisfies InputName[];
 
 export function serves({ modelName }: Service, { name, version }: ModelRef): boolean {
-  return [...listUrlNames(modelName), ...ALIASES].includes(name) && ["", VERSION].includes(version);
+  return [...listUrlNames(modelName), ...ALIASES].includes(name) && ["", MODEL_VERSION].includes(version);
 }
 
 export function checkModel(service: Service, model: ModelRef): void {
   if (serves(service, model)) return;
   const asked = `${describeValue(model.name)}${model.version && `, version ${describeValue(model.version)}`}`;
-  const served = `${listUrlNames(service.modelName)[0]}, ${ALIASES.join(" or ")}, version ${VERSION}`;
+  const served = `${listUrlNames(service.modelName)[0]}, ${ALIASES.join(" or ")}, version ${MODEL_VERSION}`;
   throw new ApiError("not-found", `There is no model ${asked}. Use ${served}.`);
 }
 
-export function serverMetadata({ version }: Service): ServerMetadata {
-  return {
-    name: "llmbench",
-    version,
-    extensions: ["generate", "model_configuration", "binary_tensor_data", "parameters"],
-  };
-}
+export const SERVER_METADATA: ServerMetadata = {
+  name: "llmbench",
+  version: VERSION,
+  extensions: ["generate", "model_configuration", "binary_tensor_data", "parameters"],
+};
 
 /** Leaves out the aliases, so that a client that expects a single model finds exactly one. */
 export function modelIndex({ modelName, notReadyReason }: Service): ModelEntry[] {
   return [
-    { name: listUrlNames(modelName)[0] as string, version: VERSION, state: notReadyReason ? "UNAVAILABLE" : "READY" },
+    {
+      name: listUrlNames(modelName)[0] as string,
+      version: MODEL_VERSION,
+      state: notReadyReason ? "UNAVAILABLE" : "READY",
+    },
   ];
 }
 
@@ -106,7 +109,7 @@ export function modelMetadata(service: Service, model: ModelRef): ModelMetadata 
     Object.entries(tensors).map(([name, [datatype, ...dims]]) => ({ name, datatype, shape: [-1, ...dims] }));
   return {
     name: model.name,
-    versions: [VERSION],
+    versions: [MODEL_VERSION],
     platform: "llmbench",
     inputs: headers(INPUTS),
     outputs: headers(OUTPUTS),

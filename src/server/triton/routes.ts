@@ -1,7 +1,7 @@
 import type { FastifyRequest } from "fastify";
 import { type HttpProtocol, identifyCaller, NO_AUTH } from "../http/protocol.ts";
 import { errorBody, HTTP_CALLS, readBody } from "./http-calls.ts";
-import { checkModel, modelConfig, modelIndex, modelMetadata, serverMetadata } from "./model.ts";
+import { checkModel, modelConfig, modelIndex, modelMetadata, SERVER_METADATA } from "./model.ts";
 
 /** A model's name may hold slashes, as a hub id does. */
 const MODEL_PATH = /^(.*?)(?:\/versions\/([^/]+))?(?:\/(ready|config|generate|generate_stream|infer|stats))?$/s;
@@ -27,7 +27,7 @@ export const triton: HttpProtocol = {
     }
     app.get("/v2/health/live", NO_AUTH, async () => (service.live ? "" : checkReady()));
     app.get("/v2/health/ready", NO_AUTH, async () => checkReady());
-    app.get("/v2", async () => serverMetadata(service));
+    app.get("/v2", async () => SERVER_METADATA);
     app.post("/v2/repository/index", async () => modelIndex(service));
 
     app.get("/v2/models/*", NO_AUTH, async (request, reply) => {
