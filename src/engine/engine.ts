@@ -4,13 +4,7 @@ import { collectGarbageAfterImage } from "../garbage.ts";
 import { TokenReplyParser } from "./chat/reply-parser.ts";
 import type { ChatMessage, ChatSettings } from "./chat/types.ts";
 import { FieldError } from "./field-error.ts";
-import {
-  type EngineRequest,
-  type InputConfig,
-  InputProcessor,
-  type PromptOptions,
-  PromptReader,
-} from "./input-processor.ts";
+import { type EngineRequest, type InputConfig, InputProcessor, type PromptOptions } from "./input-processor.ts";
 import type { ImageLoader } from "./media/types.ts";
 import { onAbort } from "./on-abort.ts";
 import { flagName } from "./options.ts";
@@ -21,7 +15,7 @@ import {
   type RequestUpdate,
   ResultBuilder,
 } from "./output-processor.ts";
-import { ReadAhead } from "./read-ahead.ts";
+import { PromptReader, ReadAhead } from "./read-ahead.ts";
 import type { CompiledGrammar } from "./sampling/grammar/compile.ts";
 import type { DecodeResult } from "./scheduler/pixel-store.ts";
 import { ABORTED, choiceIds, type Outcome } from "./scheduler/request.ts";

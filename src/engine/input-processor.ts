@@ -39,7 +39,7 @@ import {
 import { TooManyTokensError } from "./text/backend.ts";
 import { joinText } from "./text/chat-template.ts";
 import type { Tokenizer } from "./text/tokenizer.ts";
-import type { EngineInfo, GenerationSettings, Prompt, Prompts } from "./types.ts";
+import type { EngineInfo, GenerationSettings, Prompt } from "./types.ts";
 import type { WorkerRequest } from "./worker/messages.ts";
 
 /** A checked and tokenized request, with every default filled in. */
@@ -414,46 +414,4 @@ function addEmbeddingTokens(tokens: Int32Array, rowCount: number, vocabSize: num
   for (let row = 0; row < rowCount; row++) extended[row] = vocabSize + row;
   extended.set(tokens, rowCount);
   return extended;
-}
-
-/** Reads a call's prompts one at a time, whether they come as one prompt, an array, an iterable or an async iterable. */
-export class PromptReader {
-  /** False for an array or a single prompt, which can be read to the end at no cost and with no side effect. */
-  readonly lazy: boolean;
-  readonly #iterator: Iterator<Prompt> | AsyncIterator<Prompt>;
-  #state: "ready" | "reading" | "finished" = "ready";
-
-  constructor(prompts: Prompts) {
-    const isObject = typeof prompts === "object" && prompts !== null;
-    if (isObject && Symbol.asyncIterator in prompts) {
-      this.#iterator = prompts[Symbol.asyncIterator]();
-      this.lazy = true;
-    } else if (isObject && Symbol.iterator in prompts) {
-      this.#iterator = prompts[Symbol.iterator]();
-      this.lazy = !Array.isArray(prompts);
-    } else {
-      this.#iterator = [prompts].values();
-      this.lazy = false;
-    }
-  }
-
-  async read(): Promise<IteratorResult<Prompt>> {
-    this.#state = "reading";
-    let next: IteratorResult<Prompt> | undefined;
-    try {
-      next = await this.#iterator.next();
-      return next;
-    } finally {
-      this.#state = !next || next.done ? "finished" : "ready";
-    }
-  }
-
-  /** Lets an unfinished iterator clean up, as breaking out of a `for` loop would. */
-  async close(): Promise<void> {
-    if (this.#state === "finished") return;
-    const closing = Promise.resolve(this.#iterator.return?.());
-    // A generator closes only after its pending read, which may never finish. The call cannot wait for that.
-    if (this.#state === "reading") closing.catch(() => {});
-    else await closing;
-  }
 }

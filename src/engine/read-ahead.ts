@@ -1,6 +1,7 @@
+// How a call of the library reads its prompts: one at a time, and only so far ahead of the results that it has given.
 import type { EngineRequest } from "./input-processor.ts";
 import type { RequestUpdate } from "./output-processor.ts";
-import type { EngineInfo, Prompt } from "./types.ts";
+import type { EngineInfo, Prompt, Prompts } from "./types.ts";
 
 /** How many prompts a call reads beyond the results taken: a full batch and another waiting, so the engine never idles. */
 export const readAheadLimit = (maxBatchSize: number) => 2 * maxBatchSize + 16;
@@ -68,5 +69,47 @@ export class ReadAhead {
 
   onResultTaken(): void {
     this.#resultsTaken++;
+  }
+}
+
+/** Reads a call's prompts one at a time, whether they come as one prompt, an array, an iterable or an async iterable. */
+export class PromptReader {
+  /** False for an array or a single prompt, which can be read to the end at no cost and with no side effect. */
+  readonly lazy: boolean;
+  readonly #iterator: Iterator<Prompt> | AsyncIterator<Prompt>;
+  #state: "ready" | "reading" | "finished" = "ready";
+
+  constructor(prompts: Prompts) {
+    const isObject = typeof prompts === "object" && prompts !== null;
+    if (isObject && Symbol.asyncIterator in prompts) {
+      this.#iterator = prompts[Symbol.asyncIterator]();
+      this.lazy = true;
+    } else if (isObject && Symbol.iterator in prompts) {
+      this.#iterator = prompts[Symbol.iterator]();
+      this.lazy = !Array.isArray(prompts);
+    } else {
+      this.#iterator = [prompts].values();
+      this.lazy = false;
+    }
+  }
+
+  async read(): Promise<IteratorResult<Prompt>> {
+    this.#state = "reading";
+    let next: IteratorResult<Prompt> | undefined;
+    try {
+      next = await this.#iterator.next();
+      return next;
+    } finally {
+      this.#state = !next || next.done ? "finished" : "ready";
+    }
+  }
+
+  /** Lets an unfinished iterator clean up, as breaking out of a `for` loop would. */
+  async close(): Promise<void> {
+    if (this.#state === "finished") return;
+    const closing = Promise.resolve(this.#iterator.return?.());
+    // A generator closes only after its pending read, which may never finish. The call cannot wait for that.
+    if (this.#state === "reading") closing.catch(() => {});
+    else await closing;
   }
 }
