@@ -71,7 +71,7 @@ function* submissions(): Generator<Command, never> {
     const prompt = Int32Array.from({ length: 20 + random() * 200 }, () => random() * VOCAB_SIZE);
     const ending = { maxTokens: 50 + Math.floor(random() * 500), minTokens: 0, stopTokenIds: [0] };
     const text = { stop: ["\n\nUser:", "</answer>"], hasStopStrings: true, continuesText: true };
-    yield { kind: "submit", submission: { id, prompt, params, seed: id, prefixSalt: 0, ...ending, ...text } };
+    yield { kind: "add", request: { id, prompt, params, seed: id, prefixSalt: 0, ...ending, ...text } };
   }
 }
 
@@ -104,7 +104,7 @@ export function measureScheduling({ backend, overlap, running, deviceMs, steps }
     worstMs = Math.max(worstMs, elapsed);
     if (step >= steps / 4 && executor.lastBatch === running) times.push(elapsed);
     const message: LoopMessage | undefined = receiveMessageOnPort(port2)?.message;
-    if (message?.kind === "report") submit(message.report.endings.length);
+    if (message?.kind === "report") submit(message.report.finished.length);
   }
   const busyShare = executor.busyMs / (performance.now() - start);
   loop.handleCommands([{ kind: "close" }]);

@@ -34,7 +34,7 @@ export type Backend = CpuBackend | GpuBackend;
 /** A GPU that has not yet been through the start-up check. */
 type Candidate = CpuBackend | Pick<GpuBackend, "name" | "cuda">;
 
-/** As in vLLM, a GPU with so much memory runs a larger batch by default, unless it is an A100. */
+/** As in vLLM, a GPU with at least this much memory runs a larger batch by default, unless it is an A100. */
 const LARGE_GPU = { bytes: 70 * 2 ** 30, maxBatchSize: 1024 };
 /** Compute capabilities, times 10. Ada was the first with FP8 tensor cores. */
 const [A100, ADA] = [80, 89];
@@ -47,7 +47,7 @@ export function chooseGpuDefaults(options: ResolvedOptions, bytes: number, archi
   };
 }
 
-/** No float checkpoint is narrower than 16 bits, so what does not fit so is refused before it is downloaded. */
+/** Assumes 16-bit floats, the narrowest there are. A model that does not fit even then is refused before its download. */
 function assumeSmallest({ graph, quantization, draft }: Model): Checkpoint {
   const smallestDraft = draft && { ...assumeSmallest(draft), maxPositions: draft.maxPositions };
   return { graph, quantization, format: "bf16", draft: smallestDraft };

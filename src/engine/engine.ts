@@ -202,8 +202,8 @@ export class Engine {
       const { pixelBytes, peakBytes } = imageLoaders[index] as ImageLoader;
       return { ...image, pixelBytes, peakBytes };
     });
-    const submission = { ...request, images, id: this.#lastId + 1 };
-    const ids = choiceIds(submission);
+    const workerRequest = { ...request, images, id: this.#lastId + 1 };
+    const ids = choiceIds(workerRequest);
     this.#lastId += ids.length;
 
     const error = this.#inputs.findCapacityError(request)?.message;
@@ -219,13 +219,13 @@ export class Engine {
     for (const [choice, id] of ids.entries())
       this.#openChoices.set(id, { choice, hooks, result: newResult(), imageLoaders, onFinished });
     if (request.promptLogprobs !== undefined) {
-      const { result } = this.#openChoices.get(submission.id) as OpenChoice;
+      const { result } = this.#openChoices.get(workerRequest.id) as OpenChoice;
       result.promptLogprobs = [];
       hooks.onPromptLogprobs?.(result.promptLogprobs);
     }
-    this.#send({ kind: "submit", submission });
+    this.#send({ kind: "add", request: workerRequest });
     const unwatch = onAbort(hooks.signal, () => {
-      for (const id of ids) if (this.#openChoices.has(id)) this.#send({ kind: "cancel", id });
+      for (const id of ids) if (this.#openChoices.has(id)) this.#send({ kind: "abort", id });
     });
   }
 
@@ -426,7 +426,7 @@ export class Engine {
 
   #processOutputs(report: StepReport): void {
     const now = performance.now();
-    for (const { id, timeMs } of report.starts) {
+    for (const { id, timeMs } of report.scheduled) {
       const open = this.#openChoices.get(id);
       open?.hooks.onScheduled?.(timeMs - processTimeMs() + now, open.choice);
     }
@@ -435,7 +435,7 @@ export class Engine {
       const open = this.#openChoices.get(id);
       open?.hooks.onUpdate(open.result.add(tokenId, text, logprobs, now), open.choice);
     });
-    for (const { id, outcome, text, cachedTokens } of report.endings)
+    for (const { id, outcome, text, cachedTokens } of report.finished)
       this.#finishChoice(id, outcome, text, cachedTokens);
   }
 

@@ -16,7 +16,7 @@ export interface SamplingParams {
   topP: number;
   /** Report the chosen token's raw log-probability and this many of the likeliest; undefined for none. */
   logprobs: number | undefined;
-  /** Biases and penalties apply to log-probabilities, which are reported as they leave them. */
+  /** For beam search: biases and penalties apply to the log-probabilities, and the reported ones include them. */
   scoresBeam?: boolean;
 }
 
@@ -49,7 +49,7 @@ export interface CacheGroup {
 /** In a block table, a block that has left the sliding window. */
 export const NO_BLOCK = -1;
 
-/** As the slot that a chunk reads, the zeros that a sequence starts from. */
+/** In `ChunkState.read`, the zero state that a sequence starts from. */
 export const NO_STATE = -1;
 
 /**
@@ -79,7 +79,7 @@ export interface Chunk {
   /** For a model with recurrent state. */
   state?: ChunkState | undefined;
   promptLogprobs?: PromptLogprobsRequest | undefined;
-  /** The chunk ends in so many draft tokens. Each of these samples the token that should stand in one's place. */
+  /** One for each draft token at the chunk's end. It samples the model's own token for that position. */
   draftSamples?: readonly SampleRequest[] | undefined;
   sample?: SampleRequest | undefined;
   /** Dynamic rope depends on it. */

@@ -6,7 +6,7 @@ import type { EngineInfo, Prompt, Prompts } from "./types.ts";
 /** How many prompts a call reads beyond the results taken: a full batch and another waiting, so the engine never idles. */
 export const readAheadLimit = (maxBatchSize: number) => 2 * maxBatchSize + 16;
 
-/** The size of a chat's images is not known until it is processed, so a vision model reads only this many ahead of that. */
+/** The size of a chat's images is unknown until it is processed, so only this many chats are read and not yet processed. */
 const MAX_UNMEASURED_CHATS = 8;
 /** About two steps' worth of the smallest prompts with images. A longer queue would only hold memory. */
 const MAX_QUEUED_IMAGE_PROMPTS = { cpu: 16, cuda: 64 };

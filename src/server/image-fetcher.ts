@@ -15,7 +15,7 @@ export interface MediaOptions {
 
 /** One request's downloads. They count against the server's budget until `release`. */
 export interface Downloads {
-  /** The message of an `InputError` goes on from the image's name. */
+  /** The message of an `InputError` is put after the image's name. */
   fetchImage(url: string): Promise<Uint8Array>;
   release(): void;
 }

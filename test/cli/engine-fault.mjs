@@ -7,7 +7,7 @@ if (isMainThread) {
   // It may start before or after the tokenizer's, so it is known by the order that only it gets.
   const { postMessage } = Worker.prototype;
   Worker.prototype.postMessage = function (message, ...rest) {
-    if (message?.kind === "go-on") engineThread = this;
+    if (message?.kind === "run") engineThread = this;
     return postMessage.call(this, message, ...rest);
   };
   const { setInterval } = globalThis;

@@ -22,7 +22,7 @@ export interface CallSyntax {
 
 interface Family {
   /** A chat template is of this family if it has all of these. */
-  signs: RegExp[];
+  templatePatterns: RegExp[];
   /** The `fields` of a response template. */
   fields: Fields;
 }
@@ -54,7 +54,7 @@ const beginJsonCall = (name: string, key = "arguments") => `{"name": ${JSON.stri
 
 /** In gpt-oss's harmony format, a turn is a series of messages. The prompt has already started the first. */
 const HARMONY_START = String.raw`(?:<\|start\|>assistant)?`;
-const HARMONY_SIGNS = [/<\|channel\|>final<\|message\|>/];
+const HARMONY_PATTERNS = [/<\|channel\|>final<\|message\|>/];
 const HARMONY_CONTENT = {
   open_pattern: String.raw`${HARMONY_START}<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w*)?<\|message\|>`,
   close: ["<|end|>", "<|return|>"],
@@ -71,9 +71,9 @@ const MISTRAL_FIELDS = {
   tool_calls_list: { open_pattern: String.raw`\[TOOL_CALLS\]\s*(?=\[)`, repeats: true, content: "json" },
 };
 
-function describeGlm(lineBreak: string, signs: RegExp[]): ToolFamily {
+function describeGlm(lineBreak: string, templatePatterns: RegExp[]): ToolFamily {
   return {
-    signs: [/<tool_call>/, ...signs],
+    templatePatterns: [/<tool_call>/, ...templatePatterns],
     fields: {
       tool_calls: {
         open_pattern: String.raw`<tool_call>\s*(?P<name>[^\s<{]+)`,
@@ -114,10 +114,10 @@ const DEEPSEEK_SECTION = { open: "<｜tool▁calls▁begin｜>", close: "<｜too
 const KIMI_SECTION = { open: "<|tool_calls_section_begin|>", close: "<|tool_calls_section_end|>" };
 const MINIMAX_SECTION = { open: "<minimax:tool_call>\n", close: "</minimax:tool_call>" };
 
-/** The first family whose signs match is chosen. The names are vLLM's, where it has one. */
+/** The first family whose `templatePatterns` match is chosen. The names are vLLM's, where it has one. */
 export const TOOL_FAMILIES = {
   qwen3_coder: {
-    signs: [/<tool_call>/, /<function=/, /<parameter=/],
+    templatePatterns: [/<tool_call>/, /<function=/, /<parameter=/],
     fields: {
       tool_calls: {
         open_pattern: String.raw`<tool_call>\s*<function=(?P<name>[^<>\n]+)>`,
@@ -144,7 +144,7 @@ export const TOOL_FAMILIES = {
   glm45: describeGlm("\n", [/<\/arg_key>(\n|\\n)/]),
   glm47: describeGlm("", [/<arg_key>/]),
   hermes: {
-    signs: [/<tool_call>/, /\\?"arguments\\?":/],
+    templatePatterns: [/<tool_call>/, /\\?"arguments\\?":/],
     fields: { tool_calls: { ...JSON_CALL, open: "<tool_call>", close: "</tool_call>" } },
     syntax: {
       trigger: "<tool_call>",
@@ -154,19 +154,19 @@ export const TOOL_FAMILIES = {
     },
   },
   llama3_json: {
-    signs: [/<\|(start_header_id|header_start)\|>/, /"parameters": /],
+    templatePatterns: [/<\|(start_header_id|header_start)\|>/, /"parameters": /],
     fields: { tool_calls: { ...JSON_CALL, open_pattern: String.raw`<\|python_tag\|>\s*(?=\{)` } },
     unmarkedFields: { tool_calls: { ...JSON_CALL, open_pattern: String.raw`;?\s*(?=\{\s*"(?:name|type)")` } },
     syntax: { optionalPrefix: "<|python_tag|>", begin: (name) => beginJsonCall(name, "parameters"), end: "}" },
   },
   mistral: {
-    signs: [/\[TOOL_CALLS\]/, /\[ARGS\]/],
+    templatePatterns: [/\[TOOL_CALLS\]/, /\[ARGS\]/],
     fields: MISTRAL_FIELDS,
     syntax: { trigger: "[TOOL_CALLS]", begin: (name) => `[TOOL_CALLS]${name}[ARGS]`, end: "", separator: "" },
     ids: "short",
   },
   mistral_list: {
-    signs: [/\[TOOL_CALLS\]/],
+    templatePatterns: [/\[TOOL_CALLS\]/],
     fields: MISTRAL_FIELDS,
     syntax: {
       trigger: "[TOOL_CALLS]",
@@ -178,7 +178,7 @@ export const TOOL_FAMILIES = {
     ids: "short",
   },
   openai: {
-    signs: HARMONY_SIGNS,
+    templatePatterns: HARMONY_PATTERNS,
     fields: {
       content: HARMONY_CONTENT,
       tool_calls: {
@@ -195,7 +195,7 @@ export const TOOL_FAMILIES = {
     },
   },
   gemma4: {
-    signs: [/<\|tool_call>call:/],
+    templatePatterns: [/<\|tool_call>call:/],
     fields: {
       tool_calls: {
         ...NAMED_JSON_CALL,
@@ -213,7 +213,7 @@ export const TOOL_FAMILIES = {
     },
   },
   deepseek_v3: {
-    signs: [/<｜tool▁calls▁begin｜>/, /```json/],
+    templatePatterns: [/<｜tool▁calls▁begin｜>/, /```json/],
     fields: {
       tool_calls: {
         ...NAMED_JSON_CALL,
@@ -233,7 +233,7 @@ export const TOOL_FAMILIES = {
     },
   },
   deepseek_v31: {
-    signs: [/<｜tool▁calls▁begin｜>/],
+    templatePatterns: [/<｜tool▁calls▁begin｜>/],
     fields: {
       tool_calls: {
         ...NAMED_JSON_CALL,
@@ -249,7 +249,7 @@ export const TOOL_FAMILIES = {
     },
   },
   kimi_k2: {
-    signs: [/<\|tool_calls_section_begin\|>/],
+    templatePatterns: [/<\|tool_calls_section_begin\|>/],
     fields: {
       tool_calls: {
         ...NAMED_JSON_CALL,
@@ -271,7 +271,7 @@ export const TOOL_FAMILIES = {
     ids: "numbered",
   },
   minimax_m2: {
-    signs: [/<minimax:tool_call>/],
+    templatePatterns: [/<minimax:tool_call>/],
     fields: {
       tool_calls: {
         ...inSection(MINIMAX_SECTION, String.raw`<invoke name=["']?(?P<name>[^\s"'<>]+)["']?>`, "</invoke>"),
@@ -297,21 +297,21 @@ export const TOOL_FAMILIES = {
 
 /** For a required or named call from a model that has no format of its own: a JSON object on each line. */
 export const PLAIN_JSON_CALLS: ToolFamily = {
-  signs: [],
+  templatePatterns: [],
   fields: {},
   unmarkedFields: { tool_calls: { ...JSON_CALL, open_pattern: String.raw`(?=\{"name")` } },
   syntax: { begin: beginJsonCall, end: "}", separator: "\n" },
 };
 
-export function describeReasoning(open: string, close: string, signs: RegExp[] = []): ReasoningFamily {
-  return { signs, fields: { reasoning_content: { open, close } }, open, close };
+export function describeReasoning(open: string, close: string, templatePatterns: RegExp[] = []): ReasoningFamily {
+  return { templatePatterns, fields: { reasoning_content: { open, close } }, open, close };
 }
 
 export const REASONING_FAMILIES = {
   gemma4: describeReasoning("<|channel>thought", "<channel|>", [/<\|channel>thought/]),
   mistral: describeReasoning("[THINK]", "[/THINK]", [/\[THINK\]/]),
   openai_gptoss: {
-    signs: HARMONY_SIGNS,
+    templatePatterns: HARMONY_PATTERNS,
     fields: {
       content: HARMONY_CONTENT,
       reasoning_content: {

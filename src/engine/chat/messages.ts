@@ -48,7 +48,7 @@ export function invalidItem(name: RequestField, path: string, expected: string, 
   return new FieldError(name, ({ field }) => `${field(name)}${path} ${problem}.`, path);
 }
 
-/** `problem` goes on from the part's name. */
+/** The message is the part's name, followed by `problem`. */
 export function invalidPart(path: string, problem: string | ((spelling: Spelling) => string)): FieldError {
   const render = (spelling: Spelling) =>
     `${spelling.field("messages")}${path} ${typeof problem === "string" ? problem : problem(spelling)}.`;

@@ -8,7 +8,7 @@ export interface GrowingText {
 }
 
 /** A computation that yields whenever it needs more text. */
-export type Waiting<Result> = Generator<void, Result, void>;
+export type Coroutine<Result> = Generator<void, Result, void>;
 
 export interface Match {
   start: number;
@@ -192,7 +192,7 @@ export class Matcher {
   }
 
   /** Waits until the text decides whether `regex` matches at `start`. */
-  *matchAt(regex: Regex, start: number): Waiting<Match | undefined> {
+  *matchAt(regex: Regex, start: number): Coroutine<Match | undefined> {
     const { program, groupNames } = regex;
     const text = this.#text;
     const { chars } = text;

@@ -28,8 +28,10 @@ export interface PromptEnd {
 /** Stands for a continued message, which may be too long to parse again. */
 const EARLIER_TEXT = ".";
 
-function detect<Family extends { signs: RegExp[] }>(families: Record<string, Family>, template: string) {
-  return Object.values(families).find(({ signs }) => signs.every((sign) => sign.test(template)));
+function detect<Family extends { templatePatterns: RegExp[] }>(families: Record<string, Family>, template: string) {
+  return Object.values(families).find(({ templatePatterns }) =>
+    templatePatterns.every((pattern) => pattern.test(template)),
+  );
 }
 
 function compileFamilies(tools: ToolFamily, reasoning: ReasoningFamily | undefined, endsReasoning?: string) {

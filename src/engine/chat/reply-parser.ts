@@ -1,7 +1,7 @@
 // Splits a reply into answer, reasoning and tool calls as its tokens arrive, following a response template.
 import type { TokenizerInfo } from "../text/vocabulary.ts";
 import { JsonTracker } from "./json.ts";
-import { type Match, Matcher, mayStartWith, type Regex, type Waiting } from "./regex.ts";
+import { type Match, Matcher, mayStartWith, type Regex, type Coroutine } from "./regex.ts";
 import type { ReplyField } from "./response-template.ts";
 import { toToolCalls } from "./tool-calls.ts";
 import type { ReplyParts, Tool, ToolCall } from "./types.ts";
@@ -129,7 +129,7 @@ export class ReplyParser {
     };
   }
 
-  *#parse(): Waiting<void> {
+  *#parse(): Coroutine<void> {
     const { fields } = this.#spec;
     const outside = fields.find(({ open }) => !open);
     const outsideSink = this.#sinks[outside?.role === "reasoning" ? "reasoning" : "content"];
@@ -157,7 +157,7 @@ export class ReplyParser {
     this.#sinks.content.finish();
   }
 
-  *#readRegion(field: ReplyField, open: Match): Waiting<void> {
+  *#readRegion(field: ReplyField, open: Match): Coroutine<void> {
     this.#opened.add(field);
     this.#sinks.content.noteMarker();
     if (field.role === "toolCalls") yield* this.#readCalls(field, open);
@@ -170,7 +170,7 @@ export class ReplyParser {
     }
   }
 
-  *#readCalls(field: ReplyField, open: Match): Waiting<void> {
+  *#readCalls(field: ReplyField, open: Match): Coroutine<void> {
     const { chars } = this.#input;
     const json = field.dialect && new JsonTracker(field.dialect);
     const close = yield* this.#readBody(field, (at) => json?.push(chars[at] as string), json);
@@ -191,7 +191,7 @@ export class ReplyParser {
   }
 
   /** Passes on each position up to the region's end. Gives the closing match, or undefined if the text ran out. */
-  *#readBody({ close }: ReplyField, read: (at: number) => void, json?: JsonTracker): Waiting<Match | undefined> {
+  *#readBody({ close }: ReplyField, read: (at: number) => void, json?: JsonTracker): Coroutine<Match | undefined> {
     const { chars } = this.#input;
     while (true) {
       if (!close && json?.complete) return { start: this.#at, end: this.#at, groups: {} };
@@ -208,7 +208,7 @@ export class ReplyParser {
   }
 
   /** Gives the longest match at the current position. Without one, there is a character to read or the text has ended. */
-  *#matchHere(delimiters: (Regex | undefined)[]): Waiting<{ index: number; match: Match } | undefined> {
+  *#matchHere(delimiters: (Regex | undefined)[]): Coroutine<{ index: number; match: Match } | undefined> {
     const at = this.#at;
     while (at === this.#input.chars.length && !this.#input.ended) yield;
     let best: { index: number; match: Match } | undefined;

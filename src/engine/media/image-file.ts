@@ -1,4 +1,4 @@
-// Gets an image's bytes, and tells its format. Each error's message goes on from the image's name.
+// Gets an image's bytes, and tells its format. Error messages have no subject: `nameImage` puts the image's name first.
 import { readFile, stat } from "node:fs/promises";
 import { unescape as percentDecode } from "node:querystring";
 import { InputError } from "../../errors.ts";

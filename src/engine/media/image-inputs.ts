@@ -30,7 +30,7 @@ export interface ImageOptions {
   /** Cancels reading and tokenizing. */
   signal?: AbortSignal | undefined;
   /**
-   * Gets every image that is not a data URL, so that no file is read. The message of its `InputError` goes on from
+   * Gets every image that is not a data URL, so that no file is read. The message of its `InputError` is put after
    * the image's name.
    */
   fetchImage?: ((url: string) => Promise<Uint8Array>) | undefined;
@@ -94,7 +94,7 @@ async function copyForTransfer(file: HeldFile, signal: AbortSignal | undefined):
 
 const MAX_SHOWN_PATH = 200;
 
-/** Puts the image's name before a message that goes on from it. */
+/** An image's errors have no subject, as in "is not a regular file". This puts the image's name first. */
 function nameImage({ source, path }: ChatImage, options: ImageOptions, error: unknown): never {
   if (!(error instanceof InputError)) throw error;
   const isPath = typeof source === "string" && !isDataUrl(source) && !options.fetchImage;

@@ -26,7 +26,7 @@ export interface ImagePlan {
   marker?: string;
 }
 
-/** Throws an `InputError` for a size that the model cannot take. The message goes on from the image's name. */
+/** Throws an `InputError` for a size that the model cannot take. Its message is put after the image's name. */
 export type ImageProcessor = (size: PixelSize) => ImagePlan;
 
 type Layout = (size: PixelSize) => Omit<ImagePlan, "filter">;

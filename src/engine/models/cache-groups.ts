@@ -7,7 +7,8 @@ const MAX_PADDING = 1.05;
 
 /**
  * Each group has layers of one shape and one window. The cut is judged by the memory of one context of `sessionLen`,
- * so the longer that is, the more it spares the full-attention layers. For example, 10 full and 52 sliding-window
+ * so a longer context favors less padding in the full-attention groups.
+ * For example, 10 full and 52 sliding-window
  * layers become 2 + 11 groups of up to 5 at 4,096 tokens, and 1 + 6 groups of up to 10 at 131,072.
  */
 export function groupCacheLayers(

@@ -50,7 +50,7 @@ async function dropZeros({ remaining }: StoredTensors, sources: WeightSource[]):
   }
 }
 
-/** What the tensors show, in place of what the config implied. */
+/** Each weight's schemes as its tensors have them. These replace the ones that the config implied. */
 function findSchemes(sources: WeightSource[]): Quantization["schemes"] {
   const distinct = new Map<Weight, Map<string, Scheme | undefined>>();
   for (const source of sources) {

@@ -129,7 +129,7 @@ export class EncoderBuilder extends LayerBuilder {
     this.ops.push({
       kind: "merge",
       out,
-      in: this.settle(x),
+      in: this.flushAdd(x),
       pooledRows: 0,
       shift: undefined,
       gain: undefined,
@@ -148,7 +148,7 @@ export class EncoderBuilder extends LayerBuilder {
       tensor === undefined ? undefined : newVector(role, tensor, x.axes, { isBuffer: true });
     const [shift, gain] = [newBuffer("bias", tensors.shift), newBuffer("norm", tensors.gain)];
     const out = newActivation(x.axes);
-    this.ops.push({ kind: "merge", out, in: this.settle(x), pooledRows: side ** 2, shift, gain, scale });
+    this.ops.push({ kind: "merge", out, in: this.flushAdd(x), pooledRows: side ** 2, shift, gain, scale });
     return out;
   }
 

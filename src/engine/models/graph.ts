@@ -30,8 +30,8 @@ export interface TensorRows {
 export interface Weight {
   type: "weight";
   /**
-   * Decides the formats that it may take. Only `linear` weights and an LM head stay quantized, and an encoder's matrices stay floats. So does
-   * a `plain` matrix, which no linear op multiplies by; if it is stored quantized, it is widened as it is loaded.
+   * Decides the formats that it may take. Only `linear` weights and an LM head stay quantized, and the rest are
+   * dequantized as they load. A `plain` matrix is one that no linear op multiplies by, such as MLA's `kv_b_proj`.
    */
   role: "linear" | "vocab" | "positions" | "router" | "encoder" | "plain" | "norm" | "bias";
   /** Concatenated, as Q, K and V are. */

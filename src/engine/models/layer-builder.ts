@@ -87,21 +87,21 @@ export class LayerBuilder {
 
   /** x += scale * delta. Only a residual that is normalized next takes a scale. */
   add(x: Activation, delta: Activation, { scale = 1 } = {}): Activation {
-    this.settle(x);
+    this.flushAdd(x);
     this.pendingAdds.set(x, { delta, scale });
-    return x.isResidual ? x : this.settle(x);
+    return x.isResidual ? x : this.flushAdd(x);
   }
 
   /** residual = (residual + delta) * the one number in the tensor `scalar`. */
   addThenScale(residual: Activation, delta: Activation, scalar: string): Activation {
     const scale = newVector("norm", scalar, [unsplit(1)], { isBuffer: true });
-    this.ops.push({ kind: "add", residual: this.settle(residual), delta, gain: undefined, scale });
+    this.ops.push({ kind: "add", residual: this.flushAdd(residual), delta, gain: undefined, scale });
     return residual;
   }
 
   /** x *= activation(gate), from the gate's columns that follow the axes `after`. A gate of one column serves for all. */
   gate(x: Activation, gate: Activation, activation: ActivationFunction, after: Axis[] = []): Activation {
-    this.ops.push({ kind: "gate", buffer: this.settle(x), gate: this.settle(gate), after, activation });
+    this.ops.push({ kind: "gate", buffer: this.flushAdd(x), gate: this.flushAdd(gate), after, activation });
     return x;
   }
 
@@ -113,7 +113,7 @@ export class LayerBuilder {
         newVector("bias", tensor, [unsplit(1)], { storedShape: [], isBuffer: true }),
       );
       const after = parts.slice(0, index).flatMap((part) => part.x.axes);
-      this.ops.push({ kind: "copy", out, in: this.settle(x), after, min, max });
+      this.ops.push({ kind: "copy", out, in: this.flushAdd(x), after, min, max });
     }
     return out;
   }
@@ -197,8 +197,8 @@ export class LayerBuilder {
     return out;
   }
 
-  /** Makes the add that waits for a norm of `x`, for another op that reads it. */
-  protected settle(x: Activation): Activation {
+  /** Emits the pending add of `x` as an op of its own, because something other than a norm is about to read `x`. */
+  protected flushAdd(x: Activation): Activation {
     const pending = this.pendingAdds.get(x);
     if (!pending) return x;
     assert(pending.scale === 1, "a scaled add must be followed by a norm");

@@ -131,7 +131,7 @@ export function assignBuffers({ ops }: Graph): { buffers: Activation[]; bufferIn
   return { buffers, bufferIndex };
 }
 
-/** As users are told of them. */
+/** The formats as reports show them. */
 export const describeFormats = ({ weightSummary, cacheFormat }: ModelLayout) => ({
   weightFormat: weightSummary,
   cacheFormat,

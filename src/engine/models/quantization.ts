@@ -59,7 +59,7 @@ export const isByInput = ({ packing }: Scheme): boolean => packing !== "row-majo
 export const suitsFp8Gemm = (scheme: Scheme | undefined): boolean =>
   scheme?.format === "fp8" && scheme.groupSize === null && scheme.activationBits === 8;
 
-/** As users know it. */
+/** Its usual name, such as `awq int4` or `nvfp4`. */
 export function nameScheme(scheme: Scheme): string {
   const { format, packing, groupSize } = scheme;
   if (format === "fp4") return groupSize === MXFP4.groupSize ? "mxfp4" : "nvfp4";

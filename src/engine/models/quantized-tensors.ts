@@ -64,7 +64,7 @@ function takeByInput(
 }
 
 /** A config may not say whether there is one scale for the tensor or one for each output, but their number does. */
-function settleBlocks(
+function inferBlockShape(
   scheme: Scheme,
   scales: StoredTensor | undefined,
   { outputs, experts = 1 }: MatrixRequest,
@@ -82,7 +82,7 @@ export function takeQuantized(tensors: StoredTensors, matrix: MatrixRequest, dec
   const has = (suffix: string) => tensors.remaining.has(name + suffix);
   // Despite its name, a `scale_inv` multiplies.
   const scalesName = name + (["_scale_inv", "_scales"].find(has) ?? "_scale");
-  const scheme = settleBlocks(declared, tensors.remaining.get(scalesName), matrix);
+  const scheme = inferBlockShape(declared, tensors.remaining.get(scalesName), matrix);
   const { format, groupSize, blockRows = 1 } = scheme;
   const groups = Math.ceil(inputs / (groupSize ?? inputs));
 

@@ -1,4 +1,4 @@
-// The format that each weight has in memory, its size there, and how users are told of it.
+// The format that each weight has in memory, its size there, and its name in reports.
 import { findLmHead, isVector, listWeights, type Weight } from "./graph.ts";
 import {
   CODE_BITS,
@@ -18,7 +18,7 @@ export interface WeightFormats {
   weightFormats: Map<Weight, Format>;
   /** The weights that stay as the checkpoint quantized them. */
   packedFormats: Map<Weight, PackedFormat>;
-  /** As users are told of them. */
+  /** For reports, as in `fp8 and bf16`. */
   weightSummary: string;
 }
 

@@ -10,7 +10,7 @@ import { CudaProblem } from "../native/cuda/problem.ts";
 import { createNativeExecutor } from "../native/executor.ts";
 import { optionName } from "../options.ts";
 import { describeEncoder } from "./encoder-model.ts";
-import type { StartMessage, StartOrder, WorkerSetup } from "./messages.ts";
+import type { StartMessage, StartCommand, WorkerSetup } from "./messages.ts";
 import { type Speculation, StepLoop } from "./step-loop.ts";
 
 const port = parentPort as MessagePort;
@@ -19,7 +19,7 @@ const send = (message: StartMessage) => port.postMessage(message);
 const REPORT_INTERVAL_MS = 50;
 let nextReportMs = 0;
 
-function asGpuRefusal(error: unknown): unknown {
+function explainGpuError(error: unknown): unknown {
   if (error instanceof OutOfMemory) return gpuOutOfMemory(error.message);
   if (error instanceof BadArgument)
     return new CudaProblem("the GPU cannot run this model", `The model did not load: ${error.message}.`);
@@ -28,7 +28,7 @@ function asGpuRefusal(error: unknown): unknown {
   return new CudaProblem("the model did not load on the GPU", message);
 }
 
-function asCpuRefusal(error: unknown): unknown {
+function explainCpuError(error: unknown): unknown {
   if (!(error instanceof OutOfMemory)) return error;
   const fix = `Lower ${optionName("cacheMaxEntryCount")}, free some memory, or raise \`ulimit -v\` if it is set.`;
   return new InputError(`The model and its KV cache did not fit in memory: ${error.message}. ${fix}`);
@@ -36,7 +36,7 @@ function asCpuRefusal(error: unknown): unknown {
 
 function onProgress(progress: Progress): void {
   // Throwing frees what has been loaded, as ending the thread from outside would not.
-  if (receiveMessageOnPort(port)) throw new Error("Loading was given up.");
+  if (receiveMessageOnPort(port)) throw new Error("Loading was cancelled.");
   // Each report wakes the main thread, which takes a core from the loading.
   if (!progress.finished && performance.now() < nextReportMs) return;
   nextReportMs = performance.now() + REPORT_INTERVAL_MS;
@@ -90,22 +90,20 @@ function load(setup: WorkerSetup): void {
     const encoder = vision && describeEncoder(graph, vision);
     const maxTokens = setup.maxDraftTokens;
     const speculation = maxTokens ? { maxTokens, vocabSize: graph.vocabSize, draftModel } : undefined;
-    port.once("message", (order: StartOrder) => {
-      if (order.kind === "give-up") for (const each of [executor, draftModel?.executor]) each?.close();
-      else
-        new StepLoop(
-          port,
-          executor,
-          { ...setup, scheduling, vocabulary: order.vocabulary },
-          encoder,
-          speculation,
-        ).listen();
+    port.once("message", (command: StartCommand) => {
+      if (command.kind === "run") {
+        const { vocabulary } = command;
+        new StepLoop(port, executor, { ...setup, scheduling, vocabulary }, encoder, speculation).listen();
+      } else {
+        executor.close();
+        draftModel?.executor.close();
+      }
     });
     send({ kind: "ready", kernels: executor.kernels, scheduling });
   } catch (error) {
     draftModel?.executor.close();
     // An error's class does not survive the trip to another thread.
-    const refusal = gpu ? asGpuRefusal(error) : asCpuRefusal(error);
+    const refusal = gpu ? explainGpuError(error) : explainCpuError(error);
     if (!(refusal instanceof InputError)) throw error;
     send({
       kind: "refused",

@@ -48,8 +48,8 @@ export interface WorkerRequest extends Omit<RequestSpec, "createConstraint"> {
 
 /** To the worker, in arrays: all those of one tick together. */
 export type Command =
-  | { kind: "submit"; submission: WorkerRequest }
-  | { kind: "cancel"; id: number }
+  | { kind: "add"; request: WorkerRequest }
+  | { kind: "abort"; id: number }
   | { kind: "pixels"; job: number; result: DecodeResult }
   | { kind: "warm-up"; grammar: CompiledGrammar }
   | { kind: "stats" }
@@ -62,8 +62,8 @@ export interface Loaded {
   scheduling: SchedulerConfig;
 }
 
-/** The worker's first message is its setup, and this is the second. It may give up at any time, but go on only once the model is loaded. */
-export type StartOrder = { kind: "go-on"; vocabulary: Vocabulary | undefined } | { kind: "give-up" };
+/** Follows the `WorkerSetup`. `close` may come while the model is loading, and `run` only once it has loaded. */
+export type StartCommand = { kind: "run"; vocabulary: Vocabulary | undefined } | { kind: "close" };
 
 /** From the worker, until the model is loaded. */
 export type StartMessage =
@@ -77,7 +77,7 @@ export type StartMessage =
 export type DecodeMessage =
   { kind: "decode"; job: number; id: number; image: number } | { kind: "cancel-decode"; job: number };
 
-/** From the worker, afterwards. Each `stats` and `reset` command gets one `answer`, in order. */
+/** From the worker, afterwards. Each `stats` and `reset` command gets one `stats` message, in order. */
 export type LoopMessage =
   | DecodeMessage
   | { kind: "report"; report: StepReport; stats: SchedulerStats }

@@ -4,7 +4,7 @@ import type { ProgressListener } from "../../progress.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
 import { startThread } from "../threads.ts";
-import type { Loaded, StartMessage, StartOrder, WorkerSetup } from "./messages.ts";
+import type { Loaded, StartMessage, StartCommand, WorkerSetup } from "./messages.ts";
 
 function whenLoaded(worker: Worker, onProgress: ProgressListener | undefined): Promise<Loaded> {
   return new Promise((resolve, reject) => {
@@ -25,24 +25,24 @@ function whenLoaded(worker: Worker, onProgress: ProgressListener | undefined): P
 /** Starts the engine thread, and waits until it has loaded the model. If that fails, the thread has ended. */
 export async function startWorker(
   setup: WorkerSetup,
-  comingVocabulary: Promise<Vocabulary | undefined>,
+  pendingVocabulary: Promise<Vocabulary | undefined>,
   onProgress: ProgressListener | undefined,
 ): Promise<{ worker: Worker } & Loaded> {
   const worker = startThread("engine");
   worker.postMessage(setup);
-  const order = (message: StartOrder) => worker.removeAllListeners("message").postMessage(message);
+  const send = (message: StartCommand) => worker.removeAllListeners("message").postMessage(message);
   const exited = new Promise<number>((resolve) => worker.once("exit", resolve));
   const lost = new Promise<never>((_, reject) => {
     worker.once("error", reject);
     void exited.then((code) => reject(new Error(`The engine's thread exited with code ${code} while loading.`)));
   });
   try {
-    const ready = Promise.all([whenLoaded(worker, onProgress), comingVocabulary]);
+    const ready = Promise.all([whenLoaded(worker, onProgress), pendingVocabulary]);
     const [{ kernels, scheduling }, vocabulary] = await Promise.race([ready, lost]);
-    order({ kind: "go-on", vocabulary });
+    send({ kind: "run", vocabulary });
     return { worker, kernels, scheduling };
   } catch (error) {
-    order({ kind: "give-up" });
+    send({ kind: "close" });
     await exited;
     throw error;
   }

@@ -143,10 +143,10 @@ export class StepLoop {
   handleCommands(commands: readonly Command[]): boolean {
     for (const command of commands) {
       switch (command.kind) {
-        case "submit":
-          this.#addRequest(command.submission);
+        case "add":
+          this.#addRequest(command.request);
           break;
-        case "cancel":
+        case "abort":
           this.#scheduler.abort(command.id);
           break;
         case "pixels":

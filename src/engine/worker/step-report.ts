@@ -16,7 +16,7 @@ interface FinishedChoice {
 /** What one step produced, for all requests. The arrays are flat, because objects are slow to copy between threads. */
 export interface StepReport {
   /** The choices that were admitted, and when, by `processTimeMs`. */
-  starts: { id: number; timeMs: number }[];
+  scheduled: { id: number; timeMs: number }[];
   /** For each prompt token that was scored: the request's id, the token's, and then as in `logprobs` after the row. */
   promptLogprobs: number[];
   /** These three arrays have a row for each token. */
@@ -26,14 +26,14 @@ export interface StepReport {
   /** For each row that has log-probabilities: the row, the token's own, a count, and that many pairs of id and value. */
   logprobs: number[];
   /** To be handled after the rows. */
-  endings: FinishedChoice[];
+  finished: FinishedChoice[];
 }
 
 /** A clock that is the same on every thread, which `performance.now()` need not be. */
 export const processTimeMs = () => Number(process.hrtime.bigint()) / 1e6;
 
 function createEmptyReport(): StepReport {
-  return { starts: [], promptLogprobs: [], ids: [], tokenIds: [], texts: [], logprobs: [], endings: [] };
+  return { scheduled: [], promptLogprobs: [], ids: [], tokenIds: [], texts: [], logprobs: [], finished: [] };
 }
 
 function writeLogprobs(values: number[], { chosen, top }: NonNullable<SampledToken["logprobs"]>): void {
@@ -64,7 +64,7 @@ export class StepReporter implements SchedulerListener {
   }
 
   onStart(id: number): void {
-    this.#report.starts.push({ id, timeMs: processTimeMs() });
+    this.#report.scheduled.push({ id, timeMs: processTimeMs() });
   }
 
   onPromptToken(id: number, { tokenId, logprobs }: SampledToken): void {
@@ -91,14 +91,14 @@ export class StepReporter implements SchedulerListener {
   }
 
   onEnd(id: number, outcome: Outcome, cachedTokens: number): void {
-    this.#report.endings.push({ id, outcome, text: this.#detokenizers.get(id)?.finish() ?? "", cachedTokens });
+    this.#report.finished.push({ id, outcome, text: this.#detokenizers.get(id)?.finish() ?? "", cachedTokens });
     this.#detokenizers.delete(id);
   }
 
   /** Returns what has happened since the last call, or undefined if nothing has. */
   takeReport(): StepReport | undefined {
     const report = this.#report;
-    if (report.starts.length + report.promptLogprobs.length + report.ids.length + report.endings.length === 0)
+    if (report.scheduled.length + report.promptLogprobs.length + report.ids.length + report.finished.length === 0)
       return undefined;
     this.#report = createEmptyReport();
     return report;

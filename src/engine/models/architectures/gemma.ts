@@ -131,7 +131,7 @@ export const gemma2: Architecture = {
 export function buildGemma3(g: GraphBuilder, given: Config, bidirectional = false): Graph {
   const config = given.withDefaults({ ...GEMMA_DEFAULTS, vocab_size: 262_208 });
   const capKey = "attn_logit_softcapping";
-  // transformers ignores it and vLLM applies it, so there is no telling what the model was trained with.
+  // transformers ignores it and vLLM applies it, so it is unknown which of them matches the training.
   if (config.has(capKey)) throw config.refusal(capKey, "Gemma 3 has no cap on attention scores");
   const shape = readGemmaShape(config, { period: config.size("sliding_window_pattern", 6), window: 4096 });
   const { headSize, epsilon } = shape;

@@ -41,7 +41,7 @@ function noDevice(): CudaProblem {
   });
 }
 
-/** Held for good: koffi unloads a library once it is collected, and this one has threads of its own after `cuInit`. */
+/** Never released: koffi unloads a library once it is collected, and this one has threads of its own after `cuInit`. */
 let loaded: ReturnType<typeof koffi.load> | undefined;
 
 function loadDriver() {

@@ -5,7 +5,7 @@ export const TOO_LITTLE_MEMORY = "too little GPU memory";
 /** Why the GPU cannot be used. The message gives the cause and the fix; `summary` is the cause in a few words. */
 export class CudaProblem extends InputError {
   readonly summary: string;
-  /** There is no GPU to speak of, so running on the CPU surprises nobody. */
+  /** The machine has no GPU, or the user has hidden it, so the fallback to the CPU needs no notice. */
   readonly expected: boolean;
 
   constructor(summary: string, message: string, { expected = false } = {}) {
