@@ -5,6 +5,7 @@ import { pathToFileURL } from "node:url";
 import { afterAll, beforeEach, expect, onTestFinished, test } from "vitest";
 import { prepareEngine } from "../../src/engine/loader.ts";
 import type { ChatMessage } from "../../src/index.ts";
+import { LIMITS } from "../../src/server/limits.ts";
 import { jsonLines } from "../../src/server/log.ts";
 import type { ServerOptions } from "../../src/server/server.ts";
 import { dataUrl, drawPng, imagePath, readImage } from "../support/images.ts";
@@ -74,6 +75,14 @@ test("data URLs give the library's answer, and usage and /tokenize count the ima
   expect(await engine.countTokens(prompt)).toBe(promptTokens);
   const { tokens } = await (await server.post("/tokenize", { messages: chat(...urls) })).json();
   expect(tokens).toEqual(answer.prompt_token_ids);
+});
+
+test("/tokenize limits a chat's text, and does not count a data URL as text", async () => {
+  const tokenize = async (messages: unknown) => (await server.post("/tokenize", { messages })).json();
+  const padded = dataUrl(Buffer.concat([PNG, Buffer.alloc(LIMITS.tokenizedText)]));
+  expect(await tokenize(chat(padded))).toEqual(await tokenize(chat(dataUrl(PNG))));
+  const content = [{ type: "text", text: "a".repeat(LIMITS.tokenizedText) }];
+  expect((await tokenize([{ role: "user", content }])).error.message).toMatch(/^messages has .* limit is 1000000/);
 });
 
 test("the engine's limits are named as flags", async () => {

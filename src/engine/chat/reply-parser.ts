@@ -1,7 +1,7 @@
 // Splits a reply into answer, reasoning and tool calls as its tokens arrive, following a response template.
 import type { TokenizerInfo } from "../text/vocabulary.ts";
 import { JsonTracker } from "./json.ts";
-import { type Match, Matcher, mayStartWith, type Regex, type Coroutine } from "./regex.ts";
+import { type Coroutine, type Match, Matcher, mayStartWith, type Regex } from "./regex.ts";
 import type { ReplyField } from "./response-template.ts";
 import { toToolCalls } from "./tool-calls.ts";
 import type { ReplyParts, Tool, ToolCall } from "./types.ts";

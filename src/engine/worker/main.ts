@@ -10,7 +10,7 @@ import { CudaProblem } from "../native/cuda/problem.ts";
 import { createNativeExecutor } from "../native/executor.ts";
 import { optionName } from "../options.ts";
 import { describeEncoder } from "./encoder-model.ts";
-import type { StartMessage, StartCommand, WorkerSetup } from "./messages.ts";
+import type { StartCommand, StartMessage, WorkerSetup } from "./messages.ts";
 import { type Speculation, StepLoop } from "./step-loop.ts";
 
 const port = parentPort as MessagePort;

@@ -4,7 +4,7 @@ import type { ProgressListener } from "../../progress.ts";
 import { CudaProblem } from "../native/cuda/problem.ts";
 import type { Vocabulary } from "../text/vocabulary.ts";
 import { startThread } from "../threads.ts";
-import type { Loaded, StartMessage, StartCommand, WorkerSetup } from "./messages.ts";
+import type { Loaded, StartCommand, StartMessage, WorkerSetup } from "./messages.ts";
 
 function whenLoaded(worker: Worker, onProgress: ProgressListener | undefined): Promise<Loaded> {
   return new Promise((resolve, reject) => {

@@ -17,7 +17,7 @@ import type { Caller } from "../request.ts";
 import type { Service } from "../service.ts";
 import { Inference } from "./inference.ts";
 import { checkTensorParameters, readRows } from "./inputs.ts";
-import { checkModel, modelConfig, modelIndex, modelMetadata, SERVER_METADATA, serves, MODEL_VERSION } from "./model.ts";
+import { checkModel, MODEL_VERSION, modelConfig, modelIndex, modelMetadata, SERVER_METADATA, serves } from "./model.ts";
 
 const NAME = "triton-grpc";
 

@@ -347,8 +347,10 @@ test.each([
 ])("a bare argument takes its type through the reference %s", ($ref, definitions) => {
   const parameters = { ...definitions, properties: { zip: { $ref } } };
   const tools = [{ type: "function" as const, function: { name: "get_weather", parameters } }];
-  const format = new ReplyFormat({ chatTemplateText: "", responseTemplate: null }, CODER);
-  const spec = format.describe({ text: "", continued: undefined }, { withCalls: true, constrained: false });
-  const { calls } = parseReply({ ...spec, tools }, coderCall("<parameter=zip>\n90210\n</parameter>\n"), "");
+  const { calls } = parseReply(
+    { ...describeReply(CODER), tools },
+    coderCall("<parameter=zip>\n90210\n</parameter>\n"),
+    "",
+  );
   expect(calls).toEqual([["get_weather", { zip: "90210" }]]);
 });
