@@ -219,6 +219,7 @@ const FAMILIES: Record<VisionFamily, { layOut(vision: Vision, config: Config): L
   llava: { layOut: layOutLlava, resample: 3 },
   internvl: { layOut: layOutInternVl, resample: 3 },
   qwen2_vl: { layOut: layOutQwen, resample: 3 },
+  qwen3_vl: { layOut: layOutQwen, resample: 3 },
   gemma3: { layOut: layOutGemma3, resample: 2 },
   gemma4: { layOut: layOutGemma4, resample: 3 },
 };

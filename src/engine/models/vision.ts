@@ -2,8 +2,8 @@
 import { NO_PATCH, type PieceLayout } from "../executor.ts";
 import type { PieceSize } from "./encoder-plan.ts";
 
-/** The model types that share an image processor and a prompt format count as one. */
-export type VisionFamily = "idefics3" | "llava" | "internvl" | "qwen2_vl" | "gemma3" | "gemma4";
+/** Which of transformers' processors prepares the images and their place in the prompt. */
+export type VisionFamily = "idefics3" | "llava" | "internvl" | "qwen2_vl" | "qwen3_vl" | "gemma3" | "gemma4";
 
 export interface Vision {
   family: VisionFamily;

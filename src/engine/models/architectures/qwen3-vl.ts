@@ -79,7 +79,7 @@ export function addQwen3Encoder(
   return {
     decoder,
     encoder: { ops: e.output(project(x, "visual.merger")), maxRows },
-    vision: { ...vision, positionTable },
+    vision: { ...vision, family: "qwen3_vl", positionTable },
   };
 }
 
