@@ -1,6 +1,7 @@
 import { afterAll, beforeAll, expect, test } from "vitest";
 import { InProcessTarget } from "../../../src/bench/targets/in-process.ts";
 import { InputError } from "../../../src/errors.ts";
+import { VERSION } from "../../../src/version.ts";
 import { Shell } from "../../cli/support.ts";
 import { scriptedGrpcServer } from "../../server/grpc-support.ts";
 import { type TinyServer, tinyServer } from "../../server/support.ts";
@@ -94,7 +95,7 @@ test("stress needs only a grpc URL", async () => {
 
 test("the server gives its version, and the id of a request", async () => {
   const { server: found, send } = await reach(`${server.url}/v1/completions`, { endpoint });
-  expect([found.version, (await send()).requestId]).toEqual(["0.0.0", expect.stringMatching(/\w{8}/)]);
+  expect([found.version, (await send()).requestId]).toEqual([VERSION, expect.stringMatching(/\w{8}/)]);
 });
 
 test("a request to the in-process engine can be cancelled", async () => {
