@@ -93,7 +93,16 @@ export const CHATS = [
   "What is the difference between a process and a thread?",
   "Tell me a short story about a lighthouse keeper.",
   "How do I cook rice without a rice cooker?",
+  "What should I see on a weekend in Lisbon?",
+  "Explain what a database index is for.",
+  "Write a thank-you note to a teacher who is retiring.",
+  "Is it better to rent or to buy a home?",
+  "Why did the Roman Empire fall?",
+  "My laptop has become slow. What can I do?",
 ];
+
+/** Long enough for an engine to compile its hot code, and to learn what its steps cost. */
+export const WARM_UP = { prompt: "Describe a walk along a river.", tokens: 64 };
 
 const TOPICS = `inflation vaccines tides chess recycling jazz volcanoes democracy photosynthesis encryption sourdough gravity
   insurance origami glaciers antibiotics sonnets batteries migration compilers meditation rainbows mortgages evolution

@@ -9,16 +9,20 @@ import { llamaCpp } from "../engines/llama-cpp.ts";
 import { llmbench } from "../engines/llmbench.ts";
 import { launchServer } from "../engines/process.ts";
 import { bestSetting } from "../settings.ts";
-import { BATCH_CHATS, CHATS, CODE_EDITS } from "../speculation-prompts.ts";
+import { BATCH_CHATS, CHATS, CODE_EDITS, WARM_UP } from "../speculation-prompts.ts";
 import type { Round, Row } from "../table.ts";
 import type { Section } from "./section.ts";
 
 const LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct";
 const CONTEXT = 768;
+/** Every row starts with llmbench, with drafts and then without. */
+const OWN_ENTRANTS = 2;
 /** An answer that reaches this has most likely fallen into a loop. */
 const MAX_TOKENS = 400;
 const BATCH_TOKENS = 32;
-const BATCH_ROUNDS = 2;
+const BATCH_ROUNDS = 3;
+/** The larger model is slower, so its sample is smaller. */
+const LARGER_MODEL_TOKENS = 300;
 
 /** llama.cpp's fastest n-gram drafts for each kind of text, of nine or more settings tried on SmolLM2-135M. */
 const LLAMA_DRAFTS = {
@@ -26,7 +30,7 @@ const LLAMA_DRAFTS = {
   chat: "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3",
 };
 
-export interface Workload {
+interface Workload {
   name: string;
   prompts: string[];
   temperature: number;
@@ -35,15 +39,15 @@ export interface Workload {
   enoughTokens?: number;
 }
 
-export const WORKLOADS = {
-  code: { name: "Code edits", prompts: CODE_EDITS, temperature: 0, llamaDrafts: LLAMA_DRAFTS.code, enoughTokens: 600 },
-  chat: { name: "Greedy chat", prompts: CHATS, temperature: 0, llamaDrafts: LLAMA_DRAFTS.chat, enoughTokens: 600 },
+const WORKLOADS = {
+  code: { name: "Code edits", prompts: CODE_EDITS, temperature: 0, llamaDrafts: LLAMA_DRAFTS.code, enoughTokens: 800 },
+  chat: { name: "Greedy chat", prompts: CHATS, temperature: 0, llamaDrafts: LLAMA_DRAFTS.chat, enoughTokens: 1500 },
   sampled: {
     name: "Chat at temperature 0.8",
     prompts: CHATS,
     temperature: 0.8,
     llamaDrafts: LLAMA_DRAFTS.chat,
-    enoughTokens: 400,
+    enoughTokens: 600,
   },
   batch: {
     name: `${BATCH_CHATS.length} chats at once`,
@@ -53,7 +57,7 @@ export const WORKLOADS = {
   },
 } satisfies Record<string, Workload>;
 
-export interface Entrant {
+interface Entrant {
   setting: string;
   command(port: number): Command;
 }
@@ -90,7 +94,10 @@ async function chat(url: string, content: string, temperature: number, maxTokens
   return { ...answer, decodeMs: performance.now() - firstMs };
 }
 
-/** The servers take turns on each prompt, as the machine drifts. Only answers that end by themselves count. */
+/**
+ * The servers take turns on each prompt, as the machine drifts. A prompt counts only if the first server's answer ends
+ * by itself. Another engine's answer may differ, and is left out if it does not end.
+ */
 async function decodeAlone(urls: string[], { prompts, temperature, enoughTokens = 0 }: Workload): Promise<Answer[][]> {
   const answers = urls.map((): Answer[] => []);
   for (const prompt of prompts) {
@@ -104,6 +111,11 @@ async function decodeAlone(urls: string[], { prompts, temperature, enoughTokens 
   return answers;
 }
 
+/** Tokens a second, or NaN without an answer. */
+function measureDecode(answers: Answer[]): number {
+  return (1000 * sum(answers.map(({ tokens }) => tokens - 1))) / sum(answers.map(({ decodeMs }) => decodeMs));
+}
+
 async function measureBatch(url: string, { prompts, temperature }: Workload, round: number): Promise<number> {
   const began = performance.now();
   const answers = await Promise.all(
@@ -112,28 +124,31 @@ async function measureBatch(url: string, { prompts, temperature }: Workload, rou
   return (1000 * sum(answers.map(({ tokens }) => tokens))) / (performance.now() - began);
 }
 
-/** Each workload gets fresh servers, so none can draft from an answer that it gave before. `own` of them are ours. */
-export async function measureRow(name: string, work: Workload, entrants: Entrant[], own: number): Promise<Row> {
+/** Each workload gets fresh servers, so none can draft from an answer that it gave before. */
+async function measureRow(name: string, work: Workload, entrants: Entrant[]): Promise<Row> {
   const servers: Awaited<ReturnType<typeof launchServer>>[] = [];
   const rounds: Round[] = [];
   try {
     for (const { command } of entrants) servers.push(await launchServer(command));
     const urls = servers.map(({ url }) => url);
-    for (const url of urls) await chat(url, "Count to ten.", 0, 8);
+    for (const url of urls) await chat(url, WARM_UP.prompt, work.temperature, WARM_UP.tokens);
     if (work.enoughTokens === undefined) {
       for (let round = 0; round < BATCH_ROUNDS; round++) {
         const metrics: number[] = [];
-        for (const url of urls) metrics.push(await measureBatch(url, work, round));
+        // The order alternates, so that the machine's drift favours no engine.
+        for (const [index, url] of round % 2 ? [...urls.entries()].reverse() : urls.entries()) {
+          metrics[index] = await measureBatch(url, work, round);
+        }
         rounds.push({ metrics });
       }
     } else {
       const answers = await decodeAlone(urls, work);
-      const texts = answers.slice(0, own).map((list) => list.map(({ text }) => text).join());
+      const texts = answers.slice(0, OWN_ENTRANTS).map((list) => list.map(({ text }) => text).join());
       if (new Set(texts).size > 1) throw new Error(`Speculation changed an answer in "${name}".`);
-      const speed = (list: Answer[]) =>
-        (1000 * sum(list.map(({ tokens }) => tokens - 1))) / sum(list.map(({ decodeMs }) => decodeMs));
-      rounds.push({ metrics: answers.map(speed) });
-      note(`${name}: tokens in each answer: ${answers.map((list) => list.map(({ tokens }) => tokens)).join("; ")}`);
+      rounds.push({ metrics: answers.map(measureDecode) });
+      for (const list of answers) {
+        note(`${name}: ${list.map((each) => `${each.tokens} at ${measureDecode([each]).toFixed(0)}/s`).join(", ")}`);
+      }
     }
   } finally {
     for (const { stop } of servers) await stop();
@@ -142,7 +157,7 @@ export async function measureRow(name: string, work: Workload, entrants: Entrant
   return { name, rounds, settings: entrants.map(({ setting }) => setting) };
 }
 
-export async function enter(engine: Engine, work: Workload, flags = ""): Promise<Entrant> {
+async function enter(engine: Engine, work: Workload, flags = ""): Promise<Entrant> {
   const slots = work.enoughTokens === undefined ? work.prompts.length : 1;
   // Verifying a draft is a small batch, which may be fastest in another format than a single token is.
   const setting = await bestSetting(engine, slots > 1 || flags ? { batch: 1 } : { single: 1 });
@@ -156,13 +171,13 @@ export async function enter(engine: Engine, work: Workload, flags = ""): Promise
 }
 
 /** The subject drafts for a larger model of its family. */
-export async function measureDraftModel(subject: ModelUnderTest, work: Workload): Promise<Row> {
+async function measureDraftModel(subject: ModelUnderTest, work: Workload): Promise<Row> {
   const model = await openModel(LARGER_MODEL);
   await model.fetchCheckpoint();
   const larger = { ...subject, name: model.name, folder: model.tokenizerFolder as string };
   const engines = [llmbench(larger, "", { specModel: subject.folder }), llmbench(larger)];
   const entrants = await Promise.all(engines.map((engine) => enter(engine, work)));
-  return measureRow(`${work.name}, 360M with a draft model`, { ...work, enoughTokens: 150 }, entrants, 2);
+  return measureRow(`${work.name}, 360M with a draft model`, { ...work, enoughTokens: LARGER_MODEL_TOKENS }, entrants);
 }
 
 export const speculation: Section = async (setup) => {
@@ -173,7 +188,7 @@ export const speculation: Section = async (setup) => {
   for (const work of Object.values(WORKLOADS)) {
     const entrants = await Promise.all(ours.map((engine) => enter(engine, work)));
     if (llama) entrants.push(await enter(llama, work, work.llamaDrafts), await enter(llama, work));
-    rows.push(await measureRow(work.name, work, entrants, ours.length));
+    rows.push(await measureRow(work.name, work, entrants));
   }
   if (subject.name.includes("SmolLM2-135M")) {
     for (const work of [WORKLOADS.code, WORKLOADS.chat]) {
