@@ -36,14 +36,15 @@ export function planDraftModel(
   const layout = layOutModel(checkpoint, { dtype, quantize, sessionLen }, backend === "cuda");
   const weightBytes = countWeightBytes(layout);
   const budget = MAX_CACHE_SHARE * Math.max(freeBytes - weightBytes, 0);
-  const fit = (most: number, bytes: number, each: number) => Math.max(1, Math.min(most, Math.floor(bytes / each)));
+  const countFitting = (most: number, bytes: number, each: number) =>
+    Math.max(1, Math.min(most, Math.floor(bytes / each)));
 
   const maxPositions = Math.min(sessionLen, checkpoint.maxPositions);
   const stateBytes = 2 * countStateBytes(layout);
-  const maxSequences = fit(Math.min(maxBatchSize, MAX_SEQUENCES[backend]), budget / 2, stateBytes || 1);
+  const maxSequences = countFitting(Math.min(maxBatchSize, MAX_SEQUENCES[backend]), budget / 2, stateBytes || 1);
   const groupCount = layout.cacheGroups.length;
   const blockBytes = groupCount * countBlockBytes(layout, blockSize);
-  const blocks = fit(
+  const blocks = countFitting(
     maxSequences * Math.ceil(maxPositions / blockSize),
     budget - maxSequences * stateBytes,
     blockBytes,
@@ -66,7 +67,7 @@ export function planDraftModel(
       isRecurrent,
       maxLag,
       catchUpTokens,
-      costShare: Math.min(weightBytes / countWeightBytes(target), 0.5),
+      costRatio: Math.min(weightBytes / countWeightBytes(target), 0.5),
     },
     stateSlots: isRecurrent ? 2 * maxSequences : 0,
     limits: { maxStepTokens, maxSequences, maxSamples: maxSequences, maxPositions, cudaGraphs: !options.eager },

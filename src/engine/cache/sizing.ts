@@ -33,7 +33,7 @@ const MIN_SPARE_ENCODER_SLOTS = 4096;
 const CPU_PREFIX_CACHE = { share: 0.25, maxBytes: 4 * 2 ** 30, maxTokens: 2 ** 18 };
 /** Default bounds on the snapshots of recurrent state. One chat keeps about four, and a GPU's pool has room for more. */
 const SNAPSHOTS = { min: 4, max: 1024 };
-/** What the prefix cache keeps of a long prompt in each sliding-window layer, beside its last window. It is about so much. */
+/** About how much of a long prompt the prefix cache keeps in each sliding-window layer, beside its last window. */
 const CACHED_WINDOW_TOKENS = 8192;
 /** The threads' heaps and the CPU's workspace. */
 const CPU_RUNTIME_BYTES = 250e6;

@@ -78,8 +78,7 @@ export class StatePool {
   /** Prefers a slot that has been used before, because touching a new one makes the process grow. */
   allocate(): StateSlot {
     if (this.#used === this.#slotCount) assert(this.#evictFor("turn"), "the state pool is exhausted");
-    const index = this.#freed.length > 0 ? undefined : this.#firstUnused++;
-    const slot = index === undefined ? (this.#freed.pop() as StateSlot) : createSlot(index);
+    const slot = this.#freed.pop() ?? createSlot(this.#firstUnused++);
     slot.refCount = 1;
     slot.isReadable = false;
     this.#held++;

@@ -69,7 +69,8 @@ class BadWords {
     for (const word of words) {
       const secondLast = word.at(-2);
       if (secondLast === undefined) this.#singleTokens.push(...word);
-      else if (!this.#bySecondLastToken.get(secondLast)?.push(word)) this.#bySecondLastToken.set(secondLast, [word]);
+      else if (this.#bySecondLastToken.has(secondLast)) this.#bySecondLastToken.get(secondLast)?.push(word);
+      else this.#bySecondLastToken.set(secondLast, [word]);
     }
   }
 

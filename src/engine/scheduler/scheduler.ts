@@ -101,7 +101,12 @@ export class Scheduler {
   #isAdmissionPaused = false;
   #awaitsPixels = false;
 
-  constructor(config: SchedulerConfig, listener: SchedulerListener, vision?: VisionSetup, drafts?: SpeculationSetup) {
+  constructor(
+    config: SchedulerConfig,
+    listener: SchedulerListener,
+    vision?: VisionSetup,
+    speculation?: SpeculationSetup,
+  ) {
     const { blockSize, longRopeAfter = Number.POSITIVE_INFINITY, maxImageSpan, stateSlots } = config;
     const groups = layOutGroups(config);
     const hasSlidingWindow = groups.some(({ window }) => window !== null);
@@ -115,7 +120,8 @@ export class Scheduler {
     this.#context = { pool, states, groups, blockSize, hasSlidingWindow, longRopeAfter, maxImageSpan };
     this.#admission = new Admission(config, this.#context, this.#running);
     this.#encoder = vision && new EncoderScheduler(config, vision);
-    this.#speculator = drafts && new Speculator(drafts, (request) => this.#admission.predictRemaining(request));
+    this.#speculator =
+      speculation && new Speculator(speculation, (request) => this.#admission.predictRemaining(request));
     this.#freeBatchSlots = batchSlots(config);
   }
 
@@ -322,7 +328,7 @@ export class Scheduler {
     return true;
   }
 
-  /** Preempts the youngest requests until the pools have so much. Returns false if that reaches `request` itself. */
+  /** Preempts the youngest requests until these blocks and slots are available. Returns false if that reaches `request` itself. */
   #preemptUntilAvailable(blocks: number, stateSlots: number, request: Request): boolean {
     while (blocks > this.#pool.available || stateSlots > (this.#states?.available ?? 0)) {
       const youngest = this.#running.last as Request;
@@ -343,7 +349,7 @@ export class Scheduler {
     this.#counters.preemptions++;
   }
 
-  /** In tokens. There is no telling how long an image takes to decode, so a prefill that waits for one counts as endless. */
+  /** In tokens. An image's decode time is unknown, so a prefill that waits for one counts as infinite. */
   #estimatePrefillCost(request: Request): number {
     if (this.#encoder?.lacksPixels(request)) return Number.POSITIVE_INFINITY;
     return request.sequences[0].uncomputed + (this.#encoder?.estimateCost(request) ?? 0);
@@ -432,7 +438,7 @@ export class Scheduler {
     else if (beamSearch.addSample(request.sequences.indexOf(sequence), sample)) this.#advanceBeams(request, beamSearch);
   }
 
-  /** If the token just sampled is the draft's next, the sample after that draft token is what the next step would give. */
+  /** Accepts each draft token that equals the token just sampled. The sample after it is then what a later step would give. */
   #verifyDraft(request: Request, sequence: Sequence, draft: readonly number[], samples: readonly Sample[]): void {
     for (const [at, sample] of samples.entries()) {
       if (request.status === "finished" || sequence.tokens[sequence.length - 1] !== draft[at]) break;

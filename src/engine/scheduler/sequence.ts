@@ -15,6 +15,9 @@ export interface SequenceContext extends KvCache, ImageSpanConfig {
 /** Sliding windows stay cached at every position up to this one, which covers most system prompts. */
 const ALWAYS_CACHED_TOKENS = 2048;
 
+/** A draft runs in one chunk, so a sliding-window table gets blocks for all of it, however far past its window. */
+const DRAFT_CHUNK_BLOCKS = Number.POSITIVE_INFINITY;
+
 /** A prompt with the tokens generated after it, and a block table for each cache group. */
 export class Sequence {
   /** Valid up to `length`. A draft follows that, until it is verified. */
@@ -124,7 +127,8 @@ export class Sequence {
     const { pool, states, blockSize } = this.#context;
     return findLargestFit(Math.min(count, states?.available ?? count), (length) => {
       const blockCount = Math.ceil((this.length + length) / blockSize);
-      return this.tables.reduce((sum, table) => sum + table.countMissing(blockCount, length), 0) <= pool.available;
+      const missing = this.tables.reduce((sum, table) => sum + table.countMissing(blockCount, DRAFT_CHUNK_BLOCKS), 0);
+      return missing <= pool.available;
     });
   }
 
@@ -133,7 +137,7 @@ export class Sequence {
     const end = this.length + draft.length;
     this.#growTokens(end);
     this.tokens.set(draft, this.length);
-    for (const table of this.tables) table.allocate(Math.ceil(end / this.#context.blockSize), draft.length);
+    for (const table of this.tables) table.allocate(Math.ceil(end / this.#context.blockSize), DRAFT_CHUNK_BLOCKS);
   }
 
   /** The token that was just appended is the draft's next, so the step has computed it already. */

@@ -6,7 +6,7 @@ const MAX_LOGIT = 6;
 const toLogit = (probability: number) =>
   Math.max(-MAX_LOGIT, Math.min(Math.log(probability / (1 - probability)), MAX_LOGIT));
 
-/** What requests of one kind, greedy or sampled, have shown of a proposer's guesses. */
+/** Platt scaling of a proposer's probabilities. Greedy requests share one, and sampled requests another. */
 export class Calibration {
   slope = 1;
   bias = 0;

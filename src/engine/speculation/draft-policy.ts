@@ -1,12 +1,12 @@
-import type { Prices } from "./proposer.ts";
+import type { Costs } from "./proposer.ts";
 import { StepCost, type StepShape } from "./step-cost.ts";
 
 /** Each step adds this share of its time to the credit, so that speculation which has lost is tried again. */
 const TRIAL_SHARE = 0.005;
-/** In plain steps: the credit at first, what ends a pause, and its bounds. One interrupted step must not stop drafts for long. */
+/** In plain steps. A pause ends at `resume`. The floor keeps one interrupted step from pausing drafts for long. */
 const CREDIT = { initial: 1.25, resume: 0.25, min: -1, max: 8 };
-/** The weight of the latest step in the running share of time saved, and where that share starts. */
-const SAVING_WEIGHT = 1 / 24;
+/** The share of time saved is an exponential moving average. These are the latest step's weight, and its first value. */
+const SAVING_EMA_WEIGHT = 1 / 24;
 const INITIAL_SAVING = 0.15;
 /** Catching up on a request may always take this share of the time that the request has left. */
 const MIN_CATCH_UP_SHARE = 0.01;
@@ -53,7 +53,7 @@ export class DraftPolicy {
     return this.#cost.fixedMs;
   }
 
-  findPrices(sequences: number): Prices {
+  estimateCosts(sequences: number): Costs {
     this.#cost.resize(sequences);
     const { plainMs, rowMs } = this.#cost;
     // An accepted token spares a later one, which speculation would have made cheaper too.
@@ -64,16 +64,16 @@ export class DraftPolicy {
   /** The most draft tokens in a step. A row's cost is not trusted far beyond the sizes at which it was measured. */
   findTokenLimit(sequences: number): number {
     const { plainMs, rowMs } = this.#cost;
-    const measured = Math.max(2 * this.#mostDraftTokens, sequences);
-    return Math.min(Math.ceil((this.#credit * plainMs) / rowMs), measured);
+    const trusted = Math.max(2 * this.#mostDraftTokens, sequences);
+    return Math.min(Math.ceil((this.#credit * plainMs) / rowMs), trusted);
   }
 
   /** The most time that is worth spending to start drafting for a request that has `remaining` tokens to go. */
-  findCatchUpMs({ tokenMs }: Prices, remaining: number): number {
+  findCatchUpMs({ tokenMs }: Costs, remaining: number): number {
     return Math.max(this.#saving, MIN_CATCH_UP_SHARE) * tokenMs * remaining;
   }
 
-  /** `ms` is the whole time since the step before it ended. */
+  /** `ms` runs from the end of the previous step to the end of this one. */
   observeDecode(outcome: StepOutcome, ms: number): void {
     const { sequences, draftTokens, waited, acceptedTokens, catchUpMs, proposeMs } = outcome;
     const stepMs = ms - catchUpMs - proposeMs;
@@ -86,7 +86,7 @@ export class DraftPolicy {
     const stepsSaved = acceptedTokens / sequences;
     const saved = stepsSaved - (this.#cost.estimateExtraMs(outcome) + proposeMs) / plainMs;
     if (outcome.proposed || waited)
-      this.#saving += SAVING_WEIGHT * (Math.max(saved / (1 + stepsSaved), -1) - this.#saving);
+      this.#saving += SAVING_EMA_WEIGHT * (Math.max(saved / (1 + stepsSaved), -1) - this.#saving);
     this.#credit = Math.max(CREDIT.min, Math.min(this.#credit + TRIAL_SHARE + saved, CREDIT.max));
     this.#isPaused = this.#credit <= (this.#isPaused ? CREDIT.resume : 0);
     this.#mostDraftTokens = Math.max(this.#mostDraftTokens, draftTokens);

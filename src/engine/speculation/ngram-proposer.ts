@@ -1,29 +1,78 @@
+/**
+ * Drafts from the request's own context. Three sources vote on each token:
+ *
+ * - Prompt lookup: what followed the last tokens when they occurred before, in the prompt or the output.
+ * - Rejected drafts, as in lookahead decoding. The model samples after every draft token, even a wrong one. That token
+ *   often comes a little later, and its sample is then a good guess at the next.
+ * - Where the last token is new, what has most often followed a new token.
+ *
+ * The weights were fitted to SmolLM2-135M's answers to ShareGPT prompts. `Acceptance` corrects for other models and texts.
+ */
 import type { Context, Draft, Proposer } from "./proposer.ts";
 
 /** The n-gram lengths that are indexed, longest first. A long one finds a match that many short ones would hide. */
 const ORDERS = [4, 2, 1];
-/** How many of an n-gram's latest occurrences are looked at. With `MAX_MATCH`, it bounds the work of a step. */
+/** How many of an n-gram's latest occurrences are looked at. With `MAX_MATCH`, it bounds the work for a draft token. */
 const MAX_OCCURRENCES = 12;
 const MAX_MATCH = 32;
-/** An occurrence votes for the token after it, with a weight that grows with the length of its match. */
-const WEIGHTS = Float64Array.from({ length: MAX_MATCH + 1 }, (_, length) => length ** 1.75);
-/** The votes for a token that no occurrence predicts. */
-const NOVELTY = 10;
+/** The same bounds for rejected draft tokens. */
+const MAX_REJECTIONS = 6;
+const MAX_REJECTED_MATCH = 4;
+
+/** A vote's weight grows with the length of its match, and falls with its age in tokens. */
+const weighOccurrence = (length: number, age: number) => 2 * length ** 2.25 * age ** -0.2;
+const weighRejection = (length: number, age: number) => 7 * length ** 1.8 * age ** -0.6;
+/** For the last step's sample at the same position, though it followed other tokens. */
+const SAME_POSITION_WEIGHT = 0.6;
+const AFTER_NEW_WEIGHT = 7;
+/** The weight of all the tokens that get no vote. */
+const UNSEEN_WEIGHT = 7;
 
 const NONE = -1;
+
+/** How many tokens are equal before the two ends, up to `limit`. */
+function measureMatch(a: Int32Array, aEnd: number, b: Int32Array, bEnd: number, limit: number): number {
+  const most = Math.min(limit, aEnd, bEnd);
+  let length = 0;
+  while (length < most && a[aEnd - length - 1] === b[bEnd - length - 1]) length++;
+  return length;
+}
+
+class Votes {
+  winner = NONE;
+  readonly #weights = new Map<number, number>();
+  #most = 0;
+  #total = UNSEEN_WEIGHT;
+
+  get winnerShare(): number {
+    return this.#most / this.#total;
+  }
+
+  add(tokenId: number, weight: number): void {
+    const sum = (this.#weights.get(tokenId) ?? 0) + weight;
+    this.#weights.set(tokenId, sum);
+    this.#total += weight;
+    if (sum <= this.#most) return;
+    this.#most = sum;
+    this.winner = tokenId;
+  }
+}
 
 /** Hash chains, as in LZ77: for each n-gram of a sequence, the positions that follow it, latest first. */
 class NgramIndex {
   readonly #order: number;
+  /** A match of this length is found by the index of the next longer order. */
+  readonly #longerOrder: number | undefined;
   #heads = new Int32Array();
   #earlier = new Int32Array();
   #end = 0;
 
-  constructor(order: number) {
+  constructor(order: number, longerOrder: number | undefined) {
     this.#order = order;
+    this.#longerOrder = longerOrder;
   }
 
-  update({ tokens, length }: Context): void {
+  update(tokens: Int32Array, length: number): void {
     if (length > this.#earlier.length) {
       const capacity = 2 ** Math.ceil(Math.log2(length + 256));
       this.#heads = new Int32Array(capacity).fill(NONE);
@@ -37,13 +86,15 @@ class NgramIndex {
     }
   }
 
-  /** The latest position that may follow the same n-gram as the sequence's end does. */
-  findLatest({ tokens, length }: Context): number {
-    return length < this.#order ? NONE : (this.#heads[this.#hash(tokens, length)] as number);
-  }
-
-  findEarlier(position: number): number {
-    return this.#earlier[position] as number;
+  vote(votes: Votes, tokens: Int32Array, end: number): void {
+    let position = end < this.#order ? NONE : (this.#heads[this.#hash(tokens, end)] as number);
+    for (let seen = 0; position !== NONE && seen < MAX_OCCURRENCES; seen++) {
+      const length = measureMatch(tokens, position, tokens, end, this.#longerOrder ?? MAX_MATCH);
+      if (length >= this.#order && length !== this.#longerOrder) {
+        votes.add(tokens[position] as number, weighOccurrence(length, end - position));
+      }
+      position = this.#earlier[position] as number;
+    }
   }
 
   #hash(tokens: Int32Array, end: number): number {
@@ -53,118 +104,132 @@ class NgramIndex {
   }
 }
 
-/** What is known of one sequence. Where nothing matches, the best guess is what most often followed a new token. */
-class ContextIndex {
-  readonly ngrams = ORDERS.map((order) => new NgramIndex(order));
-  readonly afterNew = { tokenId: NONE, count: 0 };
+/** Counts what follows the first occurrence of each token. */
+class AfterNewTokens {
   readonly #seen = new Set<number>();
-  readonly #countsAfterNew = new Map<number, number>();
-  #end = 1;
+  readonly #counts = new Map<number, number>();
+  /** A token that has followed only one is no guide. */
+  #commonest = { tokenId: NONE, count: 2 };
 
-  get newTokens(): number {
-    return this.#seen.size;
+  add(before: number, tokenId: number): void {
+    if (this.#seen.has(before)) return;
+    this.#seen.add(before);
+    const count = (this.#counts.get(tokenId) ?? 0) + 1;
+    this.#counts.set(tokenId, count);
+    if (count >= this.#commonest.count) this.#commonest = { tokenId, count };
   }
 
-  update(context: Context): void {
-    for (const index of this.ngrams) index.update(context);
-    for (const { tokens, length } = context; this.#end < length; this.#end++) {
-      const before = tokens[this.#end - 1] as number;
-      const tokenId = tokens[this.#end] as number;
-      if (this.#seen.has(before)) continue;
-      this.#seen.add(before);
-      const count = (this.#countsAfterNew.get(tokenId) ?? 0) + 1;
-      this.#countsAfterNew.set(tokenId, count);
-      if (count >= this.afterNew.count) Object.assign(this.afterNew, { tokenId, count });
-    }
+  vote(votes: Votes, last: number): void {
+    const { tokenId, count } = this.#commonest;
+    if (tokenId !== NONE && !this.#seen.has(last)) votes.add(tokenId, (AFTER_NEW_WEIGHT * count) / this.#seen.size);
   }
 }
 
-/** An earlier place where the text was as it is now, for `length` tokens before `position`. */
-interface Match {
+/** What the model sampled after a draft token that was not accepted. */
+interface Rejection {
+  /** That token, with the few before it. */
+  before: Int32Array;
+  sampled: number;
+  /** Where `sampled` would have stood. */
   position: number;
-  length: number;
-  /** The token that it predicts. The first match to predict a token holds all the votes for it. */
-  tokenId: number;
-  votes: number;
+  /** Where the draft went wrong. */
+  rejectedAt: number;
 }
 
-function findMatches(context: Context, indexes: readonly NgramIndex[]): Match[] {
-  const { tokens, length: end } = context;
-  const matches: Match[] = [];
-  for (let level = 0; level < ORDERS.length; level++) {
-    const index = indexes[level] as NgramIndex;
-    // A match that reaches the next longer order is found there.
-    const longer = level > 0 ? ORDERS[level - 1] : undefined;
-    let position = index.findLatest(context);
-    for (let seen = 0; position !== NONE && seen < MAX_OCCURRENCES; seen++, position = index.findEarlier(position)) {
-      const limit = Math.min(longer ?? MAX_MATCH, position);
-      let length = 0;
-      while (length < limit && tokens[position - length - 1] === tokens[end - length - 1]) length++;
-      if (length >= (ORDERS[level] as number) && length !== longer)
-        matches.push({ position, length, tokenId: NONE, votes: 0 });
+/** What is known of one sequence. */
+class SequenceHistory {
+  /** Its `#length` verified tokens, and then its latest draft. */
+  #tokens = new Int32Array();
+  #length = 0;
+  readonly #ngrams = ORDERS.map((order, level) => new NgramIndex(order, ORDERS[level - 1]));
+  readonly #afterNew = new AfterNewTokens();
+  /** By the draft token, oldest first. */
+  readonly #rejections = new Map<number, Rejection[]>();
+  #latestRejections: Rejection[] = [];
+
+  update({ tokens, length }: Context): void {
+    for (; this.#length < length; this.#length++) {
+      const tokenId = tokens[this.#length] as number;
+      this.#write(this.#length, tokenId);
+      if (this.#length > 0) this.#afterNew.add(this.#tokens[this.#length - 1] as number, tokenId);
+    }
+    for (const index of this.#ngrams) index.update(this.#tokens, length);
+  }
+
+  fill(draft: Draft): void {
+    for (let end = this.#length; ; end++) {
+      const { winner, winnerShare } = this.#vote(end);
+      if (winner === NONE) return;
+      this.#write(end, winner);
+      if (!draft.add(winner, winnerShare)) return;
     }
   }
-  return matches;
+
+  addRejections(accepted: number, samples: readonly number[]): void {
+    const rejectedAt = this.#length + accepted;
+    this.#latestRejections = samples.map((sampled, at) => {
+      const position = rejectedAt + at + 1;
+      const before = this.#tokens.slice(Math.max(position - MAX_REJECTED_MATCH, 0), position);
+      const rejection = { before, sampled, position, rejectedAt };
+      const last = this.#tokens[position - 1] as number;
+      this.#rejections.set(last, [...(this.#rejections.get(last) ?? []).slice(1 - MAX_REJECTIONS), rejection]);
+      return rejection;
+    });
+  }
+
+  /** On the token at `end`. */
+  #vote(end: number): Votes {
+    const votes = new Votes();
+    const last = this.#tokens[end - 1] as number;
+    for (const index of this.#ngrams) index.vote(votes, this.#tokens, end);
+    for (const { before, sampled, rejectedAt } of this.#rejections.get(last) ?? []) {
+      const length = measureMatch(before, before.length, this.#tokens, end, MAX_REJECTED_MATCH);
+      votes.add(sampled, weighRejection(length, end - rejectedAt));
+    }
+    for (const { sampled, position } of this.#latestRejections) {
+      if (position === end) votes.add(sampled, SAME_POSITION_WEIGHT);
+    }
+    this.#afterNew.vote(votes, last);
+    return votes;
+  }
+
+  #write(position: number, tokenId: number): void {
+    if (position === this.#tokens.length) {
+      const grown = new Int32Array(2 * position + 256);
+      grown.set(this.#tokens);
+      this.#tokens = grown;
+    }
+    this.#tokens[position] = tokenId;
+  }
 }
 
-/** Drafts what followed the sequence's last tokens when they occurred before, in its prompt or its output. */
 export class NgramProposer implements Proposer {
-  readonly #indexes = new Map<Context, ContextIndex>();
+  readonly rejectionValue = 0.05;
+  readonly #histories = new Map<Context, SequenceHistory>();
 
   catchUp(drafts: readonly Draft[]): readonly Draft[] {
     for (const { context } of drafts) {
-      if (this.#indexes.has(context)) continue;
-      const index = new ContextIndex();
-      this.#indexes.set(context, index);
-      index.update(context);
+      if (this.#histories.has(context)) continue;
+      const history = new SequenceHistory();
+      this.#histories.set(context, history);
+      history.update(context);
     }
     return drafts;
   }
 
   propose(drafts: readonly Draft[]): void {
-    for (const draft of drafts) this.#fill(draft);
+    for (const draft of drafts) {
+      const history = this.#histories.get(draft.context) as SequenceHistory;
+      history.update(draft.context);
+      history.fill(draft);
+    }
+  }
+
+  observeRejected(context: Context, accepted: number, samples: readonly number[]): void {
+    this.#histories.get(context)?.addRejections(accepted, samples);
   }
 
   release(context: Context): void {
-    this.#indexes.delete(context);
-  }
-
-  reset(): void {}
-
-  /** The matches vote on each token, and those that lose drop out. */
-  #fill(draft: Draft): void {
-    const { context, tokenIds } = draft;
-    const index = this.#indexes.get(context) as ContextIndex;
-    index.update(context);
-    const { ngrams, afterNew, newTokens } = index;
-    const matches = findMatches(context, ngrams);
-    if (matches.length === 0 && afterNew.count > 1) draft.add(afterNew.tokenId, afterNew.count / (newTokens + NOVELTY));
-    while (matches.length > 0) {
-      let total = NOVELTY;
-      let best = matches[0] as Match;
-      for (const match of matches) {
-        // A match close to the end runs on into the draft, which continues a loop.
-        const ahead = match.position - context.length;
-        match.tokenId = (ahead < 0 ? context.tokens[match.position] : tokenIds[ahead]) as number;
-        match.votes = 0;
-        let first = 0;
-        while ((matches[first] as Match).tokenId !== match.tokenId) first++;
-        const leader = matches[first] as Match;
-        const weight = WEIGHTS[Math.min(match.length, MAX_MATCH)] as number;
-        leader.votes += weight;
-        total += weight;
-        if (leader.votes > best.votes) best = leader;
-      }
-      const { tokenId, votes } = best;
-      if (!draft.add(tokenId, votes / total)) return;
-      let kept = 0;
-      for (const match of matches) {
-        if (match.tokenId !== tokenId) continue;
-        match.position++;
-        match.length++;
-        matches[kept++] = match;
-      }
-      matches.length = kept;
-    }
+    this.#histories.delete(context);
   }
 }

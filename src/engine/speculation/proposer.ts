@@ -19,8 +19,8 @@ export interface Draft {
   add(tokenId: number, probability: number): boolean;
 }
 
-/** What drafts are worth in this step, for a proposer whose own work takes time. */
-export interface Prices {
+/** This step's estimated times. A proposer whose own work is slow weighs it against them. */
+export interface Costs {
   /** The step without drafts. */
   stepMs: number;
   /** What an accepted token saves. */
@@ -31,14 +31,18 @@ export interface Prices {
 
 /** Guesses the next tokens. A wrong guess costs only time, because the model verifies every one. */
 export interface Proposer {
+  /** If `observeRejected` improves later drafts: how many more accepted tokens a draft's first rejected token brings. */
+  readonly rejectionValue?: number;
   /**
-   * Reads long stretches of context that it has not seen, such as a prompt. That is an investment, which does not count
-   * against the step's drafts. Returns the drafts that it is ready to fill.
+   * Reads long stretches of context that it has not seen, such as a prompt. This serves all later steps, so its time is
+   * not charged to this step's drafts. Returns the drafts that it is ready to fill.
    */
-  catchUp(drafts: readonly Draft[], prices: Prices): readonly Draft[];
-  propose(drafts: readonly Draft[], prices: Prices): void;
+  catchUp(drafts: readonly Draft[], costs: Costs): readonly Draft[];
+  propose(drafts: readonly Draft[], costs: Costs): void;
+  /** Only the first `accepted` tokens of its draft were right. `samples` are what the model drew after each of the others. */
+  observeRejected?(context: Context, accepted: number, samples: readonly number[]): void;
   /** The sequence has finished, or was preempted. */
   release(context: Context): void;
   /** Forgets what it has cached and learned. Every sequence has been released. */
-  reset(): void;
+  reset?(): void;
 }

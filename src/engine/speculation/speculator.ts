@@ -4,7 +4,7 @@ import type { ScheduledStep } from "../scheduler/scheduled-step.ts";
 import type { SpeculationStats } from "../types.ts";
 import { Acceptance, Calibration } from "./acceptance.ts";
 import { DraftPolicy, type StepOutcome } from "./draft-policy.ts";
-import type { Context, Draft, Prices, Proposer } from "./proposer.ts";
+import type { Context, Costs, Draft, Proposer } from "./proposer.ts";
 
 export interface SpeculationConfig {
   /** The longest draft. */
@@ -19,29 +19,31 @@ export interface SpeculationSetup extends SpeculationConfig {
   policy?: DraftPolicy | undefined;
 }
 
-/** Keeps every token that is proposed, to learn from. Only the first few may be worth verifying. */
-class RatedDraft implements Draft {
+/** A draft with each token's expected gain. Its last token may not be worth verifying, but is kept to learn from. */
+class ScoredDraft implements Draft {
   readonly context: Context;
   readonly spec: RequestSpec;
   readonly tokenIds: number[] = [];
   readonly probabilities: number[] = [];
   chance = 1;
-  /** For each token that is worth verifying, the expected saving less the cost of its row. They fall. */
+  /** For each token that is worth verifying, the expected saving less the cost of its row. In descending order. */
   readonly gainsMs: number[] = [];
   readonly acceptance: Acceptance;
   readonly maxCatchUpMs: number;
   readonly #maxLength: number;
   readonly #vocabSize: number;
-  readonly #prices: Prices;
+  readonly #rejectionValue: number;
+  readonly #costs: Costs;
 
-  constructor(request: Request, acceptance: Acceptance, config: SpeculationConfig, prices: Prices, catchUpMs: number) {
+  constructor(request: Request, acceptance: Acceptance, setup: SpeculationSetup, costs: Costs, catchUpMs: number) {
     this.context = request.sequences[0];
     this.spec = request.spec;
     this.acceptance = acceptance;
     this.maxCatchUpMs = catchUpMs;
-    this.#maxLength = Math.min(config.maxTokens, request.maxDraftLength);
-    this.#vocabSize = config.vocabSize;
-    this.#prices = prices;
+    this.#maxLength = Math.min(setup.maxTokens, request.maxDraftLength);
+    this.#vocabSize = setup.vocabSize;
+    this.#rejectionValue = setup.proposer.rejectionValue ?? 0;
+    this.#costs = costs;
   }
 
   add(tokenId: number, probability: number): boolean {
@@ -50,13 +52,15 @@ class RatedDraft implements Draft {
     this.tokenIds.push(tokenId);
     this.probabilities.push(probability);
     this.chance *= this.acceptance.estimate(probability);
-    const gainMs = this.chance * this.#prices.tokenMs - this.#prices.rowMs;
+    // The further a token is from the verified ones, the less its rejection teaches.
+    const expectedTokens = this.chance + ((1 - this.chance) * this.#rejectionValue) / this.tokenIds.length;
+    const gainMs = expectedTokens * this.#costs.tokenMs - this.#costs.rowMs;
     return gainMs >= 0 && this.gainsMs.push(gainMs) < this.#maxLength;
   }
 }
 
-/** The `limit` tokens that promise the most, or none unless they make up for `fixedMs`. */
-function selectTokens(drafts: readonly (RatedDraft | undefined)[], limit: number, fixedMs: number): number[][] {
+/** Cuts the drafts to the `limit` tokens with the highest gains. Gives none if their total gain is below `fixedMs`. */
+function selectTokens(drafts: readonly (ScoredDraft | undefined)[], limit: number, fixedMs: number): number[][] {
   let gainsMs: number[] = [];
   for (const draft of drafts) if (draft) gainsMs.push(...draft.gainsMs);
   if (gainsMs.length > limit) gainsMs = gainsMs.sort((a, b) => b - a).slice(0, limit);
@@ -66,9 +70,9 @@ function selectTokens(drafts: readonly (RatedDraft | undefined)[], limit: number
 }
 
 /** What is known of a step when it is scheduled. */
-interface Attempt extends Pick<StepOutcome, "waited" | "catchUpMs" | "proposeMs"> {
+interface StepRecord extends Pick<StepOutcome, "waited" | "catchUpMs" | "proposeMs"> {
   /** By their place in the step's `sampled`. */
-  drafts: (RatedDraft | undefined)[];
+  drafts: (ScoredDraft | undefined)[];
   proposed: boolean;
 }
 
@@ -84,7 +88,8 @@ export class Speculator {
   #calibrations = { greedy: new Calibration(), sampled: new Calibration() };
   #stats: SpeculationStats;
   /** For each decode step in flight. */
-  readonly #attempts = new WeakMap<ScheduledStep, Attempt>();
+  readonly #records = new WeakMap<ScheduledStep, StepRecord>();
+  /** Whether the step that is scheduled next was kept from overlapping, which its time will show. */
   #isWaiting = false;
   #lastStepEndedMs = 0;
 
@@ -101,7 +106,7 @@ export class Speculator {
 
   /** Whether the next step must wait for this one's tokens: to verify its drafts, or to draft from them. */
   waitsFor(step: ScheduledStep): boolean {
-    this.#isWaiting = step.draftTokens > 0 || (this.#attempts.has(step) && this.#policy.isActive);
+    this.#isWaiting = step.draftTokens > 0 || (this.#records.has(step) && this.#policy.isActive);
     return this.#isWaiting;
   }
 
@@ -110,25 +115,25 @@ export class Speculator {
    * it is bound by compute already, and nor does one that `overlaps` the step whose tokens it continues.
    */
   addDrafts(step: ScheduledStep, budget: number, overlaps: boolean): void {
-    const attempt: Attempt = { drafts: [], proposed: false, waited: this.#isWaiting, catchUpMs: 0, proposeMs: 0 };
+    const record: StepRecord = { drafts: [], proposed: false, waited: this.#isWaiting, catchUpMs: 0, proposeMs: 0 };
     this.#isWaiting = false;
     if (!step.onlyDecodes) return;
-    this.#attempts.set(step, attempt);
+    this.#records.set(step, record);
     if (overlaps || budget <= 0 || !this.#policy.isActive) return;
 
     const { proposer, now } = this.#setup;
     const beganMs = now();
-    const prices = this.#policy.findPrices(step.chunks.length);
-    attempt.drafts = step.sampled.map(({ request }) => this.#startDraft(request, prices));
-    const wanted = attempt.drafts.filter((draft) => draft !== undefined);
+    const costs = this.#policy.estimateCosts(step.chunks.length);
+    record.drafts = step.sampled.map(({ request }) => this.#startDraft(request, costs));
+    const wanted = record.drafts.filter((draft) => draft !== undefined);
     const catchUpBeganMs = now();
-    const ready = proposer.catchUp(wanted, prices);
-    attempt.catchUpMs = now() - catchUpBeganMs;
-    attempt.proposed = ready.length > 0;
-    proposer.propose(ready, prices);
+    const ready = proposer.catchUp(wanted, costs);
+    record.catchUpMs = now() - catchUpBeganMs;
+    record.proposed = ready.length > 0;
+    proposer.propose(ready, costs);
     const limit = Math.min(budget, this.#policy.findTokenLimit(step.chunks.length));
-    step.addDrafts(selectTokens(attempt.drafts, limit, this.#policy.fixedMs), limit);
-    attempt.proposeMs = now() - beganMs - attempt.catchUpMs;
+    step.addDrafts(selectTokens(record.drafts, limit, this.#policy.fixedMs), limit);
+    record.proposeMs = now() - beganMs - record.catchUpMs;
   }
 
   /** Learns from a step that has ended. */
@@ -136,23 +141,23 @@ export class Speculator {
     const endedMs = this.#setup.now();
     const ms = endedMs - this.#lastStepEndedMs;
     this.#lastStepEndedMs = endedMs;
-    const attempt = this.#attempts.get(step);
-    if (!attempt) {
+    const record = this.#records.get(step);
+    if (!record) {
       this.#policy.observePrefill();
       return;
     }
     let acceptedTokens = 0;
-    for (const [at, draft] of attempt.drafts.entries()) {
+    for (const [at, draft] of record.drafts.entries()) {
       const { index, draft: verified = [] } = step.sampled[at] as ScheduledStep["sampled"][number];
-      if (draft) acceptedTokens += this.#score(draft, samples.slice(index, index + verified.length + 1));
+      if (draft) acceptedTokens += this.#observeDraft(draft, samples.slice(index, index + verified.length + 1));
     }
     const { draftTokens, chunks } = step;
-    const { proposed, waited, catchUpMs } = attempt;
-    const scoringMs = this.#setup.now() - endedMs;
-    const proposeMs = attempt.proposeMs + scoringMs;
+    const { proposed, waited, catchUpMs } = record;
+    const observeMs = this.#setup.now() - endedMs;
+    const proposeMs = record.proposeMs + observeMs;
     const outcome = { sequences: chunks.length, draftTokens, acceptedTokens, proposed, waited, catchUpMs, proposeMs };
-    this.#policy.observeDecode(outcome, ms + scoringMs);
-    this.#lastStepEndedMs += scoringMs;
+    this.#policy.observeDecode(outcome, ms + observeMs);
+    this.#lastStepEndedMs += observeMs;
   }
 
   /** The request has finished, or was preempted. */
@@ -161,7 +166,7 @@ export class Speculator {
   }
 
   reset(): void {
-    this.#setup.proposer.reset();
+    this.#setup.proposer.reset?.();
     this.#policy.reset();
     this.#calibrations = { greedy: new Calibration(), sampled: new Calibration() };
     this.#stats = this.#createStats();
@@ -171,18 +176,18 @@ export class Speculator {
     return { drafts: 0, draftTokens: 0, acceptedTokens: 0, acceptedByPosition: Array(this.#setup.maxTokens).fill(0) };
   }
 
-  #startDraft(request: Request, prices: Prices): RatedDraft | undefined {
+  #startDraft(request: Request, costs: Costs): ScoredDraft | undefined {
     if (request.maxDraftLength === 0) return undefined;
     const { greedy, sampled } = this.#calibrations;
     const acceptance =
       this.#acceptances.get(request) ?? new Acceptance(request.spec.params.temperature > 0 ? sampled : greedy);
     this.#acceptances.set(request, acceptance);
-    const catchUpMs = this.#policy.findCatchUpMs(prices, this.#predictRemaining(request));
-    return new RatedDraft(request, acceptance, this.#setup, prices, catchUpMs);
+    const catchUpMs = this.#policy.findCatchUpMs(costs, this.#predictRemaining(request));
+    return new ScoredDraft(request, acceptance, this.#setup, costs, catchUpMs);
   }
 
   /** Returns how many tokens were accepted. The last sample also tells of a token that was proposed but not verified. */
-  #score({ tokenIds, probabilities, acceptance }: RatedDraft, samples: readonly Sample[]): number {
+  #observeDraft({ context, tokenIds, probabilities, acceptance }: ScoredDraft, samples: readonly Sample[]): number {
     const stats = this.#stats;
     const verified = samples.length - 1;
     let accepted = 0;
@@ -192,6 +197,11 @@ export class Speculator {
       acceptance.observe(probabilities[at] as number, wasRight);
       if (!wasRight || at === verified) break;
       (stats.acceptedByPosition[accepted++] as number)++;
+    }
+    const afterRejected = samples.slice(accepted + 1);
+    if (afterRejected.length > 0 && afterRejected.every((sample) => sample.kind === "token")) {
+      const sampledIds = afterRejected.map(({ tokenId }) => tokenId);
+      this.#setup.proposer.observeRejected?.(context, accepted, sampledIds);
     }
     stats.drafts += Math.sign(verified);
     stats.draftTokens += verified;

@@ -16,6 +16,7 @@ export interface StepShape {
 
 type Terms = [plain: number, wait: number, fixed: number, row: number];
 const PLAIN = 0;
+const FIXED = 2;
 const ROW = 3;
 
 /** The first guess is that reading the weights takes as long as computing this many rows. */
@@ -29,7 +30,7 @@ const JUMP_AFTER_PREFILL = 0.15;
 /** A step that is further off than this many standard deviations was most likely interrupted. */
 const MAX_DEVIATIONS = 2.5;
 /** A fixed cost that is estimated too high stops drafts, and so is never corrected. It fades until they are tried again. */
-const FIXED_COST_KEPT = 0.997;
+const FIXED_COST_DECAY = 0.997;
 
 const dot = (a: readonly number[], b: readonly number[]) =>
   a.reduce((sum, value, at) => sum + value * (b[at] as number), 0);
@@ -47,7 +48,7 @@ export class StepCost {
   }
 
   get fixedMs(): number {
-    return this.#terms[2];
+    return this.#terms[FIXED];
   }
 
   get rowMs(): number {
@@ -96,7 +97,7 @@ export class StepCost {
       this.#terms[term] = Math.max((this.#terms[term] as number) + gain * error, term === PLAIN ? least : 0);
       if (!isOutlier) for (const [other, value] of spread.entries()) (row[other] as number) -= gain * value;
     }
-    this.#terms[2] *= FIXED_COST_KEPT;
+    this.#terms[FIXED] *= FIXED_COST_DECAY;
   }
 
   #addUncertainty(shares: Terms): void {

@@ -1,6 +1,6 @@
 import { DraftModel } from "../../../src/engine/speculation/draft-model.ts";
 import { DraftPolicy } from "../../../src/engine/speculation/draft-policy.ts";
-import type { Draft, Prices, Proposer } from "../../../src/engine/speculation/proposer.ts";
+import type { Costs, Draft, Proposer } from "../../../src/engine/speculation/proposer.ts";
 import { seededRandom } from "../../../src/random.ts";
 import { SIMULATED_VOCAB, SimulatedExecutor } from "./simulated-executor.ts";
 import type { Simulation } from "./simulation.ts";
@@ -33,7 +33,6 @@ export class OracleProposer implements Proposer {
   }
 
   release(): void {}
-  reset(): void {}
 }
 
 /** Takes every draft, whatever it costs, in this share of the steps. The other steps may overlap. */
@@ -54,7 +53,7 @@ export class EagerPolicy extends DraftPolicy {
     return 0;
   }
 
-  override findPrices(): Prices {
+  override estimateCosts(): Costs {
     return { stepMs: 1, tokenMs: 1e9, rowMs: 0 };
   }
 
@@ -69,7 +68,7 @@ export class EagerPolicy extends DraftPolicy {
 
 /**
  * The real proposer, on a second executor of the same model. That checks the draft model's own cache and state.
- * Its steps take `costShare` of the target's time.
+ * Its steps take `costRatio` of the target's time.
  */
 export function createDraftModel(simulation: Simulation, config: Partial<ConstructorParameters<typeof DraftModel>[1]>) {
   const full = {
@@ -83,7 +82,7 @@ export function createDraftModel(simulation: Simulation, config: Partial<Constru
     isRecurrent: false,
     maxLag: 17,
     catchUpTokens: 256,
-    costShare: 0.2,
+    costRatio: 0.2,
     ...config,
   };
   const executor = new SimulatedExecutor({
@@ -95,7 +94,7 @@ export function createDraftModel(simulation: Simulation, config: Partial<Constru
   executor.costs = {
     hostMs: () => 0,
     deviceMs(chunks) {
-      const ms = full.costShare * simulation.executor.costs.deviceMs(chunks);
+      const ms = full.costRatio * simulation.executor.costs.deviceMs(chunks);
       simulation.executor.elapsedMs += ms;
       return ms;
     },

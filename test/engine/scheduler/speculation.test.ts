@@ -69,6 +69,20 @@ describe.each(LOOPS)("%s", (_, loop) => {
     expect([plain, drafted]).toEqual([112, 112]);
   });
 
+  test("the proposer is told the samples after the draft tokens that were rejected", () => {
+    const reports: [accepted: number, samples: number][] = [];
+    const simulation = new Simulation({}, loop, (simulation) => {
+      const observeRejected = (_, accepted: number, samples: number[]) => reports.push([accepted, samples.length]);
+      const proposer = Object.assign(new OracleProposer(simulation, 0.6), { observeRejected });
+      return { maxTokens: 4, proposer, policy: new EagerPolicy() };
+    });
+    simulation.add({ prompt: makePrompt(1, 20), maxTokens: 104 });
+    simulation.drain();
+    const { draftTokens, acceptedTokens } = simulation.scheduler.stats().speculation;
+    expect(reports.reduce((sum, [, samples]) => sum + samples, 0)).toBe(draftTokens - acceptedTokens);
+    expect(new Set(reports.slice(0, -4).map(String))).toEqual(new Set(["0,4", "1,3", "2,2", "3,1"]));
+  });
+
   test.each([false, true])("a copy of the model drafts its seeded tokens exactly (recurrent: %s)", (isRecurrent) => {
     const simulation = new Simulation({}, loop, always(draftModel({ isRecurrent, catchUpTokens: 30 })));
     for (const stream of [1, 2, 3]) simulation.add({ prompt: makePrompt(stream, 50), maxTokens: 100 });

@@ -6,7 +6,7 @@ Object.defineProperties(DraftPolicy.prototype, {
   // Now and then a step has no drafts, and on a GPU overlaps the one before.
   isActive: { get: () => ++asked % 11 < 8 },
   fixedMs: { value: 0 },
-  findPrices: { value: () => ({ stepMs: 1e3, tokenMs: 1e12, rowMs: 0 }) },
+  estimateCosts: { value: () => ({ stepMs: 1e3, tokenMs: 1e12, rowMs: 0 }) },
   findTokenLimit: { value: () => Infinity },
   findCatchUpMs: { value: () => Infinity },
 });

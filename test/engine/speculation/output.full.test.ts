@@ -93,3 +93,22 @@ test("a stop string ends the output inside an accepted draft", async () => {
   expect(listOutputs(await engine.generate(prompts))).toEqual(listOutputs(await plain.generate(prompts)));
   expect((await engine.stats()).speculation.acceptedTokens).toBeGreaterThan(prompts.length);
 });
+
+test.each(["mistral", "qwen3.5"] as const)(
+  "on %s, it is the same with the longest drafts, up to the context's end, and after abandoned streams",
+  async (model) => {
+    const loop = { tokenIds: tinyPrompt(2, 30), ignoreEos: true, maxTokens: 200, logprobs: 1 };
+    const prompts: Prompt[] = [
+      { ...loop, logitBias: { 70: 100 } },
+      { ...loop, temperature: 1, seed: 1, responseFormat: { type: "regex", pattern: "(ab){200}" } },
+    ];
+    const expected = listOutputs(await (await startEngine(model, { sessionLen: 128 })).generate(prompts));
+    const engine = await startEngine(model, { sessionLen: 128, specMethod: "ngram", specTokens: 64 });
+    let updates = 0;
+    for await (const _ of engine.stream(prompts)) if (++updates > 3) break;
+    expect(listOutputs(await engine.generate(prompts))).toEqual(expected);
+    const { speculation, heldBlocks, heldStateSlots = 0 } = await engine.stats();
+    expect(speculation.acceptedByPosition[63]).toBeGreaterThan(0);
+    expect([heldBlocks, heldStateSlots]).toEqual([0, 0]);
+  },
+);

@@ -20,7 +20,7 @@ function continueText(text: string, length: number) {
 
 test.each([
   ["nothing, with nothing to go by", "abcd", ""],
-  ["after a new token, what most often followed one", "a,b,c,def", ","],
+  ["after a new token, what most often followed one", "a,b,c,def", ",d"],
   ["what followed before", "one two three; one t", "wo th"],
   ["the longest match, not the latest", "the cat sat. a hat fell. the cat ", "sat. "],
   ["a long match behind many short ones", `we say hello world${" lo,".repeat(40)}we say hello`, " worl"],
@@ -36,7 +36,20 @@ test("a longer match is trusted more", () => {
   expect(long).toBeGreaterThan(0.7);
 });
 
-test("an index that grows with its context finds what a search does, and reads little of a long one", () => {
+test("a rejected draft token's sample is drafted when that token comes, and only for its own sequence", () => {
+  const proposer = new NgramProposer();
+  const tokens = Int32Array.from([1, 2, 3, 4, 1, 2, 5, 6, 7, 4]);
+  const [context, other] = [5, 5].map((length) => ({ tokens, length }));
+  for (const each of [context, other]) expect(propose(proposer, each, 3).tokenIds).toEqual([2, 3, 4]);
+  proposer.observeRejected(context, 1, [30, 40]);
+  // Nothing has followed 5 yet, but 30 was sampled for the next position.
+  context.length = 7;
+  expect(propose(proposer, context, 1).tokenIds).toEqual([30]);
+  context.length = other.length = tokens.length;
+  expect([context, other].map((each) => propose(proposer, each, 1).tokenIds)).toEqual([[40], [1]]);
+});
+
+test("an index that grows with its context finds what a search does, and reads only its new tokens", () => {
   const random = seededRandom(1);
   const tokens = Int32Array.from({ length: 20_000 }, () => Math.floor(7 * random()));
   const letters = tokens.join("");
@@ -54,7 +67,7 @@ test("an index that grows with its context finds what a search does, and reads l
   context.tokens = new Proxy(tokens, { get: (_, key) => (reads++ >= 0 ? tokens[key] : 0) });
   context.length++;
   expect(propose(proposer, context, 4).tokenIds).toEqual([...tokens.subarray(19_020, 19_024)]);
-  expect(reads).toBeLessThan(1000);
+  expect(reads).toBeLessThan(10);
 });
 
 test("a grammar previews a draft's bitmasks, and is left as it was", () => {
