@@ -1,5 +1,5 @@
 // GitHub's Markdown. Each function takes plain text, and keeps it plain.
-import { withoutControls } from "./words.ts";
+import { type Row, withoutControls } from "./words.ts";
 
 /** Labels, paths and a server's words must not turn into links, markup or mentions in a pull request. */
 export function markdownText(text: string): string {
@@ -12,6 +12,10 @@ export function markdownText(text: string): string {
 
 export function markdownList(items: string[]): string {
   return items.map((item) => `- ${markdownText(item)}`).join("\n");
+}
+
+export function markdownRows(rows: Row[]): string {
+  return markdownList(rows.map((row) => row.join(": ")));
 }
 
 /** The first `wordColumns` columns hold words, and the last may. The rest hold numbers. */

@@ -4,12 +4,11 @@ import { DEFAULT_SERVER_CONCURRENCY } from "../bench/run/options.ts";
 import { namesServer } from "../bench/server-name.ts";
 import { InputError } from "../errors.ts";
 import { exitingWith } from "./exit.ts";
-import { copyFlags } from "./flags/copy.ts";
+import { applyDefaults, copyFlags, refuseFlags } from "./flags/command.ts";
 import { addDatasetFlags } from "./flags/dataset.ts";
 import { addEngineFlags } from "./flags/engine.ts";
 import { addGateFlags, namesCommand } from "./flags/gate.ts";
 import { addLoadFlags } from "./flags/load.ts";
-import { refuseFlags } from "./flags/refuse.ts";
 import { addKeepFlags } from "./flags/results.ts";
 import { addSamplingFlags, ENGINE_SAMPLING, warnOfUnusedSampling } from "./flags/sampling.ts";
 import { addPromptFlags, addServerFlags } from "./flags/server.ts";
@@ -94,11 +93,8 @@ function checkLiveFlags(command: Command, { engine, maxTime }: AbFlags, only: Si
       throw new InputError(
         "With --engine, a side is a folder that llmbench is built in. Drop --engine to compare servers.",
       );
-    for (const [name, value] of Object.entries({
-      ...ENGINE_SAMPLING,
-      concurrency: command.getOptionValue("rate") ? undefined : DEFAULT_SERVER_CONCURRENCY,
-    }))
-      if (command.getOptionValue(name) === undefined) command.setOptionValueWithSource(name, value, "default");
+    applyDefaults(command, ENGINE_SAMPLING);
+    if (!command.getOptionValue("rate")) applyDefaults(command, { concurrency: DEFAULT_SERVER_CONCURRENCY });
   }
   if (!command.args.some(namesCommand))
     refuseFlags(command, ["--start-timeout"], "is for a side that is a command. Drop it.");

@@ -1,8 +1,7 @@
 import { type Command, InvalidArgumentError } from "commander";
 import { exitingWith } from "./exit.ts";
-import { copyFlags } from "./flags/copy.ts";
+import { copyFlags, refuseFlags } from "./flags/command.ts";
 import { addEngineFlags } from "./flags/engine.ts";
-import { refuseFlags } from "./flags/refuse.ts";
 import type { FitFlags } from "./run/fit.ts";
 
 const EXAMPLES = `

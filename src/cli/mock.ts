@@ -10,7 +10,7 @@ import {
   USAGE_PLACES,
 } from "../mock/settings.ts";
 import { exitingWith } from "./exit.ts";
-import { refuseFlags } from "./flags/refuse.ts";
+import { refuseFlags } from "./flags/command.ts";
 import { collected, duration, integer, oneOf } from "./flags/values.ts";
 
 interface MockFlags extends Omit<MockSettings, "models" | "framing" | `${string}Ms`> {

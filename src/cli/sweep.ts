@@ -2,12 +2,11 @@ import type { Command } from "commander";
 import { namesServer } from "../bench/server-name.ts";
 import { InputError } from "../errors.ts";
 import { exitingWith } from "./exit.ts";
-import { copyFlags } from "./flags/copy.ts";
+import { applyDefaults, copyFlags, refuseFlags } from "./flags/command.ts";
 import { addDatasetFlags } from "./flags/dataset.ts";
 import { addEngineFlags } from "./flags/engine.ts";
 import { addGpuFlags } from "./flags/gpu.ts";
 import { addLoadFlags } from "./flags/load.ts";
-import { refuseFlags } from "./flags/refuse.ts";
 import { addResultFlags } from "./flags/results.ts";
 import { addSamplingFlags, ENGINE_SAMPLING, warnOfUnusedSampling } from "./flags/sampling.ts";
 import { addPromptFlags, addServerFlags } from "./flags/server.ts";
@@ -44,13 +43,13 @@ export function addSweepCommand(program: Command): void {
     .option("--json <file>", "the answer, and every point's metrics")
     .option("--records <folder>", "a file of records for each point, for llmbench report")
     .option("--strict", "exit 1 on a suspect point too");
-  copyFlags(command, (lender) => addResultFlags(lender, ""), ["--effective-rps"]);
+  copyFlags(command, (source) => addResultFlags(source, ""), ["--effective-rps"]);
   addSamplingFlags(command, {});
   const serverFlags = [addServerFlags, addPromptFlags]
     .flatMap((add) => copyFlags(command, add))
     .filter((name) => name !== "--tokenizer" && name !== "--dataset");
   copyFlags(command, addDatasetFlags, ["--speed"]);
-  const engineFlags = copyFlags(command, (lender) => addEngineFlags(lender, "256, or the highest concurrency"));
+  const engineFlags = copyFlags(command, (source) => addEngineFlags(source, "256, or the highest concurrency"));
 
   command.action(
     exitingWith(async (first: string | undefined, second: string | undefined, flags: SweepFlags) => {
@@ -65,8 +64,7 @@ export function addSweepCommand(program: Command): void {
         refuseFlags(command, engineFlags, "sets up an engine in this process, not a server. Drop it.");
       else {
         refuseFlags(command, serverFlags, "is for a server, at --url. Drop it.");
-        for (const [name, value] of Object.entries(ENGINE_SAMPLING))
-          if (command.getOptionValue(name) === undefined) command.setOptionValueWithSource(name, value, "default");
+        applyDefaults(command, ENGINE_SAMPLING);
       }
       warnOfUnusedSampling(command);
       const { runSweep } = await import("./run/sweep.ts");

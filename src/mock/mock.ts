@@ -1,7 +1,7 @@
 import { once } from "node:events";
 import { type AddressInfo, createServer, isIPv6, type Socket } from "node:net";
-import { ROUTE_OF } from "../bench/targets/routes.ts";
-import type { Api } from "../bench/workload/types.ts";
+import type { Api } from "../bench/apis.ts";
+import { ROUTE_OF } from "../bench/apis.ts";
 import { InputError, messageOf } from "../errors.ts";
 import { Connection, type HttpRequest } from "./connection.ts";
 import { type Counters, type Lateness, MockGenerator } from "./generator.ts";

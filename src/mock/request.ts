@@ -1,5 +1,5 @@
 import { hash } from "node:crypto";
-import type { Api } from "../bench/workload/types.ts";
+import type { Api } from "../bench/apis.ts";
 import { type Fields, isObject, objectsIn, tryParseJson } from "../json.ts";
 import { DEFAULT_TOKENS, MAX_TOKENS, type MockSettings } from "./settings.ts";
 

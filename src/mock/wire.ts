@@ -1,6 +1,6 @@
 // HTTP responses and server-sent events, as bytes.
 import { STATUS_CODES } from "node:http";
-import type { Api } from "../bench/workload/types.ts";
+import type { Api } from "../bench/apis.ts";
 import { messageOf } from "../errors.ts";
 import type { Event } from "./apis/encoder.ts";
 import { ApiError } from "./request.ts";

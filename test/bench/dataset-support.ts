@@ -1,7 +1,8 @@
 import { crc32 } from "node:zlib";
-import { indexFile, type ReadingOptions, readArrivals } from "../../src/bench/datasets/file.ts";
+import { indexFile, readArrivals } from "../../src/bench/datasets/file.ts";
 import { readSource } from "../../src/bench/datasets/formats.ts";
 import { readConversations } from "../../src/bench/datasets/prompt-file.ts";
+import type { ReadingOptions } from "../../src/bench/datasets/source.ts";
 
 export async function listOf<T>(items: AsyncIterable<T>): Promise<T[]> {
   const list = [];

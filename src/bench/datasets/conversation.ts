@@ -1,27 +1,9 @@
 import type { Fields } from "../../json.ts";
+import type { Api } from "../apis.ts";
 import type { NAMES } from "./fields.ts";
 
 /** The output length of a turn whose record gives neither a length nor an answer. */
 export const DEFAULT_OUTPUT_TOKENS = 128;
-
-/** The API that a record was written for. `messages` is Anthropic's. */
-export type Api = "chat" | "completions" | "responses" | "messages" | "embeddings" | "rerank";
-
-/** Each API's route, under a base such as /v1. */
-export const ROUTE_OF: Record<Api, string> = {
-  chat: "chat/completions",
-  completions: "completions",
-  responses: "responses",
-  messages: "messages",
-  embeddings: "embeddings",
-  rerank: "rerank",
-};
-
-/** The API of a URL or a path that ends in its route. */
-export function findApiOfRoute(url: string): Api | undefined {
-  const path = url.replace(/\/*(\?.*)?$/s, "");
-  return (Object.keys(ROUTE_OF) as Api[]).find((api) => path.endsWith(`/${ROUTE_OF[api]}`));
-}
 
 /** An image that the client reads or draws. It stands where a part has a URL: `image_url: { url: ImageSource }`. */
 export type ImageSource =

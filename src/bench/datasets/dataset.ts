@@ -1,7 +1,8 @@
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
-import type { Api } from "./conversation.ts";
-import { type DatasetFile, indexFile, type ReadingOptions } from "./file.ts";
+import type { Api } from "../apis.ts";
+import { type DatasetFile, indexFile } from "./file.ts";
+import type { ReadingOptions } from "./source.ts";
 import { isSyntheticDataset, parseSyntheticDataset, type SyntheticDataset } from "./synthetic.ts";
 
 /** One text, sent as it is each time. */

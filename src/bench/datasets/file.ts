@@ -2,12 +2,12 @@ import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { fieldsOf } from "./fields.ts";
 import { readSource } from "./formats.ts";
-import type { CheckedFile, FileIndexer, ReadingOptions } from "./indexer.ts";
+import type { CheckedFile, FileIndexer } from "./indexer.ts";
 import { readLayout } from "./layouts.ts";
 import { createPromptIndexer, type PromptFile } from "./prompt-file.ts";
 import { openSessionFolder } from "./session-folder.ts";
 import { countSkip, type SkipCounts, type SkipReason } from "./skips.ts";
-import type { RecordSource } from "./source.ts";
+import type { ReadingOptions, RecordSource } from "./source.ts";
 import { type Arrival, arrivalReader, checkTimeUnit, detectTraceLayout, type TraceLayout } from "./trace.ts";
 import { TraceSummary } from "./trace-summary.ts";
 
@@ -20,8 +20,6 @@ export interface TraceFile extends CheckedFile {
 }
 
 export type DatasetFile = PromptFile | TraceFile;
-
-export type { ReadingOptions };
 
 const HEAD_RECORDS = 100;
 

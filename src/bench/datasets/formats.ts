@@ -3,7 +3,7 @@ import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
 import { openJson } from "./json-records.ts";
 import { openLocalFile, readEnds, type UnpackedFile } from "./local-file.ts";
-import type { LocalFile, RecordReader, RecordSource } from "./source.ts";
+import type { LocalFile, ReadingOptions, RecordReader, RecordSource } from "./source.ts";
 
 type Signature = [start: RegExp, problem: string, end?: RegExp];
 
@@ -37,15 +37,6 @@ const WRONG_TYPES: Signature[] = [
 const SURELY_JSON = /^\s*(\[\s*([[{]\s*)*|\{\s*)"/;
 /** For a stream: any other start that is more like JSON than a prompt, or a first line that is one JSON string. */
 const LIKELY_JSON = /^\s*(\/\/.*\s+)?(\{|\[\s*[[\]{]|"([^"\\\r\n]|\\.)*"\s*([\r\n]|$))/;
-
-export interface ReadingOptions {
-  /** The column, or the JSON field, that holds the prompts. */
-  column?: string | undefined;
-  /** A folder of images, beside the dataset's own. */
-  imageDir?: string | undefined;
-  /** What a time that is a bare number counts. */
-  timeUnit?: "s" | "ms" | undefined;
-}
 
 function refuseMatching(name: string, [head, tail]: [string, string], signatures: Signature[]): void {
   const problem = signatures.find(([start, , end]) => start.test(head) && (end?.test(tail) ?? true))?.[1];

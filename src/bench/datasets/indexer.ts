@@ -1,11 +1,5 @@
-import type { ReadingOptions as FormatOptions } from "./formats.ts";
 import type { SkipCounts } from "./skips.ts";
 import type { PlacedRecord, RecordSource } from "./source.ts";
-
-export interface ReadingOptions extends FormatOptions {
-  /** The run sets every output's length, so a ShareGPT prompt needs no answer. */
-  maxTokens?: number | undefined;
-}
 
 /** A file that has been checked from end to end. Its content stays on disk until a workload needs it. */
 export interface CheckedFile {

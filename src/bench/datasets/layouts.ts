@@ -1,14 +1,8 @@
 // A record of any layout with prompts, as a conversation.
+
 import { asText, type Fields, isObject, tryParseJson } from "../../json.ts";
-import {
-  type Api,
-  type Conversation,
-  findApiOfRoute,
-  type Inputs,
-  type Message,
-  type Part,
-  type Turn,
-} from "./conversation.ts";
+import { type Api, findApiOfRoute } from "../apis.ts";
+import type { Conversation, Inputs, Message, Part, Turn } from "./conversation.ts";
 import { type Field, isBlank, isText, lengthIn, NAMES, numberIn, plainName, RecordFields, UNIT_MS } from "./fields.ts";
 import { listContents, placeImages, takeImages } from "./image-parts.ts";
 import { hasSendableContent, parseMessages, readRequest, readTurns, toPrompt } from "./messages.ts";
@@ -21,7 +15,8 @@ import {
 } from "./request-fields.ts";
 import { readShareGpt, SHAREGPT } from "./sharegpt.ts";
 import type { SkipReason } from "./skips.ts";
-import { TIME_UNITS, type TimeUnit } from "./times.ts";
+import type { ReadingOptions } from "./source.ts";
+import { TIME_UNITS } from "./times.ts";
 
 type Reading = Conversation | SkipReason;
 
@@ -36,14 +31,9 @@ export interface LaidOut {
   isWrapped?: boolean;
 }
 
-export interface LayoutOptions {
-  /** The field that holds the prompt. */
-  column?: string | undefined;
+export interface LayoutOptions extends Omit<ReadingOptions, "imageDir"> {
   /** The file is ShareGPT's, whose rules for skipping a record then apply. */
   isShareGpt?: boolean;
-  /** The run sets every output's length, so a ShareGPT prompt needs no answer. */
-  maxTokens?: number | undefined;
-  timeUnit?: TimeUnit | undefined;
 }
 
 export const REQUEST_LOG = "OpenAI batch";

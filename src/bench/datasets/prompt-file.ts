@@ -1,16 +1,17 @@
 // Checks every record of a file of prompts, and keeps only where each one lies.
 import { InputError } from "../../errors.ts";
 import { isObject } from "../../json.ts";
+import type { Api } from "../apis.ts";
 import { grouped } from "../words.ts";
-import type { Api, Conversation } from "./conversation.ts";
+import type { Conversation } from "./conversation.ts";
 import { fieldsOf } from "./fields.ts";
 import { findImageFiles } from "./image-parts.ts";
-import type { CheckedFile, FileIndexer, ReadingOptions } from "./indexer.ts";
+import type { CheckedFile, FileIndexer } from "./indexer.ts";
 import { REQUEST_LOG, readLayout } from "./layouts.ts";
 import { PromptTimes } from "./prompt-times.ts";
 import { isShareGpt, SHAREGPT } from "./sharegpt.ts";
 import { countSkip, type SkipCounts } from "./skips.ts";
-import type { RecordSource, Span } from "./source.ts";
+import type { ReadingOptions, RecordSource, Span } from "./source.ts";
 import { PromptSummary } from "./summary.ts";
 import { detectTraceLayout } from "./trace.ts";
 

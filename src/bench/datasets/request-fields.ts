@@ -1,6 +1,7 @@
 // Which of a record's fields belong in its request, and which API it was written for.
 import { asText, type Fields, isObject, objectsIn, tryParseJson } from "../../json.ts";
-import type { Api, Conversation, Message } from "./conversation.ts";
+import type { Api } from "../apis.ts";
+import type { Conversation, Message } from "./conversation.ts";
 import { isText, NAMES, plainName, type RecordFields } from "./fields.ts";
 
 type Kind = "number" | "boolean" | "object" | "string" | "any";

@@ -1,4 +1,5 @@
 import { open } from "node:fs/promises";
+import type { TimeUnit } from "./times.ts";
 
 /** Where a record lies in its file: in bytes, or for a workbook in rows. */
 export interface Span {
@@ -14,6 +15,18 @@ export interface PlacedRecord extends Span {
 export interface LocalFile {
   name: string;
   path: string;
+}
+
+/** The flags that say how a file is read. */
+export interface ReadingOptions {
+  /** The column, or the JSON field, that holds the prompts. */
+  column?: string | undefined;
+  /** A folder of images, beside the dataset's own. */
+  imageDir?: string | undefined;
+  /** What a time that is a bare number counts. */
+  timeUnit?: TimeUnit | undefined;
+  /** The run sets every output's length, so a ShareGPT prompt needs no answer. */
+  maxTokens?: number | undefined;
 }
 
 /** A file of any format, as records. */

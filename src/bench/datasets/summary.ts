@@ -1,5 +1,6 @@
+import { type Api, isPooling } from "../apis.ts";
 import { counted, grouped, listed, printable, type Row } from "../words.ts";
-import { type Api, type Conversation, DEFAULT_OUTPUT_TOKENS, type Part, type Turn } from "./conversation.ts";
+import { type Conversation, DEFAULT_OUTPUT_TOKENS, type Part, type Turn } from "./conversation.ts";
 import { type Field, isBlank, looksLikeLoad, plainName } from "./fields.ts";
 import { holdsMedia } from "./image-parts.ts";
 import { isRequestField } from "./request-fields.ts";
@@ -43,7 +44,7 @@ export class PromptSummary {
     if (api) this.apis.add(api);
     if (typeof fields?.model === "string" && this.models.size < MOST_MODELS) this.models.add(fields.model);
     if (outputTokens !== undefined) this.#outputs.stated++;
-    else if (api !== "embeddings" && api !== "rerank") this.#outputs[answer === undefined ? "neither" : "answered"]++;
+    else if (!isPooling(api)) this.#outputs[answer === undefined ? "neither" : "answered"]++;
     this.hasImages ||= hasImagePart(history) || turns.some(({ prompt }) => hasImagePart(prompt));
     if (history.length > 0) this.#withHistory++;
     if (turns.length > 1) this.#multiTurn++;

@@ -1,10 +1,11 @@
 // The sample of a run's requests that `--verify` makes greedy. It depends only on the seed and the request.
 import type { Fields } from "../../json.ts";
 import { uniformAt } from "../../random.ts";
+import { API_FORMS } from "../apis.ts";
 import { apiFor, type Routing } from "../targets/routing.ts";
 import type { GreedyAnswer, Reply, Target } from "../targets/target.ts";
 import { partsIn } from "../workload/images.ts";
-import { API_FORMS, type BenchRequest } from "../workload/types.ts";
+import type { BenchRequest } from "../workload/types.ts";
 
 /** How a target is sent its requests. */
 export interface RequestContext {

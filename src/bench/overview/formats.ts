@@ -1,5 +1,5 @@
 // Runs side by side, for a terminal and a pull request.
-import { markdownDocument, markdownList, markdownTable, markdownText } from "../markdown.ts";
+import { markdownDocument, markdownList, markdownRows, markdownTable, markdownText } from "../markdown.ts";
 import { findingText } from "../report/findings/findings.ts";
 import { textTable } from "../text-table.ts";
 import { counted, withoutControls } from "../words.ts";
@@ -63,9 +63,6 @@ export function overviewMarkdown(overview: Overview): string {
     markdownText(describeGoal(overview)),
     markdownText(describeFailures(overview) ?? ""),
     ...workloads,
-    ...listAppendices(overview).flatMap(([title, rows]) => [
-      `#### ${title}`,
-      markdownList(rows.map((row) => row.join(": "))),
-    ]),
+    ...listAppendices(overview).flatMap(([title, rows]) => [`#### ${title}`, markdownRows(rows)]),
   ]);
 }

@@ -1,6 +1,7 @@
 // Reads a dataset as a run would, to say which of its records are skipped and what its first request is.
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
+import { API_FORMS, type Api } from "../apis.ts";
 import { type DatasetFile, readArrivals, type TraceFile } from "../datasets/file.ts";
 import { type PromptFile, readConversations } from "../datasets/prompt-file.ts";
 import { countSkip, type SkipCounts } from "../datasets/skips.ts";
@@ -8,7 +9,7 @@ import { showRequest } from "../targets/apis/body.ts";
 import { buildLengthFilter, tooLong } from "../workload/length-filter.ts";
 import { measureConversation } from "../workload/measure.ts";
 import { chooseMeasureOptions } from "../workload/sampled.ts";
-import { API_FORMS, type Api, type LengthLimits, type WorkloadOptions } from "../workload/types.ts";
+import type { LengthLimits, WorkloadOptions } from "../workload/types.ts";
 import { buildWorkload } from "../workload/workload.ts";
 import type { Monitor } from "./monitor.ts";
 import { fetchTokenizer } from "./tokenizer.ts";

@@ -2,11 +2,11 @@
 
 import { statSync } from "node:fs";
 import { InputError } from "../../errors.ts";
-import type { Api } from "../datasets/conversation.ts";
+import type { Api } from "../apis.ts";
+import { promptFormOf } from "../apis.ts";
 import { apisNamedBy, type Dataset } from "../datasets/dataset.ts";
-import type { ReadingOptions } from "../datasets/indexer.ts";
+import type { ReadingOptions } from "../datasets/source.ts";
 import { namesServer } from "../server-name.ts";
-import { promptFormOf } from "../targets/routes.ts";
 import { chooseRequestCount } from "./load-plan.ts";
 import type { Monitor } from "./monitor.ts";
 import { DEFAULT_SERVER_CONCURRENCY, type RunOptions, type ServerBenchmarkOptions } from "./options.ts";

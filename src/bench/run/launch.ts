@@ -11,8 +11,8 @@ import { packagePath } from "../../paths.ts";
 import { exemptFromProxy } from "../../proxy.ts";
 import { listSecretParts, SECRET_NAME } from "../targets/secrets.ts";
 import { printable } from "../words.ts";
-import { freePort, isHeldByAnother, isPortFree } from "./port.ts";
-import { signalGroup } from "./process-group.ts";
+import { freePort, isPortFree } from "./port.ts";
+import { isHeldByAnother, signalGroup } from "./process-group.ts";
 
 export interface LaunchOptions {
   /** The program and its arguments. No shell reads them. `{port}` is replaced, here and in `env`. */

@@ -1,5 +1,6 @@
 // What a user can ask of a run. Each key is a flag's long name in camel case, and times are in seconds.
 // Every command's help loads this file, so it imports only types.
+import type { ReadingOptions } from "../datasets/source.ts";
 import type { Shard } from "../record.ts";
 import type { Slo } from "../report/slo.ts";
 import type { LengthLimits } from "../workload/types.ts";
@@ -60,10 +61,7 @@ export interface VerifyOptions {
 /** Everything that may change from one run of a benchmark to the next. */
 export type RunOptions = LoadOptions & JudgeOptions & GpuOptions & VerifyOptions & { label?: string };
 
-export interface DatasetOptions extends Partial<LengthLimits> {
-  column?: string;
-  timeUnit?: "s" | "ms";
-  imageDir?: string;
+export interface DatasetOptions extends Partial<LengthLimits>, Omit<ReadingOptions, "maxTokens"> {
   shuffle: boolean;
   repeat?: boolean;
   cacheBust: boolean;

@@ -3,6 +3,7 @@
 import { createHash } from "node:crypto";
 import { InputError } from "../../errors.ts";
 import { findProxy, isLoopback } from "../../proxy.ts";
+import { apiOf, PROTOCOL_OF, promptFormOf } from "../apis.ts";
 import { apisNamedBy, type Dataset, DEFAULT_DATASET, onePrompt, openDataset } from "../datasets/dataset.ts";
 import type { RunHooks } from "../load/driver.ts";
 import type { Activity } from "../load/messages.ts";
@@ -19,7 +20,6 @@ import { checkProxy, createProbe } from "../targets/http/probe.ts";
 import { serverClockAhead } from "../targets/http/server-clock.ts";
 import type { Server } from "../targets/protocol.ts";
 import { type Remote, RemoteTarget } from "../targets/remote.ts";
-import { apiOf, PROTOCOL_OF, promptFormOf } from "../targets/routes.ts";
 import { checkWorkload, listApis } from "../targets/routing.ts";
 import { publicBody, publicUrl, redactor } from "../targets/secrets.ts";
 import { grouped, printable, type Row, withoutControls } from "../words.ts";

@@ -1,10 +1,12 @@
-// A sweep for a terminal and a spreadsheet.
+// A sweep for a terminal, a spreadsheet and a pull request.
 
+import { markdownDocument, markdownRows, markdownTable, markdownText } from "../markdown.ts";
 import { type CsvCell, type CsvRun, csvCells, RUN_COLUMNS } from "../report/csv.ts";
+import { LATENCY_LABELS } from "../report/latencies.ts";
 import type { Report } from "../report/report.ts";
 import { readAgreement } from "../report/verification/text.ts";
 import { textTable } from "../text-table.ts";
-import { grouped, groupedOrDash } from "../words.ts";
+import { amount, grouped, groupedOrDash, type Row } from "../words.ts";
 import { describeSlo, findingRows, splitSummary } from "./conclude.ts";
 import type { Axis, Point, Sweep } from "./types.ts";
 
@@ -72,4 +74,33 @@ export function sweepText(sweep: Sweep): string {
   const sentences = splitSummary(sweep).join("\n");
   const sections = [sentences, textTable(setup), pointTable(sweep), [...findings, ...gpuNotes].join("\n")];
   return `${sections.filter(Boolean).join("\n\n")}\n`;
+}
+
+export function sweepMarkdown(sweep: Sweep): string {
+  const { points, objective, subject, workload } = sweep;
+  const percentile = objective?.percentile ?? "p99";
+  const latencies = (["ttft", "tpot", "e2e"] as const).filter((name) =>
+    points.some(({ result }) => result[`${name}Ms`]),
+  );
+  const header = latencies.map((name) => `${LATENCY_LABELS[name]} ${percentile} ms`);
+  const agreement = points.some(({ result }) => result.verification) ? ["Agreement %"] : [];
+  const rows = points.map(({ load, meets, misses, result }) => [
+    `${load}`,
+    grouped(result.requests.sent),
+    amount(result.rps),
+    amount(result.outputTokensPerS),
+    ...agreement.map(() => amount(readAgreement(result))),
+    ...latencies.map((name) => amount(result[`${name}Ms`]?.[percentile])),
+    [result.verdict, ...(meets ? ["meets the SLO"] : misses)].join("; "),
+  ]);
+  const [answer, ...notes] = splitSummary(sweep);
+  const slo: Row[] = objective ? [["SLO", describeSlo(objective)]] : [];
+  return markdownDocument([
+    "### llmbench: sweep",
+    `**${markdownText(answer)}**`,
+    markdownText(notes.join(" ")),
+    markdownRows([["Target", subject], ["Workload", workload], ...slo]),
+    markdownTable([[axisHeading(sweep), "Requests", "RPS", "Tokens/s", ...agreement, ...header, "Verdict"], ...rows]),
+    markdownRows(findingRows(sweep)),
+  ]);
 }

@@ -1,12 +1,13 @@
 import { InputError } from "../../errors.ts";
+import type { Api } from "../apis.ts";
+import { apiAt, apiOf, isPooling } from "../apis.ts";
 import { type Failure, KEY_REFUSED } from "../record.ts";
 import { withoutControls } from "../words.ts";
-import type { Api, BenchRequest, Workload } from "../workload/types.ts";
+import type { BenchRequest, Workload } from "../workload/types.ts";
 import { isAnthropic, keyAdvice, withAnthropicHeaders } from "./api-key.ts";
 import { isOurChoice, type Search, serversAt } from "./discover.ts";
 import type { Server } from "./protocol.ts";
 import { type Remote, RemoteTarget } from "./remote.ts";
-import { apiAt, apiOf, isPooling } from "./routes.ts";
 import { checkRouting, checkWorkload, listApis } from "./routing.ts";
 import { describeUrl, publicUrl, redactor } from "./secrets.ts";
 import type { Reply } from "./target.ts";

@@ -1,12 +1,12 @@
 import { InputError } from "../../errors.ts";
+import type { Api } from "../apis.ts";
+import { apiAt, PROTOCOL_OF } from "../apis.ts";
 import { KEY_REFUSED } from "../record.ts";
-import type { Api } from "../workload/types.ts";
 import { keyAdvice } from "./api-key.ts";
 import { parseErrorBody } from "./http/error-message.ts";
 import { createProbe } from "./http/probe.ts";
 import type { Endpoint, Generation, Probe, Probed, Server } from "./protocol.ts";
 import { protocolNamed } from "./protocols.ts";
-import { apiAt, PROTOCOL_OF } from "./routes.ts";
 import { describeUrl, redactor } from "./secrets.ts";
 
 export interface Search {

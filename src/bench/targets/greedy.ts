@@ -1,8 +1,8 @@
 // How a server is asked for the likeliest token at every step.
 import type { Fields } from "../../json.ts";
+import { apiOf } from "../apis.ts";
 import type { BenchRequest } from "../workload/types.ts";
 import type { Generation, Server } from "./protocol.ts";
-import { apiOf } from "./routes.ts";
 
 const SAMPLING_FIELDS = ["temperature", "top_k", "top_p", "do_sample"];
 const NO_PENALTIES = {

@@ -1,5 +1,5 @@
+import type { Message } from "../datasets/conversation.ts";
 import type { ServerFacts } from "../record.ts";
-import type { Message } from "../workload/types.ts";
 import type { CallDelta } from "./protocol.ts";
 
 export interface ToolCall {

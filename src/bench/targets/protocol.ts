@@ -15,6 +15,11 @@ export interface Endpoint {
   keepAlive: boolean;
 }
 
+/** `grpcs:` is over TLS. */
+export const GRPC_SCHEMES = ["grpc:", "grpcs:"];
+
+export const isGrpc = (url: string) => GRPC_SCHEMES.includes(new URL(url).protocol);
+
 /** What every request asks for. A setting that is absent is left to the server. */
 export interface Generation {
   stream: boolean;

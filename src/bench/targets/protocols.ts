@@ -1,5 +1,5 @@
+import { apiOf, PROTOCOL_OF } from "../apis.ts";
 import type { Protocol } from "./protocol.ts";
-import { apiOf, PROTOCOL_OF } from "./routes.ts";
 
 export const PROTOCOL_NAMES = [...Object.values(PROTOCOL_OF), "triton", "mii"];
 

@@ -1,9 +1,10 @@
 // Which API each request goes to, and whether the target can carry the workload.
 import { InputError } from "../../errors.ts";
+import type { Api } from "../apis.ts";
+import { apiOf, isPooling, ROUTE_OF } from "../apis.ts";
 import { printable } from "../words.ts";
-import type { Api, WorkloadUses } from "../workload/types.ts";
+import type { WorkloadUses } from "../workload/types.ts";
 import type { Endpoint, Server } from "./protocol.ts";
-import { apiOf, isPooling, ROUTE_OF } from "./routes.ts";
 
 export interface Routing {
   /** Where a record goes that names no API. */

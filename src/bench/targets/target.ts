@@ -1,5 +1,6 @@
+import type { Message } from "../datasets/conversation.ts";
 import type { ClientLag, RecordOutcome, RequestFacts, ServerFacts, TokenCounts } from "../record.ts";
-import type { BenchRequest, Message } from "../workload/types.ts";
+import type { BenchRequest } from "../workload/types.ts";
 import type { OutputEvidence } from "./reconcile.ts";
 import type { UncheckedOutput } from "./schema-check.ts";
 

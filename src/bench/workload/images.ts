@@ -2,9 +2,10 @@ import { readFile } from "node:fs/promises";
 import { setImmediate } from "node:timers/promises";
 import { InputError, messageOf } from "../../errors.ts";
 import { isObject } from "../../json.ts";
+import type { ImageSource, Part } from "../datasets/conversation.ts";
 import { findMediaType } from "../datasets/image-files.ts";
 import { planJpeg } from "./synthetic-jpeg.ts";
-import type { BenchPrompt, ImageSource, Part } from "./types.ts";
+import type { BenchPrompt } from "./types.ts";
 
 export interface LoadedImage {
   mediaType: string;

@@ -1,7 +1,8 @@
 // Plain texts as embeddings and rerank requests.
+
+import type { Inputs } from "../datasets/conversation.ts";
 import { textsIn } from "./prompt-text.ts";
-import type { TurnSpec } from "./turn-spec.ts";
-import type { Inputs } from "./types.ts";
+import type { TurnSpec } from "./types.ts";
 
 /** About 16 tokens, which is usual for a search query. */
 const QUERY = /^\s*(\S{1,24}\s*){1,16}/u;

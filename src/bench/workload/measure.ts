@@ -1,15 +1,21 @@
 // A record as the turns that a target can take, with their lengths.
 import { InputError } from "../../errors.ts";
 import type { Fields } from "../../json.ts";
-import { type Conversation, DEFAULT_OUTPUT_TOKENS, type Turn } from "../datasets/conversation.ts";
+import { API_FORMS, type Api, type PromptForm } from "../apis.ts";
+import {
+  type Conversation,
+  DEFAULT_OUTPUT_TOKENS,
+  type Inputs,
+  type Message,
+  type Turn,
+} from "../datasets/conversation.ts";
 import { isSystem, toMessages } from "../datasets/messages.ts";
 import type { SkipReason } from "../datasets/skips.ts";
 import { printable } from "../words.ts";
 import { tokensIn } from "./alphabet.ts";
 import { type LengthFilter, tooLong } from "./length-filter.ts";
 import { estimateTokens, findSystemField, piecesIn, TURN_BREAK, textsIn, toolsText } from "./prompt-text.ts";
-import type { TurnSpec } from "./turn-spec.ts";
-import { API_FORMS, type Api, type Inputs, type Message, type PromptForm, type WorkloadOptions } from "./types.ts";
+import type { TurnSpec, WorkloadOptions } from "./types.ts";
 
 export interface MeasureOptions extends WorkloadOptions {
   /** The file names several APIs, so each record keeps its own. */

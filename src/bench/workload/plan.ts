@@ -1,23 +1,14 @@
 import { isObject, tryParseJson } from "../../json.ts";
+import type { Api, PromptForm } from "../apis.ts";
+import { API_FORMS } from "../apis.ts";
+import type { Inputs, Message } from "../datasets/conversation.ts";
 import { toMessages } from "../datasets/messages.ts";
 import { joined } from "./alphabet.ts";
 import { addQuery, batchInputs } from "./inputs.ts";
 import { estimateTokens, TURN_BREAK, toolsText } from "./prompt-text.ts";
 import { type Source, turnSpecAt } from "./sources.ts";
 import { traceSteps } from "./trace-source.ts";
-import type { TurnSpec } from "./turn-spec.ts";
-import type {
-  Api,
-  BenchPrompt,
-  BenchRequest,
-  Inputs,
-  Message,
-  PreviousResponse,
-  PromptForm,
-  Workload,
-  WorkloadFacts,
-} from "./types.ts";
-import { API_FORMS } from "./types.ts";
+import type { BenchPrompt, BenchRequest, PreviousResponse, TurnSpec, Workload, WorkloadFacts } from "./types.ts";
 
 /** All that a workload's requests are made from, as plain data that can be posted to a worker thread. */
 export interface WorkloadPlan {

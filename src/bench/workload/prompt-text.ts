@@ -1,8 +1,9 @@
 // What a model reads of a request, to count it and to compare it with others.
 import { basename } from "node:path";
 import { asText, type Fields, isObject } from "../../json.ts";
+import type { Api } from "../apis.ts";
 import { textsInMessage } from "../datasets/messages.ts";
-import type { Api, BenchPrompt } from "./types.ts";
+import type { BenchPrompt } from "./types.ts";
 
 /** Between the messages of a conversation that is sent as one text. */
 export const TURN_BREAK = "\n\n";

@@ -1,13 +1,14 @@
 // The conversations that a run has drawn from a file, with what is known of them as a whole.
 import { createHash } from "node:crypto";
+import type { Api } from "../apis.ts";
+import type { Message } from "../datasets/conversation.ts";
 import { isSystem } from "../datasets/messages.ts";
 import { partsIn } from "./images.ts";
 import { PrefixIndex, type Prompt } from "./prefix-index.ts";
 import { estimateTokens, findSystemField, type Piece, piecesIn, toolsText, toStableJson } from "./prompt-text.ts";
 import { append, type SharedList, valueAt } from "./shared-list.ts";
 import { computeFingerprint } from "./spec.ts";
-import type { TurnSpec } from "./turn-spec.ts";
-import type { Api, Message, WorkloadUses } from "./types.ts";
+import type { TurnSpec, WorkloadUses } from "./types.ts";
 
 /** In the order that a server reads it. Each model, LoRA adapters included, has a cache of its own. */
 function toCachedPrompt({ content, fields, api }: TurnSpec, isChat: boolean): Prompt & { openings?: Piece[][] } {

@@ -22,7 +22,7 @@ import {
   type WorkloadSpec,
 } from "./spec.ts";
 import { countTagTokens } from "./tags.ts";
-import type { TurnSpec } from "./turn-spec.ts";
+import type { TurnSpec } from "./types.ts";
 import { DEFAULT_COUNT, type WorkloadOptions } from "./types.ts";
 
 /** A run that only time ends draws no more records than this before it starts. */

@@ -1,4 +1,5 @@
 import { uniformAt } from "../../random.ts";
+import type { ImageSource } from "../datasets/conversation.ts";
 import type { Lengths, SyntheticDataset } from "../datasets/synthetic.ts";
 import { branch } from "./alphabet.ts";
 import { batchInputs } from "./inputs.ts";
@@ -6,8 +7,7 @@ import { compose, type Prose } from "./prose.ts";
 import { type SharedList, valueAt } from "./shared-list.ts";
 import { addTag, type Tags } from "./tags.ts";
 import { type TraceSource, traceTurn } from "./trace-source.ts";
-import { type TurnSpec, toRunIndex } from "./turn-spec.ts";
-import type { ImageSource } from "./types.ts";
+import { type TurnSpec, toRunIndex } from "./types.ts";
 
 /** Conversations from a file. */
 export interface ListSource {

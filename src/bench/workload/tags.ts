@@ -1,9 +1,9 @@
 // Cache busting for a file's prompts: a few random tokens go before each.
 import { asText, type Fields, isObject, withoutNulls } from "../../json.ts";
+import type { Inputs } from "../datasets/conversation.ts";
 import { type Alphabet, joined, spell } from "./alphabet.ts";
 import { estimateTokens, findSystemField, toolsText } from "./prompt-text.ts";
-import type { TurnSpec } from "./turn-spec.ts";
-import type { BenchPrompt, Inputs } from "./types.ts";
+import type { BenchPrompt, TurnSpec } from "./types.ts";
 
 export interface Tags {
   alphabet: Alphabet;

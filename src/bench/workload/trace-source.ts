@@ -3,7 +3,7 @@ import { branch, joined, spell } from "./alphabet.ts";
 import { blocksUpTo } from "./block-tree.ts";
 import { compose, type Prose } from "./prose.ts";
 import { type SharedList, valueAt } from "./shared-list.ts";
-import { type TurnSpec, toRunIndex } from "./turn-spec.ts";
+import { type TurnSpec, toRunIndex } from "./types.ts";
 
 export interface TraceRequest {
   inputTokens: number;

@@ -1,9 +1,8 @@
 import type { Fields } from "../../json.ts";
 import type { ProgressListener } from "../../progress.ts";
-import type { Api, Inputs, Message } from "../datasets/conversation.ts";
+import type { Api, PromptForm } from "../apis.ts";
+import type { Inputs, Message } from "../datasets/conversation.ts";
 import type { SkipCounts } from "../datasets/skips.ts";
-
-export type { Api, ImageSource, Inputs, Message, Part } from "../datasets/conversation.ts";
 
 /** What the harness needs of a tokenizer. */
 export interface BenchTokenizer {
@@ -14,22 +13,11 @@ export interface BenchTokenizer {
   readonly vocabulary?: { bytes: Uint8Array; offsets: Uint32Array };
 }
 
-export type PromptForm = "ids" | "text" | "messages" | "inputs";
-
 /**
  * A prompt has the form that `WorkloadOptions.form` asked for, unless its record names an API. Then it has that API's
  * form: text for `completions`, inputs for `embeddings` and `rerank`, and messages for the others.
  */
 export type BenchPrompt = Int32Array | string | Message[] | Inputs;
-
-export const API_FORMS: Record<Api, PromptForm> = {
-  chat: "messages",
-  responses: "messages",
-  messages: "messages",
-  completions: "text",
-  embeddings: "inputs",
-  rerank: "inputs",
-};
 
 export interface BenchRequest {
   /** Its place in the workload. The turns of a conversation share one, and a warm-up's is negative. */
@@ -63,6 +51,19 @@ export interface BenchRequest {
   /** Set by `--verify`: the request is greedy, adds these fields, and its answer is kept. */
   greedy?: Fields;
 }
+
+/** What one turn adds to its conversation. */
+export interface TurnSpec extends Omit<BenchRequest, "index" | "turn" | "prompt"> {
+  /** Where prompts are messages, a string is what the user says. */
+  content: BenchPrompt;
+  /** A later turn whose content is its whole prompt, with no earlier turn before it. */
+  standsAlone?: boolean;
+  /** Its content starts with a recorded tool call, which takes the place of the server's last answer. */
+  followsToolCall?: boolean;
+}
+
+/** A warm-up request has a negative index, and borrows the lengths of the timed request that this returns. */
+export const toRunIndex = (index: number) => (index < 0 ? -1 - index : index);
 
 /** What the target answered, for the next turn to follow. */
 export interface PreviousResponse {

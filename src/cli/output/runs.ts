@@ -1,6 +1,5 @@
 import { type DrawnRun, runPage } from "../../bench/html/run.ts";
 import { Trace } from "../../bench/html/trace.ts";
-import { runMarkdown } from "../../bench/overview/summaries.ts";
 import type { RequestRecord } from "../../bench/record.ts";
 import { csvCells, RUN_COLUMNS } from "../../bench/report/csv.ts";
 import { definitionText } from "../../bench/report/definitions.ts";
@@ -8,6 +7,7 @@ import { pooledReport } from "../../bench/report/pooled.ts";
 import { type Report, ReportBuilder, type Verdict } from "../../bench/report/report.ts";
 import { reportText } from "../../bench/report/text.ts";
 import type { RunGroup } from "../../bench/saved/run-groups.ts";
+import { runMarkdown } from "../../bench/saved/run-markdown.ts";
 import { type RunDescription, type RunResult, toJsonResult } from "../../bench/saved/run-result.ts";
 import type { Row } from "../../bench/words.ts";
 import { EXIT } from "../exit.ts";

@@ -1,14 +1,13 @@
 import { join } from "node:path";
 import { DEFAULT_DATASET } from "../../bench/datasets/dataset.ts";
 import { sweepPage } from "../../bench/html/sweep.ts";
-import { sweepMarkdown } from "../../bench/overview/summaries.ts";
 import type { Monitor } from "../../bench/run/monitor.ts";
 import { DEFAULT_ENGINE_CONCURRENCY, type ServerBenchmarkOptions } from "../../bench/run/options.ts";
 import type { Benchmark, RunListener } from "../../bench/run/run.ts";
 import { type SweepListener, sweepBenchmark } from "../../bench/run/sweep.ts";
 import { highestLoad, planSweep, type SweepOptions } from "../../bench/run/sweep-plan.ts";
 import type { RunResult } from "../../bench/saved/run-result.ts";
-import { SWEEP_COLUMNS, sweepCsvCells, sweepText } from "../../bench/sweep/formats.ts";
+import { SWEEP_COLUMNS, sweepCsvCells, sweepMarkdown, sweepText } from "../../bench/sweep/formats.ts";
 import type { Axis, Point, Sweep } from "../../bench/sweep/types.ts";
 import { EXIT } from "../exit.ts";
 import { refuseSwappedDataset } from "../flags/dataset.ts";

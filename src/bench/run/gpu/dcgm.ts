@@ -1,12 +1,11 @@
 // GPU readings from the Prometheus page of NVIDIA's dcgm-exporter.
 import { sum } from "simple-statistics";
 import { InputError } from "../../../errors.ts";
-import type { GpuReading } from "../../gpu-use.ts";
+import type { GpuReading, GpuSource } from "../../gpu-use.ts";
 import { matchSeries } from "../../prometheus.ts";
 import { createProbe } from "../../targets/http/probe.ts";
 import { publicUrl } from "../../targets/secrets.ts";
 import { printable } from "../../words.ts";
-import type { GpuSource } from "./source.ts";
 
 /** Each field's unit is mJ, W, % or MiB. DCGM marks a value that it lacks with a number far above `most`. */
 const FIELDS = {

@@ -2,8 +2,7 @@ import { once } from "node:events";
 import { Worker } from "node:worker_threads";
 import { InputError, messageOf } from "../../../errors.ts";
 import { packagePath } from "../../../paths.ts";
-import type { GpuReading } from "../../gpu-use.ts";
-import type { GpuSource } from "./source.ts";
+import type { GpuReading, GpuSource } from "../../gpu-use.ts";
 
 /** The GPUs of this machine, from the library that NVIDIA's driver installs. */
 export function openNvml(library = "libnvidia-ml.so.1"): GpuSource {

@@ -1,10 +1,10 @@
 import { InputError } from "../../../errors.ts";
+import type { GpuSource } from "../../gpu-use.ts";
 import { type GpuReading, type GpuSample, type GpuUse, gpuKey, summarizeGpus } from "../../gpu-use.ts";
 import { counted, listed } from "../../words.ts";
 import type { GpuOptions } from "../options.ts";
 import { openDcgm } from "./dcgm.ts";
 import { openNvml } from "./nvml.ts";
-import type { GpuSource } from "./source.ts";
 
 const SAMPLE_EVERY_MS = 250;
 /** With this many samples, every other one is dropped and sampling slows to half. */

@@ -1,6 +1,6 @@
 // The model that `--verify` holds answers against: in this process, or behind another server.
 import type { Fields } from "../../../json.ts";
-import type { Message } from "../../workload/types.ts";
+import type { Message } from "../../datasets/conversation.ts";
 
 export interface RankedToken {
   id: number;

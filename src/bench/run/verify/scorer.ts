@@ -1,12 +1,14 @@
 // Scores one answer: how far each of its tokens is behind the reference's first choice, given the same tokens before it.
 import { createHash } from "node:crypto";
 import { type Fields, withoutNulls } from "../../../json.ts";
+import { API_FORMS } from "../../apis.ts";
+import type { Message } from "../../datasets/conversation.ts";
 import { toMessages } from "../../datasets/messages.ts";
 import type { RequestContext } from "../../load/greedy-sample.ts";
 import { type AnswerText, type ScoredAnswer, UNSCORED } from "../../scores.ts";
 import { apiFor } from "../../targets/routing.ts";
 import type { GreedyAnswer } from "../../targets/target.ts";
-import { API_FORMS, type BenchRequest, type Message } from "../../workload/types.ts";
+import type { BenchRequest } from "../../workload/types.ts";
 import { AnswerTokenizer, type AnswerTokens } from "./answer-tokens.ts";
 import { type RankedToken, type Reference, type ScoredToken, TOP_TOKENS } from "./reference.ts";
 

@@ -3,11 +3,13 @@
 import { randomUUID } from "node:crypto";
 import { basename } from "node:path";
 import { type Fields, withoutNulls } from "../../../json.ts";
+import type { Api } from "../../apis.ts";
+import { ROUTE_OF } from "../../apis.ts";
+import type { ImageSource } from "../../datasets/conversation.ts";
 import { loadImage, partsIn, sourceOf, withImageUrls } from "../../workload/images.ts";
-import type { Api, BenchRequest, ImageSource } from "../../workload/types.ts";
+import type { BenchRequest } from "../../workload/types.ts";
 import { generationFor } from "../greedy.ts";
 import type { Expected, Generation, Sent } from "../protocol.ts";
-import { ROUTE_OF } from "../routes.ts";
 import { apiFor, type Routing } from "../routing.ts";
 import { CHAT, COMPLETIONS } from "./chat.ts";
 import { type ApiCodec, type Content, dropFields } from "./codec.ts";

@@ -1,6 +1,6 @@
 // OpenAI's embeddings API.
 import { type Fields, objectsIn } from "../../../json.ts";
-import type { Inputs } from "../../workload/types.ts";
+import type { Inputs } from "../../datasets/conversation.ts";
 import type { BodyFilter, ResponseListener } from "../protocol.ts";
 import type { ApiCodec } from "./codec.ts";
 

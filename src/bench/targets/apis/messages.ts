@@ -1,7 +1,7 @@
 // Anthropic's Messages API.
 import { asText, type Fields, isObject, objectsIn, tryParseJson } from "../../../json.ts";
+import type { Message, Part } from "../../datasets/conversation.ts";
 import { toMessages } from "../../datasets/messages.ts";
-import type { Message, Part } from "../../workload/types.ts";
 import type { ResponseListener, TextDelta } from "../protocol.ts";
 import { type ApiCodec, CHAT_ONLY_FIELDS, type Content, dropFields, loseKeys, schemaOfFormat } from "./codec.ts";
 

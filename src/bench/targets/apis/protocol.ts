@@ -1,10 +1,10 @@
 // Discovery and transport for the APIs that are routes under one base, such as /v1.
 import { InputError } from "../../../errors.ts";
-import type { Api } from "../../workload/types.ts";
+import type { Api } from "../../apis.ts";
+import { apiAt, isPooling, PROTOCOL_OF, ROUTE_OF } from "../../apis.ts";
 import { httpTransport } from "../http/transport.ts";
 import type { Discovery, Endpoint, Generation, Probe, Protocol, Server, Transport } from "../protocol.ts";
 import { chooseModel } from "../protocol.ts";
-import { apiAt, isPooling, PROTOCOL_OF, ROUTE_OF } from "../routes.ts";
 import { CODECS, encodeRequest } from "./body.ts";
 import { askVersion, identifySoftware, type ListedModel, refuseIgnoredFlags } from "./software.ts";
 

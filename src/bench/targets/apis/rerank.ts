@@ -1,6 +1,6 @@
 // The rerank API of Cohere and Jina, which vLLM and llama.cpp also serve.
 import { type Fields, objectsIn } from "../../../json.ts";
-import type { Inputs } from "../../workload/types.ts";
+import type { Inputs } from "../../datasets/conversation.ts";
 import type { ResponseListener } from "../protocol.ts";
 import type { ApiCodec } from "./codec.ts";
 

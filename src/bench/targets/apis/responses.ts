@@ -1,8 +1,8 @@
 // OpenAI's Responses API.
 import { asText, type Fields, objectsIn } from "../../../json.ts";
+import type { Message, Part } from "../../datasets/conversation.ts";
 import { toMessages } from "../../datasets/messages.ts";
 import { textsIn } from "../../workload/prompt-text.ts";
-import type { Message, Part } from "../../workload/types.ts";
 import type { CallDelta, ResponseListener, TextDelta } from "../protocol.ts";
 import { type ApiCodec, CHAT_ONLY_FIELDS, type Content, dropFields, loseKeys, schemaOfFormat } from "./codec.ts";
 

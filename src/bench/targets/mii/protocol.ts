@@ -1,9 +1,9 @@
 import { InputError } from "../../../errors.ts";
 import { DEFAULT_SUFFIX, type RestReply } from "../../../protocols/mii/wire.ts";
 import { keyedProbe } from "../api-key.ts";
-import { GRPC_SCHEMES, isGrpc } from "../grpc/url.ts";
 import { httpTransport } from "../http/transport.ts";
 import type { Discovery, Endpoint, Protocol, ResponseListener, Server } from "../protocol.ts";
+import { GRPC_SCHEMES, isGrpc } from "../protocol.ts";
 import { miiKwargs } from "./kwargs.ts";
 
 const ROUTE = /^(.*?)(?:\/mii(?:\/(.+?))?)?\/*$/;

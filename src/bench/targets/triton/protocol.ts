@@ -1,6 +1,6 @@
 import type { ModelConfig } from "../../../protocols/triton/wire.ts";
-import { GRPC_SCHEMES, isGrpc } from "../grpc/url.ts";
 import type { Protocol } from "../protocol.ts";
+import { GRPC_SCHEMES, isGrpc } from "../protocol.ts";
 import { canStream, findModel } from "./catalog.ts";
 import { httpCatalog, modelUrl, openHttp, parseRoute } from "./http.ts";
 import { requestFields } from "./inputs.ts";
