@@ -14,7 +14,7 @@ import { addSamplingFlags, ENGINE_SAMPLING, warnOfUnusedSampling } from "./flags
 import { addPromptFlags, addServerFlags } from "./flags/server.ts";
 import { integer, seconds, share, someText } from "./flags/values.ts";
 import { addVerifyFlags } from "./flags/verify.ts";
-import type { AbFlags } from "./run/compare.ts";
+import type { LiveCompareFlags } from "./run/compare.ts";
 
 /** Even, so that each side goes first as often. */
 const DEFAULT_RUNS = 6;
@@ -84,7 +84,7 @@ function addSideFlags(command: Command): SideFlags {
 
 const isLive = (side: string) => namesCommand(side) || namesServer(side);
 
-function checkLiveFlags(command: Command, { engine, maxTime }: AbFlags, only: SideFlags): void {
+function checkLiveFlags(command: Command, { engine, maxTime }: LiveCompareFlags, only: SideFlags): void {
   if (engine === undefined)
     refuseFlags(command, only.engine, "sets up an engine in this process, not a server. Drop it.");
   else {
@@ -113,7 +113,7 @@ function checkLiveFlags(command: Command, { engine, maxTime }: AbFlags, only: Si
   warnOfUnusedSampling(command);
 }
 
-function checkSavedFlags(command: Command, flags: AbFlags, only: SideFlags): void {
+function checkSavedFlags(command: Command, flags: LiveCompareFlags, only: SideFlags): void {
   if (command.args.some((side) => /\s--?\w/.test(side) && !existsSync(side) && !namesCommand(side)))
     throw new InputError("A server's command must say where its port goes, as in --port {port}.");
   if (command.args.some(isLive)) {
@@ -160,7 +160,7 @@ export function addCompareCommand(program: Command): void {
   const only = addSideFlags(command);
 
   command.action(
-    exitingWith(async (first: string | undefined, second: string | undefined, flags: AbFlags) => {
+    exitingWith(async (first: string | undefined, second: string | undefined, flags: LiveCompareFlags) => {
       if (command.args.length > 2) {
         throw new InputError(
           `There are two sides, and ${command.args.length} were given. Put each side's results in a folder, and name ` +
@@ -170,7 +170,7 @@ export function addCompareCommand(program: Command): void {
       if (flags.engine !== undefined || (second !== undefined && command.args.every(isLive))) {
         checkLiveFlags(command, flags, only);
         const { compareLiveSides } = await import("./run/compare.ts");
-        return compareLiveSides({ baseline: first, candidate: second }, command.opts<AbFlags>());
+        return compareLiveSides({ baseline: first, candidate: second }, command.opts<LiveCompareFlags>());
       }
       if (first === undefined) throw new InputError("Name the sides: llmbench compare BASELINE CANDIDATE.");
       checkSavedFlags(command, flags, only);

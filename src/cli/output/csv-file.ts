@@ -36,10 +36,6 @@ export class CsvFile extends OutputFile {
     if (appends) this.#readHeader(this.read());
   }
 
-  addRow(cells: CsvCell[]): void {
-    this.addRows([cells]);
-  }
-
   addRows(rows: CsvCell[][]): void {
     const unlock = this.#lock();
     try {

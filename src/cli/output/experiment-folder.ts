@@ -10,8 +10,8 @@ import { InputError } from "../../errors.ts";
 import { isObject } from "../../json.ts";
 import { causeOf, jsonText, OutputFile } from "./file.ts";
 import { RecordWriter } from "./record-writer.ts";
+import { ResultFiles } from "./result-files.ts";
 import { nameFolder, slugOf } from "./results-folder.ts";
-import { Saver } from "./saving.ts";
 
 /** A lock that a killed process left is taken over after `stale` ms, which is within the retries. */
 const LOCK = { stale: 5000, update: 1000, retries: { retries: 28, factor: 1, minTimeout: 250 } };
@@ -84,14 +84,14 @@ export class ExperimentFolder implements ExperimentStore {
     const file = new OutputFile("the records", this.recordsPath(run));
     // Even an empty file shows that the run was tried.
     file.stream("");
-    const saver = new Saver();
-    const writer = new RecordWriter([file], saver);
+    const files = new ResultFiles();
+    const writer = new RecordWriter([file], files);
     return {
       begin: (about: RunDescription) => writer.begin(hideInData(about, this.#hide)),
       record: (record: RequestRecord) => writer.record(hideInData(record, this.#hide)),
       end: (result: RunResult) => {
         writer.end(hideInData(result, this.#hide));
-        if (saver.hasFailed) throw new Error("The run's records could not be saved.");
+        if (files.hasFailed) throw new Error("The run's records could not be saved.");
       },
       close: () => file.close(),
     };
@@ -101,9 +101,7 @@ export class ExperimentFolder implements ExperimentStore {
     new OutputFile("the result", join(dirname(this.recordsPath(run)), "result.json")).replace(jsonText(result));
   }
 
-  saveOverview(overview: Overview, saver: Saver): void {
-    saver.attempt(new OutputFile("the summary", join(this.path, "experiment.json")), (file) =>
-      file.replace(jsonText(overview)),
-    );
+  saveOverview(overview: Overview, files: ResultFiles): void {
+    files.replace(new OutputFile("the summary", join(this.path, "experiment.json")), () => jsonText(overview));
   }
 }

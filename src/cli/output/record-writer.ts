@@ -1,7 +1,7 @@
 import type { RequestRecord } from "../../bench/record.ts";
 import type { RunDescription, RunResult } from "../../bench/saved/run-result.ts";
 import type { OutputFile } from "./file.ts";
-import type { Saver } from "./saving.ts";
+import type { ResultFiles } from "./result-files.ts";
 
 const LINE_END = "}\n";
 
@@ -11,15 +11,15 @@ const LINE_END = "}\n";
  */
 export class RecordWriter {
   readonly #files: OutputFile[];
-  readonly #saver: Saver;
+  readonly #results: ResultFiles;
   #opening: RunDescription | undefined;
   /** The run's newest line. */
   #newest: string | undefined;
   #records = 0;
 
-  constructor(files: (OutputFile | undefined)[], saver: Saver) {
+  constructor(files: (OutputFile | undefined)[], results: ResultFiles) {
     this.#files = files.filter((file) => file !== undefined);
-    this.#saver = saver;
+    this.#results = results;
   }
 
   begin(about: RunDescription): void {
@@ -32,7 +32,7 @@ export class RecordWriter {
     const line = `${JSON.stringify(this.#opening ? { ...record, opening: this.#opening } : record)}\n`;
     for (const file of this.#files) {
       const ready = file.isRegular ? line : this.#newest;
-      if (ready) this.#saver.attempt(file, () => file.stream(ready));
+      if (ready) this.#results.attempt(file, () => file.stream(ready));
     }
     this.#opening = undefined;
     this.#newest = line;
@@ -45,7 +45,7 @@ export class RecordWriter {
     if (line === undefined) return;
     const ending = `,"closing":${JSON.stringify({ records: this.#records, target, options, context })}${LINE_END}`;
     for (const file of this.#files) {
-      this.#saver.attempt(file, () =>
+      this.#results.attempt(file, () =>
         file.isRegular ? file.amend(LINE_END.length, ending) : file.stream(line.slice(0, -LINE_END.length) + ending),
       );
     }

@@ -1,7 +1,7 @@
 import { randomBytes } from "node:crypto";
-import { accessSync, constants, mkdirSync } from "node:fs";
+import { accessSync, constants, mkdirSync, readdirSync } from "node:fs";
 import { dirname, join, sep } from "node:path";
-import { InputError } from "../../errors.ts";
+import { InputError, messageOf } from "../../errors.ts";
 import { DEFAULT_RESULTS_DIR, type KeepFlags } from "../flags/results.ts";
 import { log } from "../log.ts";
 import { causeOf, OutputFile } from "./file.ts";
@@ -58,4 +58,15 @@ export class ResultsFolder {
       return undefined;
     }
   }
+}
+
+/** Makes a folder that gets one file for each run. Files from before would be taken for this command's, so it must be empty. */
+export function emptyFolder(flag: string, path: string): string {
+  try {
+    mkdirSync(path, { recursive: true });
+    if (readdirSync(path).length === 0) return path;
+  } catch (error) {
+    throw new InputError(`Can't make the folder ${path} for ${flag}: ${messageOf(error)}.`);
+  }
+  throw new InputError(`The folder ${path} is not empty. Give ${flag} another, or empty it.`);
 }

@@ -12,11 +12,10 @@ import { type RunDescription, type RunResult, toJsonResult } from "../../bench/s
 import type { Row } from "../../bench/words.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
-import { CsvFile } from "./csv-file.ts";
-import { type Inputs, jsonText, OutputFile, optionalOutput, readerStream } from "./file.ts";
+import { type Inputs, jsonText } from "./file.ts";
 import { RecordWriter } from "./record-writer.ts";
+import { ResultFiles } from "./result-files.ts";
 import type { ResultsFolder } from "./results-folder.ts";
-import { Saver } from "./saving.ts";
 
 /** What `--json` saves of a run, or of repeats of one. */
 function toJson(results: RunResult[], report: Report): object {
@@ -29,19 +28,15 @@ function toJson(results: RunResult[], report: Report): object {
 /** A page of more runs than this has no timelines, which would make it too large to send. */
 const MOST_TRACED = 12;
 
-export function exitStatusOf(verdict: Verdict, strict: boolean | undefined, saver: Saver): number {
+export function exitStatusOf(verdict: Verdict, strict: boolean | undefined, files: ResultFiles): number {
   const passed = verdict === "valid" || (verdict === "suspect" && !strict);
-  return passed && !saver.hasFailed ? EXIT.done : EXIT.failed;
+  return passed && !files.hasFailed ? EXIT.done : EXIT.failed;
 }
 
-/** Where the results of one or more runs go. Making one checks every path; a write that fails later spoils no other. */
+/** Saves and prints a run, or its repeats. The constructor checks every path. */
 export class RunOutputs {
   readonly #flags: Partial<ResultFlags>;
-  readonly #csv: CsvFile | undefined;
-  readonly #json: OutputFile | undefined;
-  readonly #html: OutputFile | undefined;
-  readonly #markdown: OutputFile | undefined;
-  readonly #records: OutputFile | undefined;
+  readonly #files: ResultFiles;
   readonly #folder: ResultsFolder | undefined;
   #writer: RecordWriter | undefined;
   #runs: number;
@@ -50,32 +45,26 @@ export class RunOutputs {
   /** One a run, where there is a page to draw. */
   readonly #traces: Trace[] = [];
   readonly #saved = new Set<RunResult>();
-  readonly #saver = new Saver();
 
   constructor(flags: Partial<ResultFlags> & { runs?: number }, inputs: Inputs, folder?: ResultsFolder) {
     this.#flags = flags;
     this.#runs = flags.runs ?? 1;
-    this.#csv = flags.csv === undefined ? undefined : new CsvFile(flags.csv, RUN_COLUMNS, flags.append);
-    this.#json = optionalOutput("--json", flags.json);
-    this.#html = optionalOutput("--html", flags.html);
-    this.#markdown = optionalOutput("--markdown", flags.markdown);
-    this.#records = optionalOutput("--records", flags.records);
     this.#folder = folder;
-    OutputFile.checkDistinct(this.#files, inputs);
+    this.#files = new ResultFiles(flags, inputs, RUN_COLUMNS);
   }
 
   /** Comes before a run's first record. */
   begin(about: RunDescription): void {
-    this.#writer ??= new RecordWriter([this.#records, this.#folder?.file("records.jsonl")], this.#saver);
+    this.#writer ??= new RecordWriter([this.#files.named.records, this.#folder?.file("records.jsonl")], this.#files);
     this.#writer.begin(about);
     if (this.#runs > 1) this.#pools.push(this.#pools[0] ?? new ReportBuilder(about.options));
-    if (this.#html) this.#traces.push(new Trace());
+    if (this.#files.named.html) this.#traces.push(new Trace());
   }
 
   /** In place of `begin`, for runs that ended long ago, whose records come in any order. */
   beginSaved(runs: RunDescription[], groups: RunGroup[]): void {
     this.#runs = runs.length;
-    if (this.#html && (groups.length === 1 || runs.length <= MOST_TRACED))
+    if (this.#files.named.html && (groups.length === 1 || runs.length <= MOST_TRACED))
       this.#traces.push(...runs.map(() => new Trace()));
     for (const { runs: members } of groups.filter((group) => group.runs.length > 1)) {
       const pool = new ReportBuilder(runs[members[0] as number]?.options);
@@ -95,27 +84,29 @@ export class RunOutputs {
     if (this.#saved.has(result)) return;
     const { report, setup, target, context } = result;
     this.#writer?.end(result);
-    this.#saver.attempt(this.#csv, (file) => file.addRow(csvCells(result)));
-    if (this.#saved.size > 0) this.#print("\n");
+    this.#files.attempt(this.#files.csv, (csv) => csv.addRows([csvCells(result)]));
+    if (this.#saved.size > 0) this.#files.print("\n");
     this.#saved.add(result);
     const place: Row[] = this.#runs > 1 ? [["Run", `${this.#saved.size} of ${this.#runs}`]] : [];
-    this.#print(reportText(report, [...place, ...setup], target, this.#flags));
-    if (context.definitions) this.#print(`\n${definitionText(report, context.definitions)}`);
+    this.#files.print(reportText(report, [...place, ...setup], target, this.#flags));
+    if (context.definitions) this.#files.print(`\n${definitionText(report, context.definitions)}`);
   }
 
   /** Saves and prints what remains of a run or its repeats, and gives the exit status. */
   finish(results: RunResult[], report = this.pool(results, [...results.keys()])): number {
     this.#runs = Math.max(this.#runs, results.length);
     for (const result of results) this.save(result);
-    const json = jsonText(toJson(results, report));
-    for (const file of [this.#json, this.#folder?.file("result.json")])
-      this.#saver.attempt(file, (to) => to.replace(json));
-    this.#saver.attempt(this.#html, (file) => file.replace(runPage(this.addTraces(results), report)));
-    this.#saver.attempt(this.#markdown, (file) => file.replace(runMarkdown(results, report, this.#flags)));
+    const json = () => jsonText(toJson(results, report));
+    this.#files.replace(this.#folder?.file("result.json"), json);
+    this.#files.save({
+      json,
+      html: () => runPage(this.addTraces(results), report),
+      markdown: () => runMarkdown(results, report, this.#flags),
+    });
     if (results.length > 1)
-      this.#print(`\n${reportText(report, [["Runs", `all ${results.length}`]], [], this.#flags)}`);
-    this.#saver.announce(this.#files, this.#folder?.saved);
-    return exitStatusOf(report.verdict, this.#flags.strict, this.#saver);
+      this.#files.print(`\n${reportText(report, [["Runs", `all ${results.length}`]], [], this.#flags)}`);
+    this.#files.announce(this.#folder?.saved);
+    return exitStatusOf(report.verdict, this.#flags.strict, this.#files);
   }
 
   addTraces(results: RunResult[]): DrawnRun[] {
@@ -129,13 +120,5 @@ export class RunOutputs {
     if (reports.length === 1) return reports[0] as Report;
     const pool = this.#pools[members[0] as number] as ReportBuilder;
     return pooledReport(pool.report({ maxErrorRate: 1 }), reports);
-  }
-
-  get #files(): (OutputFile | undefined)[] {
-    return [this.#csv, this.#json, this.#html, this.#markdown, this.#records];
-  }
-
-  #print(text: string): void {
-    readerStream(this.#files).write(text);
   }
 }

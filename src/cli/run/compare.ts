@@ -15,10 +15,10 @@ import { toJsonResult } from "../../bench/saved/run-result.ts";
 import { EXIT } from "../exit.ts";
 import { type GateFlags, parseGateFlags } from "../flags/gate.ts";
 import { withMonitor } from "../monitor.ts";
-import { type Inputs, jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
+import { jsonText, optionalOutput } from "../output/file.ts";
 import { RecordWriter } from "../output/record-writer.ts";
-import { ResultsFolder } from "../output/results-folder.ts";
-import { emptyFolder, Saver } from "../output/saving.ts";
+import { ResultFiles } from "../output/result-files.ts";
+import { emptyFolder, ResultsFolder } from "../output/results-folder.ts";
 import type { LiveFlags, SideArguments } from "./compare-sides.ts";
 
 interface CompareFlags extends GateFlags {
@@ -31,73 +31,54 @@ interface CompareFlags extends GateFlags {
 }
 
 /** The flags of a comparison between two servers or engines. */
-export interface AbFlags extends CompareFlags, LiveFlags {
+export interface LiveCompareFlags extends CompareFlags, LiveFlags {
   runs: number;
   save?: string;
 }
 
-type Render = (comparison: Comparison, candidate: Run[]) => string;
+/** Saves and prints a comparison, and gives the exit status. */
+function finish(
+  files: ResultFiles,
+  comparison: Comparison,
+  candidate: Run[],
+  flags: CompareFlags,
+  folder?: ResultsFolder,
+): number {
+  const json = () => jsonText(comparison);
+  files.replace(folder?.file("comparison.json"), json);
+  files.save({
+    json,
+    html: () => comparisonPage(comparison),
+    markdown: () => comparisonMarkdown(comparison),
+    junit: () => comparisonJunit(comparison, flags.inconclusive === "fail"),
+    vllmJson: () => jsonText(vllmResult(candidate)),
+    benchmarkAction: () => jsonText(benchmarkActionEntries(candidate, flags.metrics ?? defaultMetrics(candidate))),
+  });
+  files.announce(folder?.saved);
+  files.print(comparisonText(comparison));
 
-/** Saves and prints a comparison. The constructor checks every path. */
-class CompareOutputs {
-  readonly saver = new Saver();
-  readonly #flags: CompareFlags;
-  readonly #files: [file: OutputFile | undefined, render: Render][];
-
-  constructor(flags: CompareFlags, inputs: Inputs) {
-    this.#flags = flags;
-    this.#files = [
-      [optionalOutput("--json", flags.json), jsonText],
-      [optionalOutput("--html", flags.html), comparisonPage],
-      [optionalOutput("--markdown", flags.markdown), comparisonMarkdown],
-      [
-        optionalOutput("--junit", flags.junit),
-        (comparison) => comparisonJunit(comparison, flags.inconclusive === "fail"),
-      ],
-      [optionalOutput("--vllm-json", flags.vllmJson), (_, runs) => jsonText(vllmResult(runs))],
-      [
-        optionalOutput("--benchmark-action", flags.benchmarkAction),
-        (_, runs) => jsonText(benchmarkActionEntries(runs, flags.metrics ?? defaultMetrics(runs))),
-      ],
-    ];
-    OutputFile.checkDistinct(
-      this.#files.map(([file]) => file),
-      inputs,
-    );
-  }
-
-  /** Saves and prints, and gives the exit status. */
-  finish(comparison: Comparison, candidate: Run[], folder?: ResultsFolder): number {
-    this.saver.attempt(folder?.file("comparison.json"), (to) => to.replace(jsonText(comparison)));
-    for (const [file, render] of this.#files)
-      this.saver.attempt(file, (to) => to.replace(render(comparison, candidate)));
-    const files = this.#files.map(([file]) => file);
-    this.saver.announce(files, folder?.saved);
-    readerStream(files).write(comparisonText(comparison));
-    const { inconclusive: asked } = this.#flags;
-    // More runs would not settle an unfair comparison, so it may not be waved through as noise.
-    const inconclusive = asked === "pass" && comparison.unfair.length > 0 ? undefined : asked;
-    const outcome = comparison.decision === "inconclusive" ? (inconclusive ?? "inconclusive") : comparison.decision;
-    if (this.saver.hasFailed || outcome === "regression" || outcome === "fail") return EXIT.failed;
-    return outcome === "pass" ? EXIT.done : EXIT.inconclusive;
-  }
+  // More runs would not settle an unfair comparison, so it may not be waved through as noise.
+  const inconclusive = flags.inconclusive === "pass" && comparison.unfair.length > 0 ? undefined : flags.inconclusive;
+  const outcome = comparison.decision === "inconclusive" ? (inconclusive ?? "inconclusive") : comparison.decision;
+  if (files.hasFailed || outcome === "regression" || outcome === "fail") return EXIT.failed;
+  return outcome === "pass" ? EXIT.done : EXIT.inconclusive;
 }
 
 export function compareSaved(baselinePath: string | undefined, candidatePath: string, flags: CompareFlags): number {
   const inputs = [baselinePath ?? [], candidatePath].flat().flatMap(listResultFiles);
-  const outputs = new CompareOutputs(flags, Object.fromEntries(inputs.map((path) => [`the result ${path}`, path])));
+  const files = new ResultFiles(flags, Object.fromEntries(inputs.map((path) => [`the result ${path}`, path])));
   const baseline = baselinePath === undefined ? undefined : readRuns(baselinePath);
   const candidate = readRuns(candidatePath);
-  return outputs.finish(compareRuns(baseline, candidate, parseGateFlags(flags)), candidate.runs);
+  return finish(files, compareRuns(baseline, candidate, parseGateFlags(flags)), candidate.runs, flags);
 }
 
 /** Keeps each side's records in one file, and each run's result in the side's folder. */
-function keepRuns(folder: ResultsFolder, save: string | undefined, saver: Saver): ComparisonListener {
+function keepRuns(folder: ResultsFolder, save: string | undefined, files: ResultFiles): ComparisonListener {
   const writers: Partial<Record<Role, RecordWriter>> = {};
   return {
     beginRun: (role) => ({
       begin(about) {
-        writers[role] ??= new RecordWriter([folder.file(`${role}.jsonl`)], saver);
+        writers[role] ??= new RecordWriter([folder.file(`${role}.jsonl`)], files);
         writers[role].begin(about);
       },
       record: (record) => writers[role]?.record(record),
@@ -107,7 +88,7 @@ function keepRuns(folder: ResultsFolder, save: string | undefined, saver: Saver)
       if (result.report.interrupted) return;
       const name = join(role, `${turn}.json`);
       for (const file of [folder.file(name), optionalOutput("--save", save && join(save, name))])
-        saver.attempt(file, (to) => to.replace(jsonText(toJsonResult(result))));
+        files.replace(file, () => jsonText(toJsonResult(result)));
     },
   };
 }
@@ -118,15 +99,15 @@ function temporaryFile(name: string): string {
   return join(folder, name);
 }
 
-export async function compareLiveSides(sides: SideArguments, flags: AbFlags): Promise<number> {
+export async function compareLiveSides(sides: SideArguments, flags: LiveCompareFlags): Promise<number> {
   const { runs, save, maxTime: maxTimeS } = flags;
   const gate = parseGateFlags(flags);
   checkLoadOptions(flags);
   if (maxTimeS !== undefined) refuseTailMetrics(gate);
-  const outputs = new CompareOutputs(flags, { "the dataset": flags.dataset });
+  const files = new ResultFiles(flags, { "the dataset": flags.dataset });
   if (save !== undefined) for (const role of Object.keys(sides)) emptyFolder("--save", join(save, role));
   const folder = new ResultsFolder("compare", flags);
-  const listener = keepRuns(folder, save, outputs.saver);
+  const listener = keepRuns(folder, save, files);
 
   // Comparing saved results needs no HTTP client, so it is loaded only here.
   const [{ compareLive }, { chooseTargets }] = await Promise.all([
@@ -137,6 +118,6 @@ export async function compareLiveSides(sides: SideArguments, flags: AbFlags): Pr
   const options = { targets, run: flags, runs, maxTimeS, gate, listener };
   const compared = await withMonitor((monitor) => compareLive(options, monitor));
   if (!compared) return EXIT.interrupted;
-  const status = outputs.finish(compared.comparison, compared.candidate, folder);
+  const status = finish(files, compared.comparison, compared.candidate, flags, folder);
   return compared.interrupted ? EXIT.interrupted : status;
 }

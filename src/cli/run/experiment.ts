@@ -19,7 +19,7 @@ import { createFlagTable } from "../flags/experiment.ts";
 import { DEFAULT_RESULTS_DIR, type FileFlags } from "../flags/results.ts";
 import { withMonitor } from "../monitor.ts";
 import { ExperimentFolder } from "../output/experiment-folder.ts";
-import { OverviewOutputs } from "../output/overview.ts";
+import { openOverviewFiles, saveOverview } from "../output/overview.ts";
 import { exitStatusOf } from "../output/runs.ts";
 
 export interface ExperimentFlags extends FileFlags {
@@ -66,7 +66,7 @@ export async function runExperimentFile(path: string, flags: ExperimentFlags, ow
   let hider = secretHider(secrets);
   const hide = (words: string) => hider(words);
   const folder = new ExperimentFolder(flags.resultsDir ?? DEFAULT_RESULTS_DIR, path, hide);
-  const outputs = new OverviewOutputs(flags, { "the experiment file": path });
+  const files = openOverviewFiles(flags, { "the experiment file": path });
   const identity = relative(folder.path, resolve(path));
   const fileFolder = dirname(resolve(path));
   const startFolder = process.cwd();
@@ -81,7 +81,7 @@ export async function runExperimentFile(path: string, flags: ExperimentFlags, ow
     const input = { text, identity, flags: createFlagTable(ownFlags), mistakes: new Mistakes(path), onSecrets };
     const plan = await planExperiment(input, monitor);
     const datasets = plan.servers.flatMap(({ cells }) => cells.map(({ options }) => options.dataset));
-    outputs.refuseOverwriting(Object.fromEntries(datasets.map((each) => [`the dataset ${each}`, each])));
+    files.refuseOverwriting(Object.fromEntries(datasets.map((each) => [`the dataset ${each}`, each])));
     const context = { store: folder, monitor, secrets };
     if (flags.dryRun) {
       process.stdout.write(hide(await describePlan(plan, flags.fresh ?? false, context)));
@@ -93,13 +93,13 @@ export async function runExperimentFile(path: string, flags: ExperimentFlags, ow
       if (flags.fresh) for (const each of plan.servers.flatMap(listRuns)) folder.forget(each);
       const runs = await runExperiment(plan, context);
       const overview = summarizeExperiment(plan, runs, (reason) => hide(reason.replaceAll(folder.path + sep, "")));
-      folder.saveOverview(overview, outputs.saver);
-      outputs.finish(overview, { folder: folder.name });
+      folder.saveOverview(overview, files);
+      saveOverview(files, overview, { folder: folder.name });
       const left = runs.filter((each) => !isFinished(each)).length;
       if (left > 0) monitor.info(`${counted(left, "run")} did not finish. The same command tries only those again.`);
       if (monitor.wasInterrupted()) return EXIT.interrupted;
       const isAnswered = overview.workloads.every(({ best }) => best !== null);
-      return isAnswered ? exitStatusOf(overview.verdict, flags.strict, outputs.saver) : EXIT.failed;
+      return isAnswered ? exitStatusOf(overview.verdict, flags.strict, files) : EXIT.failed;
     } finally {
       await unlock();
     }

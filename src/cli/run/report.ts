@@ -20,10 +20,10 @@ import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
 import { log } from "../log.ts";
 import { withMonitor } from "../monitor.ts";
-import { type Inputs, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
-import { OverviewOutputs } from "../output/overview.ts";
+import type { Inputs } from "../output/file.ts";
+import { openOverviewFiles, saveOverview } from "../output/overview.ts";
+import { ResultFiles } from "../output/result-files.ts";
 import { exitStatusOf, RunOutputs } from "../output/runs.ts";
-import { Saver } from "../output/saving.ts";
 
 /** A value for each label. The one under `undefined` is for the rest. */
 export type ByLabel = Map<string | undefined, number>;
@@ -60,8 +60,7 @@ function readJsonFiles(found: FoundFile[]): SavedFile[] {
 
 /** Shows a sweep or a comparison as its own command did. */
 function showAgain(file: SavedFile & { kind: "sweep" | "comparison" }, flags: ReportFlags, inputs: Inputs): number {
-  const outputs = [optionalOutput("--html", flags.html), optionalOutput("--markdown", flags.markdown)];
-  OutputFile.checkDistinct(outputs, inputs);
+  const outputs = new ResultFiles(flags, inputs);
   let texts: string[];
   try {
     texts =
@@ -74,11 +73,11 @@ function showAgain(file: SavedFile & { kind: "sweep" | "comparison" }, flags: Re
       cause: error,
     });
   }
-  const saver = new Saver();
-  for (const [at, output] of outputs.entries()) saver.attempt(output, (to) => to.replace(texts[at] as string));
-  readerStream(outputs).write(texts[2] as string);
-  saver.announce(outputs);
-  return saver.hasFailed ? EXIT.failed : EXIT.done;
+  const [page = "", markdown = "", text = ""] = texts;
+  outputs.save({ html: () => page, markdown: () => markdown });
+  outputs.print(text);
+  outputs.announce();
+  return outputs.hasFailed ? EXIT.failed : EXIT.done;
 }
 
 function applyByLabel(
@@ -170,7 +169,7 @@ export async function runReport(paths: string[], flags: ReportFlags): Promise<nu
   if ((alone?.kind === "sweep" || alone?.kind === "comparison") && !asksMore) return showAgain(alone, flags, inputs);
 
   // Which of the two is used is known only once the records have been read.
-  const [sideBySide, outputs] = [new OverviewOutputs(flags, inputs), new RunOutputs(flags, inputs)];
+  const [sideBySide, outputs] = [openOverviewFiles(flags, inputs), new RunOutputs(flags, inputs)];
   const recordFiles = records.map(({ path, wasFound }) => new RecordFile(path, wasFound));
   const { results, groups, listQueueMisses } = await withMonitor((monitor) =>
     reportSavedRuns(recordFiles, flags, monitor, outputs),
@@ -202,6 +201,6 @@ export async function runReport(paths: string[], flags: ReportFlags): Promise<nu
   const details = pooled.flatMap(({ name, drawn, result }) =>
     drawn[0]?.trace ? [foldedRuns(name, drawn, result)] : [],
   );
-  sideBySide.finish({ ...overview, groups: pooled.map(({ drawn: _, ...group }) => group) }, { details });
-  return exitStatusOf(overview.verdict, flags.strict, sideBySide.saver);
+  saveOverview(sideBySide, { ...overview, groups: pooled.map(({ drawn: _, ...group }) => group) }, { details });
+  return exitStatusOf(overview.verdict, flags.strict, sideBySide);
 }

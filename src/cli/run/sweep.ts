@@ -14,11 +14,10 @@ import { refuseSwappedDataset } from "../flags/dataset.ts";
 import { type EngineFlags, toPipelineOptions } from "../flags/engine.ts";
 import type { ResultFlags } from "../flags/results.ts";
 import { withMonitor } from "../monitor.ts";
-import { CsvFile } from "../output/csv-file.ts";
-import { jsonText, OutputFile, optionalOutput, readerStream } from "../output/file.ts";
+import { jsonText, optionalOutput } from "../output/file.ts";
 import { RecordWriter } from "../output/record-writer.ts";
-import { ResultsFolder } from "../output/results-folder.ts";
-import { emptyFolder, Saver } from "../output/saving.ts";
+import { ResultFiles } from "../output/result-files.ts";
+import { emptyFolder, ResultsFolder } from "../output/results-folder.ts";
 
 export type SweepFlags = SweepOptions &
   Omit<ResultFlags, "slo"> &
@@ -29,13 +28,9 @@ export type SweepFlags = SweepOptions &
 class SweepOutputs implements SweepListener {
   readonly #flags: SweepFlags;
   readonly #axis: Axis;
-  readonly #csv: CsvFile;
-  readonly #json: OutputFile | undefined;
-  readonly #html: OutputFile | undefined;
-  readonly #markdown: OutputFile | undefined;
   /** How many runs each load has had. */
   readonly #runs = new Map<number, number>();
-  readonly #saver = new Saver();
+  readonly #files: ResultFiles;
   readonly #folder: ResultsFolder;
   /** Of the point being measured. */
   #writer: RecordWriter | undefined;
@@ -43,11 +38,8 @@ class SweepOutputs implements SweepListener {
   constructor(flags: SweepFlags, axis: Axis) {
     this.#flags = flags;
     this.#axis = axis;
-    this.#csv = new CsvFile(flags.csv, SWEEP_COLUMNS, flags.append);
-    this.#json = optionalOutput("--json", flags.json);
-    this.#html = optionalOutput("--html", flags.html);
-    this.#markdown = optionalOutput("--markdown", flags.markdown);
-    OutputFile.checkDistinct(this.#files, { "the dataset": flags.dataset });
+    // Here --records names a folder.
+    this.#files = new ResultFiles({ ...flags, records: undefined }, { "the dataset": flags.dataset }, SWEEP_COLUMNS);
     if (flags.records !== undefined) emptyFolder("--records", flags.records);
     this.#folder = new ResultsFolder("sweep", flags);
   }
@@ -60,7 +52,7 @@ class SweepOutputs implements SweepListener {
     const asked = optionalOutput("--records", folder && join(folder, name));
     return {
       begin: (about) => {
-        this.#writer = new RecordWriter([asked, this.#folder.file(name)], this.#saver);
+        this.#writer = new RecordWriter([asked, this.#folder.file(name)], this.#files);
         this.#writer.begin(about);
       },
       record: (record) => this.#writer?.record(record),
@@ -69,18 +61,16 @@ class SweepOutputs implements SweepListener {
 
   endPoint(result: RunResult, point: Point | undefined): void {
     this.#writer?.end(result);
-    const cells = point && sweepCsvCells(this.#axis, point, result);
-    if (cells) this.#saver.attempt(this.#csv, (file) => file.addRow(cells));
+    if (point) this.#files.attempt(this.#files.csv, (csv) => csv.addRows([sweepCsvCells(this.#axis, point, result)]));
   }
 
   end(sweep: Sweep): void {
     if (sweep.points.length === 0) return;
-    for (const json of [this.#json, this.#folder.file("sweep.json")])
-      this.#saver.attempt(json, (file) => file.replace(jsonText(sweep)));
-    this.#saver.attempt(this.#html, (file) => file.replace(sweepPage(sweep)));
-    this.#saver.attempt(this.#markdown, (file) => file.replace(sweepMarkdown(sweep)));
-    this.#saver.announce(this.#files, this.#folder.saved);
-    readerStream(this.#files).write(sweepText(sweep));
+    const json = () => jsonText(sweep);
+    this.#files.replace(this.#folder.file("sweep.json"), json);
+    this.#files.save({ json, html: () => sweepPage(sweep), markdown: () => sweepMarkdown(sweep) });
+    this.#files.announce(this.#folder.saved);
+    this.#files.print(sweepText(sweep));
   }
 
   /** Under an SLO, a load that fails is part of the answer, so it does not fail the command. */
@@ -88,11 +78,7 @@ class SweepOutputs implements SweepListener {
     if (interrupted) return EXIT.interrupted;
     const has = (verdict: string) => points.some(({ result }) => result.verdict === verdict);
     const isAnswered = objective ? best !== null : !has("invalid");
-    return isAnswered && !(this.#flags.strict && has("suspect")) && !this.#saver.hasFailed ? EXIT.done : EXIT.failed;
-  }
-
-  get #files(): (OutputFile | undefined)[] {
-    return [this.#csv, this.#json, this.#html, this.#markdown];
+    return isAnswered && !(this.#flags.strict && has("suspect")) && !this.#files.hasFailed ? EXIT.done : EXIT.failed;
   }
 }
 
