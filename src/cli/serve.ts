@@ -95,13 +95,11 @@ export function addServeCommand(program: Command): void {
       mediaDomains,
     )
     .option("--max-queue <n>", "sequences that may wait beyond a full batch", integer(0), DEFAULT_MAX_QUEUE)
-    .addOption(
-      new Option(
-        "--generation-config <mode>",
-        "auto: take sampling defaults from generation_config.json; none or vllm: don't",
-      )
-        .choices(["auto", "none", "vllm"])
-        .default("auto"),
+    .option(
+      "--generation-config <mode>",
+      "auto: take sampling defaults from generation_config.json; none or vllm: don't",
+      oneOf(["auto", "none", "vllm"]),
+      "auto",
     )
     .option(
       "--tool-call-parser <name>",

@@ -12,7 +12,6 @@ import { architectureOf, chooseToolkit, findToolkits } from "../engine/native/cu
 import { outputOf } from "../engine/native/toolchain.ts";
 import { InputError, messageOf } from "../errors.ts";
 import { packagePath } from "../paths.ts";
-import { VERSION } from "../version.ts";
 import { forOneGpu, GPU_JOB, REHEARSAL_JOB } from "./job.ts";
 import { CheckLog } from "./log.ts";
 import { buildResult, formatSummary, type Progress } from "./result.ts";
@@ -60,7 +59,7 @@ async function check({ rehearse: rehearsal = false, only: parts = [...PARTS], mi
   const context = {
     schema: 2,
     started: new Date().toISOString(),
-    environment: { llmbench: VERSION, ...environment(), device: gpu?.device ?? null, nvcc: gpu?.release ?? null },
+    environment: { ...environment(), device: gpu?.device ?? null, nvcc: gpu?.release ?? null },
   };
   const save = () => output.replace(jsonText({ ...buildResult(progress), ...context }));
   save();

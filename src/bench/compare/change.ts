@@ -48,7 +48,7 @@ function summarise(values: number[]) {
 }
 
 /** Each side has its own noise (Welch), except that a lone run is given the other side's. */
-function independentNoise(baseline: number[], candidate: number[]): Noise | undefined {
+export function independentNoise(baseline: number[], candidate: number[]): Noise | undefined {
   const [before, after] = [summarise(baseline), summarise(candidate)];
   if (before.degrees + after.degrees === 0) return undefined;
   if (before.degrees === 0 || after.degrees === 0) {
@@ -130,12 +130,12 @@ export function allowedWorsening({ threshold, higherIsBetter }: Gate): number {
  * The value that Student's t exceeds with probability `risk`. It comes from the inverse incomplete beta function,
  * because Cephes's own t quantile takes whole degrees of freedom, and Welch's are fractional.
  */
-export function criticalT(risk: number, degrees: number): number {
+function criticalT(risk: number, degrees: number): number {
   const x = cephes.incbi(degrees / 2, 0.5, 2 * risk);
   return Math.sqrt((degrees * (1 - x)) / x);
 }
 
-function computeMargin(error: number, degrees: number, risk = (1 - CONFIDENCE) / 2): number {
+export function computeMargin(error: number, degrees: number, risk = (1 - CONFIDENCE) / 2): number {
   return error * criticalT(risk, degrees);
 }
 

@@ -4,6 +4,7 @@ import { median } from "simple-statistics";
 import { describeAnswers, describeConcurrency, describeLoadPattern } from "../load-words.ts";
 import type { LoadPattern } from "../record.ts";
 import { givenLabel } from "../report/labels.ts";
+import { SAMPLES_NEEDED } from "../report/samples.ts";
 import { counted, formatAmount, listed } from "../words.ts";
 import { compareAgreement, noteUnevenVerification } from "./agreement.ts";
 import { CONFIDENCE, independentChange, interleavedChange, judgeChange, runsToSettle } from "./change.ts";
@@ -19,7 +20,7 @@ import {
   pickMetricName,
 } from "./metrics.ts";
 import { areInterleaved, type Measurements, type Run, type Runs } from "./runs.ts";
-import { compareSlices, type SlicePair, TAIL_REQUESTS } from "./slices.ts";
+import { compareSlices, type SlicePair } from "./slices.ts";
 import type { CheckedLimit, ComparedMetric, Comparison, Decision, Side, Slicing } from "./types.ts";
 import { summarize } from "./wording.ts";
 
@@ -101,7 +102,7 @@ function sliceNotes(metrics: ComparedMetric[], limits: CheckedLimit[], { request
     clipped.length > 0 &&
       `Outlying slices count in full in each side's ${listed(clipped.map(({ label }) => label))}, but not in the change.`,
     limits.length > 0 &&
-      requests.completed < TAIL_REQUESTS &&
+      requests.completed < SAMPLES_NEEDED.p99 &&
       `The limits were checked on only ${counted(requests.completed, "request")}.`,
   ].filter((note) => note !== false);
 }

@@ -1,6 +1,8 @@
 // Which metrics slices can be judged on, and when there are enough of them.
+
 import { mean } from "simple-statistics";
 import { InputError } from "../../errors.ts";
+import { SAMPLES_NEEDED } from "../report/samples.ts";
 import {
   type CompareOptions,
   chooseMetrics,
@@ -16,9 +18,6 @@ import type { ComparedMetric, Measured } from "./types.ts";
 export type SlicePair = [baseline: Measurements, candidate: Measurements];
 
 const TAIL = /\.(p9\d|max|min)$/;
-/** With this many requests, one lies beyond p99. */
-export const TAIL_REQUESTS = 100;
-
 /** A tail is made of rare requests. A slice has too few to show one, and the test discounts rare slices. */
 export function refuseTailMetrics({ metrics = [] }: CompareOptions): void {
   const tail = metrics.find(({ name }) => TAIL.test(name));
@@ -65,6 +64,6 @@ export function compareSlices(pairs: SlicePair[], options: CompareOptions): Comp
 export function isDecided(pairs: SlicePair[], options: CompareOptions): boolean {
   const changes = judgePairs(pairs, options);
   const completed = pairs.reduce((sum, [, candidate]) => sum + candidate.requests.completed, 0);
-  const lacksRequests = options.limits?.some(({ metric }) => TAIL.test(metric.name)) && completed < TAIL_REQUESTS;
+  const lacksRequests = options.limits?.some(({ metric }) => TAIL.test(metric.name)) && completed < SAMPLES_NEEDED.p99;
   return isSettled(changes) && !(lacksRequests && changes.every(({ decision }) => decision === "pass"));
 }

@@ -21,9 +21,11 @@ export async function readText(path: string): Promise<string> {
     });
   const bytes = Buffer.concat(chunks);
   if (bytes.length > MAX_FILE_SIZE) throw new InputError(`${path} is over 1 MB, too large for an experiment file.`);
-  const text = new TextDecoder().decode(bytes);
-  if (/[\0\uFFFD]/.test(text)) throw new InputError(`${path} is not text in UTF-8. Save it as UTF-8.`);
-  return text.replace(/\r\n?/g, "\n");
+  try {
+    return new TextDecoder("utf-8", { fatal: true }).decode(bytes).replace(/\r\n?/g, "\n");
+  } catch {
+    throw new InputError(`${path} is not text in UTF-8. Save it as UTF-8.`);
+  }
 }
 
 function listEntries(top: Mapping, section: Section, mistakes: Mistakes): Mapping[] {

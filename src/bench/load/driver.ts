@@ -74,7 +74,7 @@ const MOST_UNSENT_WITH_IMAGES = 128;
 const failureOf = (reply: Reply) => (reply.outcome === "failed" ? reply.error : undefined);
 
 /** Sends one thread's share of a workload. Request `index` and its due time are the same whichever thread takes it. */
-class Driver {
+export class Driver {
   readonly #workload: Workload;
   readonly #target: Target;
   readonly #plan: LoadPlan;
@@ -328,10 +328,6 @@ class Driver {
   }
 }
 
-export function drive(workload: Workload, target: Target, plan: LoadPlan, share: ThreadShare): Promise<void> {
-  return new Driver(workload, target, plan, share).run();
-}
-
 /** Sends a whole workload without worker threads, as the in-process engine needs. */
 export async function sendFromThisThread(
   workload: Workload,
@@ -342,7 +338,7 @@ export async function sendFromThisThread(
 ): Promise<RunIdentity> {
   let next = 0;
   let start: Start | undefined;
-  await drive(workload, target, plan, {
+  await new Driver(workload, target, plan, {
     ...hooks,
     onRecord(record, { sampled }) {
       if (sampled) hooks.onSampled?.(sampled, record);
@@ -359,6 +355,6 @@ export async function sendFromThisThread(
       Object.assign(start.run, expectations);
       return start;
     },
-  });
+  }).run();
   return (start as Start).run;
 }

@@ -3,7 +3,7 @@ import { collectGarbage } from "../../garbage.ts";
 import { TO_SHARED_MS } from "../shared-clock.ts";
 import { RemoteTarget } from "../targets/remote.ts";
 import { workloadFrom } from "../workload/plan.ts";
-import { drive, type ThreadShare } from "./driver.ts";
+import { Driver, type ThreadShare } from "./driver.ts";
 import type { Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
 import { prepareRecount } from "./recount.ts";
 
@@ -70,10 +70,8 @@ for (; ; isFirstSlice = false) {
   if (!slice) break;
   // Each slice has its own signal, so that listeners do not pile up on the run's.
   const signal = AbortSignal.any([stop.signal]);
-  await drive({ ...whole, count: slice.to }, target, isFirstSlice ? plan : { ...plan, warmUp: 0 }, {
-    ...share,
-    signal,
-  });
+  const slicePlan = isFirstSlice ? plan : { ...plan, warmUp: 0 };
+  await new Driver({ ...whole, count: slice.to }, target, slicePlan, { ...share, signal }).run();
   tellNews();
 }
 clearInterval(news);

@@ -1,6 +1,9 @@
 // A workload's answer in words, and what could make it wrong.
+
 import { type Finding, makesSuspect } from "../report/findings/findings.ts";
 import { LATENCY_LABELS } from "../report/latencies.ts";
+import { SAMPLES_NEEDED } from "../report/samples.ts";
+import { SLO_LATENCIES } from "../report/slo.ts";
 import type { JsonResult } from "../saved/run-result.ts";
 import { describeSlo } from "../sweep/conclude.ts";
 import { formatPrice } from "../sweep/cost.ts";
@@ -11,8 +14,6 @@ import type { Lead, Setting, Workload } from "./types.ts";
 
 export const THROUGHPUT_UNITS = { outputTokensPerS: "output tokens/s", rps: "requests/s" };
 
-/** With fewer requests than this, the percentile is little more than the slowest one. */
-const SAMPLES_NEEDED: Partial<Record<SloTarget["percentile"], number>> = { p90: 10, p95: 20, p99: 100 };
 /** Servers whose requests differ in length by more than this ratio did different work. */
 const UNEQUAL_WORK = 1.1;
 const SMALL_GAP = 0.05;
@@ -99,7 +100,7 @@ function wordLead({ ranked: [best], runnerUp, lead, settings, latency, objective
 
 /** The largest ratio of a latency to its limit. */
 function measureExcess({ latenciesMs }: Setting, { slo, percentile }: SloTarget): number {
-  const ratios = (["ttft", "tpot", "e2e"] as const).map((name) => {
+  const ratios = SLO_LATENCIES.map((name) => {
     const limitMs = slo[`${name}Ms`];
     return limitMs ? (latenciesMs[name]?.[percentile] ?? Number.MAX_VALUE) / limitMs : 0;
   });

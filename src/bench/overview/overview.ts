@@ -1,7 +1,9 @@
 // Sets any runs side by side, and answers which settings are best under an SLO.
+
 import { identifyServer } from "../report/labels.ts";
 import type { Latency } from "../report/latencies.ts";
 import { worstVerdict } from "../report/report.ts";
+import { SLO_LATENCIES } from "../report/slo.ts";
 import type { RunGroup } from "../saved/run-groups.ts";
 import type { SloTarget } from "../sweep/types.ts";
 import { counted, listed } from "../words.ts";
@@ -31,7 +33,7 @@ function describeServer(runs: OverviewRun[], { name, runs: members }: RunGroup):
 
 /** The limit that the most settings break is the one that decides the answer. */
 function chooseLatency(settings: Setting[], objective: SloTarget | null): Latency {
-  const limited = (["ttft", "tpot", "e2e"] as const).flatMap((name) => {
+  const limited = SLO_LATENCIES.flatMap((name) => {
     const limitMs = objective?.slo[`${name}Ms`];
     const measured = settings.flatMap(({ latenciesMs }) => latenciesMs[name]?.[objective?.percentile ?? "p99"] ?? []);
     return limitMs && measured.length > 0 ? { name, broken: measured.filter((ms) => ms > limitMs).length } : [];

@@ -1,6 +1,4 @@
-// Which of a workload's settings are best, and by how much.
-import { sampleVariance, sum } from "simple-statistics";
-import { criticalT } from "../compare/change.ts";
+import { computeMargin, independentNoise } from "../compare/change.ts";
 import type { JsonResult } from "../saved/run-result.ts";
 import type { Lead, Setting, Workload } from "./types.ts";
 
@@ -86,9 +84,8 @@ export function judgeLead(
     resultsOf(setting).map((result) => Math.log(result[throughput] as number)),
   );
   if (sides.some(({ length }) => length < 2)) return { share, interval: null, kind: "noise-unknown" };
-  const variances = sides.map((logs) => sampleVariance(logs) / logs.length);
-  const doubt = sum(sides.map((logs, side) => (variances[side] as number) ** 2 / (logs.length - 1)));
-  const margin = doubt > 0 ? Math.sqrt(sum(variances)) * criticalT(RISK, sum(variances) ** 2 / doubt) : 0;
+  const noise = independentNoise(...(sides as [number[], number[]]));
+  const margin = noise ? computeMargin(noise.standardError, noise.degreesOfFreedom, RISK) : 0;
   const interval: Lead["interval"] = [ratio / Math.exp(margin) - 1, ratio * Math.exp(margin) - 1];
   return { share, interval, kind: interval[0] > DRIFT ? "clear" : "within-noise" };
 }

@@ -1,6 +1,8 @@
 // The runs in saved JSON of any kind, joined with those that were computed from records.
+
 import { z } from "zod";
 import { InputError } from "../../errors.ts";
+import { withoutNulls } from "../../json.ts";
 import { parseRun } from "../compare/runs.ts";
 import type { Comparison } from "../compare/types.ts";
 import { readSavedJson } from "../saved/files.ts";
@@ -124,7 +126,7 @@ export function joinRuns(fromRecords: OverviewRun[], files: SavedFile[]): Overvi
     const known = ids.map((id) => byId.get(id)).find(Boolean);
     const { result: _, ...given } = run;
     const own = known ?? { ...run };
-    if (known) Object.assign(known, JSON.parse(JSON.stringify(given)));
+    if (known) Object.assign(known, withoutNulls(given));
     else kept.set(run, own);
     for (const id of ids) byId.set(id, own);
   }

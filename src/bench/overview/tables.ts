@@ -1,4 +1,5 @@
 // The rows and columns that the terminal, the Markdown and the page share.
+import { SLO_LATENCIES } from "../report/slo.ts";
 import { describeSlo } from "../sweep/conclude.ts";
 import { formatPrice } from "../sweep/cost.ts";
 import { amount, counted, grouped, listed, type Row } from "../words.ts";
@@ -28,7 +29,7 @@ export function listColumns({ objective }: Overview, { settings }: Workload): Co
     { heading: "Agreement %", read: ({ agreement }) => agreement && 100 * agreement },
     { heading: "Per user", read: ({ tokensPerSPerUser }) => tokensPerSPerUser },
     { heading: "Per GPU", read: ({ tokensPerSPerGpu }) => tokensPerSPerGpu },
-    ...(["ttft", "tpot", "e2e"] as const).map(
+    ...SLO_LATENCIES.map(
       (name): Column => ({
         heading: `${name.toUpperCase()} ${percentile} ms`,
         read: ({ latenciesMs }) => latenciesMs[name]?.[percentile],

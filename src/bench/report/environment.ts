@@ -1,8 +1,10 @@
 import { availableParallelism, cpus, release, totalmem } from "node:os";
+import { VERSION } from "../../version.ts";
 
-/** The machine that measured. It has no host or user name, since results get published. */
+/** The version and the machine that measured. It has no host or user name, since results get published. */
 export function environment() {
   return {
+    llmbench: VERSION,
     node: process.versions.node,
     os: `${process.platform} ${release()}`,
     arch: process.arch,

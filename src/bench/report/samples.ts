@@ -3,6 +3,9 @@ export type Statistic = (typeof STATISTICS)[number];
 /** `std` is the standard deviation of the samples themselves, as numpy has it. */
 export type Distribution = Record<Statistic | "std", number>;
 
+/** The samples needed for one of them to lie beyond the percentile. */
+export const SAMPLES_NEEDED: Partial<Record<Statistic, number>> & { p99: number } = { p90: 10, p95: 20, p99: 100 };
+
 /** Percentiles are exact up to this many samples. */
 const EXACT_SAMPLES = 1_000_000;
 

@@ -10,6 +10,8 @@ export interface Slo {
   e2eMs?: number;
 }
 
+/** The latencies that an SLO can limit. */
+export const SLO_LATENCIES = ["ttft", "tpot", "e2e"] as const;
 export const SLO_LABELS = { ttftMs: "TTFT", tpotMs: "TPOT", e2eMs: "end-to-end" };
 
 /** A latency that was not measured misses its limit. Only an output of one token has no TPOT to measure. */

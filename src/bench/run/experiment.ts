@@ -1,14 +1,16 @@
 // Makes an experiment's runs, one server at a time. Every result is computed from saved records, so a run that was kept
 // from earlier is judged as a new one is, under the file's present SLO.
+
 import { existsSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { InputError, messageOf } from "../../errors.ts";
 import { buildOverview } from "../overview/overview.ts";
 import type { FailedRun, Overview, OverviewRun } from "../overview/types.ts";
+import { throughputText } from "../report/text.ts";
 import { RecordFile } from "../saved/record-file.ts";
 import { type JsonResult, type RunResult, toJsonResult } from "../saved/run-result.ts";
 import { SCORING_INTERRUPTED } from "../scores.ts";
-import { counted, formatAmount } from "../words.ts";
+import { counted } from "../words.ts";
 import type { Cell, ExperimentPlan, PlannedServer } from "./experiment-plan.ts";
 import { type LaunchedServer, launchServer } from "./launch.ts";
 import type { Monitor } from "./monitor.ts";
@@ -102,12 +104,10 @@ async function measure(
   }
 }
 
-function describeResult({ verdict, rps, outputTokensPerS, requests, findings }: JsonResult): string {
-  const throughput = outputTokensPerS
-    ? formatAmount(outputTokensPerS, "output tokens/s")
-    : formatAmount(rps ?? 0, "requests/s");
+function describeResult(result: JsonResult): string {
+  const { verdict, requests, findings } = result;
   const codes = findings.length > 0 ? ` (${findings.map(({ code }) => code).join(", ")})` : "";
-  return `${counted(requests.completed, "request")}, ${throughput}: ${verdict}${codes}`;
+  return `${counted(requests.completed, "request")}, ${throughputText(result)}: ${verdict}${codes}`;
 }
 
 /** Throws if the server can't go on, which fails the runs that it has left. */

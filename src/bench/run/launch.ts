@@ -19,7 +19,7 @@ export interface LaunchOptions {
   command: string[];
   /** Added to llmbench's own environment. */
   env?: Record<string, string>;
-  cwd?: string;
+
   /** For a command whose port is fixed. The default is a free one. */
   port?: number;
   /** Gets the server's stdout and stderr. It is replaced, and its folder is made. */
@@ -51,8 +51,9 @@ export interface LaunchedServer {
   stop(): Promise<void>;
 }
 
-export type SupervisorOrder = Pick<LaunchOptions, "cwd"> &
-  Required<Pick<LaunchOptions, "command" | "logPath" | "secrets" | "graceMs">> & { env: NodeJS.ProcessEnv };
+export interface SupervisorOrder extends Required<Pick<LaunchOptions, "command" | "logPath" | "secrets" | "graceMs">> {
+  env: NodeJS.ProcessEnv;
+}
 export type SupervisorMessage = { pid?: number; spawnError?: string; dying?: true; exit?: ServerExit };
 
 const PORT_PLACEHOLDER = "{port}";
@@ -137,7 +138,7 @@ async function choosePort({ command, env = {}, port }: LaunchOptions): Promise<n
 
 /** If the server does not become healthy, it is stopped, and the error quotes the end of its log. */
 export async function launchServer(options: LaunchOptions): Promise<LaunchedServer> {
-  const { cwd, logPath, healthPath, startTimeoutMs, signal, graceMs = DEFAULT_GRACE_MS } = options;
+  const { logPath, healthPath, startTimeoutMs, signal, graceMs = DEFAULT_GRACE_MS } = options;
   const port = await choosePort(options);
   const withPort = (text: string) => text.replaceAll(PORT_PLACEHOLDER, String(port));
   const command = options.command.map(withPort);
@@ -148,7 +149,7 @@ export async function launchServer(options: LaunchOptions): Promise<LaunchedServ
   mkdirSync(dirname(logPath), { recursive: true });
   writeFileSync(logPath, "");
 
-  const { state, exited, stop } = startSupervisor({ command, env, cwd, logPath, secrets, graceMs });
+  const { state, exited, stop } = startSupervisor({ command, env, logPath, secrets, graceMs });
   const url = `http://127.0.0.1:${port}`;
   exemptFromProxy(url);
   const healthUrl = `${url}${healthPath ?? "/health"}`;

@@ -1,7 +1,6 @@
 // One run: build the workload, plan the load, send it, and turn the records into a report.
 
 import { setTimeout as sleep } from "node:timers/promises";
-import { VERSION } from "../../version.ts";
 import type { Dataset } from "../datasets/dataset.ts";
 import type { RunHooks } from "../load/driver.ts";
 import { countClients, countInShard, type LoadPlan, plannedRequests } from "../load/plan.ts";
@@ -252,7 +251,7 @@ export async function runBenchmark(
       peakMemoryBytes: process.resourceUsage().maxRSS * 1024,
       ...context,
       settings: about.settings,
-      environment: { llmbench: VERSION, ...environment() },
+      environment: environment(),
     },
   };
 }

@@ -18,8 +18,8 @@ function tell(message: SupervisorMessage, then = () => {}): void {
   process.send?.(message, then);
 }
 
-function supervise({ command: [program = "", ...args], env, cwd, logPath, secrets, graceMs }: SupervisorOrder): void {
-  const server = spawn(program, args, { env, cwd, detached: true, stdio: ["ignore", "pipe", "pipe"] });
+function supervise({ command: [program = "", ...args], env, logPath, secrets, graceMs }: SupervisorOrder): void {
+  const server = spawn(program, args, { env, detached: true, stdio: ["ignore", "pipe", "pipe"] });
   const { pid } = server;
   if (pid === undefined) {
     server.on("error", ({ code }: NodeJS.ErrnoException) => tell({ spawnError: code ?? "" }, () => process.exit()));

@@ -4,6 +4,7 @@ import { markdownDocument, markdownRows, markdownTable, markdownText } from "../
 import { type CsvCell, type CsvRun, csvCells, RUN_COLUMNS } from "../report/csv.ts";
 import { LATENCY_LABELS } from "../report/latencies.ts";
 import type { Report } from "../report/report.ts";
+import { SLO_LATENCIES } from "../report/slo.ts";
 import { readAgreement } from "../report/verification/text.ts";
 import { textTable } from "../text-table.ts";
 import { amount, grouped, groupedOrDash, type Row } from "../words.ts";
@@ -79,9 +80,7 @@ export function sweepText(sweep: Sweep): string {
 export function sweepMarkdown(sweep: Sweep): string {
   const { points, objective, subject, workload } = sweep;
   const percentile = objective?.percentile ?? "p99";
-  const latencies = (["ttft", "tpot", "e2e"] as const).filter((name) =>
-    points.some(({ result }) => result[`${name}Ms`]),
-  );
+  const latencies = SLO_LATENCIES.filter((name) => points.some(({ result }) => result[`${name}Ms`]));
   const header = latencies.map((name) => `${LATENCY_LABELS[name]} ${percentile} ms`);
   const agreement = points.some(({ result }) => result.verification) ? ["Agreement %"] : [];
   const rows = points.map(({ load, meets, misses, result }) => [

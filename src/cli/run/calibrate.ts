@@ -8,7 +8,6 @@ import {
 import { environment } from "../../bench/report/environment.ts";
 import { type CalibrateOptions, calibrate } from "../../bench/run/calibrate.ts";
 import { forkMock } from "../../mock/process.ts";
-import { VERSION } from "../../version.ts";
 import { EXIT } from "../exit.ts";
 import { withMonitor } from "../monitor.ts";
 import { jsonText, optionalOutput, readerStream } from "../output/file.ts";
@@ -39,7 +38,7 @@ export async function runCalibrate(flags: CalibrateFlags): Promise<number> {
 
   if (rows.length > 0) reader.write(calibrationSummary(rows, truth));
   const settings = { ...truth, tokens, staggerS: stagger, workers: workers ?? null };
-  json?.replace(jsonText({ schema: 1, rows, settings, environment: { llmbench: VERSION, ...environment() } }));
+  json?.replace(jsonText({ schema: 1, rows, settings, environment: environment() }));
   if (rows.length < levels.length) return EXIT.interrupted;
   return rows.some(({ verdict }) => verdict === "invalid") ? EXIT.failed : EXIT.done;
 }

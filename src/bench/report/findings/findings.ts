@@ -1,6 +1,7 @@
 import type { RequestRecord } from "../../record.ts";
 import { listed, withoutControls } from "../../words.ts";
 import { classifyDelivery } from "../delivery.ts";
+import { SAMPLES_NEEDED } from "../samples.ts";
 import type { Timeline } from "../timeline.ts";
 import { BadOutputs } from "./bad-output.ts";
 import { Buffering } from "./buffering.ts";
@@ -66,9 +67,6 @@ export function makesSuspect({ code }: Finding): boolean {
 export function findingText({ code, message }: { code: string; message: string }): string {
   return `  ${code}: ${message.split("\n").map(withoutControls).join("\n    ")}`;
 }
-
-/** The requests needed for one of them to lie beyond the percentile. */
-const SAMPLES_NEEDED = { p90: 10, p95: 20, p99: 100 };
 
 function fewSamples({ run, metrics: { requests } }: Evidence): string | undefined {
   const weak = Object.entries(SAMPLES_NEEDED).filter(([, needed]) => requests.completed < needed);

@@ -2,7 +2,7 @@
 import { InputError } from "../../../errors.ts";
 import type { Api } from "../../apis.ts";
 import { apiAt, isPooling, PROTOCOL_OF, ROUTE_OF } from "../../apis.ts";
-import { httpTransport } from "../http/transport.ts";
+import { HttpTransport } from "../http/transport.ts";
 import type { Discovery, Endpoint, Generation, Probe, Protocol, Server, Transport } from "../protocol.ts";
 import { chooseModel } from "../protocol.ts";
 import { CODECS, encodeRequest } from "./body.ts";
@@ -80,7 +80,7 @@ function open(api: Api, server: Server, endpoint: Endpoint, generation: Generati
   const settings = { api, isNamed, generation, model, isModelForced: endpoint.model !== undefined };
   const { pathname, search } = new URL(server.url);
   const base = pathname.slice(0, -ROUTE_OF[api].length);
-  return httpTransport(server, endpoint, async (request, listener) => {
+  return new HttpTransport(server, endpoint, async (request, listener) => {
     const encoded = await encodeRequest(request, settings);
     listener.sending(encoded.sent);
     return { path: base + ROUTE_OF[encoded.api] + search, body: encoded.body, codec: CODECS[encoded.api] };

@@ -33,7 +33,8 @@ function within(ms: number, promise: Promise<void>): Promise<boolean> {
   });
 }
 
-class HttpTransport implements Transport {
+/** Posts each request to the server as JSON, and reads the reply as events or as one JSON value. */
+export class HttpTransport implements Transport {
   readonly #encode: Encode;
   readonly #context: SocketContext;
   readonly #headers: Record<string, string>;
@@ -96,9 +97,4 @@ class HttpTransport implements Transport {
       this.#draining.add(draining);
     }
   }
-}
-
-/** Posts each request to the server as JSON, and reads the reply as events or as one JSON value. */
-export function httpTransport(server: Server, endpoint: Endpoint, encode: Encode): Transport {
-  return new HttpTransport(server, endpoint, encode);
 }

@@ -1,7 +1,7 @@
 import { InputError } from "../../../errors.ts";
 import { DEFAULT_SUFFIX, type RestReply } from "../../../protocols/mii/wire.ts";
 import { keyedProbe } from "../api-key.ts";
-import { httpTransport } from "../http/transport.ts";
+import { HttpTransport } from "../http/transport.ts";
 import type { Discovery, Endpoint, Protocol, ResponseListener, Server } from "../protocol.ts";
 import { GRPC_SCHEMES, isGrpc } from "../protocol.ts";
 import { miiKwargs } from "./kwargs.ts";
@@ -77,7 +77,7 @@ export const MII: Protocol<undefined> = {
   async open(server, endpoint, generation) {
     if (isGrpc(server.url)) return (await import("./grpc.ts")).openGrpc(endpoint, generation);
     const kwargsFor = miiKwargs(generation);
-    return httpTransport(server, endpoint, (request) => ({
+    return new HttpTransport(server, endpoint, (request) => ({
       body: Buffer.from(JSON.stringify({ prompts: [request.prompt], ...kwargsFor(request) })),
       codec: { read: readRest },
     }));

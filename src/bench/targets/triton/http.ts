@@ -1,7 +1,7 @@
 import { unescape as unescapeUrl } from "node:querystring";
 import type { ModelConfig, ModelRef } from "../../../protocols/triton/wire.ts";
 import { keyedProbe } from "../api-key.ts";
-import { httpTransport } from "../http/transport.ts";
+import { HttpTransport } from "../http/transport.ts";
 import type { Discovery, Endpoint, Generation, Server, Transport } from "../protocol.ts";
 import type { Catalog } from "./catalog.ts";
 import { requestFields } from "./inputs.ts";
@@ -42,7 +42,7 @@ export async function httpCatalog(endpoint: Endpoint, { probe, certain }: Discov
 
 export function openHttp(server: Server, config: ModelConfig, endpoint: Endpoint, generation: Generation): Transport {
   const fieldsOf = requestFields(config, generation);
-  return httpTransport(server, endpoint, (request, listener) => {
+  return new HttpTransport(server, endpoint, (request, listener) => {
     const fields = fieldsOf(request);
     const readOutputs = responseReader(fields, listener);
     const read = (json: unknown) => {
