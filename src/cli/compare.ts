@@ -77,7 +77,7 @@ function addSideFlags(command: Command): SideFlags {
   const engine = copyFlags(command, addSideEngineFlags);
   return {
     live: [...shared, ...server, ...engine],
-    server: [...server.filter((name) => name !== "--tokenizer"), "--prompt"],
+    server: [...server.filter((name) => name !== "--tokenizer"), "--prompt", "--inputs-per-request"],
     engine,
   };
 }

@@ -1,3 +1,4 @@
+import { pickDatasetOptions } from "../../src/bench/run/run.ts";
 import { describe, expect, test } from "vitest";
 import { openDataset } from "../../src/bench/datasets/dataset.ts";
 import type { Workload, WorkloadOptions } from "../../src/bench/workload/types.ts";
@@ -131,7 +132,10 @@ describe("synthetic datasets", () => {
   });
 
   test("flags for files are not ignored in silence", async () => {
-    const { notices } = await workloadOf("random:in=8,out=8", { maxPromptLen: 4 });
-    expect(notices).toEqual(["--max-prompt-len has no effect on a synthetic dataset."]);
+    const flags = pickDatasetOptions({ maxPromptLen: 4, timeUnit: "s", imageDir: ".", shuffle: true, cacheBust: true });
+    const { notices } = await workloadOf("random:in=8,out=8", flags);
+    expect(notices).toEqual(
+      ["--max-prompt-len", "--time-unit", "--image-dir"].map((flag) => `${flag} has no effect on a synthetic dataset.`),
+    );
   });
 });

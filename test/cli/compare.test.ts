@@ -121,6 +121,7 @@ test.each([
   [[...URLS, "--threads", "2"], "--threads sets up an engine in this process"],
   [[...URLS, "--engine", "m"], "Drop --engine to compare servers"],
   [["--engine", "m", "--no-stream"], "--no-stream is for a server"],
+  [["--engine", "m", "--inputs-per-request", "2"], "--inputs-per-request is for a server"],
   [["--engine", "m", "--candidate-flags", "-c 4"], "--candidate-flags takes engine flags"],
   [["absent", "--engine", "m"], "There is no build of llmbench in absent"],
   [["absent.json", "b"], "Can't read absent.json: there is no such file"],

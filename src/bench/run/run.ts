@@ -76,8 +76,8 @@ const CONNECT_LEAD_MS = { base: 1000, perClient: 1 };
 const LATE_START_MS = 100;
 
 export function pickDatasetOptions(options: DatasetOptions): WorkloadOptions {
-  const { maxPromptLen, maxTotalLen, shuffle, repeat, cacheBust, turns, speed } = options;
-  return { maxPromptLen, maxTotalLen, shuffle, repeat, cacheBust, turns, speed };
+  const { maxPromptLen, maxTotalLen, shuffle, repeat, cacheBust, turns, speed, imageDir, timeUnit } = options;
+  return { maxPromptLen, maxTotalLen, shuffle, repeat, cacheBust, turns, speed, imageDir, timeUnit };
 }
 
 export async function planRun(

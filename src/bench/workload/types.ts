@@ -1,3 +1,4 @@
+import { type ReadingOptions } from "../datasets/source.ts";
 import type { Fields } from "../../json.ts";
 import type { ProgressListener } from "../../progress.ts";
 import type { Api, PromptForm } from "../apis.ts";
@@ -144,7 +145,7 @@ export interface LengthLimits {
   maxTotalLen: number;
 }
 
-export interface WorkloadOptions extends Partial<LengthLimits> {
+export interface WorkloadOptions extends Partial<LengthLimits>, Pick<ReadingOptions, "imageDir" | "timeUnit"> {
   /** Default: ids, which need a tokenizer for a file, and `vocabSize` or a tokenizer for a synthetic dataset. */
   form?: PromptForm;
   /** The target's API. With the form `inputs`, `rerank` gives each request a query. */

@@ -34,6 +34,8 @@ function flagNotices(dataset: Dataset, options: WorkloadOptions): string[] {
     ["--no-shuffle", options.shuffle === false, ["file", "trace"]],
     ["--turns", (options.turns ?? 1) > 1, ["file", "synthetic", "trace"]],
     ["--speed", options.speed !== undefined && !hasTimes, ["trace"]],
+    ["--time-unit", options.timeUnit !== undefined && !hasTimes, ["trace"]],
+    ["--image-dir", options.imageDir !== undefined, ["file"]],
     ["--inputs-per-request", options.inputsPerRequest !== undefined, ["file", "synthetic"]],
   ];
   const notices = flags
