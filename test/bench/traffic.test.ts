@@ -218,4 +218,6 @@ test("draft acceptance is the counters' growth over the run, and synthetic promp
   expect(synthetic).toMatchObject({ verdict: "valid", findings: [{ code: "synthetic-drafts" }] });
   const forced = report(requests(100), { serverMetrics });
   expect(forced).toMatchObject({ verdict: "valid", findings: [{ code: "forced-drafts" }] });
+  const withTools = requests(100, () => ({ mayStop: true }));
+  expect(report(withTools, { serverMetrics }).findings).toEqual([]);
 });

@@ -134,7 +134,7 @@ export class FindingCollector {
       stall: (evidence) => pauses.stall(evidence),
       "kv-thrash": (evidence) => pauses.kvThrash(evidence),
       "synthetic-drafts": syntheticDrafts,
-      "forced-drafts": forcedDrafts,
+      "forced-drafts": (evidence) => forcedDrafts(evidence, lengths.mayStop),
       "few-samples": fewSamples,
     };
   }

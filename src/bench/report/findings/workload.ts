@@ -37,9 +37,10 @@ export function syntheticDrafts(evidence: Evidence): string | undefined {
   );
 }
 
-export function forcedDrafts(evidence: Evidence): string | undefined {
-  const { run, syntheticPrompts } = evidence;
-  if (!usedDrafts(evidence) || run?.expectsShortOutput) return undefined;
+/** `mayStop` counts the answers that were sent without `ignore_eos`, as those with tools are. */
+export function forcedDrafts(evidence: Evidence, mayStop: number): string | undefined {
+  const { run, metrics, syntheticPrompts } = evidence;
+  if (!usedDrafts(evidence) || run?.expectsShortOutput || mayStop === metrics.requests.completed) return undefined;
   // `synthetic-drafts` gives the same advice.
   const advice = syntheticPrompts ? "" : ` For natural endings, ${adviseNaturalEndings(evidence)}.`;
   return (
