@@ -64,11 +64,12 @@ export class ProgressDisplay {
     if (status.finished) this.#finish(task);
   };
 
-  /** Shows a wait that has no measure, until the function that it gives is called. */
+  /** Shows a wait that has no measure, until the function that it gives is first called. */
   begin(label: string): () => void {
     const status = { label, done: 0, total: 1, unit: "steps", finished: false } as const;
     this.update(status);
-    return () => this.update({ ...status, done: 1, finished: true });
+    // A later wait may have the same label, and a second call must not end that one.
+    return () => this.#tasks.get(label)?.status === status && this.update({ ...status, done: 1, finished: true });
   }
 
   /** Drops the tasks that never finished. */

@@ -13,7 +13,7 @@ export interface Monitor {
   /** For a warning that each of several runs would repeat. */
   warnOnce(message: string): void;
   onProgress(status: Status): void;
-  /** Shows a wait of unknown length, until the returned function is called. */
+  /** Shows a wait of unknown length, until the returned function is first called. */
   beginWait(label: string): () => void;
   /** Ctrl-C exits at once until this is first called. After that it aborts the signal, so that results can be saved. */
   catchInterrupt(): AbortSignal;

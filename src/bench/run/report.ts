@@ -48,8 +48,7 @@ export async function reportSavedRuns(
   listener?: SavedRunListener,
 ): Promise<SavedRuns> {
   const endCheck = monitor.beginWait("Checking the records");
-  const parts = await surveyParts(files, monitor.warn);
-  endCheck();
+  const parts = await surveyParts(files, monitor.warn).finally(endCheck);
   const runs = groupIntoRuns(parts).map((each) => new SavedRun(each, toOverrides(options)));
   if (runs.some(({ identity }) => identity.streamed === false)) checkUnstreamedSlo(options.slo);
   const groups = groupRepeats(runs.map(({ setup }) => setup));

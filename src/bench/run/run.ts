@@ -191,13 +191,14 @@ export async function runBenchmark(
   let tally!: ReportBuilder;
   let lastEndMs = 0;
   let live: LiveMetrics | undefined;
+  let endWarmUp = () => {};
 
   function begin(target: TargetInfo): RunHooks {
     about = describeRun(benchmark, run, target);
     tally = new ReportBuilder(about.options);
     listener?.begin(about);
     const signal = monitor.catchInterrupt();
-    const endWarmUp = monitor.beginWait(plan.warmUp > 0 ? "Warming up" : "Starting");
+    endWarmUp = monitor.beginWait(plan.warmUp > 0 ? "Warming up" : "Starting");
     return {
       signal,
       async onWarmedUp(failures) {
@@ -218,6 +219,7 @@ export async function runBenchmark(
     };
   }
   const { identity, conditions, summarize } = await benchmark.send(run, begin).finally(() => {
+    endWarmUp();
     live?.finish();
     return gpus?.stop();
   });

@@ -151,6 +151,9 @@ async function sendToServer(
     onActivity(latest) {
       activity = latest;
     },
+  }).catch(async (error) => {
+    await sampler?.stop();
+    throw error;
   });
   return {
     identity,
@@ -205,8 +208,8 @@ export async function openServerBenchmark(options: ServerBenchmarkOptions, monit
     tokenizer,
     sessionLen: server.contextTokens,
   });
+  const endWait = monitor.beginWait("Checking the server");
   try {
-    const endWait = monitor.beginWait("Checking the server");
     await checkProxy(search.endpoint);
     const datasetModels = dataset.kind === "file" ? [...dataset.summary.models] : [];
     const prefersText = options.dataset !== undefined && dataset.kind !== "file";
@@ -231,6 +234,7 @@ export async function openServerBenchmark(options: ServerBenchmarkOptions, monit
       close,
     };
   } catch (error) {
+    endWait();
     await close();
     throw error;
   }
