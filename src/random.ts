@@ -15,3 +15,8 @@ export function seededRandom(seed: number): () => number {
   let index = 0;
   return () => uniformAt(seed, index++);
 }
+
+/** The seed of another series of draws, unrelated to that of `seed`. */
+export function deriveSeed(seed: number, series: number): number {
+  return Math.floor(uniformAt(seed, -1000 - series) * 2 ** 32);
+}

@@ -125,7 +125,7 @@ function listNotes(gpus: Summary[], idle: Summary[], isLive: boolean): string[] 
     stale.length === 0 && coverage < LEAST_COVERAGE && `Readings cover only ${percent(coverage)} of the run. ${advice}`,
     gpus.some(({ isUndated, isStale }) => isUndated && !isStale) &&
       `The readings never changed, so they may be from before the run. ${faster}`,
-    gpus.some(({ isMig }) => isMig) && "With MIG, the figures are those of the whole GPU, with all its instances.",
+    gpus.some(({ isMig }) => isMig) && "With MIG, the readings are those of the whole GPU, with all its instances.",
   ].filter((note) => note !== false);
 }
 

@@ -40,7 +40,7 @@ export interface MockSettings {
   prefixCache?: boolean;
   /** Whether /metrics exists. */
   metrics: boolean;
-  /** When a chat stream sends an event with only the role. Without it, the role rides on the first token. */
+  /** When a chat stream sends an event with only the role. Without it, the role comes with the first token. */
   roleEventMs?: number;
   /** How many of a chat answer's first tokens are reasoning. True is all of them. */
   reasoning?: boolean | number;

@@ -1,6 +1,6 @@
-import { pickDatasetOptions } from "../../src/bench/run/run.ts";
 import { describe, expect, test } from "vitest";
 import { openDataset } from "../../src/bench/datasets/dataset.ts";
+import { pickDatasetOptions } from "../../src/bench/run/run.ts";
 import type { Workload, WorkloadOptions } from "../../src/bench/workload/types.ts";
 import { buildWorkload } from "../../src/bench/workload/workload.ts";
 import { characterTokenizer, conversation, scratchFile } from "./support.ts";

@@ -10,8 +10,8 @@ const cephes: { incbi(a: number, b: number, y: number): number } = createRequire
 /** Each end of an interval is wrong one time in twenty. */
 export const CONFIDENCE = 0.9;
 /**
- * Of unchanged code being called a regression, over all the metrics of a comparison, whatever the threshold. The aim
- * is 1%; setting outliers aside and choosing whether to pair both narrow the noise by chance, and take up the rest.
+ * The chance that unchanged code is called a regression, over all the metrics and at any threshold. The aim is 1%.
+ * This is lower because dropping outliers, and choosing whether to pair the runs, both understate the noise a little.
  */
 const FALSE_ALARM_RATE = 0.006;
 /** Two starts of the same server can differ by about this share, so a smaller gain is not called one. */
@@ -145,7 +145,7 @@ function decide(logRatio: number, error: number, degrees: number, gate: Gate, ca
   const allowed = allowedWorsening(gate);
   const margin = computeMargin(error, degrees) + caution * error;
   if (worsening + margin <= allowed) return "pass";
-  // Where noise dwarfs the threshold, the interval alone would cry wolf once in twenty for each metric.
+  // Where noise dwarfs the threshold, the interval alone would give each metric a false alarm one time in twenty.
   const real = worsening > computeMargin(error, degrees, FALSE_ALARM_RATE / gate.metricCount) + caution * error;
   return real && worsening - margin > allowed ? "regression" : "inconclusive";
 }

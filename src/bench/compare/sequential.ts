@@ -3,9 +3,12 @@
 import { mean, median, medianAbsoluteDeviation, sum } from "simple-statistics";
 import { allowedWorsening, type Change, CONFIDENCE, type Gate, LEAST_GAIN } from "./change.ts";
 
-/** Over all the metrics, even if each is worse by exactly the threshold. The aim is 1%, with room for correlation. */
+/**
+ * The chance of a false regression over all the metrics, even if each is worse by exactly the threshold. The aim is 1%,
+ * and this leaves a margin for correlation between slices.
+ */
 const FALSE_ALARM_RATE = 0.003;
-/** Of an unchanged candidate being called faster, over all the metrics. */
+/** The chance that an unchanged candidate is called faster, over all the metrics. */
 const FALSE_GAIN_RATE = 0.01;
 /** Fewer pairs say too little of the correlation between them. */
 export const LEAST_PAIRS = 20;

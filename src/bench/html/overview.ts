@@ -101,7 +101,7 @@ function workloadParts(overview: Overview, workload: Workload): Content {
   ];
 }
 
-/** Each workload has its own answer and charts, since figures for unlike requests can't be compared. */
+/** Each workload has its own answer and charts, since metrics for unlike requests can't be compared. */
 function eachWorkload(overview: Overview): Content {
   const { workloads } = overview;
   if (workloads.length < 2) return workloads.map((workload) => workloadParts(overview, workload));

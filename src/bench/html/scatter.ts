@@ -1,4 +1,4 @@
-// A chart of one figure against another, with a line for each server.
+// A chart of one metric against another, with a line for each server.
 import type { Scatter, ScatterLine, ScatterView } from "./browser/chart.ts";
 import { type Content, html, jsonData, type Markup } from "./markup.ts";
 

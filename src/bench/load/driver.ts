@@ -185,7 +185,7 @@ export class Driver {
       }
       const lead = this.#untilLead(atMs, this.#closed && freeMs === undefined ? LEAD_MS.staggered : LEAD_MS.other);
       if (lead) await lead;
-      freeMs = await this.#converse(next.request, { step: 0, atMs, freeMs: freeMs ?? 0, backoff });
+      freeMs = await this.#sendConversation(next.request, { step: 0, atMs, freeMs: freeMs ?? 0, backoff });
       // The conversation would outlast the run. A schedule's requests that were due in time are still sent.
       if (freeMs === Infinity && !this.#closed) freeMs = this.#pacer.now();
       if (backoff && Math.max(freeMs, backoff.untilMs) >= this.#endMs) return;
@@ -208,14 +208,16 @@ export class Driver {
       while (this.#unsent >= mostUnsent && !this.#share.signal.aborted)
         await this.#pacer.at(this.#pacer.now() + 1, () => {});
       const timing = { step: 0, atMs: next.dueMs, freeMs: 0, backoff: undefined };
-      const conversation: Promise<unknown> = this.#converse(next.request, timing).then(() => open.delete(conversation));
+      const conversation: Promise<unknown> = this.#sendConversation(next.request, timing).then(() =>
+        open.delete(conversation),
+      );
       open.add(conversation);
     }
     await Promise.all(open);
   }
 
   /** Sends a conversation's requests, and gives the time that it ended. That is Infinity if the run ended first. */
-  #converse(first: BenchRequest, timing: Timing): Promise<number> {
+  #sendConversation(first: BenchRequest, timing: Timing): Promise<number> {
     const steps = this.#workload.stepsAt?.(first.index);
     return steps ? this.#sendSteps(first, steps, timing) : this.#sendTurns(first, timing);
   }

@@ -35,7 +35,7 @@ export type FromThread =
   | { kind: "idle" }
   | { kind: "warmed-up"; failures: number }
   | { kind: "ready" }
-  | { kind: "news"; ended: Ended[]; activity: Activity }
+  | { kind: "update"; ended: Ended[]; activity: Activity }
   | { kind: "done" };
 
 export type ToThread =

@@ -7,7 +7,7 @@ import { Driver, type ThreadShare } from "./driver.ts";
 import type { Ended, FromThread, ThreadSetup, ToThread } from "./messages.ts";
 import { prepareRecount } from "./recount.ts";
 
-const NEWS_MS = 100;
+const UPDATE_MS = 100;
 /** A message holds at most this many timestamps, since copying more would keep the thread from its sockets. */
 const MOST_TIMES_A_MESSAGE = 4096;
 const TIMES_IN_A_RECORD = 32;
@@ -34,12 +34,12 @@ port.on("message", ({ kind }: ToThread) => kind === "stop" && stop.abort());
 
 let ended: Ended[] = [];
 let times = 0;
-function tellNews(): void {
-  tell({ kind: "news", ended, activity: { inFlight: target.inFlight, chunks: target.chunks } });
+function postUpdate(): void {
+  tell({ kind: "update", ended, activity: { inFlight: target.inFlight, chunks: target.chunks } });
   ended = [];
   times = 0;
 }
-const news = setInterval(tellNews, NEWS_MS);
+const updates = setInterval(postUpdate, UPDATE_MS);
 
 const whole = workloadFrom(workload);
 let isFirstSlice = true;
@@ -62,7 +62,7 @@ const share: Omit<ThreadShare, "signal"> = {
     const recount = hasTokenizer ? prepareRecount(record, reply) : undefined;
     ended.push({ record, recount, unchecked: reply.unchecked, sampled: reply.sampled });
     times += TIMES_IN_A_RECORD + record.chunksMs.length;
-    if (times >= MOST_TIMES_A_MESSAGE) tellNews();
+    if (times >= MOST_TIMES_A_MESSAGE) postUpdate();
   },
 };
 for (; ; isFirstSlice = false) {
@@ -72,8 +72,8 @@ for (; ; isFirstSlice = false) {
   const signal = AbortSignal.any([stop.signal]);
   const slicePlan = isFirstSlice ? plan : { ...plan, warmUp: 0 };
   await new Driver({ ...whole, count: slice.to }, target, slicePlan, { ...share, signal }).run();
-  tellNews();
+  postUpdate();
 }
-clearInterval(news);
+clearInterval(updates);
 await target.close();
 tell({ kind: "done" });

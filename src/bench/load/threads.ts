@@ -37,15 +37,15 @@ class LoadThread {
   readonly #worker: Worker;
   readonly #failed: Promise<never>;
 
-  constructor(setup: ThreadSetup, onNews: (ended: Ended[]) => void) {
+  constructor(setup: ThreadSetup, onUpdate: (ended: Ended[]) => void) {
     this.#worker = new Worker(packagePath("dist/bench/load/thread.js"), { workerData: setup, execArgv: [] });
     this.#failed = new Promise((_, reject) => {
       this.#worker.on("error", (cause) => reject(new Error(`A sending thread failed: ${messageOf(cause)}`, { cause })));
     });
     this.#worker.on("message", (message: FromThread) => {
-      if (message.kind !== "news") return;
+      if (message.kind !== "update") return;
       this.activity = message.activity;
-      onNews(message.ended);
+      onUpdate(message.ended);
     });
   }
 
@@ -79,7 +79,7 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
   const { workload, plan, remote, threads: count, tokenizer, signal, serverClockAheadMs } = options;
   const redact = redactor(remote);
   let delivered = Promise.resolve();
-  const onNews = (ended: Ended[]) => {
+  const onUpdate = (ended: Ended[]) => {
     const sum = (name: keyof Activity) => threads.reduce((total, { activity }) => total + activity[name], 0);
     options.onActivity?.({ inFlight: sum("inFlight"), chunks: sum("chunks") });
     const records = Promise.all(
@@ -113,7 +113,7 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
     hasTokenizer: tokenizer !== undefined,
     next: new BigInt64Array(new SharedArrayBuffer(8)),
   };
-  const threads = Array.from({ length: count }, (_, thread) => new LoadThread({ ...setup, thread }, onNews));
+  const threads = Array.from({ length: count }, (_, thread) => new LoadThread({ ...setup, thread }, onUpdate));
   const tellAll = (message: ToThread) => {
     for (const thread of threads) thread.tell(message);
   };

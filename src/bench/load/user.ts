@@ -1,8 +1,7 @@
 // How a simulated user acts: thinking, cancelling and backing off. Think times and cancels depend only on the seed and
 // the request, so they are the same whichever thread or shard sends it.
-import { uniformAt } from "../../random.ts";
+import { deriveSeed, uniformAt } from "../../random.ts";
 import type { Failure } from "../record.ts";
-import { branch } from "../workload/alphabet.ts";
 import type { LoadPlan } from "./plan.ts";
 
 /** A request's place: its conversation, and its number among that conversation's requests. */
@@ -21,7 +20,7 @@ const MAX_RETRY_AFTER_MS = 60_000;
 const RATE_LIMITED = /^(http-429|grpc-RESOURCE_EXHAUSTED)$/;
 
 function drawAt(seed: number, { index, step }: Place): number {
-  return uniformAt(branch(seed, step), index);
+  return uniformAt(deriveSeed(seed, step), index);
 }
 
 /** How long to wait before a request, given the dataset's own wait. */

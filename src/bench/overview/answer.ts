@@ -22,7 +22,7 @@ const NARROW_MISS = 1.1;
 /** Loads that are further apart than this ratio leave room for a better one between them. */
 const WIDE_STEP = 1.3;
 
-export interface Standing {
+export interface Ranking {
   settings: Setting[];
   /** Those that can be the answer, the best first. */
   ranked: Setting[];
@@ -47,7 +47,7 @@ function describeDoubt({ findings }: Setting): string {
   return `suspect (${codes.join(", ") || "interrupted"})`;
 }
 
-export function wordAnswer(standing: Standing): string {
+export function describeAnswer(ranking: Ranking): string {
   const {
     settings,
     ranked: [best],
@@ -55,13 +55,13 @@ export function wordAnswer(standing: Standing): string {
     lead,
     throughput,
     objective,
-  } = standing;
+  } = ranking;
   if (!best) {
     const isAllInvalid = settings.every(({ verdict }) => verdict === "invalid");
     if (isAllInvalid) return "There is no answer: every run is invalid.";
     return objective ? `No setting keeps ${describeSlo(objective)}.` : "No setting kept up with its load.";
   }
-  const among = best.verdict === "valid" && wordPassedOver(standing) ? " among valid runs" : "";
+  const among = best.verdict === "valid" && describePassedOver(ranking) ? " among valid runs" : "";
   const goal = (objective ? " within the SLO" : "") + among;
   const figure = describeThroughput(best, throughput);
   const doubt = best.verdict === "valid" ? "" : `, but no valid run confirms it: it is ${describeDoubt(best)}`;
@@ -72,7 +72,7 @@ export function wordAnswer(standing: Standing): string {
   return `${nameSetting(best)} has the most throughput${goal}: ${figure}${doubt}.`;
 }
 
-function wordLead({ ranked: [best], runnerUp, lead, settings, latency, objective }: Standing): string | undefined {
+function describeLead({ ranked: [best], runnerUp, lead, settings, latency, objective }: Ranking): string | undefined {
   if (!best) return undefined;
   if (!runnerUp || !lead)
     return settings.some(({ server }) => server !== best.server)
@@ -107,7 +107,7 @@ function measureExcess({ latenciesMs }: Setting, { slo, percentile }: SloTarget)
   return Math.max(...ratios);
 }
 
-function wordNearest({ ranked, settings, objective }: Standing): string | undefined {
+function describeNearest({ ranked, settings, objective }: Ranking): string | undefined {
   if (ranked.length > 0 || !objective) return undefined;
   const [nearest] = settings
     .filter(({ verdict }) => verdict !== "invalid")
@@ -116,17 +116,17 @@ function wordNearest({ ranked, settings, objective }: Standing): string | undefi
 }
 
 /** The settings with more throughput than the best, the most first. */
-function listFaster({ ranked: [best], settings, throughput }: Standing): Setting[] {
+function listFaster({ ranked: [best], settings, throughput }: Ranking): Setting[] {
   const read = (setting: Setting) => setting[throughput] ?? 0;
   return settings.filter((setting) => best && read(setting) > read(best)).sort((a, b) => read(b) - read(a));
 }
 
-function wordPassedOver(standing: Standing): string | undefined {
-  const { objective, throughput } = standing;
-  const doubted = listFaster(standing).find((setting) =>
+function describePassedOver(ranking: Ranking): string | undefined {
+  const { objective, throughput } = ranking;
+  const doubted = listFaster(ranking).find((setting) =>
     setting.verdict === "invalid"
       ? !objective || measureExcess(setting, objective) <= 1
-      : setting.verdict === "suspect" && setting.misses.length === 0 && standing.ranked[0]?.verdict === "valid",
+      : setting.verdict === "suspect" && setting.misses.length === 0 && ranking.ranked[0]?.verdict === "valid",
   );
   if (!doubted) return undefined;
   const why = doubted.verdict === "invalid" ? `invalid, as ${doubted.misses[0]}` : describeDoubt(doubted);
@@ -134,17 +134,17 @@ function wordPassedOver(standing: Standing): string | undefined {
 }
 
 /** Another server may have lost only by a narrow miss, or because the loads that were tried lie far apart. */
-function wordChallenger(standing: Standing): string | undefined {
-  const { ranked, objective, throughput } = standing;
+function describeChallenger(ranking: Ranking): string | undefined {
+  const { ranked, objective, throughput } = ranking;
   if (!objective) return undefined;
-  const rivals = listFaster(standing).filter(
+  const rivals = listFaster(ranking).filter(
     ({ server, verdict, misses }) => server !== ranked[0]?.server && verdict === "valid" && misses.length > 0,
   );
   const narrow = rivals.find((rival) => measureExcess(rival, objective) < NARROW_MISS);
   if (narrow)
     return `${nameSetting(narrow)} gave ${describeThroughput(narrow, throughput)}, and only just lost: ${listed(narrow.misses)}.`;
   for (const rival of rivals) {
-    const below = standing.settings[standing.settings.indexOf(rival) - 1];
+    const below = ranking.settings[ranking.settings.indexOf(rival) - 1];
     if (below?.server !== rival.server || below.pattern !== rival.pattern || !ranked.includes(below)) continue;
     if (rival.level > WIDE_STEP * below.level)
       return `${rival.server} could still win between ${below.load} and ${rival.load}, where no load was tried.`;
@@ -153,7 +153,7 @@ function wordChallenger(standing: Standing): string | undefined {
 }
 
 /** Where servers differ in price or size, the fastest need not be the best value. */
-function wordValue({ ranked }: Standing): string[] {
+function describeValue({ ranked }: Ranking): string[] {
   const [best] = ranked;
   const peers = ranked.filter((setting) => best && rateDoubt(setting) === rateDoubt(best));
   // A small gap may come from the noise in throughput alone, so the best setting keeps the title then.
@@ -175,7 +175,7 @@ function wordValue({ ranked }: Standing): string[] {
   ].filter((note) => typeof note === "string");
 }
 
-function wordLimits({ ranked: [best], settings, objective, resultsOf }: Standing): string[] {
+function describeLimits({ ranked: [best], settings, objective, resultsOf }: Ranking): string[] {
   if (!best) return [];
   const own = settings.filter(({ server }) => server === best.server);
   const fewest = Math.min(...resultsOf(best).map(({ requests }) => requests.completed));
@@ -190,7 +190,7 @@ function wordLimits({ ranked: [best], settings, objective, resultsOf }: Standing
 }
 
 /** Settings alone don't show that a file has changed, or that one server cuts prompts or answers short. */
-function wordUnequalWork({ settings, resultsOf }: Standing): string[] {
+function describeUnequalWork({ settings, resultsOf }: Ranking): string[] {
   const runs = settings
     .filter(({ verdict }) => verdict !== "invalid")
     .flatMap((setting) => resultsOf(setting).map((result) => ({ server: setting.server, result })));
@@ -221,8 +221,14 @@ function wordUnequalWork({ settings, resultsOf }: Standing): string[] {
   return lengths;
 }
 
-export function wordNotes(standing: Standing): string[] {
-  return [wordLead, wordNearest, wordPassedOver, wordChallenger, wordValue, wordLimits, wordUnequalWork].flatMap(
-    (word) => word(standing) ?? [],
-  );
+export function listNotes(ranking: Ranking): string[] {
+  return [
+    describeLead,
+    describeNearest,
+    describePassedOver,
+    describeChallenger,
+    describeValue,
+    describeLimits,
+    describeUnequalWork,
+  ].flatMap((describe) => describe(ranking) ?? []);
 }

@@ -7,7 +7,7 @@ import { SLO_LATENCIES } from "../report/slo.ts";
 import type { RunGroup } from "../saved/run-groups.ts";
 import type { SloTarget } from "../sweep/types.ts";
 import { counted, listed } from "../words.ts";
-import { type Standing, wordAnswer, wordNotes } from "./answer.ts";
+import { describeAnswer, listNotes, type Ranking } from "./answer.ts";
 import { groupByServer, groupByWorkload } from "./grouping.ts";
 import { findParetoFront, findRunnerUp, judgeLead, rankSettings } from "./ranking.ts";
 import { listSettings } from "./settings.ts";
@@ -70,12 +70,12 @@ function judgeWorkload(
   const [best] = ranked;
   const runnerUp = findRunnerUp(ranked, byServer.length);
   const lead = best && runnerUp ? judgeLead(best, runnerUp, throughput, resultsOf) : null;
-  const standing: Standing = { settings, ranked, runnerUp, lead, throughput, latency, objective, resultsOf };
+  const ranking: Ranking = { settings, ranked, runnerUp, lead, throughput, latency, objective, resultsOf };
   const bestOfEach = ranked.filter((setting) => setting === ranked.find(({ server }) => server === setting.server));
   return {
     name: group.name,
-    answer: wordAnswer(standing),
-    notes: wordNotes(standing),
+    answer: describeAnswer(ranking),
+    notes: listNotes(ranking),
     throughput,
     latency,
     best: best ? settings.indexOf(best) : null,

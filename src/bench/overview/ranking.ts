@@ -4,13 +4,13 @@ import type { Lead, Setting, Workload } from "./types.ts";
 
 type Throughput = Workload["throughput"];
 
-/** Of each end of a 95% interval being wrong. */
+/** The chance that the true value lies beyond one end of a 95% interval. */
 const RISK = 0.025;
 /** Repeats made back to back don't show a machine's slower drift, so a lead must also be surely above this. */
 export const DRIFT = 0.02;
 const SAME_RATE_GAP = 0.05;
 
-/** A suspect figure may be too good to be true, and speed with wrong answers is worth least. */
+/** A suspect result may be too good to be true, and speed with wrong answers is worth least. */
 export function rateDoubt({ verdict, findings }: Setting): number {
   return Number(verdict !== "valid") + Number(findings.includes("output-differs"));
 }

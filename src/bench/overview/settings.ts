@@ -1,4 +1,4 @@
-// From the repeats of one server at one load to its figures, and whether it can be the answer.
+// From the repeats of one server at one load to its metrics, and whether it can be the answer.
 import { isDeepStrictEqual } from "node:util";
 import { mean } from "simple-statistics";
 import { LATENCIES, type Latency } from "../report/latencies.ts";
@@ -11,7 +11,7 @@ import { listed } from "../words.ts";
 import { groupByLoad, levelOf } from "./grouping.ts";
 import type { OverviewRun, Server, Setting } from "./types.ts";
 
-/** Null unless every run has the figure. */
+/** Null unless every run has the metric. */
 function meanOf(results: JsonResult[], read: (result: JsonResult) => number | null | undefined): number | null {
   const values = results.map(read).filter((value) => typeof value === "number");
   return values.length === results.length ? mean(values) : null;

@@ -18,7 +18,7 @@ export function describeGoal({ objective }: Overview): string {
   return objective ? `SLO: ${describeSlo(objective)}` : "No SLO, so latency does not count. Give one with --slo.";
 }
 
-/** A column that no setting has a figure for is left out. */
+/** A column that no setting has a value for is left out. */
 export function listColumns({ objective }: Overview, { settings }: Workload): Column[] {
   const percentile = objective?.percentile ?? "p99";
   const isRepeated = settings.some(({ runs }) => runs.length > 1);
@@ -51,7 +51,7 @@ export function isOverLimit({ read, limit = Number.POSITIVE_INFINITY }: Column, 
   return (read(setting) ?? 0) > limit;
 }
 
-/** What a row's figures don't say. A miss that they do show is not spelt out again. */
+/** What a row's metrics don't say. A miss that they do show is not spelt out again. */
 export function listRemarks(setting: Setting, workload: Workload, columns: Column[]): string[] {
   const isPlain = setting.verdict !== "invalid" && columns.some((column) => isOverLimit(column, setting));
   return [

@@ -49,7 +49,7 @@ export interface Server extends Omit<ServerIdentity, "label"> {
   gpus: number | undefined;
 }
 
-/** One server at one load. Where the run was repeated, each figure is the mean of the runs' own. */
+/** One server at one load. Where the run was repeated, each metric is the mean of the runs' own. */
 export interface Setting {
   server: string;
   /** Such as "concurrency 8". */

@@ -2,7 +2,7 @@ import type { GpuTelemetry, GpuUse } from "../gpu-use.ts";
 import { counted, formatAmount, grouped, listed, percent, type Row } from "../words.ts";
 import type { Metrics } from "./metrics.ts";
 
-/** Each figure is null where the tokens or the power are unknown. */
+/** Each metric is null where the tokens or the power are unknown. */
 export interface GpuMetrics extends GpuUse {
   outputTokensPerSPerGpu: number | null;
   totalTokensPerSPerGpu: number | null;
@@ -13,7 +13,7 @@ export interface GpuMetrics extends GpuUse {
   joulesPerTotalToken: number | null;
 }
 
-/** The GPUs served every shard's tokens, so a part of a sharded run gives no figure for a token. */
+/** The GPUs served every shard's tokens, so a part of a sharded run gives no per-token metric. */
 export function computeGpuMetrics(use: GpuUse, metrics: Metrics, isWholeRun: boolean): GpuMetrics {
   const [output, total] = isWholeRun ? [metrics.outputTokensPerS, metrics.totalTokensPerS] : [];
   const powerW = use.telemetry?.powerW ?? null;

@@ -101,7 +101,7 @@ export interface Silence {
 }
 
 /** Event times, binned so that each silence longer than a bin is still known exactly. */
-export class Moments {
+export class EventTimes {
   readonly #timeline: Timeline;
   readonly #firstMs: Float64Array;
   readonly #lastMs: Float64Array;
@@ -119,7 +119,7 @@ export class Moments {
   }
 
   /** Yields the stretches of at least `leastMs` with no event here, nor in `other`. */
-  *silences(leastMs: number, other: Moments = this): Generator<Silence> {
+  *silences(leastMs: number, other: EventTimes = this): Generator<Silence> {
     const { bins, widthMs } = this.#timeline;
     let fromMs = 0;
     for (let bin = 0; bin <= bins; bin++) {

@@ -31,7 +31,7 @@ function describeSpeculation({ speculation }: EngineInfo): string {
   return `; drafts of up to ${counted(speculation.maxTokens, "token")} from ${speculation.model ?? "n-grams"}`;
 }
 
-/** Steps without a draft count too, so the last figure is what speculation made of the whole run. */
+/** Steps without a draft count too, so the last number is the gain from speculation over the whole run. */
 function describeDrafts({ drafts, draftTokens, acceptedTokens }: SpeculationStats, outputTokens: number): string {
   if (drafts === 0) return "none, as no draft was expected to save time";
   const perStep = grouped(outputTokens / Math.max(outputTokens - acceptedTokens, 1), 2);

@@ -43,7 +43,7 @@ export interface ExperimentContext {
   secrets: string[];
 }
 
-/** Requests fail a moment before the news comes that their server has died. */
+/** Requests fail a moment before their server is known to have exited. */
 const DEATH_NOTICE_MS = 500;
 
 /** Each repeat covers all of a server's cells before the next begins, so that drift shows as noise in every cell. */

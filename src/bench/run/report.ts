@@ -66,7 +66,7 @@ export async function reportSavedRuns(
   const queues = runs.map(({ identity: { load } }) =>
     load.kind === "rate" && load.rampToPerS === undefined ? new QueueGrowth() : undefined,
   );
-  const endTally = monitor.beginWait("Computing the metrics");
+  const endComputing = monitor.beginWait("Computing the metrics");
   for (const file of files) {
     for await (const saved of file.records()) {
       const at = runIndices.get(saved.run.id) as number;
@@ -75,7 +75,7 @@ export async function reportSavedRuns(
       listener?.record(record, at);
     }
   }
-  endTally();
+  endComputing();
   const results = runs.map((run) => run.result());
   function listQueueMisses(run: number): string[] {
     const { report } = results[run] as RunResult;

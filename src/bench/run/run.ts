@@ -188,14 +188,14 @@ export async function runBenchmark(
   plan.sample = await verifier?.prepare();
   const gpus = await openGpuSampler(options);
   let about!: RunDescription;
-  let tally!: ReportBuilder;
+  let builder!: ReportBuilder;
   let lastEndMs = 0;
   let live: LiveMetrics | undefined;
   let endWarmUp = () => {};
 
   function begin(target: TargetInfo): RunHooks {
     about = describeRun(benchmark, run, target);
-    tally = new ReportBuilder(about.options);
+    builder = new ReportBuilder(about.options);
     listener?.begin(about);
     const signal = monitor.catchInterrupt();
     endWarmUp = monitor.beginWait(plan.warmUp > 0 ? "Warming up" : "Starting");
@@ -211,7 +211,7 @@ export async function runBenchmark(
       },
       onSampled: (sampled, record) => verifier?.add(sampled, record),
       onRecord(record) {
-        tally.add(record);
+        builder.add(record);
         lastEndMs = Math.max(lastEndMs, record.endMs);
         listener?.record(record);
         live?.add(record);
@@ -241,7 +241,7 @@ export async function runBenchmark(
     scores,
     interrupted,
   };
-  const report = tally.report(reportOptions);
+  const report = builder.report(reportOptions);
   const { rows = [], context = {} } = summarize?.(report) ?? {};
   return {
     ...about,

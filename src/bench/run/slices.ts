@@ -39,7 +39,7 @@ export class SlicedRun {
   readonly #events = new EventEmitter();
   readonly #result: Promise<RunResult>;
   readonly #maxErrorRate: number;
-  /** Those of the slice in progress. They are tallied and saved after it, when nothing is being timed. */
+  /** Those of the slice in progress. They are counted and saved after it, when nothing is being timed. */
   #records: RequestRecord[] = [];
   #onRecord!: (record: RequestRecord) => void;
   #identity: RunIdentity | undefined;

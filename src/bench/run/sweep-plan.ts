@@ -7,7 +7,7 @@ import {
   hasFixedLength,
   type Loads,
   type SweepPlan,
-  seeksEdge,
+  seeksLimit,
 } from "../sweep/search.ts";
 import type { SloTarget } from "../sweep/types.ts";
 import { checkLoadOptions } from "./load-plan.ts";
@@ -56,7 +56,7 @@ export function planSweep(options: SweepOptions): SweepPlan {
   const objective = slo ? { slo: slo.limits, percentile: percentile ?? "p99" } : null;
   const pricing = { targetRate, pricePerHour };
   const plan: SweepPlan = { axis, loads, objective, requests: numPrompts, durationS: duration, pricing };
-  const choosesLengths = seeksEdge(plan) && !Array.isArray(loads) && !hasFixedLength(plan);
+  const choosesLengths = seeksLimit(plan) && !Array.isArray(loads) && !hasFixedLength(plan);
   plan.maxTimeS = options.maxTime ?? (choosesLengths ? DEFAULT_MAX_TIME_S : undefined);
   checkLoadOptions(optionsAtLoad(plan, options, highestLoad(loads)));
   if (axis === "rate" || numPrompts === undefined || numPrompts >= highestLoad(loads)) return plan;

@@ -8,7 +8,7 @@ import { type RunResult, toJsonResult } from "../saved/run-result.ts";
 import { type MetricsReader, MetricsSampler } from "../server-metrics.ts";
 import { concludeSweep, loadName, pointName } from "../sweep/conclude.ts";
 import { judgeStep } from "../sweep/point.ts";
-import { hasFixedLength, type SweepPlan, seeksEdge } from "../sweep/search.ts";
+import { hasFixedLength, type SweepPlan, seeksLimit } from "../sweep/search.ts";
 import { nextStep, type Step } from "../sweep/steps.ts";
 import { PointTally } from "../sweep/tally.ts";
 import type { MeasuredPoint, Point, Sweep } from "../sweep/types.ts";
@@ -76,9 +76,9 @@ function describeTime(seconds: number): string {
 function describePlan(plan: SweepPlan): string {
   const { axis, loads, maxTimeS } = plan;
   if (Array.isArray(loads)) return `Sweeping ${axis} over ${listed(loads.map(String))}.`;
-  const confirms = seeksEdge(plan) && !hasFixedLength(plan);
+  const confirms = seeksLimit(plan) && !hasFixedLength(plan);
   const then = confirms ? "narrowing in and confirming the answer with a long run" : "narrowing in";
-  const until = seeksEdge(plan) ? `a load fails, and then ${then}` : "throughput levels off";
+  const until = seeksLimit(plan) ? `a load fails, and then ${then}` : "throughput levels off";
   const { least, most } = USUAL_MINUTES;
   const isLong = confirms && Number(maxTimeS) > 60 * most;
   const usual = isLong ? `often takes ${least} to ${most} minutes, and ` : "";

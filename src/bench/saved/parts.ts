@@ -57,7 +57,7 @@ function repeatedShard(attempts: Part[]): InputError {
   );
 }
 
-/** The merged run bears its first shard's description, which must be true of the others. */
+/** The merged run takes its first shard's description, which must be true of the others. */
 function checkShardsMatch(parts: Part[]): void {
   const [first] = parts as [Part];
   const { load, durationMs, concurrency } = first.run;

@@ -83,7 +83,7 @@ export function fromJsonResult(saved: JsonResult): RunResult {
 }
 
 /**
- * A line of a record file. A file has only requests, so what a report needs beyond them rides on a run's first and
+ * A line of a record file. A file has only requests, so whatever else a report needs is added to a run's first and
  * last. A run that has an opening and no closing was cut off. `records` is how many it had.
  */
 export type SavedRecord = RequestRecord & { opening?: RunDescription; closing?: RunClosing & { records: number } };

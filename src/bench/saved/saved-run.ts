@@ -53,7 +53,7 @@ export class SavedRun {
   readonly identity: RunIdentity;
   readonly #alignment: Alignment;
   readonly #shiftsMs: Map<string, number>;
-  readonly #tally: ReportBuilder;
+  readonly #builder: ReportBuilder;
   readonly #definitions = new DefinitionAccumulator();
 
   /** `asked` replaces the options that the run itself had. */
@@ -88,7 +88,7 @@ export class SavedRun {
         caveats: this.#caveats(),
       },
     };
-    this.#tally = new ReportBuilder(this.about.options);
+    this.#builder = new ReportBuilder(this.about.options);
   }
 
   get setup(): RunSetup {
@@ -99,7 +99,7 @@ export class SavedRun {
   add(saved: RequestRecord): RequestRecord {
     const shiftMs = this.#shiftsMs.get(saved.run.id) as number;
     const record = shiftRecord(saved, this.identity, shiftMs);
-    this.#tally.add(record);
+    this.#builder.add(record);
     this.#definitions.add(record);
     return record;
   }
@@ -112,7 +112,7 @@ export class SavedRun {
     const own = parts.length === 1 ? closing : undefined;
     return {
       ...about,
-      report: this.#tally.report(about.options),
+      report: this.#builder.report(about.options),
       target: own?.target ?? [],
       context: {
         ...own?.context,

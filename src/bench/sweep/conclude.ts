@@ -6,7 +6,7 @@ import type { Row } from "../words.ts";
 import { counted, formatAmount, grouped, listed } from "../words.ts";
 import { describeDeployment, measureReplica, planDeployment } from "./cost.ts";
 import { byLoad, holds, listLimits } from "./point.ts";
-import { hasFixedLength, type SweepPlan, seeksEdge } from "./search.ts";
+import { hasFixedLength, type SweepPlan, seeksLimit } from "./search.ts";
 import { arrivalsToConfirm, findCapacity } from "./steps.ts";
 import type { Axis, Capacity, MeasuredPoint, Point, SloTarget, Sweep } from "./types.ts";
 
@@ -145,7 +145,7 @@ function priceSweep({ axis, pricing = {} }: SweepPlan, point: MeasuredPoint | un
 function adviceOnHigher(plan: SweepPlan, points: Point[]): string[] {
   const { axis, requests = Number.POSITIVE_INFINITY } = plan;
   const top = points.at(-1) as Point;
-  if (!holds(top) || !(seeksEdge(plan) || (points.length > 1 && findPeak(points)?.load === top.load))) return [];
+  if (!holds(top) || !(seeksLimit(plan) || (points.length > 1 && findPeak(points)?.load === top.load))) return [];
   const to = FURTHER * top.load;
   if (axis === "rate") return [`To look higher, give --rate ${top.load}..${to}.`];
   return [`To look higher, give -c ${top.load}..${to}${requests < to ? ` and -n ${to} or more` : ""}.`];
@@ -179,12 +179,12 @@ export function concludeSweep(
   const { axis, objective } = plan;
   const points = byLoad(measured);
   const [capacity, point] = findCapacity(plan, measured) ?? [];
-  const { deployment, sentences: costs } = priceSweep(plan, seeksEdge(plan) ? point : findPeak(points));
+  const { deployment, sentences: costs } = priceSweep(plan, seeksLimit(plan) ? point : findPeak(points));
   const knee = `${kneeClause(axis, points)}.`;
   const describe = () => {
     const ended = { ...plan, interrupted: facts.interrupted };
     if (capacity && point) return [...describeCapacity(ended, points, capacity, point), ...costs, knee];
-    if (seeksEdge(plan)) return [...describeNoCapacity(plan, points), knee];
+    if (seeksLimit(plan)) return [...describeNoCapacity(plan, points), knee];
     const miss = points.find((each) => !holds(each));
     return [knee, ...costs, ...(miss ? [describeMiss(axis, miss)] : [])];
   };

@@ -55,7 +55,7 @@ function hasLevelledOff(points: Point[]): boolean {
 }
 
 /** Whether the sweep searches for the highest sustainable load. A concurrency sweep with no SLO only finds the knee. */
-export function seeksEdge({ axis, objective }: SweepPlan): boolean {
+export function seeksLimit({ axis, objective }: SweepPlan): boolean {
   return objective !== null || axis === "rate";
 }
 
@@ -64,7 +64,7 @@ export function hasFixedLength({ requests, durationS }: SweepPlan): boolean {
   return (requests ?? durationS) !== undefined;
 }
 
-/** Doubles until a load fails, then bisects. With no edge to seek it only doubles, until throughput levels off. */
+/** Doubles until a load fails, then bisects. With no limit to seek it only doubles, until throughput levels off. */
 function nextInRange(plan: SweepPlan, { from, to, start = from }: Range, points: MeasuredPoint[]) {
   if (points.length === 0) return start;
   const { axis } = plan;
@@ -74,9 +74,9 @@ function nextInRange(plan: SweepPlan, { from, to, start = from }: Range, points:
   const failed = points.find(fails);
   if (!failed) {
     const { load } = held as Point;
-    return load >= to || (!seeksEdge(plan) && hasLevelledOff(points)) ? undefined : Math.min(2 * load, to);
+    return load >= to || (!seeksLimit(plan) && hasLevelledOff(points)) ? undefined : Math.min(2 * load, to);
   }
-  if (!seeksEdge(plan)) return undefined;
+  if (!seeksLimit(plan)) return undefined;
   if (!held) {
     const isHopeless = failed.load <= from || (failed.result.inFlight?.mean ?? 0) < ALONE;
     return isHopeless ? undefined : Math.max(from, rounded(axis, failed.load / 2));

@@ -11,7 +11,7 @@ import {
   requestsAt,
   rounded,
   type SweepPlan,
-  seeksEdge,
+  seeksLimit,
 } from "./search.ts";
 import type { Capacity, MeasuredPoint, Stage } from "./types.ts";
 
@@ -156,17 +156,17 @@ export function nextStep(plan: SweepPlan, points: MeasuredPoint[], elapsedS: num
   const load = points.every(({ stage }) => stage === "search") ? nextLoad(plan, points) : undefined;
   let step: Step | undefined;
   if (load !== undefined) {
-    // A rate that is too high gives a long stay, which says nothing of how long the server takes to fill.
+    // At a rate that is too high, requests stay long in the queue, which says nothing of how long the server takes to fill.
     const stayS = Array.isArray(loads) ? 0 : expectStayS(points.filter(holds), load);
     step = makeStep(plan, points, "search", load, requestsAt(axis, load, stayS));
-  } else if (!Array.isArray(loads) && seeksEdge(plan)) step = nextLongRun(plan, loads, points, maxTimeS - elapsedS);
+  } else if (!Array.isArray(loads) && seeksLimit(plan)) step = nextLongRun(plan, loads, points, maxTimeS - elapsedS);
   return step?.expectedS !== undefined && elapsedS + step.expectedS > maxTimeS ? "out of time" : step;
 }
 
 /** The sweep's answer, and the point that measured it. */
 export function findCapacity(plan: SweepPlan, points: MeasuredPoint[]): [Capacity, MeasuredPoint] | undefined {
   const { axis, objective, loads } = plan;
-  if (!seeksEdge(plan)) return undefined;
+  if (!seeksLimit(plan)) return undefined;
   const longRuns = points.filter(({ stage }) => stage !== "search");
   const estimate = longRuns.length > 0 ? estimateLimit(axis, objective, points) : undefined;
   const missed = longRuns.filter((point) => point.stage === "confirm" && !holds(point)).map(({ load }) => load);

@@ -23,7 +23,7 @@ export interface RemoteOptions extends Pick<ExchangeContext, "keepText" | "input
   mostOpen?: number | undefined;
 }
 
-const LONGEST_SWEEP_MS = 250;
+const LONGEST_CHECK_MS = 250;
 
 /** A server as a target. Whatever its transport does, each request gets one reply, and gets it in bounded time. */
 export class RemoteTarget implements Target {
@@ -37,7 +37,7 @@ export class RemoteTarget implements Target {
   readonly #progress: Float64Array;
   readonly #context: ExchangeContext;
   readonly #open = new Set<Exchange>();
-  readonly #sweeper: NodeJS.Timeout;
+  readonly #timeoutTimer: NodeJS.Timeout;
   readonly #suspensions: Suspensions;
   #readLag: ReadLag | undefined;
   #lastChunkMs = Number.NEGATIVE_INFINITY;
@@ -56,8 +56,8 @@ export class RemoteTarget implements Target {
     this.#transport = transport;
     this.#timeoutMs = timeoutMs;
     this.#progress = progress;
-    const sweepMs = Math.min(LONGEST_SWEEP_MS, timeoutMs / 10);
-    this.#suspensions = new Suspensions(sweepMs);
+    const checkMs = Math.min(LONGEST_CHECK_MS, timeoutMs / 10);
+    this.#suspensions = new Suspensions(checkMs);
     this.#context = {
       ...options,
       suspendedMs: (sinceMs) => this.#suspensions.totalSince(sinceMs),
@@ -68,7 +68,7 @@ export class RemoteTarget implements Target {
       },
     };
     // Timers run before the loop reads, so a thread that was itself held up would blame the server.
-    this.#sweeper = setInterval(() => setImmediate(this.#sweep), sweepMs);
+    this.#timeoutTimer = setInterval(() => setImmediate(this.#checkTimeouts), checkMs);
   }
 
   /** Forgets the warm-up and the setup, just before the clock starts. */
@@ -104,7 +104,7 @@ export class RemoteTarget implements Target {
   }
 
   async close(): Promise<void> {
-    clearInterval(this.#sweeper);
+    clearInterval(this.#timeoutTimer);
     this.#readLag?.close();
     await this.#transport.close();
   }
@@ -131,7 +131,7 @@ export class RemoteTarget implements Target {
     return [...this.#open].filter((exchange) => exchange.isOverdue(nowMs, this.#timeoutMs, progressMs));
   }
 
-  readonly #sweep = (): void => {
+  readonly #checkTimeouts = (): void => {
     this.#suspensions.tick();
     if (this.#overdue().length === 0) return;
     this.#transport.catchUp?.();

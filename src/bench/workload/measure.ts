@@ -12,9 +12,9 @@ import {
 import { isSystem, toMessages } from "../datasets/messages.ts";
 import type { SkipReason } from "../datasets/skips.ts";
 import { printable } from "../words.ts";
-import { tokensIn } from "./alphabet.ts";
 import { type LengthFilter, tooLong } from "./length-filter.ts";
 import { estimateTokens, findSystemField, piecesIn, TURN_BREAK, textsIn, toolsText } from "./prompt-text.ts";
+import { countTokens } from "./synthetic-prompt.ts";
 import type { TurnSpec, WorkloadOptions } from "./types.ts";
 
 export interface MeasureOptions extends WorkloadOptions {
@@ -170,7 +170,7 @@ async function measureText(shaped: Omit<TurnSpec, `${string}putTokens`>, turn: F
 
 async function countAnswerTokens({ answer, outputTokens }: Turn, { tokenizer }: WorkloadOptions): Promise<number> {
   if (outputTokens !== undefined || answer === undefined) return outputTokens ?? DEFAULT_OUTPUT_TOKENS;
-  return tokenizer ? Math.max(1, await tokensIn(tokenizer, answer)) : estimateTokens(answer);
+  return tokenizer ? Math.max(1, await countTokens(tokenizer, answer)) : estimateTokens(answer);
 }
 
 /** `rows` is one record, or those of a session. Later turns are kept as far as they fit. */

@@ -3,10 +3,10 @@ import type { Api, PromptForm } from "../apis.ts";
 import { API_FORMS } from "../apis.ts";
 import type { Inputs, Message } from "../datasets/conversation.ts";
 import { toMessages } from "../datasets/messages.ts";
-import { joined } from "./alphabet.ts";
 import { addQuery, batchInputs } from "./inputs.ts";
 import { estimateTokens, TURN_BREAK, toolsText } from "./prompt-text.ts";
 import { type Source, turnSpecAt } from "./sources.ts";
+import { concatIds } from "./synthetic-prompt.ts";
 import { traceSteps } from "./trace-source.ts";
 import type { BenchPrompt, BenchRequest, PreviousResponse, TurnSpec, Workload, WorkloadFacts } from "./types.ts";
 
@@ -41,7 +41,7 @@ function continuePrompt(prompt: BenchPrompt, answer: PreviousResponse | undefine
   if (Array.isArray(prompt))
     return [...prompt, ...(answer ? answerMessages(answer) : []), ...toMessages(content as Message[])];
   if (answer && !answer.tokenIds) throw new Error("A conversation of token ids needs the ids of each answer.");
-  return joined(prompt as Int32Array, answer?.tokenIds ?? [], content as Int32Array);
+  return concatIds(prompt as Int32Array, answer?.tokenIds ?? [], content as Int32Array);
 }
 
 /** A template's own words about tools, and tools that are too short to be tagged. */

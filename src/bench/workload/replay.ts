@@ -3,7 +3,6 @@ import type { TraceFile } from "../datasets/file.ts";
 import { toMicrosecond } from "../record.ts";
 import { counted, grouped } from "../words.ts";
 import { blocksUpTo } from "./block-tree.ts";
-import { buildProse } from "./prose.ts";
 import { append, type SharedList } from "./shared-list.ts";
 import {
   computeFingerprint,
@@ -15,6 +14,7 @@ import {
   tooFew,
   type WorkloadSpec,
 } from "./spec.ts";
+import { buildPromptConfig } from "./synthetic-prompt.ts";
 import { type LoadedSession, TraceRows } from "./trace-rows.ts";
 import { TRACE_COLUMNS, type TraceRequest, type TraceSession, type TraceSource } from "./trace-source.ts";
 import { DEFAULT_COUNT } from "./types.ts";
@@ -132,8 +132,15 @@ export async function buildReplaySpec(file: TraceFile, options: SpecOptions): Pr
   const lastMs = packed.rows.at(-TRACE_COLUMNS) as number;
   // A pass follows the one before after the mean gap.
   const lapMs = lastMs > 0 ? toMicrosecond((lastMs * usable) / (usable - 1)) : 1000 / (speed ?? 1);
-  const prose = await buildProse(options);
-  const source: TraceSource = { kind: "trace", ...packed, blockTokens, lapMs: timed ? lapMs : undefined, prose, key };
+  const promptConfig = await buildPromptConfig(options);
+  const source: TraceSource = {
+    kind: "trace",
+    ...packed,
+    blockTokens,
+    lapMs: timed ? lapMs : undefined,
+    promptConfig,
+    key,
+  };
 
   const sessions: LoadedSession[] = [];
   let laterTurns = 0;

@@ -7,7 +7,6 @@ import { SHAREGPT } from "../datasets/sharegpt.ts";
 import { countSkip, type SkipCounts } from "../datasets/skips.ts";
 import { toMicrosecond } from "../record.ts";
 import { counted, grouped, listed, printable } from "../words.ts";
-import { buildAlphabet } from "./alphabet.ts";
 import { batchInputs } from "./inputs.ts";
 import { buildLengthFilter } from "./length-filter.ts";
 import { type Measured, type MeasureOptions, measureConversation } from "./measure.ts";
@@ -21,6 +20,7 @@ import {
   tooFew,
   type WorkloadSpec,
 } from "./spec.ts";
+import { buildTokenPool } from "./synthetic-prompt.ts";
 import { countTagTokens } from "./tags.ts";
 import type { TurnSpec } from "./types.ts";
 import { DEFAULT_COUNT, type WorkloadOptions } from "./types.ts";
@@ -191,8 +191,8 @@ export async function buildSampledSpec(file: PromptFile, options: SpecOptions): 
   }
   requireTokenizer(file.name, options);
   checkBatching(file, options);
-  const tags = remote ? { alphabet: await buildAlphabet(options), key, warmUpOnly: !cacheBust } : undefined;
-  const sessionLen = options.sessionLen && options.sessionLen - (tags && cacheBust ? countTagTokens(tags.alphabet) : 0);
+  const tags = remote ? { pool: await buildTokenPool(options), key, warmUpOnly: !cacheBust } : undefined;
+  const sessionLen = options.sessionLen && options.sessionLen - (tags && cacheBust ? countTagTokens(tags.pool) : 0);
   const draw = await drawUsable(file, wanted, { ...options, sessionLen });
   const { sample, lastMs, isPastDuration } = draw;
   const { size, turns, starts } = sample;

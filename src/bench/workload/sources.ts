@@ -1,10 +1,9 @@
-import { uniformAt } from "../../random.ts";
+import { deriveSeed, uniformAt } from "../../random.ts";
 import type { ImageSource } from "../datasets/conversation.ts";
 import type { Lengths, SyntheticDataset } from "../datasets/synthetic.ts";
-import { branch } from "./alphabet.ts";
 import { batchInputs } from "./inputs.ts";
-import { compose, type Prose } from "./prose.ts";
 import { type SharedList, valueAt } from "./shared-list.ts";
+import { generatePrompt, type PromptConfig } from "./synthetic-prompt.ts";
 import { addTag, type Tags } from "./tags.ts";
 import { type TraceSource, traceTurn } from "./trace-source.ts";
 import { type TurnSpec, toRunIndex } from "./types.ts";
@@ -28,7 +27,7 @@ export interface SyntheticSource {
   turns: number;
   /** Set where requests are embeddings or rerank. */
   inputsPerRequest?: number;
-  prose: Prose;
+  promptConfig: PromptConfig;
   /** Picks the lengths. */
   seed: number;
   /** Picks the tokens. */
@@ -64,8 +63,8 @@ function lengthAt({ min, max, normal }: Lengths, key: number, index: number): nu
 
 export function drawLengths({ synthetic, seed }: SyntheticSource, index: number, turn: number) {
   return {
-    inputTokens: lengthAt(synthetic.input, branch(seed, 1 + 3 * turn), index),
-    outputTokens: lengthAt(synthetic.output, branch(seed, 2 + 3 * turn), index),
+    inputTokens: lengthAt(synthetic.input, deriveSeed(seed, 1 + 3 * turn), index),
+    outputTokens: lengthAt(synthetic.output, deriveSeed(seed, 2 + 3 * turn), index),
   };
 }
 
@@ -75,20 +74,20 @@ export function drawLengths({ synthetic, seed }: SyntheticSource, index: number,
  */
 function choosePrefix({ synthetic: { prefixes }, seed }: SyntheticSource, index: number): number {
   if (index < 0) return index;
-  return (index + Math.floor(uniformAt(branch(seed, 0), Math.floor(index / prefixes)) * prefixes)) % prefixes;
+  return (index + Math.floor(uniformAt(deriveSeed(seed, 0), Math.floor(index / prefixes)) * prefixes)) % prefixes;
 }
 
 function syntheticText(source: SyntheticSource, index: number, turn: number): TurnSpec {
-  const { synthetic, prose, key } = source;
+  const { synthetic, promptConfig, key } = source;
   const { inputTokens, outputTokens } = drawLengths(source, toRunIndex(index), turn);
   const prefix = {
-    key: branch(key, 0),
+    key: deriveSeed(key, 0),
     number: choosePrefix(source, index),
     length: turn === 0 ? synthetic.prefix : 0,
   };
-  const own = { key: turn === 0 ? key : branch(key, 3 * turn), number: index, length: inputTokens };
+  const own = { key: turn === 0 ? key : deriveSeed(key, 3 * turn), number: index, length: inputTokens };
   return {
-    content: compose(prose, [prefix], own, turn === 0),
+    content: generatePrompt(promptConfig, [prefix], own, turn === 0),
     inputTokens: prefix.length + inputTokens,
     outputTokens,
     ...(turn === 0 && { cacheableTokens: index >= synthetic.prefixes ? prefix.length : 0 }),
@@ -106,7 +105,7 @@ function syntheticTurn(source: SyntheticSource, index: number, turn: number): Tu
   if (!synthetic.images) return turnSpec;
   const { count, width, height } = synthetic.images;
   const images = Array.from({ length: count }, (_, at) => {
-    const seed = branch(key, 1 + 3 * turn) * 2 ** 20 + index * count + at;
+    const seed = deriveSeed(key, 1 + 3 * turn) * 2 ** 20 + index * count + at;
     return { type: "image_url", image_url: { url: { kind: "synthetic", width, height, seed } satisfies ImageSource } };
   });
   // The text goes first, so that a shared prefix stays one.

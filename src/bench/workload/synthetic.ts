@@ -1,10 +1,10 @@
 import { InputError } from "../../errors.ts";
 import { badSyntheticDataset, type Lengths, type SyntheticDataset } from "../datasets/synthetic.ts";
 import { counted, grouped } from "../words.ts";
-import { buildProse } from "./prose.ts";
 import { drawLengths, type SyntheticSource } from "./sources.ts";
 import type { SpecOptions, WorkloadSpec } from "./spec.ts";
 import { computeFingerprint } from "./spec.ts";
+import { buildPromptConfig } from "./synthetic-prompt.ts";
 import { DEFAULT_COUNT } from "./types.ts";
 
 /** Repeats among prompts of varied lengths are looked for in so many requests. */
@@ -41,9 +41,9 @@ function checkFits(
 
 /** Only prompts of a token or two can run out. */
 function repeatsIn(source: SyntheticSource, count: number): number {
-  const { synthetic, prose } = source;
-  const added = synthetic.prefix > 0 ? 0 : prose.addedTokens;
-  const kindsOf = (length: number) => prose.alphabet.length ** Math.max(1, length - added);
+  const { synthetic, promptConfig } = source;
+  const added = synthetic.prefix > 0 ? 0 : promptConfig.addedTokens;
+  const kindsOf = (length: number) => promptConfig.pool.length ** Math.max(1, length - added);
   const fewest = kindsOf(synthetic.input.min);
   if (count <= fewest || fewest > 2 ** 32) return 0;
   if (synthetic.input.min === synthetic.input.max) return count - fewest;
@@ -76,7 +76,14 @@ export async function buildSyntheticSpec(given: SyntheticDataset, options: SpecO
   const synthetic = fitToTarget(given, options);
   const { name, input, output, prefix, prefixes, images } = synthetic;
   checkFits(synthetic, turns, options);
-  const source: SyntheticSource = { kind: "synthetic", synthetic, turns, seed, key, prose: await buildProse(options) };
+  const source: SyntheticSource = {
+    kind: "synthetic",
+    synthetic,
+    turns,
+    seed,
+    key,
+    promptConfig: await buildPromptConfig(options),
+  };
   if (form === "inputs") source.inputsPerRequest = inputsPerRequest;
   const count = options.count ?? options.defaultCount ?? DEFAULT_COUNT;
   const repeats = repeatsIn(source, count);
@@ -86,7 +93,7 @@ export async function buildSyntheticSpec(given: SyntheticDataset, options: SpecO
         `${grouped(count)}. Lower -n, lengthen the prompts, or add --repeat.`,
     );
   }
-  const { alphabet } = source.prose;
+  const { pool } = source.promptConfig;
   const extras = [
     (prefix > 0 || turns > 1) && ` ${prefix} ${turns}`,
     prefixes > 1 && ` prefixes ${prefixes}`,
@@ -100,7 +107,7 @@ export async function buildSyntheticSpec(given: SyntheticDataset, options: SpecO
     source,
     count,
     laterTurns: turns > 1 ? count * (turns - 1) : 0,
-    fingerprint: computeFingerprint([summary, Array.isArray(alphabet) ? alphabet.join() : alphabet]),
+    fingerprint: computeFingerprint([summary, Array.isArray(pool) ? pool.join() : pool]),
     repeatedPrompts: count < Infinity ? repeats : 0,
     sharesPrefixes: prefix > 0,
     ...(images && { uses: { apis: [], fields: [], parts: ["text", "image_url"], models: [] } }),

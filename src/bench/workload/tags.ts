@@ -1,12 +1,12 @@
 // Cache busting for a file's prompts: a few random tokens go before each.
 import { asText, type Fields, isObject, withoutNulls } from "../../json.ts";
 import type { Inputs } from "../datasets/conversation.ts";
-import { type Alphabet, joined, spell } from "./alphabet.ts";
 import { estimateTokens, findSystemField, toolsText } from "./prompt-text.ts";
+import { concatIds, generateTokens, type TokenPool } from "./synthetic-prompt.ts";
 import type { BenchPrompt, TurnSpec } from "./types.ts";
 
 export interface Tags {
-  alphabet: Alphabet;
+  pool: TokenPool;
   key: number;
   /** Under `--no-cache-bust` only warm-ups are tagged. */
   warmUpOnly: boolean;
@@ -20,8 +20,8 @@ const LEAST_TAGGED_TOOL_TOKENS = 64;
 const TAGGED_OPENING_TOKENS = 24;
 
 /** With the line break that follows a tag of words. */
-export function countTagTokens(alphabet: Alphabet): number {
-  return Math.ceil(TAG_BITS / Math.log2(alphabet.length)) + (Array.isArray(alphabet) ? 1 : 0);
+export function countTagTokens(pool: TokenPool): number {
+  return Math.ceil(TAG_BITS / Math.log2(pool.length)) + (Array.isArray(pool) ? 1 : 0);
 }
 
 /** `content` is a text or a list of parts, and `type` is what its API calls a part with text. */
@@ -72,14 +72,14 @@ function tagPrompt(prompt: BenchPrompt, tag: string, partType: string): [BenchPr
  * Requests with one `number` get one tag, so they share what their records share. `opens` says that the turn's content
  * starts a prompt. Any other turn has only its fields tagged, to match the turn before.
  */
-export function addTag(turnSpec: TurnSpec, { alphabet, key }: Tags, number: number, opens = true): TurnSpec {
-  const tagTokens = countTagTokens(alphabet);
-  const letters = spell(alphabet, [{ key, number, length: tagTokens - (Array.isArray(alphabet) ? 1 : 0) }]);
+export function addTag(turnSpec: TurnSpec, { pool, key }: Tags, number: number, opens = true): TurnSpec {
+  const tagTokens = countTagTokens(pool);
+  const tokens = generateTokens(pool, [{ key, number, length: tagTokens - (Array.isArray(pool) ? 1 : 0) }]);
   let { content, fields, api } = turnSpec;
   let tags = 1;
-  if (typeof letters !== "string") content = opens ? joined(letters, content as Int32Array) : content;
+  if (typeof tokens !== "string") content = opens ? concatIds(tokens, content as Int32Array) : content;
   else {
-    const tag = `${letters}\n`;
+    const tag = `${tokens}\n`;
     const system = findSystemField(api);
     if (system && fields?.[system]) fields = { ...fields, [system]: tagContent(fields[system], tag, "text") };
     else if (opens) [content, tags] = tagPrompt(content, tag, api === "responses" ? "input_text" : "text");

@@ -1,8 +1,7 @@
-import { uniformAt } from "../../random.ts";
-import { branch, joined, spell } from "./alphabet.ts";
+import { deriveSeed, uniformAt } from "../../random.ts";
 import { blocksUpTo } from "./block-tree.ts";
-import { compose, type Prose } from "./prose.ts";
 import { type SharedList, valueAt } from "./shared-list.ts";
+import { concatIds, generatePrompt, generateTokens, type PromptConfig } from "./synthetic-prompt.ts";
 import { type TurnSpec, toRunIndex } from "./types.ts";
 
 export interface TraceRequest {
@@ -41,7 +40,7 @@ export interface TraceSource {
   blockTokens: number;
   /** From the start of one pass through the trace to that of the next. Undefined if it has no times. */
   lapMs: number | undefined;
-  prose: Prose;
+  promptConfig: PromptConfig;
   key: number;
 }
 
@@ -59,8 +58,8 @@ type Filler = (start: number, length: number) => Content;
 
 const fillers = new WeakMap<TraceSource, Filler>();
 
-function buildFiller({ prose, key }: TraceSource): Filler {
-  const filler = spell(prose.alphabet, [{ key: branch(key, 1), number: 0, length: 2 * FILLER_TOKENS }]);
+function buildFiller({ promptConfig, key }: TraceSource): Filler {
+  const filler = generateTokens(promptConfig.pool, [{ key: deriveSeed(key, 1), number: 0, length: 2 * FILLER_TOKENS }]);
   if (typeof filler !== "string") return (start, length) => filler.subarray(start, start + length);
   const starts = [0];
   for (const word of filler.split(" ")) starts.push((starts.at(-1) as number) + word.length + 1);
@@ -69,16 +68,16 @@ function buildFiller({ prose, key }: TraceSource): Filler {
 
 function joinContents(pieces: Content[]): Content {
   if (typeof pieces[0] === "string") return pieces.filter((piece) => piece !== "").join(" ");
-  return joined(...(pieces as Int32Array[]));
+  return concatIds(...(pieces as Int32Array[]));
 }
 
 /** The pieces of a block. A partial block starts as the whole one does. */
 function writeBlock(source: TraceSource, number: number, length: number): Content[] {
-  const { prose, key } = source;
+  const { promptConfig, key } = source;
   const filler = fillers.get(source) ?? buildFiller(source);
   fillers.set(source, filler);
-  const head = Math.min(length, Math.ceil(NUMBER_BITS / Math.log2(prose.alphabet.length)));
-  const pieces = [spell(prose.alphabet, [{ key, number, length: head }])];
+  const head = Math.min(length, Math.ceil(NUMBER_BITS / Math.log2(promptConfig.pool.length)));
+  const pieces = [generateTokens(promptConfig.pool, [{ key, number, length: head }])];
   const start = Math.floor(uniformAt(key, number) * FILLER_TOKENS);
   for (let rest = length - head; rest > 0; rest -= FILLER_TOKENS)
     pieces.push(filler(start, Math.min(rest, FILLER_TOKENS)));
@@ -91,7 +90,7 @@ class Replay {
   readonly first: TraceRequest;
   readonly #source: TraceSource;
   readonly #arrivalMs: number | undefined;
-  /** Each pass numbers its passages anew: first the blocks, then what no other request shares. */
+  /** Each pass numbers its segments anew: first the blocks, then what no other request shares. */
   readonly #firstNumber: number;
   readonly #ownNumber: number;
 
@@ -122,11 +121,11 @@ class Replay {
   }
 
   #write({ inputTokens, lastBlock, after }: TraceRequest & Pick<LaterRequest, "after">, step: number): Content {
-    const { parents, prose, key } = this.#source;
-    const own = { key: step === 0 ? key : branch(key, 1 + step), number: this.#ownNumber, length: inputTokens };
-    if (lastBlock === 0) return compose(prose, [], own, step === 0 || after !== undefined);
+    const { parents, promptConfig, key } = this.#source;
+    const own = { key: step === 0 ? key : deriveSeed(key, 1 + step), number: this.#ownNumber, length: inputTokens };
+    if (lastBlock === 0) return generatePrompt(promptConfig, [], own, step === 0 || after !== undefined);
     // What the server adds, such as BOS, is part of the first block.
-    let added = Math.min(prose.addedTokens, inputTokens - 1, this.session.blockTokens - 1);
+    let added = Math.min(promptConfig.addedTokens, inputTokens - 1, this.session.blockTokens - 1);
     const pieces: Content[] = [];
     for (const block of blocksUpTo(parents, lastBlock)) {
       const length = Math.min(own.length, this.session.blockTokens);
@@ -134,7 +133,7 @@ class Replay {
       own.length -= length;
       added = 0;
     }
-    return joinContents([...pieces, compose(prose, [], own, false)]);
+    return joinContents([...pieces, generatePrompt(promptConfig, [], own, false)]);
   }
 }
 
@@ -147,7 +146,7 @@ export function traceTurn(source: TraceSource, index: number, turn: number): Tur
   }
   if (index >= 0) return replay.specAt(0);
   const { inputTokens, outputTokens } = replay.first;
-  const content = compose(source.prose, [], { key: source.key, number: index, length: inputTokens });
+  const content = generatePrompt(source.promptConfig, [], { key: source.key, number: index, length: inputTokens });
   return { content, inputTokens, outputTokens };
 }
 

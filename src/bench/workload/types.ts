@@ -1,9 +1,9 @@
-import { type ReadingOptions } from "../datasets/source.ts";
 import type { Fields } from "../../json.ts";
 import type { ProgressListener } from "../../progress.ts";
 import type { Api, PromptForm } from "../apis.ts";
 import type { Inputs, Message } from "../datasets/conversation.ts";
 import type { SkipCounts } from "../datasets/skips.ts";
+import type { ReadingOptions } from "../datasets/source.ts";
 
 /** What the harness needs of a tokenizer. */
 export interface BenchTokenizer {

@@ -62,7 +62,7 @@ export async function buildWorkload(dataset: Dataset, options: WorkloadOptions):
 
   const notes = "source" in dataset ? dataset.source.notes : [];
   const notices = [...notes, ...flagNotices(dataset, options), ...spec.notices];
-  if ("prose" in source && source.prose.joinsWords)
+  if ("promptConfig" in source && source.promptConfig.joinsWords)
     notices.push("The tokenizer joins words, so made-up prompts have only about the lengths asked for.");
   if (repeatedPrompts > 0 && dataset.kind !== "prompt") {
     const among = count < Infinity ? ` of ${grouped(count)}` : "";

@@ -92,7 +92,7 @@ export interface ScatterView {
   name: string;
   x: Scale;
   y: Scale;
-  /** For each point. Null where it has no such figure. */
+  /** For each point. Null where it has no such metric. */
   values: ([x: number, y: number] | null)[];
   /** The places of the points on the Pareto front, in order along it. */
   front: number[];

@@ -135,7 +135,7 @@ function drawLimit(svg: Element, label: string, at: number, { top, right, bottom
   if (at + 6 + width > right) text.setAttribute("x", String(at - 6 - width));
 }
 
-/** An invalid run's figures mean nothing, so the line passes it by. */
+/** An invalid run's metrics mean nothing, so the line passes it by. */
 function listSegments(spots: Spot[]): [Spot, Spot][] {
   const sound = spots.filter(({ verdict }) => verdict !== "invalid");
   return sound.flatMap((spot, at) => {

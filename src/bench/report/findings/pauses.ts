@@ -2,7 +2,7 @@ import type { RequestRecord } from "../../record.ts";
 import { counted, grouped } from "../../words.ts";
 import { type Delivery, holdsToolCall } from "../delivery.ts";
 import { Samples } from "../samples.ts";
-import { Level, Moments, type Silence, type Timeline } from "../timeline.ts";
+import { EventTimes, Level, type Silence, type Timeline } from "../timeline.ts";
 import { adviceFor } from "./advice.ts";
 import { type Detector, type Evidence, ranInProcess } from "./evidence.ts";
 
@@ -26,8 +26,8 @@ function usualGapMs(gapsMs: number[]): number {
 /** Streams that stop for a while: all together in a stall, or some while others flow, as when a cache is full. */
 export class Pauses implements Detector {
   readonly #timeline: Timeline;
-  readonly #firstChunks: Moments;
-  readonly #laterChunks: Moments;
+  readonly #firstChunks: EventTimes;
+  readonly #laterChunks: EventTimes;
   readonly #streams: Level;
   readonly #paused: Level;
   readonly #resumed: Level;
@@ -39,8 +39,8 @@ export class Pauses implements Detector {
 
   constructor(timeline: Timeline) {
     this.#timeline = timeline;
-    this.#firstChunks = new Moments(timeline);
-    this.#laterChunks = new Moments(timeline);
+    this.#firstChunks = new EventTimes(timeline);
+    this.#laterChunks = new EventTimes(timeline);
     this.#streams = new Level(timeline);
     this.#paused = new Level(timeline);
     this.#resumed = new Level(timeline);

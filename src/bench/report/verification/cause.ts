@@ -41,7 +41,7 @@ const BY_CHANCE = { widespread: 0.03, corrupt: 0.001 };
 /** These halve the sample, so one or two wrong answers often fall on their side by luck. */
 const HANDICAPPED: Cause[] = ["context", "late"];
 
-/** Of so many wrong answers, at the rate that fits them best. */
+/** The binomial log-likelihood of `wrong` answers among `all`. By default the rate is the one that fits best. */
 function logLikelihood(wrong: number, all: number, rate = wrong / all): number {
   return (wrong > 0 ? wrong * Math.log(rate) : 0) + (all > wrong ? (all - wrong) * Math.log(1 - rate) : 0);
 }

@@ -83,7 +83,7 @@ export function testConditions(answers: ScoredAnswer[]): Record<Condition, (answ
   };
 }
 
-/** The answers that were chosen before any was scored. Only they give unbiased figures. */
+/** The answers that were chosen before any was scored. Only they give unbiased estimates. */
 export const listSample = (answers: ScoredAnswer[]) => answers.filter(({ stage }) => stage !== "after");
 
 /** Never rounded up to 100%. */

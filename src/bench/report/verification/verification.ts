@@ -1,4 +1,4 @@
-// From a run's scores to its figures, its outcome and its finding.
+// From a run's scores to its metrics, its outcome and its finding.
 import { median, sum } from "simple-statistics";
 import { type ScoredAnswer, type Scores, UNSCORED } from "../../scores.ts";
 import { counted, grouped, listed } from "../../words.ts";

@@ -20,15 +20,15 @@ export class ParseQueue {
   /** How many bytes wait to be parsed. The connections update it. */
   bytes = 0;
   readonly #urgent = new Set<Unparsed>();
-  #ripe: Unparsed[] = [];
-  #gathering: Unparsed[] = [];
+  #due: Unparsed[] = [];
+  #batch: Unparsed[] = [];
   #timer: NodeJS.Timeout | undefined;
   /** When the next slice was asked for, if it has been. */
   #askedMs: number | undefined;
 
   later(connection: Unparsed): void {
-    this.#gathering.push(connection);
-    this.#timer ??= setTimeout(this.#ripen, BATCH_MS).unref();
+    this.#batch.push(connection);
+    this.#timer ??= setTimeout(this.#releaseBatch, BATCH_MS).unref();
   }
 
   /**
@@ -41,14 +41,14 @@ export class ParseQueue {
   }
 
   parseAll(): void {
-    for (const connection of this.#gathering.splice(0)) connection.parse();
+    for (const connection of this.#batch.splice(0)) connection.parse();
     while (this.#parseNext());
   }
 
-  readonly #ripen = (): void => {
+  readonly #releaseBatch = (): void => {
     this.#timer = undefined;
-    this.#ripe = this.#gathering.concat(this.#ripe);
-    this.#gathering = [];
+    this.#due = this.#batch.concat(this.#due);
+    this.#batch = [];
     this.#schedule();
   };
 
@@ -73,7 +73,7 @@ export class ParseQueue {
   #parseNext(): boolean {
     const [urgent] = this.#urgent;
     if (urgent) this.#urgent.delete(urgent);
-    const next = urgent ?? this.#ripe.pop();
+    const next = urgent ?? this.#due.pop();
     next?.parse();
     return next !== undefined;
   }

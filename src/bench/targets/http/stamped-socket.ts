@@ -37,7 +37,7 @@ function looksUnfinished(read: Uint8Array, length: number): boolean {
 
 /**
  * The socket that undici is given, which keeps it off the timed path. What undici writes is held until `send`. What the
- * network delivers is stamped and put by, and undici reads it later, one stamped piece at a time.
+ * network delivers is timestamped and buffered, and undici reads it later, one stamped piece at a time.
  */
 export class StampedSocket extends Duplex implements Unparsed {
   readonly #context: SocketContext;
