@@ -1,4 +1,4 @@
-import { type Fields, isObject, objectsIn } from "../json.ts";
+import { type Fields, isObject, objectsIn, resolveRef } from "../json.ts";
 
 /** A schema may refer to itself, or ask for huge values. */
 const MOST = { values: 1000, depth: 12, length: 1000 };
@@ -28,13 +28,7 @@ export function exampleOf(root: unknown): unknown {
     if (!isObject(schema) || depth > MOST.depth || ++values > MOST.values) return {};
     const { $ref, type, properties, required } = schema;
     const inner = (child: unknown) => build(child, depth + 1);
-    if (typeof $ref === "string")
-      return inner(
-        $ref
-          .split("/")
-          .slice(1)
-          .reduce((at, key) => Object(at)[key], root),
-      );
+    if (typeof $ref === "string") return inner(resolveRef(root, $ref));
     if ("const" in schema) return schema.const;
     if (Array.isArray(schema.enum)) return schema.enum[0];
     const options = objectsIn(schema.anyOf ?? schema.oneOf ?? schema.allOf);
