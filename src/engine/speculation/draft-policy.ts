@@ -10,8 +10,11 @@ const SAVING_EMA_WEIGHT = 1 / 24;
 const INITIAL_SAVING = 0.15;
 /** Catching up on a request may always take this share of the time that the request has left. */
 const MIN_CATCH_UP_SHARE = 0.01;
-/** Nearly certain tokens are verified whatever a row is thought to cost, which corrects a cost that is too high. */
-const MAX_THRESHOLD = 0.9;
+/**
+ * Bounds on a row's cost, as shares of a token's. So hopeless tokens are never verified, even if noise makes rows look
+ * free. Nearly certain ones always are, which corrects a cost that is too high.
+ */
+const ROW_COST = { min: 0.015, max: 0.9 };
 /** Every other estimate is relative to a plain step, so one is measured at least this often. */
 const MAX_STEPS_UNMEASURED = 128;
 /** The first steps are slow, and show nothing about the later ones. */
@@ -58,7 +61,8 @@ export class DraftPolicy {
     const { plainMs, rowMs } = this.#cost;
     // An accepted token spares a later one, which speculation would have made cheaper too.
     const tokenMs = (plainMs / sequences) * (1 - Math.max(this.#saving, 0) / 2);
-    return { stepMs: plainMs, tokenMs, rowMs: Math.min(rowMs, MAX_THRESHOLD * tokenMs) };
+    const boundedRowMs = Math.max(ROW_COST.min * tokenMs, Math.min(rowMs, ROW_COST.max * tokenMs));
+    return { stepMs: plainMs, tokenMs, rowMs: boundedRowMs };
   }
 
   /** The most draft tokens in a step. A row's cost is not trusted far beyond the sizes at which it was measured. */

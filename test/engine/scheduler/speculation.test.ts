@@ -160,6 +160,16 @@ describe("in simulated time, with noise and a host that drifts", () => {
     }
   });
 
+  test("where rows are free, tokens with next to no chance are still left out", () => {
+    const simulation = new Simulation({}, runStep, oracle(0.2));
+    simulation.executor.costs = { hostMs: () => 0, deviceMs: () => 5 };
+    simulation.add({ prompt: makePrompt(1, 4), maxTokens: 130 });
+    simulation.drain();
+    const { drafts, draftTokens } = simulation.scheduler.stats().speculation;
+    expect(drafts).toBeGreaterThan(80);
+    expect(draftTokens / drafts).toBeLessThan(3);
+  });
+
   test.each([
     ["a CPU", 1, 3.5],
     ["a CPU", 4, 1.6],
