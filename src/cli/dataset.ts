@@ -15,7 +15,10 @@ export function addDatasetCommand(program: Command): void {
     .command("dataset")
     .summary("Say how a dataset file is read")
     .description("Say how a dataset file is read: its records, why any are skipped, and its first request")
-    .argument("<file>", "prompts, conversations or a trace, as JSON, JSON Lines, .csv, .xlsx or .txt")
+    .argument(
+      "<file>",
+      "prompts, conversations or a trace: JSON, JSON Lines, .csv, .xlsx, .txt or Parquet, gzipped or not, or an hf:// URL",
+    )
     .option("--json <file>", "write {records, usable, skipped: {reason: count}}")
     .option("--tokenizer <model>", "apply the length filter too, with this folder's or hub id's tokenizer")
     .option("--max-tokens <n>", "the output length, in place of each record's own", integer(1))
