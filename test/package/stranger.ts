@@ -7,7 +7,8 @@ import { packagePath } from "../../src/paths.ts";
 import { tinyModel } from "../support/tiny-model.ts";
 
 const NOBODY = 65534;
-const OWN_VARIABLES = /^(npm_|LLMBENCH_|XDG_|NODE_PATH$|INIT_CWD$)/;
+/** A compiler launcher, such as ccache, could not write to its folder. */
+const OWN_VARIABLES = /^(npm_|LLMBENCH_|CMAKE_|XDG_|NODE_PATH$|INIT_CWD$)/;
 
 /** What a commit of the working tree would hold, so that nothing built or ignored can reach a package. */
 function copySources(folder: string): void {
@@ -39,8 +40,18 @@ export class Stranger {
     copySources(this.sources);
     mkdirSync(this.project);
     writeFileSync(join(this.project, "package.json"), '{ "type": "module" }');
-    cpSync(tinyModel("llama3"), join(this.project, "model"), { recursive: true });
-    if (this.#ids.uid) execFileSync("chown", ["-R", `${NOBODY}:${NOBODY}`, this.home]);
+    this.#own(this.home);
+    this.copy(tinyModel("llama3"), "model");
+  }
+
+  #own(path: string): void {
+    if (this.#ids.uid) execFileSync("chown", ["-R", `${NOBODY}:${NOBODY}`, path]);
+  }
+
+  /** Copies a file or folder into the project. */
+  copy(from: string, name: string): void {
+    cpSync(from, join(this.project, name), { recursive: true });
+    this.#own(join(this.project, name));
   }
 
   /** Runs a program in the project. The promise has the `child`, and rejects with its stderr unless it exits with 0. */

@@ -4,6 +4,8 @@ import { readdirSync, rmSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { afterAll, beforeAll, expect, onTestFinished, test } from "vitest";
 import { packagePath } from "../../src/paths.ts";
+import { imagePath } from "../support/images.ts";
+import { tinyModel } from "../support/tiny-model.ts";
 import { Stranger } from "./stranger.ts";
 import { expectThroughput, expectTypedImport } from "./uses.ts";
 
@@ -59,6 +61,16 @@ test("two first runs of throughput at once share one build", async () => {
 });
 
 test("the library imports, with types", () => expectTypedImport(stranger));
+
+test("what is loaded only on use is there: grammars, images and Parquet", async () => {
+  stranger.copy(tinyModel("idefics3"), "vision");
+  stranger.copy(packagePath("test/fixtures/records.parquet"), "records.parquet");
+  // The Parquet file names this image.
+  stranger.copy(imagePath("rgb.png"), "y.png");
+  const { stdout } = await stranger.llmbench('generate ./vision Hi --image y.png --json-schema {"const":7}');
+  expect(stdout).toBe("7\n");
+  expect((await stranger.llmbench("dataset records.parquet")).stdout).toMatch(/Usable +2/);
+});
 
 test("serve answers over HTTP, and over Triton's and MII's gRPC", async () => {
   const [http, grpc] = await urlsOf(stranger.llmbench("serve ./model --port 0 --grpc-port 0 --threads 1"));
