@@ -79,6 +79,21 @@ float nucleus_floor(const float* weights, int padded_size, float share) {
   return bit_cast<float>(low);
 }
 
+// The index at which the masses add up to more than `target`, which is left with what remains of it there. Where
+// rounding leaves them short, it is the last index that has any mass.
+template <class Mass>
+int find_by_mass(int count, double& target, Mass mass) {
+  int last = 0;
+  for (int at = 0; at < count; ++at) {
+    if (mass(at) == 0) continue;
+    if (mass(at) > target) return at;
+    target -= mass(at);
+    last = at;
+  }
+  target = INFINITY;
+  return last;
+}
+
 }  // namespace
 
 Sampler::Sampler(int vocab_size)
@@ -86,7 +101,7 @@ Sampler::Sampler(int vocab_size)
       padded_size_(round_up(vocab_size, kStride)),
       raw_(size_t(vocab_size)),
       weights_(size_t(padded_size_)),
-      candidates_(size_t(vocab_size)),
+      block_sums_(size_t(padded_size_ / kStride)),
       occurrences_(size_t(vocab_size)),
       heap_(size_t(vocab_size)) {}
 
@@ -181,26 +196,20 @@ int Sampler::draw(const float* logits, float row_max, const SampleRequest& reque
     floor = std::max(floor, largest(logits, request.top_k)[request.top_k - 1].value);
   }
   float* weights = weights_.data();
-  int count = 0;
-  for (int token = 0; token < vocab_size_; ++token) {
-    candidates_[size_t(count)] = token;
-    weights[count] = logits[token];
-    count += logits[token] >= floor;
+  for (int at = 0; at < padded_size_; at += kLanes) {
+    const Vec logit = load(logits + at);
+    store(weights + at, logit >= splat(floor) ? exp2((logit - row_max) / request.temperature * kLog2E) : Vec{});
   }
-  const int padded_count = round_up(count, kStride);
-  std::fill(weights + count, weights + padded_count, -INFINITY);
-  for (int at = 0; at < padded_count; at += kLanes) {
-    store(weights + at, exp2((load(weights + at) - row_max) / request.temperature * kLog2E));
-  }
+  const float least = request.top_p < 1 ? nucleus_floor(weights, padded_size_, request.top_p) : 0;
+  const auto kept = [least](auto weight) { return weight >= least ? weight : decltype(weight){}; };
 
-  const float least = request.top_p < 1 ? nucleus_floor(weights, padded_count, request.top_p) : 0;
-  const auto kept = [&](int at) { return weights[at] >= least ? double(weights[at]) : 0.0; };
+  // First the block of tokens, then the token in it.
   double total = 0;
-  for (int at = 0; at < count; ++at) total += kept(at);
-  const double target = double(request.uniform) * total;
-  int chosen = 0;
-  for (double mass = kept(0); mass <= target && chosen + 1 < count;) mass += kept(++chosen);
-  return candidates_[size_t(chosen)];
+  for (size_t block = 0; block < block_sums_.size(); ++block)
+    total += block_sums_[block] = sum_of(weights + block * kStride, kStride, kept);
+  double target = double(request.uniform) * total;
+  const int first = kStride * find_by_mass(int(block_sums_.size()), target, [&](int at) { return block_sums_[at]; });
+  return first + find_by_mass(kStride, target, [&](int at) { return kept(weights[first + at]); });
 }
 
 }  // namespace lb::cpu

@@ -23,8 +23,8 @@ class Sampler {
   int draw(const float* logits, float row_max, const SampleRequest& request);
 
   const int vocab_size_, padded_size_;
-  std::vector<float> raw_, weights_;
-  std::vector<int> candidates_, occurrences_;
+  std::vector<float> raw_, weights_, block_sums_;
+  std::vector<int> occurrences_;
   std::vector<lb_token_value> heap_;
 };
 
