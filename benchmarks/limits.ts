@@ -11,7 +11,7 @@ import { run } from "./run.ts";
 
 export interface Machine {
   flops: number;
-  /** With the 16-bit integers that weights are multiplied in, where the processor has them. */
+  /** With the 16-bit integers that GEMMs and attention multiply in, where the processor has them. */
   shortFlops: number;
   bytesPerS: number;
 }
@@ -61,8 +61,7 @@ export const countPrefillFlops = (ops: Op[], tokens: number) => 2 * tokens * sum
  */
 function limitOf(work: Case, phase: Phase, layout: ModelLayout, machine: Machine): number {
   const { ops, tiedHead } = layout.checkpoint.graph;
-  const byArithmetic = (gemms: number, attention: number) =>
-    1 / (2 * (gemms / machine.shortFlops + attention / machine.flops));
+  const byArithmetic = (gemms: number, attention: number) => machine.shortFlops / (2 * (gemms + attention));
   if (phase === "prefill") return byArithmetic(...countPrefillWork(ops, work.input));
   const context = work.input + work.output / 2;
   const lookedUp = ops.flatMap((op) => (op.kind === "embed" && !tiedHead ? op.table : []));

@@ -1,5 +1,7 @@
 // Prints this machine's multiply-add peaks and read bandwidth as JSON. Each is the best of several tries, and the
 // bandwidth the best of several ways to read, since a limit that an engine can beat is no limit.
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -20,13 +22,31 @@ constexpr int kChains = kRegisters * 3 / 4, kRounds = 5'000'000, kTries = 8;
 
 std::atomic<float> sink;  // keeps the loops from being optimised away
 
+// Linux may leave a new thread on a busy core for longer than a try lasts, which would halve the result.
+void pin_to_core([[maybe_unused]] int thread) {
+#ifdef __linux__
+  cpu_set_t allowed, own;
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  CPU_ZERO(&own);
+  for (int cpu = 0, left = thread % CPU_COUNT(&allowed); left >= 0; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed) && left-- == 0) CPU_SET(cpu, &own);
+  }
+  sched_setaffinity(0, sizeof own, &own);
+#endif
+}
+
 template <class Work>
 double best_seconds(int threads, int tries, Work work) {
   double best = INFINITY;
   for (int attempt = 0; attempt < tries; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> team;
-    for (int thread = 0; thread < threads; ++thread) team.emplace_back([&, thread] { sink = work(thread); });
+    for (int thread = 0; thread < threads; ++thread) {
+      team.emplace_back([&, thread] {
+        pin_to_core(thread);
+        sink = work(thread);
+      });
+    }
     for (std::thread& member : team) member.join();
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
@@ -71,7 +91,7 @@ double short_flops(int threads) {
 #endif
 }
 
-template <int Streams, int Ahead>
+template <int Streams, int Ahead, int Locality = 3>
 double bytes_per_second(const Pages& memory, int threads) {
   // Streams an odd number of lines apart fall in different cache sets.
   const size_t length = ((memory.size() / size_t(threads * Streams * kCacheLine) - 1) | 1) * kCacheLine;
@@ -81,7 +101,7 @@ double bytes_per_second(const Pages& memory, int threads) {
     for (const char* at = start; at < start + length; at += kCacheLine) {
       LB_UNROLL
       for (int stream = 0; stream < Streams; ++stream) {
-        if (Ahead > 0) __builtin_prefetch(at + stream * length + Ahead);
+        if (Ahead > 0) __builtin_prefetch(at + stream * length + Ahead, 0, Locality);
         seen |= load_as<Bits>(at + stream * length);  // one load brings in the whole line
       }
     }
@@ -95,7 +115,8 @@ double bandwidth(int threads) {
   const Pages memory(size_t{1} << 30);
   std::memset(memory.data(), 1, memory.size());
   return std::max({bytes_per_second<Streams, 0>(memory, threads)...,
-                   bytes_per_second<Streams, 2048 / Streams>(memory, threads)...});
+                   bytes_per_second<Streams, 2048 / Streams>(memory, threads)...,
+                   bytes_per_second<Streams, 2048 / Streams, 0>(memory, threads)...});
 }
 
 }  // namespace
