@@ -19,6 +19,7 @@ add_library(kernels OBJECT
   gemm_inputs.cpp
   matrix.cpp
   pages.cpp
+  prefaulter.cpp
   rowwise.cpp
   sampler.cpp
   int16_matrix.cpp

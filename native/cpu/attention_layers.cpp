@@ -7,8 +7,8 @@
 namespace lb::cpu {
 namespace {
 
-// Bounds the KV cache memory that is faulted in before it is needed.
-constexpr int kMaxPagesAhead = 16;
+// These bound the KV cache memory that is faulted in before it is needed.
+constexpr int kMaxPagesAhead = 16, kMaxTokensAhead = 1024;
 
 }  // namespace
 
@@ -25,7 +25,9 @@ AttentionLayers::AttentionLayers(const Config& config, ThreadPool& pool) : confi
 
 void AttentionLayers::allocate(int block_count) {
   require(block_bytes_ <= (SIZE_MAX / 2) / size_t(block_count), "the cache is too large");
+  prefaulter_.reset();
   cache_ = Pages(block_bytes_ * size_t(block_count));
+  prefaulter_.emplace(cache_);
   touched_bytes_ = 0;
   for (const auto& group : groups_) group->attach(cache_.data(), block_bytes_);
 }
@@ -33,10 +35,17 @@ void AttentionLayers::allocate(int block_count) {
 void AttentionLayers::begin_step(const Step& step) {
   step_ = &step;
   rows_ = nullptr;
+  prefaulter_->begin_step();
   fault_in_new_blocks();
   for (const auto [from, to] : step.copies) {
     std::copy_n(cache_.data() + size_t(from) * block_bytes_, block_bytes_, cache_.data() + size_t(to) * block_bytes_);
   }
+}
+
+void AttentionLayers::end_step() {
+  const size_t wanted = block_bytes_ * groups_.size() * size_t(kMaxTokensAhead / config_.block_size);
+  prefaulter_->end_step(round_up(touched_bytes_, kHugePage),
+                        touched_bytes_ + std::min<size_t>(wanted, kMaxPagesAhead * kHugePage));
 }
 
 // A huge page's first touch can take milliseconds in a VM, while the other threads wait. New blocks are handed out in

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 
 #include "cpu/paged_attention.h"
+#include "cpu/prefaulter.h"
 
 namespace lb::cpu {
 
@@ -11,10 +13,11 @@ class AttentionLayers {
  public:
   AttentionLayers(const Config& config, ThreadPool& pool);
 
-  // A block takes no memory until it is about to be written.
+  // A block takes no memory until it is about to be written, or is among the next few.
   void allocate(int block_count);
   // It also makes the step's block copies.
   void begin_step(const Step& step);
+  void end_step();
 
   void mean_squares(const MeanSquaresOp& op);
   void rope_and_cache(const RopeAndCacheOp& op);
@@ -30,6 +33,7 @@ class AttentionLayers {
   ThreadPool& pool_;
   std::vector<std::unique_ptr<PagedAttention>> groups_;
   Pages cache_;
+  std::optional<IdlePrefaulter> prefaulter_;
   size_t block_bytes_ = 0;
   size_t touched_bytes_ = 0;       // nothing has been written to the cache beyond this
   std::deque<FloatRows> cos_sin_;  // by rope

@@ -69,7 +69,10 @@ class CpuBackend final : public Backend {
     return true;
   }
 
-  void end_step() override { pool_.rest(); }
+  void end_step() override {
+    pool_.rest();
+    attention_.end_step();
+  }
 
   void embed(const EmbedOp& op) override {
     const RowSpan rows = resized(*op.out, int(step_->rows.size()));

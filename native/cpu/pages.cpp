@@ -31,6 +31,13 @@ Pages::~Pages() {
   if (mapping_) munmap(mapping_, size_ + kHugePage);
 }
 
+void Pages::populate([[maybe_unused]] size_t offset, [[maybe_unused]] size_t end) const {
+#ifdef MADV_POPULATE_WRITE
+  // If this fails, the page is taken when it is written.
+  madvise(data_ + offset, std::min<size_t>(kHugePage, end - offset), MADV_POPULATE_WRITE);
+#endif
+}
+
 void Pages::swap(Pages& other) noexcept {
   std::swap(mapping_, other.mapping_);
   std::swap(data_, other.data_);
@@ -46,20 +53,15 @@ char* Arena::allocate(size_t bytes) {
   return start;
 }
 
-void Arena::populate([[maybe_unused]] const char* address, [[maybe_unused]] ThreadPool& pool) {
-#ifdef MADV_POPULATE_WRITE
+void Arena::populate(const char* address, ThreadPool& pool) {
   for (Region& region : regions_) {
     const size_t offset = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(region.pages.data());
     if (offset < region.populated || offset >= region.used) continue;
     const size_t start = region.populated, end = std::min(region.used, offset + size_t(pool.size()) * kHugePage);
     region.populated = round_up(end, kHugePage);
-    pool.run(int((region.populated - start) / kHugePage), [&](int page, int) {
-      const size_t from = start + size_t(page) * kHugePage;
-      // If this fails, the page is taken when it is written.
-      madvise(region.pages.data() + from, std::min<size_t>(kHugePage, region.used - from), MADV_POPULATE_WRITE);
-    });
+    pool.run(int((region.populated - start) / kHugePage),
+             [&](int page, int) { region.pages.populate(start + size_t(page) * kHugePage, region.used); });
   }
-#endif
 }
 
 }  // namespace lb::cpu

@@ -26,6 +26,9 @@ class Pages {
     if (bytes > size_) *this = Pages(bytes > 2 * size_ ? bytes : 2 * size_);
   }
 
+  // Takes memory for the huge page at `offset`, or for its part before `end`. It changes no byte.
+  void populate(size_t offset, size_t end) const;
+
   char* data() const { return data_; }
   size_t size() const { return size_; }
 

@@ -8,6 +8,7 @@ add_executable(native_tests
   layers_test.cpp
   model_test.cpp
   numbers_test.cpp
+  prefaulter_test.cpp
   quantized_test.cpp
   ranks_test.cpp
   resize_test.cpp
