@@ -10,15 +10,20 @@ namespace {
 constexpr size_t kLineBytes = SmoothedMatrix::kLineBytes;
 // An input this many times a typical one costs its run nearly what bf16's rounding costs a whole row.
 constexpr float kOutlierRatio = 512;
-constexpr int kBlockTiles = 12;
+// Winograd's product holds two lines of weights in registers.
+constexpr int kGemmTileRows = kUsesWinograd ? kTileRows - 1 : kTileRows;
+// With fewer, memory is the limit, and it is quicker to read a run from front to back.
+constexpr int kFewestWinogradTiles = 4;
+constexpr int kBlockTiles = kUsesWinograd ? 16 : 12;
 
 // One row's inputs in one run of columns.
 struct alignas(kCacheLine) RoundedRun {
   int16_t codes[Int16Matrix::kRunColumns];
   float scale;
+  InputCorrections corrections;  // for Winograd's product
 };
 
-// A loop prefetches from `first` on, `pace` bytes for each step.
+// A loop prefetches from `first` on, `pace` bytes for each line of int16 that it multiplies.
 struct Prefetch {
   const char* first;
   size_t pace;
@@ -35,6 +40,15 @@ class Line {
 
   LB_INLINE void add_to(Bits (&sums)[kTileVectors], const void* two_inputs) const {
     add_pairs(sums, load_as<int32_t>(two_inputs) + Bits{}, vectors_);
+  }
+
+  // Adds this line's products and those of `other`, by Winograd's product.
+  LB_INLINE void add_with(const Line& other, Bits (&sums)[kTileVectors], const void* own_inputs,
+                          const void* other_inputs) const {
+    const Bits a0 = load_as<int32_t>(own_inputs) + Bits{}, a1 = load_as<int32_t>(other_inputs) + Bits{};
+    LB_UNROLL
+    for (int vector = 0; vector < kTileVectors; ++vector)
+      add_winograd_pairs(sums[vector], a0, a1, vectors_[vector], other.vectors_[vector]);
   }
 
  private:
@@ -78,26 +92,86 @@ LB_INLINE void add_scaled(float* totals, const float* before, const Bits (&sums)
   }
 }
 
-// totals = before + a tile's products over one run.
-template <bool IsFp8, int Rows, size_t FetchedBytes>
-__attribute__((noinline)) void add_run(float* totals, const float* before, const RoundedRun* inputs,
-                                       const char* weights, int iterations, const Prefetch& next,
-                                       const float* weight_scales) {
-  const char *codes = reinterpret_cast<const char*>(inputs), *ahead = next.first;
-  const size_t pace = next.pace;
-  Bits sums[Rows][kTileVectors] = {};
+// One run of a panel's weights, as int16.
+struct WeightRun {
+  const char* lines;
+  int columns;
+  const float* scales;                   // only FP8 has them
+  const WeightCorrections* corrections;  // for Winograd's product
+};
+
+template <int Rows>
+LB_INLINE void add_line(Bits (&sums)[Rows][kTileVectors], const char* codes, const char* weights) {
+  const Line line(weights);
+  LB_UNROLL
+  for (int row = 0; row < Rows; ++row) line.add_to(sums[row], codes + row * sizeof(RoundedRun));
+}
+
+template <int Rows, size_t FetchedBytes>
+LB_INLINE void sum_directly(Bits (&sums)[Rows][kTileVectors], const RoundedRun* inputs, const WeightRun& run,
+                            Prefetch ahead) {
+  const char *codes = reinterpret_cast<const char*>(inputs), *weights = run.lines;
+  int iterations = run.columns / 2 / kUnroll;
   do {
     LB_UNROLL
     for (int step = 0; step < kUnroll; ++step) {
-      prefetch<FetchedBytes>(ahead);
-      advance(ahead, pace);
-      const Line line(weights + step * kLineBytes);
-      LB_UNROLL
-      for (int row = 0; row < Rows; ++row) line.add_to(sums[row], codes + row * sizeof(RoundedRun) + 4 * step);
+      prefetch<FetchedBytes>(ahead.first);
+      advance(ahead.first, ahead.pace);
+      add_line(sums, codes + 4 * step, weights + step * kLineBytes);
     }
     advance(codes, 4 * kUnroll);
     advance(weights, kUnroll * kLineBytes);
   } while (--iterations > 0);
+}
+
+// A step takes a line from each third of the run.
+template <int Rows, size_t FetchedBytes>
+LB_INLINE void sum_by_winograd(Bits (&sums)[Rows][kTileVectors], const RoundedRun* inputs, const WeightRun& run,
+                               Prefetch ahead) {
+  LB_UNROLL
+  for (int at = 0; at < Rows * kTileVectors; ++at) {
+    const int row = at / kTileVectors, vector = at % kTileVectors;
+    sums[row][vector] = (Bits)(-inputs[row].corrections.sum - (Words)run.corrections->sums[vector]);
+  }
+  LB_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const InputCorrections& own = inputs[row].corrections;
+    Line(run.lines + size_t(own.excess_line) * kLineBytes).add_to(sums[row], own.excess);
+  }
+  const size_t lines = size_t(winograd_lines(run.columns));
+  const char *codes[3], *weights[3];
+  LB_UNROLL
+  for (int part = 0; part < 3; ++part) {
+    codes[part] = reinterpret_cast<const char*>(inputs) + 4 * part * lines;
+    weights[part] = run.lines + part * lines * kLineBytes;
+  }
+  const char* end = weights[1];
+  do {
+    prefetch<FetchedBytes>(ahead.first);
+    advance(ahead.first, 3 * ahead.pace);
+    const Line first(weights[0]), second(weights[1]);
+    LB_UNROLL
+    for (int row = 0; row < Rows; ++row)
+      first.add_with(second, sums[row], codes[0] + row * sizeof(RoundedRun), codes[1] + row * sizeof(RoundedRun));
+    add_line(sums, codes[2], weights[2]);
+    LB_UNROLL
+    for (int part = 0; part < 3; ++part) advance(codes[part], 4), advance(weights[part], kLineBytes);
+  } while (weights[0] < end);
+  for (int left = run.columns / 2 % 3; left > 0; --left, codes[2] += 4, weights[2] += kLineBytes)
+    add_line(sums, codes[2], weights[2]);
+}
+
+// totals = before + a tile's products over one run.
+template <bool IsFp8, int Rows, bool ByWinograd, size_t FetchedBytes>
+__attribute__((noinline)) void add_run(float* totals, const float* before, const RoundedRun* inputs,
+                                       const WeightRun& run, Prefetch ahead) {
+  Bits sums[Rows][kTileVectors] = {};
+  if constexpr (ByWinograd) {
+    sum_by_winograd<Rows, FetchedBytes>(sums, inputs, run, ahead);
+  } else {
+    sum_directly<Rows, FetchedBytes>(sums, inputs, run, ahead);
+  }
+  const float* weight_scales = run.scales;
   LB_UNROLL
   for (int row = 0; row < Rows; ++row)
     add_scaled<IsFp8>(totals + row * kPanelWidth, before + row * kPanelWidth, sums[row], inputs[row].scale,
@@ -113,7 +187,8 @@ class Gemm {
         out_(out),
         rows_(in.rows),
         run_count_(ceil_div(matrix.columns(), matrix.run_columns())),
-        tiles_(in.rows, kTileRows),
+        tiles_(in.rows, kGemmTileRows),
+        by_winograd_(kUsesWinograd && tiles_.count() >= kFewestWinogradTiles),
         inputs_(workspace, in, matrix.columns(),
                 {kOutlierRatio, size_t(run_count_) * sizeof(RoundedRun), nullptr, &matrix.column_scales()}) {}
 
@@ -130,6 +205,12 @@ class Gemm {
  private:
   static constexpr bool kIsFp8 = std::is_same_v<AnyMatrix, Fp8Matrix>;
   static constexpr int kMostStreamedRows = kIsFp8 ? 1 : 3;
+  static constexpr size_t kPairBytes = 2 * kLineBytes / AnyMatrix::kLineColumns;  // of a panel, as stored
+  // The largest input that Winograd's product can add to a weight.
+  static constexpr int16_t kInputLimit = int16_t(INT16_MAX - 1 - AnyMatrix::kLargestWeight);
+  // A run's second largest input is at most its length over the root of 2.
+  static constexpr float kCoarsening = 1.19f;
+  static_assert(!kUsesWinograd || AnyMatrix::kLargestCode / 1.414 / kCoarsening / kCoarsening + 1 <= kInputLimit);
 
   // Two wide panels side by side keep enough loads in flight. Narrow ones take as many as the registers allow.
   template <int Rows>
@@ -162,7 +243,19 @@ class Gemm {
       // The addend covers values whose squares are too small for a float.
       to.scale = (length_of(values, count) + 0x1p-50f) * (1 / AnyMatrix::kLargestCode);
       round_to_int16(to.codes, values, count, 1 / to.scale);
+      if constexpr (kUsesWinograd) limit_inputs(to, values, count);
     }
+  }
+
+  // Coarsens a run until at most one input is too large. It does so for every kernel, so that all give the same bits.
+  LB_INLINE void limit_inputs(RoundedRun& to, const float* values, int count) const {
+    LargeInputs large(to.codes, count, kInputLimit);
+    for (int tries = 0; tries < 2 && large.several(); ++tries) {
+      to.scale *= kCoarsening;
+      round_to_int16(to.codes, values, count, 1 / to.scale);
+      large = LargeInputs(to.codes, count, kInputLimit);
+    }
+    if (by_winograd_) to.corrections.compute(to.codes, count, large.column(), kInputLimit);
   }
 
   void finish(float* totals, Span rows, int panel) const {
@@ -185,7 +278,7 @@ class Gemm {
         LB_UNROLL
         for (int panel = 0; panel < Panels; ++panel) {
           const char* own = weights + panel * apart + line * kLineBytes;
-          prefetch<kLineBytes>(own + kBytesAhead);
+          prefetch_streamed<kLineBytes>(own + kBytesAhead);
           if constexpr (kIsFp8) {
             add_fp8_line(sums[panel][0], own, inputs->codes + kLineColumns * line);
           } else {
@@ -209,38 +302,52 @@ class Gemm {
     for (int panel = 0; panel < Panels; ++panel) finish(totals[panel], {0, Rows}, first_panel + panel * spacing);
   }
 
+  template <int Rows>
+  auto choose_kernel(size_t pace) const {
+    // With so many tiles, none is more than a row short.
+    static_assert(kFewestWinogradTiles >= kGemmTileRows - 1 || !kUsesWinograd);
+    if constexpr (kUsesWinograd && Rows >= kGemmTileRows - 1) {
+      if (by_winograd_ && 3 * pace <= kCacheLine) return add_run<kIsFp8, Rows, true, kCacheLine>;
+      if (by_winograd_ && 3 * pace <= 2 * kCacheLine) return add_run<kIsFp8, Rows, true, 2 * kCacheLine>;
+      if (by_winograd_) return add_run<kIsFp8, Rows, true, 3 * kCacheLine>;
+    }
+    if (pace <= kCacheLine) return add_run<kIsFp8, Rows, false, kCacheLine>;
+    return add_run<kIsFp8, Rows, false, std::max<size_t>(kPairBytes, kCacheLine)>;
+  }
+
   // A run of weights stays in L1 while it is multiplied with all of the block's tiles.
   void multiply(int panel, Span block) const {
-    constexpr size_t kPairBytes = 2 * kLineBytes / AnyMatrix::kLineColumns;  // of a panel, as stored
     Span spans[kBlockTiles];
     for (int tile = 0; tile < block.count; ++tile) spans[tile] = tiles_[block.first + tile];
     const int first_row = spans[0].first;
-    alignas(kCacheLine) float totals[kBlockTiles * kTileRows * kPanelWidth], weight_scales[kPanelWidth];
+    alignas(kCacheLine) float totals[kBlockTiles * kGemmTileRows * kPanelWidth], weight_scales[kPanelWidth];
     alignas(kCacheLine) Bits decoded[kIsFp8 ? Fp8Matrix::kRunColumns / 2 * kTileVectors : 1];
-    alignas(kCacheLine) static constexpr float kZeros[kTileRows * kPanelWidth] = {};
+    alignas(kCacheLine) static constexpr float kZeros[kGemmTileRows * kPanelWidth] = {};
+    WeightCorrections corrections;
+    // Each tile prefetches a share of the next run, so that memory traffic is spread evenly.
+    const size_t pace = ceil_div(kPairBytes, block.count);
     for (int run = 0; run < run_count_; ++run) {
-      const char* weights = matrix_.lines_of(panel, run);
-      // Each tile prefetches a share of the next run, so that memory traffic is spread evenly.
-      const size_t iterations = size_t(columns_of(run) / 2 / kUnroll);
-      Prefetch ahead{matrix_.lines_of(panel, run + 1), ceil_div(kPairBytes, block.count)};
+      WeightRun weights{matrix_.lines_of(panel, run), columns_of(run), weight_scales, &corrections};
       if constexpr (kIsFp8) {
         read_scales(weight_scales, panel, run);
-        decode_fp8(decoded, weights, columns_of(run) / Fp8Matrix::kLineColumns);
-        weights = reinterpret_cast<const char*>(decoded);
+        decode_fp8(decoded, weights.lines, weights.columns / Fp8Matrix::kLineColumns);
+        weights.lines = reinterpret_cast<const char*>(decoded);
+        if (by_winograd_) corrections.compute(weights.lines, weights.columns);
+      } else if (by_winograd_) {
+        weights.corrections = matrix_.corrections_of(panel, run);
+        prefetch<sizeof corrections>(weights.corrections + 1);
       }
-      for (int tile = 0; tile < block.count; ++tile, ahead.first += kUnroll * iterations * ahead.pace) {
+      Prefetch ahead{matrix_.lines_of(panel, run + 1), pace};
+      for (int tile = 0; tile < block.count; ++tile, ahead.first += size_t(weights.columns / 2) * pace) {
         const Span rows = spans[tile];
         if (run == run_count_ - 1) matrix_.prefetch_results(out_.slice(rows.first, rows.count), panel);
         float* own = totals + (rows.first - first_row) * kPanelWidth;
-        with_constant<kTileRows>(rows.count, [&](auto count) {
-          constexpr size_t kMostFetched = std::max<size_t>(kPairBytes, kCacheLine);
-          const auto add =
-              ahead.pace > kCacheLine ? add_run<kIsFp8, count(), kMostFetched> : add_run<kIsFp8, count(), kCacheLine>;
-          add(own, run > 0 ? own : kZeros, inputs_of(run, rows.first), weights, int(iterations), ahead, weight_scales);
+        with_constant<kGemmTileRows>(rows.count, [&](auto count) {
+          choose_kernel<count()>(pace)(own, run > 0 ? own : kZeros, inputs_of(run, rows.first), weights, ahead);
         });
-        if (run == run_count_ - 1) finish(own, rows, panel);
       }
     }
+    finish(totals, {first_row, spans[block.count - 1].end() - first_row}, panel);
   }
 
   const AnyMatrix& matrix_;
@@ -248,6 +355,7 @@ class Gemm {
   const RowSpan out_;
   const int rows_, run_count_;
   const RowTiles tiles_;
+  const bool by_winograd_;
   const GemmInputs inputs_;  // rounded as [run][row]
 };
 

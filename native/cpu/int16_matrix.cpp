@@ -90,7 +90,11 @@ void SmoothedMatrix::count_written(int rows) {
 }
 
 Int16Matrix::Int16Matrix(const MatrixSpec& spec, Workspace& workspace)
-    : SmoothedMatrix(spec, size_t(round_up(spec.columns, kColumnUnit) / 2) * kLineBytes, workspace) {}
+    : SmoothedMatrix(spec, size_t(round_up(spec.columns, kColumnUnit) / 2) * kLineBytes, workspace) {
+  if (!kUsesWinograd) return;
+  const size_t count = size_t(panel_count()) * size_t(ceil_div(spec.columns, kRunColumns));
+  corrections_ = reinterpret_cast<WeightCorrections*>(workspace.arena.allocate(count * sizeof(WeightCorrections)));
+}
 
 void Int16Matrix::write(const lb_slab& slab, const void* data) {
   pack<uint32_t>(slab, data, [](uint32_t* pairs, const float* values, int count) {
@@ -119,7 +123,7 @@ void Int16Matrix::round_panel(int index, const float* gains) {
     return first + size_t(column) * kPanelWidth + vector * kLanes;
   };
   float steps[kPanelWidth], factors[2 * kPanelWidth];
-  std::fill_n(steps, kPanelWidth, 1 / kLargestCode);
+  std::fill_n(steps, kPanelWidth, 1 / kLargestWeight);
   for (int first = 0; first < padded_columns(); first += kRunColumns) {
     Vec largest[kPairVectors] = {}, squares[kPairVectors] = {};
     for (int column = first; column < std::min(first + kRunColumns, padded_columns()); column += 2) {
@@ -137,7 +141,7 @@ void Int16Matrix::round_panel(int index, const float* gains) {
     for (int lane = 0; lane < kPanelWidth; ++lane) {
       const float top = std::max(tops[2 * lane], tops[2 * lane + 1]);
       const float length = std::sqrt(sums[2 * lane] + sums[2 * lane + 1]);
-      steps[lane] = std::max(steps[lane], std::max(top * (1 / kLargestCode), length * (1 / kWeightLength)));
+      steps[lane] = std::max(steps[lane], std::max(top * (1 / kLargestWeight), length * (1 / kWeightLength)));
     }
   }
   for (int lane = 0; lane < kPanelWidth; ++lane) {
@@ -150,6 +154,8 @@ void Int16Matrix::round_panel(int index, const float* gains) {
     for (int vector = 0; vector < kPairVectors; ++vector)
       store_as_int16(at(column, vector), load(at(column, vector)) * gain, load(factors + vector * kLanes));
   }
+  for (int run = 0, left = padded_columns(); kUsesWinograd && left > 0; ++run, left -= kRunColumns)
+    corrections_of(index, run)->compute(lines_of(index, run), std::min(left, kRunColumns));
 }
 
 void Int16Matrix::add_row_to(float* out, int row) const {

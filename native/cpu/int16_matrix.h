@@ -5,6 +5,7 @@
 
 #include "cpu/integer_dot.h"
 #include "cpu/matrix.h"
+#include "cpu/winograd.h"
 #include "graph/quantization.h"
 
 namespace lb::cpu {
@@ -47,6 +48,8 @@ class Int16Matrix final : public SmoothedMatrix {
   // A run of inputs is as long as the largest code, and one of weights at most twice that.
   static constexpr float kLargestCode = 32700, kWeightLength = 2 * kLargestCode;
   static_assert(kRunColumns <= 256 && (kLargestCode + 8.0) * (kWeightLength + 8.0) < 0x1p31, "rounding adds up to 8");
+  // Winograd's product adds an input to a weight, in 16 bits.
+  static constexpr float kLargestWeight = kUsesWinograd ? 16400 : kLargestCode;
 
   Int16Matrix(const MatrixSpec& spec, Workspace& workspace);
 
@@ -57,10 +60,16 @@ class Int16Matrix final : public SmoothedMatrix {
 
   int run_columns() const { return kRunColumns; }
   char* lines_of(int index, int run) const { return panel<char>(index) + size_t(run) * kRunColumns / 2 * kLineBytes; }
+  WeightCorrections* corrections_of(int index, int run) const {
+    return corrections_ + size_t(index) * size_t(ceil_div(columns(), kRunColumns)) + run;
+  }
 
  private:
   void read_sizes(int index, int first_column, float (&sizes)[kColumnUnit][kPanelWidth]) const override;
   void round_panel(int index, const float* gains) override;
+
+  // Apart from the panels, since the GEMM for a few rows does not read them. Null without Winograd's product.
+  WeightCorrections* corrections_ = nullptr;
 };
 
 // Panels of FP8 weights. Each run of columns has an f16 scale for each row, and then lines of a word for each row,

@@ -17,6 +17,11 @@ using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 #define LB_INT16_GEMM
 #endif
 
+// Zen 4 and 5, even for a compiler that does not know them: only AMD has SSE4a.
+#if defined(LB_INT16_GEMM) && defined(__AVX512VNNI__) && defined(__SSE4A__)
+#define LB_ZEN_AVX512
+#endif
+
 LB_INLINE Vec magnitude(Vec value) { return (Vec)((Bits)value & 0x7fffffff); }
 
 // The signed integer of `Width` bits at this index of each word, as a float.

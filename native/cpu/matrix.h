@@ -58,9 +58,12 @@ class Matrix : public Weight {
 
   // The results' cache lines may be in memory or on another core, and a store that waits holds up all behind it.
   void prefetch_results(RowSpan out, int index) const {
+    const int count = outputs_per_panel();
     for (int row = 0; row < out.rows; ++row) {
-      const float* first = out.row(row) + index * outputs_per_panel();
-      for (int at = 0; at < outputs_per_panel(); at += kCacheLine / sizeof(float)) __builtin_prefetch(first + at, 1);
+      LB_UNROLL
+      for (int at = 0; at < kPanelWidth; at += kCacheLine / sizeof(float)) {
+        if (at < count) __builtin_prefetch(out.row(row) + index * count + at, 1);
+      }
     }
   }
 

@@ -1,12 +1,25 @@
 // How a GEMM is split among threads, for any weight format.
 #pragma once
 
+#include "cpu/integer_dot.h"
 #include "cpu/matrix.h"
 
 namespace lb::cpu {
 
 // The prefetch distance, summed over the panels that a thread reads side by side.
 constexpr size_t kStreamBytesAhead = 2048;
+
+// For weights that a step reads once. On Zen the non-temporal hint keeps them from evicting the KV cache and the
+// scheduler's code from L3.
+template <size_t Bytes>
+LB_INLINE void prefetch_streamed(const char* start) {
+#ifdef LB_ZEN_AVX512
+  LB_UNROLL
+  for (size_t line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(start + line, 0, 0);
+#else
+  prefetch<Bytes>(start);
+#endif
+}
 
 // The start of a thread's share of the next GEMM, up to what fits beside the activations in an L2 cache.
 inline void prefetch_next(ThreadPool& pool, int thread, const PanelSpan* next, int side_by_side) {
@@ -16,7 +29,7 @@ inline void prefetch_next(ThreadPool& pool, int thread, const PanelSpan* next, i
   const size_t apart = next->bytes_each * size_t(spacing);
   const size_t bytes = std::min(apart / size_t(pool.size()), kMostBytes / size_t(side_by_side));
   pool.prefetch_while_waiting(
-      thread, {next->data + size_t(tasks * thread / pool.size()) * next->bytes_each, apart, bytes, side_by_side});
+      thread, {next->data + size_t(pool.first_task(thread, tasks)) * next->bytes_each, apart, bytes, side_by_side});
 }
 
 // For a few rows, where memory is the limit: reading Panels side by side keeps more loads in flight. Calls

@@ -56,8 +56,8 @@ void ThreadPool::dispatch(int tasks, const void* body, Call call) {
     return;
   }
   for (int thread = 0; thread < size_; ++thread) {
-    shares_[thread].next.store(int(int64_t{tasks} * thread / size_), std::memory_order_relaxed);
-    shares_[thread].end = int(int64_t{tasks} * (thread + 1) / size_);
+    shares_[thread].next.store(first_task(thread, tasks), std::memory_order_relaxed);
+    shares_[thread].end = first_task(thread + 1, tasks);
   }
   body_ = body;
   call_ = call;

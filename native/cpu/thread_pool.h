@@ -28,6 +28,9 @@ class ThreadPool {
 
   int size() const { return size_; }
 
+  // Where a thread's share of a run begins.
+  int first_task(int thread, int tasks) const { return int(int64_t{tasks} * thread / size_); }
+
   // Calls body(task, thread) once for each task. `body` must not throw.
   template <class Body>
   void run(int tasks, const Body& body) {

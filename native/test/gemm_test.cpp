@@ -137,6 +137,31 @@ TEST(a_row_of_a_gemm_ignores_its_batch_and_the_threads) {
   }
 }
 
+// The kernel for many rows may add inputs to weights in 16 bits, where the one for a single row never does.
+TEST(the_largest_inputs_and_weights_give_the_same_bits_alone_and_in_a_batch) {
+  constexpr int kRows = 70, kTokens = 40;
+  Random random(12);
+  const auto with_spikes = [&](int rows, int columns) {
+    Values values = random.values(rows * columns, 0.01f);
+    for (int row = 0; row < rows; ++row) {
+      for (int spike = 0; spike <= row % 5; ++spike) {
+        values[row * columns + random.below(columns)] = random.below(2) ? 1.0f : -1.0f;
+      }
+    }
+    return values;
+  };
+  for (int columns : {6, 32, 64, 96, 200}) {
+    std::vector<BF16> weights;
+    for (float weight : with_spikes(kRows, columns)) weights.push_back(narrow_to_bf16(weight));
+    const Values input = with_spikes(kTokens, columns), all = multiply(weights, columns, input);
+    for (int token = 0; token < kTokens; ++token) {
+      describe_case("%d columns, token %d", columns, token);
+      const Values alone = multiply(weights, columns, {&input[token * columns], &input[token * columns] + columns});
+      CHECK(same_bits(alone, {&all[token * kRows], &all[token * kRows] + kRows}));
+    }
+  }
+}
+
 TEST(bf16_weights_of_any_size_come_back_to_15_bits_of_their_rows_largest) {
   // Each row spans 32 binary orders of magnitude, from the smallest rows that matter to the largest there are.
   constexpr int kColumns = 33;

@@ -19,7 +19,9 @@ test("the native tests pass on this processor", async () => {
 });
 
 test("AddressSanitizer and UndefinedBehaviorSanitizer find nothing", async () => {
-  expect(await runNativeTests("asan", { ...QUICK_BUILD, LLMBENCH_SANITIZE: "address,undefined" })).toMatch(allPassed());
+  // Only Zen 4 and 5 use Winograd's product, so this build makes any x86 test it.
+  const settings = { ...QUICK_BUILD, LLMBENCH_SANITIZE: "address,undefined", CMAKE_CXX_FLAGS: "-DLB_FORCE_WINOGRAD" };
+  expect(await runNativeTests("asan", settings)).toMatch(allPassed());
 });
 
 test("ThreadSanitizer finds nothing", async () => {
