@@ -7,7 +7,7 @@ import { openModel } from "../src/engine/models/open.ts";
 import { messageOf } from "../src/errors.ts";
 import { packagePath } from "../src/paths.ts";
 import { runPeer } from "../test/peers/run.ts";
-import { type Engine, skipSettings } from "./engines/engine.ts";
+import { type Engine, type Setting, skipSettings } from "./engines/engine.ts";
 import { llamaCpp } from "./engines/llama-cpp.ts";
 import { llmbench } from "./engines/llmbench.ts";
 import { openVino, transformers, vllm } from "./engines/python.ts";
@@ -52,6 +52,7 @@ interface Flags extends Omit<Setup, "subject" | "engines"> {
   model: string;
   threads: number;
   peers: (keyof typeof PEERS)[];
+  options: Setting;
   plot?: string;
 }
 
@@ -70,7 +71,7 @@ async function main(sections: (keyof typeof SECTIONS)[], flags: Flags): Promise<
   await model.fetchCheckpoint();
   const subject = { name: model.name, folder: model.tokenizerFolder as string, threads: flags.threads };
   async function engines(of = subject): Promise<Engine[]> {
-    const all = [llmbench(of)];
+    const all = [llmbench(of, "llmbench", flags.options)];
     for (const name of flags.peer ? flags.peers : []) all.push(skipSettings(await PEERS[name](of), flags.skipSettings));
     return all;
   }
@@ -99,6 +100,7 @@ const command = new Command("npm run bench --")
   .option("-n, --num-prompts <n>", "conversations to sample", integer(1), 32)
   .option("--threads <n>", "for every engine", integer(1), availableParallelism())
   .option("--rounds <n>", "of each fixed case", integer(1), 3)
+  .option("--options <json>", "llmbench's, where it runs beside the peers", (text) => JSON.parse(text), {})
   .addOption(new Option("--peers <names...>").choices(Object.keys(PEERS)).default(Object.keys(PEERS)))
   .option("--no-peer", "leave them all out")
   .option("--skip-settings <values...>", "of the peers, such as bfloat16 where that is known to be slow", [])

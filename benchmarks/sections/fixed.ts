@@ -18,14 +18,13 @@ export async function againstLimits({ subject, rounds, engines }: Setup, cases: 
 
 export const fixed: Section = (setup) => againstLimits(setup, CASES);
 
-/** This and the next take the peers minutes, so they have one round. */
 export const long: Section = (setup) =>
-  againstLimits({ ...setup, rounds: 1 }, [
+  againstLimits(setup, [
     { batch: 1, input: 8000, output: 64, metrics: { prefill: "Prefill, 8,000 tokens", decode: "Decode after them" } },
   ]);
 
 /** The answers are shorter, to save time. */
 export const larger: Section = async (setup) => {
   const cases = [PREFILL, { ...BATCH, input: 16, output: 16 }, { ...SINGLE, output: 16 }];
-  return againstLimits({ ...(await withRandomModel(setup, "Llama-3.2-1B")), rounds: 1 }, cases);
+  return againstLimits(await withRandomModel(setup, "Llama-3.2-1B"), cases);
 };
