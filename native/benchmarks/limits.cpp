@@ -22,7 +22,8 @@ constexpr int kChains = kRegisters * 3 / 4, kRounds = 5'000'000, kTries = 8;
 
 std::atomic<float> sink;  // keeps the loops from being optimised away
 
-// Linux may leave a new thread on a busy core for longer than a try lasts, which would halve the result.
+// Linux may leave a new thread on a busy core for longer than a try lasts, which would halve the result. But the
+// first cores by number may be SMT siblings, so only every other try is pinned.
 void pin_to_core([[maybe_unused]] int thread) {
 #ifdef __linux__
   cpu_set_t allowed, own;
@@ -43,7 +44,7 @@ double best_seconds(int threads, int tries, Work work) {
     std::vector<std::thread> team;
     for (int thread = 0; thread < threads; ++thread) {
       team.emplace_back([&, thread] {
-        pin_to_core(thread);
+        if (attempt % 2 == 0) pin_to_core(thread);
         sink = work(thread);
       });
     }

@@ -255,7 +255,8 @@ class Gemm {
       round_to_int16(to.codes, values, count, 1 / to.scale);
       large = LargeInputs(to.codes, count, kInputLimit);
     }
-    if (by_winograd_) to.corrections.compute(to.codes, count, large.column(), kInputLimit);
+    // The codes of NaNs may be anything, and so may their column.
+    if (by_winograd_) to.corrections.compute(to.codes, count, std::min(large.column(), count - 1), kInputLimit);
   }
 
   void finish(float* totals, Span rows, int panel) const {

@@ -32,8 +32,8 @@ class LargeInputs {
   }
 
   bool several() const { return tally_ >= 512; }
-  // Of the only one, or else 0.
-  int column() const { return several() ? 0 : tally_ % 256; }
+  // Of the only one, or 0 if there is none.
+  int column() const { return tally_ % 256; }
 
  private:
   uint16_t tally_ = 0;
