@@ -32,6 +32,12 @@ export function listed(items: string[]): string {
   return new Intl.ListFormat("en-GB").format(items);
 }
 
+/** "a, b", or "a, b, c and 4 more" if there are over `most`. */
+export function listSome(items: string[], most: number, separator = ", "): string {
+  const more = items.length > most ? `${separator.replace(",", "")}and ${grouped(items.length - most)} more` : "";
+  return items.slice(0, most).join(separator) + more;
+}
+
 /** Rounds to four significant digits, or to the unit where that is more. */
 export function formatAmount(value: number, unit: string): string {
   const digits = value >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };

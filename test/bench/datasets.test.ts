@@ -113,7 +113,7 @@ describe("a bad dataset is refused with its cause", () => {
     ["no records", "[ ]", "holds no records"],
     ["a CSV", "act,prompt\n", "is not JSON or JSON Lines"],
     ["a Git LFS pointer", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"],
-    ["another layout", '[{"title": "q", "body": "a"}]', 'the first has the keys ["title","body"]'],
+    ["another layout", '[{"title": "q", "body": "a"}]', 'the first has the keys "title", "body"'],
     ["one huge object", `{"data": [${`${good},`.repeat(250_000)}${good}]}`, "with no object around them"],
   ])("%s", async (_, content, message) => {
     expect(await refusal(scratchFile(content))).toContain(message);

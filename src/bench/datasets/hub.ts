@@ -2,7 +2,7 @@ import { join } from "node:path";
 import { HubSource } from "../../engine/models/hub/hub-source.ts";
 import { InputError } from "../../errors.ts";
 import type { ProgressListener } from "../../progress.ts";
-import { counted, printable } from "../words.ts";
+import { listSome, printable } from "../words.ts";
 
 const FORM = "hf://datasets/OWNER/NAME/FILE";
 /** As in `huggingface_hub`, a revision follows an @. It has a slash only if it is one of the hub's own. */
@@ -29,9 +29,8 @@ async function explainMissing(hub: HubSource, root: string, file: string): Promi
   const names = below.length > 0 ? below : all;
   const problem = file === "" ? `Name one file of ${hub.name}` : `${hub.name} has no file ${file}`;
   if (names.length === 0) return new InputError(`${problem}. It has no Parquet, JSON, CSV or text file.`);
-  const lines = names.slice(0, LISTED_FILES).map((name) => `  ${root}/${printable(name, 300)}`);
-  const more = names.length > LISTED_FILES ? [`  and ${counted(names.length - LISTED_FILES, "other")}`] : [];
-  return new InputError([`${problem}. Choose from:`, ...lines, ...more].join("\n"));
+  const lines = names.map((name) => `${root}/${printable(name, 300)}`);
+  return new InputError(`${problem}. Choose from:\n  ${listSome(lines, LISTED_FILES, "\n  ")}`);
 }
 
 /** Gives the file's path in the hub's cache, and downloads it if it is not there. */

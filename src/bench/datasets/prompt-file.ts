@@ -2,7 +2,7 @@
 import { InputError } from "../../errors.ts";
 import { isObject } from "../../json.ts";
 import type { Api } from "../apis.ts";
-import { grouped } from "../words.ts";
+import { grouped, listSome } from "../words.ts";
 import type { Conversation } from "./conversation.ts";
 import { fieldsOf } from "./fields.ts";
 import { findImageFiles } from "./image-parts.ts";
@@ -34,8 +34,8 @@ export interface PromptFile extends CheckedFile {
 }
 
 function otherLayout(path: string, first: unknown, column: string | undefined): InputError {
-  const keys = isObject(first) ? Object.keys(first) : undefined;
-  const found = keys ? `has the keys ${JSON.stringify(keys.slice(0, 8))}` : "is not an object";
+  const keys = isObject(first) ? Object.keys(first).map((key) => JSON.stringify(key)) : undefined;
+  const found = keys ? `has the keys ${listSome(keys, 8) || "(none)"}` : "is not an object";
   if (column !== undefined)
     return new InputError(`No record of ${path} has the field "${column}": the first ${found}.`);
   const trace = detectTraceLayout(Object.keys(fieldsOf(first)));

@@ -1,5 +1,5 @@
 import { type Api, isPooling } from "../apis.ts";
-import { counted, grouped, listed, printable, type Row } from "../words.ts";
+import { counted, grouped, listed, listSome, printable, type Row } from "../words.ts";
 import { type Conversation, DEFAULT_OUTPUT_TOKENS, type Part, type Turn } from "./conversation.ts";
 import { type Field, isBlank, looksLikeLoad, plainName } from "./fields.ts";
 import { holdsMedia } from "./image-parts.ts";
@@ -18,7 +18,8 @@ const MOST_MODELS = 10_000;
 const ESSENTIAL_FIELDS = ["tools", "responseformat"];
 
 const isEmpty = (value: unknown) => isBlank(value) || (Array.isArray(value) && value.length === 0);
-const quoted = (names: Iterable<string>) => listed([...names].map((name) => `"${printable(name, 40)}"`));
+const quote = (name: string) => `"${printable(name, 40)}"`;
+const quoted = (names: Iterable<string>) => listed([...names].map(quote));
 
 /** What a file's prompts will make as requests. */
 export class PromptSummary {
@@ -112,11 +113,10 @@ export class PromptSummary {
     const turns = `up to ${this.#mostTurns}, with more than one in ${counted(this.#multiTurn, "record")}`;
     const spanS = this.#times && "spanMs" in this.#times && grouped(this.#times.spanMs / 1000, 1);
     const unused = [...this.#ignored, ...this.#unsentMedia, ...this.#unreadable, ...this.#labels];
-    const models = [...this.models].slice(0, MOST_LABELS);
     const history = `a system or earlier message goes before the prompt in ${counted(this.#withHistory, "record")}`;
     const rows: [string, string | false | undefined][] = [
       ["APIs", [...this.apis].join(", ")],
-      ["Models", quoted(models) + (this.models.size > models.length ? ", among others" : "")],
+      ["Models", listSome([...this.models].map(quote), MOST_LABELS)],
       ["Output", outputs.join("; ")],
       ["History", this.#withHistory > 0 && history],
       ["Turns", this.#multiTurn > 0 && `${turns}; --turns sends more than the first`],

@@ -1,5 +1,6 @@
 import { InputError } from "../../errors.ts";
 import type { Fields } from "../../json.ts";
+import { listSome } from "../words.ts";
 import { isBlank, lengthIn, looksLikeLoad, numberIn, plainName } from "./fields.ts";
 import { OTHER_FIELDS, PROMPT_FIELDS } from "./layouts.ts";
 import { detectTraceLayout } from "./trace.ts";
@@ -78,10 +79,8 @@ function isLabel(cell: unknown): boolean {
 }
 
 function quotedNames(header: Row): string {
-  return filled(header)
-    .slice(0, 12)
-    .map((cell) => JSON.stringify(textOf(cell).slice(0, 30)))
-    .join(", ");
+  const names = filled(header).map((cell) => JSON.stringify(textOf(cell).slice(0, 30)));
+  return listSome(names, 12);
 }
 
 /** A row has the fields that it would have in JSON. `isChosen` says that the user or its place picked `promptAt`. */

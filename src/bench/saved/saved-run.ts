@@ -5,7 +5,7 @@ import type { Caveat } from "../report/findings/findings.ts";
 import { labelOf } from "../report/labels.ts";
 import { ReportBuilder, type ReportOptions } from "../report/report.ts";
 import { mergeScores } from "../scores.ts";
-import { counted, grouped, type Row } from "../words.ts";
+import { counted, grouped, listSome, type Row } from "../words.ts";
 import { type Alignment, alignParts } from "./clocks.ts";
 import { findSettings, type Part } from "./parts.ts";
 import type { RunSetup } from "./run-groups.ts";
@@ -28,7 +28,7 @@ function missingShards(parts: Part[]): string | undefined {
   if (count === parts.length) return undefined;
   const present = new Set(parts.map(({ run }) => run.shard?.index));
   const missing = Array.from({ length: count }, (_, index) => index).filter((index) => !present.has(index));
-  const names = missing.slice(0, MISSING_SHOWN).join(", ") + (missing.length > MISSING_SHOWN ? ", ..." : "");
+  const names = listSome(missing.map(String), MISSING_SHOWN);
   return (
     `${missing.length > 1 ? `Shards ${names} of ${count} are` : `Shard ${names} of ${count} is`} missing, so counts ` +
     "and rates are only part of the load's. Give every shard's records, made with the same flags."

@@ -2,7 +2,7 @@
 import { InputError } from "../../errors.ts";
 import type { Api } from "../apis.ts";
 import { apiOf, isPooling, ROUTE_OF } from "../apis.ts";
-import { printable } from "../words.ts";
+import { listSome, printable } from "../words.ts";
 import type { WorkloadUses } from "../workload/types.ts";
 import type { Endpoint, Server } from "./protocol.ts";
 
@@ -25,8 +25,8 @@ const MOST_LISTED = 8;
 const isPortable = (api: Api) => api === "chat" || api === "completions";
 
 function list(names: string[]): string {
-  const shown = names.slice(0, MOST_LISTED).map((name) => printable(name, 80));
-  return shown.join(", ") + (names.length > MOST_LISTED ? ` and ${names.length - MOST_LISTED} more` : "");
+  const safe = names.map((name) => printable(name, 80));
+  return listSome(safe, MOST_LISTED);
 }
 
 export function apiFor(written: Api | undefined, { api, isNamed }: Routing): Api {

@@ -1,7 +1,7 @@
 import { NAMES, plainName } from "../datasets/fields.ts";
 import type { TraceFile } from "../datasets/file.ts";
 import { toMicrosecond } from "../record.ts";
-import { counted, grouped } from "../words.ts";
+import { counted, grouped, listSome } from "../words.ts";
 import { blocksUpTo } from "./block-tree.ts";
 import { append, type SharedList } from "./shared-list.ts";
 import {
@@ -99,13 +99,14 @@ function describeSessions(sessions: LoadedSession[], file: TraceFile, options: S
 
 function describeFile({ name, summary, unused }: TraceFile): string[] {
   const { tokens, misfits } = summary.blocks();
+  const quoted = unused.map((field) => JSON.stringify(field));
   const notices = [
     !summary.isOrdered && `The rows of ${name} are out of order. They are replayed by their times.`,
     misfits > 0 &&
       `hash_ids do not match the input lengths in ${counted(misfits, "row")}. Each is taken for ${tokens} tokens.`,
     unused.length > 0 &&
       `${name} is read as a trace, whose prompts are made up. These fields are not used: ` +
-        `${JSON.stringify(unused.slice(0, 8)).slice(1, -1)}. If one holds the prompts, name it with --column.`,
+        `${listSome(quoted, 8)}. If one holds the prompts, name it with --column.`,
   ];
   return notices.filter((notice) => notice !== false);
 }

@@ -6,7 +6,7 @@ import { type PromptFile, readConversations } from "../datasets/prompt-file.ts";
 import { SHAREGPT } from "../datasets/sharegpt.ts";
 import { countSkip, type SkipCounts } from "../datasets/skips.ts";
 import { toMicrosecond } from "../record.ts";
-import { counted, grouped, listed, printable } from "../words.ts";
+import { counted, grouped, listSome, printable } from "../words.ts";
 import { batchInputs } from "./inputs.ts";
 import { buildLengthFilter } from "./length-filter.ts";
 import { type Measured, type MeasureOptions, measureConversation } from "./measure.ts";
@@ -165,10 +165,8 @@ function listChanges(file: PromptFile, { skipped, cutShort, lost }: Draw, option
 function describeLosses(lost: Map<string, number>, { form = "ids" }: WorkloadOptions): string[] {
   if (lost.size === 0) return [];
   const takes = { ids: "token ids", text: "plain text", messages: "chats", inputs: "plain text" }[form];
-  const losses = [...lost]
-    .slice(0, MOST_LOSSES_NAMED)
-    .map(([what, records]) => `${printable(what, 40)} (${counted(records, "record")})`);
-  return [`The target is sent ${takes}, which leaves out ${listed(losses)}.`];
+  const losses = [...lost].map(([what, records]) => `${printable(what, 40)} (${counted(records, "record")})`);
+  return [`The target is sent ${takes}, which leaves out ${listSome(losses, MOST_LOSSES_NAMED)}.`];
 }
 
 function countLaterTurns(count: number, { starts, size }: Sample): number {

@@ -14,7 +14,7 @@ import { RecordFile } from "../../bench/saved/record-file.ts";
 import { fromJsonResult, toJsonResult } from "../../bench/saved/run-result.ts";
 import { sweepMarkdown, sweepText } from "../../bench/sweep/formats.ts";
 import type { SloTarget } from "../../bench/sweep/types.ts";
-import { counted, listed } from "../../bench/words.ts";
+import { counted, listSome } from "../../bench/words.ts";
 import { InputError } from "../../errors.ts";
 import { EXIT } from "../exit.ts";
 import type { ResultFlags } from "../flags/results.ts";
@@ -38,15 +38,10 @@ export interface ReportFlags extends Partial<ResultFlags> {
 
 const MOST_NAMED = 8;
 
-function nameSome(names: string[]): string {
-  const rest = names.length - MOST_NAMED;
-  return listed(rest > 0 ? [...names.slice(0, MOST_NAMED), `${rest} more`] : names);
-}
-
 /** A file that was found in a folder and is not llmbench's is named and skipped. One that the user named is refused. */
 function readJsonFiles(found: FoundFile[]): SavedFile[] {
   const others = found.filter(({ kind }) => kind === "other").map(({ path }) => path);
-  if (others.length > 0) log.info(`Skipped what is neither a result nor records: ${nameSome(others)}.`);
+  if (others.length > 0) log.info(`Skipped what is neither a result nor records: ${listSome(others, MOST_NAMED)}.`);
   return found.flatMap(({ path, kind, wasFound }) => {
     try {
       return kind === "json" ? readSavedFile(path) : [];
@@ -90,7 +85,9 @@ function applyByLabel(
   const labels = [...new Set(runs.map(nameOf))];
   const unknown = [...values.keys()].find((label) => label !== undefined && !labels.includes(label));
   if (unknown !== undefined)
-    throw new InputError(`${flag} names "${unknown}", but no run has that label. The labels are ${nameSome(labels)}.`);
+    throw new InputError(
+      `${flag} names "${unknown}", but no run has that label. The labels are ${listSome(labels, MOST_NAMED)}.`,
+    );
   for (const run of runs) run[key] = values.get(nameOf(run)) ?? values.get(undefined) ?? run[key];
 }
 
@@ -178,7 +175,7 @@ export async function runReport(paths: string[], flags: ReportFlags): Promise<nu
   const fromRecords = computed.map((result, at) => ({ result, misses: listQueueMisses(at) }));
   const runs = joinRuns(fromRecords, files);
   if (runs.length === 0 && !files.some(({ kind }) => kind === "comparison" || kind === "side-by-side"))
-    throw new InputError(`There is no result or whole record in ${nameSome(paths)}.`);
+    throw new InputError(`There is no result or whole record in ${listSome(paths, MOST_NAMED)}.`);
   const uncomputed = runs.filter(({ result }) => !computed.includes(result));
   const isOneRun = groups.length === 1 && uncomputed.length === 0 && !files.some(({ kind }) => kind !== "result");
   if (isOneRun && !asksToRank) return outputs.finish(results);
