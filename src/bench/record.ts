@@ -43,6 +43,8 @@ export interface RunIdentity {
   expectsCacheHits?: boolean;
   /** The user let answers end before `askedTokens`, at a stop word or the end token. */
   expectsShortOutput?: boolean;
+  /** Full-length answers were wanted, but `ignore_eos` could not be sent. */
+  droppedIgnoreEos?: boolean;
   /** `planned` and `concurrency` are then this shard's part, and add up over the shards. `load` is the whole's. */
   shard?: Shard;
   /** The start time that `--start-at` asked for. A shard that was not ready in time has a later `originMs`. */

@@ -220,4 +220,10 @@ test("draft acceptance is the counters' growth over the run, and synthetic promp
   expect(forced).toMatchObject({ verdict: "valid", findings: [{ code: "forced-drafts" }] });
   const withTools = requests(100, () => ({ mayStop: true }));
   expect(report(withTools, { serverMetrics }).findings).toEqual([]);
+
+  const codes = (records) => report(records, { serverMetrics }).findings.map(({ code }) => code);
+  const halfShort = (finishReason) => requests(100, (index) => (index % 2 ? { askedTokens: 64, finishReason } : {}));
+  expect(codes(requests(100, undefined, { droppedIgnoreEos: true }))).toEqual([]);
+  expect(codes(halfShort("stop"))).toEqual(["short-output"]);
+  expect(codes(halfShort("length"))).toEqual(["short-output", "forced-drafts"]);
 });

@@ -4,6 +4,7 @@ import { packagePath } from "../../paths.ts";
 import { checkAddressSpace } from "../../system-memory.ts";
 import type { RunIdentity } from "../record.ts";
 import { TO_SHARED_MS } from "../shared-clock.ts";
+import { dropsIgnoreEos } from "../targets/apis/body.ts";
 import type { Remote } from "../targets/remote.ts";
 import { checkOutput } from "../targets/schema-check.ts";
 import { redactor } from "../targets/secrets.ts";
@@ -134,7 +135,8 @@ export async function runOnServer(options: ServerRun): Promise<RunIdentity> {
     const { stream, ignoreEos, stop: words, stopTokenIds, extraBody } = remote.generation;
     const expectsShortOutput = !ignoreEos || words.length + stopTokenIds.length > 0;
     const choices = Number.isInteger(extraBody.n) && Number(extraBody.n) > 1 ? Number(extraBody.n) : undefined;
-    const run = { ...identity, streamed: stream, choices, expectsShortOutput, serverClockAheadMs };
+    const droppedIgnoreEos = dropsIgnoreEos(remote) || undefined;
+    const run = { ...identity, streamed: stream, choices, expectsShortOutput, droppedIgnoreEos, serverClockAheadMs };
     if (isFirst) options.onStart?.();
     tellAll({ kind: "start", run, sharedZeroMs: zeroMs + TO_SHARED_MS });
     await allReach("idle");

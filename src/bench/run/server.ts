@@ -13,7 +13,7 @@ import { watchMachine } from "../machine-use.ts";
 import { checkOpenFiles } from "../open-files.ts";
 import { checkUnstreamedSlo } from "../report/slo.ts";
 import { MetricsSampler } from "../server-metrics.ts";
-import { listAddedFields } from "../targets/apis/body.ts";
+import { dropsIgnoreEos, listAddedFields } from "../targets/apis/body.ts";
 import { findAndCheck } from "../targets/check.ts";
 import { listGreedyFields } from "../targets/greedy.ts";
 import { checkProxy, createProbe } from "../targets/http/probe.ts";
@@ -22,7 +22,7 @@ import type { Server } from "../targets/protocol.ts";
 import { type Remote, RemoteTarget } from "../targets/remote.ts";
 import { checkWorkload, listApis } from "../targets/routing.ts";
 import { publicBody, publicUrl, redactor } from "../targets/secrets.ts";
-import { grouped, printable, type Row, withoutControls } from "../words.ts";
+import { grouped, listSome, printable, type Row, withoutControls } from "../words.ts";
 import type { BenchTokenizer, WorkloadOptions, WorkloadUses } from "../workload/types.ts";
 import { buildWorkload } from "../workload/workload.ts";
 import { parseEndpoint, parseGeneration, parseMetricsUrl } from "./endpoint.ts";
@@ -59,8 +59,7 @@ async function readMetrics({ options, remote: { server, endpoint } }: OpenServer
 
 function describeModels({ server, endpoint }: Remote, { models }: WorkloadUses): string {
   if (endpoint.model !== undefined || models.length === 0) return withoutControls(server.model);
-  const more = models.length > MOST_MODELS_SHOWN ? ` and ${grouped(models.length - MOST_MODELS_SHOWN)} more` : "";
-  return withoutControls(models.slice(0, MOST_MODELS_SHOWN).join(", ") + more);
+  return withoutControls(listSome(models, MOST_MODELS_SHOWN));
 }
 
 function describeServer(
@@ -170,7 +169,7 @@ function toVerifiable(remote: Remote, reference: Reference): Verifiable {
     describeRequests: (workload) => ({
       routing: api && { api, isNamed: server.isNamed ?? true },
       extraBody: generation.extraBody,
-      ignoreEos: generation.ignoreEos,
+      ignoreEos: generation.ignoreEos && !dropsIgnoreEos(remote),
       hasStops: generation.stop.length + generation.stopTokenIds.length > 0,
       model: api && endpoint.model === undefined && workload.uses.models.length > 1 ? server.model : undefined,
     }),

@@ -9,6 +9,7 @@ import { checkOutput } from "../../../src/bench/targets/schema-check.ts";
 import { drawJpeg } from "../../../src/bench/workload/synthetic-jpeg.ts";
 import { mockServer } from "../../mock/support.ts";
 import { cutAt } from "../support.ts";
+import { runVerified } from "../verify/run-support.ts";
 import { CHAT_PROTOCOLS, JSON_FORMAT, TOOLS, WEATHER } from "./apis-support.ts";
 import { reach } from "./remote-support.ts";
 import {
@@ -130,6 +131,14 @@ test("a strict server's refusal of ignore_eos is found though the first record h
   const search = { endpoint: endpointAt(`${url}/v1/chat/completions`), generation: GENERATION };
   const { remote } = await findAndCheck(search, 60_000, async () => workload);
   expect(remote.generation.extraBody).toEqual({ ignore_eos: null });
+});
+
+test("a run's records say that the server refused ignore_eos", async () => {
+  const { url } = await scriptedServer((response, { body }) =>
+    body?.ignore_eos ? response.writeHead(400).end("Unknown parameter: ignore_eos") : response.end(GOOD_STREAM),
+  );
+  const { records } = await runVerified({ url: `${url}/v1/chat/completions`, numPrompts: 1, concurrency: 1 });
+  expect(records).toMatchObject([{ outcome: "completed", run: { droppedIgnoreEos: true, expectsShortOutput: false } }]);
 });
 
 test.each([

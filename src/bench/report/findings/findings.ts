@@ -134,7 +134,7 @@ export class FindingCollector {
       stall: (evidence) => pauses.stall(evidence),
       "kv-thrash": (evidence) => pauses.kvThrash(evidence),
       "synthetic-drafts": syntheticDrafts,
-      "forced-drafts": (evidence) => forcedDrafts(evidence, lengths.mayStop),
+      "forced-drafts": (evidence) => forcedDrafts(evidence, lengths.wereForced),
       "few-samples": fewSamples,
     };
   }

@@ -55,10 +55,17 @@ export class OutputLengths implements Detector {
   readonly #long = new Mismatches();
   #askedTokens = 0;
   #mayStop = 0;
+  #sentIgnoreEos = 0;
+  #stoppedAnyway = 0;
 
   /** How many answers were free to end before their limit, though the user did not ask for that. */
   get mayStop(): number {
     return this.#mayStop;
+  }
+
+  /** Whether some requests had `ignore_eos`, and the target obeyed it. Some servers accept the field and stop anyway. */
+  get wereForced(): boolean {
+    return this.#stoppedAnyway < LEAST_SHARE * this.#sentIgnoreEos;
   }
 
   add(record: RequestRecord): void {
@@ -71,6 +78,9 @@ export class OutputLengths implements Detector {
     this.#askedTokens += record.askedTokens;
     if (endedEarly(record)) this.#short.add(record);
     if (ranOver(record)) this.#long.add(record);
+    if (record.mayStop || record.run.expectsShortOutput || record.run.droppedIgnoreEos) return;
+    this.#sentIgnoreEos++;
+    if (endedEarly(record) && record.finishReason !== "length") this.#stoppedAnyway++;
   }
 
   shortOutput(evidence: Evidence): string | undefined {

@@ -37,12 +37,10 @@ export function syntheticDrafts(evidence: Evidence): string | undefined {
   );
 }
 
-/** `mayStop` counts the answers that were sent without `ignore_eos`, as those with tools are. */
-export function forcedDrafts(evidence: Evidence, mayStop: number): string | undefined {
-  const { run, metrics, syntheticPrompts } = evidence;
-  if (!usedDrafts(evidence) || run?.expectsShortOutput || mayStop === metrics.requests.completed) return undefined;
+export function forcedDrafts(evidence: Evidence, wereForced: boolean): string | undefined {
+  if (!usedDrafts(evidence) || !wereForced) return undefined;
   // `synthetic-drafts` gives the same advice.
-  const advice = syntheticPrompts ? "" : ` For natural endings, ${adviseNaturalEndings(evidence)}.`;
+  const advice = evidence.syntheticPrompts ? "" : ` For natural endings, ${adviseNaturalEndings(evidence)}.`;
   return (
     "Answers were forced past EOS, where a model falls into loops. Loops flatter drafts, n-gram drafts most of all, so " +
     `acceptance and speed are likely higher than users will see.${advice}`

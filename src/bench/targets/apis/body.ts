@@ -4,12 +4,12 @@ import { randomUUID } from "node:crypto";
 import { basename } from "node:path";
 import { type Fields, withoutNulls } from "../../../json.ts";
 import type { Api } from "../../apis.ts";
-import { ROUTE_OF } from "../../apis.ts";
+import { apiOf, ROUTE_OF } from "../../apis.ts";
 import type { ImageSource } from "../../datasets/conversation.ts";
 import { loadImage, partsIn, sourceOf, withImageUrls } from "../../workload/images.ts";
 import type { BenchRequest } from "../../workload/types.ts";
 import { generationFor } from "../greedy.ts";
-import type { Expected, Generation, Sent } from "../protocol.ts";
+import type { Expected, Generation, Sent, Server } from "../protocol.ts";
 import { apiFor, type Routing } from "../routing.ts";
 import { CHAT, COMPLETIONS } from "./chat.ts";
 import { type ApiCodec, type Content, dropFields } from "./codec.ts";
@@ -80,6 +80,11 @@ function addedFields(codec: ApiCodec, { stream, ignoreEos }: Generation, mayStop
 /** The names of the fields that the harness adds to this API's requests. */
 export function listAddedFields(api: Api, generation: Generation): string[] {
   return Object.keys(addedFields(CODECS[api], generation, false)).filter((name) => !(name in generation.extraBody));
+}
+
+/** Requests go without the `ignore_eos` that the run wants: the server refused it, or `--extra-body` takes it out. */
+export function dropsIgnoreEos({ server, generation }: { server: Server; generation: Generation }): boolean {
+  return apiOf(server.protocol) !== undefined && generation.ignoreEos && generation.extraBody.ignore_eos === null;
 }
 
 function translate({ prompt, fields: own = {}, api: written }: BenchRequest, api: Api, lost: Set<string>): Content {
