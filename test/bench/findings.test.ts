@@ -140,6 +140,13 @@ test.each([
   expect(Object.keys(found(healthy(fields)))).toEqual(code ? [code] : []);
 });
 
+test("a send delay says how much of it is in the client's lag", () => {
+  const late = lagging({ sendMs: 200 });
+  expect(found(healthy(late))["client-lag"]).toMatch(/send delay was 200\.0 ms.*"Client's lag" include none/);
+  const scheduled = healthy((each) => ({ ...late(), dueMs: each.sentMs - 200 }));
+  expect(found(scheduled)["client-lag"]).toMatch(/"Client's lag" include 200\.0 ms/);
+});
+
 test("clumps are no sign of buffering where long drafts are accepted", () => {
   const clumped = healthy().map((record) => ({
     ...record,

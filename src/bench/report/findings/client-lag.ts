@@ -27,7 +27,7 @@ function inWaits(lag: Distribution | null, waits: Distribution | null, name: str
   if (!matters(lag.p50, waits.p50, LIMITS.median) && !matters(lag.p99, waits.p99, LIMITS.tail)) return undefined;
   return (
     `It added about ${grouped(lag.p50, 1)} ms to the median ${name} of ${grouped(waits.p50, 1)} ms, and ` +
-    `${grouped(lag.p99, 1)} ms at p99.`
+    `${grouped(lag.p99, 1)} ms at p99 ("Client's lag").`
   );
 }
 
@@ -40,6 +40,7 @@ function crowding(use: Evidence["sharedMachine"]): string | undefined {
 export class ClientLateness implements Detector {
   readonly #sending = new Samples(EXACT_SAMPLES);
   readonly #reading = new Samples(EXACT_SAMPLES);
+  readonly #sendingInLatency = new Samples(EXACT_SAMPLES);
   #suspendedMs = 0;
 
   wasSuspended({ metrics }: Evidence): boolean {
@@ -47,10 +48,11 @@ export class ClientLateness implements Detector {
     return this.#suspendedMs > leastMs;
   }
 
-  add({ outcome, lag }: RequestRecord): void {
+  add({ outcome, lag, dueMs, sentMs }: RequestRecord): void {
     this.#suspendedMs = Math.max(this.#suspendedMs, lag?.suspendedMs ?? 0);
     if (outcome !== "completed" || !lag) return;
     this.#sending.add(lag.sendMs);
+    this.#sendingInLatency.add(Math.min(lag.sendMs, sentMs - dueMs));
     this.#reading.add(lag.worstReadMs);
   }
 
@@ -60,6 +62,7 @@ export class ClientLateness implements Detector {
       sharedMachine,
     } = evidence;
     const sendMs = this.#sending.distribution()?.mean ?? 0;
+    const inLatencyMs = this.#sendingInLatency.distribution()?.mean ?? 0;
     const readMs = this.#reading.distribution()?.p50 ?? 0;
     const signs = [
       this.wasSuspended(evidence) &&
@@ -67,7 +70,8 @@ export class ClientLateness implements Detector {
       inWaits(clientLagMs, ttftMs ?? e2eMs, ttftMs ? "TTFT" : "latency"),
       e2eMs &&
         matters(sendMs, e2eMs.mean, LIMITS.median) &&
-        `Requests left ${grouped(sendMs, 1)} ms late on average, so the server had less load than was asked for.`,
+        `Its send delay was ${grouped(sendMs, 1)} ms on average, so the server had less load than was asked for. ` +
+          `The latencies and "Client's lag" include ${inLatencyMs > 0 ? `${grouped(inLatencyMs, 1)} ms` : "none"} of that delay.`,
       itlMs &&
         matters(readMs, itlMs.p99, LIMITS.gaps) &&
         `In half the streams a chunk lay unread for ${grouped(readMs, 1)} ms or more, which distorts ITL.`,
