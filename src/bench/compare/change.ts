@@ -1,11 +1,8 @@
 // How much a metric changed between two sets of runs. It works on logarithms, since noise and change are both relative.
-import { createRequire } from "node:module";
 import { mean, sampleVariance } from "simple-statistics";
+import { criticalT } from "../student-t.ts";
 import { outliersIn } from "./outliers.ts";
 import type { Decision, Measured } from "./types.ts";
-
-/** The package's CommonJS build is ready at once. Its ES module compiles its WebAssembly in the background. */
-const cephes: { incbi(a: number, b: number, y: number): number } = createRequire(import.meta.url)("cephes");
 
 /** Each end of an interval is wrong one time in twenty. */
 export const CONFIDENCE = 0.9;
@@ -124,15 +121,6 @@ export interface Change {
 /** The threshold, as the logarithm of a ratio of times. */
 export function allowedWorsening({ threshold, higherIsBetter }: Gate): number {
   return higherIsBetter ? -Math.log1p(-threshold) : Math.log1p(threshold);
-}
-
-/**
- * The value that Student's t exceeds with probability `risk`. It comes from the inverse incomplete beta function,
- * because Cephes's own t quantile takes whole degrees of freedom, and Welch's are fractional.
- */
-function criticalT(risk: number, degrees: number): number {
-  const x = cephes.incbi(degrees / 2, 0.5, 2 * risk);
-  return Math.sqrt((degrees * (1 - x)) / x);
 }
 
 export function computeMargin(error: number, degrees: number, risk = (1 - CONFIDENCE) / 2): number {

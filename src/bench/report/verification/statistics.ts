@@ -2,6 +2,7 @@
 // independence, and not the token.
 import { median, sum } from "simple-statistics";
 import type { ScoredAnswer } from "../../scores.ts";
+import { criticalT, normalTail } from "../../student-t.ts";
 import { percent } from "../../words.ts";
 
 export interface Share {
@@ -52,8 +53,7 @@ function estimateShare(
   // Copies of one answer add no trials.
   const independent = sum(distinct(answers).map((answer) => count(answer)[1]));
   const size = variance > 0 ? Math.min(independent, (share * (1 - share)) / variance) : independent;
-  // Student's t, by the first terms of its expansion.
-  const t = z + (z ** 3 + z) / (4 * degrees) + (5 * z ** 5 + 16 * z ** 3 + 3 * z) / (96 * degrees ** 2);
+  const t = criticalT(normalTail(z), degrees);
   const centre = (share + t ** 2 / (2 * size)) / (1 + t ** 2 / size);
   const reach = (t * Math.sqrt((share * (1 - share)) / size + t ** 2 / (4 * size ** 2))) / (1 + t ** 2 / size);
   return { share, standardError: reach / z, interval: [Math.max(0, centre - reach), Math.min(1, centre + reach)] };
