@@ -4,6 +4,7 @@ import { comparisonJunit, comparisonText } from "../../../src/bench/compare/form
 import { rankSettings } from "../../../src/bench/overview/ranking.ts";
 import { pooledReport } from "../../../src/bench/report/pooled.ts";
 import { buildReport } from "../../../src/bench/report/report.ts";
+import { splitTables, verificationRows } from "../../../src/bench/report/verification/text.ts";
 import { summarizeScores } from "../../../src/bench/report/verification/verification.ts";
 import { UNSCORED } from "../../../src/bench/scores.ts";
 import { listMisses } from "../../../src/bench/sweep/point.ts";
@@ -171,4 +172,29 @@ test("compare fails a candidate that is further from the reference, however fast
     decision: "inconclusive",
     notes: expect.arrayContaining([expect.stringContaining("not compared")]),
   });
+});
+
+test("the printed counts add up, and say which answers they cover", () => {
+  const given = scores(times(6, IDLE), times(24), times(6, CORRUPT), times(4, { ...AFTER, unscoredTokens: 9 }));
+  const verification = summarizeScores(given);
+  expect(Object.fromEntries(verificationRows(verification))).toEqual({
+    Reference: "m: differs",
+    Agreement: expect.stringContaining("of 1,920 tokens in 30 timed answers"),
+    "Other tokens": expect.stringContaining("18 wrong"),
+    "Made greedy": '32 timed requests ("greedy" in the records): 30 scored, 2 spare',
+    Sample: "36 answers: 30 timed, 6 sent idle before the load; 4 more after it, only to find the cause",
+  });
+  const [[, ...rows]] = splitTables(verification);
+  expect(rows.slice(0, 3).map((row) => row.slice(0, 3))).toEqual([
+    ["whole sample", "36", "2,304"],
+    ["idle", "6", "384"],
+    ["loaded", "30", "1,920"],
+  ]);
+  expect(verification.explanation).toContain("loaded 6 of 30, idle 0 of 10, counting the 4 sent after the load.");
+});
+
+test("an interval from two answers uses Student's exact t", () => {
+  // With one degree of freedom, t is Cauchy. If all of n tokens agree, Wilson's interval starts at n / (n + t^2).
+  const t = Math.tan(0.475 * Math.PI);
+  expect(summarizeScores(scores(times(2))).agreement.interval[0]).toBeCloseTo(128 / (128 + t ** 2), 3);
 });

@@ -76,7 +76,7 @@ const ADVICE: Partial<Record<Cause, string>> = {
   late: "Suspect state that builds up, such as reused cache blocks, or a replica that joined.",
 };
 
-function measure(answers: ScoredAnswer[], tolerance: number): Agreement {
+export function measure(answers: ScoredAnswer[], tolerance: number): Agreement {
   const { share, interval } = estimateAgreement(answers);
   return {
     share,
@@ -112,7 +112,9 @@ function describeContrast(
     const count = (some: ScoredAnswer[]) => some.filter((answer) => Number(applies(answer)) === side).length;
     return count(answers) > 0 ? `${name} ${grouped(count(wrongAnswers))} of ${grouped(count(answers))}` : [];
   });
-  return `${isWidespread ? "Answers with a wrong token" : "Corrupt answers"}: ${sides.reverse().join(", ")}.`;
+  const after = answers.length - listSample(answers).length;
+  const note = after > 0 ? `, counting the ${grouped(after)} sent after the load` : "";
+  return `${isWidespread ? "Answers with a wrong token" : "Corrupt answers"}: ${sides.reverse().join(", ")}${note}.`;
 }
 
 /** Corrupt answers that a template or widespread noise would otherwise hide, and the faults that no gap shows. */
