@@ -1,4 +1,5 @@
 // Which runs are of one server, of one workload, and repeats of each other.
+import { apiOf } from "../apis.ts";
 import { SAMPLING_SETTINGS } from "../compare/comparability.ts";
 import { describeAnswers, describeLoadPattern } from "../load-words.ts";
 import type { RunIdentity } from "../record.ts";
@@ -72,7 +73,7 @@ function listNamedFacts({ result, server, commandHash }: OverviewRun): Facts {
 /**
  * Any setting that is not known to be the workload's or the load's sets a server apart, and so shows in its name.
  * Each workload may use its own route of a server, or its own model of a named one. So those count only where one
- * workload used several.
+ * workload used several. Triton's and MII's protocols always count: over gRPC they share a URL, and MII gives no version.
  */
 export function groupByServer(runs: OverviewRun[], workloads: RunGroup[]): RunGroup[] {
   const others = [...WORKLOAD_FACTS, ...LOAD_FACTS, ...SAMPLE_FACTS, "addedFields"];
@@ -90,7 +91,8 @@ export function groupByServer(runs: OverviewRun[], workloads: RunGroup[]): RunGr
   return groupByFacts(
     facts.map((own, at) => {
       if (runs[at]?.server !== undefined) return hasSeveralModels(own) ? own : { ...own, model: undefined };
-      return hasSeveralRoutes(own) ? own : { ...own, url: addressOf(own.url), protocol: undefined };
+      if (hasSeveralRoutes(own)) return own;
+      return { ...own, url: addressOf(own.url), protocol: apiOf(own.protocol as string) ? undefined : own.protocol };
     }),
   );
 }

@@ -42,7 +42,7 @@ const OPTIONAL = [
 ];
 const UNSET = Object.fromEntries(OPTIONAL.map((key) => [key, null]));
 /** A name is made of the first facts that differ. These need no key to be understood. */
-const PLAIN_FACTS = ["label", "url", "model", "dataset", "load"];
+const PLAIN_FACTS = ["label", "protocol", "url", "model", "dataset", "load"];
 
 /** What is known of a run before its metrics are. */
 export type RunSetup = Pick<JsonResult, "run" | "settings" | "environment" | "engine">;

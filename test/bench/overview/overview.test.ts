@@ -242,3 +242,15 @@ test.each([
 ])("Markdown makes no link, mention or list of %j", (text, escaped) => {
   expect(markdownText(text)).toBe(escaped);
 });
+
+test.each([
+  ["grpc://gpu:8001", "grpc://gpu:8001", true],
+  ["http://gpu:8001/v2/models/m/generate_stream", "http://gpu:8001/mii/m", false],
+])("Triton's and MII's runs on one server are named by protocol: %s", (tritonUrl, miiUrl, stream) => {
+  const runs = [
+    { url: tritonUrl, protocol: "triton", version: "0.1.0", stream: true },
+    { url: miiUrl, protocol: "mii", version: null, stream },
+  ].map((settings) => run(undefined, 4, 100, 10, { settings: { software: "llmbench", ...settings } }));
+  const { servers } = buildOverview(runs, SLO);
+  expect(servers.map(({ name }) => name)).toEqual(["llmbench@gpu:8001, triton", "llmbench@gpu:8001, mii"]);
+});
