@@ -1,7 +1,7 @@
 import { execFileSync, spawn } from "node:child_process";
-import { readdirSync, readFileSync } from "node:fs";
+import { readdirSync, readFileSync, realpathSync } from "node:fs";
 import { writeFile } from "node:fs/promises";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { gzipSync } from "node:zlib";
 import { unzipSync, zipSync } from "fflate";
 import { afterEach, expect, onTestFinished, test, vi } from "vitest";
@@ -134,6 +134,16 @@ test("Parquet gives the JSON that it stands for, and its images as files", async
   expect(readFileSync(checkImageFile(records[0].image, imageFolders).path).toString("latin1")).toMatch(
     /^\x89PNG.*IEND/s,
   );
+});
+
+test("an image that a Parquet file lacks is reported with the user's folder alone", async () => {
+  const path = scratchFile(PARQUET, "a.parquet");
+  const folder = realpathSync(dirname(path));
+  const { imageFolders } = await recordsOf(path);
+  expect(() => checkImageFile("y.png", imageFolders)).toThrow(`no such file in ${folder}. Name`);
+  expect(() => checkImageFile(scratchFile("", "b.png"), imageFolders)).toThrow(`outside ${folder}. To allow`);
+  const piped = await recordsOf(pipeWith(PARQUET));
+  expect(() => checkImageFile("y.png", piped.imageFolders)).toThrow("no folder of its own");
 });
 
 test("a Parquet file with any byte changed is read or refused", async () => {

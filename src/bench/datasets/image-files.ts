@@ -3,6 +3,7 @@ import { isAbsolute, relative, resolve, sep } from "node:path";
 import { InputError, messageOf } from "../../errors.ts";
 import { megabytes, printable } from "../words.ts";
 import type { ImageSource } from "./conversation.ts";
+import { isTemporaryFolder } from "./temporary.ts";
 
 /** OpenAI's limit for one image. */
 export const MAX_IMAGE_BYTES = 20e6;
@@ -48,17 +49,17 @@ function readHeader(path: string): Buffer {
 
 function findImage(name: string, folders: readonly string[]): string {
   const advice = "Name the images' folder with --image-dir";
-  if (folders.length === 0) throw new Error(`the dataset has no folder of its own. ${advice}`);
+  // A Parquet file's images are unpacked into a folder that the user never sees.
+  const shown = folders.filter((folder) => !isTemporaryFolder(folder));
   const found = folders
     .map((folder) => resolve(folder, name))
     .find((path) => statSync(path, { throwIfNoEntry: false }));
-  if (found === undefined) throw new Error(`there is no such file in ${folders.join(" or ")}. ${advice}`);
-  const path = realpathSync.native(found);
+  const path = found && realpathSync.native(found);
   // A dataset may come from anyone, and what it names is uploaded.
-  if (!folders.some((folder) => isInside(folder, path))) {
-    throw new Error(
-      `it is ${path}, outside ${folders.join(" and ")}. To allow another folder, name it with --image-dir`,
-    );
+  if (!path || !folders.some((folder) => isInside(folder, path))) {
+    if (shown.length === 0) throw new Error(`the dataset has no folder of its own. ${advice}`);
+    if (!path) throw new Error(`there is no such file in ${shown.join(" or ")}. ${advice}`);
+    throw new Error(`it is ${path}, outside ${shown.join(" and ")}. To allow another folder, name it with --image-dir`);
   }
   const stats = statSync(path);
   if (!stats.isFile()) throw new Error("it is not a file");

@@ -1,7 +1,7 @@
 // A dataset is read more than once, and out of order. So one that can only be streamed is first written to a file.
 import { createWriteStream, mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { basename, join } from "node:path";
 import { pipeline } from "node:stream/promises";
 import { InputError, messageOf } from "../../errors.ts";
 import { MAX_RECORD_BYTES } from "./source.ts";
@@ -12,7 +12,10 @@ export const MAX_UNPACKED_BYTES = 10e9;
 /** No record, in any text format, ends without one of these. */
 const RECORD_ENDS = ["\n", "\r", '"'].map((character) => character.charCodeAt(0));
 
+const PREFIX = "llmbench-dataset-";
 const folders = new Set<string>();
+
+export const isTemporaryFolder = (folder: string) => basename(folder).startsWith(PREFIX);
 
 function removeFolder(folder: string): void {
   rmSync(folder, { recursive: true, force: true });
@@ -41,7 +44,7 @@ export async function withTemporaryFolder<T>(name: string, fill: (folder: string
   }
   let folder: string | undefined;
   try {
-    folder = mkdtempSync(join(tmpdir(), "llmbench-dataset-"));
+    folder = mkdtempSync(join(tmpdir(), PREFIX));
     folders.add(folder);
     return await fill(folder);
   } catch (error) {
