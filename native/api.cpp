@@ -102,7 +102,7 @@ int32_t lb_allocate_cache(lb_engine* engine, int32_t block_count, int32_t state_
       rank.backend->allocate_cache(block_count);
       rank.config.block_count = block_count;
     });
-    engine->ranks.each([](lb::Rank& rank) { rank.model.capture_graphs(); });
+    engine->ranks.each([](lb::Rank& rank) { rank.model.capture_cuda_graphs(); });
   });
 }
 
@@ -112,7 +112,7 @@ int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
     lb::require(engine->uncollected_result_counts.size() < LB_MAX_STEPS_IN_FLIGHT, "too many steps are uncollected");
     lb::require(!engine->awaits_bitmasks, "the last step is waiting for its bitmasks");
     const lb::Rank& first = engine->ranks.first();
-    engine->step.read(*step, first.config, first.model.graph_inputs(), engine->previous_samples,
+    engine->step.read(*step, first.config, first.model.decoder_inputs(), engine->previous_samples,
                       first.model.encoder_inputs());
     const bool awaits_bitmasks = engine->step.awaits_bitmasks();
     try {

@@ -79,7 +79,7 @@ class Bench {
       const int32_t* table = &blocks_[sequence * ceil_div(shape_.context, kBlockSize)];
       data_.add_chunk(tokens, table, kBlockSize, shape_.context - length, length);
     }
-    step_.read(data_.view(), config_, {{1}}, 0);
+    step_.read(data_.view(), config_, {1}, 0);
     backend_->begin_step(step_);
     qkv_->assign(random_.values(shape_.batch * length * config_.cache_groups[0].qkv_width(), 2));
   }

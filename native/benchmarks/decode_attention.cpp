@@ -63,7 +63,7 @@ class Bench {
 
   double run(const StepData& data, const std::function<void()>& ops) {
     Step step;
-    step.read(data.view(), config_, {{group_.query_width()}}, 0);
+    step.read(data.view(), config_, {group_.query_width()}, 0);
     backend_->begin_step(step);
     ops();
     backend_->end_step();

@@ -97,7 +97,7 @@ class CudaBackend final : public Backend {
     states_.reserve(sizeof(float) * slot_floats() * config_.state_slots);
   }
 
-  void capture_graph(int graph, const std::function<void()>& forward, const std::function<void()>& sample) override {
+  void capture_cuda_graphs(const std::function<void()>& forward, const std::function<void()>& sample) override {
     const int largest =
         std::min({kMaxCudaGraphRows, config_.max_sequences, config_.max_samples, config_.max_step_tokens});
     for (int rows = 1;; rows = std::min(bucket_rows(rows + 1), largest)) {
@@ -109,7 +109,7 @@ class CudaBackend final : public Backend {
       stream_.wait();
       // NCCL's guide warns that capturing the collectives of several GPUs in one process may deadlock.
       if (!config_.cuda_graphs || communicator_) return;
-      cuda_graphs_[graph].try_emplace(rows, stream_, forward);
+      cuda_graphs_.try_emplace(rows, stream_, forward);
       if (rows == largest) return;
     }
   }
@@ -127,9 +127,8 @@ class CudaBackend final : public Backend {
     const auto is_short = [](const Chunk& chunk) { return chunk.length <= kMaxCudaGraphChunk; };
     const bool only_decodes = step.encoder_runs.empty() && step.samples.size() == step.rows.size() &&
                               std::all_of(step.chunks.begin(), step.chunks.end(), is_short);
-    const std::map<int, CudaGraph>& captured = cuda_graphs_[step.graph];
-    const auto found = only_decodes ? captured.lower_bound(int(step.rows.size())) : captured.end();
-    const bool replays = found != captured.end();
+    const auto found = only_decodes ? cuda_graphs_.lower_bound(int(step.rows.size())) : cuda_graphs_.end();
+    const bool replays = found != cuda_graphs_.end();
     host_step_ = &step;
     sampled_attention_.clear();
     step_ = staging_.send(step, replays ? found->first : 0);
@@ -353,8 +352,8 @@ class CudaBackend final : public Backend {
   CudaEncoder encoder_;
   DeviceMemory partial_outputs_, partial_lse_, gathered_;
   DeviceMemory logit_shards_, logits_, adjusted_logits_, token_counts_, last_samples_;
-  std::map<int, std::map<int, CudaGraph>> cuda_graphs_;  // by the model's graph, then by rows
-  const Step* host_step_ = nullptr;                      // null while warming up
+  std::map<int, CudaGraph> cuda_graphs_;  // by rows
+  const Step* host_step_ = nullptr;       // null while warming up
   DeviceStep step_{};
   std::map<int, AttentionTasks> sampled_attention_;  // the step's, by cache group
 };

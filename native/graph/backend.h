@@ -203,10 +203,10 @@ class Backend {
   virtual void reserve_workspace(const Activations&) {}
   // It also allocates Config::state_slots.
   virtual void allocate_cache(int block_count) = 0;
-  // Once the weights and the cache are there, a GPU captures each graph's forward pass as CUDA graphs.
+  // Once the weights and the cache are there, a GPU captures the decoder's forward pass as CUDA graphs.
   // It only warms up `sample`, which may have to wait for bitmasks.
-  virtual void capture_graph(int /* graph */, const std::function<void()>& /* forward */,
-                             const std::function<void()>& /* sample */) {}
+  virtual void capture_cuda_graphs(const std::function<void()>& /* forward */,
+                                   const std::function<void()>& /* sample */) {}
   // Before that, it runs a step of encoder work, so that what it cannot run is refused at load.
   virtual void warm_up(const Step&, const std::function<void()>& /* encode */) {}
 

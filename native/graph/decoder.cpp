@@ -37,7 +37,7 @@ class Model::DecoderBinder final : Binder {
     return bind_shared(op);
   }
 
-  GraphInputs inputs{};
+  DecoderInputs inputs{};
 
  private:
   void check_use(int index, bool) override {
@@ -271,15 +271,15 @@ class Model::DecoderBinder final : Binder {
   }
 };
 
-void Model::bind_decoder(const lb_model& model, const lb_graph& graph) {
+void Model::bind_decoder(const lb_model& model) {
+  const lb_graph& graph = model.decoder;
   DecoderBinder binder(*this, model, config_);
-  std::vector<BoundOp>& bound = graphs_.emplace_back();
   bind_each(graph, "op", [&](const lb_op& op, int at) {
     require((op.kind == LB_OP_EMBED || at > 0) && (op.kind == LB_OP_SAMPLE) == (at == graph.op_count - 1),
             "a graph must embed first and sample last");
-    bound.push_back({op.kind, binder.bind(op)});
+    decoder_ops_.push_back({op.kind, binder.bind(op)});
   });
-  graph_inputs_.push_back(binder.inputs);
+  decoder_inputs_ = binder.inputs;
 }
 
 }  // namespace lb

@@ -12,10 +12,10 @@ class Model {
   Model(const lb_model& model, const Config& config, Backend& backend);
 
   WeightStore& weights() { return weights_; }
-  const std::vector<GraphInputs>& graph_inputs() const { return graph_inputs_; }
+  const DecoderInputs& decoder_inputs() const { return decoder_inputs_; }
   const EncoderInputs& encoder_inputs() const { return encoder_inputs_; }
 
-  void capture_graphs();
+  void capture_cuda_graphs();
   // A step is these three calls. Beginning involves no other rank, and only sampling reads the step's bitmasks.
   void begin(const Step& step);
   void forward(int32_t* heartbeat);
@@ -37,18 +37,18 @@ class Model {
     int width;
   };
 
-  void bind_decoder(const lb_model& model, const lb_graph& graph);
+  void bind_decoder(const lb_model& model);
   void bind_encoder(const lb_model& model);
   void encode(const std::vector<EncoderRun>& runs, int32_t* heartbeat);
   // Every op but the last, which samples.
-  void run_layers(int graph, int32_t* heartbeat);
+  void run_layers(int32_t* heartbeat);
 
   const Config& config_;
   Backend& backend_;
   WeightStore weights_;
   std::vector<std::unique_ptr<Activations>> buffers_;
-  std::vector<std::vector<BoundOp>> graphs_;
-  std::vector<GraphInputs> graph_inputs_;
+  std::vector<BoundOp> decoder_ops_;
+  DecoderInputs decoder_inputs_{};
   std::vector<Activations*> piece_buffers_;
   std::vector<std::vector<std::function<void()>>> encoder_stages_;
   EncoderInputs encoder_inputs_;

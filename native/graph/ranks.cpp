@@ -22,7 +22,7 @@ std::exception_ptr blamed_on(int rank) {
 // A step is checked once, against the first rank.
 bool take_the_same_steps(const Rank& a, const Rank& b) {
   const auto &groups = a.config.cache_groups, &others = b.config.cache_groups;
-  return a.config.vocab_size == b.config.vocab_size && a.model.graph_inputs() == b.model.graph_inputs() &&
+  return a.config.vocab_size == b.config.vocab_size && a.model.decoder_inputs() == b.model.decoder_inputs() &&
          a.config.state.layer_count == b.config.state.layer_count &&
          a.config.max_piece_rows == b.config.max_piece_rows && a.model.encoder_inputs() == b.model.encoder_inputs() &&
          std::equal(groups.begin(), groups.end(), others.begin(), others.end(),

@@ -32,18 +32,16 @@ void check_sampling_params(const SampleRequest& request, int vocab_size) {
 
 }  // namespace
 
-void Step::read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs, int previous_samples,
+void Step::read(const lb_step& step, const Config& config, const DecoderInputs& decoder, int previous_samples,
                 const EncoderInputs& encoder) {
   require(step.chunk_count > 0 || step.encoder_work_count > 0, "a step needs a chunk, or encoder work");
   require(step.chunk_count >= 0 && step.encoder_work_count >= 0 && step.sample_count >= 0 && step.copy_count >= 0 &&
               step.bitmask_count >= 0,
           "a count is negative");
   require(!step.encoder_slots || !encoder.stage_merges.empty(), "the model has no encoder");
-  require(within(step.graph, int(graphs.size())), "the model has no such graph");
-  graph = step.graph;
-  embedding_width = graphs[size_t(graph)].embedding_width;
+  embedding_width = decoder.embedding_width;
   read_chunks(step, config, previous_samples);
-  read_rows(step, config, graphs[size_t(graph)].positions);
+  read_rows(step, config, decoder.positions);
   find_last_visible();
   read_state_slots(step, config);
   read_samples(step, config);

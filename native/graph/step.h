@@ -38,9 +38,9 @@ struct Row {
   int saved_state = LB_NONE;   // the slot that gets the recurrent state after it
 };
 
-// What a graph's embedding op can take.
-struct GraphInputs {
-  bool operator==(const GraphInputs& other) const {
+// What the decoder's embedding op can take.
+struct DecoderInputs {
+  bool operator==(const DecoderInputs& other) const {
     return embedding_width == other.embedding_width && positions == other.positions;
   }
 
@@ -51,15 +51,14 @@ struct GraphInputs {
 // A checked view of an lb_step, valid while that is. No kernel needs to check an index again.
 // A step that awaits its bitmasks has a copy of all that sampling reads.
 struct Step {
-  // `graphs` has an entry for each of the model's. `previous_samples` is the sample count of the step before this one.
-  void read(const lb_step& step, const Config& config, const std::vector<GraphInputs>& graphs, int previous_samples,
+  // `previous_samples` is the sample count of the step before this one.
+  void read(const lb_step& step, const Config& config, const DecoderInputs& decoder, int previous_samples,
             const EncoderInputs& encoder = {});
   bool awaits_bitmasks() const { return bitmask_count > 0 && !bitmasks; }
   void set_bitmasks(const uint32_t* given, const Config& config);
   // After encoder work has failed, its piece cannot be continued.
   void abandon_piece() { progress_ = {}; }
 
-  int graph = 0;
   int embedding_width = 0;
   std::vector<EncoderRun> encoder_runs;
   std::vector<Chunk> chunks;

@@ -14,7 +14,7 @@ extern "C" {
 #define LB_API __attribute__((visibility("default")))
 
 /* The version goes up whenever anything in this file changes its layout or meaning. */
-enum { LB_ABI_VERSION = 7, LB_NONE = -1, LB_MAX_STEPS_IN_FLIGHT = 2, LB_ENCODER_SLICE_ROWS = 256 };
+enum { LB_ABI_VERSION = 8, LB_NONE = -1, LB_MAX_STEPS_IN_FLIGHT = 2, LB_ENCODER_SLICE_ROWS = 256 };
 
 /* What lb_self_check takes in place of a head size. */
 enum { LB_CHECK_GATED_DELTA = -1, LB_CHECK_FP8_GEMM = -2 };
@@ -352,9 +352,9 @@ typedef struct lb_model {
   const lb_buffer* buffers;
   const lb_cache_group* cache_groups;
   const lb_rope* ropes;
-  const lb_graph* graphs;
-  int32_t weight_count, buffer_count, cache_group_count, rope_count, graph_count;
+  int32_t weight_count, buffer_count, cache_group_count, rope_count;
   int32_t vocab_size;
+  lb_graph decoder;
   lb_graph encoder; /* may have no ops */
   int32_t max_piece_rows;
   lb_state_shape state;
@@ -477,7 +477,6 @@ typedef struct lb_step {
   const lb_block_copy* copies;         /* made before anything else */
   const lb_encoder_work* encoder_work; /* done in order, before the chunks, of which there may then be none */
   int32_t chunk_count, embedded_row_count, sample_count, bitmask_count, copy_count, encoder_work_count;
-  int32_t graph; /* which of the model's graphs to run */
   /* If the model has recurrent state: for each token, the slot that gets the state after it, or LB_NONE. A chunk's last
    * token must have one, which may be the chunk's `state_slot`. No other slot that is written is used twice in a step,
    * and that one by no other chunk. */

@@ -28,12 +28,12 @@ struct Runner {
         model(data.view(), config, *backend),
         empty_step(small_model.new_step()) {
     for (const auto& [slab, values] : data.random_weights()) model.weights().write(slab, values.data());
-    model.capture_graphs();
+    model.capture_cuda_graphs();
   }
 
   // Returns `logprobs_by_token`.
   Values run(const StepData& data) {
-    step.read(data.view(), config, model.graph_inputs(), int(chosen.size()), model.encoder_inputs());
+    step.read(data.view(), config, model.decoder_inputs(), int(chosen.size()), model.encoder_inputs());
     model.begin(step);
     model.forward(nullptr);
     model.sample();

@@ -98,7 +98,6 @@ lb_step StepData::view() const {
           bitmask_count,
           int(copies.size()),
           int(encoder_work.size()),
-          graph,
           saved_states.empty() ? nullptr : saved_states.data()};
 }
 

@@ -53,7 +53,6 @@ struct StepData {
   int blocks_per_group = 0;
   bool has_state = false;  // a sequence's slot then has the number of its first block
 
-  int graph = 0;
   std::vector<lb_chunk> chunks;
   std::vector<int32_t> tokens, positions, encoder_slots, block_tables, embedded_rows, histories, saved_states;
   Values rope_theta_scales, embeddings;

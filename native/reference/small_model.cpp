@@ -80,14 +80,8 @@ ModelData::ModelData(const SmallModel& model, int rank)
     delta = all_reduce(mlp(norm(add_norm_weights(), delta), layer == 1 ? model.expert_count : 0));
     if (inputs != LB_NONE) delta = layer_input_branch(inputs, layer, delta);
     if (layer == 0 && model.encoder.deep_stack) add_op(LB_OP_ADD_ENCODED).add_encoded = {residual_, 1};
-    if (layer > 0 || !model.early_exit_graph) continue;
-    const std::vector<lb_op> first_layer = ops;
-    sample(delta, final_norm, head);
-    early_exit_ops = std::exchange(ops, first_layer);
   }
   sample(delta, final_norm, head);
-  graphs_.push_back({ops.data(), int(ops.size())});
-  if (model.early_exit_graph) graphs_.push_back({early_exit_ops.data(), int(early_exit_ops.size())});
   if (model.encoder.max_rows == 0) return;
   ops.swap(encoder_ops);
   add_encoder();
@@ -98,13 +92,19 @@ lb_model ModelData::view() const {
   lb_state_shape state = model_.state;
   state.key_head_count /= ranks_;
   state.value_head_count /= ranks_;
-  return {weights.data(),          buffers.data(),
-          cache_groups.data(),     ropes.data(),
-          graphs_.data(),          int(weights.size()),
-          int(buffers.size()),     int(cache_groups.size()),
-          int(ropes.size()),       int(graphs_.size()),
-          model_.vocab_size,       {encoder_ops.data(), int(encoder_ops.size())},
-          model_.encoder.max_rows, state};
+  return {weights.data(),
+          buffers.data(),
+          cache_groups.data(),
+          ropes.data(),
+          int(weights.size()),
+          int(buffers.size()),
+          int(cache_groups.size()),
+          int(ropes.size()),
+          model_.vocab_size,
+          {ops.data(), int(ops.size())},
+          {encoder_ops.data(), int(encoder_ops.size())},
+          model_.encoder.max_rows,
+          state};
 }
 
 std::vector<std::pair<lb_slab, Values>> ModelData::random_weights() const {

@@ -72,8 +72,6 @@ struct SmallModel {
   int latent_size = 0, latent_key_size = 24, latent_value_size = 40;
   // The first layers are gated delta layers. A sequence's slot has the number of its first block.
   lb_state_shape state{};
-  // Adds graph 1, which samples after the first layer.
-  bool early_exit_graph = false;
   SmallEncoder encoder;
 
   int weight_format = LB_BF16, cache_format = LB_F32;
@@ -96,7 +94,7 @@ class ModelData {
   std::vector<lb_buffer> buffers;
   std::vector<lb_cache_group> cache_groups;
   std::vector<lb_rope> ropes;
-  std::vector<lb_op> ops, early_exit_ops, encoder_ops;
+  std::vector<lb_op> ops, encoder_ops;
 
  private:
   struct Affine {
@@ -149,7 +147,6 @@ class ModelData {
   std::deque<Values> frequencies_;
   std::vector<int32_t> axes_;
   Values means_;  // of each weight's values
-  std::vector<lb_graph> graphs_;
 };
 
 // The models of all ranks, as lb_create takes them.

@@ -133,7 +133,6 @@ TEST(a_bad_step_is_refused_and_the_engine_goes_on) {
          step.copies = {{0, 160}};
        }},
       {"follow", [](StepData& step) { step.samples[0].row = 20; }},
-      {"no such graph", [](StepData& step) { step.graph = 1; }},
       {"no such bitmask", [](StepData& step) { step.samples[0].bitmask = 0; }},
       {"forced token", [](StepData& step) { step.samples[0].forced_token = 101; }},
       {"position is negative", [](StepData& step) { step.positions.assign(60, -1); }},

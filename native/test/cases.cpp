@@ -104,7 +104,7 @@ Values run_attention(MakeBackend make, const SmallModel& model, const std::vecto
   const std::vector<int32_t> tables = random.permutation(slots / config.block_size), tokens(size_t(slots), 0);
   Step step;
   const auto store = [&](const StepData& data, const Values& rows) {
-    step.read(data.view(), config, {{model.hidden_size}}, 0);
+    step.read(data.view(), config, {model.hidden_size}, 0);
     backend->begin_step(step);
     qkv->assign(rows);
     backend->rope_and_cache({qkv.get(), cache, model.learned_positions ? LB_NONE : 0,

@@ -156,7 +156,7 @@ Values attend(MakeBackend make, const SmallModel& model, PieceData& data, const 
   in->assign(qkv);
   Step step;
   const EncoderInputs inputs{{false}, SmallEncoder::kPatchSize, 4, 0, false, false, LB_ENCODER_SLICE_ROWS};
-  step.read(data.work(0, ceil_div(rows, LB_ENCODER_SLICE_ROWS)).view(), config, {{model.hidden_size}}, 0, inputs);
+  step.read(data.work(0, ceil_div(rows, LB_ENCODER_SLICE_ROWS)).view(), config, {model.hidden_size}, 0, inputs);
   backend->begin_step(step);
   Values all;
   for (const EncoderRun& run : step.encoder_runs) {

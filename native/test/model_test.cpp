@@ -115,15 +115,3 @@ TEST(a_windowed_group_does_without_the_blocks_that_have_left_its_window) {
   CHECK(last.block_tables == std::vector<int32_t>{5, 0, 9, LB_NONE, LB_NONE, 9 + model.block_count});
   CHECK(same_bits(runner.run(last), whole));
 }
-
-TEST(a_step_runs_the_graph_that_it_names) {
-  SmallModel model;
-  model.early_exit_graph = true;
-  model.weight_format = LB_F32;
-  Runner runner(lb::make_backend, model);
-  StepData data = runner.chunk(kTokens, kTable, 0);
-  const Values both_layers = runner.run(data);
-  data.graph = 1;
-  CHECK(!close(runner.run(data), both_layers, 1e-2f));
-  CHECK(close(runner.run(data), Runner(reference::make_backend, model).run(data), 1e-4f));
-}

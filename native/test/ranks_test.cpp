@@ -40,12 +40,12 @@ struct Engine {
       rank.config.state_slots = config.state_slots;
       rank.backend->allocate_cache(config.block_count);
     });
-    ranks.each([](Rank& rank) { rank.model.capture_graphs(); });
+    ranks.each([](Rank& rank) { rank.model.capture_cuda_graphs(); });
   }
 
   // Returns `logprobs_by_token`. One rank may fail in place of running.
   Values run(const StepData& data, int failing_rank = LB_NONE) {
-    step.read(data.view(), config, ranks.first().model.graph_inputs(), int(step.samples.size()));
+    step.read(data.view(), config, ranks.first().model.decoder_inputs(), int(step.samples.size()));
     std::vector<lb_token_value> results(size_t(step.result_count));
     ranks.each([&](Rank& rank) { rank.model.begin(step); });
     ranks.each([&](Rank& rank) {

@@ -84,7 +84,7 @@ Values play(Runner& runner, const std::vector<StepData>& steps, size_t in_flight
     }
   };
   for (StepData data : steps) {  // a copy, since the engine may keep no pointer into a step
-    runner.step.read(data.view(), runner.config, runner.model.graph_inputs(), int(runner.step.samples.size()));
+    runner.step.read(data.view(), runner.config, runner.model.decoder_inputs(), int(runner.step.samples.size()));
     runner.model.begin(runner.step);
     runner.model.forward(nullptr);
     runner.model.sample();
@@ -215,15 +215,6 @@ TEST(a_step_too_large_for_the_workspace_is_refused_and_does_no_harm) {
   CHECK(close(runner.run(full), Runner(reference::make_backend, model).run(full), tolerance(LB_F16)));
 }
 
-TEST(each_graph_of_a_model_has_cuda_graphs_of_its_own) {
-  SmallModel model = model_of(LB_F16, 2);
-  model.early_exit_graph = true;
-  std::vector<StepData> steps = script(model, {2, 2, 2, 1, 2}, 20);
-  // The early exit leaves the second layer's cache unwritten, so the full graph cannot follow it.
-  for (size_t at = 2; at < steps.size(); ++at) steps[at].graph = 1;
-  check_steps(model, steps);
-}
-
 // Seven rows are padded to eight. The long sequence's keys are split. In the last step a tile of 16 queries ends inside
 // a token's three heads, so there are more merge tasks than rows.
 TEST(drafts_are_verified_in_a_cuda_graph) {
@@ -279,7 +270,7 @@ TEST(cache_groups_of_different_formats_and_sizes_share_one_pool) {
       Values outputs;
       for (const StepData* data : {&prompt, &decode}) {
         Step step;
-        step.read(data->view(), config, {{model.hidden_size}}, 0);
+        step.read(data->view(), config, {model.hidden_size}, 0);
         backend->begin_step(step);
         for (CacheLayer layer : layers) {
           const CacheGroup& group = config.cache_groups[layer.group];

@@ -45,7 +45,7 @@ struct InStep {
   void begin(const StepData& data) {
     EncoderInputs encoder{};
     encoder.stage_merges = {false};  // so that rows may have slots
-    step.read(data.view(), config, {{hidden_size}}, 0, encoder);
+    step.read(data.view(), config, {hidden_size}, 0, encoder);
     backend->begin_step(step);
   }
 

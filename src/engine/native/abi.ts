@@ -2,7 +2,7 @@
 import koffi from "koffi";
 import { InputError } from "../../errors.ts";
 
-export const ABI_VERSION = 7;
+export const ABI_VERSION = 8;
 export const NONE = -1;
 
 /** Each enum's members, in the order of their values. */
@@ -130,8 +130,8 @@ const model = koffi.struct({
   buffers: koffi.pointer(buffer),
   cacheGroups: koffi.pointer(cacheGroup),
   ropes: koffi.pointer(rope),
-  graphs: koffi.pointer(graph),
-  ...ints("weightCount", "bufferCount", "cacheGroupCount", "ropeCount", "graphCount", "vocabSize"),
+  ...ints("weightCount", "bufferCount", "cacheGroupCount", "ropeCount", "vocabSize"),
+  decoder: graph,
   encoder: graph,
   ...ints("maxPieceRows"),
   state: stateShape,
@@ -164,7 +164,7 @@ const step = koffi.struct({
   ...arrays("chunks", "tokens", "positions", "ropeThetaScales", "encoderSlots", "blockTables"),
   ...arrays("embeddedRows", "embeddings", "samples", "biases", "histories", "bitmasks", "copies"),
   encoderWork: koffi.pointer(encoderWork),
-  ...ints("chunkCount", "embeddedRowCount", "sampleCount", "bitmaskCount", "copyCount", "encoderWorkCount", "graph"),
+  ...ints("chunkCount", "embeddedRowCount", "sampleCount", "bitmaskCount", "copyCount", "encoderWorkCount"),
   ...arrays("savedStates"),
 });
 

@@ -139,7 +139,6 @@ export class StepEncoder {
       sampleCount: results.length,
       bitmaskCount: this.#bitmasks.length,
       copyCount: blockCopies.length,
-      graph: 0,
       savedStates: hasState ? lists.savedStates.array : null,
     };
     return { step, results };
