@@ -29,9 +29,15 @@ float max_of(const float* values, int padded_size) {
   return max_lane(max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3])));
 }
 
+// Of a block of kStride values.
+bool any_at_least(const float* block, float floor) {
+  const auto part = [block](int index) { return load(block + index * kLanes); };
+  return max_lane(max(max(part(0), part(1)), max(part(2), part(3)))) >= floor;
+}
+
 int first_at_max(const float* values, float row_max) {
   int at = 0;
-  while (max_of(values + at, kStride) != row_max) at += kStride;
+  while (!any_at_least(values + at, row_max)) at += kStride;
   while (values[at] != row_max) ++at;
   return at;
 }
@@ -102,6 +108,7 @@ Sampler::Sampler(int vocab_size)
       raw_(size_t(vocab_size)),
       weights_(size_t(padded_size_)),
       block_sums_(size_t(padded_size_ / kStride)),
+      block_starts_(block_sums_.size()),
       occurrences_(size_t(vocab_size)),
       heap_(size_t(vocab_size)) {}
 
@@ -195,21 +202,29 @@ int Sampler::draw(const float* logits, float row_max, const SampleRequest& reque
   if (request.top_k > 0 && request.top_k < vocab_size_) {
     floor = std::max(floor, largest(logits, request.top_k)[request.top_k - 1].value);
   }
+  // Only blocks with a candidate are kept, so that top-p after top-k searches a few blocks and not the vocabulary.
   float* weights = weights_.data();
-  for (int at = 0; at < padded_size_; at += kLanes) {
-    const Vec logit = load(logits + at);
-    store(weights + at, logit >= splat(floor) ? exp2((logit - row_max) / request.temperature * kLog2E) : Vec{});
+  int blocks = 0;
+  for (int first = 0; first < padded_size_; first += kStride) {
+    if (!any_at_least(logits + first, floor)) continue;
+    for (int at = 0; at < kStride; at += kLanes) {
+      const Vec logit = load(logits + first + at);
+      store(weights + blocks * kStride + at,
+            logit >= splat(floor) ? exp2((logit - row_max) / request.temperature * kLog2E) : Vec{});
+    }
+    block_starts_[size_t(blocks++)] = first;
   }
-  const float least = request.top_p < 1 ? nucleus_floor(weights, padded_size_, request.top_p) : 0;
+  const float least = request.top_p < 1 ? nucleus_floor(weights, blocks * kStride, request.top_p) : 0;
   const auto kept = [least](auto weight) { return weight >= least ? weight : decltype(weight){}; };
 
   // First the block of tokens, then the token in it.
   double total = 0;
-  for (size_t block = 0; block < block_sums_.size(); ++block)
-    total += block_sums_[block] = sum_of(weights + block * kStride, kStride, kept);
+  for (int block = 0; block < blocks; ++block)
+    total += block_sums_[size_t(block)] = sum_of(weights + block * kStride, kStride, kept);
   double target = double(request.uniform) * total;
-  const int first = kStride * find_by_mass(int(block_sums_.size()), target, [&](int at) { return block_sums_[at]; });
-  return first + find_by_mass(kStride, target, [&](int at) { return kept(weights[first + at]); });
+  const int block = find_by_mass(blocks, target, [&](int at) { return block_sums_[size_t(at)]; });
+  const int offset = find_by_mass(kStride, target, [&](int at) { return kept(weights[block * kStride + at]); });
+  return block_starts_[size_t(block)] + offset;
 }
 
 }  // namespace lb::cpu

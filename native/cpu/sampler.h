@@ -24,7 +24,7 @@ class Sampler {
 
   const int vocab_size_, padded_size_;
   std::vector<float> raw_, weights_, block_sums_;
-  std::vector<int> occurrences_;
+  std::vector<int> block_starts_, occurrences_;
   std::vector<lb_token_value> heap_;
 };
 
