@@ -112,6 +112,7 @@ int32_t lb_submit(lb_engine* engine, const lb_step* step, int32_t* heartbeat) {
     lb::require(engine->uncollected_result_counts.size() < LB_MAX_STEPS_IN_FLIGHT, "too many steps are uncollected");
     lb::require(!engine->awaits_bitmasks, "the last step is waiting for its bitmasks");
     const lb::Rank& first = engine->ranks.first();
+    lb::require(first.config.block_count > 0, "a step was submitted before the cache was allocated");
     engine->step.read(*step, first.config, first.model.decoder_inputs(), engine->previous_samples,
                       first.model.encoder_inputs());
     const bool awaits_bitmasks = engine->step.awaits_bitmasks();

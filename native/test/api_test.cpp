@@ -102,7 +102,7 @@ TEST(a_cache_beyond_the_address_space_is_an_error) {
   CHECK(create(model, &engine) == LB_OK);
   const Engine owner(engine, lb_destroy);
   CHECK(lb_allocate_cache(engine, 1 << 30, 0) == LB_OUT_OF_MEMORY);
-  CHECK(refused(submit(owner, good_step()), "outside the cache"));
+  CHECK(refused(submit(owner, good_step()), "before the cache was allocated"));
 }
 
 TEST(weights_must_be_written_once_and_whole) {

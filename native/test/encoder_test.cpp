@@ -310,11 +310,12 @@ TEST(an_encoder_on_two_ranks_agrees_with_the_reference) {
   const std::unique_ptr<lb_engine, void (*)(lb_engine*)> owner(engine, lb_destroy);
   for (const auto& [slab, values] : ModelData(model).random_weights())
     CHECK(lb_write_weight(engine, &slab, values.data()) == LB_OK);
+  const StepData steps[] = {data.work(0, 2), data.with_prompt(data.work(2, data.slices))};
+  const lb_step views[] = {steps[0].view(), steps[1].view()};
+  CHECK(lb_submit(engine, &views[0], nullptr) == LB_BAD_ARGUMENT);
   CHECK(lb_allocate_cache(engine, model.block_count, 0) == LB_OK);
 
   // Both steps are in flight at once.
-  const StepData steps[] = {data.work(0, 2), data.with_prompt(data.work(2, data.slices))};
-  const lb_step views[] = {steps[0].view(), steps[1].view()};
   int32_t heartbeat = 0;
   CHECK(lb_submit(engine, &views[0], &heartbeat) == LB_OK && heartbeat == 2 * 2);
   CHECK(lb_submit(engine, &views[1], nullptr) == LB_OK);
