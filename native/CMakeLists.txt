@@ -20,9 +20,11 @@ if(LLMBENCH_TARGET)
   separate_arguments(target_flags UNIX_COMMAND "${LLMBENCH_TARGET}")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(target_flags -mcpu=native)
-else()
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # Compilers keep plain loops to 256 bits for fear of slowing the clock, which the GEMMs have done already.
   set(target_flags -march=native -mprefer-vector-width=512)
+else()
+  set(target_flags -march=native)
 endif()
 
 # A multiply-add that the compiler fuses in one loop and not in another would make results depend on the batch.
