@@ -37,6 +37,8 @@ const SNAPSHOTS = { min: 4, max: 1024 };
 const CACHED_WINDOW_TOKENS = 8192;
 /** The threads' heaps and the CPU's workspace. */
 const CPU_RUNTIME_BYTES = 250e6;
+/** What the CPU's GEMMs may keep beside the weights, as a share of them: see native/cpu/winograd.h. */
+const CPU_WEIGHT_OVERHEAD = 0.011;
 const CUBLAS_WORKSPACE_BYTES = 32 * 2 ** 20;
 /** Beside its block tables, a GPU keeps room for the tokens that penalties look at. */
 const MAX_SPARE_LIST_BYTES = 8 * 2 ** 20;
@@ -101,7 +103,8 @@ export function planVisionMemory(layout: ModelLayout, options: ResolvedOptions, 
 
 /** What all ranks take beside their weights and the KV cache. */
 export function estimateCpuRuntime(layout: ModelLayout, options: ResolvedOptions): number {
-  return CPU_RUNTIME_BYTES + layout.ranks * planVisionMemory(layout, options, false).totalBytes;
+  const overheadBytes = Math.ceil(CPU_WEIGHT_OVERHEAD * countWeightBytes(layout));
+  return CPU_RUNTIME_BYTES + layout.ranks * (overheadBytes + planVisionMemory(layout, options, false).totalBytes);
 }
 
 /** Never less than one full context, so that the next turn of a chat can hit. */
