@@ -199,15 +199,15 @@ class Backend {
   }
   // Called at load for each MoE op, so that its workspace exists before the cache takes the memory that is left.
   virtual void reserve_workspace(const MoeOp&) {}
-  // The same, for each buffer whose sampled rows are selected.
+  // Called at load for each buffer whose sampled rows are selected, for the same reason.
   virtual void reserve_workspace(const Activations&) {}
-  // It also allocates Config::state_slots.
+  // Allocates the KV cache, and Config::state_slots slots of recurrent state.
   virtual void allocate_cache(int block_count) = 0;
   // Once the weights and the cache are there, a GPU captures the decoder's forward pass as CUDA graphs.
   // It only warms up `sample`, which may have to wait for bitmasks.
   virtual void capture_cuda_graphs(const std::function<void()>& /* forward */,
                                    const std::function<void()>& /* sample */) {}
-  // Before that, it runs a step of encoder work, so that what it cannot run is refused at load.
+  // Called before that. A GPU runs a step of encoder work, so that an op that it cannot run is refused at load.
   virtual void warm_up(const Step&, const std::function<void()>& /* encode */) {}
 
   virtual EncoderKernels& encoder() = 0;

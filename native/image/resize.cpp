@@ -16,7 +16,7 @@ constexpr int kBand = 16;
 double sinc(double x) { return x == 0 ? 1 : std::sin(x * M_PI) / (x * M_PI); }
 
 // `x` is a distance, from 0 to below the filter's support.
-double weigh(int filter, double x) {
+double filter_weight(int filter, double x) {
   constexpr double a = -0.5;
   if (filter == LB_BILINEAR) return 1 - x;
   if (filter == LB_LANCZOS) return sinc(x) * sinc(x / 3);
@@ -43,7 +43,7 @@ std::vector<Taps> compute_taps(const lb_resize_axis& axis, int filter) {
     exact.clear();
     for (int input = first; input < end; ++input) {
       const double distance = std::abs((input - centre + 0.5) * (1 / stretch));
-      total += exact.emplace_back(distance < support ? weigh(filter, distance) : 0);
+      total += exact.emplace_back(distance < support ? filter_weight(filter, distance) : 0);
     }
     Taps& taps = outputs.emplace_back(Taps{first, std::vector<int32_t>(exact.size())});
     std::transform(exact.begin(), exact.end(), taps.weights.begin(), [&](double weight) {

@@ -106,9 +106,9 @@ typedef struct lb_cache_group {
   int32_t bidirectional;
 } lb_cache_group;
 
-/* The gated delta layers, which all have one shape. A state slot holds one sequence's state in all of them, in f32:
- * for each layer, a key_size by value_size matrix for each value head, and the convolution's last conv_size - 1 inputs.
- */
+/* The gated delta layers, which all have one shape. A state slot holds one sequence's state in all of them, in f32.
+ * A layer's state is a key_size by value_size matrix for each value head, and the convolution's last
+ * conv_size - 1 inputs. */
 typedef struct lb_state_shape {
   int32_t layer_count; /* 0 for a model without them */
   int32_t key_head_count, value_head_count, key_size, value_size, conv_size;
@@ -230,9 +230,7 @@ typedef struct lb_moe_op {
 
 /* Any buffer of these three ops may be a residual. */
 
-/* residual = (residual + gain * delta) * scale. The gain is an optional vector, and the scale an optional vector of
- * one.
- */
+/* residual = (residual + gain * delta) * scale. Both are optional vectors, and the scale has a single element. */
 typedef struct lb_add_op {
   int32_t residual, delta, gain, scale;
 } lb_add_op;
@@ -243,7 +241,7 @@ typedef struct lb_gate_op {
   int32_t activation; /* lb_activation */
 } lb_gate_op;
 
-/* The columns of `out` from `first_column` on = `in`, clamped to `min` and `max`: optional vectors of one. */
+/* The columns of `out` from `first_column` on = `in`, clamped to `min` and `max`: optional one-element vectors. */
 typedef struct lb_copy_op {
   int32_t out, in, first_column, min, max;
 } lb_copy_op;
@@ -297,8 +295,7 @@ typedef struct lb_encoder_attention_op {
 /* Each output row is the piece's `merged_rows` of `in`, end to end. `in` may be a residual. */
 typedef struct lb_merge_op {
   int32_t out, in;
-  /* If not 0, an output row is instead (scale * the mean of this many rows - shift) * gain. The vectors are optional.
-   */
+  /* If not 0, an output row is instead (scale * the mean of this many rows - shift) * gain, both optional. */
   int32_t pooled_rows, shift, gain;
   float scale;
 } lb_merge_op;
@@ -364,12 +361,10 @@ typedef struct lb_settings {
   int32_t ranks;   /* of tensor parallelism: GPUs, or groups of threads */
   int32_t threads; /* for all ranks together */
   int32_t block_size;
-  /* The rest are a GPU's. `dtype` is LB_F16 or LB_BF16: the format of its activations, float weights and float cache.
-   */
-  int32_t dtype;
+  int32_t dtype; /* LB_F16 or LB_BF16: the format of a GPU's activations, float weights and float cache */
   /* A GPU sizes its workspace by these, and refuses a larger step. The CPU's workspace grows as needed. */
   int32_t max_step_tokens, max_sequences, max_samples, max_positions;
-  int32_t cuda_graphs;   /* whether decode steps are replayed as CUDA graphs */
+  int32_t cuda_graphs;   /* whether a GPU replays decode steps as CUDA graphs */
   int32_t encoder_slots; /* the encoder cache's rows, on any back end; it has at least one */
 } lb_settings;
 
