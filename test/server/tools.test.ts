@@ -116,9 +116,6 @@ test("tools, histories and settings reach the chat template, and bad ones are re
     ["tools[1].function.name", { tools: [named("a"), named("a")] }, "tools[1].function.name must be different"],
     ["tools[0]", { tools: [{ type: "custom" }] }, "tools[0] must be"],
     ["tools", { messages: "Hi", tools: TOOLS }, "needs the chat template"],
-    ["chat_template_kwargs", { messages: "Hi", chat_template_kwargs: { a: 1 } }, "needs the chat template"],
-    ["enable_thinking", { messages: "Hi", enable_thinking: false }, "needs the chat template"],
-    ["add_generation_prompt", { messages: "Hi", add_generation_prompt: true }, "needs the chat template"],
     ["tool_choice", { tools: TOOLS, tool_choice: named("absent") }, "not among the tools"],
     ["tool_choice", { tool_choice: "any" }, "none, auto, required"],
     ["reasoning_effort", { reasoning_effort: 3 }, "one of none"],
@@ -131,11 +128,6 @@ test("tools, histories and settings reach the chat template, and bad ones are re
     expect(error).toMatchObject({ code: 400, param, message: expect.stringContaining(message) });
   }
   expect((await post(COMPLETIONS, { prompt: "Hi", tools: TOOLS })).error).toMatchObject({ code: 400, param: "tools" });
-  for (const route of [COMPLETIONS, "/tokenize"]) {
-    const send = async (fields) => (await post(route, { prompt: "Hi", ...fields })).error;
-    expect(await send({ chat_template_kwargs: { a: 1 } })).toMatchObject({ code: 400, param: "chat_template_kwargs" });
-    expect(await send({ chat_template_kwargs: {}, add_generation_prompt: false })).toBeUndefined();
-  }
 });
 
 test("a template gets content parts, and the developer role, only where it reads them", async () => {

@@ -52,8 +52,6 @@ export const CHAT_RULES: Record<keyof ChatSettings, FieldRule> = {
   continueFinalMessage: BOOLEAN,
 };
 
-export const NEEDS_TEMPLATE = "needs the chat template, so the prompt must be an array of messages";
-
 /** A prompt that skips the chat template would silently ignore these. */
 export function refuseChatSettings(settings: ChatSettings): void {
   const { tools, toolChoice, reasoningEffort, chatTemplateKwargs = {}, continueFinalMessage } = settings;
@@ -65,7 +63,7 @@ export function refuseChatSettings(settings: ChatSettings): void {
     continueFinalMessage,
   };
   const name = (Object.keys(asks) as (keyof typeof asks)[]).find((key) => asks[key]);
-  if (name) throw invalidField(name, NEEDS_TEMPLATE);
+  if (name) throw invalidField(name, "needs the chat template, so the prompt must be an array of messages");
 }
 
 function checkTools(tools: readonly unknown[]): void {

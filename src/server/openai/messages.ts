@@ -1,5 +1,4 @@
 import { z } from "zod";
-import { NEEDS_TEMPLATE } from "../../engine/chat/request.ts";
 import type { ChatMessage, ChatSettings, ToolCall } from "../../engine/chat/types.ts";
 import { type Fields, withoutNulls } from "../../json.ts";
 import { ApiError, checkSize, invalidParam } from "../api-error.ts";
@@ -45,14 +44,9 @@ export function readChatSettings(body: TemplateBody): ChatSettings {
   } satisfies Record<keyof ChatSettings, unknown>;
 }
 
-/**
- * For a prompt that skips the chat template. The engine refuses its settings, but would call the two fields that are
- * short for template variables `chat_template_kwargs`.
- */
-export function readRawPromptSettings({ add_generation_prompt, ...body }: TemplateBody): ChatSettings {
-  if (add_generation_prompt) throw invalidParam("add_generation_prompt", NEEDS_TEMPLATE);
-  if (body.enable_thinking !== undefined) throw invalidParam("enable_thinking", NEEDS_TEMPLATE);
-  return readChatSettings(body);
+/** For a prompt that skips the chat template. Template variables are ignored, and the engine refuses tools and the like. */
+export function readRawPromptSettings(body: TemplateBody): ChatSettings {
+  return { ...readChatSettings(body), chatTemplateKwargs: undefined };
 }
 
 /** Holds the messages to the server's limits. The engine checks the rest, and fits them to the chat template. */

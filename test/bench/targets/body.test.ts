@@ -72,7 +72,6 @@ test.each([
   ["responses", { seed: 1, stop: "x" }, /without seed, stop/],
   ["messages", { response_format: { type: "json_object" } }, /response_format with no schema/],
   ["completions", { tools: TOOLS }, /without tools/],
-  ["completions", { enable_thinking: false, add_generation_prompt: true }, /without enable_thinking/],
   ["chat", { n: 2 }, /without n/],
 ])("what %s has no place for is left out and named: %j", async (api, own, words) => {
   const { body, facts } = await encode({ fields: own }, api);

@@ -156,9 +156,6 @@ const TEMPLATE_FIELDS = [
   "function_call",
   "reasoning_effort",
   "chat_template_kwargs",
-  "enable_thinking",
-  "add_generation_prompt",
-  "continue_final_message",
 ];
 
 export const COMPLETIONS: ApiCodec = {
