@@ -305,7 +305,7 @@ class Gemm {
 
   template <int Rows>
   auto choose_kernel(size_t pace) const {
-    // With so many tiles, none is more than a row short.
+    // With so many tiles, none is more than a row short. None may fall to the direct kernel, as its inputs are clamped.
     static_assert(kFewestWinogradTiles >= kGemmTileRows - 1 || !kUsesWinograd);
     if constexpr (kUsesWinograd && Rows >= kGemmTileRows - 1) {
       if (by_winograd_ && 3 * pace <= kCacheLine) return add_run<kIsFp8, Rows, true, kCacheLine>;
@@ -318,7 +318,7 @@ class Gemm {
 
   // A run of weights stays in L1 while it is multiplied with all of the block's tiles.
   void multiply(int panel, Span block) const {
-    Span spans[kBlockTiles];
+    Span spans[kBlockTiles] = {};
     for (int tile = 0; tile < block.count; ++tile) spans[tile] = tiles_[block.first + tile];
     const int first_row = spans[0].first;
     alignas(kCacheLine) float totals[kBlockTiles * kGemmTileRows * kPanelWidth], weight_scales[kPanelWidth];

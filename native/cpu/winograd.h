@@ -26,7 +26,8 @@ constexpr int winograd_lines(int columns) { return columns / 2 / 3; }
 class LargeInputs {
  public:
   LB_INLINE LargeInputs(const int16_t* codes, int columns, int16_t limit) {
-    // A single 16-bit sum vectorizes best.
+    // One 16-bit sum vectorizes best: its high byte counts them, and its low byte adds their columns. A run's norm
+    // allows at most three, so it cannot wrap.
     for (uint16_t at = 0; at < uint16_t(columns); ++at)
       tally_ += codes[at] > limit || codes[at] < int16_t(-limit) ? uint16_t(256 + at) : uint16_t{0};
   }
