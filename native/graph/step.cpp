@@ -14,8 +14,9 @@ bool all_within(const int32_t* values, int count, int limit) {
 
 void check_sampling_params(const SampleRequest& request, int vocab_size) {
   require(request.bias_count >= 0 && request.history_length >= 0 && request.prompt_length >= 0, "a count is negative");
-  require(request.repetition_penalty > 0 && request.temperature >= 0 && request.min_p >= 0 && request.min_p <= 1 &&
-              request.top_k >= 0 && request.top_p >= 0 && request.uniform >= 0 && request.uniform < 1,
+  require(request.repetition_penalty > 0 && request.temperature >= 0 && std::isfinite(request.temperature) &&
+              request.min_p >= 0 && request.min_p <= 1 && request.top_k >= 0 && request.top_p >= 0 &&
+              request.uniform >= 0 && request.uniform < 1,
           "a sampling param is out of range");
   require(request.logprobs == LB_NONE || within(request.logprobs, vocab_size + 1),
           "more log-probabilities were asked for than there are tokens");

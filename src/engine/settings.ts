@@ -24,6 +24,9 @@ export const MAX_LOGPROBS = 20;
 /** A lower temperature is treated as greedy, because dividing the logits by it could overflow. */
 const MIN_TEMPERATURE = 1e-5;
 
+/** A higher temperature gives the same uniform distribution, and could overflow a 32-bit float. */
+const MAX_TEMPERATURE = 1e30;
+
 /** Logits are 32-bit floats, and a larger bias or penalty could overflow them. */
 const MAX_LOGIT_ADJUSTMENT = 1e9;
 
@@ -223,7 +226,7 @@ export function toSamplingParams(settings: GenerationSettings): SamplingParams {
     repetitionPenalty: settings.repetitionPenalty ?? 1,
     frequencyPenalty: settings.frequencyPenalty ?? 0,
     presencePenalty: settings.presencePenalty ?? 0,
-    temperature: temperature < MIN_TEMPERATURE ? 0 : temperature,
+    temperature: temperature < MIN_TEMPERATURE ? 0 : Math.min(temperature, MAX_TEMPERATURE),
     minP: settings.minP ?? 0,
     topK: settings.topK ?? 0,
     topP: settings.topP ?? 1,

@@ -35,13 +35,23 @@ describe("sampling", () => {
     expect(new Set([seeded, ...others].map(String)).size).toBe(5);
   });
 
-  test.each([{ topK: 1 }, { topP: 1e-6 }, { minP: 1 }])("%o leaves only the likeliest token", async (filter) => {
-    expect(await generateTokens({ ...HOT, ...filter })).toEqual(await generateTokens({}));
-  });
+  test.each([{ topK: 1 }, { topP: 1e-6 }, { minP: 1 }, { minP: 1, temperature: 1e39 }])(
+    "%o leaves only the likeliest token",
+    async (filter) => {
+      expect(await generateTokens({ ...HOT, ...filter })).toEqual(await generateTokens({}));
+    },
+  );
 
   test("the most extreme settings allowed still give every token", async () => {
     const extremes = [{ topP: 1e-300 }, { topK: 2 ** 50 }, { repetitionPenalty: 1e-9, logitBias: { 1: 1e9 } }];
     for (const settings of extremes) expect(await generateTokens({ ...HOT, ...settings })).toHaveLength(40);
+  });
+
+  test("a temperature past the range of f32 draws no banned token", async () => {
+    const badWords = Array.from({ length: 200 }, (_, tokenId) => [tokenId]);
+    const tokenIds = await generateTokens({ ...HOT, temperature: 1e39, badWords });
+    expect(Math.min(...tokenIds)).toBeGreaterThanOrEqual(200);
+    expect(tokenIds).toEqual(await generateTokens({ ...HOT, temperature: 1e29, badWords }));
   });
 
   test("topK draws from exactly that many", async () => {

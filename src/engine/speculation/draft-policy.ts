@@ -11,8 +11,8 @@ const INITIAL_SAVING = 0.15;
 /** Catching up on a request may always take this share of the time that the request has left. */
 const MIN_CATCH_UP_SHARE = 0.01;
 /**
- * Bounds on a row's cost, as shares of a token's. So hopeless tokens are never verified, even if noise makes rows look
- * free. Nearly certain ones always are, which corrects a cost that is too high.
+ * Bounds on a row's cost, as shares of a token's. So a token that is worth almost nothing is not verified, even if
+ * noise makes rows look free. A nearly certain one always is, which corrects a cost that is too high.
  */
 const ROW_COST = { min: 0.015, max: 0.9 };
 /** Every other estimate is relative to a plain step, so one is measured at least this often. */

@@ -108,7 +108,7 @@ class NgramIndex {
 class AfterNewTokens {
   readonly #seen = new Set<number>();
   readonly #counts = new Map<number, number>();
-  /** A token that has followed only one is no guide. */
+  /** It must have followed at least two different tokens. */
   #commonest = { tokenId: NONE, count: 2 };
 
   add(before: number, tokenId: number): void {
