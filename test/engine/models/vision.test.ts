@@ -12,8 +12,8 @@ import { changedModel, refusal } from "./scratch.ts";
 
 /** The most that a log-probability may be off. transformers ran in f32. */
 const TOLERANCES = { f32: 4e-4, f16: 7e-2 };
-/** Quantized GEMMs round their inputs to 8 bits, and the fixtures say what that costs in transformers. */
-const quantizedTolerance = (name: VisionModelName) => 1.5 * modelFixture(name).roundingErrors.quantized;
+/** Quantized GEMMs round their inputs to 8 bits, and the fixtures have the most that cost in 40 runs of transformers. */
+const quantizedTolerance = (name: VisionModelName) => 1.2 * modelFixture(name).roundingErrors.quantized;
 const F32 = { dtype: "float32" } as const;
 
 describe("from the processor's pixels", () => {
@@ -26,8 +26,6 @@ describe("from the processor's pixels", () => {
     "%s does in 16 bits on two ranks",
     async (name) => {
       const loaded = await load(tinyModel(name), { dtype: "float16", tp: 2 });
-      // Its inputs' 8-bit rounding makes the largest error jump from 0.27 to 0.45 on changes as small as a 16-bit cache's.
-      if (name.endsWith("awq")) loaded.layout.cacheFormat = "f32";
       expect(await largestError(name, loaded)).toBeLessThan(
         name.endsWith("awq") ? quantizedTolerance(name) : TOLERANCES.f16,
       );
@@ -48,7 +46,7 @@ describe("from the processor's pixels", () => {
 
   test.each(VISION_MISTAKES)("the check catches %s, in %s", async (_, name, damage) => {
     const loaded = { ...(await load(tinyModel(name), F32)), damage };
-    // Over twice the tolerance of the quantized models.
+    // Well over the tolerance of the quantized models.
     expect(await largestError(name, loaded)).toBeGreaterThan(1.5);
   });
 });
