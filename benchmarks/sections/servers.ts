@@ -33,7 +33,7 @@ export const servers: Section = async ({ subject, engines }) => {
     ),
   );
   return {
-    title: `${subject.name} served, output tokens a second`,
+    title: `${subject.name}, output tokens a second`,
     columns: engineNames(entrants),
     rows: rows.map(({ name, results }) => ({
       name: `Served, by ${name}`,
